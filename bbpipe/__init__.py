@@ -1,0 +1,1 @@
+"""Copy and restore PostgreSQL clusters, and prove the copy whole."""

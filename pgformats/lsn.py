@@ -1,0 +1,19 @@
+"""Positions in the write-ahead log."""
+
+import re
+
+from pgformats.errors import FormatError
+
+_LSN = re.compile(r"([0-9A-Fa-f]{1,8})/([0-9A-Fa-f]{1,8})")
+
+
+def parse_lsn(text: str) -> int:
+    """Read an LSN written as HI/LO."""
+    match = _LSN.fullmatch(text)
+    if not match:
+        raise FormatError(f"{text[:40]!r} is not an LSN")
+    return int(match[1], 16) << 32 | int(match[2], 16)
+
+
+def format_lsn(lsn: int) -> str:
+    return f"{lsn >> 32:X}/{lsn & 0xFFFFFFFF:X}"

@@ -1,0 +1,1 @@
+"""Processes, rings and I/O engines. Nothing here knows about PostgreSQL."""

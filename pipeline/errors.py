@@ -1,0 +1,87 @@
+"""The errors that end a run, and their exit codes."""
+
+import errno
+import os
+from collections.abc import Sequence
+
+import msgspec
+
+EXIT_FAILED = 1
+EXIT_USAGE = 2
+EXIT_DAMAGED = 3
+EXIT_SIGNAL_BASE = 128
+
+
+class Problem(msgspec.Struct, frozen=True):
+    """A cause, and the next step for whoever reads it."""
+
+    message: str
+    hint: str | None = None
+
+
+class BbpipeError(Exception):
+    """An expected failure. It is shown as its problems, never as a traceback."""
+
+    exit_code = EXIT_FAILED
+
+    def __init__(self, message: str, hint: str | None = None, *, more: Sequence[Problem] = ()) -> None:
+        super().__init__(message)
+        self.message = message
+        self.hint = hint
+        self.problems = [Problem(message, hint), *more]
+
+    @classmethod
+    def raise_for(cls, problems: Sequence[Problem]) -> None:
+        """Raise one error that lists all the problems, if there are any."""
+        if problems:
+            raise cls(problems[0].message, problems[0].hint, more=problems[1:])
+
+
+class RunError(BbpipeError):
+    """The server, the network, the store or the host failed the run."""
+
+
+class UsageError(BbpipeError):
+    """The command line or the config is wrong."""
+
+    exit_code = EXIT_USAGE
+
+
+class DamageError(BbpipeError):
+    """The data is not what it should be."""
+
+    exit_code = EXIT_DAMAGED
+
+
+class Cancelled(BaseException):
+    """Unwinds a stage because the run is ending for a reason that is reported elsewhere."""
+
+
+_OS_HINTS = {
+    errno.ENOSPC: "free some space there, or choose a larger filesystem",
+    errno.EDQUOT: "raise the disk quota, or choose another filesystem",
+    errno.EFBIG: "raise the file size limit (ulimit -f), or choose another filesystem",
+    errno.EACCES: "check the owner and mode of that path, or run as a user who may use it",
+    errno.EPERM: "check the owner and mode of that path, or run as a user who may use it",
+    errno.EROFS: "mount the filesystem for writing, or choose another path",
+    errno.EIO: "check the device and the kernel log (dmesg)",
+    errno.EMFILE: "raise the limit on open files (ulimit -n)",
+    errno.ENFILE: "raise the system's limit on open files (fs.file-max)",
+    errno.ENOMEM: "free some memory, or lower io.memory",
+    errno.ENOENT: "check the path, and that nothing else is changing it",
+    errno.EEXIST: "make sure that nothing else writes there, then run again",
+}
+
+
+def os_problem(action: str, path: str | bytes, error: OSError) -> Problem:
+    """Describe a failed system call, as in "cannot write /a/b: No space left on device"."""
+    return Problem(
+        f"cannot {action} {os.fsdecode(path)}: {error.strerror or error}",
+        _OS_HINTS.get(error.errno or 0, "check that path and its filesystem, then run again"),
+    )
+
+
+def os_failure(action: str, path: str | bytes, error: OSError) -> RunError:
+    """The error to raise for a failed system call."""
+    problem = os_problem(action, path, error)
+    return RunError(problem.message, problem.hint)

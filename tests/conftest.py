@@ -1,0 +1,112 @@
+"""Fixtures and markers for every test."""
+
+import itertools
+import os
+import shutil
+from contextlib import ExitStack
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from harness.account import scratch_dir
+from harness.cluster import Cluster
+from harness.postgres import find_postgres
+
+MARKERS = [
+    "root: needs root",
+    "pg(min_major): needs at least this PostgreSQL version",
+    "needs(*programs): needs these programs on PATH",
+    "on_demand(group): runs only with --group GROUP",
+]
+
+settings.register_profile(
+    "repeatable", derandomize=True, database=None, deadline=None, suppress_health_check=[HealthCheck.too_slow]
+)
+settings.load_profile("repeatable")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--group", action="append", default=[], help="also run this group of on_demand tests")
+
+
+def pytest_configure(config):
+    for marker in MARKERS:
+        config.addinivalue_line("markers", marker)
+    # No test may reach the caller's own servers or buckets.
+    for name in list(os.environ):
+        if name.startswith(("PG", "AWS")):
+            del os.environ[name]
+
+
+def pytest_collection_modifyitems(config, items):
+    def is_wanted(item):
+        return all(mark.args[0] in config.getoption("group") for mark in item.iter_markers("on_demand"))
+
+    config.hook.pytest_deselected(items=[item for item in items if not is_wanted(item)])
+    items[:] = filter(is_wanted, items)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("root") and os.geteuid() != 0:
+        pytest.skip("needs root")
+    for mark in item.iter_markers("pg"):
+        [min_major] = [*mark.args, *mark.kwargs.values()]
+        if find_postgres().major < min_major:
+            pytest.skip(f"needs PostgreSQL {min_major} or later; set BBPIPE_TEST_PG={min_major}")
+    for mark in item.iter_markers("needs"):
+        if missing := [program for program in mark.args if not shutil.which(program)]:
+            pytest.skip(f"needs {', '.join(missing)}")
+
+
+def refuse_skip_in_ci(report):
+    if report.skipped and os.environ.get("CI") == "true" and not hasattr(report, "wasxfail"):
+        report.outcome = "failed"
+        report.longrepr = f"CI may skip nothing. {report.longrepr[2]}"
+    return report
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_runtest_makereport():
+    return refuse_skip_in_ci((yield))
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_make_collect_report():
+    return refuse_skip_in_ci((yield))
+
+
+@pytest.fixture(scope="session")
+def postgres():
+    return find_postgres()
+
+
+@pytest.fixture
+def workdir():
+    """An empty directory on a real disk, owned by the server's account."""
+    with scratch_dir() as path:
+        yield path
+
+
+@pytest.fixture(scope="session")
+def primary(postgres):
+    """A server with pgbench tables that all tests share, so leave it as you found it."""
+    with scratch_dir() as path, Cluster.create(postgres, path / "primary") as cluster:
+        cluster.pgbench_init(2)
+        yield cluster
+
+
+@pytest.fixture
+def new_cluster(postgres, workdir):
+    """Makes running servers with the options of `Cluster.create`; `.adopt(datadir)` starts one on a copy."""
+    # Depending on workdir makes servers stop before the copies that they run on are removed.
+    with scratch_dir() as home, ExitStack() as running:
+        paths = (home / f"cluster{number}" for number in itertools.count(1))
+
+        def create(path=None, **options):
+            return running.enter_context(Cluster.create(postgres, path or next(paths), **options))
+
+        def adopt(datadir, **options):
+            return running.enter_context(Cluster.adopt(postgres, datadir, **options))
+
+        create.adopt = adopt
+        yield create

@@ -1,0 +1,1 @@
+"""Real servers and outside faults, shared by the tests, the demo and the benchmark."""

@@ -1,0 +1,128 @@
+"""Runs bbpipe as a user does: the installed command, in a process of its own."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, Any, Self
+
+from harness.seccomp import deny_syscall
+
+__all__ = ["Result", "Running", "bbpipe", "deny_syscall", "program_path", "start_bbpipe"]
+
+
+def program_path(name: str = "bbpipe") -> Path:
+    return Path(sys.executable).with_name(name)
+
+
+@dataclass(frozen=True)
+class Result:
+    returncode: int
+    stdout_bytes: bytes
+    stderr: str
+
+    @property
+    def stdout(self) -> str:
+        return self.stdout_bytes.decode(errors="replace")
+
+    @property
+    def report(self) -> Any:
+        """What --json printed."""
+        return json.loads(self.stdout)
+
+
+class Running:
+    """A command in the background, in its own process group. `with` kills it if it outlives the block.
+
+    `env` adds to the environment. `wrapper` is a command prefix, such as `deny_syscall()` or
+    `as_server_account()`. Output goes to files, so a run never waits for its reader.
+    """
+
+    def __init__(
+        self,
+        *args: object,
+        env: Mapping[str, object] | None = None,
+        input: str | bytes | None = None,
+        wrapper: Sequence[str] = (),
+        cwd: Path | None = None,
+        program: str = "bbpipe",
+    ) -> None:
+        self._stdout, self._stderr = (tempfile.TemporaryFile() for _ in range(2))  # noqa: SIM115
+        with tempfile.TemporaryFile() as stdin:
+            stdin.write(input.encode() if isinstance(input, str) else input or b"")
+            stdin.seek(0)
+            self.process = subprocess.Popen(
+                [*wrapper, str(program_path(program)), *map(str, args)],
+                stdin=stdin,
+                stdout=self._stdout,
+                stderr=self._stderr,
+                env=os.environ | {name: str(value) for name, value in (env or {}).items()},
+                cwd=cwd,
+                start_new_session=True,
+            )
+        self.pid = self.process.pid
+
+    @property
+    def stderr(self) -> str:
+        """What it has said so far."""
+        return _contents(self._stderr).decode(errors="replace")
+
+    def descendants(self) -> dict[int, str]:
+        """The title that `ps` shows for each process below this one, by pid."""
+        titles = {}
+        for pid in process_tree(self.pid)[1:]:
+            with suppress(OSError):
+                title = Path(f"/proc/{pid}/cmdline").read_text(errors="replace")
+                titles[pid] = title.replace("\0", " ").strip()
+        return titles
+
+    def send_signal(self, number: int) -> None:
+        self.process.send_signal(number)
+
+    def wait(self, timeout_seconds: float = 120) -> Result:
+        return Result(self.process.wait(timeout_seconds), _contents(self._stdout), self.stderr)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        if self.process.poll() is None:
+            os.killpg(self.pid, signal.SIGKILL)
+            self.process.wait()
+        self._stdout.close()
+        self._stderr.close()
+
+
+start_bbpipe = Running
+
+
+def bbpipe(*args: object, check: bool = True, timeout_seconds: float = 120, **options: Any) -> Result:
+    """Runs to the end, with the options of `Running`. Unless `check` is off, it must exit with 0."""
+    with Running(*args, **options) as running:
+        result = running.wait(timeout_seconds)
+    assert "Traceback (most recent call last)" not in result.stderr, result.stderr
+    assert result.returncode == 0 or not check, f"exit code {result.returncode}:\n{result.stderr}"
+    return result
+
+
+def process_tree(root: int) -> list[int]:
+    """A process, followed by all its descendants."""
+    children: dict[int, list[int]] = {}
+    for pid in filter(str.isdigit, os.listdir("/proc")):
+        with suppress(OSError):
+            parent = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[1]
+            children.setdefault(int(parent), []).append(int(pid))
+    tree = [root]
+    for member in tree:
+        tree.extend(children.get(member, []))
+    return tree
+
+
+def _contents(file: IO[bytes]) -> bytes:
+    return os.pread(file.fileno(), os.fstat(file.fileno()).st_size, 0)

@@ -1,0 +1,54 @@
+"""Finds PostgreSQL installations. Needs only the standard library, so the installer can ask it too."""
+
+import os
+import re
+import shutil
+import subprocess
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+OLDEST_MAJOR = 14
+
+
+@dataclass(frozen=True)
+class Postgres:
+    """One installation of the server and its programs."""
+
+    major: int
+    version: str
+    bindir: Path
+
+    def bin(self, name: str) -> Path:
+        return self.bindir / name
+
+
+def tools_dir() -> Path:
+    """Where the installer puts programs. Root's home will not do: the server's account cannot read it."""
+    default = Path("/opt/bbpipe-tools") if os.geteuid() == 0 else Path.home() / ".cache/bbpipe-tools"
+    return Path(os.environ.get("BBPIPE_TOOLS") or default)
+
+
+@cache
+def installations() -> tuple[Postgres, ...]:
+    """Every usable installation, newest first."""
+    bindirs = [*tools_dir().glob("postgresql-*/bin"), *Path("/usr/lib/postgresql").glob("*/bin")]
+    if on_path := shutil.which("initdb"):
+        bindirs.append(Path(on_path).resolve().parent)
+    found = []
+    for bindir in bindirs:
+        if not (bindir / "postgres").exists():
+            continue
+        banner = subprocess.check_output([bindir / "postgres", "--version"], text=True)
+        if (match := re.search(r"(\d+)\S*", banner)) and int(match[1]) >= OLDEST_MAJOR:
+            found.append(Postgres(int(match[1]), match[0], bindir))
+    return tuple(sorted(found, key=lambda postgres: -postgres.major))
+
+
+def find_postgres(major: int | None = None) -> Postgres:
+    """That major version; by default the one in BBPIPE_TEST_PG, or else the newest."""
+    wanted = str(major or os.environ.get("BBPIPE_TEST_PG", ""))
+    for postgres in installations():
+        if wanted in ("", str(postgres.major)):
+            return postgres
+    raise LookupError(f"PostgreSQL {wanted or f'{OLDEST_MAJOR}+'} is not installed; tools/test installs it")

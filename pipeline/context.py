@@ -1,0 +1,194 @@
+"""A stage's view of its run: facts, notices, cancellation and counters. Any thread of the stage may use it."""
+
+import threading
+import time
+import traceback
+from collections.abc import Callable
+
+import msgspec
+import zmq
+
+from pipeline.errors import BbpipeError, Cancelled, RunError, os_failure
+from pipeline.messages import (
+    Alone,
+    AnyFact,
+    Cancel,
+    Dismiss,
+    Fact,
+    Facts,
+    Failed,
+    Failure,
+    Hello,
+    Leaving,
+    Notice,
+    Posted,
+    Prepared,
+    Spoiled,
+    Start,
+    ToStage,
+    ToSupervisor,
+)
+from pipeline.meters import Meter
+
+TICK_SECONDS = 0.1
+"""The longest that any wait may last without calling `Context.check`."""
+
+
+class Context:
+    def __init__(self, name: str, address: str, meter: Meter) -> None:
+        self.name = name
+        self.meter = meter
+        self._facts = Facts()
+        self._cancelled = self._started = self._dismissed = False
+        self._changed = threading.Condition()
+        self._metered_thread = threading.get_ident()
+        # A ZeroMQ socket is for one thread at a time, so the listening thread gets its own.
+        sockets = zmq.Context()
+        self._sender = _connect(sockets, address, b">" + name.encode())
+        self._sending = threading.Lock()
+        listener = _connect(sockets, address, name.encode())
+        threading.Thread(target=self._listen, args=[listener], name="control", daemon=True).start()
+
+    def check(self) -> None:
+        """Raise `Cancelled` if the run is ending."""
+        if self._cancelled:
+            raise Cancelled
+
+    def starved(self, seconds: float) -> None:
+        """Account for a wait for input, and check for cancellation. Only the main thread's waits count."""
+        if threading.get_ident() == self._metered_thread:
+            self.meter.add_starved(seconds)
+        self.check()
+
+    def blocked(self, seconds: float) -> None:
+        """Account for a wait for output, as `starved` does."""
+        if threading.get_ident() == self._metered_thread:
+            self.meter.add_blocked(seconds)
+        self.check()
+
+    def post(self, fact: Fact) -> None:
+        """Tell every stage, this one too."""
+        self._send(Posted.of(fact))
+
+    def latest(self, kind: type[AnyFact]) -> AnyFact | None:
+        return self._facts.latest(kind)
+
+    def all(self, kind: type[AnyFact]) -> list[AnyFact]:
+        return self._facts.all(kind)
+
+    def wait(self, kind: type[AnyFact]) -> AnyFact:
+        """The latest fact of that type, once there is one."""
+        self.wait_until(lambda: self.latest(kind) is not None)
+        fact = self.latest(kind)
+        assert fact is not None
+        return fact
+
+    def wait_until(self, condition: Callable[[], bool]) -> None:
+        """Wait for a condition on the facts."""
+        with self._changed:
+            while not condition():
+                self.check()
+                since = time.monotonic()
+                self._changed.wait(TICK_SECONDS)
+                self.starved(time.monotonic() - since)
+
+    def may_commit(self) -> bool:
+        """Wait until every other stage has done its work, and say whether all is well. For one stage of a run."""
+        alone = self.wait(Alone)
+        self.check()
+        return not alone.spoiled
+
+    def debug(self, text: str) -> None:
+        self._send(Notice("debug", text))
+
+    def notice(self, text: str) -> None:
+        """Say something once, however many stages say it."""
+        self._send(Notice("notice", text))
+
+    def warn(self, text: str, hint: str | None = None) -> None:
+        self._send(Notice("warning", text, hint))
+
+    def server_notice(self, severity: str, text: str) -> None:
+        self._send(Notice("server", f"{severity}:  {text}"))
+
+    def spoil(self, error: BbpipeError) -> None:
+        """Fail the run without stopping it: the target gets all there is, stays unfinished, and is kept."""
+        self._send(Spoiled(Failure.of(error)))
+
+    def spawn(self, work: Callable[[], None], name: str) -> Callable[[], None]:
+        """Run `work` in a thread whose failure fails the run. Gives a function that waits for its end."""
+        thread = threading.Thread(target=self.guard, args=[work], name=name, daemon=True)
+        thread.start()
+
+        def join() -> None:
+            while thread.is_alive():
+                since = time.monotonic()
+                thread.join(TICK_SECONDS)
+                self.starved(time.monotonic() - since)
+            self.check()
+
+        return join
+
+    def guard(self, work: Callable[[], None]) -> None:
+        """Run `work`, and report whatever goes wrong in it."""
+        try:
+            work()
+        except Cancelled:
+            pass
+        except Exception as error:
+            self.fail(error)
+
+    def fail(self, error: Exception) -> None:
+        """Report an error now, ahead of any slow clean-up, and cancel this stage."""
+        if isinstance(error, OSError):
+            error = os_failure(f"go on in the {self.name} stage with", error.filename or "its files", error)
+        elif not isinstance(error, BbpipeError):
+            self.debug("".join(traceback.format_exception(error)))
+            error = RunError(
+                f"internal error in the {self.name} stage: {type(error).__name__}: {error}",
+                "this is a bug in bbpipe; run again with -v, and report what it prints",
+            )
+        self._send(Failed(Failure.of(error)))
+        self._cancelled = True
+
+    def await_start(self) -> None:
+        self._send(Prepared())
+        self.wait_until(lambda: self._started)
+        self.meter.start()
+
+    def leave(self) -> None:
+        self.meter.stop()
+        self._send(Leaving())
+        with self._changed:
+            self._changed.wait_for(lambda: self._dismissed)
+
+    def _send(self, message: ToSupervisor) -> None:
+        with self._sending:
+            self._sender.send(msgspec.msgpack.encode(message))
+
+    def _listen(self, socket: "zmq.Socket[bytes]") -> None:
+        decoder: msgspec.msgpack.Decoder[ToStage] = msgspec.msgpack.Decoder(ToStage)
+        socket.send(msgspec.msgpack.encode(Hello()))
+        while True:
+            message = decoder.decode(socket.recv())
+            with self._changed:
+                match message:
+                    case Posted():
+                        self._facts.add(message)
+                    case Start():
+                        self._started = True
+                    case Cancel():
+                        self._cancelled = True
+                    case Dismiss():
+                        self._dismissed = True
+                self._changed.notify_all()
+
+
+def _connect(sockets: "zmq.Context[zmq.Socket[bytes]]", address: str, identity: bytes) -> "zmq.Socket[bytes]":
+    socket = sockets.socket(zmq.DEALER)
+    socket.identity = identity
+    socket.hwm = 0
+    # The supervisor binds only after it has forked every stage.
+    socket.reconnect_ivl = 2
+    socket.connect(address)
+    return socket

@@ -1,0 +1,73 @@
+"""A list of the files and directories that a run makes, so that a failure removes those and no others."""
+
+import errno
+import fcntl
+import os
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from typing import TypeVar
+
+from pipeline.errors import os_failure
+
+Made = TypeVar("Made")
+
+ABSOLUTE = -99
+"""The root of a path that needs none."""
+
+_FILE, _DIRECTORY, _RETRACTED = b"f", b"d", b"-"
+
+
+class Ledger:
+    """Made before the fork, and appended to by any stage. Each path is relative to a numbered root.
+
+    A path is entered before it is made, so even a stage that is killed leaves nothing unlisted.
+    """
+
+    def __init__(self) -> None:
+        self._fd = os.memfd_create("bbpipe-ledger")
+        fcntl.fcntl(self._fd, fcntl.F_SETFL, os.O_APPEND)
+
+    def make(self, root: int, path: bytes, maker: Callable[[], Made], *, directory: bool = False) -> Made:
+        """Call `maker`, which must raise OSError rather than replace what exists."""
+        entry = b"%b%d %b\0" % (_DIRECTORY if directory else _FILE, root, path)
+        os.write(self._fd, entry)
+        try:
+            return maker()
+        except OSError:
+            os.write(self._fd, _RETRACTED + entry)
+            raise
+
+    def remove_all(self, roots: Mapping[int, bytes]) -> None:
+        """Remove all that is listed. A directory that holds something else stays."""
+        retracted = Counter(entry[1:] for entry in self._entries() if entry.startswith(_RETRACTED))
+        directories = []
+        trouble: list[OSError] = []
+        for entry in self._entries():
+            if retracted[entry]:
+                retracted[entry] -= 1
+            elif not entry.startswith(_RETRACTED):
+                root, _, name = entry[1:].partition(b" ")
+                path = name if int(root) == ABSOLUTE else os.path.join(roots[int(root)], name)
+                if entry.startswith(_DIRECTORY):
+                    directories.append(os.path.realpath(path))
+                else:
+                    _remove(os.unlink, path, trouble)
+        for path in sorted(directories, key=len, reverse=True):
+            _remove(os.rmdir, path, trouble)
+        if trouble:
+            raise os_failure("remove", trouble[0].filename, trouble[0])
+
+    def _entries(self) -> Iterator[bytes]:
+        offset, rest = 0, b""
+        while chunk := os.pread(self._fd, 1 << 20, offset):
+            offset += len(chunk)
+            *entries, rest = (rest + chunk).split(b"\0")
+            yield from entries
+
+
+def _remove(remove: Callable[[bytes], None], path: bytes, trouble: list[OSError]) -> None:
+    try:
+        remove(path)
+    except OSError as error:
+        if error.errno not in (errno.ENOENT, errno.ENOTEMPTY) and not trouble:
+            trouble.append(error)

@@ -1,0 +1,60 @@
+"""Memory and semaphores that forked processes share. Their names are unlinked at once, so nothing can leak."""
+
+import mmap
+import os
+
+import posix_ipc
+
+from pipeline.errors import RunError
+
+PAGE_BYTES = 4096
+"""The alignment of every slot, and of every direct read and write."""
+
+
+def round_up(count: int, unit: int = PAGE_BYTES) -> int:
+    return -(-count // unit) * unit
+
+
+def shared_memory(size_bytes: int) -> memoryview:
+    """Zeroed, aligned memory. It is allocated now, since a full /dev/shm would otherwise mean SIGBUS later."""
+    try:
+        segment = posix_ipc.SharedMemory(None, posix_ipc.O_CREX)
+        segment.unlink()
+        try:
+            os.posix_fallocate(segment.fd, 0, size_bytes)
+            return memoryview(mmap.mmap(segment.fd, size_bytes))
+        finally:
+            segment.close_fd()
+    except (OSError, MemoryError, posix_ipc.Error) as error:
+        raise _shortage(error) from error
+
+
+def private_memory(size_bytes: int) -> memoryview:
+    """Zeroed, aligned memory for one process."""
+    return memoryview(mmap.mmap(-1, size_bytes, flags=mmap.MAP_PRIVATE))
+
+
+class Semaphore:
+    def __init__(self, value: int) -> None:
+        try:
+            self._semaphore = posix_ipc.Semaphore(None, posix_ipc.O_CREX, initial_value=value)
+        except (OSError, MemoryError, posix_ipc.Error) as error:
+            raise _shortage(error) from error
+        self._semaphore.unlink()
+
+    def acquire(self, timeout_seconds: float) -> bool:
+        try:
+            self._semaphore.acquire(timeout_seconds)
+        except (posix_ipc.BusyError, posix_ipc.SignalError):
+            return False
+        return True
+
+    def release(self) -> None:
+        self._semaphore.release()
+
+
+def _shortage(error: Exception) -> RunError:
+    return RunError(
+        f"cannot allocate shared memory in /dev/shm: {getattr(error, 'strerror', None) or error}",
+        "lower io.memory, or give /dev/shm more room (docker run --shm-size); check ulimit -n too",
+    )

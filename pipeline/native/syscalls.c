@@ -1,0 +1,62 @@
+/* System calls that Python's os module lacks. */
+#include "native.h"
+
+#include <fcntl.h>
+#include <sys/prctl.h>
+#include <unistd.h>
+
+static PyObject *none_or_errno(int result)
+{
+    if (result < 0)
+        return PyErr_SetFromErrno(PyExc_OSError);
+    Py_RETURN_NONE;
+}
+
+/* Not posix_fallocate, which writes every block where the filesystem cannot preallocate. */
+static PyObject *call_fallocate(PyObject *module, PyObject *args)
+{
+    int fd, result;
+    long long offset, length;
+
+    if (!PyArg_ParseTuple(args, "iLL", &fd, &offset, &length))
+        return NULL;
+    Py_BEGIN_ALLOW_THREADS
+    do
+        result = fallocate(fd, 0, offset, length);
+    while (result < 0 && errno == EINTR);
+    Py_END_ALLOW_THREADS
+    return none_or_errno(result);
+}
+
+static PyObject *call_syncfs(PyObject *module, PyObject *args)
+{
+    int fd, result;
+
+    if (!PyArg_ParseTuple(args, "i", &fd))
+        return NULL;
+    Py_BEGIN_ALLOW_THREADS
+    result = syncfs(fd);
+    Py_END_ALLOW_THREADS
+    return none_or_errno(result);
+}
+
+static PyObject *set_parent_death_signal(PyObject *module, PyObject *args)
+{
+    int number;
+
+    if (!PyArg_ParseTuple(args, "i", &number))
+        return NULL;
+    return none_or_errno(prctl(PR_SET_PDEATHSIG, (unsigned long)number, 0UL, 0UL, 0UL));
+}
+
+static PyMethodDef functions[] = {
+    {"fallocate", call_fallocate, METH_VARARGS, NULL},
+    {"syncfs", call_syncfs, METH_VARARGS, NULL},
+    {"set_parent_death_signal", set_parent_death_signal, METH_VARARGS, NULL},
+    {NULL, NULL, 0, NULL},
+};
+
+int add_syscalls(PyObject *module)
+{
+    return PyModule_AddFunctions(module, functions);
+}

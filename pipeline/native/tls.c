@@ -1,0 +1,6 @@
+#include "native.h"
+
+int add_tls(PyObject *module)
+{
+    return 0;
+}

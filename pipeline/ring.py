@@ -1,0 +1,156 @@
+"""Rings of aligned slots in shared memory, each with one producer and one consumer.
+
+A slot has a data area and a record area. The producer owns it from `acquire` to `publish`, and the consumer
+from `take` to `release`. An `Outbox` deals slots to its rings in strict rotation, and an `Inbox` collects them
+in the same order. So a stage that runs several times between the two must publish one slot for each it takes.
+"""
+
+import time
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+
+from pipeline.context import TICK_SECONDS, Context
+from pipeline.memory import Semaphore, round_up, shared_memory
+
+PAUSE_SECONDS = 0.05
+"""An input that stays empty this long has paused."""
+
+_PUBLISHED, _RELEASED, _RING_WORDS = range(3)
+_DATA_BYTES, _RECORD_BYTES, _SLOT_WORDS = range(3)
+_END = -1
+_WORD_BYTES = 8
+
+
+class Slot:
+    __slots__ = ("_sizes", "area", "held", "record_area", "ring")
+
+    def __init__(self, ring: "Ring", sizes: memoryview, area: memoryview, record_area: memoryview) -> None:
+        self.ring = ring
+        self._sizes = sizes
+        self.area = area
+        self.record_area = record_area
+        self.held = False
+
+    @property
+    def data(self) -> memoryview:
+        """The part of the data area that the producer filled."""
+        return self.area[: self._sizes[_DATA_BYTES]]
+
+    @property
+    def records(self) -> memoryview:
+        return self.record_area[: self._sizes[_RECORD_BYTES]]
+
+
+class Ring:
+    def __init__(self, name: str, slots: int, slot_bytes: int, record_bytes: int = 0) -> None:
+        self.name = name
+        self.slot_bytes = round_up(slot_bytes)
+        header_bytes = round_up((_RING_WORDS + slots * _SLOT_WORDS) * _WORD_BYTES)
+        stride = self.slot_bytes + round_up(record_bytes)
+        self.memory_bytes = header_bytes + slots * stride
+        memory = shared_memory(self.memory_bytes)
+        self.counts = memory[:header_bytes].cast("q")
+        self.slots = []
+        for index in range(slots):
+            body = memory[header_bytes + index * stride :][:stride]
+            sizes = self.counts[_RING_WORDS + index * _SLOT_WORDS :][:_SLOT_WORDS]
+            self.slots.append(Slot(self, sizes, body[: self.slot_bytes], body[self.slot_bytes :]))
+        self.free = Semaphore(slots)
+        self.filled = Semaphore(0)
+
+    @property
+    def fill(self) -> float:
+        """The share of the slots that are published and not yet released."""
+        released = self.counts[_RELEASED]
+        return min(1.0, (self.counts[_PUBLISHED] - released) / len(self.slots))
+
+
+class Outbox:
+    """The producer's end of one or more rings."""
+
+    def __init__(self, rings: Sequence[Ring], context: Context) -> None:
+        self._rings = deque(rings)
+        self._context = context
+        self._slot: Slot | None = None
+
+    def try_acquire(self, timeout_seconds: float = 0) -> Slot | None:
+        """The next free slot, or None. It stays the same slot until it is published."""
+        ring = self._rings[0]
+        if self._slot is None and ring.free.acquire(timeout_seconds):
+            self._slot = ring.slots[ring.counts[_PUBLISHED] % len(ring.slots)]
+        return self._slot
+
+    def acquire(self) -> Slot:
+        self._context.check()
+        slot = self.try_acquire()
+        while slot is None:
+            since = time.monotonic()
+            slot = self.try_acquire(TICK_SECONDS)
+            self._context.blocked(time.monotonic() - since)
+        return slot
+
+    def publish(self, data_bytes: int, records: bytes | bytearray | memoryview = b"") -> None:
+        slot = self._slot or self.acquire()
+        slot.record_area[: len(records)] = records
+        slot._sizes[_DATA_BYTES] = data_bytes
+        slot._sizes[_RECORD_BYTES] = len(records)
+        slot.ring.counts[_PUBLISHED] += 1
+        slot.ring.filled.release()
+        self._slot = None
+        self._rings.rotate(-1)
+
+    def close(self) -> None:
+        """Tell every consumer that nothing more will come. Only a stage that has succeeded does this."""
+        for _ in range(len(self._rings)):
+            self.publish(_END)
+
+
+class Inbox:
+    """The consumer's end of one or more rings."""
+
+    def __init__(self, rings: Sequence[Ring], context: Context) -> None:
+        self._rings = deque(rings)
+        self._context = context
+        self._taken = dict.fromkeys(rings, 0)
+        self.ended = False
+
+    def take(self, timeout_seconds: float = 0) -> Slot | None:
+        """The next slot, or None if none came in time or the producer has closed (see `ended`)."""
+        self._context.check()
+        ring = self._rings[0]
+        if self.ended or not self._wait(ring, timeout_seconds):
+            return None
+        slot = ring.slots[self._taken[ring] % len(ring.slots)]
+        if slot._sizes[_DATA_BYTES] == _END:
+            self.ended = True
+            return None
+        self._taken[ring] += 1
+        self._rings.rotate(-1)
+        slot.held = True
+        return slot
+
+    def release(self, slot: Slot) -> None:
+        """Give a slot back, in any order. The producer gets it once all older ones are back too."""
+        slot.held = False
+        ring = slot.ring
+        while (oldest := ring.counts[_RELEASED]) < self._taken[ring]:
+            if ring.slots[oldest % len(ring.slots)].held:
+                break
+            ring.counts[_RELEASED] += 1
+            ring.free.release()
+
+    def slots(self, on_pause: Callable[[], None] | None = None) -> Iterator[Slot]:
+        """Every slot in turn, each released when the loop moves on."""
+        while not self.ended:
+            if slot := self.take(PAUSE_SECONDS):
+                yield slot
+                self.release(slot)
+            elif on_pause and not self.ended:
+                on_pause()
+
+    def _wait(self, ring: Ring, timeout_seconds: float) -> bool:
+        since = time.monotonic()
+        arrived = ring.filled.acquire(timeout_seconds)
+        if timeout_seconds:
+            self._context.starved(time.monotonic() - since)
+        return arrived

@@ -1,0 +1,273 @@
+"""Runs a graph once: forks its stages, relays their facts, reports the first error, and cleans up after it."""
+
+import gc
+import os
+import shutil
+import signal
+import tempfile
+import time
+from dataclasses import dataclass
+from typing import Protocol
+
+import msgspec
+import zmq
+
+from pipeline.errors import EXIT_FAILED, EXIT_SIGNAL_BASE, BbpipeError, Problem
+from pipeline.messages import (
+    Alone,
+    Cancel,
+    Dismiss,
+    Facts,
+    Failed,
+    Failure,
+    Hello,
+    Leaving,
+    Notice,
+    Posted,
+    Prepared,
+    Spoiled,
+    Start,
+    ToStage,
+    ToSupervisor,
+)
+from pipeline.meters import RingSample, Sample
+from pipeline.stage import Graph
+from pipeline.worker import STOP_SIGNALS, Worker
+
+SAMPLE_SECONDS = 0.25
+GATHER_SECONDS = 1.5
+"""How long the first error of the preparation waits for those of other stages."""
+GRACE_SECONDS = 2.0
+"""How long a cancelled stage may take to stop before it is killed."""
+
+
+class Listener(Protocol):
+    """Hears of a run as it happens."""
+
+    def fileno(self) -> int:
+        """A descriptor that becomes readable when nobody is listening any more, which cancels the run."""
+
+    def on_spawn(self, pids: dict[str, int]) -> None:
+        """No stage starts its work until this returns."""
+
+    def on_fact(self, posted: Posted) -> None: ...
+
+    def on_sample(self, sample: Sample) -> None: ...
+
+    def on_notice(self, notice: Notice) -> None: ...
+
+    def on_failure(self, failure: Failure) -> None:
+        """Called at most once, before the clean-up."""
+
+
+@dataclass(frozen=True)
+class Outcome:
+    failure: Failure | None
+    sample: Sample
+    cpu_seconds: dict[str, float]
+
+
+class Supervisor:
+    """Needs a process of its own, with no threads until `Listener.on_spawn` and the stop signals blocked."""
+
+    def __init__(self, graph: Graph, listener: Listener, *, dry_run: bool) -> None:
+        self._graph = graph
+        self._listener = listener
+        self._dry_run = dry_run
+        self._workers: dict[str, Worker] = {}
+        self._facts = Facts()
+        self._broadcasts: list[bytes] = []
+        self._said: set[Notice] = set()
+        self._failure: Failure | None = None
+        self._spoiled: Failure | None = None
+        self._started = self._cancelled = False
+        self._deadline = float("inf")
+        self._connected: set[bytes] = set()
+
+    def run(self) -> Outcome:
+        self._directory = tempfile.mkdtemp(prefix="bbpipe-")
+        try:
+            self._spawn()
+            self._supervise()
+        except (OSError, zmq.ZMQError) as error:
+            hint = "check the limits on processes, open files and memory (ulimit -a)"
+            self._abort(Failure(EXIT_FAILED, [Problem(f"cannot run the stages: {error.strerror}", hint)]))
+        finally:
+            shutil.rmtree(self._directory, ignore_errors=True)
+            for worker in self._alive():
+                worker.kill()
+                worker.reap()
+        if self._failure:
+            self._undo()
+        elif self._spoiled:
+            self._listener.on_failure(self._spoiled)
+        cpu_seconds = {name: worker.cpu_seconds for name, worker in self._workers.items()}
+        return Outcome(self._failure or self._spoiled, self.sample(), cpu_seconds)
+
+    def sample(self) -> Sample:
+        meters = {name: worker.meter for name, worker in self._workers.items()}
+        return Sample(
+            clock_seconds=time.monotonic(),
+            source_bytes=sum(meter.source_bytes for meter in meters.values()),
+            payload_bytes=sum(meter.payload_bytes for meter in meters.values()),
+            stages=[meter.sample(name) for name, meter in meters.items()],
+            rings=[RingSample(ring.name, ring.fill) for ring in self._graph.rings],
+        )
+
+    def _spawn(self) -> None:
+        # Going through a descriptor keeps the address within a socket's 107 bytes, whatever TMPDIR is.
+        address = f"ipc:///proc/self/fd/{os.open(self._directory, os.O_PATH)}/control"
+        # Otherwise each stage's collector would touch, and so copy, every page of the shared heap.
+        gc.freeze()
+        for stage in self._graph.stages:
+            cpus = self._graph.cpus.get(stage.name)
+            self._workers[stage.name] = Worker(stage, address, cpus, [self._listener.fileno()])
+        self._socket = zmq.Context().socket(zmq.ROUTER)
+        self._socket.hwm = 0
+        self._socket.linger = 0
+        self._socket.bind(address)
+        self._signals, wakeup = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        signal.set_wakeup_fd(wakeup)
+        for number in STOP_SIGNALS:
+            # One that our caller ignores, as under nohup, stays ignored.
+            if signal.getsignal(number) != signal.SIG_IGN:
+                signal.signal(number, lambda *_: None)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
+        self._listener.on_spawn({name: worker.pid for name, worker in self._workers.items()})
+
+    def _supervise(self) -> None:
+        decoder: msgspec.msgpack.Decoder[ToSupervisor] = msgspec.msgpack.Decoder(ToSupervisor)
+        poller = zmq.Poller()
+        lifelines = [worker.lifeline for worker in self._workers.values()]
+        for source in (self._socket, self._signals, self._listener.fileno(), *lifelines):
+            poller.register(source, zmq.POLLIN)
+        next_sample = time.monotonic()
+        while self._alive():
+            ready = dict(poller.poll(max(1, int(1000 * (next_sample - time.monotonic())))))
+            if self._signals in ready:
+                self._abort(signal_failure(os.read(self._signals, 1)[0]))
+            if self._listener.fileno() in ready:
+                poller.unregister(self._listener.fileno())
+                self._abort(signal_failure(signal.SIGHUP))
+            if self._socket in ready:
+                identity, body = self._socket.recv_multipart()
+                self._note_connection(identity)
+                self._handle(self._workers[identity.decode().removeprefix(">")], decoder.decode(body))
+            for worker in self._alive():
+                if worker.lifeline in ready:
+                    poller.unregister(worker.lifeline)
+                    self._bury(worker)
+            if time.monotonic() >= next_sample:
+                next_sample = time.monotonic() + SAMPLE_SECONDS
+                self._listener.on_sample(self.sample())
+            self._advance()
+
+    def _note_connection(self, identity: bytes) -> None:
+        if identity not in self._connected:
+            self._connected.add(identity)
+            # Once both sockets of every stage are in, the directory can go, and not even SIGKILL leaves it.
+            if len(self._connected) == 2 * len(self._workers):
+                shutil.rmtree(self._directory, ignore_errors=True)
+
+    def _handle(self, worker: Worker, message: ToSupervisor) -> None:
+        match message:
+            case Hello():
+                worker.greeted = True
+                for body in self._broadcasts:
+                    self._send(worker, body)
+                if worker.left:
+                    self._dismiss(worker)
+            case Prepared():
+                worker.prepared = True
+            case Posted():
+                self._post(message)
+            case Notice():
+                self._tell(message)
+            case Spoiled(failure):
+                self._spoiled = self._spoiled.joined(failure) if self._spoiled else failure
+            case Failed(failure) if self._started:
+                self._abort(failure)
+            case Failed(failure) if not self._cancelled:
+                self._failure = self._failure.joined(failure) if self._failure else failure
+                self._deadline = min(self._deadline, time.monotonic() + GATHER_SECONDS)
+            case Leaving():
+                worker.left = True
+                self._dismiss(worker)
+
+    def _advance(self) -> None:
+        """Take the next step of the run, if its time has come."""
+        working = [worker for worker in self._workers.values() if not worker.left]
+        overdue = time.monotonic() > self._deadline
+        if self._cancelled:
+            if overdue:
+                for worker in self._alive():
+                    worker.kill()
+        elif self._started:
+            if len(working) == 1 and not self._facts.latest(Alone):
+                self._post(Posted.of(Alone(spoiled=self._spoiled is not None)))
+        elif overdue or all(worker.prepared for worker in working):
+            if self._failure or self._dry_run:
+                self._cancel()
+            else:
+                self._started = True
+                self._broadcast(Start())
+
+    def _bury(self, worker: Worker) -> None:
+        worker.reap()
+        assert worker.status is not None
+        if not worker.left:
+            how = f"was killed by signal {-worker.status}" if worker.status < 0 else "ended unexpectedly"
+            hint = "look in the kernel log (dmesg) for an out-of-memory kill or a crash, then run again"
+            self._abort(Failure(EXIT_FAILED, [Problem(f"the {worker.stage.name} stage {how}", hint)]))
+
+    def _abort(self, failure: Failure) -> None:
+        finished = self._started and all(worker.left for worker in self._workers.values())
+        if not self._cancelled and not finished:
+            self._failure = self._failure or failure
+            self._cancel()
+
+    def _cancel(self) -> None:
+        self._cancelled = True
+        self._deadline = time.monotonic() + GRACE_SECONDS
+        self._broadcast(Cancel())
+        if self._failure:
+            self._listener.on_failure(self._failure)
+
+    def _undo(self) -> None:
+        for stage in reversed(self._graph.stages):
+            try:
+                stage.undo(self._facts, self._tell)
+            except BbpipeError as error:
+                self._tell(Notice("warning", f"the clean-up is incomplete: {error.message}", error.hint))
+
+    def _post(self, posted: Posted) -> None:
+        self._facts.add(posted)
+        self._broadcast(posted)
+        self._listener.on_fact(posted)
+
+    def _tell(self, notice: Notice) -> None:
+        if notice not in self._said:
+            self._listener.on_notice(notice)
+        if notice.level in ("notice", "warning"):
+            self._said.add(notice)
+
+    def _broadcast(self, message: ToStage) -> None:
+        body = msgspec.msgpack.encode(message)
+        if not all(worker.greeted for worker in self._workers.values()):
+            self._broadcasts.append(body)
+        for worker in self._alive():
+            self._send(worker, body)
+
+    def _dismiss(self, worker: Worker) -> None:
+        self._send(worker, msgspec.msgpack.encode(Dismiss()))
+
+    def _send(self, worker: Worker, body: bytes) -> None:
+        if worker.greeted:
+            self._socket.send_multipart([worker.stage.name.encode(), body])
+
+    def _alive(self) -> list[Worker]:
+        return [worker for worker in self._workers.values() if worker.status is None]
+
+
+def signal_failure(number: int) -> Failure:
+    return Failure(EXIT_SIGNAL_BASE + number, [Problem(f"stopped by {signal.Signals(number).name}")])

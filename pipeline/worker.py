@@ -1,0 +1,73 @@
+"""The process that a stage runs in, as the supervisor sees it."""
+
+import os
+import signal
+from collections.abc import Collection
+from typing import NoReturn
+
+from setproctitle import setproctitle
+
+from pipeline._native import set_parent_death_signal
+from pipeline.context import Context
+from pipeline.meters import Meter
+from pipeline.stage import Stage
+
+STOP_SIGNALS = frozenset({signal.SIGINT, signal.SIGTERM, signal.SIGHUP})
+
+
+class Worker:
+    def __init__(
+        self, stage: Stage, address: str, cpus: Collection[int] | None, private_fds: list[int]
+    ) -> None:
+        """Fork. The caller must have no other thread, and no ZeroMQ context."""
+        self.stage = stage
+        self.meter = Meter()
+        self.greeted = self.prepared = self.left = False
+        self.cpu_seconds = 0.0
+        self.status: int | None = None
+        """The exit status, or minus the signal, once the process is gone."""
+        self.lifeline, held_open = os.pipe()
+        supervisor = os.getpid()
+        self.pid = os.fork()
+        if self.pid == 0:
+            self._live(supervisor, address, cpus, private_fds)
+        os.close(held_open)
+
+    def kill(self) -> None:
+        if self.status is None:
+            os.kill(self.pid, signal.SIGKILL)
+
+    def reap(self) -> None:
+        """Wait for the process, and so for any write that it is in."""
+        _, status, usage = os.wait4(self.pid, 0)
+        self.status = os.waitstatus_to_exitcode(status)
+        self.cpu_seconds = usage.ru_utime + usage.ru_stime
+        self.meter.stop()
+        os.close(self.lifeline)
+
+    def _live(
+        self, supervisor: int, address: str, cpus: Collection[int] | None, private_fds: list[int]
+    ) -> NoReturn:
+        try:
+            set_parent_death_signal(signal.SIGKILL)
+            if os.getppid() == supervisor:
+                setproctitle(f"bbpipe: {self.stage.name}")
+                for fd in private_fds:
+                    os.close(fd)
+                if cpus:
+                    os.sched_setaffinity(0, cpus)
+                # A terminal signals the whole process group, and the supervisor answers for all of it.
+                signal.signal(signal.SIGINT, signal.SIG_IGN)
+                signal.signal(signal.SIGHUP, signal.SIG_IGN)
+                signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
+                context = Context(self.stage.name, address, self.meter)
+                context.guard(lambda: self._work(context))
+                context.leave()
+                os._exit(0)
+        finally:
+            os._exit(1)
+
+    def _work(self, context: Context) -> None:
+        self.stage.prepare(context)
+        context.await_start()
+        self.stage.run(context)

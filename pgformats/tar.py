@@ -1,0 +1,255 @@
+"""Tar as PostgreSQL writes it, and as GNU tar repacks it. The decoder accepts input split anywhere."""
+
+import struct
+from collections.abc import Iterator
+from dataclasses import dataclass
+from enum import Enum
+
+from pgformats.errors import FormatError
+
+BLOCK_BYTES = 512
+TERMINATOR = bytes(2 * BLOCK_BYTES)
+MAX_NAME_BYTES = 4095
+MAX_EXTENSION_BYTES = 1 << 16
+"""For a pax header or a GNU long name."""
+MAX_MEMBER_BYTES = 1 << 44
+
+_FIELDS = struct.Struct("100s8s16x12s12s8sc100s6s82x155s")
+_CHECKSUM = slice(148, 156)
+
+
+class Kind(Enum):
+    FILE = b"0"
+    LINK = b"2"
+    DIRECTORY = b"5"
+
+
+_KINDS = {b"\0": Kind.FILE, **{kind.value: kind for kind in Kind}}
+_EXTENSIONS = (b"L", b"K", b"x", b"g")
+
+
+@dataclass(slots=True)
+class Member:
+    """A file's `Member` is followed by `Body` events with all its bytes, and then by `FileEnds`."""
+
+    kind: Kind
+    path: bytes
+    """Relative, with no empty, "." or ".." part."""
+    size: int
+    mode: int
+    link_target: bytes
+    header: bytes
+
+
+@dataclass(slots=True)
+class Body:
+    pieces: list[memoryview]
+
+
+class FileEnds:
+    pass
+
+
+Event = Member | Body | FileEnds
+_FILE_ENDS = FileEnds()
+
+
+class TarDecoder:
+    def __init__(self) -> None:
+        self.offset = 0
+        """Where in the archive the next header starts."""
+        self._path = b""
+        self._body_left = self._padding_left = 0
+        self._gathered = bytearray()
+        self._wanted_bytes = BLOCK_BYTES
+        self._extension = b""
+        self._overrides: dict[bytes, bytes] = {}
+        self._terminated = False
+
+    def feed(self, pieces: list[memoryview]) -> Iterator[Event]:
+        if (total := sum(map(len, pieces))) < self._body_left:
+            self._body_left -= total
+            yield Body(pieces)
+            return
+        body: list[memoryview] = []
+        for piece in pieces:
+            while piece:
+                if self._body_left:
+                    body.append(part := piece[: self._body_left])
+                    self._body_left -= len(part)
+                    if not self._body_left:
+                        yield Body(body)
+                        yield _FILE_ENDS
+                        body = []
+                elif self._padding_left:
+                    part = piece[: self._padding_left]
+                    self._padding_left -= len(part)
+                else:
+                    part = piece[: self._wanted_bytes - len(self._gathered)]
+                    if member := self._gather(part):
+                        yield member
+                        if member.kind is Kind.FILE and not member.size:
+                            yield _FILE_ENDS
+                piece = piece[len(part) :]
+        if body:
+            yield Body(body)
+
+    def finish(self) -> None:
+        """Check that the input ended between members. 13 and 14 send no terminator, so none is required."""
+        if self._body_left or self._padding_left:
+            raise FormatError(f"the archive ends inside {_shown(self._path)}")
+        if any(self._gathered) or self._extension or self._overrides:
+            raise FormatError("the archive ends inside a header")
+
+    def _gather(self, part: memoryview) -> Member | None:
+        self._gathered += part
+        if len(self._gathered) < self._wanted_bytes:
+            return None
+        block = bytes(self._gathered)
+        self._gathered.clear()
+        if self._extension:
+            self._read_extension(block)
+            return None
+        return self._read_header(block)
+
+    def _read_header(self, header: bytes) -> Member | None:
+        total = _byte_sum(header)
+        if not total:
+            self._terminated = True
+            self.offset += BLOCK_BYTES
+            return None
+        name, mode, size_field, _, checksum, flag, link, magic, prefix = _FIELDS.unpack(header)
+        if self._terminated:
+            raise FormatError(f"there is data past the end of the archive, {self._place()}")
+        if not magic.startswith(b"ustar") or _number(checksum) != total - sum(checksum) + 8 * ord(" "):
+            raise FormatError(f"the tar header {self._place()} is damaged")
+        size = _number(size_field)
+        if flag in _EXTENSIONS:
+            if not 0 < size <= MAX_EXTENSION_BYTES:
+                raise FormatError(
+                    f"the extended header {self._place()} has {size} bytes; the limit is {MAX_EXTENSION_BYTES}"
+                )
+            self._extension, self._wanted_bytes = flag, size
+            self.offset += BLOCK_BYTES + size + padding_bytes(size)
+            return None
+        name = name.partition(b"\0")[0]
+        if prefix[0] and magic == b"ustar\0":
+            name = prefix.partition(b"\0")[0] + b"/" + name
+        link = link.partition(b"\0")[0]
+        if overrides := self._overrides:
+            name, link = overrides.get(b"path", name), overrides.get(b"linkpath", link)
+            size = _decimal(overrides.get(b"size", b"%d" % size))
+            self._overrides = {}
+        self._path = clean_path(name)
+        kind = _KINDS.get(flag)
+        if kind is None or (kind is not Kind.DIRECTORY and not self._path):
+            raise FormatError(f"{_shown(name)} is not a plain file, a directory or a symbolic link")
+        if not 0 <= size <= (MAX_MEMBER_BYTES if kind is Kind.FILE else 0):
+            raise FormatError(f"{_shown(name)} declares the impossible size {size}")
+        self._body_left, self._padding_left = size, padding_bytes(size)
+        self.offset += BLOCK_BYTES + size + self._padding_left
+        return Member(kind, self._path, size, _number(mode) & 0o777, link, header) if self._path else None
+
+    def _place(self) -> str:
+        return f"after {_shown(self._path)}" if self._path else "at the start"
+
+    def _read_extension(self, body: bytes) -> None:
+        if self._extension == b"x":
+            self._overrides.update(_pax_records(body))
+        elif self._extension != b"g":
+            self._overrides[b"path" if self._extension == b"L" else b"linkpath"] = body.rstrip(b"\0")
+        self._extension, self._wanted_bytes = b"", BLOCK_BYTES
+        self._padding_left = padding_bytes(len(body))
+
+
+def clean_path(name: bytes) -> bytes:
+    """A member's name in normal form. One that could lead out of the archive's directory is refused."""
+    parts = name.split(b"/")
+    if not parts[0] or b".." in parts or b"\0" in name:
+        raise FormatError(f"the name {_shown(name)} leads outside the archive")
+    if len(name) > MAX_NAME_BYTES:
+        raise FormatError(f"the name {_shown(name)} is longer than {MAX_NAME_BYTES} bytes")
+    return (
+        b"/".join(part for part in parts if part not in (b"", b"."))
+        if b"" in parts or b"." in parts
+        else name
+    )
+
+
+def padding_bytes(size: int) -> int:
+    return -size % BLOCK_BYTES
+
+
+def make_header(
+    kind: Kind, path: bytes, size: int, mode: int, *, mtime: int, uid: int, gid: int, link_target: bytes = b""
+) -> bytes:
+    """A header in PostgreSQL's dialect, which has no long names."""
+    if max(len(path), len(link_target)) > 99:
+        raise FormatError(f"the name or link target of {_shown(path)} is longer than tar's 99 bytes")
+    header = bytearray(BLOCK_BYTES)
+    fields = {
+        0: path if kind is Kind.FILE else path + b"/",
+        100: _encoded(mode, 8)
+        + _encoded(uid, 8)
+        + _encoded(gid, 8)
+        + _encoded(size, 12)
+        + _encoded(mtime, 12),
+        156: kind.value + link_target,
+        257: b"ustar\x0000postgres",
+        297: b"postgres",
+        329: 2 * _encoded(0, 8),
+    }
+    for offset, value in fields.items():
+        header[offset : offset + len(value)] = value
+    return _sealed(header)
+
+
+def resized_header(header: bytes, size: int) -> bytes:
+    """The same header for a file of another size."""
+    return _sealed(bytearray(header[:124] + _encoded(size, 12) + header[136:]))
+
+
+def _sealed(header: bytearray) -> bytes:
+    header[_CHECKSUM] = b" " * 8
+    header[_CHECKSUM] = _encoded(_byte_sum(bytes(header)), 8)
+    return bytes(header)
+
+
+def _byte_sum(header: bytes) -> int:
+    # Most of a header is zeros, and dropping them in C is quicker than adding them.
+    return sum(header.translate(None, b"\0"))
+
+
+def _encoded(value: int, width: int) -> bytes:
+    return b"%0*o " % (width - 1, value) if value < 8 ** (width - 1) else b"\x80" + value.to_bytes(width - 1)
+
+
+def _number(field: bytes) -> int:
+    """A numeric field, or -1 if it holds no number."""
+    if field[0] == 0x80:
+        return int.from_bytes(field[1:])
+    try:
+        return int(field.strip(b"\0 ") or b"0", 8)
+    except ValueError:
+        return -1
+
+
+def _decimal(text: bytes) -> int:
+    return int(text) if text.isdigit() and len(text) < 20 else -1
+
+
+def _pax_records(body: bytes) -> Iterator[tuple[bytes, bytes]]:
+    while body:
+        length = _decimal(body[:20].partition(b" ")[0])
+        key, equals, value = body[:length].partition(b" ")[2].partition(b"=")
+        if not (0 < length <= len(body) and equals and value.endswith(b"\n")):
+            raise FormatError("a pax header is malformed")
+        if key.startswith(b"GNU.sparse."):
+            raise FormatError("the archive has sparse members; repack it without --sparse")
+        if key in (b"path", b"linkpath", b"size"):
+            yield key, value[:-1]
+        body = body[length:]
+
+
+def _shown(name: bytes) -> str:
+    return '"' + name[:200].decode(errors="backslashreplace") + '"'

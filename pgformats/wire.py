@@ -1,0 +1,145 @@
+"""The server's side of the wire protocol, cut into messages. It accepts input split anywhere."""
+
+import struct
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from pgformats.errors import FormatError
+
+MAX_MESSAGE_BYTES = 1 << 20
+"""For messages that are held whole. Copy data is passed on in pieces, and has the protocol's limit of 2 GiB."""
+
+_HEADER = struct.Struct(">ci")
+_COPY_DATA = b"d"
+
+
+@dataclass(slots=True)
+class Message:
+    kind: bytes
+    body: bytes
+
+
+@dataclass(slots=True)
+class Data:
+    """The payloads of consecutive data messages, as views of the input."""
+
+    pieces: list[memoryview]
+
+
+class MessageDecoder:
+    """With `typed_copy_data` (15 and later), copy data starts with a sub-type, and only sub-type "d" is `Data`."""
+
+    def __init__(self, *, typed_copy_data: bool) -> None:
+        self._data_prefix_bytes = _HEADER.size + typed_copy_data
+        self._partial = bytearray()
+        self._data_left = 0
+
+    def feed(self, view: memoryview) -> Iterator[Message | Data]:
+        pieces: list[memoryview] = []
+        position, end = 0, len(view)
+        while position < end:
+            if self._data_left:
+                piece = view[position : position + self._data_left]
+                pieces.append(piece)
+                self._data_left -= len(piece)
+                position += len(piece)
+            if not self._partial:
+                position = self._take_whole_data(view, position, pieces)
+            if position < end:
+                position, message = self._gather(view, position)
+                if message:
+                    if pieces:
+                        yield Data(pieces)
+                        pieces = []
+                    yield message
+        if pieces:
+            yield Data(pieces)
+
+    def _take_whole_data(self, view: memoryview, position: int, pieces: list[memoryview]) -> int:
+        """Take data messages for as long as they lie whole in the view. Nearly all bytes pass through here."""
+        prefix, end = self._data_prefix_bytes, len(view)
+        unpack, append = _HEADER.unpack_from, pieces.append
+        while position + prefix < end:
+            kind, length = unpack(view, position)
+            start, stop = position + prefix, position + 1 + length
+            if kind != b"d" or not start < stop <= end or (prefix == 6 and view[start - 1] != 0x64):
+                break
+            append(view[start:stop])
+            position = stop
+        return position
+
+    def _gather(self, view: memoryview, position: int) -> tuple[int, Message | None]:
+        """Collect a message, or just the start of a data message, across feeds."""
+        partial = self._partial
+        while (missing := self._wanted_bytes() - len(partial)) > 0:
+            if position == len(view):
+                return position, None
+            piece = view[position : position + missing]
+            partial += piece
+            position += len(piece)
+        kind, length = _HEADER.unpack_from(partial)
+        message = None
+        if self._is_data():
+            self._data_left = 1 + length - len(partial)
+        else:
+            message = Message(kind, bytes(partial[_HEADER.size :]))
+        partial.clear()
+        return position, message
+
+    def _wanted_bytes(self) -> int:
+        partial = self._partial
+        if len(partial) < _HEADER.size:
+            return _HEADER.size
+        kind, length = _HEADER.unpack_from(partial)
+        least = self._data_prefix_bytes if kind == _COPY_DATA else _HEADER.size
+        if 1 + length < least:
+            raise FormatError(f"a message of type {kind!r} has the impossible length {length}")
+        if len(partial) < least or self._is_data():
+            return least
+        if length > MAX_MESSAGE_BYTES:
+            raise FormatError(
+                f"a message of type {kind!r} has {length} bytes; the limit is {MAX_MESSAGE_BYTES}"
+            )
+        return int(1 + length)
+
+    def _is_data(self) -> bool:
+        subtype = self._partial[_HEADER.size : self._data_prefix_bytes]
+        return self._partial.startswith(_COPY_DATA) and subtype in (b"", _COPY_DATA)
+
+
+def parse_row(body: bytes) -> list[bytes | None]:
+    """The values of a DataRow."""
+    values: list[bytes | None] = []
+    position = 2
+    for _ in range(int.from_bytes(body[:2])):
+        length = int.from_bytes(body[position : position + 4], signed=True)
+        position += 4
+        values.append(None if length < 0 else body[position : position + length])
+        position += max(length, 0)
+    if position != len(body):
+        raise FormatError("a row's length disagrees with its values")
+    return values
+
+
+@dataclass(frozen=True, slots=True)
+class ServerReport:
+    """An ErrorResponse or a NoticeResponse."""
+
+    is_error: bool
+    severity: str
+    sqlstate: str
+    message: str
+    detail: str | None
+    hint: str | None
+
+
+def parse_report(message: Message) -> ServerReport:
+    fields = {field[:1]: field[1:].decode(errors="backslashreplace") for field in message.body.split(b"\0")}
+    return ServerReport(
+        is_error=message.kind == b"E",
+        severity=fields.get(b"S", ""),
+        sqlstate=fields.get(b"C", ""),
+        message=fields.get(b"M", ""),
+        detail=fields.get(b"D"),
+        hint=fields.get(b"H"),
+    )

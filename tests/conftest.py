@@ -10,7 +10,7 @@ from hypothesis import HealthCheck, settings
 
 from harness.account import scratch_dir
 from harness.cluster import Cluster
-from harness.postgres import find_postgres
+from harness.postgres import find_postgres, forget_callers_servers
 
 MARKERS = [
     "root: needs root",
@@ -32,10 +32,7 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     for marker in MARKERS:
         config.addinivalue_line("markers", marker)
-    # No test may reach the caller's own servers or buckets.
-    for name in list(os.environ):
-        if name.startswith(("PG", "AWS")):
-            del os.environ[name]
+    forget_callers_servers()
 
 
 def pytest_collection_modifyitems(config, items):

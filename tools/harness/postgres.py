@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
-OLDEST_MAJOR = 14
+OLDEST_MAJOR = 13
 
 
 @dataclass(frozen=True)
@@ -52,3 +52,10 @@ def find_postgres(major: int | None = None) -> Postgres:
         if wanted in ("", str(postgres.major)):
             return postgres
     raise LookupError(f"PostgreSQL {wanted or f'{OLDEST_MAJOR}+'} is not installed; tools/test installs it")
+
+
+def forget_callers_servers() -> None:
+    """Clears the variables that could aim a client at the caller's own databases or buckets."""
+    for name in list(os.environ):
+        if name.startswith(("PG", "AWS")):
+            del os.environ[name]

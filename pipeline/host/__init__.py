@@ -1,0 +1,1 @@
+"""What the host has: its filesystems, the disks under them, and the limits on this process."""

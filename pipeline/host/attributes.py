@@ -1,0 +1,19 @@
+"""Reads the one-value files of /sys and /proc. Any of them may be missing or hidden, as in a container."""
+
+import os
+from pathlib import Path
+
+
+def read_text(path: Path | str) -> str:
+    """The file's content, or "" if there is none to be had."""
+    try:
+        with open(path, "rb", buffering=0) as file:
+            return os.fsdecode(file.read() or b"").strip()
+    except OSError:
+        return ""
+
+
+def read_number(path: Path | str) -> int:
+    """The number that the file starts with, or 0: "max" and "-1" both mean that nothing is set."""
+    words = read_text(path).split()
+    return int(words[0]) if words and words[0].isdecimal() else 0

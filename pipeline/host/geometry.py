@@ -1,0 +1,95 @@
+"""Finds the shape of the storage under a path: its alignment, and its stripe if it is an array."""
+
+import os
+from pathlib import Path
+
+import msgspec
+
+from pipeline.errors import os_failure
+from pipeline.host.attributes import read_number
+from pipeline.host.filesystem import AnyPath, Mount, find_mount, nearest_existing
+from pipeline.host.stripes import Stripe, hinted_stripe, optimal_io_bytes, stacked_stripe, whole_device
+from pipeline.host.superblock import filesystem_stripe
+
+SYSFS = Path("/sys")
+# A direct write of part of a block is serialised or buffered on these. Others, such as NFS and ZFS,
+# give a transfer size as their block size.
+_BLOCK_FILESYSTEMS = {"ext2", "ext3", "ext4", "xfs", "btrfs", "f2fs"}
+
+
+class Geometry(msgspec.Struct, frozen=True, kw_only=True):
+    """`chunk_bytes` and `stripe_bytes` are 0 unless the storage is striped. The defaults are a plain disk."""
+
+    path: str = ""
+    device: str | None = None
+    filesystem: str = "unknown"
+    logical_block_bytes: int = 512
+    alignment_bytes: int = 4096
+    alignment_source: str = "assumed"
+    chunk_bytes: int = 0
+    stripe_bytes: int = 0
+    data_members: int = 1
+    stripe_source: str = "no stripe found"
+
+
+def find_geometry(path: AnyPath, sysfs: Path = SYSFS) -> Geometry:
+    """The geometry at a path, or at its nearest parent if it does not exist yet. Any user may ask."""
+    existing = nearest_existing(path)
+    try:
+        mount = find_mount(existing)
+        if mount.type == "overlay" and _is_visible(upper := mount.option("upperdir")):
+            existing, mount = Path(upper), find_mount(upper)
+        device_number, block_bytes = os.stat(existing).st_dev, os.statvfs(existing).f_bsize
+    except OSError as error:
+        raise os_failure("examine", str(existing), error) from error
+    shown_path = os.fsdecode(path)
+    device = _find_device(device_number, mount, sysfs)
+    if device is None:
+        return Geometry(path=shown_path, filesystem=mount.type, stripe_source="no block device in sight")
+
+    disk = whole_device(device)
+    logical_block_bytes = read_number(disk / "queue/logical_block_size") or 512
+    alignment_bytes, alignment_source = logical_block_bytes, f"logical block of {disk.name}"
+    if mount.type in _BLOCK_FILESYSTEMS and block_bytes > alignment_bytes:
+        alignment_bytes, alignment_source = block_bytes, f"{mount.type} block size"
+    geometry = Geometry(
+        path=shown_path,
+        device=device.name,
+        filesystem=mount.type,
+        logical_block_bytes=logical_block_bytes,
+        alignment_bytes=alignment_bytes,
+        alignment_source=alignment_source,
+    )
+    stripe = _choose_stripe(disk, filesystem_stripe(mount, device.name, block_bytes))
+    if stripe is None:
+        return geometry
+    return msgspec.structs.replace(
+        geometry,
+        chunk_bytes=stripe.chunk_bytes,
+        stripe_bytes=stripe.stripe_bytes,
+        data_members=stripe.members,
+        stripe_source=stripe.source,
+    )
+
+
+def _is_visible(upper_directory: str) -> bool:
+    """In a container, an overlay's upper directory is a path of the host."""
+    return os.path.isabs(upper_directory) and os.path.isdir(upper_directory)
+
+
+def _find_device(device_number: int, mount: Mount, sysfs: Path) -> Path | None:
+    links = [sysfs / f"dev/block/{os.major(device_number)}:{os.minor(device_number)}"]
+    if mount.source.startswith("/dev/"):
+        # btrfs gives its files a device number of its own making.
+        links.append(sysfs / "class/block" / os.path.basename(os.path.realpath(mount.source)))
+    return next((Path(os.path.realpath(link)) for link in links if os.path.exists(link)), None)
+
+
+def _choose_stripe(disk: Path, of_filesystem: Stripe | None) -> Stripe | None:
+    """A software array knows its present shape; a filesystem only knows the one it was made on."""
+    if of_array := stacked_stripe(disk):
+        return of_array
+    # mkfs copies the device's hints, bogus or not. Any other figure was given by someone who knew better.
+    if of_filesystem and of_filesystem.stripe_bytes != optimal_io_bytes(disk):
+        return of_filesystem
+    return hinted_stripe(disk)

@@ -1,0 +1,99 @@
+"""Works out how a block device spreads its data over disks, from sysfs."""
+
+import os
+from pathlib import Path
+
+import msgspec
+
+from pipeline.host.attributes import read_number, read_text
+
+# What a hint must look like to be taken for an array. USB bridges and some SAS controllers give their
+# largest transfer (33553920, 16773120) as the optimal one, over a minimum of one sector.
+MIN_HINTED_CHUNK_BYTES = 16 << 10
+MAX_HINTED_MEMBERS = 32
+MAX_HINTED_STRIPE_BYTES = 64 << 20
+
+_PARITY_DISKS = {"raid0": 0, "raid4": 1, "raid5": 1, "raid6": 2}
+
+
+class Stripe(msgspec.Struct, frozen=True):
+    """A write of `stripe_bytes` reaches `members` disks. `chunk_bytes` go to one before the next begins."""
+
+    chunk_bytes: int
+    stripe_bytes: int
+    members: int
+    source: str
+
+
+def whole_device(device: Path) -> Path:
+    """The sysfs directory of a device, or of the device that a partition is on."""
+    resolved = Path(os.path.realpath(device))
+    return resolved.parent if os.path.exists(resolved / "partition") else resolved
+
+
+def optimal_io_bytes(device: Path) -> int:
+    return read_number(device / "queue/optimal_io_size")
+
+
+def stacked_stripe(device: Path) -> Stripe | None:
+    """The stripe of a device, be it made by the device itself or by one of those below it."""
+    lower = [whole_device(link) for link in sorted(device.glob("slaves/*"))]
+    below = max(filter(None, map(stacked_stripe, lower)), key=lambda stripe: stripe.members, default=None)
+    if os.path.exists(device / "md"):
+        own = _md_stripe(device)
+    elif len(lower) > 1:
+        own = _mapper_stripe(device, lower)
+    else:
+        own = None
+    if own and below:
+        members = own.members * below.members
+        return msgspec.structs.replace(own, members=members, source=f"{own.source}, over {below.source}")
+    return own or below
+
+
+def hinted_stripe(device: Path) -> Stripe | None:
+    """The stripe that a RAID controller, a SAN or a hypervisor reports, if it can be one."""
+    if lower := sorted(device.glob("slaves/*")):
+        return hinted_stripe(whole_device(lower[0]))
+    if device.name.startswith("nvme"):
+        # The same two files hold an NVMe drive's preferred write sizes, which say nothing of members.
+        return None
+    chunk_bytes = read_number(device / "queue/minimum_io_size")
+    return plausible_stripe(chunk_bytes, optimal_io_bytes(device), f"optimal_io_size of {device.name}")
+
+
+def plausible_stripe(chunk_bytes: int, stripe_bytes: int, source: str) -> Stripe | None:
+    if chunk_bytes < MIN_HINTED_CHUNK_BYTES or chunk_bytes % 4096 or stripe_bytes > MAX_HINTED_STRIPE_BYTES:
+        return None
+    members, rest = divmod(stripe_bytes, chunk_bytes)
+    if rest or not 2 <= members <= MAX_HINTED_MEMBERS:
+        return None
+    return Stripe(chunk_bytes, stripe_bytes, members, source)
+
+
+def _md_stripe(device: Path) -> Stripe | None:
+    # During a reshape these read "new (old)".
+    level = read_text(device / "md/level")
+    disks = read_number(device / "md/raid_disks")
+    chunk_bytes = read_number(device / "md/chunk_size")
+    if level == "raid10":
+        # Near copies sit side by side in a stripe. Far and offset copies are in stripes of their own.
+        near_copies = max(read_number(device / "md/layout") & 0xFF, 1)
+        members = disks if disks % near_copies else disks // near_copies
+    else:
+        members = disks - _PARITY_DISKS.get(level, disks)
+    if members < 2 or not chunk_bytes:
+        return None
+    return Stripe(chunk_bytes, chunk_bytes * members, members, f"{device.name}, {level} of {disks} devices")
+
+
+def _mapper_stripe(device: Path, lower: list[Path]) -> Stripe | None:
+    """Only root may read a device-mapper table, but striped and RAID targets publish theirs as hints."""
+    chunk_bytes, stripe_bytes = read_number(device / "queue/minimum_io_size"), optimal_io_bytes(device)
+    if not chunk_bytes or stripe_bytes % chunk_bytes or stripe_bytes in map(optimal_io_bytes, lower):
+        return None  # Other targets pass on the hints of the devices below.
+    members = stripe_bytes // chunk_bytes
+    if not 2 <= members <= len(lower):
+        return None
+    name = read_text(device / "dm/name") or device.name
+    return Stripe(chunk_bytes, stripe_bytes, members, f"{name}, device-mapper stripe of {members} devices")

@@ -1,0 +1,112 @@
+"""Small filesystems to test on: loop-mounted images, tmpfs and ramfs. All of them need root."""
+
+import subprocess
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from harness.account import SCRATCH_ROOT, make_server_dir
+
+MIB = 1 << 20
+BLOCK_BYTES = 4096
+
+
+@dataclass(frozen=True)
+class Image:
+    """A mounted filesystem. Its root, `path`, belongs to the server's account."""
+
+    path: Path
+    device: str
+
+    def shut_down(self) -> None:
+        """Stops the filesystem without flushing its log. From now on every write and sync fails with EIO."""
+        _run("xfs_io", "-x", "-c", "shutdown", self.path)
+
+    def remount(self) -> None:
+        """Mounts it afresh, with nothing cached. No process may still have a file open on it."""
+        _run("umount", self.path)
+        _run("mount", self.device, self.path)
+
+    def power_cut(self) -> None:
+        """Loses all that was not synced. Under a running job: `shut_down`, end the job, then `remount`."""
+        self.shut_down()
+        self.remount()
+
+
+@contextmanager
+def loop_image(
+    filesystem: Literal["ext4", "xfs"] = "ext4",
+    *,
+    size_bytes: int = 512 * MIB,
+    chunk_bytes: int = 0,
+    members: int = 1,
+    sector_bytes: int = 512,
+) -> Iterator[Image]:
+    """A sparse image, made for `members` disks if `chunk_bytes` is given. XFS needs at least 300 MiB."""
+    with ExitStack() as stack:
+        # The loop device keeps the file alive, so it needs no name.
+        with tempfile.NamedTemporaryFile(prefix="bbpipe-image-", dir=SCRATCH_ROOT) as file:
+            file.truncate(size_bytes)
+            device = _run("losetup", "--find", "--show", "--sector-size", sector_bytes, file.name)
+            stack.callback(_run, "losetup", "--detach", device)
+        _run(f"mkfs.{filesystem}", "-q", *_mkfs_options(filesystem, chunk_bytes, members), device)
+        yield Image(stack.enter_context(mounted(filesystem, device)), device)
+
+
+@contextmanager
+def tmpfs(size_bytes: int = 512 * MIB) -> Iterator[Path]:
+    with mounted("tmpfs", "tmpfs", f"size={size_bytes}") as path:
+        yield path
+
+
+@contextmanager
+def ramfs() -> Iterator[Path]:
+    """A filesystem with neither O_DIRECT nor fallocate."""
+    with mounted("ramfs", "ramfs") as path:
+        yield path
+
+
+@contextmanager
+def overlayfs() -> Iterator[Path]:
+    with tempfile.TemporaryDirectory(prefix="bbpipe-layers-", dir=SCRATCH_ROOT) as layers:
+        options = [f"{name}dir={make_server_dir(Path(layers, name))}" for name in ("lower", "upper", "work")]
+        with mounted("overlay", "overlay", ",".join(options)) as path:
+            yield path
+
+
+@contextmanager
+def mounted(filesystem: str, source: str, options: str = "defaults") -> Iterator[Path]:
+    """Mounts on a new directory, and gives the mount's root to the server's account."""
+    path = Path(tempfile.mkdtemp(prefix="bbpipe-mount-", dir=SCRATCH_ROOT))
+    with ExitStack() as stack:
+        stack.callback(path.rmdir)
+        _run("mount", "-t", filesystem, "-o", options, source, path)
+        # Lazily, so that a process left by a failed test cannot keep the mount in place.
+        stack.callback(_run, "umount", "--lazy", path)
+        make_server_dir(path).chmod(0o755)
+        _run("sync", "--file-system", path)
+        yield path
+
+
+def with_small_shm(size_bytes: int) -> list[str]:
+    """A command prefix that gives the command a /dev/shm of its own, as a container does."""
+    script = f'mount -t tmpfs -o size={size_bytes} tmpfs /dev/shm && exec "$@"'
+    return ["unshare", "--mount", "sh", "-c", script, "sh"]
+
+
+def _mkfs_options(filesystem: str, chunk_bytes: int, members: int) -> list[str]:
+    if filesystem == "xfs":
+        return ["-K", *(["-d", f"su={chunk_bytes},sw={members}"] if chunk_bytes else [])]
+    stride = chunk_bytes // BLOCK_BYTES
+    extended = f"nodiscard,lazy_journal_init=1,stride={stride},stripe_width={stride * members}"
+    return ["-b", str(BLOCK_BYTES), "-m", "0", "-E", extended]
+
+
+def _run(*command: object) -> str:
+    done = subprocess.run(list(map(str, command)), capture_output=True, text=True)
+    if done.returncode:
+        raise RuntimeError(f"{' '.join(done.args)} failed: {done.stderr}")
+    return done.stdout.strip()

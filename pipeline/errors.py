@@ -12,7 +12,20 @@ EXIT_DAMAGED = 3
 EXIT_SIGNAL_BASE = 128
 
 
-class Problem(msgspec.Struct, frozen=True):
+class Worded(msgspec.Struct, frozen=True):
+    """Holds text for people, which may quote a name that is not UTF-8. Such bytes become escapes."""
+
+    def __post_init__(self) -> None:
+        for name in self.__struct_fields__:
+            if isinstance(text := getattr(self, name), str):
+                msgspec.structs.force_setattr(self, name, encodable(text))
+
+
+def encodable(text: str) -> str:
+    return text.encode(errors="surrogateescape").decode(errors="backslashreplace")
+
+
+class Problem(Worded, frozen=True):
     """A cause, and the next step for whoever reads it."""
 
     message: str

@@ -4,7 +4,7 @@ from typing import Literal, TypeVar
 
 import msgspec
 
-from pipeline.errors import BbpipeError, Problem
+from pipeline.errors import BbpipeError, Problem, Worded
 
 Level = Literal["debug", "notice", "warning", "server"]
 
@@ -16,7 +16,7 @@ class Fact(msgspec.Struct, frozen=True):
 AnyFact = TypeVar("AnyFact", bound=Fact)
 
 
-class Phase(Fact, frozen=True):
+class Phase(Fact, Worded, frozen=True):
     """What the run is doing or waiting for, in words for the display."""
 
     text: str
@@ -65,7 +65,7 @@ class Posted(msgspec.Struct, tag=True):
         return msgspec.msgpack.decode(self.body, type=kind) if self.kind == kind.__name__ else None
 
 
-class Notice(msgspec.Struct, frozen=True, tag=True):
+class Notice(Worded, frozen=True, tag=True):
     """A line for the user. The level "server" marks the source's own words, to be relayed unaltered."""
 
     level: Level

@@ -1,0 +1,99 @@
+"""A job: every setting, with its type and default. docs/configuration.md says what each one does."""
+
+from typing import Annotated, Literal
+
+import msgspec
+from msgspec import Meta, field
+
+Size = Annotated[int, Meta(gt=0, le=1 << 60, title="size")]
+"""Bytes. A config file may also say "4MiB"."""
+Rate = Annotated[int, Meta(ge=32 << 10, le=1 << 60, title="rate")]
+"""Bytes a second. A config file may also say "800MB/s"."""
+Seconds = Annotated[float, Meta(ge=0, le=1_000_000)]
+Processes = Annotated[int, Meta(ge=1, le=64)]
+
+
+class Section(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    pass
+
+
+class Source(Section, frozen=True, kw_only=True):
+    type: Literal["replication", "backup"]
+
+    dsn: str = ""
+    password: str | None = None
+    checkpoint: Literal["fast", "spread"] = "fast"
+    mptcp: Literal["off", "prefer", "require"] | None = None
+    """By default "prefer" if PGMPTCP=1, else "off"."""
+    timeout_seconds: Seconds = 120
+    max_rate: Rate | None = None
+    label: str = "bbpipe base backup"
+    estimate_size: bool = True
+    verify_pages: bool = True
+    manifest: Literal["on", "off", "force-encode"] = "on"
+    manifest_checksums: Literal["crc32c", "none", "sha224", "sha256", "sha384", "sha512"] = "crc32c"
+    compression: str | None = None
+    """On the server."""
+    incremental_from: str | None = None
+
+    path: list[str] = []
+    at: str | None = None
+    salvage: bool = False
+
+    def __repr__(self) -> str:
+        return f"Source(type={self.type!r}, ...)"  # The rest may hold a password.
+
+
+class Target(Section, frozen=True, kw_only=True):
+    type: Literal["directory", "tar", "blackhole", "server-blackhole", "server"]
+    path: str = ""
+    owner: str | None = None
+    compression: str | None = None
+    standby: bool = False
+    recovery: dict[str, str] = {}
+    """PostgreSQL's recovery settings, such as restore_command."""
+    tablespaces: dict[str, str] = {}
+    keep_failed: bool = False
+
+    def __repr__(self) -> str:
+        return f"Target(type={self.type!r}, path={self.path!r}, ...)"  # So may `recovery`.
+
+
+class Wal(Section, frozen=True, kw_only=True):
+    method: Literal["stream", "fetch", "none"] | None = None
+    """By default the safest that the target allows."""
+    slot: str | None = None
+    create_slot: bool = False
+    temporary_slot: bool = True
+    dir: str | None = None
+    status_interval_seconds: Seconds = 10
+
+
+class Io(Section, frozen=True, kw_only=True):
+    engine: Literal["auto", "io_uring", "threads"] = "auto"
+    direct: Literal["auto", "on", "off"] = "auto"
+    sync: Literal["auto", "fsync", "syncfs", "off"] = "auto"
+    memory: Size | None = None
+    write_size: Size | None = None
+    queue_depth: Annotated[int, Meta(ge=1, le=4096)] | None = None
+    writers: Processes | None = None
+    readers: Processes | None = None
+    compressors: Processes | None = None
+    cpus: dict[str, str] = {}
+
+
+class S3(Section, frozen=True, kw_only=True):
+    endpoint: str | None = None
+    region: str | None = None
+    encryption: Literal["AES256", "aws:kms", "aws:kms:dsse"] | None = None
+    kms_key: str | None = None
+    max_parts: Annotated[int, Meta(ge=1, le=1_000_000)] = 10_000
+    max_object_size: Size = 5 << 40
+
+
+class Job(Section, frozen=True):
+    source: Source
+    target: Target
+    wal: Wal = field(default_factory=Wal)
+    io: Io = field(default_factory=Io)
+    s3: S3 = field(default_factory=S3)

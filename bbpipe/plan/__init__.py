@@ -1,0 +1,1 @@
+"""The planner: turns a job into a graph of stages."""

@@ -1,0 +1,47 @@
+"""What the planners of sources and of targets share.
+
+A target's module has `plan_target(plan) -> Target`, and a source's has `plan_source(plan, target) -> None`.
+Both run in the supervisor before the fork, so they start no thread. They raise UsageError for a bad job.
+"""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, field
+from typing import ClassVar
+
+from bbpipe.config import Job
+from bbpipe.tuning import Tuning
+from pipeline.messages import Notice
+from pipeline.stage import Graph
+from stages.files.sink import SinkFactory
+
+
+@dataclass
+class Plan:
+    job: Job
+    """With `wal.method`, `source.mptcp` and {time} settled."""
+    tuning: Tuning
+    graph: Graph = field(default_factory=Graph)
+    choices: list[str] = field(default_factory=list)
+    """What was chosen and why, for --dry-run."""
+    notices: list[Notice] = field(default_factory=list)
+
+    def warn(self, text: str, hint: str | None = None) -> None:
+        self.notices.append(Notice("warning", text, hint))
+
+
+class Target(ABC):
+    """The source asks for its inlets once, and the planner then calls `complete`."""
+
+    unpacks: ClassVar[bool]
+    """It takes files in any order through any number of inlets, and patches too. Otherwise it has one inlet."""
+
+    @abstractmethod
+    def inlets(self, count: int) -> list[SinkFactory]:
+        """A sink for each of that many stages. Each of them must be finished."""
+
+    @abstractmethod
+    def wal_inlet(self) -> SinkFactory:
+        """A sink for the WAL that is streamed beside the data."""
+
+    def complete(self) -> None:  # noqa: B027
+        """Add the stages that come after all inlets."""

@@ -1,0 +1,64 @@
+"""What a run tells its caller: progress while it lasts, and one report at its end."""
+
+import msgspec
+
+from pipeline.errors import Problem
+from pipeline.meters import RingSample, StageSample
+
+
+class Progress(msgspec.Struct, frozen=True, kw_only=True):
+    """Totals so far. Rates follow from two of these."""
+
+    seconds: float
+    bytes: int
+    """Cluster data."""
+    total_bytes: int | None
+    """The source's estimate, once there is one. It is neither an upper nor a lower bound."""
+    received_bytes: int
+    phase: str
+    """What the run is doing or waiting for."""
+    phase_hint: str | None
+    phase_seconds: float
+    stages: list[StageSample]
+    rings: list[RingSample]
+
+
+class StageReport(msgspec.Struct, frozen=True, kw_only=True):
+    name: str
+    bytes: int
+    cpu_seconds: float
+    busy_seconds: float
+    starved_seconds: float
+    blocked_seconds: float
+
+
+class Report(msgspec.Struct, frozen=True, kw_only=True):
+    """What happened, not what was asked for. A field that does not apply, or was never learnt, is None."""
+
+    ok: bool
+    exit_code: int
+    dry_run: bool = False
+    seconds: float = 0.0
+    sync_seconds: float | None = None
+    """The part of `seconds` after the last byte was written."""
+    bytes: int = 0
+    received_bytes: int = 0
+    verified_files: int = 0
+    path: str | None = None
+    """The target, with {time} filled in."""
+    start_lsn: str | None = None
+    end_lsn: str | None = None
+    timeline: int | None = None
+    transport: str | None = None
+    subflows: int | None = None
+    tls: bool | None = None
+    io_engine: str | None = None
+    direct_io: bool | None = None
+    bottleneck: str | None = None
+    bottleneck_hint: str | None = None
+    stages: list[StageReport] = []
+    supervisor_cpu_seconds: float = 0.0
+    plan: list[str] = []
+    """The planner's choices, and why."""
+    warnings: list[Problem] = []
+    errors: list[Problem] = []

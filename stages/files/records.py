@@ -1,0 +1,64 @@
+"""The records of an extents ring. Each slot stands alone, so any writer can take any slot."""
+
+import msgspec
+
+from pipeline.messages import Fact
+
+RECORD_BYTES = 32 << 10
+"""The record area of a slot."""
+SMALL_FILE_BYTES = 128 << 10
+"""Below this, a buffered write beats preallocation and a direct one."""
+
+
+class Directory(msgspec.Struct, array_like=True, tag=0, gc=False):
+    root: int
+    path: bytes
+    mode: int
+
+
+class Extent(msgspec.Struct, array_like=True, tag=1, gc=False):
+    """`length` bytes at `start` in the slot go to `offset` in the file.
+
+    Both are page-aligned unless the file is small, and so is `length` unless the extent `closes` the file.
+    """
+
+    root: int
+    path: bytes
+    mode: int
+    size: int
+    """The final size, or `UNKNOWN_SIZE`."""
+    keep_bytes: int | None
+    offset: int
+    start: int
+    length: int = 0
+    opens: bool = False
+    closes: bool = False
+
+    @property
+    def is_small(self) -> bool:
+        return 0 <= self.size < SMALL_FILE_BYTES and self.keep_bytes is None
+
+
+class Mark(msgspec.Struct, array_like=True, tag=2, gc=False):
+    stage: str
+    token: int
+
+
+Record = Directory | Extent | Mark
+
+encode_records = msgspec.msgpack.Encoder().encode
+decode_records = msgspec.msgpack.Decoder(list[Record]).decode
+
+
+class Owner(msgspec.Struct, frozen=True):
+    uid: int
+    gid: int
+
+
+class Roots(Fact, frozen=True):
+    """The directories that paths in records are relative to. They exist, and writing may begin."""
+
+    paths: dict[int, bytes]
+    directory_mode: int
+    owner: Owner | None
+    """Who gets what is made, if not the user who runs bbpipe."""

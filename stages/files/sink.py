@@ -1,0 +1,166 @@
+"""The contract between every source and every target.
+
+A source calls a `FileSink` in its own process. Filters check or change the files and pass them on, and the last
+sink puts them into a ring. A sink keeps no view that it was given: it copies or drops the bytes before it returns.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from pgformats.tar import Kind
+from pipeline.context import Context
+from pipeline.memory import private_memory
+from stages.facts import Durable
+
+MAIN = 0
+"""The archive of the data directory. That of a tablespace is its OID."""
+WAL = -1
+"""The archive of streamed WAL, with paths relative to pg_wal."""
+MANIFEST = -2
+"""The archive that holds only `MANIFEST_NAME`. It comes after the data."""
+
+MANIFEST_NAME = b"backup_manifest"
+UNKNOWN_SIZE = -1
+_SCRATCH_BYTES = 1 << 20
+
+
+@dataclass(slots=True)
+class Entry:
+    """A file, directory or link."""
+
+    archive: int
+    kind: Kind
+    path: bytes
+    """Relative to the archive, and clean (see `pgformats.tar.clean_path`)."""
+    size: int
+    """The final size, or `UNKNOWN_SIZE`."""
+    mode: int
+    link_target: bytes = b""
+    header: bytes = b""
+    """The tar header that it came with, if any."""
+    keep_bytes: int | None = None
+    """Makes this a patch: the file exists, and keeps that many bytes. The rest, up to `size`, is zeros."""
+
+    @property
+    def manifest_path(self) -> bytes:
+        if self.archive > MAIN:
+            return b"pg_tblspc/%d/%b" % (self.archive, self.path)
+        return b"pg_wal/" + self.path if self.archive == WAL else self.path
+
+
+class FileSink(ABC):
+    """Takes one file at a time: `open`, its bytes, `close`."""
+
+    @abstractmethod
+    def add(self, entry: Entry) -> None:
+        """Take a directory or a link."""
+
+    @abstractmethod
+    def open(self, entry: Entry) -> None: ...
+
+    @abstractmethod
+    def write(self, pieces: Sequence[memoryview]) -> None: ...
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+    @abstractmethod
+    def mark(self, token: int) -> None:
+        """Ask, between files, for a `Durable` fact that covers all before."""
+
+    def reserve(self) -> memoryview:
+        """Room for the open file's next bytes, which saves the copy that `write` makes. Then call `advance`."""
+        return self._scratch
+
+    def advance(self, filled: memoryview) -> None:
+        """Take the start of the room that `reserve` gave."""
+        self.write([filled])
+
+    def seek(self, offset: int) -> None:
+        """Go on at a page boundary of a patch. Only a sink that can patch has this."""
+        raise NotImplementedError
+
+    def pause(self) -> None:  # noqa: B027
+        """The source has nothing for now, so pass on what can be."""
+
+    def finish(self) -> None:  # noqa: B027
+        """All has come. A source that fails does not call this."""
+
+    @cached_property
+    def _scratch(self) -> memoryview:
+        return private_memory(_SCRATCH_BYTES)
+
+
+SinkFactory = Callable[[Context], FileSink]
+"""The planner gives a source's stage one of these, which it calls in its own process."""
+
+
+class Filter(FileSink):
+    """Passes everything on. A subclass that looks at bytes overrides both `write` and `advance`."""
+
+    def __init__(self, onward: FileSink) -> None:
+        self.onward = onward
+
+    def add(self, entry: Entry) -> None:
+        self.onward.add(entry)
+
+    def open(self, entry: Entry) -> None:
+        self.onward.open(entry)
+
+    def write(self, pieces: Sequence[memoryview]) -> None:
+        self.onward.write(pieces)
+
+    def close(self) -> None:
+        self.onward.close()
+
+    def mark(self, token: int) -> None:
+        self.onward.mark(token)
+
+    def reserve(self) -> memoryview:
+        return self.onward.reserve()
+
+    def advance(self, filled: memoryview) -> None:
+        self.onward.advance(filled)
+
+    def seek(self, offset: int) -> None:
+        self.onward.seek(offset)
+
+    def pause(self) -> None:
+        self.onward.pause()
+
+    def finish(self) -> None:
+        self.onward.finish()
+
+
+class Discard(FileSink):
+    """The blackhole."""
+
+    def __init__(self, context: Context) -> None:
+        self._context = context
+
+    def add(self, entry: Entry) -> None:
+        pass
+
+    def open(self, entry: Entry) -> None:
+        pass
+
+    def write(self, pieces: Sequence[memoryview]) -> None:
+        pass
+
+    def close(self) -> None:
+        pass
+
+    def seek(self, offset: int) -> None:
+        pass
+
+    def mark(self, token: int) -> None:
+        self._context.post(Durable(self._context.name, token))
+
+
+def put_file(sink: FileSink, archive: int, path: bytes, content: bytes, mode: int) -> None:
+    """Give a sink a small file whole."""
+    sink.open(Entry(archive, Kind.FILE, path, len(content), mode))
+    sink.write([memoryview(content)])
+    sink.close()

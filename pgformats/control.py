@@ -1,0 +1,37 @@
+"""global/pg_control, as 64-bit little-endian servers write it."""
+
+import struct
+from dataclasses import dataclass
+
+from pgformats.checksums import digest_of
+from pgformats.errors import FormatError
+
+CONTROL_PATH = b"global/pg_control"
+CONTROL_BYTES = 8192
+
+_CRC_OFFSETS = {1300: 288, 1700: 288, 1800: 292}
+_FIELDS = struct.Struct("<QI216xI20xI")
+
+
+@dataclass(frozen=True, slots=True)
+class ControlFile:
+    system_id: int
+    version: int
+    """Of the file's layout: 1300 on PostgreSQL 13 to 16, then 1700 and 1800."""
+    wal_segment_bytes: int
+    checksum_version: int
+    """0 if pages have no checksums."""
+
+
+def parse_control(data: bytes) -> ControlFile:
+    if len(data) != CONTROL_BYTES:
+        raise FormatError(f"pg_control has {len(data)} bytes instead of {CONTROL_BYTES}")
+    control = ControlFile(*_FIELDS.unpack_from(data))
+    crc_offset = _CRC_OFFSETS.get(control.version)
+    if crc_offset is None:
+        raise FormatError(f"pg_control has version {control.version}, which is not of PostgreSQL 13 to 18")
+    if digest_of("crc32c", data[:crc_offset]) != data[crc_offset : crc_offset + 4]:
+        raise FormatError("pg_control does not match its own checksum")
+    if control.wal_segment_bytes not in (1 << bits for bits in range(20, 31)):
+        raise FormatError(f"pg_control gives the impossible WAL segment size {control.wal_segment_bytes}")
+    return control

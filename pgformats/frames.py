@@ -1,0 +1,105 @@
+"""The index at the end of an archive that bbpipe compressed. docs/formats.md gives the layout.
+
+It divides the archive into spans. A span is a run of frames that starts at a tar header and holds whole
+members, so spans can be decompressed and parsed apart from each other.
+"""
+
+import struct
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from pgformats.checksums import digest_of
+from pgformats.errors import FormatError
+
+Compression = Literal["gzip", "lz4", "zstd"]
+SUFFIXES: dict[Compression, str] = {"gzip": ".gz", "lz4": ".lz4", "zstd": ".zst"}
+
+VERSION = 1
+MAX_SPANS = 1 << 24
+TAIL_BYTES = 256
+"""So much of an archive's end is enough for `measure_index`."""
+GZIP_HEADER = b"\x1f\x8b\x08\0\0\0\0\0\0\x03"
+
+_MAGIC = b"bbpipeix"
+_SPAN = struct.Struct("<QQ")
+_FOOTER = struct.Struct("<4sII8s")
+_SKIPPABLE_FRAME = struct.Struct("<II")
+_SKIPPABLE_MAGIC = 0x184D2A5B
+
+# Deflate ignores the bits that pad a stored block's header, so an empty block can carry one hex digit.
+_EMPTY_BLOCK = b"\0\0\0\xff\xff"
+_LAST_BLOCK = b"\x01\0\0\xff\xff"
+_GZIP_TRAILER = struct.Struct("<II")
+_GZIP_END_BYTES = len(_LAST_BLOCK) + _GZIP_TRAILER.size
+_DIGITS, _CARRIERS = b"0123456789abcdef", bytes(range(0, 256, 16))
+
+
+@dataclass(frozen=True, slots=True)
+class Span:
+    offset: int
+    stored_bytes: int
+    tar_bytes: int
+
+
+def encode_ending(compression: Compression, spans: Sequence[Span], crc32: int) -> bytes:
+    """All that follows the last span. `crc32` is gzip's checksum of the whole tar."""
+    entries = b"".join(_SPAN.pack(span.stored_bytes, span.tar_bytes) for span in spans)
+    index = entries + _FOOTER.pack(digest_of("crc32c", entries), len(spans), VERSION, _MAGIC)
+    if compression != "gzip":
+        return _SKIPPABLE_FRAME.pack(_SKIPPABLE_MAGIC, len(index)) + index
+    blocks = bytearray(_EMPTY_BLOCK * (2 * len(index)))
+    blocks[:: len(_EMPTY_BLOCK)] = index.hex().encode().translate(bytes.maketrans(_DIGITS, _CARRIERS))
+    tar_bytes = sum(span.tar_bytes for span in spans)
+    return bytes(blocks) + _LAST_BLOCK + _GZIP_TRAILER.pack(crc32, tar_bytes % (1 << 32))
+
+
+def measure_index(compression: Compression, tail: bytes) -> int | None:
+    """How many of the archive's last bytes `decode_index` needs.
+
+    None means that there is no index that this release knows, and the archive must be read as a stream.
+    """
+    footer = _unwrapped(compression, tail, _FOOTER.size)
+    if len(footer) < _FOOTER.size:
+        return None
+    _, count, version, magic = _FOOTER.unpack(footer)
+    if (magic, version) != (_MAGIC, VERSION):
+        return None
+    if count > MAX_SPANS:
+        raise FormatError(f"the archive's index declares {count} spans; the limit is {MAX_SPANS}")
+    index_bytes: int = count * _SPAN.size + _FOOTER.size
+    if compression == "gzip":
+        return 2 * len(_EMPTY_BLOCK) * index_bytes + _GZIP_END_BYTES
+    return _SKIPPABLE_FRAME.size + index_bytes
+
+
+def decode_index(compression: Compression, ending: bytes, archive_bytes: int) -> list[Span]:
+    """Read the archive's last `measure_index` bytes. The spans cover all of the archive before them."""
+    damaged = FormatError("the index at the end of the archive is damaged")
+    if measure_index(compression, ending) != len(ending):
+        raise damaged
+    checksum, count, _, _ = _FOOTER.unpack(_unwrapped(compression, ending, _FOOTER.size))
+    entries = _unwrapped(compression, ending, count * _SPAN.size + _FOOTER.size)[: -_FOOTER.size]
+    if len(entries) != count * _SPAN.size or digest_of("crc32c", entries) != checksum:
+        raise damaged
+    spans = []
+    offset = len(GZIP_HEADER) if compression == "gzip" else 0
+    for stored_bytes, tar_bytes in _SPAN.iter_unpack(entries):
+        spans.append(Span(offset, stored_bytes, tar_bytes))
+        offset += stored_bytes
+    if offset + len(ending) != archive_bytes:
+        raise FormatError(f"the archive has {archive_bytes} bytes, but its index says {offset + len(ending)}")
+    crc32, _ = _GZIP_TRAILER.unpack(ending[-_GZIP_TRAILER.size :])
+    if encode_ending(compression, spans, crc32) != ending:
+        raise damaged
+    return spans
+
+
+def _unwrapped(compression: Compression, tail: bytes, size: int) -> bytes:
+    """The last `size` bytes of the index, or fewer if they are not there."""
+    if compression != "gzip":
+        return tail[-size:]
+    carriers = tail[:-_GZIP_END_BYTES][-2 * len(_EMPTY_BLOCK) * size :: len(_EMPTY_BLOCK)]
+    if len(carriers) % 2 or carriers.translate(None, _CARRIERS):
+        return b""
+    return bytes.fromhex(carriers.translate(bytes.maketrans(_CARRIERS, _DIGITS)).decode())

@@ -1,0 +1,74 @@
+"""The header of an incremental file. The listed blocks follow it, in the order of the list."""
+
+import struct
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+
+from pgformats.errors import FormatError
+from pgformats.relations import PAGE_BYTES, SEGMENT_BLOCKS
+
+_MAGIC = 0xD3AE1F0D
+_PREFIX = struct.Struct("<III")
+PREFIX_BYTES = _PREFIX.size
+
+
+@dataclass(frozen=True, slots=True)
+class IncrementalHeader:
+    truncation_blocks: int
+    """The older file is cut or extended to this length before the blocks are written."""
+    blocks: Sequence[int]
+    """Ascending, and counted from the start of this segment."""
+
+    @property
+    def header_bytes(self) -> int:
+        return _header_bytes(len(self.blocks))
+
+    @property
+    def file_bytes(self) -> int:
+        """The size of the incremental file."""
+        return self.header_bytes + len(self.blocks) * PAGE_BYTES
+
+    @property
+    def result_blocks(self) -> int:
+        """The length of the file that applying this one gives."""
+        return max(self.truncation_blocks, self.blocks[-1] + 1 if self.blocks else 0)
+
+
+def measure_header(prefix: bytes | bytearray | memoryview) -> int:
+    """The size of the header, padding included, from a file's first `PREFIX_BYTES`."""
+    if len(prefix) < PREFIX_BYTES:
+        raise FormatError("the incremental file ends inside its header")
+    magic, count, truncation_blocks = _PREFIX.unpack_from(prefix)
+    if magic != _MAGIC:
+        raise FormatError("the incremental file does not start with the magic number")
+    if max(count, truncation_blocks) > SEGMENT_BLOCKS:
+        raise FormatError(f"the incremental file declares more than a segment's {SEGMENT_BLOCKS} blocks")
+    return _header_bytes(count)
+
+
+def decode_header(data: bytes | bytearray | memoryview, file_bytes: int) -> IncrementalHeader:
+    """Read the header at the start of `data`, and check it against the size of its file."""
+    if len(data) < measure_header(data):
+        raise FormatError("the incremental file ends inside its header")
+    _, count, truncation_blocks = _PREFIX.unpack_from(data)
+    blocks = struct.unpack_from(f"<{count}I", data, PREFIX_BYTES)
+    if any(earlier >= later for earlier, later in pairwise((*blocks, SEGMENT_BLOCKS))):
+        raise FormatError("the incremental file's block numbers do not ascend within one segment")
+    header = IncrementalHeader(truncation_blocks, blocks)
+    if header.file_bytes != file_bytes:
+        raise FormatError(
+            f"the incremental file has {file_bytes} bytes, but its header needs {header.file_bytes}"
+        )
+    return header
+
+
+def encode_header(header: IncrementalHeader) -> bytes:
+    count = len(header.blocks)
+    fields = _PREFIX.pack(_MAGIC, count, header.truncation_blocks) + struct.pack(f"<{count}I", *header.blocks)
+    return fields.ljust(header.header_bytes, b"\0")
+
+
+def _header_bytes(count: int) -> int:
+    size = PREFIX_BYTES + 4 * count
+    return size + -size % PAGE_BYTES if count else size

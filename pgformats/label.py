@@ -1,0 +1,98 @@
+"""backup_label and tablespace_map."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from pgformats.errors import FormatError
+from pgformats.lsn import parse_lsn
+
+LABEL_PATH = b"backup_label"
+TABLESPACE_MAP_PATH = b"tablespace_map"
+MAX_LABEL_BYTES = 1 << 16
+MAX_MAP_BYTES = 1 << 24
+
+# The label's text is not escaped and may hold line ends, so the fields after it are matched from the end.
+_LABEL = re.compile(
+    rb"START WAL LOCATION: (?P<start>\S+) \(file [0-9A-F]{24}\)\n"
+    rb"CHECKPOINT LOCATION: \S+\n"
+    rb"BACKUP METHOD: [^\n]*\n"
+    rb"BACKUP FROM: (?P<origin>\w+)\n"
+    rb"START TIME: (?P<time>[^\n]*)\n"
+    rb"LABEL: (?P<text>.*)\n"
+    rb"START TIMELINE: (?P<timeline>\d{1,10})\n"
+    rb"(?P<incremental>INCREMENTAL FROM LSN: (?P<parent>\S+)\n"
+    rb"INCREMENTAL FROM TLI: (?P<parent_timeline>\d{1,10})\n)?",
+    re.DOTALL,
+)
+_MAP_LINE = re.compile(rb"(\d{1,10}) ((?:[^\\\r\n]|\\.)+)[\r\n]+", re.DOTALL)
+
+
+@dataclass(frozen=True, slots=True)
+class WalPoint:
+    timeline: int
+    lsn: int
+
+
+@dataclass(frozen=True, slots=True)
+class BackupLabel:
+    start: WalPoint
+    parent_start: WalPoint | None
+    """For an incremental backup, the start of the backup that it builds on."""
+    from_standby: bool
+    start_time: str
+    """In the server's log_timezone, named by its abbreviation."""
+    text: str
+
+
+def parse_label(data: bytes) -> BackupLabel:
+    match = _match_label(data)
+    return BackupLabel(
+        start=_point(match["timeline"], match["start"]),
+        parent_start=_point(match["parent_timeline"], match["parent"]) if match["incremental"] else None,
+        from_standby=match["origin"] == b"standby",
+        start_time=match["time"].decode(errors="replace"),
+        text=match["text"].decode(errors="replace"),
+    )
+
+
+def without_incremental_lines(data: bytes) -> bytes:
+    """The label of the full backup that an incremental one combines into."""
+    return data.removesuffix(_match_label(data)["incremental"] or b"")
+
+
+def _match_label(data: bytes) -> re.Match[bytes]:
+    if len(data) > MAX_LABEL_BYTES:
+        raise FormatError(f"backup_label is larger than {MAX_LABEL_BYTES} bytes")
+    if match := _LABEL.fullmatch(data):
+        return match
+    if data.startswith(b"\xef\xbb\xbf") or data.endswith(b"\r\n"):
+        raise FormatError("backup_label was changed: it has a byte order mark or CRLF line ends")
+    raise FormatError("backup_label does not have the lines that PostgreSQL writes")
+
+
+def _point(timeline: bytes, lsn: bytes) -> WalPoint:
+    return WalPoint(int(timeline), parse_lsn(lsn.decode(errors="replace")))
+
+
+def parse_tablespace_map(data: bytes) -> dict[int, bytes]:
+    """Each tablespace's path, by its oid."""
+    if len(data) > MAX_MAP_BYTES:
+        raise FormatError(f"tablespace_map is larger than {MAX_MAP_BYTES} bytes")
+    paths: dict[int, bytes] = {}
+    offset = 0
+    while offset < len(data):
+        line = _MAP_LINE.match(data, offset)
+        if not line:
+            raise FormatError(
+                f"entry {len(paths) + 1} of tablespace_map is not an oid, a path and a line end"
+            )
+        paths[int(line[1])] = re.sub(rb"\\(.)", rb"\1", line[2], flags=re.DOTALL)
+        offset = line.end()
+    return paths
+
+
+def format_tablespace_map(paths: Mapping[int, bytes]) -> bytes:
+    return b"".join(
+        b"%d %s\n" % (oid, re.sub(rb"[\\\r\n]", rb"\\\g<0>", path)) for oid, path in paths.items()
+    )

@@ -1,0 +1,204 @@
+"""The backup manifest, read and written as a stream so that memory does not grow with the number of files."""
+
+import hashlib
+import re
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Annotated
+
+import msgspec
+
+from pgformats.checksums import DIGEST_BYTES, Algorithm
+from pgformats.errors import FormatError
+from pgformats.lsn import format_lsn, parse_lsn
+
+MAX_PIECE_BYTES = 1 << 20
+"""For one file's entry, for the text before the list of files, and for the text after it."""
+
+_FILES_START = re.compile(rb'"Files"\s*:\s*\[')
+# An entry holds no nested object, so its end can be found without parsing it.
+_ENTRY = re.compile(rb'\s*\{[^"{}]*(?:"[^"\\]*(?:\\.[^"\\]*)*"[^"{}]*)*\}\s*(?:,(?=\s*\{)|(?=\]))')
+_ALGORITHMS: dict[str, Algorithm] = {name.upper(): name for name in DIGEST_BYTES}
+
+
+class ManifestFile(msgspec.Struct, frozen=True, gc=False):
+    path: bytes
+    size: int
+    algorithm: Algorithm
+    digest: bytes
+    modified: str | None = None
+    """As the manifest writes it; see `format_modified`."""
+
+
+@dataclass(frozen=True, slots=True)
+class WalRange:
+    timeline: int
+    start_lsn: int
+    end_lsn: int
+
+
+@dataclass(frozen=True, slots=True)
+class ManifestSummary:
+    version: int
+    system_id: int | None
+    """Version 1 has none."""
+    wal_ranges: tuple[WalRange, ...]
+    """One for each timeline, newest first."""
+
+
+class _Entry(msgspec.Struct, forbid_unknown_fields=True, gc=False):
+    size: Annotated[int, msgspec.Meta(ge=0, lt=1 << 62)] = msgspec.field(name="Size")
+    path: str = msgspec.field(name="Path", default="")
+    encoded_path: str = msgspec.field(name="Encoded-Path", default="")
+    modified: str | None = msgspec.field(name="Last-Modified", default=None)
+    algorithm: str = msgspec.field(name="Checksum-Algorithm", default="NONE")
+    checksum: str = msgspec.field(name="Checksum", default="")
+
+
+class _Range(msgspec.Struct, forbid_unknown_fields=True):
+    timeline: Annotated[int, msgspec.Meta(ge=1, lt=1 << 32)] = msgspec.field(name="Timeline")
+    start: str = msgspec.field(name="Start-LSN")
+    end: str = msgspec.field(name="End-LSN")
+
+
+class _Outline(msgspec.Struct, forbid_unknown_fields=True):
+    """The manifest with its files taken out."""
+
+    version: int = msgspec.field(name="PostgreSQL-Backup-Manifest-Version")
+    files: tuple[()] = msgspec.field(name="Files")
+    ranges: list[_Range] = msgspec.field(name="WAL-Ranges")
+    checksum: str = msgspec.field(name="Manifest-Checksum")
+    system_id: int | None = msgspec.field(name="System-Identifier", default=None)
+
+
+_decode_entries = msgspec.json.Decoder(list[_Entry]).decode
+
+
+class ManifestDecoder:
+    """Takes the manifest split anywhere. Its files can be trusted only once `finish` has returned."""
+
+    def __init__(self) -> None:
+        self._head = self._pending = b""
+        self._sha256 = hashlib.sha256()
+        self._line_end_digests = [b"", b""]
+
+    def feed(self, view: bytes | memoryview) -> list[ManifestFile]:
+        data = bytes(view)
+        self._hash(data)
+        pending = self._pending + data
+        if not self._head and (start := _FILES_START.search(pending)):
+            self._head, pending = pending[: start.end()], pending[start.end() :]
+        files = []
+        if self._head and (end := _end_of_entries(pending)):
+            files, pending = _files_of(pending[:end].removesuffix(b",")), pending[end:]
+        if len(pending) > MAX_PIECE_BYTES:
+            raise FormatError(f"the manifest is malformed: it has no file's entry in {MAX_PIECE_BYTES} bytes")
+        self._pending = pending
+        return files
+
+    def finish(self) -> ManifestSummary:
+        text = self._head + self._pending
+        if text.startswith(b"\xef\xbb\xbf") or text.endswith(b"\r\n"):
+            raise FormatError("the manifest was changed: it has a byte order mark or CRLF line ends")
+        try:
+            outline = msgspec.json.decode(text, type=_Outline)
+        except (ValueError, msgspec.DecodeError) as error:
+            raise FormatError(f"the manifest is cut short or malformed: {error}") from None
+        if outline.version not in (1, 2):
+            raise FormatError(f"the manifest has version {outline.version}; only 1 and 2 are known")
+        if not text.endswith(b"\n") or outline.checksum.lower() != self._line_end_digests[0].hex():
+            raise FormatError("the manifest does not match its own checksum")
+        if (outline.system_id is None) != (outline.version == 1):
+            raise FormatError(f"the manifest's system identifier does not fit version {outline.version}")
+        if not outline.ranges:
+            raise FormatError("the manifest has no WAL range")
+        ranges = (WalRange(r.timeline, parse_lsn(r.start), parse_lsn(r.end)) for r in outline.ranges)
+        return ManifestSummary(outline.version, outline.system_id, tuple(ranges))
+
+    def _hash(self, data: bytes) -> None:
+        """The checksum covers all but the last line, so keep the digest at each of the last two line ends."""
+        last = data.rfind(b"\n")
+        done = 0
+        for newline in (data.rfind(b"\n", 0, max(last, 0)), last):
+            if newline >= 0:
+                self._sha256.update(data[done : newline + 1])
+                self._line_end_digests = [self._line_end_digests[1], self._sha256.digest()]
+                done = newline + 1
+        self._sha256.update(data[done:])
+
+
+def _end_of_entries(text: bytes) -> int:
+    # No string holds a raw line end, so in the server's layout all lines but the last few can be skipped.
+    end = text.rfind(b'},\n{ "Path"')
+    end = end + len(b"},") if end >= 0 else 0
+    while entry := _ENTRY.match(text, end):
+        end = entry.end()
+    return end
+
+
+def _files_of(entries: bytes) -> list[ManifestFile]:
+    try:
+        return [_file_of(entry) for entry in _decode_entries(b"[%s]" % entries)]
+    except (ValueError, RecursionError, msgspec.DecodeError) as error:
+        raise FormatError(f"the manifest has a malformed entry: {error}") from None
+
+
+def _file_of(entry: _Entry) -> ManifestFile:
+    if bool(entry.path) == bool(entry.encoded_path):
+        raise ValueError("it needs either Path or Encoded-Path")
+    path = entry.path.encode() or bytes.fromhex(entry.encoded_path)
+    algorithm = _ALGORITHMS.get(entry.algorithm) or _ALGORITHMS.get(entry.algorithm.upper())
+    digest = bytes.fromhex(entry.checksum)
+    if algorithm is None or len(digest) != DIGEST_BYTES[algorithm]:
+        raise ValueError(f"the checksum of {path[:200]!r} is of no known kind")
+    return ManifestFile(path, entry.size, algorithm, digest, entry.modified)
+
+
+def format_modified(epoch_seconds: float) -> str:
+    return time.strftime("%Y-%m-%d %H:%M:%S GMT", time.gmtime(epoch_seconds))
+
+
+class ManifestEncoder:
+    """Writes the server's layout. The manifest is what `add` and then `finish` return, in order."""
+
+    def __init__(self, system_id: int | None, *, encode_paths: bool = False) -> None:
+        """Without a system identifier the manifest has version 1."""
+        self._encode_paths = encode_paths
+        self._sha256 = hashlib.sha256()
+        self._separator = b"\n"
+        self._head = b'{ "PostgreSQL-Backup-Manifest-Version": %s,\n"Files": [' % (
+            b"1" if system_id is None else b'2,\n"System-Identifier": %d' % system_id
+        )
+
+    def add(self, file: ManifestFile) -> bytes:
+        entry = b'%s{ %s, "Size": %d' % (self._separator, self._path_field(file.path), file.size)
+        self._separator = b",\n"
+        if file.modified is not None:
+            entry += b', "Last-Modified": ' + msgspec.json.encode(file.modified)
+        if file.algorithm != "none":
+            name, digest = file.algorithm.upper(), file.digest.hex()
+            entry += f', "Checksum-Algorithm": "{name}", "Checksum": "{digest}"'.encode()
+        return self._hashed(entry + b" }")
+
+    def finish(self, wal_ranges: Sequence[WalRange]) -> bytes:
+        ranges = ",\n".join(
+            f'{{ "Timeline": {r.timeline}, "Start-LSN": "{format_lsn(r.start_lsn)}", '
+            f'"End-LSN": "{format_lsn(r.end_lsn)}" }}'
+            for r in wal_ranges
+        )
+        text = self._hashed(f'\n],\n"WAL-Ranges": [\n{ranges}\n],\n'.encode())
+        return text + f'"Manifest-Checksum": "{self._sha256.hexdigest()}"}}\n'.encode()
+
+    def _path_field(self, path: bytes) -> bytes:
+        if not self._encode_paths:
+            try:
+                return b'"Path": ' + msgspec.json.encode(path.decode())
+            except UnicodeDecodeError:
+                pass
+        return b'"Encoded-Path": "%s"' % path.hex().encode()
+
+    def _hashed(self, text: bytes) -> bytes:
+        text, self._head = self._head + text, b""
+        self._sha256.update(text)
+        return text

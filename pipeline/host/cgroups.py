@@ -17,7 +17,7 @@ class CgroupLimits(msgspec.Struct, frozen=True):
 
 def find_cgroup_limits(root: Path) -> CgroupLimits:
     """The tightest limits of the process's groups and of all their ancestors."""
-    memberships = {}
+    memberships: dict[str, str] = {}
     for line in read_text(root / "proc/self/cgroup").split("\n"):
         controllers, _, group = line.partition(":")[2].partition(":")
         memberships |= dict.fromkeys(controllers.split(","), group)

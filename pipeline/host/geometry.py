@@ -10,6 +10,7 @@ from pipeline.host.attributes import read_number
 from pipeline.host.filesystem import AnyPath, Mount, find_mount, nearest_existing
 from pipeline.host.stripes import Stripe, hinted_stripe, optimal_io_bytes, stacked_stripe, whole_device
 from pipeline.host.superblock import filesystem_stripe
+from pipeline.quantities import format_bytes
 
 SYSFS = Path("/sys")
 # A direct write of part of a block is serialised or buffered on these. Others, such as NFS and ZFS,
@@ -30,6 +31,15 @@ class Geometry(msgspec.Struct, frozen=True, kw_only=True):
     stripe_bytes: int = 0
     data_members: int = 1
     stripe_source: str = "no stripe found"
+
+    def describe(self) -> str:
+        stripe = self.stripe_source
+        if self.stripe_bytes:
+            stripe = (
+                f"{self.data_members} data disks with chunks of {format_bytes(self.chunk_bytes)} ({stripe})"
+            )
+        where = f"{self.filesystem} on {self.device}" if self.device else self.filesystem
+        return f"{where}, aligned to {format_bytes(self.alignment_bytes)} ({self.alignment_source}), {stripe}"
 
 
 def find_geometry(path: AnyPath, sysfs: Path = SYSFS) -> Geometry:

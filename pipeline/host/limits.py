@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 import resource
 from pathlib import Path
 
@@ -9,13 +10,16 @@ import msgspec
 
 from pipeline.host.attributes import read_text
 from pipeline.host.cgroups import find_cgroup_limits
+from pipeline.quantities import format_bytes
+
+_PROCESSOR_FIELD = 36
+"""In /proc/self/stat, counted from the field after the command's name."""
 
 
 class Core(msgspec.Struct, frozen=True):
-    """The usable CPUs of one physical core (more than one with SMT), and its NUMA node."""
+    """The usable CPUs of one physical core (more than one with SMT)."""
 
     cpus: frozenset[int]
-    node: int = 0
 
 
 class Limits(msgspec.Struct, frozen=True, kw_only=True):
@@ -38,6 +42,14 @@ class Limits(msgspec.Struct, frozen=True, kw_only=True):
         """How many of them it can keep busy at once."""
         return min(len(self.cpus), math.ceil(self.cpu_quota or len(self.cpus)))
 
+    def describe(self) -> str:
+        quota = f" (a quota of {self.cpu_quota:g} on {len(self.cpus)})" if self.cpu_quota else ""
+        return (
+            f"{self.usable_cpus} CPU{'s' * (self.usable_cpus > 1)}{quota}, "
+            f"{format_bytes(self.memory_bytes)} of memory, "
+            f"{format_bytes(self.shm_free_bytes)} free in /dev/shm"
+        )
+
 
 def find_limits(root: Path = Path("/")) -> Limits:
     """`root` is where proc, sys and dev are."""
@@ -58,24 +70,39 @@ def find_limits(root: Path = Path("/")) -> Limits:
 def find_cores(cpus: frozenset[int], sysfs: Path) -> tuple[Core, ...]:
     """Groups CPUs by physical core."""
     system = f"{sysfs}/devices/system"
-    nodes = {
-        cpu: node
-        for node in _read_list(f"{system}/node/online")
-        for cpu in _read_list(f"{system}/node/node{node}/cpulist")
-    }
     cores, left = [], set(cpus)
     while left:
         cpu = min(left)
         siblings = (_read_list(f"{system}/cpu/cpu{cpu}/topology/thread_siblings_list") | {cpu}) & left
-        cores.append(Core(siblings, nodes.get(cpu, 0)))
+        cores.append(Core(siblings))
         left -= siblings
     return tuple(cores)
 
 
+def current_cpu() -> int:
+    fields = read_text("/proc/self/stat").rpartition(")")[2].split()
+    return int(fields[_PROCESSOR_FIELD]) if fields else 0
+
+
+def parse_cpu_list(text: str) -> frozenset[int]:
+    """Reads the kernel's list format, as in "0-3,8". Raises ValueError."""
+    cpus: set[int] = set()
+    for span in text.split(",") if text else ():
+        match = re.fullmatch(r"([0-9]{1,4})(?:-([0-9]{1,4}))?", span.strip())
+        if not match or not (numbers := range(int(match[1]), int(match[2] or match[1]) + 1)):
+            raise ValueError(span)
+        cpus.update(numbers)
+    return frozenset(cpus)
+
+
+def format_cpu_list(cpus: frozenset[int]) -> str:
+    firsts = sorted(cpu for cpu in cpus if cpu - 1 not in cpus)
+    lasts = sorted(cpu for cpu in cpus if cpu + 1 not in cpus)
+    return ",".join(str(a) if a == b else f"{a}-{b}" for a, b in zip(firsts, lasts, strict=True))
+
+
 def _read_list(path: str) -> frozenset[int]:
-    """Reads the kernel's list format, as in "0-3,8"."""
-    spans = (span.split("-") for span in read_text(path).split(",") if span)
-    return frozenset(number for ends in spans for number in range(int(ends[0]), int(ends[-1]) + 1))
+    return parse_cpu_list(read_text(path))
 
 
 def _free_bytes(path: Path, unlimited_bytes: int) -> int:

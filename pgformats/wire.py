@@ -143,3 +143,18 @@ def parse_report(message: Message) -> ServerReport:
         detail=fields.get(b"D"),
         hint=fields.get(b"H"),
     )
+
+
+def encode_message(kind: bytes, body: bytes | memoryview = b"") -> bytes:
+    return _HEADER.pack(kind, 4 + len(body)) + body
+
+
+def encode_row(values: list[bytes | None]) -> bytes:
+    fields = (b"\xff" * 4 if value is None else len(value).to_bytes(4) + value for value in values)
+    return encode_message(b"D", len(values).to_bytes(2) + b"".join(fields))
+
+
+def encode_report(report: ServerReport) -> bytes:
+    fields = {"S": report.severity, "C": report.sqlstate, "M": report.message, "D": report.detail, "H": report.hint}
+    body = "".join(f"{code}{text}\0" for code, text in fields.items() if text) + "\0"
+    return encode_message(b"E" if report.is_error else b"N", body.encode())

@@ -38,6 +38,8 @@ class Context:
     def __init__(self, name: str, address: str, meter: Meter) -> None:
         self.name = name
         self.meter = meter
+        self.spoiled = False
+        """This stage has called `spoil`."""
         self._facts = Facts()
         self._cancelled = self._started = self._dismissed = False
         self._changed = threading.Condition()
@@ -113,6 +115,7 @@ class Context:
 
     def spoil(self, error: BbpipeError) -> None:
         """Fail the run without stopping it: the target gets all there is, stays unfinished, and is kept."""
+        self.spoiled = True
         self._send(Spoiled(Failure.of(error)))
 
     def spawn(self, work: Callable[[], None], name: str) -> Callable[[], None]:

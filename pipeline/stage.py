@@ -24,8 +24,8 @@ class Stage(ABC):
     def run(self, context: Context) -> None:
         """Do the work. Close the outboxes only on success; on failure, raise."""
 
-    def undo(self, facts: Facts, tell: Callable[[Notice], None]) -> None:  # noqa: B027
-        """Remove what a failed run made.
+    def undo(self, facts: Facts, tell: Callable[[Notice], None], *, keep_files: bool) -> None:  # noqa: B027
+        """Remove what a failed run made. A run that was only spoiled keeps its files.
 
         This runs in the supervisor when all stages are gone, perhaps killed. So it knows only what was settled
         before the fork, what was posted, and what is in shared memory.

@@ -6,6 +6,7 @@ import shutil
 import signal
 import tempfile
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -50,7 +51,7 @@ class Listener(Protocol):
     def on_spawn(self, pids: dict[str, int]) -> None:
         """No stage starts its work until this returns."""
 
-    def on_fact(self, posted: Posted) -> None: ...
+    def on_fact(self, posted: Posted, sample: Callable[[], Sample]) -> None: ...
 
     def on_sample(self, sample: Sample) -> None: ...
 
@@ -98,9 +99,10 @@ class Supervisor:
                 worker.kill()
                 worker.reap()
         if self._failure:
-            self._undo()
+            self._undo(keep_files=False)
         elif self._spoiled:
             self._listener.on_failure(self._spoiled)
+            self._undo(keep_files=True)
         cpu_seconds = {name: worker.cpu_seconds for name, worker in self._workers.items()}
         return Outcome(self._failure or self._spoiled, self.sample(), cpu_seconds)
 
@@ -233,17 +235,17 @@ class Supervisor:
         if self._failure:
             self._listener.on_failure(self._failure)
 
-    def _undo(self) -> None:
+    def _undo(self, *, keep_files: bool) -> None:
         for stage in reversed(self._graph.stages):
             try:
-                stage.undo(self._facts, self._tell)
+                stage.undo(self._facts, self._tell, keep_files=keep_files)
             except BbpipeError as error:
                 self._tell(Notice("warning", f"the clean-up is incomplete: {error.message}", error.hint))
 
     def _post(self, posted: Posted) -> None:
         self._facts.add(posted)
         self._broadcast(posted)
-        self._listener.on_fact(posted)
+        self._listener.on_fact(posted, self.sample)
 
     def _tell(self, notice: Notice) -> None:
         if notice not in self._said:

@@ -30,6 +30,8 @@ class PrimaryConninfo(Fact, frozen=True):
 class WalHeld(Fact, frozen=True):
     """The replication slot, if there is to be one, is in place. The backup may start."""
 
+    slot: str | None
+
 
 class Tablespace(msgspec.Struct, frozen=True):
     oid: int
@@ -99,3 +101,5 @@ class Transport(Fact, frozen=True, kw_only=True):
     kind: Literal["tcp", "mptcp", "unix"]
     tls: bool
     subflows: int = 1
+    link_was_full: bool = False
+    """The server had data queued for the link nearly all the time."""

@@ -3,37 +3,22 @@
 import socket
 import struct
 
-import msgspec
-
-# From struct tcp_info: rcv_mss, rcv_ssthresh, bytes_received, min_rtt, data_segs_in, rcv_ooopack.
-_TCP_INFO = struct.Struct("=20xI40xI60xQ12xII68xI")
-
-
-class TcpCounters(msgspec.Struct, frozen=True, kw_only=True):
-    """With MPTCP, these are the first subflow's."""
-
-    received_bytes: int
-    segments: int
-    """Those that carried data. The kernel's counter wraps at 2**32."""
-    out_of_order_segments: int
-    full_segment_bytes: int
-    window_bytes: int
-    round_trip_seconds: float
-    """The shortest seen."""
+# From struct tcp_info: rcv_mss, bytes_received, data_segs_in.
+_TCP_INFO = struct.Struct("=20xI104xQ16xI")
+_FULL_SHARE = 0.99
 
 
-def read_tcp_counters(sock: socket.socket) -> TcpCounters | None:
-    """None for a Unix socket, or where the kernel does not tell."""
+def link_was_full(sock: socket.socket) -> bool:
+    """Whether the sender nearly always had data waiting for the link. With MPTCP, on the first subflow.
+
+    A sender that runs dry ends each write with a short segment. Behind a full link its writes queue up and
+    merge, so that every segment is full.
+    """
     try:
         info = sock.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _TCP_INFO.size)
-        full_bytes, window_bytes, received, round_trip_microseconds, segments, late = _TCP_INFO.unpack(info)
+        full_bytes, received_bytes, segments = _TCP_INFO.unpack(info)
     except (OSError, struct.error):
-        return None
-    return TcpCounters(
-        received_bytes=received,
-        segments=segments,
-        out_of_order_segments=late,
-        full_segment_bytes=full_bytes,
-        window_bytes=window_bytes,
-        round_trip_seconds=round_trip_microseconds / 1e6,
-    )
+        return False
+    # The count of segments wraps at 2**32.
+    segments += (received_bytes // max(1, full_bytes)) >> 32 << 32
+    return bool(segments and received_bytes >= _FULL_SHARE * segments * full_bytes)

@@ -26,7 +26,7 @@ class Extent(msgspec.Struct, array_like=True, tag=1, gc=False):
     path: bytes
     mode: int
     size: int
-    """The final size, or `UNKNOWN_SIZE`."""
+    """The final size. It may be `UNKNOWN_SIZE` until the extent that closes the file."""
     keep_bytes: int | None
     offset: int
     start: int
@@ -36,7 +36,7 @@ class Extent(msgspec.Struct, array_like=True, tag=1, gc=False):
 
     @property
     def is_small(self) -> bool:
-        return 0 <= self.size < SMALL_FILE_BYTES and self.keep_bytes is None
+        return self.opens and self.closes and self.size < SMALL_FILE_BYTES and self.keep_bytes is None
 
 
 class Mark(msgspec.Struct, array_like=True, tag=2, gc=False):
@@ -62,3 +62,5 @@ class Roots(Fact, frozen=True):
     directory_mode: int
     owner: Owner | None
     """Who gets what is made, if not the user who runs bbpipe."""
+    mount_points: list[bytes] = []
+    """Directories below the roots that were there before, and so may be on other filesystems."""

@@ -7,11 +7,9 @@ sink puts them into a ring. A sink keeps no view that it was given: it copies or
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 
 from pgformats.tar import Kind
 from pipeline.context import Context
-from pipeline.memory import private_memory
 from stages.facts import Durable
 
 MAIN = 0
@@ -21,9 +19,12 @@ WAL = -1
 MANIFEST = -2
 """The archive that holds only `MANIFEST_NAME`. It comes after the data."""
 
+STORED = -3
+"""The archive of whole tar files, as the server compressed them."""
+
 MANIFEST_NAME = b"backup_manifest"
 UNKNOWN_SIZE = -1
-_SCRATCH_BYTES = 1 << 20
+_ZEROS_BYTES = 1 << 20
 
 
 @dataclass(slots=True)
@@ -68,15 +69,7 @@ class FileSink(ABC):
 
     @abstractmethod
     def mark(self, token: int) -> None:
-        """Ask, between files, for a `Durable` fact that covers all before."""
-
-    def reserve(self) -> memoryview:
-        """Room for the open file's next bytes, which saves the copy that `write` makes. Then call `advance`."""
-        return self._scratch
-
-    def advance(self, filled: memoryview) -> None:
-        """Take the start of the room that `reserve` gave."""
-        self.write([filled])
+        """Ask for a `Durable` fact once all that came before is on stable storage."""
 
     def seek(self, offset: int) -> None:
         """Go on at a page boundary of a patch. Only a sink that can patch has this."""
@@ -88,17 +81,13 @@ class FileSink(ABC):
     def finish(self) -> None:  # noqa: B027
         """All has come. A source that fails does not call this."""
 
-    @cached_property
-    def _scratch(self) -> memoryview:
-        return private_memory(_SCRATCH_BYTES)
-
 
 SinkFactory = Callable[[Context], FileSink]
 """The planner gives a source's stage one of these, which it calls in its own process."""
 
 
 class Filter(FileSink):
-    """Passes everything on. A subclass that looks at bytes overrides both `write` and `advance`."""
+    """Passes everything on."""
 
     def __init__(self, onward: FileSink) -> None:
         self.onward = onward
@@ -117,12 +106,6 @@ class Filter(FileSink):
 
     def mark(self, token: int) -> None:
         self.onward.mark(token)
-
-    def reserve(self) -> memoryview:
-        return self.onward.reserve()
-
-    def advance(self, filled: memoryview) -> None:
-        self.onward.advance(filled)
 
     def seek(self, offset: int) -> None:
         self.onward.seek(offset)
@@ -164,3 +147,9 @@ def put_file(sink: FileSink, archive: int, path: bytes, content: bytes, mode: in
     sink.open(Entry(archive, Kind.FILE, path, len(content), mode))
     sink.write([memoryview(content)])
     sink.close()
+
+
+def write_zeros(sink: FileSink, count: int) -> None:
+    zeros = memoryview(bytes(min(count, _ZEROS_BYTES)))
+    for done in range(0, count, _ZEROS_BYTES):
+        sink.write([zeros[: count - done]])

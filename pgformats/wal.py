@@ -1,0 +1,84 @@
+"""The names of WAL files, and the messages of a WAL stream."""
+
+import re
+import struct
+from dataclasses import dataclass
+
+from pgformats.errors import FormatError
+
+POSTGRES_EPOCH_SECONDS = 946_684_800
+
+_SEGMENT_NAME = re.compile(r"([0-9A-F]{8})([0-9A-F]{8})([0-9A-F]{8})")
+_SEGMENT_SIZE = re.compile(r"([0-9]{1,4})(MB|GB)")
+_DATA_HEADER = struct.Struct(">cQQq")
+_KEEPALIVE = struct.Struct(">cQq?")
+_STATUS = struct.Struct(">cQQQq?")
+
+
+def segment_name(timeline: int, lsn: int, segment_bytes: int) -> str:
+    """The name of the segment that holds the byte at `lsn`."""
+    return f"{timeline:08X}{lsn >> 32:08X}{(lsn & 0xFFFFFFFF) // segment_bytes:08X}"
+
+
+def parse_segment_name(name: str, segment_bytes: int) -> tuple[int, int] | None:
+    """The timeline and the first LSN of a segment, or None if that is not a segment's name."""
+    match = _SEGMENT_NAME.fullmatch(name)
+    if not match:
+        return None
+    return int(match[1], 16), (int(match[2], 16) << 32) + int(match[3], 16) * segment_bytes
+
+
+def segment_start(lsn: int, segment_bytes: int) -> int:
+    return lsn - lsn % segment_bytes
+
+
+def needed_segments(timeline: int, start_lsn: int, end_lsn: int, segment_bytes: int) -> list[str]:
+    """The segments that hold the WAL from `start_lsn` up to, and not including, `end_lsn`."""
+    starts = range(segment_start(start_lsn, segment_bytes), end_lsn, segment_bytes)
+    return [segment_name(timeline, start, segment_bytes) for start in starts]
+
+
+def history_name(timeline: int) -> str:
+    return f"{timeline:08X}.history"
+
+
+def done_marker(name: str) -> str:
+    """The path, below pg_wal, of the empty file that tells a server not to archive `name` again."""
+    return f"archive_status/{name}.done"
+
+
+def parse_segment_size(text: str) -> int:
+    """The bytes meant by the answer to SHOW wal_segment_size."""
+    match = _SEGMENT_SIZE.fullmatch(text)
+    size = int(match[1]) << (20 if match[2] == "MB" else 30) if match else 0
+    if size.bit_count() != 1 or size > 1 << 30:
+        raise FormatError(f"{text[:40]!r} is not a WAL segment size")
+    return size
+
+
+@dataclass(frozen=True, slots=True)
+class WalData:
+    lsn: int
+    """Of the first byte."""
+    data: memoryview
+
+
+@dataclass(frozen=True, slots=True)
+class Keepalive:
+    wants_reply: bool
+
+
+def parse_stream_message(payload: memoryview) -> WalData | Keepalive:
+    """Read the copy data that a WAL sender sent."""
+    kind = bytes(payload[:1])
+    if kind == b"w" and len(payload) >= _DATA_HEADER.size:
+        return WalData(_DATA_HEADER.unpack_from(payload)[1], payload[_DATA_HEADER.size :])
+    if kind == b"k" and len(payload) >= _KEEPALIVE.size:
+        return Keepalive(_KEEPALIVE.unpack_from(payload)[3])
+    raise FormatError(f"a WAL stream message of type {kind!r} and {len(payload)} bytes is malformed")
+
+
+def status_message(written_lsn: int, flushed_lsn: int, unix_seconds: float, *, wants_reply: bool) -> bytes:
+    """The copy data that tells a WAL sender how far we are. The flushed LSN advances the replication slot."""
+    microseconds = int((unix_seconds - POSTGRES_EPOCH_SECONDS) * 1e6)
+    return _STATUS.pack(b"r", written_lsn, flushed_lsn, 0, microseconds, wants_reply)

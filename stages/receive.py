@@ -1,0 +1,164 @@
+"""The stage that owns the backup's connection."""
+
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+from pipeline.context import Context
+from pipeline.errors import RunError
+from pipeline.host.tcp import link_was_full
+from pipeline.messages import Phase
+from pipeline.ring import Outbox, Ring
+from pipeline.stage import Stage
+from stages.facts import BackupStarted, PrimaryConninfo, ReplyEnded, Transport, WalHeld
+from stages.server.channels import Channel, open_channel
+from stages.server.commands import SERVER_MAX_RATE, BackupRequest, create_temporary_slot, describe_cluster
+from stages.server.connection import Connection
+from stages.server.endpoint import Endpoint
+from stages.server.errors import ServerError
+from stages.server.sockets import transport_of
+
+LAST_WORDS_SECONDS = 0.3
+"""When the connection is lost, parse gets this long to find the server's own reason."""
+_MPTCP_HINT = "start the server under `mptcpize run`, and check sysctl net.mptcp.enabled on both hosts"
+
+
+@dataclass(kw_only=True)
+class Receive(Stage):
+    """Asks for the backup, and moves the reply into a bytes ring without looking at it."""
+
+    endpoint: Endpoint
+    request: BackupRequest
+    ring: Ring
+    waits_for_wal: bool
+    holds_wal: bool
+    """Keep WAL with a temporary replication slot on this connection."""
+    posts_conninfo: bool
+    parent_manifest: Callable[[], Iterator[bytes]] | None = None
+    name: str = "receive"
+
+    def prepare(self, context: Context) -> None:
+        self._connection = connection = Connection(self.endpoint, context)
+        RunError.raise_for(self.request.unsupported(connection.major))
+        cluster = describe_cluster(connection)
+        self._channel = open_channel(connection, context.notice)
+        self._post_transport(context)
+        if self.posts_conninfo:
+            context.post(PrimaryConninfo(connection.standby_conninfo()))
+        if self.parent_manifest:
+            self._upload(self.parent_manifest())
+        context.post(cluster)
+
+    def run(self, context: Context) -> None:
+        if self.waits_for_wal:
+            context.wait(WalHeld)
+        command = self.request.command(self._connection.major, blackhole_name=self._blackhole_name())
+        if self.holds_wal:
+            try:
+                create_temporary_slot(self._connection)
+            except ServerError as error:
+                context.warn(f"nothing holds the WAL until it is fetched: {error.message}", error.hint)
+        context.debug(command)
+        if self.request.fast_checkpoint:
+            context.post(Phase("waiting for the server's checkpoint"))
+        else:
+            hint = 'it can take minutes; source.checkpoint = "fast" starts at once'
+            context.post(Phase("waiting for the server's spread checkpoint", hint))
+        self._channel.start(command)
+        outbox = Outbox([self.ring], context)
+        try:
+            self._pump(self._channel, outbox, context)
+        except RunError:
+            if not self._reply_ends(context):
+                raise
+        self._post_transport(context)
+        outbox.close()
+
+    def _pump(self, channel: Channel, outbox: Outbox, context: Context) -> None:
+        throttle = _Throttle(self.request.max_rate, context)
+        heard = time.monotonic()
+        while True:
+            area = outbox.acquire().area
+            filled, flowing = 0, True
+            try:
+                while True:
+                    filled += channel.read_into(area[filled:])
+                    if filled == len(area) or not flowing:
+                        break
+                    since = time.monotonic()
+                    flowing = channel.wait()
+                    context.starved(time.monotonic() - since)
+            finally:
+                if filled:
+                    outbox.publish(filled)
+            context.meter.add_bytes(filled)
+            context.meter.add_source_bytes(filled)
+            throttle.pace(filled)
+            if filled or not self._should_be_sending(context):
+                heard = time.monotonic()
+            elif context.latest(ReplyEnded):
+                return
+            else:
+                self._connection.check_silence(heard)
+
+    def _should_be_sending(self, context: Context) -> bool:
+        """A checkpoint and a wait for the archiver are silent. Keepalives cover those."""
+        if context.latest(ReplyEnded):
+            return True
+        return not self.request.wait_for_archiving and context.latest(BackupStarted) is not None
+
+    def _reply_ends(self, context: Context) -> bool:
+        """Wait for parse to read what has come. If that holds an error, this stage is cancelled meanwhile."""
+        context.wait_until(lambda: self.ring.fill == 0 or context.latest(ReplyEnded) is not None)
+        deadline = time.monotonic() + LAST_WORDS_SECONDS
+        context.wait_until(lambda: time.monotonic() > deadline or context.latest(ReplyEnded) is not None)
+        return context.latest(ReplyEnded) is not None
+
+    def _upload(self, manifest: Iterator[bytes]) -> None:
+        self._connection.query("UPLOAD_MANIFEST")
+        for piece in manifest:
+            self._connection.put_copy_data(piece)
+        self._connection.put_copy_end()
+        self._connection.results("could not upload the earlier backup's manifest")
+
+    def _blackhole_name(self) -> str:
+        """Some servers call it server-blackhole. A target that is known refuses a detail in other words."""
+        if self.request.server_target == "blackhole":
+            try:
+                self._connection.query("BASE_BACKUP (TARGET 'blackhole', TARGET_DETAIL 'probe')")
+            except ServerError as error:
+                if error.sqlstate == "0A000":
+                    return "server-blackhole"
+        return "blackhole"
+
+    def _post_transport(self, context: Context) -> None:
+        sock = self._channel.socket
+        kind, subflows = transport_of(sock)
+        tls = bool(self._connection.pgconn.ssl_in_use)
+        context.post(Transport(kind=kind, tls=tls, subflows=subflows, link_was_full=link_was_full(sock)))
+        if kind == "mptcp" or self.endpoint.mptcp == "off" or context.latest(ReplyEnded):
+            return
+        cause = self._connection.mptcp_refusal or "the server answered with plain TCP"
+        if kind == "unix":
+            cause = "the connection is through a Unix socket"
+        if self.endpoint.mptcp == "require":
+            raise RunError(f"MPTCP is required, but {cause}", _MPTCP_HINT)
+        context.notice(f"not using MPTCP: {cause}")
+
+
+class _Throttle:
+    """Keeps to a rate that is above what the server can be asked for."""
+
+    def __init__(self, max_rate: int | None, context: Context) -> None:
+        self._rate = max_rate if max_rate and max_rate > SERVER_MAX_RATE else 0
+        self._context = context
+        self._due = 0.0
+
+    def pace(self, count: int) -> None:
+        if self._rate:
+            now = time.monotonic()
+            # A little credit makes up for sleeps that run over, but a pause earns no burst.
+            self._due = max(self._due, now - 0.02) + count / self._rate
+            if self._due > now:
+                time.sleep(self._due - now)
+                self._context.starved(time.monotonic() - now)

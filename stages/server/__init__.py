@@ -1,0 +1,1 @@
+"""Talking to a PostgreSQL server: connecting, its commands, and the ways to read a backup from it."""

@@ -1,0 +1,192 @@
+"""A connection to a server, through libpq. Every wait on it is bounded and can be cancelled."""
+
+import os
+import select
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Self
+
+from psycopg import OperationalError, pq
+from psycopg.pq.abc import PGresult
+
+from pgformats.recovery import primary_conninfo
+from pgformats.wire import ServerReport
+from pipeline.context import TICK_SECONDS, Context
+from pipeline.errors import RunError
+from stages.server.endpoint import Endpoint
+from stages.server.errors import ServerError, lost_connection, silent_server
+from stages.server.login import Login, message_of, options_of
+
+Row = list[bytes | None]
+OLDEST_MAJOR, NEWEST_MAJOR = 13, 18
+_COPYING = (pq.ExecStatus.COPY_IN, pq.ExecStatus.COPY_OUT, pq.ExecStatus.COPY_BOTH)
+
+
+class Connection:
+    """For replication commands, or with `sql` for queries. Without a context, nothing cancels a wait."""
+
+    def __init__(self, endpoint: Endpoint, context: Context | None, *, sql: bool = False) -> None:
+        self.endpoint = endpoint
+        self._check: Callable[[], None] = context.check if context else lambda: None
+        options = {"fallback_application_name": "bbpipe", **endpoint.options}
+        options["replication"] = "false" if sql else "true"
+        # .pgpass files name replication connections so.
+        options.setdefault("dbname", "replication")
+        if sql and options["dbname"] == "replication":
+            options["dbname"] = "postgres"
+        login = Login(endpoint, self._check)
+        self.pgconn = login.connect(options)
+        self.pgconn.nonblocking = 1
+        self.mptcp_refusal = login.mptcp_refusal
+        self.major = self.pgconn.server_version // 10_000
+        self._fatal: ServerReport | None = None
+        self.pgconn.notice_handler = lambda result: self._on_notice(report_of(result), context)
+        if not OLDEST_MAJOR <= self.major <= NEWEST_MAJOR:
+            raise RunError(
+                f"the server is PostgreSQL {self.major}; bbpipe knows {OLDEST_MAJOR} to {NEWEST_MAJOR}",
+                "use that version's pg_basebackup",
+            )
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.pgconn.finish()
+
+    def query(self, command: str, failed_to: str | None = None) -> list[Row]:
+        """Run a command to its end, or to the start of its copy, and give the rows."""
+        self.send(command)
+        return self.results(failed_to or f"could not run {command.partition(' ')[0]}")
+
+    def show(self, setting: str) -> str:
+        return os.fsdecode(self.query(f"SHOW {setting}")[0][0] or b"")
+
+    def send(self, command: str) -> None:
+        with self._watched():
+            self.pgconn.send_query(os.fsencode(command))
+        self._flush()
+
+    def results(self, failed_to: str) -> list[Row]:
+        rows: list[Row] = []
+        error = None
+        while result := self.next_result(after_error=error is not None):
+            if result.status in _COPYING:
+                break
+            if result.status == pq.ExecStatus.FATAL_ERROR:
+                error = error or self._failure(result, failed_to)
+            rows += rows_of(result)
+        if error:
+            raise error
+        return rows
+
+    def next_result(self, *, after_error: bool = False) -> PGresult | None:
+        since = time.monotonic()
+        try:
+            while self.pgconn.is_busy():
+                self.wait_for_input(TICK_SECONDS)
+                self.check_silence(since)
+        except RunError:
+            if after_error:
+                return None
+            raise
+        return self.pgconn.get_result()
+
+    def put_copy_data(self, payload: bytes) -> None:
+        with self._watched():
+            self.pgconn.put_copy_data(payload)
+        self._flush()
+
+    def put_copy_end(self) -> None:
+        with self._watched():
+            self.pgconn.put_copy_end()
+        self._flush()
+
+    def copy_data(self) -> memoryview | None:
+        """The next message of a copy: an empty one if none has come yet, and None at the end."""
+        with self._watched():
+            count, payload = self.pgconn.get_copy_data(1)
+        return None if count < 0 else memoryview(payload)
+
+    def wait_for_input(self, timeout_seconds: float) -> bool:
+        arrived = self._poll(select.POLLIN, timeout_seconds)
+        with self._watched():
+            self.pgconn.consume_input()
+        return arrived
+
+    def check_silence(self, since: float) -> None:
+        if 0 < self.endpoint.timeout_seconds < time.monotonic() - since:
+            raise silent_server(self.endpoint.timeout_seconds)
+
+    def standby_conninfo(self) -> str:
+        """What a standby needs to make this same connection."""
+        options = options_of(self.pgconn)
+        ours = ["replication", "fallback_application_name"]
+        ours += [] if "dbname" in self.endpoint.options else ["dbname"]
+        # The server's own libpq may be older, and refuses options that it does not know.
+        defaults = {option.keyword.decode(): option.compiled for option in self.pgconn.info}
+        given = {name: value for name, value in options.items() if os.fsencode(value) != defaults[name]}
+        if given.get("sslcertmode") == "allow":
+            del given["sslcertmode"]
+        return primary_conninfo({name: value for name, value in given.items() if name not in ours})
+
+    def _flush(self) -> None:
+        since = time.monotonic()
+        with self._watched():
+            while self.pgconn.flush():
+                self._poll(select.POLLOUT, TICK_SECONDS)
+                self.check_silence(since)
+
+    def _poll(self, event: int, timeout_seconds: float) -> bool:
+        self._check()
+        poller = select.poll()
+        with self._watched():
+            poller.register(self.pgconn.socket, event)
+        return bool(poller.poll(1000 * timeout_seconds))
+
+    @contextmanager
+    def _watched(self) -> Iterator[None]:
+        try:
+            yield
+        except OperationalError:
+            raise self._lost() from None
+
+    def _lost(self) -> RunError:
+        if self._fatal:
+            return ServerError("the server ended the connection", self._fatal)
+        return lost_connection(message_of(self.pgconn).partition("\n")[0] or "it was closed")
+
+    def _failure(self, result: PGresult, failed_to: str) -> RunError:
+        report = report_of(result)
+        return ServerError(failed_to, report) if report.sqlstate else self._lost()
+
+    def _on_notice(self, report: ServerReport, context: Context | None) -> None:
+        # libpq passes on an error that comes between commands as a notice.
+        if report.severity in ("FATAL", "PANIC"):
+            self._fatal = report
+        elif context:
+            relay(report, context)
+
+
+def relay(report: ServerReport, context: Context) -> None:
+    """Pass a notice on in the form that libpq prints."""
+    extras = [f"\n{name}:  {text}" for name, text in (("DETAIL", report.detail), ("HINT", report.hint)) if text]
+    context.server_notice(report.severity, report.message + "".join(extras))
+
+
+def rows_of(result: PGresult) -> list[Row]:
+    return [[result.get_value(row, column) for column in range(result.nfields)] for row in range(result.ntuples)]
+
+
+def report_of(result: PGresult) -> ServerReport:
+    def field(code: pq.DiagnosticField) -> str:
+        return (result.error_field(code) or b"").decode(errors="backslashreplace")
+
+    return ServerReport(
+        is_error=result.status == pq.ExecStatus.FATAL_ERROR,
+        severity=field(pq.DiagnosticField.SEVERITY),
+        sqlstate=field(pq.DiagnosticField.SQLSTATE),
+        message=field(pq.DiagnosticField.MESSAGE_PRIMARY),
+        detail=field(pq.DiagnosticField.MESSAGE_DETAIL) or None,
+        hint=field(pq.DiagnosticField.MESSAGE_HINT) or None,
+    )

@@ -1,0 +1,85 @@
+"""Reaches the OpenSSL session inside a libpq connection.
+
+A process may hold two copies of OpenSSL, and a session works only with the one that made it. So every function
+is looked up through the very libpq that psycopg loaded.
+"""
+
+import ctypes
+import os
+import re
+from ctypes import c_char_p, c_int, c_long, c_ulong, c_void_p
+from pathlib import Path
+from typing import Any
+
+from psycopg.pq.abc import PGconn
+
+from pipeline._native import tls_read
+
+_ERROR_SSL, _WANT_READ, _WANT_WRITE = 1, 2, 3
+_BIO_C_SET_BUFF_SIZE, _READ_SIDE = 117, 0
+_SIGNATURES: dict[str, tuple[Any, ...]] = {
+    "SSL_get_rbio": (c_void_p, c_void_p),
+    "SSL_set0_rbio": (None, c_void_p, c_void_p),
+    "BIO_f_buffer": (c_void_p,),
+    "BIO_new": (c_void_p, c_void_p),
+    "BIO_up_ref": (c_int, c_void_p),
+    "BIO_push": (c_void_p, c_void_p, c_void_p),
+    "BIO_int_ctrl": (c_long, c_void_p, c_int, c_long, c_int),
+    "ERR_get_error": (c_ulong,),
+    "ERR_clear_error": (None,),
+    "ERR_reason_error_string": (c_char_p, c_ulong),
+}
+
+
+class Session:
+    def __init__(self, library: ctypes.CDLL, ssl: int) -> None:
+        for name, (result, *arguments) in _SIGNATURES.items():
+            function = getattr(library, name)
+            function.restype, function.argtypes = result, arguments
+        self._library = library
+        self._ssl = ssl
+        self._read, self._get_error = (
+            ctypes.cast(function, c_void_p).value or 0 for function in (library.SSL_read, library.SSL_get_error)
+        )
+
+    def buffer_input(self, size_bytes: int) -> None:
+        """Left alone, OpenSSL makes two system calls for each record of 8 or 16 KiB."""
+        library = self._library
+        buffer = library.BIO_new(library.BIO_f_buffer())
+        if not buffer or library.BIO_int_ctrl(buffer, _BIO_C_SET_BUFF_SIZE, size_bytes, _READ_SIDE) != 1:
+            raise MemoryError
+        transport = library.SSL_get_rbio(self._ssl)
+        library.BIO_up_ref(transport)
+        library.SSL_set0_rbio(self._ssl, buffer)
+        library.BIO_push(buffer, transport)
+        library.ERR_clear_error()
+
+    def read_into(self, view: memoryview) -> tuple[int, str | None]:
+        """How many bytes came, and why no more ever will, if so."""
+        count, error, number = tls_read(self._read, self._get_error, self._ssl, view)
+        if error in (0, _WANT_READ, _WANT_WRITE):
+            return count, None
+        if error == _ERROR_SSL:
+            reason = self._library.ERR_reason_error_string(self._library.ERR_get_error()) or b"unknown error"
+            return count, f"TLS: {reason.decode()}"
+        return count, os.strerror(number) if number else "it was closed"
+
+
+def find_session(pgconn: PGconn) -> Session | None:
+    """None if the connection is not encrypted. LookupError says why it is, but cannot be taken over."""
+    paths = set(re.findall(rb"/.*/libpq[-.][^/\n]*$", Path("/proc/self/maps").read_bytes(), re.MULTILINE))
+    if len(paths) != 1:
+        raise LookupError("the libpq in use cannot be identified")
+    try:
+        library = ctypes.CDLL(os.fsdecode(paths.pop()), os.RTLD_NOLOAD)
+        connection = c_void_p(pgconn.pgconn_ptr)  # type: ignore[attr-defined]
+        if library.PQgssEncInUse(connection):
+            raise LookupError("the connection has GSS encryption")
+        if not pgconn.ssl_in_use:
+            return None
+        library.PQsslStruct.restype = c_void_p
+        if ssl := library.PQsslStruct(connection, b"OpenSSL"):
+            return Session(library, ssl)
+    except (OSError, AttributeError):
+        pass
+    raise LookupError("libpq's TLS library is not an OpenSSL that can be reached")

@@ -1,0 +1,65 @@
+"""What is done to libpq's socket: keepalives, and the swap to Multipath TCP."""
+
+import os
+import socket
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from typing import Literal
+
+_SOL_MPTCP, _MPTCP_INFO = 284, 1
+_KEEPALIVE_PROBES = 6
+_MAX_KEEPALIVE_SECONDS = 32767
+_LIBPQ_OPTIONS = (
+    (socket.IPPROTO_TCP, socket.TCP_NODELAY),
+    (socket.SOL_SOCKET, socket.SO_KEEPALIVE),
+    (socket.IPPROTO_TCP, socket.TCP_KEEPIDLE),
+    (socket.IPPROTO_TCP, socket.TCP_KEEPINTVL),
+    (socket.IPPROTO_TCP, socket.TCP_KEEPCNT),
+    (socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT),
+)
+
+
+@contextmanager
+def borrowed(fd: int) -> Iterator[socket.socket]:
+    sock = socket.socket(fileno=fd)
+    try:
+        yield sock
+    finally:
+        sock.detach()
+
+
+def bound_silence(sock: socket.socket, options: Mapping[str, str], timeout_seconds: float) -> None:
+    """Make the kernel notice a dead peer in that time, also while the server rightly has nothing to say."""
+    if sock.family == socket.AF_UNIX or not timeout_seconds:
+        return
+    half_seconds = min(timeout_seconds / 2, _MAX_KEEPALIVE_SECONDS)
+    for name, option, value in (
+        ("keepalives_idle", socket.TCP_KEEPIDLE, half_seconds),
+        ("keepalives_interval", socket.TCP_KEEPINTVL, half_seconds / _KEEPALIVE_PROBES),
+        ("keepalives_count", socket.TCP_KEEPCNT, _KEEPALIVE_PROBES),
+    ):
+        if name not in options:
+            sock.setsockopt(socket.IPPROTO_TCP, option, max(1, int(value)))
+
+
+def swap_for_mptcp(plain: socket.socket, address: str, port: int) -> None:
+    """Put an MPTCP socket, connecting to the same place, under the descriptor of one that has sent nothing."""
+    if plain.family == socket.AF_UNIX or plain.proto == socket.IPPROTO_MPTCP:
+        return
+    with socket.socket(plain.family, socket.SOCK_STREAM, socket.IPPROTO_MPTCP) as multipath:
+        multipath.setblocking(False)
+        for level, option in _LIBPQ_OPTIONS:
+            if value := plain.getsockopt(level, option):
+                multipath.setsockopt(level, option, value)
+        # libpq learns of a failure when it polls, and goes on to its next address.
+        multipath.connect_ex((address, port))
+        os.dup2(multipath.fileno(), plain.fileno(), inheritable=False)
+
+
+def transport_of(sock: socket.socket) -> tuple[Literal["tcp", "mptcp", "unix"], int]:
+    """The protocol that is really in use, and its number of subflows."""
+    if sock.family == socket.AF_UNIX:
+        return "unix", 1
+    with suppress(OSError):
+        return "mptcp", 1 + sock.getsockopt(_SOL_MPTCP, _MPTCP_INFO, 1)[0]
+    return "tcp", 1

@@ -1,1 +1,26 @@
-"""Copy and restore PostgreSQL clusters, and prove the copy whole."""
+"""Copy and restore PostgreSQL clusters. docs/automation.md describes this API."""
+
+from bbpipe.api import run
+from bbpipe.config import S3, Io, Job, Source, Target, Wal
+from bbpipe.load import load_job
+from bbpipe.report import Progress, Report, StageReport
+from pipeline.errors import Problem, UsageError
+from pipeline.messages import Notice
+
+__all__ = [
+    "S3",
+    "Io",
+    "Job",
+    "Notice",
+    "Problem",
+    "Progress",
+    "Report",
+    "Source",
+    "StageReport",
+    "Target",
+    "UsageError",
+    "Wal",
+    "load_job",
+    "run",
+]
+__version__ = "0.1.0"

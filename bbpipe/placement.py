@@ -26,9 +26,7 @@ def choose_cpus(
     known = dict.fromkeys([*map(stage_kind, stage_names), *stage_names])
     for name in pins:
         if name not in known:
-            raise UsageError(
-                f"io.cpus names {name!r}, which is no stage of this job", f"use {', '.join(known)}"
-            )
+            raise UsageError(f"io.cpus names {name!r}, which is no stage of this job", f"use {', '.join(known)}")
     sets = {name: _read_pin(name, text, limits) for name, text in pins.items()}
     placed = {name: cpus for name in stage_names if (cpus := sets.get(name) or sets.get(stage_kind(name)))}
     writers = [name for name in stage_names if stage_kind(name) == "write" and name not in placed]
@@ -42,9 +40,7 @@ def choose_cpus(
             return placed
         # The scheduler has just found that core idle, so two jobs on one host do not both take the first.
         placed["receive"] = next((core for core in free if home_cpu in core.cpus), free[-1]).cpus
-    if others := frozenset(
-        c for core in limits.cores if not core.cpus & placed["receive"] for c in core.cpus
-    ):
+    if others := frozenset(c for core in limits.cores if not core.cpus & placed["receive"] for c in core.cpus):
         placed |= dict.fromkeys(writers, others)
     return placed
 
@@ -58,7 +54,5 @@ def _read_pin(name: str, text: str, limits: Limits) -> frozenset[int]:
     if not cpus:
         raise UsageError(f"io.cpus.{name} is {text!r}, not a list of CPUs", f'write it as "0-3,8"; {allowed}')
     if missing := cpus - limits.cpus:
-        raise UsageError(
-            f"io.cpus.{name} names CPU {format_cpu_list(missing)}, which is not available", allowed
-        )
+        raise UsageError(f"io.cpus.{name} names CPU {format_cpu_list(missing)}, which is not available", allowed)
     return cpus

@@ -6,15 +6,12 @@ from collections.abc import Sequence
 import msgspec
 
 from bbpipe.config import Io
-from bbpipe.placement import place
 from pipeline.errors import UsageError
 from pipeline.host.geometry import Geometry, find_geometry
 from pipeline.host.limits import Limits, find_limits
 from pipeline.memory import PAGE_BYTES, round_up
 from pipeline.quantities import KIB, MIB, format_bytes
 from stages.files.records import RECORD_BYTES
-
-__all__ = ["Tuning", "choose_tuning", "place", "tune"]
 
 DEFAULT_MEMORY_BYTES = 48 * MIB
 """Three quarters of a container's /dev/shm."""

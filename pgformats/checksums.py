@@ -1,7 +1,8 @@
 """The checksums that a manifest can give a file."""
 
 import hashlib
-from typing import Literal, Protocol
+from collections.abc import Sequence
+from typing import Literal
 
 from fastcrc import crc32
 
@@ -17,41 +18,56 @@ DIGEST_BYTES: dict[Algorithm, int] = {
 }
 
 
-class Checksum(Protocol):
-    def update(self, view: bytes | memoryview, /) -> None: ...
+class Checksum:
+    """This one is the algorithm "none"."""
 
-    def digest(self) -> bytes:
-        """In the manifest's byte order."""
+    __slots__ = ()
 
-
-class _NoChecksum:
-    def update(self, view: bytes | memoryview, /) -> None:
+    def update_all(self, pieces: Sequence[bytes | memoryview]) -> None:
         pass
 
     def digest(self) -> bytes:
+        """In the manifest's byte order."""
         return b""
 
 
-class _Crc32c:
+class _Crc32c(Checksum):
     __slots__ = ("_value",)
 
     def __init__(self) -> None:
         self._value = 0
 
-    def update(self, view: bytes | memoryview, /) -> None:
-        self._value = crc32.iscsi(view, self._value)
+    def update_all(self, pieces: Sequence[bytes | memoryview]) -> None:
+        value, update = self._value, crc32.iscsi
+        for piece in pieces:
+            value = update(piece, value)
+        self._value = value
 
     def digest(self) -> bytes:
         return self._value.to_bytes(4, "little")
 
 
+class _Sha(Checksum):
+    __slots__ = ("_hash",)
+
+    def __init__(self, algorithm: Algorithm) -> None:
+        self._hash = hashlib.new(algorithm)
+
+    def update_all(self, pieces: Sequence[bytes | memoryview]) -> None:
+        for piece in pieces:
+            self._hash.update(piece)
+
+    def digest(self) -> bytes:
+        return self._hash.digest()
+
+
 def new_checksum(algorithm: Algorithm) -> Checksum:
     if algorithm == "crc32c":
         return _Crc32c()
-    return _NoChecksum() if algorithm == "none" else hashlib.new(algorithm)
+    return Checksum() if algorithm == "none" else _Sha(algorithm)
 
 
 def digest_of(algorithm: Algorithm, data: bytes | memoryview) -> bytes:
     checksum = new_checksum(algorithm)
-    checksum.update(data)
+    checksum.update_all([data])
     return checksum.digest()

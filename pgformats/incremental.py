@@ -57,9 +57,7 @@ def decode_header(data: bytes | bytearray | memoryview, file_bytes: int) -> Incr
         raise FormatError("the incremental file's block numbers do not ascend within one segment")
     header = IncrementalHeader(truncation_blocks, blocks)
     if header.file_bytes != file_bytes:
-        raise FormatError(
-            f"the incremental file has {file_bytes} bytes, but its header needs {header.file_bytes}"
-        )
+        raise FormatError(f"the incremental file has {file_bytes} bytes, but its header needs {header.file_bytes}")
     return header
 
 

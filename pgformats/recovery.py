@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Mapping
+from dataclasses import dataclass
 
 _BARE_VALUE = re.compile(r"[A-Za-z0-9_.]+")
 _SETTING_ESCAPES = str.maketrans({"'": "''", "\\": "\\\\", "\n": "\\n", "\r": "\\r"})
@@ -23,3 +24,27 @@ def _conninfo_value(value: str) -> str:
     if _BARE_VALUE.fullmatch(value):
         return value
     return "'" + value.replace("\\", "\\\\").replace("'", "\\'") + "'"
+
+
+@dataclass(frozen=True)
+class RecoverySettings:
+    """What a copy is to do when it starts."""
+
+    standby: bool
+    slot: str | None
+    settings: Mapping[str, str]
+
+    @property
+    def signal_name(self) -> bytes | None:
+        return b"standby.signal" if self.standby else b"recovery.signal" if self.settings else None
+
+    def addition(self, auto_conf: bytes, conninfo: str | None) -> bytes:
+        """What to append to the source's postgresql.auto.conf."""
+        settings = {}
+        if self.standby and conninfo is not None:
+            settings["primary_conninfo"] = conninfo
+            # A source that is a standby itself names a replication slot on another server.
+            if self.slot or b"primary_slot_name" in auto_conf:
+                settings["primary_slot_name"] = self.slot or ""
+        line_end = b"\n" if auto_conf and not auto_conf.endswith(b"\n") else b""
+        return line_end + settings_text({**settings, **self.settings})

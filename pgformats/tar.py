@@ -14,7 +14,7 @@ MAX_EXTENSION_BYTES = 1 << 16
 """For a pax header or a GNU long name."""
 MAX_MEMBER_BYTES = 1 << 44
 
-_FIELDS = struct.Struct("100s8s16x12s12s8sc100s6s82x155s")
+_FIELDS = struct.Struct("100s8s16x12s12s8sc100s6s82x155s12x")
 _CHECKSUM = slice(148, 156)
 
 
@@ -44,6 +44,7 @@ class Member:
 @dataclass(slots=True)
 class Body:
     pieces: list[memoryview]
+    size: int
 
 
 class FileEnds:
@@ -69,7 +70,7 @@ class TarDecoder:
     def feed(self, pieces: list[memoryview]) -> Iterator[Event]:
         if (total := sum(map(len, pieces))) < self._body_left:
             self._body_left -= total
-            yield Body(pieces)
+            yield Body(pieces, total)
             return
         body: list[memoryview] = []
         for piece in pieces:
@@ -78,7 +79,7 @@ class TarDecoder:
                     body.append(part := piece[: self._body_left])
                     self._body_left -= len(part)
                     if not self._body_left:
-                        yield Body(body)
+                        yield Body(body, sum(map(len, body)))
                         yield _FILE_ENDS
                         body = []
                 elif self._padding_left:
@@ -92,7 +93,7 @@ class TarDecoder:
                             yield _FILE_ENDS
                 piece = piece[len(part) :]
         if body:
-            yield Body(body)
+            yield Body(body, sum(map(len, body)))
 
     def finish(self) -> None:
         """Check that the input ended between members. 13 and 14 send no terminator, so none is required."""
@@ -169,11 +170,7 @@ def clean_path(name: bytes) -> bytes:
         raise FormatError(f"the name {_shown(name)} leads outside the archive")
     if len(name) > MAX_NAME_BYTES:
         raise FormatError(f"the name {_shown(name)} is longer than {MAX_NAME_BYTES} bytes")
-    return (
-        b"/".join(part for part in parts if part not in (b"", b"."))
-        if b"" in parts or b"." in parts
-        else name
-    )
+    return b"/".join(part for part in parts if part not in (b"", b".")) if b"" in parts or b"." in parts else name
 
 
 def padding_bytes(size: int) -> int:
@@ -189,11 +186,7 @@ def make_header(
     header = bytearray(BLOCK_BYTES)
     fields = {
         0: path if kind is Kind.FILE else path + b"/",
-        100: _encoded(mode, 8)
-        + _encoded(uid, 8)
-        + _encoded(gid, 8)
-        + _encoded(size, 12)
-        + _encoded(mtime, 12),
+        100: _encoded(mode, 8) + _encoded(uid, 8) + _encoded(gid, 8) + _encoded(size, 12) + _encoded(mtime, 12),
         156: kind.value + link_target,
         257: b"ustar\x0000postgres",
         297: b"postgres",

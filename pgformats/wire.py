@@ -97,9 +97,7 @@ class MessageDecoder:
         if len(partial) < least or self._is_data():
             return least
         if length > MAX_MESSAGE_BYTES:
-            raise FormatError(
-                f"a message of type {kind!r} has {length} bytes; the limit is {MAX_MESSAGE_BYTES}"
-            )
+            raise FormatError(f"a message of type {kind!r} has {length} bytes; the limit is {MAX_MESSAGE_BYTES}")
         return int(1 + length)
 
     def _is_data(self) -> bool:
@@ -155,6 +153,12 @@ def encode_row(values: list[bytes | None]) -> bytes:
 
 
 def encode_report(report: ServerReport) -> bytes:
-    fields = {"S": report.severity, "C": report.sqlstate, "M": report.message, "D": report.detail, "H": report.hint}
+    fields = {
+        "S": report.severity,
+        "C": report.sqlstate,
+        "M": report.message,
+        "D": report.detail,
+        "H": report.hint,
+    }
     body = "".join(f"{code}{text}\0" for code, text in fields.items() if text) + "\0"
     return encode_message(b"E" if report.is_error else b"N", body.encode())

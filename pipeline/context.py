@@ -3,7 +3,8 @@
 import threading
 import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 import msgspec
 import zmq
@@ -67,6 +68,13 @@ class Context:
         if threading.get_ident() == self._metered_thread:
             self.meter.add_blocked(seconds)
         self.check()
+
+    @contextmanager
+    def timed(self, account: Callable[[float], None]) -> Iterator[None]:
+        """Account for the block as `starved` or `blocked`."""
+        since = time.monotonic()
+        yield
+        account(time.monotonic() - since)
 
     def post(self, fact: Fact) -> None:
         """Tell every stage, this one too."""

@@ -1,12 +1,14 @@
 """The control messages between the supervisor and its stages. None carries file data, and none is per slot."""
 
+import signal
 from typing import Literal, TypeVar
 
 import msgspec
 
-from pipeline.errors import BbpipeError, Problem, Worded
+from pipeline.errors import EXIT_SIGNAL_BASE, BbpipeError, Problem, Worded
 
 Level = Literal["debug", "notice", "warning", "server"]
+STOP_SIGNALS = frozenset({signal.SIGINT, signal.SIGTERM, signal.SIGHUP})
 
 
 class Fact(msgspec.Struct, frozen=True):
@@ -40,6 +42,10 @@ class Failure(msgspec.Struct, frozen=True):
     def joined(self, other: "Failure") -> "Failure":
         fresh = [problem for problem in other.problems if problem not in self.problems]
         return Failure(max(self.exit_code, other.exit_code), self.problems + fresh)
+
+
+def signal_failure(number: int) -> Failure:
+    return Failure(EXIT_SIGNAL_BASE + number, [Problem(f"stopped by {signal.Signals(number).name}")])
 
 
 class Hello(msgspec.Struct, tag=True):

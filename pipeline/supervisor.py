@@ -13,8 +13,9 @@ from typing import Protocol
 import msgspec
 import zmq
 
-from pipeline.errors import EXIT_FAILED, EXIT_SIGNAL_BASE, BbpipeError, Problem
+from pipeline.errors import EXIT_FAILED, BbpipeError, Problem
 from pipeline.messages import (
+    STOP_SIGNALS,
     Alone,
     Cancel,
     Dismiss,
@@ -30,10 +31,11 @@ from pipeline.messages import (
     Start,
     ToStage,
     ToSupervisor,
+    signal_failure,
 )
 from pipeline.meters import RingSample, Sample
 from pipeline.stage import Graph
-from pipeline.worker import STOP_SIGNALS, Worker
+from pipeline.worker import Worker
 
 SAMPLE_SECONDS = 0.25
 GATHER_SECONDS = 1.5
@@ -269,7 +271,3 @@ class Supervisor:
 
     def _alive(self) -> list[Worker]:
         return [worker for worker in self._workers.values() if worker.status is None]
-
-
-def signal_failure(number: int) -> Failure:
-    return Failure(EXIT_SIGNAL_BASE + number, [Problem(f"stopped by {signal.Signals(number).name}")])

@@ -9,16 +9,13 @@ from setproctitle import setproctitle
 
 from pipeline._native import set_parent_death_signal
 from pipeline.context import Context
+from pipeline.messages import STOP_SIGNALS
 from pipeline.meters import Meter
 from pipeline.stage import Stage
 
-STOP_SIGNALS = frozenset({signal.SIGINT, signal.SIGTERM, signal.SIGHUP})
-
 
 class Worker:
-    def __init__(
-        self, stage: Stage, address: str, cpus: Collection[int] | None, private_fds: list[int]
-    ) -> None:
+    def __init__(self, stage: Stage, address: str, cpus: Collection[int] | None, private_fds: list[int]) -> None:
         """Fork. The caller must have no other thread, and no ZeroMQ context."""
         self.stage = stage
         self.meter = Meter()
@@ -45,9 +42,7 @@ class Worker:
         self.meter.stop()
         os.close(self.lifeline)
 
-    def _live(
-        self, supervisor: int, address: str, cpus: Collection[int] | None, private_fds: list[int]
-    ) -> NoReturn:
+    def _live(self, supervisor: int, address: str, cpus: Collection[int] | None, private_fds: list[int]) -> NoReturn:
         try:
             set_parent_death_signal(signal.SIGKILL)
             if os.getppid() == supervisor:

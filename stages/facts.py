@@ -82,11 +82,12 @@ class Durable(Fact, frozen=True):
     token: int
 
 
-class WriteMode(Fact, frozen=True):
+class IoMode(Fact, frozen=True):
     """How a stage really reads or writes. It posts again if it has to give up direct I/O."""
 
     engine: str
     direct: bool
+    writes: bool = True
 
 
 class Synced(Fact, frozen=True):

@@ -67,9 +67,7 @@ class Wal(Stage):
         if self.slot:
             self._check_slot(self.slot)
         if commands.identify(connection).system_id != context.wait(ClusterInfo).system_id:
-            raise RunError(
-                "the two connections reached different clusters", "name just one server in source.dsn"
-            )
+            raise RunError("the two connections reached different clusters", "name just one server in source.dsn")
 
     def _check_slot(self, slot: str) -> None:
         try:

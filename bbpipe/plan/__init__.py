@@ -1,1 +1,33 @@
-"""The planner: turns a job into a graph of stages."""
+"""Turns a job into a graph of stages. All choices are made here, once."""
+
+import importlib
+import time
+
+from bbpipe.config import Job
+from bbpipe.placement import place
+from bbpipe.plan.base import Plan, Target
+from bbpipe.plan.settle import local_paths, settle
+from bbpipe.tuning import tune
+from pipeline.host.limits import format_cpu_list
+from pipeline.quantities import format_bytes
+
+_TARGET_MODULES = {"server": "blackhole", "server-blackhole": "blackhole"}
+
+
+def make_plan(job: Job) -> Plan:
+    job = settle(job, time.time())
+    plan = Plan(job, tune(job.io, local_paths(job)))
+    # Each kind of job loads only the libraries that it needs.
+    target_module = importlib.import_module(f"bbpipe.plan.{_TARGET_MODULES.get(job.target.type, job.target.type)}")
+    target: Target = target_module.plan_target(plan)
+    importlib.import_module(f"bbpipe.plan.{job.source.type}").plan_source(plan, target)
+    target.complete()
+    graph = plan.graph
+    graph.cpus = place([stage.name for stage in graph.stages], job.io.cpus)
+    plan.choices += [
+        *plan.tuning.reasons,
+        f"stages: {', '.join(stage.name for stage in graph.stages)}",
+        f"rings: {len(graph.rings)}, of {format_bytes(sum(ring.memory_bytes for ring in graph.rings))} together",
+        *(f"{name} runs on CPU {format_cpu_list(cpus)}" for name, cpus in graph.cpus.items()),
+    ]
+    return plan

@@ -10,6 +10,7 @@ from typing import ClassVar
 
 from bbpipe.config import Job
 from bbpipe.tuning import Tuning
+from pgformats.recovery import RecoverySettings
 from pipeline.messages import Notice
 from pipeline.stage import Graph
 from stages.files.sink import SinkFactory
@@ -25,6 +26,13 @@ class Plan:
     """What was chosen and why, for --dry-run."""
     notices: list[Notice] = field(default_factory=list)
 
+    @property
+    def recovery(self) -> RecoverySettings:
+        return RecoverySettings(self.job.target.standby, self.job.wal.slot, self.job.target.recovery)
+
+    def notice(self, text: str) -> None:
+        self.notices.append(Notice("notice", text))
+
     def warn(self, text: str, hint: str | None = None) -> None:
         self.notices.append(Notice("warning", text, hint))
 
@@ -36,7 +44,7 @@ class Target(ABC):
     """It takes files in any order through any number of inlets, and patches too. Otherwise it has one inlet."""
 
     @abstractmethod
-    def inlets(self, count: int) -> list[SinkFactory]:
+    def inlets(self, count: int, *, patching: bool = False) -> list[SinkFactory]:
         """A sink for each of that many stages. Each of them must be finished."""
 
     @abstractmethod

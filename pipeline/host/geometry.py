@@ -35,9 +35,7 @@ class Geometry(msgspec.Struct, frozen=True, kw_only=True):
     def describe(self) -> str:
         stripe = self.stripe_source
         if self.stripe_bytes:
-            stripe = (
-                f"{self.data_members} data disks with chunks of {format_bytes(self.chunk_bytes)} ({stripe})"
-            )
+            stripe = f"{self.data_members} data disks with chunks of {format_bytes(self.chunk_bytes)} ({stripe})"
         where = f"{self.filesystem} on {self.device}" if self.device else self.filesystem
         return f"{where}, aligned to {format_bytes(self.alignment_bytes)} ({self.alignment_source}), {stripe}"
 

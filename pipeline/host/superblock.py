@@ -23,9 +23,7 @@ def filesystem_stripe(mount: Mount, device_name: str, block_bytes: int) -> Strip
 
 def _ext4_stripe(device_name: str, block_bytes: int) -> Stripe | None:
     # Unlike mountinfo, this file also lists the options that are the filesystem's defaults.
-    options = dict(
-        line.partition("=")[::2] for line in read_text(f"/proc/fs/ext4/{device_name}/options").split()
-    )
+    options = dict(line.partition("=")[::2] for line in read_text(f"/proc/fs/ext4/{device_name}/options").split())
     stripe_bytes = int(options.get("stripe", 0)) * block_bytes
     if not stripe_bytes:
         return None

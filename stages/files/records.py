@@ -62,5 +62,5 @@ class Roots(Fact, frozen=True):
     directory_mode: int
     owner: Owner | None
     """Who gets what is made, if not the user who runs bbpipe."""
-    mount_points: list[bytes] = []
+    mount_points: tuple[bytes, ...] = ()
     """Directories below the roots that were there before, and so may be on other filesystems."""

@@ -153,3 +153,12 @@ def write_zeros(sink: FileSink, count: int) -> None:
     zeros = memoryview(bytes(min(count, _ZEROS_BYTES)))
     for done in range(0, count, _ZEROS_BYTES):
         sink.write([zeros[: count - done]])
+
+
+def shown(path: bytes) -> str:
+    return '"' + path.decode(errors="backslashreplace") + '"'
+
+
+def archive_name(archive: int) -> bytes:
+    """As pg_basebackup names it, before compression."""
+    return {MAIN: b"base.tar", WAL: b"pg_wal.tar"}.get(archive, b"%d.tar" % archive)

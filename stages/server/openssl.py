@@ -72,7 +72,7 @@ def find_session(pgconn: PGconn) -> Session | None:
         raise LookupError("the libpq in use cannot be identified")
     try:
         library = ctypes.CDLL(os.fsdecode(paths.pop()), os.RTLD_NOLOAD)
-        connection = c_void_p(pgconn.pgconn_ptr)  # type: ignore[attr-defined]
+        connection = c_void_p(pgconn.pgconn_ptr)
         if library.PQgssEncInUse(connection):
             raise LookupError("the connection has GSS encryption")
         if not pgconn.ssl_in_use:

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any, Self
 
 import psycopg
-from psycopg.abc import Params, Query
+from psycopg.abc import Params, QueryNoTemplate
 from psycopg.conninfo import make_conninfo
 from psycopg.sql import SQL, Identifier, Literal
 
@@ -92,9 +92,7 @@ class Cluster:
         return cluster.start() if start else cluster
 
     @classmethod
-    def adopt(
-        cls, postgres: Postgres, datadir: Path, settings: Settings | None = None, *, start: bool = True
-    ) -> Self:
+    def adopt(cls, postgres: Postgres, datadir: Path, settings: Settings | None = None, *, start: bool = True) -> Self:
         """Starts a server on a copy just as it is, owner included. Settings go on the command line."""
         cluster = cls(postgres, datadir, settings)
         return cluster.start() if start else cluster
@@ -166,15 +164,13 @@ class Cluster:
     def connect(self, dbname: str = "postgres") -> psycopg.Connection[tuple[Any, ...]]:
         return psycopg.connect(self.socket_dsn, dbname=dbname, autocommit=True)
 
-    def sql(
-        self, query: Query, params: Params | None = None, *, dbname: str = "postgres"
-    ) -> list[tuple[Any, ...]]:
+    def sql(self, query: QueryNoTemplate, params: Params | None = None, *, dbname: str = "postgres") -> list[tuple[Any, ...]]:
         """Runs a query in a session of its own, and returns its rows, if any."""
         with self.connect(dbname) as connection:
             cursor = connection.execute(query, params)
             return cursor.fetchall() if cursor.description else []
 
-    def value(self, query: Query, params: Params | None = None, *, dbname: str = "postgres") -> Any:
+    def value(self, query: QueryNoTemplate, params: Params | None = None, *, dbname: str = "postgres") -> Any:
         """The only value of a query's only row."""
         [[value]] = self.sql(query, params, dbname=dbname)
         return value

@@ -20,9 +20,7 @@ def amcheck(cluster: Cluster) -> None:
     cluster.run("pg_amcheck", "--all", "--heapallindexed", *install)
 
 
-def assert_restores(
-    postgres: Postgres, copy_dir: Path, source: Cluster | str, *, check_indexes: bool = False
-) -> None:
+def assert_restores(postgres: Postgres, copy_dir: Path, source: Cluster | str, *, check_indexes: bool = False) -> None:
     """pg_verifybackup accepts the copy, a server starts on it, and its rows match. This changes the copy.
 
     `source` is an idle server, or its digest at the time of the copy. A standby catches up first.

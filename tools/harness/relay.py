@@ -174,9 +174,7 @@ class Relay:
             if self.stall_after_bytes is not None and link.sent_bytes >= self.stall_after_bytes:
                 self.stall()
             self._flowing.wait()
-            marks = [
-                mark - link.sent_bytes for mark in (self.cut_after_bytes, self.stall_after_bytes) if mark
-            ]
+            marks = [mark - link.sent_bytes for mark in (self.cut_after_bytes, self.stall_after_bytes) if mark]
             count = min([len(data), *(mark for mark in marks if mark > 0)])
             link.client.sendall(data[:count])
             link.sent_bytes += count

@@ -1,0 +1,3 @@
+from bbpipe.cli import main
+
+main()

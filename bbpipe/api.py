@@ -1,0 +1,31 @@
+"""Running a job from Python."""
+
+from collections.abc import Callable
+
+from bbpipe.client import follow
+from bbpipe.config import Job
+from bbpipe.events import Event
+from bbpipe.report import Progress, Report
+from pipeline.messages import Notice
+
+
+def run(
+    job: Job,
+    *,
+    on_progress: Callable[[Progress], object] | None = None,
+    on_notice: Callable[[Notice], object] | None = None,
+    dry_run: bool = False,
+) -> Report:
+    """Run the job in processes of its own, and report on it, whether it succeeds or not.
+
+    Any thread may call this, and the callbacks run in that thread. An exception in one of them, or a
+    KeyboardInterrupt, cancels the job, and is raised again when the clean-up is over.
+    """
+
+    def observe(event: Event) -> None:
+        if on_progress and isinstance(event, Progress):
+            on_progress(event)
+        elif on_notice and isinstance(event, Notice):
+            on_notice(event)
+
+    return follow(job, observe, dry_run=dry_run)

@@ -1,0 +1,53 @@
+"""The bbpipe command."""
+
+import argparse
+import os
+import signal
+import sys
+from typing import NoReturn
+
+from bbpipe import __version__
+from bbpipe.commands import jobs, tools
+from bbpipe.commands.running import fail
+from pipeline.errors import EXIT_SIGNAL_BASE, BbpipeError, UsageError, os_failure
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        # Stray words may be the rest of a connection string that lacks its quotes.
+        if message.startswith(("unrecognized arguments", "argument COMMAND")) and (
+            "password" in message or "@" in message
+        ):
+            message = "unrecognized arguments; a connection string needs quotes around it"
+        raise UsageError(message, f"see `{self.prog} --help`")
+
+
+def main() -> NoReturn:
+    parser = _Parser(
+        prog="bbpipe",
+        description="Copy and restore PostgreSQL clusters as fast as the wire and the disks allow.",
+        epilog="Exit codes: 0 done, 1 failed, 2 bad usage or config, 3 damaged data, 128+N ended by signal N.",
+    )
+    parser.add_argument("--version", action="version", version=f"bbpipe {__version__}")
+    commands = parser.add_subparsers(metavar="COMMAND", required=True)
+    jobs.add_commands(commands.add_parser)
+    tools.add_commands(commands.add_parser)
+    _reserve_standard_descriptors()
+    options = argparse.Namespace(json="--json" in sys.argv[1:])
+    try:
+        options = parser.parse_args()
+        sys.exit(options.command(options))
+    except BbpipeError as error:
+        sys.exit(fail(error, options))
+    except OSError as error:
+        options.json = False
+        sys.exit(fail(os_failure("use", error.filename or "the output", error), options))
+    except KeyboardInterrupt:
+        sys.exit(EXIT_SIGNAL_BASE + signal.SIGINT)
+
+
+def _reserve_standard_descriptors() -> None:
+    """If one was closed, the next file to be opened would take its number, and get its output."""
+    while (fd := os.open(os.devnull, os.O_RDONLY)) <= 2:
+        os.set_inheritable(fd, True)
+    os.close(fd)

@@ -1,0 +1,111 @@
+"""The commands that only build a job and run it."""
+
+import argparse
+from collections.abc import Callable
+
+from bbpipe.commands.running import AddParser, add_config_options, add_run_options, job_of, run_job
+from bbpipe.load import Values
+from pipeline.errors import UsageError
+
+_DSN_HELP = 'a libpq connection string or URI; "" leaves it all to the PG* variables'
+_BACKUPS_HELP = "a folder, s3://bucket/prefix or - for stdin; a chain oldest first; or a place that holds backups"
+
+
+def add_commands(add_parser: AddParser) -> None:
+    def add(name: str, summary: str, build: Callable[[argparse.Namespace], Values]) -> argparse.ArgumentParser:
+        parser = add_parser(name, help=summary, description=summary[0].upper() + summary[1:] + ".")
+        add_config_options(parser, required=name == "run")
+        add_run_options(parser)
+        parser.set_defaults(command=lambda options: run_job(job_of(options, build(options)), options).exit_code)
+        return parser
+
+    add("run", "run the job in a config file", lambda options: {})
+
+    clone = add("clone", "copy a running server into a data directory", _clone)
+    clone.add_argument("dsn", metavar="DSN", help=_DSN_HELP)
+    clone.add_argument("directory", metavar="DIR", help="empty or absent")
+    clone.add_argument("--slot", metavar="NAME", help="create this replication slot, and stream through it")
+    _add_directory_options(clone)
+
+    backup = add("backup", "back up a running server as tar archives", _backup)
+    backup.add_argument("dsn", metavar="DSN", help=_DSN_HELP)
+    backup.add_argument("location", metavar="LOCATION", help="a folder, s3://bucket/prefix, or - for stdout")
+    backup.add_argument("--compress", metavar="METHOD[:LEVEL]", help="lz4, zstd or gzip")
+    backup.add_argument("--incremental-from", metavar="LOCATION", help='a backup, its manifest, or "latest"')
+
+    restore = add("restore", "restore a backup or a chain into a data directory", _restore)
+    _add_backup_options(restore)
+    restore.add_argument("directory", metavar="DIR", help="empty or absent")
+    restore.add_argument("--salvage", action="store_true", help="restore all that can be read; damage is still exit 3")
+    _add_directory_options(restore)
+
+    _add_backup_options(add("verify", "check a backup or a chain against its manifests", _verify))
+
+
+def _add_directory_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--standby", action="store_true", help="make the copy start as a standby")
+    parser.add_argument("--owner", metavar="USER", help="when run as root, who gets the files")
+    parser.add_argument("--wal-dir", metavar="DIR", help="put pg_wal there")
+    parser.add_argument(
+        "-T",
+        "--tablespace",
+        metavar="OLD=NEW",
+        action="append",
+        default=[],
+        help="move a tablespace; repeatable",
+    )
+
+
+def _add_backup_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("locations", metavar="LOCATION", nargs="+", help=_BACKUPS_HELP)
+    parser.add_argument("--at", metavar="TIME", help="take the latest backup that ended before this time")
+
+
+def _given(**values: object) -> Values:
+    return {key: value for key, value in values.items() if value}
+
+
+def _directory(options: argparse.Namespace) -> Values:
+    if not all("=" in mapping for mapping in options.tablespace):
+        raise UsageError("--tablespace needs two paths", "write it as --tablespace /mnt/old=/nvme/new")
+    tablespaces = dict(mapping.split("=", 1) for mapping in options.tablespace)
+    settings = _given(standby=options.standby, owner=options.owner, tablespaces=tablespaces)
+    return {"type": "directory", "path": options.directory, **settings}
+
+
+def _clone(options: argparse.Namespace) -> Values:
+    return {
+        "source": {"type": "replication", "dsn": options.dsn},
+        "target": _directory(options),
+        "wal": _given(slot=options.slot, create_slot=bool(options.slot), dir=options.wal_dir),
+    }
+
+
+def _backup(options: argparse.Namespace) -> Values:
+    return {
+        "source": {
+            "type": "replication",
+            "dsn": options.dsn,
+            **_given(incremental_from=options.incremental_from),
+        },
+        "target": {"type": "tar", "path": options.location, **_given(compression=options.compress)},
+    }
+
+
+def _restore(options: argparse.Namespace) -> Values:
+    return {
+        "source": {
+            "type": "backup",
+            "path": options.locations,
+            **_given(at=options.at, salvage=options.salvage),
+        },
+        "target": _directory(options),
+        "wal": _given(dir=options.wal_dir),
+    }
+
+
+def _verify(options: argparse.Namespace) -> Values:
+    return {
+        "source": {"type": "backup", "path": options.locations, **_given(at=options.at)},
+        "target": {"type": "blackhole"},
+    }

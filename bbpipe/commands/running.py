@@ -1,0 +1,84 @@
+"""What the commands that run a job share: their options, and their output."""
+
+import argparse
+from collections.abc import Callable
+from typing import Any, get_args
+
+import msgspec
+
+from bbpipe.client import Observer, follow
+from bbpipe.config import Job
+from bbpipe.display import Style, open_display
+from bbpipe.events import Event
+from bbpipe.load import Values, convert_job, merged, read_config, with_settings
+from bbpipe.report import Report
+from pipeline.errors import BbpipeError, UsageError
+from pipeline.messages import Failure
+
+AddParser = Callable[..., argparse.ArgumentParser]
+
+
+def add_config_options(parser: argparse.ArgumentParser, *, required: bool) -> None:
+    what = "the job, in TOML" if required else "further settings, in TOML"
+    parser.add_argument("-c", "--config", metavar="FILE", required=required, help=what)
+    parser.add_argument(
+        "--set",
+        metavar="SECTION.KEY=VALUE",
+        action="append",
+        default=[],
+        help="change one setting; repeatable",
+    )
+    parser.add_argument("--json", action="store_true", help="print the result on stdout, as JSON")
+
+
+def add_run_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--dry-run", action="store_true", help="check, show the plan, and change nothing")
+    parser.add_argument("--progress", choices=get_args(Style), default="auto", help="how to show it, on stderr")
+    parser.add_argument("-v", "--verbose", action="store_true", help="also show the plan and the stages' pids")
+
+
+def values_of(options: argparse.Namespace, given: Values | None = None) -> Values:
+    """The config file, then what the command's own arguments say, then --set."""
+    values = read_config(options.config) if options.config else {}
+    return with_settings(merged(values, given or {}), options.set)
+
+
+def job_of(options: argparse.Namespace, given: Values | None = None) -> Job:
+    return convert_job(values_of(options, given))
+
+
+def run_job(job: Job, options: argparse.Namespace, also: Observer = lambda event: None) -> Report:
+    if options.json and job.target.path == "-":
+        raise UsageError("the archive and the report cannot both go to stdout", "use --progress json instead")
+    display = open_display(options.progress, verbose=options.verbose)
+
+    def observe(event: Event) -> None:
+        display.observe(event)
+        also(event)
+
+    try:
+        report = follow(job, observe, dry_run=options.dry_run, forward_signals=True)
+    finally:
+        display.close()
+    display.show_report(report)
+    if options.json:
+        print_json(report)
+    return report
+
+
+def fail(error: BbpipeError, options: argparse.Namespace) -> int:
+    """Report an error from outside any run, in the forms that a run would use."""
+    display = open_display("json" if getattr(options, "progress", "") == "json" else "none", verbose=False)
+    display.observe(Failure.of(error))
+    if options.json:
+        print_json(Report(ok=False, exit_code=error.exit_code, errors=error.problems))
+    return error.exit_code
+
+
+def print_json(value: Any) -> None:
+    print_text(msgspec.json.format(msgspec.json.encode(value)).decode())
+
+
+def print_text(text: str) -> None:
+    with open(1, "wb", closefd=False) as stdout:
+        stdout.write(text.encode(errors="backslashreplace") + b"\n")

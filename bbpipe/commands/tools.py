@@ -1,0 +1,28 @@
+"""The arguments of the commands that do more than run one job. Each is loaded only when it is used."""
+
+import argparse
+import importlib
+
+from bbpipe.commands.running import AddParser, add_config_options, add_run_options
+
+
+def add_commands(add_parser: AddParser) -> None:
+    def add(name: str, summary: str, *, needs_config: bool = False) -> argparse.ArgumentParser:
+        parser = add_parser(name, help=summary, description=summary[0].upper() + summary[1:] + ".")
+        add_config_options(parser, required=needs_config)
+        parser.set_defaults(command=lambda options: importlib.import_module(f"bbpipe.commands.{name}").main(options))
+        return parser
+
+    listing = add("list", "show the backups in a place")
+    listing.add_argument("location", metavar="LOCATION", help="a folder or s3://bucket/prefix")
+
+    doctor = add("doctor", "check this host, and a server if one is given")
+    doctor.add_argument("--path", metavar="DIR", help="where copies will go; the default is the config's target")
+    doctor.add_argument("--dsn", metavar="DSN", help="the server; the default is the config's source")
+
+    diagnose = add("diagnose", "measure the server, the network and the disk apart", needs_config=True)
+    diagnose.add_argument("--seconds", type=float, default=10, metavar="N", help="the most for each step (10)")
+
+    profile = add("profile", "run a job with py-spy on every stage", needs_config=True)
+    profile.add_argument("--out", metavar="DIR", required=True, help="an empty or absent directory for the results")
+    add_run_options(profile)

@@ -1,0 +1,79 @@
+"""What every display does: notices, errors and the final summary."""
+
+import re
+from contextlib import suppress
+
+from bbpipe.events import Event, Spawned
+from bbpipe.report import Progress, Report
+from pipeline.errors import Problem
+from pipeline.messages import Failure, Notice
+from pipeline.quantities import format_bytes, format_rate, format_seconds
+
+_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def printable(text: str) -> str:
+    """Names from a server or an archive must not drive the terminal."""
+    return _CONTROLS.sub(lambda match: f"\\x{ord(match[0]):02x}", text)
+
+
+def write_stderr(text: str) -> None:
+    """A closed terminal or pipe is no reason to fail a copy."""
+    with suppress(OSError), open(2, "wb", closefd=False) as stderr:
+        stderr.write(text.encode(errors="backslashreplace"))
+
+
+class Display:
+    def __init__(self, *, verbose: bool) -> None:
+        self._verbose = verbose
+
+    def observe(self, event: Event) -> None:
+        match event:
+            case Progress():
+                self.show_progress(event)
+            case Failure():
+                for problem in event.problems:
+                    self.show_problem("error", problem)
+            case Notice(level) if level != "debug" or self._verbose:
+                self.show_problem(level, Problem(event.text, event.hint))
+            case Spawned(pids) if self._verbose:
+                for name, pid in pids.items():
+                    self.show_problem("debug", Problem(f"stage {name} has pid {pid}"))
+
+    def show_progress(self, progress: Progress) -> None:
+        pass
+
+    def show_problem(self, level: str, problem: Problem) -> None:
+        self.say(f"{level}: {problem.message}")
+        if problem.hint:
+            self.say(f"hint: {problem.hint}")
+
+    def say(self, text: str) -> None:
+        write_stderr(f"bbpipe: {printable(text)}\n")
+
+    def close(self) -> None:
+        pass
+
+    def show_report(self, report: Report) -> None:
+        if report.dry_run or self._verbose:
+            for choice in report.plan:
+                self.say(f"plan: {choice}")
+        if report.ok:
+            for line in ["all checks passed; nothing was changed"] if report.dry_run else summary(report):
+                self.say(line)
+
+
+def summary(report: Report) -> list[str]:
+    sync = f", of which the final sync took {format_seconds(report.sync_seconds)}" if report.sync_seconds else ""
+    rate = format_rate(report.bytes / max(report.seconds, 1e-3))
+    flows = f" with {report.subflows} subflow{'s' * (report.subflows != 1)}" * (report.transport == "mptcp")
+    how = [
+        f"{report.verified_files:,} files verified",
+        report.transport and f"{report.transport}{flows}{' and TLS' * bool(report.tls)}",
+        report.io_engine and f"{report.io_engine} with {'direct' if report.direct_io else 'buffered'} I/O",
+    ]
+    return [
+        f"done: {format_bytes(report.bytes)} in {format_seconds(report.seconds)} ({rate}){sync}",
+        "; ".join(filter(None, how)),
+        *[f"bottleneck: {report.bottleneck} ({report.bottleneck_hint})"] * bool(report.bottleneck),
+    ]

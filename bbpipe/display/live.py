@@ -1,0 +1,62 @@
+"""The terminal's display: a progress bar, and a row for each stage.
+
+It is redrawn with a few escape sequences of its own. A widget library costs more CPU to load and to lay
+out than a clone's writer spends on a gigabyte.
+"""
+
+import os
+
+from bbpipe.display.base import Display, printable, write_stderr
+from bbpipe.display.pace import Pace
+from bbpipe.report import Progress
+from pipeline.quantities import format_rate
+
+WINDOW_SECONDS = 3
+_UP_AND_CLEAR = "\x1b[{}F\x1b[J"
+
+
+class LiveDisplay(Display):
+    def __init__(self, *, verbose: bool) -> None:
+        super().__init__(verbose=verbose)
+        self._pace = Pace(WINDOW_SECONDS)
+        self._drawn_lines = 0
+
+    def show_progress(self, progress: Progress) -> None:
+        self._pace.add(progress)
+        columns, rows = _terminal_size()
+        share = self._pace.share_done
+        bar = "" if share is None else f"{_bar(share, 24)} {share:4.0%}  "
+        headline = printable(bar + self._pace.describe())
+        lines = [headline[start : start + columns - 1] for start in range(0, len(headline), columns - 1)]
+        if progress.bytes:
+            lines.append(f"  {'stage':<14}{'rate':>10}  {'busy':<17}input ring")
+            for stage in self._pace.stages():
+                ring = "" if stage.input_fill is None else f"{_bar(stage.input_fill, 10)} {stage.input_fill:4.0%}"
+                busy = f"{_bar(stage.busy_share, 10)} {stage.busy_share:4.0%}"
+                lines.append(f"  {stage.name:<14}{format_rate(stage.bytes_per_second):>10}  {busy}  {ring}")
+        self._draw([line[: columns - 1] for line in lines[: rows - 1]])
+
+    def say(self, text: str) -> None:
+        self._draw([])
+        super().say(text)
+
+    def close(self) -> None:
+        self._draw([])
+
+    def _draw(self, lines: list[str]) -> None:
+        erase = _UP_AND_CLEAR.format(self._drawn_lines) if self._drawn_lines else ""
+        write_stderr(erase + "".join(f"{line}\n" for line in lines))
+        self._drawn_lines = len(lines)
+
+
+def _bar(share: float, width: int) -> str:
+    filled = round(share * width)
+    return "█" * filled + "░" * (width - filled)
+
+
+def _terminal_size() -> tuple[int, int]:
+    try:
+        columns, rows = os.get_terminal_size(2)
+    except OSError:
+        columns = rows = 0
+    return max(20, columns or 80), max(2, rows or 24)

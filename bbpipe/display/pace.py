@@ -1,0 +1,66 @@
+"""Recent rates, from a window of progress."""
+
+from collections import deque
+from dataclasses import dataclass
+
+from bbpipe.report import Progress
+from pipeline.quantities import format_bytes, format_rate, format_seconds
+
+
+@dataclass(frozen=True)
+class StagePace:
+    name: str
+    bytes_per_second: float
+    busy_share: float
+    input_fill: float | None
+    """Of the ring that feeds it."""
+
+
+class Pace:
+    def __init__(self, window_seconds: float) -> None:
+        self._window_seconds = window_seconds
+        self._window: deque[Progress] = deque()
+
+    def add(self, progress: Progress) -> None:
+        window = self._window
+        window.append(progress)
+        while len(window) > 2 and (not window[1].bytes or progress.seconds - window[1].seconds >= self._window_seconds):
+            window.popleft()
+
+    @property
+    def share_done(self) -> float | None:
+        """The total is an estimate, so this stops short of 1."""
+        now = self._window[-1]
+        return min(0.99, now.bytes / now.total_bytes) if now.total_bytes else None
+
+    def describe(self) -> str:
+        then, now = self._window[0], self._window[-1]
+        if now.phase != "copying":
+            hint = f" ({now.phase_hint})" if now.phase_hint else ""
+            return f"{now.phase}, {format_seconds(now.phase_seconds)} so far{hint}"
+        rate = (now.bytes - then.bytes) / self._seconds
+        text = format_bytes(now.bytes)
+        if now.total_bytes:
+            text += f" of about {format_bytes(max(now.bytes, now.total_bytes))}"
+        text += f", {format_rate(rate)}"
+        if now.total_bytes and rate and now.total_bytes > now.bytes:
+            text += f", {format_seconds((now.total_bytes - now.bytes) / rate)} left"
+        return text
+
+    def stages(self) -> list[StagePace]:
+        then, now = self._window[0], self._window[-1]
+        fills = {ring.name: ring.fill for ring in now.rings}
+        fills["finish"] = max((fill for name, fill in fills.items() if name.endswith("-done")), default=0)
+        return [
+            StagePace(
+                after.name,
+                (after.bytes - before.bytes) / self._seconds,
+                min(1.0, max(0.0, (after.busy_seconds - before.busy_seconds) / self._seconds)),
+                fills.get(after.name),
+            )
+            for before, after in zip(then.stages, now.stages, strict=True)
+        ]
+
+    @property
+    def _seconds(self) -> float:
+        return max(1e-3, self._window[-1].seconds - self._window[0].seconds)

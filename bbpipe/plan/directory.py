@@ -1,0 +1,45 @@
+"""The directory target."""
+
+import os
+
+from bbpipe.plan.base import Plan, Target
+from bbpipe.plan.writers import Writers, choose_owner
+from pipeline.errors import UsageError
+from stages.files.sink import SinkFactory
+from stages.finish.directory import DirectoryLayout, Route
+
+
+class _Directory(Target):
+    unpacks = True
+
+    def __init__(self, plan: Plan) -> None:
+        job = plan.job
+        layout = DirectoryLayout(
+            path=os.fsencode(job.target.path),
+            owner=choose_owner(plan),
+            keep_failed=job.target.keep_failed,
+            wal_path=os.fsencode(job.wal.dir) if job.wal.dir else None,
+            mapping={os.fsencode(old): os.fsencode(new) for old, new in job.target.tablespaces.items()},
+            recovery=plan.recovery,
+        )
+        self._writers = Writers(plan, layout)
+
+    def inlets(self, count: int, *, patching: bool = False) -> list[SinkFactory]:
+        return [_routed(lane) for lane in self._writers.lanes(count, in_order=patching)]
+
+    def wal_inlet(self) -> SinkFactory:
+        return self._writers.wal_lane()
+
+    def complete(self) -> None:
+        self._writers.complete()
+
+
+def _routed(lane: SinkFactory) -> SinkFactory:
+    return lambda context: Route(lane(context), context)
+
+
+def plan_target(plan: Plan) -> Target:
+    job = plan.job
+    if job.wal.dir in (job.target.path, os.path.join(job.target.path, "pg_wal")):
+        raise UsageError("wal.dir is the data directory, or its pg_wal", "leave it out, or name another directory")
+    return _Directory(plan)

@@ -1,0 +1,96 @@
+"""The replication source: BASE_BACKUP on one connection, and WAL on another."""
+
+from bbpipe.config import Source
+from bbpipe.plan.base import Plan, Target
+from bbpipe.plan.compression import split_compression
+from pipeline.memory import PAGE_BYTES
+from pipeline.quantities import KIB
+from stages.parse import Parse
+from stages.receive import Receive
+from stages.server.commands import BackupRequest
+from stages.server.endpoint import Endpoint, parse_dsn
+from stages.wal import Wal
+
+BYTES_SLOTS = 8
+BYTES_SLOT_BYTES = 512 * KIB
+"""The ring is small so that parse finds what receive wrote still in the cache."""
+
+
+def endpoint_of(source: Source) -> Endpoint:
+    password = {} if source.password is None else {"password": source.password}
+    return Endpoint({**parse_dsn(source.dsn), **password}, source.mptcp or "off", source.timeout_seconds)
+
+
+def plan_source(plan: Plan, target: Target) -> None:
+    source, wal = plan.job.source, plan.job.wal
+    endpoint, request = endpoint_of(source), _request(plan)
+    slot_bytes = min(BYTES_SLOT_BYTES, plan.tuning.spare_bytes // 2 // BYTES_SLOTS // PAGE_BYTES * PAGE_BYTES)
+    ring = plan.graph.ring("parse", BYTES_SLOTS, slot_bytes)
+    receive = Receive(
+        endpoint=endpoint,
+        request=request,
+        ring=ring,
+        waits_for_wal=wal.method == "stream",
+        holds_wal=wal.method == "fetch" and wal.temporary_slot,
+        posts_conninfo=plan.job.target.standby,
+    )
+    position = len(plan.graph.stages)
+    parse = Parse(
+        ring=ring,
+        sink=target.inlets(1)[0],
+        checksums=None if source.manifest == "off" else source.manifest_checksums,
+        gets_data=request.server_target is None,
+        stores_compressed=bool(request.compression) and not target.unpacks,
+    )
+    plan.graph.stages[position:position] = [receive, parse]
+    if source.incremental_from:
+        from bbpipe.plan.incremental import plan_incremental
+
+        plan_incremental(plan, receive, parse)
+    if wal.method == "stream":
+        plan_wal_stream(plan, endpoint, target)
+    plan.choices.append(f"WAL: {wal.method}" + (f', through replication slot "{wal.slot}"' if wal.slot else ""))
+    if plan.job.target.standby and not wal.slot:
+        plan.warn(
+            "the standby will have no replication slot, so the source may recycle WAL that it needs before it starts",
+            "set wal.slot and wal.create_slot",
+        )
+
+
+def plan_wal_stream(plan: Plan, endpoint: Endpoint, target: Target) -> None:
+    wal, position = plan.job.wal, len(plan.graph.stages)
+    stage = Wal(
+        endpoint=endpoint,
+        slot=wal.slot,
+        creates_slot=wal.create_slot,
+        temporary_slot=wal.temporary_slot,
+        status_interval_seconds=wal.status_interval_seconds,
+        sink=target.wal_inlet(),
+    )
+    plan.graph.stages.insert(position, stage)
+
+
+def _request(plan: Plan) -> BackupRequest:
+    source, target, wal = plan.job.source, plan.job.target, plan.job.wal
+    compression, detail = split_compression("source.compression", source.compression or "none")
+    return BackupRequest(
+        label=source.label,
+        fast_checkpoint=source.checkpoint == "fast",
+        estimate_size=source.estimate_size,
+        include_wal=wal.method == "fetch",
+        wait_for_archiving=wal.method == "none" and not target.type.endswith("blackhole"),
+        max_rate=source.max_rate,
+        tablespace_map=target.type not in ("directory", "blackhole"),
+        verify_pages=source.verify_pages,
+        manifest=source.manifest,
+        checksums=source.manifest_checksums,
+        server_target="server"
+        if target.type == "server"
+        else "blackhole"
+        if target.type == "server-blackhole"
+        else None,
+        server_path=target.path if target.type == "server" else None,
+        compression=compression,
+        compression_detail=detail,
+        incremental=bool(source.incremental_from),
+    )

@@ -1,0 +1,130 @@
+"""Refuses a job whose settings contradict each other, and fills in the defaults that depend on others."""
+
+import os
+import re
+import time
+from collections.abc import Iterator
+
+from msgspec.structs import fields, replace
+
+from bbpipe.config import Job
+from pipeline.errors import Problem, UsageError
+
+STDIO = "-"
+S3_SCHEME = "s3://"
+TIME_FORMAT = "%Y%m%dT%H%M%SZ"
+MAX_LABEL_BYTES = 1024
+
+_LIVE = ("replication",)
+_ONLY_FOR_SOURCES = {
+    **dict.fromkeys(["source.path", "source.at", "source.salvage"], ("backup",)),
+    **dict.fromkeys(["source.mptcp", "source.compression"], ("replication",)),
+    **dict.fromkeys(["source.dsn", "source.password", "source.incremental_from", "source.manifest"], _LIVE),
+    **dict.fromkeys(["wal.slot", "wal.create_slot"], _LIVE),
+}
+_ONLY_FOR_TARGETS = {
+    "target.path": ("directory", "tar", "server"),
+    "target.owner": ("directory", "tar"),
+    "target.compression": ("tar",),
+    "target.standby": ("directory", "tar"),
+    "target.recovery": ("directory", "tar"),
+    "target.tablespaces": ("directory",),
+    "wal.dir": ("directory",),
+}
+_ON_SERVER = ("server", "server-blackhole")
+
+
+def is_local(location: str) -> bool:
+    return location != STDIO and not location.startswith(S3_SCHEME)
+
+
+def local_paths(job: Job) -> list[str]:
+    """The directories on this host that the job writes, or else those that it reads."""
+    target = job.target
+    if target.type in ("directory", "tar") and is_local(target.path):
+        return [target.path, *target.tablespaces.values(), *filter(None, [job.wal.dir])]
+    return [path for path in job.source.path if is_local(path)]
+
+
+def settle(job: Job, now_seconds: float) -> Job:
+    source, target, wal = job.source, job.target, job.wal
+    streams = target.type not in _ON_SERVER and target.path != STDIO
+    wal = replace(wal, method=wal.method or ("stream" if streams else "fetch"))
+    UsageError.raise_for([*_misplaced(job), *_contradictions(replace(job, wal=wal))])
+    path = target.path.replace("{time}", time.strftime(TIME_FORMAT, time.gmtime(now_seconds)))
+    target = replace(
+        target,
+        path=path if target.type == "server" else _location(path),
+        tablespaces={os.path.normpath(old): _location(new) for old, new in target.tablespaces.items()},
+    )
+    source = replace(
+        source,
+        mptcp=source.mptcp or ("prefer" if os.environ.get("PGMPTCP") == "1" else "off"),
+        path=[_location(path) for path in source.path],
+    )
+    return replace(job, source=source, target=target, wal=replace(wal, dir=wal.dir and _location(wal.dir)))
+
+
+def _location(text: str) -> str:
+    if text[: len(S3_SCHEME)].lower() == S3_SCHEME:
+        return S3_SCHEME + text[len(S3_SCHEME) :].rstrip("/")
+    if "://" in text:
+        raise UsageError(
+            f"{text.partition('://')[0]}:// locations are not supported", "give a path, or s3://bucket/prefix"
+        )
+    return text if text in ("", STDIO) else os.path.abspath(os.path.expanduser(text))
+
+
+def _misplaced(job: Job) -> Iterator[Problem]:
+    for side, kind, table in (
+        ("source", job.source.type, _ONLY_FOR_SOURCES),
+        ("target", job.target.type, _ONLY_FOR_TARGETS),
+    ):
+        for name, kinds in table.items():
+            section_name, key = name.split(".")
+            section = getattr(job, section_name)
+            default = next(field.default for field in fields(section) if field.name == key)
+            if kind not in kinds and (value := getattr(section, key)) and value != default:
+                yield Problem(
+                    f'{name} does not apply to a {side} of type "{kind}"',
+                    f"leave it out; it is for {' and '.join(kinds)}",
+                )
+
+
+def _contradictions(job: Job) -> Iterator[Problem]:
+    source, target, wal = job.source, job.target, job.wal
+    is_live = source.type != "backup"
+    if not is_live and not source.path:
+        yield Problem("source.path is missing", "name the backup to read")
+    if target.type in _ONLY_FOR_TARGETS["target.path"] and not target.path:
+        yield Problem("target.path is missing", "say where the copy is to go")
+    if target.type == "directory" and not is_local(target.path.lower()):
+        yield Problem("a directory target must be a local path", 'for S3 or stdout, set target.type = "tar"')
+    if target.type == "server" and target.path and not os.path.isabs(target.path):
+        yield Problem("a path on the server must be absolute", "start target.path with /")
+    if target.type in _ON_SERVER and source.type != "replication":
+        yield Problem(f'a target of type "{target.type}" needs a replication source', "choose another target")
+    if source.type == "replication" and wal.method == "stream" and (target.type in _ON_SERVER or target.path == STDIO):
+        yield Problem("WAL cannot be streamed to this target", 'set wal.method to "fetch" or "none"')
+    if wal.slot and wal.method != "stream":
+        yield Problem("a replication slot is used only when WAL is streamed", 'set wal.method = "stream"')
+    if wal.slot is not None and not re.fullmatch(r"[a-z0-9_]{1,63}", wal.slot):
+        yield Problem(
+            f'replication slot name "{wal.slot[:80]}" is not valid',
+            "use up to 63 lower case letters, digits and underscores",
+        )
+    if wal.create_slot and not wal.slot:
+        yield Problem("wal.create_slot needs a name", "set wal.slot")
+    if len(os.fsencode(source.label)) > MAX_LABEL_BYTES:
+        yield Problem(f"backup label too long (max {MAX_LABEL_BYTES} bytes)", "shorten source.label")
+    if source.compression and target.compression:
+        yield Problem("the server and the client cannot both compress", "leave out one compression setting")
+    for old in target.tablespaces:
+        if not os.path.isabs(old):
+            yield Problem(f"the tablespace path {old} is not absolute", "give its location on the source")
+    for name in target.recovery:
+        if not re.fullmatch(r"recovery_\w+|\w+_command|primary_\w+", name, re.ASCII):
+            yield Problem(
+                f"target.recovery.{name[:80]} is not one of PostgreSQL's recovery settings",
+                "use names such as restore_command, recovery_target_time and primary_conninfo",
+            )

@@ -1,0 +1,127 @@
+"""Plans the writers and the finisher of a target on this host."""
+
+import grp
+import os
+import pwd
+from functools import partial
+
+from bbpipe.plan.base import Plan
+from bbpipe.plan.settle import local_paths
+from bbpipe.tuning import MIN_SLOTS, MIN_WRITE_BYTES
+from pipeline.engines import EngineChoice
+from pipeline.errors import UsageError
+from pipeline.host.filesystem import filesystem_type, nearest_existing
+from pipeline.host.geometry import find_geometry
+from pipeline.memory import PAGE_BYTES
+from pipeline.quantities import MIB, format_bytes
+from pipeline.ring import Ring
+from stages.files.extents import ExtentSink
+from stages.files.records import RECORD_BYTES, Owner
+from stages.files.sink import SinkFactory
+from stages.finish import Finish
+from stages.finish.layout import Layout
+from stages.write import Write
+
+WAL_SLOTS = 4
+DONE_SLOTS = 8
+
+
+class Writers:
+    def __init__(self, plan: Plan, layout: Layout) -> None:
+        self._plan = plan
+        self._layout = layout
+        self._lanes: list[list[Ring]] = []
+        self._engine = choose_engine(plan, local_paths(plan.job))
+        self._direct = plan.job.io.direct
+        block_bytes = max(find_geometry(path).logical_block_bytes for path in local_paths(plan.job))
+        if block_bytes > PAGE_BYTES and self._direct != "off":
+            cause = f"direct I/O needs sectors of at most 4 KiB, but the target's have {format_bytes(block_bytes)}"
+            if self._direct == "on":
+                raise UsageError(cause, 'set io.direct = "auto"')
+            plan.notice(f"{cause}; writing through the page cache instead")
+            self._direct = "off"
+
+    def lanes(self, count: int, *, in_order: bool = False) -> list[SinkFactory]:
+        """A sink for each of that many producers. One that patches files needs its writes `in_order`."""
+        tuning = self._plan.tuning
+        each = 1 if in_order else max(1, tuning.writers // count)
+        total = count * each
+        slots, slot_bytes = tuning.writer_slots // total, tuning.write_bytes
+        while slots < 2 * MIN_SLOTS and slot_bytes >= 2 * MIN_WRITE_BYTES and total > tuning.writers:
+            slot_bytes //= 2
+            slots = tuning.writer_slots * tuning.write_bytes // total // (slot_bytes + RECORD_BYTES)
+        names = [f"write-{number}" for number in range(1, total + 1)] if total > 1 else ["write"]
+        return [
+            self._lane(names[first : first + each], max(MIN_SLOTS, slots), slot_bytes)
+            for first in range(0, total, each)
+        ]
+
+    def wal_lane(self) -> SinkFactory:
+        return self._lane(["wal-write"], *wal_ring_shape(self._plan))
+
+    def complete(self) -> None:
+        self._plan.graph.stages.append(Finish(lanes=self._lanes, layout=self._layout, sync=self._plan.job.io.sync))
+
+    def _lane(self, names: list[str], slots: int, slot_bytes: int) -> SinkFactory:
+        graph = self._plan.graph
+        rings = [graph.ring(name, slots, slot_bytes, RECORD_BYTES) for name in names]
+        self._lanes.append([graph.ring(f"{name}-done", min(slots, DONE_SLOTS), 0, RECORD_BYTES) for name in names])
+        for name, ring, done in zip(names, rings, self._lanes[-1], strict=True):
+            graph.stages.append(
+                Write(
+                    name=name,
+                    ring=ring,
+                    done=done,
+                    ledger=self._layout.ledger,
+                    engine=self._engine,
+                    direct=self._direct,
+                    queue_depth=self._plan.tuning.queue_depth,
+                )
+            )
+        return partial(ExtentSink, rings)
+
+
+def wal_ring_shape(plan: Plan) -> tuple[int, int]:
+    """The number of slots, and their size."""
+    slot_bytes = min(MIB // 2, max(MIN_WRITE_BYTES, plan.tuning.spare_bytes // 32 // PAGE_BYTES * PAGE_BYTES))
+    return (WAL_SLOTS if plan.tuning.spare_bytes >= 4 * MIB else MIN_SLOTS), slot_bytes
+
+
+def choose_engine(plan: Plan, paths: list[str]) -> EngineChoice:
+    if plan.job.io.engine == "auto" and any(filesystem_type(path) == "fuse" for path in paths):
+        plan.notice("io_uring has corrupted files on FUSE filesystems; using threads instead")
+        return "threads"
+    return plan.job.io.engine
+
+
+def choose_owner(plan: Plan) -> Owner | None:
+    """Who gets the files, if not the user who runs bbpipe."""
+    target, is_root = plan.job.target, os.geteuid() == 0
+    if target.owner:
+        owner = _named_owner(target.owner)
+        if not is_root and owner.uid != os.geteuid():
+            raise UsageError("only root can give files to another user", f"run as {target.owner}, or as root")
+    elif is_root:
+        status = os.stat(nearest_existing(target.path))
+        owner = Owner(status.st_uid, status.st_gid)
+        if not owner.uid and target.type == "directory":
+            plan.warn(
+                "the files will belong to root, so no server can start on them",
+                'set target.owner = "postgres"',
+            )
+    else:
+        return None
+    return None if (owner.uid, owner.gid) == (os.geteuid(), os.getegid()) else owner
+
+
+def _named_owner(text: str) -> Owner:
+    user, _, group = text.partition(":")
+    try:
+        if user.isdecimal() and group.isdecimal() and max(int(user), int(group)) < (1 << 32) - 1:
+            return Owner(int(user), int(group))
+        account = pwd.getpwuid(int(user)) if user.isdecimal() else pwd.getpwnam(user)
+        return Owner(account.pw_uid, grp.getgrnam(group).gr_gid if group else account.pw_gid)
+    except (KeyError, OverflowError):
+        raise UsageError(
+            f'target.owner "{text}" is not known on this host', 'give "user", "user:group" or "uid:gid"'
+        ) from None

@@ -1,0 +1,110 @@
+"""gzip, lz4 and zstd: a stream decompressed in bounded pieces, and frames that are compressed apart."""
+
+import sys
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import lz4.frame
+from zlib_ng import zlib_ng
+
+from pgformats.errors import FormatError
+from pgformats.frames import Compression
+
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
+
+OUTPUT_BYTES = 256 << 10
+"""The most that one step of decompression gives, so that it is still in cache for the checksum and the copy."""
+MAX_WINDOW_LOG = 27
+"""zstd's `long` mode needs a window of 128 MiB. A frame that asks for more is refused."""
+LEVELS: dict[Compression, range] = {"gzip": range(1, 10), "lz4": range(1, 13), "zstd": range(-131072, 23)}
+DEFAULT_LEVELS: dict[Compression, int] = {"gzip": 6, "lz4": 1, "zstd": 3}
+
+# zlib and zstd copy the input that they have not used yet, so they get little at a time.
+_INPUT_BYTES = 64 << 10
+_GZIP, _RAW_DEFLATE = 31, -15
+_MAGICS: dict[bytes, Compression] = {
+    b"\x1f\x8b": "gzip",
+    b"\x04\x22\x4d\x18": "lz4",
+    b"\x28\xb5\x2f\xfd": "zstd",
+}
+_ERRORS: tuple[Any, ...] = (RuntimeError, zlib_ng.error, zstd.ZstdError)
+
+crc32 = zlib_ng.crc32
+
+
+@dataclass(frozen=True)
+class Method:
+    compression: Compression
+    level: int
+
+
+def compression_of(start: bytes) -> Compression | None:
+    """For a stream that has no name to tell by."""
+    return next((name for magic, name in _MAGICS.items() if start.startswith(magic)), None)
+
+
+def compress_frame(method: Method, data: memoryview) -> bytes:
+    """A frame that needs no other. For gzip it is a run of deflate blocks inside the one member."""
+    if method.compression == "zstd":
+        return zstd.compress(data, method.level)
+    if method.compression == "lz4":
+        frame: bytes = lz4.frame.compress(data, method.level, lz4.frame.BLOCKSIZE_MAX256KB, store_size=False)
+        return frame
+    deflater = zlib_ng.compressobj(method.level, wbits=_RAW_DEFLATE)
+    return deflater.compress(data) + deflater.flush(zlib_ng.Z_SYNC_FLUSH)
+
+
+class Decompressor:
+    """Takes any number of frames or members, split anywhere. A `span` is a part of an indexed archive."""
+
+    def __init__(self, compression: Compression, *, span: bool = False) -> None:
+        self._compression = compression
+        self._is_deflate_span = span and compression == "gzip"
+        self._state: Any = None
+        self._in_frame = False
+        steps: dict[Compression, Callable[[memoryview], Iterator[bytes]]]
+        steps = {"gzip": self._gzip, "lz4": self._lz4, "zstd": self._zstd}
+        self._step = steps[compression]
+
+    def feed(self, view: memoryview) -> Iterator[bytes]:
+        try:
+            for start in range(0, len(view), _INPUT_BYTES):
+                yield from self._step(view[start : start + _INPUT_BYTES])
+        except _ERRORS as error:
+            raise FormatError(f"the {self._compression} data is damaged ({error})") from None
+
+    def finish(self) -> None:
+        if self._in_frame and not self._is_deflate_span:
+            raise FormatError(f"the {self._compression} data is cut short")
+
+    def _lz4(self, view: memoryview) -> Iterator[bytes]:
+        self._state = self._state or lz4.frame.create_decompression_context()
+        output = b""
+        while view or (len(output) == OUTPUT_BYTES and self._in_frame):
+            output, used_bytes, ended = lz4.frame.decompress_chunk(self._state, view, OUTPUT_BYTES)
+            view, self._in_frame = view[used_bytes:], not ended
+            yield output
+
+    def _zstd(self, view: memoryview) -> Iterator[bytes]:
+        data: bytes | memoryview = view
+        while data or (self._in_frame and not self._state.needs_input):
+            if not self._in_frame:
+                options = {zstd.DecompressionParameter.window_log_max.value: MAX_WINDOW_LOG}
+                self._state = zstd.ZstdDecompressor(options=options)
+            yield self._state.decompress(data, OUTPUT_BYTES)
+            self._in_frame = not self._state.eof
+            data = self._state.unused_data
+
+    def _gzip(self, view: memoryview) -> Iterator[bytes]:
+        data: bytes | memoryview = view
+        output = b""
+        while data or (len(output) == OUTPUT_BYTES and self._in_frame):
+            if not self._in_frame:
+                self._state = zlib_ng.decompressobj(_RAW_DEFLATE if self._is_deflate_span else _GZIP)
+            yield (output := self._state.decompress(data, OUTPUT_BYTES))
+            self._in_frame = not self._state.eof
+            data = self._state.unconsumed_tail if self._in_frame else self._state.unused_data

@@ -1,0 +1,66 @@
+"""Gives a sink the members of one tar archive, or of a run of whole members in one."""
+
+from collections.abc import Callable
+
+from pgformats.frames import Compression
+from pgformats.tar import Body, Kind, Member, TarDecoder
+from stages.files.sink import Entry, FileSink
+
+
+class Unpacker:
+    """Raises FormatError. `count` hears of the bytes of the files."""
+
+    def __init__(
+        self,
+        archive: int,
+        compression: Compression | None,
+        sink: FileSink,
+        count: Callable[[int], None],
+        *,
+        span: bool = False,
+    ) -> None:
+        self._archive = archive
+        self._sink = sink
+        self._count = count
+        self._tar = TarDecoder()
+        self._decompressor = None
+        if compression:
+            from pgformats.compression import Decompressor
+
+            self._decompressor = Decompressor(compression, span=span)
+
+    def feed(self, pieces: list[memoryview]) -> None:
+        if not self._decompressor:
+            self._feed_tar(pieces)
+            return
+        for piece in pieces:
+            for output in self._decompressor.feed(piece):
+                self._feed_tar([memoryview(output)])
+
+    def finish(self) -> None:
+        self._tar.finish()
+        if self._decompressor:
+            self._decompressor.finish()
+
+    def _feed_tar(self, pieces: list[memoryview]) -> None:
+        sink = self._sink
+        for event in self._tar.feed(pieces):
+            if type(event) is Body:
+                sink.write(event.pieces)
+                self._count(event.size)
+            elif type(event) is Member:
+                entry = Entry(
+                    self._archive,
+                    event.kind,
+                    event.path,
+                    event.size,
+                    event.mode,
+                    event.link_target,
+                    event.header,
+                )
+                if event.kind is Kind.FILE:
+                    sink.open(entry)
+                else:
+                    sink.add(entry)
+            else:
+                sink.close()

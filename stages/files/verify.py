@@ -1,0 +1,101 @@
+"""Checks files in flight against a manifest that comes after them."""
+
+from collections.abc import Sequence
+
+from pgformats.checksums import Algorithm, new_checksum
+from pgformats.errors import FormatError
+from pgformats.manifest import ManifestDecoder, ManifestFile, ManifestSummary
+from pipeline.context import Context
+from pipeline.errors import DamageError, Problem, UsageError
+from stages.facts import Verified
+from stages.files.sink import MANIFEST, Entry, FileSink, Filter, shown
+
+MAX_LISTED = 20
+_SIZE_BYTES = 6
+
+
+def is_listed(path: bytes) -> bool:
+    """A manifest leaves out WAL."""
+    return not path.startswith(b"pg_wal/")
+
+
+def mismatch(expected: ManifestFile, size: int, digest: bytes) -> str | None:
+    if size != expected.size:
+        return f"{shown(expected.path)} has {size} bytes, but the manifest says {expected.size}"
+    if digest != expected.digest:
+        return f"{shown(expected.path)} does not match its checksum in the manifest"
+    return None
+
+
+class Verify(Filter):
+    """A difference raises DamageError before the onward sink is finished."""
+
+    def __init__(self, onward: FileSink, algorithm: Algorithm, context: Context, hint: str) -> None:
+        super().__init__(onward)
+        self._algorithm = algorithm
+        self._context = context
+        self._hint = hint
+        self._seen: dict[bytes, bytes] = {}
+        self._path = b""
+        self._size = 0
+        self._checksum = new_checksum(algorithm)
+        self._manifest: ManifestDecoder | None = None
+        self._verified = 0
+        self.findings: list[str] = []
+        self.summary: ManifestSummary | None = None
+        """Once the manifest has come."""
+
+    def open(self, entry: Entry) -> None:
+        if entry.archive == MANIFEST:
+            self._manifest = ManifestDecoder()
+        else:
+            self._path, self._size = entry.manifest_path, entry.size
+            if self._path in self._seen:
+                raise DamageError(f"{shown(self._path)} came twice", self._hint)
+            self._checksum = new_checksum(self._algorithm)
+        self.onward.open(entry)
+
+    def write(self, pieces: Sequence[memoryview]) -> None:
+        if self._manifest:
+            for piece in pieces:
+                self._compare(self._manifest.feed(piece))
+        else:
+            self._checksum.update_all(pieces)
+        self.onward.write(pieces)
+
+    def close(self) -> None:
+        if self._manifest:
+            self.summary, self._manifest = self._manifest.finish(), None
+        elif is_listed(self._path):
+            self._seen[self._path] = self._size.to_bytes(_SIZE_BYTES) + self._checksum.digest()
+        self.onward.close()
+
+    def finish(self) -> None:
+        if self.summary is None:
+            raise FormatError("no manifest came")
+        self.findings += (f"{shown(path)} is not in the manifest" for path in self._seen)
+        self._context.post(Verified(self._verified))
+        if self.findings:
+            listed = self.findings[:MAX_LISTED]
+            listed += [f"and {len(self.findings) - MAX_LISTED} more"] * (len(self.findings) > MAX_LISTED)
+            DamageError.raise_for([*map(Problem, listed[:-1]), Problem(listed[-1], self._hint)])
+        self.onward.finish()
+
+    def _compare(self, files: list[ManifestFile]) -> None:
+        for file in files:
+            if not is_listed(file.path):
+                continue
+            seen = self._seen.pop(file.path, None)
+            if seen is None:
+                self.findings.append(f"{shown(file.path)} is in the manifest, but did not come")
+                continue
+            if file.algorithm not in (self._algorithm, "none"):
+                raise UsageError(
+                    f"the manifest has {file.algorithm} checksums, but {self._algorithm} ones were computed",
+                    f'run again with source.manifest_checksums = "{file.algorithm}"',
+                )
+            size, digest = int.from_bytes(seen[:_SIZE_BYTES]), seen[_SIZE_BYTES:] if file.digest else b""
+            if finding := mismatch(file, size, digest):
+                self.findings.append(finding)
+            else:
+                self._verified += 1

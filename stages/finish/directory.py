@@ -1,0 +1,161 @@
+"""The directory target: a data directory that a server can start on."""
+
+import os
+import re
+import stat
+from dataclasses import dataclass, field, replace
+from functools import partial
+
+from pgformats.control import CONTROL_PATH
+from pgformats.recovery import RecoverySettings
+from pgformats.tar import Kind
+from pipeline.context import Context
+from pipeline.errors import DamageError, Problem, RunError, os_failure
+from pipeline.ledger import ABSOLUTE
+from stages.facts import BackupStarted, ClusterInfo, PrimaryConninfo, Tablespace
+from stages.files.records import Roots
+from stages.files.sink import MAIN, MANIFEST, MANIFEST_NAME, WAL, Entry, FileSink, Filter, shown
+from stages.finish.layout import LOST_AND_FOUND, UNFINISHED, Layout, unfit_directory, warn_of_space
+from stages.finish.syncer import Syncer
+
+_MOUNT_POINT = re.compile(rb"base|global|log|pg_[a-z_]+")
+_TABLESPACE_LINK = re.compile(rb"pg_tblspc/(\d+)")
+
+
+class Route(Filter):
+    """Says under which root, and under which name for now, each entry goes. It passes on no link."""
+
+    def __init__(self, onward: FileSink, context: Context) -> None:
+        super().__init__(onward)
+        self._context = context
+
+    def add(self, entry: Entry) -> None:
+        if entry.archive == MAIN and entry.path == b"pg_wal":
+            return
+        if entry.kind is Kind.DIRECTORY:
+            self.onward.add(self._routed(entry))
+            return
+        link = _TABLESPACE_LINK.fullmatch(entry.path) if entry.archive == MAIN else None
+        if not link or int(link[1]) not in (space.oid for space in self._context.wait(BackupStarted).tablespaces):
+            raise DamageError(
+                f"the backup holds the link {shown(entry.manifest_path)}, which is not that of a tablespace",
+                "PostgreSQL puts no such link in a backup; find out where this one came from",
+            )
+
+    def open(self, entry: Entry) -> None:
+        self.onward.open(self._routed(entry))
+
+    def _routed(self, entry: Entry) -> Entry:
+        if entry.archive == MANIFEST or (entry.archive == MAIN and entry.path == CONTROL_PATH):
+            return replace(entry, archive=MAIN, path=entry.path + UNFINISHED)
+        if entry.archive == MAIN and entry.path.startswith(b"pg_wal/"):
+            return replace(entry, archive=WAL, path=entry.path.removeprefix(b"pg_wal/"))
+        return entry
+
+
+@dataclass(kw_only=True)
+class DirectoryLayout(Layout):
+    """Links are made last, so that nothing can be written through one."""
+
+    wal_path: bytes | None
+    mapping: dict[bytes, bytes]
+    recovery: RecoverySettings = field(repr=False)
+
+    def check(self, context: Context) -> None:
+        problems = unfit_directory(self.path, _MOUNT_POINT.fullmatch)
+        for path in dict.fromkeys(filter(None, [self.wal_path, *self.mapping.values()])):
+            problems += unfit_directory(path)
+        if self.wal_path and os.path.lexists(inside := os.path.join(self.path, b"pg_wal")):
+            problems.append(
+                Problem(
+                    f"{os.fsdecode(inside)} exists, so it cannot become a link",
+                    "remove it, or leave out wal.dir",
+                )
+            )
+        RunError.raise_for(problems)
+
+    def make_roots(self, context: Context) -> Roots:
+        mode, started = context.wait(ClusterInfo).directory_mode, context.wait(BackupStarted)
+        paths = {MAIN: self.path, WAL: self.wal_path or os.path.join(self.path, b"pg_wal")}
+        paths |= {space.oid: self._place(space) for space in started.tablespaces}
+        self._check_tablespaces(started.tablespaces, paths, context)
+        names = set(os.listdir(self.path)) - {LOST_AND_FOUND} if os.path.isdir(self.path) else set()
+        for path in paths.values():
+            self.make_directory(path, mode)
+        needs = {paths[space.oid]: space.estimated_bytes for space in started.tablespaces}
+        bulk = os.path.join(self.path, b"base") if b"base" in names else self.path
+        hint = "free some space, or move a tablespace with target.tablespaces"
+        warn_of_space({bulk: started.estimated_bytes, **needs}, hint, context)
+        return Roots(paths, mode, self.owner, tuple(os.path.join(self.path, name) for name in names))
+
+    def complete(self, roots: Roots, context: Context, syncer: Syncer) -> None:
+        if not os.path.exists(os.path.join(self.path, CONTROL_PATH + UNFINISHED)) and context.may_commit():
+            raise DamageError("the backup has no global/pg_control", "use another backup")
+        try:
+            self._link(roots, context)
+            self._set_up_recovery(roots, context)
+            for path in roots.paths.values():
+                self.give_away(os.path.realpath(path))
+            # The server refuses to start otherwise.
+            if stat.S_IMODE(os.stat(self.path).st_mode) not in (0o700, 0o750):
+                os.chmod(self.path, roots.directory_mode)
+        except OSError as error:
+            raise os_failure("set up", error.filename or self.path, error) from None
+        super().complete(roots, context, syncer)
+
+    def renames(self, roots: Roots) -> list[bytes]:
+        paths = [os.path.join(self.path, name) for name in (MANIFEST_NAME, CONTROL_PATH)]
+        return [path for path in paths if os.path.exists(path + UNFINISHED)]
+
+    def _place(self, space: Tablespace) -> bytes:
+        if not os.path.isabs(space.location):
+            return os.path.join(self.path, b"pg_tblspc/%d" % space.oid)
+        return self.mapping.get(os.path.normpath(space.location), space.location)
+
+    def _check_tablespaces(self, spaces: list[Tablespace], paths: dict[int, bytes], context: Context) -> None:
+        locations = [os.path.normpath(space.location) for space in spaces]
+        for old in self.mapping.keys() - locations:
+            known = ", ".join(map(os.fsdecode, locations)) or "none"
+            context.warn(f"the source has no tablespace at {os.fsdecode(old)}", f"its tablespaces are: {known}")
+        problems = []
+        places = [os.path.realpath(path) for path in paths.values()]
+        for space in spaces:
+            found = unfit_directory(paths[space.oid])
+            if places.count(os.path.realpath(paths[space.oid])) > 1:
+                found.append(Problem(f"{os.fsdecode(paths[space.oid])} would hold two parts of the cluster"))
+            hint = f'send tablespace "{os.fsdecode(space.location)}" elsewhere with target.tablespaces'
+            problems += [Problem(problem.message, hint) for problem in found]
+        RunError.raise_for(problems)
+
+    def _link(self, roots: Roots, context: Context) -> None:
+        links = {b"pg_wal": self.wal_path} if self.wal_path else {}
+        for space in context.wait(BackupStarted).tablespaces:
+            if os.path.isabs(space.location):
+                links[b"pg_tblspc/%d" % space.oid] = roots.paths[space.oid]
+        for name, destination in links.items():
+            link = os.path.join(self.path, name)
+            self.make_directory(os.path.dirname(link), roots.directory_mode)
+            self.ledger.make(ABSOLUTE, link, partial(os.symlink, destination, link))
+            self.give_away(link)
+            self._changed.append(os.path.dirname(link))
+
+    def _set_up_recovery(self, roots: Roots, context: Context) -> None:
+        mode = roots.directory_mode & 0o666
+        if signal_name := self.recovery.signal_name:
+            auto_conf = os.path.join(self.path, b"postgresql.auto.conf")
+            self._append(auto_conf, b"", mode)
+            with open(auto_conf, "rb") as file:
+                present = file.read()
+            conninfo = context.latest(PrimaryConninfo)
+            self._append(auto_conf, self.recovery.addition(present, conninfo.text if conninfo else None), mode)
+            self._append(os.path.join(self.path, signal_name), b"", mode)
+        elif os.path.exists(os.path.join(self.path, b"standby.signal")):
+            context.notice("the source is a standby, so the copy will start as one, following the same primary")
+
+    def _append(self, path: bytes, content: bytes, mode: int) -> None:
+        if not os.path.exists(path):
+            os.close(self.ledger.make(ABSOLUTE, path, partial(os.open, path, os.O_CREAT | os.O_EXCL, mode)))
+            self.give_away(path)
+        with open(path, "ab") as file:
+            file.write(content)
+        self._changed.append(path)

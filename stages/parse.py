@@ -1,0 +1,167 @@
+"""The stage that turns the server's reply into files."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from pgformats import backup_reply as reply
+from pgformats.checksums import Algorithm
+from pgformats.errors import FormatError
+from pgformats.frames import SUFFIXES
+from pgformats.tar import Kind
+from pgformats.wire import Data, ServerReport
+from pipeline.context import Context
+from pipeline.errors import DamageError
+from pipeline.messages import Phase
+from pipeline.ring import Inbox, Ring
+from pipeline.stage import Stage
+from stages.facts import ArchiveStarted, BackupEnded, BackupStarted, ClusterInfo, ReplyEnded, Tablespace
+from stages.files.sink import (
+    MANIFEST,
+    MANIFEST_NAME,
+    STORED,
+    UNKNOWN_SIZE,
+    Entry,
+    FileSink,
+    Filter,
+    SinkFactory,
+    archive_name,
+)
+from stages.files.unpack import Unpacker
+from stages.files.verify import Verify
+from stages.server.connection import relay
+from stages.server.errors import DATA_CORRUPTED, ServerError
+
+_IN_FLIGHT_HINT = "the data changed on its way; suspect the network, a proxy or memory, and run again"
+
+
+@dataclass(kw_only=True)
+class Parse(Stage):
+    """Takes a bytes ring, and gives its sink each file, checked against the server's manifest."""
+
+    ring: Ring
+    sink: SinkFactory
+    checksums: Algorithm | None
+    """None if no manifest is to come."""
+    gets_data: bool
+    """False if the server keeps the backup."""
+    stores_compressed: bool
+    """Pass on the archives as the server compressed them, and unpack them only to check them."""
+    amend: Callable[[FileSink, Context], FileSink] | None = None
+    """Wraps the sink while the stage prepares, for changes to the files after they have been checked."""
+    name: str = "parse"
+
+    def prepare(self, context: Context) -> None:
+        self._target = self.sink(context)
+        self._files = _OnlyManifest(self._target) if self.stores_compressed else self._target
+        if self.amend:
+            self._files = self.amend(self._files, context)
+        if self.checksums and self.gets_data:
+            self._files = Verify(self._files, self.checksums, context, _IN_FLIGHT_HINT)
+
+    def run(self, context: Context) -> None:
+        self._context = context
+        self._cluster = context.wait(ClusterInfo)
+        self._unpacker: Unpacker | None = None
+        self._whole: FileSink | None = None
+        self._progress_bytes = 0
+        self._ended = False
+        decoder = reply.ReplyDecoder(self._cluster.major)
+        try:
+            for slot in Inbox([self.ring], context).slots(self._files.pause):
+                data = slot.data
+                context.meter.add_bytes(len(data))
+                for event in decoder.feed(data):
+                    self._handle(event)
+        except FormatError as error:
+            raise DamageError(f"the server's reply is damaged: {error}", _IN_FLIGHT_HINT) from None
+
+    def _handle(self, event: reply.Event) -> None:
+        match event:
+            case Data(pieces):
+                if self._unpacker:
+                    self._unpacker.feed(pieces)
+                if self._whole:
+                    self._whole.write(pieces)
+            case reply.Started():
+                self._start(event)
+            case reply.ArchiveBegins():
+                self._begin_archive(event)
+            case reply.ManifestBegins() if self.gets_data:
+                self._end_stream()
+                self._open_whole(self._files, MANIFEST, MANIFEST_NAME)
+            case reply.Progress(archive_bytes) if not self.gets_data:
+                self._context.meter.add_payload_bytes(archive_bytes - self._progress_bytes)
+                self._progress_bytes = archive_bytes
+            case reply.Ended(lsn, timeline):
+                self._end_stream()
+                self._ended = True
+                self._context.post(BackupEnded(lsn, timeline))
+            case reply.Succeeded():
+                self._finish()
+            case ServerReport(is_error=False):
+                relay(event, self._context)
+            case ServerReport():
+                self._fail(event)
+
+    def _start(self, started: reply.Started) -> None:
+        *spaces, main = started.archives
+        tablespaces = [Tablespace(space.oid, space.location, space.estimated_bytes) for space in spaces]
+        self._context.post(BackupStarted(started.lsn, started.timeline, tablespaces, main.estimated_bytes))
+        self._context.post(Phase("copying"))
+
+    def _begin_archive(self, archive: reply.ArchiveBegins) -> None:
+        self._end_stream()
+        self._context.post(ArchiveStarted(archive.oid))
+        if self.gets_data:
+            compression = next((name for name, suffix in SUFFIXES.items() if suffix == archive.suffix), None)
+            self._unpacker = Unpacker(archive.oid, compression, self._files, self._context.meter.add_payload_bytes)
+            if self.stores_compressed:
+                self._open_whole(self._target, STORED, archive_name(archive.oid) + archive.suffix.encode())
+
+    def _open_whole(self, sink: FileSink, archive: int, name: bytes) -> None:
+        sink.open(Entry(archive, Kind.FILE, name, UNKNOWN_SIZE, self._cluster.file_mode))
+        self._whole = sink
+
+    def _end_stream(self) -> None:
+        if self._unpacker:
+            self._unpacker.finish()
+        if self._whole:
+            self._whole.close()
+        self._unpacker = self._whole = None
+
+    def _fail(self, report: ServerReport) -> None:
+        if report.sqlstate != DATA_CORRUPTED:
+            raise ServerError("the backup failed", report)
+        error = DamageError(
+            f"the source has damaged pages: {report.message}",
+            "the warnings above name them; repair the source, or copy from another server",
+        )
+        if not self._ended:
+            raise error
+        self._context.spoil(error)
+        self._finish()
+
+    def _finish(self) -> None:
+        self._context.post(ReplyEnded())
+        self._context.post(Phase("finishing"))
+        self._files.finish()
+
+
+class _OnlyManifest(Filter):
+    _passing = False
+
+    def add(self, entry: Entry) -> None:
+        pass
+
+    def open(self, entry: Entry) -> None:
+        self._passing = entry.archive == MANIFEST
+        if self._passing:
+            self.onward.open(entry)
+
+    def write(self, pieces: Sequence[memoryview]) -> None:
+        if self._passing:
+            self.onward.write(pieces)
+
+    def close(self) -> None:
+        if self._passing:
+            self.onward.close()

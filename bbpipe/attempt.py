@@ -74,6 +74,7 @@ def main() -> None:
     tally = Tally(time.monotonic())
     sock = socket.socket(fileno=int(sys.argv[1]))
     setproctitle("bbpipe: supervisor")
+    os.umask(0o077)
     with sock.makefile("rb") as stream:
         request = json.loads(stream.readline() or sys.exit(1))
     link = _Link(sock, tally)

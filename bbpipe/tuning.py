@@ -16,7 +16,8 @@ from stages.files.records import RECORD_BYTES
 DEFAULT_MEMORY_BYTES = 48 * MIB
 """Three quarters of a container's /dev/shm."""
 MIN_MEMORY_BYTES = 4 * MIB
-DEFAULT_WRITE_BYTES = MIB
+DEFAULT_WRITE_BYTES = 2 * MIB
+"""One huge page."""
 MIN_WRITE_BYTES = 128 * KIB
 """A slot must hold a small file whole."""
 MAX_WRITE_BYTES = 256 * MIB

@@ -1,7 +1,7 @@
 """The header of an incremental file. The listed blocks follow it, in the order of the list."""
 
 import struct
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
@@ -65,6 +65,59 @@ def encode_header(header: IncrementalHeader) -> bytes:
     count = len(header.blocks)
     fields = _PREFIX.pack(_MAGIC, count, header.truncation_blocks) + struct.pack(f"<{count}I", *header.blocks)
     return fields.ljust(header.header_bytes, b"\0")
+
+
+@dataclass(slots=True)
+class Blocks:
+    """Bytes of neighbouring blocks, and where they go in the whole file."""
+
+    offset: int
+    view: memoryview
+
+
+class IncrementalDecoder:
+    """Takes an incremental file split anywhere. Gives its header, and then its blocks."""
+
+    def __init__(self, file_bytes: int) -> None:
+        if file_bytes < PREFIX_BYTES:
+            raise FormatError("the incremental file ends inside its header")
+        self._file_bytes = file_bytes
+        self._gathered = bytearray()
+        self._wanted_bytes = PREFIX_BYTES
+        self._runs: Iterator[tuple[int, int]] | None = None
+        self._offset = self._end = 0
+
+    def feed(self, view: memoryview) -> Iterator[IncrementalHeader | Blocks]:
+        while view and self._runs is None:
+            part = view[: self._wanted_bytes - len(self._gathered)]
+            self._gathered += part
+            view = view[len(part) :]
+            if len(self._gathered) >= PREFIX_BYTES:
+                self._wanted_bytes = min(measure_header(self._gathered), self._file_bytes)
+            if len(self._gathered) == self._wanted_bytes:
+                header = decode_header(self._gathered, self._file_bytes)
+                self._runs = runs_of(header.blocks)
+                yield header
+        while view and self._runs:
+            if self._offset == self._end:
+                self._offset, self._end = (block * PAGE_BYTES for block in next(self._runs))
+            part = view[: self._end - self._offset]
+            yield Blocks(self._offset, part)
+            self._offset += len(part)
+            view = view[len(part) :]
+
+
+def runs_of(blocks: Sequence[int]) -> Iterator[tuple[int, int]]:
+    """The first block of each run of neighbours, and the block after its last."""
+    start = end = -1
+    for block in blocks:
+        if block != end:
+            if start >= 0:
+                yield start, end
+            start = block
+        end = block + 1
+    if start >= 0:
+        yield start, end
 
 
 def _header_bytes(count: int) -> int:

@@ -1,5 +1,7 @@
 """The backup manifest, read and written as a stream so that memory does not grow with the number of files."""
 
+import calendar
+from contextlib import suppress
 import hashlib
 import re
 import time
@@ -16,6 +18,7 @@ from pgformats.lsn import format_lsn, parse_lsn
 MAX_PIECE_BYTES = 1 << 20
 """For one file's entry, for the text before the list of files, and for the text after it."""
 
+_TIME_FORMAT = "%Y-%m-%d %H:%M:%S GMT"
 _FILES_START = re.compile(rb'"Files"\s*:\s*\[')
 # An entry holds no nested object, so its end can be found without parsing it.
 _ENTRY = re.compile(rb'\s*\{[^"{}]*(?:"[^"\\]*(?:\\.[^"\\]*)*"[^"{}]*)*\}\s*(?:,(?=\s*\{)|(?=\]))')
@@ -155,8 +158,29 @@ def _file_of(entry: _Entry) -> ManifestFile:
     return ManifestFile(path, entry.size, algorithm, digest, entry.modified)
 
 
+@dataclass(frozen=True, slots=True)
+class Glimpse:
+    """What the two ends of a manifest say. Nothing in it has been checked."""
+
+    system_id: int | None
+    started_seconds: int | None
+    """Since the epoch."""
+    end_lsn: int | None
+
+
+def glimpse(head: bytes, tail: bytes) -> Glimpse:
+    system_id = re.search(rb'"System-Identifier": *(\d{1,20})', head)
+    label = re.search(rb'"(?:backup_label|6261636b75705f6c6162656c)", "Size": \d+, "Last-Modified": "([^"]*)"', head)
+    ends = re.findall(rb'"End-LSN": *"([0-9A-F]{1,8}/[0-9A-F]{1,8})"', tail)
+    started_seconds = None
+    with suppress(ValueError):
+        started_seconds = calendar.timegm(time.strptime(label[1].decode(), _TIME_FORMAT)) if label else None
+    end_lsn = max((parse_lsn(end.decode()) for end in ends), default=None)
+    return Glimpse(int(system_id[1]) if system_id else None, started_seconds, end_lsn)
+
+
 def format_modified(epoch_seconds: float) -> str:
-    return time.strftime("%Y-%m-%d %H:%M:%S GMT", time.gmtime(epoch_seconds))
+    return time.strftime(_TIME_FORMAT, time.gmtime(epoch_seconds))
 
 
 class ManifestEncoder:

@@ -1,7 +1,7 @@
 """Tar as PostgreSQL writes it, and as GNU tar repacks it. The decoder accepts input split anywhere."""
 
 import struct
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from enum import Enum
 
@@ -39,6 +39,7 @@ class Member:
     mode: int
     link_target: bytes
     header: bytes
+    """Empty if extended headers were needed beside it."""
 
 
 @dataclass(slots=True)
@@ -56,9 +57,10 @@ _FILE_ENDS = FileEnds()
 
 
 class TarDecoder:
-    def __init__(self) -> None:
-        self.offset = 0
-        """Where in the archive the next header starts."""
+    def __init__(self, on_damage: Callable[[FormatError], None] | None = None) -> None:
+        """With `on_damage`, a bad header raises nothing: all up to the next good one is skipped."""
+        self._on_damage = on_damage
+        self._skipping = False
         self._path = b""
         self._body_left = self._padding_left = 0
         self._gathered = bytearray()
@@ -111,13 +113,22 @@ class TarDecoder:
         if self._extension:
             self._read_extension(block)
             return None
-        return self._read_header(block)
+        try:
+            member = self._read_header(block)
+        except FormatError as error:
+            if not self._on_damage:
+                raise
+            if not self._skipping:
+                self._on_damage(error)
+            self._skipping, self._terminated = True, False
+            return None
+        self._skipping &= member is None
+        return member
 
     def _read_header(self, header: bytes) -> Member | None:
         total = _byte_sum(header)
         if not total:
-            self._terminated = True
-            self.offset += BLOCK_BYTES
+            self._terminated = not self._skipping
             return None
         name, mode, size_field, _, checksum, flag, link, magic, prefix = _FIELDS.unpack(header)
         if self._terminated:
@@ -131,7 +142,6 @@ class TarDecoder:
                     f"the extended header {self._place()} has {size} bytes; the limit is {MAX_EXTENSION_BYTES}"
                 )
             self._extension, self._wanted_bytes = flag, size
-            self.offset += BLOCK_BYTES + size + padding_bytes(size)
             return None
         name = name.partition(b"\0")[0]
         if prefix[0] and magic == b"ustar\0":
@@ -140,7 +150,7 @@ class TarDecoder:
         if overrides := self._overrides:
             name, link = overrides.get(b"path", name), overrides.get(b"linkpath", link)
             size = _decimal(overrides.get(b"size", b"%d" % size))
-            self._overrides = {}
+            self._overrides, header = {}, b""
         self._path = clean_path(name)
         kind = _KINDS.get(flag)
         if kind is None or (kind is not Kind.DIRECTORY and not self._path):
@@ -148,7 +158,6 @@ class TarDecoder:
         if not 0 <= size <= (MAX_MEMBER_BYTES if kind is Kind.FILE else 0):
             raise FormatError(f"{_shown(name)} declares the impossible size {size}")
         self._body_left, self._padding_left = size, padding_bytes(size)
-        self.offset += BLOCK_BYTES + size + self._padding_left
         return Member(kind, self._path, size, _number(mode) & 0o777, link, header) if self._path else None
 
     def _place(self) -> str:

@@ -5,6 +5,7 @@ import struct
 from dataclasses import dataclass
 
 from pgformats.errors import FormatError
+from pgformats.lsn import parse_lsn
 
 POSTGRES_EPOCH_SECONDS = 946_684_800
 
@@ -40,6 +41,15 @@ def needed_segments(timeline: int, start_lsn: int, end_lsn: int, segment_bytes: 
 
 def history_name(timeline: int) -> str:
     return f"{timeline:08X}.history"
+
+
+def parse_history(content: bytes) -> dict[int, int]:
+    """For each earlier timeline, the LSN at which the next one left it."""
+    rows = [line.split() for line in content.decode(errors="replace").splitlines()]
+    rows = [row for row in rows if row and not row[0].startswith("#")]
+    if not all(len(row) >= 2 and row[0].isascii() and row[0].isdigit() and len(row[0]) <= 10 for row in rows):
+        raise FormatError("a line of the timeline history is not a timeline and an LSN")
+    return {int(row[0]): parse_lsn(row[1]) for row in rows}
 
 
 def done_marker(name: str) -> str:

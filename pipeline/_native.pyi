@@ -5,6 +5,12 @@ from typing import final
 def fallocate(fd: int, offset: int, length: int, /) -> None: ...
 def syncfs(fd: int, /) -> None: ...
 def set_parent_death_signal(number: int, /) -> None: ...
+def gather(area: memoryview, used: int, pieces: list[memoryview], /) -> tuple[int, list[memoryview]]:
+    """Copy the pieces to `area[used:]`. Gives how much is used then, and what did not fit."""
+
+def map_aligned(fd: int, size: int, alignment: int, advice: int, /) -> memoryview:
+    """Map the file for the life of the process, and give madvise the advice, which may go unheeded."""
+
 def tls_read(ssl_read: int, ssl_get_error: int, ssl: int, view: memoryview, /) -> tuple[int, int, int]:
     """Call SSL_read until the view is full or it fails. Gives the bytes, SSL_get_error's code or 0, and errno."""
 

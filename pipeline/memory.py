@@ -2,13 +2,19 @@
 
 import mmap
 import os
+from contextlib import suppress
 
 import posix_ipc
 
+from pipeline._native import map_aligned
 from pipeline.errors import RunError
 
 PAGE_BYTES = 4096
 """The alignment of every slot, and of every direct read and write."""
+HUGE_PAGE_BYTES = 2 << 20
+# In huge pages, a direct write pins one page and needs one descriptor, not hundreds. Linux 6.1 and later give
+# them on request, whatever the host's setting for shared memory, if it has them to spare.
+_MADV_COLLAPSE = 25
 
 
 def round_up(count: int, unit: int = PAGE_BYTES) -> int:
@@ -22,7 +28,7 @@ def shared_memory(size_bytes: int) -> memoryview:
         segment.unlink()
         try:
             os.posix_fallocate(segment.fd, 0, size_bytes)
-            return memoryview(mmap.mmap(segment.fd, size_bytes))
+            return map_aligned(segment.fd, size_bytes, HUGE_PAGE_BYTES, _MADV_COLLAPSE)
         finally:
             segment.close_fd()
     except (OSError, MemoryError, posix_ipc.Error) as error:
@@ -31,7 +37,10 @@ def shared_memory(size_bytes: int) -> memoryview:
 
 def private_memory(size_bytes: int) -> memoryview:
     """Zeroed, aligned memory for one process."""
-    return memoryview(mmap.mmap(-1, size_bytes, flags=mmap.MAP_PRIVATE))
+    memory = mmap.mmap(-1, size_bytes, flags=mmap.MAP_PRIVATE)
+    with suppress(OSError):
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    return memoryview(memory)
 
 
 class Semaphore:

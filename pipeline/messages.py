@@ -40,8 +40,7 @@ class Failure(msgspec.Struct, frozen=True):
         return cls(error.exit_code, error.problems)
 
     def joined(self, other: "Failure") -> "Failure":
-        fresh = [problem for problem in other.problems if problem not in self.problems]
-        return Failure(max(self.exit_code, other.exit_code), self.problems + fresh)
+        return Failure(max(self.exit_code, other.exit_code), list(dict.fromkeys(self.problems + other.problems)))
 
 
 def signal_failure(number: int) -> Failure:

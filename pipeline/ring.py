@@ -46,15 +46,17 @@ class Ring:
         self.name = name
         self.slot_bytes = round_up(slot_bytes)
         header_bytes = round_up((_RING_WORDS + slots * _SLOT_WORDS) * _WORD_BYTES)
-        stride = self.slot_bytes + round_up(record_bytes)
-        self.memory_bytes = header_bytes + slots * stride
+        record_bytes = round_up(record_bytes)
+        self.memory_bytes = header_bytes + slots * (self.slot_bytes + record_bytes)
+        # The data areas come first, where they line up with huge pages.
         memory = shared_memory(self.memory_bytes)
-        self.counts = memory[:header_bytes].cast("q")
+        self.counts = memory[-header_bytes:].cast("q")
         self.slots = []
         for index in range(slots):
-            body = memory[header_bytes + index * stride :][:stride]
+            area = memory[index * self.slot_bytes :][: self.slot_bytes]
+            record_area = memory[slots * self.slot_bytes + index * record_bytes :][:record_bytes]
             sizes = self.counts[_RING_WORDS + index * _SLOT_WORDS :][:_SLOT_WORDS]
-            self.slots.append(Slot(self, sizes, body[: self.slot_bytes], body[self.slot_bytes :]))
+            self.slots.append(Slot(self, sizes, area, record_area))
         self.free = Semaphore(slots)
         self.filled = Semaphore(0)
 

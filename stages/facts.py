@@ -21,6 +21,13 @@ class ClusterInfo(Fact, frozen=True):
         return self.directory_mode & 0o666
 
 
+class TimelineHistory(Fact, frozen=True):
+    """The source's, for an incremental backup."""
+
+    timeline: int
+    content: bytes
+
+
 class PrimaryConninfo(Fact, frozen=True):
     """How a standby reaches the source. It may hold a password."""
 
@@ -48,6 +55,7 @@ class BackupStarted(Fact, frozen=True):
     tablespaces: list[Tablespace]
     estimated_bytes: int | None
     """For the data directory, without the tablespaces."""
+    directory_mode: int
 
     @property
     def total_bytes(self) -> int | None:

@@ -1,6 +1,6 @@
 """The stage that turns the server's reply into files."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from pgformats import backup_reply as reply
@@ -106,7 +106,8 @@ class Parse(Stage):
     def _start(self, started: reply.Started) -> None:
         *spaces, main = started.archives
         tablespaces = [Tablespace(space.oid, space.location, space.estimated_bytes) for space in spaces]
-        self._context.post(BackupStarted(started.lsn, started.timeline, tablespaces, main.estimated_bytes))
+        mode = self._cluster.directory_mode
+        self._context.post(BackupStarted(started.lsn, started.timeline, tablespaces, main.estimated_bytes, mode))
         self._context.post(Phase("copying"))
 
     def _begin_archive(self, archive: reply.ArchiveBegins) -> None:
@@ -158,7 +159,7 @@ class _OnlyManifest(Filter):
         if self._passing:
             self.onward.open(entry)
 
-    def write(self, pieces: Sequence[memoryview]) -> None:
+    def write(self, pieces: list[memoryview]) -> None:
         if self._passing:
             self.onward.write(pieces)
 

@@ -10,9 +10,9 @@ from pipeline.host.tcp import link_was_full
 from pipeline.messages import Phase
 from pipeline.ring import Outbox, Ring
 from pipeline.stage import Stage
-from stages.facts import BackupStarted, PrimaryConninfo, ReplyEnded, Transport, WalHeld
+from stages.facts import BackupStarted, PrimaryConninfo, ReplyEnded, TimelineHistory, Transport, WalHeld
 from stages.server.channels import Channel, open_channel
-from stages.server.commands import SERVER_MAX_RATE, BackupRequest, create_temporary_slot, describe_cluster
+from stages.server.commands import SERVER_MAX_RATE, BackupRequest, create_temporary_slot, describe_cluster, identify, timeline_history
 from stages.server.connection import Connection
 from stages.server.endpoint import Endpoint
 from stages.server.errors import ServerError
@@ -47,6 +47,8 @@ class Receive(Stage):
             context.post(PrimaryConninfo(connection.standby_conninfo()))
         if self.parent_manifest:
             self._upload(self.parent_manifest())
+            timeline = identify(connection).timeline
+            context.post(TimelineHistory(timeline, timeline_history(connection, timeline) if timeline > 1 else b""))
         context.post(cluster)
 
     def run(self, context: Context) -> None:

@@ -94,8 +94,8 @@ class Wal(Stage):
         queue: Queue[_Item] = Queue(QUEUED_MESSAGES)
         stream = _Stream(self._connection, slot, self.status_interval_seconds, queue, context)
         join = context.spawn(lambda: stream.follow(started, cluster.wal_segment_bytes), "stream")
-        segments = _Segments(self.sink(context), cluster)
-        while item := _next_item(queue, context):
+        segments = _Segments(sink := self.sink(context), cluster)
+        while item := _next_item(queue, sink, context):
             segments.take(item)
             if isinstance(item, WalData):
                 context.meter.add_bytes(len(item.data))
@@ -115,7 +115,7 @@ class Wal(Stage):
             ) from None
 
 
-def _next_item(queue: Queue[_Item], context: Context) -> _Item:
+def _next_item(queue: Queue[_Item], sink: FileSink, context: Context) -> _Item:
     while True:
         since = time.monotonic()
         try:
@@ -123,6 +123,7 @@ def _next_item(queue: Queue[_Item], context: Context) -> _Item:
                 return queue.get(timeout=TICK_SECONDS)
         finally:
             context.starved(time.monotonic() - since)
+        sink.pause()
 
 
 class _Stream:

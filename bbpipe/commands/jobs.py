@@ -58,7 +58,7 @@ def _add_directory_options(parser: argparse.ArgumentParser) -> None:
 
 def _add_backup_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("locations", metavar="LOCATION", nargs="+", help=_BACKUPS_HELP)
-    parser.add_argument("--at", metavar="TIME", help="take the latest backup that ended before this time")
+    parser.add_argument("--at", metavar="TIME", help="take the latest backup that started before this time")
 
 
 def _given(**values: object) -> Values:

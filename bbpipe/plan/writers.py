@@ -7,23 +7,22 @@ from functools import partial
 
 from bbpipe.plan.base import Plan
 from bbpipe.plan.settle import local_paths
-from bbpipe.tuning import MIN_SLOTS, MIN_WRITE_BYTES
+from bbpipe.tuning import GOOD_SLOTS, MIN_SLOTS, MIN_WRITE_BYTES
 from pipeline.engines import EngineChoice
 from pipeline.errors import UsageError
 from pipeline.host.filesystem import filesystem_type, nearest_existing
 from pipeline.host.geometry import find_geometry
-from pipeline.memory import PAGE_BYTES
+from pipeline.memory import PAGE_BYTES, round_up
 from pipeline.quantities import MIB, format_bytes
 from pipeline.ring import Ring
 from stages.files.extents import ExtentSink
 from stages.files.records import RECORD_BYTES, Owner
 from stages.files.sink import SinkFactory
-from stages.finish import Finish
+from stages.finish import DONE_SLOTS, Finish
 from stages.finish.layout import Layout
 from stages.write import Write
 
 WAL_SLOTS = 4
-DONE_SLOTS = 8
 
 
 class Writers:
@@ -41,18 +40,20 @@ class Writers:
             plan.notice(f"{cause}; writing through the page cache instead")
             self._direct = "off"
 
-    def lanes(self, count: int, *, in_order: bool = False) -> list[SinkFactory]:
-        """A sink for each of that many producers. One that patches files needs its writes `in_order`."""
+    def lanes(self, count: int, *, in_order: bool = False, share: float = 1) -> list[SinkFactory]:
+        """A sink for each of that many producers. One that patches files needs its writes `in_order`.
+
+        `share` is how much of the writers' ring memory they get.
+        """
         tuning = self._plan.tuning
         each = 1 if in_order else max(1, tuning.writers // count)
         total = count * each
         slots, slot_bytes = tuning.writer_slots // total, tuning.write_bytes
-        while slots < 2 * MIN_SLOTS and slot_bytes >= 2 * MIN_WRITE_BYTES and total > tuning.writers:
-            slot_bytes //= 2
-            slots = tuning.writer_slots * tuning.write_bytes // total // (slot_bytes + RECORD_BYTES)
+        if total > tuning.writers or share < 1:
+            slots, slot_bytes = fit_ring(int(tuning.writer_slots * slot_bytes * share) // total, slot_bytes)
         names = [f"write-{number}" for number in range(1, total + 1)] if total > 1 else ["write"]
         return [
-            self._lane(names[first : first + each], max(MIN_SLOTS, slots), slot_bytes)
+            self._lane(names[first : first + each], slots, slot_bytes)
             for first in range(0, total, each)
         ]
 
@@ -79,6 +80,13 @@ class Writers:
                 )
             )
         return partial(ExtentSink, rings)
+
+
+def fit_ring(memory_bytes: int, slot_bytes: int) -> tuple[int, int]:
+    """The number and size of the slots for that much memory. They shrink rather than become too few."""
+    while memory_bytes // (slot_bytes + RECORD_BYTES) < GOOD_SLOTS and slot_bytes > MIN_WRITE_BYTES:
+        slot_bytes = max(MIN_WRITE_BYTES, round_up(slot_bytes // 2))
+    return max(MIN_SLOTS, memory_bytes // (slot_bytes + RECORD_BYTES)), slot_bytes
 
 
 def wal_ring_shape(plan: Plan) -> tuple[int, int]:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from pgformats.tar import Kind
+from pipeline._native import gather
 from pipeline.context import Context
 from pipeline.memory import PAGE_BYTES, round_up
 from pipeline.ring import Outbox, Ring
@@ -51,17 +52,11 @@ class ExtentSink(FileSink):
             aligned=not is_small,
         )
 
-    def write(self, pieces: Sequence[memoryview]) -> None:
-        area, used, limit = self._area, self._used, self._slot_bytes
-        for piece in pieces:
-            while (end := used + len(piece)) > limit:
-                area[used:] = piece[: limit - used]
-                piece, self._used = piece[limit - used :], limit
-                self._go_on_in_next_slot()
-                area, used = self._area, self._used
-            area[used:end] = piece
-            used = end
-        self._used = used
+    def write(self, pieces: list[memoryview]) -> None:
+        self._used, rest = gather(self._area, self._used, pieces)
+        while rest:
+            self._go_on_in_next_slot()
+            self._used, rest = gather(self._area, self._used, rest)
 
     def seek(self, offset: int) -> None:
         extent = self._end_extent()

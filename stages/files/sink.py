@@ -5,7 +5,7 @@ sink puts them into a ring. A sink keeps no view that it was given: it copies or
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from pgformats.tar import Kind
@@ -62,7 +62,7 @@ class FileSink(ABC):
     def open(self, entry: Entry) -> None: ...
 
     @abstractmethod
-    def write(self, pieces: Sequence[memoryview]) -> None: ...
+    def write(self, pieces: list[memoryview]) -> None: ...
 
     @abstractmethod
     def close(self) -> None: ...
@@ -98,7 +98,7 @@ class Filter(FileSink):
     def open(self, entry: Entry) -> None:
         self.onward.open(entry)
 
-    def write(self, pieces: Sequence[memoryview]) -> None:
+    def write(self, pieces: list[memoryview]) -> None:
         self.onward.write(pieces)
 
     def close(self) -> None:
@@ -129,7 +129,7 @@ class Discard(FileSink):
     def open(self, entry: Entry) -> None:
         pass
 
-    def write(self, pieces: Sequence[memoryview]) -> None:
+    def write(self, pieces: list[memoryview]) -> None:
         pass
 
     def close(self) -> None:

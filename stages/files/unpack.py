@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+from pgformats.errors import FormatError
 from pgformats.frames import Compression
 from pgformats.tar import Body, Kind, Member, TarDecoder
 from stages.files.sink import Entry, FileSink
@@ -18,11 +19,12 @@ class Unpacker:
         count: Callable[[int], None],
         *,
         span: bool = False,
+        on_damage: Callable[[FormatError], None] | None = None,
     ) -> None:
         self._archive = archive
         self._sink = sink
         self._count = count
-        self._tar = TarDecoder()
+        self._tar = TarDecoder(on_damage)
         self._decompressor = None
         if compression:
             from pgformats.compression import Decompressor

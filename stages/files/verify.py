@@ -1,7 +1,5 @@
 """Checks files in flight against a manifest that comes after them."""
 
-from collections.abc import Sequence
-
 from pgformats.checksums import Algorithm, new_checksum
 from pgformats.errors import FormatError
 from pgformats.manifest import ManifestDecoder, ManifestFile, ManifestSummary
@@ -55,7 +53,7 @@ class Verify(Filter):
             self._checksum = new_checksum(self._algorithm)
         self.onward.open(entry)
 
-    def write(self, pieces: Sequence[memoryview]) -> None:
+    def write(self, pieces: list[memoryview]) -> None:
         if self._manifest:
             for piece in pieces:
                 self._compare(self._manifest.feed(piece))

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
-from pipeline.context import Context
+from pipeline.context import TICK_SECONDS, Context
 from pipeline.errors import os_failure
 from pipeline.memory import PAGE_BYTES
 from pipeline.messages import Facts, Notice, Phase
@@ -17,6 +17,10 @@ from stages.files.records import Extent, Roots, decode_records
 from stages.files.sink import UNKNOWN_SIZE
 from stages.finish.layout import Layout
 from stages.finish.syncer import Syncer, SyncMethod
+
+DONE_SLOTS = 32
+"""In each ring of records. With the writer's own slots, that outlasts a nap."""
+NAP_SECONDS = 0.008
 
 
 @dataclass(kw_only=True)
@@ -36,7 +40,7 @@ class Finish(Stage):
         roots = self.layout.make_roots(context)
         syncer = Syncer(roots, self.sync, context)
         context.post(roots)
-        followers = [partial(_Lane(roots, syncer).follow, Inbox(lane, context)) for lane in self.lanes]
+        followers = [partial(_Lane(roots, syncer, context).follow, Inbox(lane, context)) for lane in self.lanes]
         joins = [context.spawn(follow, "lane") for follow in followers[1:]]
         followers[0]()
         for join in joins:
@@ -58,18 +62,27 @@ class Finish(Stage):
 
 
 class _Lane:
-    def __init__(self, roots: Roots, syncer: Syncer) -> None:
+    def __init__(self, roots: Roots, syncer: Syncer, context: Context) -> None:
+        self._context = context
         self._roots = roots
         self._syncer = syncer
         self._grown = False
 
     def follow(self, inbox: Inbox) -> None:
-        for slot in inbox.slots():
-            records = decode_records(slot.records)
+        while not inbox.ended:
+            records, slots = [], 0
+            while slots < DONE_SLOTS and (slot := inbox.take(0 if slots else TICK_SECONDS)):
+                records += decode_records(slot.records)
+                inbox.release(slot)
+                slots += 1
             for record in records:
                 if type(record) is Extent and not record.is_small:
                     self._settle_size(record)
             self._syncer.take(records)
+            if slots < DONE_SLOTS // 2 and not inbox.ended:
+                # Waking for each slot would cost more than all else that this stage does.
+                with self._context.timed(self._context.starved):
+                    time.sleep(NAP_SECONDS)
 
     def _settle_size(self, extent: Extent) -> None:
         """Cut off the padding of the last write, and whatever was preallocated beyond it."""

@@ -75,7 +75,8 @@ class DirectoryLayout(Layout):
         RunError.raise_for(problems)
 
     def make_roots(self, context: Context) -> Roots:
-        mode, started = context.wait(ClusterInfo).directory_mode, context.wait(BackupStarted)
+        started = context.wait(BackupStarted)
+        mode = started.directory_mode
         paths = {MAIN: self.path, WAL: self.wal_path or os.path.join(self.path, b"pg_wal")}
         paths |= {space.oid: self._place(space) for space in started.tablespaces}
         self._check_tablespaces(started.tablespaces, paths, context)

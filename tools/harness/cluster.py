@@ -164,7 +164,9 @@ class Cluster:
     def connect(self, dbname: str = "postgres") -> psycopg.Connection[tuple[Any, ...]]:
         return psycopg.connect(self.socket_dsn, dbname=dbname, autocommit=True)
 
-    def sql(self, query: QueryNoTemplate, params: Params | None = None, *, dbname: str = "postgres") -> list[tuple[Any, ...]]:
+    def sql(
+        self, query: QueryNoTemplate, params: Params | None = None, *, dbname: str = "postgres"
+    ) -> list[tuple[Any, ...]]:
         """Runs a query in a session of its own, and returns its rows, if any."""
         with self.connect(dbname) as connection:
             cursor = connection.execute(query, params)

@@ -82,6 +82,13 @@ class Running:
                 titles[pid] = title.replace("\0", " ").strip()
         return titles
 
+    def stage_pids(self) -> dict[str, int]:
+        """By the name that `ps` shows, the supervisor's among them."""
+        return {title.removeprefix("bbpipe: "): pid for pid, title in self.descendants().items()}
+
+    def signal_stage(self, name: str, number: int) -> None:
+        os.kill(self.stage_pids()[name], number)
+
     def send_signal(self, number: int) -> None:
         self.process.send_signal(number)
 

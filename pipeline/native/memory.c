@@ -1,0 +1,96 @@
+/* Copying into ring memory, and mapping it. */
+#include "native.h"
+
+#include <stdint.h>
+#include <string.h>
+#include <sys/mman.h>
+#ifdef __SSE2__
+#include <emmintrin.h>
+#endif
+
+#define LINE_BYTES 64
+#define STREAM_MIN_BYTES 16384
+
+/* An ordinary store first fetches the line that it replaces. These go past the cache, at twice the speed. */
+static void stream(char *to, const char *from, size_t bytes)
+{
+#ifdef __SSE2__
+    if (bytes >= STREAM_MIN_BYTES) {
+        size_t head = -(uintptr_t)to % LINE_BYTES;
+
+        memcpy(to, from, head);
+        for (to += head, from += head, bytes -= head; bytes >= LINE_BYTES; bytes -= LINE_BYTES)
+            for (int part = 0; part < 4; part++, to += 16, from += 16)
+                _mm_stream_si128((__m128i *)to, _mm_loadu_si128((const __m128i *)from));
+    }
+#endif
+    memcpy(to, from, bytes);
+}
+
+static PyObject *gather(PyObject *module, PyObject *args)
+{
+    Py_buffer area, piece;
+    Py_ssize_t used, index = 0;
+    PyObject *pieces, *rest = NULL;
+
+    if (!PyArg_ParseTuple(args, "w*nO!", &area, &used, &PyList_Type, &pieces))
+        return NULL;
+    if (used < 0 || used > area.len)
+        PyErr_SetString(PyExc_ValueError, "the position is outside the area");
+    for (; !PyErr_Occurred() && index < PyList_Size(pieces); index++) {
+        PyObject *item = PyList_GetItem(pieces, index);
+        Py_ssize_t length, count;
+
+        if (PyObject_GetBuffer(item, &piece, PyBUF_SIMPLE) < 0)
+            break;
+        length = piece.len;
+        count = length < area.len - used ? length : area.len - used;
+        stream((char *)area.buf + used, piece.buf, count);
+        PyBuffer_Release(&piece);
+        used += count;
+        if (count < length) {
+            PyObject *tail = PySequence_GetSlice(item, count, length);
+
+            if (tail && (rest = PyList_GetSlice(pieces, index, PY_SSIZE_T_MAX)))
+                PyList_SetItem(rest, 0, tail);
+            else
+                Py_XDECREF(tail);
+            break;
+        }
+    }
+#ifdef __SSE2__
+    _mm_sfence();
+#endif
+    PyBuffer_Release(&area);
+    if (PyErr_Occurred())
+        return NULL;
+    return Py_BuildValue("nN", used, rest ? rest : PyList_New(0));
+}
+
+static PyObject *map_aligned(PyObject *module, PyObject *args)
+{
+    int fd, advice;
+    Py_ssize_t bytes, alignment;
+    char *start;
+
+    if (!PyArg_ParseTuple(args, "inni", &fd, &bytes, &alignment, &advice))
+        return NULL;
+    start = mmap(NULL, bytes + alignment, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+    if (start != MAP_FAILED)
+        start = mmap(start + -(uintptr_t)start % alignment, bytes, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED, fd, 0);
+    if (start == MAP_FAILED)
+        return PyErr_SetFromErrno(PyExc_OSError);
+    (void)madvise(start, bytes, advice);
+    return PyMemoryView_FromMemory(start, bytes, PyBUF_WRITE);
+}
+
+static PyMethodDef functions[] = {
+    {"gather", gather, METH_VARARGS, NULL},
+    {"map_aligned", map_aligned, METH_VARARGS, NULL},
+    {NULL, NULL, 0, NULL},
+};
+
+int add_memory(PyObject *module)
+{
+    return PyModule_AddFunctions(module, functions);
+}

@@ -1,0 +1,68 @@
+"""Runs rows of the benchmark, and prints their table as Markdown."""
+
+import argparse
+import sys
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import msgspec
+
+from benchmark import clone_rows
+from benchmark.bench import Bench, Finding
+from benchmark.chart import draw
+from benchmark.datasets import FULL_SCALE
+from harness.account import SCRATCH_ROOT, make_server_dir
+from harness.postgres import find_postgres, forget_callers_servers
+
+Row = Callable[[Bench], Iterator[Finding]]
+ROWS: dict[str, Row] = {
+    "clone": clone_rows.clone,
+    "replayed": clone_rows.replayed,
+    "tls": clone_rows.tls,
+    "mptcp": clone_rows.mptcp,
+    "small-files": clone_rows.small_files,
+    "million-files": clone_rows.million_files,
+    "empty": clone_rows.empty,
+    "memory": clone_rows.memory,
+    "display": clone_rows.display,
+}
+ON_DEMAND: dict[str, Row] = {}
+
+
+def table(findings: list[Finding]) -> str:
+    lines = ["| work | bbpipe | reference | result | goal | met |", "|---|---|---|---|---|---|"]
+    for each in findings:
+        verdict = {None: "", True: "yes", False: "**no**"}[each.met]
+        lines.append(f"| {' | '.join([each.work, each.ours, each.reference, each.result, each.goal, verdict])} |")
+    return "\n".join(lines)
+
+
+def main() -> None:
+    known = ROWS | ON_DEMAND
+    parser = argparse.ArgumentParser(prog="tools/bench", description=__doc__)
+    parser.add_argument("rows", nargs="*", help=f"by default {', '.join(ROWS)}; on demand {', '.join(ON_DEMAND)}")
+    parser.add_argument("--rounds", type=int, default=5, help="runs of each contender (5)")
+    parser.add_argument("--scale", type=int, default=FULL_SCALE, help=f"of pgbench ({FULL_SCALE}, which is 4 GiB)")
+    parser.add_argument("--dir", type=Path, default=SCRATCH_ROOT / "bbpipe-bench", help="for data; it is kept")
+    parser.add_argument("--chart", type=Path, metavar="FILE", help="draw an SVG chart too")
+    parser.add_argument("--last", action="store_true", help="run nothing, and show each row's latest findings")
+    options = parser.parse_args()
+    if unknown := set(options.rows) - set(known):
+        parser.error(f"unknown rows: {', '.join(unknown)}")
+    forget_callers_servers()
+    bench = Bench(find_postgres(), make_server_dir(options.dir.resolve()), options.rounds, options.scale)
+    findings: list[Finding] = []
+    for name in options.rows or ROWS:
+        saved = bench.cache / f"{name}.json"
+        if not options.last:
+            print(f"{name}:", file=sys.stderr)
+            saved.write_bytes(msgspec.json.encode(list(known[name](bench))))
+        if saved.exists():
+            findings += msgspec.json.decode(saved.read_bytes(), type=list[Finding])
+    print(table(findings))
+    if options.chart:
+        options.chart.write_text(draw(findings))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,111 @@
+"""What every row of the benchmark gets, and what it gives back."""
+
+import os
+import shutil
+import subprocess
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from benchmark.datasets import Dataset, data_directory, pgbench
+from benchmark.timing import Run, Series, race, timed
+from harness.account import make_server_dir
+from harness.cluster import Cluster
+from harness.command import program_path
+from harness.postgres import Postgres
+
+
+@dataclass(frozen=True)
+class Finding:
+    work: str
+    ours: str
+    reference: str
+    result: str
+    goal: str = ""
+    met: bool | None = None
+    bars: dict[str, float] = field(default_factory=dict)
+    """Seconds by contender, for the chart."""
+
+
+@dataclass(frozen=True)
+class Bench:
+    postgres: Postgres
+    cache: Path
+    rounds: int
+    scale: int
+
+    @property
+    def out(self) -> Path:
+        """Where a run writes. It is absent when the run starts."""
+        return self.cache / "scratch/out"
+
+    @contextmanager
+    def server(self, dataset: Dataset | None = None, settings: Mapping[str, object] | None = None) -> Iterator[Cluster]:
+        datadir = data_directory(self.postgres, dataset or pgbench(self.scale), self.cache)
+        with Cluster.adopt(self.postgres, datadir, settings) as cluster:
+            yield cluster
+            cluster.stop()
+
+    def clear(self) -> None:
+        shutil.rmtree(self.out.parent, ignore_errors=True)
+        make_server_dir(self.out.parent)
+        os.sync()
+
+    def race(
+        self, contenders: Mapping[str, Callable[[], Run]], *, warm: Path | None = None, cold: bool = False
+    ) -> dict[str, Series]:
+        """Before each run, the files under `warm` are read into the page cache, or all of it is dropped."""
+
+        def before() -> None:
+            self.clear()
+            if warm:
+                subprocess.run(f"find '{warm}' -type f -exec cat {{}} + >/dev/null 2>&1", shell=True)
+            if cold:
+                evict(self.cache)
+
+        try:
+            return race(contenders, self.rounds, before)
+        finally:
+            self.clear()
+
+    def pg_basebackup(self, dsn: str, *options: object, program: Path | None = None) -> Run:
+        program = program or self.postgres.bin("pg_basebackup")
+        return timed([program, "-d", dsn, "-D", self.out, "-c", "fast", *options])
+
+
+def bbpipe(*args: object) -> Run:
+    return timed([program_path(), *args, "--json"])
+
+
+def evict(directory: Path) -> None:
+    """Drop these files from the page cache, and leave the programs in it."""
+    for folder, _, names in os.walk(directory):
+        for name in names:
+            with open(os.path.join(folder, name), "rb") as file:
+                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def stage_cpu(run: Run, name: str | None = None) -> float:
+    """Of that stage, or of the busiest."""
+    return float(max(stage["cpu_seconds"] for stage in run.output["stages"] if name in (None, stage["name"])))
+
+
+def against(
+    work: str, ours: Series, peer_name: str, peer: Series, factor: float, limit: float | None = None
+) -> Finding:
+    """The goal is that many times the peer's speed, or 85% of the limit where that is less."""
+    ratio = peer.seconds / ours.seconds
+    bars = {"bbpipe": ours.seconds, peer_name: peer.seconds}
+    if limit is None:
+        return Finding(work, str(ours), f"{peer_name} {peer}", f"{ratio:.2f}x", f"{factor:g}x", ratio >= factor, bars)
+    share = limit / ours.seconds
+    return Finding(
+        work,
+        str(ours),
+        f"{peer_name} {peer}; limit {limit:.2f} s",
+        f"{ratio:.2f}x; {share:.0%} of the limit",
+        f"{factor:g}x, or 85% of the limit",
+        ratio >= factor or share >= 0.85,
+        {**bars, "limit": limit},
+    )

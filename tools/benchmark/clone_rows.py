@@ -1,0 +1,236 @@
+"""The rows for cloning."""
+
+import time
+import timeit
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+
+from benchmark import datasets
+from benchmark.bench import Bench, Finding, against, bbpipe, stage_cpu
+from benchmark.datasets import cached
+from benchmark.drain import drain
+from benchmark.limit import cipher_seconds, fio, limit_seconds
+from benchmark.replay import Replay, enlarge_messages, record
+from benchmark.timing import Run, Series, timed
+from benchmark.watch import PeakMemory, cached_bytes, cpu_seconds_of, while_alive
+from harness.cluster import Cluster
+from harness.command import process_tree, program_path
+from harness.links import SERVER_ADDRESS, shaped_links
+from pipeline.meters import Meter
+
+NO_WAL = "--set=wal.method=none"
+
+
+def plain_dsn(cluster: Cluster) -> str:
+    return f"{cluster.dsn} sslmode=disable"
+
+
+def cluster_bytes(cluster: Cluster) -> int:
+    return int(cluster.value("SELECT sum(pg_database_size(oid)) FROM pg_database"))
+
+
+def _per_cpu_second(series: Series, stage: str | None = None) -> str:
+    return (
+        f"{series.median(lambda run: run.output['received_bytes'] / stage_cpu(run, stage)) / 1e9:.1f} GB per CPU-second"
+    )
+
+
+def clone(bench: Bench) -> Iterator[Finding]:
+    with bench.server() as source:
+        dsn, size = plain_dsn(source), cluster_bytes(source)
+        results = bench.race(
+            {
+                "bbpipe": lambda: bbpipe("clone", dsn, bench.out),
+                "pg_basebackup": lambda: bench.pg_basebackup(dsn),
+                "bbpipe-basebackup": lambda: bench.pg_basebackup(dsn, program=program_path("bbpipe-basebackup")),
+                "drain": lambda: drain(source.port),
+                "fio": lambda: fio(bench.out, size),
+            },
+            warm=source.datadir,
+        )
+    ours, peer, floor = results["bbpipe"], results["pg_basebackup"], results["drain"]
+    for work, series in (("clone", ours), ("clone by `bbpipe-basebackup`", results["bbpipe-basebackup"])):
+        yield against(work, series, "pg_basebackup", peer, 3, limit_seconds(results))
+        share = series.cpu_seconds / peer.cpu_seconds
+        ours_cpu, peer_cpu = (each.spread(lambda run: run.cpu_seconds) for each in (series, peer))
+        yield Finding(f"{work}: client CPU", ours_cpu, f"pg_basebackup {peer_cpu}", f"{share:.0%}", "40%", share <= 0.4)
+    for stage in (None, "receive", "parse", "write"):
+        ratio = ours.median(lambda run, stage=stage: stage_cpu(run, stage)) / floor.cpu_seconds  # type: ignore[misc]
+        yield Finding(
+            f"clone: CPU of the {stage or 'busiest'} stage",
+            ours.spread(lambda run, stage=stage: stage_cpu(run, stage)),  # type: ignore[misc]
+            f"floor {floor.spread(lambda run: run.cpu_seconds)}",
+            f"{ratio:.2f}x; {_per_cpu_second(ours, stage)}",
+            *(() if stage else ("1.3x", ratio <= 1.3)),
+        )
+
+
+def tls(bench: Bench) -> Iterator[Finding]:
+    with bench.server() as source:
+        dsn, size = f"{source.dsn} sslmode=require", cluster_bytes(source)
+        results = bench.race(
+            {
+                "bbpipe": lambda: bbpipe("clone", dsn, bench.out),
+                "pg_basebackup": lambda: bench.pg_basebackup(dsn),
+                "drain": lambda: drain(source.port, tls=True),
+                "floor": lambda: drain(source.port),
+                "fio": lambda: fio(bench.out, size),
+            },
+            warm=source.datadir,
+        )
+    ours, floor, cipher = results["bbpipe"], results["floor"].cpu_seconds, cipher_seconds(size)
+    yield against("clone over TLS", ours, "pg_basebackup", results["pg_basebackup"], 2, limit_seconds(results))
+    cpu_seconds, allowed = ours.median(lambda run: stage_cpu(run, "receive")), 1.4 * floor + cipher
+    yield Finding(
+        "clone over TLS: CPU of the receive stage",
+        ours.spread(lambda run: stage_cpu(run, "receive")),
+        f"floor {floor:.2f} s; cipher {cipher:.2f} s",
+        f"{(cpu_seconds - cipher) / floor:.2f}x the floor, plus the cipher; {_per_cpu_second(ours, 'receive')}",
+        "1.4x, plus the cipher",
+        cpu_seconds <= allowed,
+    )
+
+
+def replayed(bench: Bench) -> Iterator[Finding]:
+    with bench.server() as source:
+        small = cached(bench.cache / f"replay-{bench.scale}-32", lambda home: record(source.port, home / "reply"))
+        large = cached(
+            bench.cache / f"replay-{bench.scale}-256",
+            lambda home: enlarge_messages(small / "reply", home / "reply", 256 << 10),
+        )
+        for kibibytes, home in ((32, small), (256, large)):
+            with Replay(source.port, home / "reply") as replay:
+                yield _replayed(bench, replay, kibibytes, cluster_bytes(source), home)
+
+
+def _replayed(bench: Bench, replay: Replay, kibibytes: int, size: int, home: Path) -> Finding:
+    def drained() -> Run:
+        run = drain(replay.port)
+        time.sleep(0.05)
+        return replace(run, output={"sender_cpu_seconds": replay.cpu_seconds})
+
+    contenders = {
+        "bbpipe": lambda: bbpipe("clone", replay.dsn, bench.out, NO_WAL),
+        "drain": drained,
+        "fio": lambda: fio(bench.out, size),
+    }
+    results = bench.race(contenders, warm=home)
+    limit, ours = limit_seconds(results), results["bbpipe"]
+    work, share = f"clone from a replayed stream of {kibibytes} KiB messages", limit / ours.seconds
+    return Finding(work, str(ours), f"limit {limit:.2f} s", f"{share:.0%} of the limit", "85%", share >= 0.85)
+
+
+def small_files(bench: Bench) -> Iterator[Finding]:
+    with bench.server(datasets.small_tables(40_000)) as source:
+        dsn = plain_dsn(source)
+        results = bench.race(
+            {
+                "bbpipe": lambda: bbpipe("clone", dsn, bench.out),
+                "fsync": lambda: bench.pg_basebackup(dsn),
+                "syncfs": lambda: bench.pg_basebackup(dsn, "--sync-method=syncfs"),
+            },
+            warm=source.datadir,
+        )
+    work = "clone of 40,000 small files"
+    yield against(work, results["bbpipe"], "pg_basebackup", results["fsync"], 1.8)
+    yield replace(against(work, results["bbpipe"], "its `--sync-method=syncfs`", results["syncfs"], 1), bars={})
+
+
+def empty(bench: Bench) -> Iterator[Finding]:
+    with bench.server(datasets.empty()) as source:
+        dsn = plain_dsn(source)
+        contenders = {"bbpipe": lambda: bbpipe("clone", dsn, bench.out), "peer": lambda: bench.pg_basebackup(dsn)}
+        ours, peer = bench.race(contenders, warm=source.datadir).values()
+    extra = ours.seconds - peer.seconds
+    yield Finding(
+        "clone of an empty cluster", str(ours), f"pg_basebackup {peer}", f"{extra:+.2f} s", "+0.5 s", extra <= 0.5
+    )
+
+
+def _peak_mebibytes(bench: Bench, dataset: datasets.Dataset) -> tuple[float, Run, int]:
+    with bench.server(dataset) as source:
+        bench.clear()
+        memory = PeakMemory()
+        run = timed([program_path(), "clone", plain_dsn(source), bench.out, "--json"], memory.watch)
+        return memory.mebibytes, run, cached_bytes(bench.out)
+
+
+def memory(bench: Bench) -> Iterator[Finding]:
+    tenth, _, _ = _peak_mebibytes(bench, datasets.pgbench(max(1, bench.scale // 10)))
+    whole, run, cached_size = _peak_mebibytes(bench, datasets.pgbench(bench.scale))
+    bench.clear()
+    met = whole <= 200 and whole <= 1.05 * tenth
+    reference = f"{tenth:.0f} MiB at a tenth of the bytes"
+    yield Finding(
+        "clone: memory (PSS)", f"{whole:.0f} MiB", reference, f"{whole / tenth:.2f}x", "200 MiB; the same", met
+    )
+    share = cached_size / run.output["bytes"]
+    yield Finding("clone: left in the page cache", f"{cached_size >> 20} MiB", "", f"{share:.2%}", "1%", share < 0.01)
+
+
+def million_files(bench: Bench) -> Iterator[Finding]:
+    series = {}
+    for count in (100_000, 1_000_000):
+        with bench.server(datasets.loose_files(count)) as source:
+            dsn = plain_dsn(source)
+            contenders = {"bbpipe": lambda dsn=dsn: bbpipe("clone", dsn, bench.out)}
+            series[count] = replace(bench, rounds=min(3, bench.rounds)).race(contenders, warm=source.datadir)["bbpipe"]
+    few, many = (
+        each.spread(lambda run: 1e6 * run.seconds / run.output["verified_files"], "µs") for each in series.values()
+    )
+    ratio = series[1_000_000].seconds / series[100_000].seconds / 10
+    yield Finding(
+        "a million small files: time per file", many, f"at 100,000: {few}", f"{ratio:.2f}x", "1.3x", ratio <= 1.3
+    )
+    peak, _, _ = _peak_mebibytes(bench, datasets.loose_files(1_000_000))
+    bench.clear()
+    yield Finding("a million small files: memory (PSS)", f"{peak:.0f} MiB", "", "", "400 MiB", peak <= 400)
+
+
+def mptcp(bench: Bench) -> Iterator[Finding]:
+    dataset, settings = datasets.pgbench(max(1, bench.scale // 5)), {"listen_addresses": "*"}
+    with shaped_links(2, 400_000_000) as links, bench.server(dataset, {"listen_addresses": ""}) as source:
+        source.set_hba("host replication all all trust")
+        source.stop()
+        with Cluster.adopt(bench.postgres, source.datadir, settings, start=False) as remote:
+            remote.start([*links.server, "mptcpize", "run"])
+            dsn = f"host={SERVER_ADDRESS} port={remote.port} user=postgres sslmode=disable"
+            ours = [program_path(), "clone", dsn, bench.out, "--set=source.mptcp=require"]
+            peer = [bench.postgres.bin("pg_basebackup"), "-d", dsn, "-D", bench.out, "-c", "fast"]
+            contenders = {
+                "bbpipe": lambda: timed([*links.client, *ours]),
+                "peer": lambda: timed([*links.client, *peer]),
+            }
+            results = bench.race(contenders, warm=source.datadir)
+            remote.stop()
+        source.set_hba("host all all 127.0.0.1/32 trust", "host replication all 127.0.0.1/32 trust")
+    work = "clone of a fifth of the bytes over two links of 400 Mbit/s"
+    yield against(work, results["bbpipe"], "pg_basebackup", results["peer"], 1.8)
+
+
+def display(bench: Bench) -> Iterator[Finding]:
+    """The client and the supervisor do nothing else while data flows. The counters' share is calculated."""
+    spent: list[float] = []
+
+    def watch(pid: int) -> None:
+        spent.clear()
+        for _ in while_alive(pid, 0.1):
+            if len(tree := process_tree(pid)) > 5 and (bench.out / "backup_label").exists():
+                spent.append(sum(map(cpu_seconds_of, tree[:2])))
+
+    def run() -> Run:
+        done = timed([program_path(), "clone", dsn, bench.out, "--json", "--progress=bar"], watch)
+        # Each of three stages updates counters about four times for each 512 KiB.
+        counters = 12 * (done.output["bytes"] >> 19) * update_seconds
+        return replace(done, output=(max(spent) - spent[0] + counters) / done.cpu_seconds * 100)
+
+    meter = Meter()
+    update_seconds = timeit.timeit(lambda: meter.add_starved(time.monotonic() - time.monotonic()), number=10**5) / 10**5
+    with bench.server() as source:
+        dsn = plain_dsn(source)
+        series = bench.race({"bbpipe": run}, warm=source.datadir)["bbpipe"]
+    met = series.median(lambda run: run.output) < 2
+    yield Finding(
+        "clone: counters and display", series.spread(lambda run: run.output, "%"), "of its CPU time", "", "2%", met
+    )

@@ -1,0 +1,32 @@
+"""The limit of the machine: what no client could beat."""
+
+import os
+import re
+import subprocess
+from collections.abc import Mapping
+from pathlib import Path
+
+from benchmark.timing import Run, Series, timed
+
+
+def fio(path: Path, size_bytes: int, direction: str = "write") -> Run:
+    """Direct sequential I/O through io_uring, timed by fio itself."""
+    options = "--name=limit --ioengine=io_uring --direct=1 --bs=1M --iodepth=32 --end_fsync=1 --output-format=json"
+    run = timed(["fio", *options.split(), f"--rw={direction}", f"--filename={path}", f"--size={size_bytes >> 20}M"])
+    [job] = run.output["jobs"]
+    seconds = job["job_runtime"] / 1000
+    return Run(seconds, seconds * (job["usr_cpu"] + job["sys_cpu"]) / 100)
+
+
+def limit_seconds(results: Mapping[str, Series]) -> float:
+    """The slowest of fio, the sender into a drain, and the CPU time of all three spread over the cores."""
+    disk, drain = results["fio"], results["drain"]
+    cpu_seconds = disk.cpu_seconds + drain.cpu_seconds + drain.median(lambda run: run.output["sender_cpu_seconds"])
+    return max(disk.seconds, drain.seconds, cpu_seconds / len(os.sched_getaffinity(0)))
+
+
+def cipher_seconds(size_bytes: int) -> float:
+    """For the bare cipher, in records of 16 KiB."""
+    command = "openssl speed -decrypt -evp aes-256-gcm -bytes 16384 -seconds 2 -mr"
+    output = subprocess.run(command.split(), capture_output=True, text=True, check=True).stdout
+    return size_bytes / float(re.findall(r"^\+F:.*:([\d.]+)$", output, re.MULTILINE)[0])

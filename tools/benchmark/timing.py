@@ -1,0 +1,74 @@
+"""Times commands, interleaved, and sums the runs up."""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from statistics import median
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Run:
+    seconds: float
+    cpu_seconds: float
+    """Of all its processes."""
+    output: Any = None
+    """The JSON that it printed, if any."""
+
+
+@dataclass
+class Series:
+    runs: list[Run] = field(default_factory=list)
+
+    def median(self, figure: Callable[[Run], float]) -> float:
+        return median(map(figure, self.runs))
+
+    @property
+    def seconds(self) -> float:
+        return self.median(lambda run: run.seconds)
+
+    @property
+    def cpu_seconds(self) -> float:
+        return self.median(lambda run: run.cpu_seconds)
+
+    def spread(self, figure: Callable[[Run], float] = lambda run: run.seconds, unit: str = "s") -> str:
+        values = [figure(run) for run in self.runs]
+        return f"{median(values):.2f} {unit} ({min(values):.2f}-{max(values):.2f})"
+
+    def __str__(self) -> str:
+        return self.spread()
+
+
+def timed(command: Sequence[object], watch: Callable[[int], None] | None = None) -> Run:
+    """`watch` gets the pid, and returns when the command has ended."""
+    with tempfile.TemporaryFile() as stdout, tempfile.TemporaryFile() as stderr:
+        since = time.monotonic()
+        process = subprocess.Popen(list(map(str, command)), stdout=stdout, stderr=stderr, cwd="/")
+        if watch:
+            watch(process.pid)
+        _, status, usage = os.wait4(process.pid, 0)
+        seconds = time.monotonic() - since
+        process.returncode = os.waitstatus_to_exitcode(status)
+        stdout.seek(0)
+        stderr.seek(0)
+        if process.returncode:
+            raise RuntimeError(f"{process.args!r} failed:\n{stderr.read().decode()}{stdout.read().decode()}")
+        text = stdout.read()
+        return Run(seconds, usage.ru_utime + usage.ru_stime, json.loads(text) if text.startswith(b"{") else None)
+
+
+def race(contenders: Mapping[str, Callable[[], Run]], rounds: int, before: Callable[[], None]) -> dict[str, Series]:
+    """Run each once a round, in an order that rotates. `before` precedes every run, and is not timed."""
+    results = {name: Series() for name in contenders}
+    names = list(contenders)
+    for number in range(rounds):
+        for name in names[number % len(names) :] + names[: number % len(names)]:
+            before()
+            results[name].runs.append(run := contenders[name]())
+            print(f"  {name}: {run.seconds:.2f} s, CPU {run.cpu_seconds:.2f} s", file=sys.stderr, flush=True)
+    return results

@@ -1,0 +1,18 @@
+"""Looks at what a run left behind."""
+
+import os
+import stat
+from pathlib import Path
+
+
+def listing(root: Path) -> dict[str, str]:
+    """The type and mode of everything below a directory, by relative path."""
+    paths = (Path(folder, name) for folder, folders, files in os.walk(root) for name in (*folders, *files))
+    return {str(path.relative_to(root)): stat.filemode(path.lstat().st_mode) for path in paths}
+
+
+def is_running(pid: int) -> bool:
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
+    except OSError:
+        return False

@@ -108,7 +108,8 @@ def _normalised(value: Any, kind: inspect.Type) -> Any:
         raise ValueError
     plain = _plain(kind)
     if isinstance(plain, inspect.LiteralType):
-        return ("on" if value else "off") if isinstance(value, bool) else value and str(value).lower()
+        word = ("on" if value else "off") if isinstance(value, bool) else str(value).lower()
+        return next((each for each in plain.values if str(each).lower() == word), value)
     if isinstance(value, str):
         if _title(kind):
             return parse_quantity(value)

@@ -2,14 +2,13 @@
 
 import sys
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from typing import Any
 
 import lz4.frame
 from zlib_ng import zlib_ng
 
 from pgformats.errors import FormatError
-from pgformats.frames import Compression
+from pgformats.frames import Compression, Method
 
 if sys.version_info >= (3, 14):
     from compression import zstd
@@ -20,8 +19,6 @@ OUTPUT_BYTES = 256 << 10
 """The most that one step of decompression gives, so that it is still in cache for the checksum and the copy."""
 MAX_WINDOW_LOG = 27
 """zstd's `long` mode needs a window of 128 MiB. A frame that asks for more is refused."""
-LEVELS: dict[Compression, range] = {"gzip": range(1, 10), "lz4": range(1, 13), "zstd": range(-131072, 23)}
-DEFAULT_LEVELS: dict[Compression, int] = {"gzip": 6, "lz4": 1, "zstd": 3}
 
 # zlib and zstd copy the input that they have not used yet, so they get little at a time.
 _INPUT_BYTES = 64 << 10
@@ -34,12 +31,6 @@ _MAGICS: dict[bytes, Compression] = {
 _ERRORS: tuple[Any, ...] = (RuntimeError, zlib_ng.error, zstd.ZstdError)
 
 crc32 = zlib_ng.crc32
-
-
-@dataclass(frozen=True)
-class Method:
-    compression: Compression
-    level: int
 
 
 def compression_of(start: bytes) -> Compression | None:

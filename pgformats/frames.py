@@ -14,6 +14,8 @@ from pgformats.errors import FormatError
 
 Compression = Literal["gzip", "lz4", "zstd"]
 SUFFIXES: dict[Compression, str] = {"gzip": ".gz", "lz4": ".lz4", "zstd": ".zst"}
+LEVELS: dict[Compression, range] = {"gzip": range(1, 10), "lz4": range(1, 13), "zstd": range(-131072, 23)}
+DEFAULT_LEVELS: dict[Compression, int] = {"gzip": 6, "lz4": 1, "zstd": 3}
 
 VERSION = 1
 MAX_SPANS = 1 << 24
@@ -33,6 +35,12 @@ _LAST_BLOCK = b"\x01\0\0\xff\xff"
 _GZIP_TRAILER = struct.Struct("<II")
 _GZIP_END_BYTES = len(_LAST_BLOCK) + _GZIP_TRAILER.size
 _DIGITS, _CARRIERS = b"0123456789abcdef", bytes(range(0, 256, 16))
+
+
+@dataclass(frozen=True)
+class Method:
+    compression: Compression
+    level: int
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,11 +1,11 @@
 """The backup manifest, read and written as a stream so that memory does not grow with the number of files."""
 
 import calendar
-from contextlib import suppress
 import hashlib
 import re
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Annotated
 

@@ -35,6 +35,11 @@ def shared_memory(size_bytes: int) -> memoryview:
         raise _shortage(error) from error
 
 
+def anonymous_shared_memory(size_bytes: int) -> memoryview:
+    """Zeroed memory for tables that grow with the number of files. It takes no room in /dev/shm."""
+    return memoryview(mmap.mmap(-1, max(1, size_bytes)))[:size_bytes]
+
+
 def private_memory(size_bytes: int) -> memoryview:
     """Zeroed, aligned memory for one process."""
     memory = mmap.mmap(-1, size_bytes, flags=mmap.MAP_PRIVATE)
@@ -67,3 +72,20 @@ def _shortage(error: Exception) -> RunError:
         f"cannot allocate shared memory in /dev/shm: {getattr(error, 'strerror', None) or error}",
         "lower io.memory, or give /dev/shm more room (docker run --shm-size); check ulimit -n too",
     )
+
+
+class SharedCounter:
+    """Gives each number, from 0 up, to one of the processes that ask."""
+
+    def __init__(self) -> None:
+        self._lock = Semaphore(1)
+        self._next = anonymous_shared_memory(8).cast("q")
+
+    def take(self) -> int:
+        # The lock is held for a moment. If its holder was killed, the supervisor kills this process too.
+        while not self._lock.acquire(1):
+            pass
+        number = self._next[0]
+        self._next[0] = number + 1
+        self._lock.release()
+        return number

@@ -12,7 +12,14 @@ from pipeline.ring import Outbox, Ring
 from pipeline.stage import Stage
 from stages.facts import BackupStarted, PrimaryConninfo, ReplyEnded, TimelineHistory, Transport, WalHeld
 from stages.server.channels import Channel, open_channel
-from stages.server.commands import SERVER_MAX_RATE, BackupRequest, create_temporary_slot, describe_cluster, identify, timeline_history
+from stages.server.commands import (
+    SERVER_MAX_RATE,
+    BackupRequest,
+    create_temporary_slot,
+    describe_cluster,
+    identify,
+    timeline_history,
+)
 from stages.server.connection import Connection
 from stages.server.endpoint import Endpoint
 from stages.server.errors import ServerError

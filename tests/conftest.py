@@ -11,6 +11,7 @@ from hypothesis import HealthCheck, settings
 from harness.account import scratch_dir
 from harness.cluster import Cluster
 from harness.postgres import find_postgres, forget_callers_servers
+from harness.s3 import find_weed, s3_server
 
 MARKERS = [
     "root: needs root",
@@ -90,6 +91,15 @@ def primary(postgres):
     with scratch_dir() as path, Cluster.create(postgres, path / "primary") as cluster:
         cluster.pgbench_init(2)
         yield cluster
+
+
+@pytest.fixture(scope="session")
+def s3():
+    """A real S3 server with an empty bucket. `s3.place()` gives a new prefix, and `s3.env` the way in."""
+    if not find_weed():
+        pytest.skip("needs SeaweedFS, which tools/test installs where micromamba or conda exists")
+    with s3_server() as server:
+        yield server
 
 
 @pytest.fixture

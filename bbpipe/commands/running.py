@@ -7,8 +7,9 @@ from typing import Any, get_args
 import msgspec
 
 from bbpipe.client import Observer, follow
-from bbpipe.config import Job
+from bbpipe.config import S3, Job
 from bbpipe.display import Style, open_display
+from bbpipe.display.base import printable
 from bbpipe.events import Event
 from bbpipe.load import Values, convert_job, merged, read_config, with_settings
 from bbpipe.report import Report
@@ -47,6 +48,12 @@ def job_of(options: argparse.Namespace, given: Values | None = None) -> Job:
     return convert_job(values_of(options, given))
 
 
+def s3_of(options: argparse.Namespace) -> S3:
+    """For a command that needs only that section of a config."""
+    values = values_of(options)
+    return convert_job({**values, "source": {"type": "backup"}, "target": {"type": "blackhole"}}).s3
+
+
 def run_job(job: Job, options: argparse.Namespace, also: Observer = lambda event: None) -> Report:
     if options.json and job.target.path == "-":
         raise UsageError("the archive and the report cannot both go to stdout", "use --progress json instead")
@@ -82,3 +89,9 @@ def print_json(value: Any) -> None:
 def print_text(text: str) -> None:
     with open(1, "wb", closefd=False) as stdout:
         stdout.write(text.encode(errors="backslashreplace") + b"\n")
+
+
+def print_table(rows: list[list[str]]) -> None:
+    cells = [[printable(cell).replace("\n", "\\n") for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    print_text("\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells))

@@ -9,9 +9,9 @@ from msgspec.structs import fields, replace
 
 from bbpipe.config import Job
 from pipeline.errors import Problem, UsageError
+from stages.storage.base import S3_SCHEME
 
 STDIO = "-"
-S3_SCHEME = "s3://"
 TIME_FORMAT = "%Y%m%dT%H%M%SZ"
 MAX_LABEL_BYTES = 1024
 
@@ -54,18 +54,18 @@ def settle(job: Job, now_seconds: float) -> Job:
     path = target.path.replace("{time}", time.strftime(TIME_FORMAT, time.gmtime(now_seconds)))
     target = replace(
         target,
-        path=path if target.type == "server" else _location(path),
-        tablespaces={os.path.normpath(old): _location(new) for old, new in target.tablespaces.items()},
+        path=path if target.type == "server" else absolute_location(path),
+        tablespaces={os.path.normpath(old): absolute_location(new) for old, new in target.tablespaces.items()},
     )
     source = replace(
         source,
         mptcp=source.mptcp or ("prefer" if os.environ.get("PGMPTCP") == "1" else "off"),
-        path=[_location(path) for path in source.path],
+        path=[absolute_location(path) for path in source.path],
     )
-    return replace(job, source=source, target=target, wal=replace(wal, dir=wal.dir and _location(wal.dir)))
+    return replace(job, source=source, target=target, wal=replace(wal, dir=wal.dir and absolute_location(wal.dir)))
 
 
-def _location(text: str) -> str:
+def absolute_location(text: str) -> str:
     if text[: len(S3_SCHEME)].lower() == S3_SCHEME:
         return S3_SCHEME + text[len(S3_SCHEME) :].rstrip("/")
     if "://" in text:

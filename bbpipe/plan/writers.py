@@ -52,10 +52,7 @@ class Writers:
         if total > tuning.writers or share < 1:
             slots, slot_bytes = fit_ring(int(tuning.writer_slots * slot_bytes * share) // total, slot_bytes)
         names = [f"write-{number}" for number in range(1, total + 1)] if total > 1 else ["write"]
-        return [
-            self._lane(names[first : first + each], slots, slot_bytes)
-            for first in range(0, total, each)
-        ]
+        return [self._lane(names[first : first + each], slots, slot_bytes) for first in range(0, total, each)]
 
     def wal_lane(self) -> SinkFactory:
         return self._lane(["wal-write"], *wal_ring_shape(self._plan))

@@ -23,6 +23,8 @@ STORED = -3
 """The archive of whole tar files, as the server compressed them."""
 
 MANIFEST_NAME = b"backup_manifest"
+UNFINISHED = b".unfinished"
+"""Ends the name of each file that gets its real name at the commit."""
 UNKNOWN_SIZE = -1
 _ZEROS_BYTES = 1 << 20
 

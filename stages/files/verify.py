@@ -28,18 +28,21 @@ def mismatch(expected: ManifestFile, size: int, digest: bytes) -> str | None:
 class Verify(Filter):
     """A difference raises DamageError before the onward sink is finished."""
 
-    def __init__(self, onward: FileSink, algorithm: Algorithm, context: Context, hint: str) -> None:
+    def __init__(
+        self, onward: FileSink, algorithm: Algorithm, context: Context, hint: str, *, ignored: tuple[bytes, ...] = ()
+    ) -> None:
         super().__init__(onward)
         self._algorithm = algorithm
         self._context = context
         self._hint = hint
+        self._ignored = ignored
         self._seen: dict[bytes, bytes] = {}
         self._path = b""
         self._size = 0
         self._checksum = new_checksum(algorithm)
         self._manifest: ManifestDecoder | None = None
         self._verified = 0
-        self.findings: list[str] = []
+        self._findings: list[str] = []
         self.summary: ManifestSummary | None = None
         """Once the manifest has come."""
 
@@ -64,28 +67,30 @@ class Verify(Filter):
     def close(self) -> None:
         if self._manifest:
             self.summary, self._manifest = self._manifest.finish(), None
-        elif is_listed(self._path):
+        elif is_listed(self._path) and self._path not in self._ignored:
             self._seen[self._path] = self._size.to_bytes(_SIZE_BYTES) + self._checksum.digest()
         self.onward.close()
+
+    def conclude(self) -> list[str]:
+        """All the differences, once the manifest has come."""
+        self._context.post(Verified(self._verified))
+        return self._findings + [f"{shown(path)} is not in the manifest" for path in self._seen]
 
     def finish(self) -> None:
         if self.summary is None:
             raise FormatError("no manifest came")
-        self.findings += (f"{shown(path)} is not in the manifest" for path in self._seen)
-        self._context.post(Verified(self._verified))
-        if self.findings:
-            listed = self.findings[:MAX_LISTED]
-            listed += [f"and {len(self.findings) - MAX_LISTED} more"] * (len(self.findings) > MAX_LISTED)
+        if findings := self.conclude():
+            listed = findings[:MAX_LISTED] + [f"and {len(findings) - MAX_LISTED} more"] * (len(findings) > MAX_LISTED)
             DamageError.raise_for([*map(Problem, listed[:-1]), Problem(listed[-1], self._hint)])
         self.onward.finish()
 
     def _compare(self, files: list[ManifestFile]) -> None:
         for file in files:
-            if not is_listed(file.path):
+            if not is_listed(file.path) or file.path in self._ignored:
                 continue
             seen = self._seen.pop(file.path, None)
             if seen is None:
-                self.findings.append(f"{shown(file.path)} is in the manifest, but did not come")
+                self._findings.append(f"{shown(file.path)} is in the manifest, but did not come")
                 continue
             if file.algorithm not in (self._algorithm, "none"):
                 raise UsageError(
@@ -94,6 +99,6 @@ class Verify(Filter):
                 )
             size, digest = int.from_bytes(seen[:_SIZE_BYTES]), seen[_SIZE_BYTES:] if file.digest else b""
             if finding := mismatch(file, size, digest):
-                self.findings.append(finding)
+                self._findings.append(finding)
             else:
                 self._verified += 1

@@ -12,10 +12,10 @@ from pgformats.tar import Kind
 from pipeline.context import Context
 from pipeline.errors import DamageError, Problem, RunError, os_failure
 from pipeline.ledger import ABSOLUTE
-from stages.facts import BackupStarted, ClusterInfo, PrimaryConninfo, Tablespace
+from stages.facts import BackupStarted, PrimaryConninfo, Tablespace
 from stages.files.records import Roots
-from stages.files.sink import MAIN, MANIFEST, MANIFEST_NAME, WAL, Entry, FileSink, Filter, shown
-from stages.finish.layout import LOST_AND_FOUND, UNFINISHED, Layout, unfit_directory, warn_of_space
+from stages.files.sink import MAIN, MANIFEST, MANIFEST_NAME, UNFINISHED, WAL, Entry, FileSink, Filter, shown
+from stages.finish.layout import LOST_AND_FOUND, Layout, unfit_directory, warn_of_space
 from stages.finish.syncer import Syncer
 
 _MOUNT_POINT = re.compile(rb"base|global|log|pg_[a-z_]+")

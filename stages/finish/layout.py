@@ -15,10 +15,9 @@ from pipeline.ledger import ABSOLUTE, Ledger
 from pipeline.messages import Facts, Notice
 from pipeline.quantities import format_bytes
 from stages.files.records import Owner, Roots
+from stages.files.sink import UNFINISHED
 from stages.finish.syncer import Syncer
 
-UNFINISHED = b".unfinished"
-"""Ends the name of each file that gets its real name at the commit."""
 LOST_AND_FOUND = b"lost+found"
 
 

@@ -13,9 +13,9 @@ from hypothesis import strategies as st
 from harness.streams import flip_bit, member
 from pgformats import backup_reply, tar, wire
 from pgformats.checksums import DIGEST_BYTES, digest_of
-from pgformats.compression import OUTPUT_BYTES, Decompressor, Method, compress_frame, crc32
+from pgformats.compression import OUTPUT_BYTES, Decompressor, compress_frame, crc32
 from pgformats.errors import FormatError
-from pgformats.frames import GZIP_HEADER, Span, encode_ending
+from pgformats.frames import GZIP_HEADER, Method, Span, encode_ending
 from pgformats.manifest import ManifestDecoder, ManifestEncoder, ManifestFile, WalRange
 
 seeds = st.integers(0, 2**32)

@@ -1,0 +1,179 @@
+"""The backup source: stored backups, read by several processes at once."""
+
+import os
+from collections import Counter
+from datetime import UTC, datetime
+
+from bbpipe.plan.base import Plan, Target
+from bbpipe.plan.settle import STDIO, is_local
+from bbpipe.plan.stores import store_at
+from bbpipe.plan.writers import choose_engine
+from pgformats.errors import FormatError
+from pgformats.manifest import WalRange
+from pgformats.relations import is_incremental
+from pgformats.tar import Kind
+from pipeline.errors import RunError, UsageError
+from pipeline.quantities import MIB
+from stages.facts import BackupStarted, Tablespace
+from stages.files.sink import MAIN, shown
+from stages.read import Read, Reading
+from stages.read_stream import ReadStream
+from stages.storage.base import ReadSettings
+from stages.stored.backup import Backup
+from stages.stored.chain import complete_chain, format_time, latest_in
+from stages.stored.combine import Combination
+from stages.stored.listing import Listing
+from stages.stored.tasks import divide
+
+MAX_DEFAULT_READERS = 16
+READER_BYTES = 16 * MIB
+"""The least that each reader may hold of what it has read ahead."""
+
+
+def plan_source(plan: Plan, target: Target) -> None:
+    job, tuning = plan.job, plan.tuning
+    if any(
+        path == STDIO or (is_local(path) and os.path.exists(path) and not os.path.isdir(path))
+        for path in job.source.path
+    ):
+        _plan_stream(plan, target)
+        return
+    backups = _find_backups(plan)
+    if target.unpacks:
+        backups = complete_chain(backups)
+    elif len(backups) > 1:
+        raise UsageError("a chain can be combined only into a directory", "copy its backups one at a time")
+    if len(backups) > len(job.source.path):
+        plan.notice(f"the chain is {', '.join(backup.store.location for backup in backups)}")
+    readers = (job.io.readers or min(tuning.usable_cpus, MAX_DEFAULT_READERS)) if target.unpacks else 1
+    chain = [_reading(plan, backup, readers, is_newest=backup is backups[-1]) for backup in backups]
+    readers = min(readers, max(len(reading.tasks) for reading in chain))
+    combination = _combination(plan, chain) if target.unpacks else None
+    settings = ReadSettings(
+        engine=choose_engine(plan, [path for path in job.source.path if is_local(path)]),
+        direct=job.io.direct,
+        read_bytes=tuning.write_bytes,
+        memory_bytes=max(READER_BYTES, tuning.spare_bytes // readers),
+        queue_depth=max(64, tuning.queue_depth) if not job.io.queue_depth else tuning.queue_depth,
+    )
+    started, position = _announcement(chain), len(plan.graph.stages)
+    plan.graph.stages[position:position] = [
+        Read(
+            name=f"read-{number}" if readers > 1 else "read",
+            leads=number == 1,
+            readers=readers,
+            chain=chain,
+            started=started,
+            combination=combination if job.target.type == "directory" else None,
+            lists_damage=_lists_damage(plan),
+            settings=settings,
+            sink=sink,
+        )
+        for number, sink in enumerate(target.inlets(readers, patching=len(chain) > 1), 1)
+    ]
+    plan.choices += [f"backup: {each.backup.store.location}, in {len(each.tasks)} task(s)" for each in chain]
+
+
+def _lists_damage(plan: Plan) -> bool:
+    return plan.job.source.salvage or plan.job.target.type == "blackhole"
+
+
+def _needs_wal(plan: Plan) -> bool:
+    job = plan.job
+    return job.wal.method != "none" and "restore_command" not in job.target.recovery and job.target.type != "tar"
+
+
+def _plan_stream(plan: Plan, target: Target) -> None:
+    job, position = plan.job, len(plan.graph.stages)
+    if len(job.source.path) > 1:
+        raise UsageError("a single tar cannot be part of a chain", "put it in a folder of its own, and unpack it there")
+    [path] = job.source.path
+    stage = ReadStream(
+        path=None if path == STDIO else path,
+        checksums=job.source.manifest_checksums,
+        restores=job.target.type == "directory",
+        needs_manifest=job.target.type == "blackhole",
+        needs_wal=_needs_wal(plan),
+        lists_damage=_lists_damage(plan),
+        sink=target.inlets(1)[0],
+    )
+    plan.graph.stages.insert(position, stage)
+
+
+def _find_backups(plan: Plan) -> list[Backup]:
+    source, backups = plan.job.source, []
+    before_seconds = parse_time(source.at) if source.at else None
+    for location in source.path:
+        store = store_at(location, plan.job.s3)
+        backup = Backup.find(store)
+        if backup is None or before_seconds is not None:
+            backup = latest_in(store, before_seconds)
+            plan.notice(f"taking {backup.store.location}, which started at {format_time(backup.started_seconds)}")
+        elif not backup.is_finished:
+            raise RunError(
+                f"{location} is an unfinished backup",
+                "wait if it is still being written, or use another; `bbpipe list` shows the finished ones",
+            )
+        backups.append(backup)
+    return backups
+
+
+def parse_time(text: str) -> float:
+    try:
+        moment = datetime.fromisoformat(text.strip().upper().removesuffix(" UTC"))
+    except ValueError:
+        hint = 'write it as "2026-01-31 23:00:00+01:00"; without a zone it is UTC'
+        raise UsageError(f'"{text[:60]}" is not a time', hint) from None
+    return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
+
+
+def _reading(plan: Plan, backup: Backup, readers: int, *, is_newest: bool) -> Reading:
+    findings, listing = [], None
+    if manifest := backup.manifest:
+        try:
+            listing = Listing(manifest)
+        except FormatError as error:
+            findings.append(str(error))
+    elif plan.job.target.type == "blackhole":
+        findings.append("it has no manifest, so it cannot be verified")
+    elif not is_local(plan.job.target.path) and plan.job.target.path != STDIO:
+        raise UsageError("a backup in S3 needs a manifest, and this one has none", "copy it to a folder instead")
+    else:
+        plan.warn(f"{backup.store.location} has no manifest, so its files cannot be verified")
+    tasks = divide(backup, listing, readers, findings)
+    if findings and not _lists_damage(plan):
+        raise backup.damage(findings[0])
+    start = backup.label.start
+    ranges = list(listing.summary.wal_ranges) if listing else [WalRange(start.timeline, start.lsn, start.lsn + 1)]
+    return Reading(backup, listing, tasks, findings, ranges if is_newest and _needs_wal(plan) else [])
+
+
+def _combination(plan: Plan, chain: list[Reading]) -> Combination:
+    newest = chain[-1]
+    contents = [reading.listing or (_paths_of(reading.backup) if len(chain) > 1 else set()) for reading in chain]
+    combination = Combination(contents, [reading.listing for reading in chain], newest.backup.label_bytes)
+    for path in contents[-1]:
+        if is_incremental(path) and combination.base_of(path) is None:
+            newest.findings.append(f"no earlier backup of the chain has the file that {shown(path)} changes")
+    if newest.findings and not _lists_damage(plan):
+        raise newest.backup.damage(newest.findings[0])
+    return combination
+
+
+def _paths_of(backup: Backup) -> set[bytes]:
+    """Without a manifest, this takes a pass of its own."""
+    if backup.is_plain:
+        return {entry.manifest_path for entry in backup.walk() if entry.kind is Kind.FILE}
+    return {path for archive in backup.archives for path in backup.scan(archive).paths}
+
+
+def _announcement(chain: list[Reading]) -> BackupStarted:
+    backup = chain[-1].backup
+    sizes: Counter[int] = Counter()
+    for reading in chain:
+        for path, size in reading.listing.sizes() if reading.listing else ():
+            oid = path.split(b"/")[1] if path.startswith(b"pg_tblspc/") else b""
+            sizes[int(oid) if oid.isdigit() and int(oid) in backup.tablespaces else MAIN] += size
+    spaces = [Tablespace(oid, location, sizes[oid]) for oid, location in backup.tablespaces.items()]
+    start = backup.label.start
+    return BackupStarted(start.lsn, start.timeline, spaces, sizes[MAIN] or None, backup.directory_mode)

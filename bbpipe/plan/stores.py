@@ -1,0 +1,11 @@
+"""Opens the locations that a job names."""
+
+from msgspec.structs import asdict
+
+from bbpipe.config import S3
+from stages.storage import open_store
+from stages.storage.base import S3Settings, Store
+
+
+def store_at(location: str, s3: S3) -> Store:
+    return open_store(location, S3Settings(**asdict(s3)))

@@ -1,0 +1,180 @@
+"""The stage that reads stored backups. Several run side by side, each taking the next task that is left."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from itertools import tee
+
+from pgformats.errors import FormatError
+from pgformats.manifest import WalRange
+from pgformats.tar import Kind
+from pipeline.context import Context
+from pipeline.errors import DamageError, Problem
+from pipeline.memory import SharedCounter
+from pipeline.messages import Phase
+from pipeline.stage import Stage
+from stages.facts import BackupEnded, BackupStarted, Durable, Verified
+from stages.files.sink import MANIFEST, MANIFEST_NAME, UNKNOWN_SIZE, Entry, FileSink, SinkFactory, shown
+from stages.files.unpack import Unpacker
+from stages.storage.base import ReadSettings, Unreadable
+from stages.stored.backup import OTHER_COPY_HINT, Backup
+from stages.stored.check import EDITABLE, Check, Essentials, WatchEssentials, recovery_findings
+from stages.stored.combine import Combination, Combine
+from stages.stored.listing import Listing
+from stages.stored.tasks import Files, Members, Task
+
+Chunks = Iterator[memoryview | Unreadable]
+
+
+@dataclass
+class Reading:
+    """One backup of the chain, and the work that it makes."""
+
+    backup: Backup
+    listing: Listing | None
+    tasks: list[Task]
+    findings: list[str]
+    """The damage that planning came across."""
+    wal_ranges: list[WalRange]
+    """The WAL that must be in it."""
+    next_task: SharedCounter = field(default_factory=SharedCounter)
+
+
+@dataclass(kw_only=True)
+class Read(Stage):
+    """The reader that `leads` announces the backup, makes the last checks, and gives the manifest."""
+
+    name: str
+    leads: bool
+    readers: int
+    chain: list[Reading]
+    started: BackupStarted
+    combination: Combination | None
+    """None to pass the files on as they are."""
+    lists_damage: bool
+    """Go on after damage, and fail at the end."""
+    settings: ReadSettings
+    sink: SinkFactory
+
+    def run(self, context: Context) -> None:
+        self._context = context
+        self._problems: list[Problem] = []
+        sink = self.sink(context)
+        if self.leads:
+            context.post(self.started)
+            context.post(Phase("copying"))
+        for number, reading in enumerate(self.chain):
+            if number and self.combination:
+                self._await_writes(sink, number)
+            self._read_backup(number, reading, sink)
+        if self.leads:
+            context.wait_until(lambda: len(context.all(Essentials)) == self.readers * len(self.chain))
+            for number, reading in enumerate(self.chain):
+                self._check_whole(number, reading)
+            self._give_manifest(sink)
+            context.post(BackupEnded(self.chain[-1].backup.glimpse.end_lsn or 0, self.started.timeline))
+            context.post(Phase("finishing"))
+        if self._problems:
+            first, *more = self._problems
+            context.spoil(DamageError(first.message, first.hint, more=more))
+        sink.finish()
+
+    def _await_writes(self, sink: FileSink, number: int) -> None:
+        """A patch must not overtake the file under it, which any reader may have written."""
+        sink.mark(number)
+        context = self._context
+        context.wait_until(lambda: sum(each.token == number for each in context.all(Durable)) == self.readers)
+
+    def _read_backup(self, number: int, reading: Reading, sink: FileSink) -> None:
+        def found(finding: str) -> None:
+            self._found(reading, finding)
+
+        watch = WatchEssentials(Combine(sink, self.combination, number, found) if self.combination else sink)
+        check = Check(watch, reading.listing, found)
+        ahead, tasks = tee(_claimed(reading))
+        pieces = (piece for task in ahead for piece in task.pieces)
+        chunks = reading.backup.store.stream(pieces, self.settings, self._context)
+        for task in tasks:
+            if isinstance(task, Files):
+                self._read_files(task, chunks, check, reading)
+            else:
+                self._read_members(task, chunks, check, reading)
+        self._context.post(Verified(check.verified_files))
+        self._context.post(Essentials(number, watch.control, watch.wal_sizes))
+
+    def _read_files(self, task: Files, chunks: Chunks, check: Check, reading: Reading) -> None:
+        for entry in task.entries:
+            if entry.kind is not Kind.FILE:
+                check.add(entry)
+                continue
+            check.open(entry)
+            for chunk in self._take(chunks, entry.size):
+                if isinstance(chunk, Unreadable):
+                    self._found(reading, chunk.cause)
+                    chunk = memoryview(bytes(chunk.length))
+                check.write([chunk])
+            self._context.meter.add_payload_bytes(entry.size)
+            check.close()
+
+    def _read_members(self, task: Members, chunks: Chunks, check: Check, reading: Reading) -> None:
+        def damaged(error: FormatError) -> None:
+            self._found(reading, f"{task.stored.file.name.decode()}: {error}")
+
+        count = self._context.meter.add_payload_bytes
+        unpacker = Unpacker(task.archive, task.stored.compression, check, count, span=task.is_span, on_damage=damaged)
+        mine = self._take(chunks, sum(piece.length for piece in task.pieces))
+        try:
+            for chunk in mine:
+                if isinstance(chunk, Unreadable):
+                    self._found(reading, chunk.cause)
+                    chunk = memoryview(bytes(chunk.length))
+                unpacker.feed([chunk])
+            unpacker.finish()
+        except FormatError as error:
+            damaged(FormatError(f"{error}{check.place}"))
+            check.break_off()
+            for _ in mine:
+                pass
+
+    def _take(self, chunks: Chunks, size: int) -> Chunks:
+        meter = self._context.meter
+        while size:
+            chunk = next(chunks)
+            size -= len(chunk)
+            meter.add_bytes(len(chunk))
+            meter.add_source_bytes(len(chunk))
+            yield chunk
+
+    def _check_whole(self, number: int, reading: Reading) -> None:
+        listing = reading.listing
+        met = [each for each in self._context.all(Essentials) if each.backup == number]
+        control = next((each.control for each in met if each.control is not None), None)
+        wal_sizes = {name: size for each in met for name, size in each.wal_sizes.items()}
+        findings = [
+            *reading.findings,
+            *(f"{shown(path)} is missing" for path in (listing.unseen() if listing else []) if path not in EDITABLE),
+            *recovery_findings(control, listing.summary.system_id if listing else None, reading.wal_ranges, wal_sizes),
+        ]
+        for finding in findings:
+            self._found(reading, finding)
+
+    def _give_manifest(self, sink: FileSink) -> None:
+        newest = self.chain[-1]
+        if newest.listing and (stored := newest.backup.manifest):
+            sink.open(Entry(MANIFEST, Kind.FILE, MANIFEST_NAME, UNKNOWN_SIZE, self.started.directory_mode & 0o666))
+            for piece in self.combination.manifest(stored) if self.combination else stored.chunks():
+                sink.write([memoryview(piece)])
+            sink.close()
+
+    def _found(self, reading: Reading, finding: str) -> None:
+        error = reading.backup.damage(finding)
+        if finding.startswith("WAL segment"):
+            hint = 'if the WAL is in an archive, set target.recovery.restore_command, or wal.method = "none"'
+            error = DamageError(error.message, hint)
+        if not self.lists_damage:
+            raise error
+        self._problems.append(Problem(error.message, None if error.hint == OTHER_COPY_HINT else error.hint))
+
+
+def _claimed(reading: Reading) -> Iterator[Task]:
+    while (number := reading.next_task.take()) < len(reading.tasks):
+        yield reading.tasks[number]

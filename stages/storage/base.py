@@ -1,0 +1,126 @@
+"""What every store offers."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Literal
+
+from pipeline.context import Context
+from pipeline.engines import EngineChoice
+
+S3_SCHEME = "s3://"
+
+
+@dataclass(frozen=True, kw_only=True)
+class S3Settings:
+    endpoint: str | None
+    region: str | None
+    encryption: str | None
+    kms_key: str | None
+    max_parts: int
+    max_object_size: int
+    timeout_seconds: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReadSettings:
+    engine: EngineChoice
+    direct: Literal["auto", "on", "off"]
+    read_bytes: int
+    memory_bytes: int
+    queue_depth: int
+
+
+@dataclass(frozen=True, slots=True)
+class Item:
+    size: int
+    modified_seconds: float
+
+
+@dataclass(frozen=True, slots=True)
+class Piece:
+    """A range of one file or object."""
+
+    name: bytes
+    offset: int
+    length: int
+
+
+@dataclass(frozen=True, slots=True)
+class Unreadable:
+    """Stands for that many bytes."""
+
+    length: int
+    cause: str
+
+    def __len__(self) -> int:
+        return self.length
+
+
+class Store(ABC):
+    """A folder, or a prefix in a bucket. Names are relative to it. Its methods raise RunError."""
+
+    location: str
+
+    @abstractmethod
+    def items(self) -> dict[bytes, Item]:
+        """The files directly in it."""
+
+    @abstractmethod
+    def folders(self) -> list["Store"]: ...
+
+    @abstractmethod
+    def parent(self) -> "Store": ...
+
+    @abstractmethod
+    def read(self, piece: Piece) -> bytes:
+        """For small reads, one at a time."""
+
+    @abstractmethod
+    def stream(
+        self, pieces: Iterator[Piece], settings: ReadSettings, context: Context
+    ) -> Iterator[memoryview | Unreadable]:
+        """Every byte of every piece, in order, read well ahead. A view lasts until the next is asked for."""
+
+
+@dataclass(frozen=True)
+class StoredFile:
+    """A file, or the numbered objects that make one up."""
+
+    store: Store
+    parts: tuple[Piece, ...]
+
+    @property
+    def name(self) -> bytes:
+        return self.parts[0].name
+
+    @property
+    def size(self) -> int:
+        return sum(part.length for part in self.parts)
+
+    def pieces(self, offset: int, length: int) -> list[Piece]:
+        pieces = []
+        for part in self.parts:
+            if (count := min(length, part.length - offset)) > 0:
+                pieces.append(Piece(part.name, offset, count))
+                length -= count
+            offset = max(0, offset - part.length)
+        return pieces
+
+    def read(self, offset: int, length: int) -> bytes:
+        return b"".join(map(self.store.read, self.pieces(offset, length)))
+
+    def tail(self, length: int) -> bytes:
+        return self.read(max(0, self.size - length), length)
+
+    def chunks(self) -> Iterator[bytes]:
+        """All of it, in reads that start small for the sake of a caller who stops early."""
+        offset, length = 0, 64 << 10
+        while offset < self.size:
+            yield self.read(offset, length)
+            offset, length = offset + length, min(2 * length, 4 << 20)
+
+
+def part_name(name: bytes, number: int) -> bytes:
+    """The first object has the file's own name, so that one which never rolls over is a standard archive."""
+    return b"%b.%06d" % (name, number) if number else name

@@ -1,0 +1,164 @@
+"""A prefix in an S3 bucket."""
+
+import os
+import time
+from collections import deque
+from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import contextmanager
+from functools import cache
+from typing import Any, TypeVar
+
+import botocore.session
+from botocore.config import Config
+from botocore.exceptions import BotoCoreError, ClientError, NoCredentialsError
+from urllib3.exceptions import HTTPError
+
+from pipeline.context import TICK_SECONDS, Context
+from pipeline.errors import RunError, UsageError
+from stages.storage.base import S3_SCHEME, Item, Piece, ReadSettings, S3Settings, Store, Unreadable
+from stages.storage.folder import SLICE_BYTES
+
+ATTEMPTS = 6
+MAX_CONNECTIONS = 64
+RANGE_BYTES = 8 << 20
+
+Result = TypeVar("Result")
+
+_KEYS_HINT = "check AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY or AWS_PROFILE, and the bucket's policy"
+_HINTS = {
+    "NoSuchBucket": "check the bucket's name and s3.endpoint, or create the bucket",
+    **dict.fromkeys(["AccessDenied", "InvalidAccessKeyId", "SignatureDoesNotMatch", "ExpiredToken"], _KEYS_HINT),
+    **dict.fromkeys(
+        ["InvalidArgument", "InvalidPart", "EntityTooLarge"],
+        "set s3.max_parts, s3.max_object_size and s3.encryption to what this store allows",
+    ),
+}
+
+
+class S3Error(RunError):
+    code = ""
+
+
+@cache
+def _client(settings: S3Settings, pid: int) -> Any:
+    """One for each process, since a connection must not be shared across a fork."""
+    config = Config(
+        connect_timeout=settings.timeout_seconds,
+        read_timeout=settings.timeout_seconds,
+        retries={"mode": "standard", "total_max_attempts": ATTEMPTS},
+        max_pool_connections=MAX_CONNECTIONS,
+        # Many stores refuse the newer checksum headers. The signature covers each part's SHA-256 instead.
+        request_checksum_calculation="when_required",
+        response_checksum_validation="when_required",
+    )
+    region = settings.region or os.environ.get("AWS_REGION")
+    try:
+        return botocore.session.get_session().create_client("s3", region, endpoint_url=settings.endpoint, config=config)
+    except ValueError:
+        raise UsageError("the S3 endpoint is not a URL", 'write it as "https://s3.example.com:9000"') from None
+
+
+class Prefix(Store):
+    def __init__(self, location: str, settings: S3Settings) -> None:
+        self.location = location
+        self.settings = settings
+        self._bucket, _, prefix = location.removeprefix(S3_SCHEME).partition("/")
+        self.prefix = f"{prefix}/" if prefix else ""
+        if not self._bucket or not location.isprintable():
+            raise UsageError(f"{location} is not an S3 location", "write it as s3://bucket/prefix")
+
+    def call(self, operation: str, name: bytes | None = None, **arguments: Any) -> Any:
+        """One request, with retries. Raises S3Error."""
+        if name is not None:
+            arguments["Key"] = self.prefix + name.decode()
+        with self._translated(operation, name):
+            return getattr(_client(self.settings, os.getpid()), operation)(Bucket=self._bucket, **arguments)
+
+    def pages(self, operation: str, **arguments: Any) -> list[Any]:
+        with self._translated(operation, None):
+            paginator = _client(self.settings, os.getpid()).get_paginator(operation)
+            return list(paginator.paginate(Bucket=self._bucket, Prefix=self.prefix, **arguments))
+
+    def items(self) -> dict[bytes, Item]:
+        return {
+            name.encode(): Item(each["Size"], each["LastModified"].timestamp())
+            for page in self.pages("list_objects_v2", Delimiter="/")
+            for each in page.get("Contents", [])
+            if (name := each["Key"].removeprefix(self.prefix))
+        }
+
+    def folders(self) -> list[Store]:
+        return [
+            Prefix(f"{S3_SCHEME}{self._bucket}/{each['Prefix'].removesuffix('/')}", self.settings)
+            for page in self.pages("list_objects_v2", Delimiter="/")
+            for each in page.get("CommonPrefixes", [])
+        ]
+
+    def parent(self) -> Store:
+        return Prefix(self.location.rpartition("/")[0], self.settings) if self.prefix else self
+
+    def read(self, piece: Piece) -> bytes:
+        span = f"bytes={piece.offset}-{piece.offset + piece.length - 1}"
+        for attempt in range(ATTEMPTS):
+            body = self.call("get_object", piece.name, Range=span)["Body"]
+            # The client retries a request, but not a body that breaks off.
+            try:
+                data: bytes = body.read()
+            except (BotoCoreError, HTTPError, OSError) as error:
+                cause = type(error).__name__
+                time.sleep(0.05 * 2**attempt)
+                continue
+            if len(data) == piece.length:
+                return data
+            cause = f"{len(data)} bytes came instead of {piece.length}"
+        raise S3Error(
+            f"cannot download {self.location}/{piece.name.decode()}: {cause}",
+            "check the network and the store, then run again",
+        )
+
+    def stream(
+        self, pieces: Iterator[Piece], settings: ReadSettings, context: Context
+    ) -> Iterator[memoryview | Unreadable]:
+        range_bytes = max(1 << 20, min(RANGE_BYTES, settings.memory_bytes // 4))
+        depth = min(MAX_CONNECTIONS, max(2, settings.memory_bytes // range_bytes - 1))
+        with self._translated("connect", None):
+            _client(self.settings, os.getpid())
+        pool = ThreadPoolExecutor(depth, "download")
+        flying: deque[Future[bytes]] = deque()
+
+        def oldest() -> Iterator[memoryview]:
+            with context.timed(context.starved):
+                view = memoryview(result_of(flying.popleft(), context))
+            return (view[start : start + SLICE_BYTES] for start in range(0, len(view), SLICE_BYTES))
+
+        for piece in pieces:
+            for done in range(0, piece.length, range_bytes):
+                part = Piece(piece.name, piece.offset + done, min(range_bytes, piece.length - done))
+                flying.append(pool.submit(self.read, part))
+                if len(flying) > depth:
+                    yield from oldest()
+        while flying:
+            yield from oldest()
+        pool.shutdown()
+
+    @contextmanager
+    def _translated(self, operation: str, name: bytes | None) -> Iterator[None]:
+        what = f"{operation.replace('_', ' ')} failed for {self.location}/{(name or b'').decode()}"
+        try:
+            yield
+        except ClientError as error:
+            code, message = (error.response.get("Error", {}).get(field, "") for field in ("Code", "Message"))
+            failure = S3Error(f"{what}: {code}: {message}", _HINTS.get(code, "check the store, then run again"))
+            failure.code = code
+            raise failure from None
+        except NoCredentialsError:
+            raise S3Error(f"{what}: no credentials were found", _KEYS_HINT) from None
+        except BotoCoreError as error:
+            raise S3Error(f"{what}: {error}", "check the location, s3.endpoint and the network") from None
+
+
+def result_of(future: Future[Result], context: Context) -> Result:
+    while not wait([future], TICK_SECONDS).done:
+        context.check()
+    return future.result()

@@ -1,0 +1,130 @@
+"""Checks a stored backup's files as they pass, against a manifest that was read before."""
+
+from collections.abc import Callable, Mapping, Sequence
+
+from pgformats.checksums import Checksum, new_checksum
+from pgformats.control import CONTROL_BYTES, CONTROL_PATH, parse_control
+from pgformats.errors import FormatError
+from pgformats.manifest import ManifestFile, WalRange
+from pgformats.wal import needed_segments
+from pipeline.messages import Fact
+from stages.files.sink import Entry, FileSink, Filter, shown, write_zeros
+from stages.files.verify import is_listed, mismatch
+from stages.stored.listing import Listing
+
+EDITABLE = (b"postgresql.auto.conf", b"standby.signal", b"recovery.signal")
+"""The server's manifest does not cover what a client adds to these."""
+MAX_LISTED_SEGMENTS = 20
+
+
+class Essentials(Fact, frozen=True):
+    """What one reader met, in one backup of the chain, of the files that recovery needs."""
+
+    backup: int
+    control: bytes | None
+    wal_sizes: dict[bytes, int]
+
+
+class WatchEssentials(Filter):
+    def __init__(self, onward: FileSink) -> None:
+        super().__init__(onward)
+        self.control: bytes | None = None
+        self.wal_sizes: dict[bytes, int] = {}
+        self._in_control = False
+
+    def open(self, entry: Entry) -> None:
+        path = entry.manifest_path
+        self._in_control = path == CONTROL_PATH and entry.size <= CONTROL_BYTES
+        if path == CONTROL_PATH:
+            self.control = b""
+        elif not is_listed(path) and path.count(b"/") == 1:
+            self.wal_sizes[path.removeprefix(b"pg_wal/")] = entry.size
+        self.onward.open(entry)
+
+    def write(self, pieces: list[memoryview]) -> None:
+        if self._in_control:
+            self.control = (self.control or b"") + b"".join(pieces)
+        self.onward.write(pieces)
+
+
+def recovery_findings(
+    control: bytes | None, system_id: int | None, ranges: Sequence[WalRange], wal_sizes: Mapping[bytes, int]
+) -> list[str]:
+    """What would keep a server from starting on the backup. Without `ranges`, the WAL is not looked for."""
+    if control is None:
+        return [f"{shown(CONTROL_PATH)} is missing"]
+    try:
+        parsed = parse_control(control)
+    except FormatError as error:
+        return [str(error)]
+    if system_id not in (None, parsed.system_id):
+        return ["pg_control and the manifest are of different clusters"]
+    # Where timelines meet, the later one's segment holds the earlier one's part too.
+    needed = {}
+    for span in sorted(ranges, key=lambda each: each.timeline):
+        for name in needed_segments(span.timeline, span.start_lsn, span.end_lsn, parsed.wal_segment_bytes):
+            needed[name[8:]] = name
+    lacking = [name for name in needed.values() if wal_sizes.get(name.encode()) != parsed.wal_segment_bytes]
+    findings = [
+        f"WAL segment {name} {'has the wrong size' if name.encode() in wal_sizes else 'is missing'}"
+        for name in lacking[:MAX_LISTED_SEGMENTS]
+    ]
+    return findings + [f"so are {len(lacking) - len(findings)} more WAL segments"] * (len(lacking) > len(findings))
+
+
+class Check(Filter):
+    """`found` hears of each damage, and may raise. A file that comes a second time is not passed on."""
+
+    def __init__(self, onward: FileSink, listing: Listing | None, found: Callable[[str], None]) -> None:
+        super().__init__(onward)
+        self._listing = listing
+        self._found = found
+        self._entry: Entry | None = None
+        self._expected: ManifestFile | None = None
+        self._checksum = Checksum()
+        self._missing_bytes = 0
+        self.verified_files = 0
+
+    def open(self, entry: Entry) -> None:
+        path, self._expected = entry.manifest_path, None
+        if self._listing and is_listed(path):
+            expected = self._listing.get(path)
+            if expected and not self._listing.see(path):
+                self._found(f"{shown(path)} is there twice")
+                return
+            if path not in EDITABLE or (expected and expected.size == entry.size):
+                self._expected = expected
+                if not expected:
+                    self._found(f"{shown(path)} is not in the manifest")
+        self._entry, self._missing_bytes = entry, entry.size
+        self._checksum = new_checksum(self._expected.algorithm if self._expected else "none")
+        self.onward.open(entry)
+
+    def write(self, pieces: list[memoryview]) -> None:
+        if self._entry:
+            self._checksum.update_all(pieces)
+            self._missing_bytes -= sum(map(len, pieces))
+            self.onward.write(pieces)
+
+    def close(self) -> None:
+        entry, self._entry = self._entry, None
+        if not entry:
+            return
+        if self._expected:
+            if finding := mismatch(self._expected, entry.size, self._checksum.digest()):
+                self._found(finding)
+            else:
+                self.verified_files += 1
+        self.onward.close()
+
+    @property
+    def place(self) -> str:
+        return f", in {shown(self._entry.manifest_path)}" if self._entry else ""
+
+    def break_off(self) -> None:
+        """The rest of the open file, if any, cannot be read. Zeros take its place."""
+        if self._entry:
+            self._found(f"{shown(self._entry.manifest_path)} lacks its last {self._missing_bytes} bytes")
+            self._expected = None
+            write_zeros(self, self._missing_bytes)
+            self.close()

@@ -1,0 +1,156 @@
+"""Makes one data directory out of a chain of backups, which pass through oldest first."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+
+import msgspec
+
+from pgformats.checksums import digest_of
+from pgformats.errors import FormatError
+from pgformats.incremental import Blocks, IncrementalDecoder, IncrementalHeader
+from pgformats.label import LABEL_PATH, TABLESPACE_MAP_PATH, without_incremental_lines
+from pgformats.manifest import ManifestDecoder, ManifestEncoder, ManifestFile
+from pgformats.relations import PAGE_BYTES, incremental_path, is_incremental, parse_relation_path, whole_path
+from pipeline.memory import anonymous_shared_memory
+from stages.files.sink import Entry, FileSink, Filter, shown
+from stages.files.verify import is_listed
+from stages.storage.base import StoredFile
+from stages.stored.listing import Listing
+
+NOT_RESTORED = (TABLESPACE_MAP_PATH, b"standby.signal", b"recovery.signal")
+"""The links are made directly, and what the copy does when it starts is for the job to say."""
+
+
+class Combination:
+    """What the readers share. `contents` has the paths of each backup, and `listings` the manifests."""
+
+    def __init__(
+        self, contents: Sequence[Listing | set[bytes]], listings: Sequence[Listing | None], label: bytes
+    ) -> None:
+        self._contents = contents
+        self._listings = listings
+        self.newest = len(contents) - 1
+        self.label = without_incremental_lines(label) if self.newest else label
+        count = listings[-1].count if self.newest and listings[-1] else 0
+        self._sizes = anonymous_shared_memory(8 * count + 8).cast("q")
+        self._changed = anonymous_shared_memory(count)
+
+    def base_of(self, path: bytes) -> int | None:
+        """The backup that has the whole file under the newest backup's incremental one."""
+        for number in reversed(range(self.newest)):
+            if whole_path(path) in self._contents[number]:
+                return number
+            if path not in self._contents[number]:
+                break
+        return None
+
+    def needs(self, number: int, path: bytes) -> bool:
+        if number == self.newest:
+            return path not in NOT_RESTORED
+        patch = incremental_path(whole_path(path))
+        return all(patch in later for later in self._contents[number + 1 :]) and bool(parse_relation_path(path))
+
+    def note_patch(self, path: bytes, header: IncrementalHeader) -> None:
+        if listing := self._listings[-1]:
+            number, base = listing.number(path), self._base_entry(path)
+            self._sizes[number] = size = header.result_blocks * PAGE_BYTES
+            if header.blocks or not base or base.size != size:
+                self._changed[number] = 1
+
+    def manifest(self, stored: StoredFile) -> Iterator[bytes]:
+        """The newest manifest, as it is for the files that were restored. A patched file has only its size."""
+        listing = self._listings[-1]
+        assert listing
+        decoder, encoder = ManifestDecoder(), ManifestEncoder(listing.summary.system_id)
+        for chunk in stored.chunks():
+            files = (file for file in decoder.feed(chunk) if file.path not in NOT_RESTORED and is_listed(file.path))
+            yield b"".join(encoder.add(self._restored(file, listing)) for file in files)
+        yield encoder.finish(decoder.finish().wal_ranges)
+
+    def _restored(self, file: ManifestFile, listing: Listing) -> ManifestFile:
+        if self.newest and file.path == LABEL_PATH:
+            return msgspec.structs.replace(file, size=len(self.label), digest=digest_of(file.algorithm, self.label))
+        if not is_incremental(file.path):
+            return file
+        number, base = listing.number(file.path), self._base_entry(file.path)
+        if self._changed[number] or not base:
+            base = ManifestFile(whole_path(file.path), self._sizes[number], "none", b"")
+        return msgspec.structs.replace(base, modified=file.modified)
+
+    def _base_entry(self, path: bytes) -> ManifestFile | None:
+        number = self.base_of(path)
+        listing = None if number is None else self._listings[number]
+        return listing.get(whole_path(path)) if listing else None
+
+
+class Combine(Filter):
+    """Takes one backup of the chain. It drops what a later one replaces, and turns incremental files into patches."""
+
+    def __init__(self, onward: FileSink, combination: Combination, number: int, found: Callable[[str], None]) -> None:
+        super().__init__(onward)
+        self._combination = combination
+        self._number = number
+        self._found = found
+        self._entry: Entry | None = None
+        self._decoder: IncrementalDecoder | None = None
+        self._is_open = self._is_passing = False
+        self._offset = 0
+
+    def add(self, entry: Entry) -> None:
+        if self._number == self._combination.newest:
+            self.onward.add(entry)
+
+    def open(self, entry: Entry) -> None:
+        path = entry.manifest_path
+        if not self._combination.needs(self._number, path):
+            return
+        if self._number and is_incremental(path):
+            self._entry = entry
+            if self._combination.base_of(path) is not None:
+                self._decode(lambda: setattr(self, "_decoder", IncrementalDecoder(entry.size)))
+        elif self._number and path == LABEL_PATH:
+            self._open(replace(entry, size=len(self._combination.label)))
+            self.onward.write([memoryview(self._combination.label)])
+        else:
+            self._open(entry)
+            self._is_passing = True
+
+    def write(self, pieces: list[memoryview]) -> None:
+        if self._is_passing:
+            self.onward.write(pieces)
+        elif self._decoder:
+            self._decode(lambda: self._patch(pieces))
+
+    def close(self) -> None:
+        if self._is_open:
+            self.onward.close()
+        self._is_open = self._is_passing = False
+        self._decoder = None
+
+    def _open(self, entry: Entry) -> None:
+        self.onward.open(entry)
+        self._is_open, self._offset = True, 0
+
+    def _decode(self, step: Callable[[], None]) -> None:
+        try:
+            step()
+        except FormatError as error:
+            assert self._entry
+            self._decoder = None
+            self._found(f"{shown(self._entry.manifest_path)}: {error}")
+
+    def _patch(self, pieces: list[memoryview]) -> None:
+        entry, decoder = self._entry, self._decoder
+        assert entry and decoder
+        for piece in pieces:
+            for event in decoder.feed(piece):
+                if isinstance(event, Blocks):
+                    if event.offset != self._offset:
+                        self.onward.seek(event.offset)
+                    self.onward.write([event.view])
+                    self._offset = event.offset + len(event.view)
+                    continue
+                self._combination.note_patch(entry.manifest_path, event)
+                path = whole_path(entry.manifest_path).removeprefix(entry.manifest_path.removesuffix(entry.path))
+                size, keep_bytes = event.result_blocks * PAGE_BYTES, event.truncation_blocks * PAGE_BYTES
+                self._open(replace(entry, path=path, size=size, keep_bytes=keep_bytes))

@@ -1,0 +1,120 @@
+"""Backups in S3, on a real server."""
+
+import random
+import signal
+import subprocess
+from collections import Counter
+
+import pytest
+
+from harness.command import bbpipe, start_bbpipe
+from harness.images import MIB, loop_image
+from harness.proof import assert_restores
+from harness.relay import Relay
+from harness.s3 import BUCKET, SECRET_KEY, unreliable
+from harness.waiting import wait_until
+from harness.workloads import fill_shrinkable, shrink_then_copy
+
+
+@pytest.mark.root
+@pytest.mark.pg(17)
+def test_chain_under_load_restores_onto_a_striped_image(s3, postgres, new_cluster, workdir):
+    source, place = new_cluster(), s3.place()
+    source.add_tablespace("space", workdir / "space")
+    source.pgbench_init(2)
+    fill_shrinkable(source, "space")
+    more = ["--incremental-from=latest", "--compress=zstd"]
+    with source.pgbench_load():
+        bbpipe("backup", source.dsn, f"{place}/1", "--compress=lz4", env=s3.env)
+        shrink_then_copy(source)
+        bbpipe("backup", source.dsn, f"{place}/2", *more, env=s3.env)
+    shrink_then_copy(source, 5000)
+    bbpipe("backup", source.dsn, f"{place}/3", *more, env=s3.env)
+    assert [row["parent"] for row in bbpipe("list", place, "--json", env=s3.env).report] == [
+        None,
+        f"{place}/1",
+        f"{place}/2",
+    ]
+    with loop_image("xfs", chunk_bytes=512 << 10, members=4) as image:
+        mapping = f"-T{workdir}/space={image.path}/space"
+        report = bbpipe("restore", place, image.path / "data", mapping, "--json", env=s3.env).report
+        assert any("4 data disks" in choice for choice in report["plan"])
+        assert_restores(postgres, image.path / "data", source, check_indexes=True)
+
+
+def test_archive_rolls_over_into_objects_that_concatenate(s3, postgres, primary, workdir):
+    def cap_parts(method, path):
+        return "403" if int(path.partition("partNumber=")[2].partition("&")[0] or 0) > 2 else None
+
+    place = s3.place()
+    with unreliable(s3, cap_parts) as capped:
+        refused = bbpipe("backup", primary.dsn, place, env=capped.env, check=False)
+        assert (refused.returncode, s3.keys(place), s3.uploads(place)) == (1, [], [])
+        bbpipe("backup", primary.dsn, place, "--set=s3.max_parts=2", env=capped.env)
+    names = [name for name in s3.keys(place) if name.startswith("base")]
+    assert names[:3] == ["base.tar", "base.tar.000001", "base.tar.000002"]
+    whole = b"".join(s3.get(place, name) for name in names)
+    assert b"global/pg_control" in subprocess.check_output(["tar", "-t"], input=whole)
+    bbpipe("restore", place, workdir / "copy", env=s3.env)
+    assert_restores(postgres, workdir / "copy", primary)
+    s3.delete(place, "base.tar.000001")
+    assert "base.tar.000001 is missing" in bbpipe("verify", place, env=s3.env, check=False).stderr
+
+
+def test_unreliable_store_is_retried(s3, postgres, primary, workdir):
+    generator, seen, injected = random.Random(4), set(), Counter()
+
+    def first_try_fails(method, path):
+        if (method, path) in seen:
+            return None
+        seen.add((method, path))
+        faults = ["cut"] if "base.tar" in path and method == "GET" else ["503", "reset", "stall", "lose answer"]
+        injected[fault := min(faults, key=lambda each: (injected[each], generator.random()))] += 1
+        return fault
+
+    place, impatient = s3.place(), "--set=s3.timeout_seconds=2"
+    with unreliable(s3, first_try_fails) as flaky:
+        bbpipe("backup", primary.dsn, place, impatient, env=flaky.env)
+        bbpipe("restore", place, workdir / "copy", impatient, env=flaky.env)
+    assert (len(injected), s3.uploads(place)) == (5, [])
+    assert_restores(postgres, workdir / "copy", primary)
+
+
+@pytest.mark.parametrize("victim", ["command", "upload"])
+def test_interrupted_upload_is_aborted_and_never_finished(victim, s3, primary):
+    place = s3.place()
+    with (
+        Relay(primary.port, only="BASE_BACKUP", stall_after_bytes=30 * MIB) as relay,
+        start_bbpipe("backup", relay.dsn, f"{place}/1", env=s3.env) as running,
+    ):
+        wait_until(lambda: s3.uploads(place), "an upload to start")
+        assert [row["finished"] for row in bbpipe("list", place, "--json", env=s3.env).report] == [False]
+        assert "unfinished" in bbpipe("backup", primary.dsn, f"{place}/1", env=s3.env, check=False).stderr
+        if victim == "command":
+            running.send_signal(signal.SIGTERM)
+        else:
+            running.signal_stage(victim, signal.SIGKILL)
+        assert running.wait().returncode != 0
+    assert (s3.keys(place), s3.uploads(place)) == ([], [])
+
+
+def test_existing_objects_are_never_overwritten(s3, primary):
+    place = s3.place()
+    s3.put(place, "base.tar", b"precious")
+    assert "not empty" in bbpipe("backup", primary.dsn, place, env=s3.env, check=False).stderr
+    assert (s3.keys(place), s3.get(place, "base.tar")) == (["base.tar"], b"precious")
+
+
+def test_server_side_encryption_covers_every_object(s3, primary):
+    place = s3.place()
+    bbpipe("backup", primary.dsn, place, "--compress=lz4", "--set=s3.encryption=AES256", env=s3.env)
+    heads = [s3.client.head_object(Bucket=BUCKET, Key=f"{place.split('/')[-1]}/{name}") for name in s3.keys(place)]
+    assert [head.get("ServerSideEncryption") for head in heads] == ["AES256"] * 3
+    bbpipe("verify", place, env=s3.env)
+
+
+def test_wrong_key_is_named_and_not_shown(s3, primary):
+    env = s3.env | {"AWS_SECRET_ACCESS_KEY": f"{SECRET_KEY}-not"}
+    result = bbpipe("backup", primary.dsn, s3.place(), "-v", "--json", env=env, check=False)
+    assert (result.returncode, "AWS_SECRET_ACCESS_KEY" in result.stderr) == (1, True)
+    assert SECRET_KEY not in result.stdout + result.stderr

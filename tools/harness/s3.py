@@ -1,0 +1,168 @@
+"""A real S3 server on loopback, and a relay that makes it unreliable."""
+
+import http.client
+import json
+import socket
+import struct
+import subprocess
+import threading
+import time
+import uuid
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from functools import cached_property
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+from typing import Any, Literal
+
+import botocore.session
+from botocore.config import Config
+from botocore.exceptions import BotoCoreError, ClientError
+
+from harness.account import scratch_dir
+from harness.postgres import tools_dir
+from harness.waiting import wait_until
+
+BUCKET, ACCESS_KEY, SECRET_KEY = "backups", "throwaway", "throwaway-secret"
+STALL_SECONDS = 3
+Fault = Literal["503", "403", "reset", "stall", "cut", "lose answer"] | None
+
+
+def find_weed() -> Path | None:
+    path = tools_dir() / "seaweedfs/bin/weed"
+    return path if path.exists() else None
+
+
+@dataclass(frozen=True)
+class S3Server:
+    port: int
+
+    @property
+    def env(self) -> dict[str, str]:
+        return {
+            "AWS_ENDPOINT_URL": f"http://127.0.0.1:{self.port}",
+            "AWS_ACCESS_KEY_ID": ACCESS_KEY,
+            "AWS_SECRET_ACCESS_KEY": SECRET_KEY,
+            "AWS_REGION": "us-east-1",
+            "AWS_EC2_METADATA_DISABLED": "true",
+            "NO_PROXY": "127.0.0.1",
+            "no_proxy": "127.0.0.1",
+        }
+
+    @cached_property
+    def client(self) -> Any:
+        config = Config(retries={"total_max_attempts": 1}, proxies={}, request_checksum_calculation="when_required")
+        keys = {"aws_access_key_id": ACCESS_KEY, "aws_secret_access_key": SECRET_KEY}
+        endpoint = self.env["AWS_ENDPOINT_URL"]
+        return botocore.session.get_session().create_client(
+            "s3", "us-east-1", endpoint_url=endpoint, config=config, **keys
+        )
+
+    def place(self) -> str:
+        return f"s3://{BUCKET}/{uuid.uuid4().hex[:8]}"
+
+    def keys(self, location: str) -> list[str]:
+        found = self.client.list_objects_v2(Bucket=BUCKET, Prefix=_prefix(location))
+        return [each["Key"].removeprefix(_prefix(location)) for each in found.get("Contents", [])]
+
+    def uploads(self, location: str) -> list[str]:
+        found = self.client.list_multipart_uploads(Bucket=BUCKET).get("Uploads", [])
+        return [each["Key"] for each in found if each["Key"].startswith(_prefix(location))]
+
+    def get(self, location: str, name: str) -> bytes:
+        return bytes(self.client.get_object(Bucket=BUCKET, Key=_prefix(location) + name)["Body"].read())
+
+    def put(self, location: str, name: str, content: bytes) -> None:
+        self.client.put_object(Bucket=BUCKET, Key=_prefix(location) + name, Body=content)
+
+    def delete(self, location: str, name: str) -> None:
+        self.client.delete_object(Bucket=BUCKET, Key=_prefix(location) + name)
+
+
+def _prefix(location: str) -> str:
+    return location.removeprefix(f"s3://{BUCKET}/") + "/"
+
+
+@contextmanager
+def s3_server() -> Iterator[S3Server]:
+    parts = [f"-{part}.port{kind}" for part in ("s3", "master", "volume", "filer") for kind in ("", ".grpc")]
+    with ExitStack() as stack:
+        ports = [stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in parts]
+    with scratch_dir() as home, (home / "log").open("wb") as log:
+        keys = [{"accessKey": ACCESS_KEY, "secretKey": SECRET_KEY}]
+        identity = {"name": "tests", "credentials": keys, "actions": ["Admin", "Read", "Write", "List"]}
+        (home / "s3.json").write_text(json.dumps({"identities": [identity]}))
+        options = "-s3 -s3.config=s3.json -dir=. -ip=127.0.0.1 -ip.bind=127.0.0.1 -s3.port.iceberg=0"
+        options += " -master.telemetry=false -master.volumeSizeLimitMB=1024 -volume.max=64"
+        command = ["setpriv", "--pdeathsig=KILL", str(find_weed()), "server", *options.split()]
+        command += [f"{part}={port}" for part, port in zip(parts, ports, strict=True)]
+        with subprocess.Popen(command, cwd=home, stdout=log, stderr=log) as process:
+            server = S3Server(ports[0])
+
+            def ready() -> bool:
+                assert process.poll() is None, (home / "log").read_text()
+                with suppress(BotoCoreError, ClientError):
+                    server.client.create_bucket(Bucket=BUCKET)
+                with suppress(BotoCoreError, ClientError):
+                    server.put(f"s3://{BUCKET}/ready", "yes", bytes(1 << 16))
+                    return True
+                return False
+
+            try:
+                wait_until(ready, "the S3 server to start", 120)
+                yield server
+            finally:
+                process.kill()
+
+
+@contextmanager
+def unreliable(server: S3Server, choose: Callable[[str, str], Fault]) -> Iterator[S3Server]:
+    """`choose` gets each request's method and path, and says what is to go wrong with it."""
+
+    class Handler(BaseHTTPRequestHandler):
+        protocol_version = "HTTP/1.1"
+
+        def relay(self) -> None:
+            body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+            fault = choose(self.command, self.path)
+            if fault in ("503", "403"):
+                code = "SlowDown" if fault == "503" else "AccessDenied"
+                text = f"<Error><Code>{code}</Code><Message>injected</Message></Error>".encode()
+                self.answer(int(fault), [("Content-Length", str(len(text)))], text)
+                return
+            if fault == "stall":
+                time.sleep(STALL_SECONDS)
+            if fault not in ("reset", "stall"):
+                upstream = http.client.HTTPConnection("127.0.0.1", server.port)
+                upstream.request(self.command, self.path, body, dict(self.headers))
+                reply = upstream.getresponse()
+                content = reply.read()
+                upstream.close()
+                headers = [each for each in reply.getheaders() if each[0] != "Transfer-Encoding"]
+                headers += [] if reply.getheader("Content-Length") else [("Content-Length", str(len(content)))]
+                if fault != "lose answer":
+                    self.answer(reply.status, headers, content[: len(content) // 2] if fault else content)
+            if fault:
+                self.connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+                self.close_connection = True
+
+        def answer(self, status: int, headers: list[tuple[str, str]], content: bytes) -> None:
+            self.send_response_only(status)
+            for name, value in headers:
+                self.send_header(name, value)
+            self.end_headers()
+            self.wfile.write(content if self.command != "HEAD" else b"")
+
+        do_GET = do_PUT = do_POST = do_HEAD = do_DELETE = relay
+
+    class QuietServer(ThreadingHTTPServer):
+        def handle_error(self, *request: object) -> None:
+            """A client that has given up is no news."""
+
+    with QuietServer(("127.0.0.1", 0), Handler) as relay:
+        threading.Thread(target=relay.serve_forever, daemon=True).start()
+        try:
+            yield S3Server(relay.server_port)
+        finally:
+            relay.shutdown()

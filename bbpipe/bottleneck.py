@@ -15,7 +15,7 @@ from stages.facts import Transport
 
 _CHAIN = ("receive", "parse", "read", "compress", "write", "upload", "output")
 _AT_RATE_LIMIT = 0.85
-_HINTS = {
+HINTS = {
     "rate limit": "raise or remove source.max_rate",
     "server": "its one sender is the limit; try a standby with a warm cache, or CRC32C checksums. "
     "`bbpipe diagnose` tells the server from the network",
@@ -71,7 +71,7 @@ class Evidence:
 
 def find_bottleneck(evidence: Evidence) -> Verdict:
     name = _name(evidence)
-    return Verdict(name, _HINTS[name])
+    return Verdict(name, HINTS[name])
 
 
 def _name(evidence: Evidence) -> str:

@@ -32,7 +32,7 @@ def main() -> NoReturn:
     commands = parser.add_subparsers(metavar="COMMAND", required=True)
     jobs.add_commands(commands.add_parser)
     tools.add_commands(commands.add_parser)
-    _reserve_standard_descriptors()
+    reserve_standard_descriptors()
     options = argparse.Namespace(json="--json" in sys.argv[1:])
     try:
         options = parser.parse_args()
@@ -46,7 +46,7 @@ def main() -> NoReturn:
         sys.exit(EXIT_SIGNAL_BASE + signal.SIGINT)
 
 
-def _reserve_standard_descriptors() -> None:
+def reserve_standard_descriptors() -> None:
     """If one was closed, the next file to be opened would take its number, and get its output."""
     while (fd := os.open(os.devnull, os.O_RDONLY)) <= 2:
         os.set_inheritable(fd, True)

@@ -21,6 +21,8 @@ class Source(Section, frozen=True, kw_only=True):
     type: Literal["replication", "backup"]
 
     dsn: str = ""
+    options: dict[str, str] = {}
+    """libpq's, over those in `dsn`."""
     password: str | None = None
     checkpoint: Literal["fast", "spread"] = "fast"
     mptcp: Literal["off", "prefer", "require"] | None = None
@@ -47,6 +49,8 @@ class Source(Section, frozen=True, kw_only=True):
 class Target(Section, frozen=True, kw_only=True):
     type: Literal["directory", "tar", "blackhole", "server-blackhole", "server"]
     path: str = ""
+    handler: str = "server"
+    """For the type "server": the name of the server's backup target."""
     owner: str | None = None
     compression: str | None = None
     standby: bool = False

@@ -107,7 +107,7 @@ def _normalised(value: Any, kind: inspect.Type) -> Any:
     if any("\0" in text for text in _texts(value)):
         raise ValueError
     plain = _plain(kind)
-    if isinstance(plain, inspect.LiteralType):
+    if isinstance(plain, inspect.LiteralType) and value is not None:
         word = ("on" if value else "off") if isinstance(value, bool) else str(value).lower()
         return next((each for each in plain.values if str(each).lower() == word), value)
     if isinstance(value, str):

@@ -105,7 +105,7 @@ class Synced(Fact, frozen=True):
 
 
 class Transport(Fact, frozen=True, kw_only=True):
-    """The connection that carries the backup. It is posted again at the end, as it is by then."""
+    """The connection that carries the backup. It is posted again when it changes."""
 
     kind: Literal["tcp", "mptcp", "unix"]
     tls: bool

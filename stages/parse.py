@@ -132,7 +132,8 @@ class Parse(Stage):
 
     def _fail(self, report: ServerReport) -> None:
         if report.sqlstate != DATA_CORRUPTED:
-            raise ServerError("the backup failed", report)
+            has_started = self._context.latest(BackupStarted) or self._unpacker
+            raise ServerError("backup failed" if has_started else "could not initiate base backup", report)
         error = DamageError(
             f"the source has damaged pages: {report.message}",
             "the warnings above name them; repair the source, or copy from another server",

@@ -22,12 +22,13 @@ from stages.server.commands import (
 )
 from stages.server.connection import Connection
 from stages.server.endpoint import Endpoint
-from stages.server.errors import ServerError
+from stages.server.errors import MPTCP_HINT, ServerError
 from stages.server.sockets import transport_of
 
 LAST_WORDS_SECONDS = 0.3
 """When the connection is lost, parse gets this long to find the server's own reason."""
-_MPTCP_HINT = "start the server under `mptcpize run`, and check sysctl net.mptcp.enabled on both hosts"
+TRANSPORT_SECONDS = 1.0
+"""How often the state of the connection is looked at."""
 
 
 @dataclass(kw_only=True)
@@ -85,7 +86,7 @@ class Receive(Stage):
 
     def _pump(self, channel: Channel, outbox: Outbox, context: Context) -> None:
         throttle = _Throttle(self.request.max_rate, context)
-        heard = time.monotonic()
+        heard = looked = time.monotonic()
         while True:
             area = outbox.acquire().area
             filled, flowing = 0, True
@@ -103,6 +104,9 @@ class Receive(Stage):
             context.meter.add_bytes(filled)
             context.meter.add_source_bytes(filled)
             throttle.pace(filled)
+            if filled and time.monotonic() - looked > TRANSPORT_SECONDS:
+                looked = time.monotonic()
+                self._post_transport(context)
             if filled or not self._should_be_sending(context):
                 heard = time.monotonic()
             elif context.latest(ReplyEnded):
@@ -144,14 +148,17 @@ class Receive(Stage):
         sock = self._channel.socket
         kind, subflows = transport_of(sock)
         tls = bool(self._connection.pgconn.ssl_in_use)
-        context.post(Transport(kind=kind, tls=tls, subflows=subflows, link_was_full=link_was_full(sock)))
+        transport = Transport(kind=kind, tls=tls, subflows=subflows, link_was_full=link_was_full(sock))
+        if transport == context.latest(Transport):
+            return
+        context.post(transport)
         if kind == "mptcp" or self.endpoint.mptcp == "off" or context.latest(ReplyEnded):
             return
         cause = self._connection.mptcp_refusal or "the server answered with plain TCP"
         if kind == "unix":
             cause = "the connection is through a Unix socket"
         if self.endpoint.mptcp == "require":
-            raise RunError(f"MPTCP is required, but {cause}", _MPTCP_HINT)
+            raise RunError(f"MPTCP is required, but {cause}", MPTCP_HINT)
         context.notice(f"not using MPTCP: {cause}")
 
 

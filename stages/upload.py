@@ -78,8 +78,7 @@ class Upload(Stage):
         names = [MANIFEST_NAME]
         if not (keep_files or self.keep_failed):
             names += [*filter(_ARCHIVE_NAME.fullmatch, store.items()), CLAIM_NAME]
-        for name in names:
-            store.call("delete_object", name)
+        store.remove(names)
 
     def _check_empty(self) -> None:
         names = self.store.items()

@@ -1,6 +1,7 @@
 """A config reads as its author meant it, or is refused with the cause."""
 
 import codecs
+import json
 from pathlib import Path
 
 import pytest
@@ -8,7 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from bbpipe import UsageError, load_job
-from bbpipe.load import parse_quantity
+from bbpipe.events import encode_job
+from bbpipe.load import convert_job, parse_quantity
 from harness.command import bbpipe
 
 EXAMPLE = Path(__file__).parent.parent / "configs/clone.toml"
@@ -62,6 +64,11 @@ def test_bad_setting_is_exit_2(setting, said, primary, workdir):
     aim = [f"--set=source.dsn={primary.dsn}", f"--set=target.path={workdir}"]
     result = bbpipe("run", "--config", EXAMPLE, *aim, "--set", setting, check=False)
     assert (result.returncode, said in result.stderr) == (2, True), result.stderr
+
+
+def test_job_reaches_the_supervisor_unchanged():
+    for job in (load_job(EXAMPLE), load_job(EXAMPLE, ["s3.encryption=aes256", "wal.method=none"])):
+        assert convert_job(json.loads(encode_job(job, dry_run=False))["job"]) == job
 
 
 def test_set_reads_each_kind_of_value():

@@ -70,9 +70,8 @@ def test_chain_of_mixed_formats_under_every_kind_of_change(postgres, new_cluster
     source.sql("VACUUM shrunk")
     source.run("pg_basebackup", "-D", workdir / "2", "-cfast", "-N", "-i", workdir / "a/1/backup_manifest")
     source.sql("CREATE TABLE dropped AS SELECT 'anew'; INSERT INTO grown SELECT generate_series(1, 9000)")
-    source.sql(
-        "INSERT INTO shrunk SELECT generate_series(1, 999); UPDATE pgbench_accounts SET abalance = 2 WHERE aid % 1499 = 0"
-    )
+    source.sql("INSERT INTO shrunk SELECT generate_series(1, 999)")
+    source.sql("UPDATE pgbench_accounts SET abalance = 2 WHERE aid % 1499 = 0")
     source.sql("CREATE DATABASE born STRATEGY file_copy")
     bbpipe("backup", source.dsn, workdir / "b/3", "--compress=lz4", f"--incremental-from={workdir}/2")
 

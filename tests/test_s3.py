@@ -35,7 +35,7 @@ def test_chain_under_load_restores_onto_a_striped_image(s3, postgres, new_cluste
         f"{place}/1",
         f"{place}/2",
     ]
-    with loop_image("xfs", chunk_bytes=512 << 10, members=4) as image:
+    with loop_image("xfs", size_bytes=2048 * MIB, chunk_bytes=512 << 10, members=4) as image:
         mapping = f"-T{workdir}/space={image.path}/space"
         report = bbpipe("restore", place, image.path / "data", mapping, "--json", env=s3.env).report
         assert any("4 data disks" in choice for choice in report["plan"])

@@ -18,7 +18,9 @@ BYTES_SLOT_BYTES = 512 * KIB
 
 def endpoint_of(source: Source) -> Endpoint:
     password = {} if source.password is None else {"password": source.password}
-    return Endpoint({**parse_dsn(source.dsn), **password}, source.mptcp or "off", source.timeout_seconds)
+    return Endpoint(
+        parse_dsn(source.dsn, {**source.options, **password}), source.mptcp or "off", source.timeout_seconds
+    )
 
 
 def plan_source(plan: Plan, target: Target) -> None:
@@ -78,17 +80,13 @@ def _request(plan: Plan) -> BackupRequest:
         fast_checkpoint=source.checkpoint == "fast",
         estimate_size=source.estimate_size,
         include_wal=wal.method == "fetch",
-        wait_for_archiving=wal.method == "none" and not target.type.endswith("blackhole"),
+        wait_for_archiving=wal.method == "none",
         max_rate=source.max_rate,
         tablespace_map=target.type not in ("directory", "blackhole"),
         verify_pages=source.verify_pages,
         manifest=source.manifest,
         checksums=source.manifest_checksums,
-        server_target="server"
-        if target.type == "server"
-        else "blackhole"
-        if target.type == "server-blackhole"
-        else None,
+        server_target={"server": target.handler, "server-blackhole": "blackhole"}.get(target.type),
         server_path=target.path if target.type == "server" else None,
         compression=compression,
         compression_detail=detail,

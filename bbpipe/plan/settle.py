@@ -24,6 +24,7 @@ _ONLY_FOR_SOURCES = {
 }
 _ONLY_FOR_TARGETS = {
     "target.path": ("directory", "tar", "server"),
+    "target.handler": ("server",),
     "target.owner": ("directory", "tar"),
     "target.compression": ("tar",),
     "target.standby": ("directory", "tar"),
@@ -51,7 +52,8 @@ def settle(job: Job, now_seconds: float) -> Job:
     streams = target.type not in _ON_SERVER and target.path != STDIO
     wal = replace(wal, method=wal.method or ("stream" if streams else "fetch"))
     UsageError.raise_for([*_misplaced(job), *_contradictions(replace(job, wal=wal))])
-    path = target.path.replace("{time}", time.strftime(TIME_FORMAT, time.gmtime(now_seconds)))
+    stamp = time.strftime(TIME_FORMAT, time.gmtime(now_seconds))
+    path = "{time}".join(part.replace("{time}", stamp) for part in target.path.split("{{time}}"))
     target = replace(
         target,
         path=path if target.type == "server" else absolute_location(path),
@@ -96,11 +98,11 @@ def _contradictions(job: Job) -> Iterator[Problem]:
     is_live = source.type != "backup"
     if not is_live and not source.path:
         yield Problem("source.path is missing", "name the backup to read")
-    if target.type in _ONLY_FOR_TARGETS["target.path"] and not target.path:
+    if target.type in _ONLY_FOR_TARGETS["target.path"] and target.handler == "server" and not target.path:
         yield Problem("target.path is missing", "say where the copy is to go")
     if target.type == "directory" and not is_local(target.path.lower()):
         yield Problem("a directory target must be a local path", 'for S3 or stdout, set target.type = "tar"')
-    if target.type == "server" and target.path and not os.path.isabs(target.path):
+    if target.type == target.handler == "server" and target.path and not os.path.isabs(target.path):
         yield Problem("a path on the server must be absolute", "start target.path with /")
     if target.type in _ON_SERVER and source.type != "replication":
         yield Problem(f'a target of type "{target.type}" needs a replication source', "choose another target")

@@ -95,8 +95,8 @@ def unfit_directory(path: bytes, may_hold: Callable[[bytes], object] = lambda na
         if os.path.lexists(path) and (stray := _first_stray(path, may_hold)):
             return [
                 Problem(
-                    f'directory "{shown}" exists but is not empty (it holds "{os.fsdecode(stray)}")',
-                    "choose another directory, or empty this one",
+                    f'directory "{shown}" exists but is not empty',
+                    f'it holds "{os.fsdecode(stray)}"; choose another directory, or empty this one',
                 )
             ]
     except OSError as error:

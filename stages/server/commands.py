@@ -26,7 +26,7 @@ class BackupRequest:
     verify_pages: bool
     manifest: Literal["on", "off", "force-encode"]
     checksums: Algorithm
-    server_target: Literal["blackhole", "server"] | None = None
+    server_target: str | None = None
     server_path: str | None = None
     compression: str | None = None
     compression_detail: str | None = None
@@ -122,7 +122,7 @@ def start_replication(connection: Connection, slot: str | None, lsn: int, timeli
 
 def next_timeline(connection: Connection) -> tuple[int, int] | None:
     """Read what follows a WAL stream: an error, nothing, or the next timeline and its start."""
-    match connection.results("could not stream WAL"):
+    match connection.results('could not send replication command "START_REPLICATION"'):
         case [[bytes(timeline), bytes(lsn)]]:
             return int(timeline), parse_lsn(lsn.decode())
     return None

@@ -1,10 +1,11 @@
 """Where a server is and how to reach it."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
 from psycopg import ProgrammingError
-from psycopg.conninfo import conninfo_to_dict
+from psycopg.conninfo import conninfo_to_dict, make_conninfo
 
 from pipeline.errors import UsageError
 
@@ -20,9 +21,9 @@ class Endpoint:
     """How long the server may be silent when it should not be. 0 is for ever."""
 
 
-def parse_dsn(dsn: str) -> dict[str, str]:
+def parse_dsn(dsn: str, overrides: Mapping[str, str]) -> dict[str, str]:
     try:
-        return {name: str(value) for name, value in conninfo_to_dict(dsn).items()}
+        return {name: str(value) for name, value in conninfo_to_dict(make_conninfo(dsn, **overrides)).items()}
     except (ProgrammingError, UnicodeError) as error:
         # libpq quotes the text that it could not read.
         cause = "" if "password" in dsn.lower() or "@" in dsn else f": {str(error).strip()}"

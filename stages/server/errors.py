@@ -8,6 +8,7 @@ UNDEFINED_OBJECT = "42704"
 OBJECT_IN_USE = "55006"
 
 SEE_THE_LOG = "look in the server's log, then run again"
+MPTCP_HINT = "start the server under `mptcpize run`, and check sysctl net.mptcp.enabled on both hosts"
 _HINTS = {
     "42501": "connect as a role that has the needed privilege",
     "42710": "use the replication slot as it is, without wal.create_slot, or choose another name",

@@ -1,7 +1,7 @@
 """What every store offers."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -75,6 +75,10 @@ class Store(ABC):
     @abstractmethod
     def read(self, piece: Piece) -> bytes:
         """For small reads, one at a time."""
+
+    @abstractmethod
+    def remove(self, names: Sequence[bytes]) -> None:
+        """Remove these files, durably and in this order."""
 
     @abstractmethod
     def stream(

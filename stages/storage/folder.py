@@ -3,7 +3,7 @@
 import fcntl
 import os
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -41,6 +41,16 @@ class Folder(Store):
                 return file.read(piece.length)
         except OSError as error:
             raise os_failure("read", path, error) from None
+
+    def remove(self, names: Sequence[bytes]) -> None:
+        try:
+            for name in names:
+                os.unlink(path := os.path.join(self.path, name))
+                fd = os.open(os.path.dirname(path), os.O_RDONLY)
+                os.fsync(fd)
+                os.close(fd)
+        except OSError as error:
+            raise os_failure("remove", error.filename or self.path, error) from None
 
     def stream(
         self, pieces: Iterator[Piece], settings: ReadSettings, context: Context

@@ -3,7 +3,7 @@
 import os
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager
 from functools import cache
@@ -116,6 +116,10 @@ class Prefix(Store):
             f"cannot download {self.location}/{piece.name.decode()}: {cause}",
             "check the network and the store, then run again",
         )
+
+    def remove(self, names: Sequence[bytes]) -> None:
+        for name in names:
+            self.call("delete_object", name)
 
     def stream(
         self, pieces: Iterator[Piece], settings: ReadSettings, context: Context

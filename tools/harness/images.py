@@ -1,5 +1,6 @@
 """Small filesystems to test on: loop-mounted images, tmpfs and ramfs. All of them need root."""
 
+import os
 import subprocess
 import tempfile
 from collections.abc import Iterator
@@ -9,6 +10,7 @@ from pathlib import Path
 from typing import Literal
 
 from harness.account import SCRATCH_ROOT, make_server_dir
+from harness.waiting import wait_until
 
 MIB = 1 << 20
 BLOCK_BYTES = 4096
@@ -89,6 +91,31 @@ def mounted(filesystem: str, source: str, options: str = "defaults") -> Iterator
         make_server_dir(path).chmod(0o755)
         _run("sync", "--file-system", path)
         yield path
+
+
+@contextmanager
+def throttled(image: Image, bytes_per_second: int) -> Iterator[list[str]]:
+    """A command prefix under which writes to the image are that slow."""
+    number = os.stat(image.device).st_rdev
+    device = f"{os.major(number)}:{os.minor(number)}"
+    version_1 = Path("/sys/fs/cgroup/blkio")
+    with control_group(version_1 if version_1.exists() else version_1.parent) as (group, wrapper):
+        if version_1.exists():
+            (group / "blkio.throttle.write_bps_device").write_text(f"{device} {bytes_per_second}")
+        else:
+            (group / "io.max").write_text(f"{device} wbps={bytes_per_second}")
+        yield wrapper
+
+
+@contextmanager
+def control_group(hierarchy: Path) -> Iterator[tuple[Path, list[str]]]:
+    """A new group's directory, and a command prefix that runs the command in it."""
+    group = Path(tempfile.mkdtemp(prefix="bbpipe-", dir=hierarchy))
+    try:
+        yield group, ["sh", "-c", f'echo $$ >{group}/cgroup.procs && exec "$@"', "sh"]
+    finally:
+        wait_until(lambda: not (group / "cgroup.procs").read_text(), "the control group to empty")
+        group.rmdir()
 
 
 def with_small_shm(size_bytes: int) -> list[str]:

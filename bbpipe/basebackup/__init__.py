@@ -1,0 +1,74 @@
+"""bbpipe-basebackup: pg_basebackup's command line, as a job."""
+
+import getpass
+import os
+import signal
+import sys
+from typing import NoReturn
+
+from msgspec.structs import replace
+
+from bbpipe import __version__
+from bbpipe.basebackup.arguments import HELP, Arguments, Refusal, parse_arguments
+from bbpipe.basebackup.job import build_job
+from bbpipe.basebackup.messages import Messages
+from bbpipe.cli import reserve_standard_descriptors
+from bbpipe.client import follow
+from bbpipe.config import Job
+from bbpipe.display.base import write_stderr
+from pipeline.errors import EXIT_SIGNAL_BASE, BbpipeError
+
+COMPATIBLE_VERSION = "18.0"
+
+
+def main() -> NoReturn:
+    reserve_standard_descriptors()
+    name, words = os.path.basename(sys.argv[0]), sys.argv[1:]
+    if words[:1] in (["--help"], ["-?"]):
+        print(HELP.format(name=name))
+        sys.exit(0)
+    if words[:1] in (["--version"], ["-V"]):
+        maker = "PostgreSQL" if name == "pg_basebackup" else f"bbpipe {__version__}"
+        print(f"{name} ({maker}) {COMPATIBLE_VERSION}")
+        sys.exit(0)
+    try:
+        arguments = parse_arguments(words)
+        code = _run(build_job(arguments, name), arguments, name)
+    except Refusal as refusal:
+        Messages(name, Arguments()).refuse(refusal)
+        code = 1
+    except BbpipeError as error:
+        Messages(name, Arguments()).show_problems("error", error.problems)
+        code = 1
+    except KeyboardInterrupt:
+        code = EXIT_SIGNAL_BASE + signal.SIGINT
+    if code > EXIT_SIGNAL_BASE:
+        signal.signal(code - EXIT_SIGNAL_BASE, signal.SIG_DFL)
+        signal.raise_signal(code - EXIT_SIGNAL_BASE)
+    sys.exit(min(code, 1))
+
+
+def _run(job: Job, arguments: Arguments, name: str) -> int:
+    asks = arguments.prompt == "always"
+    while True:
+        if asks:
+            job = replace(job, source=replace(job.source, password=_ask_password()))
+        messages = Messages(name, arguments, holds_login_errors=arguments.prompt == "if needed" and not asks)
+        report = follow(job, messages.observe, forward_signals=True)
+        if not (asks := messages.needs_password):
+            messages.show_report(report)
+            return report.exit_code
+
+
+def _ask_password() -> str:
+    try:
+        os.close(os.open("/dev/tty", os.O_RDWR))
+    except OSError:
+        write_stderr("Password: ")
+        password = os.fsdecode(sys.stdin.buffer.readline()).rstrip("\r\n")
+        write_stderr("\n")
+        return password
+    try:
+        return getpass.getpass()
+    except EOFError:
+        return ""

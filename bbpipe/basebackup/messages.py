@@ -1,0 +1,161 @@
+"""Says what a run does in pg_basebackup's forms, which scripts match on."""
+
+import os
+from collections.abc import Iterable
+
+from bbpipe.basebackup.arguments import Arguments, Refusal
+from bbpipe.display.base import printable, write_stderr
+from bbpipe.events import Event
+from bbpipe.report import Progress, Report
+from pgformats.lsn import format_lsn
+from pipeline.errors import EXIT_DAMAGED, Problem
+from pipeline.messages import Failure, Notice, Phase, Posted
+from stages.facts import ArchiveStarted, BackupEnded, BackupStarted, WalHeld
+from stages.files.records import Roots
+
+_NAME_COLUMNS = 35
+_FLAGS = {
+    'set wal.method = "fetch"': "use -X fetch",
+    'wal.method = "stream"': "-X stream",
+    'source.checkpoint = "fast"': "-c fast",
+    "set wal.slot and wal.create_slot": "use -C -S NAME",
+    "set wal.create_slot = true": "add -C",
+    "wal.create_slot": "-C",
+    "wal.slot": "-S",
+    "wal.dir": "--waldir",
+    "target.tablespaces": "-T",
+    "target.compression": "-Z client-METHOD",
+    "source.max_rate": "--max-rate",
+    "source.label": "-l",
+    ", PGPASSWORD or source.password": " or PGPASSWORD",
+    "source.dsn": "the connection options",
+}
+
+
+class Messages:
+    def __init__(self, name: str, arguments: Arguments, *, holds_login_errors: bool = False) -> None:
+        self._name = name
+        self._arguments = arguments
+        self._holds_login_errors = holds_login_errors
+        self._directory = arguments.values.get("pgdata", "")
+        self._directory_existed = os.path.isdir(self._directory)
+        self._started: BackupStarted | None = None
+        self._slot: str | None = None
+        self._archives = 0
+        self._latest: Progress | None = None
+        self._shown_second = -1
+        self._has_written = self._ended = False
+        self.needs_password = False
+
+    def refuse(self, refusal: Refusal) -> None:
+        if str(refusal):
+            self._say(str(refusal) if refusal.is_bare else f"error: {refusal}")
+        if refusal.suggests_help:
+            self._say(f'hint: Try "{self._name} --help" for more information.')
+
+    def show_problems(self, level: str, problems: Iterable[Problem]) -> None:
+        for problem in problems:
+            self._say(f"{level}: {problem.message}")
+            if hint := problem.hint:
+                for setting, flag in _FLAGS.items():
+                    hint = hint.replace(setting, flag)
+                self._say(f"hint: {hint}")
+
+    def observe(self, event: Event) -> None:
+        match event:
+            case Posted():
+                self._on_fact(event)
+            case Progress():
+                self._latest = event
+                if self._started and not self._ended and int(event.seconds) != self._shown_second:
+                    self._shown_second = int(event.seconds)
+                    self._show_progress(event.bytes, finished=False)
+            case Notice("server", text):
+                write_stderr(f"{printable(text)}\n")
+            case Notice("warning" | "notice", text, hint):
+                self.show_problems("warning", [Problem(text, hint)])
+            case Failure(code, problems):
+                self._on_failure(code, problems)
+
+    def show_report(self, report: Report) -> None:
+        if report.bottleneck == "rate limit" and report.seconds > 60:
+            self._say("hint: --max-rate was the bottleneck; it may be set above 1024M")
+        if report.ok:
+            if "pgdata" in self._arguments and "no-manifest" not in self._arguments and self._directory != "-":
+                self._tell("renaming backup_manifest.tmp to backup_manifest")
+            self._tell("base backup completed")
+        elif self._has_written and "no-clean" in self._arguments:
+            self._say(f'data directory "{self._directory}" not removed at user\'s request')
+        elif self._has_written and not (report.exit_code == EXIT_DAMAGED and os.path.exists(self._directory)):
+            self._say(f'removing {"contents of " * self._directory_existed}data directory "{self._directory}"')
+
+    def _on_failure(self, code: int, problems: list[Problem]) -> None:
+        self.needs_password = self._holds_login_errors and any(
+            "no password supplied" in each.message for each in problems
+        )
+        if problems[0].message.startswith("the source has damaged pages"):
+            problems = [Problem("checksum error occurred", problems[0].hint)]
+        if not self.needs_password:
+            self.show_problems("error", problems)
+
+    def _on_fact(self, posted: Posted) -> None:
+        arguments = self._arguments
+        if held := posted.read(WalHeld):
+            self._slot = held.slot
+        elif posted.read(Roots):
+            self._has_written = True
+        elif posted.read(ArchiveStarted):
+            self._archives += 1
+        elif (phase := posted.read(Phase)) and "checkpoint" in phase.text:
+            self._tell("initiating base backup, waiting for checkpoint to complete")
+            if "progress" in arguments and "verbose" not in arguments:
+                write_stderr("waiting for checkpoint" + _line_end(finished=False))
+        elif phase and phase.text == "syncing" and "no-sync" not in arguments:
+            self._tell("syncing data to disk ...")
+        elif started := posted.read(BackupStarted):
+            self._on_start(started)
+        elif ended := posted.read(BackupEnded):
+            self._ended = True
+            self._show_progress(self._latest.bytes if self._latest else 0, finished=True)
+            if arguments.wal_method != "none":
+                self._tell(f"write-ahead log end point: {format_lsn(ended.lsn)}")
+            if arguments.wal_method == "stream":
+                self._tell("waiting for background process to finish streaming ...")
+
+    def _on_start(self, started: BackupStarted) -> None:
+        self._started, arguments = started, self._arguments
+        self._tell("checkpoint completed")
+        if arguments.wal_method != "none":
+            self._tell(f"write-ahead log start point: {format_lsn(started.lsn)} on timeline {started.timeline}")
+        if arguments.wal_method == "stream":
+            self._tell("starting background WAL receiver")
+        if self._slot and ("slot" not in arguments or "create-slot" in arguments):
+            self._tell(f'created {"temporary " * ("slot" not in arguments)}replication slot "{self._slot}"')
+
+    def _show_progress(self, done_bytes: int, *, finished: bool) -> None:
+        if "progress" not in self._arguments or not self._started:
+            return
+        count, done = len(self._started.tablespaces) + 1, done_bytes // 1024
+        total = max(done, (self._started.total_bytes or 0) // 1024)
+        done, spaces_done = (total, count) if finished else (done, max(0, self._archives - 1))
+        line = f"{done:>{len(str(total))}}/{total} kB ({done * 100 // max(1, total)}%), "
+        line += f"{spaces_done}/{count} tablespace{'s' * (count != 1)}"
+        if "verbose" in self._arguments:
+            name = (
+                self._directory
+                if len(self._directory) <= _NAME_COLUMNS
+                else f"...{self._directory[3 - _NAME_COLUMNS :]}"
+            )
+            line += " " * (_NAME_COLUMNS + 6) if finished else f" ({printable(name):<{_NAME_COLUMNS}})"
+        write_stderr(line + _line_end(finished=finished))
+
+    def _tell(self, text: str) -> None:
+        if "verbose" in self._arguments:
+            self._say(text)
+
+    def _say(self, text: str) -> None:
+        write_stderr(f"{self._name}: {printable(text)}\n")
+
+
+def _line_end(*, finished: bool) -> str:
+    return "\r" if not finished and os.isatty(2) else "\n"

@@ -1,0 +1,201 @@
+"""bbpipe diagnose: measures the parts of a job apart, and then together."""
+
+import argparse
+import os
+import shutil
+import time
+import uuid
+from contextlib import suppress
+
+import msgspec
+from msgspec.structs import replace
+
+from bbpipe.bottleneck import HINTS
+from bbpipe.client import follow
+from bbpipe.commands.running import job_of, print_json, print_table, print_text
+from bbpipe.config import Job, Target, Wal
+from bbpipe.disk_probe import write_rate
+from bbpipe.display.base import Display
+from bbpipe.events import Event
+from bbpipe.plan.settle import STDIO, is_local, settle
+from bbpipe.plan.stores import store_at
+from bbpipe.report import Progress
+from pipeline.errors import EXIT_SIGNAL_BASE, RunError, UsageError
+from pipeline.host.filesystem import nearest_existing
+from pipeline.messages import Posted
+from pipeline.quantities import format_rate
+from stages.facts import BackupEnded, BackupStarted, ClusterInfo, Transport
+
+CHECKPOINT_SECONDS = 120
+"""How long each step waits for its first data."""
+ALIKE = 0.75
+"""One rate is as good as another if it is at least this share of it."""
+
+
+class Rung(msgspec.Struct):
+    name: str
+    bytes_per_second: float | None = None
+    skipped: str | None = None
+
+
+class Diagnosis(msgspec.Struct):
+    rungs: list[Rung]
+    bottleneck: str
+    conclusion: str
+    ok: bool = True
+
+
+class _Enough(Exception):
+    pass
+
+
+class _Trial:
+    """Runs a job for a while. Cancelling it makes it clean up."""
+
+    def __init__(self, job: Job, seconds: float) -> None:
+        self._seconds = seconds
+        self._since = self._until = time.monotonic()
+        self._bytes = 0
+        self.started: BackupStarted | None = None
+        self.transport: Transport | None = None
+        self.major = 0
+        self.finished = False
+        with suppress(_Enough):
+            report = follow(job, self._observe, forward_signals=True)
+            if report.exit_code > EXIT_SIGNAL_BASE:
+                raise SystemExit(report.exit_code)
+            if self.major >= 15 or job.target.type != "server-blackhole" or not self.major:
+                RunError.raise_for(report.errors)
+            self.finished, self._bytes = report.ok, report.bytes
+            self._until += report.sync_seconds or 0
+
+    @property
+    def bytes_per_second(self) -> float:
+        return self._bytes / max(1e-3, self._until - self._since)
+
+    def _observe(self, event: Event) -> None:
+        now = time.monotonic()
+        if isinstance(event, Posted):
+            self.transport = event.read(Transport) or self.transport
+            self.major = cluster.major if (cluster := event.read(ClusterInfo)) else self.major
+            if started := event.read(BackupStarted):
+                self.started, self._since = started, now
+            elif event.read(BackupEnded):
+                self._until = now
+        elif isinstance(event, Progress):
+            if event.bytes > self._bytes and event.phase == "copying":
+                self._bytes, self._until = event.bytes, now
+            if self.started and now - self._since > self._seconds:
+                raise _Enough
+            if not self.started and now - self._since > CHECKPOINT_SECONDS:
+                raise RunError(
+                    f"no data came in {CHECKPOINT_SECONDS} s of {event.phase}", "run CHECKPOINT, and try again"
+                )
+
+
+def main(options: argparse.Namespace) -> int:
+    job, seconds, say = settle(job_of(options), time.time()), options.seconds, Display(verbose=False).say
+    if job.source.type != "replication":
+        raise UsageError("diagnose needs a replication source", "for other jobs, use `bbpipe profile`")
+    if not 1 <= seconds <= 3600:
+        raise UsageError("--seconds is out of range", "give 1 to 3600")
+    say("this starts up to three backups, and each causes an immediate checkpoint on the server")
+    source = replace(job.source, checkpoint="fast", max_rate=None)
+
+    def trial(name: str, target: Target, wal: Wal) -> _Trial:
+        say(f"measuring {name}, for at most {seconds:g} s")
+        return _Trial(replace(job, source=source, target=target, wal=wal), seconds)
+
+    server = trial("the server alone", Target(type="server-blackhole"), Wal(method="none"))
+    network = trial("the server and the network", Target(type="blackhole"), Wal(method="none"))
+    rungs = [
+        Rung("server alone", server.bytes_per_second)
+        if server.started
+        else Rung("server alone", None, "needs PostgreSQL 15"),
+        Rung("server and network", network.bytes_per_second),
+        Rung("target disk alone", None, "the target is not a local disk"),
+        Rung("whole job", None, "the target cannot be tried out"),
+    ]
+    if job.target.type in ("directory", "tar") and job.target.path != STDIO:
+        if is_local(job.target.path):
+            say(f"measuring the target disk alone, for at most {seconds:g} s")
+            rungs[2] = Rung(rungs[2].name, write_rate(job.target.path, job.io, seconds))
+        source = replace(source, max_rate=job.source.max_rate)
+        target, wal = _scratch_target(job, network.started)
+        whole = trial("the whole job", target, wal)
+        if whole.finished:
+            _remove(job, [target.path, *target.tablespaces.values(), *filter(None, [wal.dir])])
+        rungs[3] = Rung(rungs[3].name, whole.bytes_per_second)
+    _show(Diagnosis(rungs, *_conclude(job, rungs, network.transport)), as_json=options.json)
+    return 0
+
+
+def _scratch_target(job: Job, started: BackupStarted | None) -> tuple[Target, Wal]:
+    """On the job's own filesystems, under a name that nothing else has, and with no lasting replication slot."""
+    name = f"bbpipe-diagnose-{uuid.uuid4().hex[:12]}"
+
+    def beside(path: str, suffix: str = "") -> str:
+        return f"{nearest_existing(path) if is_local(path) else path}/{name}{suffix}"
+
+    spaces = {
+        os.path.normpath(os.fsdecode(space.location)): space.oid for space in (started.tablespaces if started else [])
+    }
+    tablespaces = {
+        old: beside(job.target.tablespaces.get(old, job.target.path), f"-{oid}")
+        for old, oid in spaces.items()
+        if os.path.isabs(old) and job.target.type == "directory"
+    }
+    target = replace(
+        job.target, path=beside(job.target.path), tablespaces=tablespaces, standby=False, keep_failed=False
+    )
+    return target, Wal(method=job.wal.method, dir=job.wal.dir and beside(job.wal.dir, "-wal"))
+
+
+def _remove(job: Job, locations: list[str]) -> None:
+    for location in locations:
+        if is_local(location):
+            shutil.rmtree(location)
+        else:
+            store = store_at(location, job.s3)
+            store.remove(sorted(store.items()))
+
+
+def _conclude(job: Job, rungs: list[Rung], transport: Transport | None) -> tuple[str, str]:
+    server, network, disk, whole = (rung.bytes_per_second for rung in rungs)
+    assert network is not None
+    if job.source.max_rate and job.source.max_rate < min(network, disk or network):
+        return "rate limit", f"the rate limit is below all else: {HINTS['rate limit']}"
+    if disk is not None and disk < network:
+        return "disk", f"the target disk is slower than the data comes: {HINTS['disk']}"
+    if whole is not None and whole < ALIKE * network:
+        if not is_local(job.target.path) and not job.target.compression:
+            return "upload", f"the store takes less than the server can send: {HINTS['upload']}"
+        return (
+            "client",
+            "the parts are faster than the whole, so this host is short of CPU; `bbpipe profile` shows where",
+        )
+    if server is not None and network >= ALIKE * server:
+        return "server", "the server reads no faster than it sends: look at its disks, its cache and its checksums"
+    if transport and transport.link_was_full:
+        return "network", f"the link is full, while the server could read faster: {HINTS['network']}"
+    cost = "encrypting and sending" if transport and transport.tls else "sending"
+    return (
+        "server",
+        f"the link has room, so {cost} is what limits the server's one process: try a standby with faster cores",
+    )
+
+
+def _show(diagnosis: Diagnosis, *, as_json: bool) -> None:
+    if as_json:
+        print_json(diagnosis)
+        return
+    fastest = max(rung.bytes_per_second or 1 for rung in diagnosis.rungs)
+    print_table(
+        [
+            [rung.name, format_rate(rate), "#" * max(1, round(40 * rate / fastest))]
+            if (rate := rung.bytes_per_second) is not None
+            else [rung.name, "-", f"skipped: {rung.skipped}"]
+            for rung in diagnosis.rungs
+        ]
+    )
+    print_text(f"\nconclusion: {diagnosis.conclusion}")

@@ -1,0 +1,36 @@
+"""bbpipe doctor: checks a host and a server, and says how to mend what it finds."""
+
+import argparse
+import os
+
+from msgspec.structs import replace
+
+from bbpipe.checkup.host import check_host
+from bbpipe.commands.running import print_json, print_table, values_of
+from bbpipe.load import convert_job, merged
+from bbpipe.plan.settle import absolute_location, is_local
+from pipeline.errors import EXIT_FAILED
+
+
+def main(options: argparse.Namespace) -> int:
+    values = values_of(options)
+    job = convert_job(merged({"source": {"type": "replication"}, "target": {"type": "blackhole"}}, values))
+    path = absolute_location(options.path or job.target.path)
+    findings = list(check_host(path if path and is_local(path) else os.getcwd(), job.io))
+    if options.dsn is not None or ("source" in values and job.source.type != "backup"):
+        from bbpipe.checkup.server import check_server
+        from bbpipe.plan.replication import endpoint_of
+
+        findings += check_server(
+            endpoint_of(job.source if options.dsn is None else replace(job.source, dsn=options.dsn))
+        )
+    is_fit = all(finding.status != "problem" for finding in findings)
+    if options.json:
+        print_json({"ok": is_fit, "findings": findings})
+    else:
+        rows = []
+        for finding in findings:
+            rows.append([finding.status, finding.check, " ".join(finding.detail.split())])
+            rows += [["", "", f"fix: {finding.fix}"]] * bool(finding.fix)
+        print_table(rows)
+    return 0 if is_fit else EXIT_FAILED

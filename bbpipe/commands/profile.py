@@ -1,0 +1,43 @@
+"""bbpipe profile: a job with py-spy on every stage."""
+
+import argparse
+import os
+from pathlib import Path
+
+from bbpipe.commands.running import job_of, run_job
+from bbpipe.display.base import Display
+from bbpipe.events import Event, Spawned
+from bbpipe.profiling.flames import flame_graph, speedscope
+from bbpipe.profiling.page import page
+from bbpipe.profiling.spies import Spies
+from bbpipe.report import Progress
+from pipeline.errors import UsageError
+from stages.finish.layout import unfit_directory
+
+
+def main(options: argparse.Namespace) -> int:
+    job, out = job_of(options), Path(options.out)
+    UsageError.raise_for(unfit_directory(os.fsencode(out.absolute())))
+    spies, history = Spies(), list[Progress]()
+
+    def observe(event: Event) -> None:
+        if isinstance(event, Spawned):
+            spies.attach(event.pids)
+        elif isinstance(event, Progress):
+            history.append(event)
+
+    try:
+        report = run_job(job, options, observe)
+    finally:
+        stacks = spies.collect()
+    if not stacks:
+        return report.exit_code
+    out.mkdir(parents=True, exist_ok=True)
+    graphs = {name: flame_graph(name, each) for name, each in stacks.items()}
+    for name, each in stacks.items():
+        (out / f"{name}.svg").write_text(graphs[name], "utf-8")
+        (out / f"{name}.speedscope.json").write_text(speedscope(name, each), "utf-8")
+    (out / "index.html").write_text(page(report, history, graphs), "utf-8")
+    if options.progress != "json":
+        Display(verbose=False).say(f"the profile is in {out / 'index.html'}")
+    return report.exit_code

@@ -1,0 +1,62 @@
+"""Tries a filesystem out with a file that has no name, and so cannot be left behind."""
+
+import fcntl
+import os
+import shutil
+import tempfile
+import time
+from contextlib import suppress
+
+from bbpipe.config import Io
+from bbpipe.tuning import tune
+from pipeline._native import fallocate
+from pipeline.context import TICK_SECONDS
+from pipeline.engines import Transfer, open_engine
+from pipeline.host.filesystem import nearest_existing
+from pipeline.memory import PAGE_BYTES, private_memory
+from pipeline.quantities import GIB, MIB
+
+MAX_TEST_BYTES = 64 * GIB
+STEP_BYTES = 256 * MIB
+
+
+def check_direct_io(path: str) -> None:
+    """Raise OSError unless a preallocated direct write works there."""
+    with tempfile.TemporaryFile(dir=nearest_existing(path)) as file:
+        fcntl.fcntl(file, fcntl.F_SETFL, os.O_DIRECT)
+        fallocate(file.fileno(), 0, PAGE_BYTES)
+        os.pwrite(file.fileno(), private_memory(PAGE_BYTES), 0)
+
+
+def write_rate(path: str, io: Io, seconds: float) -> float:
+    """Bytes a second, written as a job would write them, sync included. It takes at most half the free space."""
+    directory, tuning = nearest_existing(path), tune(io, [path])
+    limit_bytes = min(MAX_TEST_BYTES, shutil.disk_usage(directory).free // 2)
+    buffer = private_memory(tuning.write_bytes)
+    buffer[:] = os.urandom(len(buffer))
+    engine = open_engine(io.engine, tuning.writer_slots, lambda notice: None)
+    with tempfile.TemporaryFile(dir=directory) as file:
+        fd, offset, allocated, direct = file.fileno(), 0, 0, False
+        if io.direct != "off":
+            with suppress(OSError):
+                direct = fcntl.fcntl(fd, fcntl.F_SETFL, os.O_DIRECT) == 0
+        since = time.monotonic()
+        try:
+            while (going := offset < limit_bytes and time.monotonic() - since < seconds) or engine.pending:
+                if going and offset >= allocated:
+                    allocated = min(limit_bytes, offset + STEP_BYTES)
+                    with suppress(OSError):
+                        fallocate(fd, offset, allocated - offset)
+                    if not direct:
+                        os.fdatasync(fd)
+                        os.posix_fadvise(fd, 0, 0, os.POSIX_FADV_DONTNEED)
+                while going and engine.pending < engine.depth and offset < allocated:
+                    engine.start(Transfer(True, fd, buffer, offset, None))
+                    offset += len(buffer)
+                for transfer in engine.reap(TICK_SECONDS if engine.pending else 0):
+                    if transfer.error:
+                        raise OSError(transfer.error, os.strerror(transfer.error), directory)
+        finally:
+            engine.abandon()
+        os.fsync(fd)
+        return offset / (time.monotonic() - since)

@@ -1,0 +1,1 @@
+"""Samples the stages of a run with py-spy, and draws what it finds."""

@@ -1,0 +1,75 @@
+"""Each part is slowed in turn, from outside, and the verdict must name it."""
+
+import os
+import signal
+import time
+from contextlib import suppress
+
+import pytest
+
+from harness.command import bbpipe, start_bbpipe
+from harness.images import MIB, loop_image, throttled
+from harness.links import SERVER_ADDRESS, shaped_links
+from harness.waiting import wait_until
+
+
+@pytest.fixture
+def source(new_cluster):
+    cluster = new_cluster()
+    cluster.pgbench_init(12)
+    return cluster
+
+
+def hobble(running, find_pid):
+    """Let that process run only now and then, until the run ends. Gives the report."""
+    wait_until(find_pid, "the process to slow")
+    pid = find_pid()
+    with suppress(ProcessLookupError):
+        while running.process.poll() is None:
+            os.kill(pid, signal.SIGSTOP)
+            time.sleep(0.05)
+            os.kill(pid, signal.SIGCONT)
+            time.sleep(0.003)
+    return running.wait().report
+
+
+def test_slow_server(source, workdir):
+    sender = "SELECT max(pid) FROM pg_stat_replication WHERE state = 'backup'"
+    with start_bbpipe("clone", source.dsn, workdir / "copy", "--json") as running:
+        assert hobble(running, lambda: source.value(sender))["bottleneck"] == "server"
+
+
+@pytest.mark.parametrize(("stage", "verdict"), [("receive", "tls"), ("parse", "parse"), ("compress", "compress")])
+def test_slow_stage(stage, verdict, source, workdir):
+    dsn = source.tls_dsn(source.enable_tls()) if verdict == "tls" else source.dsn
+    with start_bbpipe("backup", dsn, workdir / "copy", "--compress=lz4", "--json") as running:
+        assert hobble(running, lambda: running.stage_pids().get(stage))["bottleneck"] == verdict
+
+
+def test_rate_limit(primary, workdir):
+    result = bbpipe("clone", primary.dsn, workdir / "copy", "--set=source.max_rate=15MB/s")
+    assert "bottleneck: rate limit (raise or remove source.max_rate)" in result.stderr
+
+
+@pytest.mark.root
+def test_slow_disk(source):
+    with loop_image() as image, throttled(image, 40 * MIB) as wrapper:
+        assert (
+            bbpipe("clone", source.dsn, image.path / "copy", "--json", wrapper=wrapper).report["bottleneck"] == "disk"
+        )
+
+
+@pytest.mark.root
+@pytest.mark.needs("ip", "tc")
+def test_slow_network_and_a_slow_server_behind_a_fast_one(source, workdir):
+    source.set_hba("host replication all all trust")
+    source.configure({"listen_addresses": "*"})
+    dsn = f"host={SERVER_ADDRESS} port={source.port} user=postgres"
+    with shaped_links(1, 400_000_000) as links:
+        source.start(links.server)
+        assert bbpipe("clone", dsn, workdir / "a", "--json", wrapper=links.client).report["bottleneck"] == "network"
+    with shaped_links(1, None) as links:
+        source.start(links.server)
+        sender = "SELECT max(pid) FROM pg_stat_replication WHERE state = 'backup'"
+        with start_bbpipe("clone", dsn, workdir / "b", "--json", wrapper=links.client) as running:
+            assert hobble(running, lambda: source.value(sender))["bottleneck"] == "server"

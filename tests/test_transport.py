@@ -1,0 +1,144 @@
+"""TLS, MPTCP, several hosts, and peers that go silent."""
+
+import re
+import socket
+import subprocess
+import time
+
+import pytest
+
+from harness.command import bbpipe, start_bbpipe
+from harness.links import SERVER_ADDRESS, shaped_links
+from harness.proof import assert_restores, verifybackup
+from harness.relay import Relay
+from harness.streams import flip_bit
+from harness.waiting import wait_until
+from pgformats import backup_reply
+from pgformats.wire import Data
+from stages.files.unpack import Unpacker
+from stages.server.channels import LibpqChannel
+from stages.server.connection import Connection
+from stages.server.endpoint import Endpoint, parse_dsn
+from stages.stored.backup import Scan
+
+mptcp = [pytest.mark.root, pytest.mark.needs("ip", "tc", "mptcpize")]
+
+
+def needs_mptcp(test):
+    return mptcp[0](mptcp[1](test))
+
+
+@pytest.mark.parametrize("version", ["TLSv1.2", "TLSv1.3"])
+def test_tls_with_every_check_of_libpq_on_the_fast_path(version, postgres, new_cluster, workdir):
+    source = new_cluster(settings={"ssl_max_protocol_version": version, "password_encryption": "scram-sha-256"})
+    source.sql("ALTER ROLE postgres PASSWORD 'secret'")
+    certificates = source.enable_tls()
+    source.set_hba("hostssl replication all 127.0.0.1/32 scram-sha-256 clientcert=verify-full")
+    dsn = f"{source.tls_dsn(certificates)} password=secret channel_binding=require"
+    client = f"sslcert={certificates.client_cert} sslkey={certificates.client_key}"
+    report = bbpipe("clone", f"{dsn} {client}", workdir / "copy", "--json").report
+    assert (report["tls"], report["warnings"]) == (True, [])
+    assert_restores(postgres, workdir / "copy", source)
+    for wrong in (dsn, f"{dsn} {client} host=other.invalid hostaddr=127.0.0.1"):
+        result = bbpipe("clone", wrong, workdir / "refused", check=False)
+        assert (result.returncode, "certificate" in result.stderr) == (1, True)
+
+
+def test_changed_tls_record_ends_the_run(new_cluster, workdir):
+    source = new_cluster()
+    source.enable_tls()
+    with Relay(source.port, rewrite=lambda data: flip_bit(data, 99) if len(data) > 20_000 else data) as relay:
+        result = bbpipe(
+            "clone", f"{relay.dsn} sslmode=require", workdir / "copy", "--set=wal.method=fetch", check=False
+        )
+    assert (result.returncode, "TLS: " in result.stderr, (workdir / "copy").exists()) == (1, True, False)
+
+
+def test_reply_through_libpq_is_the_same_reply(primary):
+    with Connection(Endpoint(parse_dsn(primary.dsn, {}), "off", 30), None) as connection:
+        channel, decoder, scan = LibpqChannel(connection), backup_reply.ReplyDecoder(connection.major), Scan()
+        channel.start("BASE_BACKUP (CHECKPOINT 'fast')" if connection.major >= 15 else "BASE_BACKUP FAST")
+        unpacker, buffer, event = Unpacker(0, None, scan, lambda count: None), memoryview(bytearray(50_000)), None
+        while not isinstance(event, backup_reply.Succeeded):
+            channel.wait()
+            for event in decoder.feed(buffer[: channel.read_into(buffer)]):
+                if isinstance(event, Data):
+                    unpacker.feed(event.pieces)
+        channel.socket.close()
+    unpacker.finish()
+    assert (scan.paths[0], scan.paths[-1], len(scan.paths) > 900) == (b"backup_label", b"global/pg_control", True)
+
+
+@pytest.mark.parametrize("choice", ["off", "prefer"])
+def test_hosts_that_refuse_or_stay_silent_are_passed_over(choice, primary, new_cluster, workdir):
+    with socket.create_server(("127.0.0.1", 0)) as mute:
+        ports = f"{new_cluster(start=False).port},{mute.getsockname()[1]},{primary.port}"
+        dsn = f"host=127.0.0.1,127.0.0.1,127.0.0.1 port={ports} user=postgres connect_timeout=1"
+        bbpipe("clone", dsn, workdir / "copy", f"--set=source.mptcp={choice}")
+        alone = bbpipe(
+            "clone", f"host=127.0.0.1 port={mute.getsockname()[1]} connect_timeout=1", workdir / "x", check=False
+        )
+    assert "timeout expired" in alone.stderr
+
+
+def test_mptcp_fallback_is_said_or_refused(primary, workdir):
+    result = bbpipe("clone", primary.dsn, workdir / "copy", "--json", env={"PGMPTCP": "1"})
+    assert (result.report["transport"], result.stderr.count("not using MPTCP")) == ("tcp", 1)
+    result = bbpipe("clone", primary.dsn, workdir / "other", "--set=source.mptcp=require", check=False)
+    assert (result.returncode, "mptcpize" in result.stderr) == (1, True)
+
+
+def serve(source, links, *wrapper):
+    source.set_hba("host replication all all trust")
+    source.configure({"listen_addresses": "*"})
+    source.start([*links.server, *wrapper])
+    return f"host={SERVER_ADDRESS} port={source.port} user=postgres"
+
+
+@needs_mptcp
+def test_mptcp_uses_both_links_with_tls_and_keepalives(postgres, new_cluster, workdir):
+    source = new_cluster()
+    source.enable_tls()
+    with shaped_links(2, 60_000_000) as links:
+        dsn = serve(source, links, "mptcpize", "run") + " sslmode=require keepalives_idle=777"
+        options = ["--set=source.mptcp=require", "--json"]
+        with start_bbpipe("clone", dsn, workdir / "copy", *options, wrapper=links.client) as running:
+            wait_until((workdir / "copy/backup_label").exists, "the first file")
+            timers = subprocess.check_output([*links.client, "ss", "-Htno", "state", "established"], text=True)
+            report = running.wait().report
+        source.stop()
+    assert (report["ok"], report["transport"], report["subflows"], report["tls"]) == (True, "mptcp", 2, True)
+    assert "keepalive,12min" in timers
+    verifybackup(postgres, workdir / "copy")
+
+
+def test_silence_in_mid_copy_is_noticed_but_a_long_checkpoint_is_not(primary, workdir):
+    impatient = "--set=source.timeout_seconds=1"
+    with Relay(primary.port, only="BASE_BACKUP", stall_after_bytes=1 << 20) as relay:
+        assert "sent nothing for 1 s" in bbpipe("clone", relay.dsn, workdir / "copy", impatient, check=False).stderr
+    spread = "--set=source.checkpoint=spread"
+    with (
+        Relay(primary.port, only="BASE_BACKUP", stall_after_bytes=0) as relay,
+        start_bbpipe("clone", relay.dsn, workdir / "copy", impatient, spread) as running,
+    ):
+        wait_until(lambda: re.search('spread checkpoint, .* so far .*checkpoint = "fast"', running.stderr), "the hint")
+        time.sleep(1)
+        primary.sql("CHECKPOINT")
+        relay.resume()
+        assert running.wait().returncode == 0
+
+
+@needs_mptcp
+def test_dead_peer_is_noticed_during_the_checkpoint(new_cluster, workdir):
+    source = new_cluster()
+    source.pgbench_init(1)
+    with shaped_links(1, None) as links:
+        dsn = serve(source, links)
+        source.sql("UPDATE pgbench_accounts SET abalance = 1")
+        options = ["--set=source.timeout_seconds=2", "--set=source.checkpoint=spread"]
+        with start_bbpipe("clone", dsn, workdir / "copy", *options, wrapper=links.client) as running:
+            wait_until(lambda: "spread checkpoint" in running.stderr, "the checkpoint")
+            links.go_silent()
+            result = running.wait(40)
+        source.stop("immediate")
+    assert (result.returncode, "timed out" in result.stderr) == (1, True)

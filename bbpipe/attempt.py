@@ -67,7 +67,8 @@ def _attempt(job: Job, link: _Link, tally: Tally, *, dry_run: bool) -> Report:
         raise os_failure("use", error.filename or "the job's files", error) from None
     for notice in plan.notices:
         link.on_notice(notice)
-    return tally.report(plan, Supervisor(plan.graph, link, dry_run=dry_run).run(), dry_run=dry_run)
+    with plan.cleanup:
+        return tally.report(plan, Supervisor(plan.graph, link, dry_run=dry_run).run(), dry_run=dry_run)
 
 
 def main() -> None:

@@ -24,6 +24,7 @@ HINTS = {
     "receive": "give the receive stage a core of its own with io.cpus, near the network card",
     "parse": 'use source.manifest_checksums = "crc32c" and no server-side compression, or give parse its own core',
     "source disk": "keep the backup on faster storage, or raise io.readers",
+    "data directory": "its disks are the limit; raise io.read_size, or take incremental backups",
     "download": "raise io.readers, or move closer to the object store",
     "input": "the program that feeds stdin is the limit",
     "read": "raise io.readers, or store backups with lz4 and CRC32C, which cost the least CPU",
@@ -96,6 +97,8 @@ def _name(evidence: Evidence) -> str:
 def _source_name(evidence: Evidence) -> str:
     if transport := evidence.transport:
         return "network" if transport.link_was_full else "server"
+    if evidence.job.source.type == "local":
+        return "data directory"
     location = "".join(evidence.job.source.path[-1:])
     return "input" if location == "-" else "download" if location.startswith("s3://") else "source disk"
 

@@ -22,7 +22,7 @@ def follow(job: Job, observe: Observer, *, dry_run: bool = False, forward_signal
     ours, theirs = socket.socketpair()
     with ours:
         with theirs:
-            supervisor = _Supervisor(theirs.fileno())
+            supervisor = _Supervisor(theirs.fileno(), _launcher(job))
         try:
             with _forwarding(supervisor.stop) if forward_signals else nullcontext():
                 report = _listen(ours, encode_job(job, dry_run=dry_run), supervisor, observe)
@@ -58,13 +58,13 @@ def _events(link: socket.socket) -> Iterator[Event]:
 
 
 class _Supervisor:
-    def __init__(self, fd: int) -> None:
+    def __init__(self, fd: int, launcher: list[str]) -> None:
         self.has_stages = False
         self._stopped_by = 0
         # It inherits the mask, so a signal that comes while it starts waits for its handlers.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
         try:
-            command = [sys.executable, "-P", "-m", "bbpipe.attempt", str(fd)]
+            command = [*launcher, sys.executable, "-P", "-m", "bbpipe.attempt", str(fd)]
             self._process = subprocess.Popen(command, pass_fds=[fd], env=_environment())
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
@@ -85,6 +85,14 @@ class _Supervisor:
         how = f"was killed by signal {-status}" if status < 0 else f"ended with status {status}"
         hint = "the target may hold unfinished files; look in the kernel log (dmesg), empty it, and run again"
         return Failure(EXIT_FAILED, [Problem(f"the supervisor {how}", hint)])
+
+
+def _launcher(job: Job) -> list[str]:
+    if job.source.type != "local":
+        return []
+    from pipeline.host.priority import scope_command
+
+    return scope_command(job.io.cpu_weight)
 
 
 def _environment() -> dict[str, str]:

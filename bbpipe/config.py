@@ -18,7 +18,7 @@ class Section(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=T
 
 
 class Source(Section, frozen=True, kw_only=True):
-    type: Literal["replication", "backup"]
+    type: Literal["replication", "local", "backup"]
 
     dsn: str = ""
     options: dict[str, str] = {}
@@ -37,6 +37,8 @@ class Source(Section, frozen=True, kw_only=True):
     compression: str | None = None
     """On the server."""
     incremental_from: str | None = None
+    full_after_days: Annotated[float, Meta(ge=0, le=10_000)] | None = None
+    pgdata: str | None = None
 
     path: list[str] = []
     at: str | None = None
@@ -79,10 +81,13 @@ class Io(Section, frozen=True, kw_only=True):
     sync: Literal["auto", "fsync", "syncfs", "off"] = "auto"
     memory: Size | None = None
     write_size: Size | None = None
+    read_size: Annotated[int, Meta(ge=8 << 10, le=256 << 20, title="size")] | None = None
+    stripe_sizing: bool = True
     queue_depth: Annotated[int, Meta(ge=1, le=4096)] | None = None
     writers: Processes | None = None
     readers: Processes | None = None
     compressors: Processes | None = None
+    cpu_weight: Annotated[int, Meta(ge=1, le=100)] = 25
     cpus: dict[str, str] = {}
 
 

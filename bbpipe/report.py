@@ -46,6 +46,8 @@ class Report(msgspec.Struct, frozen=True, kw_only=True):
     verified_files: int = 0
     path: str | None = None
     """The target, with {time} filled in."""
+    parent: str | None = None
+    """The backup that this one builds on."""
     start_lsn: str | None = None
     end_lsn: str | None = None
     timeline: int | None = None
@@ -54,6 +56,8 @@ class Report(msgspec.Struct, frozen=True, kw_only=True):
     tls: bool | None = None
     io_engine: str | None = None
     direct_io: bool | None = None
+    priority: str | None = None
+    """How a local backup gave way to queries."""
     bottleneck: str | None = None
     bottleneck_hint: str | None = None
     stages: list[StageReport] = []

@@ -71,6 +71,8 @@ class Tally:
             received_bytes=sample.source_bytes,
             verified_files=sum(verified.files for verified in facts.all(Verified)),
             path=encodable(plan.job.target.path) or None,
+            parent=plan.parent and encodable(plan.parent),
+            priority=plan.priority,
             start_lsn=format_lsn(started.lsn) if started and started.lsn else None,
             end_lsn=format_lsn(ended.lsn) if ended and ended.lsn else None,
             timeline=started.timeline if started and started.timeline else None,

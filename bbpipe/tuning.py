@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import msgspec
 
 from bbpipe.config import Io
+from bbpipe.reading import MEMORY_SHARE, polite_cpus
 from pipeline.errors import UsageError
 from pipeline.host.geometry import Geometry, find_geometry
 from pipeline.host.limits import Limits, find_limits
@@ -47,12 +48,15 @@ class Tuning(msgspec.Struct, frozen=True, kw_only=True):
     reasons: list[str]
 
 
-def tune(io: Io, paths: Sequence[str]) -> Tuning:
+def tune(io: Io, paths: Sequence[str], *, shares_host: bool = False) -> Tuning:
     """`paths` are the local directories that the job writes or reads. They need not exist yet."""
-    return choose_tuning(io, [find_geometry(path) for path in paths], find_limits())
+    return choose_tuning(io, [find_geometry(path) for path in paths], find_limits(), shares_host=shares_host)
 
 
-def choose_tuning(io: Io, geometries: Sequence[Geometry], limits: Limits) -> Tuning:
+def choose_tuning(io: Io, geometries: Sequence[Geometry], limits: Limits, *, shares_host: bool = False) -> Tuning:
+    """A job that `shares_host` with the database takes less of its memory and its CPUs."""
+    if not io.stripe_sizing:
+        geometries = [Geometry(path=each.path, stripe_source="io.stripe_sizing is off") for each in geometries]
     # A job fills its targets one after another, so the widest of them decides.
     widest = max(geometries, key=lambda geometry: geometry.data_members, default=Geometry())
     alignment_bytes = max([PAGE_BYTES, *(geometry.alignment_bytes for geometry in geometries)])
@@ -62,7 +66,9 @@ def choose_tuning(io: Io, geometries: Sequence[Geometry], limits: Limits) -> Tun
         widest.data_members * MEMBER_BYTES,
         writers * _ring_bytes(GOOD_SLOTS, write_bytes),
     )
-    memory_bytes, memory_why = _choose_memory(io, round_up(wanted_bytes * 3 // 2, MIB), limits)
+    memory_bytes, memory_why = _choose_memory(
+        io, round_up(wanted_bytes * 3 // 2, MIB), limits, MEMORY_SHARE if shares_host else 0.25
+    )
     share_bytes = memory_bytes * 2 // 3
 
     def slots_each() -> int:
@@ -89,7 +95,7 @@ def choose_tuning(io: Io, geometries: Sequence[Geometry], limits: Limits) -> Tun
         queue_depth=queue_depth,
         memory_bytes=memory_bytes,
         spare_bytes=memory_bytes - share_bytes,
-        usable_cpus=limits.usable_cpus,
+        usable_cpus=polite_cpus(limits) if shares_host else limits.usable_cpus,
         reasons=[
             f"host: {limits.describe()}",
             *dict.fromkeys(f"storage at {geometry.path}: {geometry.describe()}" for geometry in geometries),
@@ -135,7 +141,7 @@ def _choose_write_bytes(io: Io, geometry: Geometry, alignment_bytes: int) -> tup
     return round_up(DEFAULT_WRITE_BYTES, alignment_bytes), "the default"
 
 
-def _choose_memory(io: Io, wanted_bytes: int, limits: Limits) -> tuple[int, str]:
+def _choose_memory(io: Io, wanted_bytes: int, limits: Limits, share: float) -> tuple[int, str]:
     shm = f"/dev/shm has {format_bytes(limits.shm_free_bytes)} free"
     memory = f"this process may use {format_bytes(limits.memory_bytes)} of memory"
     grow_shm = "give /dev/shm more room (docker run --shm-size, or mount -o remount,size=1G /dev/shm)"
@@ -157,6 +163,6 @@ def _choose_memory(io: Io, wanted_bytes: int, limits: Limits) -> tuple[int, str]
     return min(
         wanted,
         (limits.shm_free_bytes * 3 // 4, f"{instead} {shm}"),
-        (max(MIN_MEMORY_BYTES, limits.memory_bytes // 4), f"{instead} {memory}"),
+        (max(MIN_MEMORY_BYTES, int(limits.memory_bytes * share)), f"{instead} {memory}"),
         key=lambda choice: choice[0],
     )

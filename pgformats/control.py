@@ -5,12 +5,14 @@ from dataclasses import dataclass
 
 from pgformats.checksums import digest_of
 from pgformats.errors import FormatError
+from pgformats.lsn import WalPoint
 
 CONTROL_PATH = b"global/pg_control"
 CONTROL_BYTES = 8192
+SHUT_DOWN_IN_RECOVERY = 2
 
 _CRC_OFFSETS = {1300: 288, 1700: 288, 1800: 292}
-_FIELDS = struct.Struct("<QI216xI20xI")
+_FIELDS = struct.Struct("<QIII20xQI84xQI4xQ8x?59xI20xI")
 
 
 @dataclass(frozen=True, slots=True)
@@ -18,9 +20,26 @@ class ControlFile:
     system_id: int
     version: int
     """Of the file's layout: 1300 on PostgreSQL 13 to 16, then 1700 and 1800."""
+    catalog_version: int
+    state: int
+    redo_lsn: int
+    redo_timeline: int
+    minimum_recovery_lsn: int
+    minimum_recovery_timeline: int
+    backup_start_lsn: int
+    backup_end_required: bool
     wal_segment_bytes: int
     checksum_version: int
     """0 if pages have no checksums."""
+
+    @property
+    def redo(self) -> WalPoint:
+        """Of the last checkpoint or restartpoint."""
+        return WalPoint(self.redo_timeline, self.redo_lsn)
+
+    @property
+    def minimum_recovery(self) -> WalPoint:
+        return WalPoint(self.minimum_recovery_timeline, self.minimum_recovery_lsn)
 
 
 def parse_control(data: bytes) -> ControlFile:

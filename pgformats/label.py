@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from pgformats.errors import FormatError
-from pgformats.lsn import parse_lsn
+from pgformats.lsn import WalPoint, format_lsn, parse_lsn
 
 LABEL_PATH = b"backup_label"
 TABLESPACE_MAP_PATH = b"tablespace_map"
@@ -26,12 +26,6 @@ _LABEL = re.compile(
     re.DOTALL,
 )
 _MAP_LINE = re.compile(rb"(\d{1,10}) ((?:[^\\\r\n]|\\.)+)[\r\n]+", re.DOTALL)
-
-
-@dataclass(frozen=True, slots=True)
-class WalPoint:
-    timeline: int
-    lsn: int
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,6 +53,11 @@ def parse_label(data: bytes) -> BackupLabel:
 def without_incremental_lines(data: bytes) -> bytes:
     """The label of the full backup that an incremental one combines into."""
     return data.removesuffix(_match_label(data)["incremental"] or b"")
+
+
+def with_incremental_lines(data: bytes, parent_start: WalPoint) -> bytes:
+    lines = f"INCREMENTAL FROM LSN: {format_lsn(parent_start.lsn)}\nINCREMENTAL FROM TLI: {parent_start.timeline}\n"
+    return data + lines.encode()
 
 
 def _match_label(data: bytes) -> re.Match[bytes]:

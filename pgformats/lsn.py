@@ -1,10 +1,24 @@
 """Positions in the write-ahead log."""
 
 import re
+from dataclasses import dataclass
 
 from pgformats.errors import FormatError
 
 _LSN = re.compile(r"([0-9A-Fa-f]{1,8})/([0-9A-Fa-f]{1,8})")
+
+
+@dataclass(frozen=True, slots=True)
+class WalPoint:
+    timeline: int
+    lsn: int
+
+
+@dataclass(frozen=True, slots=True)
+class WalRange:
+    timeline: int
+    start_lsn: int
+    end_lsn: int
 
 
 def parse_lsn(text: str) -> int:

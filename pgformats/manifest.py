@@ -13,7 +13,7 @@ import msgspec
 
 from pgformats.checksums import DIGEST_BYTES, Algorithm
 from pgformats.errors import FormatError
-from pgformats.lsn import format_lsn, parse_lsn
+from pgformats.lsn import WalPoint, WalRange, format_lsn, parse_lsn
 
 MAX_PIECE_BYTES = 1 << 20
 """For one file's entry, for the text before the list of files, and for the text after it."""
@@ -35,19 +35,22 @@ class ManifestFile(msgspec.Struct, frozen=True, gc=False):
 
 
 @dataclass(frozen=True, slots=True)
-class WalRange:
-    timeline: int
-    start_lsn: int
-    end_lsn: int
-
-
-@dataclass(frozen=True, slots=True)
 class ManifestSummary:
     version: int
     system_id: int | None
     """Version 1 has none."""
     wal_ranges: tuple[WalRange, ...]
     """One for each timeline, newest first."""
+
+    @property
+    def start(self) -> WalPoint:
+        oldest = min(self.wal_ranges, key=lambda each: each.timeline)
+        return WalPoint(oldest.timeline, oldest.start_lsn)
+
+    @property
+    def end(self) -> WalPoint:
+        newest = max(self.wal_ranges, key=lambda each: each.timeline)
+        return WalPoint(newest.timeline, newest.end_lsn)
 
 
 class _Entry(msgspec.Struct, forbid_unknown_fields=True, gc=False):
@@ -170,7 +173,9 @@ class Glimpse:
 
 def glimpse(head: bytes, tail: bytes) -> Glimpse:
     system_id = re.search(rb'"System-Identifier": *(\d{1,20})', head)
-    label = re.search(rb'"(?:backup_label|6261636b75705f6c6162656c)", "Size": \d+, "Last-Modified": "([^"]*)"', head)
+    label = re.search(
+        rb'"(?:backup_label|6261636b75705f6c6162656c)", "Size": \d+, "Last-Modified": "([^"]*)"', head + tail
+    )
     ends = re.findall(rb'"End-LSN": *"([0-9A-F]{1,8}/[0-9A-F]{1,8})"', tail)
     started_seconds = None
     with suppress(ValueError):

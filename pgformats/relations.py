@@ -1,6 +1,7 @@
 """The names of relation files, whole and incremental."""
 
 import re
+from collections.abc import Container, Iterable
 from dataclasses import dataclass
 
 PAGE_BYTES = 8192
@@ -13,6 +14,13 @@ _FORKS = {None: MAIN_FORK, b"fsm": FREE_SPACE_FORK, b"vm": VISIBILITY_FORK, b"in
 _PATH = re.compile(
     rb"(?:global|(?:base|pg_tblspc/(\d{1,10})/PG_[^/]+)/(\d{1,10}))/"
     rb"(INCREMENTAL\.)?([1-9]\d{0,9})(?:_(fsm|vm|init))?(?:\.([1-9]\d{0,9}))?"
+)
+
+_TEMPORARY = re.compile(rb"t\d+_\d+(_fsm|_vm|_init)?(\.\d+)?")
+_DATA_FORK = re.compile(rb"([1-9]\d*)(?:_fsm|_vm)?(?:\.[1-9]\d*)?")
+_LEFT_OUT = frozenset(
+    b"postmaster.pid postmaster.opts backup_label tablespace_map backup_manifest "
+    b"postgresql.auto.conf.tmp current_logfiles.tmp .DS_Store".split()
 )
 
 
@@ -60,3 +68,23 @@ def incremental_path(path: bytes) -> bytes:
     """The name under which changes to this whole relation file would be stored."""
     directory, _, name = path.rpartition(b"/")
     return directory + b"/" + _INCREMENTAL_PREFIX + name
+
+
+def is_visibility_map(path: bytes) -> bool:
+    return b"_vm" in path and bool((file := parse_relation_path(path)) and file.relation.fork == VISIBILITY_FORK)
+
+
+def is_temporary_relation(name: bytes) -> bool:
+    return name.startswith(b"t") and bool(_TEMPORARY.fullmatch(name))
+
+
+def unlogged_filenodes(names: Iterable[bytes]) -> set[bytes]:
+    """Those in one database's directory that have an init fork."""
+    return {name.removesuffix(b"_init") for name in names if name.endswith(b"_init")}
+
+
+def is_left_out(name: bytes, unlogged: Container[bytes]) -> bool:
+    """Whether a backup skips a file or directory of that name."""
+    if name in _LEFT_OUT or name.startswith((b"pg_internal.init", b"pgsql_tmp")):
+        return True
+    return bool(unlogged and (match := _DATA_FORK.fullmatch(name)) and match[1] in unlogged)

@@ -2,12 +2,14 @@
 
 import re
 import struct
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from pgformats.errors import FormatError
-from pgformats.lsn import parse_lsn
+from pgformats.lsn import WalPoint, WalRange, parse_lsn
 
 POSTGRES_EPOCH_SECONDS = 946_684_800
+NO_END = 1 << 64
 
 _SEGMENT_NAME = re.compile(r"([0-9A-F]{8})([0-9A-F]{8})([0-9A-F]{8})")
 _SEGMENT_SIZE = re.compile(r"([0-9]{1,4})(MB|GB)")
@@ -43,13 +45,45 @@ def history_name(timeline: int) -> str:
     return f"{timeline:08X}.history"
 
 
-def parse_history(content: bytes) -> dict[int, int]:
-    """For each earlier timeline, the LSN at which the next one left it."""
-    rows = [line.split() for line in content.decode(errors="replace").splitlines()]
-    rows = [row for row in rows if row and not row[0].startswith("#")]
-    if not all(len(row) >= 2 and row[0].isascii() and row[0].isdigit() and len(row[0]) <= 10 for row in rows):
-        raise FormatError("a line of the timeline history is not a timeline and an LSN")
-    return {int(row[0]): parse_lsn(row[1]) for row in rows}
+def segments_of(ranges: Sequence[WalRange], segment_bytes: int) -> list[str]:
+    """Where timelines meet, the later one's segment holds the earlier one's part too."""
+    needed = {}
+    for span in sorted(ranges, key=lambda each: each.timeline):
+        for name in needed_segments(span.timeline, span.start_lsn, span.end_lsn, segment_bytes):
+            needed[name[8:]] = name
+    return list(needed.values())
+
+
+@dataclass(frozen=True)
+class History:
+    """A server's timelines."""
+
+    ends: dict[int, int]
+    """In order, each with the LSN at which the next one left it. The present one ends at `NO_END`."""
+
+    @classmethod
+    def parse(cls, timeline: int, content: bytes) -> "History":
+        rows = [line.split() for line in content.decode(errors="replace").splitlines()]
+        rows = [row for row in rows if row and not row[0].startswith("#")]
+        if not all(len(row) >= 2 and re.fullmatch(r"[0-9]{1,10}", row[0]) for row in rows):
+            raise FormatError("a line of the timeline history is not a timeline and an LSN")
+        return cls({**dict(sorted((int(row[0]), parse_lsn(row[1])) for row in rows)), timeline: NO_END})
+
+    def holds(self, point: WalPoint) -> bool:
+        """Whether all that came before that point is part of this history."""
+        return point.lsn <= self.ends.get(point.timeline, -1)
+
+    def timeline_at(self, lsn: int) -> int:
+        return next(timeline for timeline, end in self.ends.items() if lsn < end)
+
+    def ranges(self, start: WalPoint, end_lsn: int) -> list[WalRange]:
+        """Oldest first. There is always one, though it may be empty."""
+        ranges, low = [], start.lsn
+        for timeline, end in self.ends.items():
+            if timeline == start.timeline or (timeline > start.timeline and low < end_lsn):
+                ranges.append(WalRange(timeline, low, max(low, min(end, end_lsn))))
+                low = ranges[-1].end_lsn
+        return ranges
 
 
 def done_marker(name: str) -> str:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from itertools import tee
 
 from pgformats.errors import FormatError
-from pgformats.manifest import WalRange
+from pgformats.lsn import WalRange
 from pgformats.tar import Kind
 from pipeline.context import Context
 from pipeline.errors import DamageError, Problem

@@ -13,7 +13,7 @@ from pgformats.checksums import Algorithm
 from pgformats.compression import compression_of
 from pgformats.errors import FormatError
 from pgformats.label import LABEL_PATH, MAX_LABEL_BYTES, parse_label
-from pgformats.manifest import WalRange
+from pgformats.lsn import WalRange
 from pgformats.tar import Kind
 from pipeline.context import TICK_SECONDS, Context
 from pipeline.errors import DamageError, Problem, UsageError, os_failure

@@ -10,6 +10,7 @@ from pipeline.host.tcp import link_was_full
 from pipeline.messages import Phase
 from pipeline.ring import Outbox, Ring
 from pipeline.stage import Stage
+from pipeline.throttle import Throttle
 from stages.facts import BackupStarted, PrimaryConninfo, ReplyEnded, TimelineHistory, Transport, WalHeld
 from stages.server.channels import Channel, open_channel
 from stages.server.commands import (
@@ -17,8 +18,7 @@ from stages.server.commands import (
     BackupRequest,
     create_temporary_slot,
     describe_cluster,
-    identify,
-    timeline_history,
+    history_content,
 )
 from stages.server.connection import Connection
 from stages.server.endpoint import Endpoint
@@ -55,8 +55,7 @@ class Receive(Stage):
             context.post(PrimaryConninfo(connection.standby_conninfo()))
         if self.parent_manifest:
             self._upload(self.parent_manifest())
-            timeline = identify(connection).timeline
-            context.post(TimelineHistory(timeline, timeline_history(connection, timeline) if timeline > 1 else b""))
+            context.post(TimelineHistory(*history_content(connection)))
         context.post(cluster)
 
     def run(self, context: Context) -> None:
@@ -85,7 +84,7 @@ class Receive(Stage):
         outbox.close()
 
     def _pump(self, channel: Channel, outbox: Outbox, context: Context) -> None:
-        throttle = _Throttle(self.request.max_rate, context)
+        throttle = Throttle(rate if (rate := self.request.max_rate) and rate > SERVER_MAX_RATE else None, context)
         heard = looked = time.monotonic()
         while True:
             area = outbox.acquire().area
@@ -160,21 +159,3 @@ class Receive(Stage):
         if self.endpoint.mptcp == "require":
             raise RunError(f"MPTCP is required, but {cause}", MPTCP_HINT)
         context.notice(f"not using MPTCP: {cause}")
-
-
-class _Throttle:
-    """Keeps to a rate that is above what the server can be asked for."""
-
-    def __init__(self, max_rate: int | None, context: Context) -> None:
-        self._rate = max_rate if max_rate and max_rate > SERVER_MAX_RATE else 0
-        self._context = context
-        self._due = 0.0
-
-    def pace(self, count: int) -> None:
-        if self._rate:
-            now = time.monotonic()
-            # A little credit makes up for sleeps that run over, but a pause earns no burst.
-            self._due = max(self._due, now - 0.02) + count / self._rate
-            if self._due > now:
-                time.sleep(self._due - now)
-                self._context.starved(time.monotonic() - now)

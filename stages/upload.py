@@ -1,7 +1,6 @@
 """The stage that uploads archives to S3."""
 
 import os
-import re
 import tempfile
 import time
 from collections import deque
@@ -19,11 +18,10 @@ from stages.facts import Durable, Synced
 from stages.files.records import Extent, Mark, decode_records
 from stages.files.sink import MANIFEST_NAME, UNFINISHED
 from stages.storage.base import Piece, part_name
-from stages.storage.s3 import Prefix, S3Error, result_of
+from stages.storage.s3 import ARCHIVE_OBJECT, Prefix, S3Error, result_of
 
 CLAIM_NAME = MANIFEST_NAME + UNFINISHED
 """This object keeps a second run out, and marks the backup as unfinished until the manifest is there."""
-_ARCHIVE_NAME = re.compile(rb"(base|pg_wal|\d+)\.tar(\.\w+){0,2}")
 
 
 class Claimed(Fact, frozen=True):
@@ -71,13 +69,10 @@ class Upload(Stage):
         if not (self.commits and facts.latest(Claimed)):
             return
         store = self.store
-        for page in store.pages("list_multipart_uploads"):
-            for upload in page.get("Uploads", []):
-                if _ARCHIVE_NAME.fullmatch(name := upload["Key"].removeprefix(store.prefix).encode()):
-                    store.call("abort_multipart_upload", name, UploadId=upload["UploadId"])
+        store.abort_uploads()
         names = [MANIFEST_NAME]
         if not (keep_files or self.keep_failed):
-            names += [*filter(_ARCHIVE_NAME.fullmatch, store.items()), CLAIM_NAME]
+            names += [*filter(ARCHIVE_OBJECT.fullmatch, store.items()), CLAIM_NAME]
         store.remove(names)
 
     def _check_empty(self) -> None:
@@ -108,6 +103,11 @@ class Upload(Stage):
     def _commit(self, manifest: IO[bytes], context: Context) -> None:
         context.post(Phase("committing"))
         since, is_whole = time.monotonic(), context.may_commit()
+        # A request to start an upload that was retried may have started two.
+        try:
+            self.store.abort_uploads()
+        except S3Error as error:
+            context.warn(f"could not look for stray uploads: {error.message}", "allow s3:ListBucketMultipartUploads")
         manifest.seek(0)
         self._put(MANIFEST_NAME if is_whole else CLAIM_NAME, manifest)
         if is_whole:
@@ -118,12 +118,7 @@ class Upload(Stage):
         context.post(Synced(time.monotonic() - since))
 
     def _put(self, name: bytes, body: bytes | IO[bytes], **conditions: str) -> None:
-        self.store.call("put_object", name, Body=body, **_encryption(self.store), **conditions)
-
-
-def _encryption(store: Prefix) -> dict[str, str]:
-    settings = {"ServerSideEncryption": store.settings.encryption, "SSEKMSKeyId": store.settings.kms_key}
-    return {name: value for name, value in settings.items() if value}
+        self.store.call("put_object", name, Body=body, **self.store.encryption, **conditions)
 
 
 class _Parts:
@@ -165,7 +160,7 @@ class _Parts:
     def _send(self, *, ends_object: bool) -> None:
         name = part_name(self._archive, self._object_number)
         if not self._upload_id:
-            self._upload_id = self._call("create_multipart_upload", name, **_encryption(self._store))["UploadId"]
+            self._upload_id = self._call("create_multipart_upload", name, **self._store.encryption)["UploadId"]
         if not self._spare:
             self._finish_oldest()
         self._sent_parts += 1

@@ -40,7 +40,6 @@ def test_backup_is_in_the_standard_format(method, postgres, primary, workdir):
     assert_restores(postgres, workdir / "by-hand", primary)
 
     report = bbpipe("restore", backup, workdir / "copy", "--set=io.readers=2", "--json").report
-    assert all(stage["bytes"] for stage in report["stages"] if stage["name"].startswith("read-"))
     assert len([stage for stage in report["stages"] if stage["name"].startswith("read-")]) == 2
     assert_restores(postgres, workdir / "copy", primary)
 

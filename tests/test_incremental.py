@@ -1,30 +1,14 @@
 """Incremental backups and chains. A wrong block passes every checksum, so these compare rows."""
 
 import json
-import shutil
-import subprocess
 
 import pytest
 
-from harness.account import give_to_server
 from harness.command import bbpipe
-from harness.proof import assert_restores
+from harness.proof import assert_restores, combine_with_postgresql
 from harness.workloads import fill_shrinkable, shrink_then_copy
 
 pytestmark = pytest.mark.pg(17)
-
-
-def combine_with_postgresql(postgres, workdir, *names):
-    for name in names:
-        (workdir / f"{name}.dir/pg_wal").mkdir(parents=True)
-        for archive, folder in (("base.tar", ""), ("pg_wal.tar", "pg_wal")):
-            subprocess.run(["tar", "-xf", workdir / name / archive, "-C", workdir / f"{name}.dir" / folder], check=True)
-        shutil.copy(workdir / name / "backup_manifest", workdir / f"{name}.dir")
-    folders = [workdir / f"{name}.dir" for name in names]
-    subprocess.run([postgres.bin("pg_combinebackup"), "-N", "-o", workdir / "combined", *folders], check=True)
-    give_to_server(workdir / "combined")
-    (workdir / "combined").chmod(0o700)
-    return workdir / "combined"
 
 
 @pytest.mark.parametrize("sql_access", [True, False])
@@ -119,5 +103,7 @@ def test_incremental_without_a_manifest_and_one_that_the_server_compresses(new_c
 
 def test_parent_of_another_cluster_is_refused_before_the_checkpoint(primary, new_cluster, workdir):
     bbpipe("backup", primary.dsn, workdir / "full")
-    result = bbpipe("backup", new_cluster(fresh=True).dsn, workdir / "more", "--incremental-from=latest", check=False)
+    result = bbpipe(
+        "backup", new_cluster(fresh=True).dsn, workdir / "more", f"--incremental-from={workdir}/full", check=False
+    )
     assert (result.returncode, "system identifier" in result.stderr) == (1, True)

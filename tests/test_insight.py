@@ -120,8 +120,10 @@ def test_profile_writes_graphs_and_one_page(postgres, new_cluster, workdir):
     assert not re.search(r"<script|<b>|src=|href=", page)
 
 
+@pytest.mark.root
 def test_profile_without_ptrace_gives_a_hint(primary, workdir):
-    denied = [*deny_syscall("ptrace"), *deny_syscall("process_vm_readv")]
+    # The kernel lets nobody but root trace a process whose real and effective groups differ.
+    denied = ["setpriv", f"--reuid={workdir.stat().st_uid}", "--rgid=1", "--egid=2", "--clear-groups"]
     result = bbpipe("profile", *aimed(primary, workdir / "copy"), "--out", workdir / "out", wrapper=denied, check=False)
     assert (result.returncode, "SYS_PTRACE" in result.stderr, listing(workdir)) == (1, True, {})
 

@@ -65,7 +65,7 @@ def _check(arguments: Arguments, compression: CompressionChoice) -> None:
         (on_server and streams, "WAL cannot be streamed when a backup target is specified"),
         (
             has_target and "write-recovery-conf" in values,
-            "recovery configuration cannot be written when a backup target is specified",
+            "recovery configuration cannot be written when a backup target is used",
         ),
         (
             arguments.is_tar and streams and values["pgdata"] == "-",

@@ -2,14 +2,17 @@
 
 import argparse
 import os
+from contextlib import suppress
 
 from msgspec.structs import replace
 
+from bbpipe.checkup import Finding
 from bbpipe.checkup.host import check_host
 from bbpipe.commands.running import print_json, print_table, values_of
+from bbpipe.config import Job
 from bbpipe.load import convert_job, merged
 from bbpipe.plan.settle import absolute_location, is_local
-from pipeline.errors import EXIT_FAILED
+from pipeline.errors import EXIT_FAILED, RunError
 
 
 def main(options: argparse.Namespace) -> int:
@@ -17,13 +20,15 @@ def main(options: argparse.Namespace) -> int:
     job = convert_job(merged({"source": {"type": "replication"}, "target": {"type": "blackhole"}}, values))
     path = absolute_location(options.path or job.target.path)
     findings = list(check_host(path if path and is_local(path) else os.getcwd(), job.io))
-    if options.dsn is not None or ("source" in values and job.source.type != "backup"):
+    if options.dsn is not None or ("source" in values and job.source.type == "replication"):
         from bbpipe.checkup.server import check_server
         from bbpipe.plan.replication import endpoint_of
 
         findings += check_server(
             endpoint_of(job.source if options.dsn is None else replace(job.source, dsn=options.dsn))
         )
+    if options.write_config:
+        findings.append(_write_config(options.write_config, job, options.dsn, path))
     is_fit = all(finding.status != "problem" for finding in findings)
     if options.json:
         print_json({"ok": is_fit, "findings": findings})
@@ -34,3 +39,22 @@ def main(options: argparse.Namespace) -> int:
             rows += [["", "", f"fix: {finding.fix}"]] * bool(finding.fix)
         print_table(rows)
     return 0 if is_fit else EXIT_FAILED
+
+
+def _write_config(file_path: str, job: Job, dsn: str | None, place: str) -> Finding:
+    from psycopg.conninfo import make_conninfo
+
+    from bbpipe.checkup.sample import sample_config
+    from bbpipe.plan.local import find_pgdata
+    from stages.server.endpoint import parse_dsn
+
+    source = job.source if dsn is None else replace(job.source, dsn=dsn)
+    pgdata = source.pgdata or os.environ.get("PGDATA")
+    if source.dsn:
+        with suppress(RunError):
+            pgdata = find_pgdata(replace(job, source=source))
+    options = {name: value for name, value in parse_dsn(source.dsn, {}).items() if "password" not in name}
+    text = sample_config(make_conninfo("", **options), pgdata, place or "/var/backups/postgresql")
+    with open(file_path, "x", encoding="utf-8") as file:
+        file.write(text)
+    return Finding("config", "ok", f"written to {file_path}")

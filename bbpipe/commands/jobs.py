@@ -33,6 +33,8 @@ def add_commands(add_parser: AddParser) -> None:
     backup.add_argument("--compress", metavar="METHOD[:LEVEL]", help="lz4, zstd or gzip")
     backup.add_argument("--incremental-from", metavar="LOCATION", help='a backup, its manifest, or "latest"')
 
+    backup.add_argument("--local", action="store_true", help="on the server's host, read its files directly")
+
     restore = add("restore", "restore a backup or a chain into a data directory", _restore)
     _add_backup_options(restore)
     restore.add_argument("directory", metavar="DIR", help="empty or absent")
@@ -84,7 +86,7 @@ def _clone(options: argparse.Namespace) -> Values:
 def _backup(options: argparse.Namespace) -> Values:
     return {
         "source": {
-            "type": "replication",
+            "type": "local" if options.local else "replication",
             "dsn": options.dsn,
             **_given(incremental_from=options.incremental_from),
         },

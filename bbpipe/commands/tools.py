@@ -16,9 +16,15 @@ def add_commands(add_parser: AddParser) -> None:
     listing = add("list", "show the backups in a place")
     listing.add_argument("location", metavar="LOCATION", help="a folder or s3://bucket/prefix")
 
+    expire = add("expire", "remove all but the newest full backups and those that build on them")
+    expire.add_argument("location", metavar="LOCATION", help="a folder or s3://bucket/prefix")
+    expire.add_argument("--keep", type=int, metavar="N", required=True, help="how many full backups")
+    expire.add_argument("--dry-run", action="store_true", help="only say what would be removed")
+
     doctor = add("doctor", "check this host, and a server if one is given")
     doctor.add_argument("--path", metavar="DIR", help="where copies will go; the default is the config's target")
     doctor.add_argument("--dsn", metavar="DSN", help="the server; the default is the config's source")
+    doctor.add_argument("--write-config", metavar="FILE", help="write a config for backups on this host; a new file")
 
     diagnose = add("diagnose", "measure the server, the network and the disk apart", needs_config=True)
     diagnose.add_argument("--seconds", type=float, default=10, metavar="N", help="the most for each step (10)")

@@ -68,7 +68,8 @@ def summary(report: Report) -> list[str]:
     rate = format_rate(report.bytes / max(report.seconds, 1e-3))
     flows = f" with {report.subflows} subflow{'s' * (report.subflows != 1)}" * (report.transport == "mptcp")
     how = [
-        f"{report.verified_files:,} files verified",
+        report.parent and f"incremental from {report.parent}",
+        report.priority or f"{report.verified_files:,} files verified",
         report.transport and f"{report.transport}{flows}{' and TLS' * bool(report.tls)}",
         report.io_engine and f"{report.io_engine} with {'direct' if report.direct_io else 'buffered'} I/O",
     ]

@@ -25,7 +25,7 @@ class LiveDisplay(Display):
         self._pace.add(progress)
         columns, rows = _terminal_size()
         share = self._pace.share_done
-        bar = "" if share is None else f"{_bar(share, 24)} {share:4.0%}  "
+        bar = "" if share is None else f"{_bar(share, 16)} {share:4.0%}  "
         headline = printable(bar + self._pace.describe())
         lines = [headline[start : start + columns - 1] for start in range(0, len(headline), columns - 1)]
         if progress.bytes:

@@ -16,7 +16,7 @@ _TARGET_MODULES = {"server": "blackhole", "server-blackhole": "blackhole"}
 
 def make_plan(job: Job) -> Plan:
     job = settle(job, time.time())
-    plan = Plan(job, tune(job.io, local_paths(job)))
+    plan = Plan(job, tune(job.io, local_paths(job), shares_host=job.source.type == "local"))
     # Each kind of job loads only the libraries that it needs.
     target_module = importlib.import_module(f"bbpipe.plan.{_TARGET_MODULES.get(job.target.type, job.target.type)}")
     target: Target = target_module.plan_target(plan)

@@ -9,7 +9,7 @@ from bbpipe.plan.settle import STDIO, is_local
 from bbpipe.plan.stores import store_at
 from bbpipe.plan.writers import choose_engine
 from pgformats.errors import FormatError
-from pgformats.manifest import WalRange
+from pgformats.lsn import WalRange
 from pgformats.relations import is_incremental
 from pgformats.tar import Kind
 from pipeline.errors import RunError, UsageError

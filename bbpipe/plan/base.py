@@ -5,6 +5,7 @@ Both run in the supervisor before the fork, so they start no thread. They raise 
 """
 
 from abc import ABC, abstractmethod
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import ClassVar
 
@@ -25,6 +26,12 @@ class Plan:
     choices: list[str] = field(default_factory=list)
     """What was chosen and why, for --dry-run."""
     notices: list[Notice] = field(default_factory=list)
+    parent: str | None = None
+    """The location of the backup that this one builds on."""
+    priority: str | None = None
+    """How the run gives way to other work."""
+    cleanup: ExitStack = field(default_factory=ExitStack)
+    """For what planning has changed in the supervisor. It is closed when the run has ended."""
 
     @property
     def recovery(self) -> RecoverySettings:

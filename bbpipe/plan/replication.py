@@ -1,5 +1,7 @@
 """The replication source: BASE_BACKUP on one connection, and WAL on another."""
 
+from functools import partial
+
 from bbpipe.config import Source
 from bbpipe.plan.base import Plan, Target
 from bbpipe.plan.compression import split_compression
@@ -25,7 +27,12 @@ def endpoint_of(source: Source) -> Endpoint:
 
 def plan_source(plan: Plan, target: Target) -> None:
     source, wal = plan.job.source, plan.job.wal
-    endpoint, request = endpoint_of(source), _request(plan)
+    endpoint, parent = endpoint_of(source), None
+    if source.incremental_from:
+        from bbpipe.plan import incremental
+
+        parent = incremental.find_parent(plan, endpoint)
+    request = _request(plan, is_incremental=parent is not None)
     slot_bytes = min(BYTES_SLOT_BYTES, plan.tuning.spare_bytes // 2 // BYTES_SLOTS // PAGE_BYTES * PAGE_BYTES)
     ring = plan.graph.ring("parse", BYTES_SLOTS, slot_bytes)
     receive = Receive(
@@ -45,10 +52,12 @@ def plan_source(plan: Plan, target: Target) -> None:
         stores_compressed=bool(request.compression) and not target.unpacks,
     )
     plan.graph.stages[position:position] = [receive, parse]
-    if source.incremental_from:
-        from bbpipe.plan.incremental import plan_incremental
-
-        plan_incremental(plan, receive, parse)
+    if parent:
+        receive.parent_manifest = partial(incremental.manifest_to_upload, parent)
+        if parse.stores_compressed or not parse.gets_data:
+            incremental.warn_unmended(plan)
+        else:
+            parse.amend = partial(incremental.mended, plan, endpoint, parent)
     if wal.method == "stream":
         plan_wal_stream(plan, endpoint, target)
     plan.choices.append(f"WAL: {wal.method}" + (f', through replication slot "{wal.slot}"' if wal.slot else ""))
@@ -72,7 +81,7 @@ def plan_wal_stream(plan: Plan, endpoint: Endpoint, target: Target) -> None:
     plan.graph.stages.insert(position, stage)
 
 
-def _request(plan: Plan) -> BackupRequest:
+def _request(plan: Plan, *, is_incremental: bool) -> BackupRequest:
     source, target, wal = plan.job.source, plan.job.target, plan.job.wal
     compression, detail = split_compression("source.compression", source.compression or "none")
     return BackupRequest(
@@ -90,5 +99,5 @@ def _request(plan: Plan) -> BackupRequest:
         server_path=target.path if target.type == "server" else None,
         compression=compression,
         compression_detail=detail,
-        incremental=bool(source.incremental_from),
+        incremental=is_incremental,
     )

@@ -15,12 +15,12 @@ STDIO = "-"
 TIME_FORMAT = "%Y%m%dT%H%M%SZ"
 MAX_LABEL_BYTES = 1024
 
-_LIVE = ("replication",)
+_LIVE = ("replication", "local")
 _ONLY_FOR_SOURCES = {
     **dict.fromkeys(["source.path", "source.at", "source.salvage"], ("backup",)),
-    **dict.fromkeys(["source.mptcp", "source.compression"], ("replication",)),
+    **dict.fromkeys(["source.mptcp", "source.compression", "wal.slot", "wal.create_slot"], ("replication",)),
     **dict.fromkeys(["source.dsn", "source.password", "source.incremental_from", "source.manifest"], _LIVE),
-    **dict.fromkeys(["wal.slot", "wal.create_slot"], _LIVE),
+    "source.pgdata": ("local",),
 }
 _ONLY_FOR_TARGETS = {
     "target.path": ("directory", "tar", "server"),
@@ -121,6 +121,8 @@ def _contradictions(job: Job) -> Iterator[Problem]:
         yield Problem(f"backup label too long (max {MAX_LABEL_BYTES} bytes)", "shorten source.label")
     if source.compression and target.compression:
         yield Problem("the server and the client cannot both compress", "leave out one compression setting")
+    if source.full_after_days is not None and source.incremental_from != "latest":
+        yield Problem("source.full_after_days needs a series of backups", 'set source.incremental_from = "latest"')
     for old in target.tablespaces:
         if not os.path.isabs(old):
             yield Problem(f"the tablespace path {old} is not absolute", "give its location on the source")

@@ -37,7 +37,8 @@ def page(report: Report, history: Sequence[Progress], flame_graphs: Mapping[str,
     busiest_first = sorted(flame_graphs, key=lambda name: -cpu_seconds.get(name, 0))
     return "\n".join(
         [
-            f'<!doctype html><html lang="en"><meta charset="utf-8"><title>bbpipe profile</title><style>{_STYLE}</style>',
+            '<!doctype html><html lang="en"><meta charset="utf-8"><title>bbpipe profile</title>',
+            f"<style>{_STYLE}</style>",
             f"<h1>bbpipe profile{f': {escape(report.path)}' if report.path else ''}</h1>",
             *lines,
             f"<h2>Throughput</h2>{_chart(rates, None, format_rate)}",

@@ -12,7 +12,9 @@ __all__ = ["Engine", "EngineChoice", "Transfer", "open_engine"]
 EngineChoice = Literal["auto", "io_uring", "threads"]
 
 
-def open_engine(choice: EngineChoice, depth: int, notice: Callable[[str], None]) -> Engine[Any]:
+def open_engine(
+    choice: EngineChoice, depth: int, notice: Callable[[str], None], threads: int | None = None
+) -> Engine[Any]:
     """Open the chosen engine. With "auto", a host without io_uring gets threads and a notice."""
     if choice != "threads":
         try:
@@ -27,4 +29,4 @@ def open_engine(choice: EngineChoice, depth: int, notice: Callable[[str], None])
             notice(f"{cause}; using threads instead")
     from pipeline.engines.threads import ThreadEngine
 
-    return ThreadEngine(depth)
+    return ThreadEngine(depth, threads)

@@ -14,9 +14,9 @@ MAX_THREADS = 64
 class ThreadEngine(Engine[Tag]):
     name = "threads"
 
-    def __init__(self, depth: int) -> None:
+    def __init__(self, depth: int, threads: int | None) -> None:
         super().__init__(min(depth, MAX_THREADS))
-        self._pool = ThreadPoolExecutor(self.depth, "io")
+        self._pool = ThreadPoolExecutor(threads or self.depth, "io")
         self._completions: SimpleQueue[tuple[int, int]] = SimpleQueue()
 
     def _queue(self, is_write: bool, fd: int, view: memoryview, offset: int, token: int) -> None:

@@ -17,15 +17,9 @@ class CgroupLimits(msgspec.Struct, frozen=True):
 
 def find_cgroup_limits(root: Path) -> CgroupLimits:
     """The tightest limits of the process's groups and of all their ancestors."""
-    memberships: dict[str, str] = {}
-    for line in read_text(root / "proc/self/cgroup").split("\n"):
-        controllers, _, group = line.partition(":")[2].partition(":")
-        memberships |= dict.fromkeys(controllers.split(","), group)
+    memberships = _memberships(root)
     quotas, sizes = [], []
-    for line in read_text(root / "proc/self/mountinfo").split("\n"):
-        if " - cgroup" not in line:
-            continue
-        mount = parse_mount(line)
+    for mount in _hierarchies(root):
         if mount.type == "cgroup2":
             for directory in _lineage(root, mount, memberships.get("", "/")):
                 quota, _, period = read_text(directory / "cpu.max").partition(" ")
@@ -39,6 +33,29 @@ def find_cgroup_limits(root: Path) -> CgroupLimits:
             for directory in _lineage(root, mount, memberships.get("memory", "/")):
                 sizes.append(read_number(directory / "memory.limit_in_bytes"))
     return CgroupLimits(min(filter(None, quotas), default=None), min(filter(None, sizes), default=None))
+
+
+def find_cpu_group(root: Path) -> Path | None:
+    """The directory of the group that weighs this process's CPU time."""
+    memberships = _memberships(root)
+    controller = "cpu" if "cpu" in memberships else ""
+    for mount in _hierarchies(root):
+        if "cpu" in mount.options if controller else mount.type == "cgroup2":
+            return next(iter(_lineage(root, mount, memberships.get(controller, "/"))), None)
+    return None
+
+
+def _memberships(root: Path) -> dict[str, str]:
+    """The group for each controller. Version 2 has the one controller ""."""
+    memberships: dict[str, str] = {}
+    for line in read_text(root / "proc/self/cgroup").split("\n"):
+        controllers, _, group = line.partition(":")[2].partition(":")
+        memberships |= dict.fromkeys(controllers.split(","), group)
+    return memberships
+
+
+def _hierarchies(root: Path) -> list[Mount]:
+    return [parse_mount(line) for line in read_text(root / "proc/self/mountinfo").split("\n") if " - cgroup" in line]
 
 
 def _lineage(root: Path, mount: Mount, group: str) -> list[Path]:

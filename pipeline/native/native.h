@@ -5,6 +5,7 @@
 #include <errno.h>
 
 int add_memory(PyObject *module);
+int add_pages(PyObject *module);
 int add_syscalls(PyObject *module);
 int add_tls(PyObject *module);
 int add_uring(PyObject *module);

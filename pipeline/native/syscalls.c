@@ -3,6 +3,7 @@
 
 #include <fcntl.h>
 #include <sys/prctl.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 static PyObject *none_or_errno(int result)
@@ -49,10 +50,21 @@ static PyObject *set_parent_death_signal(PyObject *module, PyObject *args)
     return none_or_errno(prctl(PR_SET_PDEATHSIG, (unsigned long)number, 0UL, 0UL, 0UL));
 }
 
+static PyObject *set_io_priority(PyObject *module, PyObject *args)
+{
+    const int this_process = 1;
+    int priority;
+
+    if (!PyArg_ParseTuple(args, "i", &priority))
+        return NULL;
+    return none_or_errno((int)syscall(SYS_ioprio_set, this_process, 0, priority));
+}
+
 static PyMethodDef functions[] = {
     {"fallocate", call_fallocate, METH_VARARGS, NULL},
     {"syncfs", call_syncfs, METH_VARARGS, NULL},
     {"set_parent_death_signal", set_parent_death_signal, METH_VARARGS, NULL},
+    {"set_io_priority", set_io_priority, METH_VARARGS, NULL},
     {NULL, NULL, 0, NULL},
 };
 

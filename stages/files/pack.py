@@ -8,6 +8,7 @@ from typing import IO
 
 from pgformats.control import CONTROL_PATH
 from pgformats.errors import FormatError
+from pgformats.label import LABEL_PATH
 from pgformats.recovery import RecoverySettings
 from pgformats.tar import TERMINATOR, Kind, make_header, padding_bytes, resized_header
 from pipeline.context import Context
@@ -72,7 +73,8 @@ class Pack(Filter):
         if entry.archive != self._archive:
             self._end_archive()
             self._begin_span(entry.archive)
-        elif self._spans and self._span_bytes >= SPAN_BYTES:
+        elif self._spans and (self._span_bytes >= SPAN_BYTES or entry.path == LABEL_PATH):
+            # A label that comes last is found by its span.
             self.onward.close()
             self._begin_span(entry.archive)
         self.onward.write([memoryview(entry.header or _header_for(entry))])
@@ -91,7 +93,7 @@ class Pack(Filter):
 
 
 def _header_for(entry: Entry) -> bytes:
-    owner = {"uid": os.geteuid(), "gid": os.getegid(), "mtime": int(time.time())}
+    owner = {"uid": os.geteuid(), "gid": os.getegid(), "mtime": max(0, int(entry.modified_seconds or time.time()))}
     try:
         return make_header(entry.kind, entry.path, entry.size, entry.mode, link_target=entry.link_target, **owner)
     except FormatError as error:

@@ -43,6 +43,8 @@ class Entry:
     link_target: bytes = b""
     header: bytes = b""
     """The tar header that it came with, if any."""
+    modified_seconds: float | None = None
+    """For one that came with no header."""
     keep_bytes: int | None = None
     """Makes this a patch: the file exists, and keeps that many bytes. The rest, up to `size`, is zeros."""
 

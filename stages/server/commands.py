@@ -5,7 +5,7 @@ from typing import Literal
 
 from pgformats.checksums import Algorithm
 from pgformats.lsn import format_lsn, parse_lsn
-from pgformats.wal import parse_segment_size
+from pgformats.wal import History, parse_segment_size
 from pipeline.errors import Problem
 from stages.facts import ClusterInfo
 from stages.server.connection import Connection
@@ -141,6 +141,16 @@ def probe_slot(connection: Connection, name: str) -> None:
 
 def timeline_history(connection: Connection, timeline: int) -> bytes:
     return connection.query(f"TIMELINE_HISTORY {timeline}")[0][1] or b""
+
+
+def history_content(connection: Connection) -> tuple[int, bytes]:
+    """The server's present timeline, and its history file."""
+    timeline = identify(connection).timeline
+    return timeline, timeline_history(connection, timeline) if timeline > 1 else b""
+
+
+def current_history(connection: Connection) -> History:
+    return History.parse(*history_content(connection))
 
 
 def _literal(text: str) -> str:

@@ -59,6 +59,15 @@ class Connection:
         self.send(command)
         return self.results(failed_to or f"could not run {command.partition(' ')[0]}")
 
+    def each_row(self, query: str, failed_to: str) -> Iterator[Row]:
+        """For a result that may be too large to hold."""
+        self.send(query)
+        self.pgconn.set_single_row_mode()
+        while result := self.next_result():
+            if result.status == pq.ExecStatus.FATAL_ERROR:
+                raise self._failure(result, failed_to)
+            yield from rows_of(result)
+
     def show(self, setting: str) -> str:
         return os.fsdecode(self.query(f"SHOW {setting}")[0][0] or b"")
 

@@ -1,53 +1,156 @@
 """Reads a server's WAL summaries, over SQL. Any role that may connect to a database can."""
 
+import struct
+import time
+from collections.abc import Sequence
 from dataclasses import replace
 
-from pgformats.label import WalPoint
-from pgformats.lsn import format_lsn
-from pgformats.relations import RelationFork
-from pgformats.wal import parse_history
+from pgformats.lsn import WalPoint, WalRange, format_lsn, parse_lsn
+from pgformats.manifest import ManifestSummary
+from pgformats.relations import MAIN_FORK, SEGMENT_BLOCKS, RelationFork
+from pgformats.wal import History
 from pipeline.context import Context
 from pipeline.errors import RunError
-from stages.facts import TimelineHistory
+from pipeline.messages import Phase
+from stages.facts import BackupStarted, ClusterInfo, TimelineHistory
 from stages.server.connection import Connection
 from stages.server.endpoint import Endpoint
 
-_LIMITS = """
-    SELECT reltablespace, reldatabase, relfilenode, relforknumber, min(relblocknumber)
-    FROM pg_available_wal_summaries() AS s, pg_wal_summary_contents(s.tli, s.start_lsn, s.end_lsn)
-    WHERE is_limit_block AND ({}) GROUP BY 1, 2, 3, 4
-"""
+STUCK_SECONDS = 60
+FULL_BACKUP_HINT = "take a full backup"
+_CONTENTS = "pg_available_wal_summaries() AS s, pg_wal_summary_contents(s.tli, s.start_lsn, s.end_lsn)"
+_TIMEOUTS = "'statement_timeout', 'lock_timeout', 'idle_session_timeout', 'transaction_timeout'"
 
 
-def connect_for_sql(endpoint: Endpoint, system_id: int, context: Context) -> Connection:
-    """Its queries may take as long as they need. Keepalives still notice a dead server."""
+def connect_for_sql(endpoint: Endpoint, system_id: int | None, context: Context | None) -> Connection:
+    """Its queries may take as long as they need, and it may be idle. Keepalives still notice a dead server."""
     connection = Connection(replace(endpoint, mptcp="off"), context, sql=True)
-    connection.endpoint = replace(endpoint, timeout_seconds=0)
-    connection.query("SET statement_timeout = 0; SET search_path = pg_catalog")
-    [[found]] = connection.query("SELECT system_identifier FROM pg_control_system()")
-    if int(found or 0) % (1 << 64) != system_id:
+    connection.query("SET search_path = pg_catalog; SET client_encoding = SQL_ASCII")
+    connection.query(f"SELECT set_config(name, '0', false) FROM pg_settings WHERE name IN ({_TIMEOUTS})")
+    if system_id not in (None, system_id_of(connection)):
         raise RunError("the SQL connection reached another cluster", "name just one server in source.dsn")
+    connection.endpoint = replace(endpoint, timeout_seconds=0)
     return connection
 
 
-def summaries_between(baseline: WalPoint, start: WalPoint, history: TimelineHistory) -> str:
-    """The SQL condition for the summaries `s` that cover that time. Those of timelines that died are left out."""
-    ends = parse_history(history.content) | {history.timeline: start.lsn}
-    if start.timeline not in ends:
-        raise RunError("the server changed its timeline while the backup was starting", "run again")
-    conditions, low = ["false"], baseline.lsn
-    for timeline, end in sorted(ends.items()):
-        if baseline.timeline <= timeline <= start.timeline:
-            high = min(end, start.lsn)
-            conditions.append(
-                f"s.tli = {timeline} AND s.end_lsn > '{format_lsn(low)}' AND s.start_lsn < '{format_lsn(high)}'"
+def system_id_of(connection: Connection) -> int:
+    return int(connection.query("SELECT system_identifier FROM pg_control_system()")[0][0] or 0) % (1 << 64)
+
+
+def require_summarizer(connection: Connection) -> None:
+    if connection.major < 17:
+        raise RunError(f"PostgreSQL {connection.major} has no WAL summaries, which came with 17", FULL_BACKUP_HINT)
+    if connection.show("summarize_wal") != "on":
+        raise RunError("summarize_wal is off on the server", "turn it on, and then take a full backup")
+
+
+def spans_since(parent: ManifestSummary, start: WalPoint, history: History) -> list[WalRange]:
+    """The WAL between an earlier backup's start and this one's."""
+    end = parent.end
+    if not history.holds(end):
+        raise RunError(
+            f"the earlier backup is of timeline {end.timeline}, which this server left before its end", FULL_BACKUP_HINT
+        )
+    if end.lsn > start.lsn:
+        raise RunError(
+            f"this backup starts at {format_lsn(start.lsn)}, before the end of the earlier one",
+            "on a standby, wait for a checkpoint on the primary and a restartpoint here",
+        )
+    return history.ranges(parent.start, start.lsn)
+
+
+def summarized_lsn(connection: Connection) -> int:
+    [[lsn]] = connection.query("SELECT summarized_lsn FROM pg_get_wal_summarizer_state()")
+    return parse_lsn((lsn or b"0/0").decode())
+
+
+def await_summaries(connection: Connection, spans: Sequence[WalRange], context: Context) -> None:
+    context.post(Phase("waiting for the WAL summarizer"))
+    reached, since = 0, time.monotonic()
+    while spans and (now_at := summarized_lsn(connection)) < spans[-1].end_lsn:
+        if now_at > reached:
+            reached, since = now_at, time.monotonic()
+        if time.monotonic() - since > STUCK_SECONDS:
+            raise RunError(f"the WAL summarizer is stuck at {format_lsn(reached)}", "look in the server's log")
+        with context.timed(context.starved):
+            time.sleep(0.02)
+    require_no_gap(connection, spans)
+
+
+def require_no_gap(connection: Connection, spans: Sequence[WalRange]) -> None:
+    for span in spans:
+        reached = span.start_lsn
+        query = f"SELECT start_lsn, end_lsn FROM pg_available_wal_summaries() AS s WHERE {_overlap([span])} ORDER BY 1"
+        for first, end in ([parse_lsn((lsn or b"").decode()) for lsn in row] for row in connection.query(query)):
+            reached = max(reached, end) if first <= reached else reached
+        if reached < span.end_lsn:
+            raise RunError(
+                f"the server has no WAL summary for {format_lsn(reached)} on timeline {span.timeline}",
+                "they have expired (wal_summary_keep_time), or summarize_wal was off; take a full backup",
             )
-            low = high
-    return " OR ".join(conditions)
 
 
-def read_limits(connection: Connection, summaries: str) -> dict[RelationFork, int]:
+def starts_a_summary(connection: Connection, point: WalPoint) -> bool:
+    condition = f"tli = {point.timeline} AND start_lsn = '{format_lsn(point.lsn)}'"
+    return bool(connection.query(f"SELECT FROM pg_available_wal_summaries() WHERE {condition}"))
+
+
+def read_limits(connection: Connection, spans: Sequence[WalRange]) -> dict[RelationFork, int]:
     """The fewest blocks that each truncated relation had in that time."""
-    rows = connection.query(_LIMITS.format(summaries), "could not read the WAL summaries")
+    rows = connection.query(
+        "SELECT reltablespace, reldatabase, relfilenode, relforknumber, min(relblocknumber) "
+        f"FROM {_CONTENTS} WHERE is_limit_block AND ({_overlap(spans)}) GROUP BY 1, 2, 3, 4",
+        "could not read the WAL summaries",
+    )
     numbers = ([int(value or 0) for value in row] for row in rows)
-    return {RelationFork(*relation): limit for *relation, limit in numbers}
+    limits = {RelationFork(*relation): limit for *relation, limit in numbers}
+    # Had one expired during the query, its truncations would be missing.
+    require_no_gap(connection, spans)
+    return limits
+
+
+class ChangedBlocks:
+    """The blocks of main forks that changed in that time. It holds at most 16 KiB for each changed segment."""
+
+    def __init__(self, connection: Connection, spans: Sequence[WalRange]) -> None:
+        self._bitmaps: dict[tuple[int, ...], int] = {}
+        query = (
+            f"SELECT reltablespace, reldatabase, relfilenode, relblocknumber / {SEGMENT_BLOCKS}, "
+            f"encode(string_agg(int4send((relblocknumber % {SEGMENT_BLOCKS})::int), ''), 'hex') FROM {_CONTENTS} "
+            f"WHERE NOT is_limit_block AND relforknumber = {MAIN_FORK} AND ({_overlap(spans)}) GROUP BY 1, 2, 3, 4"
+        )
+        for *key, packed in connection.each_row(query, "could not read the WAL summaries"):
+            data = bytes.fromhex((packed or b"").decode())
+            blocks = struct.unpack(f">{len(data) // 4}I", data)
+            digits = bytearray(b"0" * (max(blocks) + 1))
+            for block in blocks:
+                digits[block] = ord("1")
+            self._bitmaps[tuple(int(part or 0) for part in key)] = int(digits[::-1], 2)
+        require_no_gap(connection, spans)
+
+    def of(self, relation: RelationFork, segment: int) -> list[int]:
+        bitmap = self._bitmaps.get((relation.tablespace, relation.database, relation.filenode, segment), 0)
+        return [block for block, digit in enumerate(f"{bitmap:b}"[::-1]) if digit == "1"]
+
+
+def _overlap(spans: Sequence[WalRange]) -> str:
+    """Naming each timeline leaves out the summaries of one that died."""
+    conditions = (
+        f"s.tli = {span.timeline} AND s.end_lsn > '{format_lsn(span.start_lsn)}' "
+        f"AND s.start_lsn < '{format_lsn(span.end_lsn)}'"
+        for span in spans
+    )
+    return " OR ".join(conditions) or "false"
+
+
+def limits_at_start(endpoint: Endpoint, baseline: WalPoint, context: Context) -> dict[RelationFork, int]:
+    """For a BASE_BACKUP that has started. The server has waited for the summaries by then."""
+    started, posted = context.wait(BackupStarted), context.wait(TimelineHistory)
+    history = History.parse(posted.timeline, posted.content)
+    if history.timeline_at(started.lsn) != started.timeline:
+        raise RunError("the server changed its timeline while the backup was starting", "run again")
+    spans = history.ranges(baseline, started.lsn)
+    with connect_for_sql(endpoint, context.wait(ClusterInfo).system_id, context) as connection:
+        await_summaries(connection, spans, context)
+        context.post(Phase("copying"))
+        return read_limits(connection, spans)

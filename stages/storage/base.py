@@ -29,6 +29,10 @@ class ReadSettings:
     read_bytes: int
     memory_bytes: int
     queue_depth: int
+    threads: int | None = None
+    """For the thread engine, if not one for each read in flight."""
+    is_live: bool = False
+    """The files are a server's, so whatever of them is in the page cache is to stay there."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,6 +56,8 @@ class Unreadable:
 
     length: int
     cause: str
+    number: int
+    """The errno, or 0 if the file has ended."""
 
     def __len__(self) -> int:
         return self.length
@@ -75,6 +81,10 @@ class Store(ABC):
     @abstractmethod
     def read(self, piece: Piece) -> bytes:
         """For small reads, one at a time."""
+
+    @abstractmethod
+    def touch(self, name: bytes) -> None:
+        """Make an empty file, durably."""
 
     @abstractmethod
     def remove(self, names: Sequence[bytes]) -> None:

@@ -1,6 +1,7 @@
 """A prefix in an S3 bucket."""
 
 import os
+import re
 import time
 from collections import deque
 from collections.abc import Iterator, Sequence
@@ -17,11 +18,13 @@ from urllib3.exceptions import HTTPError
 from pipeline.context import TICK_SECONDS, Context
 from pipeline.errors import RunError, UsageError
 from stages.storage.base import S3_SCHEME, Item, Piece, ReadSettings, S3Settings, Store, Unreadable
-from stages.storage.folder import SLICE_BYTES
+from stages.storage.read_ahead import SLICE_BYTES
 
 ATTEMPTS = 6
 MAX_CONNECTIONS = 64
 RANGE_BYTES = 8 << 20
+
+ARCHIVE_OBJECT = re.compile(rb"(base|pg_wal|\d+)\.tar(\.\w+){0,2}")
 
 Result = TypeVar("Result")
 
@@ -116,6 +119,22 @@ class Prefix(Store):
             f"cannot download {self.location}/{piece.name.decode()}: {cause}",
             "check the network and the store, then run again",
         )
+
+    @property
+    def encryption(self) -> dict[str, str]:
+        """The arguments that ask for it."""
+        settings = {"ServerSideEncryption": self.settings.encryption, "SSEKMSKeyId": self.settings.kms_key}
+        return {name: value for name, value in settings.items() if value}
+
+    def abort_uploads(self) -> None:
+        """Those of archives directly under this prefix."""
+        for page in self.pages("list_multipart_uploads"):
+            for upload in page.get("Uploads", []):
+                if ARCHIVE_OBJECT.fullmatch(name := upload["Key"].removeprefix(self.prefix).encode()):
+                    self.call("abort_multipart_upload", name, UploadId=upload["UploadId"])
+
+    def touch(self, name: bytes) -> None:
+        self.call("put_object", name, Body=b"", **self.encryption)
 
     def remove(self, names: Sequence[bytes]) -> None:
         for name in names:

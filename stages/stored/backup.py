@@ -4,12 +4,13 @@ import os
 import re
 import stat
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 
 from pgformats.control import CONTROL_PATH
 from pgformats.errors import FormatError
-from pgformats.frames import SUFFIXES, Compression
+from pgformats.frames import SUFFIXES, TAIL_BYTES, Compression, decode_index, measure_index
 from pgformats.label import (
     LABEL_PATH,
     MAX_MAP_BYTES,
@@ -19,7 +20,7 @@ from pgformats.label import (
     parse_tablespace_map,
 )
 from pgformats.manifest import Glimpse, glimpse
-from pgformats.tar import Kind
+from pgformats.tar import BLOCK_BYTES, Kind
 from pipeline.errors import DamageError
 from stages.files.sink import MAIN, MANIFEST_NAME, UNFINISHED, WAL, Entry, FileSink
 from stages.files.unpack import Unpacker
@@ -27,9 +28,12 @@ from stages.storage.base import Item, Piece, Store, StoredFile, part_name
 from stages.storage.folder import Folder
 
 OTHER_COPY_HINT = "use another copy or another backup; `bbpipe restore --salvage` restores what can be read"
+EXPIRED_NAME = b"expired" + UNFINISHED
+"""Marks a backup that is being removed."""
 _ARCHIVE = re.compile(rb"(base|pg_wal|[1-9]\d{0,9})\.tar(\.gz|\.lz4|\.zst)?")
 _UNFINISHED_MANIFESTS = (MANIFEST_NAME + UNFINISHED, MANIFEST_NAME + b".tmp")
 _GLIMPSE_BYTES = 4096
+_ENDING_BYTES = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -76,7 +80,7 @@ class Backup:
 
     @property
     def is_finished(self) -> bool:
-        if self.manifest:
+        if self.manifest and EXPIRED_NAME not in self.items:
             return not self.is_plain or not os.path.exists(self._local_path(CONTROL_PATH + UNFINISHED))
         if any(name in _UNFINISHED_MANIFESTS or name.endswith(UNFINISHED) for name in self.items):
             return False
@@ -162,7 +166,26 @@ class Backup:
             files = scan.front.files
             return LABEL_PATH in files and (TABLESPACE_MAP_PATH in files or wanted <= scan.front.links.keys())
 
+        if self.scan(MAIN, lambda scan: bool(scan.paths)).paths[:1] != [LABEL_PATH]:
+            with suppress(FormatError):
+                if enough(ending := self._scan_ending()):
+                    return ending.front
         return self.scan(MAIN, enough).front
+
+    def _scan_ending(self) -> "Scan":
+        """A local backup gets its label last. That starts the last span, or is near the end of a plain tar."""
+        scan, stored = Scan(), self.archives[MAIN]
+        file, compression = stored.file, stored.compression
+        ending = b""
+        if not compression:
+            tail = file.tail(_ENDING_BYTES + file.size % BLOCK_BYTES)
+            starts = (start for start in range(0, len(tail), BLOCK_BYTES) if tail.startswith(LABEL_PATH + b"\0", start))
+            ending = tail[max(starts, default=len(tail)) :]
+        elif index_bytes := measure_index(compression, file.tail(TAIL_BYTES)):
+            for span in decode_index(compression, file.tail(index_bytes), file.size)[-1:]:
+                ending = file.read(span.offset, min(span.stored_bytes, _ENDING_BYTES))
+        Unpacker(MAIN, compression, scan, lambda count: None, span=True).feed([memoryview(ending)])
+        return scan
 
     def _plain_front(self) -> _Front:
         front = _Front(file_mode=os.stat(self._local_path(LABEL_PATH)).st_mode)

@@ -5,8 +5,9 @@ from collections.abc import Callable, Mapping, Sequence
 from pgformats.checksums import Checksum, new_checksum
 from pgformats.control import CONTROL_BYTES, CONTROL_PATH, parse_control
 from pgformats.errors import FormatError
-from pgformats.manifest import ManifestFile, WalRange
-from pgformats.wal import needed_segments
+from pgformats.lsn import WalRange
+from pgformats.manifest import ManifestFile
+from pgformats.wal import segments_of
 from pipeline.messages import Fact
 from stages.files.sink import Entry, FileSink, Filter, shown, write_zeros
 from stages.files.verify import is_listed, mismatch
@@ -59,12 +60,8 @@ def recovery_findings(
         return [str(error)]
     if system_id not in (None, parsed.system_id):
         return ["pg_control and the manifest are of different clusters"]
-    # Where timelines meet, the later one's segment holds the earlier one's part too.
-    needed = {}
-    for span in sorted(ranges, key=lambda each: each.timeline):
-        for name in needed_segments(span.timeline, span.start_lsn, span.end_lsn, parsed.wal_segment_bytes):
-            needed[name[8:]] = name
-    lacking = [name for name in needed.values() if wal_sizes.get(name.encode()) != parsed.wal_segment_bytes]
+    needed = segments_of(ranges, parsed.wal_segment_bytes)
+    lacking = [name for name in needed if wal_sizes.get(name.encode()) != parsed.wal_segment_bytes]
     findings = [
         f"WAL segment {name} {'has the wrong size' if name.encode() in wal_sizes else 'is missing'}"
         for name in lacking[:MAX_LISTED_SEGMENTS]

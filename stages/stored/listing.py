@@ -31,7 +31,7 @@ class Listing:
         self.count = count
         self._seen = anonymous_shared_memory(count)
 
-    def __contains__(self, path: bytes) -> bool:
+    def __contains__(self, path: object) -> bool:
         return path in self._packed
 
     def __iter__(self) -> Iterator[bytes]:

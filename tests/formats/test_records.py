@@ -12,7 +12,7 @@ from harness.streams import flip_bit
 from pgformats import frames, incremental, label, wal
 from pgformats.control import parse_control
 from pgformats.errors import FormatError
-from pgformats.lsn import format_lsn, parse_lsn
+from pgformats.lsn import WalPoint, format_lsn, parse_lsn
 from pgformats.recovery import primary_conninfo, settings_text
 from pgformats.relations import SEGMENT_BLOCKS, incremental_path, parse_relation_path, whole_path
 from pgformats.wire import parse_row
@@ -50,8 +50,8 @@ def test_label_text_cannot_pass_for_a_field(text, is_incremental):
     ).encode()
     data = full + b"INCREMENTAL FROM LSN: 0/28\nINCREMENTAL FROM TLI: 2\n" * is_incremental
     parsed = label.parse_label(data)
-    assert (parsed.start, parsed.from_standby) == (label.WalPoint(3, 0x2000028), True)
-    assert parsed.parent_start == (label.WalPoint(2, 0x28) if is_incremental else None)
+    assert (parsed.start, parsed.from_standby) == (WalPoint(3, 0x2000028), True)
+    assert parsed.parent_start == (WalPoint(2, 0x28) if is_incremental else None)
     assert label.without_incremental_lines(data) == full
 
 

@@ -16,7 +16,8 @@ from pgformats.checksums import DIGEST_BYTES, digest_of
 from pgformats.compression import OUTPUT_BYTES, Decompressor, compress_frame, crc32
 from pgformats.errors import FormatError
 from pgformats.frames import GZIP_HEADER, Method, Span, encode_ending
-from pgformats.manifest import ManifestDecoder, ManifestEncoder, ManifestFile, WalRange
+from pgformats.lsn import WalRange
+from pgformats.manifest import ManifestDecoder, ManifestEncoder, ManifestFile
 
 seeds = st.integers(0, 2**32)
 names = st.binary(min_size=1, max_size=40).filter(lambda name: not set(name) & set(b"/\0") and name.strip(b"."))

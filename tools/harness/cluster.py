@@ -234,6 +234,18 @@ class Cluster:
         replayed = "SELECT pg_last_wal_replay_lsn() >= %s::pg_lsn"
         wait_until(lambda: self.value(replayed, [lsn]), f"{self.datadir} to replay up to {lsn}")
 
+    def restartpoint(self, primary: "Cluster") -> None:
+        """Gives this standby a restartpoint after all that has happened so far."""
+        primary.sql("SELECT pg_logical_emit_message(true, 'checkpoint', '')")
+        primary.sql("CHECKPOINT")
+        self.wait_for_catchup(primary)
+        self.sql("CHECKPOINT")
+
+    def dump(self) -> list[str]:
+        """The schema and rows of every database. Unlogged tables are empty in a copy, so their rows are left out."""
+        lines = self.run("pg_dumpall", "--no-unlogged-table-data", "--no-sync").stdout.splitlines()
+        return [line for line in lines if not line.startswith(("\\restrict", "\\unrestrict", "CREATE TABLESPACE"))]
+
     def promote(self) -> None:
         assert self.value("SELECT pg_promote()"), self.log()
 

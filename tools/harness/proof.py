@@ -1,8 +1,10 @@
 """What it takes for a copy to count."""
 
+import shutil
 import subprocess
 from pathlib import Path
 
+from harness.account import give_to_server
 from harness.cluster import Cluster
 from harness.postgres import Postgres
 from harness.waiting import wait_until
@@ -38,3 +40,35 @@ def assert_restores(postgres: Postgres, copy_dir: Path, source: Cluster | str, *
             if is_standby:
                 copy.promote()
             amcheck(copy)
+
+
+def assert_sound(postgres: Postgres, copy_dir: Path, source: Cluster, *verify_options: str) -> None:
+    """The copy's dump equals the idle source's, and its indexes, visibility maps and page checksums are right."""
+    verifybackup(postgres, copy_dir, *verify_options)
+    with Cluster.adopt(postgres, copy_dir) as copy:
+        if (copy_dir / "standby.signal").exists():
+            copy.wait_for_catchup(source)
+            copy.promote()
+        wait_until(lambda: not copy.value("SELECT pg_is_in_recovery()"), "recovery to end")
+        is_same = copy.dump() == source.dump()
+        assert is_same, f"the dump of {copy_dir} differs from the source's"
+        amcheck(copy)
+        copy.sql("CREATE EXTENSION IF NOT EXISTS pg_visibility")
+        for check in ("pg_check_visible", "pg_check_frozen"):
+            assert not copy.sql(f"SELECT relname FROM pg_class, {check}(oid) WHERE relkind IN ('r', 't')")
+        copy.stop()
+        copy.run("pg_checksums", "--check", "-D", copy_dir)
+
+
+def combine_with_postgresql(postgres: Postgres, home: Path, *names: str) -> Path:
+    """Restores a chain of uncompressed tar backups with tar and pg_combinebackup alone."""
+    folders = [home / f"{name}.unpacked" for name in names]
+    for name, folder in zip(names, folders, strict=True):
+        (folder / "pg_wal").mkdir(parents=True)
+        for archive in (home / name).glob("*.tar"):
+            subprocess.run(["tar", "-xf", archive, "-C", folder / archive.stem.removeprefix("base")], check=True)
+        shutil.copy(home / name / "backup_manifest", folder)
+    subprocess.run([postgres.bin("pg_combinebackup"), "-N", "-o", home / "combined", *folders], check=True)
+    give_to_server(home / "combined")
+    (home / "combined").chmod(0o700)
+    return home / "combined"

@@ -1,0 +1,80 @@
+"""The local source: the data directory, read on its own host."""
+
+import dataclasses
+import os
+
+from bbpipe.config import Job
+from bbpipe.plan.base import Plan, Target
+from bbpipe.plan.parent import ServerState, choose_parent
+from bbpipe.plan.replication import endpoint_of
+from bbpipe.plan.settle import absolute_location, is_local
+from bbpipe.plan.writers import choose_engine
+from bbpipe.reading import size_reads
+from pipeline.errors import RunError, UsageError
+from pipeline.host.geometry import find_geometry
+from pipeline.host.limits import find_limits
+from pipeline.host.priority import give_way
+from stages.local import ReadLocal, read_history
+from stages.local.walk import linked_tablespaces
+from stages.server.errors import ServerError
+from stages.server.summaries import connect_for_sql, system_id_of
+from stages.stored.listing import Listing
+
+
+def find_pgdata(job: Job) -> str:
+    if job.source.pgdata:
+        return absolute_location(job.source.pgdata)
+    with connect_for_sql(endpoint_of(job.source), None, None) as connection:
+        try:
+            return connection.show("data_directory")
+        except ServerError as error:
+            raise RunError(error.message, "set source.pgdata, or grant this role pg_read_all_settings") from None
+
+
+def plan_source(plan: Plan, target: Target) -> None:
+    job = plan.job
+    source, endpoint, pgdata = job.source, endpoint_of(job.source), find_pgdata(job)
+    try:
+        places = [pgdata, *map(os.fsdecode, linked_tablespaces(os.fsencode(pgdata)).values())]
+    except OSError as error:
+        hint = "run on the database host, as the server's user, and check source.pgdata"
+        raise RunError(f"cannot read the data directory {pgdata}: {error.strerror}", hint) from None
+    _refuse_target_inside(job, pgdata)
+
+    def look_at_server() -> ServerState:
+        connection = connect_for_sql(endpoint, None, None)
+        [[timeline]] = connection.query("SELECT timeline_id FROM pg_control_checkpoint()")
+        history = read_history(os.fsencode(pgdata), int(timeline or 1))
+        return ServerState(system_id_of(connection), history, connection, has_sql=True)
+
+    parent = choose_parent(plan, look_at_server)
+    settings, reasons = size_reads(job.io, [find_geometry(path) for path in places], find_limits())
+    plan.priority = give_way(job.io.cpu_weight, plan.cleanup)
+    plan.choices += [f"data directory: {pgdata}", *reasons, f"priority: {plan.priority}"]
+    position = len(plan.graph.stages)
+    stage = ReadLocal(
+        endpoint=endpoint,
+        pgdata=os.fsencode(pgdata),
+        label=source.label,
+        fast_checkpoint=source.checkpoint == "fast",
+        estimate_size=source.estimate_size,
+        verify_pages=source.verify_pages,
+        manifest=source.manifest,
+        checksums=source.manifest_checksums,
+        includes_wal=job.wal.method != "none",
+        includes_map=not target.unpacks,
+        posts_conninfo=job.target.standby,
+        max_rate=source.max_rate,
+        parent=Listing(parent.manifest) if parent else None,
+        settings=dataclasses.replace(settings, engine=choose_engine(plan, places)),
+        sink=target.inlets(1)[0],
+    )
+    plan.graph.stages.insert(position, stage)
+
+
+def _refuse_target_inside(job: Job, pgdata: str) -> None:
+    for path in filter(None, [job.target.path, job.wal.dir, *job.target.tablespaces.values()]):
+        if is_local(path) and f"{os.path.realpath(path)}/".startswith(f"{os.path.realpath(pgdata)}/"):
+            raise UsageError(
+                f"{path} is inside the data directory, so it would be copied into itself", "choose another"
+            )

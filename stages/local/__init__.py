@@ -1,0 +1,184 @@
+"""The stage that reads a running server's data directory on its own host."""
+
+import os
+import time
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Literal
+
+from pgformats.checksums import Algorithm
+from pgformats.control import CONTROL_PATH, ControlFile, parse_control
+from pgformats.errors import FormatError
+from pgformats.label import LABEL_PATH, TABLESPACE_MAP_PATH, format_tablespace_map, parse_label, with_incremental_lines
+from pgformats.lsn import WalPoint, WalRange
+from pgformats.manifest import ManifestEncoder
+from pgformats.tar import Kind
+from pgformats.wal import History, done_marker, history_name, segments_of
+from pipeline.context import Context
+from pipeline.errors import DamageError, RunError
+from pipeline.messages import Phase
+from pipeline.stage import Stage
+from pipeline.throttle import Throttle
+from stages.facts import BackupEnded, BackupStarted, PrimaryConninfo, Tablespace
+from stages.files.sink import MAIN, SinkFactory, put_file
+from stages.local.changes import Changes
+from stages.local.copier import Copier
+from stages.local.pages import PageCheck
+from stages.local.session import Session
+from stages.local.walk import DataDirectory, Found, linked_tablespaces
+from stages.server import summaries
+from stages.server.endpoint import Endpoint
+from stages.storage.base import ReadSettings
+from stages.storage.folder import Folder
+from stages.stored.listing import Listing
+
+CONTROL_ATTEMPTS = 20
+
+
+@dataclass(kw_only=True)
+class ReadLocal(Stage):
+    """Gives its sink the tablespaces, the tree, the WAL, and then the label, pg_control and the manifest."""
+
+    endpoint: Endpoint
+    pgdata: bytes
+    label: str
+    fast_checkpoint: bool
+    estimate_size: bool
+    verify_pages: bool
+    manifest: Literal["on", "off", "force-encode"]
+    checksums: Algorithm
+    includes_wal: bool
+    includes_map: bool
+    posts_conninfo: bool
+    max_rate: int | None
+    parent: Listing | None
+    settings: ReadSettings
+    sink: SinkFactory
+    name: str = "read"
+
+    def prepare(self, context: Context) -> None:
+        self._session = Session(self.endpoint, self.pgdata, context)
+        _, self._control = self._read_control()
+        if self.parent and self.parent.summary.system_id != self._control.system_id:
+            raise RunError("the earlier backup has another system identifier", "build on a backup of this cluster")
+        if self.parent:
+            summaries.require_summarizer(self._session.connection)
+        if self.posts_conninfo:
+            context.post(PrimaryConninfo(self._session.connection.standby_conninfo()))
+
+    def run(self, context: Context) -> None:
+        session, began_seconds = self._session, time.time()
+        if not self.includes_wal:
+            session.release_wal()
+        context.post(Phase(f"waiting for the server's {'' if self.fast_checkpoint else 'spread '}checkpoint"))
+        start_lsn = session.start(self.label, fast=self.fast_checkpoint)
+        history = self._history(int(session.value("SELECT timeline_id FROM pg_control_checkpoint()")))
+        start = WalPoint(history.timeline_at(start_lsn), start_lsn)
+        directory = DataDirectory(
+            self.pgdata, session.major, self._control.catalog_version, linked_tablespaces(self.pgdata)
+        )
+        copier = self._copier(start, history, context)
+        mode = self._announce(directory, start, context) & 0o666
+        with session.watched():
+            copier.copy(directory.walk(context.warn))
+        # On a standby, recovery takes its end from this copy, so it must be later than every other file.
+        control, _ = self._read_control()
+        stopped = session.stop(wait_for_archiving=not self.includes_wal)
+        if parse_label(stopped.label).start != start:
+            raise RunError("the server's timeline changed while the backup was starting", "run again")
+        newest = session.value(
+            "SELECT greatest(timeline_id, min_recovery_end_timeline) "
+            "FROM pg_control_checkpoint(), pg_control_recovery()"
+        )
+        ranges = self._history(int(newest)).ranges(start, stopped.lsn)
+        if self.includes_wal:
+            self._copy_wal(copier, ranges, mode)
+        label = with_incremental_lines(stopped.label, self.parent.summary.start) if self.parent else stopped.label
+        copier.put(LABEL_PATH, label, mode, began_seconds)
+        if self.includes_map:
+            copier.put(TABLESPACE_MAP_PATH, format_tablespace_map(directory.tablespaces), mode, began_seconds)
+        copier.put(CONTROL_PATH, control, mode, time.time())
+        if self.manifest != "off":
+            copier.put_manifest(ranges[::-1], mode)
+        context.post(BackupEnded(stopped.lsn, ranges[-1].timeline))
+        context.post(Phase("finishing"))
+        copier.sink.finish()
+
+    def _copier(self, start: WalPoint, history: History, context: Context) -> Copier:
+        changes = None
+        if self.parent:
+            connection = self._session.connection
+            spans = summaries.spans_since(self.parent.summary, start, history)
+            summaries.await_summaries(connection, spans, context)
+            changes = Changes(
+                self.parent, summaries.read_limits(connection, spans), summaries.ChangedBlocks(connection, spans)
+            )
+        checks_pages = self.verify_pages and self._control.checksum_version
+        system_id = self._control.system_id if self._session.major >= 17 else None
+        return Copier(
+            folder=Folder(os.fsdecode(self.pgdata)),
+            settings=self.settings,
+            sink=self.sink(context),
+            algorithm="none" if self.manifest == "off" else self.checksums,
+            encoder=ManifestEncoder(system_id, encode_paths=self.manifest == "force-encode"),
+            pages=PageCheck(self.pgdata, start.lsn, context) if checks_pages else None,
+            changes=changes,
+            throttle=Throttle(self.max_rate, context),
+            context=context,
+        )
+
+    def _announce(self, directory: DataDirectory, start: WalPoint, context: Context) -> int:
+        """Gives the mode of the cluster's directories."""
+        sizes: Counter[int] = Counter()
+        for found in directory.walk(lambda text: None) if self.estimate_size and not self.parent else ():
+            sizes[found.archive] += found.status.st_size
+        mode = 0o750 if os.stat(self.pgdata).st_mode & 0o070 else 0o700
+        spaces = [Tablespace(oid, location, sizes[oid]) for oid, location in directory.tablespaces.items()]
+        context.post(BackupStarted(start.lsn, start.timeline, spaces, sizes[MAIN] or None, mode))
+        context.post(Phase("copying"))
+        return mode
+
+    def _copy_wal(self, copier: Copier, ranges: list[WalRange], mode: int) -> None:
+        segment_bytes = self._control.wal_segment_bytes
+        names = segments_of(ranges, segment_bytes)
+        names += [name for name in os.listdir(os.fsdecode(self.pgdata) + "/pg_wal") if name.endswith(".history")]
+
+        def found() -> Iterator[Found]:
+            for name in names:
+                path = b"pg_wal/" + name.encode()
+                try:
+                    yield Found(MAIN, Kind.FILE, path, os.stat(os.path.join(self.pgdata, path)))
+                except FileNotFoundError:
+                    hint = "raise max_slot_wal_keep_size, so that the temporary replication slot may hold it"
+                    raise RunError(f"the server has removed WAL segment {name}, which the backup needs", hint) from None
+
+        with self._session.watched():
+            copier.copy(found(), must_stay=True)
+        # A segment is recycled by renaming it, so one that still has its name was not reused while it was read.
+        for _ in found():
+            pass
+        for name in names:
+            put_file(copier.sink, MAIN, b"pg_wal/" + done_marker(name).encode(), b"", mode)
+
+    def _history(self, timeline: int) -> History:
+        return read_history(self.pgdata, timeline)
+
+    def _read_control(self) -> tuple[bytes, ControlFile]:
+        """The server overwrites it in place, so a read can be torn."""
+        for attempt in range(CONTROL_ATTEMPTS):
+            time.sleep(0.01 if attempt else 0)
+            with open(os.path.join(self.pgdata, CONTROL_PATH), "rb") as file:
+                data = file.read()
+            try:
+                return data, parse_control(data)
+            except FormatError as error:
+                cause = str(error)
+        raise DamageError(f"the source is damaged: {cause}", "copy from another server")
+
+
+def read_history(pgdata: bytes, timeline: int) -> History:
+    if timeline == 1:
+        return History.parse(1, b"")
+    with open(os.path.join(pgdata, b"pg_wal", history_name(timeline).encode()), "rb") as file:
+        return History.parse(timeline, file.read())

@@ -1,0 +1,54 @@
+"""Checks the pages that are read from a live data directory."""
+
+import os
+import time
+from contextlib import suppress
+
+from pgformats.relations import PAGE_BYTES, SEGMENT_BLOCKS
+from pipeline._native import first_bad_page
+from pipeline.context import Context
+from pipeline.errors import DamageError
+from stages.files.sink import shown
+
+PAUSES_SECONDS = (0, 0.01, 0.05, 0.2)
+MAX_REPORTS_PER_FILE = 5
+
+
+class PageCheck:
+    """A page that changed after `start_lsn` is not checked: recovery replaces it whole."""
+
+    def __init__(self, root: bytes, start_lsn: int, context: Context) -> None:
+        self._root = root
+        self._start_lsn = start_lsn
+        self._context = context
+        self._reports: dict[bytes, int] = {}
+
+    def check(self, path: bytes, segment: int, offset: int, view: memoryview) -> None:
+        """`view` is whole pages from that offset. A page that was only torn is replaced in it."""
+        block, first = offset // PAGE_BYTES, segment * SEGMENT_BLOCKS
+        while (index := first_bad_page(view, first + block, self._start_lsn)) >= 0:
+            if self._reports.get(path) == MAX_REPORTS_PER_FILE:
+                return
+            block, view = block + index, view[index * PAGE_BYTES :]
+            if not self._heals(path, block, first + block, view[:PAGE_BYTES]):
+                self._reports[path] = self._reports.get(path, 0) + 1
+                self._context.spoil(
+                    DamageError(
+                        f"the source has a damaged page: file {shown(path)}, block {block}",
+                        "repair the source, or copy from another server",
+                    )
+                )
+            block, view = block + 1, view[PAGE_BYTES:]
+
+    def _heals(self, path: bytes, block: int, number: int, page: memoryview) -> bool:
+        """A read can overlap a write. If the page is gone by now, recovery removes it from the copy too."""
+        for pause_seconds in PAUSES_SECONDS:
+            time.sleep(pause_seconds)
+            self._context.check()
+            again = b""
+            with suppress(FileNotFoundError), open(os.path.join(self._root, path), "rb", buffering=0) as file:
+                again = os.pread(file.fileno(), PAGE_BYTES, block * PAGE_BYTES)
+            if first_bad_page(again, number, self._start_lsn) < 0:
+                page[:] = again if len(again) == PAGE_BYTES else bytes(PAGE_BYTES)
+                return True
+        return False

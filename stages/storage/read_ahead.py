@@ -1,0 +1,154 @@
+"""Reads local files with direct I/O, keeping reads in flight across them."""
+
+import fcntl
+import os
+from collections import deque
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+
+from pipeline.context import TICK_SECONDS, Context
+from pipeline.engines import Engine, Transfer, open_engine
+from pipeline.errors import RunError, os_problem
+from pipeline.memory import PAGE_BYTES, private_memory, round_up
+from stages.facts import IoMode
+from stages.storage.base import Piece, ReadSettings, Unreadable
+
+SLICE_BYTES = 512 << 10
+"""A large read is handed on in slices, so that each is still in the cache when it is copied."""
+BATCH_READS, BATCH_BYTES = 32, 1 << 20
+"""Reads are submitted when this many, or this much, are waiting."""
+
+
+@dataclass(slots=True)
+class _File:
+    name: bytes
+    fd: int
+    """Or minus the error number of the open."""
+    users: int = 1
+
+
+@dataclass(slots=True)
+class _Read:
+    file: _File
+    offset: int
+    length: int
+    start: int
+    """In the buffer."""
+    ended: "Transfer[_Read] | None" = None
+
+
+class ReadAhead:
+    """All reads go into one buffer, which is used in a circle."""
+
+    def __init__(self, root: bytes, settings: ReadSettings, context: Context) -> None:
+        self._root = root
+        self._settings = settings
+        self._context = context
+        self._engine: Engine[_Read] = open_engine(
+            settings.engine, settings.queue_depth, context.notice, settings.threads
+        )
+        self._buffer = private_memory(max(settings.memory_bytes, 2 * settings.read_bytes))
+        self._reads: deque[_Read] = deque()
+        self._next_start = self._unsent_reads = self._unsent_bytes = 0
+        self._buffered = settings.direct == "off"
+        context.post(IoMode(self._engine.name, direct=not self._buffered, writes=False))
+
+    def stream(self, pieces: Iterator[Piece]) -> Iterator[memoryview | Unreadable]:
+        file, step = _File(b"", -1), self._settings.read_bytes
+        try:
+            for piece in pieces:
+                if piece.length and piece.name != file.name:
+                    self._leave(file)
+                    file = self._open(piece.name)
+                offset, end = piece.offset, piece.offset + piece.length
+                while offset < end:
+                    length = min(end - offset, step - offset % step)
+                    while not self._start(file, offset, length):
+                        yield from self._finish_oldest()
+                    offset += length
+            self._leave(file)
+            while self._reads:
+                yield from self._finish_oldest()
+        finally:
+            self._engine.abandon()
+
+    def _open(self, name: bytes) -> _File:
+        try:
+            fd = os.open(os.path.join(self._root, name), os.O_RDONLY | os.O_CLOEXEC)
+        except OSError as error:
+            return _File(name, -(error.errno or 1))
+        if self._settings.direct != "off":
+            try:
+                fcntl.fcntl(fd, fcntl.F_SETFL, os.O_DIRECT)
+            except OSError:
+                self._give_up_direct()
+        return _File(name, fd)
+
+    def _leave(self, file: _File) -> None:
+        file.users -= 1
+        if not file.users and file.fd >= 0:
+            os.close(file.fd)
+
+    def _give_up_direct(self) -> None:
+        cause = f"the filesystem of {os.fsdecode(self._root)} does not support direct I/O"
+        if self._settings.direct == "on":
+            raise RunError(cause, 'set io.direct = "auto"')
+        if not self._buffered:
+            self._buffered = True
+            self._context.notice(f"{cause}; reading through the page cache instead")
+            self._context.post(IoMode(self._engine.name, direct=False, writes=False))
+
+    def _start(self, file: _File, offset: int, length: int) -> bool:
+        """False if there is no room yet."""
+        skipped = offset % PAGE_BYTES
+        room, start = round_up(skipped + length), self._next_start
+        if wraps := start + room > len(self._buffer):
+            start = 0
+        if reads := self._reads:
+            oldest = reads[0].start
+            overtakes = start <= oldest < start + room or (wraps and oldest >= self._next_start)
+            if overtakes or len(reads) >= self._engine.depth:
+                return False
+        reads.append(read := _Read(file, offset, length, start))
+        file.users += 1
+        self._next_start = start + room
+        transfer = Transfer(False, file.fd, self._buffer[start : start + room], offset - skipped, read)
+        if file.fd < 0:
+            transfer.error, read.ended = -file.fd, transfer
+            return True
+        self._engine.start(transfer)
+        self._unsent_reads += 1
+        self._unsent_bytes += room
+        if self._unsent_reads >= BATCH_READS or self._unsent_bytes >= BATCH_BYTES:
+            self._reap(0)
+        return True
+
+    def _finish_oldest(self) -> Iterator[memoryview | Unreadable]:
+        read = self._reads[0]
+        while not (transfer := read.ended):
+            with self._context.timed(self._context.starved):
+                self._reap(TICK_SECONDS)
+        first, read.ended = read.offset % PAGE_BYTES, None
+        view = transfer.view[first : min(first + read.length, transfer.done_bytes)]
+        for start in range(0, len(view), SLICE_BYTES):
+            yield view[start : start + SLICE_BYTES]
+        if len(view) < read.length:
+            yield self._unreadable(read, read.length - len(view), transfer.error)
+        self._reads.popleft()
+        if self._buffered and not self._settings.is_live:
+            with suppress(OSError):
+                os.posix_fadvise(read.file.fd, read.offset, read.length, os.POSIX_FADV_DONTNEED)
+        self._leave(read.file)
+
+    def _unreadable(self, read: _Read, length: int, number: int) -> Unreadable:
+        path = os.path.join(self._root, read.file.name)
+        if not number:
+            return Unreadable(length, f"{os.fsdecode(path)} has become shorter", 0)
+        return Unreadable(length, os_problem("read", path, OSError(number, os.strerror(number))).message, number)
+
+    def _reap(self, timeout_seconds: float) -> None:
+        self._context.check()
+        self._unsent_reads = self._unsent_bytes = 0
+        for transfer in self._engine.reap(timeout_seconds):
+            transfer.tag.ended = transfer

@@ -2,10 +2,10 @@
 
 from collections.abc import Callable
 
-from bbpipe.client import follow
 from bbpipe.config import Job
 from bbpipe.events import Event
 from bbpipe.report import Progress, Report
+from bbpipe.retry import follow
 from pipeline.messages import Notice
 
 

@@ -5,8 +5,10 @@ import signal
 import socket
 import subprocess
 import sys
+import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import suppress
+from typing import Self
 
 from bbpipe.config import Job
 from bbpipe.events import GO_AHEAD, Event, Spawned, encode_job, read_events
@@ -17,15 +19,44 @@ from pipeline.messages import STOP_SIGNALS, Failure, signal_failure
 Observer = Callable[[Event], None]
 
 
-def follow(job: Job, observe: Observer, *, dry_run: bool = False, forward_signals: bool = False) -> Report:
-    """Only the main thread may forward signals. If this process dies, the supervisor cancels and cleans up."""
+class Stopper:
+    """Passes the stop signals on to the supervisor of the moment. Only the main thread may listen."""
+
+    def __init__(self, *, listens: bool) -> None:
+        self._numbers = [number for number in STOP_SIGNALS if listens and signal.getsignal(number) != signal.SIG_IGN]
+        self.supervisor: _Supervisor | None = None
+        self.signal_number = 0
+
+    def __enter__(self) -> Self:
+        self._before = {number: signal.signal(number, self._on_signal) for number in self._numbers}
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        for number, handler in self._before.items():
+            signal.signal(number, handler)
+
+    def sleep(self, seconds: float) -> bool:
+        """True if a signal has come."""
+        deadline = time.monotonic() + seconds
+        while not self.signal_number and time.monotonic() < deadline:
+            time.sleep(0.05)
+        return bool(self.signal_number)
+
+    def _on_signal(self, number: int, frame: object) -> None:
+        self.signal_number = self.signal_number or number
+        if self.supervisor:
+            self.supervisor.stop(number)
+
+
+def attempt(job: Job, observe: Observer, stopper: Stopper, *, dry_run: bool) -> Report:
     ours, theirs = socket.socketpair()
     with ours:
         with theirs:
-            supervisor = _Supervisor(theirs.fileno(), _launcher(job))
+            supervisor = stopper.supervisor = _Supervisor(theirs.fileno(), _launcher(job))
         try:
-            with _forwarding(supervisor.stop) if forward_signals else nullcontext():
-                report = _listen(ours, encode_job(job, dry_run=dry_run), supervisor, observe)
+            if stopper.signal_number:
+                supervisor.stop(stopper.signal_number)
+            report = _listen(ours, encode_job(job, dry_run=dry_run), supervisor, observe)
         finally:
             with suppress(OSError):
                 ours.shutdown(socket.SHUT_RDWR)
@@ -83,7 +114,7 @@ class _Supervisor:
             return signal_failure(self._stopped_by)
         status = self._process.returncode
         how = f"was killed by signal {-status}" if status < 0 else f"ended with status {status}"
-        hint = "the target may hold unfinished files; look in the kernel log (dmesg), empty it, and run again"
+        hint = "look in the kernel log (dmesg), and run again; the target may hold unfinished files"
         return Failure(EXIT_FAILED, [Problem(f"the supervisor {how}", hint)])
 
 
@@ -101,14 +132,3 @@ def _environment() -> dict[str, str]:
     if os.path.basename(home) in ("site-packages", "dist-packages"):
         return dict(os.environ)
     return {**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, [home, os.environ.get("PYTHONPATH")]))}
-
-
-@contextmanager
-def _forwarding(stop: Callable[[int], None]) -> Iterator[None]:
-    numbers = [number for number in STOP_SIGNALS if signal.getsignal(number) != signal.SIG_IGN]
-    before = {number: signal.signal(number, lambda number, _: stop(number)) for number in numbers}
-    try:
-        yield
-    finally:
-        for number, handler in before.items():
-            signal.signal(number, handler)

@@ -28,6 +28,7 @@ class Source(Section, frozen=True, kw_only=True):
     mptcp: Literal["off", "prefer", "require"] | None = None
     """By default "prefer" if PGMPTCP=1, else "off"."""
     timeout_seconds: Seconds = 120
+    retries: Annotated[int, Meta(ge=0, le=1_000_000)] = 8
     max_rate: Rate | None = None
     label: str = "bbpipe base backup"
     estimate_size: bool = True
@@ -60,6 +61,9 @@ class Target(Section, frozen=True, kw_only=True):
     """PostgreSQL's recovery settings, such as restore_command."""
     tablespaces: dict[str, str] = {}
     keep_failed: bool = False
+    resume: bool = True
+    refresh: bool = False
+    read_back: bool = False
 
     def __repr__(self) -> str:
         return f"Target(type={self.type!r}, path={self.path!r}, ...)"  # So may `recovery`.

@@ -44,6 +44,9 @@ class Report(msgspec.Struct, frozen=True, kw_only=True):
     bytes: int = 0
     received_bytes: int = 0
     verified_files: int = 0
+    kept_files: int = 0
+    """Those that were there from an earlier attempt or in a refreshed standby."""
+    attempts: int = 1
     path: str | None = None
     """The target, with {time} filled in."""
     parent: str | None = None

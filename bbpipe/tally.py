@@ -11,7 +11,7 @@ from pipeline.errors import Problem, encodable
 from pipeline.messages import Facts, Notice, Phase, Posted
 from pipeline.meters import Sample
 from pipeline.supervisor import Outcome
-from stages.facts import BackupEnded, BackupStarted, IoMode, Synced, Transport, Verified
+from stages.facts import BackupEnded, BackupStarted, IoMode, Reused, Synced, Transport, Verified
 
 
 class Tally:
@@ -34,7 +34,7 @@ class Tally:
             self._last = sample()
 
     def note(self, notice: Notice) -> None:
-        if notice.level in ("warning", "notice"):
+        if notice.level in ("warning", "notice", "kept"):
             self._warnings.append(Problem(notice.text, notice.hint))
 
     def progress(self, sample: Sample) -> Progress:
@@ -55,7 +55,7 @@ class Tally:
         started, ended = facts.latest(BackupStarted), facts.latest(BackupEnded)
         transport, synced, modes = facts.latest(Transport), facts.latest(Synced), facts.all(IoMode)
         modes = [mode for mode in modes if mode.writes] or modes
-        verdict = None
+        reused, verdict = facts.latest(Reused) or Reused(0, 0), None
         if self._first and self._last and not failure:
             sync_seconds = synced.seconds if synced else 0
             verdict = find_bottleneck(
@@ -69,7 +69,8 @@ class Tally:
             sync_seconds=round(synced.seconds, 3) if synced else None,
             bytes=sample.payload_bytes,
             received_bytes=sample.source_bytes,
-            verified_files=sum(verified.files for verified in facts.all(Verified)),
+            verified_files=sum(verified.files for verified in facts.all(Verified)) - reused.counted_as_verified,
+            kept_files=reused.files,
             path=encodable(plan.job.target.path) or None,
             parent=plan.parent and encodable(plan.parent),
             priority=plan.priority,

@@ -14,6 +14,7 @@ from pipeline.messages import (
     Alone,
     AnyFact,
     Cancel,
+    Committing,
     Dismiss,
     Fact,
     Facts,
@@ -80,8 +81,8 @@ class Context:
         """Tell every stage, this one too."""
         self._send(Posted.of(fact))
 
-    def latest(self, kind: type[AnyFact]) -> AnyFact | None:
-        return self._facts.latest(kind)
+    def latest(self, kind: type[AnyFact], key: str | None = None) -> AnyFact | None:
+        return self._facts.latest(kind, key)
 
     def all(self, kind: type[AnyFact]) -> list[AnyFact]:
         return self._facts.all(kind)
@@ -102,11 +103,20 @@ class Context:
                 self._changed.wait(TICK_SECONDS)
                 self.starved(time.monotonic() - since)
 
+    def wake(self) -> None:
+        """Make those in `wait_until` look again."""
+        with self._changed:
+            self._changed.notify_all()
+
     def may_commit(self) -> bool:
         """Wait until every other stage has done its work, and say whether all is well. For one stage of a run."""
-        alone = self.wait(Alone)
+        if self.wait(Alone).spoiled:
+            return False
+        # If the run was cancelled first, that comes before the echo of this.
+        self.post(Committing())
+        self.wait(Committing)
         self.check()
-        return not alone.spoiled
+        return True
 
     def debug(self, text: str) -> None:
         self._send(Notice("debug", text))

@@ -54,6 +54,14 @@ class RunError(BbpipeError):
     """The server, the network, the store or the host failed the run."""
 
 
+class TransientError(RunError):
+    """The same run may well succeed a little later."""
+
+
+class NotYetError(TransientError):
+    """The server was reached, but has not come far enough."""
+
+
 class UsageError(BbpipeError):
     """The command line or the config is wrong."""
 

@@ -5,14 +5,19 @@ from typing import Literal, TypeVar
 
 import msgspec
 
-from pipeline.errors import EXIT_SIGNAL_BASE, BbpipeError, Problem, Worded
+from pipeline.errors import EXIT_SIGNAL_BASE, BbpipeError, NotYetError, Problem, TransientError, Worded
 
-Level = Literal["debug", "notice", "warning", "server"]
+Level = Literal["debug", "notice", "warning", "server", "kept"]
 STOP_SIGNALS = frozenset({signal.SIGINT, signal.SIGTERM, signal.SIGHUP})
 
 
 class Fact(msgspec.Struct, frozen=True):
     """Something that one stage learns and others may need. Subclasses must have distinct names."""
+
+    @property
+    def key(self) -> str | None:
+        """A fact replaces the one of its type with the same key. That keeps a long run's memory flat."""
+        return None
 
 
 AnyFact = TypeVar("AnyFact", bound=Fact)
@@ -31,16 +36,32 @@ class Alone(Fact, frozen=True):
     spoiled: bool
 
 
+class Committing(Fact, frozen=True):
+    """The last stage has begun to finish the target. A signal comes too late now."""
+
+
+class Ended(Fact, frozen=True):
+    """How the run failed, for those who clean up."""
+
+    exit_code: int
+
+
 class Failure(msgspec.Struct, frozen=True):
     exit_code: int
     problems: list[Problem]
+    is_transient: bool = False
+    is_wait: bool = False
 
     @classmethod
     def of(cls, error: BbpipeError) -> "Failure":
-        return cls(error.exit_code, error.problems)
+        return cls(error.exit_code, error.problems, isinstance(error, TransientError), isinstance(error, NotYetError))
 
     def joined(self, other: "Failure") -> "Failure":
-        return Failure(max(self.exit_code, other.exit_code), list(dict.fromkeys(self.problems + other.problems)))
+        return Failure(
+            max(self.exit_code, other.exit_code),
+            list(dict.fromkeys(self.problems + other.problems)),
+            self.is_transient and other.is_transient,
+        )
 
 
 def signal_failure(number: int) -> Failure:
@@ -60,10 +81,11 @@ class Posted(msgspec.Struct, tag=True):
 
     kind: str
     body: bytes
+    key: str | None = None
 
     @classmethod
     def of(cls, fact: Fact) -> "Posted":
-        return cls(type(fact).__name__, msgspec.msgpack.encode(fact))
+        return cls(type(fact).__name__, msgspec.msgpack.encode(fact), fact.key)
 
     def read(self, kind: type[AnyFact]) -> AnyFact | None:
         """The fact, if it is of that type."""
@@ -71,7 +93,10 @@ class Posted(msgspec.Struct, tag=True):
 
 
 class Notice(Worded, frozen=True, tag=True):
-    """A line for the user. The level "server" marks the source's own words, to be relayed unaltered."""
+    """A line for the user. The level "server" marks the source's own words, to be relayed unaltered.
+
+    The level "kept" says what a failed run has left for the next one.
+    """
 
     level: Level
     text: str
@@ -115,11 +140,15 @@ class Facts:
         self._posted: dict[str, list[Posted]] = {}
 
     def add(self, posted: Posted) -> None:
-        self._posted.setdefault(posted.kind, []).append(posted)
+        # Other threads may be reading the old list.
+        earlier = self._posted.get(posted.kind, [])
+        self._posted[posted.kind] = [each for each in earlier if posted.key is None or each.key != posted.key] + [
+            posted
+        ]
 
-    def latest(self, kind: type[AnyFact]) -> AnyFact | None:
-        posted = self._posted.get(kind.__name__)
-        return posted[-1].read(kind) if posted else None
+    def latest(self, kind: type[AnyFact], key: str | None = None) -> AnyFact | None:
+        matches = (each for each in reversed(self._posted.get(kind.__name__, [])) if key in (None, each.key))
+        return posted.read(kind) if (posted := next(matches, None)) else None
 
     def all(self, kind: type[AnyFact]) -> list[AnyFact]:
         return [fact for posted in self._posted.get(kind.__name__, []) if (fact := posted.read(kind))]

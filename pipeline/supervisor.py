@@ -13,12 +13,14 @@ from typing import Protocol
 import msgspec
 import zmq
 
-from pipeline.errors import EXIT_FAILED, BbpipeError, Problem
+from pipeline.errors import EXIT_FAILED, BbpipeError, Problem, os_failure
 from pipeline.messages import (
     STOP_SIGNALS,
     Alone,
     Cancel,
+    Committing,
     Dismiss,
+    Ended,
     Facts,
     Failed,
     Failure,
@@ -101,6 +103,7 @@ class Supervisor:
                 worker.kill()
                 worker.reap()
         if self._failure:
+            self._facts.add(Posted.of(Ended(self._failure.exit_code)))
             self._undo(keep_files=False)
         elif self._spoiled:
             self._listener.on_failure(self._spoiled)
@@ -149,10 +152,10 @@ class Supervisor:
         while self._alive():
             ready = dict(poller.poll(max(1, int(1000 * (next_sample - time.monotonic())))))
             if self._signals in ready:
-                self._abort(signal_failure(os.read(self._signals, 1)[0]))
+                self._interrupt(os.read(self._signals, 1)[0])
             if self._listener.fileno() in ready:
                 poller.unregister(self._listener.fileno())
-                self._abort(signal_failure(signal.SIGHUP))
+                self._interrupt(signal.SIGHUP)
             if self._socket in ready:
                 identity, body = self._socket.recv_multipart()
                 self._note_connection(identity)
@@ -224,6 +227,10 @@ class Supervisor:
             hint = "look in the kernel log (dmesg) for an out-of-memory kill or a crash, then run again"
             self._abort(Failure(EXIT_FAILED, [Problem(f"the {worker.stage.name} stage {how}", hint)]))
 
+    def _interrupt(self, number: int) -> None:
+        if not self._facts.latest(Committing):
+            self._abort(signal_failure(number))
+
     def _abort(self, failure: Failure) -> None:
         finished = self._started and all(worker.left for worker in self._workers.values())
         if not self._cancelled and not finished:
@@ -241,8 +248,9 @@ class Supervisor:
         for stage in reversed(self._graph.stages):
             try:
                 stage.undo(self._facts, self._tell, keep_files=keep_files)
-            except BbpipeError as error:
-                self._tell(Notice("warning", f"the clean-up is incomplete: {error.message}", error.hint))
+            except (BbpipeError, OSError) as error:
+                cause = os_failure("remove", error.filename or "a file", error) if isinstance(error, OSError) else error
+                self._tell(Notice("warning", f"the clean-up is incomplete: {cause.message}", cause.hint))
 
     def _post(self, posted: Posted) -> None:
         self._facts.add(posted)

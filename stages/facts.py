@@ -15,6 +15,10 @@ class ClusterInfo(Fact, frozen=True):
     wal_segment_bytes: int
     directory_mode: int
     """0o700, or 0o750 with group access."""
+    has_page_checksums: bool
+    address: dict[str, bytes]
+    """The libpq options that lead to this very server."""
+    backend_pid: int
 
     @property
     def file_mode(self) -> int:
@@ -22,7 +26,7 @@ class ClusterInfo(Fact, frozen=True):
 
 
 class TimelineHistory(Fact, frozen=True):
-    """The source's, for an incremental backup."""
+    """The source's."""
 
     timeline: int
     content: bytes
@@ -88,6 +92,25 @@ class Durable(Fact, frozen=True):
 
     stage: str
     token: int
+
+    @property
+    def key(self) -> str:
+        return self.stage
+
+
+class Journaled(Fact, frozen=True):
+    """The target's journal is on disk, and names the replication slot that is about to be made."""
+
+
+class SlotSettled(Fact, frozen=True):
+    """The target's clean-up has kept the replication slot for the next run, or has dropped it."""
+
+
+class Reused(Fact, frozen=True):
+    """Files that were there from before. Their content was never compared with a manifest of the server's."""
+
+    files: int
+    counted_as_verified: int
 
 
 class IoMode(Fact, frozen=True):

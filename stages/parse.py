@@ -29,8 +29,10 @@ from stages.files.sink import (
 from stages.files.unpack import Unpacker
 from stages.files.verify import Verify
 from stages.server.connection import relay
-from stages.server.errors import DATA_CORRUPTED, ServerError
+from stages.server.errors import DATA_CORRUPTED, server_error
 
+_PLAIN_WARNING = "01000"
+"""What a page with a bad checksum causes, in any language."""
 _IN_FLIGHT_HINT = "the data changed on its way; suspect the network, a proxy or memory, and run again"
 
 
@@ -100,6 +102,8 @@ class Parse(Stage):
                 self._finish()
             case ServerReport(is_error=False):
                 relay(event, self._context)
+                if event.sqlstate == _PLAIN_WARNING:
+                    self._files.distrust()
             case ServerReport():
                 self._fail(event)
 
@@ -133,7 +137,7 @@ class Parse(Stage):
     def _fail(self, report: ServerReport) -> None:
         if report.sqlstate != DATA_CORRUPTED:
             has_started = self._context.latest(BackupStarted) or self._unpacker
-            raise ServerError("backup failed" if has_started else "could not initiate base backup", report)
+            raise server_error("backup failed" if has_started else "could not initiate base backup", report)
         error = DamageError(
             f"the source has damaged pages: {report.message}",
             "the warnings above name them; repair the source, or copy from another server",

@@ -1,6 +1,6 @@
 """The stage that reads stored backups. Several run side by side, each taking the next task that is left."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from itertools import tee
 
@@ -10,11 +10,15 @@ from pgformats.tar import Kind
 from pipeline.context import Context
 from pipeline.errors import DamageError, Problem
 from pipeline.memory import SharedCounter
-from pipeline.messages import Phase
+from pipeline.messages import Fact, Phase
 from pipeline.stage import Stage
-from stages.facts import BackupEnded, BackupStarted, Durable, Verified
+from stages.facts import BackupEnded, BackupStarted, Reused, Verified
 from stages.files.sink import MANIFEST, MANIFEST_NAME, UNKNOWN_SIZE, Entry, FileSink, SinkFactory, shown
 from stages.files.unpack import Unpacker
+from stages.resume.journal import Journal
+from stages.resume.keeper import await_durable
+from stages.resume.records import State
+from stages.resume.restoring import Restoring
 from stages.storage.base import ReadSettings, Unreadable
 from stages.stored.backup import OTHER_COPY_HINT, Backup
 from stages.stored.check import EDITABLE, Check, Essentials, WatchEssentials, recovery_findings
@@ -23,6 +27,12 @@ from stages.stored.listing import Listing
 from stages.stored.tasks import Files, Members, Task
 
 Chunks = Iterator[memoryview | Unreadable]
+
+
+class _Ready(Fact, frozen=True):
+    """One reader's files are durable up to that backup of the chain."""
+
+    backup: int
 
 
 @dataclass
@@ -54,12 +64,18 @@ class Read(Stage):
     """Go on after damage, and fail at the end."""
     settings: ReadSettings
     sink: SinkFactory
+    journal: Journal | None
+    state: State
+    """What an earlier run has done."""
 
     def run(self, context: Context) -> None:
         self._context = context
         self._problems: list[Problem] = []
         sink = self.sink(context)
+        self._restoring = Restoring(self.journal, self.state, sink, context) if self.journal else None
+        sink = self._restoring or sink
         if self.leads:
+            context.post(Reused(len(self.state.kept), 0))
             context.post(self.started)
             context.post(Phase("copying"))
         for number, reading in enumerate(self.chain):
@@ -80,9 +96,15 @@ class Read(Stage):
 
     def _await_writes(self, sink: FileSink, number: int) -> None:
         """A patch must not overtake the file under it, which any reader may have written."""
-        sink.mark(number)
         context = self._context
-        context.wait_until(lambda: sum(each.token == number for each in context.all(Durable)) == self.readers)
+        if self._restoring:
+            self._restoring.flush()
+            self._restoring.level = number
+        else:
+            sink.mark(number)
+            await_durable(number, context)
+        context.post(_Ready(number))
+        context.wait_until(lambda: context.all(_Ready).count(_Ready(number)) == self.readers)
 
     def _read_backup(self, number: int, reading: Reading, sink: FileSink) -> None:
         def found(finding: str) -> None:
@@ -90,7 +112,7 @@ class Read(Stage):
 
         watch = WatchEssentials(Combine(sink, self.combination, number, found) if self.combination else sink)
         check = Check(watch, reading.listing, found)
-        ahead, tasks = tee(_claimed(reading))
+        ahead, tasks = tee(_claimed(reading, {} if number else self.state.tasks))
         pieces = (piece for task in ahead for piece in task.pieces)
         chunks = reading.backup.store.stream(pieces, self.settings, self._context)
         for task in tasks:
@@ -98,6 +120,9 @@ class Read(Stage):
                 self._read_files(task, chunks, check, reading)
             else:
                 self._read_members(task, chunks, check, reading)
+            if self._restoring and not number:
+                self._restoring.end_task(task.key, check.paths)
+            check.paths = []
         self._context.post(Verified(check.verified_files))
         self._context.post(Essentials(number, watch.control, watch.wal_sizes))
 
@@ -175,6 +200,11 @@ class Read(Stage):
         self._problems.append(Problem(error.message, None if error.hint == OTHER_COPY_HINT else error.hint))
 
 
-def _claimed(reading: Reading) -> Iterator[Task]:
+def _claimed(reading: Reading, done: Mapping[bytes, list[bytes]]) -> Iterator[Task]:
     while (number := reading.next_task.take()) < len(reading.tasks):
-        yield reading.tasks[number]
+        task, listing = reading.tasks[number], reading.listing
+        if not (done and task.key in done):
+            yield task
+        elif listing:
+            for path in filter(listing.__contains__, done[task.key]):
+                listing.see(path)

@@ -55,7 +55,7 @@ class Receive(Stage):
             context.post(PrimaryConninfo(connection.standby_conninfo()))
         if self.parent_manifest:
             self._upload(self.parent_manifest())
-            context.post(TimelineHistory(*history_content(connection)))
+        context.post(TimelineHistory(*history_content(connection)))
         context.post(cluster)
 
     def run(self, context: Context) -> None:

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from queue import Empty, Full, Queue
 
 from pgformats.errors import FormatError
@@ -20,10 +20,10 @@ from pgformats.wal import (
     status_message,
 )
 from pipeline.context import TICK_SECONDS, Context
-from pipeline.errors import RunError
+from pipeline.errors import RunError, TransientError
 from pipeline.messages import Fact, Facts, Notice
 from pipeline.stage import Stage
-from stages.facts import BackupEnded, BackupStarted, ClusterInfo, Durable, WalHeld
+from stages.facts import BackupEnded, BackupStarted, ClusterInfo, Durable, Journaled, SlotSettled, WalHeld
 from stages.files.sink import WAL, Entry, FileSink, SinkFactory, put_file, write_zeros
 from stages.server import commands
 from stages.server.connection import Connection
@@ -34,7 +34,6 @@ QUEUED_MESSAGES = 32
 BLOCKED_STATUS_SECONDS = 0.25
 """While the target holds us up, the server's requests for a reply go unread, so replies go out unasked."""
 POLL_SECONDS = 0.02
-DROP_TIMEOUT_SECONDS = 10
 
 
 class SlotCreated(Fact, frozen=True):
@@ -57,6 +56,9 @@ class Wal(Stage):
     endpoint: Endpoint
     slot: str | None
     creates_slot: bool
+    adopts_slot: bool
+    """An earlier run into the same target has made it, or was about to."""
+    waits_for_journal: bool
     temporary_slot: bool
     status_interval_seconds: float
     sink: SinkFactory
@@ -64,6 +66,7 @@ class Wal(Stage):
 
     def prepare(self, context: Context) -> None:
         self._connection = connection = Connection(self.endpoint, context)
+        self._slot_exists = False
         if self.slot:
             self._check_slot(self.slot)
         if commands.identify(connection).system_id != context.wait(ClusterInfo).system_id:
@@ -72,11 +75,12 @@ class Wal(Stage):
     def _check_slot(self, slot: str) -> None:
         try:
             commands.probe_slot(self._connection, slot)
+            self._slot_exists = True
         except ServerError as error:
-            if not (self.creates_slot and error.sqlstate == UNDEFINED_OBJECT):
+            if not ((self.creates_slot or self.adopts_slot) and error.sqlstate == UNDEFINED_OBJECT):
                 raise
         else:
-            if self.creates_slot:
+            if self.creates_slot and not self.adopts_slot:
                 raise RunError(
                     f'replication slot "{slot}" already exists',
                     "use it as it is, without wal.create_slot, or choose another name",
@@ -84,7 +88,9 @@ class Wal(Stage):
 
     def run(self, context: Context) -> None:
         slot = self.slot
-        if slot and self.creates_slot:
+        if slot and not self._slot_exists:
+            if self.waits_for_journal:
+                context.wait(Journaled)
             commands.create_slot(self._connection, slot)
             context.post(SlotCreated())
         elif not slot and self.temporary_slot:
@@ -103,16 +109,12 @@ class Wal(Stage):
         segments.finish()
 
     def undo(self, facts: Facts, tell: Callable[[Notice], None], *, keep_files: bool) -> None:
-        if not (self.slot and facts.latest(SlotCreated)):
-            return
-        try:
-            with Connection(replace(self.endpoint, timeout_seconds=DROP_TIMEOUT_SECONDS), None) as connection:
-                commands.drop_slot(connection, self.slot)
-        except RunError as error:
-            raise RunError(
-                f'replication slot "{self.slot}" is still on the server, holding WAL: {error.message}',
-                f"run SELECT pg_drop_replication_slot('{self.slot}') there",
-            ) from None
+        if (
+            self.slot
+            and (facts.latest(SlotCreated) or (self.adopts_slot and keep_files))
+            and not facts.latest(SlotSettled)
+        ):
+            commands.drop_slot_of_cluster(self.endpoint, self.slot, None)
 
 
 def _next_item(queue: Queue[_Item], sink: FileSink, context: Context) -> _Item:
@@ -186,7 +188,7 @@ class _Stream:
             self._connection.put_copy_end()
         if position := commands.next_timeline(self._connection):
             return position
-        raise RunError("the server ended the WAL stream before the backup's end", SEE_THE_LOG)
+        raise TransientError("the server ended the WAL stream before the backup's end", SEE_THE_LOG)
 
     def _handle(self, message: WalData | Keepalive) -> None:
         if isinstance(message, Keepalive):
@@ -207,7 +209,7 @@ class _Stream:
             self._context.check()
 
     def _reply(self, *, wants_reply: bool = False) -> None:
-        durable = self._context.latest(Durable)
+        durable = self._context.latest(Durable, "wal") or self._context.latest(Durable, "wal-compress")
         flushed_lsn = durable.token if durable else self._first_lsn
         message = status_message(self._lsn, flushed_lsn if self._slot else 0, time.time(), wants_reply=wants_reply)
         self._connection.put_copy_data(message)

@@ -59,7 +59,8 @@ def test_closed_stderr_does_not_fail_a_copy(postgres, primary, workdir):
 
 def job(source, path, **settings):
     return api.Job(
-        api.Source(type="replication", dsn=source.dsn, **settings), api.Target(type="directory", path=str(path))
+        api.Source(type="replication", dsn=source.dsn, **settings),
+        api.Target(type="directory", path=str(path), resume=False),
     )
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from harness.command import bbpipe, deny_syscall, start_bbpipe
+from harness.command import ONE_SHOT, bbpipe, deny_syscall, start_bbpipe
 from harness.images import MIB, loop_image, with_small_shm
 from harness.proof import assert_restores, verifybackup
 from harness.relay import Relay
@@ -27,7 +27,7 @@ def midway(primary, workdir):
     """A clone into workdir/new/copy that is held in mid-transfer."""
     with (
         Relay(primary.port, only="BASE_BACKUP", stall_after_bytes=8 * MIB) as relay,
-        start_bbpipe("clone", relay.dsn, workdir / "new/copy", env={"TMPDIR": workdir}) as running,
+        start_bbpipe("clone", relay.dsn, workdir / "new/copy", *ONE_SHOT, env={"TMPDIR": workdir}) as running,
     ):
         assert relay.stalled.wait(30)
         wait_until((workdir / "new/copy/backup_label").exists, "the first file")
@@ -170,7 +170,7 @@ def test_cut_connection_is_the_one_error(midway, workdir):
 @pytest.mark.root
 def test_full_disk_is_foreseen_and_named(primary):
     with loop_image(size_bytes=32 * MIB) as image:
-        result = bbpipe("clone", primary.dsn, image.path, check=False)
+        result = bbpipe("clone", primary.dsn, image.path, *ONE_SHOT, check=False)
         assert (result.returncode, os.listdir(image.path)) == (1, ["lost+found"])
     assert re.search(f"warning: {image.path} has .* free.*error: cannot .*{image.path}.*No space", result.stderr, re.S)
 

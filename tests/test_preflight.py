@@ -5,7 +5,7 @@ import os
 import pytest
 
 from harness.account import as_server_account
-from harness.command import bbpipe
+from harness.command import ONE_SHOT, bbpipe
 from harness.proof import verifybackup
 from harness.relay import Relay
 from harness.trees import listing
@@ -28,7 +28,7 @@ def test_all_problems_are_listed_before_the_checkpoint(primary, workdir):
 
 def test_one_wal_sender_is_not_enough_to_stream(new_cluster, workdir):
     source = new_cluster(settings={"max_wal_senders": 1})
-    result = bbpipe("clone", source.dsn, workdir / "copy", check=False)
+    result = bbpipe("clone", source.dsn, workdir / "copy", *ONE_SHOT, check=False)
     assert result.returncode == 1
     assert "two WAL senders" in result.stderr
     bbpipe("clone", source.dsn, workdir / "copy", "--set=wal.method=fetch")
@@ -46,7 +46,7 @@ def test_lost_and_found_and_empty_mount_points_are_allowed(postgres, primary, wo
         (workdir / name).mkdir(parents=True)
     before = set(listing(workdir))
     with Relay(primary.port, only="BASE_BACKUP", cut_after_bytes=20 << 20) as relay:
-        assert bbpipe("clone", relay.dsn, workdir, check=False).returncode == 1
+        assert bbpipe("clone", relay.dsn, workdir, *ONE_SHOT, check=False).returncode == 1
     assert set(listing(workdir)) == before
     bbpipe("clone", primary.dsn, workdir)
     assert before < set(listing(workdir))

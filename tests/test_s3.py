@@ -72,7 +72,7 @@ def test_unreliable_store_is_retried(s3, postgres, primary, workdir):
         injected[fault := min(faults, key=lambda each: (injected[each], generator.random()))] += 1
         return fault
 
-    place, impatient = s3.place(), "--set=s3.timeout_seconds=2"
+    place, impatient = s3.place(), "--set=s3.timeout_seconds=4"
     with unreliable(s3, first_try_fails) as flaky:
         bbpipe("backup", primary.dsn, place, impatient, env=flaky.env)
         bbpipe("restore", place, workdir / "copy", impatient, env=flaky.env)

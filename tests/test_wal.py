@@ -5,7 +5,7 @@ import time
 
 import pytest
 
-from harness.command import bbpipe, start_bbpipe
+from harness.command import ONE_SHOT, bbpipe, start_bbpipe
 from harness.proof import assert_restores, verifybackup
 from harness.relay import Relay
 from harness.waiting import wait_until
@@ -98,7 +98,9 @@ def test_stalled_disk_causes_no_timeout_and_no_false_flush(postgres, new_cluster
 def test_terminated_sender_ends_the_run_and_its_slot(state, new_cluster, workdir):
     source = new_cluster()
     senders = "SELECT pid FROM pg_stat_replication WHERE state = %s"
-    with start_bbpipe("clone", source.dsn, workdir / "copy", "--slot=s1", "--set=source.max_rate=1MB/s") as running:
+    with start_bbpipe(
+        "clone", source.dsn, workdir / "copy", "--slot=s1", *ONE_SHOT, "--set=source.max_rate=1MB/s"
+    ) as running:
         wait_until(lambda: source.sql(senders, ["streaming"]), "WAL to be streamed")
         source.sql("SELECT pg_terminate_backend(%s)", [source.value(senders, [state])])
         result = running.wait(15)
@@ -111,7 +113,7 @@ def test_existing_slot_is_used_and_survives_a_failure(new_cluster, workdir):
     source = new_cluster()
     source.sql("SELECT pg_create_physical_replication_slot('s1')")
     with Relay(source.port, only="BASE_BACKUP", cut_after_bytes=1 << 20) as relay:
-        assert bbpipe("clone", relay.dsn, workdir / "copy", "--set=wal.slot=s1", check=False).returncode == 1
+        assert bbpipe("clone", relay.dsn, workdir / "copy", "--set=wal.slot=s1", *ONE_SHOT, check=False).returncode == 1
     wait_until(lambda: not source.sql("SELECT 1 FROM pg_stat_replication"), "the senders to end")
     bbpipe("clone", source.dsn, workdir / "copy", "--set=wal.slot=s1")
     assert source.sql("SELECT slot_name, restart_lsn IS NOT NULL FROM pg_replication_slots") == [("s1", True)]

@@ -13,9 +13,9 @@ from bbpipe.basebackup.arguments import HELP, Arguments, Refusal, parse_argument
 from bbpipe.basebackup.job import build_job
 from bbpipe.basebackup.messages import Messages
 from bbpipe.cli import reserve_standard_descriptors
-from bbpipe.client import follow
 from bbpipe.config import Job
 from bbpipe.display.base import write_stderr
+from bbpipe.retry import follow
 from pipeline.errors import EXIT_SIGNAL_BASE, BbpipeError
 
 COMPATIBLE_VERSION = "18.0"
@@ -56,6 +56,10 @@ def _run(job: Job, arguments: Arguments, name: str) -> int:
         messages = Messages(name, arguments, holds_login_errors=arguments.prompt == "if needed" and not asks)
         report = follow(job, messages.observe, forward_signals=True)
         if not (asks := messages.needs_password):
+            if not (report.ok or job.target.keep_failed) and messages.has_kept:
+                from bbpipe.commands.discard import discard_copy
+
+                discard_copy(job.target.path.replace("{{time}}", "{time}"), job.source)
             messages.show_report(report)
             return report.exit_code
 

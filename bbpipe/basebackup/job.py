@@ -2,6 +2,8 @@
 
 import os
 
+from msgspec.structs import replace
+
 from bbpipe.basebackup.arguments import Arguments, Refusal
 from bbpipe.basebackup.compression import CompressionChoice, parse_compression
 from bbpipe.config import Job
@@ -45,7 +47,9 @@ def build_job(arguments: Arguments, name: str) -> Job:
     # pg_basebackup leaves the files to whoever runs it.
     defaults = {"target": {"owner": f"{os.geteuid()}:{os.getegid()}"}} if "pgdata" in values else {}
     config = read_config(path) if (path := os.environ.get("BBPIPE_CONFIG")) else {}
-    return convert_job(merged(merged(defaults, config), given))
+    job = convert_job(merged(merged(merged({"source": {"retries": 0}}, defaults), config), given))
+    # A journal serves only the retries within this run.
+    return replace(job, target=replace(job.target, resume=job.source.retries > 0))
 
 
 def _check(arguments: Arguments, compression: CompressionChoice) -> None:

@@ -45,7 +45,7 @@ class Messages:
         self._latest: Progress | None = None
         self._shown_second = -1
         self._has_written = self._ended = False
-        self.needs_password = False
+        self.needs_password = self.has_kept = False
 
     def refuse(self, refusal: Refusal) -> None:
         if str(refusal):
@@ -72,6 +72,8 @@ class Messages:
                     self._show_progress(event.bytes, finished=False)
             case Notice("server", text):
                 write_stderr(f"{printable(text)}\n")
+            case Notice("kept"):
+                self.has_kept = True
             case Notice("warning" | "notice", text, hint):
                 self.show_problems("warning", [Problem(text, hint)])
             case Failure(code, problems):

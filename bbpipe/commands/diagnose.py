@@ -11,7 +11,6 @@ import msgspec
 from msgspec.structs import replace
 
 from bbpipe.bottleneck import HINTS
-from bbpipe.client import follow
 from bbpipe.commands.running import job_of, print_json, print_table, print_text
 from bbpipe.config import Job, Target, Wal
 from bbpipe.disk_probe import write_rate
@@ -20,6 +19,7 @@ from bbpipe.events import Event
 from bbpipe.plan.settle import STDIO, is_local, settle
 from bbpipe.plan.stores import store_at
 from bbpipe.report import Progress
+from bbpipe.retry import follow
 from pipeline.errors import EXIT_SIGNAL_BASE, RunError, UsageError
 from pipeline.host.filesystem import nearest_existing
 from pipeline.messages import Posted
@@ -100,7 +100,9 @@ def main(options: argparse.Namespace) -> int:
     if not 1 <= seconds <= 3600:
         raise UsageError("--seconds is out of range", "give 1 to 3600")
     say("this starts up to three backups, and each causes an immediate checkpoint on the server")
-    source = replace(job.source, checkpoint="fast", max_rate=None)
+    source = replace(
+        job.source, checkpoint="fast", max_rate=None, retries=0, incremental_from=None, full_after_days=None
+    )
 
     def trial(name: str, target: Target, wal: Wal) -> _Trial:
         say(f"measuring {name}, for at most {seconds:g} s")
@@ -146,7 +148,13 @@ def _scratch_target(job: Job, started: BackupStarted | None) -> tuple[Target, Wa
         if os.path.isabs(old) and job.target.type == "directory"
     }
     target = replace(
-        job.target, path=beside(job.target.path), tablespaces=tablespaces, standby=False, keep_failed=False
+        job.target,
+        path=beside(job.target.path),
+        tablespaces=tablespaces,
+        standby=False,
+        keep_failed=False,
+        resume=False,
+        refresh=False,
     )
     return target, Wal(method=job.wal.method, dir=job.wal.dir and beside(job.wal.dir, "-wal"))
 

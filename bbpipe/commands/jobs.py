@@ -27,6 +27,10 @@ def add_commands(add_parser: AddParser) -> None:
     clone.add_argument("--slot", metavar="NAME", help="create this replication slot, and stream through it")
     _add_directory_options(clone)
 
+    refresh = add("refresh", "bring a stopped standby up to date in place", _refresh)
+    refresh.add_argument("dsn", metavar="DSN", help=_DSN_HELP)
+    refresh.add_argument("directory", metavar="DIR", help="the standby's data directory")
+
     backup = add("backup", "back up a running server as tar archives", _backup)
     backup.add_argument("dsn", metavar="DSN", help=_DSN_HELP)
     backup.add_argument("location", metavar="LOCATION", help="a folder, s3://bucket/prefix, or - for stdout")
@@ -80,6 +84,13 @@ def _clone(options: argparse.Namespace) -> Values:
         "source": {"type": "replication", "dsn": options.dsn},
         "target": _directory(options),
         "wal": _given(slot=options.slot, create_slot=bool(options.slot), dir=options.wal_dir),
+    }
+
+
+def _refresh(options: argparse.Namespace) -> Values:
+    return {
+        "source": {"type": "replication", "dsn": options.dsn},
+        "target": {"type": "directory", "path": options.directory, "refresh": True},
     }
 
 

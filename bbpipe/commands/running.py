@@ -6,13 +6,14 @@ from typing import Any, get_args
 
 import msgspec
 
-from bbpipe.client import Observer, follow
+from bbpipe.client import Observer
 from bbpipe.config import S3, Job
 from bbpipe.display import Style, open_display
 from bbpipe.display.base import printable
 from bbpipe.events import Event
 from bbpipe.load import Values, convert_job, merged, read_config, with_settings
 from bbpipe.report import Report
+from bbpipe.retry import follow
 from pipeline.errors import BbpipeError, UsageError
 from pipeline.messages import Failure
 

@@ -21,6 +21,10 @@ def add_commands(add_parser: AddParser) -> None:
     expire.add_argument("--keep", type=int, metavar="N", required=True, help="how many full backups")
     expire.add_argument("--dry-run", action="store_true", help="only say what would be removed")
 
+    discard = add("discard", "remove an unfinished copy, and only that")
+    discard.add_argument("directory", metavar="DIR", help="the target of a clone or restore that failed")
+    discard.add_argument("--dsn", metavar="DSN", help="the source, to drop the replication slot that the clone made")
+
     doctor = add("doctor", "check this host, and a server if one is given")
     doctor.add_argument("--path", metavar="DIR", help="where copies will go; the default is the config's target")
     doctor.add_argument("--dsn", metavar="DSN", help="the server; the default is the config's source")

@@ -70,6 +70,7 @@ def summary(report: Report) -> list[str]:
     how = [
         report.parent and f"incremental from {report.parent}",
         report.priority or f"{report.verified_files:,} files verified",
+        f"{report.kept_files:,} kept from before" * bool(report.kept_files),
         report.transport and f"{report.transport}{flows}{' and TLS' * bool(report.tls)}",
         report.io_engine and f"{report.io_engine} with {'direct' if report.direct_io else 'buffered'} I/O",
     ]

@@ -1,13 +1,14 @@
 """The backup source: stored backups, read by several processes at once."""
 
-import os
 from collections import Counter
 from datetime import UTC, datetime
 
 from bbpipe.plan.base import Plan, Target
-from bbpipe.plan.settle import STDIO, is_local
+from bbpipe.plan.resume import announce, require_origin
+from bbpipe.plan.settle import STDIO, is_local, is_single_tar
 from bbpipe.plan.stores import store_at
 from bbpipe.plan.writers import choose_engine
+from pgformats.checksums import digest_of
 from pgformats.errors import FormatError
 from pgformats.lsn import WalRange
 from pgformats.relations import is_incremental
@@ -18,6 +19,7 @@ from stages.facts import BackupStarted, Tablespace
 from stages.files.sink import MAIN, shown
 from stages.read import Read, Reading
 from stages.read_stream import ReadStream
+from stages.resume.records import Origin, State
 from stages.storage.base import ReadSettings
 from stages.stored.backup import Backup
 from stages.stored.chain import complete_chain, format_time, latest_in
@@ -32,10 +34,7 @@ READER_BYTES = 16 * MIB
 
 def plan_source(plan: Plan, target: Target) -> None:
     job, tuning = plan.job, plan.tuning
-    if any(
-        path == STDIO or (is_local(path) and os.path.exists(path) and not os.path.isdir(path))
-        for path in job.source.path
-    ):
+    if any(map(is_single_tar, job.source.path)):
         _plan_stream(plan, target)
         return
     backups = _find_backups(plan)
@@ -56,6 +55,12 @@ def plan_source(plan: Plan, target: Target) -> None:
         memory_bytes=max(READER_BYTES, tuning.spare_bytes // readers),
         queue_depth=max(64, tuning.queue_depth) if not job.io.queue_depth else tuning.queue_depth,
     )
+    layout = target.journaled
+    if layout:
+        origin = Origin(backups=tuple(map(_fingerprint, backups)))
+        require_origin(plan, layout.state, layout.state.origin == origin, "backup")
+        layout.state.origin = origin
+        announce(plan, layout.state)
     started, position = _announcement(chain), len(plan.graph.stages)
     plan.graph.stages[position:position] = [
         Read(
@@ -68,10 +73,17 @@ def plan_source(plan: Plan, target: Target) -> None:
             lists_damage=_lists_damage(plan),
             settings=settings,
             sink=sink,
+            journal=layout.journal if layout else None,
+            state=layout.state if layout else State(),
         )
         for number, sink in enumerate(target.inlets(readers, patching=len(chain) > 1), 1)
     ]
     plan.choices += [f"backup: {each.backup.store.location}, in {len(each.tasks)} task(s)" for each in chain]
+
+
+def _fingerprint(backup: Backup) -> str:
+    """A manifest ends with its own checksum."""
+    return digest_of("sha256", backup.label_bytes + (backup.manifest.tail(100) if backup.manifest else b"")).hex()
 
 
 def _lists_damage(plan: Plan) -> bool:

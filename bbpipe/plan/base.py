@@ -15,6 +15,7 @@ from pgformats.recovery import RecoverySettings
 from pipeline.messages import Notice
 from pipeline.stage import Graph
 from stages.files.sink import SinkFactory
+from stages.resume.layout import JournaledLayout
 
 
 @dataclass
@@ -49,6 +50,9 @@ class Target(ABC):
 
     unpacks: ClassVar[bool]
     """It takes files in any order through any number of inlets, and patches too. Otherwise it has one inlet."""
+
+    journaled: JournaledLayout | None = None
+    """Set if the target keeps a journal, which the source's stages then write to."""
 
     @abstractmethod
     def inlets(self, count: int, *, patching: bool = False) -> list[SinkFactory]:

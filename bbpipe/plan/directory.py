@@ -3,10 +3,14 @@
 import os
 
 from bbpipe.plan.base import Plan, Target
+from bbpipe.plan.resume import earlier_state, wants_journal
 from bbpipe.plan.writers import Writers, choose_owner
 from pipeline.errors import UsageError
 from stages.files.sink import SinkFactory
 from stages.finish.directory import DirectoryLayout, Route
+from stages.resume.journal import Journal
+from stages.resume.layout import JournaledLayout
+from stages.resume.records import State
 
 
 class _Directory(Target):
@@ -22,6 +26,8 @@ class _Directory(Target):
             mapping={os.fsencode(old): os.fsencode(new) for old, new in job.target.tablespaces.items()},
             recovery=plan.recovery,
         )
+        if wants_journal(plan):
+            layout = self.journaled = _with_journal(plan, layout)
         self._writers = Writers(plan, layout)
 
     def inlets(self, count: int, *, patching: bool = False) -> list[SinkFactory]:
@@ -32,6 +38,22 @@ class _Directory(Target):
 
     def complete(self) -> None:
         self._writers.complete()
+
+
+def _with_journal(plan: Plan, layout: DirectoryLayout) -> JournaledLayout:
+    journal, control = Journal(layout.path), None
+    state = earlier = earlier_state(plan, journal)
+    if plan.job.target.refresh and not earlier:
+        from bbpipe.plan.refresh import standby_state
+
+        state, control = standby_state(journal)
+    return JournaledLayout(
+        **vars(layout),
+        journal=journal,
+        state=state or State(),
+        is_continued=earlier is not None,
+        standby_control=control,
+    )
 
 
 def _routed(lane: SinkFactory) -> SinkFactory:

@@ -3,13 +3,14 @@
 from functools import partial
 
 from bbpipe.config import Source
+from bbpipe.plan import resume_clone
 from bbpipe.plan.base import Plan, Target
 from bbpipe.plan.compression import split_compression
 from pipeline.memory import PAGE_BYTES
 from pipeline.quantities import KIB
 from stages.parse import Parse
 from stages.receive import Receive
-from stages.server.commands import BackupRequest
+from stages.server.commands import BackupRequest, drop_slot_of_cluster
 from stages.server.endpoint import Endpoint, parse_dsn
 from stages.wal import Wal
 
@@ -32,7 +33,9 @@ def plan_source(plan: Plan, target: Target) -> None:
         from bbpipe.plan import incremental
 
         parent = incremental.find_parent(plan, endpoint)
-    request = _request(plan, is_incremental=parent is not None)
+    if layout := target.journaled:
+        resume_clone.settle_state(plan, layout, endpoint)
+    request = _request(plan, is_incremental=bool(parent or (layout and layout.state.kept)))
     slot_bytes = min(BYTES_SLOT_BYTES, plan.tuning.spare_bytes // 2 // BYTES_SLOTS // PAGE_BYTES * PAGE_BYTES)
     ring = plan.graph.ring("parse", BYTES_SLOTS, slot_bytes)
     receive = Receive(
@@ -58,8 +61,12 @@ def plan_source(plan: Plan, target: Target) -> None:
             incremental.warn_unmended(plan)
         else:
             parse.amend = partial(incremental.mended, plan, endpoint, parent)
+    if layout:
+        receive.parent_manifest = partial(resume_clone.manifest_of_kept, layout.state) if layout.state.kept else None
+        parse.amend = partial(resume_clone.journaling, plan, layout, endpoint)
+        layout.drop_slot = lambda name: drop_slot_of_cluster(endpoint, name, None)
     if wal.method == "stream":
-        plan_wal_stream(plan, endpoint, target)
+        _plan_wal_stream(plan, endpoint, target)
     plan.choices.append(f"WAL: {wal.method}" + (f', through replication slot "{wal.slot}"' if wal.slot else ""))
     if plan.job.target.standby and not wal.slot:
         plan.warn(
@@ -68,17 +75,22 @@ def plan_source(plan: Plan, target: Target) -> None:
         )
 
 
-def plan_wal_stream(plan: Plan, endpoint: Endpoint, target: Target) -> None:
+def _plan_wal_stream(plan: Plan, endpoint: Endpoint, target: Target) -> None:
     wal, position = plan.job.wal, len(plan.graph.stages)
+    layout = target.journaled
     stage = Wal(
         endpoint=endpoint,
         slot=wal.slot,
         creates_slot=wal.create_slot,
+        adopts_slot=bool(layout and layout.state.slot),
+        waits_for_journal=layout is not None,
         temporary_slot=wal.temporary_slot,
         status_interval_seconds=wal.status_interval_seconds,
         sink=target.wal_inlet(),
     )
     plan.graph.stages.insert(position, stage)
+    if layout and wal.create_slot:
+        layout.state.slot = wal.slot
 
 
 def _request(plan: Plan, *, is_incremental: bool) -> BackupRequest:

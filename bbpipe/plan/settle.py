@@ -30,6 +30,8 @@ _ONLY_FOR_TARGETS = {
     "target.standby": ("directory", "tar"),
     "target.recovery": ("directory", "tar"),
     "target.tablespaces": ("directory",),
+    "target.refresh": ("directory",),
+    "target.read_back": ("directory",),
     "wal.dir": ("directory",),
 }
 _ON_SERVER = ("server", "server-blackhole")
@@ -37,6 +39,10 @@ _ON_SERVER = ("server", "server-blackhole")
 
 def is_local(location: str) -> bool:
     return location != STDIO and not location.startswith(S3_SCHEME)
+
+
+def is_single_tar(location: str) -> bool:
+    return location == STDIO or (is_local(location) and os.path.exists(location) and not os.path.isdir(location))
 
 
 def local_paths(job: Job) -> list[str]:
@@ -123,6 +129,11 @@ def _contradictions(job: Job) -> Iterator[Problem]:
         yield Problem("the server and the client cannot both compress", "leave out one compression setting")
     if source.full_after_days is not None and source.incremental_from != "latest":
         yield Problem("source.full_after_days needs a series of backups", 'set source.incremental_from = "latest"')
+    if target.refresh and (source.type != "replication" or source.incremental_from or wal.dir or job.io.sync == "off"):
+        yield Problem(
+            "a refresh takes a replication source, keeps the standby's own pg_wal, and always syncs",
+            "leave out source.incremental_from, wal.dir and io.sync",
+        )
     for old in target.tablespaces:
         if not os.path.isabs(old):
             yield Problem(f"the tablespace path {old} is not absolute", "give its location on the source")

@@ -94,7 +94,7 @@ class _Tar(Target):
         part_bytes = min(
             MAX_PART_BYTES, self._plan.job.s3.max_object_size, memory_bytes // (in_flight + 1) // MIB * MIB
         )
-        part_bytes = max(MIN_PART_BYTES, part_bytes)
+        part_bytes = max(MIN_PART_BYTES, 1 << part_bytes.bit_length() - 1)
         self._plan.choices.append(f"upload: {in_flight} parts of {format_bytes(part_bytes)} at a time")
         return self._upload("upload", shape, part_bytes, in_flight)
 

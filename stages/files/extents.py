@@ -19,6 +19,8 @@ from stages.files.records import (
 from stages.files.sink import UNKNOWN_SIZE, Entry, FileSink
 
 _RECORD_OVERHEAD_BYTES = 64
+_SPARE_BYTES = 256
+"""For a mark that comes while a file is open."""
 _NO_AREA = memoryview(bytearray())
 
 
@@ -77,8 +79,13 @@ class ExtentSink(FileSink):
 
     def mark(self, token: int) -> None:
         mark = Mark(self._context.name, token)
-        if extent := self._extent:
+        if (extent := self._extent) and extent.size == UNKNOWN_SIZE:
             self._marks_in_file.append((extent.offset + self._used - extent.start, mark))
+        elif extent:
+            # It is for the files before this one.
+            self._records.insert(-1, mark)
+            self._record_bytes += _RECORD_OVERHEAD_BYTES
+            self.pause()
         else:
             self._append(mark, len(mark.stage))
             self._publish()
@@ -87,11 +94,21 @@ class ExtentSink(FileSink):
         extent = self._extent
         if extent is None:
             self._publish()
-        elif not 0 <= extent.size < SMALL_FILE_BYTES and self._used - extent.start >= PAGE_BYTES:
-            rest = bytes(self._area[self._used - self._used % PAGE_BYTES : self._used])
-            self._used -= len(rest)
+            return
+        held_bytes = self._used - extent.start
+        is_small = 0 <= extent.size < SMALL_FILE_BYTES and extent.keep_bytes is None
+        rest_bytes = held_bytes if is_small else held_bytes % PAGE_BYTES
+        if rest_bytes == held_bytes and len(self._records) == 1:
+            return
+        rest = bytes(self._area[self._used - rest_bytes : self._used])
+        self._used -= rest_bytes
+        if rest_bytes < held_bytes:
             self._go_on_in_next_slot()
-            self.write([memoryview(rest)])
+        else:
+            self._records.pop()
+            self._publish()
+            self._begin(extent, aligned=True)
+        self.write([memoryview(rest)])
 
     def finish(self) -> None:
         self._publish()
@@ -123,7 +140,7 @@ class ExtentSink(FileSink):
             self._append(mark, len(mark.stage))
 
     def _append(self, record: Record, name_bytes: int) -> None:
-        if self._record_bytes + name_bytes + _RECORD_OVERHEAD_BYTES > RECORD_BYTES:
+        if self._record_bytes + name_bytes + _RECORD_OVERHEAD_BYTES > RECORD_BYTES - _SPARE_BYTES:
             self._publish()
         self._records.append(record)
         self._record_bytes += name_bytes + _RECORD_OVERHEAD_BYTES

@@ -25,6 +25,7 @@ STORED = -3
 MANIFEST_NAME = b"backup_manifest"
 UNFINISHED = b".unfinished"
 """Ends the name of each file that gets its real name at the commit."""
+JOURNAL_NAME = b"bbpipe.journal"
 UNKNOWN_SIZE = -1
 _ZEROS_BYTES = 1 << 20
 
@@ -45,6 +46,8 @@ class Entry:
     """The tar header that it came with, if any."""
     modified_seconds: float | None = None
     """For one that came with no header."""
+    digest: bytes = b""
+    """Whoever checksums a file sets this before closing it."""
     keep_bytes: int | None = None
     """Makes this a patch: the file exists, and keeps that many bytes. The rest, up to `size`, is zeros."""
 
@@ -78,6 +81,9 @@ class FileSink(ABC):
     def seek(self, offset: int) -> None:
         """Go on at a page boundary of a patch. Only a sink that can patch has this."""
         raise NotImplementedError
+
+    def distrust(self) -> None:  # noqa: B027
+        """The source has warned that some of its data is damaged."""
 
     def pause(self) -> None:  # noqa: B027
         """The source has nothing for now, so pass on what can be."""
@@ -113,6 +119,9 @@ class Filter(FileSink):
 
     def seek(self, offset: int) -> None:
         self.onward.seek(offset)
+
+    def distrust(self) -> None:
+        self.onward.distrust()
 
     def pause(self) -> None:
         self.onward.pause()

@@ -38,7 +38,7 @@ class Verify(Filter):
         self._ignored = ignored
         self._seen: dict[bytes, bytes] = {}
         self._path = b""
-        self._size = 0
+        self._entry: Entry | None = None
         self._checksum = new_checksum(algorithm)
         self._manifest: ManifestDecoder | None = None
         self._verified = 0
@@ -50,7 +50,7 @@ class Verify(Filter):
         if entry.archive == MANIFEST:
             self._manifest = ManifestDecoder()
         else:
-            self._path, self._size = entry.manifest_path, entry.size
+            self._path, self._entry = entry.manifest_path, entry
             if self._path in self._seen:
                 raise DamageError(f"{shown(self._path)} came twice", self._hint)
             self._checksum = new_checksum(self._algorithm)
@@ -67,8 +67,9 @@ class Verify(Filter):
     def close(self) -> None:
         if self._manifest:
             self.summary, self._manifest = self._manifest.finish(), None
-        elif is_listed(self._path) and self._path not in self._ignored:
-            self._seen[self._path] = self._size.to_bytes(_SIZE_BYTES) + self._checksum.digest()
+        elif self._entry and is_listed(self._path) and self._path not in self._ignored:
+            self._entry.digest = self._checksum.digest()
+            self._seen[self._path] = self._entry.size.to_bytes(_SIZE_BYTES) + self._entry.digest
         self.onward.close()
 
     def conclude(self) -> list[str]:

@@ -12,6 +12,7 @@ from pgformats.tar import Kind
 from pipeline.context import Context
 from pipeline.errors import DamageError, Problem, RunError, os_failure
 from pipeline.ledger import ABSOLUTE
+from pipeline.messages import Alone
 from stages.facts import BackupStarted, PrimaryConninfo, Tablespace
 from stages.files.records import Roots
 from stages.files.sink import MAIN, MANIFEST, MANIFEST_NAME, UNFINISHED, WAL, Entry, FileSink, Filter, shown
@@ -77,20 +78,21 @@ class DirectoryLayout(Layout):
     def make_roots(self, context: Context) -> Roots:
         started = context.wait(BackupStarted)
         mode = started.directory_mode
-        paths = {MAIN: self.path, WAL: self.wal_path or os.path.join(self.path, b"pg_wal")}
-        paths |= {space.oid: self._place(space) for space in started.tablespaces}
+        paths = {MAIN: self.path, WAL: self.wal_place()}
+        paths |= {space.oid: self.place(space) for space in started.tablespaces}
         self._check_tablespaces(started.tablespaces, paths, context)
-        names = set(os.listdir(self.path)) - {LOST_AND_FOUND} if os.path.isdir(self.path) else set()
+        names = set(next(os.walk(self.path), (b"", [], []))[1]) - {LOST_AND_FOUND}
         for path in paths.values():
             self.make_directory(path, mode)
         needs = {paths[space.oid]: space.estimated_bytes for space in started.tablespaces}
         bulk = os.path.join(self.path, b"base") if b"base" in names else self.path
         hint = "free some space, or move a tablespace with target.tablespaces"
-        warn_of_space({bulk: started.estimated_bytes, **needs}, hint, context)
+        if not self.is_ours(MAIN):
+            warn_of_space({bulk: started.estimated_bytes, **needs}, hint, context)
         return Roots(paths, mode, self.owner, tuple(os.path.join(self.path, name) for name in names))
 
     def complete(self, roots: Roots, context: Context, syncer: Syncer) -> None:
-        if not os.path.exists(os.path.join(self.path, CONTROL_PATH + UNFINISHED)) and context.may_commit():
+        if not os.path.exists(os.path.join(self.path, CONTROL_PATH + UNFINISHED)) and not context.wait(Alone).spoiled:
             raise DamageError("the backup has no global/pg_control", "use another backup")
         try:
             self._link(roots, context)
@@ -108,7 +110,14 @@ class DirectoryLayout(Layout):
         paths = [os.path.join(self.path, name) for name in (MANIFEST_NAME, CONTROL_PATH)]
         return [path for path in paths if os.path.exists(path + UNFINISHED)]
 
-    def _place(self, space: Tablespace) -> bytes:
+    def is_ours(self, root: int) -> bool:
+        """Whether that root holds what an earlier run has written."""
+        return False
+
+    def wal_place(self) -> bytes:
+        return self.wal_path or os.path.join(self.path, b"pg_wal")
+
+    def place(self, space: Tablespace) -> bytes:
         if not os.path.isabs(space.location):
             return os.path.join(self.path, b"pg_tblspc/%d" % space.oid)
         return self.mapping.get(os.path.normpath(space.location), space.location)
@@ -121,7 +130,7 @@ class DirectoryLayout(Layout):
         problems = []
         places = [os.path.realpath(path) for path in paths.values()]
         for space in spaces:
-            found = unfit_directory(paths[space.oid])
+            found = [] if self.is_ours(space.oid) else unfit_directory(paths[space.oid])
             if places.count(os.path.realpath(paths[space.oid])) > 1:
                 found.append(Problem(f"{os.fsdecode(paths[space.oid])} would hold two parts of the cluster"))
             hint = f'send tablespace "{os.fsdecode(space.location)}" elsewhere with target.tablespaces'
@@ -135,6 +144,8 @@ class DirectoryLayout(Layout):
                 links[b"pg_tblspc/%d" % space.oid] = roots.paths[space.oid]
         for name, destination in links.items():
             link = os.path.join(self.path, name)
+            if os.path.islink(link) and os.path.realpath(link) == os.path.realpath(destination):
+                continue
             self.make_directory(os.path.dirname(link), roots.directory_mode)
             self.ledger.make(ABSOLUTE, link, partial(os.symlink, destination, link))
             self.give_away(link)
@@ -150,7 +161,7 @@ class DirectoryLayout(Layout):
             conninfo = context.latest(PrimaryConninfo)
             self._append(auto_conf, self.recovery.addition(present, conninfo.text if conninfo else None), mode)
             self._append(os.path.join(self.path, signal_name), b"", mode)
-        elif os.path.exists(os.path.join(self.path, b"standby.signal")):
+        elif not self.is_ours(MAIN) and os.path.exists(os.path.join(self.path, b"standby.signal")):
             context.notice("the source is a standby, so the copy will start as one, following the same primary")
 
     def _append(self, path: bytes, content: bytes, mode: int) -> None:

@@ -15,7 +15,7 @@ from pipeline.ledger import ABSOLUTE, Ledger
 from pipeline.messages import Facts, Notice
 from pipeline.quantities import format_bytes
 from stages.files.records import Owner, Roots
-from stages.files.sink import UNFINISHED
+from stages.files.sink import JOURNAL_NAME, UNFINISHED
 from stages.finish.syncer import Syncer
 
 LOST_AND_FOUND = b"lost+found"
@@ -27,7 +27,9 @@ class Layout(ABC):
     owner: Owner | None
     keep_failed: bool
     ledger: Ledger = field(default_factory=Ledger)
-    _published: Ledger = field(default_factory=Ledger)
+    published: Ledger = field(default_factory=Ledger)
+    made: list[bytes] = field(default_factory=list)
+    """The directories that the layout itself has made."""
     _changed: list[bytes] = field(default_factory=list)
     """What the layout itself has made or changed, and has yet to sync."""
 
@@ -50,7 +52,7 @@ class Layout(ABC):
     def commit(self, roots: Roots, syncer: Syncer) -> None:
         for path in self.renames(roots):
             try:
-                self._published.make(ABSOLUTE, path, partial(os.rename, path + UNFINISHED, path))
+                self.published.make(ABSOLUTE, path, partial(os.rename, path + UNFINISHED, path))
             except OSError as error:
                 raise os_failure("rename", path + UNFINISHED, error) from None
             syncer.sync([os.path.dirname(path)])
@@ -64,7 +66,7 @@ class Layout(ABC):
 
     def undo(self, facts: Facts, tell: Callable[[Notice], None]) -> None:
         roots = facts.latest(Roots)
-        self._published.remove_all({})
+        self.published.remove_all({})
         if not self.keep_failed:
             self.ledger.remove_all(roots.paths if roots else {})
         elif roots:
@@ -81,6 +83,7 @@ class Layout(ABC):
             self.give_away(path)
         except OSError as error:
             raise os_failure("create", path, error) from None
+        self.made.append(path)
         self._changed += [path, parent]
 
     def give_away(self, path: bytes) -> None:
@@ -93,6 +96,8 @@ def unfit_directory(path: bytes, may_hold: Callable[[bytes], object] = lambda na
     shown = os.fsdecode(path)
     try:
         if os.path.lexists(path) and (stray := _first_stray(path, may_hold)):
+            if os.path.exists(os.path.join(path, JOURNAL_NAME)):
+                stray = JOURNAL_NAME
             return [
                 Problem(
                     f'directory "{shown}" exists but is not empty',

@@ -1,15 +1,18 @@
 """The replication commands, in the grammar of each server version."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from pgformats.checksums import Algorithm
 from pgformats.lsn import format_lsn, parse_lsn
 from pgformats.wal import History, parse_segment_size
-from pipeline.errors import Problem
+from pipeline.errors import Problem, RunError
 from stages.facts import ClusterInfo
 from stages.server.connection import Connection
+from stages.server.endpoint import Endpoint
+from stages.server.errors import UNDEFINED_OBJECT, ServerError
 
+DROP_TIMEOUT_SECONDS = 10
 SERVER_MAX_RATE = 1 << 30
 """In bytes a second. The server refuses a higher limit."""
 
@@ -92,6 +95,9 @@ def describe_cluster(connection: Connection) -> ClusterInfo:
         system_id=identify(connection).system_id,
         wal_segment_bytes=parse_segment_size(connection.show("wal_segment_size")),
         directory_mode=0o750 if int(connection.show("data_directory_mode"), 8) & 0o070 else 0o700,
+        has_page_checksums=connection.show("data_checksums") == "on",
+        address={name: value for name in ("host", "hostaddr", "port") if (value := getattr(connection.pgconn, name))},
+        backend_pid=connection.pgconn.backend_pid,
     )
 
 
@@ -108,9 +114,19 @@ def create_temporary_slot(connection: Connection) -> str:
     return name
 
 
-def drop_slot(connection: Connection, name: str) -> None:
-    command = f"DROP_REPLICATION_SLOT {_identifier(name)} WAIT"
-    connection.query(command, f'could not drop replication slot "{name}"')
+def drop_slot_of_cluster(endpoint: Endpoint, name: str, system_id: int | None) -> None:
+    """On a connection of its own. That it is gone already is no error."""
+    try:
+        with Connection(replace(endpoint, timeout_seconds=DROP_TIMEOUT_SECONDS), None) as connection:
+            if system_id not in (None, identify(connection).system_id):
+                raise RunError("this is another cluster")
+            connection.query(f"DROP_REPLICATION_SLOT {_identifier(name)} WAIT")
+    except RunError as error:
+        if not (isinstance(error, ServerError) and error.sqlstate == UNDEFINED_OBJECT):
+            raise RunError(
+                f'replication slot "{name}" is still on the server, holding WAL: {error.message}',
+                f"run SELECT pg_drop_replication_slot('{name}') there",
+            ) from None
 
 
 def start_replication(connection: Connection, slot: str | None, lsn: int, timeline: int) -> tuple[int, int] | None:

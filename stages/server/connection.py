@@ -15,7 +15,7 @@ from pgformats.wire import ServerReport
 from pipeline.context import TICK_SECONDS, Context
 from pipeline.errors import RunError
 from stages.server.endpoint import Endpoint
-from stages.server.errors import ServerError, lost_connection, silent_server
+from stages.server.errors import lost_connection, server_error, silent_server
 from stages.server.login import Login, message_of, options_of
 
 Row = list[bytes | None]
@@ -162,12 +162,12 @@ class Connection:
 
     def _lost(self) -> RunError:
         if self._fatal:
-            return ServerError("the server ended the connection", self._fatal)
+            return server_error("the server ended the connection", self._fatal)
         return lost_connection(message_of(self.pgconn).partition("\n")[0] or "it was closed")
 
     def _failure(self, result: PGresult, failed_to: str) -> RunError:
         report = report_of(result)
-        return ServerError(failed_to, report) if report.sqlstate else self._lost()
+        return server_error(failed_to, report) if report.sqlstate else self._lost()
 
     def _on_notice(self, report: ServerReport, context: Context | None) -> None:
         # libpq passes on an error that comes between commands as a notice.

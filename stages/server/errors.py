@@ -1,11 +1,13 @@
 """Turns what a server or libpq says into errors with a next step."""
 
 from pgformats.wire import ServerReport
-from pipeline.errors import RunError
+from pipeline.errors import RunError, TransientError
 
 DATA_CORRUPTED = "XX001"
 UNDEFINED_OBJECT = "42704"
 OBJECT_IN_USE = "55006"
+# A lost connection, a shutdown or a kill, a promotion or a standby that is behind, and a slot not yet let go.
+_PASSING = ("08", "57P", "55000", OBJECT_IN_USE)
 
 SEE_THE_LOG = "look in the server's log, then run again"
 MPTCP_HINT = "start the server under `mptcpize run`, and check sysctl net.mptcp.enabled on both hosts"
@@ -40,20 +42,29 @@ class ServerError(RunError):
         self.sqlstate = report.sqlstate
 
 
+class _PassingServerError(ServerError, TransientError):
+    pass
+
+
+def server_error(failed_to: str, report: ServerReport) -> ServerError:
+    return (_PassingServerError if report.sqlstate.startswith(_PASSING) else ServerError)(failed_to, report)
+
+
 def login_failure(message: str) -> RunError:
     hint = next((hint for word, hint in _LOGIN_HINTS.items() if word in message.lower()), None)
-    return RunError(message, hint or "check source.dsn, and that the server is running and can be reached")
+    kind = RunError if hint and "max_wal_senders" not in message else TransientError
+    return kind(message, hint or "check source.dsn, and that the server is running and can be reached")
 
 
 def lost_connection(cause: str) -> RunError:
-    return RunError(
+    return TransientError(
         f"lost the connection to the server: {cause}",
         "check the server's log, and the network and any proxy in between, then run again",
     )
 
 
 def silent_server(seconds: float) -> RunError:
-    return RunError(
+    return TransientError(
         f"the server has sent nothing for {seconds:g} s",
         "check the server and the network, or raise source.timeout_seconds",
     )

@@ -10,7 +10,7 @@ from pgformats.manifest import ManifestSummary
 from pgformats.relations import MAIN_FORK, SEGMENT_BLOCKS, RelationFork
 from pgformats.wal import History
 from pipeline.context import Context
-from pipeline.errors import RunError
+from pipeline.errors import RunError, TransientError
 from pipeline.messages import Phase
 from stages.facts import BackupStarted, ClusterInfo, TimelineHistory
 from stages.server.connection import Connection
@@ -64,16 +64,26 @@ def summarized_lsn(connection: Connection) -> int:
     return parse_lsn((lsn or b"0/0").decode())
 
 
-def await_summaries(connection: Connection, spans: Sequence[WalRange], context: Context) -> None:
-    context.post(Phase("waiting for the WAL summarizer"))
+def await_summarizer(connection: Connection, lsn: int) -> int:
+    """Wait until it has read past that point. Gives the end of its last summary."""
     reached, since = 0, time.monotonic()
-    while spans and (now_at := summarized_lsn(connection)) < spans[-1].end_lsn:
-        if now_at > reached:
-            reached, since = now_at, time.monotonic()
+    while True:
+        [row] = connection.query("SELECT summarized_lsn, pending_lsn FROM pg_get_wal_summarizer_state()")
+        summarized, pending = (parse_lsn((value or b"0/0").decode()) for value in row)
+        if summarized >= lsn or pending > lsn:
+            return summarized
+        if pending > reached:
+            reached, since = pending, time.monotonic()
         if time.monotonic() - since > STUCK_SECONDS:
-            raise RunError(f"the WAL summarizer is stuck at {format_lsn(reached)}", "look in the server's log")
-        with context.timed(context.starved):
-            time.sleep(0.02)
+            raise TransientError(f"the WAL summarizer is stuck at {format_lsn(reached)}", "look in the server's log")
+        time.sleep(0.02)
+
+
+def await_summaries(connection: Connection, spans: Sequence[WalRange], context: Context) -> None:
+    """For spans that end at a checkpoint, where a summary always ends too."""
+    context.post(Phase("waiting for the WAL summarizer"))
+    await_summarizer(connection, spans[-1].end_lsn)
+    context.post(Phase("copying"))
     require_no_gap(connection, spans)
 
 
@@ -90,8 +100,8 @@ def require_no_gap(connection: Connection, spans: Sequence[WalRange]) -> None:
             )
 
 
-def starts_a_summary(connection: Connection, point: WalPoint) -> bool:
-    condition = f"tli = {point.timeline} AND start_lsn = '{format_lsn(point.lsn)}'"
+def divides_summaries(connection: Connection, point: WalPoint) -> bool:
+    condition = f"tli = {point.timeline} AND '{format_lsn(point.lsn)}' IN (start_lsn, end_lsn)"
     return bool(connection.query(f"SELECT FROM pg_available_wal_summaries() WHERE {condition}"))
 
 
@@ -152,5 +162,4 @@ def limits_at_start(endpoint: Endpoint, baseline: WalPoint, context: Context) ->
     spans = history.ranges(baseline, started.lsn)
     with connect_for_sql(endpoint, context.wait(ClusterInfo).system_id, context) as connection:
         await_summaries(connection, spans, context)
-        context.post(Phase("copying"))
         return read_limits(connection, spans)

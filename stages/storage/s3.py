@@ -22,7 +22,7 @@ from stages.storage.read_ahead import SLICE_BYTES
 
 ATTEMPTS = 6
 MAX_CONNECTIONS = 64
-RANGE_BYTES = 8 << 20
+RANGE_BYTES, MIN_RANGES = 8 << 20, 3
 
 ARCHIVE_OBJECT = re.compile(rb"(base|pg_wal|\d+)\.tar(\.\w+){0,2}")
 
@@ -143,8 +143,7 @@ class Prefix(Store):
     def stream(
         self, pieces: Iterator[Piece], settings: ReadSettings, context: Context
     ) -> Iterator[memoryview | Unreadable]:
-        range_bytes = max(1 << 20, min(RANGE_BYTES, settings.memory_bytes // 4))
-        depth = min(MAX_CONNECTIONS, max(2, settings.memory_bytes // range_bytes - 1))
+        depth = min(MAX_CONNECTIONS, max(MIN_RANGES, settings.memory_bytes // RANGE_BYTES))
         with self._translated("connect", None):
             _client(self.settings, os.getpid())
         pool = ThreadPoolExecutor(depth, "download")
@@ -156,9 +155,11 @@ class Prefix(Store):
             return (view[start : start + SLICE_BYTES] for start in range(0, len(view), SLICE_BYTES))
 
         for piece in pieces:
-            for done in range(0, piece.length, range_bytes):
-                part = Piece(piece.name, piece.offset + done, min(range_bytes, piece.length - done))
-                flying.append(pool.submit(self.read, part))
+            end = piece.offset + piece.length
+            # A range that straddles two of the store's own chunks makes it read both.
+            for block in range(piece.offset - piece.offset % RANGE_BYTES, end, RANGE_BYTES):
+                start = max(block, piece.offset)
+                flying.append(pool.submit(self.read, Piece(piece.name, start, min(block + RANGE_BYTES, end) - start)))
                 if len(flying) > depth:
                     yield from oldest()
         while flying:

@@ -81,9 +81,12 @@ class Check(Filter):
         self._checksum = Checksum()
         self._missing_bytes = 0
         self.verified_files = 0
+        self.paths: list[bytes] = []
+        """Those that have passed, for the caller to take away."""
 
     def open(self, entry: Entry) -> None:
         path, self._expected = entry.manifest_path, None
+        self.paths.append(path)
         if self._listing and is_listed(path):
             expected = self._listing.get(path)
             if expected and not self._listing.see(path):

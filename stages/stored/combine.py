@@ -1,18 +1,19 @@
 """Makes one data directory out of a chain of backups, which pass through oldest first."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
+from contextlib import contextmanager
 
 import msgspec
 
 from pgformats.checksums import digest_of
 from pgformats.errors import FormatError
-from pgformats.incremental import Blocks, IncrementalDecoder, IncrementalHeader
+from pgformats.incremental import IncrementalHeader
 from pgformats.label import LABEL_PATH, TABLESPACE_MAP_PATH, without_incremental_lines
 from pgformats.manifest import ManifestDecoder, ManifestEncoder, ManifestFile
 from pgformats.relations import PAGE_BYTES, incremental_path, is_incremental, parse_relation_path, whole_path
 from pipeline.memory import anonymous_shared_memory
-from stages.files.sink import Entry, FileSink, Filter, shown
+from stages.files.patch import Patch
+from stages.files.sink import Entry, FileSink, Filter, put_file, shown
 from stages.files.verify import is_listed
 from stages.storage.base import StoredFile
 from stages.stored.listing import Listing
@@ -51,7 +52,7 @@ class Combination:
         return all(patch in later for later in self._contents[number + 1 :]) and bool(parse_relation_path(path))
 
     def note_patch(self, path: bytes, header: IncrementalHeader) -> None:
-        if listing := self._listings[-1]:
+        if (listing := self._listings[-1]) and path in listing:
             number, base = listing.number(path), self._base_entry(path)
             self._sizes[number] = size = header.result_blocks * PAGE_BYTES
             if header.blocks or not base or base.size != size:
@@ -91,66 +92,49 @@ class Combine(Filter):
         self._combination = combination
         self._number = number
         self._found = found
-        self._entry: Entry | None = None
-        self._decoder: IncrementalDecoder | None = None
+        self._patch: Patch | None = None
+        self._path = b""
         self._is_open = self._is_passing = False
-        self._offset = 0
 
     def add(self, entry: Entry) -> None:
         if self._number == self._combination.newest:
             self.onward.add(entry)
 
     def open(self, entry: Entry) -> None:
-        path = entry.manifest_path
+        self._path = path = entry.manifest_path
         if not self._combination.needs(self._number, path):
             return
         if self._number and is_incremental(path):
-            self._entry = entry
             if self._combination.base_of(path) is not None:
-                self._decode(lambda: setattr(self, "_decoder", IncrementalDecoder(entry.size)))
+                with self._decoding():
+                    self._patch = Patch(entry, self.onward, self._begin_patch)
         elif self._number and path == LABEL_PATH:
-            self._open(replace(entry, size=len(self._combination.label)))
-            self.onward.write([memoryview(self._combination.label)])
+            put_file(self.onward, entry.archive, entry.path, self._combination.label, entry.mode)
         else:
-            self._open(entry)
-            self._is_passing = True
+            self.onward.open(entry)
+            self._is_open = self._is_passing = True
 
     def write(self, pieces: list[memoryview]) -> None:
         if self._is_passing:
             self.onward.write(pieces)
-        elif self._decoder:
-            self._decode(lambda: self._patch(pieces))
+        elif self._patch:
+            with self._decoding():
+                self._patch.write(pieces)
 
     def close(self) -> None:
         if self._is_open:
             self.onward.close()
-        self._is_open = self._is_passing = False
-        self._decoder = None
+        self._patch, self._is_open, self._is_passing = None, False, False
 
-    def _open(self, entry: Entry) -> None:
-        self.onward.open(entry)
-        self._is_open, self._offset = True, 0
+    def _begin_patch(self, header: IncrementalHeader) -> int:
+        self._combination.note_patch(self._path, header)
+        self._is_open = True
+        return header.truncation_blocks * PAGE_BYTES
 
-    def _decode(self, step: Callable[[], None]) -> None:
+    @contextmanager
+    def _decoding(self) -> Iterator[None]:
         try:
-            step()
+            yield
         except FormatError as error:
-            assert self._entry
-            self._decoder = None
-            self._found(f"{shown(self._entry.manifest_path)}: {error}")
-
-    def _patch(self, pieces: list[memoryview]) -> None:
-        entry, decoder = self._entry, self._decoder
-        assert entry and decoder
-        for piece in pieces:
-            for event in decoder.feed(piece):
-                if isinstance(event, Blocks):
-                    if event.offset != self._offset:
-                        self.onward.seek(event.offset)
-                    self.onward.write([event.view])
-                    self._offset = event.offset + len(event.view)
-                    continue
-                self._combination.note_patch(entry.manifest_path, event)
-                path = whole_path(entry.manifest_path).removeprefix(entry.manifest_path.removesuffix(entry.path))
-                size, keep_bytes = event.result_blocks * PAGE_BYTES, event.truncation_blocks * PAGE_BYTES
-                self._open(replace(entry, path=path, size=size, keep_bytes=keep_bytes))
+            self._patch = None
+            self._found(f"{shown(self._path)}: {error}")

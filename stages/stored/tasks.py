@@ -7,6 +7,7 @@ from itertools import chain, pairwise, zip_longest
 import msgspec
 
 from pgformats import frames
+from pgformats.checksums import digest_of
 from pgformats.errors import FormatError
 from pgformats.tar import BLOCK_BYTES, Kind, Member, TarDecoder, padding_bytes
 from pipeline.quantities import MIB
@@ -30,6 +31,11 @@ class Members:
     is_span: bool
     cost: int
 
+    @property
+    def key(self) -> bytes:
+        """The same for the same work in another run."""
+        return msgspec.msgpack.encode(self.pieces)
+
 
 @dataclass(frozen=True)
 class Files:
@@ -38,6 +44,10 @@ class Files:
     archive: int
     packed: bytes
     cost: int
+
+    @property
+    def key(self) -> bytes:
+        return digest_of("sha256", b"%d %b" % (self.archive, self.packed))
 
     @property
     def entries(self) -> list[Entry]:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import msgspec
 
-from benchmark import clone_rows
+from benchmark import backup_rows, clone_rows, local_rows
 from benchmark.bench import Bench, Finding
 from benchmark.chart import draw
 from benchmark.datasets import FULL_SCALE
@@ -25,8 +25,17 @@ ROWS: dict[str, Row] = {
     "empty": clone_rows.empty,
     "memory": clone_rows.memory,
     "display": clone_rows.display,
+    "backup": backup_rows.backup,
+    "restore": backup_rows.restore,
+    "verify": backup_rows.verify,
+    "combine": backup_rows.combine,
+    "s3": backup_rows.s3,
+    "local": local_rows.full,
+    "local-incremental": local_rows.incremental,
+    "page-cache": local_rows.page_cache,
+    "latency": local_rows.latency,
 }
-ON_DEMAND: dict[str, Row] = {}
+ON_DEMAND: dict[str, Row] = {"matrix": backup_rows.matrix}
 
 
 def table(findings: list[Finding]) -> str:

@@ -4,8 +4,8 @@ import os
 import shutil
 import subprocess
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
-from dataclasses import dataclass, field
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from benchmark.datasets import Dataset, data_directory, pgbench
@@ -13,7 +13,7 @@ from benchmark.timing import Run, Series, race, timed
 from harness.account import make_server_dir
 from harness.cluster import Cluster
 from harness.command import program_path
-from harness.postgres import Postgres
+from harness.postgres import Postgres, installations
 
 
 @dataclass(frozen=True)
@@ -47,22 +47,39 @@ class Bench:
             yield cluster
             cluster.stop()
 
+    @contextmanager
+    def changing_server(self) -> Iterator[Cluster]:
+        """On a copy of the pgbench cluster that a row may change."""
+        home = self.cache / "changing"
+        shutil.rmtree(home, ignore_errors=True)
+        original = data_directory(self.postgres, pgbench(self.scale), self.cache)
+        subprocess.run(["cp", "-a", original, make_server_dir(home)], check=True)
+        try:
+            with Cluster.adopt(self.postgres, home / original.name, {"max_wal_size": "4GB"}) as cluster:
+                yield cluster
+        finally:
+            shutil.rmtree(home)
+
+    def with_debians_postgres(self) -> "Bench":
+        """The distribution's pgBackRest knows no newer server than the distribution's own."""
+        return replace(self, postgres=next(each for each in installations() if each.bindir.is_relative_to("/usr/lib")))
+
     def clear(self) -> None:
         shutil.rmtree(self.out.parent, ignore_errors=True)
         make_server_dir(self.out.parent)
         os.sync()
 
     def race(
-        self, contenders: Mapping[str, Callable[[], Run]], *, warm: Path | None = None, cold: bool = False
+        self, contenders: Mapping[str, Callable[[], Run]], *, warm: Path | None = None, cold: Path | None = None
     ) -> dict[str, Series]:
-        """Before each run, the files under `warm` are read into the page cache, or all of it is dropped."""
+        """Before each run, the files under `warm` are read into the page cache, and those under `cold` leave it."""
 
         def before() -> None:
             self.clear()
             if warm:
                 subprocess.run(f"find '{warm}' -type f -exec cat {{}} + >/dev/null 2>&1", shell=True)
             if cold:
-                evict(self.cache)
+                evict(cold)
 
         try:
             return race(contenders, self.rounds, before)
@@ -82,7 +99,7 @@ def evict(directory: Path) -> None:
     """Drop these files from the page cache, and leave the programs in it."""
     for folder, _, names in os.walk(directory):
         for name in names:
-            with open(os.path.join(folder, name), "rb") as file:
+            with suppress(FileNotFoundError), open(os.path.join(folder, name), "rb") as file:
                 os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 

@@ -1,6 +1,7 @@
 """The clusters that the benchmark copies. Each is built once and kept; a row must not change one."""
 
 import os
+import random
 import shutil
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ from psycopg.sql import SQL, Identifier
 from harness.account import give_to_server, make_server_dir
 from harness.cluster import Cluster
 from harness.postgres import Postgres
+from harness.waiting import wait_until
 
 FULL_SCALE = 270
 PAGE_BYTES = 8192
@@ -80,3 +82,21 @@ def data_directory(postgres: Postgres, dataset: Dataset, cache: Path) -> Path:
             cluster.stop()
 
     return cached(cache / f"pg{postgres.major}-{dataset.name}", build) / "data"
+
+
+def change_blocks(cluster: Cluster, share: float) -> int:
+    """Touches scattered pages of pgbench's table, until that share of the cluster has changed. Gives their bytes.
+
+    A row lock changes its page and nothing else, and a larger share takes in the pages of a smaller one.
+    """
+    pages = int(cluster.value(f"SELECT pg_relation_size('pgbench_accounts') / {PAGE_BYTES}"))
+    wanted = int(share * int(cluster.value("SELECT pg_database_size('postgres')")) / PAGE_BYTES)
+    chosen = sorted(random.Random(0).sample(range(pages), pages)[:wanted])
+    rows = [f"({page},1)" for page in chosen]
+    cluster.sql(
+        "SELECT count(*) FROM (SELECT FROM pgbench_accounts WHERE ctid = ANY(%s::tid[]) FOR UPDATE) AS t", [rows]
+    )
+    cluster.sql("CHECKPOINT")
+    summarized = "SELECT summarized_lsn >= redo_lsn FROM pg_get_wal_summarizer_state(), pg_control_checkpoint()"
+    wait_until(lambda: cluster.value(summarized), "the WAL summarizer")
+    return len(chosen) * PAGE_BYTES

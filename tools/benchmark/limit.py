@@ -10,9 +10,26 @@ from benchmark.timing import Run, Series, timed
 
 
 def fio(path: Path, size_bytes: int, direction: str = "write") -> Run:
-    """Direct sequential I/O through io_uring, timed by fio itself."""
-    options = "--name=limit --ioengine=io_uring --direct=1 --bs=1M --iodepth=32 --end_fsync=1 --output-format=json"
-    run = timed(["fio", *options.split(), f"--rw={direction}", f"--filename={path}", f"--size={size_bytes >> 20}M"])
+    """Direct sequential I/O through io_uring from huge pages, timed by fio itself.
+
+    It reads a file again until it has that much."""
+    options = [
+        "--name=limit",
+        "--ioengine=io_uring",
+        "--direct=1",
+        "--bs=2M",
+        "--iomem_align=2M",
+        "--iodepth=16",
+        "--output-format=json",
+    ]
+    options += (
+        ["--end_fsync=1", f"--size={size_bytes >> 20}M"]
+        if direction == "write"
+        else ["--readonly", f"--io_size={size_bytes >> 20}M"]
+    )
+    run = timed(
+        ["env", "GLIBC_TUNABLES=glibc.malloc.hugetlb=1", "fio", *options, f"--rw={direction}", f"--filename={path}"]
+    )
     [job] = run.output["jobs"]
     seconds = job["job_runtime"] / 1000
     return Run(seconds, seconds * (job["usr_cpu"] + job["sys_cpu"]) / 100)

@@ -19,6 +19,8 @@ class Run:
     """Of all its processes."""
     output: Any = None
     """The JSON that it printed, if any."""
+    read_bytes: int = 0
+    """From disk."""
 
 
 @dataclass
@@ -59,7 +61,14 @@ def timed(command: Sequence[object], watch: Callable[[int], None] | None = None)
         if process.returncode:
             raise RuntimeError(f"{process.args!r} failed:\n{stderr.read().decode()}{stdout.read().decode()}")
         text = stdout.read()
-        return Run(seconds, usage.ru_utime + usage.ru_stime, json.loads(text) if text.startswith(b"{") else None)
+        output = json.loads(text) if text.startswith(b"{") else None
+        return Run(seconds, usage.ru_utime + usage.ru_stime, output, usage.ru_inblock * 512)
+
+
+def timed_call(work: Callable[[], object]) -> Run:
+    since, cpu_since = time.monotonic(), time.process_time()
+    work()
+    return Run(time.monotonic() - since, time.process_time() - cpu_since)
 
 
 def race(contenders: Mapping[str, Callable[[], Run]], rounds: int, before: Callable[[], None]) -> dict[str, Series]:

@@ -170,7 +170,7 @@ class Cluster:
         """Runs a query in a session of its own, and returns its rows, if any."""
         with self.connect(dbname) as connection:
             cursor = connection.execute(query, params)
-            return cursor.fetchall() if cursor.description else []
+            return cursor.fetchall() if cursor.description is not None else []
 
     def value(self, query: QueryNoTemplate, params: Params | None = None, *, dbname: str = "postgres") -> Any:
         """The only value of a query's only row."""
@@ -233,6 +233,9 @@ class Cluster:
             lsn = primary.value("SELECT pg_current_wal_flush_lsn()")
         replayed = "SELECT pg_last_wal_replay_lsn() >= %s::pg_lsn"
         wait_until(lambda: self.value(replayed, [lsn]), f"{self.datadir} to replay up to {lsn}")
+
+    def path_of(self, relation: str) -> str:
+        return str(self.value("SELECT pg_relation_filepath(%s)", [relation]))
 
     def restartpoint(self, primary: "Cluster") -> None:
         """Gives this standby a restartpoint after all that has happened so far."""

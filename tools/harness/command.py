@@ -14,7 +14,10 @@ from typing import IO, Any, Self
 
 from harness.seccomp import deny_syscall
 
-__all__ = ["Result", "Running", "bbpipe", "deny_syscall", "program_path", "start_bbpipe"]
+__all__ = ["ONE_SHOT", "Result", "Running", "bbpipe", "deny_syscall", "program_path", "start_bbpipe"]
+
+ONE_SHOT = ("--set=source.retries=0", "--set=target.resume=false")
+"""For a clone that is to fail at the first break, and keep nothing."""
 
 
 def program_path(name: str = "bbpipe") -> Path:

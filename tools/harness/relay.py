@@ -76,6 +76,7 @@ class Relay:
         self.links: list[Link] = []
         self.queries: list[str] = []
         self.stalled = threading.Event()
+        self.has_stalled = False
         self._flowing = threading.Event()
         self._flowing.set()
         self._listener = socket.create_server(("127.0.0.1", 0))
@@ -92,6 +93,7 @@ class Relay:
     def stall(self) -> None:
         """Holds back the server's bytes, and keeps the connections open."""
         self._flowing.clear()
+        self.has_stalled = True
         self.stalled.set()
 
     def resume(self) -> None:

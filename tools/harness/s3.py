@@ -25,7 +25,7 @@ from harness.postgres import tools_dir
 from harness.waiting import wait_until
 
 BUCKET, ACCESS_KEY, SECRET_KEY = "backups", "throwaway", "throwaway-secret"
-STALL_SECONDS = 3
+STALL_SECONDS = 6
 Fault = Literal["503", "403", "reset", "stall", "cut", "lose answer"] | None
 
 

@@ -1,0 +1,47 @@
+"""bbpipe discard: gives up an unfinished copy."""
+
+import argparse
+import os
+
+from msgspec.structs import replace
+
+from bbpipe.commands.running import print_json, values_of
+from bbpipe.config import Source
+from bbpipe.display.base import Display
+from bbpipe.load import convert_job, merged
+from pgformats.control import CONTROL_PATH
+from pipeline.errors import Problem, RunError
+from stages.resume.journal import Journal
+from stages.resume.tree import discard, follow_move
+
+
+def main(options: argparse.Namespace) -> int:
+    values = values_of(options)
+    source = convert_job(merged({"source": {"type": "replication"}, "target": {"type": "blackhole"}}, values)).source
+    source = source if options.dsn is None else replace(source, dsn=options.dsn)
+    slot = discard_copy(options.directory, source if options.dsn is not None or "source" in values else None)
+    if slot:
+        hint = f"run SELECT pg_drop_replication_slot('{slot}') there"
+        Display(verbose=False).show_problem(
+            "warning", Problem(f'replication slot "{slot}" is still on the source', hint)
+        )
+    if options.json:
+        print_json({"ok": True, "slot_left": slot})
+    return 0
+
+
+def discard_copy(directory: str, source: Source | None) -> str | None:
+    """Gives the name of a replication slot that is left because there is no source to drop it on."""
+    journal = Journal(os.fsencode(os.path.abspath(directory)))
+    if not journal.exists() or os.path.exists(os.path.join(journal.directory, CONTROL_PATH)):
+        raise RunError(f"{directory} holds no unfinished copy", "check the path; nothing was removed")
+    journal.lock()
+    state = journal.read()
+    follow_move(state, journal.directory)
+    if state.slot and source:
+        from bbpipe.plan.replication import endpoint_of
+        from stages.server.commands import drop_slot_of_cluster
+
+        drop_slot_of_cluster(endpoint_of(source), state.slot, state.origin.system_id if state.origin else None)
+    discard(journal, state)
+    return None if source else state.slot

@@ -1,0 +1,98 @@
+"""Reads a stopped standby's directory as if it were what an earlier attempt had left."""
+
+import os
+
+from pgformats.control import CONTROL_PATH, SHUT_DOWN_IN_RECOVERY, ControlFile, parse_control
+from pgformats.errors import FormatError
+from pgformats.label import LABEL_PATH, parse_label
+from pgformats.lsn import WalPoint
+from pgformats.relations import MAIN_FORK, PAGE_BYTES, parse_relation_path
+from pipeline._native import syncfs
+from pipeline.errors import RunError
+from stages.files.sink import MAIN, MANIFEST_NAME, WAL
+from stages.local import read_history
+from stages.resume.journal import Journal
+from stages.resume.records import Kept, KeptFile, Origin, State
+from stages.resume.source import high_water_on
+from stages.resume.tree import walk
+from stages.storage.base import Piece, StoredFile
+from stages.storage.folder import Folder
+from stages.stored.listing import Listing
+
+_CLONE_HINT = "clone it anew into an empty directory"
+
+
+def standby_state(journal: Journal) -> tuple[State, bytes]:
+    """Also gives its pg_control. This changes nothing, but the directory is locked from here on."""
+    directory, where = journal.directory, os.fsdecode(journal.directory)
+    if not os.path.exists(control_path := os.path.join(directory, CONTROL_PATH)):
+        raise RunError(
+            f"{where} is not a data directory: it has no global/pg_control", "check the path, or clone instead"
+        )
+    journal.lock()
+    if os.path.exists(os.path.join(directory, b"postmaster.pid")):
+        raise RunError(
+            f"a server is running on {where}, or has crashed there (it has a postmaster.pid)",
+            "stop it cleanly; after a crash, start it and then stop it",
+        )
+    with open(control_path, "rb") as file:
+        control_bytes = file.read()
+    try:
+        control = parse_control(control_bytes)
+        baseline, newest = (
+            _age_of_backup(directory) if os.path.exists(os.path.join(directory, LABEL_PATH)) else _age(control)
+        )
+        history = read_history(directory, newest.timeline)
+    except (FormatError, RunError, FileNotFoundError) as error:
+        raise RunError(f"cannot refresh {where}: {error}", _CLONE_HINT) from None
+    state = State(Origin(control.system_id, bool(control.checksum_version), is_refresh=True), roots=_roots(directory))
+    state.baseline = baseline
+    state.mount_points = [os.path.join(directory, name) for name in os.listdir(directory)]
+    state.apply(Kept(high_water_on(history, newest), _main_forks(state)))
+    return state, control_bytes
+
+
+def _age(control: ControlFile) -> tuple[WalPoint, WalPoint]:
+    """All files are at least as new as the first point, and none is newer than the second."""
+    if control.state != SHUT_DOWN_IN_RECOVERY:
+        raise RunError("it was not shut down as a standby, so it may be a former primary with changes of its own")
+    if control.backup_start_lsn or control.backup_end_required:
+        raise RunError("it never finished the recovery of the backup that it came from")
+    return control.redo, max(control.redo, control.minimum_recovery, key=lambda point: point.lsn)
+
+
+def _age_of_backup(directory: bytes) -> tuple[WalPoint, WalPoint]:
+    """No server has run on it, so its pg_control is newer than its files."""
+    folder = Folder(os.fsdecode(directory))
+    label, manifest = parse_label(folder.read(Piece(LABEL_PATH, 0, 1 << 20))), folder.items().get(MANIFEST_NAME)
+    if label.parent_start:
+        raise RunError("it is an incremental backup")
+    summary = Listing(StoredFile(folder, (Piece(MANIFEST_NAME, 0, manifest.size),))).summary if manifest else None
+    if not summary or summary.start != label.start:
+        raise RunError("it has a backup_label, and no manifest that says where that backup ends")
+    return label.start, summary.end
+
+
+def _roots(directory: bytes) -> dict[int, bytes]:
+    roots = {MAIN: directory, WAL: os.path.join(directory, b"pg_wal")}
+    with os.scandir(os.path.join(directory, b"pg_tblspc")) as entries:
+        roots |= {int(entry.name): entry.path for entry in entries if entry.name.isdigit()}
+    roots = {
+        root: os.path.realpath(path) if root != MAIN and os.path.islink(path) else path for root, path in roots.items()
+    }
+    # The standby may have run with fsync off.
+    for path in roots.values():
+        fd = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
+        syncfs(fd)
+        os.close(fd)
+    return roots
+
+
+def _main_forks(state: State) -> list[KeptFile]:
+    files = []
+    for path, entry in walk(state.roots):
+        file = parse_relation_path(path)
+        if file and file.relation.fork == MAIN_FORK and not file.incremental and entry.is_file(follow_symlinks=False):
+            size = entry.stat().st_size
+            files += [KeptFile(path, size)] * (size > 0 and size % PAGE_BYTES == 0)
+    return files

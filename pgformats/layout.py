@@ -1,0 +1,27 @@
+"""Which names in a data directory are PostgreSQL's own, as against configuration, logs and strangers."""
+
+import re
+
+_DATABASE_FILE = (
+    rb"(?:t\d+_)?\d+(?:_fsm|_vm|_init)?(?:\.\d+)?|PG_VERSION|pg_filenode\.map(?:\.tmp)?|pg_internal\.init[^/]*"
+)
+_DATABASES = rb"(?:/\d+(?:/(?:%b))?|/pgsql_tmp(?:/.*)?)?" % _DATABASE_FILE
+_OWN = re.compile(
+    b"|".join(
+        [
+            rb"base" + _DATABASES,
+            rb"global(?:/(?:%b|pg_control[^/]*|config_exec_params))?" % _DATABASE_FILE,
+            rb"pg_tblspc(?:/\d+(?:/PG_\d+_\d+%b)?)?" % _DATABASES,
+            rb"pg_wal(?:/archive_status|/summaries)?(?:/[0-9A-F]{8}[^/]*|/RECOVERY[A-Z]+|/xlogtemp\.\d+|/temp\.summary)?",
+            rb"pg_(?:commit_ts|dynshmem|logical|multixact|notify|replslot|serial|snapshots|stat|stat_tmp|subtrans"
+            rb"|twophase|xact)(?:/(?!lost\+found).*)?",
+            rb"PG_VERSION|postmaster\.opts|(?:backup_label|tablespace_map)(?:\.old)?|backup_manifest(?:\.\w+)?",
+        ]
+    ),
+    re.DOTALL,
+)
+
+
+def is_postgres_path(path: bytes) -> bool:
+    """For a path as a manifest gives it, of a file or a directory."""
+    return _OWN.fullmatch(path) is not None

@@ -1,0 +1,173 @@
+"""The sink that patches the files that an earlier attempt, or a standby, has left."""
+
+import os
+from contextlib import suppress
+from dataclasses import replace
+from functools import cached_property, partial
+
+from pgformats.checksums import Algorithm
+from pgformats.incremental import IncrementalHeader
+from pgformats.label import LABEL_PATH, without_incremental_lines
+from pgformats.layout import is_postgres_path
+from pgformats.lsn import format_lsn
+from pgformats.relations import (
+    PAGE_BYTES,
+    SEGMENT_BLOCKS,
+    RelationFork,
+    is_incremental,
+    parse_relation_path,
+    whole_path,
+)
+from pgformats.tar import Kind
+from pipeline.context import Context
+from pipeline.errors import DamageError, NotYetError, TransientError
+from stages.facts import BackupEnded, BackupStarted, Reused
+from stages.files.patch import Patch
+from stages.files.records import Roots
+from stages.files.sink import JOURNAL_NAME, MANIFEST, Entry, FileSink, put_file, shown
+from stages.resume.cloning import Journaling
+from stages.resume.journal import Journal
+from stages.resume.manifest import ManifestRewrite
+from stages.resume.records import Dropped, KeptFile, State
+from stages.resume.source import connect_beside_backup, is_on
+from stages.resume.tree import locate, sweep
+from stages.server.endpoint import Endpoint
+from stages.server.summaries import await_summaries, read_limits
+
+
+class Continuing(Journaling):
+    """For a directory that has been cleared of all but the kept files. What comes is an incremental on those."""
+
+    def __init__(
+        self,
+        journal: Journal,
+        state: State,
+        endpoint: Endpoint,
+        algorithm: Algorithm,
+        onward: FileSink,
+        context: Context,
+        rewrite: ManifestRewrite,
+    ) -> None:
+        super().__init__(journal, state, endpoint, algorithm, onward, context)
+        self._rewrite = rewrite
+        self._unseen = set(state.kept)
+        self._unseen_directories = set(map(os.path.dirname, state.kept))
+        self._label = bytearray()
+        self._patch: Patch | None = None
+        self._is_passing = False
+
+    def add(self, entry: Entry) -> None:
+        self._unseen_directories.discard(entry.manifest_path)
+        if entry.kind is Kind.LINK or self._takes(entry):
+            super().add(entry)
+
+    def open(self, entry: Entry) -> None:
+        path, self._entry = entry.manifest_path, entry
+        self._patch, self._is_passing, roots = None, False, self._roots
+        if entry.archive == MANIFEST:
+            self._begin_manifest(entry)
+        elif self._state.kept and is_incremental(path):
+            self._patch = Patch(entry, self.onward, partial(self._begin_patch, whole_path(path)))
+        elif path != LABEL_PATH and self._takes(entry):
+            if path in self._state.kept:
+                self._journal.append([Dropped(path)])
+            if path in self._state.kept or not (is_postgres_path(path) or path == JOURNAL_NAME):
+                with suppress(FileNotFoundError):
+                    os.unlink(locate(roots, path))
+            self._unseen.discard(path)
+            self._is_passing = True
+            super().open(entry)
+
+    def write(self, pieces: list[memoryview]) -> None:
+        assert self._entry
+        if self._is_passing:
+            self.onward.write(pieces)
+        elif self._patch:
+            self._patch.write(pieces)
+        elif self._entry.archive == MANIFEST:
+            self._rewrite.write(pieces)
+        elif self._entry.manifest_path == LABEL_PATH:
+            self._label.extend(b"".join(pieces))
+
+    def close(self) -> None:
+        entry = self._entry
+        assert entry
+        if self._is_passing:
+            super().close()
+        elif self._patch:
+            self._patch.close()
+            if self._patch.size is not None:
+                patched = KeptFile(whole_path(entry.manifest_path), self._patch.size)
+                self._rewrite.reused[patched.path] = patched
+                self._keep(patched)
+        elif entry.archive == MANIFEST:
+            self._rewrite.close()
+        elif entry.manifest_path == LABEL_PATH:
+            self._rewrite.label = without_incremental_lines(bytes(self._label))
+            put_file(self.onward, entry.archive, entry.path, self._rewrite.label, entry.mode)
+
+    def finish(self) -> None:
+        ended, high_water = self._context.wait(BackupEnded), self._oldest_high_water
+        if high_water and ended.lsn < high_water.lsn:
+            raise NotYetError(
+                f"the backup ends at {format_lsn(ended.lsn)}, "
+                f"but the kept files are as new as {format_lsn(high_water.lsn)}",
+                "the source is a standby that is behind; run CHECKPOINT on its primary, and run again",
+            )
+
+        def is_gone(path: bytes, entry: os.DirEntry[bytes]) -> bool:
+            if entry.is_dir(follow_symlinks=False):
+                return path in self._unseen_directories
+            return path in self._unseen
+
+        if self._unseen:
+            sweep(self._roots, is_gone)
+        self._context.post(Reused(len(self._rewrite.reused), len(self._rewrite.reused)))
+        super().finish()
+
+    @cached_property
+    def _roots(self) -> dict[int, bytes]:
+        return self._context.wait(Roots).paths
+
+    @cached_property
+    def _limits(self) -> dict[RelationFork, int]:
+        """This comes before the first patch, so it also checks that the server is still the one planned for."""
+        assert self._connection and self._state.baseline
+        started = self._context.wait(BackupStarted)
+        high_waters = filter(None, set(self._state.high_waters.values()))
+        if self._history.timeline_at(started.lsn) != started.timeline or not all(
+            is_on(self._history, each) for each in high_waters
+        ):
+            raise TransientError("the server changed its timeline while the backup was starting", "run again")
+        spans = self._history.ranges(self._state.baseline, started.lsn)
+        with connect_beside_backup(self._connection.endpoint, self._context) as connection:
+            connection.endpoint = replace(connection.endpoint, timeout_seconds=0)
+            await_summaries(connection, spans, self._context)
+            return read_limits(connection, spans)
+
+    def _takes(self, entry: Entry) -> bool:
+        """A standby that is being refreshed keeps its own configuration, certificates and logs."""
+        return not (self._state.origin and self._state.origin.is_refresh) or is_postgres_path(entry.manifest_path)
+
+    def _begin_manifest(self, entry: Entry) -> None:
+        if self._rewrite.reads_back:
+            self._keeper.flush()
+        self._rewrite.open(entry, self._roots)
+
+    def _begin_patch(self, path: bytes, header: IncrementalHeader) -> int | None:
+        kept, file = self._state.kept.get(path), parse_relation_path(path)
+        if not (kept and file):
+            raise DamageError(f"the server sent changes to {shown(path)}, which is not kept here", "run again")
+        self._unseen.discard(path)
+        # What lies beyond the point of a truncation, and is not sent, is zeros.
+        limit = self._limits.get(file.relation, 1 << 32) - file.segment * SEGMENT_BLOCKS
+        keep_bytes = max(0, min(limit, header.truncation_blocks)) * PAGE_BYTES
+        size = header.result_blocks * PAGE_BYTES
+        if not header.blocks and keep_bytes == size == kept.size:
+            self._rewrite.reused[path] = kept
+            return None
+        self._journal.append([Dropped(path)])
+        # Cutting it here, not in a writer, lets any writer take any of its blocks.
+        if keep_bytes < kept.size:
+            os.truncate(locate(self._roots, path), keep_bytes)
+        return size

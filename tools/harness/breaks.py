@@ -1,0 +1,70 @@
+"""Holds a clone in mid-transfer, so that a test can change the source and then break the run."""
+
+import signal
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from harness.cluster import Cluster
+from harness.command import Running
+from harness.relay import Message, Relay
+from harness.waiting import wait_until
+from stages.resume.journal import Journal
+
+LAST_FILE = b"global/pg_control"
+
+
+def kept_paths(target: Path) -> set[str]:
+    with suppress(FileNotFoundError):
+        return {path.decode() for path in Journal(bytes(target)).read().kept}
+    return set()
+
+
+@dataclass(frozen=True)
+class Held:
+    running: Running
+    relay: Relay
+
+    def interrupt(self) -> str:
+        """Gives what the run has said."""
+        self.running.send_signal(signal.SIGINT)
+        result = self.running.wait()
+        assert result.returncode == 128 + signal.SIGINT, result.stderr
+        return result.stderr
+
+
+@contextmanager
+def held(
+    command: str,
+    source: Cluster,
+    target: Path,
+    *options: str,
+    after: bytes | None = None,
+    after_bytes: int | None = None,
+) -> Iterator[Held]:
+    """It stops after that many bytes, or two messages after the header of that file, or else before pg_control."""
+    countdown = -1
+
+    def watch(message: Message) -> Message:
+        nonlocal countdown
+        name = message.body[:101].removeprefix(b"d").partition(b"\0")[0] if message.kind == b"d" else b""
+        countdown = 3 if after and name == after else countdown - 1
+        if (countdown == 0 or name == LAST_FILE) and not relay.has_stalled:
+            relay.stall()
+        return message
+
+    with (
+        Relay(source.port, only="BASE_BACKUP", rewrite_message=watch, stall_after_bytes=after_bytes) as relay,
+        Running(command, relay.dsn, target, *options) as running,
+    ):
+        wait_until(lambda: relay.stalled.is_set() or running.process.poll() is not None, "the run to be held", 120)
+        assert relay.stalled.is_set(), running.stderr
+        yield Held(running, relay)
+
+
+def break_once_kept(command: str, source: Cluster, target: Path, path: str, *options: str) -> str:
+    """Interrupts a run when nearly all has come, and that file is in the journal. Gives what it said."""
+    with held(command, source, target, *options) as run:
+        wait_until(lambda: path in kept_paths(target), f"{path} to be kept")
+        return run.interrupt()

@@ -124,7 +124,7 @@ def test_basebackup_retries_only_if_told_and_leaves_nothing(retries, postgres, s
     options = {"program": "bbpipe-basebackup", "env": {"BBPIPE_CONFIG": workdir / "more.toml"}, "check": False}
     with Relay(source.port, only="BASE_BACKUP", cut_after_bytes=MIB) as relay:
         result = bbpipe("-d", relay.dsn, "-cfast", "-CSs1", "-D", workdir / "copy", **options)
-    assert (result.returncode, result.stderr.count("trying again")) == (1, retries)
+    assert (result.returncode, result.stderr.count("trying again")) == (1, retries), result.stderr
     assert (os.listdir(workdir), source.sql(SLOTS)) == (["more.toml"], [])
 
 
@@ -137,7 +137,7 @@ def test_interrupted_restore_writes_no_finished_file_again(is_chain, postgres, s
     if is_chain:
         source.sql("UPDATE t1 SET abalance = 1 WHERE aid % 5000 = 0; DROP TABLE t2")
         bbpipe("backup", source.dsn, workdir / "2", "--incremental-from=latest")
-    with loop_image() as image:
+    with loop_image(size_bytes=2048 * MIB) as image:
         copy = image.path / "copy"
         with throttled(image, 60 * MIB) as slowly, start_bbpipe("restore", workdir, copy, wrapper=slowly) as running:
             wait_until(lambda: kept_paths(copy), "a file to be kept")

@@ -1,4 +1,7 @@
-"""Breaks a clone or a refresh at random points, in every way, while the source changes. `--group soak` has 200 seeds."""
+"""Breaks a clone or a refresh at random points, in every way, while the source changes.
+
+`--group soak` runs 200 seeds.
+"""
 
 import os
 import random
@@ -78,7 +81,7 @@ def test_result_equals_the_source(seed, postgres, new_cluster, workdir):
                 if way == "failover":
                     lagging.wait_for_catchup(source)
                     lagging.stop()
-                churn.steps(generator.randint(0, 3))
+                churn.steps(generator.randint(0, 3), databases=False)
                 if way == "failover" and point:
                     source.sql("CHECKPOINT")
                     run.relay.has_stalled = False

@@ -5,6 +5,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
+import msgspec
+
 from pgformats.control import CONTROL_PATH
 from pipeline.context import Context
 from pipeline.errors import EXIT_DAMAGED, RunError
@@ -41,9 +43,10 @@ class JournaledLayout(DirectoryLayout):
         self.journal.append([Places(roots.paths, self.made, list(roots.mount_points) * (not self.state.roots))])
         if self.standby_control:
             self._take_control_away(self.standby_control)
-        if self.state.roots:
-            self._clear_out(roots)
-        return roots
+        if not self.state.roots:
+            return roots
+        self._clear_out(roots)
+        return msgspec.structs.replace(roots, mount_points=tuple(filter(os.path.isdir, self.state.mount_points)))
 
     def commit(self, roots: Roots, syncer: Syncer) -> None:
         super().commit(roots, syncer)

@@ -51,7 +51,7 @@ class ManifestRewrite:
 
     def write(self, pieces: list[memoryview]) -> None:
         for file in self._decoder.feed(b"".join(pieces)):
-            if not self._is_refresh or is_postgres_path(file.path):
+            if not self._is_refresh or is_postgres_path(whole_path(file.path)):
                 self._put(self._rewritten(file))
 
     def close(self) -> None:

@@ -13,7 +13,7 @@ from harness.waiting import wait_until
 def verifybackup(postgres: Postgres, copy_dir: Path, *options: str) -> None:
     command = [str(postgres.bin("pg_verifybackup")), *options, str(copy_dir)]
     result = subprocess.run(command, capture_output=True, text=True, errors="replace")
-    assert result.returncode == 0, f"pg_verifybackup refuses {copy_dir}:\n{result.stderr}"
+    assert result.returncode == 0, f"pg_verifybackup refuses {copy_dir}:\n{result.stderr[:800]}"
 
 
 def amcheck(cluster: Cluster) -> None:

@@ -45,10 +45,11 @@ class Churn:
         for number in range(TABLES):
             self._create(f"t{number}")
 
-    def steps(self, count: int) -> None:
+    def steps(self, count: int, *, databases: bool = True) -> None:
+        """DROP DATABASE waits for every server process, and so for a sender whose client is held up."""
         for _ in range(count):
             changes = [self._update, self._update, self._shrink_and_copy, self._shrink_and_copy, self._replace]
-            self._random.choice([*changes, self._database])(f"t{self._random.randrange(TABLES)}")
+            self._random.choice(changes + [self._database] * databases)(f"t{self._random.randrange(TABLES)}")
 
     @contextmanager
     def running(self) -> Iterator[None]:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import resource
 import select
 import socket
 import sys
@@ -18,7 +19,7 @@ from bbpipe.load import convert_job
 from bbpipe.plan import make_plan
 from bbpipe.report import Report
 from bbpipe.tally import Tally
-from pipeline.errors import BbpipeError, os_failure
+from pipeline.errors import as_expected
 from pipeline.messages import Failure, Notice, Posted
 from pipeline.meters import Sample
 from pipeline.supervisor import Supervisor
@@ -49,7 +50,9 @@ class _Link:
 
     def on_sample(self, sample: Sample) -> None:
         # A client that is slow misses some progress, rather than hold up the run.
-        if select.select([], [self._socket], [], 0)[1]:
+        poller = select.poll()
+        poller.register(self._socket, select.POLLOUT)
+        if poller.poll(0):
             self.send(self._tally.progress(sample))
 
     def on_notice(self, notice: Notice) -> None:
@@ -61,14 +64,15 @@ class _Link:
 
 
 def _attempt(job: Job, link: _Link, tally: Tally, *, dry_run: bool) -> Report:
-    try:
-        plan = make_plan(job)
-    except OSError as error:
-        raise os_failure("use", error.filename or "the job's files", error) from None
+    plan = make_plan(job)
     for notice in plan.notices:
         link.on_notice(notice)
     with plan.cleanup:
-        return tally.report(plan, Supervisor(plan.graph, link, dry_run=dry_run).run(), dry_run=dry_run)
+        return tally.report(
+            plan,
+            Supervisor(plan.graph, link, dry_run=dry_run, patience_seconds=job.source.timeout_seconds).run(),
+            dry_run=dry_run,
+        )
 
 
 def main() -> None:
@@ -76,12 +80,16 @@ def main() -> None:
     sock = socket.socket(fileno=int(sys.argv[1]))
     setproctitle("bbpipe: supervisor")
     os.umask(0o077)
+    # The soft limit is low only for the sake of programs that use select() on any descriptor.
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     with sock.makefile("rb") as stream:
         request = json.loads(stream.readline() or sys.exit(1))
     link = _Link(sock, tally)
     try:
         report = _attempt(convert_job(request["job"]), link, tally, dry_run=request["dry_run"])
-    except BbpipeError as error:
+    except Exception as cause:
+        error = as_expected(cause, "supervisor", lambda text: link.send(Notice("debug", text)))
         link.on_failure(Failure.of(error))
         report = Report(ok=False, exit_code=error.exit_code, dry_run=request["dry_run"], errors=error.problems)
     link.send(msgspec.structs.replace(report, supervisor_cpu_seconds=round(time.process_time(), 4)))

@@ -5,6 +5,7 @@ import signal
 import socket
 import subprocess
 import sys
+import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -14,7 +15,8 @@ from bbpipe.config import Job
 from bbpipe.events import GO_AHEAD, Event, Spawned, encode_job, read_events
 from bbpipe.report import Report
 from pipeline.errors import EXIT_FAILED, Problem
-from pipeline.messages import STOP_SIGNALS, Failure, signal_failure
+from pipeline.host.processes import is_stopped
+from pipeline.messages import STOP_SIGNALS, Failure, signal_failure, stopped_failure
 
 Observer = Callable[[Event], None]
 
@@ -52,7 +54,7 @@ def attempt(job: Job, observe: Observer, stopper: Stopper, *, dry_run: bool) -> 
     ours, theirs = socket.socketpair()
     with ours:
         with theirs:
-            supervisor = stopper.supervisor = _Supervisor(theirs.fileno(), _launcher(job))
+            supervisor = stopper.supervisor = _Supervisor(theirs.fileno(), _launcher(job), job.source.timeout_seconds)
         try:
             if stopper.signal_number:
                 supervisor.stop(stopper.signal_number)
@@ -89,7 +91,8 @@ def _events(link: socket.socket) -> Iterator[Event]:
 
 
 class _Supervisor:
-    def __init__(self, fd: int, launcher: list[str]) -> None:
+    def __init__(self, fd: int, launcher: list[str], patience_seconds: float) -> None:
+        self._ended, self._verdict = threading.Event(), list[Failure]()
         self.has_stages = False
         self._stopped_by = 0
         # It inherits the mask, so a signal that comes while it starts waits for its handlers.
@@ -99,6 +102,16 @@ class _Supervisor:
             self._process = subprocess.Popen(command, pass_fds=[fd], env=_environment())
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        if patience_seconds:
+            threading.Thread(target=self._watch, args=[patience_seconds], daemon=True).start()
+
+    def _watch(self, patience_seconds: float) -> None:
+        stopped_seconds = 0
+        while not self._ended.wait(1):
+            stopped_seconds = stopped_seconds + 1 if is_stopped(self._process.pid) else 0
+            if stopped_seconds > patience_seconds:
+                self._verdict.append(stopped_failure("supervisor", patience_seconds))
+                self._process.kill()
 
     def stop(self, number: int) -> None:
         self._stopped_by = self._stopped_by or number
@@ -108,8 +121,11 @@ class _Supervisor:
         if not self.has_stages:
             self._process.kill()
         self._process.wait()
+        self._ended.set()
 
     def failure(self) -> Failure:
+        if self._verdict:
+            return self._verdict[0]
         if self._stopped_by:
             return signal_failure(self._stopped_by)
         status = self._process.returncode

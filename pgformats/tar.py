@@ -203,15 +203,16 @@ def make_header(
     }
     for offset, value in fields.items():
         header[offset : offset + len(value)] = value
-    return _sealed(header)
+    return sealed(header)
 
 
 def resized_header(header: bytes, size: int) -> bytes:
     """The same header for a file of another size."""
-    return _sealed(bytearray(header[:124] + _encoded(size, 12) + header[136:]))
+    return sealed(bytearray(header[:124] + _encoded(size, 12) + header[136:]))
 
 
-def _sealed(header: bytearray) -> bytes:
+def sealed(header: bytearray) -> bytes:
+    """With its checksum."""
     header[_CHECKSUM] = b" " * 8
     header[_CHECKSUM] = _encoded(_byte_sum(bytes(header)), 8)
     return bytes(header)

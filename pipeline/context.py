@@ -2,14 +2,13 @@
 
 import threading
 import time
-import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 import msgspec
 import zmq
 
-from pipeline.errors import BbpipeError, Cancelled, RunError, os_failure
+from pipeline.errors import BbpipeError, Cancelled, as_expected
 from pipeline.messages import (
     Alone,
     AnyFact,
@@ -161,15 +160,7 @@ class Context:
 
     def fail(self, error: Exception) -> None:
         """Report an error now, ahead of any slow clean-up, and cancel this stage."""
-        if isinstance(error, OSError):
-            error = os_failure(f"go on in the {self.name} stage with", error.filename or "its files", error)
-        elif not isinstance(error, BbpipeError):
-            self.debug("".join(traceback.format_exception(error)))
-            error = RunError(
-                f"internal error in the {self.name} stage: {type(error).__name__}: {error}",
-                "this is a bug in bbpipe; run again with -v, and report what it prints",
-            )
-        self._send(Failed(Failure.of(error)))
+        self._send(Failed(Failure.of(as_expected(error, f"{self.name} stage", self.debug))))
         self._cancelled = True
 
     def await_start(self) -> None:

@@ -2,7 +2,8 @@
 
 import errno
 import os
-from collections.abc import Sequence
+import traceback
+from collections.abc import Callable, Sequence
 
 import msgspec
 
@@ -106,3 +107,18 @@ def os_failure(action: str, path: str | bytes, error: OSError) -> RunError:
     """The error to raise for a failed system call."""
     problem = os_problem(action, path, error)
     return RunError(problem.message, problem.hint)
+
+
+def as_expected(error: Exception, where: str, debug: Callable[[str], None]) -> BbpipeError:
+    """What to report for any exception. Only `debug` gets a traceback."""
+    if isinstance(error, BbpipeError):
+        return error
+    if isinstance(error, OSError):
+        return os_failure("use", error.filename or f"the files of the {where}", error)
+    if isinstance(error, MemoryError):
+        return RunError(f"the {where} ran out of memory", "raise the memory limit, or lower io.memory")
+    debug("".join(traceback.format_exception(error)))
+    return RunError(
+        f"internal error in the {where}: {type(error).__name__}: {error}",
+        "this is a bug in bbpipe; run again with -v, and report what it prints",
+    )

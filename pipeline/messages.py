@@ -5,7 +5,7 @@ from typing import Literal, TypeVar
 
 import msgspec
 
-from pipeline.errors import EXIT_SIGNAL_BASE, BbpipeError, NotYetError, Problem, TransientError, Worded
+from pipeline.errors import EXIT_FAILED, EXIT_SIGNAL_BASE, BbpipeError, NotYetError, Problem, TransientError, Worded
 
 Level = Literal["debug", "notice", "warning", "server", "kept"]
 STOP_SIGNALS = frozenset({signal.SIGINT, signal.SIGTERM, signal.SIGHUP})
@@ -66,6 +66,11 @@ class Failure(msgspec.Struct, frozen=True):
 
 def signal_failure(number: int) -> Failure:
     return Failure(EXIT_SIGNAL_BASE + number, [Problem(f"stopped by {signal.Signals(number).name}")])
+
+
+def stopped_failure(who: str, seconds: float) -> Failure:
+    problem = Problem(f"the {who} has been stopped for {seconds:g} s", "find out what sent it SIGSTOP, and run again")
+    return Failure(EXIT_FAILED, [problem])
 
 
 class Hello(msgspec.Struct, tag=True):

@@ -34,6 +34,7 @@ from pipeline.messages import (
     ToStage,
     ToSupervisor,
     signal_failure,
+    stopped_failure,
 )
 from pipeline.meters import RingSample, Sample
 from pipeline.stage import Graph
@@ -75,7 +76,9 @@ class Outcome:
 class Supervisor:
     """Needs a process of its own, with no threads until `Listener.on_spawn` and the stop signals blocked."""
 
-    def __init__(self, graph: Graph, listener: Listener, *, dry_run: bool) -> None:
+    def __init__(self, graph: Graph, listener: Listener, *, dry_run: bool, patience_seconds: float) -> None:
+        """A stage may be stopped by a signal for `patience_seconds`, or for ever if that is 0."""
+        self._patience_seconds = patience_seconds
         self._graph = graph
         self._listener = listener
         self._dry_run = dry_run
@@ -167,7 +170,15 @@ class Supervisor:
             if time.monotonic() >= next_sample:
                 next_sample = time.monotonic() + SAMPLE_SECONDS
                 self._listener.on_sample(self.sample())
+                self._look_for_stopped()
             self._advance()
+
+    def _look_for_stopped(self) -> None:
+        """Counting samples, not the clock, leaves out the time for which the whole run was suspended."""
+        for worker in self._alive():
+            worker.watch(SAMPLE_SECONDS)
+            if 0 < self._patience_seconds < worker.stopped_seconds:
+                self._abort(stopped_failure(f"{worker.stage.name} stage", self._patience_seconds))
 
     def _note_connection(self, identity: bytes) -> None:
         if identity not in self._connected:

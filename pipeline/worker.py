@@ -9,6 +9,7 @@ from setproctitle import setproctitle
 
 from pipeline._native import set_parent_death_signal
 from pipeline.context import Context
+from pipeline.host.processes import is_stopped
 from pipeline.messages import STOP_SIGNALS
 from pipeline.meters import Meter
 from pipeline.stage import Stage
@@ -20,7 +21,7 @@ class Worker:
         self.stage = stage
         self.meter = Meter()
         self.greeted = self.prepared = self.left = False
-        self.cpu_seconds = 0.0
+        self.cpu_seconds = self.stopped_seconds = 0.0
         self.status: int | None = None
         """The exit status, or minus the signal, once the process is gone."""
         self.lifeline, held_open = os.pipe()
@@ -33,6 +34,9 @@ class Worker:
     def kill(self) -> None:
         if self.status is None:
             os.kill(self.pid, signal.SIGKILL)
+
+    def watch(self, elapsed_seconds: float) -> None:
+        self.stopped_seconds = self.stopped_seconds + elapsed_seconds if is_stopped(self.pid) else 0
 
     def reap(self) -> None:
         """Wait for the process, and so for any write that it is in."""

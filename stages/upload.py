@@ -1,6 +1,5 @@
 """The stage that uploads archives to S3."""
 
-import os
 import tempfile
 import time
 from collections import deque
@@ -9,6 +8,8 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import IO, Any
 
+import msgspec
+
 from pipeline.context import Context
 from pipeline.errors import RunError
 from pipeline.messages import Fact, Facts, Notice, Phase
@@ -16,12 +17,14 @@ from pipeline.ring import Inbox, Ring
 from pipeline.stage import Stage
 from stages.facts import Durable, Synced
 from stages.files.records import Extent, Mark, decode_records
-from stages.files.sink import MANIFEST_NAME, UNFINISHED
+from stages.files.sink import MANIFEST_NAME
 from stages.storage.base import Piece, part_name
-from stages.storage.s3 import ARCHIVE_OBJECT, Prefix, S3Error, result_of
+from stages.storage.claim import CLAIM_NAME, Claim, orphans_beside, read_claim, remove_unfinished
+from stages.storage.s3 import Prefix, S3Error, result_of
 
-CLAIM_NAME = MANIFEST_NAME + UNFINISHED
-"""This object keeps a second run out, and marks the backup as unfinished until the manifest is there."""
+
+class Claiming(Fact, frozen=True):
+    pass
 
 
 class Claimed(Fact, frozen=True):
@@ -39,7 +42,7 @@ class Upload(Stage):
     parts_in_flight: int
     commits: bool
     keep_failed: bool
-    _token: bytes = field(default_factory=lambda: os.urandom(16).hex().encode())
+    claim: Claim = field(default_factory=Claim.of_this_process)
 
     def prepare(self, context: Context) -> None:
         if self.commits:
@@ -66,34 +69,50 @@ class Upload(Stage):
                 self._commit(manifest, context)
 
     def undo(self, facts: Facts, tell: Callable[[Notice], None], *, keep_files: bool) -> None:
-        if not (self.commits and facts.latest(Claimed)):
+        if not (self.commits and facts.latest(Claiming)):
             return
-        store = self.store
-        store.abort_uploads()
-        names = [MANIFEST_NAME]
+        if not (facts.latest(Claimed) or read_claim(self.store) == self.claim):
+            return
+        self.store.remove([MANIFEST_NAME])
         if not (keep_files or self.keep_failed):
-            names += [*filter(ARCHIVE_OBJECT.fullmatch, store.items()), CLAIM_NAME]
-        store.remove(names)
+            remove_unfinished(self.store)
+            return
+        self.store.abort_uploads()
+        if not keep_files:
+            self.store.touch(CLAIM_NAME)
 
     def _check_empty(self) -> None:
-        names = self.store.items()
-        if names or self.store.folders():
-            what = "an unfinished backup" if CLAIM_NAME in names and MANIFEST_NAME not in names else "other objects"
-            raise RunError(
-                f"{self.store.location} is not empty: it holds {what}",
-                "choose another prefix, or put {time} in target.path",
-            )
+        names, location = self.store.items(), self.store.location
+        if CLAIM_NAME in names and MANIFEST_NAME not in names:
+            if not ((claim := read_claim(self.store)) and claim.is_orphan()):
+                hint = f"if no run is writing it, remove it with `bbpipe discard {location}`"
+                raise RunError(f"{location} is not empty: it holds an unfinished backup", hint)
+        elif names or self.store.folders():
+            raise RunError(f"{location} is not empty", "choose another prefix, or put {time} in target.path")
+
+    def _remove_orphans(self, context: Context) -> None:
+        try:
+            orphans = orphans_beside(self.store)
+        except S3Error:
+            # The keys may reach no further than this prefix.
+            orphans = [self.store] if (claim := read_claim(self.store)) and claim.is_orphan() else []
+        for store in orphans:
+            remove_unfinished(store)
+            context.notice(f"removed the unfinished backup that a killed run had left in {store.location}")
 
     def _claim(self, context: Context) -> None:
+        self._remove_orphans(context)
+        context.post(Claiming())
+        token = msgspec.json.encode(self.claim)
         try:
-            self._put(CLAIM_NAME, self._token, IfNoneMatch="*")
+            self._put(CLAIM_NAME, token, IfNoneMatch="*")
         except S3Error as error:
             if error.code == "NotImplemented":
                 context.notice("this store has no conditional writes, so two runs into one prefix would collide")
-                self._put(CLAIM_NAME, self._token)
+                self._put(CLAIM_NAME, token)
             elif error.code != "PreconditionFailed":
                 raise
-        if self.store.read(Piece(CLAIM_NAME, 0, len(self._token))) != self._token:
+        if self.store.read(Piece(CLAIM_NAME, 0, len(token))) != token:
             raise RunError(f"another run is writing to {self.store.location}", "choose another prefix")
         if set(self.store.items()) != {CLAIM_NAME}:
             self.store.call("delete_object", CLAIM_NAME)

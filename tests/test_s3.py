@@ -98,6 +98,21 @@ def test_interrupted_upload_is_aborted_and_never_finished(victim, s3, primary):
     assert (s3.keys(place), s3.uploads(place)) == ([], [])
 
 
+@pytest.mark.parametrize("next_name", ["1", "2"])
+def test_next_run_removes_what_a_killed_one_left(next_name, s3, primary):
+    place = s3.place()
+    with (
+        Relay(primary.port, only="BASE_BACKUP", stall_after_bytes=30 * MIB) as relay,
+        start_bbpipe("backup", relay.dsn, f"{place}/1", env=s3.env) as running,
+    ):
+        wait_until(lambda: s3.uploads(place), "an upload to start")
+        running.signal_stage("supervisor", signal.SIGKILL)
+        running.wait()
+    assert "killed run" in bbpipe("backup", primary.dsn, f"{place}/{next_name}", env=s3.env).stderr
+    assert (len(s3.keys(place)), s3.uploads(place)) == (3, [])
+    assert bbpipe("discard", f"{place}/{next_name}", env=s3.env, check=False).returncode == 1
+
+
 def test_existing_objects_are_never_overwritten(s3, primary):
     place = s3.place()
     s3.put(place, "base.tar", b"precious")

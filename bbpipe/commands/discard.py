@@ -5,21 +5,32 @@ import os
 
 from msgspec.structs import replace
 
-from bbpipe.commands.running import print_json, values_of
+from bbpipe.commands.running import print_json, s3_of, values_of
 from bbpipe.config import Source
 from bbpipe.display.base import Display
 from bbpipe.load import convert_job, merged
+from bbpipe.plan.settle import absolute_location, is_local
+from bbpipe.plan.stores import store_at
 from pgformats.control import CONTROL_PATH
 from pipeline.errors import Problem, RunError
+from stages.files.sink import UNFINISHED
 from stages.resume.journal import Journal
 from stages.resume.tree import discard, follow_move
+from stages.storage.base import Store
+from stages.storage.claim import CLAIM_NAME, remove_unfinished
+from stages.storage.s3 import ARCHIVE_OBJECT, Prefix
+from stages.stored.backup import Backup
 
 
 def main(options: argparse.Namespace) -> int:
     values = values_of(options)
     source = convert_job(merged({"source": {"type": "replication"}, "target": {"type": "blackhole"}}, values)).source
     source = source if options.dsn is None else replace(source, dsn=options.dsn)
-    slot = discard_copy(options.directory, source if options.dsn is not None or "source" in values else None)
+    location, slot = absolute_location(options.directory), None
+    if is_local(location) and Journal(os.fsencode(location)).exists():
+        slot = discard_copy(location, source if options.dsn is not None or "source" in values else None)
+    else:
+        _discard_archives(store_at(location, s3_of(options)))
     if slot:
         hint = f"run SELECT pg_drop_replication_slot('{slot}') there"
         Display(verbose=False).show_problem(
@@ -28,6 +39,17 @@ def main(options: argparse.Namespace) -> int:
     if options.json:
         print_json({"ok": True, "slot_left": slot})
     return 0
+
+
+def _discard_archives(store: Store) -> None:
+    backup = Backup.find(store)
+    if not backup or backup.is_plain or backup.manifest or backup.is_finished:
+        raise RunError(f"{store.location} holds no unfinished copy", "check the path; nothing was removed")
+    if isinstance(store, Prefix):
+        remove_unfinished(store)
+    else:
+        names = [name for name in backup.items if ARCHIVE_OBJECT.fullmatch(name) or name == CLAIM_NAME]
+        store.remove(sorted(names, key=lambda name: name.endswith(UNFINISHED)))
 
 
 def discard_copy(directory: str, source: Source | None) -> str | None:

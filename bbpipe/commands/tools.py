@@ -22,7 +22,7 @@ def add_commands(add_parser: AddParser) -> None:
     expire.add_argument("--dry-run", action="store_true", help="only say what would be removed")
 
     discard = add("discard", "remove an unfinished copy, and only that")
-    discard.add_argument("directory", metavar="DIR", help="the target of a clone or restore that failed")
+    discard.add_argument("directory", metavar="LOCATION", help="the target of a run that failed or was killed")
     discard.add_argument("--dsn", metavar="DSN", help="the source, to drop the replication slot that the clone made")
 
     doctor = add("doctor", "check this host, and a server if one is given")

@@ -1,5 +1,6 @@
 """The sink that journals a clone's files."""
 
+import threading
 from functools import cached_property
 
 from pgformats.checksums import Algorithm
@@ -41,6 +42,7 @@ class Journaling(Filter):
         self._entry: Entry | None = None
         self._oldest_high_water = state.high_water
         self._connection = self._connect(endpoint)
+        self._asking = threading.Lock()
         self._keeps = self._connection is not None
         self._keeper = Keeper(journal, onward, self._describe, context)
 
@@ -92,7 +94,8 @@ class Journaling(Filter):
     def _describe(self, files: list[KeptFile]) -> list[Record]:
         if not (files and self._connection):
             return []
-        point, started = written_up_to(self._connection), self._context.wait(BackupStarted)
+        with self._asking:
+            point, started = written_up_to(self._connection), self._context.wait(BackupStarted)
         # A patched file still holds what it held before.
         point = max(point, self._oldest_high_water or point, key=lambda each: each.lsn)
         if not self._history.holds(point):

@@ -2,7 +2,6 @@
 
 import os
 from contextlib import suppress
-from dataclasses import replace
 from functools import cached_property, partial
 
 from pgformats.checksums import Algorithm
@@ -29,7 +28,7 @@ from stages.resume.cloning import Journaling
 from stages.resume.journal import Journal
 from stages.resume.manifest import ManifestRewrite
 from stages.resume.records import Dropped, KeptFile, State
-from stages.resume.source import connect_beside_backup, is_on
+from stages.resume.source import is_on
 from stages.resume.tree import locate, sweep
 from stages.server.endpoint import Endpoint
 from stages.server.summaries import await_summaries, read_limits
@@ -140,10 +139,9 @@ class Continuing(Journaling):
         ):
             raise TransientError("the server changed its timeline while the backup was starting", "run again")
         spans = self._history.ranges(self._state.baseline, started.lsn)
-        with connect_beside_backup(self._connection.endpoint, self._context) as connection:
-            connection.endpoint = replace(connection.endpoint, timeout_seconds=0)
-            await_summaries(connection, spans, self._context)
-            return read_limits(connection, spans)
+        with self._asking, self._connection.patiently():
+            await_summaries(self._connection, spans, self._context)
+            return read_limits(self._connection, spans)
 
     def _takes(self, entry: Entry) -> bool:
         """A standby that is being refreshed keeps its own configuration, certificates and logs."""

@@ -97,7 +97,10 @@ _decode = msgspec.msgpack.Decoder(Record).decode
 
 
 def encode(record: Record) -> bytes:
-    body = msgspec.msgpack.encode(record)
+    return framed(msgspec.msgpack.encode(record))
+
+
+def framed(body: bytes) -> bytes:
     return (
         _FRAME.pack(len(body), digest_of("crc32c", len(body).to_bytes(4, "little")), digest_of("crc32c", body)) + body
     )

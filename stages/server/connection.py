@@ -5,6 +5,7 @@ import select
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Self
 
 from psycopg import OperationalError, pq
@@ -122,6 +123,15 @@ class Connection:
         with self._watched():
             self.pgconn.consume_input()
         return arrived
+
+    @contextmanager
+    def patiently(self) -> Iterator[None]:
+        """For queries that may rightly take long."""
+        endpoint, self.endpoint = self.endpoint, replace(self.endpoint, timeout_seconds=0)
+        try:
+            yield
+        finally:
+            self.endpoint = endpoint
 
     def check_silence(self, since: float) -> None:
         if 0 < self.endpoint.timeout_seconds < time.monotonic() - since:

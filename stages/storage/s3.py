@@ -98,7 +98,7 @@ class Prefix(Store):
             for each in page.get("CommonPrefixes", [])
         ]
 
-    def parent(self) -> Store:
+    def parent(self) -> "Prefix":
         return Prefix(self.location.rpartition("/")[0], self.settings) if self.prefix else self
 
     def read(self, piece: Piece) -> bytes:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import msgspec
 
-from benchmark import backup_rows, clone_rows, local_rows
+from benchmark import backup_rows, clone_rows, local_rows, resume_rows
 from benchmark.bench import Bench, Finding
 from benchmark.chart import draw
 from benchmark.datasets import FULL_SCALE
@@ -34,6 +34,8 @@ ROWS: dict[str, Row] = {
     "local-incremental": local_rows.incremental,
     "page-cache": local_rows.page_cache,
     "latency": local_rows.latency,
+    "resume": resume_rows.resume,
+    "refresh": resume_rows.refresh,
 }
 ON_DEMAND: dict[str, Row] = {"matrix": backup_rows.matrix}
 

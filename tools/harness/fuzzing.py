@@ -1,0 +1,146 @@
+"""Feeds one parser what atheris makes of a valid sample. Any exception but FormatError is a finding."""
+
+import sys
+import tempfile
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+import atheris
+
+with atheris.instrument_imports(include=["pgformats", "stages.resume.records"]):
+    from harness.streams import member
+    from pgformats import backup_reply, frames, incremental, label, manifest, tar, wire
+    from pgformats.compression import Decompressor, compress_frame
+    from pgformats.errors import FormatError
+    from pgformats.lsn import WalPoint, WalRange
+    from pgformats.wal import History
+    from stages.resume import records
+
+
+def _pieces(data: bytes) -> list[memoryview]:
+    """The last byte says where the input is split."""
+    step = 1 + 7 * data[-1] if data else 1
+    return [memoryview(data)[:-1][start : start + step] for start in range(0, len(data) - 1, step)]
+
+
+def _wire(data: bytes) -> None:
+    for major in (14, 18):
+        decoder = backup_reply.ReplyDecoder(major)
+        with suppress(FormatError):
+            for piece in _pieces(data):
+                list(decoder.feed(piece))
+
+
+def _tar(data: bytes) -> None:
+    # A header with a wrong checksum would get no further, so each block is tried with a right one too.
+    sealed = b"".join(
+        tar.sealed(bytearray(data[at : at + 512]))
+        if data[at + 257 : at + 262] == b"ustar" and at + 512 < len(data)
+        else data[at : at + 512]
+        for at in range(0, len(data), 512)
+    )
+    for decoder, stream in ((tar.TarDecoder(lambda error: None), sealed), (tar.TarDecoder(), data)):
+        for event in decoder.feed(_pieces(stream)):
+            if isinstance(event, tar.Member):
+                assert not event.path.startswith(b"/") and b".." not in event.path.split(b"/")
+        decoder.finish()
+
+
+def _manifest(data: bytes) -> None:
+    manifest.glimpse(data, data)
+    decoder = manifest.ManifestDecoder()
+    for piece in _pieces(data):
+        decoder.feed(piece)
+    decoder.finish()
+
+
+def _incremental(data: bytes) -> None:
+    data = data[:-1] + bytes(-len(data[:-1]) % 8192 + 8192 * (data[4] if len(data) > 13 else 0) % 40960) + b"\xff"
+    decoder = incremental.IncrementalDecoder(len(data) - 1)
+    for piece in _pieces(data):
+        list(decoder.feed(piece))
+
+
+def _index(data: bytes) -> None:
+    for compression in frames.SUFFIXES:
+        with suppress(FormatError):
+            if size := frames.measure_index(compression, data[-frames.TAIL_BYTES :]):
+                frames.decode_index(compression, data[-size:], len(data) + 9)
+
+
+def _journal(data: bytes) -> None:
+    for stream in (records.HEADER + records.framed(data[len(records.HEADER) + 12 :]), data):
+        state = records.State()
+        with suppress(FormatError):
+            for record in records.decode(stream):
+                state.apply(record)
+
+
+def _compression(data: bytes) -> None:
+    for compression in frames.SUFFIXES:
+        decompressor = Decompressor(compression, span=True)
+        with suppress(FormatError):
+            for piece in _pieces(data):
+                list(decompressor.feed(piece))
+
+
+def _label(data: bytes) -> None:
+    for parse in (label.parse_label, label.parse_tablespace_map, lambda text: History.parse(3, text)):
+        with suppress(FormatError):
+            parse(data)
+
+
+def _samples() -> dict[Callable[[bytes], None], list[bytes]]:
+    def result(*row: bytes | None) -> bytes:
+        return wire.encode_message(b"T") + wire.encode_row(list(row)) + wire.encode_message(b"C")
+
+    copy = [(b"H", b""), (b"d", b"nbase.tar\0\0"), (b"d", b"dabc"), (b"d", b"p" + bytes(8)), (b"d", b"m"), (b"c", b"")]
+    reply = result(b"0/1", b"1") + result(None, None, b"1") + b"".join(wire.encode_message(*each) for each in copy)
+    encoder, file = (
+        manifest.ManifestEncoder(7),
+        manifest.ManifestFile(b"backup_label", 1, "crc32c", b"abcd", "2026-01-02 03:04:05 GMT"),
+    )
+    pax = bytearray(member(tar.Kind.FILE, b"pax", b"12 path=abc\n"))
+    pax[156:157] = b"x"
+    kept = records.Kept(records.HighWater(WalPoint(1, 2), ((1, 2),)), [records.KeptFile(b"a", 1)])
+    return {
+        _wire: [reply + result(b"0/2", b"1") + wire.encode_message(b"C") + b"\xff"],
+        _tar: [
+            bytes(pax)
+            + member(tar.Kind.FILE, b"a/b", b"abc")
+            + member(tar.Kind.LINK, b"l", link_target=b"/x")
+            + b"\xff"
+        ],
+        _manifest: [encoder.add(file) + encoder.finish([WalRange(1, 1, 2)]) + b"\x09"],
+        _incremental: [incremental.encode_header(incremental.IncrementalHeader(9, [1, 2, 5]))[:64]],
+        _index: [frames.encode_ending(each, [frames.Span(0, 9, 9)], 0) for each in frames.SUFFIXES],
+        _journal: [records.HEADER + records.encode(each) for each in (kept, records.Places({0: b"a"}, [], []))],
+        _compression: [
+            compress_frame(frames.Method(each, 1), memoryview(b"abc" * 999)) + b"\x01" for each in frames.SUFFIXES
+        ],
+        _label: [
+            b"5 /a\\\nb\n",
+            b"1\t0/5\treason\n",
+            b"START WAL LOCATION: 0/1 (file " + b"0" * 24 + b")\nCHECKPOINT LOCATION: 0/1\nBACKUP METHOD: streamed\n"
+            b"BACKUP FROM: primary\nSTART TIME: now\nLABEL: x\nSTART TIMELINE: 1\n",
+        ],
+    }
+
+
+def main(name: str, seconds: str) -> None:
+    [(parse, samples)] = [each for each in _samples().items() if each[0].__name__ == f"_{name}"]
+
+    def try_one(data: bytes) -> None:
+        with suppress(FormatError):
+            parse(data)
+
+    with tempfile.TemporaryDirectory() as corpus:
+        for number, sample in enumerate(samples):
+            Path(corpus, str(number)).write_bytes(sample)
+        atheris.Setup([name, corpus, f"-max_total_time={seconds}", "-timeout=10", "-rss_limit_mb=1024"], try_one)
+        atheris.Fuzz()
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

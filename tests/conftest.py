@@ -3,6 +3,7 @@
 import itertools
 import os
 import shutil
+import signal
 from contextlib import ExitStack
 
 import pytest
@@ -34,6 +35,9 @@ def pytest_configure(config):
     for marker in MARKERS:
         config.addinivalue_line("markers", marker)
     forget_callers_servers()
+    # Under nohup or a shell's &, these are ignored, and bbpipe would rightly go on ignoring them.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)
 
 
 def pytest_collection_modifyitems(config, items):

@@ -29,7 +29,7 @@ MEMBERS_PER_WRITER = 3
 MAX_DEFAULT_WRITERS = 8
 MIN_SLOTS, GOOD_SLOTS = 2, 4
 """For each writer."""
-MIN_QUEUE_DEPTH, MAX_QUEUE_DEPTH = 32, 256
+MIN_QUEUE_DEPTH, MAX_QUEUE_DEPTH = 64, 256
 
 
 class Tuning(msgspec.Struct, frozen=True, kw_only=True):
@@ -87,7 +87,7 @@ def choose_tuning(io: Io, geometries: Sequence[Geometry], limits: Limits, *, sha
             "lower io.write_size or io.writers, or raise io.memory and the size of /dev/shm",
         )
     queue_depth = io.queue_depth or min(MAX_QUEUE_DEPTH, max(MIN_QUEUE_DEPTH, 2 * slots_each()))
-    depth_why = "set by io.queue_depth" if io.queue_depth else "enough for every slot to be in flight"
+    depth_why = "set by io.queue_depth" if io.queue_depth else "enough for every slot, or many small patches"
     return Tuning(
         writers=writers,
         write_bytes=write_bytes,

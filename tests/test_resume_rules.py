@@ -34,9 +34,11 @@ def change(cluster, mark):
 
 
 def test_rule_1_truncation_then_growth(postgres, source, workdir):
-    break_once_kept("clone", source, workdir, source.path_of("shrinkable"))
+    source.sql("CREATE ROLE plain LOGIN REPLICATION")
+    role = "--set=source.options.user=plain"
+    break_once_kept("clone", source, workdir, source.path_of("shrinkable"), role)
     shrink_then_copy(source)
-    bbpipe("clone", source.dsn, workdir)
+    assert bbpipe("clone", source.dsn, workdir, role, "--json").report["kept_files"]
     assert_restores(postgres, workdir, source)
 
 

@@ -130,6 +130,6 @@ def break_off(way, run, source, image):
         result.stderr
     )
     wait_until(lambda: not any(map(is_running, pids)), "its processes to end")
-    (image.path / "filler").unlink(missing_ok=True)
     if way == "power cut":
         image.remount()
+    (image.path / "filler").unlink(missing_ok=True)

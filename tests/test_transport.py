@@ -112,6 +112,20 @@ def test_mptcp_uses_both_links_with_tls_and_keepalives(postgres, new_cluster, wo
     verifybackup(postgres, workdir / "copy")
 
 
+@needs_mptcp
+def test_mptcp_opens_more_subflows_between_one_pair_of_addresses(new_cluster, workdir):
+    source = new_cluster()
+    with shaped_links(1, 200_000_000) as links:
+        for port in (5501, 5502, 5503):
+            subprocess.run(
+                [*links.server, *f"ip mptcp endpoint add {SERVER_ADDRESS} port {port} signal".split()], check=True
+            )
+        dsn = serve(source, links, "mptcpize", "run")
+        report = bbpipe("clone", dsn, workdir / "copy", "--json", env={"PGMPTCP": "1"}, wrapper=links.client).report
+        source.stop()
+    assert report["subflows"] == 4
+
+
 def test_silence_in_mid_copy_is_noticed_but_a_long_checkpoint_is_not(primary, workdir):
     impatient = "--set=source.timeout_seconds=1"
     with Relay(primary.port, only="BASE_BACKUP", stall_after_bytes=1 << 20) as relay:

@@ -22,6 +22,7 @@ from stages.local.pages import PageCheck
 from stages.local.walk import Found
 from stages.storage.base import Piece, ReadSettings, Unreadable
 from stages.storage.folder import Folder
+from stages.storage.read_ahead import BATCH_READS, SLICE_BYTES
 
 
 @dataclass(slots=True)
@@ -31,6 +32,24 @@ class _Task:
     relation: RelationFile | None
     header: IncrementalHeader | None
     pieces: list[Piece]
+
+
+def _block_pieces(path: bytes, blocks: Sequence[int]) -> Iterator[Piece]:
+    """Neighbours are one read. Short reads are grouped, so that each costs little more than its system call."""
+    runs: list[tuple[int, int]] = []
+    total = 0
+    for first, end in runs_of(blocks):
+        offset, length = first * PAGE_BYTES, (end - first) * PAGE_BYTES
+        if runs and (total + length > SLICE_BYTES or len(runs) == BATCH_READS):
+            yield Piece(path, runs[0][0], total, runs)
+            runs, total = [], 0
+        if length > SLICE_BYTES:
+            yield Piece(path, offset, length)
+        else:
+            runs.append((offset, length))
+            total += length
+    if runs:
+        yield Piece(path, runs[0][0], total, runs)
 
 
 @dataclass(kw_only=True)
@@ -84,8 +103,7 @@ class Copier:
         if header is None:
             return _Task(entry, path, relation, None, [Piece(path, 0, size)])
         entry.path, entry.size = incremental_path(entry.path), header.file_bytes
-        pieces = [Piece(path, first * PAGE_BYTES, (end - first) * PAGE_BYTES) for first, end in runs_of(header.blocks)]
-        return _Task(entry, path, relation, header, pieces)
+        return _Task(entry, path, relation, header, list(_block_pieces(path, header.blocks)))
 
     def _copy_file(self, task: _Task, chunks: Iterator[memoryview | Unreadable], must_stay: bool) -> None:
         is_open = is_gone = False
@@ -100,7 +118,9 @@ class Copier:
                     is_gone |= chunk.number == errno.ENOENT
                     chunk = memoryview(bytes(chunk.length))
                 elif self.pages and task.relation and not offset % PAGE_BYTES:
-                    self.pages.check(task.source_path, task.relation.segment, offset, chunk)
+                    self.pages.check_runs(
+                        task.source_path, task.relation.segment, piece.runs or [(offset, len(chunk))], chunk
+                    )
                 offset += len(chunk)
                 if not is_gone:
                     is_open = is_open or self._begin(task)

@@ -2,6 +2,7 @@
 
 import os
 import time
+from collections.abc import Sequence
 from contextlib import suppress
 
 from pgformats.relations import PAGE_BYTES, SEGMENT_BLOCKS
@@ -23,7 +24,16 @@ class PageCheck:
         self._context = context
         self._reports: dict[bytes, int] = {}
 
-    def check(self, path: bytes, segment: int, offset: int, view: memoryview) -> None:
+    def check_runs(self, path: bytes, segment: int, runs: Sequence[tuple[int, int]], view: memoryview) -> None:
+        """`view` holds those offsets and lengths of the file, one after another."""
+        position, first, start_lsn = 0, segment * SEGMENT_BLOCKS, self._start_lsn
+        for offset, length in runs:
+            pages = view[position : position + length]
+            if first_bad_page(pages, first + offset // PAGE_BYTES, start_lsn) >= 0:
+                self._check(path, segment, offset, pages)
+            position += length
+
+    def _check(self, path: bytes, segment: int, offset: int, view: memoryview) -> None:
         """`view` is whole pages from that offset. A page that was only torn is replaced in it."""
         block, first = offset // PAGE_BYTES, segment * SEGMENT_BLOCKS
         while (index := first_bad_page(view, first + block, self._start_lsn)) >= 0:

@@ -4,6 +4,7 @@ import struct
 import time
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import compress, count
 
 from pgformats.lsn import WalPoint, WalRange, format_lsn, parse_lsn
 from pgformats.manifest import ManifestSummary
@@ -16,6 +17,7 @@ from stages.facts import BackupStarted, ClusterInfo, TimelineHistory
 from stages.server.connection import Connection
 from stages.server.endpoint import Endpoint
 
+_DIGIT_VALUES = bytes.maketrans(b"01", b"\0\1")
 STUCK_SECONDS = 60
 FULL_BACKUP_HINT = "take a full backup"
 _CONTENTS = "pg_available_wal_summaries() AS s, pg_wal_summary_contents(s.tli, s.start_lsn, s.end_lsn)"
@@ -140,7 +142,7 @@ class ChangedBlocks:
 
     def of(self, relation: RelationFork, segment: int) -> list[int]:
         bitmap = self._bitmaps.get((relation.tablespace, relation.database, relation.filenode, segment), 0)
-        return [block for block, digit in enumerate(f"{bitmap:b}"[::-1]) if digit == "1"]
+        return list(compress(count(), f"{bitmap:b}"[::-1].encode().translate(_DIGIT_VALUES)))
 
 
 def _overlap(spans: Sequence[WalRange]) -> str:

@@ -48,6 +48,11 @@ class Piece:
     name: bytes
     offset: int
     length: int
+    runs: Sequence[tuple[int, int]] = ()
+    """For a local file: the aligned offsets and lengths of scattered parts, which come as one view instead.
+
+    Whatever of them lies past the end of the file is zeros.
+    """
 
 
 @dataclass(frozen=True, slots=True)

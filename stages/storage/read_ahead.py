@@ -3,7 +3,7 @@
 import fcntl
 import os
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -35,7 +35,10 @@ class _Read:
     length: int
     start: int
     """In the buffer."""
-    ended: "Transfer[_Read] | None" = None
+    pending: int = 1
+    done_bytes: int = 0
+    error: int = 0
+    is_scattered: bool = False
 
 
 class ReadAhead:
@@ -48,7 +51,7 @@ class ReadAhead:
         self._engine: Engine[_Read] = open_engine(
             settings.engine, settings.queue_depth, context.notice, settings.threads
         )
-        self._buffer = private_memory(max(settings.memory_bytes, 2 * settings.read_bytes))
+        self._buffer = private_memory(max(settings.memory_bytes, 2 * settings.read_bytes, SLICE_BYTES))
         self._reads: deque[_Read] = deque()
         self._next_start = self._unsent_reads = self._unsent_bytes = 0
         self._buffered = settings.direct == "off"
@@ -63,8 +66,8 @@ class ReadAhead:
                     file = self._open(piece.name)
                 offset, end = piece.offset, piece.offset + piece.length
                 while offset < end:
-                    length = min(end - offset, step - offset % step)
-                    while not self._start(file, offset, length):
+                    length = piece.length if piece.runs else min(end - offset, step - offset % step)
+                    while not self._start(file, offset, length, piece.runs):
                         yield from self._finish_oldest()
                     offset += length
             self._leave(file)
@@ -99,7 +102,7 @@ class ReadAhead:
             self._context.notice(f"{cause}; reading through the page cache instead")
             self._context.post(IoMode(self._engine.name, direct=False, writes=False))
 
-    def _start(self, file: _File, offset: int, length: int) -> bool:
+    def _start(self, file: _File, offset: int, length: int, runs: Sequence[tuple[int, int]]) -> bool:
         """False if there is no room yet."""
         skipped = offset % PAGE_BYTES
         room, start = round_up(skipped + length), self._next_start
@@ -108,17 +111,18 @@ class ReadAhead:
         if reads := self._reads:
             oldest = reads[0].start
             overtakes = start <= oldest < start + room or (wraps and oldest >= self._next_start)
-            if overtakes or len(reads) >= self._engine.depth:
+            if overtakes or max(len(reads), self._engine.pending) >= self._engine.depth:
                 return False
-        reads.append(read := _Read(file, offset, length, start))
+        reads.append(read := _Read(file, offset, length, start, len(runs) or 1, is_scattered=bool(runs)))
         file.users += 1
         self._next_start = start + room
-        transfer = Transfer(False, file.fd, self._buffer[start : start + room], offset - skipped, read)
         if file.fd < 0:
-            transfer.error, read.ended = -file.fd, transfer
+            read.pending, read.error = 0, -file.fd
             return True
-        self._engine.start(transfer)
-        self._unsent_reads += 1
+        for position, count in runs or [(offset - skipped, room)]:
+            self._engine.start(Transfer(False, file.fd, self._buffer[start : start + count], position, read))
+            start += count
+        self._unsent_reads += read.pending
         self._unsent_bytes += room
         if self._unsent_reads >= BATCH_READS or self._unsent_bytes >= BATCH_BYTES:
             self._reap(0)
@@ -126,15 +130,15 @@ class ReadAhead:
 
     def _finish_oldest(self) -> Iterator[memoryview | Unreadable]:
         read = self._reads[0]
-        while not (transfer := read.ended):
+        while read.pending:
             with self._context.timed(self._context.starved):
                 self._reap(TICK_SECONDS)
-        first, read.ended = read.offset % PAGE_BYTES, None
-        view = transfer.view[first : min(first + read.length, transfer.done_bytes)]
+        skipped, done_bytes = read.offset % PAGE_BYTES, 0 if read.error else read.done_bytes
+        view = self._buffer[read.start + skipped : read.start + min(skipped + read.length, done_bytes)]
         for start in range(0, len(view), SLICE_BYTES):
             yield view[start : start + SLICE_BYTES]
         if len(view) < read.length:
-            yield self._unreadable(read, read.length - len(view), transfer.error)
+            yield self._unreadable(read, read.length - len(view), read.error)
         self._reads.popleft()
         if self._buffered and not self._settings.is_live:
             with suppress(OSError):
@@ -151,4 +155,10 @@ class ReadAhead:
         self._context.check()
         self._unsent_reads = self._unsent_bytes = 0
         for transfer in self._engine.reap(timeout_seconds):
-            transfer.tag.ended = transfer
+            read, done_bytes = transfer.tag, transfer.done_bytes
+            if read.is_scattered and done_bytes < len(transfer.view):
+                transfer.view[done_bytes:] = bytes(len(transfer.view) - done_bytes)
+                done_bytes = len(transfer.view)
+            read.pending -= 1
+            read.done_bytes += done_bytes
+            read.error = read.error or transfer.error

@@ -34,7 +34,7 @@ class Members:
     @property
     def key(self) -> bytes:
         """The same for the same work in another run."""
-        return msgspec.msgpack.encode(self.pieces)
+        return msgspec.msgpack.encode([(piece.name, piece.offset, piece.length) for piece in self.pieces])
 
 
 @dataclass(frozen=True)

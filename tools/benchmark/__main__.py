@@ -9,7 +9,7 @@ import msgspec
 
 from benchmark import backup_rows, clone_rows, local_rows, resume_rows
 from benchmark.bench import Bench, Finding
-from benchmark.chart import draw
+from benchmark.chart import draw, draw_terminal
 from benchmark.datasets import FULL_SCALE
 from harness.account import SCRATCH_ROOT, make_server_dir
 from harness.postgres import find_postgres, forget_callers_servers
@@ -56,6 +56,7 @@ def main() -> None:
     parser.add_argument("--scale", type=int, default=FULL_SCALE, help=f"of pgbench ({FULL_SCALE}, which is 4 GiB)")
     parser.add_argument("--dir", type=Path, default=SCRATCH_ROOT / "bbpipe-bench", help="for data; it is kept")
     parser.add_argument("--chart", type=Path, metavar="FILE", help="draw an SVG chart too")
+    parser.add_argument("--picture", type=Path, metavar="FILE", help="draw a clone in a terminal too, as SVG")
     parser.add_argument("--last", action="store_true", help="run nothing, and show each row's latest findings")
     options = parser.parse_args()
     if unknown := set(options.rows) - set(known):
@@ -73,6 +74,8 @@ def main() -> None:
     print(table(findings))
     if options.chart:
         options.chart.write_text(draw(findings))
+    if options.picture:
+        options.picture.write_text(draw_terminal(clone_rows.screen(bench)), "utf-8")
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Draws the findings that have bars, as SVG."""
+"""Draws the findings that have bars, and a terminal's text, as SVG."""
 
 from collections.abc import Sequence
 from html import escape
@@ -6,6 +6,7 @@ from html import escape
 from benchmark.bench import Finding
 
 WIDTH, LABEL_WIDTH, BAR_WIDTH, ROW_HEIGHT = 760, 190, 480, 18
+TERMINAL_COLUMNS = 100
 _COLOURS = {"bbpipe": "#0b7285", "limit": "#ced4da"}
 _PEER_COLOUR = "#e8923a"
 
@@ -28,3 +29,11 @@ def draw(findings: Sequence[Finding]) -> str:
     size = f'width="{WIDTH}" height="{y + 16}"'
     head = f'<svg xmlns="http://www.w3.org/2000/svg" {size} font-family="sans-serif" font-size="12" fill="#212529">'
     return "\n".join([head, f'<rect {size} fill="white"/>', *parts, "</svg>", ""])
+
+
+def draw_terminal(lines: Sequence[str]) -> str:
+    size = f'width="{TERMINAL_COLUMNS * 8 + 24}" height="{len(lines) * ROW_HEIGHT + 20}"'
+    texts = (f'<text x="12" y="{(row + 1) * ROW_HEIGHT + 4}">{escape(line)}</text>' for row, line in enumerate(lines))
+    style = 'font-family="DejaVu Sans Mono, Menlo, monospace" font-size="13" fill="#dee2e6" xml:space="preserve"'
+    background = f'<rect {size} rx="6" fill="#212529"/>'
+    return "\n".join([f'<svg xmlns="http://www.w3.org/2000/svg" {size} {style}>', background, *texts, "</svg>", ""])

@@ -1,5 +1,8 @@
 """The rows for cloning."""
 
+import re
+import subprocess
+import textwrap
 import time
 import timeit
 from collections.abc import Iterator
@@ -8,6 +11,7 @@ from pathlib import Path
 
 from benchmark import datasets
 from benchmark.bench import Bench, Finding, against, bbpipe, stage_cpu
+from benchmark.chart import TERMINAL_COLUMNS
 from benchmark.datasets import cached
 from benchmark.drain import drain
 from benchmark.limit import cipher_seconds, fio, limit_seconds
@@ -234,3 +238,17 @@ def display(bench: Bench) -> Iterator[Finding]:
     yield Finding(
         "clone: counters and display", series.spread(lambda run: run.output, "%"), "of its CPU time", "", "2%", met
     )
+
+
+def screen(bench: Bench) -> list[str]:
+    """What a terminal shows halfway through a clone, and at its end."""
+    with bench.server() as source:
+        bench.clear()
+        subprocess.run(f"cat {source.datadir}/base/*/* >/dev/null", shell=True, check=True)
+        command = [str(program_path()), "clone", plain_dsn(source), str(bench.out), "--progress=bar"]
+        frames = re.split(
+            r"\x1b\[\d+F\x1b\[J", subprocess.run(command, capture_output=True, text=True, check=True).stderr
+        )
+        bench.clear()
+    ending = [part for line in frames[-1].splitlines() for part in textwrap.wrap(line, TERMINAL_COLUMNS)]
+    return ["$ bbpipe clone DSN DIR", *frames[2 * len(frames) // 3].splitlines(), "...", *ending]

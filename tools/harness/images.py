@@ -29,7 +29,8 @@ class Image:
 
     def remount(self) -> None:
         """Mounts it afresh, with nothing cached. No process may still have a file open on it."""
-        _run("umount", self.path)
+        # The kernel lets go of a killed process's io_uring, and so of its files, a moment after the process.
+        wait_until(lambda: not subprocess.run(["umount", self.path], capture_output=True).returncode, "the unmount", 10)
         _run("mount", self.device, self.path)
 
     def power_cut(self) -> None:

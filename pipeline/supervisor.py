@@ -1,7 +1,9 @@
 """Runs a graph once: forks its stages, relays their facts, reports the first error, and cleans up after it."""
 
+import errno
 import gc
 import os
+import resource
 import shutil
 import signal
 import tempfile
@@ -41,6 +43,7 @@ from pipeline.stage import Graph
 from pipeline.worker import Worker
 
 SAMPLE_SECONDS = 0.25
+SPARE_FILES = 24
 GATHER_SECONDS = 1.5
 """How long the first error of the preparation waits for those of other stages."""
 GRACE_SECONDS = 2.0
@@ -125,6 +128,10 @@ class Supervisor:
         )
 
     def _spawn(self) -> None:
+        # ZeroMQ aborts the process when it runs out of descriptors.
+        needed_files = len(os.listdir("/proc/self/fd")) + SPARE_FILES + 3 * len(self._graph.stages)
+        if needed_files > resource.getrlimit(resource.RLIMIT_NOFILE)[0]:
+            raise OSError(errno.EMFILE, f"they need a limit of at least {needed_files} open files")
         # Going through a descriptor keeps the address within a socket's 107 bytes, whatever TMPDIR is.
         address = f"ipc:///proc/self/fd/{os.open(self._directory, os.O_PATH)}/control"
         # Otherwise each stage's collector would touch, and so copy, every page of the shared heap.

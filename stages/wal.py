@@ -96,7 +96,7 @@ class Wal(Stage):
         elif not slot and self.temporary_slot:
             slot = commands.create_temporary_slot(self._connection)
         context.post(WalHeld(slot))
-        cluster, started = context.wait(ClusterInfo), context.wait(BackupStarted)
+        cluster, started = context.wait(ClusterInfo), self._await_start(context)
         queue: Queue[_Item] = Queue(QUEUED_MESSAGES)
         stream = _Stream(self._connection, slot, self.status_interval_seconds, queue, context)
         join = context.spawn(lambda: stream.follow(started, cluster.wal_segment_bytes), "stream")
@@ -107,6 +107,18 @@ class Wal(Stage):
                 context.meter.add_bytes(len(item.data))
         join()
         segments.finish()
+
+    def _await_start(self, context: Context) -> BackupStarted:
+        """A replication connection cannot turn idle_session_timeout off, and would lose its slot to it."""
+        if idle_seconds := commands.idle_timeout_seconds(self._connection):
+            asked = time.monotonic()
+            while not context.latest(BackupStarted):
+                if time.monotonic() - asked > idle_seconds / 3:
+                    asked = time.monotonic()
+                    commands.identify(self._connection)
+                with context.timed(context.starved):
+                    time.sleep(POLL_SECONDS)
+        return context.wait(BackupStarted)
 
     def undo(self, facts: Facts, tell: Callable[[Notice], None], *, keep_files: bool) -> None:
         if (

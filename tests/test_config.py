@@ -57,6 +57,7 @@ def test_bad_file_is_exit_2_with_a_report(content, said, tmp_path):
         ("target.owner=no such user", "not known"),
         ("target.path=s3://bucket/x", "must be a local path"),
         ('target.path="a\\u0000b"', "cannot take"),
+        ("source.dsn=host=db1\xa0user=me", "non-breaking"),
         ("writers=2", "--set needs a section"),
     ],
 )

@@ -177,7 +177,7 @@ def test_no_room(shortage, job, command, workdir):
     assert os.strerror(errno.ENOSPC if shortage == "disk" else errno.EFBIG) in result.stderr
 
 
-@pytest.mark.parametrize("files", [8, 16, 28, 48])
+@pytest.mark.parametrize("files", [8, 16, 28, 52, 70])
 def test_few_file_descriptors(files, postgres, primary, workdir):
     result = bbpipe(
         "clone",

@@ -101,6 +101,13 @@ def describe_cluster(connection: Connection) -> ClusterInfo:
     )
 
 
+def idle_timeout_seconds(connection: Connection) -> float:
+    """0 if there is none."""
+    text = connection.show("idle_session_timeout") if connection.major >= 14 else "0"
+    number = text.rstrip("dhimns")
+    return int(number) * {"": 0, "ms": 0.001, "s": 1, "min": 60, "h": 3600, "d": 86400}[text.removeprefix(number)]
+
+
 def create_slot(connection: Connection, name: str) -> None:
     command = f"CREATE_REPLICATION_SLOT {_identifier(name)} PHYSICAL RESERVE_WAL"
     connection.query(command, f'could not create replication slot "{name}"')

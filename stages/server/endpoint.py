@@ -1,5 +1,6 @@
 """Where a server is and how to reach it."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal
@@ -22,6 +23,8 @@ class Endpoint:
 
 
 def parse_dsn(dsn: str, overrides: Mapping[str, str]) -> dict[str, str]:
+    if re.search(r"[^\S \t\r\n]\w+=", dsn):
+        raise UsageError("the connection string has a non-breaking or other unusual space", "retype it with plain ones")
     try:
         return {name: str(value) for name, value in conninfo_to_dict(make_conninfo(dsn, **overrides)).items()}
     except (ProgrammingError, UnicodeError) as error:

@@ -30,6 +30,7 @@ HINTS = {
     "read": "raise io.readers, or store backups with lz4 and CRC32C, which cost the least CPU",
     "compress": "use lz4 or a lower level, or raise io.compressors",
     "write": "a writer's core is the limit; raise io.writers",
+    "cpu": "the stages spent more time waiting for a CPU than on one; give this host more, or less other work",
     "disk": "stripe over more disks, or raise io.memory and io.write_size to keep more in flight",
     "upload": "raise io.memory for larger parts, compress, or move closer to the object store",
     "output": "the program that reads stdout is the limit",
@@ -50,6 +51,7 @@ class Evidence:
     last: Sample
     transport: Transport | None
     cpu_seconds: Mapping[str, float]
+    queued_seconds: Mapping[str, float]
     sync_seconds: float
 
     @property
@@ -104,8 +106,13 @@ def _source_name(evidence: Evidence) -> str:
 
 
 def _busy_name(kind: str, busy_seconds: float, evidence: Evidence) -> str:
+    cpu_seconds, queued_seconds = (
+        fmean(seconds for name, seconds in each.items() if stage_kind(name) == kind)
+        for each in (evidence.cpu_seconds, evidence.queued_seconds)
+    )
+    if queued_seconds > max(cpu_seconds, busy_seconds / 2):
+        return "cpu"
     if kind == "receive" and evidence.transport and evidence.transport.tls:
         return "tls"
-    cpu_seconds = fmean(seconds for name, seconds in evidence.cpu_seconds.items() if stage_kind(name) == kind)
     # A writer also waits for the disk inside system calls, such as those that create files.
     return "disk" if kind == "write" and cpu_seconds < 0.6 * busy_seconds else kind

@@ -47,17 +47,18 @@ class _Retries:
         self._limit = limit
         self._observe = observe
         self._used = 0
-        self._has_connected = False
+        self._has_begun = False
+        """Until the first checks have passed, a failure is more likely a mistake than a mishap."""
         self._pause_seconds: float | None = None
         self._kept: Notice | None = None
 
     def observe(self, event: Event) -> None:
         match event:
-            case Posted(kind="ClusterInfo"):
-                self._has_connected = True
+            case Posted(kind="Phase"):
+                self._has_begun = True
             case Progress(phase="copying") if event.phase_seconds > GOOD_RUN_SECONDS:
                 self._used = 0
-            case Failure(is_transient=True) if self._used < self._limit and (self._has_connected or event.is_wait):
+            case Failure(is_transient=True) if self._used < self._limit and (self._has_begun or event.is_wait):
                 self._pause_seconds = min(MAX_PAUSE_SECONDS, 2**self._used / 2)
                 self._used += 1
                 again = f"trying again in {self._pause_seconds:g} s (retry {self._used} of {self._limit})"

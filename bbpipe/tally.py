@@ -59,7 +59,15 @@ class Tally:
         if self._first and self._last and not failure:
             sync_seconds = synced.seconds if synced else 0
             verdict = find_bottleneck(
-                Evidence(plan.job, self._first, self._last, transport, outcome.cpu_seconds, sync_seconds)
+                Evidence(
+                    plan.job,
+                    self._first,
+                    self._last,
+                    transport,
+                    outcome.cpu_seconds,
+                    outcome.queued_seconds,
+                    sync_seconds,
+                )
             )
         return Report(
             ok=failure is None,

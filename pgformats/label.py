@@ -18,7 +18,7 @@ _LABEL = re.compile(
     rb"CHECKPOINT LOCATION: \S+\n"
     rb"BACKUP METHOD: [^\n]*\n"
     rb"BACKUP FROM: (?P<origin>\w+)\n"
-    rb"START TIME: (?P<time>[^\n]*)\n"
+    rb"START TIME: [^\n]*\n"
     rb"LABEL: (?P<text>.*)\n"
     rb"START TIMELINE: (?P<timeline>\d{1,10})\n"
     rb"(?P<incremental>INCREMENTAL FROM LSN: (?P<parent>\S+)\n"
@@ -34,8 +34,6 @@ class BackupLabel:
     parent_start: WalPoint | None
     """For an incremental backup, the start of the backup that it builds on."""
     from_standby: bool
-    start_time: str
-    """In the server's log_timezone, named by its abbreviation."""
     text: str
 
 
@@ -45,7 +43,6 @@ def parse_label(data: bytes) -> BackupLabel:
         start=_point(match["timeline"], match["start"]),
         parent_start=_point(match["parent_timeline"], match["parent"]) if match["incremental"] else None,
         from_standby=match["origin"] == b"standby",
-        start_time=match["time"].decode(errors="replace"),
         text=match["text"].decode(errors="replace"),
     )
 

@@ -74,6 +74,7 @@ class Outcome:
     failure: Failure | None
     sample: Sample
     cpu_seconds: dict[str, float]
+    queued_seconds: dict[str, float]
 
 
 class Supervisor:
@@ -115,7 +116,8 @@ class Supervisor:
             self._listener.on_failure(self._spoiled)
             self._undo(keep_files=True)
         cpu_seconds = {name: worker.cpu_seconds for name, worker in self._workers.items()}
-        return Outcome(self._failure or self._spoiled, self.sample(), cpu_seconds)
+        queued_seconds = {name: worker.queued_seconds for name, worker in self._workers.items()}
+        return Outcome(self._failure or self._spoiled, self.sample(), cpu_seconds, queued_seconds)
 
     def sample(self) -> Sample:
         meters = {name: worker.meter for name, worker in self._workers.items()}

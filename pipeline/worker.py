@@ -9,7 +9,7 @@ from setproctitle import setproctitle
 
 from pipeline._native import set_parent_death_signal
 from pipeline.context import Context
-from pipeline.host.processes import is_stopped
+from pipeline.host.processes import is_stopped, queued_seconds
 from pipeline.messages import STOP_SIGNALS
 from pipeline.meters import Meter
 from pipeline.stage import Stage
@@ -21,7 +21,7 @@ class Worker:
         self.stage = stage
         self.meter = Meter()
         self.greeted = self.prepared = self.left = False
-        self.cpu_seconds = self.stopped_seconds = 0.0
+        self.cpu_seconds = self.queued_seconds = self.stopped_seconds = 0.0
         self.status: int | None = None
         """The exit status, or minus the signal, once the process is gone."""
         self.lifeline, held_open = os.pipe()
@@ -40,6 +40,8 @@ class Worker:
 
     def reap(self) -> None:
         """Wait for the process, and so for any write that it is in."""
+        os.waitid(os.P_PID, self.pid, os.WEXITED | os.WNOWAIT)
+        self.queued_seconds = queued_seconds(self.pid)
         _, status, usage = os.wait4(self.pid, 0)
         self.status = os.waitstatus_to_exitcode(status)
         self.cpu_seconds = usage.ru_utime + usage.ru_stime

@@ -48,6 +48,7 @@ class Receive(Stage):
     def prepare(self, context: Context) -> None:
         self._connection = connection = Connection(self.endpoint, context)
         RunError.raise_for(self.request.unsupported(connection.major))
+        self._flowing_seconds = self._silent_seconds = 0.0
         cluster = describe_cluster(connection)
         self._channel = open_channel(connection, context.notice)
         self._post_transport(context)
@@ -88,7 +89,7 @@ class Receive(Stage):
         heard = looked = time.monotonic()
         while True:
             area = outbox.acquire().area
-            filled, flowing = 0, True
+            filled, flowing, began = 0, True, time.monotonic()
             try:
                 while True:
                     filled += channel.read_into(area[filled:])
@@ -103,6 +104,7 @@ class Receive(Stage):
             context.meter.add_bytes(filled)
             context.meter.add_source_bytes(filled)
             throttle.pace(filled)
+            self._note_flow(filled, time.monotonic() - began)
             if filled and time.monotonic() - looked > TRANSPORT_SECONDS:
                 looked = time.monotonic()
                 self._post_transport(context)
@@ -112,6 +114,12 @@ class Receive(Stage):
                 return
             else:
                 self._connection.check_silence(heard)
+
+    def _note_flow(self, count: int, seconds: float) -> None:
+        if count:
+            self._flowing_seconds += seconds
+        elif self._flowing_seconds:
+            self._silent_seconds += seconds
 
     def _should_be_sending(self, context: Context) -> bool:
         """A checkpoint and a wait for the archiver are silent. Keepalives cover those."""
@@ -147,7 +155,9 @@ class Receive(Stage):
         sock = self._channel.socket
         kind, subflows = transport_of(sock)
         tls = bool(self._connection.pgconn.ssl_in_use)
-        transport = Transport(kind=kind, tls=tls, subflows=subflows, link_was_full=link_was_full(sock))
+        # A server that works in bursts fills its segments too, but a full link is never silent.
+        is_steady = self._silent_seconds < self._flowing_seconds / 3
+        transport = Transport(kind=kind, tls=tls, subflows=subflows, link_was_full=is_steady and link_was_full(sock))
         if transport == context.latest(Transport):
             return
         context.post(transport)

@@ -4,6 +4,7 @@ import codecs
 import json
 from pathlib import Path
 
+import msgspec
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -70,6 +71,13 @@ def test_bad_setting_is_exit_2(setting, said, primary, workdir):
 def test_job_reaches_the_supervisor_unchanged():
     for job in (load_job(EXAMPLE), load_job(EXAMPLE, ["s3.encryption=aes256", "wal.method=none"])):
         assert convert_job(json.loads(encode_job(job, dry_run=False))["job"]) == job
+
+
+def test_every_setting_is_in_the_manual():
+    manual = (EXAMPLE.parent.parent / "docs/configuration.md").read_text()
+    for section, keys in msgspec.to_builtins(load_job(EXAMPLE)).items():
+        table = manual.partition(f"### `[{section}]`")[2].partition("###")[0]
+        assert [key for key in keys if f"`{key}`" not in table] == []
 
 
 def test_set_reads_each_kind_of_value():

@@ -28,10 +28,17 @@ def test_all_problems_are_listed_before_the_checkpoint(primary, workdir):
 
 def test_one_wal_sender_is_not_enough_to_stream(new_cluster, workdir):
     source = new_cluster(settings={"max_wal_senders": 1})
-    result = bbpipe("clone", source.dsn, workdir / "copy", *ONE_SHOT, check=False)
+    result = bbpipe("clone", source.dsn, workdir / "copy", check=False, timeout_seconds=20)
     assert result.returncode == 1
     assert "two WAL senders" in result.stderr
     bbpipe("clone", source.dsn, workdir / "copy", "--set=wal.method=fetch")
+
+
+@pytest.mark.pg(17)
+def test_refused_sql_connection_only_means_no_resuming(new_cluster, workdir):
+    source = new_cluster()
+    source.sql("CREATE ROLE plain LOGIN REPLICATION; REVOKE CONNECT ON DATABASE postgres FROM PUBLIC")
+    assert "must start over" in bbpipe("clone", f"{source.dsn} user=plain", workdir / "copy").stderr
 
 
 def test_slot_that_exists_is_not_created_or_dropped(new_cluster, workdir):

@@ -45,7 +45,7 @@ def page(report: Report, history: Sequence[Progress], flame_graphs: Mapping[str,
             "<h2>Ring fill</h2><p>A ring that stays full feeds a stage that is too slow.</p>",
             _chart(fills, 1, lambda share: f"{share:.0%}"),
             f"<h2>Stages</h2>{_stage_table(report)}",
-            "<h2>Flame graphs</h2><p>Width is time on a CPU. A system call counts for the function that made it.</p>",
+            "<h2>Flame graphs</h2><p>Width is time on a CPU, or in its queue. A system call counts for the function that made it.</p>",
             *(f"<h3>{escape(name)}</h3>{flame_graphs[name]}" for name in busiest_first),
             "</html>",
         ]

@@ -74,7 +74,7 @@ def _read_stacks(path: Path) -> Stacks:
         text, _, count = line.rpartition(" ")
         frames = text.split(";")
         # Every stage starts with the supervisor's frames, from before the fork.
-        starts = [number + 1 for number, frame in enumerate(frames) if frame.startswith(("_work (", "guard ("))]
+        starts = [number + 1 for number, frame in enumerate(frames) if "_work (" in frame or "guard (" in frame]
         if text and count.isdigit():
             stacks[tuple(frames[max(starts, default=0) :] or frames[-1:])] += int(count)
     return stacks

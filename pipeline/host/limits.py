@@ -30,7 +30,6 @@ class Limits(msgspec.Struct, frozen=True, kw_only=True):
     memory_bytes: int
     shm_free_bytes: int
     memlock_bytes: int | None = None
-    open_files: int = 1024
     machine: str = ""
     """The product name, which on a cloud host is the instance type."""
 
@@ -66,7 +65,6 @@ def find_limits(root: Path = Path("/")) -> Limits:
         shm_free_bytes=_free_bytes(root / "dev/shm", unlimited_bytes=memory_bytes),
         memlock_bytes=None if memlock_bytes == resource.RLIM_INFINITY else memlock_bytes,
         machine=read_text(root / "sys/class/dmi/id/product_name"),
-        open_files=resource.getrlimit(resource.RLIMIT_NOFILE)[0],
     )
 
 

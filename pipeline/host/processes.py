@@ -2,9 +2,17 @@
 
 import os
 
+from pipeline.host.attributes import read_text
+
 
 def is_stopped(pid: int) -> bool:
     try:
         return os.waitid(os.P_PID, pid, os.WSTOPPED | os.WNOHANG | os.WNOWAIT) is not None
     except ChildProcessError:
         return False
+
+
+def queued_seconds(pid: int) -> float:
+    """How long its main thread was ready to run but had no CPU. 0 where the kernel does not count that."""
+    fields = read_text(f"/proc/{pid}/schedstat").split()
+    return int(fields[1]) / 1e9 if fields else 0

@@ -76,7 +76,7 @@ class Journaling(Filter):
         try:
             return connect_beside_backup(endpoint, self._context)
         except RunError as error:
-            if self._state.kept or isinstance(error, TransientError):
+            if self._state.kept:
                 raise TransientError(error.message, error.hint) from None
             self._context.notice(f"if this copy breaks off, it must start over: {error.message}")
             return None

@@ -8,6 +8,7 @@ UNDEFINED_OBJECT = "42704"
 OBJECT_IN_USE = "55006"
 # A lost connection, a shutdown or a kill, a promotion or a standby that is behind, and a slot not yet let go.
 _PASSING = ("08", "57P", "55000", OBJECT_IN_USE)
+_PASSING_REFUSALS = ("the database system is", "max_wal_senders", "too many", "connection slots", "terminating")
 
 SEE_THE_LOG = "look in the server's log, then run again"
 MPTCP_HINT = "start the server under `mptcpize run`, and check sysctl net.mptcp.enabled on both hosts"
@@ -52,7 +53,8 @@ def server_error(failed_to: str, report: ServerReport) -> ServerError:
 
 def login_failure(message: str) -> RunError:
     hint = next((hint for word, hint in _LOGIN_HINTS.items() if word in message.lower()), None)
-    kind = RunError if hint and "max_wal_senders" not in message else TransientError
+    is_refusal = bool(hint) or "FATAL" in message
+    kind = TransientError if not is_refusal or any(words in message for words in _PASSING_REFUSALS) else RunError
     return kind(message, hint or "check source.dsn, and that the server is running and can be reached")
 
 

@@ -68,10 +68,6 @@ def _check(arguments: Arguments, compression: CompressionChoice) -> None:
         (not arguments.is_tar and compression.on_client, "only tar mode backups can be compressed"),
         (on_server and streams, "WAL cannot be streamed when a backup target is specified"),
         (
-            has_target and "write-recovery-conf" in values,
-            "recovery configuration cannot be written when a backup target is used",
-        ),
-        (
             arguments.is_tar and streams and values["pgdata"] == "-",
             "cannot stream write-ahead logs in tar mode to stdout",
         ),
@@ -85,6 +81,8 @@ def _check(arguments: Arguments, compression: CompressionChoice) -> None:
         clash("no-manifest", "manifest-checksums"),
         clash("no-manifest", "manifest-force-encode"),
     )
+    if has_target and "write-recovery-conf" in values:
+        raise Refusal("recovery configuration cannot be written when a backup target is used")
     if values.get("pgdata") == "":
         raise Refusal('could not create directory "": No such file or directory')
     if (algorithm := values.get("manifest-checksums", "none")).lower() not in _ALGORITHMS:

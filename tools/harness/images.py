@@ -29,9 +29,19 @@ class Image:
 
     def remount(self) -> None:
         """Mounts it afresh, with nothing cached. No process may still have a file open on it."""
-        # The kernel lets go of a killed process's io_uring, and so of its files, a moment after the process.
-        wait_until(lambda: not subprocess.run(["umount", self.path], capture_output=True).returncode, "the unmount", 10)
-        _run("mount", self.device, self.path)
+
+        # A killed process's io_uring, or another test's mount namespace, can keep the old instance alive a while.
+        def is_fresh() -> bool:
+            if subprocess.run(["umount", self.path], capture_output=True).returncode:
+                return False
+            _run("mount", self.device, self.path)
+            try:
+                os.utime(self.path)
+            except OSError:
+                return False
+            return True
+
+        wait_until(is_fresh, "a fresh mount")
 
     def power_cut(self) -> None:
         """Loses all that was not synced. Under a running job: `shut_down`, end the job, then `remount`."""

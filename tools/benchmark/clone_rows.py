@@ -7,6 +7,7 @@ import time
 import timeit
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from benchmark import datasets
@@ -60,10 +61,11 @@ def clone(bench: Bench) -> Iterator[Finding]:
         ours_cpu, peer_cpu = (each.spread(lambda run: run.cpu_seconds) for each in (series, peer))
         yield Finding(f"{work}: client CPU", ours_cpu, f"pg_basebackup {peer_cpu}", f"{share:.0%}", "40%", share <= 0.4)
     for stage in (None, "receive", "parse", "write"):
-        ratio = ours.median(lambda run, stage=stage: stage_cpu(run, stage)) / floor.cpu_seconds  # type: ignore[misc]
+        cpu = partial(stage_cpu, name=stage)
+        ratio = ours.median(cpu) / floor.cpu_seconds
         yield Finding(
             f"clone: CPU of the {stage or 'busiest'} stage",
-            ours.spread(lambda run, stage=stage: stage_cpu(run, stage)),  # type: ignore[misc]
+            ours.spread(cpu),
             f"floor {floor.spread(lambda run: run.cpu_seconds)}",
             f"{ratio:.2f}x; {_per_cpu_second(ours, stage)}",
             *(() if stage else ("1.3x", ratio <= 1.3)),
@@ -174,22 +176,20 @@ def memory(bench: Bench) -> Iterator[Finding]:
 
 
 def million_files(bench: Bench) -> Iterator[Finding]:
-    series = {}
+    series, memory = {}, PeakMemory()
     for count in (100_000, 1_000_000):
         with bench.server(datasets.loose_files(count)) as source:
-            dsn = plain_dsn(source)
-            contenders = {"bbpipe": lambda dsn=dsn: bbpipe("clone", dsn, bench.out)}
-            series[count] = replace(bench, rounds=min(3, bench.rounds)).race(contenders, warm=source.datadir)["bbpipe"]
+            command = [program_path(), "clone", plain_dsn(source), bench.out, "--json"]
+            [series[count]] = bench.race(
+                {"bbpipe": partial(timed, command, memory.watch)}, warm=source.datadir
+            ).values()
     few, many = (
         each.spread(lambda run: 1e6 * run.seconds / run.output["verified_files"], "µs") for each in series.values()
     )
-    ratio = series[1_000_000].seconds / series[100_000].seconds / 10
-    yield Finding(
-        "a million small files: time per file", many, f"at 100,000: {few}", f"{ratio:.2f}x", "1.3x", ratio <= 1.3
-    )
-    peak, _, _ = _peak_mebibytes(bench, datasets.loose_files(1_000_000))
-    bench.clear()
-    yield Finding("a million small files: memory (PSS)", f"{peak:.0f} MiB", "", "", "400 MiB", peak <= 400)
+    ratio, peak = series[1_000_000].seconds / series[100_000].seconds / 10, memory.mebibytes
+    work = "a million small files"
+    yield Finding(f"{work}: time per file", many, f"at 100,000: {few}", f"{ratio:.2f}x", "1.3x", ratio <= 1.3)
+    yield Finding(f"{work}: memory (PSS)", f"{peak:.0f} MiB", "", "", "400 MiB", peak <= 400)
 
 
 def mptcp(bench: Bench) -> Iterator[Finding]:

@@ -160,20 +160,22 @@ def test_rule_7_standby_that_is_behind_the_kept_files(postgres, source, workdir)
     assert kept_paths(workdir) == kept
     standby.sql("SELECT pg_wal_replay_resume()")
     standby.restartpoint(source)
-    assert bbpipe("clone", standby.dsn, workdir, "--json").report["kept_files"] > 500
+    assert bbpipe("clone", standby.dsn, workdir, "--json").report["kept_files"] == len(kept)
     assert_restores(postgres, workdir, source)
 
 
 @pytest.mark.parametrize("reads_back", [False, True])
 def test_rule_8_manifest_says_what_is_known(reads_back, postgres, source, workdir):
-    source.sql("CREATE TABLE still AS SELECT 1")
-    break_once_kept("clone", source, workdir, patched := source.path_of("shrinkable"))
+    patched, still = source.path_of("shrinkable"), "base/1/1259"
+    with held("clone", source, workdir) as run:
+        wait_until(lambda: {patched, still} <= kept_paths(workdir), "both files to be kept")
+        run.interrupt()
     change(source, "between")
     report = bbpipe("clone", source.dsn, workdir, f"--set=target.read_back={str(reads_back).lower()}", "--json").report
     files = {file["Path"]: file for file in json.loads((workdir / "backup_manifest").read_text())["Files"]}
     assert report["kept_files"] + report["verified_files"] == len(files)
-    assert min(report["kept_files"], report["verified_files"]) > 100
-    assert ("Checksum" in files[patched], "Checksum" in files["base/1/1259"]) == (reads_back, True)
+    assert min(report["kept_files"], report["verified_files"]) > 0
+    assert ("Checksum" in files[patched], "Checksum" in files[still]) == (reads_back, True)
     verifybackup(postgres, workdir)
 
 

@@ -81,6 +81,8 @@ def test_stalled_disk_causes_no_timeout_and_no_false_flush(postgres, new_cluster
     source.pgbench_init(1)
     flushed = "SELECT restart_lsn FROM pg_replication_slots"
     with held_midway(source) as relay, start_bbpipe("clone", relay.dsn, workdir / "copy") as running:
+        assert relay.stalled.wait(30)
+        source.sql("SELECT pg_logical_emit_message(true, 'filler', repeat('x', 20000))")
         wait_until(lambda: list((workdir / "copy/pg_wal").glob("0*")), "WAL to be streamed")
         before = source.value("SELECT pg_current_wal_lsn()")
         running.signal_stage("wal-write", signal.SIGSTOP)

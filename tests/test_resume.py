@@ -30,9 +30,13 @@ def test_run_reconnects_and_goes_on(how, postgres, source, workdir):
     with held("clone", source, workdir, "--slot=s1", "--standby", "--json") as run:
         wait_until(lambda: not resumes or source.path_of("pgbench_accounts") in kept_paths(workdir), "the table")
         source.sql("UPDATE pgbench_accounts SET abalance = 1 WHERE aid % 5000 = 0")
-        source.stop("immediate") if how == "restart" else run.relay.cut()
+        if how == "restart":
+            source.stop("immediate")
+        # The relay may already hold all the rest of the backup.
+        run.relay.cut()
         run.relay.resume()
-        source.start() if how == "restart" else None
+        if how == "restart":
+            source.start()
         result = run.running.wait()
         report = result.report
         assert (report["ok"], report["attempts"] > 1, "trying again" in result.stderr) == (True, True, True), (

@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from typing import TypeVar
 
+from pipeline._native import memory_file
 from pipeline.errors import os_failure
 
 Made = TypeVar("Made")
@@ -24,7 +25,7 @@ class Ledger:
     """
 
     def __init__(self) -> None:
-        self._fd = os.memfd_create("bbpipe-ledger")
+        self._fd = memory_file()
         fcntl.fcntl(self._fd, fcntl.F_SETFL, os.O_APPEND)
 
     def make(self, root: int, path: bytes, maker: Callable[[], Made], *, directory: bool = False) -> Made:

@@ -49,8 +49,9 @@ def test_run_reconnects_and_goes_on(how, postgres, source, workdir):
 
 def test_error_that_a_retry_cannot_cure_is_not_retried(source, workdir):
     with held("clone", source, workdir, "--json") as run:
-        source.sql("CREATE ROLE other SUPERUSER LOGIN")
+        source.stop("immediate")
         source.set_hba("host all all 127.0.0.1/32 trust")
+        run.relay.cut()
         run.relay.resume()
         result = run.running.wait()
     assert (result.returncode, "pg_hba.conf" in result.report["errors"][0]["message"]) == (1, True)

@@ -1,4 +1,4 @@
-/* System calls that Python's os module lacks. */
+/* System calls that Python's os module lacks, always or in builds for an old C library such as conda-forge's. */
 #include "native.h"
 
 #include <fcntl.h>
@@ -60,11 +60,20 @@ static PyObject *set_io_priority(PyObject *module, PyObject *args)
     return none_or_errno((int)syscall(SYS_ioprio_set, this_process, 0, priority));
 }
 
+static PyObject *memory_file(PyObject *module, PyObject *unused)
+{
+    const unsigned close_on_exec = 1;
+    long fd = syscall(SYS_memfd_create, "bbpipe", close_on_exec);
+
+    return fd < 0 ? PyErr_SetFromErrno(PyExc_OSError) : PyLong_FromLong(fd);
+}
+
 static PyMethodDef functions[] = {
     {"fallocate", call_fallocate, METH_VARARGS, NULL},
     {"syncfs", call_syncfs, METH_VARARGS, NULL},
     {"set_parent_death_signal", set_parent_death_signal, METH_VARARGS, NULL},
     {"set_io_priority", set_io_priority, METH_VARARGS, NULL},
+    {"memory_file", memory_file, METH_NOARGS, NULL},
     {NULL, NULL, 0, NULL},
 };
 

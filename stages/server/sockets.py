@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import Literal
 
-_SOL_MPTCP, _MPTCP_INFO = 284, 1
+_IPPROTO_MPTCP, _SOL_MPTCP, _MPTCP_INFO = 262, 284, 1
 _KEEPALIVE_PROBES = 6
 _MAX_KEEPALIVE_SECONDS = 32767
 _LIBPQ_OPTIONS = (
@@ -44,9 +44,9 @@ def bound_silence(sock: socket.socket, options: Mapping[str, str], timeout_secon
 
 def swap_for_mptcp(plain: socket.socket, address: str, port: int) -> None:
     """Put an MPTCP socket, connecting to the same place, under the descriptor of one that has sent nothing."""
-    if plain.family == socket.AF_UNIX or plain.proto == socket.IPPROTO_MPTCP:
+    if plain.family == socket.AF_UNIX or plain.proto == _IPPROTO_MPTCP:
         return
-    with socket.socket(plain.family, socket.SOCK_STREAM, socket.IPPROTO_MPTCP) as multipath:
+    with socket.socket(plain.family, socket.SOCK_STREAM, _IPPROTO_MPTCP) as multipath:
         multipath.setblocking(False)
         for level, option in _LIBPQ_OPTIONS:
             if value := plain.getsockopt(level, option):

@@ -11,12 +11,14 @@ from hypothesis import HealthCheck, settings
 
 from harness.account import scratch_dir
 from harness.cluster import Cluster
+from harness.command import PRELOAD_VARIABLE
 from harness.postgres import find_postgres, forget_callers_servers
 from harness.s3 import find_weed, s3_server
 
 MARKERS = [
     "root: needs root",
     "pg(min_major): needs at least this PostgreSQL version",
+    "modern_compression: needs a PostgreSQL that was built with lz4 and zstd",
     "needs(*programs): needs these programs on PATH",
     "on_demand(group): runs only with --group GROUP",
 ]
@@ -35,6 +37,9 @@ def pytest_configure(config):
     for marker in MARKERS:
         config.addinivalue_line("markers", marker)
     forget_callers_servers()
+    # A sanitizer is for bbpipe alone. PostgreSQL hangs under it.
+    if preload := os.environ.pop("LD_PRELOAD", None):
+        os.environ[PRELOAD_VARIABLE] = preload
     # Under nohup or a shell's &, these are ignored, and bbpipe would rightly go on ignoring them.
     signal.signal(signal.SIGINT, signal.default_int_handler)
     signal.signal(signal.SIGHUP, signal.SIG_DFL)
@@ -55,6 +60,8 @@ def pytest_runtest_setup(item):
         [min_major] = [*mark.args, *mark.kwargs.values()]
         if find_postgres().major < min_major:
             pytest.skip(f"needs PostgreSQL {min_major} or later; set BBPIPE_TEST_PG={min_major}")
+    if item.get_closest_marker("modern_compression") and not find_postgres().has_modern_compression:
+        pytest.skip("needs PostgreSQL 15 or later, built with lz4 and zstd")
     for mark in item.iter_markers("needs"):
         if missing := [program for program in mark.args if not shutil.which(program)]:
             pytest.skip(f"needs {', '.join(missing)}")

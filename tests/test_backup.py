@@ -44,7 +44,7 @@ def test_backup_is_in_the_standard_format(method, postgres, primary, workdir):
     assert_restores(postgres, workdir / "copy", primary)
 
 
-@pytest.mark.pg(15)
+@pytest.mark.modern_compression
 @pytest.mark.parametrize("method", ["gzip:1", "lz4", "zstd:level=1,long"])
 def test_server_side_compression(method, postgres, primary, workdir):
     setting = f"--set=source.compression={method}"

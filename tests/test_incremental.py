@@ -89,6 +89,7 @@ def test_chain_across_a_promotion(postgres, new_cluster, workdir):
     assert_restores(postgres, workdir / "copy", second)
 
 
+@pytest.mark.modern_compression
 def test_incremental_without_a_manifest_and_one_that_the_server_compresses(new_cluster, workdir):
     source = new_cluster()
     bbpipe("backup", source.dsn, workdir / "full")

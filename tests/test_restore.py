@@ -34,8 +34,8 @@ def damage(path, marker=b"", shift=0):
         "-Fp",
         "-Ft",
         "-Ft -z -Xfetch --manifest-checksums=SHA256",
-        pytest.param("-Ft -Zlz4 --manifest-force-encode", marks=pytest.mark.pg(15)),
-        pytest.param("-Ft -Zserver-zstd", marks=pytest.mark.pg(15)),
+        pytest.param("-Ft -Zlz4 --manifest-force-encode", marks=pytest.mark.modern_compression),
+        pytest.param("-Ft -Zserver-zstd", marks=pytest.mark.modern_compression),
     ],
 )
 def test_stock_backup_with_a_tablespace(options, postgres, new_cluster, workdir):

@@ -14,8 +14,18 @@ from typing import IO, Any, Self
 
 from harness.seccomp import deny_syscall
 
-__all__ = ["ONE_SHOT", "Result", "Running", "bbpipe", "deny_syscall", "program_path", "start_bbpipe"]
+__all__ = [
+    "ONE_SHOT",
+    "PRELOAD_VARIABLE",
+    "Result",
+    "Running",
+    "bbpipe",
+    "deny_syscall",
+    "program_path",
+    "start_bbpipe",
+]
 
+PRELOAD_VARIABLE = "BBPIPE_TEST_PRELOAD"
 ONE_SHOT = ("--set=source.retries=0", "--set=target.resume=false")
 """For a clone that is to fail at the first break, and keep nothing."""
 
@@ -65,7 +75,9 @@ class Running:
                 stdin=stdin,
                 stdout=self._stdout,
                 stderr=self._stderr,
-                env=os.environ | {name: str(value) for name, value in (env or {}).items()},
+                env=os.environ
+                | {"LD_PRELOAD": os.environ.get(PRELOAD_VARIABLE, "")}
+                | {name: str(value) for name, value in (env or {}).items()},
                 cwd=cwd,
                 start_new_session=True,
             )

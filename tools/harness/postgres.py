@@ -22,6 +22,10 @@ class Postgres:
     def bin(self, name: str) -> Path:
         return self.bindir / name
 
+    @property
+    def has_modern_compression(self) -> bool:
+        return self.major >= 15 and b"ZSTD_compressStream2" in self.bin("postgres").read_bytes()
+
 
 def tools_dir() -> Path:
     """Where the installer puts programs. Root's home will not do: the server's account cannot read it."""

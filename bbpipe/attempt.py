@@ -94,7 +94,3 @@ def main() -> None:
         report = Report(ok=False, exit_code=error.exit_code, dry_run=request["dry_run"], errors=error.problems)
     link.send(msgspec.structs.replace(report, supervisor_cpu_seconds=round(time.process_time(), 4)))
     os._exit(0)
-
-
-if __name__ == "__main__":
-    main()

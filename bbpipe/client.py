@@ -19,6 +19,8 @@ from pipeline.host.processes import is_stopped
 from pipeline.messages import STOP_SIGNALS, Failure, signal_failure, stopped_failure
 
 Observer = Callable[[Event], None]
+# Imports make no garbage, and looking for it takes a sixth of their time. The supervisor turns the collector on again.
+_BOOT = "import gc; gc.disable(); from bbpipe.attempt import main; main()"
 
 
 class Stopper:
@@ -98,7 +100,7 @@ class _Supervisor:
         # It inherits the mask, so a signal that comes while it starts waits for its handlers.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
         try:
-            command = [*launcher, sys.executable, "-P", "-m", "bbpipe.attempt", str(fd)]
+            command = [*launcher, sys.executable, "-P", "-c", _BOOT, str(fd)]
             self._process = subprocess.Popen(command, pass_fds=[fd], env=_environment())
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)

@@ -16,6 +16,7 @@ _PATH = re.compile(
     rb"(INCREMENTAL\.)?([1-9]\d{0,9})(?:_(fsm|vm|init))?(?:\.([1-9]\d{0,9}))?"
 )
 
+_MAIN_FORK_PATH = re.compile(rb"(?:global|(?:base|pg_tblspc/\d+/PG_[^/]+)/\d+)/[1-9]\d{0,9}(?:\.[1-9]\d{0,9})?")
 _TEMPORARY = re.compile(rb"t\d+_\d+(_fsm|_vm|_init)?(\.\d+)?")
 _DATA_FORK = re.compile(rb"([1-9]\d*)(?:_fsm|_vm)?(?:\.[1-9]\d*)?")
 _LEFT_OUT = frozenset(
@@ -68,6 +69,11 @@ def incremental_path(path: bytes) -> bytes:
     """The name under which changes to this whole relation file would be stored."""
     directory, _, name = path.rpartition(b"/")
     return directory + b"/" + _INCREMENTAL_PREFIX + name
+
+
+def is_main_fork(path: bytes) -> bool:
+    """A whole one. This is much quicker than `parse_relation_path`."""
+    return _MAIN_FORK_PATH.fullmatch(path) is not None
 
 
 def is_visibility_map(path: bytes) -> bool:

@@ -138,6 +138,7 @@ class Supervisor:
         address = f"ipc:///proc/self/fd/{os.open(self._directory, os.O_PATH)}/control"
         # Otherwise each stage's collector would touch, and so copy, every page of the shared heap.
         gc.freeze()
+        gc.enable()
         for stage in self._graph.stages:
             cpus = self._graph.cpus.get(stage.name)
             self._workers[stage.name] = Worker(stage, address, cpus, [self._listener.fileno()])

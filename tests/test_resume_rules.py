@@ -181,7 +181,13 @@ def test_rule_8_manifest_says_what_is_known(reads_back, postgres, source, workdi
 
 MUTANTS = {
     "rule_1": [("stages/resume/continuing.py", "min(limit, header.truncation_blocks)", "header.truncation_blocks")],
-    "rule_2": [("stages/resume/cloning.py", " and relation.relation.fork == MAIN_FORK", "")],
+    "rule_2": [
+        (
+            "stages/resume/cloning.py",
+            "is_main_fork(file.path)",
+            'file.path.startswith(b"base/") and b"." not in file.path and b"V" not in file.path',
+        )
+    ],
     "rule_3_baseline": [
         ("stages/resume/cloning.py", "self._state.baseline or ", ""),
         ("stages/resume/records.py", "self.baseline or point", "point"),

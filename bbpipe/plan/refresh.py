@@ -6,7 +6,7 @@ from pgformats.control import CONTROL_PATH, SHUT_DOWN_IN_RECOVERY, ControlFile, 
 from pgformats.errors import FormatError
 from pgformats.label import LABEL_PATH, parse_label
 from pgformats.lsn import WalPoint
-from pgformats.relations import MAIN_FORK, PAGE_BYTES, parse_relation_path
+from pgformats.relations import PAGE_BYTES, is_main_fork
 from pipeline._native import syncfs
 from pipeline.errors import RunError
 from stages.files.sink import MAIN, MANIFEST_NAME, WAL
@@ -91,8 +91,7 @@ def _roots(directory: bytes) -> dict[int, bytes]:
 def _main_forks(state: State) -> list[KeptFile]:
     files = []
     for path, entry in walk(state.roots):
-        file = parse_relation_path(path)
-        if file and file.relation.fork == MAIN_FORK and not file.incremental and entry.is_file(follow_symlinks=False):
+        if is_main_fork(path) and entry.is_file(follow_symlinks=False):
             size = entry.stat().st_size
             files += [KeptFile(path, size)] * (size > 0 and size % PAGE_BYTES == 0)
     return files

@@ -5,10 +5,7 @@ from functools import cached_property
 
 from pgformats.checksums import Algorithm
 from pgformats.lsn import WalPoint
-from pgformats.relations import (
-    MAIN_FORK,
-    parse_relation_path,
-)
+from pgformats.relations import is_main_fork
 from pgformats.wal import History
 from pipeline.context import Context
 from pipeline.errors import RunError, TransientError
@@ -82,8 +79,7 @@ class Journaling(Filter):
             return None
 
     def _keep(self, file: KeptFile) -> None:
-        relation = parse_relation_path(file.path) if self._keeps and file.size > 0 else None
-        if relation and relation.relation.fork == MAIN_FORK:
+        if self._keeps and file.size > 0 and is_main_fork(file.path):
             self._keeper.add(file)
 
     @cached_property

@@ -3,13 +3,14 @@
 import errno
 import fcntl
 import os
+import signal
 import stat
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Literal
 
-from pipeline._native import fallocate
+from pipeline._native import fallocate, set_parent_death_signal
 from pipeline.context import Context
 from pipeline.errors import RunError, os_failure
 from pipeline.ledger import Ledger
@@ -51,6 +52,7 @@ class Tree:
         os.umask(0)
         self._roots = roots
         self._fds = {root: os.open(path, os.O_PATH | os.O_DIRECTORY) for root, path in roots.paths.items()}
+        self._owner = None if _become_owner(roots) else roots.owner
         self._ledger = ledger
         self._direct = direct
         self._engine_name = engine_name
@@ -172,7 +174,7 @@ class Tree:
         except FileNotFoundError:
             self._make_parent(root, path)
             fd = self._ledger.make(root, path, create)
-        if owner := self._roots.owner:
+        if owner := self._owner:
             os.fchown(fd, owner.uid, owner.gid)
         return fd
 
@@ -193,7 +195,7 @@ class Tree:
             made = True
         if not made and not stat.S_ISDIR(os.lstat(path, dir_fd=fd).st_mode):
             raise OSError(errno.EEXIST, os.strerror(errno.EEXIST))
-        if owner := self._roots.owner:
+        if owner := self._owner:
             os.chown(path, owner.uid, owner.gid, dir_fd=fd, follow_symlinks=False)
         return made
 
@@ -203,3 +205,21 @@ class Tree:
 
     def _failure(self, action: str, root: int, path: bytes, error: OSError) -> RunError:
         return os_failure(action, os.path.join(self._roots.paths[root], path), error)
+
+
+def _become_owner(roots: Roots) -> bool:
+    """Where the owner has all the directories already, this saves root a chown for each file."""
+    owner, supervisor = roots.owner, os.getppid()
+    if not owner or os.geteuid():
+        return False
+    for status in map(os.stat, (*roots.paths.values(), *roots.mount_points)):
+        # A set-group-id directory would hand down its own group.
+        if status.st_uid != owner.uid or status.st_mode & (stat.S_IRWXU | stat.S_ISGID) != stat.S_IRWXU:
+            return False
+    os.setegid(owner.gid)
+    os.seteuid(owner.uid)
+    # The kernel forgets this at a change of user.
+    set_parent_death_signal(signal.SIGKILL)
+    if os.getppid() != supervisor:
+        os._exit(1)
+    return True

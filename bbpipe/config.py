@@ -104,6 +104,7 @@ class S3(Section, frozen=True, kw_only=True):
     max_parts: Annotated[int, Meta(ge=1, le=1_000_000)] = 10_000
     max_object_size: Size = 5 << 40
     timeout_seconds: Annotated[float, Meta(ge=0.1, le=3600)] = 30
+    retry_seconds: Seconds = 300
 
 
 class Job(Section, frozen=True):

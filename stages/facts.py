@@ -16,6 +16,8 @@ class ClusterInfo(Fact, frozen=True):
     directory_mode: int
     """0o700, or 0o750 with group access."""
     has_page_checksums: bool
+    has_usual_sizes: bool
+    """Pages of 8 KiB in segments of 1 GB. Whatever works on single blocks needs that."""
     address: dict[str, bytes]
     """The libpq options that lead to this very server."""
     backend_pid: int

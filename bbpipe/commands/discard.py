@@ -70,7 +70,7 @@ def discard_copy(directory: str, source: Source | None) -> str | None:
 def _drop_slot(source: Source | None, slot: str | None, system_id: int | None) -> str | None:
     if not (slot and source):
         return slot
-    from bbpipe.plan.replication import endpoint_of
+    from bbpipe.plan.endpoint import endpoint_of
     from stages.server.commands import drop_slot_of_cluster
 
     drop_slot_of_cluster(endpoint_of(source), slot, system_id)

@@ -22,7 +22,7 @@ def main(options: argparse.Namespace) -> int:
     findings = list(check_host(path if path and is_local(path) else os.getcwd(), job.io))
     if options.dsn is not None or ("source" in values and job.source.type == "replication"):
         from bbpipe.checkup.server import check_server
-        from bbpipe.plan.replication import endpoint_of
+        from bbpipe.plan.endpoint import endpoint_of
 
         findings += check_server(
             endpoint_of(job.source if options.dsn is None else replace(job.source, dsn=options.dsn))

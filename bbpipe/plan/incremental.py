@@ -15,7 +15,8 @@ from stages.files.sink import FileSink
 from stages.server import commands
 from stages.server.connection import Connection
 from stages.server.endpoint import Endpoint
-from stages.server.summaries import connect_for_sql, limits_at_start, read_limits
+from stages.server.sql import connect_for_sql
+from stages.server.summaries import limits_at_start, read_limits
 
 _FAULT = "so if a table was truncated by VACUUM and grew again, deleted rows can come back in this incremental backup"
 

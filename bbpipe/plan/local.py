@@ -6,8 +6,8 @@ from msgspec.structs import replace
 
 from bbpipe.config import Job
 from bbpipe.plan.base import Plan, Target
+from bbpipe.plan.endpoint import choose_server, endpoint_of
 from bbpipe.plan.parent import ServerState, choose_parent
-from bbpipe.plan.replication import endpoint_of
 from bbpipe.plan.settle import absolute_location, is_local
 from bbpipe.plan.writers import choose_engine
 from bbpipe.reading import size_reads
@@ -18,7 +18,7 @@ from pipeline.host.priority import give_way
 from stages.local import ReadLocal
 from stages.local.walk import linked_tablespaces
 from stages.server.errors import ServerError
-from stages.server.summaries import connect_for_sql, system_id_of
+from stages.server.sql import connect_for_sql, system_id_of
 from stages.storage.history import read_history
 from stages.stored.listing import Listing
 
@@ -35,7 +35,7 @@ def find_pgdata(job: Job) -> str:
 
 def plan_source(plan: Plan, target: Target) -> None:
     job = plan.job
-    source, endpoint, pgdata = job.source, endpoint_of(job.source), find_pgdata(job)
+    source, endpoint, pgdata = job.source, choose_server(plan), find_pgdata(job)
     try:
         places = [pgdata, *map(os.fsdecode, linked_tablespaces(os.fsencode(pgdata)).values())]
     except OSError as error:

@@ -4,16 +4,16 @@ from functools import partial
 
 from msgspec.structs import replace
 
-from bbpipe.config import Source
 from bbpipe.plan import resume_clone
 from bbpipe.plan.base import Plan, Target
 from bbpipe.plan.compression import split_compression
+from bbpipe.plan.endpoint import choose_server
 from pipeline.memory import PAGE_BYTES
 from pipeline.quantities import KIB
 from stages.parse import Parse
 from stages.receive import Receive
 from stages.server.commands import BackupRequest, drop_slot_of_cluster
-from stages.server.endpoint import Endpoint, parse_dsn
+from stages.server.endpoint import Endpoint
 from stages.wal import Wal
 
 BYTES_SLOTS = 8
@@ -21,16 +21,9 @@ BYTES_SLOT_BYTES = 512 * KIB
 """The ring is small so that parse finds what receive wrote still in the cache."""
 
 
-def endpoint_of(source: Source) -> Endpoint:
-    password = {} if source.password is None else {"password": source.password}
-    return Endpoint(
-        parse_dsn(source.dsn, {**source.options, **password}), source.mptcp or "off", source.timeout_seconds
-    )
-
-
 def plan_source(plan: Plan, target: Target) -> None:
     source, wal = plan.job.source, plan.job.wal
-    endpoint, parent = endpoint_of(source), None
+    endpoint, parent = choose_server(plan), None
     if source.incremental_from:
         from bbpipe.plan import incremental
 

@@ -10,8 +10,9 @@ import msgspec
 from pgformats.lsn import parse_lsn
 from pipeline.context import TICK_SECONDS, Context
 from pipeline.errors import RunError
+from stages.server.commands import has_usual_sizes
 from stages.server.endpoint import Endpoint
-from stages.server.summaries import connect_for_sql
+from stages.server.sql import connect_for_sql
 
 
 class Stopped(msgspec.Struct, frozen=True):
@@ -24,7 +25,7 @@ class Session:
         self._context = context
         self.connection = connection = connect_for_sql(endpoint, None, context)
         self.major = connection.major
-        if (connection.show("block_size"), connection.show("segment_size")) != ("8192", "1GB"):
+        if not has_usual_sizes(connection):
             raise RunError("the server was built with unusual page or segment sizes", "use the replication source")
         self._slot = f"bbpipe_{os.urandom(8).hex()}"
         connection.query(

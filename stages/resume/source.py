@@ -11,7 +11,8 @@ from stages.facts import ClusterInfo
 from stages.resume.records import HighWater
 from stages.server.connection import Connection
 from stages.server.endpoint import Endpoint
-from stages.server.summaries import connect_for_sql, require_summarizer
+from stages.server.sql import connect_for_sql
+from stages.server.summaries import require_summarizer
 
 # No page is written out before the WAL that changed it is flushed, or on a standby, noted in pg_control.
 _POSITION = """

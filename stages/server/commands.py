@@ -96,9 +96,14 @@ def describe_cluster(connection: Connection) -> ClusterInfo:
         wal_segment_bytes=parse_segment_size(connection.show("wal_segment_size")),
         directory_mode=0o750 if int(connection.show("data_directory_mode"), 8) & 0o070 else 0o700,
         has_page_checksums=connection.show("data_checksums") == "on",
+        has_usual_sizes=has_usual_sizes(connection),
         address={name: value for name in ("host", "hostaddr", "port") if (value := getattr(connection.pgconn, name))},
         backend_pid=connection.pgconn.backend_pid,
     )
+
+
+def has_usual_sizes(connection: Connection) -> bool:
+    return (connection.show("block_size"), connection.show("segment_size")) == ("8192", "1GB")
 
 
 def idle_timeout_seconds(connection: Connection) -> float:

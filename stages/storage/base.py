@@ -10,6 +10,7 @@ import msgspec
 
 from pipeline.context import Context
 from pipeline.engines import EngineChoice
+from pipeline.errors import RunError
 
 S3_SCHEME = "s3://"
 ARCHIVE_NAME = re.compile(rb"(base|pg_wal|\d+)\.tar(\.\w+){0,2}")
@@ -24,6 +25,7 @@ class S3Settings(msgspec.Struct, frozen=True, kw_only=True):
     max_parts: int
     max_object_size: int
     timeout_seconds: float
+    retry_seconds: float
 
 
 class ReadSettings(msgspec.Struct, frozen=True, kw_only=True):
@@ -41,6 +43,8 @@ class ReadSettings(msgspec.Struct, frozen=True, kw_only=True):
 class Item(msgspec.Struct, frozen=True):
     size: int
     modified_seconds: float
+    is_archived: bool = False
+    """It is in a storage class, such as Glacier, from which it must be brought back before it can be read."""
 
 
 class Piece(msgspec.Struct, frozen=True, gc=False):
@@ -68,11 +72,21 @@ class Unreadable(msgspec.Struct, frozen=True):
         return self.length
 
 
+class AbsentError(RunError):
+    """The file or folder is not there, or not any more."""
+
+
+class ClosedError(RunError):
+    """It is there, but the store will not give it: it is archived, or this user may not read it."""
+
+
 class Store(ABC):
     """A folder, or a prefix in a bucket. Names are relative to it. Its methods raise RunError."""
 
     location: str
     claim_name: ClassVar[bytes]
+    parallel_requests: ClassVar[int] = 1
+    """How many small requests are worth having in flight at once."""
 
     @abstractmethod
     def items(self) -> dict[bytes, Item]:

@@ -67,6 +67,7 @@ def _client(settings: S3Settings, pid: int) -> Any:
 
 class Prefix(Store):
     claim_name = MANIFEST_NAME + UNFINISHED
+    parallel_requests = 16
     _sends_md5 = False
 
     def __init__(self, location: str, settings: S3Settings) -> None:

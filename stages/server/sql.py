@@ -1,0 +1,25 @@
+"""Ordinary SQL connections, beside the replication ones."""
+
+from dataclasses import replace
+
+from pipeline.context import Context
+from pipeline.errors import RunError
+from stages.server.connection import Connection
+from stages.server.endpoint import Endpoint
+
+_TIMEOUTS = "'statement_timeout', 'lock_timeout', 'idle_session_timeout', 'transaction_timeout'"
+
+
+def connect_for_sql(endpoint: Endpoint, system_id: int | None, context: Context | None) -> Connection:
+    """Its queries may take as long as they need, and it may be idle. Keepalives still notice a dead server."""
+    connection = Connection(replace(endpoint, mptcp="off"), context, sql=True)
+    connection.query("SET search_path = pg_catalog; SET client_encoding = SQL_ASCII")
+    connection.query(f"SELECT set_config(name, '0', false) FROM pg_settings WHERE name IN ({_TIMEOUTS})")
+    if system_id not in (None, system_id_of(connection)):
+        raise RunError("the SQL connection reached another cluster", "name just one server in source.dsn")
+    connection.endpoint = replace(endpoint, timeout_seconds=0)
+    return connection
+
+
+def system_id_of(connection: Connection) -> int:
+    return int(connection.query("SELECT system_identifier FROM pg_control_system()")[0][0] or 0) % (1 << 64)

@@ -81,7 +81,11 @@ class ClosedError(RunError):
 
 
 class Store(ABC):
-    """A folder, or a prefix in a bucket. Names are relative to it. Its methods raise RunError."""
+    """A folder, or a prefix in a bucket. Names are relative to it. Its methods raise RunError.
+
+    `items`, `folders` and `read` may be called from many threads at once. They raise AbsentError or ClosedError for
+    trouble that is confined to one file or folder, and neither for trouble with the store as a whole.
+    """
 
     location: str
     claim_name: ClassVar[bytes]
@@ -100,7 +104,7 @@ class Store(ABC):
 
     @abstractmethod
     def read(self, piece: Piece) -> bytes:
-        """For small reads, one at a time."""
+        """For small reads."""
 
     @abstractmethod
     def touch(self, name: bytes) -> None:

@@ -1,18 +1,20 @@
 """A local folder, read with direct I/O."""
 
+import errno
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 
 from pipeline.context import Context
-from pipeline.errors import os_failure
+from pipeline.errors import RunError, os_failure, os_problem
 from pipeline.files import lock_directory, sync_path
 from pipeline.host.filesystem import filesystem_type
 from stages.files.sink import UNFINISHED
-from stages.storage.base import Item, Piece, ReadSettings, Store, Unreadable
+from stages.storage.base import AbsentError, ClosedError, Item, Piece, ReadSettings, Store, Unreadable
 from stages.storage.read_ahead import ReadAhead
 
 _ONE_HOST_FILESYSTEMS = ("ext2", "ext3", "ext4", "xfs", "btrfs", "f2fs", "zfs")
+_READ_ERRORS = {errno.ENOENT: AbsentError, errno.EACCES: ClosedError, errno.EPERM: ClosedError}
 
 
 class Folder(Store):
@@ -26,25 +28,23 @@ class Folder(Store):
         items = {}
         for entry in self._entries():
             # A run may be finishing here.
-            with suppress(FileNotFoundError):
+            with _reading(entry.path), suppress(FileNotFoundError):
                 if entry.is_file():
                     items[entry.name] = Item(entry.stat().st_size, entry.stat().st_mtime)
         return items
 
     def folders(self) -> list[Store]:
-        return [Folder(os.fsdecode(entry.path)) for entry in self._entries() if entry.is_dir(follow_symlinks=False)]
+        with _reading(self.path):
+            return [Folder(os.fsdecode(entry.path)) for entry in self._entries() if entry.is_dir(follow_symlinks=False)]
 
     def parent(self) -> Store:
         return Folder(os.path.dirname(self.location))
 
     def read(self, piece: Piece) -> bytes:
         path = os.path.join(self.path, piece.name)
-        try:
-            with open(path, "rb") as file:
-                file.seek(piece.offset)
-                return file.read(piece.length)
-        except OSError as error:
-            raise os_failure("read", path, error) from None
+        with _reading(path), open(path, "rb") as file:
+            file.seek(piece.offset)
+            return file.read(piece.length)
 
     def touch(self, name: bytes) -> None:
         self._change(name, lambda path: os.close(os.open(path, os.O_CREAT | os.O_NOFOLLOW, 0o600)))
@@ -85,8 +85,14 @@ class Folder(Store):
         return ReadAhead(self.path, settings, context).stream(pieces)
 
     def _entries(self) -> list[os.DirEntry[bytes]]:
-        try:
-            with os.scandir(self.path) as entries:
-                return list(entries)
-        except OSError as error:
-            raise os_failure("read", self.path, error) from None
+        with _reading(self.path), os.scandir(self.path) as entries:
+            return list(entries)
+
+
+@contextmanager
+def _reading(path: bytes) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        problem = os_problem("read", path, error)
+        raise _READ_ERRORS.get(error.errno or 0, RunError)(problem.message, problem.hint) from None

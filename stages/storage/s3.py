@@ -1,6 +1,7 @@
 """A prefix in an S3 bucket."""
 
 import os
+import threading
 import time
 from base64 import b64encode
 from collections import deque
@@ -19,7 +20,18 @@ from urllib3.exceptions import HTTPError
 from pipeline.context import TICK_SECONDS, Context
 from pipeline.errors import RunError, UsageError
 from stages.files.sink import MANIFEST_NAME, UNFINISHED
-from stages.storage.base import ARCHIVE_NAME, S3_SCHEME, Item, Piece, ReadSettings, S3Settings, Store, Unreadable
+from stages.storage.base import (
+    ARCHIVE_NAME,
+    S3_SCHEME,
+    AbsentError,
+    ClosedError,
+    Item,
+    Piece,
+    ReadSettings,
+    S3Settings,
+    Store,
+    Unreadable,
+)
 from stages.storage.read_ahead import SLICE_BYTES
 
 ATTEMPTS = 6
@@ -46,8 +58,29 @@ class S3Error(RunError):
     code = ""
 
 
-@cache
+class _AbsentObjectError(S3Error, AbsentError):
+    pass
+
+
+class _ClosedObjectError(S3Error, ClosedError):
+    pass
+
+
+_ERRORS = {
+    "NoSuchKey": _AbsentObjectError,
+    "AccessDenied": _ClosedObjectError,
+    "InvalidObjectState": _ClosedObjectError,
+}
+_making_client = threading.Lock()
+
+
 def _client(settings: S3Settings, pid: int) -> Any:
+    with _making_client:
+        return _cached_client(settings, pid)
+
+
+@cache
+def _cached_client(settings: S3Settings, pid: int) -> Any:
     """One for each process, since a connection must not be shared across a fork."""
     config = Config(
         connect_timeout=settings.timeout_seconds,
@@ -103,8 +136,8 @@ class Prefix(Store):
 
     def items(self) -> dict[bytes, Item]:
         return {
-            name.encode(): Item(each["Size"], each["LastModified"].timestamp())
-            for page in self.pages("list_objects_v2", Delimiter="/")
+            name.encode(): Item(each["Size"], each["LastModified"].timestamp(), _is_archived(each))
+            for page in self.pages("list_objects_v2", Delimiter="/", OptionalObjectAttributes=["RestoreStatus"])
             for each in page.get("Contents", [])
             if (name := each["Key"].removeprefix(self.prefix))
         }
@@ -132,7 +165,9 @@ class Prefix(Store):
                 continue
             if len(data) == piece.length:
                 return data
+            # The answer came whole, so the object is shorter than it was, and asking again would not help.
             cause = f"{len(data)} bytes came instead of {piece.length}"
+            break
         raise S3Error(
             f"cannot download {self.location}/{piece.name.decode()}: {cause}",
             "check the network and the store, then run again",
@@ -205,13 +240,20 @@ class Prefix(Store):
             yield
         except ClientError as error:
             code, message = (error.response.get("Error", {}).get(field, "") for field in ("Code", "Message"))
-            failure = S3Error(f"{what}: {code}: {message}", _HINTS.get(code, "check the store, then run again"))
+            failure = _ERRORS.get(code, S3Error)(
+                f"{what}: {code}: {message}", _HINTS.get(code, "check the store, then run again")
+            )
             failure.code = code
             raise failure from None
         except NoCredentialsError:
             raise S3Error(f"{what}: no credentials were found", _KEYS_HINT) from None
         except BotoCoreError as error:
             raise S3Error(f"{what}: {error}", "check the location, s3.endpoint and the network") from None
+
+
+def _is_archived(listed: dict[str, Any]) -> bool:
+    is_brought_back = "RestoreExpiryDate" in listed.get("RestoreStatus", {})
+    return listed.get("StorageClass") in ("GLACIER", "DEEP_ARCHIVE") and not is_brought_back
 
 
 def _content_md5(body: bytes | bytearray | IO[bytes]) -> str:

@@ -28,13 +28,20 @@ from harness.waiting import wait_until
 
 BUCKET, ACCESS_KEY, SECRET_KEY = "backups", "throwaway", "throwaway-secret"
 STALL_SECONDS = 6
-Fault = Literal["503", "403", "reset", "stall", "cut", "lose answer", "409", "demand MD5", "list nothing"] | None
+Fault = (
+    Literal[
+        "503", "403", "reset", "stall", "cut", "lose answer", "409", "demand MD5", "list nothing", "archived", "absent"
+    ]
+    | None
+)
 
 
 _ERROR = b"<Error><Code>%b</Code><Message>%b</Message></Error>"
 _ANSWERS: dict[Fault, tuple[int, bytes]] = {
     "503": (503, _ERROR % (b"SlowDown", b"injected")),
     "403": (403, _ERROR % (b"AccessDenied", b"injected")),
+    "archived": (403, _ERROR % (b"InvalidObjectState", b"injected")),
+    "absent": (404, _ERROR % (b"NoSuchKey", b"injected")),
     "409": (409, _ERROR % (b"ConditionalRequestConflict", b"injected")),
     "demand MD5": (400, _ERROR % (b"InvalidRequest", b"Object Lock needs a Content-MD5 header")),
     "list nothing": (200, b"<ListMultipartUploadsResult></ListMultipartUploadsResult>"),

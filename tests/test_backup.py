@@ -45,7 +45,9 @@ def test_backup_is_in_the_standard_format(method, postgres, primary, workdir):
 
 
 @pytest.mark.modern_compression
-@pytest.mark.parametrize("method", ["gzip:1", "lz4", "zstd:level=1,long"])
+@pytest.mark.parametrize(
+    "method", ["gzip:1", "lz4", "zstd:level=1", pytest.param("zstd:level=1,long", marks=pytest.mark.pg(16))]
+)
 def test_server_side_compression(method, postgres, primary, workdir):
     setting = f"--set=source.compression={method}"
     report = bbpipe("clone", primary.dsn, workdir / "clone", setting, "--json").report

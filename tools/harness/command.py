@@ -17,8 +17,9 @@ ONE_SHOT = ("--set=source.retries=0", "--set=target.resume=false")
 """For a clone that is to fail at the first break, and keep nothing."""
 
 
-def program_path(name: str = "bbpipe") -> Path:
-    return Path(sys.executable).with_name(name)
+def program_path(program: str | Path = "bbpipe") -> Path:
+    """A name is one of the installed commands. A path, such as `release_program` gives, stands for itself."""
+    return program if isinstance(program, Path) else Path(sys.executable).with_name(program)
 
 
 @dataclass(frozen=True)
@@ -51,7 +52,7 @@ class Running:
         input: str | bytes | None = None,
         wrapper: Sequence[str] = (),
         cwd: Path | None = None,
-        program: str = "bbpipe",
+        program: str | Path = "bbpipe",
     ) -> None:
         self._stdout, self._stderr = (tempfile.TemporaryFile() for _ in range(2))  # noqa: SIM115
         with tempfile.TemporaryFile() as stdin:

@@ -112,7 +112,7 @@ class Store(ABC):
 
     @abstractmethod
     def remove(self, names: Sequence[bytes]) -> None:
-        """Remove these files, durably and in this order."""
+        """Remove these files, durably and in this order. One that is already gone is no error."""
 
     @abstractmethod
     def stream(

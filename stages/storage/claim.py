@@ -13,7 +13,7 @@ from pipeline.errors import RunError, as_expected
 from pipeline.host.attributes import read_text
 from stages.facts import ClusterInfo
 from stages.files.sink import MANIFEST_NAME, UNFINISHED
-from stages.storage.base import ARCHIVE_NAME, Piece, Store
+from stages.storage.base import ARCHIVE_NAME, AbsentError, Piece, Store
 
 MAX_CLAIM_BYTES = 16384
 
@@ -68,7 +68,8 @@ def read_claim(store: Store) -> Claim | None:
     items = store.items()
     item = items.get(store.claim_name)
     if item and 0 < item.size <= MAX_CLAIM_BYTES and MANIFEST_NAME not in items:
-        with suppress(ValueError, msgspec.DecodeError):
+        # A run that finishes just now removes its claim.
+        with suppress(AbsentError, ValueError, msgspec.DecodeError):
             return msgspec.json.decode(store.read(Piece(store.claim_name, 0, item.size)), type=Claim)
     return None
 
@@ -79,8 +80,9 @@ def remove_unfinished(store: Store) -> None:
         store.abort_uploads()
     finally:
         marks = (MANIFEST_NAME + UNFINISHED, store.claim_name)
-        names = [name for name in store.items() if ARCHIVE_NAME.fullmatch(name) or name in marks]
-        store.remove(sorted(names, key=lambda name: (name.endswith(UNFINISHED), name == store.claim_name)))
+        with suppress(AbsentError):
+            names = [name for name in store.items() if ARCHIVE_NAME.fullmatch(name) or name in marks]
+            store.remove(sorted(names, key=lambda name: (name.endswith(UNFINISHED), name == store.claim_name)))
 
 
 def _remove_if_unchanged(store: Store, claim: Claim) -> bool:

@@ -2,11 +2,11 @@
 
 import errno
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 
 from pipeline.context import Context
-from pipeline.errors import RunError, os_failure, os_problem
+from pipeline.errors import RunError, os_problem
 from pipeline.files import lock_directory, sync_path
 from pipeline.host.filesystem import filesystem_type
 from stages.files.sink import UNFINISHED
@@ -47,11 +47,19 @@ class Folder(Store):
             return file.read(piece.length)
 
     def touch(self, name: bytes) -> None:
-        self._change(name, lambda path: os.close(os.open(path, os.O_CREAT | os.O_NOFOLLOW, 0o600)))
+        path = os.path.join(self.path, name)
+        with _changing(path):
+            os.close(os.open(path, os.O_CREAT | os.O_NOFOLLOW, 0o600))
+            sync_path(self.path)
 
     def remove(self, names: Sequence[bytes]) -> None:
         for name in names:
-            self._change(name, os.unlink)
+            path = os.path.join(self.path, name)
+            with _changing(path):
+                with suppress(FileNotFoundError):
+                    os.unlink(path)
+                with suppress(FileNotFoundError):
+                    sync_path(self.path)
 
     def exists(self) -> bool:
         return os.path.isdir(self.path)
@@ -71,14 +79,6 @@ class Folder(Store):
         with suppress(OSError):
             os.rmdir(self.path)
 
-    def _change(self, name: bytes, action: Callable[[bytes], None]) -> None:
-        path = os.path.join(self.path, name)
-        try:
-            action(path)
-            sync_path(self.path)
-        except OSError as error:
-            raise os_failure("change", path, error) from None
-
     def stream(
         self, pieces: Iterator[Piece], settings: ReadSettings, context: Context
     ) -> Iterator[memoryview | Unreadable]:
@@ -87,6 +87,15 @@ class Folder(Store):
     def _entries(self) -> list[os.DirEntry[bytes]]:
         with _reading(self.path), os.scandir(self.path) as entries:
             return list(entries)
+
+
+@contextmanager
+def _changing(path: bytes) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        problem = os_problem("change", path, error)
+        raise (AbsentError if error.errno == errno.ENOENT else RunError)(problem.message, problem.hint) from None
 
 
 @contextmanager

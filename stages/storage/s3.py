@@ -1,104 +1,34 @@
 """A prefix in an S3 bucket."""
 
-import os
-import threading
-import time
 from base64 import b64encode
 from collections import deque
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from contextlib import contextmanager
-from functools import cache
 from hashlib import md5
 from typing import IO, Any, TypeVar
 
-import botocore.session
-from botocore.config import Config
-from botocore.exceptions import BotoCoreError, ClientError, NoCredentialsError
-from urllib3.exceptions import HTTPError
-
+from pipeline import outlet
 from pipeline.context import TICK_SECONDS, Context
-from pipeline.errors import RunError, UsageError
+from pipeline.messages import Notice
 from stages.files.sink import MANIFEST_NAME, UNFINISHED
-from stages.storage.base import (
-    ARCHIVE_NAME,
-    S3_SCHEME,
-    AbsentError,
-    ClosedError,
-    Item,
-    Piece,
-    ReadSettings,
-    S3Settings,
-    Store,
-    Unreadable,
-)
+from stages.storage.base import ARCHIVE_NAME, S3_SCHEME, Item, Piece, ReadSettings, S3Settings, Store, Unreadable
 from stages.storage.read_ahead import SLICE_BYTES
+from stages.storage.s3_service import MAX_CONNECTIONS, S3Error, service_for
 
-ATTEMPTS = 6
-MAX_CONNECTIONS = 64
+__all__ = ["Prefix", "S3Error", "result_of"]
+
 RANGE_BYTES, MIN_RANGES = 8 << 20, 3
-
+_PAGE_MARKERS = {
+    "list_objects_v2": ("ContinuationToken",),
+    "list_multipart_uploads": ("KeyMarker", "UploadIdMarker"),
+}
 
 Result = TypeVar("Result")
 
-_KEYS_HINT = "check AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY or AWS_PROFILE, and the bucket's policy"
-_HINTS = {
-    "InvalidObjectState": "restore the backup's objects from the archive storage class first",
-    "RequestTimeTooSkewed": "set this host's clock",
-    "NoSuchBucket": "check the bucket's name and s3.endpoint, or create the bucket",
-    **dict.fromkeys(["AccessDenied", "InvalidAccessKeyId", "SignatureDoesNotMatch", "ExpiredToken"], _KEYS_HINT),
-    **dict.fromkeys(
-        ["InvalidArgument", "InvalidPart", "EntityTooLarge"],
-        "set s3.max_parts, s3.max_object_size and s3.encryption to what this store allows",
-    ),
-}
-
-
-class S3Error(RunError):
-    code = ""
-
-
-class _AbsentObjectError(S3Error, AbsentError):
-    pass
-
-
-class _ClosedObjectError(S3Error, ClosedError):
-    pass
-
-
-_ERRORS = {
-    "NoSuchKey": _AbsentObjectError,
-    "AccessDenied": _ClosedObjectError,
-    "InvalidObjectState": _ClosedObjectError,
-}
-_making_client = threading.Lock()
-
-
-def _client(settings: S3Settings, pid: int) -> Any:
-    with _making_client:
-        return _cached_client(settings, pid)
-
-
-@cache
-def _cached_client(settings: S3Settings, pid: int) -> Any:
-    """One for each process, since a connection must not be shared across a fork."""
-    config = Config(
-        connect_timeout=settings.timeout_seconds,
-        read_timeout=settings.timeout_seconds,
-        retries={"mode": "standard", "total_max_attempts": ATTEMPTS},
-        max_pool_connections=MAX_CONNECTIONS,
-        # Many stores refuse the newer checksum headers. The signature covers each part's SHA-256 instead.
-        request_checksum_calculation="when_required",
-        response_checksum_validation="when_required",
-    )
-    region = settings.region or os.environ.get("AWS_REGION")
-    try:
-        return botocore.session.get_session().create_client("s3", region, endpoint_url=settings.endpoint, config=config)
-    except ValueError:
-        raise UsageError("the S3 endpoint is not a URL", 'write it as "https://s3.example.com:9000"') from None
-
 
 class Prefix(Store):
+    """The location is taken letter for letter, as keys are: s3://bucket/ holds the keys that start with a slash."""
+
     claim_name = MANIFEST_NAME + UNFINISHED
     parallel_requests = 16
     _sends_md5 = False
@@ -106,17 +36,24 @@ class Prefix(Store):
     def __init__(self, location: str, settings: S3Settings) -> None:
         self.location = location
         self.settings = settings
-        self._bucket, _, prefix = location.removeprefix(S3_SCHEME).partition("/")
-        self.prefix = f"{prefix}/" if prefix else ""
-        if not self._bucket or not location.isprintable():
-            raise UsageError(f"{location} is not an S3 location", "write it as s3://bucket/prefix")
+        self.service = service_for(settings)
+        self._bucket, _, self.prefix = f"{location}/".removeprefix(S3_SCHEME).partition("/")
 
     def call(self, operation: str, name: bytes | None = None, **arguments: Any) -> Any:
-        """One request, with retries. Raises S3Error."""
+        """One request, which is repeated during an outage. The body of the answer comes as bytes."""
         if name is not None:
             arguments["Key"] = self.prefix + name.decode()
-        with self._translated(operation, name):
-            return getattr(_client(self.settings, os.getpid()), operation)(Bucket=self._bucket, **arguments)
+
+        def request(client: Any) -> Any:
+            if hasattr(arguments.get("Body"), "seek"):
+                arguments["Body"].seek(0)
+            answer = getattr(client, operation)(Bucket=self._bucket, **arguments)
+            if "Body" in answer:
+                answer["Body"] = answer["Body"].read()
+            return answer
+
+        what = f"{operation.replace('_', ' ')} failed for {self.location}/{(name or b'').decode()}"
+        return self.service.request(what, request)
 
     def send(self, operation: str, name: bytes, body: bytes | bytearray | IO[bytes], **arguments: Any) -> Any:
         """A request with content. A bucket with Object Lock wants its MD5, which is too slow to give unasked."""
@@ -129,49 +66,42 @@ class Prefix(Store):
                 self._sends_md5 = True
         return self.call(operation, name, ContentMD5=_content_md5(body), Body=body, **arguments)
 
-    def pages(self, operation: str, **arguments: Any) -> list[Any]:
-        with self._translated(operation, None):
-            paginator = _client(self.settings, os.getpid()).get_paginator(operation)
-            return list(paginator.paginate(Bucket=self._bucket, Prefix=self.prefix, **arguments))
-
     def items(self) -> dict[bytes, Item]:
         return {
             name.encode(): Item(each["Size"], each["LastModified"].timestamp(), _is_archived(each))
-            for page in self.pages("list_objects_v2", Delimiter="/", OptionalObjectAttributes=["RestoreStatus"])
+            for page in self._pages_with_restore_status()
             for each in page.get("Contents", [])
-            if (name := each["Key"].removeprefix(self.prefix))
+            if (name := self._below(each["Key"]))
         }
 
     def folders(self) -> list[Store]:
-        return [
-            Prefix(f"{S3_SCHEME}{self._bucket}/{each['Prefix'].removesuffix('/')}", self.settings)
-            for page in self.pages("list_objects_v2", Delimiter="/")
+        names = [
+            name.removesuffix("/")
+            for page in self._pages("list_objects_v2", Delimiter="/")
             for each in page.get("CommonPrefixes", [])
+            if (name := self._below(each["Prefix"]))
         ]
+        return [self._folder(name) for name in dict.fromkeys(names)]
 
     def parent(self) -> "Prefix":
         return Prefix(self.location.rpartition("/")[0], self.settings) if self.prefix else self
 
+    def holds_keys(self) -> bool:
+        """At any depth."""
+        page = self.call("list_objects_v2", Prefix=self.prefix, MaxKeys=1)
+        return any(each["Key"].startswith(self.prefix) for each in page.get("Contents", []))
+
     def read(self, piece: Piece) -> bytes:
         span = f"bytes={piece.offset}-{piece.offset + piece.length - 1}"
-        for attempt in range(ATTEMPTS):
-            body = self.call("get_object", piece.name, Range=span)["Body"]
-            # The client retries a request, but not a body that breaks off.
-            try:
-                data: bytes = body.read()
-            except (BotoCoreError, HTTPError, OSError) as error:
-                cause = type(error).__name__
-                time.sleep(0.05 * 2**attempt)
-                continue
-            if len(data) == piece.length:
-                return data
-            # The answer came whole, so the object is shorter than it was, and asking again would not help.
-            cause = f"{len(data)} bytes came instead of {piece.length}"
-            break
-        raise S3Error(
-            f"cannot download {self.location}/{piece.name.decode()}: {cause}",
-            "check the network and the store, then run again",
-        )
+        data: bytes = self.call("get_object", piece.name, Range=span)["Body"]
+        if len(data) != piece.length:
+            # The answer came whole, so asking again would not help.
+            where = f"{self.location}/{piece.name.decode()}"
+            raise S3Error(
+                f"cannot download {where}: {len(data)} bytes came instead of {piece.length}",
+                "check that nothing else is changing that object, then run again",
+            )
+        return data
 
     @property
     def encryption(self) -> dict[str, str]:
@@ -185,34 +115,24 @@ class Prefix(Store):
                 self.abort_upload(name.encode(), upload_id)
 
     def abort_upload(self, name: bytes, upload_id: str) -> None:
-        try:
-            self.call("abort_multipart_upload", name, UploadId=upload_id)
-        except S3Error as error:
-            if error.code != "NoSuchUpload":
-                raise
+        self._delete("abort_multipart_upload", name, UploadId=upload_id)
 
     def folders_with_uploads(self) -> list[Store]:
-        names = {name.partition("/")[0] for name, _ in self._uploads() if name.isprintable()}
-        return [Prefix(f"{self.location}/{name}", self.settings) for name in sorted(names)]
-
-    def _uploads(self) -> list[tuple[str, str]]:
-        """Each one's name and id. MinIO lists none by prefix."""
-        uploads = (upload for page in self.pages("list_multipart_uploads") for upload in page.get("Uploads", []))
-        return [(upload["Key"].removeprefix(self.prefix), upload["UploadId"]) for upload in uploads]
+        names = {name.partition("/")[0] for name, _ in self._uploads() if "/" in name}
+        return [self._folder(name) for name in sorted(names)]
 
     def touch(self, name: bytes) -> None:
         self.send("put_object", name, b"", **self.encryption)
 
     def remove(self, names: Sequence[bytes]) -> None:
         for name in names:
-            self.call("delete_object", name)
+            self._delete("delete_object", name)
 
     def stream(
         self, pieces: Iterator[Piece], settings: ReadSettings, context: Context
     ) -> Iterator[memoryview | Unreadable]:
         depth = min(MAX_CONNECTIONS, max(MIN_RANGES, settings.memory_bytes // RANGE_BYTES))
-        with self._translated("connect", None):
-            _client(self.settings, os.getpid())
+        self.service.client()
         pool = ThreadPoolExecutor(depth, "download")
         flying: deque[Future[bytes]] = deque()
 
@@ -233,22 +153,54 @@ class Prefix(Store):
             yield from oldest()
         pool.shutdown()
 
-    @contextmanager
-    def _translated(self, operation: str, name: bytes | None) -> Iterator[None]:
-        what = f"{operation.replace('_', ' ')} failed for {self.location}/{(name or b'').decode()}"
+    def _folder(self, name: str) -> "Prefix":
+        return Prefix(f"{self.location}/{name}", self.settings)
+
+    def _below(self, key: str) -> str:
+        """The rest of the key, or nothing if it lies elsewhere: some stores list a/b when they are asked for a//b."""
+        return key.removeprefix(self.prefix) if key.startswith(self.prefix) else ""
+
+    def _delete(self, operation: str, name: bytes, **arguments: Any) -> None:
+        """Some stores answer 404 for what is already gone, as it is when only the first answer was lost."""
         try:
-            yield
-        except ClientError as error:
-            code, message = (error.response.get("Error", {}).get(field, "") for field in ("Code", "Message"))
-            failure = _ERRORS.get(code, S3Error)(
-                f"{what}: {code}: {message}", _HINTS.get(code, "check the store, then run again")
-            )
-            failure.code = code
-            raise failure from None
-        except NoCredentialsError:
-            raise S3Error(f"{what}: no credentials were found", _KEYS_HINT) from None
-        except BotoCoreError as error:
-            raise S3Error(f"{what}: {error}", "check the location, s3.endpoint and the network") from None
+            self.call(operation, name, **arguments)
+        except S3Error as error:
+            if not error.is_not_found:
+                raise
+
+    def _uploads(self) -> list[tuple[str, str]]:
+        """Each one's name and id. MinIO lists none by prefix."""
+        uploads = (upload for page in self._pages("list_multipart_uploads") for upload in page.get("Uploads", []))
+        return [(self._below(upload["Key"]), upload["UploadId"]) for upload in uploads]
+
+    def _pages_with_restore_status(self) -> list[Any]:
+        if self.service.lists_restore_status:
+            try:
+                return self._pages("list_objects_v2", Delimiter="/", OptionalObjectAttributes=["RestoreStatus"])
+            except S3Error as error:
+                if error.code not in ("NotImplemented", "InvalidArgument", "InvalidRequest"):
+                    raise
+                self.service.lists_restore_status = False
+        pages = self._pages("list_objects_v2", Delimiter="/")
+        if any(_is_archived(each) for page in pages for each in page.get("Contents", [])):
+            cause = "this store does not say which objects were brought back from an archive storage class"
+            outlet.tell(Notice("notice", f"{cause}, so those in {self.location} count as archived"))
+        return pages
+
+    def _pages(self, operation: str, **arguments: Any) -> list[Any]:
+        """The client's paginator could not go on after a failed request, only start over."""
+        pages = [self.call(operation, Prefix=self.prefix, **arguments)]
+        markers: dict[str, Any] = {}
+        while pages[-1].get("IsTruncated"):
+            earlier = markers
+            markers = {name: value for name in _PAGE_MARKERS[operation] if (value := pages[-1].get(f"Next{name}"))}
+            if not markers or markers == earlier:
+                raise S3Error(
+                    f"the listing of {self.location} is cut short, and the store does not give the rest",
+                    "check the store, and any proxy before it",
+                )
+            pages.append(self.call(operation, Prefix=self.prefix, **arguments, **markers))
+        return pages
 
 
 def _is_archived(listed: dict[str, Any]) -> bool:
@@ -264,7 +216,6 @@ def _content_md5(body: bytes | bytearray | IO[bytes]) -> str:
         body.seek(0)
         while data := body.read(RANGE_BYTES):
             digest.update(data)
-        body.seek(0)
     return b64encode(digest.digest()).decode()
 
 

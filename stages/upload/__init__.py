@@ -11,7 +11,7 @@ import msgspec
 from pipeline.context import Context
 from pipeline.errors import RunError
 from pipeline.files import busy
-from pipeline.messages import Fact, Facts, Notice, Phase
+from pipeline.messages import Alone, Fact, Facts, Notice, Phase
 from pipeline.ring import Inbox, Ring
 from pipeline.stage import Stage
 from stages.facts import Recorded, Synced
@@ -20,6 +20,7 @@ from stages.files.sink import MANIFEST_NAME
 from stages.files.spool import new_spool
 from stages.storage.claim import Claimant, read_claim, remove_unfinished
 from stages.storage.s3 import Prefix, S3Error
+from stages.upload.clean_up import clean_up
 from stages.upload.parts import OpenUpload, Parts
 
 CLAIM_NAME = Prefix.claim_name
@@ -64,11 +65,14 @@ class Upload(Stage):
                             parts.take(record, data)
                         context.meter.add_bytes(record.length)
             if self.commits:
+                self._abort_stray_uploads(context)
                 self._commit(manifest, context)
 
     def undo(self, facts: Facts, tell: Callable[[Notice], None], *, keep_files: bool) -> None:
-        if not (self.commits and facts.latest(Claiming)):
-            return
+        if self.commits and facts.latest(Claiming):
+            clean_up(self.store, facts, lambda: self._undo(facts, keep_files=keep_files))
+
+    def _undo(self, facts: Facts, *, keep_files: bool) -> None:
         if not (
             facts.latest(Recorded) or ((claim := read_claim(self.store)) and claim.token == self.claimant.claim.token)
         ):
@@ -76,7 +80,7 @@ class Upload(Stage):
         self.store.remove([MANIFEST_NAME])
         for upload in facts.all(OpenUpload):
             # If this fails, so will the search for others.
-            with suppress(S3Error):
+            with suppress(RunError):
                 self.store.abort_upload(upload.name, upload.upload_id)
         if not (keep_files or self.keep_failed):
             remove_unfinished(self.store)
@@ -100,22 +104,25 @@ class Upload(Stage):
         if read_claim(self.store) != self.claimant.claim:
             raise busy(self.store.location)
         if set(self.store.items()) != {CLAIM_NAME}:
-            self.store.call("delete_object", CLAIM_NAME)
+            self.store.remove([CLAIM_NAME])
             raise RunError(f"another run has written to {self.store.location}", "choose another prefix")
         context.post(Recorded())
 
-    def _commit(self, manifest: IO[bytes], context: Context) -> None:
+    def _abort_stray_uploads(self, context: Context) -> None:
+        """A request to start an upload that was retried may have started two."""
         context.post(Phase("committing"))
-        since, is_whole = time.monotonic(), context.may_commit()
-        # A request to start an upload that was retried may have started two.
+        context.wait(Alone)
         try:
             self.store.abort_uploads()
-        except S3Error as error:
-            context.warn(f"could not look for stray uploads: {error.message}", "allow s3:ListBucketMultipartUploads")
-        manifest.seek(0)
+        except RunError as error:
+            hint = "allow s3:ListBucketMultipartUploads" if isinstance(error, S3Error) else error.hint
+            context.warn(f"could not look for stray uploads: {error.message}", hint)
+
+    def _commit(self, manifest: IO[bytes], context: Context) -> None:
+        since, is_whole = time.monotonic(), context.may_commit()
         self._put(MANIFEST_NAME if is_whole else CLAIM_NAME, manifest)
         if is_whole:
-            self.store.call("delete_object", CLAIM_NAME)
+            self.store.remove([CLAIM_NAME])
         else:
             hint = f"to use them anyway, rename {CLAIM_NAME.decode()} to {MANIFEST_NAME.decode()}"
             context.warn(f"the objects in {self.store.location} are kept, unfinished", hint)

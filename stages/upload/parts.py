@@ -87,15 +87,26 @@ class Parts:
             self._call("complete_multipart_upload", name, UploadId=self._upload_id, MultipartUpload={"Parts": parts})
         except S3Error as error:
             # A retry gets this if it was only the first answer that was lost.
-            if error.code != "NoSuchUpload":
+            if not error.is_not_found:
                 raise
-        if (size := self._call("head_object", name)["ContentLength"]) != self._sent_bytes:
+        if (size := self._stored_size(name)) != self._sent_bytes:
             raise RunError(
                 f"the store made {name.decode()} {size} bytes long, but {self._sent_bytes} were sent",
                 "check the store, and any proxy before it",
             )
         self._object_number += 1
         self._upload_id, self._sent_parts, self._sent_bytes, self._etags = "", 0, 0, []
+
+    def _stored_size(self, name: bytes) -> int:
+        try:
+            return int(self._call("head_object", name)["ContentLength"])
+        except S3Error as error:
+            if not error.is_not_found:
+                raise
+            raise RunError(
+                f"the store has dropped the upload of {self._store.location}/{name.decode()}",
+                "check that no lifecycle rule or other job aborts uploads this early, then run again",
+            ) from None
 
     def _finish_oldest(self) -> None:
         future, buffer, marks = self._flying.popleft()

@@ -2,6 +2,7 @@
 
 import http.client
 import json
+import re
 import socket
 import struct
 import subprocess
@@ -17,9 +18,13 @@ from hashlib import md5
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from typing import Any, Literal
+from urllib.parse import parse_qsl, quote, urlencode, urlsplit
 
 import botocore.session
+from botocore.auth import S3SigV4Auth
+from botocore.awsrequest import AWSRequest
 from botocore.config import Config
+from botocore.credentials import Credentials
 from botocore.exceptions import BotoCoreError, ClientError
 
 from harness.account import scratch_dir
@@ -29,15 +34,20 @@ from harness.waiting import wait_until
 BUCKET, ACCESS_KEY, SECRET_KEY = "backups", "throwaway", "throwaway-secret"
 STALL_SECONDS = 6
 Fault = (
-    Literal[
-        "503", "403", "reset", "stall", "cut", "lose answer", "409", "demand MD5", "list nothing", "archived", "absent"
-    ]
+    Literal["500", "502", "503", "unavailable", "403", "409", "501", "archived", "absent", "demand MD5", "list nothing"]
+    | Literal["reset", "stall", "cut", "lose answer"]
     | None
 )
+EMPTY_PART = "_empty_"
+"""What stands in the server for the nothing between two slashes."""
 
 
 _ERROR = b"<Error><Code>%b</Code><Message>%b</Message></Error>"
 _ANSWERS: dict[Fault, tuple[int, bytes]] = {
+    "500": (500, _ERROR % (b"InternalError", b"injected")),
+    "501": (501, _ERROR % (b"NotImplemented", b"injected")),
+    "502": (502, b"<html><body><h1>502 Bad Gateway</h1></body></html>"),
+    "unavailable": (503, _ERROR % (b"ServiceUnavailable", b"injected")),
     "503": (503, _ERROR % (b"SlowDown", b"injected")),
     "403": (403, _ERROR % (b"AccessDenied", b"injected")),
     "archived": (403, _ERROR % (b"InvalidObjectState", b"injected")),
@@ -136,8 +146,18 @@ def s3_server() -> Iterator[S3Server]:
 
 
 @contextmanager
-def unreliable(server: S3Server, choose: Callable[[str, str], Fault]) -> Iterator[S3Server]:
-    """`choose` gets each request's method and path, and says what is to go wrong with it."""
+def unreliable(
+    server: S3Server,
+    choose: Callable[[str, str], Fault] = lambda method, path: None,
+    *,
+    edit_listing: Callable[[bytes], bytes] = lambda xml: xml,
+    keeps_slashes: bool = False,
+    port: int = 0,
+) -> Iterator[S3Server]:
+    """`choose` gets each request's method and path, and says what is to go wrong with it.
+
+    With `keeps_slashes`, a key may start with a slash or hold two in a row, as at Amazon. SeaweedFS would drop them.
+    """
 
     class Handler(BaseHTTPRequestHandler):
         protocol_version = "HTTP/1.1"
@@ -155,12 +175,21 @@ def unreliable(server: S3Server, choose: Callable[[str, str], Fault]) -> Iterato
                 time.sleep(STALL_SECONDS)
             if fault not in ("reset", "stall"):
                 upstream = http.client.HTTPConnection("127.0.0.1", server.port)
-                upstream.request(self.command, self.path, body, dict(self.headers))
+                path, asked = self.path, dict(self.headers)
+                if keeps_slashes:
+                    path = _with_empty_parts_named(path)
+                    asked = _signed_anew(self.command, f"http://127.0.0.1:{server.port}{path}", asked, body)
+                upstream.request(self.command, path, body, asked)
                 reply = upstream.getresponse()
                 content = reply.read()
                 upstream.close()
-                headers = [each for each in reply.getheaders() if each[0] != "Transfer-Encoding"]
-                headers += [] if reply.getheader("Content-Length") else [("Content-Length", str(len(content)))]
+                if self.command == "GET" and urlsplit(path).path.count("/") == 1:
+                    content = edit_listing(re.sub(rb"<(Key|Prefix)>[^<]*", _with_empty_parts_restored, content))
+                length = reply.getheader("Content-Length", "0") if self.command == "HEAD" else str(len(content))
+                headers = [
+                    each for each in reply.getheaders() if each[0] not in ("Transfer-Encoding", "Content-Length")
+                ]
+                headers.append(("Content-Length", length))
                 if fault != "lose answer":
                     self.answer(reply.status, headers, content[: len(content) // 2] if fault else content)
             if fault:
@@ -177,12 +206,34 @@ def unreliable(server: S3Server, choose: Callable[[str, str], Fault]) -> Iterato
         do_GET = do_PUT = do_POST = do_HEAD = do_DELETE = relay
 
     class QuietServer(ThreadingHTTPServer):
+        request_queue_size = 64
+
         def handle_error(self, *request: object) -> None:
             """A client that has given up is no news."""
 
-    with QuietServer(("127.0.0.1", 0), Handler) as relay:
-        threading.Thread(target=relay.serve_forever, daemon=True).start()
+    with QuietServer(("127.0.0.1", port), Handler) as relay:
+        threading.Thread(target=relay.serve_forever, args=[0.05], daemon=True).start()
         try:
             yield S3Server(relay.server_port)
         finally:
             relay.shutdown()
+
+
+def _with_empty_parts_named(path: str) -> str:
+    def named(text: str) -> str:
+        return re.sub(r"(?:^|(?<=/))(?=/)", EMPTY_PART, text)
+
+    resource, _, query = path.removeprefix("/").partition("?")
+    fields = [(name, named(value) if name == "prefix" else value) for name, value in parse_qsl(query, True)]
+    return f"/{named(resource)}?{urlencode(fields, quote_via=quote)}".removesuffix("?")
+
+
+def _with_empty_parts_restored(element: re.Match[bytes]) -> bytes:
+    return element[0].replace(EMPTY_PART.encode(), b"")
+
+
+def _signed_anew(method: str, url: str, headers: dict[str, str], body: bytes) -> dict[str, str]:
+    headers = {name: value for name, value in headers.items() if name not in ("Authorization", "Host")}
+    request = AWSRequest(method, url, headers, body)
+    S3SigV4Auth(Credentials(ACCESS_KEY, SECRET_KEY), "s3", "us-east-1").add_auth(request)
+    return dict(request.headers)

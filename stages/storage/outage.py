@@ -1,0 +1,124 @@
+"""Rides out a store's outage: how long a failed request is repeated, and when waiting for it ends."""
+
+import ctypes
+import random
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor, wait
+from typing import TypeVar
+
+from pipeline import outlet
+from pipeline.context import TICK_SECONDS
+from pipeline.errors import RunError
+from pipeline.memory import anonymous_shared_memory
+from pipeline.messages import Notice
+
+FIRST_PAUSE_SECONDS, MAX_PAUSE_SECONDS = 0.1, 10.0
+FIRST_CONTACT_SECONDS = 5.0
+"""How long a store that has never answered is tried. More likely than not, its address is wrong."""
+LAST_CHANCE_SECONDS = 5.0
+"""How long a run that is to stop still waits for the store to serve a request."""
+REMINDER_SECONDS = 60.0
+
+Result = TypeVar("Result")
+
+
+class Unavailable(Exception):
+    """A request has failed in a way that may pass. `error` is what to report if it does not."""
+
+    def __init__(self, error: RunError, *, has_answered: bool) -> None:
+        super().__init__(error.message)
+        self.error = error
+        self.has_answered = has_answered
+
+
+class _Seen(ctypes.Structure):
+    """What a run has seen of its store. The times are those of the monotonic clock, or 0 for never."""
+
+    _fields_ = (
+        ("has_answered", ctypes.c_bool),
+        ("served_at", ctypes.c_double),
+        ("failing_since", ctypes.c_double),
+        ("told_at", ctypes.c_double),
+    )
+
+
+class Patience:
+    """Make it before the fork: all of a run's processes then wait out one outage together, not one after another."""
+
+    def __init__(self, retry_seconds: float) -> None:
+        self._retry_seconds = retry_seconds
+        self._seen = _Seen.from_buffer(anonymous_shared_memory(ctypes.sizeof(_Seen)))
+        self._telling = threading.Lock()
+
+    def repeat(self, request: Callable[[], Result]) -> Result:
+        """Make the request until it no longer raises Unavailable, or the time is up."""
+        failing_since, pause_seconds = float("inf"), FIRST_PAUSE_SECONDS
+        while True:
+            try:
+                result = request()
+            except Unavailable as failure:
+                # Other requests that succeed end the store's outage, but do not give this one more time.
+                failing_since = min(failing_since, self._note_failure(failure))
+                left_seconds = self._seconds_left(failing_since)
+                if left_seconds <= 0:
+                    raise self._given_up(failure.error, failing_since) from None
+                self._tell(failure.error, left_seconds)
+                time.sleep(min(left_seconds, random.uniform(pause_seconds / 2, pause_seconds)))
+                pause_seconds = min(2 * pause_seconds, MAX_PAUSE_SECONDS)
+            except RunError:
+                # A refusal, too, comes from a store that works.
+                self._note_service()
+                raise
+            else:
+                self._note_service()
+                return result
+
+    def finish(self, work: Callable[[], None], is_stopping: Callable[[], bool]) -> bool:
+        """Do work that makes requests. Once the run is stopping, wait for it only while the store serves them.
+
+        False means that the work was abandoned. Its thread may hang in a request, so the process must end soon.
+        """
+        pool = ThreadPoolExecutor(1, "store")
+        future, began = pool.submit(work), time.monotonic()
+        pool.shutdown(wait=False)
+        while not wait([future], TICK_SECONDS).done:
+            if is_stopping() and time.monotonic() > max(began, self._seen.served_at) + LAST_CHANCE_SECONDS:
+                return False
+        future.result()
+        return True
+
+    def _note_service(self) -> None:
+        self._seen.has_answered = True
+        self._seen.served_at = time.monotonic()
+        self._seen.failing_since = 0
+
+    def _note_failure(self, failure: Unavailable) -> float:
+        """Gives the time at which the outage began."""
+        if failure.has_answered:
+            self._seen.has_answered = True
+        since = self._seen.failing_since
+        if not since:
+            since = self._seen.failing_since = time.monotonic()
+        return float(since)
+
+    def _seconds_left(self, failing_since: float) -> float:
+        limit_seconds = self._retry_seconds
+        if not self._seen.has_answered:
+            limit_seconds = min(limit_seconds, FIRST_CONTACT_SECONDS)
+        return failing_since + limit_seconds - time.monotonic()
+
+    def _tell(self, error: RunError, left_seconds: float) -> None:
+        with self._telling:
+            if not self._seen.told_at or time.monotonic() > self._seen.told_at + REMINDER_SECONDS:
+                self._seen.told_at = time.monotonic()
+                outlet.tell(Notice("notice", f"{error.message}; trying again for up to {left_seconds:.0f} s"))
+
+    def _given_up(self, error: RunError, failing_since: float) -> RunError:
+        if not self._seen.has_answered:
+            return error
+        return RunError(
+            f"{error.message}; gave up after {time.monotonic() - failing_since:.0f} s",
+            "check the store and the network, then run again; s3.retry_seconds sets how long an outage may last",
+        )

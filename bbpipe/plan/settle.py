@@ -15,6 +15,7 @@ STDIO = "-"
 TIME_FORMAT = "%Y%m%dT%H%M%SZ"
 MAX_LABEL_BYTES = 1024
 
+_MISTYPED_URL = re.compile(r"(s3a|gs|az|https?|file):/", re.IGNORECASE)
 _LIVE = ("replication", "local")
 _ONLY_FOR_SOURCES = {
     **dict.fromkeys(["source.path", "source.at", "source.salvage"], ("backup",)),
@@ -74,13 +75,30 @@ def settle(job: Job, now_seconds: float) -> Job:
 
 
 def absolute_location(text: str) -> str:
-    if text[: len(S3_SCHEME)].lower() == S3_SCHEME:
-        return S3_SCHEME + text[len(S3_SCHEME) :].rstrip("/")
+    """The one spelling of a location. What lies inside an S3 prefix is left for `open_store` to judge."""
+    if text.lower().startswith("s3:"):
+        return _s3_location(text)
     if "://" in text:
         raise UsageError(
             f"{text.partition('://')[0]}:// locations are not supported", "give a path, or s3://bucket/prefix"
         )
-    return text if text in ("", STDIO) else os.path.abspath(os.path.expanduser(text))
+    if _MISTYPED_URL.match(text):
+        raise UsageError(f"{text} looks like a mistyped URL", f"give s3://bucket/prefix, or ./{text} for a local path")
+    if text in ("", STDIO):
+        return text
+    # abspath keeps two slashes at the start.
+    return "/" + os.path.abspath(os.path.expanduser(text)).lstrip("/")
+
+
+def _s3_location(text: str) -> str:
+    if not text.lower().startswith(S3_SCHEME):
+        raise UsageError(
+            f"{text} is not an S3 location", f"write it as s3://bucket/prefix, or as ./{text} for a local path"
+        )
+    rest = text[len(S3_SCHEME) :].rstrip("/")
+    if rest.partition("/")[0] in ("", ".", "..") or not rest.isprintable():
+        raise UsageError(f"{text} is not an S3 location", "write it as s3://bucket/prefix")
+    return S3_SCHEME + rest
 
 
 def _misplaced(job: Job) -> Iterator[Problem]:
@@ -108,6 +126,9 @@ def _contradictions(job: Job) -> Iterator[Problem]:
         yield Problem("target.path is missing", "say where the copy is to go")
     if target.type == "directory" and not is_local(target.path.lower()):
         yield Problem("a directory target must be a local path", 'for S3 or stdout, set target.type = "tar"')
+    for path in [*target.tablespaces.values(), wal.dir, source.pgdata]:
+        if path and path.lower().startswith(S3_SCHEME):
+            yield Problem(f"{path} is not a local path", "tablespaces, wal.dir and source.pgdata cannot be in S3")
     if target.type == target.handler == "server" and target.path and not os.path.isabs(target.path):
         yield Problem("a path on the server must be absolute", "start target.path with /")
     if target.type in _ON_SERVER and source.type != "replication":

@@ -1,0 +1,170 @@
+"""What folders and S3 promise to the code above them, and how their locations are spelled."""
+
+import os
+import re
+import uuid
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from bbpipe.config import S3
+from bbpipe.plan.settle import absolute_location
+from bbpipe.plan.stores import store_at
+from harness.command import bbpipe
+from harness.s3 import unreliable
+from pipeline.errors import RunError, UsageError
+from stages.storage.base import AbsentError, ClosedError, Piece
+
+
+@pytest.fixture
+def open_at(s3, monkeypatch):
+    """Opens a location in this process, at the server or at a relay before it."""
+    for name, value in s3.env.items():
+        monkeypatch.setenv(name, value)
+
+    def open_at(location, server=s3):
+        return store_at(str(location), S3(endpoint=server.env["AWS_ENDPOINT_URL"], retry_seconds=0.3))
+
+    return open_at
+
+
+@pytest.mark.parametrize("kind", ["folder", "s3"])
+def test_what_is_gone_is_absent_and_can_be_removed(kind, open_at, s3, workdir):
+    store = open_at(s3.place() if kind == "s3" else workdir / "gone")
+    with pytest.raises(AbsentError, match="file"):
+        store.read(Piece(b"file", 0, 1))
+    store.remove([b"file"])
+
+
+def test_folder_that_is_gone_or_closed_says_which(open_at, workdir):
+    with pytest.raises(AbsentError):
+        open_at(workdir / "gone").items()
+    (workdir / "closed").mkdir(mode=0)
+    user = os.geteuid()
+    os.seteuid(user or 65534)
+    try:
+        with pytest.raises(ClosedError):
+            open_at(workdir / "closed").folders()
+    finally:
+        os.seteuid(user)
+        (workdir / "closed").rmdir()
+
+
+@pytest.mark.parametrize(
+    ("fault", "kind"), [("absent", AbsentError), ("archived", ClosedError), ("403", ClosedError), ("502", None)]
+)
+def test_trouble_with_one_object_is_told_from_an_outage(fault, kind, open_at, s3):
+    with unreliable(s3, lambda method, path: fault) as server, pytest.raises(RunError) as raised:
+        open_at(s3.place(), server).read(Piece(b"file", 0, 1))
+    assert [each for each in (AbsentError, ClosedError) if isinstance(raised.value, each)] == ([kind] if kind else [])
+
+
+def test_missing_bucket_is_not_an_absent_backup(open_at):
+    with pytest.raises(RunError, match="NoSuchBucket") as raised:
+        open_at("s3://no-such-bucket/x").items()
+    assert not isinstance(raised.value, AbsentError)
+
+
+@pytest.mark.parametrize("offset", [0, 8])
+def test_object_that_has_become_shorter_is_asked_for_once(offset, open_at, s3):
+    place, requests = s3.place(), []
+    s3.put(place, "file", b"short")
+    with unreliable(s3, lambda method, path: requests.append(path)) as server, pytest.raises(RunError):
+        open_at(place, server).read(Piece(b"file", offset, 10))
+    assert len(requests) == 1
+
+
+def test_listing_shows_what_is_archived(open_at, s3):
+    expiry = "<RestoreExpiryDate>2099-01-01T00:00:00Z</RestoreExpiryDate>"
+    restore = "<RestoreStatus><IsRestoreInProgress>{}</IsRestoreInProgress>{}</RestoreStatus>".format
+    classes = {
+        "cold": ("GLACIER", ""),
+        "coming": ("DEEP_ARCHIVE", restore("true", "")),
+        "back": ("GLACIER", restore("false", expiry)),
+        "instant": ("GLACIER_IR", ""),
+    }
+
+    def with_class(key):
+        storage_class, status = classes[key[1].decode()]
+        return key[0] + f"<StorageClass>{storage_class}</StorageClass>{status}".encode()
+
+    def edit(xml):
+        return re.sub(rb"/(\w+)</Key>", with_class, re.sub(rb"<StorageClass>\w*</StorageClass>", b"", xml))
+
+    place, requests = s3.place(), []
+    for name in classes:
+        s3.put(place, name, b"x")
+    with unreliable(s3, lambda method, path: requests.append(path), edit_listing=edit) as server:
+        items = open_at(place, server).items()
+    assert ({name for name, item in items.items() if item.is_archived}, len(requests)) == ({b"cold", b"coming"}, 1)
+
+
+def test_store_that_refuses_to_list_restore_status_is_listed_without(open_at, s3):
+    place, faults = s3.place(), ["501"]
+    s3.put(place, "file", b"x")
+    with unreliable(s3, lambda method, path: faults.pop() if faults else None) as server:
+        assert list(open_at(place, server).items()) == [b"file"]
+
+
+def test_many_threads_share_a_store(open_at, s3):
+    place = s3.place()
+    for number in range(32):
+        s3.put(place, f"{number}/file", b"%02d" % number)
+
+    def look(number):
+        folder = open_at(f"{place}/{number}")
+        return list(folder.items()), folder.folders(), int(folder.read(Piece(b"file", 0, 2)))
+
+    with ThreadPoolExecutor(16) as pool:
+        assert list(pool.map(look, range(32))) == [([b"file"], [], number) for number in range(32)]
+
+
+@pytest.mark.parametrize(
+    ("text", "spelling"),
+    [
+        ("S3://bucket/x//", "s3://bucket/x"),
+        ("s3://bucket/", "s3://bucket"),
+        ("//backups//a/./b/../c/", "/backups/a/c"),
+        ("/backups/s3:/x", "/backups/s3:/x"),
+    ],
+)
+def test_location_has_one_spelling(text, spelling):
+    assert absolute_location(text) == spelling
+
+
+@pytest.mark.parametrize("text", ["s3:bucket", "S3:/bucket", "s3://", "s3:///bucket", "s3://../x", "gs:/bucket/x"])
+def test_mistyped_location_is_refused(text):
+    with pytest.raises(UsageError):
+        absolute_location(text)
+
+
+def test_s3_with_one_slash_makes_no_local_folder(primary, workdir):
+    for arguments in (["backup", primary.dsn, "s3:/bucket/x"], ["clone", primary.dsn, "x", "--set=wal.dir=s3://b/x"]):
+        result = bbpipe(*arguments, cwd=workdir, check=False)
+        assert (result.returncode, os.listdir(workdir)) == (2, [])
+
+
+@pytest.mark.parametrize("tail", ["/a", "./a", "b/../a"])
+def test_new_prefix_with_an_odd_part_is_refused(tail, open_at, s3):
+    place = s3.place()
+    s3.put(place, "a/file", b"x")
+    with pytest.raises(UsageError) as raised:
+        open_at(f"{place}/{tail}")
+    assert raised.value.hint == f"write it as {place}/a"
+
+
+def test_backups_at_the_top_of_a_bucket_are_found_once_beside_keys_with_more_slashes(s3, new_cluster):
+    source, bucket = new_cluster(), uuid.uuid4().hex[:8]
+    s3.client.create_bucket(Bucket=bucket)
+    top = f"s3://{bucket}"
+    with unreliable(s3, keeps_slashes=True) as store:
+        for key in ("/foreign", "//foreign", "db//foreign"):
+            store.client.put_object(Bucket=bucket, Key=key, Body=b"x")
+        # A place that has such a name already, as the last release would make it, goes on working.
+        locations = [f"{top}/1", f"{top}/2", f"{top}/db//3"]
+        for location in locations:
+            bbpipe("backup", source.dsn, location, "--compress=lz4", env=store.env)
+        assert [row["location"] for row in bbpipe("list", top, "--json", env=store.env).report] == locations
+        report = bbpipe("expire", top, "--keep=3", "--json", env=store.env).report
+        assert ([each["location"] for each in report["kept"]], report["removed"]) == (locations, [])
+        assert bbpipe("verify", locations[2], "--json", env=store.env).report["verified_files"] > 900

@@ -59,6 +59,8 @@ class Target(Section, frozen=True, kw_only=True):
     standby: bool = False
     recovery: dict[str, str] = {}
     """PostgreSQL's recovery settings, such as restore_command."""
+    no_archive: bool = False
+    """Turn archive_mode off in the copy."""
     tablespaces: dict[str, str] = {}
     keep_failed: bool = False
     resume: bool = True

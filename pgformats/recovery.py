@@ -1,15 +1,25 @@
-"""The settings that make a copy follow its source as a standby."""
+"""The settings that say how a copy recovers: whom it follows as a standby, and where it stops."""
 
-import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 import msgspec
 
-AUTO_CONF_PATH = b"postgresql.auto.conf"
+from pgformats.settings import AUTO_CONF_PATH as AUTO_CONF_PATH
+from pgformats.settings import Setting, format_setting, is_true
+
 STANDBY_SIGNAL, RECOVERY_SIGNAL = SIGNAL_FILES = b"standby.signal", b"recovery.signal"
+TARGET_DEFAULTS = {
+    "recovery_target": "",
+    "recovery_target_lsn": "",
+    "recovery_target_name": "",
+    "recovery_target_time": "",
+    "recovery_target_xid": "",
+    "recovery_target_action": "pause",
+    "recovery_target_inclusive": "on",
+    "recovery_target_timeline": "latest",
+}
 _BARE_VALUE = re.compile(r"[A-Za-z0-9_.]+")
-_SETTING_ESCAPES = str.maketrans({"'": "''", "\\": "\\\\", "\n": "\\n", "\r": "\\r"})
 
 
 def primary_conninfo(options: Mapping[str, str]) -> str:
@@ -19,14 +29,41 @@ def primary_conninfo(options: Mapping[str, str]) -> str:
 
 def settings_text(settings: Mapping[str, str]) -> bytes:
     """Lines for postgresql.auto.conf: one for each setting, whatever its value holds."""
-    lines = (f"{name} = '{value.translate(_SETTING_ESCAPES)}'\n" for name, value in settings.items())
-    return os.fsencode("".join(lines))
+    return b"".join(format_setting(name, value) for name, value in settings.items())
 
 
 def _conninfo_value(value: str) -> str:
     if _BARE_VALUE.fullmatch(value):
         return value
     return "'" + value.replace("\\", "\\\\").replace("'", "\\'") + "'"
+
+
+def is_target(setting: Setting) -> bool:
+    """Whether the line sets one of the recovery_target settings to other than its default."""
+    if setting.name == "recovery_target_inclusive":
+        return not is_true(setting.value)
+    return setting.name in TARGET_DEFAULTS and setting.value.lower() != TARGET_DEFAULTS[setting.name]
+
+
+def targets_in_force(settings: Iterable[Setting]) -> list[Setting]:
+    """The server drops a line only for a later one in the same letter case, so each spelling counts by itself."""
+    last_lines = {setting.spelling: setting for setting in settings}
+    return [setting for setting in last_lines.values() if is_target(setting)]
+
+
+def commented_out(content: bytes, settings: Iterable[Setting]) -> bytes:
+    """The file only grows, and a size that differs from the manifest's tells a later restore that it was edited."""
+    lines = content.split(b"\n")
+    for setting in settings:
+        lines[setting.line_index] = b"# not inherited from the source: " + lines[setting.line_index]
+    return b"\n".join(lines)
+
+
+def with_settings(auto_conf: bytes, settings: Mapping[str, str]) -> bytes:
+    """Empty values go first: once one kind of recovery target is set, the server refuses even to clear another."""
+    if settings and auto_conf and not auto_conf.endswith(b"\n"):
+        auto_conf += b"\n"
+    return auto_conf + settings_text(dict(sorted(settings.items(), key=lambda item: item[1] != "")))
 
 
 class RecoverySettings(msgspec.Struct, frozen=True):
@@ -40,13 +77,12 @@ class RecoverySettings(msgspec.Struct, frozen=True):
     def signal_name(self) -> bytes | None:
         return STANDBY_SIGNAL if self.standby else RECOVERY_SIGNAL if self.settings else None
 
-    def addition(self, auto_conf: bytes, conninfo: str | None) -> bytes:
-        """What to append to the source's postgresql.auto.conf."""
+    def additions(self, present: Iterable[Setting], conninfo: str | None) -> dict[str, str]:
+        """What to add to the settings that the copy has."""
         settings = {}
         if self.standby and conninfo is not None:
             settings["primary_conninfo"] = conninfo
             # A source that is a standby itself names a replication slot on another server.
-            if self.slot or b"primary_slot_name" in auto_conf:
+            if self.slot or any(setting.name == "primary_slot_name" for setting in present):
                 settings["primary_slot_name"] = self.slot or ""
-        line_end = b"\n" if auto_conf and not auto_conf.endswith(b"\n") else b""
-        return line_end + settings_text({**settings, **self.settings})
+        return {**settings, **self.settings}

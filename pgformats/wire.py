@@ -127,6 +127,9 @@ class ServerReport(msgspec.Struct, frozen=True):
     message: str
     detail: str | None
     hint: str | None
+    source_file: str = ""
+    routine: str = ""
+    """With `source_file`, where in the server's code it was made. Unlike the texts, these are never translated."""
 
 
 def parse_report(message: Message) -> ServerReport:
@@ -138,6 +141,8 @@ def parse_report(message: Message) -> ServerReport:
         message=fields.get(b"M", ""),
         detail=fields.get(b"D"),
         hint=fields.get(b"H"),
+        source_file=fields.get(b"F", ""),
+        routine=fields.get(b"R", ""),
     )
 
 
@@ -157,6 +162,8 @@ def encode_report(report: ServerReport) -> bytes:
         "M": report.message,
         "D": report.detail,
         "H": report.hint,
+        "F": report.source_file,
+        "R": report.routine,
     }
     body = "".join(f"{code}{text}\0" for code, text in fields.items() if text) + "\0"
     return encode_message(b"E" if report.is_error else b"N", body.encode())

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from pgformats import backup_reply as reply
+from pgformats.backup_warnings import may_be_about_pages, skipped_path
 from pgformats.checksums import Algorithm
 from pgformats.errors import FormatError
 from pgformats.frames import SUFFIXES
@@ -16,6 +17,7 @@ from pipeline.errors import DamageError
 from pipeline.messages import Phase
 from pipeline.ring import Inbox, Ring
 from pipeline.stage import Stage
+from stages.configuration.watch import WatchConfiguration
 from stages.facts import ArchiveStarted, BackupEnded, BackupStarted, ClusterInfo, ReplyEnded, Tablespace
 from stages.files.sink import (
     MANIFEST,
@@ -33,9 +35,8 @@ from stages.files.verify import Verify
 from stages.files.wal_check import WatchWal
 from stages.server.connection import relay
 from stages.server.errors import DATA_CORRUPTED, server_error
+from stages.skipped import RequireWholeControl, judge_skipped
 
-_PLAIN_WARNING = "01000"
-"""What a page with a bad checksum causes, in any language."""
 _IN_FLIGHT_HINT = "the data changed on its way; suspect the network, a proxy or memory, and run again"
 
 
@@ -62,8 +63,10 @@ class Parse(Stage):
         self._files = self._target
         if self.stores_compressed:
             self._files = Select(self._target, lambda entry: entry.archive == MANIFEST)
+            self._files = WatchConfiguration(self._files, context)
         for amend in self.amends:
             self._files = amend(self._files, context)
+        self._files = RequireWholeControl(self._files)
         self._verify: Verify | None = None
         if self.checksums and self.gets_data:
             self._files = self._verify = Verify(self._files, self.checksums, context, _IN_FLIGHT_HINT)
@@ -111,11 +114,16 @@ class Parse(Stage):
             case reply.Succeeded():
                 self._finish()
             case ServerReport(is_error=False):
-                relay(event, self._context)
-                if event.sqlstate == _PLAIN_WARNING:
-                    self._files.distrust()
+                self._heed(event)
             case ServerReport():
                 self._fail(event)
+
+    def _heed(self, notice: ServerReport) -> None:
+        relay(notice, self._context)
+        if may_be_about_pages(notice):
+            self._files.distrust()
+        elif path := skipped_path(notice):
+            judge_skipped(path, self._context.warn)
 
     def _start(self, started: reply.Started) -> None:
         *spaces, main = started.archives

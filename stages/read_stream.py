@@ -2,16 +2,18 @@
 
 import fcntl
 import os
+import re
 import select
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import chain
 
 from pgformats.checksums import Algorithm
 from pgformats.compression import compression_of
-from pgformats.errors import FormatError
-from pgformats.label import LABEL_PATH, MAX_LABEL_BYTES, parse_label
+from pgformats.errors import FormatError, shown
+from pgformats.folders import NEVER_EMPTY, lost_folder_finding
+from pgformats.label import LABEL_PATH, MAX_LABEL_BYTES, TABLESPACE_MAP_PATH, parse_label
 from pgformats.lsn import WalRange
 from pgformats.recovery import SIGNAL_FILES
 from pgformats.tar import Kind
@@ -21,6 +23,7 @@ from pipeline.memory import private_memory
 from pipeline.messages import Phase
 from pipeline.stage import Stage
 from stages.facts import BackupEnded, BackupStarted
+from stages.files.route import linked_tablespace, stray_link_finding
 from stages.files.sink import (
     MAIN,
     MANIFEST,
@@ -35,11 +38,13 @@ from stages.files.sink import (
 )
 from stages.files.spool import give_spooled, new_spool
 from stages.files.unpack import Unpacker
-from stages.files.verify import Verify
+from stages.files.verify import Verify, is_listed
 from stages.stored.backup import OTHER_COPY_HINT
 from stages.stored.check import EDITABLE, WatchEssentials, recovery_findings
 
 READ_BYTES = 1 << 20
+_MAIN_ARCHIVE = re.compile(r"base\.tar(\.\w+)?")
+_TABLESPACE_ARCHIVE = re.compile(r"\d+\.tar(\.\w+)?")
 
 
 @dataclass(kw_only=True)
@@ -67,14 +72,20 @@ class ReadStream(Stage):
             raise UsageError("stdin is a terminal, not an archive", "pipe a tar into this command")
         with suppress(OSError):
             fcntl.fcntl(self._fd, fcntl.F_SETPIPE_SZ, READ_BYTES)
+        self._findings: list[str] = []
+        if beside := self._tablespace_archives_beside():
+            self._lacks_tablespaces(f"{beside[0]} lies beside it")
 
     def run(self, context: Context) -> None:
         sink = self.sink(context)
         wanted = Select(sink, lambda entry: entry.path not in SIGNAL_FILES) if self.restores else sink
         verify = Verify(wanted, self.checksums, context, OTHER_COPY_HINT, ignored=EDITABLE)
         watch = WatchEssentials(verify, verifies=self.needs_wal and self.verifies_wal)
-        members = _Members(watch, context, restores=self.restores)
-        findings = self._unpack(members, context)
+        restorable = _Restorable(watch, self._found, self._lacks_tablespaces)
+        # Only a copy into another tar may be an incremental backup: a verify is to fail whatever a restore would.
+        members = _Members(restorable, context, must_be_full=self.restores or self.needs_manifest)
+        self._unpack(members, context)
+        findings = self._findings
         try:
             has_manifest = members.give_manifest()
         except FormatError as error:
@@ -90,6 +101,7 @@ class ReadStream(Stage):
         findings += recovery_findings(
             watch.control, summary.system_id if summary else None, ranges if self.needs_wal else [], watch.scans
         )
+        findings += map(lost_folder_finding, restorable.unseen_folders)
         if findings:
             first, *more = (Problem(f"{self._where}: {finding}") for finding in findings)
             damage = DamageError(first.message, OTHER_COPY_HINT, more=more)
@@ -99,22 +111,39 @@ class ReadStream(Stage):
         context.post(BackupEnded(ranges[0].end_lsn if summary else 0, ranges[0].timeline if summary else 0))
         sink.finish()
 
-    def _unpack(self, members: "_Members", context: Context) -> list[str]:
-        chunks, start, findings = self._chunks(context), b"", list[str]()
+    def _found(self, finding: str) -> None:
+        if not self.lists_damage:
+            raise DamageError(f"{self._where}: {finding}", OTHER_COPY_HINT) from None
+        self._findings.append(finding)
+
+    def _lacks_tablespaces(self, evidence: str) -> None:
+        finding = f"the cluster has tablespaces, which this one archive does not hold ({evidence})"
+        is_salvage = self.restores and self.lists_damage
+        if not is_salvage:
+            raise UsageError(f"{self._where}: {finding}", "name the folder that holds all of the backup's archives")
+        self._findings.append(finding)
+
+    def _tablespace_archives_beside(self) -> list[str]:
+        """Nothing in base.tar tells of a tablespace that lies inside the data directory."""
+        folder, name = os.path.split(self.path or "")
+        if _MAIN_ARCHIVE.fullmatch(name):
+            with suppress(PermissionError):
+                return sorted(filter(_TABLESPACE_ARCHIVE.fullmatch, os.listdir(folder)))
+        return []
+
+    def _unpack(self, members: "_Members", context: Context) -> None:
+        chunks, start = self._chunks(context), b""
         while len(start) < 4 and (chunk := next(chunks, None)):
             start += chunk
-        on_damage = (lambda error: findings.append(str(error))) if self.lists_damage else None
+        on_damage = (lambda error: self._found(str(error))) if self.lists_damage else None
         unpacker = Unpacker(MAIN, compression_of(start), members, context.meter.add_payload_bytes, on_damage=on_damage)
         try:
             for chunk in chain([memoryview(start)], chunks):
                 unpacker.feed([chunk])
             unpacker.finish()
         except FormatError as error:
-            if not self.lists_damage:
-                raise DamageError(f"{self._where}: {error}", OTHER_COPY_HINT) from None
-            findings.append(str(error))
+            self._found(str(error))
             members.break_off()
-        return findings
 
     def _chunks(self, context: Context) -> Iterator[memoryview]:
         buffer = private_memory(READ_BYTES)
@@ -129,13 +158,50 @@ class ReadStream(Stage):
                 yield buffer[:count]
 
 
+class _Restorable(Select):
+    """Reports and drops the members that could not be restored, or that would lead a server to its source's files."""
+
+    def __init__(
+        self, onward: FileSink, found: Callable[[str], None], lacks_tablespaces: Callable[[str], None]
+    ) -> None:
+        super().__init__(onward, self._is_restorable)
+        self._found = found
+        self._lacks_tablespaces = lacks_tablespaces
+        self._unlisted: set[bytes] = set()
+        self.unseen_folders = list(NEVER_EMPTY)
+
+    def _is_restorable(self, entry: Entry) -> bool:
+        path = entry.path
+        if entry.kind is Kind.DIRECTORY or (entry.kind is Kind.LINK and path == b"pg_wal"):
+            return True
+        if entry.kind is Kind.LINK:
+            if linked_tablespace(entry) is None:
+                self._found(stray_link_finding(entry))
+            else:
+                self._lacks_tablespaces(f"it has the link {shown(path)}")
+            return False
+        # A server would make links from the map, to the tablespaces that its source is running on.
+        if path == TABLESPACE_MAP_PATH and entry.size:
+            self._lacks_tablespaces("its tablespace_map names them")
+            return False
+        # Verify finds the other files that come twice.
+        if path in EDITABLE or not is_listed(path):
+            if path in self._unlisted:
+                self._found(f"{shown(path)} is there twice")
+                return False
+            self._unlisted.add(path)
+        if path.startswith(NEVER_EMPTY) and (folder := os.path.dirname(path)) in self.unseen_folders:
+            self.unseen_folders.remove(folder)
+        return True
+
+
 class _Members(Filter):
     """Announces the backup at its first member, reads its label, and keeps its manifest for last."""
 
-    def __init__(self, onward: FileSink, context: Context, *, restores: bool) -> None:
+    def __init__(self, onward: FileSink, context: Context, *, must_be_full: bool) -> None:
         super().__init__(onward)
         self._context = context
-        self._restores = restores
+        self._must_be_full = must_be_full
         self._spool = new_spool()
         self._label = bytearray()
         self._entry: Entry | None = None
@@ -174,10 +240,10 @@ class _Members(Filter):
         if entry.path == LABEL_PATH:
             label = parse_label(bytes(self._label))
             self.first_wal = [WalRange(label.start.timeline, label.start.lsn, label.start.lsn + 1)]
-            if label.parent_start and self._restores:
+            if label.parent_start and self._must_be_full:
                 raise UsageError(
-                    "the archive is an incremental backup, which cannot be restored alone",
-                    "unpack it into a folder beside its ancestors, and restore that",
+                    "the archive is an incremental backup, which cannot be restored or verified alone",
+                    "unpack it into a folder beside its ancestors, and name that",
                 )
 
     def break_off(self) -> None:

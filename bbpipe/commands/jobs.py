@@ -50,6 +50,9 @@ def add_commands(add_parser: AddParser) -> None:
 
 def _add_directory_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--standby", action="store_true", help="make the copy start as a standby")
+    parser.add_argument(
+        "--no-archive", action="store_true", help="turn archive_mode off, so the copy stays out of its source's archive"
+    )
     parser.add_argument("--owner", metavar="USER", help="when run as root, who gets the files")
     parser.add_argument("--wal-dir", metavar="DIR", help="put pg_wal there")
     parser.add_argument(
@@ -75,7 +78,9 @@ def _directory(options: argparse.Namespace) -> Values:
     if not all("=" in mapping for mapping in options.tablespace):
         raise UsageError("--tablespace needs two paths", "write it as --tablespace /mnt/old=/nvme/new")
     tablespaces = dict(mapping.split("=", 1) for mapping in options.tablespace)
-    settings = _given(standby=options.standby, owner=options.owner, tablespaces=tablespaces)
+    settings = _given(
+        standby=options.standby, no_archive=options.no_archive, owner=options.owner, tablespaces=tablespaces
+    )
     return {"type": "directory", "path": options.directory, **settings}
 
 

@@ -26,6 +26,7 @@ class _Directory(Target):
             wal_path=os.fsencode(job.wal.dir) if job.wal.dir else None,
             mapping={os.fsencode(old): os.fsencode(new) for old, new in job.target.tablespaces.items()},
             recovery=plan.recovery,
+            no_archive=job.target.no_archive,
         )
         if can_resume(plan) or job.wal.create_slot:
             layout = self.journaled = _with_journal(plan, layout)
@@ -48,6 +49,7 @@ def _with_journal(plan: Plan, layout: DirectoryLayout) -> JournaledLayout:
         from bbpipe.plan.refresh import standby_state
 
         state, control = standby_state(journal)
+    layout.has_own_configuration = bool(state and state.is_refresh)
     return JournaledLayout(
         **vars(layout),
         journal=journal,

@@ -1,28 +1,30 @@
 """The sink that puts recovery settings into a tar backup."""
 
 from pgformats.control import CONTROL_PATH
-from pgformats.recovery import AUTO_CONF_PATH, RecoverySettings
+from pgformats.recovery import RecoverySettings
+from pgformats.settings import AUTO_CONF_PATH, read_configuration
 from pipeline.context import Context
-from stages.facts import PrimaryConninfo
-from stages.files.sink import (
-    MAIN,
-    Entry,
-    FileSink,
-    Filter,
-    put_file,
-)
+from stages.configuration.auto_conf import asked_settings, auto_conf_of_copy
+from stages.configuration.watch import WatchConfiguration
+from stages.files.sink import MAIN, Entry, FileSink, Filter, put_file
 
 
 class AddRecovery(Filter):
     """Adds the recovery settings and their signal file at the end of the main archive."""
 
     def __init__(self, onward: FileSink, recovery: RecoverySettings, context: Context) -> None:
-        super().__init__(onward)
+        self._watch = WatchConfiguration(onward, context)
+        super().__init__(self._watch)
         self._recovery = recovery
         self._context = context
         self._auto_conf = bytearray()
         self._holding: bytes | None = None
         self._mode = 0
+
+    def add(self, entry: Entry) -> None:
+        if entry.archive != MAIN and self._mode:
+            self._add_files()
+        self.onward.add(entry)
 
     def open(self, entry: Entry) -> None:
         if entry.archive != MAIN and self._mode:
@@ -51,8 +53,11 @@ class AddRecovery(Filter):
         self.onward.finish()
 
     def _add_files(self) -> None:
-        conninfo, present = self._context.latest(PrimaryConninfo), bytes(self._auto_conf)
-        content = present + self._recovery.addition(present, conninfo.text if conninfo else None)
+        present = bytes(self._auto_conf)
+        self._watch.files.put(AUTO_CONF_PATH, present)
+        configuration = read_configuration(self._watch.files)
+        asked = asked_settings(self._recovery, configuration, self._context)
+        content = auto_conf_of_copy(present, configuration, asked, self._context)
         put_file(self.onward, MAIN, AUTO_CONF_PATH, content, self._mode)
         put_file(self.onward, MAIN, self._recovery.signal_name or b"", b"", self._mode)
         self._mode = 0

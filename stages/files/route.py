@@ -15,6 +15,16 @@ from stages.files.sink import MAIN, MANIFEST, UNFINISHED, WAL, Entry, FileSink, 
 _TABLESPACE_LINK = re.compile(rb"pg_tblspc/(\d+)")
 
 
+def linked_tablespace(link: Entry) -> int | None:
+    """The OID of the tablespace whose link this is, going by its name."""
+    match = _TABLESPACE_LINK.fullmatch(link.path) if link.archive == MAIN else None
+    return int(match[1]) if match else None
+
+
+def stray_link_finding(link: Entry) -> str:
+    return f"the backup holds the link {shown(link.manifest_path)}, which is not that of a tablespace"
+
+
 class Route(Filter):
     """Says under which root, and under which name for now, each entry goes. It passes on no link."""
 
@@ -28,10 +38,9 @@ class Route(Filter):
         if entry.kind is Kind.DIRECTORY:
             self.onward.add(self._routed(entry))
             return
-        link = _TABLESPACE_LINK.fullmatch(entry.path) if entry.archive == MAIN else None
-        if not link or int(link[1]) not in (space.oid for space in self._context.wait(BackupStarted).tablespaces):
+        if linked_tablespace(entry) not in [space.oid for space in self._context.wait(BackupStarted).tablespaces]:
             raise DamageError(
-                f"the backup holds the link {shown(entry.manifest_path)}, which is not that of a tablespace",
+                stray_link_finding(entry),
                 "PostgreSQL puts no such link in a backup; find out where this one came from",
             )
 

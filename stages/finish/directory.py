@@ -7,14 +7,19 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 
-from pgformats.control import CONTROL_PATH
-from pgformats.recovery import AUTO_CONF_PATH, STANDBY_SIGNAL, RecoverySettings
+from pgformats.control import CONTROL_PATH, parse_control
+from pgformats.folders import MAY_BE_EMPTY, NEVER_EMPTY, lost_folder_finding
+from pgformats.recovery import STANDBY_SIGNAL, RecoverySettings
+from pgformats.settings import AUTO_CONF_PATH, read_configuration
 from pipeline.context import Context
 from pipeline.errors import DamageError, Problem, RunError, os_failure
 from pipeline.files import exists
 from pipeline.ledger import ABSOLUTE
 from pipeline.messages import Alone
-from stages.facts import BackupStarted, PrimaryConninfo, Tablespace
+from stages.configuration.auto_conf import asked_settings, auto_conf_of_copy, auto_conf_of_standby
+from stages.configuration.files import DirectoryFiles
+from stages.configuration.hazards import harmful_settings, missing_files
+from stages.facts import BackupStarted, Tablespace
 from stages.files.records import Roots
 from stages.files.sink import MAIN, MANIFEST_NAME, UNFINISHED, WAL
 from stages.finish.layout import LOST_AND_FOUND, Layout, unfit_directory, warn_of_space
@@ -30,6 +35,9 @@ class DirectoryLayout(Layout):
     wal_path: bytes | None
     mapping: dict[bytes, bytes]
     recovery: RecoverySettings = field(repr=False)
+    no_archive: bool
+    has_own_configuration: bool = False
+    """It is a standby that is being refreshed, and so has inherited nothing from the source."""
 
     def check(self, context: Context) -> None:
         problems = unfit_directory(self.path, _MOUNT_POINT.fullmatch)
@@ -61,11 +69,11 @@ class DirectoryLayout(Layout):
         return Roots(paths, mode, self.owner, tuple(os.path.join(self.path, name) for name in names))
 
     def complete(self, roots: Roots, context: Context, syncer: Syncer) -> None:
-        if not exists(os.path.join(self.path, CONTROL_PATH + UNFINISHED)) and not context.wait(Alone).spoiled:
-            raise DamageError("the backup has no global/pg_control", "use another backup")
+        self._require_essentials(context)
         try:
+            self._make_lost_folders(roots, context)
             self._link(roots, context)
-            self._set_up_recovery(roots, context)
+            self._configure(roots, context)
             for path in roots.paths.values():
                 self.give_away(os.path.realpath(path))
             # The server refuses to start otherwise.
@@ -120,24 +128,77 @@ class DirectoryLayout(Layout):
             self.give_away(link)
             self._changed.append(os.path.dirname(link))
 
-    def _set_up_recovery(self, roots: Roots, context: Context) -> None:
-        mode = roots.directory_mode & 0o666
-        if signal_name := self.recovery.signal_name:
-            auto_conf = os.path.join(self.path, AUTO_CONF_PATH)
-            self._append(auto_conf, b"", mode)
-            with open(auto_conf, "rb") as file:
-                present = file.read()
-            conninfo = context.latest(PrimaryConninfo)
-            self._append(auto_conf, self.recovery.addition(present, conninfo.text if conninfo else None), mode)
-            self._append(os.path.join(self.path, signal_name), b"", mode)
-        elif not self.is_ours(MAIN) and exists(os.path.join(self.path, STANDBY_SIGNAL)):
-            context.notice("the source is a standby, so the copy will start as one, following the same primary")
+    def _require_essentials(self, context: Context) -> None:
+        findings = [lost_folder_finding(name) for name in NEVER_EMPTY if not self._files.names_in(name)]
+        if not exists(os.path.join(self.path, CONTROL_PATH + UNFINISHED)):
+            findings = ["it has no global/pg_control"]
+        if findings and not context.wait(Alone).spoiled:
+            raise DamageError(f"no server can start on the backup: {findings[0]}", "use another backup")
 
-    def _append(self, path: bytes, content: bytes, mode: int) -> None:
+    def _make_lost_folders(self, roots: Roots, context: Context) -> None:
+        """An object store, and many a tool that copies files, drops the folders that are empty."""
+        lost = [name for name in MAY_BE_EMPTY if not os.path.lexists(os.path.join(self.path, name))]
+        # Where only an included folder is absent, it was a link, and an empty one would hide what is missing.
+        if lost and not self.has_own_configuration:
+            lost += [each.path for each in read_configuration(self._files, self.path).unread if each.is_folder]
+        lost += self._lost_version_folders(roots)
+        for name in lost:
+            self.make_directory(os.path.join(self.path, name), roots.directory_mode)
+        if lost:
+            names = ", ".join(map(os.fsdecode, lost))
+            context.notice(f"made the empty directories that the backup lacks and a server needs: {names}")
+
+    def _lost_version_folders(self, roots: Roots) -> list[bytes]:
+        """A tablespace without tables holds one empty folder, and no table can be made in it without that."""
+        spaces = [path for root, path in roots.paths.items() if root > MAIN]
+        if not spaces:
+            return []
+        try:
+            major = int(self._files.read(b"PG_VERSION") or b"")
+            control = parse_control(self._files.read(CONTROL_PATH + UNFINISHED) or b"")
+        except ValueError:
+            # Only a salvage gets this far with such damage, and it has been reported.
+            return []
+        folders = (os.path.join(path, b"PG_%d_%d" % (major, control.catalog_version)) for path in spaces)
+        return [folder for folder in folders if not os.path.lexists(folder)]
+
+    def _configure(self, roots: Roots, context: Context) -> None:
+        mode = roots.directory_mode & 0o666
+        configuration = read_configuration(self._files, self.path)
+        asked = asked_settings(self.recovery, configuration, context)
+        if self.no_archive:
+            asked["archive_mode"] = "off"
+        present = self._read_auto_conf()
+        amend = auto_conf_of_standby if self.has_own_configuration else auto_conf_of_copy
+        content = amend(present, configuration, asked, context)
+        if content != present:
+            self._put(AUTO_CONF_PATH, content, mode)
+        if self.recovery.signal_name:
+            self._put(self.recovery.signal_name, b"", mode)
+        if self.has_own_configuration:
+            return
+        is_standby = exists(os.path.join(self.path, STANDBY_SIGNAL))
+        if is_standby and not self.recovery.signal_name:
+            context.notice("the source is a standby, so the copy will start as one, following the same primary")
+        for problem in (*missing_files(configuration), *harmful_settings(configuration, asked, is_standby=is_standby)):
+            context.warn(problem.message, problem.hint)
+
+    @property
+    def _files(self) -> DirectoryFiles:
+        return DirectoryFiles(self.path)
+
+    def _read_auto_conf(self) -> bytes:
+        with suppress(FileNotFoundError), open(os.path.join(self.path, AUTO_CONF_PATH), "rb") as file:
+            return file.read()
+        return b""
+
+    def _put(self, name: bytes, content: bytes, mode: int) -> None:
+        """The file only grows. It is not emptied first, since a crash would then lose a standby's own lines."""
+        path = os.path.join(self.path, name)
         if not exists(path):
             os.close(self.ledger.make(ABSOLUTE, path, partial(os.open, path, os.O_CREAT | os.O_EXCL, mode)))
             self.give_away(path)
-        with open(path, "ab") as file:
+        with open(path, "r+b") as file:
             file.write(content)
         self._changed.append(path)
 

@@ -12,6 +12,7 @@ from pgformats.errors import shown
 from pgformats.relations import is_left_out, is_temporary_relation, unlogged_filenodes
 from pgformats.tar import Kind
 from stages.files.sink import MAIN
+from stages.skipped import judge_skipped
 
 EMPTIED = frozenset(b"pg_stat_tmp pg_replslot pg_dynshmem pg_notify pg_serial pg_snapshots pg_subtrans".split())
 _DATABASE = re.compile(rb"(base|(pg_tblspc/\d+/)?PG_[^/]+)/\d+")
@@ -36,7 +37,7 @@ class DataDirectory(msgspec.Struct, frozen=True):
         version_folder = b"PG_%d_%d" % (self.major, self.catalog_version)
         for oid in self.tablespaces:
             root = os.path.join(self.path, b"pg_tblspc/%d" % oid)
-            if status := _status(os.path.join(root, version_folder)):
+            if status := _status(os.path.join(root, version_folder), follow=True):
                 yield Found(oid, Kind.DIRECTORY, version_folder, status)
                 yield from self._walk(oid, root, version_folder, warn)
         yield from self._walk(MAIN, self.path, b"", warn)
@@ -60,7 +61,9 @@ class DataDirectory(msgspec.Struct, frozen=True):
                 yield Found(archive, Kind.FILE, path, status)
             elif not stat.S_ISDIR(status.st_mode):
                 if not (stat.S_ISLNK(status.st_mode) and folder == b"pg_tblspc"):
-                    warn(f"skipping special file {shown(path)}")
+                    whole_path = path if archive == MAIN else b"pg_tblspc/%d/%b" % (archive, path)
+                    warn(f"skipping special file {shown(whole_path)}")
+                    judge_skipped(whole_path, warn)
             elif name != b"lost+found":
                 yield Found(archive, Kind.DIRECTORY, path, status)
                 if path == b"pg_wal":

@@ -1,0 +1,44 @@
+"""What a server's warning during BASE_BACKUP is about, in any language.
+
+All of them have the same SQLSTATE and a translated text. The source file and the routine that sent one are not
+translated, and neither is a path in the text.
+"""
+
+import re
+
+from pgformats.wire import ServerReport
+
+_PLAIN_WARNING = "01000"
+_CORRUPTION_CLASS = "XX"
+_DIRECTORY_WALK = "sendDir"
+"""The only warning of this routine is that it skips a link or another special file."""
+_READS_PAGES = re.compile(r"basebackup|bufpage|checksum")
+
+# Each language has its own quotation marks, and French puts a space inside them. One that is not valid UTF-8 has
+# become an escape, which starts with a backslash.
+_NAME_AND_QUOTE = r"""([\w./+-]+) ?(?:["'\\]|[^\x00-\x7f]|$)"""
+_IN_DATA_DIRECTORY = re.compile(r"[^/]*\./" + _NAME_AND_QUOTE, re.ASCII)
+_IN_TABLESPACE = re.compile(r".*/(?=PG_\d+_\d+/)" + _NAME_AND_QUOTE, re.ASCII | re.DOTALL)
+
+
+def may_be_about_pages(report: ServerReport) -> bool:
+    """True unless the notice is known to be about something other than a page's checksum."""
+    if report.sqlstate != _PLAIN_WARNING:
+        return report.sqlstate.startswith(_CORRUPTION_CLASS)
+    if report.routine == _DIRECTORY_WALK:
+        return False
+    return not report.source_file or bool(_READS_PAGES.search(report.source_file))
+
+
+def skipped_path(report: ServerReport) -> bytes | None:
+    """What the server says that it has left out, unless its name has characters that PostgreSQL's own never have.
+
+    The path is as in a manifest, but with 0 for the OID of any tablespace.
+    """
+    if report.sqlstate != _PLAIN_WARNING or report.routine != _DIRECTORY_WALK:
+        return None
+    if match := _IN_DATA_DIRECTORY.match(report.message):
+        return match[1].encode()
+    if match := _IN_TABLESPACE.match(report.message):
+        return b"pg_tblspc/0/" + match[1].encode()
+    return None

@@ -1,0 +1,157 @@
+"""A cluster's configuration files, read as the server reads them."""
+
+import codecs
+import os
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Protocol
+
+import msgspec
+
+CONF_PATH = b"postgresql.conf"
+AUTO_CONF_PATH = b"postgresql.auto.conf"
+MAX_INCLUDE_DEPTH = 10
+"""The server's own limit."""
+
+_LINE = re.compile(
+    rb"""[ \t\r]* (?P<name> [A-Za-z_\x80-\xff] [\w.\x80-\xff]*+ )
+         [ \t\r]* =?+ [ \t\r]*
+         (?: ' (?P<quoted> (?: [^'\\] | \\. | '' )*+ ) ' | (?P<bare> [^ \t\r#'=]+ ) )
+         [ \t\r]* (?: \# .* )?""",
+    re.VERBOSE,
+)
+_ESCAPE = re.compile(rb"''|\\([0-7]{1,3})|\\(.)")
+_CONTROL_CHARACTERS = {b"b": b"\b", b"f": b"\f", b"n": b"\n", b"r": b"\r", b"t": b"\t"}
+_VALUE_ESCAPES = str.maketrans({"'": "''", "\\": "\\\\", "\n": "\\n", "\r": "\\r"})
+
+
+class Setting(msgspec.Struct, frozen=True):
+    """One line of a configuration file. Its value may be a secret."""
+
+    spelling: str
+    """The name, in the letter case that the file has."""
+    value: str
+    file: bytes
+    line_index: int
+
+    @property
+    def name(self) -> str:
+        return self.spelling.lower()
+
+
+def parse_settings(content: bytes, file: bytes) -> Iterator[Setting]:
+    """The lines that set or include something. One that is malformed is left for the server to report."""
+    for index, line in enumerate(content.removeprefix(codecs.BOM_UTF8).split(b"\n")):
+        if match := _LINE.fullmatch(line):
+            value = match["bare"] or _ESCAPE.sub(_unescaped, match["quoted"]).partition(b"\0")[0]
+            yield Setting(os.fsdecode(match["name"]), os.fsdecode(value), file, index)
+
+
+def format_setting(name: str, value: str) -> bytes:
+    """One line, whatever the value holds."""
+    return os.fsencode(f"{name} = '{value.translate(_VALUE_ESCAPES)}'\n")
+
+
+def is_true(value: str) -> bool:
+    """The server takes any start of "true" and "yes", in any letter case."""
+    word = value.lower()
+    return word in ("on", "1") or (word != "" and ("true".startswith(word) or "yes".startswith(word)))
+
+
+def _unescaped(escape: re.Match[bytes]) -> bytes:
+    octal, character = escape.groups()
+    if octal:
+        return bytes([int(octal, 8) % 256])
+    return _CONTROL_CHARACTERS.get(character, character) if character else b"'"
+
+
+class Files(Protocol):
+    """Where configuration is read from. A relative path starts at the data directory, which is itself "."."""
+
+    def read(self, path: bytes) -> bytes | None:
+        """None if the file is absent or cannot be read."""
+
+    def names_in(self, folder: bytes) -> list[bytes] | None:
+        """The files directly in a folder, or None if it is absent or cannot be read."""
+
+
+class Include(msgspec.Struct, frozen=True):
+    path: bytes
+    is_folder: bool
+
+
+@dataclass
+class Configuration:
+    """What postgresql.conf, postgresql.auto.conf and all that they include say."""
+
+    files: Files
+    home: bytes | None
+    """The absolute path of the data directory, if it has one yet."""
+    settings: list[Setting] = field(default_factory=list, repr=False)
+    """In the server's order, in which the last line with a name wins."""
+    unread: list[Include] = field(default_factory=list)
+    """What is included from inside the data directory, and could not be read."""
+    outside: list[Include] = field(default_factory=list)
+    """What is included from elsewhere, unless it is optional and absent."""
+
+    def value(self, name: str, default: str = "") -> str:
+        return next((each.value for each in reversed(self.settings) if each.name == name), default)
+
+    def has_file(self, path: bytes) -> bool:
+        return os.path.basename(path) in (self.files.names_in(os.path.dirname(path) or b".") or [])
+
+    def locate(self, text: str, folder: bytes = b"") -> bytes:
+        """The path that a setting names, relative to the data directory if it is inside."""
+        path = os.path.normpath(os.path.join(folder, os.fsencode(text)))
+        if self.home and (path + b"/").startswith(self.home + b"/"):
+            return os.path.relpath(path, self.home)
+        return path
+
+
+def is_outside(path: bytes) -> bool:
+    """For a path that `Configuration.locate` gave."""
+    return (path + b"/").startswith((b"/", b"../"))
+
+
+def read_configuration(files: Files, home: bytes | None = None) -> Configuration:
+    configuration = Configuration(files, home)
+    for path in (CONF_PATH, AUTO_CONF_PATH):
+        _read_file(configuration, path, ())
+    return configuration
+
+
+def _read_file(configuration: Configuration, path: bytes, including: tuple[bytes, ...]) -> bool:
+    """False if it could not be read. `including` has the files that led to this one."""
+    if path in including or len(including) > MAX_INCLUDE_DEPTH:
+        return True
+    content = configuration.files.read(path)
+    for setting in parse_settings(content or b"", path):
+        if setting.name in ("include", "include_if_exists", "include_dir"):
+            _include(configuration, setting, (*including, path))
+        else:
+            configuration.settings.append(setting)
+    return content is not None
+
+
+def _include(configuration: Configuration, directive: Setting, including: tuple[bytes, ...]) -> None:
+    path = configuration.locate(directive.value, os.path.dirname(directive.file))
+    is_folder = directive.name == "include_dir"
+    read = _read_folder if is_folder else _read_file
+    was_read = read(configuration, path, including)
+    if directive.name == "include_if_exists" and not (was_read or configuration.has_file(path)):
+        return
+    if is_outside(path):
+        configuration.outside.append(Include(path, is_folder))
+    elif not was_read:
+        configuration.unread.append(Include(path, is_folder))
+
+
+def _read_folder(configuration: Configuration, folder: bytes, including: tuple[bytes, ...]) -> bool:
+    names = configuration.files.names_in(folder)
+    for name in sorted(names or []):
+        if name.endswith(b".conf") and not name.startswith(b"."):
+            path = os.path.normpath(os.path.join(folder, name))
+            if not _read_file(configuration, path, including) and not is_outside(path):
+                configuration.unread.append(Include(path, is_folder=False))
+    return names is not None

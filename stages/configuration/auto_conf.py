@@ -1,0 +1,59 @@
+"""Writes what the job asks for into a copy's postgresql.auto.conf, and takes out the source's recovery targets.
+
+No other configuration file is ever changed, since a manifest covers them all.
+"""
+
+import os
+from collections.abc import Mapping
+
+from pgformats.recovery import (
+    TARGET_DEFAULTS,
+    RecoverySettings,
+    commented_out,
+    is_target,
+    targets_in_force,
+    with_settings,
+)
+from pgformats.settings import AUTO_CONF_PATH, Configuration, Setting
+from pipeline.context import Context
+from stages.facts import PrimaryConninfo
+
+
+def asked_settings(recovery: RecoverySettings, configuration: Configuration, context: Context) -> dict[str, str]:
+    conninfo = context.latest(PrimaryConninfo)
+    return recovery.additions(configuration.settings, conninfo.text if conninfo else None)
+
+
+def auto_conf_of_copy(
+    present: bytes, configuration: Configuration, asked: Mapping[str, str], context: Context
+) -> bytes:
+    """A target in postgresql.auto.conf becomes a comment. One in another file is set back to its default."""
+    dropped, kept = list[Setting](), list[Setting]()
+    for setting in configuration.settings:
+        (dropped if setting.file == AUTO_CONF_PATH and is_target(setting) else kept).append(setting)
+    overridden = targets_in_force(kept)
+    if dropped or overridden:
+        context.notice(
+            f"the copy does not inherit the source's {_listed([*overridden, *dropped])}; "
+            "its postgresql.auto.conf has only the recovery targets that target.recovery asks for"
+        )
+    return with_settings(commented_out(present, dropped), {**_resets(overridden, asked), **asked})
+
+
+def auto_conf_of_standby(
+    present: bytes, configuration: Configuration, asked: Mapping[str, str], context: Context
+) -> bytes:
+    """A standby that is refreshed keeps all its lines. Its targets give way only to targets that are asked for."""
+    asks_for_target = any(name.lower() in TARGET_DEFAULTS for name in asked)
+    overridden = targets_in_force(configuration.settings) if asks_for_target else []
+    if overridden:
+        context.notice(f"target.recovery takes the place of the standby's {_listed(overridden)}")
+    return with_settings(present, {**_resets(overridden, asked), **asked})
+
+
+def _resets(targets: list[Setting], asked: Mapping[str, str]) -> dict[str, str]:
+    return {each.spelling: TARGET_DEFAULTS[each.name] for each in targets if each.spelling not in asked}
+
+
+def _listed(settings: list[Setting]) -> str:
+    return ", ".join(dict.fromkeys(f"{each.name} (in {os.fsdecode(each.file)})" for each in settings))

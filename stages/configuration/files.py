@@ -1,0 +1,84 @@
+"""The two places that a copy's configuration is read from: a directory, and the files of a passing backup."""
+
+import os
+from collections import defaultdict
+
+from pgformats.layout import is_postgres_path
+from pgformats.tar import Kind
+from pipeline.quantities import MIB
+from stages.files.sink import MAIN, Entry
+
+MAX_FILE_BYTES = 16 * MIB
+MAX_HELD_BYTES = 16 * MIB
+MAX_GUESSED_FILE_BYTES = MIB // 4
+MAX_GUESSED_BYTES = 2 * MIB
+"""Any file can be included, and may pass before the line that names it. So some are held on a guess."""
+_LOG_SUFFIXES = (b".log", b".csv", b".json", b".gz")
+
+
+class DirectoryFiles:
+    """What a server that is started on this directory would read, so files outside it too."""
+
+    def __init__(self, path: bytes) -> None:
+        self._path = path
+
+    def read(self, path: bytes) -> bytes | None:
+        path = os.path.join(self._path, path)
+        try:
+            if not os.path.isfile(path) or os.path.getsize(path) > MAX_FILE_BYTES:
+                return None
+            with open(path, "rb") as file:
+                return file.read()
+        except OSError:
+            return None
+
+    def names_in(self, folder: bytes) -> list[bytes] | None:
+        try:
+            with os.scandir(os.path.join(self._path, folder)) as entries:
+                return [entry.name for entry in entries if not entry.is_dir()]
+        except OSError:
+            return None
+
+
+class HeldFiles:
+    """The files of a backup that may be configuration, kept in memory as they pass."""
+
+    def __init__(self) -> None:
+        self._contents: dict[bytes, bytearray] = {}
+        self._names: dict[bytes, list[bytes]] = defaultdict(list)
+        self._held_bytes = 0
+
+    def note(self, entry: Entry) -> bytearray | None:
+        """Gives the buffer for the entry's content, if that is wanted."""
+        path = entry.path
+        # Nearly all files are in base/, and this test of it is far quicker than the one after it.
+        if entry.archive != MAIN or path.startswith(b"base/") or is_postgres_path(path):
+            return None
+        if entry.kind is Kind.DIRECTORY:
+            self._names.setdefault(path, [])
+        if entry.kind is not Kind.FILE:
+            return None
+        folder, name = os.path.split(path)
+        self._names[folder or b"."].append(name)
+        if not self._has_room_for(entry):
+            return None
+        self._held_bytes += entry.size
+        self._contents[path] = bytearray()
+        return self._contents[path]
+
+    def put(self, path: bytes, content: bytes) -> None:
+        """For a file that is held back, and so has not passed."""
+        self._contents[path] = bytearray(content)
+
+    def read(self, path: bytes) -> bytes | None:
+        return bytes(self._contents[path]) if path in self._contents else None
+
+    def names_in(self, folder: bytes) -> list[bytes] | None:
+        return self._names.get(folder)
+
+    def _has_room_for(self, entry: Entry) -> bool:
+        total_bytes = self._held_bytes + entry.size
+        if entry.path.endswith(b".conf"):
+            return total_bytes <= MAX_HELD_BYTES
+        is_small = entry.size <= MAX_GUESSED_FILE_BYTES and total_bytes <= MAX_GUESSED_BYTES
+        return is_small and not entry.path.endswith(_LOG_SUFFIXES)

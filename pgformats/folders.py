@@ -4,12 +4,13 @@ import re
 
 from pgformats.layout import is_postgres_path
 
+RARELY_EMPTY = b"pg_multixact/members"
 MAY_BE_EMPTY = (
     b"pg_commit_ts",
     b"pg_dynshmem",
     b"pg_logical/mappings",
     b"pg_logical/snapshots",
-    b"pg_multixact/members",
+    RARELY_EMPTY,
     b"pg_notify",
     b"pg_replslot",
     b"pg_serial",

@@ -14,6 +14,12 @@ from harness.command import bbpipe
 from harness.proof import assert_restores, verifybackup
 from harness.relay import Message, Relay
 from harness.waiting import wait_until
+from pgformats.backup_reply import ReplyDecoder
+from pgformats.backup_warnings import may_be_about_pages, skipped_path
+from pgformats.wire import ServerReport
+from stages.server.channels import PlainChannel
+from stages.server.connection import Connection
+from stages.server.endpoint import Endpoint, parse_dsn
 
 QUICK = "--set=io.sync=off"
 SOURCES = ["--set=source.type=replication", "--set=source.type=local"]
@@ -51,6 +57,14 @@ def linked(path, elsewhere):
 def append(path, text):
     with path.open("a", newline="") as file:
         file.write(text)
+
+
+def damage_page(cluster, path):
+    cluster.stop()
+    with (cluster.datadir / path).open("r+b") as file:
+        file.seek(4000)
+        file.write(b"rubbish")
+    cluster.start()
 
 
 def said(result):
@@ -101,6 +115,12 @@ def test_stock_backup_that_skipped_the_commit_log_is_not_restored(targeted, work
         assert not (workdir / "copy").exists()
 
 
+def test_folder_that_is_rarely_empty_is_not_made_without_a_warning(targeted, workdir):
+    with linked(targeted.datadir / "pg_multixact/members", workdir / "other disk"):
+        targeted.run("pg_basebackup", "-D", workdir / "backup", "-cfast", "-N")
+    assert "rarely empty" in said(bbpipe("restore", workdir / "backup", workdir / "copy", QUICK, "--json"))
+
+
 @pytest.mark.parametrize("source_type", SOURCES)
 def test_harmless_link_is_a_warning_and_linked_configuration_is_missing(source_type, new_cluster, workdir):
     source = new_cluster()
@@ -116,6 +136,28 @@ def test_harmless_link_is_a_warning_and_linked_configuration_is_missing(source_t
     assert '"postgresql.auto.conf" on the source is a link' in said(result)
 
 
+@pytest.mark.parametrize("channel_type", [PlainChannel])
+def test_servers_warnings_are_told_apart_without_their_words(channel_type, new_cluster, workdir):
+    source = new_cluster()
+    source.sql("CREATE TABLE t AS SELECT generate_series(1, 1000)")
+    table = source.path_of("t")
+    damage_page(source, table)
+    (source.datadir / "root.crt").symlink_to(workdir)
+    reports = []
+    with Connection(Endpoint(parse_dsn(source.dsn, {}), "off", 30), None) as connection:
+        channel, decoder = channel_type(connection), ReplyDecoder(connection.major)
+        channel.start("BASE_BACKUP (CHECKPOINT 'fast')" if connection.major >= 15 else "BASE_BACKUP FAST")
+        buffer = memoryview(bytearray(1 << 20))
+        while not any(report.is_error for report in reports):
+            channel.wait()
+            events = decoder.feed(buffer[: channel.read_into(buffer)])
+            reports += [event for event in events if isinstance(event, ServerReport)]
+        channel.socket.close()
+    notices = [report for report in reports if not report.is_error]
+    assert [table in notice.message for notice in notices if may_be_about_pages(notice)] == [True]
+    assert set(filter(None, map(skipped_path, notices))) == {b"root.crt"}
+
+
 @pytest.mark.pg(17)
 def test_only_a_page_warning_stops_files_from_being_kept(new_cluster, workdir):
     source = new_cluster(settings={"autovacuum": "off"})
@@ -124,11 +166,7 @@ def test_only_a_page_warning_stops_files_from_being_kept(new_cluster, workdir):
     (source.datadir / "root.crt").symlink_to(workdir)
     assert "root.crt" in break_once_kept("clone", source, workdir / "sound", table)
 
-    source.stop()
-    with (source.datadir / table).open("r+b") as file:
-        file.seek(4000)
-        file.write(b"rubbish")
-    source.start()
+    damage_page(source, table)
     with held("clone", source, workdir / "damaged") as run:
         wait_until(lambda: table in run.running.stderr, "the server's warning")
         # All has come but pg_control, and a file that is to be kept is in the journal within a fraction of this.

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from pgformats.control import CONTROL_PATH, parse_control
-from pgformats.folders import MAY_BE_EMPTY, NEVER_EMPTY, lost_folder_finding
+from pgformats.folders import MAY_BE_EMPTY, NEVER_EMPTY, RARELY_EMPTY, lost_folder_finding
 from pgformats.recovery import STANDBY_SIGNAL, RecoverySettings
 from pgformats.settings import AUTO_CONF_PATH, read_configuration
 from pipeline.context import Context
@@ -147,6 +147,11 @@ class DirectoryLayout(Layout):
         if lost:
             names = ", ".join(map(os.fsdecode, lost))
             context.notice(f"made the empty directories that the backup lacks and a server needs: {names}")
+        if RARELY_EMPTY in lost:
+            context.warn(
+                f"{RARELY_EMPTY.decode()} is rarely empty, so it may have been a link that the backup skipped",
+                "if it has files on the source, rows of the copy may be unreadable; use another backup",
+            )
 
     def _lost_version_folders(self, roots: Roots) -> list[bytes]:
         """A tablespace without tables holds one empty folder, and no table can be made in it without that."""

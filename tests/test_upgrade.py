@@ -1,0 +1,167 @@
+"""The backups, journals and claims that the release aa07e96 has left still open whole."""
+
+import os
+import signal
+import threading
+from contextlib import contextmanager
+
+import pytest
+
+from harness.breaks import kept_paths
+from harness.command import Running, bbpipe
+from harness.images import MIB
+from harness.proof import assert_restores
+from harness.relay import Relay
+from harness.release import release_program
+from harness.s3 import unreliable
+from harness.trees import is_running, listing
+from harness.waiting import wait_until
+
+pytestmark = pytest.mark.needs("git", "cc")
+
+LOCAL = "--set=source.type=local"
+WITH_SLOT = ["--set=wal.slot=s1", "--set=wal.create_slot=true"]
+SLOTS = "SELECT slot_name FROM pg_replication_slots WHERE NOT temporary"
+
+
+@pytest.fixture(scope="module")
+def release():
+    return release_program("aa07e96")
+
+
+@pytest.fixture
+def source(new_cluster):
+    cluster = new_cluster(settings={"autovacuum": "off"})
+    cluster.pgbench_init(1)
+    return cluster
+
+
+def change_some_rows(source):
+    source.sql("UPDATE pgbench_accounts SET abalance = abalance + 1 WHERE aid % 5000 = 0")
+
+
+@contextmanager
+def held_before_the_end(release, source, command, *arguments, env=None):
+    """A run of the release that has been sent all but pg_control."""
+
+    def watch(message):
+        if message.kind == b"d" and b"global/pg_control\0" in message.body[:101] and not relay.has_stalled:
+            relay.stall()
+        return message
+
+    with (
+        Relay(source.port, only="BASE_BACKUP", rewrite_message=watch) as relay,
+        Running(command, relay.dsn, *arguments, env=env, program=release) as running,
+    ):
+        assert relay.stalled.wait(120), running.stderr
+        yield running
+
+
+def kill(running):
+    pids = running.descendants()
+    os.killpg(running.pid, signal.SIGKILL)
+    running.wait()
+    wait_until(lambda: not any(map(is_running, pids)), "every process to end")
+
+
+@pytest.mark.parametrize(
+    ("store", "options"),
+    [("folder", ["--compress=lz4"]), ("folder", [LOCAL]), ("s3", []), ("s3", [LOCAL, "--compress=lz4"])],
+    ids=["folder-replication-lz4", "folder-local", "s3-replication", "s3-local-lz4"],
+)
+def test_backups_restore(store, options, release, s3, postgres, source, workdir):
+    """From PostgreSQL 17 on, the last one is an incremental."""
+    place = s3.place() if store == "s3" else workdir / "backups"
+    bbpipe("backup", source.dsn, f"{place}/1", *options, env=s3.env, program=release)
+    parents = [None]
+    if postgres.major >= 17:
+        change_some_rows(source)
+        bbpipe("backup", source.dsn, f"{place}/2", *options, "--incremental-from=latest", env=s3.env, program=release)
+        parents.append(f"{place}/1")
+
+    rows = bbpipe("list", place, "--json", env=s3.env).report
+    assert [(row["finished"], row["problem"], row["parent"]) for row in rows] == [
+        (True, None, each) for each in parents
+    ]
+    restored = bbpipe("restore", place, workdir / "copy", "--set=io.readers=2", "--json", env=s3.env)
+    # A compressed archive can be shared among readers only by its index.
+    assert len([stage for stage in restored.report["stages"] if stage["name"].startswith("read-")]) == 2
+    assert_restores(postgres, workdir / "copy", source)
+
+
+@pytest.mark.pg(17)
+def test_broken_clone_goes_on(release, postgres, source, workdir):
+    with held_before_the_end(release, source, "clone", workdir, "--slot=s1") as running:
+        wait_until(lambda: source.path_of("pgbench_accounts") in kept_paths(workdir), "the table to be kept")
+        running.send_signal(signal.SIGINT)
+        assert "are kept" in running.wait().stderr
+    change_some_rows(source)
+
+    report = bbpipe("clone", source.dsn, workdir, "--slot=s1", "--json").report
+
+    assert (report["kept_files"] > 0, report["received_bytes"] < 8 * MIB) == (True, True)
+    assert source.sql(SLOTS) == [("s1",)]
+    assert_restores(postgres, workdir, source)
+
+
+@pytest.mark.pg(17)
+def test_broken_refresh_goes_on(release, postgres, source):
+    standby = source.make_standby()
+    standby.restartpoint(source)
+    standby.stop()
+    change_some_rows(source)
+    with held_before_the_end(release, source, "refresh", standby.datadir) as running:
+        wait_until(lambda: not (standby.datadir / "global/pg_control").exists(), "the refresh to begin")
+        running.send_signal(signal.SIGINT)
+        assert running.wait().returncode == 128 + signal.SIGINT
+    change_some_rows(source)
+
+    assert bbpipe("refresh", source.dsn, standby.datadir, "--json").report["kept_files"] > 0
+
+    assert_restores(postgres, standby.datadir, source)
+
+
+def test_broken_restore_goes_on(release, s3, postgres, source, workdir):
+    place, table, is_over = s3.place(), source.path_of("pgbench_accounts"), threading.Event()
+    bbpipe("backup", source.dsn, place, "--compress=lz4", env=s3.env, program=release)
+
+    def hold_back_the_wal(method, path):
+        if path.endswith("pg_wal.tar") and (workdir / "bbpipe.journal").exists():
+            is_over.wait(120)
+
+    with (
+        unreliable(s3, hold_back_the_wal) as store,
+        Running("restore", place, workdir, env=store.env, program=release) as running,
+    ):
+        wait_until(lambda: table in kept_paths(workdir), "the table to be kept")
+        running.send_signal(signal.SIGTERM)
+        assert "are kept" in running.wait().stderr
+        is_over.set()
+    written_ns = (workdir / table).stat().st_mtime_ns
+
+    report = bbpipe("restore", place, workdir, "--json", env=s3.env).report
+
+    assert (report["kept_files"] > 0, (workdir / table).stat().st_mtime_ns) == (True, written_ns)
+    assert_restores(postgres, workdir, source)
+
+
+@pytest.mark.parametrize("store", ["folder", "s3"])
+def test_killed_backup_is_taken_over_or_discarded(store, release, s3, new_cluster, workdir):
+    source, location = new_cluster(), s3.place() if store == "s3" else workdir / "backup"
+
+    def leave_a_killed_backup():
+        with held_before_the_end(release, source, "backup", location, *WITH_SLOT, env=s3.env) as running:
+            wait_until(lambda: source.sql(SLOTS), "the replication slot")
+            wait_until(lambda: s3.uploads(location) if store == "s3" else len(listing(location)) > 1, "an archive")
+            kill(running)
+        wait_until(lambda: not source.sql(f"{SLOTS} AND active"), "the server to notice")
+
+    leave_a_killed_backup()
+    bbpipe("discard", location, f"--dsn={source.dsn}", env=s3.env)
+    left = s3.keys(location) + s3.uploads(location) if store == "s3" else list(listing(location))
+    assert (left, source.sql(SLOTS)) == ([], [])
+
+    leave_a_killed_backup()
+    assert "killed run" in bbpipe("backup", source.dsn, location, *WITH_SLOT, env=s3.env).stderr
+    assert source.sql(SLOTS) == [("s1",)]
+    assert bbpipe("verify", location, "--json", env=s3.env).report["verified_files"] > 900

@@ -14,13 +14,18 @@ from pipeline.messages import Failure, Notice, Posted, signal_failure
 MAX_PAUSE_SECONDS = 30
 GOOD_RUN_SECONDS = 60
 """An attempt that has copied for this long starts the count of retries afresh."""
+MAX_REDOS = 3
+"""Attempts that follow at once on one that has learnt what it must do otherwise. They are no retries."""
 
 
 def follow(job: Job, observe: Observer, *, dry_run: bool = False, forward_signals: bool = False) -> Report:
     """Only the main thread may forward signals. If this process dies, the supervisor cancels and cleans up."""
     may_retry = job.source.type == "replication" and job.target.type == "directory" and "{time}" not in job.target.path
     may_retry &= not (dry_run or job.target.keep_failed)
-    retries, began = _Retries(job.source.retries * may_retry, observe), time.monotonic()
+    # What has gone to stdout cannot be taken back, and failed files that are kept would be in the way.
+    may_redo = job.target.refresh or not (job.target.path == "-" or job.target.keep_failed)
+    retries = _Retries(job.source.retries if may_retry else 0, MAX_REDOS if may_redo else 0, observe)
+    began = time.monotonic()
     received_bytes, attempts, warnings = 0, 0, list[Problem]()
     with Stopper(listens=forward_signals) as stopper:
         while True:
@@ -43,8 +48,9 @@ def follow(job: Job, observe: Observer, *, dry_run: bool = False, forward_signal
 class _Retries:
     """Stands between the attempts and the observer. A failure that will be retried passes as a warning."""
 
-    def __init__(self, limit: int, observe: Observer) -> None:
+    def __init__(self, limit: int, redos: int, observe: Observer) -> None:
         self._limit = limit
+        self._redos_left = redos
         self._observe = observe
         self._used = 0
         self._has_begun = False
@@ -58,6 +64,10 @@ class _Retries:
                 self._has_begun = True
             case Progress(phase="copying") if event.phase_seconds > GOOD_RUN_SECONDS:
                 self._used = 0
+            case Failure(is_redo=True) if self._redos_left:
+                self._redos_left -= 1
+                self._pause_seconds = 0
+                event = Notice("notice", f"{event.problems[0].message}; making another pass")
             case Failure(is_transient=True) if self._used < self._limit and (self._has_begun or event.is_wait):
                 self._pause_seconds = min(MAX_PAUSE_SECONDS, 2**self._used / 2)
                 self._used += 1

@@ -7,6 +7,7 @@ import msgspec
 from pgformats.checksums import digest_of
 from pgformats.errors import FormatError
 from pgformats.lsn import WalPoint
+from pgformats.relations import PAGE_BYTES, SEGMENT_BLOCKS
 from pgformats.wal import SEGMENT_SIZES
 
 CONTROL_PATH = b"global/pg_control"
@@ -14,7 +15,7 @@ CONTROL_BYTES = 8192
 SHUT_DOWN_IN_RECOVERY = 2
 
 _CRC_OFFSETS = {1300: 288, 1700: 288, 1800: 292}
-_FIELDS = struct.Struct("<QIII20xQI84xQI4xQ8x?59xI20xI")
+_FIELDS = struct.Struct("<QIII20xQI84xQI4xQ8x?47xII4xI20xI")
 
 
 class ControlFile(msgspec.Struct, frozen=True):
@@ -29,9 +30,20 @@ class ControlFile(msgspec.Struct, frozen=True):
     minimum_recovery_timeline: int
     backup_start_lsn: int
     backup_end_required: bool
+    page_bytes: int
+    segment_blocks: int
     wal_segment_bytes: int
     checksum_version: int
     """0 if pages have no checksums."""
+
+    @property
+    def major(self) -> int:
+        """The catalog version is a date in the year of the release."""
+        return self.catalog_version // 100_000 - 2007
+
+    @property
+    def has_usual_sizes(self) -> bool:
+        return (self.page_bytes, self.segment_blocks) == (PAGE_BYTES, SEGMENT_BLOCKS)
 
     @property
     def redo(self) -> WalPoint:

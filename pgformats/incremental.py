@@ -39,10 +39,10 @@ def measure_header(prefix: bytes | bytearray | memoryview) -> int:
     """The size of the header, padding included, from a file's first `PREFIX_BYTES`."""
     if len(prefix) < PREFIX_BYTES:
         raise FormatError("the incremental file ends inside its header")
-    magic, count, truncation_blocks = _PREFIX.unpack_from(prefix)
+    magic, count, _ = _PREFIX.unpack_from(prefix)
     if magic != _MAGIC:
         raise FormatError("the incremental file does not start with the magic number")
-    if max(count, truncation_blocks) > SEGMENT_BLOCKS:
+    if count > SEGMENT_BLOCKS:
         raise FormatError(f"the incremental file declares more than a segment's {SEGMENT_BLOCKS} blocks")
     return _header_bytes(count)
 
@@ -55,7 +55,8 @@ def decode_header(data: bytes | bytearray | memoryview, file_bytes: int) -> Incr
     blocks = struct.unpack_from(f"<{count}I", data, PREFIX_BYTES)
     if any(earlier >= later for earlier, later in pairwise((*blocks, SEGMENT_BLOCKS))):
         raise FormatError("the incremental file's block numbers do not ascend within one segment")
-    header = IncrementalHeader(truncation_blocks, blocks)
+    # PostgreSQL 17.0 to 17.7 give the distance to a truncation in a later segment, where they mean this one's end.
+    header = IncrementalHeader(min(truncation_blocks, SEGMENT_BLOCKS), blocks)
     if header.file_bytes != file_bytes:
         raise FormatError(f"the incremental file has {file_bytes} bytes, but its header needs {header.file_bytes}")
     return header
@@ -85,6 +86,10 @@ class IncrementalDecoder:
         self._wanted_bytes = PREFIX_BYTES
         self._runs: Iterator[tuple[int, int]] | None = None
         self._offset = self._end = 0
+
+    @property
+    def header_as_sent(self) -> bytearray:
+        return self._gathered
 
     def feed(self, view: memoryview) -> Iterator[IncrementalHeader | Blocks]:
         while view and self._runs is None:

@@ -75,10 +75,6 @@ def is_main_fork(path: bytes) -> bool:
     return _MAIN_FORK_PATH.fullmatch(path) is not None
 
 
-def is_visibility_map(path: bytes) -> bool:
-    return b"_vm" in path and bool((file := parse_relation_path(path)) and file.relation.fork == VISIBILITY_FORK)
-
-
 def is_temporary_relation(name: bytes) -> bool:
     return name.startswith(b"t") and bool(_TEMPORARY.fullmatch(name))
 

@@ -211,6 +211,10 @@ def make_header(
     return sealed(header)
 
 
+def modified_seconds_of(header: bytes) -> int:
+    return _number(header[136:148])
+
+
 def resized_header(header: bytes, size: int) -> bytes:
     """The same header for a file of another size."""
     return sealed(bytearray(header[:124] + _encoded(size, 12) + header[136:]))

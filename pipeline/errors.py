@@ -64,6 +64,10 @@ class NotYetError(TransientError):
     """The server was reached, but has not come far enough."""
 
 
+class RedoError(TransientError):
+    """The attempt has met something that it could not foresee, and that the next one will plan for."""
+
+
 class UsageError(BbpipeError):
     """The command line or the config is wrong."""
 

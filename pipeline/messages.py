@@ -12,6 +12,7 @@ from pipeline.errors import (
     BbpipeError,
     NotYetError,
     Problem,
+    RedoError,
     TransientError,
     Worded,
 )
@@ -60,10 +61,12 @@ class Failure(msgspec.Struct, frozen=True):
     problems: list[Problem]
     is_transient: bool = False
     is_wait: bool = False
+    is_redo: bool = False
 
     @classmethod
     def of(cls, error: BbpipeError) -> "Failure":
-        return cls(error.exit_code, error.problems, isinstance(error, TransientError), isinstance(error, NotYetError))
+        kinds = (isinstance(error, kind) for kind in (TransientError, NotYetError, RedoError))
+        return cls(error.exit_code, error.problems, *kinds)
 
     def joined(self, other: "Failure") -> "Failure":
         return Failure(

@@ -122,6 +122,10 @@ class IoMode(Fact, frozen=True):
     direct: bool
     writes: bool = True
 
+    @property
+    def key(self) -> str:
+        return f"{self.engine} {self.direct} {self.writes}"
+
 
 class Synced(Fact, frozen=True):
     """How long the target took to become durable and commit, after its last byte."""

@@ -1,9 +1,12 @@
 """The stage that reads stored backups. Several run side by side, each taking the next task that is left."""
 
+from collections import Counter
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import tee
 
+from pgformats.control import ControlFile, parse_control
 from pgformats.errors import FormatError, shown
 from pgformats.lsn import WalRange
 from pgformats.tar import Kind
@@ -15,15 +18,17 @@ from pipeline.stage import Stage
 from stages.facts import BackupEnded, BackupStarted, Reused, Verified
 from stages.files.sink import MANIFEST, MANIFEST_NAME, UNKNOWN_SIZE, Entry, FileSink, SinkFactory
 from stages.files.unpack import Unpacker
+from stages.lineage.record import Described
 from stages.resume.journal import Journal
 from stages.resume.keeper import await_durable
 from stages.resume.records import State
 from stages.resume.restoring import Restoring
 from stages.storage.base import ReadSettings, Unreadable
 from stages.stored.backup import OTHER_COPY_HINT, Backup
-from stages.stored.check import EDITABLE, Check, Essentials, WatchEssentials, recovery_findings
+from stages.stored.check import EDITABLE, Check, Essentials, WatchEssentials, chain_findings, recovery_findings
 from stages.stored.combine import Combination, Combine
 from stages.stored.listing import Listing
+from stages.stored.member import Member, record_of_copy
 from stages.stored.tasks import Files, Members, Task
 
 Chunks = Iterator[memoryview | Unreadable]
@@ -32,7 +37,16 @@ Chunks = Iterator[memoryview | Unreadable]
 class _Ready(Fact, frozen=True):
     """One reader's files are durable up to that backup of the chain."""
 
+    reader: str
     backup: int
+
+    @property
+    def key(self) -> str:
+        return self.reader
+
+
+class _Done(Fact, frozen=True):
+    """One reader has posted all its `Essentials`."""
 
 
 @dataclass
@@ -57,6 +71,8 @@ class Read(Stage):
     leads: bool
     readers: int
     chain: list[Reading]
+    members: list[Member]
+    """What is known of each backup of the chain."""
     started: BackupStarted
     combination: Combination | None
     """None to pass the files on as they are."""
@@ -83,12 +99,12 @@ class Read(Stage):
             if number and self.combination:
                 self._await_writes(sink, number)
             self._read_backup(number, reading, sink)
+        context.post(_Done())
         if self.leads:
-            context.wait_until(lambda: len(context.all(Essentials)) == self.readers * len(self.chain))
-            for number, reading in enumerate(self.chain):
-                self._check_whole(number, reading)
-            self._give_manifest(sink)
-            context.post(BackupEnded(self.chain[-1].backup.glimpse.end_lsn or 0, self.started.timeline))
+            context.wait_until(lambda: len(context.all(_Done)) == self.readers)
+            control = self._check_chain()
+            self._give_manifest(sink, control)
+            context.post(BackupEnded(self.members[-1].end_lsn or 0, self.started.timeline))
             context.post(Phase("finishing"))
         if self._problems:
             first, *more = self._problems
@@ -104,8 +120,8 @@ class Read(Stage):
         else:
             sink.mark(number)
             await_durable(number, context)
-        context.post(_Ready(number))
-        context.wait_until(lambda: context.all(_Ready).count(_Ready(number)) == self.readers)
+        context.post(_Ready(self.name, number))
+        context.wait_until(lambda: sum(each.backup >= number for each in context.all(_Ready)) == self.readers)
 
     def _read_backup(self, number: int, reading: Reading, sink: FileSink) -> None:
         def found(finding: str) -> None:
@@ -126,7 +142,7 @@ class Read(Stage):
                 self._restoring.end_task(task.key, check.paths)
             check.paths = []
         self._context.post(Verified(check.verified_files))
-        self._context.post(Essentials(number, watch.control, watch.scans))
+        self._context.post(Essentials(number, watch.control, watch.scans, watch.wal_paths))
 
     def _read_files(self, task: Files, chunks: Chunks, check: Check, reading: Reading) -> None:
         for entry in task.entries:
@@ -171,22 +187,42 @@ class Read(Stage):
             meter.add_source_bytes(len(chunk))
             yield chunk
 
-    def _check_whole(self, number: int, reading: Reading) -> None:
+    def _check_chain(self) -> ControlFile | None:
+        """Gives the newest backup's pg_control, if that is intact."""
+        met: list[list[Essentials]] = [[] for _ in self.chain]
+        for each in self._context.all(Essentials):
+            met[each.backup].append(each)
+        *older, newest = map(self._check_whole, self.chain, met)
+        for reading, control in zip(self.chain, older, strict=False):
+            for finding in chain_findings(control, newest) if control and newest else ():
+                self._found(reading, finding)
+        return newest
+
+    def _check_whole(self, reading: Reading, met: list[Essentials]) -> ControlFile | None:
         listing = reading.listing
-        met = [each for each in self._context.all(Essentials) if each.backup == number]
         control = next((each.control for each in met if each.control is not None), None)
+        wal_paths = Counter(path for each in met for path in each.wal_paths if reading is self.chain[-1])
         scans = {name: scan for each in met for name, scan in each.scans.items()}
         findings = [
             *reading.findings,
             *(f"{shown(path)} is missing" for path in (listing.unseen() if listing else []) if path not in EDITABLE),
+            *(f"{shown(path)} is there twice" for path, count in wal_paths.items() if count > 1),
             *recovery_findings(control, listing.summary.system_id if listing else None, reading.wal_ranges, scans),
         ]
         for finding in findings:
             self._found(reading, finding)
+        with suppress(FormatError):
+            return parse_control(control or b"")
+        return None
 
-    def _give_manifest(self, sink: FileSink) -> None:
+    def _give_manifest(self, sink: FileSink, control: ControlFile | None) -> None:
         newest = self.chain[-1]
         if newest.listing and (stored := newest.backup.manifest):
+            if control:
+                record = record_of_copy(
+                    self.members, newest.listing.summary, control, is_restored=bool(self.combination)
+                )
+                self._context.post(Described(record))
             sink.open(Entry(MANIFEST, Kind.FILE, MANIFEST_NAME, UNKNOWN_SIZE, self.started.directory_mode & 0o666))
             for piece in self.combination.manifest(stored) if self.combination else stored.chunks():
                 sink.write([memoryview(piece)])

@@ -20,9 +20,9 @@ def test_deleted_rows_do_not_come_back_after_truncation_and_growth(sql_access, p
     fill_shrinkable(source)
     bbpipe("backup", source.dsn, workdir / "full")
     shrink_then_copy(source)
-    result = bbpipe("backup", source.dsn, workdir / "more", "--incremental-from=latest")
+    result = bbpipe("backup", source.dsn, workdir / "more", f"--incremental-from={workdir}/full")
     assert ("deleted rows can come back" in result.stderr) != sql_access
-    bbpipe("restore", workdir / "more", workdir / "restored")
+    assert ("may lack rows" in bbpipe("restore", workdir / "more", workdir / "restored").stderr) != sql_access
     for copy in (workdir / "restored", combine_with_postgresql(postgres, workdir, "full", "more")):
         if sql_access:
             assert_restores(postgres, copy, source)
@@ -95,9 +95,9 @@ def test_incremental_without_a_manifest_and_one_that_the_server_compresses(new_c
     bbpipe("backup", source.dsn, workdir / "full")
     source.sql("CREATE TABLE t AS SELECT 1")
     settings = ["--set=source.manifest=off", "--set=source.compression=lz4"]
-    assert (
-        "can come back" in bbpipe("backup", source.dsn, workdir / "more", "--incremental-from=latest", *settings).stderr
-    )
+    assert bbpipe("backup", source.dsn, workdir / "more", "--incremental-from=latest", *settings, "--json").report[
+        "parent"
+    ]
     bbpipe("restore", workdir / "more", workdir / "copy")
     assert new_cluster.adopt(workdir / "copy").digest() == source.digest()
 

@@ -173,7 +173,7 @@ def test_rule_8_manifest_says_what_is_known(reads_back, postgres, source, workdi
     change(source, "between")
     report = bbpipe("clone", source.dsn, workdir, f"--set=target.read_back={str(reads_back).lower()}", "--json").report
     files = {file["Path"]: file for file in json.loads((workdir / "backup_manifest").read_text())["Files"]}
-    assert report["kept_files"] + report["verified_files"] == len(files)
+    assert report["kept_files"] + report["verified_files"] == sum(not path.startswith("pg_wal/") for path in files)
     assert min(report["kept_files"], report["verified_files"]) > 0
     assert ("Checksum" in files[patched], "Checksum" in files[still]) == (reads_back, True)
     verifybackup(postgres, workdir)

@@ -20,7 +20,7 @@ from stages.files.unpack import Unpacker
 from stages.server.channels import LibpqChannel
 from stages.server.connection import Connection
 from stages.server.endpoint import Endpoint, parse_dsn
-from stages.stored.backup import Scan
+from stages.stored.scan import Scan
 
 mptcp = [pytest.mark.root, pytest.mark.needs("ip", "tc", "mptcpize")]
 

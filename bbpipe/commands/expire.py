@@ -3,27 +3,82 @@
 import argparse
 
 from bbpipe.commands.running import print_json, print_table, s3_of
+from bbpipe.display.base import Display
 from bbpipe.plan.settle import absolute_location
 from bbpipe.plan.stores import store_at
-from pipeline.errors import UsageError, encodable
-from stages.stored.chain import backups_in
+from pipeline.errors import EXIT_FAILED, BbpipeError, Problem, RunError, UsageError, encodable, os_failure
+from stages.storage.base import Store
+from stages.stored.catalog import Catalog
 from stages.stored.expiry import choose_expired, remove_backup
+from stages.stored.member import Member
 
 
 def main(options: argparse.Namespace) -> int:
     if options.keep < 1:
         raise UsageError("--keep must be at least 1", "the last full backup is never removed")
-    reasons = choose_expired(backups_in(store_at(absolute_location(options.location), s3_of(options))), options.keep)
-    # Newest first, so that no incremental is ever left without its parent.
-    for backup in reversed(reasons):
-        if not (reasons[backup] or options.dry_run):
-            remove_backup(backup)
-    rows = [(encodable(backup.store.location), reason) for backup, reason in reasons.items()]
+    place, display = store_at(absolute_location(options.location), s3_of(options)), Display(verbose=False)
+    catalog = Catalog.of(place)
+    warnings, errors = list(catalog.problems()), list[Problem]()
+    for problem in warnings:
+        display.show_problem("warning", problem)
+    reasons = choose_expired(catalog, options.keep)
+    if not options.dry_run and not all(reasons.values()):
+        _check_again(place, catalog, reasons, options.keep)
+        errors = _remove(catalog, reasons)
+    for problem in errors:
+        display.show_problem("error", problem)
+    rows = [(encodable(member.location), reason and encodable(reason)) for member, reason in reasons.items()]
     if options.json:
         kept = [{"location": location, "reason": reason} for location, reason in rows if reason]
         removed = [location for location, reason in rows if not reason]
-        print_json({"ok": True, "dry_run": options.dry_run, "kept": kept, "removed": removed})
+        print_json(
+            {
+                "ok": not errors,
+                "dry_run": options.dry_run,
+                "kept": kept,
+                "removed": removed,
+                "warnings": warnings,
+                "errors": errors,
+            }
+        )
     elif rows:
         gone = "would remove" if options.dry_run else "removed"
         print_table([["kept" if reason else gone, location, reason or ""] for location, reason in rows])
-    return 0
+    return EXIT_FAILED if errors else 0
+
+
+def _check_again(place: Store, catalog: Catalog, reasons: dict[Member, str | None], keep: int) -> None:
+    """On a fresh look, each backup that stays must have its whole chain among those that stay.
+
+    Another run may have been removing, or may have begun to build on an old backup, during the first look.
+    """
+    now = Catalog.of(place)
+    reasons_now = {member.location: reason for member, reason in choose_expired(now, keep).items()}
+    for member, reason in reasons.items():
+        reasons[member] = reason or reasons_now.get(member.location)
+    staying = {member.location for member, reason in reasons.items() if reason}
+    left = Catalog(member for member in now.members if member.location in staying)
+    lost = staying - {member.location for member in left.members if member.is_finished and not left.flaw(member)}
+    for member in catalog.members:
+        if member.location in lost and member.is_finished and not catalog.flaw(member):
+            raise RunError(
+                f"{member.location} is to stay, but has just lost a part of its chain, so nothing was removed",
+                "see whether something else is changing the place, and run again",
+            )
+
+
+def _remove(catalog: Catalog, reasons: dict[Member, str | None]) -> list[Problem]:
+    """Newest first, so that no incremental is ever left without its parent. One that resists stops no other."""
+    errors = []
+    for member in reversed(reasons):
+        if not reasons[member]:
+            try:
+                remove_backup(member.backup)
+                continue
+            except (BbpipeError, OSError) as error:
+                cause = os_failure("remove", member.location, error) if isinstance(error, OSError) else error
+                errors.append(Problem(cause.message, cause.hint))
+                reasons[member] = "it could not be removed"
+        if parent := catalog.parent_of(member):
+            reasons[parent] = reasons[parent] or "a backup that stays builds on it"
+    return errors

@@ -3,16 +3,15 @@
 import argparse
 from contextlib import suppress
 
-import msgspec
-
 from bbpipe.commands.running import print_json, print_table, s3_of
+from bbpipe.display.base import Display
 from bbpipe.plan.settle import absolute_location
 from bbpipe.plan.stores import store_at
 from pgformats.lsn import format_lsn
-from pipeline.errors import DamageError, Worded, encodable
+from pipeline.errors import BbpipeError, Worded
 from pipeline.quantities import format_bytes
-from stages.stored.backup import Backup
-from stages.stored.chain import backups_in, format_time, parent_among
+from stages.stored.catalog import Catalog, format_time
+from stages.stored.member import Member
 
 
 class Listed(Worded, frozen=True, kw_only=True):
@@ -29,12 +28,31 @@ class Listed(Worded, frozen=True, kw_only=True):
     start_lsn: str | None = None
     end_lsn: str | None = None
     problem: str | None = None
+    """Why it cannot be restored."""
+    doubt: str | None = None
+    """Why it may lack rows."""
+    id: str | None = None
+    system_id: str | None = None
+    """As text, since many readers of JSON would round it."""
+
+    @property
+    def state(self) -> str:
+        if self.problem:
+            return f"damaged: {self.problem}"
+        if not self.finished:
+            return "unfinished"
+        return "finished, may lack rows" if self.doubt else "finished"
 
 
 def main(options: argparse.Namespace) -> int:
     place = store_at(absolute_location(options.location), s3_of(options))
-    backups = backups_in(place)
-    rows = [_describe(backup, backups) for backup in backups]
+    catalog = Catalog.of(place)
+    members = catalog.members
+    if [member.location for member in members] == [place.location] and members[0].parent:
+        catalog = Catalog.beside(members[0])
+    for problem in (*catalog.unseen, *catalog.clock_problems()):
+        Display(verbose=False).show_problem("warning", problem)
+    rows = [_describe(member, catalog) for member in members]
     if options.json:
         print_json(rows)
         return 0
@@ -53,7 +71,7 @@ def main(options: argparse.Namespace) -> int:
             row.start_lsn or "",
             row.end_lsn or "",
             short(row.parent or "(not found)") if row.incremental else "",
-            "damaged" if row.problem else "finished" if row.finished else "unfinished",
+            row.state,
         ]
         for row in rows
     ]
@@ -61,30 +79,26 @@ def main(options: argparse.Namespace) -> int:
     return 0
 
 
-def _describe(backup: Backup, others: list[Backup]) -> Listed:
+def _describe(member: Member, catalog: Catalog) -> Listed:
+    backup, parent = member.backup, catalog.parent_of(member)
     size = sum(item.size for item in backup.items.values())
-    with suppress(OSError):
+    with suppress(OSError, BbpipeError):
         size = sum(entry.size for entry in backup.walk()) if backup.is_plain else size
     compressions = [archive.compression for archive in backup.archives.values() if archive.compression]
-    end_lsn = backup.glimpse.end_lsn
-    row = Listed(
-        location=backup.store.location,
-        finished=backup.is_finished,
-        time=format_time(backup.started_seconds),
+    return Listed(
+        location=member.location,
+        finished=member.is_finished,
+        time=format_time(member.started_seconds),
         bytes=size,
         format="plain" if backup.is_plain else "+".join(["tar", *compressions[:1]]),
-        end_lsn=format_lsn(end_lsn) if end_lsn else None,
-    )
-    try:
-        label = backup.label
-    except DamageError as error:
-        return msgspec.structs.replace(row, problem=error.problems[0].message if row.finished else None)
-    parent = parent_among(others, backup) if label.parent_start else None
-    return msgspec.structs.replace(
-        row,
-        label=label.text,
-        incremental=label.parent_start is not None,
-        parent=encodable(parent.store.location) if parent else None,
-        timeline=label.start.timeline,
-        start_lsn=format_lsn(label.start.lsn),
+        label=member.label,
+        incremental=member.parent is not None if member.start else None,
+        parent=parent.location if parent else None,
+        timeline=member.start.timeline if member.start else None,
+        start_lsn=format_lsn(member.start.lsn) if member.start else None,
+        end_lsn=format_lsn(member.end_lsn) if member.end_lsn else None,
+        problem=catalog.flaw(member) if member.is_finished else None,
+        doubt=member.doubt,
+        id=member.id,
+        system_id=str(member.system_id) if member.system_id else None,
     )

@@ -1,12 +1,11 @@
 """The backup source: stored backups, read by several processes at once."""
 
 from collections import Counter
-from datetime import UTC, datetime
 
 from bbpipe.plan.base import Plan, Target
+from bbpipe.plan.chain import find_chain
 from bbpipe.plan.resume import announce, require_origin
 from bbpipe.plan.settle import STDIO, is_local, is_single_tar
-from bbpipe.plan.stores import store_at
 from bbpipe.plan.writers import choose_engine
 from pgformats.checksums import digest_of
 from pgformats.errors import FormatError, shown
@@ -22,9 +21,9 @@ from stages.read_stream import ReadStream
 from stages.resume.records import Origin, State
 from stages.storage.base import ReadSettings
 from stages.stored.backup import Backup
-from stages.stored.chain import complete_chain, format_time, latest_in
 from stages.stored.combine import Combination
 from stages.stored.listing import Listing
+from stages.stored.survey import in_parallel
 from stages.stored.tasks import divide
 
 MAX_DEFAULT_READERS = 16
@@ -37,15 +36,12 @@ def plan_source(plan: Plan, target: Target) -> None:
     if any(map(is_single_tar, job.source.path)):
         _plan_stream(plan, target)
         return
-    backups = _find_backups(plan)
-    if target.unpacks:
-        backups = complete_chain(backups)
-    elif len(backups) > 1:
-        raise UsageError("a chain can be combined only into a directory", "copy its backups one at a time")
-    if len(backups) > len(job.source.path):
-        plan.notice(f"the chain is {', '.join(backup.store.location for backup in backups)}")
+    members = find_chain(plan, with_ancestors=target.unpacks)
+    backups = [member.backup for member in members]
     readers = (job.io.readers or min(tuning.usable_cpus, MAX_DEFAULT_READERS)) if target.unpacks else 1
-    chain = [_reading(plan, backup, readers, is_newest=backup is backups[-1]) for backup in backups]
+    chain = in_parallel(
+        backups[-1].store, lambda backup: _reading(plan, backup, readers, is_newest=backup is backups[-1]), backups
+    )
     readers = min(readers, max(len(reading.tasks) for reading in chain))
     combination = _combination(plan, chain) if target.unpacks else None
     settings = ReadSettings(
@@ -57,8 +53,11 @@ def plan_source(plan: Plan, target: Target) -> None:
     )
     layout = target.journaled
     if layout:
-        origin = Origin(backups=tuple(map(_fingerprint, backups)))
-        require_origin(plan, layout.state, layout.state.origin == origin, "backup")
+        earlier, record = layout.state.origin, members[-1].record
+        origin = Origin(
+            backups=tuple(in_parallel(backups[-1].store, _fingerprint, backups)), major=record.major if record else 0
+        )
+        require_origin(plan, layout.state, bool(earlier and earlier.backups == origin.backups), "backup")
         layout.state.origin = origin
         announce(plan, layout.state)
     started, position = _announcement(chain), len(plan.graph.stages)
@@ -69,7 +68,8 @@ def plan_source(plan: Plan, target: Target) -> None:
             readers=readers,
             chain=chain,
             started=started,
-            combination=combination if job.target.type == "directory" else None,
+            members=members,
+            combination=combination,
             lists_damage=_lists_damage(plan),
             verifies_wal=job.wal.verify,
             settings=settings,
@@ -114,35 +114,13 @@ def _plan_stream(plan: Plan, target: Target) -> None:
     plan.graph.stages.insert(position, stage)
 
 
-def _find_backups(plan: Plan) -> list[Backup]:
-    source, backups = plan.job.source, []
-    before_seconds = parse_time(source.at) if source.at else None
-    for location in source.path:
-        store = store_at(location, plan.job.s3)
-        backup = Backup.find(store)
-        if backup is None or before_seconds is not None:
-            backup = latest_in(store, before_seconds)
-            plan.notice(f"taking {backup.store.location}, which started at {format_time(backup.started_seconds)}")
-        elif not backup.is_finished:
-            raise RunError(
-                f"{location} is an unfinished backup",
-                "wait if it is still being written, or use another; `bbpipe list` shows the finished ones",
-            )
-        backups.append(backup)
-    return backups
-
-
-def parse_time(text: str) -> float:
-    try:
-        moment = datetime.fromisoformat(text.strip().upper().removesuffix(" UTC"))
-    except ValueError:
-        hint = 'write it as "2026-01-31 23:00:00+01:00"; without a zone it is UTC'
-        raise UsageError(f'"{text[:60]}" is not a time', hint) from None
-    return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
-
-
 def _reading(plan: Plan, backup: Backup, readers: int, *, is_newest: bool) -> Reading:
     findings, listing = [], None
+    if archived := [name for name, item in backup.items.items() if item.is_archived]:
+        raise RunError(
+            f"{backup.store.location}/{archived[0].decode()} is archived",
+            "restore the backup's objects from the archive storage class first",
+        )
     if manifest := backup.manifest:
         try:
             listing = Listing(manifest)
@@ -154,6 +132,7 @@ def _reading(plan: Plan, backup: Backup, readers: int, *, is_newest: bool) -> Re
         raise UsageError("a backup in S3 needs a manifest, and this one has none", "copy it to a folder instead")
     else:
         plan.warn(f"{backup.store.location} has no manifest, so its files cannot be verified")
+    findings = findings or list(backup.missing_data)
     tasks = divide(backup, listing, readers, findings)
     if findings and not _lists_damage(plan):
         raise backup.damage(findings[0])

@@ -1,18 +1,28 @@
 """The targets that keep nothing on this host."""
 
 from bbpipe.plan.base import Plan, Target
-from stages.files.sink import Discard, SinkFactory
+from pipeline.context import Context
+from stages.files.route import Route
+from stages.files.sink import Discard, FileSink, SinkFactory
 
 
 class _Nowhere(Target):
     unpacks = True
 
+    def __init__(self, sink: SinkFactory) -> None:
+        self._sink = sink
+
     def inlets(self, count: int, *, patching: bool = False) -> list[SinkFactory]:
-        return [Discard] * count
+        return [self._sink] * count
 
     def wal_inlet(self) -> SinkFactory:
         return Discard
 
 
+def _as_into_a_directory(context: Context) -> FileSink:
+    """So that verifying refuses whatever restoring would."""
+    return Route(Discard(context), context)
+
+
 def plan_target(plan: Plan) -> Target:
-    return _Nowhere()
+    return _Nowhere(_as_into_a_directory if plan.job.source.type == "backup" else Discard)

@@ -1,66 +1,47 @@
 """Plans an incremental backup over replication, with the guards against the faults of stock incrementals."""
 
 from collections.abc import Iterator
-from contextlib import suppress
 
 from bbpipe.plan.base import Plan
-from bbpipe.plan.parent import Parent, ServerState, choose_parent
-from pgformats.manifest import ManifestDecoder, ManifestEncoder
-from pgformats.relations import RelationFork, is_visibility_map
+from bbpipe.plan.parent import Parent, choose_parent
+from pgformats.changes import Changes
+from pgformats.manifest import ManifestDecoder, ManifestEncoder, ManifestFile
+from pgformats.relations import parse_relation_path
 from pipeline.context import Context
-from pipeline.errors import RunError
-from stages.facts import ClusterInfo
 from stages.files.mend import Mend
 from stages.files.sink import FileSink
-from stages.server import commands
-from stages.server.connection import Connection
+from stages.lineage.proof import require_same_run
+from stages.lineage.servers import server_over_replication
+from stages.server.beside import Beside
 from stages.server.endpoint import Endpoint
-from stages.server.sql import connect_for_sql
-from stages.server.summaries import limits_at_start, read_limits
-
-_FAULT = "so if a table was truncated by VACUUM and grew again, deleted rows can come back in this incremental backup"
+from stages.server.summaries import changes_at_start
 
 
 def find_parent(plan: Plan, endpoint: Endpoint) -> Parent | None:
-    def look_at_server() -> ServerState:
-        connection = Connection(endpoint, None)
-        system_id, history = commands.identify(connection).system_id, commands.current_history(connection)
-        with suppress(RunError):
-            sql = connect_for_sql(endpoint, system_id, None)
-            connection.pgconn.finish()
-            return ServerState(system_id, history, sql, has_sql=True)
-        return ServerState(system_id, history, connection, has_sql=False)
-
-    return choose_parent(plan, look_at_server)
+    return choose_parent(plan, lambda: server_over_replication(endpoint))
 
 
 def manifest_to_upload(parent: Parent) -> Iterator[bytes]:
-    """The server sends whole what the manifest lacks. Some versions miss changes to visibility maps otherwise."""
+    """The server sends whole what the manifest lacks, and looks for nothing in it but relation files."""
+
+    def may_come_in_part(entry: ManifestFile) -> bool:
+        file = parse_relation_path(entry.path)
+        return file is not None and parent.truncations.may_ask_server(file)
+
     decoder, encoder = ManifestDecoder(), ManifestEncoder(parent.summary.system_id)
     for chunk in parent.manifest.chunks():
-        files = (file for file in decoder.feed(chunk) if not is_visibility_map(file.path))
-        if piece := b"".join(map(encoder.add, files)):
+        if piece := b"".join(map(encoder.add, filter(may_come_in_part, decoder.feed(chunk)))):
             yield piece
     yield encoder.finish(decoder.finish().wal_ranges)
 
 
-def warn_unmended(plan: Plan) -> None:
-    plan.warn(f"the server stores or compresses the files itself, {_FAULT}", "let the client do that")
+def mended(plan: Plan, beside: Beside, parent: Parent, may_change: bool, sink: FileSink, context: Context) -> FileSink:
+    source = plan.job.source
+    beside.open(context)
+    require_same_run(beside.connection, parent.postmaster)
 
+    def find_changes() -> Changes:
+        return changes_at_start(beside.connection, parent.summary.start, context)
 
-def mended(plan: Plan, endpoint: Endpoint, parent: Parent, sink: FileSink, context: Context) -> FileSink:
-    source, system_id = plan.job.source, context.wait(ClusterInfo).system_id
-    try:
-        with connect_for_sql(endpoint, system_id, context) as connection:
-            read_limits(connection, [])
-    except RunError as error:
-        hint = f"let this role connect to a database, and name it in source.dsn ({error.message})"
-        context.warn(f"the WAL summaries cannot be read without SQL access, {_FAULT}", hint)
-        return sink
-
-    def find_limits() -> dict[RelationFork, int]:
-        with connect_for_sql(endpoint, system_id, context) as connection:
-            return limits_at_start(connection, parent.summary.start, context)
-
-    encoder = ManifestEncoder(system_id, encode_paths=source.manifest == "force-encode")
-    return Mend(sink, find_limits, source.manifest_checksums, encoder)
+    encoder = ManifestEncoder(parent.summary.system_id, encode_paths=source.manifest == "force-encode")
+    return Mend(sink, find_changes, source.manifest_checksums, encoder if may_change else None)

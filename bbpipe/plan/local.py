@@ -7,7 +7,8 @@ from msgspec.structs import replace
 from bbpipe.config import Job
 from bbpipe.plan.base import Plan, Target
 from bbpipe.plan.endpoint import choose_server, endpoint_of
-from bbpipe.plan.parent import ServerState, choose_parent
+from bbpipe.plan.lineage import plan_lineage
+from bbpipe.plan.parent import choose_parent
 from bbpipe.plan.settle import absolute_location, is_local
 from bbpipe.plan.writers import choose_engine
 from bbpipe.reading import size_reads
@@ -15,11 +16,11 @@ from pipeline.errors import RunError, UsageError
 from pipeline.host.geometry import find_geometry
 from pipeline.host.limits import find_limits
 from pipeline.host.priority import give_way
+from stages.lineage.servers import server_on_this_host
 from stages.local import ReadLocal
 from stages.local.walk import linked_tablespaces
 from stages.server.errors import ServerError
-from stages.server.sql import connect_for_sql, system_id_of
-from stages.storage.history import read_history
+from stages.server.sql import connect_for_sql
 from stages.stored.listing import Listing
 
 
@@ -43,13 +44,7 @@ def plan_source(plan: Plan, target: Target) -> None:
         raise RunError(f"cannot read the data directory {pgdata}: {error.strerror}", hint) from None
     _refuse_target_inside(job, pgdata)
 
-    def look_at_server() -> ServerState:
-        connection = connect_for_sql(endpoint, None, None)
-        [[timeline]] = connection.query("SELECT timeline_id FROM pg_control_checkpoint()")
-        history = read_history(os.fsencode(pgdata), int(timeline or 1))
-        return ServerState(system_id_of(connection), history, connection, has_sql=True)
-
-    parent = choose_parent(plan, look_at_server)
+    parent = choose_parent(plan, lambda: server_on_this_host(endpoint, os.fsencode(pgdata)))
     settings, reasons = size_reads(job.io, [find_geometry(path) for path in places], find_limits())
     plan.priority = give_way(job.io.cpu_weight, plan.cleanup)
     plan.choices += [f"data directory: {pgdata}", *reasons, f"priority: {plan.priority}"]
@@ -69,6 +64,8 @@ def plan_source(plan: Plan, target: Target) -> None:
         posts_conninfo=job.target.standby,
         max_rate=source.max_rate,
         parent=Listing(parent.manifest) if parent else None,
+        lineage=plan_lineage(plan, parent),
+        judged_postmaster=parent.postmaster if parent else None,
         settings=replace(settings, engine=choose_engine(plan, places)),
         sink=target.inlets(1)[0],
     )

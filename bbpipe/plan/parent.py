@@ -1,103 +1,207 @@
-"""Finds the backup that an incremental one is to build on."""
+"""Finds the backup that an incremental one is to build on, and holds it against the server."""
 
 import os
 import time
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 
 import msgspec
 
 from bbpipe.plan.base import Plan
 from bbpipe.plan.settle import STDIO, absolute_location, is_local
 from bbpipe.plan.stores import store_at
+from pgformats.changes import Changes
 from pgformats.errors import FormatError
+from pgformats.lsn import WalRange
 from pgformats.manifest import ManifestDecoder, ManifestSummary
-from pgformats.wal import History
-from pipeline.errors import BbpipeError, DamageError, RunError, UsageError
+from pipeline.errors import BbpipeError, DamageError, RunError, TransientError, UsageError
 from stages.files.sink import MANIFEST_NAME
+from stages.lineage.proof import Descent, Past, Server, Verdict, judge
+from stages.lineage.record import MAX_ENDING_BYTES, BackupRecord, ParentLink, Witness, find_record, manifest_checksum
+from stages.lineage.wal_sources import wal_in_segments
+from stages.lineage.witness import postmaster_of, with_wal
 from stages.server import summaries
-from stages.server.connection import Connection
-from stages.storage.base import Piece, StoredFile
-from stages.stored.chain import backups_in, complete_chain
+from stages.server.beside import no_sql_access, require_usual_sizes
+from stages.storage.base import Piece, Store, StoredFile
+from stages.stored.backup import Backup
+from stages.stored.catalog import CLOCK_SLACK_SECONDS, Catalog
+from stages.stored.member import Member
 
 LATEST = "latest"
 DAY_SECONDS = 86400
+_FULL_HINT = "build on another backup, or take a full one"
+
+LookAtServer = Callable[[], AbstractContextManager[Server]]
 
 
-class Parent(msgspec.Struct, frozen=True):
+class Parent(msgspec.Struct, frozen=True, kw_only=True):
     manifest: StoredFile
     summary: ManifestSummary
+    link: ParentLink
+    postmaster: str | None
+    """Of the server that it was held against."""
+    truncations: Changes
+    """Those since its start that the server has summarized so far."""
+    is_checked: bool
+    """The new backup's blocks can be checked against the summaries."""
+    doubt: str | None
+    """Why the new backup may lack rows."""
 
 
-class ServerState(msgspec.Struct, frozen=True):
-    system_id: int
-    history: History
-    connection: Connection
-    has_sql: bool
+class _Candidate(msgspec.Struct, frozen=True):
+    manifest: StoredFile
+    summary: ManifestSummary
+    record: BackupRecord | None
+    id: str | None
+    backup: Backup | None
+    """None for a manifest that lies apart from its backup."""
 
 
-def choose_parent(plan: Plan, look_at_server: Callable[[], ServerState]) -> Parent | None:
-    """With "latest", a parent that will not do means a full backup, and a notice that says why."""
+def choose_parent(plan: Plan, look_at_server: LookAtServer) -> Parent | None:
+    """With "latest", a parent that is not proved means a full backup, and a notice that says why."""
     job = plan.job
+    if not job.source.incremental_from:
+        return None
     if job.source.incremental_from != LATEST:
-        parent = (
-            _parent_at(plan, absolute_location(job.source.incremental_from)) if job.source.incremental_from else None
-        )
+        parent: Parent | None = _named(plan, absolute_location(job.source.incremental_from), look_at_server)
     elif job.target.path in ("", STDIO) or job.target.type == "server":
         raise UsageError('"latest" means the latest beside the target, and this target has no place', "name a backup")
     else:
-        parent = _latest_usable(plan, look_at_server)
+        parent = _latest(plan, look_at_server)
     if parent:
         plan.parent, plan.parent_start = parent.manifest.store.location, parent.summary.start
         plan.choices.append(f"incremental from: {plan.parent}")
     return parent
 
 
-def _latest_usable(plan: Plan, look_at_server: Callable[[], ServerState]) -> Parent | None:
-    job = plan.job
-    place = store_at(job.target.path, job.s3).parent()
-    finished = [backup for backup in (backups_in(place, 1) if place.exists() else []) if backup.is_finished]
-    server = look_at_server()
-    with server.connection:
+def _named(plan: Plan, location: str, look_at_server: LookAtServer) -> Parent:
+    name = MANIFEST_NAME
+    if os.path.isfile(location) if is_local(location) else location.endswith(f"/{name.decode()}"):
+        location, name = os.path.dirname(location), os.fsencode(os.path.basename(location))
+    candidate = _read_candidate(store_at(location, plan.job.s3), name)
+    with look_at_server() as server:
+        parent = _hold_against(plan, candidate, server)
+    if parent.doubt:
+        plan.warn(f"this incremental backup may lack rows: {parent.doubt}", "to be sure, take a full backup")
+    return parent
+
+
+def _latest(plan: Plan, look_at_server: LookAtServer) -> Parent | None:
+    place = store_at(plan.job.target.path, plan.job.s3).parent()
+    catalog = Catalog.of(place, depth=1) if place.exists() else Catalog([])
+    for problem in catalog.problems():
+        plan.warn(problem.message, problem.hint)
+    with look_at_server() as server:
         try:
-            if not finished:
-                raise RunError(f"{place.location} holds no finished backup")
-            age_days = (time.time() - complete_chain(finished[-1:])[0].started_seconds) / DAY_SECONDS
-            if job.source.full_after_days is not None and age_days >= job.source.full_after_days:
-                raise RunError(f"the last one is {age_days:.1f} days old")
-            parent = _parent_at(plan, finished[-1].store.location)
-            _require_usable(parent.summary, server)
+            member = _end_of_usable_chain(plan, catalog, server.cluster.system_id, place)
+            parent = _hold_against(plan, _read_candidate(member.backup.store, MANIFEST_NAME), server)
+            if parent.doubt:
+                raise RunError(parent.doubt)
+        except TransientError:
+            raise
         except BbpipeError as error:
             plan.notice(f"taking a full backup: {error.message}")
             return None
     return parent
 
 
-def _require_usable(parent: ManifestSummary, server: ServerState) -> None:
-    if parent.system_id != server.system_id:
-        raise RunError("the latest backup is of another cluster")
-    summaries.require_summarizer(server.connection)
-    if not server.history.holds(parent.end):
-        raise RunError("the latest backup is of a timeline that the server has left")
-    if server.has_sql:
-        reached_lsn = max(parent.start.lsn, summaries.summarized_lsn(server.connection))
-        summaries.require_no_gap(server.connection, server.history.ranges(parent.start, reached_lsn))
+def _end_of_usable_chain(plan: Plan, catalog: Catalog, system_id: int, place: Store) -> Member:
+    latest = catalog.latest(system_id=system_id)
+    if latest is None or latest.is_restored:
+        others = ", only of another cluster" if latest is None and catalog.latest() else ""
+        raise RunError(f"{place.location} holds no finished backup{others}")
+    if flaw := catalog.flaw(latest):
+        raise RunError(f"the latest backup, {latest.location}, is damaged, or its chain is: {flaw}")
+    chain = catalog.chain(latest)
+    for member in chain:
+        if member.doubt:
+            raise RunError(f"{member.location} may lack rows: {member.doubt}")
+    full_after_days, now_seconds = plan.job.source.full_after_days, time.time()
+    age_seconds = now_seconds - min(chain[0].started_seconds, chain[0].order_seconds)
+    if full_after_days is not None and age_seconds < -CLOCK_SLACK_SECONDS:
+        raise RunError("the last one is dated in the future, so its age is not known")
+    if full_after_days is not None and max(0, age_seconds) >= full_after_days * DAY_SECONDS:
+        raise RunError(f"the last one is {max(0, age_seconds) / DAY_SECONDS:.1f} days old")
+    return latest
 
 
-def _parent_at(plan: Plan, location: str) -> Parent:
-    name = MANIFEST_NAME
-    if os.path.isfile(location) if is_local(location) else location.endswith(f"/{name.decode()}"):
-        location, name = os.path.dirname(location), os.fsencode(os.path.basename(location))
-    store = store_at(location, plan.job.s3)
+def _read_candidate(store: Store, name: bytes) -> _Candidate:
     if not (item := store.items().get(name)):
-        raise RunError(f"{location} has no backup_manifest", "name a finished backup that has a manifest")
-    manifest, decoder = StoredFile(store, (Piece(name, 0, item.size),)), ManifestDecoder()
-    where = f"{location}/{os.fsdecode(name)}"
+        raise RunError(f"{store.location} has no backup_manifest", "name a finished backup that has a manifest")
+    manifest, decoder, ending = StoredFile(store, (Piece(name, 0, item.size),)), ManifestDecoder(), b""
+    where = f"{store.location}/{os.fsdecode(name)}"
     try:
         for chunk in manifest.chunks():
             decoder.feed(chunk)
-        summary = decoder.finish()
+            ending = (ending + chunk)[-MAX_ENDING_BYTES:]
+        summary, record = decoder.finish(), find_record(ending)
     except FormatError as error:
-        raise DamageError(f"{where}: {error}", "build on another backup, or take a full one") from None
+        raise DamageError(f"{where}: {error}", _FULL_HINT) from None
     if summary.system_id is None:
         raise RunError(f"{where} is from before PostgreSQL 17, which brought incremental backup", "take a full backup")
-    return Parent(manifest, summary)
+    backup = Backup.find(store) if name == MANIFEST_NAME else None
+    if backup and not (backup.archives or backup.is_plain):
+        backup = None
+    if backup and backup.missing_data:
+        raise DamageError(f"{store.location}: {backup.missing_data[0]}", _FULL_HINT)
+    return _Candidate(manifest, summary, record, record.id if record else manifest_checksum(ending), backup)
+
+
+def _hold_against(plan: Plan, candidate: _Candidate, server: Server) -> Parent:
+    """Raises on evidence against it. A lack of evidence becomes the parent's `doubt`."""
+    summary, where = candidate.summary, candidate.manifest.store.location
+    summaries.require_summarizer(server.connection)
+    require_usual_sizes(server.cluster)
+    if summary.system_id != server.cluster.system_id:
+        raise RunError(f"{where} is of another cluster: it has another system identifier", _FULL_HINT)
+    had_page_checksums = _had_page_checksums(candidate)
+    if server.cluster.has_page_checksums and had_page_checksums is False:
+        raise RunError(f"page checksums have been turned on since {where}", summaries.FULL_BACKUP_HINT)
+    verdict = judge(server, _past(candidate, server))
+    if verdict.descent is Descent.DISPROVED:
+        raise RunError(f"the server does not descend from {where}: {verdict.reason}", _FULL_HINT)
+    if verdict.descent is Descent.PROVED and server.cluster.has_page_checksums and had_page_checksums is None:
+        verdict = Verdict(Descent.UNKNOWN, "whether it had page checksums, as the server has, cannot be told")
+
+    doubts = []
+    truncations = summaries.read_truncations(server.sql, server.history, summary.start) if server.sql else Changes()
+    unchecked = "its blocks cannot be checked, so after a VACUUM rows can be lost and deleted rows can come back"
+    if server.sql_refusal is not None:
+        doubts.append(f"{no_sql_access(server.sql_refusal).message}; {unchecked}")
+    elif plan.job.target.type == "server":
+        doubts.append(f"the server stores it; {unchecked}")
+    is_checked = not doubts and plan.job.target.type != "server-blackhole"
+    if verdict.descent is Descent.UNKNOWN:
+        doubts.append(f"nothing shows that the server descends from {where}: {verdict.reason}")
+    if candidate.record and candidate.record.doubt:
+        doubts.append("it builds on a backup that may lack rows")
+    elif not candidate.record and candidate.backup and candidate.backup.label.parent_start:
+        doubts.append("it builds on an incremental backup that was never checked")
+    return Parent(
+        manifest=candidate.manifest,
+        summary=summary,
+        link=ParentLink(candidate.id, summary.start, summary.end),
+        postmaster=postmaster_of(server.sql) if server.sql else None,
+        truncations=truncations,
+        is_checked=is_checked,
+        doubt="; and ".join(doubts) or None,
+    )
+
+
+def _had_page_checksums(candidate: _Candidate) -> bool | None:
+    if candidate.record:
+        return candidate.record.has_page_checksums
+    control = candidate.backup.control if candidate.backup else None
+    return bool(control.checksum_version) if control else None
+
+
+def _past(candidate: _Candidate, server: Server) -> Past:
+    start, end, backup = candidate.summary.start, candidate.summary.end, candidate.backup
+    witness = candidate.record.witness if candidate.record else Witness()
+    # A backup's own WAL can stand in for its witness. Finding it costs a pass, so first see that the server has any.
+    if backup and not witness.marks and server.history.holds(end) and end.lsn <= server.reached_lsn:
+        segment_bytes = server.cluster.wal_segment_bytes
+        if backup.is_plain or server.read_wal(WalRange(end.timeline, end.lsn - 1, end.lsn)):
+            read_wal = wal_in_segments(backup.read_wal_segment, server.history, segment_bytes)
+            witness = with_wal(witness, read_wal, server.history, start, end, segment_bytes)
+    return Past(start, end, witness)

@@ -1,6 +1,7 @@
 """Reads a stopped standby's directory as if it were what an earlier attempt had left."""
 
 import os
+from contextlib import suppress
 
 from pgformats.control import CONTROL_PATH, SHUT_DOWN_IN_RECOVERY, ControlFile, parse_control
 from pgformats.errors import FormatError
@@ -8,16 +9,19 @@ from pgformats.label import LABEL_PATH, parse_label
 from pgformats.lsn import WalPoint
 from pgformats.relations import PAGE_BYTES, is_main_fork
 from pipeline._native import syncfs
-from pipeline.errors import RunError
+from pipeline.errors import BbpipeError, RunError
 from pipeline.files import exists, opened
 from stages.files.sink import MAIN, MANIFEST_NAME, WAL
+from stages.lineage.record import Witness
+from stages.lineage.witness import summaries_in_directory
 from stages.resume.journal import Journal
 from stages.resume.records import Kept, KeptFile, Origin, State
 from stages.resume.source import high_water_on
-from stages.resume.tree import walk
+from stages.resume.tree import is_own, walk
 from stages.storage.base import Piece, StoredFile
 from stages.storage.folder import Folder
 from stages.storage.history import read_history
+from stages.stored.backup import Backup
 from stages.stored.listing import Listing
 
 _CLONE_HINT = "clone it anew into an empty directory"
@@ -40,12 +44,19 @@ def standby_state(journal: Journal) -> tuple[State, bytes]:
         control_bytes = file.read()
     try:
         control = parse_control(control_bytes)
-        baseline, newest = _age_of_backup(directory) if exists(os.path.join(directory, LABEL_PATH)) else _age(control)
+        has_label = exists(os.path.join(directory, LABEL_PATH))
+        baseline, newest = _age_of_backup(directory) if has_label else _age(control)
         history = read_history(directory, newest.timeline)
     except (FormatError, RunError, FileNotFoundError) as error:
         raise RunError(f"cannot refresh {where}: {error}", _CLONE_HINT) from None
-    state = State(Origin(control.system_id, bool(control.checksum_version), is_refresh=True), roots=_roots(directory))
-    state.baseline = baseline
+    origin = Origin(control.system_id, bool(control.checksum_version), is_refresh=True, major=control.major)
+    state = State(origin, roots=_roots(directory), baseline=baseline)
+    state.witness = _witness_of_backup(directory, baseline)
+    if not has_label:
+        # The standby has gone on from that backup, and has summarized what it replayed if summarize_wal was on.
+        known, state.witness = state.witness.summaries, Witness()
+        with suppress(FileNotFoundError, FormatError):
+            state.witness = Witness(summaries=summaries_in_directory(state.roots[WAL], history, newest.lsn, known))
     state.mount_points = [os.path.join(directory, name) for name in os.listdir(directory)]
     state.apply(Kept(high_water_on(history, newest), _main_forks(state)))
     return state, control_bytes
@@ -72,6 +83,15 @@ def _age_of_backup(directory: bytes) -> tuple[WalPoint, WalPoint]:
     return label.start, summary.end
 
 
+def _witness_of_backup(directory: bytes, start: WalPoint) -> Witness:
+    """Of the backup that the directory came from, if its manifest is still there and it started at that point."""
+    with suppress(BbpipeError):
+        backup = Backup.find(Folder(os.fsdecode(directory)))
+        if backup and backup.record and backup.record.start == start:
+            return backup.record.witness
+    return Witness()
+
+
 def _roots(directory: bytes) -> dict[int, bytes]:
     roots = {MAIN: directory, WAL: os.path.join(directory, b"pg_wal")}
     with os.scandir(os.path.join(directory, b"pg_tblspc")) as entries:
@@ -89,7 +109,7 @@ def _roots(directory: bytes) -> dict[int, bytes]:
 def _main_forks(state: State) -> list[KeptFile]:
     files = []
     for path, entry in walk(state.roots):
-        if is_main_fork(path) and entry.is_file(follow_symlinks=False):
+        if is_main_fork(path) and is_own(state, path) and entry.is_file(follow_symlinks=False):
             size = entry.stat().st_size
             files += [KeptFile(path, size)] * (size > 0 and size % PAGE_BYTES == 0)
     return files

@@ -8,10 +8,16 @@ from bbpipe.plan import resume_clone
 from bbpipe.plan.base import Plan, Target
 from bbpipe.plan.compression import split_compression
 from bbpipe.plan.endpoint import choose_server
+from bbpipe.plan.lineage import plan_lineage
+from pipeline.context import Context
 from pipeline.memory import PAGE_BYTES
 from pipeline.quantities import KIB
+from stages.files.sink import FileSink
+from stages.lineage.describe import Describe, Lineage
+from stages.lineage.servers import witness_over_replication
 from stages.parse import Parse
 from stages.receive import Receive
+from stages.server.beside import Beside
 from stages.server.commands import BackupRequest, drop_slot_of_cluster
 from stages.server.endpoint import Endpoint
 from stages.wal import Wal
@@ -28,6 +34,7 @@ def plan_source(plan: Plan, target: Target) -> None:
         from bbpipe.plan import incremental
 
         parent = incremental.find_parent(plan, endpoint)
+    beside, lineage = Beside(endpoint), plan_lineage(plan, parent)
     if layout := target.journaled:
         resume_clone.settle_state(plan, layout, endpoint)
     request = _request(plan, is_incremental=bool(parent or (layout and layout.state.kept)))
@@ -53,14 +60,14 @@ def plan_source(plan: Plan, target: Target) -> None:
     plan.graph.stages[position:position] = [receive, parse]
     if parent:
         receive.parent_manifest = partial(incremental.manifest_to_upload, parent)
-        if parse.stores_compressed or not parse.gets_data:
-            incremental.warn_unmended(plan)
-        else:
-            parse.amends.append(partial(incremental.mended, plan, endpoint, parent))
+        if parent.is_checked:
+            parse.amends.append(partial(incremental.mended, plan, beside, parent, not parse.stores_compressed))
+    if lineage:
+        parse.amends.append(partial(_described, lineage, beside))
     if layout:
         if layout.state.kept:
             receive.parent_manifest = partial(resume_clone.manifest_of_kept, layout.state)
-        parse.amends.insert(0, partial(resume_clone.journaling, plan, layout, endpoint))
+        parse.amends.insert(0, partial(resume_clone.journaling, plan, layout, beside))
         layout.drop_slot = lambda name: drop_slot_of_cluster(endpoint, name, None)
     if wal.method == "stream":
         _plan_wal_stream(plan, endpoint, target)
@@ -70,6 +77,11 @@ def plan_source(plan: Plan, target: Target) -> None:
             "the standby will have no replication slot, so the source may recycle WAL that it needs before it starts",
             "set wal.slot and wal.create_slot",
         )
+
+
+def _described(lineage: Lineage, beside: Beside, sink: FileSink, context: Context) -> FileSink:
+    beside.open(context)
+    return Describe(sink, lineage, partial(witness_over_replication, beside, context), context)
 
 
 def _plan_wal_stream(plan: Plan, endpoint: Endpoint, target: Target) -> None:

@@ -1,24 +1,35 @@
 """Plans a clone that has a journal: a new one, one that is resumed, or the refresh of a standby."""
 
+import os
+import time
 from collections.abc import Iterator
+
+from msgspec.structs import replace
 
 from bbpipe.plan.base import Plan
 from bbpipe.plan.resume import announce, require_origin
-from pgformats.lsn import WalRange, format_lsn
+from pgformats.lsn import WalPoint, WalRange, format_lsn
 from pgformats.manifest import ManifestEncoder, ManifestFile
-from pgformats.wal import History
+from pgformats.relations import parse_relation_path
+from pgformats.wal import NO_END
 from pipeline.context import Context
 from pipeline.errors import NotYetError, RunError, TransientError
 from stages.facts import ClusterInfo
-from stages.files.sink import FileSink
+from stages.files.sink import WAL, FileSink
+from stages.lineage.proof import Descent, Past, Server, judge
+from stages.lineage.record import Witness
+from stages.lineage.servers import server_over_replication
+from stages.lineage.wal_sources import wal_in_directory
+from stages.lineage.witness import postmaster_of, server_witness, with_wal
 from stages.resume.cloning import Journaling
 from stages.resume.continuing import Continuing
 from stages.resume.layout import JournaledLayout
 from stages.resume.manifest import ManifestRewrite
 from stages.resume.others import NoteOthers
-from stages.resume.records import Dropped, Origin, State
-from stages.resume.source import applied_up_to, connect_to_summarizer, is_on
-from stages.server import commands, summaries
+from stages.resume.records import Dropped, Origin, State, Witnessed
+from stages.resume.source import is_on
+from stages.server import summaries
+from stages.server.beside import Beside, no_sql_access, require_usual_sizes
 from stages.server.connection import Connection
 from stages.server.endpoint import Endpoint
 
@@ -30,71 +41,105 @@ def settle_state(plan: Plan, layout: JournaledLayout, endpoint: Endpoint) -> Non
     state = layout.state
     if not (layout.is_continued or layout.standby_control):
         return
-    with Connection(endpoint, None) as connection:
-        cluster, history = commands.describe_cluster(connection), commands.current_history(connection)
-    is_same = bool(state.origin and state.origin.system_id == cluster.system_id and not state.origin.backups)
-    if layout.standby_control and not is_same:
-        raise RunError("the standby has another system identifier than the source", "check source.dsn and the path")
-    require_origin(plan, state, is_same, "cluster")
-    try:
-        if state.kept:
-            _check_files(plan, layout, endpoint, cluster, history)
-        else:
-            state.baseline = None
-    except TransientError:
-        raise
-    except RunError as error:
-        if layout.standby_control:
-            raise RunError(
-                f"cannot refresh the standby: {error.message}", "clone it anew into an empty directory"
-            ) from None
-        plan.notice(f"starting over: {error.message}")
-        state.forget_files()
-    state.origin = Origin(cluster.system_id, cluster.has_page_checksums, state.is_refresh)
+    with server_over_replication(endpoint) as server:
+        cluster, origin = server.cluster, state.origin
+        is_same = bool(origin and origin.system_id == cluster.system_id and not origin.backups)
+        if layout.standby_control and not is_same:
+            raise RunError("the standby has another system identifier than the source", "check source.dsn and the path")
+        require_origin(plan, state, is_same, "cluster")
+        try:
+            if state.kept:
+                _check_files(plan, layout, server)
+            else:
+                state.forget_files()
+        except TransientError:
+            raise
+        except RunError as error:
+            if layout.standby_control:
+                raise RunError(
+                    f"cannot refresh the standby: {error.message}", "clone it anew into an empty directory"
+                ) from None
+            plan.notice(f"starting over: {error.message}")
+            state.forget_files()
+    origin = origin or Origin(cluster.system_id)
+    state.origin = replace(origin, has_page_checksums=cluster.has_page_checksums, major=cluster.major)
     announce(plan, state)
 
 
-def _check_files(
-    plan: Plan, layout: JournaledLayout, endpoint: Endpoint, cluster: ClusterInfo, history: History
-) -> None:
-    state = layout.state
+def _check_files(plan: Plan, layout: JournaledLayout, server: Server) -> None:
+    state, history = layout.state, server.history
     assert state.origin and state.baseline
-    if state.origin.has_page_checksums != cluster.has_page_checksums:
+    if state.origin.has_page_checksums != server.cluster.has_page_checksums:
         raise RunError("page checksums are on in one of the source and the copy, and off in the other")
-    with connect_to_summarizer(endpoint, cluster.system_id, None) as connection:
-        reached_lsn, is_standby = applied_up_to(connection)
-        doubtful = {
-            each
-            for each in set(state.high_waters.values())
-            if not (each and is_on(history, each) and (is_standby or each.point.lsn <= reached_lsn))
-        }
-        lost = [path for path, each in state.high_waters.items() if each in doubtful]
-        if len(lost) == len(state.kept) or not history.holds(state.baseline):
-            raise RunError("the files here hold changes that the source does not have: their timelines have diverged")
-        if lost:
-            plan.notice(f"{len(lost):,} files hold changes from a timeline that has died, and are copied again")
-        for path in lost:
-            state.apply(Dropped(path))
-        if (high_water := state.high_water) and high_water.lsn > reached_lsn:
-            raise NotYetError(
-                f"the source has replayed up to {format_lsn(reached_lsn)}, but the files here are as new as "
-                f"{format_lsn(high_water.lsn)}",
-                "wait for it to catch up, and run again",
-            )
-        _check_summaries(layout, connection, history)
-
-
-def _check_summaries(layout: JournaledLayout, connection: Connection, history: History) -> None:
-    baseline = layout.state.baseline
-    assert baseline
-    summarized_lsn = summaries.await_summarizer(connection, baseline.lsn)
-    summaries.require_no_gap(connection, history.ranges(baseline, summarized_lsn))
+    require_usual_sizes(server.cluster)
+    if not (sql := server.sql):
+        raise no_sql_access(server.sql_refusal or "")
+    summaries.require_summarizer(sql)
+    _drop_dead_files(plan, state, server)
+    summaries.await_summarizer(sql, state.baseline.lsn)
+    truncations = summaries.read_truncations(sql, history, state.baseline)
     # A former primary has a checkpoint of its own, which the source's summaries know nothing of.
-    if layout.standby_control and not summaries.divides_summaries(connection, baseline):
+    if layout.standby_control and not summaries.is_boundary(summaries.available(sql, history), state.baseline):
         raise RunError(
-            f"its last restartpoint, {format_lsn(baseline.lsn)}, is no checkpoint in the source's WAL summaries, "
+            f"its last restartpoint, {format_lsn(state.baseline.lsn)}, is no checkpoint in the source's WAL summaries, "
             "so it may have been a primary"
         )
+    verdict = judge(server, _past(layout, server, sql))
+    if verdict.descent is Descent.DISPROVED:
+        raise RunError(f"the copy and the source have diverged: {verdict.reason}")
+    if verdict.descent is Descent.UNKNOWN:
+        plan.notice(f"starting over: nothing shows that the source descends from this copy: {verdict.reason}")
+        state.forget_files()
+        return
+    state.apply(Witnessed(server_witness(sql, history, NO_END)))
+    for path in list(state.kept):
+        if not ((file := parse_relation_path(path)) and truncations.may_ask_server(file)):
+            state.apply(Dropped(path))
+
+
+def _drop_dead_files(plan: Plan, state: State, server: Server) -> None:
+    """Those with changes from a timeline that the server has left."""
+    assert state.baseline
+    history, reached_lsn = server.history, server.reached_lsn
+    doubtful = {
+        each
+        for each in set(state.high_waters.values())
+        if not (each and is_on(history, each) and (server.is_standby or each.point.lsn <= reached_lsn))
+    }
+    lost = [path for path, each in state.high_waters.items() if each in doubtful]
+    if len(lost) == len(state.kept) or not history.holds(state.baseline):
+        raise RunError("the files here hold changes that the source does not have: their timelines have diverged")
+    if lost:
+        plan.notice(f"{len(lost):,} files hold changes from a timeline that has died, and are copied again")
+    for path in lost:
+        state.apply(Dropped(path))
+    if (high_water := state.high_water) and high_water.lsn > reached_lsn:
+        raise NotYetError(
+            f"the source has replayed up to {format_lsn(reached_lsn)}, but the files here are as new as "
+            f"{format_lsn(high_water.lsn)}",
+            "wait for it to catch up, and run again",
+        )
+
+
+def _past(layout: JournaledLayout, server: Server, sql: Connection) -> Past:
+    state, history, segment_bytes = layout.state, server.history, server.cluster.wal_segment_bytes
+    witness = state.witness or _witness_of_version_1(layout.journal.path, sql)
+    assert state.baseline and state.high_water
+    # The witness may be younger than all the files. A server that shares its later point shares theirs too.
+    later = (WalPoint(each.timeline, each.end_lsn + 1) for each in witness.summaries)
+    end = max(
+        [state.high_water, *(point for point in later if history.holds(point) and point.lsn <= server.reached_lsn)],
+        key=lambda point: point.lsn,
+    )
+    read_wal = wal_in_directory(state.roots[WAL], history, segment_bytes)
+    return Past(state.baseline, end, with_wal(witness, read_wal, history, state.baseline, end, segment_bytes), read_wal)
+
+
+def _witness_of_version_1(journal_path: bytes, sql: Connection) -> Witness:
+    """Such a journal names no postmaster. One that has been up since its last entry is taken to be the same."""
+    [[up_seconds]] = sql.query("SELECT extract(epoch FROM now() - pg_postmaster_start_time())")
+    has_been_up = float(up_seconds or 0) > time.time() - os.stat(journal_path).st_mtime
+    return Witness(postmaster=postmaster_of(sql) if has_been_up else None)
 
 
 def manifest_of_kept(state: State) -> Iterator[bytes]:
@@ -107,19 +152,18 @@ def manifest_of_kept(state: State) -> Iterator[bytes]:
     yield encoder.finish([WalRange(state.baseline.timeline, state.baseline.lsn, state.baseline.lsn)])
 
 
-def journaling(plan: Plan, layout: JournaledLayout, endpoint: Endpoint, sink: FileSink, context: Context) -> FileSink:
+def journaling(plan: Plan, layout: JournaledLayout, beside: Beside, sink: FileSink, context: Context) -> FileSink:
     source, state = plan.job.source, layout.state
     algorithm = "none" if source.manifest == "off" else source.manifest_checksums
     if not layout.can_resume:
         return NoteOthers(layout.journal, sink, context)
     if not state.roots:
-        return Journaling(layout.journal, state, endpoint, algorithm, sink, context)
+        return Journaling(layout.journal, state, beside, algorithm, sink, context)
     cluster = context.wait(ClusterInfo)
     if state.origin and cluster.system_id != state.origin.system_id:
         raise TransientError("source.dsn has just begun to lead to another cluster", "name just one server")
     encoder = ManifestEncoder(
         cluster.system_id if cluster.major >= 17 else None, encode_paths=source.manifest == "force-encode"
     )
-    read_back = algorithm if plan.job.target.read_back else None
-    rewrite = ManifestRewrite(sink, encoder, read_back, context, is_refresh=state.is_refresh)
-    return Continuing(layout.journal, state, endpoint, algorithm, sink, context, rewrite)
+    rewrite, reads_back = ManifestRewrite(sink, encoder, state), plan.job.target.read_back
+    return Continuing(layout.journal, state, beside, algorithm, sink, context, rewrite, reads_back=reads_back)

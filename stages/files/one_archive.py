@@ -1,5 +1,6 @@
 """The sink that makes a backup fit for a single stream."""
 
+import os
 from typing import IO
 
 from msgspec.structs import replace
@@ -12,6 +13,7 @@ from stages.files.pack import resized
 from stages.files.sink import (
     MAIN,
     MANIFEST,
+    MANIFEST_NAME,
     STORED,
     WAL,
     Entry,
@@ -20,6 +22,7 @@ from stages.files.sink import (
     archive_name,
 )
 from stages.files.spool import give_spooled, new_spool
+from stages.lineage.record import store_record
 
 
 class OneArchive(Filter):
@@ -56,7 +59,9 @@ class OneArchive(Filter):
         if self._context.spoiled:
             self._context.warn("the archive lacks global/pg_control", "to use it anyway, back up with verify_pages off")
         for entry, spool in [] if self._context.spoiled else self._held:
-            give_spooled(self.onward, resized(entry, spool.tell()), spool)
+            if entry.path == MANIFEST_NAME:
+                store_record(spool, {}, self._context)
+            give_spooled(self.onward, resized(entry, spool.seek(0, os.SEEK_END)), spool)
         self.onward.finish()
 
     def _moved(self, entry: Entry) -> Entry:

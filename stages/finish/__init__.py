@@ -51,6 +51,7 @@ class Finish(Stage):
             self.layout.complete(roots, context, syncer)
             syncer.finish()
         if context.may_commit():
+            self.layout.add_record(context, syncer)
             self.layout.commit(roots, syncer)
         else:
             self.layout.explain_kept(roots, context)

@@ -10,13 +10,15 @@ from functools import partial
 
 from pipeline.context import Context
 from pipeline.errors import Problem, os_failure, os_problem
+from pipeline.files import exists
 from pipeline.host.filesystem import nearest_existing
 from pipeline.ledger import ABSOLUTE, Ledger
 from pipeline.messages import Facts, Notice
 from pipeline.quantities import format_bytes
 from stages.files.records import Owner, Roots
-from stages.files.sink import JOURNAL_NAME, UNFINISHED
+from stages.files.sink import JOURNAL_NAME, MANIFEST_NAME, UNFINISHED
 from stages.finish.syncer import Syncer
+from stages.lineage.record import store_record
 
 LOST_AND_FOUND = b"lost+found"
 
@@ -44,6 +46,21 @@ class Layout(ABC):
     def complete(self, roots: Roots, context: Context, syncer: Syncer) -> None:
         """All files are written. Add what the target needs besides."""
         syncer.sync(dict.fromkeys([*self._changed, *roots.paths.values()]))
+
+    def add_record(self, context: Context, syncer: Syncer) -> None:
+        """Put the backup's record into its manifest, if it has one."""
+        path = os.path.join(self.path, MANIFEST_NAME + UNFINISHED)
+        if exists(path):
+            try:
+                with open(path, "r+b") as manifest:
+                    store_record(manifest, self.parts(), context)
+            except OSError as error:
+                raise os_failure("write", path, error) from None
+            syncer.sync([path])
+
+    def parts(self) -> dict[str, int]:
+        """The size of each archive."""
+        return {}
 
     @abstractmethod
     def renames(self, roots: Roots) -> list[bytes]:

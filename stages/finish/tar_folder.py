@@ -16,6 +16,7 @@ from stages.files.sink import MAIN, MANIFEST_NAME, UNFINISHED, Entry, Filter
 from stages.finish.layout import Layout, unfit_directory, warn_of_space
 from stages.finish.syncer import Syncer
 from stages.storage.claim import Claimant
+from stages.storage.parts import archive_sizes
 
 
 class Unfinished(Filter):
@@ -55,6 +56,9 @@ class TarFolderLayout(Layout):
         os.unlink(self._claim_path)
         sync_path(self.path)
         super().explain_kept(roots, context)
+
+    def parts(self) -> dict[str, int]:
+        return archive_sizes(self.claimant.store.items())
 
     def renames(self, roots: Roots) -> list[bytes]:
         names = [name.removesuffix(UNFINISHED) for name in os.listdir(self.path) if name.endswith(UNFINISHED)]

@@ -23,7 +23,12 @@ from pipeline.throttle import Throttle
 from stages.facts import BackupEnded, BackupStarted, PrimaryConninfo, Tablespace
 from stages.files.sink import MAIN, FileSink, SinkFactory, put_file
 from stages.files.wal_check import WatchWal
-from stages.local.changes import Changes
+from stages.lineage.describe import Describe, Lineage
+from stages.lineage.proof import require_same_run
+from stages.lineage.record import Witness
+from stages.lineage.servers import describe_over_sql
+from stages.lineage.wal_sources import wal_in_directory
+from stages.lineage.witness import server_witness, with_wal
 from stages.local.copier import Copier
 from stages.local.pages import PageCheck
 from stages.local.session import Session
@@ -56,6 +61,10 @@ class ReadLocal(Stage):
     posts_conninfo: bool
     max_rate: int | None
     parent: Listing | None
+    lineage: Lineage | None
+    """None if the copy gets no record."""
+    judged_postmaster: str | None
+    """The one that was held against the parent."""
     settings: ReadSettings
     sink: SinkFactory
     name: str = "read"
@@ -63,10 +72,9 @@ class ReadLocal(Stage):
     def prepare(self, context: Context) -> None:
         self._session = Session(self.endpoint, self.pgdata, context)
         _, self._control = self._read_control()
-        if self.parent and self.parent.summary.system_id != self._control.system_id:
-            raise RunError("the earlier backup has another system identifier", "build on a backup of this cluster")
+        context.post(describe_over_sql(self._session.connection))
         if self.parent:
-            summaries.require_summarizer(self._session.connection)
+            require_same_run(self._session.connection, self.judged_postmaster)
         if self.posts_conninfo:
             context.post(PrimaryConninfo(self._session.connection.standby_conninfo()))
 
@@ -81,7 +89,10 @@ class ReadLocal(Stage):
         directory = DataDirectory(
             self.pgdata, session.major, self._control.catalog_version, linked_tablespaces(self.pgdata)
         )
-        watch = WatchWal(self.sink(context), verifies=self.verifies_wal)
+        sink = self.sink(context)
+        if self.lineage:
+            sink = Describe(sink, self.lineage, self._witness, context)
+        watch = WatchWal(sink, verifies=self.verifies_wal)
         copier = self._copier(start, history, watch, context)
         mode = self._announce(directory, start, context) & 0o666
         with session.watched():
@@ -113,12 +124,8 @@ class ReadLocal(Stage):
     def _copier(self, start: WalPoint, history: History, sink: FileSink, context: Context) -> Copier:
         changes = None
         if self.parent:
-            connection = self._session.connection
             spans = summaries.spans_since(self.parent.summary, start, history)
-            summaries.await_summaries(connection, spans, context)
-            changes = Changes(
-                self.parent, summaries.read_limits(connection, spans), summaries.ChangedBlocks(connection, spans)
-            )
+            changes = summaries.read_changes(self._session.connection, history, spans, context)
         checks_pages = self.verify_pages and self._control.checksum_version
         system_id = self._control.system_id if self._session.major >= 17 else None
         return Copier(
@@ -129,9 +136,16 @@ class ReadLocal(Stage):
             encoder=ManifestEncoder(system_id, encode_paths=self.manifest == "force-encode"),
             pages=PageCheck(self.pgdata, start.lsn, context) if checks_pages else None,
             changes=changes,
+            parent_paths=self.parent or (),
             throttle=Throttle(self.max_rate, context),
             context=context,
         )
+
+    def _witness(self, start: WalPoint, end: WalPoint) -> Witness:
+        history, segment_bytes = self._history(end.timeline), self._control.wal_segment_bytes
+        read_wal = wal_in_directory(os.path.join(self.pgdata, b"pg_wal"), history, segment_bytes)
+        witness = server_witness(self._session.connection, history, end.lsn)
+        return with_wal(witness, read_wal, history, start, end, segment_bytes)
 
     def _announce(self, directory: DataDirectory, start: WalPoint, context: Context) -> int:
         """Gives the mode of the cluster's directories."""

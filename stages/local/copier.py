@@ -1,12 +1,13 @@
 """Reads files from a live data directory into a sink, and lists them in a manifest."""
 
 import errno
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain, tee
 
 import msgspec
 
+from pgformats.changes import Changes
 from pgformats.checksums import Algorithm, new_checksum
 from pgformats.incremental import IncrementalHeader, encode_header, runs_of
 from pgformats.lsn import WalRange
@@ -19,7 +20,6 @@ from pipeline.throttle import Throttle
 from stages.files.sink import MAIN, MANIFEST, MANIFEST_NAME, UNKNOWN_SIZE, Entry, FileSink
 from stages.files.spool import give_spooled, new_spool
 from stages.files.verify import is_listed
-from stages.local.changes import Changes
 from stages.local.pages import PageCheck
 from stages.local.walk import Found
 from stages.storage.base import Piece, ReadSettings, Unreadable
@@ -64,6 +64,7 @@ class Copier:
     encoder: ManifestEncoder
     pages: PageCheck | None
     changes: Changes | None
+    parent_paths: Container[bytes]
     throttle: Throttle
     context: Context
 
@@ -95,11 +96,19 @@ class Copier:
         )
         path = entry.manifest_path
         relation = parse_relation_path(path) if size else None
-        header = self.changes.header_for(path, relation, size) if self.changes and relation else None
+        header = self._header_for(path, relation, size) if relation else None
         if header is None:
             return _Task(entry, path, relation, None, [Piece(path, 0, size)])
         entry.path, entry.size = incremental_path(entry.path), header.file_bytes
         return _Task(entry, path, relation, header, list(_block_pieces(path, header.blocks)))
+
+    def _header_for(self, path: bytes, file: RelationFile, size: int) -> IncrementalHeader | None:
+        """None if the file is to be stored whole."""
+        if not self.changes or size % PAGE_BYTES:
+            return None
+        if path not in self.parent_paths and incremental_path(path) not in self.parent_paths:
+            return None
+        return self.changes.to_read(file, size // PAGE_BYTES)
 
     def _copy_file(self, task: _Task, chunks: Iterator[memoryview | Unreadable], must_stay: bool) -> None:
         is_open = is_gone = False

@@ -6,19 +6,21 @@ from functools import cached_property
 from pgformats.checksums import Algorithm
 from pgformats.lsn import WalPoint
 from pgformats.relations import is_main_fork
-from pgformats.wal import History
+from pgformats.wal import NO_END, History
 from pipeline.context import Context
 from pipeline.errors import RunError, TransientError
 from stages.facts import BackupStarted
 from stages.files.sink import Entry, FileSink
+from stages.lineage.record import Witness
+from stages.lineage.witness import server_witness
 from stages.resume.journal import Journal
 from stages.resume.keeper import Keeper
 from stages.resume.others import NoteOthers
-from stages.resume.records import Baseline, KeptFile, Record, State, kept_records
-from stages.resume.source import connect_beside_backup, high_water_on, written_up_to
+from stages.resume.records import Baseline, KeptFile, Record, State, Witnessed, kept_records
+from stages.resume.source import high_water_on, written_up_to
+from stages.server.beside import Beside
 from stages.server.connection import Connection
-from stages.server.endpoint import Endpoint
-from stages.server.summaries import announced_history
+from stages.server.summaries import announced_history, summarizer_state
 
 
 class Journaling(NoteOthers):
@@ -28,7 +30,7 @@ class Journaling(NoteOthers):
         self,
         journal: Journal,
         state: State,
-        endpoint: Endpoint,
+        beside: Beside,
         algorithm: Algorithm,
         onward: FileSink,
         context: Context,
@@ -39,7 +41,9 @@ class Journaling(NoteOthers):
         self._entry: Entry | None = None
         self._is_main_fork = False
         self._oldest_high_water = state.high_water
-        self._connection = self._connect(endpoint)
+        self._connection = self._connect(beside)
+        self._witness = Witness()
+        self._summarized_lsn = -1
         self._asking = threading.Lock()
         self._keeps = self._connection is not None
         self._keeper = Keeper(journal, onward, self._describe, context)
@@ -68,9 +72,10 @@ class Journaling(NoteOthers):
         self.onward.finish()
         self._keeper.stop()
 
-    def _connect(self, endpoint: Endpoint) -> Connection | None:
+    def _connect(self, beside: Beside) -> Connection | None:
+        beside.open(self._context)
         try:
-            return connect_beside_backup(endpoint, self._context)
+            return beside.connection
         except RunError as error:
             if self._state.kept:
                 raise TransientError(error.message, error.hint) from None
@@ -90,9 +95,18 @@ class Journaling(NoteOthers):
             return []
         with self._asking:
             point, started = written_up_to(self._connection), self._context.wait(BackupStarted)
+            news = self._witness_if_new(self._connection)
         # A patched file still holds what it held before.
         point = max(point, self._oldest_high_water or point, key=lambda each: each.lsn)
         if not self._history.holds(point):
-            return []
+            return news
         baseline = self._state.baseline or WalPoint(started.timeline, started.lsn)
-        return [Baseline(baseline), *kept_records(high_water_on(self._history, point), files)]
+        return [Baseline(baseline), *news, *kept_records(high_water_on(self._history, point), files)]
+
+    def _witness_if_new(self, connection: Connection) -> list[Record]:
+        """It changes with each checkpoint."""
+        before, self._summarized_lsn = self._summarized_lsn, summarizer_state(connection).summarized_lsn
+        if before == self._summarized_lsn:
+            return []
+        self._witness = server_witness(connection, self._history, NO_END, self._witness.summaries)
+        return [Witnessed(self._witness)]

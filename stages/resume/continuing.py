@@ -4,35 +4,33 @@ import os
 from contextlib import suppress
 from functools import cached_property, partial
 
+from msgspec.structs import replace
+
+from pgformats.changes import Changes
 from pgformats.checksums import Algorithm
 from pgformats.errors import shown
 from pgformats.incremental import IncrementalHeader
 from pgformats.label import LABEL_PATH, without_incremental_lines
 from pgformats.layout import is_postgres_path
-from pgformats.lsn import format_lsn
-from pgformats.relations import (
-    PAGE_BYTES,
-    SEGMENT_BLOCKS,
-    RelationFork,
-    is_incremental,
-    parse_relation_path,
-    whole_path,
-)
+from pgformats.lsn import WalPoint, format_lsn
+from pgformats.relations import PAGE_BYTES, is_incremental, parse_relation_path, whole_path
 from pgformats.tar import Kind
 from pipeline.context import Context
-from pipeline.errors import DamageError, NotYetError, TransientError
-from stages.facts import BackupEnded, Reused
+from pipeline.errors import DamageError, NotYetError, RedoError, TransientError
+from stages.facts import BackupEnded, BackupStarted, ClusterInfo, Reused
 from stages.files.patch import Patch
 from stages.files.records import Roots
 from stages.files.sink import JOURNAL_NAME, MANIFEST, Entry, FileSink, put_file
+from stages.lineage.proof import require_same_run
 from stages.resume.cloning import Journaling
 from stages.resume.journal import Journal
 from stages.resume.manifest import ManifestRewrite
+from stages.resume.read_back import read_back
 from stages.resume.records import Dropped, KeptFile, State
 from stages.resume.source import is_on
 from stages.resume.tree import locate, sweep
-from stages.server.endpoint import Endpoint
-from stages.server.summaries import limits_at_start
+from stages.server.beside import Beside
+from stages.server.summaries import changes_at_start
 
 
 class Continuing(Journaling):
@@ -42,19 +40,27 @@ class Continuing(Journaling):
         self,
         journal: Journal,
         state: State,
-        endpoint: Endpoint,
+        beside: Beside,
         algorithm: Algorithm,
         onward: FileSink,
         context: Context,
         rewrite: ManifestRewrite,
+        *,
+        reads_back: bool,
     ) -> None:
-        super().__init__(journal, state, endpoint, algorithm, onward, context)
+        super().__init__(journal, state, beside, algorithm, onward, context)
+        self._reads_back = reads_back
+        self._reused: dict[bytes, KeptFile] = {}
+        self._wanted_whole: dict[bytes, str] = {}
+        """The files that this pass cannot make right, and why."""
         self._rewrite = rewrite
         self._unseen = set(state.kept)
         self._unseen_directories = set(map(os.path.dirname, state.kept))
         self._label = bytearray()
         self._patch: Patch | None = None
         self._is_passing = False
+        if state.kept and state.witness and self._connection:
+            require_same_run(self._connection, state.witness.postmaster)
 
     def add(self, entry: Entry) -> None:
         self._unseen_directories.discard(entry.manifest_path)
@@ -65,7 +71,8 @@ class Continuing(Journaling):
         path, self._entry = entry.manifest_path, entry
         self._patch, self._is_passing, roots = None, False, self._roots
         if entry.archive == MANIFEST:
-            self._begin_manifest(entry)
+            self._read_back()
+            self._rewrite.open(entry, roots, self._reused)
         elif self._state.kept and is_incremental(path):
             self._patch = Patch(entry, self.onward, partial(self._begin_patch, whole_path(path)))
         elif path != LABEL_PATH and self._takes(entry):
@@ -98,7 +105,7 @@ class Continuing(Journaling):
             self._patch.close()
             if self._patch.size is not None:
                 patched = KeptFile(whole_path(entry.manifest_path), self._patch.size)
-                self._rewrite.reused[patched.path] = patched
+                self._reused[patched.path] = patched
                 self._keep(patched)
         elif entry.archive == MANIFEST:
             self._rewrite.close()
@@ -122,7 +129,14 @@ class Continuing(Journaling):
 
         if self._unseen:
             sweep(self._roots, is_gone)
-        self._context.post(Reused(len(self._rewrite.reused), len(self._rewrite.reused)))
+        self._read_back()
+        if self._wanted_whole:
+            self._prepare_next_pass()
+            path, cause = next(iter(self._wanted_whole.items()))
+            raise RedoError(
+                f"{len(self._wanted_whole):,} file(s) must come whole, such as {shown(path)}, {cause}", "run again"
+            )
+        self._context.post(Reused(len(self._reused), len(self._reused)))
         super().finish()
 
     @cached_property
@@ -130,34 +144,74 @@ class Continuing(Journaling):
         return self._context.wait(Roots).paths
 
     @cached_property
-    def _limits(self) -> dict[RelationFork, int]:
+    def _changes(self) -> Changes:
         """This comes before the first patch, so it also checks that the server is still the one planned for."""
         assert self._connection and self._state.baseline
         if not all(is_on(self._history, each) for each in set(self._state.high_waters.values()) if each):
             raise TransientError("the server has just left the timeline of the kept files", "run again")
-        with self._asking, self._connection.patiently():
-            return limits_at_start(self._connection, self._state.baseline, self._context)
+        with self._asking:
+            return changes_at_start(self._connection, self._state.baseline, self._context)
 
     def _takes(self, entry: Entry) -> bool:
         """A standby that is being refreshed keeps its own configuration, certificates and logs."""
         return not self._state.is_refresh or is_postgres_path(entry.manifest_path)
 
-    def _begin_manifest(self, entry: Entry) -> None:
-        if self._rewrite.reads_back:
-            self._keeper.flush()
-        self._rewrite.open(entry, self._roots)
+    def _read_back(self) -> None:
+        """Once, when all files have come."""
+        if not self._reads_back:
+            return
+        self._reads_back = False
+        self._keeper.flush()
+        has_page_checksums = self._context.wait(ClusterInfo).has_page_checksums
+        for path, kept in list(self._reused.items()):
+            location = locate(self._roots, path)
+            if read := read_back(kept, location, self._algorithm, self._context, has_page_checksums=has_page_checksums):
+                self._reused[path] = read
+            else:
+                self._give_up(path, "which has a damaged page here")
+
+    def _give_up(self, path: bytes, cause: str) -> None:
+        self._journal.append([Dropped(path)])
+        self._wanted_whole[path] = cause
+
+    def _prepare_next_pass(self) -> None:
+        """All that is still kept is now as new as this backup's start, so its changes need not come again."""
+        self._keeper.flush()
+        state, started = self._journal.read(), self._context.wait(BackupStarted)
+        for path in self._unseen:
+            state.apply(Dropped(path))
+        assert state.origin
+        state.origin = replace(state.origin, has_source_sizes=True)
+        state.baseline = WalPoint(started.timeline, started.lsn)
+        self._journal.write(state)
+
+    def _lacks_pages(self, kept: KeptFile, header: IncrementalHeader, keep_blocks: int) -> bool:
+        """Whether the file would have to be filled up with pages that nothing vouches for.
+
+        A server adds empty pages without logging them, so a file that came from it at this size lacks only zeros.
+        But a standby's own file may have been cut.
+        """
+        origin = self._state.origin
+        if not (origin and origin.is_refresh) or origin.has_source_sizes:
+            return False
+        return not set(header.blocks).issuperset(range(kept.size // PAGE_BYTES, keep_blocks))
 
     def _begin_patch(self, path: bytes, header: IncrementalHeader) -> int | None:
         kept, file = self._state.kept.get(path), parse_relation_path(path)
         if not (kept and file):
             raise DamageError(f"the server sent changes to {shown(path)}, which is not kept here", "run again")
         self._unseen.discard(path)
-        # What lies beyond the point of a truncation, and is not sent, is zeros.
-        limit = self._limits.get(file.relation, 1 << 32) - file.segment * SEGMENT_BLOCKS
-        keep_bytes = max(0, min(limit, header.truncation_blocks)) * PAGE_BYTES
+        if not self._changes.is_complete(file, header):
+            self._give_up(path, "of which the server has left out changed blocks")
+            return None
+        keep_blocks = min(self._changes.surviving_blocks(file), header.truncation_blocks)
+        if self._lacks_pages(kept, header, keep_blocks):
+            self._give_up(path, "which is shorter here than on the source")
+            return None
+        keep_bytes = keep_blocks * PAGE_BYTES
         size = header.result_blocks * PAGE_BYTES
         if not header.blocks and keep_bytes == size == kept.size:
-            self._rewrite.reused[path] = kept
+            self._reused[path] = kept
             return None
         self._journal.append([Dropped(path)])
         # Cutting it here, not in a writer, lets any writer take any of its blocks.

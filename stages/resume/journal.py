@@ -8,7 +8,7 @@ from pgformats.errors import FormatError
 from pipeline.errors import RunError, os_failure
 from pipeline.files import exists, lock_directory, sync_path
 from stages.files.sink import JOURNAL_NAME, UNFINISHED
-from stages.resume.records import HEADER, MAGIC, Record, State, decode, encode
+from stages.resume.records import HEADER, KNOWN_HEADERS, MAGIC, Record, State, decode, encode
 
 
 class Journal:
@@ -31,7 +31,7 @@ class Journal:
         """A damaged journal may hide that a file was dropped, so then no file counts as kept."""
         with open(self.path, "rb") as file:
             data = file.read()
-        if data.startswith(MAGIC) and len(data) > len(HEADER) and not data.startswith(HEADER):
+        if data.startswith(MAGIC) and len(data) > len(HEADER) and not data.startswith(KNOWN_HEADERS):
             raise RunError(f"{os.fsdecode(self.path)} is from a later release", "continue with that release")
         state = State()
         try:

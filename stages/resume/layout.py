@@ -123,7 +123,7 @@ class JournaledLayout(DirectoryLayout):
         else:
             cluster = context.wait(ClusterInfo)
             mode = cluster.directory_mode
-            state.origin = state.origin or Origin(cluster.system_id, cluster.has_page_checksums)
+            state.origin = state.origin or Origin(cluster.system_id, cluster.has_page_checksums, major=cluster.major)
         self.make_directory(self.path, mode)
         self.journal.lock()
         self.check(context)

@@ -10,9 +10,13 @@ import msgspec
 from pgformats.checksums import Algorithm, digest_of
 from pgformats.errors import FormatError
 from pgformats.lsn import WalPoint
+from stages.lineage.record import Witness
 
-MAGIC, VERSION = b"bbpipe journal ", 1
+MAGIC, VERSION = b"bbpipe journal ", 2
 HEADER = MAGIC + b"%d\n" % VERSION
+KNOWN_HEADERS = (MAGIC + b"1\n", HEADER)
+"""Version 1 lacks `Witnessed`, and the last two fields of `Origin`."""
+MAX_SUMMARIES = 64
 MAX_RECORD_BYTES = 64 << 20
 FILES_PER_RECORD = 4096
 _FRAME = struct.Struct("<I4s4s")
@@ -30,6 +34,10 @@ class Origin(_Record, frozen=True, tag="origin"):
     is_refresh: bool = False
     backups: tuple[str, ...] = ()
     """For a restore, the checksum of each manifest."""
+    major: int = 0
+    """0 if it is not known."""
+    has_source_sizes: bool = False
+    """For a refresh: the size of each kept file has been held against the source's."""
 
 
 class Slot(_Record, frozen=True, tag="slot"):
@@ -92,7 +100,13 @@ class TaskDone(_Record, frozen=True, tag="task"):
     paths: list[bytes]
 
 
-Record = Origin | Slot | Places | Other | Baseline | Kept | Dropped | TaskDone
+class Witnessed(_Record, frozen=True, tag="witnessed"):
+    """Of the latest server that is known to have all the kept files in its past."""
+
+    witness: Witness
+
+
+Record = Origin | Slot | Places | Other | Baseline | Kept | Dropped | TaskDone | Witnessed
 _decode = msgspec.msgpack.Decoder(Record).decode
 
 
@@ -108,8 +122,8 @@ def framed(body: bytes) -> bytes:
 
 def decode(data: bytes) -> Iterator[Record]:
     """A last record that a crash cut short is left out. Any other damage raises FormatError."""
-    if not data.startswith(HEADER):
-        if HEADER.startswith(data.rstrip(b"\0")):
+    if not data.startswith(KNOWN_HEADERS):
+        if any(header.startswith(data.rstrip(b"\0")) for header in KNOWN_HEADERS):
             return
         raise FormatError("it is not a journal of this release's format")
     position, end = len(HEADER), len(data.rstrip(b"\0"))
@@ -144,6 +158,7 @@ class State:
     mount_points: list[bytes] = field(default_factory=list)
     others: set[bytes] = field(default_factory=set)
     baseline: WalPoint | None = None
+    witness: Witness | None = None
     kept: dict[bytes, KeptFile] = field(default_factory=dict)
     high_waters: dict[bytes, HighWater | None] = field(default_factory=dict)
     tasks: dict[bytes, list[bytes]] = field(default_factory=dict)
@@ -170,9 +185,15 @@ class State:
                 self.high_waters.pop(path, None)
             case TaskDone(key, paths):
                 self.tasks[key] = paths
+            case Witnessed(witness):
+                # After a failover, the newest summaries may be of WAL that has died.
+                known = {*(self.witness.summaries if self.witness else ()), *witness.summaries}
+                summaries = sorted(known, key=lambda each: each.end_lsn)[-MAX_SUMMARIES:]
+                self.witness = msgspec.structs.replace(witness, summaries=tuple(summaries))
 
     def forget_files(self) -> None:
         self.baseline, self.kept, self.high_waters, self.tasks = None, {}, {}, {}
+        self.witness = None
 
     @property
     def is_refresh(self) -> bool:
@@ -194,6 +215,7 @@ class State:
         yield Places(self.roots, self.made, self.mount_points)
         yield from map(Other, self.others)
         yield from [Baseline(self.baseline)] if self.baseline and self.kept else []
+        yield from [Witnessed(self.witness)] if self.witness else []
         groups: dict[HighWater | None, list[KeptFile]] = {}
         for path, file in self.kept.items():
             groups.setdefault(self.high_waters[path], []).append(file)

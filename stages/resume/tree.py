@@ -1,8 +1,11 @@
 """Looks at, and clears out, what a target directory holds from before."""
 
 import os
+import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
+
+from msgspec.structs import replace
 
 from pgformats.layout import is_postgres_path
 from pipeline.files import exists, sync_path
@@ -11,6 +14,8 @@ from stages.resume.journal import Journal
 from stages.resume.records import State
 
 Roots = Mapping[int, bytes]
+
+_VERSION_FOLDER = re.compile(rb"pg_tblspc/\d+/PG_(\d+)_")
 
 
 def locate(roots: Roots, path: bytes) -> bytes:
@@ -56,6 +61,10 @@ def sweep(roots: Roots, goes: Callable[[bytes, os.DirEntry[bytes]], bool]) -> No
 
 
 def is_own(state: State, path: bytes) -> bool:
+    """Clusters of other versions may share a tablespace's location, each in a folder of its own."""
+    folder = _VERSION_FOLDER.match(path)
+    if folder and state.origin and state.origin.major not in (0, int(folder[1])):
+        return False
     return is_postgres_path(path) or path in state.others
 
 
@@ -66,6 +75,10 @@ def discard(journal: Journal, state: State) -> None:
         was_there = entry.is_symlink() and state.is_refresh
         return is_own(state, path) and not was_there and entry.path not in mount_points
 
+    if state.origin and state.is_refresh and not state.origin.major:
+        # A journal of version 1 does not say. Where its files leave it open, no tablespace is touched.
+        majors = {int(folder[1]) for folder in map(_VERSION_FOLDER.match, state.kept) if folder}
+        state.origin = replace(state.origin, major=majors.pop() if len(majors) == 1 else -1)
     mount_points = {os.path.realpath(path) for path in state.mount_points}
     sweep(state.roots, goes)
     journal.remove()

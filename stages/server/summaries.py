@@ -2,23 +2,30 @@
 
 import struct
 import time
-from collections.abc import Sequence
-from itertools import compress, count
+from collections.abc import Iterable, Sequence
 
+import msgspec
+
+from pgformats.changes import Changes
 from pgformats.lsn import WalPoint, WalRange, format_lsn, parse_lsn
 from pgformats.manifest import ManifestSummary
-from pgformats.relations import MAIN_FORK, SEGMENT_BLOCKS, RelationFork
+from pgformats.relations import SEGMENT_BLOCKS, RelationFork
 from pgformats.wal import History
 from pipeline.context import Context
 from pipeline.errors import RunError, TransientError
 from pipeline.messages import Phase
 from stages.facts import BackupStarted, TimelineHistory
-from stages.server.connection import Connection
+from stages.server.connection import Connection, Row
 
-_DIGIT_VALUES = bytes.maketrans(b"01", b"\0\1")
 STUCK_SECONDS = 60
 FULL_BACKUP_HINT = "take a full backup"
-_CONTENTS = "pg_available_wal_summaries() AS s, pg_wal_summary_contents(s.tli, s.start_lsn, s.end_lsn)"
+
+
+class SummarizerState(msgspec.Struct, frozen=True):
+    summarized_lsn: int
+    """The end of its last summary."""
+    pending_lsn: int
+    """How far it has read."""
 
 
 def require_summarizer(connection: Connection) -> None:
@@ -43,98 +50,72 @@ def spans_since(parent: ManifestSummary, start: WalPoint, history: History) -> l
     return history.ranges(parent.start, start.lsn)
 
 
-def summarized_lsn(connection: Connection) -> int:
-    [[lsn]] = connection.query("SELECT summarized_lsn FROM pg_get_wal_summarizer_state()")
-    return parse_lsn((lsn or b"0/0").decode())
+def summarizer_state(connection: Connection) -> SummarizerState:
+    [row] = connection.query("SELECT summarized_lsn, pending_lsn FROM pg_get_wal_summarizer_state()")
+    return SummarizerState(*map(_lsn, row))
 
 
 def await_summarizer(connection: Connection, lsn: int) -> int:
     """Wait until it has read past that point. Gives the end of its last summary."""
     reached, since = 0, time.monotonic()
     while True:
-        [row] = connection.query("SELECT summarized_lsn, pending_lsn FROM pg_get_wal_summarizer_state()")
-        summarized, pending = (parse_lsn((value or b"0/0").decode()) for value in row)
-        if summarized >= lsn or pending > lsn:
-            return summarized
-        if pending > reached:
-            reached, since = pending, time.monotonic()
+        state = summarizer_state(connection)
+        if state.summarized_lsn >= lsn or state.pending_lsn > lsn:
+            return state.summarized_lsn
+        if state.pending_lsn > reached:
+            reached, since = state.pending_lsn, time.monotonic()
         if time.monotonic() - since > STUCK_SECONDS:
             raise TransientError(f"the WAL summarizer is stuck at {format_lsn(reached)}", "look in the server's log")
         time.sleep(0.02)
 
 
-def await_summaries(connection: Connection, spans: Sequence[WalRange], context: Context) -> None:
+def available(connection: Connection, history: History) -> list[WalRange]:
+    """The server's summaries, oldest first."""
+    rows = connection.query("SELECT tli, start_lsn, end_lsn FROM pg_available_wal_summaries()")
+    return on_history((WalRange(int(timeline or 0), _lsn(start), _lsn(end)) for timeline, start, end in rows), history)
+
+
+def on_history(spans: Iterable[WalRange], history: History) -> list[WalRange]:
+    """Oldest first, and without those of WAL that died with its timeline."""
+    alive = (span for span in spans if span.start_lsn < history.ends.get(span.timeline, 0))
+    return sorted(alive, key=lambda span: (span.timeline, span.start_lsn, span.end_lsn))
+
+
+def first_gap(summarized: Sequence[WalRange], wanted: Sequence[WalRange]) -> WalPoint | None:
+    """The first point of the wanted WAL that no summary covers."""
+    for span in wanted:
+        reached = span.start_lsn
+        for each in summarized:
+            if each.timeline == span.timeline and each.start_lsn <= reached:
+                reached = max(reached, each.end_lsn)
+        if reached < span.end_lsn:
+            return WalPoint(span.timeline, reached)
+    return None
+
+
+def is_boundary(summarized: Iterable[WalRange], point: WalPoint) -> bool:
+    """Whether a summary starts or ends there, as one does at each checkpoint."""
+    return any(each.timeline == point.timeline and point.lsn in (each.start_lsn, each.end_lsn) for each in summarized)
+
+
+def contents_of(span: WalRange) -> str:
+    """What to select one summary's rows from."""
+    return f"pg_wal_summary_contents({span.timeline}, '{format_lsn(span.start_lsn)}', '{format_lsn(span.end_lsn)}')"
+
+
+def read_truncations(connection: Connection, history: History, baseline: WalPoint) -> Changes:
+    """Before a backup starts: those since `baseline` that are summarized so far. It refuses a gap."""
+    [[checkpoint]] = connection.query("SELECT redo_lsn FROM pg_control_checkpoint()")
+    summarized_lsn = await_summarizer(connection, _lsn(checkpoint))
+    return _read(connection, history, history.ranges(baseline, summarized_lsn), "is_limit_block")
+
+
+def read_changes(connection: Connection, history: History, spans: Sequence[WalRange], context: Context) -> Changes:
     """For spans that end at a checkpoint, where a summary always ends too."""
     context.post(Phase("waiting for the WAL summarizer"))
     await_summarizer(connection, spans[-1].end_lsn)
     context.post(Phase("copying"))
-    require_no_gap(connection, spans)
-
-
-def require_no_gap(connection: Connection, spans: Sequence[WalRange]) -> None:
-    for span in spans:
-        reached = span.start_lsn
-        query = f"SELECT start_lsn, end_lsn FROM pg_available_wal_summaries() AS s WHERE {_overlap([span])} ORDER BY 1"
-        for first, end in ([parse_lsn((lsn or b"").decode()) for lsn in row] for row in connection.query(query)):
-            reached = max(reached, end) if first <= reached else reached
-        if reached < span.end_lsn:
-            raise RunError(
-                f"the server has no WAL summary for {format_lsn(reached)} on timeline {span.timeline}",
-                "they have expired (wal_summary_keep_time), or summarize_wal was off; take a full backup",
-            )
-
-
-def divides_summaries(connection: Connection, point: WalPoint) -> bool:
-    condition = f"tli = {point.timeline} AND '{format_lsn(point.lsn)}' IN (start_lsn, end_lsn)"
-    return bool(connection.query(f"SELECT FROM pg_available_wal_summaries() WHERE {condition}"))
-
-
-def read_limits(connection: Connection, spans: Sequence[WalRange]) -> dict[RelationFork, int]:
-    """The fewest blocks that each truncated relation had in that time."""
-    rows = connection.query(
-        "SELECT reltablespace, reldatabase, relfilenode, relforknumber, min(relblocknumber) "
-        f"FROM {_CONTENTS} WHERE is_limit_block AND ({_overlap(spans)}) GROUP BY 1, 2, 3, 4",
-        "could not read the WAL summaries",
-    )
-    numbers = ([int(value or 0) for value in row] for row in rows)
-    limits = {RelationFork(*relation): limit for *relation, limit in numbers}
-    # Had one expired during the query, its truncations would be missing.
-    require_no_gap(connection, spans)
-    return limits
-
-
-class ChangedBlocks:
-    """The blocks of main forks that changed in that time. It holds at most 16 KiB for each changed segment."""
-
-    def __init__(self, connection: Connection, spans: Sequence[WalRange]) -> None:
-        self._bitmaps: dict[tuple[int, ...], int] = {}
-        query = (
-            f"SELECT reltablespace, reldatabase, relfilenode, relblocknumber / {SEGMENT_BLOCKS}, "
-            f"encode(string_agg(int4send((relblocknumber % {SEGMENT_BLOCKS})::int), ''), 'hex') FROM {_CONTENTS} "
-            f"WHERE NOT is_limit_block AND relforknumber = {MAIN_FORK} AND ({_overlap(spans)}) GROUP BY 1, 2, 3, 4"
-        )
-        for *key, packed in connection.each_row(query, "could not read the WAL summaries"):
-            data = bytes.fromhex((packed or b"").decode())
-            blocks = struct.unpack(f">{len(data) // 4}I", data)
-            digits = bytearray(b"0" * (max(blocks) + 1))
-            for block in blocks:
-                digits[block] = ord("1")
-            self._bitmaps[tuple(int(part or 0) for part in key)] = int(digits[::-1], 2)
-        require_no_gap(connection, spans)
-
-    def of(self, relation: RelationFork, segment: int) -> list[int]:
-        bitmap = self._bitmaps.get((relation.tablespace, relation.database, relation.filenode, segment), 0)
-        return list(compress(count(), f"{bitmap:b}"[::-1].encode().translate(_DIGIT_VALUES)))
-
-
-def _overlap(spans: Sequence[WalRange]) -> str:
-    """Naming each timeline leaves out the summaries of one that died."""
-    conditions = (
-        f"s.tli = {span.timeline} AND s.end_lsn > '{format_lsn(span.start_lsn)}' "
-        f"AND s.start_lsn < '{format_lsn(span.end_lsn)}'"
-        for span in spans
-    )
-    return " OR ".join(conditions) or "false"
+    return _read(connection, history, spans, "true")
 
 
 def announced_history(context: Context) -> History:
@@ -142,11 +123,52 @@ def announced_history(context: Context) -> History:
     return History.parse(posted.timeline, posted.content)
 
 
-def limits_at_start(connection: Connection, baseline: WalPoint, context: Context) -> dict[RelationFork, int]:
-    """For a BASE_BACKUP that has started. The server has waited for the summaries by then."""
+def changes_at_start(connection: Connection, baseline: WalPoint, context: Context) -> Changes:
+    """For a BASE_BACKUP that has started."""
     started, history = context.wait(BackupStarted), announced_history(context)
     if history.timeline_at(started.lsn) != started.timeline:
         raise TransientError("the server changed its timeline while the backup was starting", "run again")
-    spans = history.ranges(baseline, started.lsn)
-    await_summaries(connection, spans, context)
-    return read_limits(connection, spans)
+    with connection.patiently():
+        return read_changes(connection, history, history.ranges(baseline, started.lsn), context)
+
+
+def _read(connection: Connection, history: History, spans: Sequence[WalRange], condition: str) -> Changes:
+    summarized = available(connection, history)
+    if gap := first_gap(summarized, spans):
+        raise RunError(
+            f"the server has no WAL summary for {format_lsn(gap.lsn)} on timeline {gap.timeline}",
+            "they have expired (wal_summary_keep_time), or summarize_wal was off; take a full backup",
+        )
+    changes = Changes()
+    for span in spans:
+        for each in summarized:
+            if each.timeline == span.timeline and each.end_lsn > span.start_lsn and each.start_lsn < span.end_lsn:
+                query = (
+                    "SELECT reltablespace, reldatabase, relfilenode, relforknumber, is_limit_block::int, "
+                    f"relblocknumber / {SEGMENT_BLOCKS}, "
+                    f"encode(string_agg(int4send((relblocknumber % {SEGMENT_BLOCKS})::int), ''), 'hex') "
+                    f"FROM {contents_of(each)} WHERE {condition} GROUP BY 1, 2, 3, 4, 5, 6 ORDER BY 5 DESC"
+                )
+                rows = connection.each_row(query, "could not read the WAL summaries")
+                _merge(changes, rows, overhangs=each.end_lsn > history.ends[each.timeline])
+    return changes
+
+
+def _merge(changes: Changes, rows: Iterable[Row], *, overhangs: bool) -> None:
+    """Take one summary, its truncations first.
+
+    A standby may have summarized WAL from past the end of a timeline. A truncation in such a summary may never
+    have happened, so nothing is known of that relation.
+    """
+    for *numbers, packed in rows:
+        tablespace, database, filenode, fork, is_limit, segment = (int(number or 0) for number in numbers)
+        relation, data = RelationFork(tablespace, database, filenode, fork), bytes.fromhex((packed or b"").decode())
+        blocks = struct.unpack(f">{len(data) // 4}I", data)
+        if is_limit:
+            changes.truncate(relation, 0 if overhangs else segment * SEGMENT_BLOCKS + blocks[0])
+        else:
+            changes.change(relation, segment, blocks)
+
+
+def _lsn(text: bytes | None) -> int:
+    return parse_lsn((text or b"0/0").decode())

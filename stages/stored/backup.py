@@ -1,17 +1,17 @@
 """Recognises a stored backup, and learns what must be known before any of it is restored."""
 
 import os
-import re
 import stat
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
+from hashlib import sha256
 
 import msgspec
 
-from pgformats.control import CONTROL_PATH
-from pgformats.errors import FormatError
+from pgformats.control import CONTROL_BYTES, CONTROL_PATH, ControlFile, parse_control
+from pgformats.errors import FormatError, shown
 from pgformats.frames import SUFFIXES, TAIL_BYTES, Compression, decode_index, measure_index
 from pgformats.label import (
     LABEL_PATH,
@@ -22,21 +22,28 @@ from pgformats.label import (
     parse_tablespace_map,
 )
 from pgformats.manifest import Glimpse, glimpse
-from pgformats.tar import BLOCK_BYTES, Kind
+from pgformats.tar import BLOCK_BYTES, TERMINATOR, Kind
 from pipeline.errors import DamageError
-from stages.files.sink import MAIN, MANIFEST_NAME, UNFINISHED, WAL, Entry
+from pipeline.files import exists
+from pipeline.quantities import MIB
+from stages.files.sink import MAIN, MANIFEST_NAME, UNFINISHED, WAL, Entry, archive_name
 from stages.files.unpack import Unpacker
-from stages.storage.base import Item, Piece, Store, StoredFile, part_name
+from stages.lineage.record import MAX_ENDING_BYTES, BackupRecord, find_record, holds_last_entry, manifest_checksum
+from stages.storage.base import AbsentError, Item, Piece, Store, StoredFile, part_name
 from stages.storage.folder import Folder
+from stages.storage.parts import PART_NAME, archive_number, recorded_archive, stored_file
+from stages.stored.listing import Listing
 from stages.stored.scan import Front, Scan
 
 OTHER_COPY_HINT = "use another copy or another backup; `bbpipe restore --salvage` restores what can be read"
 EXPIRED_NAME = b"expired" + UNFINISHED
 """Marks a backup that is being removed."""
-_ARCHIVE = re.compile(rb"(base|pg_wal|[1-9]\d{0,9})\.tar(\.gz|\.lz4|\.zst)?")
 _UNFINISHED_MANIFESTS = (MANIFEST_NAME + UNFINISHED, MANIFEST_NAME + b".tmp")
-_GLIMPSE_BYTES = 4096
+_SMALL_MANIFEST_BYTES, _GLIMPSE_BYTES = 256 << 10, 16 << 10
+"""A small manifest is read whole, since one request costs more than that. Of another, only the ends are."""
 _ENDING_BYTES = 1 << 20
+_AFFORDABLE_BYTES = 64 << 20
+"""So much of a main archive may be read in search of one small thing."""
 
 
 class Archive(msgspec.Struct, frozen=True):
@@ -57,10 +64,11 @@ class Backup:
         items = store.items()
         archives = {}
         for name in sorted(items):
-            if match := _ARCHIVE.fullmatch(name):
-                number = {b"base": MAIN, b"pg_wal": WAL}.get(match[1]) if not match[1].isdigit() else int(match[1])
-                compression = next((key for key, suffix in SUFFIXES.items() if suffix.encode() == match[2]), None)
-                archives[number or MAIN] = Archive(_stored_file(store, items, name), compression)
+            if (match := PART_NAME.fullmatch(name)) and not match["number"]:
+                compression = next(
+                    (key for key, suffix in SUFFIXES.items() if suffix.encode() == match["suffix"]), None
+                )
+                archives[archive_number(match["stem"])] = Archive(stored_file(store, items, name), compression)
         if LABEL_PATH in items and isinstance(store, Folder):
             return cls(store, items, {})
         if archives or any(name.endswith(UNFINISHED) or name == MANIFEST_NAME for name in items):
@@ -81,21 +89,114 @@ class Backup:
 
     @property
     def manifest(self) -> StoredFile | None:
-        return _stored_file(self.store, self.items, MANIFEST_NAME) if MANIFEST_NAME in self.items else None
+        return stored_file(self.store, self.items, MANIFEST_NAME) if MANIFEST_NAME in self.items else None
+
+    @property
+    def has_run(self) -> bool:
+        """It is a data directory on which a server has been started, and so no backup any more."""
+        if self.archives or b"PG_VERSION" not in self.items:
+            return False
+        return LABEL_PATH not in self.items or b"postmaster.pid" in self.items
+
+    @cached_property
+    def record(self) -> BackupRecord | None:
+        """None for one of pg_basebackup's, or of a release that kept none."""
+        try:
+            return find_record(self._manifest_ends[1])
+        except FormatError as error:
+            raise self.damage(str(error)) from None
+
+    @property
+    def checksum(self) -> str | None:
+        """The manifest's own."""
+        return manifest_checksum(self._manifest_ends[1])
 
     @cached_property
     def glimpse(self) -> Glimpse:
-        manifest = self.manifest
-        return (
-            glimpse(manifest.read(0, _GLIMPSE_BYTES), manifest.tail(_GLIMPSE_BYTES)) if manifest else glimpse(b"", b"")
-        )
+        head, tail = self._manifest_ends
+        return glimpse(head or (self.manifest.read(0, _GLIMPSE_BYTES) if self.manifest else b""), tail)
+
+    @property
+    def written_seconds(self) -> float:
+        """By the store's clock. A copy or a removal changes it."""
+        item = self.items.get(LABEL_PATH) or min(self.items.values(), key=lambda each: each.modified_seconds)
+        return int(item.modified_seconds)
 
     @property
     def started_seconds(self) -> float:
-        """The label's own time is in a zone that is only named by its abbreviation."""
-        label = self.items.get(LABEL_PATH)
-        written_seconds = (label or min(self.items.values(), key=lambda item: item.modified_seconds)).modified_seconds
-        return self.glimpse.started_seconds or written_seconds
+        """By the server's clock. The label's own time is in a zone that is only named by its abbreviation."""
+        return self.record.started_seconds if self.record else self.glimpse.started_seconds or self.written_seconds
+
+    @property
+    def order_seconds(self) -> float:
+        """Without a record, the store's clock at least shows a server's that was ahead."""
+        if self.record:
+            return self.record.order_seconds
+        manifest = self.items.get(MANIFEST_NAME)
+        return min(self.started_seconds, int(manifest.modified_seconds)) if manifest else self.started_seconds
+
+    @cached_property
+    def missing_data(self) -> list[str]:
+        """What a restore is sure to lack."""
+        if self.is_plain:
+            links = [b"pg_tblspc/%d" % oid for oid in self._front.links]
+            return [f"the tablespace {shown(link)} is missing" for link in links if not exists(self._local_path(link))]
+        recorded = self.record.parts if self.record else {}
+        wanted = {MAIN, *map(recorded_archive, recorded)} - {WAL}
+        if not recorded and MAIN in self.archives:
+            wanted |= self.tablespaces.keys()
+        findings = [f"{archive_name(number).decode()} is missing" for number in sorted(wanted - self.archives.keys())]
+        for number, archive in self.archives.items():
+            if number != WAL and (lost := self._lost_object(archive)):
+                findings.append(f"{lost.decode()} is missing")
+        return findings
+
+    @property
+    def altered_parts(self) -> list[str]:
+        """What else is not as it was written. A restore may yet succeed: on WAL from elsewhere, or after repacking."""
+        findings = []
+        for name, size in self.record.parts.items() if self.record and not self.is_plain else ():
+            archive = self.archives.get(recorded_archive(name))
+            if not archive:
+                findings.append(f"{name} is missing")
+            elif archive.file.name.decode() == name and archive.file.size != size:
+                findings.append(f"{name} has {archive.file.size} bytes, but was written with {size}")
+        if WAL in self.archives and (lost := self._lost_object(self.archives[WAL])):
+            findings.append(f"{lost.decode()} is missing")
+        # Without a record, only a tar's own end shows that it is whole. In a folder, a look at that is free.
+        if not self.record and isinstance(self.store, Folder):
+            for archive in self.archives.values():
+                if not archive.compression and not _ends_well(archive):
+                    findings.append(f"{archive.file.name.decode()} is cut short")
+        return findings
+
+    @cached_property
+    def control(self) -> ControlFile | None:
+        """Its pg_control, if that can be had without reading all of an archive."""
+        with suppress(FormatError, AbsentError):
+            if self.is_plain:
+                return parse_control(self.store.read(Piece(CONTROL_PATH, 0, CONTROL_BYTES)))
+            return parse_control(self._ending.front.files.get(CONTROL_PATH, b""))
+        return None
+
+    def find_system_id(self) -> int | None:
+        """From its WAL or its pg_control."""
+        if WAL in self.archives and (found := self.scan(WAL, lambda scan: bool(scan.wal_system_id)).wal_system_id):
+            return found
+        if self.control:
+            return self.control.system_id
+        return None if self.is_plain else self._ending.wal_system_id
+
+    def read_wal_segment(self, name: str, offset: int, length: int) -> bytes | None:
+        """None if it is not there, or too dear to find."""
+        piece = Piece(b"pg_wal/" + name.encode(), offset, length)
+        if self.is_plain:
+            with suppress(AbsentError):
+                return self.store.read(piece)
+        elif WAL in self.archives or self.archives[MAIN].file.size <= _AFFORDABLE_BYTES:
+            archive = WAL if WAL in self.archives else MAIN
+            return self.scan(archive, lambda scan: piece.name in scan.front.files, piece).front.files.get(piece.name)
+        return None
 
     @property
     def label_bytes(self) -> bytes:
@@ -129,12 +230,16 @@ class Backup:
     def walk(self) -> Iterator[Entry]:
         """All that a plain backup holds, its linked tablespaces first."""
         for oid in self._front.links:
-            yield from _walk(self._local_path(b"pg_tblspc/%d" % oid), b"", oid)
+            # A link that leads nowhere is among the `missing_data`.
+            if exists(path := self._local_path(b"pg_tblspc/%d" % oid)):
+                yield from _walk(path, b"", oid)
         yield from _walk(self._local_path(b""), b"", MAIN)
 
-    def scan(self, archive: int, enough: Callable[[Scan], bool] = lambda scan: False) -> Scan:
+    def scan(
+        self, archive: int, enough: Callable[[Scan], bool] = lambda scan: False, wanted: Piece | None = None
+    ) -> Scan:
         """Read an archive from its start, without checking it."""
-        scan, stored = Scan(), self.archives[archive]
+        scan, stored = Scan(wanted), self.archives[archive]
         unpacker = Unpacker(archive, stored.compression, scan, lambda count: None)
         try:
             for chunk in stored.file.chunks():
@@ -145,6 +250,38 @@ class Backup:
             if not enough(scan):
                 raise self.damage(f"{stored.file.name.decode()}: {error}") from None
         return scan
+
+    @cached_property
+    def _manifest_ends(self) -> tuple[bytes, bytes]:
+        """Its start, if that came with the same request, and its end from the last entry on."""
+        if not (manifest := self.manifest):
+            return b"", b""
+        is_small = manifest.size <= _SMALL_MANIFEST_BYTES
+        tail = manifest.tail(manifest.size if is_small else _GLIMPSE_BYTES)
+        if not is_small and not holds_last_entry(tail):
+            tail = manifest.tail(MAX_ENDING_BYTES)
+        checksum = manifest_checksum(tail)
+        if not checksum or (is_small and checksum != sha256(tail[: tail.rfind(b"\n", 0, -1) + 1]).hexdigest()):
+            # The decoder knows every layout that is valid, and names the cause.
+            try:
+                Listing(manifest)
+            except FormatError as error:
+                raise self.damage(str(error)) from None
+        if not is_small:
+            return b"", tail
+        return tail[:_GLIMPSE_BYTES], tail[-_GLIMPSE_BYTES:] if holds_last_entry(tail[-_GLIMPSE_BYTES:]) else tail
+
+    def _lost_object(self, archive: Archive) -> bytes | None:
+        """A numbered object that it lacks. Each but the last has whole mebibytes."""
+        file = archive.file
+        following = part_name(file.name, len(file.parts))
+        if any(name > following and name.startswith(file.name + b".0") for name in self.items):
+            return following
+        if file.parts[-1].length % MIB or not file.size:
+            return None
+        recorded_size = self.record.parts.get(file.name.decode()) if self.record else None
+        is_whole = file.size >= recorded_size if recorded_size else _ends_well(archive)
+        return None if is_whole else following
 
     @cached_property
     def _front(self) -> Front:
@@ -159,25 +296,28 @@ class Backup:
             files = scan.front.files
             return LABEL_PATH in files and (TABLESPACE_MAP_PATH in files or wanted <= scan.front.links.keys())
 
-        if self.scan(MAIN, lambda scan: bool(scan.paths)).paths[:1] != [LABEL_PATH]:
-            with suppress(FormatError):
-                if enough(ending := self._scan_ending()):
-                    return ending.front
-        return self.scan(MAIN, enough).front
+        # The label is the first file that a server sends. A local backup gets it last.
+        start = self.scan(MAIN, lambda scan: enough(scan) or scan.paths[:1] not in ([], [LABEL_PATH]))
+        if enough(start):
+            return start.front
+        return self._ending.front if enough(self._ending) else self.scan(MAIN, enough).front
 
-    def _scan_ending(self) -> Scan:
-        """A local backup gets its label last. That starts the last span, or is near the end of a plain tar."""
+    @cached_property
+    def _ending(self) -> Scan:
+        """The last members of the main archive, where it has an index or is not compressed."""
         scan, stored = Scan(), self.archives[MAIN]
         file, compression = stored.file, stored.compression
         ending = b""
-        if not compression:
-            tail = file.tail(_ENDING_BYTES + file.size % BLOCK_BYTES)
-            starts = (start for start in range(0, len(tail), BLOCK_BYTES) if tail.startswith(LABEL_PATH + b"\0", start))
-            ending = tail[max(starts, default=len(tail)) :]
-        elif index_bytes := measure_index(compression, file.tail(TAIL_BYTES)):
-            for span in decode_index(compression, file.tail(index_bytes), file.size)[-1:]:
-                ending = file.read(span.offset, min(span.stored_bytes, _ENDING_BYTES))
-        Unpacker(MAIN, compression, scan, lambda count: None, span=True).feed([memoryview(ending)])
+        with suppress(FormatError):
+            if not compression:
+                tail = file.tail(_ENDING_BYTES + file.size % BLOCK_BYTES)
+                for name in (LABEL_PATH + b"\0", CONTROL_PATH + b"\0"):
+                    starts = [start for start in range(0, len(tail), BLOCK_BYTES) if tail.startswith(name, start)]
+                    ending = ending or tail[max(starts, default=len(tail)) :]
+            elif index_bytes := measure_index(compression, file.tail(TAIL_BYTES)):
+                for span in decode_index(compression, file.tail(index_bytes), file.size)[-1:]:
+                    ending = file.read(span.offset, min(span.stored_bytes, _AFFORDABLE_BYTES))
+            Unpacker(MAIN, compression, scan, lambda count: None, span=True).feed([memoryview(ending)])
         return scan
 
     def _plain_front(self) -> Front:
@@ -194,12 +334,13 @@ class Backup:
         return os.path.join(os.fsencode(self.store.location), name)
 
 
-def _stored_file(store: Store, items: dict[bytes, Item], name: bytes) -> StoredFile:
-    numbered = sorted(each for each in items if re.fullmatch(re.escape(name) + rb"\.\d{6}", each))
-    for number, found in enumerate(numbered, 1):
-        if found != part_name(name, number):
-            raise DamageError(f"{store.location}: {part_name(name, number).decode()} is missing", "use another backup")
-    return StoredFile(store, tuple(Piece(each, 0, items[each].size) for each in (name, *numbered)))
+def _ends_well(archive: Archive) -> bool:
+    """With a tar's terminator, or with bbpipe's index."""
+    if not archive.compression:
+        return archive.file.tail(len(TERMINATOR)) == TERMINATOR
+    with suppress(FormatError):
+        return measure_index(archive.compression, archive.file.tail(TAIL_BYTES)) is not None
+    return False
 
 
 def _walk(root: bytes, folder: bytes, archive: int) -> Iterator[Entry]:

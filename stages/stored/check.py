@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 
 from pgformats.checksums import Checksum, new_checksum
-from pgformats.control import CONTROL_BYTES, CONTROL_PATH, parse_control
+from pgformats.control import CONTROL_BYTES, CONTROL_PATH, ControlFile, parse_control
 from pgformats.errors import FormatError, shown
 from pgformats.lsn import WalRange
 from pgformats.manifest import ManifestFile
@@ -25,17 +25,25 @@ class Essentials(Fact, frozen=True):
     backup: int
     control: bytes | None
     scans: dict[str, Scan]
+    wal_paths: list[bytes]
+    """No manifest lists them, so nothing else notices one that comes twice."""
 
 
 class WatchEssentials(WatchWal):
     control: bytes | None = None
     _in_control = False
 
+    def __init__(self, onward: FileSink, *, verifies: bool) -> None:
+        super().__init__(onward, verifies=verifies)
+        self.wal_paths: list[bytes] = []
+
     def open(self, entry: Entry) -> None:
         is_control = entry.manifest_path == CONTROL_PATH
         self._in_control = is_control and entry.size <= CONTROL_BYTES
         if is_control:
             self.control = b""
+        elif not is_listed(entry.manifest_path):
+            self.wal_paths.append(entry.manifest_path)
         super().open(entry)
 
     def write(self, pieces: list[memoryview]) -> None:
@@ -57,6 +65,17 @@ def recovery_findings(
     if system_id not in (None, parsed.system_id):
         return ["pg_control and the manifest are of different clusters"]
     return wal_findings(ranges, parsed.wal_segment_bytes, parsed.system_id, scans)
+
+
+def chain_findings(older: ControlFile, newest: ControlFile) -> list[str]:
+    """What would make the pages of an older backup of a chain wrong in the newest one's cluster."""
+    if older.system_id != newest.system_id:
+        return ["it is of another cluster than the last backup of the chain"]
+    if newest.checksum_version and not older.checksum_version:
+        return ["it has no page checksums, but the last backup of the chain has: they were turned on in between"]
+    if not older.has_usual_sizes:
+        return ["its server was built with another page or segment size, so only pg_combinebackup can combine it"]
+    return []
 
 
 class Check(Filter):

@@ -11,7 +11,7 @@ from pgformats.incremental import IncrementalHeader
 from pgformats.label import LABEL_PATH, TABLESPACE_MAP_PATH, without_incremental_lines
 from pgformats.manifest import ManifestDecoder, ManifestEncoder, ManifestFile
 from pgformats.recovery import SIGNAL_FILES
-from pgformats.relations import PAGE_BYTES, incremental_path, is_incremental, parse_relation_path, whole_path
+from pgformats.relations import PAGE_BYTES, is_incremental, whole_path
 from pipeline.memory import anonymous_shared_memory
 from stages.files.patch import Patch
 from stages.files.sink import Entry, FileSink, Filter, put_file
@@ -29,7 +29,7 @@ class Combination:
     def __init__(
         self, contents: Sequence[Listing | set[bytes]], listings: Sequence[Listing | None], label: bytes
     ) -> None:
-        self._contents = contents
+        self._bases = _find_bases(contents)
         self._listings = listings
         self.newest = len(contents) - 1
         self.label = without_incremental_lines(label) if self.newest else label
@@ -39,18 +39,13 @@ class Combination:
 
     def base_of(self, path: bytes) -> int | None:
         """The backup that has the whole file under the newest backup's incremental one."""
-        for number in reversed(range(self.newest)):
-            if whole_path(path) in self._contents[number]:
-                return number
-            if path not in self._contents[number]:
-                break
-        return None
+        return self._bases.get(whole_path(path))
 
     def needs(self, number: int, path: bytes) -> bool:
         if number == self.newest:
             return path not in NOT_RESTORED
-        patch = incremental_path(whole_path(path))
-        return all(patch in later for later in self._contents[number + 1 :]) and bool(parse_relation_path(path))
+        base = self.base_of(path)
+        return base is not None and (number > base if is_incremental(path) else number == base)
 
     def note_patch(self, path: bytes, header: IncrementalHeader) -> None:
         if (listing := self._listings[-1]) and path in listing:
@@ -83,6 +78,17 @@ class Combination:
         number = self.base_of(path)
         listing = None if number is None else self._listings[number]
         return listing.get(whole_path(path)) if listing else None
+
+
+def _find_bases(contents: Sequence[Listing | set[bytes]]) -> dict[bytes, int]:
+    """For each file that the newest backup patches: the last backup to have it whole, if all since have patched it."""
+    bases = {}
+    sought = [(whole_path(path), path) for path in contents[-1] if is_incremental(path)]
+    for number in reversed(range(len(contents) - 1)):
+        paths = contents[number]
+        bases.update({whole: number for whole, _ in sought if whole in paths})
+        sought = [(whole, patch) for whole, patch in sought if whole not in bases and patch in paths]
+    return bases
 
 
 class Combine(Filter):

@@ -1,83 +1,93 @@
 """Chooses the backups that are no longer wanted, and removes them."""
 
 import os
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterable
 from contextlib import suppress
 
 from pgformats.errors import FormatError
-from pgformats.lsn import WalPoint
-from pipeline.errors import BbpipeError, DamageError
+from pipeline.errors import BbpipeError
 from stages.files.sink import MANIFEST_NAME
 from stages.storage.claim import read_claim
+from stages.storage.parts import PART_NAME
 from stages.stored.backup import EXPIRED_NAME, Backup
-from stages.stored.chain import parent_among
+from stages.stored.catalog import Catalog
 from stages.stored.check import EDITABLE
 from stages.stored.listing import Listing
+from stages.stored.member import Member
 
 
-def choose_expired(backups: Sequence[Backup], keep: int) -> dict[Backup, str | None]:
+def choose_expired(catalog: Catalog, keep: int) -> dict[Member, str | None]:
     """For each backup, oldest first, why it stays. None means that it goes.
 
-    The count is for each folder and each cluster in it. What is not understood stays.
+    The count is for each folder and each cluster in it. Only what is seen to be restorable counts, or goes.
     """
-    reasons: dict[Backup, str | None] = dict.fromkeys(backups)
-    chains: dict[Backup, list[Backup]] = {}
-    series: dict[tuple[str, int | None], list[Backup]] = {}
-    for backup in backups:
-        if EXPIRED_NAME in backup.items:
-            continue
-        if not backup.is_finished:
-            reasons[backup] = "it is unfinished, and may still be written"
-        elif not backup.manifest:
-            reasons[backup] = "it has no manifest"
-        elif backup.is_plain and "postmaster.pid" in os.listdir(backup.store.location):
-            reasons[backup] = "a server has been started on it"
-        elif not (chain := _chain_of(backup, backups)):
-            reasons[backup] = "it is damaged, or its full backup is not here"
-        else:
-            chains[backup] = chain
-            series.setdefault((backup.store.parent().location, backup.glimpse.system_id), []).append(backup)
+    reasons = {member: _reason_to_leave_alone(catalog, member) for member in catalog.members}
+    left_alone = [member for member, reason in reasons.items() if reason]
+    series: dict[tuple[str, int | None], list[Member]] = defaultdict(list)
+    fulls: dict[Member, Member] = {}
+    for member in catalog.members:
+        parent = catalog.parent_of(member)
+        fulls[member] = fulls[parent] if parent else member
+        if not reasons[member] and EXPIRED_NAME not in member.backup.items:
+            series[os.path.dirname(member.location), member.system_id].append(member)
 
-    def hold(backup: Backup, reason: str) -> None:
-        reasons[backup] = reasons[backup] or reason
-        for ancestor in chains.get(backup, []):
-            reasons[ancestor] = reasons[ancestor] or "a backup that stays builds on it"
+    def hold(members: Iterable[Member], reason: str) -> None:
+        for member in members:
+            reasons[member] = reasons[member] or reason
 
-    kept_fulls = [
-        full for members in series.values() for full in [each for each in members if chains[each] == [each]][-keep:]
-    ]
-    for backup, chain in chains.items():
-        if chain[0] in kept_fulls:
-            hold(backup, f"it {'is' if backup is chain[0] else 'builds on'} one of the newest {keep} full backup(s)")
+    kept_fulls = {full for members in series.values() for full in _newest_fulls(members, keep)}
     for members in series.values():
-        hold(members[-1], "it is the latest")
-    for other in [each for each in backups if each not in chains and reasons[each]]:
-        parent_start = _parent_start(other)
-        for members in series.values():
-            # Where it does not say, it may build on whatever was the latest when it started.
-            latest = [each for each in members if each.started_seconds <= other.started_seconds][-1:]
-            for parent in [each for each in members if each.label.start == parent_start] or latest:
-                hold(parent, "an unfinished or unreadable backup may build on it")
+        hold(kept_fulls.intersection(members), f"it is one of the newest {keep} full backup(s)")
+        dependants = (each for each in members if fulls[each] in kept_fulls)
+        hold(dependants, f"it builds on one of the newest {keep} full backup(s)")
+        hold(members[-1:], "it is the latest")
+        # After a restore to an earlier point, or beside a second server on the same cluster, no other has its rows.
+        hold([max(reversed(members), key=lambda each: each.end_lsn or 0)], "it reaches furthest in the WAL")
+    for member in left_alone:
+        hold(_guessed_parents(catalog, member, series.values()), "an unfinished or unreadable backup may build on it")
+
+    staying = [member for member, reason in reasons.items() if reason]
+    while staying:
+        needed = [parent for parent in catalog.possible_parents(staying.pop()) if not reasons[parent]]
+        hold(needed, "a backup that stays builds on it")
+        staying += needed
     return reasons
 
 
-def _parent_start(backup: Backup) -> WalPoint | None:
-    with suppress(BbpipeError):
-        return claim.parent_start if (claim := read_claim(backup.store)) else backup.label.parent_start
-    return None
+def _reason_to_leave_alone(catalog: Catalog, member: Member) -> str | None:
+    if EXPIRED_NAME in member.backup.items:
+        return None
+    if not member.is_finished:
+        return "it is unfinished, and may still be written"
+    if not member.backup.manifest:
+        return "it has no manifest"
+    if member.backup.has_run:
+        return "a server has been started on it"
+    if member.is_restored:
+        return "it is a restored copy, not a backup"
+    if flaw := catalog.flaw(member):
+        return f"it is damaged, or its chain is: {flaw}"
+    return None if member.system_id else "its cluster cannot be told without reading all of it"
 
 
-def _chain_of(backup: Backup, backups: Sequence[Backup]) -> list[Backup]:
-    """From its full backup to itself. Empty if that cannot be told."""
-    chain = [backup]
-    try:
-        while chain[0].label.parent_start:
-            if not (parent := parent_among([each for each in backups if each not in chain], chain[0])):
-                return []
-            chain.insert(0, parent)
-    except DamageError:
+def _newest_fulls(members: list[Member], count: int) -> list[Member]:
+    """Copies of one backup count once."""
+    fulls = [member for member in members if not member.parent]
+    newest = list(dict.fromkeys(member.id or member.location for member in reversed(fulls)))[:count]
+    return [member for member in fulls if (member.id or member.location) in newest]
+
+
+def _guessed_parents(catalog: Catalog, member: Member, series: Iterable[list[Member]]) -> list[Member]:
+    """For a backup that may not be able to name its parent."""
+    if member.start:
         return []
-    return chain
+    with suppress(BbpipeError):
+        if claim := read_claim(member.backup.store):
+            return catalog.started_at(claim.parent_start) if claim.parent_start else []
+    # It may build on whatever was the latest when it started.
+    earlier = ([each for each in members if int(each.order_seconds) <= member.order_seconds] for members in series)
+    return [members[-1] for members in earlier if members]
 
 
 def remove_backup(backup: Backup) -> None:
@@ -89,8 +99,8 @@ def remove_backup(backup: Backup) -> None:
     store.touch(EXPIRED_NAME)
     if not backup.archives and backup.manifest and os.path.isdir(store.location):
         _remove_plain(backup)
-    parts = [part.name for archive in backup.archives.values() for part in reversed(archive.file.parts)]
-    store.remove([*parts, *[MANIFEST_NAME] * (MANIFEST_NAME in backup.items), EXPIRED_NAME])
+    parts = sorted(filter(PART_NAME.fullmatch, backup.items), reverse=True) if not backup.is_plain else []
+    store.remove([*parts, *(backup.items.keys() & {MANIFEST_NAME}), EXPIRED_NAME])
     store.remove_if_empty()
 
 

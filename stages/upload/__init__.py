@@ -18,7 +18,9 @@ from stages.facts import Recorded, Synced
 from stages.files.records import Extent, Mark, decode_records
 from stages.files.sink import MANIFEST_NAME
 from stages.files.spool import new_spool
+from stages.lineage.record import store_record
 from stages.storage.claim import Claimant, read_claim, remove_unfinished
+from stages.storage.parts import archive_sizes
 from stages.storage.s3 import Prefix, S3Error
 from stages.upload.clean_up import clean_up
 from stages.upload.parts import OpenUpload, Parts
@@ -120,6 +122,8 @@ class Upload(Stage):
 
     def _commit(self, manifest: IO[bytes], context: Context) -> None:
         since, is_whole = time.monotonic(), context.may_commit()
+        if is_whole:
+            store_record(manifest, archive_sizes(self.store.items()), context)
         self._put(MANIFEST_NAME if is_whole else CLAIM_NAME, manifest)
         if is_whole:
             self.store.remove([CLAIM_NAME])

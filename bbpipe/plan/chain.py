@@ -1,0 +1,124 @@
+"""Turns the locations that a user names into a chain of backups: one full, then its incrementals."""
+
+from datetime import UTC, datetime
+from itertools import pairwise
+
+from bbpipe.plan.base import Plan
+from bbpipe.plan.stores import store_at
+from pipeline.errors import DamageError, RunError, UsageError
+from stages.storage.base import Store
+from stages.stored.backup import Backup
+from stages.stored.catalog import Catalog, format_time
+from stages.stored.member import Member
+
+_ORDER_HINT = "name one full backup and then its incrementals, oldest first; `bbpipe list` shows each one's parent"
+
+
+def find_chain(plan: Plan, *, with_ancestors: bool) -> list[Member]:
+    source = plan.job.source
+    before_seconds = parse_time(source.at) if source.at else None
+    found = [_find(plan, store_at(location, plan.job.s3), before_seconds) for location in source.path]
+    chain = [member for member, _ in found]
+    if not with_ancestors:
+        if len(chain) > 1:
+            raise UsageError("a chain can be combined only into a directory", "copy its backups one at a time")
+        return chain
+    for parent, child in pairwise(chain):
+        _require_parent(plan, parent, child)
+    if chain[0].parent:
+        chain[:1] = (found[0][1] or Catalog.beside(chain[0])).chain(chain[0])
+        plan.notice(f"the chain is {', '.join(member.location for member in chain)}")
+    _require_page_checksums(chain)
+    _warn_of_doubts(plan, chain)
+    return chain
+
+
+def parse_time(text: str) -> float:
+    try:
+        moment = datetime.fromisoformat(text.strip().upper().removesuffix(" UTC"))
+    except ValueError:
+        hint = 'write it as "2026-01-31 23:00:00+01:00"; without a zone it is UTC'
+        raise UsageError(f'"{text[:60]}" is not a time', hint) from None
+    return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
+
+
+def _find(plan: Plan, store: Store, before_seconds: float | None) -> tuple[Member, Catalog | None]:
+    """Also gives the catalog of the place, if the location is one."""
+    backup = Backup.find(store)
+    if backup is None or before_seconds is not None:
+        catalog = Catalog.of(store)
+        return _latest_in(plan, catalog, store, before_seconds), None if backup else catalog
+    if not backup.is_finished:
+        raise RunError(
+            f"{store.location} is an unfinished backup",
+            "wait if it is still being written, or use another; `bbpipe list` shows the finished ones",
+        )
+    return Member.of(backup), None
+
+
+def _latest_in(plan: Plan, catalog: Catalog, place: Store, before_seconds: float | None) -> Member:
+    """It is taken even if it is damaged. To go back to older data is for the user to decide."""
+    for problem in catalog.problems():
+        plan.warn(problem.message, problem.hint)
+    member = catalog.latest(before_seconds=before_seconds)
+    if member is None:
+        when = f" from before {format_time(before_seconds)}" if before_seconds and catalog.latest() else ""
+        raise RunError(f"{place.location} holds no finished backup{when}", "see what is there with `bbpipe list`")
+    plan.notice(f"taking {member.location}, which started at {format_time(member.started_seconds)}")
+    finished = [each for each in catalog.members if each.is_finished and not each.trouble]
+    earlier = [each for each in catalog.members[: catalog.members.index(member)] if each.is_finished]
+    if member.trouble and (sound := next((each for each in reversed(earlier) if not catalog.flaw(each)), None)):
+        plan.warn("the latest backup cannot be used", f"to go back to the one before, name {sound.location}")
+    if other := next((each for each in finished if len({each.system_id, member.system_id} - {None}) > 1), None):
+        plan.warn(
+            f"{place.location} also holds backups of another cluster, such as {other.location}",
+            "if that is the one you want, name its backup",
+        )
+    for each in reversed(earlier):
+        if each.system_id == member.system_id and (each.end_lsn or 0) > (member.end_lsn or 0) > 0:
+            plan.warn(
+                f"{each.location} is older, but reaches further in the WAL",
+                "the cluster was restored since, or a standby lagged; to have that history instead, name it",
+            )
+            break
+    return member
+
+
+def _require_parent(plan: Plan, parent: Member, child: Member) -> None:
+    for member in (parent, child):
+        if member.start is None:
+            raise member.backup.damage(member.trouble or "it cannot be read")
+    link = child.parent
+    if link is None:
+        raise UsageError(f"{child.location} is a full backup, so it cannot follow {parent.location}", _ORDER_HINT)
+    is_alike = parent.start == link.start and len({parent.system_id, child.system_id} - {None}) <= 1
+    if is_alike and link.id in (None, parent.id):
+        return
+    # pg_combinebackup gives a backup a new manifest, and so another identity.
+    if is_alike and not parent.record and link.end and parent.end_lsn in (None, link.end.lsn):
+        plan.warn(
+            f"nothing shows that {parent.location} is the backup that {child.location} builds on",
+            "it has the right LSNs, but another manifest; that is to be expected only if it was combined or repacked",
+        )
+        return
+    raise UsageError(f"{child.location} does not build on {parent.location}", _ORDER_HINT)
+
+
+def _require_page_checksums(chain: list[Member]) -> None:
+    """The readers find this too, for any backup, but only at their end."""
+    newest = chain[-1].record
+    for member in chain:
+        if newest and newest.has_page_checksums and member.record and not member.record.has_page_checksums:
+            raise DamageError(
+                f"{member.location} has no page checksums, but {chain[-1].location} has",
+                "they were turned on in between; restore a backup from before that, or a later full one",
+            )
+
+
+def _warn_of_doubts(plan: Plan, chain: list[Member]) -> None:
+    if doubtful := [member for member in chain if member.doubt]:
+        more = f" (and so may {len(doubtful) - 1} more of the chain)" if len(doubtful) > 1 else ""
+        plan.warn(
+            f"{doubtful[0].location} may lack rows{more}: {doubtful[0].doubt}",
+            "that cannot be seen from the backup; check the data, or use a full backup",
+        )

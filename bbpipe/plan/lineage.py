@@ -1,0 +1,37 @@
+"""Settles what a new backup's record says of its place among the others."""
+
+from contextlib import suppress
+from typing import TYPE_CHECKING
+
+from bbpipe.plan.base import Plan
+from bbpipe.plan.settle import STDIO
+from pipeline.errors import BbpipeError
+from stages.lineage.describe import Lineage
+
+if TYPE_CHECKING:
+    from bbpipe.plan.parent import Parent
+
+
+def plan_lineage(plan: Plan, parent: "Parent | None") -> Lineage | None:
+    """None if no manifest is stored here, which the record is a part of."""
+    source, target = plan.job.source, plan.job.target
+    if source.manifest == "off" or target.type not in ("directory", "tar"):
+        return None
+    return Lineage(
+        label=source.label,
+        parent=parent.link if parent else None,
+        doubt=parent.doubt if parent else None,
+        follows_seconds=_last_beside(plan) if target.type == "tar" and target.path != STDIO else None,
+        is_needed_first=target.path == STDIO,
+    )
+
+
+def _last_beside(plan: Plan) -> float | None:
+    """The keys, or this user, may reach no further than the target itself."""
+    # A clone does without these modules.
+    from bbpipe.plan.stores import store_at
+    from stages.stored.survey import last_order_seconds
+
+    with suppress(BbpipeError):
+        return last_order_seconds(store_at(plan.job.target.path, plan.job.s3).parent())
+    return None

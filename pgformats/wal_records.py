@@ -1,0 +1,123 @@
+"""Reads single records out of a short stretch of WAL, as PostgreSQL 17 and later write it."""
+
+import struct
+from collections.abc import Iterator
+
+import msgspec
+from fastcrc import crc32
+
+from pgformats.errors import FormatError
+from pgformats.relations import RelationFork
+
+WAL_PAGE_BYTES = 8192
+
+_PAGE_HEADER, _LONG_PAGE_HEADER_BYTES = struct.Struct("<2xH4xQI4x"), 40
+_CONTINUES, _IS_LONG = 1, 2
+_RECORD_HEADER_BYTES, _INFO_AT, _MANAGER_AT, _CHECKSUM_AT = 24, 16, 17, 20
+
+# A record's kind is its resource manager, and the upper bits of its info byte.
+_SHUTDOWN_CHECKPOINT, _ONLINE_CHECKPOINT, _REDO_POINT = (0, 0x00), (0, 0x10), (0, 0xE0)
+_COMMITS = ((1, 0x00), (1, 0x80))
+
+_MAX_BLOCK_ID = 32
+_OTHER_HEADER_BYTES = {252: 5, 253: 3}
+"""Of the top-level transaction id and the replication origin. The header of the main data ends all headers."""
+_HAS_IMAGE, _SAME_RELATION = 0x10, 0x80
+_HAS_HOLE, _IS_COMPRESSED = 0x01, 0x1C
+
+
+class WalRecord(msgspec.Struct, frozen=True):
+    lsn: int
+    end_lsn: int
+    data: bytes
+
+    @property
+    def has_time(self) -> bool:
+        """Such a record tells apart two servers that have otherwise done just the same."""
+        return self._kind in (_SHUTDOWN_CHECKPOINT, _ONLINE_CHECKPOINT, *_COMMITS)
+
+    @property
+    def begins_online_checkpoint(self) -> bool:
+        return self._kind == _REDO_POINT
+
+    @property
+    def is_shutdown_checkpoint(self) -> bool:
+        """The end of a crash recovery writes one too."""
+        return self._kind == _SHUTDOWN_CHECKPOINT
+
+    def blocks(self) -> list[tuple[RelationFork, int]]:
+        """Those that it changes."""
+        try:
+            return list(_blocks(self.data))
+        except (struct.error, IndexError):
+            raise FormatError("a WAL record ends inside its block references") from None
+
+    @property
+    def _kind(self) -> tuple[int, int]:
+        return self.data[_MANAGER_AT], self.data[_INFO_AT] & 0xF0
+
+
+def read_records(data: bytes, lsn: int) -> Iterator[WalRecord]:
+    """The whole, intact records in WAL that starts at the page boundary `lsn`. Anything else is passed over."""
+    held, held_lsn = b"", 0
+    for start in range(0, len(data) - _PAGE_HEADER.size + 1, WAL_PAGE_BYTES):
+        page = data[start : start + WAL_PAGE_BYTES]
+        flags, address, owed_bytes = _PAGE_HEADER.unpack_from(page)
+        if address != lsn + start:
+            held = b""
+            continue
+        offset = _LONG_PAGE_HEADER_BYTES if flags & _IS_LONG else _PAGE_HEADER.size
+        if not flags & _CONTINUES:
+            held = b""
+        elif not held or _length_of(held) - len(held) != owed_bytes:
+            held, offset = b"", offset + _aligned(owed_bytes)
+        while offset < len(page):
+            if not held:
+                held_lsn = address + offset
+            length = _length_of(held or page[offset : offset + 4])
+            if length < _RECORD_HEADER_BYTES:
+                break
+            piece = page[offset : offset + length - len(held)]
+            held, offset = held + piece, offset + _aligned(len(piece))
+            if len(held) == length:
+                record, held = held, b""
+                if not _is_intact(record):
+                    break
+                yield WalRecord(held_lsn, address + offset, record)
+
+
+def _length_of(record: bytes) -> int:
+    return int.from_bytes(record[:4], "little")
+
+
+def _aligned(count: int) -> int:
+    return count + -count % 8
+
+
+def _is_intact(record: bytes) -> bool:
+    checksum = crc32.iscsi(record[:_CHECKSUM_AT], crc32.iscsi(record[_RECORD_HEADER_BYTES:]))
+    return checksum == int.from_bytes(record[_CHECKSUM_AT:_RECORD_HEADER_BYTES], "little")
+
+
+def _blocks(record: bytes) -> Iterator[tuple[RelationFork, int]]:
+    """All the headers come first, and then the data whose sizes they give."""
+    offset, data_bytes, relation = _RECORD_HEADER_BYTES, 0, (0, 0, 0)
+    while offset + data_bytes < len(record):
+        if record[offset] in _OTHER_HEADER_BYTES:
+            offset += _OTHER_HEADER_BYTES[record[offset]]
+            continue
+        if record[offset] > _MAX_BLOCK_ID:
+            return
+        flags, length = struct.unpack_from("<xBH", record, offset)
+        offset, data_bytes = offset + 4, data_bytes + length
+        if flags & _HAS_IMAGE:
+            length, image_flags = struct.unpack_from("<H2xB", record, offset)
+            offset, data_bytes = offset + 5, data_bytes + length
+            if image_flags & _HAS_HOLE and image_flags & _IS_COMPRESSED:
+                offset += 2
+        if not flags & _SAME_RELATION:
+            relation = struct.unpack_from("<III", record, offset)
+            offset += 12
+        [block] = struct.unpack_from("<I", record, offset)
+        offset += 4
+        yield RelationFork(*relation, flags & 0x0F), block

@@ -1,0 +1,98 @@
+"""Connects to a running server, to hold it against a copy or to take its witness."""
+
+import os
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+
+from pgformats.lsn import WalPoint, parse_lsn
+from pgformats.wal import parse_segment_size
+from pipeline.context import Context
+from pipeline.errors import RunError, TransientError
+from stages.facts import ClusterInfo
+from stages.lineage.proof import Server
+from stages.lineage.record import Witness
+from stages.lineage.wal_sources import wal_from_sender, wal_in_directory
+from stages.lineage.witness import is_standby, server_witness, with_wal
+from stages.server import commands
+from stages.server.beside import Beside
+from stages.server.connection import Connection
+from stages.server.endpoint import Endpoint
+from stages.server.sql import connect_for_sql, system_id_of
+from stages.server.summaries import announced_history
+from stages.storage.history import read_history
+
+
+@contextmanager
+def server_over_replication(endpoint: Endpoint) -> Iterator[Server]:
+    with ExitStack() as stack:
+        connection = stack.enter_context(Connection(endpoint, None))
+        cluster, sql, sql_refusal = commands.describe_cluster(connection), None, None
+        try:
+            sql = stack.enter_context(connect_for_sql(endpoint, cluster.system_id, None))
+        except TransientError:
+            raise
+        except RunError as error:
+            sql_refusal = error.message
+        yield Server(
+            cluster=cluster,
+            history=commands.current_history(connection),
+            reached_lsn=applied_lsn(sql) if sql else commands.identify(connection).lsn,
+            is_standby=cluster.major >= 14 and is_standby(connection),
+            read_wal=wal_from_sender(connection),
+            connection=sql or connection,
+            sql_refusal=sql_refusal,
+        )
+
+
+@contextmanager
+def server_on_this_host(endpoint: Endpoint, pgdata: bytes) -> Iterator[Server]:
+    with connect_for_sql(endpoint, None, None) as sql:
+        cluster = describe_over_sql(sql)
+        [[timeline]] = sql.query(_TIMELINE)
+        history = read_history(pgdata, int(timeline or 1))
+        yield Server(
+            cluster=cluster,
+            history=history,
+            reached_lsn=applied_lsn(sql),
+            is_standby=cluster.major >= 14 and is_standby(sql),
+            read_wal=wal_in_directory(os.path.join(pgdata, b"pg_wal"), history, cluster.wal_segment_bytes),
+            connection=sql,
+        )
+
+
+# After a promotion, pg_control has the new timeline only once a checkpoint has ended.
+_TIMELINE = """
+    SELECT CASE WHEN pg_is_in_recovery() THEN greatest(timeline_id, min_recovery_end_timeline)
+        ELSE ('x' || left(pg_walfile_name(pg_current_wal_flush_lsn()), 8))::bit(32)::int END
+    FROM pg_control_checkpoint(), pg_control_recovery()
+"""
+
+
+def applied_lsn(sql: Connection) -> int:
+    query = "SELECT CASE WHEN pg_is_in_recovery() THEN pg_last_wal_replay_lsn() ELSE pg_current_wal_flush_lsn() END"
+    return parse_lsn((sql.query(query)[0][0] or b"0/0").decode())
+
+
+def describe_over_sql(sql: Connection) -> ClusterInfo:
+    return ClusterInfo(
+        major=sql.major,
+        system_id=system_id_of(sql),
+        wal_segment_bytes=parse_segment_size(sql.show("wal_segment_size")),
+        directory_mode=0o750 if int(sql.show("data_directory_mode"), 8) & 0o070 else 0o700,
+        has_page_checksums=sql.show("data_checksums") == "on",
+        has_usual_sizes=commands.has_usual_sizes(sql),
+        address={},
+        backend_pid=sql.pgconn.backend_pid,
+    )
+
+
+def witness_over_replication(beside: Beside, context: Context, start: WalPoint, end: WalPoint) -> Witness:
+    """For a backup that has just ended. What cannot be had is left out, which only makes later proof harder."""
+    witness, cluster = Witness(), context.wait(ClusterInfo)
+    with suppress(RunError):
+        witness = server_witness(beside.connection, announced_history(context), end.lsn)
+    with suppress(RunError), Connection(beside.endpoint, context) as connection:
+        now, history = commands.identify(connection), commands.current_history(connection)
+        if now.system_id == cluster.system_id and now.lsn >= end.lsn and history.holds(end):
+            witness = with_wal(witness, wal_from_sender(connection), history, start, end, cluster.wal_segment_bytes)
+    return witness

@@ -1,0 +1,71 @@
+"""The SQL connection that runs beside a BASE_BACKUP, to read the WAL summaries of the server that sends it."""
+
+import os
+from dataclasses import replace
+
+from pipeline.context import Context
+from pipeline.errors import RunError, TransientError
+from stages.facts import ClusterInfo
+from stages.server.connection import Connection
+from stages.server.endpoint import Endpoint
+from stages.server.sql import connect_for_sql
+from stages.server.summaries import require_summarizer
+
+
+class Beside:
+    """The filters of one stage share it. Each calls `open` while the stage prepares."""
+
+    def __init__(self, endpoint: Endpoint) -> None:
+        self.endpoint = endpoint
+        self._outcome: Connection | RunError | None = None
+
+    def open(self, context: Context) -> None:
+        if self._outcome is None:
+            try:
+                self._outcome = self._connect(context)
+            except RunError as error:
+                self._outcome = error
+
+    @property
+    def connection(self) -> Connection:
+        """RunError says why there is none."""
+        assert self._outcome is not None
+        if isinstance(self._outcome, RunError):
+            raise self._outcome
+        return self._outcome
+
+    def _connect(self, context: Context) -> Connection:
+        cluster, endpoint = context.wait(ClusterInfo), self.endpoint
+        if cluster.major < 17:
+            raise RunError(f"PostgreSQL {cluster.major} has no WAL summaries, which came with 17")
+        require_usual_sizes(cluster)
+        pinned = {name: os.fsdecode(value) for name, value in cluster.address.items()}
+        try:
+            connection = connect_for_sql(
+                replace(endpoint, options=endpoint.options | pinned), cluster.system_id, context
+            )
+        except TransientError:
+            raise
+        except RunError as error:
+            raise no_sql_access(error.message) from None
+        try:
+            require_summarizer(connection)
+            sender = f"SELECT FROM pg_stat_activity WHERE pid = {cluster.backend_pid} AND usename = session_user"
+            if not connection.query(sender):
+                raise RunError("a second connection to the same address reached another server")
+        except RunError:
+            connection.pgconn.finish()
+            raise
+        connection.endpoint = endpoint
+        return connection
+
+
+def no_sql_access(refusal: str) -> RunError:
+    return RunError(
+        f"this role has no SQL access ({refusal})", "let it connect to a database, and name that in source.dsn"
+    )
+
+
+def require_usual_sizes(cluster: ClusterInfo) -> None:
+    if not cluster.has_usual_sizes:
+        raise RunError("the server was built with another page or segment size than 8 KiB and 1 GB", "copy it in full")

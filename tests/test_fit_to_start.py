@@ -325,13 +325,18 @@ ALL_MISSING = 'lacks "postgresql.conf", "pg_hba.conf", "pg_ident.conf"'
 @pytest.mark.parametrize("source_type", SOURCES)
 def test_configuration_outside_the_data_directory_is_named(source_type, debian, workdir):
     assert ALL_MISSING in said(bbpipe("clone", debian.dsn, workdir / "clone", source_type, QUICK, "--json"))
-    assert ALL_MISSING in said(bbpipe("restore", workdir / "clone", workdir / "copy", QUICK, "--json"))
+    assert ALL_MISSING in said(bbpipe("backup", debian.dsn, workdir / "backup", source_type, QUICK, "--json"))
+    assert ALL_MISSING in said(bbpipe("restore", workdir / "backup", workdir / "copy", QUICK, "--json"))
 
 
 @pytest.mark.pg(15)
 def test_configuration_is_missed_in_an_archive_that_the_server_compresses(debian, workdir):
     result = bbpipe("backup", debian.dsn, workdir / "backup", "--set=source.compression=gzip:1", QUICK, "--json")
     assert ALL_MISSING in said(result)
+
+
+def test_backup_that_holds_its_configuration_gets_no_warning(targeted, workdir):
+    assert said(bbpipe("backup", targeted.dsn, workdir / "backup", "--json")) == ""
 
 
 def test_one_archive_of_a_cluster_with_tablespaces_is_refused(spaced, workdir):

@@ -14,6 +14,7 @@ from pipeline.context import Context
 from pipeline.errors import UsageError
 from pipeline.quantities import MIB, format_bytes
 from stages.compress import Compress
+from stages.configuration.watch import WatchConfiguration
 from stages.files.extents import ExtentSink
 from stages.files.one_archive import OneArchive
 from stages.files.pack import Pack
@@ -71,7 +72,9 @@ class _Tar(Target):
             sink: FileSink = Pack(onward(context), context, spans=self._method is not None)
             if self._target.path == STDIO:
                 sink = OneArchive(sink, context)
-            return AddRecovery(sink, plan.recovery, context) if plan.recovery.signal_name else sink
+            if plan.recovery.signal_name:
+                return AddRecovery(sink, plan.recovery, context)
+            return WatchConfiguration(sink, context)
 
         return [inlet]
 

@@ -17,7 +17,7 @@ from harness.waiting import wait_until
 from pgformats.backup_reply import ReplyDecoder
 from pgformats.backup_warnings import may_be_about_pages, skipped_path
 from pgformats.wire import ServerReport
-from stages.server.channels import PlainChannel
+from stages.server.channels import LibpqChannel, PlainChannel
 from stages.server.connection import Connection
 from stages.server.endpoint import Endpoint, parse_dsn
 
@@ -136,7 +136,7 @@ def test_harmless_link_is_a_warning_and_linked_configuration_is_missing(source_t
     assert '"postgresql.auto.conf" on the source is a link' in said(result)
 
 
-@pytest.mark.parametrize("channel_type", [PlainChannel])
+@pytest.mark.parametrize("channel_type", [PlainChannel, LibpqChannel])
 def test_servers_warnings_are_told_apart_without_their_words(channel_type, new_cluster, workdir):
     source = new_cluster()
     source.sql("CREATE TABLE t AS SELECT generate_series(1, 1000)")

@@ -4,10 +4,12 @@ import os
 import select
 import socket
 from abc import ABC, abstractmethod
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 
 from psycopg import pq
+from psycopg.pq.abc import PGresult
 
 from pgformats.wire import encode_message, encode_report, encode_row
 from stages.server.connection import Connection, report_of, rows_of
@@ -82,10 +84,22 @@ class LibpqChannel(Channel):
 
     def __init__(self, connection: Connection) -> None:
         super().__init__(connection)
-        self._messages = self._reframe()
+        self._notices: deque[bytes] = deque()
+        self._messages = self._with_notices(self._reframe())
         self._unread = memoryview(b"")
 
     def start(self, command: str) -> None:
+        pgconn = self._connection.pgconn
+        usual_handler = pgconn.notice_handler
+
+        # A warning of a damaged page or a skipped link is part of the reply, but libpq hands it to a callback.
+        def on_notice(result: PGresult) -> None:
+            if result.error_field(pq.DiagnosticField.SEVERITY_NONLOCALIZED) not in (b"FATAL", b"PANIC"):
+                self._notices.append(encode_report(report_of(result)))
+            elif usual_handler:
+                usual_handler(result)
+
+        pgconn.notice_handler = on_notice
         self._connection.send(command)
 
     def read_into(self, view: memoryview) -> int:
@@ -99,6 +113,13 @@ class LibpqChannel(Channel):
             self._unread = self._unread[len(piece) :]
             count += len(piece)
         return count
+
+    def _with_notices(self, messages: Iterator[bytes]) -> Iterator[bytes]:
+        """Each notice goes ahead of the data that came after it."""
+        for message in messages:
+            while self._notices:
+                yield self._notices.popleft()
+            yield message
 
     def _reframe(self) -> Iterator[bytes]:
         """The messages, with an empty one whenever the next has not come yet."""

@@ -208,4 +208,6 @@ def report_of(result: PGresult) -> ServerReport:
         message=field(pq.DiagnosticField.MESSAGE_PRIMARY),
         detail=field(pq.DiagnosticField.MESSAGE_DETAIL) or None,
         hint=field(pq.DiagnosticField.MESSAGE_HINT) or None,
+        source_file=field(pq.DiagnosticField.SOURCE_FILE),
+        routine=field(pq.DiagnosticField.SOURCE_FUNCTION),
     )

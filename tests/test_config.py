@@ -68,6 +68,11 @@ def test_bad_setting_is_exit_2(setting, said, primary, workdir):
     assert (result.returncode, said in result.stderr) == (2, True), result.stderr
 
 
+def test_no_archive_is_refused_where_it_would_do_nothing(primary, tmp_path):
+    result = bbpipe("backup", primary.dsn, tmp_path, "--set=target.no_archive=true", check=False)
+    assert (result.returncode, "does not apply" in result.stderr) == (2, True)
+
+
 def test_job_reaches_the_supervisor_unchanged():
     for job in (load_job(EXAMPLE), load_job(EXAMPLE, ["s3.encryption=aes256", "wal.method=none"])):
         assert convert_job(json.loads(encode_job(job, dry_run=False))["job"]) == job

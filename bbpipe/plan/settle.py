@@ -30,6 +30,7 @@ _ONLY_FOR_TARGETS = {
     "target.compression": ("tar",),
     "target.standby": ("directory", "tar"),
     "target.recovery": ("directory", "tar"),
+    "target.no_archive": ("directory",),
     "target.tablespaces": ("directory",),
     "target.refresh": ("directory",),
     "target.read_back": ("directory",),

@@ -113,6 +113,8 @@ def test_stock_backup_that_skipped_the_commit_log_is_not_restored(targeted, work
         result = bbpipe("restore", backup, workdir / "copy", QUICK, check=False)
         assert (result.returncode, 'nothing in "pg_xact"' in result.stderr) == (3, True), result.stderr
         assert not (workdir / "copy").exists()
+        result = bbpipe("verify", backup, check=False)
+        assert (result.returncode, 'nothing in "pg_xact"' in result.stderr) == (3, True), result.stderr
 
 
 def test_folder_that_is_rarely_empty_is_not_made_without_a_warning(targeted, workdir):

@@ -9,6 +9,7 @@ from bbpipe.plan.settle import STDIO, is_local, is_single_tar
 from bbpipe.plan.writers import choose_engine
 from pgformats.checksums import digest_of
 from pgformats.errors import FormatError, shown
+from pgformats.folders import NEVER_EMPTY, lost_folder_finding
 from pgformats.lsn import WalRange
 from pgformats.relations import is_incremental
 from pgformats.tar import Kind
@@ -133,6 +134,9 @@ def _reading(plan: Plan, backup: Backup, readers: int, *, is_newest: bool) -> Re
     else:
         plan.warn(f"{backup.store.location} has no manifest, so its files cannot be verified")
     findings = findings or list(backup.missing_data)
+    if listing:
+        lost = (name for name in NEVER_EMPTY if not any(path.startswith(name) for path in listing))
+        findings += map(lost_folder_finding, lost)
     tasks = divide(backup, listing, readers, findings)
     if findings and not _lists_damage(plan):
         raise backup.damage(findings[0])

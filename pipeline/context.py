@@ -3,7 +3,7 @@
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 import msgspec
 import zmq
@@ -41,6 +41,11 @@ class Context:
         self.meter = meter
         self.spoiled = False
         """This stage has called `spoil`."""
+        self.cleanup = ExitStack()
+        """Closed in the stage's process when its work has ended, however that was, unless it is killed.
+
+        An error has been reported by then. What is in here must be quick, and must not wait on this context.
+        """
         self._facts = Facts()
         self._cancelled = self._started = self._dismissed = False
         self._changed = threading.Condition()

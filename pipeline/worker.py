@@ -63,6 +63,7 @@ class Worker:
                 signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
                 context = Context(self.stage.name, address, self.meter)
                 context.guard(lambda: self._work(context))
+                context.guard(context.cleanup.close)
                 context.leave()
                 os._exit(0)
         finally:

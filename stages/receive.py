@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from pipeline.context import Context
 from pipeline.errors import RunError, TransientError
@@ -12,6 +12,7 @@ from pipeline.ring import Outbox, Ring
 from pipeline.stage import Stage
 from pipeline.throttle import Throttle
 from stages.facts import BackupStarted, PrimaryConninfo, ReplyEnded, TimelineHistory, Transport, WalHeld
+from stages.server.cancel import cancel_command
 from stages.server.channels import Channel, open_channel
 from stages.server.commands import (
     SERVER_MAX_RATE,
@@ -19,11 +20,15 @@ from stages.server.commands import (
     create_temporary_slot,
     describe_cluster,
     history_content,
+    identify,
 )
 from stages.server.connection import Connection
 from stages.server.endpoint import Endpoint
 from stages.server.errors import MPTCP_HINT, ServerError
-from stages.server.sockets import transport_of
+from stages.server.landmark import ONE_SERVER_HINT, Landmark, LandmarkSeen, sees
+from stages.server.sockets import reset_on_close, transport_of
+from stages.server.wal_hold import SlotLimits, hold_wal_apart
+from stages.storage.history import MissingHistory
 
 LAST_WORDS_SECONDS = 0.3
 """When the connection is lost, parse gets this long to find the server's own reason."""
@@ -40,7 +45,7 @@ class Receive(Stage):
     ring: Ring
     waits_for_wal: bool
     holds_wal: bool
-    """Keep WAL with a temporary replication slot on this connection."""
+    """Keep WAL with a temporary replication slot, until the server sends it at the end."""
     posts_conninfo: bool
     parent_manifest: Callable[[], Iterator[bytes]] | None = None
     name: str = "receive"
@@ -54,26 +59,30 @@ class Receive(Stage):
         self._post_transport(context)
         if self.posts_conninfo:
             context.post(PrimaryConninfo(connection.standby_conninfo()))
+        self._post_history(context)
         if self.parent_manifest:
             self._upload(self.parent_manifest())
-        context.post(TimelineHistory(*history_content(connection)))
         context.post(cluster)
 
     def run(self, context: Context) -> None:
         if self.waits_for_wal:
+            if not sees(self._connection, context.wait(Landmark)):
+                raise RunError("the connections for the data and the WAL reached different servers", ONE_SERVER_HINT)
+            context.post(LandmarkSeen())
             context.wait(WalHeld)
         command = self.request.command(self._connection.major, blackhole_name=self._blackhole_name())
         if self.holds_wal:
-            try:
-                create_temporary_slot(self._connection)
-            except ServerError as error:
-                context.warn(f"nothing holds the WAL until it is fetched: {error.message}", error.hint)
+            self._hold_wal(context)
         context.debug(command)
         if self.request.fast_checkpoint:
             context.post(Phase("waiting for the server's checkpoint"))
         else:
             hint = 'it can take minutes; source.checkpoint = "fast" starts at once'
             context.post(Phase("waiting for the server's spread checkpoint", hint))
+        # Within a file, a server heeds a client's leaving only when a send fails in a new way. After a reset, the
+        # first two fail differently, so even a kill of this process stops it.
+        reset_on_close(self._channel.socket, wanted=True)
+        context.cleanup.callback(self._leave, context)
         self._channel.start(command)
         outbox = Outbox([self.ring], context)
         try:
@@ -90,6 +99,38 @@ class Receive(Stage):
                 raise TransientError(error.message, hint) from None
         self._post_transport(context)
         outbox.close()
+
+    def _post_history(self, context: Context) -> None:
+        try:
+            context.post(TimelineHistory(*history_content(self._connection)))
+        except MissingHistory as missing:
+            if self.parent_manifest:
+                raise
+            missing.warn_of_copy(context)
+            context.post(TimelineHistory(identify(self._connection).timeline, b""))
+
+    def _hold_wal(self, context: Context) -> None:
+        def connect() -> Connection:
+            return Connection(replace(self.endpoint, mptcp="off"), context)
+
+        limits = SlotLimits.of(self._connection)
+        if limits.names and hold_wal_apart(self._connection, limits, connect, context):
+            return
+        try:
+            create_temporary_slot(self._connection)
+        except ServerError as error:
+            context.warn(f"nothing holds the WAL until it is fetched: {error.message}", error.hint)
+
+    def _leave(self, context: Context) -> None:
+        """Left alone, the server would go on waiting for its checkpoint or its archiver, or compressing a file."""
+        if context.latest(ReplyEnded):
+            reset_on_close(self._channel.socket, wanted=False)
+        elif not cancel_command(self._connection.pgconn):
+            pid = self._connection.pgconn.backend_pid
+            context.warn(
+                "the server did not answer the request to cancel the backup, and may go on with it for a while",
+                f"if pg_stat_progress_basebackup still shows it, run SELECT pg_terminate_backend({pid}) there",
+            )
 
     def _pump(self, channel: Channel, outbox: Outbox, context: Context) -> None:
         throttle = Throttle(rate if (rate := self.request.max_rate) and rate > SERVER_MAX_RATE else None, context)

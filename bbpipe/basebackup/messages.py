@@ -13,6 +13,7 @@ from pipeline.errors import EXIT_DAMAGED, Problem
 from pipeline.messages import Failure, Notice, Phase, Posted
 from stages.facts import ArchiveStarted, BackupEnded, BackupStarted, WalHeld
 from stages.files.records import Roots
+from stages.server.refusals import NO_PASSWORD_HINT
 
 WAIT_SECONDS, WAIT_REPEAT_SECONDS = 3, 60
 _NAME_COLUMNS = 35
@@ -94,9 +95,7 @@ class Messages:
             self._say(f'removing {"contents of " * self._directory_existed}data directory "{self._directory}"')
 
     def _on_failure(self, code: int, problems: list[Problem]) -> None:
-        self.needs_password = self._holds_login_errors and any(
-            "no password supplied" in each.message for each in problems
-        )
+        self.needs_password = self._holds_login_errors and any(each.hint == NO_PASSWORD_HINT for each in problems)
         if problems[0].message.startswith("the source has damaged pages"):
             problems = [Problem("checksum error occurred", problems[0].hint)]
         if not self.needs_password:

@@ -4,20 +4,24 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from bbpipe.checkup import Finding
+from bbpipe.plan.endpoint import narrow_to_one_server
 from pipeline.errors import RunError
-from stages.server.commands import create_temporary_slot
+from stages.server.commands import create_temporary_slot, identify
 from stages.server.connection import Connection
 from stages.server.endpoint import Endpoint
 from stages.server.errors import MPTCP_HINT
 from stages.server.openssl import find_session
+from stages.server.refusals import WAL_SENDERS_HINT
 from stages.server.sockets import borrowed, transport_of
 
 
 def check_server(endpoint: Endpoint) -> Iterator[Finding]:
     try:
+        endpoint = narrow_to_one_server(endpoint, sql=False)
         connection = Connection(replace(endpoint, mptcp="prefer"), None)
+        identify(connection)
     except RunError as error:
-        check = "WAL senders" if "max_wal_senders" in error.message else "privileges"
+        check = "WAL senders" if error.hint == WAL_SENDERS_HINT else "privileges"
         yield Finding(check, "problem", error.message, error.hint)
         return
     with connection:

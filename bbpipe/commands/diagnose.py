@@ -16,6 +16,7 @@ from bbpipe.config import Job, Target, Wal
 from bbpipe.disk_probe import write_rate
 from bbpipe.display.base import Display
 from bbpipe.events import Event
+from bbpipe.plan.endpoint import endpoint_of, narrow_to_one_server
 from bbpipe.plan.settle import STDIO, is_local, settle
 from bbpipe.plan.stores import store_at
 from bbpipe.report import Progress
@@ -103,6 +104,9 @@ def main(options: argparse.Namespace) -> int:
     source = replace(
         job.source, checkpoint="fast", max_rate=None, retries=0, incremental_from=None, full_after_days=None
     )
+    # The rates can be compared only if they are all of one server.
+    one_server = narrow_to_one_server(endpoint_of(source), sql=False).overrides()
+    source = replace(source, options=source.options | one_server)
 
     def trial(name: str, target: Target, wal: Wal) -> _Trial:
         say(f"measuring {name}, for at most {seconds:g} s")

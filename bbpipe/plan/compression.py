@@ -6,14 +6,12 @@ from pgformats.frames import DEFAULT_LEVELS, LEVELS, SUFFIXES, Compression, Meth
 from pipeline.errors import UsageError
 
 
-def split_compression(setting: str, text: str) -> tuple[Compression | None, str]:
-    """The method, and the detail after its colon."""
-    name, _, detail = text.strip().lower().partition(":")
-    if name == "none" and not detail:
-        return None, ""
-    for compression in SUFFIXES:
-        if name == compression and re.fullmatch(r"[a-z0-9=,-]*", detail):
-            return compression, detail
+def split_compression(setting: str, text: str) -> tuple[Compression | None, str | None]:
+    """The method, and the detail after its colon just as it was typed. Without a colon there is no detail."""
+    name, colon, detail = text.partition(":")
+    methods: dict[str, Compression | None] = {"none": None, **{each: each for each in SUFFIXES}}
+    if (name := name.strip().lower()) in methods:
+        return methods[name], detail if colon else None
     raise UsageError(
         f'{setting} is "{text[:40]}", which is no known compression',
         'give lz4, zstd or gzip, with a level if you like, as in "zstd:3"',
@@ -22,7 +20,10 @@ def split_compression(setting: str, text: str) -> tuple[Compression | None, str]
 
 def client_method(text: str | None) -> Method | None:
     compression, detail = split_compression("target.compression", text or "none")
+    detail = (detail or "").strip().lower()
     if compression is None:
+        if detail:
+            raise UsageError('target.compression "none" takes no level', 'write just "none"')
         return None
     levels = LEVELS[compression]
     level = re.fullmatch(r"(?:level=)?(-?\d{1,6})", detail)

@@ -4,15 +4,17 @@ import os
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 
 import msgspec
 
 from pgformats.lsn import parse_lsn
 from pipeline.context import TICK_SECONDS, Context
 from pipeline.errors import RunError
-from stages.server.commands import has_usual_sizes
+from stages.server.commands import drop_slot, drop_temporary_slot, has_usual_sizes
 from stages.server.endpoint import Endpoint
 from stages.server.sql import connect_for_sql
+from stages.server.wal_hold import SlotLimits, hold_wal_apart
 
 
 class Stopped(msgspec.Struct, frozen=True):
@@ -23,18 +25,21 @@ class Stopped(msgspec.Struct, frozen=True):
 class Session:
     def __init__(self, endpoint: Endpoint, pgdata: bytes, context: Context) -> None:
         self._context = context
+        self._endpoint = endpoint
+        self._slot: str | None = None
+        self._watching = threading.Lock()
         self.connection = connection = connect_for_sql(endpoint, None, context)
+        context.cleanup.callback(self._close)
         self.major = connection.major
+        if self.major >= 14:
+            # If this process is killed, the server gives up its wait for the checkpoint or the archiver.
+            connection.query("SET client_connection_check_interval = '1s'")
         if not has_usual_sizes(connection):
             raise RunError("the server was built with unusual page or segment sizes", "use the replication source")
-        self._slot = f"bbpipe_{os.urandom(8).hex()}"
-        connection.query(
-            f"SELECT pg_create_physical_replication_slot('{self._slot}', true, true)",
-            "could not create a temporary replication slot",
-        )
+        slot = self._create_slot()
         # A copy has the same system id and may have the same postmaster.pid, but it cannot have this new name.
         try:
-            os.stat(os.path.join(pgdata, b"pg_replslot", self._slot.encode()))
+            os.stat(os.path.join(pgdata, b"pg_replslot", slot.encode()))
         except (FileNotFoundError, NotADirectoryError):
             raise RunError(
                 f"{os.fsdecode(pgdata)} is not the data directory of the server that source.dsn reaches",
@@ -47,9 +52,13 @@ class Session:
         return (self.connection.query(query)[0][0] or b"").decode()
 
     def release_wal(self) -> None:
-        self.connection.query(f"SELECT pg_drop_replication_slot('{self._slot}')")
+        if self._slot:
+            drop_slot(self.connection, self._slot)
+            self._slot = None
 
     def start(self, label: str, *, fast: bool) -> int:
+        if self._slot:
+            self._mind_slot_limits()
         text = f"convert_from(decode('{os.fsencode(label).hex()}', 'hex'), 'UTF8')"
         call = f"pg_backup_start({text}, {fast})" if self.major >= 15 else f"pg_start_backup({text}, {fast}, false)"
         [[lsn]] = self.connection.query(f"SELECT {call}", "could not start the backup")
@@ -71,10 +80,37 @@ class Session:
 
         def watch() -> None:
             while not done.wait(TICK_SECONDS):
-                self.connection.wait_for_input(0)
-                self.connection.pgconn.is_busy()
+                with self._watching:
+                    if not done.is_set():
+                        self.connection.notice_loss(0)
 
         join = self._context.spawn(watch, "watch")
-        yield
-        done.set()
+        try:
+            yield
+        finally:
+            with self._watching:
+                done.set()
         join()
+
+    def _create_slot(self) -> str:
+        slot = f"bbpipe_{os.urandom(8).hex()}"
+        self.connection.query(
+            f"SELECT pg_create_physical_replication_slot('{slot}', true, true)",
+            "could not create a temporary replication slot",
+        )
+        self._slot = slot
+        return slot
+
+    def _mind_slot_limits(self) -> None:
+        """A server that takes a slot away ends its owner's session, which must not be this one."""
+        limits = SlotLimits.of(self.connection)
+        if limits.names:
+            self.release_wal()
+            connect = partial(connect_for_sql, self._endpoint, None, self._context)
+            if not hold_wal_apart(self.connection, limits, connect, self._context):
+                self._create_slot()
+
+    def _close(self) -> None:
+        if self._slot:
+            drop_temporary_slot(self.connection, self._slot)
+        self.connection.close()

@@ -1,5 +1,7 @@
 """The replication commands, in the grammar of each server version."""
 
+import time
+from contextlib import suppress
 from dataclasses import replace
 from typing import Literal
 
@@ -7,12 +9,14 @@ import msgspec
 
 from pgformats.checksums import Algorithm
 from pgformats.lsn import format_lsn, parse_lsn
-from pgformats.wal import History, parse_segment_size
+from pgformats.wal import History, parse_segment_size, status_message
 from pipeline.errors import Problem, RunError
 from stages.facts import ClusterInfo
 from stages.server.connection import Connection
 from stages.server.endpoint import Endpoint
-from stages.server.errors import UNDEFINED_OBJECT, ServerError
+from stages.server.errors import SYNTAX_ERROR, UNDEFINED_FILE, UNDEFINED_OBJECT, ServerError, behind_pooler
+from stages.server.routes import routes_of
+from stages.storage.history import MissingHistory
 
 DROP_TIMEOUT_SECONDS = 10
 SERVER_MAX_RATE = 1 << 30
@@ -34,13 +38,14 @@ class BackupRequest(msgspec.Struct, frozen=True, kw_only=True):
     server_path: str | None = None
     compression: str | None = None
     compression_detail: str | None = None
+    """As the user typed it, even if it is empty. It is for the server to judge."""
     incremental: bool = False
 
     def unsupported(self, major: int) -> list[Problem]:
         """What this request asks for that a server of that version lacks."""
         needs = [
             (self.server_target, 15, "backup targets", "write the backup on the client"),
-            (self.compression, 15, "server-side compression", "compress on the client"),
+            (self.compression or self.compression_detail, 15, "server-side compression", "compress on the client"),
             (self.incremental, 17, "incremental backup", "take a full backup"),
         ]
         return [
@@ -72,9 +77,12 @@ class BackupRequest(msgspec.Struct, frozen=True, kw_only=True):
             "TARGET": blackhole_name if self.server_target == "blackhole" else self.server_target,
             "TARGET_DETAIL": self.server_path,
             "COMPRESSION": self.compression,
-            "COMPRESSION_DETAIL": self.compression_detail,
         }
         options += [f"{name} {_literal(value)}" for name, value in values.items() if value]
+        if self.compression_detail is not None:
+            if not self.compression:
+                options.append("COMPRESSION 'none'")
+            options.append(f"COMPRESSION_DETAIL {_literal(self.compression_detail)}")
         return f"BASE_BACKUP ({', '.join(options)})" if modern else f"BASE_BACKUP {' '.join(options)}"
 
 
@@ -85,7 +93,14 @@ class Identity(msgspec.Struct, frozen=True):
 
 
 def identify(connection: Connection) -> Identity:
-    system_id, timeline, lsn = (value or b"" for value in connection.query("IDENTIFY_SYSTEM")[0][:3])
+    try:
+        [row] = connection.query("IDENTIFY_SYSTEM")
+    except ServerError as error:
+        # A pooler has ignored the request for a replication connection, and lent an ordinary one.
+        if error.sqlstate == SYNTAX_ERROR:
+            raise behind_pooler() from None
+        raise
+    system_id, timeline, lsn = (value or b"" for value in row[:3])
     return Identity(int(system_id), int(timeline), parse_lsn(lsn.decode()))
 
 
@@ -108,37 +123,79 @@ def has_usual_sizes(connection: Connection) -> bool:
 
 def idle_timeout_seconds(connection: Connection) -> float:
     """0 if there is none."""
-    text = connection.show("idle_session_timeout") if connection.major >= 14 else "0"
-    number = text.rstrip("dhimns")
-    return int(number) * {"": 0, "ms": 0.001, "s": 1, "min": 60, "h": 3600, "d": 86400}[text.removeprefix(number)]
+    return connection.show_seconds("idle_session_timeout") if connection.major >= 14 else 0
 
 
-def create_slot(connection: Connection, name: str) -> None:
-    command = f"CREATE_REPLICATION_SLOT {_identifier(name)} PHYSICAL RESERVE_WAL"
+def create_slot(connection: Connection, name: str, *, reserves_wal: bool = True) -> None:
+    """One that reserves no WAL begins to hold it when a stream through it first reports its position."""
+    command = f"CREATE_REPLICATION_SLOT {_identifier(name)} PHYSICAL{' RESERVE_WAL' if reserves_wal else ''}"
     connection.query(command, f'could not create replication slot "{name}"')
 
 
-def create_temporary_slot(connection: Connection) -> str:
-    """It holds WAL from now until the connection ends."""
-    name = f"bbpipe_{connection.pgconn.backend_pid}"
-    command = f"CREATE_REPLICATION_SLOT {name} TEMPORARY PHYSICAL RESERVE_WAL"
+def create_temporary_slot(connection: Connection, *, reserves_wal: bool = True) -> str:
+    """It lasts until the connection ends, or has an error."""
+    # A pooler that passes replication through makes up a process id, which may be negative.
+    name = f"bbpipe_{abs(connection.pgconn.backend_pid)}"
+    if connection.is_sql:
+        command = f"SELECT pg_create_physical_replication_slot('{name}', {reserves_wal}, true)"
+    else:
+        command = f"CREATE_REPLICATION_SLOT {name} TEMPORARY PHYSICAL{' RESERVE_WAL' if reserves_wal else ''}"
     connection.query(command, "could not create a temporary replication slot")
     return name
 
 
+def drop_slot(connection: Connection, name: str) -> None:
+    if connection.is_sql:
+        connection.query(f"SELECT pg_drop_replication_slot({_literal(name)})")
+    else:
+        connection.query(f"DROP_REPLICATION_SLOT {_identifier(name)} WAIT")
+
+
+def drop_temporary_slot(connection: Connection, name: str) -> None:
+    """For a connection that is about to close. If it is busy or broken, the server drops the slot when it ends."""
+    if connection.is_idle:
+        with suppress(RunError), connection.tidying_up():
+            drop_slot(connection, name)
+
+
+def has_slot(connection: Connection, name: str) -> bool:
+    """A replication connection needs PostgreSQL 15 for this."""
+    if connection.is_sql:
+        return bool(connection.query(f"SELECT FROM pg_replication_slots WHERE slot_name = {_literal(name)}"))
+    return connection.query(f"READ_REPLICATION_SLOT {_identifier(name)}")[0][0] is not None
+
+
+def renew_slot(connection: Connection, name: str, needed_lsn: int | None) -> None:
+    """Use the slot, so that it does not count as idle. Given an LSN, it lets go of the WAL before that."""
+    if connection.is_sql:
+        target = f"greatest(restart_lsn, '{format_lsn(needed_lsn or 0)}')"
+        connection.query(
+            f"SELECT pg_replication_slot_advance(slot_name, {target}) "
+            f"FROM pg_replication_slots WHERE slot_name = {_literal(name)}"
+        )
+    else:
+        probe_slot(connection, name, needed_lsn)
+
+
 def drop_slot_of_cluster(endpoint: Endpoint, name: str, system_id: int | None) -> None:
-    """On a connection of its own. That it is gone already is no error."""
-    try:
-        with Connection(replace(endpoint, timeout_seconds=DROP_TIMEOUT_SECONDS), None) as connection:
-            if system_id not in (None, identify(connection).system_id):
-                raise RunError("this is another cluster")
-            connection.query(f"DROP_REPLICATION_SLOT {_identifier(name)} WAIT")
-    except RunError as error:
-        if not (isinstance(error, ServerError) and error.sqlstate == UNDEFINED_OBJECT):
-            raise RunError(
-                f'replication slot "{name}" is still on the server, holding WAL: {error.message}',
-                f"run SELECT pg_drop_replication_slot('{name}') there",
-            ) from None
+    """On a connection of its own, to each of the endpoint's servers until one has it. If none has, all is well."""
+    errors = []
+    for route in routes_of(endpoint):
+        server = replace(endpoint, route=route, is_chosen=True, timeout_seconds=DROP_TIMEOUT_SECONDS)
+        try:
+            with Connection(server, None) as connection:
+                if system_id not in (None, identify(connection).system_id):
+                    raise RunError("this is another cluster")
+                drop_slot(connection, name)
+            return
+        except RunError as error:
+            if not (isinstance(error, ServerError) and error.sqlstate == UNDEFINED_OBJECT):
+                errors.append(error)
+    if errors:
+        raise RunError(
+            f'replication slot "{name}" is still on the server, holding WAL: {errors[0].message}',
+            f"run SELECT pg_drop_replication_slot('{name}') there",
+        )
 
 
 def start_replication(connection: Connection, slot: str | None, lsn: int, timeline: int) -> tuple[int, int] | None:
@@ -156,10 +213,12 @@ def next_timeline(connection: Connection) -> tuple[int, int] | None:
     return None
 
 
-def probe_slot(connection: Connection, name: str) -> None:
-    """Take the slot and let it go unchanged. Every version has this way to learn that it exists and is free."""
+def probe_slot(connection: Connection, name: str, move_to_lsn: int | None = None) -> None:
+    """Take the slot and let it go. Every version has this way to learn that it exists and is free."""
     now = identify(connection)
     if start_replication(connection, name, now.lsn, now.timeline) is None:
+        if move_to_lsn:
+            connection.put_copy_data(status_message(move_to_lsn, move_to_lsn, time.time(), wants_reply=False))
         connection.put_copy_end()
         while (payload := connection.copy_data()) is not None:
             if not payload:
@@ -168,7 +227,13 @@ def probe_slot(connection: Connection, name: str) -> None:
 
 
 def timeline_history(connection: Connection, timeline: int) -> bytes:
-    return connection.query(f"TIMELINE_HISTORY {timeline}")[0][1] or b""
+    """Raises MissingHistory if the server lacks the file. As any error does, that drops its temporary slots."""
+    try:
+        return connection.query(f"TIMELINE_HISTORY {timeline}")[0][1] or b""
+    except ServerError as error:
+        if error.sqlstate == UNDEFINED_FILE:
+            raise MissingHistory(timeline, "the server") from None
+        raise
 
 
 def history_content(connection: Connection) -> tuple[int, bytes]:

@@ -2,6 +2,7 @@
 
 import os
 import select
+import socket
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -14,14 +15,19 @@ from psycopg.pq.abc import PGresult
 from pgformats.recovery import primary_conninfo
 from pgformats.wire import ServerReport
 from pipeline.context import TICK_SECONDS, Context
-from pipeline.errors import RunError
-from stages.server.endpoint import Endpoint
-from stages.server.errors import lost_connection, server_error, silent_server
+from pipeline.errors import Cancelled, RunError
+from stages.server.cancel import cancel_command
+from stages.server.endpoint import Endpoint, Route
+from stages.server.errors import behind_pooler, lost_connection, server_error, silent_server
 from stages.server.login import Login, message_of, options_of
+from stages.server.sockets import await_close
 
 Row = list[bytes | None]
 OLDEST_MAJOR, NEWEST_MAJOR = 13, 18
 _COPYING = (pq.ExecStatus.COPY_IN, pq.ExecStatus.COPY_OUT, pq.ExecStatus.COPY_BOTH)
+_UNIT_SECONDS = {"": 0, "ms": 0.001, "s": 1, "min": 60, "h": 3600, "d": 86400}
+FAREWELL_SECONDS = 0.5
+"""How long the server gets for each step of ending a session."""
 
 
 class Connection:
@@ -29,12 +35,14 @@ class Connection:
 
     def __init__(self, endpoint: Endpoint, context: Context | None, *, sql: bool = False) -> None:
         self.endpoint = endpoint
+        self.is_sql = sql
         self._check: Callable[[], None] = context.check if context else lambda: None
-        options = {"fallback_application_name": "bbpipe", **endpoint.options}
+        options = {"fallback_application_name": "bbpipe", **endpoint.options, **endpoint.overrides()}
         options["replication"] = "false" if sql else "true"
-        # .pgpass files name replication connections so.
-        options.setdefault("dbname", "replication")
-        if sql and options["dbname"] == "replication":
+        if not sql:
+            # .pgpass files name replication connections so.
+            options.setdefault("dbname", "replication")
+        elif endpoint.setting("dbname") in ("", "replication"):
             options["dbname"] = "postgres"
         login = Login(endpoint, self._check)
         self.pgconn = login.connect(options)
@@ -42,18 +50,38 @@ class Connection:
         self.mptcp_refusal = login.mptcp_refusal
         self.major = self.pgconn.server_version // 10_000
         self._fatal: ServerReport | None = None
-        self.pgconn.notice_handler = lambda result: self._on_notice(report_of(result), context)
+        self.pgconn.notice_handler = lambda result: self._on_notice(result, context)
         if not OLDEST_MAJOR <= self.major <= NEWEST_MAJOR:
             raise RunError(
                 f"the server is PostgreSQL {self.major}; bbpipe knows {OLDEST_MAJOR} to {NEWEST_MAJOR}",
                 "use that version's pg_basebackup",
             )
+        if sql:
+            self._refuse_pooler()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self.pgconn.finish()
+        self.close()
+
+    @property
+    def is_idle(self) -> bool:
+        return self.pgconn.transaction_status == pq.TransactionStatus.IDLE
+
+    @property
+    def route(self) -> Route:
+        """The way that this connection took."""
+        return Route(*map(os.fsdecode, (self.pgconn.host, self.pgconn.hostaddr, self.pgconn.port)))
+
+    def close(self) -> None:
+        """End the session, and see it go, so that its WAL sender and its temporary slots are free for the next."""
+        if not self.is_idle:
+            self.pgconn.finish()
+            return
+        with socket.socket(fileno=os.dup(self.pgconn.socket)) as sock:
+            self.pgconn.finish()
+            await_close(sock, FAREWELL_SECONDS)
 
     def query(self, command: str, failed_to: str | None = None) -> list[Row]:
         """Run a command to its end, or to the start of its copy, and give the rows."""
@@ -71,6 +99,11 @@ class Connection:
 
     def show(self, setting: str) -> str:
         return os.fsdecode(self.query(f"SHOW {setting}")[0][0] or b"")
+
+    def show_seconds(self, setting: str) -> float:
+        text = self.show(setting)
+        number = text.rstrip("dhimns")
+        return int(number) * _UNIT_SECONDS[text.removeprefix(number)]
 
     def send(self, command: str) -> None:
         with self._watched():
@@ -100,6 +133,10 @@ class Connection:
             if after_error:
                 return None
             raise
+        except Cancelled:
+            # A server that is waiting or working does not notice that its client has gone.
+            cancel_command(self.pgconn)
+            raise
         return self.pgconn.get_result()
 
     def put_copy_data(self, payload: bytes) -> None:
@@ -124,6 +161,22 @@ class Connection:
             self.pgconn.consume_input()
         return arrived
 
+    def notice_loss(self, timeout_seconds: float) -> None:
+        """Watch an idle connection for that long, and raise if it has ended."""
+        self.wait_for_input(timeout_seconds)
+        # This makes libpq read the server's reason, ahead of the end of the connection.
+        self.pgconn.is_busy()
+
+    @contextmanager
+    def tidying_up(self) -> Iterator[None]:
+        """For quick commands that must be sent even though the run is ending."""
+        before = self.endpoint, self._check
+        self.endpoint, self._check = replace(self.endpoint, timeout_seconds=FAREWELL_SECONDS), lambda: None
+        try:
+            yield
+        finally:
+            self.endpoint, self._check = before
+
     @contextmanager
     def patiently(self) -> Iterator[None]:
         """For queries that may rightly take long."""
@@ -138,16 +191,24 @@ class Connection:
             raise silent_server(self.endpoint.timeout_seconds)
 
     def standby_conninfo(self) -> str:
-        """What a standby needs to make this same connection."""
+        """What a standby needs to connect as this did. It gets all the user's hosts, not just the one in use."""
         options = options_of(self.pgconn)
+        for name in ("host", "hostaddr", "port", "target_session_attrs", "dbname"):
+            options[name] = self.endpoint.setting(name)
         ours = ["replication", "fallback_application_name"]
-        ours += [] if "dbname" in self.endpoint.options else ["dbname"]
         # The server's own libpq may be older, and refuses options that it does not know.
         defaults = {option.keyword.decode(): option.compiled for option in self.pgconn.info}
         given = {name: value for name, value in options.items() if os.fsencode(value) != defaults[name]}
         if given.get("sslcertmode") == "allow":
             del given["sslcertmode"]
         return primary_conninfo({name: value for name, value in given.items() if name not in ours})
+
+    def _refuse_pooler(self) -> None:
+        """A pooler makes up the process id that it gives at login. A plain TCP proxy passes on the real one."""
+        [[pid]] = self.query("SELECT pg_catalog.pg_backend_pid()")
+        if int(pid or 0) != self.pgconn.backend_pid:
+            self.close()
+            raise behind_pooler()
 
     def _flush(self) -> None:
         since = time.monotonic()
@@ -179,9 +240,10 @@ class Connection:
         report = report_of(result)
         return server_error(failed_to, report) if report.sqlstate else self._lost()
 
-    def _on_notice(self, report: ServerReport, context: Context | None) -> None:
+    def _on_notice(self, result: PGresult, context: Context | None) -> None:
+        report = report_of(result)
         # libpq passes on an error that comes between commands as a notice.
-        if report.severity in ("FATAL", "PANIC"):
+        if result.error_field(pq.DiagnosticField.SEVERITY_NONLOCALIZED) in (b"FATAL", b"PANIC"):
             self._fatal = report
         elif context:
             relay(report, context)

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from typing import Literal
 
 from psycopg import ProgrammingError
@@ -14,12 +14,39 @@ MptcpChoice = Literal["off", "prefer", "require"]
 
 
 @dataclass(frozen=True)
+class Route:
+    """The libpq options that lead to one address. An empty one has libpq's default."""
+
+    host: str
+    """The name stays beside the address, since certificates and password files go by it."""
+    hostaddr: str
+    port: str
+
+
+@dataclass(frozen=True)
 class Endpoint:
     options: dict[str, str] = field(repr=False)
-    """libpq's. They may hold a password."""
+    """libpq's, as the user gave them. They may hold a password."""
     mptcp: MptcpChoice
     timeout_seconds: float
     """How long the server may be silent when it should not be. 0 is for ever."""
+    defaults: dict[str, str] = field(default_factory=dict, repr=False)
+    """What libpq adds to the options, from a service file and the environment."""
+    route: Route | None = None
+    """If set, every connection goes this way, whichever others the options allow."""
+    is_chosen: bool = False
+    """The route's server has met target_session_attrs. It stays the one to talk to, even if it is promoted."""
+
+    def setting(self, name: str) -> str:
+        """The value that the user has given an option, in whatever way, or an empty one."""
+        return self.options.get(name, self.defaults.get(name, ""))
+
+    def overrides(self) -> dict[str, str]:
+        """The options that bbpipe puts in the place of the user's, to stay with one server."""
+        options = asdict(self.route) if self.route else {}
+        if self.is_chosen:
+            options["target_session_attrs"] = "any"
+        return options
 
 
 def parse_dsn(dsn: str, overrides: Mapping[str, str]) -> dict[str, str]:

@@ -13,9 +13,10 @@ from psycopg.conninfo import make_conninfo
 from psycopg.pq.abc import PGconn
 
 from pipeline.context import TICK_SECONDS
-from pipeline.errors import RunError
+from pipeline.errors import RunError, TransientError
 from stages.server.endpoint import Endpoint
-from stages.server.errors import login_failure
+from stages.server.libpq import ask_for_error_codes
+from stages.server.refusals import UNREACHABLE_HINT, login_failure
 from stages.server.sockets import borrowed, bound_silence, swap_for_mptcp
 
 _HOST_LISTS = ("host", "hostaddr", "port")
@@ -41,6 +42,7 @@ class Login:
     def connect(self, options: Mapping[str, str]) -> PGconn:
         while True:
             pgconn = pq.PGconn.connect_start(os.fsencode(make_conninfo("", **options)))
+            ask_for_error_codes(pgconn)
             if self._drive(pgconn):
                 with borrowed(pgconn.socket) as sock:
                     bound_silence(sock, options_of(pgconn), self._endpoint.timeout_seconds)
@@ -48,16 +50,18 @@ class Login:
             others = _other_hosts(pgconn)
             pgconn.finish()
             if not others:
-                raise login_failure("\n".join(self._timeouts))
+                raise TransientError("\n".join(self._timeouts), UNREACHABLE_HINT)
             options = {**options, **others}
 
     def _drive(self, pgconn: PGconn) -> bool:
         """False if a host accepted the connection and then said nothing for too long."""
         step: int = pq.PollingStatus.WRITING
+        last_status: int = pq.ConnStatus.STARTED
         while step != pq.PollingStatus.OK:
             if pgconn.status == pq.ConnStatus.BAD:
-                raise login_failure("\n".join([*self._timeouts, message_of(pgconn)]))
-            dialling = pgconn.status == pq.ConnStatus.STARTED
+                raise self._failure(pgconn, last_status)
+            last_status = pgconn.status
+            dialling = last_status == pq.ConnStatus.STARTED
             if dialling and self._endpoint.mptcp != "off" and not self.mptcp_refusal:
                 self._swap(pgconn)
             if not self._wait(pgconn, select.POLLIN if step == pq.PollingStatus.READING else select.POLLOUT):
@@ -70,6 +74,16 @@ class Login:
                     sock.shutdown(socket.SHUT_RDWR)
             step = pgconn.connect_poll()
         return True
+
+    def _failure(self, pgconn: PGconn, last_status: int) -> RunError:
+        options = options_of(pgconn)
+        insists_on_tls = options.get("sslmode") in ("require", "verify-ca", "verify-full")
+        return login_failure(
+            "\n".join([*self._timeouts, message_of(pgconn)]),
+            is_sql=options.get("replication") != "true",
+            needs_password=pgconn.needs_password,
+            in_handshake=insists_on_tls and last_status == pq.ConnStatus.SSL_STARTUP,
+        )
 
     def _swap(self, pgconn: PGconn) -> None:
         try:

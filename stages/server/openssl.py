@@ -6,14 +6,13 @@ is looked up through the very libpq that psycopg loaded.
 
 import ctypes
 import os
-import re
 from ctypes import c_char_p, c_int, c_long, c_ulong, c_void_p
-from pathlib import Path
 from typing import Any
 
 from psycopg.pq.abc import PGconn
 
 from pipeline._native import tls_read
+from stages.server.libpq import loaded_libpq
 
 _ERROR_SSL, _WANT_READ, _WANT_WRITE = 1, 2, 3
 _BIO_C_SET_BUFF_SIZE, _READ_SIDE = 117, 0
@@ -67,11 +66,8 @@ class Session:
 
 def find_session(pgconn: PGconn) -> Session | None:
     """None if the connection is not encrypted. LookupError says why it is, but cannot be taken over."""
-    paths = set(re.findall(rb"/.*/libpq[-.][^/\n]*$", Path("/proc/self/maps").read_bytes(), re.MULTILINE))
-    if len(paths) != 1:
-        raise LookupError("the libpq in use cannot be identified")
+    library = loaded_libpq()
     try:
-        library = ctypes.CDLL(os.fsdecode(paths.pop()), os.RTLD_NOLOAD)
         connection = c_void_p(pgconn.pgconn_ptr)
         if library.PQgssEncInUse(connection):
             raise LookupError("the connection has GSS encryption")

@@ -2,6 +2,8 @@
 
 import os
 import socket
+import struct
+import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import Literal
@@ -40,6 +42,21 @@ def bound_silence(sock: socket.socket, options: Mapping[str, str], timeout_secon
     ):
         if name not in options:
             sock.setsockopt(socket.IPPROTO_TCP, option, max(1, int(value)))
+
+
+def reset_on_close(sock: socket.socket, *, wanted: bool) -> None:
+    """Have the kernel end the connection with a reset, even if this process is killed."""
+    sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", wanted, 0))
+
+
+def await_close(sock: socket.socket, timeout_seconds: float) -> None:
+    """Wait until the peer has closed its end, but no longer than that."""
+    deadline = time.monotonic() + timeout_seconds
+    with suppress(OSError):
+        while (left_seconds := deadline - time.monotonic()) > 0:
+            sock.settimeout(left_seconds)
+            if not sock.recv(1 << 16):
+                return
 
 
 def swap_for_mptcp(plain: socket.socket, address: str, port: int) -> None:

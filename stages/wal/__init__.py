@@ -19,6 +19,8 @@ from stages.server import commands
 from stages.server.connection import Connection
 from stages.server.endpoint import Endpoint
 from stages.server.errors import UNDEFINED_OBJECT, ServerError
+from stages.server.landmark import LandmarkSeen, can_see_slots, landmark_of
+from stages.server.wal_hold import SlotLimits
 from stages.wal.segments import Segments
 from stages.wal.stream import POLL_SECONDS, Item, Stream
 
@@ -65,11 +67,17 @@ class Wal(Stage):
                 )
 
     def run(self, context: Context) -> None:
+        # Under a limit, the backup's own checkpoint could take away a slot that reserved WAL before it.
+        self._reserves_wal = not SlotLimits.of(self._connection).names
         slot = self.slot
-        if slot and (self.creates_slot or self._adopts_slot):
-            self._own_slot(slot, context)
-        elif not slot and self.temporary_slot:
-            slot = commands.create_temporary_slot(self._connection)
+        if slot:
+            self._show_server_with_spare_slot(context)
+            if self.creates_slot or self._adopts_slot:
+                self._own_slot(slot, context)
+        else:
+            if self.temporary_slot:
+                slot = commands.create_temporary_slot(self._connection, reserves_wal=self._reserves_wal)
+            self._show_server(slot, context)
         context.post(WalHeld(slot))
         cluster, started = context.wait(ClusterInfo), self._await_start(context)
         queue: Queue[Item] = Queue(QUEUED_MESSAGES)
@@ -89,6 +97,22 @@ class Wal(Stage):
         sink.require(ranges, cluster.wal_segment_bytes, cluster.system_id)
         sink.finish()
 
+    def _show_server(self, temporary_slot: str | None, context: Context) -> None:
+        """Wait until the backup's connection has made sure that it is on the same server."""
+        context.post(landmark_of(self._connection, temporary_slot))
+        context.wait(LandmarkSeen)
+
+    def _show_server_with_spare_slot(self, context: Context) -> None:
+        """A named slot proves nothing, and must not be made on a server that the clean-up may never reach again."""
+        spare = None
+        if self.temporary_slot and can_see_slots(self._connection):
+            # The named slot may have taken the last place.
+            with suppress(ServerError):
+                spare = commands.create_temporary_slot(self._connection, reserves_wal=False)
+        self._show_server(spare, context)
+        if spare:
+            commands.drop_slot(self._connection, spare)
+
     def _own_slot(self, slot: str, context: Context) -> None:
         """It is noted before it is made, so that no kill can leave one that nobody knows of."""
         if self.waits_for_record:
@@ -97,7 +121,7 @@ class Wal(Stage):
         context.wait(SlotOwned)
         try:
             if not self._slot_exists:
-                commands.create_slot(self._connection, slot)
+                commands.create_slot(self._connection, slot, reserves_wal=self._reserves_wal)
         except ServerError:
             context.post(SlotOwned(False))
             raise

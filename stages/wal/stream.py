@@ -17,7 +17,7 @@ from pgformats.wal import (
 )
 from pipeline.context import TICK_SECONDS, Context
 from pipeline.errors import RunError, TransientError
-from stages.facts import BackupEnded, BackupStarted, Durable
+from stages.facts import BackupEnded, BackupStarted, Durable, TimelineHistory
 from stages.server import commands
 from stages.server.connection import Connection
 from stages.server.errors import SEE_THE_LOG
@@ -59,8 +59,7 @@ class Stream:
         position: tuple[int, int] | None = (started.timeline, started.lsn)
         while position:
             timeline, self._lsn = position[0], segment_start(position[1], segment_bytes)
-            history = commands.timeline_history(self._connection, timeline) if timeline > 1 else None
-            self._put(Timeline(timeline, history), streaming=False)
+            self._put(Timeline(timeline, self._history_of(timeline)), streaming=False)
             position = commands.start_replication(self._connection, self._slot, self._lsn, timeline)
             try:
                 position = position or self._copy(timeline)
@@ -69,10 +68,21 @@ class Stream:
         self._connection.pgconn.finish()
         self._put(None, streaming=False)
 
+    def _history_of(self, timeline: int) -> bytes | None:
+        """None if there is no such file. Asking for one that is known to be gone would cost the temporary slot."""
+        if timeline == 1:
+            return None
+        known = self._context.wait(TimelineHistory)
+        if timeline == known.timeline:
+            return known.content or None
+        return commands.timeline_history(self._connection, timeline)
+
     def _copy(self, timeline: int) -> tuple[int, int] | None:
         """Stream up to the backup's end. If the timeline ends first, give the next one and its start."""
         connection = self._connection
         heard = time.monotonic()
+        # A slot that has reserved no WAL holds it from this report on.
+        self._reply()
         while not self._has_reached_end(timeline):
             payload = connection.copy_data()
             if payload is None:

@@ -1,0 +1,37 @@
+"""Tells whether two connections have reached one server. Behind a TCP balancer, one address leads to several."""
+
+from pipeline.messages import Fact
+from stages.server import commands
+from stages.server.connection import Connection
+
+ONE_SERVER_HINT = "in source.dsn, name the server itself, and not a load balancer in front of several"
+_TELLING_SETTINGS = ("port", "cluster_name", "transaction_read_only", "server_version")
+
+
+class Landmark(Fact, frozen=True):
+    """Something of one connection's server that another connection can look for."""
+
+    slot: str | None
+    """A temporary replication slot. No other server has it, so this is proof."""
+    settings: dict[str, str]
+    """For want of a slot. They tell a primary from its standby, but not two standbys that are set up alike."""
+
+
+class LandmarkSeen(Fact, frozen=True):
+    """The backup's connection has found the landmark of the WAL's connection."""
+
+
+def can_see_slots(connection: Connection) -> bool:
+    return connection.is_sql or connection.major >= 15
+
+
+def landmark_of(connection: Connection, temporary_slot: str | None) -> Landmark:
+    if temporary_slot and can_see_slots(connection):
+        return Landmark(temporary_slot, {})
+    return Landmark(None, {name: connection.show(name) for name in _TELLING_SETTINGS})
+
+
+def sees(connection: Connection, landmark: Landmark) -> bool:
+    if landmark.slot:
+        return commands.has_slot(connection, landmark.slot)
+    return all(connection.show(name) == value for name, value in landmark.settings.items())

@@ -1,5 +1,7 @@
 """A loopback TCP relay in front of a server: the place to slow, cut or damage what the server sends."""
 
+import codecs
+import itertools
 import socket
 import struct
 import threading
@@ -11,6 +13,7 @@ from typing import Self
 
 HEADER = struct.Struct("!cI")
 CHUNK_BYTES = 64 * 1024
+TRANSLATED_FIELDS = (b"S", b"M", b"D", b"H", b"W")
 
 
 @dataclass(frozen=True)
@@ -60,6 +63,7 @@ class Relay:
         self,
         server_port: int,
         *,
+        listen_on: tuple[str, int] = ("127.0.0.1", 0),
         only: str = "",
         bytes_per_second: float | None = None,
         stall_after_bytes: int | None = None,
@@ -82,9 +86,9 @@ class Relay:
         self.has_stalled = False
         self._flowing = threading.Event()
         self._flowing.set()
-        self._listener = socket.create_server(("127.0.0.1", 0))
+        self._listener = socket.create_server(listen_on)
         self.port: int = self._listener.getsockname()[1]
-        self.dsn = f"host=127.0.0.1 port={self.port} user=postgres sslmode=disable gssencmode=disable"
+        self.dsn = f"host={listen_on[0]} port={self.port} user=postgres sslmode=disable gssencmode=disable"
         self._acceptor = threading.Thread(target=self._accept, daemon=True)
         self._acceptor.start()
 
@@ -132,7 +136,7 @@ class Relay:
 
     def _serve(self, link: Link) -> None:
         with link.client, link.server, suppress(OSError):
-            link.server.connect(("127.0.0.1", self.server_port))
+            link.server.connect(("127.0.0.1", self.port_for(link)))
             link.server.settimeout(self.idle_seconds)
             for sock in (link.client, link.server):
                 sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
@@ -155,6 +159,10 @@ class Relay:
                         continue
                 link.server.sendall(data)
         link.cut()
+
+    def port_for(self, link: Link) -> int:
+        """A subclass may send each connection to another server."""
+        return self.server_port
 
     def answer(self, link: Link) -> bool:
         """A subclass may reply to `link.query` in the server's place, and return True."""
@@ -187,3 +195,25 @@ class Relay:
             data = data[count:]
             if rate := self.bytes_per_second:
                 time.sleep(count / rate)
+
+
+class Balancer(Relay):
+    """Gives each new connection to the next of several servers, as a TCP load balancer does."""
+
+    def __init__(self, *server_ports: int) -> None:
+        self._turns = itertools.cycle(server_ports)
+        super().__init__(server_ports[0])
+
+    def port_for(self, link: Link) -> int:
+        return next(self._turns)
+
+
+def in_another_language(message: Message) -> Message:
+    """For `rewrite_message`: scrambles the very fields of errors and notices that lc_messages translates."""
+    if message.kind not in (b"E", b"N"):
+        return message
+    fields = [
+        field[:1] + codecs.encode(field[1:].decode(), "rot13").encode() if field[:1] in TRANSLATED_FIELDS else field
+        for field in message.body.split(b"\0")
+    ]
+    return Message(message.kind, b"\0".join(fields))

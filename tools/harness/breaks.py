@@ -42,6 +42,7 @@ def held(
     *options: str,
     after: bytes | None = None,
     after_bytes: int | None = None,
+    program: str | Path = "bbpipe",
 ) -> Iterator[Held]:
     """It stops after that many bytes, or two messages after the header of that file, or else before pg_control."""
     countdown = -1
@@ -56,7 +57,7 @@ def held(
 
     with (
         Relay(source.port, only="BASE_BACKUP", rewrite_message=watch, stall_after_bytes=after_bytes) as relay,
-        Running(command, relay.dsn, target, *options) as running,
+        Running(command, relay.dsn, target, *options, program=program) as running,
     ):
         wait_until(lambda: relay.stalled.is_set() or running.process.poll() is not None, "the run to be held", 120)
         assert relay.stalled.is_set(), running.stderr

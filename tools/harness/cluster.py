@@ -104,11 +104,16 @@ class Cluster:
                 quoted = str(value).replace("\\", "\\\\").replace("'", "''")
                 conf.write(f"{name} = '{quoted}'\n")
 
-    def start(self, wrapper: Sequence[str] = ()) -> Self:
-        """Starts or restarts the server. `wrapper` runs before root is dropped, and must exec its command."""
+    def start(self, wrapper: Sequence[str] = (), environment: Mapping[str, str] | None = None) -> Self:
+        """Starts or restarts the server.
+
+        `wrapper` runs before root is dropped, and must exec its command. Only the server gets `environment`.
+        """
         self._signal_and_wait(signal.SIGINT)
         settings = {"port": self.port, "unix_socket_directories": self.socket_dir, **self._overrides}
         command = [*wrapper, *as_server_account(), "setpriv", "--pdeathsig=QUIT"]
+        if environment:
+            command += ["env", *(f"{name}={value}" for name, value in environment.items())]
         command += [str(self.postgres.bin("postgres")), "-D", str(self.datadir)]
         command += [f"--{name}={value}" for name, value in settings.items()]
         self._server = server = subprocess.Popen(

@@ -1,0 +1,226 @@
+"""What bbpipe must do, and what it may. It is judged by PostgreSQL and the model, never by its own checks."""
+
+import subprocess
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from enum import Enum
+from pathlib import Path
+from typing import Any
+
+import psycopg
+
+from harness.command import Running
+from histories.server import DATA, Moment, Rows, Server, Table
+from histories.world import Backup, Count, World
+
+Report = dict[str, Any]
+"""What a command prints with --json."""
+
+COMMAND_SECONDS = 120
+
+
+class Kind(Enum):
+    BAD_COPY = "bad copy"
+    BAD_LINEAGE = "bad copy, built on what is no ancestor"
+    REFUSAL = "refused for no reason"
+    NEEDLESS_FULL = "full backup for no reason"
+    WRONG_BACKUP = "wrong backup chosen"
+    CRASH = "crash or hang"
+
+
+class Fault(Exception):
+    """bbpipe has broken a promise."""
+
+    def __init__(self, kind: Kind, detail: str) -> None:
+        super().__init__(f"{kind.value}: {detail}")
+        self.kind = kind
+        self.detail = detail
+
+
+def run(world: World, command: str, *args: object) -> Report:
+    """Runs a command that has no reason to fail."""
+    with world.start_bbpipe(command, *args) as running:
+        report = outcome(world, running, reasons=[])
+    assert report is not None
+    return report
+
+
+def outcome(world: World, running: Running, reasons: Sequence[str]) -> Report | None:
+    """Waits for a command. Gives None if it refused, which it may only if the history has given it `reasons`."""
+    try:
+        result = running.wait(COMMAND_SECONDS)
+    except subprocess.TimeoutExpired:
+        raise Fault(Kind.CRASH, f"no end after {COMMAND_SECONDS} s\n{running.stderr}") from None
+    said = result.stderr + result.stdout
+    if result.returncode not in (0, 1, 2, 3) or "Traceback (most recent" in said or "internal error" in said:
+        raise Fault(Kind.CRASH, f"exit code {result.returncode}\n{result.stderr}")
+    report: Report = result.report
+    for warning in report.get("warnings", []):
+        world.say(f"    warning: {warning['message']}")
+    if result.returncode == 0:
+        return report
+    if not report.get("errors"):
+        raise Fault(Kind.CRASH, f"exit code {result.returncode} with no message")
+    refusal = f"exit code {result.returncode}: {report['errors'][0]['message']}"
+    if not reasons:
+        raise Fault(Kind.REFUSAL, refusal)
+    world.say(f"    {refusal}")
+    world.say(f"    which is allowed: {'; '.join(reasons)}")
+    world.tally[Count.REFUSALS] += 1
+    return None
+
+
+def reasons_not_to_build_on(source: Server, start_position: int, end: Moment, has_checksums: bool) -> list[str]:
+    """Why the source may be unable to bring up to date a backup or a standby that spans that time."""
+    reasons = []
+    if not source.descends_from(end):
+        reasons.append("the source has taken another way")
+    if start_position < source.summaries_from:
+        reasons.append("the source's WAL summaries do not reach back so far")
+    if has_checksums != source.has_checksums:
+        reasons.append("the page checksum setting differs")
+    return reasons
+
+
+def reasons_to_refuse_parent(source: Server, parent: Backup) -> list[str]:
+    return reasons_not_to_build_on(source, parent.start_position, parent.end, parent.has_checksums)
+
+
+def reasons_to_refuse_refresh(source: Server, standby: Server) -> list[str]:
+    reasons = reasons_not_to_build_on(source, standby.checkpoint_at, standby.past[-1], standby.has_checksums)
+    if standby.has_been_primary:
+        reasons.append("the standby has been a primary")
+    return reasons
+
+
+def must_build_on_latest(world: World, source: Server) -> bool:
+    """Whether `latest` has no reason to take a full backup: the last backup will do, and that can be proved."""
+    if not (world.has_summaries and world.backups):
+        return False
+    last = world.backups[-1]
+    if reasons_to_refuse_parent(source, last) or any(each.parent_is_unproven for each in last.chain):
+        return False
+    return last.postmaster_pid == source.cluster.pid or last.start_position >= source.wal_from
+
+
+def check_standby(world: World, standby: Server) -> None:
+    """It starts as it is, catches up, and then has the primary's rows. It is left running."""
+    with _as_bad_copy(standby):
+        standby.start()
+        standby.catch_up(world.primary)
+        _match_rows(world, standby, [world.primary.rows])
+
+
+def check_copy(world: World, folder: Path, possible_rows: Sequence[Rows]) -> Rows:
+    """It starts by itself and has one of those sets of rows, which is returned. This uses up the copy."""
+    copy = world.new_server(folder, [Moment({})], has_checksums=False, copied_at=0)
+    with _as_bad_copy(copy):
+        copy.start()
+        rows = _match_rows(world, copy, possible_rows)
+    copy.remove()
+    return rows
+
+
+def restore(world: World, backup: Backup, location: Path) -> Path:
+    """Restores from a location, which must give that backup. Returns the copy's folder."""
+    folder = world.new_folder("restored")
+    mapping = world.tablespace_options(backup.tablespace, folder)
+    report = run(world, "restore", location, folder / DATA, *mapping, "--set=io.readers=1")
+    if (report["start_lsn"], report["end_lsn"]) != backup.lsns:
+        raise Fault(Kind.WRONG_BACKUP, f"the restore starts at {report['start_lsn']}, so it is not of {backup.name}")
+    return folder
+
+
+def check_restored(world: World, backup: Backup, folder: Path) -> Rows:
+    with blaming_lineage(all(each.parent_is_ancestor for each in backup.chain)):
+        rows = check_copy(world, folder, backup.possible_rows)
+    backup.is_checked = True
+    return rows
+
+
+def check_backup(world: World, backup: Backup) -> None:
+    """Restores it and checks the rows, unless that has been done since the place last changed."""
+    if not (backup.is_checked or backup.may_be_wrong):
+        check_restored(world, backup, restore(world, backup, backup.path))
+
+
+def check_place(world: World) -> None:
+    """Each backup restores, and the place as a whole gives the one that was taken last."""
+    *earlier, last = world.backups
+    for backup in earlier:
+        check_backup(world, backup)
+    if not last.may_be_wrong:
+        check_restored(world, last, restore(world, last, world.place))
+
+
+def check_expiry(world: World, report: Report, keep: int) -> list[Backup]:
+    """Judges what `expire` says that it keeps and removes. Returns the backups that go."""
+    kept_names = [Path(entry["location"]).name for entry in report["kept"]]
+    removed_names = [Path(location).name for location in report["removed"]]
+    if sorted(kept_names + removed_names) != sorted(backup.name for backup in world.backups):
+        raise Fault(Kind.WRONG_BACKUP, f"expire keeps {kept_names} and removes {removed_names}: not each backup once")
+    full_backups = [backup for backup in world.backups if not backup.parent]
+    for needed in [world.backups[-1], *full_backups[-keep:]]:
+        if needed.name in removed_names:
+            raise Fault(Kind.WRONG_BACKUP, f"expire removes {needed.name}, which is one of the newest")
+    return [backup for backup in world.backups if backup.name in removed_names]
+
+
+@contextmanager
+def blaming_lineage(is_built_on_ancestor: bool) -> Iterator[None]:
+    """Tells a bad copy that was built on the wrong thing from one that was built wrongly."""
+    try:
+        yield
+    except Fault as fault:
+        if fault.kind is Kind.BAD_COPY and not is_built_on_ancestor:
+            raise Fault(Kind.BAD_LINEAGE, fault.detail) from None
+        raise
+
+
+@contextmanager
+def _as_bad_copy(copy: Server) -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, TimeoutError, psycopg.Error) as error:
+        cause = str(error).partition("\n")[0]
+        log_end = "\n".join(copy.cluster.log().splitlines()[-8:])
+        raise Fault(Kind.BAD_COPY, f"{copy.name} does not work: {cause}\n{log_end}") from None
+
+
+def _match_rows(world: World, copy: Server, possible_rows: Sequence[Rows]) -> Rows:
+    found = _read_rows(copy)
+    if found not in possible_rows:
+        raise Fault(Kind.BAD_COPY, f"in {copy.name}, {_difference(found, possible_rows[0])}")
+    world.say(f"    {copy.name} has the right rows")
+    world.tally[Count.COPIES] += 1
+    return found
+
+
+def _read_rows(copy: Server) -> Rows:
+    """Reads each table by itself, and again through its index, which relies on the visibility map."""
+    rows = {}
+    with copy.cluster.connect() as connection:
+        connection.execute("SET enable_seqscan = off; SET enable_bitmapscan = off")
+        for (name,) in connection.execute("SELECT tablename FROM pg_tables WHERE schemaname = 'public'").fetchall():
+            indexed_ids = [row[0] for row in connection.execute(f"SELECT id FROM {name} ORDER BY id").fetchall()]
+            stored = connection.execute(f"SELECT id, mark FROM {name}").fetchall()
+            if sorted(row[0] for row in stored) != indexed_ids or len(set(indexed_ids)) != len(indexed_ids):
+                counts = f"{len(stored)} and {len(indexed_ids)}"
+                raise Fault(Kind.BAD_COPY, f"in {copy.name}, {name} and its index have different rows ({counts})")
+            rows[name] = dict(stored)
+    return rows
+
+
+def _difference(found: Rows, expected: Rows) -> str:
+    if found.keys() != expected.keys():
+        return f"the tables are {sorted(found)}, not {sorted(expected)}"
+    return "; ".join(
+        f"{name} lacks {_count_absent(table, found[name])} of its {len(table)} rows, "
+        f"and has {_count_absent(found[name], table)} that it should not"
+        for name, table in expected.items()
+        if table != found[name]
+    )
+
+
+def _count_absent(rows: Table, other: Table) -> int:
+    return len(rows.items() - other.items())

@@ -1,0 +1,273 @@
+"""What is asked of bbpipe: backups, clones that break and are resumed, refreshes, and expiry."""
+
+import string
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+from harness.breaks import held, kept_paths
+from harness.command import Running
+from harness.waiting import wait_until
+from histories import oracle
+from histories.oracle import Fault, Kind, Report
+from histories.server import DATA, TABLESPACE, Rows, Server
+from histories.steps.events import stop_standby, take_snapshot
+from histories.steps.menu import Menu
+from histories.steps.writes import WRITES
+from histories.world import SMALL_JOB, Backup, BrokenClone, Count, World
+
+COPIES = Menu()
+LATEST = "latest"
+
+
+@dataclass(frozen=True)
+class Source:
+    """A server that is ready to be copied, and holds the primary's rows."""
+
+    server: Server
+    start_position: int
+    is_quiet: bool = False
+    """It is a standby with no new restartpoint, so a backup of it may start before the previous one ended."""
+
+
+@COPIES.step(weight=1.5)
+def full_backup(world: World) -> None:
+    _back_up(world, None)
+
+
+@COPIES.step(weight=5)
+def backup_on_latest(world: World) -> None:
+    _back_up(world, LATEST)
+
+
+@COPIES.step(weight=2, when=lambda world: world.has_summaries)
+def backup_on_named_parent(world: World) -> None:
+    _back_up(world, world.random.choice(world.backups[-3:]))
+
+
+@COPIES.step(weight=2, when=lambda world: len(world.backups) > 2)
+def expire(world: World) -> None:
+    """A backup is checked as late as can be: just before it is removed, or when the history ends."""
+    keep = world.random.choice([1, 1, 2])
+    arguments = ("expire", world.place, f"--keep={keep}")
+    doomed = oracle.check_expiry(world, oracle.run(world, *arguments, "--dry-run"), keep)
+    for backup in doomed:
+        oracle.check_backup(world, backup)
+    if oracle.check_expiry(world, oracle.run(world, *arguments), keep) != doomed:
+        raise Fault(Kind.WRONG_BACKUP, "expire removed other backups than its dry run named")
+    world.say(f"    removed {[backup.name for backup in doomed]}")
+    for backup in doomed:
+        if backup.path.exists():
+            raise Fault(Kind.WRONG_BACKUP, f"expire says that it removed {backup.name}, which is still there")
+        world.backups.remove(backup)
+        world.tally[Count.EXPIRED] += 1
+    for backup in world.backups:
+        backup.is_checked = False
+
+
+@COPIES.step(weight=2, when=lambda world: not world.broken_clone)
+def break_clone(world: World) -> None:
+    source, folder = _choose_source(world).server, world.new_folder("clone")
+    options = ["--standby"] if world.chance(0.5) else []
+    mapping = world.tablespace_options(source.folder / TABLESPACE, folder)
+    # The cluster is about 9 MB, and the tables come at any point in it.
+    after_bytes = world.random.randint(2_000_000, 7_000_000) if world.chance(0.25) else None
+    when = f"after {after_bytes:,} bytes" if after_bytes else "just before its end"
+    world.say(f"clone {source.name} into {' '.join([folder.name, *options])}, and interrupt that {when}")
+    arguments = (*options, *mapping, *SMALL_JOB)
+    with held(
+        "clone", source.cluster, folder / DATA, *arguments, after_bytes=after_bytes, program=world.program
+    ) as run:
+        if world.has_summaries:
+            _await_journal(folder / DATA)
+        run.interrupt()
+    world.primary.advance()
+    world.broken_clone = BrokenClone(folder, options, world.primary.past[-1])
+
+
+@COPIES.step(weight=4, when=lambda world: world.broken_clone)
+def resume_clone(world: World) -> None:
+    assert world.broken_clone
+    clone, world.broken_clone = world.broken_clone, None
+    source = _choose_source(world)
+    server, datadir = source.server, clone.folder / DATA
+    options = [*clone.options, *world.tablespace_options(server.folder / TABLESPACE, clone.folder)]
+    is_ancestor = server.descends_from(clone.end)
+    reasons = []
+    if server is world.standby and (source.is_quiet or not is_ancestor):
+        reasons.append("the source is a standby, and may seem to be behind the kept files")
+        options.append("--set=source.retries=1")
+    world.say(f"resume {clone.folder.name} from {server.name}")
+    with world.start_bbpipe("clone", server.cluster.dsn, datadir, *options) as running:
+        report = oracle.outcome(world, running, reasons)
+    world.primary.advance()
+    if not report:
+        return
+    _count_kept(world, report, Count.RESUMES)
+    with oracle.blaming_lineage(is_ancestor):
+        if not (clone.options or server is world.standby):
+            oracle.check_copy(world, clone.folder, [server.rows])
+            return
+        copy = world.new_server(
+            clone.folder, server.past, has_checksums=server.has_checksums, copied_at=source.start_position
+        )
+        oracle.check_standby(world, copy)
+    if world.standby:
+        copy.remove()
+    else:
+        world.say(f"{copy.name} is the standby from now on")
+        world.standby = copy
+
+
+@COPIES.step(weight=6, when=lambda world: world.has_summaries and world.stopped_standby)
+def refresh(world: World) -> None:
+    assert world.standby
+    primary, stale, world.standby = world.primary, world.standby, None
+    primary.advance()
+    start_position = primary.position
+    world.say(f"refresh {stale.name} from {primary.name}")
+    with world.start_bbpipe("refresh", primary.cluster.dsn, stale.cluster.datadir) as running:
+        report = oracle.outcome(world, running, oracle.reasons_to_refuse_refresh(primary, stale))
+    if not report:
+        stale.remove()
+        return
+    _count_kept(world, report, Count.REFRESHES)
+    world.standby = world.new_server(
+        stale.folder, primary.past, has_checksums=primary.has_checksums, copied_at=start_position
+    )
+    # It keeps its own settings, which may name a primary that is gone.
+    world.standby.follow(primary)
+    with oracle.blaming_lineage(primary.descends_from(stale.past[-1])):
+        oracle.check_standby(world, world.standby)
+
+
+@COPIES.step(weight=1.5, when=lambda world: world.has_summaries and world.running_standby)
+def fall_behind_and_refresh(world: World) -> None:
+    stop_standby(world)
+    WRITES.play(world, times=3)
+    refresh(world)
+
+
+def _choose_source(world: World) -> Source:
+    primary, standby = world.primary, world.running_standby
+    if not standby or world.chance(0.6):
+        primary.advance()
+        return Source(primary, primary.position)
+    # A backup of a standby holds what came before its last restartpoint, and an unknown part of the rest.
+    standby.catch_up(primary)
+    is_quiet = standby.past[standby.checkpoint_at - 1].rows is primary.rows and world.chance(0.7)
+    if not is_quiet:
+        standby.restartpoint(primary)
+    return Source(standby, standby.checkpoint_at, is_quiet)
+
+
+def _back_up(world: World, wanted_parent: Backup | str | None) -> None:
+    """The parent is a backup to name, `LATEST`, or None for a full backup."""
+    source = _choose_source(world)
+    server = source.server
+    # The letter keeps the order of the names from telling the order of the backups.
+    path = world.place / f"{world.random.choice(string.ascii_lowercase)}{world.new_number()}"
+    options = _backup_options(world, wanted_parent)
+    reasons = oracle.reasons_to_refuse_parent(server, wanted_parent) if isinstance(wanted_parent, Backup) else []
+    if wanted_parent and source.is_quiet:
+        reasons.append("the source is a standby with no new restartpoint")
+    must_be_incremental = isinstance(wanted_parent, Backup) or (
+        wanted_parent == LATEST and not source.is_quiet and oracle.must_build_on_latest(world, server)
+    )
+
+    world.say(f"back up {server.name}")
+    first_position = server.position
+    with world.start_bbpipe("backup", server.cluster.dsn, path, *options) as running:
+        if server is world.primary and world.chance(0.2):
+            _write_during(world, running)
+        report = oracle.outcome(world, running, reasons)
+    world.primary.advance()
+    if not report:
+        return
+
+    parent = _reported_parent(world, report)
+    if must_be_incremental and not parent:
+        raise Fault(Kind.NEEDLESS_FULL, f"{path.name} could have been incremental")
+    is_unproven = isinstance(wanted_parent, Backup) and any(
+        "nothing shows" in warning["message"] for warning in report["warnings"]
+    )
+    world.backups.append(
+        Backup(
+            path=path,
+            parent=parent,
+            possible_rows=_rows_at_end(server, first_position, report["end_lsn"]),
+            start_position=source.start_position,
+            end=server.past[-1],
+            past=server.past[: source.start_position] if source.is_quiet else list(server.past),
+            lsns=(report["start_lsn"], report["end_lsn"]),
+            has_checksums=server.has_checksums,
+            tablespace=server.folder / TABLESPACE,
+            postmaster_pid=server.cluster.pid,
+            parent_is_ancestor=not parent or server.descends_from(parent.end),
+            parent_is_unproven=is_unproven,
+        )
+    )
+    kind = f"builds on {parent.name}" if parent else "is full"
+    world.say(f"    {path.name} {kind}, {report['start_lsn']} to {report['end_lsn']} on timeline {report['timeline']}")
+    if parent:
+        world.tally[Count.INCREMENTALS] += 1
+    if is_unproven:
+        world.tally[Count.UNPROVEN] += 1
+
+
+def _backup_options(world: World, parent: Backup | str | None) -> list[str]:
+    options = []
+    if world.chance(0.35):
+        options += ["--local", "--set=io.cpu_weight=100"]
+    if world.chance(0.3):
+        options.append(f"--compress={world.random.choice(['lz4', 'zstd:1', 'gzip:1'])}")
+    if isinstance(parent, Backup):
+        options.append(f"--incremental-from={parent.path / 'backup_manifest' if world.chance(0.2) else parent.path}")
+    elif parent:
+        options.append(f"--incremental-from={parent}")
+    return options
+
+
+def _write_during(world: World, running: Running) -> None:
+    """The seed settles what is written, but not where in the backup each write falls."""
+    senders = "SELECT count(*) FROM pg_stat_activity WHERE client_addr IS NOT NULL AND application_name ~ 'bbpipe'"
+    wait_until(lambda: world.primary.value(senders) or running.process.poll() is not None, "bbpipe to connect")
+    world.say("while it runs:")
+    for _ in range(4):
+        time.sleep(world.random.uniform(0, 0.08))
+        WRITES.play(world)
+        if not world.snapshot and world.chance(0.15):
+            take_snapshot(world)
+    world.say("wait for it to end")
+
+
+def _rows_at_end(server: Server, first_position: int, end_lsn: str) -> list[Rows]:
+    """A backup holds all that was committed by its end. Its last WAL segment may hold some of what came later."""
+    high, low = (int(half, 16) for half in end_lsn.split("/"))
+    possible = [server.past[first_position - 1].rows]
+    for moment in server.past[first_position:]:
+        if moment.lsn <= (high << 32) + low:
+            possible.clear()
+        possible.append(moment.rows)
+    return possible
+
+
+def _reported_parent(world: World, report: Report) -> Backup | None:
+    if not report["parent"]:
+        return None
+    for backup in world.backups:
+        if backup.path == Path(report["parent"]):
+            return backup
+    raise Fault(Kind.WRONG_BACKUP, f"it builds on {report['parent']}, which is no finished backup")
+
+
+def _await_journal(datadir: Path) -> None:
+    """Gives a clone that is held up the time to list in its journal the files that it has."""
+    wait_until(lambda: kept_paths(datadir), "the clone to keep a file", 20)
+    time.sleep(0.3)
+
+
+def _count_kept(world: World, report: Report, count: Count) -> None:
+    world.say(f"    it kept {report['kept_files']} files")
+    if report["kept_files"]:
+        world.tally[count] += 1

@@ -1,0 +1,152 @@
+"""All that exists in one history: the servers, the backups and the unfinished copies, and a log of what happened."""
+
+import itertools
+import random
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from enum import Enum
+from pathlib import Path
+
+from harness.account import make_server_dir
+from harness.command import Running
+from harness.postgres import Postgres
+from histories.clock import clock_environment
+from histories.server import TABLESPACE, Moment, Rows, Server, copy_folder
+
+SMALL_JOB = ("--json", "--set=io.memory=8MiB")
+
+
+class Count(Enum):
+    """What histories have exercised. A run that passes means little if one of these stays at zero."""
+
+    COPIES = "copies checked"
+    INCREMENTALS = "incrementals"
+    UNPROVEN = "named parents accepted without evidence"
+    RESUMES = "resumes that kept files"
+    REFRESHES = "refreshes that kept files"
+    REFUSALS = "refusals"
+    EXPIRED = "backups expired"
+
+
+@dataclass(frozen=True)
+class Setup:
+    """What all the histories of a run share."""
+
+    postgres: Postgres
+    program: Path
+    template: Path
+
+
+@dataclass(eq=False)
+class Backup:
+    """The truth about a backup that exited with 0."""
+
+    path: Path
+    parent: "Backup | None"
+    possible_rows: Sequence[Rows]
+    """There are several only if the source was written to while the backup was ending."""
+    start_position: int
+    end: Moment
+    """A server that has been through this moment descends from the backup."""
+    past: Sequence[Moment]
+    """What a server that is restored from it has been through."""
+    lsns: tuple[str, str]
+    """The start and the end, as reported."""
+    has_checksums: bool
+    tablespace: Path
+    postmaster_pid: int
+    parent_is_ancestor: bool
+    parent_is_unproven: bool
+    """The parent was named, and bbpipe warned that nothing shows it to be an ancestor."""
+    is_checked: bool = False
+
+    @property
+    def name(self) -> str:
+        return self.path.name
+
+    @property
+    def chain(self) -> list["Backup"]:
+        """From its full backup to itself."""
+        return [*self.parent.chain, self] if self.parent else [self]
+
+    @property
+    def may_be_wrong(self) -> bool:
+        """The user named a parent that was no ancestor, and was warned."""
+        return any(each.parent_is_unproven and not each.parent_is_ancestor for each in self.chain)
+
+
+@dataclass(frozen=True)
+class BrokenClone:
+    folder: Path
+    options: Sequence[str]
+    end: Moment
+    """None of its files is newer than this."""
+
+
+class World:
+    """`cleanup` stops the servers. All choices come from `random`, so a seed gives the same steps each time."""
+
+    def __init__(self, setup: Setup, seed: int, home: Path, cleanup: ExitStack) -> None:
+        self.postgres = setup.postgres
+        self.program = setup.program
+        self.home = home
+        self.random = random.Random(seed)
+        self.log: list[str] = []
+        self.tally: Counter[Count] = Counter()
+        self._cleanup = cleanup
+        self._numbers = itertools.count(1)
+
+        self.place = make_server_dir(home / "backups")
+        self.backups: list[Backup] = []
+        """Those that have not expired, in the order in which they were taken."""
+        self.snapshot: Server | None = None
+        """A copy of a primary's files, on which no server has run yet."""
+        self.broken_clone: BrokenClone | None = None
+        self.standby: Server | None = None
+        """If it runs, it follows the primary. If not, it may be of any past."""
+        self.has_tablespace = False
+        self.bbpipe_days_ahead = 0
+
+        folder = self.new_folder("server")
+        copy_folder(setup.template, folder)
+        self.primary = self.new_server(folder, [Moment({})], has_checksums=False, copied_at=0)
+
+    @property
+    def has_summaries(self) -> bool:
+        return self.postgres.major >= 17
+
+    @property
+    def running_standby(self) -> Server | None:
+        return self.standby if self.standby and self.standby.is_running else None
+
+    @property
+    def stopped_standby(self) -> Server | None:
+        return self.standby if self.standby and not self.standby.is_running else None
+
+    def say(self, text: str) -> None:
+        self.log.append(text.replace(f"{self.home}/", ""))
+
+    def chance(self, probability: float) -> bool:
+        return self.random.random() < probability
+
+    def new_number(self) -> int:
+        return next(self._numbers)
+
+    def new_folder(self, kind: str) -> Path:
+        return make_server_dir(self.home / f"{kind}{self.new_number()}")
+
+    def new_server(self, folder: Path, past: Sequence[Moment], *, has_checksums: bool, copied_at: int) -> Server:
+        server = Server(self.postgres, folder, past, has_checksums=has_checksums, copied_at=copied_at)
+        self._cleanup.callback(server.close)
+        return server
+
+    def tablespace_options(self, old: Path, folder: Path) -> list[str]:
+        """What sends the tablespace of a copy into that copy's own folder."""
+        return ["-T", f"{old}={folder / TABLESPACE}"] if self.has_tablespace else []
+
+    def start_bbpipe(self, command: str, *args: object) -> Running:
+        self.say(" ".join(["$ bbpipe", command, *map(str, args)]))
+        environment = clock_environment(self.bbpipe_days_ahead)
+        return Running(command, *args, *SMALL_JOB, program=self.program, env=environment)

@@ -37,6 +37,8 @@ class Setup:
     postgres: Postgres
     program: Path
     template: Path
+    omitted_steps: frozenset[str] = frozenset()
+    """The names of steps that are never chosen."""
 
 
 @dataclass(eq=False)
@@ -91,6 +93,7 @@ class World:
     def __init__(self, setup: Setup, seed: int, home: Path, cleanup: ExitStack) -> None:
         self.postgres = setup.postgres
         self.program = setup.program
+        self.omitted_steps = setup.omitted_steps
         self.home = home
         self.random = random.Random(seed)
         self.log: list[str] = []
@@ -124,6 +127,10 @@ class World:
     @property
     def stopped_standby(self) -> Server | None:
         return self.standby if self.standby and not self.standby.is_running else None
+
+    def lacks_last_backup(self, server: Server) -> bool:
+        """Whether the backup that was taken last holds something that never happened to that server."""
+        return not server.descends_from(self.backups[-1].end)
 
     def say(self, text: str) -> None:
         self.log.append(text.replace(f"{self.home}/", ""))

@@ -36,11 +36,13 @@ def full_backup(world: World) -> None:
 
 
 @COPIES.step(weight=5)
+@COPIES.step(weight=10, when=lambda world: world.lacks_last_backup(world.primary))
 def backup_on_latest(world: World) -> None:
     _back_up(world, LATEST)
 
 
 @COPIES.step(weight=2, when=lambda world: world.has_summaries)
+@COPIES.step(weight=4, when=lambda world: world.has_summaries and world.lacks_last_backup(world.primary))
 def backup_on_named_parent(world: World) -> None:
     _back_up(world, world.random.choice(world.backups[-3:]))
 

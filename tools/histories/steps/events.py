@@ -103,7 +103,8 @@ def _backups_to_go_back_to(world: World) -> list[Backup]:
 
 @EVENTS.step(weight=3, when=lambda world: len(_backups_to_go_back_to(world)) > 1)
 def go_on_from_backup(world: World) -> None:
-    backup = world.random.choice(_backups_to_go_back_to(world))
+    *earlier, last = _backups_to_go_back_to(world)
+    backup = world.random.choice(earlier) if world.chance(0.75) else last
     world.say(f"restore {backup.name}, to go on from it")
     folder = oracle.restore(world, backup, backup.path)
     # The rows are read from a second copy, so that the new primary stays as it was restored.
@@ -129,7 +130,8 @@ def take_cold_copy(world: World) -> None:
     world.primary.start()
 
 
-@EVENTS.step(weight=4, when=lambda world: world.snapshot)
+@EVENTS.step(weight=1.5, when=lambda world: world.snapshot)
+@EVENTS.step(weight=4, when=lambda world: world.snapshot and world.lacks_last_backup(world.snapshot))
 def go_on_from_snapshot(world: World) -> None:
     assert world.snapshot
     server, world.snapshot = world.snapshot, None
@@ -236,7 +238,7 @@ def _replace_primary(world: World, server: Server) -> None:
 
 def _perhaps_write_past(world: World, lsn: int) -> None:
     """Once the new primary has passed the LSNs of the lost one, they no longer show that anything was lost."""
-    if world.chance(0.75):
+    if world.chance(0.8):
         WRITES.play(world)
         world.say("write WAL until the lost primary's LSN has been passed")
         while world.primary.lsn() <= lsn:

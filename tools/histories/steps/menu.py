@@ -21,7 +21,10 @@ class Menu:
         self._steps: list[Step] = []
 
     def step(self, weight: float, when: Condition = lambda world: True) -> Callable[[Action], Action]:
-        """A decorator that puts a step on the menu. It is only chosen in a world for which `when` is true."""
+        """A decorator that puts a step on the menu. It is only chosen in a world for which `when` is true.
+
+        A step may be put on it again, with more weight for the worlds in which it is dangerous.
+        """
 
         def add(action: Action) -> Action:
             self._steps.append(Step(action, weight, when))
@@ -31,6 +34,7 @@ class Menu:
 
     def play(self, world: World, times: int = 1) -> None:
         for _ in range(times):
-            possible = [step for step in self._steps if step.when(world)]
+            allowed = [step for step in self._steps if step.action.__name__ not in world.omitted_steps]
+            possible = [step for step in allowed if step.when(world)]
             [chosen] = world.random.choices(possible, [step.weight for step in possible])
             chosen.action(world)

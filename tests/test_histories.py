@@ -1,0 +1,105 @@
+"""Whole histories on real servers, from seeds. `tools/history SEED` plays one again, and prints its steps."""
+
+import os
+import re
+from collections import Counter
+from dataclasses import replace
+
+import pytest
+from histories.clock import find_libfaketime
+from histories.oracle import Kind
+from histories.runner import prepared, run_seed, run_seeds
+from histories.world import Count
+
+from harness.command import program_path
+from harness.release import release_program
+
+FEW_SEEDS = range(1, 6)
+SEEDS_TO_FIND_A_FAULT = range(1, 41)
+"""A new step changes what each seed does, so no test relies on one certain seed."""
+
+
+@pytest.fixture(scope="module")
+def setup(postgres):
+    if not find_libfaketime():
+        pytest.skip("needs libfaketime, which tools/test installs")
+    with prepared(postgres, program_path()) as setup:
+        yield setup
+
+
+def assert_all_pass(outcomes):
+    """Gives what they exercised."""
+    failures = [f"{outcome.summary()}\n{outcome.story()}" for outcome in outcomes if outcome.failure]
+    assert not failures, "\n\n".join(failures)
+    return sum((outcome.tally for outcome in outcomes), Counter())
+
+
+def first_failure(setup, is_wanted):
+    outcomes = (run_seed(setup, seed) for seed in SEEDS_TO_FIND_A_FAULT)
+    return next(filter(is_wanted, outcomes), None)
+
+
+def wrapped_bbpipe(workdir, script):
+    """A bbpipe that runs some lines of shell first."""
+    program = workdir / "bbpipe"
+    program.write_text(f'#!/bin/bash\n{script}\nexec "{program_path()}" "$@"\n')
+    program.chmod(0o755)
+    return program
+
+
+@pytest.mark.timeout(600)
+def test_every_copy_is_right_in_a_few_histories(setup):
+    tally = assert_all_pass([run_seed(setup, seed) for seed in FEW_SEEDS])
+    assert tally[Count.COPIES] >= 2 * len(FEW_SEEDS)
+    if setup.postgres.major >= 17:
+        assert tally[Count.INCREMENTALS]
+        assert tally[Count.RESUMES] or tally[Count.REFRESHES]
+
+
+@pytest.mark.on_demand("histories")
+@pytest.mark.timeout(3 * 3600)
+def test_every_copy_is_right_in_300_histories(setup):
+    # A history spends some of its time waiting, so one more than there are CPUs keeps them busy.
+    jobs = min(len(os.sched_getaffinity(0)) + 1, 8)
+    tally = assert_all_pass(list(run_seeds(setup, range(1, 301), jobs)))
+    assert tally[Count.COPIES] >= 1200
+    assert tally[Count.EXPIRED] >= 30
+    if setup.postgres.major >= 17:
+        assert tally[Count.INCREMENTALS] >= 300
+        assert tally[Count.RESUMES] >= 50
+        assert tally[Count.REFRESHES] >= 50
+
+
+def test_a_bbpipe_that_always_refuses_does_not_pass(setup, workdir):
+    program = wrapped_bbpipe(workdir, """echo '{"errors": [{"message": "no"}]}'; exit 1""")
+    assert run_seed(replace(setup, program=program), 1).kind is Kind.REFUSAL
+
+
+@pytest.mark.pg(17)
+@pytest.mark.on_demand("histories")
+@pytest.mark.timeout(1200)
+def test_a_bbpipe_that_takes_only_full_backups_does_not_pass(setup, workdir):
+    program = wrapped_bbpipe(workdir, 'set -- "${@/--incremental-from=latest/--json}"')
+    assert first_failure(replace(setup, program=program), lambda outcome: outcome.kind is Kind.NEEDLESS_FULL)
+
+
+@pytest.mark.pg(17)
+@pytest.mark.on_demand("histories")
+@pytest.mark.timeout(1200)
+def test_histories_find_the_truncation_fault_of_the_first_release(setup):
+    def lost_rows_of_a_vacuumed_table(outcome):
+        loss = outcome.kind is Kind.BAD_COPY and re.search(r"(t\d+) lacks [1-9]", outcome.failure)
+        return loss and f"VACUUM {loss[1]}" in outcome.steps
+
+    old = replace(setup, program=release_program(), omitted_steps=frozenset({"turn_checksums_on"}))
+    assert first_failure(old, lost_rows_of_a_vacuumed_table)
+
+
+@pytest.mark.pg(17)
+@pytest.mark.on_demand("histories")
+@pytest.mark.timeout(1200)
+def test_histories_find_the_lineage_fault_of_the_first_release(setup):
+    # Without these steps, none of that release's other faults can spoil a copy.
+    omitted = frozenset({"turn_checksums_on", "shrink_and_regrow", "vacuum"})
+    old = replace(setup, program=release_program(), omitted_steps=omitted)
+    assert first_failure(old, lambda outcome: outcome.kind is Kind.BAD_LINEAGE)

@@ -67,7 +67,9 @@ def _latest_in(plan: Plan, catalog: Catalog, place: Store, before_seconds: float
     plan.notice(f"taking {member.location}, which started at {format_time(member.started_seconds)}")
     finished = [each for each in catalog.members if each.is_finished and not each.trouble]
     earlier = [each for each in catalog.members[: catalog.members.index(member)] if each.is_finished]
-    if member.trouble and (sound := next((each for each in reversed(earlier) if not catalog.flaw(each)), None)):
+    if (member.trouble or (member.parent and catalog.flaw(member))) and (
+        sound := next((each for each in reversed(earlier) if not catalog.flaw(each)), None)
+    ):
         plan.warn("the latest backup cannot be used", f"to go back to the one before, name {sound.location}")
     if other := next((each for each in finished if len({each.system_id, member.system_id} - {None}) > 1), None):
         plan.warn(

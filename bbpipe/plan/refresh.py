@@ -51,7 +51,7 @@ def standby_state(journal: Journal) -> tuple[State, bytes]:
         raise RunError(f"cannot refresh {where}: {error}", _CLONE_HINT) from None
     origin = Origin(control.system_id, bool(control.checksum_version), is_refresh=True, major=control.major)
     state = State(origin, roots=_roots(directory), baseline=baseline)
-    state.witness = _witness_of_backup(directory, baseline)
+    state.witness = _witness_of_backup(directory)
     if not has_label:
         # The standby has gone on from that backup, and has summarized what it replayed if summarize_wal was on.
         known, state.witness = state.witness.summaries, Witness()
@@ -83,11 +83,11 @@ def _age_of_backup(directory: bytes) -> tuple[WalPoint, WalPoint]:
     return label.start, summary.end
 
 
-def _witness_of_backup(directory: bytes, start: WalPoint) -> Witness:
-    """Of the backup that the directory came from, if its manifest is still there and it started at that point."""
+def _witness_of_backup(directory: bytes) -> Witness:
+    """Of the backup that the directory came from, if its manifest is still there."""
     with suppress(BbpipeError):
         backup = Backup.find(Folder(os.fsdecode(directory)))
-        if backup and backup.record and backup.record.start == start:
+        if backup and backup.record:
             return backup.record.witness
     return Witness()
 

@@ -8,14 +8,16 @@ from msgspec.structs import replace
 
 from bbpipe.plan.base import Plan
 from bbpipe.plan.resume import announce, require_origin
+from pgformats.label import LABEL_PATH
 from pgformats.lsn import WalPoint, WalRange, format_lsn
 from pgformats.manifest import ManifestEncoder, ManifestFile
 from pgformats.relations import parse_relation_path
 from pgformats.wal import NO_END
 from pipeline.context import Context
 from pipeline.errors import NotYetError, RunError, TransientError
+from pipeline.files import exists
 from stages.facts import ClusterInfo
-from stages.files.sink import WAL, FileSink
+from stages.files.sink import JOURNAL_NAME, WAL, FileSink
 from stages.lineage.proof import Descent, Past, Server, judge
 from stages.lineage.record import Witness
 from stages.lineage.servers import server_over_replication
@@ -123,7 +125,9 @@ def _drop_dead_files(plan: Plan, state: State, server: Server) -> None:
 
 def _past(layout: JournaledLayout, server: Server, sql: Connection) -> Past:
     state, history, segment_bytes = layout.state, server.history, server.cluster.wal_segment_bytes
-    witness = state.witness or _witness_of_version_1(layout.journal.path, sql)
+    witness = state.witness or Witness()
+    if not witness.postmaster and _has_been_up_since_copying(layout, sql):
+        witness = replace(witness, postmaster=postmaster_of(sql))
     assert state.baseline and state.high_water
     # The witness may be younger than all the files. A server that shares its later point shares theirs too.
     later = (WalPoint(each.timeline, each.end_lsn + 1) for each in witness.summaries)
@@ -135,11 +139,16 @@ def _past(layout: JournaledLayout, server: Server, sql: Connection) -> Past:
     return Past(state.baseline, end, with_wal(witness, read_wal, history, state.baseline, end, segment_bytes), read_wal)
 
 
-def _witness_of_version_1(journal_path: bytes, sql: Connection) -> Witness:
-    """Such a journal names no postmaster. One that has been up since its last entry is taken to be the same."""
+def _has_been_up_since_copying(layout: JournaledLayout, sql: Connection) -> bool:
+    """A standby and a journal of version 1 name no postmaster. One older than the copy was not restored since.
+
+    Each clock measures only a duration, so the two need not agree.
+    """
+    names = (LABEL_PATH, LABEL_PATH + b".old") if layout.standby_control else (JOURNAL_NAME,)
+    paths = filter(exists, (os.path.join(layout.path, name) for name in names))
+    age_seconds = max((time.time() - os.stat(path).st_mtime for path in paths), default=-1)
     [[up_seconds]] = sql.query("SELECT extract(epoch FROM now() - pg_postmaster_start_time())")
-    has_been_up = float(up_seconds or 0) > time.time() - os.stat(journal_path).st_mtime
-    return Witness(postmaster=postmaster_of(sql) if has_been_up else None)
+    return 0 <= age_seconds < float(up_seconds or 0)
 
 
 def manifest_of_kept(state: State) -> Iterator[bytes]:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import msgspec
 
-from benchmark import backup_rows, clone_rows, local_rows, resume_rows
+from benchmark import backup_rows, clone_rows, history_rows, local_rows, resume_rows
 from benchmark.bench import Bench
 from benchmark.chart import draw, draw_terminal
 from benchmark.datasets import FULL_SCALE
@@ -38,7 +38,7 @@ ROWS: dict[str, Row] = {
     "resume": resume_rows.resume,
     "refresh": resume_rows.refresh,
 }
-ON_DEMAND: dict[str, Row] = {"matrix": backup_rows.matrix}
+ON_DEMAND: dict[str, Row] = {"matrix": backup_rows.matrix, "chain": history_rows.chain, "release": history_rows.release}
 
 
 def table(findings: list[Finding]) -> str:

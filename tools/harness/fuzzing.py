@@ -1,5 +1,6 @@
 """Feeds one parser what atheris makes of a valid sample. Any exception but FormatError is a finding."""
 
+import io
 import struct
 import sys
 import tempfile
@@ -9,16 +10,19 @@ from pathlib import Path
 
 import atheris
 
-with atheris.instrument_imports(include=["pgformats", "stages.resume.records", "stages.files"]):
+with atheris.instrument_imports(include=["pgformats", "stages.resume.records", "stages.files", "stages.lineage"]):
     from harness.streams import member
     from pgformats import backup_reply, frames, incremental, label, manifest, tar, wire
     from pgformats.checksums import digest_of
     from pgformats.compression import Decompressor, compress_frame
     from pgformats.errors import FormatError
     from pgformats.lsn import WalPoint, WalRange
+    from pgformats.summary import summary_rows
     from pgformats.wal import History
+    from pgformats.wal_records import WalRecord, read_records
     from stages.files.wal_check import wal_findings
     from stages.files.wal_scan import Scanner
+    from stages.lineage.record import add_record, find_record
     from stages.resume import records
 
 
@@ -57,6 +61,16 @@ def _manifest(data: bytes) -> None:
     for piece in _pieces(data):
         decoder.feed(piece)
     decoder.finish()
+
+
+def _lineage(data: bytes) -> None:
+    list(read_records(data, 0))
+    with suppress(FormatError):
+        WalRecord(0, 0, bytes(24) + data).blocks()
+    with suppress(FormatError):
+        list(summary_rows(data + digest_of("crc32c", data)))
+    find_record(data)
+    add_record(io.BytesIO(data), None, {})
 
 
 def _incremental(data: bytes) -> None:
@@ -144,6 +158,11 @@ def _samples() -> dict[Callable[[bytes], None], list[bytes]]:
         _journal: [records.HEADER + records.encode(each) for each in (kept, records.Places({0: b"a"}, [], []))],
         _compression: [
             compress_frame(frames.Method(each, 1), memoryview(b"abc" * 999)) + b"\x01" for each in frames.SUFFIXES
+        ],
+        _lineage: [
+            _wal_sample(),
+            struct.pack("<7I2H", 0x652B137B, 1663, 5, 9, 0, 4, 1, 1, 7) + bytes(24),
+            b',\n{ "Path": "pg_wal/bbpipe-record-1:00000000:{}", "Size": 0 }\n],\n"WAL-Ranges"',
         ],
         _wal: [_wal_sample()],
         _label: [

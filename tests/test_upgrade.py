@@ -121,8 +121,11 @@ def test_broken_refresh_goes_on(release, postgres, source):
     assert_restores(postgres, standby.datadir, source)
 
 
-def test_broken_restore_goes_on(release, s3, postgres, source, workdir):
-    place, table, is_over = s3.place(), source.path_of("pgbench_accounts"), threading.Event()
+def test_broken_restore_goes_on(release, s3, postgres, new_cluster, workdir):
+    source = new_cluster()
+    # The release enters a file of 64 MiB in its journal at once. A smaller one may wait for the files after it.
+    source.sql("CREATE TABLE large AS SELECT repeat('x', 1000) FROM generate_series(1, 60000)")
+    place, table, is_over = s3.place(), source.path_of("large"), threading.Event()
     bbpipe("backup", source.dsn, place, "--compress=lz4", env=s3.env, program=release)
 
     def hold_back_the_wal(method, path):

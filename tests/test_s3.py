@@ -164,7 +164,8 @@ def test_existing_objects_are_never_overwritten(s3, primary):
 def test_server_side_encryption_covers_every_object(s3, primary):
     place = s3.place()
     bbpipe("backup", primary.dsn, place, "--compress=lz4", "--set=s3.encryption=AES256", env=s3.env)
-    heads = [s3.client.head_object(Bucket=BUCKET, Key=f"{place.split('/')[-1]}/{name}") for name in s3.keys(place)]
+    prefix = place.removeprefix(f"s3://{BUCKET}/")
+    heads = [s3.client.head_object(Bucket=BUCKET, Key=f"{prefix}/{name}") for name in s3.keys(place)]
     assert [head.get("ServerSideEncryption") for head in heads] == ["AES256"] * 3
     bbpipe("verify", place, env=s3.env)
 

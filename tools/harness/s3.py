@@ -89,7 +89,8 @@ class S3Server:
         )
 
     def place(self) -> str:
-        return f"s3://{BUCKET}/{uuid.uuid4().hex[:8]}"
+        """A new prefix with no neighbours, since a backup looks at those that lie beside it."""
+        return f"s3://{BUCKET}/{uuid.uuid4().hex[:8]}/place"
 
     def keys(self, location: str) -> list[str]:
         found = self.client.list_objects_v2(Bucket=BUCKET, Prefix=_prefix(location))

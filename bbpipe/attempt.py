@@ -20,6 +20,7 @@ from bbpipe.load import convert_job
 from bbpipe.plan import make_plan
 from bbpipe.report import Report
 from bbpipe.tally import Tally
+from pipeline import outlet
 from pipeline.errors import as_expected
 from pipeline.messages import Failure, Notice, Posted
 from pipeline.meters import Sample
@@ -88,6 +89,7 @@ def main(link_fd: int) -> None:
     with sock.makefile("rb") as stream:
         request = json.loads(stream.readline() or sys.exit(1))
     link = _Link(sock, tally)
+    outlet.connect(link.on_notice)
     try:
         report = _attempt(convert_job(request["job"]), link, tally, dry_run=request["dry_run"])
     except Exception as cause:

@@ -43,7 +43,8 @@ def main() -> NoReturn:
         options.json = False
         sys.exit(fail(os_failure("use", error.filename or "the output", error), options))
     except KeyboardInterrupt:
-        sys.exit(EXIT_SIGNAL_BASE + signal.SIGINT)
+        # An ordinary exit would wait for the threads that are sitting out a store's outage.
+        os._exit(EXIT_SIGNAL_BASE + signal.SIGINT)
 
 
 def prepare_process() -> None:

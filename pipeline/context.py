@@ -8,6 +8,7 @@ from contextlib import ExitStack, contextmanager
 import msgspec
 import zmq
 
+from pipeline import outlet
 from pipeline.errors import BbpipeError, Cancelled, as_expected
 from pipeline.messages import (
     Alone,
@@ -56,6 +57,7 @@ class Context:
         self._sending = threading.Lock()
         listener = _connect(sockets, address, name.encode())
         threading.Thread(target=self._listen, args=[listener], name="control", daemon=True).start()
+        outlet.connect(self._send)
 
     def check(self) -> None:
         """Raise `Cancelled` if the run is ending."""

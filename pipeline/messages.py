@@ -50,6 +50,10 @@ class Committing(Fact, frozen=True):
     """The last stage has begun to finish the target. A signal comes too late now."""
 
 
+class Signalled(Fact, frozen=True):
+    """A stop signal has come. A commit or a clean-up goes on, but is not to wait long for anything."""
+
+
 class Ended(Fact, frozen=True):
     """How the run failed, for those who clean up."""
 

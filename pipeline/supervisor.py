@@ -30,6 +30,7 @@ from pipeline.messages import (
     Notice,
     Posted,
     Prepared,
+    Signalled,
     Spoiled,
     Start,
     ToStage,
@@ -247,6 +248,7 @@ class Supervisor:
     def _interrupt(self, number: int) -> None:
         if not self._facts.latest(Committing):
             self._abort(signal_failure(number))
+        self._post(Posted.of(Signalled()))
 
     def _abort(self, failure: Failure) -> None:
         finished = self._started and all(worker.left for worker in self._workers.values())

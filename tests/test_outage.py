@@ -1,6 +1,7 @@
 """A store that is out for a while is waited for, but not in silence, and not past a stop signal."""
 
 import itertools
+import json
 import signal
 import socket
 import threading
@@ -40,7 +41,7 @@ class Outage:
         self.failed_requests = []
 
     def __call__(self, method, path):
-        if self.began_at is None and self._trigger in f"{method} {path}":
+        if self.began_at is None and self._trigger in f"{method} {path} ":
             self.began_at = time.monotonic()
             self.began.set()
         if self.began_at is None or self.age_seconds > self._seconds:
@@ -53,18 +54,24 @@ class Outage:
         return time.monotonic() - self.began_at
 
 
+def retry_notices(result):
+    events = map(json.loads, result.stderr.splitlines())
+    return len([event for event in events if event["event"] == "notice" and RETRYING in event["message"]])
+
+
 def test_backup_outlasts_an_outage_that_is_longer_than_the_servers_timeouts(s3, source):
     place, outage = s3.place(), Outage("partNumber", ["502", "unavailable", "reset", "500", "503"], 6)
     with unreliable(s3, outage) as store:
-        result = bbpipe("backup", source.dsn, place, "--set=source.timeout_seconds=5", env=store.env)
-    assert result.stderr.count(RETRYING) == 1
+        result = bbpipe("backup", source.dsn, place, "--set=source.timeout_seconds=5", "--progress=json", env=store.env)
+    assert retry_notices(result) == 1
     assert max(Counter(outage.failed_requests).values()) < 10, "the pauses grow"
     assert (len(s3.keys(place)), s3.uploads(place)) == (3, [])
 
     outage = Outage("/base.tar", ["cut", "502", "reset"], 2)
     with unreliable(s3, outage) as store:
-        result = bbpipe("verify", place, "--json", env=store.env)
-    assert (result.report["verified_files"] > 900, RETRYING in result.stderr) == (True, True)
+        result = bbpipe("verify", place, "--json", "--progress=json", env=store.env)
+    assert retry_notices(result) == 1
+    assert result.report["verified_files"] > 900
 
 
 @pytest.mark.parametrize(
@@ -113,13 +120,14 @@ def test_clean_up_does_not_wait_again_when_the_time_is_used_up(s3, source):
     assert len([request for request in outage.failed_requests if request.startswith("DELETE")]) == 1
 
 
-@pytest.mark.parametrize("moment", ["upload", "clean-up"])
+@pytest.mark.parametrize("moment", ["upload", "commit", "clean-up"])
 def test_signal_ends_a_backup_during_an_outage(moment, s3, source):
     place = s3.place()
-    outage = Outage("partNumber", ["stall"]) if moment == "upload" else Outage("DELETE", ["unavailable"])
+    trigger = {"upload": "partNumber", "commit": "/backup_manifest ", "clean-up": "DELETE"}[moment]
+    outage = Outage(trigger, ["stall" if moment == "upload" else "unavailable"])
 
     def choose(method, path):
-        return outage(method, path) or ("403" if "partNumber" in path else None)
+        return outage(method, path) or ("403" if moment == "clean-up" and "partNumber" in path else None)
 
     with unreliable(s3, choose) as store, Running("backup", source.dsn, place, env=store.env) as running:
         assert outage.began.wait(60)

@@ -11,7 +11,7 @@ import msgspec
 from pipeline.context import Context
 from pipeline.errors import RunError
 from pipeline.files import busy
-from pipeline.messages import Alone, Fact, Facts, Notice, Phase
+from pipeline.messages import Alone, Fact, Facts, Notice, Phase, Signalled
 from pipeline.ring import Inbox, Ring
 from pipeline.stage import Stage
 from stages.facts import Recorded, Synced
@@ -68,7 +68,7 @@ class Upload(Stage):
                         context.meter.add_bytes(record.length)
             if self.commits:
                 self._abort_stray_uploads(context)
-                self._commit(manifest, context)
+                self._commit_unless_stuck(manifest, context)
 
     def undo(self, facts: Facts, tell: Callable[[Notice], None], *, keep_files: bool) -> None:
         if self.commits and facts.latest(Claiming):
@@ -109,6 +109,15 @@ class Upload(Stage):
             self.store.remove([CLAIM_NAME])
             raise RunError(f"another run has written to {self.store.location}", "choose another prefix")
         context.post(Recorded())
+
+    def _commit_unless_stuck(self, manifest: IO[bytes], context: Context) -> None:
+        """A signal does not cancel a commit, but it must not have to wait for the end of an outage."""
+        patience = self.store.service.patience
+        if not patience.finish(lambda: self._commit(manifest, context), lambda: context.latest(Signalled) is not None):
+            raise RunError(
+                f"stopped by a signal, while the store did not serve the commit of {self.store.location}",
+                "when the store works again, see with `bbpipe list` whether the backup is finished",
+            )
 
     def _abort_stray_uploads(self, context: Context) -> None:
         """A request to start an upload that was retried may have started two."""

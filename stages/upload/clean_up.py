@@ -5,8 +5,8 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from pipeline.errors import EXIT_SIGNAL_BASE, RunError
-from pipeline.messages import STOP_SIGNALS, Ended, Facts
+from pipeline.errors import RunError
+from pipeline.messages import STOP_SIGNALS, Facts, Signalled
 from stages.storage.s3 import Prefix
 
 
@@ -16,8 +16,7 @@ def clean_up(store: Prefix, facts: Facts, work: Callable[[], None]) -> None:
     store.service.client()
     deadline = time.monotonic() + store.settings.retry_seconds + store.settings.timeout_seconds
     hint = f"when the store works again, run `bbpipe discard {store.location}`"
-    ended = facts.latest(Ended)
-    was_signalled = ended is not None and ended.exit_code > EXIT_SIGNAL_BASE
+    was_signalled = facts.latest(Signalled) is not None
     with _stop_signals() as signals:
 
         def is_stopping() -> bool:

@@ -159,18 +159,34 @@ def test_balancer_that_splits_data_and_wal_is_caught(options, pair, workdir):
     assert not any(query.startswith(("BASE_BACKUP", 'CREATE_REPLICATION_SLOT "s1"')) for query in balancer.queries)
 
 
-@pytest.mark.pg(15)
-def test_diagnose_cancels_a_backup_that_the_server_is_compressing(new_cluster):
+@pytest.fixture
+def slow_to_compress(new_cluster):
+    """A server that takes a good ten seconds to gzip one file, which comes first because it is in a tablespace."""
     source = new_cluster()
-    # The server takes a good ten seconds over this one file, which comes first because it is in a tablespace.
     oid = source.add_tablespace("space", source.datadir.with_name("space"))
     [folder] = (source.datadir / f"pg_tblspc/{oid}").iterdir()
     two_letters = bytes(b"ab"[number % 2] for number in range(256))
     (folder / "slow").write_bytes(os.urandom(1 << 20).translate(two_letters) * 60)
-    job = ["source.type=replication", f"source.dsn={source.socket_dsn}", "source.compression=gzip:9"]
+    return source
+
+
+@pytest.mark.pg(15)
+def test_diagnose_cancels_a_backup_that_the_server_is_compressing(slow_to_compress):
+    job = ["source.type=replication", f"source.dsn={slow_to_compress.socket_dsn}", "source.compression=gzip:9"]
     options = [f"--set={setting}" for setting in [*job, "target.type=blackhole"]]
     bbpipe("diagnose", "--config=/dev/null", *options, "--seconds=1")
-    wait_until(lambda: not source.sql(BACKUPS), "the backups to end", 3)
+    wait_until(lambda: not slow_to_compress.sql(BACKUPS), "the backups to end", 3)
+
+
+@pytest.mark.pg(15)
+def test_server_stops_compressing_even_for_a_killed_run(slow_to_compress):
+    source = slow_to_compress
+    options = ["-d", source.dsn, "-cfast", "-Xnone", "--target=blackhole", "--compress=gzip:9"]
+    with Running(*options, program="bbpipe-basebackup") as running:
+        wait_until(lambda: source.sql(f"{BACKUPS} WHERE backup_streamed > 1e6"), "the slow file")
+        running.signal_stage("receive", signal.SIGKILL)
+        assert running.wait().returncode == 1
+    wait_until(lambda: not source.sql(BACKUPS), "the backup to end", 6)
 
 
 @pytest.mark.parametrize("options", [FETCH, LOCAL], ids=["replication", "local"])

@@ -100,7 +100,12 @@ def must_build_on_latest(world: World, source: Server) -> bool:
     last = world.backups[-1]
     if reasons_to_refuse_parent(source, last) or any(each.parent_is_unproven for each in last.chain):
         return False
-    return last.postmaster_pid == source.cluster.pid or last.start_position >= source.wal_from
+    return is_easy_to_prove(source, last)
+
+
+def is_easy_to_prove(source: Server, backup: Backup) -> bool:
+    """Whether the source is the postmaster that gave the backup, or still has its WAL from that time."""
+    return backup.postmaster_pid == source.cluster.pid or backup.start_position >= source.wal_from
 
 
 def check_standby(world: World, standby: Server) -> None:
@@ -159,8 +164,7 @@ def check_expiry(world: World, report: Report, keep: int) -> list[Backup]:
     removed_names = [Path(location).name for location in report["removed"]]
     if sorted(kept_names + removed_names) != sorted(backup.name for backup in world.backups):
         raise Fault(Kind.WRONG_BACKUP, f"expire keeps {kept_names} and removes {removed_names}: not each backup once")
-    full_backups = [backup for backup in world.backups if not backup.parent]
-    for needed in [world.backups[-1], *full_backups[-keep:]]:
+    for needed in [world.backups[-1], *world.full_backups[-keep:]]:
         if needed.name in removed_names:
             raise Fault(Kind.WRONG_BACKUP, f"expire removes {needed.name}, which is one of the newest")
     return [backup for backup in world.backups if backup.name in removed_names]

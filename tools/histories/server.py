@@ -28,6 +28,7 @@ Table = Mapping[int, int]
 Rows = Mapping[str, Table]
 """Every table, by name. It is never changed in place."""
 
+SEGMENT_BYTES = 1 << 20
 DATA, TABLESPACE = "data", "tablespace"
 """The two directories in the folder of a server or a copy."""
 
@@ -130,6 +131,12 @@ class Server:
         assert self.value("SELECT pg_promote()"), self.cluster.log()
         self.has_been_primary = True
         self.advance()
+        # Where a timeline begins with a segment, its first summary begins after the page header. PostgreSQL
+        # takes that for a gap, and refuses every incremental backup across it.
+        history = max((self.cluster.datadir / "pg_wal").glob("*.history")).read_text()
+        fork_lsn = history.splitlines()[-1].split()[1]
+        if parse_lsn(fork_lsn) % SEGMENT_BYTES == 0:
+            self.summaries_from = self.position
 
     def catch_up(self, primary: "Server") -> None:
         # A commit that has written WAL flushes all before it, which is then sent at once.
@@ -177,6 +184,11 @@ class Server:
                     os.kill(pid, signal.SIGCONT)
 
 
+def parse_lsn(text: str) -> int:
+    high, low = text.split("/")
+    return (int(high, 16) << 32) + int(low, 16)
+
+
 def _freeze(pid: int) -> None:
     def is_still() -> bool:
         state = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0]
@@ -216,7 +228,8 @@ def make_template(postgres: Postgres, folder: Path) -> None:
         settings["wal_summary_keep_time"] = 0
     if postgres.major >= 18:
         settings["io_method"] = "sync"
-    with Cluster.create(postgres, folder / DATA, settings, ["--wal-segsize=1"], checksums=False) as cluster:
+    small_segments = [f"--wal-segsize={SEGMENT_BYTES >> 20}"]
+    with Cluster.create(postgres, folder / DATA, settings, small_segments, checksums=False) as cluster:
         for database in ("template0", "template1"):
             cluster.sql(f"ALTER DATABASE {database} IS_TEMPLATE false")
             cluster.sql(f"DROP DATABASE {database}")

@@ -121,6 +121,10 @@ class World:
         return self.postgres.major >= 17
 
     @property
+    def full_backups(self) -> list[Backup]:
+        return [backup for backup in self.backups if not backup.parent]
+
+    @property
     def running_standby(self) -> Server | None:
         return self.standby if self.standby and self.standby.is_running else None
 

@@ -10,7 +10,7 @@ from harness.command import Running
 from harness.waiting import wait_until
 from histories import oracle
 from histories.oracle import Fault, Kind, Report
-from histories.server import DATA, TABLESPACE, Rows, Server
+from histories.server import DATA, TABLESPACE, Rows, Server, parse_lsn
 from histories.steps.events import stop_standby, take_snapshot
 from histories.steps.menu import Menu
 from histories.steps.writes import WRITES
@@ -18,6 +18,8 @@ from histories.world import SMALL_JOB, Backup, BrokenClone, Count, World
 
 COPIES = Menu()
 LATEST = "latest"
+REDO_QUERY = "SELECT redo_lsn FROM pg_control_checkpoint()"
+SESSIONS_QUERY = "SELECT count(*) FROM pg_stat_activity WHERE application_name ~ 'bbpipe'"
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,10 @@ class Source:
     start_position: int
     is_quiet: bool = False
     """It is a standby with no new restartpoint, so a backup of it may start before the previous one ended."""
+
+
+def _last_backup_is_hard_to_prove(world: World) -> bool:
+    return not oracle.is_easy_to_prove(world.primary, world.backups[-1])
 
 
 @COPIES.step(weight=1.5)
@@ -43,11 +49,13 @@ def backup_on_latest(world: World) -> None:
 
 @COPIES.step(weight=2, when=lambda world: world.has_summaries)
 @COPIES.step(weight=4, when=lambda world: world.has_summaries and world.lacks_last_backup(world.primary))
+@COPIES.step(weight=4, when=lambda world: world.has_summaries and _last_backup_is_hard_to_prove(world))
 def backup_on_named_parent(world: World) -> None:
     _back_up(world, world.random.choice(world.backups[-3:]))
 
 
-@COPIES.step(weight=2, when=lambda world: len(world.backups) > 2)
+@COPIES.step(weight=1, when=lambda world: len(world.backups) > 2)
+@COPIES.step(weight=4, when=lambda world: len(world.full_backups) > 1)
 def expire(world: World) -> None:
     """A backup is checked as late as can be: just before it is removed, or when the history ends."""
     keep = world.random.choice([1, 1, 2])
@@ -179,9 +187,10 @@ def _back_up(world: World, wanted_parent: Backup | str | None) -> None:
 
     world.say(f"back up {server.name}")
     first_position = server.position
+    last_redo = world.primary.value(REDO_QUERY)
     with world.start_bbpipe("backup", server.cluster.dsn, path, *options) as running:
         if server is world.primary and world.chance(0.2):
-            _write_during(world, running)
+            _write_during(world, running, last_redo)
         report = oracle.outcome(world, running, reasons)
     world.primary.advance()
     if not report:
@@ -230,13 +239,19 @@ def _backup_options(world: World, parent: Backup | str | None) -> list[str]:
     return options
 
 
-def _write_during(world: World, running: Running) -> None:
+def _write_during(world: World, running: Running, last_redo: str) -> None:
     """The seed settles what is written, but not where in the backup each write falls."""
-    senders = "SELECT count(*) FROM pg_stat_activity WHERE client_addr IS NOT NULL AND application_name ~ 'bbpipe'"
-    wait_until(lambda: world.primary.value(senders) or running.process.poll() is not None, "bbpipe to connect")
-    world.say("while it runs:")
+    starts_early = world.chance(0.3)
+
+    def is_time() -> bool:
+        if running.process.poll() is not None or world.primary.value(REDO_QUERY) != last_redo:
+            return True
+        return starts_early and world.primary.value(SESSIONS_QUERY) > 0
+
+    wait_until(is_time, "the backup to start")
+    world.say(f"once it has {'connected' if starts_early else 'had its checkpoint'}:")
     for _ in range(4):
-        time.sleep(world.random.uniform(0, 0.08))
+        time.sleep(world.random.uniform(0, 0.03))
         WRITES.play(world)
         if not world.snapshot and world.chance(0.15):
             take_snapshot(world)
@@ -245,10 +260,9 @@ def _write_during(world: World, running: Running) -> None:
 
 def _rows_at_end(server: Server, first_position: int, end_lsn: str) -> list[Rows]:
     """A backup holds all that was committed by its end. Its last WAL segment may hold some of what came later."""
-    high, low = (int(half, 16) for half in end_lsn.split("/"))
     possible = [server.past[first_position - 1].rows]
     for moment in server.past[first_position:]:
-        if moment.lsn <= (high << 32) + low:
+        if moment.lsn <= parse_lsn(end_lsn):
             possible.clear()
         possible.append(moment.rows)
     return possible

@@ -138,7 +138,7 @@ def go_on_from_snapshot(world: World) -> None:
     _replace_primary(world, server)
 
 
-@EVENTS.step(weight=2)
+@EVENTS.step(weight=3)
 def recycle_wal(world: World) -> None:
     primary = world.primary
     world.say(f"recycle the WAL of {primary.name}")
@@ -237,10 +237,15 @@ def _replace_primary(world: World, server: Server) -> None:
 
 
 def _perhaps_write_past(world: World, lsn: int) -> None:
-    """Once the new primary has passed the LSNs of the lost one, they no longer show that anything was lost."""
+    """Once the new primary has passed the LSNs of the lost one, they no longer show that anything was lost.
+
+    Once it has recycled its WAL too, only its WAL summaries do.
+    """
     if world.chance(0.8):
         WRITES.play(world)
         world.say("write WAL until the lost primary's LSN has been passed")
         while world.primary.lsn() <= lsn:
             world.primary.switch_wal()
         world.primary.checkpoint()
+        if world.chance(0.5):
+            recycle_wal(world)

@@ -118,7 +118,8 @@ def test_all_connections_reach_one_address_of_a_name(pair, workdir):
 def test_one_address_costs_no_extra_connection(pair, workdir):
     with Relay(pair[0].port) as relay:
         bbpipe("clone", relay.dsn, workdir / "copy", "--dry-run", "--set=target.resume=false")
-    assert len(relay.links) == 2
+    # A connection that only chooses the server sends no query.
+    assert {bool(link.query) for link in relay.links} == {True}
 
 
 def test_slot_is_found_again_among_several_hosts(pair, workdir):

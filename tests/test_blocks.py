@@ -99,7 +99,7 @@ def test_server_that_leaves_out_a_changed_block_is_caught(postgres, source, stop
 
 
 @pytest.mark.parametrize("reads_back", ["false", "true"])
-def test_refresh_fetches_a_file_that_was_cut(reads_back, postgres, source, stopped_standby):
+def test_rule_10_refresh_fetches_a_file_that_was_cut(reads_back, postgres, source, stopped_standby):
     os.truncate(stopped_standby.datadir / source.path_of("t0"), 10 * 8192)
     source.sql("UPDATE t1 SET filler = 'new' WHERE id % 70 = 0")
     result = bbpipe("refresh", source.dsn, stopped_standby.datadir, f"--set=target.read_back={reads_back}", "--json")

@@ -51,7 +51,7 @@ def run(s3, postgres, new_cluster, workdir):
     return run
 
 
-@pytest.mark.parametrize("page", ["README", "docs/backups", "docs/local", "docs/resume", "docs/tuning"])
+@pytest.mark.parametrize("page", ["README", "docs/backups", "docs/local", "docs/lineage", "docs/resume", "docs/tuning"])
 def test_commands(page, run, new_cluster, workdir):
     commands = [line for block in blocks(f"{page}.md") for line in block.splitlines() if line.startswith("bbpipe")]
     assert commands
@@ -62,6 +62,8 @@ def test_commands(page, run, new_cluster, workdir):
             standby = run.source.make_standby(workdir / "nvme/pgdata")
             standby.restartpoint(run.source)
             standby.stop()
+        if command.startswith("bbpipe expire"):
+            bbpipe("backup", run.source.dsn, workdir / "backups/db1/one")
         # {time} has whole seconds.
         run(f"{command}\n{'sleep 1' * ('{time}' in command)}")
 

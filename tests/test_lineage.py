@@ -233,7 +233,7 @@ def test_page_checksums_that_were_turned_on_end_a_chain(postgres, new_cluster, w
 @needs_17
 @pytest.mark.parametrize("keeps_wal", [True, False])
 @pytest.mark.parametrize("origin", ["backup", "cold copy"])
-def test_standby_that_went_past_the_restored_primary_is_refused(origin, keeps_wal, source, new_cluster, workdir):
+def test_rule_9_standby_that_went_past_the_restored_primary_is_refused(origin, keeps_wal, source, new_cluster, workdir):
     """After a cold copy, the primary's summaries have no checkpoint that the standby lacks."""
     standby = source.make_standby()
     if origin == "backup":
@@ -284,7 +284,7 @@ def test_standby_of_a_restarted_primary_keeps_its_files(summarizes, postgres, so
 
 @needs_17
 @pytest.mark.parametrize("is_restored", [True, False])
-def test_broken_clone_keeps_its_files_only_for_a_descendant(is_restored, postgres, source, revive, workdir):
+def test_rule_9_broken_clone_keeps_its_files_only_for_a_descendant(is_restored, postgres, source, revive, workdir):
     bbpipe("backup", source.dsn, workdir / "older")
     source.sql("DELETE FROM t WHERE id > 3000")
     break_once_kept("clone", source, workdir / "copy", source.path_of("t"))

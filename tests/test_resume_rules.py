@@ -1,4 +1,7 @@
-"""A test for each rule in docs/resume.md. `--group mutants` shows that each fails with its rule taken out."""
+"""A test for each rule in docs/resume.md. `--group mutants` shows that each fails with its rule taken out.
+
+Those of the last two rules are with their kind, in test_lineage.py and test_blocks.py.
+"""
 
 import json
 import os
@@ -179,8 +182,12 @@ def test_rule_8_manifest_says_what_is_known(reads_back, postgres, source, workdi
     verifybackup(postgres, workdir)
 
 
+NO_PROOF = ("stages/lineage/proof.py", "    end, witness = past.end, past.witness", "    return _PROVED")
+"""The proof of descent backs up several rules, so it has to go with them."""
 MUTANTS = {
-    "rule_1": [("stages/resume/continuing.py", "min(limit, header.truncation_blocks)", "header.truncation_blocks")],
+    "rule_9": [NO_PROOF],
+    "rule_10": [("stages/resume/continuing.py", "if self._lacks_pages(", "if False and self._lacks_pages(")],
+    "rule_1_": [("pgformats/changes.py", "self._limits[relation] = min(", "min(")],
     "rule_2": [
         (
             "stages/resume/cloning.py",
@@ -194,7 +201,10 @@ MUTANTS = {
     ],
     "rule_3_file_whose": [("stages/resume/continuing.py", "self._journal.append([Dropped(path)])", "pass")],
     "rule_3_file_with": [("stages/resume/cloning.py", "self._keeps = False", "pass")],
-    "rule_4": [("stages/resume/source.py", "return history.holds(high_water.point) and", "return True or")],
+    "rule_4": [
+        ("stages/resume/source.py", "return history.holds(high_water.point) and", "return True or"),
+        NO_PROOF,
+    ],
     "rule_5": [
         (
             "bbpipe/plan/refresh.py",
@@ -203,11 +213,13 @@ MUTANTS = {
         )
     ],
     "rule_6": [
-        ("bbpipe/plan/resume_clone.py", "if layout.standby_control and not summaries", "if False and not summaries")
+        ("bbpipe/plan/resume_clone.py", "if layout.standby_control and not summaries", "if False and not summaries"),
+        NO_PROOF,
     ],
     "rule_7": [
         ("bbpipe/plan/resume_clone.py", "high_water.lsn > reached_lsn", "False"),
         ("stages/resume/continuing.py", "ended.lsn < high_water.lsn", "False"),
+        NO_PROOF,
     ],
     "rule_8": [
         (
@@ -229,7 +241,7 @@ def test_mutant_is_caught(name, workdir):
         text = (workdir / path).read_text()
         assert rule in text
         (workdir / path).write_text(text.replace(rule, instead))
-    command = [sys.executable, "-P", "-m", "pytest", "-q", "--tb=line", __file__, "-k", f"test_{name}"]
+    command = [sys.executable, "-P", "-m", "pytest", "-q", "--tb=line", root / "tests", "-k", f"test_{name}"]
     result = subprocess.run(command, env=os.environ | {"PYTHONPATH": str(workdir)}, capture_output=True, text=True)
     print(result.stdout)
     assert result.returncode == pytest.ExitCode.TESTS_FAILED

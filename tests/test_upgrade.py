@@ -87,6 +87,11 @@ def test_backups_restore(store, options, release, s3, postgres, source, workdir)
     # A compressed archive can be shared among readers only by its index.
     assert len([stage for stage in restored.report["stages"] if stage["name"].startswith("read-")]) == 2
     assert_restores(postgres, workdir / "copy", source)
+    assert ("may lack rows" in restored.stderr) == (postgres.major >= 17)
+    following = bbpipe("backup", source.dsn, f"{place}/3", "--incremental-from=latest", "--json", env=s3.env)
+    assert (following.report["parent"], "may lack rows" in following.stderr) == (None, postgres.major >= 17)
+    removed = bbpipe("expire", place, "--keep=1", "--json", env=s3.env).report["removed"]
+    assert removed == [row["location"] for row in rows]
 
 
 @pytest.mark.pg(17)

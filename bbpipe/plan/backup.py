@@ -23,6 +23,7 @@ from stages.resume.records import Origin, State
 from stages.storage.base import ReadSettings
 from stages.stored.backup import Backup
 from stages.stored.combine import Combination
+from stages.stored.completeness import missing_data
 from stages.stored.listing import Listing
 from stages.stored.survey import in_parallel
 from stages.stored.tasks import divide
@@ -133,7 +134,7 @@ def _reading(plan: Plan, backup: Backup, readers: int, *, is_newest: bool) -> Re
         raise UsageError("a backup in S3 needs a manifest, and this one has none", "copy it to a folder instead")
     else:
         plan.warn(f"{backup.store.location} has no manifest, so its files cannot be verified")
-    findings = findings or list(backup.missing_data)
+    findings = findings or missing_data(backup)
     if listing:
         lost = (name for name in NEVER_EMPTY if not any(path.startswith(name) for path in listing))
         findings += map(lost_folder_finding, lost)

@@ -25,6 +25,7 @@ from stages.server.beside import no_sql_access, require_usual_sizes
 from stages.storage.base import Piece, Store, StoredFile
 from stages.stored.backup import Backup
 from stages.stored.catalog import CLOCK_SLACK_SECONDS, Catalog
+from stages.stored.completeness import missing_data
 from stages.stored.member import Member
 
 LATEST = "latest"
@@ -142,8 +143,8 @@ def _read_candidate(store: Store, name: bytes) -> _Candidate:
     backup = Backup.find(store) if name == MANIFEST_NAME else None
     if backup and not (backup.archives or backup.is_plain):
         backup = None
-    if backup and backup.missing_data:
-        raise DamageError(f"{store.location}: {backup.missing_data[0]}", _FULL_HINT)
+    if backup and (missing := missing_data(backup)):
+        raise DamageError(f"{store.location}: {missing[0]}", _FULL_HINT)
     return _Candidate(manifest, summary, record, record.id if record else manifest_checksum(ending), backup)
 
 

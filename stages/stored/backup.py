@@ -5,13 +5,12 @@ import stat
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cached_property
 from hashlib import sha256
 
 import msgspec
 
 from pgformats.control import CONTROL_BYTES, CONTROL_PATH, ControlFile, parse_control
-from pgformats.errors import FormatError, shown
+from pgformats.errors import FormatError
 from pgformats.frames import SUFFIXES, TAIL_BYTES, Compression, decode_index, measure_index
 from pgformats.label import (
     LABEL_PATH,
@@ -22,16 +21,16 @@ from pgformats.label import (
     parse_tablespace_map,
 )
 from pgformats.manifest import Glimpse, glimpse
-from pgformats.tar import BLOCK_BYTES, TERMINATOR, Kind
+from pgformats.tar import BLOCK_BYTES, Kind
+from pipeline.caching import cached
 from pipeline.errors import DamageError
 from pipeline.files import exists
-from pipeline.quantities import MIB
-from stages.files.sink import MAIN, MANIFEST_NAME, UNFINISHED, WAL, Entry, archive_name
+from stages.files.sink import MAIN, MANIFEST_NAME, UNFINISHED, WAL, Entry
 from stages.files.unpack import Unpacker
 from stages.lineage.record import MAX_ENDING_BYTES, BackupRecord, find_record, holds_last_entry, manifest_checksum
-from stages.storage.base import AbsentError, Item, Piece, Store, StoredFile, part_name
+from stages.storage.base import AbsentError, Item, Piece, Store, StoredFile
 from stages.storage.folder import Folder
-from stages.storage.parts import PART_NAME, archive_number, recorded_archive, stored_file
+from stages.storage.parts import PART_NAME, archive_number, stored_file
 from stages.stored.listing import Listing
 from stages.stored.scan import Front, Scan
 
@@ -98,7 +97,7 @@ class Backup:
             return False
         return LABEL_PATH not in self.items or b"postmaster.pid" in self.items
 
-    @cached_property
+    @cached
     def record(self) -> BackupRecord | None:
         """None for one of pg_basebackup's, or of a release that kept none."""
         try:
@@ -111,7 +110,7 @@ class Backup:
         """The manifest's own."""
         return manifest_checksum(self._manifest_ends[1])
 
-    @cached_property
+    @cached
     def glimpse(self) -> Glimpse:
         head, tail = self._manifest_ends
         return glimpse(head or (self.manifest.read(0, _GLIMPSE_BYTES) if self.manifest else b""), tail)
@@ -135,42 +134,7 @@ class Backup:
         manifest = self.items.get(MANIFEST_NAME)
         return min(self.started_seconds, int(manifest.modified_seconds)) if manifest else self.started_seconds
 
-    @cached_property
-    def missing_data(self) -> list[str]:
-        """What a restore is sure to lack."""
-        if self.is_plain:
-            links = [b"pg_tblspc/%d" % oid for oid in self._front.links]
-            return [f"the tablespace {shown(link)} is missing" for link in links if not exists(self._local_path(link))]
-        recorded = self.record.parts if self.record else {}
-        wanted = {MAIN, *map(recorded_archive, recorded)} - {WAL}
-        if not recorded and MAIN in self.archives:
-            wanted |= self.tablespaces.keys()
-        findings = [f"{archive_name(number).decode()} is missing" for number in sorted(wanted - self.archives.keys())]
-        for number, archive in self.archives.items():
-            if number != WAL and (lost := self._lost_object(archive)):
-                findings.append(f"{lost.decode()} is missing")
-        return findings
-
-    @property
-    def altered_parts(self) -> list[str]:
-        """What else is not as it was written. A restore may yet succeed: on WAL from elsewhere, or after repacking."""
-        findings = []
-        for name, size in self.record.parts.items() if self.record and not self.is_plain else ():
-            archive = self.archives.get(recorded_archive(name))
-            if not archive:
-                findings.append(f"{name} is missing")
-            elif archive.file.name.decode() == name and archive.file.size != size:
-                findings.append(f"{name} has {archive.file.size} bytes, but was written with {size}")
-        if WAL in self.archives and (lost := self._lost_object(self.archives[WAL])):
-            findings.append(f"{lost.decode()} is missing")
-        # Without a record, only a tar's own end shows that it is whole. In a folder, a look at that is free.
-        if not self.record and isinstance(self.store, Folder):
-            for archive in self.archives.values():
-                if not archive.compression and not _ends_well(archive):
-                    findings.append(f"{archive.file.name.decode()} is cut short")
-        return findings
-
-    @cached_property
+    @cached
     def control(self) -> ControlFile | None:
         """Its pg_control, if that can be had without reading all of an archive."""
         with suppress(FormatError, AbsentError):
@@ -204,7 +168,7 @@ class Backup:
             raise self.damage("it has no backup_label")
         return self._front.files[LABEL_PATH]
 
-    @cached_property
+    @cached
     def label(self) -> BackupLabel:
         try:
             return parse_label(self.label_bytes)
@@ -215,7 +179,7 @@ class Backup:
     def directory_mode(self) -> int:
         return 0o750 if self._front.file_mode & 0o070 else 0o700
 
-    @cached_property
+    @cached
     def tablespaces(self) -> dict[int, bytes]:
         """Each one's location on the source. That of one inside the data directory is relative."""
         try:
@@ -230,7 +194,7 @@ class Backup:
     def walk(self) -> Iterator[Entry]:
         """All that a plain backup holds, its linked tablespaces first."""
         for oid in self._front.links:
-            # A link that leads nowhere is among the `missing_data`.
+            # A link that leads nowhere is reported elsewhere.
             if exists(path := self._local_path(b"pg_tblspc/%d" % oid)):
                 yield from _walk(path, b"", oid)
         yield from _walk(self._local_path(b""), b"", MAIN)
@@ -251,7 +215,7 @@ class Backup:
                 raise self.damage(f"{stored.file.name.decode()}: {error}") from None
         return scan
 
-    @cached_property
+    @cached
     def _manifest_ends(self) -> tuple[bytes, bytes]:
         """Its start, if that came with the same request, and its end from the last entry on."""
         if not (manifest := self.manifest):
@@ -271,19 +235,7 @@ class Backup:
             return b"", tail
         return tail[:_GLIMPSE_BYTES], tail[-_GLIMPSE_BYTES:] if holds_last_entry(tail[-_GLIMPSE_BYTES:]) else tail
 
-    def _lost_object(self, archive: Archive) -> bytes | None:
-        """A numbered object that it lacks. Each but the last has whole mebibytes."""
-        file = archive.file
-        following = part_name(file.name, len(file.parts))
-        if any(name > following and name.startswith(file.name + b".0") for name in self.items):
-            return following
-        if file.parts[-1].length % MIB or not file.size:
-            return None
-        recorded_size = self.record.parts.get(file.name.decode()) if self.record else None
-        is_whole = file.size >= recorded_size if recorded_size else _ends_well(archive)
-        return None if is_whole else following
-
-    @cached_property
+    @cached
     def _front(self) -> Front:
         if self.is_plain:
             return self._plain_front()
@@ -302,7 +254,7 @@ class Backup:
             return start.front
         return self._ending.front if enough(self._ending) else self.scan(MAIN, enough).front
 
-    @cached_property
+    @cached
     def _ending(self) -> Scan:
         """The last members of the main archive, where it has an index or is not compressed."""
         scan, stored = Scan(), self.archives[MAIN]
@@ -332,15 +284,6 @@ class Backup:
 
     def _local_path(self, name: bytes) -> bytes:
         return os.path.join(os.fsencode(self.store.location), name)
-
-
-def _ends_well(archive: Archive) -> bool:
-    """With a tar's terminator, or with bbpipe's index."""
-    if not archive.compression:
-        return archive.file.tail(len(TERMINATOR)) == TERMINATOR
-    with suppress(FormatError):
-        return measure_index(archive.compression, archive.file.tail(TAIL_BYTES)) is not None
-    return False
 
 
 def _walk(root: bytes, folder: bytes, archive: int) -> Iterator[Entry]:

@@ -18,6 +18,7 @@ from stages.lineage.record import BackupRecord, ParentLink
 from stages.storage.base import AbsentError
 from stages.stored.backup import Backup
 from stages.stored.check import EDITABLE
+from stages.stored.completeness import altered_parts, missing_data
 from stages.stored.listing import Listing
 
 UNCHECKED = "it has no record that its blocks and its parent were checked; pg_basebackup and earlier bbpipes keep none"
@@ -110,7 +111,7 @@ class Member:
             # A manifest from before PostgreSQL 17 does not name its cluster.
             with suppress(BbpipeError):
                 self.system_id = self.system_id or backup.find_system_id()
-        return [*backup.missing_data, *backup.altered_parts]
+        return [*missing_data(backup), *altered_parts(backup)]
 
 
 def record_of_copy(

@@ -1,0 +1,215 @@
+"""A place outlives its worst member, and expire removes no backup that is needed."""
+
+import os
+import shutil
+import threading
+from contextlib import suppress
+
+import pytest
+from histories.clock import clock_environment, find_libfaketime
+
+from bbpipe.commands import expire
+from harness.command import bbpipe
+from harness.lives import QUIET, fill, pass_segments
+from harness.proof import assert_restores
+from harness.s3 import unreliable
+from pipeline.errors import RunError
+from stages.storage.folder import Folder
+from stages.stored.catalog import Catalog
+from stages.stored.expiry import choose_expired
+
+LATEST = "--incremental-from=latest"
+
+
+@pytest.fixture
+def source(new_cluster):
+    cluster = new_cluster(settings=QUIET)
+    fill(cluster, rows=1000)
+    return cluster
+
+
+def stock_backup(cluster, path, *options):
+    cluster.run("pg_basebackup", "-D", path, "-cfast", "-N", *options)
+
+
+def removed(place, keep, **options):
+    report = bbpipe("expire", place, f"--keep={keep}", "--json", **options).report
+    return [os.path.basename(location) for location in report["removed"]]
+
+
+def problems(place, **options):
+    return {
+        os.path.basename(row["location"]): row["problem"] for row in bbpipe("list", place, "--json", **options).report
+    }
+
+
+@pytest.mark.parametrize("maker", ["bbpipe", "-Ft", "-Ft -z", "-Fp", "-Ft -z -Xfetch"])
+def test_each_cluster_in_a_folder_keeps_its_own(maker, postgres, source, new_cluster, workdir):
+    """Before PostgreSQL 17 a manifest does not name its cluster."""
+    other = new_cluster(fresh=True)
+    for name, cluster in (("only", other), ("1", source), ("2", source), ("3", source)):
+        if maker == "bbpipe":
+            bbpipe("backup", cluster.dsn, workdir / name, "--compress=lz4")
+        else:
+            stock_backup(cluster, workdir / name, *maker.split())
+    can_tell = postgres.major >= 17 or "fetch" not in maker
+    assert removed(workdir, 2) == (["1"] if can_tell else [])
+    assert ("another cluster" in bbpipe("verify", workdir).stderr) == can_tell
+
+
+@pytest.mark.parametrize("maker", ["bbpipe", "pg_basebackup"])
+def test_missing_archive_of_an_empty_tablespace_is_damage(maker, source, workdir):
+    oid, backup = source.add_tablespace("space", workdir / "space"), workdir / "backup"
+    if maker == "bbpipe":
+        bbpipe("backup", source.dsn, backup)
+    else:
+        stock_backup(source, backup, "-Ft")
+    (backup / f"{oid}.tar").unlink()
+    assert problems(backup) == {"backup": f"{oid}.tar is missing"}
+    for command in (["verify", backup], ["restore", backup, workdir / "copy", f"-T{workdir}/space={workdir}/new"]):
+        result = bbpipe(*command, check=False)
+        assert (result.returncode, f"{oid}.tar is missing" in result.stderr) == (3, True)
+
+
+@pytest.mark.pg(17)
+def test_damaged_full_backup_is_not_built_on_and_does_not_count(postgres, source, workdir):
+    oid, place = source.add_tablespace("space", workdir / "space"), workdir / "place"
+    source.sql("ALTER TABLE t SET TABLESPACE space")
+    for name, options in (("1", []), ("2", [LATEST]), ("3", []), ("4", [LATEST])):
+        bbpipe("backup", source.dsn, place / name, *options)
+    (place / f"3/{oid}.tar").unlink()
+    assert [name for name, problem in problems(place).items() if problem] == ["3", "4"]
+    assert "damaged" in bbpipe("list", place).stdout
+    assert removed(place, 1) == []
+    result = bbpipe("verify", place, check=False)
+    assert (result.returncode, f"name {place}/2" in result.stderr) == (3, True)
+    assert "taking a full backup" in bbpipe("backup", source.dsn, place / "5", LATEST).stderr
+    assert removed(place, 1) == ["1", "2"]
+    bbpipe("restore", place, workdir / "copy", f"-T{workdir}/space={workdir}/new")
+    assert_restores(postgres, workdir / "copy", source)
+
+
+@pytest.mark.parametrize(
+    ("maker", "name", "how"),
+    [
+        ("bbpipe", "pg_wal.tar", "lost"),
+        ("bbpipe", "base.tar", "cut"),
+        ("bbpipe", "backup_manifest", "cut"),
+        ("-Ft", "base.tar", "cut"),
+        ("-Ft", "base.tar", "lost"),
+        ("-Fp", "base/1/1259", "lost"),
+    ],
+)
+def test_visibly_incomplete_backup_does_not_count(maker, name, how, source, workdir):
+    bbpipe("backup", source.dsn, workdir / "sound")
+    if maker == "bbpipe":
+        bbpipe("backup", source.dsn, workdir / "newer")
+    else:
+        stock_backup(source, workdir / "newer", maker)
+    if how == "lost":
+        (workdir / "newer" / name).unlink()
+    else:
+        os.truncate(workdir / "newer" / name, 3 * 8192)
+    assert {name: bool(problem) for name, problem in problems(workdir).items()} == {"sound": False, "newer": True}
+    assert removed(workdir, 1) == []
+
+
+@pytest.mark.parametrize("wrong", ["server ahead", "both ahead", "both behind", "pg_basebackup ahead"])
+def test_wrong_clock_does_not_change_the_order(wrong, postgres, source, workdir):
+    if not find_libfaketime():
+        pytest.skip("needs libfaketime")
+    place, environment = workdir / "place", clock_environment(365 if "ahead" in wrong else -365)
+    for name in "123":
+        is_wrong = name == ("1" if "ahead" in wrong else "3")
+        source.start(environment=environment if is_wrong else {})
+        source.sql(f"DELETE FROM t WHERE id = {name}")
+        if "pg_basebackup" in wrong:
+            stock_backup(source, place / name, "-Ft")
+        else:
+            bbpipe("backup", source.dsn, place / name, env=environment if is_wrong and "both" in wrong else {})
+    assert list(problems(place)) == ["1", "2", "3"]
+    assert "the clock disagrees" in bbpipe("restore", place, workdir / "copy").stderr
+    assert_restores(postgres, workdir / "copy", source)
+    assert removed(place, 1) == ["1", "2"]
+
+
+def test_after_a_restore_the_new_history_is_the_latest_and_the_old_one_stays(postgres, source, new_cluster, workdir):
+    place = workdir / "place"
+    bbpipe("backup", source.dsn, place / "1")
+    pass_segments(source, 3)
+    bbpipe("backup", source.dsn, place / "abandoned")
+    bbpipe("restore", place / "1", workdir / "revived")
+    revived = new_cluster.adopt(workdir / "revived")
+    revived.sql("DELETE FROM t WHERE id > 10")
+    bbpipe("backup", revived.dsn, place / "2")
+    assert "abandoned is older, but reaches further" in bbpipe("restore", place, workdir / "copy").stderr
+    assert_restores(postgres, workdir / "copy", revived)
+    assert removed(place, 1) == ["1"]
+
+
+def test_restored_directory_and_second_copy_do_not_push_a_backup_out(source, workdir):
+    for name in "12":
+        bbpipe("backup", source.dsn, workdir / name)
+    shutil.copytree(workdir / "2", workdir / "2 again")
+    assert removed(workdir, 2) == []
+    bbpipe("restore", workdir / "2", workdir / "about to be started")
+    assert removed(workdir, 1) == ["1"]
+
+
+@pytest.mark.pg(17)
+def test_expire_stops_if_a_chain_breaks_while_it_looks(source, workdir):
+    for name, options in (("old", []), ("new", []), ("new+1", [LATEST])):
+        bbpipe("backup", source.dsn, workdir / name, *options)
+    place = Folder(str(workdir))
+    reasons = choose_expired(catalog := Catalog.of(place), 1)
+    assert [member.location for member, reason in reasons.items() if not reason] == [f"{workdir}/old"]
+    (workdir / "new/base.tar").unlink()
+    with pytest.raises(RunError, match="nothing was removed"):
+        expire._check_again(place, catalog, reasons, 1)
+
+
+@pytest.mark.parametrize("fault", ["archived", "absent", "middle object lost", "last object lost"])
+def test_one_bad_old_backup_is_reported_and_the_rest_work(fault, s3, postgres, source, workdir):
+    place = s3.place()
+    bbpipe("backup", source.dsn, f"{place}/bad", "--set=s3.max_object_size=5MiB", env=s3.env)
+    numbered = [name for name in s3.keys(f"{place}/bad") if name.startswith("base.tar.0")]
+    if "lost" in fault:
+        s3.delete(f"{place}/bad", numbered[0 if "middle" in fault else -1])
+    bbpipe("backup", source.dsn, f"{place}/old", env=s3.env)
+
+    def choose(method, path):
+        return fault if "/bad/" in path and "lost" not in fault else None
+
+    with unreliable(s3, choose) as store:
+        bbpipe("backup", source.dsn, f"{place}/new", env=store.env)
+        result = bbpipe("backup", source.dsn, f"{place}/newest", LATEST, "--json", env=store.env)
+        assert (bool(result.report["parent"]), "bad cannot be used" in result.stderr) == (postgres.major >= 17, True)
+        assert [name for name, problem in problems(place, env=store.env).items() if problem] == ["bad"]
+        assert removed(place, 1 if postgres.major >= 17 else 2, env=store.env) == ["old"]
+        assert bbpipe("verify", f"{place}/bad", env=store.env, check=False).returncode == (3 if "lost" in fault else 1)
+        bbpipe("restore", place, workdir / "copy", env=store.env)
+    assert_restores(postgres, workdir / "copy", source)
+
+
+@pytest.mark.parametrize("maker", ["bbpipe", pytest.param("pg_basebackup", marks=pytest.mark.pg(17))])
+def test_list_takes_few_requests_for_each_backup_and_several_at_once(maker, s3, source, workdir):
+    place, count = s3.place(), 12
+    if maker == "bbpipe":
+        bbpipe("backup", source.dsn, workdir / "one", "--compress=lz4", "--set=wal.method=fetch")
+    else:
+        stock_backup(source, workdir / "one", "-Ft", "-z")
+    for number in range(count):
+        for path in (workdir / "one").iterdir():
+            s3.put(f"{place}/{number}", path.name, path.read_bytes())
+    requests, company = [], threading.Barrier(4)
+
+    def note(method, path):
+        requests.append(path)
+        # This passes only if four of them are in flight at once.
+        if path.endswith("backup_manifest"):
+            with suppress(threading.BrokenBarrierError):
+                company.wait(30)
+
+    with unreliable(s3, note) as store:
+        assert list(problems(place, env=store.env).values()) == [None] * count
+    assert (company.broken, len(requests)) == (False, 2 + count * (2 if maker == "bbpipe" else 3))

@@ -97,6 +97,13 @@ def test_all_connections_reach_one_of_several_hosts(pair, workdir):
         assert written == psycopg.conninfo.conninfo_to_dict(dsn)
 
 
+def test_local_finds_the_data_directory_of_the_server_that_it_has_chosen(pair, workdir):
+    for _ in range(3):
+        with Relay(pair[0].port) as first, Relay(pair[1].port) as second:
+            bbpipe(*run(f"{hosts(first, second)} load_balance_hosts=random", workdir / "copy", *LOCAL, "--dry-run"))
+        assert sorted([bool(first.links), bool(second.links)]) == [False, True]
+
+
 def test_wish_for_a_standby_is_met_and_passed_on(pair, workdir):
     dsn = f"{hosts(*pair)} target_session_attrs=read-only"
     bbpipe("clone", dsn, workdir / "copy", "--standby", "--set=io.sync=off")
@@ -325,7 +332,7 @@ def forgetful(postgres):
         yield server, home / "earlier"
 
 
-@pytest.mark.parametrize("options", [[], FETCH], ids=["stream", "fetch"])
+@pytest.mark.parametrize("options", [[], FETCH, LOCAL], ids=["stream", "fetch", "local"])
 def test_full_copy_needs_no_history_file(options, postgres, forgetful, workdir):
     source, _ = forgetful
     result = bbpipe(*run(source.dsn, workdir / "copy", *options))

@@ -45,6 +45,7 @@ def _write_config(file_path: str, job: Job, dsn: str | None, place: str) -> Find
     from psycopg.conninfo import make_conninfo
 
     from bbpipe.checkup.sample import sample_config
+    from bbpipe.plan.endpoint import endpoint_of
     from bbpipe.plan.local import find_pgdata
     from stages.server.endpoint import parse_dsn
 
@@ -52,7 +53,7 @@ def _write_config(file_path: str, job: Job, dsn: str | None, place: str) -> Find
     pgdata = source.pgdata or os.environ.get("PGDATA")
     if source.dsn:
         with suppress(RunError):
-            pgdata = find_pgdata(replace(job, source=source))
+            pgdata = find_pgdata(replace(job, source=source), endpoint_of(source))
     options = {name: value for name, value in parse_dsn(source.dsn, {}).items() if "password" not in name}
     text = sample_config(make_conninfo("", **options), pgdata, place or "/var/backups/postgresql")
     with open(file_path, "x", encoding="utf-8") as file:

@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from bbpipe.config import Job
 from bbpipe.plan.base import Plan, Target
-from bbpipe.plan.endpoint import choose_server, endpoint_of
+from bbpipe.plan.endpoint import choose_server
 from bbpipe.plan.lineage import plan_lineage
 from bbpipe.plan.parent import choose_parent
 from bbpipe.plan.settle import absolute_location, is_local
@@ -19,15 +19,16 @@ from pipeline.host.priority import give_way
 from stages.lineage.servers import server_on_this_host
 from stages.local import ReadLocal
 from stages.local.walk import linked_tablespaces
+from stages.server.endpoint import Endpoint
 from stages.server.errors import ServerError
 from stages.server.sql import connect_for_sql
 from stages.stored.listing import Listing
 
 
-def find_pgdata(job: Job) -> str:
+def find_pgdata(job: Job, endpoint: Endpoint) -> str:
     if job.source.pgdata:
         return absolute_location(job.source.pgdata)
-    with connect_for_sql(endpoint_of(job.source), None, None) as connection:
+    with connect_for_sql(endpoint, None, None) as connection:
         try:
             return connection.show("data_directory")
         except ServerError as error:
@@ -36,7 +37,8 @@ def find_pgdata(job: Job) -> str:
 
 def plan_source(plan: Plan, target: Target) -> None:
     job = plan.job
-    source, endpoint, pgdata = job.source, choose_server(plan), find_pgdata(job)
+    source, endpoint = job.source, choose_server(plan)
+    pgdata = find_pgdata(job, endpoint)
     try:
         places = [pgdata, *map(os.fsdecode, linked_tablespaces(os.fsencode(pgdata)).values())]
     except OSError as error:

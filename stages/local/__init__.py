@@ -37,7 +37,7 @@ from stages.server import summaries
 from stages.server.endpoint import Endpoint
 from stages.storage.base import ReadSettings
 from stages.storage.folder import Folder
-from stages.storage.history import read_history
+from stages.storage.history import MissingHistory, read_history
 from stages.stored.listing import Listing
 
 CONTROL_ATTEMPTS = 20
@@ -72,6 +72,7 @@ class ReadLocal(Stage):
     def prepare(self, context: Context) -> None:
         self._session = Session(self.endpoint, self.pgdata, context)
         _, self._control = self._read_control()
+        self._timeline_without_history: int | None = None
         context.post(describe_over_sql(self._session.connection))
         if self.parent:
             require_same_run(self._session.connection, self.judged_postmaster)
@@ -84,7 +85,8 @@ class ReadLocal(Stage):
             session.release_wal()
         context.post(Phase(f"waiting for the server's {'' if self.fast_checkpoint else 'spread '}checkpoint"))
         start_lsn = session.start(self.label, fast=self.fast_checkpoint)
-        history = self._history(int(session.value("SELECT timeline_id FROM pg_control_checkpoint()")))
+        timeline = int(session.value("SELECT timeline_id FROM pg_control_checkpoint()"))
+        history = self._history_at_start(timeline, context)
         start = WalPoint(history.timeline_at(start_lsn), start_lsn)
         directory = DataDirectory(
             self.pgdata, session.major, self._control.catalog_version, linked_tablespaces(self.pgdata)
@@ -180,7 +182,20 @@ class ReadLocal(Stage):
         for name in names:
             put_file(copier.sink, MAIN, b"pg_wal/" + done_marker(name).encode(), b"", mode)
 
+    def _history_at_start(self, timeline: int, context: Context) -> History:
+        """A full backup needs nothing of the timelines before the one on which it starts."""
+        try:
+            return self._history(timeline)
+        except MissingHistory as missing:
+            if self.parent:
+                raise
+            missing.warn_of_copy(context)
+            self._timeline_without_history = timeline
+            return self._history(timeline)
+
     def _history(self, timeline: int) -> History:
+        if timeline == self._timeline_without_history:
+            return History.parse(timeline, b"")
         return read_history(self.pgdata, timeline)
 
     def _read_control(self) -> tuple[bytes, ControlFile]:

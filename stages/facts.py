@@ -18,8 +18,6 @@ class ClusterInfo(Fact, frozen=True):
     has_page_checksums: bool
     has_usual_sizes: bool
     """Pages of 8 KiB in segments of 1 GB. Whatever works on single blocks needs that."""
-    address: dict[str, bytes]
-    """The libpq options that lead to this very server."""
     backend_pid: int
 
     @property

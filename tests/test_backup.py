@@ -46,7 +46,7 @@ def test_backup_is_in_the_standard_format(method, postgres, primary, workdir):
 
 @pytest.mark.modern_compression
 @pytest.mark.parametrize(
-    "method", ["gzip:1", "lz4", "zstd:level=1", pytest.param("zstd:level=1,long", marks=pytest.mark.pg(16))]
+    "method", ["GZIP:Level=1", "lz4", "zstd:level=1", pytest.param("zstd:level=1,long", marks=pytest.mark.pg(16))]
 )
 def test_server_side_compression(method, postgres, primary, workdir):
     setting = f"--set=source.compression={method}"
@@ -54,7 +54,7 @@ def test_server_side_compression(method, postgres, primary, workdir):
     assert report["received_bytes"] < report["bytes"] / 3
     assert_restores(postgres, workdir / "clone", primary)
     assert bbpipe("backup", primary.dsn, workdir / "backup", setting, "--json").report["verified_files"] > 900
-    unpack_with_standard_tools(workdir / "backup", workdir / "copy", method.partition(":")[0])
+    unpack_with_standard_tools(workdir / "backup", workdir / "copy", method.partition(":")[0].lower())
     assert_restores(postgres, workdir / "copy", primary)
 
 

@@ -347,6 +347,8 @@ def test_incremental_names_the_missing_history_file(options, forgetful, workdir)
     arguments = run(source.dsn, workdir / "copy", f"--set=source.incremental_from={earlier}", *options, "--json")
     [error] = bbpipe(*arguments, check=False).report["errors"]
     assert ("pg_wal/00000002.history" in error["message"], "put that file back" in error["hint"]) == (True, True)
+    said = bbpipe("backup", source.dsn, workdir / "place/1", "--incremental-from=latest", *options).stderr
+    assert "taking a full backup" in said
 
 
 @pytest.mark.root

@@ -26,7 +26,7 @@ def parse_compression(text: str, *, has_target: bool) -> CompressionChoice:
         from_server = "could not initiate base backup: ERROR:  " * on_server
         raise Refusal(f'{from_server}unrecognized compression algorithm: "{name}"')
     if on_server:
-        return CompressionChoice(on_server=None if text == "none" else text)
+        return CompressionChoice(on_server=None if text == "none" else f"server-{text}")
     options = _parse_detail(detail) if colon else {}
     compression = next((each for each in SUFFIXES if each == name), None)
     for option, what in (("workers", "accept a worker count"), ("long", "support long-distance mode")):

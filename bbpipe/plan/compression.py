@@ -7,11 +7,12 @@ from pipeline.errors import UsageError
 
 
 def split_compression(setting: str, text: str) -> tuple[Compression | None, str | None]:
-    """The method, and the detail after its colon just as it was typed. Without a colon there is no detail."""
-    name, colon, detail = text.partition(":")
+    """The method, and any detail after its colon. In pg_basebackup's form, "server-...", that stays as it was typed."""
+    is_verbatim = setting == "source.compression" and text.startswith("server-")
+    name, colon, detail = (text.removeprefix("server-") if is_verbatim else text.strip().lower()).partition(":")
     methods: dict[str, Compression | None] = {"none": None, **{each: each for each in SUFFIXES}}
-    if (name := name.strip().lower()) in methods:
-        return methods[name], detail if colon else None
+    if name in methods:
+        return methods[name], detail if detail or (colon and is_verbatim) else None
     raise UsageError(
         f'{setting} is "{text[:40]}", which is no known compression',
         'give lz4, zstd or gzip, with a level if you like, as in "zstd:3"',
@@ -20,13 +21,12 @@ def split_compression(setting: str, text: str) -> tuple[Compression | None, str 
 
 def client_method(text: str | None) -> Method | None:
     compression, detail = split_compression("target.compression", text or "none")
-    detail = (detail or "").strip().lower()
     if compression is None:
         if detail:
             raise UsageError('target.compression "none" takes no level', 'write just "none"')
         return None
     levels = LEVELS[compression]
-    level = re.fullmatch(r"(?:level=)?(-?\d{1,6})", detail)
+    level = re.fullmatch(r"(?:level=)?(-?\d{1,6})", detail or "")
     if detail and not (level and int(level[1]) in levels):
         raise UsageError(
             f'compression algorithm "{compression}" expects a compression level between {levels[0]} and {levels[-1]}',

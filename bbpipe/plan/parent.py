@@ -3,7 +3,7 @@
 import os
 import time
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, ExitStack
 
 import msgspec
 
@@ -23,6 +23,7 @@ from stages.lineage.witness import postmaster_of, with_wal
 from stages.server import summaries
 from stages.server.beside import no_sql_access, require_usual_sizes
 from stages.storage.base import Piece, Store, StoredFile
+from stages.storage.history import MissingHistory
 from stages.stored.backup import Backup
 from stages.stored.catalog import CLOCK_SLACK_SECONDS, Catalog
 from stages.stored.completeness import missing_data
@@ -92,7 +93,13 @@ def _latest(plan: Plan, look_at_server: LookAtServer) -> Parent | None:
     catalog = Catalog.of(place, depth=1) if place.exists() else Catalog([])
     for problem in catalog.problems():
         plan.warn(problem.message, problem.hint)
-    with look_at_server() as server:
+    with ExitStack() as stack:
+        try:
+            server = stack.enter_context(look_at_server())
+        except MissingHistory as missing:
+            # Whatever else goes wrong in connecting would stop a full backup too.
+            plan.notice(f"taking a full backup: {missing.message}")
+            return None
         try:
             member = _end_of_usable_chain(plan, catalog, server.cluster.system_id, place)
             parent = _hold_against(plan, _read_candidate(member.backup.store, MANIFEST_NAME), server)

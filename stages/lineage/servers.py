@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 
 from pgformats.lsn import WalPoint, parse_lsn
-from pgformats.wal import parse_segment_size
 from pipeline.context import Context
 from pipeline.errors import RunError, TransientError
 from stages.facts import ClusterInfo
@@ -17,7 +16,7 @@ from stages.server import commands
 from stages.server.beside import Beside
 from stages.server.connection import Connection
 from stages.server.endpoint import Endpoint
-from stages.server.sql import connect_for_sql, system_id_of
+from stages.server.sql import connect_for_sql
 from stages.server.summaries import announced_history
 from stages.storage.history import read_history
 
@@ -47,7 +46,7 @@ def server_over_replication(endpoint: Endpoint) -> Iterator[Server]:
 @contextmanager
 def server_on_this_host(endpoint: Endpoint, pgdata: bytes) -> Iterator[Server]:
     with connect_for_sql(endpoint, None, None) as sql:
-        cluster = describe_over_sql(sql)
+        cluster = commands.describe_cluster(sql)
         [[timeline]] = sql.query(_TIMELINE)
         history = read_history(pgdata, int(timeline or 1))
         yield Server(
@@ -71,19 +70,6 @@ _TIMELINE = """
 def applied_lsn(sql: Connection) -> int:
     query = "SELECT CASE WHEN pg_is_in_recovery() THEN pg_last_wal_replay_lsn() ELSE pg_current_wal_flush_lsn() END"
     return parse_lsn((sql.query(query)[0][0] or b"0/0").decode())
-
-
-def describe_over_sql(sql: Connection) -> ClusterInfo:
-    return ClusterInfo(
-        major=sql.major,
-        system_id=system_id_of(sql),
-        wal_segment_bytes=parse_segment_size(sql.show("wal_segment_size")),
-        directory_mode=0o750 if int(sql.show("data_directory_mode"), 8) & 0o070 else 0o700,
-        has_page_checksums=sql.show("data_checksums") == "on",
-        has_usual_sizes=commands.has_usual_sizes(sql),
-        address={},
-        backend_pid=sql.pgconn.backend_pid,
-    )
 
 
 def witness_over_replication(beside: Beside, context: Context, start: WalPoint, end: WalPoint) -> Witness:

@@ -26,7 +26,6 @@ from stages.files.wal_check import WatchWal
 from stages.lineage.describe import Describe, Lineage
 from stages.lineage.proof import require_same_run
 from stages.lineage.record import Witness
-from stages.lineage.servers import describe_over_sql
 from stages.lineage.wal_sources import wal_in_directory
 from stages.lineage.witness import server_witness, with_wal
 from stages.local.copier import Copier
@@ -34,6 +33,7 @@ from stages.local.pages import PageCheck
 from stages.local.session import Session
 from stages.local.walk import DataDirectory, Found, linked_tablespaces
 from stages.server import summaries
+from stages.server.commands import describe_cluster
 from stages.server.endpoint import Endpoint
 from stages.storage.base import ReadSettings
 from stages.storage.folder import Folder
@@ -73,7 +73,7 @@ class ReadLocal(Stage):
         self._session = Session(self.endpoint, self.pgdata, context)
         _, self._control = self._read_control()
         self._timeline_without_history: int | None = None
-        context.post(describe_over_sql(self._session.connection))
+        context.post(describe_cluster(self._session.connection))
         if self.parent:
             require_same_run(self._session.connection, self.judged_postmaster)
         if self.posts_conninfo:

@@ -1,8 +1,5 @@
 """The SQL connection that runs beside a BASE_BACKUP, to read the WAL summaries of the server that sends it."""
 
-import os
-from dataclasses import replace
-
 from pipeline.context import Context
 from pipeline.errors import RunError, TransientError
 from stages.facts import ClusterInfo
@@ -39,11 +36,8 @@ class Beside:
         if cluster.major < 17:
             raise RunError(f"PostgreSQL {cluster.major} has no WAL summaries, which came with 17")
         require_usual_sizes(cluster)
-        pinned = {name: os.fsdecode(value) for name, value in cluster.address.items()}
         try:
-            connection = connect_for_sql(
-                replace(endpoint, options=endpoint.options | pinned), cluster.system_id, context
-            )
+            connection = connect_for_sql(endpoint, cluster.system_id, context)
         except TransientError:
             raise
         except RunError as error:
@@ -54,7 +48,7 @@ class Beside:
             if not connection.query(sender):
                 raise RunError("a second connection to the same address reached another server")
         except RunError:
-            connection.pgconn.finish()
+            connection.close()
             raise
         connection.endpoint = endpoint
         return connection

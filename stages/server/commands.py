@@ -16,6 +16,7 @@ from stages.server.connection import Connection
 from stages.server.endpoint import Endpoint
 from stages.server.errors import SYNTAX_ERROR, UNDEFINED_FILE, UNDEFINED_OBJECT, ServerError, behind_pooler
 from stages.server.routes import routes_of
+from stages.server.sql import system_id_of
 from stages.storage.history import MissingHistory
 
 DROP_TIMEOUT_SECONDS = 10
@@ -107,12 +108,11 @@ def identify(connection: Connection) -> Identity:
 def describe_cluster(connection: Connection) -> ClusterInfo:
     return ClusterInfo(
         major=connection.major,
-        system_id=identify(connection).system_id,
+        system_id=system_id_of(connection) if connection.is_sql else identify(connection).system_id,
         wal_segment_bytes=parse_segment_size(connection.show("wal_segment_size")),
         directory_mode=0o750 if int(connection.show("data_directory_mode"), 8) & 0o070 else 0o700,
         has_page_checksums=connection.show("data_checksums") == "on",
         has_usual_sizes=has_usual_sizes(connection),
-        address={name: value for name in ("host", "hostaddr", "port") if (value := getattr(connection.pgconn, name))},
         backend_pid=connection.pgconn.backend_pid,
     )
 

@@ -55,6 +55,8 @@ def main() -> int:
     forget_callers_servers()
     # Under nohup or a shell's &, SIGINT is ignored. bbpipe would inherit that, and no clone could be interrupted.
     signal.signal(signal.SIGINT, signal.default_int_handler)
+    # A run that is told to end removes its files, as after Ctrl-C. They would otherwise go on taking up memory.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
     if not find_libfaketime():
         print("libfaketime is missing, so no clock will be wrong, and each seed gives other steps", file=sys.stderr)
     program = release_program(options.release) if options.release else options.program.absolute()

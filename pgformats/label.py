@@ -1,7 +1,9 @@
 """backup_label and tablespace_map."""
 
+import math
 import re
 from collections.abc import Mapping
+from datetime import datetime
 
 import msgspec
 
@@ -12,6 +14,7 @@ LABEL_PATH = b"backup_label"
 TABLESPACE_MAP_PATH = b"tablespace_map"
 MAX_LABEL_BYTES = 1 << 16
 MAX_MAP_BYTES = 1 << 24
+_LAST_ZONE = "-12"
 
 # The label's text is not escaped and may hold line ends, so the fields after it are matched from the end.
 _LABEL = re.compile(
@@ -19,7 +22,7 @@ _LABEL = re.compile(
     rb"CHECKPOINT LOCATION: \S+\n"
     rb"BACKUP METHOD: [^\n]*\n"
     rb"BACKUP FROM: \w+\n"
-    rb"START TIME: [^\n]*\n"
+    rb"START TIME: (?P<time>[^\n]*)\n"
     rb"LABEL: (?P<text>.*)\n"
     rb"START TIMELINE: (?P<timeline>\d{1,10})\n"
     rb"(?P<incremental>INCREMENTAL FROM LSN: (?P<parent>\S+)\n"
@@ -34,6 +37,8 @@ class BackupLabel(msgspec.Struct, frozen=True):
     parent_start: WalPoint | None
     """For an incremental backup, the start of the backup that it builds on."""
     text: str
+    latest_start_seconds: float
+    """Since the epoch. It is exact unless the zone is named by an abbreviation, which can mean several."""
 
 
 def parse_label(data: bytes) -> BackupLabel:
@@ -42,6 +47,7 @@ def parse_label(data: bytes) -> BackupLabel:
         start=_point(match["timeline"], match["start"]),
         parent_start=_point(match["parent_timeline"], match["parent"]) if match["incremental"] else None,
         text=match["text"].decode(errors="replace"),
+        latest_start_seconds=_latest_seconds(match["time"].decode(errors="replace")),
     )
 
 
@@ -62,7 +68,18 @@ def _match_label(data: bytes) -> re.Match[bytes]:
         return match
     if data.startswith(b"\xef\xbb\xbf") or data.endswith(b"\r\n"):
         raise FormatError("backup_label was changed: it has a byte order mark or CRLF line ends")
+    if b"\nBACKUP METHOD: pg_rewind\n" in data:
+        raise FormatError("backup_label is pg_rewind's, and no server has finished that recovery yet")
     raise FormatError("backup_label does not have the lines that PostgreSQL writes")
+
+
+def _latest_seconds(text: str) -> float:
+    moment, _, zone = text.rpartition(" ")
+    offset = "+00" if zone in ("UTC", "GMT") else zone if zone.startswith(("+", "-")) else _LAST_ZONE
+    try:
+        return datetime.fromisoformat(moment + offset).timestamp()
+    except ValueError:
+        return math.inf
 
 
 def _point(timeline: bytes, lsn: bytes) -> WalPoint:

@@ -1,5 +1,6 @@
 """The stage that reads stored backups. Several run side by side, each taking the next task that is left."""
 
+import os
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
@@ -10,6 +11,7 @@ from pgformats.control import ControlFile, parse_control
 from pgformats.errors import FormatError, shown
 from pgformats.lsn import WalRange
 from pgformats.tar import Kind
+from pgformats.wal import segments_of
 from pipeline.context import Context
 from pipeline.errors import DamageError, Problem
 from pipeline.memory import SharedCounter
@@ -219,8 +221,12 @@ class Read(Stage):
         newest = self.chain[-1]
         if newest.listing and (stored := newest.backup.manifest):
             if control:
+                summary = newest.listing.summary
+                met = (each for each in self._context.all(Essentials) if each.backup == len(self.chain) - 1)
+                names = {os.fsdecode(os.path.basename(path)) for each in met for path in each.wal_paths}
+                has_wal = names.issuperset(segments_of(summary.wal_ranges, control.wal_segment_bytes))
                 record = record_of_copy(
-                    self.members, newest.listing.summary, control, is_restored=bool(self.combination)
+                    self.members, summary, control, has_wal=has_wal, is_restored=bool(self.combination)
                 )
                 self._context.post(Described(record))
             sink.open(Entry(MANIFEST, Kind.FILE, MANIFEST_NAME, UNKNOWN_SIZE, self.started.directory_mode & 0o666))

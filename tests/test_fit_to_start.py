@@ -405,3 +405,24 @@ def test_plain_backup_that_lost_its_empty_directories_is_mended(postgres, spaced
     assert [name for name in ("pg_notify", "pg_logical/mappings", "conf.d") if name not in said(result)] == []
     assert_restores(postgres, workdir / "copy", spaced)
     new_cluster.adopt(workdir / "copy").sql("CREATE TABLE u (a int) TABLESPACE unused")
+
+
+@pytest.mark.pg(17)
+@pytest.mark.parametrize("kinds", [SOURCES, SOURCES[::-1]])
+def test_chain_whose_backups_store_a_tablespace_in_different_ways(kinds, postgres, new_cluster, workdir):
+    """Over replication an in-place tablespace is an archive of its own, and in a local backup it is not."""
+    source = new_cluster(settings={"allow_in_place_tablespaces": "on"})
+    source.sql("CREATE TABLESPACE space LOCATION ''")
+    source.sql("CREATE TABLE t TABLESPACE space AS SELECT generate_series(1, 50000) AS id")
+    for number, kind in enumerate(kinds):
+        source.sql(f"DELETE FROM t WHERE id = {number}")
+        bbpipe("backup", source.dsn, workdir / f"place/{number}", kind, "--incremental-from=latest")
+    assert "warning" not in bbpipe("restore", workdir / "place", workdir / "copy").stderr
+    assert_restores(postgres, workdir / "copy", source)
+
+
+def test_tablespace_that_a_copying_tool_has_made_a_folder_is_warned_of(spaced, workdir):
+    bbpipe("clone", spaced.dsn, workdir / "plain", QUICK, *moves(spaced.datadir.parent, workdir))
+    shutil.copytree(workdir / "plain", workdir / "copied")
+    result = bbpipe("restore", workdir / "copied", workdir / "copy")
+    assert "a folder where a tablespace's link belongs" in result.stderr

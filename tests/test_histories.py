@@ -6,13 +6,13 @@ from collections import Counter
 from dataclasses import replace
 
 import pytest
+
+from harness.command import program_path
+from harness.release import release_program
 from histories.clock import find_libfaketime
 from histories.oracle import Kind
 from histories.runner import prepared, run_seed, run_seeds
 from histories.world import Count
-
-from harness.command import program_path
-from harness.release import release_program
 
 FEW_SEEDS = range(1, 6)
 SEEDS_TO_FIND_A_FAULT = range(1, 41)

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import time
 from contextlib import contextmanager
 
 import pytest
@@ -268,6 +269,22 @@ def test_standby_with_no_evidence_is_copied_whole(postgres, source, revive, work
     assert (result.report["kept_files"], "nothing shows" in result.stderr) == (0, True)
     (standby.datadir / "standby.signal").unlink()
     assert_restores(postgres, standby.datadir, revived)
+
+
+@needs_17
+def test_fresh_restore_of_an_abandoned_backup_is_not_taken_for_a_young_copy(postgres, source, revive, workdir):
+    """Its files are younger than the server's postmaster, but its rows are not."""
+    bbpipe("backup", source.dsn, workdir / "older")
+    source.sql("DELETE FROM t WHERE id > 3000")
+    source.run("pg_basebackup", "-D", workdir / "abandoned", "-Ft", "-cfast", "-N")
+    time.sleep(1)  # A backup's start is known in whole seconds.
+    revived = revive(workdir / "older")
+    bbpipe("backup", revived.dsn, workdir / "newer")
+    forget_wal(revived)
+    bbpipe("restore", workdir / "abandoned", workdir / "copy")
+    result = bbpipe("refresh", revived.dsn, workdir / "copy", "--json")
+    assert (result.report["kept_files"], "nothing shows" in result.stderr) == (0, True)
+    assert_restores(postgres, workdir / "copy", revived)
 
 
 @needs_17

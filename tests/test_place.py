@@ -3,16 +3,17 @@
 import os
 import shutil
 import threading
+import time
 from contextlib import suppress
 
 import pytest
-from histories.clock import clock_environment, find_libfaketime
 
 from bbpipe.commands import expire
 from harness.command import bbpipe
 from harness.lives import QUIET, fill, pass_segments
 from harness.proof import assert_restores
 from harness.s3 import unreliable
+from histories.clock import clock_environment, find_libfaketime
 from pipeline.errors import RunError
 from stages.storage.folder import Folder
 from stages.stored.catalog import Catalog
@@ -95,6 +96,7 @@ def test_damaged_full_backup_is_not_built_on_and_does_not_count(postgres, source
         ("bbpipe", "pg_wal.tar", "lost"),
         ("bbpipe", "base.tar", "cut"),
         ("bbpipe", "backup_manifest", "cut"),
+        ("clone", "pg_wal/0*", "lost"),
         ("-Ft", "base.tar", "cut"),
         ("-Ft", "base.tar", "lost"),
         ("-Fp", "base/1/1259", "lost"),
@@ -102,14 +104,15 @@ def test_damaged_full_backup_is_not_built_on_and_does_not_count(postgres, source
 )
 def test_visibly_incomplete_backup_does_not_count(maker, name, how, source, workdir):
     bbpipe("backup", source.dsn, workdir / "sound")
-    if maker == "bbpipe":
-        bbpipe("backup", source.dsn, workdir / "newer")
-    else:
+    if maker.startswith("-F"):
         stock_backup(source, workdir / "newer", maker)
-    if how == "lost":
-        (workdir / "newer" / name).unlink()
     else:
-        os.truncate(workdir / "newer" / name, 3 * 8192)
+        bbpipe("clone" if maker == "clone" else "backup", source.dsn, workdir / "newer")
+    path = min((workdir / "newer").glob(name))
+    if how == "lost":
+        path.unlink()
+    else:
+        os.truncate(path, 3 * 8192)
     assert {name: bool(problem) for name, problem in problems(workdir).items()} == {"sound": False, "newer": True}
     assert removed(workdir, 1) == []
 
@@ -145,6 +148,68 @@ def test_after_a_restore_the_new_history_is_the_latest_and_the_old_one_stays(pos
     assert "abandoned is older, but reaches further" in bbpipe("restore", place, workdir / "copy").stderr
     assert_restores(postgres, workdir / "copy", revived)
     assert removed(place, 1) == ["1"]
+
+
+def test_future_clock_before_a_restore_does_not_bring_the_old_history_back(postgres, source, new_cluster, workdir):
+    if not find_libfaketime():
+        pytest.skip("needs libfaketime")
+    place = workdir / "place"
+    bbpipe("backup", source.dsn, place / "1", env=clock_environment(365))
+    pass_segments(source, 3)
+    bbpipe("clone", source.dsn, place / "abandoned")
+    bbpipe("restore", place / "1", workdir / "revived")
+    revived = new_cluster.adopt(workdir / "revived")
+    revived.sql("DELETE FROM t WHERE id > 10")
+    bbpipe("backup", revived.dsn, place / "2")
+    assert list(problems(place)) == ["1", "abandoned", "2"]
+    bbpipe("restore", place, workdir / "copy")
+    assert_restores(postgres, workdir / "copy", revived)
+    time.sleep(1)  # A plain backup is placed by its time, in whole seconds.
+    bbpipe("clone", revived.dsn, place / "3")
+    assert list(problems(place)) == ["1", "abandoned", "2", "3"]
+
+
+def test_backup_without_a_manifest_is_not_dated_by_its_files(new_cluster, workdir):
+    source = new_cluster(settings={"log_timezone": "Asia/Dubai"})
+    bbpipe("backup", source.dsn, workdir / "old", "--set=source.manifest=off")
+    bbpipe("backup", source.dsn, workdir / "new")
+    for path in (workdir / "old").iterdir():
+        os.utime(path, (time.time() + 60,) * 2)
+    assert list(problems(workdir)) == ["old", "new"]
+
+
+@pytest.mark.parametrize("later", ["no WAL", "stock, no WAL", pytest.param("doubtful", marks=pytest.mark.pg(17))])
+def test_last_backup_that_is_sure_to_restore_stays(later, source, workdir):
+    place = workdir / "place"
+    for name in ("old", "sure"):
+        bbpipe("backup", source.dsn, place / name)
+    if later == "no WAL":
+        bbpipe("backup", source.dsn, place / "later", "--set=wal.method=none")
+    elif later == "stock, no WAL":
+        stock_backup(source, place / "later", "-Xnone")
+    else:
+        stock_backup(source, workdir / "stock", "-i", place / "sure/backup_manifest")
+        bbpipe("restore", place / "sure", workdir / "stock", workdir / "combined")
+        bbpipe("restore", workdir / "combined", place / "later", "--set=target.type=tar")
+    assert not any(problems(place).values())
+    assert removed(place, 1) == ["old"]
+    bbpipe("backup", source.dsn, place / "new")
+    assert removed(place, 1) == ["sure", "later"]
+
+
+@pytest.mark.pg(17)
+def test_backup_that_was_moved_and_linked_back_is_seen_and_keeps_its_chain(postgres, source, workdir):
+    place = workdir / "place"
+    for name in "12":
+        source.sql(f"DELETE FROM t WHERE id = {name}")
+        bbpipe("backup", source.dsn, place / name, LATEST)
+    (place / "2").symlink_to((place / "2").rename(workdir / "other disk"))
+    (place / "another name").symlink_to("1")
+    assert problems(place) == {"1": None, "2": None}
+    bbpipe("restore", place, workdir / "copy")
+    assert_restores(postgres, workdir / "copy", source)
+    bbpipe("backup", source.dsn, place / "3")
+    assert removed(place, 1) == []
 
 
 def test_restored_directory_and_second_copy_do_not_push_a_backup_out(source, workdir):

@@ -159,6 +159,37 @@ def test_interrupted_restore_writes_no_finished_file_again(is_chain, postgres, s
 
 
 @pytest.mark.pg(17)
+def test_resumed_restore_of_a_chain_writes_a_shortened_file_again(postgres, source, workdir):
+    bbpipe("backup", source.dsn, workdir / "place/1")
+    source.sql("UPDATE pgbench_accounts SET abalance = 1 WHERE aid = 1")
+    bbpipe("backup", source.dsn, workdir / "place/2", "--incremental-from=latest")
+    copy = workdir / "copy"
+
+    def large_kept_files():
+        return [path for path in kept_paths(copy) if "base/" in path and (copy / path).stat().st_size > 100_000]
+
+    with Running("restore", workdir / "place", copy, "--set=source.max_rate=5MB") as running:
+        wait_until(large_kept_files, "a large file to be kept")
+        running.send_signal(signal.SIGTERM)
+        assert "are kept" in running.wait().stderr
+    for path in large_kept_files():
+        os.truncate(copy / path, 8192)
+    bbpipe("restore", workdir / "place", copy)
+    assert_restores(postgres, copy, source)
+
+
+@pytest.mark.pg(17)
+@pytest.mark.parametrize("name", ["base", "base/5", "pg_stat_tmp"])
+def test_standby_with_a_linked_folder_is_refused_untouched(name, source, workdir):
+    standby = source.make_standby()
+    standby.stop()
+    (standby.datadir / name).symlink_to((standby.datadir / name).rename(workdir / "other disk"))
+    before = listing(standby.datadir)
+    result = bbpipe("refresh", source.dsn, standby.datadir, check=False)
+    assert (result.returncode, f"{name} is a link" in result.stderr, listing(standby.datadir)) == (1, True, before)
+
+
+@pytest.mark.pg(17)
 def test_refresh_keeps_what_is_the_standbys_own(postgres, source, new_cluster, workdir):
     source.add_tablespace("stays", workdir / "stays")
     source.add_tablespace("goes", workdir / "goes")

@@ -149,7 +149,8 @@ def _reading(plan: Plan, backup: Backup, readers: int, *, is_newest: bool) -> Re
 def _combination(plan: Plan, chain: list[Reading]) -> Combination:
     newest = chain[-1]
     contents = [reading.listing or (_paths_of(reading.backup) if len(chain) > 1 else set()) for reading in chain]
-    combination = Combination(contents, [reading.listing for reading in chain], newest.backup.label_bytes)
+    listings = [reading.listing for reading in chain]
+    combination = Combination(contents, listings, newest.backup.label_bytes, newest.backup.tablespaces)
     for path in contents[-1]:
         if is_incremental(path) and combination.base_of(path) is None:
             newest.findings.append(f"no earlier backup of the chain has the file that {shown(path)} changes")

@@ -77,7 +77,7 @@ def _latest_in(plan: Plan, catalog: Catalog, place: Store, before_seconds: float
             "if that is the one you want, name its backup",
         )
     for each in reversed(earlier):
-        if each.system_id == member.system_id and (each.end_lsn or 0) > (member.end_lsn or 0) > 0:
+        if each.system_id == member.system_id and each.reached_lsn > member.reached_lsn > 0:
             plan.warn(
                 f"{each.location} is older, but reaches further in the WAL",
                 "the cluster was restored since, or a standby lagged; to have that history instead, name it",

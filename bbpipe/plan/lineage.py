@@ -21,6 +21,7 @@ def plan_lineage(plan: Plan, parent: "Parent | None") -> Lineage | None:
         label=source.label,
         parent=parent.link if parent else None,
         doubt=parent.doubt if parent else None,
+        has_wal=plan.job.wal.method != "none",
         follows_seconds=_last_beside(plan) if target.type == "tar" and target.path != STDIO else None,
         is_needed_first=target.path == STDIO,
     )

@@ -1,7 +1,10 @@
 """Reads a stopped standby's directory as if it were what an earlier attempt had left."""
 
 import os
+import re
 from contextlib import suppress
+
+from msgspec.structs import replace
 
 from pgformats.control import CONTROL_PATH, SHUT_DOWN_IN_RECOVERY, ControlFile, parse_control
 from pgformats.errors import FormatError
@@ -25,6 +28,7 @@ from stages.stored.backup import Backup
 from stages.stored.listing import Listing
 
 _CLONE_HINT = "clone it anew into an empty directory"
+_ROOT_LINK = re.compile(rb"pg_wal|pg_tblspc/\d+")
 
 
 def standby_state(journal: Journal) -> tuple[State, bytes]:
@@ -51,12 +55,14 @@ def standby_state(journal: Journal) -> tuple[State, bytes]:
         raise RunError(f"cannot refresh {where}: {error}", _CLONE_HINT) from None
     origin = Origin(control.system_id, bool(control.checksum_version), is_refresh=True, major=control.major)
     state = State(origin, roots=_roots(directory), baseline=baseline)
+    _refuse_links(state)
     state.witness = _witness_of_backup(directory)
     if not has_label:
         # The standby has gone on from that backup, and has summarized what it replayed if summarize_wal was on.
-        known, state.witness = state.witness.summaries, Witness()
+        known, state.witness = state.witness.summaries, Witness(postmaster=state.witness.postmaster)
         with suppress(FileNotFoundError, FormatError):
-            state.witness = Witness(summaries=summaries_in_directory(state.roots[WAL], history, newest.lsn, known))
+            own = summaries_in_directory(state.roots[WAL], history, newest.lsn, known)
+            state.witness = replace(state.witness, summaries=own)
     state.mount_points = [os.path.join(directory, name) for name in os.listdir(directory)]
     state.apply(Kept(high_water_on(history, newest), _main_forks(state)))
     return state, control_bytes
@@ -92,6 +98,14 @@ def _witness_of_backup(directory: bytes) -> Witness:
     return Witness()
 
 
+def started_seconds_of_backup(directory: bytes) -> float:
+    """Of the backup that the directory came from, by its server's clock. 0 if its manifest is gone."""
+    with suppress(BbpipeError):
+        if backup := Backup.find(Folder(os.fsdecode(directory))):
+            return backup.glimpse.started_seconds or 0
+    return 0
+
+
 def _roots(directory: bytes) -> dict[int, bytes]:
     roots = {MAIN: directory, WAL: os.path.join(directory, b"pg_wal")}
     with os.scandir(os.path.join(directory, b"pg_tblspc")) as entries:
@@ -104,6 +118,16 @@ def _roots(directory: bytes) -> dict[int, bytes]:
         with opened(path) as fd:
             syncfs(fd)
     return roots
+
+
+def _refuse_links(state: State) -> None:
+    """The writers follow none, so they would fail only after the standby has been changed."""
+    for path, entry in walk(state.roots):
+        if entry.is_symlink() and is_own(state, path) and not _ROOT_LINK.fullmatch(path):
+            raise RunError(
+                f"cannot refresh the standby: {os.fsdecode(entry.path)} is a link",
+                "put the real files in its place, or mount their disk there; only pg_wal and tablespaces may be links",
+            )
 
 
 def _main_forks(state: State) -> list[KeptFile]:

@@ -56,11 +56,10 @@ def earlier_state(plan: Plan, journal: Journal) -> State | None:
 
 
 def _changed_since(state: State) -> Iterator[bytes]:
-    # In a chain, a patch that was cut short may have changed the size, and is simply applied again.
-    is_chain = bool(state.origin and len(state.origin.backups) > 1)
+    """In a chain, a patch that was cut short can change a size too. That cannot be told from damage."""
     for path, file in state.kept.items():
         with suppress(OSError, KeyError):
-            if os.lstat(locate(state.roots, path)).st_size == file.size or is_chain:
+            if os.lstat(locate(state.roots, path)).st_size == file.size:
                 continue
         yield path
 

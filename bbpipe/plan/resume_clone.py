@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from msgspec.structs import replace
 
 from bbpipe.plan.base import Plan
+from bbpipe.plan.refresh import started_seconds_of_backup
 from bbpipe.plan.resume import announce, require_origin
 from pgformats.label import LABEL_PATH
 from pgformats.lsn import WalPoint, WalRange, format_lsn
@@ -140,15 +141,17 @@ def _past(layout: JournaledLayout, server: Server, sql: Connection) -> Past:
 
 
 def _has_been_up_since_copying(layout: JournaledLayout, sql: Connection) -> bool:
-    """A standby and a journal of version 1 name no postmaster. One older than the copy was not restored since.
+    """For a copy that names no postmaster: one that is older than the copy was not restored since.
 
-    Each clock measures only a duration, so the two need not agree.
+    For the files' age, each clock measures only a duration, so the two need not agree.
     """
     names = (LABEL_PATH, LABEL_PATH + b".old") if layout.standby_control else (JOURNAL_NAME,)
     paths = filter(exists, (os.path.join(layout.path, name) for name in names))
     age_seconds = max((time.time() - os.stat(path).st_mtime for path in paths), default=-1)
     [[up_seconds]] = sql.query("SELECT extract(epoch FROM now() - pg_postmaster_start_time())")
-    return 0 <= age_seconds < float(up_seconds or 0)
+    # A standby may have been restored from a backup that is far older than its files.
+    is_older = not layout.standby_control or int(float(postmaster_of(sql))) <= started_seconds_of_backup(layout.path)
+    return is_older and 0 <= age_seconds < float(up_seconds or 0)
 
 
 def manifest_of_kept(state: State) -> Iterator[bytes]:

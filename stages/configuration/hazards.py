@@ -81,5 +81,16 @@ def harmful_settings(configuration: Configuration, asked: Mapping[str, str], *, 
         )
 
 
+def unlinked_tablespaces(configuration: Configuration, directory: bytes) -> Iterator[Problem]:
+    """A tool that follows links, such as scp, turns a plain backup's tablespaces into folders."""
+    with os.scandir(os.path.join(directory, b"pg_tblspc")) as entries:
+        folders = [entry.path for entry in entries if entry.name.isdigit() and entry.is_dir(follow_symlinks=False)]
+    if folders and not is_true(configuration.value("allow_in_place_tablespaces")):
+        yield Problem(
+            f"the copy has a folder where a tablespace's link belongs, so a server may not start: {_listed(folders)}",
+            "move the folder elsewhere and link to it, or set allow_in_place_tablespaces = on",
+        )
+
+
 def _listed(paths: Iterable[bytes]) -> str:
     return ", ".join(map(shown, dict.fromkeys(paths)))

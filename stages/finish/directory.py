@@ -18,7 +18,7 @@ from pipeline.ledger import ABSOLUTE
 from pipeline.messages import Alone
 from stages.configuration.auto_conf import asked_settings, auto_conf_of_copy, auto_conf_of_standby
 from stages.configuration.files import DirectoryFiles
-from stages.configuration.hazards import harmful_settings, missing_files
+from stages.configuration.hazards import harmful_settings, missing_files, unlinked_tablespaces
 from stages.facts import BackupStarted, Tablespace
 from stages.files.records import Roots
 from stages.files.sink import MAIN, MANIFEST_NAME, UNFINISHED, WAL
@@ -185,7 +185,11 @@ class DirectoryLayout(Layout):
         is_standby = exists(os.path.join(self.path, STANDBY_SIGNAL))
         if is_standby and not self.recovery.signal_name:
             context.notice("the source is a standby, so the copy will start as one, following the same primary")
-        for problem in (*missing_files(configuration), *harmful_settings(configuration, asked, is_standby=is_standby)):
+        for problem in (
+            *missing_files(configuration),
+            *harmful_settings(configuration, asked, is_standby=is_standby),
+            *unlinked_tablespaces(configuration, self.path),
+        ):
             context.warn(problem.message, problem.hint)
 
     @property

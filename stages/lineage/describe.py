@@ -22,6 +22,7 @@ class Lineage(msgspec.Struct, frozen=True, kw_only=True):
     label: str
     parent: ParentLink | None
     doubt: str | None
+    has_wal: bool
     follows_seconds: float | None
     is_needed_first: bool
     """The target is in the source's own process, and stores the record when it is finished."""
@@ -88,6 +89,7 @@ class Describe(Filter):
             follows_seconds=lineage.follows_seconds,
             parent=lineage.parent,
             doubt=lineage.doubt,
+            has_wal=lineage.has_wal,
             witness=witness,
         )
         context.post(Described(record))

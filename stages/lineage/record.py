@@ -25,6 +25,7 @@ MAX_PARTS = 10_000
 """The sizes of further archives are not recorded, so that the entry stays within what readers take."""
 MAX_ENDING_BYTES = 1 << 20
 """The record, and all that follows it."""
+ORDER_STEP_SECONDS = 0.001
 
 _PREFIX = b"pg_wal/bbpipe-record-1:"
 _ENTRY_START, _ENTRY_END = b',\n{ "Path": ', b', "Size": 0 }'
@@ -102,6 +103,8 @@ class BackupRecord(msgspec.Struct, frozen=True, kw_only=True):
     parent: ParentLink | None = None
     doubt: str | None = None
     """Why it may lack rows: its blocks were not checked, or its parent was not proved."""
+    has_wal: bool = True
+    """Otherwise it restores only with a WAL archive."""
     is_restored: bool = False
     """It is a directory that a restore has made."""
     parts: dict[str, int] = {}
@@ -111,7 +114,7 @@ class BackupRecord(msgspec.Struct, frozen=True, kw_only=True):
     @property
     def order_seconds(self) -> float:
         """A clock that cannot go back: a backup comes after all that were there before it."""
-        return max(self.client_seconds, (self.follows_seconds or 0) + 0.001)
+        return max(self.client_seconds, (self.follows_seconds or 0) + ORDER_STEP_SECONDS)
 
 
 class Described(Fact, frozen=True):

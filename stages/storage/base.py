@@ -88,6 +88,8 @@ class Store(ABC):
     """
 
     location: str
+    is_link = False
+    """It came from `linked_folders`."""
     claim_name: ClassVar[bytes]
     parallel_requests: ClassVar[int] = 1
     """How many small requests are worth having in flight at once."""
@@ -136,6 +138,10 @@ class Store(ABC):
 
     def abort_uploads(self) -> None:  # noqa: B027
         """Those of archives directly in it."""
+
+    def linked_folders(self) -> list["Store"]:
+        """The links directly in it that lead to folders. `folders` leaves them out."""
+        return []
 
     def folders_with_uploads(self) -> list["Store"]:
         return []

@@ -20,8 +20,9 @@ _READ_ERRORS = {errno.ENOENT: AbsentError, errno.EACCES: ClosedError, errno.EPER
 class Folder(Store):
     claim_name = b"bbpipe" + UNFINISHED
 
-    def __init__(self, location: str) -> None:
+    def __init__(self, location: str, *, is_link: bool = False) -> None:
         self.location = location
+        self.is_link = is_link
         self.path = os.fsencode(location)
 
     def items(self) -> dict[bytes, Item]:
@@ -36,6 +37,10 @@ class Folder(Store):
     def folders(self) -> list[Store]:
         with _reading(self.path):
             return [Folder(os.fsdecode(entry.path)) for entry in self._entries() if entry.is_dir(follow_symlinks=False)]
+
+    def linked_folders(self) -> list[Store]:
+        links = (entry.path for entry in self._entries() if entry.is_symlink())
+        return [Folder(os.fsdecode(path), is_link=True) for path in links if os.path.isdir(path)]
 
     def parent(self) -> Store:
         return Folder(os.path.dirname(self.location))

@@ -3,16 +3,18 @@
 Restore, verify, list, expire and "latest" all ask it, so they agree.
 """
 
+import math
 import os
 import time
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
-from itertools import pairwise
+from itertools import accumulate, pairwise
 
 from pgformats.label import without_incremental_lines
 from pgformats.lsn import WalPoint, format_lsn
 from pipeline.errors import BbpipeError, Problem, RunError
+from stages.lineage.record import ORDER_STEP_SECONDS
 from stages.storage.base import Store
 from stages.stored.member import Member
 from stages.stored.survey import MAX_DEPTH, backups_in, in_parallel
@@ -163,16 +165,8 @@ class Catalog:
     def _in_order(self, by_lsn: list[Member]) -> list[Member]:
         """By the clock that cannot go back. Where a backup lacks that, by what lineage and LSNs leave of its time."""
         keys = {member: _by_clock(member) for member in by_lsn}
-        future_seconds = time.time() + CLOCK_SLACK_SECONDS
-        for members in self._clusters(by_lsn):
-            # A time in the future is a lie, and must not put a backup after one with a higher LSN that never saw it.
-            next_key = None
-            for member in reversed(members):
-                if member.order_seconds > future_seconds:
-                    if next_key:
-                        keys[member] = (next_key[0], member.end_lsn or 0, member.location)
-                elif not (member.record and member.record.follows_seconds is not None):
-                    next_key = keys[member]
+        for member, seconds in _times_for_the_future(by_lsn):
+            keys[member] = (seconds, *keys[member][1:])
         for member in by_lsn:
             if (parent := self._parents.get(member)) and keys[member] <= keys[parent]:
                 keys[member] = (keys[parent][0], keys[parent][1] + 1, member.location)
@@ -188,7 +182,45 @@ class Catalog:
 
 
 def _by_clock(member: Member) -> tuple[float, int, str]:
-    return member.order_seconds, member.end_lsn or 0, member.location
+    return member.order_seconds, member.reached_lsn, member.location
+
+
+def _times_for_the_future(members: Sequence[Member]) -> Iterator[tuple[Member, float]]:
+    """A time in the future is a lie, and each backup that saw it has inherited it. This gives them likelier times.
+
+    They keep their order, and stay after all that they saw. One whose own clock was right takes that time. Any
+    other comes before a backup with a higher LSN that looked at no other.
+    """
+    now_seconds = time.time() + CLOCK_SLACK_SECONDS
+    ahead = sorted((each for each in members if each.order_seconds > now_seconds), key=_by_clock)
+    unordered = [
+        each
+        for each in members
+        if each.is_finished
+        and each.order_seconds <= now_seconds
+        and not (each.record and each.record.follows_seconds is not None)
+    ]
+
+    def true_times(member: Member) -> list[float]:
+        times = (member.record.client_seconds, member.record.follows_seconds or 0) if member.record else ()
+        return [seconds for seconds in times if seconds <= now_seconds]
+
+    earliest = list(accumulate((max(true_times(each), default=0) for each in ahead), max))
+    latest_seconds = math.inf
+    for member, earliest_seconds in zip(reversed(ahead), reversed(earliest), strict=True):
+        if member.record and member.record.client_seconds <= now_seconds:
+            bounds = [earliest_seconds + ORDER_STEP_SECONDS / 2]
+        else:
+            bounds = [
+                each.order_seconds
+                for each in unordered
+                if each.system_id == member.system_id
+                and each.reached_lsn > member.reached_lsn
+                and each.order_seconds > earliest_seconds
+            ]
+        if (latest_seconds := min([latest_seconds, *bounds])) < math.inf:
+            latest_seconds = math.nextafter(latest_seconds, 0)
+            yield member, latest_seconds
 
 
 def _folder_of(member: Member) -> str:

@@ -1,6 +1,7 @@
 """Makes one data directory out of a chain of backups, which pass through oldest first."""
 
-from collections.abc import Callable, Iterator, Sequence
+import re
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 
 import msgspec
@@ -14,21 +15,30 @@ from pgformats.recovery import SIGNAL_FILES
 from pgformats.relations import PAGE_BYTES, is_incremental, whole_path
 from pipeline.memory import anonymous_shared_memory
 from stages.files.patch import Patch
-from stages.files.sink import Entry, FileSink, Filter, put_file
+from stages.files.sink import MAIN, Entry, FileSink, Filter, put_file
 from stages.files.verify import is_listed
 from stages.storage.base import StoredFile
 from stages.stored.listing import Listing
 
 NOT_RESTORED = (TABLESPACE_MAP_PATH, *SIGNAL_FILES)
 """The links are made directly, and what the copy does when it starts is for the job to say."""
+_IN_TABLESPACE = re.compile(rb"pg_tblspc/(\d{1,10})/(.+)", re.DOTALL)
 
 
 class Combination:
-    """What the readers share. `contents` has the paths of each backup, and `listings` the manifests."""
+    """What the readers share. `contents` has the paths of each backup, and `listings` the manifests.
+
+    `label` is the newest backup's, and `tablespaces` are those that it has apart from its data directory.
+    """
 
     def __init__(
-        self, contents: Sequence[Listing | set[bytes]], listings: Sequence[Listing | None], label: bytes
+        self,
+        contents: Sequence[Listing | set[bytes]],
+        listings: Sequence[Listing | None],
+        label: bytes,
+        tablespaces: Collection[int],
     ) -> None:
+        self._tablespaces = tablespaces
         self._bases = _find_bases(contents)
         self._listings = listings
         self.newest = len(contents) - 1
@@ -46,6 +56,15 @@ class Combination:
             return path not in NOT_RESTORED
         base = self.base_of(path)
         return base is not None and (number > base if is_incremental(path) else number == base)
+
+    def as_in_newest(self, entry: Entry) -> Entry:
+        """One backup may have a tablespace as an archive of its own, and the next as a folder in the main one."""
+        path = entry.manifest_path
+        if not (match := _IN_TABLESPACE.fullmatch(path)):
+            return entry
+        if int(match[1]) in self._tablespaces:
+            return msgspec.structs.replace(entry, archive=int(match[1]), path=match[2])
+        return msgspec.structs.replace(entry, archive=MAIN, path=path)
 
     def note_patch(self, path: bytes, header: IncrementalHeader) -> None:
         if (listing := self._listings[-1]) and path in listing:
@@ -111,6 +130,8 @@ class Combine(Filter):
         self._path = path = entry.manifest_path
         if not self._combination.needs(self._number, path):
             return
+        if self._combination.newest:
+            entry = self._combination.as_in_newest(entry)
         if self._number and is_incremental(path):
             if self._combination.base_of(path) is not None:
                 with self._decoding():

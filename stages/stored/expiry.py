@@ -43,7 +43,9 @@ def choose_expired(catalog: Catalog, keep: int) -> dict[Member, str | None]:
         hold(dependants, f"it builds on one of the newest {keep} full backup(s)")
         hold(members[-1:], "it is the latest")
         # After a restore to an earlier point, or beside a second server on the same cluster, no other has its rows.
-        hold([max(reversed(members), key=lambda each: each.end_lsn or 0)], "it reaches furthest in the WAL")
+        hold([max(reversed(members), key=lambda each: each.reached_lsn)], "it reaches furthest in the WAL")
+        surest = max(reversed(members), key=lambda each: (each.has_wal, not each.doubt))
+        hold([surest], "each later one may lack rows, or is not seen to hold its WAL")
     for member in left_alone:
         hold(_guessed_parents(catalog, member, series.values()), "an unfinished or unreadable backup may build on it")
 
@@ -56,6 +58,8 @@ def choose_expired(catalog: Catalog, keep: int) -> dict[Member, str | None]:
 
 
 def _reason_to_leave_alone(catalog: Catalog, member: Member) -> str | None:
+    if member.backup.store.is_link:
+        return "it lies behind a link"
     if EXPIRED_NAME in member.backup.items:
         return None
     if not member.is_finished:

@@ -13,7 +13,9 @@ from pgformats.errors import FormatError, shown
 from pgformats.lsn import WalPoint
 from pgformats.manifest import ManifestSummary
 from pgformats.tar import Kind
+from pgformats.wal import segments_of
 from pipeline.errors import BbpipeError, os_problem
+from stages.files.sink import WAL
 from stages.lineage.record import BackupRecord, ParentLink
 from stages.storage.base import AbsentError
 from stages.stored.backup import Backup
@@ -66,6 +68,11 @@ class Member:
         return self.backup.store.location
 
     @property
+    def reached_lsn(self) -> int:
+        """Its end, or its start if it has no manifest to tell."""
+        return self.end_lsn or (self.start.lsn if self.start else 0)
+
+    @property
     def is_restored(self) -> bool:
         return bool(self.record and self.record.is_restored)
 
@@ -75,6 +82,18 @@ class Member:
         if self.record:
             return self.record.doubt
         return UNCHECKED if self.parent else None
+
+    @cached_property
+    def has_wal(self) -> bool:
+        """Whether it is seen to hold the WAL that it needs to start."""
+        backup = self.backup
+        if not backup.is_plain:
+            return self.record.has_wal if self.record else WAL in backup.archives
+        with suppress(BbpipeError, FormatError, OSError):
+            if backup.manifest and backup.control:
+                needed = segments_of(Listing(backup.manifest).summary.wal_ranges, backup.control.wal_segment_bytes)
+                return set(needed) <= set(os.listdir(os.path.join(self.location, "pg_wal")))
+        return False
 
     @cached_property
     def damage(self) -> str | None:
@@ -88,7 +107,7 @@ class Member:
                     return f"{shown(path)} {'has the wrong size' if path in sizes else 'is missing'}"
         except (BbpipeError, FormatError, OSError) as error:
             return str(error)
-        return None
+        return "some of its WAL is missing" if self.record and self.record.has_wal and not self.has_wal else None
 
     def _learn_from_manifest(self) -> list[str]:
         backup = self.backup
@@ -108,6 +127,9 @@ class Member:
             label = backup.label
             self.label, self.start = label.text, label.start
             self.parent = ParentLink(None, label.parent_start) if label.parent_start else None
+            if not backup.glimpse.started_seconds:
+                # Its files' times are those of their last copying.
+                self.started_seconds = self.order_seconds = min(self.order_seconds, label.latest_start_seconds)
             # A manifest from before PostgreSQL 17 does not name its cluster.
             with suppress(BbpipeError):
                 self.system_id = self.system_id or backup.find_system_id()
@@ -115,7 +137,7 @@ class Member:
 
 
 def record_of_copy(
-    chain: Sequence[Member], summary: ManifestSummary, control: ControlFile, *, is_restored: bool
+    chain: Sequence[Member], summary: ManifestSummary, control: ControlFile, *, has_wal: bool, is_restored: bool
 ) -> BackupRecord:
     """A copy keeps the identity of the backup, so that those which build on it still find it."""
     newest = chain[-1]
@@ -133,6 +155,5 @@ def record_of_copy(
         parent=newest.parent,
     )
     doubt = next((member.doubt for member in chain if member.doubt), None)
-    if is_restored:
-        return replace(record, doubt=doubt, parent=None, is_restored=True)
-    return replace(record, doubt=doubt, is_restored=False)
+    parent = None if is_restored else record.parent
+    return replace(record, doubt=doubt, parent=parent, has_wal=has_wal, is_restored=is_restored)

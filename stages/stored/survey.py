@@ -1,5 +1,6 @@
 """Finds the backups in a place, with as many requests in flight as its store is good for."""
 
+import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -38,13 +39,15 @@ def backups_in(place: Store, depth: int) -> tuple[list[Backup], list[Problem]]:
         return [backup], []
     backups: list[Backup] = []
     problems: list[Problem] = []
+    links = place.linked_folders()
 
     def look(folder: Store) -> list[Store]:
         """Gives the folders that are to be looked at next."""
         try:
             if backup := Backup.find(folder):
                 backups.append(backup)
-            elif depth:
+            elif depth and not folder.is_link:
+                links.extend(folder.linked_folders())
                 return folder.folders()
         except AbsentError:
             pass
@@ -57,6 +60,12 @@ def backups_in(place: Store, depth: int) -> tuple[list[Backup], list[Problem]]:
     while folders:
         depth -= 1
         folders = [inner for found in in_parallel(place, look, folders) for inner in found]
+    # A backup may have been moved to another disk and linked back. A link that is only a second name adds nothing.
+    seen = {os.path.realpath(backup.store.location) for backup in backups} if links else set()
+    for link in links:
+        if (path := os.path.realpath(link.location)) not in seen:
+            seen.add(path)
+            look(link)
     return backups, problems
 
 
@@ -69,5 +78,6 @@ def last_order_seconds(place: Store) -> float:
                 return backup.order_seconds
         return 0
 
-    folders = sorted(place.folders(), key=lambda folder: folder.location) if place.exists() else []
+    folders = [*place.folders(), *place.linked_folders()] if place.exists() else []
+    folders.sort(key=lambda folder: folder.location)
     return max(in_parallel(place, order_seconds, folders[-MAX_NEIGHBOURS:]), default=0)

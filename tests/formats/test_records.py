@@ -1,6 +1,7 @@
 """The small formats read back what was written, and give only FormatError for anything else."""
 
 import contextlib
+import time
 from itertools import accumulate
 
 import pytest
@@ -55,6 +56,18 @@ def test_label_text_cannot_pass_for_a_field(text, is_incremental):
     assert parsed.start == WalPoint(3, 0x2000028)
     assert parsed.parent_start == (WalPoint(2, 0x28) if is_incremental else None)
     assert label.without_incremental_lines(data) == full
+
+
+@given(st.integers(0, 2**32), st.sampled_from([("UTC", 0), ("+0545", 345), ("-03", -180), ("IST", 330), ("HST", -600)]))
+def test_label_gives_the_latest_time_that_its_zone_allows(seconds, zone):
+    name, minutes = zone
+    moment = time.strftime("%Y-%m-%d %H:%M:%S", time.gmtime(seconds + 60 * minutes))
+    data = (
+        "START WAL LOCATION: 0/28 (file 000000010000000000000000)\nCHECKPOINT LOCATION: 0/60\n"
+        f"BACKUP METHOD: streamed\nBACKUP FROM: primary\nSTART TIME: {moment} {name}\nLABEL: \nSTART TIMELINE: 1\n"
+    )
+    latest_seconds = label.parse_label(data.encode()).latest_start_seconds
+    assert seconds < latest_seconds < seconds + 86400 if name.endswith("ST") else latest_seconds == seconds
 
 
 @given(st.integers(0, SEGMENT_BLOCKS), st.sets(st.integers(0, SEGMENT_BLOCKS - 1)))

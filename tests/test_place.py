@@ -112,7 +112,8 @@ def test_visibly_incomplete_backup_does_not_count(maker, name, how, source, work
     if how == "lost":
         path.unlink()
     else:
-        os.truncate(path, 3 * 8192)
+        # It ends in zeros, as a whole tar does.
+        path.write_bytes(path.read_bytes()[: 3 * 8192] + bytes(1024))
     assert {name: bool(problem) for name, problem in problems(workdir).items()} == {"sound": False, "newer": True}
     assert removed(workdir, 1) == []
 

@@ -1,11 +1,12 @@
 """Tells which parts a stored backup lacks, without reading its data."""
 
 import os
+from collections import Counter
 from contextlib import suppress
 
 from pgformats.errors import FormatError
 from pgformats.frames import TAIL_BYTES, measure_index
-from pgformats.tar import TERMINATOR
+from pgformats.tar import BLOCK_BYTES, TERMINATOR
 from pipeline.files import exists
 from pipeline.quantities import MIB
 from stages.files.sink import MAIN, WAL, archive_name
@@ -13,6 +14,7 @@ from stages.storage.base import part_name
 from stages.storage.folder import Folder
 from stages.storage.parts import recorded_archive
 from stages.stored.backup import Archive, Backup
+from stages.stored.listing import Listing
 
 
 def missing_data(backup: Backup) -> list[str]:
@@ -43,11 +45,25 @@ def altered_parts(backup: Backup) -> list[str]:
             elif archive.file.name.decode() == name and archive.file.size != size:
                 findings.append(f"{name} has {archive.file.size} bytes, but was written with {size}")
     elif isinstance(backup.store, Folder):
-        # Without a record, only a tar's own end shows that it is whole. In a folder, a look at that is free.
-        for archive in backup.archives.values():
-            if not archive.compression and not _ends_well(archive):
+        # Without a record, this takes a look at each tar's end and at the whole manifest. In a folder, that is cheap.
+        tars = {number: archive for number, archive in backup.archives.items() if not archive.compression}
+        least_bytes = _least_tar_bytes(backup) if tars.keys() - {WAL} else Counter[int]()
+        for number, archive in tars.items():
+            if archive.file.size < least_bytes[number] or not _ends_well(archive):
                 findings.append(f"{archive.file.name.decode()} is cut short")
     return findings
+
+
+def _least_tar_bytes(backup: Backup) -> Counter[int]:
+    """For each archive, by the manifest. A tar cut in a page's free space ends in zeros, as a whole one does."""
+    least_bytes = Counter[int]()
+    try:
+        for path, size in Listing(backup.manifest).sizes() if backup.manifest else ():
+            oid = path.split(b"/")[1] if path.startswith(b"pg_tblspc/") else b""
+            least_bytes[int(oid) if oid.isdigit() and int(oid) in backup.archives else MAIN] += BLOCK_BYTES + size
+    except FormatError as error:
+        raise backup.damage(str(error)) from None
+    return least_bytes
 
 
 def _lost_object(backup: Backup, archive: Archive) -> list[str]:

@@ -16,7 +16,7 @@ from pgformats.tar import Kind
 from pipeline.errors import RunError, UsageError
 from pipeline.quantities import MIB
 from stages.facts import BackupStarted, Tablespace
-from stages.files.sink import MAIN
+from stages.files.sink import MAIN, archive_of
 from stages.read import Read, Reading
 from stages.read_stream import ReadStream
 from stages.resume.records import Origin, State
@@ -171,8 +171,7 @@ def _announcement(chain: list[Reading]) -> BackupStarted:
     sizes: Counter[int] = Counter()
     for reading in chain:
         for path, size in reading.listing.sizes() if reading.listing else ():
-            oid = path.split(b"/")[1] if path.startswith(b"pg_tblspc/") else b""
-            sizes[int(oid) if oid.isdigit() and int(oid) in backup.tablespaces else MAIN] += size
+            sizes[archive_of(path, backup.tablespaces)] += size
     spaces = [Tablespace(oid, location, sizes[oid]) for oid, location in backup.tablespaces.items()]
     start = backup.label.start
     return BackupStarted(start.lsn, start.timeline, spaces, sizes[MAIN] or None, backup.directory_mode)

@@ -5,7 +5,7 @@ sink puts them into a ring. A sink keeps no view that it was given: it copies or
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Container
 
 import msgspec
 
@@ -192,6 +192,12 @@ def write_zeros(sink: FileSink, count: int) -> None:
     zeros = memoryview(bytes(min(count, _ZEROS_BYTES)))
     for done in range(0, count, _ZEROS_BYTES):
         sink.write([zeros[: count - done]])
+
+
+def archive_of(manifest_path: bytes, tablespaces: Container[int]) -> int:
+    """The archive that holds a file, given the tablespaces that have one of their own."""
+    oid = manifest_path.split(b"/")[1] if manifest_path.startswith(b"pg_tblspc/") else b""
+    return int(oid) if oid.isdigit() and int(oid) in tablespaces else MAIN
 
 
 def archive_name(archive: int) -> bytes:

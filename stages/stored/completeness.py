@@ -9,7 +9,7 @@ from pgformats.frames import TAIL_BYTES, measure_index
 from pgformats.tar import BLOCK_BYTES, TERMINATOR
 from pipeline.files import exists
 from pipeline.quantities import MIB
-from stages.files.sink import MAIN, WAL, archive_name
+from stages.files.sink import MAIN, WAL, archive_name, archive_of
 from stages.storage.base import part_name
 from stages.storage.folder import Folder
 from stages.storage.parts import recorded_archive
@@ -59,8 +59,7 @@ def _least_tar_bytes(backup: Backup) -> Counter[int]:
     least_bytes = Counter[int]()
     try:
         for path, size in Listing(backup.manifest).sizes() if backup.manifest else ():
-            oid = path.split(b"/")[1] if path.startswith(b"pg_tblspc/") else b""
-            least_bytes[int(oid) if oid.isdigit() and int(oid) in backup.archives else MAIN] += BLOCK_BYTES + size
+            least_bytes[archive_of(path, backup.archives)] += BLOCK_BYTES + size
     except FormatError as error:
         raise backup.damage(str(error)) from None
     return least_bytes

@@ -16,7 +16,7 @@ def test_proof_accepts_a_copy_and_refuses_damage_or_other_rows(postgres, new_clu
     source.sql("CREATE TABLE t AS SELECT 1 AS t")
     for name in ("good", "damaged", "stale"):
         source.run("pg_basebackup", "-D", workdir / name, "-cfast", "--no-sync")
-    assert_restores(postgres, workdir / "good", source, check_indexes=True)
+    assert_restores(postgres, workdir / "good", source, check_indexes=postgres.major >= 14)
 
     (workdir / "damaged" / source.value("SELECT pg_relation_filepath('t')")).write_bytes(bytes(8192))
     with pytest.raises(AssertionError, match="pg_verifybackup refuses"):

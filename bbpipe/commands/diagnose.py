@@ -25,7 +25,8 @@ from pipeline.errors import EXIT_SIGNAL_BASE, RunError, UsageError
 from pipeline.host.filesystem import nearest_existing
 from pipeline.messages import Posted
 from pipeline.quantities import format_rate
-from stages.facts import BackupEnded, BackupStarted, ClusterInfo, Transport
+from stages.facts import BackupEnded, BackupStarted, Transport
+from stages.server.connection import Connection
 
 CHECKPOINT_SECONDS = 120
 """How long each step waits for its first data."""
@@ -59,14 +60,12 @@ class _Trial:
         self._bytes = 0
         self.started: BackupStarted | None = None
         self.transport: Transport | None = None
-        self.major = 0
         self.finished = False
         with suppress(_Enough):
             report = follow(job, self._observe, forward_signals=True)
             if report.exit_code > EXIT_SIGNAL_BASE:
                 raise SystemExit(report.exit_code)
-            if self.major >= 15 or job.target.type != "server-blackhole" or not self.major:
-                RunError.raise_for(report.errors)
+            RunError.raise_for(report.errors)
             self.finished, self._bytes = report.ok, report.bytes
             self._until += report.sync_seconds or 0
 
@@ -78,7 +77,6 @@ class _Trial:
         now = time.monotonic()
         if isinstance(event, Posted):
             self.transport = event.read(Transport) or self.transport
-            self.major = cluster.major if (cluster := event.read(ClusterInfo)) else self.major
             if started := event.read(BackupStarted):
                 self.started, self._since = started, now
             elif event.read(BackupEnded):
@@ -105,19 +103,22 @@ def main(options: argparse.Namespace) -> int:
         job.source, checkpoint="fast", max_rate=None, retries=0, incremental_from=None, full_after_days=None
     )
     # The rates can be compared only if they are all of one server.
-    one_server = narrow_to_one_server(endpoint_of(source), sql=False).overrides()
-    source = replace(source, options=source.options | one_server)
+    endpoint = narrow_to_one_server(endpoint_of(source), sql=False)
+    source = replace(source, options=source.options | endpoint.overrides())
+    with Connection(endpoint, None) as connection:
+        has_backup_targets = connection.major >= 15
 
     def trial(name: str, target: Target, wal: Wal) -> _Trial:
         say(f"measuring {name}, for at most {seconds:g} s")
         return _Trial(replace(job, source=source, target=target, wal=wal), seconds)
 
-    server = trial("the server alone", Target(type="server-blackhole"), Wal(method="none"))
+    server_alone = Rung("server alone", None, "needs PostgreSQL 15")
+    if has_backup_targets:
+        server = trial("the server alone", Target(type="server-blackhole"), Wal(method="none"))
+        server_alone = Rung(server_alone.name, server.bytes_per_second)
     network = trial("the server and the network", Target(type="blackhole"), Wal(method="none"))
     rungs = [
-        Rung("server alone", server.bytes_per_second)
-        if server.started
-        else Rung("server alone", None, "needs PostgreSQL 15"),
+        server_alone,
         Rung("server and network", network.bytes_per_second),
         Rung("target disk alone", None, "the target is not a local disk"),
         Rung("whole job", None, "the target cannot be tried out"),

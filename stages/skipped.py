@@ -8,7 +8,7 @@ from pgformats.folders import holds_data
 from pipeline.errors import RunError
 from stages.files.sink import Entry, Filter
 
-_HINT = "put the real files in its place, or mount their disk there; only pg_wal and tablespaces may be links"
+LINK_HINT = "put the real files in its place, or mount their disk there; only pg_wal and tablespaces may be links"
 
 
 def judge_skipped(path: bytes, warn: Callable[[str], None]) -> None:
@@ -17,7 +17,7 @@ def judge_skipped(path: bytes, warn: Callable[[str], None]) -> None:
         # A server's warning names a tablespace only by its location.
         where = shown(path.removeprefix(b"pg_tblspc/0/"))
         raise RunError(
-            f"{where} on the source is a link or a special file, so the copy would lack the data behind it", _HINT
+            f"{where} on the source is a link or a special file, so the copy would lack the data behind it", LINK_HINT
         )
     if path.endswith(b".conf"):
         warn(f"{shown(path)} on the source is a link, so the copy lacks the configuration in it")
@@ -29,6 +29,7 @@ class RequireWholeControl(Filter):
     def open(self, entry: Entry) -> None:
         if entry.path == CONTROL_PATH and entry.size < CONTROL_BYTES:
             raise RunError(
-                f"the server sent only {entry.size} bytes of {shown(CONTROL_PATH)}, as it does if that is a link", _HINT
+                f"the server sent only {entry.size} bytes of {shown(CONTROL_PATH)}, as it does if that is a link",
+                LINK_HINT,
             )
         self.onward.open(entry)

@@ -21,6 +21,7 @@ from stages.resume.journal import Journal
 from stages.resume.records import Kept, KeptFile, Origin, State
 from stages.resume.source import high_water_on
 from stages.resume.tree import is_own, walk
+from stages.skipped import LINK_HINT
 from stages.storage.base import Piece, StoredFile
 from stages.storage.folder import Folder
 from stages.storage.history import read_history
@@ -55,7 +56,7 @@ def standby_state(journal: Journal) -> tuple[State, bytes]:
         raise RunError(f"cannot refresh {where}: {error}", _CLONE_HINT) from None
     origin = Origin(control.system_id, bool(control.checksum_version), is_refresh=True, major=control.major)
     state = State(origin, roots=_roots(directory), baseline=baseline)
-    _refuse_links(state)
+    main_forks = _main_forks(state)
     state.witness = _witness_of_backup(directory)
     if not has_label:
         # The standby has gone on from that backup, and has summarized what it replayed if summarize_wal was on.
@@ -64,7 +65,7 @@ def standby_state(journal: Journal) -> tuple[State, bytes]:
             own = summaries_in_directory(state.roots[WAL], history, newest.lsn, known)
             state.witness = replace(state.witness, summaries=own)
     state.mount_points = [os.path.join(directory, name) for name in os.listdir(directory)]
-    state.apply(Kept(high_water_on(history, newest), _main_forks(state)))
+    state.apply(Kept(high_water_on(history, newest), main_forks))
     return state, control_bytes
 
 
@@ -120,19 +121,12 @@ def _roots(directory: bytes) -> dict[int, bytes]:
     return roots
 
 
-def _refuse_links(state: State) -> None:
-    """The writers follow none, so they would fail only after the standby has been changed."""
-    for path, entry in walk(state.roots):
-        if entry.is_symlink() and is_own(state, path) and not _ROOT_LINK.fullmatch(path):
-            raise RunError(
-                f"cannot refresh the standby: {os.fsdecode(entry.path)} is a link",
-                "put the real files in its place, or mount their disk there; only pg_wal and tablespaces may be links",
-            )
-
-
 def _main_forks(state: State) -> list[KeptFile]:
+    """Refuses links too. The writers follow none, so they would fail only after the standby has been changed."""
     files = []
     for path, entry in walk(state.roots):
+        if entry.is_symlink() and is_own(state, path) and not _ROOT_LINK.fullmatch(path):
+            raise RunError(f"cannot refresh the standby: {os.fsdecode(entry.path)} is a link", LINK_HINT)
         if is_main_fork(path) and is_own(state, path) and entry.is_file(follow_symlinks=False):
             size = entry.stat().st_size
             files += [KeptFile(path, size)] * (size > 0 and size % PAGE_BYTES == 0)

@@ -1,10 +1,12 @@
-"""The replication source: BASE_BACKUP on one connection, and WAL on another."""
+"""The replication source: BASE_BACKUP on one connection, and WAL on another.
+
+What only some jobs need is imported when they do, since every import delays the start.
+"""
 
 from functools import partial
 
 from msgspec.structs import replace
 
-from bbpipe.plan import resume_clone
 from bbpipe.plan.base import Plan, Target
 from bbpipe.plan.compression import split_compression
 from bbpipe.plan.endpoint import choose_server
@@ -14,7 +16,7 @@ from pipeline.memory import PAGE_BYTES
 from pipeline.quantities import KIB
 from stages.files.sink import FileSink
 from stages.lineage.describe import Describe, Lineage
-from stages.lineage.servers import witness_over_replication
+from stages.lineage.witness import witness_over_replication
 from stages.parse import Parse
 from stages.receive import Receive
 from stages.server.beside import Beside
@@ -35,7 +37,9 @@ def plan_source(plan: Plan, target: Target) -> None:
 
         parent = incremental.find_parent(plan, endpoint)
     beside, lineage = Beside(endpoint), plan_lineage(plan, parent)
-    if layout := target.journaled:
+    if (layout := target.journaled) and (layout.is_continued or layout.standby_control):
+        from bbpipe.plan import resume_clone
+
         resume_clone.settle_state(plan, layout, endpoint)
     request = _request(plan, is_incremental=bool(parent or (layout and layout.state.kept)))
     slot_bytes = min(BYTES_SLOT_BYTES, plan.tuning.spare_bytes // 2 // BYTES_SLOTS // PAGE_BYTES * PAGE_BYTES)
@@ -65,9 +69,11 @@ def plan_source(plan: Plan, target: Target) -> None:
     if lineage:
         parse.amends.append(partial(_described, lineage, beside))
     if layout:
+        from bbpipe.plan.journaling import journaling
+
         if layout.state.kept:
             receive.parent_manifest = partial(resume_clone.manifest_of_kept, layout.state)
-        parse.amends.insert(0, partial(resume_clone.journaling, plan, layout, beside))
+        parse.amends.insert(0, partial(journaling, plan, layout, beside))
         layout.drop_slot = lambda name: drop_slot_of_cluster(endpoint, name, None)
     if wal.method == "stream":
         _plan_wal_stream(plan, endpoint, target)

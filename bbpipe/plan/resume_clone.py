@@ -1,4 +1,4 @@
-"""Plans a clone that has a journal: a new one, one that is resumed, or the refresh of a standby."""
+"""Settles which files a resumed clone, or the refresh of a standby, may keep."""
 
 import os
 import time
@@ -14,25 +14,19 @@ from pgformats.lsn import WalPoint, WalRange, format_lsn
 from pgformats.manifest import ManifestEncoder, ManifestFile
 from pgformats.relations import parse_relation_path
 from pgformats.wal import NO_END
-from pipeline.context import Context
 from pipeline.errors import NotYetError, RunError, TransientError
 from pipeline.files import exists
-from stages.facts import ClusterInfo
-from stages.files.sink import JOURNAL_NAME, WAL, FileSink
+from stages.files.sink import JOURNAL_NAME, WAL
 from stages.lineage.proof import Descent, Past, Server, judge
 from stages.lineage.record import Witness
 from stages.lineage.servers import server_over_replication
 from stages.lineage.wal_sources import wal_in_directory
 from stages.lineage.witness import postmaster_of, server_witness, with_wal
-from stages.resume.cloning import Journaling
-from stages.resume.continuing import Continuing
 from stages.resume.layout import JournaledLayout
-from stages.resume.manifest import ManifestRewrite
-from stages.resume.others import NoteOthers
 from stages.resume.records import Dropped, Origin, State, Witnessed
 from stages.resume.source import is_on
 from stages.server import summaries
-from stages.server.beside import Beside, no_sql_access, require_usual_sizes
+from stages.server.beside import no_sql_access, require_usual_sizes
 from stages.server.connection import Connection
 from stages.server.endpoint import Endpoint
 
@@ -42,8 +36,6 @@ FILES_PER_PIECE = 1000
 def settle_state(plan: Plan, layout: JournaledLayout, endpoint: Endpoint) -> None:
     """Drop from the state whatever this server cannot bring up to date."""
     state = layout.state
-    if not (layout.is_continued or layout.standby_control):
-        return
     with server_over_replication(endpoint) as server:
         cluster, origin = server.cluster, state.origin
         is_same = bool(origin and origin.system_id == cluster.system_id and not origin.backups)
@@ -162,20 +154,3 @@ def manifest_of_kept(state: State) -> Iterator[bytes]:
         batch = files[start : start + FILES_PER_PIECE]
         yield b"".join(encoder.add(ManifestFile(file.path, file.size, "none", b"")) for file in batch)
     yield encoder.finish([WalRange(state.baseline.timeline, state.baseline.lsn, state.baseline.lsn)])
-
-
-def journaling(plan: Plan, layout: JournaledLayout, beside: Beside, sink: FileSink, context: Context) -> FileSink:
-    source, state = plan.job.source, layout.state
-    algorithm = "none" if source.manifest == "off" else source.manifest_checksums
-    if not layout.can_resume:
-        return NoteOthers(layout.journal, sink, context)
-    if not state.roots:
-        return Journaling(layout.journal, state, beside, algorithm, sink, context)
-    cluster = context.wait(ClusterInfo)
-    if state.origin and cluster.system_id != state.origin.system_id:
-        raise TransientError("source.dsn has just begun to lead to another cluster", "name just one server")
-    encoder = ManifestEncoder(
-        cluster.system_id if cluster.major >= 17 else None, encode_paths=source.manifest == "force-encode"
-    )
-    rewrite, reads_back = ManifestRewrite(sink, encoder, state), plan.job.target.read_back
-    return Continuing(layout.journal, state, beside, algorithm, sink, context, rewrite, reads_back=reads_back)

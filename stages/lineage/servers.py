@@ -1,23 +1,18 @@
-"""Connects to a running server, to hold it against a copy or to take its witness."""
+"""Connects to a running server, to hold it against a copy."""
 
 import os
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 
-from pgformats.lsn import WalPoint, parse_lsn
-from pipeline.context import Context
+from pgformats.lsn import parse_lsn
 from pipeline.errors import RunError, TransientError
-from stages.facts import ClusterInfo
 from stages.lineage.proof import Server
-from stages.lineage.record import Witness
 from stages.lineage.wal_sources import wal_from_sender, wal_in_directory
-from stages.lineage.witness import is_standby, server_witness, with_wal
+from stages.lineage.witness import is_standby
 from stages.server import commands
-from stages.server.beside import Beside
 from stages.server.connection import Connection
 from stages.server.endpoint import Endpoint
 from stages.server.sql import connect_for_sql
-from stages.server.summaries import announced_history
 from stages.storage.history import read_history
 
 
@@ -70,15 +65,3 @@ _TIMELINE = """
 def applied_lsn(sql: Connection) -> int:
     query = "SELECT CASE WHEN pg_is_in_recovery() THEN pg_last_wal_replay_lsn() ELSE pg_current_wal_flush_lsn() END"
     return parse_lsn((sql.query(query)[0][0] or b"0/0").decode())
-
-
-def witness_over_replication(beside: Beside, context: Context, start: WalPoint, end: WalPoint) -> Witness:
-    """For a backup that has just ended. What cannot be had is left out, which only makes later proof harder."""
-    witness, cluster = Witness(), context.wait(ClusterInfo)
-    with suppress(RunError):
-        witness = server_witness(beside.connection, announced_history(context), end.lsn)
-    with suppress(RunError), Connection(beside.endpoint, context) as connection:
-        now, history = commands.identify(connection), commands.current_history(connection)
-        if now.system_id == cluster.system_id and now.lsn >= end.lsn and history.holds(end):
-            witness = with_wal(witness, wal_from_sender(connection), history, start, end, cluster.wal_segment_bytes)
-    return witness

@@ -14,9 +14,13 @@ from pgformats.relations import MAIN_FORK
 from pgformats.summary import parse_summary_name, summary_rows
 from pgformats.wal import History
 from pgformats.wal_records import WAL_PAGE_BYTES, WalRecord, read_records
+from pipeline.context import Context
+from pipeline.errors import RunError
+from stages.facts import ClusterInfo
 from stages.lineage.record import Block, Summary, WalMark, Witness
-from stages.lineage.wal_sources import ReadWal
-from stages.server import summaries
+from stages.lineage.wal_sources import ReadWal, wal_from_sender
+from stages.server import commands, summaries
+from stages.server.beside import Beside
 from stages.server.connection import Connection
 
 MAX_SUMMARIES = 16
@@ -50,6 +54,18 @@ def server_witness(connection: Connection, history: History, end_lsn: int, known
         # A copy of a primary begins with a checkpoint of its own, and ends if the server stops.
         is_unbroken=not is_standby(connection),
     )
+
+
+def witness_over_replication(beside: Beside, context: Context, start: WalPoint, end: WalPoint) -> Witness:
+    """For a backup that has just ended. What cannot be had is left out, which only makes later proof harder."""
+    witness, cluster = Witness(), context.wait(ClusterInfo)
+    with suppress(RunError):
+        witness = server_witness(beside.connection, summaries.announced_history(context), end.lsn)
+    with suppress(RunError), Connection(beside.endpoint, context) as connection:
+        now, history = commands.identify(connection), commands.current_history(connection)
+        if now.system_id == cluster.system_id and now.lsn >= end.lsn and history.holds(end):
+            witness = with_wal(witness, wal_from_sender(connection), history, start, end, cluster.wal_segment_bytes)
+    return witness
 
 
 def digest_on_server(connection: Connection, span: WalRange) -> str:

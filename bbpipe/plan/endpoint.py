@@ -10,7 +10,7 @@ from stages.server.commands import probe_slot
 from stages.server.connection import Connection
 from stages.server.endpoint import Endpoint, Route, parse_dsn
 from stages.server.errors import OBJECT_IN_USE, ServerError
-from stages.server.libpq import default_options, use_system_files
+from stages.server.libpq import default_options, loaded_libpq, use_system_files
 from stages.server.routes import routes_of
 
 
@@ -25,6 +25,9 @@ def endpoint_of(source: Source) -> Endpoint:
 def choose_server(plan: Plan) -> Endpoint:
     """The endpoint for every connection of this attempt."""
     job = plan.job
+    # Found before the fork, it need not be looked for by each stage that connects.
+    with suppress(LookupError, OSError):
+        loaded_libpq()
     endpoint = narrow_to_one_server(endpoint_of(job.source), sql=job.source.type == "local", slot=job.wal.slot)
     if endpoint.is_chosen and (route := endpoint.route):
         plan.choices.append(f"server: {route.hostaddr or route.host}, port {route.port or 5432}")

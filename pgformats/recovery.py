@@ -5,7 +5,6 @@ from collections.abc import Iterable, Mapping
 
 import msgspec
 
-from pgformats.settings import AUTO_CONF_PATH as AUTO_CONF_PATH
 from pgformats.settings import Setting, format_setting, is_true
 
 STANDBY_SIGNAL, RECOVERY_SIGNAL = SIGNAL_FILES = b"standby.signal", b"recovery.signal"

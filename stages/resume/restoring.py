@@ -4,7 +4,7 @@ import os
 from contextlib import suppress
 
 from pgformats.control import CONTROL_PATH
-from pgformats.recovery import AUTO_CONF_PATH
+from pgformats.settings import AUTO_CONF_PATH
 from pipeline.context import Context
 from stages.files.records import Roots
 from stages.files.sink import JOURNAL_NAME, MANIFEST, Entry, FileSink

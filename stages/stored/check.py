@@ -7,7 +7,8 @@ from pgformats.control import CONTROL_BYTES, CONTROL_PATH, ControlFile, parse_co
 from pgformats.errors import FormatError, shown
 from pgformats.lsn import WalRange
 from pgformats.manifest import ManifestFile
-from pgformats.recovery import AUTO_CONF_PATH, SIGNAL_FILES
+from pgformats.recovery import SIGNAL_FILES
+from pgformats.settings import AUTO_CONF_PATH
 from pipeline.messages import Fact
 from stages.files.sink import Entry, FileSink, Filter, write_zeros
 from stages.files.verify import is_listed, mismatch

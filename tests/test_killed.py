@@ -1,7 +1,5 @@
 """What SIGKILL leaves of a job that cannot be resumed, the next run takes over or removes."""
 
-import os
-import signal
 from contextlib import contextmanager
 
 import pytest
@@ -11,7 +9,7 @@ from harness.images import MIB, loop_image
 from harness.proof import assert_restores
 from harness.relay import Relay
 from harness.streams import edit_backup, flip_bit
-from harness.trees import is_running, listing
+from harness.trees import listing
 from harness.waiting import wait_until
 
 SLOTS = "SELECT slot_name FROM pg_replication_slots"
@@ -26,11 +24,8 @@ def doomed(source, command, *arguments, env=None):
         Running(command, relay.dsn, *arguments, env=env) as running,
     ):
         assert relay.stalled.wait(30), running.stderr
-        pids = running.descendants()
         yield
-        os.killpg(running.pid, signal.SIGKILL)
-        running.wait()
-    wait_until(lambda: not any(map(is_running, pids)), "every process to end")
+        running.kill()
     wait_until(lambda: not source.sql(f"{SLOTS} WHERE active"), "the server to notice")
 
 

@@ -80,8 +80,7 @@ def test_failed_run_says_what_it_kept_and_discard_removes_only_that(source, work
 def test_next_run_adopts_what_a_killed_one_left_and_a_second_run_is_kept_out(postgres, source, workdir):
     with held("clone", source, workdir, "--slot=s1") as run:
         assert "another run is writing" in bbpipe("clone", source.dsn, workdir, "--slot=s1", check=False).stderr
-        os.killpg(run.running.pid, signal.SIGKILL)
-        run.running.wait()
+        run.running.kill()
     wait_until(lambda: not source.sql("TABLE pg_stat_replication"), "the senders to end")
     bbpipe("clone", source.dsn, workdir, "--slot=s1")
     assert_restores(postgres, workdir, source)

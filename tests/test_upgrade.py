@@ -1,6 +1,5 @@
 """The backups, journals and claims that the release aa07e96 has left still open whole."""
 
-import os
 import signal
 import threading
 from contextlib import contextmanager
@@ -14,7 +13,7 @@ from harness.proof import assert_restores
 from harness.relay import Relay
 from harness.release import release_program
 from harness.s3 import unreliable
-from harness.trees import is_running, listing
+from harness.trees import listing
 from harness.waiting import wait_until
 
 pytestmark = pytest.mark.needs("git", "cc")
@@ -55,13 +54,6 @@ def held_before_the_end(release, source, command, *arguments, env=None):
     ):
         assert relay.stalled.wait(120), running.stderr
         yield running
-
-
-def kill(running):
-    pids = running.descendants()
-    os.killpg(running.pid, signal.SIGKILL)
-    running.wait()
-    wait_until(lambda: not any(map(is_running, pids)), "every process to end")
 
 
 @pytest.mark.parametrize(
@@ -161,7 +153,7 @@ def test_killed_backup_is_taken_over_or_discarded(store, release, s3, new_cluste
         with held_before_the_end(release, source, "backup", location, *WITH_SLOT, env=s3.env) as running:
             wait_until(lambda: source.sql(SLOTS), "the replication slot")
             wait_until(lambda: s3.uploads(location) if store == "s3" else len(listing(location)) > 1, "an archive")
-            kill(running)
+            running.kill()
         wait_until(lambda: not source.sql(f"{SLOTS} AND active"), "the server to notice")
 
     leave_a_killed_backup()

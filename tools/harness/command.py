@@ -12,6 +12,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any, Self
 
+from harness.trees import is_running
+from harness.waiting import wait_until
+
 PRELOAD_VARIABLE = "BBPIPE_TEST_PRELOAD"
 ONE_SHOT = ("--set=source.retries=0", "--set=target.resume=false")
 """For a clone that is to fail at the first break, and keep nothing."""
@@ -94,6 +97,13 @@ class Running:
 
     def send_signal(self, number: int) -> None:
         self.process.send_signal(number)
+
+    def kill(self) -> None:
+        """Ends all its processes at once, and waits until the last has let go of the target."""
+        pids = self.descendants()
+        os.killpg(self.pid, signal.SIGKILL)
+        self.process.wait()
+        wait_until(lambda: not any(map(is_running, pids)), "every process to end")
 
     def wait(self, timeout_seconds: float = 120) -> Result:
         return Result(self.process.wait(timeout_seconds), _contents(self._stdout), self.stderr)

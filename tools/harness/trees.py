@@ -12,7 +12,9 @@ def listing(root: Path) -> dict[str, str]:
 
 
 def is_running(pid: int) -> bool:
+    """A process holds its files and locks until its last thread ends, even if its first is a zombie."""
     try:
-        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
+        state = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0]
+        return state != "Z" or len(os.listdir(f"/proc/{pid}/task")) > 1
     except OSError:
         return False

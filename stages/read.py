@@ -17,6 +17,7 @@ from pipeline.errors import DamageError, Problem
 from pipeline.memory import SharedCounter
 from pipeline.messages import Fact, Phase
 from pipeline.stage import Stage
+from pipeline.throttle import Throttle
 from stages.facts import BackupEnded, BackupStarted, Reused, Verified
 from stages.files.sink import MANIFEST, MANIFEST_NAME, UNKNOWN_SIZE, Entry, FileSink, SinkFactory
 from stages.files.unpack import Unpacker
@@ -82,6 +83,8 @@ class Read(Stage):
     """Go on after damage, and fail at the end."""
     verifies_wal: bool
     settings: ReadSettings
+    max_rate: int | None
+    """This reader's share of the job's."""
     sink: SinkFactory
     journal: Journal | None
     state: State
@@ -90,6 +93,7 @@ class Read(Stage):
     def run(self, context: Context) -> None:
         self._context = context
         self._problems: list[Problem] = []
+        self._throttle = Throttle(self.max_rate, context)
         sink = self.sink(context)
         self._restoring = Restoring(self.journal, self.state, sink, context) if self.journal else None
         sink = self._restoring or sink
@@ -187,6 +191,7 @@ class Read(Stage):
             size -= len(chunk)
             meter.add_bytes(len(chunk))
             meter.add_source_bytes(len(chunk))
+            self._throttle.pace(len(chunk))
             yield chunk
 
     def _check_chain(self) -> ControlFile | None:

@@ -22,6 +22,7 @@ from pipeline.errors import DamageError, Problem, UsageError, os_failure
 from pipeline.memory import private_memory
 from pipeline.messages import Phase
 from pipeline.stage import Stage
+from pipeline.throttle import Throttle
 from stages.facts import BackupEnded, BackupStarted
 from stages.files.route import linked_tablespace, stray_link_finding
 from stages.files.sink import (
@@ -59,6 +60,7 @@ class ReadStream(Stage):
     needs_wal: bool
     verifies_wal: bool
     lists_damage: bool
+    max_rate: int | None
     sink: SinkFactory
     name: str = "read"
 
@@ -146,7 +148,7 @@ class ReadStream(Stage):
             members.break_off()
 
     def _chunks(self, context: Context) -> Iterator[memoryview]:
-        buffer = private_memory(READ_BYTES)
+        buffer, throttle = private_memory(READ_BYTES), Throttle(self.max_rate, context)
         while True:
             with context.timed(context.starved):
                 ready = select.select([self._fd], [], [], TICK_SECONDS)[0]
@@ -155,6 +157,7 @@ class ReadStream(Stage):
                     return
                 context.meter.add_bytes(count)
                 context.meter.add_source_bytes(count)
+                throttle.pace(count)
                 yield buffer[:count]
 
 

@@ -51,6 +51,15 @@ def test_rate_limit(primary, workdir):
     assert "bottleneck: rate limit (raise or remove source.max_rate)" in result.stderr
 
 
+@pytest.mark.parametrize("name", [".", "base.tar"], ids=["folder", "single tar"])
+def test_rate_limit_holds_for_a_stored_backup(name, primary, workdir):
+    rate = 25 * MIB
+    bbpipe("backup", primary.dsn, workdir / "backup", "--set=wal.method=fetch")
+    least_seconds = (workdir / "backup/base.tar").stat().st_size / rate
+    result = bbpipe("restore", workdir / "backup" / name, workdir / "copy", f"--set=source.max_rate={rate}", "--json")
+    assert result.report["seconds"] > 0.9 * least_seconds
+
+
 @pytest.mark.root
 def test_slow_disk(source):
     with loop_image() as image, throttled(image, 40 * MIB) as wrapper:

@@ -7,7 +7,7 @@ import pytest
 
 from harness.breaks import break_once_kept, held, kept_paths
 from harness.command import Running, bbpipe
-from harness.images import MIB, loop_image, throttled
+from harness.images import MIB
 from harness.proof import assert_restores, verifybackup
 from harness.relay import Relay
 from harness.streams import edit_backup, flip_bit
@@ -132,29 +132,27 @@ def test_basebackup_retries_only_if_told_and_leaves_nothing(retries, postgres, s
     assert (os.listdir(workdir), source.sql(SLOTS)) == (["more.toml"], [])
 
 
-@pytest.mark.root
 @pytest.mark.parametrize("is_chain", [False, pytest.param(True, marks=pytest.mark.pg(17))])
 def test_interrupted_restore_writes_no_finished_file_again(is_chain, postgres, source, workdir):
     for number in range(8):
         source.sql(f"CREATE TABLE t{number} AS TABLE pgbench_accounts")
-    bbpipe("backup", source.dsn, workdir / "1", "--compress=lz4")
+    place, copy = workdir / "place", workdir / "copy"
+    bbpipe("backup", source.dsn, place / "1", "--compress=lz4")
     if is_chain:
         source.sql("UPDATE t1 SET abalance = 1 WHERE aid % 5000 = 0; DROP TABLE t2")
-        bbpipe("backup", source.dsn, workdir / "2", "--incremental-from=latest")
+        bbpipe("backup", source.dsn, place / "2", "--incremental-from=latest")
     unchanged = {source.path_of(f"t{number}") for number in range(3, 8)}
-    with loop_image(size_bytes=2048 * MIB) as image:
-        copy = image.path / "copy"
-        with throttled(image, 60 * MIB) as slowly, Running("restore", workdir, copy, wrapper=slowly) as running:
-            wait_until(lambda: kept_paths(copy) & unchanged, "a large file to be kept")
-            running.send_signal(signal.SIGTERM)
-            assert "are kept" in running.wait().stderr
-        before = {path: (copy / path).stat() for path in kept_paths(copy) if path != source.path_of("t1")}
-        report = bbpipe("restore", workdir, copy, "--json").report
-        large = [path for path, status in before.items() if status.st_size > MIB]
-        assert large
-        assert all((copy / path).stat().st_mtime_ns == before[path].st_mtime_ns for path in large)
-        assert report["kept_files"] >= len(before)
-        assert_restores(postgres, copy, source)
+    with Running("restore", place, copy, "--set=source.max_rate=4MB") as running:
+        wait_until(lambda: kept_paths(copy) & unchanged, "a large file to be kept")
+        running.send_signal(signal.SIGTERM)
+        assert "are kept" in running.wait().stderr
+    before = {path: (copy / path).stat() for path in kept_paths(copy) if path != source.path_of("t1")}
+    report = bbpipe("restore", place, copy, "--json").report
+    large = [path for path, status in before.items() if status.st_size > MIB]
+    assert large
+    assert all((copy / path).stat().st_mtime_ns == before[path].st_mtime_ns for path in large)
+    assert report["kept_files"] >= len(before)
+    assert_restores(postgres, copy, source)
 
 
 @pytest.mark.pg(17)

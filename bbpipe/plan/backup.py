@@ -1,5 +1,6 @@
 """The backup source: stored backups, read by several processes at once."""
 
+import math
 from collections import Counter
 
 from bbpipe.plan.base import Plan, Target
@@ -75,6 +76,7 @@ def plan_source(plan: Plan, target: Target) -> None:
             lists_damage=_lists_damage(plan),
             verifies_wal=job.wal.verify,
             settings=settings,
+            max_rate=job.source.max_rate and math.ceil(job.source.max_rate / readers),
             sink=sink,
             journal=layout.journal if layout else None,
             state=layout.state if layout else State(),
@@ -111,6 +113,7 @@ def _plan_stream(plan: Plan, target: Target) -> None:
         needs_wal=_needs_wal(plan),
         verifies_wal=job.wal.verify,
         lists_damage=_lists_damage(plan),
+        max_rate=job.source.max_rate,
         sink=target.inlets(1)[0],
     )
     plan.graph.stages.insert(position, stage)

@@ -193,7 +193,8 @@ MUTANTS = {
             "stages/resume/cloning.py",
             "is_main_fork(entry.manifest_path)",
             'entry.path.startswith(b"base/") and b"." not in entry.path and b"V" not in entry.path',
-        )
+        ),
+        ("pgformats/changes.py", "file.relation.fork == MAIN_FORK and ", ""),
     ],
     "rule_3_baseline": [
         ("stages/resume/cloning.py", "self._state.baseline or ", ""),

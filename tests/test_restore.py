@@ -92,13 +92,30 @@ def test_verify_lists_all_damage_and_restore_leaves_nothing(primary, workdir):
         # A bit of an offset can change nothing, where both places hold the same bytes. This one is of a literal.
         ("lz4", "base.tar.lz4", b"START WAL", 1),
         ("lz4", "base.tar.lz4", b"bbpipeix", -14),
-        ("zstd", "base.tar.zst", b"", 500_000),
-        ("gzip", "base.tar.gz", b"", 500_000),
     ],
 )
 def test_one_flipped_bit_is_exit_3(method, name, marker, shift, primary, workdir):
     bbpipe("backup", primary.dsn, workdir / "backup", f"--compress={method}")
     damage(workdir / "backup" / name, marker, shift)
+    assert_found_damaged(workdir)
+
+
+@pytest.mark.parametrize(("method", "name"), [("zstd", "base.tar.zst"), ("gzip", "base.tar.gz")])
+def test_one_flipped_bit_of_coded_data_is_exit_3(method, name, primary, workdir):
+    """About one flip in a thousand unpacks to the same bytes, and is no damage. The stock tool tells which."""
+
+    def unpacked(data):
+        return subprocess.run([method, "-dc"], input=data, capture_output=True).stdout
+
+    bbpipe("backup", primary.dsn, workdir / "backup", f"--compress={method}")
+    archive = workdir / "backup" / name
+    good = archive.read_bytes()
+    flips = (flip_bit(good, offset) for offset in range(500_000, 500_010))
+    archive.write_bytes(next(data for data in flips if unpacked(data) != unpacked(good)))
+    assert_found_damaged(workdir)
+
+
+def assert_found_damaged(workdir):
     for command in (["verify", workdir / "backup"], ["restore", workdir / "backup", workdir / "copy"]):
         result = bbpipe(*command, check=False)
         assert (result.returncode, f"{workdir}/backup: " in result.stderr) == (3, True)

@@ -9,7 +9,8 @@ import tomllib
 import venv
 from pathlib import Path
 
-CHECKOUT = Path(__file__).resolve().parents[2]
+from harness.checkout import CHECKOUT
+
 SCRIPT = """\
 #!{python}
 import sys

@@ -4,10 +4,10 @@ import os
 import shutil
 import subprocess
 import time
-from pathlib import Path
 
 import pytest
 
+from harness.checkout import CHECKOUT
 from harness.command import bbpipe
 from harness.proof import assert_restores
 from harness.seccomp import deny_syscall
@@ -16,7 +16,7 @@ from harness.trees import listing
 from harness.waiting import wait_until
 
 pytestmark = pytest.mark.needs("lz4", "zstd")
-CONFIGS = Path(__file__).parent.parent / "configs"
+CONFIGS = CHECKOUT / "configs"
 
 
 def stock_backup(source, path, *options):

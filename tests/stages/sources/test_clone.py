@@ -2,17 +2,17 @@
 
 import os
 import pwd
-from pathlib import Path
 
 import pytest
 
 from harness.account import as_server_account, give_to_server
+from harness.checkout import CHECKOUT
 from harness.command import bbpipe
 from harness.proof import amcheck, assert_restores, verifybackup
 from harness.relay import Message, Relay
 from harness.trees import listing
 
-CONFIGS = Path(__file__).parent.parent / "configs"
+CONFIGS = CHECKOUT / "configs"
 
 
 def test_example_config_makes_a_standby_under_load(postgres, new_cluster, workdir):

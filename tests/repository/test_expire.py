@@ -4,17 +4,17 @@ import os
 import re
 import shlex
 import time
-from pathlib import Path
 
 import pytest
 
+from harness.checkout import CHECKOUT
 from harness.command import Running, bbpipe
 from harness.proof import assert_restores
 from harness.relay import Relay
 from harness.trees import listing
 from harness.waiting import wait_until
 
-CONFIGS = Path(__file__).parent.parent / "configs"
+CONFIGS = CHECKOUT / "configs"
 pytestmark = pytest.mark.pg(17)
 
 

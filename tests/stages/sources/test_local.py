@@ -13,6 +13,7 @@ from bbpipe.config import Io
 from bbpipe.reading import polite_cpus, size_reads
 from bbpipe.tuning import choose_tuning
 from harness.account import as_server_account, give_to_server
+from harness.checkout import CHECKOUT
 from harness.command import Running, bbpipe, program_path
 from harness.proof import assert_restores, assert_sound, combine_with_postgresql, verifybackup
 from harness.seccomp import deny_syscall
@@ -84,7 +85,7 @@ def test_host_to_host_through_a_pipe_and_to_a_blackhole(postgres, primary, workd
     script = '"$0" backup --local "$1" - --compress=lz4 | "$0" restore - "$2"'
     subprocess.run(["bash", "-o", "pipefail", "-c", script, program_path(), primary.dsn, workdir / "copy"], check=True)
     assert_restores(postgres, workdir / "copy", primary)
-    config = Path(__file__).parent.parent / "configs/network-test.toml"
+    config = CHECKOUT / "configs/network-test.toml"
     (job := workdir / "job.toml").write_text(config.read_text().replace('mptcp = "prefer"', ""))
     assert bbpipe("run", "-c", job, LOCAL, f"--set=source.dsn={primary.dsn}", "--json").report["bytes"] > 30 * MIB
 

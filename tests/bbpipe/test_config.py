@@ -2,7 +2,6 @@
 
 import codecs
 import json
-from pathlib import Path
 
 import msgspec
 import pytest
@@ -12,9 +11,10 @@ from hypothesis import strategies as st
 from bbpipe import UsageError, load_job
 from bbpipe.events import encode_job
 from bbpipe.load import convert_job, parse_quantity
+from harness.checkout import CHECKOUT
 from harness.command import bbpipe
 
-EXAMPLE = Path(__file__).parent.parent / "configs/clone.toml"
+EXAMPLE = CHECKOUT / "configs/clone.toml"
 
 
 def test_file_from_another_editor_reads_the_same(tmp_path):

@@ -8,11 +8,11 @@ import os
 import shutil
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
 from harness.breaks import break_once_kept, held, kept_paths
+from harness.checkout import CHECKOUT
 from harness.command import bbpipe
 from harness.proof import assert_restores, verifybackup
 from harness.relay import Relay
@@ -235,14 +235,13 @@ MUTANTS = {
 @pytest.mark.on_demand("mutants")
 @pytest.mark.parametrize("name", MUTANTS)
 def test_mutant_is_caught(name, workdir):
-    root = Path(__file__).parent.parent
     for package in ("bbpipe", "stages", "pgformats", "pipeline"):
-        shutil.copytree(root / package, workdir / package, ignore=shutil.ignore_patterns("__pycache__"))
+        shutil.copytree(CHECKOUT / package, workdir / package, ignore=shutil.ignore_patterns("__pycache__"))
     for path, rule, instead in MUTANTS[name]:
         text = (workdir / path).read_text()
         assert rule in text
         (workdir / path).write_text(text.replace(rule, instead))
-    command = [sys.executable, "-P", "-m", "pytest", "-q", "--tb=line", root / "tests", "-k", f"test_{name}"]
+    command = [sys.executable, "-P", "-m", "pytest", "-q", "--tb=line", CHECKOUT / "tests", "-k", f"test_{name}"]
     result = subprocess.run(command, env=os.environ | {"PYTHONPATH": str(workdir)}, capture_output=True, text=True)
     print(result.stdout)
     assert result.returncode == pytest.ExitCode.TESTS_FAILED

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 
+from harness.checkout import CHECKOUT
 from harness.command import ONE_SHOT, Running, bbpipe
 from harness.images import MIB, loop_image, with_small_shm
 from harness.proof import assert_restores, verifybackup
@@ -206,7 +207,7 @@ def test_control_socket_is_private_and_nothing_is_pickled(midway, workdir):
     [directory] = [fd for fd in Path(f"/proc/{supervisor}/fd").iterdir() if f"{workdir}/bbpipe-" in os.readlink(fd)]
     assert stat.S_IMODE(directory.stat().st_mode) == 0o700
     assert os.readlink(directory).endswith("(deleted)")
-    sources = [Path(__file__).parent.parent / name for name in ("bbpipe", "stages", "pipeline", "pgformats")]
+    sources = [CHECKOUT / name for name in ("bbpipe", "stages", "pipeline", "pgformats")]
     assert (
         subprocess.run(["grep", "-rE", "--include=*.py", "import pickle|_pyobj|multiprocessing", *sources]).returncode
         == 1

@@ -4,21 +4,20 @@ import re
 import shutil
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
 from harness.account import give_to_server, make_server_dir
+from harness.checkout import CHECKOUT
 from harness.command import bbpipe, program_path
 from harness.links import shaped_links
 from harness.proof import assert_restores
 
-ROOT = Path(__file__).parent.parent
 pytestmark = pytest.mark.pg(17)
 
 
 def blocks(page, language="sh"):
-    return re.findall(f"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+    return re.findall(f"```{language}\n(.*?)```", (CHECKOUT / page).read_text(), re.DOTALL)
 
 
 @pytest.fixture
@@ -39,7 +38,7 @@ def run(s3, postgres, new_cluster, workdir):
         return re.sub("|".join(map(re.escape, places)), lambda match: places[match[0]], text)
 
     (workdir / "configs").mkdir()
-    (workdir / "configs/clone.toml").write_text(here((ROOT / "configs/clone.toml").read_text()))
+    (workdir / "configs/clone.toml").write_text(here((CHECKOUT / "configs/clone.toml").read_text()))
 
     def run(text, interpreter=("bash", "-eo", "pipefail")):
         env = s3.env | {"PATH": f"{program_path().parent}:{postgres.bindir}:/usr/bin:/bin"}

@@ -4,13 +4,11 @@ import json
 import shutil
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
+from harness.checkout import CHECKOUT
 from harness.proof import assert_restores
-
-CHECKOUT = Path(__file__).parent.parent
 
 pytestmark = pytest.mark.needs("git", "cc")
 

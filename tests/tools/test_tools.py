@@ -4,11 +4,12 @@ import os
 import shutil
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
-TOOLS = Path(__file__).parent.parent / "tools"
+from harness.checkout import CHECKOUT
+
+TOOLS = CHECKOUT / "tools"
 
 # It knows only the versions in $OFFERED, and makes a server that can do no more than say its version.
 MICROMAMBA = """

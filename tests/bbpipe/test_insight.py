@@ -7,19 +7,19 @@ import re
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
 
 import bbpipe as api
+from harness.checkout import CHECKOUT
 from harness.command import bbpipe, program_path
 from harness.images import MIB, loop_image, ramfs, throttled, with_small_shm
 from harness.proof import verifybackup
 from harness.seccomp import deny_syscall
 from harness.trees import listing
 
-EXAMPLE = Path(__file__).parent.parent / "configs/clone.toml"
+EXAMPLE = CHECKOUT / "configs/clone.toml"
 SLOW = "--set=source.max_rate=30MB/s"
 
 

@@ -14,6 +14,7 @@ from harness.cluster import Cluster
 from harness.command import PRELOAD_VARIABLE
 from harness.postgres import find_postgres, forget_callers_servers
 from harness.s3 import find_weed, s3_server
+from pipeline.errors import Cancelled
 
 MARKERS = [
     "root: needs root",
@@ -128,3 +129,30 @@ def new_cluster(postgres, workdir):
 
         create.adopt = adopt
         yield create
+
+
+class LoneContext:
+    """Stands in for a stage's context where a ring or a sink is tested without a supervisor."""
+
+    name = "lone"
+
+    def __init__(self):
+        self.is_cancelled = False
+        self.blocked_seconds = self.starved_seconds = 0
+
+    def check(self):
+        if self.is_cancelled:
+            raise Cancelled
+
+    def blocked(self, seconds):
+        self.blocked_seconds += seconds
+        self.check()
+
+    def starved(self, seconds):
+        self.starved_seconds += seconds
+        self.check()
+
+
+@pytest.fixture
+def context():
+    return LoneContext()

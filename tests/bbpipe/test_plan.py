@@ -1,0 +1,85 @@
+"""A job goes into the planner, and a graph comes out. Planning starts no stage and writes nothing."""
+
+import os
+
+import pytest
+
+from bbpipe.load import convert_job, with_settings
+from bbpipe.plan import make_plan
+from harness.account import scratch_dir
+from harness.command import bbpipe
+from pipeline.errors import UsageError
+
+CLONE = "source.type=replication source.dsn=host=/nowhere target.type=directory target.path={here}/copy"
+BACKUP = f"{CLONE} target.type=tar"
+RESTORE = "source.type=backup source.path={stored} target.type=directory target.path={here}/copy"
+
+
+@pytest.fixture(scope="module")
+def stored(primary):
+    with scratch_dir() as home:
+        bbpipe("backup", primary.dsn, home / "backup")
+        yield home / "backup"
+
+
+@pytest.fixture
+def plan(stored, s3, workdir, monkeypatch):
+    """Takes a job as the words of --set options."""
+    for name, value in s3.env.items():
+        monkeypatch.setenv(name, value)
+
+    def plan(settings):
+        words = settings.format(here=workdir, stored=stored, bucket=s3.place()).split()
+        words.append(f"s3.endpoint={s3.env['AWS_ENDPOINT_URL']}")
+        return make_plan(convert_job(with_settings({"io": {"writers": 1, "memory": "16MiB"}}, words)))
+
+    return plan
+
+
+@pytest.mark.parametrize(
+    ("job", "stages"),
+    [
+        (CLONE, "receive parse write wal wal-write finish"),
+        (f"{CLONE} io.writers=2 wal.method=fetch", "receive parse write-1 write-2 finish"),
+        (f"{BACKUP} target.compression=lz4", "receive parse compress write wal wal-write finish"),
+        (f"{BACKUP} target.compression=gzip", "receive parse compress write wal wal-compress wal-write finish"),
+        (f"{BACKUP} target.path={{bucket}}", "receive parse upload wal wal-upload"),
+        (f"{BACKUP} target.path=- target.compression=zstd", "receive parse compress output"),
+        ("source.type=replication source.dsn=host=/nowhere target.type=blackhole", "receive parse wal"),
+        ("source.type=replication source.dsn=host=/nowhere target.type=server-blackhole", "receive parse"),
+        (f"{RESTORE} io.readers=1", "read write finish"),
+        (f"{RESTORE} io.readers=2", "read-1 read-2 write-1 write-2 finish"),
+        (f"{RESTORE} source.path=-", "read write finish"),
+        (f"{RESTORE} io.readers=2 target.type=tar target.path={{bucket}}", "read upload"),
+        ("source.type=backup source.path={stored} target.type=blackhole io.readers=2", "read-1 read-2"),
+    ],
+)
+def test_job_gets_its_stages_in_the_order_of_its_data_and_within_its_memory(job, stages, plan, workdir):
+    graph = plan(job).graph
+    assert [stage.name for stage in graph.stages] == stages.split()
+    assert len({ring.name for ring in graph.rings}) == len(graph.rings)
+    assert sum(ring.memory_bytes for ring in graph.rings) <= 16 << 20
+    assert os.listdir(workdir) == []
+
+
+def test_each_writer_has_a_ring_of_its_own_and_the_finisher_hears_from_all(plan):
+    *_, first, second, _, wal_writer, finish = plan(f"{CLONE} io.writers=2").graph.stages
+    assert len({first.ring, second.ring, wal_writer.ring}) == 3
+    assert finish.lanes == [[first.done, second.done], [wal_writer.done]]
+
+
+@pytest.mark.parametrize(
+    ("job", "said"),
+    [
+        (f"{CLONE} target.path=s3://bucket/x", "must be a local path"),
+        (f"{CLONE} source.pgdata=/x", "source.pgdata does not apply"),
+        (f"{CLONE} wal.dir={{here}}/copy", "wal.dir is the data directory"),
+        (f"{CLONE} io.cpus.upload=0", "no stage of this job"),
+        (f"{BACKUP} target.path=- wal.method=stream", "cannot be streamed"),
+        (f"{BACKUP} target.path={{bucket}} source.manifest=off", "a backup in S3 needs a manifest"),
+        (f"{RESTORE} wal.slot=s1", "wal.slot does not apply"),
+    ],
+)
+def test_job_that_cannot_work_is_refused(job, said, plan):
+    with pytest.raises(UsageError, match=said):
+        plan(job)

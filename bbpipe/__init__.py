@@ -3,9 +3,9 @@
 from bbpipe.api import run
 from bbpipe.config import S3, Io, Job, Source, Target, Wal
 from bbpipe.load import load_job
+from bbpipe.pipeline.errors import Problem, UsageError
+from bbpipe.pipeline.messages import Notice
 from bbpipe.report import Progress, Report, StageReport
-from pipeline.errors import Problem, UsageError
-from pipeline.messages import Notice
 
 __all__ = [
     "S3",

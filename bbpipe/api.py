@@ -4,9 +4,9 @@ from collections.abc import Callable
 
 from bbpipe.config import Job
 from bbpipe.events import Event
+from bbpipe.pipeline.messages import Notice
 from bbpipe.report import Progress, Report
 from bbpipe.retry import follow
-from pipeline.messages import Notice
 
 
 def run(

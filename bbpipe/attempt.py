@@ -17,14 +17,14 @@ from setproctitle import setproctitle
 from bbpipe.config import Job
 from bbpipe.events import Event, Spawned, encode_event
 from bbpipe.load import convert_job
+from bbpipe.pipeline import outlet
+from bbpipe.pipeline.errors import as_expected
+from bbpipe.pipeline.messages import Failure, Notice, Posted
+from bbpipe.pipeline.meters import Sample
+from bbpipe.pipeline.supervisor import Supervisor
 from bbpipe.plan import make_plan
 from bbpipe.report import Report
 from bbpipe.tally import Tally
-from pipeline import outlet
-from pipeline.errors import as_expected
-from pipeline.messages import Failure, Notice, Posted
-from pipeline.meters import Sample
-from pipeline.supervisor import Supervisor
 
 
 class _Link:

@@ -10,9 +10,9 @@ from statistics import fmean
 import msgspec
 
 from bbpipe.config import Job
+from bbpipe.pipeline.meters import Sample
 from bbpipe.placement import stage_kind
-from pipeline.meters import Sample
-from stages.facts import Transport
+from bbpipe.stages.facts import Transport
 
 _CHAIN = ("receive", "parse", "read", "compress", "write", "upload", "output")
 _AT_RATE_LIMIT = 0.85

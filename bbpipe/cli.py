@@ -9,7 +9,7 @@ from typing import NoReturn
 from bbpipe import __version__
 from bbpipe.commands import jobs, tools
 from bbpipe.commands.running import fail
-from pipeline.errors import EXIT_SIGNAL_BASE, BbpipeError, UsageError, os_failure
+from bbpipe.pipeline.errors import EXIT_SIGNAL_BASE, BbpipeError, UsageError, os_failure
 
 
 class _Parser(argparse.ArgumentParser):

@@ -12,10 +12,10 @@ from typing import Self
 from bbpipe.config import Job
 from bbpipe.events import GO_AHEAD, Event, Spawned, encode_job, read_events
 from bbpipe.launch import Forked, launch
+from bbpipe.pipeline.errors import EXIT_FAILED, LIMITS_HINT, Problem
+from bbpipe.pipeline.host.processes import is_stopped
+from bbpipe.pipeline.messages import STOP_SIGNALS, Failure, crash_failure, signal_failure, stopped_failure
 from bbpipe.report import Report
-from pipeline.errors import EXIT_FAILED, LIMITS_HINT, Problem
-from pipeline.host.processes import is_stopped
-from pipeline.messages import STOP_SIGNALS, Failure, crash_failure, signal_failure, stopped_failure
 
 Observer = Callable[[Event], None]
 

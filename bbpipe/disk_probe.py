@@ -8,14 +8,14 @@ import time
 from contextlib import suppress
 
 from bbpipe.config import Io
+from bbpipe.pipeline._native import fallocate
+from bbpipe.pipeline.context import TICK_SECONDS
+from bbpipe.pipeline.engines import Transfer, open_engine
+from bbpipe.pipeline.files import turn_direct
+from bbpipe.pipeline.host.filesystem import nearest_existing
+from bbpipe.pipeline.memory import PAGE_BYTES, private_memory
+from bbpipe.pipeline.quantities import GIB, MIB
 from bbpipe.tuning import tune
-from pipeline._native import fallocate
-from pipeline.context import TICK_SECONDS
-from pipeline.engines import Transfer, open_engine
-from pipeline.files import turn_direct
-from pipeline.host.filesystem import nearest_existing
-from pipeline.memory import PAGE_BYTES, private_memory
-from pipeline.quantities import GIB, MIB
 
 MAX_TEST_BYTES = 64 * GIB
 STEP_BYTES = 256 * MIB

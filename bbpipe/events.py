@@ -7,8 +7,8 @@ from typing import BinaryIO
 import msgspec
 
 from bbpipe.config import Job
+from bbpipe.pipeline.messages import Failure, Notice, Posted
 from bbpipe.report import Progress, Report
-from pipeline.messages import Failure, Notice, Posted
 
 
 class Spawned(msgspec.Struct, frozen=True):

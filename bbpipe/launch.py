@@ -10,7 +10,7 @@ from contextlib import suppress
 from typing import NoReturn
 
 from bbpipe.config import Job
-from pipeline.messages import STOP_SIGNALS
+from bbpipe.pipeline.messages import STOP_SIGNALS
 
 # Imports make no garbage, and looking for it takes a sixth of their time. The supervisor turns the collector on again.
 _BOOT = "import gc; gc.disable(); from bbpipe.attempt import main; main({})"
@@ -69,7 +69,7 @@ def _supervise(ours: socket.socket, theirs: socket.socket) -> NoReturn:
 def _launcher(job: Job) -> list[str]:
     if job.source.type != "local":
         return []
-    from pipeline.host.priority import scope_command
+    from bbpipe.pipeline.host.priority import scope_command
 
     return scope_command(job.io.cpu_weight)
 

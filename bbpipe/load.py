@@ -12,7 +12,7 @@ import msgspec
 from msgspec import inspect
 
 from bbpipe.config import Job
-from pipeline.errors import Problem, UsageError, os_problem
+from bbpipe.pipeline.errors import Problem, UsageError, os_problem
 
 MAX_CONFIG_BYTES = 1 << 20
 Values = dict[str, Any]

@@ -3,8 +3,8 @@
 import re
 from collections.abc import Mapping, Sequence
 
-from pipeline.errors import UsageError
-from pipeline.host.limits import Limits, current_cpu, find_limits, format_cpu_list, parse_cpu_list
+from bbpipe.pipeline.errors import UsageError
+from bbpipe.pipeline.host.limits import Limits, current_cpu, find_limits, format_cpu_list, parse_cpu_list
 
 MANY_CORES = 6
 """With fewer, the scheduler does better when it is left alone."""

@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 
 from bbpipe.config import Io
-from pgformats.relations import PAGE_BYTES
-from pipeline.host.geometry import Geometry
-from pipeline.host.limits import Limits
-from pipeline.memory import round_up
-from pipeline.quantities import MIB, format_bytes
-from stages.storage.base import ReadSettings
+from bbpipe.pgformats.relations import PAGE_BYTES
+from bbpipe.pipeline.host.geometry import Geometry
+from bbpipe.pipeline.host.limits import Limits
+from bbpipe.pipeline.memory import round_up
+from bbpipe.pipeline.quantities import MIB, format_bytes
+from bbpipe.stages.storage.base import ReadSettings
 
 DENSE_NVME_FAMILIES = ("i8g", "i8ge", "i7i", "i7ie")
 READS_IN_FLIGHT = 16

@@ -2,8 +2,8 @@
 
 import msgspec
 
-from pipeline.errors import Problem
-from pipeline.meters import RingSample, StageSample
+from bbpipe.pipeline.errors import Problem
+from bbpipe.pipeline.meters import RingSample, StageSample
 
 
 class Progress(msgspec.Struct, frozen=True, kw_only=True):

@@ -7,9 +7,9 @@ from msgspec.structs import replace
 from bbpipe.client import Observer, Stopper, attempt
 from bbpipe.config import Job
 from bbpipe.events import Event
+from bbpipe.pipeline.errors import Problem
+from bbpipe.pipeline.messages import Failure, Notice, Posted, signal_failure
 from bbpipe.report import Progress, Report
-from pipeline.errors import Problem
-from pipeline.messages import Failure, Notice, Posted, signal_failure
 
 MAX_PAUSE_SECONDS = 30
 GOOD_RUN_SECONDS = 60

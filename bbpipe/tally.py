@@ -4,14 +4,14 @@ import time
 from collections.abc import Callable
 
 from bbpipe.bottleneck import Evidence, find_bottleneck
+from bbpipe.pgformats.lsn import format_lsn
+from bbpipe.pipeline.errors import Problem, encodable
+from bbpipe.pipeline.messages import Facts, Notice, Phase, Posted
+from bbpipe.pipeline.meters import Sample
+from bbpipe.pipeline.supervisor import Outcome
 from bbpipe.plan.base import Plan
 from bbpipe.report import Progress, Report, StageReport
-from pgformats.lsn import format_lsn
-from pipeline.errors import Problem, encodable
-from pipeline.messages import Facts, Notice, Phase, Posted
-from pipeline.meters import Sample
-from pipeline.supervisor import Outcome
-from stages.facts import BackupEnded, BackupStarted, IoMode, Reused, Synced, Transport, Verified
+from bbpipe.stages.facts import BackupEnded, BackupStarted, IoMode, Reused, Synced, Transport, Verified
 
 
 class Tally:

@@ -6,13 +6,13 @@ from collections.abc import Sequence
 import msgspec
 
 from bbpipe.config import Io
+from bbpipe.pipeline.errors import UsageError
+from bbpipe.pipeline.host.geometry import Geometry, find_geometry
+from bbpipe.pipeline.host.limits import Limits, find_limits
+from bbpipe.pipeline.memory import PAGE_BYTES, round_up
+from bbpipe.pipeline.quantities import KIB, MIB, format_bytes
 from bbpipe.reading import MEMORY_SHARE, polite_cpus
-from pipeline.errors import UsageError
-from pipeline.host.geometry import Geometry, find_geometry
-from pipeline.host.limits import Limits, find_limits
-from pipeline.memory import PAGE_BYTES, round_up
-from pipeline.quantities import KIB, MIB, format_bytes
-from stages.files.records import RECORD_BYTES
+from bbpipe.stages.files.records import RECORD_BYTES
 
 DEFAULT_MEMORY_BYTES = 48 * MIB
 """Three quarters of a container's /dev/shm."""

@@ -5,9 +5,9 @@ from enum import Enum, auto
 
 import msgspec
 
-from pgformats.errors import FormatError
-from pgformats.lsn import parse_lsn
-from pgformats.wire import Data, Message, MessageDecoder, ServerReport, parse_report, parse_row
+from bbpipe.pgformats.errors import FormatError
+from bbpipe.pgformats.lsn import parse_lsn
+from bbpipe.pgformats.wire import Data, Message, MessageDecoder, ServerReport, parse_report, parse_row
 
 MAX_ARCHIVES = 100_000
 

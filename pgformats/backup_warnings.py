@@ -6,7 +6,7 @@ translated, and neither is a path in the text.
 
 import re
 
-from pgformats.wire import ServerReport
+from bbpipe.pgformats.wire import ServerReport
 
 _PLAIN_WARNING = "01000"
 _CORRUPTION_CLASS = "XX"

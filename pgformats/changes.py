@@ -10,8 +10,8 @@ Incremental backups, resumed clones and refreshes all rest on this. There are th
 
 from collections.abc import Iterable
 
-from pgformats.incremental import IncrementalHeader
-from pgformats.relations import MAIN_FORK, SEGMENT_BLOCKS, RelationFile, RelationFork
+from bbpipe.pgformats.incremental import IncrementalHeader
+from bbpipe.pgformats.relations import MAIN_FORK, SEGMENT_BLOCKS, RelationFile, RelationFork
 
 WHOLE_SHARE = 0.9
 """A file that has changed more than this is better copied whole."""

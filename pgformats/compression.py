@@ -7,8 +7,8 @@ from typing import Any
 import lz4.frame
 from zlib_ng import zlib_ng
 
-from pgformats.errors import FormatError
-from pgformats.frames import Compression, Method
+from bbpipe.pgformats.errors import FormatError
+from bbpipe.pgformats.frames import Compression, Method
 
 if sys.version_info >= (3, 14):
     from compression import zstd

@@ -4,11 +4,11 @@ import struct
 
 import msgspec
 
-from pgformats.checksums import digest_of
-from pgformats.errors import FormatError
-from pgformats.lsn import WalPoint
-from pgformats.relations import PAGE_BYTES, SEGMENT_BLOCKS
-from pgformats.wal import SEGMENT_SIZES
+from bbpipe.pgformats.checksums import digest_of
+from bbpipe.pgformats.errors import FormatError
+from bbpipe.pgformats.lsn import WalPoint
+from bbpipe.pgformats.relations import PAGE_BYTES, SEGMENT_BLOCKS
+from bbpipe.pgformats.wal import SEGMENT_SIZES
 
 CONTROL_PATH = b"global/pg_control"
 CONTROL_BYTES = 8192

@@ -2,7 +2,7 @@
 
 import re
 
-from pgformats.layout import is_postgres_path
+from bbpipe.pgformats.layout import is_postgres_path
 
 RARELY_EMPTY = b"pg_multixact/members"
 MAY_BE_EMPTY = (

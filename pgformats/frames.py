@@ -10,8 +10,8 @@ from typing import Literal
 
 import msgspec
 
-from pgformats.checksums import digest_of
-from pgformats.errors import FormatError
+from bbpipe.pgformats.checksums import digest_of
+from bbpipe.pgformats.errors import FormatError
 
 Compression = Literal["gzip", "lz4", "zstd"]
 SUFFIXES: dict[Compression, str] = {"gzip": ".gz", "lz4": ".lz4", "zstd": ".zst"}

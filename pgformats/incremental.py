@@ -6,8 +6,8 @@ from itertools import pairwise
 
 import msgspec
 
-from pgformats.errors import FormatError
-from pgformats.relations import PAGE_BYTES, SEGMENT_BLOCKS
+from bbpipe.pgformats.errors import FormatError
+from bbpipe.pgformats.relations import PAGE_BYTES, SEGMENT_BLOCKS
 
 _MAGIC = 0xD3AE1F0D
 _PREFIX = struct.Struct("<III")

@@ -7,8 +7,8 @@ from datetime import datetime
 
 import msgspec
 
-from pgformats.errors import FormatError
-from pgformats.lsn import WalPoint, format_lsn, parse_lsn
+from bbpipe.pgformats.errors import FormatError
+from bbpipe.pgformats.lsn import WalPoint, format_lsn, parse_lsn
 
 LABEL_PATH = b"backup_label"
 TABLESPACE_MAP_PATH = b"tablespace_map"

@@ -4,7 +4,7 @@ import re
 
 import msgspec
 
-from pgformats.errors import FormatError
+from bbpipe.pgformats.errors import FormatError
 
 _LSN = re.compile(r"([0-9A-Fa-f]{1,8})/([0-9A-Fa-f]{1,8})")
 

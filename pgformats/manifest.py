@@ -10,9 +10,9 @@ from typing import Annotated
 
 import msgspec
 
-from pgformats.checksums import DIGEST_BYTES, Algorithm
-from pgformats.errors import FormatError
-from pgformats.lsn import WalPoint, WalRange, format_lsn, parse_lsn
+from bbpipe.pgformats.checksums import DIGEST_BYTES, Algorithm
+from bbpipe.pgformats.errors import FormatError
+from bbpipe.pgformats.lsn import WalPoint, WalRange, format_lsn, parse_lsn
 
 MAX_PIECE_BYTES = 1 << 20
 """For one file's entry, for the text before the list of files, and for the text after it."""

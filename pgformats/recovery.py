@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 
 import msgspec
 
-from pgformats.settings import Setting, format_setting, is_true
+from bbpipe.pgformats.settings import Setting, format_setting, is_true
 
 STANDBY_SIGNAL, RECOVERY_SIGNAL = SIGNAL_FILES = b"standby.signal", b"recovery.signal"
 TARGET_DEFAULTS = {

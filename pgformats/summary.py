@@ -4,10 +4,10 @@ import re
 import struct
 from collections.abc import Iterator
 
-from pgformats.checksums import digest_of
-from pgformats.errors import FormatError
-from pgformats.lsn import WalRange
-from pgformats.relations import RelationFork
+from bbpipe.pgformats.checksums import digest_of
+from bbpipe.pgformats.errors import FormatError
+from bbpipe.pgformats.lsn import WalRange
+from bbpipe.pgformats.relations import RelationFork
 
 _NAME = re.compile(rb"([0-9A-F]{8})([0-9A-F]{16})([0-9A-F]{16})\.summary")
 _MAGIC = struct.pack("<I", 0x652B137B)

@@ -7,7 +7,7 @@ from zlib import adler32
 
 import msgspec
 
-from pgformats.errors import FormatError, shown
+from bbpipe.pgformats.errors import FormatError, shown
 
 BLOCK_BYTES = 512
 TERMINATOR = bytes(2 * BLOCK_BYTES)

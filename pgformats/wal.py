@@ -7,8 +7,8 @@ from itertools import zip_longest
 
 import msgspec
 
-from pgformats.errors import FormatError
-from pgformats.lsn import WalPoint, WalRange, parse_lsn
+from bbpipe.pgformats.errors import FormatError
+from bbpipe.pgformats.lsn import WalPoint, WalRange, parse_lsn
 
 POSTGRES_EPOCH_SECONDS = 946_684_800
 NO_END = 1 << 64

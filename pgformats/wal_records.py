@@ -6,8 +6,8 @@ from collections.abc import Iterator
 import msgspec
 from fastcrc import crc32
 
-from pgformats.errors import FormatError
-from pgformats.relations import RelationFork
+from bbpipe.pgformats.errors import FormatError
+from bbpipe.pgformats.relations import RelationFork
 
 WAL_PAGE_BYTES = 8192
 

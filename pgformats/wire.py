@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import msgspec
 
-from pgformats.errors import FormatError
+from bbpipe.pgformats.errors import FormatError
 
 MAX_MESSAGE_BYTES = 1 << 20
 """For messages that are held whole. Copy data is passed on in pieces, and has the protocol's limit of 2 GiB."""

@@ -8,9 +8,9 @@ from contextlib import ExitStack, contextmanager
 import msgspec
 import zmq
 
-from pipeline import outlet
-from pipeline.errors import BbpipeError, Cancelled, as_expected
-from pipeline.messages import (
+from bbpipe.pipeline import outlet
+from bbpipe.pipeline.errors import BbpipeError, Cancelled, as_expected
+from bbpipe.pipeline.messages import (
     Alone,
     AnyFact,
     Cancel,
@@ -30,7 +30,7 @@ from pipeline.messages import (
     ToStage,
     ToSupervisor,
 )
-from pipeline.meters import Meter
+from bbpipe.pipeline.meters import Meter
 
 TICK_SECONDS = 0.1
 """The longest that any wait may last without calling `Context.check`."""

@@ -6,8 +6,8 @@ import stat
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-from pipeline._native import lacks_direct_io
-from pipeline.errors import RunError
+from bbpipe.pipeline._native import lacks_direct_io
+from bbpipe.pipeline.errors import RunError
 
 
 @contextmanager

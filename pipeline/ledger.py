@@ -7,8 +7,8 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from typing import TypeVar
 
-from pipeline._native import memory_file
-from pipeline.errors import os_failure
+from bbpipe.pipeline._native import memory_file
+from bbpipe.pipeline.errors import os_failure
 
 Made = TypeVar("Made")
 

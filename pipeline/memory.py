@@ -6,8 +6,8 @@ from contextlib import suppress
 
 import posix_ipc
 
-from pipeline._native import map_aligned
-from pipeline.errors import RunError
+from bbpipe.pipeline._native import map_aligned
+from bbpipe.pipeline.errors import RunError
 
 PAGE_BYTES = 4096
 """The alignment of every slot, and of every direct read and write."""

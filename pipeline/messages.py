@@ -5,7 +5,7 @@ from typing import Literal, TypeVar
 
 import msgspec
 
-from pipeline.errors import (
+from bbpipe.pipeline.errors import (
     EXIT_FAILED,
     EXIT_SIGNAL_BASE,
     LIMITS_HINT,

@@ -4,7 +4,7 @@ import time
 
 import msgspec
 
-from pipeline.memory import shared_memory
+from bbpipe.pipeline.memory import shared_memory
 
 _BYTES, _SOURCE_BYTES, _PAYLOAD_BYTES, _STARVED, _BLOCKED, _STARTED, _STOPPED, _WORDS = range(8)
 

@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable
 from contextlib import suppress
 
-from pipeline.messages import Notice
+from bbpipe.pipeline.messages import Notice
 
 _listeners: dict[int, Callable[[Notice], None]] = {}
 """By process, since a forked one cannot use its parent's connections."""

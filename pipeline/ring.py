@@ -9,8 +9,8 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 
-from pipeline.context import TICK_SECONDS, Context
-from pipeline.memory import Semaphore, round_up, shared_memory
+from bbpipe.pipeline.context import TICK_SECONDS, Context
+from bbpipe.pipeline.memory import Semaphore, round_up, shared_memory
 
 PAUSE_SECONDS = 0.05
 """An input that stays empty this long has paused."""

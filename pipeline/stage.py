@@ -4,9 +4,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from pipeline.context import Context
-from pipeline.messages import Facts, Notice
-from pipeline.ring import Ring
+from bbpipe.pipeline.context import Context
+from bbpipe.pipeline.messages import Facts, Notice
+from bbpipe.pipeline.ring import Ring
 
 
 class Stage(ABC):

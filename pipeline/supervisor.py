@@ -14,8 +14,8 @@ from typing import Protocol
 import msgspec
 import zmq
 
-from pipeline.errors import EXIT_FAILED, LIMITS_HINT, BbpipeError, Problem, os_failure
-from pipeline.messages import (
+from bbpipe.pipeline.errors import EXIT_FAILED, LIMITS_HINT, BbpipeError, Problem, os_failure
+from bbpipe.pipeline.messages import (
     STOP_SIGNALS,
     Alone,
     Cancel,
@@ -39,9 +39,9 @@ from pipeline.messages import (
     signal_failure,
     stopped_failure,
 )
-from pipeline.meters import RingSample, Sample
-from pipeline.stage import Graph
-from pipeline.worker import Worker
+from bbpipe.pipeline.meters import RingSample, Sample
+from bbpipe.pipeline.stage import Graph
+from bbpipe.pipeline.worker import Worker
 
 SAMPLE_SECONDS = 0.25
 SPARE_FILES = 24

@@ -2,7 +2,7 @@
 
 import time
 
-from pipeline.context import TICK_SECONDS, Context
+from bbpipe.pipeline.context import TICK_SECONDS, Context
 
 CREDIT_SECONDS = 0.02
 """This makes up for sleeps that run over. A longer pause earns no burst."""

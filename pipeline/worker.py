@@ -7,12 +7,12 @@ from typing import NoReturn
 
 from setproctitle import setproctitle
 
-from pipeline._native import set_parent_death_signal
-from pipeline.context import Context
-from pipeline.host.processes import is_stopped, queued_seconds
-from pipeline.messages import STOP_SIGNALS
-from pipeline.meters import Meter
-from pipeline.stage import Stage
+from bbpipe.pipeline._native import set_parent_death_signal
+from bbpipe.pipeline.context import Context
+from bbpipe.pipeline.host.processes import is_stopped, queued_seconds
+from bbpipe.pipeline.messages import STOP_SIGNALS
+from bbpipe.pipeline.meters import Meter
+from bbpipe.pipeline.stage import Stage
 
 
 class Worker:

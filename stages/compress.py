@@ -4,14 +4,14 @@ from collections import deque
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass
 
-from pgformats.compression import compress_frame, crc32
-from pgformats.frames import GZIP_HEADER, SUFFIXES, Method, Span, encode_ending
-from pgformats.tar import Kind
-from pipeline.context import TICK_SECONDS, Context
-from pipeline.ring import Inbox, Ring, Slot
-from pipeline.stage import Stage
-from stages.files.records import Extent, Mark, Record, decode_records
-from stages.files.sink import MAIN, MANIFEST_NAME, UNKNOWN_SIZE, Entry, FileSink, SinkFactory
+from bbpipe.pgformats.compression import compress_frame, crc32
+from bbpipe.pgformats.frames import GZIP_HEADER, SUFFIXES, Method, Span, encode_ending
+from bbpipe.pgformats.tar import Kind
+from bbpipe.pipeline.context import TICK_SECONDS, Context
+from bbpipe.pipeline.ring import Inbox, Ring, Slot
+from bbpipe.pipeline.stage import Stage
+from bbpipe.stages.files.records import Extent, Mark, Record, decode_records
+from bbpipe.stages.files.sink import MAIN, MANIFEST_NAME, UNKNOWN_SIZE, Entry, FileSink, SinkFactory
 
 
 @dataclass(kw_only=True)

@@ -4,7 +4,7 @@ from typing import Literal
 
 import msgspec
 
-from pipeline.messages import Fact
+from bbpipe.pipeline.messages import Fact
 
 
 class ClusterInfo(Fact, frozen=True):

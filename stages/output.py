@@ -8,12 +8,12 @@ import time
 from contextlib import suppress
 from dataclasses import dataclass
 
-from pipeline.context import TICK_SECONDS, Context
-from pipeline.errors import RunError, UsageError, os_failure
-from pipeline.ring import Inbox, Ring
-from pipeline.stage import Stage
-from stages.facts import Synced
-from stages.files.records import Extent, decode_records
+from bbpipe.pipeline.context import TICK_SECONDS, Context
+from bbpipe.pipeline.errors import RunError, UsageError, os_failure
+from bbpipe.pipeline.ring import Inbox, Ring
+from bbpipe.pipeline.stage import Stage
+from bbpipe.stages.facts import Synced
+from bbpipe.stages.files.records import Extent, decode_records
 
 STDOUT = 1
 PIPE_BYTES = 1 << 20

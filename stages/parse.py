@@ -3,23 +3,23 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from pgformats import backup_reply as reply
-from pgformats.backup_warnings import may_be_about_pages, skipped_path
-from pgformats.checksums import Algorithm
-from pgformats.errors import FormatError
-from pgformats.frames import SUFFIXES
-from pgformats.lsn import WalPoint
-from pgformats.manifest import ManifestSummary
-from pgformats.tar import Kind
-from pgformats.wire import Data, ServerReport
-from pipeline.context import Context
-from pipeline.errors import DamageError
-from pipeline.messages import Phase
-from pipeline.ring import Inbox, Ring
-from pipeline.stage import Stage
-from stages.configuration.watch import WatchConfiguration
-from stages.facts import ArchiveStarted, BackupEnded, BackupStarted, ClusterInfo, ReplyEnded, Tablespace
-from stages.files.sink import (
+from bbpipe.pgformats import backup_reply as reply
+from bbpipe.pgformats.backup_warnings import may_be_about_pages, skipped_path
+from bbpipe.pgformats.checksums import Algorithm
+from bbpipe.pgformats.errors import FormatError
+from bbpipe.pgformats.frames import SUFFIXES
+from bbpipe.pgformats.lsn import WalPoint
+from bbpipe.pgformats.manifest import ManifestSummary
+from bbpipe.pgformats.tar import Kind
+from bbpipe.pgformats.wire import Data, ServerReport
+from bbpipe.pipeline.context import Context
+from bbpipe.pipeline.errors import DamageError
+from bbpipe.pipeline.messages import Phase
+from bbpipe.pipeline.ring import Inbox, Ring
+from bbpipe.pipeline.stage import Stage
+from bbpipe.stages.configuration.watch import WatchConfiguration
+from bbpipe.stages.facts import ArchiveStarted, BackupEnded, BackupStarted, ClusterInfo, ReplyEnded, Tablespace
+from bbpipe.stages.files.sink import (
     MANIFEST,
     MANIFEST_NAME,
     STORED,
@@ -30,12 +30,12 @@ from stages.files.sink import (
     SinkFactory,
     archive_name,
 )
-from stages.files.unpack import Unpacker
-from stages.files.verify import Verify
-from stages.files.wal_check import WatchWal
-from stages.server.connection import relay
-from stages.server.errors import DATA_CORRUPTED, server_error
-from stages.skipped import RequireWholeControl, judge_skipped
+from bbpipe.stages.files.unpack import Unpacker
+from bbpipe.stages.files.verify import Verify
+from bbpipe.stages.files.wal_check import WatchWal
+from bbpipe.stages.server.connection import relay
+from bbpipe.stages.server.errors import DATA_CORRUPTED, server_error
+from bbpipe.stages.skipped import RequireWholeControl, judge_skipped
 
 _IN_FLIGHT_HINT = "the data changed on its way; suspect the network, a proxy or memory, and run again"
 

@@ -7,32 +7,32 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import tee
 
-from pgformats.control import ControlFile, parse_control
-from pgformats.errors import FormatError, shown
-from pgformats.lsn import WalRange
-from pgformats.tar import Kind
-from pgformats.wal import segments_of
-from pipeline.context import Context
-from pipeline.errors import DamageError, Problem
-from pipeline.memory import SharedCounter
-from pipeline.messages import Fact, Phase
-from pipeline.stage import Stage
-from pipeline.throttle import Throttle
-from stages.facts import BackupEnded, BackupStarted, Reused, Verified
-from stages.files.sink import MANIFEST, MANIFEST_NAME, UNKNOWN_SIZE, Entry, FileSink, SinkFactory
-from stages.files.unpack import Unpacker
-from stages.lineage.record import Described
-from stages.resume.journal import Journal
-from stages.resume.keeper import await_durable
-from stages.resume.records import State
-from stages.resume.restoring import Restoring
-from stages.storage.base import ReadSettings, Unreadable
-from stages.stored.backup import OTHER_COPY_HINT, Backup
-from stages.stored.check import EDITABLE, Check, Essentials, WatchEssentials, chain_findings, recovery_findings
-from stages.stored.combine import Combination, Combine
-from stages.stored.listing import Listing
-from stages.stored.member import Member, record_of_copy
-from stages.stored.tasks import Files, Members, Task
+from bbpipe.pgformats.control import ControlFile, parse_control
+from bbpipe.pgformats.errors import FormatError, shown
+from bbpipe.pgformats.lsn import WalRange
+from bbpipe.pgformats.tar import Kind
+from bbpipe.pgformats.wal import segments_of
+from bbpipe.pipeline.context import Context
+from bbpipe.pipeline.errors import DamageError, Problem
+from bbpipe.pipeline.memory import SharedCounter
+from bbpipe.pipeline.messages import Fact, Phase
+from bbpipe.pipeline.stage import Stage
+from bbpipe.pipeline.throttle import Throttle
+from bbpipe.stages.facts import BackupEnded, BackupStarted, Reused, Verified
+from bbpipe.stages.files.sink import MANIFEST, MANIFEST_NAME, UNKNOWN_SIZE, Entry, FileSink, SinkFactory
+from bbpipe.stages.files.unpack import Unpacker
+from bbpipe.stages.lineage.record import Described
+from bbpipe.stages.resume.journal import Journal
+from bbpipe.stages.resume.keeper import await_durable
+from bbpipe.stages.resume.records import State
+from bbpipe.stages.resume.restoring import Restoring
+from bbpipe.stages.storage.base import ReadSettings, Unreadable
+from bbpipe.stages.stored.backup import OTHER_COPY_HINT, Backup
+from bbpipe.stages.stored.check import EDITABLE, Check, Essentials, WatchEssentials, chain_findings, recovery_findings
+from bbpipe.stages.stored.combine import Combination, Combine
+from bbpipe.stages.stored.listing import Listing
+from bbpipe.stages.stored.member import Member, record_of_copy
+from bbpipe.stages.stored.tasks import Files, Members, Task
 
 Chunks = Iterator[memoryview | Unreadable]
 

@@ -9,23 +9,23 @@ from contextlib import suppress
 from dataclasses import dataclass
 from itertools import chain
 
-from pgformats.checksums import Algorithm
-from pgformats.compression import compression_of
-from pgformats.errors import FormatError, shown
-from pgformats.folders import NEVER_EMPTY, lost_folder_finding
-from pgformats.label import LABEL_PATH, MAX_LABEL_BYTES, TABLESPACE_MAP_PATH, parse_label
-from pgformats.lsn import WalRange
-from pgformats.recovery import SIGNAL_FILES
-from pgformats.tar import Kind
-from pipeline.context import TICK_SECONDS, Context
-from pipeline.errors import DamageError, Problem, UsageError, os_failure
-from pipeline.memory import private_memory
-from pipeline.messages import Phase
-from pipeline.stage import Stage
-from pipeline.throttle import Throttle
-from stages.facts import BackupEnded, BackupStarted
-from stages.files.route import linked_tablespace, stray_link_finding
-from stages.files.sink import (
+from bbpipe.pgformats.checksums import Algorithm
+from bbpipe.pgformats.compression import compression_of
+from bbpipe.pgformats.errors import FormatError, shown
+from bbpipe.pgformats.folders import NEVER_EMPTY, lost_folder_finding
+from bbpipe.pgformats.label import LABEL_PATH, MAX_LABEL_BYTES, TABLESPACE_MAP_PATH, parse_label
+from bbpipe.pgformats.lsn import WalRange
+from bbpipe.pgformats.recovery import SIGNAL_FILES
+from bbpipe.pgformats.tar import Kind
+from bbpipe.pipeline.context import TICK_SECONDS, Context
+from bbpipe.pipeline.errors import DamageError, Problem, UsageError, os_failure
+from bbpipe.pipeline.memory import private_memory
+from bbpipe.pipeline.messages import Phase
+from bbpipe.pipeline.stage import Stage
+from bbpipe.pipeline.throttle import Throttle
+from bbpipe.stages.facts import BackupEnded, BackupStarted
+from bbpipe.stages.files.route import linked_tablespace, stray_link_finding
+from bbpipe.stages.files.sink import (
     MAIN,
     MANIFEST,
     MANIFEST_NAME,
@@ -37,11 +37,11 @@ from stages.files.sink import (
     SinkFactory,
     write_zeros,
 )
-from stages.files.spool import give_spooled, new_spool
-from stages.files.unpack import Unpacker
-from stages.files.verify import Verify, is_listed
-from stages.stored.backup import OTHER_COPY_HINT
-from stages.stored.check import EDITABLE, WatchEssentials, recovery_findings
+from bbpipe.stages.files.spool import give_spooled, new_spool
+from bbpipe.stages.files.unpack import Unpacker
+from bbpipe.stages.files.verify import Verify, is_listed
+from bbpipe.stages.stored.backup import OTHER_COPY_HINT
+from bbpipe.stages.stored.check import EDITABLE, WatchEssentials, recovery_findings
 
 READ_BYTES = 1 << 20
 _MAIN_ARCHIVE = re.compile(r"base\.tar(\.\w+)?")

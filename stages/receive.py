@@ -4,17 +4,17 @@ import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
-from pipeline.context import Context
-from pipeline.errors import RunError, TransientError
-from pipeline.host.tcp import link_was_full
-from pipeline.messages import Phase
-from pipeline.ring import Outbox, Ring
-from pipeline.stage import Stage
-from pipeline.throttle import Throttle
-from stages.facts import BackupStarted, PrimaryConninfo, ReplyEnded, TimelineHistory, Transport, WalHeld
-from stages.server.cancel import cancel_command
-from stages.server.channels import Channel, open_channel
-from stages.server.commands import (
+from bbpipe.pipeline.context import Context
+from bbpipe.pipeline.errors import RunError, TransientError
+from bbpipe.pipeline.host.tcp import link_was_full
+from bbpipe.pipeline.messages import Phase
+from bbpipe.pipeline.ring import Outbox, Ring
+from bbpipe.pipeline.stage import Stage
+from bbpipe.pipeline.throttle import Throttle
+from bbpipe.stages.facts import BackupStarted, PrimaryConninfo, ReplyEnded, TimelineHistory, Transport, WalHeld
+from bbpipe.stages.server.cancel import cancel_command
+from bbpipe.stages.server.channels import Channel, open_channel
+from bbpipe.stages.server.commands import (
     SERVER_MAX_RATE,
     BackupRequest,
     create_temporary_slot,
@@ -22,13 +22,13 @@ from stages.server.commands import (
     history_content,
     identify,
 )
-from stages.server.connection import Connection
-from stages.server.endpoint import Endpoint
-from stages.server.errors import MPTCP_HINT, ServerError
-from stages.server.landmark import ONE_SERVER_HINT, Landmark, LandmarkSeen, sees
-from stages.server.sockets import reset_on_close, transport_of
-from stages.server.wal_hold import SlotLimits, hold_wal_apart
-from stages.storage.history import MissingHistory
+from bbpipe.stages.server.connection import Connection
+from bbpipe.stages.server.endpoint import Endpoint
+from bbpipe.stages.server.errors import MPTCP_HINT, ServerError
+from bbpipe.stages.server.landmark import ONE_SERVER_HINT, Landmark, LandmarkSeen, sees
+from bbpipe.stages.server.sockets import reset_on_close, transport_of
+from bbpipe.stages.server.wal_hold import SlotLimits, hold_wal_apart
+from bbpipe.stages.storage.history import MissingHistory
 
 LAST_WORDS_SECONDS = 0.3
 """When the connection is lost, parse gets this long to find the server's own reason."""

@@ -2,11 +2,11 @@
 
 from collections.abc import Callable
 
-from pgformats.control import CONTROL_BYTES, CONTROL_PATH
-from pgformats.errors import shown
-from pgformats.folders import holds_data
-from pipeline.errors import RunError
-from stages.files.sink import Entry, Filter
+from bbpipe.pgformats.control import CONTROL_BYTES, CONTROL_PATH
+from bbpipe.pgformats.errors import shown
+from bbpipe.pgformats.folders import holds_data
+from bbpipe.pipeline.errors import RunError
+from bbpipe.stages.files.sink import Entry, Filter
 
 LINK_HINT = "put the real files in its place, or mount their disk there; only pg_wal and tablespaces may be links"
 

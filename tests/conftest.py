@@ -9,12 +9,12 @@ from contextlib import ExitStack
 import pytest
 from hypothesis import HealthCheck, settings
 
+from bbpipe.pipeline.errors import Cancelled
 from harness.account import scratch_dir
 from harness.cluster import Cluster
 from harness.command import PRELOAD_VARIABLE
 from harness.postgres import find_postgres, forget_callers_servers
 from harness.s3 import find_weed, s3_server
-from pipeline.errors import Cancelled
 
 MARKERS = [
     "root: needs root",

@@ -15,8 +15,8 @@ from bbpipe.basebackup.messages import Messages
 from bbpipe.cli import prepare_process
 from bbpipe.config import Job
 from bbpipe.display.base import write_stderr
+from bbpipe.pipeline.errors import EXIT_SIGNAL_BASE, BbpipeError
 from bbpipe.retry import follow
-from pipeline.errors import EXIT_SIGNAL_BASE, BbpipeError
 
 COMPATIBLE_VERSION = "18.0"
 

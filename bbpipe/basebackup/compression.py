@@ -5,7 +5,7 @@ import re
 import msgspec
 
 from bbpipe.basebackup.arguments import Refusal
-from pgformats.frames import DEFAULT_LEVELS, LEVELS, SUFFIXES, Compression
+from bbpipe.pgformats.frames import DEFAULT_LEVELS, LEVELS, SUFFIXES, Compression
 
 _STOCK_DEFAULTS: dict[Compression, int] = {"gzip": -1, "lz4": 0, "zstd": 3}
 

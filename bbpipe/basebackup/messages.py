@@ -7,13 +7,13 @@ from bbpipe.basebackup.arguments import Arguments, Refusal
 from bbpipe.display.base import printable, write_stderr
 from bbpipe.display.pace import describe_wait
 from bbpipe.events import Event
+from bbpipe.pgformats.lsn import format_lsn
+from bbpipe.pipeline.errors import EXIT_DAMAGED, Problem
+from bbpipe.pipeline.messages import Failure, Notice, Phase, Posted
 from bbpipe.report import Progress, Report
-from pgformats.lsn import format_lsn
-from pipeline.errors import EXIT_DAMAGED, Problem
-from pipeline.messages import Failure, Notice, Phase, Posted
-from stages.facts import ArchiveStarted, BackupEnded, BackupStarted, WalHeld
-from stages.files.records import Roots
-from stages.server.refusals import NO_PASSWORD_HINT
+from bbpipe.stages.facts import ArchiveStarted, BackupEnded, BackupStarted, WalHeld
+from bbpipe.stages.files.records import Roots
+from bbpipe.stages.server.refusals import NO_PASSWORD_HINT
 
 WAIT_SECONDS, WAIT_REPEAT_SECONDS = 3, 60
 _NAME_COLUMNS = 35

@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from pipeline.errors import Worded
+from bbpipe.pipeline.errors import Worded
 
 
 class Finding(Worded, frozen=True):

@@ -11,13 +11,13 @@ from msgspec.structs import replace
 from bbpipe.checkup import Finding
 from bbpipe.config import Io
 from bbpipe.disk_probe import check_direct_io
+from bbpipe.pipeline.engines import open_engine
+from bbpipe.pipeline.errors import BbpipeError
+from bbpipe.pipeline.host.attributes import kernel_version, read_number, read_text
+from bbpipe.pipeline.host.geometry import find_geometry
+from bbpipe.pipeline.host.limits import Limits, find_limits
+from bbpipe.pipeline.quantities import MIB, format_bytes
 from bbpipe.tuning import choose_tuning, tune
-from pipeline.engines import open_engine
-from pipeline.errors import BbpipeError
-from pipeline.host.attributes import kernel_version, read_number, read_text
-from pipeline.host.geometry import find_geometry
-from pipeline.host.limits import Limits, find_limits
-from pipeline.quantities import MIB, format_bytes
 
 GOOD_RECEIVE_BYTES = 16 * MIB
 """One flow needs its rate times the round trip: this is 25 Gbit/s at 5 ms."""

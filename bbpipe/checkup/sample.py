@@ -3,11 +3,11 @@
 import json
 
 from bbpipe.config import Io
+from bbpipe.pipeline.errors import encodable
+from bbpipe.pipeline.host.geometry import find_geometry
+from bbpipe.pipeline.host.limits import find_limits
 from bbpipe.reading import polite_cpus, size_reads
 from bbpipe.tuning import choose_tuning
-from pipeline.errors import encodable
-from pipeline.host.geometry import find_geometry
-from pipeline.host.limits import find_limits
 
 _TEMPLATE = """\
 # Backs up the PostgreSQL server on this host: bbpipe run --config THIS_FILE

@@ -4,15 +4,15 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from bbpipe.checkup import Finding
+from bbpipe.pipeline.errors import RunError
 from bbpipe.plan.endpoint import narrow_to_one_server
-from pipeline.errors import RunError
-from stages.server.commands import create_temporary_slot, identify
-from stages.server.connection import Connection
-from stages.server.endpoint import Endpoint
-from stages.server.errors import MPTCP_HINT
-from stages.server.openssl import find_session
-from stages.server.refusals import WAL_SENDERS_HINT
-from stages.server.sockets import borrowed, transport_of
+from bbpipe.stages.server.commands import create_temporary_slot, identify
+from bbpipe.stages.server.connection import Connection
+from bbpipe.stages.server.endpoint import Endpoint
+from bbpipe.stages.server.errors import MPTCP_HINT
+from bbpipe.stages.server.openssl import find_session
+from bbpipe.stages.server.refusals import WAL_SENDERS_HINT
+from bbpipe.stages.server.sockets import borrowed, transport_of
 
 
 def check_server(endpoint: Endpoint) -> Iterator[Finding]:

@@ -16,17 +16,17 @@ from bbpipe.config import Job, Target, Wal
 from bbpipe.disk_probe import write_rate
 from bbpipe.display.base import Display
 from bbpipe.events import Event
+from bbpipe.pipeline.errors import EXIT_SIGNAL_BASE, RunError, UsageError
+from bbpipe.pipeline.host.filesystem import nearest_existing
+from bbpipe.pipeline.messages import Posted
+from bbpipe.pipeline.quantities import format_rate
 from bbpipe.plan.endpoint import endpoint_of, narrow_to_one_server
 from bbpipe.plan.settle import STDIO, is_local, settle
 from bbpipe.plan.stores import store_at
 from bbpipe.report import Progress
 from bbpipe.retry import follow
-from pipeline.errors import EXIT_SIGNAL_BASE, RunError, UsageError
-from pipeline.host.filesystem import nearest_existing
-from pipeline.messages import Posted
-from pipeline.quantities import format_rate
-from stages.facts import BackupEnded, BackupStarted, Transport
-from stages.server.connection import Connection
+from bbpipe.stages.facts import BackupEnded, BackupStarted, Transport
+from bbpipe.stages.server.connection import Connection
 
 CHECKPOINT_SECONDS = 120
 """How long each step waits for its first data."""

@@ -9,16 +9,16 @@ from bbpipe.commands.running import print_json, s3_of, values_of
 from bbpipe.config import Source
 from bbpipe.display.base import Display
 from bbpipe.load import convert_job, merged
+from bbpipe.pgformats.control import CONTROL_PATH
+from bbpipe.pipeline.errors import Problem, RunError
+from bbpipe.pipeline.files import busy, exists
 from bbpipe.plan.settle import absolute_location, is_local
 from bbpipe.plan.stores import store_at
-from pgformats.control import CONTROL_PATH
-from pipeline.errors import Problem, RunError
-from pipeline.files import busy, exists
-from stages.resume.journal import Journal
-from stages.resume.tree import discard, follow_move
-from stages.storage.base import Store
-from stages.storage.claim import read_claim, remove_unfinished
-from stages.stored.backup import Backup
+from bbpipe.stages.resume.journal import Journal
+from bbpipe.stages.resume.tree import discard, follow_move
+from bbpipe.stages.storage.base import Store
+from bbpipe.stages.storage.claim import read_claim, remove_unfinished
+from bbpipe.stages.stored.backup import Backup
 
 
 def main(options: argparse.Namespace) -> int:
@@ -71,7 +71,7 @@ def _drop_slot(source: Source | None, slot: str | None, system_id: int | None) -
     if not (slot and source):
         return slot
     from bbpipe.plan.endpoint import endpoint_of
-    from stages.server.commands import drop_slot_of_cluster
+    from bbpipe.stages.server.commands import drop_slot_of_cluster
 
     drop_slot_of_cluster(endpoint_of(source), slot, system_id)
     return None

@@ -11,8 +11,8 @@ from bbpipe.checkup.host import check_host
 from bbpipe.commands.running import print_json, print_table, values_of
 from bbpipe.config import Job
 from bbpipe.load import convert_job, merged
+from bbpipe.pipeline.errors import EXIT_FAILED, RunError
 from bbpipe.plan.settle import absolute_location, is_local
-from pipeline.errors import EXIT_FAILED, RunError
 
 
 def main(options: argparse.Namespace) -> int:
@@ -47,7 +47,7 @@ def _write_config(file_path: str, job: Job, dsn: str | None, place: str) -> Find
     from bbpipe.checkup.sample import sample_config
     from bbpipe.plan.endpoint import endpoint_of
     from bbpipe.plan.local import find_pgdata
-    from stages.server.endpoint import parse_dsn
+    from bbpipe.stages.server.endpoint import parse_dsn
 
     source = job.source if dsn is None else replace(job.source, dsn=dsn)
     pgdata = source.pgdata or os.environ.get("PGDATA")

@@ -4,13 +4,13 @@ import argparse
 
 from bbpipe.commands.running import print_json, print_table, s3_of
 from bbpipe.display.base import Display
+from bbpipe.pipeline.errors import EXIT_FAILED, BbpipeError, Problem, RunError, UsageError, encodable, os_failure
 from bbpipe.plan.settle import absolute_location
 from bbpipe.plan.stores import store_at
-from pipeline.errors import EXIT_FAILED, BbpipeError, Problem, RunError, UsageError, encodable, os_failure
-from stages.storage.base import Store
-from stages.stored.catalog import Catalog
-from stages.stored.expiry import choose_expired, remove_backup
-from stages.stored.member import Member
+from bbpipe.stages.storage.base import Store
+from bbpipe.stages.stored.catalog import Catalog
+from bbpipe.stages.stored.expiry import choose_expired, remove_backup
+from bbpipe.stages.stored.member import Member
 
 
 def main(options: argparse.Namespace) -> int:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from bbpipe.commands.running import AddParser, add_config_options, add_run_options, job_of, run_job
 from bbpipe.load import Values
-from pipeline.errors import UsageError
+from bbpipe.pipeline.errors import UsageError
 
 _DSN_HELP = 'a libpq connection string or URI; "" leaves it all to the PG* variables'
 _BACKUPS_HELP = "a folder, s3://bucket/prefix or - for stdin; a chain oldest first; or a place that holds backups"

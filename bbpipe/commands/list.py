@@ -5,13 +5,13 @@ from contextlib import suppress
 
 from bbpipe.commands.running import print_json, print_table, s3_of
 from bbpipe.display.base import Display
+from bbpipe.pgformats.lsn import format_lsn
+from bbpipe.pipeline.errors import BbpipeError, Worded
+from bbpipe.pipeline.quantities import format_bytes
 from bbpipe.plan.settle import absolute_location
 from bbpipe.plan.stores import store_at
-from pgformats.lsn import format_lsn
-from pipeline.errors import BbpipeError, Worded
-from pipeline.quantities import format_bytes
-from stages.stored.catalog import Catalog, format_time
-from stages.stored.member import Member
+from bbpipe.stages.stored.catalog import Catalog, format_time
+from bbpipe.stages.stored.member import Member
 
 
 class Listed(Worded, frozen=True, kw_only=True):

@@ -7,12 +7,12 @@ from pathlib import Path
 from bbpipe.commands.running import job_of, run_job
 from bbpipe.display.base import Display
 from bbpipe.events import Event, Spawned
+from bbpipe.pipeline.errors import UsageError
 from bbpipe.profiling.flames import flame_graph, speedscope
 from bbpipe.profiling.page import page
 from bbpipe.profiling.spies import Spies
 from bbpipe.report import Progress
-from pipeline.errors import UsageError
-from stages.finish.layout import unfit_directory
+from bbpipe.stages.finish.layout import unfit_directory
 
 
 def main(options: argparse.Namespace) -> int:

@@ -12,10 +12,10 @@ from bbpipe.display import Style, open_display
 from bbpipe.display.base import printable
 from bbpipe.events import Event
 from bbpipe.load import Values, convert_job, merged, read_config, with_settings
+from bbpipe.pipeline.errors import BbpipeError, UsageError
+from bbpipe.pipeline.messages import Failure
 from bbpipe.report import Report
 from bbpipe.retry import follow
-from pipeline.errors import BbpipeError, UsageError
-from pipeline.messages import Failure
 
 AddParser = Callable[..., argparse.ArgumentParser]
 

@@ -4,10 +4,10 @@ import re
 from contextlib import suppress
 
 from bbpipe.events import Event, Spawned
+from bbpipe.pipeline.errors import Problem
+from bbpipe.pipeline.messages import Failure, Notice
+from bbpipe.pipeline.quantities import format_bytes, format_rate, format_seconds
 from bbpipe.report import Progress, Report
-from pipeline.errors import Problem
-from pipeline.messages import Failure, Notice
-from pipeline.quantities import format_bytes, format_rate, format_seconds
 
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 

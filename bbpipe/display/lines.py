@@ -6,8 +6,8 @@ import msgspec
 
 from bbpipe.display.base import Display, write_stderr
 from bbpipe.display.pace import Pace
+from bbpipe.pipeline.errors import Problem
 from bbpipe.report import Progress, Report
-from pipeline.errors import Problem
 
 PLAIN_SECONDS = 10
 WAIT_SECONDS = 2

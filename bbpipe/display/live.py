@@ -8,8 +8,8 @@ import os
 
 from bbpipe.display.base import Display, printable, write_stderr
 from bbpipe.display.pace import Pace
+from bbpipe.pipeline.quantities import format_rate
 from bbpipe.report import Progress
-from pipeline.quantities import format_rate
 
 WINDOW_SECONDS = 3
 _UP_AND_CLEAR = "\x1b[{}F\x1b[J"

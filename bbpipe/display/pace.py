@@ -4,8 +4,8 @@ from collections import deque
 
 import msgspec
 
+from bbpipe.pipeline.quantities import format_bytes, format_rate, format_seconds
 from bbpipe.report import Progress
-from pipeline.quantities import format_bytes, format_rate, format_seconds
 
 
 class StagePace(msgspec.Struct, frozen=True):

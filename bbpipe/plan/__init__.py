@@ -4,13 +4,13 @@ import importlib
 import time
 
 from bbpipe.config import Job
+from bbpipe.pipeline.errors import encodable
+from bbpipe.pipeline.host.limits import format_cpu_list
+from bbpipe.pipeline.quantities import format_bytes
 from bbpipe.placement import place
 from bbpipe.plan.base import Plan, Target
 from bbpipe.plan.settle import absolute_location, local_paths, settle
 from bbpipe.tuning import tune
-from pipeline.errors import encodable
-from pipeline.host.limits import format_cpu_list
-from pipeline.quantities import format_bytes
 
 _TARGET_MODULES = {"server": "blackhole", "server-blackhole": "blackhole"}
 

@@ -3,31 +3,31 @@
 import math
 from collections import Counter
 
+from bbpipe.pgformats.checksums import digest_of
+from bbpipe.pgformats.errors import FormatError, shown
+from bbpipe.pgformats.folders import NEVER_EMPTY, lost_folder_finding
+from bbpipe.pgformats.lsn import WalRange
+from bbpipe.pgformats.relations import is_incremental
+from bbpipe.pgformats.tar import Kind
+from bbpipe.pipeline.errors import RunError, UsageError
+from bbpipe.pipeline.quantities import MIB
 from bbpipe.plan.base import Plan, Target
 from bbpipe.plan.chain import find_chain
 from bbpipe.plan.resume import announce, require_origin
 from bbpipe.plan.settle import STDIO, is_local, is_single_tar
 from bbpipe.plan.writers import choose_engine
-from pgformats.checksums import digest_of
-from pgformats.errors import FormatError, shown
-from pgformats.folders import NEVER_EMPTY, lost_folder_finding
-from pgformats.lsn import WalRange
-from pgformats.relations import is_incremental
-from pgformats.tar import Kind
-from pipeline.errors import RunError, UsageError
-from pipeline.quantities import MIB
-from stages.facts import BackupStarted, Tablespace
-from stages.files.sink import MAIN, archive_of
-from stages.read import Read, Reading
-from stages.read_stream import ReadStream
-from stages.resume.records import Origin, State
-from stages.storage.base import ReadSettings
-from stages.stored.backup import Backup
-from stages.stored.combine import Combination
-from stages.stored.completeness import missing_data
-from stages.stored.listing import Listing
-from stages.stored.survey import in_parallel
-from stages.stored.tasks import divide
+from bbpipe.stages.facts import BackupStarted, Tablespace
+from bbpipe.stages.files.sink import MAIN, archive_of
+from bbpipe.stages.read import Read, Reading
+from bbpipe.stages.read_stream import ReadStream
+from bbpipe.stages.resume.records import Origin, State
+from bbpipe.stages.storage.base import ReadSettings
+from bbpipe.stages.stored.backup import Backup
+from bbpipe.stages.stored.combine import Combination
+from bbpipe.stages.stored.completeness import missing_data
+from bbpipe.stages.stored.listing import Listing
+from bbpipe.stages.stored.survey import in_parallel
+from bbpipe.stages.stored.tasks import divide
 
 MAX_DEFAULT_READERS = 16
 READER_BYTES = 16 * MIB

@@ -10,16 +10,16 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, ClassVar
 
 from bbpipe.config import Job
+from bbpipe.pgformats.lsn import WalPoint
+from bbpipe.pgformats.recovery import RecoverySettings
+from bbpipe.pipeline.messages import Notice
+from bbpipe.pipeline.stage import Graph
+from bbpipe.stages.files.sink import SinkFactory
 from bbpipe.tuning import Tuning
-from pgformats.lsn import WalPoint
-from pgformats.recovery import RecoverySettings
-from pipeline.messages import Notice
-from pipeline.stage import Graph
-from stages.files.sink import SinkFactory
 
 if TYPE_CHECKING:
-    from stages.resume.layout import JournaledLayout
-    from stages.storage.claim import Claimant
+    from bbpipe.stages.resume.layout import JournaledLayout
+    from bbpipe.stages.storage.claim import Claimant
 
 
 @dataclass

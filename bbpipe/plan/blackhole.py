@@ -1,9 +1,9 @@
 """The targets that keep nothing on this host."""
 
+from bbpipe.pipeline.context import Context
 from bbpipe.plan.base import Plan, Target
-from pipeline.context import Context
-from stages.files.route import Route
-from stages.files.sink import Discard, FileSink, SinkFactory
+from bbpipe.stages.files.route import Route
+from bbpipe.stages.files.sink import Discard, FileSink, SinkFactory
 
 
 class _Nowhere(Target):

@@ -3,13 +3,13 @@
 from datetime import UTC, datetime
 from itertools import pairwise
 
+from bbpipe.pipeline.errors import DamageError, RunError, UsageError
 from bbpipe.plan.base import Plan
 from bbpipe.plan.stores import store_at
-from pipeline.errors import DamageError, RunError, UsageError
-from stages.storage.base import Store
-from stages.stored.backup import Backup
-from stages.stored.catalog import Catalog, format_time
-from stages.stored.member import Member
+from bbpipe.stages.storage.base import Store
+from bbpipe.stages.stored.backup import Backup
+from bbpipe.stages.stored.catalog import Catalog, format_time
+from bbpipe.stages.stored.member import Member
 
 _ORDER_HINT = "name one full backup and then its incrementals, oldest first; `bbpipe list` shows each one's parent"
 

@@ -2,8 +2,8 @@
 
 import re
 
-from pgformats.frames import DEFAULT_LEVELS, LEVELS, SUFFIXES, Compression, Method
-from pipeline.errors import UsageError
+from bbpipe.pgformats.frames import DEFAULT_LEVELS, LEVELS, SUFFIXES, Compression, Method
+from bbpipe.pipeline.errors import UsageError
 
 
 def split_compression(setting: str, text: str) -> tuple[Compression | None, str | None]:

@@ -2,16 +2,16 @@
 
 import os
 
+from bbpipe.pipeline.errors import UsageError
 from bbpipe.plan.base import Plan, Target
 from bbpipe.plan.resume import can_resume, earlier_state
 from bbpipe.plan.writers import Writers, choose_owner
-from pipeline.errors import UsageError
-from stages.files.route import Route
-from stages.files.sink import SinkFactory
-from stages.finish.directory import DirectoryLayout
-from stages.resume.journal import Journal
-from stages.resume.layout import JournaledLayout
-from stages.resume.records import State
+from bbpipe.stages.files.route import Route
+from bbpipe.stages.files.sink import SinkFactory
+from bbpipe.stages.finish.directory import DirectoryLayout
+from bbpipe.stages.resume.journal import Journal
+from bbpipe.stages.resume.layout import JournaledLayout
+from bbpipe.stages.resume.records import State
 
 
 class _Directory(Target):

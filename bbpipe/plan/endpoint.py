@@ -4,14 +4,14 @@ from contextlib import suppress
 from dataclasses import replace
 
 from bbpipe.config import Source
+from bbpipe.pipeline.errors import RunError
 from bbpipe.plan.base import Plan
-from pipeline.errors import RunError
-from stages.server.commands import probe_slot
-from stages.server.connection import Connection
-from stages.server.endpoint import Endpoint, Route, parse_dsn
-from stages.server.errors import OBJECT_IN_USE, ServerError
-from stages.server.libpq import default_options, loaded_libpq, use_system_files
-from stages.server.routes import routes_of
+from bbpipe.stages.server.commands import probe_slot
+from bbpipe.stages.server.connection import Connection
+from bbpipe.stages.server.endpoint import Endpoint, Route, parse_dsn
+from bbpipe.stages.server.errors import OBJECT_IN_USE, ServerError
+from bbpipe.stages.server.libpq import default_options, loaded_libpq, use_system_files
+from bbpipe.stages.server.routes import routes_of
 
 
 def endpoint_of(source: Source) -> Endpoint:

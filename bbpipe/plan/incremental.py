@@ -2,19 +2,19 @@
 
 from collections.abc import Iterator
 
+from bbpipe.pgformats.changes import Changes
+from bbpipe.pgformats.manifest import ManifestDecoder, ManifestEncoder, ManifestFile
+from bbpipe.pgformats.relations import parse_relation_path
+from bbpipe.pipeline.context import Context
 from bbpipe.plan.base import Plan
 from bbpipe.plan.parent import Parent, choose_parent
-from pgformats.changes import Changes
-from pgformats.manifest import ManifestDecoder, ManifestEncoder, ManifestFile
-from pgformats.relations import parse_relation_path
-from pipeline.context import Context
-from stages.files.mend import Mend
-from stages.files.sink import FileSink
-from stages.lineage.proof import require_same_run
-from stages.lineage.servers import server_over_replication
-from stages.server.beside import Beside
-from stages.server.endpoint import Endpoint
-from stages.server.summaries import changes_at_start
+from bbpipe.stages.files.mend import Mend
+from bbpipe.stages.files.sink import FileSink
+from bbpipe.stages.lineage.proof import require_same_run
+from bbpipe.stages.lineage.servers import server_over_replication
+from bbpipe.stages.server.beside import Beside
+from bbpipe.stages.server.endpoint import Endpoint
+from bbpipe.stages.server.summaries import changes_at_start
 
 
 def find_parent(plan: Plan, endpoint: Endpoint) -> Parent | None:

@@ -1,17 +1,17 @@
 """Chooses the sink that keeps a clone's journal."""
 
+from bbpipe.pgformats.manifest import ManifestEncoder
+from bbpipe.pipeline.context import Context
+from bbpipe.pipeline.errors import TransientError
 from bbpipe.plan.base import Plan
-from pgformats.manifest import ManifestEncoder
-from pipeline.context import Context
-from pipeline.errors import TransientError
-from stages.facts import ClusterInfo
-from stages.files.sink import FileSink
-from stages.resume.cloning import Journaling
-from stages.resume.continuing import Continuing
-from stages.resume.layout import JournaledLayout
-from stages.resume.manifest import ManifestRewrite
-from stages.resume.others import NoteOthers
-from stages.server.beside import Beside
+from bbpipe.stages.facts import ClusterInfo
+from bbpipe.stages.files.sink import FileSink
+from bbpipe.stages.resume.cloning import Journaling
+from bbpipe.stages.resume.continuing import Continuing
+from bbpipe.stages.resume.layout import JournaledLayout
+from bbpipe.stages.resume.manifest import ManifestRewrite
+from bbpipe.stages.resume.others import NoteOthers
+from bbpipe.stages.server.beside import Beside
 
 
 def journaling(plan: Plan, layout: JournaledLayout, beside: Beside, sink: FileSink, context: Context) -> FileSink:

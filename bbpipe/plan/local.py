@@ -5,6 +5,10 @@ import os
 from msgspec.structs import replace
 
 from bbpipe.config import Job
+from bbpipe.pipeline.errors import RunError, UsageError
+from bbpipe.pipeline.host.geometry import find_geometry
+from bbpipe.pipeline.host.limits import find_limits
+from bbpipe.pipeline.host.priority import give_way
 from bbpipe.plan.base import Plan, Target
 from bbpipe.plan.endpoint import choose_server
 from bbpipe.plan.lineage import plan_lineage
@@ -12,17 +16,13 @@ from bbpipe.plan.parent import choose_parent
 from bbpipe.plan.settle import absolute_location, is_local
 from bbpipe.plan.writers import choose_engine
 from bbpipe.reading import size_reads
-from pipeline.errors import RunError, UsageError
-from pipeline.host.geometry import find_geometry
-from pipeline.host.limits import find_limits
-from pipeline.host.priority import give_way
-from stages.lineage.servers import server_on_this_host
-from stages.local import ReadLocal
-from stages.local.walk import linked_tablespaces
-from stages.server.endpoint import Endpoint
-from stages.server.errors import ServerError
-from stages.server.sql import connect_for_sql
-from stages.stored.listing import Listing
+from bbpipe.stages.lineage.servers import server_on_this_host
+from bbpipe.stages.local import ReadLocal
+from bbpipe.stages.local.walk import linked_tablespaces
+from bbpipe.stages.server.endpoint import Endpoint
+from bbpipe.stages.server.errors import ServerError
+from bbpipe.stages.server.sql import connect_for_sql
+from bbpipe.stages.stored.listing import Listing
 
 
 def find_pgdata(job: Job, endpoint: Endpoint) -> str:

@@ -7,27 +7,34 @@ from contextlib import AbstractContextManager, ExitStack
 
 import msgspec
 
+from bbpipe.pgformats.changes import Changes
+from bbpipe.pgformats.errors import FormatError
+from bbpipe.pgformats.lsn import WalRange
+from bbpipe.pgformats.manifest import ManifestDecoder, ManifestSummary
+from bbpipe.pipeline.errors import BbpipeError, DamageError, RunError, TransientError, UsageError
 from bbpipe.plan.base import Plan
 from bbpipe.plan.settle import STDIO, absolute_location, is_local
 from bbpipe.plan.stores import store_at
-from pgformats.changes import Changes
-from pgformats.errors import FormatError
-from pgformats.lsn import WalRange
-from pgformats.manifest import ManifestDecoder, ManifestSummary
-from pipeline.errors import BbpipeError, DamageError, RunError, TransientError, UsageError
-from stages.files.sink import MANIFEST_NAME
-from stages.lineage.proof import Descent, Past, Server, Verdict, judge
-from stages.lineage.record import MAX_ENDING_BYTES, BackupRecord, ParentLink, Witness, find_record, manifest_checksum
-from stages.lineage.wal_sources import wal_in_segments
-from stages.lineage.witness import postmaster_of, with_wal
-from stages.server import summaries
-from stages.server.beside import no_sql_access, require_usual_sizes
-from stages.storage.base import Piece, Store, StoredFile
-from stages.storage.history import MissingHistory
-from stages.stored.backup import Backup
-from stages.stored.catalog import CLOCK_SLACK_SECONDS, Catalog
-from stages.stored.completeness import missing_data
-from stages.stored.member import Member
+from bbpipe.stages.files.sink import MANIFEST_NAME
+from bbpipe.stages.lineage.proof import Descent, Past, Server, Verdict, judge
+from bbpipe.stages.lineage.record import (
+    MAX_ENDING_BYTES,
+    BackupRecord,
+    ParentLink,
+    Witness,
+    find_record,
+    manifest_checksum,
+)
+from bbpipe.stages.lineage.wal_sources import wal_in_segments
+from bbpipe.stages.lineage.witness import postmaster_of, with_wal
+from bbpipe.stages.server import summaries
+from bbpipe.stages.server.beside import no_sql_access, require_usual_sizes
+from bbpipe.stages.storage.base import Piece, Store, StoredFile
+from bbpipe.stages.storage.history import MissingHistory
+from bbpipe.stages.stored.backup import Backup
+from bbpipe.stages.stored.catalog import CLOCK_SLACK_SECONDS, Catalog
+from bbpipe.stages.stored.completeness import missing_data
+from bbpipe.stages.stored.member import Member
 
 LATEST = "latest"
 DAY_SECONDS = 86400

@@ -6,27 +6,27 @@ from contextlib import suppress
 
 from msgspec.structs import replace
 
-from pgformats.control import CONTROL_PATH, SHUT_DOWN_IN_RECOVERY, ControlFile, parse_control
-from pgformats.errors import FormatError
-from pgformats.label import LABEL_PATH, parse_label
-from pgformats.lsn import WalPoint
-from pgformats.relations import PAGE_BYTES, is_main_fork
-from pipeline._native import syncfs
-from pipeline.errors import BbpipeError, RunError
-from pipeline.files import exists, opened
-from stages.files.sink import MAIN, MANIFEST_NAME, WAL
-from stages.lineage.record import Witness
-from stages.lineage.witness import summaries_in_directory
-from stages.resume.journal import Journal
-from stages.resume.records import Kept, KeptFile, Origin, State
-from stages.resume.source import high_water_on
-from stages.resume.tree import is_own, walk
-from stages.skipped import LINK_HINT
-from stages.storage.base import Piece, StoredFile
-from stages.storage.folder import Folder
-from stages.storage.history import read_history
-from stages.stored.backup import Backup
-from stages.stored.listing import Listing
+from bbpipe.pgformats.control import CONTROL_PATH, SHUT_DOWN_IN_RECOVERY, ControlFile, parse_control
+from bbpipe.pgformats.errors import FormatError
+from bbpipe.pgformats.label import LABEL_PATH, parse_label
+from bbpipe.pgformats.lsn import WalPoint
+from bbpipe.pgformats.relations import PAGE_BYTES, is_main_fork
+from bbpipe.pipeline._native import syncfs
+from bbpipe.pipeline.errors import BbpipeError, RunError
+from bbpipe.pipeline.files import exists, opened
+from bbpipe.stages.files.sink import MAIN, MANIFEST_NAME, WAL
+from bbpipe.stages.lineage.record import Witness
+from bbpipe.stages.lineage.witness import summaries_in_directory
+from bbpipe.stages.resume.journal import Journal
+from bbpipe.stages.resume.records import Kept, KeptFile, Origin, State
+from bbpipe.stages.resume.source import high_water_on
+from bbpipe.stages.resume.tree import is_own, walk
+from bbpipe.stages.skipped import LINK_HINT
+from bbpipe.stages.storage.base import Piece, StoredFile
+from bbpipe.stages.storage.folder import Folder
+from bbpipe.stages.storage.history import read_history
+from bbpipe.stages.stored.backup import Backup
+from bbpipe.stages.stored.listing import Listing
 
 _CLONE_HINT = "clone it anew into an empty directory"
 _ROOT_LINK = re.compile(rb"pg_wal|pg_tblspc/\d+")

@@ -7,22 +7,22 @@ from functools import partial
 
 from msgspec.structs import replace
 
+from bbpipe.pipeline.context import Context
+from bbpipe.pipeline.memory import PAGE_BYTES
+from bbpipe.pipeline.quantities import KIB
 from bbpipe.plan.base import Plan, Target
 from bbpipe.plan.compression import split_compression
 from bbpipe.plan.endpoint import choose_server
 from bbpipe.plan.lineage import plan_lineage
-from pipeline.context import Context
-from pipeline.memory import PAGE_BYTES
-from pipeline.quantities import KIB
-from stages.files.sink import FileSink
-from stages.lineage.describe import Describe, Lineage
-from stages.lineage.witness import witness_over_replication
-from stages.parse import Parse
-from stages.receive import Receive
-from stages.server.beside import Beside
-from stages.server.commands import BackupRequest, drop_slot_of_cluster
-from stages.server.endpoint import Endpoint
-from stages.wal import Wal
+from bbpipe.stages.files.sink import FileSink
+from bbpipe.stages.lineage.describe import Describe, Lineage
+from bbpipe.stages.lineage.witness import witness_over_replication
+from bbpipe.stages.parse import Parse
+from bbpipe.stages.receive import Receive
+from bbpipe.stages.server.beside import Beside
+from bbpipe.stages.server.commands import BackupRequest, drop_slot_of_cluster
+from bbpipe.stages.server.endpoint import Endpoint
+from bbpipe.stages.wal import Wal
 
 BYTES_SLOTS = 8
 BYTES_SLOT_BYTES = 512 * KIB

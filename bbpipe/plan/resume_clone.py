@@ -6,29 +6,29 @@ from collections.abc import Iterator
 
 from msgspec.structs import replace
 
+from bbpipe.pgformats.label import LABEL_PATH
+from bbpipe.pgformats.lsn import WalPoint, WalRange, format_lsn
+from bbpipe.pgformats.manifest import ManifestEncoder, ManifestFile
+from bbpipe.pgformats.relations import parse_relation_path
+from bbpipe.pgformats.wal import NO_END
+from bbpipe.pipeline.errors import NotYetError, RunError, TransientError
+from bbpipe.pipeline.files import exists
 from bbpipe.plan.base import Plan
 from bbpipe.plan.refresh import started_seconds_of_backup
 from bbpipe.plan.resume import announce, require_origin
-from pgformats.label import LABEL_PATH
-from pgformats.lsn import WalPoint, WalRange, format_lsn
-from pgformats.manifest import ManifestEncoder, ManifestFile
-from pgformats.relations import parse_relation_path
-from pgformats.wal import NO_END
-from pipeline.errors import NotYetError, RunError, TransientError
-from pipeline.files import exists
-from stages.files.sink import JOURNAL_NAME, WAL
-from stages.lineage.proof import Descent, Past, Server, judge
-from stages.lineage.record import Witness
-from stages.lineage.servers import server_over_replication
-from stages.lineage.wal_sources import wal_in_directory
-from stages.lineage.witness import postmaster_of, server_witness, with_wal
-from stages.resume.layout import JournaledLayout
-from stages.resume.records import Dropped, Origin, State, Witnessed
-from stages.resume.source import is_on
-from stages.server import summaries
-from stages.server.beside import no_sql_access, require_usual_sizes
-from stages.server.connection import Connection
-from stages.server.endpoint import Endpoint
+from bbpipe.stages.files.sink import JOURNAL_NAME, WAL
+from bbpipe.stages.lineage.proof import Descent, Past, Server, judge
+from bbpipe.stages.lineage.record import Witness
+from bbpipe.stages.lineage.servers import server_over_replication
+from bbpipe.stages.lineage.wal_sources import wal_in_directory
+from bbpipe.stages.lineage.witness import postmaster_of, server_witness, with_wal
+from bbpipe.stages.resume.layout import JournaledLayout
+from bbpipe.stages.resume.records import Dropped, Origin, State, Witnessed
+from bbpipe.stages.resume.source import is_on
+from bbpipe.stages.server import summaries
+from bbpipe.stages.server.beside import no_sql_access, require_usual_sizes
+from bbpipe.stages.server.connection import Connection
+from bbpipe.stages.server.endpoint import Endpoint
 
 FILES_PER_PIECE = 1000
 

@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from msgspec.structs import fields, replace
 
 from bbpipe.config import Job
-from pipeline.errors import Problem, UsageError
-from stages.storage.base import S3_SCHEME
+from bbpipe.pipeline.errors import Problem, UsageError
+from bbpipe.stages.storage.base import S3_SCHEME
 
 STDIO = "-"
 TIME_FORMAT = "%Y%m%dT%H%M%SZ"

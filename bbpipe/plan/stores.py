@@ -3,8 +3,8 @@
 from msgspec.structs import asdict
 
 from bbpipe.config import S3
-from stages.storage import open_store
-from stages.storage.base import S3Settings, Store
+from bbpipe.stages.storage import open_store
+from bbpipe.stages.storage.base import S3Settings, Store
 
 
 def store_at(location: str, s3: S3) -> Store:

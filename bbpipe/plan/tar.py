@@ -5,25 +5,25 @@ from functools import partial
 
 from msgspec.structs import replace
 
+from bbpipe.pipeline.context import Context
+from bbpipe.pipeline.errors import UsageError
+from bbpipe.pipeline.quantities import MIB, format_bytes
 from bbpipe.plan.base import Plan, Target
 from bbpipe.plan.compression import client_method
 from bbpipe.plan.settle import STDIO, is_local
 from bbpipe.plan.stores import store_at
 from bbpipe.plan.writers import Writers, choose_owner, fit_ring, wal_ring_shape
-from pipeline.context import Context
-from pipeline.errors import UsageError
-from pipeline.quantities import MIB, format_bytes
-from stages.compress import Compress
-from stages.configuration.watch import WatchConfiguration
-from stages.files.extents import ExtentSink
-from stages.files.one_archive import OneArchive
-from stages.files.pack import Pack
-from stages.files.records import RECORD_BYTES
-from stages.files.recovery import AddRecovery
-from stages.files.sink import FileSink, SinkFactory
-from stages.finish.tar_folder import TarFolderLayout, Unfinished
-from stages.output import Output
-from stages.storage.claim import Claim, Claimant
+from bbpipe.stages.compress import Compress
+from bbpipe.stages.configuration.watch import WatchConfiguration
+from bbpipe.stages.files.extents import ExtentSink
+from bbpipe.stages.files.one_archive import OneArchive
+from bbpipe.stages.files.pack import Pack
+from bbpipe.stages.files.records import RECORD_BYTES
+from bbpipe.stages.files.recovery import AddRecovery
+from bbpipe.stages.files.sink import FileSink, SinkFactory
+from bbpipe.stages.finish.tar_folder import TarFolderLayout, Unfinished
+from bbpipe.stages.output import Output
+from bbpipe.stages.storage.claim import Claim, Claimant
 
 FRAME_BYTES = 2 * MIB
 MIN_PART_BYTES, MAX_PART_BYTES = 5 * MIB, 512 * MIB
@@ -114,8 +114,8 @@ class _Tar(Target):
         return self._upload("upload", shape, part_bytes, in_flight)
 
     def _upload(self, name: str, shape: tuple[int, int], part_bytes: int, in_flight: int) -> SinkFactory:
-        from stages.storage.s3 import Prefix
-        from stages.upload import Upload
+        from bbpipe.stages.storage.s3 import Prefix
+        from bbpipe.stages.upload import Upload
 
         assert self.claimant and isinstance(self.claimant.store, Prefix)
         ring = self._plan.graph.ring(name, *shape, RECORD_BYTES)

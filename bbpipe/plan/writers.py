@@ -5,22 +5,22 @@ import os
 import pwd
 from functools import partial
 
+from bbpipe.pipeline.engines import EngineChoice
+from bbpipe.pipeline.errors import UsageError
+from bbpipe.pipeline.host.filesystem import filesystem_type, nearest_existing
+from bbpipe.pipeline.host.geometry import find_geometry
+from bbpipe.pipeline.memory import PAGE_BYTES, round_up
+from bbpipe.pipeline.quantities import MIB, format_bytes
+from bbpipe.pipeline.ring import Ring
 from bbpipe.plan.base import Plan
 from bbpipe.plan.settle import local_paths
+from bbpipe.stages.files.extents import ExtentSink
+from bbpipe.stages.files.records import RECORD_BYTES, Owner
+from bbpipe.stages.files.sink import SinkFactory
+from bbpipe.stages.finish import DONE_SLOTS, Finish
+from bbpipe.stages.finish.layout import Layout
+from bbpipe.stages.write import Write
 from bbpipe.tuning import GOOD_SLOTS, MIN_SLOTS, MIN_WRITE_BYTES
-from pipeline.engines import EngineChoice
-from pipeline.errors import UsageError
-from pipeline.host.filesystem import filesystem_type, nearest_existing
-from pipeline.host.geometry import find_geometry
-from pipeline.memory import PAGE_BYTES, round_up
-from pipeline.quantities import MIB, format_bytes
-from pipeline.ring import Ring
-from stages.files.extents import ExtentSink
-from stages.files.records import RECORD_BYTES, Owner
-from stages.files.sink import SinkFactory
-from stages.finish import DONE_SLOTS, Finish
-from stages.finish.layout import Layout
-from stages.write import Write
 
 WAL_SLOTS = 4
 

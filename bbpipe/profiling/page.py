@@ -5,8 +5,8 @@ from html import escape
 from itertools import cycle, pairwise
 
 from bbpipe.display.base import summary
+from bbpipe.pipeline.quantities import format_bytes, format_rate, format_seconds
 from bbpipe.report import Progress, Report
-from pipeline.quantities import format_bytes, format_rate, format_seconds
 
 Points = list[tuple[float, float]]
 WIDTH, HEIGHT, LEFT, TOP, BOTTOM = 1100, 220, 80, 10, 24

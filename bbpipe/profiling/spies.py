@@ -10,7 +10,7 @@ from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
 
-from pipeline.errors import RunError
+from bbpipe.pipeline.errors import RunError
 
 SAMPLES_PER_SECOND = 100
 PARTING_SECONDS = 5

@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from typing import Any, Literal
 
-from pipeline.engines.base import Engine, Transfer
-from pipeline.engines.uring import UringEngine
-from pipeline.errors import RunError
+from bbpipe.pipeline.engines.base import Engine, Transfer
+from bbpipe.pipeline.engines.uring import UringEngine
+from bbpipe.pipeline.errors import RunError
 
 __all__ = ["Engine", "EngineChoice", "Transfer", "open_engine"]
 
@@ -27,6 +27,6 @@ def open_engine(
                     'allow it (the seccomp profile, sysctl kernel.io_uring_disabled), or set io.engine = "auto"',
                 ) from error
             notice(f"{cause}; using threads instead")
-    from pipeline.engines.threads import ThreadEngine
+    from bbpipe.pipeline.engines.threads import ThreadEngine
 
     return ThreadEngine(depth, threads)

@@ -8,7 +8,7 @@ from typing import ClassVar, Generic, TypeVar
 
 import msgspec
 
-from pipeline.memory import PAGE_BYTES
+from bbpipe.pipeline.memory import PAGE_BYTES
 
 Tag = TypeVar("Tag")
 

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from queue import Empty, SimpleQueue
 
-from pipeline.engines.base import Engine, Tag
+from bbpipe.pipeline.engines.base import Engine, Tag
 
 MAX_THREADS = 64
 

@@ -2,8 +2,8 @@
 
 import math
 
-from pipeline._native import Uring
-from pipeline.engines.base import Engine, Tag
+from bbpipe.pipeline._native import Uring
+from bbpipe.pipeline.engines.base import Engine, Tag
 
 
 class UringEngine(Engine[Tag]):

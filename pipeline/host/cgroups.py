@@ -4,8 +4,8 @@ from pathlib import Path, PurePosixPath
 
 import msgspec
 
-from pipeline.host.attributes import read_number, read_text
-from pipeline.host.filesystem import Mount, parse_mount
+from bbpipe.pipeline.host.attributes import read_number, read_text
+from bbpipe.pipeline.host.filesystem import Mount, parse_mount
 
 
 class CgroupLimits(msgspec.Struct, frozen=True):

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import msgspec
 
-from pipeline.host.attributes import read_text
+from bbpipe.pipeline.host.attributes import read_text
 
 AnyPath = str | bytes | os.PathLike[str]
 

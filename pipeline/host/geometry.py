@@ -5,12 +5,12 @@ from pathlib import Path
 
 import msgspec
 
-from pipeline.errors import os_failure
-from pipeline.host.attributes import read_number
-from pipeline.host.filesystem import AnyPath, Mount, find_mount, nearest_existing
-from pipeline.host.stripes import Stripe, hinted_stripe, optimal_io_bytes, stacked_stripe, whole_device
-from pipeline.host.superblock import filesystem_stripe
-from pipeline.quantities import format_bytes
+from bbpipe.pipeline.errors import os_failure
+from bbpipe.pipeline.host.attributes import read_number
+from bbpipe.pipeline.host.filesystem import AnyPath, Mount, find_mount, nearest_existing
+from bbpipe.pipeline.host.stripes import Stripe, hinted_stripe, optimal_io_bytes, stacked_stripe, whole_device
+from bbpipe.pipeline.host.superblock import filesystem_stripe
+from bbpipe.pipeline.quantities import format_bytes
 
 SYSFS = Path("/sys")
 # A direct write of part of a block is serialised or buffered on these. Others, such as NFS and ZFS,

@@ -8,9 +8,9 @@ from pathlib import Path
 
 import msgspec
 
-from pipeline.host.attributes import read_text
-from pipeline.host.cgroups import find_cgroup_limits
-from pipeline.quantities import format_bytes
+from bbpipe.pipeline.host.attributes import read_text
+from bbpipe.pipeline.host.cgroups import find_cgroup_limits
+from bbpipe.pipeline.quantities import format_bytes
 
 _PROCESSOR_FIELD = 36
 """In /proc/self/stat, counted from the field after the command's name."""

@@ -7,9 +7,9 @@ import subprocess
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
-from pipeline._native import set_io_priority
-from pipeline.host.attributes import read_number, read_text
-from pipeline.host.cgroups import find_cpu_group
+from bbpipe.pipeline._native import set_io_priority
+from bbpipe.pipeline.host.attributes import read_number, read_text
+from bbpipe.pipeline.host.cgroups import find_cpu_group
 
 NORMAL_WEIGHT = 100
 GROUP_NAME = "bbpipe"

@@ -2,7 +2,7 @@
 
 import os
 
-from pipeline.host.attributes import read_text
+from bbpipe.pipeline.host.attributes import read_text
 
 
 def is_stopped(pid: int) -> bool:

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import msgspec
 
-from pipeline.host.attributes import read_number, read_text
+from bbpipe.pipeline.host.attributes import read_number, read_text
 
 # What a hint must look like to be taken for an array. USB bridges and some SAS controllers give their
 # largest transfer (33553920, 16773120) as the optimal one, over a minimum of one sector.

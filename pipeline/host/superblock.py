@@ -2,9 +2,9 @@
 
 import os
 
-from pipeline.host.attributes import read_text
-from pipeline.host.filesystem import Mount
-from pipeline.host.stripes import Stripe, plausible_stripe
+from bbpipe.pipeline.host.attributes import read_text
+from bbpipe.pipeline.host.filesystem import Mount
+from bbpipe.pipeline.host.stripes import Stripe, plausible_stripe
 
 # s_raid_stride: 16 bits, in blocks, in a superblock that starts at byte 1024.
 _EXT4_STRIDE_OFFSET = 1024 + 0x164

@@ -2,7 +2,7 @@
 
 static struct PyModuleDef definition = {
     .m_base = PyModuleDef_HEAD_INIT,
-    .m_name = "pipeline._native",
+    .m_name = "bbpipe.pipeline._native",
     .m_size = -1,
 };
 

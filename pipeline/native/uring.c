@@ -179,7 +179,7 @@ static PyType_Slot slots[] = {
     {0, NULL},
 };
 
-static PyType_Spec spec = {"pipeline._native.Uring", sizeof(Uring), 0, Py_TPFLAGS_DEFAULT, slots};
+static PyType_Spec spec = {"bbpipe.pipeline._native.Uring", sizeof(Uring), 0, Py_TPFLAGS_DEFAULT, slots};
 
 int add_uring(PyObject *module)
 {

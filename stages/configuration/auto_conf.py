@@ -6,7 +6,7 @@ No other configuration file is ever changed, since a manifest covers them all.
 import os
 from collections.abc import Mapping
 
-from pgformats.recovery import (
+from bbpipe.pgformats.recovery import (
     TARGET_DEFAULTS,
     RecoverySettings,
     commented_out,
@@ -14,9 +14,9 @@ from pgformats.recovery import (
     targets_in_force,
     with_settings,
 )
-from pgformats.settings import AUTO_CONF_PATH, Configuration, Setting
-from pipeline.context import Context
-from stages.facts import PrimaryConninfo
+from bbpipe.pgformats.settings import AUTO_CONF_PATH, Configuration, Setting
+from bbpipe.pipeline.context import Context
+from bbpipe.stages.facts import PrimaryConninfo
 
 
 def asked_settings(recovery: RecoverySettings, configuration: Configuration, context: Context) -> dict[str, str]:

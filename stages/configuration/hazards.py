@@ -6,9 +6,9 @@ Only paths are ever quoted: a command or a connection string may hold a password
 import os
 from collections.abc import Iterable, Iterator, Mapping
 
-from pgformats.errors import shown
-from pgformats.settings import CONF_PATH, Configuration, is_outside, is_true
-from pipeline.errors import Problem
+from bbpipe.pgformats.errors import shown
+from bbpipe.pgformats.settings import CONF_PATH, Configuration, is_outside, is_true
+from bbpipe.pipeline.errors import Problem
 
 _AUTHENTICATION_FILES = {"hba_file": "pg_hba.conf", "ident_file": "pg_ident.conf"}
 _TLS_FILES = {"ssl_cert_file": "server.crt", "ssl_key_file": "server.key", "ssl_ca_file": "", "ssl_crl_file": ""}

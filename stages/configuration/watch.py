@@ -1,11 +1,11 @@
 """The sink that warns of configuration which a tar backup does not hold."""
 
-from pgformats.control import CONTROL_PATH
-from pgformats.settings import read_configuration
-from pipeline.context import Context
-from stages.configuration.files import HeldFiles
-from stages.configuration.hazards import missing_files
-from stages.files.sink import Entry, FileSink, Filter
+from bbpipe.pgformats.control import CONTROL_PATH
+from bbpipe.pgformats.settings import read_configuration
+from bbpipe.pipeline.context import Context
+from bbpipe.stages.configuration.files import HeldFiles
+from bbpipe.stages.configuration.hazards import missing_files
+from bbpipe.stages.files.sink import Entry, FileSink, Filter
 
 
 class WatchConfiguration(Filter):

@@ -2,12 +2,12 @@
 
 from collections.abc import Sequence
 
-from pgformats.tar import Kind
-from pipeline._native import gather
-from pipeline.context import Context
-from pipeline.memory import PAGE_BYTES, round_up
-from pipeline.ring import Outbox, Ring
-from stages.files.records import (
+from bbpipe.pgformats.tar import Kind
+from bbpipe.pipeline._native import gather
+from bbpipe.pipeline.context import Context
+from bbpipe.pipeline.memory import PAGE_BYTES, round_up
+from bbpipe.pipeline.ring import Outbox, Ring
+from bbpipe.stages.files.records import (
     RECORD_BYTES,
     SMALL_FILE_BYTES,
     Directory,
@@ -16,7 +16,7 @@ from stages.files.records import (
     Record,
     encode_records,
 )
-from stages.files.sink import UNKNOWN_SIZE, Entry, FileSink
+from bbpipe.stages.files.sink import UNKNOWN_SIZE, Entry, FileSink
 
 _RECORD_OVERHEAD_BYTES = 64
 _SPARE_BYTES = 256

@@ -10,15 +10,15 @@ from functools import cached_property
 
 import msgspec
 
-from pgformats.changes import Changes
-from pgformats.checksums import Algorithm, Checksum, new_checksum
-from pgformats.errors import shown
-from pgformats.incremental import Blocks, IncrementalDecoder, IncrementalHeader, encode_header
-from pgformats.manifest import ManifestDecoder, ManifestEncoder
-from pgformats.relations import PAGE_BYTES, SEGMENT_BLOCKS, is_incremental, parse_relation_path, whole_path
-from pipeline.errors import RedoError
-from stages.files.pack import resized
-from stages.files.sink import MANIFEST, Entry, FileSink, Filter
+from bbpipe.pgformats.changes import Changes
+from bbpipe.pgformats.checksums import Algorithm, Checksum, new_checksum
+from bbpipe.pgformats.errors import shown
+from bbpipe.pgformats.incremental import Blocks, IncrementalDecoder, IncrementalHeader, encode_header
+from bbpipe.pgformats.manifest import ManifestDecoder, ManifestEncoder
+from bbpipe.pgformats.relations import PAGE_BYTES, SEGMENT_BLOCKS, is_incremental, parse_relation_path, whole_path
+from bbpipe.pipeline.errors import RedoError
+from bbpipe.stages.files.pack import resized
+from bbpipe.stages.files.sink import MANIFEST, Entry, FileSink, Filter
 
 _ZERO_PAGE = memoryview(bytes(PAGE_BYTES))
 

@@ -5,12 +5,12 @@ from typing import IO
 
 from msgspec.structs import replace
 
-from pgformats.control import CONTROL_PATH
-from pipeline.context import Context
-from pipeline.errors import RunError
-from stages.facts import BackupStarted
-from stages.files.pack import resized
-from stages.files.sink import (
+from bbpipe.pgformats.control import CONTROL_PATH
+from bbpipe.pipeline.context import Context
+from bbpipe.pipeline.errors import RunError
+from bbpipe.stages.facts import BackupStarted
+from bbpipe.stages.files.pack import resized
+from bbpipe.stages.files.sink import (
     MAIN,
     MANIFEST,
     MANIFEST_NAME,
@@ -21,8 +21,8 @@ from stages.files.sink import (
     Filter,
     archive_name,
 )
-from stages.files.spool import give_spooled, new_spool
-from stages.lineage.record import store_record
+from bbpipe.stages.files.spool import give_spooled, new_spool
+from bbpipe.stages.lineage.record import store_record
 
 
 class OneArchive(Filter):

@@ -5,13 +5,13 @@ import time
 
 from msgspec.structs import replace
 
-from pgformats.errors import FormatError
-from pgformats.label import LABEL_PATH
-from pgformats.tar import TERMINATOR, Kind, make_header, padding_bytes, resized_header
-from pipeline.context import Context
-from pipeline.errors import RunError
-from stages.facts import BackupStarted
-from stages.files.sink import (
+from bbpipe.pgformats.errors import FormatError
+from bbpipe.pgformats.label import LABEL_PATH
+from bbpipe.pgformats.tar import TERMINATOR, Kind, make_header, padding_bytes, resized_header
+from bbpipe.pipeline.context import Context
+from bbpipe.pipeline.errors import RunError
+from bbpipe.stages.facts import BackupStarted
+from bbpipe.stages.files.sink import (
     MAIN,
     MANIFEST,
     STORED,

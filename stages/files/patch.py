@@ -4,9 +4,9 @@ from collections.abc import Callable
 
 from msgspec.structs import replace
 
-from pgformats.incremental import Blocks, IncrementalDecoder, IncrementalHeader
-from pgformats.relations import PAGE_BYTES, whole_path
-from stages.files.sink import Entry, FileSink
+from bbpipe.pgformats.incremental import Blocks, IncrementalDecoder, IncrementalHeader
+from bbpipe.pgformats.relations import PAGE_BYTES, whole_path
+from bbpipe.stages.files.sink import Entry, FileSink
 
 
 class Patch:

@@ -2,7 +2,7 @@
 
 import msgspec
 
-from pipeline.messages import Fact
+from bbpipe.pipeline.messages import Fact
 
 RECORD_BYTES = 32 << 10
 """The record area of a slot."""

@@ -1,12 +1,12 @@
 """The sink that puts recovery settings into a tar backup."""
 
-from pgformats.control import CONTROL_PATH
-from pgformats.recovery import RecoverySettings
-from pgformats.settings import AUTO_CONF_PATH, read_configuration
-from pipeline.context import Context
-from stages.configuration.auto_conf import asked_settings, auto_conf_of_copy
-from stages.configuration.watch import WatchConfiguration
-from stages.files.sink import MAIN, Entry, FileSink, Filter, put_file
+from bbpipe.pgformats.control import CONTROL_PATH
+from bbpipe.pgformats.recovery import RecoverySettings
+from bbpipe.pgformats.settings import AUTO_CONF_PATH, read_configuration
+from bbpipe.pipeline.context import Context
+from bbpipe.stages.configuration.auto_conf import asked_settings, auto_conf_of_copy
+from bbpipe.stages.configuration.watch import WatchConfiguration
+from bbpipe.stages.files.sink import MAIN, Entry, FileSink, Filter, put_file
 
 
 class AddRecovery(Filter):

@@ -4,13 +4,13 @@ import re
 
 from msgspec.structs import replace
 
-from pgformats.control import CONTROL_PATH
-from pgformats.errors import shown
-from pgformats.tar import Kind
-from pipeline.context import Context
-from pipeline.errors import DamageError
-from stages.facts import BackupStarted
-from stages.files.sink import MAIN, MANIFEST, UNFINISHED, WAL, Entry, FileSink, Filter
+from bbpipe.pgformats.control import CONTROL_PATH
+from bbpipe.pgformats.errors import shown
+from bbpipe.pgformats.tar import Kind
+from bbpipe.pipeline.context import Context
+from bbpipe.pipeline.errors import DamageError
+from bbpipe.stages.facts import BackupStarted
+from bbpipe.stages.files.sink import MAIN, MANIFEST, UNFINISHED, WAL, Entry, FileSink, Filter
 
 _TABLESPACE_LINK = re.compile(rb"pg_tblspc/(\d+)")
 

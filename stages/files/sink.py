@@ -9,9 +9,9 @@ from collections.abc import Callable, Container
 
 import msgspec
 
-from pgformats.tar import Kind
-from pipeline.context import Context
-from stages.facts import Durable
+from bbpipe.pgformats.tar import Kind
+from bbpipe.pipeline.context import Context
+from bbpipe.stages.facts import Durable
 
 MAIN = 0
 """The archive of the data directory. That of a tablespace is its OID."""

@@ -3,7 +3,7 @@
 import tempfile
 from typing import IO
 
-from stages.files.sink import Entry, FileSink
+from bbpipe.stages.files.sink import Entry, FileSink
 
 MEMORY_BYTES = 1 << 20
 

@@ -2,10 +2,10 @@
 
 from collections.abc import Callable
 
-from pgformats.errors import FormatError
-from pgformats.frames import Compression
-from pgformats.tar import Body, Kind, Member, TarDecoder
-from stages.files.sink import Entry, FileSink
+from bbpipe.pgformats.errors import FormatError
+from bbpipe.pgformats.frames import Compression
+from bbpipe.pgformats.tar import Body, Kind, Member, TarDecoder
+from bbpipe.stages.files.sink import Entry, FileSink
 
 
 class Unpacker:
@@ -27,7 +27,7 @@ class Unpacker:
         self._tar = TarDecoder(on_damage)
         self._decompressor = None
         if compression:
-            from pgformats.compression import Decompressor
+            from bbpipe.pgformats.compression import Decompressor
 
             self._decompressor = Decompressor(compression, span=span)
 

@@ -1,12 +1,12 @@
 """Checks files in flight against a manifest that comes after them."""
 
-from pgformats.checksums import Algorithm, new_checksum
-from pgformats.errors import FormatError, shown
-from pgformats.manifest import ManifestDecoder, ManifestFile, ManifestSummary
-from pipeline.context import Context
-from pipeline.errors import DamageError, Problem, UsageError
-from stages.facts import Verified
-from stages.files.sink import MANIFEST, Entry, FileSink, Filter
+from bbpipe.pgformats.checksums import Algorithm, new_checksum
+from bbpipe.pgformats.errors import FormatError, shown
+from bbpipe.pgformats.manifest import ManifestDecoder, ManifestFile, ManifestSummary
+from bbpipe.pipeline.context import Context
+from bbpipe.pipeline.errors import DamageError, Problem, UsageError
+from bbpipe.stages.facts import Verified
+from bbpipe.stages.files.sink import MANIFEST, Entry, FileSink, Filter
 
 MAX_LISTED = 20
 _SIZE_BYTES = 6

@@ -4,11 +4,11 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import islice
 
-from pgformats.lsn import WalRange, format_lsn
-from pgformats.wal import NO_END, SEGMENT_SIZES, parse_segment_name, segments_of
-from pipeline.errors import DamageError
-from stages.files.sink import Entry, FileSink, Filter
-from stages.files.wal_scan import Part, Scan, Scanner
+from bbpipe.pgformats.lsn import WalRange, format_lsn
+from bbpipe.pgformats.wal import NO_END, SEGMENT_SIZES, parse_segment_name, segments_of
+from bbpipe.pipeline.errors import DamageError
+from bbpipe.stages.files.sink import Entry, FileSink, Filter
+from bbpipe.stages.files.wal_scan import Part, Scan, Scanner
 
 MAX_LISTED_SEGMENTS = 20
 SOURCE_HINT = (

@@ -5,7 +5,7 @@ import struct
 import msgspec
 from fastcrc import crc32
 
-from pipeline._native import skip_wal_records
+from bbpipe.pipeline._native import skip_wal_records
 
 MAX_FAULTS = 16
 """Further ones merge with the last."""

@@ -6,17 +6,17 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
-from pipeline.context import TICK_SECONDS, Context
-from pipeline.errors import os_failure
-from pipeline.memory import PAGE_BYTES
-from pipeline.messages import Facts, Notice, Phase
-from pipeline.ring import Inbox, Ring
-from pipeline.stage import Stage
-from stages.facts import Synced
-from stages.files.records import Extent, Roots, decode_records
-from stages.files.sink import UNKNOWN_SIZE
-from stages.finish.layout import Layout
-from stages.finish.syncer import Syncer, SyncMethod
+from bbpipe.pipeline.context import TICK_SECONDS, Context
+from bbpipe.pipeline.errors import os_failure
+from bbpipe.pipeline.memory import PAGE_BYTES
+from bbpipe.pipeline.messages import Facts, Notice, Phase
+from bbpipe.pipeline.ring import Inbox, Ring
+from bbpipe.pipeline.stage import Stage
+from bbpipe.stages.facts import Synced
+from bbpipe.stages.files.records import Extent, Roots, decode_records
+from bbpipe.stages.files.sink import UNKNOWN_SIZE
+from bbpipe.stages.finish.layout import Layout
+from bbpipe.stages.finish.syncer import Syncer, SyncMethod
 
 DONE_SLOTS = 32
 """In each ring of records. With the writer's own slots, that outlasts a nap."""

@@ -7,23 +7,23 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 
-from pgformats.control import CONTROL_PATH, parse_control
-from pgformats.folders import MAY_BE_EMPTY, NEVER_EMPTY, RARELY_EMPTY, lost_folder_finding
-from pgformats.recovery import STANDBY_SIGNAL, RecoverySettings
-from pgformats.settings import AUTO_CONF_PATH, read_configuration
-from pipeline.context import Context
-from pipeline.errors import DamageError, Problem, RunError, os_failure
-from pipeline.files import exists
-from pipeline.ledger import ABSOLUTE
-from pipeline.messages import Alone
-from stages.configuration.auto_conf import asked_settings, auto_conf_of_copy, auto_conf_of_standby
-from stages.configuration.files import DirectoryFiles
-from stages.configuration.hazards import harmful_settings, missing_files, unlinked_tablespaces
-from stages.facts import BackupStarted, Tablespace
-from stages.files.records import Roots
-from stages.files.sink import MAIN, MANIFEST_NAME, UNFINISHED, WAL
-from stages.finish.layout import LOST_AND_FOUND, Layout, unfit_directory, warn_of_space
-from stages.finish.syncer import Syncer
+from bbpipe.pgformats.control import CONTROL_PATH, parse_control
+from bbpipe.pgformats.folders import MAY_BE_EMPTY, NEVER_EMPTY, RARELY_EMPTY, lost_folder_finding
+from bbpipe.pgformats.recovery import STANDBY_SIGNAL, RecoverySettings
+from bbpipe.pgformats.settings import AUTO_CONF_PATH, read_configuration
+from bbpipe.pipeline.context import Context
+from bbpipe.pipeline.errors import DamageError, Problem, RunError, os_failure
+from bbpipe.pipeline.files import exists
+from bbpipe.pipeline.ledger import ABSOLUTE
+from bbpipe.pipeline.messages import Alone
+from bbpipe.stages.configuration.auto_conf import asked_settings, auto_conf_of_copy, auto_conf_of_standby
+from bbpipe.stages.configuration.files import DirectoryFiles
+from bbpipe.stages.configuration.hazards import harmful_settings, missing_files, unlinked_tablespaces
+from bbpipe.stages.facts import BackupStarted, Tablespace
+from bbpipe.stages.files.records import Roots
+from bbpipe.stages.files.sink import MAIN, MANIFEST_NAME, UNFINISHED, WAL
+from bbpipe.stages.finish.layout import LOST_AND_FOUND, Layout, unfit_directory, warn_of_space
+from bbpipe.stages.finish.syncer import Syncer
 
 _MOUNT_POINT = re.compile(rb"base|global|log|pg_[a-z_]+")
 

@@ -8,17 +8,17 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 
-from pipeline.context import Context
-from pipeline.errors import Problem, os_failure, os_problem
-from pipeline.files import exists
-from pipeline.host.filesystem import nearest_existing
-from pipeline.ledger import ABSOLUTE, Ledger
-from pipeline.messages import Facts, Notice
-from pipeline.quantities import format_bytes
-from stages.files.records import Owner, Roots
-from stages.files.sink import JOURNAL_NAME, MANIFEST_NAME, UNFINISHED
-from stages.finish.syncer import Syncer
-from stages.lineage.record import store_record
+from bbpipe.pipeline.context import Context
+from bbpipe.pipeline.errors import Problem, os_failure, os_problem
+from bbpipe.pipeline.files import exists
+from bbpipe.pipeline.host.filesystem import nearest_existing
+from bbpipe.pipeline.ledger import ABSOLUTE, Ledger
+from bbpipe.pipeline.messages import Facts, Notice
+from bbpipe.pipeline.quantities import format_bytes
+from bbpipe.stages.files.records import Owner, Roots
+from bbpipe.stages.files.sink import JOURNAL_NAME, MANIFEST_NAME, UNFINISHED
+from bbpipe.stages.finish.syncer import Syncer
+from bbpipe.stages.lineage.record import store_record
 
 LOST_AND_FOUND = b"lost+found"
 

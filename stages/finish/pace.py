@@ -5,7 +5,7 @@ empties it. With a round each second, the source and such a disk work by turns. 
 outlast them, both work at once. But a disk that pays a seek for each flush loses by that, so the throughput decides.
 """
 
-from pipeline.quantities import MIB
+from bbpipe.pipeline.quantities import MIB
 
 FIRST_PAUSE_SECONDS, LONG_PAUSE_SECONDS, SHORT_PAUSE_SECONDS = 0.25, 1.0, 0.02
 COSTLY_SHARE, COSTLY_BYTES = 0.25, 32 * MIB

@@ -7,16 +7,16 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
-from pipeline._native import syncfs
-from pipeline.context import TICK_SECONDS, Context
-from pipeline.errors import os_failure
-from pipeline.files import opened
-from pipeline.host.attributes import kernel_version
-from pipeline.host.filesystem import filesystem_type
-from pipeline.quantities import MIB
-from stages.facts import Durable, IoMode
-from stages.files.records import Extent, Mark, Record, Roots
-from stages.finish.pace import Pace
+from bbpipe.pipeline._native import syncfs
+from bbpipe.pipeline.context import TICK_SECONDS, Context
+from bbpipe.pipeline.errors import os_failure
+from bbpipe.pipeline.files import opened
+from bbpipe.pipeline.host.attributes import kernel_version
+from bbpipe.pipeline.host.filesystem import filesystem_type
+from bbpipe.pipeline.quantities import MIB
+from bbpipe.stages.facts import Durable, IoMode
+from bbpipe.stages.files.records import Extent, Mark, Record, Roots
+from bbpipe.stages.finish.pace import Pace
 
 SyncMethod = Literal["auto", "fsync", "syncfs", "off"]
 

@@ -6,17 +6,17 @@ from dataclasses import dataclass
 import msgspec
 from msgspec.structs import replace
 
-from pipeline.context import Context
-from pipeline.errors import RunError, os_failure
-from pipeline.files import sync_path
-from pipeline.ledger import ABSOLUTE
-from stages.facts import BackupStarted, Recorded
-from stages.files.records import Roots
-from stages.files.sink import MAIN, MANIFEST_NAME, UNFINISHED, Entry, Filter
-from stages.finish.layout import Layout, unfit_directory, warn_of_space
-from stages.finish.syncer import Syncer
-from stages.storage.claim import Claimant
-from stages.storage.parts import archive_sizes
+from bbpipe.pipeline.context import Context
+from bbpipe.pipeline.errors import RunError, os_failure
+from bbpipe.pipeline.files import sync_path
+from bbpipe.pipeline.ledger import ABSOLUTE
+from bbpipe.stages.facts import BackupStarted, Recorded
+from bbpipe.stages.files.records import Roots
+from bbpipe.stages.files.sink import MAIN, MANIFEST_NAME, UNFINISHED, Entry, Filter
+from bbpipe.stages.finish.layout import Layout, unfit_directory, warn_of_space
+from bbpipe.stages.finish.syncer import Syncer
+from bbpipe.stages.storage.claim import Claimant
+from bbpipe.stages.storage.parts import archive_sizes
 
 
 class Unfinished(Filter):

@@ -6,14 +6,14 @@ from collections.abc import Callable
 
 import msgspec
 
-from pgformats.label import LABEL_PATH
-from pgformats.lsn import WalPoint
-from pgformats.tar import modified_seconds_of
-from pipeline.context import Context
-from pipeline.errors import RunError, encodable
-from stages.facts import BackupEnded, BackupStarted, ClusterInfo
-from stages.files.sink import MAIN, Entry, FileSink, Filter
-from stages.lineage.record import BackupRecord, Described, ParentLink, Witness
+from bbpipe.pgformats.label import LABEL_PATH
+from bbpipe.pgformats.lsn import WalPoint
+from bbpipe.pgformats.tar import modified_seconds_of
+from bbpipe.pipeline.context import Context
+from bbpipe.pipeline.errors import RunError, encodable
+from bbpipe.stages.facts import BackupEnded, BackupStarted, ClusterInfo
+from bbpipe.stages.files.sink import MAIN, Entry, FileSink, Filter
+from bbpipe.stages.lineage.record import BackupRecord, Described, ParentLink, Witness
 
 
 class Lineage(msgspec.Struct, frozen=True, kw_only=True):

@@ -12,16 +12,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 
-from pgformats.lsn import WalPoint, WalRange, format_lsn
-from pgformats.wal import History
-from pgformats.wal_records import WAL_PAGE_BYTES
-from pipeline.errors import RedoError
-from stages.facts import ClusterInfo
-from stages.lineage.record import Block, Summary, Witness
-from stages.lineage.wal_sources import ReadWal
-from stages.lineage.witness import digest_on_server, has_marks, postmaster_of, record_at
-from stages.server import summaries
-from stages.server.connection import Connection
+from bbpipe.pgformats.lsn import WalPoint, WalRange, format_lsn
+from bbpipe.pgformats.wal import History
+from bbpipe.pgformats.wal_records import WAL_PAGE_BYTES
+from bbpipe.pipeline.errors import RedoError
+from bbpipe.stages.facts import ClusterInfo
+from bbpipe.stages.lineage.record import Block, Summary, Witness
+from bbpipe.stages.lineage.wal_sources import ReadWal
+from bbpipe.stages.lineage.witness import digest_on_server, has_marks, postmaster_of, record_at
+from bbpipe.stages.server import summaries
+from bbpipe.stages.server.connection import Connection
 
 
 @dataclass(frozen=True, kw_only=True)

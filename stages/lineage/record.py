@@ -14,12 +14,12 @@ from typing import IO
 
 import msgspec
 
-from pgformats.checksums import digest_of
-from pgformats.errors import FormatError
-from pgformats.lsn import WalPoint
-from pipeline.context import Context
-from pipeline.errors import DamageError
-from pipeline.messages import Fact
+from bbpipe.pgformats.checksums import digest_of
+from bbpipe.pgformats.errors import FormatError
+from bbpipe.pgformats.lsn import WalPoint
+from bbpipe.pipeline.context import Context
+from bbpipe.pipeline.errors import DamageError
+from bbpipe.pipeline.messages import Fact
 
 MAX_PARTS = 10_000
 """The sizes of further archives are not recorded, so that the entry stays within what readers take."""

@@ -4,16 +4,16 @@ import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
-from pgformats.lsn import parse_lsn
-from pipeline.errors import RunError, TransientError
-from stages.lineage.proof import Server
-from stages.lineage.wal_sources import wal_from_sender, wal_in_directory
-from stages.lineage.witness import is_standby
-from stages.server import commands
-from stages.server.connection import Connection
-from stages.server.endpoint import Endpoint
-from stages.server.sql import connect_for_sql
-from stages.storage.history import read_history
+from bbpipe.pgformats.lsn import parse_lsn
+from bbpipe.pipeline.errors import RunError, TransientError
+from bbpipe.stages.lineage.proof import Server
+from bbpipe.stages.lineage.wal_sources import wal_from_sender, wal_in_directory
+from bbpipe.stages.lineage.witness import is_standby
+from bbpipe.stages.server import commands
+from bbpipe.stages.server.connection import Connection
+from bbpipe.stages.server.endpoint import Endpoint
+from bbpipe.stages.server.sql import connect_for_sql
+from bbpipe.stages.storage.history import read_history
 
 
 @contextmanager

@@ -5,13 +5,13 @@ from collections.abc import Callable
 from contextlib import suppress
 from time import monotonic
 
-from pgformats.errors import FormatError
-from pgformats.lsn import WalRange
-from pgformats.wal import History, WalData, parse_stream_message, segment_name, segment_start
-from pipeline.context import TICK_SECONDS
-from stages.server import commands
-from stages.server.connection import Connection
-from stages.server.errors import ServerError
+from bbpipe.pgformats.errors import FormatError
+from bbpipe.pgformats.lsn import WalRange
+from bbpipe.pgformats.wal import History, WalData, parse_stream_message, segment_name, segment_start
+from bbpipe.pipeline.context import TICK_SECONDS
+from bbpipe.stages.server import commands
+from bbpipe.stages.server.connection import Connection
+from bbpipe.stages.server.errors import ServerError
 
 ReadWal = Callable[[WalRange], bytes | None]
 """Gives None if that WAL is not there."""

@@ -8,20 +8,20 @@ from itertools import islice
 
 from msgspec.structs import replace
 
-from pgformats.errors import FormatError
-from pgformats.lsn import WalPoint, WalRange
-from pgformats.relations import MAIN_FORK
-from pgformats.summary import parse_summary_name, summary_rows
-from pgformats.wal import History
-from pgformats.wal_records import WAL_PAGE_BYTES, WalRecord, read_records
-from pipeline.context import Context
-from pipeline.errors import RunError
-from stages.facts import ClusterInfo
-from stages.lineage.record import Block, Summary, WalMark, Witness
-from stages.lineage.wal_sources import ReadWal, wal_from_sender
-from stages.server import commands, summaries
-from stages.server.beside import Beside
-from stages.server.connection import Connection
+from bbpipe.pgformats.errors import FormatError
+from bbpipe.pgformats.lsn import WalPoint, WalRange
+from bbpipe.pgformats.relations import MAIN_FORK
+from bbpipe.pgformats.summary import parse_summary_name, summary_rows
+from bbpipe.pgformats.wal import History
+from bbpipe.pgformats.wal_records import WAL_PAGE_BYTES, WalRecord, read_records
+from bbpipe.pipeline.context import Context
+from bbpipe.pipeline.errors import RunError
+from bbpipe.stages.facts import ClusterInfo
+from bbpipe.stages.lineage.record import Block, Summary, WalMark, Witness
+from bbpipe.stages.lineage.wal_sources import ReadWal, wal_from_sender
+from bbpipe.stages.server import commands, summaries
+from bbpipe.stages.server.beside import Beside
+from bbpipe.stages.server.connection import Connection
 
 MAX_SUMMARIES = 16
 DIGESTED_ROWS = 10_000

@@ -7,38 +7,44 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
-from pgformats.checksums import Algorithm
-from pgformats.control import CONTROL_PATH, ControlFile, parse_control
-from pgformats.errors import FormatError
-from pgformats.label import LABEL_PATH, TABLESPACE_MAP_PATH, format_tablespace_map, parse_label, with_incremental_lines
-from pgformats.lsn import WalPoint, WalRange
-from pgformats.manifest import ManifestEncoder
-from pgformats.tar import Kind
-from pgformats.wal import History, done_marker, segments_of
-from pipeline.context import Context
-from pipeline.errors import DamageError, RunError
-from pipeline.messages import Phase
-from pipeline.stage import Stage
-from pipeline.throttle import Throttle
-from stages.facts import BackupEnded, BackupStarted, PrimaryConninfo, Tablespace
-from stages.files.sink import MAIN, FileSink, SinkFactory, put_file
-from stages.files.wal_check import WatchWal
-from stages.lineage.describe import Describe, Lineage
-from stages.lineage.proof import require_same_run
-from stages.lineage.record import Witness
-from stages.lineage.wal_sources import wal_in_directory
-from stages.lineage.witness import server_witness, with_wal
-from stages.local.copier import Copier
-from stages.local.pages import PageCheck
-from stages.local.session import Session
-from stages.local.walk import DataDirectory, Found, linked_tablespaces
-from stages.server import summaries
-from stages.server.commands import describe_cluster
-from stages.server.endpoint import Endpoint
-from stages.storage.base import ReadSettings
-from stages.storage.folder import Folder
-from stages.storage.history import MissingHistory, read_history
-from stages.stored.listing import Listing
+from bbpipe.pgformats.checksums import Algorithm
+from bbpipe.pgformats.control import CONTROL_PATH, ControlFile, parse_control
+from bbpipe.pgformats.errors import FormatError
+from bbpipe.pgformats.label import (
+    LABEL_PATH,
+    TABLESPACE_MAP_PATH,
+    format_tablespace_map,
+    parse_label,
+    with_incremental_lines,
+)
+from bbpipe.pgformats.lsn import WalPoint, WalRange
+from bbpipe.pgformats.manifest import ManifestEncoder
+from bbpipe.pgformats.tar import Kind
+from bbpipe.pgformats.wal import History, done_marker, segments_of
+from bbpipe.pipeline.context import Context
+from bbpipe.pipeline.errors import DamageError, RunError
+from bbpipe.pipeline.messages import Phase
+from bbpipe.pipeline.stage import Stage
+from bbpipe.pipeline.throttle import Throttle
+from bbpipe.stages.facts import BackupEnded, BackupStarted, PrimaryConninfo, Tablespace
+from bbpipe.stages.files.sink import MAIN, FileSink, SinkFactory, put_file
+from bbpipe.stages.files.wal_check import WatchWal
+from bbpipe.stages.lineage.describe import Describe, Lineage
+from bbpipe.stages.lineage.proof import require_same_run
+from bbpipe.stages.lineage.record import Witness
+from bbpipe.stages.lineage.wal_sources import wal_in_directory
+from bbpipe.stages.lineage.witness import server_witness, with_wal
+from bbpipe.stages.local.copier import Copier
+from bbpipe.stages.local.pages import PageCheck
+from bbpipe.stages.local.session import Session
+from bbpipe.stages.local.walk import DataDirectory, Found, linked_tablespaces
+from bbpipe.stages.server import summaries
+from bbpipe.stages.server.commands import describe_cluster
+from bbpipe.stages.server.endpoint import Endpoint
+from bbpipe.stages.storage.base import ReadSettings
+from bbpipe.stages.storage.folder import Folder
+from bbpipe.stages.storage.history import MissingHistory, read_history
+from bbpipe.stages.stored.listing import Listing
 
 CONTROL_ATTEMPTS = 20
 

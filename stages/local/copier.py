@@ -7,24 +7,24 @@ from itertools import chain, tee
 
 import msgspec
 
-from pgformats.changes import Changes
-from pgformats.checksums import Algorithm, new_checksum
-from pgformats.incremental import IncrementalHeader, encode_header, runs_of
-from pgformats.lsn import WalRange
-from pgformats.manifest import ManifestEncoder, ManifestFile, format_modified
-from pgformats.relations import PAGE_BYTES, RelationFile, incremental_path, parse_relation_path
-from pgformats.tar import Kind
-from pipeline.context import Context
-from pipeline.errors import RunError
-from pipeline.throttle import Throttle
-from stages.files.sink import MAIN, MANIFEST, MANIFEST_NAME, UNKNOWN_SIZE, Entry, FileSink
-from stages.files.spool import give_spooled, new_spool
-from stages.files.verify import is_listed
-from stages.local.pages import PageCheck
-from stages.local.walk import Found
-from stages.storage.base import Piece, ReadSettings, Unreadable
-from stages.storage.folder import Folder
-from stages.storage.read_ahead import BATCH_READS, SLICE_BYTES
+from bbpipe.pgformats.changes import Changes
+from bbpipe.pgformats.checksums import Algorithm, new_checksum
+from bbpipe.pgformats.incremental import IncrementalHeader, encode_header, runs_of
+from bbpipe.pgformats.lsn import WalRange
+from bbpipe.pgformats.manifest import ManifestEncoder, ManifestFile, format_modified
+from bbpipe.pgformats.relations import PAGE_BYTES, RelationFile, incremental_path, parse_relation_path
+from bbpipe.pgformats.tar import Kind
+from bbpipe.pipeline.context import Context
+from bbpipe.pipeline.errors import RunError
+from bbpipe.pipeline.throttle import Throttle
+from bbpipe.stages.files.sink import MAIN, MANIFEST, MANIFEST_NAME, UNKNOWN_SIZE, Entry, FileSink
+from bbpipe.stages.files.spool import give_spooled, new_spool
+from bbpipe.stages.files.verify import is_listed
+from bbpipe.stages.local.pages import PageCheck
+from bbpipe.stages.local.walk import Found
+from bbpipe.stages.storage.base import Piece, ReadSettings, Unreadable
+from bbpipe.stages.storage.folder import Folder
+from bbpipe.stages.storage.read_ahead import BATCH_READS, SLICE_BYTES
 
 
 class _Task(msgspec.Struct):

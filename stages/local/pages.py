@@ -5,11 +5,11 @@ import time
 from collections.abc import Sequence
 from contextlib import suppress
 
-from pgformats.errors import shown
-from pgformats.relations import PAGE_BYTES, SEGMENT_BLOCKS
-from pipeline._native import first_bad_page
-from pipeline.context import Context
-from pipeline.errors import DamageError
+from bbpipe.pgformats.errors import shown
+from bbpipe.pgformats.relations import PAGE_BYTES, SEGMENT_BLOCKS
+from bbpipe.pipeline._native import first_bad_page
+from bbpipe.pipeline.context import Context
+from bbpipe.pipeline.errors import DamageError
 
 PAUSES_SECONDS = (0, 0.01, 0.05, 0.2)
 MAX_REPORTS_PER_FILE = 5

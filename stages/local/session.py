@@ -8,13 +8,13 @@ from functools import partial
 
 import msgspec
 
-from pgformats.lsn import parse_lsn
-from pipeline.context import TICK_SECONDS, Context
-from pipeline.errors import RunError
-from stages.server.commands import drop_slot, drop_temporary_slot, has_usual_sizes
-from stages.server.endpoint import Endpoint
-from stages.server.sql import connect_for_sql
-from stages.server.wal_hold import SlotLimits, hold_wal_apart
+from bbpipe.pgformats.lsn import parse_lsn
+from bbpipe.pipeline.context import TICK_SECONDS, Context
+from bbpipe.pipeline.errors import RunError
+from bbpipe.stages.server.commands import drop_slot, drop_temporary_slot, has_usual_sizes
+from bbpipe.stages.server.endpoint import Endpoint
+from bbpipe.stages.server.sql import connect_for_sql
+from bbpipe.stages.server.wal_hold import SlotLimits, hold_wal_apart
 
 
 class Stopped(msgspec.Struct, frozen=True):

@@ -7,12 +7,12 @@ from collections.abc import Callable, Iterator, Mapping
 
 import msgspec
 
-from pgformats.control import CONTROL_PATH
-from pgformats.errors import shown
-from pgformats.relations import is_left_out, is_temporary_relation, unlogged_filenodes
-from pgformats.tar import Kind
-from stages.files.sink import MAIN
-from stages.skipped import judge_skipped
+from bbpipe.pgformats.control import CONTROL_PATH
+from bbpipe.pgformats.errors import shown
+from bbpipe.pgformats.relations import is_left_out, is_temporary_relation, unlogged_filenodes
+from bbpipe.pgformats.tar import Kind
+from bbpipe.stages.files.sink import MAIN
+from bbpipe.stages.skipped import judge_skipped
 
 EMPTIED = frozenset(b"pg_stat_tmp pg_replslot pg_dynshmem pg_notify pg_serial pg_snapshots pg_subtrans".split())
 _DATABASE = re.compile(rb"(base|(pg_tblspc/\d+/)?PG_[^/]+)/\d+")

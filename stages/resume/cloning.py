@@ -3,24 +3,24 @@
 import threading
 from functools import cached_property
 
-from pgformats.checksums import Algorithm
-from pgformats.lsn import WalPoint
-from pgformats.relations import is_main_fork
-from pgformats.wal import NO_END, History
-from pipeline.context import Context
-from pipeline.errors import RunError, TransientError
-from stages.facts import BackupStarted
-from stages.files.sink import Entry, FileSink
-from stages.lineage.record import Witness
-from stages.lineage.witness import server_witness
-from stages.resume.journal import Journal
-from stages.resume.keeper import Keeper
-from stages.resume.others import NoteOthers
-from stages.resume.records import Baseline, KeptFile, Record, State, Witnessed, kept_records
-from stages.resume.source import high_water_on, written_up_to
-from stages.server.beside import Beside
-from stages.server.connection import Connection
-from stages.server.summaries import announced_history, summarizer_state
+from bbpipe.pgformats.checksums import Algorithm
+from bbpipe.pgformats.lsn import WalPoint
+from bbpipe.pgformats.relations import is_main_fork
+from bbpipe.pgformats.wal import NO_END, History
+from bbpipe.pipeline.context import Context
+from bbpipe.pipeline.errors import RunError, TransientError
+from bbpipe.stages.facts import BackupStarted
+from bbpipe.stages.files.sink import Entry, FileSink
+from bbpipe.stages.lineage.record import Witness
+from bbpipe.stages.lineage.witness import server_witness
+from bbpipe.stages.resume.journal import Journal
+from bbpipe.stages.resume.keeper import Keeper
+from bbpipe.stages.resume.others import NoteOthers
+from bbpipe.stages.resume.records import Baseline, KeptFile, Record, State, Witnessed, kept_records
+from bbpipe.stages.resume.source import high_water_on, written_up_to
+from bbpipe.stages.server.beside import Beside
+from bbpipe.stages.server.connection import Connection
+from bbpipe.stages.server.summaries import announced_history, summarizer_state
 
 
 class Journaling(NoteOthers):

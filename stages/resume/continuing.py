@@ -6,31 +6,31 @@ from functools import cached_property, partial
 
 from msgspec.structs import replace
 
-from pgformats.changes import Changes
-from pgformats.checksums import Algorithm
-from pgformats.errors import shown
-from pgformats.incremental import IncrementalHeader
-from pgformats.label import LABEL_PATH, without_incremental_lines
-from pgformats.layout import is_postgres_path
-from pgformats.lsn import WalPoint, format_lsn
-from pgformats.relations import PAGE_BYTES, is_incremental, parse_relation_path, whole_path
-from pgformats.tar import Kind
-from pipeline.context import Context
-from pipeline.errors import DamageError, NotYetError, RedoError, TransientError
-from stages.facts import BackupEnded, BackupStarted, ClusterInfo, Reused
-from stages.files.patch import Patch
-from stages.files.records import Roots
-from stages.files.sink import JOURNAL_NAME, MANIFEST, Entry, FileSink, put_file
-from stages.lineage.proof import require_same_run
-from stages.resume.cloning import Journaling
-from stages.resume.journal import Journal
-from stages.resume.manifest import ManifestRewrite
-from stages.resume.read_back import read_back
-from stages.resume.records import Dropped, KeptFile, State
-from stages.resume.source import is_on
-from stages.resume.tree import locate, sweep
-from stages.server.beside import Beside
-from stages.server.summaries import changes_at_start
+from bbpipe.pgformats.changes import Changes
+from bbpipe.pgformats.checksums import Algorithm
+from bbpipe.pgformats.errors import shown
+from bbpipe.pgformats.incremental import IncrementalHeader
+from bbpipe.pgformats.label import LABEL_PATH, without_incremental_lines
+from bbpipe.pgformats.layout import is_postgres_path
+from bbpipe.pgformats.lsn import WalPoint, format_lsn
+from bbpipe.pgformats.relations import PAGE_BYTES, is_incremental, parse_relation_path, whole_path
+from bbpipe.pgformats.tar import Kind
+from bbpipe.pipeline.context import Context
+from bbpipe.pipeline.errors import DamageError, NotYetError, RedoError, TransientError
+from bbpipe.stages.facts import BackupEnded, BackupStarted, ClusterInfo, Reused
+from bbpipe.stages.files.patch import Patch
+from bbpipe.stages.files.records import Roots
+from bbpipe.stages.files.sink import JOURNAL_NAME, MANIFEST, Entry, FileSink, put_file
+from bbpipe.stages.lineage.proof import require_same_run
+from bbpipe.stages.resume.cloning import Journaling
+from bbpipe.stages.resume.journal import Journal
+from bbpipe.stages.resume.manifest import ManifestRewrite
+from bbpipe.stages.resume.read_back import read_back
+from bbpipe.stages.resume.records import Dropped, KeptFile, State
+from bbpipe.stages.resume.source import is_on
+from bbpipe.stages.resume.tree import locate, sweep
+from bbpipe.stages.server.beside import Beside
+from bbpipe.stages.server.summaries import changes_at_start
 
 
 class Continuing(Journaling):

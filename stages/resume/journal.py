@@ -4,11 +4,11 @@ import os
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 
-from pgformats.errors import FormatError
-from pipeline.errors import RunError, os_failure
-from pipeline.files import exists, lock_directory, sync_path
-from stages.files.sink import JOURNAL_NAME, UNFINISHED
-from stages.resume.records import HEADER, KNOWN_HEADERS, MAGIC, Record, State, decode, encode
+from bbpipe.pgformats.errors import FormatError
+from bbpipe.pipeline.errors import RunError, os_failure
+from bbpipe.pipeline.files import exists, lock_directory, sync_path
+from bbpipe.stages.files.sink import JOURNAL_NAME, UNFINISHED
+from bbpipe.stages.resume.records import HEADER, KNOWN_HEADERS, MAGIC, Record, State, decode, encode
 
 
 class Journal:

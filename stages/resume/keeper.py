@@ -4,12 +4,12 @@ import time
 from collections.abc import Callable
 from queue import SimpleQueue
 
-from pipeline.context import Context
-from pipeline.quantities import MIB
-from stages.facts import Durable
-from stages.files.sink import FileSink
-from stages.resume.journal import Journal
-from stages.resume.records import KeptFile, Record
+from bbpipe.pipeline.context import Context
+from bbpipe.pipeline.quantities import MIB
+from bbpipe.stages.facts import Durable
+from bbpipe.stages.files.sink import FileSink
+from bbpipe.stages.resume.journal import Journal
+from bbpipe.stages.resume.records import KeptFile, Record
 
 BATCH_BYTES = 64 * MIB
 BATCH_SECONDS, PAUSED_SECONDS = 1.0, 0.1

@@ -7,20 +7,20 @@ from dataclasses import dataclass, replace
 
 import msgspec
 
-from pgformats.control import CONTROL_PATH
-from pipeline.context import Context
-from pipeline.errors import EXIT_DAMAGED, RunError
-from pipeline.files import exists, is_directory, sync_path
-from pipeline.messages import Ended, Facts, Notice, Posted
-from pipeline.quantities import format_bytes
-from stages.facts import BackupStarted, ClusterInfo, Recorded, SlotOwned, SlotSettled, Tablespace
-from stages.files.records import Roots
-from stages.files.sink import UNFINISHED, WAL
-from stages.finish.directory import DirectoryLayout
-from stages.finish.syncer import Syncer
-from stages.resume.journal import Journal
-from stages.resume.records import Origin, Places, State
-from stages.resume.tree import discard, follow_move, is_own, sweep
+from bbpipe.pgformats.control import CONTROL_PATH
+from bbpipe.pipeline.context import Context
+from bbpipe.pipeline.errors import EXIT_DAMAGED, RunError
+from bbpipe.pipeline.files import exists, is_directory, sync_path
+from bbpipe.pipeline.messages import Ended, Facts, Notice, Posted
+from bbpipe.pipeline.quantities import format_bytes
+from bbpipe.stages.facts import BackupStarted, ClusterInfo, Recorded, SlotOwned, SlotSettled, Tablespace
+from bbpipe.stages.files.records import Roots
+from bbpipe.stages.files.sink import UNFINISHED, WAL
+from bbpipe.stages.finish.directory import DirectoryLayout
+from bbpipe.stages.finish.syncer import Syncer
+from bbpipe.stages.resume.journal import Journal
+from bbpipe.stages.resume.records import Origin, Places, State
+from bbpipe.stages.resume.tree import discard, follow_move, is_own, sweep
 
 
 @dataclass(kw_only=True)

@@ -4,14 +4,14 @@ from collections.abc import Iterator, Mapping
 
 import msgspec
 
-from pgformats.checksums import digest_of
-from pgformats.label import LABEL_PATH
-from pgformats.layout import is_postgres_path
-from pgformats.manifest import ManifestDecoder, ManifestEncoder, ManifestFile
-from pgformats.relations import whole_path
-from stages.files.sink import JOURNAL_NAME, Entry, FileSink
-from stages.resume.records import KeptFile, State
-from stages.resume.tree import Roots, is_own, walk
+from bbpipe.pgformats.checksums import digest_of
+from bbpipe.pgformats.label import LABEL_PATH
+from bbpipe.pgformats.layout import is_postgres_path
+from bbpipe.pgformats.manifest import ManifestDecoder, ManifestEncoder, ManifestFile
+from bbpipe.pgformats.relations import whole_path
+from bbpipe.stages.files.sink import JOURNAL_NAME, Entry, FileSink
+from bbpipe.stages.resume.records import KeptFile, State
+from bbpipe.stages.resume.tree import Roots, is_own, walk
 
 
 class ManifestRewrite:

@@ -1,11 +1,11 @@
 """The sink that journals the files which PostgreSQL itself would not have made."""
 
-from pgformats.layout import is_postgres_path
-from pipeline.context import Context
-from stages.facts import Recorded
-from stages.files.sink import MANIFEST, Entry, FileSink, Filter
-from stages.resume.journal import Journal
-from stages.resume.records import Other
+from bbpipe.pgformats.layout import is_postgres_path
+from bbpipe.pipeline.context import Context
+from bbpipe.stages.facts import Recorded
+from bbpipe.stages.files.sink import MANIFEST, Entry, FileSink, Filter
+from bbpipe.stages.resume.journal import Journal
+from bbpipe.stages.resume.records import Other
 
 
 class NoteOthers(Filter):

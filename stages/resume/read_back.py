@@ -4,13 +4,13 @@ import os
 
 import msgspec
 
-from pgformats.checksums import Algorithm, new_checksum
-from pgformats.errors import shown
-from pgformats.relations import PAGE_BYTES, SEGMENT_BLOCKS, parse_relation_path
-from pipeline._native import first_bad_page
-from pipeline.context import Context
-from pipeline.errors import DamageError
-from stages.resume.records import KeptFile
+from bbpipe.pgformats.checksums import Algorithm, new_checksum
+from bbpipe.pgformats.errors import shown
+from bbpipe.pgformats.relations import PAGE_BYTES, SEGMENT_BLOCKS, parse_relation_path
+from bbpipe.pipeline._native import first_bad_page
+from bbpipe.pipeline.context import Context
+from bbpipe.pipeline.errors import DamageError
+from bbpipe.stages.resume.records import KeptFile
 
 READ_BYTES = 1 << 20
 

@@ -7,10 +7,10 @@ from itertools import islice
 
 import msgspec
 
-from pgformats.checksums import Algorithm, digest_of
-from pgformats.errors import FormatError
-from pgformats.lsn import WalPoint
-from stages.lineage.record import Witness
+from bbpipe.pgformats.checksums import Algorithm, digest_of
+from bbpipe.pgformats.errors import FormatError
+from bbpipe.pgformats.lsn import WalPoint
+from bbpipe.stages.lineage.record import Witness
 
 MAGIC, VERSION = b"bbpipe journal ", 2
 HEADER = MAGIC + b"%d\n" % VERSION

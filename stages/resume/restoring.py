@@ -3,17 +3,17 @@
 import os
 from contextlib import suppress
 
-from pgformats.control import CONTROL_PATH
-from pgformats.settings import AUTO_CONF_PATH
-from pipeline.context import Context
-from stages.files.records import Roots
-from stages.files.sink import JOURNAL_NAME, MANIFEST, Entry, FileSink
-from stages.files.verify import is_listed
-from stages.resume.journal import Journal
-from stages.resume.keeper import Keeper
-from stages.resume.others import NoteOthers
-from stages.resume.records import KeptFile, State, TaskDone, kept_records
-from stages.resume.tree import locate
+from bbpipe.pgformats.control import CONTROL_PATH
+from bbpipe.pgformats.settings import AUTO_CONF_PATH
+from bbpipe.pipeline.context import Context
+from bbpipe.stages.files.records import Roots
+from bbpipe.stages.files.sink import JOURNAL_NAME, MANIFEST, Entry, FileSink
+from bbpipe.stages.files.verify import is_listed
+from bbpipe.stages.resume.journal import Journal
+from bbpipe.stages.resume.keeper import Keeper
+from bbpipe.stages.resume.others import NoteOthers
+from bbpipe.stages.resume.records import KeptFile, State, TaskDone, kept_records
+from bbpipe.stages.resume.tree import locate
 
 MAX_TASK_FILES = 100_000
 """A task with more is read again, since its record would be too large."""

@@ -1,9 +1,9 @@
 """What a clone asks of its source, so that its files can be kept, and so that kept files can be trusted."""
 
-from pgformats.lsn import WalPoint, parse_lsn
-from pgformats.wal import History
-from stages.resume.records import HighWater
-from stages.server.connection import Connection
+from bbpipe.pgformats.lsn import WalPoint, parse_lsn
+from bbpipe.pgformats.wal import History
+from bbpipe.stages.resume.records import HighWater
+from bbpipe.stages.server.connection import Connection
 
 # No page is written out before the WAL that changed it is flushed, or on a standby, noted in pg_control.
 _POSITION = """

@@ -7,11 +7,11 @@ from contextlib import suppress
 
 from msgspec.structs import replace
 
-from pgformats.layout import is_postgres_path
-from pipeline.files import exists, sync_path
-from stages.files.sink import MAIN, WAL
-from stages.resume.journal import Journal
-from stages.resume.records import State
+from bbpipe.pgformats.layout import is_postgres_path
+from bbpipe.pipeline.files import exists, sync_path
+from bbpipe.stages.files.sink import MAIN, WAL
+from bbpipe.stages.resume.journal import Journal
+from bbpipe.stages.resume.records import State
 
 Roots = Mapping[int, bytes]
 

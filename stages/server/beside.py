@@ -1,12 +1,12 @@
 """The SQL connection that runs beside a BASE_BACKUP, to read the WAL summaries of the server that sends it."""
 
-from pipeline.context import Context
-from pipeline.errors import RunError, TransientError
-from stages.facts import ClusterInfo
-from stages.server.connection import Connection
-from stages.server.endpoint import Endpoint
-from stages.server.sql import connect_for_sql
-from stages.server.summaries import require_summarizer
+from bbpipe.pipeline.context import Context
+from bbpipe.pipeline.errors import RunError, TransientError
+from bbpipe.stages.facts import ClusterInfo
+from bbpipe.stages.server.connection import Connection
+from bbpipe.stages.server.endpoint import Endpoint
+from bbpipe.stages.server.sql import connect_for_sql
+from bbpipe.stages.server.summaries import require_summarizer
 
 
 class Beside:

@@ -11,10 +11,10 @@ from contextlib import suppress
 from psycopg import pq
 from psycopg.pq.abc import PGresult
 
-from pgformats.wire import encode_message, encode_report, encode_row
-from stages.server.connection import Connection, report_of, rows_of
-from stages.server.errors import lost_connection
-from stages.server.openssl import Session, find_session
+from bbpipe.pgformats.wire import encode_message, encode_report, encode_row
+from bbpipe.stages.server.connection import Connection, report_of, rows_of
+from bbpipe.stages.server.errors import lost_connection
+from bbpipe.stages.server.openssl import Session, find_session
 
 WAKE_BYTES = 256 << 10
 WAKE_SECONDS = 0.01

@@ -7,17 +7,17 @@ from typing import Literal
 
 import msgspec
 
-from pgformats.checksums import Algorithm
-from pgformats.lsn import format_lsn, parse_lsn
-from pgformats.wal import History, parse_segment_size, status_message
-from pipeline.errors import Problem, RunError
-from stages.facts import ClusterInfo
-from stages.server.connection import Connection
-from stages.server.endpoint import Endpoint
-from stages.server.errors import SYNTAX_ERROR, UNDEFINED_FILE, UNDEFINED_OBJECT, ServerError, behind_pooler
-from stages.server.routes import routes_of
-from stages.server.sql import system_id_of
-from stages.storage.history import MissingHistory
+from bbpipe.pgformats.checksums import Algorithm
+from bbpipe.pgformats.lsn import format_lsn, parse_lsn
+from bbpipe.pgformats.wal import History, parse_segment_size, status_message
+from bbpipe.pipeline.errors import Problem, RunError
+from bbpipe.stages.facts import ClusterInfo
+from bbpipe.stages.server.connection import Connection
+from bbpipe.stages.server.endpoint import Endpoint
+from bbpipe.stages.server.errors import SYNTAX_ERROR, UNDEFINED_FILE, UNDEFINED_OBJECT, ServerError, behind_pooler
+from bbpipe.stages.server.routes import routes_of
+from bbpipe.stages.server.sql import system_id_of
+from bbpipe.stages.storage.history import MissingHistory
 
 DROP_TIMEOUT_SECONDS = 10
 SERVER_MAX_RATE = 1 << 30

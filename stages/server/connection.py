@@ -12,15 +12,15 @@ from typing import Self
 from psycopg import OperationalError, pq
 from psycopg.pq.abc import PGresult
 
-from pgformats.recovery import primary_conninfo
-from pgformats.wire import ServerReport
-from pipeline.context import TICK_SECONDS, Context
-from pipeline.errors import Cancelled, RunError
-from stages.server.cancel import cancel_command
-from stages.server.endpoint import Endpoint, Route
-from stages.server.errors import behind_pooler, lost_connection, server_error, silent_server
-from stages.server.login import Login, message_of, options_of
-from stages.server.sockets import await_close
+from bbpipe.pgformats.recovery import primary_conninfo
+from bbpipe.pgformats.wire import ServerReport
+from bbpipe.pipeline.context import TICK_SECONDS, Context
+from bbpipe.pipeline.errors import Cancelled, RunError
+from bbpipe.stages.server.cancel import cancel_command
+from bbpipe.stages.server.endpoint import Endpoint, Route
+from bbpipe.stages.server.errors import behind_pooler, lost_connection, server_error, silent_server
+from bbpipe.stages.server.login import Login, message_of, options_of
+from bbpipe.stages.server.sockets import await_close
 
 Row = list[bytes | None]
 OLDEST_MAJOR, NEWEST_MAJOR = 13, 18

@@ -8,7 +8,7 @@ from typing import Literal
 from psycopg import ProgrammingError
 from psycopg.conninfo import conninfo_to_dict, make_conninfo
 
-from pipeline.errors import UsageError
+from bbpipe.pipeline.errors import UsageError
 
 MptcpChoice = Literal["off", "prefer", "require"]
 

@@ -1,7 +1,7 @@
 """Turns what a server or libpq says into errors with a next step. It goes by codes, since words are translated."""
 
-from pgformats.wire import ServerReport
-from pipeline.errors import RunError, TransientError
+from bbpipe.pgformats.wire import ServerReport
+from bbpipe.pipeline.errors import RunError, TransientError
 
 DATA_CORRUPTED = "XX001"
 UNDEFINED_OBJECT = "42704"

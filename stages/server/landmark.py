@@ -1,8 +1,8 @@
 """Tells whether two connections have reached one server. Behind a TCP balancer, one address leads to several."""
 
-from pipeline.messages import Fact
-from stages.server import commands
-from stages.server.connection import Connection
+from bbpipe.pipeline.messages import Fact
+from bbpipe.stages.server import commands
+from bbpipe.stages.server.connection import Connection
 
 ONE_SERVER_HINT = "in source.dsn, name the server itself, and not a load balancer in front of several"
 _TELLING_SETTINGS = ("port", "cluster_name", "transaction_read_only", "server_version")

@@ -12,12 +12,12 @@ from psycopg import pq
 from psycopg.conninfo import make_conninfo
 from psycopg.pq.abc import PGconn
 
-from pipeline.context import TICK_SECONDS
-from pipeline.errors import RunError, TransientError
-from stages.server.endpoint import Endpoint
-from stages.server.libpq import ask_for_error_codes
-from stages.server.refusals import UNREACHABLE_HINT, login_failure
-from stages.server.sockets import borrowed, bound_silence, swap_for_mptcp
+from bbpipe.pipeline.context import TICK_SECONDS
+from bbpipe.pipeline.errors import RunError, TransientError
+from bbpipe.stages.server.endpoint import Endpoint
+from bbpipe.stages.server.libpq import ask_for_error_codes
+from bbpipe.stages.server.refusals import UNREACHABLE_HINT, login_failure
+from bbpipe.stages.server.sockets import borrowed, bound_silence, swap_for_mptcp
 
 _HOST_LISTS = ("host", "hostaddr", "port")
 

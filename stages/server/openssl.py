@@ -11,8 +11,8 @@ from typing import Any
 
 from psycopg.pq.abc import PGconn
 
-from pipeline._native import tls_read
-from stages.server.libpq import loaded_libpq
+from bbpipe.pipeline._native import tls_read
+from bbpipe.stages.server.libpq import loaded_libpq
 
 _ERROR_SSL, _WANT_READ, _WANT_WRITE = 1, 2, 3
 _BIO_C_SET_BUFF_SIZE, _READ_SIDE = 117, 0

@@ -3,8 +3,8 @@
 import re
 from typing import NamedTuple
 
-from pipeline.errors import RunError, TransientError
-from stages.server.errors import POOLER_HINT
+from bbpipe.pipeline.errors import RunError, TransientError
+from bbpipe.stages.server.errors import POOLER_HINT
 
 NO_PASSWORD_HINT = "give the password in ~/.pgpass, PGPASSWORD or source.password"
 WAL_SENDERS_HINT = 'streaming WAL takes two WAL senders; raise max_wal_senders, or set wal.method = "fetch"'

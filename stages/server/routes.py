@@ -4,7 +4,7 @@ import os
 import socket
 from itertools import zip_longest
 
-from stages.server.endpoint import Endpoint, Route
+from bbpipe.stages.server.endpoint import Endpoint, Route
 
 
 def routes_of(endpoint: Endpoint) -> list[Route]:

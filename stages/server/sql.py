@@ -2,10 +2,10 @@
 
 from dataclasses import replace
 
-from pipeline.context import Context
-from pipeline.errors import RunError
-from stages.server.connection import Connection
-from stages.server.endpoint import Endpoint
+from bbpipe.pipeline.context import Context
+from bbpipe.pipeline.errors import RunError
+from bbpipe.stages.server.connection import Connection
+from bbpipe.stages.server.endpoint import Endpoint
 
 _TIMEOUTS = "'statement_timeout', 'lock_timeout', 'idle_session_timeout', 'transaction_timeout'"
 

@@ -6,16 +6,16 @@ from collections.abc import Iterable, Sequence
 
 import msgspec
 
-from pgformats.changes import Changes
-from pgformats.lsn import WalPoint, WalRange, format_lsn, parse_lsn
-from pgformats.manifest import ManifestSummary
-from pgformats.relations import SEGMENT_BLOCKS, RelationFork
-from pgformats.wal import History
-from pipeline.context import Context
-from pipeline.errors import RunError, TransientError
-from pipeline.messages import Phase
-from stages.facts import BackupStarted, TimelineHistory
-from stages.server.connection import Connection, Row
+from bbpipe.pgformats.changes import Changes
+from bbpipe.pgformats.lsn import WalPoint, WalRange, format_lsn, parse_lsn
+from bbpipe.pgformats.manifest import ManifestSummary
+from bbpipe.pgformats.relations import SEGMENT_BLOCKS, RelationFork
+from bbpipe.pgformats.wal import History
+from bbpipe.pipeline.context import Context
+from bbpipe.pipeline.errors import RunError, TransientError
+from bbpipe.pipeline.messages import Phase
+from bbpipe.stages.facts import BackupStarted, TimelineHistory
+from bbpipe.stages.server.connection import Connection, Row
 
 STUCK_SECONDS = 60
 FULL_BACKUP_HINT = "take a full backup"

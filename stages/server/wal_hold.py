@@ -12,12 +12,12 @@ from typing import Self
 
 import msgspec
 
-from pipeline.context import TICK_SECONDS, Context
-from pipeline.errors import RunError
-from stages.facts import BackupStarted
-from stages.server import commands
-from stages.server.connection import Connection
-from stages.server.landmark import landmark_of, sees
+from bbpipe.pipeline.context import TICK_SECONDS, Context
+from bbpipe.pipeline.errors import RunError
+from bbpipe.stages.facts import BackupStarted
+from bbpipe.stages.server import commands
+from bbpipe.stages.server.connection import Connection
+from bbpipe.stages.server.landmark import landmark_of, sees
 
 RENEW_SECONDS = 10.0
 """The longest time between two uses of the slot."""

@@ -2,15 +2,15 @@
 
 import posixpath
 
-from pipeline.errors import UsageError
-from stages.storage.base import S3_SCHEME, S3Settings, Store
-from stages.storage.folder import Folder
+from bbpipe.pipeline.errors import UsageError
+from bbpipe.stages.storage.base import S3_SCHEME, S3Settings, Store
+from bbpipe.stages.storage.folder import Folder
 
 
 def open_store(location: str, s3: S3Settings) -> Store:
     if not location.startswith(S3_SCHEME):
         return Folder(location)
-    from stages.storage.s3 import Prefix
+    from bbpipe.stages.storage.s3 import Prefix
 
     # One store takes a//b for a/b, another for a place of its own, and a third refuses it. Only keys that are there
     # already show it to be a place of its own, and those must stay within reach.

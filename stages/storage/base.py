@@ -8,9 +8,9 @@ from typing import ClassVar, Literal
 
 import msgspec
 
-from pipeline.context import Context
-from pipeline.engines import EngineChoice
-from pipeline.errors import RunError
+from bbpipe.pipeline.context import Context
+from bbpipe.pipeline.engines import EngineChoice
+from bbpipe.pipeline.errors import RunError
 
 S3_SCHEME = "s3://"
 ARCHIVE_NAME = re.compile(rb"(base|pg_wal|\d+)\.tar(\.\w+){0,2}")

@@ -7,13 +7,13 @@ from dataclasses import dataclass
 
 import msgspec
 
-from pgformats.lsn import WalPoint
-from pipeline.context import Context
-from pipeline.errors import RunError, as_expected
-from pipeline.host.attributes import read_text
-from stages.facts import ClusterInfo
-from stages.files.sink import MANIFEST_NAME, UNFINISHED
-from stages.storage.base import ARCHIVE_NAME, AbsentError, Piece, Store
+from bbpipe.pgformats.lsn import WalPoint
+from bbpipe.pipeline.context import Context
+from bbpipe.pipeline.errors import RunError, as_expected
+from bbpipe.pipeline.host.attributes import read_text
+from bbpipe.stages.facts import ClusterInfo
+from bbpipe.stages.files.sink import MANIFEST_NAME, UNFINISHED
+from bbpipe.stages.storage.base import ARCHIVE_NAME, AbsentError, Piece, Store
 
 MAX_CLAIM_BYTES = 16384
 

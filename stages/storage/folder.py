@@ -5,13 +5,13 @@ import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 
-from pipeline.context import Context
-from pipeline.errors import RunError, os_problem
-from pipeline.files import lock_directory, sync_path
-from pipeline.host.filesystem import filesystem_type
-from stages.files.sink import UNFINISHED
-from stages.storage.base import AbsentError, ClosedError, Item, Piece, ReadSettings, Store, Unreadable
-from stages.storage.read_ahead import ReadAhead
+from bbpipe.pipeline.context import Context
+from bbpipe.pipeline.errors import RunError, os_problem
+from bbpipe.pipeline.files import lock_directory, sync_path
+from bbpipe.pipeline.host.filesystem import filesystem_type
+from bbpipe.stages.files.sink import UNFINISHED
+from bbpipe.stages.storage.base import AbsentError, ClosedError, Item, Piece, ReadSettings, Store, Unreadable
+from bbpipe.stages.storage.read_ahead import ReadAhead
 
 _ONE_HOST_FILESYSTEMS = ("ext2", "ext3", "ext4", "xfs", "btrfs", "f2fs", "zfs")
 _READ_ERRORS = {errno.ENOENT: AbsentError, errno.EACCES: ClosedError, errno.EPERM: ClosedError}

@@ -2,9 +2,9 @@
 
 import os
 
-from pgformats.wal import History, history_name
-from pipeline.context import Context
-from pipeline.errors import RunError
+from bbpipe.pgformats.wal import History, history_name
+from bbpipe.pipeline.context import Context
+from bbpipe.pipeline.errors import RunError
 
 
 class MissingHistory(RunError):

@@ -8,11 +8,11 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, wait
 from typing import TypeVar
 
-from pipeline import outlet
-from pipeline.context import TICK_SECONDS
-from pipeline.errors import RunError
-from pipeline.memory import anonymous_shared_memory
-from pipeline.messages import Notice
+from bbpipe.pipeline import outlet
+from bbpipe.pipeline.context import TICK_SECONDS
+from bbpipe.pipeline.errors import RunError
+from bbpipe.pipeline.memory import anonymous_shared_memory
+from bbpipe.pipeline.messages import Notice
 
 FIRST_PAUSE_SECONDS, MAX_PAUSE_SECONDS = 0.1, 10.0
 FIRST_CONTACT_SECONDS = 5.0

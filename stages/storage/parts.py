@@ -4,8 +4,8 @@ import re
 from collections import Counter
 from collections.abc import Mapping
 
-from stages.files.sink import MAIN, UNFINISHED, WAL
-from stages.storage.base import Item, Piece, Store, StoredFile, part_name
+from bbpipe.stages.files.sink import MAIN, UNFINISHED, WAL
+from bbpipe.stages.storage.base import Item, Piece, Store, StoredFile, part_name
 
 PART_NAME = re.compile(
     rb"(?P<archive>(?P<stem>base|pg_wal|[1-9]\d{0,9})\.tar(?P<suffix>\.gz|\.lz4|\.zst)?)(?:\.(?P<number>\d{6}))?"

@@ -7,13 +7,13 @@ from contextlib import suppress
 
 import msgspec
 
-from pipeline.context import TICK_SECONDS, Context
-from pipeline.engines import Engine, Transfer, open_engine
-from pipeline.errors import RunError, os_problem
-from pipeline.files import turn_direct
-from pipeline.memory import PAGE_BYTES, private_memory, round_up
-from stages.facts import IoMode
-from stages.storage.base import Piece, ReadSettings, Unreadable
+from bbpipe.pipeline.context import TICK_SECONDS, Context
+from bbpipe.pipeline.engines import Engine, Transfer, open_engine
+from bbpipe.pipeline.errors import RunError, os_problem
+from bbpipe.pipeline.files import turn_direct
+from bbpipe.pipeline.memory import PAGE_BYTES, private_memory, round_up
+from bbpipe.stages.facts import IoMode
+from bbpipe.stages.storage.base import Piece, ReadSettings, Unreadable
 
 SLICE_BYTES = 512 << 10
 """A large read is handed on in slices, so that each is still in the cache when it is copied."""

@@ -7,13 +7,13 @@ from concurrent.futures import Future, ThreadPoolExecutor, wait
 from hashlib import md5
 from typing import IO, Any, TypeVar
 
-from pipeline import outlet
-from pipeline.context import TICK_SECONDS, Context
-from pipeline.messages import Notice
-from stages.files.sink import MANIFEST_NAME, UNFINISHED
-from stages.storage.base import ARCHIVE_NAME, S3_SCHEME, Item, Piece, ReadSettings, S3Settings, Store, Unreadable
-from stages.storage.read_ahead import SLICE_BYTES
-from stages.storage.s3_service import MAX_CONNECTIONS, S3Error, service_for
+from bbpipe.pipeline import outlet
+from bbpipe.pipeline.context import TICK_SECONDS, Context
+from bbpipe.pipeline.messages import Notice
+from bbpipe.stages.files.sink import MANIFEST_NAME, UNFINISHED
+from bbpipe.stages.storage.base import ARCHIVE_NAME, S3_SCHEME, Item, Piece, ReadSettings, S3Settings, Store, Unreadable
+from bbpipe.stages.storage.read_ahead import SLICE_BYTES
+from bbpipe.stages.storage.s3_service import MAX_CONNECTIONS, S3Error, service_for
 
 __all__ = ["Prefix", "S3Error", "result_of"]
 

@@ -13,9 +13,9 @@ from botocore.config import Config
 from botocore.parsers import ResponseParserError
 from urllib3.exceptions import HTTPError
 
-from pipeline.errors import RunError, UsageError
-from stages.storage.base import AbsentError, ClosedError, S3Settings
-from stages.storage.outage import Patience, Result, Unavailable
+from bbpipe.pipeline.errors import RunError, UsageError
+from bbpipe.stages.storage.base import AbsentError, ClosedError, S3Settings
+from bbpipe.stages.storage.outage import Patience, Result, Unavailable
 
 MAX_CONNECTIONS = 64
 

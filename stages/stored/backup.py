@@ -9,10 +9,10 @@ from hashlib import sha256
 
 import msgspec
 
-from pgformats.control import CONTROL_BYTES, CONTROL_PATH, ControlFile, parse_control
-from pgformats.errors import FormatError
-from pgformats.frames import SUFFIXES, TAIL_BYTES, Compression, decode_index, measure_index
-from pgformats.label import (
+from bbpipe.pgformats.control import CONTROL_BYTES, CONTROL_PATH, ControlFile, parse_control
+from bbpipe.pgformats.errors import FormatError
+from bbpipe.pgformats.frames import SUFFIXES, TAIL_BYTES, Compression, decode_index, measure_index
+from bbpipe.pgformats.label import (
     LABEL_PATH,
     MAX_MAP_BYTES,
     TABLESPACE_MAP_PATH,
@@ -20,19 +20,25 @@ from pgformats.label import (
     parse_label,
     parse_tablespace_map,
 )
-from pgformats.manifest import Glimpse, glimpse
-from pgformats.tar import BLOCK_BYTES, Kind
-from pipeline.caching import cached
-from pipeline.errors import DamageError
-from pipeline.files import exists
-from stages.files.sink import MAIN, MANIFEST_NAME, UNFINISHED, WAL, Entry
-from stages.files.unpack import Unpacker
-from stages.lineage.record import MAX_ENDING_BYTES, BackupRecord, find_record, holds_last_entry, manifest_checksum
-from stages.storage.base import AbsentError, Item, Piece, Store, StoredFile
-from stages.storage.folder import Folder
-from stages.storage.parts import PART_NAME, archive_number, stored_file
-from stages.stored.listing import Listing
-from stages.stored.scan import Front, Scan
+from bbpipe.pgformats.manifest import Glimpse, glimpse
+from bbpipe.pgformats.tar import BLOCK_BYTES, Kind
+from bbpipe.pipeline.caching import cached
+from bbpipe.pipeline.errors import DamageError
+from bbpipe.pipeline.files import exists
+from bbpipe.stages.files.sink import MAIN, MANIFEST_NAME, UNFINISHED, WAL, Entry
+from bbpipe.stages.files.unpack import Unpacker
+from bbpipe.stages.lineage.record import (
+    MAX_ENDING_BYTES,
+    BackupRecord,
+    find_record,
+    holds_last_entry,
+    manifest_checksum,
+)
+from bbpipe.stages.storage.base import AbsentError, Item, Piece, Store, StoredFile
+from bbpipe.stages.storage.folder import Folder
+from bbpipe.stages.storage.parts import PART_NAME, archive_number, stored_file
+from bbpipe.stages.stored.listing import Listing
+from bbpipe.stages.stored.scan import Front, Scan
 
 OTHER_COPY_HINT = "use another copy or another backup; `bbpipe restore --salvage` restores what can be read"
 EXPIRED_NAME = b"expired" + UNFINISHED

@@ -11,13 +11,13 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from itertools import accumulate, pairwise
 
-from pgformats.label import without_incremental_lines
-from pgformats.lsn import WalPoint, format_lsn
-from pipeline.errors import BbpipeError, Problem, RunError
-from stages.lineage.record import ORDER_STEP_SECONDS
-from stages.storage.base import Store
-from stages.stored.member import Member
-from stages.stored.survey import MAX_DEPTH, backups_in, in_parallel
+from bbpipe.pgformats.label import without_incremental_lines
+from bbpipe.pgformats.lsn import WalPoint, format_lsn
+from bbpipe.pipeline.errors import BbpipeError, Problem, RunError
+from bbpipe.stages.lineage.record import ORDER_STEP_SECONDS
+from bbpipe.stages.storage.base import Store
+from bbpipe.stages.stored.member import Member
+from bbpipe.stages.stored.survey import MAX_DEPTH, backups_in, in_parallel
 
 CLOCK_SLACK_SECONDS = 300
 """Clocks may differ by this much before one counts as wrong."""

@@ -2,19 +2,19 @@
 
 from collections.abc import Callable, Mapping, Sequence
 
-from pgformats.checksums import Checksum, new_checksum
-from pgformats.control import CONTROL_BYTES, CONTROL_PATH, ControlFile, parse_control
-from pgformats.errors import FormatError, shown
-from pgformats.lsn import WalRange
-from pgformats.manifest import ManifestFile
-from pgformats.recovery import SIGNAL_FILES
-from pgformats.settings import AUTO_CONF_PATH
-from pipeline.messages import Fact
-from stages.files.sink import Entry, FileSink, Filter, write_zeros
-from stages.files.verify import is_listed, mismatch
-from stages.files.wal_check import WatchWal, wal_findings
-from stages.files.wal_scan import Scan
-from stages.stored.listing import Listing
+from bbpipe.pgformats.checksums import Checksum, new_checksum
+from bbpipe.pgformats.control import CONTROL_BYTES, CONTROL_PATH, ControlFile, parse_control
+from bbpipe.pgformats.errors import FormatError, shown
+from bbpipe.pgformats.lsn import WalRange
+from bbpipe.pgformats.manifest import ManifestFile
+from bbpipe.pgformats.recovery import SIGNAL_FILES
+from bbpipe.pgformats.settings import AUTO_CONF_PATH
+from bbpipe.pipeline.messages import Fact
+from bbpipe.stages.files.sink import Entry, FileSink, Filter, write_zeros
+from bbpipe.stages.files.verify import is_listed, mismatch
+from bbpipe.stages.files.wal_check import WatchWal, wal_findings
+from bbpipe.stages.files.wal_scan import Scan
+from bbpipe.stages.stored.listing import Listing
 
 EDITABLE = (AUTO_CONF_PATH, *SIGNAL_FILES)
 """The server's manifest does not cover what a client adds to these."""

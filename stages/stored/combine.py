@@ -6,19 +6,19 @@ from contextlib import contextmanager
 
 import msgspec
 
-from pgformats.checksums import digest_of
-from pgformats.errors import FormatError, shown
-from pgformats.incremental import IncrementalHeader
-from pgformats.label import LABEL_PATH, TABLESPACE_MAP_PATH, without_incremental_lines
-from pgformats.manifest import ManifestDecoder, ManifestEncoder, ManifestFile
-from pgformats.recovery import SIGNAL_FILES
-from pgformats.relations import PAGE_BYTES, is_incremental, whole_path
-from pipeline.memory import anonymous_shared_memory
-from stages.files.patch import Patch
-from stages.files.sink import MAIN, Entry, FileSink, Filter, put_file
-from stages.files.verify import is_listed
-from stages.storage.base import StoredFile
-from stages.stored.listing import Listing
+from bbpipe.pgformats.checksums import digest_of
+from bbpipe.pgformats.errors import FormatError, shown
+from bbpipe.pgformats.incremental import IncrementalHeader
+from bbpipe.pgformats.label import LABEL_PATH, TABLESPACE_MAP_PATH, without_incremental_lines
+from bbpipe.pgformats.manifest import ManifestDecoder, ManifestEncoder, ManifestFile
+from bbpipe.pgformats.recovery import SIGNAL_FILES
+from bbpipe.pgformats.relations import PAGE_BYTES, is_incremental, whole_path
+from bbpipe.pipeline.memory import anonymous_shared_memory
+from bbpipe.stages.files.patch import Patch
+from bbpipe.stages.files.sink import MAIN, Entry, FileSink, Filter, put_file
+from bbpipe.stages.files.verify import is_listed
+from bbpipe.stages.storage.base import StoredFile
+from bbpipe.stages.stored.listing import Listing
 
 NOT_RESTORED = (TABLESPACE_MAP_PATH, *SIGNAL_FILES)
 """The links are made directly, and what the copy does when it starts is for the job to say."""

@@ -4,17 +4,17 @@ import os
 from collections import Counter
 from contextlib import suppress
 
-from pgformats.errors import FormatError
-from pgformats.frames import TAIL_BYTES, measure_index
-from pgformats.tar import BLOCK_BYTES, TERMINATOR
-from pipeline.files import exists
-from pipeline.quantities import MIB
-from stages.files.sink import MAIN, WAL, archive_name, archive_of
-from stages.storage.base import part_name
-from stages.storage.folder import Folder
-from stages.storage.parts import recorded_archive
-from stages.stored.backup import Archive, Backup
-from stages.stored.listing import Listing
+from bbpipe.pgformats.errors import FormatError
+from bbpipe.pgformats.frames import TAIL_BYTES, measure_index
+from bbpipe.pgformats.tar import BLOCK_BYTES, TERMINATOR
+from bbpipe.pipeline.files import exists
+from bbpipe.pipeline.quantities import MIB
+from bbpipe.stages.files.sink import MAIN, WAL, archive_name, archive_of
+from bbpipe.stages.storage.base import part_name
+from bbpipe.stages.storage.folder import Folder
+from bbpipe.stages.storage.parts import recorded_archive
+from bbpipe.stages.stored.backup import Archive, Backup
+from bbpipe.stages.stored.listing import Listing
 
 
 def missing_data(backup: Backup) -> list[str]:

@@ -5,16 +5,16 @@ from collections import defaultdict
 from collections.abc import Iterable
 from contextlib import suppress
 
-from pgformats.errors import FormatError
-from pipeline.errors import BbpipeError
-from stages.files.sink import MANIFEST_NAME
-from stages.storage.claim import read_claim
-from stages.storage.parts import PART_NAME
-from stages.stored.backup import EXPIRED_NAME, Backup
-from stages.stored.catalog import Catalog
-from stages.stored.check import EDITABLE
-from stages.stored.listing import Listing
-from stages.stored.member import Member
+from bbpipe.pgformats.errors import FormatError
+from bbpipe.pipeline.errors import BbpipeError
+from bbpipe.stages.files.sink import MANIFEST_NAME
+from bbpipe.stages.storage.claim import read_claim
+from bbpipe.stages.storage.parts import PART_NAME
+from bbpipe.stages.stored.backup import EXPIRED_NAME, Backup
+from bbpipe.stages.stored.catalog import Catalog
+from bbpipe.stages.stored.check import EDITABLE
+from bbpipe.stages.stored.listing import Listing
+from bbpipe.stages.stored.member import Member
 
 
 def choose_expired(catalog: Catalog, keep: int) -> dict[Member, str | None]:

@@ -3,11 +3,11 @@
 import struct
 from collections.abc import Iterator
 
-from pgformats.checksums import DIGEST_BYTES
-from pgformats.manifest import ManifestDecoder, ManifestFile
-from pipeline.memory import anonymous_shared_memory
-from stages.files.verify import is_listed
-from stages.storage.base import StoredFile
+from bbpipe.pgformats.checksums import DIGEST_BYTES
+from bbpipe.pgformats.manifest import ManifestDecoder, ManifestFile
+from bbpipe.pipeline.memory import anonymous_shared_memory
+from bbpipe.stages.files.verify import is_listed
+from bbpipe.stages.storage.base import StoredFile
 
 _FIXED = struct.Struct("<IQB")
 _ALGORITHMS = list(DIGEST_BYTES)

@@ -8,20 +8,20 @@ from functools import cached_property
 
 from msgspec.structs import replace
 
-from pgformats.control import ControlFile
-from pgformats.errors import FormatError, shown
-from pgformats.lsn import WalPoint
-from pgformats.manifest import ManifestSummary
-from pgformats.tar import Kind
-from pgformats.wal import segments_of
-from pipeline.errors import BbpipeError, os_problem
-from stages.files.sink import WAL
-from stages.lineage.record import BackupRecord, ParentLink
-from stages.storage.base import AbsentError
-from stages.stored.backup import Backup
-from stages.stored.check import EDITABLE
-from stages.stored.completeness import altered_parts, missing_data
-from stages.stored.listing import Listing
+from bbpipe.pgformats.control import ControlFile
+from bbpipe.pgformats.errors import FormatError, shown
+from bbpipe.pgformats.lsn import WalPoint
+from bbpipe.pgformats.manifest import ManifestSummary
+from bbpipe.pgformats.tar import Kind
+from bbpipe.pgformats.wal import segments_of
+from bbpipe.pipeline.errors import BbpipeError, os_problem
+from bbpipe.stages.files.sink import WAL
+from bbpipe.stages.lineage.record import BackupRecord, ParentLink
+from bbpipe.stages.storage.base import AbsentError
+from bbpipe.stages.stored.backup import Backup
+from bbpipe.stages.stored.check import EDITABLE
+from bbpipe.stages.stored.completeness import altered_parts, missing_data
+from bbpipe.stages.stored.listing import Listing
 
 UNCHECKED = "it has no record that its blocks and its parent were checked; pg_basebackup and earlier bbpipes keep none"
 

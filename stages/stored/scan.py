@@ -3,11 +3,11 @@
 import re
 from dataclasses import dataclass, field
 
-from pgformats.control import CONTROL_PATH
-from pgformats.label import LABEL_PATH, MAX_MAP_BYTES, TABLESPACE_MAP_PATH
-from pgformats.tar import Kind
-from stages.files.sink import Entry, FileSink
-from stages.storage.base import Piece
+from bbpipe.pgformats.control import CONTROL_PATH
+from bbpipe.pgformats.label import LABEL_PATH, MAX_MAP_BYTES, TABLESPACE_MAP_PATH
+from bbpipe.pgformats.tar import Kind
+from bbpipe.stages.files.sink import Entry, FileSink
+from bbpipe.stages.storage.base import Piece
 
 _SEGMENT_PATH = re.compile(rb"pg_wal/[0-9A-F]{24}")
 _SYSTEM_ID_AT, _SYSTEM_ID_END = 24, 32

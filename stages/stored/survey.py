@@ -6,9 +6,9 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import TypeVar
 
-from pipeline.errors import BbpipeError, Problem
-from stages.storage.base import AbsentError, ClosedError, Store
-from stages.stored.backup import Backup
+from bbpipe.pipeline.errors import BbpipeError, Problem
+from bbpipe.stages.storage.base import AbsentError, ClosedError, Store
+from bbpipe.stages.stored.backup import Backup
 
 MAX_DEPTH = 3
 """How many folders down a place is searched for backups."""

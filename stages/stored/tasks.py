@@ -5,15 +5,15 @@ from itertools import chain, pairwise, zip_longest
 
 import msgspec
 
-from pgformats import frames
-from pgformats.checksums import digest_of
-from pgformats.errors import FormatError
-from pgformats.tar import BLOCK_BYTES, Kind, Member, TarDecoder, padding_bytes
-from pipeline.quantities import MIB
-from stages.files.sink import MAIN, Entry
-from stages.storage.base import Piece, StoredFile
-from stages.stored.backup import Archive, Backup
-from stages.stored.listing import Listing
+from bbpipe.pgformats import frames
+from bbpipe.pgformats.checksums import digest_of
+from bbpipe.pgformats.errors import FormatError
+from bbpipe.pgformats.tar import BLOCK_BYTES, Kind, Member, TarDecoder, padding_bytes
+from bbpipe.pipeline.quantities import MIB
+from bbpipe.stages.files.sink import MAIN, Entry
+from bbpipe.stages.storage.base import Piece, StoredFile
+from bbpipe.stages.stored.backup import Archive, Backup
+from bbpipe.stages.stored.listing import Listing
 
 BATCH_BYTES, BATCH_FILES = 32 * MIB, 256
 CUTS_PER_READER = 8

@@ -8,22 +8,23 @@ from typing import IO
 
 import msgspec
 
-from pipeline.context import Context
-from pipeline.errors import RunError
-from pipeline.files import busy
-from pipeline.messages import Alone, Fact, Facts, Notice, Phase, Signalled
-from pipeline.ring import Inbox, Ring
-from pipeline.stage import Stage
-from stages.facts import Recorded, Synced
-from stages.files.records import Extent, Mark, decode_records
-from stages.files.sink import MANIFEST_NAME
-from stages.files.spool import new_spool
-from stages.lineage.record import store_record
-from stages.storage.claim import Claimant, read_claim, remove_unfinished
-from stages.storage.parts import archive_sizes
-from stages.storage.s3 import Prefix, S3Error
-from stages.upload.clean_up import clean_up
-from stages.upload.parts import OpenUpload, Parts
+from bbpipe.pipeline.context import Context
+from bbpipe.pipeline.errors import RunError
+from bbpipe.pipeline.files import busy
+from bbpipe.pipeline.messages import Alone, Fact, Facts, Notice, Phase, Signalled
+from bbpipe.pipeline.ring import Inbox, Ring
+from bbpipe.pipeline.stage import Stage
+from bbpipe.stages.facts import Recorded, Synced
+from bbpipe.stages.files.records import Extent, Mark, decode_records
+from bbpipe.stages.files.sink import MANIFEST_NAME
+from bbpipe.stages.files.spool import new_spool
+from bbpipe.stages.lineage.record import store_record
+from bbpipe.stages.storage.claim import Claimant, read_claim, remove_unfinished
+from bbpipe.stages.storage.parts import archive_sizes
+from bbpipe.stages.storage.s3 import Prefix
+from bbpipe.stages.storage.s3_service import S3Error
+from bbpipe.stages.upload.clean_up import clean_up
+from bbpipe.stages.upload.parts import OpenUpload, Parts
 
 CLAIM_NAME = Prefix.claim_name
 

@@ -5,9 +5,9 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from pipeline.errors import RunError
-from pipeline.messages import STOP_SIGNALS, Facts, Signalled
-from stages.storage.s3 import Prefix
+from bbpipe.pipeline.errors import RunError
+from bbpipe.pipeline.messages import STOP_SIGNALS, Facts, Signalled
+from bbpipe.stages.storage.s3 import Prefix
 
 
 def clean_up(store: Prefix, facts: Facts, work: Callable[[], None]) -> None:

@@ -4,13 +4,14 @@ from collections import deque
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
-from pipeline.context import Context
-from pipeline.errors import RunError
-from pipeline.messages import Fact
-from stages.facts import Durable
-from stages.files.records import Extent, Mark
-from stages.storage.base import part_name
-from stages.storage.s3 import Prefix, S3Error, result_of
+from bbpipe.pipeline.context import Context
+from bbpipe.pipeline.errors import RunError
+from bbpipe.pipeline.messages import Fact
+from bbpipe.stages.facts import Durable
+from bbpipe.stages.files.records import Extent, Mark
+from bbpipe.stages.storage.base import part_name
+from bbpipe.stages.storage.s3 import Prefix, result_of
+from bbpipe.stages.storage.s3_service import S3Error
 
 
 class OpenUpload(Fact, frozen=True):

@@ -6,23 +6,23 @@ from contextlib import suppress
 from dataclasses import dataclass
 from queue import Empty, Queue
 
-from pgformats.lsn import WalPoint
-from pgformats.wal import History, WalData
-from pipeline.context import TICK_SECONDS, Context
-from pipeline.errors import RunError
-from pipeline.messages import Facts, Notice
-from pipeline.stage import Stage
-from stages.facts import BackupEnded, BackupStarted, ClusterInfo, Recorded, SlotOwned, SlotSettled, WalHeld
-from stages.files.sink import FileSink, SinkFactory
-from stages.files.wal_check import WatchWal
-from stages.server import commands
-from stages.server.connection import Connection
-from stages.server.endpoint import Endpoint
-from stages.server.errors import UNDEFINED_OBJECT, ServerError
-from stages.server.landmark import LandmarkSeen, can_see_slots, landmark_of
-from stages.server.wal_hold import SlotLimits
-from stages.wal.segments import Segments
-from stages.wal.stream import POLL_SECONDS, Item, Stream
+from bbpipe.pgformats.lsn import WalPoint
+from bbpipe.pgformats.wal import History, WalData
+from bbpipe.pipeline.context import TICK_SECONDS, Context
+from bbpipe.pipeline.errors import RunError
+from bbpipe.pipeline.messages import Facts, Notice
+from bbpipe.pipeline.stage import Stage
+from bbpipe.stages.facts import BackupEnded, BackupStarted, ClusterInfo, Recorded, SlotOwned, SlotSettled, WalHeld
+from bbpipe.stages.files.sink import FileSink, SinkFactory
+from bbpipe.stages.files.wal_check import WatchWal
+from bbpipe.stages.server import commands
+from bbpipe.stages.server.connection import Connection
+from bbpipe.stages.server.endpoint import Endpoint
+from bbpipe.stages.server.errors import UNDEFINED_OBJECT, ServerError
+from bbpipe.stages.server.landmark import LandmarkSeen, can_see_slots, landmark_of
+from bbpipe.stages.server.wal_hold import SlotLimits
+from bbpipe.stages.wal.segments import Segments
+from bbpipe.stages.wal.stream import POLL_SECONDS, Item, Stream
 
 QUEUED_MESSAGES = 32
 

@@ -1,10 +1,10 @@
 """Turns a WAL stream into files."""
 
-from pgformats.tar import Kind
-from pgformats.wal import WalData, done_marker, history_name, segment_name
-from stages.facts import ClusterInfo
-from stages.files.sink import WAL, Entry, FileSink, put_file, write_zeros
-from stages.wal.stream import Timeline
+from bbpipe.pgformats.tar import Kind
+from bbpipe.pgformats.wal import WalData, done_marker, history_name, segment_name
+from bbpipe.stages.facts import ClusterInfo
+from bbpipe.stages.files.sink import WAL, Entry, FileSink, put_file, write_zeros
+from bbpipe.stages.wal.stream import Timeline
 
 
 class Segments:

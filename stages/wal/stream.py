@@ -6,21 +6,21 @@ from queue import Full, Queue
 
 import msgspec
 
-from pgformats.errors import FormatError
-from pgformats.lsn import format_lsn
-from pgformats.wal import (
+from bbpipe.pgformats.errors import FormatError
+from bbpipe.pgformats.lsn import format_lsn
+from bbpipe.pgformats.wal import (
     Keepalive,
     WalData,
     parse_stream_message,
     segment_start,
     status_message,
 )
-from pipeline.context import TICK_SECONDS, Context
-from pipeline.errors import RunError, TransientError
-from stages.facts import BackupEnded, BackupStarted, Durable, TimelineHistory
-from stages.server import commands
-from stages.server.connection import Connection
-from stages.server.errors import SEE_THE_LOG
+from bbpipe.pipeline.context import TICK_SECONDS, Context
+from bbpipe.pipeline.errors import RunError, TransientError
+from bbpipe.stages.facts import BackupEnded, BackupStarted, Durable, TimelineHistory
+from bbpipe.stages.server import commands
+from bbpipe.stages.server.connection import Connection
+from bbpipe.stages.server.errors import SEE_THE_LOG
 
 BLOCKED_STATUS_SECONDS = 0.25
 """While the target holds us up, the server's requests for a reply go unread, so replies go out unasked."""

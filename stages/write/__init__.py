@@ -6,14 +6,14 @@ from typing import Literal
 
 import msgspec
 
-from pipeline.context import TICK_SECONDS, Context
-from pipeline.engines import Engine, EngineChoice, Transfer, open_engine
-from pipeline.ledger import Ledger
-from pipeline.memory import round_up
-from pipeline.ring import Inbox, Outbox, Ring, Slot
-from pipeline.stage import Stage
-from stages.files.records import Directory, Extent, Roots, decode_records
-from stages.write.tree import OpenFile, Tree
+from bbpipe.pipeline.context import TICK_SECONDS, Context
+from bbpipe.pipeline.engines import Engine, EngineChoice, Transfer, open_engine
+from bbpipe.pipeline.ledger import Ledger
+from bbpipe.pipeline.memory import round_up
+from bbpipe.pipeline.ring import Inbox, Outbox, Ring, Slot
+from bbpipe.pipeline.stage import Stage
+from bbpipe.stages.files.records import Directory, Extent, Roots, decode_records
+from bbpipe.stages.write.tree import OpenFile, Tree
 
 REAP_SECONDS = 0.002
 """A wait for completions cannot also wait for the ring, so it is kept short."""

@@ -11,16 +11,16 @@ from typing import Literal
 
 import msgspec
 
-from pipeline._native import fallocate, set_parent_death_signal
-from pipeline.context import Context
-from pipeline.errors import RunError, os_failure
-from pipeline.files import turn_direct
-from pipeline.ledger import Ledger
-from pipeline.memory import round_up
-from pipeline.quantities import MIB
-from stages.facts import IoMode
-from stages.files.records import Directory, Extent, Roots
-from stages.files.sink import UNKNOWN_SIZE
+from bbpipe.pipeline._native import fallocate, set_parent_death_signal
+from bbpipe.pipeline.context import Context
+from bbpipe.pipeline.errors import RunError, os_failure
+from bbpipe.pipeline.files import turn_direct
+from bbpipe.pipeline.ledger import Ledger
+from bbpipe.pipeline.memory import round_up
+from bbpipe.pipeline.quantities import MIB
+from bbpipe.stages.facts import IoMode
+from bbpipe.stages.files.records import Directory, Extent, Roots
+from bbpipe.stages.files.sink import UNKNOWN_SIZE
 
 GROWTH_BYTES = 128 * MIB
 """The largest step by which a file of unknown size is preallocated."""

@@ -5,10 +5,10 @@ import os
 import pytest
 
 from bbpipe.load import convert_job, with_settings
+from bbpipe.pipeline.errors import UsageError
 from bbpipe.plan import make_plan
 from harness.account import scratch_dir
 from harness.command import bbpipe
-from pipeline.errors import UsageError
 
 CLONE = "source.type=replication source.dsn=host=/nowhere target.type=directory target.path={here}/copy"
 BACKUP = f"{CLONE} target.type=tar"

@@ -6,17 +6,17 @@ import pytest
 from msgspec.structs import replace
 
 from bbpipe.config import Io
+from bbpipe.pipeline.errors import UsageError
+from bbpipe.pipeline.host.cgroups import find_cgroup_limits
+from bbpipe.pipeline.host.geometry import Geometry, find_geometry
+from bbpipe.pipeline.host.limits import Core, Limits
+from bbpipe.pipeline.quantities import GIB, KIB, MIB
 from bbpipe.placement import choose_cpus
 from bbpipe.tuning import choose_tuning
 from harness.command import Running, bbpipe
 from harness.images import loop_image
 from harness.proof import verifybackup
 from harness.relay import Relay
-from pipeline.errors import UsageError
-from pipeline.host.cgroups import find_cgroup_limits
-from pipeline.host.geometry import Geometry, find_geometry
-from pipeline.host.limits import Core, Limits
-from pipeline.quantities import GIB, KIB, MIB
 
 BIG_HOST = Limits(
     cores=tuple(Core(frozenset({number, number + 16})) for number in range(16)),

@@ -9,21 +9,21 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from bbpipe.pgformats.changes import Changes
+from bbpipe.pgformats.checksums import digest_of
+from bbpipe.pgformats.errors import FormatError
+from bbpipe.pgformats.incremental import IncrementalHeader
+from bbpipe.pgformats.lsn import WalPoint, WalRange, format_lsn, parse_lsn
+from bbpipe.pgformats.manifest import ManifestDecoder, ManifestEncoder, ManifestFile
+from bbpipe.pgformats.relations import SEGMENT_BLOCKS, RelationFile, RelationFork
+from bbpipe.pgformats.summary import parse_summary_name, summary_rows
+from bbpipe.pgformats.wal import History
+from bbpipe.pgformats.wal_records import WalRecord, read_records
+from bbpipe.stages.lineage.record import BackupRecord, ParentLink, add_record, find_record
+from bbpipe.stages.lineage.wal_sources import wal_in_directory
 from harness.lives import QUIET, fill
 from harness.streams import flip_bit
 from harness.waiting import wait_until
-from pgformats.changes import Changes
-from pgformats.checksums import digest_of
-from pgformats.errors import FormatError
-from pgformats.incremental import IncrementalHeader
-from pgformats.lsn import WalPoint, WalRange, format_lsn, parse_lsn
-from pgformats.manifest import ManifestDecoder, ManifestEncoder, ManifestFile
-from pgformats.relations import SEGMENT_BLOCKS, RelationFile, RelationFork
-from pgformats.summary import parse_summary_name, summary_rows
-from pgformats.wal import History
-from pgformats.wal_records import WalRecord, read_records
-from stages.lineage.record import BackupRecord, ParentLink, add_record, find_record
-from stages.lineage.wal_sources import wal_in_directory
 
 TABLE = RelationFork(1663, 5, 16384, 0)
 

@@ -9,14 +9,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 from psycopg.conninfo import conninfo_to_dict
 
+from bbpipe.pgformats import frames, incremental, label, wal
+from bbpipe.pgformats.control import parse_control
+from bbpipe.pgformats.errors import FormatError
+from bbpipe.pgformats.lsn import WalPoint, WalRange, format_lsn, parse_lsn
+from bbpipe.pgformats.recovery import primary_conninfo, settings_text
+from bbpipe.pgformats.relations import SEGMENT_BLOCKS, incremental_path, parse_relation_path, whole_path
+from bbpipe.pgformats.wire import parse_row
 from harness.streams import flip_bit
-from pgformats import frames, incremental, label, wal
-from pgformats.control import parse_control
-from pgformats.errors import FormatError
-from pgformats.lsn import WalPoint, WalRange, format_lsn, parse_lsn
-from pgformats.recovery import primary_conninfo, settings_text
-from pgformats.relations import SEGMENT_BLOCKS, incremental_path, parse_relation_path, whole_path
-from pgformats.wire import parse_row
 
 lsns = st.integers(0, 2**64 - 1)
 texts = st.text(st.characters(exclude_characters="\0", codec="utf-8"), min_size=1)

@@ -10,14 +10,14 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from bbpipe.pgformats import backup_reply, tar, wire
+from bbpipe.pgformats.checksums import DIGEST_BYTES, digest_of
+from bbpipe.pgformats.compression import OUTPUT_BYTES, Decompressor, compress_frame, crc32
+from bbpipe.pgformats.errors import FormatError
+from bbpipe.pgformats.frames import GZIP_HEADER, Method, Span, encode_ending
+from bbpipe.pgformats.lsn import WalRange
+from bbpipe.pgformats.manifest import ManifestDecoder, ManifestEncoder, ManifestFile
 from harness.streams import flip_bit, member
-from pgformats import backup_reply, tar, wire
-from pgformats.checksums import DIGEST_BYTES, digest_of
-from pgformats.compression import OUTPUT_BYTES, Decompressor, compress_frame, crc32
-from pgformats.errors import FormatError
-from pgformats.frames import GZIP_HEADER, Method, Span, encode_ending
-from pgformats.lsn import WalRange
-from pgformats.manifest import ManifestDecoder, ManifestEncoder, ManifestFile
 
 seeds = st.integers(0, 2**32)
 names = st.binary(min_size=1, max_size=40).filter(lambda name: not set(name) & set(b"/\0") and name.strip(b"."))

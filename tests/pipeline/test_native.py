@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pipeline._native import gather
+from bbpipe.pipeline._native import gather
 
 
 @given(

@@ -7,8 +7,8 @@ import threading
 
 import pytest
 
-from pipeline.errors import Cancelled
-from pipeline.ring import Inbox, Outbox, Ring
+from bbpipe.pipeline.errors import Cancelled
+from bbpipe.pipeline.ring import Inbox, Outbox, Ring
 
 
 def send(outbox, data, records=b""):

@@ -16,6 +16,7 @@ from itertools import product
 
 import pytest
 
+from bbpipe.pgformats.tar import Kind, make_header
 from harness.command import ONE_SHOT, Running, bbpipe, program_path
 from harness.images import MIB, control_group, loop_image
 from harness.proof import assert_restores, verifybackup
@@ -24,7 +25,6 @@ from harness.seccomp import deny_syscall
 from harness.streams import member
 from harness.trees import is_running, listing
 from harness.waiting import wait_until
-from pgformats.tar import Kind, make_header
 
 JOBS = ["clone", "backup", "local", "restore"]
 

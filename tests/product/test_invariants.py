@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 
+from bbpipe.pgformats.tar import Kind
 from harness.checkout import CHECKOUT
 from harness.command import ONE_SHOT, Running, bbpipe
 from harness.images import MIB, loop_image, with_small_shm
@@ -19,7 +20,6 @@ from harness.seccomp import deny_syscall
 from harness.streams import edit_backup, flip_bit, member
 from harness.trees import is_running, listing
 from harness.waiting import wait_until
-from pgformats.tar import Kind
 
 STAGES = {"supervisor", "receive", "parse", "write", "wal", "wal-write", "finish"}
 

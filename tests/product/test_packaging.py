@@ -25,9 +25,9 @@ def repository(workdir):
     repository = workdir / "repository"
     names = run("git", "ls-files", "-z", "--cached", "--others", "--exclude-standard", cwd=CHECKOUT)
     for name in names.split("\0"):
-        if (CHECKOUT / name).is_file():
+        if (CHECKOUT / name).is_file() or (CHECKOUT / name).is_symlink():
             (repository / name).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copy(CHECKOUT / name, repository / name)
+            shutil.copy(CHECKOUT / name, repository / name, follow_symlinks=False)
     run("git", "init", cwd=repository)
     run("git", "add", ".", cwd=repository)
     identity = ["-c", "user.name=test", "-c", "user.email=test@localhost"]
@@ -58,3 +58,20 @@ def test_installed_package_clones_a_server(package, repository, postgres, primar
 
     assert json.loads(report)["verified_files"] > 0
     assert_restores(postgres, workdir / "copy", primary)
+    assert_takes_one_name(venv / "bin/python", workdir)
+
+
+def test_editable_install_takes_one_name_too(workdir):
+    assert_takes_one_name(sys.executable, workdir)
+
+
+def assert_takes_one_name(python, workdir):
+    """A user's own modules, beside their script, neither hide any of bbpipe's nor are hidden by them."""
+    names = ["pipeline", "stages", "pgformats", "repository"]
+    look = f"from importlib.util import find_spec; print([name for name in {names} if find_spec(name)])"
+    assert run(python, "-P", "-c", look, cwd=workdir) == "[]\n"
+    for name in names:
+        (workdir / f"{name}.py").write_text("raise SystemExit('the wrong module')")
+    job = "bbpipe.Job(bbpipe.Source(type='backup', path=['absent']), bbpipe.Target(type='blackhole'))"
+    (workdir / "script.py").write_text(f"import bbpipe; print(bbpipe.run({job}).errors[0].message)")
+    assert run(python, "script.py", cwd=workdir).startswith(f"cannot read {workdir}/absent")

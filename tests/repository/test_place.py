@@ -9,15 +9,15 @@ from contextlib import suppress
 import pytest
 
 from bbpipe.commands import expire
+from bbpipe.pipeline.errors import RunError
+from bbpipe.stages.storage.folder import Folder
+from bbpipe.stages.stored.catalog import Catalog
+from bbpipe.stages.stored.expiry import choose_expired
 from harness.command import bbpipe
 from harness.lives import QUIET, fill, pass_segments
 from harness.proof import assert_restores
 from harness.s3 import unreliable
 from histories.clock import clock_environment, find_libfaketime
-from pipeline.errors import RunError
-from stages.storage.folder import Folder
-from stages.stored.catalog import Catalog
-from stages.stored.expiry import choose_expired
 
 LATEST = "--incremental-from=latest"
 

@@ -8,12 +8,12 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from bbpipe.config import S3
+from bbpipe.pipeline.errors import RunError, UsageError
 from bbpipe.plan.settle import absolute_location
 from bbpipe.plan.stores import store_at
+from bbpipe.stages.storage.base import AbsentError, ClosedError, Piece
 from harness.command import bbpipe
 from harness.s3 import unreliable
-from pipeline.errors import RunError, UsageError
-from stages.storage.base import AbsentError, ClosedError, Piece
 
 
 @pytest.fixture

@@ -10,6 +10,7 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+from bbpipe.pipeline.meters import Meter
 from benchmark import datasets
 from benchmark.bench import Bench, bbpipe, stage_cpu
 from benchmark.chart import TERMINAL_COLUMNS
@@ -24,7 +25,6 @@ from harness.cluster import Cluster
 from harness.command import process_tree, program_path
 from harness.images import tmpfs
 from harness.links import SERVER_ADDRESS, shaped_links
-from pipeline.meters import Meter
 
 NO_WAL = "--set=wal.method=none"
 

@@ -6,11 +6,11 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from bbpipe.stages.resume.journal import Journal
 from harness.cluster import Cluster
 from harness.command import Running
 from harness.relay import Message, Relay
 from harness.waiting import wait_until
-from stages.resume.journal import Journal
 
 LAST_FILE = b"global/pg_control"
 

@@ -10,20 +10,20 @@ from pathlib import Path
 
 import atheris
 
-with atheris.instrument_imports(include=["pgformats", "stages.resume.records", "stages.files", "stages.lineage"]):
+with atheris.instrument_imports(include=["bbpipe"]):
+    from bbpipe.pgformats import backup_reply, frames, incremental, label, manifest, tar, wire
+    from bbpipe.pgformats.checksums import digest_of
+    from bbpipe.pgformats.compression import Decompressor, compress_frame
+    from bbpipe.pgformats.errors import FormatError
+    from bbpipe.pgformats.lsn import WalPoint, WalRange
+    from bbpipe.pgformats.summary import summary_rows
+    from bbpipe.pgformats.wal import History
+    from bbpipe.pgformats.wal_records import WalRecord, read_records
+    from bbpipe.stages.files.wal_check import wal_findings
+    from bbpipe.stages.files.wal_scan import Scanner
+    from bbpipe.stages.lineage.record import add_record, find_record
+    from bbpipe.stages.resume import records
     from harness.streams import member
-    from pgformats import backup_reply, frames, incremental, label, manifest, tar, wire
-    from pgformats.checksums import digest_of
-    from pgformats.compression import Decompressor, compress_frame
-    from pgformats.errors import FormatError
-    from pgformats.lsn import WalPoint, WalRange
-    from pgformats.summary import summary_rows
-    from pgformats.wal import History
-    from pgformats.wal_records import WalRecord, read_records
-    from stages.files.wal_check import wal_findings
-    from stages.files.wal_scan import Scanner
-    from stages.lineage.record import add_record, find_record
-    from stages.resume import records
 
 
 def _pieces(data: bytes) -> list[memoryview]:

@@ -2,8 +2,8 @@
 
 from collections.abc import Callable
 
+from bbpipe.pgformats.tar import BLOCK_BYTES, Kind, make_header, padding_bytes
 from harness.relay import Message, Relay
-from pgformats.tar import BLOCK_BYTES, Kind, make_header, padding_bytes
 
 
 def member(kind: Kind, path: bytes, content: bytes = b"", link_target: bytes = b"") -> bytes:

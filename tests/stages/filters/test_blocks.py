@@ -7,6 +7,9 @@ import struct
 
 import pytest
 
+from bbpipe.pgformats.incremental import IncrementalHeader, encode_header
+from bbpipe.pgformats.relations import SEGMENT_BLOCKS, incremental_path
+from bbpipe.pgformats.tar import Kind
 from harness.breaks import break_once_kept
 from harness.command import bbpipe
 from harness.lives import QUIET, before_query, fill, shrink_across_checkpoints
@@ -14,9 +17,6 @@ from harness.proof import assert_restores, combine_with_postgresql
 from harness.relay import Message, Relay
 from harness.streams import edit_backup, member
 from harness.trees import listing
-from pgformats.incremental import IncrementalHeader, encode_header
-from pgformats.relations import SEGMENT_BLOCKS, incremental_path
-from pgformats.tar import Kind
 
 pytestmark = pytest.mark.pg(17)
 TABLES, ROWS = [f"t{number}" for number in range(8)], 10_000

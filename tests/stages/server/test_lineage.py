@@ -7,13 +7,13 @@ from contextlib import contextmanager
 
 import pytest
 
+from bbpipe.stages.lineage.record import find_record
 from harness.breaks import break_once_kept, held
 from harness.command import Running, bbpipe
 from harness.lives import QUIET, fill, forget_wal, pass_segments, snapshot
 from harness.proof import assert_restores, combine_with_postgresql
 from harness.relay import Relay
 from harness.trees import listing
-from stages.lineage.record import find_record
 
 LATEST = "--incremental-from=latest"
 SOURCES = pytest.mark.parametrize("kind", ["--set=source.type=replication", "--local"])

@@ -10,6 +10,10 @@ import pytest
 from msgspec.structs import replace
 
 from bbpipe.config import Io
+from bbpipe.pipeline._native import first_bad_page
+from bbpipe.pipeline.host.geometry import Geometry
+from bbpipe.pipeline.host.limits import Core, Limits
+from bbpipe.pipeline.quantities import GIB, MIB
 from bbpipe.reading import polite_cpus, size_reads
 from bbpipe.tuning import choose_tuning
 from harness.account import as_server_account, give_to_server
@@ -21,10 +25,6 @@ from harness.streams import flip_bit
 from harness.trees import listing
 from harness.waiting import wait_until
 from harness.workloads import Churn, fill_shrinkable, shrink_then_copy
-from pipeline._native import first_bad_page
-from pipeline.host.geometry import Geometry
-from pipeline.host.limits import Core, Limits
-from pipeline.quantities import GIB, MIB
 
 LOCAL = "--set=source.type=local"
 

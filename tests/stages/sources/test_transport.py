@@ -8,19 +8,19 @@ import time
 
 import pytest
 
+from bbpipe.pgformats import backup_reply
+from bbpipe.pgformats.wire import Data
+from bbpipe.stages.files.unpack import Unpacker
+from bbpipe.stages.server.channels import LibpqChannel
+from bbpipe.stages.server.connection import Connection
+from bbpipe.stages.server.endpoint import Endpoint, parse_dsn
+from bbpipe.stages.stored.scan import Scan
 from harness.command import ONE_SHOT, Running, bbpipe
 from harness.links import SERVER_ADDRESS, shaped_links
 from harness.proof import assert_restores, verifybackup
 from harness.relay import Relay
 from harness.streams import flip_bit
 from harness.waiting import wait_until
-from pgformats import backup_reply
-from pgformats.wire import Data
-from stages.files.unpack import Unpacker
-from stages.server.channels import LibpqChannel
-from stages.server.connection import Connection
-from stages.server.endpoint import Endpoint, parse_dsn
-from stages.stored.scan import Scan
 
 mptcp = [pytest.mark.root, pytest.mark.needs("ip", "tc", "mptcpize")]
 

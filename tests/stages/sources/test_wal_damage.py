@@ -7,17 +7,17 @@ import subprocess
 
 import pytest
 
+from bbpipe.pgformats.lsn import WalRange, format_lsn, parse_lsn
+from bbpipe.pgformats.tar import Kind
+from bbpipe.pgformats.wal import segment_name, segments_of
+from bbpipe.stages.files.sink import WAL, Discard, Entry
+from bbpipe.stages.files.wal_check import WatchWal, wal_findings
 from harness.command import Running, bbpipe
 from harness.images import MIB
 from harness.proof import assert_restores
 from harness.relay import Message, Relay
 from harness.streams import flip_bit
 from harness.waiting import wait_until
-from pgformats.lsn import WalRange, format_lsn, parse_lsn
-from pgformats.tar import Kind
-from pgformats.wal import segment_name, segments_of
-from stages.files.sink import WAL, Discard, Entry
-from stages.files.wal_check import WatchWal, wal_findings
 
 PAGE_BYTES = 8192
 MARK = b"a record to damage"

@@ -7,6 +7,12 @@ from contextlib import contextmanager
 
 import pytest
 
+from bbpipe.pgformats.backup_reply import ReplyDecoder
+from bbpipe.pgformats.backup_warnings import may_be_about_pages, skipped_path
+from bbpipe.pgformats.wire import ServerReport
+from bbpipe.stages.server.channels import LibpqChannel, PlainChannel
+from bbpipe.stages.server.connection import Connection
+from bbpipe.stages.server.endpoint import Endpoint, parse_dsn
 from harness.account import give_to_server, make_server_dir, scratch_dir
 from harness.breaks import break_once_kept, held, kept_paths
 from harness.cluster import Cluster
@@ -14,12 +20,6 @@ from harness.command import bbpipe
 from harness.proof import assert_restores, verifybackup
 from harness.relay import Message, Relay
 from harness.waiting import wait_until
-from pgformats.backup_reply import ReplyDecoder
-from pgformats.backup_warnings import may_be_about_pages, skipped_path
-from pgformats.wire import ServerReport
-from stages.server.channels import LibpqChannel, PlainChannel
-from stages.server.connection import Connection
-from stages.server.endpoint import Endpoint, parse_dsn
 
 QUICK = "--set=io.sync=off"
 SOURCES = ["--set=source.type=replication", "--set=source.type=local"]

@@ -5,15 +5,15 @@ import os
 
 import pytest
 
+from bbpipe.pipeline.engines import Transfer, open_engine
+from bbpipe.pipeline.engines.threads import ThreadEngine
+from bbpipe.pipeline.files import exists
+from bbpipe.pipeline.memory import private_memory
 from harness.account import make_server_dir
 from harness.command import bbpipe
 from harness.images import fuse, loop_image, overlayfs, ramfs, tmpfs
 from harness.proof import assert_restores, verifybackup
 from harness.seccomp import deny_syscall
-from pipeline.engines import Transfer, open_engine
-from pipeline.engines.threads import ThreadEngine
-from pipeline.files import exists
-from pipeline.memory import private_memory
 
 
 @pytest.fixture(params=["io_uring", "threads"])

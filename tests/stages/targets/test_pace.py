@@ -2,7 +2,7 @@
 
 import pytest
 
-from stages.finish.pace import LONG_PAUSE_SECONDS, SHORT_PAUSE_SECONDS, Pace
+from bbpipe.stages.finish.pace import LONG_PAUSE_SECONDS, SHORT_PAUSE_SECONDS, Pace
 
 SOURCE_RATE = 1e9
 RING_BYTES = 32e6

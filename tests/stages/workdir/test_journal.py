@@ -4,13 +4,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from bbpipe.pgformats.errors import FormatError
+from bbpipe.pgformats.incremental import Blocks, IncrementalDecoder, IncrementalHeader, encode_header
+from bbpipe.pgformats.layout import is_postgres_path
+from bbpipe.pgformats.lsn import WalPoint, WalRange
+from bbpipe.pgformats.wal import History
+from bbpipe.stages.resume import records as journal
 from harness.streams import flip_bit
-from pgformats.errors import FormatError
-from pgformats.incremental import Blocks, IncrementalDecoder, IncrementalHeader, encode_header
-from pgformats.layout import is_postgres_path
-from pgformats.lsn import WalPoint, WalRange
-from pgformats.wal import History
-from stages.resume import records as journal
 
 WATER = journal.HighWater(WalPoint(2, 1 << 63), ((1, 5),))
 RECORDS = [

@@ -235,8 +235,10 @@ MUTANTS = {
 @pytest.mark.on_demand("mutants")
 @pytest.mark.parametrize("name", MUTANTS)
 def test_mutant_is_caught(name, workdir):
-    for package in ("bbpipe", "stages", "pgformats", "pipeline"):
-        shutil.copytree(CHECKOUT / package, workdir / package, ignore=shutil.ignore_patterns("__pycache__"))
+    for package in ("bbpipe", "stages", "repository", "pgformats", "pipeline"):
+        shutil.copytree(
+            CHECKOUT / package, workdir / package, symlinks=True, ignore=shutil.ignore_patterns("__pycache__")
+        )
     for path, rule, instead in MUTANTS[name]:
         text = (workdir / path).read_text()
         assert rule in text

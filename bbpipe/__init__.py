@@ -2,10 +2,10 @@
 
 from bbpipe.api import run
 from bbpipe.config import S3, Io, Job, Source, Target, Wal
-from bbpipe.load import load_job
+from bbpipe.config.load import load_job
 from bbpipe.pipeline.errors import Problem, UsageError
 from bbpipe.pipeline.messages import Notice
-from bbpipe.report import Progress, Report, StageReport
+from bbpipe.runner.report import Progress, Report, StageReport
 
 __all__ = [
     "S3",

@@ -3,10 +3,10 @@
 from collections.abc import Callable
 
 from bbpipe.config import Job
-from bbpipe.events import Event
 from bbpipe.pipeline.messages import Notice
-from bbpipe.report import Progress, Report
-from bbpipe.retry import follow
+from bbpipe.runner.events import Event
+from bbpipe.runner.report import Progress, Report
+from bbpipe.runner.retry import follow
 
 
 def run(

@@ -37,7 +37,7 @@ class ManifestBegins:
     pass
 
 
-class Progress(msgspec.Struct, frozen=True):
+class ArchiveProgress(msgspec.Struct, frozen=True):
     archive_bytes: int
 
 
@@ -50,7 +50,7 @@ class Succeeded:
     """The server's last word. It can still report an error after `Ended`, so only this means success."""
 
 
-Event = Started | ArchiveBegins | ManifestBegins | Data | Progress | Ended | Succeeded | ServerReport
+Event = Started | ArchiveBegins | ManifestBegins | Data | ArchiveProgress | Ended | Succeeded | ServerReport
 
 
 class _Expect(Enum):
@@ -126,7 +126,7 @@ class ReplyDecoder:
         if subtype == b"m":
             return self._begin_manifest()
         if subtype == b"p" and len(body) == 8:
-            return Progress(int.from_bytes(body))
+            return ArchiveProgress(int.from_bytes(body))
         raise FormatError(f"copy data of sub-type {subtype!r} came out of turn")
 
     def _begin_archive(self, name: bytes | None) -> ArchiveBegins:

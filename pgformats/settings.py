@@ -66,7 +66,7 @@ def _unescaped(escape: re.Match[bytes]) -> bytes:
     return _CONTROL_CHARACTERS.get(character, character) if character else b"'"
 
 
-class Files(Protocol):
+class ConfigurationFiles(Protocol):
     """Where configuration is read from. A relative path starts at the data directory, which is itself "."."""
 
     def read(self, path: bytes) -> bytes | None:
@@ -85,7 +85,7 @@ class Include(msgspec.Struct, frozen=True):
 class Configuration:
     """What postgresql.conf, postgresql.auto.conf and all that they include say."""
 
-    files: Files
+    files: ConfigurationFiles
     home: bytes | None
     """The absolute path of the data directory, if it has one yet."""
     settings: list[Setting] = field(default_factory=list, repr=False)
@@ -114,7 +114,7 @@ def is_outside(path: bytes) -> bool:
     return (path + b"/").startswith((b"/", b"../"))
 
 
-def read_configuration(files: Files, home: bytes | None = None) -> Configuration:
+def read_configuration(files: ConfigurationFiles, home: bytes | None = None) -> Configuration:
     configuration = Configuration(files, home)
     for path in (CONF_PATH, AUTO_CONF_PATH):
         _read_file(configuration, path, ())

@@ -30,8 +30,8 @@ _KINDS = {b"\0": Kind.FILE, **{kind.value: kind for kind in Kind}}
 _EXTENSIONS = (b"L", b"K", b"x", b"g")
 
 
-class Member(msgspec.Struct, gc=False):
-    """A file's `Member` is followed by `Body` events with all its bytes, and then by `FileEnds`."""
+class TarMember(msgspec.Struct, gc=False):
+    """A file's `TarMember` is followed by `Body` events with all its bytes, and then by `FileEnds`."""
 
     kind: Kind
     path: bytes
@@ -52,7 +52,7 @@ class FileEnds:
     pass
 
 
-Event = Member | Body | FileEnds
+Event = TarMember | Body | FileEnds
 _FILE_ENDS = FileEnds()
 
 
@@ -106,7 +106,7 @@ class TarDecoder:
         if any(self._gathered) or self._extension or self._overrides:
             raise FormatError("the archive ends inside a header")
 
-    def _gather(self, part: memoryview) -> Member | None:
+    def _gather(self, part: memoryview) -> TarMember | None:
         if len(part) == self._wanted_bytes:
             block = part.tobytes()
         else:
@@ -130,7 +130,7 @@ class TarDecoder:
         self._skipping &= member is None
         return member
 
-    def _read_header(self, header: bytes) -> Member | None:
+    def _read_header(self, header: bytes) -> TarMember | None:
         total = _byte_sum(header)
         if not total:
             self._terminated = not self._skipping
@@ -163,7 +163,7 @@ class TarDecoder:
         if not 0 <= size <= (MAX_MEMBER_BYTES if kind is Kind.FILE else 0):
             raise FormatError(f"{shown(name)} declares the impossible size {size}")
         self._body_left, self._padding_left = size, padding_bytes(size)
-        return Member(kind, self._path, size, _number(mode) & 0o777, link, header) if self._path else None
+        return TarMember(kind, self._path, size, _number(mode) & 0o777, link, header) if self._path else None
 
     def _place(self) -> str:
         return f"after {shown(self._path)}" if self._path else "at the start"

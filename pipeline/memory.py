@@ -9,7 +9,7 @@ import posix_ipc
 from bbpipe.pipeline._native import map_aligned
 from bbpipe.pipeline.errors import RunError
 
-PAGE_BYTES = 4096
+ALIGNMENT_BYTES = 4096
 """The alignment of every slot, and of every direct read and write."""
 HUGE_PAGE_BYTES = 2 << 20
 # In huge pages, a direct write pins one page and needs one descriptor, not hundreds. Linux 6.1 and later give
@@ -17,7 +17,7 @@ HUGE_PAGE_BYTES = 2 << 20
 _MADV_COLLAPSE = 25
 
 
-def round_up(count: int, unit: int = PAGE_BYTES) -> int:
+def round_up(count: int, unit: int = ALIGNMENT_BYTES) -> int:
     return -(-count // unit) * unit
 
 

@@ -54,10 +54,22 @@ class Signalled(Fact, frozen=True):
     """A stop signal has come. A commit or a clean-up goes on, but is not to wait long for anything."""
 
 
-class Ended(Fact, frozen=True):
+class RunEnded(Fact, frozen=True):
     """How the run failed, for those who clean up."""
 
     exit_code: int
+
+
+class IoMode(Fact, frozen=True):
+    """How a stage really reads or writes. It posts again if it has to give up direct I/O."""
+
+    engine: str
+    direct: bool
+    writes: bool = True
+
+    @property
+    def key(self) -> str:
+        return f"{self.engine} {self.direct} {self.writes}"
 
 
 class Failure(msgspec.Struct, frozen=True):

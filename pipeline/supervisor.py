@@ -21,7 +21,6 @@ from bbpipe.pipeline.messages import (
     Cancel,
     Committing,
     Dismiss,
-    Ended,
     Facts,
     Failed,
     Failure,
@@ -30,6 +29,7 @@ from bbpipe.pipeline.messages import (
     Notice,
     Posted,
     Prepared,
+    RunEnded,
     Signalled,
     Spoiled,
     Start,
@@ -109,7 +109,7 @@ class Supervisor:
                 worker.kill()
                 worker.reap()
         if self._failure:
-            self._facts.add(Posted.of(Ended(self._failure.exit_code)))
+            self._facts.add(Posted.of(RunEnded(self._failure.exit_code)))
             self._undo(keep_files=False)
         elif self._spoiled:
             self._listener.on_failure(self._spoiled)

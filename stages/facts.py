@@ -113,18 +113,6 @@ class Reused(Fact, frozen=True):
     counted_as_verified: int
 
 
-class IoMode(Fact, frozen=True):
-    """How a stage really reads or writes. It posts again if it has to give up direct I/O."""
-
-    engine: str
-    direct: bool
-    writes: bool = True
-
-    @property
-    def key(self) -> str:
-        return f"{self.engine} {self.direct} {self.writes}"
-
-
 class Synced(Fact, frozen=True):
     """How long the target took to become durable and commit, after its last byte."""
 

@@ -2,11 +2,9 @@
 
 from collections.abc import Callable
 
-from bbpipe.pgformats.control import CONTROL_BYTES, CONTROL_PATH
 from bbpipe.pgformats.errors import shown
 from bbpipe.pgformats.folders import holds_data
 from bbpipe.pipeline.errors import RunError
-from bbpipe.stages.files.sink import Entry, Filter
 
 LINK_HINT = "put the real files in its place, or mount their disk there; only pg_wal and tablespaces may be links"
 
@@ -21,15 +19,3 @@ def judge_skipped(path: bytes, warn: Callable[[str], None]) -> None:
         )
     if path.endswith(b".conf"):
         warn(f"{shown(path)} on the source is a link, so the copy lacks the configuration in it")
-
-
-class RequireWholeControl(Filter):
-    """Where pg_control is a link, the server gives no warning, and sends as many bytes as the link's text has."""
-
-    def open(self, entry: Entry) -> None:
-        if entry.path == CONTROL_PATH and entry.size < CONTROL_BYTES:
-            raise RunError(
-                f"the server sent only {entry.size} bytes of {shown(CONTROL_PATH)}, as it does if that is a link",
-                LINK_HINT,
-            )
-        self.onward.open(entry)

@@ -16,7 +16,7 @@ from bbpipe.cli import prepare_process
 from bbpipe.config import Job
 from bbpipe.display.base import write_stderr
 from bbpipe.pipeline.errors import EXIT_SIGNAL_BASE, BbpipeError
-from bbpipe.retry import follow
+from bbpipe.runner.retry import follow
 
 COMPATIBLE_VERSION = "18.0"
 

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from bbpipe.basebackup.arguments import Arguments, Refusal
 from bbpipe.basebackup.compression import CompressionChoice, parse_compression
 from bbpipe.config import Job
-from bbpipe.load import Values, convert_job, merged, read_config
+from bbpipe.config.load import Values, convert_job, merged, read_config
 
 _ALGORITHMS = ("none", "crc32c", "sha224", "sha256", "sha384", "sha512")
 MAX_COMPRESSORS = 64

@@ -6,13 +6,13 @@ from collections.abc import Iterable
 from bbpipe.basebackup.arguments import Arguments, Refusal
 from bbpipe.display.base import printable, write_stderr
 from bbpipe.display.pace import describe_wait
-from bbpipe.events import Event
 from bbpipe.pgformats.lsn import format_lsn
 from bbpipe.pipeline.errors import EXIT_DAMAGED, Problem
 from bbpipe.pipeline.messages import Failure, Notice, Phase, Posted
-from bbpipe.report import Progress, Report
+from bbpipe.runner.events import Event
+from bbpipe.runner.report import Progress, Report
 from bbpipe.stages.facts import ArchiveStarted, BackupEnded, BackupStarted, WalHeld
-from bbpipe.stages.files.records import Roots
+from bbpipe.stages.records import Roots
 from bbpipe.stages.server.refusals import NO_PASSWORD_HINT
 
 WAIT_SECONDS, WAIT_REPEAT_SECONDS = 3, 60

@@ -10,12 +10,9 @@ from contextlib import suppress
 import msgspec
 from msgspec.structs import replace
 
-from bbpipe.bottleneck import HINTS
 from bbpipe.commands.running import job_of, print_json, print_table, print_text
 from bbpipe.config import Job, Target, Wal
-from bbpipe.disk_probe import write_rate
 from bbpipe.display.base import Display
-from bbpipe.events import Event
 from bbpipe.pipeline.errors import EXIT_SIGNAL_BASE, RunError, UsageError
 from bbpipe.pipeline.host.filesystem import nearest_existing
 from bbpipe.pipeline.messages import Posted
@@ -23,8 +20,11 @@ from bbpipe.pipeline.quantities import format_rate
 from bbpipe.plan.endpoint import endpoint_of, narrow_to_one_server
 from bbpipe.plan.settle import STDIO, is_local, settle
 from bbpipe.plan.stores import store_at
-from bbpipe.report import Progress
-from bbpipe.retry import follow
+from bbpipe.runner.bottleneck import HINTS
+from bbpipe.runner.events import Event
+from bbpipe.runner.report import Progress
+from bbpipe.runner.retry import follow
+from bbpipe.sizing.disk_probe import write_rate
 from bbpipe.stages.facts import BackupEnded, BackupStarted, Transport
 from bbpipe.stages.server.connection import Connection
 

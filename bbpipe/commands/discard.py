@@ -7,18 +7,18 @@ from msgspec.structs import replace
 
 from bbpipe.commands.running import print_json, s3_of, values_of
 from bbpipe.config import Source
+from bbpipe.config.load import convert_job, merged
 from bbpipe.display.base import Display
-from bbpipe.load import convert_job, merged
 from bbpipe.pgformats.control import CONTROL_PATH
 from bbpipe.pipeline.errors import Problem, RunError
 from bbpipe.pipeline.files import busy, exists
 from bbpipe.plan.settle import absolute_location, is_local
 from bbpipe.plan.stores import store_at
-from bbpipe.stages.resume.journal import Journal
-from bbpipe.stages.resume.tree import discard, follow_move
-from bbpipe.stages.storage.base import Store
-from bbpipe.stages.storage.claim import read_claim, remove_unfinished
-from bbpipe.stages.stored.backup import Backup
+from bbpipe.repository.backup import Backup
+from bbpipe.repository.claim import read_claim, remove_unfinished
+from bbpipe.repository.stores.base import Store
+from bbpipe.stages.workdir.journal import Journal
+from bbpipe.stages.workdir.tree import discard, follow_move
 
 
 def main(options: argparse.Namespace) -> int:

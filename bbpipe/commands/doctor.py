@@ -6,11 +6,11 @@ from contextlib import suppress
 
 from msgspec.structs import replace
 
-from bbpipe.checkup import Finding
-from bbpipe.checkup.host import check_host
+from bbpipe.commands.checkup import Finding
+from bbpipe.commands.checkup.host import check_host
 from bbpipe.commands.running import print_json, print_table, values_of
 from bbpipe.config import Job
-from bbpipe.load import convert_job, merged
+from bbpipe.config.load import convert_job, merged
 from bbpipe.pipeline.errors import EXIT_FAILED, RunError
 from bbpipe.plan.settle import absolute_location, is_local
 
@@ -21,7 +21,7 @@ def main(options: argparse.Namespace) -> int:
     path = absolute_location(options.path or job.target.path)
     findings = list(check_host(path if path and is_local(path) else os.getcwd(), job.io))
     if options.dsn is not None or ("source" in values and job.source.type == "replication"):
-        from bbpipe.checkup.server import check_server
+        from bbpipe.commands.checkup.server import check_server
         from bbpipe.plan.endpoint import endpoint_of
 
         findings += check_server(
@@ -44,9 +44,9 @@ def main(options: argparse.Namespace) -> int:
 def _write_config(file_path: str, job: Job, dsn: str | None, place: str) -> Finding:
     from psycopg.conninfo import make_conninfo
 
-    from bbpipe.checkup.sample import sample_config
+    from bbpipe.commands.checkup.sample import sample_config
     from bbpipe.plan.endpoint import endpoint_of
-    from bbpipe.plan.local import find_pgdata
+    from bbpipe.plan.sources.local import find_pgdata
     from bbpipe.stages.server.endpoint import parse_dsn
 
     source = job.source if dsn is None else replace(job.source, dsn=dsn)

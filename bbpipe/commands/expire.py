@@ -7,10 +7,10 @@ from bbpipe.display.base import Display
 from bbpipe.pipeline.errors import EXIT_FAILED, BbpipeError, Problem, RunError, UsageError, encodable, os_failure
 from bbpipe.plan.settle import absolute_location
 from bbpipe.plan.stores import store_at
-from bbpipe.stages.storage.base import Store
-from bbpipe.stages.stored.catalog import Catalog
-from bbpipe.stages.stored.expiry import choose_expired, remove_backup
-from bbpipe.stages.stored.member import Member
+from bbpipe.repository.catalog import Catalog
+from bbpipe.repository.expiry import choose_expired, remove_backup
+from bbpipe.repository.member import Member
+from bbpipe.repository.stores.base import Store
 
 
 def main(options: argparse.Namespace) -> int:

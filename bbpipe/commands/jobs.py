@@ -4,7 +4,7 @@ import argparse
 from collections.abc import Callable
 
 from bbpipe.commands.running import AddParser, add_config_options, add_run_options, job_of, run_job
-from bbpipe.load import Values
+from bbpipe.config.load import Values
 from bbpipe.pipeline.errors import UsageError
 
 _DSN_HELP = 'a libpq connection string or URI; "" leaves it all to the PG* variables'

@@ -10,8 +10,8 @@ from bbpipe.pipeline.errors import BbpipeError, Worded
 from bbpipe.pipeline.quantities import format_bytes
 from bbpipe.plan.settle import absolute_location
 from bbpipe.plan.stores import store_at
-from bbpipe.stages.stored.catalog import Catalog, format_time
-from bbpipe.stages.stored.member import Member
+from bbpipe.repository.catalog import Catalog, format_time
+from bbpipe.repository.member import Member
 
 
 class Listed(Worded, frozen=True, kw_only=True):

@@ -4,15 +4,15 @@ import argparse
 import os
 from pathlib import Path
 
+from bbpipe.commands.profiling.flames import flame_graph, speedscope
+from bbpipe.commands.profiling.page import page
+from bbpipe.commands.profiling.spies import Spies
 from bbpipe.commands.running import job_of, run_job
 from bbpipe.display.base import Display
-from bbpipe.events import Event, Spawned
 from bbpipe.pipeline.errors import UsageError
-from bbpipe.profiling.flames import flame_graph, speedscope
-from bbpipe.profiling.page import page
-from bbpipe.profiling.spies import Spies
-from bbpipe.report import Progress
-from bbpipe.stages.finish.layout import unfit_directory
+from bbpipe.runner.events import Event, Spawned
+from bbpipe.runner.report import Progress
+from bbpipe.stages.targets.finish.layout import unfit_directory
 
 
 def main(options: argparse.Namespace) -> int:

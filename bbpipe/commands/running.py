@@ -6,16 +6,16 @@ from typing import Any, get_args
 
 import msgspec
 
-from bbpipe.client import Observer
 from bbpipe.config import S3, Job
+from bbpipe.config.load import Values, convert_job, merged, read_config, with_settings
 from bbpipe.display import Style, open_display
 from bbpipe.display.base import printable
-from bbpipe.events import Event
-from bbpipe.load import Values, convert_job, merged, read_config, with_settings
 from bbpipe.pipeline.errors import BbpipeError, UsageError
 from bbpipe.pipeline.messages import Failure
-from bbpipe.report import Report
-from bbpipe.retry import follow
+from bbpipe.runner.client import Observer
+from bbpipe.runner.events import Event
+from bbpipe.runner.report import Report
+from bbpipe.runner.retry import follow
 
 AddParser = Callable[..., argparse.ArgumentParser]
 

@@ -3,11 +3,11 @@
 import re
 from contextlib import suppress
 
-from bbpipe.events import Event, Spawned
 from bbpipe.pipeline.errors import Problem
 from bbpipe.pipeline.messages import Failure, Notice
 from bbpipe.pipeline.quantities import format_bytes, format_rate, format_seconds
-from bbpipe.report import Progress, Report
+from bbpipe.runner.events import Event, Spawned
+from bbpipe.runner.report import Progress, Report
 
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 

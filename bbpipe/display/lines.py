@@ -7,7 +7,7 @@ import msgspec
 from bbpipe.display.base import Display, write_stderr
 from bbpipe.display.pace import Pace
 from bbpipe.pipeline.errors import Problem
-from bbpipe.report import Progress, Report
+from bbpipe.runner.report import Progress, Report
 
 PLAIN_SECONDS = 10
 WAIT_SECONDS = 2

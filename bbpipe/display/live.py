@@ -9,7 +9,7 @@ import os
 from bbpipe.display.base import Display, printable, write_stderr
 from bbpipe.display.pace import Pace
 from bbpipe.pipeline.quantities import format_rate
-from bbpipe.report import Progress
+from bbpipe.runner.report import Progress
 
 WINDOW_SECONDS = 3
 _UP_AND_CLEAR = "\x1b[{}F\x1b[J"

@@ -5,7 +5,7 @@ from collections import deque
 import msgspec
 
 from bbpipe.pipeline.quantities import format_bytes, format_rate, format_seconds
-from bbpipe.report import Progress
+from bbpipe.runner.report import Progress
 
 
 class StagePace(msgspec.Struct, frozen=True):

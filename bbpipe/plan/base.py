@@ -14,12 +14,12 @@ from bbpipe.pgformats.lsn import WalPoint
 from bbpipe.pgformats.recovery import RecoverySettings
 from bbpipe.pipeline.messages import Notice
 from bbpipe.pipeline.stage import Graph
-from bbpipe.stages.files.sink import SinkFactory
-from bbpipe.tuning import Tuning
+from bbpipe.sizing.tuning import Tuning
+from bbpipe.stages.sink import SinkFactory
 
 if TYPE_CHECKING:
-    from bbpipe.stages.resume.layout import JournaledLayout
-    from bbpipe.stages.storage.claim import Claimant
+    from bbpipe.repository.claim import Claimant
+    from bbpipe.stages.targets.finish.journaled import JournaledLayout
 
 
 @dataclass
@@ -52,7 +52,7 @@ class Plan:
         self.notices.append(Notice("warning", text, hint))
 
 
-class Target(ABC):
+class TargetPlan(ABC):
     """The source asks for its inlets once, and the planner then calls `complete`."""
 
     unpacks: ClassVar[bool]

@@ -6,10 +6,10 @@ from itertools import pairwise
 from bbpipe.pipeline.errors import DamageError, RunError, UsageError
 from bbpipe.plan.base import Plan
 from bbpipe.plan.stores import store_at
-from bbpipe.stages.storage.base import Store
-from bbpipe.stages.stored.backup import Backup
-from bbpipe.stages.stored.catalog import Catalog, format_time
-from bbpipe.stages.stored.member import Member
+from bbpipe.repository.backup import Backup
+from bbpipe.repository.catalog import Catalog, format_time
+from bbpipe.repository.member import Member
+from bbpipe.repository.stores.base import Store
 
 _ORDER_HINT = "name one full backup and then its incrementals, oldest first; `bbpipe list` shows each one's parent"
 

@@ -8,13 +8,13 @@ from bbpipe.pgformats.relations import parse_relation_path
 from bbpipe.pipeline.context import Context
 from bbpipe.plan.base import Plan
 from bbpipe.plan.parent import Parent, choose_parent
-from bbpipe.stages.files.mend import Mend
-from bbpipe.stages.files.sink import FileSink
-from bbpipe.stages.lineage.proof import require_same_run
-from bbpipe.stages.lineage.servers import server_over_replication
+from bbpipe.stages.filters.mend import Mend
 from bbpipe.stages.server.beside import Beside
 from bbpipe.stages.server.endpoint import Endpoint
+from bbpipe.stages.server.lineage.proof import require_same_run
+from bbpipe.stages.server.lineage.servers import server_over_replication
 from bbpipe.stages.server.summaries import changes_at_start
+from bbpipe.stages.sink import FileSink
 
 
 def find_parent(plan: Plan, endpoint: Endpoint) -> Parent | None:

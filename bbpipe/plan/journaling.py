@@ -5,13 +5,13 @@ from bbpipe.pipeline.context import Context
 from bbpipe.pipeline.errors import TransientError
 from bbpipe.plan.base import Plan
 from bbpipe.stages.facts import ClusterInfo
-from bbpipe.stages.files.sink import FileSink
-from bbpipe.stages.resume.cloning import Journaling
-from bbpipe.stages.resume.continuing import Continuing
-from bbpipe.stages.resume.layout import JournaledLayout
-from bbpipe.stages.resume.manifest import ManifestRewrite
-from bbpipe.stages.resume.others import NoteOthers
+from bbpipe.stages.filters.journal.cloning import Journaling
+from bbpipe.stages.filters.journal.continuing import Continuing
+from bbpipe.stages.filters.journal.manifest import ManifestRewrite
+from bbpipe.stages.filters.journal.others import NoteOthers
 from bbpipe.stages.server.beside import Beside
+from bbpipe.stages.sink import FileSink
+from bbpipe.stages.targets.finish.journaled import JournaledLayout
 
 
 def journaling(plan: Plan, layout: JournaledLayout, beside: Beside, sink: FileSink, context: Context) -> FileSink:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from bbpipe.pipeline.errors import BbpipeError
 from bbpipe.plan.base import Plan
 from bbpipe.plan.settle import STDIO
-from bbpipe.stages.lineage.describe import Lineage
+from bbpipe.stages.filters.describe import Lineage
 
 if TYPE_CHECKING:
     from bbpipe.plan.parent import Parent
@@ -31,7 +31,7 @@ def _last_beside(plan: Plan) -> float | None:
     """The keys, or this user, may reach no further than the target itself."""
     # A clone does without these modules.
     from bbpipe.plan.stores import store_at
-    from bbpipe.stages.stored.survey import last_order_seconds
+    from bbpipe.repository.survey import last_order_seconds
 
     with suppress(BbpipeError):
         return last_order_seconds(store_at(plan.job.target.path, plan.job.s3).parent())

@@ -7,17 +7,21 @@ from contextlib import AbstractContextManager, ExitStack
 
 import msgspec
 
+from bbpipe.pgformats.archives import MANIFEST_NAME
 from bbpipe.pgformats.changes import Changes
 from bbpipe.pgformats.errors import FormatError
 from bbpipe.pgformats.lsn import WalRange
 from bbpipe.pgformats.manifest import ManifestDecoder, ManifestSummary
 from bbpipe.pipeline.errors import BbpipeError, DamageError, RunError, TransientError, UsageError
+from bbpipe.pipeline.reads import Piece
 from bbpipe.plan.base import Plan
 from bbpipe.plan.settle import STDIO, absolute_location, is_local
 from bbpipe.plan.stores import store_at
-from bbpipe.stages.files.sink import MANIFEST_NAME
-from bbpipe.stages.lineage.proof import Descent, Past, Server, Verdict, judge
-from bbpipe.stages.lineage.record import (
+from bbpipe.repository.backup import Backup
+from bbpipe.repository.catalog import CLOCK_SLACK_SECONDS, Catalog
+from bbpipe.repository.completeness import missing_data
+from bbpipe.repository.member import Member
+from bbpipe.repository.record import (
     MAX_ENDING_BYTES,
     BackupRecord,
     ParentLink,
@@ -25,16 +29,14 @@ from bbpipe.stages.lineage.record import (
     find_record,
     manifest_checksum,
 )
-from bbpipe.stages.lineage.wal_sources import wal_in_segments
-from bbpipe.stages.lineage.witness import postmaster_of, with_wal
+from bbpipe.repository.stored_file import StoredFile
+from bbpipe.repository.stores.base import Store
 from bbpipe.stages.server import summaries
 from bbpipe.stages.server.beside import no_sql_access, require_usual_sizes
-from bbpipe.stages.storage.base import Piece, Store, StoredFile
-from bbpipe.stages.storage.history import MissingHistory
-from bbpipe.stages.stored.backup import Backup
-from bbpipe.stages.stored.catalog import CLOCK_SLACK_SECONDS, Catalog
-from bbpipe.stages.stored.completeness import missing_data
-from bbpipe.stages.stored.member import Member
+from bbpipe.stages.server.history import MissingHistory
+from bbpipe.stages.server.lineage.proof import Descent, Past, Server, Verdict, judge
+from bbpipe.stages.server.lineage.wal_sources import wal_in_segments
+from bbpipe.stages.server.lineage.witness import postmaster_of, with_wal
 
 LATEST = "latest"
 DAY_SECONDS = 86400

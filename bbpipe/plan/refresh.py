@@ -6,6 +6,7 @@ from contextlib import suppress
 
 from msgspec.structs import replace
 
+from bbpipe.pgformats.archives import MAIN, MANIFEST_NAME, WAL
 from bbpipe.pgformats.control import CONTROL_PATH, SHUT_DOWN_IN_RECOVERY, ControlFile, parse_control
 from bbpipe.pgformats.errors import FormatError
 from bbpipe.pgformats.label import LABEL_PATH, parse_label
@@ -14,19 +15,19 @@ from bbpipe.pgformats.relations import PAGE_BYTES, is_main_fork
 from bbpipe.pipeline._native import syncfs
 from bbpipe.pipeline.errors import BbpipeError, RunError
 from bbpipe.pipeline.files import exists, opened
-from bbpipe.stages.files.sink import MAIN, MANIFEST_NAME, WAL
-from bbpipe.stages.lineage.record import Witness
-from bbpipe.stages.lineage.witness import summaries_in_directory
-from bbpipe.stages.resume.journal import Journal
-from bbpipe.stages.resume.records import Kept, KeptFile, Origin, State
-from bbpipe.stages.resume.source import high_water_on
-from bbpipe.stages.resume.tree import is_own, walk
+from bbpipe.pipeline.reads import Piece
+from bbpipe.repository.backup import Backup
+from bbpipe.repository.listing import Listing
+from bbpipe.repository.record import Witness
+from bbpipe.repository.stored_file import StoredFile
+from bbpipe.repository.stores.folder import Folder
+from bbpipe.stages.server.history import read_history
+from bbpipe.stages.server.lineage.witness import summaries_in_directory
 from bbpipe.stages.skipped import LINK_HINT
-from bbpipe.stages.storage.base import Piece, StoredFile
-from bbpipe.stages.storage.folder import Folder
-from bbpipe.stages.storage.history import read_history
-from bbpipe.stages.stored.backup import Backup
-from bbpipe.stages.stored.listing import Listing
+from bbpipe.stages.workdir.high_water import high_water_on
+from bbpipe.stages.workdir.journal import Journal
+from bbpipe.stages.workdir.records import Kept, KeptFile, Origin, State
+from bbpipe.stages.workdir.tree import is_own, walk
 
 _CLONE_HINT = "clone it anew into an empty directory"
 _ROOT_LINK = re.compile(rb"pg_wal|pg_tblspc/\d+")

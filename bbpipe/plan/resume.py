@@ -4,16 +4,16 @@ import os
 from collections.abc import Iterator
 from contextlib import suppress
 
+from bbpipe.pgformats.archives import WAL
 from bbpipe.pgformats.control import CONTROL_PATH
 from bbpipe.pipeline.errors import RunError, UsageError
 from bbpipe.pipeline.files import exists
 from bbpipe.pipeline.quantities import format_bytes
 from bbpipe.plan.base import Plan
 from bbpipe.plan.settle import is_single_tar
-from bbpipe.stages.files.sink import WAL
-from bbpipe.stages.resume.journal import Journal
-from bbpipe.stages.resume.records import Dropped, State
-from bbpipe.stages.resume.tree import follow_move, locate
+from bbpipe.stages.workdir.journal import Journal
+from bbpipe.stages.workdir.records import Dropped, State
+from bbpipe.stages.workdir.tree import follow_move, locate
 
 
 def can_resume(plan: Plan) -> bool:

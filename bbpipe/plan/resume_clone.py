@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 from msgspec.structs import replace
 
+from bbpipe.pgformats.archives import WAL
 from bbpipe.pgformats.label import LABEL_PATH
 from bbpipe.pgformats.lsn import WalPoint, WalRange, format_lsn
 from bbpipe.pgformats.manifest import ManifestEncoder, ManifestFile
@@ -16,19 +17,19 @@ from bbpipe.pipeline.files import exists
 from bbpipe.plan.base import Plan
 from bbpipe.plan.refresh import started_seconds_of_backup
 from bbpipe.plan.resume import announce, require_origin
-from bbpipe.stages.files.sink import JOURNAL_NAME, WAL
-from bbpipe.stages.lineage.proof import Descent, Past, Server, judge
-from bbpipe.stages.lineage.record import Witness
-from bbpipe.stages.lineage.servers import server_over_replication
-from bbpipe.stages.lineage.wal_sources import wal_in_directory
-from bbpipe.stages.lineage.witness import postmaster_of, server_witness, with_wal
-from bbpipe.stages.resume.layout import JournaledLayout
-from bbpipe.stages.resume.records import Dropped, Origin, State, Witnessed
-from bbpipe.stages.resume.source import is_on
+from bbpipe.repository.names import JOURNAL_NAME
+from bbpipe.repository.record import Witness
 from bbpipe.stages.server import summaries
 from bbpipe.stages.server.beside import no_sql_access, require_usual_sizes
 from bbpipe.stages.server.connection import Connection
 from bbpipe.stages.server.endpoint import Endpoint
+from bbpipe.stages.server.lineage.proof import Descent, Past, Server, judge
+from bbpipe.stages.server.lineage.servers import server_over_replication
+from bbpipe.stages.server.lineage.wal_sources import wal_in_directory
+from bbpipe.stages.server.lineage.witness import postmaster_of, server_witness, with_wal
+from bbpipe.stages.targets.finish.journaled import JournaledLayout
+from bbpipe.stages.workdir.high_water import is_on
+from bbpipe.stages.workdir.records import Dropped, Origin, State, Witnessed
 
 FILES_PER_PIECE = 1000
 

@@ -9,7 +9,7 @@ from msgspec.structs import fields, replace
 
 from bbpipe.config import Job
 from bbpipe.pipeline.errors import Problem, UsageError
-from bbpipe.stages.storage.base import S3_SCHEME
+from bbpipe.repository.stores.base import S3_SCHEME
 
 STDIO = "-"
 TIME_FORMAT = "%Y%m%dT%H%M%SZ"

@@ -3,8 +3,8 @@
 from msgspec.structs import asdict
 
 from bbpipe.config import S3
-from bbpipe.stages.storage import open_store
-from bbpipe.stages.storage.base import S3Settings, Store
+from bbpipe.repository.location import open_store
+from bbpipe.repository.stores.base import S3Settings, Store
 
 
 def store_at(location: str, s3: S3) -> Store:

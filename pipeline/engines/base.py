@@ -8,7 +8,7 @@ from typing import ClassVar, Generic, TypeVar
 
 import msgspec
 
-from bbpipe.pipeline.memory import PAGE_BYTES
+from bbpipe.pipeline.memory import ALIGNMENT_BYTES
 
 Tag = TypeVar("Tag")
 
@@ -88,7 +88,7 @@ def _advance(transfer: Transfer[Tag], result: int) -> bool:
     transfer.done_bytes += result
     if not result or transfer.done_bytes == len(transfer.view):
         return True
-    return not transfer.is_write and transfer.done_bytes % PAGE_BYTES != 0 and _met_the_end(transfer)
+    return not transfer.is_write and transfer.done_bytes % ALIGNMENT_BYTES != 0 and _met_the_end(transfer)
 
 
 def _met_the_end(read: Transfer[Tag]) -> bool:
@@ -97,5 +97,5 @@ def _met_the_end(read: Transfer[Tag]) -> bool:
         return True
     if read.done_bytes > read.furthest_bytes:
         read.furthest_bytes = read.done_bytes
-        read.done_bytes -= read.done_bytes % PAGE_BYTES
+        read.done_bytes -= read.done_bytes % ALIGNMENT_BYTES
     return False

@@ -3,10 +3,10 @@
 import os
 from collections import defaultdict
 
+from bbpipe.pgformats.archives import MAIN, Entry
 from bbpipe.pgformats.layout import is_postgres_path
 from bbpipe.pgformats.tar import Kind
 from bbpipe.pipeline.quantities import MIB
-from bbpipe.stages.files.sink import MAIN, Entry
 
 MAX_FILE_BYTES = 16 * MIB
 MAX_HELD_BYTES = 16 * MIB

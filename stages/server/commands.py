@@ -15,9 +15,9 @@ from bbpipe.stages.facts import ClusterInfo
 from bbpipe.stages.server.connection import Connection
 from bbpipe.stages.server.endpoint import Endpoint
 from bbpipe.stages.server.errors import SYNTAX_ERROR, UNDEFINED_FILE, UNDEFINED_OBJECT, ServerError, behind_pooler
+from bbpipe.stages.server.history import MissingHistory
 from bbpipe.stages.server.routes import routes_of
 from bbpipe.stages.server.sql import system_id_of
-from bbpipe.stages.storage.history import MissingHistory
 
 DROP_TIMEOUT_SECONDS = 10
 SERVER_MAX_RATE = 1 << 30

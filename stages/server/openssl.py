@@ -30,7 +30,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
 }
 
 
-class Session:
+class TlsSession:
     def __init__(self, library: ctypes.CDLL, ssl: int) -> None:
         for name, (result, *arguments) in _SIGNATURES.items():
             function = getattr(library, name)
@@ -64,7 +64,7 @@ class Session:
         return count, os.strerror(number) if number else "it was closed"
 
 
-def find_session(pgconn: PGconn) -> Session | None:
+def find_session(pgconn: PGconn) -> TlsSession | None:
     """None if the connection is not encrypted. LookupError says why it is, but cannot be taken over."""
     library = loaded_libpq()
     try:
@@ -75,7 +75,7 @@ def find_session(pgconn: PGconn) -> Session | None:
             return None
         library.PQsslStruct.restype = c_void_p
         if ssl := library.PQsslStruct(connection, b"OpenSSL"):
-            return Session(library, ssl)
+            return TlsSession(library, ssl)
     except (OSError, AttributeError):
         pass
     raise LookupError("libpq's TLS library is not an OpenSSL that can be reached")

@@ -9,8 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from bbpipe import UsageError, load_job
-from bbpipe.events import encode_job
-from bbpipe.load import convert_job, parse_quantity
+from bbpipe.config.load import convert_job, parse_quantity
+from bbpipe.runner.events import encode_job
 from harness.checkout import CHECKOUT
 from harness.command import bbpipe
 

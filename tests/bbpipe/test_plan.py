@@ -4,9 +4,9 @@ import os
 
 import pytest
 
-from bbpipe.load import convert_job, with_settings
+from bbpipe.config.load import convert_job, with_settings
 from bbpipe.pipeline.errors import UsageError
-from bbpipe.plan import make_plan
+from bbpipe.plan.planner import make_plan
 from harness.account import scratch_dir
 from harness.command import bbpipe
 

@@ -11,8 +11,8 @@ from bbpipe.pipeline.host.cgroups import find_cgroup_limits
 from bbpipe.pipeline.host.geometry import Geometry, find_geometry
 from bbpipe.pipeline.host.limits import Core, Limits
 from bbpipe.pipeline.quantities import GIB, KIB, MIB
-from bbpipe.placement import choose_cpus
-from bbpipe.tuning import choose_tuning
+from bbpipe.sizing.placement import choose_cpus
+from bbpipe.sizing.tuning import choose_tuning
 from harness.command import Running, bbpipe
 from harness.images import loop_image
 from harness.proof import verifybackup

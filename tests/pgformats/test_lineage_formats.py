@@ -19,8 +19,8 @@ from bbpipe.pgformats.relations import SEGMENT_BLOCKS, RelationFile, RelationFor
 from bbpipe.pgformats.summary import parse_summary_name, summary_rows
 from bbpipe.pgformats.wal import History
 from bbpipe.pgformats.wal_records import WalRecord, read_records
-from bbpipe.stages.lineage.record import BackupRecord, ParentLink, add_record, find_record
-from bbpipe.stages.lineage.wal_sources import wal_in_directory
+from bbpipe.repository.record import BackupRecord, ParentLink, add_record, find_record
+from bbpipe.stages.server.lineage.wal_sources import wal_in_directory
 from harness.lives import QUIET, fill
 from harness.streams import flip_bit
 from harness.waiting import wait_until

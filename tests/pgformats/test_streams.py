@@ -37,7 +37,7 @@ def untar(data, seed=0):
     decoder, found = tar.TarDecoder(), {}
     for piece in split(data, seed):
         for event in decoder.feed([piece]):
-            if isinstance(event, tar.Member):
+            if isinstance(event, tar.TarMember):
                 found[path := event.path] = b""
             elif isinstance(event, tar.Body):
                 found[path] += b"".join(event.pieces)

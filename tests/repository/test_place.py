@@ -10,9 +10,9 @@ import pytest
 
 from bbpipe.commands import expire
 from bbpipe.pipeline.errors import RunError
-from bbpipe.stages.storage.folder import Folder
-from bbpipe.stages.stored.catalog import Catalog
-from bbpipe.stages.stored.expiry import choose_expired
+from bbpipe.repository.catalog import Catalog
+from bbpipe.repository.expiry import choose_expired
+from bbpipe.repository.stores.folder import Folder
 from harness.command import bbpipe
 from harness.lives import QUIET, fill, pass_segments
 from harness.proof import assert_restores

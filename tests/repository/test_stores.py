@@ -9,9 +9,10 @@ import pytest
 
 from bbpipe.config import S3
 from bbpipe.pipeline.errors import RunError, UsageError
+from bbpipe.pipeline.reads import Piece
 from bbpipe.plan.settle import absolute_location
 from bbpipe.plan.stores import store_at
-from bbpipe.stages.storage.base import AbsentError, ClosedError, Piece
+from bbpipe.repository.stores.base import AbsentError, ClosedError
 from harness.command import bbpipe
 from harness.s3 import unreliable
 

@@ -4,11 +4,11 @@ import random
 
 import pytest
 
+from bbpipe.pgformats.archives import MAIN, UNKNOWN_SIZE, Entry
 from bbpipe.pgformats.tar import Kind
 from bbpipe.pipeline.ring import Inbox, Ring
-from bbpipe.stages.files.extents import ExtentSink
-from bbpipe.stages.files.records import RECORD_BYTES, SMALL_FILE_BYTES, Directory, Extent, Mark, decode_records
-from bbpipe.stages.files.sink import MAIN, UNKNOWN_SIZE, Entry
+from bbpipe.stages.extents import ExtentSink
+from bbpipe.stages.records import RECORD_BYTES, SMALL_FILE_BYTES, Directory, Extent, Mark, decode_records
 
 SLOT_BYTES = SMALL_FILE_BYTES
 SIZES = [0, 1, 4095, 4096, 4097, SLOT_BYTES - 1, SLOT_BYTES, SLOT_BYTES + 1, 2 * SLOT_BYTES, 300_001]

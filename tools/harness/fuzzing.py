@@ -19,10 +19,10 @@ with atheris.instrument_imports(include=["bbpipe"]):
     from bbpipe.pgformats.summary import summary_rows
     from bbpipe.pgformats.wal import History
     from bbpipe.pgformats.wal_records import WalRecord, read_records
-    from bbpipe.stages.files.wal_check import wal_findings
-    from bbpipe.stages.files.wal_scan import Scanner
-    from bbpipe.stages.lineage.record import add_record, find_record
-    from bbpipe.stages.resume import records
+    from bbpipe.pgformats.wal_scan import Scanner
+    from bbpipe.repository.record import add_record, find_record
+    from bbpipe.stages.filters.wal_check import wal_findings
+    from bbpipe.stages.workdir import records
     from harness.streams import member
 
 
@@ -50,7 +50,7 @@ def _tar(data: bytes) -> None:
     )
     for decoder, stream in ((tar.TarDecoder(lambda error: None), sealed), (tar.TarDecoder(), data)):
         for event in decoder.feed(_pieces(stream)):
-            if isinstance(event, tar.Member):
+            if isinstance(event, tar.TarMember):
                 assert not event.path.startswith(b"/") and b".." not in event.path.split(b"/")
         decoder.finish()
 

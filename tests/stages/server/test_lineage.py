@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 import pytest
 
-from bbpipe.stages.lineage.record import find_record
+from bbpipe.repository.record import find_record
 from harness.breaks import break_once_kept, held
 from harness.command import Running, bbpipe
 from harness.lives import QUIET, fill, forget_wal, pass_segments, snapshot

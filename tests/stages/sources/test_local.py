@@ -14,8 +14,8 @@ from bbpipe.pipeline._native import first_bad_page
 from bbpipe.pipeline.host.geometry import Geometry
 from bbpipe.pipeline.host.limits import Core, Limits
 from bbpipe.pipeline.quantities import GIB, MIB
-from bbpipe.reading import polite_cpus, size_reads
-from bbpipe.tuning import choose_tuning
+from bbpipe.sizing.reading import polite_cpus, size_reads
+from bbpipe.sizing.tuning import choose_tuning
 from harness.account import as_server_account, give_to_server
 from harness.checkout import CHECKOUT
 from harness.command import Running, bbpipe, program_path

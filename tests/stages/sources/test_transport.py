@@ -9,12 +9,12 @@ import time
 import pytest
 
 from bbpipe.pgformats import backup_reply
+from bbpipe.pgformats.unpack import Unpacker
 from bbpipe.pgformats.wire import Data
-from bbpipe.stages.files.unpack import Unpacker
-from bbpipe.stages.server.channels import LibpqChannel
+from bbpipe.repository.peek import Peek
 from bbpipe.stages.server.connection import Connection
 from bbpipe.stages.server.endpoint import Endpoint, parse_dsn
-from bbpipe.stages.stored.scan import Scan
+from bbpipe.stages.sources.replication.channels import LibpqChannel
 from harness.command import ONE_SHOT, Running, bbpipe
 from harness.links import SERVER_ADDRESS, shaped_links
 from harness.proof import assert_restores, verifybackup
@@ -57,7 +57,7 @@ def test_changed_tls_record_ends_the_run(new_cluster, workdir):
 
 def test_reply_through_libpq_is_the_same_reply(primary):
     with Connection(Endpoint(parse_dsn(primary.dsn, {}), "off", 30), None) as connection:
-        channel, decoder, scan = LibpqChannel(connection), backup_reply.ReplyDecoder(connection.major), Scan()
+        channel, decoder, scan = LibpqChannel(connection), backup_reply.ReplyDecoder(connection.major), Peek()
         channel.start("BASE_BACKUP (CHECKPOINT 'fast')" if connection.major >= 15 else "BASE_BACKUP FAST")
         unpacker, buffer, event = Unpacker(0, None, scan, lambda count: None), memoryview(bytearray(50_000)), None
         while not isinstance(event, backup_reply.Succeeded):

@@ -2,7 +2,7 @@
 
 import pytest
 
-from bbpipe.stages.finish.pace import LONG_PAUSE_SECONDS, SHORT_PAUSE_SECONDS, Pace
+from bbpipe.stages.targets.finish.pace import LONG_PAUSE_SECONDS, SHORT_PAUSE_SECONDS, SyncPace
 
 SOURCE_RATE = 1e9
 RING_BYTES = 32e6
@@ -47,7 +47,7 @@ def best_rate(disk):
 @pytest.mark.parametrize("before", [free_flush, blocking_flush, seeking_flush])
 @pytest.mark.parametrize("disk", [blocking_flush, seeking_flush])
 def test_the_faster_pause_wins_whatever_came_before(disk, before):
-    pace = Pace()
+    pace = SyncPace()
     simulate(before, pace, seconds=10)
     rate, _ = simulate(disk, pace)
     assert rate > 0.9 * best_rate(disk)
@@ -55,5 +55,5 @@ def test_the_faster_pause_wins_whatever_came_before(disk, before):
 
 @pytest.mark.parametrize("disk", [free_flush, small_files_only])
 def test_short_pauses_are_not_tried_without_a_reason(disk):
-    _, short_share = simulate(disk, Pace())
+    _, short_share = simulate(disk, SyncPace())
     assert short_share == 0

@@ -182,28 +182,28 @@ def test_rule_8_manifest_says_what_is_known(reads_back, postgres, source, workdi
     verifybackup(postgres, workdir)
 
 
-NO_PROOF = ("stages/lineage/proof.py", "    end, witness = past.end, past.witness", "    return _PROVED")
+NO_PROOF = ("stages/server/lineage/proof.py", "    end, witness = past.end, past.witness", "    return _PROVED")
 """The proof of descent backs up several rules, so it has to go with them."""
 MUTANTS = {
     "rule_9": [NO_PROOF],
-    "rule_10": [("stages/resume/continuing.py", "if self._lacks_pages(", "if False and self._lacks_pages(")],
+    "rule_10": [("stages/filters/journal/continuing.py", "if self._lacks_pages(", "if False and self._lacks_pages(")],
     "rule_1_": [("pgformats/changes.py", "self._limits[relation] = min(", "min(")],
     "rule_2": [
         (
-            "stages/resume/cloning.py",
+            "stages/filters/journal/cloning.py",
             "is_main_fork(entry.manifest_path)",
             'entry.path.startswith(b"base/") and b"." not in entry.path and b"V" not in entry.path',
         ),
         ("pgformats/changes.py", "file.relation.fork == MAIN_FORK and ", ""),
     ],
     "rule_3_baseline": [
-        ("stages/resume/cloning.py", "self._state.baseline or ", ""),
-        ("stages/resume/records.py", "self.baseline or point", "point"),
+        ("stages/filters/journal/cloning.py", "self._state.baseline or ", ""),
+        ("stages/workdir/records.py", "self.baseline or point", "point"),
     ],
-    "rule_3_file_whose": [("stages/resume/continuing.py", "self._journal.append([Dropped(path)])", "pass")],
-    "rule_3_file_with": [("stages/resume/cloning.py", "self._keeps = False", "pass")],
+    "rule_3_file_whose": [("stages/filters/journal/continuing.py", "self._journal.append([Dropped(path)])", "pass")],
+    "rule_3_file_with": [("stages/filters/journal/cloning.py", "self._keeps = False", "pass")],
     "rule_4": [
-        ("stages/resume/source.py", "return history.holds(high_water.point) and", "return True or"),
+        ("stages/workdir/high_water.py", "return history.holds(high_water.point) and", "return True or"),
         NO_PROOF,
     ],
     "rule_5": [
@@ -219,12 +219,12 @@ MUTANTS = {
     ],
     "rule_7": [
         ("bbpipe/plan/resume_clone.py", "high_water.lsn > reached_lsn", "False"),
-        ("stages/resume/continuing.py", "ended.lsn < high_water.lsn", "False"),
+        ("stages/filters/journal/continuing.py", "ended.lsn < high_water.lsn", "False"),
         NO_PROOF,
     ],
     "rule_8": [
         (
-            "stages/resume/continuing.py",
+            "stages/filters/journal/continuing.py",
             "KeptFile(whole_path(entry.manifest_path), self._patch.size)",
             "self._state.kept[whole_path(entry.manifest_path)]",
         )

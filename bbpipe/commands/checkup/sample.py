@@ -1,0 +1,62 @@
+"""A commented config for backups on this host, with the sizes that bbpipe would choose here."""
+
+import json
+
+from bbpipe.config import Io
+from bbpipe.pipeline.errors import encodable
+from bbpipe.pipeline.host.geometry import find_geometry
+from bbpipe.pipeline.host.limits import find_limits
+from bbpipe.sizing.reading import polite_cpus, size_reads
+from bbpipe.sizing.tuning import choose_tuning
+
+_TEMPLATE = """\
+# Backs up the PostgreSQL server on this host: bbpipe run --config THIS_FILE
+# Sized for {host}.
+
+[source]
+type = "local"
+# Put a password in ~/.pgpass, not here.
+dsn = {dsn}
+{pgdata}
+# Build on the latest backup beside the target (PostgreSQL 17+), with a new full backup each week.
+incremental_from = "latest"
+full_after_days = 6.5
+# max_rate = "800MB/s"
+
+[target]
+type = "tar"
+# A folder or s3://bucket/prefix. {{time}} is the start, in UTC.
+path = {path}
+compression = "lz4"
+
+[io]
+# The data directory is on {storage}.
+read_size = "{read_kibibytes}KiB"
+# Half the CPUs, or all of them on a very small host or one with dense NVMe.
+compressors = {compressors}
+# All rings together.
+memory = "{memory_mebibytes}MiB"
+# Against 100 for other work.
+cpu_weight = 25
+# "off" reads through the page cache, which evicts the data that queries use.
+direct = "auto"
+"""
+
+
+def sample_config(dsn: str, pgdata: str | None, place: str) -> str:
+    limits, storage = find_limits(), find_geometry(pgdata or "/var/lib/postgresql")
+    return _TEMPLATE.format(
+        host=limits.describe(),
+        dsn=_text(dsn),
+        pgdata=f"pgdata = {_text(pgdata)}" if pgdata else '# pgdata = "/var/lib/postgresql/18/main"',
+        path=_text(place if "{time}" in place else f"{place}/{{time}}"),
+        storage=" ".join(storage.describe().split()),
+        read_kibibytes=size_reads(Io(), [storage], limits)[0].read_bytes >> 10,
+        compressors=min(64, polite_cpus(limits)),
+        memory_mebibytes=choose_tuning(Io(), [find_geometry(place)], limits, shares_host=True).memory_bytes >> 20,
+    )
+
+
+def _text(value: str) -> str:
+    """A JSON string is a TOML string too, but for DEL."""
+    return json.dumps(encodable(value), ensure_ascii=False).replace("\x7f", "\\u007f")

@@ -1,0 +1,100 @@
+"""The supervisor's process: plans one job, runs it once, and tells its client."""
+
+import json
+import os
+import resource
+import select
+import signal
+import socket
+import sys
+import time
+from collections.abc import Callable
+from contextlib import suppress
+
+import msgspec
+from setproctitle import setproctitle
+
+from bbpipe.config import Job
+from bbpipe.config.load import convert_job
+from bbpipe.pipeline import outlet
+from bbpipe.pipeline.errors import as_expected
+from bbpipe.pipeline.messages import Failure, Notice, Posted
+from bbpipe.pipeline.meters import Sample
+from bbpipe.pipeline.supervisor import Supervisor
+from bbpipe.plan.planner import make_plan
+from bbpipe.runner.events import Event, Spawned, encode_event
+from bbpipe.runner.report import Report
+from bbpipe.runner.tally import Tally
+
+
+class _Link:
+    """Hears the supervisor, and passes on what the client should know."""
+
+    def __init__(self, sock: socket.socket, tally: Tally) -> None:
+        self._socket = sock
+        self._tally = tally
+
+    def send(self, event: Event) -> None:
+        with suppress(ConnectionError):
+            self._socket.sendall(encode_event(event))
+
+    def fileno(self) -> int:
+        return self._socket.fileno()
+
+    def on_spawn(self, pids: dict[str, int]) -> None:
+        self.send(Spawned(pids))
+        with suppress(ConnectionError):
+            self._socket.recv(1)
+
+    def on_fact(self, posted: Posted, sample: Callable[[], Sample]) -> None:
+        self._tally.add(posted, sample)
+        self.send(posted)
+
+    def on_sample(self, sample: Sample) -> None:
+        # A client that is slow misses some progress, rather than hold up the run.
+        poller = select.poll()
+        poller.register(self._socket, select.POLLOUT)
+        if poller.poll(0):
+            self.send(self._tally.progress(sample))
+
+    def on_notice(self, notice: Notice) -> None:
+        self._tally.note(notice)
+        self.send(notice)
+
+    def on_failure(self, failure: Failure) -> None:
+        self.send(failure)
+
+
+def _attempt(job: Job, link: _Link, tally: Tally, *, dry_run: bool) -> Report:
+    plan = make_plan(job)
+    for notice in plan.notices:
+        link.on_notice(notice)
+    with plan.cleanup:
+        return tally.report(
+            plan,
+            Supervisor(plan.graph, link, dry_run=dry_run, patience_seconds=job.source.timeout_seconds).run(),
+            dry_run=dry_run,
+        )
+
+
+def main(link_fd: int) -> None:
+    tally = Tally(time.monotonic())
+    sock = socket.socket(fileno=link_fd)
+    setproctitle("bbpipe: supervisor")
+    os.umask(0o077)
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    # The soft limit is low only for the sake of programs that use select() on any descriptor.
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    with sock.makefile("rb") as stream:
+        request = json.loads(stream.readline() or sys.exit(1))
+    link = _Link(sock, tally)
+    outlet.connect(link.on_notice)
+    try:
+        report = _attempt(convert_job(request["job"]), link, tally, dry_run=request["dry_run"])
+    except Exception as cause:
+        error = as_expected(cause, "supervisor", lambda text: link.send(Notice("debug", text)))
+        link.on_failure(Failure.of(error))
+        report = Report(ok=False, exit_code=error.exit_code, dry_run=request["dry_run"], errors=error.problems)
+    link.send(msgspec.structs.replace(report, supervisor_cpu_seconds=round(time.process_time(), 4)))
+    os._exit(0)

@@ -1,0 +1,117 @@
+"""Names what held a run back, from how each stage spent the transfer.
+
+A stage that is blocked waits for the one after it. So the search starts at the source, and goes downstream
+until it finds a stage that mostly waited for the source, worked, or waited for the target.
+"""
+
+from collections.abc import Mapping
+from statistics import fmean
+
+import msgspec
+
+from bbpipe.config import Job
+from bbpipe.pipeline.meters import Sample
+from bbpipe.sizing.placement import stage_kind
+from bbpipe.stages.facts import Transport
+
+_CHAIN = ("receive", "parse", "read", "compress", "write", "upload", "output")
+_AT_RATE_LIMIT = 0.85
+HINTS = {
+    "rate limit": "raise or remove source.max_rate",
+    "server": "its one sender is the limit; try a standby with a warm cache, or CRC32C checksums. "
+    "`bbpipe diagnose` tells the server from the network",
+    "network": 'use several flows with source.mptcp = "prefer", or send less with source.compression = "lz4"',
+    "tls": "prefer an AES-GCM cipher on a CPU with AES instructions, or leave TLS to a trusted network",
+    "receive": "give the receive stage a core of its own with io.cpus, near the network card",
+    "parse": 'use source.manifest_checksums = "crc32c" and no server-side compression, or give parse its own core',
+    "source disk": "keep the backup on faster storage, or raise io.readers",
+    "data directory": "its disks are the limit; raise io.read_size, or take incremental backups",
+    "download": "raise io.readers, or move closer to the object store",
+    "input": "the program that feeds stdin is the limit",
+    "read": "raise io.readers, or store backups with lz4 and CRC32C, which cost the least CPU",
+    "compress": "use lz4 or a lower level, or raise io.compressors",
+    "write": "a writer's core is the limit; raise io.writers",
+    "cpu": "the stages spent more time waiting for a CPU than on one; give this host more, or less other work",
+    "disk": "stripe over more disks, or raise io.memory and io.write_size to keep more in flight",
+    "upload": "raise io.memory for larger parts, compress, or move closer to the object store",
+    "output": "the program that reads stdout is the limit",
+}
+
+
+class Bottleneck(msgspec.Struct, frozen=True):
+    name: str
+    hint: str
+
+
+class Evidence(msgspec.Struct, frozen=True):
+    job: Job
+    first: Sample
+    """At the start of the transfer, and so after the checkpoint."""
+    last: Sample
+    transport: Transport | None
+    cpu_seconds: Mapping[str, float]
+    queued_seconds: Mapping[str, float]
+    sync_seconds: float
+
+    @property
+    def seconds(self) -> float:
+        return max(1e-6, self.last.clock_seconds - self.first.clock_seconds)
+
+    def spent(self, kind: str) -> dict[str, float]:
+        """The seconds in each state, averaged over the stages of that kind. Empty if there are none."""
+        pairs = [
+            (before, after)
+            for before, after in zip(self.first.stages, self.last.stages, strict=True)
+            if stage_kind(after.name) == kind
+        ]
+        return {
+            state: fmean(getattr(b, f"{state}_seconds") - getattr(a, f"{state}_seconds") for a, b in pairs)
+            for state in ("starved", "busy", "blocked")
+            if pairs
+        }
+
+
+def find_bottleneck(evidence: Evidence) -> Bottleneck:
+    name = _name(evidence)
+    return Bottleneck(name, HINTS[name])
+
+
+def _name(evidence: Evidence) -> str:
+    source = evidence.job.source
+    moved_bytes = evidence.last.source_bytes - evidence.first.source_bytes
+    if source.max_rate and moved_bytes / evidence.seconds >= _AT_RATE_LIMIT * source.max_rate:
+        return "rate limit"
+    if evidence.sync_seconds > evidence.seconds:
+        return "disk"
+    chain = [(kind, spent) for kind in _CHAIN if (spent := evidence.spent(kind))]
+    for position, (kind, spent) in enumerate(chain):
+        if position:
+            del spent["starved"]
+        state = max(spent, key=spent.__getitem__)
+        if state == "starved":
+            return _source_name(evidence)
+        if state == "busy":
+            return _busy_name(kind, spent["busy"], evidence)
+    return "disk" if kind == "write" else kind
+
+
+def _source_name(evidence: Evidence) -> str:
+    if transport := evidence.transport:
+        return "network" if transport.link_was_full else "server"
+    if evidence.job.source.type == "local":
+        return "data directory"
+    location = "".join(evidence.job.source.path[-1:])
+    return "input" if location == "-" else "download" if location.startswith("s3://") else "source disk"
+
+
+def _busy_name(kind: str, busy_seconds: float, evidence: Evidence) -> str:
+    cpu_seconds, queued_seconds = (
+        fmean(seconds for name, seconds in each.items() if stage_kind(name) == kind)
+        for each in (evidence.cpu_seconds, evidence.queued_seconds)
+    )
+    if queued_seconds > max(cpu_seconds, busy_seconds / 2):
+        return "cpu"
+    if kind == "receive" and evidence.transport and evidence.transport.tls:
+        return "tls"
+    # A writer also waits for the disk inside system calls, such as those that create files.
+    return "disk" if kind == "write" and cpu_seconds < 0.6 * busy_seconds else kind

@@ -1,0 +1,42 @@
+"""What passes between a supervisor and its client: one job down, and events up."""
+
+import json
+from collections.abc import Iterator
+from typing import BinaryIO
+
+import msgspec
+
+from bbpipe.config import Job
+from bbpipe.pipeline.messages import Failure, Notice, Posted
+from bbpipe.runner.report import Progress, Report
+
+
+class Spawned(msgspec.Struct, frozen=True):
+    """The stages exist. From now on the supervisor answers to signals, and has something to clean up."""
+
+    pids: dict[str, int]
+
+
+Event = Spawned | Progress | Notice | Posted | Failure | Report
+_KINDS: tuple[type[Event], ...] = (Spawned, Progress, Notice, Posted, Failure, Report)
+_LENGTH_BYTES = 4
+GO_AHEAD = b"!"
+"""The client's answer to `Spawned`."""
+
+
+def encode_job(job: Job, *, dry_run: bool) -> bytes:
+    # msgspec's encoders refuse the escapes by which Python holds a path that is not UTF-8.
+    return json.dumps({"job": msgspec.to_builtins(job), "dry_run": dry_run}).encode() + b"\n"
+
+
+def encode_event(event: Event) -> bytes:
+    body = msgspec.msgpack.encode(event)
+    return bytes([_KINDS.index(type(event))]) + len(body).to_bytes(_LENGTH_BYTES) + body
+
+
+def read_events(stream: BinaryIO) -> Iterator[Event]:
+    while header := stream.read(1 + _LENGTH_BYTES):
+        body = stream.read(length := int.from_bytes(header[1:]))
+        if len(header) <= _LENGTH_BYTES or len(body) < length:
+            return
+        yield msgspec.msgpack.decode(body, type=_KINDS[header[0]])

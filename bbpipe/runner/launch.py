@@ -1,0 +1,82 @@
+"""Starts a supervisor's process."""
+
+import gc
+import os
+import signal
+import socket
+import subprocess
+import sys
+from contextlib import suppress
+from typing import NoReturn
+
+from bbpipe.config import Job
+from bbpipe.pipeline.messages import STOP_SIGNALS
+
+# Imports make no garbage, and looking for it takes a sixth of their time. The supervisor turns the collector on again.
+_BOOT = "import gc; gc.disable(); from bbpipe.runner.attempt import main; main({})"
+
+
+class Forked:
+    """As much of a Popen as a client needs."""
+
+    def __init__(self, pid: int) -> None:
+        self.pid = pid
+        self.returncode: int | None = None
+
+    def send_signal(self, number: int) -> None:
+        if self.returncode is None:
+            with suppress(ProcessLookupError):
+                os.kill(self.pid, number)
+
+    def wait(self) -> None:
+        self.returncode = os.waitstatus_to_exitcode(os.waitpid(self.pid, 0)[1])
+
+
+def launch(
+    job: Job, ours: socket.socket, theirs: socket.socket, *, may_fork: bool
+) -> "Forked | subprocess.Popen[bytes]":
+    """It starts with the stop signals blocked, so one that comes early waits for its handlers.
+
+    A fork saves it a fifth of its start-up. That is only for bbpipe's own commands, while they have no other thread.
+    """
+    launcher = _launcher(job)
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+    try:
+        if may_fork and not launcher and len(os.listdir("/proc/self/task")) == 1:
+            return Forked(os.fork() or _supervise(ours, theirs))
+        command = [*launcher, sys.executable, "-P", "-c", _BOOT.format(theirs.fileno())]
+        return subprocess.Popen(command, pass_fds=[theirs.fileno()], env=_environment())
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+
+def _supervise(ours: socket.socket, theirs: socket.socket) -> NoReturn:
+    try:
+        gc.disable()
+        ours.close()
+        for number in STOP_SIGNALS:
+            if signal.getsignal(number) != signal.SIG_IGN:
+                signal.signal(number, signal.SIG_DFL)
+        from bbpipe.runner.attempt import main
+
+        main(theirs.detach())
+    except BaseException as error:
+        os.write(2, f"bbpipe: error: the supervisor cannot start: {error}\n".encode(errors="backslashreplace"))
+    finally:
+        os._exit(1)
+
+
+def _launcher(job: Job) -> list[str]:
+    if job.source.type != "local":
+        return []
+    from bbpipe.pipeline.host.priority import scope_command
+
+    return scope_command(job.io.cpu_weight)
+
+
+def _environment() -> dict[str, str]:
+    """The caller may have found bbpipe through a path that it added itself."""
+    home = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
+    if os.path.basename(home) in ("site-packages", "dist-packages"):
+        return dict(os.environ)
+    return {**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, [home, os.environ.get("PYTHONPATH")]))}

@@ -1,0 +1,87 @@
+"""Runs a job until it is done, or until another attempt would not help."""
+
+import time
+
+from msgspec.structs import replace
+
+from bbpipe.config import Job
+from bbpipe.pipeline.errors import Problem
+from bbpipe.pipeline.messages import Failure, Notice, Posted, signal_failure
+from bbpipe.runner.client import Observer, Stopper, attempt
+from bbpipe.runner.events import Event
+from bbpipe.runner.report import Progress, Report
+
+MAX_PAUSE_SECONDS = 30
+GOOD_RUN_SECONDS = 60
+"""An attempt that has copied for this long starts the count of retries afresh."""
+MAX_REDOS = 3
+"""Attempts that follow at once on one that has learnt what it must do otherwise. They are no retries."""
+
+
+def follow(job: Job, observe: Observer, *, dry_run: bool = False, forward_signals: bool = False) -> Report:
+    """Only the main thread may forward signals. If this process dies, the supervisor cancels and cleans up."""
+    may_retry = job.source.type == "replication" and job.target.type == "directory" and "{time}" not in job.target.path
+    may_retry &= not (dry_run or job.target.keep_failed)
+    # What has gone to stdout cannot be taken back, and failed files that are kept would be in the way.
+    may_redo = job.target.refresh or not (job.target.path == "-" or job.target.keep_failed)
+    retries = _Retries(job.source.retries if may_retry else 0, MAX_REDOS if may_redo else 0, observe)
+    began = time.monotonic()
+    received_bytes, attempts, warnings = 0, 0, list[Problem]()
+    with Stopper(listens=forward_signals) as stopper:
+        while True:
+            report = attempt(job, retries.observe, stopper, dry_run=dry_run)
+            received_bytes, attempts = received_bytes + report.received_bytes, attempts + 1
+            warnings += report.warnings
+            if (pause_seconds := retries.take_pause()) is None:
+                break
+            warnings += report.errors
+            if stopper.sleep(pause_seconds):
+                observe(failure := signal_failure(stopper.signal_number))
+                retries.say_what_is_kept()
+                report = replace(report, exit_code=failure.exit_code, errors=failure.problems)
+                break
+    seconds = round(time.monotonic() - began, 3) if attempts > 1 else report.seconds
+    warnings = list(dict.fromkeys(warnings))
+    return replace(report, attempts=attempts, received_bytes=received_bytes, seconds=seconds, warnings=warnings)
+
+
+class _Retries:
+    """Stands between the attempts and the observer. A failure that will be retried passes as a warning."""
+
+    def __init__(self, limit: int, redos: int, observe: Observer) -> None:
+        self._limit = limit
+        self._redos_left = redos
+        self._observe = observe
+        self._used = 0
+        self._has_begun = False
+        """Until the first checks have passed, a failure is more likely a mistake than a mishap."""
+        self._pause_seconds: float | None = None
+        self._kept: Notice | None = None
+
+    def observe(self, event: Event) -> None:
+        match event:
+            case Posted(kind="Phase"):
+                self._has_begun = True
+            case Progress(phase="copying") if event.phase_seconds > GOOD_RUN_SECONDS:
+                self._used = 0
+            case Failure(is_redo=True) if self._redos_left:
+                self._redos_left -= 1
+                self._pause_seconds = 0
+                event = Notice("notice", f"{event.problems[0].message}; making another pass")
+            case Failure(is_transient=True) if self._used < self._limit and (self._has_begun or event.is_wait):
+                self._pause_seconds = min(MAX_PAUSE_SECONDS, 2**self._used / 2)
+                self._used += 1
+                again = f"trying again in {self._pause_seconds:g} s (retry {self._used} of {self._limit})"
+                event = Notice("warning", f"{event.problems[0].message}; {again}")
+            case Notice("kept") if self._pause_seconds is not None:
+                self._kept = event
+                return
+        self._observe(event)
+
+    def take_pause(self) -> float | None:
+        pause_seconds, self._pause_seconds = self._pause_seconds, None
+        return pause_seconds
+
+    def say_what_is_kept(self) -> None:
+        if self._kept:
+            self._observe(self._kept)

@@ -1,0 +1,310 @@
+"""Recognises a stored backup, and learns what must be known before any of it is restored."""
+
+import os
+import stat
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from hashlib import sha256
+
+import msgspec
+
+from bbpipe.pgformats.archives import MAIN, MANIFEST_NAME, WAL, Entry
+from bbpipe.pgformats.control import CONTROL_BYTES, CONTROL_PATH, ControlFile, parse_control
+from bbpipe.pgformats.errors import FormatError
+from bbpipe.pgformats.frames import SUFFIXES, TAIL_BYTES, Compression, decode_index, measure_index
+from bbpipe.pgformats.label import (
+    LABEL_PATH,
+    MAX_MAP_BYTES,
+    TABLESPACE_MAP_PATH,
+    BackupLabel,
+    parse_label,
+    parse_tablespace_map,
+)
+from bbpipe.pgformats.manifest import Glimpse, glimpse
+from bbpipe.pgformats.tar import BLOCK_BYTES, Kind
+from bbpipe.pgformats.unpack import Unpacker
+from bbpipe.pipeline.caching import cached
+from bbpipe.pipeline.errors import DamageError
+from bbpipe.pipeline.files import exists
+from bbpipe.pipeline.reads import Piece
+from bbpipe.repository.listing import Listing
+from bbpipe.repository.names import EXPIRED_NAME, PART_NAME, UNFINISHED, archive_number
+from bbpipe.repository.peek import Front, Peek
+from bbpipe.repository.record import (
+    MAX_ENDING_BYTES,
+    BackupRecord,
+    find_record,
+    holds_last_entry,
+    manifest_checksum,
+)
+from bbpipe.repository.stored_file import StoredFile, stored_file
+from bbpipe.repository.stores.base import AbsentError, Item, Store
+from bbpipe.repository.stores.folder import Folder
+
+OTHER_COPY_HINT = "use another copy or another backup; `bbpipe restore --salvage` restores what can be read"
+_UNFINISHED_MANIFESTS = (MANIFEST_NAME + UNFINISHED, MANIFEST_NAME + b".tmp")
+_SMALL_MANIFEST_BYTES, _GLIMPSE_BYTES = 256 << 10, 16 << 10
+"""A small manifest is read whole, since one request costs more than that. Of another, only the ends are."""
+_ENDING_BYTES = 1 << 20
+_AFFORDABLE_BYTES = 64 << 20
+"""So much of a main archive may be read in search of one small thing."""
+
+
+class StoredArchive(msgspec.Struct, frozen=True):
+    file: StoredFile
+    compression: Compression | None
+
+
+@dataclass(eq=False)
+class Backup:
+    store: Store
+    items: dict[bytes, Item]
+    archives: dict[int, StoredArchive]
+    """Empty for a plain backup. Tablespaces come first and WAL last, as the server sends them."""
+
+    @classmethod
+    def find(cls, store: Store) -> "Backup | None":
+        """The backup that lies directly there, finished or not."""
+        items = store.items()
+        archives = {}
+        for name in sorted(items):
+            if (match := PART_NAME.fullmatch(name)) and not match["number"]:
+                compression = next(
+                    (key for key, suffix in SUFFIXES.items() if suffix.encode() == match["suffix"]), None
+                )
+                archives[archive_number(match["stem"])] = StoredArchive(stored_file(store, items, name), compression)
+        if LABEL_PATH in items and isinstance(store, Folder):
+            return cls(store, items, {})
+        if archives or any(name.endswith(UNFINISHED) or name == MANIFEST_NAME for name in items):
+            return cls(store, items, dict(sorted(archives.items(), reverse=True)))
+        return None
+
+    @property
+    def is_plain(self) -> bool:
+        return LABEL_PATH in self.items and not self.archives
+
+    @property
+    def is_finished(self) -> bool:
+        if self.manifest and EXPIRED_NAME not in self.items:
+            return not self.is_plain or not os.path.exists(self._local_path(CONTROL_PATH + UNFINISHED))
+        if any(name in _UNFINISHED_MANIFESTS or name.endswith(UNFINISHED) for name in self.items):
+            return False
+        return os.path.exists(self._local_path(CONTROL_PATH)) if self.is_plain else MAIN in self.archives
+
+    @property
+    def manifest(self) -> StoredFile | None:
+        return stored_file(self.store, self.items, MANIFEST_NAME) if MANIFEST_NAME in self.items else None
+
+    @property
+    def has_run(self) -> bool:
+        """It is a data directory on which a server has been started, and so no backup any more."""
+        if self.archives or b"PG_VERSION" not in self.items:
+            return False
+        return LABEL_PATH not in self.items or b"postmaster.pid" in self.items
+
+    @cached
+    def record(self) -> BackupRecord | None:
+        """None for one of pg_basebackup's, or of a release that kept none."""
+        try:
+            return find_record(self._manifest_ends[1])
+        except FormatError as error:
+            raise self.damage(str(error)) from None
+
+    @property
+    def checksum(self) -> str | None:
+        """The manifest's own."""
+        return manifest_checksum(self._manifest_ends[1])
+
+    @cached
+    def glimpse(self) -> Glimpse:
+        head, tail = self._manifest_ends
+        return glimpse(head or (self.manifest.read(0, _GLIMPSE_BYTES) if self.manifest else b""), tail)
+
+    @property
+    def written_seconds(self) -> float:
+        """By the store's clock. A copy or a removal changes it."""
+        item = self.items.get(LABEL_PATH) or min(self.items.values(), key=lambda each: each.modified_seconds)
+        return int(item.modified_seconds)
+
+    @property
+    def started_seconds(self) -> float:
+        """By the server's clock. The label's own time is in a zone that is only named by its abbreviation."""
+        return self.record.started_seconds if self.record else self.glimpse.started_seconds or self.written_seconds
+
+    @property
+    def order_seconds(self) -> float:
+        """Without a record, the store's clock at least shows a server's that was ahead."""
+        if self.record:
+            return self.record.order_seconds
+        manifest = self.items.get(MANIFEST_NAME)
+        return min(self.started_seconds, int(manifest.modified_seconds)) if manifest else self.started_seconds
+
+    @cached
+    def control(self) -> ControlFile | None:
+        """Its pg_control, if that can be had without reading all of an archive."""
+        with suppress(FormatError, AbsentError):
+            if self.is_plain:
+                return parse_control(self.store.read(Piece(CONTROL_PATH, 0, CONTROL_BYTES)))
+            return parse_control(self._ending.front.files.get(CONTROL_PATH, b""))
+        return None
+
+    def find_system_id(self) -> int | None:
+        """From its WAL or its pg_control."""
+        if WAL in self.archives and (found := self.peek(WAL, lambda peek: bool(peek.wal_system_id)).wal_system_id):
+            return found
+        if self.control:
+            return self.control.system_id
+        return None if self.is_plain else self._ending.wal_system_id
+
+    def read_wal_segment(self, name: str, offset: int, length: int) -> bytes | None:
+        """None if it is not there, or too dear to find."""
+        piece = Piece(b"pg_wal/" + name.encode(), offset, length)
+        if self.is_plain:
+            with suppress(AbsentError):
+                return self.store.read(piece)
+        elif WAL in self.archives or self.archives[MAIN].file.size <= _AFFORDABLE_BYTES:
+            archive = WAL if WAL in self.archives else MAIN
+            return self.peek(archive, lambda peek: piece.name in peek.front.files, piece).front.files.get(piece.name)
+        return None
+
+    @property
+    def label_bytes(self) -> bytes:
+        if LABEL_PATH not in self._front.files:
+            raise self.damage("it has no backup_label")
+        return self._front.files[LABEL_PATH]
+
+    @cached
+    def label(self) -> BackupLabel:
+        try:
+            return parse_label(self.label_bytes)
+        except FormatError as error:
+            raise self.damage(str(error)) from None
+
+    @property
+    def directory_mode(self) -> int:
+        return 0o750 if self._front.file_mode & 0o070 else 0o700
+
+    @cached
+    def tablespaces(self) -> dict[int, bytes]:
+        """Each one's location on the source. That of one inside the data directory is relative."""
+        try:
+            mapped = parse_tablespace_map(self._front.files.get(TABLESPACE_MAP_PATH, b""))
+        except FormatError as error:
+            raise self.damage(str(error)) from None
+        return {**{oid: b"pg_tblspc/%d" % oid for oid in self.archives if oid > MAIN}, **self._front.links, **mapped}
+
+    def damage(self, finding: str) -> DamageError:
+        return DamageError(f"{self.store.location}: {finding}", OTHER_COPY_HINT)
+
+    def walk(self) -> Iterator[Entry]:
+        """All that a plain backup holds, its linked tablespaces first."""
+        for oid in self._front.links:
+            # A link that leads nowhere is reported elsewhere.
+            if exists(path := self._local_path(b"pg_tblspc/%d" % oid)):
+                yield from _walk(path, b"", oid)
+        yield from _walk(self._local_path(b""), b"", MAIN)
+
+    def peek(
+        self, archive: int, enough: Callable[[Peek], bool] = lambda peek: False, wanted: Piece | None = None
+    ) -> Peek:
+        """Read an archive from its start, without checking it."""
+        peek, stored = Peek(wanted), self.archives[archive]
+        unpacker = Unpacker(archive, stored.compression, peek, lambda count: None)
+        try:
+            for chunk in stored.file.chunks():
+                unpacker.feed([memoryview(chunk)])
+                if enough(peek):
+                    break
+        except FormatError as error:
+            if not enough(peek):
+                raise self.damage(f"{stored.file.name.decode()}: {error}") from None
+        return peek
+
+    @cached
+    def _manifest_ends(self) -> tuple[bytes, bytes]:
+        """Its start, if that came with the same request, and its end from the last entry on."""
+        if not (manifest := self.manifest):
+            return b"", b""
+        is_small = manifest.size <= _SMALL_MANIFEST_BYTES
+        tail = manifest.tail(manifest.size if is_small else _GLIMPSE_BYTES)
+        if not is_small and not holds_last_entry(tail):
+            tail = manifest.tail(MAX_ENDING_BYTES)
+        checksum = manifest_checksum(tail)
+        if not checksum or (is_small and checksum != sha256(tail[: tail.rfind(b"\n", 0, -1) + 1]).hexdigest()):
+            # The decoder knows every layout that is valid, and names the cause.
+            try:
+                Listing(manifest)
+            except FormatError as error:
+                raise self.damage(str(error)) from None
+        if not is_small:
+            return b"", tail
+        return tail[:_GLIMPSE_BYTES], tail[-_GLIMPSE_BYTES:] if holds_last_entry(tail[-_GLIMPSE_BYTES:]) else tail
+
+    @cached
+    def _front(self) -> Front:
+        if self.is_plain:
+            return self._plain_front()
+        if MAIN not in self.archives:
+            raise self.damage("base.tar is missing")
+        wanted = {oid for oid in self.archives if oid > MAIN}
+
+        def enough(peek: Peek) -> bool:
+            # The server sends both files first. Someone else's tar may have them anywhere.
+            files = peek.front.files
+            return LABEL_PATH in files and (TABLESPACE_MAP_PATH in files or wanted <= peek.front.links.keys())
+
+        # The label is the first file that a server sends. A local backup gets it last.
+        start = self.peek(MAIN, lambda peek: enough(peek) or peek.paths[:1] not in ([], [LABEL_PATH]))
+        if enough(start):
+            return start.front
+        return self._ending.front if enough(self._ending) else self.peek(MAIN, enough).front
+
+    @cached
+    def _ending(self) -> Peek:
+        """The last members of the main archive, where it has an index or is not compressed."""
+        peek, stored = Peek(), self.archives[MAIN]
+        file, compression = stored.file, stored.compression
+        ending = b""
+        with suppress(FormatError):
+            if not compression:
+                tail = file.tail(_ENDING_BYTES + file.size % BLOCK_BYTES)
+                for name in (LABEL_PATH + b"\0", CONTROL_PATH + b"\0"):
+                    starts = [start for start in range(0, len(tail), BLOCK_BYTES) if tail.startswith(name, start)]
+                    ending = ending or tail[max(starts, default=len(tail)) :]
+            elif index_bytes := measure_index(compression, file.tail(TAIL_BYTES)):
+                for span in decode_index(compression, file.tail(index_bytes), file.size)[-1:]:
+                    ending = file.read(span.offset, min(span.stored_bytes, _AFFORDABLE_BYTES))
+            Unpacker(MAIN, compression, peek, lambda count: None, span=True).feed([memoryview(ending)])
+        return peek
+
+    def _plain_front(self) -> Front:
+        front = Front(file_mode=os.stat(self._local_path(LABEL_PATH)).st_mode)
+        for name in self.items.keys() & {LABEL_PATH, TABLESPACE_MAP_PATH}:
+            front.files[name] = self.store.read(Piece(name, 0, MAX_MAP_BYTES + 1))
+        links = self._local_path(b"pg_tblspc")
+        for name in os.listdir(links) if os.path.isdir(links) else []:
+            if name.isdigit() and os.path.islink(link := os.path.join(links, name)):
+                front.links[int(name)] = os.path.normpath(os.path.join(links, os.readlink(link)))
+        return front
+
+    def _local_path(self, name: bytes) -> bytes:
+        return os.path.join(os.fsencode(self.store.location), name)
+
+
+def _walk(root: bytes, folder: bytes, archive: int) -> Iterator[Entry]:
+    with os.scandir(os.path.join(root, folder)) as found:
+        entries = list(found)
+    for entry in entries:
+        path = os.path.join(folder, entry.name)
+        if entry.name == b"lost+found" or (archive == MAIN and path == MANIFEST_NAME):
+            continue
+        status = entry.stat(follow_symlinks=archive == MAIN and path == b"pg_wal")
+        mode = stat.S_IMODE(status.st_mode) & 0o777
+        if stat.S_ISREG(status.st_mode):
+            yield Entry(archive, Kind.FILE, path, status.st_size, mode)
+        elif stat.S_ISDIR(status.st_mode):
+            yield Entry(archive, Kind.DIRECTORY, path, 0, mode)
+            yield from _walk(root, path, archive)
+        elif stat.S_ISLNK(status.st_mode):
+            yield Entry(archive, Kind.LINK, path, 0, mode, os.readlink(entry.path))

@@ -1,0 +1,245 @@
+"""The one model of a place: its backups in their order, and which builds on which.
+
+Restore, verify, list, expire and "latest" all ask it, so they agree.
+"""
+
+import math
+import os
+import time
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from itertools import accumulate, pairwise
+
+from bbpipe.pgformats.label import without_incremental_lines
+from bbpipe.pgformats.lsn import WalPoint, format_lsn
+from bbpipe.pipeline.errors import BbpipeError, Problem, RunError
+from bbpipe.repository.member import Member
+from bbpipe.repository.record import ORDER_STEP_SECONDS
+from bbpipe.repository.stores.base import Store
+from bbpipe.repository.survey import MAX_DEPTH, backups_in, in_parallel
+
+CLOCK_SLACK_SECONDS = 300
+"""Clocks may differ by this much before one counts as wrong."""
+
+
+class Catalog:
+    def __init__(self, members: Iterable[Member], unseen: Sequence[Problem] = ()) -> None:
+        """`unseen` tells of the folders that could not be looked into."""
+        self.unseen = unseen
+        self._by_id: dict[str | None, list[Member]] = defaultdict(list)
+        self._by_start: dict[WalPoint | None, list[Member]] = defaultdict(list)
+        self._parents: dict[Member, Member] = {}
+        self._flaws: dict[Member, str | None] = {}
+        # Each is linked only to those that come before it here, so no chain can be a circle.
+        by_lsn = sorted(members, key=lambda each: (each.start.lsn if each.start else 0, *_by_clock(each)))
+        for member in by_lsn:
+            if parent := self._choose_parent(member):
+                self._parents[member] = parent
+            self._by_id[member.id].append(member)
+            self._by_start[member.start].append(member)
+        self.members = self._in_order(by_lsn)
+        """Oldest first."""
+
+    @classmethod
+    def of(cls, place: Store, depth: int = MAX_DEPTH) -> "Catalog":
+        backups, unseen = backups_in(place, depth)
+        return cls(in_parallel(place, Member.of, backups), unseen)
+
+    @classmethod
+    def beside(cls, member: Member) -> "Catalog":
+        """Of that backup and its neighbours. It may have been named through a link, which a survey passes by."""
+        place = member.backup.store.parent()
+        others = [backup for backup in backups_in(place, 1)[0] if backup.store.location != member.location]
+        return cls([member, *in_parallel(place, Member.of, others)])
+
+    def latest(self, *, system_id: int | None = None, before_seconds: float | None = None) -> Member | None:
+        """The last finished one, damaged or not. Of several copies of it, the best."""
+        members = [
+            each
+            for each in self.members
+            if each.is_finished
+            and not each.backup.has_run
+            and (system_id is None or each.system_id in (system_id, None))
+            and (before_seconds is None or each.started_seconds <= before_seconds)
+        ]
+        members = [each for each in members if not each.is_restored] or members
+        if not members:
+            return None
+        copies = [each for each in reversed(members) if each is members[-1] or (each.id and each.id == members[-1].id)]
+        return min(copies, key=lambda each: each.trouble is not None)
+
+    def parent_of(self, member: Member) -> Member | None:
+        return self._parents.get(member)
+
+    def possible_parents(self, member: Member) -> list[Member]:
+        """All that it may build on, finished or not."""
+        link = member.parent
+        if link is None:
+            return []
+        if link.id and (copies := [each for each in self._by_id[link.id] if each is not member]):
+            return copies
+        return [each for each in self.started_at(link.start) if each is not member and _may_precede(each, member)]
+
+    def started_at(self, start: WalPoint) -> list[Member]:
+        return self._by_start[start]
+
+    def chain(self, member: Member) -> list[Member]:
+        """From its full backup to itself."""
+        chain = [member]
+        while parent := self._parents.get(chain[-1]):
+            chain.append(parent)
+        if chain[-1].parent:
+            raise RunError(
+                f"{chain[-1].location} {self._lack_of_parent(chain[-1])}",
+                "name all the backups of the chain, oldest first",
+            )
+        return chain[::-1]
+
+    def flaw(self, member: Member) -> str | None:
+        """Why it cannot be restored, as far as that shows without reading data."""
+        unjudged = [member]
+        while unjudged[-1] not in self._flaws and (parent := self._parents.get(unjudged[-1])):
+            unjudged.append(parent)
+        for each in reversed(unjudged):
+            if each not in self._flaws:
+                self._flaws[each] = self._find_flaw(each)
+        return self._flaws[member]
+
+    def problems(self) -> Iterator[Problem]:
+        """What a user should hear of, though the other backups work."""
+        yield from self.unseen
+        for member in self.members:
+            if member.trouble and not member.backup.has_run:
+                yield Problem(f"{member.location} cannot be used: {member.trouble}", "`bbpipe list` shows the others")
+        yield from self.clock_problems()
+
+    def clock_problems(self) -> Iterator[Problem]:
+        hint = "check the clocks of the server and of this host; backups are ordered by their lineage and LSNs"
+        for members in self._clusters(self.members):
+            for earlier, later in pairwise(members):
+                if later.started_seconds < earlier.started_seconds - CLOCK_SLACK_SECONDS:
+                    yield Problem(
+                        f"the clock disagrees with the order of the backups: {later.location} "
+                        f"({format_time(later.started_seconds)}) came after {earlier.location} "
+                        f"({format_time(earlier.started_seconds)})",
+                        hint,
+                    )
+
+    def _choose_parent(self, member: Member) -> Member | None:
+        candidates = [each for each in self.possible_parents(member) if each.is_finished]
+        if member.parent and member.parent.id:
+            candidates = [each for each in candidates if each.id == member.parent.id]
+        else:
+            # A restore looks only beside the backup.
+            candidates = [each for each in candidates if _folder_of(each) == _folder_of(member)] or candidates
+            if not _are_copies(candidates):
+                return None
+        return min(
+            candidates,
+            key=lambda each: (bool(each.trouble), each.is_restored, _folder_of(each) != _folder_of(member)),
+            default=None,
+        )
+
+    def _lack_of_parent(self, member: Member) -> str:
+        assert member.parent
+        start = f"builds on a backup that started at {format_lsn(member.parent.start.lsn)}"
+        others = [each.location for each in self.possible_parents(member) if each.is_finished]
+        if not others:
+            return f"{start}, and no such backup lies beside it"
+        if member.parent.id:
+            return f"{start}, which is not beside it: {others[0]} started there too, but is another backup"
+        return f"{start}, which is ambiguous: {' and '.join(others[:3])} all did"
+
+    def _find_flaw(self, member: Member) -> str | None:
+        if member.damage or not member.parent:
+            return member.damage
+        if not (parent := self._parents.get(member)):
+            return f"it {self._lack_of_parent(member)}"
+        if flaw := self._flaws[parent]:
+            return f"it builds on {parent.location}, where {flaw}" if parent.damage else flaw
+        if member.record and parent.record and member.record.has_page_checksums > parent.record.has_page_checksums:
+            return f"page checksums were turned on between {parent.location} and {member.location}"
+        return None
+
+    def _in_order(self, by_lsn: list[Member]) -> list[Member]:
+        """By the clock that cannot go back. Where a backup lacks that, by what lineage and LSNs leave of its time."""
+        keys = {member: _by_clock(member) for member in by_lsn}
+        for member, seconds in _times_for_the_future(by_lsn):
+            keys[member] = (seconds, *keys[member][1:])
+        for member in by_lsn:
+            if (parent := self._parents.get(member)) and keys[member] <= keys[parent]:
+                keys[member] = (keys[parent][0], keys[parent][1] + 1, member.location)
+        return sorted(by_lsn, key=keys.__getitem__)
+
+    @staticmethod
+    def _clusters(members: Iterable[Member]) -> Iterable[list[Member]]:
+        clusters: dict[int | None, list[Member]] = defaultdict(list)
+        for member in members:
+            if member.is_finished and member.system_id and member.start:
+                clusters[member.system_id].append(member)
+        return clusters.values()
+
+
+def _by_clock(member: Member) -> tuple[float, int, str]:
+    return member.order_seconds, member.reached_lsn, member.location
+
+
+def _times_for_the_future(members: Sequence[Member]) -> Iterator[tuple[Member, float]]:
+    """A time in the future is a lie, and each backup that saw it has inherited it. This gives them likelier times.
+
+    They keep their order, and stay after all that they saw. One whose own clock was right takes that time. Any
+    other comes before a backup with a higher LSN that looked at no other.
+    """
+    now_seconds = time.time() + CLOCK_SLACK_SECONDS
+    ahead = sorted((each for each in members if each.order_seconds > now_seconds), key=_by_clock)
+    unordered = [
+        each
+        for each in members
+        if each.is_finished
+        and each.order_seconds <= now_seconds
+        and not (each.record and each.record.follows_seconds is not None)
+    ]
+
+    def true_times(member: Member) -> list[float]:
+        times = (member.record.client_seconds, member.record.follows_seconds or 0) if member.record else ()
+        return [seconds for seconds in times if seconds <= now_seconds]
+
+    earliest = list(accumulate((max(true_times(each), default=0) for each in ahead), max))
+    latest_seconds = math.inf
+    for member, earliest_seconds in zip(reversed(ahead), reversed(earliest), strict=True):
+        if member.record and member.record.client_seconds <= now_seconds:
+            bounds = [earliest_seconds + ORDER_STEP_SECONDS / 2]
+        else:
+            bounds = [
+                each.order_seconds
+                for each in unordered
+                if each.system_id == member.system_id
+                and each.reached_lsn > member.reached_lsn
+                and each.order_seconds > earliest_seconds
+            ]
+        if (latest_seconds := min([latest_seconds, *bounds])) < math.inf:
+            latest_seconds = math.nextafter(latest_seconds, 0)
+            yield member, latest_seconds
+
+
+def _folder_of(member: Member) -> str:
+    return os.path.dirname(member.location)
+
+
+def _may_precede(parent: Member, child: Member) -> bool:
+    is_other_cluster = len({parent.system_id, child.system_id} - {None}) > 1
+    return not is_other_cluster and not (child.start and parent.end_lsn and parent.end_lsn > child.start.lsn)
+
+
+def _are_copies(members: Sequence[Member]) -> bool:
+    """Whether they all stem from one backup, as a combined one does from the last of its chain."""
+    if len(members) <= 1 or (members[0].id and all(each.id == members[0].id for each in members)):
+        return True
+    with suppress(BbpipeError):
+        return len({without_incremental_lines(each.backup.label_bytes) for each in members if each.backup.label}) == 1
+    return False
+
+
+def format_time(seconds: float) -> str:
+    return time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(seconds))

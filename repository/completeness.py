@@ -1,0 +1,86 @@
+"""Tells which parts a stored backup lacks, without reading its data."""
+
+import os
+from collections import Counter
+from contextlib import suppress
+
+from bbpipe.pgformats.archives import MAIN, WAL, archive_name, archive_of
+from bbpipe.pgformats.errors import FormatError
+from bbpipe.pgformats.frames import TAIL_BYTES, measure_index
+from bbpipe.pgformats.tar import BLOCK_BYTES, TERMINATOR
+from bbpipe.pipeline.files import exists
+from bbpipe.pipeline.quantities import MIB
+from bbpipe.repository.backup import Backup, StoredArchive
+from bbpipe.repository.listing import Listing
+from bbpipe.repository.names import part_name, recorded_archive
+from bbpipe.repository.stores.folder import Folder
+
+
+def missing_data(backup: Backup) -> list[str]:
+    """What a restore is sure to lack."""
+    if backup.is_plain:
+        links = (os.path.join(backup.store.location, f"pg_tblspc/{oid}") for oid in backup.tablespaces)
+        broken = [link for link in links if os.path.islink(link) and not exists(os.fsencode(link))]
+        return [f"the tablespace that {link} leads to is missing" for link in broken]
+    recorded = backup.record.parts if backup.record else {}
+    wanted = {MAIN, *map(recorded_archive, recorded)} - {WAL}
+    if not recorded and MAIN in backup.archives:
+        wanted |= backup.tablespaces.keys()
+    findings = [f"{archive_name(number).decode()} is missing" for number in sorted(wanted - backup.archives.keys())]
+    for number, archive in backup.archives.items():
+        if number != WAL:
+            findings += _lost_object(backup, archive)
+    return findings
+
+
+def altered_parts(backup: Backup) -> list[str]:
+    """What else is not as it was written. A restore may yet succeed: on WAL from elsewhere, or after repacking."""
+    findings = _lost_object(backup, backup.archives[WAL]) if WAL in backup.archives else []
+    if backup.record and not backup.is_plain:
+        for name, size in backup.record.parts.items():
+            archive = backup.archives.get(recorded_archive(name))
+            if not archive:
+                findings.append(f"{name} is missing")
+            elif archive.file.name.decode() == name and archive.file.size != size:
+                findings.append(f"{name} has {archive.file.size} bytes, but was written with {size}")
+    elif isinstance(backup.store, Folder):
+        # Without a record, this takes a look at each tar's end and at the whole manifest. In a folder, that is cheap.
+        tars = {number: archive for number, archive in backup.archives.items() if not archive.compression}
+        least_bytes = _least_tar_bytes(backup) if tars.keys() - {WAL} else Counter[int]()
+        for number, archive in tars.items():
+            if archive.file.size < least_bytes[number] or not _ends_well(archive):
+                findings.append(f"{archive.file.name.decode()} is cut short")
+    return findings
+
+
+def _least_tar_bytes(backup: Backup) -> Counter[int]:
+    """For each archive, by the manifest. A tar cut in a page's free space ends in zeros, as a whole one does."""
+    least_bytes = Counter[int]()
+    try:
+        for path, size in Listing(backup.manifest).sizes() if backup.manifest else ():
+            least_bytes[archive_of(path, backup.archives)] += BLOCK_BYTES + size
+    except FormatError as error:
+        raise backup.damage(str(error)) from None
+    return least_bytes
+
+
+def _lost_object(backup: Backup, archive: StoredArchive) -> list[str]:
+    """The first numbered object that it lacks. Each but the last has whole mebibytes."""
+    file = archive.file
+    following = part_name(file.name, len(file.parts))
+    if any(name > following and name.startswith(file.name + b".0") for name in backup.items):
+        return [f"{following.decode()} is missing"]
+    if file.parts[-1].length % MIB:
+        return []
+    recorded_size = backup.record.parts.get(file.name.decode()) if backup.record else None
+    is_lost = file.size < recorded_size if recorded_size else not _ends_well(archive)
+    return [f"{file.name.decode()} is cut short, or {following.decode()} is missing"] if is_lost else []
+
+
+def _ends_well(archive: StoredArchive) -> bool:
+    """With a tar's terminator, or with bbpipe's index."""
+    if not archive.compression:
+        return archive.file.tail(len(TERMINATOR)) == TERMINATOR
+    with suppress(FormatError):
+        return measure_index(archive.compression, archive.file.tail(TAIL_BYTES)) is not None
+    return False

@@ -1,0 +1,125 @@
+"""Chooses the backups that are no longer wanted, and removes them."""
+
+import os
+from collections import defaultdict
+from collections.abc import Iterable
+from contextlib import suppress
+
+from bbpipe.pgformats.archives import EDITABLE, MANIFEST_NAME
+from bbpipe.pgformats.errors import FormatError
+from bbpipe.pipeline.errors import BbpipeError
+from bbpipe.repository.backup import Backup
+from bbpipe.repository.catalog import Catalog
+from bbpipe.repository.claim import read_claim
+from bbpipe.repository.listing import Listing
+from bbpipe.repository.member import Member
+from bbpipe.repository.names import EXPIRED_NAME, PART_NAME
+
+
+def choose_expired(catalog: Catalog, keep: int) -> dict[Member, str | None]:
+    """For each backup, oldest first, why it stays. None means that it goes.
+
+    The count is for each folder and each cluster in it. Only what is seen to be restorable counts, or goes.
+    """
+    reasons = {member: _reason_to_leave_alone(catalog, member) for member in catalog.members}
+    left_alone = [member for member, reason in reasons.items() if reason]
+    series: dict[tuple[str, int | None], list[Member]] = defaultdict(list)
+    fulls: dict[Member, Member] = {}
+    for member in catalog.members:
+        parent = catalog.parent_of(member)
+        fulls[member] = fulls[parent] if parent else member
+        if not reasons[member] and EXPIRED_NAME not in member.backup.items:
+            series[os.path.dirname(member.location), member.system_id].append(member)
+
+    def hold(members: Iterable[Member], reason: str) -> None:
+        for member in members:
+            reasons[member] = reasons[member] or reason
+
+    kept_fulls = {full for members in series.values() for full in _newest_fulls(members, keep)}
+    for members in series.values():
+        hold(kept_fulls.intersection(members), f"it is one of the newest {keep} full backup(s)")
+        dependants = (each for each in members if fulls[each] in kept_fulls)
+        hold(dependants, f"it builds on one of the newest {keep} full backup(s)")
+        hold(members[-1:], "it is the latest")
+        # After a restore to an earlier point, or beside a second server on the same cluster, no other has its rows.
+        hold([max(reversed(members), key=lambda each: each.reached_lsn)], "it reaches furthest in the WAL")
+        surest = max(reversed(members), key=lambda each: (each.has_wal, not each.doubt))
+        hold([surest], "each later one may lack rows, or is not seen to hold its WAL")
+    for member in left_alone:
+        hold(_guessed_parents(catalog, member, series.values()), "an unfinished or unreadable backup may build on it")
+
+    staying = [member for member, reason in reasons.items() if reason]
+    while staying:
+        needed = [parent for parent in catalog.possible_parents(staying.pop()) if not reasons[parent]]
+        hold(needed, "a backup that stays builds on it")
+        staying += needed
+    return reasons
+
+
+def _reason_to_leave_alone(catalog: Catalog, member: Member) -> str | None:
+    if member.backup.store.is_link:
+        return "it lies behind a link"
+    if EXPIRED_NAME in member.backup.items:
+        return None
+    if not member.is_finished:
+        return "it is unfinished, and may still be written"
+    if not member.backup.manifest:
+        return "it has no manifest"
+    if member.backup.has_run:
+        return "a server has been started on it"
+    if member.is_restored:
+        return "it is a restored copy, not a backup"
+    if flaw := catalog.flaw(member):
+        return f"it is damaged, or its chain is: {flaw}"
+    return None if member.system_id else "its cluster cannot be told without reading all of it"
+
+
+def _newest_fulls(members: list[Member], count: int) -> list[Member]:
+    """Copies of one backup count once."""
+    fulls = [member for member in members if not member.parent]
+    newest = list(dict.fromkeys(member.id or member.location for member in reversed(fulls)))[:count]
+    return [member for member in fulls if (member.id or member.location) in newest]
+
+
+def _guessed_parents(catalog: Catalog, member: Member, series: Iterable[list[Member]]) -> list[Member]:
+    """For a backup that may not be able to name its parent."""
+    if member.start:
+        return []
+    with suppress(BbpipeError):
+        if claim := read_claim(member.backup.store):
+            return catalog.started_at(claim.parent_start) if claim.parent_start else []
+    # It may build on whatever was the latest when it started.
+    earlier = ([each for each in members if int(each.order_seconds) <= member.order_seconds] for members in series)
+    return [members[-1] for members in earlier if members]
+
+
+def remove_backup(backup: Backup) -> None:
+    """A marker goes in first, so that an interrupted removal leaves nothing that looks finished.
+
+    Only the backup's own files go. Its folder stays if it holds anything else, and no link is followed.
+    """
+    store = backup.store
+    store.touch(EXPIRED_NAME)
+    if not backup.archives and backup.manifest and os.path.isdir(store.location):
+        _remove_plain(backup)
+    parts = sorted(filter(PART_NAME.fullmatch, backup.items), reverse=True) if not backup.is_plain else []
+    store.remove([*parts, *(backup.items.keys() & {MANIFEST_NAME}), EXPIRED_NAME])
+    store.remove_if_empty()
+
+
+def _remove_plain(backup: Backup) -> None:
+    assert backup.manifest
+    try:
+        listing = Listing(backup.manifest)
+    except FormatError as error:
+        raise backup.damage(str(error)) from None
+    root = os.fsencode(backup.store.location)
+    for folder, folders, files in os.walk(root, topdown=False):
+        for path in (os.path.join(folder, name) for name in (*files, *folders)):
+            name = os.path.relpath(path, root)
+            is_own_link = os.path.islink(path) and (name == b"pg_wal" or os.path.dirname(name) == b"pg_tblspc")
+            if os.path.isdir(path) and not os.path.islink(path):
+                with suppress(OSError):
+                    os.rmdir(path)
+            elif is_own_link or name in listing or name.startswith(b"pg_wal/") or name in EDITABLE:
+                os.unlink(path)

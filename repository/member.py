@@ -1,0 +1,158 @@
+"""What is known of one backup in a place: from its record, or else from its label and its manifest."""
+
+import os
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
+
+from msgspec.structs import replace
+
+from bbpipe.pgformats.archives import EDITABLE, WAL
+from bbpipe.pgformats.control import ControlFile
+from bbpipe.pgformats.errors import FormatError, shown
+from bbpipe.pgformats.lsn import WalPoint
+from bbpipe.pgformats.manifest import ManifestSummary
+from bbpipe.pgformats.tar import Kind
+from bbpipe.pgformats.wal import segments_of
+from bbpipe.pipeline.errors import BbpipeError, os_problem
+from bbpipe.repository.backup import Backup
+from bbpipe.repository.completeness import altered_parts, missing_data
+from bbpipe.repository.listing import Listing
+from bbpipe.repository.record import BackupRecord, ParentLink
+from bbpipe.repository.stores.base import AbsentError
+
+UNCHECKED = "it has no record that its blocks and its parent were checked; pg_basebackup and earlier bbpipes keep none"
+
+
+@dataclass(eq=False, kw_only=True)
+class Member:
+    """A field is None where the backup is too damaged, or too unfinished, to tell."""
+
+    backup: Backup
+    is_finished: bool = False
+    record: BackupRecord | None = None
+    id: str | None = None
+    system_id: int | None = None
+    label: str | None = None
+    start: WalPoint | None = None
+    end_lsn: int | None = None
+    parent: ParentLink | None = None
+    """None for a full backup too."""
+    started_seconds: float
+    order_seconds: float
+    trouble: str | None = None
+    """What is seen to be wrong with it, without reading its data."""
+
+    @classmethod
+    def of(cls, backup: Backup) -> "Member":
+        """This raises nothing: whatever keeps the backup from being read becomes its trouble."""
+        member = cls(backup=backup, started_seconds=backup.written_seconds, order_seconds=backup.written_seconds)
+        troubles = [f"{name.decode()} is archived" for name, item in backup.items.items() if item.is_archived]
+        for learn in (member._learn_from_manifest, member._learn_from_label):
+            try:
+                troubles += learn()
+            except AbsentError:
+                troubles.append("it is being removed")
+            except BbpipeError as error:
+                troubles.append(error.message.removeprefix(f"{backup.store.location}: "))
+            except OSError as error:
+                troubles.append(os_problem("read", error.filename or backup.store.location, error).message)
+        if member.is_finished:
+            member.trouble = "a server has been started on it" if backup.has_run else next(iter(troubles), None)
+        return member
+
+    @property
+    def location(self) -> str:
+        return self.backup.store.location
+
+    @property
+    def reached_lsn(self) -> int:
+        """Its end, or its start if it has no manifest to tell."""
+        return self.end_lsn or (self.start.lsn if self.start else 0)
+
+    @property
+    def is_restored(self) -> bool:
+        return bool(self.record and self.record.is_restored)
+
+    @property
+    def doubt(self) -> str | None:
+        """Why it may lack rows, though nothing in it is damaged."""
+        if self.record:
+            return self.record.doubt
+        return UNCHECKED if self.parent else None
+
+    @cached_property
+    def has_wal(self) -> bool:
+        """Whether it is seen to hold the WAL that it needs to start."""
+        backup = self.backup
+        if not backup.is_plain:
+            return self.record.has_wal if self.record else WAL in backup.archives
+        with suppress(BbpipeError, FormatError, OSError):
+            if backup.manifest and backup.control:
+                needed = segments_of(Listing(backup.manifest).summary.wal_ranges, backup.control.wal_segment_bytes)
+                return set(needed) <= set(os.listdir(os.path.join(self.location, "pg_wal")))
+        return False
+
+    @cached_property
+    def damage(self) -> str | None:
+        """Its trouble, or else a missing file of a plain backup. That takes a walk through it."""
+        if self.trouble or not (self.is_finished and self.backup.is_plain and self.backup.manifest):
+            return self.trouble
+        try:
+            sizes = {entry.manifest_path: entry.size for entry in self.backup.walk() if entry.kind is Kind.FILE}
+            for path, size in Listing(self.backup.manifest).sizes():
+                if sizes.get(path) != size and path not in EDITABLE:
+                    return f"{shown(path)} {'has the wrong size' if path in sizes else 'is missing'}"
+        except (BbpipeError, FormatError, OSError) as error:
+            return str(error)
+        return "some of its WAL is missing" if self.record and self.record.has_wal and not self.has_wal else None
+
+    def _learn_from_manifest(self) -> list[str]:
+        backup = self.backup
+        self.is_finished = backup.is_finished
+        self.record = record = backup.record
+        self.started_seconds, self.order_seconds = backup.started_seconds, backup.order_seconds
+        if record:
+            self.id, self.system_id, self.label = record.id, record.system_id, record.label
+            self.start, self.end_lsn, self.parent = record.start, record.end.lsn, record.parent
+        else:
+            self.id, self.system_id, self.end_lsn = backup.checksum, backup.glimpse.system_id, backup.glimpse.end_lsn
+        return []
+
+    def _learn_from_label(self) -> list[str]:
+        backup = self.backup
+        if not self.record:
+            label = backup.label
+            self.label, self.start = label.text, label.start
+            self.parent = ParentLink(None, label.parent_start) if label.parent_start else None
+            if not backup.glimpse.started_seconds:
+                # Its files' times are those of their last copying.
+                self.started_seconds = self.order_seconds = min(self.order_seconds, label.latest_start_seconds)
+            # A manifest from before PostgreSQL 17 does not name its cluster.
+            with suppress(BbpipeError):
+                self.system_id = self.system_id or backup.find_system_id()
+        return [*missing_data(backup), *altered_parts(backup)]
+
+
+def record_of_copy(
+    chain: Sequence[Member], summary: ManifestSummary, control: ControlFile, *, has_wal: bool, is_restored: bool
+) -> BackupRecord:
+    """A copy keeps the identity of the backup, so that those which build on it still find it."""
+    newest = chain[-1]
+    record = newest.record or BackupRecord(
+        id=newest.id or os.urandom(16).hex(),
+        system_id=control.system_id,
+        major=control.major,
+        has_page_checksums=bool(control.checksum_version),
+        label=newest.label or "",
+        start=summary.start,
+        end=summary.end,
+        started_seconds=newest.started_seconds,
+        ended_seconds=None,
+        client_seconds=newest.order_seconds,
+        parent=newest.parent,
+    )
+    doubt = next((member.doubt for member in chain if member.doubt), None)
+    parent = None if is_restored else record.parent
+    return replace(record, doubt=doubt, parent=parent, has_wal=has_wal, is_restored=is_restored)

@@ -1,0 +1,30 @@
+"""The names of a tar backup's archives, and of the numbered objects that make them up."""
+
+import re
+
+from bbpipe.pgformats.archives import MAIN, WAL
+
+UNFINISHED = b".unfinished"
+"""Ends the name of each file that gets its real name at the commit."""
+JOURNAL_NAME = b"bbpipe.journal"
+ARCHIVE_NAME = re.compile(rb"(base|pg_wal|\d+)\.tar(\.\w+){0,2}")
+"""Finished or not, and any of its numbered objects."""
+EXPIRED_NAME = b"expired" + UNFINISHED
+"""Marks a backup that is being removed."""
+PART_NAME = re.compile(
+    rb"(?P<archive>(?P<stem>base|pg_wal|[1-9]\d{0,9})\.tar(?P<suffix>\.gz|\.lz4|\.zst)?)(?:\.(?P<number>\d{6}))?"
+)
+
+
+def archive_number(stem: bytes) -> int:
+    return int(stem) if stem.isdigit() else {b"base": MAIN, b"pg_wal": WAL}[stem]
+
+
+def recorded_archive(name: str) -> int:
+    """The number of an archive that `archive_sizes` has named."""
+    return archive_number(name.encode().partition(b".")[0])
+
+
+def part_name(name: bytes, number: int) -> bytes:
+    """The first object has the file's own name, so that one which never rolls over is a standard archive."""
+    return b"%b.%06d" % (name, number) if number else name

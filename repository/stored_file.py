@@ -1,0 +1,64 @@
+"""A file in a store, which may be kept as several numbered objects."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping
+
+import msgspec
+
+from bbpipe.pipeline.reads import Piece
+from bbpipe.repository.names import PART_NAME, UNFINISHED, part_name
+from bbpipe.repository.stores.base import Item, Store
+
+
+class StoredFile(msgspec.Struct, frozen=True):
+    """A file, or the numbered objects that make one up."""
+
+    store: Store
+    parts: tuple[Piece, ...]
+
+    @property
+    def name(self) -> bytes:
+        return self.parts[0].name
+
+    @property
+    def size(self) -> int:
+        return sum(part.length for part in self.parts)
+
+    def pieces(self, offset: int, length: int) -> list[Piece]:
+        pieces = []
+        for part in self.parts:
+            if (count := min(length, part.length - offset)) > 0:
+                pieces.append(Piece(part.name, offset, count))
+                length -= count
+            offset = max(0, offset - part.length)
+        return pieces
+
+    def read(self, offset: int, length: int) -> bytes:
+        return b"".join(map(self.store.read, self.pieces(offset, length)))
+
+    def tail(self, length: int) -> bytes:
+        return self.read(max(0, self.size - length), length)
+
+    def chunks(self) -> Iterator[bytes]:
+        """All of it, in reads that start small for the sake of a caller who stops early."""
+        offset, length = 0, 64 << 10
+        while offset < self.size:
+            yield self.read(offset, length)
+            offset, length = offset + length, min(2 * length, 4 << 20)
+
+
+def archive_sizes(items: Mapping[bytes, Item]) -> dict[str, int]:
+    """By the name that each archive has, or will have once the backup is finished."""
+    sizes: Counter[str] = Counter()
+    for name, item in sorted(items.items()):
+        if match := PART_NAME.fullmatch(name.removesuffix(UNFINISHED)):
+            sizes[match["archive"].decode()] += item.size
+    return dict(sizes)
+
+
+def stored_file(store: Store, items: Mapping[bytes, Item], name: bytes) -> StoredFile:
+    """With its numbered objects, up to the first that is missing."""
+    parts: list[Piece] = []
+    while (part := part_name(name, len(parts))) in items:
+        parts.append(Piece(part, 0, items[part].size))
+    return StoredFile(store, tuple(parts))

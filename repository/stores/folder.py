@@ -1,0 +1,113 @@
+"""A local folder, read with direct I/O."""
+
+import errno
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+
+from bbpipe.pipeline.context import Context
+from bbpipe.pipeline.errors import RunError, os_problem
+from bbpipe.pipeline.files import lock_directory, sync_path
+from bbpipe.pipeline.host.filesystem import filesystem_type
+from bbpipe.pipeline.read_ahead import ReadAhead
+from bbpipe.pipeline.reads import Piece, ReadSettings, Unreadable
+from bbpipe.repository.names import UNFINISHED
+from bbpipe.repository.stores.base import AbsentError, ClosedError, Item, Store
+
+_ONE_HOST_FILESYSTEMS = ("ext2", "ext3", "ext4", "xfs", "btrfs", "f2fs", "zfs")
+_READ_ERRORS = {errno.ENOENT: AbsentError, errno.EACCES: ClosedError, errno.EPERM: ClosedError}
+
+
+class Folder(Store):
+    claim_name = b"bbpipe" + UNFINISHED
+
+    def __init__(self, location: str, *, is_link: bool = False) -> None:
+        self.location = location
+        self.is_link = is_link
+        self.path = os.fsencode(location)
+
+    def items(self) -> dict[bytes, Item]:
+        items = {}
+        for entry in self._entries():
+            # A run may be finishing here.
+            with _reading(entry.path), suppress(FileNotFoundError):
+                if entry.is_file():
+                    items[entry.name] = Item(entry.stat().st_size, entry.stat().st_mtime)
+        return items
+
+    def folders(self) -> list[Store]:
+        with _reading(self.path):
+            return [Folder(os.fsdecode(entry.path)) for entry in self._entries() if entry.is_dir(follow_symlinks=False)]
+
+    def linked_folders(self) -> list[Store]:
+        links = (entry.path for entry in self._entries() if entry.is_symlink())
+        return [Folder(os.fsdecode(path), is_link=True) for path in links if os.path.isdir(path)]
+
+    def parent(self) -> Store:
+        return Folder(os.path.dirname(self.location))
+
+    def read(self, piece: Piece) -> bytes:
+        path = os.path.join(self.path, piece.name)
+        with _reading(path), open(path, "rb") as file:
+            file.seek(piece.offset)
+            return file.read(piece.length)
+
+    def touch(self, name: bytes) -> None:
+        path = os.path.join(self.path, name)
+        with _changing(path):
+            os.close(os.open(path, os.O_CREAT | os.O_NOFOLLOW, 0o600))
+            sync_path(self.path)
+
+    def remove(self, names: Sequence[bytes]) -> None:
+        for name in names:
+            path = os.path.join(self.path, name)
+            with _changing(path):
+                with suppress(FileNotFoundError):
+                    os.unlink(path)
+                with suppress(FileNotFoundError):
+                    sync_path(self.path)
+
+    def exists(self) -> bool:
+        return os.path.isdir(self.path)
+
+    def has_one_host(self) -> bool:
+        return filesystem_type(self.path) in _ONE_HOST_FILESYSTEMS
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        fd = lock_directory(self.path)
+        try:
+            yield
+        finally:
+            os.close(fd)
+
+    def remove_if_empty(self) -> None:
+        with suppress(OSError):
+            os.rmdir(self.path)
+
+    def stream(
+        self, pieces: Iterator[Piece], settings: ReadSettings, context: Context
+    ) -> Iterator[memoryview | Unreadable]:
+        return ReadAhead(self.path, settings, context).stream(pieces)
+
+    def _entries(self) -> list[os.DirEntry[bytes]]:
+        with _reading(self.path), os.scandir(self.path) as entries:
+            return list(entries)
+
+
+@contextmanager
+def _changing(path: bytes) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        problem = os_problem("change", path, error)
+        raise (AbsentError if error.errno == errno.ENOENT else RunError)(problem.message, problem.hint) from None
+
+
+@contextmanager
+def _reading(path: bytes) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        problem = os_problem("read", path, error)
+        raise _READ_ERRORS.get(error.errno or 0, RunError)(problem.message, problem.hint) from None

@@ -1,0 +1,160 @@
+"""Requests to an S3 service: its client, its retries, and what its errors mean."""
+
+import os
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cache
+from typing import Any
+
+import botocore.session
+from botocore import exceptions
+from botocore.config import Config
+from botocore.parsers import ResponseParserError
+from urllib3.exceptions import HTTPError
+
+from bbpipe.pipeline.errors import RunError, UsageError
+from bbpipe.repository.stores.base import AbsentError, ClosedError, S3Settings
+from bbpipe.repository.stores.outage import Patience, Result, Unavailable
+
+MAX_CONNECTIONS = 64
+
+_NETWORK_HINT = "check the location, s3.endpoint and the network"
+_KEYS_HINT = "check AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY or AWS_PROFILE, and the bucket's policy"
+_HINTS = {
+    "InvalidObjectState": "restore the backup's objects from the archive storage class first",
+    "RequestTimeTooSkewed": "set this host's clock",
+    "NoSuchBucket": "check the bucket's name and s3.endpoint, or create the bucket",
+    **dict.fromkeys(["AccessDenied", "InvalidAccessKeyId", "SignatureDoesNotMatch", "ExpiredToken"], _KEYS_HINT),
+    **dict.fromkeys(
+        ["InvalidArgument", "InvalidPart", "EntityTooLarge"],
+        "set s3.max_parts, s3.max_object_size and s3.encryption to what this store allows",
+    ),
+}
+_PASSING_STATUSES = {408, 429, 500, 502, 503, 504}
+_PASSING_CODES = {
+    "IncompleteBody",
+    "InternalError",
+    "OperationAborted",
+    "PriorRequestNotComplete",
+    "RequestLimitExceeded",
+    "RequestTimeout",
+    "ServiceUnavailable",
+    "SlowDown",
+    "Throttling",
+    "ThrottlingException",
+}
+_BROKEN_CONNECTION = (
+    exceptions.ConnectionError,
+    exceptions.HTTPClientError,
+    exceptions.IncompleteReadError,
+    HTTPError,
+    ConnectionError,
+    TimeoutError,
+)
+
+
+class S3Error(RunError):
+    code = ""
+    """The store's name for the error, or the HTTP status where it gave none."""
+
+    @property
+    def is_not_found(self) -> bool:
+        """The object or the upload is not there, though the bucket may be."""
+        return self.code in ("NoSuchKey", "NoSuchUpload", "NotFound", "404")
+
+
+class _AbsentObjectError(S3Error, AbsentError):
+    pass
+
+
+class _ClosedObjectError(S3Error, ClosedError):
+    pass
+
+
+_ERRORS = {
+    "NoSuchKey": _AbsentObjectError,
+    "AccessDenied": _ClosedObjectError,
+    "InvalidObjectState": _ClosedObjectError,
+}
+
+
+class Service:
+    """What all the prefixes of a run share. Any thread may use it, and so may a forked process."""
+
+    def __init__(self, settings: S3Settings) -> None:
+        self.patience = Patience(settings.retry_seconds)
+        self.lists_restore_status = True
+        self._settings = settings
+        self._clients: dict[int, Any] = {}
+        self._making_client = threading.Lock()
+
+    def request(self, what: str, make: Callable[[Any], Result]) -> Result:
+        """Call `make` with the client, again and again during an outage. `what` begins the message of any error.
+
+        Raises S3Error if the store refuses the request, and a plain RunError if the outage lasts too long.
+        """
+        client = self.client()
+
+        def once() -> Result:
+            with _translated(what):
+                return make(client)
+
+        return self.patience.repeat(once)
+
+    def client(self) -> Any:
+        """One for each process, since a connection must not be shared across a fork."""
+        with self._making_client, _translated("cannot set up the S3 client"):
+            if os.getpid() not in self._clients:
+                self._clients[os.getpid()] = _new_client(self._settings)
+            return self._clients[os.getpid()]
+
+
+@cache
+def service_for(settings: S3Settings) -> Service:
+    return Service(settings)
+
+
+def _new_client(settings: S3Settings) -> Any:
+    config = Config(
+        connect_timeout=settings.timeout_seconds,
+        read_timeout=settings.timeout_seconds,
+        # The client's own retries count attempts and not time, say nothing, and leave out a body that breaks off.
+        retries={"mode": "standard", "total_max_attempts": 1},
+        max_pool_connections=MAX_CONNECTIONS,
+        # Many stores refuse the newer checksum headers. The signature covers each part's SHA-256 instead.
+        request_checksum_calculation="when_required",
+        response_checksum_validation="when_required",
+    )
+    region = settings.region or os.environ.get("AWS_REGION")
+    try:
+        return botocore.session.get_session().create_client("s3", region, endpoint_url=settings.endpoint, config=config)
+    except ValueError:
+        raise UsageError("the S3 endpoint is not a URL", 'write it as "https://s3.example.com:9000"') from None
+
+
+@contextmanager
+def _translated(what: str) -> Iterator[None]:
+    try:
+        yield
+    except exceptions.ClientError as error:
+        raise _refusal(what, error.response) from None
+    except exceptions.NoCredentialsError:
+        raise S3Error(f"{what}: no credentials were found", _KEYS_HINT) from None
+    except _BROKEN_CONNECTION as error:
+        raise Unavailable(S3Error(f"{what}: {error}", _NETWORK_HINT), has_answered=False) from None
+    except ResponseParserError:
+        raise Unavailable(S3Error(f"{what}: the answer is not S3's XML", _NETWORK_HINT), has_answered=False) from None
+    except exceptions.BotoCoreError as error:
+        raise S3Error(f"{what}: {error}", _NETWORK_HINT) from None
+
+
+def _refusal(what: str, response: dict[str, Any]) -> S3Error | Unavailable:
+    status, details = response.get("ResponseMetadata", {}).get("HTTPStatusCode"), response.get("Error", {})
+    code = details.get("Code") or str(status)
+    message = f"{what}: {code}: {details.get('Message', '')}"
+    error = _ERRORS.get(code, S3Error)(message, _HINTS.get(code, "check the store, then run again"))
+    error.code = code
+    if status in _PASSING_STATUSES or code in _PASSING_CODES:
+        return Unavailable(error, has_answered=True)
+    return error

@@ -1,0 +1,83 @@
+"""Finds the backups in a place, with as many requests in flight as its store is good for."""
+
+import os
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from typing import TypeVar
+
+from bbpipe.pipeline.errors import BbpipeError, Problem
+from bbpipe.repository.backup import Backup
+from bbpipe.repository.stores.base import AbsentError, ClosedError, Store
+
+MAX_DEPTH = 3
+"""How many folders down a place is searched for backups."""
+MAX_NEIGHBOURS = 1000
+"""A new backup looks at no more than these, the last by name, to learn its own place in the order."""
+
+Given = TypeVar("Given")
+Result = TypeVar("Result")
+
+
+def in_parallel(store: Store, work: Callable[[Given], Result], items: Sequence[Given]) -> list[Result]:
+    """No thread outlives this, so a planner may use it before the fork."""
+    if min(store.parallel_requests, len(items)) <= 1:
+        return list(map(work, items))
+    pool = ThreadPoolExecutor(store.parallel_requests, "request")
+    try:
+        results = list(pool.map(work, items))
+    except BaseException:
+        pool.shutdown(wait=False, cancel_futures=True)
+        raise
+    pool.shutdown()
+    return results
+
+
+def backups_in(place: Store, depth: int) -> tuple[list[Backup], list[Problem]]:
+    """Also says which folders could not be looked into."""
+    if backup := Backup.find(place):
+        return [backup], []
+    backups: list[Backup] = []
+    problems: list[Problem] = []
+    links = place.linked_folders()
+
+    def look(folder: Store) -> list[Store]:
+        """Gives the folders that are to be looked at next."""
+        try:
+            if backup := Backup.find(folder):
+                backups.append(backup)
+            elif depth and not folder.is_link:
+                links.extend(folder.linked_folders())
+                return folder.folders()
+        except AbsentError:
+            pass
+        except ClosedError as error:
+            if not folder.location.endswith("/lost+found"):
+                problems.append(Problem(f"any backup in {folder.location} is left out: {error.message}", error.hint))
+        return []
+
+    folders = place.folders()
+    while folders:
+        depth -= 1
+        folders = [inner for found in in_parallel(place, look, folders) for inner in found]
+    # A backup may have been moved to another disk and linked back. A link that is only a second name adds nothing.
+    seen = {os.path.realpath(backup.store.location) for backup in backups} if links else set()
+    for link in links:
+        if (path := os.path.realpath(link.location)) not in seen:
+            seen.add(path)
+            look(link)
+    return backups, problems
+
+
+def last_order_seconds(place: Store) -> float:
+    """Of the backups directly in it. 0 if there is none."""
+
+    def order_seconds(folder: Store) -> float:
+        with suppress(BbpipeError):
+            if (backup := Backup.find(folder)) and backup.manifest:
+                return backup.order_seconds
+        return 0
+
+    folders = [*place.folders(), *place.linked_folders()] if place.exists() else []
+    folders.sort(key=lambda folder: folder.location)
+    return max(in_parallel(place, order_seconds, folders[-MAX_NEIGHBOURS:]), default=0)

@@ -1,0 +1,26 @@
+"""Takes a backup's record from its source, which makes it, to its target, which stores it."""
+
+from collections.abc import Mapping
+from typing import IO
+
+from bbpipe.pgformats.errors import FormatError
+from bbpipe.pipeline.context import Context
+from bbpipe.pipeline.errors import DamageError
+from bbpipe.pipeline.messages import Fact
+from bbpipe.repository.record import BackupRecord, add_record
+
+
+class Described(Fact, frozen=True):
+    """The source posts this before it ends. The target adds the parts, and stores it."""
+
+    record: BackupRecord
+
+
+def store_record(manifest: IO[bytes], parts: Mapping[str, int], context: Context) -> None:
+    """For a target, once its source has ended."""
+    described = context.latest(Described)
+    try:
+        if not add_record(manifest, described.record if described else None, parts):
+            context.warn("the manifest has an unusual layout, so this copy has no record of its lineage")
+    except FormatError as error:
+        raise DamageError(f"the copy is damaged: {error}", "suspect the disk or memory, and run again") from None

@@ -1,0 +1,168 @@
+"""Makes one data directory out of a chain of backups, which pass through oldest first."""
+
+import re
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager
+
+import msgspec
+
+from bbpipe.pgformats.archives import MAIN, Entry, is_listed
+from bbpipe.pgformats.checksums import digest_of
+from bbpipe.pgformats.errors import FormatError, shown
+from bbpipe.pgformats.incremental import IncrementalHeader
+from bbpipe.pgformats.label import LABEL_PATH, TABLESPACE_MAP_PATH, without_incremental_lines
+from bbpipe.pgformats.manifest import ManifestDecoder, ManifestEncoder, ManifestFile
+from bbpipe.pgformats.recovery import SIGNAL_FILES
+from bbpipe.pgformats.relations import PAGE_BYTES, is_incremental, whole_path
+from bbpipe.pipeline.memory import anonymous_shared_memory
+from bbpipe.repository.listing import Listing
+from bbpipe.repository.stored_file import StoredFile
+from bbpipe.stages.filters.patch import Patch
+from bbpipe.stages.sink import FileSink, Filter, put_file
+
+NOT_RESTORED = (TABLESPACE_MAP_PATH, *SIGNAL_FILES)
+"""The links are made directly, and what the copy does when it starts is for the job to say."""
+_IN_TABLESPACE = re.compile(rb"pg_tblspc/(\d{1,10})/(.+)", re.DOTALL)
+
+
+class Combination:
+    """What the readers share. `contents` has the paths of each backup, and `listings` the manifests.
+
+    `label` is the newest backup's, and `tablespaces` are those that it has apart from its data directory.
+    """
+
+    def __init__(
+        self,
+        contents: Sequence[Listing | set[bytes]],
+        listings: Sequence[Listing | None],
+        label: bytes,
+        tablespaces: Collection[int],
+    ) -> None:
+        self._tablespaces = tablespaces
+        self._bases = _find_bases(contents)
+        self._listings = listings
+        self.newest = len(contents) - 1
+        self.label = without_incremental_lines(label) if self.newest else label
+        count = listings[-1].count if self.newest and listings[-1] else 0
+        self._sizes = anonymous_shared_memory(8 * count + 8).cast("q")
+        self._changed = anonymous_shared_memory(count)
+
+    def base_of(self, path: bytes) -> int | None:
+        """The backup that has the whole file under the newest backup's incremental one."""
+        return self._bases.get(whole_path(path))
+
+    def needs(self, number: int, path: bytes) -> bool:
+        if number == self.newest:
+            return path not in NOT_RESTORED
+        base = self.base_of(path)
+        return base is not None and (number > base if is_incremental(path) else number == base)
+
+    def as_in_newest(self, entry: Entry) -> Entry:
+        """One backup may have a tablespace as an archive of its own, and the next as a folder in the main one."""
+        path = entry.manifest_path
+        if not (match := _IN_TABLESPACE.fullmatch(path)):
+            return entry
+        if int(match[1]) in self._tablespaces:
+            return msgspec.structs.replace(entry, archive=int(match[1]), path=match[2])
+        return msgspec.structs.replace(entry, archive=MAIN, path=path)
+
+    def note_patch(self, path: bytes, header: IncrementalHeader) -> None:
+        if (listing := self._listings[-1]) and path in listing:
+            number, base = listing.number(path), self._base_entry(path)
+            self._sizes[number] = size = header.result_blocks * PAGE_BYTES
+            if header.blocks or not base or base.size != size:
+                self._changed[number] = 1
+
+    def manifest(self, stored: StoredFile) -> Iterator[bytes]:
+        """The newest manifest, as it is for the files that were restored. A patched file has only its size."""
+        listing = self._listings[-1]
+        assert listing
+        decoder, encoder = ManifestDecoder(), ManifestEncoder(listing.summary.system_id)
+        for chunk in stored.chunks():
+            files = (file for file in decoder.feed(chunk) if file.path not in NOT_RESTORED and is_listed(file.path))
+            yield b"".join(encoder.add(self._restored(file, listing)) for file in files)
+        yield encoder.finish(decoder.finish().wal_ranges)
+
+    def _restored(self, file: ManifestFile, listing: Listing) -> ManifestFile:
+        if self.newest and file.path == LABEL_PATH:
+            return msgspec.structs.replace(file, size=len(self.label), digest=digest_of(file.algorithm, self.label))
+        if not is_incremental(file.path):
+            return file
+        number, base = listing.number(file.path), self._base_entry(file.path)
+        if self._changed[number] or not base:
+            base = ManifestFile(whole_path(file.path), self._sizes[number], "none", b"")
+        return msgspec.structs.replace(base, modified=file.modified)
+
+    def _base_entry(self, path: bytes) -> ManifestFile | None:
+        number = self.base_of(path)
+        listing = None if number is None else self._listings[number]
+        return listing.get(whole_path(path)) if listing else None
+
+
+def _find_bases(contents: Sequence[Listing | set[bytes]]) -> dict[bytes, int]:
+    """For each file that the newest backup patches: the last backup to have it whole, if all since have patched it."""
+    bases = {}
+    sought = [(whole_path(path), path) for path in contents[-1] if is_incremental(path)]
+    for number in reversed(range(len(contents) - 1)):
+        paths = contents[number]
+        bases.update({whole: number for whole, _ in sought if whole in paths})
+        sought = [(whole, patch) for whole, patch in sought if whole not in bases and patch in paths]
+    return bases
+
+
+class Combine(Filter):
+    """Takes one backup of the chain. It drops what a later one replaces, and turns incremental files into patches."""
+
+    def __init__(self, onward: FileSink, combination: Combination, number: int, found: Callable[[str], None]) -> None:
+        super().__init__(onward)
+        self._combination = combination
+        self._number = number
+        self._found = found
+        self._patch: Patch | None = None
+        self._path = b""
+        self._is_open = self._is_passing = False
+
+    def add(self, entry: Entry) -> None:
+        if self._number == self._combination.newest:
+            self.onward.add(entry)
+
+    def open(self, entry: Entry) -> None:
+        self._path = path = entry.manifest_path
+        if not self._combination.needs(self._number, path):
+            return
+        if self._combination.newest:
+            entry = self._combination.as_in_newest(entry)
+        if self._number and is_incremental(path):
+            if self._combination.base_of(path) is not None:
+                with self._decoding():
+                    self._patch = Patch(entry, self.onward, self._begin_patch)
+        elif self._number and path == LABEL_PATH:
+            put_file(self.onward, entry.archive, entry.path, self._combination.label, entry.mode)
+        else:
+            self.onward.open(entry)
+            self._is_open = self._is_passing = True
+
+    def write(self, pieces: list[memoryview]) -> None:
+        if self._is_passing:
+            self.onward.write(pieces)
+        elif self._patch:
+            with self._decoding():
+                self._patch.write(pieces)
+
+    def close(self) -> None:
+        if self._is_open:
+            self.onward.close()
+        self._patch, self._is_open, self._is_passing = None, False, False
+
+    def _begin_patch(self, header: IncrementalHeader) -> int:
+        self._combination.note_patch(self._path, header)
+        self._is_open = True
+        return header.truncation_blocks * PAGE_BYTES
+
+    @contextmanager
+    def _decoding(self) -> Iterator[None]:
+        try:
+            yield
+        except FormatError as error:
+            self._patch = None
+            self._found(f"{shown(self._path)}: {error}")

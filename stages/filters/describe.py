@@ -1,0 +1,97 @@
+"""The sink that makes the record of a backup from a running server."""
+
+import os
+import time
+from collections.abc import Callable
+
+import msgspec
+
+from bbpipe.pgformats.archives import MAIN, Entry
+from bbpipe.pgformats.label import LABEL_PATH
+from bbpipe.pgformats.lsn import WalPoint
+from bbpipe.pgformats.tar import modified_seconds_of
+from bbpipe.pipeline.context import Context
+from bbpipe.pipeline.errors import RunError, encodable
+from bbpipe.repository.record import BackupRecord, ParentLink, Witness
+from bbpipe.stages.described import Described
+from bbpipe.stages.facts import BackupEnded, BackupStarted, ClusterInfo
+from bbpipe.stages.sink import FileSink, Filter
+
+
+class Lineage(msgspec.Struct, frozen=True, kw_only=True):
+    """What the planner knows of the record."""
+
+    label: str
+    parent: ParentLink | None
+    doubt: str | None
+    has_wal: bool
+    follows_seconds: float | None
+    is_needed_first: bool
+    """The target is in the source's own process, and stores the record when it is finished."""
+
+
+class Describe(Filter):
+    """`take_witness` gets the backup's start and end."""
+
+    def __init__(
+        self,
+        onward: FileSink,
+        lineage: Lineage,
+        take_witness: Callable[[WalPoint, WalPoint], Witness],
+        context: Context,
+    ) -> None:
+        super().__init__(onward)
+        self._lineage = lineage
+        self._take_witness = take_witness
+        self._context = context
+        self._client_seconds = self._started_seconds = self._ahead_seconds = 0.0
+
+    def open(self, entry: Entry) -> None:
+        self._client_seconds = self._client_seconds or time.time()
+        if entry.path == LABEL_PATH and entry.archive == MAIN:
+            if entry.header:
+                # The server stamps it as it sends it, in whole seconds.
+                self._ahead_seconds = modified_seconds_of(entry.header) - int(time.time())
+            self._started_seconds = entry.modified_seconds or self._client_seconds + self._ahead_seconds
+        self.onward.open(entry)
+
+    def finish(self) -> None:
+        ended_seconds = time.time() + self._ahead_seconds
+        if self._lineage.is_needed_first:
+            self._post(ended_seconds)
+            self._context.wait(Described)
+            self.onward.finish()
+        else:
+            # The target syncs meanwhile.
+            self.onward.finish()
+            self._post(ended_seconds)
+
+    def _post(self, ended_seconds: float) -> None:
+        context, lineage = self._context, self._lineage
+        cluster = context.wait(ClusterInfo)
+        started, ended = context.wait(BackupStarted), context.wait(BackupEnded)
+        start, end = WalPoint(started.timeline, started.lsn), WalPoint(ended.timeline, ended.lsn)
+        witness = Witness()
+        try:
+            if cluster.major >= 17:
+                witness = self._take_witness(start, end)
+        except RunError as error:
+            context.notice(f"a later backup may not be able to build on this one: {error.message}")
+        record = BackupRecord(
+            id=os.urandom(16).hex(),
+            system_id=cluster.system_id,
+            major=cluster.major,
+            has_page_checksums=cluster.has_page_checksums,
+            label=encodable(lineage.label),
+            start=start,
+            end=end,
+            started_seconds=int(self._started_seconds),
+            ended_seconds=int(ended_seconds) + 1,
+            client_seconds=int(self._client_seconds),
+            follows_seconds=lineage.follows_seconds,
+            parent=lineage.parent,
+            doubt=lineage.doubt,
+            has_wal=lineage.has_wal,
+            witness=witness,
+        )
+        context.post(Described(record))

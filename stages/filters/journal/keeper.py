@@ -1,0 +1,80 @@
+"""Enters files in the journal once they are durable, without holding up the stage that gives them."""
+
+import time
+from collections.abc import Callable
+from queue import SimpleQueue
+
+from bbpipe.pipeline.context import Context
+from bbpipe.pipeline.quantities import MIB
+from bbpipe.stages.facts import Durable
+from bbpipe.stages.sink import FileSink
+from bbpipe.stages.workdir.journal import Journal
+from bbpipe.stages.workdir.records import JournalRecord, KeptFile
+
+BATCH_BYTES = 64 * MIB
+BATCH_SECONDS, PAUSED_SECONDS = 1.0, 0.1
+
+Describe = Callable[[list[KeptFile]], list[JournalRecord]]
+
+
+class Keeper:
+    """`describe` gives the records for a batch. It runs in a thread of its own, after the files have arrived."""
+
+    def __init__(self, journal: Journal, sink: FileSink, describe: Describe, context: Context) -> None:
+        self._journal = journal
+        self._sink = sink
+        self._describe = describe
+        self._context = context
+        self._files: list[KeptFile] = []
+        self._later: list[JournalRecord] = []
+        self._bytes = self._token = self._entered_token = 0
+        self._since = time.monotonic()
+        self._batches: SimpleQueue[tuple[int, list[KeptFile], list[JournalRecord]] | None] = SimpleQueue()
+        self._join = context.spawn(self._enter_batches, "journal")
+
+    def add(self, file: KeptFile) -> None:
+        """The sink has had all of it."""
+        self._files.append(file)
+        self._bytes += file.size
+        if self._bytes >= BATCH_BYTES or time.monotonic() - self._since > BATCH_SECONDS:
+            self._cut()
+
+    def add_record(self, record: JournalRecord) -> None:
+        """Enter this after all the files so far."""
+        self._later.append(record)
+
+    def pause(self) -> None:
+        if self._files and time.monotonic() - self._since > PAUSED_SECONDS:
+            self._cut()
+
+    def flush(self) -> None:
+        """Return when all that the sink has had is durable, and in the journal."""
+        self._cut()
+        self._context.wait_until(lambda: self._entered_token == self._token)
+
+    def stop(self) -> None:
+        self._batches.put(None)
+        self._join()
+
+    def _cut(self) -> None:
+        self._token += 1
+        self._sink.mark(self._token)
+        self._batches.put((self._token, self._files, self._later))
+        self._files, self._later, self._bytes, self._since = [], [], 0, time.monotonic()
+
+    def _enter_batches(self) -> None:
+        while batch := self._batches.get():
+            token, files, later = batch
+            records = self._describe(files) + later
+            await_durable(token, self._context)
+            self._journal.append(records)
+            self._entered_token = token
+            self._context.wake()
+
+
+def await_durable(token: int, context: Context) -> None:
+    def is_durable() -> bool:
+        durable = context.latest(Durable, context.name)
+        return durable is not None and durable.token >= token
+
+    context.wait_until(is_durable)

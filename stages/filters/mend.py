@@ -1,0 +1,153 @@
+"""Checks the incremental files that a server sends against the WAL summaries, and mends what can be.
+
+The server cuts a file that was truncated and grew again at its present size, and leaves out the pages that were
+added since and are still empty. The old pages would show through, and deleted rows would come back. So those
+are listed here as blocks of zeros. A changed block that the server has left out cannot be mended.
+"""
+
+from collections.abc import Callable
+from functools import cached_property
+
+import msgspec
+
+from bbpipe.pgformats.archives import MANIFEST, Entry
+from bbpipe.pgformats.changes import Changes
+from bbpipe.pgformats.checksums import Algorithm, Checksum, new_checksum
+from bbpipe.pgformats.errors import shown
+from bbpipe.pgformats.incremental import Blocks, IncrementalDecoder, IncrementalHeader, encode_header
+from bbpipe.pgformats.manifest import ManifestDecoder, ManifestEncoder
+from bbpipe.pgformats.relations import PAGE_BYTES, SEGMENT_BLOCKS, is_incremental, parse_relation_path, whole_path
+from bbpipe.pipeline.errors import RedoError
+from bbpipe.stages.filters.pack import resized
+from bbpipe.stages.sink import FileSink, Filter
+
+_ZERO_PAGE = memoryview(bytes(PAGE_BYTES))
+
+
+class Mend(Filter):
+    """`find_changes` is called once the backup has started, when the summaries are complete.
+
+    Without an `encoder` for the manifest, the files are stored as the server sent them, and can only be checked.
+    """
+
+    def __init__(
+        self,
+        onward: FileSink,
+        find_changes: Callable[[], Changes],
+        algorithm: Algorithm,
+        encoder: ManifestEncoder | None,
+    ) -> None:
+        super().__init__(onward)
+        self._find_changes = find_changes
+        self._algorithm = algorithm
+        self._encoder = encoder
+        self._file: _Mending | None = None
+        self._manifest: ManifestDecoder | None = None
+        self._mended: dict[bytes, tuple[int, bytes]] = {}
+
+    @cached_property
+    def _changes(self) -> Changes:
+        return self._find_changes()
+
+    def open(self, entry: Entry) -> None:
+        if is_incremental(entry.manifest_path):
+            self._file = _Mending(entry, self._zero_blocks, self.onward, self._algorithm)
+            return
+        if entry.archive == MANIFEST and self._mended:
+            self._manifest = ManifestDecoder()
+        self.onward.open(entry)
+
+    def write(self, pieces: list[memoryview]) -> None:
+        if self._file:
+            self._file.write(pieces)
+        elif self._manifest and self._encoder:
+            for file in self._manifest.feed(b"".join(pieces)):
+                size, digest = self._mended.get(file.path, (file.size, file.digest))
+                self.onward.write(
+                    [memoryview(self._encoder.add(msgspec.structs.replace(file, size=size, digest=digest)))]
+                )
+        else:
+            self.onward.write(pieces)
+
+    def close(self) -> None:
+        if self._file:
+            if (mended := self._file.finish()) and self._encoder:
+                self._mended[self._file.entry.manifest_path] = mended
+        elif self._manifest and self._encoder:
+            self.onward.write([memoryview(self._encoder.finish(self._manifest.finish().wal_ranges))])
+        self._file = self._manifest = None
+        self.onward.close()
+
+    def _zero_blocks(self, path: bytes, sent: IncrementalHeader) -> list[int]:
+        file = parse_relation_path(path)
+        assert file
+        if self._changes.is_complete(file, sent):
+            zero_blocks = self._changes.zero_blocks(file, sent)
+            if self._encoder or not zero_blocks:
+                return zero_blocks
+        raise RedoError(
+            f"the server has left out blocks of {shown(whole_path(path))}, which was truncated just before the backup",
+            "run again, and that file will be asked for whole",
+        )
+
+
+class _Mending:
+    """One incremental file on its way. Unless it is changed, it keeps the checksum that the server gave it."""
+
+    def __init__(
+        self,
+        entry: Entry,
+        find_zero_blocks: Callable[[bytes, IncrementalHeader], list[int]],
+        sink: FileSink,
+        algorithm: Algorithm,
+    ) -> None:
+        self.entry = entry
+        self._find_zero_blocks = find_zero_blocks
+        self._sink = sink
+        self._algorithm = algorithm
+        self._decoder = IncrementalDecoder(entry.size)
+        self._checksum: Checksum | None = None
+        self._is_passing = False
+        self._zero_blocks: list[int] = []
+        """Those yet to be written, the next one last."""
+
+    def write(self, pieces: list[memoryview]) -> None:
+        for number, piece in enumerate(pieces):
+            if self._is_passing:
+                self._sink.write(pieces[number:])
+                return
+            for event in self._decoder.feed(piece):
+                if isinstance(event, Blocks):
+                    self._put_zeros(event.offset // PAGE_BYTES)
+                    self._put(event.view)
+                else:
+                    self._begin(event)
+
+    def finish(self) -> tuple[int, bytes] | None:
+        """The new size and checksum, if it was changed."""
+        self._put_zeros(SEGMENT_BLOCKS)
+        return (self.entry.size, self._checksum.digest()) if self._checksum else None
+
+    def _begin(self, sent: IncrementalHeader) -> None:
+        zero_blocks = self._find_zero_blocks(self.entry.manifest_path, sent)
+        self._zero_blocks = zero_blocks[::-1]
+        header = encode_header(
+            mended := IncrementalHeader(sent.truncation_blocks, sorted([*sent.blocks, *zero_blocks]))
+        )
+        # A length past the segment's end is written anew too, since pg_combinebackup refuses it.
+        self._is_passing = header == self._decoder.header_as_sent
+        if not self._is_passing:
+            self._checksum = new_checksum(self._algorithm)
+            self.entry = resized(self.entry, mended.file_bytes)
+        self._sink.open(self.entry)
+        self._put(memoryview(header))
+
+    def _put_zeros(self, before_block: int) -> None:
+        while self._zero_blocks and self._zero_blocks[-1] < before_block:
+            self._zero_blocks.pop()
+            self._put(_ZERO_PAGE)
+
+    def _put(self, view: memoryview) -> None:
+        if self._checksum:
+            self._checksum.update_all([view])
+        self._sink.write([view])

@@ -1,0 +1,66 @@
+"""The sink that makes a backup fit for a single stream."""
+
+import os
+from typing import IO
+
+from msgspec.structs import replace
+
+from bbpipe.pgformats.archives import MAIN, MANIFEST, MANIFEST_NAME, STORED, WAL, Entry, archive_name
+from bbpipe.pgformats.control import CONTROL_PATH
+from bbpipe.pipeline.context import Context
+from bbpipe.pipeline.errors import RunError
+from bbpipe.stages.described import store_record
+from bbpipe.stages.facts import BackupStarted
+from bbpipe.stages.filters.pack import resized
+from bbpipe.stages.sink import FileSink, Filter
+from bbpipe.stages.spool import give_spooled, new_spool
+
+
+class OneArchive(Filter):
+    """Puts all into base.tar, with pg_control and the manifest last, and those only if the backup is whole."""
+
+    def __init__(self, onward: FileSink, context: Context) -> None:
+        super().__init__(onward)
+        self._context = context
+        self._held: list[tuple[Entry, IO[bytes]]] = []
+        self._spool: IO[bytes] | None = None
+
+    def add(self, entry: Entry) -> None:
+        self.onward.add(self._moved(entry))
+
+    def open(self, entry: Entry) -> None:
+        if entry.archive == MANIFEST or entry.manifest_path == CONTROL_PATH:
+            self._spool = new_spool()
+            self._held.append((replace(entry, archive=MAIN), self._spool))
+        else:
+            self.onward.open(self._moved(entry))
+
+    def write(self, pieces: list[memoryview]) -> None:
+        if self._spool:
+            self._spool.writelines(pieces)
+        else:
+            self.onward.write(pieces)
+
+    def close(self) -> None:
+        if not self._spool:
+            self.onward.close()
+        self._spool = None
+
+    def finish(self) -> None:
+        if self._context.spoiled:
+            self._context.warn("the archive lacks global/pg_control", "to use it anyway, back up with verify_pages off")
+        for entry, spool in [] if self._context.spoiled else self._held:
+            if entry.path == MANIFEST_NAME:
+                store_record(spool, {}, self._context)
+            give_spooled(self.onward, resized(entry, spool.seek(0, os.SEEK_END)), spool)
+        self.onward.finish()
+
+    def _moved(self, entry: Entry) -> Entry:
+        if entry.archive == MAIN or (entry.archive == STORED and entry.path.startswith(archive_name(MAIN))):
+            return entry
+        if entry.archive == WAL:
+            return replace(entry, archive=MAIN, path=entry.manifest_path, header=b"")
+        count = len(self._context.wait(BackupStarted).tablespaces) + 1
+        raise RunError(
+            f"can only write single tablespace to stdout, database has {count}", "back up to a folder or to S3"
+        )

@@ -1,0 +1,91 @@
+"""The sink that packs files into tar archives, which it gives onward as files of unknown size."""
+
+import os
+import time
+
+from msgspec.structs import replace
+
+from bbpipe.pgformats.archives import MAIN, MANIFEST, STORED, UNKNOWN_SIZE, Entry, archive_name
+from bbpipe.pgformats.errors import FormatError
+from bbpipe.pgformats.label import LABEL_PATH
+from bbpipe.pgformats.tar import TERMINATOR, Kind, make_header, padding_bytes, resized_header
+from bbpipe.pipeline.context import Context
+from bbpipe.pipeline.errors import RunError
+from bbpipe.stages.facts import BackupStarted
+from bbpipe.stages.sink import FileSink, Filter
+
+SPAN_BYTES = 32 << 20
+_PADDING = memoryview(TERMINATOR)
+
+
+class Pack(Filter):
+    """With `spans`, the onward file is closed and opened again now and then, always before a header."""
+
+    def __init__(self, onward: FileSink, context: Context, *, spans: bool) -> None:
+        super().__init__(onward)
+        self._context = context
+        self._spans = spans
+        self._archive: int | None = None
+        self._span_bytes = 0
+        self._member: Entry | None = None
+
+    def add(self, entry: Entry) -> None:
+        self._put_header(entry)
+
+    def open(self, entry: Entry) -> None:
+        if entry.archive in (MANIFEST, STORED):
+            self._end_archive()
+            self.onward.open(replace(entry, archive=MAIN, size=UNKNOWN_SIZE))
+        else:
+            self._put_header(entry)
+            self._member = entry
+
+    def close(self) -> None:
+        if self._member:
+            self.onward.write([_PADDING[: padding_bytes(self._member.size)]])
+            self._member = None
+        else:
+            self.onward.close()
+
+    def pause(self) -> None:
+        # Small frames compress badly.
+        if not self._spans:
+            self.onward.pause()
+
+    def finish(self) -> None:
+        self._end_archive()
+        self.onward.finish()
+
+    def _put_header(self, entry: Entry) -> None:
+        if entry.archive != self._archive:
+            self._end_archive()
+            self._begin_span(entry.archive)
+        elif self._spans and (self._span_bytes >= SPAN_BYTES or entry.path == LABEL_PATH):
+            # A label that comes last is found by its span.
+            self.onward.close()
+            self._begin_span(entry.archive)
+        self.onward.write([memoryview(entry.header or _header_for(entry))])
+        self._span_bytes += 512 + entry.size
+
+    def _begin_span(self, archive: int) -> None:
+        mode = self._context.wait(BackupStarted).directory_mode & 0o666
+        self.onward.open(Entry(MAIN, Kind.FILE, archive_name(archive), UNKNOWN_SIZE, mode))
+        self._archive, self._span_bytes = archive, 0
+
+    def _end_archive(self) -> None:
+        if self._archive is not None:
+            self.onward.write([_PADDING])
+            self.onward.close()
+            self._archive = None
+
+
+def _header_for(entry: Entry) -> bytes:
+    owner = {"uid": os.geteuid(), "gid": os.getegid(), "mtime": max(0, int(entry.modified_seconds or time.time()))}
+    try:
+        return make_header(entry.kind, entry.path, entry.size, entry.mode, link_target=entry.link_target, **owner)
+    except FormatError as error:
+        raise RunError(str(error), "rename it, or use a directory target") from None
+
+
+def resized(entry: Entry, size: int) -> Entry:
+    return replace(entry, size=size, header=entry.header and resized_header(entry.header, size))

@@ -1,0 +1,44 @@
+"""Applies an incremental file, as it streams by, to the whole file that a target already has."""
+
+from collections.abc import Callable
+
+from msgspec.structs import replace
+
+from bbpipe.pgformats.archives import Entry
+from bbpipe.pgformats.incremental import Blocks, IncrementalDecoder, IncrementalHeader
+from bbpipe.pgformats.relations import PAGE_BYTES, whole_path
+from bbpipe.stages.sink import FileSink
+
+
+class Patch:
+    """Raises FormatError. `begin` gets the header, and says how many bytes the file keeps, or None to leave it be."""
+
+    def __init__(self, entry: Entry, sink: FileSink, begin: Callable[[IncrementalHeader], int | None]) -> None:
+        self._entry = entry
+        self._sink = sink
+        self._begin = begin
+        self._decoder = IncrementalDecoder(entry.size)
+        self._offset = 0
+        self.size: int | None = None
+        """The file's new size, once the sink has it open."""
+
+    def write(self, pieces: list[memoryview]) -> None:
+        for piece in pieces:
+            for event in self._decoder.feed(piece):
+                if not isinstance(event, Blocks):
+                    self._open(event)
+                elif self.size is not None:
+                    if event.offset != self._offset:
+                        self._sink.seek(event.offset)
+                    self._sink.write([event.view])
+                    self._offset = event.offset + len(event.view)
+
+    def close(self) -> None:
+        if self.size is not None:
+            self._sink.close()
+
+    def _open(self, header: IncrementalHeader) -> None:
+        if (keep_bytes := self._begin(header)) is not None:
+            entry, self.size = self._entry, header.result_blocks * PAGE_BYTES
+            path = whole_path(entry.manifest_path).removeprefix(entry.manifest_path.removesuffix(entry.path))
+            self._sink.open(replace(entry, path=path, size=self.size, keep_bytes=keep_bytes))

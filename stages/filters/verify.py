@@ -1,0 +1,101 @@
+"""Checks files in flight against a manifest that comes after them."""
+
+from bbpipe.pgformats.archives import MANIFEST, Entry, is_listed
+from bbpipe.pgformats.checksums import Algorithm, new_checksum
+from bbpipe.pgformats.errors import FormatError, shown
+from bbpipe.pgformats.manifest import ManifestDecoder, ManifestFile, ManifestSummary
+from bbpipe.pipeline.context import Context
+from bbpipe.pipeline.errors import DamageError, Problem, UsageError
+from bbpipe.stages.facts import Verified
+from bbpipe.stages.sink import FileSink, Filter
+
+MAX_LISTED = 20
+_SIZE_BYTES = 6
+
+
+def mismatch(expected: ManifestFile, size: int, digest: bytes) -> str | None:
+    if size != expected.size:
+        return f"{shown(expected.path)} has {size} bytes, but the manifest says {expected.size}"
+    if digest != expected.digest:
+        return f"{shown(expected.path)} does not match its checksum in the manifest"
+    return None
+
+
+class Verify(Filter):
+    """A difference raises DamageError before the onward sink is finished."""
+
+    def __init__(
+        self, onward: FileSink, algorithm: Algorithm, context: Context, hint: str, *, ignored: tuple[bytes, ...] = ()
+    ) -> None:
+        super().__init__(onward)
+        self._algorithm = algorithm
+        self._context = context
+        self._hint = hint
+        self._ignored = ignored
+        self._seen: dict[bytes, bytes] = {}
+        self._path = b""
+        self._entry: Entry | None = None
+        self._checksum = new_checksum(algorithm)
+        self._manifest: ManifestDecoder | None = None
+        self._verified = 0
+        self._findings: list[str] = []
+        self.summary: ManifestSummary | None = None
+        """Once the manifest has come."""
+
+    def open(self, entry: Entry) -> None:
+        if entry.archive == MANIFEST:
+            self._manifest = ManifestDecoder()
+        else:
+            self._path, self._entry = entry.manifest_path, entry
+            if self._path in self._seen:
+                raise DamageError(f"{shown(self._path)} came twice", self._hint)
+            self._checksum = new_checksum(self._algorithm)
+        self.onward.open(entry)
+
+    def write(self, pieces: list[memoryview]) -> None:
+        if self._manifest:
+            for piece in pieces:
+                self._compare(self._manifest.feed(piece))
+        else:
+            self._checksum.update_all(pieces)
+        self.onward.write(pieces)
+
+    def close(self) -> None:
+        if self._manifest:
+            self.summary, self._manifest = self._manifest.finish(), None
+        elif self._entry and is_listed(self._path) and self._path not in self._ignored:
+            self._entry.digest = self._checksum.digest()
+            self._seen[self._path] = self._entry.size.to_bytes(_SIZE_BYTES) + self._entry.digest
+        self.onward.close()
+
+    def conclude(self) -> list[str]:
+        """All the differences, once the manifest has come."""
+        self._context.post(Verified(self._verified))
+        return self._findings + [f"{shown(path)} is not in the manifest" for path in self._seen]
+
+    def finish(self) -> None:
+        if self.summary is None:
+            raise FormatError("no manifest came")
+        if findings := self.conclude():
+            listed = findings[:MAX_LISTED] + [f"and {len(findings) - MAX_LISTED} more"] * (len(findings) > MAX_LISTED)
+            DamageError.raise_for([*map(Problem, listed[:-1]), Problem(listed[-1], self._hint)])
+        self.onward.finish()
+
+    def _compare(self, files: list[ManifestFile]) -> None:
+        for file in files:
+            if not is_listed(file.path) or file.path in self._ignored:
+                continue
+            seen = self._seen.pop(file.path, None)
+            if seen is None:
+                self._findings.append(f"{shown(file.path)} is in the manifest, but did not come")
+                continue
+            if file.algorithm not in (self._algorithm, "none"):
+                raise UsageError(
+                    f"the manifest has {file.algorithm} checksums, but {self._algorithm} ones were computed",
+                    f'run again with source.manifest_checksums = "{file.algorithm}"',
+                )
+            size, digest = int.from_bytes(seen[:_SIZE_BYTES]), seen[_SIZE_BYTES:] if file.digest else b""
+            if finding := mismatch(file, size, digest):
+                self._findings.append(finding)
+            else:
+                self._verified += 1

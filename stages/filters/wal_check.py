@@ -1,0 +1,101 @@
+"""Checks that a backup holds the WAL that its recovery needs. No manifest covers that, but each record has a CRC."""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import islice
+
+from bbpipe.pgformats.archives import Entry
+from bbpipe.pgformats.lsn import WalRange, format_lsn
+from bbpipe.pgformats.wal import NO_END, SEGMENT_SIZES, parse_segment_name, segments_of
+from bbpipe.pgformats.wal_scan import Part, Scanner, SegmentScan
+from bbpipe.pipeline.errors import DamageError
+from bbpipe.stages.sink import FileSink, Filter
+
+MAX_LISTED_SEGMENTS = 20
+SOURCE_HINT = (
+    "suspect the network, memory or the source's pg_wal, and run again; for encrypted WAL, set wal.verify = false"
+)
+
+_SEGMENT_PATH = re.compile(rb"pg_wal/([0-9A-F]{24})")
+
+
+class WatchWal(Filter):
+    """Notes each segment that passes. Unless it `verifies`, that is only the size."""
+
+    def __init__(self, onward: FileSink, *, verifies: bool) -> None:
+        super().__init__(onward)
+        self.scans: dict[str, SegmentScan] = {}
+        self._verifies = verifies
+        self._name = ""
+        self._scanner: Scanner | None = None
+
+    def open(self, entry: Entry) -> None:
+        if match := _SEGMENT_PATH.fullmatch(entry.manifest_path):
+            self._name = match[1].decode()
+            self.scans[self._name] = SegmentScan(entry.size)
+            start = parse_segment_name(self._name, entry.size)
+            if self._verifies and entry.size in SEGMENT_SIZES and start.lsn + entry.size < NO_END:
+                self._scanner = Scanner(start.timeline, start.lsn, entry.size)
+        self.onward.open(entry)
+
+    def write(self, pieces: list[memoryview]) -> None:
+        if self._scanner:
+            for piece in pieces:
+                self._scanner.feed(piece)
+        self.onward.write(pieces)
+
+    def close(self) -> None:
+        if self._scanner:
+            self.scans[self._name], self._scanner = self._scanner.finish(), None
+        self.onward.close()
+
+    def require(self, ranges: Sequence[WalRange], segment_bytes: int, system_id: int) -> None:
+        """For a live source."""
+        if findings := wal_findings(ranges, segment_bytes, system_id, self.scans):
+            raise DamageError(findings[0], SOURCE_HINT)
+
+
+def wal_findings(
+    ranges: Sequence[WalRange], segment_bytes: int, system_id: int, scans: Mapping[str, SegmentScan]
+) -> list[str]:
+    if not ranges:
+        return []
+    troubles = _troubles(ranges, segment_bytes, system_id, scans)
+    findings = [f"WAL segment {name} {trouble}" for name, trouble in islice(troubles, MAX_LISTED_SEGMENTS)]
+    return findings + ["and there is more wrong with the WAL"] * any(troubles)
+
+
+def _troubles(
+    ranges: Sequence[WalRange], segment_bytes: int, system_id: int, scans: Mapping[str, SegmentScan]
+) -> Iterator[tuple[str, str]]:
+    start, end = min(span.start_lsn for span in ranges), max(span.end_lsn for span in ranges)
+    # The record that is open between two segments, and where it began.
+    record: Part | None = None
+    home = ""
+    for name in segments_of(ranges, segment_bytes):
+        scan = scans.get(name)
+        if not scan or scan.size != segment_bytes or scan.system_id not in (None, system_id):
+            record = None
+            trouble = "has the wrong size" if scan and scan.size != segment_bytes else "is of another cluster"
+            yield name, trouble if scan else "is missing"
+            continue
+        faults = [max(low, start) for low, high in scan.faults if low < end and high > start]
+        if record and not scan.overwrites:
+            lead = scan.lead
+            whole = record.joined(lead) if lead and lead.length + lead.missing_bytes == record.missing_bytes else None
+            if whole and whole.missing_bytes and not faults:
+                record = whole
+                continue
+            if whole and whole.is_intact():
+                faults *= not whole.is_switch()
+            elif not faults:
+                yield home, _damaged(record.lsn)
+        if faults:
+            yield name, _damaged(faults[0])
+        record, home = scan.tail if scan.tail and start <= scan.tail.lsn < end else None, name
+    if record:
+        yield home, _damaged(record.lsn)
+
+
+def _damaged(lsn: int) -> str:
+    return f"is damaged at or soon after {format_lsn(lsn)}"

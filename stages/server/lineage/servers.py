@@ -1,0 +1,67 @@
+"""Connects to a running server, to hold it against a copy."""
+
+import os
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
+from bbpipe.pgformats.lsn import parse_lsn
+from bbpipe.pipeline.errors import RunError, TransientError
+from bbpipe.stages.server import commands
+from bbpipe.stages.server.connection import Connection
+from bbpipe.stages.server.endpoint import Endpoint
+from bbpipe.stages.server.history import read_history
+from bbpipe.stages.server.lineage.proof import Server
+from bbpipe.stages.server.lineage.wal_sources import wal_from_sender, wal_in_directory
+from bbpipe.stages.server.lineage.witness import is_standby
+from bbpipe.stages.server.sql import connect_for_sql
+
+
+@contextmanager
+def server_over_replication(endpoint: Endpoint) -> Iterator[Server]:
+    with ExitStack() as stack:
+        connection = stack.enter_context(Connection(endpoint, None))
+        cluster, sql, sql_refusal = commands.describe_cluster(connection), None, None
+        try:
+            sql = stack.enter_context(connect_for_sql(endpoint, cluster.system_id, None))
+        except TransientError:
+            raise
+        except RunError as error:
+            sql_refusal = error.message
+        yield Server(
+            cluster=cluster,
+            history=commands.current_history(connection),
+            reached_lsn=applied_lsn(sql) if sql else commands.identify(connection).lsn,
+            is_standby=cluster.major >= 14 and is_standby(connection),
+            read_wal=wal_from_sender(connection),
+            connection=sql or connection,
+            sql_refusal=sql_refusal,
+        )
+
+
+@contextmanager
+def server_on_this_host(endpoint: Endpoint, pgdata: bytes) -> Iterator[Server]:
+    with connect_for_sql(endpoint, None, None) as sql:
+        cluster = commands.describe_cluster(sql)
+        [[timeline]] = sql.query(_TIMELINE)
+        history = read_history(pgdata, int(timeline or 1))
+        yield Server(
+            cluster=cluster,
+            history=history,
+            reached_lsn=applied_lsn(sql),
+            is_standby=cluster.major >= 14 and is_standby(sql),
+            read_wal=wal_in_directory(os.path.join(pgdata, b"pg_wal"), history, cluster.wal_segment_bytes),
+            connection=sql,
+        )
+
+
+# After a promotion, pg_control has the new timeline only once a checkpoint has ended.
+_TIMELINE = """
+    SELECT CASE WHEN pg_is_in_recovery() THEN greatest(timeline_id, min_recovery_end_timeline)
+        ELSE ('x' || left(pg_walfile_name(pg_current_wal_flush_lsn()), 8))::bit(32)::int END
+    FROM pg_control_checkpoint(), pg_control_recovery()
+"""
+
+
+def applied_lsn(sql: Connection) -> int:
+    query = "SELECT CASE WHEN pg_is_in_recovery() THEN pg_last_wal_replay_lsn() ELSE pg_current_wal_flush_lsn() END"
+    return parse_lsn((sql.query(query)[0][0] or b"0/0").decode())

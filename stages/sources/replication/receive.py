@@ -1,0 +1,219 @@
+"""The stage that owns the backup's connection."""
+
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+
+from bbpipe.pipeline.context import Context
+from bbpipe.pipeline.errors import RunError, TransientError
+from bbpipe.pipeline.host.tcp import link_was_full
+from bbpipe.pipeline.messages import Phase
+from bbpipe.pipeline.ring import Outbox, Ring
+from bbpipe.pipeline.stage import Stage
+from bbpipe.pipeline.throttle import Throttle
+from bbpipe.stages.facts import BackupStarted, PrimaryConninfo, ReplyEnded, TimelineHistory, Transport, WalHeld
+from bbpipe.stages.server.cancel import cancel_command
+from bbpipe.stages.server.commands import (
+    SERVER_MAX_RATE,
+    BackupRequest,
+    create_temporary_slot,
+    describe_cluster,
+    history_content,
+    identify,
+)
+from bbpipe.stages.server.connection import Connection
+from bbpipe.stages.server.endpoint import Endpoint
+from bbpipe.stages.server.errors import MPTCP_HINT, ServerError
+from bbpipe.stages.server.history import MissingHistory
+from bbpipe.stages.server.landmark import ONE_SERVER_HINT, Landmark, LandmarkSeen, sees
+from bbpipe.stages.server.sockets import reset_on_close, transport_of
+from bbpipe.stages.server.wal_hold import SlotLimits, hold_wal_apart
+from bbpipe.stages.sources.replication.channels import Channel, open_channel
+
+LAST_WORDS_SECONDS = 0.3
+"""When the connection is lost, parse gets this long to find the server's own reason."""
+TRANSPORT_SECONDS = 1.0
+"""How often the state of the connection is looked at."""
+
+
+@dataclass(kw_only=True)
+class Receive(Stage):
+    """Asks for the backup, and moves the reply into a bytes ring without looking at it."""
+
+    endpoint: Endpoint
+    request: BackupRequest
+    ring: Ring
+    waits_for_wal: bool
+    holds_wal: bool
+    """Keep WAL with a temporary replication slot, until the server sends it at the end."""
+    posts_conninfo: bool
+    parent_manifest: Callable[[], Iterator[bytes]] | None = None
+    name: str = "receive"
+
+    def prepare(self, context: Context) -> None:
+        self._connection = connection = Connection(self.endpoint, context)
+        RunError.raise_for(self.request.unsupported(connection.major))
+        self._flowing_seconds = self._silent_seconds = 0.0
+        cluster = describe_cluster(connection)
+        self._channel = open_channel(connection, context.notice)
+        self._post_transport(context)
+        if self.posts_conninfo:
+            context.post(PrimaryConninfo(connection.standby_conninfo()))
+        self._post_history(context)
+        if self.parent_manifest:
+            self._upload(self.parent_manifest())
+        context.post(cluster)
+
+    def run(self, context: Context) -> None:
+        if self.waits_for_wal:
+            if not sees(self._connection, context.wait(Landmark)):
+                raise RunError("the connections for the data and the WAL reached different servers", ONE_SERVER_HINT)
+            context.post(LandmarkSeen())
+            context.wait(WalHeld)
+        command = self.request.command(self._connection.major, blackhole_name=self._blackhole_name())
+        if self.holds_wal:
+            self._hold_wal(context)
+        context.debug(command)
+        if self.request.fast_checkpoint:
+            context.post(Phase("waiting for the server's checkpoint"))
+        else:
+            hint = 'it can take minutes; source.checkpoint = "fast" starts at once'
+            context.post(Phase("waiting for the server's spread checkpoint", hint))
+        # Within a file, a server heeds a client's leaving only when a send fails in a new way. After a reset, the
+        # first two fail differently, so even a kill of this process stops it.
+        reset_on_close(self._channel.socket, wanted=True)
+        context.cleanup.callback(self._leave, context)
+        self._channel.start(command)
+        outbox = Outbox([self.ring], context)
+        try:
+            self._pump(self._channel, outbox, context)
+        except RunError as error:
+            if not self._reply_ends(context):
+                if (
+                    not isinstance(error, TransientError)
+                    or self.request.fast_checkpoint
+                    or context.latest(BackupStarted)
+                ):
+                    raise
+                hint = 'a spread checkpoint is silent, and a proxy may drop that; try source.checkpoint = "fast"'
+                raise TransientError(error.message, hint) from None
+        self._post_transport(context)
+        outbox.close()
+
+    def _post_history(self, context: Context) -> None:
+        try:
+            context.post(TimelineHistory(*history_content(self._connection)))
+        except MissingHistory as missing:
+            if self.parent_manifest:
+                raise
+            missing.warn_of_copy(context)
+            context.post(TimelineHistory(identify(self._connection).timeline, b""))
+
+    def _hold_wal(self, context: Context) -> None:
+        def connect() -> Connection:
+            return Connection(replace(self.endpoint, mptcp="off"), context)
+
+        limits = SlotLimits.of(self._connection)
+        if limits.names and hold_wal_apart(self._connection, limits, connect, context):
+            return
+        try:
+            create_temporary_slot(self._connection)
+        except ServerError as error:
+            context.warn(f"nothing holds the WAL until it is fetched: {error.message}", error.hint)
+
+    def _leave(self, context: Context) -> None:
+        """Left alone, the server would go on waiting for its checkpoint or its archiver, or compressing a file."""
+        if context.latest(ReplyEnded):
+            reset_on_close(self._channel.socket, wanted=False)
+        elif not cancel_command(self._connection.pgconn):
+            pid = self._connection.pgconn.backend_pid
+            context.warn(
+                "the server did not answer the request to cancel the backup, and may go on with it for a while",
+                f"if pg_stat_progress_basebackup still shows it, run SELECT pg_terminate_backend({pid}) there",
+            )
+
+    def _pump(self, channel: Channel, outbox: Outbox, context: Context) -> None:
+        throttle = Throttle(rate if (rate := self.request.max_rate) and rate > SERVER_MAX_RATE else None, context)
+        heard = looked = time.monotonic()
+        while True:
+            area = outbox.acquire().area
+            filled, flowing, began = 0, True, time.monotonic()
+            try:
+                while True:
+                    filled += channel.read_into(area[filled:])
+                    if filled == len(area) or not flowing:
+                        break
+                    since = time.monotonic()
+                    flowing = channel.wait()
+                    context.starved(time.monotonic() - since)
+            finally:
+                if filled:
+                    outbox.publish(filled)
+            context.meter.add_bytes(filled)
+            context.meter.add_source_bytes(filled)
+            throttle.pace(filled)
+            self._note_flow(filled, time.monotonic() - began)
+            if filled and time.monotonic() - looked > TRANSPORT_SECONDS:
+                looked = time.monotonic()
+                self._post_transport(context)
+            if filled or not self._should_be_sending(context):
+                heard = time.monotonic()
+            elif context.latest(ReplyEnded):
+                return
+            else:
+                self._connection.check_silence(heard)
+
+    def _note_flow(self, count: int, seconds: float) -> None:
+        if count:
+            self._flowing_seconds += seconds
+        elif self._flowing_seconds:
+            self._silent_seconds += seconds
+
+    def _should_be_sending(self, context: Context) -> bool:
+        """A checkpoint and a wait for the archiver are silent. Keepalives cover those."""
+        if context.latest(ReplyEnded):
+            return True
+        return not self.request.wait_for_archiving and context.latest(BackupStarted) is not None
+
+    def _reply_ends(self, context: Context) -> bool:
+        """Wait for parse to read what has come. If that holds an error, this stage is cancelled meanwhile."""
+        context.wait_until(lambda: self.ring.fill == 0 or context.latest(ReplyEnded) is not None)
+        deadline = time.monotonic() + LAST_WORDS_SECONDS
+        context.wait_until(lambda: time.monotonic() > deadline or context.latest(ReplyEnded) is not None)
+        return context.latest(ReplyEnded) is not None
+
+    def _upload(self, manifest: Iterator[bytes]) -> None:
+        self._connection.query("UPLOAD_MANIFEST")
+        for piece in manifest:
+            self._connection.put_copy_data(piece)
+        self._connection.put_copy_end()
+        self._connection.results("could not upload the earlier backup's manifest")
+
+    def _blackhole_name(self) -> str:
+        """Some servers call it server-blackhole. A target that is known refuses a detail in other words."""
+        if self.request.server_target == "blackhole":
+            try:
+                self._connection.query("BASE_BACKUP (TARGET 'blackhole', TARGET_DETAIL 'probe')")
+            except ServerError as error:
+                if error.sqlstate == "0A000":
+                    return "server-blackhole"
+        return "blackhole"
+
+    def _post_transport(self, context: Context) -> None:
+        sock = self._channel.socket
+        kind, subflows = transport_of(sock)
+        tls = bool(self._connection.pgconn.ssl_in_use)
+        # A server that works in bursts fills its segments too, but a full link is never silent.
+        is_steady = self._silent_seconds < self._flowing_seconds / 3
+        transport = Transport(kind=kind, tls=tls, subflows=subflows, link_was_full=is_steady and link_was_full(sock))
+        if transport == context.latest(Transport):
+            return
+        context.post(transport)
+        if kind == "mptcp" or self.endpoint.mptcp == "off" or context.latest(ReplyEnded):
+            return
+        cause = self._connection.mptcp_refusal or "the server answered with plain TCP"
+        if kind == "unix":
+            cause = "the connection is through a Unix socket"
+        if self.endpoint.mptcp == "require":
+            raise RunError(f"MPTCP is required, but {cause}", MPTCP_HINT)
+        context.notice(f"not using MPTCP: {cause}")

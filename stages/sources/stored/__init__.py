@@ -1,0 +1,1 @@
+"""Stored backups, read back and checked."""

@@ -1,0 +1,140 @@
+"""Divides a backup into tasks that readers can take in any order."""
+
+from collections.abc import Iterator
+from itertools import chain, pairwise, zip_longest
+
+import msgspec
+
+from bbpipe.pgformats import frames
+from bbpipe.pgformats.archives import MAIN, Entry
+from bbpipe.pgformats.checksums import digest_of
+from bbpipe.pgformats.errors import FormatError
+from bbpipe.pgformats.tar import BLOCK_BYTES, Kind, TarDecoder, TarMember, padding_bytes
+from bbpipe.pipeline.quantities import MIB
+from bbpipe.pipeline.reads import Piece
+from bbpipe.repository.backup import Backup, StoredArchive
+from bbpipe.repository.listing import Listing
+from bbpipe.repository.stored_file import StoredFile
+
+BATCH_BYTES, BATCH_FILES = 32 * MIB, 256
+CUTS_PER_READER = 8
+SEARCH_BYTES = 256 << 10
+
+
+class Members(msgspec.Struct, frozen=True):
+    """Whole members of one archive."""
+
+    archive: int
+    stored: StoredArchive
+    pieces: list[Piece]
+    is_span: bool
+    cost: int
+
+    @property
+    def key(self) -> bytes:
+        """The same for the same work in another run."""
+        return msgspec.msgpack.encode([(piece.name, piece.offset, piece.length) for piece in self.pieces])
+
+
+class Files(msgspec.Struct, frozen=True):
+    """Entries of a plain backup, packed, since there may be millions."""
+
+    archive: int
+    packed: bytes
+    cost: int
+
+    @property
+    def key(self) -> bytes:
+        return digest_of("sha256", b"%d %b" % (self.archive, self.packed))
+
+    @property
+    def entries(self) -> list[Entry]:
+        rows = msgspec.msgpack.decode(self.packed)
+        return [Entry(self.archive, Kind(kind), *fields) for kind, *fields in rows]
+
+    @property
+    def pieces(self) -> list[Piece]:
+        return [Piece(entry.manifest_path, 0, entry.size) for entry in self.entries]
+
+
+Task = Members | Files
+
+
+def divide(backup: Backup, listing: Listing | None, readers: int, findings: list[str]) -> list[Task]:
+    """One reader gets the tasks in the backup's order. Damage that is found on the way goes to `findings`."""
+    tasks: list[Task] = list(_batches(backup)) if backup.is_plain else []
+    for number, archive in backup.archives.items():
+        whole = archive.file
+        try:
+            tasks += _spans(number, archive) if archive.compression else _cuts(number, archive, listing, readers)
+        except FormatError as error:
+            findings.append(f"{whole.name.decode()}: {error}")
+            tasks.append(Members(number, archive, list(whole.parts), False, whole.size))
+    if readers == 1:
+        return tasks
+    # Large tasks go first, so that the readers end together. Archives take turns, and so do their devices.
+    tasks.sort(key=lambda task: -task.cost)
+    by_archive: dict[int, list[Task]] = {}
+    for task in tasks:
+        by_archive.setdefault(task.archive, []).append(task)
+    return [task for task in chain.from_iterable(zip_longest(*by_archive.values())) if task]
+
+
+def _batches(backup: Backup) -> Iterator[Files]:
+    rows: list[tuple[bytes, bytes, int, int, bytes]] = []
+    archive, cost = MAIN, 0
+    for entry in backup.walk():
+        if rows and (entry.archive != archive or cost + entry.size > BATCH_BYTES or len(rows) == BATCH_FILES):
+            yield Files(archive, msgspec.msgpack.encode(rows), cost)
+            rows, cost = [], 0
+        rows.append((entry.kind.value, entry.path, entry.size, entry.mode, entry.link_target))
+        archive, cost = entry.archive, cost + entry.size
+    yield Files(archive, msgspec.msgpack.encode(rows), cost)
+
+
+def _spans(number: int, archive: StoredArchive) -> list[Task]:
+    file, compression = archive.file, archive.compression
+    assert compression
+    index_bytes = frames.measure_index(compression, file.tail(frames.TAIL_BYTES))
+    if index_bytes is None:
+        return [Members(number, archive, list(file.parts), False, file.size)]
+    spans = frames.decode_index(compression, file.tail(index_bytes), file.size)
+    return [
+        Members(number, archive, file.pieces(span.offset, span.stored_bytes), True, span.tar_bytes) for span in spans
+    ]
+
+
+def _cuts(number: int, archive: StoredArchive, listing: Listing | None, readers: int) -> list[Task]:
+    file = archive.file
+    step = max(BATCH_BYTES, file.size // (CUTS_PER_READER * readers))
+    offsets = [0, *(_header_offsets(number, file, listing, step) if listing and readers > 1 else []), file.size]
+    return [Members(number, archive, file.pieces(a, b - a), False, b - a) for a, b in pairwise(offsets)]
+
+
+def _header_offsets(number: int, file: StoredFile, listing: Listing, step: int) -> Iterator[int]:
+    """Headers about `step` apart. An uncompressed archive needs no index if it is in the manifest's order.
+
+    The files before one give its header's offset, short only of the headers of directories and links.
+    """
+    prefix = b"pg_tblspc/%d/" % number if number else b""
+    offset = last = 0
+    for path, size in listing.sizes():
+        if not path.startswith(prefix) or (not prefix and path.startswith(b"pg_tblspc/")):
+            continue
+        if offset - last >= step:
+            shift = _find_header(file.read(offset, SEARCH_BYTES), path.removeprefix(prefix), size)
+            if shift is None:
+                return
+            last = offset = offset + shift
+            yield offset
+        offset += BLOCK_BYTES + size + padding_bytes(size)
+
+
+def _find_header(window: bytes, path: bytes, size: int) -> int | None:
+    for start in range(0, len(window), BLOCK_BYTES):
+        if window.startswith(path + b"\0", start):
+            header = memoryview(window)[start : start + BLOCK_BYTES]
+            member = next(TarDecoder(lambda error: None).feed([header]), None)
+            if isinstance(member, TarMember) and member.size == size:
+                return start
+    return None

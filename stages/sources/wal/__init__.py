@@ -1,0 +1,1 @@
+"""The WAL that is streamed beside a backup."""

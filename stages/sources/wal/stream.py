@@ -1,0 +1,138 @@
+"""The conversation with a WAL sender."""
+
+import time
+from contextlib import suppress
+from queue import Full, Queue
+
+import msgspec
+
+from bbpipe.pgformats.errors import FormatError
+from bbpipe.pgformats.lsn import format_lsn
+from bbpipe.pgformats.wal import (
+    Keepalive,
+    WalData,
+    parse_stream_message,
+    segment_start,
+    status_message,
+)
+from bbpipe.pipeline.context import TICK_SECONDS, Context
+from bbpipe.pipeline.errors import RunError, TransientError
+from bbpipe.stages.facts import BackupEnded, BackupStarted, Durable, TimelineHistory
+from bbpipe.stages.server import commands
+from bbpipe.stages.server.connection import Connection
+from bbpipe.stages.server.errors import SEE_THE_LOG
+
+BLOCKED_STATUS_SECONDS = 0.25
+"""While the target holds us up, the server's requests for a reply go unread, so replies go out unasked."""
+POLL_SECONDS = 0.02
+
+
+class Timeline(msgspec.Struct, frozen=True):
+    number: int
+    history: bytes | None
+
+
+StreamItem = Timeline | WalData | None
+
+
+class Stream:
+    """Talks to the WAL sender. It has a thread that never waits on a ring, so a slow disk causes no timeout."""
+
+    def __init__(
+        self,
+        connection: Connection,
+        slot: str | None,
+        status_interval_seconds: float,
+        queue: Queue[StreamItem],
+        context: Context,
+    ) -> None:
+        self._connection = connection
+        self._slot = slot
+        self._interval_seconds = status_interval_seconds or float("inf")
+        self._queue = queue
+        self._context = context
+        self._first_lsn = self._lsn = 0
+        self._replied = 0.0
+
+    def follow(self, started: BackupStarted, segment_bytes: int) -> None:
+        self._first_lsn = segment_start(started.lsn, segment_bytes)
+        position: tuple[int, int] | None = (started.timeline, started.lsn)
+        while position:
+            timeline, self._lsn = position[0], segment_start(position[1], segment_bytes)
+            self._put(Timeline(timeline, self._history_of(timeline)), streaming=False)
+            position = commands.start_replication(self._connection, self._slot, self._lsn, timeline)
+            try:
+                position = position or self._copy(timeline)
+            except FormatError as error:
+                raise RunError(f"the WAL stream is broken: {error}", SEE_THE_LOG) from None
+        self._connection.pgconn.finish()
+        self._put(None, streaming=False)
+
+    def _history_of(self, timeline: int) -> bytes | None:
+        """None if there is no such file. Asking for one that is known to be gone would cost the temporary slot."""
+        if timeline == 1:
+            return None
+        known = self._context.wait(TimelineHistory)
+        if timeline == known.timeline:
+            return known.content or None
+        return commands.timeline_history(self._connection, timeline)
+
+    def _copy(self, timeline: int) -> tuple[int, int] | None:
+        """Stream up to the backup's end. If the timeline ends first, give the next one and its start."""
+        connection = self._connection
+        heard = time.monotonic()
+        # A slot that has reserved no WAL holds it from this report on.
+        self._reply()
+        while not self._has_reached_end(timeline):
+            payload = connection.copy_data()
+            if payload is None:
+                return self._end_of_copy()
+            if payload:
+                self._handle(parse_stream_message(payload))
+                heard = time.monotonic()
+            elif not connection.wait_for_input(POLL_SECONDS):
+                connection.check_silence(heard)
+            now, patience_seconds = time.monotonic(), connection.endpoint.timeout_seconds / 3
+            if patience_seconds and now - max(heard, self._replied) > patience_seconds:
+                self._reply(wants_reply=True)
+            elif now - self._replied > self._interval_seconds:
+                self._reply(wants_reply=now - heard > self._interval_seconds / 2)
+        return None
+
+    def _has_reached_end(self, timeline: int) -> bool:
+        """A standby may have sent WAL of an old timeline from beyond the point at which it left that."""
+        ended = self._context.latest(BackupEnded)
+        return bool(ended and timeline >= ended.timeline and self._lsn >= ended.lsn)
+
+    def _end_of_copy(self) -> tuple[int, int]:
+        commands.next_timeline(self._connection)
+        with suppress(RunError):
+            self._connection.put_copy_end()
+        if position := commands.next_timeline(self._connection):
+            return position
+        raise TransientError("the server ended the WAL stream before the backup's end", SEE_THE_LOG)
+
+    def _handle(self, message: WalData | Keepalive) -> None:
+        if isinstance(message, Keepalive):
+            if message.wants_reply:
+                self._reply()
+        elif message.lsn != self._lsn:
+            raise FormatError(f"it jumps from {format_lsn(self._lsn)} to {format_lsn(message.lsn)}")
+        else:
+            self._put(message, streaming=True)
+            self._lsn += len(message.data)
+
+    def _put(self, item: StreamItem, *, streaming: bool) -> None:
+        while True:
+            if streaming and self._queue.full() and time.monotonic() - self._replied > BLOCKED_STATUS_SECONDS:
+                self._reply()
+            with suppress(Full):
+                return self._queue.put(item, timeout=TICK_SECONDS)
+            self._context.check()
+
+    def _reply(self, *, wants_reply: bool = False) -> None:
+        durable = self._context.latest(Durable, "wal") or self._context.latest(Durable, "wal-compress")
+        flushed_lsn = durable.token if durable else self._first_lsn
+        message = status_message(self._lsn, flushed_lsn if self._slot else 0, time.time(), wants_reply=wants_reply)
+        self._connection.put_copy_data(message)
+        self._replied = time.monotonic()

@@ -1,1 +1,0 @@
-"""Backups as they lie in a store: finding them, chaining them, dividing them into work, and checking them."""

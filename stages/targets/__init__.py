@@ -1,0 +1,1 @@
+"""The stages that store what comes through a ring, and that commit it."""

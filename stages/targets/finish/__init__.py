@@ -1,0 +1,1 @@
+"""Prepares a target on this host, makes its files durable, and commits it."""

@@ -1,0 +1,154 @@
+"""Makes written files durable in rounds, while the transfer goes on."""
+
+import os
+import threading
+import time
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+from bbpipe.pipeline._native import syncfs
+from bbpipe.pipeline.context import TICK_SECONDS, Context
+from bbpipe.pipeline.errors import os_failure
+from bbpipe.pipeline.files import opened
+from bbpipe.pipeline.host.attributes import kernel_version
+from bbpipe.pipeline.host.filesystem import filesystem_type
+from bbpipe.pipeline.messages import IoMode
+from bbpipe.pipeline.quantities import MIB
+from bbpipe.stages.facts import Durable
+from bbpipe.stages.records import Extent, Mark, Record, Roots
+from bbpipe.stages.targets.finish.pace import SyncPace
+
+SyncMethod = Literal["auto", "fsync", "syncfs", "off"]
+
+ROUND_BYTES = 64 * MIB
+"""So much in the page cache starts a round."""
+MAX_CACHED_BYTES = 256 * MIB
+"""So much in the page cache, beside the round under way, holds up the writers."""
+MAX_WAITING_FILES = 100_000
+FEW_FILES = 64
+"""Up to this many are synced one by one, which leaves other programs' dirty pages alone."""
+_SYNCFS_REPORTS_ERRORS = (5, 8)
+_PATIENT_FILESYSTEMS = ("ext4", "xfs", "btrfs", "f2fs", "tmpfs")
+"""On these, syncfs waits for the disk."""
+
+
+@dataclass
+class _Batch:
+    files: set[tuple[int, bytes]] = field(default_factory=set)
+    large_files: set[tuple[int, bytes]] = field(default_factory=set)
+    new_directories: set[tuple[int, bytes]] = field(default_factory=set)
+    marks: list[Mark] = field(default_factory=list)
+    cached_bytes: int = 0
+    direct_bytes: int = 0
+
+
+class Syncer:
+    def __init__(self, roots: Roots, method: SyncMethod, context: Context) -> None:
+        self._roots = roots
+        self._method = method
+        self._context = context
+        # syncfs reports the errors that came after its descriptor was opened.
+        places = {os.stat(path).st_dev: path for path in (*roots.paths.values(), *roots.mount_points)}
+        self._filesystems = {path: os.open(path, os.O_RDONLY | os.O_DIRECTORY) for path in places.values()}
+        self._trusts_syncfs = kernel_version() >= _SYNCFS_REPORTS_ERRORS and all(
+            filesystem_type(path) in _PATIENT_FILESYSTEMS for path in self._filesystems
+        )
+        self._batch = _Batch()
+        self._changed = threading.Condition()
+        self._buffered = self._ending = False
+        self._join = context.spawn(self._run_rounds, "sync")
+
+    def take(self, records: Sequence[Record]) -> None:
+        """Add what has been written to the next round."""
+        with self._changed:
+            while self._batch.cached_bytes > MAX_CACHED_BYTES or len(self._batch.files) > MAX_WAITING_FILES:
+                with self._context.timed(self._context.blocked):
+                    self._changed.wait(TICK_SECONDS)
+            batch = self._batch
+            for record in records:
+                if type(record) is Extent:
+                    batch.files.add(key := (record.root, record.path))
+                    if record.is_small:
+                        batch.cached_bytes += record.length
+                    elif self._buffered:
+                        batch.large_files.add(key)
+                        batch.cached_bytes += record.length
+                    else:
+                        batch.direct_bytes += record.length
+                        if record.opens:
+                            batch.large_files.add(key)
+                elif isinstance(record, Mark):
+                    batch.marks.append(record)
+                else:
+                    batch.new_directories.add((record.root, record.path))
+            self._buffered = self._buffered or any(
+                mode.writes and not mode.direct for mode in self._context.all(IoMode)
+            )
+            if self._is_due():
+                self._changed.notify_all()
+
+    def finish(self) -> None:
+        """Return when all that was taken is durable."""
+        with self._changed:
+            self._ending = True
+            self._changed.notify_all()
+        self._join()
+
+    def sync(self, paths: Iterable[bytes]) -> None:
+        """Sync these files or directories now."""
+        if self._method != "off":
+            for path in paths:
+                _with_file(path, os.fsync)
+
+    def _is_due(self) -> bool:
+        return self._ending or bool(self._batch.marks) or self._batch.cached_bytes > ROUND_BYTES
+
+    def _run_rounds(self) -> None:
+        ending, pace = False, SyncPace()
+        while not ending:
+            paused_at = time.monotonic()
+            with self._changed:
+                self._changed.wait_for(self._is_due, pace.pause_seconds)
+                batch, self._batch, ending = self._batch, _Batch(), self._ending
+                self._changed.notify_all()
+            self._context.check()
+            began_at = time.monotonic()
+            if self._method != "off":
+                self._sync_batch(batch)
+            pace.record(batch.direct_bytes, began_at - paused_at, time.monotonic() - began_at)
+            if self._buffered:
+                for path in self._paths(batch.large_files):
+                    _with_file(path, lambda fd: os.posix_fadvise(fd, 0, 0, os.POSIX_FADV_DONTNEED))
+            for stage, token in {mark.stage: mark.token for mark in batch.marks}.items():
+                self._context.post(Durable(stage, token))
+
+    def _sync_batch(self, batch: _Batch) -> None:
+        count = len(batch.files) + len(batch.new_directories)
+        if count and (
+            self._method == "syncfs" or (self._method == "auto" and self._trusts_syncfs and count > FEW_FILES)
+        ):
+            for path, fd in self._filesystems.items():
+                try:
+                    syncfs(fd)
+                except OSError as error:
+                    raise os_failure("sync the filesystem of", path, error) from None
+            return
+        directories = set(batch.new_directories)
+        for root, path in (*batch.files, *batch.new_directories):
+            while path and (root, path := os.path.dirname(path)) not in directories:
+                directories.add((root, path))
+        for path in self._paths([*batch.files, *directories]):
+            self._context.check()
+            _with_file(path, os.fsync)
+
+    def _paths(self, keys: Iterable[tuple[int, bytes]]) -> list[bytes]:
+        return [os.path.join(self._roots.paths[root], path) for root, path in keys]
+
+
+def _with_file(path: bytes, action: Callable[[int], None]) -> None:
+    try:
+        with opened(path) as fd:
+            action(fd)
+    except OSError as error:
+        raise os_failure("sync", path, error) from None

@@ -1,0 +1,1 @@
+"""Stores a tar backup in a remote store."""

@@ -1,0 +1,1 @@
+"""Writes the files of a target on this host."""

@@ -1,0 +1,108 @@
+"""The stage that writes files from ring memory."""
+
+from collections import deque
+from dataclasses import dataclass
+from typing import Literal
+
+import msgspec
+
+from bbpipe.pipeline.context import TICK_SECONDS, Context
+from bbpipe.pipeline.engines import Engine, EngineChoice, Transfer, open_engine
+from bbpipe.pipeline.ledger import Ledger
+from bbpipe.pipeline.memory import round_up
+from bbpipe.pipeline.ring import Inbox, Outbox, Ring, Slot
+from bbpipe.pipeline.stage import Stage
+from bbpipe.stages.records import Directory, Extent, Roots, decode_records
+from bbpipe.stages.targets.write.tree import OpenFile, Tree
+
+REAP_SECONDS = 0.002
+"""A wait for completions cannot also wait for the ring, so it is kept short."""
+
+
+class _Held(msgspec.Struct):
+    slot: Slot
+    writes: int = 1
+    """Those in flight, and one more until all have been started."""
+
+
+@dataclass(kw_only=True)
+class Write(Stage):
+    """Takes slots of extents, and holds each until its writes are complete. Its records then go to `done`."""
+
+    name: str
+    ring: Ring
+    done: Ring
+    ledger: Ledger
+    engine: EngineChoice
+    direct: Literal["auto", "on", "off"]
+    queue_depth: int
+
+    def prepare(self, context: Context) -> None:
+        self._engine: Engine[tuple[_Held, OpenFile]] = open_engine(self.engine, self.queue_depth, context.notice)
+
+    def run(self, context: Context) -> None:
+        self._context = context
+        self._inbox, self._outbox = Inbox([self.ring], context), Outbox([self.done], context)
+        self._held: deque[_Held] = deque()
+        self._tree = Tree(context.wait(Roots), self.ledger, self.direct, self._engine.name, context, self._idle)
+        try:
+            while not self._inbox.ended or self._held:
+                if slot := self._inbox.take(0 if self._held else TICK_SECONDS):
+                    self._start(slot)
+                    self._reap(0)
+                elif self._held:
+                    self._idle()
+        except Exception as error:
+            context.fail(error)
+            return
+        finally:
+            self._engine.abandon()
+        self._outbox.close()
+
+    def _start(self, slot: Slot) -> None:
+        self._held.append(held := _Held(slot))
+        area, tree, count = slot.area, self._tree, 0
+        for record in decode_records(slot.records):
+            if type(record) is Extent:
+                count += record.length
+                if record.is_small:
+                    tree.put_small(record, area[record.start : record.start + record.length])
+                else:
+                    self._start_write(record, held)
+            elif type(record) is Directory:
+                tree.make_directory(record)
+        held.writes -= 1
+        self._context.meter.add_bytes(count)
+
+    def _start_write(self, extent: Extent, held: _Held) -> None:
+        while self._engine.pending >= self._engine.depth:
+            self._wait(for_disk=True)
+        file = self._tree.file_for(extent)
+        if extent.length:
+            view = held.slot.area[extent.start : extent.start + round_up(extent.length)]
+            self._engine.start(Transfer(True, file.fd, view, extent.offset, (held, file)))
+            held.writes += 1
+            file.users += 1
+        if extent.closes:
+            self._tree.leave_file()
+
+    def _idle(self) -> None:
+        self._wait(for_disk=self._inbox.ended or 2 * len(self._held) > len(self.ring.slots))
+
+    def _wait(self, *, for_disk: bool) -> None:
+        account = self._context.blocked if for_disk else self._context.starved
+        with self._context.timed(account):
+            self._reap(REAP_SECONDS)
+
+    def _reap(self, timeout_seconds: float) -> None:
+        ready = self._held and not self._held[0].writes
+        for transfer in self._engine.reap(0 if ready and not self._engine.pending else timeout_seconds):
+            held, file = transfer.tag
+            self._tree.end_write(file, transfer.error)
+            held.writes -= 1
+        while self._held and not self._held[0].writes:
+            if not self._outbox.try_acquire(0 if self._engine.pending else timeout_seconds):
+                break
+            slot = self._held.popleft().slot
+            self._outbox.publish(0, slot.records)
+            self._inbox.release(slot)

@@ -1,0 +1,102 @@
+"""Looks at, and clears out, what a target directory holds from before."""
+
+import os
+import re
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
+
+from msgspec.structs import replace
+
+from bbpipe.pgformats.archives import MAIN, WAL
+from bbpipe.pgformats.layout import is_postgres_path
+from bbpipe.pipeline.files import exists, sync_path
+from bbpipe.stages.workdir.journal import Journal
+from bbpipe.stages.workdir.records import State
+
+RootPaths = Mapping[int, bytes]
+
+_VERSION_FOLDER = re.compile(rb"pg_tblspc/\d+/PG_(\d+)_")
+
+
+def locate(roots: RootPaths, path: bytes) -> bytes:
+    """Where the file is that a manifest calls `path`. The links may not be there yet."""
+    first, _, rest = path.partition(b"/")
+    oid, _, inner = rest.partition(b"/")
+    if first == b"pg_tblspc" and inner and oid.isdigit() and int(oid) in roots:
+        return os.path.join(roots[int(oid)], inner)
+    return os.path.join(roots[WAL], rest) if first == b"pg_wal" and rest else os.path.join(roots[MAIN], path)
+
+
+def walk(roots: RootPaths) -> Iterator[tuple[bytes, os.DirEntry[bytes]]]:
+    """Each entry with the name that a manifest would give it, children before parents. No link is followed."""
+    tops = {os.path.realpath(path) for path in roots.values()}
+
+    def below(folder: bytes, prefix: bytes) -> Iterator[tuple[bytes, os.DirEntry[bytes]]]:
+        with suppress(FileNotFoundError), os.scandir(folder) as found:
+            for entry in list(found):
+                if entry.is_dir(follow_symlinks=False):
+                    if entry.name == b"lost+found" or entry.path in tops:
+                        continue
+                    yield from below(entry.path, prefix + entry.name + b"/")
+                yield prefix + entry.name, entry
+
+    for root, path in roots.items():
+        yield from below(os.path.realpath(path), {MAIN: b"", WAL: b"pg_wal/"}.get(root, b"pg_tblspc/%d/" % root))
+
+
+def sweep(roots: RootPaths, goes: Callable[[bytes, os.DirEntry[bytes]], bool]) -> None:
+    """Remove what `goes`, durably. A directory that still holds something stays."""
+    changed = set()
+    for path, entry in walk(roots):
+        if not goes(path, entry):
+            continue
+        changed.add(os.path.dirname(entry.path))
+        if entry.is_dir(follow_symlinks=False):
+            with suppress(OSError):
+                os.rmdir(entry.path)
+        else:
+            os.unlink(entry.path)
+    for folder in filter(exists, changed):
+        sync_path(folder)
+
+
+def is_own(state: State, path: bytes) -> bool:
+    """Clusters of other versions may share a tablespace's location, each in a folder of its own."""
+    folder = _VERSION_FOLDER.match(path)
+    if folder and state.origin and state.origin.major not in (0, int(folder[1])):
+        return False
+    return is_postgres_path(path) or path in state.others
+
+
+def discard(journal: Journal, state: State) -> None:
+    """Remove all that bbpipe wrote there. Of a standby that was being refreshed, the configuration stays."""
+
+    def goes(path: bytes, entry: os.DirEntry[bytes]) -> bool:
+        was_there = entry.is_symlink() and state.is_refresh
+        return is_own(state, path) and not was_there and entry.path not in mount_points
+
+    if state.origin and state.is_refresh and not state.origin.major:
+        # A journal of version 1 does not say. Where its files leave it open, no tablespace is touched.
+        majors = {int(folder[1]) for folder in map(_VERSION_FOLDER.match, state.kept) if folder}
+        state.origin = replace(state.origin, major=majors.pop() if len(majors) == 1 else -1)
+    mount_points = {os.path.realpath(path) for path in state.mount_points}
+    sweep(state.roots, goes)
+    journal.remove()
+    # A root inside the data directory kept its parents from going in the sweep.
+    for path in sorted([*state.made, os.path.join(journal.directory, b"pg_tblspc")], key=len, reverse=True):
+        with suppress(OSError):
+            if os.path.realpath(path) not in mount_points:
+                os.rmdir(path)
+
+
+def follow_move(state: State, directory: bytes) -> None:
+    """If the directory was moved or copied, its journal must not lead back to the old place."""
+    old = state.roots.get(MAIN, directory)
+    if old != directory:
+
+        def moved(path: bytes) -> bytes:
+            return directory + path[len(old) :] if (path + b"/").startswith(old + b"/") else path
+
+        state.roots = {root: moved(path) for root, path in state.roots.items()}
+        state.mount_points = list(map(moved, state.mount_points))
+        state.made = [moved(path) for path in state.made if not old.startswith(path + b"/")]

@@ -4,13 +4,13 @@ import calendar
 import hashlib
 import re
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from typing import Annotated
 
 import msgspec
 
-from bbpipe.pgformats.checksums import DIGEST_BYTES, Algorithm
+from bbpipe.pgformats.checksums import DIGEST_BYTES, Algorithm, digest_of
 from bbpipe.pgformats.errors import FormatError
 from bbpipe.pgformats.lsn import WalPoint, WalRange, format_lsn, parse_lsn
 
@@ -228,3 +228,35 @@ class ManifestEncoder:
         text, self._head = self._head + text, b""
         self._sha256.update(text)
         return text
+
+
+class ManifestRewriter:
+    """Turns one manifest into another as it streams by. The new one is what `feed` and then `finish` return.
+
+    `rewrite` gives the new entry for each file, or None to leave the file out. The WAL ranges stay as they are.
+    """
+
+    def __init__(self, encoder: ManifestEncoder, rewrite: Callable[[ManifestFile], ManifestFile | None]) -> None:
+        self._decoder = ManifestDecoder()
+        self._encoder = encoder
+        self._rewrite = rewrite
+
+    def feed(self, view: bytes | memoryview) -> bytes:
+        return self._encode(filter(None, map(self._rewrite, self._decoder.feed(view))))
+
+    def finish(self, added: Iterable[ManifestFile] = ()) -> bytes:
+        """Raises FormatError unless the old manifest was whole, so the new checksum never covers for damage."""
+        return self._encode(added) + self._encoder.finish(self._decoder.finish().wal_ranges)
+
+    def pieces(self, chunks: Iterable[bytes]) -> Iterator[bytes]:
+        """The whole of the new manifest, for the whole of the old one. No piece is empty."""
+        yield from filter(None, map(self.feed, chunks))
+        yield self.finish()
+
+    def _encode(self, files: Iterable[ManifestFile]) -> bytes:
+        return b"".join(map(self._encoder.add, files))
+
+
+def with_content(file: ManifestFile, content: bytes) -> ManifestFile:
+    """The entry for that file once it holds `content` instead."""
+    return msgspec.structs.replace(file, size=len(content), digest=digest_of(file.algorithm, content))

@@ -4,6 +4,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from typing import TYPE_CHECKING, TypeVar
 
 import msgspec
 import zmq
@@ -31,6 +32,11 @@ from bbpipe.pipeline.messages import (
     ToSupervisor,
 )
 from bbpipe.pipeline.meters import Meter
+
+if TYPE_CHECKING:
+    from concurrent.futures import Future
+
+Result = TypeVar("Result")
 
 TICK_SECONDS = 0.1
 """The longest that any wait may last without calling `Context.check`."""
@@ -108,6 +114,15 @@ class Context:
                 since = time.monotonic()
                 self._changed.wait(TICK_SECONDS)
                 self.starved(time.monotonic() - since)
+
+    def result_of(self, future: "Future[Result]") -> Result:
+        """Wait for work in a pool of threads, or raise `Cancelled` if the run ends first."""
+        future.add_done_callback(lambda _: self.wake())
+        with self._changed:
+            while not future.done():
+                self.check()
+                self._changed.wait(TICK_SECONDS)
+        return future.result()
 
     def wake(self) -> None:
         """Make those in `wait_until` look again."""

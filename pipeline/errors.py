@@ -4,6 +4,7 @@ import errno
 import os
 import traceback
 from collections.abc import Callable, Sequence
+from enum import Enum, auto
 
 import msgspec
 
@@ -34,10 +35,22 @@ class Problem(Worded, frozen=True):
     hint: str | None = None
 
 
+class Cause(Enum):
+    """The kinds of failure that a client acts on. The class of an error does not cross to it, so this does."""
+
+    OTHER = auto()
+    TRANSIENT = auto()
+    NOT_YET = auto()
+    REDO = auto()
+    NO_PASSWORD = auto()
+    DAMAGED_PAGES = auto()
+
+
 class BbpipeError(Exception):
     """An expected failure. It is shown as its problems, never as a traceback."""
 
     exit_code = EXIT_FAILED
+    cause = Cause.OTHER
 
     def __init__(self, message: str, hint: str | None = None, *, more: Sequence[Problem] = ()) -> None:
         super().__init__(message)
@@ -59,13 +72,25 @@ class RunError(BbpipeError):
 class TransientError(RunError):
     """The same run may well succeed a little later."""
 
+    cause = Cause.TRANSIENT
+
 
 class NotYetError(TransientError):
     """The server was reached, but has not come far enough."""
 
+    cause = Cause.NOT_YET
+
 
 class RedoError(TransientError):
     """The attempt has met something that it could not foresee, and that the next one will plan for."""
+
+    cause = Cause.REDO
+
+
+class NoPasswordError(RunError):
+    """The server asks for a password, and none was given."""
+
+    cause = Cause.NO_PASSWORD
 
 
 class UsageError(BbpipeError):
@@ -78,6 +103,12 @@ class DamageError(BbpipeError):
     """The data is not what it should be."""
 
     exit_code = EXIT_DAMAGED
+
+
+class DamagedPagesError(DamageError):
+    """The server has found pages of its own that fail their checksums."""
+
+    cause = Cause.DAMAGED_PAGES
 
 
 class Cancelled(BaseException):

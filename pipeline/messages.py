@@ -10,10 +10,8 @@ from bbpipe.pipeline.errors import (
     EXIT_SIGNAL_BASE,
     LIMITS_HINT,
     BbpipeError,
-    NotYetError,
+    Cause,
     Problem,
-    RedoError,
-    TransientError,
     Worded,
 )
 
@@ -31,13 +29,6 @@ class Fact(msgspec.Struct, frozen=True):
 
 
 AnyFact = TypeVar("AnyFact", bound=Fact)
-
-
-class Phase(Fact, Worded, frozen=True):
-    """What the run is doing or waiting for, in words for the display."""
-
-    text: str
-    hint: str | None = None
 
 
 class Alone(Fact, frozen=True):
@@ -58,6 +49,8 @@ class RunEnded(Fact, frozen=True):
     """How the run failed, for those who clean up."""
 
     exit_code: int
+    keeps_files: bool
+    """The run was only spoiled: it went on to its end, and what it made is to stay, unfinished."""
 
 
 class IoMode(Fact, frozen=True):
@@ -75,21 +68,22 @@ class IoMode(Fact, frozen=True):
 class Failure(msgspec.Struct, frozen=True):
     exit_code: int
     problems: list[Problem]
-    is_transient: bool = False
-    is_wait: bool = False
-    is_redo: bool = False
+    cause: Cause = Cause.OTHER
 
     @classmethod
     def of(cls, error: BbpipeError) -> "Failure":
-        kinds = (isinstance(error, kind) for kind in (TransientError, NotYetError, RedoError))
-        return cls(error.exit_code, error.problems, *kinds)
+        return cls(error.exit_code, error.problems, error.cause)
 
     def joined(self, other: "Failure") -> "Failure":
-        return Failure(
-            max(self.exit_code, other.exit_code),
-            list(dict.fromkeys(self.problems + other.problems)),
-            self.is_transient and other.is_transient,
-        )
+        """One failure for two that were found side by side. It is worth a retry only if both are."""
+        causes, cause = {self.cause, other.cause}, Cause.OTHER
+        if causes <= {Cause.TRANSIENT, Cause.NOT_YET, Cause.REDO}:
+            cause = Cause.TRANSIENT
+        elif Cause.NO_PASSWORD in causes:
+            cause = Cause.NO_PASSWORD
+        elif self.cause is Cause.DAMAGED_PAGES:
+            cause = Cause.DAMAGED_PAGES
+        return Failure(max(self.exit_code, other.exit_code), list(dict.fromkeys(self.problems + other.problems)), cause)
 
 
 def signal_failure(number: int) -> Failure:
@@ -191,6 +185,12 @@ class Facts:
     def latest(self, kind: type[AnyFact], key: str | None = None) -> AnyFact | None:
         matches = (each for each in reversed(self._posted.get(kind.__name__, [])) if key in (None, each.key))
         return posted.read(kind) if (posted := next(matches, None)) else None
+
+    def posted(self, kind: type[AnyFact]) -> AnyFact:
+        """The latest fact of a type that is sure to have been posted."""
+        fact = self.latest(kind)
+        assert fact is not None
+        return fact
 
     def all(self, kind: type[AnyFact]) -> list[AnyFact]:
         return [fact for posted in self._posted.get(kind.__name__, []) if (fact := posted.read(kind))]

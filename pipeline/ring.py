@@ -101,6 +101,17 @@ class Outbox:
         self._slot = None
         self._rings.rotate(-1)
 
+    def await_release(self) -> None:
+        """Wait until the slot that was published last is back, so that no other consumer can overtake it."""
+        ring = self._rings[-1]
+        for _ in ring.slots:
+            has_slot = False
+            while not has_slot:
+                with self._context.timed(self._context.blocked):
+                    has_slot = ring.free.acquire(TICK_SECONDS)
+        for _ in ring.slots:
+            ring.free.release()
+
     def close(self) -> None:
         """Tell every consumer that nothing more will come. Only a stage that has succeeded does this."""
         for _ in range(len(self._rings)):

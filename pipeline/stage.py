@@ -7,12 +7,28 @@ from dataclasses import dataclass, field
 from bbpipe.pipeline.context import Context
 from bbpipe.pipeline.messages import Facts, Notice
 from bbpipe.pipeline.ring import Ring
+from bbpipe.pipeline.roles import Role, stage_name
+
+Undo = Callable[[Facts, Callable[[Notice], None]], None]
+"""One step of the clean-up after a failed run. It gets the run's facts, and a way to tell the user.
+
+It runs in the supervisor when all stages are gone, perhaps killed. So it knows only what was settled before the fork,
+what was posted, and what is in shared memory. `RunEnded` is among the facts, and says how the run failed.
+"""
 
 
+@dataclass(kw_only=True)
 class Stage(ABC):
     """One step of a job. It is built in the supervisor from settled values, and then forked."""
 
-    name: str
+    role: Role
+    number: int | None = None
+    """Counts from 1, where several stages have the same role."""
+
+    @property
+    def name(self) -> str:
+        """As `ps`, the report and io.cpus have it."""
+        return stage_name(self.role, self.number)
 
     def prepare(self, context: Context) -> None:  # noqa: B027
         """Connect, and check what can be known, changing nothing that lasts.
@@ -24,20 +40,24 @@ class Stage(ABC):
     def run(self, context: Context) -> None:
         """Do the work. Close the outboxes only on success; on failure, raise."""
 
-    def undo(self, facts: Facts, tell: Callable[[Notice], None], *, keep_files: bool) -> None:  # noqa: B027
-        """Remove what a failed run made. A run that was only spoiled keeps its files.
-
-        This runs in the supervisor when all stages are gone, perhaps killed. So it knows only what was settled
-        before the fork, what was posted, and what is in shared memory.
-        """
-
 
 @dataclass
 class Graph:
     stages: list[Stage] = field(default_factory=list)
+    """In the order of their roles. That is only for display: nothing else depends on it."""
     rings: list[Ring] = field(default_factory=list)
+    undo_steps: list[Undo] = field(default_factory=list)
+    """In the order in which they run. One that fails stops no other."""
     cpus: dict[str, frozenset[int]] = field(default_factory=dict)
-    """Where the stages that are pinned may run."""
+    """Where the stages that are pinned may run, by name."""
+
+    @property
+    def roles(self) -> dict[str, Role]:
+        """The role of each stage, by name."""
+        return {stage.name: stage.role for stage in self.stages}
+
+    def add(self, *stages: Stage) -> None:
+        self.stages = sorted([*self.stages, *stages], key=lambda stage: list(Role).index(stage.role))
 
     def ring(self, name: str, slots: int, slot_bytes: int, record_bytes: int = 0) -> Ring:
         self.rings.append(Ring(name, slots, slot_bytes, record_bytes))

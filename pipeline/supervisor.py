@@ -109,11 +109,10 @@ class Supervisor:
                 worker.kill()
                 worker.reap()
         if self._failure:
-            self._facts.add(Posted.of(RunEnded(self._failure.exit_code)))
-            self._undo(keep_files=False)
+            self._undo(RunEnded(self._failure.exit_code, keeps_files=False))
         elif self._spoiled:
             self._listener.on_failure(self._spoiled)
-            self._undo(keep_files=True)
+            self._undo(RunEnded(self._spoiled.exit_code, keeps_files=True))
         cpu_seconds = {name: worker.cpu_seconds for name, worker in self._workers.items()}
         queued_seconds = {name: worker.queued_seconds for name, worker in self._workers.items()}
         return Outcome(self._failure or self._spoiled, self.sample(), cpu_seconds, queued_seconds)
@@ -263,10 +262,11 @@ class Supervisor:
         if self._failure:
             self._listener.on_failure(self._failure)
 
-    def _undo(self, *, keep_files: bool) -> None:
-        for stage in reversed(self._graph.stages):
+    def _undo(self, ended: RunEnded) -> None:
+        self._facts.add(Posted.of(ended))
+        for undo in self._graph.undo_steps:
             try:
-                stage.undo(self._facts, self._tell, keep_files=keep_files)
+                undo(self._facts, self._tell)
             except (BbpipeError, OSError) as error:
                 cause = os_failure("remove", error.filename or "a file", error) if isinstance(error, OSError) else error
                 self._tell(Notice("warning", f"the clean-up is incomplete: {cause.message}", cause.hint))

@@ -29,7 +29,7 @@ from bbpipe.pipeline.errors import DamageError
 from bbpipe.pipeline.files import exists
 from bbpipe.pipeline.reads import Piece
 from bbpipe.repository.listing import Listing
-from bbpipe.repository.names import EXPIRED_NAME, PART_NAME, UNFINISHED, archive_number
+from bbpipe.repository.names import EXPIRED_NAME, PART_NAME, UNFINISHED, UNFINISHED_MANIFEST_NAME, archive_number
 from bbpipe.repository.peek import Front, Peek
 from bbpipe.repository.record import (
     MAX_ENDING_BYTES,
@@ -43,7 +43,7 @@ from bbpipe.repository.stores.base import AbsentError, Item, Store
 from bbpipe.repository.stores.folder import Folder
 
 OTHER_COPY_HINT = "use another copy or another backup; `bbpipe restore --salvage` restores what can be read"
-_UNFINISHED_MANIFESTS = (MANIFEST_NAME + UNFINISHED, MANIFEST_NAME + b".tmp")
+_UNFINISHED_MANIFESTS = (UNFINISHED_MANIFEST_NAME, MANIFEST_NAME + b".tmp")
 _SMALL_MANIFEST_BYTES, _GLIMPSE_BYTES = 256 << 10, 16 << 10
 """A small manifest is read whole, since one request costs more than that. Of another, only the ends are."""
 _ENDING_BYTES = 1 << 20

@@ -99,7 +99,7 @@ def remove_backup(backup: Backup) -> None:
     Only the backup's own files go. Its folder stays if it holds anything else, and no link is followed.
     """
     store = backup.store
-    store.touch(EXPIRED_NAME)
+    store.put(EXPIRED_NAME, b"")
     if not backup.archives and backup.manifest and os.path.isdir(store.location):
         _remove_plain(backup)
     parts = sorted(filter(PART_NAME.fullmatch, backup.items), reverse=True) if not backup.is_plain else []

@@ -1,29 +1,109 @@
-"""The places where backups are kept: local folders and S3."""
+"""Where a backup or a copy lies: at a path on this host, on stdin or stdout, or in a remote store."""
 
-import posixpath
+import importlib
+import os
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
 
 from bbpipe.pipeline.errors import UsageError
-from bbpipe.repository.stores.base import S3_SCHEME, S3Settings, Store
+from bbpipe.repository.stores.base import Store
 from bbpipe.repository.stores.folder import Folder
 
-
-def open_store(location: str, s3: S3Settings) -> Store:
-    if not location.startswith(S3_SCHEME):
-        return Folder(location)
-    from bbpipe.repository.stores.s3 import Prefix
-
-    # One store takes a//b for a/b, another for a place of its own, and a third refuses it. Only keys that are there
-    # already show it to be a place of its own, and those must stay within reach.
-    if (odd := _through_last_odd_part(location)) and not Prefix(odd, s3).holds_keys():
-        bucket, _, prefix = location.removeprefix(S3_SCHEME).partition("/")
-        plain = f"{S3_SCHEME}{bucket}/{posixpath.normpath('/' + prefix.lstrip('/'))[1:]}".rstrip("/")
-        raise UsageError(f'{location} has a doubled slash, "." or ".." in it', f"write it as {plain}")
-    return Prefix(location, s3)
+STDIO = "-"
 
 
-def _through_last_odd_part(location: str) -> str | None:
-    """For s3://bucket/a/./b that is s3://bucket/a/. and for a location without such a part, None."""
-    parts = location.removeprefix(S3_SCHEME).split("/")
-    while parts and parts[-1] not in ("", ".", ".."):
-        parts.pop()
-    return S3_SCHEME + "/".join(parts) if parts else None
+@dataclass(frozen=True)
+class Scheme:
+    """A kind of remote store."""
+
+    name: str
+    """Its locations start with this and "://". If a job has a section of this name, that holds its settings."""
+    title: str
+    """What messages call it."""
+    layout: str
+    """What follows "://", as hints show it."""
+    module: str
+    """The module with `open_store(location, settings)`. Its libraries are loaded only by a job that needs them."""
+
+    @property
+    def example(self) -> str:
+        return f"{self.name}://{self.layout}"
+
+
+SCHEMES = [
+    Scheme("s3", "S3", "bucket/prefix", "bbpipe.repository.stores.s3"),
+]
+
+_MISTYPED_URL = re.compile(r"(s3a|gs|az|https?|file):/", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Location:
+    """The constructor takes the text as it is. `parse` checks what a user has typed, and gives it its one spelling."""
+
+    text: str
+
+    @classmethod
+    def parse(cls, text: str) -> "Location":
+        return cls(absolute_location(text))
+
+    @property
+    def scheme(self) -> Scheme | None:
+        return next((each for each in SCHEMES if self.text.lower().startswith(f"{each.name}://")), None)
+
+    @property
+    def is_remote(self) -> bool:
+        return self.scheme is not None
+
+    @property
+    def is_stdio(self) -> bool:
+        return self.text == STDIO
+
+    @property
+    def is_local(self) -> bool:
+        return not (self.is_stdio or self.is_remote)
+
+    @property
+    def is_single_tar(self) -> bool:
+        """Whether a backup that is read from here is one archive, and not a folder of them."""
+        return self.is_stdio or (self.is_local and os.path.exists(self.text) and not os.path.isdir(self.text))
+
+    def open(self, settings: Mapping[str, Any]) -> Store:
+        """`settings` are those of this location's scheme. A folder has none."""
+        if not self.scheme:
+            return Folder(self.text)
+        store: Store = importlib.import_module(self.scheme.module).open_store(self.text, settings)
+        return store
+
+
+def remote_examples() -> str:
+    """The forms of a remote location, for a hint or a help text."""
+    return " or ".join(scheme.example for scheme in SCHEMES)
+
+
+def absolute_location(text: str) -> str:
+    """The one spelling of a location. What lies inside a remote prefix is left for its store to judge."""
+    for scheme in SCHEMES:
+        if text.lower().startswith(f"{scheme.name}:"):
+            return _remote_location(text, scheme)
+    if "://" in text:
+        name = text.partition("://")[0]
+        raise UsageError(f"{name}:// locations are not supported", f"give a path, or {remote_examples()}")
+    if _MISTYPED_URL.match(text):
+        raise UsageError(f"{text} looks like a mistyped URL", f"give {remote_examples()}, or ./{text} for a local path")
+    if text in ("", STDIO):
+        return text
+    # abspath keeps two slashes at the start.
+    return "/" + os.path.abspath(os.path.expanduser(text)).lstrip("/")
+
+
+def _remote_location(text: str, scheme: Scheme) -> str:
+    start, message = f"{scheme.name}://", f"{text} is not an {scheme.title} location"
+    if not text.lower().startswith(start):
+        raise UsageError(message, f"write it as {scheme.example}, or as ./{text} for a local path")
+    rest = text[len(start) :].rstrip("/")
+    if rest.partition("/")[0] in ("", ".", "..") or not rest.isprintable():
+        raise UsageError(message, f"write it as {scheme.example}")
+    return start + rest

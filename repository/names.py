@@ -1,12 +1,16 @@
-"""The names of a tar backup's archives, and of the numbered objects that make them up."""
+"""The names that bbpipe gives to what it stores: archives, their numbered objects, and its own marks."""
 
 import re
 
-from bbpipe.pgformats.archives import MAIN, WAL
+from bbpipe.pgformats.archives import MAIN, MANIFEST_NAME, WAL
 
 UNFINISHED = b".unfinished"
 """Ends the name of each file that gets its real name at the commit."""
 JOURNAL_NAME = b"bbpipe.journal"
+CLAIM_NAME = b"bbpipe" + UNFINISHED
+"""Holds the claim of the run that is writing a tar backup there, and never anything else."""
+UNFINISHED_MANIFEST_NAME = MANIFEST_NAME + UNFINISHED
+"""The manifest of a backup that is not committed. It is empty if the run failed before its manifest came."""
 ARCHIVE_NAME = re.compile(rb"(base|pg_wal|\d+)\.tar(\.\w+){0,2}")
 """Finished or not, and any of its numbered objects."""
 EXPIRED_NAME = b"expired" + UNFINISHED

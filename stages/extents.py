@@ -8,20 +8,23 @@ from bbpipe.pipeline._native import gather
 from bbpipe.pipeline.context import Context
 from bbpipe.pipeline.memory import ALIGNMENT_BYTES, round_up
 from bbpipe.pipeline.ring import Outbox, Ring
+from bbpipe.stages.facts import delivered_token
 from bbpipe.stages.records import (
     RECORD_BYTES,
     SMALL_FILE_BYTES,
+    Cut,
     Directory,
     Extent,
     Mark,
     Record,
+    Removal,
     encode_records,
 )
 from bbpipe.stages.sink import FileSink
 
 _RECORD_OVERHEAD_BYTES = 64
 _SPARE_BYTES = 256
-"""For a mark that comes while a file is open."""
+"""Room in the record area that is kept free for a mark which comes while a file is open."""
 _NO_AREA = memoryview(bytearray())
 
 
@@ -38,6 +41,10 @@ class ExtentSink(FileSink):
         self._record_bytes = 0
         self._extent: Extent | None = None
         self._marks_in_file: list[tuple[int, Mark]] = []
+        self._flushes = 0
+        self._has_several_consumers = len(rings) > 1
+        self._changed: set[tuple[int, bytes]] = set()
+        """What the present slot removes or cuts, unless the same slot then writes all that there is to write of it."""
 
     def add(self, entry: Entry) -> None:
         assert entry.kind is Kind.DIRECTORY, "links are the finisher's to make"
@@ -71,6 +78,8 @@ class ExtentSink(FileSink):
     def close(self) -> None:
         extent = self._end_extent()
         extent.closes = True
+        if self._changed:
+            self._changed.discard((extent.root, extent.path))
         if extent.size == UNKNOWN_SIZE:
             extent.size = extent.offset + extent.length
         if not extent.is_small and (padded := round_up(self._used)) > self._used:
@@ -78,8 +87,19 @@ class ExtentSink(FileSink):
             self._used = padded
         self._pass_marks(extent.size)
 
-    def mark(self, token: int) -> None:
-        mark = Mark(self._context.name, token)
+    def remove(self, entry: Entry) -> None:
+        self._change(Removal(entry.archive, entry.path, entry.kind is Kind.DIRECTORY))
+
+    def cut(self, entry: Entry) -> None:
+        self._change(Cut(entry.archive, entry.path, entry.size))
+
+    def flush(self) -> None:
+        context = self._context
+        self._flushes += 1
+        self.mark(Mark(context.name, self._flushes))
+        context.wait_until(lambda: delivered_token(context.name, context) == self._flushes)
+
+    def mark(self, mark: Mark) -> None:
         if (extent := self._extent) and extent.size == UNKNOWN_SIZE:
             self._marks_in_file.append((extent.offset + self._used - extent.start, mark))
         elif extent:
@@ -114,6 +134,11 @@ class ExtentSink(FileSink):
     def finish(self) -> None:
         self._publish()
         self._outbox.close()
+
+    def _change(self, record: Removal | Cut) -> None:
+        self._append(record, len(record.path))
+        if self._has_several_consumers:
+            self._changed.add((record.root, record.path))
 
     def _begin(self, extent: Extent, *, aligned: bool) -> None:
         if aligned and round_up(self._used) == self._slot_bytes:
@@ -150,6 +175,10 @@ class ExtentSink(FileSink):
         if self._records:
             self._outbox.publish(self._used, encode_records(self._records))
             self._area, self._used, self._records, self._record_bytes = _NO_AREA, 0, [], 0
+        if self._changed:
+            # Another writer would otherwise put the file's next extent into the old file, or ahead of the cut.
+            self._outbox.await_release()
+            self._changed.clear()
 
 
 def _continuation(extent: Extent, offset: int) -> Extent:

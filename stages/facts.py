@@ -1,10 +1,32 @@
 """What stages tell each other, and the report, about a run."""
 
+from enum import StrEnum
 from typing import Literal
 
 import msgspec
 
+from bbpipe.pipeline.context import Context
 from bbpipe.pipeline.messages import Fact
+
+
+class Step(StrEnum):
+    """What a run is doing or waiting for. The values are the words that `Progress.phase` has."""
+
+    STARTING = "starting"
+    CHECKPOINT = "waiting for the server's checkpoint"
+    SPREAD_CHECKPOINT = "waiting for the server's spread checkpoint"
+    SUMMARIZER = "waiting for the WAL summarizer"
+    COPYING = "copying"
+    FINISHING = "finishing"
+    SYNCING = "syncing"
+    COMMITTING = "committing"
+
+
+class Phase(Fact, frozen=True):
+    """The run has come to that step."""
+
+    step: Step
+    hint: str | None = None
 
 
 class ClusterInfo(Fact, frozen=True):
@@ -26,7 +48,7 @@ class ClusterInfo(Fact, frozen=True):
 
 
 class TimelineHistory(Fact, frozen=True):
-    """The source's."""
+    """The source server's present timeline, and its history file. That is empty on timeline 1, or if it is lost."""
 
     timeline: int
     content: bytes
@@ -87,23 +109,12 @@ class Verified(Fact, frozen=True):
     files: int
 
 
-class Durable(Fact, frozen=True):
-    """All that the stage gave its sink before that mark is on stable storage."""
-
-    stage: str
-    token: int
-
-    @property
-    def key(self) -> str:
-        return self.stage
+class Claiming(Fact, frozen=True):
+    """The target is about to put its claim, so the clean-up must look whether that went in."""
 
 
 class Recorded(Fact, frozen=True):
     """The target's journal or claim is durable, and names the replication slot that is about to be made."""
-
-
-class SlotSettled(Fact, frozen=True):
-    """The target's clean-up has kept the replication slot for the next run, or has dropped it."""
 
 
 class Reused(Fact, frozen=True):
@@ -129,7 +140,62 @@ class Transport(Fact, frozen=True, kw_only=True):
     """The server had data queued for the link nearly all the time."""
 
 
+class Delivered(Fact, frozen=True):
+    """The target has all that the stage gave its sink before that mark, but a crash or a failure may yet lose it.
+
+    That is so for the parts of an upload that is not complete, with io.sync off, and for a target that keeps nothing.
+    """
+
+    stage: str
+    token: int
+
+    @property
+    def key(self) -> str:
+        return self.stage
+
+
+class Durable(Fact, frozen=True):
+    """All that the stage gave its sink before that mark is on stable storage, and can be read back from there."""
+
+    stage: str
+    token: int
+
+    @property
+    def key(self) -> str:
+        return self.stage
+
+
+class NotedSlot(msgspec.Struct, frozen=True):
+    """A replication slot that a run has made, or was about to make."""
+
+    name: str
+    system_id: int | None
+    """Of the cluster that it is on."""
+
+
+class SlotIntent(Fact, frozen=True):
+    """The replication slot that the target's note is to name. None if wal.slot is the user's own, and so must stay."""
+
+    slot: NotedSlot | None
+
+
 class SlotOwned(Fact, frozen=True):
-    """Whether the named replication slot, if it exists, is for this run to drop."""
+    """Whether the replication slot, if it exists, is for this run to drop."""
 
     is_ours: bool
+
+
+class SlotLeft(Fact, frozen=True):
+    """The clean-up could not drop the replication slot, so a journal that names it must stay."""
+
+
+def delivered_token(stage: str, context: Context) -> int | None:
+    """The token of the stage's last mark that the target has passed, durably or not."""
+    facts = (context.latest(Delivered, stage), context.latest(Durable, stage))
+    return max((fact.token for fact in facts if fact), default=None)
+
+
+def durable_token(stage: str, context: Context) -> int | None:
+    """The token of the stage's last mark that is durable."""
+    fact = context.latest(Durable, stage)
+    return fact.token if fact else None

@@ -1,4 +1,8 @@
-"""The records of an extents ring. Each slot stands alone, so any writer can take any slot."""
+"""The records of an extents ring.
+
+Each slot stands alone, so any writer can take any slot. The exceptions are `Removal` and `Cut`, which later slots must
+not overtake. The producer sees to that by waiting.
+"""
 
 import msgspec
 
@@ -40,11 +44,29 @@ class Extent(msgspec.Struct, array_like=True, tag=1, gc=False):
 
 
 class Mark(msgspec.Struct, array_like=True, tag=2, gc=False):
+    """A point in what a stage has given its sink. Each stage's tokens only grow."""
+
     stage: str
     token: int
 
 
-Record = Directory | Extent | Mark
+class Removal(msgspec.Struct, array_like=True, tag=3, gc=False):
+    """A file or directory from before this run is to go. It may be gone, and a directory that is not empty stays."""
+
+    root: int
+    path: bytes
+    is_directory: bool
+
+
+class Cut(msgspec.Struct, array_like=True, tag=4, gc=False):
+    """A file from before this run is to be shortened to that size."""
+
+    root: int
+    path: bytes
+    size: int
+
+
+Record = Directory | Extent | Mark | Removal | Cut
 
 encode_records = msgspec.msgpack.Encoder().encode
 decode_records = msgspec.msgpack.Decoder(list[Record]).decode

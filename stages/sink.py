@@ -10,7 +10,9 @@ from collections.abc import Callable
 from bbpipe.pgformats.archives import Entry
 from bbpipe.pgformats.tar import Kind
 from bbpipe.pipeline.context import Context
-from bbpipe.stages.facts import Durable
+from bbpipe.stages.facts import Delivered
+from bbpipe.stages.news import News
+from bbpipe.stages.records import Mark
 
 _ZEROS_BYTES = 1 << 20
 
@@ -32,15 +34,27 @@ class FileSink(ABC):
     def close(self) -> None: ...
 
     @abstractmethod
-    def mark(self, token: int) -> None:
-        """Ask for a `Durable` fact once all that came before is on stable storage."""
+    def mark(self, mark: Mark) -> None:
+        """Ask the target to post `Delivered` or `Durable` for the mark, once it has all that came before."""
 
+    @abstractmethod
+    def flush(self) -> None:
+        """Return when the target has written all that came before. Only for a target that unpacks, between files."""
+
+    @abstractmethod
     def seek(self, offset: int) -> None:
-        """Go on at a page boundary of a patch. Only a sink that can patch has this."""
-        raise NotImplementedError
+        """Go on at a page boundary of a patch. Only for a target that unpacks."""
 
-    def distrust(self) -> None:  # noqa: B027
-        """The source has warned that some of its data is damaged."""
+    @abstractmethod
+    def remove(self, entry: Entry) -> None:
+        """Remove a file or an empty directory that the target has from before, if it is there."""
+
+    @abstractmethod
+    def cut(self, entry: Entry) -> None:
+        """Shorten a file that the target has from before to the entry's size, ahead of a patch to it."""
+
+    def tell(self, news: News) -> None:  # noqa: B027
+        """Hear something about the files."""
 
     def pause(self) -> None:  # noqa: B027
         """The source has nothing for now, so pass on what can be."""
@@ -49,15 +63,12 @@ class FileSink(ABC):
         """All has come. A source that fails does not call this."""
 
 
-SinkFactory = Callable[[Context], FileSink]
-"""The planner gives a source's stage one of these, which it calls in its own process."""
-
-
 class Filter(FileSink):
-    """Passes everything on."""
+    """Passes everything on. A filter overrides what it needs to, and takes its settings as keyword arguments."""
 
-    def __init__(self, onward: FileSink) -> None:
+    def __init__(self, onward: FileSink, context: Context) -> None:
         self.onward = onward
+        self.context = context
 
     def add(self, entry: Entry) -> None:
         self.onward.add(entry)
@@ -71,14 +82,23 @@ class Filter(FileSink):
     def close(self) -> None:
         self.onward.close()
 
-    def mark(self, token: int) -> None:
-        self.onward.mark(token)
+    def mark(self, mark: Mark) -> None:
+        self.onward.mark(mark)
+
+    def flush(self) -> None:
+        self.onward.flush()
 
     def seek(self, offset: int) -> None:
         self.onward.seek(offset)
 
-    def distrust(self) -> None:
-        self.onward.distrust()
+    def remove(self, entry: Entry) -> None:
+        self.onward.remove(entry)
+
+    def cut(self, entry: Entry) -> None:
+        self.onward.cut(entry)
+
+    def tell(self, news: News) -> None:
+        self.onward.tell(news)
 
     def pause(self) -> None:
         self.onward.pause()
@@ -90,8 +110,8 @@ class Filter(FileSink):
 class Select(Filter):
     """Passes on only the entries that are `wanted`."""
 
-    def __init__(self, onward: FileSink, wanted: Callable[[Entry], bool]) -> None:
-        super().__init__(onward)
+    def __init__(self, onward: FileSink, context: Context, *, wanted: Callable[[Entry], bool]) -> None:
+        super().__init__(onward, context)
         self._wanted = wanted
         self._is_passing = False
 
@@ -114,7 +134,7 @@ class Select(Filter):
 
 
 class Discard(FileSink):
-    """The blackhole."""
+    """Drops everything, for a target that keeps nothing."""
 
     def __init__(self, context: Context) -> None:
         self._context = context
@@ -134,8 +154,17 @@ class Discard(FileSink):
     def seek(self, offset: int) -> None:
         pass
 
-    def mark(self, token: int) -> None:
-        self._context.post(Durable(self._context.name, token))
+    def remove(self, entry: Entry) -> None:
+        pass
+
+    def cut(self, entry: Entry) -> None:
+        pass
+
+    def flush(self) -> None:
+        pass
+
+    def mark(self, mark: Mark) -> None:
+        self._context.post(Delivered(mark.stage, mark.token))
 
 
 def put_file(sink: FileSink, archive: int, path: bytes, content: bytes, mode: int) -> None:

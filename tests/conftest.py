@@ -9,6 +9,7 @@ from contextlib import ExitStack
 import pytest
 from hypothesis import HealthCheck, settings
 
+from bbpipe.pipeline.context import Context
 from bbpipe.pipeline.errors import Cancelled
 from harness.account import scratch_dir
 from harness.cluster import Cluster
@@ -138,6 +139,7 @@ class LoneContext:
 
     def __init__(self):
         self.is_cancelled = False
+        self.facts, self.notices = [], []
         self.blocked_seconds = self.starved_seconds = 0
 
     def check(self):
@@ -151,6 +153,17 @@ class LoneContext:
     def starved(self, seconds):
         self.starved_seconds += seconds
         self.check()
+
+    def post(self, fact):
+        self.facts.append(fact)
+
+    def notice(self, text):
+        self.notices.append(text)
+
+    def result_of(self, future):
+        return future.result()
+
+    timed = Context.timed
 
 
 @pytest.fixture

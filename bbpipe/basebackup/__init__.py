@@ -57,9 +57,10 @@ def _run(job: Job, arguments: Arguments, name: str) -> int:
         report = follow(job, messages.observe, forward_signals=True)
         if not (asks := messages.needs_password):
             if not (report.ok or job.target.keep_failed) and messages.has_kept:
-                from bbpipe.commands.discard import discard_copy
+                from bbpipe.commands.discard import give_up
+                from bbpipe.stages.workdir.workdir import leftover_copy
 
-                discard_copy(job.target.path.replace("{{time}}", "{time}"), job.source)
+                give_up(leftover_copy(job.target.path.replace("{{time}}", "{time}")), job.source)
             messages.show_report(report)
             return report.exit_code
 

@@ -7,13 +7,12 @@ from bbpipe.basebackup.arguments import Arguments, Refusal
 from bbpipe.display.base import printable, write_stderr
 from bbpipe.display.pace import describe_wait
 from bbpipe.pgformats.lsn import format_lsn
-from bbpipe.pipeline.errors import EXIT_DAMAGED, Problem
-from bbpipe.pipeline.messages import Failure, Notice, Phase, Posted
+from bbpipe.pipeline.errors import EXIT_DAMAGED, Cause, Problem
+from bbpipe.pipeline.messages import Failure, Notice, Posted
 from bbpipe.runner.events import Event
 from bbpipe.runner.report import Progress, Report
-from bbpipe.stages.facts import ArchiveStarted, BackupEnded, BackupStarted, WalHeld
+from bbpipe.stages.facts import ArchiveStarted, BackupEnded, BackupStarted, Phase, Step, WalHeld
 from bbpipe.stages.records import Roots
-from bbpipe.stages.server.refusals import NO_PASSWORD_HINT
 
 WAIT_SECONDS, WAIT_REPEAT_SECONDS = 3, 60
 _NAME_COLUMNS = 35
@@ -79,8 +78,8 @@ class Messages:
                 self.has_kept = True
             case Notice("warning" | "notice", text, hint):
                 self.show_problems("warning", [Problem(text, hint)])
-            case Failure(code, problems):
-                self._on_failure(code, problems)
+            case Failure():
+                self._on_failure(event)
 
     def show_report(self, report: Report) -> None:
         if report.bottleneck == "rate limit" and report.seconds > 60:
@@ -94,9 +93,10 @@ class Messages:
         elif self._has_written and not (report.exit_code == EXIT_DAMAGED and os.path.exists(self._directory)):
             self._say(f'removing {"contents of " * self._directory_existed}data directory "{self._directory}"')
 
-    def _on_failure(self, code: int, problems: list[Problem]) -> None:
-        self.needs_password = self._holds_login_errors and any(each.hint == NO_PASSWORD_HINT for each in problems)
-        if problems[0].message.startswith("the source has damaged pages"):
+    def _on_failure(self, failure: Failure) -> None:
+        problems = failure.problems
+        self.needs_password = self._holds_login_errors and failure.cause is Cause.NO_PASSWORD
+        if failure.cause is Cause.DAMAGED_PAGES:
             problems = [Problem("checksum error occurred", problems[0].hint)]
         if not self.needs_password:
             self.show_problems("error", problems)
@@ -109,11 +109,11 @@ class Messages:
             self._has_written = True
         elif posted.read(ArchiveStarted):
             self._archives += 1
-        elif (phase := posted.read(Phase)) and "checkpoint" in phase.text:
+        elif (phase := posted.read(Phase)) and phase.step in (Step.CHECKPOINT, Step.SPREAD_CHECKPOINT):
             self._tell("initiating base backup, waiting for checkpoint to complete")
             if "progress" in arguments and "verbose" not in arguments:
                 write_stderr("waiting for checkpoint" + _line_end(finished=False))
-        elif phase and phase.text == "syncing" and "no-sync" not in arguments:
+        elif phase and phase.step is Step.SYNCING and "no-sync" not in arguments:
             self._tell("syncing data to disk ...")
         elif started := posted.read(BackupStarted):
             self._on_start(started)

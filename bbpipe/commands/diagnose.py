@@ -18,14 +18,15 @@ from bbpipe.pipeline.host.filesystem import nearest_existing
 from bbpipe.pipeline.messages import Posted
 from bbpipe.pipeline.quantities import format_rate
 from bbpipe.plan.endpoint import endpoint_of, narrow_to_one_server
-from bbpipe.plan.settle import STDIO, is_local, settle
+from bbpipe.plan.settle import settle
 from bbpipe.plan.stores import store_at
+from bbpipe.repository.location import Location
 from bbpipe.runner.bottleneck import HINTS
 from bbpipe.runner.events import Event
 from bbpipe.runner.report import Progress
 from bbpipe.runner.retry import follow
 from bbpipe.sizing.disk_probe import write_rate
-from bbpipe.stages.facts import BackupEnded, BackupStarted, Transport
+from bbpipe.stages.facts import BackupEnded, BackupStarted, Step, Transport
 from bbpipe.stages.server.connection import Connection
 
 CHECKPOINT_SECONDS = 120
@@ -82,7 +83,7 @@ class _Trial:
             elif event.read(BackupEnded):
                 self._until = now
         elif isinstance(event, Progress):
-            if event.bytes > self._bytes and event.phase == "copying":
+            if event.bytes > self._bytes and event.phase == Step.COPYING:
                 self._bytes, self._until = event.bytes, now
             if self.started and now - self._since > self._seconds:
                 raise _Enough
@@ -123,8 +124,8 @@ def main(options: argparse.Namespace) -> int:
         Rung("target disk alone", None, "the target is not a local disk"),
         Rung("whole job", None, "the target cannot be tried out"),
     ]
-    if job.target.type in ("directory", "tar") and job.target.path != STDIO:
-        if is_local(job.target.path):
+    if job.target.type in ("directory", "tar") and not Location(job.target.path).is_stdio:
+        if Location(job.target.path).is_local:
             say(f"measuring the target disk alone, for at most {seconds:g} s")
             rungs[2] = Rung(rungs[2].name, write_rate(job.target.path, job.io, seconds))
         source = replace(source, max_rate=job.source.max_rate)
@@ -142,7 +143,7 @@ def _scratch_target(job: Job, started: BackupStarted | None) -> tuple[Target, Wa
     name = f"bbpipe-diagnose-{uuid.uuid4().hex[:12]}"
 
     def beside(path: str, suffix: str = "") -> str:
-        return f"{nearest_existing(path) if is_local(path) else path}/{name}{suffix}"
+        return f"{nearest_existing(path) if Location(path).is_local else path}/{name}{suffix}"
 
     spaces = {
         os.path.normpath(os.fsdecode(space.location)): space.oid for space in (started.tablespaces if started else [])
@@ -166,10 +167,10 @@ def _scratch_target(job: Job, started: BackupStarted | None) -> tuple[Target, Wa
 
 def _remove(job: Job, locations: list[str]) -> None:
     for location in locations:
-        if is_local(location):
+        if Location(location).is_local:
             shutil.rmtree(location)
         else:
-            store = store_at(location, job.s3)
+            store = store_at(location, job)
             store.remove(sorted(store.items()))
 
 
@@ -181,7 +182,7 @@ def _conclude(job: Job, rungs: list[Rung], transport: Transport | None) -> tuple
     if disk is not None and disk < network:
         return "disk", f"the target disk is slower than the data comes: {HINTS['disk']}"
     if whole is not None and whole < ALIKE * network:
-        if not is_local(job.target.path) and not job.target.compression:
+        if not Location(job.target.path).is_local and not job.target.compression:
             return "upload", f"the store takes less than the server can send: {HINTS['upload']}"
         return (
             "client",

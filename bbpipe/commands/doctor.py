@@ -12,14 +12,14 @@ from bbpipe.commands.running import print_json, print_table, values_of
 from bbpipe.config import Job
 from bbpipe.config.load import convert_job, merged
 from bbpipe.pipeline.errors import EXIT_FAILED, RunError
-from bbpipe.plan.settle import absolute_location, is_local
+from bbpipe.repository.location import Location, absolute_location
 
 
 def main(options: argparse.Namespace) -> int:
     values = values_of(options)
     job = convert_job(merged({"source": {"type": "replication"}, "target": {"type": "blackhole"}}, values))
     path = absolute_location(options.path or job.target.path)
-    findings = list(check_host(path if path and is_local(path) else os.getcwd(), job.io))
+    findings = list(check_host(path if path and Location(path).is_local else os.getcwd(), job.io))
     if options.dsn is not None or ("source" in values and job.source.type == "replication"):
         from bbpipe.commands.checkup.server import check_server
         from bbpipe.plan.endpoint import endpoint_of

@@ -2,13 +2,13 @@
 
 import argparse
 
-from bbpipe.commands.running import print_json, print_table, s3_of
+from bbpipe.commands.running import print_json, print_table, store_settings_of
 from bbpipe.display.base import Display
 from bbpipe.pipeline.errors import EXIT_FAILED, BbpipeError, Problem, RunError, UsageError, encodable, os_failure
-from bbpipe.plan.settle import absolute_location
 from bbpipe.plan.stores import store_at
 from bbpipe.repository.catalog import Catalog
 from bbpipe.repository.expiry import choose_expired, remove_backup
+from bbpipe.repository.location import absolute_location
 from bbpipe.repository.member import Member
 from bbpipe.repository.stores.base import Store
 
@@ -16,7 +16,7 @@ from bbpipe.repository.stores.base import Store
 def main(options: argparse.Namespace) -> int:
     if options.keep < 1:
         raise UsageError("--keep must be at least 1", "the last full backup is never removed")
-    place, display = store_at(absolute_location(options.location), s3_of(options)), Display(verbose=False)
+    place, display = store_at(absolute_location(options.location), store_settings_of(options)), Display(verbose=False)
     catalog = Catalog.of(place)
     warnings, errors = list(catalog.problems()), list[Problem]()
     for problem in warnings:

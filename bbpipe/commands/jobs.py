@@ -6,9 +6,10 @@ from collections.abc import Callable
 from bbpipe.commands.running import AddParser, add_config_options, add_run_options, job_of, run_job
 from bbpipe.config.load import Values
 from bbpipe.pipeline.errors import UsageError
+from bbpipe.repository.location import remote_examples
 
 _DSN_HELP = 'a libpq connection string or URI; "" leaves it all to the PG* variables'
-_BACKUPS_HELP = "a folder, s3://bucket/prefix or - for stdin; a chain oldest first; or a place that holds backups"
+_BACKUPS_HELP = f"a folder, {remote_examples()} or - for stdin; a chain oldest first; or a place that holds backups"
 
 
 def add_commands(add_parser: AddParser) -> None:
@@ -33,7 +34,7 @@ def add_commands(add_parser: AddParser) -> None:
 
     backup = add("backup", "back up a running server as tar archives", _backup)
     backup.add_argument("dsn", metavar="DSN", help=_DSN_HELP)
-    backup.add_argument("location", metavar="LOCATION", help="a folder, s3://bucket/prefix, or - for stdout")
+    backup.add_argument("location", metavar="LOCATION", help=f"a folder, {remote_examples()}, or - for stdout")
     backup.add_argument("--compress", metavar="METHOD[:LEVEL]", help="lz4, zstd or gzip")
     backup.add_argument("--incremental-from", metavar="LOCATION", help='a backup, its manifest, or "latest"')
 

@@ -3,14 +3,14 @@
 import argparse
 from contextlib import suppress
 
-from bbpipe.commands.running import print_json, print_table, s3_of
+from bbpipe.commands.running import print_json, print_table, store_settings_of
 from bbpipe.display.base import Display
 from bbpipe.pgformats.lsn import format_lsn
 from bbpipe.pipeline.errors import BbpipeError, Worded
 from bbpipe.pipeline.quantities import format_bytes
-from bbpipe.plan.settle import absolute_location
 from bbpipe.plan.stores import store_at
 from bbpipe.repository.catalog import Catalog, format_time
+from bbpipe.repository.location import absolute_location
 from bbpipe.repository.member import Member
 
 
@@ -45,7 +45,7 @@ class Listed(Worded, frozen=True, kw_only=True):
 
 
 def main(options: argparse.Namespace) -> int:
-    place = store_at(absolute_location(options.location), s3_of(options))
+    place = store_at(absolute_location(options.location), store_settings_of(options))
     catalog = Catalog.of(place)
     members = catalog.members
     if [member.location for member in members] == [place.location] and members[0].parent:

@@ -12,7 +12,7 @@ from bbpipe.display.base import Display
 from bbpipe.pipeline.errors import UsageError
 from bbpipe.runner.events import Event, Spawned
 from bbpipe.runner.report import Progress
-from bbpipe.stages.targets.finish.layout import unfit_directory
+from bbpipe.stages.targets.finish.fitness import unfit_directory
 
 
 def main(options: argparse.Namespace) -> int:

@@ -6,12 +6,13 @@ from typing import Any, get_args
 
 import msgspec
 
-from bbpipe.config import S3, Job
+from bbpipe.config import Job
 from bbpipe.config.load import Values, convert_job, merged, read_config, with_settings
 from bbpipe.display import Style, open_display
 from bbpipe.display.base import printable
 from bbpipe.pipeline.errors import BbpipeError, UsageError
 from bbpipe.pipeline.messages import Failure
+from bbpipe.repository.location import Location
 from bbpipe.runner.client import Observer
 from bbpipe.runner.events import Event
 from bbpipe.runner.report import Report
@@ -49,14 +50,14 @@ def job_of(options: argparse.Namespace, given: Values | None = None) -> Job:
     return convert_job(values_of(options, given))
 
 
-def s3_of(options: argparse.Namespace) -> S3:
-    """For a command that needs only that section of a config."""
+def store_settings_of(options: argparse.Namespace) -> Job:
+    """For a command that runs no job, and needs only the sections of a config that are about stores."""
     values = values_of(options)
-    return convert_job({**values, "source": {"type": "backup"}, "target": {"type": "blackhole"}}).s3
+    return convert_job({**values, "source": {"type": "backup"}, "target": {"type": "blackhole"}})
 
 
 def run_job(job: Job, options: argparse.Namespace, also: Observer = lambda event: None) -> Report:
-    if options.json and job.target.path == "-":
+    if options.json and Location(job.target.path).is_stdio:
         raise UsageError("the archive and the report cannot both go to stdout", "use --progress json instead")
     display = open_display(options.progress, verbose=options.verbose)
 

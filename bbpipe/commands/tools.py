@@ -4,6 +4,7 @@ import argparse
 import importlib
 
 from bbpipe.commands.running import AddParser, add_config_options, add_run_options
+from bbpipe.repository.location import remote_examples
 
 
 def add_commands(add_parser: AddParser) -> None:
@@ -14,10 +15,10 @@ def add_commands(add_parser: AddParser) -> None:
         return parser
 
     listing = add("list", "show the backups in a place")
-    listing.add_argument("location", metavar="LOCATION", help="a folder or s3://bucket/prefix")
+    listing.add_argument("location", metavar="LOCATION", help=f"a folder or {remote_examples()}")
 
     expire = add("expire", "remove all but the newest full backups and those that build on them")
-    expire.add_argument("location", metavar="LOCATION", help="a folder or s3://bucket/prefix")
+    expire.add_argument("location", metavar="LOCATION", help=f"a folder or {remote_examples()}")
     expire.add_argument("--keep", type=int, metavar="N", required=True, help="how many full backups")
     expire.add_argument("--dry-run", action="store_true", help="only say what would be removed")
 

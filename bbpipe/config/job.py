@@ -11,6 +11,8 @@ Rate = Annotated[int, Meta(ge=32 << 10, le=1 << 60, title="rate")]
 """Bytes a second. A config file may also say "800MB/s"."""
 Seconds = Annotated[float, Meta(ge=0, le=1_000_000)]
 Processes = Annotated[int, Meta(ge=1, le=64)]
+SourceType = Literal["replication", "local", "backup"]
+"""Each has a module of that name in bbpipe/plan/sources/."""
 
 
 class Section(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -18,11 +20,11 @@ class Section(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=T
 
 
 class Source(Section, frozen=True, kw_only=True):
-    type: Literal["replication", "local", "backup"]
+    type: SourceType
 
     dsn: str = ""
     options: dict[str, str] = {}
-    """libpq's, over those in `dsn`."""
+    """Connection options of libpq. They override those in `dsn`."""
     password: str | None = None
     checkpoint: Literal["fast", "spread"] = "fast"
     mptcp: Literal["off", "prefer", "require"] | None = None
@@ -36,7 +38,7 @@ class Source(Section, frozen=True, kw_only=True):
     manifest: Literal["on", "off", "force-encode"] = "on"
     manifest_checksums: Literal["crc32c", "none", "sha224", "sha256", "sha384", "sha512"] = "crc32c"
     compression: str | None = None
-    """On the server."""
+    """How the server is to compress what it sends."""
     incremental_from: str | None = None
     full_after_days: Annotated[float, Meta(ge=0, le=10_000)] | None = None
     pgdata: str | None = None
@@ -68,7 +70,7 @@ class Target(Section, frozen=True, kw_only=True):
     read_back: bool = False
 
     def __repr__(self) -> str:
-        return f"Target(type={self.type!r}, path={self.path!r}, ...)"  # So may `recovery`.
+        return f"Target(type={self.type!r}, path={self.path!r}, ...)"  # `recovery` may hold a password.
 
 
 class Wal(Section, frozen=True, kw_only=True):

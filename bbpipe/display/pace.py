@@ -6,6 +6,7 @@ import msgspec
 
 from bbpipe.pipeline.quantities import format_bytes, format_rate, format_seconds
 from bbpipe.runner.report import Progress
+from bbpipe.stages.facts import Step
 
 
 class StagePace(msgspec.Struct, frozen=True):
@@ -40,7 +41,7 @@ class Pace:
 
     def describe(self) -> str:
         then, now = self._window[0], self._window[-1]
-        if now.phase != "copying":
+        if now.phase != Step.COPYING:
             return describe_wait(now)
         rate = (now.bytes - then.bytes) / self._seconds
         text = format_bytes(now.bytes)

@@ -13,22 +13,25 @@ from bbpipe.stages.server.errors import OBJECT_IN_USE, ServerError
 from bbpipe.stages.server.libpq import default_options, loaded_libpq, use_system_files
 from bbpipe.stages.server.routes import routes_of
 
+SERVER_SETTINGS = ("source.dsn", "source.password", "source.incremental_from", "source.manifest")
+"""The settings that every source takes which backs up a running server."""
+
 
 def endpoint_of(source: Source) -> Endpoint:
-    """It leads to any of the servers that the user has named."""
+    """An endpoint that may lead to any of the servers that the user has named."""
     password = {} if source.password is None else {"password": source.password}
     options = parse_dsn(source.dsn, {**source.options, **password})
     use_system_files()
     return Endpoint(options, source.mptcp or "off", source.timeout_seconds, default_options(options.get("service")))
 
 
-def choose_server(plan: Plan) -> Endpoint:
-    """The endpoint for every connection of this attempt."""
+def choose_server(plan: Plan, *, sql: bool = False) -> Endpoint:
+    """The endpoint for every connection of this attempt. `sql` is for a source that makes no replication connection."""
     job = plan.job
     # Found before the fork, it need not be looked for by each stage that connects.
     with suppress(LookupError, OSError):
         loaded_libpq()
-    endpoint = narrow_to_one_server(endpoint_of(job.source), sql=job.source.type == "local", slot=job.wal.slot)
+    endpoint = narrow_to_one_server(endpoint_of(job.source), sql=sql, slot=job.wal.slot)
     if endpoint.is_chosen and (route := endpoint.route):
         plan.choices.append(f"server: {route.hostaddr or route.host}, port {route.port or 5432}")
     return endpoint

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 from bbpipe.pipeline.errors import BbpipeError
 from bbpipe.plan.base import Plan
-from bbpipe.plan.settle import STDIO
+from bbpipe.repository.location import Location
 from bbpipe.stages.filters.describe import Lineage
 
 if TYPE_CHECKING:
@@ -22,8 +22,8 @@ def plan_lineage(plan: Plan, parent: "Parent | None") -> Lineage | None:
         parent=parent.link if parent else None,
         doubt=parent.doubt if parent else None,
         has_wal=plan.job.wal.method != "none",
-        follows_seconds=_last_beside(plan) if target.type == "tar" and target.path != STDIO else None,
-        is_needed_first=target.path == STDIO,
+        follows_seconds=_last_beside(plan) if target.type == "tar" and not Location(target.path).is_stdio else None,
+        is_needed_first=Location(target.path).is_stdio,
     )
 
 
@@ -34,5 +34,5 @@ def _last_beside(plan: Plan) -> float | None:
     from bbpipe.repository.survey import last_order_seconds
 
     with suppress(BbpipeError):
-        return last_order_seconds(store_at(plan.job.target.path, plan.job.s3).parent())
+        return last_order_seconds(store_at(plan.job.target.path, plan.job).parent())
     return None

@@ -15,11 +15,11 @@ from bbpipe.pgformats.manifest import ManifestDecoder, ManifestSummary
 from bbpipe.pipeline.errors import BbpipeError, DamageError, RunError, TransientError, UsageError
 from bbpipe.pipeline.reads import Piece
 from bbpipe.plan.base import Plan
-from bbpipe.plan.settle import STDIO, absolute_location, is_local
 from bbpipe.plan.stores import store_at
 from bbpipe.repository.backup import Backup
 from bbpipe.repository.catalog import CLOCK_SLACK_SECONDS, Catalog
 from bbpipe.repository.completeness import missing_data
+from bbpipe.repository.location import Location, absolute_location
 from bbpipe.repository.member import Member
 from bbpipe.repository.record import (
     MAX_ENDING_BYTES,
@@ -50,9 +50,9 @@ class Parent(msgspec.Struct, frozen=True, kw_only=True):
     summary: ManifestSummary
     link: ParentLink
     postmaster: str | None
-    """Of the server that it was held against."""
+    """Identifies the run of the server that it was held against."""
     truncations: Changes
-    """Those since its start that the server has summarized so far."""
+    """The truncations since its start, as far as the server has summarized them."""
     is_checked: bool
     """The new backup's blocks can be checked against the summaries."""
     doubt: str | None
@@ -75,21 +75,21 @@ def choose_parent(plan: Plan, look_at_server: LookAtServer) -> Parent | None:
         return None
     if job.source.incremental_from != LATEST:
         parent: Parent | None = _named(plan, absolute_location(job.source.incremental_from), look_at_server)
-    elif job.target.path in ("", STDIO) or job.target.type == "server":
+    elif not job.target.path or Location(job.target.path).is_stdio or job.target.type == "server":
         raise UsageError('"latest" means the latest beside the target, and this target has no place', "name a backup")
     else:
         parent = _latest(plan, look_at_server)
     if parent:
-        plan.parent, plan.parent_start = parent.manifest.store.location, parent.summary.start
+        plan.parent = parent.manifest.store.location
         plan.choices.append(f"incremental from: {plan.parent}")
     return parent
 
 
 def _named(plan: Plan, location: str, look_at_server: LookAtServer) -> Parent:
     name = MANIFEST_NAME
-    if os.path.isfile(location) if is_local(location) else location.endswith(f"/{name.decode()}"):
+    if os.path.isfile(location) if Location(location).is_local else location.endswith(f"/{name.decode()}"):
         location, name = os.path.dirname(location), os.fsencode(os.path.basename(location))
-    candidate = _read_candidate(store_at(location, plan.job.s3), name)
+    candidate = _read_candidate(store_at(location, plan.job), name)
     with look_at_server() as server:
         parent = _hold_against(plan, candidate, server)
     if parent.doubt:
@@ -98,7 +98,7 @@ def _named(plan: Plan, location: str, look_at_server: LookAtServer) -> Parent:
 
 
 def _latest(plan: Plan, look_at_server: LookAtServer) -> Parent | None:
-    place = store_at(plan.job.target.path, plan.job.s3).parent()
+    place = store_at(plan.job.target.path, plan.job).parent()
     catalog = Catalog.of(place, depth=1) if place.exists() else Catalog([])
     for problem in catalog.problems():
         plan.warn(problem.message, problem.hint)
@@ -165,7 +165,7 @@ def _read_candidate(store: Store, name: bytes) -> _Candidate:
 
 
 def _hold_against(plan: Plan, candidate: _Candidate, server: Server) -> Parent:
-    """Raises on evidence against it. A lack of evidence becomes the parent's `doubt`."""
+    """Raise if there is evidence that the server does not descend from it. A lack of evidence becomes `doubt`."""
     summary, where = candidate.summary, candidate.manifest.store.location
     summaries.require_summarizer(server.connection)
     require_usual_sizes(server.cluster)

@@ -7,8 +7,10 @@ from bbpipe.config import Job
 from bbpipe.pipeline.errors import encodable
 from bbpipe.pipeline.host.limits import format_cpu_list
 from bbpipe.pipeline.quantities import format_bytes
-from bbpipe.plan.base import Plan, TargetPlan
-from bbpipe.plan.settle import absolute_location, local_paths, settle
+from bbpipe.plan.base import Plan, TargetPlan, source_kind
+from bbpipe.plan.settle import local_paths, settle
+from bbpipe.plan.workdir import open_workdir
+from bbpipe.repository.location import absolute_location
 from bbpipe.sizing.placement import place
 from bbpipe.sizing.tuning import tune
 
@@ -17,17 +19,18 @@ _TARGET_MODULES = {"server": "blackhole", "server-blackhole": "blackhole"}
 
 def make_plan(job: Job) -> Plan:
     path, job = job.target.path, settle(job, time.time())
-    plan = Plan(job, tune(job.io, local_paths(job), shares_host=job.source.type == "local"))
+    source = source_kind(job.source.type)
+    plan = Plan(job, tune(job.io, local_paths(job), shares_host=source.shares_host))
     plan.series = encodable(absolute_location(path)) if "{time}" in path else None
-    # Each kind of job loads only the libraries that it needs.
-    target_module = importlib.import_module(
-        f"bbpipe.plan.targets.{_TARGET_MODULES.get(job.target.type, job.target.type)}"
-    )
-    target: TargetPlan = target_module.plan_target(plan)
-    importlib.import_module(f"bbpipe.plan.sources.{job.source.type}").plan_source(plan, target)
-    target.complete()
+    target_name = _TARGET_MODULES.get(job.target.type, job.target.type)
+    target: TargetPlan = importlib.import_module(f"bbpipe.plan.targets.{target_name}").plan_target(plan)
+    if job.target.type == "directory":
+        plan.workdir = open_workdir(plan, source)
+    source_undo_steps = source.plan(plan, target)
     graph = plan.graph
-    graph.cpus = place([stage.name for stage in graph.stages], job.io.cpus)
+    # A replication slot is dropped first, because the target's note is the only record of it.
+    graph.undo_steps = [*source_undo_steps, *target.undo_steps]
+    graph.cpus = place(graph.roles, job.io.cpus)
     plan.choices += [
         *plan.tuning.reasons,
         f"stages: {', '.join(stage.name for stage in graph.stages)}",

@@ -3,26 +3,27 @@
 import os
 import re
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from typing import get_args
 
 from msgspec.structs import fields, replace
 
 from bbpipe.config import Job
+from bbpipe.config.job import SourceType
 from bbpipe.pipeline.errors import Problem, UsageError
-from bbpipe.repository.stores.base import S3_SCHEME
+from bbpipe.plan.base import source_kind
+from bbpipe.repository.location import Location, absolute_location
 
-STDIO = "-"
 TIME_FORMAT = "%Y%m%dT%H%M%SZ"
 MAX_LABEL_BYTES = 1024
 
-_MISTYPED_URL = re.compile(r"(s3a|gs|az|https?|file):/", re.IGNORECASE)
-_LIVE = ("replication", "local")
-_ONLY_FOR_SOURCES = {
-    **dict.fromkeys(["source.path", "source.at", "source.salvage"], ("backup",)),
-    **dict.fromkeys(["source.mptcp", "source.compression", "wal.slot", "wal.create_slot"], ("replication",)),
-    **dict.fromkeys(["source.dsn", "source.password", "source.incremental_from", "source.manifest"], _LIVE),
-    "source.pgdata": ("local",),
-}
+SOURCE_SETTINGS = (
+    *("source.path", "source.at", "source.salvage"),
+    *("source.mptcp", "source.compression", "wal.slot", "wal.create_slot"),
+    *("source.dsn", "source.password", "source.incremental_from", "source.manifest"),
+    "source.pgdata",
+)
+"""The settings that only some sources take. Each `SourceKind` names its own."""
 _ONLY_FOR_TARGETS = {
     "target.path": ("directory", "tar", "server"),
     "target.handler": ("server",),
@@ -39,25 +40,17 @@ _ONLY_FOR_TARGETS = {
 _ON_SERVER = ("server", "server-blackhole")
 
 
-def is_local(location: str) -> bool:
-    return location != STDIO and not location.startswith(S3_SCHEME)
-
-
-def is_single_tar(location: str) -> bool:
-    return location == STDIO or (is_local(location) and os.path.exists(location) and not os.path.isdir(location))
-
-
 def local_paths(job: Job) -> list[str]:
     """The directories on this host that the job writes, or else those that it reads."""
     target = job.target
-    if target.type in ("directory", "tar") and is_local(target.path):
+    if target.type in ("directory", "tar") and Location(target.path).is_local:
         return [target.path, *target.tablespaces.values(), *filter(None, [job.wal.dir])]
-    return [path for path in job.source.path if is_local(path)]
+    return [path for path in job.source.path if Location(path).is_local]
 
 
 def settle(job: Job, now_seconds: float) -> Job:
     source, target, wal = job.source, job.target, job.wal
-    streams = target.type not in _ON_SERVER and target.path != STDIO
+    streams = target.type not in _ON_SERVER and not Location(target.path).is_stdio
     wal = replace(wal, method=wal.method or ("stream" if streams else "fetch"))
     UsageError.raise_for([*_misplaced(job), *_contradictions(replace(job, wal=wal))])
     stamp = time.strftime(TIME_FORMAT, time.gmtime(now_seconds))
@@ -75,66 +68,48 @@ def settle(job: Job, now_seconds: float) -> Job:
     return replace(job, source=source, target=target, wal=replace(wal, dir=wal.dir and absolute_location(wal.dir)))
 
 
-def absolute_location(text: str) -> str:
-    """The one spelling of a location. What lies inside an S3 prefix is left for `open_store` to judge."""
-    if text.lower().startswith("s3:"):
-        return _s3_location(text)
-    if "://" in text:
-        raise UsageError(
-            f"{text.partition('://')[0]}:// locations are not supported", "give a path, or s3://bucket/prefix"
-        )
-    if _MISTYPED_URL.match(text):
-        raise UsageError(f"{text} looks like a mistyped URL", f"give s3://bucket/prefix, or ./{text} for a local path")
-    if text in ("", STDIO):
-        return text
-    # abspath keeps two slashes at the start.
-    return "/" + os.path.abspath(os.path.expanduser(text)).lstrip("/")
-
-
-def _s3_location(text: str) -> str:
-    if not text.lower().startswith(S3_SCHEME):
-        raise UsageError(
-            f"{text} is not an S3 location", f"write it as s3://bucket/prefix, or as ./{text} for a local path"
-        )
-    rest = text[len(S3_SCHEME) :].rstrip("/")
-    if rest.partition("/")[0] in ("", ".", "..") or not rest.isprintable():
-        raise UsageError(f"{text} is not an S3 location", "write it as s3://bucket/prefix")
-    return S3_SCHEME + rest
-
-
 def _misplaced(job: Job) -> Iterator[Problem]:
-    for side, kind, table in (
-        ("source", job.source.type, _ONLY_FOR_SOURCES),
-        ("target", job.target.type, _ONLY_FOR_TARGETS),
-    ):
-        for name, kinds in table.items():
-            section_name, key = name.split(".")
-            section = getattr(job, section_name)
-            default = next(field.default for field in fields(section) if field.name == key)
-            if kind not in kinds and (value := getattr(section, key)) and value != default:
-                yield Problem(
-                    f'{name} does not apply to a {side} of type "{kind}"',
-                    f"leave it out; it is for {' and '.join(kinds)}",
-                )
+    for name in SOURCE_SETTINGS:
+        if _is_set(job, name) and name not in source_kind(job.source.type).settings:
+            kinds = [each for each in get_args(SourceType) if name in source_kind(each).settings]
+            yield _does_not_apply(name, f'a source of type "{job.source.type}"', kinds)
+    for name, targets in _ONLY_FOR_TARGETS.items():
+        if _is_set(job, name) and job.target.type not in targets:
+            yield _does_not_apply(name, f'a target of type "{job.target.type}"', targets)
+
+
+def _is_set(job: Job, name: str) -> bool:
+    section_name, key = name.split(".")
+    section = getattr(job, section_name)
+    default = next(field.default for field in fields(section) if field.name == key)
+    return bool(value := getattr(section, key)) and value != default
+
+
+def _does_not_apply(name: str, to_what: str, kinds: Sequence[str]) -> Problem:
+    return Problem(f"{name} does not apply to {to_what}", f"leave it out; it is for {' and '.join(kinds)}")
 
 
 def _contradictions(job: Job) -> Iterator[Problem]:
     source, target, wal = job.source, job.target, job.wal
-    is_live = source.type != "backup"
-    if not is_live and not source.path:
+    if "source.path" in source_kind(source.type).settings and not source.path:
         yield Problem("source.path is missing", "name the backup to read")
     if target.type in _ONLY_FOR_TARGETS["target.path"] and target.handler == "server" and not target.path:
         yield Problem("target.path is missing", "say where the copy is to go")
-    if target.type == "directory" and not is_local(target.path.lower()):
+    if target.type == "directory" and not Location(target.path).is_local:
         yield Problem("a directory target must be a local path", 'for S3 or stdout, set target.type = "tar"')
     for path in [*target.tablespaces.values(), wal.dir, source.pgdata]:
-        if path and path.lower().startswith(S3_SCHEME):
-            yield Problem(f"{path} is not a local path", "tablespaces, wal.dir and source.pgdata cannot be in S3")
+        if path and (scheme := Location(path).scheme):
+            hint = f"tablespaces, wal.dir and source.pgdata cannot be in {scheme.title}"
+            yield Problem(f"{path} is not a local path", hint)
     if target.type == target.handler == "server" and target.path and not os.path.isabs(target.path):
         yield Problem("a path on the server must be absolute", "start target.path with /")
     if target.type in _ON_SERVER and source.type != "replication":
         yield Problem(f'a target of type "{target.type}" needs a replication source', "choose another target")
-    if source.type == "replication" and wal.method == "stream" and (target.type in _ON_SERVER or target.path == STDIO):
+    if (
+        source.type == "replication"
+        and wal.method == "stream"
+        and (target.type in _ON_SERVER or Location(target.path).is_stdio)
+    ):
         yield Problem("WAL cannot be streamed to this target", 'set wal.method to "fetch" or "none"')
     if wal.slot and wal.method != "stream":
         yield Problem("a replication slot is used only when WAL is streamed", 'set wal.method = "stream"')

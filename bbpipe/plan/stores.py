@@ -2,10 +2,13 @@
 
 from msgspec.structs import asdict
 
-from bbpipe.config import S3
-from bbpipe.repository.location import open_store
-from bbpipe.repository.stores.base import S3Settings, Store
+from bbpipe.config import Job
+from bbpipe.repository.location import Location
+from bbpipe.repository.stores.base import Store
 
 
-def store_at(location: str, s3: S3) -> Store:
-    return open_store(location, S3Settings(**asdict(s3)))
+def store_at(location: str, job: Job) -> Store:
+    """A remote store gets the job's section that is named after its scheme, if there is one."""
+    where = Location(location)
+    section = getattr(job, where.scheme.name, None) if where.scheme else None
+    return where.open(asdict(section) if section else {})

@@ -11,10 +11,11 @@ import msgspec
 
 from bbpipe.config import Job
 from bbpipe.pipeline.meters import Sample
-from bbpipe.sizing.placement import stage_kind
+from bbpipe.pipeline.roles import Role
+from bbpipe.repository.location import Location
 from bbpipe.stages.facts import Transport
 
-_CHAIN = ("receive", "parse", "read", "compress", "write", "upload", "output")
+_CHAIN = (Role.RECEIVE, Role.PARSE, Role.READ, Role.COMPRESS, Role.WRITE, Role.UPLOAD, Role.OUTPUT)
 _AT_RATE_LIMIT = 0.85
 HINTS = {
     "rate limit": "raise or remove source.max_rate",
@@ -45,6 +46,7 @@ class Bottleneck(msgspec.Struct, frozen=True):
 
 class Evidence(msgspec.Struct, frozen=True):
     job: Job
+    roles: Mapping[str, Role]
     first: Sample
     """At the start of the transfer, and so after the checkpoint."""
     last: Sample
@@ -57,12 +59,12 @@ class Evidence(msgspec.Struct, frozen=True):
     def seconds(self) -> float:
         return max(1e-6, self.last.clock_seconds - self.first.clock_seconds)
 
-    def spent(self, kind: str) -> dict[str, float]:
-        """The seconds in each state, averaged over the stages of that kind. Empty if there are none."""
+    def spent(self, role: Role) -> dict[str, float]:
+        """The seconds in each state, averaged over the stages of that role. Empty if there are none."""
         pairs = [
             (before, after)
             for before, after in zip(self.first.stages, self.last.stages, strict=True)
-            if stage_kind(after.name) == kind
+            if self.roles[after.name] is role
         ]
         return {
             state: fmean(getattr(b, f"{state}_seconds") - getattr(a, f"{state}_seconds") for a, b in pairs)
@@ -83,16 +85,16 @@ def _name(evidence: Evidence) -> str:
         return "rate limit"
     if evidence.sync_seconds > evidence.seconds:
         return "disk"
-    chain = [(kind, spent) for kind in _CHAIN if (spent := evidence.spent(kind))]
-    for position, (kind, spent) in enumerate(chain):
+    chain = [(role, spent) for role in _CHAIN if (spent := evidence.spent(role))]
+    for position, (role, spent) in enumerate(chain):
         if position:
             del spent["starved"]
         state = max(spent, key=spent.__getitem__)
         if state == "starved":
             return _source_name(evidence)
         if state == "busy":
-            return _busy_name(kind, spent["busy"], evidence)
-    return "disk" if kind == "write" else kind
+            return _busy_name(role, spent["busy"], evidence)
+    return "disk" if role is Role.WRITE else role.value
 
 
 def _source_name(evidence: Evidence) -> str:
@@ -100,18 +102,20 @@ def _source_name(evidence: Evidence) -> str:
         return "network" if transport.link_was_full else "server"
     if evidence.job.source.type == "local":
         return "data directory"
-    location = "".join(evidence.job.source.path[-1:])
-    return "input" if location == "-" else "download" if location.startswith("s3://") else "source disk"
+    location = Location("".join(evidence.job.source.path[-1:]))
+    if location.is_stdio:
+        return "input"
+    return "download" if location.is_remote else "source disk"
 
 
-def _busy_name(kind: str, busy_seconds: float, evidence: Evidence) -> str:
+def _busy_name(role: Role, busy_seconds: float, evidence: Evidence) -> str:
     cpu_seconds, queued_seconds = (
-        fmean(seconds for name, seconds in each.items() if stage_kind(name) == kind)
+        fmean(seconds for name, seconds in each.items() if evidence.roles[name] is role)
         for each in (evidence.cpu_seconds, evidence.queued_seconds)
     )
     if queued_seconds > max(cpu_seconds, busy_seconds / 2):
         return "cpu"
-    if kind == "receive" and evidence.transport and evidence.transport.tls:
+    if role is Role.RECEIVE and evidence.transport and evidence.transport.tls:
         return "tls"
     # A writer also waits for the disk inside system calls, such as those that create files.
-    return "disk" if kind == "write" and cpu_seconds < 0.6 * busy_seconds else kind
+    return "disk" if role is Role.WRITE and cpu_seconds < 0.6 * busy_seconds else role.value

@@ -5,11 +5,13 @@ import time
 from msgspec.structs import replace
 
 from bbpipe.config import Job
-from bbpipe.pipeline.errors import Problem
+from bbpipe.pipeline.errors import Cause, Problem
 from bbpipe.pipeline.messages import Failure, Notice, Posted, signal_failure
+from bbpipe.repository.location import Location
 from bbpipe.runner.client import Observer, Stopper, attempt
 from bbpipe.runner.events import Event
 from bbpipe.runner.report import Progress, Report
+from bbpipe.stages.facts import Phase, Step
 
 MAX_PAUSE_SECONDS = 30
 GOOD_RUN_SECONDS = 60
@@ -23,7 +25,7 @@ def follow(job: Job, observe: Observer, *, dry_run: bool = False, forward_signal
     may_retry = job.source.type == "replication" and job.target.type == "directory" and "{time}" not in job.target.path
     may_retry &= not (dry_run or job.target.keep_failed)
     # What has gone to stdout cannot be taken back, and failed files that are kept would be in the way.
-    may_redo = job.target.refresh or not (job.target.path == "-" or job.target.keep_failed)
+    may_redo = job.target.refresh or not (Location(job.target.path).is_stdio or job.target.keep_failed)
     retries = _Retries(job.source.retries if may_retry else 0, MAX_REDOS if may_redo else 0, observe)
     began = time.monotonic()
     received_bytes, attempts, warnings = 0, 0, list[Problem]()
@@ -60,15 +62,15 @@ class _Retries:
 
     def observe(self, event: Event) -> None:
         match event:
-            case Posted(kind="Phase"):
+            case Posted() if event.read(Phase):
                 self._has_begun = True
-            case Progress(phase="copying") if event.phase_seconds > GOOD_RUN_SECONDS:
+            case Progress(phase=Step.COPYING) if event.phase_seconds > GOOD_RUN_SECONDS:
                 self._used = 0
-            case Failure(is_redo=True) if self._redos_left:
+            case Failure(cause=Cause.REDO) if self._redos_left:
                 self._redos_left -= 1
                 self._pause_seconds = 0
                 event = Notice("notice", f"{event.problems[0].message}; making another pass")
-            case Failure(is_transient=True) if self._used < self._limit and (self._has_begun or event.is_wait):
+            case Failure() if self._used < self._limit and self._may_pass(event):
                 self._pause_seconds = min(MAX_PAUSE_SECONDS, 2**self._used / 2)
                 self._used += 1
                 again = f"trying again in {self._pause_seconds:g} s (retry {self._used} of {self._limit})"
@@ -77,6 +79,10 @@ class _Retries:
                 self._kept = event
                 return
         self._observe(event)
+
+    def _may_pass(self, failure: Failure) -> bool:
+        is_transient = failure.cause in (Cause.TRANSIENT, Cause.REDO)
+        return failure.cause is Cause.NOT_YET or (is_transient and self._has_begun)
 
     def take_pause(self) -> float | None:
         pause_seconds, self._pause_seconds = self._pause_seconds, None

@@ -5,13 +5,13 @@ from collections.abc import Callable
 
 from bbpipe.pgformats.lsn import format_lsn
 from bbpipe.pipeline.errors import Problem, encodable
-from bbpipe.pipeline.messages import Facts, IoMode, Notice, Phase, Posted
+from bbpipe.pipeline.messages import Facts, IoMode, Notice, Posted
 from bbpipe.pipeline.meters import Sample
 from bbpipe.pipeline.supervisor import Outcome
 from bbpipe.plan.base import Plan
 from bbpipe.runner.bottleneck import Evidence, find_bottleneck
 from bbpipe.runner.report import Progress, Report, StageReport
-from bbpipe.stages.facts import BackupEnded, BackupStarted, Reused, Synced, Transport, Verified
+from bbpipe.stages.facts import BackupEnded, BackupStarted, Phase, Reused, Step, Synced, Transport, Verified
 
 
 class Tally:
@@ -19,7 +19,7 @@ class Tally:
         self._start_seconds = self._phase_start_seconds = start_seconds
         self._facts = Facts()
         self._warnings: list[Problem] = []
-        self._phase = Phase("starting")
+        self._phase = Phase(Step.STARTING)
         self._total_bytes: int | None = None
         self._first: Sample | None = None
         self._last: Sample | None = None
@@ -43,7 +43,7 @@ class Tally:
             bytes=sample.payload_bytes,
             total_bytes=self._total_bytes,
             received_bytes=sample.source_bytes,
-            phase=self._phase.text,
+            phase=self._phase.step.value,
             phase_hint=self._phase.hint,
             phase_seconds=round(sample.clock_seconds - self._phase_start_seconds, 3),
             stages=sample.stages,
@@ -61,6 +61,7 @@ class Tally:
             verdict = find_bottleneck(
                 Evidence(
                     plan.job,
+                    plan.graph.roles,
                     self._first,
                     self._last,
                     transport,

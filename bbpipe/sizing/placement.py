@@ -1,46 +1,41 @@
 """Decides which CPUs each stage may run on."""
 
-import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
 from bbpipe.pipeline.errors import UsageError
 from bbpipe.pipeline.host.limits import Limits, current_cpu, find_limits, format_cpu_list, parse_cpu_list
+from bbpipe.pipeline.roles import Role
 
 MANY_CORES = 6
 """With fewer, the scheduler does better when it is left alone."""
 
 
-def stage_kind(name: str) -> str:
-    """A stage that runs several times has numbered names: write-2 is of the kind write."""
-    return re.sub(r"-\d+$", "", name)
-
-
-def place(stage_names: Sequence[str], pins: Mapping[str, str]) -> dict[str, frozenset[int]]:
-    """The CPUs of the stages that are to be pinned. `pins` is io.cpus."""
-    return choose_cpus(stage_names, pins, find_limits(), current_cpu())
+def place(roles: Mapping[str, Role], pins: Mapping[str, str]) -> dict[str, frozenset[int]]:
+    """The CPUs of the stages that are to be pinned. `roles` has every stage by its name, and `pins` is io.cpus."""
+    return choose_cpus(roles, pins, find_limits(), current_cpu())
 
 
 def choose_cpus(
-    stage_names: Sequence[str], pins: Mapping[str, str], limits: Limits, home_cpu: int
+    roles: Mapping[str, Role], pins: Mapping[str, str], limits: Limits, home_cpu: int
 ) -> dict[str, frozenset[int]]:
-    known = dict.fromkeys([*map(stage_kind, stage_names), *stage_names])
+    known = dict.fromkeys([*roles.values(), *roles])
     for name in pins:
         if name not in known:
             raise UsageError(f"io.cpus names {name!r}, which is no stage of this job", f"use {', '.join(known)}")
     sets = {name: _read_pin(name, text, limits) for name, text in pins.items()}
-    placed = {name: cpus for name in stage_names if (cpus := sets.get(name) or sets.get(stage_kind(name)))}
-    writers = [name for name in stage_names if stage_kind(name) == "write" and name not in placed]
-    if "receive" not in stage_names or not writers or min(len(limits.cores), limits.usable_cpus) < MANY_CORES:
+    placed = {name: cpus for name, role in roles.items() if (cpus := sets.get(name) or sets.get(role))}
+    writers = [name for name, role in roles.items() if role is Role.WRITE and name not in placed]
+    if Role.RECEIVE not in roles or not writers or min(len(limits.cores), limits.usable_cpus) < MANY_CORES:
         return placed
 
-    if "receive" not in placed:
+    if Role.RECEIVE not in placed:
         taken = frozenset[int]().union(*placed.values())
         free = [core for core in limits.cores if not core.cpus & taken]
         if not free:
             return placed
         # The scheduler has just found that core idle, so two jobs on one host do not both take the first.
-        placed["receive"] = next((core for core in free if home_cpu in core.cpus), free[-1]).cpus
-    if others := frozenset(c for core in limits.cores if not core.cpus & placed["receive"] for c in core.cpus):
+        placed[Role.RECEIVE] = next((core for core in free if home_cpu in core.cpus), free[-1]).cpus
+    if others := frozenset(c for core in limits.cores if not core.cpus & placed[Role.RECEIVE] for c in core.cpus):
         placed |= dict.fromkeys(writers, others)
     return placed
 

@@ -3,26 +3,15 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import ClassVar
+from typing import IO, ClassVar
 
 import msgspec
 
 from bbpipe.pipeline.context import Context
 from bbpipe.pipeline.errors import RunError
 from bbpipe.pipeline.reads import Piece, ReadSettings, Unreadable
-
-S3_SCHEME = "s3://"
-
-
-class S3Settings(msgspec.Struct, frozen=True, kw_only=True):
-    endpoint: str | None
-    region: str | None
-    encryption: str | None
-    kms_key: str | None
-    max_parts: int
-    max_object_size: int
-    timeout_seconds: float
-    retry_seconds: float
+from bbpipe.repository.names import CLAIM_NAME
+from bbpipe.repository.stores.outage import Patience
 
 
 class Item(msgspec.Struct, frozen=True):
@@ -40,17 +29,25 @@ class ClosedError(RunError):
     """It is there, but the store will not give it: it is archived, or this user may not read it."""
 
 
-class Store(ABC):
-    """A folder, or a prefix in a bucket. Names are relative to it. Its methods raise RunError.
+Content = bytes | IO[bytes]
+"""What a file is to hold. A stream is read from its start."""
 
-    `items`, `folders` and `read` may be called from many threads at once. They raise AbsentError or ClosedError for
-    trouble that is confined to one file or folder, and neither for trouble with the store as a whole.
+
+class Store(ABC):
+    """A folder, or a prefix in a bucket. Names are relative to it.
+
+    Its methods raise RunError. `items`, `folders` and `read` may be called from many threads at once. They raise
+    AbsentError or ClosedError for trouble that is confined to one file or folder, and neither of those for trouble
+    with the store as a whole. Every change is durable by the time that its method returns.
+
+    tests/repository/test_store_contract.py holds every store to this.
     """
 
     location: str
     is_link = False
-    """It came from `linked_folders`."""
-    claim_name: ClassVar[bytes]
+    """Whether this is one of the stores that `linked_folders` gives."""
+    claim_names: ClassVar[tuple[bytes, ...]] = (CLAIM_NAME,)
+    """The names under which a claim may lie here. A new claim gets the first."""
     parallel_requests: ClassVar[int] = 1
     """How many small requests are worth having in flight at once."""
 
@@ -59,22 +56,16 @@ class Store(ABC):
         """The files directly in it."""
 
     @abstractmethod
-    def folders(self) -> list["Store"]: ...
+    def folders(self) -> list["Store"]:
+        """The folders directly in it."""
 
     @abstractmethod
-    def parent(self) -> "Store": ...
+    def parent(self) -> "Store":
+        """The folder that holds this one. The top of a store is its own parent."""
 
     @abstractmethod
     def read(self, piece: Piece) -> bytes:
-        """For small reads."""
-
-    @abstractmethod
-    def touch(self, name: bytes) -> None:
-        """Make an empty file, durably."""
-
-    @abstractmethod
-    def remove(self, names: Sequence[bytes]) -> None:
-        """Remove these files, durably and in this order. One that is already gone is no error."""
+        """Read one piece into memory. For much data, use `stream`."""
 
     @abstractmethod
     def stream(
@@ -82,7 +73,23 @@ class Store(ABC):
     ) -> Iterator[memoryview | Unreadable]:
         """Every byte of every piece, in order, read well ahead. A view lasts until the next is asked for."""
 
+    @abstractmethod
+    def put(self, name: bytes, content: Content) -> None:
+        """Make a file, or replace it in one step."""
+
+    @abstractmethod
+    def put_if_absent(self, name: bytes, content: Content) -> bool:
+        """Make a file unless that name is taken, and say whether it was made. Of several callers, one succeeds.
+
+        If a request had to be repeated, the file that took the name may be the caller's own. So after False, read it.
+        """
+
+    @abstractmethod
+    def remove(self, names: Sequence[bytes]) -> None:
+        """Remove these files, in this order. One that is already gone is no error."""
+
     def exists(self) -> bool:
+        """A prefix needs no making, so only a folder can fail to exist."""
         return True
 
     def has_one_host(self) -> bool:
@@ -90,18 +97,62 @@ class Store(ABC):
         return False
 
     def locked(self) -> AbstractContextManager[object]:
-        """Keeps other runs from claiming or clearing it meanwhile, where the store has locks."""
+        """Keep other runs from claiming or clearing it during the block, if the store has locks."""
         return nullcontext()
 
     def remove_if_empty(self) -> None:  # noqa: B027
-        pass
+        """Remove the folder itself, if nothing is in it. A prefix goes with its last object."""
 
     def abort_uploads(self) -> None:  # noqa: B027
-        """Those of archives directly in it."""
+        """Abort every incomplete upload of an archive directly in it."""
 
     def linked_folders(self) -> list["Store"]:
         """The links directly in it that lead to folders. `folders` leaves them out."""
         return []
 
     def folders_with_uploads(self) -> list["Store"]:
+        """The folders directly in it that have incomplete uploads. `folders` may leave them out."""
         return []
+
+
+class UploadLimits(msgspec.Struct, frozen=True, kw_only=True):
+    min_part_bytes: int
+    """For every part but the last of an object."""
+    max_parts: int
+    max_object_bytes: int
+
+
+class RemoteStore(Store):
+    """A store behind a network, to which large objects go in parts. It may be out for a while.
+
+    The parts of an upload can be neither seen nor read, and so are not durable, until `complete_upload` has returned.
+    """
+
+    patience: Patience
+    """What repeats its requests during an outage."""
+    give_up_seconds: float
+    """The longest that one request can take, with all its repeats."""
+
+    @abstractmethod
+    def connect(self) -> None:
+        """Do the slow set-up for this process now, and not in its first request."""
+
+    @abstractmethod
+    def upload_limits(self) -> UploadLimits:
+        """Raises UsageError if the store's settings allow no upload."""
+
+    @abstractmethod
+    def start_upload(self, name: bytes) -> str:
+        """Gives the id of the upload."""
+
+    @abstractmethod
+    def put_part(self, name: bytes, upload_id: str, number: int, content: bytes | bytearray) -> str:
+        """Gives a receipt. Parts are numbered from 1, and may be sent by many threads at once."""
+
+    @abstractmethod
+    def complete_upload(self, name: bytes, upload_id: str, receipts: Sequence[str], size: int) -> None:
+        """Make the object out of those parts, and check that it has that size."""
+
+    @abstractmethod
+    def abort_upload(self, name: bytes, upload_id: str) -> None:
+        """Drop its parts. An upload that is already gone is no error."""

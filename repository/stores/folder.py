@@ -1,27 +1,30 @@
 """A local folder, read with direct I/O."""
 
 import errno
+import io
 import os
+import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from typing import IO
 
 from bbpipe.pipeline.context import Context
 from bbpipe.pipeline.errors import RunError, os_problem
-from bbpipe.pipeline.files import lock_directory, sync_path
+from bbpipe.pipeline.files import lock_directory, opened, sync_path
 from bbpipe.pipeline.host.filesystem import filesystem_type
 from bbpipe.pipeline.read_ahead import ReadAhead
 from bbpipe.pipeline.reads import Piece, ReadSettings, Unreadable
 from bbpipe.repository.names import UNFINISHED
-from bbpipe.repository.stores.base import AbsentError, ClosedError, Item, Store
+from bbpipe.repository.stores.base import AbsentError, ClosedError, Content, Item, Store
 
 _ONE_HOST_FILESYSTEMS = ("ext2", "ext3", "ext4", "xfs", "btrfs", "f2fs", "zfs")
 _READ_ERRORS = {errno.ENOENT: AbsentError, errno.EACCES: ClosedError, errno.EPERM: ClosedError}
 
 
 class Folder(Store):
-    claim_name = b"bbpipe" + UNFINISHED
-
-    def __init__(self, location: str, *, is_link: bool = False) -> None:
+    def __init__(self, location: str, *, is_link: bool = False, syncs: bool = True) -> None:
+        """Without `syncs`, new files are not made durable. That is for a job with io.sync off."""
+        self._syncs = syncs
         self.location = location
         self.is_link = is_link
         self.path = os.fsencode(location)
@@ -52,11 +55,27 @@ class Folder(Store):
             file.seek(piece.offset)
             return file.read(piece.length)
 
-    def touch(self, name: bytes) -> None:
-        path = os.path.join(self.path, name)
-        with _changing(path):
-            os.close(os.open(path, os.O_CREAT | os.O_NOFOLLOW, 0o600))
-            sync_path(self.path)
+    def put(self, name: bytes, content: Content) -> None:
+        # A kill can leave a draft behind, so one is used only where there is something to replace.
+        if not self.put_if_absent(name, content):
+            draft = b"%b.%b%b" % (name, os.urandom(4).hex().encode(), UNFINISHED)
+            self.put_if_absent(draft, content)
+            with _changing(path := os.path.join(self.path, name)):
+                os.rename(os.path.join(self.path, draft), path)
+                if self._syncs:
+                    sync_path(self.path)
+
+    def put_if_absent(self, name: bytes, content: Content) -> bool:
+        with _changing(os.path.join(self.path, name)), opened(self.path) as folder:
+            try:
+                self._create(folder, name, io.BytesIO(content) if isinstance(content, bytes) else content)
+                is_made = True
+            except FileExistsError:
+                is_made = False
+            # Whoever took the name may have been killed before it was durable.
+            if self._syncs:
+                os.fsync(folder)
+        return is_made
 
     def remove(self, names: Sequence[bytes]) -> None:
         for name in names:
@@ -89,6 +108,31 @@ class Folder(Store):
         self, pieces: Iterator[Piece], settings: ReadSettings, context: Context
     ) -> Iterator[memoryview | Unreadable]:
         return ReadAhead(self.path, settings, context).stream(pieces)
+
+    def _create(self, folder: int, name: bytes, content: IO[bytes]) -> None:
+        """The file gets its name only when it is whole, so that no reader and no crash finds it short.
+
+        A filesystem without nameless files, such as NFS, cannot give that. There it is written in place.
+        """
+        try:
+            fd, is_nameless = os.open(".", os.O_TMPFILE | os.O_WRONLY, 0o600, dir_fd=folder), True
+        except OSError as error:
+            if error.errno not in (errno.EOPNOTSUPP, errno.EISDIR):
+                raise
+            fd, is_nameless = os.open(name, os.O_CREAT | os.O_EXCL | os.O_WRONLY, 0o600, dir_fd=folder), False
+        try:
+            with open(fd, "wb") as file:
+                content.seek(0)
+                shutil.copyfileobj(content, file)
+                file.flush()
+                if self._syncs:
+                    os.fsync(fd)
+                if is_nameless:
+                    os.link(f"/proc/self/fd/{fd}", name, dst_dir_fd=folder)
+        except OSError:
+            if not is_nameless:
+                os.unlink(name, dir_fd=folder)
+            raise
 
     def _entries(self) -> list[os.DirEntry[bytes]]:
         with _reading(self.path), os.scandir(self.path) as entries:

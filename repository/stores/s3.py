@@ -1,71 +1,68 @@
 """A prefix in an S3 bucket."""
 
+import posixpath
 from base64 import b64encode
 from collections import deque
-from collections.abc import Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from hashlib import md5
-from typing import IO, Any, TypeVar
+from typing import IO, Any
 
-from bbpipe.pgformats.archives import MANIFEST_NAME
 from bbpipe.pipeline import outlet
-from bbpipe.pipeline.context import TICK_SECONDS, Context
+from bbpipe.pipeline.context import Context
+from bbpipe.pipeline.errors import RunError, UsageError
 from bbpipe.pipeline.messages import Notice
 from bbpipe.pipeline.reads import SLICE_BYTES, Piece, ReadSettings, Unreadable
-from bbpipe.repository.names import ARCHIVE_NAME, UNFINISHED
-from bbpipe.repository.stores.base import S3_SCHEME, Item, S3Settings, Store
-from bbpipe.repository.stores.s3_service import MAX_CONNECTIONS, S3Error, service_for
+from bbpipe.repository.names import ARCHIVE_NAME, CLAIM_NAME, UNFINISHED_MANIFEST_NAME
+from bbpipe.repository.stores.base import Content, Item, RemoteStore, Store, UploadLimits
+from bbpipe.repository.stores.s3_service import MAX_CONNECTIONS, S3Error, S3Settings, service_for
 
-__all__ = ["Prefix", "S3Error", "result_of"]
-
+S3_SCHEME = "s3://"
+MIN_PART_BYTES = 5 << 20
 RANGE_BYTES, MIN_RANGES = 8 << 20, 3
 _PAGE_MARKERS = {
     "list_objects_v2": ("ContinuationToken",),
     "list_multipart_uploads": ("KeyMarker", "UploadIdMarker"),
 }
 
-Result = TypeVar("Result")
+
+def open_store(location: str, settings: Mapping[str, Any]) -> "Prefix":
+    s3 = S3Settings(**settings)
+    # One store takes a//b for a/b, another for a place of its own, and a third refuses it. Only keys that are there
+    # already show it to be a place of its own, and those must stay within reach.
+    if (odd := _through_last_odd_part(location)) and not Prefix(odd, s3).holds_keys():
+        bucket, _, prefix = location.removeprefix(S3_SCHEME).partition("/")
+        plain = f"{S3_SCHEME}{bucket}/{posixpath.normpath('/' + prefix.lstrip('/'))[1:]}".rstrip("/")
+        raise UsageError(f'{location} has a doubled slash, "." or ".." in it', f"write it as {plain}")
+    return Prefix(location, s3)
 
 
-class Prefix(Store):
+def _through_last_odd_part(location: str) -> str | None:
+    """For s3://bucket/a/./b that is s3://bucket/a/. and for a location without such a part, None."""
+    parts = location.removeprefix(S3_SCHEME).split("/")
+    while parts and parts[-1] not in ("", ".", ".."):
+        parts.pop()
+    return S3_SCHEME + "/".join(parts) if parts else None
+
+
+class Prefix(RemoteStore):
     """The location is taken letter for letter, as keys are: s3://bucket/ holds the keys that start with a slash."""
 
-    claim_name = MANIFEST_NAME + UNFINISHED
+    # The first release put its claim under the name of the unfinished manifest.
+    claim_names = (CLAIM_NAME, UNFINISHED_MANIFEST_NAME)
     parallel_requests = 16
     _sends_md5 = False
 
     def __init__(self, location: str, settings: S3Settings) -> None:
         self.location = location
-        self.settings = settings
-        self.service = service_for(settings)
+        self._settings = settings
+        self._service = service_for(settings)
+        self.patience = self._service.patience
+        self.give_up_seconds = settings.retry_seconds + settings.timeout_seconds
         self._bucket, _, self.prefix = f"{location}/".removeprefix(S3_SCHEME).partition("/")
 
-    def call(self, operation: str, name: bytes | None = None, **arguments: Any) -> Any:
-        """One request, which is repeated during an outage. The body of the answer comes as bytes."""
-        if name is not None:
-            arguments["Key"] = self.prefix + name.decode()
-
-        def request(client: Any) -> Any:
-            if hasattr(arguments.get("Body"), "seek"):
-                arguments["Body"].seek(0)
-            answer = getattr(client, operation)(Bucket=self._bucket, **arguments)
-            if "Body" in answer:
-                answer["Body"] = answer["Body"].read()
-            return answer
-
-        what = f"{operation.replace('_', ' ')} failed for {self.location}/{(name or b'').decode()}"
-        return self.service.request(what, request)
-
-    def send(self, operation: str, name: bytes, body: bytes | bytearray | IO[bytes], **arguments: Any) -> Any:
-        """A request with content. A bucket with Object Lock wants its MD5, which is too slow to give unasked."""
-        if not self._sends_md5:
-            try:
-                return self.call(operation, name, Body=body, **arguments)
-            except S3Error as error:
-                if "Content-MD5" not in error.message:
-                    raise
-                self._sends_md5 = True
-        return self.call(operation, name, ContentMD5=_content_md5(body), Body=body, **arguments)
+    def connect(self) -> None:
+        self._service.client()
 
     def items(self) -> dict[bytes, Item]:
         return {
@@ -85,16 +82,16 @@ class Prefix(Store):
         return [self._folder(name) for name in dict.fromkeys(names)]
 
     def parent(self) -> "Prefix":
-        return Prefix(self.location.rpartition("/")[0], self.settings) if self.prefix else self
+        return Prefix(self.location.rpartition("/")[0], self._settings) if self.prefix else self
 
     def holds_keys(self) -> bool:
         """At any depth."""
-        page = self.call("list_objects_v2", Prefix=self.prefix, MaxKeys=1)
+        page = self._call("list_objects_v2", Prefix=self.prefix, MaxKeys=1)
         return any(each["Key"].startswith(self.prefix) for each in page.get("Contents", []))
 
     def read(self, piece: Piece) -> bytes:
         span = f"bytes={piece.offset}-{piece.offset + piece.length - 1}"
-        data: bytes = self.call("get_object", piece.name, Range=span)["Body"]
+        data: bytes = self._call("get_object", piece.name, Range=span)["Body"]
         if len(data) != piece.length:
             # The answer came whole, so asking again would not help.
             where = f"{self.location}/{piece.name.decode()}"
@@ -104,11 +101,49 @@ class Prefix(Store):
             )
         return data
 
-    @property
-    def encryption(self) -> dict[str, str]:
-        """The arguments that ask for it."""
-        settings = {"ServerSideEncryption": self.settings.encryption, "SSEKMSKeyId": self.settings.kms_key}
-        return {name: value for name, value in settings.items() if value}
+    def put(self, name: bytes, content: Content) -> None:
+        self._send("put_object", name, content, **self._encryption)
+
+    def put_if_absent(self, name: bytes, content: Content) -> bool:
+        try:
+            self._send("put_object", name, content, IfNoneMatch="*", **self._encryption)
+        except S3Error as error:
+            if error.code in ("PreconditionFailed", "ConditionalRequestConflict"):
+                return False
+            if error.code != "NotImplemented":
+                raise
+            text = "this store has no conditional writes, so two runs into one prefix would collide"
+            outlet.tell(Notice("notice", text))
+            if name in self.items():
+                return False
+            self.put(name, content)
+        return True
+
+    def upload_limits(self) -> UploadLimits:
+        max_parts, max_bytes = self._settings.max_parts, self._settings.max_object_size
+        if max_bytes < MIN_PART_BYTES:
+            raise UsageError("s3.max_object_size is smaller than one part", 'set at least "5MiB"')
+        return UploadLimits(min_part_bytes=MIN_PART_BYTES, max_parts=max_parts, max_object_bytes=max_bytes)
+
+    def start_upload(self, name: bytes) -> str:
+        return str(self._call("create_multipart_upload", name, **self._encryption)["UploadId"])
+
+    def put_part(self, name: bytes, upload_id: str, number: int, content: bytes | bytearray) -> str:
+        return str(self._send("upload_part", name, content, UploadId=upload_id, PartNumber=number)["ETag"])
+
+    def complete_upload(self, name: bytes, upload_id: str, receipts: Sequence[str], size: int) -> None:
+        parts = [{"PartNumber": number, "ETag": etag} for number, etag in enumerate(receipts, 1)]
+        try:
+            self._call("complete_multipart_upload", name, UploadId=upload_id, MultipartUpload={"Parts": parts})
+        except S3Error as error:
+            # A retry gets this if it was only the first answer that was lost.
+            if not error.is_not_found:
+                raise
+        if (stored_size := self._stored_size(name)) != size:
+            raise RunError(
+                f"the store made {name.decode()} {stored_size} bytes long, but {size} were sent",
+                "check the store, and any proxy before it",
+            )
 
     def abort_uploads(self) -> None:
         for name, upload_id in self._uploads():
@@ -122,9 +157,6 @@ class Prefix(Store):
         names = {name.partition("/")[0] for name, _ in self._uploads() if "/" in name}
         return [self._folder(name) for name in sorted(names)]
 
-    def touch(self, name: bytes) -> None:
-        self.send("put_object", name, b"", **self.encryption)
-
     def remove(self, names: Sequence[bytes]) -> None:
         for name in names:
             self._delete("delete_object", name)
@@ -133,13 +165,13 @@ class Prefix(Store):
         self, pieces: Iterator[Piece], settings: ReadSettings, context: Context
     ) -> Iterator[memoryview | Unreadable]:
         depth = min(MAX_CONNECTIONS, max(MIN_RANGES, settings.memory_bytes // RANGE_BYTES))
-        self.service.client()
+        self.connect()
         pool = ThreadPoolExecutor(depth, "download")
         flying: deque[Future[bytes]] = deque()
 
         def oldest() -> Iterator[memoryview]:
             with context.timed(context.starved):
-                view = memoryview(result_of(flying.popleft(), context))
+                view = memoryview(context.result_of(flying.popleft()))
             return (view[start : start + SLICE_BYTES] for start in range(0, len(view), SLICE_BYTES))
 
         for piece in pieces:
@@ -154,8 +186,52 @@ class Prefix(Store):
             yield from oldest()
         pool.shutdown()
 
+    def _call(self, operation: str, name: bytes | None = None, **arguments: Any) -> Any:
+        """One request, which is repeated during an outage. The body of the answer comes as bytes."""
+        if name is not None:
+            arguments["Key"] = self.prefix + name.decode()
+
+        def request(client: Any) -> Any:
+            if hasattr(arguments.get("Body"), "seek"):
+                arguments["Body"].seek(0)
+            answer = getattr(client, operation)(Bucket=self._bucket, **arguments)
+            if "Body" in answer:
+                answer["Body"] = answer["Body"].read()
+            return answer
+
+        what = f"{operation.replace('_', ' ')} failed for {self.location}/{(name or b'').decode()}"
+        return self._service.request(what, request)
+
+    def _send(self, operation: str, name: bytes, body: bytes | bytearray | IO[bytes], **arguments: Any) -> Any:
+        """A request with content. A bucket with Object Lock wants its MD5, which is too slow to give unasked."""
+        if not self._sends_md5:
+            try:
+                return self._call(operation, name, Body=body, **arguments)
+            except S3Error as error:
+                if "Content-MD5" not in error.message:
+                    raise
+                self._sends_md5 = True
+        return self._call(operation, name, ContentMD5=_content_md5(body), Body=body, **arguments)
+
+    @property
+    def _encryption(self) -> dict[str, str]:
+        """The arguments that ask the store to encrypt a new object, as the job's settings say."""
+        settings = {"ServerSideEncryption": self._settings.encryption, "SSEKMSKeyId": self._settings.kms_key}
+        return {name: value for name, value in settings.items() if value}
+
+    def _stored_size(self, name: bytes) -> int:
+        try:
+            return int(self._call("head_object", name)["ContentLength"])
+        except S3Error as error:
+            if not error.is_not_found:
+                raise
+            raise RunError(
+                f"the store has dropped the upload of {self.location}/{name.decode()}",
+                "check that no lifecycle rule or other job aborts uploads this early, then run again",
+            ) from None
+
     def _folder(self, name: str) -> "Prefix":
-        return Prefix(f"{self.location}/{name}", self.settings)
+        return Prefix(f"{self.location}/{name}", self._settings)
 
     def _below(self, key: str) -> str:
         """The rest of the key, or nothing if it lies elsewhere: some stores list a/b when they are asked for a//b."""
@@ -164,24 +240,28 @@ class Prefix(Store):
     def _delete(self, operation: str, name: bytes, **arguments: Any) -> None:
         """Some stores answer 404 for what is already gone, as it is when only the first answer was lost."""
         try:
-            self.call(operation, name, **arguments)
+            self._call(operation, name, **arguments)
         except S3Error as error:
             if not error.is_not_found:
                 raise
 
     def _uploads(self) -> list[tuple[str, str]]:
         """Each one's name and id. MinIO lists none by prefix."""
-        uploads = (upload for page in self._pages("list_multipart_uploads") for upload in page.get("Uploads", []))
+        try:
+            pages = self._pages("list_multipart_uploads")
+        except S3Error as error:
+            raise S3Error(error.message, "allow s3:ListBucketMultipartUploads") from None
+        uploads = (upload for page in pages for upload in page.get("Uploads", []))
         return [(self._below(upload["Key"]), upload["UploadId"]) for upload in uploads]
 
     def _pages_with_restore_status(self) -> list[Any]:
-        if self.service.lists_restore_status:
+        if self._service.lists_restore_status:
             try:
                 return self._pages("list_objects_v2", Delimiter="/", OptionalObjectAttributes=["RestoreStatus"])
             except S3Error as error:
                 if error.code not in ("NotImplemented", "InvalidArgument", "InvalidRequest"):
                     raise
-                self.service.lists_restore_status = False
+                self._service.lists_restore_status = False
         pages = self._pages("list_objects_v2", Delimiter="/")
         if any(_is_archived(each) for page in pages for each in page.get("Contents", [])):
             cause = "this store does not say which objects were brought back from an archive storage class"
@@ -190,7 +270,7 @@ class Prefix(Store):
 
     def _pages(self, operation: str, **arguments: Any) -> list[Any]:
         """The client's paginator could not go on after a failed request, only start over."""
-        pages = [self.call(operation, Prefix=self.prefix, **arguments)]
+        pages = [self._call(operation, Prefix=self.prefix, **arguments)]
         markers: dict[str, Any] = {}
         while pages[-1].get("IsTruncated"):
             earlier = markers
@@ -200,7 +280,7 @@ class Prefix(Store):
                     f"the listing of {self.location} is cut short, and the store does not give the rest",
                     "check the store, and any proxy before it",
                 )
-            pages.append(self.call(operation, Prefix=self.prefix, **arguments, **markers))
+            pages.append(self._call(operation, Prefix=self.prefix, **arguments, **markers))
         return pages
 
 
@@ -218,9 +298,3 @@ def _content_md5(body: bytes | bytearray | IO[bytes]) -> str:
         while data := body.read(RANGE_BYTES):
             digest.update(data)
     return b64encode(digest.digest()).decode()
-
-
-def result_of(future: Future[Result], context: Context) -> Result:
-    while not wait([future], TICK_SECONDS).done:
-        context.check()
-    return future.result()

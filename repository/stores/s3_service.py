@@ -8,13 +8,14 @@ from functools import cache
 from typing import Any
 
 import botocore.session
+import msgspec
 from botocore import exceptions
 from botocore.config import Config
 from botocore.parsers import ResponseParserError
 from urllib3.exceptions import HTTPError
 
 from bbpipe.pipeline.errors import RunError, UsageError
-from bbpipe.repository.stores.base import AbsentError, ClosedError, S3Settings
+from bbpipe.repository.stores.base import AbsentError, ClosedError
 from bbpipe.repository.stores.outage import Patience, Result, Unavailable
 
 MAX_CONNECTIONS = 64
@@ -52,6 +53,17 @@ _BROKEN_CONNECTION = (
     ConnectionError,
     TimeoutError,
 )
+
+
+class S3Settings(msgspec.Struct, frozen=True, kw_only=True):
+    endpoint: str | None
+    region: str | None
+    encryption: str | None
+    kms_key: str | None
+    max_parts: int
+    max_object_size: int
+    timeout_seconds: float
+    retry_seconds: float
 
 
 class S3Error(RunError):

@@ -6,29 +6,32 @@ from bbpipe.pgformats.archives import EDITABLE, Entry, is_listed
 from bbpipe.pgformats.checksums import Checksum, new_checksum
 from bbpipe.pgformats.errors import shown
 from bbpipe.pgformats.manifest import ManifestFile
+from bbpipe.pipeline.context import Context
 from bbpipe.repository.listing import Listing
+from bbpipe.stages.facts import Verified
 from bbpipe.stages.filters.verify import mismatch
-from bbpipe.stages.sink import FileSink, Filter, write_zeros
+from bbpipe.stages.news import BackupPassed, CutShort, News, TaskEnded
+from bbpipe.stages.sink import FileSink, Filter
 
 
 class Check(Filter):
-    """`found` hears of each damage, and may raise. A file that comes a second time is not passed on."""
+    """Calls `found` for each damage, which may raise. A file that comes a second time is not passed on."""
 
-    def __init__(self, onward: FileSink, listing: Listing | None, found: Callable[[str], None]) -> None:
-        super().__init__(onward)
+    def __init__(
+        self, onward: FileSink, context: Context, *, listing: Listing | None, found: Callable[[str], None]
+    ) -> None:
+        super().__init__(onward, context)
         self._listing = listing
         self._found = found
         self._entry: Entry | None = None
         self._expected: ManifestFile | None = None
         self._checksum = Checksum()
-        self._missing_bytes = 0
-        self.verified_files = 0
-        self.paths: list[bytes] = []
-        """Those that have passed, for the caller to take away."""
+        self._verified_files = 0
+        self._task_paths: list[bytes] = []
 
     def open(self, entry: Entry) -> None:
         path, self._expected = entry.manifest_path, None
-        self.paths.append(path)
+        self._task_paths.append(path)
         if self._listing and is_listed(path):
             expected = self._listing.get(path)
             if expected and not self._listing.see(path):
@@ -38,14 +41,13 @@ class Check(Filter):
                 self._expected = expected
                 if not expected:
                     self._found(f"{shown(path)} is not in the manifest")
-        self._entry, self._missing_bytes = entry, entry.size
+        self._entry = entry
         self._checksum = new_checksum(self._expected.algorithm if self._expected else "none")
         self.onward.open(entry)
 
     def write(self, pieces: list[memoryview]) -> None:
         if self._entry:
             self._checksum.update_all(pieces)
-            self._missing_bytes -= sum(map(len, pieces))
             self.onward.write(pieces)
 
     def close(self) -> None:
@@ -56,17 +58,16 @@ class Check(Filter):
             if finding := mismatch(self._expected, entry.size, self._checksum.digest()):
                 self._found(finding)
             else:
-                self.verified_files += 1
+                self._verified_files += 1
         self.onward.close()
 
-    @property
-    def place(self) -> str:
-        return f", in {shown(self._entry.manifest_path)}" if self._entry else ""
-
-    def break_off(self) -> None:
-        """The rest of the open file, if any, cannot be read. Zeros take its place."""
-        if self._entry:
-            self._found(f"{shown(self._entry.manifest_path)} lacks its last {self._missing_bytes} bytes")
-            self._expected = None
-            write_zeros(self, self._missing_bytes)
-            self.close()
+    def tell(self, news: News) -> None:
+        match news:
+            case CutShort():
+                # That has been reported, so the checksum would add nothing.
+                self._expected = None
+            case TaskEnded(key):
+                news, self._task_paths = TaskEnded(key, self._task_paths), []
+            case BackupPassed():
+                self.context.post(Verified(self._verified_files))
+        self.onward.tell(news)

@@ -3,17 +3,18 @@
 import re
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 
 import msgspec
 
 from bbpipe.pgformats.archives import MAIN, Entry, is_listed
-from bbpipe.pgformats.checksums import digest_of
 from bbpipe.pgformats.errors import FormatError, shown
 from bbpipe.pgformats.incremental import IncrementalHeader
 from bbpipe.pgformats.label import LABEL_PATH, TABLESPACE_MAP_PATH, without_incremental_lines
-from bbpipe.pgformats.manifest import ManifestDecoder, ManifestEncoder, ManifestFile
+from bbpipe.pgformats.manifest import ManifestEncoder, ManifestFile, ManifestRewriter, with_content
 from bbpipe.pgformats.recovery import SIGNAL_FILES
 from bbpipe.pgformats.relations import PAGE_BYTES, is_incremental, whole_path
+from bbpipe.pipeline.context import Context
 from bbpipe.pipeline.memory import anonymous_shared_memory
 from bbpipe.repository.listing import Listing
 from bbpipe.repository.stored_file import StoredFile
@@ -26,9 +27,10 @@ _IN_TABLESPACE = re.compile(rb"pg_tblspc/(\d{1,10})/(.+)", re.DOTALL)
 
 
 class Combination:
-    """What the readers share. `contents` has the paths of each backup, and `listings` the manifests.
+    """Which backup of a chain gives which file. It is made before the fork, and all readers share it.
 
-    `label` is the newest backup's, and `tablespaces` are those that it has apart from its data directory.
+    `contents` has the paths of each backup, and `listings` the manifests. `label` is the content of the newest
+    backup's backup_label, and `tablespaces` are those that it stores apart from its data directory.
     """
 
     def __init__(
@@ -77,15 +79,14 @@ class Combination:
         """The newest manifest, as it is for the files that were restored. A patched file has only its size."""
         listing = self._listings[-1]
         assert listing
-        decoder, encoder = ManifestDecoder(), ManifestEncoder(listing.summary.system_id)
-        for chunk in stored.chunks():
-            files = (file for file in decoder.feed(chunk) if file.path not in NOT_RESTORED and is_listed(file.path))
-            yield b"".join(encoder.add(self._restored(file, listing)) for file in files)
-        yield encoder.finish(decoder.finish().wal_ranges)
+        rewriter = ManifestRewriter(ManifestEncoder(listing.summary.system_id), partial(self._restored, listing))
+        return rewriter.pieces(stored.chunks())
 
-    def _restored(self, file: ManifestFile, listing: Listing) -> ManifestFile:
+    def _restored(self, listing: Listing, file: ManifestFile) -> ManifestFile | None:
+        if file.path in NOT_RESTORED or not is_listed(file.path):
+            return None
         if self.newest and file.path == LABEL_PATH:
-            return msgspec.structs.replace(file, size=len(self.label), digest=digest_of(file.algorithm, self.label))
+            return with_content(file, self.label)
         if not is_incremental(file.path):
             return file
         number, base = listing.number(file.path), self._base_entry(file.path)
@@ -113,8 +114,10 @@ def _find_bases(contents: Sequence[Listing | set[bytes]]) -> dict[bytes, int]:
 class Combine(Filter):
     """Takes one backup of the chain. It drops what a later one replaces, and turns incremental files into patches."""
 
-    def __init__(self, onward: FileSink, combination: Combination, number: int, found: Callable[[str], None]) -> None:
-        super().__init__(onward)
+    def __init__(
+        self, onward: FileSink, context: Context, *, combination: Combination, number: int, found: Callable[[str], None]
+    ) -> None:
+        super().__init__(onward, context)
         self._combination = combination
         self._number = number
         self._found = found

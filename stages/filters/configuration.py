@@ -13,9 +13,8 @@ class WatchConfiguration(Filter):
     """Passes everything on. It says nothing of archives that the server has compressed, which pass unopened."""
 
     def __init__(self, onward: FileSink, context: Context) -> None:
-        super().__init__(onward)
+        super().__init__(onward, context)
         self.files = HeldFiles()
-        self._context = context
         self._content: bytearray | None = None
         self._saw_cluster = False
 
@@ -37,5 +36,5 @@ class WatchConfiguration(Filter):
     def finish(self) -> None:
         if self._saw_cluster:
             for problem in missing_files(read_configuration(self.files)):
-                self._context.warn(problem.message, problem.hint)
+                self.context.warn(problem.message, problem.hint)
         self.onward.finish()

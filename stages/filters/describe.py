@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Callable
+from typing import Protocol
 
 import msgspec
 
@@ -19,7 +19,7 @@ from bbpipe.stages.sink import FileSink, Filter
 
 
 class Lineage(msgspec.Struct, frozen=True, kw_only=True):
-    """What the planner knows of the record."""
+    """The part of a backup's record that the planner knows."""
 
     label: str
     parent: ParentLink | None
@@ -30,21 +30,25 @@ class Lineage(msgspec.Struct, frozen=True, kw_only=True):
     """The target is in the source's own process, and stores the record when it is finished."""
 
 
-class Describe(Filter):
-    """`take_witness` gets the backup's start and end."""
+class WitnessSource(Protocol):
+    """A way to ask the server what shows, later on, that it descends from the backup."""
 
-    def __init__(
-        self,
-        onward: FileSink,
-        lineage: Lineage,
-        take_witness: Callable[[WalPoint, WalPoint], Witness],
-        context: Context,
-    ) -> None:
-        super().__init__(onward)
+    def open(self, context: Context) -> None:
+        """Connect, if that is needed. This is called before the first file comes."""
+
+    def witness(self, start: WalPoint, end: WalPoint, context: Context) -> Witness:
+        """This is called once the backup has ended. It may raise RunError."""
+
+
+class Describe(Filter):
+    """Passes everything on, and posts the backup's record as `Described` when it is finished."""
+
+    def __init__(self, onward: FileSink, context: Context, *, lineage: Lineage, source: WitnessSource) -> None:
+        super().__init__(onward, context)
         self._lineage = lineage
-        self._take_witness = take_witness
-        self._context = context
+        self._source = source
         self._client_seconds = self._started_seconds = self._ahead_seconds = 0.0
+        source.open(context)
 
     def open(self, entry: Entry) -> None:
         self._client_seconds = self._client_seconds or time.time()
@@ -59,7 +63,7 @@ class Describe(Filter):
         ended_seconds = time.time() + self._ahead_seconds
         if self._lineage.is_needed_first:
             self._post(ended_seconds)
-            self._context.wait(Described)
+            self.context.wait(Described)
             self.onward.finish()
         else:
             # The target syncs meanwhile.
@@ -67,14 +71,14 @@ class Describe(Filter):
             self._post(ended_seconds)
 
     def _post(self, ended_seconds: float) -> None:
-        context, lineage = self._context, self._lineage
+        context, lineage = self.context, self._lineage
         cluster = context.wait(ClusterInfo)
         started, ended = context.wait(BackupStarted), context.wait(BackupEnded)
         start, end = WalPoint(started.timeline, started.lsn), WalPoint(ended.timeline, ended.lsn)
         witness = Witness()
         try:
             if cluster.major >= 17:
-                witness = self._take_witness(start, end)
+                witness = self._source.witness(start, end, context)
         except RunError as error:
             context.notice(f"a later backup may not be able to build on this one: {error.message}")
         record = BackupRecord(

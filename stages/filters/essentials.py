@@ -7,9 +7,14 @@ from bbpipe.pgformats.control import CONTROL_BYTES, CONTROL_PATH, ControlFile, p
 from bbpipe.pgformats.errors import FormatError, shown
 from bbpipe.pgformats.lsn import WalRange
 from bbpipe.pgformats.wal_scan import SegmentScan
+from bbpipe.pipeline.context import Context
+from bbpipe.pipeline.errors import Problem
 from bbpipe.pipeline.messages import Fact
 from bbpipe.stages.filters.wal_check import WatchWal, wal_findings
-from bbpipe.stages.sink import FileSink
+from bbpipe.stages.news import BackupPassed, News
+from bbpipe.stages.sink import FileSink, Filter
+
+_WAL_HINT = 'if the WAL is in an archive, set target.recovery.restore_command, or wal.method = "none"'
 
 
 class Essentials(Fact, frozen=True):
@@ -19,45 +24,58 @@ class Essentials(Fact, frozen=True):
     control: bytes | None
     scans: dict[str, SegmentScan]
     wal_paths: list[bytes]
-    """No manifest lists them, so nothing else notices one that comes twice."""
+    """The files in pg_wal. No manifest lists them, so nothing else notices one that comes twice."""
 
 
-class WatchEssentials(WatchWal):
-    control: bytes | None = None
-    _in_control = False
+class WatchEssentials(Filter):
+    """Passes everything on, and notes what `Essentials` holds. It posts that when the backup has passed."""
 
-    def __init__(self, onward: FileSink, *, verifies: bool) -> None:
-        super().__init__(onward, verifies=verifies)
-        self.wal_paths: list[bytes] = []
+    def __init__(self, onward: FileSink, context: Context, *, verifies_wal: bool, backup: int = 0) -> None:
+        self._watch = WatchWal(onward, context, verifies=verifies_wal)
+        super().__init__(self._watch, context)
+        self._backup = backup
+        self._control: bytes | None = None
+        self._in_control = False
+        self._wal_paths: list[bytes] = []
+
+    @property
+    def essentials(self) -> Essentials:
+        return Essentials(self._backup, self._control, self._watch.scans, self._wal_paths)
 
     def open(self, entry: Entry) -> None:
-        is_control = entry.manifest_path == CONTROL_PATH
-        self._in_control = is_control and entry.size <= CONTROL_BYTES
-        if is_control:
-            self.control = b""
-        elif not is_listed(entry.manifest_path):
-            self.wal_paths.append(entry.manifest_path)
-        super().open(entry)
+        path = entry.manifest_path
+        self._in_control = path == CONTROL_PATH and entry.size <= CONTROL_BYTES
+        if path == CONTROL_PATH:
+            self._control = b""
+        elif not is_listed(path):
+            self._wal_paths.append(path)
+        self.onward.open(entry)
 
     def write(self, pieces: list[memoryview]) -> None:
         if self._in_control:
-            self.control = (self.control or b"") + b"".join(pieces)
-        super().write(pieces)
+            self._control = (self._control or b"") + b"".join(pieces)
+        self.onward.write(pieces)
+
+    def tell(self, news: News) -> None:
+        if isinstance(news, BackupPassed):
+            self.context.post(self.essentials)
+        self.onward.tell(news)
 
 
-def recovery_findings(
+def recovery_problems(
     control: bytes | None, system_id: int | None, ranges: Sequence[WalRange], scans: Mapping[str, SegmentScan]
-) -> list[str]:
+) -> list[Problem]:
     """What would keep a server from starting on the backup. Without `ranges`, the WAL is not looked for."""
     if control is None:
-        return [f"{shown(CONTROL_PATH)} is missing"]
+        return [Problem(f"{shown(CONTROL_PATH)} is missing")]
     try:
         parsed = parse_control(control)
     except FormatError as error:
-        return [str(error)]
+        return [Problem(str(error))]
     if system_id not in (None, parsed.system_id):
-        return ["pg_control and the manifest are of different clusters"]
-    return wal_findings(ranges, parsed.wal_segment_bytes, parsed.system_id, scans)
+        return [Problem("pg_control and the manifest are of different clusters")]
+    findings = wal_findings(ranges, parsed.wal_segment_bytes, parsed.system_id, scans)
+    return [Problem(finding, _WAL_HINT) for finding in findings]
 
 
 def chain_findings(older: ControlFile, newest: ControlFile) -> list[str]:

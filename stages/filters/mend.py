@@ -15,75 +15,93 @@ from bbpipe.pgformats.changes import Changes
 from bbpipe.pgformats.checksums import Algorithm, Checksum, new_checksum
 from bbpipe.pgformats.errors import shown
 from bbpipe.pgformats.incremental import Blocks, IncrementalDecoder, IncrementalHeader, encode_header
-from bbpipe.pgformats.manifest import ManifestDecoder, ManifestEncoder
+from bbpipe.pgformats.lsn import WalPoint
+from bbpipe.pgformats.manifest import ManifestEncoder, ManifestFile, ManifestRewriter
 from bbpipe.pgformats.relations import PAGE_BYTES, SEGMENT_BLOCKS, is_incremental, parse_relation_path, whole_path
+from bbpipe.pipeline.context import Context
 from bbpipe.pipeline.errors import RedoError
+from bbpipe.stages.facts import ClusterInfo
 from bbpipe.stages.filters.pack import resized
+from bbpipe.stages.server.beside import Beside
+from bbpipe.stages.server.lineage.proof import require_same_run
+from bbpipe.stages.server.summaries import changes_at_start
 from bbpipe.stages.sink import FileSink, Filter
 
 _ZERO_PAGE = memoryview(bytes(PAGE_BYTES))
 
 
 class Mend(Filter):
-    """`find_changes` is called once the backup has started, when the summaries are complete.
+    """Takes an incremental backup since `baseline`, from the postmaster that the planner has held against its parent.
 
-    Without an `encoder` for the manifest, the files are stored as the server sent them, and can only be checked.
+    Unless it `may_change` them, the files are stored as the server sent them, and can only be checked.
     """
 
     def __init__(
         self,
         onward: FileSink,
-        find_changes: Callable[[], Changes],
+        context: Context,
+        *,
+        beside: Beside,
+        baseline: WalPoint,
+        postmaster: str | None,
         algorithm: Algorithm,
-        encoder: ManifestEncoder | None,
+        encodes_paths: bool,
+        may_change: bool,
     ) -> None:
-        super().__init__(onward)
-        self._find_changes = find_changes
+        super().__init__(onward, context)
+        beside.open(context)
+        require_same_run(beside.connection, postmaster)
+        self._beside = beside
+        self._baseline = baseline
         self._algorithm = algorithm
-        self._encoder = encoder
+        self._encodes_paths = encodes_paths
+        self._may_change = may_change
         self._file: _Mending | None = None
-        self._manifest: ManifestDecoder | None = None
+        self._manifest: ManifestRewriter | None = None
         self._mended: dict[bytes, tuple[int, bytes]] = {}
+        """The new size and checksum of each file that was changed."""
 
     @cached_property
     def _changes(self) -> Changes:
-        return self._find_changes()
+        """The summaries are complete only once the backup has started."""
+        return changes_at_start(self._beside.connection, self._baseline, self.context)
 
     def open(self, entry: Entry) -> None:
         if is_incremental(entry.manifest_path):
             self._file = _Mending(entry, self._zero_blocks, self.onward, self._algorithm)
             return
         if entry.archive == MANIFEST and self._mended:
-            self._manifest = ManifestDecoder()
+            encoder = ManifestEncoder(self.context.wait(ClusterInfo).system_id, encode_paths=self._encodes_paths)
+            self._manifest = ManifestRewriter(encoder, self._as_mended)
         self.onward.open(entry)
 
     def write(self, pieces: list[memoryview]) -> None:
         if self._file:
             self._file.write(pieces)
-        elif self._manifest and self._encoder:
-            for file in self._manifest.feed(b"".join(pieces)):
-                size, digest = self._mended.get(file.path, (file.size, file.digest))
-                self.onward.write(
-                    [memoryview(self._encoder.add(msgspec.structs.replace(file, size=size, digest=digest)))]
-                )
+        elif self._manifest:
+            self.onward.write([memoryview(self._manifest.feed(b"".join(pieces)))])
         else:
             self.onward.write(pieces)
 
     def close(self) -> None:
         if self._file:
-            if (mended := self._file.finish()) and self._encoder:
+            if (mended := self._file.finish()) and self._may_change:
                 self._mended[self._file.entry.manifest_path] = mended
-        elif self._manifest and self._encoder:
-            self.onward.write([memoryview(self._encoder.finish(self._manifest.finish().wal_ranges))])
+        elif self._manifest:
+            self.onward.write([memoryview(self._manifest.finish())])
         self._file = self._manifest = None
         self.onward.close()
+
+    def _as_mended(self, file: ManifestFile) -> ManifestFile:
+        size, digest = self._mended.get(file.path, (file.size, file.digest))
+        return msgspec.structs.replace(file, size=size, digest=digest)
 
     def _zero_blocks(self, path: bytes, sent: IncrementalHeader) -> list[int]:
         file = parse_relation_path(path)
         assert file
         if self._changes.is_complete(file, sent):
             zero_blocks = self._changes.zero_blocks(file, sent)
-            if self._encoder or not zero_blocks:
+            if self._may_change or not zero_blocks:
                 return zero_blocks
         raise RedoError(
             f"the server has left out blocks of {shown(whole_path(path))}, which was truncated just before the backup",

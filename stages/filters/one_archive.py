@@ -20,8 +20,7 @@ class OneArchive(Filter):
     """Puts all into base.tar, with pg_control and the manifest last, and those only if the backup is whole."""
 
     def __init__(self, onward: FileSink, context: Context) -> None:
-        super().__init__(onward)
-        self._context = context
+        super().__init__(onward, context)
         self._held: list[tuple[Entry, IO[bytes]]] = []
         self._spool: IO[bytes] | None = None
 
@@ -47,11 +46,12 @@ class OneArchive(Filter):
         self._spool = None
 
     def finish(self) -> None:
-        if self._context.spoiled:
-            self._context.warn("the archive lacks global/pg_control", "to use it anyway, back up with verify_pages off")
-        for entry, spool in [] if self._context.spoiled else self._held:
+        if self.context.spoiled:
+            self.context.warn("the archive lacks global/pg_control", "to use it anyway, back up with verify_pages off")
+            self._held.clear()
+        for entry, spool in self._held:
             if entry.path == MANIFEST_NAME:
-                store_record(spool, {}, self._context)
+                store_record(spool, {}, self.context)
             give_spooled(self.onward, resized(entry, spool.seek(0, os.SEEK_END)), spool)
         self.onward.finish()
 
@@ -60,7 +60,7 @@ class OneArchive(Filter):
             return entry
         if entry.archive == WAL:
             return replace(entry, archive=MAIN, path=entry.manifest_path, header=b"")
-        count = len(self._context.wait(BackupStarted).tablespaces) + 1
+        count = len(self.context.wait(BackupStarted).tablespaces) + 1
         raise RunError(
             f"can only write single tablespace to stdout, database has {count}", "back up to a folder or to S3"
         )

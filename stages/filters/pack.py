@@ -22,8 +22,7 @@ class Pack(Filter):
     """With `spans`, the onward file is closed and opened again now and then, always before a header."""
 
     def __init__(self, onward: FileSink, context: Context, *, spans: bool) -> None:
-        super().__init__(onward)
-        self._context = context
+        super().__init__(onward, context)
         self._spans = spans
         self._archive: int | None = None
         self._span_bytes = 0
@@ -68,7 +67,7 @@ class Pack(Filter):
         self._span_bytes += 512 + entry.size
 
     def _begin_span(self, archive: int) -> None:
-        mode = self._context.wait(BackupStarted).directory_mode & 0o666
+        mode = self.context.wait(BackupStarted).directory_mode & 0o666
         self.onward.open(Entry(MAIN, Kind.FILE, archive_name(archive), UNKNOWN_SIZE, mode))
         self._archive, self._span_bytes = archive, 0
 

@@ -13,11 +13,10 @@ from bbpipe.stages.sink import FileSink, Filter, put_file
 class AddRecovery(Filter):
     """Adds the recovery settings and their signal file at the end of the main archive."""
 
-    def __init__(self, onward: FileSink, recovery: RecoverySettings, context: Context) -> None:
+    def __init__(self, onward: FileSink, context: Context, *, recovery: RecoverySettings) -> None:
         self._watch = WatchConfiguration(onward, context)
-        super().__init__(self._watch)
+        super().__init__(self._watch, context)
         self._recovery = recovery
-        self._context = context
         self._auto_conf = bytearray()
         self._holding: bytes | None = None
         self._mode = 0
@@ -57,8 +56,8 @@ class AddRecovery(Filter):
         present = bytes(self._auto_conf)
         self._watch.files.put(AUTO_CONF_PATH, present)
         configuration = read_configuration(self._watch.files)
-        asked = asked_settings(self._recovery, configuration, self._context)
-        content = auto_conf_of_copy(present, configuration, asked, self._context)
+        asked = asked_settings(self._recovery, configuration, self.context)
+        content = auto_conf_of_copy(present, configuration, asked, self.context)
         put_file(self.onward, MAIN, AUTO_CONF_PATH, content, self._mode)
         put_file(self.onward, MAIN, self._recovery.signal_name or b"", b"", self._mode)
         self._mode = 0

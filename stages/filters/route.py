@@ -8,11 +8,10 @@ from bbpipe.pgformats.archives import MAIN, MANIFEST, WAL, Entry
 from bbpipe.pgformats.control import CONTROL_PATH
 from bbpipe.pgformats.errors import shown
 from bbpipe.pgformats.tar import Kind
-from bbpipe.pipeline.context import Context
 from bbpipe.pipeline.errors import DamageError
 from bbpipe.repository.names import UNFINISHED
 from bbpipe.stages.facts import BackupStarted
-from bbpipe.stages.sink import FileSink, Filter
+from bbpipe.stages.sink import Filter
 
 _TABLESPACE_LINK = re.compile(rb"pg_tblspc/(\d+)")
 
@@ -30,17 +29,13 @@ def stray_link_finding(link: Entry) -> str:
 class RouteToRoots(Filter):
     """Says under which root, and under which name for now, each entry goes. It passes on no link."""
 
-    def __init__(self, onward: FileSink, context: Context) -> None:
-        super().__init__(onward)
-        self._context = context
-
     def add(self, entry: Entry) -> None:
         if entry.archive == MAIN and entry.path == b"pg_wal":
             return
         if entry.kind is Kind.DIRECTORY:
             self.onward.add(self._routed(entry))
             return
-        if linked_tablespace(entry) not in [space.oid for space in self._context.wait(BackupStarted).tablespaces]:
+        if linked_tablespace(entry) not in [space.oid for space in self.context.wait(BackupStarted).tablespaces]:
             raise DamageError(
                 stray_link_finding(entry),
                 "PostgreSQL puts no such link in a backup; find out where this one came from",
@@ -48,6 +43,12 @@ class RouteToRoots(Filter):
 
     def open(self, entry: Entry) -> None:
         self.onward.open(self._routed(entry))
+
+    def remove(self, entry: Entry) -> None:
+        self.onward.remove(self._routed(entry))
+
+    def cut(self, entry: Entry) -> None:
+        self.onward.cut(self._routed(entry))
 
     def _routed(self, entry: Entry) -> Entry:
         if entry.archive == MANIFEST or (entry.archive == MAIN and entry.path == CONTROL_PATH):

@@ -1,12 +1,15 @@
 """Checks files in flight against a manifest that comes after them."""
 
+from collections.abc import Callable
+
 from bbpipe.pgformats.archives import MANIFEST, Entry, is_listed
 from bbpipe.pgformats.checksums import Algorithm, new_checksum
-from bbpipe.pgformats.errors import FormatError, shown
-from bbpipe.pgformats.manifest import ManifestDecoder, ManifestFile, ManifestSummary
+from bbpipe.pgformats.errors import shown
+from bbpipe.pgformats.manifest import ManifestDecoder, ManifestFile
 from bbpipe.pipeline.context import Context
 from bbpipe.pipeline.errors import DamageError, Problem, UsageError
 from bbpipe.stages.facts import Verified
+from bbpipe.stages.news import ManifestEnded
 from bbpipe.stages.sink import FileSink, Filter
 
 MAX_LISTED = 20
@@ -21,26 +24,45 @@ def mismatch(expected: ManifestFile, size: int, digest: bytes) -> str | None:
     return None
 
 
+def fail_for(findings: list[str], hint: str) -> None:
+    """Raise one DamageError that lists the first of the findings."""
+    listed = findings[:MAX_LISTED]
+    if len(findings) > MAX_LISTED:
+        listed.append(f"and {len(findings) - MAX_LISTED} more")
+    DamageError.raise_for([*map(Problem, listed[:-1]), Problem(listed[-1], hint)])
+
+
 class Verify(Filter):
-    """A difference raises DamageError before the onward sink is finished."""
+    """Checksums each file with `algorithm`, and compares when the manifest comes. Without one, it finds nothing.
+
+    The differences go to `found`, which may raise, before the onward sink is finished. A file that comes twice raises
+    at once, with `hint`, since no target could take it.
+    """
 
     def __init__(
-        self, onward: FileSink, algorithm: Algorithm, context: Context, hint: str, *, ignored: tuple[bytes, ...] = ()
+        self,
+        onward: FileSink,
+        context: Context,
+        *,
+        algorithm: Algorithm,
+        found: Callable[[list[str]], None],
+        hint: str,
+        ignored: tuple[bytes, ...] = (),
     ) -> None:
-        super().__init__(onward)
+        super().__init__(onward, context)
         self._algorithm = algorithm
-        self._context = context
+        self._found = found
         self._hint = hint
         self._ignored = ignored
         self._seen: dict[bytes, bytes] = {}
+        """The size and the checksum of each file, packed together since there may be millions."""
         self._path = b""
         self._entry: Entry | None = None
         self._checksum = new_checksum(algorithm)
         self._manifest: ManifestDecoder | None = None
+        self._has_compared = False
         self._verified = 0
         self._findings: list[str] = []
-        self.summary: ManifestSummary | None = None
-        """Once the manifest has come."""
 
     def open(self, entry: Entry) -> None:
         if entry.archive == MANIFEST:
@@ -62,23 +84,20 @@ class Verify(Filter):
 
     def close(self) -> None:
         if self._manifest:
-            self.summary, self._manifest = self._manifest.finish(), None
-        elif self._entry and is_listed(self._path) and self._path not in self._ignored:
+            summary, self._manifest, self._has_compared = self._manifest.finish(), None, True
+            self.onward.close()
+            self.onward.tell(ManifestEnded(summary))
+            return
+        if self._entry and is_listed(self._path) and self._path not in self._ignored:
             self._entry.digest = self._checksum.digest()
             self._seen[self._path] = self._entry.size.to_bytes(_SIZE_BYTES) + self._entry.digest
         self.onward.close()
 
-    def conclude(self) -> list[str]:
-        """All the differences, once the manifest has come."""
-        self._context.post(Verified(self._verified))
-        return self._findings + [f"{shown(path)} is not in the manifest" for path in self._seen]
-
     def finish(self) -> None:
-        if self.summary is None:
-            raise FormatError("no manifest came")
-        if findings := self.conclude():
-            listed = findings[:MAX_LISTED] + [f"and {len(findings) - MAX_LISTED} more"] * (len(findings) > MAX_LISTED)
-            DamageError.raise_for([*map(Problem, listed[:-1]), Problem(listed[-1], self._hint)])
+        if self._has_compared:
+            self.context.post(Verified(self._verified))
+            if findings := self._findings + [f"{shown(path)} is not in the manifest" for path in self._seen]:
+                self._found(findings)
         self.onward.finish()
 
     def _compare(self, files: list[ManifestFile]) -> None:

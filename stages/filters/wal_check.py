@@ -8,7 +8,10 @@ from bbpipe.pgformats.archives import Entry
 from bbpipe.pgformats.lsn import WalRange, format_lsn
 from bbpipe.pgformats.wal import NO_END, SEGMENT_SIZES, parse_segment_name, segments_of
 from bbpipe.pgformats.wal_scan import Part, Scanner, SegmentScan
+from bbpipe.pipeline.context import Context
 from bbpipe.pipeline.errors import DamageError
+from bbpipe.stages.facts import ClusterInfo
+from bbpipe.stages.news import NeededWal, News
 from bbpipe.stages.sink import FileSink, Filter
 
 MAX_LISTED_SEGMENTS = 20
@@ -22,8 +25,8 @@ _SEGMENT_PATH = re.compile(rb"pg_wal/([0-9A-F]{24})")
 class WatchWal(Filter):
     """Notes each segment that passes. Unless it `verifies`, that is only the size."""
 
-    def __init__(self, onward: FileSink, *, verifies: bool) -> None:
-        super().__init__(onward)
+    def __init__(self, onward: FileSink, context: Context, *, verifies: bool) -> None:
+        super().__init__(onward, context)
         self.scans: dict[str, SegmentScan] = {}
         self._verifies = verifies
         self._name = ""
@@ -49,10 +52,26 @@ class WatchWal(Filter):
             self.scans[self._name], self._scanner = self._scanner.finish(), None
         self.onward.close()
 
-    def require(self, ranges: Sequence[WalRange], segment_bytes: int, system_id: int) -> None:
-        """For a live source."""
-        if findings := wal_findings(ranges, segment_bytes, system_id, self.scans):
+
+class RequireWal(Filter):
+    """Fails the backup of a running server, when it finishes, unless all of the `NeededWal` has passed intact."""
+
+    def __init__(self, onward: FileSink, context: Context, *, verifies: bool) -> None:
+        self._watch = WatchWal(onward, context, verifies=verifies)
+        super().__init__(self._watch, context)
+        self._ranges: Sequence[WalRange] = ()
+
+    def tell(self, news: News) -> None:
+        if isinstance(news, NeededWal):
+            self._ranges = news.ranges
+        self.onward.tell(news)
+
+    def finish(self) -> None:
+        assert self._ranges, "the source must say which WAL is needed"
+        cluster = self.context.wait(ClusterInfo)
+        if findings := wal_findings(self._ranges, cluster.wal_segment_bytes, cluster.system_id, self._watch.scans):
             raise DamageError(findings[0], SOURCE_HINT)
+        self.onward.finish()
 
 
 def wal_findings(
@@ -62,7 +81,9 @@ def wal_findings(
         return []
     troubles = _troubles(ranges, segment_bytes, system_id, scans)
     findings = [f"WAL segment {name} {trouble}" for name, trouble in islice(troubles, MAX_LISTED_SEGMENTS)]
-    return findings + ["and there is more wrong with the WAL"] * any(troubles)
+    if any(troubles):
+        findings.append("and there is more wrong with the WAL")
+    return findings
 
 
 def _troubles(
@@ -87,7 +108,9 @@ def _troubles(
                 record = whole
                 continue
             if whole and whole.is_intact():
-                faults *= not whole.is_switch()
+                if whole.is_switch():
+                    # The rest of a segment after a switch record is not WAL.
+                    faults = []
             elif not faults:
                 yield home, _damaged(record.lsn)
         if faults:

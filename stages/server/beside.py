@@ -1,5 +1,7 @@
 """The SQL connection that runs beside a BASE_BACKUP, to read the WAL summaries of the server that sends it."""
 
+import threading
+
 from bbpipe.pipeline.context import Context
 from bbpipe.pipeline.errors import RunError, TransientError
 from bbpipe.stages.facts import ClusterInfo
@@ -14,6 +16,8 @@ class Beside:
 
     def __init__(self, endpoint: Endpoint) -> None:
         self.endpoint = endpoint
+        self.lock = threading.Lock()
+        """Held during each query, where more than one thread of the stage may use the connection."""
         self._outcome: Connection | RunError | None = None
 
     def open(self, context: Context) -> None:
@@ -25,7 +29,7 @@ class Beside:
 
     @property
     def connection(self) -> Connection:
-        """RunError says why there is none."""
+        """Raises a RunError that says why, if the connection could not be made."""
         assert self._outcome is not None
         if isinstance(self._outcome, RunError):
             raise self._outcome

@@ -2,7 +2,6 @@
 
 import time
 from contextlib import suppress
-from dataclasses import replace
 from typing import Literal
 
 import msgspec
@@ -13,13 +12,10 @@ from bbpipe.pgformats.wal import History, parse_segment_size, status_message
 from bbpipe.pipeline.errors import Problem, RunError
 from bbpipe.stages.facts import ClusterInfo
 from bbpipe.stages.server.connection import Connection
-from bbpipe.stages.server.endpoint import Endpoint
-from bbpipe.stages.server.errors import SYNTAX_ERROR, UNDEFINED_FILE, UNDEFINED_OBJECT, ServerError, behind_pooler
+from bbpipe.stages.server.errors import SYNTAX_ERROR, UNDEFINED_FILE, ServerError, behind_pooler
 from bbpipe.stages.server.history import MissingHistory
-from bbpipe.stages.server.routes import routes_of
 from bbpipe.stages.server.sql import system_id_of
 
-DROP_TIMEOUT_SECONDS = 10
 SERVER_MAX_RATE = 1 << 30
 """In bytes a second. The server refuses a higher limit."""
 
@@ -175,27 +171,6 @@ def renew_slot(connection: Connection, name: str, needed_lsn: int | None) -> Non
         )
     else:
         probe_slot(connection, name, needed_lsn)
-
-
-def drop_slot_of_cluster(endpoint: Endpoint, name: str, system_id: int | None) -> None:
-    """On a connection of its own, to each of the endpoint's servers until one has it. If none has, all is well."""
-    errors = []
-    for route in routes_of(endpoint):
-        server = replace(endpoint, route=route, is_chosen=True, timeout_seconds=DROP_TIMEOUT_SECONDS)
-        try:
-            with Connection(server, None) as connection:
-                if system_id not in (None, identify(connection).system_id):
-                    raise RunError("this is another cluster")
-                drop_slot(connection, name)
-            return
-        except RunError as error:
-            if not (isinstance(error, ServerError) and error.sqlstate == UNDEFINED_OBJECT):
-                errors.append(error)
-    if errors:
-        raise RunError(
-            f'replication slot "{name}" is still on the server, holding WAL: {errors[0].message}',
-            f"run SELECT pg_drop_replication_slot('{name}') there",
-        )
 
 
 def start_replication(connection: Connection, slot: str | None, lsn: int, timeline: int) -> tuple[int, int] | None:

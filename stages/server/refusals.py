@@ -3,7 +3,7 @@
 import re
 from typing import NamedTuple
 
-from bbpipe.pipeline.errors import RunError, TransientError
+from bbpipe.pipeline.errors import NoPasswordError, RunError, TransientError
 from bbpipe.stages.server.errors import POOLER_HINT
 
 NO_PASSWORD_HINT = "give the password in ~/.pgpass, PGPASSWORD or source.password"
@@ -36,7 +36,7 @@ def login_failure(verbose_message: str, *, is_sql: bool, needs_password: bool, i
     """The message may tell of several tries: one for each address, and with and without TLS."""
     message, refusals = _take_out_codes(verbose_message)
     if needs_password:
-        return RunError(message, NO_PASSWORD_HINT)
+        return NoPasswordError(message, NO_PASSWORD_HINT)
     if passing := [each for each in refusals if each.sqlstate.startswith(_PASSING)]:
         return TransientError(message, _hint(passing[0], is_sql=is_sql))
     if refusals:

@@ -13,8 +13,7 @@ from bbpipe.pgformats.relations import SEGMENT_BLOCKS, RelationFork
 from bbpipe.pgformats.wal import History
 from bbpipe.pipeline.context import Context
 from bbpipe.pipeline.errors import RunError, TransientError
-from bbpipe.pipeline.messages import Phase
-from bbpipe.stages.facts import BackupStarted, TimelineHistory
+from bbpipe.stages.facts import BackupStarted, Phase, Step, TimelineHistory
 from bbpipe.stages.server.connection import Connection, Row
 
 STUCK_SECONDS = 60
@@ -112,9 +111,9 @@ def read_truncations(connection: Connection, history: History, baseline: WalPoin
 
 def read_changes(connection: Connection, history: History, spans: Sequence[WalRange], context: Context) -> Changes:
     """For spans that end at a checkpoint, where a summary always ends too."""
-    context.post(Phase("waiting for the WAL summarizer"))
+    context.post(Phase(Step.SUMMARIZER))
     await_summarizer(connection, spans[-1].end_lsn)
-    context.post(Phase("copying"))
+    context.post(Phase(Step.COPYING))
     return _read(connection, history, spans, "true")
 
 

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from bbpipe.pipeline.context import TICK_SECONDS, Context
 from bbpipe.pipeline.errors import RunError, UsageError, os_failure
 from bbpipe.pipeline.ring import Inbox, Ring
+from bbpipe.pipeline.roles import Role
 from bbpipe.pipeline.stage import Stage
 from bbpipe.stages.facts import Synced
 from bbpipe.stages.records import Extent, decode_records
@@ -23,7 +24,7 @@ PIPE_BYTES = 1 << 20
 class Output(Stage):
     ring: Ring
     syncs: bool
-    name: str = "output"
+    role: Role = Role.OUTPUT
 
     def prepare(self, context: Context) -> None:
         if os.isatty(STDOUT):

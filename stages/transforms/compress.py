@@ -11,22 +11,22 @@ from bbpipe.pgformats.tar import Kind
 from bbpipe.pipeline.context import TICK_SECONDS, Context
 from bbpipe.pipeline.ring import Inbox, Ring, Slot
 from bbpipe.pipeline.stage import Stage
+from bbpipe.stages.chain import Chain
 from bbpipe.stages.records import Extent, Mark, Record, decode_records
-from bbpipe.stages.sink import FileSink, SinkFactory
+from bbpipe.stages.sink import FileSink
 
 
 @dataclass(kw_only=True)
 class Compress(Stage):
     """Takes what `Pack` made, in spans. Each extent becomes one frame. The libraries release the GIL."""
 
-    name: str
     ring: Ring
     method: Method
     threads: int
-    sink: SinkFactory
+    sink: Chain
 
     def run(self, context: Context) -> None:
-        inbox, archives = Inbox([self.ring], context), _Archives(self.sink(context), self.method)
+        inbox, archives = Inbox([self.ring], context), _Archives(self.sink.build(context), self.method)
         pool = ThreadPoolExecutor(self.threads, "compress")
         held: deque[tuple[Slot, list[Record], Future[list[bytes]]]] = deque()
         while not inbox.ended or held:
@@ -66,7 +66,7 @@ class _Archives:
 
     def take(self, record: Record, slot: Slot, frame: bytes) -> None:
         if isinstance(record, Mark):
-            self._sink.mark(record.token)
+            self._sink.mark(record)
         if not isinstance(record, Extent):
             return
         if record.path != self._name:

@@ -7,8 +7,9 @@ from contextlib import suppress
 
 from msgspec.structs import replace
 
-from bbpipe.pgformats.archives import MAIN, WAL
+from bbpipe.pgformats.archives import MAIN, WAL, Entry
 from bbpipe.pgformats.layout import is_postgres_path
+from bbpipe.pgformats.tar import Kind
 from bbpipe.pipeline.files import exists, sync_path
 from bbpipe.stages.workdir.journal import Journal
 from bbpipe.stages.workdir.records import State
@@ -18,13 +19,24 @@ RootPaths = Mapping[int, bytes]
 _VERSION_FOLDER = re.compile(rb"pg_tblspc/\d+/PG_(\d+)_")
 
 
+def entry_at(roots: RootPaths, path: bytes, kind: Kind, size: int = 0) -> Entry:
+    """An entry for what a manifest calls `path`, with the root that it lies under as its archive."""
+    root, inner = _split(roots, path)
+    return Entry(root, kind, inner, size, 0)
+
+
 def locate(roots: RootPaths, path: bytes) -> bytes:
     """Where the file is that a manifest calls `path`. The links may not be there yet."""
+    root, inner = _split(roots, path)
+    return os.path.join(roots[root], inner)
+
+
+def _split(roots: RootPaths, path: bytes) -> tuple[int, bytes]:
     first, _, rest = path.partition(b"/")
     oid, _, inner = rest.partition(b"/")
     if first == b"pg_tblspc" and inner and oid.isdigit() and int(oid) in roots:
-        return os.path.join(roots[int(oid)], inner)
-    return os.path.join(roots[WAL], rest) if first == b"pg_wal" and rest else os.path.join(roots[MAIN], path)
+        return int(oid), inner
+    return (WAL, rest) if first == b"pg_wal" and rest else (MAIN, path)
 
 
 def walk(roots: RootPaths) -> Iterator[tuple[bytes, os.DirEntry[bytes]]]:
@@ -66,6 +78,31 @@ def is_own(state: State, path: bytes) -> bool:
     if folder and state.origin and state.origin.major not in (0, int(folder[1])):
         return False
     return is_postgres_path(path) or path in state.others
+
+
+def clear_out(state: State, roots: RootPaths) -> None:
+    """Remove all of an earlier run that is not kept, the WAL too. It will come again, or is out of date.
+
+    `roots` are this run's, which lack any tablespace that the source has dropped since.
+    """
+    # A restore skips some tasks, and with them the directories that those would make.
+    keeps_directories = bool(state.origin and state.origin.backups)
+    mount_points = {os.path.realpath(path) for path in state.mount_points}
+
+    def goes(path: bytes, entry: os.DirEntry[bytes]) -> bool:
+        if entry.is_symlink():
+            oid = path.removeprefix(b"pg_tblspc/")
+            return oid.isdigit() and int(oid) not in roots
+        if entry.is_dir():
+            return not keeps_directories and is_own(state, path) and entry.path not in mount_points
+        space = path.split(b"/")[1] if path.startswith(b"pg_tblspc/") else b"0"
+        is_gone = space.isdigit() and int(space) in state.roots and int(space) not in roots
+        return is_own(state, path) and (is_gone or path not in state.kept)
+
+    sweep({**state.roots, **roots}, goes)
+    for oid in state.roots.keys() - roots.keys():
+        with suppress(OSError):
+            os.rmdir(os.path.join(roots[MAIN], b"pg_tblspc/%d" % oid))
 
 
 def discard(journal: Journal, state: State) -> None:

@@ -11,6 +11,7 @@ from bbpipe.pipeline.host.cgroups import find_cgroup_limits
 from bbpipe.pipeline.host.geometry import Geometry, find_geometry
 from bbpipe.pipeline.host.limits import Core, Limits
 from bbpipe.pipeline.quantities import GIB, KIB, MIB
+from bbpipe.pipeline.roles import Role
 from bbpipe.sizing.placement import choose_cpus
 from bbpipe.sizing.tuning import choose_tuning
 from harness.command import Running, bbpipe
@@ -122,7 +123,7 @@ def test_tightest_limits_of_a_containers_groups_count(workdir):
 
 
 def test_writers_stay_off_the_receivers_core_on_a_large_host():
-    names = ["receive", "parse", "write-1", "write-2"]
+    names = {"receive": Role.RECEIVE, "parse": Role.PARSE, "write-1": Role.WRITE, "write-2": Role.WRITE}
     cpus = choose_cpus(names, {}, BIG_HOST, home_cpu=3)
     assert cpus["receive"] == {3, 19}
     assert cpus["write-1"] == cpus["write-2"] == BIG_HOST.cpus - {3, 19}

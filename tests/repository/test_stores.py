@@ -1,4 +1,4 @@
-"""What folders and S3 promise to the code above them, and how their locations are spelled."""
+"""How folders and S3 tell one trouble from another, and how their locations are spelled."""
 
 import os
 import re
@@ -7,11 +7,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from bbpipe.config import S3
+from bbpipe.config import S3, Job, Source, Target
 from bbpipe.pipeline.errors import RunError, UsageError
 from bbpipe.pipeline.reads import Piece
-from bbpipe.plan.settle import absolute_location
 from bbpipe.plan.stores import store_at
+from bbpipe.repository.location import absolute_location
 from bbpipe.repository.stores.base import AbsentError, ClosedError
 from harness.command import bbpipe
 from harness.s3 import unreliable
@@ -24,7 +24,8 @@ def open_at(s3, monkeypatch):
         monkeypatch.setenv(name, value)
 
     def open_at(location, server=s3):
-        return store_at(str(location), S3(endpoint=server.env["AWS_ENDPOINT_URL"], retry_seconds=0.3))
+        settings = S3(endpoint=server.env["AWS_ENDPOINT_URL"], retry_seconds=0.3)
+        return store_at(str(location), Job(Source(type="backup"), Target(type="blackhole"), s3=settings))
 
     return open_at
 

@@ -52,7 +52,7 @@ def test_files_come_out_as_they_went_in_and_no_mark_overtakes_one(seed, rings, c
     for number, (path, content) in enumerate(contents.items()):
         put_in_pieces(sink, path, content, UNKNOWN_SIZE if rng.random() < 0.3 else len(content), rng)
         if number % 3 == 2:
-            sink.mark(number)
+            sink.mark(Mark(context.name, number))
     sink.finish()
 
     growing, closed, marks = {}, {}, []
@@ -83,7 +83,7 @@ def test_mark_inside_an_archive_comes_after_the_bytes_before_it(rings, context):
     sink.open(Entry(MAIN, Kind.FILE, b"pg_wal.tar", UNKNOWN_SIZE, 0o600))
     for count in (100, SLOT_BYTES, 5000):
         sink.write([memoryview(bytes(count))])
-        sink.mark(count)
+        sink.mark(Mark(context.name, count))
     sink.close()
     sink.finish()
     passed_bytes, marks = 0, {}

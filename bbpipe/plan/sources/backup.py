@@ -2,43 +2,70 @@
 
 import math
 from collections import Counter
+from functools import partial
 
-from bbpipe.pgformats.archives import MAIN, archive_of
+from bbpipe.config import Job
+from bbpipe.pgformats.archives import EDITABLE, MAIN, archive_of
 from bbpipe.pgformats.checksums import digest_of
 from bbpipe.pgformats.errors import FormatError, shown
 from bbpipe.pgformats.folders import NEVER_EMPTY, lost_folder_finding
 from bbpipe.pgformats.lsn import WalRange
+from bbpipe.pgformats.recovery import SIGNAL_FILES
 from bbpipe.pgformats.relations import is_incremental
 from bbpipe.pgformats.tar import Kind
 from bbpipe.pipeline.errors import RunError, UsageError
 from bbpipe.pipeline.quantities import MIB
 from bbpipe.pipeline.reads import ReadSettings
-from bbpipe.plan.base import Plan, TargetPlan
-from bbpipe.plan.chain import find_chain
+from bbpipe.pipeline.roles import stage_numbers
+from bbpipe.pipeline.stage import Undo
+from bbpipe.plan.backup_chain import find_chain
+from bbpipe.plan.base import Flow, Plan, SourceKind, TargetPlan
 from bbpipe.plan.engine import choose_engine
-from bbpipe.plan.resume import announce, require_origin
-from bbpipe.plan.settle import STDIO, is_local, is_single_tar
-from bbpipe.repository.backup import Backup
+from bbpipe.repository.backup import OTHER_COPY_HINT, Backup
 from bbpipe.repository.completeness import missing_data
 from bbpipe.repository.listing import Listing
+from bbpipe.repository.location import Location
 from bbpipe.repository.survey import in_parallel
+from bbpipe.stages.chain import Link
 from bbpipe.stages.facts import BackupStarted, Tablespace
-from bbpipe.stages.filters.combine import Combination
-from bbpipe.stages.sources.stored.read import Read, Reading
-from bbpipe.stages.sources.stored.read_stream import ReadStream
+from bbpipe.stages.filters.check import Check
+from bbpipe.stages.filters.combine import Combination, Combine
+from bbpipe.stages.filters.essentials import WatchEssentials
+from bbpipe.stages.filters.journal.others import NoteOthers
+from bbpipe.stages.filters.journal.restoring import Restoring
+from bbpipe.stages.filters.verify import Verify
+from bbpipe.stages.sink import Select
+from bbpipe.stages.sources.stored.archive_filters import ReadFront, RequireEssentials, Restorable
+from bbpipe.stages.sources.stored.backups import Backups
+from bbpipe.stages.sources.stored.damage import Damage, ReportDamage
+from bbpipe.stages.sources.stored.lead import Lead
+from bbpipe.stages.sources.stored.read import Read
+from bbpipe.stages.sources.stored.reading import Reading
+from bbpipe.stages.sources.stored.single_archive import SingleArchive
 from bbpipe.stages.sources.stored.tasks import divide
-from bbpipe.stages.workdir.records import Origin, State
+from bbpipe.stages.workdir.earlier import settle_restore
+from bbpipe.stages.workdir.records import Origin
 
 MAX_DEFAULT_READERS = 16
 READER_BYTES = 16 * MIB
 """The least that each reader may hold of what it has read ahead."""
 
 
-def plan_source(plan: Plan, target: TargetPlan) -> None:
+def _plan(plan: Plan, target: TargetPlan) -> list[Undo]:
+    damage = Damage(goes_on=_lists_damage(plan))
+    if _is_single_archive(plan.job):
+        _plan_single_archive(plan, target, damage)
+    else:
+        _plan_backups(plan, target, damage)
+    return []
+
+
+def _is_single_archive(job: Job) -> bool:
+    return any(Location(path).is_single_tar for path in job.source.path)
+
+
+def _plan_backups(plan: Plan, target: TargetPlan, damage: Damage) -> None:
     job, tuning = plan.job, plan.tuning
-    if any(map(is_single_tar, job.source.path)):
-        _plan_stream(plan, target)
-        return
     members = find_chain(plan, with_ancestors=target.unpacks)
     backups = [member.backup for member in members]
     readers = (job.io.readers or min(tuning.usable_cpus, MAX_DEFAULT_READERS)) if target.unpacks else 1
@@ -48,46 +75,52 @@ def plan_source(plan: Plan, target: TargetPlan) -> None:
     readers = min(readers, max(len(reading.tasks) for reading in chain))
     combination = _combination(plan, chain) if target.unpacks else None
     settings = ReadSettings(
-        engine=choose_engine(plan, [path for path in job.source.path if is_local(path)]),
+        engine=choose_engine(plan, [path for path in job.source.path if Location(path).is_local]),
         direct=job.io.direct,
         read_bytes=tuning.write_bytes,
         memory_bytes=max(READER_BYTES, tuning.spare_bytes // readers),
         queue_depth=max(64, tuning.queue_depth) if not job.io.queue_depth else tuning.queue_depth,
     )
-    layout = target.journaled
-    if layout:
-        earlier, record = layout.state.origin, members[-1].record
-        origin = Origin(
-            backups=tuple(in_parallel(backups[-1].store, _fingerprint, backups)), major=record.major if record else 0
-        )
-        require_origin(plan, layout.state, bool(earlier and earlier.backups == origin.backups), "backup")
-        layout.state.origin = origin
-        announce(plan, layout.state)
-    started, position = _announcement(chain), len(plan.graph.stages)
-    plan.graph.stages[position:position] = [
-        Read(
-            name=f"read-{number}" if readers > 1 else "read",
-            leads=number == 1,
-            readers=readers,
-            chain=chain,
-            started=started,
-            members=members,
-            combination=combination,
-            lists_damage=_lists_damage(plan),
-            verifies_wal=job.wal.verify,
-            settings=settings,
-            max_rate=job.source.max_rate and math.ceil(job.source.max_rate / readers),
-            sink=sink,
-            journal=layout.journal if layout else None,
-            state=layout.state if layout else State(),
-        )
-        for number, sink in enumerate(target.inlets(readers, patching=len(chain) > 1), 1)
-    ]
+    for position, reading in enumerate(chain):
+        reading.filters = _filters(plan, reading, position, combination, damage)
+    links: list[Link] = [partial(ReportDamage, damage=damage)]
+    if workdir := plan.workdir:
+        record = members[-1].record
+        fingerprints = tuple(in_parallel(backups[-1].store, _fingerprint, backups))
+        settle_restore(workdir, Origin(backups=fingerprints, major=record.major if record else 0), plan.notice)
+        chain[0].done_tasks = workdir.state.tasks
+        links += [partial(Restoring, workdir=workdir), partial(NoteOthers, journal=workdir.journal)]
+    lead = Lead(
+        chain=chain,
+        members=members,
+        started=_announcement(chain),
+        combination=combination,
+        kept_files=len(workdir.state.kept) if workdir else 0,
+        damage=damage,
+    )
+    lanes = target.connect(Flow(lanes=readers, patches=len(chain) > 1)).lanes
+    max_rate = job.source.max_rate and math.ceil(job.source.max_rate / readers)
+    for number, lane in zip(stage_numbers(readers), lanes, strict=True):
+        its_lead = lead if number in (None, 1) else None
+        share = Backups(chain=chain, readers=readers, settings=settings, damage=damage, lead=its_lead)
+        plan.graph.add(Read(number=number, input=share, max_rate=max_rate, sink=lane.behind(*links)))
     plan.choices += [f"backup: {each.backup.store.location}, in {len(each.tasks)} task(s)" for each in chain]
 
 
+def _filters(plan: Plan, reading: Reading, number: int, combination: Combination | None, damage: Damage) -> list[Link]:
+    """The filters for the files of one backup, which is at position `number` of the chain."""
+    found = partial(damage.found, reading.backup.store.location)
+    links: list[Link] = [
+        partial(Check, listing=reading.listing, found=found),
+        partial(WatchEssentials, backup=number, verifies_wal=plan.job.wal.verify and bool(reading.wal_ranges)),
+    ]
+    if combination:
+        links.append(partial(Combine, combination=combination, number=number, found=found))
+    return links
+
+
 def _fingerprint(backup: Backup) -> str:
-    """A manifest ends with its own checksum."""
+    """Tells the backup from any other. The end of a manifest is enough for that, since it holds its checksum."""
     return digest_of("sha256", backup.label_bytes + (backup.manifest.tail(100) if backup.manifest else b"")).hex()
 
 
@@ -100,23 +133,29 @@ def _needs_wal(plan: Plan) -> bool:
     return job.wal.method != "none" and "restore_command" not in job.target.recovery and job.target.type != "tar"
 
 
-def _plan_stream(plan: Plan, target: TargetPlan) -> None:
-    job, position = plan.job, len(plan.graph.stages)
+def _plan_single_archive(plan: Plan, target: TargetPlan, damage: Damage) -> None:
+    """Its manifest comes last, so its files are checked with the algorithm that the job names."""
+    job = plan.job
     if len(job.source.path) > 1:
         raise UsageError("a single tar cannot be part of a chain", "put it in a folder of its own, and unpack it there")
     [path] = job.source.path
-    stage = ReadStream(
-        path=None if path == STDIO else path,
-        checksums=job.source.manifest_checksums,
-        restores=job.target.type == "directory",
-        needs_manifest=job.target.type == "blackhole",
-        needs_wal=_needs_wal(plan),
-        verifies_wal=job.wal.verify,
-        lists_damage=_lists_damage(plan),
-        max_rate=job.source.max_rate,
-        sink=target.inlets(1)[0],
+    restores, verifies = job.target.type == "directory", job.target.type == "blackhole"
+    archive = SingleArchive(
+        path=None if Location(path).is_stdio else path, damage=damage, is_salvage=restores and job.source.salvage
     )
-    plan.graph.stages.insert(position, stage)
+    found = partial(damage.found_all, archive.location)
+    links: list[Link] = [
+        # Only a copy into another tar may be an incremental backup: a verify is to fail whatever a restore would.
+        partial(ReadFront, archive=archive, must_be_full=restores or verifies, needs_manifest=verifies),
+        partial(Restorable, archive=archive),
+        partial(Verify, algorithm=job.source.manifest_checksums, found=found, hint=OTHER_COPY_HINT, ignored=EDITABLE),
+        partial(RequireEssentials, archive=archive, needs_wal=_needs_wal(plan), verifies_wal=job.wal.verify),
+        partial(ReportDamage, damage=damage),
+    ]
+    if restores:
+        links.append(partial(Select, wanted=lambda entry: entry.path not in SIGNAL_FILES))
+    [lane] = target.connect(Flow()).lanes
+    plan.graph.add(Read(input=archive, max_rate=job.source.max_rate, sink=lane.behind(*links)))
 
 
 def _reading(plan: Plan, backup: Backup, readers: int, *, is_newest: bool) -> Reading:
@@ -133,8 +172,9 @@ def _reading(plan: Plan, backup: Backup, readers: int, *, is_newest: bool) -> Re
             findings.append(str(error))
     elif plan.job.target.type == "blackhole":
         findings.append("it has no manifest, so it cannot be verified")
-    elif not is_local(plan.job.target.path) and plan.job.target.path != STDIO:
-        raise UsageError("a backup in S3 needs a manifest, and this one has none", "copy it to a folder instead")
+    elif scheme := Location(plan.job.target.path).scheme:
+        message = f"a backup in {scheme.title} needs a manifest, and this one has none"
+        raise UsageError(message, "copy it to a folder instead")
     else:
         plan.warn(f"{backup.store.location} has no manifest, so its files cannot be verified")
     findings = findings or missing_data(backup)
@@ -178,3 +218,10 @@ def _announcement(chain: list[Reading]) -> BackupStarted:
     spaces = [Tablespace(oid, location, sizes[oid]) for oid, location in backup.tablespaces.items()]
     start = backup.label.start
     return BackupStarted(start.lsn, start.timeline, spaces, sizes[MAIN] or None, backup.directory_mode)
+
+
+KIND = SourceKind(
+    plan=_plan,
+    settings=("source.path", "source.at", "source.salvage"),
+    can_resume=lambda job: not (job.source.salvage or _is_single_archive(job)),
+)

@@ -3,120 +3,186 @@
 What only some jobs need is imported when they do, since every import delays the start.
 """
 
+from collections.abc import Callable, Iterator
 from functools import partial
+from typing import TYPE_CHECKING
 
-from msgspec.structs import replace
-
-from bbpipe.pipeline.context import Context
+from bbpipe.config import Job
+from bbpipe.pgformats.archives import MANIFEST
 from bbpipe.pipeline.memory import ALIGNMENT_BYTES
 from bbpipe.pipeline.quantities import KIB
-from bbpipe.plan.base import Plan, TargetPlan
+from bbpipe.pipeline.roles import Role
+from bbpipe.pipeline.stage import Undo
+from bbpipe.plan.base import Flow, Inlets, Plan, SourceKind, TargetPlan
 from bbpipe.plan.compression import split_compression
-from bbpipe.plan.endpoint import choose_server
+from bbpipe.plan.endpoint import SERVER_SETTINGS, choose_server
 from bbpipe.plan.lineage import plan_lineage
-from bbpipe.stages.filters.describe import Describe, Lineage
+from bbpipe.stages.chain import Link
+from bbpipe.stages.filters.configuration import WatchConfiguration
+from bbpipe.stages.filters.control import RequireWholeControl
+from bbpipe.stages.filters.describe import Describe
+from bbpipe.stages.filters.journal.cloning import Journaling
+from bbpipe.stages.filters.journal.others import NoteOthers
+from bbpipe.stages.filters.reply_check import IN_FLIGHT_HINT, RequireManifest
+from bbpipe.stages.filters.verify import Verify, fail_for
+from bbpipe.stages.filters.wal_check import RequireWal
 from bbpipe.stages.server.beside import Beside
-from bbpipe.stages.server.commands import BackupRequest, drop_slot_of_cluster
+from bbpipe.stages.server.commands import BackupRequest
 from bbpipe.stages.server.endpoint import Endpoint
-from bbpipe.stages.server.lineage.witness import witness_over_replication
-from bbpipe.stages.sink import FileSink
+from bbpipe.stages.server.lineage.witness import ReplicationWitness
+from bbpipe.stages.server.named_slot import NamedSlot
+from bbpipe.stages.sink import Select
+from bbpipe.stages.sources.replication.parent_manifest import manifest_of_kept, manifest_of_parent
 from bbpipe.stages.sources.replication.parse import Parse
 from bbpipe.stages.sources.replication.receive import Receive
 from bbpipe.stages.sources.wal.receive import ReceiveWal
+from bbpipe.stages.workdir.workdir import Workdir
+
+if TYPE_CHECKING:
+    from bbpipe.plan.parent import Parent
 
 BYTES_SLOTS = 8
 BYTES_SLOT_BYTES = 512 * KIB
 """The ring is small so that parse finds what receive wrote still in the cache."""
 
 
-def plan_source(plan: Plan, target: TargetPlan) -> None:
-    source, wal = plan.job.source, plan.job.wal
-    endpoint, parent = choose_server(plan), None
-    if source.incremental_from:
-        from bbpipe.plan import incremental
+def _plan(plan: Plan, target: TargetPlan) -> list[Undo]:
+    job, workdir = plan.job, plan.workdir
+    endpoint = choose_server(plan)
+    parent = _find_parent(plan, endpoint)
+    if workdir and not workdir.is_fresh:
+        from bbpipe.stages.workdir.clone_rules import settle_clone
 
-        parent = incremental.find_parent(plan, endpoint)
-    beside, lineage = Beside(endpoint), plan_lineage(plan, parent)
-    if (layout := target.journaled) and (layout.is_continued or layout.standby_control):
-        from bbpipe.plan import resume_clone
+        settle_clone(workdir, endpoint, plan.notice)
+    parent_manifest = _parent_manifest(plan, parent)
+    request = _request(plan, is_incremental=parent_manifest is not None)
+    stores_compressed = bool(request.compression) and not target.unpacks
 
-        resume_clone.settle_state(plan, layout, endpoint)
-    request = _request(plan, is_incremental=bool(parent or (layout and layout.state.kept)))
     slot_bytes = min(BYTES_SLOT_BYTES, plan.tuning.spare_bytes // 2 // BYTES_SLOTS // ALIGNMENT_BYTES * ALIGNMENT_BYTES)
-    ring = plan.graph.ring("parse", BYTES_SLOTS, slot_bytes)
-    receive = Receive(
-        endpoint=endpoint,
-        request=request,
-        ring=ring,
-        waits_for_wal=wal.method == "stream",
-        holds_wal=wal.method == "fetch" and wal.temporary_slot,
-        posts_conninfo=plan.job.target.standby,
+    ring = plan.graph.ring(Role.PARSE.value, BYTES_SLOTS, slot_bytes)
+    streams_wal, gets_data = job.wal.method == "stream", request.server_target is None
+    inlets = target.connect(Flow(streams_wal=streams_wal, parent_start=parent.summary.start if parent else None))
+    filters = _checks(job, gets_data=gets_data) + _amendments(
+        plan, Beside(endpoint), parent, may_change=not stores_compressed
     )
-    position = len(plan.graph.stages)
-    parse = Parse(
-        ring=ring,
-        sink=target.inlets(1)[0],
-        checksums=None if source.manifest == "off" else source.manifest_checksums,
-        gets_data=request.server_target is None,
-        stores_compressed=bool(request.compression) and not target.unpacks,
-        verifies_wal=wal.verify and wal.method == "fetch",
+    if stores_compressed:
+        filters += [WatchConfiguration, partial(Select, wanted=lambda entry: entry.archive == MANIFEST)]
+    plan.graph.add(
+        Receive(
+            endpoint=endpoint,
+            request=request,
+            ring=ring,
+            waits_for_wal=streams_wal,
+            holds_wal=job.wal.method == "fetch" and job.wal.temporary_slot,
+            posts_conninfo=job.target.standby,
+            parent_manifest=parent_manifest,
+        ),
+        Parse(
+            ring=ring, filters=filters, sink=inlets.lanes[0], gets_data=gets_data, stores_compressed=stores_compressed
+        ),
     )
-    plan.graph.stages[position:position] = [receive, parse]
-    if parent:
-        receive.parent_manifest = partial(incremental.manifest_to_upload, parent)
-        if parent.is_checked:
-            parse.amends.append(partial(incremental.mended, plan, beside, parent, not parse.stores_compressed))
-    if lineage:
-        parse.amends.append(partial(_described, lineage, beside))
-    if layout:
-        from bbpipe.plan.journaling import journaling
+    return _plan_wal(plan, endpoint, inlets)
 
-        if layout.state.kept:
-            receive.parent_manifest = partial(resume_clone.manifest_of_kept, layout.state)
-        parse.amends.insert(0, partial(journaling, plan, layout, beside))
-        layout.drop_slot = lambda name: drop_slot_of_cluster(endpoint, name, None)
-    if wal.method == "stream":
-        _plan_wal_stream(plan, endpoint, target)
-    plan.choices.append(f"WAL: {wal.method}" + (f', through replication slot "{wal.slot}"' if wal.slot else ""))
-    if plan.job.target.standby and not wal.slot:
+
+def _find_parent(plan: Plan, endpoint: Endpoint) -> "Parent | None":
+    if not plan.job.source.incremental_from:
+        return None
+    from bbpipe.plan.parent import choose_parent
+    from bbpipe.stages.server.lineage.servers import server_over_replication
+
+    return choose_parent(plan, lambda: server_over_replication(endpoint))
+
+
+def _parent_manifest(plan: Plan, parent: "Parent | None") -> Callable[[], Iterator[bytes]] | None:
+    """The server is asked for an incremental backup on an earlier one, or on the files that the target keeps."""
+    if parent:
+        return partial(manifest_of_parent, parent.manifest, parent.summary.system_id, parent.truncations)
+    if plan.workdir and plan.workdir.state.kept:
+        return partial(manifest_of_kept, plan.workdir.state)
+    return None
+
+
+def _checks(job: Job, *, gets_data: bool) -> list[Link]:
+    """The filters that see the files as the server sent them."""
+    links: list[Link] = []
+    if gets_data and job.source.manifest != "off":
+        found = partial(fail_for, hint=IN_FLIGHT_HINT)
+        links += [
+            partial(Verify, algorithm=job.source.manifest_checksums, found=found, hint=IN_FLIGHT_HINT),
+            RequireManifest,
+        ]
+        if job.wal.verify and job.wal.method == "fetch":
+            links.append(partial(RequireWal, verifies=True))
+    return [*links, RequireWholeControl]
+
+
+def _amendments(plan: Plan, beside: Beside, parent: "Parent | None", *, may_change: bool) -> list[Link]:
+    """The filters that record or change the files once they are checked. They share one SQL connection."""
+    source, links = plan.job.source, list[Link]()
+    if lineage := plan_lineage(plan, parent):
+        links.append(partial(Describe, lineage=lineage, source=ReplicationWitness(beside)))
+    if parent and parent.is_checked:
+        from bbpipe.stages.filters.mend import Mend
+
+        links.append(
+            partial(
+                Mend,
+                beside=beside,
+                baseline=parent.summary.start,
+                postmaster=parent.postmaster,
+                algorithm=source.manifest_checksums,
+                encodes_paths=source.manifest == "force-encode",
+                may_change=may_change,
+            )
+        )
+    if plan.workdir:
+        links += _journaling(plan.job, plan.workdir, beside)
+    return links
+
+
+def _journaling(job: Job, workdir: Workdir, beside: Beside) -> list[Link]:
+    source, links = job.source, list[Link]()
+    algorithm = "none" if source.manifest == "off" else source.manifest_checksums
+    if workdir.can_resume and workdir.state.roots:
+        from bbpipe.stages.filters.journal.continuing import Continuing
+
+        links.append(
+            partial(
+                Continuing,
+                workdir=workdir,
+                beside=beside,
+                algorithm=algorithm,
+                encodes_paths=source.manifest == "force-encode",
+                reads_back=job.target.read_back,
+            )
+        )
+    if workdir.can_resume:
+        links.append(partial(Journaling, workdir=workdir, beside=beside, algorithm=algorithm))
+    return [*links, partial(NoteOthers, journal=workdir.journal)]
+
+
+def _plan_wal(plan: Plan, endpoint: Endpoint, inlets: Inlets) -> list[Undo]:
+    wal = plan.job.wal
+    slot = NamedSlot(endpoint, wal.slot, inlets.note, creates=wal.create_slot) if wal.slot else None
+    if inlets.wal:
+        plan.graph.add(
+            ReceiveWal(
+                endpoint=endpoint,
+                named_slot=slot,
+                temporary_slot=wal.temporary_slot,
+                status_interval_seconds=wal.status_interval_seconds,
+                # A temporary slot goes with a failed run anyway, so it need not hold WAL until an upload is complete.
+                awaits_durable=slot is not None and inlets.is_durable,
+                sink=inlets.wal.behind(partial(RequireWal, verifies=wal.verify)),
+            )
+        )
+    plan.choices.append(f"WAL: {wal.method}" + (f', through replication slot "{wal.slot}"' if slot else ""))
+    if plan.job.target.standby and not slot:
         plan.warn(
             "the standby will have no replication slot, so the source may recycle WAL that it needs before it starts",
             "set wal.slot and wal.create_slot",
         )
-
-
-def _described(lineage: Lineage, beside: Beside, sink: FileSink, context: Context) -> FileSink:
-    beside.open(context)
-    return Describe(sink, lineage, partial(witness_over_replication, beside, context), context)
-
-
-def _plan_wal_stream(plan: Plan, endpoint: Endpoint, target: TargetPlan) -> None:
-    wal, position = plan.job.wal, len(plan.graph.stages)
-    stage = ReceiveWal(
-        endpoint=endpoint,
-        slot=wal.slot,
-        creates_slot=wal.create_slot,
-        left_on=_record_slot(plan, target),
-        waits_for_record=bool(target.journaled or target.claimant),
-        temporary_slot=wal.temporary_slot,
-        status_interval_seconds=wal.status_interval_seconds,
-        verifies=wal.verify,
-        sink=target.wal_inlet(),
-    )
-    plan.graph.stages.insert(position, stage)
-
-
-def _record_slot(plan: Plan, target: TargetPlan) -> set[int | None]:
-    """Have the target note a replication slot that is this run's. Gives the clusters where a killed run has left it."""
-    wal, left_on = plan.job.wal, set[int | None]()
-    if layout := target.journaled:
-        state = layout.state
-        left_on = {state.origin.system_id} if state.slot and state.origin else set()
-        state.slot = wal.slot if wal.create_slot else state.slot
-    elif wal.slot and (claimant := target.claimant):
-        left_on = {claim.system_id for claim in claimant.abandoned().values() if claim.slot == wal.slot}
-        claimant.claim = replace(claimant.claim, slot=wal.slot if wal.create_slot or left_on else None)
-    return left_on
+    return [slot.undo] if slot else []
 
 
 def _request(plan: Plan, *, is_incremental: bool) -> BackupRequest:
@@ -139,3 +205,10 @@ def _request(plan: Plan, *, is_incremental: bool) -> BackupRequest:
         compression_detail=detail,
         incremental=is_incremental,
     )
+
+
+KIND = SourceKind(
+    plan=_plan,
+    settings=(*SERVER_SETTINGS, "source.mptcp", "source.compression", "wal.slot", "wal.create_slot"),
+    can_resume=lambda job: not job.source.incremental_from,
+)

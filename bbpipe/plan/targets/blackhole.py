@@ -1,28 +1,21 @@
 """The targets that keep nothing on this host."""
 
-from bbpipe.pipeline.context import Context
-from bbpipe.plan.base import Plan, TargetPlan
+from bbpipe.plan.base import Flow, Inlets, Plan, TargetPlan
+from bbpipe.stages.chain import Chain
 from bbpipe.stages.filters.route import RouteToRoots
-from bbpipe.stages.sink import Discard, FileSink, SinkFactory
+from bbpipe.stages.sink import Discard
 
 
 class _Nowhere(TargetPlan):
     unpacks = True
 
-    def __init__(self, sink: SinkFactory) -> None:
-        self._sink = sink
+    def __init__(self, lane: Chain) -> None:
+        self._lane = lane
 
-    def inlets(self, count: int, *, patching: bool = False) -> list[SinkFactory]:
-        return [self._sink] * count
-
-    def wal_inlet(self) -> SinkFactory:
-        return Discard
-
-
-def _as_into_a_directory(context: Context) -> FileSink:
-    """So that verifying refuses whatever restoring would."""
-    return RouteToRoots(Discard(context), context)
+    def connect(self, flow: Flow) -> Inlets:
+        return Inlets(lanes=[self._lane] * flow.lanes, wal=Chain(Discard) if flow.streams_wal else None)
 
 
 def plan_target(plan: Plan) -> TargetPlan:
-    return _Nowhere(_as_into_a_directory if plan.job.source.type == "backup" else Discard)
+    # A stored backup is routed as into a directory, so that verifying refuses whatever restoring would.
+    return _Nowhere(Chain(Discard, (RouteToRoots,) if plan.job.source.path else ()))

@@ -3,14 +3,15 @@
 import os
 
 from bbpipe.pipeline.errors import UsageError
-from bbpipe.plan.base import Plan, TargetPlan
-from bbpipe.plan.resume import can_resume, earlier_state
-from bbpipe.plan.targets.writers import Writers, choose_owner
+from bbpipe.plan.base import Flow, Inlets, Plan, TargetPlan
+from bbpipe.plan.targets.site import plan_site
+from bbpipe.plan.targets.writers import Writers
 from bbpipe.stages.filters.route import RouteToRoots
-from bbpipe.stages.sink import SinkFactory
+from bbpipe.stages.run_note import NoNote
 from bbpipe.stages.targets.finish.directory import DirectoryLayout
 from bbpipe.stages.targets.finish.journaled import JournaledLayout
-from bbpipe.stages.workdir.journal import Journal
+from bbpipe.stages.targets.finish.layout import Layout
+from bbpipe.stages.targets.finish.startable import Startable
 from bbpipe.stages.workdir.records import State
 
 
@@ -18,50 +19,41 @@ class _Directory(TargetPlan):
     unpacks = True
 
     def __init__(self, plan: Plan) -> None:
-        job = plan.job
-        layout = DirectoryLayout(
-            path=os.fsencode(job.target.path),
-            owner=choose_owner(plan),
-            keep_failed=job.target.keep_failed,
+        self._plan = plan
+        self._site = plan_site(plan)
+        self._writers = Writers(plan, self._site)
+
+    def connect(self, flow: Flow) -> Inlets:
+        lanes = self._writers.lanes(flow.lanes, in_order=flow.patches)
+        wal = self._writers.wal_lane() if flow.streams_wal else None
+        layout = self._layout()
+        self._writers.finish_with(layout)
+        self.undo_steps = [layout.undo]
+        return Inlets(
+            lanes=[lane.behind(RouteToRoots) for lane in lanes],
+            wal=wal,
+            note=self._plan.workdir or NoNote(),
+            is_durable=self._plan.job.io.sync != "off",
+        )
+
+    def _layout(self) -> Layout:
+        job, site, workdir = self._plan.job, self._site, self._plan.workdir
+        state = workdir.state if workdir else State()
+        directory = DirectoryLayout(
+            site=site,
+            startable=Startable(
+                site=site,
+                recovery=self._plan.recovery,
+                no_archive=job.target.no_archive,
+                has_own_configuration=state.is_refresh,
+            ),
             wal_path=os.fsencode(job.wal.dir) if job.wal.dir else None,
             mapping={os.fsencode(old): os.fsencode(new) for old, new in job.target.tablespaces.items()},
-            recovery=plan.recovery,
-            no_archive=job.target.no_archive,
+            earlier_roots=state.roots,
         )
-        if can_resume(plan) or job.wal.create_slot:
-            layout = self.journaled = _with_journal(plan, layout)
-        self._writers = Writers(plan, layout)
-
-    def inlets(self, count: int, *, patching: bool = False) -> list[SinkFactory]:
-        return [_routed(lane) for lane in self._writers.lanes(count, in_order=patching)]
-
-    def wal_inlet(self) -> SinkFactory:
-        return self._writers.wal_lane()
-
-    def complete(self) -> None:
-        self._writers.complete()
-
-
-def _with_journal(plan: Plan, layout: DirectoryLayout) -> JournaledLayout:
-    journal, control = Journal(layout.path), None
-    state = earlier = earlier_state(plan, journal)
-    if plan.job.target.refresh and not earlier:
-        from bbpipe.plan.refresh import standby_state
-
-        state, control = standby_state(journal)
-    layout.has_own_configuration = bool(state and state.is_refresh)
-    return JournaledLayout(
-        **vars(layout),
-        journal=journal,
-        state=state or State(),
-        can_resume=can_resume(plan),
-        is_continued=earlier is not None,
-        standby_control=control,
-    )
-
-
-def _routed(lane: SinkFactory) -> SinkFactory:
-    return lambda context: RouteToRoots(lane(context), context)
+        if not workdir:
+            return directory
+        return JournaledLayout(directory=directory, site=site, workdir=workdir, expects_slot=bool(job.wal.slot))
 
 
 def plan_target(plan: Plan) -> TargetPlan:

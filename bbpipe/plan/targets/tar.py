@@ -1,165 +1,106 @@
-"""The tar target: a folder, a prefix in S3, or stdout."""
+"""The tar target: a folder, a prefix in a remote store, or stdout."""
 
-import os
+import dataclasses
 from functools import partial
 
-from msgspec.structs import replace
-
-from bbpipe.pipeline.context import Context
+from bbpipe.pgformats.frames import Method
 from bbpipe.pipeline.errors import UsageError
 from bbpipe.pipeline.quantities import MIB, format_bytes
-from bbpipe.plan.base import Plan, TargetPlan
+from bbpipe.pipeline.roles import Role
+from bbpipe.plan.base import Flow, Inlets, Plan, TargetPlan
 from bbpipe.plan.compression import client_method
-from bbpipe.plan.settle import STDIO, is_local
 from bbpipe.plan.stores import store_at
-from bbpipe.plan.targets.writers import Writers, choose_owner, fit_ring, wal_ring_shape
-from bbpipe.repository.claim import Claim, Claimant
-from bbpipe.stages.extents import ExtentSink
+from bbpipe.plan.targets.tar_outlets import FolderOutlet, Outlet, RemoteOutlet, StdoutOutlet
+from bbpipe.plan.targets.writers import fit_ring, wal_ring_shape
+from bbpipe.repository.location import Location
+from bbpipe.repository.stores.base import RemoteStore
+from bbpipe.stages.chain import Chain
 from bbpipe.stages.filters.configuration import WatchConfiguration
 from bbpipe.stages.filters.one_archive import OneArchive
 from bbpipe.stages.filters.pack import Pack
 from bbpipe.stages.filters.recovery import AddRecovery
-from bbpipe.stages.filters.unfinished import Unfinished
 from bbpipe.stages.records import RECORD_BYTES
-from bbpipe.stages.sink import FileSink, SinkFactory
-from bbpipe.stages.targets.finish.tar_folder import TarFolderLayout
-from bbpipe.stages.targets.output import Output
 from bbpipe.stages.transforms.compress import Compress
 
 FRAME_BYTES = 2 * MIB
-MIN_PART_BYTES, MAX_PART_BYTES = 5 * MIB, 512 * MIB
-MAX_PARTS_IN_FLIGHT = 16
+OUTLET_SHARE = 0.4
+"""With compression, the outlet gets this much of the ring memory, and the compressor the rest."""
 
 
 class _Tar(TargetPlan):
+    """Packs the files, compresses the archives if the job asks for that, and gives them to an outlet."""
+
     unpacks = False
 
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
-        self._target = target = plan.job.target
-        self._method = client_method(target.compression)
-        self._writers = None
-        if target.path != STDIO:
-            claim = replace(Claim.of_this_process(), series=plan.series)
-            self.claimant = Claimant(store_at(target.path, plan.job.s3), claim)
-        if self.claimant and is_local(target.path):
-            source = plan.job.source
-            layout = TarFolderLayout(
-                path=os.fsencode(target.path),
-                owner=choose_owner(plan),
-                keep_failed=target.keep_failed,
-                claimant=self.claimant,
-                syncs=plan.job.io.sync != "off",
-                size_is_known=not (self._method or source.compression or source.incremental_from),
-            )
-            self._writers = Writers(plan, layout)
-        # The ring memory that would be the writers' is shared with the compressor.
-        self._share = 0.4 if self._method else 1.0
-        self._memory_bytes = plan.tuning.writer_slots * plan.tuning.write_bytes
+        self._location = Location(plan.job.target.path)
+        self._method = client_method(plan.job.target.compression)
+        self._outlet = self._choose_outlet()
 
-    def inlets(self, count: int, *, patching: bool = False) -> list[SinkFactory]:
-        plan, position = self._plan, len(self._plan.graph.stages)
-        onward = self._store_lane()
+    def connect(self, flow: Flow) -> Inlets:
+        inlets = self._outlet.connect(flow, OUTLET_SHARE if self._method else 1)
+        self.undo_steps = self._outlet.undo_steps
+        [lane] = inlets.lanes
+        return dataclasses.replace(inlets, lanes=[self._data_lane(lane)], wal=inlets.wal and self._wal_lane(inlets.wal))
+
+    def _choose_outlet(self) -> Outlet:
+        if self._location.is_stdio:
+            return StdoutOutlet(self._plan)
+        if isinstance(store := store_at(self._location.text, self._plan.job), RemoteStore):
+            return RemoteOutlet(self._plan, store)
+        return FolderOutlet(self._plan, is_compressed=self._method is not None)
+
+    def _data_lane(self, chain: Chain) -> Chain:
+        plan = self._plan
         if self._method:
-            slots, slot_bytes = fit_ring(int(self._memory_bytes * (1 - self._share)), FRAME_BYTES)
-            threads = plan.job.io.compressors or plan.tuning.usable_cpus
-            while slots < threads + 2 and slot_bytes > MIB // 2:
-                slots, slot_bytes = 2 * slots - 1, slot_bytes // 2
-            threads = min(threads, max(1, slots - 1))
-            onward = self._compressed("compress", position, (min(slots, 2 * threads + 2), slot_bytes), threads, onward)
-            plan.choices.append(f"compression: {threads} thread(s), frames of {format_bytes(slot_bytes)}")
+            shape, threads = self._size_compressor()
+            chain = self._compressed(chain, Role.COMPRESS, self._method, shape, threads)
+            plan.choices.append(f"compression: {threads} thread(s), frames of {format_bytes(shape[1])}")
+        chain = chain.behind(partial(Pack, spans=self._method is not None))
+        if self._location.is_stdio:
+            chain = chain.behind(OneArchive)
+        if plan.recovery.signal_name:
+            return chain.behind(partial(AddRecovery, recovery=plan.recovery))
+        return chain.behind(WatchConfiguration)
 
-        def inlet(context: Context) -> FileSink:
-            sink: FileSink = Pack(onward(context), context, spans=self._method is not None)
-            if self._target.path == STDIO:
-                sink = OneArchive(sink, context)
-            if plan.recovery.signal_name:
-                return AddRecovery(sink, plan.recovery, context)
-            return WatchConfiguration(sink, context)
+    def _wal_lane(self, chain: Chain) -> Chain:
+        """As in pg_basebackup, only gzip applies to pg_wal.tar."""
+        if not self._method or self._method.compression != "gzip":
+            return chain.behind(partial(Pack, spans=False))
+        chain = self._compressed(chain, Role.WAL_COMPRESS, self._method, wal_ring_shape(self._plan), 1)
+        return chain.behind(partial(Pack, spans=True))
 
-        return [inlet]
+    def _size_compressor(self) -> tuple[tuple[int, int], int]:
+        """Returns the shape of the compressor's ring, and its number of threads.
 
-    def wal_inlet(self) -> SinkFactory:
-        position, shape = len(self._plan.graph.stages), wal_ring_shape(self._plan)
-        if self._writers:
-            onward = _unfinished(self._writers.wal_lane())
-        else:
-            onward = self._upload("wal-upload", shape, MIN_PART_BYTES, 1)
-        # As in pg_basebackup, only gzip applies to pg_wal.tar.
-        spans = self._method is not None and self._method.compression == "gzip"
-        if spans:
-            onward = self._compressed("wal-compress", position, shape, 1, onward)
-        return lambda context: Pack(onward(context), context, spans=spans)
+        Each slot holds one frame, so frames shrink until every thread can have one.
+        """
+        tuning = self._plan.tuning
+        slots, slot_bytes = fit_ring(int(tuning.writer_slots * tuning.write_bytes * (1 - OUTLET_SHARE)), FRAME_BYTES)
+        threads = self._plan.job.io.compressors or tuning.usable_cpus
+        while slots < threads + 2 and slot_bytes > MIB // 2:
+            slots, slot_bytes = 2 * slots - 1, slot_bytes // 2
+        threads = min(threads, max(1, slots - 1))
+        return (min(slots, 2 * threads + 2), slot_bytes), threads
 
-    def complete(self) -> None:
-        if self.claimant:
-            self.claimant.claim = replace(self.claimant.claim, parent_start=self._plan.parent_start)
-        if self._writers:
-            self._writers.complete()
-
-    def _store_lane(self) -> SinkFactory:
-        if self._writers:
-            return _unfinished(self._writers.lanes(1, share=self._share)[0])
-        memory_bytes = int(self._memory_bytes * self._share)
-        shape = fit_ring(min(memory_bytes, 5 * MIB), MIB)
-        if self._target.path == STDIO:
-            ring = self._plan.graph.ring("output", *shape, RECORD_BYTES)
-            self._plan.graph.stages.append(Output(ring=ring, syncs=self._plan.job.io.sync != "off"))
-            return partial(ExtentSink, [ring])
-        in_flight = min(MAX_PARTS_IN_FLIGHT, max(2, memory_bytes // (8 * MIB) - 1))
-        part_bytes = min(
-            MAX_PART_BYTES, self._plan.job.s3.max_object_size, memory_bytes // (in_flight + 1) // MIB * MIB
-        )
-        part_bytes = max(MIN_PART_BYTES, 1 << part_bytes.bit_length() - 1)
-        self._plan.choices.append(f"upload: {in_flight} parts of {format_bytes(part_bytes)} at a time")
-        return self._upload("upload", shape, part_bytes, in_flight)
-
-    def _upload(self, name: str, shape: tuple[int, int], part_bytes: int, in_flight: int) -> SinkFactory:
-        from bbpipe.repository.stores.s3 import Prefix
-        from bbpipe.stages.targets.upload.stage import Upload
-
-        assert self.claimant and isinstance(self.claimant.store, Prefix)
-        ring = self._plan.graph.ring(name, *shape, RECORD_BYTES)
-        stage = Upload(
-            name=name,
-            ring=ring,
-            store=self.claimant.store,
-            claimant=self.claimant,
-            part_bytes=part_bytes,
-            parts_in_flight=in_flight,
-            commits=name == "upload",
-            keep_failed=self._target.keep_failed,
-        )
-        self._plan.graph.stages.append(stage)
-        return partial(ExtentSink, [ring])
-
-    def _compressed(
-        self, name: str, position: int, shape: tuple[int, int], threads: int, sink: SinkFactory
-    ) -> SinkFactory:
-        assert self._method
-        ring = self._plan.graph.ring(name, *shape, RECORD_BYTES)
-        stage = Compress(name=name, ring=ring, method=self._method, threads=threads, sink=sink)
-        self._plan.graph.stages.insert(position, stage)
-        return partial(ExtentSink, [ring])
-
-
-def _unfinished(lane: SinkFactory) -> SinkFactory:
-    return lambda context: Unfinished(lane(context))
+    def _compressed(self, onward: Chain, role: Role, method: Method, shape: tuple[int, int], threads: int) -> Chain:
+        ring = self._plan.graph.ring(role.value, *shape, RECORD_BYTES)
+        self._plan.graph.add(Compress(role=role, ring=ring, method=method, threads=threads, sink=onward))
+        return Chain.into([ring])
 
 
 def plan_target(plan: Plan) -> TargetPlan:
     job = plan.job
-    if not is_local(job.target.path) and job.target.path != STDIO:
-        if job.source.manifest == "off":
-            raise UsageError("a backup in S3 needs a manifest, which marks it as finished", "leave out source.manifest")
-        if job.s3.max_object_size < MIN_PART_BYTES:
-            raise UsageError("s3.max_object_size is smaller than one part", 'set at least "5MiB"')
+    if (scheme := Location(job.target.path).scheme) and job.source.manifest == "off":
+        message = f"a backup in {scheme.title} needs a manifest, which marks it as finished"
+        raise UsageError(message, "leave out source.manifest")
     if job.source.compression and plan.recovery.signal_name:
         raise UsageError(
             "recovery settings cannot be added to an archive that the server compresses",
             "use target.compression instead, or add them at the restore",
         )
-    if job.source.compression and job.target.path == STDIO and job.source.manifest != "off":
+    if job.source.compression and Location(job.target.path).is_stdio and job.source.manifest != "off":
         raise UsageError(
             "cannot inject manifest into a compressed tar file",
             "use target.compression instead, or back up to a folder",

@@ -1,6 +1,5 @@
-"""The sink that journals a clone's files."""
+"""The filter that journals a clone's files."""
 
-import threading
 from functools import cached_property
 
 from bbpipe.pgformats.archives import Entry
@@ -13,57 +12,57 @@ from bbpipe.pipeline.errors import RunError, TransientError
 from bbpipe.repository.record import Witness
 from bbpipe.stages.facts import BackupStarted
 from bbpipe.stages.filters.journal.keeper import Keeper
-from bbpipe.stages.filters.journal.others import NoteOthers
+from bbpipe.stages.news import Distrust, News
 from bbpipe.stages.server.beside import Beside
 from bbpipe.stages.server.connection import Connection
 from bbpipe.stages.server.lineage.witness import server_witness
 from bbpipe.stages.server.summaries import announced_history, summarizer_state
-from bbpipe.stages.sink import FileSink
+from bbpipe.stages.sink import FileSink, Filter
 from bbpipe.stages.workdir.high_water import high_water_on, written_up_to
-from bbpipe.stages.workdir.journal import Journal
-from bbpipe.stages.workdir.records import Baseline, JournalRecord, KeptFile, State, Witnessed, kept_records
+from bbpipe.stages.workdir.records import Baseline, JournalRecord, KeptFile, Witnessed, kept_records
+from bbpipe.stages.workdir.workdir import Workdir
 
 
-class Journaling(NoteOthers):
-    """For a directory that starts empty. It keeps only main forks: all else comes whole in any case."""
+class Journaling(Filter):
+    """Journals each main fork that passes, whole or as a patch. All other files come whole in any case."""
 
     def __init__(
-        self,
-        journal: Journal,
-        state: State,
-        beside: Beside,
-        algorithm: Algorithm,
-        onward: FileSink,
-        context: Context,
+        self, onward: FileSink, context: Context, *, workdir: Workdir, beside: Beside, algorithm: Algorithm
     ) -> None:
-        super().__init__(journal, onward, context)
-        self._state = state
+        super().__init__(onward, context)
+        self._state = workdir.state
+        self._beside = beside
         self._algorithm = algorithm
-        self._entry: Entry | None = None
-        self._is_main_fork = False
-        self._oldest_high_water = state.high_water
+        self._main_fork: Entry | None = None
+        self._oldest_high_water = self._state.high_water
         self._connection = self._connect(beside)
         self._witness = Witness()
         self._summarized_lsn = -1
-        self._asking = threading.Lock()
         self._keeps = self._connection is not None
-        self._keeper = Keeper(journal, onward, self._describe, context)
+        self._keeper = Keeper(workdir.journal, onward, self._describe, context)
 
     def open(self, entry: Entry) -> None:
-        self._entry = entry
-        self._is_main_fork = is_main_fork(entry.manifest_path)
-        if not self._is_main_fork:
-            self._note(entry)
+        self._main_fork = entry if is_main_fork(entry.manifest_path) else None
         self.onward.open(entry)
 
     def close(self) -> None:
         self.onward.close()
-        if self._is_main_fork and (entry := self._entry):
-            self._keep(KeptFile(entry.manifest_path, entry.size, self._algorithm, entry.digest))
+        entry = self._main_fork
+        if not (entry and entry.size > 0 and self._keeps):
+            return
+        if entry.keep_bytes is None:
+            self._keeper.add(KeptFile(entry.manifest_path, entry.size, self._algorithm, entry.digest))
+        else:
+            # Nothing has computed the checksum of a patched file.
+            self._keeper.add(KeptFile(entry.manifest_path, entry.size))
 
-    def distrust(self) -> None:
-        """The warning may be about a file that is yet to come, so none is kept from here on."""
-        self._keeps = False
+    def tell(self, news: News) -> None:
+        if isinstance(news, Distrust):
+            self._keeps = False
+        self.onward.tell(news)
+
+    def flush(self) -> None:
+        self._keeper.flush()
 
     def pause(self) -> None:
         self._keeper.pause()
@@ -74,38 +73,34 @@ class Journaling(NoteOthers):
         self._keeper.stop()
 
     def _connect(self, beside: Beside) -> Connection | None:
-        beside.open(self._context)
+        beside.open(self.context)
         try:
             return beside.connection
         except RunError as error:
             if self._state.kept:
                 raise TransientError(error.message, error.hint) from None
-            self._context.notice(f"if this copy breaks off, it must start over: {error.message}")
+            self.context.notice(f"if this copy breaks off, it must start over: {error.message}")
             return None
-
-    def _keep(self, file: KeptFile) -> None:
-        if self._keeps and file.size > 0:
-            self._keeper.add(file)
 
     @cached_property
     def _history(self) -> History:
-        return announced_history(self._context)
+        return announced_history(self.context)
 
     def _describe(self, files: list[KeptFile]) -> list[JournalRecord]:
         if not (files and self._connection):
             return []
-        with self._asking:
-            point, started = written_up_to(self._connection), self._context.wait(BackupStarted)
-            news = self._witness_if_new(self._connection)
+        with self._beside.lock:
+            point, started = written_up_to(self._connection), self.context.wait(BackupStarted)
+            witnessed = self._witness_if_new(self._connection)
         # A patched file still holds what it held before.
         point = max(point, self._oldest_high_water or point, key=lambda each: each.lsn)
         if not self._history.holds(point):
-            return news
+            return witnessed
         baseline = self._state.baseline or WalPoint(started.timeline, started.lsn)
-        return [Baseline(baseline), *news, *kept_records(high_water_on(self._history, point), files)]
+        return [Baseline(baseline), *witnessed, *kept_records(high_water_on(self._history, point), files)]
 
     def _witness_if_new(self, connection: Connection) -> list[JournalRecord]:
-        """It changes with each checkpoint."""
+        """The server has a new summary, and so a new witness, after each checkpoint."""
         before, self._summarized_lsn = self._summarized_lsn, summarizer_state(connection).summarized_lsn
         if before == self._summarized_lsn:
             return []

@@ -1,7 +1,6 @@
-"""The sink that patches the files that an earlier attempt, or a standby, has left."""
+"""The filter that patches the files that an earlier attempt, or a standby, has left."""
 
 import os
-from contextlib import suppress
 from functools import cached_property, partial
 
 from msgspec.structs import replace
@@ -14,78 +13,87 @@ from bbpipe.pgformats.incremental import IncrementalHeader
 from bbpipe.pgformats.label import LABEL_PATH, without_incremental_lines
 from bbpipe.pgformats.layout import is_postgres_path
 from bbpipe.pgformats.lsn import WalPoint, format_lsn
+from bbpipe.pgformats.manifest import ManifestEncoder, ManifestRewriter
 from bbpipe.pgformats.relations import PAGE_BYTES, is_incremental, parse_relation_path, whole_path
 from bbpipe.pgformats.tar import Kind
 from bbpipe.pipeline.context import Context
 from bbpipe.pipeline.errors import DamageError, NotYetError, RedoError, TransientError
 from bbpipe.repository.names import JOURNAL_NAME
 from bbpipe.stages.facts import BackupEnded, BackupStarted, ClusterInfo, Reused
-from bbpipe.stages.filters.journal.cloning import Journaling
-from bbpipe.stages.filters.journal.manifest import ManifestRewrite
+from bbpipe.stages.filters.journal.manifest import as_in_directory, standbys_own_files
+from bbpipe.stages.filters.journal.others import is_other
 from bbpipe.stages.filters.patch import Patch
 from bbpipe.stages.records import Roots
 from bbpipe.stages.server.beside import Beside
 from bbpipe.stages.server.lineage.proof import require_same_run
-from bbpipe.stages.server.summaries import changes_at_start
-from bbpipe.stages.sink import FileSink, put_file
+from bbpipe.stages.server.summaries import announced_history, changes_at_start
+from bbpipe.stages.sink import FileSink, Filter, put_file
 from bbpipe.stages.workdir.high_water import is_on
-from bbpipe.stages.workdir.journal import Journal
 from bbpipe.stages.workdir.read_back import read_back
-from bbpipe.stages.workdir.records import Dropped, KeptFile, State
-from bbpipe.stages.workdir.tree import locate, sweep
+from bbpipe.stages.workdir.records import Dropped, KeptFile
+from bbpipe.stages.workdir.tree import RootPaths, entry_at, locate, walk
+from bbpipe.stages.workdir.workdir import Workdir
 
 
-class Continuing(Journaling):
-    """For a directory that has been cleared of all but the kept files. What comes is an incremental on those."""
+class Continuing(Filter):
+    """For a directory that has been cleared of all but the kept files. What comes is an incremental backup on those.
+
+    It passes on patches, whole files and removals that make the directory a full backup. `Journaling` comes after it.
+    """
 
     def __init__(
         self,
-        journal: Journal,
-        state: State,
-        beside: Beside,
-        algorithm: Algorithm,
         onward: FileSink,
         context: Context,
-        rewrite: ManifestRewrite,
         *,
+        workdir: Workdir,
+        beside: Beside,
+        algorithm: Algorithm,
+        encodes_paths: bool,
         reads_back: bool,
     ) -> None:
-        super().__init__(journal, state, beside, algorithm, onward, context)
+        super().__init__(onward, context)
+        self._journal = workdir.journal
+        self._state = state = workdir.state
+        self._beside = beside
+        self._algorithm = algorithm
+        self._encodes_paths = encodes_paths
         self._reads_back = reads_back
         self._reused: dict[bytes, KeptFile] = {}
         self._wanted_whole: dict[bytes, str] = {}
         """The files that this pass cannot make right, and why."""
-        self._rewrite = rewrite
         self._unseen = set(state.kept)
         self._unseen_directories = set(map(os.path.dirname, state.kept))
+        self._roots: RootPaths = {}
         self._label = bytearray()
+        self._entry: Entry | None = None
         self._patch: Patch | None = None
+        self._manifest: ManifestRewriter | None = None
         self._is_passing = False
-        if state.kept and state.witness and self._connection:
-            require_same_run(self._connection, state.witness.postmaster)
+        self._require_planned_server()
 
     def add(self, entry: Entry) -> None:
         self._unseen_directories.discard(entry.manifest_path)
         if entry.kind is Kind.LINK or self._takes(entry):
-            super().add(entry)
+            self.onward.add(entry)
 
     def open(self, entry: Entry) -> None:
         path, self._entry = entry.manifest_path, entry
-        self._patch, self._is_passing, roots = None, False, self._roots
+        self._patch, self._is_passing = None, False
+        # Nothing may be added to the journal until the target has rewritten it, and has cleared the directory.
+        self._roots = self._roots or self.context.wait(Roots).paths
         if entry.archive == MANIFEST:
-            self._read_back()
-            self._rewrite.open(entry, roots, self._reused)
+            self._open_manifest(entry)
         elif self._state.kept and is_incremental(path):
             self._patch = Patch(entry, self.onward, partial(self._begin_patch, whole_path(path)))
         elif path != LABEL_PATH and self._takes(entry):
             if path in self._state.kept:
                 self._journal.append([Dropped(path)])
-            if path in self._state.kept or not (is_postgres_path(path) or path == JOURNAL_NAME):
-                with suppress(FileNotFoundError):
-                    os.unlink(locate(roots, path))
+            if path in self._state.kept or (is_other(entry) and path != JOURNAL_NAME):
+                self.onward.remove(entry)
             self._unseen.discard(path)
             self._is_passing = True
-            super().open(entry)
+            self.onward.open(entry)
 
     def write(self, pieces: list[memoryview]) -> None:
         assert self._entry
@@ -93,8 +101,8 @@ class Continuing(Journaling):
             self.onward.write(pieces)
         elif self._patch:
             self._patch.write(pieces)
-        elif self._entry.archive == MANIFEST:
-            self._rewrite.write(pieces)
+        elif self._manifest:
+            self.onward.write([memoryview(self._manifest.feed(b"".join(pieces)))])
         elif self._entry.manifest_path == LABEL_PATH:
             self._label.extend(b"".join(pieces))
 
@@ -102,35 +110,28 @@ class Continuing(Journaling):
         entry = self._entry
         assert entry
         if self._is_passing:
-            super().close()
+            self.onward.close()
         elif self._patch:
             self._patch.close()
             if self._patch.size is not None:
                 patched = KeptFile(whole_path(entry.manifest_path), self._patch.size)
                 self._reused[patched.path] = patched
-                self._keep(patched)
-        elif entry.archive == MANIFEST:
-            self._rewrite.close()
+        elif self._manifest:
+            self.onward.write([memoryview(self._manifest.finish(standbys_own_files(self._state, self._roots)))])
+            self.onward.close()
+            self._manifest = None
         elif entry.manifest_path == LABEL_PATH:
-            self._rewrite.label = without_incremental_lines(bytes(self._label))
-            put_file(self.onward, entry.archive, entry.path, self._rewrite.label, entry.mode)
+            put_file(self.onward, entry.archive, entry.path, self._full_label, entry.mode)
 
     def finish(self) -> None:
-        ended, high_water = self._context.wait(BackupEnded), self._oldest_high_water
+        ended, high_water = self.context.wait(BackupEnded), self._state.high_water
         if high_water and ended.lsn < high_water.lsn:
             raise NotYetError(
                 f"the backup ends at {format_lsn(ended.lsn)}, "
                 f"but the kept files are as new as {format_lsn(high_water.lsn)}",
                 "the source is a standby that is behind; run CHECKPOINT on its primary, and run again",
             )
-
-        def is_gone(path: bytes, entry: os.DirEntry[bytes]) -> bool:
-            if entry.is_dir(follow_symlinks=False):
-                return path in self._unseen_directories
-            return path in self._unseen
-
-        if self._unseen:
-            sweep(self._roots, is_gone)
+        self._remove_unseen()
         self._read_back()
         if self._wanted_whole:
             self._prepare_next_pass()
@@ -138,36 +139,66 @@ class Continuing(Journaling):
             raise RedoError(
                 f"{len(self._wanted_whole):,} file(s) must come whole, such as {shown(path)}, {cause}", "run again"
             )
-        self._context.post(Reused(len(self._reused), len(self._reused)))
-        super().finish()
+        self.context.post(Reused(len(self._reused), len(self._reused)))
+        self.onward.finish()
 
-    @cached_property
-    def _roots(self) -> dict[int, bytes]:
-        return self._context.wait(Roots).paths
+    @property
+    def _full_label(self) -> bytes:
+        return without_incremental_lines(bytes(self._label))
 
     @cached_property
     def _changes(self) -> Changes:
         """This comes before the first patch, so it also checks that the server is still the one planned for."""
-        assert self._connection and self._state.baseline
-        if not all(is_on(self._history, each) for each in set(self._state.high_waters.values()) if each):
+        assert self._state.baseline
+        history = announced_history(self.context)
+        if not all(is_on(history, each) for each in set(self._state.high_waters.values()) if each):
             raise TransientError("the server has just left the timeline of the kept files", "run again")
-        with self._asking:
-            return changes_at_start(self._connection, self._state.baseline, self._context)
+        with self._beside.lock:
+            return changes_at_start(self._beside.connection, self._state.baseline, self.context)
+
+    def _require_planned_server(self) -> None:
+        """The planner has judged the kept files against one server, on a connection of its own."""
+        state = self._state
+        if state.origin and self.context.wait(ClusterInfo).system_id != state.origin.system_id:
+            raise TransientError("source.dsn has just begun to lead to another cluster", "name just one server")
+        if state.kept and state.witness:
+            self._beside.open(self.context)
+            require_same_run(self._beside.connection, state.witness.postmaster)
+
+    def _open_manifest(self, entry: Entry) -> None:
+        self._read_back()
+        cluster = self.context.wait(ClusterInfo)
+        encoder = ManifestEncoder(cluster.system_id if cluster.major >= 17 else None, encode_paths=self._encodes_paths)
+        self._manifest = ManifestRewriter(
+            encoder, partial(as_in_directory, self._state, self._full_label, self._reused)
+        )
+        self.onward.open(entry)
+
+    def _remove_unseen(self) -> None:
+        """A kept file of which the backup says nothing is gone from the source, and so may its database be."""
+        if not self._unseen:
+            return
+        for path, found in walk(self._roots):
+            if found.is_dir(follow_symlinks=False):
+                if path in self._unseen_directories:
+                    self.onward.remove(entry_at(self._roots, path, Kind.DIRECTORY))
+            elif path in self._unseen:
+                self.onward.remove(entry_at(self._roots, path, Kind.FILE))
 
     def _takes(self, entry: Entry) -> bool:
         """A standby that is being refreshed keeps its own configuration, certificates and logs."""
         return not self._state.is_refresh or is_postgres_path(entry.manifest_path)
 
     def _read_back(self) -> None:
-        """Once, when all files have come."""
+        """Check the pages of the reused files, if the job asks for it. That is done once, when all files have come."""
         if not self._reads_back:
             return
         self._reads_back = False
-        self._keeper.flush()
-        has_page_checksums = self._context.wait(ClusterInfo).has_page_checksums
+        self.onward.flush()
+        has_page_checksums = self.context.wait(ClusterInfo).has_page_checksums
         for path, kept in list(self._reused.items()):
             location = locate(self._roots, path)
-            if read := read_back(kept, location, self._algorithm, self._context, has_page_checksums=has_page_checksums):
+            if read := read_back(kept, location, self._algorithm, self.context, has_page_checksums=has_page_checksums):
                 self._reused[path] = read
             else:
                 self._give_up(path, "which has a damaged page here")
@@ -178,8 +209,8 @@ class Continuing(Journaling):
 
     def _prepare_next_pass(self) -> None:
         """All that is still kept is now as new as this backup's start, so its changes need not come again."""
-        self._keeper.flush()
-        state, started = self._journal.read(), self._context.wait(BackupStarted)
+        self.onward.flush()
+        state, started = self._journal.read(), self.context.wait(BackupStarted)
         for path in self._unseen:
             state.apply(Dropped(path))
         assert state.origin
@@ -216,7 +247,7 @@ class Continuing(Journaling):
             self._reused[path] = kept
             return None
         self._journal.append([Dropped(path)])
-        # Cutting it here, not in a writer, lets any writer take any of its blocks.
+        # Cutting it first, and not as a part of the patch, lets any writer take any of its blocks.
         if keep_bytes < kept.size:
-            os.truncate(locate(self._roots, path), keep_bytes)
+            self.onward.cut(entry_at(self._roots, path, Kind.FILE, keep_bytes))
         return size

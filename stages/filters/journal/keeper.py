@@ -6,7 +6,8 @@ from queue import SimpleQueue
 
 from bbpipe.pipeline.context import Context
 from bbpipe.pipeline.quantities import MIB
-from bbpipe.stages.facts import Durable
+from bbpipe.stages.facts import durable_token
+from bbpipe.stages.records import Mark
 from bbpipe.stages.sink import FileSink
 from bbpipe.stages.workdir.journal import Journal
 from bbpipe.stages.workdir.records import JournalRecord, KeptFile
@@ -18,7 +19,10 @@ Describe = Callable[[list[KeptFile]], list[JournalRecord]]
 
 
 class Keeper:
-    """`describe` gives the records for a batch. It runs in a thread of its own, after the files have arrived."""
+    """Gathers files into batches, marks the end of each in the sink, and journals it when that mark is durable.
+
+    `describe` gives the journal's records for a batch. It runs in the keeper's thread, after the files have arrived.
+    """
 
     def __init__(self, journal: Journal, sink: FileSink, describe: Describe, context: Context) -> None:
         self._journal = journal
@@ -33,7 +37,7 @@ class Keeper:
         self._join = context.spawn(self._enter_batches, "journal")
 
     def add(self, file: KeptFile) -> None:
-        """The sink has had all of it."""
+        """Take a file that has been given to the sink whole, and closed."""
         self._files.append(file)
         self._bytes += file.size
         if self._bytes >= BATCH_BYTES or time.monotonic() - self._since > BATCH_SECONDS:
@@ -58,7 +62,7 @@ class Keeper:
 
     def _cut(self) -> None:
         self._token += 1
-        self._sink.mark(self._token)
+        self._sink.mark(Mark(self._context.name, self._token))
         self._batches.put((self._token, self._files, self._later))
         self._files, self._later, self._bytes, self._since = [], [], 0, time.monotonic()
 
@@ -66,15 +70,11 @@ class Keeper:
         while batch := self._batches.get():
             token, files, later = batch
             records = self._describe(files) + later
-            await_durable(token, self._context)
+            self._await_durable(token)
             self._journal.append(records)
             self._entered_token = token
             self._context.wake()
 
-
-def await_durable(token: int, context: Context) -> None:
-    def is_durable() -> bool:
-        durable = context.latest(Durable, context.name)
-        return durable is not None and durable.token >= token
-
-    context.wait_until(is_durable)
+    def _await_durable(self, token: int) -> None:
+        context = self._context
+        context.wait_until(lambda: (durable_token(context.name, context) or 0) >= token)

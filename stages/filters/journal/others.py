@@ -1,4 +1,4 @@
-"""The sink that journals the files which PostgreSQL itself would not have made."""
+"""The filter that journals the files which PostgreSQL itself would not have made."""
 
 from bbpipe.pgformats.archives import MANIFEST, Entry
 from bbpipe.pgformats.layout import is_postgres_path
@@ -9,13 +9,17 @@ from bbpipe.stages.workdir.journal import Journal
 from bbpipe.stages.workdir.records import Other
 
 
-class NoteOthers(Filter):
-    """Enters what a later run could not tell for ours by its name."""
+def is_other(entry: Entry) -> bool:
+    """Whether a later run could not tell by its name alone that bbpipe wrote it."""
+    return entry.archive != MANIFEST and not is_postgres_path(entry.manifest_path)
 
-    def __init__(self, journal: Journal, onward: FileSink, context: Context) -> None:
-        super().__init__(onward)
+
+class NoteOthers(Filter):
+    """Enters each such file or directory in the journal before the target makes it."""
+
+    def __init__(self, onward: FileSink, context: Context, *, journal: Journal) -> None:
+        super().__init__(onward, context)
         self._journal = journal
-        self._context = context
 
     def add(self, entry: Entry) -> None:
         self._note(entry)
@@ -25,9 +29,7 @@ class NoteOthers(Filter):
         self._note(entry)
         self.onward.open(entry)
 
-    def _note(self, entry: Entry) -> bool:
-        if entry.archive == MANIFEST or is_postgres_path(entry.manifest_path):
-            return False
-        self._context.wait(Recorded)
-        self._journal.append([Other(entry.manifest_path)], sync=False)
-        return True
+    def _note(self, entry: Entry) -> None:
+        if is_other(entry):
+            self.context.wait(Recorded)
+            self._journal.append([Other(entry.manifest_path)], sync=False)

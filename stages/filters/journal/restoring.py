@@ -1,7 +1,4 @@
-"""The sink that journals a restore's files, and drops those that an earlier attempt has finished."""
-
-import os
-from contextlib import suppress
+"""The filter that journals a restore's files, and drops those that an earlier attempt has finished."""
 
 from bbpipe.pgformats.archives import MANIFEST, Entry, is_listed
 from bbpipe.pgformats.control import CONTROL_PATH
@@ -9,37 +6,38 @@ from bbpipe.pgformats.settings import AUTO_CONF_PATH
 from bbpipe.pipeline.context import Context
 from bbpipe.repository.names import JOURNAL_NAME
 from bbpipe.stages.filters.journal.keeper import Keeper
-from bbpipe.stages.filters.journal.others import NoteOthers
-from bbpipe.stages.records import Roots
-from bbpipe.stages.sink import FileSink
-from bbpipe.stages.workdir.journal import Journal
-from bbpipe.stages.workdir.records import KeptFile, State, TaskDone, kept_records
-from bbpipe.stages.workdir.tree import locate
+from bbpipe.stages.filters.journal.others import is_other
+from bbpipe.stages.news import BackupBegins, News, TaskEnded
+from bbpipe.stages.sink import FileSink, Filter
+from bbpipe.stages.workdir.records import KeptFile, TaskDone, kept_records
+from bbpipe.stages.workdir.workdir import Workdir
 
 MAX_TASK_FILES = 100_000
 """A task with more is read again, since its record would be too large."""
 NEVER_KEPT = (CONTROL_PATH, AUTO_CONF_PATH)
-"""One has another name until the commit, and the other is added to just before."""
+"""pg_control has another name until the commit, and postgresql.auto.conf is added to just before it."""
 
 
-class Restoring(NoteOthers):
-    """`level` is the backup of the chain that is passing. A patch can be applied twice, so it drops no file first."""
+class Restoring(Filter):
+    """Journals each file with the number of the backup that it came from, and each task of the full backup.
 
-    level = 0
+    A patch can be applied twice, so a file need not leave the journal before it is patched.
+    """
 
-    def __init__(self, journal: Journal, state: State, onward: FileSink, context: Context) -> None:
-        super().__init__(journal, onward, context)
-        self._state = state
-        self._keeper = Keeper(journal, onward, lambda files: list(kept_records(None, files)), context)
+    def __init__(self, onward: FileSink, context: Context, *, workdir: Workdir) -> None:
+        super().__init__(onward, context)
+        self._state = workdir.state
+        self._keeper = Keeper(workdir.journal, onward, lambda files: list(kept_records(None, files)), context)
+        self._level = 0
         self._entry: Entry | None = None
 
     def open(self, entry: Entry) -> None:
         path = entry.manifest_path
-        if (kept := self._state.kept.get(path)) and kept.level >= self.level:
+        if (kept := self._state.kept.get(path)) and kept.level >= self._level:
             return
-        if self._note(entry) and self._state.roots and path != JOURNAL_NAME:
-            with suppress(FileNotFoundError):
-                os.unlink(locate(self._context.wait(Roots).paths, path))
+        # A crash may have cost the journal its note of such a file, and then the target has not cleared it away.
+        if self._state.roots and is_other(entry) and path != JOURNAL_NAME:
+            self.onward.remove(entry)
         self._entry = entry
         self.onward.open(entry)
 
@@ -56,11 +54,16 @@ class Restoring(NoteOthers):
         if entry:
             self.onward.close()
             if entry.archive != MANIFEST and can_be_kept(entry.manifest_path):
-                self._keeper.add(KeptFile(entry.manifest_path, entry.size, level=self.level))
+                self._keeper.add(KeptFile(entry.manifest_path, entry.size, level=self._level))
 
-    def end_task(self, key: bytes, paths: list[bytes]) -> None:
-        if len(paths) <= MAX_TASK_FILES and all(map(can_be_kept, paths)):
-            self._keeper.add_record(TaskDone(key, paths))
+    def tell(self, news: News) -> None:
+        match news:
+            case BackupBegins(number):
+                self._level = number
+            case TaskEnded(key, paths) if not self._level:
+                if len(paths) <= MAX_TASK_FILES and all(map(can_be_kept, paths)):
+                    self._keeper.add_record(TaskDone(key, list(paths)))
+        self.onward.tell(news)
 
     def flush(self) -> None:
         self._keeper.flush()

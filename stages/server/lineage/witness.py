@@ -56,16 +56,26 @@ def server_witness(connection: Connection, history: History, end_lsn: int, known
     )
 
 
-def witness_over_replication(beside: Beside, context: Context, start: WalPoint, end: WalPoint) -> Witness:
-    """For a backup that has just ended. What cannot be had is left out, which only makes later proof harder."""
-    witness, cluster = Witness(), context.wait(ClusterInfo)
-    with suppress(RunError):
-        witness = server_witness(beside.connection, summaries.announced_history(context), end.lsn)
-    with suppress(RunError), Connection(beside.endpoint, context) as connection:
-        now, history = commands.identify(connection), commands.current_history(connection)
-        if now.system_id == cluster.system_id and now.lsn >= end.lsn and history.holds(end):
-            witness = with_wal(witness, wal_from_sender(connection), history, start, end, cluster.wal_segment_bytes)
-    return witness
+class ReplicationWitness:
+    """Takes the witness of a BASE_BACKUP, on the SQL connection beside it and on a WAL sender of its own."""
+
+    def __init__(self, beside: Beside) -> None:
+        self._beside = beside
+
+    def open(self, context: Context) -> None:
+        self._beside.open(context)
+
+    def witness(self, start: WalPoint, end: WalPoint, context: Context) -> Witness:
+        """For a backup that has just ended. What cannot be had is left out, which only makes later proof harder."""
+        witness, cluster = Witness(), context.wait(ClusterInfo)
+        with suppress(RunError):
+            witness = server_witness(self._beside.connection, summaries.announced_history(context), end.lsn)
+        with suppress(RunError), Connection(self._beside.endpoint, context) as connection:
+            now, history = commands.identify(connection), commands.current_history(connection)
+            if now.system_id == cluster.system_id and now.lsn >= end.lsn and history.holds(end):
+                read_wal = wal_from_sender(connection)
+                witness = with_wal(witness, read_wal, history, start, end, cluster.wal_segment_bytes)
+        return witness
 
 
 def digest_on_server(connection: Connection, span: WalRange) -> str:

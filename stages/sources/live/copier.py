@@ -18,10 +18,10 @@ from bbpipe.pgformats.tar import Kind
 from bbpipe.pipeline.context import Context
 from bbpipe.pipeline.errors import RunError
 from bbpipe.pipeline.read_ahead import BATCH_READS
-from bbpipe.pipeline.reads import SLICE_BYTES, Piece, ReadSettings, Unreadable
+from bbpipe.pipeline.reads import SLICE_BYTES, Piece, Unreadable
 from bbpipe.pipeline.throttle import Throttle
-from bbpipe.repository.stores.folder import Folder
 from bbpipe.stages.sink import FileSink
+from bbpipe.stages.sources.live.files import ClusterFiles
 from bbpipe.stages.sources.live.pages import PageCheck
 from bbpipe.stages.sources.live.walk import Found
 from bbpipe.stages.spool import give_spooled, new_spool
@@ -57,8 +57,9 @@ def _block_pieces(path: bytes, blocks: Sequence[int]) -> Iterator[Piece]:
 class Copier:
     """A file is taken at the size that it had when it was listed. Recovery repairs whatever changes later."""
 
-    folder: Folder
-    settings: ReadSettings
+    files: ClusterFiles
+    count_bytes: int
+    """Progress is counted, and the rate held, in steps of so much."""
     sink: FileSink
     algorithm: Algorithm
     encoder: ManifestEncoder
@@ -73,7 +74,7 @@ class Copier:
 
     def copy(self, found: Iterator[Found], *, must_stay: bool = False) -> None:
         ahead, tasks = tee(map(self._task, found))
-        chunks = self.folder.stream(chain.from_iterable(task.pieces for task in ahead), self.settings, self.context)
+        chunks = self.files.stream(chain.from_iterable(task.pieces for task in ahead), self.context)
         for task in tasks:
             if task.entry.kind is Kind.FILE:
                 self._copy_file(task, chunks, must_stay)
@@ -131,7 +132,7 @@ class Copier:
                     is_open = is_open or self._begin(task)
                     self._write(chunk)
                     read_bytes += len(chunk)
-                if read_bytes >= self.settings.read_bytes:
+                if read_bytes >= self.count_bytes:
                     self._count(read_bytes)
                     read_bytes = 0
         self._count(read_bytes)

@@ -1,15 +1,14 @@
 """Checks the pages that are read from a live data directory."""
 
-import os
 import time
 from collections.abc import Sequence
-from contextlib import suppress
 
 from bbpipe.pgformats.errors import shown
 from bbpipe.pgformats.relations import PAGE_BYTES, SEGMENT_BLOCKS
 from bbpipe.pipeline._native import first_bad_page
 from bbpipe.pipeline.context import Context
 from bbpipe.pipeline.errors import DamageError
+from bbpipe.stages.sources.live.files import ClusterFiles
 
 PAUSES_SECONDS = (0, 0.01, 0.05, 0.2)
 MAX_REPORTS_PER_FILE = 5
@@ -18,8 +17,8 @@ MAX_REPORTS_PER_FILE = 5
 class PageCheck:
     """A page that changed after `start_lsn` is not checked: recovery replaces it whole."""
 
-    def __init__(self, root: bytes, start_lsn: int, context: Context) -> None:
-        self._root = root
+    def __init__(self, files: ClusterFiles, start_lsn: int, context: Context) -> None:
+        self._files = files
         self._start_lsn = start_lsn
         self._context = context
         self._reports: dict[bytes, int] = {}
@@ -55,9 +54,7 @@ class PageCheck:
         for pause_seconds in PAUSES_SECONDS:
             time.sleep(pause_seconds)
             self._context.check()
-            again = b""
-            with suppress(FileNotFoundError), open(os.path.join(self._root, path), "rb", buffering=0) as file:
-                again = os.pread(file.fileno(), PAGE_BYTES, block * PAGE_BYTES)
+            again = self._files.read(path, block * PAGE_BYTES, PAGE_BYTES) or b""
             if first_bad_page(again, number, self._start_lsn) < 0:
                 page[:] = again if len(again) == PAGE_BYTES else bytes(PAGE_BYTES)
                 return True

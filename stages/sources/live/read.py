@@ -1,4 +1,4 @@
-"""The stage that reads a running server's data directory on its own host."""
+"""The stage that backs up a running server file by file, inside a backup session."""
 
 import os
 import time
@@ -9,8 +9,7 @@ from typing import Literal
 
 from bbpipe.pgformats.archives import MAIN
 from bbpipe.pgformats.checksums import Algorithm
-from bbpipe.pgformats.control import CONTROL_PATH, ControlFile, parse_control
-from bbpipe.pgformats.errors import FormatError
+from bbpipe.pgformats.control import CONTROL_PATH
 from bbpipe.pgformats.label import (
     LABEL_PATH,
     TABLESPACE_MAP_PATH,
@@ -23,39 +22,30 @@ from bbpipe.pgformats.manifest import ManifestEncoder
 from bbpipe.pgformats.tar import Kind
 from bbpipe.pgformats.wal import History, done_marker, segments_of
 from bbpipe.pipeline.context import Context
-from bbpipe.pipeline.errors import DamageError, RunError
-from bbpipe.pipeline.messages import Phase
-from bbpipe.pipeline.reads import ReadSettings
+from bbpipe.pipeline.errors import RunError
+from bbpipe.pipeline.roles import Role
 from bbpipe.pipeline.stage import Stage
 from bbpipe.pipeline.throttle import Throttle
 from bbpipe.repository.listing import Listing
-from bbpipe.repository.record import Witness
-from bbpipe.repository.stores.folder import Folder
-from bbpipe.stages.facts import BackupEnded, BackupStarted, PrimaryConninfo, Tablespace
-from bbpipe.stages.filters.describe import Describe, Lineage
-from bbpipe.stages.filters.wal_check import WatchWal
+from bbpipe.stages.chain import Chain
+from bbpipe.stages.facts import BackupEnded, BackupStarted, Phase, PrimaryConninfo, Step, Tablespace
+from bbpipe.stages.news import NeededWal
 from bbpipe.stages.server import summaries
 from bbpipe.stages.server.commands import describe_cluster
-from bbpipe.stages.server.endpoint import Endpoint
-from bbpipe.stages.server.history import MissingHistory, read_history
+from bbpipe.stages.server.history import MissingHistory
 from bbpipe.stages.server.lineage.proof import require_same_run
-from bbpipe.stages.server.lineage.wal_sources import wal_in_directory
-from bbpipe.stages.server.lineage.witness import server_witness, with_wal
-from bbpipe.stages.sink import FileSink, SinkFactory, put_file
+from bbpipe.stages.sink import FileSink, put_file
+from bbpipe.stages.sources.live.cluster import LiveCluster
 from bbpipe.stages.sources.live.copier import Copier
 from bbpipe.stages.sources.live.pages import PageCheck
-from bbpipe.stages.sources.live.session import Session
-from bbpipe.stages.sources.live.walk import DataDirectory, Found, linked_tablespaces
-
-CONTROL_ATTEMPTS = 20
+from bbpipe.stages.sources.live.walk import DataDirectory, Found
 
 
 @dataclass(kw_only=True)
-class ReadLocal(Stage):
+class ReadLive(Stage):
     """Gives its sink the tablespaces, the tree, the WAL, and then the label, pg_control and the manifest."""
 
-    endpoint: Endpoint
-    pgdata: bytes
+    cluster: LiveCluster
     label: str
     fast_checkpoint: bool
     estimate_size: bool
@@ -63,51 +53,45 @@ class ReadLocal(Stage):
     manifest: Literal["on", "off", "force-encode"]
     checksums: Algorithm
     includes_wal: bool
-    verifies_wal: bool
     includes_map: bool
     posts_conninfo: bool
     max_rate: int | None
     parent: Listing | None
-    lineage: Lineage | None
-    """None if the copy gets no record."""
+    """The manifest of the backup that an incremental one builds on."""
     judged_postmaster: str | None
-    """The one that was held against the parent."""
-    settings: ReadSettings
-    sink: SinkFactory
-    name: str = "read"
+    """The postmaster that the planner has held against that backup."""
+    count_bytes: int
+    """Progress is counted, and the rate held, in steps of so much."""
+    sink: Chain
+    role: Role = Role.READ
 
     def prepare(self, context: Context) -> None:
-        self._session = Session(self.endpoint, self.pgdata, context)
-        _, self._control = self._read_control()
-        self._timeline_without_history: int | None = None
-        context.post(describe_cluster(self._session.connection))
+        self.cluster.open(context)
+        connection = self.cluster.session.connection
+        context.post(describe_cluster(connection))
         if self.parent:
-            require_same_run(self._session.connection, self.judged_postmaster)
+            require_same_run(connection, self.judged_postmaster)
         if self.posts_conninfo:
-            context.post(PrimaryConninfo(self._session.connection.standby_conninfo()))
+            context.post(PrimaryConninfo(connection.standby_conninfo()))
 
     def run(self, context: Context) -> None:
-        session, began_seconds = self._session, time.time()
+        cluster, session, began_seconds = self.cluster, self.cluster.session, time.time()
         if not self.includes_wal:
             session.release_wal()
-        context.post(Phase(f"waiting for the server's {'' if self.fast_checkpoint else 'spread '}checkpoint"))
+        context.post(Phase(Step.CHECKPOINT if self.fast_checkpoint else Step.SPREAD_CHECKPOINT))
         start_lsn = session.start(self.label, fast=self.fast_checkpoint)
         timeline = int(session.value("SELECT timeline_id FROM pg_control_checkpoint()"))
         history = self._history_at_start(timeline, context)
         start = WalPoint(history.timeline_at(start_lsn), start_lsn)
         directory = DataDirectory(
-            self.pgdata, session.major, self._control.catalog_version, linked_tablespaces(self.pgdata)
+            cluster.files, session.major, cluster.control.catalog_version, cluster.files.tablespaces()
         )
-        sink = self.sink(context)
-        if self.lineage:
-            sink = Describe(sink, self.lineage, self._witness, context)
-        watch = WatchWal(sink, verifies=self.verifies_wal)
-        copier = self._copier(start, history, watch, context)
+        copier = self._copier(start, history, self.sink.build(context), context)
         mode = self._announce(directory, start, context) & 0o666
         with session.watched():
             copier.copy(directory.walk(context.warn))
         # On a standby, recovery takes its end from this copy, so it must be later than every other file.
-        control, _ = self._read_control()
+        control, _ = cluster.read_control()
         stopped = session.stop(wait_for_archiving=not self.includes_wal)
         if parse_label(stopped.label).start != start:
             raise RunError("the server's timeline changed while the backup was starting", "run again")
@@ -115,10 +99,9 @@ class ReadLocal(Stage):
             "SELECT greatest(timeline_id, min_recovery_end_timeline) "
             "FROM pg_control_checkpoint(), pg_control_recovery()"
         )
-        ranges = self._history(int(newest)).ranges(start, stopped.lsn)
+        ranges = cluster.history(int(newest)).ranges(start, stopped.lsn)
         if self.includes_wal:
             self._copy_wal(copier, ranges, mode)
-            watch.require(ranges, self._control.wal_segment_bytes, self._control.system_id)
         label = with_incremental_lines(stopped.label, self.parent.summary.start) if self.parent else stopped.label
         copier.put(LABEL_PATH, label, mode, began_seconds)
         if self.includes_map:
@@ -127,92 +110,71 @@ class ReadLocal(Stage):
         if self.manifest != "off":
             copier.put_manifest(ranges[::-1], mode)
         context.post(BackupEnded(stopped.lsn, ranges[-1].timeline))
-        context.post(Phase("finishing"))
+        context.post(Phase(Step.FINISHING))
         copier.sink.finish()
 
     def _copier(self, start: WalPoint, history: History, sink: FileSink, context: Context) -> Copier:
-        changes = None
+        session, control, changes = self.cluster.session, self.cluster.control, None
         if self.parent:
             spans = summaries.spans_since(self.parent.summary, start, history)
-            changes = summaries.read_changes(self._session.connection, history, spans, context)
-        checks_pages = self.verify_pages and self._control.checksum_version
-        system_id = self._control.system_id if self._session.major >= 17 else None
+            changes = summaries.read_changes(session.connection, history, spans, context)
+        checks_pages = self.verify_pages and control.checksum_version
+        system_id = control.system_id if session.major >= 17 else None
         return Copier(
-            folder=Folder(os.fsdecode(self.pgdata)),
-            settings=self.settings,
+            files=self.cluster.files,
+            count_bytes=self.count_bytes,
             sink=sink,
             algorithm="none" if self.manifest == "off" else self.checksums,
             encoder=ManifestEncoder(system_id, encode_paths=self.manifest == "force-encode"),
-            pages=PageCheck(self.pgdata, start.lsn, context) if checks_pages else None,
+            pages=PageCheck(self.cluster.files, start.lsn, context) if checks_pages else None,
             changes=changes,
             parent_paths=self.parent or (),
             throttle=Throttle(self.max_rate, context),
             context=context,
         )
 
-    def _witness(self, start: WalPoint, end: WalPoint) -> Witness:
-        history, segment_bytes = self._history(end.timeline), self._control.wal_segment_bytes
-        read_wal = wal_in_directory(os.path.join(self.pgdata, b"pg_wal"), history, segment_bytes)
-        witness = server_witness(self._session.connection, history, end.lsn)
-        return with_wal(witness, read_wal, history, start, end, segment_bytes)
-
     def _announce(self, directory: DataDirectory, start: WalPoint, context: Context) -> int:
-        """Gives the mode of the cluster's directories."""
+        """Post `BackupStarted`, and give the mode of the cluster's directories."""
         sizes: Counter[int] = Counter()
-        for found in directory.walk(lambda text: None) if self.estimate_size and not self.parent else ():
-            sizes[found.archive] += found.status.st_size
-        mode = 0o750 if os.stat(self.pgdata).st_mode & 0o070 else 0o700
+        if self.estimate_size and not self.parent:
+            for found in directory.walk(lambda text: None):
+                sizes[found.archive] += found.status.st_size
+        status = directory.files.status(b".")
+        mode = 0o750 if status and status.st_mode & 0o070 else 0o700
         spaces = [Tablespace(oid, location, sizes[oid]) for oid, location in directory.tablespaces.items()]
         context.post(BackupStarted(start.lsn, start.timeline, spaces, sizes[MAIN] or None, mode))
-        context.post(Phase("copying"))
+        context.post(Phase(Step.COPYING))
         return mode
 
     def _copy_wal(self, copier: Copier, ranges: list[WalRange], mode: int) -> None:
-        segment_bytes = self._control.wal_segment_bytes
-        names = list(segments_of(ranges, segment_bytes))
-        names += [name for name in os.listdir(os.fsdecode(self.pgdata) + "/pg_wal") if name.endswith(".history")]
+        files = self.cluster.files
+        names = list(segments_of(ranges, self.cluster.control.wal_segment_bytes))
+        names += [os.fsdecode(name) for name in files.names_in(b"pg_wal") if name.endswith(b".history")]
 
         def found() -> Iterator[Found]:
             for name in names:
                 path = b"pg_wal/" + name.encode()
-                try:
-                    yield Found(MAIN, Kind.FILE, path, os.stat(os.path.join(self.pgdata, path)))
-                except FileNotFoundError:
+                if not (status := files.status(path, follow=True)):
                     hint = "raise max_slot_wal_keep_size, so that the temporary replication slot may hold it"
-                    raise RunError(f"the server has removed WAL segment {name}, which the backup needs", hint) from None
+                    raise RunError(f"the server has removed WAL segment {name}, which the backup needs", hint)
+                yield Found(MAIN, Kind.FILE, path, status)
 
-        with self._session.watched():
+        with self.cluster.session.watched():
             copier.copy(found(), must_stay=True)
         # A segment is recycled by renaming it, so one that still has its name was not reused while it was read.
         for _ in found():
             pass
         for name in names:
             put_file(copier.sink, MAIN, b"pg_wal/" + done_marker(name).encode(), b"", mode)
+        copier.sink.tell(NeededWal(ranges))
 
     def _history_at_start(self, timeline: int, context: Context) -> History:
         """A full backup needs nothing of the timelines before the one on which it starts."""
         try:
-            return self._history(timeline)
+            return self.cluster.history(timeline)
         except MissingHistory as missing:
             if self.parent:
                 raise
             missing.warn_of_copy(context)
-            self._timeline_without_history = timeline
-            return self._history(timeline)
-
-    def _history(self, timeline: int) -> History:
-        if timeline == self._timeline_without_history:
-            return History.parse(timeline, b"")
-        return read_history(self.pgdata, timeline)
-
-    def _read_control(self) -> tuple[bytes, ControlFile]:
-        """The server overwrites it in place, so a read can be torn."""
-        for attempt in range(CONTROL_ATTEMPTS):
-            time.sleep(0.01 if attempt else 0)
-            with open(os.path.join(self.pgdata, CONTROL_PATH), "rb") as file:
-                data = file.read()
-            try:
-                return data, parse_control(data)
-            except FormatError as error:
-                cause = str(error)
-        raise DamageError(f"the source is damaged: {cause}", "copy from another server")
+            self.cluster.do_without_history(timeline)
+            return self.cluster.history(timeline)

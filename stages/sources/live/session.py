@@ -1,4 +1,4 @@
-"""The SQL session that a local backup runs under. If it ends, the backup is void."""
+"""The SQL session that a file-by-file backup runs under. If it ends, the backup is void."""
 
 import os
 import threading
@@ -23,7 +23,7 @@ class Stopped(msgspec.Struct, frozen=True):
 
 
 class Session:
-    def __init__(self, endpoint: Endpoint, pgdata: bytes, context: Context) -> None:
+    def __init__(self, endpoint: Endpoint, context: Context) -> None:
         self._context = context
         self._endpoint = endpoint
         self._slot: str | None = None
@@ -36,17 +36,8 @@ class Session:
             connection.query("SET client_connection_check_interval = '1s'")
         if not has_usual_sizes(connection):
             raise RunError("the server was built with unusual page or segment sizes", "use the replication source")
-        slot = self._create_slot()
-        # A copy has the same system id and may have the same postmaster.pid, but it cannot have this new name.
-        try:
-            os.stat(os.path.join(pgdata, b"pg_replslot", slot.encode()))
-        except (FileNotFoundError, NotADirectoryError):
-            raise RunError(
-                f"{os.fsdecode(pgdata)} is not the data directory of the server that source.dsn reaches",
-                "run on that server's host, and check source.pgdata",
-            ) from None
-        except PermissionError:
-            raise RunError(f"this user may not read {os.fsdecode(pgdata)}", "run as the server's user") from None
+        self.first_slot = self._create_slot()
+        """The temporary replication slot that holds the WAL at first. No other server has one of that name."""
 
     def value(self, query: str) -> str:
         return (self.connection.query(query)[0][0] or b"").decode()

@@ -7,11 +7,20 @@ from dataclasses import dataclass, replace
 from bbpipe.pipeline.context import Context
 from bbpipe.pipeline.errors import RunError, TransientError
 from bbpipe.pipeline.host.tcp import link_was_full
-from bbpipe.pipeline.messages import Phase
 from bbpipe.pipeline.ring import Outbox, Ring
+from bbpipe.pipeline.roles import Role
 from bbpipe.pipeline.stage import Stage
 from bbpipe.pipeline.throttle import Throttle
-from bbpipe.stages.facts import BackupStarted, PrimaryConninfo, ReplyEnded, TimelineHistory, Transport, WalHeld
+from bbpipe.stages.facts import (
+    BackupStarted,
+    Phase,
+    PrimaryConninfo,
+    ReplyEnded,
+    Step,
+    TimelineHistory,
+    Transport,
+    WalHeld,
+)
 from bbpipe.stages.server.cancel import cancel_command
 from bbpipe.stages.server.commands import (
     SERVER_MAX_RATE,
@@ -47,8 +56,9 @@ class Receive(Stage):
     holds_wal: bool
     """Keep WAL with a temporary replication slot, until the server sends it at the end."""
     posts_conninfo: bool
-    parent_manifest: Callable[[], Iterator[bytes]] | None = None
-    name: str = "receive"
+    parent_manifest: Callable[[], Iterator[bytes]] | None
+    """Gives the manifest that an incremental backup builds on."""
+    role: Role = Role.RECEIVE
 
     def prepare(self, context: Context) -> None:
         self._connection = connection = Connection(self.endpoint, context)
@@ -75,10 +85,10 @@ class Receive(Stage):
             self._hold_wal(context)
         context.debug(command)
         if self.request.fast_checkpoint:
-            context.post(Phase("waiting for the server's checkpoint"))
+            context.post(Phase(Step.CHECKPOINT))
         else:
             hint = 'it can take minutes; source.checkpoint = "fast" starts at once'
-            context.post(Phase("waiting for the server's spread checkpoint", hint))
+            context.post(Phase(Step.SPREAD_CHECKPOINT, hint))
         # Within a file, a server heeds a client's leaving only when a send fails in a new way. After a reset, the
         # first two fail differently, so even a kill of this process stops it.
         reset_on_close(self._channel.socket, wanted=True)

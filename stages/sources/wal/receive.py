@@ -1,26 +1,35 @@
 """The stage that streams WAL beside the backup."""
 
 import time
-from collections.abc import Callable, Container
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from queue import Empty, Queue
 
 from bbpipe.pgformats.lsn import WalPoint
 from bbpipe.pgformats.wal import History, WalData
 from bbpipe.pipeline.context import TICK_SECONDS, Context
 from bbpipe.pipeline.errors import RunError
-from bbpipe.pipeline.messages import Facts, Notice
+from bbpipe.pipeline.roles import Role
 from bbpipe.pipeline.stage import Stage
-from bbpipe.stages.facts import BackupEnded, BackupStarted, ClusterInfo, Recorded, SlotOwned, SlotSettled, WalHeld
-from bbpipe.stages.filters.wal_check import WatchWal
+from bbpipe.stages.chain import Chain
+from bbpipe.stages.facts import (
+    BackupEnded,
+    BackupStarted,
+    ClusterInfo,
+    WalHeld,
+    delivered_token,
+    durable_token,
+)
+from bbpipe.stages.news import NeededWal
 from bbpipe.stages.server import commands
 from bbpipe.stages.server.connection import Connection
 from bbpipe.stages.server.endpoint import Endpoint
-from bbpipe.stages.server.errors import UNDEFINED_OBJECT, ServerError
+from bbpipe.stages.server.errors import ServerError
 from bbpipe.stages.server.landmark import LandmarkSeen, can_see_slots, landmark_of
+from bbpipe.stages.server.named_slot import NamedSlot
 from bbpipe.stages.server.wal_hold import SlotLimits
-from bbpipe.stages.sink import FileSink, SinkFactory
+from bbpipe.stages.sink import FileSink
 from bbpipe.stages.sources.wal.segments import Segments
 from bbpipe.stages.sources.wal.stream import POLL_SECONDS, Stream, StreamItem
 
@@ -32,59 +41,33 @@ class ReceiveWal(Stage):
     """Gives its sink whole segments from the backup's start to its end, on a connection of its own."""
 
     endpoint: Endpoint
-    slot: str | None
-    creates_slot: bool
-    left_on: Container[int | None]
-    """The clusters on which an earlier run into the same target has made it, or was about to."""
-    waits_for_record: bool
+    named_slot: NamedSlot | None
     temporary_slot: bool
+    """Whether a temporary replication slot may be made."""
     status_interval_seconds: float
-    verifies: bool
-    sink: SinkFactory
-    name: str = "wal"
+    awaits_durable: bool
+    """Let the replication slot move on only past WAL that is durable, and not as soon as the target has it."""
+    sink: Chain
+    role: Role = Role.WAL
 
     def prepare(self, context: Context) -> None:
-        self._connection = connection = Connection(self.endpoint, context)
-        system_id = commands.identify(connection).system_id
-        self._slot_exists, self._adopts_slot = False, system_id in self.left_on
-        if self.slot:
-            self._check_slot(self.slot)
+        self._connection = Connection(self.endpoint, context)
+        system_id = commands.identify(self._connection).system_id
+        if self.named_slot:
+            self.named_slot.check(self._connection, system_id, context)
         if system_id != context.wait(ClusterInfo).system_id:
             raise RunError("the two connections reached different clusters", "name just one server in source.dsn")
 
-    def _check_slot(self, slot: str) -> None:
-        try:
-            commands.probe_slot(self._connection, slot)
-            self._slot_exists = True
-        except ServerError as error:
-            if not ((self.creates_slot or self._adopts_slot) and error.sqlstate == UNDEFINED_OBJECT):
-                raise
-        else:
-            if self.creates_slot and not self._adopts_slot:
-                raise RunError(
-                    f'replication slot "{slot}" already exists',
-                    "use it as it is, without wal.create_slot, or choose another name",
-                )
-
     def run(self, context: Context) -> None:
-        # Under a limit, the backup's own checkpoint could take away a slot that reserved WAL before it.
-        self._reserves_wal = not SlotLimits.of(self._connection).names
-        slot = self.slot
-        if slot:
-            self._show_server_with_spare_slot(context)
-            if self.creates_slot or self._adopts_slot:
-                self._own_slot(slot, context)
-        else:
-            if self.temporary_slot:
-                slot = commands.create_temporary_slot(self._connection, reserves_wal=self._reserves_wal)
-            self._show_server(slot, context)
+        slot = self._hold_wal(context)
         context.post(WalHeld(slot))
         cluster, started = context.wait(ClusterInfo), self._await_start(context)
         queue: Queue[StreamItem] = Queue(QUEUED_MESSAGES)
-        stream = Stream(self._connection, slot, self.status_interval_seconds, queue, context)
+        flushed = partial(durable_token if self.awaits_durable else delivered_token, self.name, context)
+        stream = Stream(self._connection, slot, self.status_interval_seconds, flushed, queue, context)
         join = context.spawn(lambda: stream.follow(started, cluster.wal_segment_bytes), "stream")
-        sink = WatchWal(self.sink(context), verifies=self.verifies)
-        segments = Segments(sink, cluster)
+        sink = self.sink.build(context)
+        segments = Segments(sink, cluster, self.name)
         while item := _next_item(queue, sink, context):
             segments.take(item)
             if isinstance(item, WalData):
@@ -94,8 +77,22 @@ class ReceiveWal(Stage):
         join()
         segments.fill_up()
         ranges = history.ranges(WalPoint(started.timeline, started.lsn), context.wait(BackupEnded).lsn)
-        sink.require(ranges, cluster.wal_segment_bytes, cluster.system_id)
+        sink.tell(NeededWal(ranges))
         sink.finish()
+
+    def _hold_wal(self, context: Context) -> str | None:
+        """Put the replication slot in place, if there is to be one, and give its name."""
+        # Under a limit, the backup's own checkpoint could take away a slot that reserved WAL before it.
+        reserves_wal = not SlotLimits.of(self._connection).names
+        if self.named_slot:
+            self._show_server_with_spare_slot(context)
+            self.named_slot.make(self._connection, context, reserves_wal=reserves_wal)
+            return self.named_slot.name
+        slot = None
+        if self.temporary_slot:
+            slot = commands.create_temporary_slot(self._connection, reserves_wal=reserves_wal)
+        self._show_server(slot, context)
+        return slot
 
     def _show_server(self, temporary_slot: str | None, context: Context) -> None:
         """Wait until the backup's connection has made sure that it is on the same server."""
@@ -113,19 +110,6 @@ class ReceiveWal(Stage):
         if spare:
             commands.drop_slot(self._connection, spare)
 
-    def _own_slot(self, slot: str, context: Context) -> None:
-        """It is noted before it is made, so that no kill can leave one that nobody knows of."""
-        if self.waits_for_record:
-            context.wait(Recorded)
-        context.post(SlotOwned(True))
-        context.wait(SlotOwned)
-        try:
-            if not self._slot_exists:
-                commands.create_slot(self._connection, slot, reserves_wal=self._reserves_wal)
-        except ServerError:
-            context.post(SlotOwned(False))
-            raise
-
     def _await_start(self, context: Context) -> BackupStarted:
         """A replication connection cannot turn idle_session_timeout off, and would lose its slot to it."""
         if idle_seconds := commands.idle_timeout_seconds(self._connection):
@@ -137,11 +121,6 @@ class ReceiveWal(Stage):
                 with context.timed(context.starved):
                     time.sleep(POLL_SECONDS)
         return context.wait(BackupStarted)
-
-    def undo(self, facts: Facts, tell: Callable[[Notice], None], *, keep_files: bool) -> None:
-        owned = facts.latest(SlotOwned)
-        if self.slot and owned and owned.is_ours and not facts.latest(SlotSettled):
-            commands.drop_slot_of_cluster(self.endpoint, self.slot, None)
 
 
 def _next_item(queue: Queue[StreamItem], sink: FileSink, context: Context) -> StreamItem:

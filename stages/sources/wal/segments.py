@@ -4,14 +4,19 @@ from bbpipe.pgformats.archives import WAL, Entry
 from bbpipe.pgformats.tar import Kind
 from bbpipe.pgformats.wal import WalData, done_marker, history_name, segment_name
 from bbpipe.stages.facts import ClusterInfo
+from bbpipe.stages.records import Mark
 from bbpipe.stages.sink import FileSink, put_file, write_zeros
 from bbpipe.stages.sources.wal.stream import Timeline
 
 
 class Segments:
-    """Cuts the stream into files. A segment that was not received whole is filled up with zeros."""
+    """Cuts the stream into files. A segment that was not received whole is filled up with zeros.
 
-    def __init__(self, sink: FileSink, cluster: ClusterInfo) -> None:
+    After each whole segment comes a mark, whose token is the LSN at which the segment ends.
+    """
+
+    def __init__(self, sink: FileSink, cluster: ClusterInfo, stage_name: str) -> None:
+        self._stage_name = stage_name
         self._sink = sink
         self._cluster = cluster
         self._timeline = 0
@@ -43,7 +48,7 @@ class Segments:
             if not self._missing_bytes:
                 self._sink.close()
                 self._mark_done(self._name)
-                self._sink.mark(lsn)
+                self._sink.mark(Mark(self._stage_name, lsn))
 
     def fill_up(self) -> None:
         if self._missing_bytes:

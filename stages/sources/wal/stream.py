@@ -1,6 +1,7 @@
 """The conversation with a WAL sender."""
 
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from queue import Full, Queue
 
@@ -17,7 +18,7 @@ from bbpipe.pgformats.wal import (
 )
 from bbpipe.pipeline.context import TICK_SECONDS, Context
 from bbpipe.pipeline.errors import RunError, TransientError
-from bbpipe.stages.facts import BackupEnded, BackupStarted, Durable, TimelineHistory
+from bbpipe.stages.facts import BackupEnded, BackupStarted, TimelineHistory
 from bbpipe.stages.server import commands
 from bbpipe.stages.server.connection import Connection
 from bbpipe.stages.server.errors import SEE_THE_LOG
@@ -43,12 +44,14 @@ class Stream:
         connection: Connection,
         slot: str | None,
         status_interval_seconds: float,
+        flushed_lsn: Callable[[], int | None],
         queue: Queue[StreamItem],
         context: Context,
     ) -> None:
         self._connection = connection
         self._slot = slot
         self._interval_seconds = status_interval_seconds or float("inf")
+        self._flushed_lsn = flushed_lsn
         self._queue = queue
         self._context = context
         self._first_lsn = self._lsn = 0
@@ -131,8 +134,7 @@ class Stream:
             self._context.check()
 
     def _reply(self, *, wants_reply: bool = False) -> None:
-        durable = self._context.latest(Durable, "wal") or self._context.latest(Durable, "wal-compress")
-        flushed_lsn = durable.token if durable else self._first_lsn
+        flushed_lsn = self._flushed_lsn() or self._first_lsn
         message = status_message(self._lsn, flushed_lsn if self._slot else 0, time.time(), wants_reply=wants_reply)
         self._connection.put_copy_data(message)
         self._replied = time.monotonic()

@@ -2,7 +2,6 @@
 
 import os
 import time
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
@@ -10,10 +9,10 @@ from bbpipe.pgformats.archives import UNKNOWN_SIZE
 from bbpipe.pipeline.context import TICK_SECONDS, Context
 from bbpipe.pipeline.errors import os_failure
 from bbpipe.pipeline.memory import ALIGNMENT_BYTES
-from bbpipe.pipeline.messages import Facts, Notice, Phase
 from bbpipe.pipeline.ring import Inbox, Ring
+from bbpipe.pipeline.roles import Role
 from bbpipe.pipeline.stage import Stage
-from bbpipe.stages.facts import Synced
+from bbpipe.stages.facts import Phase, Step, Synced
 from bbpipe.stages.records import Extent, Roots, decode_records
 from bbpipe.stages.targets.finish.layout import Layout
 from bbpipe.stages.targets.finish.syncer import Syncer, SyncMethod
@@ -30,7 +29,7 @@ class Finish(Stage):
     lanes: list[list[Ring]]
     layout: Layout
     sync: SyncMethod
-    name: str = "finish"
+    role: Role = Role.FINISH
 
     def prepare(self, context: Context) -> None:
         self.layout.check(context)
@@ -45,21 +44,16 @@ class Finish(Stage):
         followers[0]()
         for join in joins:
             join()
-        context.post(Phase("syncing"))
+        context.post(Phase(Step.SYNCING))
         since = time.monotonic()
         with context.timed(context.blocked):
             self.layout.complete(roots, context, syncer)
             syncer.finish()
         if context.may_commit():
-            self.layout.add_record(context, syncer)
-            self.layout.commit(roots, syncer)
+            self.layout.commit(context, syncer)
         else:
-            self.layout.explain_kept(roots, context)
+            self.layout.leave_unfinished(context)
         context.post(Synced(time.monotonic() - since))
-
-    def undo(self, facts: Facts, tell: Callable[[Notice], None], *, keep_files: bool) -> None:
-        if not keep_files:
-            self.layout.undo(facts, tell)
 
 
 class _Lane:

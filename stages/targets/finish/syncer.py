@@ -15,8 +15,8 @@ from bbpipe.pipeline.host.attributes import kernel_version
 from bbpipe.pipeline.host.filesystem import filesystem_type
 from bbpipe.pipeline.messages import IoMode
 from bbpipe.pipeline.quantities import MIB
-from bbpipe.stages.facts import Durable
-from bbpipe.stages.records import Extent, Mark, Record, Roots
+from bbpipe.stages.facts import Delivered, Durable
+from bbpipe.stages.records import Directory, Extent, Mark, Record, Removal, Roots
 from bbpipe.stages.targets.finish.pace import SyncPace
 
 SyncMethod = Literal["auto", "fsync", "syncfs", "off"]
@@ -38,6 +38,8 @@ class _Batch:
     files: set[tuple[int, bytes]] = field(default_factory=set)
     large_files: set[tuple[int, bytes]] = field(default_factory=set)
     new_directories: set[tuple[int, bytes]] = field(default_factory=set)
+    emptied_directories: set[tuple[int, bytes]] = field(default_factory=set)
+    """Those from which something was removed. They may have been removed themselves since."""
     marks: list[Mark] = field(default_factory=list)
     cached_bytes: int = 0
     direct_bytes: int = 0
@@ -80,8 +82,10 @@ class Syncer:
                             batch.large_files.add(key)
                 elif isinstance(record, Mark):
                     batch.marks.append(record)
-                else:
+                elif isinstance(record, Directory):
                     batch.new_directories.add((record.root, record.path))
+                elif isinstance(record, Removal):
+                    batch.emptied_directories.add((record.root, os.path.dirname(record.path)))
             self._buffered = self._buffered or any(
                 mode.writes and not mode.direct for mode in self._context.all(IoMode)
             )
@@ -121,10 +125,10 @@ class Syncer:
                 for path in self._paths(batch.large_files):
                     _with_file(path, lambda fd: os.posix_fadvise(fd, 0, 0, os.POSIX_FADV_DONTNEED))
             for stage, token in {mark.stage: mark.token for mark in batch.marks}.items():
-                self._context.post(Durable(stage, token))
+                self._context.post(Delivered(stage, token) if self._method == "off" else Durable(stage, token))
 
     def _sync_batch(self, batch: _Batch) -> None:
-        count = len(batch.files) + len(batch.new_directories)
+        count = len(batch.files) + len(batch.new_directories) + len(batch.emptied_directories)
         if count and (
             self._method == "syncfs" or (self._method == "auto" and self._trusts_syncfs and count > FEW_FILES)
         ):
@@ -141,14 +145,17 @@ class Syncer:
         for path in self._paths([*batch.files, *directories]):
             self._context.check()
             _with_file(path, os.fsync)
+        for path in self._paths(batch.emptied_directories - directories):
+            _with_file(path, os.fsync, may_be_gone=True)
 
     def _paths(self, keys: Iterable[tuple[int, bytes]]) -> list[bytes]:
         return [os.path.join(self._roots.paths[root], path) for root, path in keys]
 
 
-def _with_file(path: bytes, action: Callable[[int], None]) -> None:
+def _with_file(path: bytes, action: Callable[[int], None], *, may_be_gone: bool = False) -> None:
     try:
         with opened(path) as fd:
             action(fd)
     except OSError as error:
-        raise os_failure("sync", path, error) from None
+        if not (may_be_gone and isinstance(error, FileNotFoundError)):
+            raise os_failure("sync", path, error) from None

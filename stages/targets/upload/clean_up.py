@@ -7,14 +7,14 @@ from contextlib import contextmanager
 
 from bbpipe.pipeline.errors import RunError
 from bbpipe.pipeline.messages import STOP_SIGNALS, Facts, Signalled
-from bbpipe.repository.stores.s3 import Prefix
+from bbpipe.repository.stores.base import RemoteStore
 
 
-def clean_up(store: Prefix, facts: Facts, work: Callable[[], None]) -> None:
+def clean_up(store: RemoteStore, facts: Facts, work: Callable[[], None]) -> None:
     """All of `work` gets as long as one request would. After a stop signal, it gets no time for an outage."""
     # Making the client takes a while, which is not to be mistaken for a silent store.
-    store.service.client()
-    deadline = time.monotonic() + store.settings.retry_seconds + store.settings.timeout_seconds
+    store.connect()
+    deadline = time.monotonic() + store.give_up_seconds
     hint = f"when the store works again, run `bbpipe discard {store.location}`"
     was_signalled = facts.latest(Signalled) is not None
     with _stop_signals() as signals:
@@ -22,7 +22,7 @@ def clean_up(store: Prefix, facts: Facts, work: Callable[[], None]) -> None:
         def is_stopping() -> bool:
             return was_signalled or bool(signals) or time.monotonic() > deadline
 
-        if not store.service.patience.finish(work, is_stopping):
+        if not store.patience.finish(work, is_stopping):
             raise RunError(f"the store does not serve requests for {store.location}", hint)
 
 

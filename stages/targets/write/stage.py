@@ -12,7 +12,7 @@ from bbpipe.pipeline.ledger import Ledger
 from bbpipe.pipeline.memory import round_up
 from bbpipe.pipeline.ring import Inbox, Outbox, Ring, Slot
 from bbpipe.pipeline.stage import Stage
-from bbpipe.stages.records import Directory, Extent, Roots, decode_records
+from bbpipe.stages.records import Cut, Directory, Extent, Removal, Roots, decode_records
 from bbpipe.stages.targets.write.tree import OpenFile, Tree
 
 REAP_SECONDS = 0.002
@@ -29,7 +29,6 @@ class _Held(msgspec.Struct):
 class Write(Stage):
     """Takes slots of extents, and holds each until its writes are complete. Its records then go to `done`."""
 
-    name: str
     ring: Ring
     done: Ring
     ledger: Ledger
@@ -71,6 +70,10 @@ class Write(Stage):
                     self._start_write(record, held)
             elif type(record) is Directory:
                 tree.make_directory(record)
+            elif type(record) is Removal:
+                tree.remove(record)
+            elif type(record) is Cut:
+                tree.cut(record)
         held.writes -= 1
         self._context.meter.add_bytes(count)
 

@@ -1,4 +1,4 @@
-"""Makes and opens a writer's files and directories. It follows no link, and replaces nothing."""
+"""Makes and opens a writer's files and directories. It follows no link, and removes only what a record names."""
 
 import errno
 import fcntl
@@ -20,7 +20,7 @@ from bbpipe.pipeline.ledger import Ledger
 from bbpipe.pipeline.memory import round_up
 from bbpipe.pipeline.messages import IoMode
 from bbpipe.pipeline.quantities import MIB
-from bbpipe.stages.records import Directory, Extent, Roots
+from bbpipe.stages.records import Cut, Directory, Extent, Removal, Roots
 
 GROWTH_BYTES = 128 * MIB
 """The largest step by which a file of unknown size is preallocated."""
@@ -39,7 +39,7 @@ class OpenFile(msgspec.Struct):
 
 
 class Tree:
-    """`idle` is called while another writer has yet to create a file."""
+    """One writer's view of the target. It calls `idle` while it waits for another writer to create a file."""
 
     def __init__(
         self,
@@ -69,6 +69,25 @@ class Tree:
                 os.chmod(record.path, record.mode, dir_fd=self._fds[record.root])
         except OSError as error:
             raise self._failure("create", record.root, record.path, error) from None
+
+    def remove(self, record: Removal) -> None:
+        remove = os.rmdir if record.is_directory else os.unlink
+        try:
+            remove(record.path, dir_fd=self._fds[record.root])
+        except OSError as error:
+            # A directory may hold a stranger's file, or be a mount point.
+            if error.errno != errno.ENOENT and not record.is_directory:
+                raise self._failure("remove", record.root, record.path, error) from None
+
+    def cut(self, record: Cut) -> None:
+        try:
+            fd = os.open(record.path, _EXISTING, dir_fd=self._fds[record.root])
+            try:
+                os.ftruncate(fd, record.size)
+            finally:
+                os.close(fd)
+        except OSError as error:
+            raise self._failure("shorten", record.root, record.path, error) from None
 
     def put_small(self, extent: Extent, content: memoryview) -> None:
         try:

@@ -54,7 +54,7 @@ def flushed_range(source, start):
 
 def findings(source_id, span, segments, generator):
     """The segments come in any order, and split anywhere."""
-    watch = WatchWal(Discard(None), verifies=True)
+    watch = WatchWal(Discard(None), None, verifies=True)
     for name in generator.sample(sorted(segments), len(segments)):
         watch.open(Entry(WAL, Kind.FILE, name.encode(), MIB, 0o600))
         cuts = sorted(generator.randrange(generator.choice([99, MIB])) for _ in range(9))

@@ -17,7 +17,7 @@ _ORDER_HINT = "name one full backup and then its incrementals, oldest first; `bb
 def find_chain(plan: Plan, *, with_ancestors: bool) -> list[Member]:
     source = plan.job.source
     before_seconds = parse_time(source.at) if source.at else None
-    found = [_find(plan, store_at(location, plan.job.s3), before_seconds) for location in source.path]
+    found = [_find(plan, store_at(location, plan.job), before_seconds) for location in source.path]
     chain = [member for member, _ in found]
     if not with_ancestors:
         if len(chain) > 1:

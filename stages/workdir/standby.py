@@ -34,7 +34,7 @@ _ROOT_LINK = re.compile(rb"pg_wal|pg_tblspc/\d+")
 
 
 def standby_state(journal: Journal) -> tuple[State, bytes]:
-    """Also gives its pg_control. This changes nothing, but the directory is locked from here on."""
+    """The standby's files as a journal's state, and its pg_control. This changes nothing, but locks the directory."""
     directory, where = journal.directory, os.fsdecode(journal.directory)
     if not exists(control_path := os.path.join(directory, CONTROL_PATH)):
         raise RunError(
@@ -80,7 +80,7 @@ def _age(control: ControlFile) -> tuple[WalPoint, WalPoint]:
 
 
 def _age_of_backup(directory: bytes) -> tuple[WalPoint, WalPoint]:
-    """No server has run on it, so its pg_control is newer than its files."""
+    """As `_age`, for a copy on which no server has run. Its pg_control is newer than its files, so that is no guide."""
     folder = Folder(os.fsdecode(directory))
     label, manifest = parse_label(folder.read(Piece(LABEL_PATH, 0, 1 << 20))), folder.items().get(MANIFEST_NAME)
     if label.parent_start:
@@ -92,7 +92,7 @@ def _age_of_backup(directory: bytes) -> tuple[WalPoint, WalPoint]:
 
 
 def _witness_of_backup(directory: bytes) -> Witness:
-    """Of the backup that the directory came from, if its manifest is still there."""
+    """The witness of the backup that the directory came from, if its manifest is still there."""
     with suppress(BbpipeError):
         backup = Backup.find(Folder(os.fsdecode(directory)))
         if backup and backup.record:
@@ -101,7 +101,7 @@ def _witness_of_backup(directory: bytes) -> Witness:
 
 
 def started_seconds_of_backup(directory: bytes) -> float:
-    """Of the backup that the directory came from, by its server's clock. 0 if its manifest is gone."""
+    """When the backup that the directory came from started, by its server's clock. 0 if its manifest is gone."""
     with suppress(BbpipeError):
         if backup := Backup.find(Folder(os.fsdecode(directory))):
             return backup.glimpse.started_seconds or 0
@@ -123,12 +123,17 @@ def _roots(directory: bytes) -> dict[int, bytes]:
 
 
 def _main_forks(state: State) -> list[KeptFile]:
-    """Refuses links too. The writers follow none, so they would fail only after the standby has been changed."""
+    """The files that may be kept.
+
+    A link among PostgreSQL's files is refused here. The writers follow no links, so they would fail at it, and by then
+    the standby would have been changed.
+    """
     files = []
     for path, entry in walk(state.roots):
         if entry.is_symlink() and is_own(state, path) and not _ROOT_LINK.fullmatch(path):
             raise RunError(f"cannot refresh the standby: {os.fsdecode(entry.path)} is a link", LINK_HINT)
         if is_main_fork(path) and is_own(state, path) and entry.is_file(follow_symlinks=False):
             size = entry.stat().st_size
-            files += [KeptFile(path, size)] * (size > 0 and size % PAGE_BYTES == 0)
+            if size > 0 and size % PAGE_BYTES == 0:
+                files.append(KeptFile(path, size))
     return files

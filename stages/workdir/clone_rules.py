@@ -1,22 +1,17 @@
-"""Settles which files a resumed clone, or the refresh of a standby, may keep."""
+"""The rules for which files a resumed clone, or the refresh of a standby, may keep."""
 
 import os
 import time
-from collections.abc import Iterator
 
 from msgspec.structs import replace
 
 from bbpipe.pgformats.archives import WAL
 from bbpipe.pgformats.label import LABEL_PATH
-from bbpipe.pgformats.lsn import WalPoint, WalRange, format_lsn
-from bbpipe.pgformats.manifest import ManifestEncoder, ManifestFile
+from bbpipe.pgformats.lsn import WalPoint, format_lsn
 from bbpipe.pgformats.relations import parse_relation_path
 from bbpipe.pgformats.wal import NO_END
 from bbpipe.pipeline.errors import NotYetError, RunError, TransientError
 from bbpipe.pipeline.files import exists
-from bbpipe.plan.base import Plan
-from bbpipe.plan.refresh import started_seconds_of_backup
-from bbpipe.plan.resume import announce, require_origin
 from bbpipe.repository.names import JOURNAL_NAME
 from bbpipe.repository.record import Witness
 from bbpipe.stages.server import summaries
@@ -27,43 +22,44 @@ from bbpipe.stages.server.lineage.proof import Descent, Past, Server, judge
 from bbpipe.stages.server.lineage.servers import server_over_replication
 from bbpipe.stages.server.lineage.wal_sources import wal_in_directory
 from bbpipe.stages.server.lineage.witness import postmaster_of, server_witness, with_wal
-from bbpipe.stages.targets.finish.journaled import JournaledLayout
+from bbpipe.stages.workdir.earlier import Say, announce, other_origin
 from bbpipe.stages.workdir.high_water import is_on
 from bbpipe.stages.workdir.records import Dropped, Origin, State, Witnessed
+from bbpipe.stages.workdir.standby import started_seconds_of_backup
+from bbpipe.stages.workdir.workdir import Workdir
 
-FILES_PER_PIECE = 1000
 
-
-def settle_state(plan: Plan, layout: JournaledLayout, endpoint: Endpoint) -> None:
+def settle_clone(workdir: Workdir, endpoint: Endpoint, say: Say) -> None:
     """Drop from the state whatever this server cannot bring up to date."""
-    state = layout.state
+    state = workdir.state
     with server_over_replication(endpoint) as server:
         cluster, origin = server.cluster, state.origin
         is_same = bool(origin and origin.system_id == cluster.system_id and not origin.backups)
-        if layout.standby_control and not is_same:
+        if workdir.standby_control and not is_same:
             raise RunError("the standby has another system identifier than the source", "check source.dsn and the path")
-        require_origin(plan, state, is_same, "cluster")
+        if origin and not is_same:
+            raise other_origin(workdir, "cluster")
         try:
             if state.kept:
-                _check_files(plan, layout, server)
+                _check_files(workdir, server, say)
             else:
                 state.forget_files()
         except TransientError:
             raise
         except RunError as error:
-            if layout.standby_control:
+            if workdir.standby_control:
                 raise RunError(
                     f"cannot refresh the standby: {error.message}", "clone it anew into an empty directory"
                 ) from None
-            plan.notice(f"starting over: {error.message}")
+            say(f"starting over: {error.message}")
             state.forget_files()
     origin = origin or Origin(cluster.system_id)
     state.origin = replace(origin, has_page_checksums=cluster.has_page_checksums, major=cluster.major)
-    announce(plan, state)
+    announce(state, say)
 
 
-def _check_files(plan: Plan, layout: JournaledLayout, server: Server) -> None:
-    state, history = layout.state, server.history
+def _check_files(workdir: Workdir, server: Server, say: Say) -> None:
+    state, history = workdir.state, server.history
     assert state.origin and state.baseline
     if state.origin.has_page_checksums != server.cluster.has_page_checksums:
         raise RunError("page checksums are on in one of the source and the copy, and off in the other")
@@ -71,20 +67,20 @@ def _check_files(plan: Plan, layout: JournaledLayout, server: Server) -> None:
     if not (sql := server.sql):
         raise no_sql_access(server.sql_refusal or "")
     summaries.require_summarizer(sql)
-    _drop_dead_files(plan, state, server)
+    _drop_dead_files(state, server, say)
     summaries.await_summarizer(sql, state.baseline.lsn)
     truncations = summaries.read_truncations(sql, history, state.baseline)
     # A former primary has a checkpoint of its own, which the source's summaries know nothing of.
-    if layout.standby_control and not summaries.is_boundary(summaries.available(sql, history), state.baseline):
+    if workdir.standby_control and not summaries.is_boundary(summaries.available(sql, history), state.baseline):
         raise RunError(
             f"its last restartpoint, {format_lsn(state.baseline.lsn)}, is no checkpoint in the source's WAL summaries, "
             "so it may have been a primary"
         )
-    verdict = judge(server, _past(layout, server, sql))
+    verdict = judge(server, _past(workdir, server, sql))
     if verdict.descent is Descent.DISPROVED:
         raise RunError(f"the copy and the source have diverged: {verdict.reason}")
     if verdict.descent is Descent.UNKNOWN:
-        plan.notice(f"starting over: nothing shows that the source descends from this copy: {verdict.reason}")
+        say(f"starting over: nothing shows that the source descends from this copy: {verdict.reason}")
         state.forget_files()
         return
     state.apply(Witnessed(server_witness(sql, history, NO_END)))
@@ -93,8 +89,8 @@ def _check_files(plan: Plan, layout: JournaledLayout, server: Server) -> None:
             state.apply(Dropped(path))
 
 
-def _drop_dead_files(plan: Plan, state: State, server: Server) -> None:
-    """Those with changes from a timeline that the server has left."""
+def _drop_dead_files(state: State, server: Server, say: Say) -> None:
+    """Drop the files that may hold changes from a timeline that the server has left."""
     assert state.baseline
     history, reached_lsn = server.history, server.reached_lsn
     doubtful = {
@@ -106,7 +102,7 @@ def _drop_dead_files(plan: Plan, state: State, server: Server) -> None:
     if len(lost) == len(state.kept) or not history.holds(state.baseline):
         raise RunError("the files here hold changes that the source does not have: their timelines have diverged")
     if lost:
-        plan.notice(f"{len(lost):,} files hold changes from a timeline that has died, and are copied again")
+        say(f"{len(lost):,} files hold changes from a timeline that has died, and are copied again")
     for path in lost:
         state.apply(Dropped(path))
     if (high_water := state.high_water) and high_water.lsn > reached_lsn:
@@ -117,10 +113,10 @@ def _drop_dead_files(plan: Plan, state: State, server: Server) -> None:
         )
 
 
-def _past(layout: JournaledLayout, server: Server, sql: Connection) -> Past:
-    state, history, segment_bytes = layout.state, server.history, server.cluster.wal_segment_bytes
+def _past(workdir: Workdir, server: Server, sql: Connection) -> Past:
+    state, history, segment_bytes = workdir.state, server.history, server.cluster.wal_segment_bytes
     witness = state.witness or Witness()
-    if not witness.postmaster and _has_been_up_since_copying(layout, sql):
+    if not witness.postmaster and _has_been_up_since_copying(workdir, sql):
         witness = replace(witness, postmaster=postmaster_of(sql))
     assert state.baseline and state.high_water
     # The witness may be younger than all the files. A server that shares its later point shares theirs too.
@@ -133,25 +129,15 @@ def _past(layout: JournaledLayout, server: Server, sql: Connection) -> Past:
     return Past(state.baseline, end, with_wal(witness, read_wal, history, state.baseline, end, segment_bytes), read_wal)
 
 
-def _has_been_up_since_copying(layout: JournaledLayout, sql: Connection) -> bool:
+def _has_been_up_since_copying(workdir: Workdir, sql: Connection) -> bool:
     """For a copy that names no postmaster: one that is older than the copy was not restored since.
 
     For the files' age, each clock measures only a duration, so the two need not agree.
     """
-    names = (LABEL_PATH, LABEL_PATH + b".old") if layout.standby_control else (JOURNAL_NAME,)
-    paths = filter(exists, (os.path.join(layout.path, name) for name in names))
+    names = (LABEL_PATH, LABEL_PATH + b".old") if workdir.standby_control else (JOURNAL_NAME,)
+    paths = filter(exists, (os.path.join(workdir.path, name) for name in names))
     age_seconds = max((time.time() - os.stat(path).st_mtime for path in paths), default=-1)
     [[up_seconds]] = sql.query("SELECT extract(epoch FROM now() - pg_postmaster_start_time())")
     # A standby may have been restored from a backup that is far older than its files.
-    is_older = not layout.standby_control or int(float(postmaster_of(sql))) <= started_seconds_of_backup(layout.path)
+    is_older = not workdir.standby_control or int(float(postmaster_of(sql))) <= started_seconds_of_backup(workdir.path)
     return is_older and 0 <= age_seconds < float(up_seconds or 0)
-
-
-def manifest_of_kept(state: State) -> Iterator[bytes]:
-    """The server looks only at which paths there are, and at where the WAL range starts."""
-    assert state.origin and state.baseline
-    encoder, files = ManifestEncoder(state.origin.system_id), list(state.kept.values())
-    for start in range(0, len(files), FILES_PER_PIECE):
-        batch = files[start : start + FILES_PER_PIECE]
-        yield b"".join(encoder.add(ManifestFile(file.path, file.size, "none", b"")) for file in batch)
-    yield encoder.finish([WalRange(state.baseline.timeline, state.baseline.lsn, state.baseline.lsn)])

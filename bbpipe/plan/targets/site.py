@@ -1,0 +1,49 @@
+"""Settles the directory of a target on this host, and who is to own its files."""
+
+import grp
+import os
+import pwd
+
+from bbpipe.pipeline.errors import UsageError
+from bbpipe.pipeline.host.filesystem import nearest_existing
+from bbpipe.plan.base import Plan
+from bbpipe.stages.records import Owner
+from bbpipe.stages.targets.finish.site import Site
+
+
+def plan_site(plan: Plan) -> Site:
+    target = plan.job.target
+    return Site(path=os.fsencode(target.path), owner=_choose_owner(plan), keep_failed=target.keep_failed)
+
+
+def _choose_owner(plan: Plan) -> Owner | None:
+    """Who gets the files, if not the user who runs bbpipe."""
+    target, is_root = plan.job.target, os.geteuid() == 0
+    if target.owner:
+        owner = _named_owner(target.owner)
+        if not is_root and owner.uid != os.geteuid():
+            raise UsageError("only root can give files to another user", f"run as {target.owner}, or as root")
+    elif is_root:
+        status = os.stat(nearest_existing(target.path))
+        owner = Owner(status.st_uid, status.st_gid)
+        if not owner.uid and target.type == "directory":
+            plan.warn(
+                "the files will belong to root, so no server can start on them",
+                'set target.owner = "postgres"',
+            )
+    else:
+        return None
+    return None if (owner.uid, owner.gid) == (os.geteuid(), os.getegid()) else owner
+
+
+def _named_owner(text: str) -> Owner:
+    user, _, group = text.partition(":")
+    try:
+        if user.isdecimal() and group.isdecimal() and max(int(user), int(group)) < (1 << 32) - 1:
+            return Owner(int(user), int(group))
+        account = pwd.getpwuid(int(user)) if user.isdecimal() else pwd.getpwnam(user)
+        return Owner(account.pw_uid, grp.getgrnam(group).gr_gid if group else account.pw_gid)
+    except (KeyError, OverflowError):
+        raise UsageError(
+            f'target.owner "{text}" is not known on this host', 'give "user", "user:group" or "uid:gid"'
+        ) from None

@@ -1,0 +1,120 @@
+"""Plans where a tar backup's archives go: into a folder, into a remote store, or to stdout."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+
+from msgspec.structs import replace
+
+from bbpipe.pipeline.quantities import MIB, format_bytes
+from bbpipe.pipeline.roles import Role
+from bbpipe.pipeline.stage import Undo
+from bbpipe.plan.base import Flow, Inlets, Plan
+from bbpipe.plan.targets.site import plan_site
+from bbpipe.plan.targets.writers import Writers, fit_ring, wal_ring_shape
+from bbpipe.repository.claim import Claim
+from bbpipe.repository.stores.base import RemoteStore, Store
+from bbpipe.repository.stores.folder import Folder
+from bbpipe.stages.chain import Chain
+from bbpipe.stages.filters.unfinished import Unfinished
+from bbpipe.stages.records import RECORD_BYTES
+from bbpipe.stages.targets.claimant import Claimant
+from bbpipe.stages.targets.finish.tar_folder import TarFolderLayout
+from bbpipe.stages.targets.output import Output
+from bbpipe.stages.targets.upload.remote_backup import RemoteBackup
+from bbpipe.stages.targets.upload.stage import Upload
+
+MAX_PART_BYTES = 512 * MIB
+MAX_PARTS_IN_FLIGHT = 16
+
+
+class Outlet(ABC):
+    """Takes whole archives. `connect` is called once, and adds its stages to the graph."""
+
+    undo_steps: Sequence[Undo] = ()
+
+    @abstractmethod
+    def connect(self, flow: Flow, share: float) -> Inlets:
+        """`share` is how much of the ring memory is left to it by the compressor."""
+
+
+class FolderOutlet(Outlet):
+    def __init__(self, plan: Plan, *, is_compressed: bool) -> None:
+        self._plan = plan
+        self._is_compressed = is_compressed
+        self._site = plan_site(plan)
+        self._writers = Writers(plan, self._site)
+
+    def connect(self, flow: Flow, share: float) -> Inlets:
+        job, writers = self._plan.job, self._writers
+        syncs = job.io.sync != "off"
+        claimant = _claimant(self._plan, Folder(job.target.path, syncs=syncs), flow)
+        lanes = [lane.behind(Unfinished) for lane in writers.lanes(1, share=share)]
+        wal = writers.wal_lane().behind(Unfinished) if flow.streams_wal else None
+        size_is_known = not (self._is_compressed or job.source.compression or job.source.incremental_from)
+        layout = TarFolderLayout(site=self._site, claimant=claimant, syncs=syncs, size_is_known=size_is_known)
+        writers.finish_with(layout)
+        self.undo_steps = [layout.undo]
+        return Inlets(lanes=lanes, wal=wal, note=claimant, is_durable=syncs)
+
+
+class RemoteOutlet(Outlet):
+    def __init__(self, plan: Plan, store: RemoteStore) -> None:
+        self._plan = plan
+        self._store = store
+        self._limits = store.upload_limits()
+
+    def connect(self, flow: Flow, share: float) -> Inlets:
+        plan, limits, memory_bytes = self._plan, self._limits, _memory_bytes(self._plan, share)
+        in_flight = min(MAX_PARTS_IN_FLIGHT, max(2, memory_bytes // (8 * MIB) - 1))
+        most_bytes = min(MAX_PART_BYTES, limits.max_object_bytes, memory_bytes // (in_flight + 1) // MIB * MIB)
+        part_bytes = max(limits.min_part_bytes, _power_of_two_up_to(most_bytes))
+        plan.choices.append(f"upload: {in_flight} parts of {format_bytes(part_bytes)} at a time")
+
+        claimant = _claimant(plan, self._store, flow)
+        backup = RemoteBackup(store=self._store, claimant=claimant, keep_failed=plan.job.target.keep_failed)
+        self.undo_steps = [backup.undo]
+        lane = self._upload(Role.UPLOAD, _small_ring_shape(memory_bytes), part_bytes, in_flight, backup)
+        wal = None
+        if flow.streams_wal:
+            wal = self._upload(Role.WAL_UPLOAD, wal_ring_shape(plan), limits.min_part_bytes, 1, None)
+        return Inlets(lanes=[lane], wal=wal, note=claimant, is_durable=True)
+
+    def _upload(
+        self, role: Role, shape: tuple[int, int], part_bytes: int, in_flight: int, backup: RemoteBackup | None
+    ) -> Chain:
+        graph, store = self._plan.graph, self._store
+        ring = graph.ring(role.value, *shape, RECORD_BYTES)
+        graph.add(
+            Upload(role=role, ring=ring, store=store, part_bytes=part_bytes, parts_in_flight=in_flight, backup=backup)
+        )
+        return Chain.into([ring])
+
+
+class StdoutOutlet(Outlet):
+    def __init__(self, plan: Plan) -> None:
+        self._plan = plan
+
+    def connect(self, flow: Flow, share: float) -> Inlets:
+        plan = self._plan
+        ring = plan.graph.ring(Role.OUTPUT.value, *_small_ring_shape(_memory_bytes(plan, share)), RECORD_BYTES)
+        plan.graph.add(Output(ring=ring, syncs=plan.job.io.sync != "off"))
+        return Inlets(lanes=[Chain.into([ring])], wal=None)
+
+
+def _claimant(plan: Plan, store: Store, flow: Flow) -> Claimant:
+    claim = replace(Claim.of_this_process(), series=plan.series, parent_start=flow.parent_start)
+    return Claimant(store, claim, expects_slot=bool(plan.job.wal.slot))
+
+
+def _memory_bytes(plan: Plan, share: float) -> int:
+    """That share of the ring memory which writers would get."""
+    return int(plan.tuning.writer_slots * plan.tuning.write_bytes * share)
+
+
+def _small_ring_shape(memory_bytes: int) -> tuple[int, int]:
+    """For a stage that copies each slot at once, and so holds none for long."""
+    return fit_ring(min(memory_bytes, 5 * MIB), MIB)
+
+
+def _power_of_two_up_to(number: int) -> int:
+    return 1 << max(0, number.bit_length() - 1)

@@ -1,0 +1,26 @@
+"""Decides whether a target directory gets a journal, and opens what it holds from before."""
+
+import os
+
+from bbpipe.plan.base import Plan, SourceKind
+from bbpipe.stages.workdir.earlier import take_over
+from bbpipe.stages.workdir.journal import Journal
+from bbpipe.stages.workdir.records import State
+from bbpipe.stages.workdir.workdir import Workdir
+
+
+def open_workdir(plan: Plan, source: SourceKind) -> Workdir | None:
+    """None if the job has no use for a journal. A directory that holds something is locked from here on."""
+    job, target = plan.job, plan.job.target
+    can_resume = target.refresh or (target.resume and job.io.sync != "off" and source.can_resume(job))
+    if not (can_resume or job.wal.create_slot):
+        return None
+    journal = Journal(os.fsencode(target.path))
+    workdir = Workdir(journal=journal, state=State(), can_resume=can_resume, keep_failed=target.keep_failed)
+    wal_path = os.fsencode(job.wal.dir or os.path.join(target.path, "pg_wal"))
+    take_over(workdir, plan.notice, refreshes=target.refresh, slot=job.wal.slot, wal_path=wal_path)
+    if target.refresh and not workdir.is_continued:
+        from bbpipe.stages.workdir.standby import standby_state
+
+        workdir.state, workdir.standby_control = standby_state(journal)
+    return workdir

@@ -1,0 +1,30 @@
+"""The parts that a stage can play in a job. Users know them by these names, as in io.cpus."""
+
+from collections.abc import Sequence
+from enum import StrEnum
+
+
+class Role(StrEnum):
+    """In the order in which data passes through them: first the backup's, then the streamed WAL's."""
+
+    RECEIVE = "receive"
+    PARSE = "parse"
+    READ = "read"
+    COMPRESS = "compress"
+    WRITE = "write"
+    UPLOAD = "upload"
+    OUTPUT = "output"
+    WAL = "wal"
+    WAL_COMPRESS = "wal-compress"
+    WAL_WRITE = "wal-write"
+    WAL_UPLOAD = "wal-upload"
+    FINISH = "finish"
+
+
+def stage_numbers(count: int) -> Sequence[int | None]:
+    """The numbers for so many stages of one role. A single one has none."""
+    return range(1, count + 1) if count > 1 else [None]
+
+
+def stage_name(role: Role, number: int | None) -> str:
+    return f"{role}-{number}" if number else role.value

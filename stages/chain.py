@@ -1,0 +1,40 @@
+"""A chain of filters and the sink at its end, as the planner hands it to a stage."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+from bbpipe.pipeline.context import Context
+from bbpipe.pipeline.ring import Ring
+from bbpipe.stages.extents import ExtentSink
+from bbpipe.stages.sink import FileSink
+
+Link = Callable[[FileSink, Context], FileSink]
+"""Makes one filter, given the sink after it. It is a filter's class, or a `partial` of that with its settings."""
+
+
+@dataclass(frozen=True)
+class Chain:
+    """It is put together in the supervisor. Only `build`, in the stage's own process, makes any sink."""
+
+    end: Callable[[Context], FileSink]
+    links: tuple[Link, ...] = ()
+    """In the order in which the files pass through them."""
+
+    @classmethod
+    def into(cls, rings: Sequence[Ring]) -> "Chain":
+        return cls(partial(ExtentSink, rings))
+
+    def behind(self, *links: Link) -> "Chain":
+        """The same chain, with these filters at its front."""
+        return Chain(self.end, (*links, *self.links))
+
+    def build(self, context: Context) -> FileSink:
+        return stack(self.links, self.end(context), context)
+
+
+def stack(links: Sequence[Link], onward: FileSink, context: Context) -> FileSink:
+    """Put filters in front of a sink that exists already, and give the first of them."""
+    for link in reversed(links):
+        onward = link(onward, context)
+    return onward

@@ -1,0 +1,32 @@
+"""The filter that holds the manifest of a BASE_BACKUP against the rest of the server's reply."""
+
+from bbpipe.pgformats.errors import FormatError
+from bbpipe.pgformats.lsn import WalPoint
+from bbpipe.pgformats.manifest import ManifestSummary
+from bbpipe.pipeline.errors import DamageError
+from bbpipe.stages.facts import BackupEnded, BackupStarted
+from bbpipe.stages.news import ManifestEnded, NeededWal, News
+from bbpipe.stages.sink import Filter
+
+IN_FLIGHT_HINT = "the data changed on its way; suspect the network, a proxy or memory, and run again"
+
+
+class RequireManifest(Filter):
+    """Comes after `Verify`. The reply's own start and end decide which WAL is streamed, and have no checksum."""
+
+    _summary: ManifestSummary | None = None
+
+    def tell(self, news: News) -> None:
+        if isinstance(news, ManifestEnded):
+            self._summary = news.summary
+            self.onward.tell(NeededWal(news.summary.wal_ranges))
+        self.onward.tell(news)
+
+    def finish(self) -> None:
+        if self._summary is None:
+            raise FormatError("no manifest came")
+        started, ended = self.context.wait(BackupStarted), self.context.wait(BackupEnded)
+        start, end = WalPoint(started.timeline, started.lsn), WalPoint(ended.timeline, ended.lsn)
+        if (start, end) != (self._summary.start, self._summary.end):
+            raise DamageError("the server's reply and its manifest name different WAL", IN_FLIGHT_HINT)
+        self.onward.finish()

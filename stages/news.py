@@ -1,0 +1,54 @@
+"""What a source, or a filter, tells the sinks after it besides the files themselves.
+
+News keeps its place among the files, and never leaves the process. A sink passes on what it has no use for.
+What other stages need to know is a fact instead (see facts.py).
+"""
+
+from collections.abc import Sequence
+
+import msgspec
+
+from bbpipe.pgformats.lsn import WalRange
+from bbpipe.pgformats.manifest import ManifestSummary
+
+
+class News(msgspec.Struct, frozen=True):
+    pass
+
+
+class Distrust(News, frozen=True):
+    """The server has warned of a damaged page. The warning may be about a file that is yet to come."""
+
+
+class CutShort(News, frozen=True):
+    """The rest of the open file cannot be read. Zeros follow in its place, and then it is closed."""
+
+
+class ManifestEnded(News, frozen=True):
+    """The manifest has passed, and matches its own checksum."""
+
+    summary: ManifestSummary
+
+
+class NeededWal(News, frozen=True):
+    """The WAL that recovery of this backup needs. A later one replaces an earlier one."""
+
+    ranges: Sequence[WalRange]
+
+
+class BackupBegins(News, frozen=True):
+    """The files that follow are of that backup of a chain, counted from 0."""
+
+    number: int
+
+
+class BackupPassed(News, frozen=True):
+    """This reader has given all of its share of the present backup."""
+
+
+class TaskEnded(News, frozen=True):
+    """All files of one of a stored backup's tasks have passed."""
+
+    key: bytes
+    paths: Sequence[bytes] = ()
+    """`Check` fills these in, since later filters drop some of the files."""

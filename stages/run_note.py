@@ -1,0 +1,60 @@
+"""The contract of the note by which a run holds its target: a directory's journal, or a tar backup's claim.
+
+The note is written before anything else, and outlives a kill. So it is also the only record of a replication slot that
+the run has made. The target writes into it the slot that `SlotIntent` names, and posts `Recorded` once it is durable.
+Only the slot's owner, `NamedSlot`, decides what becomes of the slot.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from enum import Enum, auto
+
+from bbpipe.pipeline.context import Context
+from bbpipe.pipeline.messages import Facts
+from bbpipe.stages.facts import NotedSlot, Recorded
+
+
+class Fate(Enum):
+    """What the clean-up after a failed run does with the note."""
+
+    UNTOUCHED = auto()
+    """The run never took the target over, so any note there is someone else's."""
+    STAYS = auto()
+    """The copy is kept for the next run, or was finished after all. Either way it needs its replication slot."""
+    GOES = auto()
+    """Nothing will tell of the replication slot any more."""
+
+
+class RunNote(ABC):
+    @abstractmethod
+    def left_slots(self) -> list[NotedSlot]:
+        """The replication slots in the notes of earlier runs that this one is about to take over."""
+
+    @abstractmethod
+    def fate(self, facts: Facts) -> Fate:
+        """This is asked before the target's clean-up, and changes nothing."""
+
+    def await_written(self, context: Context) -> None:
+        context.wait(Recorded)
+
+
+class NoNote(RunNote):
+    """For a target that keeps none."""
+
+    def left_slots(self) -> list[NotedSlot]:
+        return []
+
+    def fate(self, facts: Facts) -> Fate:
+        return Fate.GOES
+
+    def await_written(self, context: Context) -> None:
+        pass
+
+
+@dataclass(frozen=True)
+class Leftover:
+    """An unfinished copy that no run holds any more, as its note describes it."""
+
+    slot: NotedSlot | None
+    remove: Callable[[], None]

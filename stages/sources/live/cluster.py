@@ -1,0 +1,74 @@
+"""A running server, as its backup session and its files show it together."""
+
+import os
+import time
+
+from bbpipe.pgformats.control import CONTROL_PATH, ControlFile, parse_control
+from bbpipe.pgformats.errors import FormatError
+from bbpipe.pgformats.lsn import WalPoint
+from bbpipe.pgformats.wal import History, history_name
+from bbpipe.pipeline.context import Context
+from bbpipe.pipeline.errors import DamageError
+from bbpipe.repository.record import Witness
+from bbpipe.stages.server.endpoint import Endpoint
+from bbpipe.stages.server.history import MissingHistory
+from bbpipe.stages.server.lineage.wal_sources import wal_in_segments
+from bbpipe.stages.server.lineage.witness import server_witness, with_wal
+from bbpipe.stages.sources.live.files import ClusterFiles
+from bbpipe.stages.sources.live.session import Session
+
+CONTROL_ATTEMPTS = 20
+
+
+class LiveCluster:
+    """The planner makes it, and the stage and its filters share it once it is open."""
+
+    session: Session
+    control: ControlFile
+    """As it was when the session began."""
+
+    def __init__(self, endpoint: Endpoint, files: ClusterFiles) -> None:
+        self.files = files
+        self._endpoint = endpoint
+        self._is_open = False
+        self._timeline_without_history: int | None = None
+
+    def open(self, context: Context) -> None:
+        if not self._is_open:
+            self.session = Session(self._endpoint, context)
+            self.files.prove(self.session.first_slot)
+            _, self.control = self.read_control()
+            self._is_open = True
+
+    def read_control(self) -> tuple[bytes, ControlFile]:
+        """The server overwrites pg_control in place, so a read can be torn, and is then repeated."""
+        for attempt in range(CONTROL_ATTEMPTS):
+            time.sleep(0.01 if attempt else 0)
+            data = self.files.read(CONTROL_PATH) or b""
+            try:
+                return data, parse_control(data)
+            except FormatError as error:
+                cause = str(error)
+        raise DamageError(f"the source is damaged: {cause}", "copy from another server")
+
+    def history(self, timeline: int) -> History:
+        """Raises MissingHistory if the server lacks that timeline's file, unless `do_without_history` allows it."""
+        if timeline in (1, self._timeline_without_history):
+            return History.parse(timeline, b"")
+        content = self.files.read(b"pg_wal/" + history_name(timeline).encode())
+        if content is None:
+            raise MissingHistory(timeline, os.fsdecode(self.files.path))
+        return History.parse(timeline, content)
+
+    def do_without_history(self, timeline: int) -> None:
+        self._timeline_without_history = timeline
+
+    def witness(self, start: WalPoint, end: WalPoint, context: Context) -> Witness:
+        def read_segment(name: str, offset: int, length: int) -> bytes | None:
+            return self.files.read(b"pg_wal/" + name.encode(), offset, length)
+
+        history, segment_bytes = self.history(end.timeline), self.control.wal_segment_bytes
+        witness = server_witness(self.session.connection, history, end.lsn)
+        return with_wal(
+            witness, wal_in_segments(read_segment, history, segment_bytes), history, start, end, segment_bytes
+        )

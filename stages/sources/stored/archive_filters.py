@@ -1,0 +1,179 @@
+"""The filters that learn from a single archive, as it passes, what the planner reads ahead from other backups."""
+
+import os
+from collections.abc import Sequence
+
+from bbpipe.pgformats.archives import EDITABLE, MANIFEST, MANIFEST_NAME, UNKNOWN_SIZE, Entry, is_listed
+from bbpipe.pgformats.errors import FormatError, shown
+from bbpipe.pgformats.folders import NEVER_EMPTY, lost_folder_finding
+from bbpipe.pgformats.label import LABEL_PATH, MAX_LABEL_BYTES, TABLESPACE_MAP_PATH, parse_label
+from bbpipe.pgformats.lsn import WalRange
+from bbpipe.pgformats.manifest import ManifestSummary
+from bbpipe.pgformats.tar import Kind
+from bbpipe.pipeline.context import Context
+from bbpipe.pipeline.errors import DamageError, UsageError
+from bbpipe.repository.backup import OTHER_COPY_HINT
+from bbpipe.stages.facts import BackupEnded, BackupStarted, Phase, Step
+from bbpipe.stages.filters.essentials import WatchEssentials, recovery_problems
+from bbpipe.stages.filters.route import linked_tablespace, stray_link_finding
+from bbpipe.stages.news import CutShort, ManifestEnded, NeededWal, News
+from bbpipe.stages.sink import FileSink, Filter, Select
+from bbpipe.stages.sources.stored.single_archive import SingleArchive
+from bbpipe.stages.spool import give_spooled, new_spool
+
+
+class ReadFront(Filter):
+    """Announces the backup at its first member, reads its label, and holds its manifest back until the end."""
+
+    def __init__(
+        self, onward: FileSink, context: Context, *, archive: SingleArchive, must_be_full: bool, needs_manifest: bool
+    ) -> None:
+        super().__init__(onward, context)
+        self._archive = archive
+        self._must_be_full = must_be_full
+        self._needs_manifest = needs_manifest
+        self._has_started = self._has_label = self._is_cut_short = False
+        self._entry: Entry | None = None
+        self._label = bytearray()
+        self._manifest: Entry | None = None
+        self._spool = new_spool()
+
+    def add(self, entry: Entry) -> None:
+        self._announce(entry)
+        self.onward.add(entry)
+
+    def open(self, entry: Entry) -> None:
+        self._announce(entry)
+        self._entry, self._is_cut_short = entry, False
+        if entry.path != MANIFEST_NAME:
+            self.onward.open(entry)
+
+    def write(self, pieces: list[memoryview]) -> None:
+        assert self._entry
+        if self._entry.path != MANIFEST_NAME:
+            if self._entry.path == LABEL_PATH and len(self._label) <= MAX_LABEL_BYTES:
+                self._label += b"".join(pieces)
+            self.onward.write(pieces)
+        elif not self._is_cut_short:
+            self._spool.writelines(pieces)
+
+    def close(self) -> None:
+        assert self._entry
+        if self._entry.path != MANIFEST_NAME:
+            self.onward.close()
+        if self._is_cut_short:
+            return
+        if self._entry.path == MANIFEST_NAME:
+            self._manifest = self._entry
+        elif self._entry.path == LABEL_PATH:
+            self._read_label()
+
+    def tell(self, news: News) -> None:
+        if isinstance(news, CutShort):
+            self._is_cut_short = True
+        self.onward.tell(news)
+
+    def finish(self) -> None:
+        try:
+            self._give_manifest()
+        except FormatError as error:
+            raise DamageError(f"{self._archive.location}: {error}", OTHER_COPY_HINT) from None
+        self.onward.finish()
+
+    def _announce(self, first: Entry) -> None:
+        if not self._has_started:
+            self._has_started = True
+            self.context.post(BackupStarted(0, 0, [], None, 0o750 if first.mode & 0o070 else 0o700))
+            self.context.post(Phase(Step.COPYING))
+
+    def _read_label(self) -> None:
+        label = parse_label(bytes(self._label))
+        self._has_label = True
+        # Without a manifest, only the start of the WAL is known.
+        self.onward.tell(NeededWal([WalRange(label.start.timeline, label.start.lsn, label.start.lsn + 1)]))
+        if label.parent_start and self._must_be_full:
+            raise UsageError(
+                "the archive is an incremental backup, which cannot be restored or verified alone",
+                "unpack it into a folder beside its ancestors, and name that",
+            )
+
+    def _give_manifest(self) -> None:
+        if not self._has_label:
+            raise FormatError("it has no backup_label, so it is not a base backup")
+        if self._manifest:
+            entry = Entry(MANIFEST, Kind.FILE, MANIFEST_NAME, UNKNOWN_SIZE, self._manifest.mode)
+            give_spooled(self.onward, entry, self._spool)
+        elif self._needs_manifest:
+            self._archive.found("it has no manifest, so it cannot be verified")
+        elif not self._archive.damage.problems:
+            self.context.warn(f"{self._archive.location} has no manifest, so its files cannot be verified")
+
+
+class Restorable(Select):
+    """Reports and drops the members that could not be restored, or that would lead a server to its source's files."""
+
+    def __init__(self, onward: FileSink, context: Context, *, archive: SingleArchive) -> None:
+        super().__init__(onward, context, wanted=self._is_restorable)
+        self._archive = archive
+        self._unlisted: set[bytes] = set()
+
+    def _is_restorable(self, entry: Entry) -> bool:
+        path = entry.path
+        if entry.kind is Kind.DIRECTORY or (entry.kind is Kind.LINK and path == b"pg_wal"):
+            return True
+        if entry.kind is Kind.LINK:
+            if linked_tablespace(entry) is None:
+                self._archive.found(stray_link_finding(entry))
+            else:
+                self._archive.lacks_tablespaces(f"it has the link {shown(path)}")
+            return False
+        # A server would make links from the map, to the tablespaces that its source is running on.
+        if path == TABLESPACE_MAP_PATH and entry.size:
+            self._archive.lacks_tablespaces("its tablespace_map names them")
+            return False
+        # Verify finds the other files that come twice.
+        if path in EDITABLE or not is_listed(path):
+            if path in self._unlisted:
+                self._archive.found(f"{shown(path)} is there twice")
+                return False
+            self._unlisted.add(path)
+        return True
+
+
+class RequireEssentials(Filter):
+    """Comes after `Verify`. At the end, it reports whatever would keep a server from starting on the backup."""
+
+    def __init__(
+        self, onward: FileSink, context: Context, *, archive: SingleArchive, needs_wal: bool, verifies_wal: bool
+    ) -> None:
+        self._watch = WatchEssentials(onward, context, verifies_wal=needs_wal and verifies_wal)
+        super().__init__(self._watch, context)
+        self._archive = archive
+        self._needs_wal = needs_wal
+        self._summary: ManifestSummary | None = None
+        self._ranges: Sequence[WalRange] = ()
+        self._unseen_folders = list(NEVER_EMPTY)
+
+    def open(self, entry: Entry) -> None:
+        if entry.path.startswith(NEVER_EMPTY) and (folder := os.path.dirname(entry.path)) in self._unseen_folders:
+            self._unseen_folders.remove(folder)
+        self.onward.open(entry)
+
+    def tell(self, news: News) -> None:
+        match news:
+            case NeededWal(ranges):
+                self._ranges = ranges
+            case ManifestEnded(summary):
+                self._summary, self._ranges = summary, summary.wal_ranges
+        self.onward.tell(news)
+
+    def finish(self) -> None:
+        met, summary = self._watch.essentials, self._summary
+        ranges = self._ranges if self._needs_wal else ()
+        for problem in recovery_problems(met.control, summary.system_id if summary else None, ranges, met.scans):
+            self._archive.found(problem.message, problem.hint)
+        for folder in self._unseen_folders:
+            self._archive.found(lost_folder_finding(folder))
+        self.context.post(BackupEnded(summary.end.lsn, summary.end.timeline) if summary else BackupEnded(0, 0))
+        self.context.post(Phase(Step.FINISHING))
+        self.onward.finish()

@@ -1,0 +1,125 @@
+"""Reads a chain of backups from their stores. Several readers run side by side, and each takes the next free task."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from itertools import tee
+
+from bbpipe.pgformats.tar import Kind
+from bbpipe.pipeline.context import Context
+from bbpipe.pipeline.messages import Fact
+from bbpipe.pipeline.reads import ReadSettings, Unreadable
+from bbpipe.stages.chain import stack
+from bbpipe.stages.news import BackupBegins, BackupPassed, TaskEnded
+from bbpipe.stages.sink import FileSink
+from bbpipe.stages.sources.stored.damage import Damage
+from bbpipe.stages.sources.stored.intake import Intake
+from bbpipe.stages.sources.stored.lead import Lead
+from bbpipe.stages.sources.stored.read import Input
+from bbpipe.stages.sources.stored.reading import Reading
+from bbpipe.stages.sources.stored.tasks import Files, Members
+
+Chunks = Iterator[memoryview | Unreadable]
+
+
+class _Ready(Fact, frozen=True):
+    """The target has written all that one reader gave it from the backups before that one."""
+
+    reader: str
+    backup: int
+
+    @property
+    def key(self) -> str:
+        return self.reader
+
+
+class _Done(Fact, frozen=True):
+    """One reader has posted all its `Essentials`."""
+
+
+@dataclass(kw_only=True)
+class Backups(Input):
+    """One reader's share of the chain, oldest backup first."""
+
+    chain: list[Reading]
+    readers: int
+    settings: ReadSettings
+    damage: Damage
+    lead: Lead | None
+    """One of the readers has this."""
+
+    def give(self, sink: FileSink, intake: Intake) -> None:
+        context = intake.context
+        if self.lead:
+            self.lead.announce(context)
+        for number, reading in enumerate(self.chain):
+            if number:
+                self._await_writes(sink, number, context)
+            sink.tell(BackupBegins(number))
+            self._read_backup(reading, stack(reading.filters, sink, context), intake)
+        context.post(_Done())
+        if self.lead:
+            context.wait_until(lambda: len(context.all(_Done)) == self.readers)
+            self.lead.conclude(sink, context)
+
+    def _await_writes(self, sink: FileSink, number: int, context: Context) -> None:
+        """A patch must not overtake the file under it, which any reader may have written."""
+        sink.flush()
+        context.post(_Ready(context.name, number))
+        context.wait_until(lambda: sum(each.backup >= number for each in context.all(_Ready)) == self.readers)
+
+    def _read_backup(self, reading: Reading, sink: FileSink, intake: Intake) -> None:
+        found = partial(self.damage.found, reading.backup.store.location)
+        ahead, tasks = tee(reading.claim_tasks())
+        pieces = (piece for task in ahead for piece in task.pieces)
+        reader = _TaskReader(reading.backup.store.stream(pieces, self.settings, intake.context), sink, intake, found)
+        for task in tasks:
+            if isinstance(task, Files):
+                reader.read_files(task)
+            else:
+                reader.read_members(task)
+            sink.tell(TaskEnded(task.key))
+        sink.tell(BackupPassed())
+
+
+@dataclass
+class _TaskReader:
+    """`chunks` has the bytes of all the tasks, one after another."""
+
+    chunks: Chunks
+    sink: FileSink
+    intake: Intake
+    found: Callable[[str], None]
+
+    def read_files(self, task: Files) -> None:
+        for entry in task.entries:
+            if entry.kind is not Kind.FILE:
+                self.sink.add(entry)
+                continue
+            self.sink.open(entry)
+            for chunk in self._take(entry.size):
+                self.sink.write([chunk])
+            self.intake.context.meter.add_payload_bytes(entry.size)
+            self.sink.close()
+
+    def read_members(self, task: Members) -> None:
+        def found(finding: str) -> None:
+            self.found(f"{task.stored.file.name.decode()}: {finding}")
+
+        chunks, compression = self._take(sum(piece.length for piece in task.pieces)), task.stored.compression
+        self.intake.unpack(
+            chunks, self.sink, found, archive=task.archive, compression=compression, is_span=task.is_span
+        )
+        # Whatever damage has left unread is not the next task's.
+        for _ in chunks:
+            pass
+
+    def _take(self, size: int) -> Iterator[memoryview]:
+        """The next so many bytes, with zeros in the place of those that cannot be read."""
+        while size:
+            chunk = next(self.chunks)
+            if isinstance(chunk, Unreadable):
+                self.found(chunk.cause)
+                chunk = memoryview(bytes(chunk.length))
+            size -= len(chunk)
+            yield self.intake.count(chunk)

@@ -1,0 +1,89 @@
+"""What one reader does for all: it announces the backup, makes the last checks, and gives the manifest."""
+
+import os
+from collections import Counter
+from contextlib import suppress
+from dataclasses import dataclass
+
+from bbpipe.pgformats.archives import EDITABLE, MANIFEST, MANIFEST_NAME, UNKNOWN_SIZE, Entry
+from bbpipe.pgformats.control import ControlFile, parse_control
+from bbpipe.pgformats.errors import FormatError, shown
+from bbpipe.pgformats.tar import Kind
+from bbpipe.pgformats.wal import segments_of
+from bbpipe.pipeline.context import Context
+from bbpipe.repository.member import Member, record_of_copy
+from bbpipe.stages.described import Described
+from bbpipe.stages.facts import BackupEnded, BackupStarted, Phase, Reused, Step
+from bbpipe.stages.filters.combine import Combination
+from bbpipe.stages.filters.essentials import Essentials, chain_findings, recovery_problems
+from bbpipe.stages.sink import FileSink
+from bbpipe.stages.sources.stored.damage import Damage
+from bbpipe.stages.sources.stored.reading import Reading
+
+
+@dataclass(kw_only=True)
+class Lead:
+    chain: list[Reading]
+    members: list[Member]
+    """What the repository knows of each backup of the chain."""
+    started: BackupStarted
+    combination: Combination | None
+    """None if the files are passed on as they are."""
+    kept_files: int
+    """How many the target has from an earlier run."""
+    damage: Damage
+
+    def announce(self, context: Context) -> None:
+        context.post(Reused(self.kept_files, 0))
+        context.post(self.started)
+        context.post(Phase(Step.COPYING))
+
+    def conclude(self, sink: FileSink, context: Context) -> None:
+        """Call this once every reader has posted its `Essentials` for every backup."""
+        met: list[list[Essentials]] = [[] for _ in self.chain]
+        for each in context.all(Essentials):
+            met[each.backup].append(each)
+        *older, newest = map(self._check_whole, self.chain, met)
+        for reading, control in zip(self.chain, older, strict=False):
+            if control and newest:
+                self.damage.found_all(reading.backup.store.location, chain_findings(control, newest))
+        self._give_manifest(sink, newest, met[-1], context)
+        context.post(BackupEnded(self.members[-1].end_lsn or 0, self.started.timeline))
+        context.post(Phase(Step.FINISHING))
+
+    def _check_whole(self, reading: Reading, met: list[Essentials]) -> ControlFile | None:
+        """Look for what no single reader could miss. Gives the backup's pg_control, if that is intact."""
+        listing, location = reading.listing, reading.backup.store.location
+        findings = list(reading.findings)
+        if listing:
+            findings += (f"{shown(path)} is missing" for path in listing.unseen() if path not in EDITABLE)
+        if reading is self.chain[-1]:
+            wal_paths = Counter(path for each in met for path in each.wal_paths)
+            findings += (f"{shown(path)} is there twice" for path, count in wal_paths.items() if count > 1)
+        self.damage.found_all(location, findings)
+
+        control = next((each.control for each in met if each.control is not None), None)
+        scans = {name: scan for each in met for name, scan in each.scans.items()}
+        system_id = listing.summary.system_id if listing else None
+        for problem in recovery_problems(control, system_id, reading.wal_ranges, scans):
+            self.damage.found(location, problem.message, problem.hint)
+        with suppress(FormatError):
+            return parse_control(control or b"")
+        return None
+
+    def _give_manifest(
+        self, sink: FileSink, control: ControlFile | None, met: list[Essentials], context: Context
+    ) -> None:
+        listing, stored = self.chain[-1].listing, self.chain[-1].backup.manifest
+        if not (listing and stored):
+            return
+        if control:
+            names = {os.fsdecode(os.path.basename(path)) for each in met for path in each.wal_paths}
+            has_wal = names.issuperset(segments_of(listing.summary.wal_ranges, control.wal_segment_bytes))
+            is_restored = self.combination is not None
+            record = record_of_copy(self.members, listing.summary, control, has_wal=has_wal, is_restored=is_restored)
+            context.post(Described(record))
+        sink.open(Entry(MANIFEST, Kind.FILE, MANIFEST_NAME, UNKNOWN_SIZE, self.started.directory_mode & 0o666))
+        for piece in self.combination.manifest(stored) if self.combination else stored.chunks():
+            sink.write([memoryview(piece)])
+        sink.close()

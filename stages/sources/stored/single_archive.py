@@ -1,0 +1,87 @@
+"""Reads a backup that is one tar archive, from stdin or from a file."""
+
+import fcntl
+import os
+import re
+import select
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import chain
+
+from bbpipe.pgformats.archives import MAIN
+from bbpipe.pgformats.compression import compression_of
+from bbpipe.pipeline.context import TICK_SECONDS, Context
+from bbpipe.pipeline.errors import UsageError, os_failure
+from bbpipe.pipeline.memory import private_memory
+from bbpipe.stages.sink import FileSink
+from bbpipe.stages.sources.stored.damage import Damage
+from bbpipe.stages.sources.stored.intake import Intake
+from bbpipe.stages.sources.stored.read import Input
+
+READ_BYTES = 1 << 20
+_MAGIC_BYTES = 4
+_MAIN_ARCHIVE = re.compile(r"base\.tar(\.\w+)?")
+_TABLESPACE_ARCHIVE = re.compile(r"\d+\.tar(\.\w+)?")
+
+
+@dataclass(kw_only=True)
+class SingleArchive(Input):
+    """It can be read only once, from its start. So nothing is known of it before, and its filters do all checks."""
+
+    path: str | None
+    """None for stdin."""
+    damage: Damage
+    is_salvage: bool
+
+    @property
+    def location(self) -> str:
+        return self.path or "stdin"
+
+    def prepare(self, context: Context) -> None:
+        try:
+            self._fd = os.open(self.path, os.O_RDONLY) if self.path else 0
+        except OSError as error:
+            raise os_failure("read", self.location, error) from None
+        if os.isatty(self._fd):
+            raise UsageError("stdin is a terminal, not an archive", "pipe a tar into this command")
+        with suppress(OSError):
+            fcntl.fcntl(self._fd, fcntl.F_SETPIPE_SZ, READ_BYTES)
+        if beside := self._tablespace_archives_beside():
+            self.lacks_tablespaces(f"{beside[0]} lies beside it")
+
+    def give(self, sink: FileSink, intake: Intake) -> None:
+        chunks, start = self._chunks(intake), b""
+        while len(start) < _MAGIC_BYTES and (chunk := next(chunks, None)):
+            start += chunk
+        intake.unpack(
+            chain([memoryview(start)], chunks), sink, self.found, archive=MAIN, compression=compression_of(start)
+        )
+
+    def found(self, finding: str, hint: str | None = None) -> None:
+        self.damage.found(self.location, finding, hint)
+
+    def lacks_tablespaces(self, evidence: str) -> None:
+        """That is the user's mistake and no damage, but a salvage takes what there is."""
+        finding = f"the cluster has tablespaces, which this one archive does not hold ({evidence})"
+        if not self.is_salvage:
+            raise UsageError(f"{self.location}: {finding}", "name the folder that holds all of the backup's archives")
+        self.found(finding)
+
+    def _tablespace_archives_beside(self) -> list[str]:
+        """Nothing in base.tar tells of a tablespace that lies inside the data directory."""
+        folder, name = os.path.split(self.path or "")
+        if _MAIN_ARCHIVE.fullmatch(name):
+            with suppress(PermissionError):
+                return sorted(filter(_TABLESPACE_ARCHIVE.fullmatch, os.listdir(folder)))
+        return []
+
+    def _chunks(self, intake: Intake) -> Iterator[memoryview]:
+        buffer, context = private_memory(READ_BYTES), intake.context
+        while True:
+            with context.timed(context.starved):
+                ready = select.select([self._fd], [], [], TICK_SECONDS)[0]
+            if ready:
+                if not (count := os.readv(self._fd, [buffer])):
+                    return
+                yield intake.count(buffer[:count])

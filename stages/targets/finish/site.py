@@ -1,0 +1,96 @@
+"""The directory that a local target is made in. It knows what this run has made there, and can publish or remove it."""
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+
+from bbpipe.pipeline.context import Context
+from bbpipe.pipeline.errors import os_failure
+from bbpipe.pipeline.files import exists
+from bbpipe.pipeline.ledger import ABSOLUTE, Ledger
+from bbpipe.pipeline.messages import Facts, Notice, RunEnded
+from bbpipe.repository.names import UNFINISHED, UNFINISHED_MANIFEST_NAME
+from bbpipe.stages.described import store_record
+from bbpipe.stages.records import Owner, Roots
+from bbpipe.stages.targets.finish.syncer import Syncer
+
+
+@dataclass(kw_only=True)
+class Site:
+    path: bytes
+    owner: Owner | None
+    keep_failed: bool
+    ledger: Ledger = field(default_factory=Ledger)
+    """All that the finisher and the writers make."""
+    published: Ledger = field(default_factory=Ledger)
+    """The final names that the commit has given. A failure removes these even if the other files are kept."""
+    made: list[bytes] = field(default_factory=list)
+    """The directories that the finisher has made."""
+    changed: list[bytes] = field(default_factory=list)
+    """What the finisher has made or changed, and has yet to sync."""
+
+    def make_directory(self, path: bytes, mode: int) -> None:
+        """Make it with its parents, unless it is there."""
+        if os.path.isdir(path):
+            return
+        parent = os.path.dirname(path)
+        self.make_directory(parent, mode)
+        try:
+            self.ledger.make(ABSOLUTE, path, lambda: os.mkdir(path, mode), directory=True)
+            self.give_away(path)
+        except OSError as error:
+            raise os_failure("create", path, error) from None
+        self.made.append(path)
+        self.changed += [path, parent]
+
+    def give_away(self, path: bytes) -> None:
+        if self.owner:
+            os.chown(path, self.owner.uid, self.owner.gid, follow_symlinks=False)
+
+    def sync_changes(self, roots: Roots, syncer: Syncer) -> None:
+        syncer.sync(dict.fromkeys([*self.changed, *roots.paths.values()]))
+
+    def add_record(self, archive_sizes: Mapping[str, int], context: Context, syncer: Syncer) -> None:
+        """Put the backup's record into its manifest, if it has one."""
+        path = os.path.join(self.path, UNFINISHED_MANIFEST_NAME)
+        if exists(path):
+            try:
+                with open(path, "r+b") as manifest:
+                    store_record(manifest, archive_sizes, context)
+            except OSError as error:
+                raise os_failure("write", path, error) from None
+            syncer.sync([path])
+
+    def publish(self, paths: Sequence[bytes], syncer: Syncer) -> None:
+        """Give unfinished files these final names, in order. The last rename finishes the target."""
+        for path in paths:
+            try:
+                self.published.make(ABSOLUTE, path, partial(os.rename, path + UNFINISHED, path))
+            except OSError as error:
+                raise os_failure("rename", path + UNFINISHED, error) from None
+            syncer.sync([os.path.dirname(path)])
+
+    def explain_unpublished(self, paths: Sequence[bytes], context: Context) -> None:
+        names = " and ".join(os.fsdecode(os.path.relpath(path, self.path)) for path in paths)
+        context.warn(
+            f"the files in {os.fsdecode(self.path)} are kept, unfinished",
+            f'to use them anyway, take "{UNFINISHED.decode()}" off the names of {names or "any files that have it"}',
+        )
+
+    def undo(self, facts: Facts, tell: Callable[[Notice], None]) -> None:
+        """Remove all that this run has made, unless it is to be kept."""
+        if facts.posted(RunEnded).keeps_files:
+            return
+        self.unpublish()
+        if not self.keep_failed:
+            self.remove_made(facts)
+        elif facts.latest(Roots):
+            tell(Notice("notice", f"the unfinished files in {os.fsdecode(self.path)} are kept, as asked"))
+
+    def unpublish(self) -> None:
+        self.published.remove_all({})
+
+    def remove_made(self, facts: Facts) -> None:
+        roots = facts.latest(Roots)
+        self.ledger.remove_all(roots.paths if roots else {})

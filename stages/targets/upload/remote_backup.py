@@ -1,0 +1,96 @@
+"""The steps that a tar backup in a remote store takes only once: its claim, its commit, and its clean-up."""
+
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from typing import IO
+
+from bbpipe.pgformats.archives import MANIFEST_NAME
+from bbpipe.pipeline.context import Context
+from bbpipe.pipeline.errors import RunError
+from bbpipe.pipeline.messages import Alone, Facts, Notice, RunEnded, Signalled
+from bbpipe.repository.claim import remove_unfinished
+from bbpipe.repository.names import UNFINISHED_MANIFEST_NAME
+from bbpipe.repository.stored_file import archive_sizes
+from bbpipe.repository.stores.base import Content, RemoteStore
+from bbpipe.stages.described import store_record
+from bbpipe.stages.facts import Claiming, Phase, Recorded, Step, Synced
+from bbpipe.stages.targets.claimant import Claimant
+from bbpipe.stages.targets.upload.clean_up import clean_up
+from bbpipe.stages.targets.upload.parts import OpenUpload
+
+
+@dataclass(kw_only=True)
+class RemoteBackup:
+    """Archives have their final names from the start. Putting the manifest is the one step that finishes them."""
+
+    store: RemoteStore
+    claimant: Claimant
+    keep_failed: bool
+
+    def check(self, context: Context) -> None:
+        if not self.claimant.check(context) and (self.store.items() or self.store.folders()):
+            raise RunError(f"{self.store.location} is not empty", "choose another prefix, or put {time} in target.path")
+
+    def claim(self, context: Context) -> None:
+        self.claimant.remove_abandoned(context)
+        self.claimant.take(context)
+        context.post(Recorded())
+
+    def commit(self, manifest: IO[bytes], context: Context) -> None:
+        """A signal does not cancel a commit, but it must not have to wait for the end of an outage."""
+        context.post(Phase(Step.COMMITTING))
+        context.wait(Alone)
+        self._abort_stray_uploads(context)
+        work = partial(self._put_manifest, manifest, context)
+        if not self.store.patience.finish(work, is_stopping=lambda: context.latest(Signalled) is not None):
+            raise RunError(
+                f"stopped by a signal, while the store did not serve the commit of {self.store.location}",
+                "when the store works again, see with `bbpipe list` whether the backup is finished",
+            )
+
+    def undo(self, facts: Facts, tell: Callable[[Notice], None]) -> None:
+        if facts.latest(Claiming):
+            clean_up(self.store, facts, partial(self._undo, facts))
+
+    def _abort_stray_uploads(self, context: Context) -> None:
+        """A request to start an upload that was retried may have started two."""
+        try:
+            self.store.abort_uploads()
+        except RunError as error:
+            context.warn(f"could not look for stray uploads: {error.message}", error.hint)
+
+    def _put_manifest(self, manifest: IO[bytes], context: Context) -> None:
+        since = time.monotonic()
+        if context.may_commit():
+            store_record(manifest, archive_sizes(self.store.items()), context)
+            self.store.put(MANIFEST_NAME, manifest)
+            self.claimant.release()
+        else:
+            self._keep_unfinished(manifest)
+            hint = f"to use them anyway, rename {UNFINISHED_MANIFEST_NAME.decode()} to {MANIFEST_NAME.decode()}"
+            context.warn(f"the objects in {self.store.location} are kept, unfinished", hint)
+        context.post(Synced(time.monotonic() - since))
+
+    def _keep_unfinished(self, manifest: Content) -> None:
+        """With the claim, the next run would remove the archives. With no mark at all, they would look finished."""
+        self.store.put(UNFINISHED_MANIFEST_NAME, manifest)
+        self.claimant.release()
+
+    def _undo(self, facts: Facts) -> None:
+        if not self.claimant.holds_place(facts):
+            return
+        self.store.remove([MANIFEST_NAME])
+        for upload in facts.all(OpenUpload):
+            # If this fails, so will the search for others.
+            with suppress(RunError):
+                self.store.abort_upload(upload.name, upload.upload_id)
+        if facts.posted(RunEnded).keeps_files:
+            self.store.abort_uploads()
+        elif self.keep_failed:
+            self.store.abort_uploads()
+            self._keep_unfinished(b"")
+        else:
+            remove_unfinished(self.store)

@@ -1,0 +1,118 @@
+"""A target directory that has a journal: what it holds from before, and what becomes of it if the run fails."""
+
+import os
+from dataclasses import dataclass
+from enum import Enum, auto
+from functools import partial
+
+from bbpipe.pgformats.control import CONTROL_PATH
+from bbpipe.pipeline.errors import EXIT_DAMAGED, RunError
+from bbpipe.pipeline.files import exists
+from bbpipe.pipeline.messages import Facts, RunEnded
+from bbpipe.stages.facts import NotedSlot, Recorded, SlotLeft
+from bbpipe.stages.records import Roots
+from bbpipe.stages.run_note import Fate, Leftover, RunNote
+from bbpipe.stages.workdir.journal import Journal
+from bbpipe.stages.workdir.records import State
+from bbpipe.stages.workdir.tree import discard, follow_move
+
+
+class Ending(Enum):
+    """What a failed run does with the directory."""
+
+    NOT_TAKEN = auto()
+    """The run never wrote its journal. Any journal there is another run's."""
+    FINISHED = auto()
+    """The commit went through after all."""
+    JOURNAL_GOES = auto()
+    """The files stay for the user, and no later run is to touch them."""
+    UNCHANGED = auto()
+    """A standby that was to be refreshed has not been changed yet."""
+    KEPT = auto()
+    """The files and the journal stay for the next run."""
+    DISCARDED = auto()
+    """Nothing is worth keeping."""
+
+
+@dataclass(kw_only=True)
+class Workdir(RunNote):
+    """The planner opens it. The source's filters and the target's finisher then both write to its journal."""
+
+    journal: Journal
+    state: State
+    """As the planner has settled it. It has no roots yet if the directory is to be empty."""
+    can_resume: bool
+    """Otherwise the journal only lets the run after a kill clear up, and take over the replication slot."""
+    keep_failed: bool
+    is_continued: bool = False
+    """There was a journal before this run."""
+    standby_control: bytes | None = None
+    """The pg_control of a standby that is about to be refreshed, as the planner saw it."""
+
+    @property
+    def path(self) -> bytes:
+        return self.journal.directory
+
+    @property
+    def is_fresh(self) -> bool:
+        """Whether this run starts with a directory that is empty or absent."""
+        return not (self.is_continued or self.standby_control)
+
+    def left_slots(self) -> list[NotedSlot]:
+        slot = _slot_in(self.state)
+        return [slot] if slot else []
+
+    def fate(self, facts: Facts) -> Fate:
+        match self.ending(facts):
+            case Ending.NOT_TAKEN:
+                return Fate.UNTOUCHED
+            case Ending.FINISHED | Ending.KEPT:
+                return Fate.STAYS
+        return Fate.GOES
+
+    def ending(self, facts: Facts) -> Ending:
+        is_recorded = facts.latest(Recorded) is not None
+        if facts.posted(RunEnded).keeps_files or (is_recorded and self.keep_failed and not self.can_resume):
+            return Ending.JOURNAL_GOES
+        if not self.journal.exists():
+            return Ending.FINISHED if is_recorded else Ending.NOT_TAKEN
+        if self.standby_control and exists(os.path.join(self.path, CONTROL_PATH)) and not facts.latest(Roots):
+            return Ending.UNCHANGED
+        if self.is_fresh and not (is_recorded or self._is_free()):
+            return Ending.NOT_TAKEN
+        is_needed = self.keep_failed or self.state.is_refresh or facts.latest(SlotLeft) is not None
+        return Ending.KEPT if is_needed or self.state_after(facts).kept else Ending.DISCARDED
+
+    def state_after(self, facts: Facts) -> State:
+        """What the journal says after the failed run, less what that failure has put in doubt."""
+        state = self.journal.read()
+        follow_move(state, self.path)
+        if facts.posted(RunEnded).exit_code == EXIT_DAMAGED:
+            # The damage may be in a file that was journaled before the manifest came.
+            state.forget_files()
+        return state
+
+    def _is_free(self) -> bool:
+        """A journal that this run did not announce is still its own, unless another run holds the lock."""
+        try:
+            self.journal.lock()
+        except RunError:
+            return False
+        return not self.journal.read().roots
+
+
+def leftover_copy(directory: str) -> Leftover:
+    """The unfinished copy in that directory, which is locked from here on. It raises if there is none."""
+    journal = Journal(os.fsencode(os.path.abspath(directory)))
+    if not journal.exists() or exists(os.path.join(journal.directory, CONTROL_PATH)):
+        raise RunError(f"{directory} holds no unfinished copy", "check the path; nothing was removed")
+    journal.lock()
+    state = journal.read()
+    follow_move(state, journal.directory)
+    return Leftover(_slot_in(state), partial(discard, journal, state))
+
+
+def _slot_in(state: State) -> NotedSlot | None:
+    if not state.slot:
+        return None
+    return NotedSlot(state.slot, state.origin.system_id if state.origin else None)

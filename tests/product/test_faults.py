@@ -196,14 +196,33 @@ def test_error_at_preallocation_write_or_sync(syscall, error, job, command, work
     assert re.search(f"error: cannot .*{workdir}.*: {os.strerror(error)}\n.*hint: ", result.stderr), result.stderr
 
 
+# With one writer, what a clone needs does not grow with the host's CPUs and disks.
+ONE_WRITER = "--set=io.writers=1"
+# It needs about 33 tasks. Where io_uring is denied, each of its two writing stages may start 64 threads more.
+TOO_FEW_TASKS, AMPLE_TASKS = 16, 192
+# It asks for 49 descriptors.
+TOO_FEW_FILES, AMPLE_FILES = 28, 70
+
+
+def assert_refused_for_a_limit(result, target):
+    assert (result.returncode, looks_finished(target)) == (1, False), result.stderr
+    assert re.search("hint: .*ulimit", result.stderr), result.stderr
+
+
 @pytest.mark.root
-@pytest.mark.parametrize("tasks", [1, 2, 5, 10, 11, 16, 24, 29, 31, 33])
+@pytest.mark.parametrize("tasks", [1, 2, 5, 10, 11, TOO_FEW_TASKS, 24, 29, 31, 33, AMPLE_TASKS])
 def test_few_processes_and_threads(tasks, postgres, primary, workdir):
+    copy = workdir / "copy"
     with control_group("pids") as (group, wrapper):
         (group / "pids.max").write_text(str(tasks))
-        result = bbpipe("clone", primary.dsn, workdir / "copy", wrapper=wrapper, check=False, timeout_seconds=30)
-    assert_whole_or_plainly_failed(result, postgres, workdir / "copy")
+        result = bbpipe("clone", primary.dsn, copy, ONE_WRITER, wrapper=wrapper, check=False, timeout_seconds=30)
+    assert_whole_or_plainly_failed(result, postgres, copy)
     assert result.returncode == 0 or "ulimit" in result.stderr, result.stderr
+    if tasks <= TOO_FEW_TASKS:
+        assert_refused_for_a_limit(result, copy)
+    if tasks >= AMPLE_TASKS:
+        assert result.returncode == 0, result.stderr
+        assert_restores(postgres, copy, primary)
 
 
 def test_caller_that_ignores_child_signals(postgres, primary, workdir):
@@ -211,18 +230,17 @@ def test_caller_that_ignores_child_signals(postgres, primary, workdir):
     verifybackup(postgres, workdir / "copy")
 
 
-@pytest.mark.parametrize("files", [8, 16, 28, 52, 70])
+@pytest.mark.parametrize("files", [8, 16, TOO_FEW_FILES, 52, AMPLE_FILES])
 def test_few_file_descriptors(files, postgres, primary, workdir):
-    result = bbpipe(
-        "clone",
-        primary.dsn,
-        workdir / "copy",
-        wrapper=["prlimit", f"--nofile={files}"],
-        check=False,
-        timeout_seconds=30,
-    )
-    assert_whole_or_plainly_failed(result, postgres, workdir / "copy")
+    copy, wrapper = workdir / "copy", ["prlimit", f"--nofile={files}"]
+    result = bbpipe("clone", primary.dsn, copy, ONE_WRITER, wrapper=wrapper, check=False, timeout_seconds=30)
+    assert_whole_or_plainly_failed(result, postgres, copy)
     assert result.returncode == 0 or "ulimit" in result.stderr, result.stderr
+    if files <= TOO_FEW_FILES:
+        assert_refused_for_a_limit(result, copy)
+    if files >= AMPLE_FILES:
+        assert result.returncode == 0, result.stderr
+        assert_restores(postgres, copy, primary)
 
 
 @pytest.mark.parametrize("job", ["clone", "local"])

@@ -5,19 +5,20 @@ import os
 import re
 import signal
 import stat
-import subprocess
 from pathlib import Path
 
+import msgspec
 import pytest
 
 from bbpipe.pgformats.tar import Kind
-from harness.checkout import CHECKOUT
+from bbpipe.pipeline.messages import Cancel, Failed, Posted, ToStage, ToSupervisor
 from harness.command import ONE_SHOT, Running, bbpipe
 from harness.images import MIB, loop_image, with_small_shm
 from harness.proof import assert_restores, verifybackup
 from harness.relay import Relay
 from harness.seccomp import deny_syscall
 from harness.streams import edit_backup, flip_bit, member
+from harness.tap import Tap
 from harness.trees import is_running, listing
 from harness.waiting import wait_until
 
@@ -202,16 +203,28 @@ def test_shared_memory_is_allocated_up_front_within_the_setting(primary, workdir
     assert "cannot allocate shared memory" in result.stderr
 
 
-def test_control_socket_is_private_and_nothing_is_pickled(midway, workdir):
+def test_control_socket_is_private(midway, workdir):
     supervisor = midway.stage_pids()["supervisor"]
     [directory] = [fd for fd in Path(f"/proc/{supervisor}/fd").iterdir() if f"{workdir}/bbpipe-" in os.readlink(fd)]
     assert stat.S_IMODE(directory.stat().st_mode) == 0o700
     assert os.readlink(directory).endswith("(deleted)")
-    sources = [CHECKOUT / name for name in ("bbpipe", "stages", "pipeline", "pgformats")]
-    assert (
-        subprocess.run(["grep", "-rE", "--include=*.py", "import pickle|_pyobj|multiprocessing", *sources]).returncode
-        == 1
-    )
+
+
+@pytest.mark.parametrize(("cut_after_bytes", "exit_code"), [(None, 0), (8 * MIB, 1)], ids=["success", "failure"])
+def test_control_messages_are_typed_and_nothing_is_pickled(cut_after_bytes, exit_code, primary, workdir):
+    tap = Tap(workdir / "tap")
+    with Relay(primary.port, only="BASE_BACKUP", cut_after_bytes=cut_after_bytes) as relay:
+        result = bbpipe("clone", relay.dsn, workdir / "copy", *ONE_SHOT, env=tap.env, check=False)
+    assert result.returncode == exit_code, result.stderr
+    assert {frame.sender for frame in tap.frames()} == STAGES, "the tap must be at work in every process"
+    assert tap.pickle_calls() == []
+    messages = [
+        msgspec.msgpack.decode(frame.body, type=ToStage if frame.sender == "supervisor" else ToSupervisor)
+        for frame in tap.frames()
+    ]
+    assert {Posted, *([Failed, Cancel] if exit_code else [])} <= set(map(type, messages))
+    # The unions take a fact's body as mere bytes, which could hold anything.
+    assert all(isinstance(msgspec.msgpack.decode(each.body), dict) for each in messages if isinstance(each, Posted))
 
 
 def test_copy_needs_only_postgresql(postgres, primary, midway, workdir):

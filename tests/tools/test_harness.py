@@ -2,6 +2,7 @@
 
 import errno
 import subprocess
+import sys
 
 import psycopg
 import pytest
@@ -9,6 +10,7 @@ import pytest
 from harness.proof import assert_restores
 from harness.relay import Message, Relay
 from harness.seccomp import deny_syscall
+from harness.tap import Tap
 
 
 def test_proof_accepts_a_copy_and_refuses_damage_or_other_rows(postgres, new_cluster, workdir):
@@ -58,3 +60,17 @@ def test_relay_touches_only_the_chosen_replies(primary):
 def test_denied_system_call_fails_with_the_chosen_errno(workdir):
     command = [*deny_syscall("fallocate", errno.ENOSPC), "fallocate", "-l1", workdir / "file"]
     assert b"No space left" in subprocess.run(command, capture_output=True, env={"PATH": "/usr/bin"}).stderr
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        "import pickle; pickle.dumps(1)",
+        "from pickle import loads; loads(b'N.')",
+        "from multiprocessing import Pipe; ends = Pipe(); ends[0].send(1)",
+    ],
+)
+def test_tap_sees_even_a_pickle_that_names_no_class(code, workdir):
+    tap = Tap(workdir / "tap")
+    subprocess.run([sys.executable, "-c", code], env=tap.env, check=True)
+    assert tap.pickle_calls()

@@ -15,7 +15,7 @@ Link = Callable[[FileSink, Context], FileSink]
 
 @dataclass(frozen=True)
 class Chain:
-    """It is put together in the supervisor. Only `build`, in the stage's own process, makes any sink."""
+    """A recipe, which the planner writes before the fork. The stage calls `build` in its own process."""
 
     end: Callable[[Context], FileSink]
     links: tuple[Link, ...] = ()

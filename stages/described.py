@@ -11,13 +11,13 @@ from bbpipe.repository.record import BackupRecord, add_record
 
 
 class Described(Fact, frozen=True):
-    """The source posts this before it ends. The target adds the parts, and stores it."""
+    """The source posts this before it ends. The target adds the archives' sizes, and stores it in the manifest."""
 
     record: BackupRecord
 
 
 def store_record(manifest: IO[bytes], parts: Mapping[str, int], context: Context) -> None:
-    """For a target, once its source has ended."""
+    """Add the backup's record to its manifest. A target calls this once its source has ended."""
     described = context.latest(Described)
     try:
         if not add_record(manifest, described.record if described else None, parts):

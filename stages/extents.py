@@ -44,7 +44,7 @@ class ExtentSink(FileSink):
         self._flushes = 0
         self._has_several_consumers = len(rings) > 1
         self._changed: set[tuple[int, bytes]] = set()
-        """What the present slot removes or cuts, unless the same slot then writes all that there is to write of it."""
+        """The files that the present slot removes or cuts, and to which a later slot may still write."""
 
     def add(self, entry: Entry) -> None:
         assert entry.kind is Kind.DIRECTORY, "links are the finisher's to make"
@@ -103,7 +103,7 @@ class ExtentSink(FileSink):
         if (extent := self._extent) and extent.size == UNKNOWN_SIZE:
             self._marks_in_file.append((extent.offset + self._used - extent.start, mark))
         elif extent:
-            # It is for the files before this one.
+            # The mark covers only the files before the open one, so it goes ahead of that file's record.
             self._records.insert(-1, mark)
             self._record_bytes += _RECORD_OVERHEAD_BYTES
             self.pause()

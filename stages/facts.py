@@ -23,14 +23,14 @@ class Step(StrEnum):
 
 
 class Phase(Fact, frozen=True):
-    """The run has come to that step."""
+    """The run has come to `step`. The display shows it, with the hint if there is one."""
 
     step: Step
     hint: str | None = None
 
 
 class ClusterInfo(Fact, frozen=True):
-    """The source posts this while it prepares."""
+    """What a running server says of its cluster. A source that has a server posts this while it prepares."""
 
     major: int
     system_id: int
@@ -39,7 +39,7 @@ class ClusterInfo(Fact, frozen=True):
     """0o700, or 0o750 with group access."""
     has_page_checksums: bool
     has_usual_sizes: bool
-    """Pages of 8 KiB in segments of 1 GB. Whatever works on single blocks needs that."""
+    """Whether pages are 8 KiB and relation segments 1 GB, which all code that works on single blocks assumes."""
     backend_pid: int
 
     @property
@@ -69,7 +69,7 @@ class WalHeld(Fact, frozen=True):
 class Tablespace(msgspec.Struct, frozen=True):
     oid: int
     location: bytes
-    """On the source. It is relative for a tablespace inside the data directory."""
+    """Its path on the source, which is relative for a tablespace inside the data directory."""
     estimated_bytes: int | None
 
 
@@ -80,7 +80,7 @@ class BackupStarted(Fact, frozen=True):
     timeline: int
     tablespaces: list[Tablespace]
     estimated_bytes: int | None
-    """For the data directory, without the tablespaces."""
+    """The size of the data directory without the tablespaces, if the source can tell."""
     directory_mode: int
 
     @property
@@ -91,10 +91,14 @@ class BackupStarted(Fact, frozen=True):
 
 
 class ArchiveStarted(Fact, frozen=True):
+    """The server has begun to send the archive of that tablespace, or with 0, of the data directory."""
+
     oid: int
 
 
 class BackupEnded(Fact, frozen=True):
+    """The point in the WAL up to which the copy must recover."""
+
     lsn: int
     timeline: int
 
@@ -104,7 +108,7 @@ class ReplyEnded(Fact, frozen=True):
 
 
 class Verified(Fact, frozen=True):
-    """Files that matched a manifest. Each lane posts its own count."""
+    """How many files matched a manifest. Each lane posts its own count."""
 
     files: int
 
@@ -118,10 +122,11 @@ class Recorded(Fact, frozen=True):
 
 
 class Reused(Fact, frozen=True):
-    """Files that were there from before. Their content was never compared with a manifest of the server's."""
+    """How many files the target had from before. This run has not compared their content with a manifest."""
 
     files: int
     counted_as_verified: int
+    """How many of them are in a `Verified` count all the same, since their incremental files matched."""
 
 
 class Synced(Fact, frozen=True):
@@ -170,7 +175,7 @@ class NotedSlot(msgspec.Struct, frozen=True):
 
     name: str
     system_id: int | None
-    """Of the cluster that it is on."""
+    """The system identifier of the cluster that has the slot, if the note tells."""
 
 
 class SlotIntent(Fact, frozen=True):

@@ -51,4 +51,4 @@ class TaskEnded(News, frozen=True):
 
     key: bytes
     paths: Sequence[bytes] = ()
-    """`Check` fills these in, since later filters drop some of the files."""
+    """The task's files. `Check` fills them in, since it still sees those that later filters drop."""

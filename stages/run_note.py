@@ -33,14 +33,15 @@ class RunNote(ABC):
 
     @abstractmethod
     def fate(self, facts: Facts) -> Fate:
-        """This is asked before the target's clean-up, and changes nothing."""
+        """What the clean-up is going to do with the note. This is asked beforehand, and changes nothing."""
 
     def await_written(self, context: Context) -> None:
+        """Return when the note is durable."""
         context.wait(Recorded)
 
 
 class NoNote(RunNote):
-    """For a target that keeps none."""
+    """Stands in for the note of a target that keeps none, such as stdout."""
 
     def left_slots(self) -> list[NotedSlot]:
         return []

@@ -43,7 +43,7 @@ class FileSink(ABC):
 
     @abstractmethod
     def seek(self, offset: int) -> None:
-        """Go on at a page boundary of a patch. Only for a target that unpacks."""
+        """Move to that offset, a page boundary, in the open file. Only for a patch, in a target that unpacks."""
 
     @abstractmethod
     def remove(self, entry: Entry) -> None:
@@ -54,13 +54,13 @@ class FileSink(ABC):
         """Shorten a file that the target has from before to the entry's size, ahead of a patch to it."""
 
     def tell(self, news: News) -> None:  # noqa: B027
-        """Hear something about the files."""
+        """Take news about the files. A filter passes it on."""
 
     def pause(self) -> None:  # noqa: B027
         """The source has nothing for now, so pass on what can be."""
 
     def finish(self) -> None:  # noqa: B027
-        """All has come. A source that fails does not call this."""
+        """All files have come. A source that fails does not call this."""
 
 
 class Filter(FileSink):
@@ -108,7 +108,7 @@ class Filter(FileSink):
 
 
 class Select(Filter):
-    """Passes on only the entries that are `wanted`."""
+    """Passes on only the entries that are `wanted`. It takes whole files, so it must stand ahead of any patching."""
 
     def __init__(self, onward: FileSink, context: Context, *, wanted: Callable[[Entry], bool]) -> None:
         super().__init__(onward, context)

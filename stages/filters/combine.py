@@ -50,10 +50,11 @@ class Combination:
         self._changed = anonymous_shared_memory(count)
 
     def base_of(self, path: bytes) -> int | None:
-        """The backup that has the whole file under the newest backup's incremental one."""
+        """The number of the backup that has this file whole, if all later ones hold only changes to it."""
         return self._bases.get(whole_path(path))
 
     def needs(self, number: int, path: bytes) -> bool:
+        """Whether that file of that backup goes into the result."""
         if number == self.newest:
             return path not in NOT_RESTORED
         base = self.base_of(path)

@@ -1,4 +1,4 @@
-"""The sink that warns of configuration which a tar backup does not hold."""
+"""The filter that warns of configuration which a tar backup does not hold."""
 
 from bbpipe.pgformats.archives import Entry
 from bbpipe.pgformats.control import CONTROL_PATH

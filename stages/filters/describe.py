@@ -1,4 +1,4 @@
-"""The sink that makes the record of a backup from a running server."""
+"""The filter that makes the record of a backup from a running server."""
 
 import os
 import time
@@ -27,7 +27,7 @@ class Lineage(msgspec.Struct, frozen=True, kw_only=True):
     has_wal: bool
     follows_seconds: float | None
     is_needed_first: bool
-    """The target is in the source's own process, and stores the record when it is finished."""
+    """Whether the record must be posted before the onward sink is finished, because that sink stores it."""
 
 
 class WitnessSource(Protocol):
@@ -37,7 +37,7 @@ class WitnessSource(Protocol):
         """Connect, if that is needed. This is called before the first file comes."""
 
     def witness(self, start: WalPoint, end: WalPoint, context: Context) -> Witness:
-        """This is called once the backup has ended. It may raise RunError."""
+        """Collect the evidence, once the backup has ended. It may raise RunError."""
 
 
 class Describe(Filter):
@@ -54,7 +54,7 @@ class Describe(Filter):
         self._client_seconds = self._client_seconds or time.time()
         if entry.path == LABEL_PATH and entry.archive == MAIN:
             if entry.header:
-                # The server stamps it as it sends it, in whole seconds.
+                # The server stamps the label as it sends it, so this is how far its clock is ahead of ours.
                 self._ahead_seconds = modified_seconds_of(entry.header) - int(time.time())
             self._started_seconds = entry.modified_seconds or self._client_seconds + self._ahead_seconds
         self.onward.open(entry)

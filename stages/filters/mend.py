@@ -31,9 +31,9 @@ _ZERO_PAGE = memoryview(bytes(PAGE_BYTES))
 
 
 class Mend(Filter):
-    """Takes an incremental backup since `baseline`, from the postmaster that the planner has held against its parent.
+    """Takes an incremental backup since `baseline`. It refuses any server but the `postmaster` that the planner judged.
 
-    Unless it `may_change` them, the files are stored as the server sent them, and can only be checked.
+    Without `may_change`, the files are stored as the server sent them, so one that needs mending fails the attempt.
     """
 
     def __init__(
@@ -63,7 +63,7 @@ class Mend(Filter):
 
     @cached_property
     def _changes(self) -> Changes:
-        """The summaries are complete only once the backup has started."""
+        """They are read at the first incremental file, since the summaries are complete only once the backup starts."""
         return changes_at_start(self._beside.connection, self._baseline, self.context)
 
     def open(self, entry: Entry) -> None:
@@ -127,7 +127,7 @@ class _Mending:
         self._checksum: Checksum | None = None
         self._is_passing = False
         self._zero_blocks: list[int] = []
-        """Those yet to be written, the next one last."""
+        """The blocks of zeros that are yet to be written, with the next one last."""
 
     def write(self, pieces: list[memoryview]) -> None:
         for number, piece in enumerate(pieces):

@@ -1,4 +1,4 @@
-"""The sink that makes a backup fit for a single stream."""
+"""The filter that makes a backup fit for a single stream."""
 
 import os
 from typing import IO
@@ -17,7 +17,7 @@ from bbpipe.stages.spool import give_spooled, new_spool
 
 
 class OneArchive(Filter):
-    """Puts all into base.tar, with pg_control and the manifest last, and those only if the backup is whole."""
+    """Puts all files into base.tar. pg_control and the manifest go last, and only if the backup is undamaged."""
 
     def __init__(self, onward: FileSink, context: Context) -> None:
         super().__init__(onward, context)

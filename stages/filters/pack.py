@@ -1,4 +1,4 @@
-"""The sink that packs files into tar archives, which it gives onward as files of unknown size."""
+"""The filter that packs files into tar archives, which it gives onward as files of unknown size."""
 
 import os
 import time
@@ -19,7 +19,7 @@ _PADDING = memoryview(TERMINATOR)
 
 
 class Pack(Filter):
-    """With `spans`, the onward file is closed and opened again now and then, always before a header."""
+    """With `spans`, it closes and reopens the archive now and then, before a header, so a reader can start there."""
 
     def __init__(self, onward: FileSink, context: Context, *, spans: bool) -> None:
         super().__init__(onward, context)
@@ -60,7 +60,7 @@ class Pack(Filter):
             self._end_archive()
             self._begin_span(entry.archive)
         elif self._spans and (self._span_bytes >= SPAN_BYTES or entry.path == LABEL_PATH):
-            # A label that comes last is found by its span.
+            # The label starts a span, so that a reader finds it quickly even where it comes last.
             self.onward.close()
             self._begin_span(entry.archive)
         self.onward.write([memoryview(entry.header or _header_for(entry))])

@@ -11,7 +11,10 @@ from bbpipe.stages.sink import FileSink
 
 
 class Patch:
-    """Raises FormatError. `begin` gets the header, and says how many bytes the file keeps, or None to leave it be."""
+    """Turns one incremental file into seeks and writes. A damaged one raises FormatError.
+
+    `begin` gets the file's header, and says how many bytes the old file keeps, or None to leave it as it is.
+    """
 
     def __init__(self, entry: Entry, sink: FileSink, begin: Callable[[IncrementalHeader], int | None]) -> None:
         self._entry = entry

@@ -1,4 +1,4 @@
-"""The sink that puts recovery settings into a tar backup."""
+"""The filter that puts recovery settings into a tar backup."""
 
 from bbpipe.pgformats.archives import MAIN, Entry
 from bbpipe.pgformats.control import CONTROL_PATH
@@ -20,6 +20,7 @@ class AddRecovery(Filter):
         self._auto_conf = bytearray()
         self._holding: bytes | None = None
         self._mode = 0
+        """The mode of pg_control, from when that has passed until the files have been added. Otherwise 0."""
 
     def add(self, entry: Entry) -> None:
         if entry.archive != MAIN and self._mode:

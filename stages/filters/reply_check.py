@@ -12,7 +12,10 @@ IN_FLIGHT_HINT = "the data changed on its way; suspect the network, a proxy or m
 
 
 class RequireManifest(Filter):
-    """Comes after `Verify`. The reply's own start and end decide which WAL is streamed, and have no checksum."""
+    """Requires a manifest with the same start and end as the reply. It comes after `Verify`.
+
+    The reply's start and end decide which WAL is streamed, and unlike the manifest they have no checksum.
+    """
 
     _summary: ManifestSummary | None = None
 

@@ -1,4 +1,4 @@
-"""The sink that fits a backup's entries to a data directory."""
+"""The filter that fits a backup's entries to a data directory."""
 
 import re
 

@@ -114,6 +114,7 @@ def _drop_dead_files(state: State, server: Server, say: Say) -> None:
 
 
 def _past(workdir: Workdir, server: Server, sql: Connection) -> Past:
+    """The stretch of history that the kept files are from, with the evidence that the server can be held against."""
     state, history, segment_bytes = workdir.state, server.history, server.cluster.wal_segment_bytes
     witness = state.witness or Witness()
     if not witness.postmaster and _has_been_up_since_copying(workdir, sql):
@@ -130,9 +131,9 @@ def _past(workdir: Workdir, server: Server, sql: Connection) -> Past:
 
 
 def _has_been_up_since_copying(workdir: Workdir, sql: Connection) -> bool:
-    """For a copy that names no postmaster: one that is older than the copy was not restored since.
+    """Whether the server has run since before the copy was made, and so cannot have been restored since.
 
-    For the files' age, each clock measures only a duration, so the two need not agree.
+    This is for a copy that names no postmaster. Each host's clock measures only a duration, so they need not agree.
     """
     names = (LABEL_PATH, LABEL_PATH + b".old") if workdir.standby_control else (JOURNAL_NAME,)
     paths = filter(exists, (os.path.join(workdir.path, name) for name in names))

@@ -71,7 +71,7 @@ def announce(state: State, say: Say) -> None:
 
 
 def _changed_since(state: State) -> Iterator[bytes]:
-    """In a chain, a patch that was cut short can change a size too. That cannot be told from damage."""
+    """The kept files that are gone or have another size. A patch that was cut short cannot be told from damage."""
     for path, file in state.kept.items():
         with suppress(OSError, KeyError):
             if os.lstat(locate(state.roots, path)).st_size == file.size:

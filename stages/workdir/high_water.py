@@ -15,7 +15,7 @@ _POSITION = """
 
 
 def written_up_to(connection: Connection) -> WalPoint:
-    """No page that the server has sent so far is newer than this."""
+    """A point in the WAL that is at least as new as every page that the server has sent so far."""
     [[lsn, timeline]] = connection.query(_POSITION)
     return WalPoint(int(timeline or 0), parse_lsn((lsn or b"0/0").decode()))
 
@@ -27,5 +27,5 @@ def high_water_on(history: History, point: WalPoint) -> HighWater:
 
 
 def is_on(history: History, high_water: HighWater) -> bool:
-    """Two promotions can take the same timeline number, so the forks before it must agree too."""
+    """Whether the point is on that history. Two promotions can take one timeline number, so the forks must agree."""
     return history.holds(high_water.point) and high_water_on(history, high_water.point) == high_water

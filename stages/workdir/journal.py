@@ -23,12 +23,12 @@ class Journal:
         return exists(self.path)
 
     def lock(self) -> None:
-        """Until this process, and those that it forks from now on, are gone."""
+        """Lock the directory until this process, and those that it forks from now on, are gone."""
         if self._lock is None:
             self._lock = lock_directory(self.directory)
 
     def read(self, on_damage: Callable[[str], None] = lambda cause: None) -> State:
-        """A damaged journal may hide that a file was dropped, so then no file counts as kept."""
+        """The state that the journal holds. Damage may hide that a file was dropped, so then none counts as kept."""
         with open(self.path, "rb") as file:
             data = file.read()
         if data.startswith(MAGIC) and len(data) > len(HEADER) and not data.startswith(KNOWN_HEADERS):
@@ -43,7 +43,7 @@ class Journal:
         return state
 
     def write(self, state: State, give_away: Callable[[bytes], None] = lambda path: None) -> None:
-        """Replace it in one step. The first one is made in place, so that even an empty one marks the directory."""
+        """Replace the journal in one step. The first is made in place, so even an empty one marks the directory."""
         draft = self.path + UNFINISHED if self.exists() else self.path
         try:
             with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_NOFOLLOW, 0o600), "wb") as file:

@@ -35,7 +35,7 @@ class Origin(_Record, frozen=True, tag="origin"):
     backups: tuple[str, ...] = ()
     """For a restore, the checksum of each manifest."""
     major: int = 0
-    """0 if it is not known."""
+    """The cluster's major version, or 0 if it is not known."""
     has_source_sizes: bool = False
     """For a refresh: the size of each kept file has been held against the source's."""
 
@@ -47,11 +47,13 @@ class SlotNamed(_Record, frozen=True, tag="slot"):
 
 
 class Places(_Record, frozen=True, tag="places"):
+    """Where the copy's parts are."""
+
     roots: dict[int, bytes]
     made: list[bytes]
-    """The directories among and above them that bbpipe made."""
+    """The directories among and above the roots that bbpipe made."""
     mount_points: list[bytes]
-    """Those in the data directory that were there before."""
+    """The directories in the data directory that were there before bbpipe came."""
 
 
 class Other(_Record, frozen=True, tag="other"):
@@ -83,13 +85,15 @@ class KeptFile(msgspec.Struct, array_like=True, gc=False):
 
 
 class Kept(_Record, frozen=True, tag="kept"):
-    """These are finished and durable."""
+    """These files are finished and durable."""
 
     high_water: HighWater | None
     files: list[KeptFile]
 
 
 class Dropped(_Record, frozen=True, tag="dropped"):
+    """That file no longer counts as kept."""
+
     path: bytes
 
 
@@ -101,7 +105,7 @@ class TaskDone(_Record, frozen=True, tag="task"):
 
 
 class Witnessed(_Record, frozen=True, tag="witnessed"):
-    """Of the latest server that is known to have all the kept files in its past."""
+    """The witness of the latest server that is known to have all the kept files in its past."""
 
     witness: Witness
 
@@ -209,13 +213,17 @@ class State:
         return max(points, key=lambda point: point.lsn, default=None)
 
     def records(self) -> Iterator[JournalRecord]:
-        """The fewest that give this state."""
-        yield from [self.origin] if self.origin else []
-        yield from [SlotNamed(self.slot)] if self.slot else []
+        """The fewest records that add up to this state."""
+        if self.origin:
+            yield self.origin
+        if self.slot:
+            yield SlotNamed(self.slot)
         yield Places(self.roots, self.made, self.mount_points)
         yield from map(Other, self.others)
-        yield from [Baseline(self.baseline)] if self.baseline and self.kept else []
-        yield from [Witnessed(self.witness)] if self.witness else []
+        if self.baseline and self.kept:
+            yield Baseline(self.baseline)
+        if self.witness:
+            yield Witnessed(self.witness)
         groups: dict[HighWater | None, list[KeptFile]] = {}
         for path, file in self.kept.items():
             groups.setdefault(self.high_waters[path], []).append(file)

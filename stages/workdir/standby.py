@@ -71,7 +71,7 @@ def standby_state(journal: Journal) -> tuple[State, bytes]:
 
 
 def _age(control: ControlFile) -> tuple[WalPoint, WalPoint]:
-    """All files are at least as new as the first point, and none is newer than the second."""
+    """Two points: all of the standby's files are at least as new as the first, and none is newer than the second."""
     if control.state != SHUT_DOWN_IN_RECOVERY:
         raise RunError("it was not shut down as a standby, so it may be a former primary with changes of its own")
     if control.backup_start_lsn or control.backup_end_required:

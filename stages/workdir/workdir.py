@@ -40,9 +40,9 @@ class Workdir(RunNote):
 
     journal: Journal
     state: State
-    """As the planner has settled it. It has no roots yet if the directory is to be empty."""
+    """What the directory holds when the stages start. It has no roots yet if the directory is to be empty."""
     can_resume: bool
-    """Otherwise the journal only lets the run after a kill clear up, and take over the replication slot."""
+    """If False, the journal only lets the run after a kill clear up, and take over the replication slot."""
     keep_failed: bool
     is_continued: bool = False
     """There was a journal before this run."""

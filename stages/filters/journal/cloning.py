@@ -24,7 +24,7 @@ from bbpipe.stages.workdir.workdir import Workdir
 
 
 class Journaling(Filter):
-    """Journals each main fork that passes, whole or as a patch. All other files come whole in any case."""
+    """Journals each main fork that passes, whole or as a patch. A later run gets all other files anew in any case."""
 
     def __init__(
         self, onward: FileSink, context: Context, *, workdir: Workdir, beside: Beside, algorithm: Algorithm
@@ -92,7 +92,7 @@ class Journaling(Filter):
         with self._beside.lock:
             point, started = written_up_to(self._connection), self.context.wait(BackupStarted)
             witnessed = self._witness_if_new(self._connection)
-        # A patched file still holds what it held before.
+        # A patched file still holds its other pages, which may be as new as the earlier run's high water.
         point = max(point, self._oldest_high_water or point, key=lambda each: each.lsn)
         if not self._history.holds(point):
             return witnessed
@@ -100,7 +100,7 @@ class Journaling(Filter):
         return [Baseline(baseline), *witnessed, *kept_records(high_water_on(self._history, point), files)]
 
     def _witness_if_new(self, connection: Connection) -> list[JournalRecord]:
-        """The server has a new summary, and so a new witness, after each checkpoint."""
+        """A record of the server's witness, if that has changed. It does with each checkpoint's summary."""
         before, self._summarized_lsn = self._summarized_lsn, summarizer_state(connection).summarized_lsn
         if before == self._summarized_lsn:
             return []

@@ -36,7 +36,7 @@ from bbpipe.stages.workdir.workdir import Workdir
 
 
 class Continuing(Filter):
-    """For a directory that has been cleared of all but the kept files. What comes is an incremental backup on those.
+    """Takes an incremental backup on the kept files, for a directory that has been cleared of all others.
 
     It passes on patches, whole files and removals that make the directory a full backup. `Journaling` comes after it.
     """
@@ -148,7 +148,10 @@ class Continuing(Filter):
 
     @cached_property
     def _changes(self) -> Changes:
-        """This comes before the first patch, so it also checks that the server is still the one planned for."""
+        """What the server has changed since the baseline.
+
+        The first patch asks for it, so this is also the last moment to check that the timeline is the one planned for.
+        """
         assert self._state.baseline
         history = announced_history(self.context)
         if not all(is_on(history, each) for each in set(self._state.high_waters.values()) if each):
@@ -157,7 +160,7 @@ class Continuing(Filter):
             return changes_at_start(self._beside.connection, self._state.baseline, self.context)
 
     def _require_planned_server(self) -> None:
-        """The planner has judged the kept files against one server, on a connection of its own."""
+        """Raise unless this is the server that the planner, on its own connection, held the kept files against."""
         state = self._state
         if state.origin and self.context.wait(ClusterInfo).system_id != state.origin.system_id:
             raise TransientError("source.dsn has just begun to lead to another cluster", "name just one server")
@@ -230,6 +233,7 @@ class Continuing(Filter):
         return not set(header.blocks).issuperset(range(kept.size // PAGE_BYTES, keep_blocks))
 
     def _begin_patch(self, path: bytes, header: IncrementalHeader) -> int | None:
+        """Answers `Patch`: how many bytes the file keeps, or None if it is unchanged or must come whole."""
         kept, file = self._state.kept.get(path), parse_relation_path(path)
         if not (kept and file):
             raise DamageError(f"the server sent changes to {shown(path)}, which is not kept here", "run again")

@@ -25,7 +25,7 @@ class LiveCluster:
 
     session: Session
     control: ControlFile
-    """As it was when the session began."""
+    """The server's pg_control as it was when the session began."""
 
     def __init__(self, endpoint: Endpoint, files: ClusterFiles) -> None:
         self.files = files

@@ -36,7 +36,7 @@ class _Task(msgspec.Struct):
 
 
 def _block_pieces(path: bytes, blocks: Sequence[int]) -> Iterator[Piece]:
-    """Neighbours are one read. Short reads are grouped, so that each costs little more than its system call."""
+    """Adjacent blocks become one read. Short reads are grouped, so that each costs little more than its system call."""
     runs: list[tuple[int, int]] = []
     total = 0
     for first, end in runs_of(blocks):
@@ -59,7 +59,7 @@ class Copier:
 
     files: ClusterFiles
     count_bytes: int
-    """Progress is counted, and the rate held, in steps of so much."""
+    """The step in which progress is counted and the rate is limited."""
     sink: FileSink
     algorithm: Algorithm
     encoder: ManifestEncoder
@@ -73,6 +73,7 @@ class Copier:
         self._manifest = new_spool()
 
     def copy(self, found: Iterator[Found], *, must_stay: bool = False) -> None:
+        """A file that has gone is left out, and one that has shrunk is filled up, unless the files `must_stay`."""
         ahead, tasks = tee(map(self._task, found))
         chunks = self.files.stream(chain.from_iterable(task.pieces for task in ahead), self.context)
         for task in tasks:

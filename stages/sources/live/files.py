@@ -37,11 +37,11 @@ class ClusterFiles(ABC):
 
     @abstractmethod
     def names_in(self, folder: bytes) -> list[bytes]:
-        """Empty if the folder is gone."""
+        """The names in that folder, or none if it is gone."""
 
     @abstractmethod
     def status(self, path: bytes, *, follow: bool = False) -> Status | None:
-        """None if it is gone. Of a link, it is the link's own unless it is to `follow` that."""
+        """The file's status, or None if it is gone. For a link, `follow` gives that of its destination."""
 
     @abstractmethod
     def read(self, path: bytes, offset: int = 0, length: int = -1) -> bytes | None:

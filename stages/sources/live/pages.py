@@ -50,7 +50,10 @@ class PageCheck:
             block, view = block + 1, view[PAGE_BYTES:]
 
     def _heals(self, path: bytes, block: int, number: int, page: memoryview) -> bool:
-        """A read can overlap a write. If the page is gone by now, recovery removes it from the copy too."""
+        """Read a bad page again, since a read can overlap a write, and put it in `page` if it is good now.
+
+        A page that is gone by now counts as good, because recovery removes it from the copy too.
+        """
         for pause_seconds in PAUSES_SECONDS:
             time.sleep(pause_seconds)
             self._context.check()

@@ -61,7 +61,7 @@ class ReadLive(Stage):
     judged_postmaster: str | None
     """The postmaster that the planner has held against that backup."""
     count_bytes: int
-    """Progress is counted, and the rate held, in steps of so much."""
+    """The step in which progress is counted and the rate is limited."""
     sink: Chain
     role: Role = Role.READ
 

@@ -30,7 +30,7 @@ class DataDirectory(msgspec.Struct, frozen=True):
     major: int
     catalog_version: int
     tablespaces: Mapping[int, bytes]
-    """The locations of those that are links, as they were when the backup started."""
+    """The location of each tablespace that is a link, as it was when the backup started."""
 
     def walk(self, warn: Callable[[str], None]) -> Iterator[Found]:
         """Tablespaces first. It leaves out pg_control, which must be read last, and the tablespaces' links."""

@@ -180,7 +180,7 @@ class Receive(Stage):
             self._silent_seconds += seconds
 
     def _should_be_sending(self, context: Context) -> bool:
-        """A checkpoint and a wait for the archiver are silent. Keepalives cover those."""
+        """Whether silence means trouble. A checkpoint and a wait for the archiver are silent, and have keepalives."""
         if context.latest(ReplyEnded):
             return True
         return not self.request.wait_for_archiving and context.latest(BackupStarted) is not None
@@ -200,7 +200,10 @@ class Receive(Stage):
         self._connection.results("could not upload the earlier backup's manifest")
 
     def _blackhole_name(self) -> str:
-        """Some servers call it server-blackhole. A target that is known refuses a detail in other words."""
+        """The server's name for its blackhole target, which some call server-blackhole.
+
+        The probe fails either way, but with another SQLSTATE if the name is unknown.
+        """
         if self.request.server_target == "blackhole":
             try:
                 self._connection.query("BASE_BACKUP (TARGET 'blackhole', TARGET_DETAIL 'probe')")

@@ -46,7 +46,7 @@ class Backups(Input):
     settings: ReadSettings
     damage: Damage
     lead: Lead | None
-    """One of the readers has this."""
+    """Set for just one of the readers, which does the steps that are taken only once."""
 
     def give(self, sink: FileSink, intake: Intake) -> None:
         context = intake.context

@@ -30,7 +30,7 @@ class Lead:
     combination: Combination | None
     """None if the files are passed on as they are."""
     kept_files: int
-    """How many the target has from an earlier run."""
+    """How many files the target has from an earlier run."""
     damage: Damage
 
     def announce(self, context: Context) -> None:
@@ -52,7 +52,7 @@ class Lead:
         context.post(Phase(Step.FINISHING))
 
     def _check_whole(self, reading: Reading, met: list[Essentials]) -> ControlFile | None:
-        """Look for what no single reader could miss. Gives the backup's pg_control, if that is intact."""
+        """Look for the damage that no single reader can see. Gives the backup's pg_control, if that is intact."""
         listing, location = reading.listing, reading.backup.store.location
         findings = list(reading.findings)
         if listing:

@@ -25,11 +25,11 @@ class Reading:
     filters: Sequence[Link] = ()
     """What this backup's files pass through, ahead of the reader's own chain."""
     done_tasks: Mapping[bytes, list[bytes]] = field(default_factory=dict)
-    """Those that an earlier run has finished, by key, with the files that each held."""
+    """The tasks that an earlier run has finished, by key, with the files that each held."""
     next_task: SharedCounter = field(default_factory=SharedCounter)
 
     def claim_tasks(self) -> Iterator[Task]:
-        """Those that this reader gets, each taken as it is asked for."""
+        """This reader's tasks. Each is taken from the shared list only when it is asked for."""
         while (number := self.next_task.take()) < len(self.tasks):
             task = self.tasks[number]
             if not (self.done_tasks and task.key in self.done_tasks):

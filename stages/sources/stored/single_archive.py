@@ -27,7 +27,7 @@ _TABLESPACE_ARCHIVE = re.compile(r"\d+\.tar(\.\w+)?")
 
 @dataclass(kw_only=True)
 class SingleArchive(Input):
-    """It can be read only once, from its start. So nothing is known of it before, and its filters do all checks."""
+    """An archive that is read once, from its start. Nothing is known of it before, so its filters do all checks."""
 
     path: str | None
     """None for stdin."""
@@ -62,7 +62,7 @@ class SingleArchive(Input):
         self.damage.found(self.location, finding, hint)
 
     def lacks_tablespaces(self, evidence: str) -> None:
-        """That is the user's mistake and no damage, but a salvage takes what there is."""
+        """Refuse the archive as the user's mistake. Only a salvage goes on, and lists it as damage."""
         finding = f"the cluster has tablespaces, which this one archive does not hold ({evidence})"
         if not self.is_salvage:
             raise UsageError(f"{self.location}: {finding}", "name the folder that holds all of the backup's archives")

@@ -22,7 +22,7 @@ SEARCH_BYTES = 256 << 10
 
 
 class Members(msgspec.Struct, frozen=True):
-    """Whole members of one archive."""
+    """A task that is a range of one archive, which holds whole members."""
 
     archive: int
     stored: StoredArchive
@@ -32,12 +32,12 @@ class Members(msgspec.Struct, frozen=True):
 
     @property
     def key(self) -> bytes:
-        """The same for the same work in another run."""
+        """Names the task in the journal. It is the same for the same work in another run."""
         return msgspec.msgpack.encode([(piece.name, piece.offset, piece.length) for piece in self.pieces])
 
 
 class Files(msgspec.Struct, frozen=True):
-    """Entries of a plain backup, packed, since there may be millions."""
+    """A task that is a batch of a plain backup's entries. They are packed, since there may be millions."""
 
     archive: int
     packed: bytes

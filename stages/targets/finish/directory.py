@@ -38,7 +38,7 @@ class DirectoryLayout(Layout):
     mapping: dict[bytes, bytes]
     """The new location of a tablespace, by its location on the source."""
     earlier_roots: RootPaths
-    """Those that hold an earlier run's or a standby's files. They stay where they are, and need not be empty."""
+    """The roots that hold an earlier run's or a standby's files. They stay where they are, and need not be empty."""
 
     def check(self, context: Context) -> None:
         problems = unfit_directory(self.site.path, _MOUNT_POINT.fullmatch)
@@ -98,7 +98,7 @@ class DirectoryLayout(Layout):
         self.site.undo(facts, tell)
 
     def _unfinished(self) -> list[bytes]:
-        """pg_control comes last, since no server starts without it."""
+        """The final names that the commit gives. pg_control comes last, since no server starts without it."""
         paths = [os.path.join(self.site.path, name) for name in (MANIFEST_NAME, CONTROL_PATH)]
         return [path for path in paths if exists(path + UNFINISHED)]
 

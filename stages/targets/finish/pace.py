@@ -9,9 +9,9 @@ from bbpipe.pipeline.quantities import MIB
 
 FIRST_PAUSE_SECONDS, LONG_PAUSE_SECONDS, SHORT_PAUSE_SECONDS = 0.25, 1.0, 0.02
 COSTLY_SHARE, COSTLY_BYTES = 0.25, 32 * MIB
-"""A round that takes this share of the pause before it, for at least so much, is a reason to try short pauses."""
+"""Short pauses are tried after a round that synced this many bytes, and took this share of the pause before it."""
 TRIAL_SECONDS, TOLERANCE = 2.0, 0.95
-"""Short pauses end when the rate over so long is below this share of the rate with long ones."""
+"""Short pauses end when the rate over this many seconds is below this share of the rate with long ones."""
 SPELL_SECONDS, SAMPLE_SECONDS = 60.0, 4.0
 """How long the better pause lasts before the other is measured again, and how long the long one is measured."""
 

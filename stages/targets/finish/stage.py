@@ -18,7 +18,7 @@ from bbpipe.stages.targets.finish.layout import Layout
 from bbpipe.stages.targets.finish.syncer import Syncer, SyncMethod
 
 DONE_SLOTS = 32
-"""In each ring of records. With the writer's own slots, that outlasts a nap."""
+"""The slots in each ring from a writer to the finisher. They are enough for the writer to go on through a nap."""
 NAP_SECONDS = 0.008
 
 

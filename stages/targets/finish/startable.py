@@ -29,7 +29,7 @@ class Startable:
     recovery: RecoverySettings = field(repr=False)
     no_archive: bool
     has_own_configuration: bool
-    """It is a standby that is being refreshed, and so has inherited nothing from the source."""
+    """True for a standby that is being refreshed, which has inherited no settings from the source."""
 
     def require_essentials(self, context: Context) -> None:
         findings = [lost_folder_finding(name) for name in NEVER_EMPTY if not self._files.names_in(name)]

@@ -22,12 +22,12 @@ from bbpipe.stages.targets.finish.pace import SyncPace
 SyncMethod = Literal["auto", "fsync", "syncfs", "off"]
 
 ROUND_BYTES = 64 * MIB
-"""So much in the page cache starts a round."""
+"""A round starts early once this many written bytes wait in the page cache."""
 MAX_CACHED_BYTES = 256 * MIB
-"""So much in the page cache, beside the round under way, holds up the writers."""
+"""The writers are held up while this many bytes wait in the page cache, beside those of the round under way."""
 MAX_WAITING_FILES = 100_000
 FEW_FILES = 64
-"""Up to this many are synced one by one, which leaves other programs' dirty pages alone."""
+"""Up to this many files are synced one by one, which unlike syncfs leaves other programs' dirty pages alone."""
 _SYNCFS_REPORTS_ERRORS = (5, 8)
 _PATIENT_FILESYSTEMS = ("ext4", "xfs", "btrfs", "f2fs", "tmpfs")
 """On these, syncfs waits for the disk."""
@@ -39,7 +39,7 @@ class _Batch:
     large_files: set[tuple[int, bytes]] = field(default_factory=set)
     new_directories: set[tuple[int, bytes]] = field(default_factory=set)
     emptied_directories: set[tuple[int, bytes]] = field(default_factory=set)
-    """Those from which something was removed. They may have been removed themselves since."""
+    """The directories from which something was removed. They may have been removed themselves since."""
     marks: list[Mark] = field(default_factory=list)
     cached_bytes: int = 0
     direct_bytes: int = 0

@@ -22,7 +22,7 @@ REAP_SECONDS = 0.002
 class _Held(msgspec.Struct):
     slot: Slot
     writes: int = 1
-    """Those in flight, and one more until all have been started."""
+    """The slot's writes in flight, and one more until all have been started."""
 
 
 @dataclass(kw_only=True)

@@ -196,7 +196,7 @@ class Tree:
         return fd
 
     def _make_directory(self, root: int, path: bytes, mode: int) -> bool:
-        """False if it was there: as a mount point, or because another writer needed it first."""
+        """Returns False if it was there already: as a mount point, or because another writer needed it first."""
         fd = self._fds[root]
 
         def create() -> None:
@@ -225,7 +225,10 @@ class Tree:
 
 
 def _become_owner(roots: Roots) -> bool:
-    """Where the owner has all the directories already, this saves root a chown for each file."""
+    """Switch from root to the files' owner, which saves a chown for each file.
+
+    Returns False, and changes nothing, unless the owner has all the directories already.
+    """
     owner, supervisor = roots.owner, os.getppid()
     if not owner or os.geteuid():
         return False

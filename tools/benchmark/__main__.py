@@ -38,7 +38,12 @@ ROWS: dict[str, Row] = {
     "resume": resume_rows.resume,
     "refresh": resume_rows.refresh,
 }
-ON_DEMAND: dict[str, Row] = {"matrix": backup_rows.matrix, "chain": history_rows.chain, "release": history_rows.release}
+ON_DEMAND: dict[str, Row] = {
+    "matrix": backup_rows.matrix,
+    "chain": history_rows.chain,
+    "release": history_rows.release,
+    "change": history_rows.change,
+}
 
 
 def table(findings: list[Finding]) -> str:
@@ -57,6 +62,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=5, help="runs of each contender (5)")
     parser.add_argument("--scale", type=int, default=FULL_SCALE, help=f"of pgbench ({FULL_SCALE}, which is 4 GiB)")
     parser.add_argument("--dir", type=Path, default=SCRATCH_ROOT / "bbpipe-bench", help="for data; it is kept")
+    parser.add_argument("--against", default="HEAD~", metavar="COMMIT", help="for the row change (HEAD~)")
     parser.add_argument("--chart", type=Path, metavar="FILE", help="draw an SVG chart too")
     parser.add_argument("--picture", type=Path, metavar="FILE", help="draw a clone in a terminal too, as SVG")
     parser.add_argument("--last", action="store_true", help="run nothing, and show each row's latest findings")
@@ -64,7 +70,8 @@ def main() -> None:
     if unknown := set(options.rows) - set(known):
         parser.error(f"unknown rows: {', '.join(unknown)}")
     forget_callers_servers()
-    bench = Bench(find_postgres(), make_server_dir(options.dir.resolve()), options.rounds, options.scale)
+    cache = make_server_dir(options.dir.resolve())
+    bench = Bench(find_postgres(), cache, options.rounds, options.scale, options.against)
     findings: list[Finding] = []
     for name in options.rows or ROWS:
         saved = bench.cache / f"{name}.json"

@@ -22,6 +22,8 @@ class Bench:
     cache: Path
     rounds: int
     scale: int
+    earlier_commit: str
+    """What the row `change` compares this checkout with."""
 
     @property
     def out(self) -> Path:

@@ -1,6 +1,7 @@
-"""The rows for long chains, and for the cost of this release against the first."""
+"""The rows for long chains, and for the CPU time of this checkout against an earlier commit's."""
 
 import shutil
+import subprocess
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
@@ -10,9 +11,10 @@ from benchmark.clone_rows import plain_dsn
 from benchmark.finding import Finding
 from benchmark.timing import Series, timed
 from harness.account import scratch_dir
+from harness.checkout import CHECKOUT
 from harness.cluster import Cluster
 from harness.command import program_path
-from harness.release import release_program
+from harness.release import FIRST_RELEASE, release_program
 from harness.s3 import s3_server, unreliable
 
 SHORT_CHAIN, LONG_CHAIN = 30, 200
@@ -53,18 +55,33 @@ def chain(bench: Bench) -> Iterator[Finding]:
 
 
 def release(bench: Bench) -> Iterator[Finding]:
+    return _cpu_against(bench, FIRST_RELEASE, allowed_growth=0.05)
+
+
+def change(bench: Bench) -> Iterator[Finding]:
+    """For a change that is meant to cost nothing."""
+    resolve = ["git", "rev-parse", "--short", "--verify", "--end-of-options", bench.earlier_commit]
+    commit = subprocess.check_output(resolve, cwd=CHECKOUT, text=True).strip()
+    return _cpu_against(bench, commit, allowed_growth=0.03)
+
+
+def _cpu_against(bench: Bench, commit: str, *, allowed_growth: float) -> Iterator[Finding]:
     bench = replace(bench, rounds=max(bench.rounds, MIN_CPU_ROUNDS))
-    programs = {"this": program_path(), "first release": release_program()}
-    with bench.server() as source:
-        dsn = plain_dsn(source)
+    programs = {"this": program_path(), commit: release_program(commit)}
+    with bench.server() as source, scratch_dir() as home:
+        dsn, stored = plain_dsn(source), home / "backup"
+        # The earlier program makes it, so that both can read it.
+        timed([programs[commit], "backup", dsn, stored, "--compress=lz4"])
         jobs: dict[str, Sequence[object]] = {
             "clone": ["clone", dsn, bench.out],
             "tar backup": ["backup", dsn, bench.out],
             "lz4 backup": ["backup", dsn, bench.out, "--compress=lz4"],
             "local lz4 backup": ["backup", dsn, bench.out, "--compress=lz4", "--local"],
+            "restore from lz4": ["restore", stored, bench.out],
         }
         for work, arguments in jobs.items():
             contenders = {name: partial(timed, [program, *arguments]) for name, program in programs.items()}
             ours, before = bench.race(contenders, warm=source.datadir).values()
             growth = ours.cpu_seconds / before.cpu_seconds - 1
-            yield Finding(f"{work}: CPU", _cpu(ours), f"aa07e96 {_cpu(before)}", f"{growth:+.1%}", "5%", growth <= 0.05)
+            reference, goal = f"{commit} {_cpu(before)}", f"{allowed_growth:.0%}"
+            yield Finding(f"{work}: CPU", _cpu(ours), reference, f"{growth:+.1%}", goal, growth <= allowed_growth)

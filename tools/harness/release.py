@@ -11,6 +11,7 @@ from pathlib import Path
 
 from harness.checkout import CHECKOUT
 
+FIRST_RELEASE = "aa07e96"
 SCRIPT = """\
 #!{python}
 import sys
@@ -19,7 +20,7 @@ sys.exit({function}())
 """
 
 
-def release_program(commit: str = "aa07e96", name: str = "bbpipe") -> Path:
+def release_program(commit: str = FIRST_RELEASE, name: str = "bbpipe") -> Path:
     """The path of a command as it was at that commit. Give it to `Running` or `bbpipe` as `program`.
 
     The release is installed once, inside the current virtual environment, whose libraries it borrows. So

@@ -1,12 +1,16 @@
 """A job goes into the planner, and a graph comes out. Planning starts no stage and writes nothing."""
 
 import os
+from typing import get_args
 
 import pytest
 
+from bbpipe.config.job import SourceType
 from bbpipe.config.load import convert_job, with_settings
 from bbpipe.pipeline.errors import UsageError
+from bbpipe.plan.base import source_kind
 from bbpipe.plan.planner import make_plan
+from bbpipe.plan.settle import SOURCE_SETTINGS
 from harness.account import scratch_dir
 from harness.command import bbpipe
 
@@ -60,6 +64,50 @@ def test_job_gets_its_stages_in_the_order_of_its_data_and_within_its_memory(job,
     assert len({ring.name for ring in graph.rings}) == len(graph.rings)
     assert sum(ring.memory_bytes for ring in graph.rings) <= 16 << 20
     assert os.listdir(workdir) == []
+
+
+def names_of(links):
+    return [getattr(link, "func", link).__name__ for link in links]
+
+
+CHECKS = "Verify RequireManifest RequireWholeControl"
+
+
+@pytest.mark.parametrize(
+    ("job", "filters"),
+    [
+        (CLONE, f"{CHECKS} Describe Journaling NoteOthers RouteToRoots"),
+        (f"{CLONE} target.resume=false", f"{CHECKS} Describe RouteToRoots"),
+        (f"{CLONE} target.resume=false source.manifest=off", "RequireWholeControl RouteToRoots"),
+        (BACKUP, f"{CHECKS} Describe WatchConfiguration Pack Unfinished"),
+        (f"{BACKUP} target.path={{bucket}} target.standby=true", f"{CHECKS} Describe AddRecovery Pack"),
+        (
+            f"{BACKUP} target.path=-",
+            "Verify RequireManifest RequireWal RequireWholeControl Describe WatchConfiguration OneArchive Pack",
+        ),
+    ],
+)
+def test_parse_gets_a_finished_chain_in_which_checks_come_before_changes(job, filters, plan):
+    parse = plan(job).graph.stages[1]
+    assert names_of([*parse.filters, *parse.sink.links]) == filters.split()
+
+
+def test_each_reader_of_a_restore_checks_first_and_journals_last(plan):
+    for reader in plan(f"{RESTORE} io.readers=2").graph.stages[:2]:
+        [reading] = reader.input.chain
+        filters = "Check WatchEssentials Combine ReportDamage Restoring NoteOthers RouteToRoots"
+        assert names_of([*reading.filters, *reader.sink.links]) == filters.split()
+
+
+@pytest.mark.parametrize("target", ["target.type=directory", "target.type=tar", "target.type=tar target.path={bucket}"])
+def test_replication_slot_is_dropped_before_the_note_that_names_it(target, plan):
+    slot_step, _ = plan(f"{CLONE} {target} wal.slot=s1 wal.create_slot=true").graph.undo_steps
+    assert slot_step.__self__.name == "s1"
+
+
+def test_each_type_of_source_has_a_planner_and_each_setting_a_source():
+    taken = {setting for name in get_args(SourceType) for setting in source_kind(name).settings}
+    assert taken == set(SOURCE_SETTINGS)
 
 
 def test_each_writer_has_a_ring_of_its_own_and_the_finisher_hears_from_all(plan):

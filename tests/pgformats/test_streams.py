@@ -16,7 +16,7 @@ from bbpipe.pgformats.compression import OUTPUT_BYTES, Decompressor, compress_fr
 from bbpipe.pgformats.errors import FormatError
 from bbpipe.pgformats.frames import GZIP_HEADER, Method, Span, encode_ending
 from bbpipe.pgformats.lsn import WalRange
-from bbpipe.pgformats.manifest import ManifestDecoder, ManifestEncoder, ManifestFile
+from bbpipe.pgformats.manifest import ManifestDecoder, ManifestEncoder, ManifestFile, ManifestRewriter, with_content
 from harness.streams import flip_bit, member
 
 seeds = st.integers(0, 2**32)
@@ -158,6 +158,28 @@ def test_manifest_notices_any_flipped_bit_or_cut(data):
     for damaged in (flip_bit(whole, offset), whole[:offset]):
         with pytest.raises(FormatError):
             decode_manifest(damaged)
+
+
+@given(files, seeds)
+def test_rewritten_manifest_has_the_new_entries_and_the_old_wal_ranges(contents, seed):
+    def rewrite(file):
+        return with_content(file, b"new") if file.size % 2 else None
+
+    (_, old), (added, _) = manifest(contents), manifest({b"a/dded": b"1"})
+    rewriter = ManifestRewriter(ManifestEncoder(7), rewrite)
+    new = b"".join(map(rewriter.feed, split(old, seed))) + rewriter.finish(added)
+    expected = {path: b"new" for path, data in contents.items() if len(data) % 2} | {b"a/dded": b"1"}
+    assert new == manifest(expected)[1]
+
+
+@settings(max_examples=300)
+@given(st.data())
+def test_rewriting_never_gives_a_damaged_manifest_a_good_checksum(data):
+    _, whole = manifest({b"a": b"1", b'q"}': b"2"})
+    offset = data.draw(st.integers(0, len(whole) - 1))
+    for damaged in (flip_bit(whole, offset), whole[:offset]):
+        with pytest.raises(FormatError):
+            list(ManifestRewriter(ManifestEncoder(7), lambda file: file).pieces([damaged]))
 
 
 def test_crc32c_is_written_as_the_server_writes_it():

@@ -1,6 +1,7 @@
 """The extents sink lays files out so that writers, each on its own, can put them together again."""
 
 import random
+import threading
 
 import pytest
 
@@ -8,7 +9,7 @@ from bbpipe.pgformats.archives import MAIN, UNKNOWN_SIZE, Entry
 from bbpipe.pgformats.tar import Kind
 from bbpipe.pipeline.ring import Inbox, Ring
 from bbpipe.stages.extents import ExtentSink
-from bbpipe.stages.records import RECORD_BYTES, SMALL_FILE_BYTES, Directory, Extent, Mark, decode_records
+from bbpipe.stages.records import RECORD_BYTES, SMALL_FILE_BYTES, Cut, Directory, Extent, Mark, Removal, decode_records
 
 SLOT_BYTES = SMALL_FILE_BYTES
 SIZES = [0, 1, 4095, 4096, 4097, SLOT_BYTES - 1, SLOT_BYTES, SLOT_BYTES + 1, 2 * SLOT_BYTES, 300_001]
@@ -106,6 +107,27 @@ def test_patch_has_an_extent_for_each_run_of_pages(rings, context):
         (each.offset, each.keep_bytes, each.opens, each.closes, data) for each, data in published(rings, context)
     ]
     assert extents == [(2 * 8192, 8192, True, False, b"\2" * 8192), (7 * 8192, 8192, False, True, b"\7" * 8192)]
+
+
+@pytest.mark.parametrize(
+    ("change", "record"), [("remove", Removal(MAIN, b"table", False)), ("cut", Cut(MAIN, b"table", 8192))]
+)
+def test_no_other_writer_gets_a_file_until_its_removal_or_cut_is_done(change, record, rings, context):
+    def give():
+        sink = ExtentSink(rings, context)
+        getattr(sink, change)(Entry(MAIN, Kind.FILE, b"table", 8192, 0))
+        sink.open(Entry(MAIN, Kind.FILE, b"table", 2 * SLOT_BYTES, 0o600))
+        sink.write([memoryview(bytes(2 * SLOT_BYTES))])
+        sink.close()
+        sink.finish()
+
+    first, second = (Inbox([ring], context) for ring in rings)
+    threading.Thread(target=give, daemon=True).start()
+    slot = first.take(10)
+    assert decode_records(slot.records)[0] == record
+    assert second.take(0.3) is None
+    first.release(slot)
+    assert decode_records(second.take(10).records)[0].path == b"table"
 
 
 def test_records_of_many_long_names_never_overflow_a_slot(rings, context):

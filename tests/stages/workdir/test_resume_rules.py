@@ -208,17 +208,17 @@ MUTANTS = {
     ],
     "rule_5": [
         (
-            "bbpipe/plan/refresh.py",
+            "stages/workdir/standby.py",
             "return label.start, summary.end",
             "return (parse_control(folder.read(Piece(CONTROL_PATH, 0, 8192))).redo, summary.end)",
         )
     ],
     "rule_6": [
-        ("bbpipe/plan/resume_clone.py", "if layout.standby_control and not summaries", "if False and not summaries"),
+        ("stages/workdir/clone_rules.py", "workdir.standby_control and not summaries", "False and not summaries"),
         NO_PROOF,
     ],
     "rule_7": [
-        ("bbpipe/plan/resume_clone.py", "high_water.lsn > reached_lsn", "False"),
+        ("stages/workdir/clone_rules.py", "high_water.lsn > reached_lsn", "False"),
         ("stages/filters/journal/continuing.py", "ended.lsn < high_water.lsn", "False"),
         NO_PROOF,
     ],
@@ -230,6 +230,11 @@ MUTANTS = {
         )
     ],
 }
+
+
+def test_each_mutant_still_has_its_rule_to_take_out():
+    changes = [change for changes in MUTANTS.values() for change in changes]
+    assert [(path, rule) for path, rule, _ in changes if rule not in (CHECKOUT / path).read_text()] == []
 
 
 @pytest.mark.on_demand("mutants")

@@ -1,0 +1,36 @@
+"""What docs/architecture.md says of the source stays true. `lint-imports` checks the direction of imports."""
+
+import ast
+import re
+from collections import Counter
+
+from harness.checkout import CHECKOUT
+
+PAGE = (CHECKOUT / "docs/architecture.md").read_text()
+FOLDERS = ("bbpipe", "stages", "repository", "pgformats", "pipeline")
+
+
+def classes():
+    """Those at the top of any module. `rglob` does not follow the links in bbpipe/."""
+    modules = [path for folder in FOLDERS for path in (CHECKOUT / folder).rglob("*.py")]
+    return [node for path in modules for node in ast.parse(path.read_bytes()).body if isinstance(node, ast.ClassDef)]
+
+
+def test_no_class_name_means_two_things():
+    counts = Counter(node.name for node in classes())
+    assert [name for name, count in counts.items() if count > 1] == []
+    assert "FileSink" in counts
+
+
+def test_table_of_facts_has_every_fact_and_nothing_else():
+    facts = {node.name for node in classes() if "Fact" in map(ast.unparse, node.bases)}
+    section = PAGE.partition("\n## Facts\n")[2].partition("\n## ")[0]
+    first_cells = re.findall(r"^\| (`.*?) \|", section, re.MULTILINE)
+    assert {name for cell in first_cells for name in re.findall(r"`(\w+)`", cell)} == facts
+
+
+def test_every_path_that_the_docs_name_exists():
+    pages = "".join(path.read_text() for path in [CHECKOUT / "README.md", *CHECKOUT.glob("docs/*.md")])
+    paths = set(re.findall(rf"`((?:{'|'.join(FOLDERS)}|tests|tools)/[\w/.-]*)`", pages))
+    assert [path for path in paths if not (CHECKOUT / path).exists()] == []
+    assert "stages/sink.py" in paths

@@ -75,7 +75,12 @@ def _match_label(data: bytes) -> re.Match[bytes]:
 
 def _latest_seconds(text: str) -> float:
     moment, _, zone = text.rpartition(" ")
-    offset = "+00" if zone in ("UTC", "GMT") else zone if zone.startswith(("+", "-")) else _LAST_ZONE
+    if zone in ("UTC", "GMT"):
+        offset = "+00"
+    elif zone.startswith(("+", "-")):
+        offset = zone
+    else:
+        offset = _LAST_ZONE
     try:
         return datetime.fromisoformat(moment + offset).timestamp()
     except ValueError:

@@ -74,7 +74,9 @@ class RecoverySettings(msgspec.Struct, frozen=True):
 
     @property
     def signal_name(self) -> bytes | None:
-        return STANDBY_SIGNAL if self.standby else RECOVERY_SIGNAL if self.settings else None
+        if self.standby:
+            return STANDBY_SIGNAL
+        return RECOVERY_SIGNAL if self.settings else None
 
     def additions(self, present: Iterable[Setting], conninfo: str | None) -> dict[str, str]:
         """What to add to the settings that the copy has."""

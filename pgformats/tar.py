@@ -127,7 +127,8 @@ class TarDecoder:
                 self._on_damage(error)
             self._skipping, self._terminated = True, False
             return None
-        self._skipping &= member is None
+        if member is not None:
+            self._skipping = False
         return member
 
     def _read_header(self, header: bytes) -> TarMember | None:

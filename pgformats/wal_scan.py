@@ -39,7 +39,8 @@ class Part(msgspec.Struct, gc=False):
         self.crc = crc32.iscsi(view, self.crc)
 
     def joined(self, later: "Part") -> "Part":
-        whole, count, blank = msgspec.structs.replace(self), later.length - len(later.head), 0
+        whole = msgspec.structs.replace(self)
+        count, blank = later.length - len(later.head), 0
         whole.add(later.head)
         # A CRC is linear, so zeros can stand in for bytes whose own CRC is known.
         for done in range(0, count, _ZEROS_BYTES):
@@ -115,7 +116,10 @@ class Scanner:
         lsn, self._lsn = self._lsn, self._lsn + len(page)
         is_first = lsn == self._first_lsn
         magic, flags, timeline, address, owed_bytes = _PAGE_HEADER.unpack_from(page)
-        kind = (flags & ~_IS_REMOVABLE) ^ (_IS_LONG * is_first)
+        kind = flags & ~_IS_REMOVABLE
+        if is_first:
+            # Only the first page has a long header. If the flag is wrong for the page, it ends up set in `kind`.
+            kind ^= _IS_LONG
         if not (
             (magic, address) == (self._magic, lsn)
             and self._least_timeline <= timeline <= self._timeline
@@ -126,9 +130,12 @@ class Scanner:
             self._is_done = is_first
             return
         self._least_timeline = timeline
-        owed_bytes *= kind == _CONTINUES
+        if kind != _CONTINUES:
+            owed_bytes = 0
         if kind == _OVERWRITES:
-            self._scan.overwrites |= self._record is self._scan.lead and (is_first or bool(self._record))
+            # The open record was lost in a crash. The scan reports that if the record began in an earlier segment.
+            if self._record is self._scan.lead and (is_first or self._record):
+                self._scan.overwrites = True
             self._record = None
         elif is_first and owed_bytes:
             self._record = self._scan.lead = Part(lsn, owed_bytes)

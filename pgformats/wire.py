@@ -29,7 +29,7 @@ class MessageDecoder:
     """With `typed_copy_data` (15 and later), copy data starts with a sub-type, and only sub-type "d" is `Data`."""
 
     def __init__(self, *, typed_copy_data: bool) -> None:
-        self._data_prefix_bytes = _HEADER.size + typed_copy_data
+        self._data_prefix_bytes = _HEADER.size + 1 if typed_copy_data else _HEADER.size
         self._partial = bytearray()
         self._data_left = 0
 

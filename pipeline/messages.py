@@ -178,9 +178,8 @@ class Facts:
     def add(self, posted: Posted) -> None:
         # Other threads may be reading the old list.
         earlier = self._posted.get(posted.kind, [])
-        self._posted[posted.kind] = [each for each in earlier if posted.key is None or each.key != posted.key] + [
-            posted
-        ]
+        kept = [each for each in earlier if posted.key is None or each.key != posted.key]
+        self._posted[posted.kind] = [*kept, posted]
 
     def latest(self, kind: type[AnyFact], key: str | None = None) -> AnyFact | None:
         matches = (each for each in reversed(self._posted.get(kind.__name__, [])) if key in (None, each.key))

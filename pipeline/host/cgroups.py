@@ -40,7 +40,8 @@ def find_cpu_group(root: Path) -> Path | None:
     memberships = _memberships(root)
     controller = "cpu" if "cpu" in memberships else ""
     for mount in _hierarchies(root):
-        if "cpu" in mount.options if controller else mount.type == "cgroup2":
+        has_controller = ("cpu" in mount.options) if controller else (mount.type == "cgroup2")
+        if has_controller:
             return next(iter(_lineage(root, mount, memberships.get(controller, "/"))), None)
     return None
 

@@ -45,8 +45,9 @@ class Limits(msgspec.Struct, frozen=True, kw_only=True):
 
     def describe(self) -> str:
         quota = f" (a quota of {self.cpu_quota:g} on {len(self.cpus)})" if self.cpu_quota else ""
+        unit = "CPUs" if self.usable_cpus > 1 else "CPU"
         return (
-            f"{self.usable_cpus} CPU{'s' * (self.usable_cpus > 1)}{quota}, "
+            f"{self.usable_cpus} {unit}{quota}, "
             f"{format_bytes(self.memory_bytes)} of memory, "
             f"{format_bytes(self.shm_free_bytes)} free in /dev/shm"
         )

@@ -74,7 +74,10 @@ def _lineage(data: bytes) -> None:
 
 
 def _incremental(data: bytes) -> None:
-    data = data[:-1] + bytes(-len(data[:-1]) % 8192 + 8192 * (data[4] if len(data) > 13 else 0) % 40960) + b"\xff"
+    # The decoder refuses a file whose size does not fit its header. So pad the input to a whole page, and add as many
+    # pages as the header declares, modulo 5.
+    block_count = data[4] if len(data) > 13 else 0
+    data = data[:-1] + bytes(-len(data[:-1]) % 8192 + 8192 * (block_count % 5)) + b"\xff"
     decoder = incremental.IncrementalDecoder(len(data) - 1)
     for piece in _pieces(data):
         list(decoder.feed(piece))
@@ -125,8 +128,13 @@ def _wal_sample() -> bytes:
     header, pages = struct.pack("<I16x", 25), []
     short = header + digest_of("crc32c", b"x" + header) + b"x"
     for number, owed in enumerate((0, 2984, 1984, 1000)):
-        page = struct.pack("<HHIQI4x", 0xD118, bool(owed) | 2 * (number % 2 == 0), 1, 1024 * number, owed)
-        pages.append(page + struct.pack("<QII", 7, 2048, 1024) * (number % 2 == 0))
+        starts_segment = number % 2 == 0
+        # Flag 1 says that the page continues a record, and flag 2 that it has the long header.
+        flags = (1 if owed else 0) | (2 if starts_segment else 0)
+        page = struct.pack("<HHIQI4x", 0xD118, flags, 1, 1024 * number, owed)
+        if starts_segment:
+            page += struct.pack("<QII", 7, 2048, 1024)
+        pages.append(page)
     pages[0] += short.ljust(32, b"\0") + struct.pack("<I", 952 + 2984)
     return b"".join(page.ljust(1024, b"\0") for page in pages) + b"\xff"
 

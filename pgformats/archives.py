@@ -9,17 +9,17 @@ from bbpipe.pgformats.settings import AUTO_CONF_PATH
 from bbpipe.pgformats.tar import Kind
 
 MAIN = 0
-"""The archive of the data directory. That of a tablespace is its OID."""
+"""The number of the data directory's archive. The number of a tablespace's archive is the tablespace's OID."""
 WAL = -1
 """The archive of streamed WAL, with paths relative to pg_wal."""
 MANIFEST = -2
 """The archive that holds only `MANIFEST_NAME`. It comes after the data."""
 STORED = -3
-"""The archive of whole tar files, as the server compressed them."""
+"""A pseudo-archive whose entries are whole tar files, kept just as the server compressed them."""
 MANIFEST_NAME = b"backup_manifest"
 UNKNOWN_SIZE = -1
 EDITABLE = (AUTO_CONF_PATH, *SIGNAL_FILES)
-"""The server's manifest does not cover what a client adds to these."""
+"""Files that a client may create or add to after the server has made the manifest, so they need not match it."""
 
 
 class Entry(msgspec.Struct, gc=False):
@@ -28,19 +28,22 @@ class Entry(msgspec.Struct, gc=False):
     archive: int
     kind: Kind
     path: bytes
-    """Relative to the archive, and clean (see `pgformats.tar.clean_path`)."""
+    """The path relative to the archive, in the normal form that `tar.clean_path` gives."""
     size: int
     """The final size, or `UNKNOWN_SIZE`."""
     mode: int
     link_target: bytes = b""
     header: bytes = b""
-    """The tar header that it came with, if any."""
+    """The tar header that the entry came with, if any."""
     modified_seconds: float | None = None
-    """For one that came with no header."""
+    """The modification time, for an entry that has no tar header to give it."""
     digest: bytes = b""
-    """Whoever checksums a file sets this before closing it."""
+    """The file's checksum. The filter that computes it sets this before it passes on the close of the file."""
     keep_bytes: int | None = None
-    """Makes this a patch: the file exists, and keeps that many bytes. The rest, up to `size`, is zeros."""
+    """If this is set, the entry patches a file that exists, which keeps this many of its first bytes.
+
+    The rest of the file, up to `size`, is zeros wherever the patch writes nothing.
+    """
 
     @property
     def manifest_path(self) -> bytes:
@@ -56,10 +59,10 @@ def archive_of(manifest_path: bytes, tablespaces: Container[int]) -> int:
 
 
 def archive_name(archive: int) -> bytes:
-    """As pg_basebackup names it, before compression."""
+    """The file name that pg_basebackup gives the archive, without any suffix for compression."""
     return {MAIN: b"base.tar", WAL: b"pg_wal.tar"}.get(archive, b"%d.tar" % archive)
 
 
 def is_listed(path: bytes) -> bool:
-    """A manifest leaves out WAL."""
+    """Whether a manifest would list a file with this path. It lists nothing below pg_wal."""
     return not path.startswith(b"pg_wal/")

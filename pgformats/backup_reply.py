@@ -1,4 +1,7 @@
-"""The reply to BASE_BACKUP, as the same events for the protocol of 13 and 14 and for that of 15 and later."""
+"""Decodes the reply to BASE_BACKUP into events, which are the same for every version of the server.
+
+PostgreSQL 13 and 14 send each archive and the manifest in a COPY of its own. From 15 on, one COPY holds them all.
+"""
 
 from collections.abc import Iterator
 from enum import Enum, auto
@@ -14,7 +17,7 @@ MAX_ARCHIVES = 100_000
 
 class Archive(msgspec.Struct, frozen=True):
     oid: int
-    """The tablespace's, or 0 for the data directory."""
+    """The tablespace's OID, or 0 for the data directory."""
     location: bytes
     estimated_bytes: int | None
 
@@ -26,7 +29,7 @@ class Started(msgspec.Struct, frozen=True):
 
 
 class ArchiveBegins(msgspec.Struct, frozen=True):
-    """`Data` belongs to this archive until the next one or the manifest begins, or the backup ends."""
+    """The `Data` that follows is this archive's, until another archive or the manifest begins, or the backup ends."""
 
     oid: int
     suffix: str
@@ -47,7 +50,7 @@ class Ended(msgspec.Struct, frozen=True):
 
 
 class Succeeded:
-    """The server's last word. It can still report an error after `Ended`, so only this means success."""
+    """The last event of a good reply. An error can still follow `Ended`, so only this event means success."""
 
 
 Event = Started | ArchiveBegins | ManifestBegins | Data | ArchiveProgress | Ended | Succeeded | ServerReport

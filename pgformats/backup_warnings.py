@@ -1,7 +1,7 @@
-"""What a server's warning during BASE_BACKUP is about, in any language.
+"""Tells what a server's warning during BASE_BACKUP is about, whatever language the server speaks.
 
-All of them have the same SQLSTATE and a translated text. The source file and the routine that sent one are not
-translated, and neither is a path in the text.
+The warnings all have the same SQLSTATE, and their text is translated. So this goes by what is never translated: the
+source file and the routine that sent a warning, and any path in its text.
 """
 
 import re
@@ -11,11 +11,11 @@ from bbpipe.pgformats.wire import ServerReport
 _PLAIN_WARNING = "01000"
 _CORRUPTION_CLASS = "XX"
 _DIRECTORY_WALK = "sendDir"
-"""The only warning of this routine is that it skips a link or another special file."""
+"""The server's routine that walks a directory. Its only warning is that it skips a link or another special file."""
 _READS_PAGES = re.compile(r"basebackup|bufpage|checksum")
 
-# Each language has its own quotation marks, and French puts a space inside them. One that is not valid UTF-8 has
-# become an escape, which starts with a backslash.
+# Each language has its own quotation marks, and French puts a space inside them. A mark that is not valid UTF-8 was
+# decoded as an escape, which starts with a backslash.
 _NAME_AND_QUOTE = r"""([\w./+-]+) ?(?:["'\\]|[^\x00-\x7f]|$)"""
 _IN_DATA_DIRECTORY = re.compile(r"[^/]*\./" + _NAME_AND_QUOTE, re.ASCII)
 _IN_TABLESPACE = re.compile(r".*/(?=PG_\d+_\d+/)" + _NAME_AND_QUOTE, re.ASCII | re.DOTALL)
@@ -31,9 +31,10 @@ def may_be_about_pages(report: ServerReport) -> bool:
 
 
 def skipped_path(report: ServerReport) -> bytes | None:
-    """What the server says that it has left out, unless its name has characters that PostgreSQL's own never have.
+    """The path that a warning says the server has skipped, or None for any other report.
 
-    The path is as in a manifest, but with 0 for the OID of any tablespace.
+    The path is as in a manifest, but with 0 for the OID of any tablespace. A name with characters that PostgreSQL's own
+    files never have also gives None.
     """
     if report.sqlstate != _PLAIN_WARNING or report.routine != _DIRECTORY_WALK:
         return None

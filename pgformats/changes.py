@@ -14,20 +14,24 @@ from bbpipe.pgformats.incremental import IncrementalHeader
 from bbpipe.pgformats.relations import MAIN_FORK, SEGMENT_BLOCKS, RelationFile, RelationFork
 
 WHOLE_SHARE = 0.9
-"""A file that has changed more than this is better copied whole."""
+"""A file is better copied whole if more than this share of its blocks must be copied."""
 
 _SET_BITS = [[bit for bit in range(8) if value >> bit & 1] for value in range(256)]
 
 
 class Changes:
-    """Takes the WAL summaries in the order of their LSNs. It holds at most 16 KiB for each changed segment."""
+    """The blocks that changed, and the relations that were truncated, in a stretch of WAL.
+
+    The contents of the WAL summaries must be added in the order of their LSNs. Each segment file that changed takes at
+    most 16 KiB of memory.
+    """
 
     def __init__(self) -> None:
         self._limits: dict[RelationFork, int] = {}
         self._bitmaps: dict[RelationFork, dict[int, bytearray]] = {}
 
     def truncate(self, relation: RelationFork, limit: int) -> None:
-        """The relation was cut to `limit` blocks. Creating and dropping one count as a limit of 0."""
+        """Record that the relation was cut to `limit` blocks. Creating or dropping it counts as a limit of 0."""
         self._limits[relation] = min(limit, self._limits.get(relation, limit))
         for segment, bitmap in self._bitmaps.get(relation, {}).items():
             index, bits = divmod(max(0, limit - segment * SEGMENT_BLOCKS), 8)
@@ -36,7 +40,7 @@ class Changes:
                 del bitmap[index + 1 :]
 
     def change(self, relation: RelationFork, segment: int, blocks: Iterable[int]) -> None:
-        """The blocks are counted from the start of the segment."""
+        """Record that these blocks changed. They are counted from the start of the segment."""
         bitmap = self._bitmaps.setdefault(relation, {}).setdefault(segment, bytearray())
         for block in blocks:
             if block >> 3 >= len(bitmap):
@@ -44,7 +48,7 @@ class Changes:
             bitmap[block >> 3] |= 1 << (block & 7)
 
     def surviving_blocks(self, file: RelationFile) -> int:
-        """How many of the file's first blocks no truncation has reached: `SEGMENT_BLOCKS` if none did."""
+        """How many of the file's first blocks survived every truncation, or `SEGMENT_BLOCKS` if none reached it."""
         relation = file.relation
         # The filenode 0 stands for all the files of a database that was created or dropped.
         if RelationFork(relation.tablespace, relation.database, 0, MAIN_FORK) in self._limits:
@@ -62,7 +66,7 @@ class Changes:
         return file.relation.fork == MAIN_FORK and self.surviving_blocks(file) == SEGMENT_BLOCKS
 
     def to_read(self, file: RelationFile, count: int) -> IncrementalHeader | None:
-        """For one who reads the file, of `count` blocks, from the disk. None means all of it."""
+        """The blocks to copy when bbpipe itself reads the file, which has `count` blocks. None means the whole file."""
         if file.relation.fork != MAIN_FORK or not 0 < count <= SEGMENT_BLOCKS:
             return None
         surviving = min(count, self.surviving_blocks(file))
@@ -82,7 +86,10 @@ class Changes:
         return set(sent.blocks).issuperset(block for block in self._changed(file) if block < end)
 
     def zero_blocks(self, file: RelationFile, sent: IncrementalHeader) -> list[int]:
-        """Those that a complete incremental file leaves to the older copy, though they were truncated away."""
+        """The blocks that must become zeros, because they were truncated away and the server has not sent them.
+
+        Applying the incremental file as it is would take them from the older copy. `sent` must pass `is_complete`.
+        """
         return sorted(set(range(self.surviving_blocks(file), sent.truncation_blocks)).difference(sent.blocks))
 
     def _changed(self, file: RelationFile) -> list[int]:

@@ -19,7 +19,7 @@ DIGEST_BYTES: dict[Algorithm, int] = {
 
 
 class Checksum:
-    """This one is the algorithm "none"."""
+    """A running checksum. This base class computes nothing, and serves as the algorithm "none"."""
 
     __slots__ = ()
 
@@ -27,7 +27,7 @@ class Checksum:
         pass
 
     def digest(self) -> bytes:
-        """In the manifest's byte order."""
+        """The checksum of the bytes so far, in the byte order that a manifest uses."""
         return b""
 
 

@@ -1,4 +1,4 @@
-"""gzip, lz4 and zstd: a stream decompressed in bounded pieces, and frames that are compressed apart."""
+"""Decompresses gzip, lz4 and zstd streams in pieces of bounded size, and compresses frames independently."""
 
 import sys
 from collections.abc import Callable, Iterator
@@ -20,7 +20,7 @@ OUTPUT_BYTES = 256 << 10
 MAX_WINDOW_LOG = 27
 """zstd's `long` mode needs a window of 128 MiB. A frame that asks for more is refused."""
 
-# zlib and zstd copy the input that they have not used yet, so they get little at a time.
+# zlib and zstd copy whatever input they have not used yet, so they are given only a little at a time.
 _INPUT_BYTES = 64 << 10
 _GZIP, _RAW_DEFLATE = 31, -15
 _MAGICS: dict[bytes, Compression] = {
@@ -34,12 +34,15 @@ crc32 = zlib_ng.crc32
 
 
 def compression_of(start: bytes) -> Compression | None:
-    """For a stream that has no name to tell by."""
+    """The compression that a stream's first bytes show, if any. This serves a stream that has no file name."""
     return next((name for magic, name in _MAGICS.items() if start.startswith(magic)), None)
 
 
 def compress_frame(method: Method, data: memoryview) -> bytes:
-    """A frame that needs no other. For gzip it is a run of deflate blocks inside the one member."""
+    """Compress `data` into a frame that depends on no other frame.
+
+    For gzip, a frame is a run of deflate blocks, since the whole archive is a single gzip member.
+    """
     if method.compression == "zstd":
         return zstd.compress(data, method.level)
     if method.compression == "lz4":
@@ -50,7 +53,11 @@ def compress_frame(method: Method, data: memoryview) -> bytes:
 
 
 class Decompressor:
-    """Takes any number of frames or members, split anywhere. A `span` is a part of an indexed archive."""
+    """Decompresses a stream of any number of frames or gzip members, which may be split anywhere.
+
+    With `span`, the input is one span of an indexed archive (see `frames`). For gzip that is bare deflate blocks, with
+    no header and no end.
+    """
 
     def __init__(self, compression: Compression, *, span: bool = False) -> None:
         self._compression = compression

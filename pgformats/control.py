@@ -21,7 +21,7 @@ _FIELDS = struct.Struct("<QIII20xQI84xQI4xQ8x?47xII4xI20xI")
 class ControlFile(msgspec.Struct, frozen=True):
     system_id: int
     version: int
-    """Of the file's layout: 1300 on PostgreSQL 13 to 16, then 1700 and 1800."""
+    """The version of the file's layout: 1300 on PostgreSQL 13 to 16, 1700 on 17, and 1800 on 18."""
     catalog_version: int
     state: int
     redo_lsn: int
@@ -38,7 +38,7 @@ class ControlFile(msgspec.Struct, frozen=True):
 
     @property
     def major(self) -> int:
-        """The catalog version is a date in the year of the release."""
+        """PostgreSQL's major version, worked out from the catalog version, which is a date in the year of release."""
         return self.catalog_version // 100_000 - 2007
 
     @property
@@ -47,7 +47,7 @@ class ControlFile(msgspec.Struct, frozen=True):
 
     @property
     def redo(self) -> WalPoint:
-        """Of the last checkpoint or restartpoint."""
+        """The redo point of the last checkpoint or restartpoint."""
         return WalPoint(self.redo_timeline, self.redo_lsn)
 
     @property

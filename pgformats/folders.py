@@ -1,10 +1,11 @@
-"""What a data directory cannot do without."""
+"""The folders and files that a data directory cannot do without."""
 
 import re
 
 from bbpipe.pgformats.layout import is_postgres_path
 
 RARELY_EMPTY = b"pg_multixact/members"
+"""A server can start with this folder empty, but a backup that lacks it has probably lost its files."""
 MAY_BE_EMPTY = (
     b"pg_commit_ts",
     b"pg_dynshmem",
@@ -21,7 +22,7 @@ MAY_BE_EMPTY = (
     b"pg_tblspc",
     b"pg_twophase",
 )
-"""The server needs these folders, and does not make them."""
+"""The server needs these folders even if they are empty, and does not create them."""
 NEVER_EMPTY = (b"pg_xact", b"pg_multixact/offsets")
 """Every cluster has files in these, so an empty folder cannot take the place of one that is lost."""
 

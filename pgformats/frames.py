@@ -1,7 +1,7 @@
 """The index at the end of an archive that bbpipe compressed. docs/architecture.md gives the layout.
 
 It divides the archive into spans. A span is a run of frames that starts at a tar header and holds whole
-members, so spans can be decompressed and parsed apart from each other.
+members, so each span can be decompressed and parsed without the others.
 """
 
 import struct
@@ -21,7 +21,7 @@ DEFAULT_LEVELS: dict[Compression, int] = {"gzip": 6, "lz4": 1, "zstd": 3}
 VERSION = 1
 MAX_SPANS = 1 << 24
 TAIL_BYTES = 256
-"""So much of an archive's end is enough for `measure_index`."""
+"""`measure_index` needs no more than this many bytes from the end of an archive."""
 GZIP_HEADER = b"\x1f\x8b\x08\0\0\0\0\0\0\x03"
 
 _MAGIC = b"bbpipeix"
@@ -30,7 +30,8 @@ _FOOTER = struct.Struct("<4sII8s")
 _SKIPPABLE_FRAME = struct.Struct("<II")
 _SKIPPABLE_MAGIC = 0x184D2A5B
 
-# Deflate ignores the bits that pad a stored block's header, so an empty block can carry one hex digit.
+# gzip has no skippable frame, so there the index is hidden in empty stored blocks. Deflate ignores the bits that pad
+# a stored block's header, which lets each block carry one hex digit.
 _EMPTY_BLOCK = b"\0\0\0\xff\xff"
 _LAST_BLOCK = b"\x01\0\0\xff\xff"
 _GZIP_TRAILER = struct.Struct("<II")
@@ -50,7 +51,10 @@ class Span(msgspec.Struct, frozen=True):
 
 
 def encode_ending(compression: Compression, spans: Sequence[Span], crc32: int) -> bytes:
-    """All that follows the last span. `crc32` is gzip's checksum of the whole tar."""
+    """The bytes that follow the last span: the index, and for gzip the end of the member.
+
+    `crc32` is the checksum of the whole uncompressed tar, which only gzip uses.
+    """
     entries = b"".join(_SPAN.pack(span.stored_bytes, span.tar_bytes) for span in spans)
     index = entries + _FOOTER.pack(digest_of("crc32c", entries), len(spans), VERSION, _MAGIC)
     if compression != "gzip":
@@ -81,7 +85,10 @@ def measure_index(compression: Compression, tail: bytes) -> int | None:
 
 
 def decode_index(compression: Compression, ending: bytes, archive_bytes: int) -> list[Span]:
-    """Read the archive's last `measure_index` bytes. The spans cover all of the archive before them."""
+    """Decode the index from `ending`, which is as many of the archive's last bytes as `measure_index` asked for.
+
+    The spans cover all of the archive before `ending`, except for gzip's header.
+    """
     damaged = FormatError("the index at the end of the archive is damaged")
     if measure_index(compression, ending) != len(ending):
         raise damaged

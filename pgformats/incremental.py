@@ -1,4 +1,4 @@
-"""The header of an incremental file. The listed blocks follow it, in the order of the list."""
+"""The incremental files of PostgreSQL 17 and later: a header that lists block numbers, and then those blocks."""
 
 import struct
 from collections.abc import Iterator, Sequence
@@ -18,7 +18,7 @@ class IncrementalHeader(msgspec.Struct, frozen=True):
     truncation_blocks: int
     """The older file is cut or extended to this length before the blocks are written."""
     blocks: Sequence[int]
-    """Ascending, and counted from the start of this segment."""
+    """The numbers of the blocks in the file, in ascending order and counted from the start of this segment."""
 
     @property
     def header_bytes(self) -> int:
@@ -31,7 +31,7 @@ class IncrementalHeader(msgspec.Struct, frozen=True):
 
     @property
     def result_blocks(self) -> int:
-        """The length of the file that applying this one gives."""
+        """The length of the relation file once this incremental file has been applied to it."""
         return max(self.truncation_blocks, self.blocks[-1] + 1 if self.blocks else 0)
 
 
@@ -55,7 +55,8 @@ def decode_header(data: bytes | bytearray | memoryview, file_bytes: int) -> Incr
     blocks = struct.unpack_from(f"<{count}I", data, PREFIX_BYTES)
     if any(earlier >= later for earlier, later in pairwise((*blocks, SEGMENT_BLOCKS))):
         raise FormatError("the incremental file's block numbers do not ascend within one segment")
-    # PostgreSQL 17.0 to 17.7 give the distance to a truncation in a later segment, where they mean this one's end.
+    # If the relation was truncated in a later segment, PostgreSQL 17.0 to 17.7 give the distance to that point, which
+    # is more than a segment holds. They mean the end of this segment.
     header = IncrementalHeader(min(truncation_blocks, SEGMENT_BLOCKS), blocks)
     if header.file_bytes != file_bytes:
         raise FormatError(f"the incremental file has {file_bytes} bytes, but its header needs {header.file_bytes}")
@@ -69,14 +70,14 @@ def encode_header(header: IncrementalHeader) -> bytes:
 
 
 class Blocks(msgspec.Struct, gc=False):
-    """Bytes of neighbouring blocks, and where they go in the whole file."""
+    """Bytes from a run of consecutive blocks, and the offset at which they belong in the relation file."""
 
     offset: int
     view: memoryview
 
 
 class IncrementalDecoder:
-    """Takes an incremental file split anywhere. Gives its header, and then its blocks."""
+    """Decodes an incremental file, which may be split anywhere. It yields the header, and then the blocks."""
 
     def __init__(self, file_bytes: int) -> None:
         if file_bytes < PREFIX_BYTES:
@@ -112,7 +113,7 @@ class IncrementalDecoder:
 
 
 def runs_of(blocks: Sequence[int]) -> Iterator[tuple[int, int]]:
-    """The first block of each run of neighbours, and the block after its last."""
+    """For each run of consecutive blocks, yield its first block and the block after its last."""
     start = end = -1
     for block in blocks:
         if block != end:
@@ -125,5 +126,6 @@ def runs_of(blocks: Sequence[int]) -> Iterator[tuple[int, int]]:
 
 
 def _header_bytes(count: int) -> int:
+    """The size of a header that lists `count` blocks. It is padded to a whole page unless no blocks follow it."""
     size = PREFIX_BYTES + 4 * count
     return size + -size % PAGE_BYTES if count else size

@@ -1,4 +1,4 @@
-"""backup_label and tablespace_map."""
+"""Reads and writes the files backup_label and tablespace_map."""
 
 import math
 import re
@@ -15,6 +15,7 @@ TABLESPACE_MAP_PATH = b"tablespace_map"
 MAX_LABEL_BYTES = 1 << 16
 MAX_MAP_BYTES = 1 << 24
 _LAST_ZONE = "-12"
+"""The time zone furthest behind UTC. Assuming it gives the latest moment that a local time can mean."""
 
 # The label's text is not escaped and may hold line ends, so the fields after it are matched from the end.
 _LABEL = re.compile(
@@ -38,7 +39,11 @@ class BackupLabel(msgspec.Struct, frozen=True):
     """For an incremental backup, the start of the backup that it builds on."""
     text: str
     latest_start_seconds: float
-    """Since the epoch. It is exact unless the zone is named by an abbreviation, which can mean several."""
+    """The latest moment at which the backup can have started, in seconds since the epoch.
+
+    It is exact unless the label names its time zone by an abbreviation, which can stand for several zones. It is
+    infinite if the time cannot be read.
+    """
 
 
 def parse_label(data: bytes) -> BackupLabel:
@@ -52,7 +57,7 @@ def parse_label(data: bytes) -> BackupLabel:
 
 
 def without_incremental_lines(data: bytes) -> bytes:
-    """The label of the full backup that an incremental one combines into."""
+    """Turn an incremental backup's label into the label of the full backup that results from combining it."""
     return data.removesuffix(_match_label(data)["incremental"] or b"")
 
 
@@ -92,7 +97,7 @@ def _point(timeline: bytes, lsn: bytes) -> WalPoint:
 
 
 def parse_tablespace_map(data: bytes) -> dict[int, bytes]:
-    """Each tablespace's path, by its oid."""
+    """The path of each tablespace, by its OID."""
     if len(data) > MAX_MAP_BYTES:
         raise FormatError(f"tablespace_map is larger than {MAX_MAP_BYTES} bytes")
     paths: dict[int, bytes] = {}

@@ -1,4 +1,4 @@
-"""Which names in a data directory are PostgreSQL's own, as against configuration, logs and strangers."""
+"""Tells PostgreSQL's own files in a data directory from configuration, logs and whatever else was put there."""
 
 import re
 
@@ -23,5 +23,5 @@ _OWN = re.compile(
 
 
 def is_postgres_path(path: bytes) -> bool:
-    """For a path as a manifest gives it, of a file or a directory."""
+    """Whether a file or directory is one of PostgreSQL's own. The path is as a manifest would give it."""
     return _OWN.fullmatch(path) is not None

@@ -15,7 +15,7 @@ from bbpipe.pgformats.errors import FormatError
 from bbpipe.pgformats.lsn import WalPoint, WalRange, format_lsn, parse_lsn
 
 MAX_PIECE_BYTES = 1 << 20
-"""For one file's entry, for the text before the list of files, and for the text after it."""
+"""The limit on each part that is held whole: one file's entry, and the text before or after the list of files."""
 
 _TIME_FORMAT = "%Y-%m-%d %H:%M:%S GMT"
 _FILES_START = re.compile(rb'"Files"\s*:\s*\[')
@@ -30,15 +30,17 @@ class ManifestFile(msgspec.Struct, frozen=True, gc=False):
     algorithm: Algorithm
     digest: bytes
     modified: str | None = None
-    """As the manifest writes it; see `format_modified`."""
+    """The modification time, as the text that is in the manifest (see `format_modified`)."""
 
 
 class ManifestSummary(msgspec.Struct, frozen=True):
+    """What a manifest says beside its list of files."""
+
     version: int
     system_id: int | None
-    """Version 1 has none."""
+    """The cluster's system identifier, or None in a manifest of version 1."""
     wal_ranges: tuple[WalRange, ...]
-    """One for each timeline, newest first."""
+    """The WAL that the backup needs, as one range for each timeline, newest first."""
 
     @property
     def start(self) -> WalPoint:
@@ -80,7 +82,10 @@ _decode_entries = msgspec.json.Decoder(list[_Entry]).decode
 
 
 class ManifestDecoder:
-    """Takes the manifest split anywhere. Its files can be trusted only once `finish` has returned."""
+    """Decodes a manifest, which may be split anywhere.
+
+    The files that `feed` returns can be trusted only once `finish` has checked the manifest's checksum.
+    """
 
     def __init__(self) -> None:
         self._head = self._pending = b""
@@ -133,7 +138,9 @@ class ManifestDecoder:
 
 
 def _end_of_entries(text: bytes) -> int:
-    # No string holds a raw line end, so in the server's layout all lines but the last few can be skipped.
+    """The offset just past the last complete entry in `text`, or 0 if there is none."""
+    # The server starts each entry on a new line, and no JSON string holds a raw line end. So the search can begin at
+    # the last such line, instead of matching every entry.
     end = text.rfind(b'},\n{ "Path"')
     end = end + len(b"},") if end >= 0 else 0
     while entry := _ENTRY.match(text, end):
@@ -160,11 +167,11 @@ def _file_of(entry: _Entry) -> ManifestFile:
 
 
 class Glimpse(msgspec.Struct, frozen=True):
-    """What the two ends of a manifest say. Nothing in it has been checked."""
+    """What the first and last bytes of a manifest say. None of it has been checked against the checksum."""
 
     system_id: int | None
     started_seconds: int | None
-    """Since the epoch."""
+    """When the backup started, in seconds since the epoch. This is the modification time of backup_label."""
     end_lsn: int | None
 
 
@@ -186,7 +193,7 @@ def format_modified(epoch_seconds: float) -> str:
 
 
 class ManifestEncoder:
-    """Writes the server's layout. The manifest is what `add` and then `finish` return, in order."""
+    """Writes a manifest in the server's layout. Join what each `add` returns, and then what `finish` returns."""
 
     def __init__(self, system_id: int | None, *, encode_paths: bool = False) -> None:
         """Without a system identifier the manifest has version 1."""
@@ -225,6 +232,7 @@ class ManifestEncoder:
         return b'"Encoded-Path": "%s"' % path.hex().encode()
 
     def _hashed(self, text: bytes) -> bytes:
+        """Add `text` to the checksum and return it. The first call puts the head of the manifest in front."""
         text, self._head = self._head + text, b""
         self._sha256.update(text)
         return text
@@ -245,11 +253,14 @@ class ManifestRewriter:
         return self._encode(filter(None, map(self._rewrite, self._decoder.feed(view))))
 
     def finish(self, added: Iterable[ManifestFile] = ()) -> bytes:
-        """Raises FormatError unless the old manifest was whole, so the new checksum never covers for damage."""
+        """The end of the new manifest, with the `added` files as its last entries.
+
+        This raises FormatError unless the old manifest was intact, so that the new checksum never hides damage.
+        """
         return self._encode(added) + self._encoder.finish(self._decoder.finish().wal_ranges)
 
     def pieces(self, chunks: Iterable[bytes]) -> Iterator[bytes]:
-        """The whole of the new manifest, for the whole of the old one. No piece is empty."""
+        """Rewrite a whole manifest that comes in `chunks`, and yield the new one in pieces. No piece is empty."""
         yield from filter(None, map(self.feed, chunks))
         yield self.finish()
 
@@ -258,5 +269,5 @@ class ManifestRewriter:
 
 
 def with_content(file: ManifestFile, content: bytes) -> ManifestFile:
-    """The entry for that file once it holds `content` instead."""
+    """The entry of `file`, with the size and checksum of new `content`."""
     return msgspec.structs.replace(file, size=len(content), digest=digest_of(file.algorithm, content))

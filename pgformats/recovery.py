@@ -38,20 +38,27 @@ def _conninfo_value(value: str) -> str:
 
 
 def is_target(setting: Setting) -> bool:
-    """Whether the line sets one of the recovery_target settings to other than its default."""
+    """Whether the line gives one of the recovery_target settings a value other than its default."""
     if setting.name == "recovery_target_inclusive":
         return not is_true(setting.value)
     return setting.name in TARGET_DEFAULTS and setting.value.lower() != TARGET_DEFAULTS[setting.name]
 
 
 def targets_in_force(settings: Iterable[Setting]) -> list[Setting]:
-    """The server drops a line only for a later one in the same letter case, so each spelling counts by itself."""
+    """The lines that set a recovery target, and that no later line overrides.
+
+    The server drops a line only for a later one whose name has the same letter case, so each spelling counts by itself.
+    """
     last_lines = {setting.spelling: setting for setting in settings}
     return [setting for setting in last_lines.values() if is_target(setting)]
 
 
 def commented_out(content: bytes, settings: Iterable[Setting]) -> bytes:
-    """The file only grows, and a size that differs from the manifest's tells a later restore that it was edited."""
+    """The content of a configuration file, with the lines of these settings turned into comments.
+
+    This only ever makes the file longer. A later restore relies on that: a size that differs from the manifest's tells
+    it that the file was edited.
+    """
     lines = content.split(b"\n")
     for setting in settings:
         lines[setting.line_index] = b"# not inherited from the source: " + lines[setting.line_index]
@@ -59,7 +66,10 @@ def commented_out(content: bytes, settings: Iterable[Setting]) -> bytes:
 
 
 def with_settings(auto_conf: bytes, settings: Mapping[str, str]) -> bytes:
-    """Empty values go first: once one kind of recovery target is set, the server refuses even to clear another."""
+    """The content of postgresql.auto.conf, with these settings appended.
+
+    Empty values go first, because once one kind of recovery target is set, the server refuses even to clear another.
+    """
     if settings and auto_conf and not auto_conf.endswith(b"\n"):
         auto_conf += b"\n"
     return auto_conf + settings_text(dict(sorted(settings.items(), key=lambda item: item[1] != "")))
@@ -70,6 +80,7 @@ class RecoverySettings(msgspec.Struct, frozen=True):
 
     standby: bool
     slot: str | None
+    """The replication slot that a standby is to use on its primary."""
     settings: Mapping[str, str]
 
     @property
@@ -79,11 +90,12 @@ class RecoverySettings(msgspec.Struct, frozen=True):
         return RECOVERY_SIGNAL if self.settings else None
 
     def additions(self, present: Iterable[Setting], conninfo: str | None) -> dict[str, str]:
-        """What to add to the settings that the copy has."""
+        """The settings to add to the copy, given the ones that are `present` in its configuration."""
         settings = {}
         if self.standby and conninfo is not None:
             settings["primary_conninfo"] = conninfo
-            # A source that is a standby itself names a replication slot on another server.
+            # A source that is itself a standby may name a replication slot on its own primary. The copy must not
+            # inherit that name, so it is replaced or cleared.
             if self.slot or any(setting.name == "primary_slot_name" for setting in present):
                 settings["primary_slot_name"] = self.slot or ""
         return {**settings, **self.settings}

@@ -27,7 +27,7 @@ _LEFT_OUT = frozenset(
 
 
 class RelationFork(msgspec.Struct, frozen=True):
-    """With the numbers that WAL summaries use."""
+    """One fork of a relation, identified by the same numbers as in a WAL summary."""
 
     tablespace: int
     database: int
@@ -71,7 +71,10 @@ def incremental_path(path: bytes) -> bytes:
 
 
 def is_main_fork(path: bytes) -> bool:
-    """A whole one. This is much quicker than `parse_relation_path`."""
+    """Whether the path is a whole file (not an incremental one) of a relation's main fork.
+
+    This is much quicker than `parse_relation_path`.
+    """
     return _MAIN_FORK_PATH.fullmatch(path) is not None
 
 
@@ -80,12 +83,12 @@ def is_temporary_relation(name: bytes) -> bool:
 
 
 def unlogged_filenodes(names: Iterable[bytes]) -> set[bytes]:
-    """Those in one database's directory that have an init fork."""
+    """The filenodes of the unlogged relations among the names in one database's directory. They have an init fork."""
     return {name.removesuffix(b"_init") for name in names if name.endswith(b"_init")}
 
 
 def is_left_out(name: bytes, unlogged: Container[bytes]) -> bool:
-    """Whether a backup skips a file or directory of that name."""
+    """Whether a backup skips a file or directory of this name. `unlogged` is what `unlogged_filenodes` gave."""
     if name in _LEFT_OUT or name.startswith((b"pg_internal.init", b"pgsql_tmp")):
         return True
     return bool(unlogged and (match := _DATA_FORK.fullmatch(name)) and match[1] in unlogged)

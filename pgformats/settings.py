@@ -12,7 +12,7 @@ import msgspec
 CONF_PATH = b"postgresql.conf"
 AUTO_CONF_PATH = b"postgresql.auto.conf"
 MAX_INCLUDE_DEPTH = 10
-"""The server's own limit."""
+"""How deeply includes may nest. The server has the same limit."""
 
 _LINE = re.compile(
     rb"""[ \t\r]* (?P<name> [A-Za-z_\x80-\xff] [\w.\x80-\xff]*+ )
@@ -41,7 +41,7 @@ class Setting(msgspec.Struct, frozen=True):
 
 
 def parse_settings(content: bytes, file: bytes) -> Iterator[Setting]:
-    """The lines that set or include something. One that is malformed is left for the server to report."""
+    """Yield the lines that set or include something. A malformed line is skipped, and left for the server to report."""
     for index, line in enumerate(content.removeprefix(codecs.BOM_UTF8).split(b"\n")):
         if match := _LINE.fullmatch(line):
             value = match["bare"] or _ESCAPE.sub(_unescaped, match["quoted"]).partition(b"\0")[0]
@@ -49,12 +49,12 @@ def parse_settings(content: bytes, file: bytes) -> Iterator[Setting]:
 
 
 def format_setting(name: str, value: str) -> bytes:
-    """One line, whatever the value holds."""
+    """The line that sets `name`. The value is escaped, so the result is one line whatever the value holds."""
     return os.fsencode(f"{name} = '{value.translate(_VALUE_ESCAPES)}'\n")
 
 
 def is_true(value: str) -> bool:
-    """The server takes any start of "true" and "yes", in any letter case."""
+    """Whether the server reads the value as true: "on", "1", or any prefix of "true" or "yes", in any letter case."""
     word = value.lower()
     return word in ("on", "1") or (word != "" and ("true".startswith(word) or "yes".startswith(word)))
 
@@ -70,7 +70,7 @@ class ConfigurationFiles(Protocol):
     """Where configuration is read from. A relative path starts at the data directory, which is itself "."."""
 
     def read(self, path: bytes) -> bytes | None:
-        """None if the file is absent or cannot be read."""
+        """The file's content, or None if it is absent or cannot be read."""
 
     def names_in(self, folder: bytes) -> list[bytes] | None:
         """The files directly in a folder, or None if it is absent or cannot be read."""
@@ -89,11 +89,11 @@ class Configuration:
     home: bytes | None
     """The absolute path of the data directory, if it has one yet."""
     settings: list[Setting] = field(default_factory=list, repr=False)
-    """In the server's order, in which the last line with a name wins."""
+    """The settings in the order in which the server reads them. The last line with a given name wins."""
     unread: list[Include] = field(default_factory=list)
-    """What is included from inside the data directory, and could not be read."""
+    """The included files and folders that are inside the data directory, but could not be read."""
     outside: list[Include] = field(default_factory=list)
-    """What is included from elsewhere, unless it is optional and absent."""
+    """The included files and folders that are outside the data directory, except optional files that are absent."""
 
     def value(self, name: str, default: str = "") -> str:
         return next((each.value for each in reversed(self.settings) if each.name == name), default)
@@ -110,7 +110,7 @@ class Configuration:
 
 
 def is_outside(path: bytes) -> bool:
-    """For a path that `Configuration.locate` gave."""
+    """Whether a path from `Configuration.locate` lies outside the data directory."""
     return (path + b"/").startswith((b"/", b"../"))
 
 
@@ -122,7 +122,10 @@ def read_configuration(files: ConfigurationFiles, home: bytes | None = None) -> 
 
 
 def _read_file(configuration: Configuration, path: bytes, including: tuple[bytes, ...]) -> bool:
-    """False if it could not be read. `including` has the files that led to this one."""
+    """Add a file's settings to the configuration, and return False if the file could not be read.
+
+    `including` holds the files whose includes led to this one. A cycle, or too deep a nesting, is skipped.
+    """
     if path in including or len(including) > MAX_INCLUDE_DEPTH:
         return True
     content = configuration.files.read(path)

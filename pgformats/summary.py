@@ -1,4 +1,4 @@
-"""The files in pg_wal/summaries, for a server that is stopped and so cannot be asked."""
+"""Reads the files in pg_wal/summaries, for when the server is stopped and cannot be asked what they hold."""
 
 import re
 import struct
@@ -24,7 +24,10 @@ def parse_summary_name(name: bytes) -> WalRange | None:
 
 
 def summary_rows(data: bytes) -> Iterator[tuple[RelationFork, int, bool]]:
-    """As pg_wal_summary_contents() gives them: a relation, a block, and whether that is a point of truncation."""
+    """Yield the rows that pg_wal_summary_contents() would give for this file.
+
+    Each has a relation fork, a block number, and whether the fork was truncated there (otherwise the block changed).
+    """
     if not data.startswith(_MAGIC) or digest_of("crc32c", data[:-4]) != data[-4:]:
         raise FormatError("the WAL summary does not match its own checksum")
     offset = len(_MAGIC)

@@ -13,7 +13,7 @@ BLOCK_BYTES = 512
 TERMINATOR = bytes(2 * BLOCK_BYTES)
 MAX_NAME_BYTES = 4095
 MAX_EXTENSION_BYTES = 1 << 16
-"""For a pax header or a GNU long name."""
+"""The limit on the size of a pax header or a GNU long name."""
 MAX_MEMBER_BYTES = 1 << 44
 
 _FIELDS = struct.Struct("100s8s16x12s12s8sc100s6s82x155s12x")
@@ -35,12 +35,12 @@ class TarMember(msgspec.Struct, gc=False):
 
     kind: Kind
     path: bytes
-    """Relative, with no empty, "." or ".." part."""
+    """A relative path with no empty, "." or ".." part."""
     size: int
     mode: int
     link_target: bytes
     header: bytes
-    """Empty if extended headers were needed beside it."""
+    """The member's header block. It is empty if extended headers gave the member its name, link target or size."""
 
 
 class Body(msgspec.Struct, gc=False):
@@ -58,7 +58,10 @@ _FILE_ENDS = FileEnds()
 
 class TarDecoder:
     def __init__(self, on_damage: Callable[[FormatError], None] | None = None) -> None:
-        """With `on_damage`, a bad header raises nothing: all up to the next good one is skipped."""
+        """Without `on_damage`, a bad header raises FormatError.
+
+        With it, the error goes to `on_damage`, and the input is skipped up to the next good header.
+        """
         self._on_damage = on_damage
         self._skipping = False
         self._path = b""
@@ -100,13 +103,14 @@ class TarDecoder:
             yield Body(body, sum(map(len, body)))
 
     def finish(self) -> None:
-        """Check that the input ended between members. 13 and 14 send no terminator, so none is required."""
+        """Check that the input ended between members. A terminator is optional, as PostgreSQL 13 and 14 send none."""
         if self._body_left or self._padding_left:
             raise FormatError(f"the archive ends inside {shown(self._path)}")
         if any(self._gathered) or self._extension or self._overrides:
             raise FormatError("the archive ends inside a header")
 
     def _gather(self, part: memoryview) -> TarMember | None:
+        """Collect a header or the body of an extended header. Return the member once its own header is complete."""
         if len(part) == self._wanted_bytes:
             block = part.tobytes()
         else:
@@ -179,7 +183,7 @@ class TarDecoder:
 
 
 def clean_path(name: bytes) -> bytes:
-    """A member's name in normal form. One that could lead out of the archive's directory is refused."""
+    """A member's name in normal form. A name that could lead out of the archive's directory is refused."""
     parts = name.split(b"/")
     if not parts[0] or b".." in parts or b"\0" in name:
         raise FormatError(f"the name {shown(name)} leads outside the archive")
@@ -222,23 +226,24 @@ def resized_header(header: bytes, size: int) -> bytes:
 
 
 def sealed(header: bytearray) -> bytes:
-    """With its checksum."""
+    """Fill in the header's checksum, and return the finished header."""
     header[_CHECKSUM] = b" " * 8
     header[_CHECKSUM] = _encoded(_byte_sum(bytes(header)), 8)
     return bytes(header)
 
 
 def _byte_sum(header: bytes) -> int:
-    # The low half of an Adler-32 is one more than the sum of the bytes, if there are at most 256.
+    # For up to 256 bytes, the low half of their Adler-32 is their sum plus one. That is quicker than `sum`.
     return (adler32(header[:256]) & 0xFFFF) + (adler32(header[256:]) & 0xFFFF) - 2
 
 
 def _encoded(value: int, width: int) -> bytes:
+    """A numeric field in octal, or in GNU's base-256 form if the value is too large for that."""
     return b"%0*o " % (width - 1, value) if value < 8 ** (width - 1) else b"\x80" + value.to_bytes(width - 1)
 
 
 def _number(field: bytes) -> int:
-    """A numeric field, or -1 if it holds no number."""
+    """The value of a numeric field, or -1 if it holds no number."""
     if field[0] == 0x80:
         return int.from_bytes(field[1:])
     try:

@@ -1,4 +1,4 @@
-"""Gives a sink the members of one tar archive, or of a run of whole members in one."""
+"""Unpacks one tar archive, or a span of whole members from one, into a sink."""
 
 from collections.abc import Callable
 from typing import Protocol
@@ -10,7 +10,11 @@ from bbpipe.pgformats.tar import Body, Kind, TarDecoder, TarMember
 
 
 class TakesFiles(Protocol):
-    """Takes directories and links through `add`, and one file at a time: `open`, its bytes, `close`."""
+    """A sink for the members of an archive.
+
+    Directories and links arrive through `add`. Files arrive one at a time, as `open`, any number of `write` calls, and
+    `close`.
+    """
 
     def add(self, entry: Entry) -> None: ...
 
@@ -22,7 +26,11 @@ class TakesFiles(Protocol):
 
 
 class Unpacker:
-    """Raises FormatError. `count` hears of the bytes of the files."""
+    """Decompresses an archive if need be, and passes its members to `sink`. Bad input raises FormatError.
+
+    `count` is called with the number of bytes in each write to the sink. `span` is as for `Decompressor`, and
+    `on_damage` as for `TarDecoder`.
+    """
 
     def __init__(
         self,

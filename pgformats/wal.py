@@ -1,4 +1,4 @@
-"""The names of WAL files, and the messages of a WAL stream."""
+"""The names of WAL files, timeline histories, and the messages of a WAL stream."""
 
 import re
 import struct
@@ -26,7 +26,7 @@ def segment_name(timeline: int, lsn: int, segment_bytes: int) -> str:
 
 
 def parse_segment_name(name: str, segment_bytes: int) -> WalPoint:
-    """Where the segment starts. The name is 24 hex digits."""
+    """The point at which the segment starts. The name must be 24 hex digits."""
     return WalPoint(int(name[:8], 16), (int(name[8:16], 16) << 32) + int(name[16:], 16) * segment_bytes)
 
 
@@ -39,7 +39,11 @@ def history_name(timeline: int) -> str:
 
 
 def segments_of(ranges: Sequence[WalRange], segment_bytes: int) -> Iterator[str]:
-    """In order, those that hold that WAL. Where timelines meet, the later one's holds the earlier one's part too."""
+    """Yield the names of the segments that hold these ranges of WAL, in order.
+
+    Where a timeline begins inside a segment, only the new timeline's file is named, since it holds the old timeline's
+    part of the segment too.
+    """
     spans = sorted(ranges, key=lambda each: each.timeline)
     for span, later in zip_longest(spans, spans[1:]):
         end_lsn = segment_start(later.start_lsn, segment_bytes) if later else span.end_lsn
@@ -51,7 +55,7 @@ class History(msgspec.Struct, frozen=True):
     """A server's timelines."""
 
     ends: dict[int, int]
-    """In order, each with the LSN at which the next one left it. The present one ends at `NO_END`."""
+    """Each timeline, oldest first, with the LSN at which the next branched off. The current one ends at `NO_END`."""
 
     @classmethod
     def parse(cls, timeline: int, content: bytes) -> "History":
@@ -62,14 +66,17 @@ class History(msgspec.Struct, frozen=True):
         return cls({**dict(sorted((int(row[0]), parse_lsn(row[1])) for row in rows)), timeline: NO_END})
 
     def holds(self, point: WalPoint) -> bool:
-        """Whether all that came before that point is part of this history."""
+        """Whether all the WAL that led up to `point` is part of this history."""
         return point.lsn <= self.ends.get(point.timeline, -1)
 
     def timeline_at(self, lsn: int) -> int:
         return next(timeline for timeline, end in self.ends.items() if lsn < end)
 
     def ranges(self, start: WalPoint, end_lsn: int) -> list[WalRange]:
-        """Oldest first. There is always one, though it may be empty."""
+        """The WAL from `start` to `end_lsn`, as one range for each timeline, oldest first.
+
+        If the timeline of `start` is in this history, there is at least one range, though it may be empty.
+        """
         ranges, low = [], start.lsn
         for timeline, end in self.ends.items():
             if timeline == start.timeline or (timeline > start.timeline and low < end_lsn):
@@ -84,7 +91,7 @@ def done_marker(name: str) -> str:
 
 
 def parse_segment_size(text: str) -> int:
-    """The bytes meant by the answer to SHOW wal_segment_size."""
+    """Convert the answer to SHOW wal_segment_size into bytes."""
     match = _SEGMENT_SIZE.fullmatch(text)
     size = int(match[1]) << (20 if match[2] == "MB" else 30) if match else 0
     if size not in SEGMENT_SIZES:
@@ -94,7 +101,7 @@ def parse_segment_size(text: str) -> int:
 
 class WalData(msgspec.Struct, frozen=True):
     lsn: int
-    """Of the first byte."""
+    """The position of the first byte of `data`."""
     data: memoryview
 
 

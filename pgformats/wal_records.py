@@ -21,7 +21,10 @@ _COMMITS = ((1, 0x00), (1, 0x80))
 
 _MAX_BLOCK_ID = 32
 _OTHER_HEADER_BYTES = {252: 5, 253: 3}
-"""Of the top-level transaction id and the replication origin. The header of the main data ends all headers."""
+"""The sizes of the headers for the top-level transaction id and the replication origin, by the id that starts them.
+
+Any other id above `_MAX_BLOCK_ID` starts the header of the main data, which is always the last header.
+"""
 _HAS_IMAGE, _SAME_RELATION = 0x10, 0x80
 _HAS_HOLE, _IS_COMPRESSED = 0x01, 0x1C
 
@@ -33,7 +36,7 @@ class WalRecord(msgspec.Struct, frozen=True):
 
     @property
     def has_time(self) -> bool:
-        """Such a record tells apart two servers that have otherwise done just the same."""
+        """Whether the record holds a timestamp, which tells apart two servers that otherwise did the same work."""
         return self._kind in (_SHUTDOWN_CHECKPOINT, _ONLINE_CHECKPOINT, *_COMMITS)
 
     @property
@@ -42,11 +45,11 @@ class WalRecord(msgspec.Struct, frozen=True):
 
     @property
     def is_shutdown_checkpoint(self) -> bool:
-        """The end of a crash recovery writes one too."""
+        """Whether this is a shutdown checkpoint. A server also writes one at the end of crash recovery."""
         return self._kind == _SHUTDOWN_CHECKPOINT
 
     def blocks(self) -> list[tuple[RelationFork, int]]:
-        """Those that it changes."""
+        """The blocks that the record changes."""
         try:
             return list(_blocks(self.data))
         except (struct.error, IndexError):
@@ -58,7 +61,7 @@ class WalRecord(msgspec.Struct, frozen=True):
 
 
 def read_records(data: bytes, lsn: int) -> Iterator[WalRecord]:
-    """The whole, intact records in WAL that starts at the page boundary `lsn`. Anything else is passed over."""
+    """Yield the whole, intact records in `data`, which starts at the page boundary `lsn`. Anything else is skipped."""
     held, held_lsn = b"", 0
     for start in range(0, len(data) - _PAGE_HEADER.size + 1, WAL_PAGE_BYTES):
         page = data[start : start + WAL_PAGE_BYTES]
@@ -100,7 +103,11 @@ def _is_intact(record: bytes) -> bool:
 
 
 def _blocks(record: bytes) -> Iterator[tuple[RelationFork, int]]:
-    """All the headers come first, and then the data whose sizes they give."""
+    """Yield the record's block references.
+
+    In a record all the headers come first, and then the data whose sizes they give. So the headers have ended once the
+    data declared so far fills the rest of the record.
+    """
     offset, data_bytes, relation = _RECORD_HEADER_BYTES, 0, (0, 0, 0)
     while offset + data_bytes < len(record):
         if record[offset] in _OTHER_HEADER_BYTES:

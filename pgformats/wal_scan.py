@@ -1,4 +1,8 @@
-"""Checks the pages and records of one WAL segment. It needs no other, so any reader can take any segment."""
+"""Checks the pages and records of one WAL segment.
+
+A scan needs no other segment, so any reader can take any segment. A record that crosses segments is reported in parts,
+which the caller joins and checks.
+"""
 
 import struct
 
@@ -8,10 +12,10 @@ from fastcrc import crc32
 from bbpipe.pipeline._native import skip_wal_records
 
 MAX_FAULTS = 16
-"""Further ones merge with the last."""
+"""The most faults that a scan lists. Any further fault widens the last one."""
 
 _MAGICS = (0xD106, 0xD10D, 0xD110, 0xD113, 0xD116, 0xD118)
-"""Of PostgreSQL 13 to 18."""
+"""The magic numbers of WAL pages in PostgreSQL 13 to 18."""
 _PAGE_HEADER, _LONG_HEADER = struct.Struct("<HHIQI4x"), struct.Struct("<H22xQII")
 _CONTINUES, _IS_LONG, _IS_REMOVABLE, _OVERWRITES = 1, 2, 4, 8
 _PAGE_SIZES = [1 << bits for bits in range(10, 17)]
@@ -21,14 +25,15 @@ _ZEROS_BYTES = 1 << 20
 
 
 class Part(msgspec.Struct, gc=False):
-    """Some of a record, in a fixed size."""
+    """A stretch of one WAL record. It keeps only its first bytes and a running CRC, so its size is fixed."""
 
     lsn: int
     missing_bytes: int
+    """How many bytes of the record come after this part."""
     head: bytes = b""
-    """As much as a record's header takes."""
+    """The first bytes of the part, up to the size of a record's header."""
     crc: int = 0
-    """Of the rest."""
+    """The CRC of the bytes after `head`."""
     length: int = 0
 
     def add(self, view: bytes | memoryview) -> None:
@@ -39,10 +44,12 @@ class Part(msgspec.Struct, gc=False):
         self.crc = crc32.iscsi(view, self.crc)
 
     def joined(self, later: "Part") -> "Part":
+        """A new part that consists of this one and then `later`."""
         whole = msgspec.structs.replace(self)
         count, blank = later.length - len(later.head), 0
         whole.add(later.head)
-        # A CRC is linear, so zeros can stand in for bytes whose own CRC is known.
+        # The bytes of `later` after its head are gone, and only their CRC is left. But a CRC is linear: add zeros in
+        # their place, and then XOR the CRC of those zeros out and the CRC of the real bytes in.
         for done in range(0, count, _ZEROS_BYTES):
             whole.add(zeros := bytes(min(_ZEROS_BYTES, count - done)))
             blank = crc32.iscsi(zeros, blank)
@@ -53,7 +60,7 @@ class Part(msgspec.Struct, gc=False):
         return crc32.iscsi(self.head[:_CHECKSUM_AT], self.crc) == int.from_bytes(self.head[_CHECKSUM_AT:], "little")
 
     def is_switch(self) -> bool:
-        """After such a record, the rest of the segment is padding."""
+        """Whether this is a WAL switch record, after which the rest of the segment is padding."""
         return self.length == _RECORD_HEADER_BYTES and self.head[16] & 0xF0 == _SWITCH and not self.head[17]
 
 
@@ -61,19 +68,19 @@ class SegmentScan(msgspec.Struct, omit_defaults=True):
     size: int
     system_id: int | None = None
     faults: list[tuple[int, int]] = []
-    """Ranges of LSNs that are not valid WAL. So is all that lies past the end of the WAL."""
+    """The ranges of LSNs that are not valid WAL. Whatever lies past the end of the WAL shows up here too."""
     overwrites: bool = False
-    """The record that the segment before left open was lost in a crash."""
+    """The record that the previous segment left unfinished was lost in a crash, and the server wrote over its rest."""
     lead: Part | None = None
-    """Its share of a record that began before it."""
+    """This segment's part of a record that began in an earlier segment."""
     tail: Part | None = None
-    """A record that begins in it, and goes on after it."""
+    """This segment's part of a record that begins here and continues in the next segment."""
 
 
 class Scanner:
-    """Takes the segment split anywhere. After a fault it goes on at the next page.
+    """Scans one segment, which may be split anywhere. After a fault it goes on at the next page.
 
-    A server reads nothing of a segment whose first page has a bad header, so that fault covers all of it.
+    A server reads nothing of a segment whose first page has a bad header, so that fault covers the whole segment.
     """
 
     def __init__(self, timeline: int, lsn: int, size: int) -> None:
@@ -105,6 +112,7 @@ class Scanner:
         return self._scan
 
     def _begin(self) -> None:
+        """Check the long header of the first page, and learn the size of the pages from it."""
         self._magic, system_id, size, self._page_bytes = _LONG_HEADER.unpack(self._held)
         if self._magic in _MAGICS and size == self._scan.size and self._page_bytes in _PAGE_SIZES:
             self._scan.system_id = system_id
@@ -144,7 +152,10 @@ class Scanner:
         self._take_records(page, lsn, (_LONG_HEADER if is_first else _PAGE_HEADER).size, owed_bytes)
 
     def _take_records(self, page: memoryview, lsn: int, offset: int, count: int) -> None:
-        """The page starts with the last `count` bytes of a record."""
+        """Check the records on a page. The data at `offset` is the last `count` bytes of a record that began earlier.
+
+        `count` may be 0, and may reach past the end of the page.
+        """
         while True:
             if record := self._record:
                 record.add(page[offset : offset + count])

@@ -1,4 +1,4 @@
-"""The server's side of the wire protocol, cut into messages. It accepts input split anywhere."""
+"""Decodes and encodes the messages that a server sends. The decoder accepts input split anywhere."""
 
 import struct
 from collections.abc import Iterator
@@ -8,7 +8,7 @@ import msgspec
 from bbpipe.pgformats.errors import FormatError
 
 MAX_MESSAGE_BYTES = 1 << 20
-"""For messages that are held whole. Copy data is passed on in pieces, and has the protocol's limit of 2 GiB."""
+"""The limit on a message that is held whole. Copy data is passed on in pieces, so it may have the protocol's 2 GiB."""
 
 _HEADER = struct.Struct(">ci")
 _COPY_DATA = b"d"
@@ -26,7 +26,11 @@ class Data(msgspec.Struct, gc=False):
 
 
 class MessageDecoder:
-    """With `typed_copy_data` (15 and later), copy data starts with a sub-type, and only sub-type "d" is `Data`."""
+    """Cuts the stream into messages, and yields the payload of copy data as `Data` without copying it.
+
+    With `typed_copy_data` (PostgreSQL 15 and later), each CopyData message starts with a sub-type byte. Only sub-type
+    "d" is then `Data`, and the others come as a `Message`.
+    """
 
     def __init__(self, *, typed_copy_data: bool) -> None:
         self._data_prefix_bytes = _HEADER.size + 1 if typed_copy_data else _HEADER.size
@@ -61,6 +65,7 @@ class MessageDecoder:
         while position + prefix < end:
             kind, length = unpack(view, position)
             start, stop = position + prefix, position + 1 + length
+            # A prefix of 6 bytes ends with the sub-type, and 0x64 is "d".
             if kind != b"d" or not start < stop <= end or (prefix == 6 and view[start - 1] != 0x64):
                 break
             append(view[start:stop])
@@ -129,7 +134,7 @@ class ServerReport(msgspec.Struct, frozen=True):
     hint: str | None
     source_file: str = ""
     routine: str = ""
-    """With `source_file`, where in the server's code it was made. Unlike the texts, these are never translated."""
+    """With `source_file`, the place in the server's code that made the report. These two are never translated."""
 
 
 def parse_report(message: Message) -> ServerReport:

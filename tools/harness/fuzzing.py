@@ -1,4 +1,4 @@
-"""Feeds one parser what atheris makes of a valid sample. Any exception but FormatError is a finding."""
+"""Fuzzes one parser with inputs that atheris derives from valid samples. Any exception but FormatError is a finding."""
 
 import io
 import struct
@@ -27,7 +27,7 @@ with atheris.instrument_imports(include=["bbpipe"]):
 
 
 def _pieces(data: bytes) -> list[memoryview]:
-    """The last byte says where the input is split."""
+    """Split the input into pieces of equal size. Its last byte is not part of them, but chooses that size."""
     step = 1 + 7 * data[-1] if data else 1
     return [memoryview(data)[:-1][start : start + step] for start in range(0, len(data) - 1, step)]
 
@@ -41,7 +41,7 @@ def _wire(data: bytes) -> None:
 
 
 def _tar(data: bytes) -> None:
-    # A header with a wrong checksum would get no further, so each block is tried with a right one too.
+    # The decoder reads no further in a header whose checksum is wrong, so also try the input with checksums repaired.
     sealed = b"".join(
         tar.sealed(bytearray(data[at : at + 512]))
         if data[at + 257 : at + 262] == b"ustar" and at + 512 < len(data)
@@ -113,7 +113,7 @@ def _label(data: bytes) -> None:
 
 
 def _wal(data: bytes) -> None:
-    """Two segments, each of two pages of 1 KiB."""
+    """Scan the input as two WAL segments, each of two pages of 1 KiB."""
     scans = {}
     for number in range(2):
         scanner = Scanner(1, 2048 * number, 2048)
@@ -124,7 +124,7 @@ def _wal(data: bytes) -> None:
 
 
 def _wal_sample() -> bytes:
-    """A short record, and one that fills the rest."""
+    """Two segments for `_wal`, which hold one short record and then one record that fills all the rest."""
     header, pages = struct.pack("<I16x", 25), []
     short = header + digest_of("crc32c", b"x" + header) + b"x"
     for number, owed in enumerate((0, 2984, 1984, 1000)):

@@ -6,24 +6,33 @@ def fallocate(fd: int, offset: int, length: int, /) -> None: ...
 def syncfs(fd: int, /) -> None: ...
 def set_parent_death_signal(number: int, /) -> None: ...
 def lacks_direct_io(fd: int, /) -> bool:
-    """True if statx says so, which it can from Linux 6.1 on."""
+    """Whether statx says that the file has no direct I/O. Before Linux 6.1 it cannot say, and this gives False."""
 
 def memory_file() -> int: ...
 def set_io_priority(priority: int, /) -> None: ...
 def first_bad_page(pages: bytes | memoryview, first_block: int, before_lsn: int, /) -> int:
-    """The index of the first page whose checksum is wrong, or -1. New pages, and those from that LSN on, pass."""
+    """The index of the first page whose checksum is wrong, or -1. `first_block` is the block number of page 0.
+
+    A page that is new, or whose LSN is `before_lsn` or later, is not checked.
+    """
 
 def skip_wal_records(page: bytes | memoryview, offset: int, /) -> int:
-    """Goes on from there to the first record that is damaged, is only a header, or is not wholly on the page."""
+    """Check the WAL records on a page from `offset` on, and return the offset after the last good one.
+
+    It stops at a record that is damaged, is only a header, or is not wholly on the page.
+    """
 
 def gather(area: memoryview, used: int, pieces: list[memoryview], /) -> tuple[int, list[memoryview]]:
-    """Copy the pieces to `area[used:]`. Gives how much is used then, and what did not fit."""
+    """Copy the pieces to `area[used:]`. Return the new value of `used`, and the pieces that did not fit."""
 
 def map_aligned(fd: int, size: int, alignment: int, advice: int, /) -> memoryview:
-    """Map the file for the life of the process, and give madvise the advice, which may go unheeded."""
+    """Map the file at an aligned address for the life of the process. A failure to apply `advice` is ignored."""
 
 def tls_read(ssl_read: int, ssl_get_error: int, ssl: int, view: memoryview, /) -> tuple[int, int, int]:
-    """Call SSL_read until the view is full or it fails. Gives the bytes, SSL_get_error's code or 0, and errno."""
+    """Call SSL_read until the view is full or a call fails. The first three arguments are addresses.
+
+    Return the number of bytes read, the code from SSL_get_error (0 if no call failed), and errno.
+    """
 
 @final
 class Uring:

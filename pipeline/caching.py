@@ -7,7 +7,7 @@ Value = TypeVar("Value")
 
 
 class cached(Generic[Value]):
-    """Before Python 3.12, functools.cached_property has one lock for all the objects of a class."""
+    """Replaces functools.cached_property, whose one lock is shared by all objects of a class before Python 3.12."""
 
     def __init__(self, compute: Callable[[Any], Value]) -> None:
         self._compute = compute

@@ -47,11 +47,11 @@ class Context:
         self.name = name
         self.meter = meter
         self.spoiled = False
-        """This stage has called `spoil`."""
+        """Whether this stage has called `spoil`."""
         self.cleanup = ExitStack()
-        """Closed in the stage's process when its work has ended, however that was, unless it is killed.
+        """Callbacks that run in the stage's process when its work ends in any way, unless the process is killed.
 
-        An error has been reported by then. What is in here must be quick, and must not wait on this context.
+        Any error has been reported by then. The callbacks must be quick, and must not wait on this context.
         """
         self._facts = Facts()
         self._cancelled = self._started = self._dismissed = False
@@ -77,20 +77,20 @@ class Context:
         self.check()
 
     def blocked(self, seconds: float) -> None:
-        """Account for a wait for output, as `starved` does."""
+        """Account for a wait for output, and check for cancellation. Only the main thread's waits count."""
         if threading.get_ident() == self._metered_thread:
             self.meter.add_blocked(seconds)
         self.check()
 
     @contextmanager
     def timed(self, account: Callable[[float], None]) -> Iterator[None]:
-        """Account for the block as `starved` or `blocked`."""
+        """Time the `with` block, and pass the seconds to `account`, which is `starved` or `blocked`."""
         since = time.monotonic()
         yield
         account(time.monotonic() - since)
 
     def post(self, fact: Fact) -> None:
-        """Tell every stage, this one too."""
+        """Send a fact to every stage, including this one."""
         self._send(Posted.of(fact))
 
     def latest(self, kind: type[AnyFact], key: str | None = None) -> AnyFact | None:
@@ -107,7 +107,7 @@ class Context:
         return fact
 
     def wait_until(self, condition: Callable[[], bool]) -> None:
-        """Wait for a condition on the facts."""
+        """Wait until `condition` holds. It is tested again on each control message, on `wake`, and at every tick."""
         with self._changed:
             while not condition():
                 self.check()
@@ -125,15 +125,20 @@ class Context:
         return future.result()
 
     def wake(self) -> None:
-        """Make those in `wait_until` look again."""
+        """Make the threads in `wait_until` and `result_of` test their conditions again."""
         with self._changed:
             self._changed.notify_all()
 
     def may_commit(self) -> bool:
-        """Wait until every other stage has done its work, and say whether all is well. For one stage of a run."""
+        """Wait until every other stage has done its work, and return whether the target may be committed.
+
+        The answer is False if the run was spoiled. Once it is True, a stop signal does not cancel the run. Only one
+        stage of a run may call this.
+        """
         if self.wait(Alone).spoiled:
             return False
-        # If the run was cancelled first, that comes before the echo of this.
+        # The supervisor sends its messages in order. So if it cancelled the run before it saw this fact, the
+        # cancellation arrives before the fact comes back, and `check` raises.
         self.post(Committing())
         self.wait(Committing)
         self.check()
@@ -143,7 +148,7 @@ class Context:
         self._send(Notice("debug", text))
 
     def notice(self, text: str) -> None:
-        """Say something once, however many stages say it."""
+        """Show the user a notice. It is shown once, however many stages send the same text."""
         self._send(Notice("notice", text))
 
     def warn(self, text: str, hint: str | None = None) -> None:
@@ -153,12 +158,12 @@ class Context:
         self._send(Notice("server", f"{severity}:  {text}"))
 
     def spoil(self, error: BbpipeError) -> None:
-        """Fail the run without stopping it: the target gets all there is, stays unfinished, and is kept."""
+        """Fail the run without stopping it. The target still gets all the data, and is kept, but stays unfinished."""
         self.spoiled = True
         self._send(Spoiled(Failure.of(error)))
 
     def spawn(self, work: Callable[[], None], name: str) -> Callable[[], None]:
-        """Run `work` in a thread whose failure fails the run. Gives a function that waits for its end."""
+        """Run `work` in a thread whose failure fails the run. Return a function that waits for the thread to end."""
         thread = threading.Thread(target=self.guard, args=[work], name=name, daemon=True)
         thread.start()
 
@@ -186,11 +191,13 @@ class Context:
         self._cancelled = True
 
     def await_start(self) -> None:
+        """Tell the supervisor that this stage is prepared, and wait until it starts the run."""
         self._send(Prepared())
         self.wait_until(lambda: self._started)
         self.meter.start()
 
     def leave(self) -> None:
+        """Tell the supervisor that this stage has ended, and wait until it has received all that the stage sent."""
         self.meter.stop()
         self._send(Leaving())
         with self._changed:
@@ -222,7 +229,7 @@ def _connect(sockets: "zmq.Context[zmq.Socket[bytes]]", address: str, identity: 
     socket = sockets.socket(zmq.DEALER)
     socket.identity = identity
     socket.hwm = 0
-    # The supervisor binds only after it has forked every stage.
+    # The supervisor binds only after it has forked every stage, so the first tries may fail. Retry every 2 ms.
     socket.reconnect_ivl = 2
     socket.connect(address)
     return socket

@@ -16,7 +16,7 @@ LIMITS_HINT = "check the limits on processes, open files and memory (ulimit -a, 
 
 
 class Worded(msgspec.Struct, frozen=True):
-    """Holds text for people, which may quote a name that is not UTF-8. Such bytes become escapes."""
+    """A struct with text for people. Bytes in its strings that are not UTF-8, as in a file name, become escapes."""
 
     def __post_init__(self) -> None:
         for name in self.__struct_fields__:
@@ -36,7 +36,7 @@ class Problem(Worded, frozen=True):
 
 
 class Cause(Enum):
-    """The kinds of failure that a client acts on. The class of an error does not cross to it, so this does."""
+    """The kinds of failure that a client acts on. The client never sees an error's class, so this is sent instead."""
 
     OTHER = auto()
     TRANSIENT = auto()
@@ -76,13 +76,13 @@ class TransientError(RunError):
 
 
 class NotYetError(TransientError):
-    """The server was reached, but has not come far enough."""
+    """The server was reached, but its WAL has not yet come as far as the run needs."""
 
     cause = Cause.NOT_YET
 
 
 class RedoError(TransientError):
-    """The attempt has met something that it could not foresee, and that the next one will plan for."""
+    """This attempt met something that it could not foresee. The next attempt will plan for it."""
 
     cause = Cause.REDO
 
@@ -147,7 +147,7 @@ def os_failure(action: str, path: str | bytes, error: OSError) -> RunError:
 
 
 def as_expected(error: Exception, where: str, debug: Callable[[str], None]) -> BbpipeError:
-    """What to report for any exception. Only `debug` gets a traceback."""
+    """Turn any exception into the error to report. The traceback of an unexpected one goes only to `debug`."""
     if isinstance(error, BbpipeError):
         return error
     if isinstance(error, OSError):

@@ -1,4 +1,4 @@
-"""What several stages do to a file."""
+"""Operations on files and directories that several stages need: opening, syncing, locking and direct I/O."""
 
 import fcntl
 import os
@@ -26,7 +26,7 @@ def sync_path(path: bytes) -> None:
 
 
 def exists(path: bytes) -> bool:
-    """Unlike os.path.exists, this does not take a failing disk for a missing file."""
+    """Whether the path exists. Unlike os.path.exists, this raises on a failing disk instead of returning False."""
     return _mode(path) != 0
 
 
@@ -42,7 +42,10 @@ def _mode(path: bytes) -> int:
 
 
 def lock_directory(path: bytes) -> int:
-    """The lock lasts until this descriptor is closed, in every process that has it."""
+    """Lock a directory against other runs, and return the descriptor that holds the lock.
+
+    The lock lasts until every process that has the descriptor has closed it.
+    """
     fd = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
     try:
         fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -57,7 +60,10 @@ def busy(location: str) -> RunError:
 
 
 def turn_direct(fd: int) -> bool:
-    """False if the file's filesystem has no direct I/O. Some, such as ext4 with data=journal, only pretend to."""
+    """Switch an open file to direct I/O, and return False if its filesystem has none.
+
+    Some filesystems, such as ext4 with data=journal, accept O_DIRECT and still buffer. So statx is asked first.
+    """
     with suppress(OSError):
         if lacks_direct_io(fd):
             return False

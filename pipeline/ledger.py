@@ -13,15 +13,16 @@ from bbpipe.pipeline.errors import os_failure
 Made = TypeVar("Made")
 
 ABSOLUTE = -99
-"""The root of a path that needs none."""
+"""The root number to give with an absolute path."""
 
 _FILE, _DIRECTORY, _RETRACTED = b"f", b"d", b"-"
 
 
 class Ledger:
-    """Made before the fork, and appended to by any stage. Each path is relative to a numbered root.
+    """The list, kept in a memory file. It is created before the fork, so that any stage can append to it.
 
-    A path is entered before it is made, so even a stage that is killed leaves nothing unlisted.
+    Each path is relative to a numbered root. A path is entered before it is made, so even a stage that is killed leaves
+    nothing unlisted.
     """
 
     def __init__(self) -> None:
@@ -29,7 +30,11 @@ class Ledger:
         fcntl.fcntl(self._fd, fcntl.F_SETFL, os.O_APPEND)
 
     def make(self, root: int, path: bytes, maker: Callable[[], Made], *, directory: bool = False) -> Made:
-        """Call `maker`, which must raise OSError rather than replace what exists."""
+        """List the path, and call `maker` to create it. If that raises OSError, the entry is retracted.
+
+        `maker` must fail rather than replace something that exists, or the clean-up would remove what the run did not
+        make.
+        """
         entry = b"%b%d %b\0" % (_DIRECTORY if directory else _FILE, root, path)
         os.write(self._fd, entry)
         try:

@@ -12,8 +12,8 @@ from bbpipe.pipeline.errors import RunError
 ALIGNMENT_BYTES = 4096
 """The alignment of every slot, and of every direct read and write."""
 HUGE_PAGE_BYTES = 2 << 20
-# In huge pages, a direct write pins one page and needs one descriptor, not hundreds. Linux 6.1 and later give
-# them on request, whatever the host's setting for shared memory, if it has them to spare.
+# A direct write from a huge page pins one page and needs one descriptor, instead of hundreds. With this advice,
+# Linux 6.1 and later give huge pages if any are free, whatever the host's setting for shared memory is.
 _MADV_COLLAPSE = 25
 
 
@@ -22,7 +22,7 @@ def round_up(count: int, unit: int = ALIGNMENT_BYTES) -> int:
 
 
 def shared_memory(size_bytes: int) -> memoryview:
-    """Zeroed, aligned memory. It is allocated now, since a full /dev/shm would otherwise mean SIGBUS later."""
+    """Zeroed, aligned memory in /dev/shm. It is allocated at once, or a full /dev/shm would cause SIGBUS later."""
     try:
         segment = posix_ipc.SharedMemory(None, posix_ipc.O_CREX)
         segment.unlink()
@@ -75,14 +75,15 @@ def _shortage(error: Exception) -> RunError:
 
 
 class SharedCounter:
-    """Gives each number, from 0 up, to one of the processes that ask."""
+    """Hands out the numbers from 0 up among several processes, each number exactly once."""
 
     def __init__(self) -> None:
         self._lock = Semaphore(1)
         self._next = anonymous_shared_memory(8).cast("q")
 
     def take(self) -> int:
-        # The lock is held for a moment. If its holder was killed, the supervisor kills this process too.
+        # This wait need not check for cancellation. The lock is held only for a moment, and if its holder was killed,
+        # the supervisor kills this process too.
         while not self._lock.acquire(1):
             pass
         number = self._next[0]

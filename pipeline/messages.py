@@ -1,4 +1,4 @@
-"""The control messages between the supervisor and its stages. None carries file data, and none is per slot."""
+"""The control messages between the supervisor and its stages. None carries file data or is sent for each slot."""
 
 import signal
 from typing import Literal, TypeVar
@@ -24,7 +24,7 @@ class Fact(msgspec.Struct, frozen=True):
 
     @property
     def key(self) -> str | None:
-        """A fact replaces the one of its type with the same key. That keeps a long run's memory flat."""
+        """A fact with a key replaces the earlier one of the same type and key. That keeps a long run's memory flat."""
         return None
 
 
@@ -38,15 +38,15 @@ class Alone(Fact, frozen=True):
 
 
 class Committing(Fact, frozen=True):
-    """The last stage has begun to finish the target. A signal comes too late now."""
+    """The last stage has begun to commit the target. From here on, a stop signal does not cancel the run."""
 
 
 class Signalled(Fact, frozen=True):
-    """A stop signal has come. A commit or a clean-up goes on, but is not to wait long for anything."""
+    """A stop signal has arrived. A commit or a clean-up still goes on, but must not wait long for anything."""
 
 
 class RunEnded(Fact, frozen=True):
-    """How the run failed, for those who clean up."""
+    """Tells the clean-up steps how the run failed."""
 
     exit_code: int
     keeps_files: bool
@@ -54,7 +54,7 @@ class RunEnded(Fact, frozen=True):
 
 
 class IoMode(Fact, frozen=True):
-    """How a stage really reads or writes. It posts again if it has to give up direct I/O."""
+    """The engine and mode with which a stage really reads or writes. It is posted again if direct I/O is given up."""
 
     engine: str
     direct: bool
@@ -75,7 +75,7 @@ class Failure(msgspec.Struct, frozen=True):
         return cls(error.exit_code, error.problems, error.cause)
 
     def joined(self, other: "Failure") -> "Failure":
-        """One failure for two that were found side by side. It is worth a retry only if both are."""
+        """Combine two failures that were found side by side. The result is worth a retry only if both are."""
         causes, cause = {self.cause, other.cause}, Cause.OTHER
         if causes <= {Cause.TRANSIENT, Cause.NOT_YET, Cause.REDO}:
             cause = Cause.TRANSIENT
@@ -91,7 +91,7 @@ def signal_failure(number: int) -> Failure:
 
 
 def crash_failure(who: str, status: int) -> Failure:
-    """`status` is the exit status, or minus the signal."""
+    """The failure for a process that ended unexpectedly. `status` is its exit status, or minus the signal number."""
     how = f"was killed by signal {-status}" if status < 0 else f"ended with status {status}"
     # ZeroMQ aborts when it cannot start a thread.
     is_shortage = status >= 0 or status == -signal.SIGABRT
@@ -105,15 +105,15 @@ def stopped_failure(who: str, seconds: float) -> Failure:
 
 
 class Hello(msgspec.Struct, tag=True):
-    pass
+    """The first message from a stage's listening socket. The supervisor sends the stage nothing until it has this."""
 
 
 class Prepared(msgspec.Struct, tag=True):
-    pass
+    """The stage has finished `Stage.prepare`, and waits for `Start`."""
 
 
 class Posted(msgspec.Struct, tag=True):
-    """A fact on its way. Only those who ask for its type decode it."""
+    """An encoded fact, as it travels. It is decoded only when someone asks for a fact of its type."""
 
     kind: str
     body: bytes
@@ -129,9 +129,10 @@ class Posted(msgspec.Struct, tag=True):
 
 
 class Notice(Worded, frozen=True, tag=True):
-    """A line for the user. The level "server" marks the source's own words, to be relayed unaltered.
+    """A line for the user.
 
-    The level "kept" says what a failed run has left for the next one.
+    The level "server" marks the source server's own words, which are to be relayed unaltered. The level "kept" says
+    what a failed run has left for the next one.
     """
 
     level: Level
@@ -162,7 +163,7 @@ class Cancel(msgspec.Struct, tag=True):
 
 
 class Dismiss(msgspec.Struct, tag=True):
-    """The answer to `Leaving`: all that the stage sent has arrived."""
+    """The answer to `Leaving`. All that the stage sent has arrived, so its process may exit."""
 
 
 ToSupervisor = Hello | Prepared | Posted | Notice | Failed | Spoiled | Leaving
@@ -176,7 +177,7 @@ class Facts:
         self._posted: dict[str, list[Posted]] = {}
 
     def add(self, posted: Posted) -> None:
-        # Other threads may be reading the old list.
+        # Build a new list, since other threads may be reading the old one.
         earlier = self._posted.get(posted.kind, [])
         kept = [each for each in earlier if posted.key is None or each.key != posted.key]
         self._posted[posted.kind] = [*kept, posted]

@@ -1,4 +1,4 @@
-"""Counters in shared memory. A stage adds to its own, and the supervisor reads them without asking."""
+"""Counters in shared memory. Each stage adds to its own, and the supervisor reads them without any message."""
 
 import time
 
@@ -26,7 +26,7 @@ class RingSample(msgspec.Struct, frozen=True):
 
 class Sample(msgspec.Struct, frozen=True):
     clock_seconds: float
-    """On the host's monotonic clock."""
+    """When the sample was taken, on the host's monotonic clock."""
     source_bytes: int
     payload_bytes: int
     stages: list[StageSample]
@@ -49,11 +49,11 @@ class Meter:
         self._words[_BYTES] += count
 
     def add_source_bytes(self, count: int) -> None:
-        """Count bytes read from the job's source. One stage counts each."""
+        """Count bytes read from the job's source. All stages' counts are summed, so only one may count a given byte."""
         self._words[_SOURCE_BYTES] += count
 
     def add_payload_bytes(self, count: int) -> None:
-        """Count bytes of the files that the job is about. One stage counts each."""
+        """Count bytes of the files that the job copies or checks. Only one stage may count a given byte."""
         self._words[_PAYLOAD_BYTES] += count
 
     def add_starved(self, seconds: float) -> None:

@@ -1,4 +1,4 @@
-"""Takes notices to the user from code that is far from any stage's context or any display."""
+"""Lets code that has no `Context` and no display at hand send a notice to the user."""
 
 import os
 from collections.abc import Callable
@@ -7,21 +7,22 @@ from contextlib import suppress
 from bbpipe.pipeline.messages import Notice
 
 _listeners: dict[int, Callable[[Notice], None]] = {}
-"""By process, since a forked one cannot use its parent's connections."""
+"""The listener of each process, by process id, since a forked process cannot use its parent's connections."""
 
 
 def connect(listener: Callable[[Notice], None]) -> None:
-    """Send this process's notices there from now on. Any of its threads may call the listener."""
+    """Send this process's notices to `listener` from now on. Any thread of the process may call it."""
     _listeners[os.getpid()] = listener
 
 
 def tell(notice: Notice) -> None:
+    """Pass a notice to this process's listener, or print it to stderr if there is none."""
     _listeners.get(os.getpid(), _print)(notice)
 
 
 def _print(notice: Notice) -> None:
     if notice.level != "debug":
-        # The text may quote a server, which must not drive the terminal.
+        # The text may quote a server, which must not be able to send control characters to the terminal.
         text = "".join(letter if letter.isprintable() else "?" for letter in notice.text)
         with suppress(OSError):
             os.write(2, f"bbpipe: {notice.level}: {text}\n".encode())

@@ -1,4 +1,4 @@
-"""Sizes, rates and times in words. Sizes are binary, as in PostgreSQL; rates are decimal, as for links."""
+"""Formats sizes, rates and times. Sizes use binary units, as in PostgreSQL; rates use decimal ones, as networks do."""
 
 KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
 

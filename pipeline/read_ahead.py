@@ -1,4 +1,4 @@
-"""Reads local files with direct I/O, keeping reads in flight across them."""
+"""Reads a series of local files with direct I/O, and keeps reads in flight from one file to the next."""
 
 import os
 from collections import deque
@@ -16,14 +16,15 @@ from bbpipe.pipeline.messages import IoMode
 from bbpipe.pipeline.reads import SLICE_BYTES, Piece, ReadSettings, Unreadable
 
 BATCH_READS, BATCH_BYTES = 32, 1 << 20
-"""Reads are submitted when this many, or this much, are waiting."""
+"""Reads are submitted once this many of them, or this many bytes, are waiting."""
 
 
 class _File(msgspec.Struct):
     name: bytes
     fd: int
-    """Or minus the error number of the open."""
+    """The descriptor, or minus the errno if the file could not be opened."""
     users: int = 1
+    """One for each unfinished read, and one while more reads may be started. The file is closed at 0."""
 
 
 class _Read(msgspec.Struct):
@@ -31,7 +32,7 @@ class _Read(msgspec.Struct):
     offset: int
     length: int
     start: int
-    """In the buffer."""
+    """Where the read's room begins in the buffer."""
     pending: int = 1
     done_bytes: int = 0
     error: int = 0
@@ -39,7 +40,7 @@ class _Read(msgspec.Struct):
 
 
 class ReadAhead:
-    """All reads go into one buffer, which is used in a circle."""
+    """Reads pieces of the files below `root` ahead of their use, into one circular buffer."""
 
     def __init__(self, root: bytes, settings: ReadSettings, context: Context) -> None:
         self._root = root
@@ -55,6 +56,10 @@ class ReadAhead:
         context.post(IoMode(self._engine.name, direct=not self._buffered, writes=False))
 
     def stream(self, pieces: Iterator[Piece]) -> Iterator[memoryview | Unreadable]:
+        """Yield the bytes of the pieces in order, with an `Unreadable` in place of any that cannot be read.
+
+        A view is valid only until the next item is asked for, since its room in the buffer is used again.
+        """
         file, step = _File(b"", -1), self._settings.read_bytes
         try:
             for piece in pieces:
@@ -97,7 +102,7 @@ class ReadAhead:
             self._context.post(IoMode(self._engine.name, direct=False, writes=False))
 
     def _start(self, file: _File, offset: int, length: int, runs: Sequence[tuple[int, int]]) -> bool:
-        """False if there is no room yet."""
+        """Start a read, or return False if the buffer or the queue has no room for it yet."""
         skipped = offset % ALIGNMENT_BYTES
         room, start = round_up(skipped + length), self._next_start
         if wraps := start + room > len(self._buffer):

@@ -1,4 +1,4 @@
-"""What is asked of whoever reads files ahead, be they on a disk or in a store."""
+"""The settings, requests and results that are shared by all who read ahead, from a local disk or from a store."""
 
 from collections.abc import Sequence
 from typing import Literal
@@ -18,9 +18,9 @@ class ReadSettings(msgspec.Struct, frozen=True, kw_only=True):
     memory_bytes: int
     queue_depth: int
     threads: int | None = None
-    """For the thread engine, if not one for each read in flight."""
+    """The number of threads for the thread engine. None means one for each read in flight."""
     is_live: bool = False
-    """The files are a server's, so whatever of them is in the page cache is to stay there."""
+    """The files belong to a server, so reading them must not drop their pages from the page cache."""
 
 
 class Piece(msgspec.Struct, frozen=True, gc=False):
@@ -30,19 +30,20 @@ class Piece(msgspec.Struct, frozen=True, gc=False):
     offset: int
     length: int
     runs: Sequence[tuple[int, int]] = ()
-    """For a local file: the aligned offsets and lengths of scattered parts, which come as one view instead.
+    """For a local file, the aligned offset and length of each of several scattered parts to read instead of one range.
 
-    Whatever of them lies past the end of the file is zeros.
+    The parts are delivered joined together, `length` bytes in all. Any of them that lies past the end of the file reads
+    as zeros.
     """
 
 
 class Unreadable(msgspec.Struct, frozen=True):
-    """Stands for that many bytes."""
+    """Takes the place, in a stream of reads, of `length` bytes that could not be read."""
 
     length: int
     cause: str
     number: int
-    """The errno, or 0 if the file has ended."""
+    """The errno, or 0 if the file ended before these bytes."""
 
     def __len__(self) -> int:
         return self.length

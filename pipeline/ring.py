@@ -2,7 +2,8 @@
 
 A slot has a data area and a record area. The producer owns it from `acquire` to `publish`, and the consumer
 from `take` to `release`. An `Outbox` deals slots to its rings in strict rotation, and an `Inbox` collects them
-in the same order. So a stage that runs several times between the two must publish one slot for each it takes.
+in the same order. So where parallel stages sit between the two, each must publish one slot for every slot that it
+takes, or the order is lost.
 """
 
 import time
@@ -13,7 +14,7 @@ from bbpipe.pipeline.context import TICK_SECONDS, Context
 from bbpipe.pipeline.memory import Semaphore, round_up, shared_memory
 
 PAUSE_SECONDS = 0.05
-"""An input that stays empty this long has paused."""
+"""An inbox that stays empty for this long counts as paused, and `Inbox.slots` calls `on_pause`."""
 
 _PUBLISHED, _RELEASED, _RING_WORDS = range(3)
 _DATA_BYTES, _RECORD_BYTES, _SLOT_WORDS = range(3)
@@ -76,7 +77,7 @@ class Outbox:
         self._slot: Slot | None = None
 
     def try_acquire(self, timeout_seconds: float = 0) -> Slot | None:
-        """The next free slot, or None. It stays the same slot until it is published."""
+        """The next free slot, or None if none is free in time. Each call gives the same slot until it is published."""
         ring = self._rings[0]
         if self._slot is None and ring.free.acquire(timeout_seconds):
             self._slot = ring.slots[ring.counts[_PUBLISHED] % len(ring.slots)]
@@ -102,7 +103,10 @@ class Outbox:
         self._rings.rotate(-1)
 
     def await_release(self) -> None:
-        """Wait until the slot that was published last is back, so that no other consumer can overtake it."""
+        """Wait until the consumer has released the slot that was published last.
+
+        This keeps the consumer of another ring from working on a later slot first.
+        """
         ring = self._rings[-1]
         for _ in ring.slots:
             has_slot = False
@@ -153,7 +157,7 @@ class Inbox:
             ring.free.release()
 
     def slots(self, on_pause: Callable[[], None] | None = None) -> Iterator[Slot]:
-        """Every slot in turn, each released when the loop moves on."""
+        """Yield every slot in turn, and release each when the loop moves on."""
         while not self.ended:
             if slot := self.take(PAUSE_SECONDS):
                 yield slot

@@ -5,7 +5,7 @@ from enum import StrEnum
 
 
 class Role(StrEnum):
-    """In the order in which data passes through them: first the backup's, then the streamed WAL's."""
+    """The roles, in the order in which data passes through them: first the backup's data, then the streamed WAL."""
 
     RECEIVE = "receive"
     PARSE = "parse"
@@ -22,7 +22,7 @@ class Role(StrEnum):
 
 
 def stage_numbers(count: int) -> Sequence[int | None]:
-    """The numbers for so many stages of one role. A single one has none."""
+    """The numbers for `count` stages of one role. A stage that is alone in its role has no number."""
     return range(1, count + 1) if count > 1 else [None]
 
 

@@ -27,11 +27,11 @@ class Stage(ABC):
 
     @property
     def name(self) -> str:
-        """As `ps`, the report and io.cpus have it."""
+        """The name that `ps` and the report show, and that io.cpus uses."""
         return stage_name(self.role, self.number)
 
     def prepare(self, context: Context) -> None:  # noqa: B027
-        """Connect, and check what can be known, changing nothing that lasts.
+        """Connect, and check what can be checked in advance, without changing anything that lasts.
 
         All stages prepare at once, and their errors are reported together. A dry run ends here.
         """
@@ -44,12 +44,12 @@ class Stage(ABC):
 @dataclass
 class Graph:
     stages: list[Stage] = field(default_factory=list)
-    """In the order of their roles. That is only for display: nothing else depends on it."""
+    """The stages in the order of their roles. Only the display depends on that order."""
     rings: list[Ring] = field(default_factory=list)
     undo_steps: list[Undo] = field(default_factory=list)
-    """In the order in which they run. One that fails stops no other."""
+    """The clean-up after a failure, in the order in which it runs. A step that fails does not stop the others."""
     cpus: dict[str, frozenset[int]] = field(default_factory=dict)
-    """Where the stages that are pinned may run, by name."""
+    """The CPUs that each pinned stage may run on, by the stage's name."""
 
     @property
     def roles(self) -> dict[str, Role]:

@@ -46,19 +46,19 @@ from bbpipe.pipeline.worker import Worker
 SAMPLE_SECONDS = 0.25
 SPARE_FILES = 24
 GATHER_SECONDS = 1.5
-"""How long the first error of the preparation waits for those of other stages."""
+"""After one stage has failed to prepare, how long to wait for the errors of others, to report them together."""
 GRACE_SECONDS = 2.0
 """How long a cancelled stage may take to stop before it is killed."""
 
 
 class Listener(Protocol):
-    """Hears of a run as it happens."""
+    """Receives the events of a run as they happen."""
 
     def fileno(self) -> int:
         """A descriptor that becomes readable when nobody is listening any more, which cancels the run."""
 
     def on_spawn(self, pids: dict[str, int]) -> None:
-        """No stage starts its work until this returns."""
+        """Called once the stages are forked. No stage starts its work until this returns."""
 
     def on_fact(self, posted: Posted, sample: Callable[[], Sample]) -> None: ...
 
@@ -78,10 +78,14 @@ class Outcome(msgspec.Struct, frozen=True):
 
 
 class Supervisor:
-    """Needs a process of its own, with no threads until `Listener.on_spawn` and the stop signals blocked."""
+    """Runs one graph, in a process of its own.
+
+    That process must have the stop signals blocked, and must start no thread before `Listener.on_spawn`, since the
+    stages are forked from it.
+    """
 
     def __init__(self, graph: Graph, listener: Listener, *, dry_run: bool, patience_seconds: float) -> None:
-        """A stage may be stopped by a signal for `patience_seconds`, or for ever if that is 0."""
+        """The run fails if a stage stays stopped, as by SIGSTOP, for over `patience_seconds`. 0 means no limit."""
         self._patience_seconds = patience_seconds
         self._graph = graph
         self._listener = listener
@@ -134,7 +138,7 @@ class Supervisor:
             raise OSError(errno.EMFILE, f"they need a limit of at least {needed_files} open files")
         # Going through a descriptor keeps the address within a socket's 107 bytes, whatever TMPDIR is.
         address = f"ipc:///proc/self/fd/{os.open(self._directory, os.O_PATH)}/control"
-        # Otherwise each stage's collector would touch, and so copy, every page of the shared heap.
+        # Without the freeze, each stage's garbage collector would touch, and so copy, every page of the shared heap.
         gc.freeze()
         gc.enable()
         for stage in self._graph.stages:
@@ -147,7 +151,7 @@ class Supervisor:
         self._signals, wakeup = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         signal.set_wakeup_fd(wakeup)
         for number in STOP_SIGNALS:
-            # One that our caller ignores, as under nohup, stays ignored.
+            # A signal that our caller ignores, as under nohup, stays ignored.
             if signal.getsignal(number) != signal.SIG_IGN:
                 signal.signal(number, lambda *_: None)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
@@ -182,7 +186,11 @@ class Supervisor:
             self._advance()
 
     def _look_for_stopped(self) -> None:
-        """Counting samples, not the clock, leaves out the time for which the whole run was suspended."""
+        """Fail the run if a stage has been stopped for too long.
+
+        The time is counted in samples rather than by the clock, which leaves out any time for which the whole run was
+        suspended.
+        """
         for worker in self._alive():
             worker.watch(SAMPLE_SECONDS)
             if 0 < self._patience_seconds < worker.stopped_seconds:
@@ -191,7 +199,8 @@ class Supervisor:
     def _note_connection(self, identity: bytes) -> None:
         if identity not in self._connected:
             self._connected.add(identity)
-            # Once both sockets of every stage are in, the directory can go, and not even SIGKILL leaves it.
+            # The control socket's directory is not needed once both sockets of every stage have connected. Removing
+            # it this early means that not even SIGKILL leaves it behind.
             if len(self._connected) == 2 * len(self._workers):
                 shutil.rmtree(self._directory, ignore_errors=True)
 
@@ -239,6 +248,7 @@ class Supervisor:
                 self._broadcast(Start())
 
     def _bury(self, worker: Worker) -> None:
+        """Reap a stage's process, and fail the run if it ended without sending `Leaving`."""
         worker.reap()
         assert worker.status is not None
         if not worker.left:
@@ -283,6 +293,7 @@ class Supervisor:
             self._said.add(notice)
 
     def _broadcast(self, message: ToStage) -> None:
+        """Send a message to every stage. It is also saved for the stages whose `Hello` has not arrived yet."""
         body = msgspec.msgpack.encode(message)
         if not all(worker.greeted for worker in self._workers.values()):
             self._broadcasts.append(body)

@@ -1,11 +1,11 @@
-"""Keeps a stage to a rate."""
+"""Limits the rate at which a stage handles bytes."""
 
 import time
 
 from bbpipe.pipeline.context import TICK_SECONDS, Context
 
 CREDIT_SECONDS = 0.02
-"""This makes up for sleeps that run over. A longer pause earns no burst."""
+"""How much lost time a stage may make up. It covers sleeps that run over, but a longer pause earns no burst."""
 
 
 class Throttle:

@@ -17,7 +17,10 @@ from bbpipe.pipeline.stage import Stage
 
 class Worker:
     def __init__(self, stage: Stage, address: str, cpus: Collection[int] | None, private_fds: list[int]) -> None:
-        """Fork. The caller must have no other thread, and no ZeroMQ context."""
+        """Fork the stage's process, which closes `private_fds`.
+
+        The caller must have no other thread, and no ZeroMQ context.
+        """
         self.stage = stage
         self.meter = Meter()
         self.greeted = self.prepared = self.left = False
@@ -25,6 +28,7 @@ class Worker:
         self.status: int | None = None
         """The exit status, or minus the signal, once the process is gone."""
         self.lifeline, held_open = os.pipe()
+        """The read end of a pipe that the stage's process holds open. It becomes readable when the process ends."""
         supervisor = os.getpid()
         self.pid = os.fork()
         if self.pid == 0:
@@ -36,10 +40,11 @@ class Worker:
             os.kill(self.pid, signal.SIGKILL)
 
     def watch(self, elapsed_seconds: float) -> None:
+        """Add to `stopped_seconds` if the process is stopped, and reset it otherwise."""
         self.stopped_seconds = self.stopped_seconds + elapsed_seconds if is_stopped(self.pid) else 0
 
     def reap(self) -> None:
-        """Wait for the process, and so for any write that it is in."""
+        """Wait for the process to end, which includes any write that it is in the middle of, and record its usage."""
         os.waitid(os.P_PID, self.pid, os.WEXITED | os.WNOWAIT)
         self.queued_seconds = queued_seconds(self.pid)
         _, status, usage = os.wait4(self.pid, 0)
@@ -57,7 +62,7 @@ class Worker:
                     os.close(fd)
                 if cpus:
                     os.sched_setaffinity(0, cpus)
-                # A terminal signals the whole process group, and the supervisor answers for all of it.
+                # A terminal signals the whole process group. Only the supervisor reacts, and it cancels the stages.
                 signal.signal(signal.SIGINT, signal.SIG_IGN)
                 signal.signal(signal.SIGHUP, signal.SIG_IGN)
                 signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)

@@ -22,9 +22,11 @@ class Transfer(msgspec.Struct, Generic[Tag], gc=False):
     offset: int
     tag: Tag
     done_bytes: int = 0
-    """All of `view`, unless there is an error or a read met the end of the file."""
+    """The bytes transferred. In the end that is all of `view`, unless there was an error or a read met end of file."""
     error: int = 0
+    """The errno, or 0 if the transfer has not failed."""
     furthest_bytes: int = 0
+    """The furthest point at which this read has stopped inside a page (see `_met_the_end`)."""
 
 
 class Engine(ABC, Generic[Tag]):
@@ -92,7 +94,11 @@ def _advance(transfer: Transfer[Tag], result: int) -> bool:
 
 
 def _met_the_end(read: Transfer[Tag]) -> bool:
-    """A read may stop short anywhere. O_DIRECT refuses to go on from inside a page, so that page is read again."""
+    """Whether a read that stopped inside a page has met the end of the file. If not, prepare it to go on.
+
+    A read may stop short anywhere, but O_DIRECT refuses to go on from inside a page. So the read steps back to the
+    start of that page. It does so only if it got further than before, so that it cannot loop for ever.
+    """
     if os.fstat(read.fd).st_size <= read.offset + read.done_bytes:
         return True
     if read.done_bytes > read.furthest_bytes:

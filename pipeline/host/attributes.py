@@ -6,7 +6,7 @@ from pathlib import Path
 
 
 def read_text(path: Path | str) -> str:
-    """The file's content, or "" if there is none to be had."""
+    """The file's content without surrounding white space, or "" if the file cannot be read."""
     try:
         with open(path, "rb", buffering=0) as file:
             return os.fsdecode(file.read() or b"").strip()
@@ -15,7 +15,7 @@ def read_text(path: Path | str) -> str:
 
 
 def read_number(path: Path | str) -> int:
-    """The number that the file starts with, or 0: "max" and "-1" both mean that nothing is set."""
+    """The number that the file starts with, or else 0. That covers "max" and "-1", which mean that no limit is set."""
     words = read_text(path).split()
     return int(words[0]) if words and words[0].isdecimal() else 0
 

@@ -9,7 +9,7 @@ from bbpipe.pipeline.host.filesystem import Mount, parse_mount
 
 
 class CgroupLimits(msgspec.Struct, frozen=True):
-    """None stands for no limit."""
+    """The limits on CPU time, in CPUs, and on memory. None stands for no limit."""
 
     cpu_quota: float | None
     memory_bytes: int | None
@@ -36,7 +36,7 @@ def find_cgroup_limits(root: Path) -> CgroupLimits:
 
 
 def find_cpu_group(root: Path) -> Path | None:
-    """The directory of the group that weighs this process's CPU time."""
+    """The directory of the control group whose weight sets this process's share of CPU time."""
     memberships = _memberships(root)
     controller = "cpu" if "cpu" in memberships else ""
     for mount in _hierarchies(root):
@@ -47,7 +47,7 @@ def find_cpu_group(root: Path) -> Path | None:
 
 
 def _memberships(root: Path) -> dict[str, str]:
-    """The group for each controller. Version 2 has the one controller ""."""
+    """This process's group for each controller. Version 2 names no controllers, so its group has the key ""."""
     memberships: dict[str, str] = {}
     for line in read_text(root / "proc/self/cgroup").split("\n"):
         controllers, _, group = line.partition(":")[2].partition(":")

@@ -38,12 +38,15 @@ def nearest_existing(path: AnyPath) -> Path:
 
 
 def filesystem_type(path: AnyPath) -> str:
-    """Such as "ext4", "xfs", "tmpfs" or "nfs". Every FUSE filesystem is "fuse"; without /proc, "unknown"."""
+    """The type of the filesystem at a path, such as "ext4", "xfs", "tmpfs" or "nfs".
+
+    Every FUSE filesystem gives "fuse". Without /proc the type is "unknown".
+    """
     return find_mount(path).type
 
 
 def find_mount(path: AnyPath) -> Mount:
-    # The kernel's own answer: comparing prefixes goes wrong where one mount hides another.
+    # Ask the kernel for the mount's id. Comparing the path with mount points goes wrong where one mount hides another.
     descriptor = os.open(nearest_existing(path), os.O_PATH)
     try:
         found = re.search(r"^mnt_id:\s*(\d+)", read_text(f"/proc/self/fdinfo/{descriptor}"), re.MULTILINE)

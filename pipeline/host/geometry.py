@@ -13,8 +13,8 @@ from bbpipe.pipeline.host.superblock import filesystem_stripe
 from bbpipe.pipeline.quantities import format_bytes
 
 SYSFS = Path("/sys")
-# A direct write of part of a block is serialised or buffered on these. Others, such as NFS and ZFS,
-# give a transfer size as their block size.
+# These filesystems serialise or buffer a direct write of part of a block, so writes are aligned to their block size.
+# Others, such as NFS and ZFS, report a transfer size as their block size, which says nothing about alignment.
 _BLOCK_FILESYSTEMS = {"ext2", "ext3", "ext4", "xfs", "btrfs", "f2fs"}
 
 
@@ -41,7 +41,7 @@ class Geometry(msgspec.Struct, frozen=True, kw_only=True):
 
 
 def find_geometry(path: AnyPath, sysfs: Path = SYSFS) -> Geometry:
-    """The geometry at a path, or at its nearest parent if it does not exist yet. Any user may ask."""
+    """The geometry at a path, or at its nearest parent if it does not exist yet. This needs no privileges."""
     existing = nearest_existing(path)
     try:
         mount = find_mount(existing)
@@ -81,23 +81,27 @@ def find_geometry(path: AnyPath, sysfs: Path = SYSFS) -> Geometry:
 
 
 def _is_visible(upper_directory: str) -> bool:
-    """In a container, an overlay's upper directory is a path of the host."""
+    """Whether an overlay's upper directory can be reached from here. In a container it is a path on the host."""
     return os.path.isabs(upper_directory) and os.path.isdir(upper_directory)
 
 
 def _find_device(device_number: int, mount: Mount, sysfs: Path) -> Path | None:
     links = [sysfs / f"dev/block/{os.major(device_number)}:{os.minor(device_number)}"]
     if mount.source.startswith("/dev/"):
-        # btrfs gives its files a device number of its own making.
+        # btrfs gives its files a made-up device number, so also look for the device by the name in the mount.
         links.append(sysfs / "class/block" / os.path.basename(os.path.realpath(mount.source)))
     return next((Path(os.path.realpath(link)) for link in links if os.path.exists(link)), None)
 
 
 def _choose_stripe(disk: Path, of_filesystem: Stripe | None) -> Stripe | None:
-    """A software array knows its present shape; a filesystem only knows the one it was made on."""
+    """Choose the stripe to trust: first a software array's, then the filesystem's, and last the device's hints.
+
+    An array knows its present shape, while a filesystem knows only the shape that it was made on.
+    """
     if of_array := stacked_stripe(disk):
         return of_array
-    # mkfs copies the device's hints, bogus or not. Any other figure was given by someone who knew better.
+    # mkfs copies the device's hints even if they are bogus, so a stripe that equals them adds nothing. One that
+    # differs was set on purpose, by someone who knew the hardware.
     if of_filesystem and of_filesystem.stripe_bytes != optimal_io_bytes(disk):
         return of_filesystem
     return hinted_stripe(disk)

@@ -1,4 +1,4 @@
-"""Finds what this process may use. A container's limits count as the hardware."""
+"""Finds the CPUs and memory that this process may use. A container's limits are treated as if they were hardware."""
 
 import math
 import os
@@ -13,7 +13,7 @@ from bbpipe.pipeline.host.cgroups import find_cgroup_limits
 from bbpipe.pipeline.quantities import format_bytes
 
 _PROCESSOR_FIELD = 36
-"""In /proc/self/stat, counted from the field after the command's name."""
+"""The index of the last-used CPU in /proc/self/stat, counted from the field after the command's name."""
 
 
 class Core(msgspec.Struct, frozen=True):
@@ -23,7 +23,7 @@ class Core(msgspec.Struct, frozen=True):
 
 
 class Limits(msgspec.Struct, frozen=True, kw_only=True):
-    """`cpu_quota` is in CPUs. It and `memlock_bytes` are None where there is no limit."""
+    """What this process may use. `cpu_quota` is in CPUs. It and `memlock_bytes` are None where there is no limit."""
 
     cores: tuple[Core, ...]
     cpu_quota: float | None = None
@@ -40,7 +40,7 @@ class Limits(msgspec.Struct, frozen=True, kw_only=True):
 
     @property
     def usable_cpus(self) -> int:
-        """How many of them it can keep busy at once."""
+        """How many CPUs the process can keep busy at once, given its quota."""
         return min(len(self.cpus), math.ceil(self.cpu_quota or len(self.cpus)))
 
     def describe(self) -> str:
@@ -54,7 +54,7 @@ class Limits(msgspec.Struct, frozen=True, kw_only=True):
 
 
 def find_limits(root: Path = Path("/")) -> Limits:
-    """`root` is where proc, sys and dev are."""
+    """Read this process's limits. `root` is the directory that holds proc, sys and dev."""
     cgroup = find_cgroup_limits(root)
     physical_bytes = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     memory_bytes = min(physical_bytes, cgroup.memory_bytes or physical_bytes)

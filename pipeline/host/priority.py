@@ -19,9 +19,9 @@ _NICE_STEP = 1.25
 
 
 def scope_command(weight: int) -> list[str]:
-    """A command prefix for a systemd scope with that weight, or nothing where one cannot be had.
+    """A prefix that runs a command in a systemd scope with that CPU weight, or [] if none is needed or possible.
 
-    A user's own scope would be weighed only against that user's other work.
+    Only root gets one, because an ordinary user's scope would be weighed only against that user's other work.
     """
     if (
         weight >= NORMAL_WEIGHT
@@ -38,7 +38,11 @@ def scope_command(weight: int) -> list[str]:
 
 
 def give_way(weight: int, cleanup: ExitStack, root: Path = Path("/")) -> str:
-    """Says how it was done."""
+    """Lower this process's CPU and I/O priority, and return a description of how that was done.
+
+    The CPU weight comes from the present cgroup if that is low enough, or else from a new child cgroup, or else from
+    the nice level. `cleanup` gets the step that leaves the child cgroup.
+    """
     if weight >= NORMAL_WEIGHT:
         return "normal"
     io = ""
@@ -61,9 +65,9 @@ def _join_child_group(group: Path, weight: int, cleanup: ExitStack) -> None:
     (child := group / GROUP_NAME).mkdir(exist_ok=True)
 
     def leave() -> None:
-        # Another run may still be in it.
         with suppress(OSError):
             (group / "cgroup.procs").write_text(str(os.getpid()))
+        # The removal fails if another run is still in the child group.
         with suppress(OSError):
             child.rmdir()
 

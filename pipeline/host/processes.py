@@ -13,6 +13,6 @@ def is_stopped(pid: int) -> bool:
 
 
 def queued_seconds(pid: int) -> float:
-    """How long its main thread was ready to run but had no CPU. 0 where the kernel does not count that."""
+    """How long the process's main thread was ready to run but had no CPU, or 0 if the kernel does not count that."""
     fields = read_text(f"/proc/{pid}/schedstat").split()
     return int(fields[1]) / 1e9 if fields else 0

@@ -7,8 +7,8 @@ import msgspec
 
 from bbpipe.pipeline.host.attributes import read_number, read_text
 
-# What a hint must look like to be taken for an array. USB bridges and some SAS controllers give their
-# largest transfer (33553920, 16773120) as the optimal one, over a minimum of one sector.
+# A device's I/O size hints are taken for an array's only within these bounds. USB bridges and some SAS controllers
+# report their largest transfer (33553920, 16773120) as the optimal size, and one sector as the minimum.
 MIN_HINTED_CHUNK_BYTES = 16 << 10
 MAX_HINTED_MEMBERS = 32
 MAX_HINTED_STRIPE_BYTES = 64 << 20
@@ -17,7 +17,7 @@ _PARITY_DISKS = {"raid0": 0, "raid4": 1, "raid5": 1, "raid6": 2}
 
 
 class Stripe(msgspec.Struct, frozen=True):
-    """A write of `stripe_bytes` reaches `members` disks. `chunk_bytes` go to one before the next begins."""
+    """How an array spreads data. A write of `stripe_bytes` reaches `members` disks, `chunk_bytes` at a time."""
 
     chunk_bytes: int
     stripe_bytes: int
@@ -36,7 +36,7 @@ def optimal_io_bytes(device: Path) -> int:
 
 
 def stacked_stripe(device: Path) -> Stripe | None:
-    """The stripe of a device, be it made by the device itself or by one of those below it."""
+    """The stripe of an md or device-mapper array, which is this device or one of the devices below it."""
     lower = [whole_device(link) for link in sorted(device.glob("slaves/*"))]
     below = max(filter(None, map(stacked_stripe, lower)), key=lambda stripe: stripe.members, default=None)
     if os.path.exists(device / "md"):
@@ -52,11 +52,11 @@ def stacked_stripe(device: Path) -> Stripe | None:
 
 
 def hinted_stripe(device: Path) -> Stripe | None:
-    """The stripe that a RAID controller, a SAN or a hypervisor reports, if it can be one."""
+    """The stripe that a RAID controller, a SAN or a hypervisor reports in its I/O size hints, if it is plausible."""
     if lower := sorted(device.glob("slaves/*")):
         return hinted_stripe(whole_device(lower[0]))
     if device.name.startswith("nvme"):
-        # The same two files hold an NVMe drive's preferred write sizes, which say nothing of members.
+        # An NVMe drive puts its preferred write sizes in the hints, and those say nothing about an array.
         return None
     chunk_bytes = read_number(device / "queue/minimum_io_size")
     return plausible_stripe(chunk_bytes, optimal_io_bytes(device), f"optimal_io_size of {device.name}")
@@ -72,7 +72,7 @@ def plausible_stripe(chunk_bytes: int, stripe_bytes: int, source: str) -> Stripe
 
 
 def _md_stripe(device: Path) -> Stripe | None:
-    # During a reshape these read "new (old)".
+    # During a reshape these files read "new (old)", and `read_number` takes the new value.
     level = read_text(device / "md/level")
     disks = read_number(device / "md/raid_disks")
     chunk_bytes = read_number(device / "md/chunk_size")
@@ -88,7 +88,10 @@ def _md_stripe(device: Path) -> Stripe | None:
 
 
 def _mapper_stripe(device: Path, lower: list[Path]) -> Stripe | None:
-    """Only root may read a device-mapper table, but striped and RAID targets publish theirs as hints."""
+    """The stripe of a device-mapper device, going by its I/O size hints.
+
+    Only root may read a device-mapper table, but striped and RAID targets publish their shape as hints.
+    """
     chunk_bytes, stripe_bytes = read_number(device / "queue/minimum_io_size"), optimal_io_bytes(device)
     if not chunk_bytes or stripe_bytes % chunk_bytes or stripe_bytes in map(optimal_io_bytes, lower):
         return None  # Other targets pass on the hints of the devices below.

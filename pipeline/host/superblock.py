@@ -6,9 +6,9 @@ from bbpipe.pipeline.host.attributes import read_text
 from bbpipe.pipeline.host.filesystem import Mount
 from bbpipe.pipeline.host.stripes import Stripe, plausible_stripe
 
-# s_raid_stride: 16 bits, in blocks, in a superblock that starts at byte 1024.
+# The superblock starts at byte 1024. Its field s_raid_stride has 16 bits, and gives the chunk size in blocks.
 _EXT4_STRIDE_OFFSET = 1024 + 0x164
-# Chunks to assume where only the width is known. mdadm's default comes first.
+# These chunk sizes are tried in turn where only the stripe's width is known. mdadm's default comes first.
 _USUAL_CHUNKS_BYTES = (512 << 10, 256 << 10, 128 << 10, 64 << 10, 1 << 20)
 
 
@@ -35,7 +35,7 @@ def _ext4_stripe(device_name: str, block_bytes: int) -> Stripe | None:
 
 
 def _ext4_stride_blocks(device_name: str) -> int:
-    """0 if it is not set, or if this user may not read the device."""
+    """The stride in the superblock, or 0 if it is not set or this user may not read the device."""
     try:
         with open(f"/dev/{device_name}", "rb", buffering=0) as device:
             return int.from_bytes(os.pread(device.fileno(), 2, _EXT4_STRIDE_OFFSET), "little")

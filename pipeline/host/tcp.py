@@ -1,4 +1,4 @@
-"""What the kernel has counted on a TCP connection, as its receiver."""
+"""Reads the kernel's counters for the receiving end of a TCP connection."""
 
 import socket
 import struct
@@ -9,9 +9,9 @@ _FULL_SHARE = 0.99
 
 
 def link_was_full(sock: socket.socket) -> bool:
-    """Whether the sender nearly always had data waiting for the link. With MPTCP, on the first subflow.
+    """Whether the sender nearly always had data waiting for the link. With MPTCP, only the first subflow is judged.
 
-    A sender that runs dry ends each write with a short segment. Behind a full link its writes queue up and
+    A sender that runs out of data ends each write with a short segment. Behind a full link its writes queue up and
     merge, so that every segment is full.
     """
     try:
@@ -19,6 +19,6 @@ def link_was_full(sock: socket.socket) -> bool:
         full_bytes, received_bytes, segments = _TCP_INFO.unpack(info)
     except (OSError, struct.error):
         return False
-    # The count of segments wraps at 2**32.
+    # The count of segments wraps at 2**32, so restore its upper bits from the count of bytes.
     segments += (received_bytes // max(1, full_bytes)) >> 32 << 32
     return bool(segments and received_bytes >= _FULL_SHARE * segments * full_bytes)

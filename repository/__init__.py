@@ -1,1 +1,1 @@
-"""Stored backups: where they lie, what they are, which builds on which, and which may go."""
+"""Stored backups: the stores that hold them, what each one is, which builds on which, and which may be expired."""

@@ -45,10 +45,10 @@ from bbpipe.repository.stores.folder import Folder
 OTHER_COPY_HINT = "use another copy or another backup; `bbpipe restore --salvage` restores what can be read"
 _UNFINISHED_MANIFESTS = (UNFINISHED_MANIFEST_NAME, MANIFEST_NAME + b".tmp")
 _SMALL_MANIFEST_BYTES, _GLIMPSE_BYTES = 256 << 10, 16 << 10
-"""A small manifest is read whole, since one request costs more than that. Of another, only the ends are."""
+"""A small manifest is read whole, which costs less than a second request. Of a larger one, only the ends are read."""
 _ENDING_BYTES = 1 << 20
 _AFFORDABLE_BYTES = 64 << 20
-"""So much of a main archive may be read in search of one small thing."""
+"""The most of a main archive that is worth reading to find one small file in it."""
 
 
 class StoredArchive(msgspec.Struct, frozen=True):
@@ -58,14 +58,16 @@ class StoredArchive(msgspec.Struct, frozen=True):
 
 @dataclass(eq=False)
 class Backup:
+    """A plain or tar backup in a store, finished or not. Its details are read only when they are asked for."""
+
     store: Store
     items: dict[bytes, Item]
     archives: dict[int, StoredArchive]
-    """Empty for a plain backup. Tablespaces come first and WAL last, as the server sends them."""
+    """The tar archives by number, in the server's order: tablespaces first and WAL last. A plain backup has none."""
 
     @classmethod
     def find(cls, store: Store) -> "Backup | None":
-        """The backup that lies directly there, finished or not."""
+        """Return the backup that lies directly in `store`, finished or not, or None if there is none."""
         items = store.items()
         archives = {}
         for name in sorted(items):
@@ -98,14 +100,14 @@ class Backup:
 
     @property
     def has_run(self) -> bool:
-        """It is a data directory on which a server has been started, and so no backup any more."""
+        """Whether this is a data directory on which a server has been started, and so no longer a backup."""
         if self.archives or b"PG_VERSION" not in self.items:
             return False
         return LABEL_PATH not in self.items or b"postmaster.pid" in self.items
 
     @cached
     def record(self) -> BackupRecord | None:
-        """None for one of pg_basebackup's, or of a release that kept none."""
+        """The record in the manifest, or None if pg_basebackup or a release that keeps no record took the backup."""
         try:
             return find_record(self._manifest_ends[1])
         except FormatError as error:
@@ -113,7 +115,7 @@ class Backup:
 
     @property
     def checksum(self) -> str | None:
-        """The manifest's own."""
+        """The checksum that the manifest gives for itself in its last line."""
         return manifest_checksum(self._manifest_ends[1])
 
     @cached
@@ -123,18 +125,25 @@ class Backup:
 
     @property
     def written_seconds(self) -> float:
-        """By the store's clock. A copy or a removal changes it."""
+        """When the backup was written, by the store's clock. Copying it or removing its files changes this."""
         item = self.items.get(LABEL_PATH) or min(self.items.values(), key=lambda each: each.modified_seconds)
         return int(item.modified_seconds)
 
     @property
     def started_seconds(self) -> float:
-        """By the server's clock. The label's own time is in a zone that is only named by its abbreviation."""
+        """When the backup started, by the server's clock, or else when it was written.
+
+        The time in backup_label is not used, since it names its zone only by an abbreviation, which can be ambiguous.
+        """
         return self.record.started_seconds if self.record else self.glimpse.started_seconds or self.written_seconds
 
     @property
     def order_seconds(self) -> float:
-        """Without a record, the store's clock at least shows a server's that was ahead."""
+        """The time by which this backup is ordered among others.
+
+        Without a record, this is its start, but no later than its manifest was stored. That limit corrects for a server
+        whose clock was ahead.
+        """
         if self.record:
             return self.record.order_seconds
         manifest = self.items.get(MANIFEST_NAME)
@@ -142,7 +151,7 @@ class Backup:
 
     @cached
     def control(self) -> ControlFile | None:
-        """Its pg_control, if that can be had without reading all of an archive."""
+        """The backup's pg_control, or None if it cannot be had without reading a whole archive."""
         with suppress(FormatError, AbsentError):
             if self.is_plain:
                 return parse_control(self.store.read(Piece(CONTROL_PATH, 0, CONTROL_BYTES)))
@@ -150,7 +159,7 @@ class Backup:
         return None
 
     def find_system_id(self) -> int | None:
-        """From its WAL or its pg_control."""
+        """Look for the cluster's system identifier in the backup's WAL or its pg_control."""
         if WAL in self.archives and (found := self.peek(WAL, lambda peek: bool(peek.wal_system_id)).wal_system_id):
             return found
         if self.control:
@@ -158,7 +167,7 @@ class Backup:
         return None if self.is_plain else self._ending.wal_system_id
 
     def read_wal_segment(self, name: str, offset: int, length: int) -> bytes | None:
-        """None if it is not there, or too dear to find."""
+        """Read part of a WAL segment. Return None if the backup lacks it, or if finding it would cost too much."""
         piece = Piece(b"pg_wal/" + name.encode(), offset, length)
         if self.is_plain:
             with suppress(AbsentError):
@@ -187,7 +196,7 @@ class Backup:
 
     @cached
     def tablespaces(self) -> dict[int, bytes]:
-        """Each one's location on the source. That of one inside the data directory is relative."""
+        """Each tablespace's location on the source, by OID. One inside the data directory has a relative path."""
         try:
             mapped = parse_tablespace_map(self._front.files.get(TABLESPACE_MAP_PATH, b""))
         except FormatError as error:
@@ -198,7 +207,7 @@ class Backup:
         return DamageError(f"{self.store.location}: {finding}", OTHER_COPY_HINT)
 
     def walk(self) -> Iterator[Entry]:
-        """All that a plain backup holds, its linked tablespaces first."""
+        """Yield every file, directory and link of a plain backup, starting with its linked tablespaces."""
         for oid in self._front.links:
             # A link that leads nowhere is reported elsewhere.
             if exists(path := self._local_path(b"pg_tblspc/%d" % oid)):
@@ -208,7 +217,7 @@ class Backup:
     def peek(
         self, archive: int, enough: Callable[[Peek], bool] = lambda peek: False, wanted: Piece | None = None
     ) -> Peek:
-        """Read an archive from its start, without checking it."""
+        """Read an archive from its start until `enough` is true of what was seen. No file is verified."""
         peek, stored = Peek(wanted), self.archives[archive]
         unpacker = Unpacker(archive, stored.compression, peek, lambda count: None)
         try:
@@ -223,7 +232,10 @@ class Backup:
 
     @cached
     def _manifest_ends(self) -> tuple[bytes, bytes]:
-        """Its start, if that came with the same request, and its end from the last entry on."""
+        """The manifest's first bytes, and its last bytes from at least the start of its last entry.
+
+        The first bytes are empty for a large manifest, where they would take a request of their own.
+        """
         if not (manifest := self.manifest):
             return b"", b""
         is_small = manifest.size <= _SMALL_MANIFEST_BYTES
@@ -232,7 +244,8 @@ class Backup:
             tail = manifest.tail(MAX_ENDING_BYTES)
         checksum = manifest_checksum(tail)
         if not checksum or (is_small and checksum != sha256(tail[: tail.rfind(b"\n", 0, -1) + 1]).hexdigest()):
-            # The decoder knows every layout that is valid, and names the cause.
+            # The manifest is damaged or has an unusual layout. The full decoder accepts every valid layout, and names
+            # the cause of any damage.
             try:
                 Listing(manifest)
             except FormatError as error:
@@ -243,6 +256,7 @@ class Backup:
 
     @cached
     def _front(self) -> Front:
+        """The label, the tablespace map and the tablespace links, found with as little reading as possible."""
         if self.is_plain:
             return self._plain_front()
         if MAIN not in self.archives:
@@ -250,11 +264,12 @@ class Backup:
         wanted = {oid for oid in self.archives if oid > MAIN}
 
         def enough(peek: Peek) -> bool:
-            # The server sends both files first. Someone else's tar may have them anywhere.
+            # The server sends the label and the tablespace map first. Another tool's tar may have them anywhere.
             files = peek.front.files
             return LABEL_PATH in files and (TABLESPACE_MAP_PATH in files or wanted <= peek.front.links.keys())
 
-        # The label is the first file that a server sends. A local backup gets it last.
+        # A server sends the label first, but a local backup stores it last. So if the archive starts with another file,
+        # try its end before reading all of it.
         start = self.peek(MAIN, lambda peek: enough(peek) or peek.paths[:1] not in ([], [LABEL_PATH]))
         if enough(start):
             return start.front
@@ -262,7 +277,7 @@ class Backup:
 
     @cached
     def _ending(self) -> Peek:
-        """The last members of the main archive, where it has an index or is not compressed."""
+        """A peek at the last members of the main archive. It is empty if the archive is compressed without an index."""
         peek, stored = Peek(), self.archives[MAIN]
         file, compression = stored.file, stored.compression
         ending = b""

@@ -1,6 +1,6 @@
-"""The one model of a place: its backups in their order, and which builds on which.
+"""The catalog of a place (a folder or prefix): its backups in order, and which builds on which.
 
-Restore, verify, list, expire and "latest" all ask it, so they agree.
+Restore, verify, list, expire and "latest" all use this one model, so they agree.
 """
 
 import math
@@ -25,13 +25,13 @@ CLOCK_SLACK_SECONDS = 300
 
 class Catalog:
     def __init__(self, members: Iterable[Member], unseen: Sequence[Problem] = ()) -> None:
-        """`unseen` tells of the folders that could not be looked into."""
+        """`unseen` has a problem for each folder that could not be searched for backups."""
         self.unseen = unseen
         self._by_id: dict[str | None, list[Member]] = defaultdict(list)
         self._by_start: dict[WalPoint | None, list[Member]] = defaultdict(list)
         self._parents: dict[Member, Member] = {}
         self._flaws: dict[Member, str | None] = {}
-        # Each is linked only to those that come before it here, so no chain can be a circle.
+        # A member's parent is chosen only among those that come before it here, so no chain can be a circle.
         by_lsn = sorted(members, key=lambda each: (each.start.lsn if each.start else 0, *_by_clock(each)))
         for member in by_lsn:
             if parent := self._choose_parent(member):
@@ -39,7 +39,7 @@ class Catalog:
             self._by_id[member.id].append(member)
             self._by_start[member.start].append(member)
         self.members = self._in_order(by_lsn)
-        """Oldest first."""
+        """All the backups, oldest first."""
 
     @classmethod
     def of(cls, place: Store, depth: int = MAX_DEPTH) -> "Catalog":
@@ -48,13 +48,20 @@ class Catalog:
 
     @classmethod
     def beside(cls, member: Member) -> "Catalog":
-        """Of that backup and its neighbours. It may have been named through a link, which a survey passes by."""
+        """Make the catalog of `member` and the other backups in its parent folder.
+
+        The member is added explicitly, since it may have been named through a link that the survey skips.
+        """
         place = member.backup.store.parent()
         others = [backup for backup in backups_in(place, 1)[0] if backup.store.location != member.location]
         return cls([member, *in_parallel(place, Member.of, others)])
 
     def latest(self, *, system_id: int | None = None, before_seconds: float | None = None) -> Member | None:
-        """The last finished one, damaged or not. Of several copies of it, the best."""
+        """Return the last finished backup, damaged or not.
+
+        Among several copies of that backup, one without trouble is preferred. A restored directory is chosen only if
+        there is nothing else.
+        """
         members = [
             each
             for each in self.members
@@ -73,7 +80,7 @@ class Catalog:
         return self._parents.get(member)
 
     def possible_parents(self, member: Member) -> list[Member]:
-        """All that it may build on, finished or not."""
+        """Return every backup that `member` may build on, finished or not."""
         link = member.parent
         if link is None:
             return []
@@ -85,7 +92,7 @@ class Catalog:
         return self._by_start[start]
 
     def chain(self, member: Member) -> list[Member]:
-        """From its full backup to itself."""
+        """Return the backups from the full one up to `member`. Raises RunError if a parent cannot be found."""
         chain = [member]
         while parent := self._parents.get(chain[-1]):
             chain.append(parent)
@@ -97,7 +104,7 @@ class Catalog:
         return chain[::-1]
 
     def flaw(self, member: Member) -> str | None:
-        """Why it cannot be restored, as far as that shows without reading data."""
+        """Say why `member` cannot be restored, as far as that shows without reading data, or return None."""
         unjudged = [member]
         while unjudged[-1] not in self._flaws and (parent := self._parents.get(unjudged[-1])):
             unjudged.append(parent)
@@ -107,7 +114,7 @@ class Catalog:
         return self._flaws[member]
 
     def problems(self) -> Iterator[Problem]:
-        """What a user should hear of, though the other backups work."""
+        """Yield the problems that a user should hear of, even though the other backups work."""
         yield from self.unseen
         for member in self.members:
             if member.trouble and not member.backup.has_run:
@@ -131,7 +138,7 @@ class Catalog:
         if member.parent and member.parent.id:
             candidates = [each for each in candidates if each.id == member.parent.id]
         else:
-            # A restore looks only beside the backup.
+            # Prefer a parent in the same folder as the backup, since a restore looks only there.
             candidates = [each for each in candidates if _folder_of(each) == _folder_of(member)] or candidates
             if not _are_copies(candidates):
                 return None
@@ -163,7 +170,11 @@ class Catalog:
         return None
 
     def _in_order(self, by_lsn: list[Member]) -> list[Member]:
-        """By the clock that cannot go back. Where a backup lacks that, by what lineage and LSNs leave of its time."""
+        """Sort the backups by `order_seconds`, which cannot go back where a backup's record provides it.
+
+        Other times may be wrong, so a time in the future is replaced by a likelier one, and a backup is never put
+        before its parent.
+        """
         keys = {member: _by_clock(member) for member in by_lsn}
         for member, seconds in _times_for_the_future(by_lsn):
             keys[member] = (seconds, *keys[member][1:])
@@ -186,10 +197,11 @@ def _by_clock(member: Member) -> tuple[float, int, str]:
 
 
 def _times_for_the_future(members: Sequence[Member]) -> Iterator[tuple[Member, float]]:
-    """A time in the future is a lie, and each backup that saw it has inherited it. This gives them likelier times.
+    """Yield likelier times for the backups whose `order_seconds` lies in the future.
 
-    They keep their order, and stay after all that they saw. One whose own clock was right takes that time. Any
-    other comes before a backup with a higher LSN that looked at no other.
+    Such a time comes from a wrong clock, and every later backup that saw it has inherited it. These backups keep their
+    order, and stay after all the backups that they saw. One whose own clock was right gets that clock's time. Any other
+    is put before a backup that has a higher LSN and did not look at its neighbours when it was taken.
     """
     now_seconds = time.time() + CLOCK_SLACK_SECONDS
     ahead = sorted((each for each in members if each.order_seconds > now_seconds), key=_by_clock)
@@ -233,7 +245,7 @@ def _may_precede(parent: Member, child: Member) -> bool:
 
 
 def _are_copies(members: Sequence[Member]) -> bool:
-    """Whether they all stem from one backup, as a combined one does from the last of its chain."""
+    """Whether all the members stem from one backup. A combined backup stems from the last backup of its chain."""
     if len(members) <= 1 or (members[0].id and all(each.id == members[0].id for each in members)):
         return True
     with suppress(BbpipeError):

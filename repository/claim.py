@@ -1,4 +1,7 @@
-"""The note by which a run holds a folder or prefix until its backup is finished. Only a kill leaves it behind."""
+"""The claim: a file by which a run holds a folder or prefix until its tar backup is finished.
+
+Only a run that is killed leaves its claim behind.
+"""
 
 import os
 import socket
@@ -19,7 +22,7 @@ MAX_CLAIM_BYTES = 16384
 
 
 class Claim(msgspec.Struct, frozen=True):
-    """Names the supervisor, so that a later run on the same host can tell whether it is still alive."""
+    """Identifies a run's supervisor process, so that a later run on the same host can tell whether it is alive."""
 
     token: str
     host: str
@@ -28,9 +31,9 @@ class Claim(msgspec.Struct, frozen=True):
     pid: int
     started_ticks: str
     series: str | None = None
-    """The target's path, if it has {time} in it."""
+    """The target's path before {time} is filled in, or None if the path has no {time}."""
     parent_start: WalPoint | None = None
-    """Of the backup that this one builds on."""
+    """The start of the backup that this one builds on."""
     slot: str | None = None
     """The replication slot that the run makes, on the cluster `system_id`."""
     system_id: int | None = None
@@ -42,7 +45,7 @@ class Claim(msgspec.Struct, frozen=True):
         return cls(os.urandom(16).hex(), host, boot, os.stat("/proc/self/ns/pid").st_ino, pid, _started_ticks(pid))
 
     def is_alive(self, store: Store) -> bool | None:
-        """None where that cannot be known, as from another host or container."""
+        """Whether the claim's run is still alive. None if that cannot be known, as from another host or container."""
         here = Claim.of_this_process()
         if self.boot != here.boot and self.boot and here.boot and store.has_one_host():
             return False
@@ -58,24 +61,24 @@ class Claim(msgspec.Struct, frozen=True):
 
 
 def _started_ticks(pid: int) -> str:
-    """Empty for a process that has ended."""
+    """Return the process's start time in clock ticks since boot, or an empty string if it has ended."""
     fields = read_text(f"/proc/{pid}/stat").rpartition(")")[2].split()
     return fields[19] if fields and fields[0] != "Z" else ""
 
 
 def read_claim(store: Store) -> Claim | None:
-    """None if there is none, or if the archives were kept on purpose."""
+    """Return the claim in `store`, if any. Unfinished archives that were kept on purpose have none."""
     items = store.items()
     for name in store.claim_names:
         if name in items and 0 < items[name].size <= MAX_CLAIM_BYTES and MANIFEST_NAME not in items:
-            # A run that finishes just now removes its claim.
+            # The claim may vanish after the listing, since a run removes it when it finishes.
             with suppress(AbsentError, ValueError, msgspec.DecodeError):
                 return msgspec.json.decode(store.read(Piece(name, 0, items[name].size)), type=Claim)
     return None
 
 
 def put_claim(store: Store, claim: Claim) -> None:
-    """Take an empty place. Of several runs that try, at most one succeeds, and the others raise RunError."""
+    """Claim an empty place. Of several runs that try, at most one succeeds, and the others raise RunError."""
     with store.locked():
         store.put_if_absent(CLAIM_NAME, msgspec.json.encode(claim))
         if read_claim(store) != claim:
@@ -86,7 +89,7 @@ def put_claim(store: Store, claim: Claim) -> None:
 
 
 def remove_unfinished(store: Store) -> None:
-    """Remove an unfinished tar backup. What marks it as unfinished goes last, and its claim last of all."""
+    """Remove an unfinished tar backup. The files that mark it as unfinished go last, and its claim last of all."""
     try:
         store.abort_uploads()
     finally:

@@ -17,7 +17,7 @@ from bbpipe.repository.stores.folder import Folder
 
 
 def missing_data(backup: Backup) -> list[str]:
-    """What a restore is sure to lack."""
+    """Describe each missing part of the backup that a restore is sure to need."""
     if backup.is_plain:
         links = (os.path.join(backup.store.location, f"pg_tblspc/{oid}") for oid in backup.tablespaces)
         broken = [link for link in links if os.path.islink(link) and not exists(os.fsencode(link))]
@@ -34,7 +34,10 @@ def missing_data(backup: Backup) -> list[str]:
 
 
 def altered_parts(backup: Backup) -> list[str]:
-    """What else is not as it was written. A restore may yet succeed: on WAL from elsewhere, or after repacking."""
+    """Describe the other ways in which the backup differs from what was written.
+
+    A restore may succeed despite these: the WAL may come from elsewhere, or an archive may only have been repacked.
+    """
     findings = _lost_object(backup, backup.archives[WAL]) if WAL in backup.archives else []
     if backup.record and not backup.is_plain:
         for name, size in backup.record.parts.items():
@@ -44,7 +47,7 @@ def altered_parts(backup: Backup) -> list[str]:
             elif archive.file.name.decode() == name and archive.file.size != size:
                 findings.append(f"{name} has {archive.file.size} bytes, but was written with {size}")
     elif isinstance(backup.store, Folder):
-        # Without a record, this takes a look at each tar's end and at the whole manifest. In a folder, that is cheap.
+        # Without a record, the check must read each tar's end and the whole manifest. That is cheap only in a folder.
         tars = {number: archive for number, archive in backup.archives.items() if not archive.compression}
         least_bytes = _least_tar_bytes(backup) if tars.keys() - {WAL} else Counter[int]()
         for number, archive in tars.items():
@@ -54,7 +57,10 @@ def altered_parts(backup: Backup) -> list[str]:
 
 
 def _least_tar_bytes(backup: Backup) -> Counter[int]:
-    """For each archive, by the manifest. A tar cut in a page's free space ends in zeros, as a whole one does."""
+    """Return the smallest size that each archive can have, judging by the manifest.
+
+    A tar's end is not enough to go by: one that is cut in a page's free space ends in zeros, as a whole one does.
+    """
     least_bytes = Counter[int]()
     try:
         for path, size in Listing(backup.manifest).sizes() if backup.manifest else ():
@@ -65,7 +71,10 @@ def _least_tar_bytes(backup: Backup) -> Counter[int]:
 
 
 def _lost_object(backup: Backup, archive: StoredArchive) -> list[str]:
-    """The first numbered object that it lacks. Each but the last has whole mebibytes."""
+    """Describe the first numbered object that the archive lacks, if any.
+
+    Every object but the last holds a whole number of mebibytes, so one of any other size must be the last.
+    """
     file = archive.file
     following = part_name(file.name, len(file.parts))
     if any(name > following and name.startswith(file.name + b".0") for name in backup.items):
@@ -78,7 +87,7 @@ def _lost_object(backup: Backup, archive: StoredArchive) -> list[str]:
 
 
 def _ends_well(archive: StoredArchive) -> bool:
-    """With a tar's terminator, or with bbpipe's index."""
+    """Whether the archive ends with a tar's terminator or, if it is compressed, with bbpipe's index."""
     if not archive.compression:
         return archive.file.tail(len(TERMINATOR)) == TERMINATOR
     with suppress(FormatError):

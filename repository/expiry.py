@@ -17,9 +17,10 @@ from bbpipe.repository.names import EXPIRED_NAME, PART_NAME
 
 
 def choose_expired(catalog: Catalog, keep: int) -> dict[Member, str | None]:
-    """For each backup, oldest first, why it stays. None means that it goes.
+    """Map each backup, oldest first, to the reason why it stays, or to None if it is to be removed.
 
-    The count is for each folder and each cluster in it. Only what is seen to be restorable counts, or goes.
+    `keep` full backups are kept for each cluster in each folder. A backup is counted, or newly chosen for removal, only
+    if it is seen to be restorable.
     """
     reasons = {member: _reason_to_leave_alone(catalog, member) for member in catalog.members}
     left_alone = [member for member, reason in reasons.items() if reason]
@@ -41,7 +42,8 @@ def choose_expired(catalog: Catalog, keep: int) -> dict[Member, str | None]:
         dependants = (each for each in members if fulls[each] in kept_fulls)
         hold(dependants, f"it builds on one of the newest {keep} full backup(s)")
         hold(members[-1:], "it is the latest")
-        # After a restore to an earlier point, or beside a second server on the same cluster, no other has its rows.
+        # After a restore to an earlier point, or with a second server on the same cluster, the backup that reaches
+        # furthest need not be the latest, and no other backup has its rows.
         hold([max(reversed(members), key=lambda each: each.reached_lsn)], "it reaches furthest in the WAL")
         surest = max(reversed(members), key=lambda each: (each.has_wal, not each.doubt))
         hold([surest], "each later one may lack rows, or is not seen to hold its WAL")
@@ -75,28 +77,28 @@ def _reason_to_leave_alone(catalog: Catalog, member: Member) -> str | None:
 
 
 def _newest_fulls(members: list[Member], count: int) -> list[Member]:
-    """Copies of one backup count once."""
+    """Return the newest `count` full backups with all their copies. Copies of one backup count once."""
     fulls = [member for member in members if not member.parent]
     newest = list(dict.fromkeys(member.id or member.location for member in reversed(fulls)))[:count]
     return [member for member in fulls if (member.id or member.location) in newest]
 
 
 def _guessed_parents(catalog: Catalog, member: Member, series: Iterable[list[Member]]) -> list[Member]:
-    """For a backup that may not be able to name its parent."""
+    """Guess the parents of a backup that is too unfinished or too damaged to name its own."""
     if member.start:
         return []
     with suppress(BbpipeError):
         if claim := read_claim(member.backup.store):
             return catalog.started_at(claim.parent_start) if claim.parent_start else []
-    # It may build on whatever was the latest when it started.
+    # With no claim to go by, it may build on whichever backup was the latest when it started.
     earlier = ([each for each in members if int(each.order_seconds) <= member.order_seconds] for members in series)
     return [members[-1] for members in earlier if members]
 
 
 def remove_backup(backup: Backup) -> None:
-    """A marker goes in first, so that an interrupted removal leaves nothing that looks finished.
+    """Remove a backup's own files. Its folder stays if it holds anything else, and no link is followed.
 
-    Only the backup's own files go. Its folder stays if it holds anything else, and no link is followed.
+    A marker is written first, so that an interrupted removal leaves nothing that looks finished.
     """
     store = backup.store
     store.put(EXPIRED_NAME, b"")

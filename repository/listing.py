@@ -14,7 +14,10 @@ _ALGORITHMS = list(DIGEST_BYTES)
 
 
 class Listing:
-    """Made before the fork. Raises FormatError."""
+    """The files of a manifest, by path. The constructor raises FormatError if the manifest is damaged.
+
+    Make it before the fork, so that all processes share the marks that `see` sets.
+    """
 
     def __init__(self, manifest: StoredFile) -> None:
         decoder = ManifestDecoder()
@@ -50,7 +53,7 @@ class Listing:
         return ((path, _FIXED.unpack_from(packed)[1]) for path, packed in self._packed.items())
 
     def see(self, path: bytes) -> bool:
-        """False if it was seen before."""
+        """Mark the file as seen. Return False if it had been seen before."""
         number = self.number(path)
         is_new, self._seen[number] = not self._seen[number], 1
         return is_new

@@ -19,9 +19,9 @@ class Scheme:
     """A kind of remote store."""
 
     name: str
-    """Its locations start with this and "://". If a job has a section of this name, that holds its settings."""
+    """The store's locations start with this name and "://". A job's section of this name, if any, has its settings."""
     title: str
-    """What messages call it."""
+    """The store's name in messages."""
     layout: str
     """What follows "://", as hints show it."""
     module: str
@@ -41,7 +41,10 @@ _MISTYPED_URL = re.compile(r"(s3a|gs|az|https?|file):/", re.IGNORECASE)
 
 @dataclass(frozen=True)
 class Location:
-    """The constructor takes the text as it is. `parse` checks what a user has typed, and gives it its one spelling."""
+    """A path, a URL, or "-" for stdin or stdout.
+
+    The constructor takes the text as it is. `parse` checks what a user has typed, and normalises it.
+    """
 
     text: str
 
@@ -84,7 +87,7 @@ def remote_examples() -> str:
 
 
 def absolute_location(text: str) -> str:
-    """The one spelling of a location. What lies inside a remote prefix is left for its store to judge."""
+    """Return the canonical spelling of a location. What lies inside a remote prefix is left for its store to judge."""
     for scheme in SCHEMES:
         if text.lower().startswith(f"{scheme.name}:"):
             return _remote_location(text, scheme)

@@ -27,7 +27,7 @@ UNCHECKED = "it has no record that its blocks and its parent were checked; pg_ba
 
 @dataclass(eq=False, kw_only=True)
 class Member:
-    """A field is None where the backup is too damaged, or too unfinished, to tell."""
+    """One backup in a catalog. A field is None if the backup is too damaged, or too unfinished, to provide it."""
 
     backup: Backup
     is_finished: bool = False
@@ -38,15 +38,15 @@ class Member:
     start: WalPoint | None = None
     end_lsn: int | None = None
     parent: ParentLink | None = None
-    """None for a full backup too."""
+    """The backup that this one builds on. A full backup has None."""
     started_seconds: float
     order_seconds: float
     trouble: str | None = None
-    """What is seen to be wrong with it, without reading its data."""
+    """What is seen to be wrong with the backup, without reading its data."""
 
     @classmethod
     def of(cls, backup: Backup) -> "Member":
-        """This raises nothing: whatever keeps the backup from being read becomes its trouble."""
+        """Learn about a backup without raising: whatever keeps a finished one from being read becomes its `trouble`."""
         member = cls(backup=backup, started_seconds=backup.written_seconds, order_seconds=backup.written_seconds)
         troubles = [f"{name.decode()} is archived" for name, item in backup.items.items() if item.is_archived]
         for learn in (member._learn_from_manifest, member._learn_from_label):
@@ -68,7 +68,7 @@ class Member:
 
     @property
     def reached_lsn(self) -> int:
-        """Its end, or its start if it has no manifest to tell."""
+        """The backup's end LSN, or its start LSN if it has no manifest to give the end."""
         return self.end_lsn or (self.start.lsn if self.start else 0)
 
     @property
@@ -77,14 +77,14 @@ class Member:
 
     @property
     def doubt(self) -> str | None:
-        """Why it may lack rows, though nothing in it is damaged."""
+        """The reason why the backup may lack rows even though nothing in it is damaged, or None."""
         if self.record:
             return self.record.doubt
         return UNCHECKED if self.parent else None
 
     @cached_property
     def has_wal(self) -> bool:
-        """Whether it is seen to hold the WAL that it needs to start."""
+        """Whether the backup is seen to hold the WAL that a server needs to start on it."""
         backup = self.backup
         if not backup.is_plain:
             return self.record.has_wal if self.record else WAL in backup.archives
@@ -96,7 +96,7 @@ class Member:
 
     @cached_property
     def damage(self) -> str | None:
-        """Its trouble, or else a missing file of a plain backup. That takes a walk through it."""
+        """The backup's `trouble`, or else a missing or resized file of a plain backup, found by walking its tree."""
         if self.trouble or not (self.is_finished and self.backup.is_plain and self.backup.manifest):
             return self.trouble
         try:
@@ -127,7 +127,7 @@ class Member:
             self.label, self.start = label.text, label.start
             self.parent = ParentLink(None, label.parent_start) if label.parent_start else None
             if not backup.glimpse.started_seconds:
-                # Its files' times are those of their last copying.
+                # The files' times only say when they were last copied, so the label's time may be nearer the truth.
                 self.started_seconds = self.order_seconds = min(self.order_seconds, label.latest_start_seconds)
             # A manifest from before PostgreSQL 17 does not name its cluster.
             with suppress(BbpipeError):
@@ -138,7 +138,10 @@ class Member:
 def record_of_copy(
     chain: Sequence[Member], summary: ManifestSummary, control: ControlFile, *, has_wal: bool, is_restored: bool
 ) -> BackupRecord:
-    """A copy keeps the identity of the backup, so that those which build on it still find it."""
+    """Make the record for a copy or a restore of the last backup in `chain`.
+
+    The copy keeps that backup's identity, so that the backups which build on it still find their parent.
+    """
     newest = chain[-1]
     record = newest.record or BackupRecord(
         id=newest.id or os.urandom(16).hex(),

@@ -5,16 +5,16 @@ import re
 from bbpipe.pgformats.archives import MAIN, MANIFEST_NAME, WAL
 
 UNFINISHED = b".unfinished"
-"""Ends the name of each file that gets its real name at the commit."""
+"""The suffix of each file that gets its real name only at the commit."""
 JOURNAL_NAME = b"bbpipe.journal"
 CLAIM_NAME = b"bbpipe" + UNFINISHED
-"""Holds the claim of the run that is writing a tar backup there, and never anything else."""
+"""The file that holds the claim of the run that is writing a tar backup. It never holds anything else."""
 UNFINISHED_MANIFEST_NAME = MANIFEST_NAME + UNFINISHED
 """The manifest of a backup that is not committed. It is empty if the run failed before its manifest came."""
 ARCHIVE_NAME = re.compile(rb"(base|pg_wal|\d+)\.tar(\.\w+){0,2}")
-"""Finished or not, and any of its numbered objects."""
+"""Matches the name of an archive, finished or not, and of any of its numbered objects."""
 EXPIRED_NAME = b"expired" + UNFINISHED
-"""Marks a backup that is being removed."""
+"""The file that marks a backup as being removed."""
 PART_NAME = re.compile(
     rb"(?P<archive>(?P<stem>base|pg_wal|[1-9]\d{0,9})\.tar(?P<suffix>\.gz|\.lz4|\.zst)?)(?:\.(?P<number>\d{6}))?"
 )
@@ -25,10 +25,13 @@ def archive_number(stem: bytes) -> int:
 
 
 def recorded_archive(name: str) -> int:
-    """The number of an archive that `archive_sizes` has named."""
+    """Return the archive number for a name in a record's `parts`, such as "base.tar.zst"."""
     return archive_number(name.encode().partition(b".")[0])
 
 
 def part_name(name: bytes, number: int) -> bytes:
-    """The first object has the file's own name, so that one which never rolls over is a standard archive."""
+    """Name one of the numbered objects in which a large file is stored.
+
+    The first has the file's own name, so an archive that fits in one object is a standard archive.
+    """
     return b"%b.%06d" % (name, number) if number else name

@@ -1,4 +1,4 @@
-"""A look through an archive that restores nothing."""
+"""Collects a few facts and small files from an archive, without restoring anything."""
 
 import re
 from dataclasses import dataclass, field
@@ -11,12 +11,12 @@ from bbpipe.pipeline.reads import Piece
 
 _SEGMENT_PATH = re.compile(rb"pg_wal/[0-9A-F]{24}")
 _SYSTEM_ID_AT, _SYSTEM_ID_END = 24, 32
-"""In a WAL segment's first header."""
+"""Where the system identifier lies in the header of a WAL segment's first page."""
 
 
 @dataclass
 class Front:
-    """What the main archive, or a plain backup's top, says about the whole."""
+    """The small files and tablespace links that describe a backup, from its main archive or its top folder."""
 
     files: dict[bytes, bytes] = field(default_factory=dict)
     links: dict[int, bytes] = field(default_factory=dict)
@@ -24,7 +24,7 @@ class Front:
 
 
 class Peek:
-    """Notes an archive's names, and keeps the few files that describe the backup, and the `wanted` piece."""
+    """A sink that notes an archive's paths, and keeps the files that describe the backup and the `wanted` piece."""
 
     def __init__(self, wanted: Piece | None = None) -> None:
         self.front = Front()

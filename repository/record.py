@@ -19,9 +19,9 @@ from bbpipe.pgformats.errors import FormatError
 from bbpipe.pgformats.lsn import WalPoint
 
 MAX_PARTS = 10_000
-"""The sizes of further archives are not recorded, so that the entry stays within what readers take."""
+"""The most archives whose sizes are recorded. The limit keeps the entry small enough for a manifest's readers."""
 MAX_ENDING_BYTES = 1 << 20
-"""The record, and all that follows it."""
+"""This much of a manifest's end is enough to hold the record and all that follows it."""
 ORDER_STEP_SECONDS = 0.001
 
 _PREFIX = b"pg_wal/bbpipe-record-1:"
@@ -37,11 +37,11 @@ class Summary(msgspec.Struct, frozen=True, array_like=True):
     start_lsn: int
     end_lsn: int
     digest: str
-    """Of its first rows. It is empty if there are none."""
+    """A digest of the summary's first rows, or an empty string if it has none."""
 
 
 class WalMark(msgspec.Struct, frozen=True, array_like=True):
-    """One WAL record."""
+    """The position and digest of one WAL record."""
 
     lsn: int
     end_lsn: int
@@ -49,7 +49,7 @@ class WalMark(msgspec.Struct, frozen=True, array_like=True):
 
 
 class Block(msgspec.Struct, frozen=True, array_like=True):
-    """Of a main fork."""
+    """One block of a relation's main fork."""
 
     tablespace: int
     database: int
@@ -58,32 +58,35 @@ class Block(msgspec.Struct, frozen=True, array_like=True):
 
 
 class Witness(msgspec.Struct, frozen=True, omit_defaults=True):
-    """What a server showed of its history when a copy was taken, for a later server to be held against."""
+    """What a server showed of its history when a copy was taken, as evidence to compare a later server with."""
 
     postmaster: str | None = None
-    """When it was started, to the microsecond."""
+    """The time at which the postmaster was started, to the microsecond."""
     summaries: tuple[Summary, ...] = ()
-    """The last few, oldest first, with no gap."""
+    """The server's last few WAL summaries, oldest first and with no gap between them."""
     summarizer_lsn: int = 0
-    """No further summary ends before this."""
+    """How far the WAL summarizer had read. No summary that it wrote afterwards ends before this LSN."""
     marks: tuple[WalMark, ...] = ()
-    """Records near the copy's end."""
+    """WAL records near the copy's end."""
     blocks: tuple[Block, ...] = ()
-    """Some that were changed near the copy's end."""
+    """Some of the blocks that were changed near the copy's end."""
     is_unbroken: bool = False
-    """Its last checkpoint was no shutdown, from which a cold copy could have gone another way unnoticed."""
+    """True if no other history can have branched off unnoticed at the server's last checkpoint.
+
+    That could happen at a shutdown checkpoint, from which a cold copy of the server may have gone another way.
+    """
 
 
 class ParentLink(msgspec.Struct, frozen=True):
     id: str | None
-    """None where only backup_label tells of the parent."""
+    """The parent's identity, or None if the parent is known only from backup_label."""
     start: WalPoint
     end: WalPoint | None = None
 
 
 class BackupRecord(msgspec.Struct, frozen=True, kw_only=True):
     id: str
-    """Every copy of the backup has the same."""
+    """The backup's identity, which every copy of it shares."""
     system_id: int
     major: int
     has_page_checksums: bool
@@ -91,31 +94,32 @@ class BackupRecord(msgspec.Struct, frozen=True, kw_only=True):
     start: WalPoint
     end: WalPoint
     started_seconds: float
-    """Since the epoch, by the server's clock."""
+    """The backup's start, in seconds since the epoch, by the server's clock."""
     ended_seconds: float | None
     client_seconds: float
-    """Its start by the clock of the host that took it."""
+    """The backup's start by the clock of the host that took it."""
     follows_seconds: float | None = None
-    """The greatest `order_seconds` among the backups that lay beside it then. None if nobody looked."""
+    """The greatest `order_seconds` among its neighbours when the backup was taken, or None if they were not looked at.
+    """
     parent: ParentLink | None = None
     doubt: str | None = None
-    """Why it may lack rows: its blocks were not checked, or its parent was not proved."""
+    """Why the backup may lack rows, if it may: its blocks were not checked, or its parent was not proved."""
     has_wal: bool = True
-    """Otherwise it restores only with a WAL archive."""
+    """Whether the backup holds its own WAL. If not, it can be restored only with a WAL archive."""
     is_restored: bool = False
-    """It is a directory that a restore has made."""
+    """Whether this is a directory that a restore has made."""
     parts: dict[str, int] = {}
     """The stored size of each archive, its numbered objects taken together."""
     witness: Witness = Witness()
 
     @property
     def order_seconds(self) -> float:
-        """A clock that cannot go back: a backup comes after all that were there before it."""
+        """The time by which backups are ordered. Whatever the clock said, it is later than `follows_seconds`."""
         return max(self.client_seconds, (self.follows_seconds or 0) + ORDER_STEP_SECONDS)
 
 
 def manifest_checksum(ending: bytes) -> str | None:
-    """As the manifest's last line gives it. It is the identity of a backup that has no record."""
+    """Return the checksum in the manifest's last line. It serves as the identity of a backup that has no record."""
     match = _LAST_LINE.search(ending)
     return match[1].decode() if match else None
 
@@ -126,7 +130,7 @@ def holds_last_entry(ending: bytes) -> bool:
 
 
 def find_record(ending: bytes) -> BackupRecord | None:
-    """`ending` is the last bytes of a manifest. Raises FormatError."""
+    """Return the record in the last bytes of a manifest, if there is one. Raises FormatError if it is damaged."""
     start, end = _span_of_record(ending)
     if start == end:
         return None
@@ -141,9 +145,10 @@ def find_record(ending: bytes) -> BackupRecord | None:
 
 
 def add_record(manifest: IO[bytes], record: BackupRecord | None, parts: Mapping[str, int]) -> bool:
-    """Put the record into a manifest, or bring the parts of the one that is there up to date. Raises FormatError.
+    """Put the record into a manifest or, if `record` is None, update the `parts` of the one that is there.
 
-    False if the manifest is not laid out as PostgreSQL does it, and so was left alone.
+    Return False, and leave the manifest alone, if it is not laid out as PostgreSQL does it. Raises FormatError if the
+    manifest is damaged.
     """
     ending_start = manifest.seek(max(0, manifest.seek(0, os.SEEK_END) - MAX_ENDING_BYTES))
     ending = manifest.read()
@@ -155,7 +160,7 @@ def add_record(manifest: IO[bytes], record: BackupRecord | None, parts: Mapping[
         sha256 = _hash_start(manifest, ending_start + start)
         before = sha256.copy()
         before.update(ending[start : last_line.start()])
-        # A new checksum must not bless what has gone wrong since the manifest was checked.
+        # Verify the old checksum first, or the new one would hide any damage done since the manifest was checked.
         if before.hexdigest().encode() != last_line[1]:
             raise FormatError("the manifest does not match its own checksum")
         recorded = msgspec.structs.replace(record, parts=dict(islice(parts.items(), MAX_PARTS)))
@@ -174,7 +179,10 @@ def _entry(record: BackupRecord) -> bytes:
 
 
 def _span_of_record(ending: bytes) -> tuple[int, int]:
-    """Where it is, or would go."""
+    """Return the start and end of the record's entry in `ending`.
+
+    Without a record, both are the offset at which it would go, or -1 if the end of the file list is not found.
+    """
     end = ending.rfind(_FILES_END)
     start = ending.rfind(_ENTRY_START + b'"' + _PREFIX, 0, max(0, end))
     return (start if start >= 0 else end), end

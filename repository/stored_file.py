@@ -40,7 +40,7 @@ class StoredFile(msgspec.Struct, frozen=True):
         return self.read(max(0, self.size - length), length)
 
     def chunks(self) -> Iterator[bytes]:
-        """All of it, in reads that start small for the sake of a caller who stops early."""
+        """Yield the whole file, in reads that start small for the sake of a caller who stops early."""
         offset, length = 0, 64 << 10
         while offset < self.size:
             yield self.read(offset, length)
@@ -48,7 +48,7 @@ class StoredFile(msgspec.Struct, frozen=True):
 
 
 def archive_sizes(items: Mapping[bytes, Item]) -> dict[str, int]:
-    """By the name that each archive has, or will have once the backup is finished."""
+    """Return the total size of each archive, under the name that it has or will have once the backup is finished."""
     sizes: Counter[str] = Counter()
     for name, item in sorted(items.items()):
         if match := PART_NAME.fullmatch(name.removesuffix(UNFINISHED)):
@@ -57,7 +57,7 @@ def archive_sizes(items: Mapping[bytes, Item]) -> dict[str, int]:
 
 
 def stored_file(store: Store, items: Mapping[bytes, Item], name: bytes) -> StoredFile:
-    """With its numbered objects, up to the first that is missing."""
+    """Gather the file `name` and its numbered objects, up to the first that is missing."""
     parts: list[Piece] = []
     while (part := part_name(name, len(parts))) in items:
         parts.append(Piece(part, 0, items[part].size))

@@ -1,4 +1,4 @@
-"""Finds the backups in a place, with as many requests in flight as its store is good for."""
+"""Finds the backups in a folder or prefix, with as many requests in flight as suits its store."""
 
 import os
 from collections.abc import Callable, Sequence
@@ -13,14 +13,14 @@ from bbpipe.repository.stores.base import AbsentError, ClosedError, Store
 MAX_DEPTH = 3
 """How many folders down a place is searched for backups."""
 MAX_NEIGHBOURS = 1000
-"""A new backup looks at no more than these, the last by name, to learn its own place in the order."""
+"""To learn its place in the order, a new backup looks at no more than this many neighbours, the last by name."""
 
 Given = TypeVar("Given")
 Result = TypeVar("Result")
 
 
 def in_parallel(store: Store, work: Callable[[Given], Result], items: Sequence[Given]) -> list[Result]:
-    """No thread outlives this, so a planner may use it before the fork."""
+    """Apply `work` to each item. No thread is left when this returns, so a planner may call it before the fork."""
     if min(store.parallel_requests, len(items)) <= 1:
         return list(map(work, items))
     pool = ThreadPoolExecutor(store.parallel_requests, "request")
@@ -34,7 +34,7 @@ def in_parallel(store: Store, work: Callable[[Given], Result], items: Sequence[G
 
 
 def backups_in(place: Store, depth: int) -> tuple[list[Backup], list[Problem]]:
-    """Also says which folders could not be looked into."""
+    """Return the backups down to `depth` folders below `place`, and a problem for each unreadable folder."""
     if backup := Backup.find(place):
         return [backup], []
     backups: list[Backup] = []
@@ -42,7 +42,7 @@ def backups_in(place: Store, depth: int) -> tuple[list[Backup], list[Problem]]:
     links = place.linked_folders()
 
     def look(folder: Store) -> list[Store]:
-        """Gives the folders that are to be looked at next."""
+        """Note the backup in `folder`, or else return the subfolders that are to be searched next."""
         try:
             if backup := Backup.find(folder):
                 backups.append(backup)
@@ -70,7 +70,7 @@ def backups_in(place: Store, depth: int) -> tuple[list[Backup], list[Problem]]:
 
 
 def last_order_seconds(place: Store) -> float:
-    """Of the backups directly in it. 0 if there is none."""
+    """Return the greatest `order_seconds` among the backups directly in `place`, or 0 if there are none."""
 
     def order_seconds(folder: Store) -> float:
         with suppress(BbpipeError):

@@ -1,1 +1,1 @@
-"""The kinds of store that hold backups. `base.py` has the contract that each of them keeps."""
+"""The stores that hold backups: local folders and S3 prefixes. `base.py` has the contract that they all keep."""

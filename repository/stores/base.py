@@ -1,4 +1,4 @@
-"""What every store offers."""
+"""The contract that every store keeps, and the further methods of a remote store."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
@@ -18,7 +18,7 @@ class Item(msgspec.Struct, frozen=True):
     size: int
     modified_seconds: float
     is_archived: bool = False
-    """It is in a storage class, such as Glacier, from which it must be brought back before it can be read."""
+    """Whether the file is in a storage class, such as Glacier, from which it must be brought back to be read."""
 
 
 class AbsentError(RunError):
@@ -26,7 +26,7 @@ class AbsentError(RunError):
 
 
 class ClosedError(RunError):
-    """It is there, but the store will not give it: it is archived, or this user may not read it."""
+    """The file or folder is there but cannot be read: it is archived, or this user lacks permission."""
 
 
 Content = bytes | IO[bytes]
@@ -53,11 +53,11 @@ class Store(ABC):
 
     @abstractmethod
     def items(self) -> dict[bytes, Item]:
-        """The files directly in it."""
+        """List the files directly in this folder, by name."""
 
     @abstractmethod
     def folders(self) -> list["Store"]:
-        """The folders directly in it."""
+        """List the folders directly in this one."""
 
     @abstractmethod
     def parent(self) -> "Store":
@@ -71,7 +71,7 @@ class Store(ABC):
     def stream(
         self, pieces: Iterator[Piece], settings: ReadSettings, context: Context
     ) -> Iterator[memoryview | Unreadable]:
-        """Every byte of every piece, in order, read well ahead. A view lasts until the next is asked for."""
+        """Yield every byte of every piece, in order, reading well ahead. A view lasts until the next is asked for."""
 
     @abstractmethod
     def put(self, name: bytes, content: Content) -> None:
@@ -81,7 +81,8 @@ class Store(ABC):
     def put_if_absent(self, name: bytes, content: Content) -> bool:
         """Make a file unless that name is taken, and say whether it was made. Of several callers, one succeeds.
 
-        If a request had to be repeated, the file that took the name may be the caller's own. So after False, read it.
+        If a request had to be repeated, the file that took the name may be the caller's own. So after False, read the
+        file to see whose it is.
         """
 
     @abstractmethod
@@ -89,47 +90,47 @@ class Store(ABC):
         """Remove these files, in this order. One that is already gone is no error."""
 
     def exists(self) -> bool:
-        """A prefix needs no making, so only a folder can fail to exist."""
+        """Whether the folder exists. A prefix always does, since it need not be created."""
         return True
 
     def has_one_host(self) -> bool:
-        """Whether it is certain that no other host can be writing there."""
+        """Whether it is certain that no other host can be writing to this store."""
         return False
 
     def locked(self) -> AbstractContextManager[object]:
-        """Keep other runs from claiming or clearing it during the block, if the store has locks."""
+        """Keep other runs from claiming or clearing this folder during the block, if the store has locks."""
         return nullcontext()
 
     def remove_if_empty(self) -> None:  # noqa: B027
-        """Remove the folder itself, if nothing is in it. A prefix goes with its last object."""
+        """Remove the folder itself, if nothing is in it. A prefix disappears by itself with its last object."""
 
     def abort_uploads(self) -> None:  # noqa: B027
-        """Abort every incomplete upload of an archive directly in it."""
+        """Abort every incomplete upload of an archive directly in this folder."""
 
     def linked_folders(self) -> list["Store"]:
-        """The links directly in it that lead to folders. `folders` leaves them out."""
+        """List the links directly in this folder that lead to folders. `folders` leaves them out."""
         return []
 
     def folders_with_uploads(self) -> list["Store"]:
-        """The folders directly in it that have incomplete uploads. `folders` may leave them out."""
+        """List the folders directly in this one that have incomplete uploads. `folders` may leave them out."""
         return []
 
 
 class UploadLimits(msgspec.Struct, frozen=True, kw_only=True):
     min_part_bytes: int
-    """For every part but the last of an object."""
+    """The smallest size allowed for a part. The last part of an object may be smaller."""
     max_parts: int
     max_object_bytes: int
 
 
 class RemoteStore(Store):
-    """A store behind a network, to which large objects go in parts. It may be out for a while.
+    """A store behind a network, which takes large objects in parts and may be unavailable for a while.
 
     The parts of an upload can be neither seen nor read, and so are not durable, until `complete_upload` has returned.
     """
 
     patience: Patience
-    """What repeats its requests during an outage."""
+    """Repeats this store's requests during an outage."""
     give_up_seconds: float
     """The longest that one request can take, with all its repeats."""
 
@@ -139,20 +140,20 @@ class RemoteStore(Store):
 
     @abstractmethod
     def upload_limits(self) -> UploadLimits:
-        """Raises UsageError if the store's settings allow no upload."""
+        """Return the limits on parts and objects. Raises UsageError if the store's settings allow no upload."""
 
     @abstractmethod
     def start_upload(self, name: bytes) -> str:
-        """Gives the id of the upload."""
+        """Begin an upload in parts, and return its id."""
 
     @abstractmethod
     def put_part(self, name: bytes, upload_id: str, number: int, content: bytes | bytearray) -> str:
-        """Gives a receipt. Parts are numbered from 1, and may be sent by many threads at once."""
+        """Send one part, and return its receipt. Parts are numbered from 1, and many threads may send at once."""
 
     @abstractmethod
     def complete_upload(self, name: bytes, upload_id: str, receipts: Sequence[str], size: int) -> None:
-        """Make the object out of those parts, and check that it has that size."""
+        """Join the parts that `receipts` stand for into the object, and check that it is `size` bytes long."""
 
     @abstractmethod
     def abort_upload(self, name: bytes, upload_id: str) -> None:
-        """Drop its parts. An upload that is already gone is no error."""
+        """Drop the upload and its parts. An upload that is already gone is no error."""

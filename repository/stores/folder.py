@@ -1,4 +1,4 @@
-"""A local folder, read with direct I/O."""
+"""The store for a local folder. It streams files with direct I/O where the settings and the filesystem allow."""
 
 import errno
 import io
@@ -23,7 +23,7 @@ _READ_ERRORS = {errno.ENOENT: AbsentError, errno.EACCES: ClosedError, errno.EPER
 
 class Folder(Store):
     def __init__(self, location: str, *, is_link: bool = False, syncs: bool = True) -> None:
-        """Without `syncs`, new files are not made durable. That is for a job with io.sync off."""
+        """With `syncs` false, as for a job with io.sync off, new files are not made durable."""
         self._syncs = syncs
         self.location = location
         self.is_link = is_link
@@ -32,7 +32,7 @@ class Folder(Store):
     def items(self) -> dict[bytes, Item]:
         items = {}
         for entry in self._entries():
-            # A run may be finishing here.
+            # A file may vanish after the listing, since a run that finishes here renames and removes files.
             with _reading(entry.path), suppress(FileNotFoundError):
                 if entry.is_file():
                     items[entry.name] = Item(entry.stat().st_size, entry.stat().st_mtime)
@@ -72,7 +72,7 @@ class Folder(Store):
                 is_made = True
             except FileExistsError:
                 is_made = False
-            # Whoever took the name may have been killed before it was durable.
+            # Sync even if the name was taken: the run that took it may have been killed before it was durable.
             if self._syncs:
                 os.fsync(folder)
         return is_made
@@ -110,9 +110,9 @@ class Folder(Store):
         return ReadAhead(self.path, settings, context).stream(pieces)
 
     def _create(self, folder: int, name: bytes, content: IO[bytes]) -> None:
-        """The file gets its name only when it is whole, so that no reader and no crash finds it short.
+        """Write a new file that gets its name only when it is whole, so that no reader and no crash finds it short.
 
-        A filesystem without nameless files, such as NFS, cannot give that. There it is written in place.
+        That takes O_TMPFILE. On a filesystem that lacks it, such as NFS, the file is written under its name.
         """
         try:
             fd, is_nameless = os.open(".", os.O_TMPFILE | os.O_WRONLY, 0o600, dir_fd=folder), True

@@ -16,9 +16,9 @@ from bbpipe.pipeline.messages import Notice
 
 FIRST_PAUSE_SECONDS, MAX_PAUSE_SECONDS = 0.1, 10.0
 FIRST_CONTACT_SECONDS = 5.0
-"""How long a store that has never answered is tried. More likely than not, its address is wrong."""
+"""How long to keep trying a store that has never answered. It is short, since the address is probably wrong."""
 LAST_CHANCE_SECONDS = 5.0
-"""How long a run that is to stop still waits for the store to serve a request."""
+"""How long a run that is stopping still waits for the store to serve a request."""
 REMINDER_SECONDS = 60.0
 
 Result = TypeVar("Result")
@@ -45,7 +45,10 @@ class _Seen(ctypes.Structure):
 
 
 class Patience:
-    """Make it before the fork: all of a run's processes then wait out one outage together, not one after another."""
+    """Repeats failed requests for as long as an outage may last.
+
+    Make it before the fork, so that all of a run's processes wait out one outage together, not one after another.
+    """
 
     def __init__(self, retry_seconds: float) -> None:
         self._retry_seconds = retry_seconds
@@ -68,7 +71,7 @@ class Patience:
                 time.sleep(min(left_seconds, random.uniform(pause_seconds / 2, pause_seconds)))
                 pause_seconds = min(2 * pause_seconds, MAX_PAUSE_SECONDS)
             except RunError:
-                # A refusal, too, comes from a store that works.
+                # A refusal also shows that the store works, so it ends the outage.
                 self._note_service()
                 raise
             else:
@@ -76,9 +79,9 @@ class Patience:
                 return result
 
     def finish(self, work: Callable[[], None], is_stopping: Callable[[], bool]) -> bool:
-        """Do work that makes requests. Once the run is stopping, wait for it only while the store serves them.
+        """Run `work`, which makes requests. Once the run is stopping, wait only while the store keeps serving them.
 
-        False means that the work was abandoned. Its thread may hang in a request, so the process must end soon.
+        Return False if the work was abandoned. Its thread may hang in a request, so the process must then end soon.
         """
         pool = ThreadPoolExecutor(1, "store")
         future, began = pool.submit(work), time.monotonic()
@@ -95,7 +98,7 @@ class Patience:
         self._seen.failing_since = 0
 
     def _note_failure(self, failure: Unavailable) -> float:
-        """Gives the time at which the outage began."""
+        """Note a failed request, and return the time at which the outage began."""
         if failure.has_answered:
             self._seen.has_answered = True
         since = self._seen.failing_since

@@ -28,8 +28,8 @@ _PAGE_MARKERS = {
 
 def open_store(location: str, settings: Mapping[str, Any]) -> "Prefix":
     s3 = S3Settings(**settings)
-    # One store takes a//b for a/b, another for a place of its own, and a third refuses it. Only keys that are there
-    # already show it to be a place of its own, and those must stay within reach.
+    # Some stores read a//b as a/b, some as a place of its own, and some refuse it. So such a location is accepted only
+    # if keys already lie under it: they show that it is a place of its own, and they must stay within reach.
     if (odd := _through_last_odd_part(location)) and not Prefix(odd, s3).holds_keys():
         bucket, _, prefix = location.removeprefix(S3_SCHEME).partition("/")
         plain = f"{S3_SCHEME}{bucket}/{posixpath.normpath('/' + prefix.lstrip('/'))[1:]}".rstrip("/")
@@ -38,7 +38,10 @@ def open_store(location: str, settings: Mapping[str, Any]) -> "Prefix":
 
 
 def _through_last_odd_part(location: str) -> str | None:
-    """For s3://bucket/a/./b that is s3://bucket/a/. and for a location without such a part, None."""
+    """Cut the location after its last part that is empty, "." or "..". Return None if it has no such part.
+
+    For example, "s3://bucket/a/./b" gives "s3://bucket/a/.".
+    """
     parts = location.removeprefix(S3_SCHEME).split("/")
     while parts and parts[-1] not in ("", ".", ".."):
         parts.pop()
@@ -46,9 +49,12 @@ def _through_last_odd_part(location: str) -> str | None:
 
 
 class Prefix(RemoteStore):
-    """The location is taken letter for letter, as keys are: s3://bucket/ holds the keys that start with a slash."""
+    """The store for an S3 prefix.
 
-    # The first release put its claim under the name of the unfinished manifest.
+    The location is taken letter for letter, as keys are: s3://bucket/ holds the keys that start with a slash.
+    """
+
+    # A claim that the first release has left lies under the name of the unfinished manifest.
     claim_names = (CLAIM_NAME, UNFINISHED_MANIFEST_NAME)
     parallel_requests = 16
     _sends_md5 = False
@@ -85,7 +91,7 @@ class Prefix(RemoteStore):
         return Prefix(self.location.rpartition("/")[0], self._settings) if self.prefix else self
 
     def holds_keys(self) -> bool:
-        """At any depth."""
+        """Whether any key lies under this prefix, at any depth."""
         page = self._call("list_objects_v2", Prefix=self.prefix, MaxKeys=1)
         return any(each["Key"].startswith(self.prefix) for each in page.get("Contents", []))
 
@@ -136,7 +142,7 @@ class Prefix(RemoteStore):
         try:
             self._call("complete_multipart_upload", name, UploadId=upload_id, MultipartUpload={"Parts": parts})
         except S3Error as error:
-            # A retry gets this if it was only the first answer that was lost.
+            # If the upload was completed but the answer was lost, the retry finds no upload. The size check decides.
             if not error.is_not_found:
                 raise
         if (stored_size := self._stored_size(name)) != size:
@@ -187,7 +193,7 @@ class Prefix(RemoteStore):
         pool.shutdown()
 
     def _call(self, operation: str, name: bytes | None = None, **arguments: Any) -> Any:
-        """One request, which is repeated during an outage. The body of the answer comes as bytes."""
+        """Make one request, and repeat it during an outage. The body of the answer comes as bytes."""
         if name is not None:
             arguments["Key"] = self.prefix + name.decode()
 
@@ -203,7 +209,11 @@ class Prefix(RemoteStore):
         return self._service.request(what, request)
 
     def _send(self, operation: str, name: bytes, body: bytes | bytearray | IO[bytes], **arguments: Any) -> Any:
-        """A request with content. A bucket with Object Lock wants its MD5, which is too slow to give unasked."""
+        """Make a request that carries content.
+
+        A bucket with Object Lock requires the content's MD5. That is slow to compute, so it is sent only once the store
+        has asked for it.
+        """
         if not self._sends_md5:
             try:
                 return self._call(operation, name, Body=body, **arguments)
@@ -234,11 +244,17 @@ class Prefix(RemoteStore):
         return Prefix(f"{self.location}/{name}", self._settings)
 
     def _below(self, key: str) -> str:
-        """The rest of the key, or nothing if it lies elsewhere: some stores list a/b when they are asked for a//b."""
+        """Return the rest of the key after this prefix, or an empty string if the key lies elsewhere.
+
+        A listing can hold such keys, since some stores list a/b when they are asked for a//b.
+        """
         return key.removeprefix(self.prefix) if key.startswith(self.prefix) else ""
 
     def _delete(self, operation: str, name: bytes, **arguments: Any) -> None:
-        """Some stores answer 404 for what is already gone, as it is when only the first answer was lost."""
+        """Delete an object or an upload, and accept a 404.
+
+        Some stores answer 404 for what is already gone, which is what a retry finds if only the first answer was lost.
+        """
         try:
             self._call(operation, name, **arguments)
         except S3Error as error:
@@ -246,7 +262,7 @@ class Prefix(RemoteStore):
                 raise
 
     def _uploads(self) -> list[tuple[str, str]]:
-        """Each one's name and id. MinIO lists none by prefix."""
+        """Return the name and id of each incomplete upload under this prefix. MinIO lists none when asked by prefix."""
         try:
             pages = self._pages("list_multipart_uploads")
         except S3Error as error:
@@ -269,7 +285,7 @@ class Prefix(RemoteStore):
         return pages
 
     def _pages(self, operation: str, **arguments: Any) -> list[Any]:
-        """The client's paginator could not go on after a failed request, only start over."""
+        """Fetch every page of a listing. The client's own paginator would have to start over after a failed request."""
         pages = [self._call(operation, Prefix=self.prefix, **arguments)]
         markers: dict[str, Any] = {}
         while pages[-1].get("IsTruncated"):

@@ -72,7 +72,7 @@ class S3Error(RunError):
 
     @property
     def is_not_found(self) -> bool:
-        """The object or the upload is not there, though the bucket may be."""
+        """Whether the error says that the object or the upload is missing. A missing bucket has another code."""
         return self.code in ("NoSuchKey", "NoSuchUpload", "NotFound", "404")
 
 
@@ -115,7 +115,7 @@ class Service:
         return self.patience.repeat(once)
 
     def client(self) -> Any:
-        """One for each process, since a connection must not be shared across a fork."""
+        """Return this process's client. Each has its own, since a connection must not be shared across a fork."""
         with self._making_client, _translated("cannot set up the S3 client"):
             if os.getpid() not in self._clients:
                 self._clients[os.getpid()] = _new_client(self._settings)
@@ -131,7 +131,8 @@ def _new_client(settings: S3Settings) -> Any:
     config = Config(
         connect_timeout=settings.timeout_seconds,
         read_timeout=settings.timeout_seconds,
-        # The client's own retries count attempts and not time, say nothing, and leave out a body that breaks off.
+        # `Patience` does the retrying. The client's own retries count attempts and not time, tell the user nothing, and
+        # do not cover a body that breaks off.
         retries={"mode": "standard", "total_max_attempts": 1},
         max_pool_connections=MAX_CONNECTIONS,
         # Many stores refuse the newer checksum headers. The signature covers each part's SHA-256 instead.

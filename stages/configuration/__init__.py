@@ -1,1 +1,1 @@
-"""The configuration that a copy inherits from its source: what is missing, what is mended, and what may do harm."""
+"""The configuration that a copy inherits: reading its files, amending postgresql.auto.conf, and finding hazards."""

@@ -27,7 +27,10 @@ def asked_settings(recovery: RecoverySettings, configuration: Configuration, con
 def auto_conf_of_copy(
     present: bytes, configuration: Configuration, asked: Mapping[str, str], context: Context
 ) -> bytes:
-    """A target in postgresql.auto.conf becomes a comment. One in another file is set back to its default."""
+    """Return a copy's postgresql.auto.conf, with the `asked` settings and without the source's recovery targets.
+
+    A recovery target in this file is commented out. One in another file is overridden here with its default.
+    """
     dropped, kept = list[Setting](), list[Setting]()
     for setting in configuration.settings:
         (dropped if setting.file == AUTO_CONF_PATH and is_target(setting) else kept).append(setting)
@@ -43,7 +46,10 @@ def auto_conf_of_copy(
 def auto_conf_of_standby(
     present: bytes, configuration: Configuration, asked: Mapping[str, str], context: Context
 ) -> bytes:
-    """A standby that is refreshed keeps all its lines. Its targets give way only to targets that are asked for."""
+    """Return the postgresql.auto.conf of a standby that is being refreshed, with the `asked` settings added.
+
+    The standby keeps all its lines. Its recovery targets are overridden only if the job asks for a target of its own.
+    """
     asks_for_target = any(name.lower() in TARGET_DEFAULTS for name in asked)
     overridden = targets_in_force(configuration.settings) if asks_for_target else []
     if overridden:
@@ -52,6 +58,7 @@ def auto_conf_of_standby(
 
 
 def _resets(targets: list[Setting], asked: Mapping[str, str]) -> dict[str, str]:
+    """Return the settings that put these recovery targets back to their defaults, except those that are `asked`."""
     return {each.spelling: TARGET_DEFAULTS[each.name] for each in targets if each.spelling not in asked}
 
 

@@ -1,4 +1,4 @@
-"""The two places that a copy's configuration is read from: a directory, and the files of a passing backup."""
+"""The two ways to read a copy's configuration files: from a directory, or from a backup as it streams past."""
 
 import os
 from collections import defaultdict
@@ -12,12 +12,15 @@ MAX_FILE_BYTES = 16 * MIB
 MAX_HELD_BYTES = 16 * MIB
 MAX_GUESSED_FILE_BYTES = MIB // 4
 MAX_GUESSED_BYTES = 2 * MIB
-"""Any file can be included, and may pass before the line that names it. So some are held on a guess."""
+"""Any file can be included, and may pass before the line that names it.
+
+So small files that are not named *.conf are also held, on a guess, within these limits.
+"""
 _LOG_SUFFIXES = (b".log", b".csv", b".json", b".gz")
 
 
 class DirectoryFiles:
-    """What a server that is started on this directory would read, so files outside it too."""
+    """Reads the files that a server started on this directory would read, including those outside it."""
 
     def __init__(self, path: bytes) -> None:
         self._path = path
@@ -49,9 +52,9 @@ class HeldFiles:
         self._held_bytes = 0
 
     def note(self, entry: Entry) -> bytearray | None:
-        """Gives the buffer for the entry's content, if that is wanted."""
+        """Note a passing entry. If its content is to be held, return the buffer that the caller must fill."""
         path = entry.path
-        # Nearly all files are in base/, and this test of it is far quicker than the one after it.
+        # Nearly all files are in base/, and testing for that prefix is far quicker than `is_postgres_path`.
         if entry.archive != MAIN or path.startswith(b"base/") or is_postgres_path(path):
             return None
         if entry.kind is Kind.DIRECTORY:
@@ -67,7 +70,7 @@ class HeldFiles:
         return self._contents[path]
 
     def put(self, path: bytes, content: bytes) -> None:
-        """For a file that is held back, and so has not passed."""
+        """Add a file that an earlier filter has held back, so that `note` has not seen it."""
         self._contents[path] = bytearray(content)
 
     def read(self, path: bytes) -> bytes | None:

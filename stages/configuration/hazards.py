@@ -16,7 +16,7 @@ _WRITTEN_PATHS = ("external_pid_file", "stats_temp_directory")
 
 
 def missing_files(configuration: Configuration) -> Iterator[Problem]:
-    """What a server needs, and the copy or the backup does not hold."""
+    """Yield a problem for the files that a server needs and the copy lacks, or that could not be checked."""
     named = dict(_AUTHENTICATION_FILES)
     if is_true(configuration.value("ssl")):
         named |= _TLS_FILES
@@ -43,7 +43,10 @@ def missing_files(configuration: Configuration) -> Iterator[Problem]:
 
 
 def harmful_settings(configuration: Configuration, asked: Mapping[str, str], *, is_standby: bool) -> Iterator[Problem]:
-    """`asked` has the settings that the job gives the copy, which are therefore not inherited."""
+    """Yield a problem for each inherited setting by which the copy could harm its source.
+
+    `asked` has the settings that the job gives the copy, which are therefore not inherited.
+    """
     own = {name.lower() for name in asked}
 
     def inherited(name: str) -> str:
@@ -82,7 +85,7 @@ def harmful_settings(configuration: Configuration, asked: Mapping[str, str], *, 
 
 
 def unlinked_tablespaces(configuration: Configuration, directory: bytes) -> Iterator[Problem]:
-    """A tool that follows links, such as scp, turns a plain backup's tablespaces into folders."""
+    """Yield a problem if pg_tblspc has folders in place of links, as after a copy with scp, which follows links."""
     with os.scandir(os.path.join(directory, b"pg_tblspc")) as entries:
         folders = [entry.path for entry in entries if entry.name.isdigit() and entry.is_dir(follow_symlinks=False)]
     if folders and not is_true(configuration.value("allow_in_place_tablespaces")):

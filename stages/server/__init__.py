@@ -1,1 +1,1 @@
-"""Talking to a PostgreSQL server: connecting, its commands, and the ways to read a backup from it."""
+"""Talking to a PostgreSQL server: connections, commands, replication slots, WAL summaries and proof of descent."""

@@ -12,15 +12,16 @@ from bbpipe.stages.server.summaries import require_summarizer
 
 
 class Beside:
-    """The filters of one stage share it. Each calls `open` while the stage prepares."""
+    """The SQL connection that the filters of one stage share. Each filter calls `open` while the stage prepares."""
 
     def __init__(self, endpoint: Endpoint) -> None:
         self.endpoint = endpoint
         self.lock = threading.Lock()
-        """Held during each query, where more than one thread of the stage may use the connection."""
+        """Hold this during a query if more than one thread of the stage may use the connection."""
         self._outcome: Connection | RunError | None = None
 
     def open(self, context: Context) -> None:
+        """Connect on the first call. A failure is kept, and raised only when `connection` is asked for."""
         if self._outcome is None:
             try:
                 self._outcome = self._connect(context)
@@ -29,7 +30,7 @@ class Beside:
 
     @property
     def connection(self) -> Connection:
-        """Raises a RunError that says why, if the connection could not be made."""
+        """The open connection. If it could not be made, this raises the RunError that says why."""
         assert self._outcome is not None
         if isinstance(self._outcome, RunError):
             raise self._outcome

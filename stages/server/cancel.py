@@ -8,15 +8,15 @@ from psycopg import OperationalError, pq
 from psycopg.pq.abc import PGconn
 
 CANCEL_SECONDS = 1.0
-"""This must fit in the time that the supervisor gives a cancelled stage."""
+"""How long to wait for the server's answer. It must fit in the time that the supervisor gives a cancelled stage."""
 _POLLING_SINCE = 170000
-"""An older libpq can cancel only with a call that blocks."""
+"""The first version of libpq that can cancel without blocking."""
 
 
 def cancel_command(pgconn: PGconn) -> bool:
-    """Send the request, on a connection of its own. False means that no answer came in time.
+    """Send a cancel request, on a connection of its own. Return False if no answer came in time.
 
-    A server that refuses that connection has stopped, and so has the command.
+    A refused connection counts as success: the server has stopped, and so has the command.
     """
     deadline = time.monotonic() + CANCEL_SECONDS
     with suppress(OperationalError):

@@ -17,7 +17,7 @@ from bbpipe.stages.server.history import MissingHistory
 from bbpipe.stages.server.sql import system_id_of
 
 SERVER_MAX_RATE = 1 << 30
-"""In bytes a second. The server refuses a higher limit."""
+"""The highest rate limit that the server accepts, in bytes a second."""
 
 
 class BackupRequest(msgspec.Struct, frozen=True, kw_only=True):
@@ -35,11 +35,11 @@ class BackupRequest(msgspec.Struct, frozen=True, kw_only=True):
     server_path: str | None = None
     compression: str | None = None
     compression_detail: str | None = None
-    """As the user typed it, even if it is empty. It is for the server to judge."""
+    """The detail exactly as the user typed it, even if it is empty. The server judges whether it is valid."""
     incremental: bool = False
 
     def unsupported(self, major: int) -> list[Problem]:
-        """What this request asks for that a server of that version lacks."""
+        """Return a problem for each thing that this request asks for and a server of that version lacks."""
         needs = [
             (self.server_target, 15, "backup targets", "write the backup on the client"),
             (self.compression or self.compression_detail, 15, "server-side compression", "compress on the client"),
@@ -118,18 +118,21 @@ def has_usual_sizes(connection: Connection) -> bool:
 
 
 def idle_timeout_seconds(connection: Connection) -> float:
-    """0 if there is none."""
+    """Return the server's idle_session_timeout, or 0 if there is none."""
     return connection.show_seconds("idle_session_timeout") if connection.major >= 14 else 0
 
 
 def create_slot(connection: Connection, name: str, *, reserves_wal: bool = True) -> None:
-    """One that reserves no WAL begins to hold it when a stream through it first reports its position."""
+    """Create a permanent replication slot.
+
+    Without `reserves_wal`, it begins to hold WAL only when a stream through it first reports its position.
+    """
     command = f"CREATE_REPLICATION_SLOT {_identifier(name)} PHYSICAL{' RESERVE_WAL' if reserves_wal else ''}"
     connection.query(command, f'could not create replication slot "{name}"')
 
 
 def create_temporary_slot(connection: Connection, *, reserves_wal: bool = True) -> str:
-    """It lasts until the connection ends, or has an error."""
+    """Create a replication slot that lasts until the connection ends or has an error, and return its name."""
     # A pooler that passes replication through makes up a process id, which may be negative.
     name = f"bbpipe_{abs(connection.pgconn.backend_pid)}"
     if connection.is_sql:
@@ -148,21 +151,24 @@ def drop_slot(connection: Connection, name: str) -> None:
 
 
 def drop_temporary_slot(connection: Connection, name: str) -> None:
-    """For a connection that is about to close. If it is busy or broken, the server drops the slot when it ends."""
+    """Drop the temporary replication slot of a connection that is about to close.
+
+    If the connection is busy or broken, this is left to the server, which drops the slot when the session ends.
+    """
     if connection.is_idle:
         with suppress(RunError), connection.tidying_up():
             drop_slot(connection, name)
 
 
 def has_slot(connection: Connection, name: str) -> bool:
-    """A replication connection needs PostgreSQL 15 for this."""
+    """Whether the replication slot exists. Over a replication connection, this needs PostgreSQL 15 or later."""
     if connection.is_sql:
         return bool(connection.query(f"SELECT FROM pg_replication_slots WHERE slot_name = {_literal(name)}"))
     return connection.query(f"READ_REPLICATION_SLOT {_identifier(name)}")[0][0] is not None
 
 
 def renew_slot(connection: Connection, name: str, needed_lsn: int | None) -> None:
-    """Use the slot, so that it does not count as idle. Given an LSN, it lets go of the WAL before that."""
+    """Use the replication slot, so that it does not count as idle. Given `needed_lsn`, release the WAL before it."""
     if connection.is_sql:
         target = f"greatest(restart_lsn, '{format_lsn(needed_lsn or 0)}')"
         connection.query(
@@ -174,7 +180,7 @@ def renew_slot(connection: Connection, name: str, needed_lsn: int | None) -> Non
 
 
 def start_replication(connection: Connection, slot: str | None, lsn: int, timeline: int) -> tuple[int, int] | None:
-    """Start the copy. If that timeline ends right there, give the next one and its start instead."""
+    """Start streaming WAL. If the timeline ends right at `lsn`, return the next timeline and its start instead."""
     through = f"SLOT {_identifier(slot)} " if slot else ""
     connection.send(f"START_REPLICATION {through}{format_lsn(lsn)} TIMELINE {timeline}")
     return next_timeline(connection)
@@ -189,7 +195,10 @@ def next_timeline(connection: Connection) -> tuple[int, int] | None:
 
 
 def probe_slot(connection: Connection, name: str, move_to_lsn: int | None = None) -> None:
-    """Take the slot and let it go. Every version has this way to learn that it exists and is free."""
+    """Acquire the replication slot and release it, first moving it to `move_to_lsn` if that is given.
+
+    This raises ServerError if the slot is missing or in use. Unlike a query, it works on every server version.
+    """
     now = identify(connection)
     if start_replication(connection, name, now.lsn, now.timeline) is None:
         if move_to_lsn:
@@ -202,7 +211,11 @@ def probe_slot(connection: Connection, name: str, move_to_lsn: int | None = None
 
 
 def timeline_history(connection: Connection, timeline: int) -> bytes:
-    """Raises MissingHistory if the server lacks the file. As any error does, that drops its temporary slots."""
+    """Return the timeline's history file.
+
+    Raises MissingHistory if the server lacks it. Like any error, that drops the connection's temporary replication
+    slots.
+    """
     try:
         return connection.query(f"TIMELINE_HISTORY {timeline}")[0][1] or b""
     except ServerError as error:

@@ -31,7 +31,7 @@ FAREWELL_SECONDS = 0.5
 
 
 class Connection:
-    """For replication commands, or with `sql` for queries. Without a context, nothing cancels a wait."""
+    """A connection for replication commands or, with `sql`, for queries. Without a context, nothing cancels a wait."""
 
     def __init__(self, endpoint: Endpoint, context: Context | None, *, sql: bool = False) -> None:
         self.endpoint = endpoint
@@ -40,7 +40,7 @@ class Connection:
         options = {"fallback_application_name": "bbpipe", **endpoint.options, **endpoint.overrides()}
         options["replication"] = "false" if sql else "true"
         if not sql:
-            # .pgpass files name replication connections so.
+            # A .pgpass file matches replication connections by this database name.
             options.setdefault("dbname", "replication")
         elif endpoint.setting("dbname") in ("", "replication"):
             options["dbname"] = "postgres"
@@ -71,11 +71,15 @@ class Connection:
 
     @property
     def route(self) -> Route:
-        """The way that this connection took."""
+        """The host, address and port that this connection has reached."""
         return Route(*map(os.fsdecode, (self.pgconn.host, self.pgconn.hostaddr, self.pgconn.port)))
 
     def close(self) -> None:
-        """End the session, and see it go, so that its WAL sender and its temporary slots are free for the next."""
+        """End the session.
+
+        If it is idle, wait briefly for the server to close its end, so that the WAL sender and the temporary
+        replication slots are free for the next connection.
+        """
         if not self.is_idle:
             self.pgconn.finish()
             return
@@ -84,12 +88,12 @@ class Connection:
             await_close(sock, FAREWELL_SECONDS)
 
     def query(self, command: str, failed_to: str | None = None) -> list[Row]:
-        """Run a command to its end, or to the start of its copy, and give the rows."""
+        """Run a command to its end, or to the start of its COPY stream, and return the rows."""
         self.send(command)
         return self.results(failed_to or f"could not run {command.partition(' ')[0]}")
 
     def each_row(self, query: str, failed_to: str) -> Iterator[Row]:
-        """For a result that may be too large to hold."""
+        """Yield a query's rows one at a time, for a result that may be too large to hold."""
         self.send(query)
         self.pgconn.set_single_row_mode()
         while result := self.next_result():
@@ -150,7 +154,7 @@ class Connection:
         self._flush()
 
     def copy_data(self) -> memoryview | None:
-        """The next message of a copy: an empty one if none has come yet, and None at the end."""
+        """Return the next message of a COPY stream: an empty one if none has come yet, and None at the end."""
         with self._watched():
             count, payload = self.pgconn.get_copy_data(1)
         return None if count < 0 else memoryview(payload)
@@ -164,12 +168,12 @@ class Connection:
     def notice_loss(self, timeout_seconds: float) -> None:
         """Watch an idle connection for that long, and raise if it has ended."""
         self.wait_for_input(timeout_seconds)
-        # This makes libpq read the server's reason, ahead of the end of the connection.
+        # This makes libpq parse its input, so the server's reason is known before the end of the connection is seen.
         self.pgconn.is_busy()
 
     @contextmanager
     def tidying_up(self) -> Iterator[None]:
-        """For quick commands that must be sent even though the run is ending."""
+        """Ignore cancellation and use a short timeout in the block, for commands that must be sent as the run ends."""
         before = self.endpoint, self._check
         self.endpoint, self._check = replace(self.endpoint, timeout_seconds=FAREWELL_SECONDS), lambda: None
         try:
@@ -179,7 +183,7 @@ class Connection:
 
     @contextmanager
     def patiently(self) -> Iterator[None]:
-        """For queries that may rightly take long."""
+        """Turn off the timeout on silence in the block, for queries that may rightly take long."""
         endpoint, self.endpoint = self.endpoint, replace(self.endpoint, timeout_seconds=0)
         try:
             yield
@@ -191,7 +195,7 @@ class Connection:
             raise silent_server(self.endpoint.timeout_seconds)
 
     def standby_conninfo(self) -> str:
-        """What a standby needs to connect as this did. It gets all the user's hosts, not just the one in use."""
+        """Return a primary_conninfo that connects as this connection did, but with all the hosts that the user gave."""
         options = options_of(self.pgconn)
         for name in ("host", "hostaddr", "port", "target_session_attrs", "dbname"):
             options[name] = self.endpoint.setting(name)
@@ -204,7 +208,10 @@ class Connection:
         return primary_conninfo({name: value for name, value in given.items() if name not in ours})
 
     def _refuse_pooler(self) -> None:
-        """A pooler makes up the process id that it gives at login. A plain TCP proxy passes on the real one."""
+        """Raise an error if the connection leads to a pooler.
+
+        A pooler makes up the process id that it gives at login, whereas a plain TCP proxy passes on the real one.
+        """
         [[pid]] = self.query("SELECT pg_catalog.pg_backend_pid()")
         if int(pid or 0) != self.pgconn.backend_pid:
             self.close()
@@ -226,6 +233,7 @@ class Connection:
 
     @contextmanager
     def _watched(self) -> Iterator[None]:
+        """Turn a failure of libpq in the block into a RunError that says why the connection was lost."""
         try:
             yield
         except OperationalError:

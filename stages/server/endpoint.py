@@ -18,7 +18,7 @@ class Route:
     """The libpq options that lead to one address. An empty one has libpq's default."""
 
     host: str
-    """The name stays beside the address, since certificates and password files go by it."""
+    """The host's name is kept beside its address, since certificates and password files are matched by name."""
     hostaddr: str
     port: str
 
@@ -26,19 +26,19 @@ class Route:
 @dataclass(frozen=True)
 class Endpoint:
     options: dict[str, str] = field(repr=False)
-    """libpq's, as the user gave them. They may hold a password."""
+    """The libpq options, as the user gave them. They may hold a password."""
     mptcp: MptcpChoice
     timeout_seconds: float
-    """How long the server may be silent when it should not be. 0 is for ever."""
+    """How long the server may stay silent when an answer is due. 0 means no limit."""
     defaults: dict[str, str] = field(default_factory=dict, repr=False)
     """What libpq adds to the options, from a service file and the environment."""
     route: Route | None = None
-    """If set, every connection goes this way, whichever others the options allow."""
+    """If set, every connection goes to this address, even if the options name others."""
     is_chosen: bool = False
-    """The route's server has met target_session_attrs. It stays the one to talk to, even if it is promoted."""
+    """Whether the route's server has met target_session_attrs. If so, it stays in use even if it is promoted."""
 
     def setting(self, name: str) -> str:
-        """The value that the user has given an option, in whatever way, or an empty one."""
+        """Return an option's value from `options` or else `defaults`, or an empty string if neither has it."""
         return self.options.get(name, self.defaults.get(name, ""))
 
     def overrides(self) -> dict[str, str]:
@@ -55,7 +55,7 @@ def parse_dsn(dsn: str, overrides: Mapping[str, str]) -> dict[str, str]:
     try:
         return {name: str(value) for name, value in conninfo_to_dict(make_conninfo(dsn, **overrides)).items()}
     except (ProgrammingError, UnicodeError) as error:
-        # libpq quotes the text that it could not read.
+        # libpq's message quotes the text that it could not read, so leave it out if that may hold a password.
         cause = "" if "password" in dsn.lower() or "@" in dsn else f": {str(error).strip()}"
         raise UsageError(
             f"the connection string is not valid{cause}",

@@ -1,4 +1,4 @@
-"""Turns what a server or libpq says into errors with a next step. It goes by codes, since words are translated."""
+"""Turns what a server or libpq says into errors with a next step. It goes by SQLSTATE, as messages are translated."""
 
 from bbpipe.pgformats.wire import ServerReport
 from bbpipe.pipeline.errors import RunError, TransientError
@@ -8,7 +8,8 @@ UNDEFINED_OBJECT = "42704"
 UNDEFINED_FILE = "58P01"
 OBJECT_IN_USE = "55006"
 SYNTAX_ERROR = "42601"
-# A lost connection, a shutdown or a kill, a promotion or a standby that is behind, and a slot not yet let go.
+# The SQLSTATEs of errors that may pass: a lost connection (08), a shutdown or a kill (57P), a promotion or a standby
+# that is behind (55000), and a replication slot that has not been released yet.
 _PASSING = ("08", "57P", "55000", OBJECT_IN_USE)
 
 SEE_THE_LOG = "look in the server's log, then run again"

@@ -8,7 +8,7 @@ from bbpipe.pipeline.errors import RunError
 
 
 class MissingHistory(RunError):
-    """A server runs well without its timeline's history file, so the loss can go unnoticed."""
+    """A timeline's history file is missing. A server runs well without it, so the loss can go unnoticed."""
 
     def __init__(self, timeline: int, owner: str) -> None:
         super().__init__(
@@ -17,7 +17,7 @@ class MissingHistory(RunError):
         )
 
     def warn_of_copy(self, context: Context) -> None:
-        """For a full copy, which can do without the file."""
+        """Report this as a warning only. That suits a full copy, which can do without the file."""
         context.warn(f"{self.message}; so will the copy, and no new standby can stream from either", self.hint)
 
 

@@ -9,12 +9,15 @@ _TELLING_SETTINGS = ("port", "cluster_name", "transaction_read_only", "server_ve
 
 
 class Landmark(Fact, frozen=True):
-    """Something of one connection's server that another connection can look for."""
+    """A feature of one connection's server that another connection can look for."""
 
     slot: str | None
-    """A temporary replication slot. No other server has it, so this is proof."""
+    """The name of a temporary replication slot. No other server has it, so finding it is proof."""
     settings: dict[str, str]
-    """For want of a slot. They tell a primary from its standby, but not two standbys that are set up alike."""
+    """The settings to compare if there is no such replication slot.
+
+    They tell a primary from its standby, but cannot tell apart two standbys that are set up alike.
+    """
 
 
 class LandmarkSeen(Fact, frozen=True):

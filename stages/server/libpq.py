@@ -11,14 +11,14 @@ from psycopg import pq
 from psycopg.pq.abc import PGconn
 
 _VERBOSE = 2
-# Where Debian, Red Hat and the others keep these, in that order.
+# Where Debian, Red Hat and others, in that order, keep OpenSSL's certificates and pg_service.conf.
 _OPENSSL_DIRECTORIES = ("/usr/lib/ssl", "/etc/pki/tls", "/etc/ssl")
 _SERVICE_DIRECTORIES = ("/etc/postgresql-common", "/etc/sysconfig/pgsql", "/etc/postgresql", "/etc")
 
 
 @cache
 def loaded_libpq() -> ctypes.CDLL:
-    """The very library that psycopg uses. Raises LookupError if that cannot be told."""
+    """Return the copy of libpq that psycopg has loaded. Raises LookupError if it cannot be identified."""
     paths = set(re.findall(rb"/.*/libpq[-.][^/\n]*$", Path("/proc/self/maps").read_bytes(), re.MULTILINE))
     if len(paths) == 1:
         with suppress(OSError):
@@ -34,9 +34,9 @@ def ask_for_error_codes(pgconn: PGconn) -> None:
 
 
 def use_system_files() -> None:
-    """Let psycopg's own libpq find this system's trusted CAs (for sslrootcert=system) and its service file.
+    """Let psycopg's bundled libpq find this system's trusted CAs (for sslrootcert=system) and its service file.
 
-    It was built elsewhere, and looks for both in directories that exist only there.
+    That library was built on another system, and looks for both in directories that exist only there.
     """
     if pq.__impl__ != "binary":
         return

@@ -1,4 +1,4 @@
-"""Drives libpq through connecting, one step at a time, so that the wait can end and the socket can be swapped."""
+"""Drives libpq through connecting step by step, so that a wait can be cancelled and the socket swapped for MPTCP."""
 
 import os
 import select
@@ -54,7 +54,7 @@ class Login:
             options = {**options, **others}
 
     def _drive(self, pgconn: PGconn) -> bool:
-        """False if a host accepted the connection and then said nothing for too long."""
+        """Poll libpq until it has logged in. Return False if a host accepted the connection but then timed out."""
         step: int = pq.PollingStatus.WRITING
         last_status: int = pq.ConnStatus.STARTED
         while step != pq.PollingStatus.OK:
@@ -69,7 +69,8 @@ class Login:
                 self._timeouts.append(f"connection to server at {where} failed: timeout expired")
                 if not dialling:
                     return False
-                # libpq keeps time only in its blocking call. A reset makes it try its next address.
+                # libpq applies connect_timeout only in its blocking call. Shutting the socket down makes it try its
+                # next address.
                 with borrowed(pgconn.socket) as sock, suppress(OSError):
                     sock.shutdown(socket.SHUT_RDWR)
             step = pgconn.connect_poll()
@@ -109,7 +110,7 @@ class Login:
 
 
 def _other_hosts(pgconn: PGconn) -> dict[str, str]:
-    """The lists of hosts, without the one that is being tried."""
+    """Return the host, hostaddr and port options without the host being tried, or nothing if no other is left."""
     options = options_of(pgconn)
     hosts, addresses, ports = (options.get(name, "").split(",") for name in _HOST_LISTS)
     if len(ports) == 1:

@@ -1,8 +1,8 @@
 """The owner of the replication slot that wal.slot names: it alone makes, takes over, keeps or drops it.
 
-The slot is the run's own if the job asks to create it, or if the note of a killed run says that bbpipe made it.
-Any other is the user's, and is only used. An own slot outlives a success, and a failure whose files are kept for the
-next run. After any other failure it is dropped.
+The replication slot is the run's own if the job asks to create it, or if the note (journal or claim) of a killed run
+says that bbpipe made it. Any other belongs to the user, and is only used. The run's own replication slot is kept after
+a success, and after a failure whose files are kept for the next run. After any other failure it is dropped.
 """
 
 from collections.abc import Callable
@@ -23,7 +23,7 @@ DROP_TIMEOUT_SECONDS = 10
 
 
 class NamedSlot:
-    """The planner makes it. `check` and `make` run in the wal stage, and `undo` in the supervisor."""
+    """The planner creates this object. `check` and `make` run in the wal stage, and `undo` in the supervisor."""
 
     def __init__(self, endpoint: Endpoint, name: str, note: RunNote, *, creates: bool) -> None:
         self.name = name
@@ -34,7 +34,7 @@ class NamedSlot:
         self._is_ours = self._exists = False
 
     def check(self, connection: Connection, system_id: int, context: Context) -> None:
-        """Tell the target what its note is to say, and refuse a slot that is missing, busy or someone else's."""
+        """Tell the target what to put in its note, and refuse a replication slot that is missing, busy or another's."""
         slot = NotedSlot(self.name, system_id)
         was_left = slot in self._left
         self._is_ours = self._creates or was_left
@@ -53,7 +53,10 @@ class NamedSlot:
             )
 
     def make(self, connection: Connection, context: Context, *, reserves_wal: bool) -> None:
-        """The target and the supervisor hear of it first, so that no kill can leave a slot that nobody knows of."""
+        """Create the replication slot, if it is the run's own and does not exist yet.
+
+        The target and the supervisor are told first, so that no kill can leave a slot that nobody knows of.
+        """
         if not self._is_ours:
             return
         self._note.await_written(context)
@@ -68,7 +71,10 @@ class NamedSlot:
             raise
 
     def undo(self, facts: Facts, tell: Callable[[Notice], None]) -> None:
-        """This comes before the target's clean-up, so that the note is there for as long as the slot is."""
+        """Drop the replication slot after a failed run, if it is to go.
+
+        This runs before the target's clean-up, so that the note that names the slot lasts as long as the slot does.
+        """
         if slot := self._to_drop(facts):
             try:
                 drop_noted_slot(self._endpoint, slot)
@@ -80,13 +86,17 @@ class NamedSlot:
         intent, owned = facts.latest(SlotIntent), facts.latest(SlotOwned)
         if intent and owned:
             return intent.slot if owned.is_ours and self._note.fate(facts) is not Fate.STAYS else None
-        # This run has not come as far as the slot, but it may be about to remove the note of an earlier one.
+        # This run failed before it made the replication slot. But its clean-up may be about to remove an earlier run's
+        # note, and then the slot that the note names must go too.
         left = [slot for slot in self._left if not intent or slot == intent.slot]
         return left[0] if left and self._note.fate(facts) is Fate.GOES else None
 
 
 def drop_noted_slot(endpoint: Endpoint, slot: NotedSlot) -> None:
-    """On a connection of its own, to each of the endpoint's servers until one has it. If none has, all is well."""
+    """Drop the replication slot, trying each of the endpoint's servers on a new connection until one has it.
+
+    It is no error if every server answers that it has no such slot.
+    """
     errors = []
     for route in routes_of(endpoint):
         server = replace(endpoint, route=route, is_chosen=True, timeout_seconds=DROP_TIMEOUT_SECONDS)

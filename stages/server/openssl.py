@@ -42,7 +42,7 @@ class TlsSession:
         )
 
     def buffer_input(self, size_bytes: int) -> None:
-        """Left alone, OpenSSL makes two system calls for each record of 8 or 16 KiB."""
+        """Buffer the session's input. Otherwise OpenSSL makes two system calls for each record of 8 or 16 KiB."""
         library = self._library
         buffer = library.BIO_new(library.BIO_f_buffer())
         if not buffer or library.BIO_int_ctrl(buffer, _BIO_C_SET_BUFF_SIZE, size_bytes, _READ_SIDE) != 1:
@@ -54,7 +54,7 @@ class TlsSession:
         library.ERR_clear_error()
 
     def read_into(self, view: memoryview) -> tuple[int, str | None]:
-        """How many bytes came, and why no more ever will, if so."""
+        """Read into `view`. Return the number of bytes and, if the connection has ended, the reason."""
         count, error, number = tls_read(self._read, self._get_error, self._ssl, view)
         if error in (0, _WANT_READ, _WANT_WRITE):
             return count, None
@@ -65,7 +65,10 @@ class TlsSession:
 
 
 def find_session(pgconn: PGconn) -> TlsSession | None:
-    """None if the connection is not encrypted. LookupError says why it is, but cannot be taken over."""
+    """Return the connection's TLS session, or None if it is not encrypted.
+
+    Raises LookupError, with the reason, if the session cannot be taken over.
+    """
     library = loaded_libpq()
     try:
         connection = c_void_p(pgconn.pgconn_ptr)

@@ -1,4 +1,4 @@
-"""Why a login failed, whether it may work later, and what to do about it, in whatever language it was said."""
+"""Tells why a login failed, whether it may work later, and what to do, whatever language the server speaks."""
 
 import re
 from typing import NamedTuple
@@ -12,7 +12,8 @@ UNREACHABLE_HINT = "check source.dsn, and that the server is running and can be 
 TLS_HINT = "check sslmode, sslrootcert, sslcert and the host name in source.dsn"
 
 _TOO_MANY_CONNECTIONS = "53300"
-# A shortage on the server, and a server that is starting, stopping or ending sessions.
+# The SQLSTATEs of refusals that may pass: a shortage on the server (53), and a server that is starting, stopping or
+# ending sessions (57P).
 _PASSING = ("53", "57P")
 _NAMES_HINT = "check the names in source.dsn"
 _HINTS = {
@@ -33,7 +34,10 @@ class _Refusal(NamedTuple):
 
 
 def login_failure(verbose_message: str, *, is_sql: bool, needs_password: bool, in_handshake: bool) -> RunError:
-    """The message may tell of several tries: one for each address, and with and without TLS."""
+    """Turn libpq's message about a failed login into an error with a hint.
+
+    The message may tell of several tries: one for each address, and with and without TLS.
+    """
     message, refusals = _take_out_codes(verbose_message)
     if needs_password:
         return NoPasswordError(message, NO_PASSWORD_HINT)
@@ -46,7 +50,7 @@ def login_failure(verbose_message: str, *, is_sql: bool, needs_password: bool, i
 
 
 def _take_out_codes(verbose_message: str) -> tuple[str, list[_Refusal]]:
-    """The message as libpq usually words it, and the refusals in it."""
+    """Return the message without its verbose parts, as libpq usually words it, and the refusals found in it."""
     lines, refusals = [], list[_Refusal]()
     for line in verbose_message.split("\n"):
         if refusals and (location := _LOCATION.fullmatch(line)):

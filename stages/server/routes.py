@@ -8,7 +8,7 @@ from bbpipe.stages.server.endpoint import Endpoint, Route
 
 
 def routes_of(endpoint: Endpoint) -> list[Route]:
-    """One for each address of each host, in the order given. Nothing is connected to."""
+    """Return a route for each address of each host, in the order given. This resolves names, but does not connect."""
     if endpoint.route:
         return [endpoint.route]
     hosts, addresses, ports = (endpoint.setting(name).split(",") for name in ("host", "hostaddr", "port"))
@@ -23,7 +23,7 @@ def routes_of(endpoint: Endpoint) -> list[Route]:
 
 
 def _addresses_of(host: str) -> list[str]:
-    """An empty address leaves the look-up to libpq, which then says why it fails."""
+    """Resolve the host. If that fails, return one empty address, so that libpq looks it up and reports the error."""
     try:
         answers = socket.getaddrinfo(os.fsencode(host), None, type=socket.SOCK_STREAM)
     except OSError:

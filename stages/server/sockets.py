@@ -1,4 +1,4 @@
-"""What is done to libpq's socket: keepalives, and the swap to Multipath TCP."""
+"""Operations on libpq's socket: keepalives, the way it closes, and the swap to Multipath TCP."""
 
 import os
 import socket
@@ -23,6 +23,7 @@ _LIBPQ_OPTIONS = (
 
 @contextmanager
 def borrowed(fd: int) -> Iterator[socket.socket]:
+    """Wrap the descriptor in a socket object for the block, and leave it open afterwards."""
     sock = socket.socket(fileno=fd)
     try:
         yield sock
@@ -31,7 +32,7 @@ def borrowed(fd: int) -> Iterator[socket.socket]:
 
 
 def bound_silence(sock: socket.socket, options: Mapping[str, str], timeout_seconds: float) -> None:
-    """Make the kernel notice a dead peer in that time, also while the server rightly has nothing to say."""
+    """Set keepalives that notice a dead peer within the timeout, even while the server rightly has nothing to say."""
     if sock.family == socket.AF_UNIX or not timeout_seconds:
         return
     half_seconds = min(timeout_seconds / 2, _MAX_KEEPALIVE_SECONDS)
@@ -50,7 +51,7 @@ def reset_on_close(sock: socket.socket, *, wanted: bool) -> None:
 
 
 def await_close(sock: socket.socket, timeout_seconds: float) -> None:
-    """Wait until the peer has closed its end, but no longer than that."""
+    """Wait until the peer has closed its end, or the timeout has passed."""
     deadline = time.monotonic() + timeout_seconds
     with suppress(OSError):
         while (left_seconds := deadline - time.monotonic()) > 0:
@@ -60,7 +61,7 @@ def await_close(sock: socket.socket, timeout_seconds: float) -> None:
 
 
 def swap_for_mptcp(plain: socket.socket, address: str, port: int) -> None:
-    """Put an MPTCP socket, connecting to the same place, under the descriptor of one that has sent nothing."""
+    """Replace a socket that has sent nothing with an MPTCP socket to the same address, under the same descriptor."""
     if plain.family == socket.AF_UNIX or plain.proto == _IPPROTO_MPTCP:
         return
     with socket.socket(plain.family, socket.SOCK_STREAM, _IPPROTO_MPTCP) as multipath:

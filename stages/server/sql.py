@@ -11,7 +11,10 @@ _TIMEOUTS = "'statement_timeout', 'lock_timeout', 'idle_session_timeout', 'trans
 
 
 def connect_for_sql(endpoint: Endpoint, system_id: int | None, context: Context | None) -> Connection:
-    """Its queries may take as long as they need, and it may be idle. Keepalives still notice a dead server."""
+    """Open an SQL connection, and check that it has reached the cluster `system_id`, if that is given.
+
+    Its queries may take as long as they need, and it may stay idle. Keepalives still notice a dead server.
+    """
     connection = Connection(replace(endpoint, mptcp="off"), context, sql=True)
     connection.query("SET search_path = pg_catalog; SET client_encoding = SQL_ASCII")
     connection.query(f"SELECT set_config(name, '0', false) FROM pg_settings WHERE name IN ({_TIMEOUTS})")

@@ -1,4 +1,4 @@
-"""Reads a server's WAL summaries, over SQL. Any role that may connect to a database can."""
+"""Reads a server's WAL summaries over SQL, which any role that may connect to a database is allowed to do."""
 
 import struct
 import time
@@ -22,9 +22,9 @@ FULL_BACKUP_HINT = "take a full backup"
 
 class SummarizerState(msgspec.Struct, frozen=True):
     summarized_lsn: int
-    """The end of its last summary."""
+    """The end of the summarizer's last summary."""
     pending_lsn: int
-    """How far it has read."""
+    """How far the summarizer has read the WAL."""
 
 
 def require_summarizer(connection: Connection) -> None:
@@ -55,7 +55,7 @@ def summarizer_state(connection: Connection) -> SummarizerState:
 
 
 def await_summarizer(connection: Connection, lsn: int) -> int:
-    """Wait until it has read past that point. Gives the end of its last summary."""
+    """Wait until the summarizer has read past `lsn`, and return the end of its last summary."""
     reached, since = 0, time.monotonic()
     while True:
         state = summarizer_state(connection)
@@ -69,13 +69,13 @@ def await_summarizer(connection: Connection, lsn: int) -> int:
 
 
 def available(connection: Connection, history: History) -> list[WalRange]:
-    """The server's summaries, oldest first."""
+    """Return the spans of the server's summaries that lie on `history`, oldest first."""
     rows = connection.query("SELECT tli, start_lsn, end_lsn FROM pg_available_wal_summaries()")
     return on_history((WalRange(int(timeline or 0), _lsn(start), _lsn(end)) for timeline, start, end in rows), history)
 
 
 def on_history(spans: Iterable[WalRange], history: History) -> list[WalRange]:
-    """Oldest first, and without those of WAL that died with its timeline."""
+    """Sort the spans oldest first, and leave out those whose WAL is not part of `history`."""
     alive = (span for span in spans if span.start_lsn < history.ends.get(span.timeline, 0))
     return sorted(alive, key=lambda span: (span.timeline, span.start_lsn, span.end_lsn))
 
@@ -98,19 +98,22 @@ def is_boundary(summarized: Iterable[WalRange], point: WalPoint) -> bool:
 
 
 def contents_of(span: WalRange) -> str:
-    """What to select one summary's rows from."""
+    """Return the SQL function call that gives the rows of one summary, for use in a FROM clause."""
     return f"pg_wal_summary_contents({span.timeline}, '{format_lsn(span.start_lsn)}', '{format_lsn(span.end_lsn)}')"
 
 
 def read_truncations(connection: Connection, history: History, baseline: WalPoint) -> Changes:
-    """Before a backup starts: those since `baseline` that are summarized so far. It refuses a gap."""
+    """Before a backup starts, read the truncations since `baseline` that have been summarized so far.
+
+    Raises RunError if the summaries have a gap.
+    """
     [[checkpoint]] = connection.query("SELECT redo_lsn FROM pg_control_checkpoint()")
     summarized_lsn = await_summarizer(connection, _lsn(checkpoint))
     return _read(connection, history, history.ranges(baseline, summarized_lsn), "is_limit_block")
 
 
 def read_changes(connection: Connection, history: History, spans: Sequence[WalRange], context: Context) -> Changes:
-    """For spans that end at a checkpoint, where a summary always ends too."""
+    """Read all the changes in `spans`. They must end at a checkpoint, since a summary is sure to end only there."""
     context.post(Phase(Step.SUMMARIZER))
     await_summarizer(connection, spans[-1].end_lsn)
     context.post(Phase(Step.COPYING))
@@ -123,7 +126,7 @@ def announced_history(context: Context) -> History:
 
 
 def changes_at_start(connection: Connection, baseline: WalPoint, context: Context) -> Changes:
-    """For a BASE_BACKUP that has started."""
+    """Wait for the BASE_BACKUP to start, and read the changes between `baseline` and its start."""
     started, history = context.wait(BackupStarted), announced_history(context)
     if history.timeline_at(started.lsn) != started.timeline:
         raise TransientError("the server changed its timeline while the backup was starting", "run again")
@@ -154,10 +157,10 @@ def _read(connection: Connection, history: History, spans: Sequence[WalRange], c
 
 
 def _merge(changes: Changes, rows: Iterable[Row], *, overhangs: bool) -> None:
-    """Take one summary, its truncations first.
+    """Add the rows of one summary to `changes`. Its truncations must come first.
 
-    A standby may have summarized WAL from past the end of a timeline. A truncation in such a summary may never
-    have happened, so nothing is known of that relation.
+    `overhangs` means that the summary runs past the end of its timeline, as a standby's may. A truncation in such a
+    summary may never have happened, so the relation counts as truncated to nothing: none of its blocks is trusted.
     """
     for *numbers, packed in rows:
         tablespace, database, filenode, fork, is_limit, segment = (int(number or 0) for number in numbers)

@@ -1,8 +1,9 @@
 """Holds a backup's WAL until its end, on a server that limits what a replication slot may hold.
 
-Such a server takes a slot away by ending the connection that owns it. It counts the slot of a backup as idle, and
-measures it from the checkpoint before the backup's own. So here the slot gets a connection to itself, which keeps
-it in use, moves it up to the backup's start, and makes another if it is taken away.
+Such a server takes a replication slot away by ending the connection that owns it. It counts a backup's replication slot
+as idle, and measures the WAL that it holds from the checkpoint before the backup's own. So here the replication slot
+gets a connection to itself, which keeps it in use, moves it up to the backup's start, and makes another if it is taken
+away.
 """
 
 import threading
@@ -20,7 +21,7 @@ from bbpipe.stages.server.connection import Connection
 from bbpipe.stages.server.landmark import landmark_of, sees
 
 RENEW_SECONDS = 10.0
-"""The longest time between two uses of the slot."""
+"""The longest time between two uses of the replication slot."""
 _SIZE_HINT = 'raise it, or back up over replication with wal.method = "stream", which takes the WAL as it comes'
 
 
@@ -38,13 +39,16 @@ class SlotLimits(msgspec.Struct, frozen=True):
 
     @property
     def names(self) -> list[str]:
-        """The settings that are in force."""
+        """The names of the limits that are in force."""
         values = {"idle_replication_slot_timeout": self.idle_seconds, "max_slot_wal_keep_size": self.kept_size}
         return [name for name, value in values.items() if value]
 
 
 def hold_wal_apart(backup: Connection, limits: SlotLimits, connect: Callable[[], Connection], context: Context) -> bool:
-    """Hold the WAL until the stage ends. If that gives False, the backup's own connection has to do it."""
+    """Hold the WAL on a second connection until the stage ends.
+
+    Return False if that is not possible. The backup's own connection then has to hold the WAL.
+    """
     if limits.kept_size:
         context.warn(
             f"max_slot_wal_keep_size is {limits.kept_size}, so this backup can fail "
@@ -97,7 +101,7 @@ class _Hold:
 
     def release(self) -> None:
         self._released.set()
-        # If the server is slow to answer, the slot goes with this process.
+        # If the server is slow to answer, the temporary replication slot is dropped when this process ends.
         self._ended.wait(1)
 
     def _take_slot(self) -> None:
@@ -119,7 +123,11 @@ class _Hold:
                 self._start_lsn, renewed = start_lsn, time.monotonic()
 
     def _replace_slot(self, error: RunError) -> None:
-        """The backup's own checkpoint may cost the first slot, which held more than the backup needs."""
+        """Take a new replication slot in place of a lost one.
+
+        A loss before the slot was moved to the backup's start is not warned of. The backup's own checkpoint may cause
+        it, since the first slot holds more WAL than the backup needs.
+        """
         if self._start_lsn is not None:
             self._context.warn(
                 f"the backup's WAL may be gone, since its replication slot was lost: {error.message}",

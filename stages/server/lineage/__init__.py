@@ -1,1 +1,1 @@
-"""Who a backup is, and whether a server descends from it. docs/lineage.md gives the reasoning."""
+"""Gathers and judges the evidence that a server descends from a copy. docs/lineage.md gives the reasoning."""

@@ -34,7 +34,8 @@ class Server:
     is_standby: bool
     read_wal: ReadWal
     connection: Connection
-    """An SQL connection, if the role may have one."""
+    """An SQL connection if the role may have one. Otherwise it is a replication connection, and `sql_refusal` says why.
+    """
     sql_refusal: str | None = None
 
     @property
@@ -62,7 +63,7 @@ class Descent(Enum):
 class Verdict:
     descent: Descent
     reason: str = ""
-    """Unless it is proved. In it, "it" is the copy."""
+    """Why descent is not proved, or empty if it is. The word "it" in this text means the copy."""
 
 
 _PROVED = Verdict(Descent.PROVED)
@@ -90,18 +91,18 @@ def judge(server: Server, past: Past) -> Verdict:
     if not is_same_run:
         summaries.await_summarizer(server.sql, end.lsn - 1)
     verdict = _judge_by_summaries(server, server.sql, past, shared_lsn)
-    # Even the same postmaster may have been taken back, with its virtual machine, so evidence against it counts.
+    # Even the same postmaster may have been rolled back with its virtual machine, so evidence against descent wins.
     return _PROVED if is_same_run and verdict.descent is Descent.UNKNOWN else verdict
 
 
 def require_same_run(sql: Connection, postmaster: str | None) -> None:
-    """A verdict holds only for the postmaster that was judged."""
+    """Raise RedoError if the postmaster has changed, since a verdict holds only for the one that was judged."""
     if postmaster_of(sql) != postmaster:
         raise RedoError("the server was restarted or replaced while the backup was starting", "run again")
 
 
 def _judge_by_summaries(server: Server, sql: Connection, past: Past, shared_lsn: int) -> Verdict:
-    """`shared_lsn` is a point that the server is already known to share with the copy, or 0."""
+    """Judge by the WAL summaries. `shared_lsn` is a point that the server is known to share with the copy, or 0."""
     start, end, witness = past.start, past.end, past.witness
     spans = summaries.available(sql, server.history)
     if any(span.timeline == start.timeline and span.start_lsn < start.lsn < span.end_lsn for span in spans):
@@ -133,7 +134,7 @@ def _judge_by_summaries(server: Server, sql: Connection, past: Past, shared_lsn:
     # The summary that is still being made begins where the last one ends.
     last_lsn = min(end.lsn, spans[-1].end_lsn if spans else 0)
     has_no_gap = last_lsn >= start.lsn and not summaries.first_gap(spans, server.history.ranges(start, last_lsn))
-    # Two standbys can be promoted at the same point, and take the same number.
+    # A timeline switch leaves doubt: two standbys can be promoted at the same point, and take the same timeline number.
     has_fork = any(since_lsn <= lsn < end.lsn for lsn in server.history.ends.values())
     if (shared_lsn or shares_summaries or shares_start) and witness.is_unbroken and has_no_gap and not has_fork:
         return _PROVED
@@ -141,7 +142,7 @@ def _judge_by_summaries(server: Server, sql: Connection, past: Past, shared_lsn:
 
 
 def _judge_checkpoint(history: History, past: Past, lsn: int) -> Verdict | None:
-    """The server has a checkpoint there, before the copy's end. None if the copy has the same."""
+    """Judge a checkpoint that the server has at `lsn`, before the copy's end. Return None if the copy has it too."""
     record = record_at(past.read_wal, history, lsn, past.end.lsn) if past.read_wal else None
     if record and record.begins_online_checkpoint:
         return None
@@ -152,7 +153,7 @@ def _judge_checkpoint(history: History, past: Past, lsn: int) -> Verdict | None:
 
 
 def _lists_all(sql: Connection, spans: Sequence[WalRange], blocks: Sequence[Block]) -> bool:
-    """Whether those summaries have each of the blocks as changed, or as truncated away."""
+    """Whether the summaries of `spans` list each of the blocks as changed, or as truncated away."""
     unseen = set(blocks)
     for span in reversed(spans):
         if not unseen:
@@ -174,5 +175,8 @@ def _overlap(span: WalRange, summary: Summary) -> bool:
 
 
 def _is_chance(lsn: int, segment_bytes: int) -> bool:
-    """Whether two histories are unlikely to both have a checkpoint there. Every backup starts a segment."""
+    """Whether two histories are unlikely to both have a checkpoint at `lsn`.
+
+    The first page of a WAL segment does not qualify, since every backup starts a new segment.
+    """
     return lsn % segment_bytes >= WAL_PAGE_BYTES

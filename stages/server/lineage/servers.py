@@ -1,4 +1,4 @@
-"""Connects to a running server, to hold it against a copy."""
+"""Connects to a running server and describes it, so that `proof.judge` can compare it with a copy."""
 
 import os
 from collections.abc import Iterator

@@ -14,9 +14,9 @@ from bbpipe.stages.server.connection import Connection
 from bbpipe.stages.server.errors import ServerError
 
 ReadWal = Callable[[WalRange], bytes | None]
-"""Gives None if that WAL is not there."""
+"""Reads a range of WAL, or returns None if that WAL is not there."""
 ReadSegment = Callable[[str, int, int], bytes | None]
-"""Takes a segment's name, an offset and a length. Gives None if there is no such segment."""
+"""Reads from a WAL segment, given its name, an offset and a length. Returns None if there is no such segment."""
 
 
 def wal_in_segments(read_segment: ReadSegment, history: History, segment_bytes: int) -> ReadWal:
@@ -49,7 +49,7 @@ def wal_in_directory(path: bytes, history: History, segment_bytes: int) -> ReadW
 
 
 def wal_from_sender(connection: Connection) -> ReadWal:
-    """Ask only for WAL that the server has come past, since it would wait for any other."""
+    """Return a reader that streams WAL. Ask it only for WAL that the server has reached, or the server would wait."""
 
     def read(span: WalRange) -> bytes | None:
         wanted_bytes = span.end_lsn - span.start_lsn
@@ -65,7 +65,7 @@ def wal_from_sender(connection: Connection) -> ReadWal:
 
 
 def _receive(connection: Connection, wanted_bytes: int) -> bytes:
-    """Take at least that much of a WAL stream, unless it ends first. The connection is idle again afterwards."""
+    """Take at least `wanted_bytes` of a WAL stream, unless it ends first. The connection is idle again afterwards."""
     data, has_stopped, heard = bytearray(), False, monotonic()
     while (payload := connection.copy_data()) is not None:
         if not payload:
@@ -80,7 +80,7 @@ def _receive(connection: Connection, wanted_bytes: int) -> bytes:
                 connection.put_copy_end()
     commands.next_timeline(connection)
     if not has_stopped:
-        # The server ended the copy, at the end of a timeline, and waits for this side to do the same.
+        # The server ended the COPY stream, at the end of a timeline, and waits for this side to do the same.
         connection.put_copy_end()
         commands.next_timeline(connection)
     return bytes(data)

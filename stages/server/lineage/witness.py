@@ -1,4 +1,4 @@
-"""Takes down what a server, or a directory that it has left, shows of its history."""
+"""Collects a `Witness`: what a running server, or a stopped server's directory, shows of its history."""
 
 import hashlib
 import os
@@ -26,7 +26,7 @@ from bbpipe.stages.server.lineage.wal_sources import ReadWal, wal_from_sender
 MAX_SUMMARIES = 16
 DIGESTED_ROWS = 10_000
 WINDOW_BYTES = 64 << 10
-"""So much of the WAL before a copy's end is looked at."""
+"""How much of the WAL before a copy's end is examined."""
 MAX_BLOCKS = 32
 
 
@@ -40,7 +40,7 @@ def is_standby(connection: Connection) -> bool:
 
 
 def server_witness(connection: Connection, history: History, end_lsn: int, known: Sequence[Summary] = ()) -> Witness:
-    """The `known` summaries are not read again."""
+    """Collect what the server shows over SQL, up to `end_lsn`. The `known` summaries are not read again."""
     digests = {WalRange(each.timeline, each.start_lsn, each.end_lsn): each.digest for each in known}
     summarizer_lsn = summaries.summarizer_state(connection).pending_lsn
     return Witness(
@@ -66,7 +66,10 @@ class ReplicationWitness:
         self._beside.open(context)
 
     def witness(self, start: WalPoint, end: WalPoint, context: Context) -> Witness:
-        """For a backup that has just ended. What cannot be had is left out, which only makes later proof harder."""
+        """Collect the witness of a backup that has just ended.
+
+        Whatever cannot be had is left out, which only makes a later proof harder.
+        """
         witness, cluster = Witness(), context.wait(ClusterInfo)
         with suppress(RunError):
             witness = server_witness(self._beside.connection, summaries.announced_history(context), end.lsn)
@@ -88,7 +91,7 @@ def digest_on_server(connection: Connection, span: WalRange) -> str:
 
 
 def digest_in_file(data: bytes) -> str:
-    """The same as `digest_on_server` gives. Raises FormatError."""
+    """Compute from a summary file the digest that `digest_on_server` gives. Raises FormatError."""
     lines = [
         f"{relation.tablespace} {relation.database} {relation.filenode} {relation.fork} {block} {is_limit:d}"
         for relation, block, is_limit in islice(summary_rows(data), DIGESTED_ROWS)
@@ -99,7 +102,7 @@ def digest_in_file(data: bytes) -> str:
 def summaries_in_directory(
     wal_path: bytes, history: History, end_lsn: int, known: Sequence[Summary]
 ) -> tuple[Summary, ...]:
-    """Those of a stopped server, after the `known` ones from before it was made."""
+    """Return a stopped server's last summaries. They follow on from the `known` ones of the backup it came from."""
     folder = os.path.join(wal_path, b"summaries")
     names = {span: name for name in os.listdir(folder) if (span := parse_summary_name(name))}
     digests = {WalRange(each.timeline, each.start_lsn, each.end_lsn): each.digest for each in known}
@@ -114,7 +117,10 @@ def summaries_in_directory(
 
 
 def _last_summaries(spans: Sequence[WalRange], end_lsn: int, digest: Callable[[WalRange], str]) -> tuple[Summary, ...]:
-    """Back to the last that lists a block. Empty ones look alike on all servers."""
+    """Return the last summaries that end before `end_lsn`, going back until one lists a block or there is a gap.
+
+    Empty summaries alone would prove little, since they look alike on all servers.
+    """
     found: list[Summary] = []
     for span in reversed([each for each in spans if each.end_lsn < end_lsn][-MAX_SUMMARIES:]):
         if found and (found[0].digest or found[0].start_lsn != span.end_lsn):
@@ -126,9 +132,9 @@ def _last_summaries(spans: Sequence[WalRange], end_lsn: int, digest: Callable[[W
 def with_wal(
     witness: Witness, read: ReadWal, history: History, start: WalPoint, end: WalPoint, segment_bytes: int
 ) -> Witness:
-    """Add what the WAL of a copy from `start` to `end` shows, as far as it can be read."""
+    """Add to the witness what the WAL of a copy from `start` to `end` shows, as far as that WAL can be read."""
     last_range = history.ranges(start, end.lsn)[-1]
-    # A copy that ends with a segment may end in the padding after a switch.
+    # A copy that ends at a segment boundary may end in the padding after a WAL switch, so read the whole segment.
     length = WINDOW_BYTES if end.lsn % segment_bytes else segment_bytes
     low = _page_start(max(last_range.start_lsn, end.lsn - length))
     data = (read(WalRange(last_range.timeline, low, end.lsn)) if low < end.lsn else None) or b""
@@ -137,7 +143,8 @@ def with_wal(
     blocks = _changed_blocks(records)
     checkpoint_lsn = max([start.lsn, *(each.end_lsn for each in witness.summaries)])
     checkpoint = None if witness.is_unbroken else record_at(read, history, checkpoint_lsn, end.lsn)
-    # Whatever history lists all the blocks that changed since the checkpoint will have them copied again.
+    # If the witness lists every block changed since the checkpoint, a branch there does no harm: a server passes the
+    # proof only if its summaries list those blocks too, and then they are all copied again.
     lists_all = bool(records) and records[0].lsn <= checkpoint_lsn and len(blocks) <= MAX_BLOCKS
     return replace(
         witness,
@@ -148,7 +155,7 @@ def with_wal(
 
 
 def record_at(read: ReadWal, history: History, lsn: int, end_lsn: int) -> WalRecord | None:
-    """The short record that begins there, if it can be read. The WAL is not looked at past `end_lsn`."""
+    """Return the short WAL record that begins at `lsn`, if it can be read. No WAL past `end_lsn` is looked at."""
     low = _page_start(lsn)
     data = (
         read(WalRange(history.timeline_at(lsn), low, min(end_lsn, low + 2 * WAL_PAGE_BYTES))) if lsn < end_lsn else b""
@@ -157,7 +164,7 @@ def record_at(read: ReadWal, history: History, lsn: int, end_lsn: int) -> WalRec
 
 
 def has_marks(read: ReadWal, timeline: int, marks: Sequence[WalMark]) -> bool | None:
-    """None if that WAL is not there."""
+    """Whether the WAL has all the marked records, or None if that WAL is not there."""
     low = _page_start(marks[0].lsn)
     data = read(WalRange(timeline, low, marks[-1].end_lsn))
     return None if data is None else set(marks) <= set(map(mark_of, read_records(data, low)))
@@ -168,7 +175,11 @@ def mark_of(record: WalRecord) -> WalMark:
 
 
 def _telling(records: Sequence[WalRecord]) -> list[WalRecord]:
-    """The last record, after one that another history is unlikely to share. A few bare ones tell nothing."""
+    """Choose the records to mark: the last one, and one that another history is unlikely to share.
+
+    That is the last record with a time in it, or else the first of a long run. A few records without a time tell
+    nothing, so then none is chosen.
+    """
     timed = [record for record in records if record.has_time]
     if timed:
         return list(dict.fromkeys([timed[-1], records[-1]]))

@@ -165,7 +165,12 @@ class Catalog:
             return f"it {self._lack_of_parent(member)}"
         if flaw := self._flaws[parent]:
             return f"it builds on {parent.location}, where {flaw}" if parent.damage else flaw
-        if member.record and parent.record and member.record.has_page_checksums > parent.record.has_page_checksums:
+        if (
+            member.record
+            and parent.record
+            and member.record.has_page_checksums
+            and not parent.record.has_page_checksums
+        ):
             return f"page checksums were turned on between {parent.location} and {member.location}"
         return None
 

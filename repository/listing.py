@@ -55,7 +55,8 @@ class Listing:
     def see(self, path: bytes) -> bool:
         """Mark the file as seen. Return False if it had been seen before."""
         number = self.number(path)
-        is_new, self._seen[number] = not self._seen[number], 1
+        is_new = not self._seen[number]
+        self._seen[number] = 1
         return is_new
 
     def unseen(self) -> Iterator[bytes]:

@@ -33,7 +33,10 @@ def auto_conf_of_copy(
     """
     dropped, kept = list[Setting](), list[Setting]()
     for setting in configuration.settings:
-        (dropped if setting.file == AUTO_CONF_PATH and is_target(setting) else kept).append(setting)
+        if setting.file == AUTO_CONF_PATH and is_target(setting):
+            dropped.append(setting)
+        else:
+            kept.append(setting)
     overridden = targets_in_force(kept)
     if dropped or overridden:
         context.notice(

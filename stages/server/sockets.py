@@ -47,7 +47,7 @@ def bound_silence(sock: socket.socket, options: Mapping[str, str], timeout_secon
 
 def reset_on_close(sock: socket.socket, *, wanted: bool) -> None:
     """Have the kernel end the connection with a reset, even if this process is killed."""
-    sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", wanted, 0))
+    sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1 if wanted else 0, 0))
 
 
 def await_close(sock: socket.socket, timeout_seconds: float) -> None:

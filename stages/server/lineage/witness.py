@@ -93,7 +93,7 @@ def digest_on_server(connection: Connection, span: WalRange) -> str:
 def digest_in_file(data: bytes) -> str:
     """Compute from a summary file the digest that `digest_on_server` gives. Raises FormatError."""
     lines = [
-        f"{relation.tablespace} {relation.database} {relation.filenode} {relation.fork} {block} {is_limit:d}"
+        f"{relation.tablespace} {relation.database} {relation.filenode} {relation.fork} {block} {1 if is_limit else 0}"
         for relation, block, is_limit in islice(summary_rows(data), DIGESTED_ROWS)
     ]
     return _digest(",".join(lines).encode()) if lines else ""

@@ -87,7 +87,7 @@ _OPTIONS = {
     **dict.fromkeys(["no-manifest", "no-slot", "no-verify-checksums", "sync-method=", "help", "version"], ""),
 }
 _LONG_NAMES = {f"-{letter}": name.removesuffix("=") for name, letter in _OPTIONS.items() if letter}
-_LETTERS = "".join(letter + ":" * name.endswith("=") for name, letter in _OPTIONS.items() if letter)
+_LETTERS = "".join(f"{letter}:" if name.endswith("=") else letter for name, letter in _OPTIONS.items() if letter)
 # What Patroni passes to a method of its create_replica_methods.
 _PATRONI_RENAMED = {"--datadir": "--pgdata", "--connstring": "--dbname"}
 _PATRONI_IGNORED = ("--scope", "--role", "--keep_data", "--no_leader", "--no_master")

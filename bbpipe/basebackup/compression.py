@@ -23,7 +23,7 @@ def parse_compression(text: str, *, has_target: bool) -> CompressionChoice:
     name, colon, detail = text.partition(":")
     on_server = side == "server" or (not side and has_target)
     if name != "none" and name not in SUFFIXES:
-        from_server = "could not initiate base backup: ERROR:  " * on_server
+        from_server = "could not initiate base backup: ERROR:  " if on_server else ""
         raise Refusal(f'{from_server}unrecognized compression algorithm: "{name}"')
     if on_server:
         return CompressionChoice(on_server=None if text == "none" else f"server-{text}")

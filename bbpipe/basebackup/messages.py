@@ -91,7 +91,8 @@ class Messages:
         elif self._has_written and "no-clean" in self._arguments:
             self._say(f'data directory "{self._directory}" not removed at user\'s request')
         elif self._has_written and not (report.exit_code == EXIT_DAMAGED and os.path.exists(self._directory)):
-            self._say(f'removing {"contents of " * self._directory_existed}data directory "{self._directory}"')
+            what = "contents of data directory" if self._directory_existed else "data directory"
+            self._say(f'removing {what} "{self._directory}"')
 
     def _on_failure(self, failure: Failure) -> None:
         problems = failure.problems
@@ -133,7 +134,8 @@ class Messages:
         if arguments.wal_method == "stream":
             self._tell("starting background WAL receiver")
         if self._slot and ("slot" not in arguments or "create-slot" in arguments):
-            self._tell(f'created {"temporary " * ("slot" not in arguments)}replication slot "{self._slot}"')
+            kind = "replication slot" if "slot" in arguments else "temporary replication slot"
+            self._tell(f'created {kind} "{self._slot}"')
 
     def _show_wait(self, progress: Progress) -> None:
         if progress.phase_hint and progress.phase_seconds >= self._next_wait_seconds:
@@ -147,7 +149,7 @@ class Messages:
         total = max(done, (self._started.total_bytes or 0) // 1024)
         done, spaces_done = (total, count) if finished else (done, max(0, self._archives - 1))
         line = f"{done:>{len(str(total))}}/{total} kB ({done * 100 // max(1, total)}%), "
-        line += f"{spaces_done}/{count} tablespace{'s' * (count != 1)}"
+        line += f"{spaces_done}/{count} {'tablespace' if count == 1 else 'tablespaces'}"
         if "verbose" in self._arguments:
             name = (
                 self._directory

@@ -36,7 +36,8 @@ def main(options: argparse.Namespace) -> int:
         rows = []
         for finding in findings:
             rows.append([finding.status, finding.check, " ".join(finding.detail.split())])
-            rows += [["", "", f"fix: {finding.fix}"]] * bool(finding.fix)
+            if finding.fix:
+                rows.append(["", "", f"fix: {finding.fix}"])
         print_table(rows)
     return 0 if is_fit else EXIT_FAILED
 

@@ -167,7 +167,8 @@ def _title(kind: inspect.Type) -> str | None:
 def _expected(kind: inspect.Type) -> str:
     plain = _plain(kind)
     if title := _title(kind):
-        return f"a {title} such as {_EXAMPLES[title]}" + " (32 KiB/s at least)" * (title == "rate")
+        minimum = " (32 KiB/s at least)" if title == "rate" else ""
+        return f"a {title} such as {_EXAMPLES[title]}{minimum}"
     match plain:
         case inspect.LiteralType():
             return "one of " + ", ".join(f'"{value}"' for value in plain.values)

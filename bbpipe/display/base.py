@@ -66,16 +66,23 @@ class Display:
 def summary(report: Report) -> list[str]:
     sync = f", of which the final sync took {format_seconds(report.sync_seconds)}" if report.sync_seconds else ""
     rate = format_rate(report.bytes / max(report.seconds, 1e-3))
-    flows = f" with {report.subflows} subflow{'s' * (report.subflows != 1)}" * (report.transport == "mptcp")
-    how = [
-        report.parent and f"incremental from {report.parent}",
-        report.priority or f"{report.verified_files:,} files verified",
-        f"{report.kept_files:,} kept from before" * bool(report.kept_files),
-        report.transport and f"{report.transport}{flows}{' and TLS' * bool(report.tls)}",
-        report.io_engine and f"{report.io_engine} with {'direct' if report.direct_io else 'buffered'} I/O",
-    ]
-    return [
+    details = []
+    if report.parent:
+        details.append(f"incremental from {report.parent}")
+    details.append(report.priority or f"{report.verified_files:,} files verified")
+    if report.kept_files:
+        details.append(f"{report.kept_files:,} kept from before")
+    if report.transport:
+        connection = report.transport
+        if report.transport == "mptcp":
+            connection += f" with {report.subflows} {'subflow' if report.subflows == 1 else 'subflows'}"
+        details.append(f"{connection} and TLS" if report.tls else connection)
+    if report.io_engine:
+        details.append(f"{report.io_engine} with {'direct' if report.direct_io else 'buffered'} I/O")
+    lines = [
         f"done: {format_bytes(report.bytes)} in {format_seconds(report.seconds)} ({rate}){sync}",
-        "; ".join(filter(None, how)),
-        *[f"bottleneck: {report.bottleneck} ({report.bottleneck_hint})"] * bool(report.bottleneck),
+        "; ".join(details),
     ]
+    if report.bottleneck:
+        lines.append(f"bottleneck: {report.bottleneck} ({report.bottleneck_hint})")
+    return lines

@@ -87,7 +87,10 @@ def main(link_fd: int) -> None:
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     with sock.makefile("rb") as stream:
-        request = json.loads(stream.readline() or sys.exit(1))
+        line = stream.readline()
+    if not line:
+        sys.exit(1)  # The client went away before it sent a job.
+    request = json.loads(line)
     link = _Link(sock, tally)
     outlet.connect(link.on_notice)
     try:

@@ -43,7 +43,10 @@ def launch(
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
     try:
         if may_fork and not launcher and len(os.listdir("/proc/self/task")) == 1:
-            return Forked(os.fork() or _supervise(ours, theirs))
+            pid = os.fork()
+            if pid == 0:
+                _supervise(ours, theirs)
+            return Forked(pid)
         command = [*launcher, sys.executable, "-P", "-c", _BOOT.format(theirs.fileno())]
         return subprocess.Popen(command, pass_fds=[theirs.fileno()], env=_environment())
     finally:

@@ -15,6 +15,7 @@ _ORDER_HINT = "name one full backup and then its incrementals, oldest first; `bb
 
 
 def find_chain(plan: Plan, *, with_ancestors: bool) -> list[Member]:
+    """Return the backups to read, oldest first. `with_ancestors` adds those that the first one named builds on."""
     source = plan.job.source
     before_seconds = parse_time(source.at) if source.at else None
     found = [_find(plan, store_at(location, plan.job), before_seconds) for location in source.path]
@@ -43,7 +44,7 @@ def parse_time(text: str) -> float:
 
 
 def _find(plan: Plan, store: Store, before_seconds: float | None) -> tuple[Member, Catalog | None]:
-    """Also gives the catalog of the place, if the location is one."""
+    """Return the backup that a location stands for, and the catalog if the location is a place of many backups."""
     backup = Backup.find(store)
     if backup is None or before_seconds is not None:
         catalog = Catalog.of(store)
@@ -57,7 +58,7 @@ def _find(plan: Plan, store: Store, before_seconds: float | None) -> tuple[Membe
 
 
 def _latest_in(plan: Plan, catalog: Catalog, place: Store, before_seconds: float | None) -> Member:
-    """It is taken even if it is damaged. To go back to older data is for the user to decide."""
+    """Return the latest finished backup, even if it is damaged: only the user may decide to go back to older data."""
     for problem in catalog.problems():
         plan.warn(problem.message, problem.hint)
     member = catalog.latest(before_seconds=before_seconds)
@@ -87,6 +88,7 @@ def _latest_in(plan: Plan, catalog: Catalog, place: Store, before_seconds: float
 
 
 def _require_parent(plan: Plan, parent: Member, child: Member) -> None:
+    """Raise unless `child` builds on `parent`. If only their LSNs show that it does, warn instead."""
     for member in (parent, child):
         if member.start is None:
             raise member.backup.damage(member.trouble or "it cannot be read")
@@ -107,7 +109,10 @@ def _require_parent(plan: Plan, parent: Member, child: Member) -> None:
 
 
 def _require_page_checksums(chain: list[Member]) -> None:
-    """The readers find this too, for any backup, but only at their end."""
+    """Refuse a chain in which page checksums were turned on between two backups.
+
+    The readers detect this too, even in backups that have no record, but only once they have read everything.
+    """
     newest = chain[-1].record
     for member in chain:
         if newest and newest.has_page_checksums and member.record and not member.record.has_page_checksums:

@@ -1,6 +1,7 @@
 """The contracts between the planners of sources and of targets, which do not import each other.
 
-Both run in the supervisor before the fork, so they start no thread. They raise UsageError for a bad job.
+Both kinds of planner run in the supervisor before it forks the stages, so they must leave no thread running. They raise
+UsageError for a bad job.
 """
 
 import importlib
@@ -24,7 +25,7 @@ from bbpipe.stages.workdir.workdir import Workdir
 @dataclass
 class Plan:
     job: Job
-    """With `wal.method`, `source.mptcp` and {time} settled."""
+    """The job after `settle`, which has filled in `wal.method`, `source.mptcp` and {time}."""
     tuning: Tuning
     graph: Graph = field(default_factory=Graph)
     choices: list[str] = field(default_factory=list)
@@ -33,13 +34,13 @@ class Plan:
     parent: str | None = None
     """The location of the backup that this one builds on."""
     workdir: Workdir | None = None
-    """The target directory, if it has a journal. The source's filters and the target's finisher share it."""
+    """The state of the target directory, if it has a journal. The source's filters and the finish stage share it."""
     series: str | None = None
-    """The target's path as it was given, if it has {time} in it."""
+    """The target's absolute path with {time} left in, if it has one. All the backups of a series share this path."""
     priority: str | None = None
-    """How the run gives way to other work."""
+    """Describes how the run has lowered its priority in favour of the host's other work."""
     cleanup: ExitStack = field(default_factory=ExitStack)
-    """For what planning has changed in the supervisor. It is closed when the run has ended."""
+    """Undoes what planning has changed in the supervisor's process. It is closed when the run has ended."""
 
     @property
     def recovery(self) -> RecoverySettings:
@@ -59,31 +60,34 @@ class Flow:
     lanes: int = 1
     """How many stages give files side by side. Only a target that unpacks takes more than one."""
     patches: bool = False
-    """Later files patch earlier ones of the same run, so each lane's writes must stay in order."""
+    """Whether later files patch earlier ones of the same run. If so, each lane's writes must stay in order."""
     streams_wal: bool = False
     parent_start: WalPoint | None = None
-    """Where the backup starts that this one builds on."""
+    """For an incremental backup, the point in the WAL at which its parent started."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Inlets:
-    """The target's side of a `Flow`. The source puts its own filters in front of each chain, and must finish each."""
+    """The chains into which the source sends a `Flow`.
+
+    The source puts its own filters in front of each chain, and must finish every one of them.
+    """
 
     lanes: list[Chain]
     wal: Chain | None
     note: RunNote = field(default_factory=NoNote)
     """Where the target records a replication slot that the run makes."""
     is_durable: bool = False
-    """The target will post `Durable` for each mark in the end, and not only `Delivered`."""
+    """Whether the target eventually posts `Durable` for each mark, rather than only `Delivered`."""
 
 
 class TargetPlan(ABC):
-    """A module in targets/ has `plan_target(plan)`, which checks the job and gives one of these."""
+    """Plans one target. The `plan_target(plan)` of a module in targets/ checks the job and returns one of these."""
 
     unpacks: ClassVar[bool]
-    """It takes files in any order through any number of lanes, and patches and removals too."""
+    """Whether the target takes separate files: in any order, through any number of lanes, with patches and removals."""
     undo_steps: Sequence[Undo] = ()
-    """The target's clean-up after a failed run, once it is connected."""
+    """The steps that clean up the target after a failed run. `connect` sets them."""
 
     @abstractmethod
     def connect(self, flow: Flow) -> Inlets:
@@ -95,16 +99,16 @@ class SourceKind:
     """All that the planner knows of one `source.type`. A module in sources/ has one, named `KIND`."""
 
     plan: Callable[[Plan, TargetPlan], list[Undo]]
-    """Connects the target and adds the source's stages. It gives the source's clean-up after a failed run."""
+    """Connects the target, adds the source's stages, and returns the source's clean-up steps for a failed run."""
     settings: Collection[str]
-    """Those of `settle.SOURCE_SETTINGS` that it takes."""
+    """The names in `settle.SOURCE_SETTINGS` that apply to this source."""
     shares_host: bool = False
-    """It runs beside the server, which is to keep most of the host's memory and CPUs."""
+    """Whether the source runs on the server's host, where it must leave most memory and CPUs to the server."""
     can_resume: Callable[[Job], bool] = lambda job: False
-    """Whether its filters can keep a directory's journal, and build on an earlier run, in that job."""
+    """Says whether, in the given job, the source can keep a directory's journal and continue an earlier run."""
 
 
 def source_kind(name: str) -> SourceKind:
-    """Each kind of job loads only the libraries that it needs."""
+    """Import a source's module on demand, so that a job loads only the libraries that it needs."""
     kind: SourceKind = importlib.import_module(f"bbpipe.plan.sources.{name}").KIND
     return kind

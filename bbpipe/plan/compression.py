@@ -7,7 +7,11 @@ from bbpipe.pipeline.errors import UsageError
 
 
 def split_compression(setting: str, text: str) -> tuple[Compression | None, str | None]:
-    """The method, and any detail after its colon. In pg_basebackup's form, "server-...", that stays as it was typed."""
+    """Split a compression setting into its method, and the detail after the colon if there is any.
+
+    A source.compression in pg_basebackup's form, "server-...", is taken exactly as typed. Any other value is stripped
+    and put in lower case.
+    """
     is_verbatim = setting == "source.compression" and text.startswith("server-")
     name, colon, detail = (text.removeprefix("server-") if is_verbatim else text.strip().lower()).partition(":")
     methods: dict[str, Compression | None] = {"none": None, **{each: each for each in SUFFIXES}}

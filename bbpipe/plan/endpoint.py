@@ -14,11 +14,11 @@ from bbpipe.stages.server.libpq import default_options, loaded_libpq, use_system
 from bbpipe.stages.server.routes import routes_of
 
 SERVER_SETTINGS = ("source.dsn", "source.password", "source.incremental_from", "source.manifest")
-"""The settings that every source takes which backs up a running server."""
+"""The settings that apply to every source that backs up a running server."""
 
 
 def endpoint_of(source: Source) -> Endpoint:
-    """An endpoint that may lead to any of the servers that the user has named."""
+    """Return the source's endpoint, which may still lead to any of the servers that the user has named."""
     password = {} if source.password is None else {"password": source.password}
     options = parse_dsn(source.dsn, {**source.options, **password})
     use_system_files()
@@ -26,9 +26,12 @@ def endpoint_of(source: Source) -> Endpoint:
 
 
 def choose_server(plan: Plan, *, sql: bool = False) -> Endpoint:
-    """The endpoint for every connection of this attempt. `sql` is for a source that makes no replication connection."""
+    """Choose the one server that all the connections of this attempt go to, and return its endpoint.
+
+    Set `sql` for a source that makes only SQL connections, and no replication connection.
+    """
     job = plan.job
-    # Found before the fork, it need not be looked for by each stage that connects.
+    # Find libpq before the fork, so that the stages that connect need not each look for it.
     with suppress(LookupError, OSError):
         loaded_libpq()
     endpoint = narrow_to_one_server(endpoint_of(job.source), sql=sql, slot=job.wal.slot)
@@ -38,14 +41,19 @@ def choose_server(plan: Plan, *, sql: bool = False) -> Endpoint:
 
 
 def narrow_to_one_server(endpoint: Endpoint, *, sql: bool, slot: str | None = None) -> Endpoint:
-    """Where there is a choice, libpq makes it by its own rules, with a connection of the kind that is to be used."""
+    """Return an endpoint that leads to just one server.
+
+    If there are several, libpq chooses by its own rules, in a trial connection of the kind that the job will use.
+    `slot` is the name of the job's replication slot.
+    """
     routes = routes_of(endpoint)
     if len(routes) == 1:
-        # A name may have one address now and another a moment later.
+        # Fix the route even so, because a host name may resolve to another address a moment later.
         return replace(endpoint, route=routes[0])
     scout, route = replace(endpoint, mptcp="off"), None
     if slot and endpoint.setting("load_balance_hosts") == "random":
-        # An earlier attempt may have left the slot, which would be forgotten if this one went elsewhere.
+        # Prefer a server that has the replication slot. An earlier attempt may have left it there, and it would be
+        # forgotten if this attempt went to another server.
         route = next((each for each in routes if _has_slot(scout, each, slot)), None)
     if not route:
         with Connection(scout, None, sql=sql) as connection:

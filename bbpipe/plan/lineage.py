@@ -1,4 +1,4 @@
-"""Settles what a new backup's record says of its place among the others."""
+"""Gathers what the planner knows for a new backup's record: its label, its parent, and its order among backups."""
 
 from contextlib import suppress
 from typing import TYPE_CHECKING
@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 
 def plan_lineage(plan: Plan, parent: "Parent | None") -> Lineage | None:
-    """None if no manifest is stored here, which the record is a part of."""
+    """Return the planner's part of the record, or None if this job stores no manifest to hold a record."""
     source, target = plan.job.source, plan.job.target
     if source.manifest == "off" or target.type not in ("directory", "tar"):
         return None
@@ -28,8 +28,11 @@ def plan_lineage(plan: Plan, parent: "Parent | None") -> Lineage | None:
 
 
 def _last_beside(plan: Plan) -> float | None:
-    """The keys, or this user, may reach no further than the target itself."""
-    # A clone does without these modules.
+    """Return the latest time by which the backups beside the target are ordered, so that the new one can follow it.
+
+    Return None if they cannot be read: the store's credentials, or this user, may have access only to the target.
+    """
+    # These are imported here so that a clone, which does not need them, starts sooner.
     from bbpipe.plan.stores import store_at
     from bbpipe.repository.survey import last_order_seconds
 

@@ -1,4 +1,4 @@
-"""Finds the backup that an incremental one is to build on, and holds it against the server."""
+"""Finds the parent for an incremental backup, and checks that the server descends from it."""
 
 import os
 import time
@@ -50,13 +50,13 @@ class Parent(msgspec.Struct, frozen=True, kw_only=True):
     summary: ManifestSummary
     link: ParentLink
     postmaster: str | None
-    """Identifies the run of the server that it was held against."""
+    """The server's start time when the parent was checked. It shows whether the server has restarted since."""
     truncations: Changes
-    """The truncations since its start, as far as the server has summarized them."""
+    """The relations truncated since the parent's start, as far as the server's WAL summaries reach."""
     is_checked: bool
-    """The new backup's blocks can be checked against the summaries."""
+    """Whether the new backup's blocks can be checked against the WAL summaries."""
     doubt: str | None
-    """Why the new backup may lack rows."""
+    """Why the new backup may lack rows, or None if there is no such doubt."""
 
 
 class _Candidate(msgspec.Struct, frozen=True):
@@ -65,11 +65,15 @@ class _Candidate(msgspec.Struct, frozen=True):
     record: BackupRecord | None
     id: str | None
     backup: Backup | None
-    """None for a manifest that lies apart from its backup."""
+    """The backup that the manifest belongs to, or None if the manifest is stored apart from it."""
 
 
 def choose_parent(plan: Plan, look_at_server: LookAtServer) -> Parent | None:
-    """With "latest", a parent that is not proved means a full backup, and a notice that says why."""
+    """Return the backup to build on, or None for a full backup.
+
+    With "latest", a parent that cannot be proved sound leads to a full backup, and to a notice that says why. A parent
+    that the user has named is refused if it is unfit, and is used with a warning if it is only in doubt.
+    """
     job = plan.job
     if not job.source.incremental_from:
         return None
@@ -106,7 +110,7 @@ def _latest(plan: Plan, look_at_server: LookAtServer) -> Parent | None:
         try:
             server = stack.enter_context(look_at_server())
         except MissingHistory as missing:
-            # Whatever else goes wrong in connecting would stop a full backup too.
+            # Only this error leads to a full backup. Any other failure to connect would stop a full backup too.
             plan.notice(f"taking a full backup: {missing.message}")
             return None
         try:
@@ -123,6 +127,7 @@ def _latest(plan: Plan, look_at_server: LookAtServer) -> Parent | None:
 
 
 def _end_of_usable_chain(plan: Plan, catalog: Catalog, system_id: int, place: Store) -> Member:
+    """Return this cluster's latest backup, or raise a RunError that says why a full backup is needed instead."""
     latest = catalog.latest(system_id=system_id)
     if latest is None or latest.is_restored:
         others = ", only of another cluster" if latest is None and catalog.latest() else ""
@@ -165,7 +170,11 @@ def _read_candidate(store: Store, name: bytes) -> _Candidate:
 
 
 def _hold_against(plan: Plan, candidate: _Candidate, server: Server) -> Parent:
-    """Raise if there is evidence that the server does not descend from it. A lack of evidence becomes `doubt`."""
+    """Check the candidate against the server, and return it as a parent.
+
+    Evidence that the server does not descend from the candidate raises an error. A mere lack of evidence is noted in
+    the parent's `doubt`.
+    """
     summary, where = candidate.summary, candidate.manifest.store.location
     summaries.require_summarizer(server.connection)
     require_usual_sizes(server.cluster)
@@ -215,7 +224,8 @@ def _had_page_checksums(candidate: _Candidate) -> bool | None:
 def _past(candidate: _Candidate, server: Server) -> Past:
     start, end, backup = candidate.summary.start, candidate.summary.end, candidate.backup
     witness = candidate.record.witness if candidate.record else Witness()
-    # A backup's own WAL can stand in for its witness. Finding it costs a pass, so first see that the server has any.
+    # If the witness has no WAL marks, they can be taken from the backup's own WAL. Finding that WAL in archives costs a
+    # pass over them, so first check that the server still has WAL to compare it with.
     if backup and not witness.marks and server.history.holds(end) and end.lsn <= server.reached_lsn:
         segment_bytes = server.cluster.wal_segment_bytes
         if backup.is_plain or server.read_wal(WalRange(end.timeline, end.lsn - 1, end.lsn)):

@@ -28,7 +28,8 @@ def make_plan(job: Job) -> Plan:
         plan.workdir = open_workdir(plan, source)
     source_undo_steps = source.plan(plan, target)
     graph = plan.graph
-    # A replication slot is dropped first, because the target's note is the only record of it.
+    # The source's clean-up comes first. It drops the replication slot, whose only record is the target's journal or
+    # claim, and the target's clean-up removes that record.
     graph.undo_steps = [*source_undo_steps, *target.undo_steps]
     graph.cpus = place(graph.roles, job.io.cpus)
     plan.choices += [

@@ -41,7 +41,7 @@ _ON_SERVER = ("server", "server-blackhole")
 
 
 def local_paths(job: Job) -> list[str]:
-    """The directories on this host that the job writes, or else those that it reads."""
+    """Return the local directories that the job writes or, if it writes none, those that it reads."""
     target = job.target
     if target.type in ("directory", "tar") and Location(target.path).is_local:
         return [target.path, *target.tablespaces.values(), *filter(None, [job.wal.dir])]
@@ -54,6 +54,7 @@ def settle(job: Job, now_seconds: float) -> Job:
     wal = replace(wal, method=wal.method or ("stream" if streams else "fetch"))
     UsageError.raise_for([*_misplaced(job), *_contradictions(replace(job, wal=wal))])
     stamp = time.strftime(TIME_FORMAT, time.gmtime(now_seconds))
+    # {time} becomes the time stamp, and {{time}} becomes a literal {time}.
     path = "{time}".join(part.replace("{time}", stamp) for part in target.path.split("{{time}}"))
     target = replace(
         target,
@@ -69,6 +70,7 @@ def settle(job: Job, now_seconds: float) -> Job:
 
 
 def _misplaced(job: Job) -> Iterator[Problem]:
+    """Yield a problem for each setting that is given but does not apply to the job's type of source or target."""
     for name in SOURCE_SETTINGS:
         if _is_set(job, name) and name not in source_kind(job.source.type).settings:
             kinds = [each for each in get_args(SourceType) if name in source_kind(each).settings]

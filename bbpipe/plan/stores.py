@@ -8,7 +8,7 @@ from bbpipe.repository.stores.base import Store
 
 
 def store_at(location: str, job: Job) -> Store:
-    """A remote store gets the job's section that is named after its scheme, if there is one."""
+    """Open a location. A remote store gets its settings from the job's section for its scheme, such as [s3], if any."""
     where = Location(location)
     section = getattr(job, where.scheme.name, None) if where.scheme else None
     return where.open(asdict(section) if section else {})

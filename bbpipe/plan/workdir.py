@@ -1,4 +1,4 @@
-"""Decides whether a target directory gets a journal, and opens what it holds from before."""
+"""Decides whether a target directory gets a journal, and takes over what an earlier run has left there."""
 
 import os
 
@@ -10,7 +10,10 @@ from bbpipe.stages.workdir.workdir import Workdir
 
 
 def open_workdir(plan: Plan, source: SourceKind) -> Workdir | None:
-    """None if the job has no use for a journal. A directory that holds something is locked from here on."""
+    """Return the target directory's `Workdir`, or None if the job has no use for a journal.
+
+    A directory that holds an earlier run's journal, or a standby to refresh, is locked from here on.
+    """
     job, target = plan.job, plan.job.target
     can_resume = target.refresh or (target.resume and job.io.sync != "off" and source.can_resume(job))
     if not (can_resume or job.wal.create_slot):

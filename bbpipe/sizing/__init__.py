@@ -1,1 +1,1 @@
-"""Fits a job to its host: the number of processes, their memory, the size of their I/O, and their CPUs."""
+"""Fits a job to its host (processes, memory, I/O sizes and CPUs), and probes disks for `doctor` and `diagnose`."""

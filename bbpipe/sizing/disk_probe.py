@@ -1,4 +1,4 @@
-"""Tries a filesystem out with a file that has no name, and so cannot be left behind."""
+"""Tests a filesystem by writing to it. The test file has no name, so it cannot be left behind."""
 
 import errno
 import os
@@ -22,7 +22,7 @@ STEP_BYTES = 256 * MIB
 
 
 def check_direct_io(path: str) -> None:
-    """Raise OSError unless a preallocated direct write works there."""
+    """Raise OSError unless a preallocated direct write works on the filesystem of `path`."""
     with tempfile.TemporaryFile(dir=nearest_existing(path)) as file:
         if not turn_direct(file.fileno()):
             raise OSError(errno.EINVAL, os.strerror(errno.EINVAL))
@@ -31,7 +31,10 @@ def check_direct_io(path: str) -> None:
 
 
 def write_rate(path: str, io: Io, seconds: float) -> float:
-    """Bytes a second, written as a job would write them, sync included. It takes at most half the free space."""
+    """Measure the bytes per second that the filesystem takes when written as a job would, including the sync.
+
+    The test uses at most half of the free space.
+    """
     directory, tuning = nearest_existing(path), tune(io, [path])
     limit_bytes = min(MAX_TEST_BYTES, shutil.disk_usage(directory).free // 2)
     buffer = private_memory(tuning.write_bytes)

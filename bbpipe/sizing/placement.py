@@ -7,17 +7,18 @@ from bbpipe.pipeline.host.limits import Limits, current_cpu, find_limits, format
 from bbpipe.pipeline.roles import Role
 
 MANY_CORES = 6
-"""With fewer, the scheduler does better when it is left alone."""
+"""Stages are pinned automatically only with at least this many cores. With fewer, the scheduler does better alone."""
 
 
 def place(roles: Mapping[str, Role], pins: Mapping[str, str]) -> dict[str, frozenset[int]]:
-    """The CPUs of the stages that are to be pinned. `roles` has every stage by its name, and `pins` is io.cpus."""
+    """Return the CPUs of each stage that is to be pinned. `roles` maps stage names to roles, and `pins` is io.cpus."""
     return choose_cpus(roles, pins, find_limits(), current_cpu())
 
 
 def choose_cpus(
     roles: Mapping[str, Role], pins: Mapping[str, str], limits: Limits, home_cpu: int
 ) -> dict[str, frozenset[int]]:
+    """Apply the user's pins. With many cores, also give the receive stage a core, and keep the writers off it."""
     known = dict.fromkeys([*roles.values(), *roles])
     for name in pins:
         if name not in known:
@@ -33,7 +34,8 @@ def choose_cpus(
         free = [core for core in limits.cores if not core.cpus & taken]
         if not free:
             return placed
-        # The scheduler has just found that core idle, so two jobs on one host do not both take the first.
+        # Prefer the core that this process is running on, which the scheduler has just found idle. If the choice were
+        # fixed, two jobs on one host would both take the same core.
         placed[Role.RECEIVE] = next((core for core in free if home_cpu in core.cpus), free[-1]).cpus
     if others := frozenset(c for core in limits.cores if not core.cpus & placed[Role.RECEIVE] for c in core.cpus):
         placed |= dict.fromkeys(writers, others)

@@ -13,18 +13,22 @@ from bbpipe.pipeline.reads import ReadSettings
 DENSE_NVME_FAMILIES = ("i8g", "i8ge", "i7i", "i7ie")
 READS_IN_FLIGHT = 16
 QUEUE_DEPTH = 128
-"""For the scattered blocks of an incremental."""
+"""The queue is much deeper than READS_IN_FLIGHT for the sake of incremental backups, which read scattered blocks."""
 MEMORY_SHARE = 0.025
-"""With the rings' share, the buffers stay under 5% of memory."""
+"""The share of memory for read buffers. The rings may take the same share, so together they stay within 5%."""
 
 
 def polite_cpus(limits: Limits) -> int:
-    """Half, but all where there are hardly any, or where the disks can outrun all of them."""
+    """Return how many CPUs to use beside the server.
+
+    That is half of them, but all of them on a host that has hardly any, or whose disks can outrun them all.
+    """
     takes_all = limits.usable_cpus <= 2 or limits.machine.partition(".")[0] in DENSE_NVME_FAMILIES
     return limits.usable_cpus if takes_all else limits.usable_cpus // 2
 
 
 def size_reads(io: Io, geometries: Sequence[Geometry], limits: Limits) -> tuple[ReadSettings, list[str]]:
+    """Return the settings for reading the data directory, and lines for the plan that explain them."""
     members = max(geometry.data_members for geometry in geometries) if io.stripe_sizing else 1
     budget_bytes = int(limits.memory_bytes * MEMORY_SHARE)
     read_bytes, why = (

@@ -15,33 +15,33 @@ from bbpipe.sizing.reading import MEMORY_SHARE, polite_cpus
 from bbpipe.stages.records import RECORD_BYTES
 
 DEFAULT_MEMORY_BYTES = 48 * MIB
-"""Three quarters of a container's /dev/shm."""
+"""This is three quarters of the 64 MiB that /dev/shm has in a container by default."""
 MIN_MEMORY_BYTES = 4 * MIB
 DEFAULT_WRITE_BYTES = 2 * MIB
-"""One huge page."""
+"""This is the size of one huge page."""
 MIN_WRITE_BYTES = 128 * KIB
-"""A slot must hold a small file whole."""
+"""A ring slot cannot be smaller, because a small file must fit whole into one slot."""
 MAX_WRITE_BYTES = 256 * MIB
 MAX_STRIPED_WRITE_BYTES = 16 * MIB
 MEMBER_BYTES = 8 * MIB
-"""Ring memory for each member disk: half of it in flight, while the other half is being filled."""
+"""The ring memory for each disk of an array. Half of it is being written while the other half is being filled."""
 MEMBERS_PER_WRITER = 3
 MAX_DEFAULT_WRITERS = 8
 MIN_SLOTS, GOOD_SLOTS = 2, 4
-"""For each writer."""
+"""The fewest ring slots that a writer can work with, and the number that the sizing aims for."""
 MIN_QUEUE_DEPTH, MAX_QUEUE_DEPTH = 64, 256
 
 
 class Tuning(msgspec.Struct, frozen=True, kw_only=True):
     writers: int
     write_bytes: int
-    """The slot size of extents rings, and so the largest write."""
+    """The size of a slot in the writers' rings, which is also the largest single write."""
     writer_slots: int
-    """Of all the writers' rings together; a multiple of `writers`."""
+    """The number of slots in all the writers' rings together. It is a multiple of `writers`."""
     queue_depth: int
-    """For each writer."""
+    """How many writes each writer may have in flight."""
     memory_bytes: int
-    """The budget of all rings."""
+    """The memory budget for all the rings together."""
     spare_bytes: int
     """The part of the budget that is left for rings other than the writers'."""
     usable_cpus: int
@@ -49,7 +49,7 @@ class Tuning(msgspec.Struct, frozen=True, kw_only=True):
 
 
 def tune(io: Io, paths: Sequence[str], *, shares_host: bool = False) -> Tuning:
-    """`paths` are the local directories that the job writes or reads. They need not exist yet."""
+    """Size a job for this host. `paths` are the local directories that it writes or reads, which need not exist yet."""
     return choose_tuning(io, [find_geometry(path) for path in paths], find_limits(), shares_host=shares_host)
 
 
@@ -134,7 +134,7 @@ def _choose_write_bytes(io: Io, geometry: Geometry, alignment_bytes: int) -> tup
             )
         splits = geometry.stripe_bytes and io.write_size % geometry.stripe_bytes
         return io.write_size, "set by io.write_size" + ("; not a whole number of stripes" if splits else "")
-    # Part of a stripe costs a parity array a read before the write.
+    # Write whole stripes if possible, or else whole chunks. To write part of a stripe, a parity array must read first.
     for unit_bytes, name in ((geometry.stripe_bytes, "stripes"), (geometry.chunk_bytes, "chunks")):
         if 0 < (step_bytes := math.lcm(unit_bytes, alignment_bytes)) <= MAX_STRIPED_WRITE_BYTES:
             return round_up(DEFAULT_WRITE_BYTES, step_bytes), f"whole {name} of {format_bytes(unit_bytes)}"

@@ -48,7 +48,7 @@ from bbpipe.stages.workdir.records import Origin
 
 MAX_DEFAULT_READERS = 16
 READER_BYTES = 16 * MIB
-"""The least that each reader may hold of what it has read ahead."""
+"""Each reader may hold at least this much data that it has read ahead."""
 
 
 def _plan(plan: Plan, target: TargetPlan) -> list[Undo]:
@@ -108,7 +108,7 @@ def _plan_backups(plan: Plan, target: TargetPlan, damage: Damage) -> None:
 
 
 def _filters(plan: Plan, reading: Reading, number: int, combination: Combination | None, damage: Damage) -> list[Link]:
-    """The filters for the files of one backup, which is at position `number` of the chain."""
+    """Return the filters for the files of one backup, which is at position `number` of the chain."""
     found = partial(damage.found, reading.backup.store.location)
     links: list[Link] = [
         partial(Check, listing=reading.listing, found=found),
@@ -120,11 +120,12 @@ def _filters(plan: Plan, reading: Reading, number: int, combination: Combination
 
 
 def _fingerprint(backup: Backup) -> str:
-    """Tells the backup from any other. The end of a manifest is enough for that, since it holds its checksum."""
+    """Return a digest that identifies the backup. The manifest's end is enough, as it holds the manifest's checksum."""
     return digest_of("sha256", backup.label_bytes + (backup.manifest.tail(100) if backup.manifest else b"")).hex()
 
 
 def _lists_damage(plan: Plan) -> bool:
+    """Whether the run goes on after damage and reports all of it, as a salvage and a verify do."""
     return plan.job.source.salvage or plan.job.target.type == "blackhole"
 
 
@@ -134,7 +135,11 @@ def _needs_wal(plan: Plan) -> bool:
 
 
 def _plan_single_archive(plan: Plan, target: TargetPlan, damage: Damage) -> None:
-    """Its manifest comes last, so its files are checked with the algorithm that the job names."""
+    """Plan the reading of a backup that is one tar, in a file or on stdin.
+
+    The manifest comes last in such a tar, too late to learn the checksum algorithm from. So the files are checked with
+    the algorithm that the job names.
+    """
     job = plan.job
     if len(job.source.path) > 1:
         raise UsageError("a single tar cannot be part of a chain", "put it in a folder of its own, and unpack it there")
@@ -145,7 +150,8 @@ def _plan_single_archive(plan: Plan, target: TargetPlan, damage: Damage) -> None
     )
     found = partial(damage.found_all, archive.location)
     links: list[Link] = [
-        # Only a copy into another tar may be an incremental backup: a verify is to fail whatever a restore would.
+        # An incremental backup in a single tar can only be copied into another tar. A restore must refuse it, and so
+        # must a verify, which is to fail wherever a restore would.
         partial(ReadFront, archive=archive, must_be_full=restores or verifies, needs_manifest=verifies),
         partial(Restorable, archive=archive),
         partial(Verify, algorithm=job.source.manifest_checksums, found=found, hint=OTHER_COPY_HINT, ignored=EDITABLE),
@@ -203,7 +209,7 @@ def _combination(plan: Plan, chain: list[Reading]) -> Combination:
 
 
 def _paths_of(backup: Backup) -> set[bytes]:
-    """Without a manifest, this takes a pass of its own."""
+    """List the files of a backup that has no usable manifest. This costs an extra pass over the backup."""
     if backup.is_plain:
         return {entry.manifest_path for entry in backup.walk() if entry.kind is Kind.FILE}
     return {path for archive in backup.archives for path in backup.peek(archive).paths}

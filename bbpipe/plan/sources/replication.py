@@ -1,6 +1,6 @@
 """The replication source: BASE_BACKUP on one connection, and WAL on another.
 
-What only some jobs need is imported when they do, since every import delays the start.
+Modules that only some jobs need are imported where they are used, since every import delays the start.
 """
 
 from collections.abc import Callable, Iterator
@@ -43,7 +43,7 @@ if TYPE_CHECKING:
 
 BYTES_SLOTS = 8
 BYTES_SLOT_BYTES = 512 * KIB
-"""The ring is small so that parse finds what receive wrote still in the cache."""
+"""The ring from receive to parse is small, so that its data is still in the CPU's cache when parse reads it."""
 
 
 def _plan(plan: Plan, target: TargetPlan) -> list[Undo]:
@@ -94,7 +94,10 @@ def _find_parent(plan: Plan, endpoint: Endpoint) -> "Parent | None":
 
 
 def _parent_manifest(plan: Plan, parent: "Parent | None") -> Callable[[], Iterator[bytes]] | None:
-    """The server is asked for an incremental backup on an earlier one, or on the files that the target keeps."""
+    """Return a function that yields the manifest to upload for an incremental backup, or None for a full backup.
+
+    The manifest describes either the parent backup, or the files that the target keeps in a resume or a refresh.
+    """
     if parent:
         return partial(manifest_of_parent, parent.manifest, parent.summary.system_id, parent.truncations)
     if plan.workdir and plan.workdir.state.kept:
@@ -103,7 +106,7 @@ def _parent_manifest(plan: Plan, parent: "Parent | None") -> Callable[[], Iterat
 
 
 def _checks(job: Job, *, gets_data: bool) -> list[Link]:
-    """The filters that see the files as the server sent them."""
+    """Return the filters that check the files as the server sent them, before anything changes them."""
     links: list[Link] = []
     if gets_data and job.source.manifest != "off":
         found = partial(fail_for, hint=IN_FLIGHT_HINT)
@@ -117,7 +120,7 @@ def _checks(job: Job, *, gets_data: bool) -> list[Link]:
 
 
 def _amendments(plan: Plan, beside: Beside, parent: "Parent | None", *, may_change: bool) -> list[Link]:
-    """The filters that record or change the files once they are checked. They share one SQL connection."""
+    """Return the filters that record or change the files after the checks. They share the SQL connection `beside`."""
     source, links = plan.job.source, list[Link]()
     if lineage := plan_lineage(plan, parent):
         links.append(partial(Describe, lineage=lineage, source=ReplicationWitness(beside)))
@@ -171,7 +174,8 @@ def _plan_wal(plan: Plan, endpoint: Endpoint, inlets: Inlets) -> list[Undo]:
                 named_slot=slot,
                 temporary_slot=wal.temporary_slot,
                 status_interval_seconds=wal.status_interval_seconds,
-                # A temporary slot goes with a failed run anyway, so it need not hold WAL until an upload is complete.
+                # A temporary replication slot vanishes with a failed run anyway, so only a named one has to hold WAL
+                # until the target has made it durable, as by completing an upload.
                 awaits_durable=slot is not None and inlets.is_durable,
                 sink=inlets.wal.behind(partial(RequireWal, verifies=wal.verify)),
             )

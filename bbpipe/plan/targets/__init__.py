@@ -1,1 +1,1 @@
-"""One module for each kind of target, with `plan_target(plan) -> TargetPlan`, and the writers that they share."""
+"""Plans the targets. `directory`, `tar` and `blackhole` each have `plan_target(plan)`; the rest are their parts."""

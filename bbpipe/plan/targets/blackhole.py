@@ -1,4 +1,4 @@
-"""The targets that keep nothing on this host."""
+"""The targets that keep nothing on this host: "blackhole", "server-blackhole" and "server"."""
 
 from bbpipe.plan.base import Flow, Inlets, Plan, TargetPlan
 from bbpipe.stages.chain import Chain
@@ -17,5 +17,5 @@ class _Nowhere(TargetPlan):
 
 
 def plan_target(plan: Plan) -> TargetPlan:
-    # A stored backup is routed as into a directory, so that verifying refuses whatever restoring would.
+    # A stored backup's files are routed as if into a directory, so that a verify refuses whatever a restore would.
     return _Nowhere(Chain(Discard, (RouteToRoots,) if plan.job.source.path else ()))

@@ -17,7 +17,7 @@ def plan_site(plan: Plan) -> Site:
 
 
 def _choose_owner(plan: Plan) -> Owner | None:
-    """Who gets the files, if not the user who runs bbpipe."""
+    """Return who is to own the files, or None if that is the user who runs bbpipe."""
     target, is_root = plan.job.target, os.geteuid() == 0
     if target.owner:
         owner = _named_owner(target.owner)

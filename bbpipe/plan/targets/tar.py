@@ -72,9 +72,9 @@ class _Tar(TargetPlan):
         return chain.behind(partial(Pack, spans=True))
 
     def _size_compressor(self) -> tuple[tuple[int, int], int]:
-        """Returns the shape of the compressor's ring, and its number of threads.
+        """Return the shape of the compressor's ring (its number of slots and their size), and its number of threads.
 
-        Each slot holds one frame, so frames shrink until every thread can have one.
+        Each ring slot holds one frame, so frames shrink until every thread can have one.
         """
         tuning = self._plan.tuning
         slots, slot_bytes = fit_ring(int(tuning.writer_slots * tuning.write_bytes * (1 - OUTLET_SHARE)), FRAME_BYTES)

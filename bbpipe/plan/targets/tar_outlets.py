@@ -28,13 +28,13 @@ MAX_PARTS_IN_FLIGHT = 16
 
 
 class Outlet(ABC):
-    """Takes whole archives. `connect` is called once, and adds its stages to the graph."""
+    """A destination for whole archives. `connect` is called once, and adds the outlet's stages to the graph."""
 
     undo_steps: Sequence[Undo] = ()
 
     @abstractmethod
     def connect(self, flow: Flow, share: float) -> Inlets:
-        """`share` is how much of the ring memory is left to it by the compressor."""
+        """`share` is the part of the ring memory that the outlet may use. A compressor takes the rest."""
 
 
 class FolderOutlet(Outlet):
@@ -107,12 +107,12 @@ def _claimant(plan: Plan, store: Store, flow: Flow) -> Claimant:
 
 
 def _memory_bytes(plan: Plan, share: float) -> int:
-    """That share of the ring memory which writers would get."""
+    """Return the given share of the ring memory that the tuning has set aside for writers."""
     return int(plan.tuning.writer_slots * plan.tuning.write_bytes * share)
 
 
 def _small_ring_shape(memory_bytes: int) -> tuple[int, int]:
-    """For a stage that copies each slot at once, and so holds none for long."""
+    """Return the number and size of ring slots for a stage that copies each slot at once, and so needs only a few."""
     return fit_ring(min(memory_bytes, 5 * MIB), MIB)
 
 

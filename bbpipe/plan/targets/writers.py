@@ -1,4 +1,4 @@
-"""Plans the writers and the finisher of a target on this host."""
+"""Plans the write stages and the finish stage of a target on this host."""
 
 from collections.abc import Sequence
 
@@ -38,9 +38,10 @@ class Writers:
             self._direct = "off"
 
     def lanes(self, count: int, *, in_order: bool = False, share: float = 1) -> list[Chain]:
-        """A chain for each of that many producers. One that patches its own files needs its writes `in_order`.
+        """Add writers for `count` producers, and return a chain for each producer.
 
-        `share` is how much of the writers' ring memory they get.
+        Set `in_order` if a producer patches its own files: it then gets just one writer, which keeps its writes in
+        order. `share` is the part of the writers' ring memory that these lanes get.
         """
         tuning = self._plan.tuning
         each = 1 if in_order else max(1, tuning.writers // count)
@@ -57,7 +58,7 @@ class Writers:
         return self._lane(Role.WAL_WRITE, [None], *wal_ring_shape(self._plan))
 
     def finish_with(self, layout: Layout) -> None:
-        """Add the finisher, once all lanes are planned."""
+        """Add the finish stage. Call this once all the lanes are planned."""
         self._plan.graph.add(Finish(lanes=self._lanes, layout=layout, sync=self._plan.job.io.sync))
 
     def _lane(self, role: Role, numbers: Sequence[int | None], slots: int, slot_bytes: int) -> Chain:
@@ -81,13 +82,13 @@ class Writers:
 
 
 def fit_ring(memory_bytes: int, slot_bytes: int) -> tuple[int, int]:
-    """The number and size of the slots for that much memory. They shrink rather than become too few."""
+    """Return the number and size of ring slots that fit the memory. Slots shrink rather than become too few."""
     while memory_bytes // (slot_bytes + RECORD_BYTES) < GOOD_SLOTS and slot_bytes > MIN_WRITE_BYTES:
         slot_bytes = max(MIN_WRITE_BYTES, round_up(slot_bytes // 2))
     return max(MIN_SLOTS, memory_bytes // (slot_bytes + RECORD_BYTES)), slot_bytes
 
 
 def wal_ring_shape(plan: Plan) -> tuple[int, int]:
-    """The number of slots, and their size."""
+    """Return the number and size of the slots in a ring that carries WAL."""
     slot_bytes = min(MIB // 2, max(MIN_WRITE_BYTES, plan.tuning.spare_bytes // 32 // ALIGNMENT_BYTES * ALIGNMENT_BYTES))
     return (WAL_SLOTS if plan.tuning.spare_bytes >= 4 * MIB else MIN_SLOTS), slot_bytes

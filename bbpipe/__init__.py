@@ -1,4 +1,4 @@
-"""Copy and restore PostgreSQL clusters. docs/automation.md describes this API."""
+"""Copy and restore PostgreSQL clusters. docs/automation.md describes the Python API that is exported here."""
 
 from bbpipe.api import run
 from bbpipe.config import S3, Io, Job, Source, Target, Wal

@@ -1,4 +1,4 @@
-"""Running a job from Python."""
+"""The Python API's entry point, which runs a job from another program."""
 
 from collections.abc import Callable
 
@@ -16,10 +16,10 @@ def run(
     on_notice: Callable[[Notice], object] | None = None,
     dry_run: bool = False,
 ) -> Report:
-    """Run the job in processes of its own, and report on it, whether it succeeds or not.
+    """Run the job in processes of its own, and return a report, whether it succeeds or not.
 
-    Any thread may call this, and the callbacks run in that thread. An exception in one of them, or a
-    KeyboardInterrupt, cancels the job, and is raised again when the clean-up is over.
+    Any thread may call this, and the callbacks run in that thread. An exception in a callback, or a KeyboardInterrupt,
+    cancels the job, and is raised again when the clean-up is over.
     """
 
     def observe(event: Event) -> None:

@@ -14,7 +14,7 @@ from bbpipe.pipeline.errors import EXIT_SIGNAL_BASE, BbpipeError, UsageError, os
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        # Stray words may be the rest of a connection string that lacks its quotes.
+        # Stray words may be the rest of an unquoted connection string. Do not echo them if they may hold a password.
         if message.startswith(("unrecognized arguments", "argument COMMAND")) and (
             "password" in message or "@" in message
         ):
@@ -48,10 +48,11 @@ def main() -> NoReturn:
 
 
 def prepare_process() -> None:
-    """Undo what a careless caller may have handed down."""
-    # Were it ignored, no child could be waited for.
+    """Repair inherited process state that would break a run: an ignored SIGCHLD, or closed standard descriptors."""
+    # While SIGCHLD is ignored, the kernel reaps children itself, and their exit status cannot be waited for.
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-    # If a standard descriptor was closed, the next file to be opened would take its number, and get its output.
+    # If stdin, stdout or stderr is closed, the next file to be opened takes its number, and may get output that was not
+    # meant for it. Fill any such gap with /dev/null.
     while (fd := os.open(os.devnull, os.O_RDONLY)) <= 2:
         os.set_inheritable(fd, True)
     os.close(fd)

@@ -1,4 +1,4 @@
-"""bbpipe-basebackup: pg_basebackup's command line, as a job."""
+"""The bbpipe-basebackup command, which runs pg_basebackup's command line as a job, and prints its messages."""
 
 import getpass
 import os
@@ -42,6 +42,7 @@ def main() -> NoReturn:
         code = 1
     except KeyboardInterrupt:
         code = EXIT_SIGNAL_BASE + signal.SIGINT
+    # Like pg_basebackup, die of the signal that stopped the run, and exit with 1 after any other failure.
     if code > EXIT_SIGNAL_BASE:
         signal.signal(code - EXIT_SIGNAL_BASE, signal.SIG_DFL)
         signal.raise_signal(code - EXIT_SIGNAL_BASE)
@@ -49,6 +50,7 @@ def main() -> NoReturn:
 
 
 def _run(job: Job, arguments: Arguments, name: str) -> int:
+    """Run the job and return its exit code. If the server wants a password and we may ask, ask and run it again."""
     asks = arguments.prompt == "always"
     while True:
         if asks:
@@ -56,6 +58,7 @@ def _run(job: Job, arguments: Arguments, name: str) -> int:
         messages = Messages(name, arguments, holds_login_errors=arguments.prompt == "if needed" and not asks)
         report = follow(job, messages.observe, forward_signals=True)
         if not (asks := messages.needs_password):
+            # pg_basebackup leaves nothing behind after a failure, so remove the copy that was kept for a resume.
             if not (report.ok or job.target.keep_failed) and messages.has_kept:
                 from bbpipe.commands.discard import give_up
                 from bbpipe.stages.workdir.workdir import leftover_copy

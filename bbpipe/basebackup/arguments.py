@@ -1,4 +1,4 @@
-"""Reads pg_basebackup's options, and refuses what it refuses in the words that scripts know."""
+"""Reads pg_basebackup's options. What pg_basebackup refuses is refused in the same words, which scripts know."""
 
 import getopt
 import math
@@ -88,7 +88,7 @@ _OPTIONS = {
 }
 _LONG_NAMES = {f"-{letter}": name.removesuffix("=") for name, letter in _OPTIONS.items() if letter}
 _LETTERS = "".join(f"{letter}:" if name.endswith("=") else letter for name, letter in _OPTIONS.items() if letter)
-# What Patroni passes to a method of its create_replica_methods.
+# Patroni passes these options to a command that is listed in its create_replica_methods.
 _PATRONI_RENAMED = {"--datadir": "--pgdata", "--connstring": "--dbname"}
 _PATRONI_IGNORED = ("--scope", "--role", "--keep_data", "--no_leader", "--no_master")
 _NUMBER = re.compile(r"\s*([-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?)\s*(.*?)\s*", re.DOTALL)
@@ -97,7 +97,7 @@ MAX_STATUS_SECONDS = 2147483
 
 
 class Refusal(Exception):
-    """`is_bare` messages are getopt's own, which have no "error:" before them."""
+    """An error in the command line. `is_bare` marks getopt's own messages, which are printed without "error:"."""
 
     def __init__(self, message: str, *, suggests_help: bool = False, is_bare: bool = False) -> None:
         super().__init__(message)
@@ -108,7 +108,10 @@ class Refusal(Exception):
 @dataclass
 class Arguments:
     values: dict[str, str] = field(default_factory=dict)
-    """By long name, the last of each. Those that have several spellings are in their longest."""
+    """The last value given for each option, by its long name.
+
+    Short spellings are expanded: -Ft is stored as the format "tar", and -z as the compression "gzip".
+    """
     tablespaces: dict[str, str] = field(default_factory=dict)
     rate_kilobytes: int = 0
     prompt: Literal["never", "if needed", "always"] = "if needed"

@@ -44,11 +44,11 @@ def build_job(arguments: Arguments, name: str) -> Job:
     given = {
         title: {key: value for key, value in keys.items() if value is not None} for title, keys in sections.items()
     }
-    # pg_basebackup leaves the files to whoever runs it.
+    # With pg_basebackup, the files belong to whoever runs it, even if that is root.
     defaults = {"target": {"owner": f"{os.geteuid()}:{os.getegid()}"}} if "pgdata" in values else {}
     config = read_config(path) if (path := os.environ.get("BBPIPE_CONFIG")) else {}
     job = convert_job(merged(merged(merged({"source": {"retries": 0}}, defaults), config), given))
-    # A journal serves only the retries within this run.
+    # pg_basebackup never resumes an earlier run, so a journal is of use only if this run may retry.
     return replace(job, target=replace(job.target, resume=job.source.retries > 0))
 
 

@@ -1,4 +1,4 @@
-"""Says what a run does in pg_basebackup's forms, which scripts match on."""
+"""Reports a run in the words of pg_basebackup, because scripts match on them."""
 
 import os
 from collections.abc import Iterable
@@ -160,6 +160,7 @@ class Messages:
         write_stderr(line + _line_end(finished=finished))
 
     def _tell(self, text: str) -> None:
+        """Print a message that is shown only with --verbose."""
         if "verbose" in self._arguments:
             self._say(text)
 
@@ -168,6 +169,7 @@ class Messages:
 
 
 def _in_flags(text: str) -> str:
+    """Replace the names of bbpipe's settings in a hint with the matching options of pg_basebackup."""
     for setting, flag in _FLAGS.items():
         text = text.replace(setting, flag)
     return text

@@ -1,4 +1,4 @@
-"""bbpipe diagnose: measures the parts of a job apart, and then together."""
+"""bbpipe diagnose: measures the server, the network and the disk separately, and then the whole job."""
 
 import argparse
 import os
@@ -30,12 +30,14 @@ from bbpipe.stages.facts import BackupEnded, BackupStarted, Step, Transport
 from bbpipe.stages.server.connection import Connection
 
 CHECKPOINT_SECONDS = 120
-"""How long each step waits for its first data."""
+"""How long each trial waits for its first data, which comes only after the server's checkpoint."""
 ALIKE = 0.75
 """One rate is as good as another if it is at least this share of it."""
 
 
 class Rung(msgspec.Struct):
+    """One measurement: either its rate, or the reason why it was skipped."""
+
     name: str
     bytes_per_second: float | None = None
     skipped: str | None = None
@@ -49,11 +51,11 @@ class Diagnosis(msgspec.Struct):
 
 
 class _Enough(Exception):
-    pass
+    """Raised in a trial's observer to cancel the job when its time is up."""
 
 
 class _Trial:
-    """Runs a job for a while. Cancelling it makes it clean up."""
+    """Runs a job for a limited time and measures its rate. A job that is cut short cleans up after itself."""
 
     def __init__(self, job: Job, seconds: float) -> None:
         self._seconds = seconds
@@ -103,7 +105,7 @@ def main(options: argparse.Namespace) -> int:
     source = replace(
         job.source, checkpoint="fast", max_rate=None, retries=0, incremental_from=None, full_after_days=None
     )
-    # The rates can be compared only if they are all of one server.
+    # The rates can be compared only if every trial uses the same server.
     endpoint = narrow_to_one_server(endpoint_of(source), sql=False)
     source = replace(source, options=source.options | endpoint.overrides())
     with Connection(endpoint, None) as connection:
@@ -139,7 +141,10 @@ def main(options: argparse.Namespace) -> int:
 
 
 def _scratch_target(job: Job, started: BackupStarted | None) -> tuple[Target, Wal]:
-    """On the job's own filesystems, under a name that nothing else has, and with no lasting replication slot."""
+    """Return target and WAL settings for a trial of the whole job.
+
+    The trial writes to the job's own filesystems, but under a unique name, and makes no lasting replication slot.
+    """
     name = f"bbpipe-diagnose-{uuid.uuid4().hex[:12]}"
 
     def beside(path: str, suffix: str = "") -> str:

@@ -1,4 +1,4 @@
-"""bbpipe discard: gives up an unfinished copy."""
+"""bbpipe discard: removes an unfinished copy, and the replication slot that its run made."""
 
 import argparse
 import os
@@ -39,7 +39,10 @@ def main(options: argparse.Namespace) -> int:
 
 
 def give_up(leftover: Leftover, source: Source | None) -> str | None:
-    """Remove the copy, after its replication slot. Without a source to drop that on, the slot's name is returned."""
+    """Drop the copy's replication slot on the source, and then remove the copy.
+
+    Without a source, the replication slot cannot be dropped, and its name is returned. Otherwise the result is None.
+    """
     if leftover.slot and source:
         from bbpipe.plan.endpoint import endpoint_of
         from bbpipe.stages.server.named_slot import drop_noted_slot

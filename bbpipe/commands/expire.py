@@ -48,9 +48,10 @@ def main(options: argparse.Namespace) -> int:
 
 
 def _check_again(place: Store, catalog: Catalog, reasons: dict[Member, str | None], keep: int) -> None:
-    """On a fresh look, each backup that stays must have its whole chain among those that stay.
+    """Read the catalog again, and raise if a backup that stays has lost part of its chain.
 
-    Another run may have been removing, or may have begun to build on an old backup, during the first look.
+    During the first look, another run may have been removing backups, or may have begun to build on an old one. Any
+    backup that the second look would keep is kept too, by an update of `reasons`.
     """
     now = Catalog.of(place)
     reasons_now = {member.location: reason for member, reason in choose_expired(now, keep).items()}
@@ -68,7 +69,11 @@ def _check_again(place: Store, catalog: Catalog, reasons: dict[Member, str | Non
 
 
 def _remove(catalog: Catalog, reasons: dict[Member, str | None]) -> list[Problem]:
-    """Newest first, so that no incremental is ever left without its parent. One that resists stops no other."""
+    """Remove the backups that have no reason to stay, and return the errors.
+
+    The newest goes first, so that no incremental backup is ever left without its parent. If one cannot be removed, its
+    ancestors stay too, but the other backups are still removed.
+    """
     errors = []
     for member in reversed(reasons):
         if not reasons[member]:

@@ -1,4 +1,4 @@
-"""bbpipe list: the backups under a folder or prefix."""
+"""bbpipe list: shows the backups under a folder or prefix."""
 
 import argparse
 from contextlib import suppress
@@ -19,7 +19,7 @@ class Listed(Worded, frozen=True, kw_only=True):
     finished: bool
     time: str
     bytes: int
-    """As stored."""
+    """The size as stored, after any compression."""
     format: str
     label: str | None = None
     incremental: bool | None = None
@@ -28,12 +28,12 @@ class Listed(Worded, frozen=True, kw_only=True):
     start_lsn: str | None = None
     end_lsn: str | None = None
     problem: str | None = None
-    """Why it cannot be restored."""
+    """Why the backup cannot be restored."""
     doubt: str | None = None
-    """Why it may lack rows."""
+    """Why the backup may lack rows."""
     id: str | None = None
     system_id: str | None = None
-    """As text, since many readers of JSON would round it."""
+    """The system identifier is given as text, since many JSON readers would round so large a number."""
 
     @property
     def state(self) -> str:

@@ -1,4 +1,4 @@
-"""bbpipe profile: a job with py-spy on every stage."""
+"""bbpipe profile: runs a job with py-spy on every stage, and writes flame graphs and a summary page."""
 
 import argparse
 import os

@@ -1,4 +1,4 @@
-"""What the commands that run a job share: their options, and their output."""
+"""The options and the output that the commands share, and the running of a job under a display."""
 
 import argparse
 from collections.abc import Callable
@@ -41,7 +41,7 @@ def add_run_options(parser: argparse.ArgumentParser) -> None:
 
 
 def values_of(options: argparse.Namespace, given: Values | None = None) -> Values:
-    """The config file, then what the command's own arguments say, then --set."""
+    """Merge the config file, the command's own arguments (`given`) and --set. Each overrides those before it."""
     values = read_config(options.config) if options.config else {}
     return with_settings(merged(values, given or {}), options.set)
 
@@ -51,7 +51,7 @@ def job_of(options: argparse.Namespace, given: Values | None = None) -> Job:
 
 
 def store_settings_of(options: argparse.Namespace) -> Job:
-    """For a command that runs no job, and needs only the sections of a config that are about stores."""
+    """Return a stand-in job, for a command that runs none and needs only the config's store settings, such as [s3]."""
     values = values_of(options)
     return convert_job({**values, "source": {"type": "backup"}, "target": {"type": "blackhole"}})
 

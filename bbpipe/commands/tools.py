@@ -1,4 +1,4 @@
-"""The arguments of the commands that do more than run one job. Each is loaded only when it is used."""
+"""The arguments of the commands that do more than run one job. A command's module is imported only when it runs."""
 
 import argparse
 import importlib

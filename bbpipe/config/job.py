@@ -6,13 +6,13 @@ import msgspec
 from msgspec import Meta, field
 
 Size = Annotated[int, Meta(gt=0, le=1 << 60, title="size")]
-"""Bytes. A config file may also say "4MiB"."""
+"""A number of bytes. A config file may also give it with a unit, as in "4MiB"."""
 Rate = Annotated[int, Meta(ge=32 << 10, le=1 << 60, title="rate")]
-"""Bytes a second. A config file may also say "800MB/s"."""
+"""A number of bytes per second. A config file may also give it with a unit, as in "800MB/s"."""
 Seconds = Annotated[float, Meta(ge=0, le=1_000_000)]
 Processes = Annotated[int, Meta(ge=1, le=64)]
 SourceType = Literal["replication", "local", "backup"]
-"""Each has a module of that name in bbpipe/plan/sources/."""
+"""Each source type is planned by the module of the same name in bbpipe/plan/sources/."""
 
 
 class Section(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -24,11 +24,11 @@ class Source(Section, frozen=True, kw_only=True):
 
     dsn: str = ""
     options: dict[str, str] = {}
-    """Connection options of libpq. They override those in `dsn`."""
+    """These libpq connection options override those in `dsn`."""
     password: str | None = None
     checkpoint: Literal["fast", "spread"] = "fast"
     mptcp: Literal["off", "prefer", "require"] | None = None
-    """By default "prefer" if PGMPTCP=1, else "off"."""
+    """None means "prefer" if the environment has PGMPTCP=1, and "off" otherwise."""
     timeout_seconds: Seconds = 120
     retries: Annotated[int, Meta(ge=0, le=1_000_000)] = 8
     max_rate: Rate | None = None
@@ -55,7 +55,7 @@ class Target(Section, frozen=True, kw_only=True):
     type: Literal["directory", "tar", "blackhole", "server-blackhole", "server"]
     path: str = ""
     handler: str = "server"
-    """For the type "server": the name of the server's backup target."""
+    """The name of the server-side backup target. It applies only when `type` is "server"."""
     owner: str | None = None
     compression: str | None = None
     standby: bool = False
@@ -75,7 +75,7 @@ class Target(Section, frozen=True, kw_only=True):
 
 class Wal(Section, frozen=True, kw_only=True):
     method: Literal["stream", "fetch", "none"] | None = None
-    """By default the safest that the target allows."""
+    """None means "stream" where the target allows it, since that is the safest, and "fetch" otherwise."""
     slot: str | None = None
     create_slot: bool = False
     temporary_slot: bool = True

@@ -23,7 +23,7 @@ _EXAMPLES = {"size": '"4MiB"', "rate": '"800MB/s"'}
 
 
 def load_job(path: str | os.PathLike[str], settings: Iterable[str] = ()) -> Job:
-    """The job in a TOML file, changed by settings such as "io.writers=2". Raises UsageError."""
+    """Read the job in a TOML file, and apply settings such as "io.writers=2". A bad job raises UsageError."""
     return convert_job(with_settings(read_config(path), settings))
 
 
@@ -45,6 +45,7 @@ def read_config(path: str | os.PathLike[str]) -> Values:
 
 
 def with_settings(values: Values, settings: Iterable[str]) -> Values:
+    """Apply settings of the form "section.key=value". A value is read as TOML, but text needs no quotes."""
     for setting in settings:
         name, equals, text = setting.partition("=")
         section, *keys = name.strip().split(".", 2)
@@ -68,7 +69,7 @@ def merged(values: Mapping[str, Any], changes: Mapping[str, Any]) -> Values:
 
 
 def convert_job(values: Mapping[str, Any]) -> Job:
-    """Raises one UsageError for all that is wrong."""
+    """Check the values and build a job from them. All the problems found are raised together, in one UsageError."""
     problems: list[Problem] = []
     clean: dict[str, Values] = {}
     for section, table in values.items():
@@ -104,6 +105,7 @@ def _convert_section(section: str, table: Values, problems: list[Problem]) -> Va
 
 
 def _normalised(value: Any, kind: inspect.Type) -> Any:
+    """Convert the other spellings that a config may use, such as true for "on", "4MiB", or one text for a list."""
     if any("\0" in text for text in _texts(value)):
         raise ValueError
     plain = _plain(kind)
@@ -124,7 +126,10 @@ def _texts(value: Any) -> list[str]:
 
 
 def parse_quantity(text: str) -> int:
-    """ "4MiB" and "4M" are binary, as in PostgreSQL's tools; "800MB/s" and "10Gbit/s" are decimal."""
+    """Read a size or a rate, as a number of bytes.
+
+    "4MiB" and "4M" are binary, as in PostgreSQL's tools. "800MB/s" and "10Gbit/s" are decimal.
+    """
     match = _QUANTITY.fullmatch(text.strip())
     if not match:
         raise ValueError(text)
@@ -151,20 +156,24 @@ def _schema() -> dict[str, dict[str, inspect.Type]]:
 
 
 def _required(kind: inspect.Type | None) -> inspect.Type | None:
+    """Return the X of a type `X | None`, and any other type as it is."""
     return kind.types[0] if isinstance(kind, inspect.UnionType) else kind
 
 
 def _plain(kind: inspect.Type | None) -> inspect.Type | None:
+    """Return a setting's type without its `| None` and its metadata."""
     kind = _required(kind)
     return kind.type if isinstance(kind, inspect.Metadata) else kind
 
 
 def _title(kind: inspect.Type) -> str | None:
+    """Return "size" or "rate" for a setting that may be given with a unit, and None for any other."""
     described = _required(kind)
     return (described.extra_json_schema or {}).get("title") if isinstance(described, inspect.Metadata) else None
 
 
 def _expected(kind: inspect.Type) -> str:
+    """Describe the values that a setting of this type takes, for the hint of an error."""
     plain = _plain(kind)
     if title := _title(kind):
         minimum = " (32 KiB/s at least)" if title == "rate" else ""

@@ -1,4 +1,4 @@
-"""What every display does: notices, errors and the final summary."""
+"""The base of all displays, which shows notices, errors and the final summary, but no progress."""
 
 import re
 from contextlib import suppress
@@ -13,12 +13,12 @@ _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def printable(text: str) -> str:
-    """Names from a server or an archive must not drive the terminal."""
+    """Escape control characters, so that a name from a server or an archive cannot send commands to the terminal."""
     return _CONTROLS.sub(lambda match: f"\\x{ord(match[0]):02x}", text)
 
 
 def write_stderr(text: str) -> None:
-    """A closed terminal or pipe is no reason to fail a copy."""
+    """Write to stderr and ignore any failure, since a closed terminal or pipe is no reason to fail a copy."""
     with suppress(OSError), open(2, "wb", closefd=False) as stderr:
         stderr.write(text.encode(errors="backslashreplace"))
 

@@ -1,7 +1,7 @@
-"""The terminal's display: a progress bar, and a row for each stage.
+"""The display for a terminal: a progress bar, and a row for each stage.
 
-It is redrawn with a few escape sequences of its own. A widget library costs more CPU to load and to lay
-out than a clone's writer spends on a gigabyte.
+It redraws itself with a few escape sequences rather than with a widget library. Loading such a library and laying out
+its widgets costs more CPU than a clone's writer spends on a gigabyte.
 """
 
 import os

@@ -1,4 +1,4 @@
-"""Recent rates, from a window of progress."""
+"""Computes current rates and the time left from the progress events of the last few seconds."""
 
 from collections import deque
 
@@ -14,7 +14,7 @@ class StagePace(msgspec.Struct, frozen=True):
     bytes_per_second: float
     busy_share: float
     input_fill: float | None
-    """Of the ring that feeds it."""
+    """How full the ring that feeds this stage is, from 0 to 1, or None if no ring feeds it."""
 
 
 def describe_wait(progress: Progress) -> str:
@@ -30,12 +30,13 @@ class Pace:
     def add(self, progress: Progress) -> None:
         window = self._window
         window.append(progress)
+        # Drop the events that are too old for the window, and those from before any data came.
         while len(window) > 2 and (not window[1].bytes or progress.seconds - window[1].seconds >= self._window_seconds):
             window.popleft()
 
     @property
     def share_done(self) -> float | None:
-        """The total is an estimate, so this stops short of 1."""
+        """The share of the data that is copied. It stops at 0.99, because the total is only an estimate."""
         now = self._window[-1]
         return min(0.99, now.bytes / now.total_bytes) if now.total_bytes else None
 
@@ -55,6 +56,7 @@ class Pace:
     def stages(self) -> list[StagePace]:
         then, now = self._window[0], self._window[-1]
         fills = {ring.name: ring.fill for ring in now.rings}
+        # The finish stage is fed by one "-done" ring for each writer. Show the fullest of them.
         fills["finish"] = max((fill for name, fill in fills.items() if name.endswith("-done")), default=0)
         return [
             StagePace(

@@ -1,4 +1,4 @@
-"""The supervisor's process: plans one job, runs it once, and tells its client."""
+"""The main code of the supervisor's process, which plans one job, runs it once, and sends events to its client."""
 
 import json
 import os
@@ -28,7 +28,7 @@ from bbpipe.runner.tally import Tally
 
 
 class _Link:
-    """Hears the supervisor, and passes on what the client should know."""
+    """Listens to the `Supervisor`, keeps the tally up to date, and sends the client the events that it needs."""
 
     def __init__(self, sock: socket.socket, tally: Tally) -> None:
         self._socket = sock
@@ -51,7 +51,7 @@ class _Link:
         self.send(posted)
 
     def on_sample(self, sample: Sample) -> None:
-        # A client that is slow misses some progress, rather than hold up the run.
+        # Skip this update if the socket is full, so that a slow client does not hold up the run.
         poller = select.poll()
         poller.register(self._socket, select.POLLOUT)
         if poller.poll(0):
@@ -83,7 +83,8 @@ def main(link_fd: int) -> None:
     setproctitle("bbpipe: supervisor")
     os.umask(0o077)
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-    # The soft limit is low only for the sake of programs that use select() on any descriptor.
+    # Raise the limit on open files as far as allowed. The soft limit is low by default only to protect programs that
+    # use select(), which cannot take high descriptor numbers.
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     with sock.makefile("rb") as stream:

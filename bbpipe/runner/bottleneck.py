@@ -1,7 +1,8 @@
-"""Names what held a run back, from how each stage spent the transfer.
+"""Finds a run's bottleneck from how each stage spent its time during the transfer.
 
-A stage that is blocked waits for the one after it. So the search starts at the source, and goes downstream
-until it finds a stage that mostly waited for the source, worked, or waited for the target.
+A stage is starved while it waits for input, and blocked while it waits for the stage after it. The search starts at the
+first stage, and passes over each one that was mostly blocked. If the first stage was mostly starved, the source is the
+bottleneck. Otherwise it is the first stage that was mostly busy, or the target if even the last stage was blocked.
 """
 
 from collections.abc import Mapping
@@ -48,7 +49,7 @@ class Evidence(msgspec.Struct, frozen=True):
     job: Job
     roles: Mapping[str, Role]
     first: Sample
-    """At the start of the transfer, and so after the checkpoint."""
+    """The sample taken when the transfer started, so the wait for the checkpoint is not counted."""
     last: Sample
     transport: Transport | None
     cpu_seconds: Mapping[str, float]
@@ -60,7 +61,7 @@ class Evidence(msgspec.Struct, frozen=True):
         return max(1e-6, self.last.clock_seconds - self.first.clock_seconds)
 
     def spent(self, role: Role) -> dict[str, float]:
-        """The seconds in each state, averaged over the stages of that role. Empty if there are none."""
+        """Return the seconds spent in each state, averaged over the stages of that role, or {} if it has none."""
         pairs = [
             (before, after)
             for before, after in zip(self.first.stages, self.last.stages, strict=True)
@@ -117,5 +118,6 @@ def _busy_name(role: Role, busy_seconds: float, evidence: Evidence) -> str:
         return "cpu"
     if role is Role.RECEIVE and evidence.transport and evidence.transport.tls:
         return "tls"
-    # A writer also waits for the disk inside system calls, such as those that create files.
+    # A writer also counts as busy while it waits for the disk inside a system call, such as one that creates a file. If
+    # it used little CPU in its busy time, the disk is the limit.
     return "disk" if role is Role.WRITE and cpu_seconds < 0.6 * busy_seconds else role.value

@@ -1,4 +1,4 @@
-"""Starts a fresh supervisor for a job, and follows it."""
+"""The client's side of one attempt: starts a new supervisor for a job, and passes its events to an observer."""
 
 import signal
 import socket
@@ -21,7 +21,10 @@ Observer = Callable[[Event], None]
 
 
 class Stopper:
-    """Passes the stop signals on to the supervisor of the moment. Only the main thread may listen."""
+    """Catches the stop signals, and forwards them to the supervisor of the current attempt.
+
+    It catches nothing unless `listens` is set. Only the main thread may set that, as only it can install handlers.
+    """
 
     def __init__(self, *, listens: bool) -> None:
         self._numbers = [number for number in STOP_SIGNALS if listens and signal.getsignal(number) != signal.SIG_IGN]
@@ -38,7 +41,7 @@ class Stopper:
             signal.signal(number, handler)
 
     def sleep(self, seconds: float) -> bool:
-        """True if a signal has come."""
+        """Sleep until the time is over or a stop signal has come. Return True if a signal has come."""
         deadline = time.monotonic() + seconds
         while not self.signal_number and time.monotonic() < deadline:
             time.sleep(0.05)
@@ -96,6 +99,12 @@ def _events(link: socket.socket) -> Iterator[Event]:
 
 
 class _Supervisor:
+    """The client's handle on a supervisor's process.
+
+    Until `has_stages` is set, the supervisor has the stop signals blocked and no stages to clean up after, so it is
+    stopped with SIGKILL.
+    """
+
     def __init__(self, link: socket.socket, process: "Forked | subprocess.Popen[bytes]") -> None:
         self._link = link
         self._process = process
@@ -104,6 +113,7 @@ class _Supervisor:
         self._stopped_by = 0
 
     def watch(self, patience_seconds: float) -> None:
+        """Kill the supervisor if it stays suspended, as by SIGSTOP, for longer than this. 0 means no limit."""
         if patience_seconds:
             threading.Thread(target=self._watch, args=[patience_seconds], daemon=True).start()
 
@@ -128,6 +138,7 @@ class _Supervisor:
         self._ended.set()
 
     def failure(self) -> Failure:
+        """Explain why the supervisor ended without sending a report."""
         if self._verdict:
             return self._verdict[0]
         if self._stopped_by:

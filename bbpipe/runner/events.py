@@ -1,4 +1,4 @@
-"""What passes between a supervisor and its client: one job down, and events up."""
+"""The protocol between a supervisor and its client: the client sends one job, and the supervisor sends events."""
 
 import json
 from collections.abc import Iterator
@@ -12,7 +12,7 @@ from bbpipe.runner.report import Progress, Report
 
 
 class Spawned(msgspec.Struct, frozen=True):
-    """The stages exist. From now on the supervisor answers to signals, and has something to clean up."""
+    """The stages have been forked. From here on the supervisor handles stop signals, and has a run to clean up."""
 
     pids: dict[str, int]
 
@@ -21,11 +21,12 @@ Event = Spawned | Progress | Notice | Posted | Failure | Report
 _KINDS: tuple[type[Event], ...] = (Spawned, Progress, Notice, Posted, Failure, Report)
 _LENGTH_BYTES = 4
 GO_AHEAD = b"!"
-"""The client's answer to `Spawned`."""
+"""The client's answer to `Spawned`. No stage starts work before it, which lets a profiler attach first."""
 
 
 def encode_job(job: Job, *, dry_run: bool) -> bytes:
-    # msgspec's encoders refuse the escapes by which Python holds a path that is not UTF-8.
+    # Python holds a path that is not UTF-8 with surrogate escapes. msgspec's encoders refuse those, but json's does
+    # not.
     return json.dumps({"job": msgspec.to_builtins(job), "dry_run": dry_run}).encode() + b"\n"
 
 

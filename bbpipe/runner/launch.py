@@ -12,12 +12,13 @@ from typing import NoReturn
 from bbpipe.config import Job
 from bbpipe.pipeline.messages import STOP_SIGNALS
 
-# Imports make no garbage, and looking for it takes a sixth of their time. The supervisor turns the collector on again.
+# The garbage collector is off during the imports: they make no garbage, and looking for it takes a sixth of their time.
+# The supervisor turns the collector on again.
 _BOOT = "import gc; gc.disable(); from bbpipe.runner.attempt import main; main({})"
 
 
 class Forked:
-    """As much of a Popen as a client needs."""
+    """A forked supervisor, with the part of `subprocess.Popen`'s interface that the client uses."""
 
     def __init__(self, pid: int) -> None:
         self.pid = pid
@@ -35,9 +36,12 @@ class Forked:
 def launch(
     job: Job, ours: socket.socket, theirs: socket.socket, *, may_fork: bool
 ) -> "Forked | subprocess.Popen[bytes]":
-    """It starts with the stop signals blocked, so one that comes early waits for its handlers.
+    """Start a supervisor that talks to the client over the socket `theirs`.
 
-    A fork saves it a fifth of its start-up. That is only for bbpipe's own commands, while they have no other thread.
+    The supervisor starts with the stop signals blocked, so an early signal waits until its handlers are in place.
+
+    Forking instead of starting a new interpreter saves a fifth of its start-up time. Only bbpipe's own commands set
+    `may_fork`, and even they fork only while they have no other thread.
     """
     launcher = _launcher(job)
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
@@ -70,6 +74,7 @@ def _supervise(ours: socket.socket, theirs: socket.socket) -> NoReturn:
 
 
 def _launcher(job: Job) -> list[str]:
+    """Return the command prefix, if any, that runs a local backup in a systemd scope with a lower CPU weight."""
     if job.source.type != "local":
         return []
     from bbpipe.pipeline.host.priority import scope_command
@@ -78,7 +83,7 @@ def _launcher(job: Job) -> list[str]:
 
 
 def _environment() -> dict[str, str]:
-    """The caller may have found bbpipe through a path that it added itself."""
+    """Return an environment in which the supervisor finds this same bbpipe, even if the caller changed sys.path."""
     home = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
     if os.path.basename(home) in ("site-packages", "dist-packages"):
         return dict(os.environ)

@@ -7,13 +7,13 @@ from bbpipe.pipeline.meters import RingSample, StageSample
 
 
 class Progress(msgspec.Struct, frozen=True, kw_only=True):
-    """Totals so far. Rates follow from two of these."""
+    """The totals of a run so far. To get a rate, compare two of these."""
 
     seconds: float
     bytes: int
-    """Cluster data."""
+    """How much of the cluster's data has been copied."""
     total_bytes: int | None
-    """The source's estimate, once there is one. It is neither an upper nor a lower bound."""
+    """The source's estimate of the total, once there is one. The true total may be larger or smaller."""
     received_bytes: int
     phase: str
     """What the run is doing or waiting for."""
@@ -33,7 +33,7 @@ class StageReport(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class Report(msgspec.Struct, frozen=True, kw_only=True):
-    """What happened, not what was asked for. A field that does not apply, or was never learnt, is None."""
+    """Says what a run did, which may differ from what was asked. A field that does not apply or is unknown is None."""
 
     ok: bool
     exit_code: int
@@ -45,10 +45,10 @@ class Report(msgspec.Struct, frozen=True, kw_only=True):
     received_bytes: int = 0
     verified_files: int = 0
     kept_files: int = 0
-    """Those that were there from an earlier attempt or in a refreshed standby."""
+    """How many files were already there, from an earlier attempt or in a standby that was refreshed."""
     attempts: int = 1
     path: str | None = None
-    """The target, with {time} filled in."""
+    """The target's path, with {time} filled in."""
     parent: str | None = None
     """The backup that this one builds on."""
     start_lsn: str | None = None
@@ -60,12 +60,12 @@ class Report(msgspec.Struct, frozen=True, kw_only=True):
     io_engine: str | None = None
     direct_io: bool | None = None
     priority: str | None = None
-    """How a local backup gave way to queries."""
+    """How a local backup lowered its CPU and I/O priority in favour of the server's queries."""
     bottleneck: str | None = None
     bottleneck_hint: str | None = None
     stages: list[StageReport] = []
     supervisor_cpu_seconds: float = 0.0
     plan: list[str] = []
-    """The planner's choices, and why."""
+    """The planner's choices, with their reasons."""
     warnings: list[Problem] = []
     errors: list[Problem] = []

@@ -15,16 +15,23 @@ from bbpipe.stages.facts import Phase, Step
 
 MAX_PAUSE_SECONDS = 30
 GOOD_RUN_SECONDS = 60
-"""An attempt that has copied for this long starts the count of retries afresh."""
+"""Once an attempt has copied for this long, the count of retries goes back to zero."""
 MAX_REDOS = 3
-"""Attempts that follow at once on one that has learnt what it must do otherwise. They are no retries."""
+"""The limit on redos. A redo follows at once when an attempt has learnt what the next one must do differently.
+
+Redos do not count as retries.
+"""
 
 
 def follow(job: Job, observe: Observer, *, dry_run: bool = False, forward_signals: bool = False) -> Report:
-    """Only the main thread may forward signals. If this process dies, the supervisor cancels and cleans up."""
+    """Run the job, with retries where they can help, and return one report for all the attempts.
+
+    Only the main thread may set `forward_signals`. If this process dies, the supervisor cancels the run and cleans up.
+    """
     may_retry = job.source.type == "replication" and job.target.type == "directory" and "{time}" not in job.target.path
     may_retry &= not (dry_run or job.target.keep_failed)
-    # What has gone to stdout cannot be taken back, and failed files that are kept would be in the way.
+    # A redo is impossible if the output went to stdout, which cannot be taken back, or if a failed attempt's files are
+    # kept, since they would be in the way. A refresh works on existing files anyway.
     may_redo = job.target.refresh or not (Location(job.target.path).is_stdio or job.target.keep_failed)
     retries = _Retries(job.source.retries if may_retry else 0, MAX_REDOS if may_redo else 0, observe)
     began = time.monotonic()
@@ -48,7 +55,10 @@ def follow(job: Job, observe: Observer, *, dry_run: bool = False, forward_signal
 
 
 class _Retries:
-    """Stands between the attempts and the observer. A failure that will be retried passes as a warning."""
+    """Decides which failures to retry, as it relays the attempts' events to the observer.
+
+    A failure that will be retried reaches the observer as a warning, and one that leads to a redo as a notice.
+    """
 
     def __init__(self, limit: int, redos: int, observe: Observer) -> None:
         self._limit = limit
@@ -56,7 +66,10 @@ class _Retries:
         self._observe = observe
         self._used = 0
         self._has_begun = False
-        """Until the first checks have passed, a failure is more likely a mistake than a mishap."""
+        """Whether any attempt has passed its first checks.
+
+        Until then, a failure that looks transient is more likely the user's mistake than a mishap, and is not retried.
+        """
         self._pause_seconds: float | None = None
         self._kept: Notice | None = None
 
@@ -81,13 +94,16 @@ class _Retries:
         self._observe(event)
 
     def _may_pass(self, failure: Failure) -> bool:
+        """Whether the cause of the failure may go away, so that a retry is worth making."""
         is_transient = failure.cause in (Cause.TRANSIENT, Cause.REDO)
         return failure.cause is Cause.NOT_YET or (is_transient and self._has_begun)
 
     def take_pause(self) -> float | None:
+        """Return the seconds to wait before the next attempt, or None if there is to be no further attempt."""
         pause_seconds, self._pause_seconds = self._pause_seconds, None
         return pause_seconds
 
     def say_what_is_kept(self) -> None:
+        """Show the notice of what a failed attempt kept, which was held back because a retry was to follow."""
         if self._kept:
             self._observe(self._kept)

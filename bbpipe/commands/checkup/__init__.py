@@ -1,4 +1,4 @@
-"""The checks that `bbpipe doctor` makes."""
+"""The checks that `bbpipe doctor` makes of a host and a server, and the sample config that it can write."""
 
 from typing import Literal
 
@@ -6,7 +6,7 @@ from bbpipe.pipeline.errors import Worded
 
 
 class Finding(Worded, frozen=True):
-    """A "warning" costs speed or a feature. A "problem" would fail a run."""
+    """The result of one check. A "warning" costs speed or a feature, and a "problem" would make a run fail."""
 
     check: str
     status: Literal["ok", "warning", "problem"]

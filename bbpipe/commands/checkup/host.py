@@ -1,4 +1,4 @@
-"""Checks this host."""
+"""Checks that this host's kernel, filesystem, shared memory and network settings suit a fast copy."""
 
 import errno
 import re
@@ -20,7 +20,7 @@ from bbpipe.sizing.disk_probe import check_direct_io
 from bbpipe.sizing.tuning import choose_tuning, tune
 
 GOOD_RECEIVE_BYTES = 16 * MIB
-"""One flow needs its rate times the round trip: this is 25 Gbit/s at 5 ms."""
+"""A TCP flow needs a receive buffer of its rate times the round-trip time. This is enough for 25 Gbit/s at 5 ms."""
 
 
 def check_host(path: str, io: Io) -> Iterator[Finding]:

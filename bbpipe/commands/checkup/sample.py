@@ -58,5 +58,5 @@ def sample_config(dsn: str, pgdata: str | None, place: str) -> str:
 
 
 def _text(value: str) -> str:
-    """A JSON string is a TOML string too, but for DEL."""
+    """Quote a value for TOML. A JSON string is valid TOML, except that TOML also needs DEL to be escaped."""
     return json.dumps(encodable(value), ensure_ascii=False).replace("\x7f", "\\u007f")

@@ -1,4 +1,4 @@
-"""Sampled stacks as a flame graph, and in speedscope's format."""
+"""Renders sampled stacks as an SVG flame graph, and in speedscope's format."""
 
 import json
 import zlib

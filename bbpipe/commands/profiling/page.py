@@ -1,4 +1,4 @@
-"""One HTML page about a profiled run. It loads nothing and runs no script."""
+"""Renders one HTML page about a profiled run. The page loads no other file and runs no script."""
 
 from collections.abc import Callable, Mapping, Sequence
 from html import escape

@@ -1,4 +1,4 @@
-"""One py-spy for each stage."""
+"""Runs one py-spy process for each stage, and collects the stacks that they sample."""
 
 import os
 import shutil
@@ -31,7 +31,10 @@ class Spies:
         self._processes: dict[str, subprocess.Popen[str]] = {}
 
     def attach(self, pids: Mapping[str, int]) -> None:
-        """Return when all are sampling. They never stop a stage, so they hardly slow it."""
+        """Start a py-spy on each stage, and return once all are sampling.
+
+        They never pause a stage, so they hardly slow it.
+        """
         for name, pid in pids.items():
             options = f"record --nonblocking --function --format raw --rate {SAMPLES_PER_SECOND} --pid {pid}"
             self._processes[name] = subprocess.Popen(
@@ -51,13 +54,14 @@ class Spies:
                     break
                 said.append(line.strip())
             else:
-                # A stage that has already failed says why itself.
+                # py-spy ended without sampling. That is no error of its own if the stage has already failed and exited,
+                # since the run reports that failure.
                 if os.path.exists(f"/proc/{pids[name]}/exe") or "ermission" in "".join(said):
                     cause = next(filter(None, said), "it gave no reason")
                     raise RunError(f"py-spy may not read the {name} stage (ptrace): {cause}", _PTRACE_HINT)
 
     def collect(self) -> dict[str, Stacks]:
-        """Call this when the stages are gone."""
+        """Wait for the py-spy processes, and return each stage's stacks. Call this after the stages have exited."""
         for process in self._processes.values():
             try:
                 process.communicate(timeout=PARTING_SECONDS)
@@ -73,7 +77,7 @@ def _read_stacks(path: Path) -> Stacks:
     for line in path.read_text(errors="replace").splitlines() if path.exists() else []:
         text, _, count = line.rpartition(" ")
         frames = text.split(";")
-        # Every stage starts with the supervisor's frames, from before the fork.
+        # Every stack starts with the supervisor's frames from before the fork. Cut those off.
         starts = [number + 1 for number, frame in enumerate(frames) if "_work (" in frame or "guard (" in frame]
         if text and count.isdigit():
             stacks[tuple(frames[max(starts, default=0) :] or frames[-1:])] += int(count)

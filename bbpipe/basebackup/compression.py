@@ -18,8 +18,9 @@ class CompressionChoice(msgspec.Struct, frozen=True):
 
 def parse_compression(text: str, *, has_target: bool) -> CompressionChoice:
     side, text = (text[:6], text[7:]) if text.startswith(("client-", "server-")) else ("", text)
-    if re.fullmatch(r"\s*[-+]?[0-9]{0,100}", text):
-        text = f"gzip:{int(text)}" if text.strip("+-0 ") else "none"
+    if not text or re.fullmatch(r"\s*[-+]?[0-9]{1,100}", text, re.ASCII):
+        level = int(text or 0)
+        text = f"gzip:{level}" if level else "none"
     name, colon, detail = text.partition(":")
     on_server = side == "server" or (not side and has_target)
     if name != "none" and name not in SUFFIXES:

@@ -30,6 +30,7 @@ VALID = [
     "-D out -S standing --no-verify-checksums --no-estimate-size --sync-method=syncfs",
     "-D out -Z server-lz4 -t client",
     "-D out -Z0 -n -w -P",
+    "-D out -Z '\t0'",
     "-D '{time}' -i $PARENT",
     "-D out -Ft -R",
     "-D out -Ft -z -X fetch",
@@ -68,6 +69,7 @@ INVALID = [
     *["-D out -Ft -Z gzip:workers=2", "-D out -Ft -Z lz4:long", "-D out -Ft -Z zstd:speed=1", "-D out -Ft -Z none:1"],
     *[
         "-D out -Ft -Z gzip:",
+        "-D out -Ft -Z '\t'",
         "-D out -Ft -Z zstd:level",
         "-D out -Z server-gzip:11",
         "-D - -Ft",

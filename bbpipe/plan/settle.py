@@ -15,7 +15,7 @@ from bbpipe.plan.base import source_kind
 from bbpipe.repository.location import Location, absolute_location
 
 TIME_FORMAT = "%Y%m%dT%H%M%SZ"
-MAX_LABEL_BYTES = 1024
+MAX_LABEL_TEXT_BYTES = 1024
 
 SOURCE_SETTINGS = (
     *("source.path", "source.at", "source.salvage"),
@@ -122,8 +122,8 @@ def _contradictions(job: Job) -> Iterator[Problem]:
         )
     if wal.create_slot and not wal.slot:
         yield Problem("wal.create_slot needs a name", "set wal.slot")
-    if len(os.fsencode(source.label)) > MAX_LABEL_BYTES:
-        yield Problem(f"backup label too long (max {MAX_LABEL_BYTES} bytes)", "shorten source.label")
+    if len(os.fsencode(source.label)) > MAX_LABEL_TEXT_BYTES:
+        yield Problem(f"backup label too long (max {MAX_LABEL_TEXT_BYTES} bytes)", "shorten source.label")
     if source.compression and target.compression:
         yield Problem("the server and the client cannot both compress", "leave out one compression setting")
     if source.full_after_days is not None and source.incremental_from != "latest":

@@ -16,7 +16,7 @@ MAGIC, VERSION = b"bbpipe journal ", 2
 HEADER = MAGIC + b"%d\n" % VERSION
 KNOWN_HEADERS = (MAGIC + b"1\n", HEADER)
 """Version 1 lacks `Witnessed`, and the last two fields of `Origin`."""
-MAX_SUMMARIES = 64
+MAX_JOURNALED_SUMMARIES = 64
 MAX_RECORD_BYTES = 64 << 20
 FILES_PER_RECORD = 4096
 _FRAME = struct.Struct("<I4s4s")
@@ -192,7 +192,7 @@ class State:
             case Witnessed(witness):
                 # After a failover, the newest summaries may be of WAL that has died.
                 known = {*(self.witness.summaries if self.witness else ()), *witness.summaries}
-                summaries = sorted(known, key=lambda each: each.end_lsn)[-MAX_SUMMARIES:]
+                summaries = sorted(known, key=lambda each: each.end_lsn)[-MAX_JOURNALED_SUMMARIES:]
                 self.witness = msgspec.structs.replace(witness, summaries=tuple(summaries))
 
     def forget_files(self) -> None:

@@ -105,6 +105,12 @@ def test_replication_slot_is_dropped_before_the_note_that_names_it(target, plan)
     assert slot_step.__self__.name == "s1"
 
 
+def test_named_replication_slot_waits_for_durable_wal_but_for_no_more_than_1_gib(plan):
+    *_, wal, upload = plan(f"{BACKUP} target.path={{bucket}} wal.slot=s1").graph.stages
+    assert wal.awaits_durable
+    assert 1000 << 20 < upload.shape.parts_per_object * upload.shape.part_bytes <= 1 << 30
+
+
 def test_each_type_of_source_has_a_planner_and_each_setting_a_source():
     taken = {setting for name in get_args(SourceType) for setting in source_kind(name).settings}
     assert taken == set(SOURCE_SETTINGS)

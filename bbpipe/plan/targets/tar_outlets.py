@@ -20,11 +20,14 @@ from bbpipe.stages.records import RECORD_BYTES
 from bbpipe.stages.targets.claimant import Claimant
 from bbpipe.stages.targets.finish.tar_folder import TarFolderLayout
 from bbpipe.stages.targets.output import Output
+from bbpipe.stages.targets.upload.parts import UploadShape
 from bbpipe.stages.targets.upload.remote_backup import RemoteBackup
 from bbpipe.stages.targets.upload.stage import Upload
 
 MAX_PART_BYTES = 512 * MIB
 MAX_PARTS_IN_FLIGHT = 16
+HELD_WAL_BYTES = 1024 * MIB
+"""The largest object of WAL under a named replication slot, which holds that WAL until the object is complete."""
 
 
 class Outlet(ABC):
@@ -73,20 +76,26 @@ class RemoteOutlet(Outlet):
         claimant = _claimant(plan, self._store, flow)
         backup = RemoteBackup(store=self._store, claimant=claimant, keep_failed=plan.job.target.keep_failed)
         self.undo_steps = [backup.undo]
-        lane = self._upload(Role.UPLOAD, _small_ring_shape(memory_bytes), part_bytes, in_flight, backup)
+        lane = self._upload(Role.UPLOAD, _small_ring_shape(memory_bytes), self._shape(part_bytes, in_flight), backup)
         wal = None
         if flow.streams_wal:
-            wal = self._upload(Role.WAL_UPLOAD, wal_ring_shape(plan), limits.min_part_bytes, 1, None)
+            shape = self._shape(limits.min_part_bytes, 1, HELD_WAL_BYTES if plan.job.wal.slot else None)
+            wal = self._upload(Role.WAL_UPLOAD, wal_ring_shape(plan), shape, None)
         return Inlets(lanes=[lane], wal=wal, note=claimant, is_durable=True)
 
+    def _shape(self, part_bytes: int, in_flight: int, object_bytes: int | None = None) -> UploadShape:
+        """Objects are as large as the store allows, unless `object_bytes` is less."""
+        limits = self._limits
+        object_bytes = min(object_bytes or limits.max_object_bytes, limits.max_object_bytes)
+        parts_per_object = min(limits.max_parts, object_bytes // part_bytes)
+        return UploadShape(part_bytes=part_bytes, parts_in_flight=in_flight, parts_per_object=parts_per_object)
+
     def _upload(
-        self, role: Role, shape: tuple[int, int], part_bytes: int, in_flight: int, backup: RemoteBackup | None
+        self, role: Role, ring_shape: tuple[int, int], shape: UploadShape, backup: RemoteBackup | None
     ) -> Chain:
-        graph, store = self._plan.graph, self._store
-        ring = graph.ring(role.value, *shape, RECORD_BYTES)
-        graph.add(
-            Upload(role=role, ring=ring, store=store, part_bytes=part_bytes, parts_in_flight=in_flight, backup=backup)
-        )
+        graph = self._plan.graph
+        ring = graph.ring(role.value, *ring_shape, RECORD_BYTES)
+        graph.add(Upload(role=role, ring=ring, store=self._store, shape=shape, backup=backup))
         return Chain.into([ring])
 
 

@@ -4,6 +4,8 @@ from collections import deque
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
 
+import msgspec
+
 from bbpipe.pipeline.context import Context
 from bbpipe.pipeline.messages import Fact
 from bbpipe.repository.names import part_name
@@ -26,17 +28,23 @@ class OpenUpload(Fact, frozen=True):
         return self.stage
 
 
+class UploadShape(msgspec.Struct, frozen=True, kw_only=True):
+    part_bytes: int
+    parts_in_flight: int
+    parts_per_object: int
+    """An archive with more parts goes on in another object."""
+
+
 class Parts:
     """Cuts each archive into objects, and those into parts that upload side by side."""
 
-    def __init__(self, store: RemoteStore, part_bytes: int, in_flight: int, context: Context) -> None:
+    def __init__(self, store: RemoteStore, shape: UploadShape, context: Context) -> None:
         self._store = store
         self._context = context
-        limits = store.upload_limits()
-        self._parts_per_object = min(limits.max_parts, limits.max_object_bytes // part_bytes)
-        self._pool = ThreadPoolExecutor(in_flight, "upload")
-        self._spare = [bytearray(part_bytes) for _ in range(in_flight)]
-        self._buffer, self._filled = bytearray(part_bytes), 0
+        self._parts_per_object = shape.parts_per_object
+        self._pool = ThreadPoolExecutor(shape.parts_in_flight, "upload")
+        self._spare = [bytearray(shape.part_bytes) for _ in range(shape.parts_in_flight)]
+        self._buffer, self._filled = bytearray(shape.part_bytes), 0
         self._flying: deque[tuple[Future[str], bytearray, list[Mark]]] = deque()
         self._marks: list[Mark] = []
         self._delivered: Mark | None = None

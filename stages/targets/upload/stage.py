@@ -10,7 +10,7 @@ from bbpipe.repository.stores.base import RemoteStore
 from bbpipe.stages.facts import Recorded
 from bbpipe.stages.records import Extent, Mark, decode_records
 from bbpipe.stages.spool import new_spool
-from bbpipe.stages.targets.upload.parts import Parts
+from bbpipe.stages.targets.upload.parts import Parts, UploadShape
 from bbpipe.stages.targets.upload.remote_backup import RemoteBackup
 
 
@@ -20,8 +20,7 @@ class Upload(Stage):
 
     ring: Ring
     store: RemoteStore
-    part_bytes: int
-    parts_in_flight: int
+    shape: UploadShape
     backup: RemoteBackup | None
     """One upload stage of a job has this, and so claims the place and commits the backup."""
 
@@ -33,7 +32,7 @@ class Upload(Stage):
         if self.backup:
             self.backup.claim(context)
         context.wait(Recorded)
-        parts = Parts(self.store, self.part_bytes, self.parts_in_flight, context)
+        parts = Parts(self.store, self.shape, context)
         with new_spool() as manifest:
             for slot in Inbox([self.ring], context).slots(parts.collect):
                 for record in decode_records(slot.records):

@@ -37,7 +37,7 @@ def test_installer_takes_the_newest_postgresql_unless_told_otherwise(wanted, off
     finder = (TOOLS / "harness/postgres.py").read_text()
     (workdir / "tools/harness/postgres.py").write_text(finder.replace("/usr/lib/postgresql", f"{workdir}/debian"))
     (workdir / "tools/harness/__init__.py").touch()
-    for name in ("tools/packages.txt", "requirements.lock", "pyproject.toml"):
+    for name in ("tools/packages.txt", "requirements.lock", "pyproject.toml", "setup.py"):
         (workdir / name).touch()
     write_script(workdir / "debian/15/bin/postgres", "echo postgres 15.0")
     write_script(workdir / ".venv/bin/python", f'[[ $1 != -c ]] || exec {sys.executable} "$@"')

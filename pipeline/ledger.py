@@ -45,23 +45,28 @@ class Ledger:
 
     def remove_all(self, roots: Mapping[int, bytes]) -> None:
         """Remove all that is listed. A directory that holds something else stays."""
-        retracted = Counter(entry[1:] for entry in self._entries() if entry.startswith(_RETRACTED))
         directories = []
         trouble: list[OSError] = []
+        for path, is_directory in self.listed(roots):
+            if is_directory:
+                directories.append(os.path.realpath(path))
+            else:
+                _remove(os.unlink, path, trouble)
+        for path in sorted(directories, key=len, reverse=True):
+            _remove(os.rmdir, path, trouble)
+        if trouble:
+            raise os_failure("remove", trouble[0].filename, trouble[0])
+
+    def listed(self, roots: Mapping[int, bytes]) -> Iterator[tuple[bytes, bool]]:
+        """Yield the whole path of all that is listed, and whether it is a directory."""
+        retracted = Counter(entry[1:] for entry in self._entries() if entry.startswith(_RETRACTED))
         for entry in self._entries():
             if retracted[entry]:
                 retracted[entry] -= 1
             elif not entry.startswith(_RETRACTED):
                 root, _, name = entry[1:].partition(b" ")
                 path = name if int(root) == ABSOLUTE else os.path.join(roots[int(root)], name)
-                if entry.startswith(_DIRECTORY):
-                    directories.append(os.path.realpath(path))
-                else:
-                    _remove(os.unlink, path, trouble)
-        for path in sorted(directories, key=len, reverse=True):
-            _remove(os.rmdir, path, trouble)
-        if trouble:
-            raise os_failure("remove", trouble[0].filename, trouble[0])
+                yield path, entry.startswith(_DIRECTORY)
 
     def _entries(self) -> Iterator[bytes]:
         offset, rest = 0, b""

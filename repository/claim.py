@@ -88,12 +88,12 @@ def put_claim(store: Store, claim: Claim) -> None:
             raise RunError(f"another run has written to {store.location}", "choose another place")
 
 
-def remove_unfinished(store: Store) -> None:
+def remove_unfinished(store: Store, *, keeps_claim: bool = False) -> None:
     """Remove an unfinished tar backup. The files that mark it as unfinished go last, and its claim last of all."""
     try:
         store.abort_uploads()
     finally:
-        marks = (UNFINISHED_MANIFEST_NAME, CLAIM_NAME)
+        marks = [UNFINISHED_MANIFEST_NAME] if keeps_claim else [UNFINISHED_MANIFEST_NAME, CLAIM_NAME]
         with suppress(AbsentError):
             names = [name for name in store.items() if ARCHIVE_NAME.fullmatch(name) or name in marks]
             store.remove(sorted(names, key=lambda name: (name.endswith(UNFINISHED), name == CLAIM_NAME)))

@@ -190,8 +190,12 @@ class SlotOwned(Fact, frozen=True):
     is_ours: bool
 
 
+class SlotInherited(Fact, frozen=True):
+    """The target has removed a killed run's claim that named the replication slot, so only this run knows of it."""
+
+
 class SlotLeft(Fact, frozen=True):
-    """The clean-up could not drop the replication slot, so a journal that names it must stay."""
+    """The clean-up could not drop the replication slot, so the note that names it must stay."""
 
 
 def delivered_token(stage: str, context: Context) -> int | None:

@@ -1,5 +1,6 @@
 """Holds the place of a tar backup with a claim, in any store, and clears away what killed runs have left there."""
 
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -10,12 +11,12 @@ from bbpipe.pgformats.archives import MANIFEST_NAME
 from bbpipe.pipeline.context import Context
 from bbpipe.pipeline.errors import RunError, as_expected
 from bbpipe.pipeline.files import busy
-from bbpipe.pipeline.messages import Facts
+from bbpipe.pipeline.messages import Facts, Notice, RunEnded
 from bbpipe.repository.backup import Backup
 from bbpipe.repository.claim import Claim, put_claim, read_claim, remove_if_claimed_by, remove_unfinished
 from bbpipe.repository.names import CLAIM_NAME
 from bbpipe.repository.stores.base import Store
-from bbpipe.stages.facts import Claiming, NotedSlot, Recorded, SlotIntent
+from bbpipe.stages.facts import Claiming, NotedSlot, Recorded, SlotInherited, SlotIntent, SlotLeft
 from bbpipe.stages.run_note import Fate, Leftover, RunNote
 
 
@@ -32,7 +33,7 @@ class Claimant(RunNote):
         return [slot for claim in self._abandoned().values() if (slot := _slot_in(claim))]
 
     def fate(self, facts: Facts) -> Fate:
-        return Fate.GOES if facts.latest(Recorded) else Fate.UNTOUCHED
+        return Fate.GOES if facts.latest(Recorded) or facts.latest(SlotInherited) else Fate.UNTOUCHED
 
     def check(self, context: Context) -> bool:
         """True if the place holds what a killed run has left. It raises if another claim is in the way."""
@@ -54,6 +55,8 @@ class Claimant(RunNote):
         for store, claim in self._abandoned().items():
             try:
                 if self._may_remove(claim) and remove_if_claimed_by(store, claim):
+                    if claim.slot:
+                        context.post(SlotInherited())
                     context.notice(f"removed the unfinished backup that a killed run had left in {store.location}")
             except (RunError, OSError) as error:
                 if store is self.store:
@@ -70,6 +73,17 @@ class Claimant(RunNote):
 
     def release(self) -> None:
         self.store.remove([CLAIM_NAME])
+
+    def stays_for_slot(self, facts: Facts, tell: Callable[[Notice], None], *, keep_failed: bool) -> bool:
+        """For the clean-up: whether the claim must stay as the record of a replication slot. It tells the user so."""
+        # Files that are left to the user lose their claim in any case, or the next run would remove them.
+        if keep_failed or facts.posted(RunEnded).keeps_files or not (facts.latest(SlotLeft) and facts.latest(Recorded)):
+            return False
+        where, slot = self.store.location, facts.posted(SlotIntent).slot
+        assert slot
+        hint = f"run the same command to take it over, or `bbpipe discard {where} --dsn DSN` to drop it"
+        tell(Notice("notice", f'{where} keeps a record of replication slot "{slot.name}"', hint))
+        return True
 
     def holds_place(self, facts: Facts) -> bool:
         """For the clean-up: whether this run's claim went in. Its stage may have died before it could say so."""

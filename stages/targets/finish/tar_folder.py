@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from bbpipe.pgformats.archives import MAIN, MANIFEST_NAME
 from bbpipe.pipeline.context import Context
 from bbpipe.pipeline.errors import RunError, os_failure
-from bbpipe.pipeline.files import sync_path
+from bbpipe.pipeline.files import exists, sync_path
 from bbpipe.pipeline.messages import Facts, Notice
 from bbpipe.repository.names import CLAIM_NAME, UNFINISHED
 from bbpipe.repository.stored_file import archive_sizes
@@ -18,6 +18,7 @@ from bbpipe.stages.targets.finish.fitness import unfit_directory, warn_of_space
 from bbpipe.stages.targets.finish.layout import Layout
 from bbpipe.stages.targets.finish.site import Site
 from bbpipe.stages.targets.finish.syncer import Syncer
+from bbpipe.stages.targets.lost import lost_archive
 
 
 @dataclass(kw_only=True)
@@ -45,6 +46,9 @@ class TarFolderLayout(Layout):
         self.site.sync_changes(roots, syncer)
 
     def commit(self, context: Context, syncer: Syncer) -> None:
+        for path, _ in self.site.ledger.listed({MAIN: self.site.path}):
+            if not exists(path):
+                raise lost_archive(os.fsdecode(self.site.path), os.fsdecode(os.path.basename(path)))
         self.site.add_record(archive_sizes(self.claimant.store.items()), context, syncer)
         # pg_verifybackup refuses a folder that holds anything else, so the claim goes first.
         self.claimant.release()
@@ -56,7 +60,8 @@ class TarFolderLayout(Layout):
         self.site.explain_unpublished(self._unfinished(), context)
 
     def undo(self, facts: Facts, tell: Callable[[Notice], None]) -> None:
-        if self.claimant.store.exists() and self.claimant.is_in_place():
+        keeps_claim = self.claimant.stays_for_slot(facts, tell, keep_failed=self.site.keep_failed)
+        if not keeps_claim and self.claimant.store.exists() and self.claimant.is_in_place():
             self.claimant.release()
         self.site.undo(facts, tell)
 

@@ -1,6 +1,6 @@
 """Multipart uploads, within a fixed set of buffers."""
 
-from collections import deque
+from collections import Counter, deque
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
 
@@ -28,6 +28,12 @@ class OpenUpload(Fact, frozen=True):
         return self.stage
 
 
+class Uploaded(Fact, frozen=True):
+    """The size of each archive that one upload stage has stored, by name."""
+
+    sizes: dict[str, int]
+
+
 class UploadShape(msgspec.Struct, frozen=True, kw_only=True):
     part_bytes: int
     parts_in_flight: int
@@ -51,6 +57,7 @@ class Parts:
         self._archive, self._object_number = b"", 0
         self._upload_id, self._sent_parts, self._sent_bytes = "", 0, 0
         self._receipts: list[str] = []
+        self._sizes: Counter[str] = Counter()
 
     def take(self, extent: Extent, data: memoryview) -> None:
         if extent.opens:
@@ -71,6 +78,10 @@ class Parts:
     def collect(self) -> None:
         while self._flying and self._flying[0][0].done():
             self._finish_oldest()
+
+    def finish(self) -> None:
+        """Call this when the last archive has been closed."""
+        self._context.post(Uploaded(dict(self._sizes)))
 
     def _send(self, *, ends_object: bool) -> None:
         name = part_name(self._archive, self._object_number)
@@ -96,6 +107,7 @@ class Parts:
         )
         if mark := self._delivered:
             self._context.post(Durable(mark.stage, mark.token))
+        self._sizes[self._archive.decode()] += self._sent_bytes
         self._object_number += 1
         self._upload_id, self._sent_parts, self._sent_bytes, self._receipts = "", 0, 0, []
 

@@ -1,5 +1,6 @@
 """The steps that a tar backup in a remote store takes only once: its claim, its commit, and its clean-up."""
 
+import os
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -9,7 +10,7 @@ from typing import IO
 
 from bbpipe.pgformats.archives import MANIFEST_NAME
 from bbpipe.pipeline.context import Context
-from bbpipe.pipeline.errors import RunError
+from bbpipe.pipeline.errors import RunError, UsageError
 from bbpipe.pipeline.messages import Alone, Facts, Notice, RunEnded, Signalled
 from bbpipe.repository.claim import remove_unfinished
 from bbpipe.repository.names import UNFINISHED_MANIFEST_NAME
@@ -18,8 +19,9 @@ from bbpipe.repository.stores.base import Content, RemoteStore
 from bbpipe.stages.described import store_record
 from bbpipe.stages.facts import Claiming, Phase, Recorded, Step, Synced
 from bbpipe.stages.targets.claimant import Claimant
+from bbpipe.stages.targets.lost import lost_archive
 from bbpipe.stages.targets.upload.clean_up import clean_up
-from bbpipe.stages.targets.upload.parts import OpenUpload
+from bbpipe.stages.targets.upload.parts import OpenUpload, Uploaded
 
 
 @dataclass(kw_only=True)
@@ -53,7 +55,8 @@ class RemoteBackup:
 
     def undo(self, facts: Facts, tell: Callable[[Notice], None]) -> None:
         if facts.latest(Claiming):
-            clean_up(self.store, facts, partial(self._undo, facts))
+            keeps_claim = self.claimant.stays_for_slot(facts, tell, keep_failed=self.keep_failed)
+            clean_up(self.store, facts, partial(self._undo, facts, keeps_claim=keeps_claim))
 
     def _abort_stray_uploads(self, context: Context) -> None:
         """A request to start an upload that was retried may have started two."""
@@ -65,7 +68,10 @@ class RemoteBackup:
     def _put_manifest(self, manifest: IO[bytes], context: Context) -> None:
         since = time.monotonic()
         if context.may_commit():
-            store_record(manifest, archive_sizes(self.store.items()), context)
+            if not manifest.seek(0, os.SEEK_END):
+                message = f"a backup in {self.store.location} needs a manifest, and this one has none"
+                raise UsageError(message, "copy it to a folder instead")
+            store_record(manifest, self._checked_sizes(context), context)
             self.store.put(MANIFEST_NAME, manifest)
             self.claimant.release()
         else:
@@ -74,12 +80,21 @@ class RemoteBackup:
             context.warn(f"the objects in {self.store.location} are kept, unfinished", hint)
         context.post(Synced(time.monotonic() - since))
 
+    def _checked_sizes(self, context: Context) -> dict[str, int]:
+        """The size of each archive in the store. It raises unless those are what this run has uploaded."""
+        stored = archive_sizes(self.store.items())
+        uploaded = {name: size for each in context.all(Uploaded) for name, size in each.sizes.items()}
+        for name in sorted(stored.keys() | uploaded.keys()):
+            if stored.get(name) != uploaded.get(name):
+                raise lost_archive(self.store.location, name)
+        return stored
+
     def _keep_unfinished(self, manifest: Content) -> None:
         """With the claim, the next run would remove the archives. With no mark at all, they would look finished."""
         self.store.put(UNFINISHED_MANIFEST_NAME, manifest)
         self.claimant.release()
 
-    def _undo(self, facts: Facts) -> None:
+    def _undo(self, facts: Facts, *, keeps_claim: bool) -> None:
         if not self.claimant.holds_place(facts):
             return
         self.store.remove([MANIFEST_NAME])
@@ -93,4 +108,4 @@ class RemoteBackup:
             self.store.abort_uploads()
             self._keep_unfinished(b"")
         else:
-            remove_unfinished(self.store)
+            remove_unfinished(self.store, keeps_claim=keeps_claim)

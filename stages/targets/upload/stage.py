@@ -45,5 +45,6 @@ class Upload(Stage):
                         else:
                             parts.take(record, data)
                         context.meter.add_bytes(record.length)
+            parts.finish()
             if self.backup:
                 self.backup.commit(manifest, context)

@@ -1,6 +1,6 @@
 """What SIGKILL leaves of a job that cannot be resumed, the next run takes over or removes."""
 
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 import pytest
 
@@ -8,6 +8,7 @@ from harness.command import Running, bbpipe
 from harness.images import MIB, loop_image
 from harness.proof import assert_restores
 from harness.relay import Relay
+from harness.s3 import unreliable
 from harness.streams import edit_backup, flip_bit
 from harness.trees import listing
 from harness.waiting import wait_until
@@ -79,6 +80,35 @@ def test_slot_that_was_taken_over_goes_with_a_failure(command, new_cluster, work
     with Relay(source.port, only="BASE_BACKUP", cut_after_bytes=MIB) as relay:
         assert bbpipe(command, relay.dsn, *arguments, check=False).returncode == 1
     assert (source.sql(SLOTS), listing(workdir / "copy")) == ([], {})
+
+
+def test_slot_goes_with_the_killed_runs_claim_if_no_new_one_can_be_put(s3, new_cluster):
+    source, place = new_cluster(), s3.place()
+    kill(source, "backup", place, *WITH_SLOT, env=s3.env)
+    with unreliable(s3, lambda method, path: "403" if method == "PUT" else None) as store:
+        result = bbpipe("backup", source.dsn, place, *WITH_SLOT, env=store.env, check=False)
+    assert (result.returncode, s3.keys(place), source.sql(SLOTS)) == (1, [], [])
+
+
+@pytest.mark.parametrize("then", ["backup", "discard"])
+@pytest.mark.parametrize("store", ["folder", "s3"])
+def test_claim_stays_while_its_slot_cannot_be_dropped(store, then, s3, new_cluster, workdir):
+    source, place = new_cluster(), s3.place() if store == "s3" else workdir / "backup"
+    with ExitStack() as link:
+        relay = link.enter_context(Relay(source.port, only="BASE_BACKUP", stall_after_bytes=8 * MIB))
+        with Running("backup", relay.dsn, place, *WITH_SLOT, env=s3.env) as running:
+            assert relay.stalled.wait(30), running.stderr
+            link.close()
+            result = running.wait()
+    assert (result.returncode, 'keeps a record of replication slot "s1"' in result.stderr) == (1, True), result.stderr
+    assert (s3.keys(place) if store == "s3" else list(listing(place))) == ["bbpipe.unfinished"]
+    wait_until(lambda: not source.sql(f"{SLOTS} WHERE active"), "the server to notice")
+    if then == "backup":
+        bbpipe("backup", source.dsn, place, *WITH_SLOT, env=s3.env)
+        bbpipe("verify", place, env=s3.env)
+    else:
+        bbpipe("discard", place, f"--dsn={source.dsn}", env=s3.env)
+    assert source.sql(SLOTS) == ([("s1",)] if then == "backup" else [])
 
 
 def test_other_jobs_leave_the_record_of_a_slot_and_discard_drops_it(new_cluster, workdir):

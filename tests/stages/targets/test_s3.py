@@ -63,6 +63,38 @@ def test_archive_rolls_over_into_objects_that_concatenate(s3, postgres, primary,
     assert "base.tar.000001 is missing" in bbpipe("verify", place, env=s3.env, check=False).stderr
 
 
+@pytest.mark.parametrize("store", ["folder", "s3"])
+def test_archive_that_is_removed_during_the_backup_fails_it(store, s3, new_cluster, workdir):
+    source, place = new_cluster(), s3.place() if store == "s3" else workdir / "backup"
+    source.add_tablespace("space", workdir / "space")
+    name = f"{source.sql('SELECT max(oid) FROM pg_tablespace')[0][0]}.tar"
+    with (
+        Relay(source.port, only="BASE_BACKUP", stall_after_bytes=16 * MIB) as relay,
+        # With syncing on, a folder's next round might miss the file first.
+        Running("backup", relay.dsn, place, "--set=io.sync=off", env=s3.env) as running,
+    ):
+        if store == "s3":
+            wait_until(lambda: name in s3.keys(place), "the tablespace's archive")
+            s3.delete(place, name)
+        else:
+            wait_until((place / "base.tar.unfinished").exists, "the next archive")
+            wait_until(lambda: 0 < (place / f"{name}.unfinished").stat().st_size < 4096, "the first to get its size")
+            (place / f"{name}.unfinished").unlink()
+        relay.resume()
+        result = running.wait()
+    assert (result.returncode, f"was removed from {place}" in result.stderr) == (1, True), result.stderr
+    assert not (s3.keys(place) if store == "s3" else place.exists())
+
+
+def test_single_archive_without_a_manifest_is_not_stored(s3, primary, workdir):
+    bbpipe("backup", primary.dsn, workdir / "backup", "--set=wal.method=fetch")
+    place = s3.place()
+    job = ["source.type=backup", f"source.path={workdir}/backup/base.tar", "target.type=tar", f"target.path={place}"]
+    (workdir / "job.toml").touch()
+    result = bbpipe("run", "-c", workdir / "job.toml", *(f"--set={each}" for each in job), env=s3.env, check=False)
+    assert (result.returncode, "needs a manifest" in result.stderr, s3.keys(place)) == (2, True, [])
+
+
 def test_unreliable_store_is_retried(s3, postgres, primary, workdir):
     generator, seen, injected = random.Random(4), set(), Counter()
 

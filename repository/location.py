@@ -5,11 +5,13 @@ import os
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from bbpipe.pipeline.errors import UsageError
-from bbpipe.repository.stores.base import Store
-from bbpipe.repository.stores.folder import Folder
+
+# Every command parses locations as it starts, so this module loads no store until one is opened.
+if TYPE_CHECKING:
+    from bbpipe.repository.stores.base import Store
 
 STDIO = "-"
 
@@ -73,9 +75,11 @@ class Location:
         """Whether a backup that is read from here is one archive, and not a folder of them."""
         return self.is_stdio or (self.is_local and os.path.exists(self.text) and not os.path.isdir(self.text))
 
-    def open(self, settings: Mapping[str, Any]) -> Store:
+    def open(self, settings: Mapping[str, Any]) -> "Store":
         """`settings` are those of this location's scheme. A folder has none."""
         if not self.scheme:
+            from bbpipe.repository.stores.folder import Folder
+
             return Folder(self.text)
         store: Store = importlib.import_module(self.scheme.module).open_store(self.text, settings)
         return store

@@ -1,13 +1,15 @@
 """What stages tell each other, and the report, about a run."""
 
 from enum import StrEnum
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 import msgspec
 
-from bbpipe.pipeline.context import Context
 from bbpipe.pipeline.messages import Fact
 
+# A command's own process reads facts too, and has no use for ZeroMQ, which a context loads.
+if TYPE_CHECKING:
+    from bbpipe.pipeline.context import Context
 
 class Step(StrEnum):
     """What a run is doing or waiting for. The values are the words that `Progress.phase` has."""
@@ -198,13 +200,13 @@ class SlotLeft(Fact, frozen=True):
     """The clean-up could not drop the replication slot, so the note that names it must stay."""
 
 
-def delivered_token(stage: str, context: Context) -> int | None:
+def delivered_token(stage: str, context: "Context") -> int | None:
     """The token of the stage's last mark that the target has passed, durably or not."""
     facts = (context.latest(Delivered, stage), context.latest(Durable, stage))
     return max((fact.token for fact in facts if fact), default=None)
 
 
-def durable_token(stage: str, context: Context) -> int | None:
+def durable_token(stage: str, context: "Context") -> int | None:
     """The token of the stage's last mark that is durable."""
     fact = context.latest(Durable, stage)
     return fact.token if fact else None

@@ -2,7 +2,11 @@
 
 import ast
 import re
+import subprocess
+import sys
 from collections import Counter
+
+import pytest
 
 from harness.checkout import CHECKOUT
 
@@ -34,3 +38,10 @@ def test_every_path_that_the_docs_name_exists():
     paths = set(re.findall(rf"`((?:{'|'.join(FOLDERS)}|tests|tools)/[\w/.-]*)`", pages))
     assert [path for path in paths if not (CHECKOUT / path).exists()] == []
     assert "stages/sink.py" in paths
+
+
+@pytest.mark.parametrize("entry_point", ["bbpipe", "bbpipe.cli", "bbpipe.basebackup"])
+def test_entry_point_leaves_the_slow_imports_to_the_supervisor(entry_point):
+    look = f"import sys, {entry_point}; print(*sys.modules)"
+    loaded = set(subprocess.check_output([sys.executable, "-P", "-c", look], text=True).split())
+    assert loaded & {"zmq", "psycopg", "botocore", "bbpipe.plan", entry_point} == {entry_point}

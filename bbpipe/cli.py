@@ -1,6 +1,7 @@
 """The bbpipe command."""
 
 import argparse
+import gc
 import os
 import signal
 import sys
@@ -48,7 +49,9 @@ def main() -> NoReturn:
 
 
 def prepare_process() -> None:
-    """Repair inherited process state that would break a run: an ignored SIGCHLD, or closed standard descriptors."""
+    """Set up a command's process, and repair inherited state that would break a run."""
+    # What has been imported lives until the exit. The garbage collector need not search it, now or then.
+    gc.freeze()
     # While SIGCHLD is ignored, the kernel reaps children itself, and their exit status cannot be waited for.
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     # If stdin, stdout or stderr is closed, the next file to be opened takes its number, and may get output that was not

@@ -11,6 +11,7 @@ from bbpipe.pipeline.messages import Fact
 if TYPE_CHECKING:
     from bbpipe.pipeline.context import Context
 
+
 class Step(StrEnum):
     """What a run is doing or waiting for. The values are the words that `Progress.phase` has."""
 

@@ -1,6 +1,8 @@
 """Reads a data directory's own timeline history."""
 
 import os
+from collections.abc import Callable
+from contextlib import suppress
 
 from bbpipe.pgformats.wal import History, history_name
 from bbpipe.pipeline.context import Context
@@ -22,10 +24,19 @@ class MissingHistory(RunError):
 
 
 def read_history(pgdata: bytes, timeline: int) -> History:
-    if timeline == 1:
-        return History.parse(1, b"")
-    try:
-        with open(os.path.join(pgdata, b"pg_wal", history_name(timeline).encode()), "rb") as file:
-            return History.parse(timeline, file.read())
-    except FileNotFoundError:
-        raise MissingHistory(timeline, os.fsdecode(pgdata)) from None
+    """The history in a data directory on this host."""
+
+    def read(path: bytes) -> bytes | None:
+        with suppress(FileNotFoundError), open(os.path.join(pgdata, path), "rb") as file:
+            return file.read()
+        return None
+
+    return history_through(read, pgdata, timeline)
+
+
+def history_through(read: Callable[[bytes], bytes | None], pgdata: bytes, timeline: int) -> History:
+    """`read` takes a path inside `pgdata`, and gives that file's content, or None if it is missing."""
+    content = b"" if timeline == 1 else read(b"pg_wal/" + history_name(timeline).encode())
+    if content is None:
+        raise MissingHistory(timeline, os.fsdecode(pgdata))
+    return History.parse(timeline, content)

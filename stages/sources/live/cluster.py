@@ -1,17 +1,16 @@
 """A running server, as its backup session and its files show it together."""
 
-import os
 import time
 
 from bbpipe.pgformats.control import CONTROL_PATH, ControlFile, parse_control
 from bbpipe.pgformats.errors import FormatError
 from bbpipe.pgformats.lsn import WalPoint
-from bbpipe.pgformats.wal import History, history_name
+from bbpipe.pgformats.wal import History
 from bbpipe.pipeline.context import Context
 from bbpipe.pipeline.errors import DamageError
 from bbpipe.repository.record import Witness
 from bbpipe.stages.server.endpoint import Endpoint
-from bbpipe.stages.server.history import MissingHistory
+from bbpipe.stages.server.history import history_through
 from bbpipe.stages.server.lineage.wal_sources import wal_in_segments
 from bbpipe.stages.server.lineage.witness import server_witness, with_wal
 from bbpipe.stages.sources.live.files import ClusterFiles
@@ -53,12 +52,9 @@ class LiveCluster:
 
     def history(self, timeline: int) -> History:
         """Raises MissingHistory if the server lacks that timeline's file, unless `do_without_history` allows it."""
-        if timeline in (1, self._timeline_without_history):
+        if timeline == self._timeline_without_history:
             return History.parse(timeline, b"")
-        content = self.files.read(b"pg_wal/" + history_name(timeline).encode())
-        if content is None:
-            raise MissingHistory(timeline, os.fsdecode(self.files.path))
-        return History.parse(timeline, content)
+        return history_through(self.files.read, self.files.path, timeline)
 
     def do_without_history(self, timeline: int) -> None:
         self._timeline_without_history = timeline

@@ -53,7 +53,7 @@ class _Directory(TargetPlan):
         )
         if not workdir:
             return directory
-        return JournaledLayout(directory=directory, site=site, workdir=workdir, expects_slot=bool(job.wal.slot))
+        return JournaledLayout(directory=directory, workdir=workdir, expects_slot=bool(job.wal.slot))
 
 
 def plan_target(plan: Plan) -> TargetPlan:

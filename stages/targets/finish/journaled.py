@@ -29,10 +29,13 @@ class JournaledLayout(Layout):
     """Wraps the directory's own layout. The journal is written before anything else, and removed after the commit."""
 
     directory: DirectoryLayout
-    site: Site
     workdir: Workdir
     expects_slot: bool
     """The job names a replication slot, so a `SlotIntent` will come."""
+
+    @property
+    def site(self) -> Site:
+        return self.directory.site
 
     def check(self, context: Context) -> None:
         if self.workdir.is_fresh:

@@ -47,6 +47,10 @@ class Tuning(msgspec.Struct, frozen=True, kw_only=True):
     usable_cpus: int
     reasons: list[str]
 
+    def ring_bytes(self, share: float) -> int:
+        """That share of the memory which the writers' slots would take."""
+        return int(self.writer_slots * self.write_bytes * share)
+
 
 def tune(io: Io, paths: Sequence[str], *, shares_host: bool = False) -> Tuning:
     """Size a job for this host. `paths` are the local directories that it writes or reads, which need not exist yet."""

@@ -77,7 +77,7 @@ class _Tar(TargetPlan):
         Each ring slot holds one frame, so frames shrink until every thread can have one.
         """
         tuning = self._plan.tuning
-        slots, slot_bytes = fit_ring(int(tuning.writer_slots * tuning.write_bytes * (1 - OUTLET_SHARE)), FRAME_BYTES)
+        slots, slot_bytes = fit_ring(tuning.ring_bytes(1 - OUTLET_SHARE), FRAME_BYTES)
         threads = self._plan.job.io.compressors or tuning.usable_cpus
         while slots < threads + 2 and slot_bytes > MIB // 2:
             slots, slot_bytes = 2 * slots - 1, slot_bytes // 2

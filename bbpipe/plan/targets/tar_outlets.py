@@ -67,7 +67,7 @@ class RemoteOutlet(Outlet):
         self._limits = store.upload_limits()
 
     def connect(self, flow: Flow, share: float) -> Inlets:
-        plan, limits, memory_bytes = self._plan, self._limits, _memory_bytes(self._plan, share)
+        plan, limits, memory_bytes = self._plan, self._limits, self._plan.tuning.ring_bytes(share)
         in_flight = min(MAX_PARTS_IN_FLIGHT, max(2, memory_bytes // (8 * MIB) - 1))
         most_bytes = min(MAX_PART_BYTES, limits.max_object_bytes, memory_bytes // (in_flight + 1) // MIB * MIB)
         part_bytes = max(limits.min_part_bytes, _power_of_two_up_to(most_bytes))
@@ -105,7 +105,7 @@ class StdoutOutlet(Outlet):
 
     def connect(self, flow: Flow, share: float) -> Inlets:
         plan = self._plan
-        ring = plan.graph.ring(Role.OUTPUT.value, *_small_ring_shape(_memory_bytes(plan, share)), RECORD_BYTES)
+        ring = plan.graph.ring(Role.OUTPUT.value, *_small_ring_shape(plan.tuning.ring_bytes(share)), RECORD_BYTES)
         plan.graph.add(Output(ring=ring, syncs=plan.job.io.sync != "off"))
         return Inlets(lanes=[Chain.into([ring])], wal=None)
 
@@ -113,11 +113,6 @@ class StdoutOutlet(Outlet):
 def _claimant(plan: Plan, store: Store, flow: Flow) -> Claimant:
     claim = replace(Claim.of_this_process(), series=plan.series, parent_start=flow.parent_start)
     return Claimant(store, claim, expects_slot=bool(plan.job.wal.slot))
-
-
-def _memory_bytes(plan: Plan, share: float) -> int:
-    """Return the given share of the ring memory that the tuning has set aside for writers."""
-    return int(plan.tuning.writer_slots * plan.tuning.write_bytes * share)
 
 
 def _small_ring_shape(memory_bytes: int) -> tuple[int, int]:

@@ -48,7 +48,7 @@ class Writers:
         total = count * each
         slots, slot_bytes = tuning.writer_slots // total, tuning.write_bytes
         if total > tuning.writers or share < 1:
-            slots, slot_bytes = fit_ring(int(tuning.writer_slots * slot_bytes * share) // total, slot_bytes)
+            slots, slot_bytes = fit_ring(tuning.ring_bytes(share) // total, slot_bytes)
         numbers = stage_numbers(total)
         return [
             self._lane(Role.WRITE, numbers[first : first + each], slots, slot_bytes) for first in range(0, total, each)

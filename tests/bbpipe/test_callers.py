@@ -4,7 +4,6 @@ They run on the distribution's PostgreSQL, which those packages are built for: t
 """
 
 import json
-import socket
 import subprocess
 from contextlib import ExitStack, suppress
 
@@ -13,6 +12,7 @@ import pytest
 
 from harness.account import as_server_account, make_server_dir, server_account
 from harness.command import program_path
+from harness.ports import reserve_port
 from harness.postgres import installations
 from harness.proof import assert_restores
 from harness.waiting import wait_until
@@ -42,13 +42,14 @@ def run(*command):
     return result.stdout + result.stderr
 
 
-def free_ports(count):
+@pytest.fixture
+def free_ports():
     with ExitStack() as stack:
-        return [stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(count)]
+        yield lambda count: [stack.enter_context(reserve_port()).getsockname()[1] for _ in range(count)]
 
 
 @pytest.mark.needs("patroni")
-def test_patroni_builds_a_replica(bindir, workdir):
+def test_patroni_builds_a_replica(bindir, workdir, free_ports):
     ports = {name: free_ports(3) for name in ("one", "two")}
 
     def start(name):

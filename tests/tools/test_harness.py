@@ -1,12 +1,14 @@
 """The proofs and faults that other tests rely on can really fail, and really happen."""
 
 import errno
+import socket
 import subprocess
 import sys
 
 import psycopg
 import pytest
 
+from harness.ports import reserve_port
 from harness.proof import assert_restores
 from harness.relay import Message, Relay
 from harness.seccomp import deny_syscall
@@ -55,6 +57,17 @@ def test_relay_touches_only_the_chosen_replies(primary):
         with pytest.raises(psycopg.OperationalError):
             connection.execute("VALUES (repeat('a', 2000))")
     assert relay.sent_bytes == 1000
+
+
+def test_reserved_port_is_taken_but_a_server_can_listen_on_it():
+    with reserve_port() as reservation, socket.socket() as stranger:
+        address = reservation.getsockname()
+        with pytest.raises(OSError, match="already in use"):
+            stranger.bind(address)
+        with socket.create_server(address) as server, socket.create_connection(address) as client:
+            accepted, peer = server.accept()
+            accepted.close()
+            assert peer == client.getsockname()
 
 
 def test_denied_system_call_fails_with_the_chosen_errno(workdir):

@@ -3,7 +3,6 @@
 import atexit
 import shutil
 import signal
-import socket
 import subprocess
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
@@ -20,6 +19,7 @@ from psycopg.sql import SQL, Identifier, Literal
 
 from harness.account import as_server_account, give_to_server, make_server_dir, scratch_dir, server_account
 from harness.certificates import Certificates, make_certificates
+from harness.ports import reserve_port
 from harness.postgres import Postgres
 from harness.waiting import wait_until
 
@@ -54,11 +54,7 @@ class Cluster:
         self._server: subprocess.Popen[bytes] | None = None
         self._standbys: list[Cluster] = []
         self._log = tempfile.NamedTemporaryFile(prefix="bbpipe-log-")  # noqa: SIM115
-        # While this socket is bound, the kernel gives its port to nobody who asks for a free one.
-        # It never listens, so the server can bind the same port.
-        self._reservation = socket.socket()
-        self._reservation.bind(("127.0.0.1", 0))
-        self._reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        self._reservation = reserve_port()
         self.port: int = self._reservation.getsockname()[1]
         self.dsn = f"host=127.0.0.1 port={self.port} user=postgres"
         self.socket_dsn = f"host={self.socket_dir} port={self.port} user=postgres"

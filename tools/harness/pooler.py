@@ -1,6 +1,5 @@
 """A throwaway PgBouncer in front of a server."""
 
-import socket
 import subprocess
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,6 +8,7 @@ from psycopg import pq
 
 from harness.account import as_server_account, scratch_dir
 from harness.cluster import Cluster
+from harness.ports import reserve_port
 from harness.waiting import wait_until
 
 _CONFIG = """\
@@ -28,9 +28,7 @@ ignore_startup_parameters = replication
 @contextmanager
 def pgbouncer(cluster: Cluster, mode: str) -> Iterator[str]:
     """Gives its DSN. The clients of a database take turns on one session, so each sees what the last has left."""
-    with scratch_dir() as home, socket.socket() as reservation:
-        reservation.bind(("127.0.0.1", 0))
-        reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    with scratch_dir() as home, reserve_port() as reservation:
         port = reservation.getsockname()[1]
         config = home / "pgbouncer.ini"
         config.write_text(_CONFIG.format(server_port=cluster.port, port=port, mode=mode))

@@ -28,6 +28,7 @@ from botocore.credentials import Credentials
 from botocore.exceptions import BotoCoreError, ClientError
 
 from harness.account import scratch_dir
+from harness.ports import reserve_port
 from harness.postgres import tools_dir
 from harness.waiting import wait_until
 
@@ -117,9 +118,8 @@ def _prefix(location: str) -> str:
 @contextmanager
 def s3_server() -> Iterator[S3Server]:
     parts = [f"-{part}.port{kind}" for part in ("s3", "master", "volume", "filer") for kind in ("", ".grpc")]
-    with ExitStack() as stack:
-        ports = [stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in parts]
-    with scratch_dir() as home, (home / "log").open("wb") as log:
+    with ExitStack() as reservations, scratch_dir() as home, (home / "log").open("wb") as log:
+        ports = [reservations.enter_context(reserve_port()).getsockname()[1] for _ in parts]
         keys = [{"accessKey": ACCESS_KEY, "secretKey": SECRET_KEY}]
         identity = {"name": "tests", "credentials": keys, "actions": ["Admin", "Read", "Write", "List"]}
         (home / "s3.json").write_text(json.dumps({"identities": [identity]}))

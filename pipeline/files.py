@@ -1,4 +1,4 @@
-"""Operations on files and directories that several stages need: opening, syncing, locking and direct I/O."""
+"""Operations on files and directories that several stages need: reading, syncing, locking and direct I/O."""
 
 import fcntl
 import os
@@ -18,6 +18,14 @@ def opened(path: bytes) -> Iterator[int]:
         yield fd
     finally:
         os.close(fd)
+
+
+def read_if_present(path: bytes, offset: int = 0, length: int = -1) -> bytes | None:
+    """Return a file's content, or the given part of it. Return None if the file is missing."""
+    with suppress(FileNotFoundError), open(path, "rb") as file:
+        file.seek(offset)
+        return file.read(length)
+    return None
 
 
 def sync_path(path: bytes) -> None:

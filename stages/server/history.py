@@ -2,11 +2,11 @@
 
 import os
 from collections.abc import Callable
-from contextlib import suppress
 
 from bbpipe.pgformats.wal import History, history_name
 from bbpipe.pipeline.context import Context
 from bbpipe.pipeline.errors import RunError
+from bbpipe.pipeline.files import read_if_present
 
 
 class MissingHistory(RunError):
@@ -25,13 +25,7 @@ class MissingHistory(RunError):
 
 def read_history(pgdata: bytes, timeline: int) -> History:
     """The history in a data directory on this host."""
-
-    def read(path: bytes) -> bytes | None:
-        with suppress(FileNotFoundError), open(os.path.join(pgdata, path), "rb") as file:
-            return file.read()
-        return None
-
-    return history_through(read, pgdata, timeline)
+    return history_through(lambda path: read_if_present(os.path.join(pgdata, path)), pgdata, timeline)
 
 
 def history_through(read: Callable[[bytes], bytes | None], pgdata: bytes, timeline: int) -> History:

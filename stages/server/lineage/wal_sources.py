@@ -9,6 +9,7 @@ from bbpipe.pgformats.errors import FormatError
 from bbpipe.pgformats.lsn import WalRange
 from bbpipe.pgformats.wal import History, WalData, parse_stream_message, segment_name, segment_start
 from bbpipe.pipeline.context import TICK_SECONDS
+from bbpipe.pipeline.files import read_if_present
 from bbpipe.stages.server import commands
 from bbpipe.stages.server.connection import Connection
 from bbpipe.stages.server.errors import ServerError
@@ -41,9 +42,7 @@ def wal_in_segments(read_segment: ReadSegment, history: History, segment_bytes: 
 
 def wal_in_directory(path: bytes, history: History, segment_bytes: int) -> ReadWal:
     def read_segment(name: str, offset: int, length: int) -> bytes | None:
-        with suppress(FileNotFoundError), open(os.path.join(path, name.encode()), "rb") as file:
-            return os.pread(file.fileno(), length, offset)
-        return None
+        return read_if_present(os.path.join(path, name.encode()), offset, length)
 
     return wal_in_segments(read_segment, history, segment_bytes)
 

@@ -6,6 +6,7 @@ from contextlib import suppress
 
 from bbpipe.pipeline.context import Context
 from bbpipe.pipeline.errors import RunError
+from bbpipe.pipeline.files import read_if_present
 from bbpipe.pipeline.read_ahead import ReadAhead
 from bbpipe.pipeline.reads import Piece, ReadSettings, Unreadable
 from bbpipe.stages.sources.live.files import ClusterFiles, Status
@@ -44,10 +45,7 @@ class DiskFiles(ClusterFiles):
             return None
 
     def read(self, path: bytes, offset: int = 0, length: int = -1) -> bytes | None:
-        with suppress(FileNotFoundError), open(os.path.join(self.path, path), "rb") as file:
-            file.seek(offset)
-            return file.read(length)
-        return None
+        return read_if_present(os.path.join(self.path, path), offset, length)
 
     def stream(self, pieces: Iterator[Piece], context: Context) -> Iterator[memoryview | Unreadable]:
         return ReadAhead(self.path, self._settings, context).stream(pieces)

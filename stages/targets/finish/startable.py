@@ -1,7 +1,6 @@
 """Adds to a copied data directory what a server needs to start on it, and warns of what may go wrong when it does."""
 
 import os
-from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -12,7 +11,7 @@ from bbpipe.pgformats.recovery import STANDBY_SIGNAL, RecoverySettings
 from bbpipe.pgformats.settings import AUTO_CONF_PATH, read_configuration
 from bbpipe.pipeline.context import Context
 from bbpipe.pipeline.errors import DamageError
-from bbpipe.pipeline.files import exists
+from bbpipe.pipeline.files import exists, read_if_present
 from bbpipe.pipeline.ledger import ABSOLUTE
 from bbpipe.pipeline.messages import Alone
 from bbpipe.repository.names import UNFINISHED
@@ -100,9 +99,7 @@ class Startable:
         return DirectoryFiles(self.site.path)
 
     def _read_auto_conf(self) -> bytes:
-        with suppress(FileNotFoundError), open(os.path.join(self.site.path, AUTO_CONF_PATH), "rb") as file:
-            return file.read()
-        return b""
+        return read_if_present(os.path.join(self.site.path, AUTO_CONF_PATH)) or b""
 
     def _put(self, name: bytes, content: bytes, mode: int) -> None:
         """The file only grows. It is not emptied first, since a crash would then lose a standby's own lines."""

@@ -44,6 +44,8 @@ class Entry(msgspec.Struct, gc=False):
 
     The rest of the file, up to `size`, is zeros wherever the patch writes nothing.
     """
+    part: range | None = None
+    """If this is set, only the bytes at these offsets follow. Other entries bring the rest, in any lane."""
 
     @property
     def manifest_path(self) -> bytes:

@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Literal
 
 from fastcrc import crc32
@@ -16,6 +17,7 @@ DIGEST_BYTES: dict[Algorithm, int] = {
     "sha384": 48,
     "sha512": 64,
 }
+_CASTAGNOLI, _ONE = 0x82F63B78, 1 << 31
 
 
 class Checksum:
@@ -71,3 +73,34 @@ def digest_of(algorithm: Algorithm, data: bytes | memoryview) -> bytes:
     checksum = new_checksum(algorithm)
     checksum.update_all([data])
     return checksum.digest()
+
+
+def crc32c_share(digest: bytes, following_bytes: int) -> bytes:
+    """What a range with that checksum adds to its file's. The shares of all its ranges, joined, are the file's digest.
+
+    A CRC is a polynomial, and each byte that follows multiplies it by x to the 8th.
+    """
+    return _product(int.from_bytes(digest, "little"), _x_to_the(8 * following_bytes)).to_bytes(4, "little")
+
+
+def joined_shares(first: bytes, second: bytes) -> bytes:
+    return (int.from_bytes(first) ^ int.from_bytes(second)).to_bytes(len(first))
+
+
+@lru_cache(maxsize=4096)
+def _x_to_the(exponent: int) -> int:
+    if exponent < 32:
+        return _ONE >> exponent
+    root = _x_to_the(exponent // 2)
+    return _product(_product(root, root), _ONE >> exponent % 2)
+
+
+def _product(left: int, right: int) -> int:
+    """Multiply two polynomials modulo CRC32C's. The highest bit of each is its constant term."""
+    product = 0
+    while left:
+        if left & _ONE:
+            product ^= right
+        left = left << 1 & 0xFFFFFFFF
+        right = right >> 1 ^ (_CASTAGNOLI if right & 1 else 0)
+    return product

@@ -30,7 +30,7 @@ _MAGICS: dict[bytes, Compression] = {
 }
 _ERRORS: tuple[Any, ...] = (RuntimeError, zlib_ng.error, zstd.ZstdError)
 
-crc32 = zlib_ng.crc32
+crc32, crc32_combine = zlib_ng.crc32, zlib_ng.crc32_combine
 
 
 def compression_of(start: bytes) -> Compression | None:

@@ -19,6 +19,8 @@ LEVELS: dict[Compression, range] = {"gzip": range(1, 10), "lz4": range(1, 13), "
 DEFAULT_LEVELS: dict[Compression, int] = {"gzip": 6, "lz4": 1, "zstd": 3}
 
 VERSION = 1
+SPAN_BYTES = 32 << 20
+"""A new span starts at the first header after this many bytes of tar."""
 MAX_SPANS = 1 << 24
 TAIL_BYTES = 256
 """`measure_index` needs no more than this many bytes from the end of an archive."""

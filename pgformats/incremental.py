@@ -69,6 +69,12 @@ def encode_header(header: IncrementalHeader) -> bytes:
     return fields.ljust(header.header_bytes, b"\0")
 
 
+def blocks_between(header: bytes, start: int, stop: int) -> Sequence[int]:
+    """The numbers of the blocks that lie between those offsets of the incremental file which has this header."""
+    first, end = (max(0, offset - len(header)) // PAGE_BYTES for offset in (start, stop))
+    return struct.unpack_from(f"<{end - first}I", header, PREFIX_BYTES + 4 * first)
+
+
 class Blocks(msgspec.Struct, gc=False):
     """Bytes from a run of consecutive blocks, and the offset at which they belong in the relation file."""
 

@@ -16,6 +16,12 @@ def first_bad_page(pages: bytes | memoryview, first_block: int, before_lsn: int,
     A page that is new, or whose LSN is `before_lsn` or later, is not checked.
     """
 
+def first_unproved_page(pages: bytes | memoryview, first_block: int, /) -> int:
+    """As `first_bad_page`, but every page must either have the right checksum or be all zeros."""
+
+def index_hash(data: bytes | memoryview, /) -> int:
+    """The 64-bit hash of PostgreSQL's hash indexes, with the seed 0, as a little-endian server computes it."""
+
 def skip_wal_records(page: bytes | memoryview, offset: int, /) -> int:
     """Check the WAL records on a page from `offset` on, and return the offset after the last good one.
 

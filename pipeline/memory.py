@@ -74,19 +74,34 @@ def _shortage(error: Exception) -> RunError:
     )
 
 
+class SharedLock:
+    """A lock among processes, for a block that only reads and writes memory and so is soon over."""
+
+    def __init__(self) -> None:
+        self._semaphore = Semaphore(1)
+
+    def __enter__(self) -> None:
+        # This wait need not check for cancellation. If the holder was killed, the supervisor kills this process too.
+        while not self._semaphore.acquire(1):
+            pass
+
+    def __exit__(self, *exception: object) -> None:
+        self._semaphore.release()
+
+
 class SharedCounter:
     """Hands out the numbers from 0 up among several processes, each number exactly once."""
 
     def __init__(self) -> None:
-        self._lock = Semaphore(1)
+        self._lock = SharedLock()
         self._next = anonymous_shared_memory(8).cast("q")
 
+    @property
+    def taken(self) -> int:
+        return self._next[0]
+
     def take(self) -> int:
-        # This wait need not check for cancellation. The lock is held only for a moment, and if its holder was killed,
-        # the supervisor kills this process too.
-        while not self._lock.acquire(1):
-            pass
-        number = self._next[0]
-        self._next[0] = number + 1
-        self._lock.release()
+        with self._lock:
+            number = self._next[0]
+            self._next[0] = number + 1
         return number

@@ -11,7 +11,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 
 from bbpipe.pipeline.context import TICK_SECONDS, Context
-from bbpipe.pipeline.memory import Semaphore, round_up, shared_memory
+from bbpipe.pipeline.memory import Semaphore, anonymous_shared_memory, round_up, shared_memory
 
 PAUSE_SECONDS = 0.05
 """An inbox that stays empty for this long counts as paused, and `Inbox.slots` calls `on_pause`."""
@@ -41,16 +41,26 @@ class Slot:
     def records(self) -> memoryview:
         return self.record_area[: self._sizes[_RECORD_BYTES]]
 
+    def describe(self, data_bytes: int, records: bytes | bytearray | memoryview) -> None:
+        """Say what the slot holds, before it is published."""
+        self.record_area[: len(records)] = records
+        self._sizes[_DATA_BYTES] = data_bytes
+        self._sizes[_RECORD_BYTES] = len(records)
+
+    def describe_end(self) -> None:
+        self.describe(_END, b"")
+
 
 class Ring:
-    def __init__(self, name: str, slots: int, slot_bytes: int, record_bytes: int = 0) -> None:
+    def __init__(self, name: str, slots: int, slot_bytes: int, record_bytes: int = 0, *, in_shm: bool = True) -> None:
+        """A ring that is not `in_shm` takes no room in /dev/shm, and gets its memory only as it is used."""
         self.name = name
         self.slot_bytes = round_up(slot_bytes)
         header_bytes = round_up((_RING_WORDS + slots * _SLOT_WORDS) * _WORD_BYTES)
         record_bytes = round_up(record_bytes)
         self.memory_bytes = header_bytes + slots * (self.slot_bytes + record_bytes)
         # The data areas come first, where they line up with huge pages.
-        memory = shared_memory(self.memory_bytes)
+        memory = (shared_memory if in_shm else anonymous_shared_memory)(self.memory_bytes)
         self.counts = memory[-header_bytes:].cast("q")
         self.slots = []
         for index in range(slots):
@@ -66,6 +76,10 @@ class Ring:
         """The share of the slots that are published and not yet released."""
         released = self.counts[_RELEASED]
         return min(1.0, (self.counts[_PUBLISHED] - released) / len(self.slots))
+
+    def publish_next(self) -> None:
+        self.counts[_PUBLISHED] += 1
+        self.filled.release()
 
 
 class Outbox:
@@ -94,11 +108,8 @@ class Outbox:
 
     def publish(self, data_bytes: int, records: bytes | bytearray | memoryview = b"") -> None:
         slot = self._slot or self.acquire()
-        slot.record_area[: len(records)] = records
-        slot._sizes[_DATA_BYTES] = data_bytes
-        slot._sizes[_RECORD_BYTES] = len(records)
-        slot.ring.counts[_PUBLISHED] += 1
-        slot.ring.filled.release()
+        slot.describe(data_bytes, records)
+        slot.ring.publish_next()
         self._slot = None
         self._rings.rotate(-1)
 
@@ -141,9 +152,10 @@ class Inbox:
         if slot._sizes[_DATA_BYTES] == _END:
             self.ended = True
             return None
+        # In this order, another thread may release slots meanwhile.
+        slot.held = True
         self._taken[ring] += 1
         self._rings.rotate(-1)
-        slot.held = True
         return slot
 
     def release(self, slot: Slot) -> None:

@@ -5,15 +5,19 @@ from enum import StrEnum
 
 
 class Role(StrEnum):
-    """The roles, in the order in which data passes through them: first the backup's data, then the streamed WAL."""
+    """The roles, in the order in which data passes through them: the lanes, then the session, and then the WAL."""
 
     RECEIVE = "receive"
     PARSE = "parse"
     READ = "read"
     COMPRESS = "compress"
+    SPLICE = "splice"
     WRITE = "write"
     UPLOAD = "upload"
     OUTPUT = "output"
+    SESSION = "session"
+    SESSION_SPLICE = "session-splice"
+    SESSION_WRITE = "session-write"
     WAL = "wal"
     WAL_COMPRESS = "wal-compress"
     WAL_WRITE = "wal-write"

@@ -1,22 +1,26 @@
-"""Limits the rate at which a stage handles bytes."""
+"""Limits the rate at which one stage handles bytes, or several together."""
 
 import time
 
 from bbpipe.pipeline.context import TICK_SECONDS, Context
+from bbpipe.pipeline.memory import SharedLock, anonymous_shared_memory
 
 CREDIT_SECONDS = 0.02
 """How much lost time a stage may make up. It covers sleeps that run over, but a longer pause earns no burst."""
 
 
 class Throttle:
-    def __init__(self, bytes_per_second: int | None, context: Context) -> None:
-        self._rate = bytes_per_second
-        self._context = context
-        self._due = 0.0
+    """All processes that were forked after it was made share its rate."""
 
-    def pace(self, count: int) -> None:
-        if self._rate:
-            self._due = max(self._due, time.monotonic() - CREDIT_SECONDS) + count / self._rate
-            while (early_seconds := self._due - time.monotonic()) > 0:
-                with self._context.timed(self._context.starved):
+    def __init__(self, bytes_per_second: int | None) -> None:
+        self._rate = bytes_per_second
+        self._lock = SharedLock()
+        self._due = anonymous_shared_memory(8).cast("d")
+
+    def pace(self, count: int, context: Context) -> None:
+        if self._rate and count:
+            with self._lock:
+                self._due[0] = due = max(self._due[0], time.monotonic() - CREDIT_SECONDS) + count / self._rate
+            while (early_seconds := due - time.monotonic()) > 0:
+                with context.timed(context.starved):
                     time.sleep(min(early_seconds, TICK_SECONDS))

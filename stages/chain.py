@@ -8,6 +8,7 @@ from bbpipe.pipeline.context import Context
 from bbpipe.pipeline.ring import Ring
 from bbpipe.stages.extents import ExtentSink
 from bbpipe.stages.sink import FileSink
+from bbpipe.stages.splice import Splice, SpliceSink
 
 Link = Callable[[FileSink, Context], FileSink]
 """Makes one filter, given the sink after it. It is a filter's class, or a `partial` of that with its settings."""
@@ -24,6 +25,11 @@ class Chain:
     @classmethod
     def into(cls, rings: Sequence[Ring]) -> "Chain":
         return cls(partial(ExtentSink, rings))
+
+    @classmethod
+    def spliced_into(cls, rings: Sequence[Ring], *, has_several_lanes: bool) -> "Chain":
+        """A chain for archives, which any number of lanes may build."""
+        return cls(partial(SpliceSink, Splice(rings, has_several_lanes=has_several_lanes)))
 
     def behind(self, *links: Link) -> "Chain":
         """The same chain, with these filters at its front."""

@@ -18,6 +18,8 @@ from bbpipe.stages.records import (
     Mark,
     Record,
     Removal,
+    Turn,
+    TurnEnds,
     encode_records,
 )
 from bbpipe.stages.sink import FileSink
@@ -40,6 +42,7 @@ class ExtentSink(FileSink):
         self._records: list[Record] = []
         self._record_bytes = 0
         self._extent: Extent | None = None
+        self._ends_file = True
         self._marks_in_file: list[tuple[int, Mark]] = []
         self._flushes = 0
         self._has_several_consumers = len(rings) > 1
@@ -51,14 +54,16 @@ class ExtentSink(FileSink):
         self._append(Directory(entry.archive, entry.path, entry.mode), len(entry.path))
 
     def open(self, entry: Entry) -> None:
-        size = entry.size
+        size, part = entry.size, entry.part
+        offset, length = (part.start, len(part)) if part else (0, size)
+        self._ends_file = offset + length == size
         is_small = 0 <= size < SMALL_FILE_BYTES and entry.keep_bytes is None
         start = self._used if is_small else round_up(self._used)
         # A small file is written in one piece. A large one starts a slot, so that its writes are whole stripes.
-        if start + (size if size >= 0 and entry.keep_bytes is None else ALIGNMENT_BYTES) > self._slot_bytes:
+        if start + (length if size >= 0 and entry.keep_bytes is None else ALIGNMENT_BYTES) > self._slot_bytes:
             self._publish()
         self._begin(
-            Extent(entry.archive, entry.path, entry.mode, size, entry.keep_bytes, 0, 0, opens=True),
+            Extent(entry.archive, entry.path, entry.mode, size, entry.keep_bytes, offset, 0, opens=not offset),
             aligned=not is_small,
         )
 
@@ -77,7 +82,7 @@ class ExtentSink(FileSink):
 
     def close(self) -> None:
         extent = self._end_extent()
-        extent.closes = True
+        extent.closes = self._ends_file
         if self._changed:
             self._changed.discard((extent.root, extent.path))
         if extent.size == UNKNOWN_SIZE:
@@ -109,6 +114,11 @@ class ExtentSink(FileSink):
             self.pause()
         else:
             self._append(mark, len(mark.stage))
+            self._publish()
+
+    def turn(self, turn: Turn) -> None:
+        self._append(turn, 0)
+        if isinstance(turn, TurnEnds):
             self._publish()
 
     def pause(self) -> None:

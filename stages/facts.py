@@ -148,6 +148,22 @@ class Transport(Fact, frozen=True, kw_only=True):
     """The server had data queued for the link nearly all the time."""
 
 
+class DataConnection(Fact, frozen=True):
+    """A lane has a connection of its own to the server."""
+
+    stage: str
+    digest: str | None
+    """The checksum that the server sends with the bytes, if any."""
+
+    @property
+    def key(self) -> str:
+        return self.stage
+
+
+class PagesChecked(Fact, frozen=True):
+    """The lanes hold each page that they read against its own checksum."""
+
+
 class Delivered(Fact, frozen=True):
     """The target has all that the stage gave its sink before that mark, but a crash or a failure may yet lose it.
 

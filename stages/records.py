@@ -66,7 +66,19 @@ class Cut(msgspec.Struct, array_like=True, tag=4, gc=False):
     size: int
 
 
-Record = Directory | Extent | Mark | Removal | Cut
+class TurnBegins(msgspec.Struct, array_like=True, tag=5, gc=False):
+    """What follows comes after the turn before it in the archives, whichever lane had that. Turns count from 0."""
+
+    number: int
+    continues_file: bool
+
+
+class TurnEnds(msgspec.Struct, array_like=True, tag=6, gc=False):
+    pass
+
+
+Turn = TurnBegins | TurnEnds
+Record = Directory | Extent | Mark | Removal | Cut | Turn
 
 encode_records = msgspec.msgpack.Encoder().encode
 decode_records = msgspec.msgpack.Decoder(list[Record]).decode

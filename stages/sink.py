@@ -12,7 +12,7 @@ from bbpipe.pgformats.tar import Kind
 from bbpipe.pipeline.context import Context
 from bbpipe.stages.facts import Delivered
 from bbpipe.stages.news import News
-from bbpipe.stages.records import Mark
+from bbpipe.stages.records import Mark, Turn
 
 _ZEROS_BYTES = 1 << 20
 
@@ -52,6 +52,9 @@ class FileSink(ABC):
     @abstractmethod
     def cut(self, entry: Entry) -> None:
         """Shorten a file that the target has from before to the entry's size, ahead of a patch to it."""
+
+    def turn(self, turn: Turn) -> None:  # noqa: B027
+        """Begin or end a turn, between files. Only for a target that puts several lanes' files into one archive."""
 
     def tell(self, news: News) -> None:  # noqa: B027
         """Take news about the files. A filter passes it on."""
@@ -96,6 +99,9 @@ class Filter(FileSink):
 
     def cut(self, entry: Entry) -> None:
         self.onward.cut(entry)
+
+    def turn(self, turn: Turn) -> None:
+        self.onward.turn(turn)
 
     def tell(self, news: News) -> None:
         self.onward.tell(news)

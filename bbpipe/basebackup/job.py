@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from bbpipe.basebackup.arguments import Arguments, Refusal
 from bbpipe.basebackup.compression import CompressionChoice, parse_compression
 from bbpipe.config import Job
-from bbpipe.config.load import Values, convert_job, merged, read_config
+from bbpipe.config.load import Values, convert_job, merged, read_config, server_source_type
 
 _ALGORITHMS = ("none", "crc32c", "sha224", "sha256", "sha384", "sha512")
 MAX_COMPRESSORS = 64
@@ -47,6 +47,7 @@ def build_job(arguments: Arguments, name: str) -> Job:
     # With pg_basebackup, the files belong to whoever runs it, even if that is root.
     defaults = {"target": {"owner": f"{os.geteuid()}:{os.getegid()}"}} if "pgdata" in values else {}
     config = read_config(path) if (path := os.environ.get("BBPIPE_CONFIG")) else {}
+    given["source"]["type"] = server_source_type(config)
     job = convert_job(merged(merged(merged({"source": {"retries": 0}}, defaults), config), given))
     # pg_basebackup never resumes an earlier run, so a journal is of use only if this run may retry.
     return replace(job, target=replace(job.target, resume=job.source.retries > 0))
@@ -108,7 +109,6 @@ def _source(arguments: Arguments, compression: CompressionChoice, name: str) -> 
         if values.get(flag)
     }
     return {
-        "type": "replication",
         "dsn": values.get("dbname"),
         "options": {"fallback_application_name": name, **options},
         "checkpoint": values.get("checkpoint", "spread"),

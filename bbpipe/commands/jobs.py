@@ -26,6 +26,7 @@ def add_commands(add_parser: AddParser) -> None:
     clone.add_argument("dsn", metavar="DSN", help=_DSN_HELP)
     clone.add_argument("directory", metavar="DIR", help="empty or absent")
     clone.add_argument("--slot", metavar="NAME", help="create this replication slot, and stream through it")
+    _add_connections_option(clone)
     _add_directory_options(clone)
 
     refresh = add("refresh", "bring a stopped standby up to date in place", _refresh)
@@ -37,8 +38,9 @@ def add_commands(add_parser: AddParser) -> None:
     backup.add_argument("location", metavar="LOCATION", help=f"a folder, {remote_examples()}, or - for stdout")
     backup.add_argument("--compress", metavar="METHOD[:LEVEL]", help="lz4, zstd or gzip")
     backup.add_argument("--incremental-from", metavar="LOCATION", help='a backup, its manifest, or "latest"')
-
-    backup.add_argument("--local", action="store_true", help="on the server's host, read its files directly")
+    ways_to_read = backup.add_mutually_exclusive_group()
+    ways_to_read.add_argument("--local", action="store_true", help="on the server's host, read its files directly")
+    _add_connections_option(ways_to_read)
 
     restore = add("restore", "restore a backup or a chain into a data directory", _restore)
     _add_backup_options(restore)
@@ -47,6 +49,10 @@ def add_commands(add_parser: AddParser) -> None:
     _add_directory_options(restore)
 
     _add_backup_options(add("verify", "check a backup or a chain against its manifests", _verify))
+
+
+def _add_connections_option(parser: "argparse._ActionsContainer") -> None:
+    parser.add_argument("--connections", metavar="N", type=int, help="read the files over N ordinary connections")
 
 
 def _add_directory_options(parser: argparse.ArgumentParser) -> None:
@@ -85,9 +91,16 @@ def _directory(options: argparse.Namespace) -> Values:
     return {"type": "directory", "path": options.directory, **settings}
 
 
+def _server(options: argparse.Namespace) -> Values:
+    """The source that reads from the server itself: without the flag, its type is left to the config file."""
+    if options.connections is not None:
+        return {"type": "sql", "dsn": options.dsn, "connections": options.connections}
+    return {"dsn": options.dsn}
+
+
 def _clone(options: argparse.Namespace) -> Values:
     return {
-        "source": {"type": "replication", "dsn": options.dsn},
+        "source": _server(options),
         "target": _directory(options),
         "wal": _given(slot=options.slot, create_slot=bool(options.slot), dir=options.wal_dir),
     }
@@ -103,8 +116,7 @@ def _refresh(options: argparse.Namespace) -> Values:
 def _backup(options: argparse.Namespace) -> Values:
     return {
         "source": {
-            "type": "local" if options.local else "replication",
-            "dsn": options.dsn,
+            **({"type": "local", "dsn": options.dsn} if options.local else _server(options)),
             **_given(incremental_from=options.incremental_from),
         },
         "target": {"type": "tar", "path": options.location, **_given(compression=options.compress)},

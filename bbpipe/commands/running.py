@@ -7,7 +7,7 @@ from typing import Any, get_args
 import msgspec
 
 from bbpipe.config import Job
-from bbpipe.config.load import Values, convert_job, merged, read_config, with_settings
+from bbpipe.config.load import Values, convert_job, merged, read_config, server_source_type, with_settings
 from bbpipe.display import Style, open_display
 from bbpipe.display.base import printable
 from bbpipe.pipeline.errors import BbpipeError, UsageError
@@ -43,6 +43,8 @@ def add_run_options(parser: argparse.ArgumentParser) -> None:
 def values_of(options: argparse.Namespace, given: Values | None = None) -> Values:
     """Merge the config file, the command's own arguments (`given`) and --set. Each overrides those before it."""
     values = read_config(options.config) if options.config else {}
+    if given and "source" in given:
+        given = merged({"source": {"type": server_source_type(values)}}, given)
     return with_settings(merged(values, given or {}), options.set)
 
 

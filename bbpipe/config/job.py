@@ -11,7 +11,7 @@ Rate = Annotated[int, Meta(ge=32 << 10, le=1 << 60, title="rate")]
 """A number of bytes per second. A config file may also give it with a unit, as in "800MB/s"."""
 Seconds = Annotated[float, Meta(ge=0, le=1_000_000)]
 Processes = Annotated[int, Meta(ge=1, le=64)]
-SourceType = Literal["replication", "local", "backup"]
+SourceType = Literal["replication", "sql", "local", "backup"]
 """Each source type is planned by the module of the same name in bbpipe/plan/sources/."""
 
 
@@ -26,6 +26,7 @@ class Source(Section, frozen=True, kw_only=True):
     options: dict[str, str] = {}
     """These libpq connection options override those in `dsn`."""
     password: str | None = None
+    connections: Processes | None = None
     checkpoint: Literal["fast", "spread"] = "fast"
     mptcp: Literal["off", "prefer", "require"] | None = None
     """None means "prefer" if the environment has PGMPTCP=1, and "off" otherwise."""

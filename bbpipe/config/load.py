@@ -196,3 +196,12 @@ def _unknown(name: str) -> Problem:
     elsewhere = [full for full in known if full.endswith(f".{key}")]
     nearest = difflib.get_close_matches(name.lower(), elsewhere or [*known, *_schema()], 1, 0 if elsewhere else 0.5)
     return Problem(f"unknown setting {name[:100]}", f"did you mean {nearest[0]}?" if nearest else _DOCS_HINT)
+
+
+def server_source_type(values: Values) -> str:
+    """The source for a command that names none: "sql" if these settings ask for it, and otherwise "replication"."""
+    source = values.get("source")
+    if not isinstance(source, dict):
+        return "replication"
+    named = source.get("type", "sql" if "connections" in source else None)
+    return "sql" if str(named).strip().lower() == "sql" else "replication"

@@ -14,7 +14,9 @@ from typing import ClassVar
 from bbpipe.config import Job
 from bbpipe.pgformats.lsn import WalPoint
 from bbpipe.pgformats.recovery import RecoverySettings
+from bbpipe.pipeline.host.limits import Limits
 from bbpipe.pipeline.messages import Notice
+from bbpipe.pipeline.quantities import MIB
 from bbpipe.pipeline.stage import Graph, Undo
 from bbpipe.sizing.tuning import Tuning
 from bbpipe.stages.chain import Chain
@@ -58,7 +60,9 @@ class Flow:
     """What a source is going to send, as far as that shapes the target."""
 
     lanes: int = 1
-    """How many stages give files side by side. Only a target that unpacks takes more than one."""
+    """How many stages give files side by side. To a target that does not unpack, they give them in numbered turns."""
+    has_session: bool = False
+    """Whether a further stage gives a few files once the lanes have ended. It has the last turn, and never ends it."""
     patches: bool = False
     """Whether later files patch earlier ones of the same run. If so, each lane's writes must stay in order."""
     streams_wal: bool = False
@@ -75,6 +79,11 @@ class Inlets:
 
     lanes: list[Chain]
     wal: Chain | None
+    session: Chain | None = None
+    task_bytes: int = 8 * MIB
+    """How much of a large file a lane should give at a time. It is a whole number of pages."""
+    turns_ahead: int | None = None
+    """If lanes take turns, how many of one lane's turns can wait for the others without holding it up."""
     note: RunNote = field(default_factory=NoNote)
     """Where the target records a replication slot that the run makes."""
     is_durable: bool = False
@@ -85,7 +94,7 @@ class TargetPlan(ABC):
     """Plans one target. The `plan_target(plan)` of a module in targets/ checks the job and returns one of these."""
 
     unpacks: ClassVar[bool]
-    """Whether the target takes separate files: in any order, through any number of lanes, with patches and removals."""
+    """Whether the target takes separate files: in any order, with patches and removals."""
     undo_steps: Sequence[Undo] = ()
     """The steps that clean up the target after a failed run. `connect` sets them."""
 
@@ -104,6 +113,8 @@ class SourceKind:
     """The names in `settle.SOURCE_SETTINGS` that apply to this source."""
     shares_host: bool = False
     """Whether the source runs on the server's host, where it must leave most memory and CPUs to the server."""
+    lanes: Callable[[Job, Limits], int] = lambda job, limits: 1
+    """Says how many lanes the source would have on this host. The job's memory is sized for them."""
     can_resume: Callable[[Job], bool] = lambda job: False
     """Says whether, in the given job, the source can keep a directory's journal and continue an earlier run."""
 

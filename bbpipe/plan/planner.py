@@ -5,14 +5,15 @@ import time
 
 from bbpipe.config import Job
 from bbpipe.pipeline.errors import encodable
-from bbpipe.pipeline.host.limits import format_cpu_list
+from bbpipe.pipeline.host.geometry import find_geometry
+from bbpipe.pipeline.host.limits import find_limits, format_cpu_list
 from bbpipe.pipeline.quantities import format_bytes
 from bbpipe.plan.base import Plan, TargetPlan, source_kind
 from bbpipe.plan.settle import local_paths, settle
 from bbpipe.plan.workdir import open_workdir
 from bbpipe.repository.location import absolute_location
 from bbpipe.sizing.placement import place
-from bbpipe.sizing.tuning import tune
+from bbpipe.sizing.tuning import choose_tuning
 
 _TARGET_MODULES = {"server": "blackhole", "server-blackhole": "blackhole"}
 
@@ -20,7 +21,9 @@ _TARGET_MODULES = {"server": "blackhole", "server-blackhole": "blackhole"}
 def make_plan(job: Job) -> Plan:
     path, job = job.target.path, settle(job, time.time())
     source = source_kind(job.source.type)
-    plan = Plan(job, tune(job.io, local_paths(job), shares_host=source.shares_host))
+    limits, geometries = find_limits(), [find_geometry(each) for each in local_paths(job)]
+    lanes = source.lanes(job, limits)
+    plan = Plan(job, choose_tuning(job.io, geometries, limits, shares_host=source.shares_host, lanes=lanes))
     plan.series = encodable(absolute_location(path)) if "{time}" in path else None
     target_name = _TARGET_MODULES.get(job.target.type, job.target.type)
     target: TargetPlan = importlib.import_module(f"bbpipe.plan.targets.{target_name}").plan_target(plan)

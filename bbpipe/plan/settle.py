@@ -21,7 +21,7 @@ SOURCE_SETTINGS = (
     *("source.path", "source.at", "source.salvage"),
     *("source.mptcp", "source.compression", "wal.slot", "wal.create_slot"),
     *("source.dsn", "source.password", "source.incremental_from", "source.manifest"),
-    "source.pgdata",
+    *("source.pgdata", "source.connections"),
 )
 """The settings that only some sources take. Each `SourceKind` names its own."""
 _ONLY_FOR_TARGETS = {
@@ -108,7 +108,7 @@ def _contradictions(job: Job) -> Iterator[Problem]:
     if target.type in _ON_SERVER and source.type != "replication":
         yield Problem(f'a target of type "{target.type}" needs a replication source', "choose another target")
     if (
-        source.type == "replication"
+        source.type in ("replication", "sql")
         and wal.method == "stream"
         and (target.type in _ON_SERVER or Location(target.path).is_stdio)
     ):

@@ -57,6 +57,10 @@ class Report(msgspec.Struct, frozen=True, kw_only=True):
     transport: str | None = None
     subflows: int | None = None
     tls: bool | None = None
+    connections: int | None = None
+    """How many data connections the sql source came to use side by side."""
+    checked_by: list[str] = []
+    """What shows that the sql source's bytes arrived whole: "tls", "page checksums", or a checksum of the server's."""
     io_engine: str | None = None
     direct_io: bool | None = None
     priority: str | None = None

@@ -11,7 +11,18 @@ from bbpipe.pipeline.supervisor import Outcome
 from bbpipe.plan.base import Plan
 from bbpipe.runner.bottleneck import Evidence, find_bottleneck
 from bbpipe.runner.report import Progress, Report, StageReport
-from bbpipe.stages.facts import BackupEnded, BackupStarted, Phase, Reused, Step, Synced, Transport, Verified
+from bbpipe.stages.facts import (
+    BackupEnded,
+    BackupStarted,
+    DataConnection,
+    PagesChecked,
+    Phase,
+    Reused,
+    Step,
+    Synced,
+    Transport,
+    Verified,
+)
 
 
 class Tally:
@@ -49,6 +60,11 @@ class Tally:
             stages=sample.stages,
             rings=sample.rings,
         )
+
+    def _checks(self, transport: Transport | None) -> list[str]:
+        checks = ["tls"] if transport and transport.tls else []
+        checks += sorted({each.digest for each in self._facts.all(DataConnection) if each.digest})
+        return [*checks, "page checksums"] if self._facts.latest(PagesChecked) else checks
 
     def report(self, plan: Plan, outcome: Outcome, *, dry_run: bool) -> Report:
         facts, failure, sample = self._facts, outcome.failure, outcome.sample
@@ -89,6 +105,8 @@ class Tally:
             transport=transport.kind if transport else None,
             subflows=transport.subflows if transport else None,
             tls=transport.tls if transport else None,
+            connections=len(facts.all(DataConnection)) if plan.job.source.type == "sql" and started else None,
+            checked_by=self._checks(transport) if plan.job.source.type == "sql" and started else [],
             io_engine=max(mode.engine for mode in modes) if modes else None,
             direct_io=all(mode.direct for mode in modes) if modes else None,
             bottleneck=verdict.name if verdict else None,

@@ -25,6 +25,8 @@ MAX_WRITE_BYTES = 256 * MIB
 MAX_STRIPED_WRITE_BYTES = 16 * MIB
 MEMBER_BYTES = 8 * MIB
 """The ring memory for each disk of an array. Half of it is being written while the other half is being filled."""
+LANE_BYTES = 16 * MIB
+"""The ring memory for each of several lanes."""
 MEMBERS_PER_WRITER = 3
 MAX_DEFAULT_WRITERS = 8
 MIN_SLOTS, GOOD_SLOTS = 2, 4
@@ -44,6 +46,10 @@ class Tuning(msgspec.Struct, frozen=True, kw_only=True):
     """The memory budget for all the rings together."""
     spare_bytes: int
     """The part of the budget that is left for rings other than the writers'."""
+    store_limit_bytes: int
+    """How much this host can spare beside that budget, for requests to a remote store. It is 0 if io.memory is set."""
+    lanes: int
+    """How many lanes the source would have. It may find that it needs fewer."""
     usable_cpus: int
     reasons: list[str]
 
@@ -52,12 +58,14 @@ class Tuning(msgspec.Struct, frozen=True, kw_only=True):
         return int(self.writer_slots * self.write_bytes * share)
 
 
-def tune(io: Io, paths: Sequence[str], *, shares_host: bool = False) -> Tuning:
-    """Size a job for this host. `paths` are the local directories that it writes or reads, which need not exist yet."""
-    return choose_tuning(io, [find_geometry(path) for path in paths], find_limits(), shares_host=shares_host)
+def tune(io: Io, paths: Sequence[str]) -> Tuning:
+    """Size a job of one lane for this host. `paths` are the local directories that it writes, which need not exist."""
+    return choose_tuning(io, [find_geometry(path) for path in paths], find_limits())
 
 
-def choose_tuning(io: Io, geometries: Sequence[Geometry], limits: Limits, *, shares_host: bool = False) -> Tuning:
+def choose_tuning(
+    io: Io, geometries: Sequence[Geometry], limits: Limits, *, shares_host: bool = False, lanes: int = 1
+) -> Tuning:
     """A job that `shares_host` with the database takes less of its memory and its CPUs."""
     if not io.stripe_sizing:
         geometries = [Geometry(path=each.path, stripe_source="io.stripe_sizing is off") for each in geometries]
@@ -69,10 +77,10 @@ def choose_tuning(io: Io, geometries: Sequence[Geometry], limits: Limits, *, sha
     wanted_bytes = max(
         widest.data_members * MEMBER_BYTES,
         writers * _ring_bytes(GOOD_SLOTS, write_bytes),
+        lanes * LANE_BYTES,
     )
-    memory_bytes, memory_why = _choose_memory(
-        io, round_up(wanted_bytes * 3 // 2, MIB), limits, MEMORY_SHARE if shares_host else 0.25
-    )
+    host_share = MEMORY_SHARE if shares_host else 0.25
+    memory_bytes, memory_why = _choose_memory(io, round_up(wanted_bytes * 3 // 2, MIB), limits, host_share)
     share_bytes = memory_bytes * 2 // 3
 
     def slots_each() -> int:
@@ -99,6 +107,8 @@ def choose_tuning(io: Io, geometries: Sequence[Geometry], limits: Limits, *, sha
         queue_depth=queue_depth,
         memory_bytes=memory_bytes,
         spare_bytes=memory_bytes - share_bytes,
+        store_limit_bytes=0 if io.memory else int(limits.memory_bytes * host_share),
+        lanes=lanes,
         usable_cpus=polite_cpus(limits) if shares_host else limits.usable_cpus,
         reasons=[
             f"host: {limits.describe()}",
@@ -162,7 +172,7 @@ def _choose_memory(io: Io, wanted_bytes: int, limits: Limits, share: float) -> t
         raise UsageError(f"{shm}, which is too little for the rings", grow_shm)
     wanted = (DEFAULT_MEMORY_BYTES, "the default")
     if wanted_bytes > DEFAULT_MEMORY_BYTES:
-        wanted = (wanted_bytes, "enough to keep every writer and member disk busy")
+        wanted = (wanted_bytes, "enough to keep every lane, writer and member disk busy")
     instead = f"{format_bytes(wanted[0])} would be better, but"
     return min(
         wanted,

@@ -4,6 +4,7 @@
 
 #include <errno.h>
 
+int add_hash(PyObject *module);
 int add_memory(PyObject *module);
 int add_pages(PyObject *module);
 int add_records(PyObject *module);

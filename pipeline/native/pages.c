@@ -46,6 +46,8 @@ __attribute__((target("avx512f"))) static uint32_t fold_avx512(const unsigned ch
 #endif
 static uint32_t (*fold_fastest)(const unsigned char *page) = fold_plain;
 
+static uint16_t checksum_of(const unsigned char *page, uint32_t block) { return (fold_fastest(page) ^ block) % 65535 + 1; }
+
 static int is_bad(const unsigned char *page, uint32_t block, uint64_t before_lsn)
 {
     struct {
@@ -56,7 +58,7 @@ static int is_bad(const unsigned char *page, uint32_t block, uint64_t before_lsn
     memcpy(&header, page, sizeof header);
     if (header.upper == 0 || ((uint64_t)header.lsn_high << 32 | header.lsn_low) >= before_lsn)
         return 0;
-    return (fold_fastest(page) ^ block) % 65535 + 1 != header.checksum;
+    return checksum_of(page, block) != header.checksum;
 }
 
 static PyObject *first_bad_page(PyObject *module, PyObject *args)
@@ -75,7 +77,32 @@ static PyObject *first_bad_page(PyObject *module, PyObject *args)
     return PyLong_FromSsize_t(index < count ? index : -1);
 }
 
+static int is_blank(const unsigned char *page) { return page[0] == 0 && memcmp(page, page + 1, PAGE_BYTES - 1) == 0; }
+
+static PyObject *first_unproved_page(PyObject *module, PyObject *args)
+{
+    Py_buffer pages;
+    unsigned first_block;
+    Py_ssize_t index, count;
+
+    if (!PyArg_ParseTuple(args, "y*I", &pages, &first_block))
+        return NULL;
+    count = pages.len / PAGE_BYTES;
+    for (index = 0; index < count; index++) {
+        const unsigned char *page = (unsigned char *)pages.buf + index * PAGE_BYTES;
+        uint16_t stored;
+
+        /* No checksum is 0. */
+        memcpy(&stored, page + 8, sizeof stored);
+        if (stored ? checksum_of(page, first_block + index) != stored : !is_blank(page))
+            break;
+    }
+    PyBuffer_Release(&pages);
+    return PyLong_FromSsize_t(index < count ? index : -1);
+}
+
 static PyMethodDef functions[] = {
+    {"first_unproved_page", first_unproved_page, METH_VARARGS, NULL},
     {"first_bad_page", first_bad_page, METH_VARARGS, NULL},
     {NULL, NULL, 0, NULL},
 };

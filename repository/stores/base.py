@@ -147,7 +147,7 @@ class RemoteStore(Store):
         """Begin an upload in parts, and return its id."""
 
     @abstractmethod
-    def put_part(self, name: bytes, upload_id: str, number: int, content: bytes | bytearray) -> str:
+    def put_part(self, name: bytes, upload_id: str, number: int, content: bytes | memoryview) -> str:
         """Send one part, and return its receipt. Parts are numbered from 1, and many threads may send at once."""
 
     @abstractmethod

@@ -1,12 +1,13 @@
 """A prefix in an S3 bucket."""
 
+import os
 import posixpath
 from base64 import b64encode
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from hashlib import md5
-from typing import IO, Any
+from typing import IO, Any, cast
 
 from bbpipe.pipeline import outlet
 from bbpipe.pipeline.context import Context
@@ -19,7 +20,7 @@ from bbpipe.repository.stores.s3_service import MAX_CONNECTIONS, S3Error, S3Sett
 
 S3_SCHEME = "s3://"
 MIN_PART_BYTES = 5 << 20
-RANGE_BYTES, MIN_RANGES = 8 << 20, 3
+MIN_RANGE_BYTES, RANGE_BYTES = 1 << 20, 8 << 20
 _PAGE_MARKERS = {
     "list_objects_v2": ("ContinuationToken",),
     "list_multipart_uploads": ("KeyMarker", "UploadIdMarker"),
@@ -134,8 +135,9 @@ class Prefix(RemoteStore):
     def start_upload(self, name: bytes) -> str:
         return str(self._call("create_multipart_upload", name, **self._encryption)["UploadId"])
 
-    def put_part(self, name: bytes, upload_id: str, number: int, content: bytes | bytearray) -> str:
-        return str(self._send("upload_part", name, content, UploadId=upload_id, PartNumber=number)["ETag"])
+    def put_part(self, name: bytes, upload_id: str, number: int, content: bytes | memoryview) -> str:
+        body = cast(IO[bytes], _ViewStream(memoryview(content)))
+        return str(self._send("upload_part", name, body, UploadId=upload_id, PartNumber=number)["ETag"])
 
     def complete_upload(self, name: bytes, upload_id: str, receipts: Sequence[str], size: int) -> None:
         parts = [{"PartNumber": number, "ETag": etag} for number, etag in enumerate(receipts, 1)]
@@ -170,7 +172,11 @@ class Prefix(RemoteStore):
     def stream(
         self, pieces: Iterator[Piece], settings: ReadSettings, context: Context
     ) -> Iterator[memoryview | Unreadable]:
-        depth = min(MAX_CONNECTIONS, max(MIN_RANGES, settings.memory_bytes // RANGE_BYTES))
+        # A store limits each connection, so with little memory the ranges shrink before they become fewer.
+        range_bytes = RANGE_BYTES
+        while range_bytes > MIN_RANGE_BYTES and settings.memory_bytes // range_bytes <= self.parallel_requests:
+            range_bytes //= 2
+        depth = min(MAX_CONNECTIONS, max(2, settings.memory_bytes // range_bytes - 1))
         self.connect()
         pool = ThreadPoolExecutor(depth, "download")
         flying: deque[Future[bytes]] = deque()
@@ -183,9 +189,9 @@ class Prefix(RemoteStore):
         for piece in pieces:
             end = piece.offset + piece.length
             # A range that straddles two of the store's own chunks makes it read both.
-            for block in range(piece.offset - piece.offset % RANGE_BYTES, end, RANGE_BYTES):
+            for block in range(piece.offset - piece.offset % range_bytes, end, range_bytes):
                 start = max(block, piece.offset)
-                flying.append(pool.submit(self.read, Piece(piece.name, start, min(block + RANGE_BYTES, end) - start)))
+                flying.append(pool.submit(self.read, Piece(piece.name, start, min(block + range_bytes, end) - start)))
                 if len(flying) > depth:
                     yield from oldest()
         while flying:
@@ -208,7 +214,7 @@ class Prefix(RemoteStore):
         what = f"{operation.replace('_', ' ')} failed for {self.location}/{(name or b'').decode()}"
         return self._service.request(what, request)
 
-    def _send(self, operation: str, name: bytes, body: bytes | bytearray | IO[bytes], **arguments: Any) -> Any:
+    def _send(self, operation: str, name: bytes, body: Content, **arguments: Any) -> Any:
         """Make a request that carries content.
 
         A bucket with Object Lock requires the content's MD5. That is slow to compute, so it is sent only once the store
@@ -300,14 +306,34 @@ class Prefix(RemoteStore):
         return pages
 
 
+class _ViewStream:
+    """Lets the client hash and send memory that it would not take as it is, without a copy."""
+
+    def __init__(self, view: memoryview) -> None:
+        self._view = view
+        self._position = 0
+
+    def read(self, size: int = -1) -> memoryview:
+        piece = self._view[self._position :][: None if size < 0 else size]
+        self._position += len(piece)
+        return piece
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        self._position = offset + {os.SEEK_SET: 0, os.SEEK_CUR: self._position, os.SEEK_END: len(self._view)}[whence]
+        return self._position
+
+    def tell(self) -> int:
+        return self._position
+
+
 def _is_archived(listed: dict[str, Any]) -> bool:
     is_brought_back = "RestoreExpiryDate" in listed.get("RestoreStatus", {})
     return listed.get("StorageClass") in ("GLACIER", "DEEP_ARCHIVE") and not is_brought_back
 
 
-def _content_md5(body: bytes | bytearray | IO[bytes]) -> str:
+def _content_md5(body: Content) -> str:
     digest = md5(usedforsecurity=False)
-    if isinstance(body, bytes | bytearray):
+    if isinstance(body, bytes):
         digest.update(body)
     else:
         body.seek(0)

@@ -11,6 +11,7 @@ import botocore.session
 import msgspec
 from botocore import exceptions
 from botocore.config import Config
+from botocore.handlers import add_expect_header
 from botocore.parsers import ResponseParserError
 from urllib3.exceptions import HTTPError
 
@@ -98,6 +99,8 @@ class Service:
         self.patience = Patience(settings.retry_seconds)
         self.lists_restore_status = True
         self._settings = settings
+        self._session: Any = None
+        """It holds the description of the service, which is slow to load, so a forked process uses it again."""
         self._clients: dict[int, Any] = {}
         self._making_client = threading.Lock()
 
@@ -118,7 +121,8 @@ class Service:
         """Return this process's client. Each has its own, since a connection must not be shared across a fork."""
         with self._making_client, _translated("cannot set up the S3 client"):
             if os.getpid() not in self._clients:
-                self._clients[os.getpid()] = _new_client(self._settings)
+                self._session = self._session or botocore.session.get_session()
+                self._clients[os.getpid()] = _new_client(self._session, self._settings)
             return self._clients[os.getpid()]
 
 
@@ -127,7 +131,7 @@ def service_for(settings: S3Settings) -> Service:
     return Service(settings)
 
 
-def _new_client(settings: S3Settings) -> Any:
+def _new_client(session: Any, settings: S3Settings) -> Any:
     config = Config(
         connect_timeout=settings.timeout_seconds,
         read_timeout=settings.timeout_seconds,
@@ -141,9 +145,12 @@ def _new_client(settings: S3Settings) -> Any:
     )
     region = settings.region or os.environ.get("AWS_REGION")
     try:
-        return botocore.session.get_session().create_client("s3", region, endpoint_url=settings.endpoint, config=config)
+        client = session.create_client("s3", region, endpoint_url=settings.endpoint, config=config)
     except ValueError:
         raise UsageError("the S3 endpoint is not a URL", 'write it as "https://s3.example.com:9000"') from None
+    # Asking the store's leave to send each part would cost a round trip.
+    client.meta.events.unregister("before-call.s3", add_expect_header)
+    return client
 
 
 @contextmanager

@@ -54,8 +54,7 @@ class HeldFiles:
     def note(self, entry: Entry) -> bytearray | None:
         """Note a passing entry. If its content is to be held, return the buffer that the caller must fill."""
         path = entry.path
-        # Nearly all files are in base/, and testing for that prefix is far quicker than `is_postgres_path`.
-        if entry.archive != MAIN or path.startswith(b"base/") or is_postgres_path(path):
+        if _is_postgres_entry(entry):
             return None
         if entry.kind is Kind.DIRECTORY:
             self._names.setdefault(path, [])
@@ -80,8 +79,19 @@ class HeldFiles:
         return self._names.get(folder)
 
     def _has_room_for(self, entry: Entry) -> bool:
-        total_bytes = self._held_bytes + entry.size
-        if entry.path.endswith(b".conf"):
-            return total_bytes <= MAX_HELD_BYTES
-        is_small = entry.size <= MAX_GUESSED_FILE_BYTES and total_bytes <= MAX_GUESSED_BYTES
-        return is_small and not entry.path.endswith(_LOG_SUFFIXES)
+        limit_bytes = MAX_HELD_BYTES if entry.path.endswith(b".conf") else MAX_GUESSED_BYTES
+        return self._held_bytes + entry.size <= limit_bytes and may_be_configuration(entry)
+
+
+def may_be_configuration(entry: Entry) -> bool:
+    """Whether `HeldFiles` needs to see this file or directory."""
+    if _is_postgres_entry(entry):
+        return False
+    if entry.kind is Kind.DIRECTORY or entry.path.endswith(b".conf"):
+        return True
+    return entry.size <= MAX_GUESSED_FILE_BYTES and not entry.path.endswith(_LOG_SUFFIXES)
+
+
+def _is_postgres_entry(entry: Entry) -> bool:
+    # Nearly all files are in base/, and testing for that prefix is far quicker than `is_postgres_path`.
+    return entry.archive != MAIN or entry.path.startswith(b"base/") or is_postgres_path(entry.path)

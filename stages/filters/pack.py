@@ -7,25 +7,30 @@ from msgspec.structs import replace
 
 from bbpipe.pgformats.archives import MAIN, MANIFEST, STORED, UNKNOWN_SIZE, Entry, archive_name
 from bbpipe.pgformats.errors import FormatError
+from bbpipe.pgformats.frames import SPAN_BYTES
 from bbpipe.pgformats.label import LABEL_PATH
 from bbpipe.pgformats.tar import TERMINATOR, Kind, make_header, padding_bytes, resized_header
 from bbpipe.pipeline.context import Context
 from bbpipe.pipeline.errors import RunError
 from bbpipe.stages.facts import BackupStarted
+from bbpipe.stages.records import Turn, TurnEnds
 from bbpipe.stages.sink import FileSink, Filter
 
-SPAN_BYTES = 32 << 20
 _PADDING = memoryview(TERMINATOR)
 
 
 class Pack(Filter):
-    """With `spans`, it closes and reopens the archive now and then, before a header, so a reader can start there."""
+    """With `spans`, a `Compress` stage follows, which gives each archive its terminator.
+
+    The archive is then closed and reopened now and then, before a header, so that a reader can start there. It is also
+    closed at the end of each turn.
+    """
 
     def __init__(self, onward: FileSink, context: Context, *, spans: bool) -> None:
         super().__init__(onward, context)
         self._spans = spans
         self._archive: int | None = None
-        self._span_bytes = 0
+        self._span_bytes = self._mode = 0
         self._member: Entry | None = None
 
     def add(self, entry: Entry) -> None:
@@ -35,16 +40,24 @@ class Pack(Filter):
         if entry.archive in (MANIFEST, STORED):
             self._end_archive()
             self.onward.open(replace(entry, archive=MAIN, size=UNKNOWN_SIZE))
+            return
+        if entry.part and entry.part.start:
+            self._enter(entry.archive)
         else:
             self._put_header(entry)
-            self._member = entry
+        self._member = entry
 
     def close(self) -> None:
-        if self._member:
-            self.onward.write([_PADDING[: padding_bytes(self._member.size)]])
-            self._member = None
-        else:
+        member, self._member = self._member, None
+        if not member:
             self.onward.close()
+        elif not member.part or member.part.stop == member.size:
+            self.onward.write([_PADDING[: padding_bytes(member.size)]])
+
+    def turn(self, turn: Turn) -> None:
+        if isinstance(turn, TurnEnds):
+            self._end_archive()
+        self.onward.turn(turn)
 
     def pause(self) -> None:
         # Small frames compress badly.
@@ -56,24 +69,28 @@ class Pack(Filter):
         self.onward.finish()
 
     def _put_header(self, entry: Entry) -> None:
-        if entry.archive != self._archive:
-            self._end_archive()
-            self._begin_span(entry.archive)
-        elif self._spans and (self._span_bytes >= SPAN_BYTES or entry.path == LABEL_PATH):
+        self._enter(entry.archive)
+        if self._spans and (self._span_bytes >= SPAN_BYTES or entry.path == LABEL_PATH):
             # The label starts a span, so that a reader finds it quickly even where it comes last.
             self.onward.close()
             self._begin_span(entry.archive)
         self.onward.write([memoryview(entry.header or _header_for(entry))])
         self._span_bytes += 512 + entry.size
 
+    def _enter(self, archive: int) -> None:
+        if archive != self._archive:
+            self._end_archive()
+            self._begin_span(archive)
+
     def _begin_span(self, archive: int) -> None:
-        mode = self.context.wait(BackupStarted).directory_mode & 0o666
-        self.onward.open(Entry(MAIN, Kind.FILE, archive_name(archive), UNKNOWN_SIZE, mode))
+        self._mode = self._mode or self.context.wait(BackupStarted).directory_mode & 0o666
+        self.onward.open(Entry(MAIN, Kind.FILE, archive_name(archive), UNKNOWN_SIZE, self._mode))
         self._archive, self._span_bytes = archive, 0
 
     def _end_archive(self) -> None:
         if self._archive is not None:
-            self.onward.write([_PADDING])
+            if not self._spans:
+                self.onward.write([_PADDING])
             self.onward.close()
             self._archive = None
 

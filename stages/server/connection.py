@@ -92,6 +92,14 @@ class Connection:
         self.send(command)
         return self.results(failed_to or f"could not run {command.partition(' ')[0]}")
 
+    def call(self, query: str, parameters: list[bytes], failed_to: str = "could not run a query") -> list[Row]:
+        """Run a query whose parameters and results are all in binary form."""
+        with self._watched():
+            formats = [pq.Format.BINARY] * len(parameters)
+            self.pgconn.send_query_params(query.encode(), parameters, None, formats, pq.Format.BINARY)
+        self._flush()
+        return self.results(failed_to)
+
     def each_row(self, query: str, failed_to: str) -> Iterator[Row]:
         """Yield a query's rows one at a time, for a result that may be too large to hold."""
         self.send(query)

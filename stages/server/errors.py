@@ -8,6 +8,9 @@ UNDEFINED_OBJECT = "42704"
 UNDEFINED_FILE = "58P01"
 OBJECT_IN_USE = "55006"
 SYNTAX_ERROR = "42601"
+BAD_ENCODING = "22021"
+CONFLICT_WITH_RECOVERY = "40001"
+CANCELLED = "57014"
 # The SQLSTATEs of errors that may pass: a lost connection (08), a shutdown or a kill (57P), a promotion or a standby
 # that is behind (55000), and a replication slot that has not been released yet.
 _PASSING = ("08", "57P", "55000", OBJECT_IN_USE)

@@ -1,6 +1,9 @@
 """Tells whether two connections have reached one server. Behind a TCP balancer, one address leads to several."""
 
+from bbpipe.pipeline.context import Context
+from bbpipe.pipeline.errors import RunError
 from bbpipe.pipeline.messages import Fact
+from bbpipe.stages.facts import WalHeld
 from bbpipe.stages.server import commands
 from bbpipe.stages.server.connection import Connection
 
@@ -28,8 +31,9 @@ def can_see_slots(connection: Connection) -> bool:
     return connection.is_sql or connection.major >= 15
 
 
-def landmark_of(connection: Connection, temporary_slot: str | None) -> Landmark:
-    if temporary_slot and can_see_slots(connection):
+def landmark_of(connection: Connection, temporary_slot: str | None, *, for_sql: bool = False) -> Landmark:
+    """The landmark is for a connection of the same kind, unless it is `for_sql`."""
+    if temporary_slot and (for_sql or can_see_slots(connection)):
         return Landmark(temporary_slot, {})
     return Landmark(None, {name: connection.show(name) for name in _TELLING_SETTINGS})
 
@@ -38,3 +42,11 @@ def sees(connection: Connection, landmark: Landmark) -> bool:
     if landmark.slot:
         return commands.has_slot(connection, landmark.slot)
     return all(connection.show(name) == value for name, value in landmark.settings.items())
+
+
+def await_wal_connection(connection: Connection, context: Context) -> None:
+    """Make sure that the WAL's connection has reached the same server, and wait until it holds the WAL."""
+    if not sees(connection, context.wait(Landmark)):
+        raise RunError("the connections for the data and the WAL reached different servers", ONE_SERVER_HINT)
+    context.post(LandmarkSeen())
+    context.wait(WalHeld)

@@ -17,6 +17,7 @@ from bbpipe.stages.server.libpq import loaded_libpq
 _ERROR_SSL, _WANT_READ, _WANT_WRITE = 1, 2, 3
 _BIO_C_SET_BUFF_SIZE, _READ_SIDE = 117, 0
 _SIGNATURES: dict[str, tuple[Any, ...]] = {
+    "SSL_write": (c_int, c_void_p, c_char_p, c_int),
     "SSL_get_rbio": (c_void_p, c_void_p),
     "SSL_set0_rbio": (None, c_void_p, c_void_p),
     "BIO_f_buffer": (c_void_p,),
@@ -52,6 +53,12 @@ class TlsSession:
         library.SSL_set0_rbio(self._ssl, buffer)
         library.BIO_push(buffer, transport)
         library.ERR_clear_error()
+
+    def write(self, data: bytes) -> int:
+        """Send all of `data`, and give its size. 0 means that the same bytes must be offered again."""
+        count: int = self._library.SSL_write(self._ssl, data, len(data))
+        self._library.ERR_clear_error()
+        return max(0, count)
 
     def read_into(self, view: memoryview) -> tuple[int, str | None]:
         """Read into `view`. Return the number of bytes and, if the connection has ended, the reason."""

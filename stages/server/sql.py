@@ -7,17 +7,22 @@ from bbpipe.pipeline.errors import RunError
 from bbpipe.stages.server.connection import Connection
 from bbpipe.stages.server.endpoint import Endpoint
 
-_TIMEOUTS = "'statement_timeout', 'lock_timeout', 'idle_session_timeout', 'transaction_timeout'"
+_TIMEOUTS = "'lock_timeout', 'idle_session_timeout', 'transaction_timeout'"
 
 
-def connect_for_sql(endpoint: Endpoint, system_id: int | None, context: Context | None) -> Connection:
+def connect_for_sql(
+    endpoint: Endpoint, system_id: int | None, context: Context | None, *, carries_data: bool = False
+) -> Connection:
     """Open an SQL connection, and check that it has reached the cluster `system_id`, if that is given.
 
-    Its queries may take as long as they need, and it may stay idle. Keepalives still notice a dead server.
+    Its queries may take as long as they need, and it may stay idle. Keepalives still notice a dead server. Only one
+    that `carries_data` may use MPTCP.
     """
-    connection = Connection(replace(endpoint, mptcp="off"), context, sql=True)
-    connection.query("SET search_path = pg_catalog; SET client_encoding = SQL_ASCII")
-    connection.query(f"SELECT set_config(name, '0', false) FROM pg_settings WHERE name IN ({_TIMEOUTS})")
+    connection = Connection(endpoint if carries_data else replace(endpoint, mptcp="off"), context, sql=True)
+    connection.query(
+        "SET statement_timeout = 0; SET search_path = pg_catalog; SET client_encoding = SQL_ASCII; "
+        f"SELECT set_config(name, '0', false) FROM pg_settings WHERE name IN ({_TIMEOUTS})",
+    )
     if system_id not in (None, system_id_of(connection)):
         raise RunError("the SQL connection reached another cluster", "name just one server in source.dsn")
     connection.endpoint = replace(endpoint, timeout_seconds=0)

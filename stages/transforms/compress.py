@@ -1,101 +1,90 @@
-"""The stage that compresses archives as independent frames, on several threads."""
+"""The stage that compresses a lane's share of the archives, on several threads, and puts it in its place."""
 
 from collections import deque
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass
 
-from bbpipe.pgformats.archives import MAIN, MANIFEST_NAME, UNKNOWN_SIZE, Entry
-from bbpipe.pgformats.compression import compress_frame, crc32
-from bbpipe.pgformats.frames import GZIP_HEADER, SUFFIXES, Method, Span, encode_ending
-from bbpipe.pgformats.tar import Kind
+from bbpipe.pgformats.archives import MANIFEST_NAME
+from bbpipe.pgformats.frames import Method
 from bbpipe.pipeline.context import TICK_SECONDS, Context
 from bbpipe.pipeline.ring import Inbox, Ring, Slot
 from bbpipe.pipeline.stage import Stage
 from bbpipe.stages.chain import Chain
-from bbpipe.stages.records import Extent, Mark, Record, decode_records
-from bbpipe.stages.sink import FileSink
+from bbpipe.stages.records import Extent, Mark, Record, TurnBegins, TurnEnds, decode_records
+from bbpipe.stages.transforms.framing import Frame, Framer, Framing, make_frame
+
+TURN_SECONDS = 0.005
+"""A wait for the lane's turn cannot also wait for the ring, so it is kept short."""
 
 
 @dataclass(kw_only=True)
 class Compress(Stage):
-    """Takes what `Pack` made, in spans. Each extent becomes one frame. The libraries release the GIL."""
+    """Takes what `Pack` made. Each extent becomes one frame, or without a method, goes on as it is.
+
+    A lane that is alone takes no turns. Of several, the one whose last turn never ends finishes the archives.
+    """
 
     ring: Ring
-    method: Method
+    method: Method | None
     threads: int
+    framing: Framing
+    lane: int
+    """Which of the framing's lanes this is, counted from 0."""
     sink: Chain
 
     def run(self, context: Context) -> None:
-        inbox, archives = Inbox([self.ring], context), _Archives(self.sink.build(context), self.method)
-        pool = ThreadPoolExecutor(self.threads, "compress")
-        held: deque[tuple[Slot, list[Record], Future[list[bytes]]]] = deque()
-        while not inbox.ended or held:
-            while slot := inbox.take(0 if held else TICK_SECONDS):
-                records = decode_records(slot.records)
-                held.append((slot, records, pool.submit(self._frames, slot, records)))
-            if held and wait([held[0][2]], TICK_SECONDS).done:
-                slot, records, frames = held.popleft()
-                for record, frame in zip(records, frames.result(), strict=True):
-                    archives.take(record, slot, frame)
+        self._context = context
+        self._inbox = Inbox([self.ring], context)
+        # The compression libraries release the GIL.
+        self._pool = ThreadPoolExecutor(self.threads, "compress")
+        self._held: deque[tuple[Slot, list[Record], Future[list[Frame]]]] = deque()
+        self._framer = Framer(self.framing, self.lane, self.method, self.sink.build(context))
+        while not self._inbox.ended or self._held:
+            self._take_slots()
+            if self._held and wait([self._held[0][2]], TICK_SECONDS).done:
+                slot, records, frames = self._held[0]
+                self._give(records, frames.result())
                 context.meter.add_bytes(len(slot.data))
-                inbox.release(slot)
-        archives.finish()
+                self._inbox.release(slot)
+                self._held.popleft()
+        self._framer.finish()
 
-    def _frames(self, slot: Slot, records: list[Record]) -> list[bytes]:
-        return [
-            compress_frame(self.method, _data_of(record, slot))
-            if isinstance(record, Extent) and record.length and record.path != MANIFEST_NAME
-            else b""
-            for record in records
-        ]
+    def _take_slots(self) -> None:
+        while slot := self._inbox.take(0 if self._held else TICK_SECONDS):
+            records = decode_records(slot.records)
+            self._held.append((slot, records, self._start_frames(slot, records)))
 
+    def _start_frames(self, slot: Slot, records: list[Record]) -> Future[list[Frame]]:
+        def frames() -> list[Frame]:
+            return [
+                make_frame(None if each.path == MANIFEST_NAME else self.method, slot.area[each.start :][: each.length])
+                for each in records
+                if isinstance(each, Extent)
+            ]
 
-def _data_of(extent: Extent, slot: Slot) -> memoryview:
-    return slot.area[extent.start : extent.start + extent.length]
+        if self.method:
+            return self._pool.submit(frames)
+        ready: Future[list[Frame]] = Future()
+        ready.set_result(frames())
+        return ready
 
+    def _give(self, records: list[Record], frames: list[Frame]) -> None:
+        framer, unused = self._framer, iter(frames)
+        for record in records:
+            match record:
+                case Extent():
+                    framer.take(record, next(unused))
+                case Mark():
+                    framer.mark(record)
+                case TurnBegins():
+                    self._await_turn(record)
+                case TurnEnds():
+                    framer.end_turn()
+        framer.let_go()
 
-class _Archives:
-    """Strings the frames together, and ends each archive with its index."""
-
-    def __init__(self, sink: FileSink, method: Method) -> None:
-        self._sink = sink
-        self._compression = method.compression
-        self._name = b""
-        self._spans: list[Span] = []
-        self._stored_bytes = self._crc32 = 0
-
-    def take(self, record: Record, slot: Slot, frame: bytes) -> None:
-        if isinstance(record, Mark):
-            self._sink.mark(record)
-        if not isinstance(record, Extent):
-            return
-        if record.path != self._name:
-            self._end()
-            self._begin(record)
-        if self._name == MANIFEST_NAME:
-            self._sink.write([_data_of(record, slot)])
-            return
-        self._sink.write([memoryview(frame)])
-        self._stored_bytes += len(frame)
-        if self._compression == "gzip":
-            self._crc32 = crc32(_data_of(record, slot), self._crc32)
-        if record.closes:
-            self._spans.append(Span(0, self._stored_bytes, record.size))
-            self._stored_bytes = 0
-
-    def finish(self) -> None:
-        self._end()
-        self._sink.finish()
-
-    def _begin(self, extent: Extent) -> None:
-        self._name, self._spans, self._crc32 = extent.path, [], 0
-        suffix = b"" if extent.path == MANIFEST_NAME else SUFFIXES[self._compression].encode()
-        self._sink.open(Entry(MAIN, Kind.FILE, extent.path + suffix, UNKNOWN_SIZE, extent.mode))
-        if suffix and self._compression == "gzip":
-            self._sink.write([memoryview(GZIP_HEADER)])
-
-    def _end(self) -> None:
-        if self._spans:
-            self._sink.write([memoryview(encode_ending(self._compression, self._spans, self._crc32))])
-        if self._name:
-            self._sink.close()
+    def _await_turn(self, turn: TurnBegins) -> None:
+        while True:
+            with self._context.timed(self._context.starved):
+                if self._framer.try_turn(turn, TURN_SECONDS):
+                    return
+            self._take_slots()

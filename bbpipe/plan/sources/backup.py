@@ -1,6 +1,5 @@
 """The backup source: stored backups, read by several processes at once."""
 
-import math
 from collections import Counter
 from functools import partial
 
@@ -14,10 +13,12 @@ from bbpipe.pgformats.recovery import SIGNAL_FILES
 from bbpipe.pgformats.relations import is_incremental
 from bbpipe.pgformats.tar import Kind
 from bbpipe.pipeline.errors import RunError, UsageError
+from bbpipe.pipeline.host.limits import Limits
 from bbpipe.pipeline.quantities import MIB
 from bbpipe.pipeline.reads import ReadSettings
 from bbpipe.pipeline.roles import stage_numbers
 from bbpipe.pipeline.stage import Undo
+from bbpipe.pipeline.throttle import Throttle
 from bbpipe.plan.backup_chain import find_chain
 from bbpipe.plan.base import Flow, Plan, SourceKind, TargetPlan
 from bbpipe.plan.engine import choose_engine
@@ -49,6 +50,14 @@ from bbpipe.stages.workdir.records import Origin
 MAX_DEFAULT_READERS = 16
 READER_BYTES = 16 * MIB
 """Each reader may hold at least this much data that it has read ahead."""
+REMOTE_READER_BYTES = 136 * MIB
+"""A store limits each connection, and one reader may be left alone with a large file. So each keeps 16 ranges going."""
+
+
+def _lanes(job: Job, limits: Limits) -> int:
+    if job.target.type == "tar" or _is_single_archive(job):
+        return 1
+    return job.io.readers or min(limits.usable_cpus, MAX_DEFAULT_READERS)
 
 
 def _plan(plan: Plan, target: TargetPlan) -> list[Undo]:
@@ -68,7 +77,7 @@ def _plan_backups(plan: Plan, target: TargetPlan, damage: Damage) -> None:
     job, tuning = plan.job, plan.tuning
     members = find_chain(plan, with_ancestors=target.unpacks)
     backups = [member.backup for member in members]
-    readers = (job.io.readers or min(tuning.usable_cpus, MAX_DEFAULT_READERS)) if target.unpacks else 1
+    readers = tuning.lanes
     chain = in_parallel(
         backups[-1].store, lambda backup: _reading(plan, backup, readers, is_newest=backup is backups[-1]), backups
     )
@@ -78,7 +87,7 @@ def _plan_backups(plan: Plan, target: TargetPlan, damage: Damage) -> None:
         engine=choose_engine(plan, [path for path in job.source.path if Location(path).is_local]),
         direct=job.io.direct,
         read_bytes=tuning.write_bytes,
-        memory_bytes=max(READER_BYTES, tuning.spare_bytes // readers),
+        memory_bytes=_read_ahead_bytes(plan, readers),
         queue_depth=max(64, tuning.queue_depth) if not job.io.queue_depth else tuning.queue_depth,
     )
     for position, reading in enumerate(chain):
@@ -99,12 +108,18 @@ def _plan_backups(plan: Plan, target: TargetPlan, damage: Damage) -> None:
         damage=damage,
     )
     lanes = target.connect(Flow(lanes=readers, patches=len(chain) > 1)).lanes
-    max_rate = job.source.max_rate and math.ceil(job.source.max_rate / readers)
+    throttle = Throttle(job.source.max_rate)
     for number, lane in zip(stage_numbers(readers), lanes, strict=True):
         its_lead = lead if number in (None, 1) else None
         share = Backups(chain=chain, readers=readers, settings=settings, damage=damage, lead=its_lead)
-        plan.graph.add(Read(number=number, input=share, max_rate=max_rate, sink=lane.behind(*links)))
+        plan.graph.add(Read(number=number, input=share, throttle=throttle, sink=lane.behind(*links)))
     plan.choices += [f"backup: {each.backup.store.location}, in {len(each.tasks)} task(s)" for each in chain]
+
+
+def _read_ahead_bytes(plan: Plan, readers: int) -> int:
+    tuning, is_remote = plan.tuning, any(Location(path).is_remote for path in plan.job.source.path)
+    for_store_bytes = min(REMOTE_READER_BYTES, tuning.store_limit_bytes // readers) if is_remote else 0
+    return max(READER_BYTES, tuning.spare_bytes // readers, for_store_bytes)
 
 
 def _filters(plan: Plan, reading: Reading, number: int, combination: Combination | None, damage: Damage) -> list[Link]:
@@ -161,7 +176,7 @@ def _plan_single_archive(plan: Plan, target: TargetPlan, damage: Damage) -> None
     if restores:
         links.append(partial(Select, wanted=lambda entry: entry.path not in SIGNAL_FILES))
     [lane] = target.connect(Flow()).lanes
-    plan.graph.add(Read(input=archive, max_rate=job.source.max_rate, sink=lane.behind(*links)))
+    plan.graph.add(Read(input=archive, throttle=Throttle(job.source.max_rate), sink=lane.behind(*links)))
 
 
 def _reading(plan: Plan, backup: Backup, readers: int, *, is_newest: bool) -> Reading:
@@ -229,5 +244,6 @@ def _announcement(chain: list[Reading]) -> BackupStarted:
 KIND = SourceKind(
     plan=_plan,
     settings=("source.path", "source.at", "source.salvage"),
+    lanes=_lanes,
     can_resume=lambda job: not (job.source.salvage or _is_single_archive(job)),
 )

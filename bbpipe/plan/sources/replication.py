@@ -13,10 +13,11 @@ from bbpipe.pipeline.memory import ALIGNMENT_BYTES
 from bbpipe.pipeline.quantities import KIB
 from bbpipe.pipeline.roles import Role
 from bbpipe.pipeline.stage import Undo
-from bbpipe.plan.base import Flow, Inlets, Plan, SourceKind, TargetPlan
+from bbpipe.plan.base import Flow, Plan, SourceKind, TargetPlan
 from bbpipe.plan.compression import split_compression
 from bbpipe.plan.endpoint import SERVER_SETTINGS, choose_server
 from bbpipe.plan.lineage import plan_lineage
+from bbpipe.plan.wal import plan_wal
 from bbpipe.stages.chain import Link
 from bbpipe.stages.filters.configuration import WatchConfiguration
 from bbpipe.stages.filters.control import RequireWholeControl
@@ -30,12 +31,10 @@ from bbpipe.stages.server.beside import Beside
 from bbpipe.stages.server.commands import BackupRequest
 from bbpipe.stages.server.endpoint import Endpoint
 from bbpipe.stages.server.lineage.witness import ReplicationWitness
-from bbpipe.stages.server.named_slot import NamedSlot
 from bbpipe.stages.sink import Select
 from bbpipe.stages.sources.replication.parent_manifest import manifest_of_kept, manifest_of_parent
 from bbpipe.stages.sources.replication.parse import Parse
 from bbpipe.stages.sources.replication.receive import Receive
-from bbpipe.stages.sources.wal.receive import ReceiveWal
 from bbpipe.stages.workdir.workdir import Workdir
 
 if TYPE_CHECKING:
@@ -81,7 +80,7 @@ def _plan(plan: Plan, target: TargetPlan) -> list[Undo]:
             ring=ring, filters=filters, sink=inlets.lanes[0], gets_data=gets_data, stores_compressed=stores_compressed
         ),
     )
-    return _plan_wal(plan, endpoint, inlets)
+    return plan_wal(plan, endpoint, inlets)
 
 
 def _find_parent(plan: Plan, endpoint: Endpoint) -> "Parent | None":
@@ -162,31 +161,6 @@ def _journaling(job: Job, workdir: Workdir, beside: Beside) -> list[Link]:
     if workdir.can_resume:
         links.append(partial(Journaling, workdir=workdir, beside=beside, algorithm=algorithm))
     return [*links, partial(NoteOthers, journal=workdir.journal)]
-
-
-def _plan_wal(plan: Plan, endpoint: Endpoint, inlets: Inlets) -> list[Undo]:
-    wal = plan.job.wal
-    slot = NamedSlot(endpoint, wal.slot, inlets.note, creates=wal.create_slot) if wal.slot else None
-    if inlets.wal:
-        plan.graph.add(
-            ReceiveWal(
-                endpoint=endpoint,
-                named_slot=slot,
-                temporary_slot=wal.temporary_slot,
-                status_interval_seconds=wal.status_interval_seconds,
-                # A temporary replication slot vanishes with a failed run anyway, so only a named one has to hold WAL
-                # until the target has made it durable, as by completing an upload.
-                awaits_durable=slot is not None and inlets.is_durable,
-                sink=inlets.wal.behind(partial(RequireWal, verifies=wal.verify)),
-            )
-        )
-    plan.choices.append(f"WAL: {wal.method}" + (f', through replication slot "{wal.slot}"' if slot else ""))
-    if plan.job.target.standby and not slot:
-        plan.warn(
-            "the standby will have no replication slot, so the source may recycle WAL that it needs before it starts",
-            "set wal.slot and wal.create_slot",
-        )
-    return [slot.undo] if slot else []
 
 
 def _request(plan: Plan, *, is_incremental: bool) -> BackupRequest:

@@ -13,7 +13,8 @@ class _Nowhere(TargetPlan):
         self._lane = lane
 
     def connect(self, flow: Flow) -> Inlets:
-        return Inlets(lanes=[self._lane] * flow.lanes, wal=Chain(Discard) if flow.streams_wal else None)
+        wal = Chain(Discard) if flow.streams_wal else None
+        return Inlets(lanes=[self._lane] * flow.lanes, wal=wal, session=self._lane if flow.has_session else None)
 
 
 def plan_target(plan: Plan) -> TargetPlan:

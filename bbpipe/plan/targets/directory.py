@@ -1,8 +1,12 @@
 """The directory target."""
 
+import math
 import os
 
+from bbpipe.pgformats.relations import PAGE_BYTES
 from bbpipe.pipeline.errors import UsageError
+from bbpipe.pipeline.memory import round_up
+from bbpipe.pipeline.roles import Role
 from bbpipe.plan.base import Flow, Inlets, Plan, TargetPlan
 from bbpipe.plan.targets.site import plan_site
 from bbpipe.plan.targets.writers import Writers
@@ -25,13 +29,16 @@ class _Directory(TargetPlan):
 
     def connect(self, flow: Flow) -> Inlets:
         lanes = self._writers.lanes(flow.lanes, in_order=flow.patches)
-        wal = self._writers.wal_lane() if flow.streams_wal else None
+        session = self._writers.small_lane(Role.SESSION_WRITE).behind(RouteToRoots) if flow.has_session else None
+        wal = self._writers.small_lane(Role.WAL_WRITE) if flow.streams_wal else None
         layout = self._layout()
         self._writers.finish_with(layout)
         self.undo_steps = [layout.undo]
         return Inlets(
             lanes=[lane.behind(RouteToRoots) for lane in lanes],
             wal=wal,
+            session=session,
+            task_bytes=round_up(Inlets.task_bytes, math.lcm(self._plan.tuning.write_bytes, PAGE_BYTES)),
             note=self._plan.workdir or NoNote(),
             is_durable=self._plan.job.io.sync != "off",
         )

@@ -1,12 +1,13 @@
 """The tar target: a folder, a prefix in a remote store, or stdout."""
 
 import dataclasses
+import math
 from functools import partial
 
-from bbpipe.pgformats.frames import Method
 from bbpipe.pipeline.errors import UsageError
+from bbpipe.pipeline.memory import ALIGNMENT_BYTES
 from bbpipe.pipeline.quantities import MIB, format_bytes
-from bbpipe.pipeline.roles import Role
+from bbpipe.pipeline.roles import Role, stage_name, stage_numbers
 from bbpipe.plan.base import Flow, Inlets, Plan, TargetPlan
 from bbpipe.plan.compression import client_method
 from bbpipe.plan.stores import store_at
@@ -21,10 +22,29 @@ from bbpipe.stages.filters.pack import Pack
 from bbpipe.stages.filters.recovery import AddRecovery
 from bbpipe.stages.records import RECORD_BYTES
 from bbpipe.stages.transforms.compress import Compress
+from bbpipe.stages.transforms.framing import Framing
 
 FRAME_BYTES = 2 * MIB
 OUTLET_SHARE = 0.4
-"""With compression, the outlet gets this much of the ring memory, and the compressor the rest."""
+"""With compression or lanes, the outlet gets this much of the ring memory, and the stages before it the rest."""
+
+
+@dataclasses.dataclass(frozen=True)
+class _Size:
+    """The size of a compressor. Each slot of its ring holds one frame."""
+
+    slots: int
+    frame_bytes: int
+    threads: int
+
+    @classmethod
+    def fitting(cls, memory_bytes: int, threads: int) -> "_Size":
+        """Frames shrink until every thread can have one."""
+        slots, frame_bytes = fit_ring(memory_bytes, FRAME_BYTES)
+        while slots < threads + 2 and frame_bytes > MIB // 2:
+            slots, frame_bytes = 2 * slots - 1, frame_bytes // 2
+        threads = min(threads, max(1, slots - 1))
+        return cls(min(slots, 2 * threads + 2), frame_bytes, threads)
 
 
 class _Tar(TargetPlan):
@@ -39,10 +59,12 @@ class _Tar(TargetPlan):
         self._outlet = self._choose_outlet()
 
     def connect(self, flow: Flow) -> Inlets:
-        inlets = self._outlet.connect(flow, OUTLET_SHARE if self._method else 1)
+        inlets = self._outlet.connect(flow, OUTLET_SHARE if self._method or flow.has_session else 1)
         self.undo_steps = self._outlet.undo_steps
-        [lane] = inlets.lanes
-        return dataclasses.replace(inlets, lanes=[self._data_lane(lane)], wal=inlets.wal and self._wal_lane(inlets.wal))
+        inlets = dataclasses.replace(inlets, wal=inlets.wal and self._wal_lane(inlets.wal))
+        if flow.has_session:
+            return self._in_turns(inlets, flow.lanes)
+        return dataclasses.replace(inlets, lanes=[self._only_lane(inlets.lanes[0])])
 
     def _choose_outlet(self) -> Outlet:
         if self._location.is_stdio:
@@ -51,43 +73,81 @@ class _Tar(TargetPlan):
             return RemoteOutlet(self._plan, store)
         return FolderOutlet(self._plan, is_compressed=self._method is not None)
 
-    def _data_lane(self, chain: Chain) -> Chain:
-        plan = self._plan
+    def _only_lane(self, stream: Chain) -> Chain:
         if self._method:
-            shape, threads = self._size_compressor()
-            chain = self._compressed(chain, Role.COMPRESS, self._method, shape, threads)
-            plan.choices.append(f"compression: {threads} thread(s), frames of {format_bytes(shape[1])}")
-        chain = chain.behind(partial(Pack, spans=self._method is not None))
-        if self._location.is_stdio:
-            chain = chain.behind(OneArchive)
-        if plan.recovery.signal_name:
-            return chain.behind(partial(AddRecovery, recovery=plan.recovery))
-        return chain.behind(WatchConfiguration)
+            size = _Size.fitting(self._memory_bytes, self._threads)
+            stream = self._framed(stream, Role.COMPRESS, None, size, Framing(1), 0)
+            self._explain(size, 1)
+        return self._watched(self._packed(stream, spans=self._method is not None))
+
+    def _in_turns(self, inlets: Inlets, count: int) -> Inlets:
+        """Give each lane, and the session, a stage that compresses its turns and splices them into the one stream."""
+        [stream], framing, memory_bytes = inlets.lanes, Framing(count + 1), self._memory_bytes // (count + 1)
+        role = Role.COMPRESS if self._method else Role.SPLICE
+        size = _Size.fitting(memory_bytes, math.ceil(self._threads / count))
+        lanes = [
+            self._packed(self._framed(stream, role, number, size, framing, lane), spans=True)
+            for lane, number in enumerate(stage_numbers(count))
+        ]
+        # The session copies the WAL when the lanes have ended, so their CPUs are free for it.
+        session_size = _Size.fitting(memory_bytes, self._threads)
+        session = self._framed(stream, Role.SESSION_SPLICE, None, session_size, framing, count)
+        if self._method:
+            self._explain(size, count)
+        return dataclasses.replace(
+            inlets,
+            lanes=lanes,
+            session=self._watched(self._packed(session, spans=True)),
+            task_bytes=size.frame_bytes,
+            turns_ahead=size.slots,
+        )
 
     def _wal_lane(self, chain: Chain) -> Chain:
         """As in pg_basebackup, only gzip applies to pg_wal.tar."""
         if not self._method or self._method.compression != "gzip":
             return chain.behind(partial(Pack, spans=False))
-        chain = self._compressed(chain, Role.WAL_COMPRESS, self._method, wal_ring_shape(self._plan), 1)
-        return chain.behind(partial(Pack, spans=True))
+        size = _Size(*wal_ring_shape(self._plan), threads=1)
+        return self._framed(chain, Role.WAL_COMPRESS, None, size, Framing(1), 0).behind(partial(Pack, spans=True))
 
-    def _size_compressor(self) -> tuple[tuple[int, int], int]:
-        """Return the shape of the compressor's ring (its number of slots and their size), and its number of threads.
+    @property
+    def _memory_bytes(self) -> int:
+        return self._plan.tuning.ring_bytes(1 - OUTLET_SHARE)
 
-        Each ring slot holds one frame, so frames shrink until every thread can have one.
-        """
-        tuning = self._plan.tuning
-        slots, slot_bytes = fit_ring(tuning.ring_bytes(1 - OUTLET_SHARE), FRAME_BYTES)
-        threads = self._plan.job.io.compressors or tuning.usable_cpus
-        while slots < threads + 2 and slot_bytes > MIB // 2:
-            slots, slot_bytes = 2 * slots - 1, slot_bytes // 2
-        threads = min(threads, max(1, slots - 1))
-        return (min(slots, 2 * threads + 2), slot_bytes), threads
+    @property
+    def _threads(self) -> int:
+        return (self._plan.job.io.compressors or self._plan.tuning.usable_cpus) if self._method else 1
 
-    def _compressed(self, onward: Chain, role: Role, method: Method, shape: tuple[int, int], threads: int) -> Chain:
-        ring = self._plan.graph.ring(role.value, *shape, RECORD_BYTES)
-        self._plan.graph.add(Compress(role=role, ring=ring, method=method, threads=threads, sink=onward))
+    def _explain(self, size: _Size, lanes: int) -> None:
+        text = f"compression: {lanes * size.threads} thread(s), frames of {format_bytes(size.frame_bytes)}"
+        self._plan.choices.append(text)
+
+    def _framed(self, onward: Chain, role: Role, number: int | None, size: _Size, framing: Framing, lane: int) -> Chain:
+        graph = self._plan.graph
+        # A turn has a frame's worth of a file, and may have its header as well.
+        slot_bytes = size.frame_bytes + (ALIGNMENT_BYTES if framing.is_shared else 0)
+        ring = graph.ring(stage_name(role, number), size.slots, slot_bytes, RECORD_BYTES)
+        graph.add(
+            Compress(
+                role=role,
+                number=number,
+                ring=ring,
+                method=self._method,
+                threads=size.threads,
+                framing=framing,
+                lane=lane,
+                sink=onward,
+            )
+        )
         return Chain.into([ring])
+
+    def _packed(self, chain: Chain, *, spans: bool) -> Chain:
+        chain = chain.behind(partial(Pack, spans=spans))
+        return chain.behind(OneArchive) if self._location.is_stdio else chain
+
+    def _watched(self, chain: Chain) -> Chain:
+        """Add the filter for the one chain that gets the configuration files."""
+        recovery = self._plan.recovery
+        return chain.behind(partial(AddRecovery, recovery=recovery) if recovery.signal_name else WatchConfiguration)
 
 
 def plan_target(plan: Plan) -> TargetPlan:

@@ -37,31 +37,36 @@ class Writers:
             plan.notice(f"{cause}; writing through the page cache instead")
             self._direct = "off"
 
-    def lanes(self, count: int, *, in_order: bool = False, share: float = 1) -> list[Chain]:
+    def lanes(self, count: int, *, in_order: bool = False) -> list[Chain]:
         """Add writers for `count` producers, and return a chain for each producer.
 
         Set `in_order` if a producer patches its own files: it then gets just one writer, which keeps its writes in
-        order. `share` is the part of the writers' ring memory that these lanes get.
+        order.
         """
-        tuning = self._plan.tuning
-        each = 1 if in_order else max(1, tuning.writers // count)
+        each = 1 if in_order else max(1, self._plan.tuning.writers // count)
         total = count * each
-        slots, slot_bytes = tuning.writer_slots // total, tuning.write_bytes
-        if total > tuning.writers or share < 1:
-            slots, slot_bytes = fit_ring(tuning.ring_bytes(share) // total, slot_bytes)
-        numbers = stage_numbers(total)
-        return [
-            self._lane(Role.WRITE, numbers[first : first + each], slots, slot_bytes) for first in range(0, total, each)
-        ]
+        numbers, shape = stage_numbers(total), self._ring_shape(total, 1)
+        return [Chain.into(self._lane(Role.WRITE, numbers[at : at + each], *shape)) for at in range(0, total, each)]
 
-    def wal_lane(self) -> Chain:
-        return self._lane(Role.WAL_WRITE, [None], *wal_ring_shape(self._plan))
+    def for_one_stream(self, lanes: int, share: float) -> list[Ring]:
+        """Add writers for what so many lanes put together, and return their rings, which get that share of memory."""
+        total = self._plan.job.io.writers or max(self._plan.tuning.writers, lanes)
+        return self._lane(Role.WRITE, stage_numbers(total), *self._ring_shape(total, share))
+
+    def small_lane(self, role: Role) -> Chain:
+        return Chain.into(self._lane(role, [None], *wal_ring_shape(self._plan)))
 
     def finish_with(self, layout: Layout) -> None:
         """Add the finish stage. Call this once all the lanes are planned."""
         self._plan.graph.add(Finish(lanes=self._lanes, layout=layout, sync=self._plan.job.io.sync))
 
-    def _lane(self, role: Role, numbers: Sequence[int | None], slots: int, slot_bytes: int) -> Chain:
+    def _ring_shape(self, writers: int, share: float) -> tuple[int, int]:
+        tuning = self._plan.tuning
+        if writers > tuning.writers or share < 1:
+            return fit_ring(tuning.ring_bytes(share) // writers, tuning.write_bytes)
+        return tuning.writer_slots // writers, tuning.write_bytes
+
+    def _lane(self, role: Role, numbers: Sequence[int | None], slots: int, slot_bytes: int) -> list[Ring]:
         graph, names = self._plan.graph, [stage_name(role, number) for number in numbers]
         rings = [graph.ring(name, slots, slot_bytes, RECORD_BYTES) for name in names]
         self._lanes.append([graph.ring(f"{name}-done", min(slots, DONE_SLOTS), 0, RECORD_BYTES) for name in names])
@@ -78,7 +83,7 @@ class Writers:
                     queue_depth=self._plan.tuning.queue_depth,
                 )
             )
-        return Chain.into(rings)
+        return rings
 
 
 def fit_ring(memory_bytes: int, slot_bytes: int) -> tuple[int, int]:

@@ -1,17 +1,21 @@
 """Connects to a running server and describes it, so that `proof.judge` can compare it with a copy."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 
 from bbpipe.pgformats.lsn import parse_lsn
 from bbpipe.pipeline.errors import RunError, TransientError
+from bbpipe.pipeline.files import read_if_present
 from bbpipe.stages.server import commands
 from bbpipe.stages.server.connection import Connection
 from bbpipe.stages.server.endpoint import Endpoint
-from bbpipe.stages.server.history import read_history
+from bbpipe.stages.server.file_reads import FileQuery
+from bbpipe.stages.server.grants import require_grants
+from bbpipe.stages.server.history import history_through
 from bbpipe.stages.server.lineage.proof import Server
-from bbpipe.stages.server.lineage.wal_sources import wal_from_sender, wal_in_directory
+from bbpipe.stages.server.lineage.wal_sources import wal_from_sender, wal_in_segments
 from bbpipe.stages.server.lineage.witness import is_standby
 from bbpipe.stages.server.sql import connect_for_sql
 
@@ -40,18 +44,37 @@ def server_over_replication(endpoint: Endpoint) -> Iterator[Server]:
 
 @contextmanager
 def server_on_this_host(endpoint: Endpoint, pgdata: bytes) -> Iterator[Server]:
+    def read(path: bytes, offset: int = 0, length: int = -1) -> bytes | None:
+        return read_if_present(os.path.join(pgdata, path), offset, length)
+
     with connect_for_sql(endpoint, None, None) as sql:
-        cluster = commands.describe_cluster(sql)
-        [[timeline]] = sql.query(_TIMELINE)
-        history = read_history(pgdata, int(timeline or 1))
-        yield Server(
-            cluster=cluster,
-            history=history,
-            reached_lsn=applied_lsn(sql),
-            is_standby=cluster.major >= 14 and is_standby(sql),
-            read_wal=wal_in_directory(os.path.join(pgdata, b"pg_wal"), history, cluster.wal_segment_bytes),
-            connection=sql,
-        )
+        yield _server_with_files(sql, read, pgdata)
+
+
+@contextmanager
+def server_over_sql(endpoint: Endpoint) -> Iterator[Server]:
+    with connect_for_sql(endpoint, None, None) as sql:
+        require_grants(sql, reads_files=True, needs_replication=False)
+        yield _server_with_files(sql, partial(FileQuery.suiting(sql, wants_check=True).read, sql), b"the server")
+
+
+def _server_with_files(sql: Connection, read: Callable[..., bytes | None], owner: bytes) -> Server:
+    """`read` takes a path in the data directory, and perhaps an offset and a length."""
+
+    def read_segment(name: str, offset: int, length: int) -> bytes | None:
+        return read(b"pg_wal/" + name.encode(), offset, length)
+
+    cluster = commands.describe_cluster(sql)
+    [[timeline]] = sql.query(_TIMELINE)
+    history = history_through(read, owner, int(timeline or 1))
+    return Server(
+        cluster=cluster,
+        history=history,
+        reached_lsn=applied_lsn(sql),
+        is_standby=cluster.major >= 14 and is_standby(sql),
+        read_wal=wal_in_segments(read_segment, history, cluster.wal_segment_bytes),
+        connection=sql,
+    )
 
 
 # After a promotion, pg_control has the new timeline only once a checkpoint has ended.

@@ -10,32 +10,39 @@ from bbpipe.pipeline.context import Context
 from bbpipe.pipeline.errors import DamageError
 from bbpipe.repository.record import Witness
 from bbpipe.stages.server.endpoint import Endpoint
+from bbpipe.stages.server.grants import require_grants
 from bbpipe.stages.server.history import history_through
 from bbpipe.stages.server.lineage.wal_sources import wal_in_segments
 from bbpipe.stages.server.lineage.witness import server_witness, with_wal
-from bbpipe.stages.sources.live.files import ClusterFiles
+from bbpipe.stages.sources.live.files import ClusterFiles, FileReader
 from bbpipe.stages.sources.live.session import Session
 
 CONTROL_ATTEMPTS = 20
 
 
 class LiveCluster:
-    """The planner makes it, and the stage and its filters share it once it is open."""
+    """The planner makes it, and the session's stage and its filters share it once it is open."""
 
     session: Session
+    reader: FileReader
     control: ControlFile
     """The server's pg_control as it was when the session began."""
 
-    def __init__(self, endpoint: Endpoint, files: ClusterFiles) -> None:
+    def __init__(self, endpoint: Endpoint, files: ClusterFiles, *, needs_replication: bool) -> None:
         self.files = files
         self._endpoint = endpoint
+        self._needs_replication = needs_replication
         self._is_open = False
         self._timeline_without_history: int | None = None
 
     def open(self, context: Context) -> None:
         if not self._is_open:
-            self.session = Session(self._endpoint, context)
-            self.files.prove(self.session.first_slot)
+            by_server = self.files.are_read_by_server
+            self.session = Session(self._endpoint, context, carries_data=by_server)
+            # Files on this host are recognised by a replication slot.
+            needs_replication = self._needs_replication or not by_server
+            require_grants(self.session.connection, reads_files=by_server, needs_replication=needs_replication)
+            self.reader = self.files.open(self.session, context)
             _, self.control = self.read_control()
             self._is_open = True
 
@@ -43,7 +50,7 @@ class LiveCluster:
         """The server overwrites pg_control in place, so a read can be torn, and is then repeated."""
         for attempt in range(CONTROL_ATTEMPTS):
             time.sleep(0.01 if attempt else 0)
-            data = self.files.read(CONTROL_PATH) or b""
+            data = self.reader.read(CONTROL_PATH) or b""
             try:
                 return data, parse_control(data)
             except FormatError as error:
@@ -54,14 +61,14 @@ class LiveCluster:
         """Raises MissingHistory if the server lacks that timeline's file, unless `do_without_history` allows it."""
         if timeline == self._timeline_without_history:
             return History.parse(timeline, b"")
-        return history_through(self.files.read, self.files.path, timeline)
+        return history_through(self.reader.read, self.files.name, timeline)
 
     def do_without_history(self, timeline: int) -> None:
         self._timeline_without_history = timeline
 
     def witness(self, start: WalPoint, end: WalPoint, context: Context) -> Witness:
         def read_segment(name: str, offset: int, length: int) -> bytes | None:
-            return self.files.read(b"pg_wal/" + name.encode(), offset, length)
+            return self.reader.read(b"pg_wal/" + name.encode(), offset, length)
 
         history, segment_bytes = self.history(end.timeline), self.control.wal_segment_bytes
         witness = server_witness(self.session.connection, history, end.lsn)

@@ -1,170 +1,156 @@
-"""Reads files from a live data directory into a sink, and lists them in a manifest."""
+"""Reads the files of tasks into a sink, and checks their pages and sums their bytes on the way."""
 
 import errno
-from collections.abc import Container, Iterator, Sequence
+from collections import deque
+from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import chain, tee
+from itertools import chain
 
 import msgspec
 
-from bbpipe.pgformats.archives import MAIN, MANIFEST, MANIFEST_NAME, UNKNOWN_SIZE, Entry, is_listed
-from bbpipe.pgformats.changes import Changes
+from bbpipe.pgformats.archives import is_listed
 from bbpipe.pgformats.checksums import Algorithm, new_checksum
-from bbpipe.pgformats.incremental import IncrementalHeader, encode_header, runs_of
-from bbpipe.pgformats.lsn import WalRange
-from bbpipe.pgformats.manifest import ManifestEncoder, ManifestFile, format_modified
-from bbpipe.pgformats.relations import PAGE_BYTES, RelationFile, incremental_path, parse_relation_path
+from bbpipe.pgformats.relations import PAGE_BYTES
 from bbpipe.pgformats.tar import Kind
 from bbpipe.pipeline.context import Context
 from bbpipe.pipeline.errors import RunError
-from bbpipe.pipeline.read_ahead import BATCH_READS
-from bbpipe.pipeline.reads import SLICE_BYTES, Piece, Unreadable
+from bbpipe.pipeline.reads import Piece, Unreadable
 from bbpipe.pipeline.throttle import Throttle
+from bbpipe.stages.records import TurnBegins, TurnEnds
 from bbpipe.stages.sink import FileSink
-from bbpipe.stages.sources.live.files import ClusterFiles
+from bbpipe.stages.sources.live.files import FileReader, WholeFile
 from bbpipe.stages.sources.live.pages import PageCheck
-from bbpipe.stages.sources.live.walk import Found
-from bbpipe.stages.spool import give_spooled, new_spool
+from bbpipe.stages.sources.live.pieces import Wanted, wanted_of
+from bbpipe.stages.sources.live.work import Task, WorkList
+
+TASKS_AHEAD = 16
+"""The reader may look this far ahead for work. Tasks with nothing to read would otherwise pile up without end."""
 
 
-class _Task(msgspec.Struct):
-    entry: Entry
-    source_path: bytes
-    relation: RelationFile | None
-    header: IncrementalHeader | None
-    pieces: list[Piece]
+class Given(msgspec.Struct, array_like=True, gc=False):
+    """The bytes that a sink has got of one file, in one task."""
+
+    size: int
+    digest: bytes
 
 
-def _block_pieces(path: bytes, blocks: Sequence[int]) -> Iterator[Piece]:
-    """Adjacent blocks become one read. Short reads are grouped, so that each costs little more than its system call."""
-    runs: list[tuple[int, int]] = []
-    total = 0
-    for first, end in runs_of(blocks):
-        offset, length = first * PAGE_BYTES, (end - first) * PAGE_BYTES
-        if runs and (total + length > SLICE_BYTES or len(runs) == BATCH_READS):
-            yield Piece(path, runs[0][0], total, runs)
-            runs, total = [], 0
-        if length > SLICE_BYTES:
-            yield Piece(path, offset, length)
-        else:
-            runs.append((offset, length))
-            total += length
-    if runs:
-        yield Piece(path, runs[0][0], total, runs)
+@dataclass(frozen=True, kw_only=True)
+class CopySettings:
+    """What the session's copier and those of the lanes share."""
 
-
-@dataclass(kw_only=True)
-class Copier:
-    """A file is taken at the size that it had when it was listed. Recovery repairs whatever changes later."""
-
-    files: ClusterFiles
+    work: WorkList
+    algorithm: Algorithm
+    throttle: Throttle
     count_bytes: int
     """The step in which progress is counted and the rate is limited."""
-    sink: FileSink
-    algorithm: Algorithm
-    encoder: ManifestEncoder
-    pages: PageCheck | None
-    changes: Changes | None
-    parent_paths: Container[bytes]
-    throttle: Throttle
-    context: Context
 
-    def __post_init__(self) -> None:
-        self._manifest = new_spool()
 
-    def copy(self, found: Iterator[Found], *, must_stay: bool = False) -> None:
-        """A file that has gone is left out, and one that has shrunk is filled up, unless the files `must_stay`."""
-        ahead, tasks = tee(map(self._task, found))
-        chunks = self.files.stream(chain.from_iterable(task.pieces for task in ahead), self.context)
-        for task in tasks:
-            if task.entry.kind is Kind.FILE:
-                self._copy_file(task, chunks, must_stay)
-            else:
-                self.sink.add(task.entry)
+class Copier:
+    """A file that has gone is left out, and one that has shrunk is filled up with zeros."""
 
-    def put(self, path: bytes, content: bytes, mode: int, modified_seconds: float) -> None:
-        self._open(entry := Entry(MAIN, Kind.FILE, path, len(content), mode, modified_seconds=modified_seconds))
-        self._write(memoryview(content))
-        self._close(entry)
+    def __init__(
+        self, settings: CopySettings, reader: FileReader, sink: FileSink, pages: PageCheck | None, context: Context
+    ) -> None:
+        self._settings = settings
+        self._reader = reader
+        self._sink = sink
+        self._pages = pages
+        self._context = context
+        self._uncounted_bytes = 0
 
-    def put_manifest(self, wal_ranges: Sequence[WalRange], mode: int) -> None:
-        self._manifest.write(self.encoder.finish(wal_ranges))
-        give_spooled(self.sink, Entry(MANIFEST, Kind.FILE, MANIFEST_NAME, UNKNOWN_SIZE, mode), self._manifest)
+    def copy(
+        self, tasks: Iterator[Task], *, in_turns: bool = False, must_stay: bool = False
+    ) -> Iterator[tuple[Task, list[Given | None]]]:
+        """Yield each task once it is done, with None for each directory and each file that has gone.
 
-    def _task(self, found: Found) -> _Task:
-        status, size = found.status, found.status.st_size if found.kind is Kind.FILE else 0
-        entry = Entry(
-            found.archive, found.kind, found.path, size, status.st_mode & 0o777, modified_seconds=status.st_mtime
-        )
-        path = entry.manifest_path
-        relation = parse_relation_path(path) if size else None
-        header = self._header_for(path, relation, size) if relation else None
-        if header is None:
-            return _Task(entry, path, relation, None, [Piece(path, 0, size)])
-        entry.path, entry.size = incremental_path(entry.path), header.file_bytes
-        return _Task(entry, path, relation, header, list(_block_pieces(path, header.blocks)))
+        If the files `must_stay`, one that has gone or shrunk is an error.
+        """
+        self._tasks, self._must_stay = tasks, must_stay
+        self._to_give: deque[tuple[Task, list[Wanted]]] = deque()
+        self._to_read: deque[Piece] = deque()
+        self._chunks: Iterator[memoryview | Unreadable] = iter(())
+        while self._to_give or self._take_task():
+            task, files = self._to_give[0]
+            if in_turns:
+                self._sink.turn(TurnBegins(task.number, bool(task.part and task.part.start)))
+            results = [self._give(task, file) for file in files]
+            if in_turns:
+                self._sink.turn(TurnEnds())
+            self._to_give.popleft()
+            self._count()
+            yield task, results
+        assert next(self._chunks, None) is None
 
-    def _header_for(self, path: bytes, file: RelationFile, size: int) -> IncrementalHeader | None:
-        """None if the file is to be stored whole."""
-        if not self.changes or size % PAGE_BYTES:
-            return None
-        if path not in self.parent_paths and incremental_path(path) not in self.parent_paths:
-            return None
-        return self.changes.to_read(file, size // PAGE_BYTES)
+    def _take_task(self) -> bool:
+        if task := next(self._tasks, None):
+            files = [wanted_of(file, task.part, joins_runs=self._reader.joins_runs) for file in task.batch.files]
+            self._to_give.append((task, files))
+            self._to_read.extend(piece for file in files for piece in file.pieces)
+        return task is not None
 
-    def _copy_file(self, task: _Task, chunks: Iterator[memoryview | Unreadable], must_stay: bool) -> None:
-        is_open = is_gone = False
-        read_bytes = 0
-        for piece in task.pieces:
+    def _pieces(self) -> Iterator[Piece]:
+        while self._to_read or (len(self._to_give) < TASKS_AHEAD and self._take_task()):
+            if self._to_read:
+                yield self._to_read.popleft()
+
+    def _chunks_of(self, file: Wanted) -> Iterator[memoryview | Unreadable]:
+        for piece in file.pieces:
             offset, end = piece.offset, piece.offset + piece.length
             while offset < end:
-                chunk = next(chunks)
+                while (chunk := next(self._chunks, None)) is None:
+                    self._chunks = self._reader.stream(self._pieces(), checks_pages=self._pages is not None)
                 if isinstance(chunk, Unreadable):
-                    if must_stay or chunk.number not in (0, errno.ENOENT):
+                    if self._must_stay or chunk.number not in (0, errno.ENOENT):
                         raise RunError(chunk.cause, "check the file, its device and the kernel log, then run again")
-                    is_gone |= chunk.number == errno.ENOENT
-                    chunk = memoryview(bytes(chunk.length))
-                elif self.pages and task.relation and not offset % PAGE_BYTES:
-                    self.pages.check_runs(
-                        task.source_path, task.relation.segment, piece.runs or [(offset, len(chunk))], chunk
-                    )
+                elif self._pages and file.relation and not offset % PAGE_BYTES:
+                    runs = piece.runs or [(offset, len(chunk))]
+                    self._pages.check_runs(file.source_path, file.relation.segment, runs, chunk)
                 offset += len(chunk)
-                if not is_gone:
-                    is_open = is_open or self._begin(task)
-                    self._write(chunk)
-                    read_bytes += len(chunk)
-                if read_bytes >= self.count_bytes:
-                    self._count(read_bytes)
-                    read_bytes = 0
-        self._count(read_bytes)
-        if not is_gone and (is_open or self._begin(task)):
-            self._close(task.entry)
+                yield chunk
 
-    def _count(self, read_bytes: int) -> None:
-        meter = self.context.meter
-        meter.add_bytes(read_bytes)
-        meter.add_source_bytes(read_bytes)
-        meter.add_payload_bytes(read_bytes)
-        self.throttle.pace(read_bytes)
+    def _give(self, task: Task, file: Wanted) -> Given | None:
+        entry = file.entry
+        if entry.kind is not Kind.FILE:
+            self._sink.add(entry)
+            return None
+        chunks = self._chunks_of(file)
+        chunk = next(chunks, None)
+        is_gone = isinstance(chunk, Unreadable) and chunk.number == errno.ENOENT
+        if self._settings.work.agree_on_absence(task.batch, is_gone) if task.part else is_gone:
+            deque(chunks, maxlen=0)
+            return None
+        if chunk is not None and isinstance(file.pieces[0], WholeFile):
+            chunk = _joined(chunk, chunks)
+            entry.size = len(chunk)
 
-    def _begin(self, task: _Task) -> bool:
-        self._open(task.entry)
-        if task.header:
-            self._write(memoryview(encode_header(task.header)))
-        return True
+        checksum = new_checksum(self._settings.algorithm if is_listed(file.source_path) else "none")
+        self._sink.open(entry)
+        if file.header:
+            checksum.update_all(pieces := [memoryview(file.header)])
+            self._sink.write(pieces)
+        while chunk is not None:
+            pieces = [memoryview(bytes(len(chunk))) if isinstance(chunk, Unreadable) else chunk]
+            checksum.update_all(pieces)
+            self._sink.write(pieces)
+            self._uncounted_bytes += len(chunk)
+            if self._uncounted_bytes >= self._settings.count_bytes:
+                self._count()
+            chunk = next(chunks, None)
+        self._sink.close()
+        return Given(len(entry.part) if entry.part else entry.size, checksum.digest())
 
-    def _open(self, entry: Entry) -> None:
-        self._checksum = new_checksum(self.algorithm if is_listed(entry.path) else "none")
-        self.sink.open(entry)
+    def _count(self) -> None:
+        count, self._uncounted_bytes, meter = self._uncounted_bytes, 0, self._context.meter
+        meter.add_bytes(count)
+        meter.add_source_bytes(count)
+        meter.add_payload_bytes(count)
+        self._settings.throttle.pace(count, self._context)
 
-    def _write(self, view: memoryview) -> None:
-        self._checksum.update_all(pieces := [view])
-        self.sink.write(pieces)
 
-    def _close(self, entry: Entry) -> None:
-        self.sink.close()
-        if is_listed(path := entry.manifest_path):
-            modified = format_modified(entry.modified_seconds or 0)
-            self._manifest.write(
-                self.encoder.add(ManifestFile(path, entry.size, self.algorithm, self._checksum.digest(), modified))
-            )
+def _joined(first: memoryview | Unreadable, rest: Iterator[memoryview | Unreadable]) -> memoryview:
+    """The file, as far as it went."""
+    content = bytearray()
+    for chunk in chain([first], rest):
+        if isinstance(chunk, memoryview):
+            content += chunk
+    return memoryview(content)

@@ -1,7 +1,7 @@
 """Reads a running server's files from the disks of this host."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 
 from bbpipe.pipeline.context import Context
@@ -9,19 +9,20 @@ from bbpipe.pipeline.errors import RunError
 from bbpipe.pipeline.files import read_if_present
 from bbpipe.pipeline.read_ahead import ReadAhead
 from bbpipe.pipeline.reads import Piece, ReadSettings, Unreadable
-from bbpipe.stages.sources.live.files import ClusterFiles, Status
+from bbpipe.stages.sources.live.files import ClusterFiles, FileReader, Status
+from bbpipe.stages.sources.live.session import Session
 
 
 class DiskFiles(ClusterFiles):
     def __init__(self, path: bytes, settings: ReadSettings) -> None:
-        self.path = path
+        self.name = self._path = path
         self._settings = settings
 
-    def prove(self, slot: str) -> None:
+    def open(self, session: Session, context: Context) -> FileReader:
         # A copy has the same system id and may have the same postmaster.pid, but it cannot have this new name.
-        where = os.fsdecode(self.path)
+        slot, where = session.hold_wal(), os.fsdecode(self._path)
         try:
-            os.stat(os.path.join(self.path, b"pg_replslot", slot.encode()))
+            os.stat(os.path.join(self._path, b"pg_replslot", slot.encode()))
         except (FileNotFoundError, NotADirectoryError):
             raise RunError(
                 f"{where} is not the data directory of the server that source.dsn reaches",
@@ -29,26 +30,45 @@ class DiskFiles(ClusterFiles):
             ) from None
         except PermissionError:
             raise RunError(f"this user may not read {where}", "run as the server's user") from None
+        return _DiskReader(self._path, self._settings, context)
+
+    def lane_reader(self, lane: int, context: Context) -> FileReader:
+        return _DiskReader(self._path, self._settings, context)
 
     def tablespaces(self) -> dict[int, bytes]:
-        return linked_tablespaces(self.path)
+        return linked_tablespaces(self._path)
+
+    def is_location(self, folder: bytes, locations: Collection[bytes], version_folder: bytes) -> bool:
+        return self._path + b"/" + folder in locations
 
     def names_in(self, folder: bytes) -> list[bytes]:
         with suppress(FileNotFoundError):
-            return os.listdir(os.path.join(self.path, folder))
+            return os.listdir(os.path.join(self._path, folder))
         return []
 
-    def status(self, path: bytes, *, follow: bool = False) -> Status | None:
-        try:
-            return os.stat(self.path + b"/" + path, follow_symlinks=follow)
-        except FileNotFoundError:
-            return None
+    def statuses(self, paths: Iterable[bytes], *, follow: bool = False) -> Iterator[Status | None]:
+        for path in paths:
+            try:
+                yield os.stat(self._path + b"/" + path, follow_symlinks=follow)
+            except FileNotFoundError:
+                yield None
+
+
+class _DiskReader(FileReader):
+    joins_runs = True
+
+    def __init__(self, path: bytes, settings: ReadSettings, context: Context) -> None:
+        self._path = path
+        self._settings = settings
+        self._context = context
+        self._ahead: ReadAhead | None = None
 
     def read(self, path: bytes, offset: int = 0, length: int = -1) -> bytes | None:
-        return read_if_present(os.path.join(self.path, path), offset, length)
+        return read_if_present(os.path.join(self._path, path), offset, length)
 
-    def stream(self, pieces: Iterator[Piece], context: Context) -> Iterator[memoryview | Unreadable]:
-        return ReadAhead(self.path, self._settings, context).stream(pieces)
+    def stream(self, pieces: Iterator[Piece], *, checks_pages: bool) -> Iterator[memoryview | Unreadable]:
+        self._ahead = self._ahead or ReadAhead(self._path, self._settings, self._context)
+        return self._ahead.stream(pieces)
 
 
 def linked_tablespaces(path: bytes) -> dict[int, bytes]:

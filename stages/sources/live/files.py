@@ -1,11 +1,22 @@
-"""The contract of a way to read a running server's files. The backup session knows no more of it than this."""
+"""The contracts of a way to read a running server's files. The session and the lanes know no more of it than this.
+
+Paths are relative to the data directory. Any file may change or go at any time, which is no error.
+"""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
-from typing import Protocol
+from collections.abc import Collection, Iterable, Iterator
+from typing import Any, ClassVar, Protocol
 
 from bbpipe.pipeline.context import Context
 from bbpipe.pipeline.reads import Piece, Unreadable
+from bbpipe.pipeline.sharing import Mailbox
+from bbpipe.stages.sources.live.session import Session
+
+MAX_WHOLE_FILE_BYTES, GROWTH_BYTES = 3 << 20, 1 << 20
+
+
+class WholeFile(Piece, frozen=True, gc=False):
+    """A small file that must be read as it is at one moment. `length` is its listed size plus `GROWTH_BYTES`."""
 
 
 class Status(Protocol):
@@ -21,32 +32,69 @@ class Status(Protocol):
     def st_mtime(self) -> float: ...
 
 
-class ClusterFiles(ABC):
-    """Paths are relative to the data directory. Any file may change or go at any time, which is no error."""
+class FileReader(ABC):
+    """Reads the content of files, for one stage."""
 
-    path: bytes
-    """Where the data directory is on the server's host."""
+    joins_runs: ClassVar[bool] = False
+    """Whether it takes pieces that have `runs`."""
 
     @abstractmethod
-    def prove(self, slot: str) -> None:
-        """Raise RunError unless these are the files of the server on which that replication slot was just made."""
+    def read(self, path: bytes, offset: int = 0, length: int = -1) -> bytes | None:
+        """A small file or a part of one, as it is now. None if it is gone. A stream may be under way."""
+
+    @abstractmethod
+    def stream(self, pieces: Iterator[Piece], *, checks_pages: bool) -> Iterator[memoryview | Unreadable]:
+        """Every byte of every piece, in order, read well ahead. A view is writable, and lasts until the next.
+
+        `checks_pages` says that the caller checks each page of a relation against its checksum.
+        """
+
+    def takes_more(self) -> bool:
+        """False while further work is better left to the other lanes."""
+        return True
+
+    def close(self) -> None:  # noqa: B027
+        """All has been read."""
+
+
+class ClusterFiles(ABC):
+    """The planner makes it. `lane_reader` is called in each lane's process, and all else in the session's."""
+
+    name: bytes
+    """What messages call the data directory."""
+    follows_links: ClassVar[bool] = False
+    """Whether a link shows as what it leads to. A tablespace's link always shows as a link."""
+    are_read_by_server: ClassVar[bool] = False
+    requests: Mailbox[Any] | None = None
+    """Where lanes ask the session for something, if they ever do. The session then calls `serve`."""
+
+    @abstractmethod
+    def open(self, session: Session, context: Context) -> FileReader:
+        """Give the session's own reader. Raise RunError unless these are the files of the session's server."""
+
+    @abstractmethod
+    def lane_reader(self, lane: int, context: Context) -> FileReader:
+        """`lane` counts from 0."""
 
     @abstractmethod
     def tablespaces(self) -> dict[int, bytes]:
         """The location of each tablespace that is a link. One that is a real directory is part of the main archive."""
 
     @abstractmethod
+    def is_location(self, folder: bytes, locations: Collection[bytes], version_folder: bytes) -> bool:
+        """Whether that folder of the data directory is also one of these locations of tablespaces."""
+
+    @abstractmethod
     def names_in(self, folder: bytes) -> list[bytes]:
         """The names in that folder, or none if it is gone."""
 
     @abstractmethod
-    def status(self, path: bytes, *, follow: bool = False) -> Status | None:
-        """The file's status, or None if it is gone. For a link, `follow` gives that of its destination."""
+    def statuses(self, paths: Iterable[bytes], *, follow: bool = False) -> Iterator[Status | None]:
+        """Each file's status, or None if it is gone. For a link, `follow` gives that of its destination."""
 
-    @abstractmethod
-    def read(self, path: bytes, offset: int = 0, length: int = -1) -> bytes | None:
-        """A small file or a part of one, as it is now. None if it is gone."""
+    def status(self, path: bytes) -> Status | None:
+        """The status of the file, or of what it leads to."""
+        return next(self.statuses([path], follow=True))
 
-    @abstractmethod
-    def stream(self, pieces: Iterator[Piece], context: Context) -> Iterator[memoryview | Unreadable]:
-        """Every byte of every piece, in order, read well ahead. A view is writable, and lasts until the next."""
+    def serve(self) -> None:  # noqa: B027
+        """Answer the `requests` that are waiting."""

@@ -5,19 +5,22 @@ from collections.abc import Sequence
 
 from bbpipe.pgformats.errors import shown
 from bbpipe.pgformats.relations import PAGE_BYTES, SEGMENT_BLOCKS
-from bbpipe.pipeline._native import first_bad_page
+from bbpipe.pipeline._native import first_bad_page, first_unproved_page
 from bbpipe.pipeline.context import Context
 from bbpipe.pipeline.errors import DamageError
-from bbpipe.stages.sources.live.files import ClusterFiles
+from bbpipe.stages.sources.live.files import FileReader
 
 PAUSES_SECONDS = (0, 0.01, 0.05, 0.2)
 MAX_REPORTS_PER_FILE = 5
 
 
 class PageCheck:
-    """A page that changed after `start_lsn` is not checked: recovery replaces it whole."""
+    """A page that changed after `start_lsn` may fail its checksum, since recovery replaces it whole.
 
-    def __init__(self, files: ClusterFiles, start_lsn: int, context: Context) -> None:
+    But that excuse counts only on a second read: in the first, the LSN itself may be what was damaged on the way.
+    """
+
+    def __init__(self, files: FileReader, start_lsn: int, context: Context) -> None:
         self._files = files
         self._start_lsn = start_lsn
         self._context = context
@@ -25,17 +28,17 @@ class PageCheck:
 
     def check_runs(self, path: bytes, segment: int, runs: Sequence[tuple[int, int]], view: memoryview) -> None:
         """`view` holds those offsets and lengths of the file, one after another."""
-        position, first, start_lsn = 0, segment * SEGMENT_BLOCKS, self._start_lsn
+        position, first = 0, segment * SEGMENT_BLOCKS
         for offset, length in runs:
             pages = view[position : position + length]
-            if first_bad_page(pages, first + offset // PAGE_BYTES, start_lsn) >= 0:
+            if first_unproved_page(pages, first + offset // PAGE_BYTES) >= 0:
                 self._check(path, segment, offset, pages)
             position += length
 
     def _check(self, path: bytes, segment: int, offset: int, view: memoryview) -> None:
         """`view` is whole pages from that offset. A page that was only torn is replaced in it."""
         block, first = offset // PAGE_BYTES, segment * SEGMENT_BLOCKS
-        while (index := first_bad_page(view, first + block, self._start_lsn)) >= 0:
+        while (index := first_unproved_page(view, first + block)) >= 0:
             if self._reports.get(path) == MAX_REPORTS_PER_FILE:
                 return
             block, view = block + index, view[index * PAGE_BYTES :]

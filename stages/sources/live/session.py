@@ -1,15 +1,12 @@
 """The SQL session that a file-by-file backup runs under. If it ends, the backup is void."""
 
 import os
-import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
 from functools import partial
 
 import msgspec
 
 from bbpipe.pgformats.lsn import parse_lsn
-from bbpipe.pipeline.context import TICK_SECONDS, Context
+from bbpipe.pipeline.context import Context
 from bbpipe.pipeline.errors import RunError
 from bbpipe.stages.server.commands import drop_slot, drop_temporary_slot, has_usual_sizes
 from bbpipe.stages.server.endpoint import Endpoint
@@ -23,12 +20,11 @@ class Stopped(msgspec.Struct, frozen=True):
 
 
 class Session:
-    def __init__(self, endpoint: Endpoint, context: Context) -> None:
+    def __init__(self, endpoint: Endpoint, context: Context, *, carries_data: bool) -> None:
         self._context = context
         self._endpoint = endpoint
         self._slot: str | None = None
-        self._watching = threading.Lock()
-        self.connection = connection = connect_for_sql(endpoint, None, context)
+        self.connection = connection = connect_for_sql(endpoint, None, context, carries_data=carries_data)
         context.cleanup.callback(self._close)
         self.major = connection.major
         if self.major >= 14:
@@ -36,11 +32,20 @@ class Session:
             connection.query("SET client_connection_check_interval = '1s'")
         if not has_usual_sizes(connection):
             raise RunError("the server was built with unusual page or segment sizes", "use the replication source")
-        self.first_slot = self._create_slot()
-        """The temporary replication slot that holds the WAL at first. No other server has one of that name."""
 
     def value(self, query: str) -> str:
         return (self.connection.query(query)[0][0] or b"").decode()
+
+    def hold_wal(self) -> str:
+        """See that a temporary replication slot holds the WAL, and give its name, which no other server has."""
+        if not self._slot:
+            slot = f"bbpipe_{os.urandom(8).hex()}"
+            self.connection.query(
+                f"SELECT pg_create_physical_replication_slot('{slot}', true, true)",
+                "could not create a temporary replication slot",
+            )
+            self._slot = slot
+        return self._slot
 
     def release_wal(self) -> None:
         if self._slot:
@@ -64,34 +69,6 @@ class Session:
         [[lsn, label, _]] = self.connection.query(f"SELECT * FROM {call}", "could not stop the backup")
         return Stopped(parse_lsn((lsn or b"").decode()), label or b"")
 
-    @contextmanager
-    def watched(self) -> Iterator[None]:
-        """While the block runs, the loss of the connection fails the run at once."""
-        done = threading.Event()
-
-        def watch() -> None:
-            while not done.wait(TICK_SECONDS):
-                with self._watching:
-                    if not done.is_set():
-                        self.connection.notice_loss(0)
-
-        join = self._context.spawn(watch, "watch")
-        try:
-            yield
-        finally:
-            with self._watching:
-                done.set()
-        join()
-
-    def _create_slot(self) -> str:
-        slot = f"bbpipe_{os.urandom(8).hex()}"
-        self.connection.query(
-            f"SELECT pg_create_physical_replication_slot('{slot}', true, true)",
-            "could not create a temporary replication slot",
-        )
-        self._slot = slot
-        return slot
-
     def _mind_slot_limits(self) -> None:
         """A server that takes a slot away ends its owner's session, which must not be this one."""
         limits = SlotLimits.of(self.connection)
@@ -99,7 +76,7 @@ class Session:
             self.release_wal()
             connect = partial(connect_for_sql, self._endpoint, None, self._context)
             if not hold_wal_apart(self.connection, limits, connect, self._context):
-                self._create_slot()
+                self.hold_wal()
 
     def _close(self) -> None:
         if self._slot:

@@ -10,19 +10,19 @@ from bbpipe.pgformats.archives import MAIN
 from bbpipe.pgformats.control import CONTROL_PATH
 from bbpipe.pgformats.errors import shown
 from bbpipe.pgformats.relations import is_left_out, is_temporary_relation, unlogged_filenodes
-from bbpipe.pgformats.tar import Kind
+from bbpipe.pipeline.errors import RunError
 from bbpipe.stages.skipped import judge_skipped
 from bbpipe.stages.sources.live.files import ClusterFiles, Status
+from bbpipe.stages.sources.live.work import Listed
 
 EMPTIED = frozenset(b"pg_stat_tmp pg_replslot pg_dynshmem pg_notify pg_serial pg_snapshots pg_subtrans".split())
+MAX_FOLLOWED_DEPTH = 20
 _DATABASE = re.compile(rb"(base|(pg_tblspc/\d+/)?PG_[^/]+)/\d+")
 
 
-class Found(msgspec.Struct, gc=False):
-    archive: int
-    kind: Kind
-    path: bytes
-    status: Status
+def listed(archive: int, path: bytes, status: Status) -> Listed:
+    is_file = stat.S_ISREG(status.st_mode)
+    return Listed(archive, is_file, path, status.st_size if is_file else 0, status.st_mode & 0o777, status.st_mtime)
 
 
 class DataDirectory(msgspec.Struct, frozen=True):
@@ -31,42 +31,59 @@ class DataDirectory(msgspec.Struct, frozen=True):
     catalog_version: int
     tablespaces: Mapping[int, bytes]
     """The location of each tablespace that is a link, as it was when the backup started."""
+    warn: Callable[[str], None]
 
-    def walk(self, warn: Callable[[str], None]) -> Iterator[Found]:
+    @property
+    def _version_folder(self) -> bytes:
+        return b"PG_%d_%d" % (self.major, self.catalog_version)
+
+    def walk(self) -> Iterator[Listed]:
         """Tablespaces first. It leaves out pg_control, which must be read last, and the tablespaces' links."""
-        version_folder = b"PG_%d_%d" % (self.major, self.catalog_version)
         for oid in self.tablespaces:
             root = b"pg_tblspc/%d/" % oid
-            if status := self.files.status(root + version_folder, follow=True):
-                yield Found(oid, Kind.DIRECTORY, version_folder, status)
-                yield from self._walk(oid, root, version_folder, warn)
-        yield from self._walk(MAIN, b"", b"", warn)
+            if status := self.files.status(root + self._version_folder):
+                yield listed(oid, self._version_folder, status)
+                yield from self._walk(oid, root, self._version_folder)
+        yield from self._walk(MAIN, b"", b"")
 
-    def _walk(self, archive: int, root: bytes, folder: bytes, warn: Callable[[str], None]) -> Iterator[Found]:
+    def _walk(self, archive: int, root: bytes, folder: bytes) -> Iterator[Listed]:
         """`folder` is relative to the archive, whose own path in the data directory is `root`."""
-        names = self.files.names_in(root + folder)
-        in_database = bool(_DATABASE.fullmatch(folder))
-        unlogged = unlogged_filenodes(names) if in_database else set()
-        for name in names:
-            path = folder + b"/" + name if folder else name
-            if is_left_out(name, unlogged) or (in_database and is_temporary_relation(name)):
-                continue
+        names, prefix = self._names_to_take(root, folder), folder + b"/" if folder else b""
+        for name, status in zip(names, self.files.statuses(root + prefix + name for name in names), strict=True):
+            path = prefix + name
             whole_path = root + path
             is_emptied = name in EMPTIED or whole_path == b"pg_wal"
-            status = self.files.status(whole_path, follow=is_emptied)
+            if is_emptied and status and stat.S_ISLNK(status.st_mode):
+                status = self.files.status(whole_path)
             if status is None or whole_path == CONTROL_PATH:
                 continue
             if stat.S_ISREG(status.st_mode):
-                yield Found(archive, Kind.FILE, path, status)
+                yield listed(archive, path, status)
             elif not stat.S_ISDIR(status.st_mode):
                 if not (stat.S_ISLNK(status.st_mode) and folder == b"pg_tblspc"):
-                    warn(f"skipping special file {shown(whole_path)}")
-                    judge_skipped(whole_path, warn)
+                    self.warn(f"skipping special file {shown(whole_path)}")
+                    judge_skipped(whole_path, self.warn)
             elif name != b"lost+found":
-                yield Found(archive, Kind.DIRECTORY, path, status)
+                yield listed(archive, path, status)
                 if path == b"pg_wal":
-                    yield Found(archive, Kind.DIRECTORY, b"pg_wal/archive_status", status)
+                    yield listed(archive, b"pg_wal/archive_status", status)
                     if self.major >= 17:
-                        yield Found(archive, Kind.DIRECTORY, b"pg_wal/summaries", status)
-                elif not is_emptied and self.files.path + b"/" + whole_path not in self.tablespaces.values():
-                    yield from self._walk(archive, root, path, warn)
+                        yield listed(archive, b"pg_wal/summaries", status)
+                elif not (is_emptied or self._is_tablespace(whole_path)):
+                    yield from self._walk(archive, root, path)
+
+    def _names_to_take(self, root: bytes, folder: bytes) -> list[bytes]:
+        if self.files.follows_links and folder.count(b"/") >= MAX_FOLLOWED_DEPTH:
+            raise RunError(
+                f"{shown(root + folder)} on the server is over {MAX_FOLLOWED_DEPTH} folders deep",
+                "look for a link in that path that leads in a circle, and remove it, or use the replication source",
+            )
+        names = self.files.names_in(root + folder)
+        in_database = bool(_DATABASE.fullmatch(folder))
+        unlogged = unlogged_filenodes(names) if in_database else set()
+        return [
+            name for name in names if not (is_left_out(name, unlogged) or (in_database and is_temporary_relation(name)))
+        ]
+
+    def _is_tablespace(self, path: bytes) -> bool:
+        return self.files.is_location(path, self.tablespaces.values(), self._version_folder)

@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 
 from bbpipe.pipeline.context import Context
 from bbpipe.pipeline.errors import RunError, TransientError
-from bbpipe.pipeline.host.tcp import link_was_full
 from bbpipe.pipeline.ring import Outbox, Ring
 from bbpipe.pipeline.roles import Role
 from bbpipe.pipeline.stage import Stage
@@ -19,9 +18,9 @@ from bbpipe.stages.facts import (
     Step,
     TimelineHistory,
     Transport,
-    WalHeld,
 )
 from bbpipe.stages.server.cancel import cancel_command
+from bbpipe.stages.server.channels import Channel, open_channel
 from bbpipe.stages.server.commands import (
     SERVER_MAX_RATE,
     BackupRequest,
@@ -32,12 +31,12 @@ from bbpipe.stages.server.commands import (
 )
 from bbpipe.stages.server.connection import Connection
 from bbpipe.stages.server.endpoint import Endpoint
-from bbpipe.stages.server.errors import MPTCP_HINT, ServerError
+from bbpipe.stages.server.errors import ServerError
 from bbpipe.stages.server.history import MissingHistory
-from bbpipe.stages.server.landmark import ONE_SERVER_HINT, Landmark, LandmarkSeen, sees
-from bbpipe.stages.server.sockets import reset_on_close, transport_of
+from bbpipe.stages.server.landmark import await_wal_connection
+from bbpipe.stages.server.sockets import reset_on_close
+from bbpipe.stages.server.transport import heed_mptcp, transport_on
 from bbpipe.stages.server.wal_hold import SlotLimits, hold_wal_apart
-from bbpipe.stages.sources.replication.channels import Channel, open_channel
 
 LAST_WORDS_SECONDS = 0.3
 """When the connection is lost, parse gets this long to find the server's own reason."""
@@ -76,10 +75,7 @@ class Receive(Stage):
 
     def run(self, context: Context) -> None:
         if self.waits_for_wal:
-            if not sees(self._connection, context.wait(Landmark)):
-                raise RunError("the connections for the data and the WAL reached different servers", ONE_SERVER_HINT)
-            context.post(LandmarkSeen())
-            context.wait(WalHeld)
+            await_wal_connection(self._connection, context)
         command = self.request.command(self._connection.major, blackhole_name=self._blackhole_name())
         if self.holds_wal:
             self._hold_wal(context)
@@ -143,7 +139,7 @@ class Receive(Stage):
             )
 
     def _pump(self, channel: Channel, outbox: Outbox, context: Context) -> None:
-        throttle = Throttle(rate if (rate := self.request.max_rate) and rate > SERVER_MAX_RATE else None, context)
+        throttle = Throttle(rate if (rate := self.request.max_rate) and rate > SERVER_MAX_RATE else None)
         heard = looked = time.monotonic()
         while True:
             area = outbox.acquire().area
@@ -161,7 +157,7 @@ class Receive(Stage):
                     outbox.publish(filled)
             context.meter.add_bytes(filled)
             context.meter.add_source_bytes(filled)
-            throttle.pace(filled)
+            throttle.pace(filled, context)
             self._note_flow(filled, time.monotonic() - began)
             if filled and time.monotonic() - looked > TRANSPORT_SECONDS:
                 looked = time.monotonic()
@@ -213,20 +209,9 @@ class Receive(Stage):
         return "blackhole"
 
     def _post_transport(self, context: Context) -> None:
-        sock = self._channel.socket
-        kind, subflows = transport_of(sock)
-        tls = bool(self._connection.pgconn.ssl_in_use)
-        # A server that works in bursts fills its segments too, but a full link is never silent.
-        is_steady = self._silent_seconds < self._flowing_seconds / 3
-        transport = Transport(kind=kind, tls=tls, subflows=subflows, link_was_full=is_steady and link_was_full(sock))
-        if transport == context.latest(Transport):
-            return
-        context.post(transport)
-        if kind == "mptcp" or self.endpoint.mptcp == "off" or context.latest(ReplyEnded):
-            return
-        cause = self._connection.mptcp_refusal or "the server answered with plain TCP"
-        if kind == "unix":
-            cause = "the connection is through a Unix socket"
-        if self.endpoint.mptcp == "require":
-            raise RunError(f"MPTCP is required, but {cause}", MPTCP_HINT)
-        context.notice(f"not using MPTCP: {cause}")
+        # A full link is never silent.
+        transport = transport_on(self._connection, is_steady=self._silent_seconds < self._flowing_seconds / 3)
+        if transport != context.latest(Transport):
+            context.post(transport)
+            if not context.latest(ReplyEnded):
+                heed_mptcp(self._connection, transport, context)

@@ -13,15 +13,15 @@ from bbpipe.stages.sink import FileSink, write_zeros
 
 
 class Intake:
-    def __init__(self, max_rate: int | None, context: Context) -> None:
+    def __init__(self, throttle: Throttle, context: Context) -> None:
         self.context = context
-        self._throttle = Throttle(max_rate, context)
+        self._throttle = throttle
 
     def count(self, chunk: memoryview) -> memoryview:
         """Account for bytes that have just been read, and wait if they came faster than the job allows."""
         self.context.meter.add_bytes(len(chunk))
         self.context.meter.add_source_bytes(len(chunk))
-        self._throttle.pace(len(chunk))
+        self._throttle.pace(len(chunk), self.context)
         return chunk
 
     def unpack(

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from bbpipe.pipeline.context import Context
 from bbpipe.pipeline.roles import Role
 from bbpipe.pipeline.stage import Stage
+from bbpipe.pipeline.throttle import Throttle
 from bbpipe.stages.chain import Chain
 from bbpipe.stages.sink import FileSink
 from bbpipe.stages.sources.stored.intake import Intake
@@ -25,8 +26,7 @@ class Input(ABC):
 @dataclass(kw_only=True)
 class Read(Stage):
     input: Input
-    max_rate: int | None
-    """This reader's share of source.max_rate."""
+    throttle: Throttle
     sink: Chain
     role: Role = Role.READ
 
@@ -35,5 +35,5 @@ class Read(Stage):
 
     def run(self, context: Context) -> None:
         sink = self.sink.build(context)
-        self.input.give(sink, Intake(self.max_rate, context))
+        self.input.give(sink, Intake(self.throttle, context))
         sink.finish()

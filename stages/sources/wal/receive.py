@@ -41,6 +41,8 @@ class ReceiveWal(Stage):
     """Gives its sink whole segments from the backup's start to its end, on a connection of its own."""
 
     endpoint: Endpoint
+    beside_sql: bool
+    """Whether the backup runs on an SQL connection, which can see replication slots in every version."""
     named_slot: NamedSlot | None
     temporary_slot: bool
     """Whether a temporary replication slot may be made."""
@@ -96,13 +98,13 @@ class ReceiveWal(Stage):
 
     def _show_server(self, temporary_slot: str | None, context: Context) -> None:
         """Wait until the backup's connection has made sure that it is on the same server."""
-        context.post(landmark_of(self._connection, temporary_slot))
+        context.post(landmark_of(self._connection, temporary_slot, for_sql=self.beside_sql))
         context.wait(LandmarkSeen)
 
     def _show_server_with_spare_slot(self, context: Context) -> None:
         """A named slot proves nothing, and must not be made on a server that the clean-up may never reach again."""
         spare = None
-        if self.temporary_slot and can_see_slots(self._connection):
+        if self.temporary_slot and (self.beside_sql or can_see_slots(self._connection)):
             # The named slot may have taken the last place.
             with suppress(ServerError):
                 spare = commands.create_temporary_slot(self._connection, reserves_wal=False)

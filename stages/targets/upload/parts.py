@@ -1,124 +1,163 @@
-"""Multipart uploads, within a fixed set of buffers."""
+"""Sends the slots of a stream of archives as the parts of multipart uploads, from several stages at once."""
 
-from collections import Counter, deque
-from concurrent.futures import Future, ThreadPoolExecutor
-from typing import TypeVar
+import os
+import tempfile
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from itertools import count
 
 import msgspec
 
-from bbpipe.pipeline.context import Context
-from bbpipe.pipeline.messages import Fact
+from bbpipe.pgformats.archives import MANIFEST_NAME
+from bbpipe.pipeline.context import TICK_SECONDS, Context
+from bbpipe.pipeline.errors import os_failure
+from bbpipe.pipeline.ring import Inbox, Slot
+from bbpipe.pipeline.sharing import Baton, Mailbox
 from bbpipe.repository.names import part_name
 from bbpipe.repository.stores.base import RemoteStore
-from bbpipe.stages.facts import Delivered, Durable
-from bbpipe.stages.records import Extent, Mark
-
-Result = TypeVar("Result")
-
-
-class OpenUpload(Fact, frozen=True):
-    """The upload that a stage has started last, for the clean-up. Not every store or key can list uploads."""
-
-    stage: str
-    name: bytes
-    upload_id: str
-
-    @property
-    def key(self) -> str:
-        return self.stage
-
-
-class Uploaded(Fact, frozen=True):
-    """The size of each archive that one upload stage has stored, by name."""
-
-    sizes: dict[str, int]
+from bbpipe.stages.records import Extent, Mark, decode_records
+from bbpipe.stages.targets.upload.objects import Message, ObjectEnds, OpenUpload, Receipt, SenderEnds
 
 
 class UploadShape(msgspec.Struct, frozen=True, kw_only=True):
-    part_bytes: int
     parts_in_flight: int
+    """For each stage."""
     parts_per_object: int
-    """An archive with more parts goes on in another object."""
+    open_seconds: float
+    """An archive goes on in another object once its upload has all its parts, or has been open for this long."""
+
+
+class _Object(msgspec.Struct):
+    """The object that the next part goes to."""
+
+    serial: int = 0
+    """Counts the objects of all archives."""
+    archive: bytes = b""
+    number: int = 0
+    upload_id: str = ""
+    """Empty until the first part comes."""
+    opened_at: float = 0
+    parts: int = 0
+    size: int = 0
+
+    @property
+    def name(self) -> bytes:
+        return part_name(self.archive, self.number)
+
+
+class Uploads:
+    """What the stages that upload one stream share. Make it before the fork."""
+
+    def __init__(self, store: RemoteStore, shape: UploadShape, senders: int) -> None:
+        self.store = store
+        self.shape = shape
+        self.senders = senders
+        self.baton = Baton(senders, _Object())
+        self.mailbox: Mailbox[Message] = Mailbox(Message)
+        self.manifest = tempfile.TemporaryFile()  # noqa: SIM115
+        """The manifest is held back here, for the commit."""
 
 
 class Parts:
-    """Cuts each archive into objects, and those into parts that upload side by side."""
+    """One stage's share of the slots, which come to the stages in rotation.
 
-    def __init__(self, store: RemoteStore, shape: UploadShape, context: Context) -> None:
-        self._store = store
+    The stages take turns, in the slots' order, to give each its object and its part number. They send side by side,
+    straight from ring memory.
+    """
+
+    def __init__(self, uploads: Uploads, sender: int, inbox: Inbox, context: Context) -> None:
+        self._uploads = uploads
+        self._sender = sender
+        self._inbox = inbox
         self._context = context
-        self._parts_per_object = shape.parts_per_object
-        self._pool = ThreadPoolExecutor(shape.parts_in_flight, "upload")
-        self._spare = [bytearray(shape.part_bytes) for _ in range(shape.parts_in_flight)]
-        self._buffer, self._filled = bytearray(shape.part_bytes), 0
-        self._flying: deque[tuple[Future[str], bytearray, list[Mark]]] = deque()
-        self._marks: list[Mark] = []
-        self._delivered: Mark | None = None
-        self._archive, self._object_number = b"", 0
-        self._upload_id, self._sent_parts, self._sent_bytes = "", 0, 0
-        self._receipts: list[str] = []
-        self._sizes: Counter[str] = Counter()
+        self._pool = ThreadPoolExecutor(uploads.shape.parts_in_flight, "upload")
+        self._starter = ThreadPoolExecutor(1, "start")
+        self._releasing = threading.Lock()
+        self._object = _Object()
 
-    def take(self, extent: Extent, data: memoryview) -> None:
+    def send_all(self) -> None:
+        """Return when the last part is under way. The completion of the objects waits for it."""
+        for turn in count(self._sender, self._uploads.senders):
+            self._await_turn(turn)
+            if slot := self._next_slot():
+                self._take(slot)
+            self._uploads.baton.pass_on(self._object)
+            if not slot:
+                break
+        self._uploads.mailbox.send(SenderEnds(), self._context)
+
+    def await_sent(self) -> None:
+        self._context.result_of(self._starter.submit(self._pool.shutdown))
+        self._context.check()
+
+    def _await_turn(self, turn: int) -> None:
+        current = None
+        while not current:
+            with self._context.timed(self._context.starved):
+                current = self._uploads.baton.take(self._sender, turn, TICK_SECONDS)
+        self._object = current
+
+    def _next_slot(self) -> Slot | None:
+        while not self._inbox.ended:
+            # A store's lifecycle rules abort old uploads, and a killed run's parts are paid for until someone does.
+            if self._object.parts and time.monotonic() - self._object.opened_at > self._uploads.shape.open_seconds:
+                self._end_object(None)
+            if slot := self._inbox.take(TICK_SECONDS):
+                return slot
+        return None
+
+    def _take(self, slot: Slot) -> None:
+        extent, *marks = decode_records(slot.records)
+        assert isinstance(extent, Extent)
+        mark = next((each for each in marks if isinstance(each, Mark)), None)
+        self._context.meter.add_bytes(extent.length)
+        if extent.path == MANIFEST_NAME:
+            self._hold_manifest(extent, slot)
+            return
         if extent.opens:
-            self._archive, self._object_number = extent.path, 0
-        while data:
-            if self._filled == len(self._buffer):
-                self._send(ends_object=self._sent_parts + 1 == self._parts_per_object)
-            piece = data[: len(self._buffer) - self._filled]
-            memoryview(self._buffer)[self._filled : self._filled + len(piece)] = piece
-            self._filled += len(piece)
-            data = data[len(piece) :]
-        if extent.closes:
-            self._send(ends_object=True)
+            self._object = _Object(self._object.serial, extent.path)
+        if extent.length:
+            self._start_part(slot, slot.area[: extent.length], mark)
+        else:
+            self._release(slot)
+        if extent.closes or self._object.parts == self._uploads.shape.parts_per_object:
+            self._end_object(mark)
 
-    def mark(self, mark: Mark) -> None:
-        self._marks.append(mark)
+    def _hold_manifest(self, extent: Extent, slot: Slot) -> None:
+        view, offset = slot.area[: extent.length], extent.offset
+        try:
+            while view:
+                written = os.pwrite(self._uploads.manifest.fileno(), view, offset)
+                view, offset = view[written:], offset + written
+        except OSError as error:
+            raise os_failure("write to", tempfile.gettempdir(), error) from None
+        self._release(slot)
 
-    def collect(self) -> None:
-        while self._flying and self._flying[0][0].done():
-            self._finish_oldest()
+    def _start_part(self, slot: Slot, content: memoryview, mark: Mark | None) -> None:
+        current, context = self._object, self._context
+        if not current.upload_id:
+            with context.timed(context.blocked):
+                starting = self._starter.submit(self._uploads.store.start_upload, current.name)
+                current.upload_id, current.opened_at = context.result_of(starting), time.monotonic()
+            context.post(OpenUpload(current.name, current.upload_id))
+        current.parts += 1
+        current.size += len(content)
+        self._pool.submit(context.guard, partial(self._send, msgspec.structs.replace(current), slot, content, mark))
 
-    def finish(self) -> None:
-        """Call this when the last archive has been closed."""
-        self._context.post(Uploaded(dict(self._sizes)))
+    def _send(self, into: _Object, slot: Slot, content: memoryview, mark: Mark | None) -> None:
+        self._context.check()
+        text = self._uploads.store.put_part(into.name, into.upload_id, into.parts, content)
+        self._release(slot)
+        self._uploads.mailbox.send(Receipt(into.serial, into.parts, text, mark), self._context)
 
-    def _send(self, *, ends_object: bool) -> None:
-        name = part_name(self._archive, self._object_number)
-        if not self._upload_id:
-            self._upload_id = self._wait(self._pool.submit(self._store.start_upload, name))
-            self._context.post(OpenUpload(self._context.name, name, self._upload_id))
-        if not self._spare:
-            self._finish_oldest()
-        self._sent_parts += 1
-        self._sent_bytes += self._filled
-        body = self._buffer if self._filled == len(self._buffer) else self._buffer[: self._filled]
-        future = self._pool.submit(self._store.put_part, name, self._upload_id, self._sent_parts, body)
-        self._flying.append((future, self._buffer, self._marks))
-        self._buffer, self._filled, self._marks = self._spare.pop(), 0, []
-        if ends_object:
-            self._complete(name)
+    def _end_object(self, mark: Mark | None) -> None:
+        ended = self._object
+        message = ObjectEnds(ended.serial, ended.archive, ended.name, ended.upload_id, ended.parts, ended.size, mark)
+        self._uploads.mailbox.send(message, self._context)
+        self._object = _Object(ended.serial + 1, ended.archive, ended.number + 1)
 
-    def _complete(self, name: bytes) -> None:
-        while self._flying:
-            self._finish_oldest()
-        self._wait(
-            self._pool.submit(self._store.complete_upload, name, self._upload_id, self._receipts, self._sent_bytes)
-        )
-        if mark := self._delivered:
-            self._context.post(Durable(mark.stage, mark.token))
-        self._sizes[self._archive.decode()] += self._sent_bytes
-        self._object_number += 1
-        self._upload_id, self._sent_parts, self._sent_bytes, self._receipts = "", 0, 0, []
-
-    def _finish_oldest(self) -> None:
-        future, buffer, marks = self._flying.popleft()
-        self._receipts.append(self._wait(future))
-        self._spare.append(buffer)
-        if marks:
-            self._delivered = mark = marks[-1]
-            self._context.post(Delivered(mark.stage, mark.token))
-
-    def _wait(self, future: Future[Result]) -> Result:
-        with self._context.timed(self._context.blocked):
-            return self._context.result_of(future)
+    def _release(self, slot: Slot) -> None:
+        with self._releasing:
+            self._inbox.release(slot)

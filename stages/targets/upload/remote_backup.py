@@ -21,7 +21,7 @@ from bbpipe.stages.facts import Claiming, Phase, Recorded, Step, Synced
 from bbpipe.stages.targets.claimant import Claimant
 from bbpipe.stages.targets.lost import lost_archive
 from bbpipe.stages.targets.upload.clean_up import clean_up
-from bbpipe.stages.targets.upload.parts import OpenUpload, Uploaded
+from bbpipe.stages.targets.upload.objects import OpenUpload, Uploaded
 
 
 @dataclass(kw_only=True)
@@ -101,7 +101,8 @@ class RemoteBackup:
         for upload in facts.all(OpenUpload):
             # If this fails, so will the search for others.
             with suppress(RunError):
-                self.store.abort_upload(upload.name, upload.upload_id)
+                if upload.upload_id:
+                    self.store.abort_upload(upload.name, upload.upload_id)
         if facts.posted(RunEnded).keeps_files:
             self.store.abort_uploads()
         elif self.keep_failed:

@@ -1,26 +1,23 @@
 """The stage that uploads archives to a remote store."""
 
 from dataclasses import dataclass
+from functools import partial
 
-from bbpipe.pgformats.archives import MANIFEST_NAME
 from bbpipe.pipeline.context import Context
 from bbpipe.pipeline.ring import Inbox, Ring
 from bbpipe.pipeline.stage import Stage
-from bbpipe.repository.stores.base import RemoteStore
 from bbpipe.stages.facts import Recorded
-from bbpipe.stages.records import Extent, Mark, decode_records
-from bbpipe.stages.spool import new_spool
-from bbpipe.stages.targets.upload.parts import Parts, UploadShape
+from bbpipe.stages.targets.upload.objects import Completion
+from bbpipe.stages.targets.upload.parts import Parts, Uploads
 from bbpipe.stages.targets.upload.remote_backup import RemoteBackup
 
 
 @dataclass(kw_only=True)
 class Upload(Stage):
-    """Takes a ring of extents. It sends the archives in parts, and holds the manifest back for the commit."""
+    """Takes a ring whose slots are parts. The first of the stages that share a stream also completes its objects."""
 
     ring: Ring
-    store: RemoteStore
-    shape: UploadShape
+    uploads: Uploads
     backup: RemoteBackup | None
     """One upload stage of a job has this, and so claims the place and commits the backup."""
 
@@ -29,22 +26,18 @@ class Upload(Stage):
             self.backup.check(context)
 
     def run(self, context: Context) -> None:
+        uploads, sender = self.uploads, (self.number or 1) - 1
         if self.backup:
             self.backup.claim(context)
         context.wait(Recorded)
-        parts = Parts(self.store, self.shape, context)
-        with new_spool() as manifest:
-            for slot in Inbox([self.ring], context).slots(parts.collect):
-                for record in decode_records(slot.records):
-                    if isinstance(record, Mark):
-                        parts.mark(record)
-                    elif isinstance(record, Extent):
-                        data = slot.area[record.start : record.start + record.length]
-                        if record.path == MANIFEST_NAME:
-                            manifest.write(data)
-                        else:
-                            parts.take(record, data)
-                        context.meter.add_bytes(record.length)
-            parts.finish()
-            if self.backup:
-                self.backup.commit(manifest, context)
+        await_completion = None
+        if not sender:
+            follow = partial(Completion(uploads.store, context).follow, uploads.mailbox, uploads.senders)
+            await_completion = context.spawn(follow, "complete")
+        parts = Parts(uploads, sender, Inbox([self.ring], context), context)
+        parts.send_all()
+        parts.await_sent()
+        if await_completion:
+            await_completion()
+        if self.backup:
+            self.backup.commit(uploads.manifest, context)

@@ -1,4 +1,4 @@
-"""The ways to read the reply to BASE_BACKUP. Each gives the protocol's own bytes, straight into the caller's buffer."""
+"""The ways to read a server's bulk replies. Each gives the protocol's own bytes, straight into the caller's buffer."""
 
 import os
 import select
@@ -32,9 +32,16 @@ class Channel(ABC):
     def start(self, command: str) -> None:
         """Send the command. libpq must not see the reply: it would read on into the data."""
         self._connection.send(command)
-        # Waking for every 32 KiB message costs more CPU than copying it.
+        self.take_over()
+        self.wake_for(WAKE_BYTES)
+
+    def take_over(self) -> None:  # noqa: B027
+        """From here on, only this channel reads the connection."""
+
+    def wake_for(self, count: int) -> None:
+        """Let `wait` sleep until so many bytes have come. Waking for every message costs more CPU than copying it."""
         with suppress(OSError):
-            self.socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, WAKE_BYTES)
+            self.socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, count)
 
     def wait(self) -> bool:
         """Wait a moment for input. False means that the source has paused, though a little may have come."""
@@ -45,7 +52,21 @@ class Channel(ABC):
         """Take what has come, without waiting. A short count means that there is no more for now."""
 
 
-class PlainChannel(Channel):
+class DirectChannel(Channel):
+    """Works on the socket or the TLS session itself, so it can also send past libpq."""
+
+    @abstractmethod
+    def write(self, view: memoryview) -> int:
+        """Send what fits, without waiting, and give its size. The loss of the connection shows only in a read."""
+
+
+class PlainChannel(DirectChannel):
+    def write(self, view: memoryview) -> int:
+        try:
+            return self.socket.send(view, socket.MSG_NOSIGNAL)
+        except OSError:
+            return 0
+
     def read_into(self, view: memoryview) -> int:
         try:
             count = self.socket.recv_into(view)
@@ -58,7 +79,7 @@ class PlainChannel(Channel):
         return count
 
 
-class TlsChannel(Channel):
+class TlsChannel(DirectChannel):
     """Decrypts with the session that libpq made, and so with all the checks that libpq made on it."""
 
     def __init__(self, connection: Connection, session: TlsSession) -> None:
@@ -66,9 +87,11 @@ class TlsChannel(Channel):
         self._session = session
         self._trouble: str | None = None
 
-    def start(self, command: str) -> None:
-        super().start(command)
+    def take_over(self) -> None:
         self._session.buffer_input(WAKE_BYTES)
+
+    def write(self, view: memoryview) -> int:
+        return self._session.write(bytes(view))
 
     def read_into(self, view: memoryview) -> int:
         count = 0

@@ -1,0 +1,99 @@
+"""Plans the session and the lanes of a source that reads a running server file by file, in whatever way."""
+
+from dataclasses import dataclass
+from functools import partial
+from typing import TYPE_CHECKING
+
+from bbpipe.config import Job
+from bbpipe.pgformats.checksums import Algorithm
+from bbpipe.pipeline.roles import stage_numbers
+from bbpipe.pipeline.sharing import Mailbox
+from bbpipe.pipeline.throttle import Throttle
+from bbpipe.plan.base import Flow, Inlets, Plan, TargetPlan
+from bbpipe.plan.lineage import plan_lineage
+from bbpipe.repository.listing import Listing
+from bbpipe.stages.chain import Link
+from bbpipe.stages.filters.describe import Describe
+from bbpipe.stages.filters.journal.others import NoteOthers
+from bbpipe.stages.filters.wal_check import RequireWal
+from bbpipe.stages.server.endpoint import Endpoint
+from bbpipe.stages.sources.live.cluster import LiveCluster
+from bbpipe.stages.sources.live.copier import CopySettings
+from bbpipe.stages.sources.live.files import ClusterFiles
+from bbpipe.stages.sources.live.inventory import Copied
+from bbpipe.stages.sources.live.lane import ReadLane
+from bbpipe.stages.sources.live.lead import LeadLive
+from bbpipe.stages.sources.live.work import Division, WorkList
+
+if TYPE_CHECKING:
+    from bbpipe.plan.parent import Parent
+
+
+def algorithm_of(job: Job) -> Algorithm:
+    return "none" if job.source.manifest == "off" else job.source.manifest_checksums
+
+
+def splits_files(job: Job) -> bool:
+    """Whether several lanes can share a file. The CRC32Cs of its ranges can be combined, but no SHA can."""
+    return algorithm_of(job) in ("none", "crc32c")
+
+
+@dataclass(frozen=True, kw_only=True)
+class LivePlan:
+    plan: Plan
+    endpoint: Endpoint
+    parent: "Parent | None"
+    streams_wal: bool
+    """If not, the session fetches the WAL at the end, unless the job wants none."""
+
+    def connect(self, target: TargetPlan) -> Inlets:
+        parent_start = self.parent.summary.start if self.parent else None
+        lanes = self.plan.tuning.lanes
+        return target.connect(
+            Flow(lanes=lanes, has_session=True, streams_wal=self.streams_wal, parent_start=parent_start)
+        )
+
+    def add_stages(self, inlets: Inlets, files: ClusterFiles, *, count_bytes: int) -> None:
+        plan, parent, job = self.plan, self.parent, self.plan.job
+        in_turns, fetches = inlets.turns_ahead is not None, job.wal.method != "none" and not self.streams_wal
+        division = Division(task_bytes=inlets.task_bytes, splits=splits_files(job), splits_unaligned=in_turns)
+        settings = CopySettings(
+            work=WorkList(division),
+            algorithm=algorithm_of(job),
+            throttle=Throttle(job.source.max_rate),
+            count_bytes=count_bytes,
+        )
+        results: Mailbox[Copied] = Mailbox(Copied)
+        noting: list[Link] = [partial(NoteOthers, journal=plan.workdir.journal)] if plan.workdir else []
+        for number, lane in zip(stage_numbers(len(inlets.lanes)), inlets.lanes, strict=True):
+            sink = lane.behind(*noting)
+            plan.graph.add(
+                ReadLane(number=number, files=files, settings=settings, results=results, in_turns=in_turns, sink=sink)
+            )
+
+        assert inlets.session
+        cluster = LiveCluster(self.endpoint, files, needs_replication=job.wal.method != "none")
+        sink = inlets.session.behind(*noting)
+        if lineage := plan_lineage(plan, parent):
+            sink = sink.behind(partial(Describe, lineage=lineage, source=cluster))
+        if fetches:
+            sink = sink.behind(partial(RequireWal, verifies=job.wal.verify))
+        plan.graph.add(
+            LeadLive(
+                cluster=cluster,
+                label=job.source.label,
+                fast_checkpoint=job.source.checkpoint == "fast",
+                estimate_size=job.source.estimate_size,
+                verify_pages=job.source.verify_pages,
+                manifest=job.source.manifest,
+                wal_method="fetch" if fetches else "stream" if self.streams_wal else "none",
+                holds_wal=fetches and (job.wal.temporary_slot or not files.are_read_by_server),
+                in_turns=in_turns,
+                posts_conninfo=job.target.standby,
+                parent=Listing(parent.manifest) if parent else None,
+                judged_postmaster=parent.postmaster if parent else None,
+                settings=settings,
+                results=results,
+                sink=sink,
+            )
+        )

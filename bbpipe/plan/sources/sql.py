@@ -1,0 +1,83 @@
+"""The sql source: the server's files, read over several ordinary connections, and WAL on a replication connection."""
+
+from typing import TYPE_CHECKING
+
+from bbpipe.config import Job
+from bbpipe.pipeline.errors import UsageError
+from bbpipe.pipeline.host.limits import Limits
+from bbpipe.pipeline.quantities import KIB, MIB, format_bytes
+from bbpipe.pipeline.stage import Undo
+from bbpipe.plan.base import Inlets, Plan, SourceKind, TargetPlan
+from bbpipe.plan.endpoint import SERVER_SETTINGS, choose_server
+from bbpipe.plan.live import LivePlan, algorithm_of, splits_files
+from bbpipe.plan.wal import plan_wal
+from bbpipe.stages.server.endpoint import Endpoint
+from bbpipe.stages.sources.live.sql.files import SqlFiles
+
+if TYPE_CHECKING:
+    from bbpipe.plan.parent import Parent
+
+MIN_DEFAULT_CONNECTIONS, MAX_DEFAULT_CONNECTIONS = 4, 16
+MIN_LANE_BYTES = MIB
+"""The least ring memory that a connection's lane can work with."""
+MIN_WINDOW_BYTES, MAX_WINDOW_BYTES = 64 * KIB, 8 * MIB
+"""How much a connection has asked for and not yet received. The most fills 100 MB/s over a round trip of 60 ms."""
+WINDOW_SECONDS = 0.25
+COUNT_BYTES = 512 * KIB
+
+
+def _lanes(job: Job, limits: Limits) -> int:
+    by_cpus = min(MAX_DEFAULT_CONNECTIONS, max(MIN_DEFAULT_CONNECTIONS, limits.usable_cpus // 2))
+    return job.source.connections or by_cpus
+
+
+def _plan(plan: Plan, target: TargetPlan) -> list[Undo]:
+    job, lanes = plan.job, plan.tuning.lanes
+    if lanes * MIN_LANE_BYTES > plan.tuning.memory_bytes:
+        raise UsageError(
+            f"{lanes} connections need {format_bytes(lanes * MIN_LANE_BYTES)} of ring memory, "
+            f"but there is {format_bytes(plan.tuning.memory_bytes)}",
+            "lower source.connections, or raise io.memory and the size of /dev/shm",
+        )
+    if lanes > 1 and not (splits_files(job) or target.unpacks):
+        plan.warn(
+            "a SHA checksum keeps each file on one connection, so an archive gets its large files one at a time",
+            'for the speed of all connections, set source.manifest_checksums = "crc32c"',
+        )
+    endpoint, streams_wal = choose_server(plan, sql=True), job.wal.method == "stream"
+    live = LivePlan(plan=plan, endpoint=endpoint, parent=_find_parent(plan, endpoint), streams_wal=streams_wal)
+    inlets = live.connect(target)
+    window_bytes = _window_bytes(job, inlets)
+    wants_check = algorithm_of(job) != "none"
+    files = SqlFiles(endpoint, lanes=lanes, window_bytes=window_bytes, wants_check=wants_check, streams_wal=streams_wal)
+    live.add_stages(inlets, files, count_bytes=min(COUNT_BYTES, window_bytes // 2))
+    why = "set by source.connections" if job.source.connections else "for this host's CPUs"
+    plan.choices.append(f"connections: {lanes} ({why}), each with {format_bytes(window_bytes)} in flight")
+    return plan_wal(plan, endpoint, inlets, beside_sql=True)
+
+
+def _find_parent(plan: Plan, endpoint: Endpoint) -> "Parent | None":
+    if not plan.job.source.incremental_from:
+        return None
+    # These are imported here so that a full backup, which does not need them, starts sooner.
+    from bbpipe.plan.parent import choose_parent
+    from bbpipe.stages.server.lineage.servers import server_over_sql
+
+    return choose_parent(plan, lambda: server_over_sql(endpoint))
+
+
+def _window_bytes(job: Job, inlets: Inlets) -> int:
+    window_bytes = MAX_WINDOW_BYTES
+    if inlets.turns_ahead:
+        window_bytes = min(window_bytes, inlets.turns_ahead * inlets.task_bytes)
+    if job.source.max_rate:
+        # A statement stays open until its rows have been read.
+        window_bytes = min(window_bytes, int(WINDOW_SECONDS * job.source.max_rate / len(inlets.lanes)))
+    return max(MIN_WINDOW_BYTES, window_bytes)
+
+
+KIND = SourceKind(
+    plan=_plan,
+    settings=(*SERVER_SETTINGS, "source.connections", "source.mptcp", "wal.slot", "wal.create_slot"),
+    lanes=_lanes,
+)

@@ -1,0 +1,37 @@
+"""Plans the stream of WAL beside a backup, and the replication slot that holds it."""
+
+from functools import partial
+
+from bbpipe.pipeline.stage import Undo
+from bbpipe.plan.base import Inlets, Plan
+from bbpipe.stages.filters.wal_check import RequireWal
+from bbpipe.stages.server.endpoint import Endpoint
+from bbpipe.stages.server.named_slot import NamedSlot
+from bbpipe.stages.sources.wal.receive import ReceiveWal
+
+
+def plan_wal(plan: Plan, endpoint: Endpoint, inlets: Inlets, *, beside_sql: bool = False) -> list[Undo]:
+    """Set `beside_sql` if the backup itself runs on an SQL connection."""
+    wal = plan.job.wal
+    slot = NamedSlot(endpoint, wal.slot, inlets.note, creates=wal.create_slot) if wal.slot else None
+    if inlets.wal:
+        plan.graph.add(
+            ReceiveWal(
+                endpoint=endpoint,
+                beside_sql=beside_sql,
+                named_slot=slot,
+                temporary_slot=wal.temporary_slot,
+                status_interval_seconds=wal.status_interval_seconds,
+                # A temporary replication slot vanishes with a failed run anyway, so only a named one has to hold WAL
+                # until the target has made it durable, as by completing an upload.
+                awaits_durable=slot is not None and inlets.is_durable,
+                sink=inlets.wal.behind(partial(RequireWal, verifies=wal.verify)),
+            )
+        )
+    plan.choices.append(f"WAL: {wal.method}" + (f', through replication slot "{wal.slot}"' if slot else ""))
+    if plan.job.target.standby and not slot:
+        plan.warn(
+            "the standby will have no replication slot, so the source may recycle WAL that it needs before it starts",
+            "set wal.slot and wal.create_slot",
+        )
+    return [slot.undo] if slot else []

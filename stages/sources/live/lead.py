@@ -1,0 +1,246 @@
+"""The stage that leads the backup of a running server: it holds the session, and lists the files for the lanes."""
+
+import os
+import time
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from bbpipe.pgformats.archives import MAIN, Entry
+from bbpipe.pgformats.checksums import digest_of
+from bbpipe.pgformats.control import CONTROL_PATH
+from bbpipe.pgformats.label import (
+    LABEL_PATH,
+    TABLESPACE_MAP_PATH,
+    format_tablespace_map,
+    parse_label,
+    with_incremental_lines,
+)
+from bbpipe.pgformats.lsn import WalPoint, WalRange
+from bbpipe.pgformats.manifest import ManifestEncoder
+from bbpipe.pgformats.tar import Kind
+from bbpipe.pgformats.wal import History, done_marker, history_name, segments_of
+from bbpipe.pipeline.context import Context
+from bbpipe.pipeline.errors import RunError
+from bbpipe.pipeline.roles import Role
+from bbpipe.pipeline.sharing import Mailbox, await_mail
+from bbpipe.pipeline.stage import Stage
+from bbpipe.repository.listing import Listing
+from bbpipe.stages.chain import Chain
+from bbpipe.stages.configuration.files import may_be_configuration
+from bbpipe.stages.facts import (
+    BackupEnded,
+    BackupStarted,
+    PagesChecked,
+    Phase,
+    PrimaryConninfo,
+    Step,
+    Tablespace,
+    TimelineHistory,
+)
+from bbpipe.stages.news import NeededWal
+from bbpipe.stages.records import TurnBegins
+from bbpipe.stages.server import summaries
+from bbpipe.stages.server.commands import describe_cluster
+from bbpipe.stages.server.history import MissingHistory
+from bbpipe.stages.server.landmark import await_wal_connection
+from bbpipe.stages.server.lineage.proof import require_same_run
+from bbpipe.stages.sink import put_file
+from bbpipe.stages.sources.live.cluster import LiveCluster
+from bbpipe.stages.sources.live.copier import Copier, CopySettings, Given
+from bbpipe.stages.sources.live.increment import Increment
+from bbpipe.stages.sources.live.inventory import Copied, Inventory
+from bbpipe.stages.sources.live.lane import WorkListed
+from bbpipe.stages.sources.live.walk import DataDirectory, listed
+from bbpipe.stages.sources.live.work import Batch, Task, WorkList
+
+
+@dataclass(kw_only=True)
+class LeadLive(Stage):
+    """When the lanes have ended, it gives its own sink any WAL, and then the label, pg_control and the manifest."""
+
+    cluster: LiveCluster
+    label: str
+    fast_checkpoint: bool
+    estimate_size: bool
+    verify_pages: bool
+    manifest: Literal["on", "off", "force-encode"]
+    wal_method: Literal["stream", "fetch", "none"]
+    holds_wal: bool
+    """Whether the session's temporary replication slot is to keep the WAL until it is fetched."""
+    in_turns: bool
+    """Whether the target packs the files. The session then gives the configuration files, and the tablespace map."""
+    posts_conninfo: bool
+    parent: Listing | None
+    """The manifest of the backup that an incremental one builds on."""
+    judged_postmaster: str | None
+    """The postmaster that the planner has held against that backup."""
+    settings: CopySettings
+    results: Mailbox[Copied]
+    sink: Chain
+    role: Role = Role.SESSION
+
+    def prepare(self, context: Context) -> None:
+        self.cluster.open(context)
+        session = self.cluster.session
+        if self.holds_wal:
+            session.hold_wal()
+        context.post(describe_cluster(session.connection))
+        if self.parent:
+            require_same_run(session.connection, self.judged_postmaster)
+        if self.posts_conninfo:
+            context.post(PrimaryConninfo(session.connection.standby_conninfo()))
+
+    def run(self, context: Context) -> None:
+        self._context, self._sink = context, self.sink.build(context)
+        self._copier = Copier(self.settings, self.cluster.reader, self._sink, None, context)
+        cluster, began_seconds = self.cluster, time.time()
+        start, history = self._start()
+        tablespaces = cluster.files.tablespaces()
+        self._copy_files(start, history, tablespaces)
+
+        # On a standby, recovery takes its end from this copy, so it must be later than every other file.
+        control, _ = cluster.read_control()
+        label, ranges = self._stop(start)
+        if self.wal_method == "fetch":
+            self._copy_wal(ranges)
+        self._put(LABEL_PATH, label, began_seconds)
+        if self.in_turns:
+            self._put(TABLESPACE_MAP_PATH, format_tablespace_map(tablespaces), began_seconds)
+        self._put(CONTROL_PATH, control, time.time())
+        context.post(BackupEnded(ranges[-1].end_lsn, ranges[-1].timeline))
+        if self.manifest != "off":
+            self._inventory.give_manifest(self._sink, ranges[::-1], self._mode)
+        context.post(Phase(Step.FINISHING))
+        self._sink.finish()
+
+    def _start(self) -> tuple[WalPoint, History]:
+        context, session = self._context, self.cluster.session
+        if not self.holds_wal:
+            session.release_wal()
+        if self.wal_method == "stream":
+            await_wal_connection(session.connection, context)
+        context.post(Phase(Step.CHECKPOINT if self.fast_checkpoint else Step.SPREAD_CHECKPOINT))
+        start_lsn = session.start(self.label, fast=self.fast_checkpoint)
+        timeline = int(session.value("SELECT timeline_id FROM pg_control_checkpoint()"))
+        history = self._history_at_start(timeline)
+        if self.wal_method == "stream":
+            content = self.cluster.reader.read(b"pg_wal/" + history_name(timeline).encode())
+            context.post(TimelineHistory(timeline, content or b""))
+        return WalPoint(history.timeline_at(start_lsn), start_lsn), history
+
+    def _stop(self, start: WalPoint) -> tuple[bytes, list[WalRange]]:
+        """End the backup, and give its label and the WAL that it needs."""
+        session = self.cluster.session
+        stopped = session.stop(wait_for_archiving=self.wal_method == "none")
+        if parse_label(stopped.label).start != start:
+            raise RunError("the server's timeline changed while the backup was starting", "run again")
+        newest = session.value(
+            "SELECT greatest(timeline_id, min_recovery_end_timeline) "
+            "FROM pg_control_checkpoint(), pg_control_recovery()"
+        )
+        label = with_incremental_lines(stopped.label, self.parent.summary.start) if self.parent else stopped.label
+        return label, self.cluster.history(int(newest)).ranges(start, stopped.lsn)
+
+    def _copy_files(self, start: WalPoint, history: History, tablespaces: dict[int, bytes]) -> None:
+        cluster, context, work = self.cluster, self._context, self.settings.work
+        own_work = WorkList(replace(work.division, splits=False))
+        sizes = self._list(tablespaces, self._increment(start, history), own_work)
+        tasks = work.close()
+        self._announce(start, tablespaces, sizes if self.estimate_size else Counter())
+        if self.verify_pages and cluster.control.checksum_version:
+            context.post(PagesChecked())
+        context.post(WorkListed(tasks))
+
+        system_id = cluster.control.system_id if cluster.session.major >= 17 else None
+        encoder = ManifestEncoder(system_id, encode_paths=self.manifest == "force-encode")
+        self._inventory = Inventory(work.batches(), encoder, self.settings.algorithm)
+        self._await_lanes()
+        if self.in_turns:
+            self._sink.turn(TurnBegins(tasks, continues_file=False))
+        own_work.close()
+        for task, given in self._copier.copy(own_work.take_tasks()):
+            self._inventory.enter_batch(task.batch, given)
+
+    def _increment(self, start: WalPoint, history: History) -> Increment | None:
+        if not self.parent:
+            return None
+        spans = summaries.spans_since(self.parent.summary, start, history)
+        changes = summaries.read_changes(self.cluster.session.connection, history, spans, self._context)
+        return Increment(changes, self.parent)
+
+    def _list(self, tablespaces: dict[int, bytes], increment: Increment | None, own_work: WorkList) -> Counter[int]:
+        """Fill the lists, and give the size of each archive."""
+        cluster, sizes = self.cluster, Counter[int]()
+        catalog_version = cluster.control.catalog_version
+        directory = DataDirectory(
+            cluster.files, cluster.session.major, catalog_version, tablespaces, self._context.warn
+        )
+        for file in directory.walk():
+            self._context.check()
+            if increment:
+                increment.narrow(file)
+            sizes[file.archive] += file.size
+            is_own = self.in_turns and may_be_configuration(file.entry())
+            (own_work if is_own else self.settings.work).add(file)
+        return sizes
+
+    def _announce(self, start: WalPoint, tablespaces: dict[int, bytes], sizes: Counter[int]) -> None:
+        status = self.cluster.files.status(b".")
+        directory_mode = 0o750 if status and status.st_mode & 0o070 else 0o700
+        self._mode = directory_mode & 0o666
+        spaces = [Tablespace(oid, location, sizes[oid]) for oid, location in tablespaces.items()]
+        self._context.post(BackupStarted(start.lsn, start.timeline, spaces, sizes[MAIN] or None, directory_mode))
+        self._context.post(Phase(Step.COPYING))
+
+    def _await_lanes(self) -> None:
+        """Meanwhile, the loss of the session fails the run at once."""
+        files, context = self.cluster.files, self._context
+        while not self._inventory.is_complete:
+            await_mail([self.results, *filter(None, [files.requests])], context)
+            self.cluster.session.connection.notice_loss(0)
+            files.serve()
+            while copied := self.results.take():
+                context.spoiled |= copied.is_spoiled
+                self._inventory.take(copied)
+
+    def _copy_wal(self, ranges: list[WalRange]) -> None:
+        files = self.cluster.files
+        names = list(segments_of(ranges, self.cluster.control.wal_segment_bytes))
+        names += [os.fsdecode(name) for name in files.names_in(b"pg_wal") if name.endswith(b".history")]
+        paths = [b"pg_wal/" + name.encode() for name in names]
+
+        def tasks() -> Iterator[Task]:
+            for name, path, status in zip(names, paths, files.statuses(paths, follow=True), strict=True):
+                if not status:
+                    hint = "raise max_slot_wal_keep_size, so that the temporary replication slot may hold it"
+                    raise RunError(f"the server has removed WAL segment {name}, which the backup needs", hint)
+                yield Task(Batch(0, [listed(MAIN, path, status)], 1), 0)
+
+        for _ in self._copier.copy(tasks(), must_stay=True):
+            self.cluster.session.connection.notice_loss(0)
+        # A segment is recycled by renaming it, so one that still has its name was not reused while it was read.
+        for _ in tasks():
+            pass
+        for name in names:
+            put_file(self._sink, MAIN, b"pg_wal/" + done_marker(name).encode(), b"", self._mode)
+        self._sink.tell(NeededWal(ranges))
+
+    def _put(self, path: bytes, content: bytes, modified_seconds: float) -> None:
+        entry = Entry(MAIN, Kind.FILE, path, len(content), self._mode, modified_seconds=modified_seconds)
+        self._sink.open(entry)
+        self._sink.write([memoryview(content)])
+        self._sink.close()
+        self._inventory.enter(entry, Given(len(content), digest_of(self.settings.algorithm, content)))
+
+    def _history_at_start(self, timeline: int) -> History:
+        """A full backup needs nothing of the timelines before the one on which it starts."""
+        try:
+            return self.cluster.history(timeline)
+        except MissingHistory as missing:
+            if self.parent:
+                raise
+            missing.warn_of_copy(self._context)
+            self.cluster.do_without_history(timeline)
+            return self.cluster.history(timeline)

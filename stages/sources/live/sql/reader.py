@@ -1,0 +1,81 @@
+"""Turns pieces of files into short statements, and their answers back into a stream."""
+
+import errno
+from collections import deque
+from collections.abc import Iterable, Iterator
+
+from bbpipe.pgformats.errors import shown
+from bbpipe.pgformats.relations import PAGE_BYTES, parse_relation_path
+from bbpipe.pipeline.reads import Piece, Unreadable
+from bbpipe.stages.server.file_reads import Chunk
+from bbpipe.stages.sources.live.files import GROWTH_BYTES, FileReader, WholeFile
+from bbpipe.stages.sources.live.sql.links import ServerLink
+
+CHUNK_BYTES = 128 << 10
+"""The server copies a chunk three times, which is cheap only while it stays in the CPU's cache."""
+STATEMENTS_AHEAD = 4
+"""A long statement would hold back vacuum, and a standby's recovery. So several short ones wait at the server."""
+
+
+class SqlReader(FileReader):
+    """Keeps up to `window_bytes` asked for."""
+
+    def __init__(self, link: ServerLink, window_bytes: int) -> None:
+        self._link = link
+        self._statement_bytes = max(PAGE_BYTES, window_bytes // STATEMENTS_AHEAD // PAGE_BYTES * PAGE_BYTES)
+        self._statements: deque[deque[Chunk]] = deque()
+        """The chunks that are still unanswered."""
+
+    def stream(self, pieces: Iterator[Piece], *, checks_pages: bool) -> Iterator[memoryview | Unreadable]:
+        statements, upcoming = self._statements, self._grouped(self._chunks(pieces, checks_pages))
+        while True:
+            while len(statements) < STATEMENTS_AHEAD and (statement := next(upcoming, None)):
+                statements.append(deque(statement))
+                self._link.ask(statement)
+            if not statements:
+                return
+            unanswered = statements[0]
+            while unanswered:
+                content = self._answer(unanswered[0])
+                chunk = unanswered.popleft()
+                if content is None:
+                    yield Unreadable(chunk.length, f"{shown(chunk.path)} is gone from the server", errno.ENOENT)
+                    continue
+                if content:
+                    yield content
+                if missing_bytes := chunk.length - len(content):
+                    yield Unreadable(missing_bytes, f"{shown(chunk.path)} on the server has become shorter", 0)
+            statements.popleft()
+
+    def _answer(self, chunk: Chunk) -> memoryview | None:
+        return self._link.answer(chunk)
+
+    def _go_on_with(self, link: ServerLink) -> None:
+        """Change to another link, and ask it for all that the old one has not answered."""
+        self._link = link
+        for unanswered in filter(None, self._statements):
+            link.ask(list(unanswered))
+
+    def _chunks(self, pieces: Iterator[Piece], checks_pages: bool) -> Iterator[Chunk]:
+        step, name, needs_digest = min(CHUNK_BYTES, self._statement_bytes), b"", True
+        for piece in pieces:
+            if isinstance(piece, WholeFile):
+                yield Chunk(piece.name, 0, piece.length, spare_bytes=GROWTH_BYTES)
+                continue
+            if piece.name != name:
+                name, needs_digest = piece.name, not (checks_pages and parse_relation_path(piece.name))
+            end = piece.offset + piece.length
+            for offset in range(piece.offset, end, step):
+                length = min(step, end - offset)
+                yield Chunk(name, offset, length, needs_digest or bool(length % PAGE_BYTES))
+
+    def _grouped(self, chunks: Iterable[Chunk]) -> Iterator[list[Chunk]]:
+        statement, total_bytes = [], 0
+        for chunk in chunks:
+            statement.append(chunk)
+            total_bytes += max(PAGE_BYTES, chunk.likely_bytes)
+            if total_bytes >= self._statement_bytes:
+                yield statement
+                statement, total_bytes = [], 0
+        if statement:
+            yield statement

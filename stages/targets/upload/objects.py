@@ -1,0 +1,108 @@
+"""Completes the objects of a stream of archives, in their order, as the receipts for their parts come in."""
+
+from collections import Counter, defaultdict
+from dataclasses import dataclass, field
+
+import msgspec
+
+from bbpipe.pipeline.context import Context
+from bbpipe.pipeline.messages import Fact
+from bbpipe.pipeline.sharing import Mailbox
+from bbpipe.repository.stores.base import RemoteStore
+from bbpipe.stages.facts import Delivered, Durable
+from bbpipe.stages.records import Mark
+
+
+class OpenUpload(Fact, frozen=True):
+    """An upload that has been started, for the clean-up. Not every store or key can list uploads."""
+
+    name: bytes
+    upload_id: str | None
+    """None once the upload is complete."""
+
+    @property
+    def key(self) -> str:
+        return self.name.decode()
+
+
+class Uploaded(Fact, frozen=True):
+    """The size of each archive of one stream, by name, once all are stored."""
+
+    sizes: dict[str, int]
+
+
+class Receipt(msgspec.Struct, tag=True):
+    serial: int
+    part: int
+    text: str
+    mark: Mark | None
+
+
+class ObjectEnds(msgspec.Struct, tag=True):
+    """An object gets no more parts. It has none at all if its archive ended with the object before it."""
+
+    serial: int
+    archive: bytes
+    name: bytes
+    upload_id: str
+    parts: int
+    size: int
+    mark: Mark | None
+
+
+class SenderEnds(msgspec.Struct, tag=True):
+    """One stage has started its last part."""
+
+
+Message = Receipt | ObjectEnds | SenderEnds
+
+
+@dataclass
+class _Pending:
+    receipts: list[str] = field(default_factory=list)
+    """Those of the first parts, without a gap."""
+    early: dict[int, Receipt] = field(default_factory=dict)
+    end: ObjectEnds | None = None
+
+
+class Completion:
+    def __init__(self, store: RemoteStore, context: Context) -> None:
+        self._store = store
+        self._context = context
+        self._pending: dict[int, _Pending] = defaultdict(_Pending)
+        self._oldest = 0
+        self._delivered: Mark | None = None
+        self._sizes: Counter[str] = Counter()
+
+    def follow(self, mailbox: Mailbox[Message], senders: int) -> None:
+        while senders or self._pending:
+            match message := mailbox.receive(self._context):
+                case Receipt():
+                    self._pending[message.serial].early[message.part] = message
+                case ObjectEnds():
+                    self._pending[message.serial].end = message
+                case SenderEnds():
+                    senders -= 1
+            self._advance()
+        self._context.post(Uploaded(dict(self._sizes)))
+
+    def _advance(self) -> None:
+        while pending := self._pending.get(self._oldest):
+            while receipt := pending.early.pop(len(pending.receipts) + 1, None):
+                pending.receipts.append(receipt.text)
+                if mark := receipt.mark:
+                    self._delivered = mark
+                    self._context.post(Delivered(mark.stage, mark.token))
+            if not pending.end or len(pending.receipts) < pending.end.parts:
+                return
+            self._complete(pending.end, pending.receipts)
+            del self._pending[self._oldest]
+            self._oldest += 1
+
+    def _complete(self, end: ObjectEnds, receipts: list[str]) -> None:
+        if receipts:
+            self._store.complete_upload(end.name, end.upload_id, receipts, end.size)
+            self._context.post(OpenUpload(end.name, None))
+            self._sizes[end.archive.decode()] += end.size
+        if mark := end.mark or self._delivered:
+            self._context.post(Durable(mark.stage, mark.token))

@@ -11,6 +11,7 @@ from hypothesis import HealthCheck, settings
 
 from bbpipe.pipeline.context import Context
 from bbpipe.pipeline.errors import Cancelled
+from bbpipe.pipeline.meters import Meter
 from harness.account import scratch_dir
 from harness.cluster import Cluster
 from harness.command import PRELOAD_VARIABLE
@@ -141,6 +142,7 @@ class LoneContext:
         self.is_cancelled = False
         self.facts, self.notices = [], []
         self.blocked_seconds = self.starved_seconds = 0
+        self.meter = Meter()
 
     def check(self):
         if self.is_cancelled:
@@ -162,6 +164,9 @@ class LoneContext:
 
     def result_of(self, future):
         return future.result()
+
+    def guard(self, work):
+        work()
 
     timed = Context.timed
 

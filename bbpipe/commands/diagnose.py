@@ -194,13 +194,15 @@ def _conclude(job: Job, rungs: list[Rung], transport: Transport | None) -> tuple
             "the parts are faster than the whole, so this host is short of CPU; `bbpipe profile` shows where",
         )
     if server is not None and network >= ALIKE * server:
-        return "server", "the server reads no faster than it sends: look at its disks, its cache and its checksums"
+        advice = "read with several, by --connections 8, or look at its disks, its cache and its checksums"
+        return "server", f"the server's one process reads no faster than it sends: {advice}"
     if transport and transport.link_was_full:
         return "network", f"the link is full, while the server could read faster: {HINTS['network']}"
     cost = "encrypting and sending" if transport and transport.tls else "sending"
     return (
         "server",
-        f"the link has room, so {cost} is what limits the server's one process: try a standby with faster cores",
+        f"the link has room, so {cost} is what limits the server's one process: "
+        "use several with --connections 8, or try a standby with faster cores",
     )
 
 

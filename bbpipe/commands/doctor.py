@@ -2,6 +2,7 @@
 
 import argparse
 import os
+from collections.abc import Iterator
 from contextlib import suppress
 
 from msgspec.structs import replace
@@ -10,23 +11,18 @@ from bbpipe.commands.checkup import Finding
 from bbpipe.commands.checkup.host import check_host
 from bbpipe.commands.running import print_json, print_table, values_of
 from bbpipe.config import Job
-from bbpipe.config.load import convert_job, merged
+from bbpipe.config.load import convert_job, merged, server_source_type
 from bbpipe.pipeline.errors import EXIT_FAILED, RunError
 from bbpipe.repository.location import Location, absolute_location
 
 
 def main(options: argparse.Namespace) -> int:
     values = values_of(options)
-    job = convert_job(merged({"source": {"type": "replication"}, "target": {"type": "blackhole"}}, values))
+    job = convert_job(merged({"source": {"type": server_source_type(values)}, "target": {"type": "blackhole"}}, values))
     path = absolute_location(options.path or job.target.path)
     findings = list(check_host(path if path and Location(path).is_local else os.getcwd(), job.io))
-    if options.dsn is not None or ("source" in values and job.source.type == "replication"):
-        from bbpipe.commands.checkup.server import check_server
-        from bbpipe.plan.endpoint import endpoint_of
-
-        findings += check_server(
-            endpoint_of(job.source if options.dsn is None else replace(job.source, dsn=options.dsn))
-        )
+    if options.dsn is not None or ("source" in values and job.source.type in ("replication", "sql")):
+        findings += _check_server(job, options.dsn)
     if options.write_config:
         findings.append(_write_config(options.write_config, job, options.dsn, path))
     is_fit = all(finding.status != "problem" for finding in findings)
@@ -40,6 +36,17 @@ def main(options: argparse.Namespace) -> int:
                 rows.append(["", "", f"fix: {finding.fix}"])
         print_table(rows)
     return 0 if is_fit else EXIT_FAILED
+
+
+def _check_server(job: Job, dsn: str | None) -> Iterator[Finding]:
+    from bbpipe.commands.checkup.server import check_server, check_sql_source
+    from bbpipe.plan.endpoint import endpoint_of
+
+    endpoint = endpoint_of(job.source if dsn is None else replace(job.source, dsn=dsn))
+    is_sql = job.source.type == "sql"
+    if not is_sql or job.wal.method in (None, "stream"):
+        yield from check_server(endpoint)
+    yield from check_sql_source(endpoint, is_in_use=is_sql, needs_replication=job.wal.method != "none")
 
 
 def _write_config(file_path: str, job: Job, dsn: str | None, place: str) -> Finding:

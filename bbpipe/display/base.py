@@ -69,7 +69,11 @@ def summary(report: Report) -> list[str]:
     details = []
     if report.parent:
         details.append(f"incremental from {report.parent}")
-    details.append(report.priority or f"{report.verified_files:,} files verified")
+    if report.connections is None:
+        details.append(report.priority or f"{report.verified_files:,} files verified")
+    else:
+        checks = f", checked by {' and '.join(report.checked_by)}" if report.checked_by else ""
+        details.append(f"{report.connections} data connection(s){checks}")
     if report.kept_files:
         details.append(f"{report.kept_files:,} kept from before")
     if report.transport:

@@ -51,6 +51,7 @@ def wrapped_bbpipe(workdir, script):
 def test_every_copy_is_right_in_a_few_histories(setup):
     tally = assert_all_pass([run_seed(setup, seed) for seed in FEW_SEEDS])
     assert tally[Count.COPIES] >= 2 * len(FEW_SEEDS)
+    assert tally[Count.OVER_SQL]
     if setup.postgres.major >= 17:
         assert tally[Count.INCREMENTALS]
         assert tally[Count.RESUMES] or tally[Count.REFRESHES]
@@ -64,6 +65,7 @@ def test_every_copy_is_right_in_300_histories(setup):
     tally = assert_all_pass(list(run_seeds(setup, range(1, 301), jobs)))
     assert tally[Count.COPIES] >= 1200
     assert tally[Count.EXPIRED] >= 30
+    assert tally[Count.OVER_SQL] >= 200
     if setup.postgres.major >= 17:
         assert tally[Count.INCREMENTALS] >= 300
         assert tally[Count.RESUMES] >= 50
@@ -91,7 +93,9 @@ def test_histories_find_the_truncation_fault_of_the_first_release(setup):
         loss = outcome.kind is Kind.BAD_COPY and re.search(r"(t\d+) lacks [1-9]", outcome.failure)
         return loss and f"VACUUM {loss[1]}" in outcome.steps
 
-    old = replace(setup, program=release_program(), omitted_steps=frozenset({"turn_checksums_on"}))
+    old = replace(
+        setup, program=release_program(), has_sql_source=False, omitted_steps=frozenset({"turn_checksums_on"})
+    )
     assert first_failure(old, lost_rows_of_a_vacuumed_table)
 
 
@@ -101,5 +105,5 @@ def test_histories_find_the_truncation_fault_of_the_first_release(setup):
 def test_histories_find_the_lineage_fault_of_the_first_release(setup):
     # Without these steps, none of that release's other faults can spoil a copy.
     omitted = frozenset({"turn_checksums_on", "shrink_and_regrow", "vacuum"})
-    old = replace(setup, program=release_program(), omitted_steps=omitted)
+    old = replace(setup, program=release_program(), has_sql_source=False, omitted_steps=omitted)
     assert first_failure(old, lambda outcome: outcome.kind is Kind.BAD_LINEAGE)

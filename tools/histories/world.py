@@ -24,6 +24,7 @@ class Count(Enum):
     COPIES = "copies checked"
     INCREMENTALS = "incrementals"
     UNPROVEN = "named parents accepted without evidence"
+    OVER_SQL = "copies over several connections"
     RESUMES = "resumes that kept files"
     REFRESHES = "refreshes that kept files"
     REFUSALS = "refusals"
@@ -38,6 +39,8 @@ class Setup:
     program: Path
     template: Path
     omitted_steps: frozenset[str] = frozenset()
+    has_sql_source: bool = True
+    """False for a program from before that source."""
     """The names of steps that are never chosen."""
 
 
@@ -94,6 +97,7 @@ class World:
         self.postgres = setup.postgres
         self.program = setup.program
         self.omitted_steps = setup.omitted_steps
+        self.has_sql_source = setup.has_sql_source
         self.home = home
         self.random = random.Random(seed)
         self.log: list[str] = []

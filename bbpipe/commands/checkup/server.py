@@ -10,9 +10,11 @@ from bbpipe.stages.server.commands import create_temporary_slot, identify
 from bbpipe.stages.server.connection import Connection
 from bbpipe.stages.server.endpoint import Endpoint
 from bbpipe.stages.server.errors import MPTCP_HINT
+from bbpipe.stages.server.grants import missing_grants
 from bbpipe.stages.server.openssl import find_session
 from bbpipe.stages.server.refusals import WAL_SENDERS_HINT
 from bbpipe.stages.server.sockets import borrowed, transport_of
+from bbpipe.stages.server.sql import connect_for_sql
 
 
 def check_server(endpoint: Endpoint) -> Iterator[Finding]:
@@ -32,6 +34,20 @@ def check_server(endpoint: Endpoint) -> Iterator[Finding]:
         yield _encryption(connection)
         if connection.major >= 17:
             yield _incrementals(endpoint, connection)
+
+
+def check_sql_source(endpoint: Endpoint, *, is_in_use: bool, needs_replication: bool) -> Iterator[Finding]:
+    """What the sql source lacks is a problem only for a job that uses it."""
+    check = "several connections"
+    try:
+        with connect_for_sql(narrow_to_one_server(endpoint, sql=True), None, None) as connection:
+            problems = missing_grants(connection, reads_files=True, needs_replication=needs_replication)
+    except RunError as error:
+        problems = error.problems
+    for problem in problems:
+        yield Finding(check, "problem" if is_in_use else "warning", problem.message, problem.hint)
+    if not problems:
+        yield Finding(check, "ok", "this role may read the server's files, as --connections does")
 
 
 def _wal_senders(endpoint: Endpoint, connection: Connection) -> Finding:

@@ -75,6 +75,24 @@ def expire(world: World) -> None:
         backup.is_checked = False
 
 
+@COPIES.step(weight=1, when=lambda world: world.has_sql_source)
+def clone_over_sql(world: World) -> None:
+    source, folder = _choose_source(world), world.new_folder("clone")
+    server = source.server
+    options = ["--standby", _some_connections(world), *world.tablespace_options(server.folder / TABLESPACE, folder)]
+    world.say(f"clone {server.name} into {folder.name} with {options[1]}")
+    last_redo = world.primary.value(REDO_QUERY)
+    with world.start_bbpipe("clone", server.cluster.dsn, folder / DATA, *options) as running:
+        if server is world.primary and world.chance(0.3):
+            _write_during(world, running, last_redo)
+        oracle.outcome(world, running, [])
+    world.primary.advance()
+    world.tally[Count.OVER_SQL] += 1
+    copy = world.new_server(folder, server.past, has_checksums=server.has_checksums, copied_at=source.start_position)
+    oracle.check_standby(world, copy)
+    copy.remove()
+
+
 @COPIES.step(weight=2, when=lambda world: not world.broken_clone)
 def break_clone(world: World) -> None:
     source, folder = _choose_source(world).server, world.new_folder("clone")
@@ -222,14 +240,18 @@ def _back_up(world: World, wanted_parent: Backup | str | None) -> None:
     world.say(f"    {path.name} {kind}, {report['start_lsn']} to {report['end_lsn']} on timeline {report['timeline']}")
     if parent:
         world.tally[Count.INCREMENTALS] += 1
+    if report.get("connections"):
+        world.tally[Count.OVER_SQL] += 1
     if is_unproven:
         world.tally[Count.UNPROVEN] += 1
 
 
 def _backup_options(world: World, parent: Backup | str | None) -> list[str]:
     options = []
-    if world.chance(0.35):
+    if world.chance(0.25):
         options += ["--local", "--set=io.cpu_weight=100"]
+    elif world.has_sql_source and world.chance(0.4):
+        options.append(_some_connections(world))
     if world.chance(0.3):
         options.append(f"--compress={world.random.choice(['lz4', 'zstd:1', 'gzip:1'])}")
     if isinstance(parent, Backup):
@@ -237,6 +259,10 @@ def _backup_options(world: World, parent: Backup | str | None) -> list[str]:
     elif parent:
         options.append(f"--incremental-from={parent}")
     return options
+
+
+def _some_connections(world: World) -> str:
+    return f"--connections={world.random.randint(1, 3)}"
 
 
 def _write_during(world: World, running: Running, last_redo: str) -> None:

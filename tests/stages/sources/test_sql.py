@@ -252,6 +252,7 @@ def test_standby_over_tls_into_a_pipe_and_by_the_other_command(postgres, new_clu
         options = ["-d", relay.dsn, "-D", workdir / "copy", "-cfast", "-R", "-P"]
         bbpipe(*options, program="bbpipe-basebackup", env={"BBPIPE_CONFIG": config})
         assert not any(query.startswith("BASE_BACKUP") for query in relay.queries)
+        give_to_server(workdir / "copy")
         assert_restores(postgres, workdir / "copy", source)
 
 

@@ -51,6 +51,14 @@ def plan(stored, s3, workdir, monkeypatch):
         (f"{BACKUP} target.path=- target.compression=zstd", "receive parse compress output"),
         ("source.type=replication source.dsn=host=/nowhere target.type=blackhole", "receive parse wal"),
         ("source.type=replication source.dsn=host=/nowhere target.type=server-blackhole", "receive parse"),
+        (
+            f"{CLONE} source.type=sql source.connections=2",
+            "read-1 read-2 write-1 write-2 session session-write wal wal-write finish",
+        ),
+        (
+            f"{BACKUP} source.type=sql source.connections=2 wal.method=fetch",
+            "read-1 read-2 splice-1 splice-2 write session session-splice finish",
+        ),
         (f"{RESTORE} io.readers=1", "read write finish"),
         (f"{RESTORE} io.readers=2", "read-1 read-2 write-1 write-2 finish"),
         (f"{RESTORE} source.path=-", "read write finish"),
@@ -62,7 +70,8 @@ def test_job_gets_its_stages_in_the_order_of_its_data_and_within_its_memory(job,
     graph = plan(job).graph
     assert [stage.name for stage in graph.stages] == stages.split()
     assert len({ring.name for ring in graph.rings}) == len(graph.rings)
-    assert sum(ring.memory_bytes for ring in graph.rings) <= 16 << 20
+    # A store takes no part under 5 MiB, and each stream needs two.
+    assert sum(ring.memory_bytes for ring in graph.rings) <= (24 if "wal-upload" in stages else 16) << 20
     assert os.listdir(workdir) == []
 
 
@@ -108,7 +117,7 @@ def test_replication_slot_is_dropped_before_the_note_that_names_it(target, plan)
 def test_named_replication_slot_waits_for_durable_wal_but_for_no_more_than_1_gib(plan):
     *_, wal, upload = plan(f"{BACKUP} target.path={{bucket}} wal.slot=s1").graph.stages
     assert wal.awaits_durable
-    assert 1000 << 20 < upload.shape.parts_per_object * upload.shape.part_bytes <= 1 << 30
+    assert 1000 << 20 < upload.uploads.shape.parts_per_object * upload.ring.slot_bytes <= 1 << 30
 
 
 def test_each_type_of_source_has_a_planner_and_each_setting_a_source():

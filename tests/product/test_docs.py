@@ -50,7 +50,9 @@ def run(s3, postgres, new_cluster, workdir):
     return run
 
 
-@pytest.mark.parametrize("page", ["README", "docs/backups", "docs/local", "docs/sources", "docs/lineage", "docs/resume", "docs/tuning"])
+@pytest.mark.parametrize(
+    "page", ["README", "docs/backups", "docs/local", "docs/sources", "docs/lineage", "docs/resume", "docs/tuning"]
+)
 def test_commands(page, run, new_cluster, workdir):
     commands = [line for block in blocks(f"{page}.md") for line in block.splitlines() if line.startswith("bbpipe")]
     assert commands

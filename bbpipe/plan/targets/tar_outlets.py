@@ -28,7 +28,8 @@ from bbpipe.stages.targets.upload.remote_backup import RemoteBackup
 from bbpipe.stages.targets.upload.stage import Upload
 
 GOOD_PART_BYTES, MAX_PART_BYTES = 8 * MIB, 512 * MIB
-MIN_PARTS = 3
+MIN_PARTS = 2
+"""One is being sent while the other is being filled."""
 DEFAULT_PARTS, PARTS_PER_UPLOADER = 24, 8
 """A store limits each connection, so this many parts are in memory, and all but the newest in flight."""
 CPUS_PER_UPLOADER, MAX_UPLOADERS_OF_ONE_LANE = 4, 4
@@ -81,7 +82,7 @@ class RemoteOutlet(Outlet):
         claimant = _claimant(plan, self._store, flow)
         backup = RemoteBackup(store=self._store, claimant=claimant, keep_failed=plan.job.target.keep_failed)
         self.undo_steps = [backup.undo]
-        uploaders, parts, part_bytes = self._size_parts(flow.lanes, share)
+        uploaders, parts, part_bytes = self._size_parts(flow, share)
         plan.choices.append(
             f"upload: {uploaders * parts} parts of {format_bytes(part_bytes)} at a time, from {uploaders} process(es)"
         )
@@ -93,12 +94,16 @@ class RemoteOutlet(Outlet):
             wal = Chain.spliced_into(rings, has_several_lanes=False)
         return Inlets(lanes=[lane], wal=wal, note=claimant, is_durable=True)
 
-    def _size_parts(self, lanes: int, share: float) -> tuple[int, int, int]:
+    def _size_parts(self, flow: Flow, share: float) -> tuple[int, int, int]:
         """Return the number of uploaders, how many parts each holds, and the size of a part."""
         tuning, limits = self._plan.tuning, self._limits
-        uploaders = max(lanes, min(MAX_UPLOADERS_OF_ONE_LANE, tuning.usable_cpus // CPUS_PER_UPLOADER))
+        uploaders = max(flow.lanes, min(MAX_UPLOADERS_OF_ONE_LANE, tuning.usable_cpus // CPUS_PER_UPLOADER))
         wanted_parts = uploaders * max(PARTS_PER_UPLOADER, math.ceil(DEFAULT_PARTS / uploaders))
-        memory_bytes = max(tuning.ring_bytes(share), min(tuning.store_limit_bytes, wanted_parts * GOOD_PART_BYTES))
+        # The WAL's parts are larger than the ring that the budget has room for.
+        wal_bytes = max(0, MIN_PARTS * limits.min_part_bytes - tuning.spare_bytes // 2) if flow.streams_wal else 0
+        memory_bytes = max(
+            tuning.ring_bytes(share) - wal_bytes, min(tuning.store_limit_bytes, wanted_parts * GOOD_PART_BYTES)
+        )
         most_bytes = min(MAX_PART_BYTES, limits.max_object_bytes, memory_bytes // wanted_parts)
         part_bytes = max(limits.min_part_bytes, _power_of_two_up_to(most_bytes))
         parts = min(wanted_parts, max(MIN_PARTS, memory_bytes // part_bytes))

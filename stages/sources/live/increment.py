@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from bbpipe.pgformats.changes import Changes
 from bbpipe.pgformats.incremental import encode_header
 from bbpipe.pgformats.relations import PAGE_BYTES, incremental_path, parse_relation_path
-from bbpipe.stages.sources.live.work import Listed
+from bbpipe.stages.sources.live.work import WorkItem
 
 
 @dataclass(frozen=True)
@@ -14,7 +14,7 @@ class Increment:
     changes: Changes
     parent_paths: Container[bytes]
 
-    def narrow(self, file: Listed) -> None:
+    def narrow(self, file: WorkItem) -> None:
         """Make an incremental file of it, unless it has to be stored whole."""
         if not file.size or file.size % PAGE_BYTES:
             return

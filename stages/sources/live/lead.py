@@ -52,7 +52,7 @@ from bbpipe.stages.sources.live.copier import Copier, CopySettings, Given
 from bbpipe.stages.sources.live.increment import Increment
 from bbpipe.stages.sources.live.inventory import Copied, Inventory
 from bbpipe.stages.sources.live.lane import WorkListed
-from bbpipe.stages.sources.live.walk import DataDirectory, listed
+from bbpipe.stages.sources.live.walk import DataDirectory, item_of
 from bbpipe.stages.sources.live.work import Batch, Task, WorkList
 
 
@@ -216,7 +216,7 @@ class LeadLive(Stage):
                 if not status:
                     hint = "raise max_slot_wal_keep_size, so that the temporary replication slot may hold it"
                     raise RunError(f"the server has removed WAL segment {name}, which the backup needs", hint)
-                yield Task(Batch(0, [listed(MAIN, path, status)], 1), 0)
+                yield Task(Batch(0, [item_of(MAIN, path, status)], 1), 0)
 
         for _ in self._copier.copy(tasks(), must_stay=True):
             self.cluster.session.connection.notice_loss(0)

@@ -10,7 +10,7 @@ from bbpipe.pgformats.relations import PAGE_BYTES, RelationFile, parse_relation_
 from bbpipe.pipeline.read_ahead import BATCH_READS
 from bbpipe.pipeline.reads import SLICE_BYTES, Piece
 from bbpipe.stages.sources.live.files import GROWTH_BYTES, MAX_WHOLE_FILE_BYTES, WholeFile
-from bbpipe.stages.sources.live.work import Listed
+from bbpipe.stages.sources.live.work import WorkItem
 
 _WRITTEN_IN_PLACE = (b"pg_xact/", b"pg_multixact/", b"pg_commit_ts/", b"pg_wal/")
 
@@ -24,7 +24,7 @@ class Wanted(msgspec.Struct):
     pieces: list[Piece]
 
 
-def wanted_of(file: Listed, part: range | None, *, joins_runs: bool) -> Wanted:
+def wanted_of(file: WorkItem, part: range | None, *, joins_runs: bool) -> Wanted:
     entry = file.stored_entry()
     path = file.entry().manifest_path if file.header else entry.manifest_path
     relation = parse_relation_path(path) if file.size else None

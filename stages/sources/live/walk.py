@@ -13,16 +13,16 @@ from bbpipe.pgformats.relations import is_left_out, is_temporary_relation, unlog
 from bbpipe.pipeline.errors import RunError
 from bbpipe.stages.skipped import judge_skipped
 from bbpipe.stages.sources.live.files import ClusterFiles, Status
-from bbpipe.stages.sources.live.work import Listed
+from bbpipe.stages.sources.live.work import WorkItem
 
 EMPTIED = frozenset(b"pg_stat_tmp pg_replslot pg_dynshmem pg_notify pg_serial pg_snapshots pg_subtrans".split())
 MAX_FOLLOWED_DEPTH = 20
 _DATABASE = re.compile(rb"(base|(pg_tblspc/\d+/)?PG_[^/]+)/\d+")
 
 
-def listed(archive: int, path: bytes, status: Status) -> Listed:
+def item_of(archive: int, path: bytes, status: Status) -> WorkItem:
     is_file = stat.S_ISREG(status.st_mode)
-    return Listed(archive, is_file, path, status.st_size if is_file else 0, status.st_mode & 0o777, status.st_mtime)
+    return WorkItem(archive, is_file, path, status.st_size if is_file else 0, status.st_mode & 0o777, status.st_mtime)
 
 
 class DataDirectory(msgspec.Struct, frozen=True):
@@ -37,16 +37,16 @@ class DataDirectory(msgspec.Struct, frozen=True):
     def _version_folder(self) -> bytes:
         return b"PG_%d_%d" % (self.major, self.catalog_version)
 
-    def walk(self) -> Iterator[Listed]:
+    def walk(self) -> Iterator[WorkItem]:
         """Tablespaces first. It leaves out pg_control, which must be read last, and the tablespaces' links."""
         for oid in self.tablespaces:
             root = b"pg_tblspc/%d/" % oid
             if status := self.files.status(root + self._version_folder):
-                yield listed(oid, self._version_folder, status)
+                yield item_of(oid, self._version_folder, status)
                 yield from self._walk(oid, root, self._version_folder)
         yield from self._walk(MAIN, b"", b"")
 
-    def _walk(self, archive: int, root: bytes, folder: bytes) -> Iterator[Listed]:
+    def _walk(self, archive: int, root: bytes, folder: bytes) -> Iterator[WorkItem]:
         """`folder` is relative to the archive, whose own path in the data directory is `root`."""
         names, prefix = self._names_to_take(root, folder), folder + b"/" if folder else b""
         for name, status in zip(names, self.files.statuses(root + prefix + name for name in names), strict=True):
@@ -58,17 +58,17 @@ class DataDirectory(msgspec.Struct, frozen=True):
             if status is None or whole_path == CONTROL_PATH:
                 continue
             if stat.S_ISREG(status.st_mode):
-                yield listed(archive, path, status)
+                yield item_of(archive, path, status)
             elif not stat.S_ISDIR(status.st_mode):
                 if not (stat.S_ISLNK(status.st_mode) and folder == b"pg_tblspc"):
                     self.warn(f"skipping special file {shown(whole_path)}")
                     judge_skipped(whole_path, self.warn)
             elif name != b"lost+found":
-                yield listed(archive, path, status)
+                yield item_of(archive, path, status)
                 if path == b"pg_wal":
-                    yield listed(archive, b"pg_wal/archive_status", status)
+                    yield item_of(archive, b"pg_wal/archive_status", status)
                     if self.major >= 17:
-                        yield listed(archive, b"pg_wal/summaries", status)
+                        yield item_of(archive, b"pg_wal/summaries", status)
                 elif not (is_emptied or self._is_tablespace(whole_path)):
                     yield from self._walk(archive, root, path)
 

@@ -24,7 +24,7 @@ _FRAME = struct.Struct("=BII")
 _UNDECIDED, _THERE, _GONE = range(3)
 
 
-class Listed(msgspec.Struct, array_like=True, gc=False):
+class WorkItem(msgspec.Struct, array_like=True, gc=False):
     archive: int
     is_file: bool
     path: bytes
@@ -52,7 +52,7 @@ class Batch(msgspec.Struct, frozen=True):
 
     position: int
     """Where it lies in the list, which also names it."""
-    files: list[Listed]
+    files: list[WorkItem]
     tasks: int
 
 
@@ -85,13 +85,13 @@ class WorkList:
         self._file = tempfile.TemporaryFile()  # noqa: SIM115
         self._next_task = SharedCounter()
         self._deciding = SharedLock()
-        self._decode = msgspec.msgpack.Decoder(list[Listed]).decode
-        self._waiting: list[Listed] = []
+        self._decode = msgspec.msgpack.Decoder(list[WorkItem]).decode
+        self._waiting: list[WorkItem] = []
         self._waiting_bytes = self._written_tasks = 0
         self._position = self._passed_tasks = 0
         """How far this process has come in taking tasks, and how many tasks the batches before that have."""
 
-    def add(self, file: Listed) -> None:
+    def add(self, file: WorkItem) -> None:
         task_bytes, tar_bytes = self.division.task_bytes, file.size + 2 * BLOCK_BYTES
         if len(self._waiting) == BATCH_FILES or self._waiting_bytes + tar_bytes > task_bytes:
             self._end_batch()

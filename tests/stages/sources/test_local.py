@@ -120,22 +120,25 @@ def test_session_timeouts_and_recycled_wal_do_no_harm(postgres, new_cluster, wor
     assert_restores(postgres, workdir / "copy", source)
 
 
-@pytest.mark.parametrize("new_size", [1000, 61 * MIB])
-def test_files_that_vanish_grow_or_shrink_while_they_wait(postgres, new_cluster, workdir, new_size):
+@pytest.mark.parametrize(("kind", "new_size"), [("local", 1000), ("local", 61 * MIB), ("sql", 1000)])
+def test_files_that_vanish_grow_or_shrink_while_they_wait(postgres, new_cluster, workdir, kind, new_size):
     # At this rate each takes three seconds, so the first is still being read when its copy appears.
     source, content = new_cluster(), os.urandom(60 * MIB)
     (folder := source.datadir / "extra").mkdir()
     for name in "ab":
         (folder / name).write_bytes(content)
     slowly = ["--set=source.max_rate=20MB/s", "--set=io.read_size=64KiB", "--set=io.write_size=128KiB"]
-    with Running("clone", source.dsn, workdir / "copy", LOCAL, *slowly) as running:
+    lanes = [LOCAL, "--set=io.readers=2"] if kind == "local" else ["--connections=2"]
+    with Running("clone", source.dsn, workdir / "copy", *lanes, *slowly) as running:
         wait_until(lambda: list(workdir.glob("copy/extra/*")), "the first of them")
-        running.signal_stage("read", signal.SIGSTOP)
+        for lane in ("read-1", "read-2"):
+            running.signal_stage(lane, signal.SIGSTOP)
         [begun] = os.listdir(workdir / "copy/extra")
         [waiting] = set("ab") - {begun}
         os.truncate(folder / begun, new_size)
         (folder / waiting).unlink()
-        running.signal_stage("read", signal.SIGCONT)
+        for lane in ("read-1", "read-2"):
+            running.signal_stage(lane, signal.SIGCONT)
         assert running.wait().returncode == 0, running.stderr
     copied = (workdir / "copy/extra" / begun).read_bytes()
     ending = content[-1000:] if new_size > len(content) else bytes(1000)
@@ -241,7 +244,7 @@ def test_stages_give_way_and_the_report_says_how(user, primary, workdir):
         "clone", primary.dsn, workdir / "copy", LOCAL, "--set=source.max_rate=40MB/s", "--json", **options
     ) as running:
         wait_until((workdir / "copy").exists, "the copy to start")
-        pid = running.stage_pids()["read"]
+        pid = running.stage_pids()["session"]
         nice, groups = os.getpriority(os.PRIO_PROCESS, pid), Path(f"/proc/{pid}/cgroup").read_text()
         assert subprocess.check_output(["ionice", "-p", str(pid)], text=True) == "best-effort: prio 7\n"
         said = running.wait().report["priority"]

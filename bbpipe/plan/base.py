@@ -117,6 +117,8 @@ class SourceKind:
     """Says how many lanes the source would have on this host. The job's memory is sized for them."""
     can_resume: Callable[[Job], bool] = lambda job: False
     """Says whether, in the given job, the source can keep a directory's journal and continue an earlier run."""
+    can_restart: bool = False
+    """Whether a source that cannot continue keeps a journal all the same, so that a later run can clear its files."""
 
 
 def source_kind(name: str) -> SourceKind:

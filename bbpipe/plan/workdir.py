@@ -15,8 +15,9 @@ def open_workdir(plan: Plan, source: SourceKind) -> Workdir | None:
     A directory that holds an earlier run's journal, or a standby to refresh, is locked from here on.
     """
     job, target = plan.job, plan.job.target
-    can_resume = target.refresh or (target.resume and job.io.sync != "off" and source.can_resume(job))
-    if not (can_resume or job.wal.create_slot):
+    wants_journal = target.resume and job.io.sync != "off"
+    can_resume = target.refresh or (wants_journal and source.can_resume(job))
+    if not (can_resume or job.wal.create_slot or (wants_journal and source.can_restart)):
         return None
     journal = Journal(os.fsencode(target.path))
     workdir = Workdir(journal=journal, state=State(), can_resume=can_resume, keep_failed=target.keep_failed)

@@ -57,6 +57,14 @@ def settle_restore(workdir: Workdir, origin: Origin, say: Say) -> None:
     announce(workdir.state, say)
 
 
+def settle_restart(workdir: Workdir, system_id: int) -> None:
+    """A source that cannot resume keeps nothing, and clears out only what an earlier run took from the same cluster."""
+    origin = workdir.state.origin
+    if origin and (origin.backups or origin.system_id != system_id):
+        raise other_origin(workdir, "cluster")
+    workdir.state.forget_files()
+
+
 def other_origin(workdir: Workdir, what: str) -> RunError:
     where = os.fsdecode(workdir.path)
     return RunError(

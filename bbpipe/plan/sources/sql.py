@@ -12,7 +12,9 @@ from bbpipe.plan.endpoint import SERVER_SETTINGS, choose_server
 from bbpipe.plan.live import LivePlan, algorithm_of, splits_files
 from bbpipe.plan.wal import plan_wal
 from bbpipe.stages.server.endpoint import Endpoint
+from bbpipe.stages.server.sql import connect_for_sql, system_id_of
 from bbpipe.stages.sources.live.sql.files import SqlFiles
+from bbpipe.stages.workdir.earlier import settle_restart
 
 if TYPE_CHECKING:
     from bbpipe.plan.parent import Parent
@@ -45,6 +47,9 @@ def _plan(plan: Plan, target: TargetPlan) -> list[Undo]:
             'for the speed of all connections, set source.manifest_checksums = "crc32c"',
         )
     endpoint, streams_wal = choose_server(plan, sql=True), job.wal.method == "stream"
+    if plan.workdir and not plan.workdir.is_fresh:
+        with connect_for_sql(endpoint, None, None) as connection:
+            settle_restart(plan.workdir, system_id_of(connection))
     live = LivePlan(plan=plan, endpoint=endpoint, parent=_find_parent(plan, endpoint), streams_wal=streams_wal)
     inlets = live.connect(target)
     window_bytes = _window_bytes(job, inlets)
@@ -80,4 +85,5 @@ KIND = SourceKind(
     plan=_plan,
     settings=(*SERVER_SETTINGS, "source.connections", "source.mptcp", "wal.slot", "wal.create_slot"),
     lanes=_lanes,
+    can_restart=True,
 )

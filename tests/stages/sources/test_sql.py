@@ -12,7 +12,7 @@ from bbpipe.stages.server.endpoint import Endpoint, parse_dsn
 from bbpipe.stages.server.file_reads import _CRC32C, _INDEX_HASH, _SHA256, Chunk, FileQuery
 from bbpipe.stages.server.sql import connect_for_sql
 from harness.account import give_to_server
-from harness.command import ONE_SHOT, Running, bbpipe, program_path
+from harness.command import Running, bbpipe, program_path
 from harness.links import SERVER_ADDRESS, shaped_links
 from harness.proof import assert_restores, assert_sound, combine_with_postgresql, verifybackup
 from harness.relay import Balancer, Message, Relay
@@ -49,7 +49,7 @@ def test_clone_under_load_survives_two_killed_connections_and_follows_its_source
     source.run("pgbench", "-iq", "-s3", "--tablespace=space")
     dsn = make_replicator(source)
     options = ["--connections=8", "--standby", "--slot=copy", f"-T{workdir}/space={workdir}/moved", "--json"]
-    slowly = ["--set=source.max_rate=25MB/s", *ONE_SHOT[:1]]
+    slowly = ["--set=source.max_rate=25MB/s", "--set=source.retries=0"]
     with source.pgbench_load(), Running("clone", dsn, workdir / "copy", *options, *slowly) as running:
         for pid in await_data_connections(source, 4)[:2]:
             source.sql("SELECT pg_terminate_backend(%s)", [pid])
@@ -129,11 +129,23 @@ def test_connection_that_cannot_be_replaced_leaves_no_hole_in_an_archive(postgre
 
 
 def test_lost_session_fails_at_once(primary, workdir):
-    options = ["--connections=2", "--set=source.max_rate=100kB/s", *ONE_SHOT]
+    options = ["--connections=2", "--set=source.max_rate=100kB/s", "--set=source.retries=0"]
     with Running("clone", primary.dsn, workdir / "copy", *options) as running:
         await_data_connections(primary, 1)
         primary.sql("SELECT pg_terminate_backend(pid) FROM pg_locks WHERE locktype = 'advisory'")
         assert (running.wait(15).returncode, listing(workdir)) == (1, {})
+
+
+def test_killed_clone_is_started_over_but_only_from_its_own_cluster(postgres, primary, new_cluster, workdir):
+    options = [workdir / "copy", "--connections=2"]
+    with Running("clone", primary.dsn, *options, SLOWLY) as running:
+        wait_until(lambda: list(workdir.glob("copy/base/*/*")), "the first files")
+        running.kill()
+    left = listing(workdir)
+    refused = bbpipe("clone", new_cluster(fresh=True).dsn, *options, check=False)
+    assert (refused.returncode, "another cluster" in refused.stderr, listing(workdir)) == (1, True, left)
+    bbpipe("clone", primary.dsn, *options)
+    assert_restores(postgres, workdir / "copy", primary)
 
 
 def test_no_byte_comes_from_another_server(postgres, new_cluster, workdir):

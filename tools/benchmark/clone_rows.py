@@ -153,7 +153,7 @@ def empty(bench: Bench) -> Iterator[Finding]:
         ours, peer = bench.race(contenders, warm=source.datadir).values()
     extra = ours.seconds - peer.seconds
     yield Finding(
-        "clone of an empty cluster", str(ours), f"pg_basebackup {peer}", f"{extra:+.2f} s", "+0.5 s", extra <= 0.5
+        "clone of an empty cluster", str(ours), f"pg_basebackup {peer}", f"{extra:+.2f} s", "+0.25 s", extra <= 0.25
     )
 
 

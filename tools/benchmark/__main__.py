@@ -7,7 +7,16 @@ from pathlib import Path
 
 import msgspec
 
-from benchmark import backup_rows, clone_rows, history_rows, local_rows, resume_rows
+from benchmark import (
+    backup_rows,
+    clone_rows,
+    connection_rows,
+    distant_rows,
+    history_rows,
+    lane_rows,
+    local_rows,
+    resume_rows,
+)
 from benchmark.bench import Bench
 from benchmark.chart import draw, draw_terminal
 from benchmark.datasets import FULL_SCALE
@@ -21,6 +30,9 @@ ROWS: dict[str, Row] = {
     "replayed": clone_rows.replayed,
     "tls": clone_rows.tls,
     "mptcp": clone_rows.mptcp,
+    "capped": connection_rows.capped,
+    "sql": connection_rows.sql,
+    "lanes": lane_rows.lanes,
     "small-files": clone_rows.small_files,
     "million-files": clone_rows.million_files,
     "empty": clone_rows.empty,
@@ -31,6 +43,7 @@ ROWS: dict[str, Row] = {
     "verify": backup_rows.verify,
     "combine": backup_rows.combine,
     "s3": backup_rows.s3,
+    "distant-s3": distant_rows.s3,
     "local": local_rows.full,
     "local-incremental": local_rows.incremental,
     "page-cache": local_rows.page_cache,

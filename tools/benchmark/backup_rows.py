@@ -143,12 +143,11 @@ def _download(server: S3Server, key: str) -> None:
 
 def s3(bench: Bench) -> Iterator[Finding]:
     with s3_server() as server:
-        command = ["env", *(f"{name}={value}" for name, value in server.env.items()), program_path()]
         with bench.server() as source:
             size = cluster_bytes(source)
-            timed([*command, "backup", plain_dsn(source), f"s3://{BUCKET}/full"])
+            bbpipe("backup", plain_dsn(source), f"s3://{BUCKET}/full", env=server.env)
         contenders = {
-            "bbpipe": lambda: timed([*command, "restore", f"s3://{BUCKET}/full", bench.out]),
+            "bbpipe": lambda: bbpipe("restore", f"s3://{BUCKET}/full", bench.out, env=server.env),
             "download": lambda: timed_call(partial(_download, server, "full/base.tar")),
             "fio": lambda: fio(bench.out, size),
         }

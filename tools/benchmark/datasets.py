@@ -33,6 +33,15 @@ def pgbench(scale: int) -> Dataset:
     return Dataset(f"pgbench-{scale}", lambda cluster: cluster.pgbench_init(scale))
 
 
+def partitioned(scale: int) -> Dataset:
+    """pgbench, with its large table in 64 of equal size."""
+
+    def fill(cluster: Cluster) -> None:
+        cluster.run("pgbench", "--initialize", "--quiet", f"--scale={scale}", "--partitions=64")
+
+    return Dataset(f"partitioned-{scale}", fill)
+
+
 def small_tables(files: int) -> Dataset:
     """Tables of one row, each with a primary key: a file of 8 KiB and one of 16 KiB."""
     create = SQL("CREATE TABLE {0} (id int PRIMARY KEY); INSERT INTO {0} VALUES (1)")

@@ -50,6 +50,7 @@ class DirectLink(ServerLink):
         self._due_bytes = 0
         """How much the server is sure to send, unless files have shrunk."""
         self._wake_bytes = 1
+        self._is_drained = False
         channel.take_over()
 
     def ask(self, chunks: Sequence[Chunk]) -> None:
@@ -84,19 +85,26 @@ class DirectLink(ServerLink):
                 raise FormatError(f"it has a message of the unknown type {bytes([kind])!r}")
 
     def _receive(self) -> None:
-        room, began = self._buffer.room(), time.monotonic()
-        while not (count := self._channel.read_into(room)):
-            self._send()
-            wake_bytes = WAKE_BYTES if self._due_bytes > 2 * WAKE_BYTES else 1
-            if wake_bytes != self._wake_bytes:
-                self._channel.wake_for(wake_bytes)
-                self._wake_bytes = wake_bytes
-            since = time.monotonic()
-            self._channel.wait()
-            self._context.starved(time.monotonic() - since)
-            if 0 < self._timeout_seconds < since - began:
-                raise silent_server(self._timeout_seconds)
+        room, began, count = self._buffer.room(), time.monotonic(), 0
+        while not count:
+            # Reading again at once would take the server's writes one by one, which costs more than their bytes.
+            if self._is_drained:
+                self._wait(began)
+            count = self._channel.read_into(room)
+            self._is_drained = count < len(room)
         self._buffer.received(count)
+
+    def _wait(self, began: float) -> None:
+        self._send()
+        wake_bytes = WAKE_BYTES if self._due_bytes > 2 * WAKE_BYTES else 1
+        if wake_bytes != self._wake_bytes:
+            self._channel.wake_for(wake_bytes)
+            self._wake_bytes = wake_bytes
+        since = time.monotonic()
+        self._channel.wait()
+        self._context.starved(time.monotonic() - since)
+        if 0 < self._timeout_seconds < since - began:
+            raise silent_server(self._timeout_seconds)
 
     def _send(self) -> None:
         """This never waits, since the server reads no statement while it waits for us to read its rows."""

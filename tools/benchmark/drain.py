@@ -1,17 +1,20 @@
 """The least that a client can do: ask for a backup, and read it into one buffer. Needs a trusting server."""
 
 import os
+import select
 import socket
 import ssl
 import struct
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from benchmark.timing import Run
 from harness.relay import Message
 
 COMMAND = b"BASE_BACKUP (PROGRESS, CHECKPOINT 'fast', WAIT false, MANIFEST 'yes')"
+WAKE_BYTES, WAKE_MILLISECONDS = 256 << 10, 10
+"""As in the product, the client sleeps until this much has come, or for this long."""
 _PROTOCOL_3, _TLS_REQUEST = 196608, 80877103
 _READY = bytes(Message(b"Z", b"I"))
 
@@ -43,7 +46,7 @@ def drain(port: int, *, tls: bool = False, keep: Callable[[memoryview], object] 
 
 def _read_reply(sock: socket.socket, keep: Callable[[memoryview], object] | None) -> int:
     buffer, total = memoryview(bytearray(1 << 20)), 0
-    while count := sock.recv_into(buffer):
+    for count in _receive(sock, buffer):
         total += count
         if keep:
             keep(buffer[:count])
@@ -53,3 +56,24 @@ def _read_reply(sock: socket.socket, keep: Callable[[memoryview], object] | None
         ):
             return total
     raise ConnectionError("the server closed the connection")
+
+
+def _receive(sock: socket.socket, buffer: memoryview) -> Iterator[int]:
+    """Yield the number of bytes that each read has put into the buffer, until the connection is closed."""
+    sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, WAKE_BYTES)
+    sock.setblocking(False)
+    poller = select.poll()
+    poller.register(sock, select.POLLIN)
+    # A TLS read gives one record, so there a short count does not mean that the socket is empty.
+    reads_all = not isinstance(sock, ssl.SSLSocket)
+    while True:
+        try:
+            count = sock.recv_into(buffer)
+        except (BlockingIOError, ssl.SSLWantReadError):
+            poller.poll(WAKE_MILLISECONDS)
+            continue
+        if not count:
+            return
+        yield count
+        if reads_all and count < len(buffer):
+            poller.poll(WAKE_MILLISECONDS)

@@ -1,4 +1,4 @@
-"""Names the packages and builds the C extension; everything else is declared in pyproject.toml."""
+"""Names the packages and builds the C extensions; everything else is declared in pyproject.toml."""
 
 from glob import glob
 
@@ -15,18 +15,20 @@ def packages() -> list[str]:
     return find_packages(include=["bbpipe", "bbpipe.*"], exclude=linked) + [f"bbpipe.{name}" for name in inner]
 
 
+def extension(folder: str) -> Extension:
+    return Extension(
+        f"bbpipe.{folder}._native",
+        sources=sorted(glob(f"{folder}/native/*.c")),
+        depends=sorted(glob(f"{folder}/native/*.h")),
+        define_macros=[("Py_LIMITED_API", "0x030B0000")],
+        extra_compile_args=["-O3", "-Wall", "-Wextra", "-Wno-unused-parameter"],
+        py_limited_api=True,
+    )
+
+
 setup(
     packages=packages(),
     package_dir={"bbpipe": "bbpipe", **{f"bbpipe.{folder}": folder for folder in FOLDERS}},
-    ext_modules=[
-        Extension(
-            "bbpipe.pipeline._native",
-            sources=sorted(glob("pipeline/native/*.c")),
-            depends=sorted(glob("pipeline/native/*.h")),
-            define_macros=[("Py_LIMITED_API", "0x030B0000")],
-            extra_compile_args=["-O3", "-Wall", "-Wextra", "-Wno-unused-parameter"],
-            py_limited_api=True,
-        )
-    ],
+    ext_modules=[extension("pgformats"), extension("pipeline")],
     options={"bdist_wheel": {"py_limited_api": "cp311"}},
 )

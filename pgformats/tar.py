@@ -1,12 +1,12 @@
 """Tar as PostgreSQL writes it, and as GNU tar repacks it. The decoder accepts input split anywhere."""
 
-import struct
 from collections.abc import Callable, Iterator
 from enum import Enum
 from zlib import adler32
 
 import msgspec
 
+from bbpipe.pgformats._native import tar_fields, tar_modified_seconds
 from bbpipe.pgformats.errors import FormatError, shown
 
 BLOCK_BYTES = 512
@@ -16,7 +16,7 @@ MAX_EXTENSION_BYTES = 1 << 16
 """The limit on the size of a pax header or a GNU long name."""
 MAX_MEMBER_BYTES = 1 << 44
 
-_FIELDS = struct.Struct("100s8s16x12s12s8sc100s6s82x155s12x")
+_EMPTY_BLOCK = bytes(BLOCK_BYTES)
 _CHECKSUM = slice(148, 156)
 
 
@@ -136,16 +136,14 @@ class TarDecoder:
         return member
 
     def _read_header(self, header: bytes) -> TarMember | None:
-        total = _byte_sum(header)
-        if not total:
+        if header == _EMPTY_BLOCK:
             self._terminated = not self._skipping
             return None
-        name, mode, size_field, _, checksum, flag, link, magic, prefix = _FIELDS.unpack(header)
         if self._terminated:
             raise FormatError(f"there is data past the end of the archive, {self._place()}")
-        if not magic.startswith(b"ustar") or _number(checksum) != total - sum(checksum) + 8 * ord(" "):
+        if not (fields := tar_fields(header)):
             raise FormatError(f"the tar header {self._place()} is damaged")
-        size = _number(size_field)
+        flag, name, link, size, mode = fields
         if flag in _EXTENSIONS:
             if not 0 < size <= MAX_EXTENSION_BYTES:
                 raise FormatError(
@@ -153,10 +151,6 @@ class TarDecoder:
                 )
             self._extension, self._wanted_bytes = flag, size
             return None
-        name = name.partition(b"\0")[0]
-        if prefix[0] and magic == b"ustar\0":
-            name = prefix.partition(b"\0")[0] + b"/" + name
-        link = link.partition(b"\0")[0]
         if overrides := self._overrides:
             name, link = overrides.get(b"path", name), overrides.get(b"linkpath", link)
             size = _decimal(overrides.get(b"size", b"%d" % size))
@@ -168,7 +162,7 @@ class TarDecoder:
         if not 0 <= size <= (MAX_MEMBER_BYTES if kind is Kind.FILE else 0):
             raise FormatError(f"{shown(name)} declares the impossible size {size}")
         self._body_left, self._padding_left = size, padding_bytes(size)
-        return TarMember(kind, self._path, size, _number(mode) & 0o777, link, header) if self._path else None
+        return TarMember(kind, self._path, size, mode & 0o777, link, header) if self._path else None
 
     def _place(self) -> str:
         return f"after {shown(self._path)}" if self._path else "at the start"
@@ -217,7 +211,7 @@ def make_header(
 
 
 def modified_seconds_of(header: bytes) -> int:
-    return _number(header[136:148])
+    return tar_modified_seconds(header)
 
 
 def resized_header(header: bytes, size: int) -> bytes:
@@ -240,16 +234,6 @@ def _byte_sum(header: bytes) -> int:
 def _encoded(value: int, width: int) -> bytes:
     """A numeric field in octal, or in GNU's base-256 form if the value is too large for that."""
     return b"%0*o " % (width - 1, value) if value < 8 ** (width - 1) else b"\x80" + value.to_bytes(width - 1)
-
-
-def _number(field: bytes) -> int:
-    """The value of a numeric field, or -1 if it holds no number."""
-    if field[0] == 0x80:
-        return int.from_bytes(field[1:])
-    try:
-        return int(field.strip(b"\0 ") or b"0", 8)
-    except ValueError:
-        return -1
 
 
 def _decimal(text: bytes) -> int:

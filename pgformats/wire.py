@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 import msgspec
 
+from bbpipe.pgformats._native import take_copy_data
 from bbpipe.pgformats.errors import FormatError
 
 MAX_MESSAGE_BYTES = 1 << 20
@@ -33,6 +34,7 @@ class MessageDecoder:
     """
 
     def __init__(self, *, typed_copy_data: bool) -> None:
+        self._is_typed = typed_copy_data
         self._data_prefix_bytes = _HEADER.size + 1 if typed_copy_data else _HEADER.size
         self._partial = bytearray()
         self._data_left = 0
@@ -41,13 +43,8 @@ class MessageDecoder:
         pieces: list[memoryview] = []
         position, end = 0, len(view)
         while position < end:
-            if self._data_left:
-                piece = view[position : position + self._data_left]
-                pieces.append(piece)
-                self._data_left -= len(piece)
-                position += len(piece)
             if not self._partial:
-                position = self._take_whole_data(view, position, pieces)
+                position, self._data_left = take_copy_data(view, position, self._data_left, self._is_typed, pieces)
             if position < end:
                 position, message = self._gather(view, position)
                 if message:
@@ -57,20 +54,6 @@ class MessageDecoder:
                     yield message
         if pieces:
             yield Data(pieces)
-
-    def _take_whole_data(self, view: memoryview, position: int, pieces: list[memoryview]) -> int:
-        """Take data messages for as long as they lie whole in the view. Nearly all bytes pass through here."""
-        prefix, end = self._data_prefix_bytes, len(view)
-        unpack, append = _HEADER.unpack_from, pieces.append
-        while position + prefix < end:
-            kind, length = unpack(view, position)
-            start, stop = position + prefix, position + 1 + length
-            # A prefix of 6 bytes ends with the sub-type, and 0x64 is "d".
-            if kind != b"d" or not start < stop <= end or (prefix == 6 and view[start - 1] != 0x64):
-                break
-            append(view[start:stop])
-            position = stop
-        return position
 
     def _gather(self, view: memoryview, position: int) -> tuple[int, Message | None]:
         """Collect a message, or just the start of a data message, across feeds."""

@@ -33,20 +33,20 @@ class Checksum:
         return b""
 
 
-class _Crc32c(Checksum):
-    __slots__ = ("_value",)
+class Crc32c(Checksum):
+    __slots__ = ("value",)
 
     def __init__(self) -> None:
-        self._value = 0
+        self.value = 0
 
     def update_all(self, pieces: Sequence[bytes | memoryview]) -> None:
-        value, update = self._value, crc32.iscsi
+        value, update = self.value, crc32.iscsi
         for piece in pieces:
             value = update(piece, value)
-        self._value = value
+        self.value = value
 
     def digest(self) -> bytes:
-        return self._value.to_bytes(4, "little")
+        return self.value.to_bytes(4, "little")
 
 
 class _Sha(Checksum):
@@ -65,7 +65,7 @@ class _Sha(Checksum):
 
 def new_checksum(algorithm: Algorithm) -> Checksum:
     if algorithm == "crc32c":
-        return _Crc32c()
+        return Crc32c()
     return Checksum() if algorithm == "none" else _Sha(algorithm)
 
 

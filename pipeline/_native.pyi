@@ -1,5 +1,6 @@
 """The C extension. Failed system calls raise OSError, and calls that may wait release the GIL."""
 
+from collections.abc import Callable
 from typing import final
 
 def fallocate(fd: int, offset: int, length: int, /) -> None: ...
@@ -30,6 +31,9 @@ def skip_wal_records(page: bytes | memoryview, offset: int, /) -> int:
 
 def gather(area: memoryview, used: int, pieces: list[memoryview], /) -> tuple[int, list[memoryview]]:
     """Copy the pieces to `area[used:]`. Return the new value of `used`, and the pieces that did not fit."""
+
+gather_crc32c: Callable[[memoryview, int, list[memoryview], int], tuple[int, list[memoryview], int]] | None
+"""As `gather`, but it also takes a CRC32C, and returns it with the copied bytes added. Some CPUs lack it."""
 
 def map_aligned(fd: int, size: int, alignment: int, advice: int, /) -> memoryview:
     """Map the file at an aligned address for the life of the process. A failure to apply `advice` is ignored."""

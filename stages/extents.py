@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from bbpipe.pgformats.archives import UNKNOWN_SIZE, Entry
 from bbpipe.pgformats.tar import Kind
-from bbpipe.pipeline._native import gather
+from bbpipe.pipeline._native import gather, gather_crc32c
 from bbpipe.pipeline.context import Context
 from bbpipe.pipeline.memory import ALIGNMENT_BYTES, round_up
 from bbpipe.pipeline.ring import Outbox, Ring
@@ -22,7 +22,7 @@ from bbpipe.stages.records import (
     TurnEnds,
     encode_records,
 )
-from bbpipe.stages.sink import FileSink
+from bbpipe.stages.sink import FileSink, PiecesToSum
 
 _RECORD_OVERHEAD_BYTES = 64
 _SPARE_BYTES = 256
@@ -68,6 +68,13 @@ class ExtentSink(FileSink):
         )
 
     def write(self, pieces: list[memoryview]) -> None:
+        if gather_crc32c is not None and type(pieces) is PiecesToSum:
+            self._used, rest, crc = gather_crc32c(self._area, self._used, pieces, pieces.crc_before)
+            while rest:
+                self._go_on_in_next_slot()
+                self._used, rest, crc = gather_crc32c(self._area, self._used, rest, crc)
+            pieces.crc_after = crc
+            return
         self._used, rest = gather(self._area, self._used, pieces)
         while rest:
             self._go_on_in_next_slot()

@@ -8,6 +8,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 
 from bbpipe.pgformats.archives import Entry
+from bbpipe.pgformats.checksums import Checksum, Crc32c
 from bbpipe.pgformats.tar import Kind
 from bbpipe.pipeline.context import Context
 from bbpipe.stages.facts import Delivered
@@ -171,6 +172,29 @@ class Discard(FileSink):
 
     def mark(self, mark: Mark) -> None:
         self._context.post(Delivered(mark.stage, mark.token))
+
+
+class PiecesToSum(list[memoryview]):
+    """Pieces whose sender wants their CRC32C. A sink may compute that as it copies them, which saves a pass."""
+
+    __slots__ = ("crc_after", "crc_before")
+    crc_before: int
+    crc_after: int | None
+
+
+def write_summed(sink: FileSink, pieces: list[memoryview], checksum: Checksum) -> None:
+    """Give a sink the pieces, and add them to the checksum. For a small file, doing each by itself is quicker."""
+    if type(checksum) is not Crc32c:
+        checksum.update_all(pieces)
+        sink.write(pieces)
+        return
+    offer = PiecesToSum(pieces)
+    offer.crc_before, offer.crc_after = checksum.value, None
+    sink.write(offer)
+    if offer.crc_after is None:
+        checksum.update_all(pieces)
+    else:
+        checksum.value = offer.crc_after
 
 
 def put_file(sink: FileSink, archive: int, path: bytes, content: bytes, mode: int) -> None:

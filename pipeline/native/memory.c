@@ -12,7 +12,7 @@
 #define STREAM_MIN_BYTES 16384
 
 /* An ordinary store first fetches the line that it replaces. These go past the cache, at twice the speed. */
-static void stream(char *to, const char *from, size_t bytes)
+static uint32_t stream(char *to, const char *from, size_t bytes, uint32_t state)
 {
 #ifdef __SSE2__
     if (bytes >= STREAM_MIN_BYTES) {
@@ -25,17 +25,16 @@ static void stream(char *to, const char *from, size_t bytes)
     }
 #endif
     memcpy(to, from, bytes);
+    return state;
 }
 
-static PyObject *gather(PyObject *module, PyObject *args)
+PyObject *gather_pieces(Py_buffer *area, Py_ssize_t *used, PyObject *pieces, copier copy, uint32_t *state)
 {
-    Py_buffer area, piece;
-    Py_ssize_t used, index = 0;
-    PyObject *pieces, *rest = NULL;
+    Py_buffer piece;
+    Py_ssize_t index = 0;
+    PyObject *rest = NULL;
 
-    if (!PyArg_ParseTuple(args, "w*nO!", &area, &used, &PyList_Type, &pieces))
-        return NULL;
-    if (used < 0 || used > area.len)
+    if (*used < 0 || *used > area->len)
         PyErr_SetString(PyExc_ValueError, "the position is outside the area");
     for (; !PyErr_Occurred() && index < PyList_Size(pieces); index++) {
         PyObject *item = PyList_GetItem(pieces, index);
@@ -44,10 +43,10 @@ static PyObject *gather(PyObject *module, PyObject *args)
         if (PyObject_GetBuffer(item, &piece, PyBUF_SIMPLE) < 0)
             break;
         length = piece.len;
-        count = length < area.len - used ? length : area.len - used;
-        stream((char *)area.buf + used, piece.buf, count);
+        count = length < area->len - *used ? length : area->len - *used;
+        *state = copy((char *)area->buf + *used, piece.buf, count, *state);
         PyBuffer_Release(&piece);
-        used += count;
+        *used += count;
         if (count < length) {
             PyObject *tail = PySequence_GetSlice(item, count, length);
 
@@ -61,10 +60,23 @@ static PyObject *gather(PyObject *module, PyObject *args)
 #ifdef __SSE2__
     _mm_sfence();
 #endif
-    PyBuffer_Release(&area);
     if (PyErr_Occurred())
         return NULL;
-    return Py_BuildValue("nN", used, rest ? rest : PyList_New(0));
+    return rest ? rest : PyList_New(0);
+}
+
+static PyObject *gather(PyObject *module, PyObject *args)
+{
+    Py_buffer area;
+    Py_ssize_t used;
+    PyObject *pieces, *rest;
+    uint32_t unused = 0;
+
+    if (!PyArg_ParseTuple(args, "w*nO!", &area, &used, &PyList_Type, &pieces))
+        return NULL;
+    rest = gather_pieces(&area, &used, pieces, stream, &unused);
+    PyBuffer_Release(&area);
+    return rest ? Py_BuildValue("nN", used, rest) : NULL;
 }
 
 static PyObject *map_aligned(PyObject *module, PyObject *args)

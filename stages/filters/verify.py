@@ -10,7 +10,8 @@ from bbpipe.pipeline.context import Context
 from bbpipe.pipeline.errors import DamageError, Problem, UsageError
 from bbpipe.stages.facts import Verified
 from bbpipe.stages.news import ManifestEnded
-from bbpipe.stages.sink import FileSink, Filter
+from bbpipe.stages.records import SMALL_FILE_BYTES
+from bbpipe.stages.sink import FileSink, Filter, write_summed
 
 MAX_LISTED = 20
 _SIZE_BYTES = 6
@@ -60,14 +61,15 @@ class Verify(Filter):
         self._entry: Entry | None = None
         self._checksum = new_checksum(algorithm)
         self._manifest: ManifestDecoder | None = None
-        self._has_compared = False
+        self._is_large = self._has_compared = False
         self._verified = 0
         self._findings: list[str] = []
 
     def open(self, entry: Entry) -> None:
         if entry.archive == MANIFEST:
-            self._manifest = ManifestDecoder()
+            self._manifest, self._is_large = ManifestDecoder(), False
         else:
+            self._is_large = entry.size >= SMALL_FILE_BYTES
             self._path, self._entry = entry.manifest_path, entry
             if self._path in self._seen:
                 raise DamageError(f"{shown(self._path)} came twice", self._hint)
@@ -75,6 +77,9 @@ class Verify(Filter):
         self.onward.open(entry)
 
     def write(self, pieces: list[memoryview]) -> None:
+        if self._is_large:
+            write_summed(self.onward, pieces, self._checksum)
+            return
         if self._manifest:
             for piece in pieces:
                 self._compare(self._manifest.feed(piece))

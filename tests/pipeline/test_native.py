@@ -1,10 +1,13 @@
 """The C copy does what a plain one would."""
 
+import random
+
 import pytest
+from fastcrc import crc32
 from hypothesis import given
 from hypothesis import strategies as st
 
-from bbpipe.pipeline._native import gather
+from bbpipe.pipeline._native import gather, gather_crc32c
 
 
 @given(
@@ -27,3 +30,19 @@ def test_native_gather_fills_the_area_and_gives_back_the_rest(sizes, room, start
 def test_native_gather_refuses_a_position_outside_the_area():
     with pytest.raises(ValueError, match="outside"):
         gather(memoryview(bytearray(4)), 5, [])
+
+
+@pytest.mark.skipif(not gather_crc32c, reason="this CPU lacks the instruction")
+def test_native_gather_with_a_crc_sums_just_what_it_copies():
+    generator = random.Random(3)
+    source = memoryview(generator.randbytes(50_000))
+    for _ in range(1000):
+        sizes = generator.choices([0, 1, 7, 8, 63, 64, 4095, 4096, 4097, 4160, 32768, 40001], k=generator.randint(0, 4))
+        pieces = [source[generator.randrange(9000) :][:size] for size in sizes]
+        start, before = generator.randrange(200), generator.randbytes(generator.randrange(9))
+        area = memoryview(bytearray(start + generator.randrange(90_000) + 64))
+        used, rest, crc = gather_crc32c(area[:-64], start, pieces, crc32.iscsi(before))
+        assert used == min(len(area) - 64, start + sum(sizes))
+        assert bytes(area[start:used]) + b"".join(rest) == b"".join(pieces)
+        assert crc == crc32.iscsi(before + area[start:used])
+        assert bytes(area[:start]) + area[used:] == bytes(len(area) - used + start)

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from bbpipe.config import Job
 from bbpipe.pgformats.archives import MANIFEST
 from bbpipe.pipeline.memory import ALIGNMENT_BYTES
-from bbpipe.pipeline.quantities import KIB
+from bbpipe.pipeline.quantities import MIB
 from bbpipe.pipeline.roles import Role
 from bbpipe.pipeline.stage import Undo
 from bbpipe.plan.base import Flow, Plan, SourceKind, TargetPlan
@@ -40,9 +40,12 @@ from bbpipe.stages.workdir.workdir import Workdir
 if TYPE_CHECKING:
     from bbpipe.plan.parent import Parent
 
-BYTES_SLOTS = 8
-BYTES_SLOT_BYTES = 512 * KIB
-"""The ring from receive to parse is small, so that its data is still in the CPU's cache when parse reads it."""
+BYTES_SLOTS = 4
+BYTES_SLOT_BYTES = MIB
+"""The ring from receive to parse is small, so that its data is still in the CPU's cache when parse reads it.
+
+Its slots are few and large, since each costs both stages a wake-up.
+"""
 
 
 def _plan(plan: Plan, target: TargetPlan) -> list[Undo]:

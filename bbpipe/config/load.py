@@ -1,9 +1,7 @@
 """Reads a job from a config file, from --set options, or from plain values."""
 
-import difflib
 import os
 import re
-import tomllib
 from collections.abc import Iterable, Mapping
 from functools import cache
 from typing import Any
@@ -28,6 +26,8 @@ def load_job(path: str | os.PathLike[str], settings: Iterable[str] = ()) -> Job:
 
 
 def read_config(path: str | os.PathLike[str]) -> Values:
+    import tomllib
+
     try:
         with open(path, "rb") as file:
             content = file.read(MAX_CONFIG_BYTES + 1)
@@ -139,6 +139,8 @@ def parse_quantity(text: str) -> int:
 
 
 def _toml_value(text: str) -> Any:
+    import tomllib
+
     try:
         return tomllib.loads(f"value = {text}")["value"]
     except (ValueError, RecursionError):
@@ -191,6 +193,8 @@ def _expected(kind: inspect.Type) -> str:
 
 
 def _unknown(name: str) -> Problem:
+    import difflib
+
     known = [f"{section}.{key}" for section, keys in _schema().items() for key in keys]
     key = name.lower().rpartition(".")[2]
     elsewhere = [full for full in known if full.endswith(f".{key}")]

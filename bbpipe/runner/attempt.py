@@ -24,6 +24,7 @@ from bbpipe.pipeline.supervisor import Supervisor
 from bbpipe.plan.planner import make_plan
 from bbpipe.runner.events import Event, Spawned, encode_event
 from bbpipe.runner.report import Report
+from bbpipe.runner.slim_imports import import_slim_psycopg
 from bbpipe.runner.tally import Tally
 
 
@@ -66,6 +67,8 @@ class _Link:
 
 
 def _attempt(job: Job, link: _Link, tally: Tally, *, dry_run: bool) -> Report:
+    if job.source.type != "backup":
+        import_slim_psycopg()
     plan = make_plan(job)
     for notice in plan.notices:
         link.on_notice(notice)

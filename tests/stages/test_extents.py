@@ -6,10 +6,12 @@ import threading
 import pytest
 
 from bbpipe.pgformats.archives import MAIN, UNKNOWN_SIZE, Entry
+from bbpipe.pgformats.checksums import digest_of, new_checksum
 from bbpipe.pgformats.tar import Kind
 from bbpipe.pipeline.ring import Inbox, Ring
 from bbpipe.stages.extents import ExtentSink
 from bbpipe.stages.records import RECORD_BYTES, SMALL_FILE_BYTES, Cut, Directory, Extent, Mark, Removal, decode_records
+from bbpipe.stages.sink import Discard, write_summed
 
 SLOT_BYTES = SMALL_FILE_BYTES
 SIZES = [0, 1, 4095, 4096, 4097, SLOT_BYTES - 1, SLOT_BYTES, SLOT_BYTES + 1, 2 * SLOT_BYTES, 300_001]
@@ -32,6 +34,21 @@ def published(rings, context):
                 assert (record.start % 4096, record.offset % 4096) == (0, 0)
                 assert record.closes or record.length % 4096 == 0
             yield record, bytes(slot.area[record.start : record.start + record.length])
+
+
+@pytest.mark.parametrize("algorithm", ["crc32c", "sha256"])
+@pytest.mark.parametrize("copies", [True, False])
+def test_checksum_is_the_same_whoever_computes_it(algorithm, copies, rings, context):
+    content, checksum = memoryview(random.Random(0).randbytes(900_001)), new_checksum(algorithm)
+    sink = ExtentSink(rings, context) if copies else Discard(context)
+    sink.open(Entry(MAIN, Kind.FILE, b"file", len(content), 0o600))
+    for start in range(0, len(content), 300_000):
+        write_summed(sink, [content[start : start + 77], content[start + 77 : start + 300_000]], checksum)
+        sink.pause()
+    sink.close()
+    sink.finish()
+    assert checksum.digest() == digest_of(algorithm, content)
+    assert not copies or b"".join(data for _, data in published(rings, context)) == content
 
 
 def put_in_pieces(sink, path, content, size, rng):

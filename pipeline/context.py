@@ -1,5 +1,6 @@
 """A stage's view of its run: facts, notices, cancellation and counters. Any thread of the stage may use it."""
 
+import os
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -11,6 +12,7 @@ import zmq
 
 from bbpipe.pipeline import outlet
 from bbpipe.pipeline.errors import BbpipeError, Cancelled, as_expected
+from bbpipe.pipeline.memory import Semaphore
 from bbpipe.pipeline.messages import (
     Alone,
     AnyFact,
@@ -43,9 +45,11 @@ TICK_SECONDS = 0.1
 
 
 class Context:
-    def __init__(self, name: str, address: str, meter: Meter) -> None:
+    def __init__(self, name: str, address: str, meter: Meter, bell: Semaphore) -> None:
         self.name = name
         self.meter = meter
+        self.bell = bell
+        """Any stage may release this to wake the stage that commits, which cannot wait on all its rings at once."""
         self.spoiled = False
         """Whether this stage has called `spoil`."""
         self.cleanup = ExitStack()
@@ -54,6 +58,7 @@ class Context:
         Any error has been reported by then. The callbacks must be quick, and must not wait on this context.
         """
         self._facts = Facts()
+        self._alarms: dict[str, int] = {}
         self._cancelled = self._started = self._dismissed = False
         self._changed = threading.Condition()
         self._metered_thread = threading.get_ident()
@@ -90,7 +95,7 @@ class Context:
         account(time.monotonic() - since)
 
     def post(self, fact: Fact) -> None:
-        """Send a fact to every stage, including this one."""
+        """Send a fact to its recipient, or else to every stage, including this one."""
         self._send(Posted.of(fact))
 
     def latest(self, kind: type[AnyFact], key: str | None = None) -> AnyFact | None:
@@ -105,6 +110,13 @@ class Context:
         fact = self.latest(kind)
         assert fact is not None
         return fact
+
+    def alarm_for(self, kind: type[Fact]) -> int:
+        """A descriptor that is readable once there is a fact of that type, for a thread that also waits on a socket."""
+        with self._changed:
+            if kind.__name__ not in self._alarms:
+                self._alarms[kind.__name__] = os.eventfd(0 if self.latest(kind) is None else 1)
+            return self._alarms[kind.__name__]
 
     def wait_until(self, condition: Callable[[], bool]) -> None:
         """Wait until `condition` holds. It is tested again on each control message, on `wake`, and at every tick."""
@@ -216,6 +228,8 @@ class Context:
                 match message:
                     case Posted():
                         self._facts.add(message)
+                        if message.kind in self._alarms:
+                            os.eventfd_write(self._alarms[message.kind], 1)
                     case Start():
                         self._started = True
                     case Cancel():

@@ -27,6 +27,11 @@ class Fact(msgspec.Struct, frozen=True):
         """A fact with a key replaces the earlier one of the same type and key. That keeps a long run's memory flat."""
         return None
 
+    @property
+    def recipient(self) -> str:
+        """The name of the only stage that needs the fact, if there is one. No other is then woken for it."""
+        return ""
+
 
 AnyFact = TypeVar("AnyFact", bound=Fact)
 
@@ -118,10 +123,11 @@ class Posted(msgspec.Struct, tag=True):
     kind: str
     body: bytes
     key: str | None = None
+    recipient: str = ""
 
     @classmethod
     def of(cls, fact: Fact) -> "Posted":
-        return cls(type(fact).__name__, msgspec.msgpack.encode(fact), fact.key)
+        return cls(type(fact).__name__, msgspec.msgpack.encode(fact), fact.key, fact.recipient)
 
     def read(self, kind: type[AnyFact]) -> AnyFact | None:
         """The fact, if it is of that type."""

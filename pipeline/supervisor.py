@@ -15,6 +15,7 @@ import msgspec
 import zmq
 
 from bbpipe.pipeline.errors import EXIT_FAILED, LIMITS_HINT, BbpipeError, Problem, os_failure
+from bbpipe.pipeline.memory import Semaphore
 from bbpipe.pipeline.messages import (
     STOP_SIGNALS,
     Alone,
@@ -91,6 +92,7 @@ class Supervisor:
         self._listener = listener
         self._dry_run = dry_run
         self._workers: dict[str, Worker] = {}
+        self._bell = Semaphore(0)
         self._facts = Facts()
         self._broadcasts: list[bytes] = []
         self._said: set[Notice] = set()
@@ -143,7 +145,7 @@ class Supervisor:
         gc.enable()
         for stage in self._graph.stages:
             cpus = self._graph.cpus.get(stage.name)
-            self._workers[stage.name] = Worker(stage, address, cpus, [self._listener.fileno()])
+            self._workers[stage.name] = Worker(stage, address, self._bell, cpus, [self._listener.fileno()])
         self._socket = zmq.Context().socket(zmq.ROUTER)
         self._socket.hwm = 0
         self._socket.linger = 0
@@ -282,6 +284,10 @@ class Supervisor:
                 self._tell(Notice("warning", f"the clean-up is incomplete: {cause.message}", cause.hint))
 
     def _post(self, posted: Posted) -> None:
+        recipient = self._workers.get(posted.recipient)
+        if recipient and recipient.greeted:
+            self._send(recipient, msgspec.msgpack.encode(posted))
+            return
         self._facts.add(posted)
         self._broadcast(posted)
         self._listener.on_fact(posted, self.sample)

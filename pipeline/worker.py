@@ -10,19 +10,23 @@ from setproctitle import setproctitle
 from bbpipe.pipeline._native import set_parent_death_signal
 from bbpipe.pipeline.context import Context
 from bbpipe.pipeline.host.processes import is_stopped, queued_seconds
+from bbpipe.pipeline.memory import Semaphore
 from bbpipe.pipeline.messages import STOP_SIGNALS
 from bbpipe.pipeline.meters import Meter
 from bbpipe.pipeline.stage import Stage
 
 
 class Worker:
-    def __init__(self, stage: Stage, address: str, cpus: Collection[int] | None, private_fds: list[int]) -> None:
+    def __init__(
+        self, stage: Stage, address: str, bell: Semaphore, cpus: Collection[int] | None, private_fds: list[int]
+    ) -> None:
         """Fork the stage's process, which closes `private_fds`.
 
         The caller must have no other thread, and no ZeroMQ context.
         """
         self.stage = stage
         self.meter = Meter()
+        self._bell = bell
         self.greeted = self.prepared = self.left = False
         self.cpu_seconds = self.queued_seconds = self.stopped_seconds = 0.0
         self.status: int | None = None
@@ -66,7 +70,7 @@ class Worker:
                 signal.signal(signal.SIGINT, signal.SIG_IGN)
                 signal.signal(signal.SIGHUP, signal.SIG_IGN)
                 signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
-                context = Context(self.stage.name, address, self.meter)
+                context = Context(self.stage.name, address, self.meter, self._bell)
                 context.guard(lambda: self._work(context))
                 context.guard(context.cleanup.close)
                 context.leave()

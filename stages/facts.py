@@ -177,6 +177,10 @@ class Delivered(Fact, frozen=True):
     def key(self) -> str:
         return self.stage
 
+    @property
+    def recipient(self) -> str:
+        return self.stage
+
 
 class Durable(Fact, frozen=True):
     """All that the stage gave its sink before that mark is on stable storage, and can be read back from there."""
@@ -186,6 +190,10 @@ class Durable(Fact, frozen=True):
 
     @property
     def key(self) -> str:
+        return self.stage
+
+    @property
+    def recipient(self) -> str:
         return self.stage
 
 

@@ -31,9 +31,10 @@ from bbpipe.stages.server.named_slot import NamedSlot
 from bbpipe.stages.server.wal_hold import SlotLimits
 from bbpipe.stages.sink import FileSink
 from bbpipe.stages.sources.wal.segments import Segments
-from bbpipe.stages.sources.wal.stream import POLL_SECONDS, Stream, StreamItem
+from bbpipe.stages.sources.wal.stream import Stream, StreamItem
 
 QUEUED_MESSAGES = 32
+POLL_SECONDS = 0.02
 
 
 @dataclass(kw_only=True)

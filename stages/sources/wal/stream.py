@@ -1,5 +1,6 @@
 """The conversation with a WAL sender."""
 
+import select
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -25,7 +26,6 @@ from bbpipe.stages.server.errors import SEE_THE_LOG
 
 BLOCKED_STATUS_SECONDS = 0.25
 """While the target holds us up, the server's requests for a reply go unread, so replies go out unasked."""
-POLL_SECONDS = 0.02
 
 
 class Timeline(msgspec.Struct, frozen=True):
@@ -49,6 +49,7 @@ class Stream:
         context: Context,
     ) -> None:
         self._connection = connection
+        self._socket = connection.pgconn.socket
         self._slot = slot
         self._interval_seconds = status_interval_seconds or float("inf")
         self._flushed_lsn = flushed_lsn
@@ -56,6 +57,7 @@ class Stream:
         self._context = context
         self._first_lsn = self._lsn = 0
         self._replied = 0.0
+        self._has_heard_end = False
 
     def follow(self, started: BackupStarted, segment_bytes: int) -> None:
         self._first_lsn = segment_start(started.lsn, segment_bytes)
@@ -93,7 +95,7 @@ class Stream:
             if payload:
                 self._handle(parse_stream_message(payload))
                 heard = time.monotonic()
-            elif not connection.wait_for_input(POLL_SECONDS):
+            elif not self._wait_for_input():
                 connection.check_silence(heard)
             now, patience_seconds = time.monotonic(), connection.endpoint.timeout_seconds / 3
             if patience_seconds and now - max(heard, self._replied) > patience_seconds:
@@ -101,6 +103,16 @@ class Stream:
             elif now - self._replied > self._interval_seconds:
                 self._reply(wants_reply=now - heard > self._interval_seconds / 2)
         return None
+
+    def _wait_for_input(self) -> bool:
+        """Wait for a tick at most. News of the backup's end cuts the wait short, since no more WAL may be needed."""
+        poller = select.poll()
+        poller.register(self._socket, select.POLLIN)
+        if not self._has_heard_end:
+            poller.register(self._context.alarm_for(BackupEnded), select.POLLIN)
+        poller.poll(1000 * TICK_SECONDS)
+        self._has_heard_end = self._context.latest(BackupEnded) is not None
+        return self._connection.wait_for_input(0)
 
     def _has_reached_end(self, timeline: int) -> bool:
         """A standby may have sent WAL of an old timeline from beyond the point at which it left that."""

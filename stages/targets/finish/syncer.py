@@ -3,14 +3,13 @@
 import os
 import threading
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Literal
 
 from bbpipe.pipeline._native import syncfs
 from bbpipe.pipeline.context import TICK_SECONDS, Context
 from bbpipe.pipeline.errors import os_failure
-from bbpipe.pipeline.files import opened
 from bbpipe.pipeline.host.attributes import kernel_version
 from bbpipe.pipeline.host.filesystem import filesystem_type
 from bbpipe.pipeline.messages import IoMode
@@ -46,7 +45,9 @@ class _Batch:
 
 
 class Syncer:
-    def __init__(self, roots: Roots, method: SyncMethod, context: Context) -> None:
+    def __init__(self, roots: Roots, method: SyncMethod, written: Callable[[], list[Record]], context: Context) -> None:
+        """`written` gives the records of what has been written since its last call. One thread calls it at a time."""
+        self._written = written
         self._roots = roots
         self._method = method
         self._context = context
@@ -61,39 +62,18 @@ class Syncer:
         self._buffered = self._ending = False
         self._join = context.spawn(self._run_rounds, "sync")
 
-    def take(self, records: Sequence[Record]) -> None:
-        """Add what has been written to the next round."""
+    def collect(self) -> None:
+        """Add what has been written to the next round, and start that early if there is cause."""
         with self._changed:
-            while self._batch.cached_bytes > MAX_CACHED_BYTES or len(self._batch.files) > MAX_WAITING_FILES:
+            while self._is_full():
                 with self._context.timed(self._context.blocked):
                     self._changed.wait(TICK_SECONDS)
-            batch = self._batch
-            for record in records:
-                if type(record) is Extent:
-                    batch.files.add(key := (record.root, record.path))
-                    if record.is_small:
-                        batch.cached_bytes += record.length
-                    elif self._buffered:
-                        batch.large_files.add(key)
-                        batch.cached_bytes += record.length
-                    else:
-                        batch.direct_bytes += record.length
-                        if record.opens:
-                            batch.large_files.add(key)
-                elif isinstance(record, Mark):
-                    batch.marks.append(record)
-                elif isinstance(record, Directory):
-                    batch.new_directories.add((record.root, record.path))
-                elif isinstance(record, Removal):
-                    batch.emptied_directories.add((record.root, os.path.dirname(record.path)))
-            self._buffered = self._buffered or any(
-                mode.writes and not mode.direct for mode in self._context.all(IoMode)
-            )
+            self._add(self._written())
             if self._is_due():
                 self._changed.notify_all()
 
     def finish(self) -> None:
-        """Return when all that was taken is durable."""
+        """Return when all that was collected is durable."""
         with self._changed:
             self._ending = True
             self._changed.notify_all()
@@ -105,6 +85,32 @@ class Syncer:
             for path in paths:
                 _with_file(path, os.fsync)
 
+    def _add(self, records: list[Record]) -> None:
+        if records and not self._buffered:
+            self._buffered = any(mode.writes and not mode.direct for mode in self._context.all(IoMode))
+        batch = self._batch
+        for record in records:
+            if type(record) is Extent:
+                batch.files.add(key := (record.root, record.path))
+                if record.is_small:
+                    batch.cached_bytes += record.length
+                elif self._buffered:
+                    batch.large_files.add(key)
+                    batch.cached_bytes += record.length
+                else:
+                    batch.direct_bytes += record.length
+                    if record.opens:
+                        batch.large_files.add(key)
+            elif isinstance(record, Mark):
+                batch.marks.append(record)
+            elif isinstance(record, Directory):
+                batch.new_directories.add((record.root, record.path))
+            elif isinstance(record, Removal):
+                batch.emptied_directories.add((record.root, os.path.dirname(record.path)))
+
+    def _is_full(self) -> bool:
+        return self._batch.cached_bytes > MAX_CACHED_BYTES or len(self._batch.files) > MAX_WAITING_FILES
+
     def _is_due(self) -> bool:
         return self._ending or bool(self._batch.marks) or self._batch.cached_bytes > ROUND_BYTES
 
@@ -114,6 +120,7 @@ class Syncer:
             paused_at = time.monotonic()
             with self._changed:
                 self._changed.wait_for(self._is_due, pace.pause_seconds)
+                self._add(self._written())
                 batch, self._batch, ending = self._batch, _Batch(), self._ending
                 self._changed.notify_all()
             self._context.check()
@@ -140,7 +147,7 @@ class Syncer:
             return
         directories = set(batch.new_directories)
         for root, path in (*batch.files, *batch.new_directories):
-            while path and (root, path := os.path.dirname(path)) not in directories:
+            while path and (root, path := path.rpartition(b"/")[0]) not in directories:
                 directories.add((root, path))
         for path in self._paths([*batch.files, *directories]):
             self._context.check()
@@ -154,8 +161,11 @@ class Syncer:
 
 def _with_file(path: bytes, action: Callable[[int], None], *, may_be_gone: bool = False) -> None:
     try:
-        with opened(path) as fd:
+        fd = os.open(path, os.O_RDONLY)
+        try:
             action(fd)
+        finally:
+            os.close(fd)
     except OSError as error:
         if not (may_be_gone and isinstance(error, FileNotFoundError)):
             raise os_failure("sync", path, error) from None

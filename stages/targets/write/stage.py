@@ -10,9 +10,10 @@ from bbpipe.pipeline.context import TICK_SECONDS, Context
 from bbpipe.pipeline.engines import Engine, EngineChoice, Transfer, open_engine
 from bbpipe.pipeline.ledger import Ledger
 from bbpipe.pipeline.memory import round_up
-from bbpipe.pipeline.ring import Inbox, Outbox, Ring, Slot
+from bbpipe.pipeline.ring import Inbox, Ring, Slot
 from bbpipe.pipeline.stage import Stage
-from bbpipe.stages.records import Cut, Directory, Extent, Removal, Roots, decode_records
+from bbpipe.stages.records import Cut, Directory, Extent, Mark, Removal, Roots, decode_records
+from bbpipe.stages.targets.write.receipts import GATHER_SECONDS, Receipts
 from bbpipe.stages.targets.write.tree import OpenFile, Tree
 
 REAP_SECONDS = 0.002
@@ -23,6 +24,8 @@ class _Held(msgspec.Struct):
     slot: Slot
     writes: int = 1
     """The slot's writes in flight, and one more until all have been started."""
+    cached_bytes: int = 0
+    has_mark: bool = False
 
 
 @dataclass(kw_only=True)
@@ -41,22 +44,29 @@ class Write(Stage):
 
     def run(self, context: Context) -> None:
         self._context = context
-        self._inbox, self._outbox = Inbox([self.ring], context), Outbox([self.done], context)
+        self._inbox, self._receipts = Inbox([self.ring], context), Receipts(self.done, self.ring.slot_bytes, context)
         self._held: deque[_Held] = deque()
         self._tree = Tree(context.wait(Roots), self.ledger, self.direct, self._engine.name, context, self._idle)
         try:
             while not self._inbox.ended or self._held:
-                if slot := self._inbox.take(0 if self._held else TICK_SECONDS):
+                if slot := self._inbox.take(self._patience_seconds()):
                     self._start(slot)
                     self._reap(0)
                 elif self._held:
                     self._idle()
+                else:
+                    self._receipts.pass_on()
         except Exception as error:
             context.fail(error)
             return
         finally:
             self._engine.abandon()
-        self._outbox.close()
+        self._receipts.close()
+
+    def _patience_seconds(self) -> float:
+        if self._held:
+            return 0
+        return TICK_SECONDS if self._receipts.is_empty else GATHER_SECONDS
 
     def _start(self, slot: Slot) -> None:
         self._held.append(held := _Held(slot))
@@ -66,6 +76,7 @@ class Write(Stage):
                 count += record.length
                 if record.is_small:
                     tree.put_small(record, area[record.start : record.start + record.length])
+                    held.cached_bytes += record.length
                 else:
                     self._start_write(record, held)
             elif type(record) is Directory:
@@ -74,6 +85,8 @@ class Write(Stage):
                 tree.remove(record)
             elif type(record) is Cut:
                 tree.cut(record)
+            elif type(record) is Mark:
+                held.has_mark = True
         held.writes -= 1
         self._context.meter.add_bytes(count)
 
@@ -86,6 +99,8 @@ class Write(Stage):
             self._engine.start(Transfer(True, file.fd, view, extent.offset, (held, file)))
             held.writes += 1
             file.users += 1
+            if self._tree.is_buffered(file):
+                held.cached_bytes += extent.length
         if extent.closes:
             self._tree.leave_file()
 
@@ -103,9 +118,9 @@ class Write(Stage):
             held, file = transfer.tag
             self._tree.end_write(file, transfer.error)
             held.writes -= 1
-        while self._held and not self._held[0].writes:
-            if not self._outbox.try_acquire(0 if self._engine.pending else timeout_seconds):
+        while self._held and not (held := self._held[0]).writes:
+            patience_seconds = 0 if self._engine.pending else timeout_seconds
+            if not self._receipts.add(held.slot.records, held.cached_bytes, held.has_mark, patience_seconds):
                 break
-            slot = self._held.popleft().slot
-            self._outbox.publish(0, slot.records)
-            self._inbox.release(slot)
+            self._inbox.release(self._held.popleft().slot)
+        self._receipts.pass_on()

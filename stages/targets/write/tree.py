@@ -113,6 +113,9 @@ class Tree:
             raise self._failure("write", extent.root, extent.path, error) from None
         return file
 
+    def is_buffered(self, file: OpenFile) -> bool:
+        return file.root in self._buffered_roots
+
     def leave_file(self) -> None:
         file, self._current = self._current, None
         if file:

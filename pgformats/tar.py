@@ -1,5 +1,6 @@
 """Tar as PostgreSQL writes it, and as GNU tar repacks it. The decoder accepts input split anywhere."""
 
+import re
 from collections.abc import Callable, Iterator
 from enum import Enum
 from zlib import adler32
@@ -17,6 +18,7 @@ MAX_EXTENSION_BYTES = 1 << 16
 MAX_MEMBER_BYTES = 1 << 44
 
 _EMPTY_BLOCK = bytes(BLOCK_BYTES)
+_PLAIN_PATH = re.compile(rb"\w+(?:/\w+)*")
 _CHECKSUM = slice(148, 156)
 
 
@@ -78,29 +80,33 @@ class TarDecoder:
             yield Body(pieces, total)
             return
         body: list[memoryview] = []
+        body_bytes = 0
         for piece in pieces:
-            while piece:
-                if self._body_left:
-                    body.append(part := piece[: self._body_left])
-                    self._body_left -= len(part)
-                    if not self._body_left:
-                        yield Body(body, sum(map(len, body)))
-                        yield _FILE_ENDS
-                        body = []
-                elif self._padding_left:
-                    part = piece[: self._padding_left]
-                    self._padding_left -= len(part)
+            rest_bytes = len(piece)
+            while rest_bytes:
+                # The server sends a header, a body and its padding as separate pieces, so few need cutting.
+                wanted_bytes = self._body_left or self._padding_left or self._wanted_bytes - len(self._gathered)
+                if rest_bytes > wanted_bytes:
+                    part, piece, count = piece[:wanted_bytes], piece[wanted_bytes:], wanted_bytes
                 else:
-                    part = piece[: self._wanted_bytes - len(self._gathered)]
-                    if member := self._gather(part):
-                        yield member
-                        if member.kind is Kind.FILE and not member.size:
-                            yield _FILE_ENDS
-                if len(part) == len(piece):
-                    break
-                piece = piece[len(part) :]
+                    part, count = piece, rest_bytes
+                rest_bytes -= count
+                if self._body_left:
+                    body.append(part)
+                    body_bytes += count
+                    self._body_left -= count
+                    if not self._body_left:
+                        yield Body(body, body_bytes)
+                        yield _FILE_ENDS
+                        body, body_bytes = [], 0
+                elif self._padding_left:
+                    self._padding_left -= count
+                elif member := self._gather(part):
+                    yield member
+                    if not member.size and member.kind is Kind.FILE:
+                        yield _FILE_ENDS
         if body:
-            yield Body(body, sum(map(len, body)))
+            yield Body(body, body_bytes)
 
     def finish(self) -> None:
         """Check that the input ended between members. A terminator is optional, as PostgreSQL 13 and 14 send none."""
@@ -157,7 +163,7 @@ class TarDecoder:
             self._overrides, header = {}, b""
         self._path = clean_path(name)
         kind = _KINDS.get(flag)
-        if kind is None or (kind is not Kind.DIRECTORY and not self._path):
+        if kind is None or (not self._path and kind is not Kind.DIRECTORY):
             raise FormatError(f"{shown(name)} is not a plain file, a directory or a symbolic link")
         if not 0 <= size <= (MAX_MEMBER_BYTES if kind is Kind.FILE else 0):
             raise FormatError(f"{shown(name)} declares the impossible size {size}")
@@ -178,12 +184,14 @@ class TarDecoder:
 
 def clean_path(name: bytes) -> bytes:
     """A member's name in normal form. A name that could lead out of the archive's directory is refused."""
+    if len(name) <= MAX_NAME_BYTES and _PLAIN_PATH.fullmatch(name):
+        return name
     parts = name.split(b"/")
     if not parts[0] or b".." in parts or b"\0" in name:
         raise FormatError(f"the name {shown(name)} leads outside the archive")
     if len(name) > MAX_NAME_BYTES:
         raise FormatError(f"the name {shown(name)} is longer than {MAX_NAME_BYTES} bytes")
-    return b"/".join(part for part in parts if part not in (b"", b".")) if b"" in parts or b"." in parts else name
+    return b"/".join(part for part in parts if part not in (b"", b"."))
 
 
 def padding_bytes(size: int) -> int:

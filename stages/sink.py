@@ -73,6 +73,10 @@ class Filter(FileSink):
     def __init__(self, onward: FileSink, context: Context) -> None:
         self.onward = onward
         self.context = context
+        # These come for each file. Where a filter would only pass one on, the caller goes straight to the next sink.
+        for name in ("open", "write", "close"):
+            if getattr(type(self), name) is getattr(Filter, name):
+                setattr(self, name, getattr(onward, name))
 
     def add(self, entry: Entry) -> None:
         self.onward.add(entry)

@@ -22,14 +22,15 @@ class NoteOthers(Filter):
         self._journal = journal
 
     def add(self, entry: Entry) -> None:
-        self._note(entry)
+        if is_other(entry):
+            self._note(entry)
         self.onward.add(entry)
 
     def open(self, entry: Entry) -> None:
-        self._note(entry)
+        if is_other(entry):
+            self._note(entry)
         self.onward.open(entry)
 
     def _note(self, entry: Entry) -> None:
-        if is_other(entry):
-            self.context.wait(Recorded)
-            self._journal.append([Other(entry.manifest_path)], sync=False)
+        self.context.wait(Recorded)
+        self._journal.append([Other(entry.manifest_path)], sync=False)

@@ -38,6 +38,12 @@ gather_crc32c: Callable[[memoryview, int, list[memoryview], int], tuple[int, lis
 def map_aligned(fd: int, size: int, alignment: int, advice: int, /) -> memoryview:
     """Map the file at an aligned address for the life of the process. A failure to apply `advice` is ignored."""
 
+def socket_fill(fd: int, view: memoryview, pause_seconds: float, most_seconds: float, /) -> tuple[int, float, int]:
+    """Poll and read until the view is full, one wait lasts `pause_seconds`, or all together last `most_seconds`.
+
+    Return the number of bytes read, the seconds waited, and errno: 0 if no read failed, and -1 if the peer has closed.
+    """
+
 def tls_read(ssl_read: int, ssl_get_error: int, ssl: int, view: memoryview, /) -> tuple[int, int, int]:
     """Call SSL_read until the view is full or a call fails. The first three arguments are addresses.
 

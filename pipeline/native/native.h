@@ -10,6 +10,7 @@ int add_memory(PyObject *module);
 int add_crc_copy(PyObject *module);
 int add_pages(PyObject *module);
 int add_records(PyObject *module);
+int add_socket(PyObject *module);
 int add_syscalls(PyObject *module);
 int add_tls(PyObject *module);
 int add_uring(PyObject *module);

@@ -3,6 +3,7 @@
 import os
 import select
 import socket
+import time
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -12,6 +13,9 @@ from psycopg import pq
 from psycopg.pq.abc import PGresult
 
 from bbpipe.pgformats.wire import encode_message, encode_report, encode_row
+from bbpipe.pipeline._native import socket_fill
+from bbpipe.pipeline.context import TICK_SECONDS
+from bbpipe.pipeline.errors import RunError
 from bbpipe.stages.server.connection import Connection, report_of, rows_of
 from bbpipe.stages.server.errors import lost_connection
 from bbpipe.stages.server.openssl import TlsSession, find_session
@@ -51,6 +55,21 @@ class Channel(ABC):
     def read_into(self, view: memoryview) -> int:
         """Take what has come, without waiting. A short count means that there is no more for now."""
 
+    def fill(self, view: memoryview) -> tuple[int, float, RunError | None]:
+        """Read until the view is full, the source pauses, or a tick has been spent in waiting.
+
+        Return the count, the seconds of waiting, and the error that came after those bytes, if any.
+        """
+        count, waited_seconds, flowing = 0, 0.0, True
+        try:
+            while (count := count + self.read_into(view[count:])) < len(view) and flowing:
+                since = time.monotonic()
+                flowing = self.wait() and waited_seconds < TICK_SECONDS
+                waited_seconds += time.monotonic() - since
+        except RunError as error:
+            return count, waited_seconds, error
+        return count, waited_seconds, None
+
 
 class DirectChannel(Channel):
     """Works on the socket or the TLS session itself, so it can also send past libpq."""
@@ -77,6 +96,12 @@ class PlainChannel(DirectChannel):
         if not count:
             raise lost_connection("it was closed")
         return count
+
+    def fill(self, view: memoryview) -> tuple[int, float, RunError | None]:
+        count, waited_seconds, number = socket_fill(self.socket.fileno(), view, WAKE_SECONDS, TICK_SECONDS)
+        if not number:
+            return count, waited_seconds, None
+        return count, waited_seconds, lost_connection(os.strerror(number) if number > 0 else "it was closed")
 
 
 class TlsChannel(DirectChannel):

@@ -1,13 +1,15 @@
-"""The C copy does what a plain one would."""
+"""The C loops that copy and receive do what plain ones would."""
 
+import errno
 import random
+import socket
 
 import pytest
 from fastcrc import crc32
 from hypothesis import given
 from hypothesis import strategies as st
 
-from bbpipe.pipeline._native import gather, gather_crc32c
+from bbpipe.pipeline._native import gather, gather_crc32c, socket_fill
 
 
 @given(
@@ -46,3 +48,25 @@ def test_native_gather_with_a_crc_sums_just_what_it_copies():
         assert bytes(area[start:used]) + b"".join(rest) == b"".join(pieces)
         assert crc == crc32.iscsi(before + area[start:used])
         assert bytes(area[:start]) + area[used:] == bytes(len(area) - used + start)
+
+
+def test_native_fill_gives_each_byte_once_and_then_the_close():
+    generator, sent, received = random.Random(4), b"", b""
+    ours, theirs = socket.socketpair()
+    with ours, theirs:
+        for _ in range(200):
+            theirs.sendall(data := generator.randbytes(generator.randrange(200)))
+            sent += data
+            view = memoryview(bytearray(generator.randrange(300)))
+            count, _, error = socket_fill(ours.fileno(), view, 0, 60)
+            assert (count, error) == (min(len(view), len(sent) - len(received)), 0)
+            received += view[:count]
+        theirs.sendall(b"last words")
+        theirs.close()
+        count, _, error = socket_fill(ours.fileno(), view := memoryview(bytearray(len(sent))), 0, 60)
+    assert (received + view[:count], error) == (sent + b"last words", -1)
+
+
+def test_native_fill_reports_a_failed_read():
+    with socket.socket() as unconnected:
+        assert socket_fill(unconnected.fileno(), memoryview(bytearray(1)), 0, 60)[::2] == (0, errno.ENOTCONN)

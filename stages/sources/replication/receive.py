@@ -143,18 +143,13 @@ class Receive(Stage):
         heard = looked = time.monotonic()
         while True:
             area = outbox.acquire().area
-            filled, flowing, began = 0, True, time.monotonic()
-            try:
-                while True:
-                    filled += channel.read_into(area[filled:])
-                    if filled == len(area) or not flowing:
-                        break
-                    since = time.monotonic()
-                    flowing = channel.wait()
-                    context.starved(time.monotonic() - since)
-            finally:
-                if filled:
-                    outbox.publish(filled)
+            began = time.monotonic()
+            filled, waited_seconds, error = channel.fill(area)
+            if filled:
+                outbox.publish(filled)
+            if error:
+                raise error
+            context.starved(waited_seconds)
             context.meter.add_bytes(filled)
             context.meter.add_source_bytes(filled)
             throttle.pace(filled, context)

@@ -1,0 +1,56 @@
+/* Fills a buffer from a socket. After each wait the CPU's caches are cold, which makes Python slow to resume. */
+#include "native.h"
+
+#include <poll.h>
+#include <sys/socket.h>
+#include <time.h>
+
+#define CLOSED (-1)
+
+static double now(void)
+{
+    struct timespec time;
+
+    clock_gettime(CLOCK_MONOTONIC, &time);
+    return time.tv_sec + time.tv_nsec / 1e9;
+}
+
+static PyObject *socket_fill(PyObject *module, PyObject *args)
+{
+    struct pollfd input = {.events = POLLIN};
+    Py_buffer buffer;
+    Py_ssize_t done = 0;
+    double pause_seconds, most_seconds, waited = 0;
+    int flowing = 1, error = 0;
+
+    if (!PyArg_ParseTuple(args, "iw*dd", &input.fd, &buffer, &pause_seconds, &most_seconds))
+        return NULL;
+    Py_BEGIN_ALLOW_THREADS
+    while (done < buffer.len && flowing && !error && waited < most_seconds) {
+        double since = now();
+        ssize_t count;
+
+        flowing = poll(&input, 1, (int)(1000 * pause_seconds)) > 0;
+        waited += now() - since;
+        count = recv(input.fd, (char *)buffer.buf + done, buffer.len - done, MSG_DONTWAIT);
+        if (count > 0)
+            done += count;
+        else if (count == 0)
+            error = CLOSED;
+        else if (errno != EAGAIN && errno != EINTR)
+            error = errno;
+    }
+    Py_END_ALLOW_THREADS
+    PyBuffer_Release(&buffer);
+    return Py_BuildValue("ndi", done, waited, error);
+}
+
+static PyMethodDef functions[] = {
+    {"socket_fill", socket_fill, METH_VARARGS, NULL},
+    {NULL, NULL, 0, NULL},
+};
+
+int add_socket(PyObject *module)
+{
+    return PyModule_AddFunctions(module, functions);
+}

@@ -37,7 +37,11 @@ def main() -> NoReturn:
     options = argparse.Namespace(json="--json" in sys.argv[1:])
     try:
         options = parser.parse_args()
-        sys.exit(options.command(options))
+        code = options.command(options)
+        if "only_runs_job" in options:
+            # Nothing is left to flush or to clean up, and taking the interpreter down in order takes a while.
+            os._exit(code)
+        sys.exit(code)
     except BbpipeError as error:
         sys.exit(fail(error, options))
     except OSError as error:

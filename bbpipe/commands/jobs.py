@@ -18,6 +18,7 @@ def add_commands(add_parser: AddParser) -> None:
         add_config_options(parser, required=name == "run")
         add_run_options(parser)
         parser.set_defaults(command=lambda options: run_job(job_of(options, build(options)), options).exit_code)
+        parser.set_defaults(only_runs_job=True)
         return parser
 
     add("run", "run the job in a config file", lambda options: {})

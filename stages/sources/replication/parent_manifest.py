@@ -4,18 +4,21 @@ The server sends whole what the manifest lacks. It looks only at which relation 
 """
 
 from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
 from bbpipe.pgformats.changes import Changes
 from bbpipe.pgformats.lsn import WalRange
 from bbpipe.pgformats.manifest import ManifestEncoder, ManifestFile, ManifestRewriter
 from bbpipe.pgformats.relations import parse_relation_path
-from bbpipe.repository.stored_file import StoredFile
 from bbpipe.stages.workdir.records import State
+
+if TYPE_CHECKING:
+    from bbpipe.repository.stored_file import StoredFile
 
 FILES_PER_PIECE = 1000
 
 
-def manifest_of_parent(manifest: StoredFile, system_id: int | None, truncations: Changes) -> Iterator[bytes]:
+def manifest_of_parent(manifest: "StoredFile", system_id: int | None, truncations: Changes) -> Iterator[bytes]:
     """An earlier backup's manifest, without the files that the server might send wrongly in part."""
 
     def if_it_may_come_in_part(entry: ManifestFile) -> ManifestFile | None:

@@ -130,6 +130,27 @@ def test_changes_give_the_file_that_the_history_gives(steps, segment):
         assert not changes.is_complete(file, IncrementalHeader(count, [block for block in written if block != lost]))
 
 
+NUMBERS = st.sampled_from([1, 11])
+FILES = st.builds(
+    RelationFile,
+    st.builds(RelationFork, NUMBERS, NUMBERS, NUMBERS, st.integers(0, 1)),
+    st.sampled_from([0, 1, 11]),
+    st.just(True),
+)
+
+
+@given(st.lists(st.tuples(FILES, st.lists(st.integers(0, SEGMENT_BLOCKS - 1), max_size=3)), max_size=12))
+def test_changes_of_one_file_never_count_for_another(steps):
+    changes, changed = Changes(), {file: set() for file, _ in steps}
+    for file, blocks in steps:
+        changes.change(file.relation, file.segment, blocks)
+        changed[file].update(blocks)
+    for file, blocks in changed.items():
+        assert changes.is_complete(file, IncrementalHeader(SEGMENT_BLOCKS, sorted(blocks)))
+        for lost in blocks:
+            assert not changes.is_complete(file, IncrementalHeader(SEGMENT_BLOCKS, sorted(blocks - {lost})))
+
+
 @pytest.mark.pg(17)
 def test_wal_records_and_summaries_read_as_postgresql_reads_them(new_cluster):
     source = new_cluster(settings={**QUIET, "wal_compression": "pglz", "wal_keep_size": "1GB"})

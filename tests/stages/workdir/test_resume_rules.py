@@ -187,7 +187,7 @@ NO_PROOF = ("stages/server/lineage/proof.py", "    end, witness = past.end, past
 MUTANTS = {
     "rule_9": [NO_PROOF],
     "rule_10": [("stages/filters/journal/continuing.py", "if self._lacks_pages(", "if False and self._lacks_pages(")],
-    "rule_1_": [("pgformats/changes.py", "self._limits[relation] = min(", "min(")],
+    "rule_1_": [("pgformats/changes.py", "self._limits[_key(relation)] = ", "")],
     "rule_2": [
         (
             "stages/filters/journal/cloning.py",

@@ -14,7 +14,7 @@ _DEFAULT_TABLESPACE, _GLOBAL_TABLESPACE = 1663, 1664
 _FORKS = {None: MAIN_FORK, b"fsm": FREE_SPACE_FORK, b"vm": VISIBILITY_FORK, b"init": INIT_FORK}
 _PATH = re.compile(
     rb"(?:global|(?:base|pg_tblspc/(\d{1,10})/PG_[^/]+)/(\d{1,10}))/"
-    rb"(INCREMENTAL\.)?([1-9]\d{0,9})(?:_(fsm|vm|init))?(?:\.([1-9]\d{0,9}))?"
+    rb"(?P<prefix>INCREMENTAL\.)?([1-9]\d{0,9})(?:_(fsm|vm|init))?(?:\.([1-9]\d{0,9}))?"
 )
 
 _MAIN_FORK_PATH = re.compile(rb"(?:global|(?:base|pg_tblspc/\d+/PG_[^/]+)/\d+)/[1-9]\d{0,9}(?:\.[1-9]\d{0,9})?")
@@ -53,7 +53,7 @@ def parse_relation_path(path: bytes) -> RelationFile | None:
 
 
 def is_incremental(path: bytes) -> bool:
-    return _INCREMENTAL_PREFIX in path and bool((file := parse_relation_path(path)) and file.incremental)
+    return _INCREMENTAL_PREFIX in path and bool((match := _PATH.fullmatch(path)) and match["prefix"])
 
 
 def whole_path(path: bytes) -> bytes:

@@ -28,7 +28,7 @@ from bbpipe.pipeline.caching import cached
 from bbpipe.pipeline.errors import DamageError
 from bbpipe.pipeline.files import exists
 from bbpipe.pipeline.reads import Piece
-from bbpipe.repository.listing import Listing
+from bbpipe.repository.listing import read_summary
 from bbpipe.repository.names import EXPIRED_NAME, PART_NAME, UNFINISHED, UNFINISHED_MANIFEST_NAME, archive_number
 from bbpipe.repository.peek import Front, Peek
 from bbpipe.repository.record import (
@@ -247,7 +247,7 @@ class Backup:
             # The manifest is damaged or has an unusual layout. The full decoder accepts every valid layout, and names
             # the cause of any damage.
             try:
-                Listing(manifest)
+                read_summary(manifest)
             except FormatError as error:
                 raise self.damage(str(error)) from None
         if not is_small:
@@ -308,18 +308,17 @@ class Backup:
 
 
 def _walk(root: bytes, folder: bytes, archive: int) -> Iterator[Entry]:
-    with os.scandir(os.path.join(root, folder)) as found:
-        entries = list(found)
-    for entry in entries:
-        path = os.path.join(folder, entry.name)
-        if entry.name == b"lost+found" or (archive == MAIN and path == MANIFEST_NAME):
-            continue
-        status = entry.stat(follow_symlinks=archive == MAIN and path == b"pg_wal")
-        mode = stat.S_IMODE(status.st_mode) & 0o777
-        if stat.S_ISREG(status.st_mode):
-            yield Entry(archive, Kind.FILE, path, status.st_size, mode)
-        elif stat.S_ISDIR(status.st_mode):
-            yield Entry(archive, Kind.DIRECTORY, path, 0, mode)
-            yield from _walk(root, path, archive)
-        elif stat.S_ISLNK(status.st_mode):
-            yield Entry(archive, Kind.LINK, path, 0, mode, os.readlink(entry.path))
+    with os.scandir(os.path.join(root, folder)) as entries:
+        for entry in entries:
+            path = os.path.join(folder, entry.name)
+            if entry.name == b"lost+found" or (archive == MAIN and path == MANIFEST_NAME):
+                continue
+            status = entry.stat(follow_symlinks=archive == MAIN and path == b"pg_wal")
+            mode = stat.S_IMODE(status.st_mode) & 0o777
+            if stat.S_ISREG(status.st_mode):
+                yield Entry(archive, Kind.FILE, path, status.st_size, mode)
+            elif stat.S_ISDIR(status.st_mode):
+                yield Entry(archive, Kind.DIRECTORY, path, 0, mode)
+                yield from _walk(root, path, archive)
+            elif stat.S_ISLNK(status.st_mode):
+                yield Entry(archive, Kind.LINK, path, 0, mode, os.readlink(entry.path))

@@ -1,16 +1,17 @@
 """A manifest held for look-up, with shared marks for the files that have been seen."""
 
-import struct
 from collections.abc import Iterator
 
 from bbpipe.pgformats.archives import is_listed
 from bbpipe.pgformats.checksums import DIGEST_BYTES
-from bbpipe.pgformats.manifest import ManifestDecoder, ManifestFile
+from bbpipe.pgformats.manifest import ManifestDecoder, ManifestFile, ManifestSummary
+from bbpipe.pgformats.path_map import PathMap
 from bbpipe.pipeline.memory import anonymous_shared_memory
 from bbpipe.repository.stored_file import StoredFile
 
-_FIXED = struct.Struct("<IQB")
 _ALGORITHMS = list(DIGEST_BYTES)
+_SIZE_STARTS = [1 + count for count in DIGEST_BYTES.values()]
+"""A file is packed as its algorithm's number, its digest, and as many bytes as its size needs."""
 
 
 class Listing:
@@ -21,18 +22,14 @@ class Listing:
 
     def __init__(self, manifest: StoredFile) -> None:
         decoder = ManifestDecoder()
-        self._packed: dict[bytes, bytes] = {}
-        count = 0
+        self._packed = PathMap()
         for chunk in manifest.chunks():
             for file in decoder.feed(chunk):
                 if is_listed(file.path):
-                    self._packed[file.path] = (
-                        _FIXED.pack(count, file.size, _ALGORITHMS.index(file.algorithm)) + file.digest
-                    )
-                    count += 1
+                    self._packed.put(file.path, _pack(file))
         self.summary = decoder.finish()
-        self.count = count
-        self._seen = anonymous_shared_memory(count)
+        self.count = len(self._packed)
+        self._seen = anonymous_shared_memory(self.count)
 
     def __contains__(self, path: object) -> bool:
         return path in self._packed
@@ -41,20 +38,21 @@ class Listing:
         return iter(self._packed)
 
     def number(self, path: bytes) -> int:
-        return int(_FIXED.unpack_from(self._packed[path])[0])
+        """The file's own number, which is below `count`."""
+        return self._packed.number(path)
 
     def get(self, path: bytes) -> ManifestFile | None:
         if (packed := self._packed.get(path)) is None:
             return None
-        _, size, algorithm = _FIXED.unpack_from(packed)
-        return ManifestFile(path, size, _ALGORITHMS[algorithm], packed[_FIXED.size :])
+        size_start = _SIZE_STARTS[packed[0]]
+        return ManifestFile(path, int.from_bytes(packed[size_start:]), _ALGORITHMS[packed[0]], packed[1:size_start])
 
     def sizes(self) -> Iterator[tuple[bytes, int]]:
-        return ((path, _FIXED.unpack_from(packed)[1]) for path, packed in self._packed.items())
+        return ((path, int.from_bytes(packed[_SIZE_STARTS[packed[0]] :])) for path, packed in self._packed.pairs())
 
     def see(self, path: bytes) -> bool:
         """Mark the file as seen. Return False if it had been seen before."""
-        number = self.number(path)
+        number = self._packed.number(path)
         is_new = not self._seen[number]
         self._seen[number] = 1
         return is_new
@@ -62,3 +60,16 @@ class Listing:
     def unseen(self) -> Iterator[bytes]:
         if 0 in self._seen:
             yield from (path for path in self._packed if not self._seen[self.number(path)])
+
+
+def read_summary(manifest: StoredFile) -> ManifestSummary:
+    """Read the whole manifest, and keep none of its files. This raises FormatError if it is damaged."""
+    decoder = ManifestDecoder()
+    for chunk in manifest.chunks():
+        decoder.feed(chunk)
+    return decoder.finish()
+
+
+def _pack(file: ManifestFile) -> bytes:
+    size = file.size.to_bytes((file.size.bit_length() + 7) // 8)
+    return b"%c%b%b" % (_ALGORITHMS.index(file.algorithm), file.digest, size)

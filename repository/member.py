@@ -18,7 +18,7 @@ from bbpipe.pgformats.wal import segments_of
 from bbpipe.pipeline.errors import BbpipeError, os_problem
 from bbpipe.repository.backup import Backup
 from bbpipe.repository.completeness import altered_parts, missing_data
-from bbpipe.repository.listing import Listing
+from bbpipe.repository.listing import Listing, read_summary
 from bbpipe.repository.record import BackupRecord, ParentLink
 from bbpipe.repository.stores.base import AbsentError
 
@@ -90,7 +90,7 @@ class Member:
             return self.record.has_wal if self.record else WAL in backup.archives
         with suppress(BbpipeError, FormatError, OSError):
             if backup.manifest and backup.control:
-                needed = segments_of(Listing(backup.manifest).summary.wal_ranges, backup.control.wal_segment_bytes)
+                needed = segments_of(read_summary(backup.manifest).wal_ranges, backup.control.wal_segment_bytes)
                 return set(needed) <= set(os.listdir(os.path.join(self.location, "pg_wal")))
         return False
 
@@ -100,10 +100,8 @@ class Member:
         if self.trouble or not (self.is_finished and self.backup.is_plain and self.backup.manifest):
             return self.trouble
         try:
-            sizes = {entry.manifest_path: entry.size for entry in self.backup.walk() if entry.kind is Kind.FILE}
-            for path, size in Listing(self.backup.manifest).sizes():
-                if sizes.get(path) != size and path not in EDITABLE:
-                    return f"{shown(path)} {'has the wrong size' if path in sizes else 'is missing'}"
+            if finding := _missing_or_resized(self.backup, Listing(self.backup.manifest)):
+                return finding
         except (BbpipeError, FormatError, OSError) as error:
             return str(error)
         return "some of its WAL is missing" if self.record and self.record.has_wal and not self.has_wal else None
@@ -159,3 +157,13 @@ def record_of_copy(
     doubt = next((member.doubt for member in chain if member.doubt), None)
     parent = None if is_restored else record.parent
     return replace(record, doubt=doubt, parent=parent, has_wal=has_wal, is_restored=is_restored)
+
+
+def _missing_or_resized(backup: Backup, listing: Listing) -> str | None:
+    """Describe a file of a plain backup that is not as its manifest says, judging by names and sizes alone."""
+    for entry in backup.walk():
+        if entry.kind is Kind.FILE and (listed := listing.get(entry.manifest_path)):
+            listing.see(listed.path)
+            if entry.size != listed.size and listed.path not in EDITABLE:
+                return f"{shown(listed.path)} has the wrong size"
+    return next((f"{shown(path)} is missing" for path in listing.unseen() if path not in EDITABLE), None)

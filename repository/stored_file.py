@@ -9,6 +9,9 @@ from bbpipe.pipeline.reads import Piece
 from bbpipe.repository.names import PART_NAME, UNFINISHED, part_name
 from bbpipe.repository.stores.base import Item, Store
 
+CHUNK_BYTES = 256 << 10
+"""What a caller decodes from a chunk takes several times its size, so a large read is handed out in such parts."""
+
 
 class StoredFile(msgspec.Struct, frozen=True):
     """A file, or the numbered objects that make one up."""
@@ -43,7 +46,9 @@ class StoredFile(msgspec.Struct, frozen=True):
         """Yield the whole file, in reads that start small for the sake of a caller who stops early."""
         offset, length = 0, 64 << 10
         while offset < self.size:
-            yield self.read(offset, length)
+            data = self.read(offset, length)
+            for start in range(0, len(data), CHUNK_BYTES):
+                yield data[start : start + CHUNK_BYTES]
             offset, length = offset + length, min(2 * length, 4 << 20)
 
 

@@ -11,6 +11,9 @@ import msgspec
 from bbpipe.pgformats.lsn import WalRange
 from bbpipe.pgformats.manifest import ManifestSummary
 
+MAX_TASK_FILES = 100_000
+"""The journal's record of a task with more would be too large, so a resumed restore reads such a task again."""
+
 
 class News(msgspec.Struct, frozen=True):
     pass
@@ -50,5 +53,8 @@ class TaskEnded(News, frozen=True):
     """All files of one of a stored backup's tasks have passed."""
 
     key: bytes
-    paths: Sequence[bytes] = ()
-    """The task's files. `Check` fills them in, since it still sees those that later filters drop."""
+    paths: Sequence[bytes] | None = None
+    """The task's files, or None if no journal needs them, or there are more than `MAX_TASK_FILES`.
+
+    `Check` fills them in, since it still sees those that later filters drop.
+    """

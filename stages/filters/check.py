@@ -10,15 +10,24 @@ from bbpipe.pipeline.context import Context
 from bbpipe.repository.listing import Listing
 from bbpipe.stages.facts import Verified
 from bbpipe.stages.filters.verify import mismatch
-from bbpipe.stages.news import BackupPassed, CutShort, News, TaskEnded
+from bbpipe.stages.news import MAX_TASK_FILES, BackupPassed, CutShort, News, TaskEnded
 from bbpipe.stages.sink import FileSink, Filter
 
 
 class Check(Filter):
-    """Calls `found` for each damage, which may raise. A file that comes a second time is not passed on."""
+    """Calls `found` for each damage, which may raise. A file that comes a second time is not passed on.
+
+    With `lists_tasks`, it adds the paths of each task to the news of its end.
+    """
 
     def __init__(
-        self, onward: FileSink, context: Context, *, listing: Listing | None, found: Callable[[str], None]
+        self,
+        onward: FileSink,
+        context: Context,
+        *,
+        listing: Listing | None,
+        found: Callable[[str], None],
+        lists_tasks: bool,
     ) -> None:
         super().__init__(onward, context)
         self._listing = listing
@@ -27,11 +36,15 @@ class Check(Filter):
         self._expected: ManifestFile | None = None
         self._checksum = Checksum()
         self._verified_files = 0
-        self._task_paths: list[bytes] = []
+        self._lists_tasks = lists_tasks
+        self._task_paths: list[bytes] | None = [] if lists_tasks else None
 
     def open(self, entry: Entry) -> None:
         path, self._expected = entry.manifest_path, None
-        self._task_paths.append(path)
+        if self._task_paths is not None and len(self._task_paths) < MAX_TASK_FILES:
+            self._task_paths.append(path)
+        else:
+            self._task_paths = None
         if self._listing and is_listed(path):
             expected = self._listing.get(path)
             if expected and not self._listing.see(path):
@@ -66,7 +79,7 @@ class Check(Filter):
             case CutShort():
                 # That has been reported, so the checksum would add nothing.
                 self._expected = None
-            case TaskEnded(key):
+            case TaskEnded(key) if self._lists_tasks:
                 news, self._task_paths = TaskEnded(key, self._task_paths), []
             case BackupPassed():
                 self.context.post(Verified(self._verified_files))

@@ -1,6 +1,7 @@
 """Makes one data directory out of a chain of backups, which pass through oldest first."""
 
 import re
+from array import array
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -12,8 +13,9 @@ from bbpipe.pgformats.errors import FormatError, shown
 from bbpipe.pgformats.incremental import IncrementalHeader
 from bbpipe.pgformats.label import LABEL_PATH, TABLESPACE_MAP_PATH, without_incremental_lines
 from bbpipe.pgformats.manifest import ManifestEncoder, ManifestFile, ManifestRewriter, with_content
+from bbpipe.pgformats.path_map import PathMap
 from bbpipe.pgformats.recovery import SIGNAL_FILES
-from bbpipe.pgformats.relations import PAGE_BYTES, is_incremental, whole_path
+from bbpipe.pgformats.relations import PAGE_BYTES, incremental_path, is_incremental, whole_path
 from bbpipe.pipeline.context import Context
 from bbpipe.pipeline.memory import anonymous_shared_memory
 from bbpipe.repository.listing import Listing
@@ -24,6 +26,7 @@ from bbpipe.stages.sink import FileSink, Filter, put_file
 NOT_RESTORED = (TABLESPACE_MAP_PATH, *SIGNAL_FILES)
 """The links are made directly, and what the copy does when it starts is for the job to say."""
 _IN_TABLESPACE = re.compile(rb"pg_tblspc/(\d{1,10})/(.+)", re.DOTALL)
+_NO_BASE = -1
 
 
 class Combination:
@@ -35,13 +38,18 @@ class Combination:
 
     def __init__(
         self,
-        contents: Sequence[Listing | set[bytes]],
+        contents: Sequence[Listing | PathMap],
         listings: Sequence[Listing | None],
         label: bytes,
         tablespaces: Collection[int],
     ) -> None:
         self._tablespaces = tablespaces
-        self._bases = _find_bases(contents)
+        self._newest_paths = newest = contents[-1]
+        self._bases = array("i", [_NO_BASE]) * (newest.count if isinstance(newest, Listing) else newest.added)
+        """For each file of the newest backup, by its number there: the backup that has the file that it patches."""
+        self.baseless: list[bytes] = []
+        """The newest backup's incremental files that have nothing to patch."""
+        self._find_bases(contents[:-1])
         self._listings = listings
         self.newest = len(contents) - 1
         self.label = without_incremental_lines(label) if self.newest else label
@@ -51,7 +59,11 @@ class Combination:
 
     def base_of(self, path: bytes) -> int | None:
         """The number of the backup that has this file whole, if all later ones hold only changes to it."""
-        return self._bases.get(whole_path(path))
+        try:
+            base = self._bases[self._newest_paths.number(path if is_incremental(path) else incremental_path(path))]
+        except KeyError:
+            return None
+        return None if base == _NO_BASE else base
 
     def needs(self, number: int, path: bytes) -> bool:
         """Whether that file of that backup goes into the result."""
@@ -100,16 +112,22 @@ class Combination:
         listing = None if number is None else self._listings[number]
         return listing.get(whole_path(path)) if listing else None
 
+    def _find_bases(self, older: Sequence[Listing | PathMap]) -> None:
+        for path in filter(is_incremental, self._newest_paths):
+            base = self._bases[self._newest_paths.number(path)] = _find_base(path, older)
+            if base == _NO_BASE:
+                self.baseless.append(path)
 
-def _find_bases(contents: Sequence[Listing | set[bytes]]) -> dict[bytes, int]:
-    """For each file that the newest backup patches: the last backup to have it whole, if all since have patched it."""
-    bases = {}
-    sought = [(whole_path(path), path) for path in contents[-1] if is_incremental(path)]
-    for number in reversed(range(len(contents) - 1)):
-        paths = contents[number]
-        bases.update({whole: number for whole, _ in sought if whole in paths})
-        sought = [(whole, patch) for whole, patch in sought if whole not in bases and patch in paths]
-    return bases
+
+def _find_base(patch: bytes, older: Sequence[Listing | PathMap]) -> int:
+    """The last backup to have the file whole, if all since have patched it."""
+    whole = whole_path(patch)
+    for number in reversed(range(len(older))):
+        if whole in older[number]:
+            return number
+        if patch not in older[number]:
+            break
+    return _NO_BASE
 
 
 class Combine(Filter):

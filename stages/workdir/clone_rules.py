@@ -84,7 +84,7 @@ def _check_files(workdir: Workdir, server: Server, say: Say) -> None:
         state.forget_files()
         return
     state.apply(Witnessed(server_witness(sql, history, NO_END)))
-    for path in list(state.kept):
+    for path in state.kept:
         if not ((file := parse_relation_path(path)) and truncations.may_ask_server(file)):
             state.apply(Dropped(path))
 
@@ -95,16 +95,18 @@ def _drop_dead_files(state: State, server: Server, say: Say) -> None:
     history, reached_lsn = server.history, server.reached_lsn
     doubtful = {
         each
-        for each in set(state.high_waters.values())
+        for each in state.kept.high_waters
         if not (each and is_on(history, each) and (server.is_standby or each.point.lsn <= reached_lsn))
     }
-    lost = [path for path, each in state.high_waters.items() if each in doubtful]
-    if len(lost) == len(state.kept) or not history.holds(state.baseline):
+    if doubtful == state.kept.high_waters or not history.holds(state.baseline):
         raise RunError("the files here hold changes that the source does not have: their timelines have diverged")
-    if lost:
-        say(f"{len(lost):,} files hold changes from a timeline that has died, and are copied again")
-    for path in lost:
-        state.apply(Dropped(path))
+    if doubtful:
+        count_before = len(state.kept)
+        for file, its_high_water in state.kept.with_high_waters():
+            if its_high_water in doubtful:
+                state.apply(Dropped(file.path))
+        lost = count_before - len(state.kept)
+        say(f"{lost:,} files hold changes from a timeline that has died, and are copied again")
     if (high_water := state.high_water) and high_water.lsn > reached_lsn:
         raise NotYetError(
             f"the source has replayed up to {format_lsn(reached_lsn)}, but the files here are as new as "

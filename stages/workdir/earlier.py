@@ -42,7 +42,7 @@ def take_over(workdir: Workdir, say: Say, *, refreshes: bool, slot: str | None, 
     if state.kept and not workdir.can_resume:
         say("starting over: this job cannot be resumed")
         state.forget_files()
-    for path in list(_changed_since(state)):
+    for path in _changed_since(state):
         state.apply(Dropped(path))
         state.tasks.clear()
     workdir.state, workdir.is_continued = state, True
@@ -80,8 +80,8 @@ def announce(state: State, say: Say) -> None:
 
 def _changed_since(state: State) -> Iterator[bytes]:
     """The kept files that are gone or have another size. A patch that was cut short cannot be told from damage."""
-    for path, file in state.kept.items():
+    for file, _ in state.kept.with_high_waters():
         with suppress(OSError, KeyError):
-            if os.lstat(locate(state.roots, path)).st_size == file.size:
+            if os.lstat(locate(state.roots, file.path)).st_size == file.size:
                 continue
-        yield path
+        yield file.path

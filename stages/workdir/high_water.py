@@ -3,7 +3,7 @@
 from bbpipe.pgformats.lsn import WalPoint, parse_lsn
 from bbpipe.pgformats.wal import History
 from bbpipe.stages.server.connection import Connection
-from bbpipe.stages.workdir.records import HighWater
+from bbpipe.stages.workdir.kept import HighWater
 
 # No page is written out before the WAL that changed it is flushed, or on a standby, noted in pg_control.
 _POSITION = """

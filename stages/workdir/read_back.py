@@ -10,7 +10,7 @@ from bbpipe.pgformats.relations import PAGE_BYTES, SEGMENT_BLOCKS, parse_relatio
 from bbpipe.pipeline._native import first_bad_page
 from bbpipe.pipeline.context import Context
 from bbpipe.pipeline.errors import DamageError
-from bbpipe.stages.workdir.records import KeptFile
+from bbpipe.stages.workdir.kept import KeptFile
 
 READ_BYTES = 1 << 20
 

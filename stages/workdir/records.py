@@ -1,16 +1,19 @@
 """The journal's format, and the state that its records add up to."""
 
+import re
 import struct
-from collections.abc import Iterator, Sequence
+import zlib
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from itertools import islice
+from itertools import groupby, islice
 
 import msgspec
 
-from bbpipe.pgformats.checksums import Algorithm, digest_of
+from bbpipe.pgformats.checksums import digest_of
 from bbpipe.pgformats.errors import FormatError
 from bbpipe.pgformats.lsn import WalPoint
 from bbpipe.repository.record import Witness
+from bbpipe.stages.workdir.kept import HighWater, KeptFile, KeptFiles
 
 MAGIC, VERSION = b"bbpipe journal ", 2
 HEADER = MAGIC + b"%d\n" % VERSION
@@ -20,6 +23,7 @@ MAX_JOURNALED_SUMMARIES = 64
 MAX_RECORD_BYTES = 64 << 20
 FILES_PER_RECORD = 4096
 _FRAME = struct.Struct("<I4s4s")
+_NOT_ZERO = re.compile(rb"[^\0]")
 
 
 class _Record(msgspec.Struct, frozen=True, array_like=True):
@@ -68,22 +72,6 @@ class Baseline(_Record, frozen=True, tag="baseline"):
     point: WalPoint
 
 
-class HighWater(msgspec.Struct, frozen=True, array_like=True):
-    """No kept file is newer than this point, on the history whose earlier timelines ended at `forks`."""
-
-    point: WalPoint
-    forks: tuple[tuple[int, int], ...]
-
-
-class KeptFile(msgspec.Struct, array_like=True, gc=False):
-    path: bytes
-    size: int
-    algorithm: Algorithm = "none"
-    digest: bytes = b""
-    level: int = 0
-    """For a restore, the last backup of the chain that has been applied to it."""
-
-
 class Kept(_Record, frozen=True, tag="kept"):
     """These files are finished and durable."""
 
@@ -130,8 +118,8 @@ def decode(data: bytes) -> Iterator[JournalRecord]:
         if any(header.startswith(data.rstrip(b"\0")) for header in KNOWN_HEADERS):
             return
         raise FormatError("it is not a journal of this release's format")
-    position, end = len(HEADER), len(data.rstrip(b"\0"))
-    while position + _FRAME.size <= len(data) and position < end:
+    position = len(HEADER)
+    while position + _FRAME.size <= len(data) and _NOT_ZERO.search(data, position):
         length, length_digest, digest = _FRAME.unpack_from(data, position)
         if digest_of("crc32c", data[position : position + 4]) != length_digest or length > MAX_RECORD_BYTES:
             raise FormatError(f"the length at byte {position} is damaged")
@@ -147,7 +135,7 @@ def decode(data: bytes) -> Iterator[JournalRecord]:
         position += _FRAME.size + length
 
 
-def kept_records(high_water: HighWater | None, files: Sequence[KeptFile]) -> Iterator[JournalRecord]:
+def kept_records(high_water: HighWater | None, files: Iterable[KeptFile]) -> Iterator[JournalRecord]:
     remaining = iter(files)
     while batch := list(islice(remaining, FILES_PER_RECORD)):
         yield Kept(high_water, batch)
@@ -163,9 +151,9 @@ class State:
     others: set[bytes] = field(default_factory=set)
     baseline: WalPoint | None = None
     witness: Witness | None = None
-    kept: dict[bytes, KeptFile] = field(default_factory=dict)
-    high_waters: dict[bytes, HighWater | None] = field(default_factory=dict)
-    tasks: dict[bytes, list[bytes]] = field(default_factory=dict)
+    kept: KeptFiles = field(default_factory=KeptFiles)
+    tasks: dict[bytes, bytes] = field(default_factory=dict)
+    """The paths of each finished task, by its key. `paths_of_task` unpacks them."""
 
     def apply(self, record: JournalRecord) -> None:
         match record:
@@ -182,13 +170,12 @@ class State:
             case Baseline(point):
                 self.baseline = self.baseline or point
             case Kept(high_water, files):
-                self.kept |= {file.path: file for file in files}
-                self.high_waters |= {file.path: high_water for file in files}
+                for file in files:
+                    self.kept.add(file, high_water)
             case Dropped(path):
-                self.kept.pop(path, None)
-                self.high_waters.pop(path, None)
+                self.kept.drop(path)
             case TaskDone(key, paths):
-                self.tasks[key] = paths
+                self.tasks[key] = zlib.compress(msgspec.msgpack.encode(paths), level=1)
             case Witnessed(witness):
                 # After a failover, the newest summaries may be of WAL that has died.
                 known = {*(self.witness.summaries if self.witness else ()), *witness.summaries}
@@ -196,8 +183,13 @@ class State:
                 self.witness = msgspec.structs.replace(witness, summaries=tuple(summaries))
 
     def forget_files(self) -> None:
-        self.baseline, self.kept, self.high_waters, self.tasks = None, {}, {}, {}
+        self.baseline, self.kept, self.tasks = None, KeptFiles(), {}
         self.witness = None
+
+    def paths_of_task(self, key: bytes) -> list[bytes] | None:
+        """The files that the task held, or None if it has not been finished."""
+        packed = self.tasks.get(key)
+        return None if packed is None else msgspec.msgpack.decode(zlib.decompress(packed), type=list[bytes])
 
     @property
     def is_refresh(self) -> bool:
@@ -205,15 +197,15 @@ class State:
 
     @property
     def kept_bytes(self) -> int:
-        return sum(file.size for file in self.kept.values())
+        return self.kept.size_bytes
 
     @property
     def high_water(self) -> WalPoint | None:
-        points = (each.point for each in set(self.high_waters.values()) if each)
+        points = (each.point for each in self.kept.high_waters if each)
         return max(points, key=lambda point: point.lsn, default=None)
 
     def records(self) -> Iterator[JournalRecord]:
-        """The fewest records that add up to this state."""
+        """Records that add up to this state, without those that later ones have undone."""
         if self.origin:
             yield self.origin
         if self.slot:
@@ -224,9 +216,6 @@ class State:
             yield Baseline(self.baseline)
         if self.witness:
             yield Witnessed(self.witness)
-        groups: dict[HighWater | None, list[KeptFile]] = {}
-        for path, file in self.kept.items():
-            groups.setdefault(self.high_waters[path], []).append(file)
-        for high_water, files in groups.items():
-            yield from kept_records(high_water, files)
-        yield from (TaskDone(key, paths) for key, paths in self.tasks.items())
+        for high_water, run in groupby(self.kept.with_high_waters(), key=lambda pair: pair[1]):
+            yield from kept_records(high_water, (file for file, _ in run))
+        yield from (TaskDone(key, self.paths_of_task(key) or []) for key in self.tasks)

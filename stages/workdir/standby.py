@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Iterator
 from contextlib import suppress
 
 from msgspec.structs import replace
@@ -17,7 +18,7 @@ from bbpipe.pipeline.errors import BbpipeError, RunError
 from bbpipe.pipeline.files import exists, opened
 from bbpipe.pipeline.reads import Piece
 from bbpipe.repository.backup import Backup
-from bbpipe.repository.listing import Listing
+from bbpipe.repository.listing import read_summary
 from bbpipe.repository.record import Witness
 from bbpipe.repository.stored_file import StoredFile
 from bbpipe.repository.stores.folder import Folder
@@ -26,7 +27,8 @@ from bbpipe.stages.server.lineage.witness import summaries_in_directory
 from bbpipe.stages.skipped import LINK_HINT
 from bbpipe.stages.workdir.high_water import high_water_on
 from bbpipe.stages.workdir.journal import Journal
-from bbpipe.stages.workdir.records import Kept, KeptFile, Origin, State
+from bbpipe.stages.workdir.kept import KeptFile
+from bbpipe.stages.workdir.records import Origin, State
 from bbpipe.stages.workdir.tree import is_own, walk
 
 _CLONE_HINT = "clone it anew into an empty directory"
@@ -57,7 +59,9 @@ def standby_state(journal: Journal) -> tuple[State, bytes]:
         raise RunError(f"cannot refresh {where}: {error}", _CLONE_HINT) from None
     origin = Origin(control.system_id, bool(control.checksum_version), is_refresh=True, major=control.major)
     state = State(origin, roots=_roots(directory), baseline=baseline)
-    main_forks = _main_forks(state)
+    high_water = high_water_on(history, newest)
+    for main_fork in _main_forks(state):
+        state.kept.add(main_fork, high_water)
     state.witness = _witness_of_backup(directory)
     if not has_label:
         # The standby has gone on from that backup, and has summarized what it replayed if summarize_wal was on.
@@ -66,7 +70,6 @@ def standby_state(journal: Journal) -> tuple[State, bytes]:
             own = summaries_in_directory(state.roots[WAL], history, newest.lsn, known)
             state.witness = replace(state.witness, summaries=own)
     state.mount_points = [os.path.join(directory, name) for name in os.listdir(directory)]
-    state.apply(Kept(high_water_on(history, newest), main_forks))
     return state, control_bytes
 
 
@@ -85,7 +88,7 @@ def _age_of_backup(directory: bytes) -> tuple[WalPoint, WalPoint]:
     label, manifest = parse_label(folder.read(Piece(LABEL_PATH, 0, 1 << 20))), folder.items().get(MANIFEST_NAME)
     if label.parent_start:
         raise RunError("it is an incremental backup")
-    summary = Listing(StoredFile(folder, (Piece(MANIFEST_NAME, 0, manifest.size),))).summary if manifest else None
+    summary = read_summary(StoredFile(folder, (Piece(MANIFEST_NAME, 0, manifest.size),))) if manifest else None
     if not summary or summary.start != label.start:
         raise RunError("it has a backup_label, and no manifest that says where that backup ends")
     return label.start, summary.end
@@ -122,18 +125,16 @@ def _roots(directory: bytes) -> dict[int, bytes]:
     return roots
 
 
-def _main_forks(state: State) -> list[KeptFile]:
+def _main_forks(state: State) -> Iterator[KeptFile]:
     """The files that may be kept.
 
     A link among PostgreSQL's files is refused here. The writers follow no links, so they would fail at it, and by then
     the standby would have been changed.
     """
-    files = []
     for path, entry in walk(state.roots):
         if entry.is_symlink() and is_own(state, path) and not _ROOT_LINK.fullmatch(path):
             raise RunError(f"cannot refresh the standby: {os.fsdecode(entry.path)} is a link", LINK_HINT)
         if is_main_fork(path) and is_own(state, path) and entry.is_file(follow_symlinks=False):
             size = entry.stat().st_size
             if size > 0 and size % PAGE_BYTES == 0:
-                files.append(KeptFile(path, size))
-    return files
+                yield KeptFile(path, size)

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from bbpipe.pgformats.archives import MAIN, WAL, Entry
 from bbpipe.pgformats.layout import is_postgres_path
+from bbpipe.pgformats.path_map import PathMap
 from bbpipe.pgformats.tar import Kind
 from bbpipe.pipeline.files import exists, sync_path
 from bbpipe.stages.workdir.journal import Journal
@@ -17,6 +18,7 @@ from bbpipe.stages.workdir.records import State
 RootPaths = Mapping[int, bytes]
 
 _VERSION_FOLDER = re.compile(rb"pg_tblspc/\d+/PG_(\d+)_")
+_FILE, _DIRECTORY = b"f", b"d"
 
 
 def entry_at(roots: RootPaths, path: bytes, kind: Kind, size: int = 0) -> Entry:
@@ -40,12 +42,15 @@ def _split(roots: RootPaths, path: bytes) -> tuple[int, bytes]:
 
 
 def walk(roots: RootPaths) -> Iterator[tuple[bytes, os.DirEntry[bytes]]]:
-    """Each entry with the name that a manifest would give it, children before parents. No link is followed."""
+    """Each entry with the name that a manifest would give it, children before parents. No link is followed.
+
+    Remove nothing until the walk has ended. Some filesystems skip entries of a directory that shrinks while it is read.
+    """
     tops = {os.path.realpath(path) for path in roots.values()}
 
     def below(folder: bytes, prefix: bytes) -> Iterator[tuple[bytes, os.DirEntry[bytes]]]:
         with suppress(FileNotFoundError), os.scandir(folder) as found:
-            for entry in list(found):
+            for entry in found:
                 if entry.is_dir(follow_symlinks=False):
                     if entry.name == b"lost+found" or entry.path in tops:
                         continue
@@ -58,16 +63,17 @@ def walk(roots: RootPaths) -> Iterator[tuple[bytes, os.DirEntry[bytes]]]:
 
 def sweep(roots: RootPaths, goes: Callable[[bytes, os.DirEntry[bytes]], bool]) -> None:
     """Remove what `goes`, durably. A directory that still holds something stays."""
-    changed = set()
+    doomed, changed = PathMap(), set()
     for path, entry in walk(roots):
-        if not goes(path, entry):
-            continue
-        changed.add(os.path.dirname(entry.path))
-        if entry.is_dir(follow_symlinks=False):
+        if goes(path, entry):
+            doomed[entry.path] = _DIRECTORY if entry.is_dir(follow_symlinks=False) else _FILE
+    for location, kind in doomed.pairs():
+        changed.add(os.path.dirname(location))
+        if kind == _DIRECTORY:
             with suppress(OSError):
-                os.rmdir(entry.path)
+                os.rmdir(location)
         else:
-            os.unlink(entry.path)
+            os.unlink(location)
     for folder in filter(exists, changed):
         sync_path(folder)
 

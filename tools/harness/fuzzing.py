@@ -22,7 +22,7 @@ with atheris.instrument_imports(include=["bbpipe"]):
     from bbpipe.pgformats.wal_scan import Scanner
     from bbpipe.repository.record import add_record, find_record
     from bbpipe.stages.filters.wal_check import wal_findings
-    from bbpipe.stages.workdir import records
+    from bbpipe.stages.workdir import kept, records
     from harness.streams import member
 
 
@@ -151,7 +151,7 @@ def _samples() -> dict[Callable[[bytes], None], list[bytes]]:
     )
     pax = bytearray(member(tar.Kind.FILE, b"pax", b"12 path=abc\n"))
     pax[156:157] = b"x"
-    kept = records.Kept(records.HighWater(WalPoint(1, 2), ((1, 2),)), [records.KeptFile(b"a", 1)])
+    batch = records.Kept(kept.HighWater(WalPoint(1, 2), ((1, 2),)), [kept.KeptFile(b"a", 1)])
     return {
         _wire: [reply + result(b"0/2", b"1") + wire.encode_message(b"C") + b"\xff"],
         _tar: [
@@ -163,7 +163,7 @@ def _samples() -> dict[Callable[[bytes], None], list[bytes]]:
         _manifest: [encoder.add(file) + encoder.finish([WalRange(1, 1, 2)]) + b"\x09"],
         _incremental: [incremental.encode_header(incremental.IncrementalHeader(9, [1, 2, 5]))[:64]],
         _index: [frames.encode_ending(each, [frames.Span(0, 9, 9)], 0) for each in frames.SUFFIXES],
-        _journal: [records.HEADER + records.encode(each) for each in (kept, records.Places({0: b"a"}, [], []))],
+        _journal: [records.HEADER + records.encode(each) for each in (batch, records.Places({0: b"a"}, [], []))],
         _compression: [
             compress_frame(frames.Method(each, 1), memoryview(b"abc" * 999)) + b"\x01" for each in frames.SUFFIXES
         ],

@@ -9,8 +9,8 @@ from bbpipe.pgformats.checksums import digest_of
 from bbpipe.pgformats.errors import FormatError, shown
 from bbpipe.pgformats.folders import NEVER_EMPTY, lost_folder_finding
 from bbpipe.pgformats.lsn import WalRange
+from bbpipe.pgformats.path_map import PathMap
 from bbpipe.pgformats.recovery import SIGNAL_FILES
-from bbpipe.pgformats.relations import is_incremental
 from bbpipe.pgformats.tar import Kind
 from bbpipe.pipeline.errors import RunError, UsageError
 from bbpipe.pipeline.host.limits import Limits
@@ -97,7 +97,8 @@ def _plan_backups(plan: Plan, target: TargetPlan, damage: Damage) -> None:
         record = members[-1].record
         fingerprints = tuple(in_parallel(backups[-1].store, _fingerprint, backups))
         settle_restore(workdir, Origin(backups=fingerprints, major=record.major if record else 0), plan.notice)
-        chain[0].done_tasks = workdir.state.tasks
+        if workdir.state.tasks:
+            chain[0].paths_if_done = workdir.state.paths_of_task
         links += [partial(Restoring, workdir=workdir), partial(NoteOthers, journal=workdir.journal)]
     lead = Lead(
         chain=chain,
@@ -126,7 +127,7 @@ def _filters(plan: Plan, reading: Reading, number: int, combination: Combination
     """Return the filters for the files of one backup, which is at position `number` of the chain."""
     found = partial(damage.found, reading.backup.store.location)
     links: list[Link] = [
-        partial(Check, listing=reading.listing, found=found),
+        partial(Check, listing=reading.listing, found=found, lists_tasks=plan.workdir is not None and number == 0),
         partial(WatchEssentials, backup=number, verifies_wal=plan.job.wal.verify and bool(reading.wal_ranges)),
     ]
     if combination:
@@ -200,7 +201,8 @@ def _reading(plan: Plan, backup: Backup, readers: int, *, is_newest: bool) -> Re
         plan.warn(f"{backup.store.location} has no manifest, so its files cannot be verified")
     findings = findings or missing_data(backup)
     if listing:
-        lost = (name for name in NEVER_EMPTY if not any(path.startswith(name) for path in listing))
+        in_folders = [path for path in listing if path.startswith(NEVER_EMPTY)]
+        lost = (name for name in NEVER_EMPTY if not any(path.startswith(name) for path in in_folders))
         findings += map(lost_folder_finding, lost)
     tasks = divide(backup, listing, readers, findings)
     if findings and not _lists_damage(plan):
@@ -212,22 +214,25 @@ def _reading(plan: Plan, backup: Backup, readers: int, *, is_newest: bool) -> Re
 
 def _combination(plan: Plan, chain: list[Reading]) -> Combination:
     newest = chain[-1]
-    contents = [reading.listing or (_paths_of(reading.backup) if len(chain) > 1 else set()) for reading in chain]
+    contents = [reading.listing or (_paths_of(reading.backup) if len(chain) > 1 else PathMap()) for reading in chain]
     listings = [reading.listing for reading in chain]
     combination = Combination(contents, listings, newest.backup.label_bytes, newest.backup.tablespaces)
-    for path in contents[-1]:
-        if is_incremental(path) and combination.base_of(path) is None:
-            newest.findings.append(f"no earlier backup of the chain has the file that {shown(path)} changes")
+    for path in combination.baseless:
+        newest.findings.append(f"no earlier backup of the chain has the file that {shown(path)} changes")
     if newest.findings and not _lists_damage(plan):
         raise newest.backup.damage(newest.findings[0])
     return combination
 
 
-def _paths_of(backup: Backup) -> set[bytes]:
+def _paths_of(backup: Backup) -> PathMap:
     """List the files of a backup that has no usable manifest. This costs an extra pass over the backup."""
     if backup.is_plain:
-        return {entry.manifest_path for entry in backup.walk() if entry.kind is Kind.FILE}
-    return {path for archive in backup.archives for path in backup.peek(archive).paths}
+        found = (entry.manifest_path for entry in backup.walk() if entry.kind is Kind.FILE)
+    else:
+        found = (path for archive in backup.archives for path in backup.peek(archive).paths)
+    paths = PathMap()
+    paths.update((path, b"") for path in found)
+    return paths
 
 
 def _announcement(chain: list[Reading]) -> BackupStarted:

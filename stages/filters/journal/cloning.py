@@ -19,7 +19,8 @@ from bbpipe.stages.server.lineage.witness import server_witness
 from bbpipe.stages.server.summaries import announced_history, summarizer_state
 from bbpipe.stages.sink import FileSink, Filter
 from bbpipe.stages.workdir.high_water import high_water_on, written_up_to
-from bbpipe.stages.workdir.records import Baseline, JournalRecord, KeptFile, Witnessed, kept_records
+from bbpipe.stages.workdir.kept import KeptFile
+from bbpipe.stages.workdir.records import Baseline, JournalRecord, Witnessed, kept_records
 from bbpipe.stages.workdir.workdir import Workdir
 
 

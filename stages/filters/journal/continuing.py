@@ -14,6 +14,7 @@ from bbpipe.pgformats.label import LABEL_PATH, without_incremental_lines
 from bbpipe.pgformats.layout import is_postgres_path
 from bbpipe.pgformats.lsn import WalPoint, format_lsn
 from bbpipe.pgformats.manifest import ManifestEncoder, ManifestRewriter
+from bbpipe.pgformats.path_map import PathMap
 from bbpipe.pgformats.relations import PAGE_BYTES, is_incremental, parse_relation_path, whole_path
 from bbpipe.pgformats.tar import Kind
 from bbpipe.pipeline.context import Context
@@ -29,8 +30,9 @@ from bbpipe.stages.server.lineage.proof import require_same_run
 from bbpipe.stages.server.summaries import announced_history, changes_at_start
 from bbpipe.stages.sink import FileSink, Filter, put_file
 from bbpipe.stages.workdir.high_water import is_on
+from bbpipe.stages.workdir.kept import KeptFile, KeptFiles
 from bbpipe.stages.workdir.read_back import read_back
-from bbpipe.stages.workdir.records import Dropped, KeptFile
+from bbpipe.stages.workdir.records import Dropped
 from bbpipe.stages.workdir.tree import RootPaths, entry_at, locate, walk
 from bbpipe.stages.workdir.workdir import Workdir
 
@@ -59,10 +61,11 @@ class Continuing(Filter):
         self._algorithm = algorithm
         self._encodes_paths = encodes_paths
         self._reads_back = reads_back
-        self._reused: dict[bytes, KeptFile] = {}
+        self._reused = KeptFiles()
         self._wanted_whole: dict[bytes, str] = {}
         """The files that this pass cannot make right, and why."""
-        self._unseen = set(state.kept)
+        self._seen = bytearray(state.kept.numbers)
+        """By the number of each kept file: whether the backup has named it."""
         self._unseen_directories = set(map(os.path.dirname, state.kept))
         self._roots: RootPaths = {}
         self._label = bytearray()
@@ -87,11 +90,11 @@ class Continuing(Filter):
         elif self._state.kept and is_incremental(path):
             self._patch = Patch(entry, self.onward, partial(self._begin_patch, whole_path(path)))
         elif path != LABEL_PATH and self._takes(entry):
-            if path in self._state.kept:
+            if is_kept := path in self._state.kept:
                 self._journal.append([Dropped(path)])
-            if path in self._state.kept or (is_other(entry) and path != JOURNAL_NAME):
+                self._see(path)
+            if is_kept or (is_other(entry) and path != JOURNAL_NAME):
                 self.onward.remove(entry)
-            self._unseen.discard(path)
             self._is_passing = True
             self.onward.open(entry)
 
@@ -114,8 +117,7 @@ class Continuing(Filter):
         elif self._patch:
             self._patch.close()
             if self._patch.size is not None:
-                patched = KeptFile(whole_path(entry.manifest_path), self._patch.size)
-                self._reused[patched.path] = patched
+                self._reused.add(KeptFile(whole_path(entry.manifest_path), self._patch.size))
         elif self._manifest:
             self.onward.write([memoryview(self._manifest.finish(standbys_own_files(self._state, self._roots)))])
             self.onward.close()
@@ -154,7 +156,7 @@ class Continuing(Filter):
         """
         assert self._state.baseline
         history = announced_history(self.context)
-        if not all(is_on(history, each) for each in set(self._state.high_waters.values()) if each):
+        if not all(is_on(history, each) for each in self._state.kept.high_waters if each):
             raise TransientError("the server has just left the timeline of the kept files", "run again")
         with self._beside.lock:
             return changes_at_start(self._beside.connection, self._state.baseline, self.context)
@@ -177,16 +179,25 @@ class Continuing(Filter):
         )
         self.onward.open(entry)
 
+    def _see(self, path: bytes) -> None:
+        self._seen[self._state.kept.number(path)] = 1
+
+    def _is_unseen(self, path: bytes) -> bool:
+        return path in self._state.kept and not self._seen[self._state.kept.number(path)]
+
     def _remove_unseen(self) -> None:
         """A kept file of which the backup says nothing is gone from the source, and so may its database be."""
-        if not self._unseen:
+        if self._seen.count(1) == len(self._state.kept):
             return
+        gone = PathMap()
         for path, found in walk(self._roots):
             if found.is_dir(follow_symlinks=False):
                 if path in self._unseen_directories:
-                    self.onward.remove(entry_at(self._roots, path, Kind.DIRECTORY))
-            elif path in self._unseen:
-                self.onward.remove(entry_at(self._roots, path, Kind.FILE))
+                    gone[path] = Kind.DIRECTORY.value
+            elif self._is_unseen(path):
+                gone[path] = Kind.FILE.value
+        for path, kind in gone.pairs():
+            self.onward.remove(entry_at(self._roots, path, Kind(kind)))
 
     def _takes(self, entry: Entry) -> bool:
         """A standby that is being refreshed keeps its own configuration, certificates and logs."""
@@ -199,11 +210,13 @@ class Continuing(Filter):
         self._reads_back = False
         self.onward.flush()
         has_page_checksums = self.context.wait(ClusterInfo).has_page_checksums
-        for path, kept in list(self._reused.items()):
+        unread, self._reused = self._reused, KeptFiles()
+        for path, kept in unread.items():
             location = locate(self._roots, path)
             if read := read_back(kept, location, self._algorithm, self.context, has_page_checksums=has_page_checksums):
-                self._reused[path] = read
+                self._reused.add(read)
             else:
+                self._reused.add(kept)
                 self._give_up(path, "which has a damaged page here")
 
     def _give_up(self, path: bytes, cause: str) -> None:
@@ -214,7 +227,7 @@ class Continuing(Filter):
         """All that is still kept is now as new as this backup's start, so its changes need not come again."""
         self.onward.flush()
         state, started = self._journal.read(), self.context.wait(BackupStarted)
-        for path in self._unseen:
+        for path in filter(self._is_unseen, self._state.kept):
             state.apply(Dropped(path))
         assert state.origin
         state.origin = replace(state.origin, has_source_sizes=True)
@@ -237,7 +250,7 @@ class Continuing(Filter):
         kept, file = self._state.kept.get(path), parse_relation_path(path)
         if not (kept and file):
             raise DamageError(f"the server sent changes to {shown(path)}, which is not kept here", "run again")
-        self._unseen.discard(path)
+        self._see(path)
         if not self._changes.is_complete(file, header):
             self._give_up(path, "of which the server has left out changed blocks")
             return None
@@ -248,7 +261,7 @@ class Continuing(Filter):
         keep_bytes = keep_blocks * PAGE_BYTES
         size = header.result_blocks * PAGE_BYTES
         if not header.blocks and keep_bytes == size == kept.size:
-            self._reused[path] = kept
+            self._reused.add(kept)
             return None
         self._journal.append([Dropped(path)])
         # Cutting it first, and not as a part of the patch, lets any writer take any of its blocks.

@@ -10,7 +10,8 @@ from bbpipe.stages.facts import durable_token
 from bbpipe.stages.records import Mark
 from bbpipe.stages.sink import FileSink
 from bbpipe.stages.workdir.journal import Journal
-from bbpipe.stages.workdir.records import JournalRecord, KeptFile
+from bbpipe.stages.workdir.kept import KeptFile
+from bbpipe.stages.workdir.records import JournalRecord
 
 BATCH_BYTES = 64 * MIB
 BATCH_SECONDS, PAUSED_SECONDS = 1.0, 0.1

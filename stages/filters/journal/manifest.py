@@ -7,7 +7,8 @@ from bbpipe.pgformats.layout import is_postgres_path
 from bbpipe.pgformats.manifest import ManifestFile, with_content
 from bbpipe.pgformats.relations import whole_path
 from bbpipe.repository.names import JOURNAL_NAME
-from bbpipe.stages.workdir.records import KeptFile, State
+from bbpipe.stages.workdir.kept import KeptFile
+from bbpipe.stages.workdir.records import State
 from bbpipe.stages.workdir.tree import RootPaths, is_own, walk
 
 

@@ -9,11 +9,10 @@ from bbpipe.stages.filters.journal.keeper import Keeper
 from bbpipe.stages.filters.journal.others import is_other
 from bbpipe.stages.news import BackupBegins, News, TaskEnded
 from bbpipe.stages.sink import FileSink, Filter
-from bbpipe.stages.workdir.records import KeptFile, TaskDone, kept_records
+from bbpipe.stages.workdir.kept import KeptFile
+from bbpipe.stages.workdir.records import TaskDone, kept_records
 from bbpipe.stages.workdir.workdir import Workdir
 
-MAX_TASK_FILES = 100_000
-"""A task with more is read again, since its record would be too large."""
 NEVER_KEPT = (CONTROL_PATH, AUTO_CONF_PATH)
 """pg_control has another name until the commit, and postgresql.auto.conf is added to just before it."""
 
@@ -61,7 +60,7 @@ class Restoring(Filter):
             case BackupBegins(number):
                 self._level = number
             case TaskEnded(key, paths) if not self._level:
-                if len(paths) <= MAX_TASK_FILES and all(map(can_be_kept, paths)):
+                if paths is not None and all(map(can_be_kept, paths)):
                     self._keeper.add_record(TaskDone(key, list(paths)))
         self.onward.tell(news)
 

@@ -1,6 +1,6 @@
 """One backup of a chain, as its readers share it."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from bbpipe.pgformats.lsn import WalRange
@@ -24,16 +24,17 @@ class Reading:
     """The WAL that must be in it."""
     filters: Sequence[Link] = ()
     """What this backup's files pass through, ahead of the reader's own chain."""
-    done_tasks: Mapping[bytes, list[bytes]] = field(default_factory=dict)
-    """The tasks that an earlier run has finished, by key, with the files that each held."""
+    paths_if_done: Callable[[bytes], list[bytes] | None] | None = None
+    """Takes a task's key, and gives its files if an earlier run has finished it. None if that finished no task."""
     next_task: SharedCounter = field(default_factory=SharedCounter)
 
     def claim_tasks(self) -> Iterator[Task]:
         """This reader's tasks. Each is taken from the shared list only when it is asked for."""
         while (number := self.next_task.take()) < len(self.tasks):
             task = self.tasks[number]
-            if not (self.done_tasks and task.key in self.done_tasks):
+            done_paths = self.paths_if_done(task.key) if self.paths_if_done else None
+            if done_paths is None:
                 yield task
             elif self.listing:
-                for path in filter(self.listing.__contains__, self.done_tasks[task.key]):
+                for path in filter(self.listing.__contains__, done_paths):
                     self.listing.see(path)

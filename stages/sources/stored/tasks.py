@@ -1,5 +1,6 @@
 """Divides a backup into tasks that readers can take in any order."""
 
+import zlib
 from collections.abc import Iterator
 from itertools import chain, pairwise, zip_longest
 
@@ -37,19 +38,19 @@ class Members(msgspec.Struct, frozen=True):
 
 
 class Files(msgspec.Struct, frozen=True):
-    """A task that is a batch of a plain backup's entries. They are packed, since there may be millions."""
+    """A task that is a batch of a plain backup's entries. They are compressed, since there may be millions."""
 
     archive: int
-    packed: bytes
+    compressed: bytes
     cost: int
 
     @property
     def key(self) -> bytes:
-        return digest_of("sha256", b"%d %b" % (self.archive, self.packed))
+        return digest_of("sha256", b"%d %b" % (self.archive, zlib.decompress(self.compressed)))
 
     @property
     def entries(self) -> list[Entry]:
-        rows = msgspec.msgpack.decode(self.packed)
+        rows = msgspec.msgpack.decode(zlib.decompress(self.compressed))
         return [Entry(self.archive, Kind(kind), *fields) for kind, *fields in rows]
 
     @property
@@ -58,6 +59,8 @@ class Files(msgspec.Struct, frozen=True):
 
 
 Task = Members | Files
+_Row = tuple[bytes, bytes, int, int, bytes]
+"""An entry's kind, path, size, mode and link target."""
 
 
 def divide(backup: Backup, listing: Listing | None, readers: int, findings: list[str]) -> list[Task]:
@@ -81,15 +84,19 @@ def divide(backup: Backup, listing: Listing | None, readers: int, findings: list
 
 
 def _batches(backup: Backup) -> Iterator[Files]:
-    rows: list[tuple[bytes, bytes, int, int, bytes]] = []
+    rows: list[_Row] = []
     archive, cost = MAIN, 0
     for entry in backup.walk():
         if rows and (entry.archive != archive or cost + entry.size > BATCH_BYTES or len(rows) == BATCH_FILES):
-            yield Files(archive, msgspec.msgpack.encode(rows), cost)
+            yield _batch(archive, rows, cost)
             rows, cost = [], 0
         rows.append((entry.kind.value, entry.path, entry.size, entry.mode, entry.link_target))
         archive, cost = entry.archive, cost + entry.size
-    yield Files(archive, msgspec.msgpack.encode(rows), cost)
+    yield _batch(archive, rows, cost)
+
+
+def _batch(archive: int, rows: list[_Row], cost: int) -> Files:
+    return Files(archive, zlib.compress(msgspec.msgpack.encode(rows), level=1), cost)
 
 
 def _spans(number: int, archive: StoredArchive) -> list[Task]:

@@ -10,15 +10,16 @@ from bbpipe.pgformats.layout import is_postgres_path
 from bbpipe.pgformats.lsn import WalPoint, WalRange
 from bbpipe.pgformats.wal import History
 from bbpipe.stages.workdir import records as journal
+from bbpipe.stages.workdir.kept import HighWater, KeptFile
 from harness.streams import flip_bit
 
-WATER = journal.HighWater(WalPoint(2, 1 << 63), ((1, 5),))
+WATER = HighWater(WalPoint(2, 1 << 63), ((1, 5),))
 RECORDS = [
     journal.Origin(2**64 - 1, True),
     journal.SlotNamed("s1"),
     journal.Places({0: b"/a\xff", -1: b"/w"}, [b"/a\xff"], []),
     journal.Baseline(WalPoint(1, 3)),
-    journal.Kept(WATER, [journal.KeptFile(b"base/1/2", 8192, "crc32c", b"abcd"), journal.KeptFile(b"base/1/3", 0)]),
+    journal.Kept(WATER, [KeptFile(b"base/1/2", 8192, "crc32c", b"abcd"), KeptFile(b"base/1/3", 0)]),
     journal.Dropped(b"base/1/3"),
     journal.Other(b"log/x"),
 ]

@@ -15,6 +15,7 @@ from benchmark import (
     history_rows,
     lane_rows,
     local_rows,
+    memory_rows,
     resume_rows,
 )
 from benchmark.bench import Bench
@@ -37,6 +38,7 @@ ROWS: dict[str, Row] = {
     "million-files": clone_rows.million_files,
     "empty": clone_rows.empty,
     "memory": clone_rows.memory,
+    "file-memory": memory_rows.file_memory,
     "display": clone_rows.display,
     "backup": backup_rows.backup,
     "restore": backup_rows.restore,

@@ -22,8 +22,11 @@ def make_plan(job: Job) -> Plan:
     path, job = job.target.path, settle(job, time.time())
     source = source_kind(job.source.type)
     limits, geometries = find_limits(), [find_geometry(each) for each in local_paths(job)]
-    lanes = source.lanes(job, limits)
-    plan = Plan(job, choose_tuning(job.io, geometries, limits, shares_host=source.shares_host, lanes=lanes))
+    lanes, lane_bytes = source.lanes(job, limits), source.lane_bytes(job)
+    tuning = choose_tuning(
+        job.io, geometries, limits, shares_host=source.shares_host, lanes=lanes, lane_bytes=lane_bytes
+    )
+    plan = Plan(job, tuning)
     plan.series = encodable(absolute_location(path)) if "{time}" in path else None
     target_name = _TARGET_MODULES.get(job.target.type, job.target.type)
     target: TargetPlan = importlib.import_module(f"bbpipe.plan.targets.{target_name}").plan_target(plan)

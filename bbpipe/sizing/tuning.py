@@ -64,7 +64,13 @@ def tune(io: Io, paths: Sequence[str]) -> Tuning:
 
 
 def choose_tuning(
-    io: Io, geometries: Sequence[Geometry], limits: Limits, *, shares_host: bool = False, lanes: int = 1
+    io: Io,
+    geometries: Sequence[Geometry],
+    limits: Limits,
+    *,
+    shares_host: bool = False,
+    lanes: int = 1,
+    lane_bytes: int = LANE_BYTES,
 ) -> Tuning:
     """A job that `shares_host` with the database takes less of its memory and its CPUs."""
     if not io.stripe_sizing:
@@ -77,7 +83,7 @@ def choose_tuning(
     wanted_bytes = max(
         widest.data_members * MEMBER_BYTES,
         writers * _ring_bytes(GOOD_SLOTS, write_bytes),
-        lanes * LANE_BYTES,
+        lanes * lane_bytes if lanes > 1 else 0,
     )
     host_share = MEMORY_SHARE if shares_host else 0.25
     memory_bytes, memory_why = _choose_memory(io, round_up(wanted_bytes * 3 // 2, MIB), limits, host_share)

@@ -62,7 +62,8 @@ def plan(stored, s3, workdir, monkeypatch):
         (f"{RESTORE} io.readers=1", "read write finish"),
         (f"{RESTORE} io.readers=2", "read-1 read-2 write-1 write-2 finish"),
         (f"{RESTORE} source.path=-", "read write finish"),
-        (f"{RESTORE} io.readers=2 target.type=tar target.path={{bucket}}", "read upload"),
+        (f"{RESTORE} target.type=tar target.path={{bucket}}", "read upload"),
+        (f"{RESTORE} io.readers=2 target.type=tar", "read-1 read-2 splice-1 splice-2 write session-splice finish"),
         ("source.type=backup source.path={stored} target.type=blackhole io.readers=2", "read-1 read-2"),
     ],
 )

@@ -88,6 +88,25 @@ def test_numbered_objects_of_several_uploaders_make_one_archive(s3, source, work
     restore(source, place, workdir, env=s3.env)
 
 
+def test_stored_backup_is_packed_anew_by_several_lanes(postgres, s3, source, workdir):
+    def copy(origin, place, method):
+        job = ["source.type=backup", f"source.path={origin}", "target.type=tar", f"target.path={place}", "io.readers=3"]
+        options = [f"--set={each}" for each in [*job, f"target.compression={method}"]]
+        report = bbpipe("run", "-c", "/dev/null", *options, "--json", env=s3.env).report
+        assert sum(share > 0 for share in shares(report, "read")) > 1
+
+    moves = [f"-T{source.datadir.parent}/{name}={workdir}/plain-{name}" for name in ("space", "unused")]
+    bbpipe("clone", source.dsn, workdir / "plain", *moves)
+    copy(workdir / "plain", workdir / "zstd", "zstd:1")
+    bbpipe("verify", workdir / "zstd")
+    bbpipe("backup", source.dsn, workdir / "first", "--compress=lz4")
+    copy(workdir / "first", place := s3.place(), "none")
+    copy(place, workdir / "gzip", "gzip:1")
+    if postgres.major >= 18:
+        verifybackup(postgres, workdir / "gzip", "--no-parse-wal")
+    restore(source, workdir / "gzip", workdir)
+
+
 def test_sixteen_parts_are_in_flight_by_default(s3, new_cluster, workdir):
     source, place = new_cluster(), s3.place()
     with (source.datadir / "large").open("wb") as file:

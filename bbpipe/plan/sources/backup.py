@@ -3,7 +3,7 @@
 from collections import Counter
 from functools import partial
 
-from bbpipe.config import Job
+from bbpipe.config import Job, Target
 from bbpipe.pgformats.archives import EDITABLE, MAIN, archive_of
 from bbpipe.pgformats.checksums import digest_of
 from bbpipe.pgformats.errors import FormatError, shown
@@ -27,6 +27,7 @@ from bbpipe.repository.completeness import missing_data
 from bbpipe.repository.listing import Listing
 from bbpipe.repository.location import Location
 from bbpipe.repository.survey import in_parallel
+from bbpipe.sizing.tuning import LANE_BYTES
 from bbpipe.stages.chain import Link
 from bbpipe.stages.facts import BackupStarted, Tablespace
 from bbpipe.stages.filters.check import Check
@@ -52,12 +53,24 @@ READER_BYTES = 16 * MIB
 """Each reader may hold at least this much data that it has read ahead."""
 REMOTE_READER_BYTES = 136 * MIB
 """A store limits each connection, and one reader may be left alone with a large file. So each keeps 16 ranges going."""
+TURN_LANE_BYTES = 96 * MIB
+"""A lane that takes turns must be able to hold a whole task while it waits."""
 
 
 def _lanes(job: Job, limits: Limits) -> int:
-    if job.target.type == "tar" or _is_single_archive(job):
+    target = job.target
+    if _is_single_archive(job) or (target.type == "tar" and _needs_one_lane(target)):
         return 1
+    if target.type == "tar":
+        # A stored file can be unpacked only from its start, so in a new archive, lanes wait for each other's large
+        # files. One lane's compressor has all the CPUs.
+        return job.io.readers or 1
     return job.io.readers or min(limits.usable_cpus, MAX_DEFAULT_READERS)
+
+
+def _needs_one_lane(target: Target) -> bool:
+    """Whether one chain must see all the files, to add to the configuration or to put pg_control last."""
+    return bool(target.standby or target.recovery or Location(target.path).is_stdio)
 
 
 def _plan(plan: Plan, target: TargetPlan) -> list[Undo]:
@@ -100,19 +113,23 @@ def _plan_backups(plan: Plan, target: TargetPlan, damage: Damage) -> None:
         if workdir.state.tasks:
             chain[0].paths_if_done = workdir.state.paths_of_task
         links += [partial(Restoring, workdir=workdir), partial(NoteOthers, journal=workdir.journal)]
+    in_turns = readers > 1 and not target.unpacks
+    inlets = target.connect(Flow(lanes=readers, patches=len(chain) > 1, has_session=in_turns))
     lead = Lead(
         chain=chain,
+        last_turn=inlets.session,
         members=members,
         started=_announcement(chain),
         combination=combination,
         kept_files=len(workdir.state.kept) if workdir else 0,
         damage=damage,
     )
-    lanes = target.connect(Flow(lanes=readers, patches=len(chain) > 1)).lanes
     throttle = Throttle(job.source.max_rate)
-    for number, lane in zip(stage_numbers(readers), lanes, strict=True):
+    for number, lane in zip(stage_numbers(readers), inlets.lanes, strict=True):
         its_lead = lead if number in (None, 1) else None
-        share = Backups(chain=chain, readers=readers, settings=settings, damage=damage, lead=its_lead)
+        share = Backups(
+            chain=chain, readers=readers, settings=settings, damage=damage, in_turns=in_turns, lead=its_lead
+        )
         plan.graph.add(Read(number=number, input=share, throttle=throttle, sink=lane.behind(*links)))
     plan.choices += [f"backup: {each.backup.store.location}, in {len(each.tasks)} task(s)" for each in chain]
 
@@ -204,7 +221,7 @@ def _reading(plan: Plan, backup: Backup, readers: int, *, is_newest: bool) -> Re
         in_folders = [path for path in listing if path.startswith(NEVER_EMPTY)]
         lost = (name for name in NEVER_EMPTY if not any(path.startswith(name) for path in in_folders))
         findings += map(lost_folder_finding, lost)
-    tasks = divide(backup, listing, readers, findings)
+    tasks = divide(backup, listing, readers, findings, in_order=plan.job.target.type == "tar")
     if findings and not _lists_damage(plan):
         raise backup.damage(findings[0])
     start = backup.label.start
@@ -250,5 +267,6 @@ KIND = SourceKind(
     plan=_plan,
     settings=("source.path", "source.at", "source.salvage"),
     lanes=_lanes,
+    lane_bytes=lambda job: TURN_LANE_BYTES if job.target.type == "tar" and job.io.readers else LANE_BYTES,
     can_resume=lambda job: not (job.source.salvage or _is_single_archive(job)),
 )

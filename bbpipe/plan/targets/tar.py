@@ -44,7 +44,11 @@ class _Size:
         while slots < threads + 2 and frame_bytes > MIB // 2:
             slots, frame_bytes = 2 * slots - 1, frame_bytes // 2
         threads = min(threads, max(1, slots - 1))
-        return cls(min(slots, 2 * threads + 2), frame_bytes, threads)
+        return cls(slots, frame_bytes, threads)
+
+    def trimmed(self) -> "_Size":
+        """More slots than this are of use only while a lane waits for its turn."""
+        return dataclasses.replace(self, slots=min(self.slots, 2 * self.threads + 2))
 
 
 class _Tar(TargetPlan):
@@ -75,7 +79,7 @@ class _Tar(TargetPlan):
 
     def _only_lane(self, stream: Chain) -> Chain:
         if self._method:
-            size = _Size.fitting(self._memory_bytes, self._threads)
+            size = _Size.fitting(self._memory_bytes, self._threads).trimmed()
             stream = self._framed(stream, Role.COMPRESS, None, size, Framing(1), 0)
             self._explain(size, 1)
         return self._watched(self._packed(stream, spans=self._method is not None))
@@ -90,7 +94,7 @@ class _Tar(TargetPlan):
             for lane, number in enumerate(stage_numbers(count))
         ]
         # The session copies the WAL when the lanes have ended, so their CPUs are free for it.
-        session_size = _Size.fitting(memory_bytes, self._threads)
+        session_size = _Size.fitting(memory_bytes, self._threads).trimmed()
         session = self._framed(stream, Role.SESSION_SPLICE, None, session_size, framing, count)
         if self._method:
             self._explain(size, count)

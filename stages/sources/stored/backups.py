@@ -11,6 +11,7 @@ from bbpipe.pipeline.messages import Fact
 from bbpipe.pipeline.reads import ReadSettings, Unreadable
 from bbpipe.stages.chain import stack
 from bbpipe.stages.news import BackupBegins, BackupPassed, TaskEnded
+from bbpipe.stages.records import TurnBegins, TurnEnds
 from bbpipe.stages.sink import FileSink
 from bbpipe.stages.sources.stored.damage import Damage
 from bbpipe.stages.sources.stored.intake import Intake
@@ -45,6 +46,8 @@ class Backups(Input):
     readers: int
     settings: ReadSettings
     damage: Damage
+    in_turns: bool
+    """Whether the readers' files go into one archive, in the order of their tasks."""
     lead: Lead | None
     """Set for just one of the readers, which does the steps that are taken only once."""
 
@@ -71,14 +74,18 @@ class Backups(Input):
     def _read_backup(self, reading: Reading, sink: FileSink, intake: Intake) -> None:
         found = partial(self.damage.found, reading.backup.store.location)
         ahead, tasks = tee(reading.claim_tasks())
-        pieces = (piece for task in ahead for piece in task.pieces)
+        pieces = (piece for _, task in ahead for piece in task.pieces)
         reader = _TaskReader(reading.backup.store.stream(pieces, self.settings, intake.context), sink, intake, found)
-        for task in tasks:
+        for number, task in tasks:
+            if self.in_turns:
+                sink.turn(TurnBegins(number, continues_file=False))
             if isinstance(task, Files):
                 reader.read_files(task)
             else:
                 reader.read_members(task)
             sink.tell(TaskEnded(task.key))
+            if self.in_turns:
+                sink.turn(TurnEnds())
         sink.tell(BackupPassed())
 
 

@@ -12,10 +12,12 @@ from bbpipe.pgformats.tar import Kind
 from bbpipe.pgformats.wal import segments_of
 from bbpipe.pipeline.context import Context
 from bbpipe.repository.member import Member, record_of_copy
+from bbpipe.stages.chain import Chain
 from bbpipe.stages.described import Described
 from bbpipe.stages.facts import BackupEnded, BackupStarted, Phase, Reused, Step
 from bbpipe.stages.filters.combine import Combination
 from bbpipe.stages.filters.essentials import Essentials, chain_findings, recovery_problems
+from bbpipe.stages.records import TurnBegins
 from bbpipe.stages.sink import FileSink
 from bbpipe.stages.sources.stored.damage import Damage
 from bbpipe.stages.sources.stored.reading import Reading
@@ -24,6 +26,8 @@ from bbpipe.stages.sources.stored.reading import Reading
 @dataclass(kw_only=True)
 class Lead:
     chain: list[Reading]
+    last_turn: Chain | None
+    """Where the manifest goes if the readers take turns."""
     members: list[Member]
     """What the repository knows of each backup of the chain."""
     started: BackupStarted
@@ -47,7 +51,12 @@ class Lead:
         for reading, control in zip(self.chain, older, strict=False):
             if control and newest:
                 self.damage.found_all(reading.backup.store.location, chain_findings(control, newest))
+        if self.last_turn:
+            sink = self.last_turn.build(context)
+            sink.turn(TurnBegins(len(self.chain[-1].tasks), continues_file=False))
         self._give_manifest(sink, newest, met[-1], context)
+        if self.last_turn:
+            sink.finish()
         context.post(BackupEnded(self.members[-1].end_lsn or 0, self.started.timeline))
         context.post(Phase(Step.FINISHING))
 

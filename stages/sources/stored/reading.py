@@ -28,13 +28,13 @@ class Reading:
     """Takes a task's key, and gives its files if an earlier run has finished it. None if that finished no task."""
     next_task: SharedCounter = field(default_factory=SharedCounter)
 
-    def claim_tasks(self) -> Iterator[Task]:
-        """This reader's tasks. Each is taken from the shared list only when it is asked for."""
+    def claim_tasks(self) -> Iterator[tuple[int, Task]]:
+        """This reader's tasks, with their numbers. Each is taken from the shared list only when it is asked for."""
         while (number := self.next_task.take()) < len(self.tasks):
             task = self.tasks[number]
             done_paths = self.paths_if_done(task.key) if self.paths_if_done else None
             if done_paths is None:
-                yield task
+                yield number, task
             elif self.listing:
                 for path in filter(self.listing.__contains__, done_paths):
                     self.listing.see(path)

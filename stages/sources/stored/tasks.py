@@ -63,8 +63,8 @@ _Row = tuple[bytes, bytes, int, int, bytes]
 """An entry's kind, path, size, mode and link target."""
 
 
-def divide(backup: Backup, listing: Listing | None, readers: int, findings: list[str]) -> list[Task]:
-    """One reader gets the tasks in the backup's order. Damage that is found on the way goes to `findings`."""
+def divide(backup: Backup, listing: Listing | None, readers: int, findings: list[str], *, in_order: bool) -> list[Task]:
+    """With `in_order` or one reader, the tasks keep the backup's order. Any damage that shows goes to `findings`."""
     tasks: list[Task] = list(_batches(backup)) if backup.is_plain else []
     for number, archive in backup.archives.items():
         whole = archive.file
@@ -73,7 +73,7 @@ def divide(backup: Backup, listing: Listing | None, readers: int, findings: list
         except FormatError as error:
             findings.append(f"{whole.name.decode()}: {error}")
             tasks.append(Members(number, archive, list(whole.parts), False, whole.size))
-    if readers == 1:
+    if readers == 1 or in_order:
         return tasks
     # Large tasks go first, so that the readers end together. Archives take turns, and so do their devices.
     tasks.sort(key=lambda task: -task.cost)

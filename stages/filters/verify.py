@@ -6,6 +6,7 @@ from bbpipe.pgformats.archives import MANIFEST, Entry, is_listed
 from bbpipe.pgformats.checksums import Algorithm, new_checksum
 from bbpipe.pgformats.errors import shown
 from bbpipe.pgformats.manifest import ManifestDecoder, ManifestFile
+from bbpipe.pgformats.path_map import PathMap
 from bbpipe.pipeline.context import Context
 from bbpipe.pipeline.errors import DamageError, Problem, UsageError
 from bbpipe.stages.facts import Verified
@@ -55,7 +56,7 @@ class Verify(Filter):
         self._found = found
         self._hint = hint
         self._ignored = ignored
-        self._seen: dict[bytes, bytes] = {}
+        self._seen = PathMap()
         """The size and the checksum of each file, packed together since there may be millions."""
         self._path = b""
         self._entry: Entry | None = None
@@ -109,7 +110,7 @@ class Verify(Filter):
         for file in files:
             if not is_listed(file.path) or file.path in self._ignored:
                 continue
-            seen = self._seen.pop(file.path, None)
+            seen = self._seen.remove(file.path)
             if seen is None:
                 self._findings.append(f"{shown(file.path)} is in the manifest, but did not come")
                 continue

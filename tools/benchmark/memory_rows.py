@@ -24,7 +24,7 @@ GOAL_BYTES = 200
 FEW_FILES, MANY_FILES = 40_000, 160_000
 """They are a power of two apart, so that a table which doubles as it grows is equally full at both."""
 BREAK_SHARE = 0.75
-SAMPLE_SECONDS = 0.05
+SAMPLE_SECONDS = 0.1
 
 _PSS = re.compile(r"^Pss_(?:Anon|Shmem): +(\d+)", re.MULTILINE)
 

@@ -4,6 +4,7 @@ The server sends whole what the manifest lacks. It looks only at which relation 
 """
 
 from collections.abc import Iterator
+from itertools import islice
 from typing import TYPE_CHECKING
 
 from bbpipe.pgformats.changes import Changes
@@ -31,8 +32,7 @@ def manifest_of_parent(manifest: "StoredFile", system_id: int | None, truncation
 def manifest_of_kept(state: State) -> Iterator[bytes]:
     """A manifest of the files that a target directory keeps, as if they were a backup that started at the baseline."""
     assert state.origin and state.baseline
-    encoder, files = ManifestEncoder(state.origin.system_id), list(state.kept.values())
-    for start in range(0, len(files), FILES_PER_PIECE):
-        batch = files[start : start + FILES_PER_PIECE]
+    encoder, files = ManifestEncoder(state.origin.system_id), (file for file, _ in state.kept.with_high_waters())
+    while batch := list(islice(files, FILES_PER_PIECE)):
         yield b"".join(encoder.add(ManifestFile(file.path, file.size, "none", b"")) for file in batch)
     yield encoder.finish([WalRange(state.baseline.timeline, state.baseline.lsn, state.baseline.lsn)])

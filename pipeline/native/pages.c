@@ -15,34 +15,42 @@ static const uint32_t seeds[LANES] = {
     0x783125BB, 0x6CA8EAA2, 0xE407EAC6, 0x4B5CFC3E, 0x9FBF8C76, 0x15CA20BE, 0xF2CA9FD3, 0x959BD756,
 };
 
-typedef uint32_t Row __attribute__((vector_size(LANES * sizeof(uint32_t))));
+/* One vector for a whole row would not fit a register, and the compiler would keep it in memory. */
+typedef uint32_t Part __attribute__((vector_size(32)));
+#define PARTS (LANES * sizeof(uint32_t) / sizeof(Part))
 
-#define MIX(lanes, row) ((lanes) ^= (row), (lanes) = (lanes) * 16777619 ^ (lanes) >> 17)
+#define MIX(lanes, words) ((lanes) ^= (words), (lanes) = (lanes) * 16777619 ^ (lanes) >> 17)
 
 static inline __attribute__((always_inline)) uint32_t fold(const unsigned char *page)
 {
-    Row lanes, row;
+    Part lanes[PARTS], words, all = {0};
     uint32_t result = 0;
 
-    memcpy(&lanes, seeds, sizeof lanes);
-    memcpy(&row, page, sizeof row);
-    memset((char *)&row + 8, 0, 2); /* The stored checksum counts as zero. */
-    MIX(lanes, row);
-    for (size_t number = 1; number < ROWS; number++) {
-        memcpy(&row, page + number * sizeof row, sizeof row);
-        MIX(lanes, row);
+    for (size_t part = 0; part < PARTS; part++) {
+        memcpy(&lanes[part], (const char *)seeds + part * sizeof(Part), sizeof(Part));
+        memcpy(&words, page + part * sizeof(Part), sizeof(Part));
+        if (part == 0)
+            memset((char *)&words + 8, 0, 2); /* The stored checksum counts as zero. */
+        MIX(lanes[part], words);
     }
-    MIX(lanes, 0);
-    MIX(lanes, 0);
-    for (int lane = 0; lane < LANES; lane++)
-        result ^= lanes[lane];
+    for (size_t row = 1; row < ROWS; row++)
+        for (size_t part = 0; part < PARTS; part++) {
+            memcpy(&words, page + (row * PARTS + part) * sizeof(Part), sizeof(Part));
+            MIX(lanes[part], words);
+        }
+    for (size_t part = 0; part < PARTS; part++) {
+        MIX(lanes[part], 0);
+        MIX(lanes[part], 0);
+        all ^= lanes[part];
+    }
+    for (size_t lane = 0; lane < LANES / PARTS; lane++)
+        result ^= all[lane];
     return result;
 }
 
 static uint32_t fold_plain(const unsigned char *page) { return fold(page); }
 #ifdef __x86_64__
 __attribute__((target("avx2"))) static uint32_t fold_avx2(const unsigned char *page) { return fold(page); }
-__attribute__((target("avx512f"))) static uint32_t fold_avx512(const unsigned char *page) { return fold(page); }
 #endif
 static uint32_t (*fold_fastest)(const unsigned char *page) = fold_plain;
 
@@ -110,9 +118,7 @@ static PyMethodDef functions[] = {
 int add_pages(PyObject *module)
 {
 #ifdef __x86_64__
-    if (__builtin_cpu_supports("avx512f"))
-        fold_fastest = fold_avx512;
-    else if (__builtin_cpu_supports("avx2"))
+    if (__builtin_cpu_supports("avx2"))
         fold_fastest = fold_avx2;
 #endif
     return PyModule_AddFunctions(module, functions);

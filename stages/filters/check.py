@@ -11,7 +11,7 @@ from bbpipe.repository.listing import Listing
 from bbpipe.stages.facts import Verified
 from bbpipe.stages.filters.verify import mismatch
 from bbpipe.stages.news import MAX_TASK_FILES, BackupPassed, CutShort, News, TaskEnded
-from bbpipe.stages.sink import FileSink, Filter
+from bbpipe.stages.sink import FileSink, Filter, write_summed
 
 
 class Check(Filter):
@@ -60,8 +60,7 @@ class Check(Filter):
 
     def write(self, pieces: list[memoryview]) -> None:
         if self._entry:
-            self._checksum.update_all(pieces)
-            self.onward.write(pieces)
+            write_summed(self.onward, pieces, self._checksum)
 
     def close(self) -> None:
         entry, self._entry = self._entry, None

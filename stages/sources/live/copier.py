@@ -17,7 +17,7 @@ from bbpipe.pipeline.errors import RunError
 from bbpipe.pipeline.reads import Piece, Unreadable
 from bbpipe.pipeline.throttle import Throttle
 from bbpipe.stages.records import TurnBegins, TurnEnds
-from bbpipe.stages.sink import FileSink
+from bbpipe.stages.sink import FileSink, write_summed
 from bbpipe.stages.sources.live.files import FileReader, WholeFile
 from bbpipe.stages.sources.live.pages import PageCheck
 from bbpipe.stages.sources.live.pieces import Wanted, wanted_of
@@ -126,12 +126,10 @@ class Copier:
         checksum = new_checksum(self._settings.algorithm if is_listed(file.source_path) else "none")
         self._sink.open(entry)
         if file.header:
-            checksum.update_all(pieces := [memoryview(file.header)])
-            self._sink.write(pieces)
+            write_summed(self._sink, [memoryview(file.header)], checksum)
         while chunk is not None:
-            pieces = [memoryview(bytes(len(chunk))) if isinstance(chunk, Unreadable) else chunk]
-            checksum.update_all(pieces)
-            self._sink.write(pieces)
+            view = memoryview(bytes(len(chunk))) if isinstance(chunk, Unreadable) else chunk
+            write_summed(self._sink, [view], checksum)
             self._uncounted_bytes += len(chunk)
             if self._uncounted_bytes >= self._settings.count_bytes:
                 self._count()

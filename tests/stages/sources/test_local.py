@@ -10,7 +10,7 @@ import pytest
 from msgspec.structs import replace
 
 from bbpipe.config import Io
-from bbpipe.pipeline._native import first_bad_page
+from bbpipe.pipeline._native import first_bad_page, first_unproved_page
 from bbpipe.pipeline.host.geometry import Geometry
 from bbpipe.pipeline.host.limits import Core, Limits
 from bbpipe.pipeline.quantities import GIB, MIB
@@ -36,6 +36,9 @@ def test_page_checksum_matches_the_known_values():
     assert first_bad_page(page(0x1640), 0, 1) == first_bad_page(page(0x163E), 131072, 1) == -1
     assert first_bad_page(bytes(8192) + page(0x1640), 0, 1) == 1
     assert first_bad_page(page(1), 0, 0) == -1
+    # Neither a high LSN nor a header of zeros excuses a page here.
+    assert first_unproved_page(page(0x1640) + bytes(8192), 0) == -1
+    assert first_unproved_page(b"\xff" + page(0x1640)[1:], 0) == first_unproved_page(bytes(8191) + b"x", 0) == 0
 
 
 def test_same_files_as_a_replication_backup(postgres, new_cluster, workdir):

@@ -107,7 +107,8 @@ def test_missing_grants_are_named_before_the_checkpoint(new_cluster, workdir):
 def test_fewer_connections_than_asked_is_a_warning(limit, target, postgres, new_cluster, workdir):
     source = new_cluster()
     dsn = make_replicator(source, f"CONNECTION LIMIT {limit}")
-    result = bbpipe(target, dsn, workdir / "copy", "--connections=4", "--json")
+    # At full speed, another lane may be done, and its connection free, before the refused one has given up.
+    result = bbpipe(target, dsn, workdir / "copy", "--connections=4", "--set=source.max_rate=20MB/s", "--json")
     assert "going on with fewer than the 4 data connection(s)" in result.stderr
     assert result.report["connections"] < 4
     bbpipe("restore", workdir / "copy", workdir / "restored")

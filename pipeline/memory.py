@@ -27,8 +27,13 @@ def shared_memory(size_bytes: int) -> memoryview:
         segment = posix_ipc.SharedMemory(None, posix_ipc.O_CREX)
         segment.unlink()
         try:
+            # The advice needs a page in each stretch. Given more, it would first copy them all into the huge page.
+            os.ftruncate(segment.fd, size_bytes)
+            for offset in range(0, size_bytes, HUGE_PAGE_BYTES):
+                os.posix_fallocate(segment.fd, offset, 1)
+            memory = map_aligned(segment.fd, size_bytes, HUGE_PAGE_BYTES, _MADV_COLLAPSE)
             os.posix_fallocate(segment.fd, 0, size_bytes)
-            return map_aligned(segment.fd, size_bytes, HUGE_PAGE_BYTES, _MADV_COLLAPSE)
+            return memory
         finally:
             segment.close_fd()
     except (OSError, MemoryError, posix_ipc.Error) as error:

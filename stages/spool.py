@@ -1,9 +1,12 @@
 """Holds a file that must wait for others, such as a manifest. A large one goes to a temporary file."""
 
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import IO
 
 from bbpipe.pgformats.archives import Entry
+from bbpipe.pipeline.errors import os_failure
 from bbpipe.stages.sink import FileSink
 
 MEMORY_BYTES = 1 << 20
@@ -11,6 +14,15 @@ MEMORY_BYTES = 1 << 20
 
 def new_spool() -> IO[bytes]:
     return tempfile.SpooledTemporaryFile(MEMORY_BYTES)
+
+
+@contextmanager
+def naming_temporary_folder() -> Iterator[None]:
+    """For writes to a temporary file, which has no name that an error could give."""
+    try:
+        yield
+    except OSError as error:
+        raise os_failure("write to", tempfile.gettempdir(), error) from None
 
 
 def give_spooled(sink: FileSink, entry: Entry, spool: IO[bytes]) -> None:

@@ -29,7 +29,7 @@ class Copied(msgspec.Struct, array_like=True):
     def of(cls, task: Task, files: list[Given | None], *, is_spoiled: bool) -> Self:
         if task.part and (given := files[0]) and given.digest:
             files = [Given(given.size, crc32c_share(given.digest, task.batch.files[0].size - task.part.stop))]
-        return cls(task.batch.position, 1, files, is_spoiled)
+        return cls(task.batch.number, 1, files, is_spoiled)
 
     def add(self, other: "Copied") -> None:
         """Take in further parts of the same file."""
@@ -62,8 +62,8 @@ class Inventory:
             known.add(copied)
         else:
             self._early[copied.batch] = copied
-        while (batch := self._awaited) and (known := self._early.get(batch.position)) and known.tasks == batch.tasks:
-            self.enter_batch(batch, self._early.pop(batch.position).files)
+        while (batch := self._awaited) and (known := self._early.get(batch.number)) and known.tasks == batch.tasks:
+            self.enter_batch(batch, self._early.pop(batch.number).files)
             self._awaited = next(self._batches, None)
 
     def enter_batch(self, batch: Batch, files: list[Given | None]) -> None:

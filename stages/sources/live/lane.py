@@ -65,6 +65,5 @@ class ReadLane(Stage):
             self.results.send(unsent, context)
 
     def _tasks(self, reader: FileReader) -> Iterator[Task]:
-        tasks = self.settings.work.take_tasks()
-        while reader.takes_more() and (task := next(tasks, None)):
+        while reader.takes_more() and (task := self.settings.work.take_task()):
             yield task

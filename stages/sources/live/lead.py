@@ -160,7 +160,7 @@ class LeadLive(Stage):
         if self.in_turns:
             self._sink.turn(TurnBegins(tasks, continues_file=False))
         own_work.close()
-        for task, given in self._copier.copy(own_work.take_tasks()):
+        for task, given in self._copier.copy(iter(own_work.take_task, None)):
             self._inventory.enter_batch(task.batch, given)
 
     def _increment(self, start: WalPoint, history: History) -> Increment | None:

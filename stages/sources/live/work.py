@@ -4,23 +4,27 @@ The session writes the list, once the backup has started. A file is taken at the
 repairs whatever changes later.
 """
 
+import mmap
 import os
 import struct
 import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import msgspec
 
 from bbpipe.pgformats.archives import Entry
 from bbpipe.pgformats.relations import incremental_path
 from bbpipe.pgformats.tar import BLOCK_BYTES, Kind
-from bbpipe.pipeline.errors import os_failure
+from bbpipe.pipeline._native import memory_file
+from bbpipe.pipeline.caching import cached
 from bbpipe.pipeline.memory import ALIGNMENT_BYTES, SharedCounter, SharedLock
+from bbpipe.stages.spool import naming_temporary_folder
 
 BATCH_FILES = 512
-_FRAME = struct.Struct("=BII")
-"""Precedes each batch in the list: whether its file has gone, its encoded size, and its number of tasks."""
+_HEAD = struct.Struct("=II")
+"""Precedes each batch in the list: its encoded size, and its number of tasks."""
 _UNDECIDED, _THERE, _GONE = range(3)
 
 
@@ -50,8 +54,7 @@ class WorkItem(msgspec.Struct, array_like=True, gc=False):
 class Batch(msgspec.Struct, frozen=True):
     """Many small files, which are one task, or one large file, which may be many."""
 
-    position: int
-    """Where it lies in the list, which also names it."""
+    number: int
     files: list[WorkItem]
     tasks: int
 
@@ -77,6 +80,19 @@ class Division:
         return 1
 
 
+class _Frame(NamedTuple):
+    """Where a batch lies in the list."""
+
+    number: int
+    first_task: int
+    tasks: int
+    position: int
+    length: int
+
+
+_decode = msgspec.msgpack.Decoder(list[WorkItem]).decode
+
+
 class WorkList:
     """Make it before the fork. It lies in a temporary file, so that its memory does not grow with the cluster."""
 
@@ -85,11 +101,12 @@ class WorkList:
         self._file = tempfile.TemporaryFile()  # noqa: SIM115
         self._next_task = SharedCounter()
         self._deciding = SharedLock()
-        self._decode = msgspec.msgpack.Decoder(list[WorkItem]).decode
+        self._verdicts_fd = memory_file()
         self._waiting: list[WorkItem] = []
-        self._waiting_bytes = self._written_tasks = 0
-        self._position = self._passed_tasks = 0
-        """How far this process has come in taking tasks, and how many tasks the batches before that have."""
+        self._waiting_bytes = self._written_batches = self._written_tasks = 0
+        # How far this process has come in taking tasks.
+        self._upcoming = self._frames()
+        self._batch, self._end_of_batch = Batch(0, [], 0), 0
 
     def add(self, file: WorkItem) -> None:
         task_bytes, tar_bytes = self.division.task_bytes, file.size + 2 * BLOCK_BYTES
@@ -101,64 +118,57 @@ class WorkList:
     def close(self) -> int:
         """End the list, and give its number of tasks."""
         self._end_batch()
+        os.ftruncate(self._verdicts_fd, self._written_batches)
         return self._written_tasks
 
     def batches(self) -> Iterator[Batch]:
-        position = 0
-        while frame := self._frame_at(position):
-            yield self._batch_at(position)
-            position += _FRAME.size + frame[0]
+        return map(self._batch_in, self._frames())
 
     def has_more(self, tasks: int) -> bool:
         """Whether any of so many tasks is left for the taking."""
         return self._next_task.taken < tasks
 
-    def take_tasks(self) -> Iterator[Task]:
-        """This process's share. Each task is taken from the others only when it is asked for."""
-        batch, step = None, self.division.task_bytes
-        while True:
-            number = self._next_task.take()
-            while not batch or number >= self._passed_tasks + batch.tasks:
-                if not (frame := self._frame_at(self._position)):
-                    return
-                length, tasks = frame
-                if number < self._passed_tasks + tasks:
-                    batch = self._batch_at(self._position)
-                else:
-                    batch = None
-                    self._position += _FRAME.size + length
-                    self._passed_tasks += tasks
-            start = (number - self._passed_tasks) * step
-            yield Task(batch, number, range(start, min(start + step, batch.files[0].size)) if batch.tasks > 1 else None)
+    def take_task(self) -> Task | None:
+        """The next task that no process has taken, or None if there are no more."""
+        number, step = self._next_task.take(), self.division.task_bytes
+        if number >= self._end_of_batch:
+            frame = next((each for each in self._upcoming if number < each.first_task + each.tasks), None)
+            if not frame:
+                return None
+            self._batch, self._end_of_batch = self._batch_in(frame), frame.first_task + frame.tasks
+        batch = self._batch
+        start = (number - self._end_of_batch + batch.tasks) * step
+        return Task(batch, number, range(start, min(start + step, batch.files[0].size)) if batch.tasks > 1 else None)
 
     def agree_on_absence(self, batch: Batch, seems_gone: bool) -> bool:
         """Whether a divided file is to be left out. The first lane that looks at it decides for all."""
-        fd = self._file.fileno()
         with self._deciding:
-            if (verdict := os.pread(fd, 1, batch.position)[0]) == _UNDECIDED:
-                verdict = _GONE if seems_gone else _THERE
-                os.pwrite(fd, bytes([verdict]), batch.position)
-        return verdict == _GONE
+            if self._verdicts[batch.number] == _UNDECIDED:
+                self._verdicts[batch.number] = _GONE if seems_gone else _THERE
+            return self._verdicts[batch.number] == _GONE
+
+    @cached
+    def _verdicts(self) -> mmap.mmap:
+        return mmap.mmap(self._verdicts_fd, 0)
 
     def _end_batch(self) -> None:
         if not self._waiting:
             return
         encoded, first_bytes = msgspec.msgpack.encode(self._waiting), self._waiting[0].size
         tasks = self.division.tasks_for(first_bytes) if first_bytes > self.division.task_bytes else 1
-        try:
-            self._file.write(_FRAME.pack(_UNDECIDED, len(encoded), tasks) + encoded)
+        with naming_temporary_folder():
+            self._file.write(_HEAD.pack(len(encoded), tasks) + encoded)
             self._file.flush()
-        except OSError as error:
-            raise os_failure("write to", tempfile.gettempdir(), error) from None
+        self._written_batches += 1
         self._written_tasks += tasks
         self._waiting, self._waiting_bytes = [], 0
 
-    def _frame_at(self, position: int) -> tuple[int, int] | None:
-        data = os.pread(self._file.fileno(), _FRAME.size, position)
-        return _FRAME.unpack(data)[1:] if data else None
+    def _frames(self) -> Iterator[_Frame]:
+        number = first_task = position = 0
+        while head := os.pread(self._file.fileno(), _HEAD.size, position):
+            length, tasks = _HEAD.unpack(head)
+            yield _Frame(number, first_task, tasks, position + _HEAD.size, length)
+            number, first_task, position = number + 1, first_task + tasks, position + _HEAD.size + length
 
-    def _batch_at(self, position: int) -> Batch:
-        frame = self._frame_at(position)
-        assert frame
-        length, tasks = frame
-        return Batch(position, self._decode(os.pread(self._file.fileno(), length, position + _FRAME.size)), tasks)
+    def _batch_in(self, frame: _Frame) -> Batch:
+        return Batch(frame.number, _decode(os.pread(self._file.fileno(), frame.length, frame.position)), frame.tasks)

@@ -35,6 +35,8 @@ _PATIENT_FILESYSTEMS = ("ext4", "xfs", "btrfs", "f2fs", "tmpfs")
 @dataclass
 class _Batch:
     files: set[tuple[int, bytes]] = field(default_factory=set)
+    new_files: set[tuple[int, bytes]] = field(default_factory=set)
+    """Those that were opened. The names of the others are made durable by the round that has their opening."""
     large_files: set[tuple[int, bytes]] = field(default_factory=set)
     new_directories: set[tuple[int, bytes]] = field(default_factory=set)
     emptied_directories: set[tuple[int, bytes]] = field(default_factory=set)
@@ -92,6 +94,8 @@ class Syncer:
         for record in records:
             if type(record) is Extent:
                 batch.files.add(key := (record.root, record.path))
+                if record.opens:
+                    batch.new_files.add(key)
                 if record.is_small:
                     batch.cached_bytes += record.length
                 elif self._buffered:
@@ -146,7 +150,7 @@ class Syncer:
                     raise os_failure("sync the filesystem of", path, error) from None
             return
         directories = set(batch.new_directories)
-        for root, path in (*batch.files, *batch.new_directories):
+        for root, path in (*batch.new_files, *batch.new_directories):
             while path and (root, path := path.rpartition(b"/")[0]) not in directories:
                 directories.add((root, path))
         for path in self._paths([*batch.files, *directories]):

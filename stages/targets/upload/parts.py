@@ -12,12 +12,12 @@ import msgspec
 
 from bbpipe.pgformats.archives import MANIFEST_NAME
 from bbpipe.pipeline.context import TICK_SECONDS, Context
-from bbpipe.pipeline.errors import os_failure
 from bbpipe.pipeline.ring import Inbox, Slot
 from bbpipe.pipeline.sharing import Baton, Mailbox
 from bbpipe.repository.names import part_name
 from bbpipe.repository.stores.base import RemoteStore
 from bbpipe.stages.records import Extent, Mark, decode_records
+from bbpipe.stages.spool import naming_temporary_folder
 from bbpipe.stages.targets.upload.objects import Message, ObjectEnds, OpenUpload, Receipt, SenderEnds
 
 
@@ -127,12 +127,10 @@ class Parts:
 
     def _hold_manifest(self, extent: Extent, slot: Slot) -> None:
         view, offset = slot.area[: extent.length], extent.offset
-        try:
+        with naming_temporary_folder():
             while view:
                 written = os.pwrite(self._uploads.manifest.fileno(), view, offset)
                 view, offset = view[written:], offset + written
-        except OSError as error:
-            raise os_failure("write to", tempfile.gettempdir(), error) from None
         self._release(slot)
 
     def _start_part(self, slot: Slot, content: memoryview, mark: Mark | None) -> None:

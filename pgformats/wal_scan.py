@@ -9,6 +9,7 @@ import struct
 import msgspec
 from fastcrc import crc32
 
+from bbpipe.pgformats.database_copies import DATABASE_MANAGER, MANAGER_AT, RECORD_START_BYTES
 from bbpipe.pipeline._native import skip_wal_records
 
 MAX_FAULTS = 16
@@ -35,8 +36,12 @@ class Part(msgspec.Struct, gc=False):
     crc: int = 0
     """The CRC of the bytes after `head`."""
     length: int = 0
+    start: bytes = b""
+    """More of the first bytes than `head` has, for what the record says."""
 
     def add(self, view: bytes | memoryview) -> None:
+        if self.length < RECORD_START_BYTES:
+            self.start += view[: RECORD_START_BYTES - self.length]
         self.length += len(view)
         self.missing_bytes -= len(view)
         if room := _RECORD_HEADER_BYTES - len(self.head):
@@ -54,10 +59,14 @@ class Part(msgspec.Struct, gc=False):
             whole.add(zeros := bytes(min(_ZEROS_BYTES, count - done)))
             blank = crc32.iscsi(zeros, blank)
         whole.crc ^= blank ^ later.crc
+        whole.start = (self.start + later.start)[:RECORD_START_BYTES]
         return whole
 
     def is_intact(self) -> bool:
         return crc32.iscsi(self.head[:_CHECKSUM_AT], self.crc) == int.from_bytes(self.head[_CHECKSUM_AT:], "little")
+
+    def is_about_database(self) -> bool:
+        return self.head[MANAGER_AT] == DATABASE_MANAGER
 
     def is_switch(self) -> bool:
         """Whether this is a WAL switch record, after which the rest of the segment is padding."""
@@ -75,6 +84,7 @@ class SegmentScan(msgspec.Struct, omit_defaults=True):
     """This segment's part of a record that began in an earlier segment."""
     tail: Part | None = None
     """This segment's part of a record that begins here and continues in the next segment."""
+    database_records: list[Part] = []
 
 
 class Scanner:
@@ -165,6 +175,8 @@ class Scanner:
                     if not record.is_intact():
                         return self._give_up_record()
                     self._is_done = record.is_switch()
+                    if record.is_about_database():
+                        self._scan.database_records.append(record)
                 self._record = None
             offset = skip_wal_records(page, offset + count + -count % 8)
             if offset >= len(page) or self._is_done:

@@ -26,7 +26,7 @@ def index_hash(data: bytes | memoryview, /) -> int:
 def skip_wal_records(page: bytes | memoryview, offset: int, /) -> int:
     """Check the WAL records on a page from `offset` on, and return the offset after the last good one.
 
-    It stops at a record that is damaged, is only a header, or is not wholly on the page.
+    It stops at a record that is damaged, is only a header, is not wholly on the page, or makes or drops a database.
     """
 
 def gather(area: memoryview, used: int, pieces: list[memoryview], /) -> tuple[int, list[memoryview]]:

@@ -6,7 +6,9 @@
 #include <string.h>
 
 #define HEADER_BYTES 24
+#define MANAGER_AT 17
 #define CHECKSUM_AT 20
+#define DATABASE_MANAGER 4
 
 /* tables[n][b] is the CRC32C of byte b and n zeros, so that eight look-ups take in a word. */
 static uint32_t tables[8][256];
@@ -47,6 +49,7 @@ static PyObject *skip_wal_records(PyObject *module, PyObject *args)
         size_t length = number_at(record);
 
         if (length <= HEADER_BYTES || length > (size_t)(page.len - offset) ||
+            record[MANAGER_AT] == DATABASE_MANAGER ||
             ~update(update(~0u, record + HEADER_BYTES, length - HEADER_BYTES), record, CHECKSUM_AT) !=
                 number_at(record + CHECKSUM_AT))
             break;

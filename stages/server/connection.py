@@ -220,7 +220,8 @@ class Connection:
 
         A pooler makes up the process id that it gives at login, whereas a plain TCP proxy passes on the real one.
         """
-        [[pid]] = self.query("SELECT pg_catalog.pg_backend_pid()")
+        # A standby refuses a serializable transaction, which may be the role's default.
+        [[pid]] = self.query("BEGIN ISOLATION LEVEL READ COMMITTED; SELECT pg_catalog.pg_backend_pid(); COMMIT")
         if int(pid or 0) != self.pgconn.backend_pid:
             self.close()
             raise behind_pooler()

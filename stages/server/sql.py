@@ -21,8 +21,9 @@ def connect_for_sql(
     connection = Connection(endpoint if carries_data else replace(endpoint, mptcp="off"), context, sql=True)
     connection.query(
         "SET statement_timeout = 0; SET search_path = pg_catalog; SET client_encoding = SQL_ASCII; "
-        f"SELECT set_config(name, '0', false) FROM pg_settings WHERE name IN ({_TIMEOUTS})",
+        "SET default_transaction_isolation = 'read committed'"
     )
+    connection.query(f"SELECT set_config(name, '0', false) FROM pg_settings WHERE name IN ({_TIMEOUTS})")
     if system_id not in (None, system_id_of(connection)):
         raise RunError("the SQL connection reached another cluster", "name just one server in source.dsn")
     connection.endpoint = replace(endpoint, timeout_seconds=0)

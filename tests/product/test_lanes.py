@@ -94,6 +94,7 @@ def test_stored_backup_is_packed_anew_by_several_lanes(postgres, s3, source, wor
         options = [f"--set={each}" for each in [*job, f"target.compression={method}"]]
         report = bbpipe("run", "-c", "/dev/null", *options, "--json", env=s3.env).report
         assert sum(share > 0 for share in shares(report, "read")) > 1
+        return report
 
     moves = [f"-T{source.datadir.parent}/{name}={workdir}/plain-{name}" for name in ("space", "unused")]
     bbpipe("clone", source.dsn, workdir / "plain", *moves)
@@ -102,6 +103,8 @@ def test_stored_backup_is_packed_anew_by_several_lanes(postgres, s3, source, wor
     bbpipe("backup", source.dsn, workdir / "first", "--compress=lz4")
     copy(workdir / "first", place := s3.place(), "none")
     copy(place, workdir / "gzip", "gzip:1")
+    (workdir / "first/pg_wal.tar").unlink()
+    assert "has lost WAL" in str(copy(workdir / "first", workdir / "without", "lz4")["warnings"])
     if postgres.major >= 18:
         verifybackup(postgres, workdir / "gzip", "--no-parse-wal")
     restore(source, workdir / "gzip", workdir)

@@ -71,7 +71,8 @@ class LiveCluster:
             return self.reader.read(b"pg_wal/" + name.encode(), offset, length)
 
         history, segment_bytes = self.history(end.timeline), self.control.wal_segment_bytes
-        witness = server_witness(self.session.connection, history, end.lsn)
+        with self.session.connection.patiently():
+            witness = server_witness(self.session.connection, history, end.lsn)
         return with_wal(
             witness, wal_in_segments(read_segment, history, segment_bytes), history, start, end, segment_bytes
         )

@@ -167,8 +167,9 @@ class LeadLive(Stage):
         if not self.parent:
             return None
         spans = summaries.spans_since(self.parent.summary, start, history)
-        changes = summaries.read_changes(self.cluster.session.connection, history, spans, self._context)
-        return Increment(changes, self.parent)
+        connection = self.cluster.session.connection
+        with connection.patiently():
+            return Increment(summaries.read_changes(connection, history, spans, self._context), self.parent)
 
     def _list(self, tablespaces: dict[int, bytes], increment: Increment | None, own_work: WorkList) -> Counter[int]:
         """Fill the lists, and give the size of each archive."""
@@ -206,15 +207,18 @@ class LeadLive(Stage):
                 self._inventory.take(copied)
 
     def _copy_wal(self, ranges: list[WalRange]) -> None:
-        files = self.cluster.files
-        names = list(segments_of(ranges, self.cluster.control.wal_segment_bytes))
-        names += [os.fsdecode(name) for name in files.names_in(b"pg_wal") if name.endswith(b".history")]
+        files, segment_bytes = self.cluster.files, self.cluster.control.wal_segment_bytes
+        names = list(segments_of(ranges, segment_bytes))
+        # Recovery needs only the new timeline's copy of a segment that two share, but pg_verifybackup reads both.
+        shared = {name for each in ranges for name in segments_of([each], segment_bytes)}.difference(names)
+        present = map(os.fsdecode, files.names_in(b"pg_wal"))
+        names += sorted(name for name in present if name in shared or name.endswith(".history"))
         paths = [b"pg_wal/" + name.encode() for name in names]
 
         def tasks() -> Iterator[Task]:
             for name, path, status in zip(names, paths, files.statuses(paths, follow=True), strict=True):
                 if not status:
-                    hint = "raise max_slot_wal_keep_size, so that the temporary replication slot may hold it"
+                    hint = "leave wal.temporary_slot on, and raise max_slot_wal_keep_size so that it may hold more"
                     raise RunError(f"the server has removed WAL segment {name}, which the backup needs", hint)
                 yield Task(Batch(0, [item_of(MAIN, path, status)], 1), 0)
 

@@ -1,6 +1,8 @@
 """The SQL session that a file-by-file backup runs under. If it ends, the backup is void."""
 
 import os
+from contextlib import nullcontext
+from dataclasses import replace
 from functools import partial
 
 import msgspec
@@ -25,6 +27,8 @@ class Session:
         self._endpoint = endpoint
         self._slot: str | None = None
         self.connection = connection = connect_for_sql(endpoint, None, context, carries_data=carries_data)
+        # Only a few of its statements may rightly take long, and those wait `patiently`.
+        connection.endpoint = replace(connection.endpoint, timeout_seconds=endpoint.timeout_seconds)
         context.cleanup.callback(self._close)
         self.major = connection.major
         if self.major >= 14:
@@ -55,9 +59,10 @@ class Session:
     def start(self, label: str, *, fast: bool) -> int:
         if self._slot:
             self._mind_slot_limits()
-        text = f"convert_from(decode('{os.fsencode(label).hex()}', 'hex'), 'UTF8')"
+        text = f"convert_from(decode('{os.fsencode(label).hex()}', 'hex'), 'SQL_ASCII')"
         call = f"pg_backup_start({text}, {fast})" if self.major >= 15 else f"pg_start_backup({text}, {fast}, false)"
-        [[lsn]] = self.connection.query(f"SELECT {call}", "could not start the backup")
+        with self.connection.patiently():
+            [[lsn]] = self.connection.query(f"SELECT {call}", "could not start the backup")
         return parse_lsn((lsn or b"").decode())
 
     def stop(self, *, wait_for_archiving: bool) -> Stopped:
@@ -66,7 +71,8 @@ class Session:
             if self.major >= 15
             else f"pg_stop_backup(false, {wait_for_archiving})"
         )
-        [[lsn, label, _]] = self.connection.query(f"SELECT * FROM {call}", "could not stop the backup")
+        with self.connection.patiently() if wait_for_archiving else nullcontext():
+            [[lsn, label, _]] = self.connection.query(f"SELECT * FROM {call}", "could not stop the backup")
         return Stopped(parse_lsn((lsn or b"").decode()), label or b"")
 
     def _mind_slot_limits(self) -> None:

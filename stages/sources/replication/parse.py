@@ -12,7 +12,7 @@ from bbpipe.pgformats.tar import Kind
 from bbpipe.pgformats.unpack import Unpacker
 from bbpipe.pgformats.wire import Data, ServerReport
 from bbpipe.pipeline.context import Context
-from bbpipe.pipeline.errors import DamagedPagesError, DamageError
+from bbpipe.pipeline.errors import DamagedPagesError, DamageError, RunError
 from bbpipe.pipeline.ring import Inbox, Ring
 from bbpipe.pipeline.roles import Role
 from bbpipe.pipeline.stage import Stage
@@ -107,6 +107,13 @@ class Parse(Stage):
 
     def _start(self, started: reply.Started) -> None:
         *spaces, main = started.archives
+        for space in spaces:
+            if not space.location.startswith((b"/", b"pg_tblspc/")):
+                # The server would look for it from the wrong folder, and send an empty archive.
+                raise RunError(
+                    f"the link pg_tblspc/{space.oid} on the source is relative, so the copy would lack that tablespace",
+                    "stop the server, and give the link an absolute path",
+                )
         tablespaces = [Tablespace(space.oid, space.location, space.estimated_bytes) for space in spaces]
         mode = self._cluster.directory_mode
         self._context.post(BackupStarted(started.lsn, started.timeline, tablespaces, main.estimated_bytes, mode))

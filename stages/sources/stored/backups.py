@@ -1,14 +1,14 @@
 """Reads a chain of backups from their stores. Several readers run side by side, and each takes the next free task."""
 
+from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
-from itertools import tee
 
 from bbpipe.pgformats.tar import Kind
 from bbpipe.pipeline.context import Context
 from bbpipe.pipeline.messages import Fact
-from bbpipe.pipeline.reads import ReadSettings, Unreadable
+from bbpipe.pipeline.reads import Piece, ReadSettings, Unreadable
 from bbpipe.stages.chain import stack
 from bbpipe.stages.news import BackupBegins, BackupPassed, TaskEnded
 from bbpipe.stages.records import TurnBegins, TurnEnds
@@ -18,9 +18,12 @@ from bbpipe.stages.sources.stored.intake import Intake
 from bbpipe.stages.sources.stored.lead import Lead
 from bbpipe.stages.sources.stored.read import Input
 from bbpipe.stages.sources.stored.reading import Reading
-from bbpipe.stages.sources.stored.tasks import Files, Members
+from bbpipe.stages.sources.stored.tasks import Files, Members, Task
 
 Chunks = Iterator[memoryview | Unreadable]
+NumberedTask = tuple[int, Task]
+FREE_COST = 32 << 20
+"""A reader may always take another task while it has no more than this many bytes to unpack."""
 
 
 class _Ready(Fact, frozen=True):
@@ -72,21 +75,46 @@ class Backups(Input):
         context.wait_until(lambda: sum(each.backup >= number for each in context.all(_Ready)) == self.readers)
 
     def _read_backup(self, reading: Reading, sink: FileSink, intake: Intake) -> None:
-        found = partial(self.damage.found, reading.backup.store.location)
-        ahead, tasks = tee(reading.claim_tasks())
-        pieces = (piece for _, task in ahead for piece in task.pieces)
-        reader = _TaskReader(reading.backup.store.stream(pieces, self.settings, intake.context), sink, intake, found)
-        for number, task in tasks:
-            if self.in_turns:
-                sink.turn(TurnBegins(number, continues_file=False))
-            if isinstance(task, Files):
-                reader.read_files(task)
-            else:
-                reader.read_members(task)
-            sink.tell(TaskEnded(task.key))
-            if self.in_turns:
-                sink.turn(TurnEnds())
+        found, claims = partial(self.damage.found, reading.backup.store.location), reading.claim_tasks()
+        for first in claims:
+            claimed = deque([first])
+            chunks = reading.backup.store.stream(
+                self._pieces(reading, first[1], claimed, claims), self.settings, intake.context
+            )
+            while claimed:
+                self._read_task(*claimed[0], _TaskReader(chunks, sink, intake, found))
+                claimed.popleft()
+            # This lets the stream close its files.
+            deque(chunks, maxlen=0)
         sink.tell(BackupPassed())
+
+    def _pieces(
+        self, reading: Reading, first: Task, claimed: deque[NumberedTask], claims: Iterator[NumberedTask]
+    ) -> Iterator[Piece]:
+        """Those of the first task, and of further ones, which join `claimed`, for as long as that holds up nobody.
+
+        Left to itself, the read-ahead of one reader could take all of a backup that is well compressed.
+        """
+        yield from first.pieces
+        while claimed and not self.in_turns:
+            fair_cost = max(FREE_COST, reading.unclaimed_cost() // (2 * self.readers))
+            if self.readers > 1 and sum(task.cost for _, task in claimed) > fair_cost:
+                return
+            if not (claim := next(claims, None)):
+                return
+            claimed.append(claim)
+            yield from claim[1].pieces
+
+    def _read_task(self, number: int, task: Task, reader: "_TaskReader") -> None:
+        if self.in_turns:
+            reader.sink.turn(TurnBegins(number, continues_file=False))
+        if isinstance(task, Files):
+            reader.read_files(task)
+        else:
+            reader.read_members(task)
+        reader.sink.tell(TaskEnded(task.key))
+        if self.in_turns:
+            reader.sink.turn(TurnEnds())
 
 
 @dataclass

@@ -11,6 +11,7 @@ from bbpipe.pgformats.errors import FormatError, shown
 from bbpipe.pgformats.tar import Kind
 from bbpipe.pgformats.wal import segments_of
 from bbpipe.pipeline.context import Context
+from bbpipe.repository.backup import OTHER_COPY_HINT
 from bbpipe.repository.member import Member, record_of_copy
 from bbpipe.stages.chain import Chain
 from bbpipe.stages.described import Described
@@ -89,7 +90,12 @@ class Lead:
         if control:
             names = {os.fsdecode(os.path.basename(path)) for each in met for path in each.wal_paths}
             has_wal = names.issuperset(segments_of(listing.summary.wal_ranges, control.wal_segment_bytes))
-            is_restored = self.combination is not None
+            is_restored, record = self.combination is not None, self.members[-1].record
+            if record and record.has_wal and not (has_wal or is_restored):
+                location = self.chain[-1].backup.store.location
+                context.warn(
+                    f"{location} has lost WAL that it was taken with, so this copy lacks it too", OTHER_COPY_HINT
+                )
             record = record_of_copy(self.members, listing.summary, control, has_wal=has_wal, is_restored=is_restored)
             context.post(Described(record))
         sink.open(Entry(MANIFEST, Kind.FILE, MANIFEST_NAME, UNKNOWN_SIZE, self.started.directory_mode & 0o666))

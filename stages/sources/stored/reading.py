@@ -1,9 +1,12 @@
 """One backup of a chain, as its readers share it."""
 
+from array import array
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import accumulate
 
 from bbpipe.pgformats.lsn import WalRange
+from bbpipe.pipeline.caching import cached
 from bbpipe.pipeline.memory import SharedCounter
 from bbpipe.repository.backup import Backup
 from bbpipe.repository.listing import Listing
@@ -27,6 +30,13 @@ class Reading:
     paths_if_done: Callable[[bytes], list[bytes] | None] | None = None
     """Takes a task's key, and gives its files if an earlier run has finished it. None if that finished no task."""
     next_task: SharedCounter = field(default_factory=SharedCounter)
+
+    def unclaimed_cost(self) -> int:
+        return self._cost_before[-1] - self._cost_before[min(self.next_task.taken, len(self.tasks))]
+
+    @cached
+    def _cost_before(self) -> Sequence[int]:
+        return array("q", accumulate((task.cost for task in self.tasks), initial=0))
 
     def claim_tasks(self) -> Iterator[tuple[int, Task]]:
         """This reader's tasks, with their numbers. Each is taken from the shared list only when it is asked for."""

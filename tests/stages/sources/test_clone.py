@@ -197,3 +197,12 @@ def test_rate_limit_goes_to_the_server_if_it_can(rate, sent, primary, workdir):
         bbpipe("clone", relay.dsn, workdir / "copy", f"--set=source.max_rate={rate}")
     [command] = [query for query in relay.queries if query.startswith("BASE_BACKUP")]
     assert sent in command if sent else "MAX_RATE" not in command
+
+
+def test_relative_link_to_a_tablespace_is_refused(new_cluster, workdir):
+    source = new_cluster()
+    oid = source.add_tablespace("space", workdir / "space")
+    (link := source.datadir / f"pg_tblspc/{oid}").unlink()
+    link.symlink_to(os.path.relpath(workdir / "space", link.parent))
+    result = bbpipe("backup", source.dsn, workdir / "backup", check=False)
+    assert (result.returncode, "is relative" in result.stderr, (workdir / "backup").exists()) == (1, True, False)

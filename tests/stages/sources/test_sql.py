@@ -2,6 +2,7 @@
 
 import os
 import re
+import signal
 import socket
 import subprocess
 
@@ -309,3 +310,49 @@ def test_chain_under_a_hard_workload(postgres, new_cluster, workdir):
     bbpipe("restore", workdir / "3", workdir / "ours")
     for copy in (workdir / "ours", combine_with_postgresql(postgres, workdir, "1", "2", "3")):
         assert_sound(postgres, copy, source)
+
+
+@pytest.mark.parametrize("way", [["--connections=2"], ["--set=wal.method=fetch"]])
+def test_database_that_is_moved_during_the_copy_is_not_lost(way, postgres, new_cluster, workdir):
+    source = new_cluster()
+    source.add_tablespace("space", workdir / "space")
+    source.sql("CREATE DATABASE app")
+    source.sql("CREATE TABLE t AS SELECT generate_series(1, 100000)", dbname="app")
+    options = [*way, f"-T{workdir}/space={workdir}/moved", "--set=source.max_rate=25MB/s", "--json"]
+    with Running("clone", source.dsn, workdir / "copy", *options) as running:
+        wait_until(lambda: list(workdir.glob("moved/PG_*")), "the copy to start")
+        source.sql("ALTER DATABASE app SET TABLESPACE space")
+        result = running.wait()
+    assert (result.report["ok"], result.report["attempts"], "was moved" in result.stderr) == (True, 2, True)
+    assert_restores(postgres, workdir / "copy", source)
+
+
+def test_fetched_wal_of_two_timelines_with_an_awkward_role(postgres, new_cluster, workdir):
+    primary = new_cluster()
+    primary.sql(
+        "CREATE ROLE awkward SUPERUSER LOGIN; ALTER ROLE awkward SET default_transaction_isolation = serializable"
+    )
+    heir = primary.make_standby()
+    source = heir.make_standby()
+    primary.sql("CREATE TABLE t AS SELECT 1")
+    source.restartpoint(primary)
+    heir.promote()
+    heir.sql("INSERT INTO t VALUES (2)")
+    source.wait_for_catchup(heir)
+    source.start()
+    bbpipe("backup", f"{source.dsn} user=awkward", workdir / "backup", "--connections=2", "--set=wal.method=fetch")
+    assert (workdir / "backup/backup_manifest").read_text().count('"Timeline"') == 2
+    bbpipe("restore", workdir / "backup", workdir / "copy")
+    assert_restores(postgres, workdir / "copy", heir)
+
+
+def test_silent_session_ends_the_run(new_cluster, workdir):
+    source, options = new_cluster(), ["--connections=2", SLOWLY, "--set=source.timeout_seconds=2"]
+    with Running("backup", source.dsn, workdir / "backup", *options) as running:
+        await_data_connections(source, 1)
+        os.kill(pid := source.value("SELECT pid FROM pg_locks WHERE locktype = 'advisory'"), signal.SIGSTOP)
+        try:
+            result = running.wait(30)
+        finally:
+            os.kill(pid, signal.SIGCONT)
+    assert (result.returncode, "sent nothing for 2 s" in result.stderr) == (1, True)

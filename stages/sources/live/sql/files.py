@@ -34,7 +34,8 @@ _NUL = "decode('00', 'hex')"
 _NAMES = f"SELECT string_agg(textsend(name) || {_NUL}, '') FROM pg_ls_dir(($1::text[])[1], true, false) AS name"
 _TABLESPACES = (
     f"SELECT string_agg(textsend(name) || {_NUL} || textsend(pg_tablespace_location(name::oid)) || {_NUL}, '') "
-    "FROM pg_ls_dir(($1::text[])[1], true, false) AS name WHERE name ~ '^[1-9][0-9]{0,9}$'"
+    "FROM pg_ls_dir(($1::text[])[1], true, false) AS name "
+    "WHERE CASE WHEN name ~ '^[1-9][0-9]{0,9}$' THEN name::int8 < 4294967296 END"
 )
 _STATUSES = (
     "SELECT string_agg(int8send(coalesce(size, -1)) || int8send(coalesce(extract(epoch FROM modification)::int8, 0)) "

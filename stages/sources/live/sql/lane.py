@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from bbpipe.pipeline.context import Context
 from bbpipe.pipeline.errors import BbpipeError, DamageError, RunError, TransientError
 from bbpipe.pipeline.messages import Fact
-from bbpipe.stages.facts import DataConnection
+from bbpipe.stages.facts import BackupEnded, DataConnection
 from bbpipe.stages.server.channels import DirectChannel, open_channel
 from bbpipe.stages.server.connection import Connection
 from bbpipe.stages.server.endpoint import Endpoint
@@ -94,6 +94,9 @@ class LaneReader(SqlReader):
         for pause_seconds in pauses_seconds:
             with context.timed(context.starved):
                 time.sleep(pause_seconds)
+                if context.latest(BackupEnded):
+                    # The other lanes have done all the work, and the session's lock may be gone.
+                    return
                 try:
                     self._go_on_with(self._new_link())
                 except RunError as error:

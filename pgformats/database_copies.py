@@ -1,0 +1,55 @@
+"""Finds the databases that recovery could not rebuild.
+
+ALTER DATABASE SET TABLESPACE, and CREATE DATABASE by copying files, log only which folder they copied. Recovery copies
+that folder again, from the backup. If the server has dropped it meanwhile, the backup may have only a part of it.
+"""
+
+import struct
+from collections.abc import Iterable
+from typing import NamedTuple
+
+DATABASE_MANAGER, MANAGER_AT = 4, 17
+RECORD_START_BYTES = 256
+"""How much of a record is needed here. It has room for the drop of a database that was in over 50 tablespaces."""
+
+_INFO_AT, _HEADER_BYTES = 16, 24
+_OTHER_HEADER_BYTES = {252: 5, 253: 3}
+_SHORT_DATA = 255
+_FILE_COPY, _WAL_LOG = 0x00, 0x10
+
+
+class DatabaseFolder(NamedTuple):
+    database: int
+    tablespace: int
+
+
+def unrecoverable_databases(records: Iterable[bytes], major: int) -> list[int]:
+    """Take the starts of the database manager's intact records in a backup's WAL, in order, and give OIDs."""
+    drop = 0x20 if major >= 15 else 0x10
+    # For each folder that the WAL makes: the folder of the backup from which its files come, if any.
+    origins: dict[DatabaseFolder, DatabaseFolder | None] = {}
+    lost: set[DatabaseFolder] = set()
+    for record in records:
+        kind, numbers = record[_INFO_AT] & 0xF0, _numbers_in(record)
+        if kind == drop:
+            for folder in (DatabaseFolder(numbers[0], tablespace) for tablespace in numbers[2:]):
+                lost.discard(folder)
+                origins.pop(folder, None)
+                lost.update(copy for copy, origin in origins.items() if origin == folder)
+        elif kind == _FILE_COPY and len(numbers) == 4:
+            copy, template = DatabaseFolder(*numbers[:2]), DatabaseFolder(*numbers[2:])
+            origins[copy] = origins.get(template, template)
+            if template in lost:
+                lost.add(copy)
+        elif kind == _WAL_LOG and len(numbers) == 2:
+            origins[DatabaseFolder(*numbers)] = None
+    return sorted({folder.database for folder in lost})
+
+
+def _numbers_in(record: bytes) -> tuple[int, ...]:
+    """The record's data, which is all numbers of 32 bits."""
+    offset = _HEADER_BYTES
+    while offset < len(record) and record[offset] in _OTHER_HEADER_BYTES:
+        offset += _OTHER_HEADER_BYTES[record[offset]]
+    data = record[offset + (2 if record[offset : offset + 1] == bytes([_SHORT_DATA]) else 5) :]
+    return struct.unpack_from(f"<{len(data) // 4}I", data)

@@ -163,10 +163,13 @@ def test_bad_page_is_read_again_and_named_if_it_stays_bad(heals, new_cluster, wo
         if heals:
             # Only the second look at a page goes through the page cache, so this shows that the first has failed.
             wait_until(lambda: evicted_then_seen(path, workdir / "copy"), "the page to be read again")
-            path.write_bytes(good)
+            # To replace the file would truncate it first, which a reader must take for the server's doing.
+            with path.open("r+b") as file:
+                file.write(good)
         result = running.wait()
     assert (result.returncode, f'file "{name}", block 7' in result.stderr) == ((0, False) if heals else (3, True))
-    assert (workdir / "copy/global/pg_control").exists() == heals == ((workdir / "copy" / name).read_bytes() == good)
+    is_good = (workdir / "copy" / name).read_bytes() == good
+    assert (workdir / "copy/global/pg_control").exists() == heals == is_good
 
 
 def evicted_then_seen(path, copy):

@@ -126,7 +126,7 @@ def back_up_around_mark(source, dsn, *arguments, meanwhile=lambda: None):
     """The marked record is written while the backup runs."""
     with Running("backup", dsn, *arguments, "--set=source.max_rate=12MB/s") as running:
         wait_until(lambda: list(arguments[0].glob("base.tar*")), "the copy to start")
-        running.signal_stage(stage := "read" if "--local" in arguments else "receive", signal.SIGSTOP)
+        running.signal_stage(stage := "session" if "--local" in arguments else "receive", signal.SIGSTOP)
         source.sql("SELECT pg_logical_emit_message(true, '', %s::bytea)", [MARK])
         meanwhile()
         running.signal_stage(stage, signal.SIGCONT)

@@ -87,12 +87,14 @@ def joined_shares(first: bytes, second: bytes) -> bytes:
     return (int.from_bytes(first) ^ int.from_bytes(second)).to_bytes(len(first))
 
 
-@lru_cache(maxsize=4096)
+@lru_cache(maxsize=16384)
 def _x_to_the(exponent: int) -> int:
+    """A file's ranges share all the steps here but the last."""
     if exponent < 32:
         return _ONE >> exponent
-    root = _x_to_the(exponent // 2)
-    return _product(_product(root, root), _ONE >> exponent % 2)
+    lowest_bit = exponent & -exponent
+    first = exponent // 2 if lowest_bit == exponent else lowest_bit
+    return _product(_x_to_the(first), _x_to_the(exponent - first))
 
 
 def _product(left: int, right: int) -> int:

@@ -30,9 +30,11 @@ from bbpipe.stages.targets.upload.stage import Upload
 GOOD_PART_BYTES, MAX_PART_BYTES = 8 * MIB, 512 * MIB
 MIN_PARTS = 2
 """One is being sent while the other is being filled."""
-DEFAULT_PARTS, PARTS_PER_UPLOADER = 24, 8
+DEFAULT_PARTS, PARTS_PER_UPLOADER = 32, 8
 """A store limits each connection, so this many parts are in memory, and all but the newest in flight."""
 CPUS_PER_UPLOADER, MAX_UPLOADERS_OF_ONE_LANE = 4, 4
+WAL_PARTS = 4
+"""A whole segment comes at the backup's end, and goes up at once in so many parts."""
 OPEN_SECONDS = 900
 HELD_WAL_BYTES = 1024 * MIB
 """The largest object of WAL under a named replication slot, which holds that WAL until the object is complete."""
@@ -90,7 +92,9 @@ class RemoteOutlet(Outlet):
         lane, wal = Chain.spliced_into(rings, has_several_lanes=flow.has_session), None
         if flow.streams_wal:
             object_bytes = HELD_WAL_BYTES if plan.job.wal.slot else None
-            rings = self._upload(Role.WAL_UPLOAD, 1, MIN_PARTS, self._limits.min_part_bytes, object_bytes, None)
+            has_room = plan.tuning.store_limit_bytes >= 2 * DEFAULT_PARTS * self._limits.min_part_bytes
+            parts = WAL_PARTS if has_room else MIN_PARTS
+            rings = self._upload(Role.WAL_UPLOAD, 1, parts, self._limits.min_part_bytes, object_bytes, None)
             wal = Chain.spliced_into(rings, has_several_lanes=False)
         return Inlets(lanes=[lane], wal=wal, note=claimant, is_durable=True)
 

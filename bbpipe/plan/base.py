@@ -18,7 +18,7 @@ from bbpipe.pipeline.host.limits import Limits
 from bbpipe.pipeline.messages import Notice
 from bbpipe.pipeline.quantities import MIB
 from bbpipe.pipeline.stage import Graph, Undo
-from bbpipe.sizing.tuning import LANE_BYTES, Tuning
+from bbpipe.sizing.tuning import ARCHIVE_LANE_BYTES, LANE_BYTES, Tuning
 from bbpipe.stages.chain import Chain
 from bbpipe.stages.run_note import NoNote, RunNote
 from bbpipe.stages.workdir.workdir import Workdir
@@ -115,7 +115,7 @@ class SourceKind:
     """Whether the source runs on the server's host, where it must leave most memory and CPUs to the server."""
     lanes: Callable[[Job, Limits], int] = lambda job, limits: 1
     """Says how many lanes the source would have on this host. The job's memory is sized for them."""
-    lane_bytes: Callable[[Job], int] = lambda job: LANE_BYTES
+    lane_bytes: Callable[[Job], int] = lambda job: ARCHIVE_LANE_BYTES if job.target.type == "tar" else LANE_BYTES
     can_resume: Callable[[Job], bool] = lambda job: False
     """Says whether, in the given job, the source can keep a directory's journal and continue an earlier run."""
     can_restart: bool = False

@@ -25,8 +25,8 @@ MAX_WRITE_BYTES = 256 * MIB
 MAX_STRIPED_WRITE_BYTES = 16 * MIB
 MEMBER_BYTES = 8 * MIB
 """The ring memory for each disk of an array. Half of it is being written while the other half is being filled."""
-LANE_BYTES = 16 * MIB
-"""The ring memory for each of several lanes."""
+LANE_BYTES, ARCHIVE_LANE_BYTES = 16 * MIB, 24 * MIB
+"""The ring memory for each of several lanes. On the way into an archive, the bytes pass through two rings."""
 MEMBERS_PER_WRITER = 3
 MAX_DEFAULT_WRITERS = 8
 MIN_SLOTS, GOOD_SLOTS = 2, 4

@@ -20,7 +20,8 @@ from bbpipe.stages.server.connection import Connection, report_of, rows_of
 from bbpipe.stages.server.errors import lost_connection
 from bbpipe.stages.server.openssl import TlsSession, find_session
 
-WAKE_BYTES = 256 << 10
+WAKE_BYTES, BACKUP_WAKE_BYTES = 256 << 10, 1 << 20
+"""A base backup flows without being asked, so its reader can let more gather than one that asks for each chunk."""
 WAKE_SECONDS = 0.01
 
 
@@ -37,7 +38,7 @@ class Channel(ABC):
         """Send the command. libpq must not see the reply: it would read on into the data."""
         self._connection.send(command)
         self.take_over()
-        self.wake_for(WAKE_BYTES)
+        self.wake_for(BACKUP_WAKE_BYTES)
 
     def take_over(self) -> None:  # noqa: B027
         """From here on, only this channel reads the connection."""

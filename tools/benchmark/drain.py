@@ -14,7 +14,7 @@ from harness.relay import Message
 
 COMMAND = b"BASE_BACKUP (PROGRESS, CHECKPOINT 'fast', WAIT false, MANIFEST 'yes')"
 WAKE_BYTES, WAKE_MILLISECONDS = 256 << 10, 10
-"""As in the product, the client sleeps until this much has come, or for this long."""
+"""The floor's client sleeps until this much has come, or for this long."""
 _PROTOCOL_3, _TLS_REQUEST = 196608, 80877103
 _READY = bytes(Message(b"Z", b"I"))
 

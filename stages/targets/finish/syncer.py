@@ -1,5 +1,6 @@
 """Makes written files durable in rounds, while the transfer goes on."""
 
+import math
 import os
 import threading
 import time
@@ -56,9 +57,13 @@ class Syncer:
         # syncfs reports the errors that came after its descriptor was opened.
         places = {os.stat(path).st_dev: path for path in (*roots.paths.values(), *roots.mount_points)}
         self._filesystems = {path: os.open(path, os.O_RDONLY | os.O_DIRECTORY) for path in places.values()}
-        self._trusts_syncfs = kernel_version() >= _SYNCFS_REPORTS_ERRORS and all(
+        trusts_syncfs = kernel_version() >= _SYNCFS_REPORTS_ERRORS and all(
             filesystem_type(path) in _PATIENT_FILESYSTEMS for path in self._filesystems
         )
+        self._most_named_files: float = math.inf
+        """A round with more files and directories syncs whole filesystems, and so needs no further names."""
+        if method in ("syncfs", "off") or (method == "auto" and trusts_syncfs):
+            self._most_named_files = FEW_FILES if method == "auto" else 0
         self._batch = _Batch()
         self._changed = threading.Condition()
         self._buffered = self._ending = False
@@ -93,9 +98,11 @@ class Syncer:
         batch = self._batch
         for record in records:
             if type(record) is Extent:
-                batch.files.add(key := (record.root, record.path))
-                if record.opens:
-                    batch.new_files.add(key)
+                key = record.root, record.path
+                if len(batch.files) <= self._most_named_files:
+                    batch.files.add(key)
+                    if record.opens:
+                        batch.new_files.add(key)
                 if record.is_small:
                     batch.cached_bytes += record.length
                 elif self._buffered:
@@ -140,9 +147,7 @@ class Syncer:
 
     def _sync_batch(self, batch: _Batch) -> None:
         count = len(batch.files) + len(batch.new_directories) + len(batch.emptied_directories)
-        if count and (
-            self._method == "syncfs" or (self._method == "auto" and self._trusts_syncfs and count > FEW_FILES)
-        ):
+        if count > self._most_named_files:
             for path, fd in self._filesystems.items():
                 try:
                     syncfs(fd)

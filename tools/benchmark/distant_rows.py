@@ -1,6 +1,6 @@
 """The row for an object store that is far away, and caps each connection."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 
@@ -39,7 +39,7 @@ def s3(bench: Bench) -> Iterator[Finding]:
     ):
         stored, size = store.place(), cluster_bytes(source)
         bbpipe("backup", plain_dsn(source), stored, env=store.env)
-        contenders = {
+        contenders: dict[str, Callable[[], Run]] = {
             "capped": partial(back_up, S3Server(port)),
             "half the cap": partial(back_up, S3Server(slower_port)),
             "no cap": partial(back_up, store),

@@ -2,17 +2,22 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import replace
 from functools import partial
+from pathlib import Path
 
 from benchmark import datasets
-from benchmark.bench import Bench, bbpipe, evict
+from benchmark.bench import Bench, evict
 from benchmark.checks import check_directory, check_stored
 from benchmark.clone_rows import plain_dsn
 from benchmark.drain import drain
 from benchmark.finding import Finding
-from benchmark.timing import Run, Series
+from benchmark.timing import Run, Series, timed
+from benchmark.watch import cpu_seconds_of, while_alive
 from harness.cluster import Cluster
+from harness.command import program_path
 from harness.s3 import S3Server, s3_server
 
 LANES = 4
@@ -20,20 +25,50 @@ READERS = f"--set=io.readers={LANES}"
 CLONE, BACKUP, RESTORE = "`sql` clone", "local lz4 backup to S3", "restore from S3"
 
 
+def _run(*arguments: object, env: Mapping[str, str] | None = None) -> Run:
+    """Its CPU time leaves out what the command and its supervisor have used by the time that they fork a stage.
+
+    That is all start-up, and varies from run to run by more than the goal allows for everything else.
+    """
+    before_stages = 0.0
+
+    def watch(pid: int) -> None:
+        nonlocal before_stages
+        for _ in while_alive(pid, 0.005):
+            supervisors = _children(pid)
+            if any(map(_children, supervisors)):
+                before_stages = sum(map(cpu_seconds_of, [pid, *supervisors]))
+                return
+
+    variables = [f"{name}={value}" for name, value in (env or {}).items()]
+    run = timed(["env", *variables, program_path(), *arguments, "--json"], watch)
+    return replace(run, cpu_seconds=run.cpu_seconds - before_stages)
+
+
+def _children(pid: int) -> list[int]:
+    """Those that are bbpipe's own. A local backup also runs a program to set its priority."""
+    found = []
+    with suppress(OSError):
+        for child in map(int, Path(f"/proc/{pid}/task/{pid}/children").read_text().split()):
+            if Path(f"/proc/{child}/cmdline").read_bytes().startswith(b"bbpipe: "):
+                found.append(child)
+    return found
+
+
 def _jobs(bench: Bench, source: Cluster, store: S3Server) -> dict[str, Callable[[], Run]]:
     def clone() -> Run:
-        run = bbpipe("clone", plain_dsn(source), bench.out, f"--connections={LANES}")
+        run = _run("clone", plain_dsn(source), bench.out, f"--connections={LANES}")
         check_directory(source, bench.out)
         return run
 
     def back_up(place: str) -> Run:
         evict(source.datadir)
-        run = bbpipe("backup", "--local", source.dsn, place, "--compress=lz4", READERS, env=store.env)
+        run = _run("backup", "--local", source.dsn, place, "--compress=lz4", READERS, env=store.env)
         check_stored(source, store, place)
         return run
 
     def restore() -> Run:
-        run = bbpipe("restore", stored, bench.out, READERS, env=store.env)
+        run = _run("restore", stored, bench.out, READERS, env=store.env)
         check_directory(source, bench.out)
         return run
 
@@ -68,7 +103,7 @@ def _findings(job: str, full: Series, empty: Series, floor: Series) -> Iterator[
         return _cpu_outside_lanes(run) - start_up
 
     share = full.median(once) / floor.cpu_seconds
-    reference = f"floor {floor.spread(lambda run: run.cpu_seconds)}; start-up {empty.spread(_cpu_outside_lanes)}"
+    reference = f"floor {floor.spread(lambda run: run.cpu_seconds)}; empty cluster {empty.spread(_cpu_outside_lanes)}"
     yield Finding(
         f"{job}: CPU of all that runs once", full.spread(once), reference, f"{share:.1%}", "10%", share <= 0.1
     )

@@ -8,12 +8,12 @@ import struct
 from collections.abc import Iterable
 from typing import NamedTuple
 
-DATABASE_MANAGER, MANAGER_AT = 4, 17
+from bbpipe.pgformats.wal_records import INFO_AT, OTHER_HEADER_BYTES, RECORD_HEADER_BYTES
+
+DATABASE_MANAGER = 4
 RECORD_START_BYTES = 256
 """How much of a record is needed here. It has room for the drop of a database that was in over 50 tablespaces."""
 
-_INFO_AT, _HEADER_BYTES = 16, 24
-_OTHER_HEADER_BYTES = {252: 5, 253: 3}
 _SHORT_DATA = 255
 _FILE_COPY, _WAL_LOG = 0x00, 0x10
 
@@ -30,7 +30,7 @@ def unrecoverable_databases(records: Iterable[bytes], major: int) -> list[int]:
     origins: dict[DatabaseFolder, DatabaseFolder | None] = {}
     lost: set[DatabaseFolder] = set()
     for record in records:
-        kind, numbers = record[_INFO_AT] & 0xF0, _numbers_in(record)
+        kind, numbers = record[INFO_AT] & 0xF0, _numbers_in(record)
         if kind == drop:
             for folder in (DatabaseFolder(numbers[0], tablespace) for tablespace in numbers[2:]):
                 lost.discard(folder)
@@ -48,8 +48,8 @@ def unrecoverable_databases(records: Iterable[bytes], major: int) -> list[int]:
 
 def _numbers_in(record: bytes) -> tuple[int, ...]:
     """The record's data, which is all numbers of 32 bits."""
-    offset = _HEADER_BYTES
-    while offset < len(record) and record[offset] in _OTHER_HEADER_BYTES:
-        offset += _OTHER_HEADER_BYTES[record[offset]]
+    offset = RECORD_HEADER_BYTES
+    while offset < len(record) and record[offset] in OTHER_HEADER_BYTES:
+        offset += OTHER_HEADER_BYTES[record[offset]]
     data = record[offset + (2 if record[offset : offset + 1] == bytes([_SHORT_DATA]) else 5) :]
     return struct.unpack_from(f"<{len(data) // 4}I", data)

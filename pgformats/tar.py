@@ -7,7 +7,7 @@ from zlib import adler32
 
 import msgspec
 
-from bbpipe.pgformats._native import tar_fields, tar_modified_seconds
+from bbpipe.pgformats._native import tar_fields
 from bbpipe.pgformats.errors import FormatError, shown
 
 BLOCK_BYTES = 512
@@ -216,10 +216,6 @@ def make_header(
     for offset, value in fields.items():
         header[offset : offset + len(value)] = value
     return sealed(header)
-
-
-def modified_seconds_of(header: bytes) -> int:
-    return tar_modified_seconds(header)
 
 
 def resized_header(header: bytes, size: int) -> bytes:

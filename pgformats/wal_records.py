@@ -13,14 +13,14 @@ WAL_PAGE_BYTES = 8192
 
 _PAGE_HEADER, _LONG_PAGE_HEADER_BYTES = struct.Struct("<2xH4xQI4x"), 40
 _CONTINUES, _IS_LONG = 1, 2
-_RECORD_HEADER_BYTES, _INFO_AT, _MANAGER_AT, _CHECKSUM_AT = 24, 16, 17, 20
+RECORD_HEADER_BYTES, INFO_AT, MANAGER_AT, CHECKSUM_AT = 24, 16, 17, 20
 
 # A record's kind is its resource manager, and the upper bits of its info byte.
 _SHUTDOWN_CHECKPOINT, _ONLINE_CHECKPOINT, _REDO_POINT = (0, 0x00), (0, 0x10), (0, 0xE0)
 _COMMITS = ((1, 0x00), (1, 0x80))
 
 _MAX_BLOCK_ID = 32
-_OTHER_HEADER_BYTES = {252: 5, 253: 3}
+OTHER_HEADER_BYTES = {252: 5, 253: 3}
 """The sizes of the headers for the top-level transaction id and the replication origin, by the id that starts them.
 
 Any other id above `_MAX_BLOCK_ID` starts the header of the main data, which is always the last header.
@@ -57,7 +57,7 @@ class WalRecord(msgspec.Struct, frozen=True):
 
     @property
     def _kind(self) -> tuple[int, int]:
-        return self.data[_MANAGER_AT], self.data[_INFO_AT] & 0xF0
+        return self.data[MANAGER_AT], self.data[INFO_AT] & 0xF0
 
 
 def read_records(data: bytes, lsn: int) -> Iterator[WalRecord]:
@@ -78,7 +78,7 @@ def read_records(data: bytes, lsn: int) -> Iterator[WalRecord]:
             if not held:
                 held_lsn = address + offset
             length = _length_of(held or page[offset : offset + 4])
-            if length < _RECORD_HEADER_BYTES:
+            if length < RECORD_HEADER_BYTES:
                 break
             piece = page[offset : offset + length - len(held)]
             held, offset = held + piece, offset + _aligned(len(piece))
@@ -98,8 +98,8 @@ def _aligned(count: int) -> int:
 
 
 def _is_intact(record: bytes) -> bool:
-    checksum = crc32.iscsi(record[:_CHECKSUM_AT], crc32.iscsi(record[_RECORD_HEADER_BYTES:]))
-    return checksum == int.from_bytes(record[_CHECKSUM_AT:_RECORD_HEADER_BYTES], "little")
+    checksum = crc32.iscsi(record[:CHECKSUM_AT], crc32.iscsi(record[RECORD_HEADER_BYTES:]))
+    return checksum == int.from_bytes(record[CHECKSUM_AT:RECORD_HEADER_BYTES], "little")
 
 
 def _blocks(record: bytes) -> Iterator[tuple[RelationFork, int]]:
@@ -108,10 +108,10 @@ def _blocks(record: bytes) -> Iterator[tuple[RelationFork, int]]:
     In a record all the headers come first, and then the data whose sizes they give. So the headers have ended once the
     data declared so far fills the rest of the record.
     """
-    offset, data_bytes, relation = _RECORD_HEADER_BYTES, 0, (0, 0, 0)
+    offset, data_bytes, relation = RECORD_HEADER_BYTES, 0, (0, 0, 0)
     while offset + data_bytes < len(record):
-        if record[offset] in _OTHER_HEADER_BYTES:
-            offset += _OTHER_HEADER_BYTES[record[offset]]
+        if record[offset] in OTHER_HEADER_BYTES:
+            offset += OTHER_HEADER_BYTES[record[offset]]
             continue
         if record[offset] > _MAX_BLOCK_ID:
             return

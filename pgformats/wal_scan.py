@@ -9,7 +9,8 @@ import struct
 import msgspec
 from fastcrc import crc32
 
-from bbpipe.pgformats.database_copies import DATABASE_MANAGER, MANAGER_AT, RECORD_START_BYTES
+from bbpipe.pgformats.database_copies import DATABASE_MANAGER, RECORD_START_BYTES
+from bbpipe.pgformats.wal_records import CHECKSUM_AT, INFO_AT, MANAGER_AT, RECORD_HEADER_BYTES
 from bbpipe.pipeline._native import skip_wal_records
 
 MAX_FAULTS = 16
@@ -20,7 +21,6 @@ _MAGICS = (0xD106, 0xD10D, 0xD110, 0xD113, 0xD116, 0xD118)
 _PAGE_HEADER, _LONG_HEADER = struct.Struct("<HHIQI4x"), struct.Struct("<H22xQII")
 _CONTINUES, _IS_LONG, _IS_REMOVABLE, _OVERWRITES = 1, 2, 4, 8
 _PAGE_SIZES = [1 << bits for bits in range(10, 17)]
-_RECORD_HEADER_BYTES, _CHECKSUM_AT = 24, 20
 _SWITCH = 0x40
 _ZEROS_BYTES = 1 << 20
 
@@ -31,22 +31,23 @@ class Part(msgspec.Struct, gc=False):
     lsn: int
     missing_bytes: int
     """How many bytes of the record come after this part."""
-    head: bytes = b""
-    """The first bytes of the part, up to the size of a record's header."""
+    start: bytes = b""
+    """The first bytes of the part, up to `RECORD_START_BYTES`."""
     crc: int = 0
     """The CRC of the bytes after `head`."""
     length: int = 0
-    start: bytes = b""
-    """More of the first bytes than `head` has, for what the record says."""
+
+    @property
+    def head(self) -> bytes:
+        """The first bytes of the part, up to the size of a record's header."""
+        return self.start[:RECORD_HEADER_BYTES]
 
     def add(self, view: bytes | memoryview) -> None:
         if self.length < RECORD_START_BYTES:
             self.start += view[: RECORD_START_BYTES - self.length]
+        self.crc = crc32.iscsi(view[max(0, RECORD_HEADER_BYTES - self.length) :], self.crc)
         self.length += len(view)
         self.missing_bytes -= len(view)
-        if room := _RECORD_HEADER_BYTES - len(self.head):
-            self.head, view = self.head + view[:room], view[room:]
-        self.crc = crc32.iscsi(view, self.crc)
 
     def joined(self, later: "Part") -> "Part":
         """A new part that consists of this one and then `later`."""
@@ -63,14 +64,14 @@ class Part(msgspec.Struct, gc=False):
         return whole
 
     def is_intact(self) -> bool:
-        return crc32.iscsi(self.head[:_CHECKSUM_AT], self.crc) == int.from_bytes(self.head[_CHECKSUM_AT:], "little")
+        return crc32.iscsi(self.head[:CHECKSUM_AT], self.crc) == int.from_bytes(self.head[CHECKSUM_AT:], "little")
 
     def is_about_database(self) -> bool:
         return self.head[MANAGER_AT] == DATABASE_MANAGER
 
     def is_switch(self) -> bool:
         """Whether this is a WAL switch record, after which the rest of the segment is padding."""
-        return self.length == _RECORD_HEADER_BYTES and self.head[16] & 0xF0 == _SWITCH and not self.head[17]
+        return self.length == RECORD_HEADER_BYTES and self.head[INFO_AT] & 0xF0 == _SWITCH and not self.head[MANAGER_AT]
 
 
 class SegmentScan(msgspec.Struct, omit_defaults=True):
@@ -183,7 +184,7 @@ class Scanner:
                 return None
             count = int.from_bytes(page[offset : offset + 4], "little")
             self._record = Part(lsn + offset, count)
-            if count < _RECORD_HEADER_BYTES:
+            if count < RECORD_HEADER_BYTES:
                 return self._give_up_record()
 
     def _give_up_record(self) -> None:

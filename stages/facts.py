@@ -164,37 +164,30 @@ class PagesChecked(Fact, frozen=True):
     """The lanes hold each page that they read against its own checksum."""
 
 
-class Delivered(Fact, frozen=True):
+class _MarkAnswer(Fact, frozen=True):
+    """What the target says of a mark, to the stage that set it."""
+
+    stage: str
+    token: int
+
+    @property
+    def key(self) -> str:
+        return self.stage
+
+    @property
+    def recipient(self) -> str:
+        return self.stage
+
+
+class Delivered(_MarkAnswer, frozen=True):
     """The target has all that the stage gave its sink before that mark, but a crash or a failure may yet lose it.
 
     That is so for the parts of an upload that is not complete, with io.sync off, and for a target that keeps nothing.
     """
 
-    stage: str
-    token: int
 
-    @property
-    def key(self) -> str:
-        return self.stage
-
-    @property
-    def recipient(self) -> str:
-        return self.stage
-
-
-class Durable(Fact, frozen=True):
+class Durable(_MarkAnswer, frozen=True):
     """All that the stage gave its sink before that mark is on stable storage, and can be read back from there."""
-
-    stage: str
-    token: int
-
-    @property
-    def key(self) -> str:
-        return self.stage
-
-    @property
-    def recipient(self) -> str:
-        return self.stage
 
 
 class NotedSlot(msgspec.Struct, frozen=True):

@@ -6,10 +6,10 @@ from typing import Protocol
 
 import msgspec
 
+from bbpipe.pgformats._native import tar_modified_seconds
 from bbpipe.pgformats.archives import MAIN, Entry
 from bbpipe.pgformats.label import LABEL_PATH
 from bbpipe.pgformats.lsn import WalPoint
-from bbpipe.pgformats.tar import modified_seconds_of
 from bbpipe.pipeline.context import Context
 from bbpipe.pipeline.errors import RunError, encodable
 from bbpipe.repository.record import BackupRecord, ParentLink, Witness
@@ -55,7 +55,7 @@ class Describe(Filter):
         if entry.path == LABEL_PATH and entry.archive == MAIN:
             if entry.header:
                 # The server stamps the label as it sends it, so this is how far its clock is ahead of ours.
-                self._ahead_seconds = modified_seconds_of(entry.header) - int(time.time())
+                self._ahead_seconds = tar_modified_seconds(entry.header) - int(time.time())
             self._started_seconds = entry.modified_seconds or self._client_seconds + self._ahead_seconds
         self.onward.open(entry)
 

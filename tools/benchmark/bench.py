@@ -81,9 +81,9 @@ class Bench:
         return timed([program, "-d", dsn, "-D", self.out, "-c", "fast", *options])
 
 
-def bbpipe(*args: object, env: Mapping[str, str] | None = None) -> Run:
+def bbpipe(*args: object, env: Mapping[str, str] | None = None, watch: Callable[[int], None] | None = None) -> Run:
     prefix = ["env", *(f"{name}={value}" for name, value in env.items())] if env else []
-    return timed([*prefix, program_path(), *args, "--json"])
+    return timed([*prefix, program_path(), *args, "--json"], watch)
 
 
 def evict(directory: Path) -> None:

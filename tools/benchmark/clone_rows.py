@@ -161,7 +161,7 @@ def _peak_mebibytes(bench: Bench, dataset: datasets.Dataset) -> tuple[float, Run
     with bench.server(dataset) as source:
         bench.clear()
         memory = PeakMemory()
-        run = timed([program_path(), "clone", plain_dsn(source), bench.out, "--json"], memory.watch)
+        run = bbpipe("clone", plain_dsn(source), bench.out, watch=memory.watch)
         return memory.mebibytes, run, cached_bytes(bench.out)
 
 

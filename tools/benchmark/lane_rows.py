@@ -9,15 +9,14 @@ from functools import partial
 from pathlib import Path
 
 from benchmark import datasets
-from benchmark.bench import Bench, evict
+from benchmark.bench import Bench, bbpipe, evict
 from benchmark.checks import check_directory, check_stored
 from benchmark.clone_rows import plain_dsn
 from benchmark.drain import drain
 from benchmark.finding import Finding
-from benchmark.timing import Run, Series, timed
+from benchmark.timing import Run, Series
 from benchmark.watch import cpu_seconds_of, while_alive
 from harness.cluster import Cluster
-from harness.command import program_path
 from harness.s3 import S3Server, s3_server
 
 LANES = 4
@@ -40,8 +39,7 @@ def _run(*arguments: object, env: Mapping[str, str] | None = None) -> Run:
                 before_stages = sum(map(cpu_seconds_of, [pid, *supervisors]))
                 return
 
-    variables = [f"{name}={value}" for name, value in (env or {}).items()]
-    run = timed(["env", *variables, program_path(), *arguments, "--json"], watch)
+    run = bbpipe(*arguments, env=env, watch=watch)
     return replace(run, cpu_seconds=run.cpu_seconds - before_stages)
 
 

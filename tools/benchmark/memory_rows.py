@@ -11,12 +11,12 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from benchmark import datasets
-from benchmark.bench import Bench
+from benchmark.bench import Bench, bbpipe
 from benchmark.clone_rows import plain_dsn
 from benchmark.finding import Finding
 from benchmark.timing import timed
 from benchmark.watch import while_alive
-from harness.command import Running, process_tree, program_path
+from harness.command import Running, process_tree
 from harness.images import tmpfs
 from harness.waiting import wait_until
 
@@ -67,7 +67,7 @@ def _usages(bench: Bench, files: int) -> dict[str, _Usage]:
     with tmpfs(8 << 30) as home, replace(bench, cache=home).server(datasets.loose_files(files)) as source:
         for job in _jobs(plain_dsn(source), home, files):
             peak = _Peak()
-            run = timed([program_path(), *job.arguments, "--json"], peak.watch)
+            run = bbpipe(*job.arguments, watch=peak.watch)
             usages[job.name] = _Usage(peak.size_bytes, run.cpu_seconds)
             print(f"  {job.name}, {files:,} files: {peak.size_bytes >> 20} MiB, {run.seconds:.1f} s", file=sys.stderr)
             if job.leaves:

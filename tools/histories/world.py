@@ -39,9 +39,9 @@ class Setup:
     program: Path
     template: Path
     omitted_steps: frozenset[str] = frozenset()
+    """The names of steps that are never chosen."""
     has_sql_source: bool = True
     """False for a program from before that source."""
-    """The names of steps that are never chosen."""
 
 
 @dataclass(eq=False)

@@ -20,7 +20,6 @@ class Receipts:
 
     def __init__(self, ring: Ring, most_cached_bytes: int, context: Context) -> None:
         """The finisher limits what waits in the page cache, so at most `most_cached_bytes` are kept from it."""
-        self._ring = ring
         self._most_cached_bytes = most_cached_bytes
         self._context = context
         self._outbox = Outbox([ring], context)

@@ -46,6 +46,8 @@ class Entry(msgspec.Struct, gc=False):
     """
     part: range | None = None
     """If this is set, only the bytes at these offsets follow. Other entries bring the rest, in any lane."""
+    is_held: bool = False
+    """If this is set, no bytes follow, since a hash has shown that the target directory holds them already."""
 
     @property
     def manifest_path(self) -> bytes:

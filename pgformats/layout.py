@@ -20,8 +20,17 @@ _OWN = re.compile(
     ),
     re.DOTALL,
 )
+_PAGED = re.compile(
+    rb"(?:global|(?:base|pg_tblspc/\d+/PG_\d+_\d+)/\d+)/\d+(?:_fsm|_vm|_init)?(?:\.\d+)?"
+    rb"|pg_(?:xact|commit_ts|multixact/members|multixact/offsets)/[0-9A-F]+"
+)
 
 
 def is_postgres_path(path: bytes) -> bool:
     """Whether a file or directory is one of PostgreSQL's own. The path is as a manifest would give it."""
     return _OWN.fullmatch(path) is not None
+
+
+def is_paged(path: bytes) -> bool:
+    """Whether the server changes this file in place, a page at a time: a relation's, or a log of transactions."""
+    return _PAGED.fullmatch(path) is not None

@@ -105,9 +105,10 @@ class PathMap(MutableMapping[bytes, bytes]):
     def __iter__(self) -> Iterator[bytes]:
         return (path for path, _ in self.pairs())
 
-    def pairs(self) -> Iterator[tuple[bytes, bytes]]:
-        """The same as `items`, without a search for each path."""
-        records, offset = self._records, _FIRST_RECORD
+    def pairs(self, first: bytes | None = None) -> Iterator[tuple[bytes, bytes]]:
+        """The same as `items`, without a search for each path. It starts at `first`, and is empty if that is absent."""
+        records = self._records
+        offset = _FIRST_RECORD if first is None else self._slots[self._find(first)[0]] or self._end
         while offset < self._end:
             folder, _, _, name_bytes, value_bytes = _HEAD.unpack_from(records, offset)
             name_start = offset + _HEAD_BYTES

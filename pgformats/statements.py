@@ -9,13 +9,21 @@ from bbpipe.pgformats.wire import encode_message
 _HEADER = struct.Struct(">Bi")
 _ARRAY = struct.Struct(">5i")
 _LENGTH = struct.Struct(">i")
-_INT8, _TEXT = 20, 25
+_BYTEA, _INT8, _TEXT = 17, 20, 25
 _ALL_BINARY = struct.pack(">hh", 1, 1)
 _NAME = b"bbpipe\0"
 
 
 def text_array(texts: Sequence[bytes]) -> bytes:
-    return _ARRAY.pack(1, 0, _TEXT, len(texts), 1) + b"".join([_LENGTH.pack(len(text)) + text for text in texts])
+    return _array(_TEXT, texts)
+
+
+def bytea_array(values: Sequence[bytes]) -> bytes:
+    return _array(_BYTEA, values)
+
+
+def _array(kind: int, values: Sequence[bytes]) -> bytes:
+    return _ARRAY.pack(1, 0, kind, len(values), 1) + b"".join([_LENGTH.pack(len(each)) + each for each in values])
 
 
 def int8_array(numbers: Sequence[int]) -> bytes:

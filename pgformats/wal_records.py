@@ -1,4 +1,4 @@
-"""Reads single records out of a short stretch of WAL, as PostgreSQL 17 and later write it."""
+"""Reads single records out of a short stretch of WAL. What a record means is known only for PostgreSQL 17 and later."""
 
 import struct
 from collections.abc import Iterator
@@ -8,10 +8,12 @@ from fastcrc import crc32
 
 from bbpipe.pgformats.errors import FormatError
 from bbpipe.pgformats.relations import RelationFork
+from bbpipe.pgformats.wal import SEGMENT_SIZES
 
 WAL_PAGE_BYTES = 8192
 
 _PAGE_HEADER, _LONG_PAGE_HEADER_BYTES = struct.Struct("<2xH4xQI4x"), 40
+_SEGMENT_HEADER = struct.Struct("<8xQ8xQI")
 _CONTINUES, _IS_LONG = 1, 2
 RECORD_HEADER_BYTES, INFO_AT, MANAGER_AT, CHECKSUM_AT = 24, 16, 17, 20
 
@@ -58,6 +60,26 @@ class WalRecord(msgspec.Struct, frozen=True):
     @property
     def _kind(self) -> tuple[int, int]:
         return self.data[MANAGER_AT], self.data[INFO_AT] & 0xF0
+
+
+class SegmentHeader(msgspec.Struct, frozen=True):
+    lsn: int
+    """Where the content belongs. A recycled segment has a new name, and still its old content."""
+    system_id: int
+    segment_bytes: int
+
+
+def read_segment_header(data: bytes) -> SegmentHeader | None:
+    """What the first bytes of a segment say, or None if they are no header."""
+    if len(data) < _SEGMENT_HEADER.size:
+        return None
+    header = SegmentHeader(*_SEGMENT_HEADER.unpack_from(data))
+    return header if header.segment_bytes in SEGMENT_SIZES and not header.lsn % header.segment_bytes else None
+
+
+def is_page_at(data: bytes, lsn: int) -> bool:
+    """Whether `data` starts with the header of the WAL page at that LSN."""
+    return len(data) >= _PAGE_HEADER.size and _PAGE_HEADER.unpack_from(data)[1] == lsn
 
 
 def read_records(data: bytes, lsn: int) -> Iterator[WalRecord]:

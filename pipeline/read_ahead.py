@@ -2,7 +2,7 @@
 
 import os
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from contextlib import suppress
 
 import msgspec
@@ -55,14 +55,18 @@ class ReadAhead:
         self._buffered = settings.direct == "off"
         context.post(IoMode(self._engine.name, direct=not self._buffered, writes=False))
 
-    def stream(self, pieces: Iterator[Piece]) -> Iterator[memoryview | Unreadable]:
+    def stream(self, pieces: Iterator[Piece | None]) -> Generator[memoryview | Unreadable, None, None]:
         """Yield the bytes of the pieces in order, with an `Unreadable` in place of any that cannot be read.
 
-        A view is valid only until the next item is asked for, since its room in the buffer is used again.
+        A view is valid only until the next item is asked for, since its room in the buffer is used again. In the
+        place of a piece, None says that there is no more to read for now, and a read is then under way.
         """
         file, step = _File(b"", -1), self._settings.read_bytes
         try:
             for piece in pieces:
+                if piece is None:
+                    yield from self._finish_oldest()
+                    continue
                 if piece.length and piece.name != file.name:
                     self._leave(file)
                     file = self._open(piece.name)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from bbpipe.pgformats import ranges
 from bbpipe.pgformats.archives import is_listed
 from bbpipe.pgformats.checksums import DIGEST_BYTES
 from bbpipe.pgformats.manifest import ManifestDecoder, ManifestFile, ManifestSummary
@@ -23,10 +24,14 @@ class Listing:
     def __init__(self, manifest: StoredFile) -> None:
         decoder = ManifestDecoder()
         self._packed = PathMap()
+        self.range_entries: list[bytes] = []
+        """The entries that hold the backup's table of ranges, if it has one."""
         for chunk in manifest.chunks():
             for file in decoder.feed(chunk):
                 if is_listed(file.path):
                     self._packed.put(file.path, _pack(file))
+                elif file.path.startswith(ranges.PREFIX):
+                    self.range_entries.append(file.path)
         self.summary = decoder.finish()
         self.count = len(self._packed)
         self._seen = anonymous_shared_memory(self.count)
@@ -47,8 +52,10 @@ class Listing:
         size_start = _SIZE_STARTS[packed[0]]
         return ManifestFile(path, int.from_bytes(packed[size_start:]), _ALGORITHMS[packed[0]], packed[1:size_start])
 
-    def sizes(self) -> Iterator[tuple[bytes, int]]:
-        return ((path, int.from_bytes(packed[_SIZE_STARTS[packed[0]] :])) for path, packed in self._packed.pairs())
+    def sizes(self, first: bytes | None = None) -> Iterator[tuple[bytes, int]]:
+        """Each file's path and size, in the manifest's order, from `first` on."""
+        pairs = self._packed.pairs(first)
+        return ((path, int.from_bytes(packed[_SIZE_STARTS[packed[0]] :])) for path, packed in pairs)
 
     def see(self, path: bytes) -> bool:
         """Mark the file as seen. Return False if it had been seen before."""

@@ -8,7 +8,7 @@ the one commit step, and is covered by its checksum.
 import hashlib
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from itertools import islice
 from typing import IO
 
@@ -144,8 +144,12 @@ def find_record(ending: bytes) -> BackupRecord | None:
     raise FormatError("the backup's record, in its manifest, is damaged")
 
 
-def add_record(manifest: IO[bytes], record: BackupRecord | None, parts: Mapping[str, int]) -> bool:
+def add_record(
+    manifest: IO[bytes], record: BackupRecord | None, parts: Mapping[str, int], further_paths: Sequence[bytes] = ()
+) -> bool:
     """Put the record into a manifest or, if `record` is None, update the `parts` of the one that is there.
+
+    Entries with the `further_paths`, which are ASCII and lie below pg_wal, go just before it.
 
     Return False, and leave the manifest alone, if it is not laid out as PostgreSQL does it. Raises FormatError if the
     manifest is damaged.
@@ -164,7 +168,7 @@ def add_record(manifest: IO[bytes], record: BackupRecord | None, parts: Mapping[
         if before.hexdigest().encode() != last_line[1]:
             raise FormatError("the manifest does not match its own checksum")
         recorded = msgspec.structs.replace(record, parts=dict(islice(parts.items(), MAX_PARTS)))
-        text = _entry(recorded) + ending[end : last_line.start()]
+        text = b"".join(map(_entry, [*further_paths, _path_of(recorded)])) + ending[end : last_line.start()]
         sha256.update(text)
         manifest.seek(ending_start + start)
         manifest.write(text + b'"Manifest-Checksum": "%s"}\n' % sha256.hexdigest().encode())
@@ -172,9 +176,12 @@ def add_record(manifest: IO[bytes], record: BackupRecord | None, parts: Mapping[
     return True
 
 
-def _entry(record: BackupRecord) -> bytes:
+def _path_of(record: BackupRecord) -> bytes:
     body = msgspec.json.encode(record)
-    path = _PREFIX + digest_of("crc32c", body).hex().encode() + b":" + body
+    return _PREFIX + digest_of("crc32c", body).hex().encode() + b":" + body
+
+
+def _entry(path: bytes) -> bytes:
     return _ENTRY_START + msgspec.json.encode(path.decode()) + _ENTRY_END
 
 

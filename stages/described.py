@@ -8,6 +8,7 @@ from bbpipe.pipeline.context import Context
 from bbpipe.pipeline.errors import DamageError
 from bbpipe.pipeline.messages import Fact
 from bbpipe.repository.record import BackupRecord, add_record
+from bbpipe.stages.range_log import RangeLog
 
 
 class Described(Fact, frozen=True):
@@ -16,11 +17,14 @@ class Described(Fact, frozen=True):
     record: BackupRecord
 
 
-def store_record(manifest: IO[bytes], parts: Mapping[str, int], context: Context) -> None:
-    """Add the backup's record to its manifest. A target calls this once its source has ended."""
+def store_record(
+    manifest: IO[bytes], parts: Mapping[str, int], context: Context, ranges: RangeLog | None = None
+) -> None:
+    """Add the backup's record, and any table of its ranges, to its manifest, once the source has ended."""
     described = context.latest(Described)
+    table = ranges.manifest_paths(parts) if ranges else []
     try:
-        if not add_record(manifest, described.record if described else None, parts):
+        if not add_record(manifest, described.record if described else None, parts, table):
             context.warn("the manifest has an unusual layout, so this copy has no record of its lineage")
     except FormatError as error:
         raise DamageError(f"the copy is damaged: {error}", "suspect the disk or memory, and run again") from None

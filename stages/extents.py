@@ -16,6 +16,7 @@ from bbpipe.stages.records import (
     Directory,
     Extent,
     Mark,
+    RangeEnds,
     Record,
     Removal,
     Turn,
@@ -127,6 +128,11 @@ class ExtentSink(FileSink):
         self._append(turn, 0)
         if isinstance(turn, TurnEnds):
             self._publish()
+
+    def end_range(self, record: RangeEnds) -> None:
+        extent = self._end_extent()
+        self._append(record, len(record.ended.path))
+        self._begin(_continuation(extent, extent.offset + extent.length), aligned=True)
 
     def pause(self) -> None:
         extent = self._extent

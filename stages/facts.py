@@ -132,6 +132,10 @@ class Reused(Fact, frozen=True):
     """How many of them are in a `Verified` count all the same, since their incremental files matched."""
 
 
+class Comparable(Fact, frozen=True):
+    """If this clone breaks off, a later run can go on by comparing the directory's pages with the server's."""
+
+
 class Synced(Fact, frozen=True):
     """How long the target took to become durable and commit, after its last byte."""
 

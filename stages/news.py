@@ -10,6 +10,7 @@ import msgspec
 
 from bbpipe.pgformats.lsn import WalRange
 from bbpipe.pgformats.manifest import ManifestSummary
+from bbpipe.pipeline.reads import Piece
 
 MAX_TASK_FILES = 100_000
 """The journal's record of a task with more would be too large, so a resumed restore reads such a task again."""
@@ -47,6 +48,13 @@ class BackupBegins(News, frozen=True):
 
 class BackupPassed(News, frozen=True):
     """This reader has given all of its share of the present backup."""
+
+
+class Upcoming(News, frozen=True):
+    """These ranges of files are likely to come next, in this order, after those that were foretold before."""
+
+    pieces: Sequence[Piece]
+    """Each has the name that a manifest gives its file."""
 
 
 class TaskEnded(News, frozen=True):

@@ -6,6 +6,7 @@ not overtake. The producer sees to that by waiting.
 
 import msgspec
 
+from bbpipe.pgformats.ranges import Range
 from bbpipe.pipeline.messages import Fact
 
 RECORD_BYTES = 32 << 10
@@ -77,8 +78,14 @@ class TurnEnds(msgspec.Struct, array_like=True, tag=6, gc=False):
     pass
 
 
+class RangeEnds(msgspec.Struct, array_like=True, tag=7, gc=False):
+    """What the archive has got since the last such record is that range. Its stored size is not known yet."""
+
+    ended: Range
+
+
 Turn = TurnBegins | TurnEnds
-Record = Directory | Extent | Mark | Removal | Cut | Turn
+Record = Directory | Extent | Mark | Removal | Cut | Turn | RangeEnds
 
 encode_records = msgspec.msgpack.Encoder().encode
 decode_records = msgspec.msgpack.Decoder(list[Record]).decode

@@ -13,7 +13,7 @@ from bbpipe.pgformats.tar import Kind
 from bbpipe.pipeline.context import Context
 from bbpipe.stages.facts import Delivered
 from bbpipe.stages.news import News
-from bbpipe.stages.records import Mark, Turn
+from bbpipe.stages.records import Mark, RangeEnds, Turn
 
 _ZEROS_BYTES = 1 << 20
 
@@ -56,6 +56,9 @@ class FileSink(ABC):
 
     def turn(self, turn: Turn) -> None:  # noqa: B027
         """Begin or end a turn, between files. Only for a target that puts several lanes' files into one archive."""
+
+    def end_range(self, record: RangeEnds) -> None:  # noqa: B027
+        """End a range of the archive here, even inside a file. Only for a target that packs."""
 
     def tell(self, news: News) -> None:  # noqa: B027
         """Take news about the files. A filter passes it on."""
@@ -107,6 +110,9 @@ class Filter(FileSink):
 
     def turn(self, turn: Turn) -> None:
         self.onward.turn(turn)
+
+    def end_range(self, record: RangeEnds) -> None:
+        self.onward.end_range(record)
 
     def tell(self, news: News) -> None:
         self.onward.tell(news)

@@ -33,23 +33,38 @@ def add_commands(add_parser: AddParser) -> None:
     refresh = add("refresh", "bring a stopped standby up to date in place", _refresh)
     refresh.add_argument("dsn", metavar="DSN", help=_DSN_HELP)
     refresh.add_argument("directory", metavar="DIR", help="the standby's data directory")
+    refresh.add_argument(
+        "--delta", action="store_true", help="compare pages, so as to take any stopped directory of the same cluster"
+    )
+    refresh.add_argument("--force", action="store_true", help="with --delta, take one that is ahead of the source too")
+    refresh.add_argument("--standby", action="store_true", help="make it follow the source")
+    refresh.add_argument("--slot", metavar="NAME", help="make it follow the source through this replication slot")
+    _add_ways_to_read(refresh)
+    _add_tablespace_option(refresh)
 
     backup = add("backup", "back up a running server as tar archives", _backup)
     backup.add_argument("dsn", metavar="DSN", help=_DSN_HELP)
     backup.add_argument("location", metavar="LOCATION", help=f"a folder, {remote_examples()}, or - for stdout")
     backup.add_argument("--compress", metavar="METHOD[:LEVEL]", help="lz4, zstd or gzip")
     backup.add_argument("--incremental-from", metavar="LOCATION", help='a backup, its manifest, or "latest"')
-    ways_to_read = backup.add_mutually_exclusive_group()
-    ways_to_read.add_argument("--local", action="store_true", help="on the server's host, read its files directly")
-    _add_connections_option(ways_to_read)
+    _add_ways_to_read(backup)
 
     restore = add("restore", "restore a backup or a chain into a data directory", _restore)
     _add_backup_options(restore)
-    restore.add_argument("directory", metavar="DIR", help="empty or absent")
+    restore.add_argument("directory", metavar="DIR", help="empty or absent, unless --delta is given")
+    restore.add_argument(
+        "--delta", action="store_true", help="into a stopped directory of the same cluster, write only what differs"
+    )
     restore.add_argument("--salvage", action="store_true", help="restore all that can be read; damage is still exit 3")
     _add_directory_options(restore)
 
     _add_backup_options(add("verify", "check a backup or a chain against its manifests", _verify))
+
+
+def _add_ways_to_read(parser: argparse.ArgumentParser) -> None:
+    ways = parser.add_mutually_exclusive_group()
+    ways.add_argument("--local", action="store_true", help="on the server's host, read its files directly")
+    _add_connections_option(ways)
 
 
 def _add_connections_option(parser: "argparse._ActionsContainer") -> None:
@@ -63,6 +78,10 @@ def _add_directory_options(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--owner", metavar="USER", help="when run as root, who gets the files")
     parser.add_argument("--wal-dir", metavar="DIR", help="put pg_wal there")
+    _add_tablespace_option(parser)
+
+
+def _add_tablespace_option(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "-T",
         "--tablespace",
@@ -82,18 +101,23 @@ def _given(**values: object) -> Values:
     return {key: value for key, value in values.items() if value}
 
 
-def _directory(options: argparse.Namespace) -> Values:
+def _tablespaces(options: argparse.Namespace) -> dict[str, str]:
     if not all("=" in mapping for mapping in options.tablespace):
         raise UsageError("--tablespace needs two paths", "write it as --tablespace /mnt/old=/nvme/new")
-    tablespaces = dict(mapping.split("=", 1) for mapping in options.tablespace)
+    return dict(mapping.split("=", 1) for mapping in options.tablespace)
+
+
+def _directory(options: argparse.Namespace) -> Values:
     settings = _given(
-        standby=options.standby, no_archive=options.no_archive, owner=options.owner, tablespaces=tablespaces
+        standby=options.standby, no_archive=options.no_archive, owner=options.owner, tablespaces=_tablespaces(options)
     )
     return {"type": "directory", "path": options.directory, **settings}
 
 
 def _server(options: argparse.Namespace) -> Values:
     """The source that reads from the server itself: without the flag, its type is left to the config file."""
+    if getattr(options, "local", False):
+        return {"type": "local", "dsn": options.dsn}
     if options.connections is not None:
         return {"type": "sql", "dsn": options.dsn, "connections": options.connections}
     return {"dsn": options.dsn}
@@ -108,18 +132,22 @@ def _clone(options: argparse.Namespace) -> Values:
 
 
 def _refresh(options: argparse.Namespace) -> Values:
+    settings = _given(
+        delta=options.delta,
+        force=options.force,
+        standby=options.standby or bool(options.slot),
+        tablespaces=_tablespaces(options),
+    )
     return {
-        "source": {"type": "replication", "dsn": options.dsn},
-        "target": {"type": "directory", "path": options.directory, "refresh": True},
+        "source": _server(options) if options.delta else {"type": "replication", **_server(options)},
+        "target": {"type": "directory", "path": options.directory, "refresh": True, **settings},
+        "wal": _given(slot=options.slot, create_slot=bool(options.slot)),
     }
 
 
 def _backup(options: argparse.Namespace) -> Values:
     return {
-        "source": {
-            **({"type": "local", "dsn": options.dsn} if options.local else _server(options)),
-            **_given(incremental_from=options.incremental_from),
-        },
+        "source": {**_server(options), **_given(incremental_from=options.incremental_from)},
         "target": {"type": "tar", "path": options.location, **_given(compression=options.compress)},
     }
 
@@ -131,7 +159,7 @@ def _restore(options: argparse.Namespace) -> Values:
             "path": options.locations,
             **_given(at=options.at, salvage=options.salvage),
         },
-        "target": _directory(options),
+        "target": {**_directory(options), **_given(delta=options.delta)},
         "wal": _given(dir=options.wal_dir),
     }
 

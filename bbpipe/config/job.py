@@ -59,6 +59,7 @@ class Target(Section, frozen=True, kw_only=True):
     """The name of the server-side backup target. It applies only when `type` is "server"."""
     owner: str | None = None
     compression: str | None = None
+    range_hashes: bool = True
     standby: bool = False
     recovery: dict[str, str] = {}
     """PostgreSQL's recovery settings, such as restore_command."""
@@ -69,6 +70,8 @@ class Target(Section, frozen=True, kw_only=True):
     resume: bool = True
     refresh: bool = False
     read_back: bool = False
+    delta: bool = False
+    force: bool = False
 
     def __repr__(self) -> str:
         return f"Target(type={self.type!r}, path={self.path!r}, ...)"  # `recovery` may hold a password.

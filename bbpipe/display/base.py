@@ -76,6 +76,9 @@ def summary(report: Report) -> list[str]:
         details.append(f"{report.connections} data connection(s){checks}")
     if report.kept_files:
         details.append(f"{report.kept_files:,} kept from before")
+        details.append(
+            f"{format_bytes(report.received_bytes)} received, {format_bytes(report.written_bytes or 0)} written"
+        )
     if report.transport:
         connection = report.transport
         if report.transport == "mptcp":

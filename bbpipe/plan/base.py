@@ -20,6 +20,7 @@ from bbpipe.pipeline.quantities import MIB
 from bbpipe.pipeline.stage import Graph, Undo
 from bbpipe.sizing.tuning import ARCHIVE_LANE_BYTES, LANE_BYTES, Tuning
 from bbpipe.stages.chain import Chain
+from bbpipe.stages.records import Owner
 from bbpipe.stages.run_note import NoNote, RunNote
 from bbpipe.stages.workdir.workdir import Workdir
 
@@ -37,6 +38,8 @@ class Plan:
     """The location of the backup that this one builds on."""
     workdir: Workdir | None = None
     """The state of the target directory, if it has a journal. The source's filters and the finish stage share it."""
+    owner: Owner | None = None
+    """Who gets the files of a local target, if not the user who runs bbpipe."""
     series: str | None = None
     """The target's absolute path with {time} left in, if it has one. All the backups of a series share this path."""
     priority: str | None = None
@@ -46,7 +49,8 @@ class Plan:
 
     @property
     def recovery(self) -> RecoverySettings:
-        return RecoverySettings(self.job.target.standby, self.job.wal.slot, self.job.target.recovery)
+        target = self.job.target
+        return RecoverySettings(target.standby or (target.refresh and target.delta), self.job.wal.slot, target.recovery)
 
     def notice(self, text: str) -> None:
         self.notices.append(Notice("notice", text))
@@ -118,8 +122,8 @@ class SourceKind:
     lane_bytes: Callable[[Job], int] = lambda job: ARCHIVE_LANE_BYTES if job.target.type == "tar" else LANE_BYTES
     can_resume: Callable[[Job], bool] = lambda job: False
     """Says whether, in the given job, the source can keep a directory's journal and continue an earlier run."""
-    can_restart: bool = False
-    """Whether a source that cannot continue keeps a journal all the same, so that a later run can clear its files."""
+    can_compare: bool = False
+    """Whether a source that cannot continue keeps a journal all the same, so that a later run can compare its pages."""
 
 
 def source_kind(name: str) -> SourceKind:

@@ -24,9 +24,12 @@ from bbpipe.stages.sources.live.inventory import Copied
 from bbpipe.stages.sources.live.lane import ReadLane
 from bbpipe.stages.sources.live.lead import LeadLive
 from bbpipe.stages.sources.live.work import Division, WorkList
+from bbpipe.stages.workdir.delta.own_pages import LentPages
 
 if TYPE_CHECKING:
+    from bbpipe.plan.delta import DeltaPlan
     from bbpipe.plan.parent import Parent
+    from bbpipe.stages.server.lineage.proof import Server
 
 
 def algorithm_of(job: Job) -> Algorithm:
@@ -38,6 +41,17 @@ def splits_files(job: Job) -> bool:
     return algorithm_of(job) in ("none", "crc32c")
 
 
+def plan_delta(plan: Plan, server: "Server") -> "DeltaPlan":
+    """Hold a directory that the user wants made right against the server."""
+    # These are imported here so that other jobs, which do not need them, start sooner.
+    from bbpipe.plan.delta import DeltaPlan
+    from bbpipe.stages.workdir.delta.rules import settle_against_server
+
+    assert plan.workdir
+    settle_against_server(plan.workdir, server, plan.warn, is_forced=plan.job.target.force)
+    return DeltaPlan(plan)
+
+
 @dataclass(frozen=True, kw_only=True)
 class LivePlan:
     plan: Plan
@@ -45,6 +59,7 @@ class LivePlan:
     parent: "Parent | None"
     streams_wal: bool
     """If not, the session fetches the WAL at the end, unless the job wants none."""
+    delta: "DeltaPlan | None" = None
 
     def connect(self, target: TargetPlan) -> Inlets:
         parent_start = self.parent.summary.start if self.parent else None
@@ -53,7 +68,10 @@ class LivePlan:
             Flow(lanes=lanes, has_session=True, streams_wal=self.streams_wal, parent_start=parent_start)
         )
 
-    def add_stages(self, inlets: Inlets, files: ClusterFiles, *, count_bytes: int) -> None:
+    def add_stages(
+        self, inlets: Inlets, files: ClusterFiles, *, count_bytes: int, lent: LentPages | None = None
+    ) -> None:
+        """`lent` is where the readers of `files` put the directory's pages, if they compare them themselves."""
         plan, parent, job = self.plan, self.parent, self.plan.job
         in_turns, fetches = inlets.turns_ahead is not None, job.wal.method != "none" and not self.streams_wal
         division = Division(task_bytes=inlets.task_bytes, splits=splits_files(job), splits_unaligned=in_turns)
@@ -65,6 +83,8 @@ class LivePlan:
         )
         results: Mailbox[Copied] = Mailbox(Copied)
         noting: list[Link] = [partial(NoteOthers, journal=plan.workdir.journal)] if plan.workdir else []
+        if self.delta:
+            noting.insert(0, self.delta.filter(lent))
         for number, lane in zip(stage_numbers(len(inlets.lanes)), inlets.lanes, strict=True):
             sink = lane.behind(*noting)
             plan.graph.add(
@@ -92,6 +112,8 @@ class LivePlan:
                 posts_conninfo=job.target.standby,
                 parent=Listing(parent.manifest) if parent else None,
                 judged_postmaster=parent.postmaster if parent else None,
+                present=self.delta.present if self.delta else None,
+                takes_other_files=not (plan.workdir and plan.workdir.state.is_refresh),
                 settings=settings,
                 results=results,
                 sink=sink,

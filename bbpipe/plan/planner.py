@@ -5,15 +5,14 @@ import time
 
 from bbpipe.config import Job
 from bbpipe.pipeline.errors import encodable
-from bbpipe.pipeline.host.geometry import find_geometry
-from bbpipe.pipeline.host.limits import find_limits, format_cpu_list
+from bbpipe.pipeline.host.limits import format_cpu_list
 from bbpipe.pipeline.quantities import format_bytes
 from bbpipe.plan.base import Plan, TargetPlan, source_kind
-from bbpipe.plan.settle import local_paths, settle
+from bbpipe.plan.settle import settle
+from bbpipe.plan.tune import tune
 from bbpipe.plan.workdir import open_workdir
 from bbpipe.repository.location import absolute_location
 from bbpipe.sizing.placement import place
-from bbpipe.sizing.tuning import choose_tuning
 
 _TARGET_MODULES = {"server": "blackhole", "server-blackhole": "blackhole"}
 
@@ -21,12 +20,7 @@ _TARGET_MODULES = {"server": "blackhole", "server-blackhole": "blackhole"}
 def make_plan(job: Job) -> Plan:
     path, job = job.target.path, settle(job, time.time())
     source = source_kind(job.source.type)
-    limits, geometries = find_limits(), [find_geometry(each) for each in local_paths(job)]
-    lanes, lane_bytes = source.lanes(job, limits), source.lane_bytes(job)
-    tuning = choose_tuning(
-        job.io, geometries, limits, shares_host=source.shares_host, lanes=lanes, lane_bytes=lane_bytes
-    )
-    plan = Plan(job, tuning)
+    plan = Plan(job, tune(job))
     plan.series = encodable(absolute_location(path)) if "{time}" in path else None
     target_name = _TARGET_MODULES.get(job.target.type, job.target.type)
     target: TargetPlan = importlib.import_module(f"bbpipe.plan.targets.{target_name}").plan_target(plan)

@@ -10,6 +10,7 @@ from msgspec.structs import fields, replace
 
 from bbpipe.config import Job
 from bbpipe.config.job import SourceType
+from bbpipe.pgformats.recovery import TARGET_DEFAULTS
 from bbpipe.pipeline.errors import Problem, UsageError
 from bbpipe.plan.base import source_kind
 from bbpipe.repository.location import Location, absolute_location
@@ -29,12 +30,15 @@ _ONLY_FOR_TARGETS = {
     "target.handler": ("server",),
     "target.owner": ("directory", "tar"),
     "target.compression": ("tar",),
+    "target.range_hashes": ("tar",),
     "target.standby": ("directory", "tar"),
     "target.recovery": ("directory", "tar"),
     "target.no_archive": ("directory",),
     "target.tablespaces": ("directory",),
     "target.refresh": ("directory",),
     "target.read_back": ("directory",),
+    "target.delta": ("directory",),
+    "target.force": ("directory",),
     "wal.dir": ("directory",),
 }
 _ON_SERVER = ("server", "server-blackhole")
@@ -49,6 +53,7 @@ def local_paths(job: Job) -> list[str]:
 
 
 def settle(job: Job, now_seconds: float) -> Job:
+    job = _with_delta_settled(job)
     source, target, wal = job.source, job.target, job.wal
     streams = target.type not in _ON_SERVER and not Location(target.path).is_stdio
     wal = replace(wal, method=wal.method or ("stream" if streams else "fetch"))
@@ -67,6 +72,17 @@ def settle(job: Job, now_seconds: float) -> Job:
         path=[absolute_location(path) for path in source.path],
     )
     return replace(job, source=source, target=target, wal=replace(wal, dir=wal.dir and absolute_location(wal.dir)))
+
+
+def _with_delta_settled(job: Job) -> Job:
+    """From a server, a delta is a kind of refresh. A replication connection cannot compare pages, so it uses SQL."""
+    source, target = job.source, job.target
+    if not (target.delta and target.type == "directory") or source.type == "backup":
+        return job
+    source = replace(source, type="sql") if source.type == "replication" else source
+    return replace(
+        job, source=source, target=replace(target, refresh=True, standby=target.standby or bool(job.wal.slot))
+    )
 
 
 def _misplaced(job: Job) -> Iterator[Problem]:
@@ -108,7 +124,7 @@ def _contradictions(job: Job) -> Iterator[Problem]:
     if target.type in _ON_SERVER and source.type != "replication":
         yield Problem(f'a target of type "{target.type}" needs a replication source', "choose another target")
     if (
-        source.type in ("replication", "sql")
+        (source.type in ("replication", "sql") or wal.slot)
         and wal.method == "stream"
         and (target.type in _ON_SERVER or Location(target.path).is_stdio)
     ):
@@ -128,11 +144,7 @@ def _contradictions(job: Job) -> Iterator[Problem]:
         yield Problem("the server and the client cannot both compress", "leave out one compression setting")
     if source.full_after_days is not None and source.incremental_from != "latest":
         yield Problem("source.full_after_days needs a series of backups", 'set source.incremental_from = "latest"')
-    if target.refresh and (source.type != "replication" or source.incremental_from or wal.dir or job.io.sync == "off"):
-        yield Problem(
-            "a refresh takes a replication source, keeps the standby's own pg_wal, and always syncs",
-            "leave out source.incremental_from, wal.dir and io.sync",
-        )
+    yield from _in_place_contradictions(job)
     for old in target.tablespaces:
         if not os.path.isabs(old):
             yield Problem(f"the tablespace path {old} is not absolute", "give its location on the source")
@@ -142,3 +154,38 @@ def _contradictions(job: Job) -> Iterator[Problem]:
                 f"target.recovery.{name[:80]} is not one of PostgreSQL's recovery settings",
                 "use names such as restore_command, recovery_target_time and primary_conninfo",
             )
+
+
+def _in_place_contradictions(job: Job) -> Iterator[Problem]:
+    source, target = job.source, job.target
+    if target.refresh and source.type not in (("sql", "local") if target.delta else ("replication",)):
+        yield Problem(
+            f'a refresh cannot take a source of type "{source.type}"',
+            "leave out target.refresh" if source.type == "backup" else "add --delta, or use the replication source",
+        )
+    if target.refresh and (source.incremental_from or job.wal.dir):
+        yield Problem(
+            "a refresh makes a full copy, and keeps the standby's own pg_wal",
+            "leave out source.incremental_from and wal.dir",
+        )
+    if (target.refresh or target.delta) and job.io.sync == "off":
+        yield Problem("a refresh or a delta always syncs", "leave out io.sync")
+    if target.force and not (target.delta and target.refresh):
+        yield Problem("target.force is for a delta from a server", "leave it out, or use `refresh --delta`")
+    if not target.delta:
+        return
+    if target.read_back:
+        yield Problem("a delta reads every page anyway", "leave out target.read_back")
+    if source.salvage:
+        yield Problem(
+            "a delta cannot salvage, since it would overwrite what may be the better copy", "use a new directory"
+        )
+    if any(Location(path).is_single_tar for path in source.path):
+        yield Problem(
+            "a delta cannot take a single tar, which shows only at its end which cluster it is of",
+            "unpack it into a folder, and name that",
+        )
+    if target.refresh and any(name.lower() in TARGET_DEFAULTS for name in target.recovery):
+        yield Problem(
+            "a delta from a server gives a standby without a recovery target", "leave it out of target.recovery"
+        )

@@ -13,7 +13,9 @@ from bbpipe.stages.sources.wal.receive import ReceiveWal
 def plan_wal(plan: Plan, endpoint: Endpoint, inlets: Inlets, *, beside_sql: bool = False) -> list[Undo]:
     """Set `beside_sql` if the backup itself runs on an SQL connection."""
     wal = plan.job.wal
-    slot = NamedSlot(endpoint, wal.slot, inlets.note, creates=wal.create_slot) if wal.slot else None
+    slot = None
+    if wal.slot:
+        slot = NamedSlot(endpoint, wal.slot, inlets.note, creates=wal.create_slot, adopts=plan.job.target.refresh)
     if inlets.wal:
         plan.graph.add(
             ReceiveWal(

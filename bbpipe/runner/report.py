@@ -43,9 +43,11 @@ class Report(msgspec.Struct, frozen=True, kw_only=True):
     """The part of `seconds` after the last byte was written."""
     bytes: int = 0
     received_bytes: int = 0
+    written_bytes: int | None = None
+    """How much was written to this host's disks, with the WAL."""
     verified_files: int = 0
     kept_files: int = 0
-    """How many files were already there, from an earlier attempt or in a standby that was refreshed."""
+    """How many files were already there, from an earlier attempt or in a directory that was changed in place."""
     attempts: int = 1
     path: str | None = None
     """The target's path, with {time} filled in."""

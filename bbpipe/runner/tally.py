@@ -7,6 +7,7 @@ from bbpipe.pgformats.lsn import format_lsn
 from bbpipe.pipeline.errors import Problem, encodable
 from bbpipe.pipeline.messages import Facts, IoMode, Notice, Posted
 from bbpipe.pipeline.meters import Sample
+from bbpipe.pipeline.roles import Role
 from bbpipe.pipeline.supervisor import Outcome
 from bbpipe.plan.base import Plan
 from bbpipe.runner.bottleneck import Evidence, find_bottleneck
@@ -23,6 +24,8 @@ from bbpipe.stages.facts import (
     Transport,
     Verified,
 )
+
+_WRITING_ROLES = (Role.WRITE, Role.SESSION_WRITE, Role.WAL_WRITE)
 
 
 class Tally:
@@ -94,6 +97,7 @@ class Tally:
             sync_seconds=round(synced.seconds, 3) if synced else None,
             bytes=sample.payload_bytes,
             received_bytes=sample.source_bytes,
+            written_bytes=_written_bytes(plan, sample),
             verified_files=sum(verified.files for verified in facts.all(Verified)) - reused.counted_as_verified,
             kept_files=reused.files,
             path=encodable(plan.job.target.path) or None,
@@ -126,3 +130,8 @@ class Tally:
             warnings=self._warnings,
             errors=failure.problems if failure else [],
         )
+
+
+def _written_bytes(plan: Plan, sample: Sample) -> int | None:
+    writers = [name for name, role in plan.graph.roles.items() if role in _WRITING_ROLES]
+    return sum(stage.bytes for stage in sample.stages if stage.name in writers) if writers else None

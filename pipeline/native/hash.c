@@ -17,15 +17,24 @@ static inline void stir(uint32_t *first, uint32_t second, uint32_t *third, int b
 
 static inline void settle(uint32_t *into, uint32_t from, int bits) { *into = (*into ^ from) - rotated(from, bits); }
 
-static uint64_t hash_of(const unsigned char *data, size_t bytes)
+static inline void mix(uint32_t *a, uint32_t *b, uint32_t *c)
+{
+    stir(a, *b, c, 4), stir(b, *c, a, 6), stir(c, *a, b, 8);
+    stir(a, *b, c, 16), stir(b, *c, a, 19), stir(c, *a, b, 4);
+}
+
+static uint64_t hash_of(const unsigned char *data, size_t bytes, uint64_t seed)
 {
     uint32_t a = 0x9E3779B9 + (uint32_t)bytes + 3923095, b = a, c = a, words[3];
 
+    if (seed != 0) {
+        a += (uint32_t)(seed >> 32), b += (uint32_t)seed;
+        mix(&a, &b, &c);
+    }
     for (; bytes >= BLOCK_BYTES; bytes -= BLOCK_BYTES, data += BLOCK_BYTES) {
         memcpy(words, data, BLOCK_BYTES);
         a += le32toh(words[0]), b += le32toh(words[1]), c += le32toh(words[2]);
-        stir(&a, b, &c, 4), stir(&b, c, &a, 6), stir(&c, a, &b, 8);
-        stir(&a, b, &c, 16), stir(&b, c, &a, 19), stir(&c, a, &b, 4);
+        mix(&a, &b, &c);
     }
     memset(words, 0, BLOCK_BYTES);
     memcpy(words, data, bytes);
@@ -39,11 +48,12 @@ static uint64_t hash_of(const unsigned char *data, size_t bytes)
 static PyObject *index_hash(PyObject *module, PyObject *args)
 {
     Py_buffer data;
+    unsigned long long seed = 0;
     uint64_t hash;
 
-    if (!PyArg_ParseTuple(args, "y*", &data))
+    if (!PyArg_ParseTuple(args, "y*|K", &data, &seed))
         return NULL;
-    hash = hash_of(data.buf, data.len);
+    hash = hash_of(data.buf, data.len, seed);
     PyBuffer_Release(&data);
     return PyLong_FromUnsignedLongLong(hash);
 }

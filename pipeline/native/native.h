@@ -5,6 +5,7 @@
 #include <errno.h>
 #include <stdint.h>
 
+int add_compare(PyObject *module);
 int add_hash(PyObject *module);
 int add_memory(PyObject *module);
 int add_crc_copy(PyObject *module);

@@ -14,7 +14,7 @@ from bbpipe.pgformats.recovery import (
     targets_in_force,
     with_settings,
 )
-from bbpipe.pgformats.settings import AUTO_CONF_PATH, Configuration, Setting
+from bbpipe.pgformats.settings import AUTO_CONF_PATH, CONF_PATH, Configuration, Setting
 from bbpipe.pipeline.context import Context
 from bbpipe.stages.facts import PrimaryConninfo
 
@@ -47,17 +47,24 @@ def auto_conf_of_copy(
 
 
 def auto_conf_of_standby(
-    present: bytes, configuration: Configuration, asked: Mapping[str, str], context: Context
+    present: bytes, configuration: Configuration, asked: Mapping[str, str], context: Context, *, drops_targets: bool
 ) -> bytes:
     """Return the postgresql.auto.conf of a standby that is being refreshed, with the `asked` settings added.
 
-    The standby keeps all its lines. Its recovery targets are overridden only if the job asks for a target of its own.
+    The standby keeps all its lines. Its recovery targets are overridden only with `drops_targets`, or if the job asks
+    for a target of its own.
     """
     asks_for_target = any(name.lower() in TARGET_DEFAULTS for name in asked)
-    overridden = targets_in_force(configuration.settings) if asks_for_target else []
-    if overridden:
+    overridden = targets_in_force(configuration.settings) if asks_for_target or drops_targets else []
+    if overridden and asks_for_target:
         context.notice(f"target.recovery takes the place of the standby's {_listed(overridden)}")
-    return with_settings(present, {**_resets(overridden, asked), **asked})
+    elif overridden:
+        context.notice(f"the standby loses its {_listed(overridden)}")
+    # Where postgresql.conf lies elsewhere, as on Debian, it may hold any target.
+    unseen = TARGET_DEFAULTS if drops_targets and not configuration.has_file(CONF_PATH) else {}
+    in_force = {each.spelling: each.value for each in configuration.settings if each.file == AUTO_CONF_PATH}
+    wanted = {**unseen, **_resets(overridden, asked), **asked}
+    return with_settings(present, {name: value for name, value in wanted.items() if in_force.get(name) != value})
 
 
 def _resets(targets: list[Setting], asked: Mapping[str, str]) -> dict[str, str]:

@@ -84,6 +84,16 @@ def harmful_settings(configuration: Configuration, asked: Mapping[str, str], *, 
         )
 
 
+def lacking_upstream(configuration: Configuration, asked: Mapping[str, str]) -> Problem | None:
+    """The problem of a standby that has nowhere to get WAL from, as far as its data directory shows."""
+    if any(name in asked or configuration.value(name) for name in ("primary_conninfo", "restore_command")):
+        return None
+    return Problem(
+        "the directory will start as a standby, but its files name no server to follow",
+        "set primary_conninfo; --standby does that",
+    )
+
+
 def unlinked_tablespaces(configuration: Configuration, directory: bytes) -> Iterator[Problem]:
     """Yield a problem if pg_tblspc has folders in place of links, as after a copy with scp, which follows links."""
     with os.scandir(os.path.join(directory, b"pg_tblspc")) as entries:

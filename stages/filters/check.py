@@ -45,7 +45,12 @@ class Check(Filter):
             self._task_paths.append(path)
         else:
             self._task_paths = None
-        if self._listing and is_listed(path):
+        if self._listing and (entry.part or entry.is_held):
+            # Its reader has held it against a hash of its range.
+            if not (entry.part and entry.part.start):
+                self._listing.see(path)
+                self._verified_files += 1
+        elif self._listing and is_listed(path):
             expected = self._listing.get(path)
             if expected and not self._listing.see(path):
                 self._found(f"{shown(path)} is there twice")

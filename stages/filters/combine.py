@@ -1,4 +1,4 @@
-"""Makes one data directory out of a chain of backups, which pass through oldest first."""
+"""Makes one data directory out of a chain of backups, which pass through oldest first (but see overlay.py)."""
 
 import re
 from array import array
@@ -10,7 +10,7 @@ import msgspec
 
 from bbpipe.pgformats.archives import MAIN, Entry, is_listed
 from bbpipe.pgformats.errors import FormatError, shown
-from bbpipe.pgformats.incremental import IncrementalHeader
+from bbpipe.pgformats.incremental import IncrementalHeader, runs_of
 from bbpipe.pgformats.label import LABEL_PATH, TABLESPACE_MAP_PATH, without_incremental_lines
 from bbpipe.pgformats.manifest import ManifestEncoder, ManifestFile, ManifestRewriter, with_content
 from bbpipe.pgformats.path_map import PathMap
@@ -18,9 +18,11 @@ from bbpipe.pgformats.recovery import SIGNAL_FILES
 from bbpipe.pgformats.relations import PAGE_BYTES, incremental_path, is_incremental, whole_path
 from bbpipe.pipeline.context import Context
 from bbpipe.pipeline.memory import anonymous_shared_memory
+from bbpipe.pipeline.reads import Piece
 from bbpipe.repository.listing import Listing
 from bbpipe.repository.stored_file import StoredFile
 from bbpipe.stages.filters.patch import Patch
+from bbpipe.stages.news import Upcoming
 from bbpipe.stages.sink import FileSink, Filter, put_file
 
 NOT_RESTORED = (TABLESPACE_MAP_PATH, *SIGNAL_FILES)
@@ -65,6 +67,14 @@ class Combination:
             return None
         return None if base == _NO_BASE else base
 
+    def patched_number(self, path: bytes) -> int:
+        """For a file that has a base, its own number, which is below `numbers`."""
+        return self._newest_paths.number(incremental_path(path))
+
+    @property
+    def numbers(self) -> int:
+        return len(self._bases)
+
     def needs(self, number: int, path: bytes) -> bool:
         """Whether that file of that backup goes into the result."""
         if number == self.newest:
@@ -81,10 +91,11 @@ class Combination:
             return msgspec.structs.replace(entry, archive=int(match[1]), path=match[2])
         return msgspec.structs.replace(entry, archive=MAIN, path=path)
 
-    def note_patch(self, path: bytes, header: IncrementalHeader) -> None:
+    def note_patch(self, backup: int, path: bytes, header: IncrementalHeader) -> None:
         if (listing := self._listings[-1]) and path in listing:
-            number, base = listing.number(path), self._base_entry(path)
-            self._sizes[number] = size = header.result_blocks * PAGE_BYTES
+            number, base, size = listing.number(path), self._base_entry(path), header.result_blocks * PAGE_BYTES
+            if backup == self.newest:
+                self._sizes[number] = size
             if header.blocks or not base or base.size != size:
                 self._changed[number] = 1
 
@@ -134,12 +145,20 @@ class Combine(Filter):
     """Takes one backup of the chain. It drops what a later one replaces, and turns incremental files into patches."""
 
     def __init__(
-        self, onward: FileSink, context: Context, *, combination: Combination, number: int, found: Callable[[str], None]
+        self,
+        onward: FileSink,
+        context: Context,
+        *,
+        combination: Combination,
+        number: int,
+        found: Callable[[str], None],
+        foretells: bool = False,
     ) -> None:
         super().__init__(onward, context)
         self._combination = combination
         self._number = number
         self._found = found
+        self._foretells = foretells
         self._patch: Patch | None = None
         self._path = b""
         self._is_open = self._is_passing = False
@@ -177,7 +196,10 @@ class Combine(Filter):
         self._patch, self._is_open, self._is_passing = None, False, False
 
     def _begin_patch(self, header: IncrementalHeader) -> int:
-        self._combination.note_patch(self._path, header)
+        self._combination.note_patch(self._number, self._path, header)
+        if self._foretells:
+            path, runs = whole_path(self._path), runs_of(header.blocks)
+            self.onward.tell(Upcoming([Piece(path, at * PAGE_BYTES, (end - at) * PAGE_BYTES) for at, end in runs]))
         self._is_open = True
         return header.truncation_blocks * PAGE_BYTES
 

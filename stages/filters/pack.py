@@ -13,7 +13,8 @@ from bbpipe.pgformats.tar import TERMINATOR, Kind, make_header, padding_bytes, r
 from bbpipe.pipeline.context import Context
 from bbpipe.pipeline.errors import RunError
 from bbpipe.stages.facts import BackupStarted
-from bbpipe.stages.records import Turn, TurnEnds
+from bbpipe.stages.range_log import RangeLog
+from bbpipe.stages.records import RangeEnds, Turn, TurnEnds
 from bbpipe.stages.sink import FileSink, Filter
 
 _PADDING = memoryview(TERMINATOR)
@@ -23,15 +24,18 @@ class Pack(Filter):
     """With `spans`, a `Compress` stage follows, which gives each archive its terminator.
 
     The archive is then closed and reopened now and then, before a header, so that a reader can start there. It is also
-    closed at the end of each turn.
+    closed at the end of each turn. Without spans the tar is stored as it is, so this enters its ranges in `ranges`.
     """
 
-    def __init__(self, onward: FileSink, context: Context, *, spans: bool) -> None:
+    def __init__(self, onward: FileSink, context: Context, *, spans: bool, ranges: RangeLog | None = None) -> None:
         super().__init__(onward, context)
         self._spans = spans
         self._archive: int | None = None
         self._span_bytes = self._mode = 0
         self._member: Entry | None = None
+        self._ranges = ranges
+        self._framing_bytes = 0
+        """The headers and the padding in the present range."""
 
     def add(self, entry: Entry) -> None:
         self._put_header(entry)
@@ -52,7 +56,14 @@ class Pack(Filter):
         if not member:
             self.onward.close()
         elif not member.part or member.part.stop == member.size:
-            self.onward.write([_PADDING[: padding_bytes(member.size)]])
+            self._put_framing(_PADDING[: padding_bytes(member.size)])
+
+    def end_range(self, record: RangeEnds) -> None:
+        if self._spans:
+            self.onward.end_range(record)
+        elif self._ranges:
+            self._ranges.add(record.ended, record.ended.content_bytes + self._framing_bytes)
+        self._framing_bytes = 0
 
     def turn(self, turn: Turn) -> None:
         if isinstance(turn, TurnEnds):
@@ -74,8 +85,12 @@ class Pack(Filter):
             # The label starts a span, so that a reader finds it quickly even where it comes last.
             self.onward.close()
             self._begin_span(entry.archive)
-        self.onward.write([memoryview(entry.header or _header_for(entry))])
+        self._put_framing(memoryview(entry.header or _header_for(entry)))
         self._span_bytes += 512 + entry.size
+
+    def _put_framing(self, view: memoryview) -> None:
+        self.onward.write([view])
+        self._framing_bytes += len(view)
 
     def _enter(self, archive: int) -> None:
         if archive != self._archive:

@@ -4,17 +4,18 @@ import hashlib
 import struct
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Self
 
 import msgspec
 
 from bbpipe.pgformats.checksums import digest_of
 from bbpipe.pgformats.errors import shown
-from bbpipe.pgformats.statements import int8_array, text_array
-from bbpipe.pipeline._native import index_hash
+from bbpipe.pgformats.statements import bytea_array, int8_array, text_array
 from bbpipe.pipeline.errors import DamageError, RunError
 from bbpipe.stages.server.connection import Connection
 from bbpipe.stages.server.errors import CONFLICT_WITH_RECOVERY, ServerError
+from bbpipe.stages.server.page_hashes import PageHash, array_hash, array_hash_sql, most_difference_bytes
 from bbpipe.stages.server.transport import transport_on
 
 MAX_CHUNK_BYTES = 4 << 20
@@ -33,10 +34,22 @@ class Chunk(msgspec.Struct, frozen=True, array_like=True, gc=False):
     needs_digest: bool = True
     spare_bytes: int = 0
     """How much of `length` is only there in case the file has grown."""
+    hashes: bytes = b""
+    """Those of the client's own pages there. If there are any, the answer is a difference (see page_hashes.py)."""
 
     @property
     def likely_bytes(self) -> int:
+        """How much the server will read."""
         return self.length - self.spare_bytes
+
+    @property
+    def due_bytes(self) -> int:
+        """How much the server is sure to send, unless the file has shrunk."""
+        return 0 if self.hashes else self.likely_bytes
+
+    @property
+    def most_bytes(self) -> int:
+        return most_difference_bytes(self.length) if self.hashes else self.length
 
 
 @dataclass(frozen=True)
@@ -52,12 +65,7 @@ class Digest:
 
 
 _CRC32C = Digest("crc32c", "int8send(crc32c(content))", lambda data: bytes(4) + digest_of("crc32c", data)[::-1], True)
-# The hash of an array is 31 more than that of its only element.
-_INDEX_HASH = Digest(
-    "hash",
-    "int8send(hash_array_extended(ARRAY[content], 0))",
-    lambda data: ((index_hash(data) + 31) % (1 << 64)).to_bytes(8),
-)
+_INDEX_HASH = Digest("hash", array_hash_sql("content", 0), partial(array_hash, seed=0))
 _SHA256 = Digest("sha256", "sha256(content)", lambda data: hashlib.sha256(data).digest())
 
 
@@ -66,6 +74,8 @@ class FileQuery:
     """The statement that reads many chunks, one to a row, and the check of those rows."""
 
     digest: Digest | None
+    page_hash: PageHash | None = None
+    """If this is set, chunks may have hashes."""
 
     @classmethod
     def suiting(cls, connection: Connection, *, wants_check: bool) -> Self:
@@ -82,11 +92,19 @@ class FileQuery:
     def text(self) -> str:
         # Each row repeats what it answers. OFFSET 0 keeps the planner from reading the chunk a second time.
         digest = f"CASE WHEN needs_digest = 1 THEN {self.digest.expression} END" if self.digest else "NULL::bytea"
+        chunks = (
+            f"SELECT *, pg_read_binary_file(path, start, length, true) AS {'whole' if self.page_hash else 'content'} "
+            "FROM unnest($1::text[], $2::int8[], $3::int8[], $4::int8[], $5::bytea[]) "
+            "AS t (path, start, length, needs_digest, hashes) OFFSET 0"
+        )
+        if self.page_hash:
+            chunks = (
+                "SELECT path, start, length, needs_digest, "
+                f"CASE WHEN hashes = '' THEN whole ELSE ({self.page_hash.difference_sql}) END AS content "
+                f"FROM ({chunks}) AS wholes OFFSET 0"
+            )
         return (
-            f"SELECT textsend(path) || int8send(start) || int8send(length), {digest}, content FROM ("
-            "SELECT *, pg_read_binary_file(path, start, length, true) AS content "
-            "FROM unnest($1::text[], $2::int8[], $3::int8[], $4::int8[]) AS t (path, start, length, needs_digest) "
-            "OFFSET 0) AS chunks"
+            f"SELECT textsend(path) || int8send(start) || int8send(length), {digest}, content FROM ({chunks}) AS chunks"
         )
 
     def parameters(self, chunks: Sequence[Chunk]) -> list[bytes]:
@@ -95,6 +113,7 @@ class FileQuery:
             int8_array([chunk.offset for chunk in chunks]),
             int8_array([chunk.length for chunk in chunks]),
             int8_array([self._has_digest(chunk) for chunk in chunks]),
+            bytea_array([chunk.hashes for chunk in chunks] if self.page_hash else []),
         ]
 
     def content(self, chunk: Chunk, row: Sequence[memoryview | None]) -> memoryview | None:
@@ -104,7 +123,7 @@ class FileQuery:
             if content is None:
                 if digest is None or self.digest is _INDEX_HASH:
                     return None
-            elif len(content) <= chunk.length and digest == self._digest_of(chunk, content):
+            elif len(content) <= chunk.most_bytes and digest == self._digest_of(chunk, content):
                 return content
         raise DamageError(f"{shown(chunk.path)} was changed on its way from the server", IN_FLIGHT_HINT)
 

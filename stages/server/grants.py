@@ -35,6 +35,11 @@ def missing_grants(connection: Connection, *, reads_files: bool, needs_replicati
     return problems
 
 
+def may_read_files(connection: Connection) -> bool:
+    """Whether a role that has made a replication connection could also use the sql source."""
+    return not missing_grants(connection, reads_files=True, needs_replication=False)
+
+
 def require_grants(connection: Connection, *, reads_files: bool, needs_replication: bool) -> None:
     RunError.raise_for(missing_grants(connection, reads_files=reads_files, needs_replication=needs_replication))
 

@@ -25,11 +25,13 @@ DROP_TIMEOUT_SECONDS = 10
 class NamedSlot:
     """The planner creates this object. `check` and `make` run in the wal stage, and `undo` in the supervisor."""
 
-    def __init__(self, endpoint: Endpoint, name: str, note: RunNote, *, creates: bool) -> None:
+    def __init__(self, endpoint: Endpoint, name: str, note: RunNote, *, creates: bool, adopts: bool) -> None:
+        """With `adopts`, a replication slot that is to be created and exists already is used as the user's own."""
         self.name = name
         self._endpoint = endpoint
         self._note = note
         self._creates = creates
+        self._adopts = adopts
         self._left = [slot for slot in note.left_slots() if slot.name == name]
         self._is_ours = self._exists = False
 
@@ -37,6 +39,8 @@ class NamedSlot:
         """Tell the target what to put in its note, and refuse a replication slot that is missing, busy or another's."""
         slot = NotedSlot(self.name, system_id)
         was_left = slot in self._left
+        if self._adopts and _exists(connection, self.name):
+            self._creates = False
         self._is_ours = self._creates or was_left
         context.post(SlotIntent(slot if self._is_ours else None))
         try:
@@ -90,6 +94,14 @@ class NamedSlot:
         # note, and then the slot that the note names must go too.
         left = [slot for slot in self._left if not intent or slot == intent.slot]
         return left[0] if left and self._note.fate(facts) is Fate.GOES else None
+
+
+def _exists(connection: Connection, name: str) -> bool:
+    try:
+        commands.probe_slot(connection, name)
+    except ServerError as error:
+        return error.sqlstate != UNDEFINED_OBJECT
+    return True
 
 
 def drop_noted_slot(endpoint: Endpoint, slot: NotedSlot) -> None:

@@ -10,7 +10,7 @@ from bbpipe.pipeline.context import TICK_SECONDS, Context
 from bbpipe.pipeline.ring import Inbox, Ring, Slot
 from bbpipe.pipeline.stage import Stage
 from bbpipe.stages.chain import Chain
-from bbpipe.stages.records import Extent, Mark, Record, TurnBegins, TurnEnds, decode_records
+from bbpipe.stages.records import Extent, Mark, RangeEnds, Record, TurnBegins, TurnEnds, decode_records
 from bbpipe.stages.transforms.framing import Frame, Framer, Framing, make_frame
 
 TURN_SECONDS = 0.005
@@ -76,6 +76,8 @@ class Compress(Stage):
                     framer.take(record, next(unused))
                 case Mark():
                     framer.mark(record)
+                case RangeEnds(ended):
+                    framer.end_range(ended)
                 case TurnBegins():
                     self._await_turn(record)
                 case TurnEnds():

@@ -8,9 +8,11 @@ import msgspec
 from bbpipe.pgformats.archives import MAIN, MANIFEST_NAME, UNKNOWN_SIZE, Entry
 from bbpipe.pgformats.compression import compress_frame, crc32, crc32_combine
 from bbpipe.pgformats.frames import GZIP_HEADER, SPAN_BYTES, SUFFIXES, Method, Span, encode_ending
+from bbpipe.pgformats.ranges import Range
 from bbpipe.pgformats.tar import TERMINATOR, Kind
 from bbpipe.pipeline._native import memory_file
 from bbpipe.pipeline.sharing import Baton
+from bbpipe.stages.range_log import RangeLog
 from bbpipe.stages.records import Extent, Mark, TurnBegins
 from bbpipe.stages.sink import FileSink
 
@@ -39,12 +41,14 @@ class _Archive(msgspec.Struct, array_like=True):
     ended_spans: int = 0
     span_stored_bytes: int = 0
     span_tar_bytes: int = 0
+    range_stored_bytes: int = 0
 
 
 class Framing:
     """What the lanes that make one stream of archives share. Make it before the fork."""
 
-    def __init__(self, lanes: int) -> None:
+    def __init__(self, lanes: int, ranges: RangeLog | None = None) -> None:
+        self.ranges = ranges
         self.is_shared = lanes > 1
         self.baton = Baton(lanes, _Archive())
         self.spans_fd = memory_file()
@@ -85,6 +89,11 @@ class Framer:
             self._end_span()
         self._add(frame)
 
+    def end_range(self, ended: Range) -> None:
+        assert self._framing.ranges
+        self._framing.ranges.add(ended, self._archive.range_stored_bytes)
+        self._archive.range_stored_bytes = 0
+
     def mark(self, mark: Mark) -> None:
         self._sink.mark(mark)
 
@@ -102,6 +111,7 @@ class Framer:
         archive = self._archive
         self._sink.write([frame.stored])
         archive.span_stored_bytes += len(frame.stored)
+        archive.range_stored_bytes += len(frame.stored)
         archive.span_tar_bytes += frame.tar_bytes
         if self._method and self._method.compression == "gzip":
             archive.crc32 = crc32_combine(archive.crc32, frame.crc32, frame.tar_bytes)

@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from bbpipe.pgformats.archives import WAL
 from bbpipe.pgformats.label import LABEL_PATH
+from bbpipe.pgformats.layout import is_paged
 from bbpipe.pgformats.lsn import WalPoint, format_lsn
 from bbpipe.pgformats.relations import parse_relation_path
 from bbpipe.pgformats.wal import NO_END
@@ -18,6 +19,7 @@ from bbpipe.stages.server import summaries
 from bbpipe.stages.server.beside import no_sql_access, require_usual_sizes
 from bbpipe.stages.server.connection import Connection
 from bbpipe.stages.server.endpoint import Endpoint
+from bbpipe.stages.server.grants import may_read_files
 from bbpipe.stages.server.lineage.proof import Descent, Past, Server, judge
 from bbpipe.stages.server.lineage.servers import server_over_replication
 from bbpipe.stages.server.lineage.wal_sources import wal_in_directory
@@ -26,39 +28,55 @@ from bbpipe.stages.workdir.earlier import Say, announce, other_origin
 from bbpipe.stages.workdir.high_water import is_on
 from bbpipe.stages.workdir.records import Dropped, Origin, State, Witnessed
 from bbpipe.stages.workdir.standby import started_seconds_of_backup
+from bbpipe.stages.workdir.tree import walk
 from bbpipe.stages.workdir.workdir import Workdir
 
 
-def settle_clone(workdir: Workdir, endpoint: Endpoint, say: Say) -> None:
-    """Drop from the state whatever this server cannot bring up to date."""
-    state = workdir.state
+def settle_clone(workdir: Workdir, endpoint: Endpoint, say: Say) -> bool:
+    """Drop from the state whatever this server cannot bring up to date.
+
+    Return True if that leaves nothing of a broken clone, but its pages can be compared with the server's.
+    """
+    state, cause = workdir.state, None
     with server_over_replication(endpoint) as server:
         cluster, origin = server.cluster, state.origin
         is_same = bool(origin and origin.system_id == cluster.system_id and not origin.backups)
-        if workdir.standby_control and not is_same:
+        if workdir.found_control and not is_same:
             raise RunError("the standby has another system identifier than the source", "check source.dsn and the path")
         if origin and not is_same:
             raise other_origin(workdir, "cluster")
         try:
             if state.kept:
-                _check_files(workdir, server, say)
+                cause = _check_files(workdir, server, say)
             else:
                 state.forget_files()
         except TransientError:
             raise
         except RunError as error:
-            if workdir.standby_control:
-                raise RunError(
-                    f"cannot refresh the standby: {error.message}", "clone it anew into an empty directory"
-                ) from None
-            say(f"starting over: {error.message}")
+            if workdir.found_control:
+                raise RunError(f"cannot refresh the standby: {error.message}") from None
+            cause = error.message
+        if cause:
             state.forget_files()
+        compares = _is_to_be_compared(workdir, server)
+    if cause:
+        say(f"the WAL summaries cannot be used: {cause}" if compares else f"starting over: {cause}")
     origin = origin or Origin(cluster.system_id)
     state.origin = replace(origin, has_page_checksums=cluster.has_page_checksums, major=cluster.major)
     announce(state, say)
+    return compares
 
 
-def _check_files(workdir: Workdir, server: Server, say: Say) -> None:
+def _is_to_be_compared(workdir: Workdir, server: Server) -> bool:
+    state = workdir.state
+    if state.kept or state.is_refresh or not (workdir.can_resume and server.sql and server.cluster.has_usual_sizes):
+        return False
+    has_pages = any(is_paged(path) for path, _ in walk(state.roots))
+    return has_pages and may_read_files(server.sql)
+
+
+def _check_files(workdir: Workdir, server: Server, say: Say) -> str | None:
+    """Drop the files that are in doubt. If that is all of them, and yet no fault has shown, return the reason."""
     state, history = workdir.state, server.history
     assert state.origin and state.baseline
     if state.origin.has_page_checksums != server.cluster.has_page_checksums:
@@ -71,7 +89,7 @@ def _check_files(workdir: Workdir, server: Server, say: Say) -> None:
     summaries.await_summarizer(sql, state.baseline.lsn)
     truncations = summaries.read_truncations(sql, history, state.baseline)
     # A former primary has a checkpoint of its own, which the source's summaries know nothing of.
-    if workdir.standby_control and not summaries.is_boundary(summaries.available(sql, history), state.baseline):
+    if workdir.found_control and not summaries.is_boundary(summaries.available(sql, history), state.baseline):
         raise RunError(
             f"its last restartpoint, {format_lsn(state.baseline.lsn)}, is no checkpoint in the source's WAL summaries, "
             "so it may have been a primary"
@@ -80,13 +98,12 @@ def _check_files(workdir: Workdir, server: Server, say: Say) -> None:
     if verdict.descent is Descent.DISPROVED:
         raise RunError(f"the copy and the source have diverged: {verdict.reason}")
     if verdict.descent is Descent.UNKNOWN:
-        say(f"starting over: nothing shows that the source descends from this copy: {verdict.reason}")
-        state.forget_files()
-        return
+        return f"nothing shows that the source descends from this copy: {verdict.reason}"
     state.apply(Witnessed(server_witness(sql, history, NO_END)))
     for path in state.kept:
         if not ((file := parse_relation_path(path)) and truncations.may_ask_server(file)):
             state.apply(Dropped(path))
+    return None
 
 
 def _drop_dead_files(state: State, server: Server, say: Say) -> None:
@@ -137,10 +154,10 @@ def _has_been_up_since_copying(workdir: Workdir, sql: Connection) -> bool:
 
     This is for a copy that names no postmaster. Each host's clock measures only a duration, so they need not agree.
     """
-    names = (LABEL_PATH, LABEL_PATH + b".old") if workdir.standby_control else (JOURNAL_NAME,)
+    names = (LABEL_PATH, LABEL_PATH + b".old") if workdir.found_control else (JOURNAL_NAME,)
     paths = filter(exists, (os.path.join(workdir.path, name) for name in names))
     age_seconds = max((time.time() - os.stat(path).st_mtime for path in paths), default=-1)
     [[up_seconds]] = sql.query("SELECT extract(epoch FROM now() - pg_postmaster_start_time())")
     # A standby may have been restored from a backup that is far older than its files.
-    is_older = not workdir.standby_control or int(float(postmaster_of(sql))) <= started_seconds_of_backup(workdir.path)
+    is_older = not workdir.found_control or int(float(postmaster_of(sql))) <= started_seconds_of_backup(workdir.path)
     return is_older and 0 <= age_seconds < float(up_seconds or 0)

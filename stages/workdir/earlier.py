@@ -17,7 +17,9 @@ Say = Callable[[str], None]
 """Gives the user a notice."""
 
 
-def take_over(workdir: Workdir, say: Say, *, refreshes: bool, slot: str | None, wal_path: bytes) -> None:
+def take_over(
+    workdir: Workdir, say: Say, *, refreshes: bool, is_delta: bool, slot: str | None, wal_path: bytes
+) -> None:
     """Give the workdir the state that an earlier run has left, if it left a journal, and lock the directory.
 
     The other arguments are what this job asks for. It is refused if that contradicts the earlier run.
@@ -28,18 +30,20 @@ def take_over(workdir: Workdir, say: Say, *, refreshes: bool, slot: str | None, 
     journal.lock()
     if exists(os.path.join(workdir.path, CONTROL_PATH)):
         # That run was killed before it had changed anything, or just after its commit.
-        if refreshes:
+        if refreshes or is_delta:
             return
         raise RunError(f"{where} holds a finished copy", f"remove the leftover {os.fsdecode(journal.path)}")
     state = journal.read(lambda cause: say(f"starting over: {cause}"))
-    if state.is_refresh and not refreshes:
+    if state.delta and not is_delta:
+        raise UsageError(f"{where} is being made right by a delta, which has not finished", "continue with --delta")
+    if state.is_refresh and not (refreshes or is_delta):
         raise UsageError(f"{where} is a standby that is being refreshed", "continue with `bbpipe refresh`")
     if state.slot and state.slot != slot:
         raise UsageError(f'the earlier run made replication slot "{state.slot}"', "name it again in wal.slot")
     follow_move(state, workdir.path)
-    if not refreshes and state.roots.get(WAL, wal_path) != wal_path:
+    if not (refreshes or is_delta) and state.roots.get(WAL, wal_path) != wal_path:
         raise UsageError(f"the earlier run put the WAL in {os.fsdecode(state.roots[WAL])}", "give the same wal.dir")
-    if state.kept and not workdir.can_resume:
+    if state.kept and not (workdir.can_resume or workdir.can_compare):
         say("starting over: this job cannot be resumed")
         state.forget_files()
     for path in _changed_since(state):
@@ -58,7 +62,7 @@ def settle_restore(workdir: Workdir, origin: Origin, say: Say) -> None:
 
 
 def settle_restart(workdir: Workdir, system_id: int) -> None:
-    """A source that cannot resume keeps nothing, and clears out only what an earlier run took from the same cluster."""
+    """A source that cannot resume trusts no file, and takes only what an earlier run took from the same cluster."""
     origin = workdir.state.origin
     if origin and (origin.backups or origin.system_id != system_id):
         raise other_origin(workdir, "cluster")

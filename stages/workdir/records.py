@@ -15,10 +15,10 @@ from bbpipe.pgformats.lsn import WalPoint
 from bbpipe.repository.record import Witness
 from bbpipe.stages.workdir.kept import HighWater, KeptFile, KeptFiles
 
-MAGIC, VERSION = b"bbpipe journal ", 2
+MAGIC, VERSION = b"bbpipe journal ", 3
 HEADER = MAGIC + b"%d\n" % VERSION
-KNOWN_HEADERS = (MAGIC + b"1\n", HEADER)
-"""Version 1 lacks `Witnessed`, and the last two fields of `Origin`."""
+KNOWN_HEADERS = (MAGIC + b"1\n", MAGIC + b"2\n", HEADER)
+"""Version 2 lacks `DeltaBegun`. Version 1 also lacks `Witnessed`, and the last two fields of `Origin`."""
 MAX_JOURNALED_SUMMARIES = 64
 MAX_RECORD_BYTES = 64 << 20
 FILES_PER_RECORD = 4096
@@ -98,7 +98,14 @@ class Witnessed(_Record, frozen=True, tag="witnessed"):
     witness: Witness
 
 
-JournalRecord = Origin | SlotNamed | Places | Other | Baseline | Kept | Dropped | TaskDone | Witnessed
+class DeltaBegun(_Record, frozen=True, tag="delta"):
+    """The user has asked for a delta. Its files are never listed, since every run compares them anew."""
+
+    wal_aside: bytes = b""
+    """The folder in pg_wal into which the directory's own WAL has yet to be moved, if any."""
+
+
+JournalRecord = Origin | SlotNamed | Places | Other | Baseline | Kept | Dropped | TaskDone | Witnessed | DeltaBegun
 _decode = msgspec.msgpack.Decoder(JournalRecord).decode
 
 
@@ -144,6 +151,7 @@ def kept_records(high_water: HighWater | None, files: Iterable[KeptFile]) -> Ite
 @dataclass
 class State:
     origin: Origin | None = None
+    delta: DeltaBegun | None = None
     slot: str | None = None
     roots: dict[int, bytes] = field(default_factory=dict)
     made: list[bytes] = field(default_factory=list)
@@ -159,6 +167,8 @@ class State:
         match record:
             case Origin():
                 self.origin = record
+            case DeltaBegun():
+                self.delta = record
             case SlotNamed(name):
                 self.slot = name
             case Places(roots, made, mount_points):
@@ -196,6 +206,11 @@ class State:
         return bool(self.origin and self.origin.is_refresh)
 
     @property
+    def is_users(self) -> bool:
+        """Whether the user had the directory before bbpipe came to change it, so that no failure may remove it."""
+        return self.is_refresh or self.delta is not None
+
+    @property
     def kept_bytes(self) -> int:
         return self.kept.size_bytes
 
@@ -208,6 +223,8 @@ class State:
         """Records that add up to this state, without those that later ones have undone."""
         if self.origin:
             yield self.origin
+        if self.delta:
+            yield self.delta
         if self.slot:
             yield SlotNamed(self.slot)
         yield Places(self.roots, self.made, self.mount_points)

@@ -1,13 +1,12 @@
 """Reads a stopped standby's directory as if it were what an earlier attempt had left."""
 
 import os
-import re
 from collections.abc import Iterator
 from contextlib import suppress
 
 from msgspec.structs import replace
 
-from bbpipe.pgformats.archives import MAIN, MANIFEST_NAME, WAL
+from bbpipe.pgformats.archives import MANIFEST_NAME, WAL
 from bbpipe.pgformats.control import CONTROL_PATH, SHUT_DOWN_IN_RECOVERY, ControlFile, parse_control
 from bbpipe.pgformats.errors import FormatError
 from bbpipe.pgformats.label import LABEL_PATH, parse_label
@@ -24,15 +23,11 @@ from bbpipe.repository.stored_file import StoredFile
 from bbpipe.repository.stores.folder import Folder
 from bbpipe.stages.server.history import read_history
 from bbpipe.stages.server.lineage.witness import summaries_in_directory
-from bbpipe.stages.skipped import LINK_HINT
 from bbpipe.stages.workdir.high_water import high_water_on
 from bbpipe.stages.workdir.journal import Journal
 from bbpipe.stages.workdir.kept import KeptFile
 from bbpipe.stages.workdir.records import Origin, State
-from bbpipe.stages.workdir.tree import is_own, walk
-
-_CLONE_HINT = "clone it anew into an empty directory"
-_ROOT_LINK = re.compile(rb"pg_wal|pg_tblspc/\d+")
+from bbpipe.stages.workdir.tree import own_files, roots_of
 
 
 def standby_state(journal: Journal) -> tuple[State, bytes]:
@@ -46,7 +41,7 @@ def standby_state(journal: Journal) -> tuple[State, bytes]:
     if exists(os.path.join(directory, b"postmaster.pid")):
         raise RunError(
             f"a server is running on {where}, or has crashed there (it has a postmaster.pid)",
-            "stop it cleanly; after a crash, start it and then stop it",
+            "stop it cleanly",
         )
     with open(control_path, "rb") as file:
         control_bytes = file.read()
@@ -56,9 +51,9 @@ def standby_state(journal: Journal) -> tuple[State, bytes]:
         baseline, newest = _age_of_backup(directory) if has_label else _age(control)
         history = read_history(directory, newest.timeline)
     except (FormatError, RunError, FileNotFoundError) as error:
-        raise RunError(f"cannot refresh {where}: {error}", _CLONE_HINT) from None
+        raise RunError(f"cannot refresh {where}: {error}") from None
     origin = Origin(control.system_id, bool(control.checksum_version), is_refresh=True, major=control.major)
-    state = State(origin, roots=_roots(directory), baseline=baseline)
+    state = State(origin, roots=_synced_roots(directory), baseline=baseline)
     high_water = high_water_on(history, newest)
     for main_fork in _main_forks(state):
         state.kept.add(main_fork, high_water)
@@ -111,14 +106,9 @@ def started_seconds_of_backup(directory: bytes) -> float:
     return 0
 
 
-def _roots(directory: bytes) -> dict[int, bytes]:
-    roots = {MAIN: directory, WAL: os.path.join(directory, b"pg_wal")}
-    with os.scandir(os.path.join(directory, b"pg_tblspc")) as entries:
-        roots |= {int(entry.name): entry.path for entry in entries if entry.name.isdigit()}
-    roots = {
-        root: os.path.realpath(path) if root != MAIN and os.path.islink(path) else path for root, path in roots.items()
-    }
-    # The standby may have run with fsync off.
+def _synced_roots(directory: bytes) -> dict[int, bytes]:
+    """The standby may have run with fsync off."""
+    roots = roots_of(directory)
     for path in roots.values():
         with opened(path) as fd:
             syncfs(fd)
@@ -126,15 +116,7 @@ def _roots(directory: bytes) -> dict[int, bytes]:
 
 
 def _main_forks(state: State) -> Iterator[KeptFile]:
-    """The files that may be kept.
-
-    A link among PostgreSQL's files is refused here. The writers follow no links, so they would fail at it, and by then
-    the standby would have been changed.
-    """
-    for path, entry in walk(state.roots):
-        if entry.is_symlink() and is_own(state, path) and not _ROOT_LINK.fullmatch(path):
-            raise RunError(f"cannot refresh the standby: {os.fsdecode(entry.path)} is a link", LINK_HINT)
-        if is_main_fork(path) and is_own(state, path) and entry.is_file(follow_symlinks=False):
-            size = entry.stat().st_size
-            if size > 0 and size % PAGE_BYTES == 0:
-                yield KeptFile(path, size)
+    """The files that may be kept."""
+    for path, entry in own_files(state):
+        if is_main_fork(path) and (size := entry.stat().st_size) > 0 and size % PAGE_BYTES == 0:
+            yield KeptFile(path, size)

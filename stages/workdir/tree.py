@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
 from contextlib import suppress
 
 from msgspec.structs import replace
@@ -11,13 +11,16 @@ from bbpipe.pgformats.archives import MAIN, WAL, Entry
 from bbpipe.pgformats.layout import is_postgres_path
 from bbpipe.pgformats.path_map import PathMap
 from bbpipe.pgformats.tar import Kind
+from bbpipe.pipeline.errors import RunError
 from bbpipe.pipeline.files import exists, sync_path
+from bbpipe.stages.skipped import LINK_HINT
 from bbpipe.stages.workdir.journal import Journal
 from bbpipe.stages.workdir.records import State
 
 RootPaths = Mapping[int, bytes]
 
 _VERSION_FOLDER = re.compile(rb"pg_tblspc/\d+/PG_(\d+)_")
+_ROOT_LINK = re.compile(rb"pg_wal|pg_tblspc/\d+")
 _FILE, _DIRECTORY = b"f", b"d"
 
 
@@ -86,14 +89,43 @@ def is_own(state: State, path: bytes) -> bool:
     return is_postgres_path(path) or path in state.others
 
 
-def clear_out(state: State, roots: RootPaths) -> None:
-    """Remove all of an earlier run that is not kept, the WAL too. It will come again, or is out of date.
+def roots_of(directory: bytes) -> dict[int, bytes]:
+    """Where the parts of a data directory are, going by its links."""
+    roots = {MAIN: directory, WAL: os.path.join(directory, b"pg_wal")}
+    with suppress(FileNotFoundError), os.scandir(os.path.join(directory, b"pg_tblspc")) as entries:
+        roots |= {int(entry.name): entry.path for entry in entries if entry.name.isdigit()}
+    return {
+        root: os.path.realpath(path) if root != MAIN and os.path.islink(path) else path for root, path in roots.items()
+    }
+
+
+def own_files(state: State) -> Iterator[tuple[bytes, os.DirEntry[bytes]]]:
+    """The regular files that are PostgreSQL's and this cluster's.
+
+    A link among them is refused. The writers follow no links, so they would fail at it, and by then the directory would
+    have been changed.
+    """
+    for path, entry in walk(state.roots):
+        if not is_own(state, path):
+            continue
+        if entry.is_symlink() and not _ROOT_LINK.fullmatch(path):
+            raise RunError(f"cannot change the directory in place: {os.fsdecode(entry.path)} is a link", LINK_HINT)
+        if entry.is_file(follow_symlinks=False):
+            yield path, entry
+
+
+def gone_tablespaces(state: State, roots: RootPaths) -> tuple[bytes, ...]:
+    """The starts of the paths in the linked tablespaces that the directory has, and this run's `roots` lack."""
+    folders = ((b"pg_tblspc/%d" % oid, state.roots[oid]) for oid in state.roots.keys() - roots.keys())
+    return tuple(name + b"/" for name, location in folders if location != os.path.join(roots[MAIN], name))
+
+
+def clear_out(state: State, roots: RootPaths, kept: Container[bytes], *, keeps_directories: bool) -> None:
+    """Remove all of an earlier run that is not `kept`, the WAL too. It will come again, or is out of date.
 
     `roots` are this run's, which lack any tablespace that the source has dropped since.
     """
-    # A restore skips some tasks, and with them the directories that those would make.
-    keeps_directories = bool(state.origin and state.origin.backups)
-    mount_points = {os.path.realpath(path) for path in state.mount_points}
+    mount_points, gone = {os.path.realpath(path) for path in state.mount_points}, gone_tablespaces(state, roots)
 
     def goes(path: bytes, entry: os.DirEntry[bytes]) -> bool:
         if entry.is_symlink():
@@ -101,9 +133,7 @@ def clear_out(state: State, roots: RootPaths) -> None:
             return oid.isdigit() and int(oid) not in roots
         if entry.is_dir():
             return not keeps_directories and is_own(state, path) and entry.path not in mount_points
-        space = path.split(b"/")[1] if path.startswith(b"pg_tblspc/") else b"0"
-        is_gone = space.isdigit() and int(space) in state.roots and int(space) not in roots
-        return is_own(state, path) and (is_gone or path not in state.kept)
+        return is_own(state, path) and (path.startswith(gone) or path not in kept)
 
     sweep({**state.roots, **roots}, goes)
     for oid in state.roots.keys() - roots.keys():
@@ -112,10 +142,10 @@ def clear_out(state: State, roots: RootPaths) -> None:
 
 
 def discard(journal: Journal, state: State) -> None:
-    """Remove all that bbpipe wrote there. Of a standby that was being refreshed, the configuration stays."""
+    """Remove all that bbpipe wrote there. Of a directory that the user had before, the configuration stays."""
 
     def goes(path: bytes, entry: os.DirEntry[bytes]) -> bool:
-        was_there = entry.is_symlink() and state.is_refresh
+        was_there = entry.is_symlink() and state.is_users
         return is_own(state, path) and not was_there and entry.path not in mount_points
 
     if state.origin and state.is_refresh and not state.origin.major:

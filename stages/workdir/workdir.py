@@ -1,20 +1,25 @@
 """A target directory that has a journal: what it holds from before, and what becomes of it if the run fails."""
 
 import os
+from collections.abc import Callable
 from dataclasses import dataclass
 from enum import Enum, auto
 from functools import partial
 
+from bbpipe.pgformats.archives import WAL
 from bbpipe.pgformats.control import CONTROL_PATH
+from bbpipe.pgformats.layout import is_paged
 from bbpipe.pipeline.errors import EXIT_DAMAGED, RunError
 from bbpipe.pipeline.files import exists
 from bbpipe.pipeline.messages import Facts, RunEnded
-from bbpipe.stages.facts import NotedSlot, Recorded, SlotLeft
+from bbpipe.stages.facts import Comparable, NotedSlot, Recorded, SlotLeft
 from bbpipe.stages.records import Roots
 from bbpipe.stages.run_note import Fate, Leftover, RunNote
+from bbpipe.stages.workdir.delta.own_wal import move_aside
+from bbpipe.stages.workdir.delta.present import Present
 from bbpipe.stages.workdir.journal import Journal
 from bbpipe.stages.workdir.records import State
-from bbpipe.stages.workdir.tree import discard, follow_move
+from bbpipe.stages.workdir.tree import discard, follow_move, walk
 
 
 class Ending(Enum):
@@ -27,7 +32,7 @@ class Ending(Enum):
     JOURNAL_GOES = auto()
     """The files stay for the user, and no later run is to touch them."""
     UNCHANGED = auto()
-    """A standby that was to be refreshed has not been changed yet."""
+    """A data directory that was to be changed in place has not been changed yet."""
     KEPT = auto()
     """The files and the journal stay for the next run."""
     DISCARDED = auto()
@@ -44,10 +49,18 @@ class Workdir(RunNote):
     can_resume: bool
     """If False, the journal only lets the run after a kill clear up, and take over the replication slot."""
     keep_failed: bool
+    can_compare: bool = False
+    """The planner knows that a later run can go on by comparing pages. A stage may find that out too: `Comparable`."""
     is_continued: bool = False
     """There was a journal before this run."""
-    standby_control: bytes | None = None
-    """The pg_control of a standby that is about to be refreshed, as the planner saw it."""
+    found_control: bytes | None = None
+    """The pg_control of a data directory that is about to be changed in place, as the planner saw it."""
+    stale_pid: bytes | None = None
+    """The postmaster.pid that a crash has left there."""
+    present: Present | None = None
+    """The files to compare, if this run compares pages."""
+    may_come: Callable[[bytes], bool] = lambda path: True
+    """Says, if this run compares pages, whether its source may bring a file that is not PostgreSQL's own."""
 
     @property
     def path(self) -> bytes:
@@ -56,7 +69,7 @@ class Workdir(RunNote):
     @property
     def is_fresh(self) -> bool:
         """Whether this run starts with a directory that is empty or absent."""
-        return not (self.is_continued or self.standby_control)
+        return not self.is_continued and self.found_control is None
 
     def left_slots(self) -> list[NotedSlot]:
         slot = _slot_in(self.state)
@@ -72,16 +85,21 @@ class Workdir(RunNote):
 
     def ending(self, facts: Facts) -> Ending:
         is_recorded = facts.latest(Recorded) is not None
-        if facts.posted(RunEnded).keeps_files or (is_recorded and self.keep_failed and not self.can_resume):
+        if facts.posted(RunEnded).keeps_files or (
+            is_recorded and self.keep_failed and not (self.can_resume or self.can_compare)
+        ):
             return Ending.JOURNAL_GOES
         if not self.journal.exists():
             return Ending.FINISHED if is_recorded else Ending.NOT_TAKEN
-        if self.standby_control and exists(os.path.join(self.path, CONTROL_PATH)) and not facts.latest(Roots):
+        has_control = self.found_control is not None and exists(os.path.join(self.path, CONTROL_PATH))
+        if has_control and not facts.latest(Roots):
             return Ending.UNCHANGED
         if self.is_fresh and not (is_recorded or self._is_free()):
             return Ending.NOT_TAKEN
-        is_needed = self.keep_failed or self.state.is_refresh or facts.latest(SlotLeft) is not None
-        return Ending.KEPT if is_needed or self.state_after(facts).kept else Ending.DISCARDED
+        is_needed = self.keep_failed or self.state.is_users or facts.latest(SlotLeft) is not None
+        if is_needed or self.state_after(facts).kept or self._is_worth_comparing(facts):
+            return Ending.KEPT
+        return Ending.DISCARDED
 
     def state_after(self, facts: Facts) -> State:
         """What the journal says after the failed run, less what that failure has put in doubt."""
@@ -91,6 +109,11 @@ class Workdir(RunNote):
             # The damage may be in a file that was journaled before the manifest came.
             state.forget_files()
         return state
+
+    def _is_worth_comparing(self, facts: Facts) -> bool:
+        if facts.posted(RunEnded).exit_code == EXIT_DAMAGED or not (self.can_compare or facts.latest(Comparable)):
+            return False
+        return any(is_paged(path) for path, _ in walk(self.state_after(facts).roots))
 
     def _is_free(self) -> bool:
         """A journal that this run did not announce is still its own, unless another run holds the lock."""
@@ -109,7 +132,13 @@ def leftover_copy(directory: str) -> Leftover:
     journal.lock()
     state = journal.read()
     follow_move(state, journal.directory)
-    return Leftover(_slot_in(state), partial(discard, journal, state))
+    return Leftover(_slot_in(state), partial(_give_up, journal, state))
+
+
+def _give_up(journal: Journal, state: State) -> None:
+    if state.delta and state.delta.wal_aside:
+        move_aside(state.roots[WAL], state.delta.wal_aside, partial(os.makedirs, mode=0o700, exist_ok=True))
+    discard(journal, state)
 
 
 def _slot_in(state: State) -> NotedSlot | None:

@@ -2,6 +2,7 @@
 
 import os
 import stat
+from hashlib import sha256
 from pathlib import Path
 
 
@@ -18,3 +19,13 @@ def is_running(pid: int) -> bool:
         return state != "Z" or len(os.listdir(f"/proc/{pid}/task")) > 1
     except OSError:
         return False
+
+
+def contents(root: Path) -> dict[str, str]:
+    """A digest of each file below a directory, by relative path. Links are followed."""
+    found = {}
+    for folder, folders, files in os.walk(root, followlinks=True):
+        found |= {str(Path(folder, name).relative_to(root)): "directory" for name in folders}
+        for path in (Path(folder, name) for name in files):
+            found[str(path.relative_to(root))] = sha256(path.read_bytes()).hexdigest() if path.is_file() else "other"
+    return found

@@ -94,7 +94,8 @@ def _plan_backups(plan: Plan, target: TargetPlan, damage: Damage) -> None:
     chain = in_parallel(
         backups[-1].store, lambda backup: _reading(plan, backup, readers, is_newest=backup is backups[-1]), backups
     )
-    readers = min(readers, max(len(reading.tasks) for reading in chain))
+    if not job.target.delta:
+        readers = min(readers, max(len(reading.tasks) for reading in chain))
     combination = _combination(plan, chain) if target.unpacks else None
     settings = ReadSettings(
         engine=choose_engine(plan, [path for path in job.source.path if Location(path).is_local]),
@@ -109,10 +110,18 @@ def _plan_backups(plan: Plan, target: TargetPlan, damage: Damage) -> None:
     if workdir := plan.workdir:
         record = members[-1].record
         fingerprints = tuple(in_parallel(backups[-1].store, _fingerprint, backups))
-        settle_restore(workdir, Origin(backups=fingerprints, major=record.major if record else 0), plan.notice)
-        if workdir.state.tasks:
-            chain[0].paths_if_done = workdir.state.paths_of_task
-        links += [partial(Restoring, workdir=workdir), partial(NoteOthers, journal=workdir.journal)]
+        origin = Origin(members[-1].system_id or 0, backups=fingerprints, major=record.major if record else 0)
+        if job.target.delta:
+            from bbpipe.plan.delta_restore import plan_delta_restore
+
+            assert combination
+            links.append(plan_delta_restore(plan, members, chain, combination, origin))
+        else:
+            settle_restore(workdir, origin, plan.notice)
+            if workdir.state.tasks:
+                chain[0].paths_if_done = workdir.state.paths_of_task
+            links.append(partial(Restoring, workdir=workdir))
+        links.append(partial(NoteOthers, journal=workdir.journal))
     in_turns = readers > 1 and not target.unpacks
     inlets = target.connect(Flow(lanes=readers, patches=len(chain) > 1, has_session=in_turns))
     lead = Lead(
@@ -128,7 +137,13 @@ def _plan_backups(plan: Plan, target: TargetPlan, damage: Damage) -> None:
     for number, lane in zip(stage_numbers(readers), inlets.lanes, strict=True):
         its_lead = lead if number in (None, 1) else None
         share = Backups(
-            chain=chain, readers=readers, settings=settings, damage=damage, in_turns=in_turns, lead=its_lead
+            chain=chain,
+            readers=readers,
+            settings=settings,
+            damage=damage,
+            in_turns=in_turns,
+            is_delta=job.target.delta,
+            lead=its_lead,
         )
         plan.graph.add(Read(number=number, input=share, throttle=throttle, sink=lane.behind(*links)))
     plan.choices += [f"backup: {each.backup.store.location}, in {len(each.tasks)} task(s)" for each in chain]
@@ -143,12 +158,14 @@ def _read_ahead_bytes(plan: Plan, readers: int) -> int:
 def _filters(plan: Plan, reading: Reading, number: int, combination: Combination | None, damage: Damage) -> list[Link]:
     """Return the filters for the files of one backup, which is at position `number` of the chain."""
     found = partial(damage.found, reading.backup.store.location)
+    is_delta = plan.job.target.delta
+    lists_tasks = plan.workdir is not None and number == 0 and not is_delta
     links: list[Link] = [
-        partial(Check, listing=reading.listing, found=found, lists_tasks=plan.workdir is not None and number == 0),
+        partial(Check, listing=reading.listing, found=found, lists_tasks=lists_tasks),
         partial(WatchEssentials, backup=number, verifies_wal=plan.job.wal.verify and bool(reading.wal_ranges)),
     ]
     if combination:
-        links.append(partial(Combine, combination=combination, number=number, found=found))
+        links.append(partial(Combine, combination=combination, number=number, found=found, foretells=is_delta))
     return links
 
 

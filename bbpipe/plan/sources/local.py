@@ -13,15 +13,17 @@ from bbpipe.pipeline.stage import Undo
 from bbpipe.plan.base import Plan, SourceKind, TargetPlan
 from bbpipe.plan.endpoint import SERVER_SETTINGS, choose_server
 from bbpipe.plan.engine import choose_engine
-from bbpipe.plan.live import LivePlan, splits_files
+from bbpipe.plan.live import LivePlan, plan_delta, splits_files
 from bbpipe.plan.parent import choose_parent
+from bbpipe.plan.wal import plan_wal
 from bbpipe.repository.location import Location, absolute_location
 from bbpipe.sizing.reading import MAX_DEFAULT_LANES, polite_lanes, size_reads
 from bbpipe.stages.server.endpoint import Endpoint
 from bbpipe.stages.server.errors import ServerError
 from bbpipe.stages.server.lineage.servers import server_on_this_host
-from bbpipe.stages.server.sql import connect_for_sql
+from bbpipe.stages.server.sql import connect_for_sql, system_id_of
 from bbpipe.stages.sources.live.disk import DiskFiles, linked_tablespaces
+from bbpipe.stages.workdir.earlier import settle_restart
 
 
 def find_pgdata(job: Job, endpoint: Endpoint) -> str:
@@ -50,9 +52,17 @@ def _plan(plan: Plan, target: TargetPlan) -> list[Undo]:
     plan.priority = give_way(job.io.cpu_weight, plan.cleanup)
     plan.choices += [f"data directory: {pgdata}", *reasons, f"priority: {plan.priority}"]
     files = DiskFiles(os.fsencode(pgdata), replace(settings, engine=choose_engine(plan, places)))
-    live = LivePlan(plan=plan, endpoint=endpoint, parent=parent, streams_wal=False)
-    live.add_stages(live.connect(target), files, count_bytes=settings.read_bytes)
-    return []
+    delta = None
+    if job.target.delta:
+        with server_on_this_host(endpoint, os.fsencode(pgdata)) as server:
+            delta = plan_delta(plan, server)
+    elif plan.workdir and not plan.workdir.is_fresh:
+        with connect_for_sql(endpoint, None, None) as connection:
+            settle_restart(plan.workdir, system_id_of(connection))
+    # The WAL is read from the disk too, unless it is to come through a named replication slot.
+    live = LivePlan(plan=plan, endpoint=endpoint, parent=parent, streams_wal=bool(job.wal.slot), delta=delta)
+    live.add_stages(inlets := live.connect(target), files, count_bytes=settings.read_bytes)
+    return plan_wal(plan, endpoint, inlets, beside_sql=True) if live.streams_wal else []
 
 
 def _lanes(job: Job, limits: Limits) -> int:
@@ -70,4 +80,9 @@ def _refuse_target_inside(job: Job, pgdata: str) -> None:
             )
 
 
-KIND = SourceKind(plan=_plan, settings=(*SERVER_SETTINGS, "source.pgdata"), shares_host=True, lanes=_lanes)
+KIND = SourceKind(
+    plan=_plan,
+    settings=(*SERVER_SETTINGS, "source.pgdata", "wal.slot", "wal.create_slot"),
+    shares_host=True,
+    lanes=_lanes,
+)

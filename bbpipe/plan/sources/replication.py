@@ -7,17 +7,21 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import TYPE_CHECKING
 
+from msgspec.structs import replace
+
 from bbpipe.config import Job
 from bbpipe.pgformats.archives import MANIFEST
 from bbpipe.pipeline.memory import ALIGNMENT_BYTES
 from bbpipe.pipeline.quantities import MIB
 from bbpipe.pipeline.roles import Role
 from bbpipe.pipeline.stage import Undo
-from bbpipe.plan.base import Flow, Plan, SourceKind, TargetPlan
+from bbpipe.plan.base import Flow, Plan, SourceKind, TargetPlan, source_kind
 from bbpipe.plan.compression import split_compression
 from bbpipe.plan.endpoint import SERVER_SETTINGS, choose_server
 from bbpipe.plan.lineage import plan_lineage
+from bbpipe.plan.tune import tune
 from bbpipe.plan.wal import plan_wal
+from bbpipe.plan.workdir import naming_delta
 from bbpipe.stages.chain import Link
 from bbpipe.stages.filters.configuration import WatchConfiguration
 from bbpipe.stages.filters.control import RequireWholeControl
@@ -55,7 +59,9 @@ def _plan(plan: Plan, target: TargetPlan) -> list[Undo]:
     if workdir and not workdir.is_fresh:
         from bbpipe.stages.workdir.clone_rules import settle_clone
 
-        settle_clone(workdir, endpoint, plan.notice)
+        with naming_delta(plan):
+            if settle_clone(workdir, endpoint, plan.notice):
+                return _plan_comparing(plan, target)
     parent_manifest = _parent_manifest(plan, parent)
     request = _request(plan, is_incremental=parent_manifest is not None)
     stores_compressed = bool(request.compression) and not target.unpacks
@@ -84,6 +90,15 @@ def _plan(plan: Plan, target: TargetPlan) -> list[Undo]:
         ),
     )
     return plan_wal(plan, endpoint, inlets)
+
+
+def _plan_comparing(plan: Plan, target: TargetPlan) -> list[Undo]:
+    """Hand a broken clone over to the sql source, which can compare its pages."""
+    assert plan.workdir
+    plan.workdir.can_compare = True
+    plan.job = replace(plan.job, source=replace(plan.job.source, type="sql", compression=None))
+    plan.tuning = tune(plan.job)
+    return source_kind("sql").plan(plan, target)
 
 
 def _find_parent(plan: Plan, endpoint: Endpoint) -> "Parent | None":

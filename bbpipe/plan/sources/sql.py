@@ -9,14 +9,17 @@ from bbpipe.pipeline.quantities import KIB, MIB, format_bytes
 from bbpipe.pipeline.stage import Undo
 from bbpipe.plan.base import Inlets, Plan, SourceKind, TargetPlan
 from bbpipe.plan.endpoint import SERVER_SETTINGS, choose_server
-from bbpipe.plan.live import LivePlan, algorithm_of, splits_files
+from bbpipe.plan.live import LivePlan, algorithm_of, plan_delta, splits_files
 from bbpipe.plan.wal import plan_wal
 from bbpipe.stages.server.endpoint import Endpoint
+from bbpipe.stages.server.page_hashes import PageHash
 from bbpipe.stages.server.sql import connect_for_sql, system_id_of
+from bbpipe.stages.sources.live.sql.comparer import Comparing
 from bbpipe.stages.sources.live.sql.files import SqlFiles
 from bbpipe.stages.workdir.earlier import settle_restart
 
 if TYPE_CHECKING:
+    from bbpipe.plan.delta import DeltaPlan
     from bbpipe.plan.parent import Parent
 
 MIN_DEFAULT_CONNECTIONS, MAX_DEFAULT_CONNECTIONS = 4, 16
@@ -47,18 +50,47 @@ def _plan(plan: Plan, target: TargetPlan) -> list[Undo]:
             'for the speed of all connections, set source.manifest_checksums = "crc32c"',
         )
     endpoint, streams_wal = choose_server(plan, sql=True), job.wal.method == "stream"
-    if plan.workdir and not plan.workdir.is_fresh:
-        with connect_for_sql(endpoint, None, None) as connection:
-            settle_restart(plan.workdir, system_id_of(connection))
-    live = LivePlan(plan=plan, endpoint=endpoint, parent=_find_parent(plan, endpoint), streams_wal=streams_wal)
+    delta, comparing = _plan_comparing(plan, endpoint)
+    parent = _find_parent(plan, endpoint)
+    live = LivePlan(plan=plan, endpoint=endpoint, parent=parent, streams_wal=streams_wal, delta=delta)
     inlets = live.connect(target)
     window_bytes = _window_bytes(job, inlets)
     wants_check = algorithm_of(job) != "none"
-    files = SqlFiles(endpoint, lanes=lanes, window_bytes=window_bytes, wants_check=wants_check, streams_wal=streams_wal)
-    live.add_stages(inlets, files, count_bytes=min(COUNT_BYTES, window_bytes // 2))
+    files = SqlFiles(
+        endpoint,
+        lanes=lanes,
+        window_bytes=window_bytes,
+        wants_check=wants_check,
+        streams_wal=streams_wal,
+        comparing=comparing,
+    )
+    live.add_stages(
+        inlets, files, count_bytes=min(COUNT_BYTES, window_bytes // 2), lent=comparing.lent if comparing else None
+    )
     why = "set by source.connections" if job.source.connections else "for this host's CPUs"
     plan.choices.append(f"connections: {lanes} ({why}), each with {format_bytes(window_bytes)} in flight")
     return plan_wal(plan, endpoint, inlets, beside_sql=True)
+
+
+def _plan_comparing(plan: Plan, endpoint: Endpoint) -> "tuple[DeltaPlan, Comparing] | tuple[None, None]":
+    """Settle a target directory that holds something already. That is compared, unless the job forbids it."""
+    workdir = plan.workdir
+    if not workdir or workdir.is_fresh:
+        return None, None
+    from bbpipe.plan.delta import DeltaPlan
+    from bbpipe.stages.server.lineage.servers import server_over_sql
+
+    if plan.job.target.delta:
+        with server_over_sql(endpoint) as server:
+            delta = plan_delta(plan, server)
+            return delta, Comparing(delta.own_pages, PageHash.suiting(server.connection))
+    with connect_for_sql(endpoint, None, None) as connection:
+        settle_restart(workdir, system_id_of(connection))
+        if not (workdir.can_compare and workdir.state.roots):
+            return None, None
+        plan.notice("going on from the files that are already there, by comparing their pages over SQL connections")
+        delta = DeltaPlan(plan)
+        return delta, Comparing(delta.own_pages, PageHash.suiting(connection))
 
 
 def _find_parent(plan: Plan, endpoint: Endpoint) -> "Parent | None":
@@ -85,5 +117,5 @@ KIND = SourceKind(
     plan=_plan,
     settings=(*SERVER_SETTINGS, "source.connections", "source.mptcp", "wal.slot", "wal.create_slot"),
     lanes=_lanes,
-    can_restart=True,
+    can_compare=True,
 )

@@ -53,6 +53,7 @@ class _Directory(TargetPlan):
                 recovery=self._plan.recovery,
                 no_archive=job.target.no_archive,
                 has_own_configuration=state.is_refresh,
+                drops_own_targets=job.target.delta and job.target.refresh,
             ),
             wal_path=os.fsencode(job.wal.dir) if job.wal.dir else None,
             mapping={os.fsencode(old): os.fsencode(new) for old, new in job.target.tablespaces.items()},
@@ -60,6 +61,12 @@ class _Directory(TargetPlan):
         )
         if not workdir:
             return directory
+        if workdir.present is not None:
+            from bbpipe.stages.targets.finish.delta import DeltaLayout
+
+            return DeltaLayout(
+                directory=directory, workdir=workdir, expects_slot=bool(job.wal.slot), present=workdir.present
+            )
         return JournaledLayout(directory=directory, workdir=workdir, expects_slot=bool(job.wal.slot))
 
 

@@ -13,7 +13,8 @@ from bbpipe.stages.targets.finish.site import Site
 
 def plan_site(plan: Plan) -> Site:
     target = plan.job.target
-    return Site(path=os.fsencode(target.path), owner=_choose_owner(plan), keep_failed=target.keep_failed)
+    plan.owner = _choose_owner(plan)
+    return Site(path=os.fsencode(target.path), owner=plan.owner, keep_failed=target.keep_failed)
 
 
 def _choose_owner(plan: Plan) -> Owner | None:

@@ -17,9 +17,11 @@ from bbpipe.repository.location import Location
 from bbpipe.repository.stores.base import RemoteStore
 from bbpipe.stages.chain import Chain
 from bbpipe.stages.filters.configuration import WatchConfiguration
+from bbpipe.stages.filters.hash_ranges import HashRanges
 from bbpipe.stages.filters.one_archive import OneArchive
 from bbpipe.stages.filters.pack import Pack
 from bbpipe.stages.filters.recovery import AddRecovery
+from bbpipe.stages.range_log import RangeLog
 from bbpipe.stages.records import RECORD_BYTES
 from bbpipe.stages.transforms.compress import Compress
 from bbpipe.stages.transforms.framing import Framing
@@ -60,6 +62,8 @@ class _Tar(TargetPlan):
         self._plan = plan
         self._location = Location(plan.job.target.path)
         self._method = client_method(plan.job.target.compression)
+        has_ranges = plan.job.target.range_hashes and plan.job.source.manifest != "off" and not self._location.is_stdio
+        self._ranges = RangeLog() if has_ranges else None
         self._outlet = self._choose_outlet()
 
     def connect(self, flow: Flow) -> Inlets:
@@ -74,19 +78,20 @@ class _Tar(TargetPlan):
         if self._location.is_stdio:
             return StdoutOutlet(self._plan)
         if isinstance(store := store_at(self._location.text, self._plan.job), RemoteStore):
-            return RemoteOutlet(self._plan, store)
-        return FolderOutlet(self._plan, is_compressed=self._method is not None)
+            return RemoteOutlet(self._plan, store, self._ranges)
+        return FolderOutlet(self._plan, self._ranges, is_compressed=self._method is not None)
 
     def _only_lane(self, stream: Chain) -> Chain:
         if self._method:
             size = _Size.fitting(self._memory_bytes, self._threads).trimmed()
-            stream = self._framed(stream, Role.COMPRESS, None, size, Framing(1), 0)
+            stream = self._framed(stream, Role.COMPRESS, None, size, Framing(1, self._ranges), 0)
             self._explain(size, 1)
         return self._watched(self._packed(stream, spans=self._method is not None))
 
     def _in_turns(self, inlets: Inlets, count: int) -> Inlets:
         """Give each lane, and the session, a stage that compresses its turns and splices them into the one stream."""
-        [stream], framing, memory_bytes = inlets.lanes, Framing(count + 1), self._memory_bytes // (count + 1)
+        [stream], memory_bytes = inlets.lanes, self._memory_bytes // (count + 1)
+        framing = Framing(count + 1, self._ranges)
         role = Role.COMPRESS if self._method else Role.SPLICE
         size = _Size.fitting(memory_bytes, math.ceil(self._threads / count))
         lanes = [
@@ -145,7 +150,9 @@ class _Tar(TargetPlan):
         return Chain.into([ring])
 
     def _packed(self, chain: Chain, *, spans: bool) -> Chain:
-        chain = chain.behind(partial(Pack, spans=spans))
+        chain = chain.behind(partial(Pack, spans=spans, ranges=self._ranges))
+        if self._ranges:
+            chain = chain.behind(HashRanges)
         return chain.behind(OneArchive) if self._location.is_stdio else chain
 
     def _watched(self, chain: Chain) -> Chain:

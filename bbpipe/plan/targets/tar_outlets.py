@@ -19,6 +19,7 @@ from bbpipe.repository.stores.base import RemoteStore, Store
 from bbpipe.repository.stores.folder import Folder
 from bbpipe.stages.chain import Chain
 from bbpipe.stages.filters.unfinished import Unfinished
+from bbpipe.stages.range_log import RangeLog
 from bbpipe.stages.records import RECORD_BYTES
 from bbpipe.stages.targets.claimant import Claimant
 from bbpipe.stages.targets.finish.tar_folder import TarFolderLayout
@@ -54,8 +55,9 @@ class Outlet(ABC):
 
 
 class FolderOutlet(Outlet):
-    def __init__(self, plan: Plan, *, is_compressed: bool) -> None:
+    def __init__(self, plan: Plan, ranges: RangeLog | None, *, is_compressed: bool) -> None:
         self._plan = plan
+        self._ranges = ranges
         self._is_compressed = is_compressed
         self._site = plan_site(plan)
         self._writers = Writers(plan, self._site)
@@ -67,22 +69,27 @@ class FolderOutlet(Outlet):
         lanes = [_stream_into(writers.for_one_stream(flow.lanes, share), flow).behind(Unfinished)]
         wal = writers.small_lane(Role.WAL_WRITE).behind(Unfinished) if flow.streams_wal else None
         size_is_known = not (self._is_compressed or job.source.compression or job.source.incremental_from)
-        layout = TarFolderLayout(site=self._site, claimant=claimant, syncs=syncs, size_is_known=size_is_known)
+        layout = TarFolderLayout(
+            site=self._site, claimant=claimant, ranges=self._ranges, syncs=syncs, size_is_known=size_is_known
+        )
         writers.finish_with(layout)
         self.undo_steps = [layout.undo]
         return Inlets(lanes=lanes, wal=wal, note=claimant, is_durable=syncs)
 
 
 class RemoteOutlet(Outlet):
-    def __init__(self, plan: Plan, store: RemoteStore) -> None:
+    def __init__(self, plan: Plan, store: RemoteStore, ranges: RangeLog | None) -> None:
         self._plan = plan
+        self._ranges = ranges
         self._store = store
         self._limits = store.upload_limits()
 
     def connect(self, flow: Flow, share: float) -> Inlets:
         plan = self._plan
         claimant = _claimant(plan, self._store, flow)
-        backup = RemoteBackup(store=self._store, claimant=claimant, keep_failed=plan.job.target.keep_failed)
+        backup = RemoteBackup(
+            store=self._store, claimant=claimant, keep_failed=plan.job.target.keep_failed, ranges=self._ranges
+        )
         self.undo_steps = [backup.undo]
         uploaders, parts, part_bytes = self._size_parts(flow, share)
         plan.choices.append(

@@ -1,5 +1,6 @@
 """The filter that journals a clone's files."""
 
+from contextlib import suppress
 from functools import cached_property
 
 from bbpipe.pgformats.archives import Entry
@@ -10,12 +11,14 @@ from bbpipe.pgformats.wal import NO_END, History
 from bbpipe.pipeline.context import Context
 from bbpipe.pipeline.errors import RunError, TransientError
 from bbpipe.repository.record import Witness
-from bbpipe.stages.facts import BackupStarted
+from bbpipe.stages.facts import BackupStarted, ClusterInfo, Comparable
 from bbpipe.stages.filters.journal.keeper import Keeper
 from bbpipe.stages.news import Distrust, News
 from bbpipe.stages.server.beside import Beside
 from bbpipe.stages.server.connection import Connection
+from bbpipe.stages.server.grants import may_read_files
 from bbpipe.stages.server.lineage.witness import server_witness
+from bbpipe.stages.server.sql import connect_for_sql
 from bbpipe.stages.server.summaries import announced_history, summarizer_state
 from bbpipe.stages.sink import FileSink, Filter
 from bbpipe.stages.workdir.high_water import high_water_on, written_up_to
@@ -80,8 +83,17 @@ class Journaling(Filter):
         except RunError as error:
             if self._state.kept:
                 raise TransientError(error.message, error.hint) from None
-            self.context.notice(f"if this copy breaks off, it must start over: {error.message}")
+            if self._may_compare():
+                self.context.post(Comparable())
+            else:
+                self.context.notice(f"if this copy breaks off, it must start over: {error.message}")
             return None
+
+    def _may_compare(self) -> bool:
+        cluster = self.context.wait(ClusterInfo)
+        with suppress(RunError), connect_for_sql(self._beside.endpoint, cluster.system_id, self.context) as sql:
+            return cluster.has_usual_sizes and not self._state.is_refresh and may_read_files(sql)
+        return False
 
     @cached_property
     def _history(self) -> History:

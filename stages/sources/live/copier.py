@@ -16,6 +16,7 @@ from bbpipe.pipeline.context import Context
 from bbpipe.pipeline.errors import RunError
 from bbpipe.pipeline.reads import Piece, Unreadable
 from bbpipe.pipeline.throttle import Throttle
+from bbpipe.stages.news import Upcoming
 from bbpipe.stages.records import TurnBegins, TurnEnds
 from bbpipe.stages.sink import FileSink, write_summed
 from bbpipe.stages.sources.live.files import FileReader, WholeFile
@@ -85,7 +86,8 @@ class Copier:
         if task := next(self._tasks, None):
             files = [wanted_of(file, task.part, joins_runs=self._reader.joins_runs) for file in task.batch.files]
             self._to_give.append((task, files))
-            self._to_read.extend(piece for file in files for piece in file.pieces)
+            self._to_read.extend(pieces := [piece for file in files for piece in file.pieces])
+            self._sink.tell(Upcoming(pieces))
         return task is not None
 
     def _pieces(self) -> Iterator[Piece]:
@@ -139,10 +141,12 @@ class Copier:
 
     def _count(self) -> None:
         count, self._uncounted_bytes, meter = self._uncounted_bytes, 0, self._context.meter
+        spared_bytes = min(count, self._reader.spared_bytes)
+        self._reader.spared_bytes -= spared_bytes
         meter.add_bytes(count)
-        meter.add_source_bytes(count)
+        meter.add_source_bytes(count - spared_bytes)
         meter.add_payload_bytes(count)
-        self._settings.throttle.pace(count, self._context)
+        self._settings.throttle.pace(count - spared_bytes, self._context)
 
 
 def _joined(first: memoryview | Unreadable, rest: Iterator[memoryview | Unreadable]) -> memoryview:

@@ -37,6 +37,8 @@ class FileReader(ABC):
 
     joins_runs: ClassVar[bool] = False
     """Whether it takes pieces that have `runs`."""
+    spared_bytes = 0
+    """How much of what it has given did not have to come from the server. The caller takes off what it counts."""
 
     @abstractmethod
     def read(self, path: bytes, offset: int = 0, length: int = -1) -> bytes | None:

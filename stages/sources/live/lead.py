@@ -10,6 +10,7 @@ from typing import Literal
 from bbpipe.pgformats.archives import MAIN, Entry
 from bbpipe.pgformats.checksums import digest_of
 from bbpipe.pgformats.control import CONTROL_PATH
+from bbpipe.pgformats.errors import shown
 from bbpipe.pgformats.label import (
     LABEL_PATH,
     TABLESPACE_MAP_PATH,
@@ -54,6 +55,10 @@ from bbpipe.stages.sources.live.inventory import Copied, Inventory
 from bbpipe.stages.sources.live.lane import WorkListed
 from bbpipe.stages.sources.live.walk import DataDirectory, item_of
 from bbpipe.stages.sources.live.work import Batch, Task, WorkList
+from bbpipe.stages.workdir.delta.present import Present
+
+_USUAL_FOLDERS = (b"log", b"pg_log", b"conf.d")
+"""Any other folder may hold an extension's data."""
 
 
 @dataclass(kw_only=True)
@@ -76,6 +81,10 @@ class LeadLive(Stage):
     """The manifest of the backup that an incremental one builds on."""
     judged_postmaster: str | None
     """The postmaster that the planner has held against that backup."""
+    present: Present | None
+    """The target directory's files, if they are to be compared."""
+    takes_other_files: bool
+    """False if the target keeps its own configuration, certificates and logs."""
     settings: CopySettings
     results: Mailbox[Copied]
     sink: Chain
@@ -174,17 +183,20 @@ class LeadLive(Stage):
     def _list(self, tablespaces: dict[int, bytes], increment: Increment | None, own_work: WorkList) -> Counter[int]:
         """Fill the lists, and give the size of each archive."""
         cluster, sizes = self.cluster, Counter[int]()
-        catalog_version = cluster.control.catalog_version
-        directory = DataDirectory(
-            cluster.files, cluster.session.major, catalog_version, tablespaces, self._context.warn
-        )
+        major, catalog_version, left_out = cluster.session.major, cluster.control.catalog_version, list[bytes]()
+        leave_out = None if self.takes_other_files else left_out.append
+        directory = DataDirectory(cluster.files, major, catalog_version, tablespaces, self._context.warn, leave_out)
         for file in directory.walk():
             self._context.check()
             if increment:
                 increment.narrow(file)
+            if self.present:
+                self.present.expect(file.entry().manifest_path)
             sizes[file.archive] += file.size
             is_own = self.in_turns and may_be_configuration(file.entry())
             (own_work if is_own else self.settings.work).add(file)
+        if folders := ", ".join(shown(path) for path in left_out if path not in _USUAL_FOLDERS):
+            self._context.notice(f"these folders of the source are not PostgreSQL's own, and are not copied: {folders}")
         return sizes
 
     def _announce(self, start: WalPoint, tablespaces: dict[int, bytes], sizes: Counter[int]) -> None:

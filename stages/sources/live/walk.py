@@ -9,6 +9,7 @@ import msgspec
 from bbpipe.pgformats.archives import MAIN
 from bbpipe.pgformats.control import CONTROL_PATH
 from bbpipe.pgformats.errors import shown
+from bbpipe.pgformats.layout import is_postgres_path
 from bbpipe.pgformats.relations import is_left_out, is_temporary_relation, unlogged_filenodes
 from bbpipe.pipeline.errors import RunError
 from bbpipe.stages.skipped import judge_skipped
@@ -32,6 +33,8 @@ class DataDirectory(msgspec.Struct, frozen=True):
     tablespaces: Mapping[int, bytes]
     """The location of each tablespace that is a link, as it was when the backup started."""
     warn: Callable[[str], None]
+    leave_out: Callable[[bytes], None] | None = None
+    """If this is set, only PostgreSQL's own files are listed, and it hears of each other folder."""
 
     @property
     def _version_folder(self) -> bytes:
@@ -57,7 +60,10 @@ class DataDirectory(msgspec.Struct, frozen=True):
                 status = self.files.status(whole_path)
             if status is None or whole_path == CONTROL_PATH:
                 continue
-            if stat.S_ISREG(status.st_mode):
+            if self.leave_out and not is_postgres_path(whole_path):
+                if stat.S_ISDIR(status.st_mode) and name != b"lost+found" and not self._is_tablespace(whole_path):
+                    self.leave_out(whole_path)
+            elif stat.S_ISREG(status.st_mode):
                 yield item_of(archive, path, status)
             elif not stat.S_ISDIR(status.st_mode):
                 if not (stat.S_ISLNK(status.st_mode) and folder == b"pg_tblspc"):

@@ -5,32 +5,36 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 
-from bbpipe.pgformats.tar import Kind
+from msgspec.structs import replace
+
 from bbpipe.pipeline.context import Context
 from bbpipe.pipeline.messages import Fact
-from bbpipe.pipeline.reads import Piece, ReadSettings, Unreadable
+from bbpipe.pipeline.reads import Piece, ReadSettings
+from bbpipe.repository.stores.base import Store
 from bbpipe.stages.chain import stack
-from bbpipe.stages.news import BackupBegins, BackupPassed, TaskEnded
-from bbpipe.stages.records import TurnBegins, TurnEnds
+from bbpipe.stages.news import BackupBegins, BackupPassed, TaskEnded, Upcoming
+from bbpipe.stages.records import Roots, TurnBegins, TurnEnds
 from bbpipe.stages.sink import FileSink
 from bbpipe.stages.sources.stored.damage import Damage
+from bbpipe.stages.sources.stored.foretell import Foretell
+from bbpipe.stages.sources.stored.hashed import Hashed, Sieve, piece_of
 from bbpipe.stages.sources.stored.intake import Intake
 from bbpipe.stages.sources.stored.lead import Lead
 from bbpipe.stages.sources.stored.read import Input
 from bbpipe.stages.sources.stored.reading import Reading
-from bbpipe.stages.sources.stored.tasks import Files, Members, Task
+from bbpipe.stages.sources.stored.task_reader import TaskReader
+from bbpipe.stages.sources.stored.tasks import Files, Task
 
-Chunks = Iterator[memoryview | Unreadable]
 NumberedTask = tuple[int, Task]
 FREE_COST = 32 << 20
 """A reader may always take another task while it has no more than this many bytes to unpack."""
 
 
 class _Ready(Fact, frozen=True):
-    """The target has written all that one reader gave it from the backups before that one."""
+    """The target has written all that one reader gave it from so many backups."""
 
     reader: str
-    backup: int
+    backups: int
 
     @property
     def key(self) -> str:
@@ -43,7 +47,7 @@ class _Done(Fact, frozen=True):
 
 @dataclass(kw_only=True)
 class Backups(Input):
-    """One reader's share of the chain, oldest backup first."""
+    """One reader's share of the chain, oldest backup first, or for a delta newest first."""
 
     chain: list[Reading]
     readers: int
@@ -51,6 +55,7 @@ class Backups(Input):
     damage: Damage
     in_turns: bool
     """Whether the readers' files go into one archive, in the order of their tasks."""
+    is_delta: bool
     lead: Lead | None
     """Set for just one of the readers, which does the steps that are taken only once."""
 
@@ -58,35 +63,71 @@ class Backups(Input):
         context = intake.context
         if self.lead:
             self.lead.announce(context)
-        for number, reading in enumerate(self.chain):
-            if number:
-                self._await_writes(sink, number, context)
+        numbers = range(len(self.chain))
+        for step, number in enumerate(reversed(numbers) if self.is_delta else numbers):
+            if step:
+                self._await_writes(sink, step, context)
             sink.tell(BackupBegins(number))
+            reading = self.chain[number]
             self._read_backup(reading, stack(reading.filters, sink, context), intake)
         context.post(_Done())
         if self.lead:
             context.wait_until(lambda: len(context.all(_Done)) == self.readers)
             self.lead.conclude(sink, context)
 
-    def _await_writes(self, sink: FileSink, number: int, context: Context) -> None:
+    def _await_writes(self, sink: FileSink, backups: int, context: Context) -> None:
         """A patch must not overtake the file under it, which any reader may have written."""
         sink.flush()
-        context.post(_Ready(context.name, number))
-        context.wait_until(lambda: sum(each.backup >= number for each in context.all(_Ready)) == self.readers)
+        context.post(_Ready(context.name, backups))
+        context.wait_until(lambda: sum(each.backups >= backups for each in context.all(_Ready)) == self.readers)
 
     def _read_backup(self, reading: Reading, sink: FileSink, intake: Intake) -> None:
         found, claims = partial(self.damage.found, reading.backup.store.location), reading.claim_tasks()
+        if reading.sieve:
+            self._read_hashed(reading.backup.store, reading.sieve, sink, intake, found)
+        if self.is_delta and reading.listing and not reading.backup.is_plain:
+            sink = Foretell(sink, intake.context, listing=reading.listing)
         for first in claims:
             claimed = deque([first])
             chunks = reading.backup.store.stream(
                 self._pieces(reading, first[1], claimed, claims), self.settings, intake.context
             )
             while claimed:
-                self._read_task(*claimed[0], _TaskReader(chunks, sink, intake, found))
+                self._read_task(*claimed[0], TaskReader(chunks, sink, intake, found))
                 claimed.popleft()
             # This lets the stream close its files.
             deque(chunks, maxlen=0)
         sink.tell(BackupPassed())
+
+    def _read_hashed(
+        self, store: Store, sieve: Sieve, sink: FileSink, intake: Intake, found: Callable[[str], None]
+    ) -> None:
+        """Hash the directory's files first, and then fetch the ranges in which they differ."""
+        context, differing = intake.context, list[Hashed]()
+        context.wait(Roots)
+        for hashed, entries, is_spared in sieve.sift(context):
+            if not is_spared:
+                differing.append(hashed)
+                continue
+            for entry in entries:
+                sink.open(replace(entry, is_held=True))
+                sink.close()
+            context.meter.add_payload_bytes(hashed.range.content_bytes)
+
+        def pieces() -> Iterator[Piece]:
+            for hashed in differing:
+                sink.tell(Upcoming(list(map(piece_of, hashed.entries(sieve.listing, sieve.file_mode)))))
+                yield from hashed.members.pieces
+
+        reader = TaskReader(store.stream(pieces(), self.settings, context), sink, intake, found)
+        for hashed in differing:
+            if hashed.range.is_slice:
+                reader.read_slice(hashed, *hashed.entries(sieve.listing, sieve.file_mode))
+            else:
+                reader.read_members(hashed.members)
+        deque(reader.chunks, maxlen=0)
+        # Another reader's writer may be waiting for a file that this one has begun.
+        sink.pause()
 
     def _pieces(
         self, reading: Reading, first: Task, claimed: deque[NumberedTask], claims: Iterator[NumberedTask]
@@ -105,56 +146,15 @@ class Backups(Input):
             claimed.append(claim)
             yield from claim[1].pieces
 
-    def _read_task(self, number: int, task: Task, reader: "_TaskReader") -> None:
+    def _read_task(self, number: int, task: Task, reader: TaskReader) -> None:
         if self.in_turns:
             reader.sink.turn(TurnBegins(number, continues_file=False))
         if isinstance(task, Files):
+            if self.is_delta:
+                reader.sink.tell(Upcoming(task.pieces))
             reader.read_files(task)
         else:
             reader.read_members(task)
         reader.sink.tell(TaskEnded(task.key))
         if self.in_turns:
             reader.sink.turn(TurnEnds())
-
-
-@dataclass
-class _TaskReader:
-    """`chunks` has the bytes of all the tasks, one after another."""
-
-    chunks: Chunks
-    sink: FileSink
-    intake: Intake
-    found: Callable[[str], None]
-
-    def read_files(self, task: Files) -> None:
-        for entry in task.entries:
-            if entry.kind is not Kind.FILE:
-                self.sink.add(entry)
-                continue
-            self.sink.open(entry)
-            for chunk in self._take(entry.size):
-                self.sink.write([chunk])
-            self.intake.context.meter.add_payload_bytes(entry.size)
-            self.sink.close()
-
-    def read_members(self, task: Members) -> None:
-        def found(finding: str) -> None:
-            self.found(f"{task.stored.file.name.decode()}: {finding}")
-
-        chunks, compression = self._take(sum(piece.length for piece in task.pieces)), task.stored.compression
-        self.intake.unpack(
-            chunks, self.sink, found, archive=task.archive, compression=compression, is_span=task.is_span
-        )
-        # Whatever damage has left unread is not the next task's.
-        for _ in chunks:
-            pass
-
-    def _take(self, size: int) -> Iterator[memoryview]:
-        """The next so many bytes, with zeros in the place of those that cannot be read."""
-        while size:
-            chunk = next(self.chunks)
-            if isinstance(chunk, Unreadable):
-                self.found(chunk.cause)
-                chunk = memoryview(bytes(chunk.length))
-            size -= len(chunk)
-            yield self.intake.count(chunk)

@@ -2,17 +2,22 @@
 
 import os
 from collections import Counter
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 
+from bbpipe.pgformats import ranges
 from bbpipe.pgformats.archives import EDITABLE, MANIFEST, MANIFEST_NAME, UNKNOWN_SIZE, Entry
 from bbpipe.pgformats.control import ControlFile, parse_control
 from bbpipe.pgformats.errors import FormatError, shown
+from bbpipe.pgformats.manifest import ManifestEncoder, ManifestRewriter
 from bbpipe.pgformats.tar import Kind
 from bbpipe.pgformats.wal import segments_of
 from bbpipe.pipeline.context import Context
 from bbpipe.repository.backup import OTHER_COPY_HINT
+from bbpipe.repository.listing import Listing
 from bbpipe.repository.member import Member, record_of_copy
+from bbpipe.repository.stored_file import StoredFile
 from bbpipe.stages.chain import Chain
 from bbpipe.stages.described import Described
 from bbpipe.stages.facts import BackupEnded, BackupStarted, Phase, Reused, Step
@@ -99,6 +104,15 @@ class Lead:
             record = record_of_copy(self.members, listing.summary, control, has_wal=has_wal, is_restored=is_restored)
             context.post(Described(record))
         sink.open(Entry(MANIFEST, Kind.FILE, MANIFEST_NAME, UNKNOWN_SIZE, self.started.directory_mode & 0o666))
-        for piece in self.combination.manifest(stored) if self.combination else stored.chunks():
+        for piece in self.combination.manifest(stored) if self.combination else _without_ranges(stored, listing):
             sink.write([memoryview(piece)])
         sink.close()
+
+
+def _without_ranges(manifest: StoredFile, listing: Listing) -> Iterator[bytes]:
+    """A copy that is packed anew has other ranges."""
+    if not listing.range_entries:
+        return manifest.chunks()
+    encoder = ManifestEncoder(listing.summary.system_id)
+    rewriter = ManifestRewriter(encoder, lambda file: None if file.path.startswith(ranges.PREFIX) else file)
+    return rewriter.pieces(manifest.chunks())

@@ -11,6 +11,7 @@ from bbpipe.pipeline.memory import SharedCounter
 from bbpipe.repository.backup import Backup
 from bbpipe.repository.listing import Listing
 from bbpipe.stages.chain import Link
+from bbpipe.stages.sources.stored.hashed import Sieve
 from bbpipe.stages.sources.stored.tasks import Task
 
 
@@ -29,6 +30,8 @@ class Reading:
     """What this backup's files pass through, ahead of the reader's own chain."""
     paths_if_done: Callable[[bytes], list[bytes] | None] | None = None
     """Takes a task's key, and gives its files if an earlier run has finished it. None if that finished no task."""
+    sieve: Sieve | None = None
+    """In a delta, the ranges that are not among the tasks, since the directory may hold them."""
     next_task: SharedCounter = field(default_factory=SharedCounter)
 
     def unclaimed_cost(self) -> int:

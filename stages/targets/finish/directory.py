@@ -116,8 +116,16 @@ class DirectoryLayout(Layout):
             context.warn(f"the source has no tablespace at {os.fsdecode(old)}", f"its tablespaces are: {known}")
         problems = []
         places = [os.path.realpath(path) for path in paths.values()]
+        # A tablespace may take the place of one that the source does not have, whose files are about to go.
+        freed = [os.path.realpath(path) for root, path in self.earlier_roots.items() if root not in paths]
         for space in spaces:
-            found = [] if space.oid in self.earlier_roots else unfit_directory(paths[space.oid])
+            is_own = space.oid in self.earlier_roots or os.path.realpath(paths[space.oid]) in freed
+            found = [] if is_own else unfit_directory(paths[space.oid])
+            if (asked := self.mapping.get(os.path.normpath(space.location))) and not _is_same(asked, paths[space.oid]):
+                context.warn(
+                    f"tablespace {space.oid} stays in {os.fsdecode(paths[space.oid])}, where the directory has it",
+                    f"to have it in {os.fsdecode(asked)}, move it and change its link while the server is stopped",
+                )
             if places.count(os.path.realpath(paths[space.oid])) > 1:
                 found.append(Problem(f"{os.fsdecode(paths[space.oid])} would hold two parts of the cluster"))
             hint = f'send tablespace "{os.fsdecode(space.location)}" elsewhere with target.tablespaces'
@@ -131,12 +139,16 @@ class DirectoryLayout(Layout):
                 links[b"pg_tblspc/%d" % space.oid] = roots.paths[space.oid]
         for name, destination in links.items():
             link = os.path.join(self.site.path, name)
-            if os.path.islink(link) and os.path.realpath(link) == os.path.realpath(destination):
+            if os.path.lexists(link) and _is_same(link, destination):
                 continue
             self.site.make_directory(os.path.dirname(link), roots.directory_mode)
             self.site.ledger.make(ABSOLUTE, link, partial(os.symlink, destination, link))
             self.site.give_away(link)
             self.site.changed.append(os.path.dirname(link))
+
+
+def _is_same(one: bytes, other: bytes) -> bool:
+    return os.path.realpath(one) == os.path.realpath(other)
 
 
 def _folders_in(path: bytes) -> set[bytes]:

@@ -8,8 +8,8 @@ import msgspec
 
 from bbpipe.pgformats.control import CONTROL_PATH
 from bbpipe.pipeline.context import Context
-from bbpipe.pipeline.errors import EXIT_DAMAGED, RunError
-from bbpipe.pipeline.files import exists, is_directory, sync_path
+from bbpipe.pipeline.errors import EXIT_DAMAGED, RunError, TransientError
+from bbpipe.pipeline.files import is_directory, read_if_present, sync_path
 from bbpipe.pipeline.messages import Facts, Notice, RunEnded
 from bbpipe.pipeline.quantities import format_bytes
 from bbpipe.repository.names import UNFINISHED
@@ -19,6 +19,7 @@ from bbpipe.stages.targets.finish.directory import DirectoryLayout
 from bbpipe.stages.targets.finish.layout import Layout
 from bbpipe.stages.targets.finish.site import Site
 from bbpipe.stages.targets.finish.syncer import Syncer
+from bbpipe.stages.workdir.delta.stopped import PID_NAME
 from bbpipe.stages.workdir.records import Origin, Places, State
 from bbpipe.stages.workdir.tree import clear_out, discard
 from bbpipe.stages.workdir.workdir import Ending, Workdir
@@ -48,11 +49,11 @@ class JournaledLayout(Layout):
         # In a directory that is not fresh, the folders that are there already are an earlier run's.
         mount_points = [] if state.roots else list(roots.mount_points)
         workdir.journal.append([Places(roots.paths, self.site.made, mount_points)])
-        if workdir.standby_control:
-            self._take_control_away(workdir.standby_control)
+        if workdir.found_control is not None:
+            self._take_control_away()
         if not state.roots:
             return roots
-        clear_out(state, roots.paths)
+        self._clear(roots)
         return msgspec.structs.replace(roots, mount_points=tuple(filter(is_directory, state.mount_points)))
 
     def complete(self, roots: Roots, context: Context, syncer: Syncer) -> None:
@@ -64,7 +65,7 @@ class JournaledLayout(Layout):
         syncer.sync([self.site.path])
 
     def leave_unfinished(self, context: Context) -> None:
-        if not self.workdir.state.is_refresh:
+        if not self.workdir.state.is_users:
             self.workdir.journal.remove()
         self.directory.leave_unfinished(context)
 
@@ -91,6 +92,11 @@ class JournaledLayout(Layout):
                     discard(journal, state)
                     self.site.remove_made(facts)
 
+    def _clear(self, roots: Roots) -> None:
+        state = self.workdir.state
+        # A restore skips some tasks, and with them the directories that those would make.
+        clear_out(state, roots.paths, state.kept, keeps_directories=bool(state.origin and state.origin.backups))
+
     def _begin_journal(self, context: Context) -> None:
         journal, state = self.workdir.journal, self.workdir.state
         if state.origin and state.origin.backups:
@@ -99,6 +105,8 @@ class JournaledLayout(Layout):
             cluster = context.wait(ClusterInfo)
             mode = cluster.directory_mode
             state.origin = state.origin or Origin(cluster.system_id, cluster.has_page_checksums, major=cluster.major)
+            if state.origin.system_id != cluster.system_id:
+                raise TransientError("source.dsn has just begun to lead to another cluster", "name just one server")
         if self.expects_slot and (slot := context.wait(SlotIntent).slot):
             state.slot = slot.name
         self.site.make_directory(self.site.path, mode)
@@ -107,21 +115,20 @@ class JournaledLayout(Layout):
         journal.write(replace(state, made=[*state.made, *self.site.made]), self.site.give_away)
         context.post(Recorded())
 
-    def _take_control_away(self, expected: bytes) -> None:
+    def _take_control_away(self) -> None:
         """From here on no server can start on the directory."""
         path = os.path.join(self.site.path, CONTROL_PATH)
         os.rename(path, path + UNFINISHED)
-        with open(path + UNFINISHED, "rb") as file:
-            is_same = file.read() == expected
-        if not is_same or exists(os.path.join(self.site.path, b"postmaster.pid")):
+        found = read_if_present(path + UNFINISHED), read_if_present(os.path.join(self.site.path, PID_NAME))
+        if found != (self.workdir.found_control, self.workdir.stale_pid):
             os.rename(path + UNFINISHED, path)
-            raise RunError("a server was started on the standby just now", "stop it, and run again")
+            raise RunError("a server was started on the directory just now", "stop it, and run again")
         sync_path(os.path.dirname(path))
 
 
 def kept_notice(path: bytes, state: State) -> Notice:
     where = os.fsdecode(path)
-    files = f"{len(state.kept):,} finished files ({format_bytes(state.kept_bytes)})"
+    files = f"{len(state.kept):,} finished files ({format_bytes(state.kept_bytes)})" if state.kept else "the files"
     text = f"{files} are kept in {where}, which cannot be started yet"
     command = f"bbpipe discard {where}"
     if state.slot:

@@ -12,6 +12,7 @@ from bbpipe.pipeline.ledger import ABSOLUTE, Ledger
 from bbpipe.pipeline.messages import Facts, Notice, RunEnded
 from bbpipe.repository.names import UNFINISHED, UNFINISHED_MANIFEST_NAME
 from bbpipe.stages.described import store_record
+from bbpipe.stages.range_log import RangeLog
 from bbpipe.stages.records import Owner, Roots
 from bbpipe.stages.targets.finish.syncer import Syncer
 
@@ -51,13 +52,15 @@ class Site:
     def sync_changes(self, roots: Roots, syncer: Syncer) -> None:
         syncer.sync(dict.fromkeys([*self.changed, *roots.paths.values()]))
 
-    def add_record(self, archive_sizes: Mapping[str, int], context: Context, syncer: Syncer) -> None:
+    def add_record(
+        self, archive_sizes: Mapping[str, int], context: Context, syncer: Syncer, ranges: RangeLog | None = None
+    ) -> None:
         """Put the backup's record into its manifest, if it has one."""
         path = os.path.join(self.path, UNFINISHED_MANIFEST_NAME)
         if exists(path):
             try:
                 with open(path, "r+b") as manifest:
-                    store_record(manifest, archive_sizes, context)
+                    store_record(manifest, archive_sizes, context, ranges)
             except OSError as error:
                 raise os_failure("write", path, error) from None
             syncer.sync([path])

@@ -1,6 +1,7 @@
 """Adds to a copied data directory what a server needs to start on it, and warns of what may go wrong when it does."""
 
 import os
+import shutil
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -11,13 +12,13 @@ from bbpipe.pgformats.recovery import STANDBY_SIGNAL, RecoverySettings
 from bbpipe.pgformats.settings import AUTO_CONF_PATH, read_configuration
 from bbpipe.pipeline.context import Context
 from bbpipe.pipeline.errors import DamageError
-from bbpipe.pipeline.files import exists, read_if_present
+from bbpipe.pipeline.files import exists, read_if_present, sync_path
 from bbpipe.pipeline.ledger import ABSOLUTE
 from bbpipe.pipeline.messages import Alone
 from bbpipe.repository.names import UNFINISHED
 from bbpipe.stages.configuration.auto_conf import asked_settings, auto_conf_of_copy, auto_conf_of_standby
 from bbpipe.stages.configuration.files import DirectoryFiles
-from bbpipe.stages.configuration.hazards import harmful_settings, missing_files, unlinked_tablespaces
+from bbpipe.stages.configuration.hazards import harmful_settings, lacking_upstream, missing_files, unlinked_tablespaces
 from bbpipe.stages.records import Roots
 from bbpipe.stages.targets.finish.site import Site
 
@@ -29,6 +30,8 @@ class Startable:
     no_archive: bool
     has_own_configuration: bool
     """True for a standby that is being refreshed, which has inherited no settings from the source."""
+    drops_own_targets: bool
+    """True if such a standby is to lose its recovery targets."""
 
     def require_essentials(self, context: Context) -> None:
         findings = [lost_folder_finding(name) for name in NEVER_EMPTY if not self._files.names_in(name)]
@@ -76,12 +79,16 @@ class Startable:
         if self.no_archive:
             asked["archive_mode"] = "off"
         present = self._read_auto_conf()
-        amend = auto_conf_of_standby if self.has_own_configuration else auto_conf_of_copy
-        content = amend(present, configuration, asked, context)
+        if self.has_own_configuration:
+            content = auto_conf_of_standby(present, configuration, asked, context, drops_targets=self.drops_own_targets)
+        else:
+            content = auto_conf_of_copy(present, configuration, asked, context)
         if content != present:
             self._put(AUTO_CONF_PATH, content, mode)
         if self.recovery.signal_name:
             self._put(self.recovery.signal_name, b"", mode)
+        if self.drops_own_targets and (problem := lacking_upstream(configuration, asked)):
+            context.warn(problem.message, problem.hint)
         if self.has_own_configuration:
             return
         is_standby = exists(os.path.join(self.site.path, STANDBY_SIGNAL))
@@ -107,6 +114,15 @@ class Startable:
         if not exists(path):
             os.close(self.site.ledger.make(ABSOLUTE, path, partial(os.open, path, os.O_CREAT | os.O_EXCL, mode)))
             self.site.give_away(path)
+        elif os.stat(path).st_nlink > 1:
+            self._detach(path)
         with open(path, "r+b") as file:
             file.write(content)
         self.site.changed.append(path)
+
+    def _detach(self, path: bytes) -> None:
+        """A file with a second name, as `cp -l` leaves it, is also another cluster's. This one gets a copy."""
+        shutil.copy(path, draft := path + UNFINISHED)
+        self.site.give_away(draft)
+        sync_path(draft)
+        os.rename(draft, path)

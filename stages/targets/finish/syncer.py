@@ -92,6 +92,20 @@ class Syncer:
             for path in paths:
                 _with_file(path, os.fsync)
 
+    def sync_trees(self, entries: Iterable[os.DirEntry[bytes]]) -> None:
+        """Sync the roots, and `entries`, which is all that lies below them, whoever has written it."""
+        by_syncfs = set()
+        if self._most_named_files < math.inf:
+            self._sync_filesystems()
+            by_syncfs = {os.fstat(fd).st_dev for fd in self._filesystems.values()}
+        for entry in entries:
+            self._context.check()
+            has_content = entry.is_dir(follow_symlinks=False) or entry.is_file(follow_symlinks=False)
+            # A file that this user may not read is none of the server's.
+            if has_content and entry.stat().st_dev not in by_syncfs and os.access(entry.path, os.R_OK):
+                self.sync([entry.path])
+        self.sync(self._roots.paths.values())
+
     def _add(self, records: list[Record]) -> None:
         if records and not self._buffered:
             self._buffered = any(mode.writes and not mode.direct for mode in self._context.all(IoMode))
@@ -148,11 +162,7 @@ class Syncer:
     def _sync_batch(self, batch: _Batch) -> None:
         count = len(batch.files) + len(batch.new_directories) + len(batch.emptied_directories)
         if count > self._most_named_files:
-            for path, fd in self._filesystems.items():
-                try:
-                    syncfs(fd)
-                except OSError as error:
-                    raise os_failure("sync the filesystem of", path, error) from None
+            self._sync_filesystems()
             return
         directories = set(batch.new_directories)
         for root, path in (*batch.new_files, *batch.new_directories):
@@ -163,6 +173,13 @@ class Syncer:
             _with_file(path, os.fsync)
         for path in self._paths(batch.emptied_directories - directories):
             _with_file(path, os.fsync, may_be_gone=True)
+
+    def _sync_filesystems(self) -> None:
+        for path, fd in self._filesystems.items():
+            try:
+                syncfs(fd)
+            except OSError as error:
+                raise os_failure("sync the filesystem of", path, error) from None
 
     def _paths(self, keys: Iterable[tuple[int, bytes]]) -> list[bytes]:
         return [os.path.join(self._roots.paths[root], path) for root, path in keys]

@@ -12,6 +12,7 @@ from bbpipe.pipeline.messages import Facts, Notice
 from bbpipe.repository.names import CLAIM_NAME, UNFINISHED
 from bbpipe.repository.stored_file import archive_sizes
 from bbpipe.stages.facts import BackupStarted, Recorded
+from bbpipe.stages.range_log import RangeLog
 from bbpipe.stages.records import Roots
 from bbpipe.stages.targets.claimant import Claimant
 from bbpipe.stages.targets.finish.fitness import unfit_directory, warn_of_space
@@ -25,6 +26,7 @@ from bbpipe.stages.targets.lost import lost_archive
 class TarFolderLayout(Layout):
     site: Site
     claimant: Claimant
+    ranges: RangeLog | None
     syncs: bool
     size_is_known: bool
     """False for a compressed or incremental backup, whose size the server's estimate does not give."""
@@ -49,7 +51,7 @@ class TarFolderLayout(Layout):
         for path, _ in self.site.ledger.listed({MAIN: self.site.path}):
             if not exists(path):
                 raise lost_archive(os.fsdecode(self.site.path), os.fsdecode(os.path.basename(path)))
-        self.site.add_record(archive_sizes(self.claimant.store.items()), context, syncer)
+        self.site.add_record(archive_sizes(self.claimant.store.items()), context, syncer, self.ranges)
         # pg_verifybackup refuses a folder that holds anything else, so the claim goes first.
         self.claimant.release()
         self.site.publish(self._unfinished(), syncer)

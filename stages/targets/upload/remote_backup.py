@@ -18,6 +18,7 @@ from bbpipe.repository.stored_file import archive_sizes
 from bbpipe.repository.stores.base import Content, RemoteStore
 from bbpipe.stages.described import store_record
 from bbpipe.stages.facts import Claiming, Phase, Recorded, Step, Synced
+from bbpipe.stages.range_log import RangeLog
 from bbpipe.stages.targets.claimant import Claimant
 from bbpipe.stages.targets.lost import lost_archive
 from bbpipe.stages.targets.upload.clean_up import clean_up
@@ -31,6 +32,7 @@ class RemoteBackup:
     store: RemoteStore
     claimant: Claimant
     keep_failed: bool
+    ranges: RangeLog | None = None
 
     def check(self, context: Context) -> None:
         if not self.claimant.check(context) and (self.store.items() or self.store.folders()):
@@ -71,7 +73,7 @@ class RemoteBackup:
             if not manifest.seek(0, os.SEEK_END):
                 message = f"a backup in {self.store.location} needs a manifest, and this one has none"
                 raise UsageError(message, "copy it to a folder instead")
-            store_record(manifest, self._checked_sizes(context), context)
+            store_record(manifest, self._checked_sizes(context), context, self.ranges)
             self.store.put(MANIFEST_NAME, manifest)
             self.claimant.release()
         else:

@@ -214,7 +214,7 @@ MUTANTS = {
         )
     ],
     "rule_6": [
-        ("stages/workdir/clone_rules.py", "workdir.standby_control and not summaries", "False and not summaries"),
+        ("stages/workdir/clone_rules.py", "workdir.found_control and not summaries", "False and not summaries"),
         NO_PROOF,
     ],
     "rule_7": [

@@ -22,6 +22,7 @@ from bbpipe.stages.server.file_reads import IN_FLIGHT_HINT, FileQuery, call_desp
 from bbpipe.stages.server.transport import heed_mptcp, transport_on
 from bbpipe.stages.sources.live.files import ClusterFiles, FileReader, Status
 from bbpipe.stages.sources.live.session import Session
+from bbpipe.stages.sources.live.sql.comparer import Comparing
 from bbpipe.stages.sources.live.sql.lane import Connections, LaneReader, SessionLock
 from bbpipe.stages.sources.live.sql.lender import Lender
 from bbpipe.stages.sources.live.sql.links import LibpqLink
@@ -61,7 +62,14 @@ class SqlFiles(ClusterFiles):
     are_read_by_server = True
 
     def __init__(
-        self, endpoint: Endpoint, *, lanes: int, window_bytes: int, wants_check: bool, streams_wal: bool
+        self,
+        endpoint: Endpoint,
+        *,
+        lanes: int,
+        window_bytes: int,
+        wants_check: bool,
+        streams_wal: bool,
+        comparing: Comparing | None,
     ) -> None:
         lender = Lender(lanes)
         self.requests = lender.requests
@@ -70,6 +78,7 @@ class SqlFiles(ClusterFiles):
             endpoint=endpoint,
             window_bytes=window_bytes,
             wants_check=wants_check,
+            comparing=comparing,
             lender=lender,
             are_connected=anonymous_shared_memory(lanes),
         )
@@ -79,7 +88,7 @@ class SqlFiles(ClusterFiles):
         heed_mptcp(connection, transport := transport_on(connection), context)
         context.post(transport)
         self._directory_mode = 0o750 if int(connection.show("data_directory_mode"), 8) & 0o070 else 0o700
-        self._query = FileQuery.suiting(connection, wants_check=self._shared.wants_check)
+        self._query = self._shared.query_for(connection)
         lock = SessionLock(secrets.randbits(31), secrets.randbits(31))
         connection.query(f"SELECT pg_advisory_lock({lock.high}, {lock.low})", "could not take an advisory lock")
         context.post(lock)

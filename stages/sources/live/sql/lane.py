@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from bbpipe.pipeline.context import Context
 from bbpipe.pipeline.errors import BbpipeError, DamageError, RunError, TransientError
@@ -16,6 +16,7 @@ from bbpipe.stages.server.file_reads import MAX_CHUNK_BYTES, Chunk, FileQuery
 from bbpipe.stages.server.landmark import ONE_SERVER_HINT
 from bbpipe.stages.server.sql import connect_for_sql
 from bbpipe.stages.server.transport import heed_mptcp, transport_on
+from bbpipe.stages.sources.live.sql.comparer import Comparer, Comparing
 from bbpipe.stages.sources.live.sql.lender import BorrowedLink, Lender
 from bbpipe.stages.sources.live.sql.links import DirectLink, LibpqLink, ServerLink
 from bbpipe.stages.sources.live.sql.reader import SqlReader
@@ -40,9 +41,14 @@ class Connections:
     endpoint: Endpoint
     window_bytes: int
     wants_check: bool
+    comparing: Comparing | None
     lender: Lender
     are_connected: memoryview
     """A flag for each lane, in shared memory."""
+
+    def query_for(self, connection: Connection) -> FileQuery:
+        page_hash = self.comparing.page_hash if self.comparing else None
+        return replace(FileQuery.suiting(connection, wants_check=self.wants_check), page_hash=page_hash)
 
 
 class LaneReader(SqlReader):
@@ -50,7 +56,8 @@ class LaneReader(SqlReader):
 
     def __init__(self, shared: Connections, lane: int, context: Context) -> None:
         self._borrowed = BorrowedLink(shared.lender, lane, context)
-        super().__init__(self._borrowed, shared.window_bytes)
+        comparer = Comparer(shared.comparing, context) if shared.comparing else None
+        super().__init__(self._borrowed, shared.window_bytes, comparer)
         self._shared = shared
         self._lane = lane
         self._context = context
@@ -69,6 +76,8 @@ class LaneReader(SqlReader):
         return self._connection is not None or not any(self._shared.are_connected)
 
     def close(self) -> None:
+        if self._comparer:
+            self._comparer.close()
         if self._connection:
             self._context.post(transport_on(self._connection, is_steady=True))
             self._link.close()
@@ -123,7 +132,7 @@ class LaneReader(SqlReader):
             raise RunError("a connection reached another server than the backup's session", ONE_SERVER_HINT)
         transport = transport_on(connection)
         heed_mptcp(connection, transport, context)
-        query = FileQuery.suiting(connection, wants_check=shared.wants_check)
+        query = shared.query_for(connection)
         context.post(transport)
         context.post(DataConnection(context.name, query.digest.name if query.digest else None))
         channel = open_channel(connection, context.notice)

@@ -55,7 +55,7 @@ class DirectLink(ServerLink):
 
     def ask(self, chunks: Sequence[Chunk]) -> None:
         self._unsent.append(memoryview(encode_execution(self._query.parameters(chunks))))
-        self._due_bytes += sum(chunk.likely_bytes for chunk in chunks)
+        self._due_bytes += sum(chunk.due_bytes for chunk in chunks)
         self._send()
 
     def answer(self, chunk: Chunk) -> memoryview | None:
@@ -63,7 +63,7 @@ class DirectLink(ServerLink):
             content = self._query.content(chunk, split_row(self._next_row()))
         except FormatError as error:
             raise DamageError(f"the server's reply is damaged: {error}", IN_FLIGHT_HINT) from None
-        self._due_bytes -= chunk.likely_bytes
+        self._due_bytes -= chunk.due_bytes
         return content
 
     def close(self) -> None:

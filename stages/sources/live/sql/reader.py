@@ -9,6 +9,7 @@ from bbpipe.pgformats.relations import PAGE_BYTES, parse_relation_path
 from bbpipe.pipeline.reads import Piece, Unreadable
 from bbpipe.stages.server.file_reads import Chunk
 from bbpipe.stages.sources.live.files import GROWTH_BYTES, FileReader, WholeFile
+from bbpipe.stages.sources.live.sql.comparer import Comparer
 from bbpipe.stages.sources.live.sql.links import ServerLink
 
 CHUNK_BYTES = 128 << 10
@@ -20,14 +21,19 @@ STATEMENTS_AHEAD = 4
 class SqlReader(FileReader):
     """Keeps up to `window_bytes` asked for."""
 
-    def __init__(self, link: ServerLink, window_bytes: int) -> None:
+    def __init__(self, link: ServerLink, window_bytes: int, comparer: Comparer | None = None) -> None:
         self._link = link
+        self._comparer = comparer
         self._statement_bytes = max(PAGE_BYTES, window_bytes // STATEMENTS_AHEAD // PAGE_BYTES * PAGE_BYTES)
         self._statements: deque[deque[Chunk]] = deque()
         """The chunks that are still unanswered."""
 
     def stream(self, pieces: Iterator[Piece], *, checks_pages: bool) -> Iterator[memoryview | Unreadable]:
-        statements, upcoming = self._statements, self._grouped(self._chunks(pieces, checks_pages))
+        if comparer := self._comparer:
+            chunks: Iterator[Chunk] = map(comparer.with_hashes, self._chunks(comparer.foreseeing(pieces), checks_pages))
+        else:
+            chunks = self._chunks(pieces, checks_pages)
+        statements, upcoming = self._statements, self._grouped(chunks)
         while True:
             while len(statements) < STATEMENTS_AHEAD and (statement := next(upcoming, None)):
                 statements.append(deque(statement))
@@ -38,6 +44,9 @@ class SqlReader(FileReader):
             while unanswered:
                 content = self._answer(unanswered[0])
                 chunk = unanswered.popleft()
+                if comparer:
+                    answer, content = content, comparer.completed(chunk, content)
+                    self.spared_bytes += len(content or b"") - len(answer or b"")
                 if content is None:
                     yield Unreadable(chunk.length, f"{shown(chunk.path)} is gone from the server", errno.ENOENT)
                     continue

@@ -1,0 +1,92 @@
+"""Plans the restore of a chain of backups into a directory that holds most of it already."""
+
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from functools import partial
+
+from msgspec.structs import replace
+
+from bbpipe.pgformats.archives import MAIN, is_listed
+from bbpipe.pgformats.control import CONTROL_PATH, parse_control
+from bbpipe.pgformats.errors import FormatError
+from bbpipe.pgformats.ranges import decode_table
+from bbpipe.pgformats.relations import whole_path
+from bbpipe.plan.base import Plan
+from bbpipe.plan.delta import DeltaPlan
+from bbpipe.repository.location import Location
+from bbpipe.repository.member import Member
+from bbpipe.stages.chain import Link
+from bbpipe.stages.filters.combine import Combination
+from bbpipe.stages.filters.overlay import OpenPages, Overlay
+from bbpipe.stages.sources.stored.hashed import Sieve, divide_by_ranges
+from bbpipe.stages.sources.stored.reading import Reading
+from bbpipe.stages.workdir.delta.rules import settle_against_backup
+from bbpipe.stages.workdir.records import Origin
+from bbpipe.stages.workdir.tree import roots_of
+
+
+def plan_delta_restore(
+    plan: Plan, members: Sequence[Member], chain: Sequence[Reading], combination: Combination, origin: Origin
+) -> Link:
+    """Fit the readings to a delta, and return the filter for each lane."""
+    workdir, newest = plan.workdir, chain[-1]
+    assert workdir
+    origin = replace(origin, system_id=origin.system_id or _read_system_id(plan, members[-1]))
+    settle_against_backup(workdir, origin, _local_folders(members), plan.warn)
+    delta = DeltaPlan(plan)
+    if listing := newest.listing:
+        for path in listing:
+            delta.present.expect(whole_path(path))
+        # A plain backup may have anything in its pg_wal, which no manifest lists.
+        workdir.may_come = lambda path: path in listing or (newest.backup.is_plain and not is_listed(path))
+    else:
+        delta.present.expect_all()
+    open_pages = OpenPages(combination.numbers) if len(chain) > 1 else None
+    for number, reading in enumerate(chain):
+        if open_pages:
+            overlay = partial(Overlay, combination=combination, open_pages=open_pages, present=delta.present)
+            reading.filters = [*reading.filters, overlay]
+        _use_ranges(plan, reading, delta, partial(combination.needs, number))
+    return delta.filter()
+
+
+def _use_ranges(plan: Plan, reading: Reading, delta: DeltaPlan, is_needed: Callable[[bytes], bool]) -> None:
+    backup, listing, covered = reading.backup, reading.listing, set[int]()
+    if listing and listing.range_entries:
+        try:
+            table = decode_table(listing.range_entries)
+        except FormatError as error:
+            raise backup.damage(str(error)) from None
+        hashed, tasks, covered = divide_by_ranges(
+            backup, table, listing, lambda path: path in delta.present or not is_needed(path)
+        )
+        reading.tasks = [*tasks, *(task for task in reading.tasks if task.archive not in covered)]
+        reading.sieve = Sieve(
+            ranges=hashed,
+            listing=listing,
+            file_mode=backup.directory_mode & 0o666,
+            present=delta.present,
+            reads=delta.reads,
+            is_needed=is_needed,
+        )
+    if MAIN not in covered:
+        plan.notice(f"{backup.store.location} has no hashes of its ranges, so all of it is read and compared")
+
+
+def _read_system_id(plan: Plan, member: Member) -> int:
+    """Before 17, a backup that bbpipe did not take may name its cluster only in its last file."""
+    backup = member.backup
+    if MAIN in backup.archives:
+        plan.notice(f"{member.location} was read once more, to learn which cluster it is of")
+        with suppress(FormatError):
+            files = backup.peek(MAIN, lambda peek: CONTROL_PATH in peek.front.files).front.files
+            return parse_control(files.get(CONTROL_PATH, b"")).system_id
+    raise backup.damage("its pg_control is missing or damaged")
+
+
+def _local_folders(members: Sequence[Member]) -> Iterator[str]:
+    for backup in (member.backup for member in members if Location(member.location).is_local):
+        yield backup.store.location
+        if backup.is_plain:
+            yield from map(os.fsdecode, roots_of(os.fsencode(backup.store.location)).values())

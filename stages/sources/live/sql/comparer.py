@@ -1,0 +1,81 @@
+"""Lets a reader ask the server only for the pages that the target directory does not hold."""
+
+from collections import deque
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+
+from msgspec.structs import replace
+
+from bbpipe.pgformats.errors import FormatError, shown
+from bbpipe.pgformats.relations import PAGE_BYTES
+from bbpipe.pipeline.context import Context
+from bbpipe.pipeline.errors import DamageError
+from bbpipe.pipeline.quantities import MIB
+from bbpipe.pipeline.reads import Piece
+from bbpipe.stages.server.file_reads import IN_FLIGHT_HINT, Chunk
+from bbpipe.stages.server.page_hashes import PageHash, apply_difference
+from bbpipe.stages.workdir.delta.own_pages import LentPages, OwnPages
+
+FORESIGHT_BYTES = 4 * MIB
+
+
+@dataclass(frozen=True)
+class Comparing:
+    """What the planner gives the lanes' readers."""
+
+    own_pages: Callable[[Context], OwnPages]
+    page_hash: PageHash
+    lent: LentPages = field(default_factory=LentPages)
+    """Where the lane's `Delta` filter finds the pages that the chunk on its way was compared with."""
+
+
+class Comparer:
+    """Each chunk passes `with_hashes` before it is asked for, and `completed` once it is answered, in one order."""
+
+    def __init__(self, comparing: Comparing, context: Context) -> None:
+        self._own = comparing.own_pages(context)
+        self._lent = comparing.lent
+        self._page_hash = comparing.page_hash
+        self._held: deque[memoryview] = deque()
+        """The directory's pages for each chunk that is unanswered."""
+
+    def foreseeing(self, pieces: Iterator[Piece]) -> Iterator[Piece]:
+        """The same pieces. The disk is told of each some time before it is passed on."""
+        waiting, waiting_bytes = deque[Piece](), 0
+        for piece in pieces:
+            self._own.expect([piece])
+            waiting.append(piece)
+            waiting_bytes += max(PAGE_BYTES, piece.length)
+            while waiting_bytes - max(PAGE_BYTES, waiting[0].length) >= FORESIGHT_BYTES:
+                waiting_bytes -= max(PAGE_BYTES, waiting[0].length)
+                yield waiting.popleft()
+        yield from waiting
+
+    def with_hashes(self, chunk: Chunk) -> Chunk:
+        pages, end = bytearray(), chunk.offset + chunk.length
+        while len(pages) < chunk.length and (view := self._own.at(chunk.path, chunk.offset + len(pages), end)):
+            pages += view[: chunk.length - len(pages)]
+        self._held.append(own := memoryview(pages))
+        if not (whole_pages := _whole_pages(own)):
+            return chunk
+        # A page's checksum would not show that another page was lost from the answer.
+        return replace(chunk, hashes=self._page_hash.of_pages(whole_pages), needs_digest=True)
+
+    def completed(self, chunk: Chunk, answer: memoryview | None) -> memoryview | None:
+        own = self._held.popleft()
+        self._lent.lend(chunk.path, chunk.offset, own)
+        if answer is None or not chunk.hashes:
+            return answer
+        try:
+            return apply_difference(_whole_pages(own), answer, chunk.length)
+        except FormatError as error:
+            raise DamageError(
+                f"the server's answer for {shown(chunk.path)} is damaged: {error}", IN_FLIGHT_HINT
+            ) from None
+
+    def close(self) -> None:
+        self._own.close()
+
+
+def _whole_pages(view: memoryview) -> memoryview:
+    return view[: len(view) - len(view) % PAGE_BYTES]

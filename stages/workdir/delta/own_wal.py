@@ -1,0 +1,92 @@
+"""The WAL that a stopped directory holds: how far it goes, and how it is moved out of a server's way."""
+
+import os
+import re
+import time
+from bisect import bisect_left
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from typing import NamedTuple
+
+from bbpipe.pgformats.lsn import WalPoint
+from bbpipe.pgformats.wal import parse_segment_name
+from bbpipe.pgformats.wal_records import WAL_PAGE_BYTES, SegmentHeader, is_page_at, read_records, read_segment_header
+from bbpipe.pipeline.files import read_if_present, sync_path
+
+_HEADER_BYTES = 40
+_LAST_RECORDS_BYTES = 32 * WAL_PAGE_BYTES
+_SEGMENT_NAME = re.compile(rb"[0-9A-F]{24}(\.partial)?")
+_HISTORY_NAME = re.compile(rb"[0-9A-F]{8}\.history")
+
+
+class Segment(NamedTuple):
+    path: bytes
+    timeline: int
+    header: SegmentHeader
+
+
+def last_segment(folder: bytes) -> Segment | None:
+    """The last one on the latest timeline that has been written to."""
+    for name in sorted(filter(_SEGMENT_NAME.fullmatch, _names_in(folder)), reverse=True):
+        header = _header_of(path := os.path.join(folder, name))
+        if header and (start := _start_of(name, header)).lsn == header.lsn:
+            return Segment(path, start.timeline, header)
+    return None
+
+
+def end_of(segment: Segment) -> WalPoint:
+    """The end of the segment's last whole record."""
+    start_lsn = segment.header.lsn
+
+    def is_unwritten(offset: int) -> bool:
+        return not is_page_at(read_if_present(segment.path, offset, _HEADER_BYTES) or b"", start_lsn + offset)
+
+    pages = range(0, segment.header.segment_bytes, WAL_PAGE_BYTES)
+    offset = max(0, bisect_left(pages, True, key=is_unwritten) * WAL_PAGE_BYTES - _LAST_RECORDS_BYTES)
+    records = read_records(read_if_present(segment.path, offset, _LAST_RECORDS_BYTES) or b"", start_lsn + offset)
+    return WalPoint(segment.timeline, max((record.end_lsn for record in records), default=start_lsn + offset))
+
+
+def has_unarchived(folder: bytes) -> bool:
+    return any(name.endswith(b".ready") for name in _names_in(os.path.join(folder, b"archive_status")))
+
+
+def new_aside_name(kind: bytes) -> bytes:
+    """A folder of this name in pg_wal is ignored by a server, by a backup and by pg_verifybackup."""
+    return b"bbpipe-%b-%b" % (kind, time.strftime("%Y%m%dT%H%M%SZ", time.gmtime()).encode())
+
+
+def move_aside(folder: bytes, aside_name: bytes, make_directory: Callable[[bytes], None]) -> None:
+    """Move the WAL and its timelines' histories there, durably. This may be repeated after a crash."""
+    if names := list(_worth_keeping(folder)):
+        make_directory(aside := os.path.join(folder, aside_name))
+        sync_path(folder)
+        for name in names:
+            os.rename(os.path.join(folder, name), os.path.join(aside, name))
+        sync_path(aside)
+        sync_path(folder)
+
+
+def _worth_keeping(folder: bytes) -> Iterator[bytes]:
+    """All but the recycled segments, which still hold older WAL under the name of one that is yet to be written."""
+    for name in _names_in(folder):
+        if _SEGMENT_NAME.fullmatch(name):
+            header = _header_of(os.path.join(folder, name))
+            if not header or header.lsn >= _start_of(name, header).lsn:
+                yield name
+        elif _HISTORY_NAME.fullmatch(name):
+            yield name
+
+
+def _header_of(path: bytes) -> SegmentHeader | None:
+    return read_segment_header(read_if_present(path, 0, _HEADER_BYTES) or b"")
+
+
+def _start_of(name: bytes, header: SegmentHeader) -> WalPoint:
+    return parse_segment_name(name[:24].decode(), header.segment_bytes)
+
+
+def _names_in(folder: bytes) -> list[bytes]:
+    with suppress(FileNotFoundError):
+        return os.listdir(folder)
+    return []

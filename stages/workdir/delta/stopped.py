@@ -1,0 +1,74 @@
+"""Makes sure that no server is using any part of a directory. It cannot see into other hosts or containers."""
+
+import os
+from collections.abc import Iterator
+from contextlib import suppress
+
+from bbpipe.pipeline.errors import RunError
+from bbpipe.pipeline.files import read_if_present
+from bbpipe.pipeline.host.attributes import read_text
+from bbpipe.stages.workdir.tree import RootPaths, roots_of
+
+PID_NAME = b"postmaster.pid"
+_SHARED_MEMORY_LINE = 6
+_SERVER_PROGRAMS = ("postgres", "postmaster")
+
+
+def require_stopped(directory: bytes, roots: RootPaths, major: int) -> bytes | None:
+    """Raise if a server is, or may be, running. Return the content of a postmaster.pid that a crash has left."""
+    where, stale = os.fsdecode(directory), read_if_present(os.path.join(directory, PID_NAME))
+    for pid, its_directory in _servers():
+        if its_directory == os.path.realpath(directory):
+            raise RunError(f"a server is running on {where} (process {pid})", "stop it, and run again")
+        if shared := _shared_places(roots, major, its_directory):
+            raise RunError(
+                f"{os.fsdecode(min(shared))} belongs to the server that is running on {os.fsdecode(its_directory)}",
+                f"{where} has a link to it, as after a copy with cp; lead that link to an empty folder of its own",
+            )
+    lines = (stale or b"").splitlines()
+    # A server in single-user mode writes its process id with a minus.
+    if lines and (pid_text := lines[0].strip().removeprefix(b"-")).isdigit() and _is_alive(int(pid_text)):
+        raise RunError(
+            f"a server seems to be running on {where}: process {int(pid_text)}, of its postmaster.pid, is alive",
+            "stop it; if that process is not this directory's server, remove postmaster.pid",
+        )
+    if len(lines) > _SHARED_MEMORY_LINE and _is_attached(lines[_SHARED_MEMORY_LINE].decode(errors="replace").split()):
+        raise RunError(
+            f"processes of a crashed server on {where} are still running: its shared memory is in use",
+            "end them, and run again; `ipcs -m` shows the memory",
+        )
+    return stale
+
+
+def _servers() -> Iterator[tuple[int, bytes]]:
+    """Each process of a server that this user may look at, with its data directory."""
+    for pid in filter(str.isdigit, os.listdir("/proc")):
+        if read_text(f"/proc/{pid}/comm").strip() in _SERVER_PROGRAMS:
+            with suppress(OSError):
+                # In another container, the same path may be another directory.
+                if os.path.samefile(directory := os.readlink(b"/proc/%b/cwd" % pid.encode()), f"/proc/{pid}/cwd"):
+                    yield int(pid), directory
+
+
+def _shared_places(roots: RootPaths, major: int, other_directory: bytes) -> set[bytes]:
+    """Clusters of different major versions may share a tablespace's location, each in a folder of its own."""
+    with suppress(OSError):
+        if (read_if_present(os.path.join(other_directory, b"PG_VERSION")) or b"").strip() == b"%d" % major:
+            ours, theirs = (set(map(os.path.realpath, each.values())) for each in (roots, roots_of(other_directory)))
+            return ours & theirs
+    return set()
+
+
+def _is_alive(pid: int) -> bool:
+    state = read_text(f"/proc/{pid}/stat").rpartition(")")[2].split()[:1]
+    return state not in ([], ["Z"])
+
+
+def _is_attached(key_and_id: list[str]) -> bool:
+    """Whether a process still has the server's System V shared memory."""
+    for row in read_text("/proc/sysvipc/shm").splitlines()[1:]:
+        key, number, _, _, _, _, attached, *_ = row.split()
+        # The server prints a key with a high bit as a large number, and the kernel as a negative one.
+        if key_and_id == [str(int(key) % (1 << 64)), number]:
+            return attached != "0"
+    return False

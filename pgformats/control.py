@@ -15,7 +15,7 @@ CONTROL_BYTES = 8192
 SHUT_DOWN, SHUT_DOWN_IN_RECOVERY, IN_ARCHIVE_RECOVERY = 1, 2, 5
 
 _CRC_OFFSETS = {1300: 288, 1700: 288, 1800: 292}
-_FIELDS = struct.Struct("<QIII20xQI84xQI4xQ8x?47xII4xI20xI")
+_FIELDS = struct.Struct("<QIII20xQI84xQI4xQ8x?11x5I16xII4xI20xI")
 
 
 class ControlFile(msgspec.Struct, frozen=True):
@@ -30,6 +30,11 @@ class ControlFile(msgspec.Struct, frozen=True):
     minimum_recovery_timeline: int
     backup_start_lsn: int
     backup_end_required: bool
+    max_connections: int
+    max_worker_processes: int
+    max_wal_senders: int
+    max_prepared_transactions: int
+    max_locks_per_transaction: int
     page_bytes: int
     segment_blocks: int
     wal_segment_bytes: int

@@ -6,16 +6,21 @@ _DATABASE_FILE = (
     rb"(?:t\d+_)?\d+(?:_fsm|_vm|_init)?(?:\.\d+)?|PG_VERSION|pg_filenode\.map(?:\.tmp)?|pg_internal\.init[^/]*"
 )
 _DATABASES = rb"(?:/\d+(?:/(?:%b))?|/pgsql_tmp(?:/.*)?)?" % _DATABASE_FILE
+_WAL_FILE = (
+    rb"(?:[0-9A-F]{8}\.history|[0-9A-F]{24}(?:\.partial|\.[0-9A-F]{8}\.backup)?)(?:\.ready|\.done)?(?:\.tmp)?"
+    rb"|(?:[0-9A-F]{40}|temp)\.summary|RECOVERY[A-Z]+|xlogtemp\.\d+"
+)
 _OWN = re.compile(
     b"|".join(
         [
             rb"base" + _DATABASES,
-            rb"global(?:/(?:%b|pg_control[^/]*|config_exec_params))?" % _DATABASE_FILE,
+            rb"global(?:/(?:%b|pg_control(?:\.unfinished)?|config_exec_params))?" % _DATABASE_FILE,
             rb"pg_tblspc(?:/\d+(?:/PG_\d+_\d+%b)?)?" % _DATABASES,
-            rb"pg_wal(?:/archive_status|/summaries)?(?:/[0-9A-F]{8}[^/]*|/RECOVERY[A-Z]+|/xlogtemp\.\d+|/temp\.summary)?",
-            rb"pg_(?:commit_ts|dynshmem|logical|multixact|notify|replslot|serial|snapshots|stat|stat_tmp|subtrans"
-            rb"|twophase|xact)(?:/(?!lost\+found).*)?",
-            rb"PG_VERSION|postmaster\.opts|(?:backup_label|tablespace_map)(?:\.old)?|backup_manifest(?:\.\w+)?",
+            rb"pg_wal(?:/archive_status|/summaries)?(?:/(?:%b))?" % _WAL_FILE,
+            rb"pg_(?:commit_ts|multixact(?:/members|/offsets)?|notify|serial|subtrans|twophase|xact)(?:/[0-9A-F]+)?",
+            rb"pg_logical(?:/replorigin_checkpoint(?:\.tmp)?|/(?:mappings|snapshots)(?:/.*)?)?",
+            rb"pg_(?:dynshmem|replslot|snapshots|stat|stat_tmp)(?:/(?!lost\+found).*)?",
+            rb"PG_VERSION|postmaster\.opts|(?:backup_label|tablespace_map)(?:\.old)?|backup_manifest(?:\.tmp|\.unfinished)?",
         ]
     ),
     re.DOTALL,

@@ -36,10 +36,15 @@ def plan_delta_restore(
     settle_against_backup(workdir, origin, _local_folders(members), plan.warn)
     delta = DeltaPlan(plan)
     if listing := newest.listing:
+        folders = set[bytes]()
         for path in listing:
             delta.present.expect(whole_path(path))
+            while (path := os.path.dirname(path)) and path not in folders:
+                folders.add(path)
         # A plain backup may have anything in its pg_wal, which no manifest lists.
-        workdir.may_come = lambda path: path in listing or (newest.backup.is_plain and not is_listed(path))
+        workdir.may_come = lambda path: (
+            path in listing or path in folders or (newest.backup.is_plain and not is_listed(path))
+        )
     else:
         delta.present.expect_all()
     open_pages = OpenPages(combination.numbers) if len(chain) > 1 else None

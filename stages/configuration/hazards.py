@@ -6,12 +6,20 @@ Only paths are ever quoted: a command or a connection string may hold a password
 import os
 from collections.abc import Iterable, Iterator, Mapping
 
+from bbpipe.pgformats.control import ControlFile
 from bbpipe.pgformats.errors import shown
 from bbpipe.pgformats.settings import CONF_PATH, Configuration, is_outside, is_true
 from bbpipe.pipeline.errors import Problem
 
 _AUTHENTICATION_FILES = {"hba_file": "pg_hba.conf", "ident_file": "pg_ident.conf"}
 _TLS_FILES = {"ssl_cert_file": "server.crt", "ssl_key_file": "server.key", "ssl_ca_file": "", "ssl_crl_file": ""}
+_LIMIT_DEFAULTS = {
+    "max_connections": "100",
+    "max_worker_processes": "8",
+    "max_wal_senders": "10",
+    "max_prepared_transactions": "0",
+    "max_locks_per_transaction": "64",
+}
 _WRITTEN_PATHS = ("external_pid_file", "stats_temp_directory")
 
 
@@ -92,6 +100,18 @@ def lacking_upstream(configuration: Configuration, asked: Mapping[str, str]) -> 
         "the directory will start as a standby, but its files name no server to follow",
         "set primary_conninfo; --standby does that",
     )
+
+
+def low_limits(configuration: Configuration, control: ControlFile) -> Problem | None:
+    """The problem of a standby whose own settings are below its primary's, with which it refuses to start."""
+    low = [
+        f"{name} = {getattr(control, name)}"
+        for name, default in _LIMIT_DEFAULTS.items()
+        if (value := configuration.value(name, default)).isdecimal() and int(value) < getattr(control, name)
+    ]
+    if not (low and configuration.has_file(CONF_PATH)):
+        return None
+    return Problem("a standby does not start with lower limits than its primary's", f"set at least {', '.join(low)}")
 
 
 def unlinked_tablespaces(configuration: Configuration, directory: bytes) -> Iterator[Problem]:

@@ -1,13 +1,17 @@
 """The filter that passes on only the pages which the target directory does not hold already."""
 
+import os
 from collections.abc import Callable
 
 from msgspec.structs import replace
 
 from bbpipe.pgformats.archives import Entry
 from bbpipe.pgformats.relations import PAGE_BYTES
+from bbpipe.pgformats.tar import Kind
 from bbpipe.pipeline._native import differing_runs
 from bbpipe.pipeline.context import Context
+from bbpipe.pipeline.errors import RunError
+from bbpipe.stages.filters.journal.others import is_other
 from bbpipe.stages.news import News, Upcoming
 from bbpipe.stages.records import Roots
 from bbpipe.stages.sink import FileSink, Filter
@@ -32,6 +36,7 @@ class Delta(Filter):
 
     def add(self, entry: Entry) -> None:
         self._await_clearing()
+        self._require_room(entry)
         self.onward.add(entry)
 
     def open(self, entry: Entry) -> None:
@@ -39,6 +44,7 @@ class Delta(Filter):
         path = entry.manifest_path
         if (present_bytes := self._present.size(path)) is None:
             assert not entry.is_held
+            self._require_room(entry)
             self.onward.open(entry)
         else:
             self._present.see(path)
@@ -65,6 +71,14 @@ class Delta(Filter):
     def finish(self) -> None:
         self._own.close()
         self.onward.finish()
+
+    def _require_room(self, entry: Entry) -> None:
+        """Once the journal has noted a name as bbpipe's own, the next run would remove whatever has that name."""
+        if not is_other(entry) or entry.kind is Kind.LINK or (entry.part and entry.part.start):
+            return
+        location = self._present.location(entry.manifest_path)
+        if os.path.lexists(location) and not (entry.kind is Kind.DIRECTORY and os.path.isdir(location)):
+            raise RunError(f"{os.fsdecode(location)} is in the way of the source's", "move it away, and run again")
 
     def _await_clearing(self) -> None:
         """Until the target has cleared the directory, it may still remove a file, and may rewrite the journal."""

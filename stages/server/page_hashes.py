@@ -73,8 +73,8 @@ def apply_difference(own: memoryview, difference: memoryview, most_bytes: int) -
     `own` is whole pages.
     """
     length, position = int.from_bytes(difference[:_LENGTH_BYTES]), _LENGTH_BYTES
-    if length > most_bytes:
-        raise FormatError("it is longer than was asked for")
+    if len(difference) < position or length > most_bytes:
+        raise FormatError("it has an impossible length")
     result = bytearray(own[:length])
     result += bytes(length - len(result))
     lacking = set(range(len(own), length, PAGE_BYTES))

@@ -33,7 +33,7 @@ def take_over(
         if refreshes or is_delta:
             return
         raise RunError(f"{where} holds a finished copy", f"remove the leftover {os.fsdecode(journal.path)}")
-    state = journal.read(lambda cause: say(f"starting over: {cause}"))
+    state = journal.read(lambda cause: say(f"no file is kept on trust: {cause}"))
     if state.delta and not is_delta:
         raise UsageError(f"{where} is being made right by a delta, which has not finished", "continue with --delta")
     if state.is_refresh and not (refreshes or is_delta):

@@ -89,6 +89,11 @@ def is_own(state: State, path: bytes) -> bool:
     return is_postgres_path(path) or path in state.others
 
 
+def link_of(directory: bytes, root: int) -> bytes:
+    """Where a data directory has its link to the WAL or to a tablespace, or else the folder itself."""
+    return os.path.join(directory, b"pg_wal" if root == WAL else b"pg_tblspc/%d" % root)
+
+
 def roots_of(directory: bytes) -> dict[int, bytes]:
     """Where the parts of a data directory are, going by its links."""
     roots = {MAIN: directory, WAL: os.path.join(directory, b"pg_wal")}
@@ -163,7 +168,7 @@ def discard(journal: Journal, state: State) -> None:
 
 
 def follow_move(state: State, directory: bytes) -> None:
-    """If the directory was moved or copied, its journal must not lead back to the old place."""
+    """If the directory was moved or copied, or a link in it was changed, its journal must not lead to the old place."""
     old = state.roots.get(MAIN, directory)
     if old != directory:
 
@@ -173,3 +178,7 @@ def follow_move(state: State, directory: bytes) -> None:
         state.roots = {root: moved(path) for root, path in state.roots.items()}
         state.mount_points = list(map(moved, state.mount_points))
         state.made = [moved(path) for path in state.made if not old.startswith(path + b"/")]
+    for root, path in roots_of(directory).items():
+        is_placed = root != MAIN and root in state.roots and os.path.lexists(link_of(directory, root))
+        if is_placed and os.path.realpath(state.roots[root]) != os.path.realpath(path):
+            state.roots[root] = path

@@ -17,6 +17,7 @@ from bbpipe.stages.records import Roots
 from bbpipe.stages.run_note import Fate, Leftover, RunNote
 from bbpipe.stages.workdir.delta.own_wal import move_aside
 from bbpipe.stages.workdir.delta.present import Present
+from bbpipe.stages.workdir.delta.replaced import Replaced
 from bbpipe.stages.workdir.journal import Journal
 from bbpipe.stages.workdir.records import State
 from bbpipe.stages.workdir.tree import discard, follow_move, walk
@@ -136,9 +137,12 @@ def leftover_copy(directory: str) -> Leftover:
 
 
 def _give_up(journal: Journal, state: State) -> None:
+    make_directory = partial(os.makedirs, mode=0o700, exist_ok=True)
     if state.delta and state.delta.wal_aside:
-        move_aside(state.roots[WAL], state.delta.wal_aside, partial(os.makedirs, mode=0o700, exist_ok=True))
+        move_aside(state.roots[WAL], state.delta.wal_aside, make_directory)
     discard(journal, state)
+    if state.roots and exists(journal.directory):
+        Replaced(state.roots, make_directory).give_back()
 
 
 def _slot_in(state: State) -> NotedSlot | None:

@@ -161,7 +161,7 @@ def tree_of(here):
 
 def manifest_of(here):
     files = [file for path in here.glob("*/backup_manifest") for file in json.loads(path.read_text())["Files"]]
-    files = [file for file in files if not file.get("Path", "").startswith("pg_wal/bbpipe-record-")]
+    files = [file for file in files if not file.get("Path", "").startswith("pg_wal/bbpipe-")]
     rows = [
         (file.get("Path") or file["Encoded-Path"], file.get("Checksum-Algorithm"), file["Size"], file.get("Checksum"))
         for file in files

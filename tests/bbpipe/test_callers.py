@@ -4,13 +4,16 @@ They run on the distribution's PostgreSQL, which those packages are built for: t
 """
 
 import json
+import os
 import subprocess
 from contextlib import ExitStack, suppress
+from urllib.request import ProxyHandler, Request, build_opener
 
 import psycopg
 import pytest
 
 from harness.account import as_server_account, make_server_dir, server_account
+from harness.checkout import CHECKOUT
 from harness.command import program_path
 from harness.ports import reserve_port
 from harness.postgres import installations
@@ -49,8 +52,11 @@ def free_ports():
 
 
 @pytest.mark.needs("patroni")
-def test_patroni_builds_a_replica(bindir, workdir, free_ports):
+@pytest.mark.parametrize("method", ["basebackup", "bbpipe"])
+def test_patroni_builds_a_replica_and_builds_it_again(method, bindir, workdir, free_ports):
     ports = {name: free_ports(3) for name in ("one", "two")}
+
+    env = os.environ | {"PATH": f"{os.environ['PATH']}:{program_path().parent}"}
 
     def start(name):
         database, api, raft = (f"127.0.0.1:{port}" for port in ports[name])
@@ -70,11 +76,13 @@ def test_patroni_builds_a_replica(bindir, workdir, free_ports):
                 "authentication": {role: {"username": "postgres"} for role in ("superuser", "replication")},
                 "parameters": {"unix_socket_directories": "/tmp", "log_replication_commands": "on"},
                 "basebackup": {"checkpoint": "fast", "max-rate": "2000M"},
+                "create_replica_methods": [method],
+                "bbpipe": {"command": str(CHECKOUT / "configs/patroni-delta"), "keep_data": True},
             },
         }
         (workdir / f"{name}.yml").write_text(json.dumps(config))
         process = stack.enter_context(
-            subprocess.Popen([*as_server_account(), "patroni", workdir / f"{name}.yml"], stderr=log, cwd="/")
+            subprocess.Popen([*as_server_account(), "patroni", workdir / f"{name}.yml"], stderr=log, cwd="/", env=env)
         )
         stack.callback(process.terminate)
 
@@ -94,7 +102,12 @@ def test_patroni_builds_a_replica(bindir, workdir, free_ports):
         with psycopg.connect(f"host=127.0.0.1 port={ports[leader][0]} user=postgres") as connection:
             connection.execute("CREATE TABLE u AS SELECT 7")
         wait_until(lambda: ask(replica, "TABLE u") == [(7,)], "the row to reach the replica")
-    assert "CREATE_REPLICATION_SLOT bbpipe_" in (workdir / "log").read_text()
+        request = Request(f"http://127.0.0.1:{ports[replica][1]}/reinitialize", b'{"force": true}')
+        build_opener(ProxyHandler({})).open(request, timeout=30).close()
+        wait_until(lambda: (workdir / "log").read_text().count("replica has been created") == 2, "the reinit", 120)
+        wait_until(lambda: ask(replica, "TABLE u") == [(7,)] and ask(leader, streaming), "the replica to be back")
+    said = (workdir / "log").read_text()
+    assert ("CREATE_REPLICATION_SLOT bbpipe_" in said, "kept from before" in said) == (True, method == "bbpipe")
 
 
 @pytest.mark.needs("repmgr")

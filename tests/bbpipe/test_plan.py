@@ -89,8 +89,8 @@ CHECKS = "Verify RequireManifest RequireWholeControl"
         (CLONE, f"{CHECKS} Describe Journaling NoteOthers RouteToRoots"),
         (f"{CLONE} target.resume=false", f"{CHECKS} Describe RouteToRoots"),
         (f"{CLONE} target.resume=false source.manifest=off", "RequireWholeControl RouteToRoots"),
-        (BACKUP, f"{CHECKS} Describe WatchConfiguration Pack Unfinished"),
-        (f"{BACKUP} target.path={{bucket}} target.standby=true", f"{CHECKS} Describe AddRecovery Pack"),
+        (BACKUP, f"{CHECKS} Describe WatchConfiguration HashRanges Pack Unfinished"),
+        (f"{BACKUP} target.path={{bucket}} target.standby=true", f"{CHECKS} Describe AddRecovery HashRanges Pack"),
         (
             f"{BACKUP} target.path=-",
             "Verify RequireManifest RequireWal RequireWholeControl Describe WatchConfiguration OneArchive Pack",

@@ -27,7 +27,8 @@ def test_no_class_name_means_two_things():
 
 
 def test_table_of_facts_has_every_fact_and_nothing_else():
-    facts = {node.name for node in classes() if "Fact" in map(ast.unparse, node.bases)}
+    bases = {"Fact", "_MarkAnswer"}
+    facts = {node.name for node in classes() if bases.intersection(map(ast.unparse, node.bases))} - bases
     section = PAGE.partition("\n## Facts\n")[2].partition("\n## ")[0]
     first_cells = re.findall(r"^\| (`.*?) \|", section, re.MULTILINE)
     assert {name for cell in first_cells for name in re.findall(r"`(\w+)`", cell)} == facts

@@ -51,7 +51,17 @@ def run(s3, postgres, new_cluster, workdir):
 
 
 @pytest.mark.parametrize(
-    "page", ["README", "docs/backups", "docs/local", "docs/sources", "docs/lineage", "docs/resume", "docs/tuning"]
+    "page",
+    [
+        "README",
+        "docs/backups",
+        "docs/local",
+        "docs/sources",
+        "docs/lineage",
+        "docs/resume",
+        "docs/delta",
+        "docs/tuning",
+    ],
 )
 def test_commands(page, run, new_cluster, workdir):
     commands = [line for block in blocks(f"{page}.md") for line in block.splitlines() if line.startswith("bbpipe")]
@@ -59,7 +69,9 @@ def test_commands(page, run, new_cluster, workdir):
     for command in commands:
         shutil.rmtree(workdir / "nvme/pgdata", ignore_errors=True)
         run.source.sql("SELECT pg_drop_replication_slot(slot_name) FROM pg_replication_slots WHERE NOT active")
-        if command.startswith("bbpipe refresh"):
+        if command.startswith("bbpipe restore") and "--delta" in command:
+            bbpipe("backup", run.source.dsn, workdir / "backups/db1/one")
+        if command.startswith("bbpipe refresh") or "--delta" in command:
             standby = run.source.make_standby(workdir / "nvme/pgdata")
             standby.restartpoint(run.source)
             standby.stop()

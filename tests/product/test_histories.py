@@ -52,6 +52,8 @@ def test_every_copy_is_right_in_a_few_histories(setup):
     tally = assert_all_pass([run_seed(setup, seed) for seed in FEW_SEEDS])
     assert tally[Count.COPIES] >= 2 * len(FEW_SEEDS)
     assert tally[Count.OVER_SQL]
+    assert tally[Count.DELTA_REFRESHES]
+    assert tally[Count.DELTA_RESTORES]
     if setup.postgres.major >= 17:
         assert tally[Count.INCREMENTALS]
         assert tally[Count.RESUMES] or tally[Count.REFRESHES]
@@ -65,7 +67,9 @@ def test_every_copy_is_right_in_300_histories(setup):
     tally = assert_all_pass(list(run_seeds(setup, range(1, 301), jobs)))
     assert tally[Count.COPIES] >= 1200
     assert tally[Count.EXPIRED] >= 30
-    assert tally[Count.OVER_SQL] >= 200
+    assert tally[Count.OVER_SQL] >= 150
+    assert tally[Count.DELTA_REFRESHES] >= 100
+    assert tally[Count.DELTA_RESTORES] >= 100
     if setup.postgres.major >= 17:
         assert tally[Count.INCREMENTALS] >= 300
         assert tally[Count.RESUMES] >= 50

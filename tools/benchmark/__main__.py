@@ -11,6 +11,7 @@ from benchmark import (
     backup_rows,
     clone_rows,
     connection_rows,
+    delta_rows,
     distant_rows,
     history_rows,
     lane_rows,
@@ -52,6 +53,10 @@ ROWS: dict[str, Row] = {
     "latency": local_rows.latency,
     "resume": resume_rows.resume,
     "refresh": resume_rows.refresh,
+    "delta": delta_rows.from_server,
+    "delta-link": delta_rows.through_link,
+    "delta-restore": delta_rows.from_backup,
+    "range-hashes": delta_rows.range_hashes,
 }
 ON_DEMAND: dict[str, Row] = {
     "matrix": backup_rows.matrix,

@@ -38,14 +38,16 @@ class Bench:
             cluster.stop()
 
     @contextmanager
-    def changing_server(self) -> Iterator[Cluster]:
+    def changing_server(self, settings: Mapping[str, object] | None = None) -> Iterator[Cluster]:
         """On a copy of the pgbench cluster that a row may change."""
         home = self.cache / "changing"
         shutil.rmtree(home, ignore_errors=True)
         original = data_directory(self.postgres, pgbench(self.scale), self.cache)
         subprocess.run(["cp", "-a", original, make_server_dir(home)], check=True)
         try:
-            with Cluster.adopt(self.postgres, home / original.name, {"max_wal_size": "4GB"}) as cluster:
+            with Cluster.adopt(
+                self.postgres, home / original.name, {"max_wal_size": "4GB", **(settings or {})}
+            ) as cluster:
                 yield cluster
         finally:
             shutil.rmtree(home)

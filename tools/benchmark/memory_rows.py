@@ -84,7 +84,8 @@ def _jobs(dsn: str, home: Path, files: int) -> Iterator[_Job]:
     yield _Job("clone, 4 connections", ["clone", dsn, out, "--connections=4"], out)
     _break_off(["clone", dsn, out], home, files)
     yield _Job("resumed clone", ["clone", dsn, out])
-    yield _Job("refresh", ["refresh", dsn, out], out)
+    yield _Job("refresh", ["refresh", dsn, out])
+    yield _Job("delta from a server, 4 connections", ["refresh", dsn, out, "--delta", "--connections=4"], out)
 
     yield _Job("backup", ["backup", dsn, tar])
     yield _Job("incremental backup", ["backup", dsn, first, f"--incremental-from={tar}"])
@@ -93,7 +94,8 @@ def _jobs(dsn: str, home: Path, files: int) -> Iterator[_Job]:
     yield _Job("local incremental backup", ["backup", "--local", dsn, out, f"--incremental-from={lz4}"], out)
 
     yield _Job("restore of a plain backup, 4 readers", ["restore", plain, out, four], out)
-    yield _Job("restore of a tar backup, 1 reader", ["restore", tar, out, one], out)
+    yield _Job("restore of a tar backup, 1 reader", ["restore", tar, out, one])
+    yield _Job("delta from a tar backup, 1 reader", ["restore", tar, out, one, "--delta"], out)
     yield _Job("restore of an lz4 backup, 4 readers", ["restore", lz4, out, four], out)
     yield _Job("restore of a chain of three, 4 readers", ["restore", tar, first, second, out, four], out)
     yield _Job("restore of a single tar", ["restore", _single_tar(plain), out, "--set=wal.verify=false"], out)

@@ -34,8 +34,8 @@ class Backrest:
         _run(make_server_dir(repository), "stanza-create", *database)
         return _run(repository, *_FULL_BACKUP, *database, "--compress-type=lz4", _processes())
 
-    def restore(self, repository: Path, target: Path) -> Run:
-        return _run(repository, "restore", f"--pg1-path={target}", _processes())
+    def restore(self, repository: Path, target: Path, *options: str) -> Run:
+        return _run(repository, "restore", f"--pg1-path={target}", _processes(), *options)
 
 
 @dataclass(frozen=True)

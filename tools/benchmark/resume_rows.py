@@ -1,14 +1,12 @@
 """The rows for resuming and refreshing."""
 
-import subprocess
 from collections.abc import Iterator
 
-from benchmark import datasets
-from benchmark.bench import Bench, bbpipe, evict
+from benchmark.bench import Bench, bbpipe
 from benchmark.clone_rows import cluster_bytes, plain_dsn
+from benchmark.delta_rows import lay_out, stale_standby
 from benchmark.finding import Finding, against
 from benchmark.timing import Run
-from harness.cluster import Cluster
 from harness.command import Running
 from harness.relay import Relay
 
@@ -46,16 +44,10 @@ def resume(bench: Bench) -> Iterator[Finding]:
 
 def refresh(bench: Bench) -> Iterator[Finding]:
     with bench.changing_server() as source:
-        dsn, size, stale = plain_dsn(source), cluster_bytes(source), source.datadir.with_name("stale")
-        bbpipe("clone", dsn, stale, "--standby")
-        with Cluster.adopt(bench.postgres, stale) as standby:
-            standby.restartpoint(source)
-            standby.stop()
-        datasets.change_blocks(source, 0.02)
+        dsn, size, stale = plain_dsn(source), cluster_bytes(source), stale_standby(bench, source)
 
         def ours() -> Run:
-            subprocess.run(f"cp -a {stale} {bench.out} && sync", shell=True, check=True)
-            evict(bench.out)
+            lay_out(bench, stale)
             return bbpipe("refresh", dsn, bench.out)
 
         mine, peer = bench.race(

@@ -1,27 +1,31 @@
 """Fuzzes one parser with inputs that atheris derives from valid samples. Any exception but FormatError is a finding."""
 
+import base64
 import io
 import struct
 import sys
 import tempfile
+import zlib
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
 import atheris
+import msgspec
 
 with atheris.instrument_imports(include=["bbpipe"]):
-    from bbpipe.pgformats import backup_reply, frames, incremental, label, manifest, tar, wire
+    from bbpipe.pgformats import backup_reply, frames, incremental, label, manifest, ranges, tar, wire
     from bbpipe.pgformats.checksums import digest_of
     from bbpipe.pgformats.compression import Decompressor, compress_frame
     from bbpipe.pgformats.errors import FormatError
     from bbpipe.pgformats.lsn import WalPoint, WalRange
     from bbpipe.pgformats.summary import summary_rows
     from bbpipe.pgformats.wal import History
-    from bbpipe.pgformats.wal_records import WalRecord, read_records
+    from bbpipe.pgformats.wal_records import WalRecord, read_records, read_segment_header
     from bbpipe.pgformats.wal_scan import Scanner
     from bbpipe.repository.record import add_record, find_record
     from bbpipe.stages.filters.wal_check import wal_findings
+    from bbpipe.stages.server.page_hashes import apply_difference
     from bbpipe.stages.workdir import kept, records
     from harness.streams import member
 
@@ -88,6 +92,13 @@ def _index(data: bytes) -> None:
         with suppress(FormatError):
             if size := frames.measure_index(compression, data[-frames.TAIL_BYTES :]):
                 frames.decode_index(compression, data[-size:], len(data) + 9)
+
+
+def _delta(data: bytes) -> None:
+    read_segment_header(data)
+    with suppress(FormatError):
+        apply_difference(memoryview(bytes(8192)), memoryview(data), 1 << 16)
+    ranges.decode_table([ranges.PREFIX + base64.urlsafe_b64encode(zlib.compress(data))])
 
 
 def _journal(data: bytes) -> None:
@@ -163,6 +174,7 @@ def _samples() -> dict[Callable[[bytes], None], list[bytes]]:
         _manifest: [encoder.add(file) + encoder.finish([WalRange(1, 1, 2)]) + b"\x09"],
         _incremental: [incremental.encode_header(incremental.IncrementalHeader(9, [1, 2, 5]))[:64]],
         _index: [frames.encode_ending(each, [frames.Span(0, 9, 9)], 0) for each in frames.SUFFIXES],
+        _delta: [b"\0\0\0\3\0\0abc", msgspec.msgpack.encode([{"base.tar": 9}, [ranges.Range(0, b"a", 1, 0, 9)]])],
         _journal: [records.HEADER + records.encode(each) for each in (batch, records.Places({0: b"a"}, [], []))],
         _compression: [
             compress_frame(frames.Method(each, 1), memoryview(b"abc" * 999)) + b"\x01" for each in frames.SUFFIXES

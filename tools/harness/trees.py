@@ -23,7 +23,7 @@ def is_running(pid: int) -> bool:
 
 def contents(root: Path) -> dict[str, str]:
     """A digest of each file below a directory, by relative path. Links are followed."""
-    found = {}
+    found: dict[str, str] = {}
     for folder, folders, files in os.walk(root, followlinks=True):
         found |= {str(Path(folder, name).relative_to(root)): "directory" for name in folders}
         for path in (Path(folder, name) for name in files):

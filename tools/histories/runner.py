@@ -18,6 +18,7 @@ from harness.postgres import Postgres
 from histories import oracle
 from histories.oracle import Fault, Kind
 from histories.server import make_template
+from histories.steps import deltas  # noqa: F401 (it adds its steps to COPIES)
 from histories.steps.copies import COPIES, full_backup, resume_clone
 from histories.steps.events import EVENTS, found_cluster
 from histories.steps.writes import WRITES

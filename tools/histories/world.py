@@ -27,6 +27,8 @@ class Count(Enum):
     OVER_SQL = "copies over several connections"
     RESUMES = "resumes that kept files"
     REFRESHES = "refreshes that kept files"
+    DELTA_REFRESHES = "deltas from a server"
+    DELTA_RESTORES = "deltas from a backup"
     REFUSALS = "refusals"
     EXPIRED = "backups expired"
 
@@ -41,7 +43,7 @@ class Setup:
     omitted_steps: frozenset[str] = frozenset()
     """The names of steps that are never chosen."""
     has_sql_source: bool = True
-    """False for a program from before that source."""
+    """False for a program from before that source, and so before deltas."""
 
 
 @dataclass(eq=False)

@@ -133,7 +133,7 @@ class DirectoryLayout(Layout):
         RunError.raise_for(problems)
 
     def _link(self, roots: Roots, context: Context) -> None:
-        links = {b"pg_wal": self.wal_path} if self.wal_path else {}
+        links = {b"pg_wal": roots.paths[WAL]}
         for space in context.wait(BackupStarted).tablespaces:
             if os.path.isabs(space.location):
                 links[b"pg_tblspc/%d" % space.oid] = roots.paths[space.oid]

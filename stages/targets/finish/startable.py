@@ -9,7 +9,7 @@ from bbpipe.pgformats.archives import MAIN
 from bbpipe.pgformats.control import CONTROL_PATH, parse_control
 from bbpipe.pgformats.folders import MAY_BE_EMPTY, NEVER_EMPTY, RARELY_EMPTY, lost_folder_finding
 from bbpipe.pgformats.recovery import STANDBY_SIGNAL, RecoverySettings
-from bbpipe.pgformats.settings import AUTO_CONF_PATH, read_configuration
+from bbpipe.pgformats.settings import AUTO_CONF_PATH, Configuration, read_configuration
 from bbpipe.pipeline.context import Context
 from bbpipe.pipeline.errors import DamageError
 from bbpipe.pipeline.files import exists, read_if_present, sync_path
@@ -18,7 +18,13 @@ from bbpipe.pipeline.messages import Alone
 from bbpipe.repository.names import UNFINISHED
 from bbpipe.stages.configuration.auto_conf import asked_settings, auto_conf_of_copy, auto_conf_of_standby
 from bbpipe.stages.configuration.files import DirectoryFiles
-from bbpipe.stages.configuration.hazards import harmful_settings, lacking_upstream, missing_files, unlinked_tablespaces
+from bbpipe.stages.configuration.hazards import (
+    harmful_settings,
+    lacking_upstream,
+    low_limits,
+    missing_files,
+    unlinked_tablespaces,
+)
 from bbpipe.stages.records import Roots
 from bbpipe.stages.targets.finish.site import Site
 
@@ -78,6 +84,9 @@ class Startable:
         asked = asked_settings(self.recovery, configuration, context)
         if self.no_archive:
             asked["archive_mode"] = "off"
+        if self.drops_own_targets and self._would_promote(configuration):
+            asked["promote_trigger_file"] = ""
+            context.warn("the standby loses its promote_trigger_file, since that file exists and would promote it")
         present = self._read_auto_conf()
         if self.has_own_configuration:
             content = auto_conf_of_standby(present, configuration, asked, context, drops_targets=self.drops_own_targets)
@@ -90,6 +99,9 @@ class Startable:
         if self.drops_own_targets and (problem := lacking_upstream(configuration, asked)):
             context.warn(problem.message, problem.hint)
         if self.has_own_configuration:
+            control = parse_control(self._files.read(CONTROL_PATH + UNFINISHED) or b"")
+            if problem := low_limits(configuration, control):
+                context.warn(problem.message, problem.hint)
             return
         is_standby = exists(os.path.join(self.site.path, STANDBY_SIGNAL))
         if is_standby and not self.recovery.signal_name:
@@ -100,6 +112,10 @@ class Startable:
             *unlinked_tablespaces(configuration, self.site.path),
         ):
             context.warn(problem.message, problem.hint)
+
+    def _would_promote(self, configuration: Configuration) -> bool:
+        trigger = configuration.value("promote_trigger_file")
+        return bool(trigger) and os.path.exists(os.path.join(self.site.path, os.fsencode(trigger)))
 
     @property
     def _files(self) -> DirectoryFiles:
@@ -114,14 +130,14 @@ class Startable:
         if not exists(path):
             os.close(self.site.ledger.make(ABSOLUTE, path, partial(os.open, path, os.O_CREAT | os.O_EXCL, mode)))
             self.site.give_away(path)
-        elif os.stat(path).st_nlink > 1:
+        elif os.path.islink(path) or os.stat(path).st_nlink > 1:
             self._detach(path)
         with open(path, "r+b") as file:
             file.write(content)
         self.site.changed.append(path)
 
     def _detach(self, path: bytes) -> None:
-        """A file with a second name, as `cp -l` leaves it, is also another cluster's. This one gets a copy."""
+        """A link, or a file with a second name, may also be another cluster's. This one gets a copy."""
         shutil.copy(path, draft := path + UNFINISHED)
         self.site.give_away(draft)
         sync_path(draft)

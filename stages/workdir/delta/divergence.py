@@ -17,6 +17,7 @@ from bbpipe.stages.server.lineage.proof import Server
 from bbpipe.stages.server.lineage.wal_sources import ReadWal, wal_in_directory
 
 SAMPLE_BYTES, STEP_BYTES = 8 * WAL_PAGE_BYTES, 1 << 20
+_HEADER_BYTES = 24
 
 
 @dataclass(frozen=True)
@@ -88,9 +89,12 @@ class _WalPair:
 
     def agrees_before(self, lsn: int) -> bool | None:
         """Whether both have the same last few pages before the LSN, or None if one of them lacks those."""
-        start = max(segment_start(lsn - 1, self.segment_bytes), lsn - lsn % WAL_PAGE_BYTES - SAMPLE_BYTES)
-        ours, theirs = self._read(start, lsn)
-        return ours == theirs if is_page_at(ours, start) and is_page_at(theirs, start) else None
+        segment_lsn = segment_start(lsn - 1, self.segment_bytes)
+        # Only a segment's first page is sure to have a header: after a WAL switch, the rest is zeros.
+        if not all(is_page_at(each, segment_lsn) for each in self._read(segment_lsn, segment_lsn + _HEADER_BYTES, lsn)):
+            return None
+        ours, theirs = self._read(max(segment_lsn, lsn - SAMPLE_BYTES), lsn, lsn)
+        return ours == theirs
 
     def first_difference(self, differing_lsn: int) -> int:
         """The end of the last record before the LSN that both have, as far back as both have WAL."""
@@ -98,7 +102,7 @@ class _WalPair:
         while self._starts_apart(start) and self.agrees_before(start - self.segment_bytes + WAL_PAGE_BYTES) is not None:
             start -= self.segment_bytes
         for lsn in range(start, differing_lsn, STEP_BYTES):
-            ours, theirs = self._read(lsn, min(lsn + STEP_BYTES, differing_lsn))
+            ours, theirs = self._read(lsn, min(lsn + STEP_BYTES, differing_lsn), differing_lsn)
             if ours != theirs:
                 pairs = zip(read_records(ours, lsn), read_records(theirs, lsn), strict=False)
                 shared = takewhile(lambda pair: pair[0] == pair[1], pairs)
@@ -108,6 +112,8 @@ class _WalPair:
     def _starts_apart(self, segment_lsn: int) -> bool:
         return segment_lsn > 0 and self.agrees_before(segment_lsn + WAL_PAGE_BYTES) is False
 
-    def _read(self, start_lsn: int, end_lsn: int) -> tuple[bytes, bytes]:
-        span = WalRange(self.history.timeline_at(end_lsn - 1), start_lsn, end_lsn)
+    def _read(self, start_lsn: int, end_lsn: int, up_to_lsn: int) -> tuple[bytes, bytes]:
+        """Read within one segment, from its file on the timeline that leads to `up_to_lsn`."""
+        last_lsn = min(up_to_lsn, segment_start(start_lsn, self.segment_bytes) + self.segment_bytes) - 1
+        span = WalRange(self.history.timeline_at(last_lsn), start_lsn, end_lsn)
         return self.read_ours(span) or b"", self.read_theirs(span) or b""

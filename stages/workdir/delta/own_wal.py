@@ -25,13 +25,21 @@ class Segment(NamedTuple):
     header: SegmentHeader
 
 
-def last_segment(folder: bytes) -> Segment | None:
-    """The last one on the latest timeline that has been written to."""
-    for name in sorted(filter(_SEGMENT_NAME.fullmatch, _names_in(folder)), reverse=True):
+def last_segments(folder: bytes) -> list[Segment]:
+    """For each timeline, oldest first, the last segment that has been written to."""
+    last = {}
+    for name in sorted(filter(_SEGMENT_NAME.fullmatch, _names_in(folder))):
         header = _header_of(path := os.path.join(folder, name))
         if header and (start := _start_of(name, header)).lsn == header.lsn:
-            return Segment(path, start.timeline, header)
-    return None
+            last[start.timeline] = Segment(path, start.timeline, header)
+    return list(last.values())
+
+
+def has_damaged(folder: bytes) -> bool:
+    """Whether a segment has lost its header, and so may hold WAL that `last_segments` does not show."""
+    paths = (os.path.join(folder, name) for name in _names_in(folder) if _SEGMENT_NAME.fullmatch(name))
+    starts = (read_if_present(path, 0, _LAST_RECORDS_BYTES) or b"" for path in paths if not _header_of(path))
+    return any(start.strip(b"\0") for start in starts)
 
 
 def end_of(segment: Segment) -> WalPoint:

@@ -13,7 +13,7 @@ from collections.abc import Callable, Container
 from contextlib import suppress
 
 from bbpipe.pgformats.archives import EDITABLE, MAIN
-from bbpipe.pgformats.settings import CONF_PATH, is_outside, read_configuration
+from bbpipe.pgformats.settings import CONF_PATH, read_configuration
 from bbpipe.pipeline._native import syncfs
 from bbpipe.pipeline.files import opened, sync_path
 from bbpipe.repository.names import JOURNAL_NAME, UNFINISHED
@@ -52,13 +52,22 @@ class Replaced:
 
         `brought` has the files that came from the source, and are not PostgreSQL's own.
         """
-        for folder in self._unfinished_folders():
-            for path, aside in _files_in(folder):
-                if path not in EDITABLE and not os.path.lexists(location := locate(self._roots, path)):
-                    self._move(aside, location)
+        self._put_back(unless=EDITABLE)
         if CONF_PATH in brought:
             read = {each.file for each in read_configuration(DirectoryFiles(self._directory), self._directory).settings}
-            self._move_aside([path for path in read if not (path in brought or is_outside(path))])
+            # The walk follows no link, so what lies behind one stays.
+            self._move_aside([path for path, _ in walk(self._roots) if path in read and path not in brought])
+
+    def give_back(self) -> None:
+        """For a delta that is given up, once all that it brought has been removed."""
+        self._put_back(unless=())
+        self.settle()
+
+    def _put_back(self, unless: Container[bytes]) -> None:
+        for folder in self._unfinished_folders():
+            for path, aside in _files_in(folder):
+                if path not in unless and not os.path.lexists(location := locate(self._roots, path)):
+                    self._move(aside, location)
 
     def settle(self) -> list[bytes]:
         """Drop what was replaced by its equal, and return the final names of the folders that still hold something."""

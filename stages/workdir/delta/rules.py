@@ -18,14 +18,15 @@ from bbpipe.pgformats.control import (
 from bbpipe.pgformats.errors import FormatError
 from bbpipe.pgformats.label import LABEL_PATH
 from bbpipe.pgformats.lsn import WalPoint, format_lsn
+from bbpipe.pgformats.wal import history_name
 from bbpipe.pipeline.errors import RunError
 from bbpipe.pipeline.files import exists, is_directory, read_if_present
 from bbpipe.stages.server.lineage.proof import Server
 from bbpipe.stages.workdir.delta.divergence import find_parting, lead_over
-from bbpipe.stages.workdir.delta.own_wal import end_of, has_unarchived, last_segment, new_aside_name
+from bbpipe.stages.workdir.delta.own_wal import end_of, has_damaged, has_unarchived, last_segments, new_aside_name
 from bbpipe.stages.workdir.delta.stopped import require_stopped
 from bbpipe.stages.workdir.records import DeltaBegun, Origin, State
-from bbpipe.stages.workdir.tree import roots_of
+from bbpipe.stages.workdir.tree import link_of, roots_of
 from bbpipe.stages.workdir.workdir import Workdir
 
 Warn = Callable[[str, str], None]
@@ -48,7 +49,7 @@ def take_for_delta(workdir: Workdir, *, keeps_configuration: bool) -> None:
         state = workdir.state = State(roots=roots_of(directory))
         state.mount_points = [os.path.join(directory, name) for name in os.listdir(directory)]
         state.origin = replace(_identity(workdir), is_refresh=True)
-        _require_linked_folders(workdir)
+    _require_own_folders(workdir)
     state.forget_files()
     state.delta = state.delta or DeltaBegun()
     state.origin = replace(state.origin, is_refresh=keeps_configuration and state.is_refresh)
@@ -60,24 +61,42 @@ def settle_against_server(workdir: Workdir, server: Server, warn: Warn, *, is_fo
     _adopt(workdir, Origin(cluster.system_id, cluster.has_page_checksums, major=cluster.major), "the source")
     if workdir.found_control is None:
         return
-    control, end = _control_of(workdir), _end_of_wal(workdir)
+    ends = _ends_of_wal(workdir)
+    end = ends[-1]
     if (lead := lead_over(server, end)) and not is_forced:
         raise RunError(
             f"{where} is ahead of the source: it {lead}",
             "check that the hosts are not swapped, and let a source that is a standby catch up; "
             "to give up what only this directory has, add --force (target.force)",
         )
-    parting = find_parting(server, workdir.path, state.roots[WAL], end)
-    if parting and (parting.is_certain or _was_primary(workdir, control)):
-        point = f"{format_lsn(parting.point.lsn)} on timeline {parting.point.timeline}"
-        finding = (
-            f"has diverged from the source at {point}, and loses what it wrote from there to {format_lsn(end.lsn)}"
-            if parting.is_certain
-            else f"may have diverged from the source before {point}, which the source no longer has the WAL to show"
+    if end.timeline > max(server.history.ends):
+        warn(
+            f"timeline {end.timeline} is given up",
+            f"if the archive of its restore_command has {history_name(end.timeline)}, the standby will try to follow "
+            "that timeline; then set recovery_target_timeline = 'current'",
         )
+    if finding := _divergence(workdir, server, ends):
         _set_wal_aside(workdir, b"diverged", finding, warn)
     elif has_unarchived(state.roots[WAL]):
         _set_wal_aside(workdir, b"unarchived", "has WAL that it has not archived", warn)
+
+
+def _divergence(workdir: Workdir, server: Server, ends: list[WalPoint]) -> str | None:
+    """A directory that has since followed the source's timeline may still hold the dead end of an earlier one."""
+    wal_folder, parting = workdir.state.roots[WAL], None
+    for end in ends:
+        if (parting := find_parting(server, workdir.path, wal_folder, end)) and parting.is_certain:
+            lost = f"loses what it has from there to {format_lsn(end.lsn)}"
+            return f"has diverged from the source at {_shown(parting.point)}, and {lost}"
+    if has_damaged(wal_folder):
+        return "may have diverged from the source, which its damaged WAL cannot show"
+    if parting and _was_primary(workdir, _control_of(workdir)):
+        return f"may have diverged before {_shown(parting.point)}, which the source no longer has the WAL to show"
+    return None
+
+
+def _shown(point: WalPoint) -> str:
+    return f"{format_lsn(point.lsn)} on timeline {point.timeline}"
 
 
 def settle_against_backup(workdir: Workdir, origin: Origin, locations: Iterable[str], warn: Warn) -> None:
@@ -110,18 +129,26 @@ def _identity(workdir: Workdir) -> Origin:
     major = int(version) if version.isdigit() else control.major if control else 0
     if control:
         return Origin(control.system_id, major=major)
-    if major and (segment := last_segment(workdir.state.roots[WAL])):
-        return Origin(segment.header.system_id, major=major)
+    if major and (segments := last_segments(workdir.state.roots[WAL])):
+        return Origin(segments[-1].header.system_id, major=major)
     raise RunError(
         f"nothing shows which cluster {where} is of: its pg_control is damaged, or not of PostgreSQL 13 to 18",
         "check the path; otherwise clone or restore into an empty directory",
     )
 
 
-def _require_linked_folders(workdir: Workdir) -> None:
-    for root, path in workdir.state.roots.items():
-        name = b"pg_wal" if root == WAL else b"pg_tblspc/%d" % root
-        if os.path.islink(link := os.path.join(workdir.path, name)) and not is_directory(path):
+def _require_own_folders(workdir: Workdir) -> None:
+    """A wrong link or mount would have the run write elsewhere. Only WAL says whose it is."""
+    state = workdir.state
+    assert state.origin
+    segments = last_segments(state.roots[WAL]) if state.roots and state.origin.system_id else []
+    if any(segment.header.system_id != state.origin.system_id for segment in segments):
+        raise RunError(
+            f"{os.fsdecode(state.roots[WAL])} holds the WAL of another cluster than {os.fsdecode(workdir.path)}",
+            "check the link pg_wal, and what is mounted there",
+        )
+    for root, path in state.roots.items():
+        if os.path.islink(link := link_of(workdir.path, root)) and not is_directory(path):
             raise RunError(
                 f"{os.fsdecode(link)} leads to {os.fsdecode(path)}, which is not there",
                 "mount its disk; if the files are lost, make an empty folder there",
@@ -152,12 +179,13 @@ def _was_primary(workdir: Workdir, control: ControlFile | None) -> bool:
     return not control or control.state not in (SHUT_DOWN_IN_RECOVERY, IN_ARCHIVE_RECOVERY)
 
 
-def _end_of_wal(workdir: Workdir) -> WalPoint:
-    control, segment = _control_of(workdir), last_segment(workdir.state.roots[WAL])
-    points = [control.redo, control.minimum_recovery] if control else []
-    if segment:
-        points.append(end_of(segment))
-    return max(points, key=lambda point: (point.timeline, point.lsn))
+def _ends_of_wal(workdir: Workdir) -> list[WalPoint]:
+    """How far the directory has come on each of its timelines, oldest first."""
+    points = list(map(end_of, last_segments(workdir.state.roots[WAL])))
+    if control := _control_of(workdir):
+        points += [control.redo, control.minimum_recovery]
+    points.sort(key=lambda point: (point.timeline, point.lsn))
+    return list({point.timeline: point for point in points if point.timeline}.values())
 
 
 def _set_wal_aside(workdir: Workdir, kind: bytes, finding: str, warn: Warn) -> None:

@@ -301,7 +301,7 @@ def test_standby_of_a_restarted_primary_keeps_its_files(summarizes, postgres, so
 
 @needs_17
 @pytest.mark.parametrize("is_restored", [True, False])
-def test_rule_9_broken_clone_keeps_its_files_only_for_a_descendant(is_restored, postgres, source, revive, workdir):
+def test_rule_9_broken_clone_trusts_its_files_only_for_a_descendant(is_restored, postgres, source, revive, workdir):
     bbpipe("backup", source.dsn, workdir / "older")
     source.sql("DELETE FROM t WHERE id > 3000")
     break_once_kept("clone", source, workdir / "copy", source.path_of("t"))
@@ -311,6 +311,6 @@ def test_rule_9_broken_clone_keeps_its_files_only_for_a_descendant(is_restored, 
             run.interrupt()
     forget_wal(source.start())
     result = bbpipe("clone", source.dsn, workdir / "copy", "--json")
-    assert (result.report["kept_files"] == 0, "starting over" in result.stderr) == (is_restored, is_restored)
+    assert (result.report["kept_files"] > 0, "by comparing" in result.stderr) == (True, is_restored)
     assert "bbpipe.journal" not in os.listdir(workdir / "copy")
     assert_restores(postgres, workdir / "copy", source)

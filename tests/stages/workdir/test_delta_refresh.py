@@ -3,7 +3,9 @@
 import os
 import random
 import re
+import shutil
 import subprocess
+from pathlib import Path
 
 import pytest
 
@@ -318,3 +320,72 @@ def test_ordinary_user_and_role_with_only_the_documented_grants(postgres, source
 def test_contradictions_are_refused(options, workdir):
     result = bbpipe("refresh", "host=/nonexistent", workdir, *options, check=False)
     assert (result.returncode, "hint: " in result.stderr) == (2, True)
+
+
+@pytest.mark.parametrize("since", ["followed the new timeline", "lost a segment's header"])
+def test_lost_commits_are_kept_whatever_the_former_primary_went_through(since, source, new_cluster):
+    new = source.make_standby()
+    new.wait_for_catchup(source)
+    new.promote()
+    source.sql("CREATE TABLE lost ()")
+    last = source.datadir / "pg_wal" / source.value("SELECT pg_walfile_name(pg_current_wal_lsn())")
+    source.stop("immediate")
+    if since == "lost a segment's header":
+        with last.open("r+b") as segment:
+            segment.write(bytes(512))
+    else:
+        new.sql("SELECT pg_switch_wal()")
+        give_to_server(Path(shutil.copy(os.devnull, source.datadir / "standby.signal")))
+        with new_cluster.adopt(source.datadir, settings={"restore_command": f"cp {new.datadir}/pg_wal/%f %p"}) as old:
+            old.stop()
+        assert list(source.datadir.glob("pg_wal/00000002000*"))
+    held = last.read_bytes()
+    assert "diverged" in delta(new, source.datadir).stderr
+    [kept] = source.datadir.glob(f"pg_wal/bbpipe-diverged-*/{last.name}")
+    assert kept.read_bytes() == held
+
+
+def test_divergence_shows_where_the_source_has_only_padding(source, new_cluster, workdir):
+    bbpipe("clone", source.dsn, workdir)
+    with new_cluster.adopt(workdir) as copy:
+        copy.sql("CREATE TABLE lost AS SELECT generate_series(1, 30000) AS id")
+        copy.stop()
+    for _ in range(2):
+        source.sql("SELECT pg_logical_emit_message(true, 'switch', ''), pg_switch_wal()")
+    assert "has diverged" in delta(source, workdir).stderr
+
+
+def test_rerun_goes_by_the_links_as_they_are_now_and_spares_foreign_wal(postgres, source, new_cluster, workdir):
+    directory, link = workdir / "data", workdir / "data/pg_wal"
+    bbpipe("clone", source.dsn, directory, "--standby", f"--wal-dir={workdir / 'wal'}")
+    source.sql("UPDATE pgbench_accounts SET abalance = 9")
+    with Running("refresh", source.dsn, directory, "--delta", "--set=source.max_rate=1MB/s") as running:
+        wait_until(lambda: not (directory / "backup_label").exists(), "it")
+        running.kill()
+    (workdir / "wal").rename(workdir / "moved")
+    assert_refused(source, directory, "is not there")
+    link.unlink()
+    link.symlink_to(new_cluster(fresh=True, start=False).datadir / "pg_wal")
+    assert_refused(source, directory, "WAL of another cluster")
+    link.unlink()
+    link.symlink_to(workdir / "moved")
+    delta(source, directory)
+    assert not (workdir / "wal").exists()
+    assert_restores(postgres, directory, source)
+
+
+def test_users_files_among_postgresqls_stay_and_hazards_are_met(postgres, source, workdir):
+    directory = stopped_standby(source).datadir
+    names = ["pg_wal/20241201-wal.tar.gz", "global/pg_control.bak", "pg_xact/0000.orig", "backup_manifest.orig"]
+    for name in [*names, "pg_logical/notes.txt", "trigger"]:
+        give_to_server(Path(shutil.copy(os.devnull, directory / name)))
+    shared = (directory / "postgresql.auto.conf").rename(workdir / "shared.conf")
+    (directory / "postgresql.auto.conf").symlink_to(shared)
+    before = shared.read_bytes()
+    with (directory / "postgresql.conf").open("a") as conf:
+        conf.write("promote_trigger_file = 'trigger'\nmax_locks_per_transaction = 20\n")
+    said = delta(source, directory, "--slot=s").stderr
+    assert all((directory / name).exists() for name in [*names, "pg_logical/notes.txt"])
+    assert (shared.read_bytes(), "set at least max_locks_per_transaction = 64\n" in said) == (before, True)
+    assert "promote_trigger_file = ''" in (directory / "postgresql.auto.conf").read_text()
+    verifybackup(postgres, directory)

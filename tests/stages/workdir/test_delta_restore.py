@@ -251,3 +251,31 @@ def test_refusals(primary, workdir):
         result = delta(location, target, *options, check=False)
         assert (result.returncode, "hint: " in result.stderr) == (code, True), result.stderr
     assert contents(workdir) == before and not os.path.exists(workdir / "absent")
+
+
+def test_nothing_of_the_users_is_lost_where_kinds_clash_or_behind_a_link(postgres, source, workdir):
+    shared, directory = make_server_dir(workdir / "shared"), workdir / "directory"
+    (shared / "tuning.conf").write_text("work_mem = '9MB'\n")
+    (source.datadir / "conf.d").symlink_to(shared)
+    source.configure({"include_dir": "conf.d"})
+    bbpipe("clone", source.dsn, directory)
+    (directory / "conf.d").symlink_to(shared)
+    (make_server_dir(source.datadir / "log") / "old.log").write_text("theirs")
+    make_server_dir(source.datadir / "empty")
+    bbpipe("backup", source.dsn, workdir / "backup")
+    for name in ("log", "empty"):
+        (directory / name).write_text("mine")
+
+    for _ in range(2):
+        result = delta(workdir / "backup", directory, check=False)
+        assert (result.returncode, "empty is in the way" in result.stderr) == (1, True)
+    subprocess.run(["cp", "-a", directory, workdir / "given up"], check=True)
+    bbpipe("discard", workdir / "given up")
+    assert [(workdir / "given up" / name).read_text() for name in ("log", "empty")] == ["mine", "mine"]
+    assert (workdir / "given up/postgresql.conf").exists()
+
+    (directory / "empty").rename(directory / "moved")
+    delta(workdir / "backup", directory)
+    assert [path.read_text() for path in directory.glob("bbpipe.replaced.*/log")] == ["mine"]
+    assert (shared / "tuning.conf").exists()
+    assert_restores(postgres, directory, source)

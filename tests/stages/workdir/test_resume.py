@@ -26,9 +26,9 @@ def source(new_cluster):
 
 @pytest.mark.parametrize("how", ["cut", "restart"])
 def test_run_reconnects_and_goes_on(how, postgres, source, workdir):
-    resumes = postgres.major >= 17
+    has_summaries, table = postgres.major >= 17, source.path_of("pgbench_accounts")
     with held("clone", source, workdir, "--slot=s1", "--standby", "--json") as run:
-        wait_until(lambda: not resumes or source.path_of("pgbench_accounts") in kept_paths(workdir), "the table")
+        wait_until(lambda: table in kept_paths(workdir) if has_summaries else (workdir / table).exists(), "the table")
         source.sql("UPDATE pgbench_accounts SET abalance = 1 WHERE aid % 5000 = 0")
         if how == "restart":
             source.stop("immediate")
@@ -42,7 +42,7 @@ def test_run_reconnects_and_goes_on(how, postgres, source, workdir):
         assert (report["ok"], report["attempts"] > 1, "trying again" in result.stderr) == (True, True, True), (
             result.stderr
         )
-        assert (report["kept_files"] > 0, "must start over" in result.stderr) == (resumes, not resumes)
+        assert (report["kept_files"] > 0, "by comparing" in result.stderr) == (True, not has_summaries)
         assert not (workdir / "bbpipe.journal").exists()
         assert_restores(postgres, workdir, source)
 
@@ -88,7 +88,7 @@ def test_next_run_adopts_what_a_killed_one_left_and_a_second_run_is_kept_out(pos
 
 @pytest.mark.pg(17)
 @pytest.mark.parametrize("obstacle", ["summaries off", "summaries expired", "no SQL", "damaged journal"])
-def test_where_it_cannot_go_on_it_starts_over(obstacle, postgres, source, workdir):
+def test_without_summaries_it_compares_and_without_sql_it_starts_over(obstacle, postgres, source, workdir):
     break_once_kept("clone", source, workdir, source.path_of("pgbench_accounts"))
     (workdir / "mine.txt").write_text("not bbpipe's")
     source.sql("UPDATE pgbench_accounts SET abalance = 1 WHERE aid % 5000 = 0")
@@ -108,8 +108,12 @@ def test_where_it_cannot_go_on_it_starts_over(obstacle, postgres, source, workdi
         for summary in sorted((source.datadir / "pg_wal/summaries").iterdir())[:-1]:
             summary.unlink()
     result = bbpipe("clone", source.dsn, workdir, "--json")
-    assert ("starting over" in result.stderr, result.report["kept_files"]) == (True, 0)
-    (workdir / "mine.txt").unlink()
+    starts_over = obstacle == "no SQL"
+    assert ("starting over" in result.stderr, "by comparing" in result.stderr) == (starts_over, not starts_over)
+    assert (result.report["kept_files"] == 0, result.report["received_bytes"] > 20 * MIB) == (starts_over, starts_over)
+    assert (workdir / "mine.txt").read_text() == "not bbpipe's"
+    if starts_over:
+        (workdir / "mine.txt").unlink()
     assert_restores(postgres, workdir, source)
 
 

@@ -77,9 +77,9 @@ def expire(world: World) -> None:
 
 @COPIES.step(weight=1, when=lambda world: world.has_sql_source)
 def clone_over_sql(world: World) -> None:
-    source, folder = _choose_source(world), world.new_folder("clone")
+    source, folder = choose_source(world), world.new_folder("clone")
     server = source.server
-    options = ["--standby", _some_connections(world), *world.tablespace_options(server.folder / TABLESPACE, folder)]
+    options = ["--standby", some_connections(world), *world.tablespace_options(server.folder / TABLESPACE, folder)]
     world.say(f"clone {server.name} into {folder.name} with {options[1]}")
     last_redo = world.primary.value(REDO_QUERY)
     with world.start_bbpipe("clone", server.cluster.dsn, folder / DATA, *options) as running:
@@ -95,7 +95,7 @@ def clone_over_sql(world: World) -> None:
 
 @COPIES.step(weight=2, when=lambda world: not world.broken_clone)
 def break_clone(world: World) -> None:
-    source, folder = _choose_source(world).server, world.new_folder("clone")
+    source, folder = choose_source(world).server, world.new_folder("clone")
     options = ["--standby"] if world.chance(0.5) else []
     mapping = world.tablespace_options(source.folder / TABLESPACE, folder)
     # The cluster is about 9 MB, and the tables come at any point in it.
@@ -117,7 +117,7 @@ def break_clone(world: World) -> None:
 def resume_clone(world: World) -> None:
     assert world.broken_clone
     clone, world.broken_clone = world.broken_clone, None
-    source = _choose_source(world)
+    source = choose_source(world)
     server, datadir = source.server, clone.folder / DATA
     options = [*clone.options, *world.tablespace_options(server.folder / TABLESPACE, clone.folder)]
     is_ancestor = server.descends_from(clone.end)
@@ -131,7 +131,7 @@ def resume_clone(world: World) -> None:
     world.primary.advance()
     if not report:
         return
-    _count_kept(world, report, Count.RESUMES)
+    count_kept(world, report, Count.RESUMES)
     with oracle.blaming_lineage(is_ancestor):
         if not (clone.options or server is world.standby):
             oracle.check_copy(world, clone.folder, [server.rows])
@@ -159,7 +159,7 @@ def refresh(world: World) -> None:
     if not report:
         stale.remove()
         return
-    _count_kept(world, report, Count.REFRESHES)
+    count_kept(world, report, Count.REFRESHES)
     world.standby = world.new_server(
         stale.folder, primary.past, has_checksums=primary.has_checksums, copied_at=start_position
     )
@@ -176,7 +176,7 @@ def fall_behind_and_refresh(world: World) -> None:
     refresh(world)
 
 
-def _choose_source(world: World) -> Source:
+def choose_source(world: World) -> Source:
     primary, standby = world.primary, world.running_standby
     if not standby or world.chance(0.6):
         primary.advance()
@@ -191,7 +191,7 @@ def _choose_source(world: World) -> Source:
 
 def _back_up(world: World, wanted_parent: Backup | str | None) -> None:
     """The parent is a backup to name, `LATEST`, or None for a full backup."""
-    source = _choose_source(world)
+    source = choose_source(world)
     server = source.server
     # The letter keeps the order of the names from telling the order of the backups.
     path = world.place / f"{world.random.choice(string.ascii_lowercase)}{world.new_number()}"
@@ -251,7 +251,7 @@ def _backup_options(world: World, parent: Backup | str | None) -> list[str]:
     if world.chance(0.25):
         options += ["--local", "--set=io.cpu_weight=100"]
     elif world.has_sql_source and world.chance(0.4):
-        options.append(_some_connections(world))
+        options.append(some_connections(world))
     if world.chance(0.3):
         options.append(f"--compress={world.random.choice(['lz4', 'zstd:1', 'gzip:1'])}")
     if isinstance(parent, Backup):
@@ -261,7 +261,7 @@ def _backup_options(world: World, parent: Backup | str | None) -> list[str]:
     return options
 
 
-def _some_connections(world: World) -> str:
+def some_connections(world: World) -> str:
     return f"--connections={world.random.randint(1, 3)}"
 
 
@@ -309,7 +309,7 @@ def _await_journal(datadir: Path) -> None:
     time.sleep(0.3)
 
 
-def _count_kept(world: World, report: Report, count: Count) -> None:
+def count_kept(world: World, report: Report, count: Count) -> None:
     world.say(f"    it kept {report['kept_files']} files")
     if report["kept_files"]:
         world.tally[count] += 1

@@ -91,7 +91,7 @@ def lossy_failover(world: World) -> None:
     assert world.standby
     world.say(f"lose {world.primary.name}, and fail over to {world.standby.name}, which lags")
     lost_lsn = world.primary.lsn()
-    world.primary.stop()
+    world.primary.stop(world.random.choice(["fast", "immediate"]))
     world.standby.start_as_standby(None)
     _promote_standby(world)
     _perhaps_write_past(world, lost_lsn)
@@ -213,7 +213,7 @@ def _promote_standby(world: World) -> None:
     assert world.standby
     former, world.primary, world.standby = world.primary, world.standby, None
     world.primary.promote()
-    if world.has_summaries and world.chance(0.2):
+    if world.chance(0.4):
         world.standby = former
     else:
         former.remove()

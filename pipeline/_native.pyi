@@ -20,8 +20,8 @@ def first_bad_page(pages: bytes | memoryview, first_block: int, before_lsn: int,
 def first_unproved_page(pages: bytes | memoryview, first_block: int, /) -> int:
     """As `first_bad_page`, but every page must either have the right checksum or be all zeros."""
 
-def index_hash(data: bytes | memoryview, seed: int = 0, /) -> int:
-    """The 64-bit hash of PostgreSQL's hash indexes, as a little-endian server computes it."""
+def array_hashes(data: bytes | memoryview, parts: int, seed: int, /) -> bytes:
+    """For each of so many equal parts, int8send(hash_array_extended(ARRAY[part], seed)) on a little-endian server."""
 
 def differing_runs(wanted: bytes | memoryview, held: bytes | memoryview, unit_bytes: int, /) -> list[tuple[int, int]]:
     """The start and end of each run of units of `wanted` that differ in `held`, or reach past its end."""

@@ -45,7 +45,7 @@ def plan_delta(plan: Plan, server: "Server") -> "DeltaPlan":
     """Hold a directory that the user wants made right against the server."""
     # These are imported here so that other jobs, which do not need them, start sooner.
     from bbpipe.plan.delta import DeltaPlan
-    from bbpipe.stages.workdir.delta.rules import settle_against_server
+    from bbpipe.stages.workdir.delta.server_rules import settle_against_server
 
     assert plan.workdir
     settle_against_server(plan.workdir, server, plan.warn, is_forced=plan.job.target.force)

@@ -4,7 +4,6 @@ import hashlib
 import struct
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Self
 
 import msgspec
@@ -12,10 +11,11 @@ import msgspec
 from bbpipe.pgformats.checksums import digest_of
 from bbpipe.pgformats.errors import shown
 from bbpipe.pgformats.statements import bytea_array, int8_array, text_array
+from bbpipe.pipeline._native import array_hashes
 from bbpipe.pipeline.errors import DamageError, RunError
 from bbpipe.stages.server.connection import Connection
 from bbpipe.stages.server.errors import CONFLICT_WITH_RECOVERY, ServerError
-from bbpipe.stages.server.page_hashes import PageHash, array_hash, array_hash_sql, most_difference_bytes
+from bbpipe.stages.server.page_hashes import PageHash, array_hash_sql, most_difference_bytes
 from bbpipe.stages.server.transport import transport_on
 
 MAX_CHUNK_BYTES = 4 << 20
@@ -65,7 +65,7 @@ class Digest:
 
 
 _CRC32C = Digest("crc32c", "int8send(crc32c(content))", lambda data: bytes(4) + digest_of("crc32c", data)[::-1], True)
-_INDEX_HASH = Digest("hash", array_hash_sql("content", 0), partial(array_hash, seed=0))
+_INDEX_HASH = Digest("hash", array_hash_sql("content", 0), lambda data: array_hashes(data, 1, 0))
 _SHA256 = Digest("sha256", "sha256(content)", lambda data: hashlib.sha256(data).digest())
 
 

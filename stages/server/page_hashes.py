@@ -4,20 +4,14 @@ import hashlib
 import secrets
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 from typing import Self
 
 from bbpipe.pgformats.errors import FormatError
 from bbpipe.pgformats.relations import PAGE_BYTES
-from bbpipe.pipeline._native import index_hash
+from bbpipe.pipeline._native import array_hashes
 from bbpipe.stages.server.connection import Connection
 
 _LENGTH_BYTES, _NUMBER_BYTES = 4, 2
-
-
-def array_hash(data: memoryview, seed: int) -> bytes:
-    """What `array_hash_sql` gives. The hash of an array is 31 more than that of its only element."""
-    return ((index_hash(data, seed) + 31) % (1 << 64)).to_bytes(8)
 
 
 def array_hash_sql(value: str, seed: int) -> str:
@@ -29,24 +23,18 @@ def array_hash_sql(value: str, seed: int) -> str:
 class PageHash:
     expression: str
     """The SQL that gives the hash, as a bytea, of the bytea `page`."""
-    compute: Callable[[memoryview], bytes]
+    of_pages: Callable[[memoryview], bytes]
+    """Gives the hashes of one or more whole pages, one after another."""
 
     @classmethod
     def suiting(cls, connection: Connection) -> Self:
         # With a new seed for each run, two pages that had the same hash in one run are told apart in the next.
         seed = secrets.randbits(63)
-        quick, probe = (
-            cls(array_hash_sql("page", seed), partial(array_hash, seed=seed)),
-            secrets.token_bytes(PAGE_BYTES),
-        )
+        quick = cls(array_hash_sql("page", seed), lambda pages: array_hashes(pages, len(pages) // PAGE_BYTES, seed))
+        probe = secrets.token_bytes(PAGE_BYTES)
         [[answer]] = connection.call(f"SELECT {quick.expression} FROM (SELECT $1::bytea) AS t (page)", [probe])
         # A big-endian server has another hash.
-        if answer == quick.compute(memoryview(probe)):
-            return quick
-        return cls("sha256(page)", lambda page: hashlib.sha256(page).digest())
-
-    def of_pages(self, pages: memoryview) -> bytes:
-        return b"".join([self.compute(pages[start : start + PAGE_BYTES]) for start in range(0, len(pages), PAGE_BYTES)])
+        return quick if answer == quick.of_pages(memoryview(probe)) else cls("sha256(page)", _sha256_of_pages)
 
     @property
     def difference_sql(self) -> str:
@@ -54,13 +42,17 @@ class PageHash:
 
         That is the length of `whole`, and then the number and content of each page that has another hash, or none.
         """
-        size = len(self.compute(memoryview(b"")))
+        size = len(self.of_pages(memoryview(bytes(PAGE_BYTES))))
         return (
             "SELECT int4send(length(whole)) || coalesce(string_agg(int2send(number::int2) || page, ''), '') "
             f"FROM (SELECT number, substring(whole FROM number * {PAGE_BYTES} + 1 FOR {PAGE_BYTES}) AS page "
             f"FROM generate_series(0, (length(whole) + {PAGE_BYTES - 1}) / {PAGE_BYTES} - 1) AS number "
             f"OFFSET 0) AS pages WHERE {self.expression} <> substring(hashes FROM number * {size} + 1 FOR {size})"
         )
+
+
+def _sha256_of_pages(pages: memoryview) -> bytes:
+    return b"".join(hashlib.sha256(pages[at : at + PAGE_BYTES]).digest() for at in range(0, len(pages), PAGE_BYTES))
 
 
 def most_difference_bytes(length: int) -> int:

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from bbpipe.pgformats.errors import FormatError
 from bbpipe.pgformats.ranges import ATOM_BYTES, PREFIX, Range, RangeHash, RangeTable, decode_table, encode_table, joined
 from bbpipe.pgformats.wal_records import read_segment_header
-from bbpipe.pipeline._native import differing_runs
+from bbpipe.pipeline._native import array_hashes, differing_runs
 from bbpipe.stages.server.page_hashes import apply_difference
 
 PAGE = 8192
@@ -99,3 +99,9 @@ def test_difference_gives_no_byte_that_is_neither_own_nor_sent(own_pages, length
 def test_segment_header_takes_any_bytes(data):
     header = read_segment_header(data)
     assert header is None or header.lsn % header.segment_bytes == 0
+
+
+@given(st.integers(1, 19), st.integers(0, 40), st.integers(0, (1 << 63) - 1))
+def test_parts_that_are_hashed_side_by_side_get_what_each_would_alone(parts, size, seed):
+    pieces = [random.Random(seed + number).randbytes(size) for number in range(parts)]
+    assert array_hashes(b"".join(pieces), parts, seed) == b"".join(array_hashes(piece, 1, seed) for piece in pieces)

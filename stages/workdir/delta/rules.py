@@ -17,13 +17,9 @@ from bbpipe.pgformats.control import (
 )
 from bbpipe.pgformats.errors import FormatError
 from bbpipe.pgformats.label import LABEL_PATH
-from bbpipe.pgformats.lsn import WalPoint, format_lsn
-from bbpipe.pgformats.wal import history_name
 from bbpipe.pipeline.errors import RunError
 from bbpipe.pipeline.files import exists, is_directory, read_if_present
-from bbpipe.stages.server.lineage.proof import Server
-from bbpipe.stages.workdir.delta.divergence import find_parting, lead_over
-from bbpipe.stages.workdir.delta.own_wal import end_of, has_damaged, has_unarchived, last_segments, new_aside_name
+from bbpipe.stages.workdir.delta.own_wal import has_unarchived, last_segments, new_aside_name
 from bbpipe.stages.workdir.delta.stopped import require_stopped
 from bbpipe.stages.workdir.records import DeltaBegun, Origin, State
 from bbpipe.stages.workdir.tree import link_of, roots_of
@@ -56,49 +52,6 @@ def take_for_delta(workdir: Workdir, *, keeps_configuration: bool) -> None:
     workdir.stale_pid = require_stopped(directory, state.roots, state.origin.major)
 
 
-def settle_against_server(workdir: Workdir, server: Server, warn: Warn, *, is_forced: bool) -> None:
-    cluster, state, where = server.cluster, workdir.state, os.fsdecode(workdir.path)
-    _adopt(workdir, Origin(cluster.system_id, cluster.has_page_checksums, major=cluster.major), "the source")
-    if workdir.found_control is None:
-        return
-    ends = _ends_of_wal(workdir)
-    end = ends[-1]
-    if (lead := lead_over(server, end)) and not is_forced:
-        raise RunError(
-            f"{where} is ahead of the source: it {lead}",
-            "check that the hosts are not swapped, and let a source that is a standby catch up; "
-            "to give up what only this directory has, add --force (target.force)",
-        )
-    if end.timeline > max(server.history.ends):
-        warn(
-            f"timeline {end.timeline} is given up",
-            f"if the archive of its restore_command has {history_name(end.timeline)}, the standby will try to follow "
-            "that timeline; then set recovery_target_timeline = 'current'",
-        )
-    if finding := _divergence(workdir, server, ends):
-        _set_wal_aside(workdir, b"diverged", finding, warn)
-    elif has_unarchived(state.roots[WAL]):
-        _set_wal_aside(workdir, b"unarchived", "has WAL that it has not archived", warn)
-
-
-def _divergence(workdir: Workdir, server: Server, ends: list[WalPoint]) -> str | None:
-    """A directory that has since followed the source's timeline may still hold the dead end of an earlier one."""
-    wal_folder, parting = workdir.state.roots[WAL], None
-    for end in ends:
-        if (parting := find_parting(server, workdir.path, wal_folder, end)) and parting.is_certain:
-            lost = f"loses what it has from there to {format_lsn(end.lsn)}"
-            return f"has diverged from the source at {_shown(parting.point)}, and {lost}"
-    if has_damaged(wal_folder):
-        return "may have diverged from the source, which its damaged WAL cannot show"
-    if parting and _was_primary(workdir, _control_of(workdir)):
-        return f"may have diverged before {_shown(parting.point)}, which the source no longer has the WAL to show"
-    return None
-
-
-def _shown(point: WalPoint) -> str:
-    return f"{format_lsn(point.lsn)} on timeline {point.timeline}"
-
-
 def settle_against_backup(workdir: Workdir, origin: Origin, locations: Iterable[str], warn: Warn) -> None:
     """`locations` are the local folders that the backups are read from."""
     state = workdir.state
@@ -106,7 +59,7 @@ def settle_against_backup(workdir: Workdir, origin: Origin, locations: Iterable[
     if not state.origin.system_id and state.origin.backups == origin.backups:
         # The journal of an earlier release's restore names only its backups.
         state.origin = origin
-    _adopt(workdir, origin, "the backup")
+    adopt(workdir, origin, "the backup")
     places = [os.path.realpath(path) + b"/" for path in state.roots.values()]
     for location in locations:
         if (os.fsencode(os.path.realpath(location)) + b"/").startswith(tuple(places)):
@@ -116,15 +69,15 @@ def settle_against_backup(workdir: Workdir, origin: Origin, locations: Iterable[
             )
     if workdir.found_control is None:
         return
-    control = _control_of(workdir)
-    has_crashed = _was_primary(workdir, control) and not (control and control.state == SHUT_DOWN)
+    control = control_of(workdir)
+    has_crashed = was_primary(workdir, control) and not (control and control.state == SHUT_DOWN)
     if has_crashed or has_unarchived(state.roots[WAL]):
-        _set_wal_aside(workdir, b"unarchived", "may have WAL that no archive has", warn)
+        set_wal_aside(workdir, b"unarchived", "may have WAL that no archive has", warn)
 
 
 def _identity(workdir: Workdir) -> Origin:
     """Which cluster the directory is of. If its pg_control is damaged, its WAL and PG_VERSION still tell."""
-    where, control = os.fsdecode(workdir.path), _control_of(workdir)
+    where, control = os.fsdecode(workdir.path), control_of(workdir)
     version = (read_if_present(os.path.join(workdir.path, b"PG_VERSION"), 0, 16) or b"").strip()
     major = int(version) if version.isdigit() else control.major if control else 0
     if control:
@@ -155,7 +108,8 @@ def _require_own_folders(workdir: Workdir) -> None:
             )
 
 
-def _adopt(workdir: Workdir, origin: Origin, what: str) -> None:
+def adopt(workdir: Workdir, origin: Origin, what: str) -> None:
+    """Make that the directory's origin, unless it is another cluster. `what` names it in messages."""
     own, where = workdir.state.origin, os.fsdecode(workdir.path)
     hint = "check the path and the source; --delta changes only a directory of the same cluster"
     assert own
@@ -166,29 +120,20 @@ def _adopt(workdir: Workdir, origin: Origin, what: str) -> None:
     workdir.state.origin = replace(origin, is_refresh=own.is_refresh, major=origin.major or own.major)
 
 
-def _control_of(workdir: Workdir) -> ControlFile | None:
+def control_of(workdir: Workdir) -> ControlFile | None:
     with suppress(FormatError):
         return parse_control(workdir.found_control or b"")
     return None
 
 
-def _was_primary(workdir: Workdir, control: ControlFile | None) -> bool:
+def was_primary(workdir: Workdir, control: ControlFile | None) -> bool:
     """Whether it may have written WAL of its own. A copy that no server has started on has its source's state."""
     if exists(os.path.join(workdir.path, LABEL_PATH)) and workdir.stale_pid is None:
         return False
     return not control or control.state not in (SHUT_DOWN_IN_RECOVERY, IN_ARCHIVE_RECOVERY)
 
 
-def _ends_of_wal(workdir: Workdir) -> list[WalPoint]:
-    """How far the directory has come on each of its timelines, oldest first."""
-    points = list(map(end_of, last_segments(workdir.state.roots[WAL])))
-    if control := _control_of(workdir):
-        points += [control.redo, control.minimum_recovery]
-    points.sort(key=lambda point: (point.timeline, point.lsn))
-    return list({point.timeline: point for point in points if point.timeline}.values())
-
-
-def _set_wal_aside(workdir: Workdir, kind: bytes, finding: str, warn: Warn) -> None:
+def set_wal_aside(workdir: Workdir, kind: bytes, finding: str, warn: Warn) -> None:
     workdir.state.delta = DeltaBegun(name := new_aside_name(kind))
     aside = os.fsdecode(os.path.join(workdir.state.roots[WAL], name))
     warn(f"{os.fsdecode(workdir.path)} {finding}; its WAL goes to {aside}", _REMOVE_HINT)

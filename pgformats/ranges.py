@@ -62,37 +62,43 @@ class RangeHash:
         self._value = 0
         self._atom = xxh3_128()
         self._label = b""
-        self._offset = self._atom_start = 0
+        self._atom_start, self._room = 0, ATOM_BYTES
 
     def begin_file(self, path: bytes, size: int, offset: int) -> None:
         assert not offset % ATOM_BYTES
-        self._end_atom()
-        self._label, self._offset = b"\0%b\0%d\0" % (path, size), offset
-        self._atom_start = offset
+        self._end_begun_atom()
+        self._label, self._atom_start = b"\0%b\0%d\0" % (path, size), offset
         if not size:
             self._value ^= xxh3_128(self._label).intdigest()
 
-    def update(self, view: memoryview) -> None:
-        while len(view) >= (room := self._atom_start + ATOM_BYTES - self._offset):
-            self._atom.update(view[:room])
-            self._offset += room
-            self._end_atom()
-            view = view[room:]
-        self._atom.update(view)
-        self._offset += len(view)
+    def update(self, pieces: Iterable[memoryview]) -> None:
+        add, room = self._atom.update, self._room
+        for view in pieces:
+            while len(view) > room:
+                add(view[:room])
+                self._end_atom()
+                view, room = view[room:], ATOM_BYTES
+            add(view)
+            room -= len(view)
+        self._room = room
 
     def take(self) -> bytes:
         """The digest of all since the last call. A file may go on after it, if that is at the end of an atom."""
-        self._end_atom()
+        self._end_begun_atom()
         value, self._value = self._value, 0
         return value.to_bytes(_DIGEST_BYTES)
 
+    def _end_begun_atom(self) -> None:
+        if self._room < ATOM_BYTES:
+            self._end_atom()
+            self._room = ATOM_BYTES
+
     def _end_atom(self) -> None:
-        if self._offset > self._atom_start:
-            self._atom.update(b"%b%d" % (self._label, self._atom_start))
-            self._value ^= self._atom.intdigest()
-            self._atom.reset()
-            self._atom_start = self._offset
+        atom = self._atom
+        atom.update(b"%b%d" % (self._label, self._atom_start))
+        self._value ^= atom.intdigest()
+        atom.reset()
+        self._atom_start += ATOM_BYTES
 
 
 def joined(ranges: Iterable[Range], total_bytes: int) -> Iterator[Range]:

@@ -132,6 +132,9 @@ class ExtentSink(FileSink):
     def end_range(self, record: RangeEnds) -> None:
         extent = self._end_extent()
         self._append(record, len(record.ended.path))
+        if record.ended.content_bytes > self._slot_bytes:
+            # The next slice of a large file then fills whole slots, and so makes no further frame.
+            self._publish()
         self._begin(_continuation(extent, extent.offset + extent.length), aligned=True)
 
     def pause(self) -> None:

@@ -207,6 +207,30 @@ def write_summed(sink: FileSink, pieces: list[memoryview], checksum: Checksum) -
         checksum.value = offer.crc_after
 
 
+def write_split(
+    pieces: list[memoryview], count: int, write: Callable[[list[memoryview]], None], between: Callable[[], None]
+) -> None:
+    """Write the first `count` bytes, call `between`, and write the rest. An offer of `PiecesToSum` holds for both."""
+    number = 0
+    while count > len(pieces[number]):
+        count -= len(pieces[number])
+        number += 1
+    halves = [*pieces[:number], pieces[number][:count]], [pieces[number][count:], *pieces[number + 1 :]]
+    crc = pieces.crc_before if isinstance(pieces, PiecesToSum) else None
+    for half in halves:
+        if crc is None:
+            write(half)
+        else:
+            offer = PiecesToSum(half)
+            offer.crc_before, offer.crc_after = crc, None
+            write(offer)
+            crc = offer.crc_after
+        if half is halves[0]:
+            between()
+    if isinstance(pieces, PiecesToSum):
+        pieces.crc_after = crc
+
+
 def put_file(sink: FileSink, archive: int, path: bytes, content: bytes, mode: int) -> None:
     """Give a sink a small file whole."""
     sink.open(Entry(archive, Kind.FILE, path, len(content), mode))

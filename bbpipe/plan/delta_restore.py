@@ -12,12 +12,14 @@ from bbpipe.pgformats.control import CONTROL_PATH, parse_control
 from bbpipe.pgformats.errors import FormatError
 from bbpipe.pgformats.ranges import decode_table
 from bbpipe.pgformats.relations import whole_path
+from bbpipe.pipeline.errors import DamageError
 from bbpipe.plan.base import Plan
 from bbpipe.plan.delta import DeltaPlan
 from bbpipe.repository.location import Location
 from bbpipe.repository.member import Member
 from bbpipe.stages.chain import Link
 from bbpipe.stages.filters.combine import Combination
+from bbpipe.stages.filters.essentials import WAL_HINT
 from bbpipe.stages.filters.overlay import OpenPages, Overlay
 from bbpipe.stages.sources.stored.hashed import Sieve, divide_by_ranges
 from bbpipe.stages.sources.stored.reading import Reading
@@ -34,6 +36,9 @@ def plan_delta_restore(
     assert workdir
     origin = replace(origin, system_id=origin.system_id or _read_system_id(plan, members[-1]))
     settle_against_backup(workdir, origin, _local_folders(members), plan.warn)
+    if newest.wal_ranges and (record := members[-1].record) and not record.has_wal:
+        # A reader would find that only at the end, when the directory has been changed.
+        raise DamageError(f"{members[-1].location} was taken without its WAL", WAL_HINT)
     delta = DeltaPlan(plan)
     if listing := newest.listing:
         folders = set[bytes]()

@@ -14,7 +14,7 @@ from bbpipe.stages.filters.wal_check import WatchWal, wal_findings
 from bbpipe.stages.news import BackupPassed, News
 from bbpipe.stages.sink import FileSink, Filter
 
-_WAL_HINT = 'if the WAL is in an archive, set target.recovery.restore_command, or wal.method = "none"'
+WAL_HINT = 'if the WAL is in an archive, set target.recovery.restore_command, or wal.method = "none"'
 
 
 class Essentials(Fact, frozen=True):
@@ -75,7 +75,7 @@ def recovery_problems(
     if system_id not in (None, parsed.system_id):
         return [Problem("pg_control and the manifest are of different clusters")]
     findings = wal_findings(ranges, parsed.wal_segment_bytes, parsed.system_id, scans)
-    return [Problem(finding, _WAL_HINT) for finding in findings]
+    return [Problem(finding, WAL_HINT) for finding in findings]
 
 
 def chain_findings(older: ControlFile, newest: ControlFile) -> list[str]:

@@ -8,7 +8,7 @@ from bbpipe.pgformats.relations import PAGE_BYTES
 from bbpipe.pipeline.context import Context
 from bbpipe.pipeline.quantities import MIB
 from bbpipe.stages.records import RangeEnds, Turn
-from bbpipe.stages.sink import FileSink, Filter
+from bbpipe.stages.sink import FileSink, Filter, write_split
 
 RUN_BYTES, RUN_FILES = 2 * MIB, 1024
 """A run of small files ends at this size or number. A larger file has slices of its own."""
@@ -35,13 +35,16 @@ class HashRanges(Filter):
         self.onward.open(entry)
 
     def write(self, pieces: list[memoryview]) -> None:
-        if not (self._range and self._is_hashed):
+        if not (current := self._range) or not self._is_hashed:
             self.onward.write(pieces)
-        elif self._is_sliced and self._range.content_bytes + sum(map(len, pieces)) > SLICE_BYTES:
-            for view in pieces:
-                self._write_across_slices(view)
-        else:
-            self._write_hashed(pieces)
+            return
+        count, room = sum(map(len, pieces)), SLICE_BYTES - current.content_bytes
+        if self._is_sliced and count > room:
+            write_split(pieces, room, self.write, self._begin_slice)
+            return
+        self._hash.update(pieces)
+        current.content_bytes += count
+        self.onward.write(pieces)
 
     def turn(self, turn: Turn) -> None:
         self._end_range()
@@ -77,20 +80,11 @@ class HashRanges(Filter):
         self._is_hashed = is_hashed
         return self._range
 
-    def _write_hashed(self, pieces: list[memoryview]) -> None:
-        assert self._range
-        for view in pieces:
-            self._hash.update(view)
-            self._range.content_bytes += len(view)
-        self.onward.write(pieces)
-
-    def _write_across_slices(self, view: memoryview) -> None:
-        while (full := self._range) and len(view) > (room := SLICE_BYTES - full.content_bytes):
-            self._write_hashed([view[:room]])
-            self._end_range()
-            self._range, self._is_sliced = Range(full.archive, full.path, 0, full.offset + SLICE_BYTES, 0), True
-            view = view[room:]
-        self._write_hashed([view])
+    def _begin_slice(self) -> None:
+        full = self._range
+        assert full
+        self._end_range()
+        self._range, self._is_sliced = Range(full.archive, full.path, 0, full.offset + SLICE_BYTES, 0), True
 
     def _end_range(self) -> None:
         ended, self._range, self._is_sliced = self._range, None, False

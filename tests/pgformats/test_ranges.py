@@ -22,7 +22,7 @@ def digest(content, path=b"a", size=None, offset=0, step=1 << 30):
     hashed = RangeHash()
     hashed.begin_file(path, len(content) if size is None else size, offset)
     for start in range(0, len(content), step):
-        hashed.update(memoryview(content)[start : start + step])
+        hashed.update([memoryview(content)[start : start + step], memoryview(b"")])
     return hashed.take()
 
 

@@ -147,5 +147,5 @@ def _digest_of(entries: list[Entry], chunks: Iterator[memoryview | Unreadable]) 
             if isinstance(chunk, Unreadable):
                 is_whole = False
             else:
-                digest.update(chunk)
+                digest.update([chunk])
     return digest.take() if is_whole else None

@@ -61,7 +61,7 @@ class TaskReader:
             for view in _decompressed(self._take(task.range.stored_bytes), members.stored.compression):
                 content = view[max(0, start - position) : max(0, end - position)]
                 position += len(view)
-                digest.update(content)
+                digest.update([content])
                 self.sink.write([content])
             if position != end or digest.take() != task.range.digest:
                 raise FormatError("the data does not match its hash in the manifest")

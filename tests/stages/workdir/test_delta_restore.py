@@ -239,10 +239,12 @@ def test_refusals(primary, workdir):
     bbpipe("backup", primary.dsn, directory / "backup")
     bbpipe("backup", primary.dsn, workdir / "backup", "--set=target.range_hashes=false")
     assert b"bbpipe-ranges" not in (workdir / "backup/backup_manifest").read_bytes()
+    bbpipe("backup", primary.dsn, workdir / "no WAL", "--set=wal.method=none")
     before = contents(workdir)
     for code, location, target, *options in [
         (1, directory / "backup", directory),
         (1, directory, directory),
+        (3, workdir / "no WAL", directory),
         (1, workdir / "backup", workdir / "absent"),
         (2, workdir / "backup/base.tar", directory),
         (2, workdir / "backup", directory, "--salvage"),

@@ -80,7 +80,7 @@ def _use_ranges(plan: Plan, reading: Reading, delta: DeltaPlan, is_needed: Calla
             reads=delta.reads,
             is_needed=is_needed,
         )
-    if MAIN not in covered:
+    if MAIN not in covered and not backup.label.parent_start:
         plan.notice(f"{backup.store.location} has no hashes of its ranges, so all of it is read and compared")
 
 

@@ -4,7 +4,7 @@ from bbpipe.pgformats.archives import MANIFEST, STORED, Entry
 from bbpipe.pgformats.frames import SPAN_BYTES
 from bbpipe.pgformats.layout import is_paged
 from bbpipe.pgformats.ranges import SLICE_BYTES, Range, RangeHash
-from bbpipe.pgformats.relations import PAGE_BYTES
+from bbpipe.pgformats.relations import PAGE_BYTES, is_incremental
 from bbpipe.pipeline.context import Context
 from bbpipe.pipeline.quantities import MIB
 from bbpipe.stages.records import RangeEnds, Turn
@@ -22,6 +22,8 @@ class HashRanges(Filter):
         self._hash = RangeHash()
         self._range: Range | None = None
         self._is_hashed = self._is_sliced = False
+        self._has_runs = True
+        """Among incremental files, a run would be one or two tiny files, and would cost more than fetching them."""
 
     def add(self, entry: Entry) -> None:
         self._enter(entry, is_hashed=False)
@@ -57,7 +59,8 @@ class HashRanges(Filter):
     def _begin_file(self, entry: Entry) -> None:
         path, part = entry.manifest_path, entry.part or range(entry.size)
         is_sliced = entry.part is not None or entry.size > RUN_BYTES
-        is_hashed = is_paged(path) and not entry.size % PAGE_BYTES
+        self._has_runs = self._has_runs and not is_incremental(path)
+        is_hashed = (is_sliced or self._has_runs) and is_paged(path) and not entry.size % PAGE_BYTES
         if is_sliced:
             self._end_range()
         current = self._enter(entry, is_hashed=is_hashed)

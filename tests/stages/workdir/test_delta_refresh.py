@@ -337,8 +337,8 @@ def test_lost_commits_are_kept_whatever_the_former_primary_went_through(since, s
         new.sql("SELECT pg_switch_wal()")
         give_to_server(Path(shutil.copy(os.devnull, source.datadir / "standby.signal")))
         with new_cluster.adopt(source.datadir, settings={"restore_command": f"cp {new.datadir}/pg_wal/%f %p"}) as old:
+            wait_until(lambda: list(source.datadir.glob("pg_wal/00000002000*")), "it to follow")
             old.stop()
-        assert list(source.datadir.glob("pg_wal/00000002000*"))
     held = last.read_bytes()
     assert "diverged" in delta(new, source.datadir).stderr
     [kept] = source.datadir.glob(f"pg_wal/bbpipe-diverged-*/{last.name}")

@@ -8,6 +8,10 @@ import subprocess
 
 import pytest
 
+from bbpipe.pgformats.ranges import decode_table
+from bbpipe.repository.backup import Backup
+from bbpipe.repository.listing import Listing
+from bbpipe.repository.stores.folder import Folder
 from harness.account import make_server_dir
 from harness.command import Running, bbpipe
 from harness.damage import damage_at_random, put_rubbish
@@ -133,6 +137,10 @@ def test_any_backup_of_a_chain_over_any_other(seed, postgres, source, workdir):
             source.sql("UPDATE pgbench_accounts SET abalance = %s WHERE aid %% 9000 < 2", [number + 1])
         if number == 1:
             shrink_then_copy(source)
+
+    ranges = decode_table(Listing(Backup.find(Folder(str(place / "0"))).manifest).range_entries).ranges
+    later = Listing(Backup.find(Folder(str(place / "2"))).manifest).range_entries
+    assert len(ranges) < 100 and (not later or len(decode_table(later).ranges) < 50)
 
     directory = workdir / "directory"
     bbpipe("restore", place / "0", directory, f"-T{workdir}/space={workdir}/own")

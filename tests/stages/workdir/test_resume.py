@@ -130,8 +130,10 @@ def test_another_cluster_is_refused_and_damage_keeps_nothing(postgres, source, n
 def test_basebackup_retries_only_if_told_and_leaves_nothing(retries, postgres, source, workdir):
     (workdir / "more.toml").write_text(f"[source]\nretries = {retries}")
     options = {"program": "bbpipe-basebackup", "env": {"BBPIPE_CONFIG": workdir / "more.toml"}, "check": False}
+    # A role that may read files would go on over SQL, which this relay does not cut.
+    source.sql("CREATE ROLE plain LOGIN REPLICATION")
     with Relay(source.port, only="BASE_BACKUP", cut_after_bytes=MIB) as relay:
-        result = bbpipe("-d", relay.dsn, "-cfast", "-CSs1", "-D", workdir / "copy", **options)
+        result = bbpipe("-d", f"{relay.dsn} user=plain", "-cfast", "-CSs1", "-D", workdir / "copy", **options)
     assert (result.returncode, result.stderr.count("trying again")) == (1, retries), result.stderr
     assert (os.listdir(workdir), source.sql(SLOTS)) == (["more.toml"], [])
 

@@ -133,10 +133,11 @@ def leftover_copy(directory: str) -> Leftover:
     journal.lock()
     state = journal.read()
     follow_move(state, journal.directory)
-    return Leftover(_slot_in(state), partial(_give_up, journal, state))
+    return Leftover(_slot_in(state), partial(remove_unfinished_copy, journal, state))
 
 
-def _give_up(journal: Journal, state: State) -> None:
+def remove_unfinished_copy(journal: Journal, state: State) -> None:
+    """What a delta has kept, or was to keep, for the user stays."""
     make_directory = partial(os.makedirs, mode=0o700, exist_ok=True)
     if state.delta and state.delta.wal_aside:
         move_aside(state.roots[WAL], state.delta.wal_aside, make_directory)

@@ -21,8 +21,8 @@ from bbpipe.stages.targets.finish.site import Site
 from bbpipe.stages.targets.finish.syncer import Syncer
 from bbpipe.stages.workdir.delta.stopped import PID_NAME
 from bbpipe.stages.workdir.records import Origin, Places, State
-from bbpipe.stages.workdir.tree import clear_out, discard
-from bbpipe.stages.workdir.workdir import Ending, Workdir
+from bbpipe.stages.workdir.tree import clear_out
+from bbpipe.stages.workdir.workdir import Ending, Workdir, remove_unfinished_copy
 
 
 @dataclass(kw_only=True)
@@ -89,7 +89,7 @@ class JournaledLayout(Layout):
                 if ending is Ending.KEPT:
                     tell(kept_notice(self.site.path, state))
                 else:
-                    discard(journal, state)
+                    remove_unfinished_copy(journal, state)
                     self.site.remove_made(facts)
 
     def _clear(self, roots: Roots) -> None:

@@ -25,7 +25,7 @@ def test_example_config_makes_a_standby_under_load(postgres, new_cluster, workdi
     assert report["verified_files"] > 900
     assert report["received_bytes"] > report["bytes"] > 45 << 20
     assert {stage["name"] for stage in report["stages"]} >= {"receive", "parse", "write", "wal"}
-    assert len(report["warnings"]) == (postgres.major < 17)
+    assert report["warnings"] == []
     for _ in range(3):
         source.sql("UPDATE pgbench_branches SET bbalance = 1; SELECT pg_switch_wal()")
         source.sql("CHECKPOINT")

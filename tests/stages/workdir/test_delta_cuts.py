@@ -18,7 +18,7 @@ from harness.trees import is_running
 from harness.waiting import wait_until
 
 pytestmark = [pytest.mark.root, pytest.mark.needs("xfs_io")]
-SEEDS = [pytest.param(seed, marks=[pytest.mark.on_demand("cuts")] * (seed >= 4)) for seed in range(60)]
+SEEDS = [pytest.param(seed, marks=[pytest.mark.on_demand("cuts")] * (seed not in (0, 3))) for seed in range(60)]
 
 
 @pytest.fixture(scope="module")

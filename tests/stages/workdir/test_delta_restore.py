@@ -124,7 +124,9 @@ def test_same_crc32c_is_no_evidence(primary, workdir):
 
 
 @pytest.mark.pg(17)
-@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize(
+    "seed", [0, *(pytest.param(seed, marks=pytest.mark.on_demand("soak")) for seed in range(1, 3))]
+)
 def test_any_backup_of_a_chain_over_any_other(seed, postgres, source, workdir):
     source.add_tablespace("space", workdir / "space")
     fill_shrinkable(source, "space")

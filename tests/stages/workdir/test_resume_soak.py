@@ -21,7 +21,7 @@ from harness.workloads import Churn
 
 WAYS = ["interrupt", "kill", "cut", "restart", "full disk", "power cut", "failover"]
 SEGMENT_BYTES = 1024 * MIB
-SEEDS = [pytest.param(seed, marks=[pytest.mark.on_demand("soak")] * (seed > 3)) for seed in range(200)]
+SEEDS = [pytest.param(seed, marks=[pytest.mark.on_demand("soak")] * (seed > 2)) for seed in range(200)]
 
 
 def add_relation_of_two_segments(cluster):

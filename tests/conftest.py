@@ -4,6 +4,8 @@ import itertools
 import os
 import shutil
 import signal
+import subprocess
+from collections import Counter, deque
 from contextlib import ExitStack
 
 import pytest
@@ -23,6 +25,7 @@ MARKERS = [
     "pg(min_major): needs at least this PostgreSQL version",
     "modern_compression: needs a PostgreSQL that was built with lz4 and zstd",
     "needs(*programs): needs these programs on PATH",
+    "sampled: has many slow cases, of which half run only with --group rest",
     "on_demand(group): runs only with --group GROUP",
 ]
 
@@ -30,6 +33,28 @@ settings.register_profile(
     "repeatable", derandomize=True, database=None, deadline=None, suppress_health_check=[HealthCheck.too_slow]
 )
 settings.load_profile("repeatable")
+
+
+class Remover:
+    """Removing synced files mostly waits for the disk, so the next test starts meanwhile."""
+
+    def __init__(self):
+        self._pending = deque()
+
+    def remove(self, path):
+        self._pending.append(subprocess.Popen(["rm", "-rf", "--one-file-system", path]))
+        self.wait(most_pending=4)
+
+    def wait(self, most_pending=0):
+        while len(self._pending) > most_pending:
+            assert self._pending.popleft().wait() == 0
+
+
+REMOVER = Remover()
+
+
+def pytest_sessionfinish():
+    REMOVER.wait()
 
 
 def pytest_addoption(parser):
@@ -49,11 +74,20 @@ def pytest_configure(config):
 
 
 def pytest_collection_modifyitems(config, items):
-    def is_wanted(item):
-        return all(mark.args[0] in config.getoption("group") for mark in item.iter_markers("on_demand"))
+    groups, later_cases = config.getoption("group"), Counter()
 
-    config.hook.pytest_deselected(items=[item for item in items if not is_wanted(item)])
-    items[:] = filter(is_wanted, items)
+    def is_wanted(item):
+        if not all(mark.args[0] in groups for mark in item.iter_markers("on_demand")):
+            return False
+        if "rest" in groups or not item.get_closest_marker("sampled"):
+            return True
+        # Counting bits, unlike taking every other case, varies each of a test's parameters. The last case always runs.
+        later_cases[item.function] += 1
+        return (later_cases[item.function] - 1).bit_count() % 2 == 0
+
+    wanted = {item for item in reversed(items) if is_wanted(item)}
+    config.hook.pytest_deselected(items=[item for item in items if item not in wanted])
+    items[:] = [item for item in items if item in wanted]
 
 
 def pytest_runtest_setup(item):
@@ -95,7 +129,7 @@ def postgres():
 @pytest.fixture
 def workdir():
     """An empty directory on a real disk, owned by the server's account."""
-    with scratch_dir() as path:
+    with scratch_dir(remove=REMOVER.remove) as path:
         yield path
 
 
@@ -120,7 +154,7 @@ def s3():
 def new_cluster(postgres, workdir):
     """Makes running servers with the options of `Cluster.create`; `.adopt(datadir)` starts one on a copy."""
     # Depending on workdir makes servers stop before the copies that they run on are removed.
-    with scratch_dir() as home, ExitStack() as running:
+    with scratch_dir(remove=REMOVER.remove) as home, ExitStack() as running:
         paths = (home / f"cluster{number}" for number in itertools.count(1))
 
         def create(path=None, **options):

@@ -248,8 +248,11 @@ def test_few_file_descriptors(files, postgres, primary, workdir):
 def test_source_is_promoted_or_crashes(event, job, command, postgres, new_cluster, workdir):
     source = new_cluster().make_standby()
     with Running(*command(job, workdir / "copy", source.dsn), "--set=source.max_rate=12MB/s", *ONE_SHOT) as running:
-        wait_until(lambda: (workdir / "copy").exists(), "the copy to start")
+        wait_until(lambda: any((workdir / "copy").glob("base*")), "the copy to start")
+        # A promotion can take longer than the copy, so that is held up meanwhile.
+        os.killpg(running.pid, signal.SIGSTOP)
         source.promote() if event == "promotion" else source.stop("immediate")
+        os.killpg(running.pid, signal.SIGCONT)
         result = running.wait(30)
     assert (result.returncode, listing(workdir)) == (1, {})
     assert ("promoted" if event == "promotion" else "connection") in result.stderr

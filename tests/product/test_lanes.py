@@ -47,6 +47,7 @@ def shares(report, role):
 @pytest.mark.parametrize(
     ("kind", "method"), [("sql", "none"), ("sql", "gzip:1"), ("local", "lz4"), ("local", "zstd:1")]
 )
+@pytest.mark.sampled
 def test_folder_has_one_standard_archive_for_each_tablespace(kind, method, postgres, source, workdir):
     options = [*FOUR_LANES[kind], f"--compress={method}", "--set=io.cpus.read=0", "--set=io.cpus.write-2=0", "--json"]
     report = bbpipe("backup", source.dsn, workdir / "backup", *options).report

@@ -46,7 +46,8 @@ def git_url(repository):
     return f"git+{repository.as_uri()}"
 
 
-@pytest.mark.parametrize("package", [wheel, git_url])
+@pytest.mark.parametrize("package", [git_url, wheel])
+@pytest.mark.sampled
 def test_installed_package_clones_a_server(package, repository, postgres, primary, workdir):
     venv = workdir / "venv"
     run(sys.executable, "-m", "venv", "--without-pip", venv, cwd=workdir)

@@ -76,6 +76,7 @@ def test_expire_keeps_chains_strangers_and_what_is_being_written(new_cluster, wo
 
 
 @pytest.mark.parametrize("form", ["-Ft", "-Fp"])
+@pytest.mark.sampled
 def test_expire_keeps_the_older_parent_of_a_running_incremental(form, new_cluster, workdir):
     source = new_cluster()
     for name in ("1", "2", "3"):

@@ -45,6 +45,7 @@ def problems(place, **options):
 
 
 @pytest.mark.parametrize("maker", ["bbpipe", "-Ft", "-Ft -z", "-Fp", "-Ft -z -Xfetch"])
+@pytest.mark.sampled
 def test_each_cluster_in_a_folder_keeps_its_own(maker, postgres, source, new_cluster, workdir):
     """Before PostgreSQL 17 a manifest does not name its cluster."""
     other = new_cluster(fresh=True)
@@ -119,6 +120,7 @@ def test_visibly_incomplete_backup_does_not_count(maker, name, how, source, work
 
 
 @pytest.mark.parametrize("wrong", ["server ahead", "both ahead", "both behind", "pg_basebackup ahead"])
+@pytest.mark.sampled
 def test_wrong_clock_does_not_change_the_order(wrong, postgres, source, workdir):
     if not find_libfaketime():
         pytest.skip("needs libfaketime")
@@ -180,6 +182,7 @@ def test_backup_without_a_manifest_is_not_dated_by_its_files(new_cluster, workdi
 
 
 @pytest.mark.parametrize("later", ["no WAL", "stock, no WAL", pytest.param("doubtful", marks=pytest.mark.pg(17))])
+@pytest.mark.sampled
 def test_last_backup_that_is_sure_to_restore_stays(later, source, workdir):
     place = workdir / "place"
     for name in ("old", "sure"):
@@ -235,6 +238,7 @@ def test_expire_stops_if_a_chain_breaks_while_it_looks(source, workdir):
 
 
 @pytest.mark.parametrize("fault", ["archived", "absent", "middle object lost", "last object lost"])
+@pytest.mark.sampled
 def test_one_bad_old_backup_is_reported_and_the_rest_work(fault, s3, postgres, source, workdir):
     place = s3.place()
     bbpipe("backup", source.dsn, f"{place}/bad", "--set=s3.max_object_size=5MiB", env=s3.env)

@@ -5,7 +5,7 @@ import pwd
 import shutil
 import subprocess
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
@@ -49,11 +49,11 @@ def make_server_dir(path: Path) -> Path:
 
 
 @contextmanager
-def scratch_dir() -> Iterator[Path]:
+def scratch_dir(remove: Callable[[Path], None] = shutil.rmtree) -> Iterator[Path]:
     """A directory on a real disk that belongs to the server's account, removed afterwards."""
     path = make_server_dir(Path(tempfile.mkdtemp(prefix="bbpipe-", dir=SCRATCH_ROOT)))
     path.chmod(0o755)
     try:
         yield path
     finally:
-        shutil.rmtree(path)
+        remove(path)

@@ -80,6 +80,7 @@ def test_each_backup_records_who_it_is(kind, target, postgres, source, workdir):
 @needs_17
 @SOURCES
 @pytest.mark.parametrize("keeps_wal", [True, False])
+@pytest.mark.sampled
 def test_backup_from_an_abandoned_history_is_not_built_on(kind, keeps_wal, postgres, source, revive, workdir):
     place = workdir / "place"
     bbpipe("backup", source.dsn, place / "1", kind)
@@ -126,6 +127,7 @@ def test_two_backups_with_the_same_lsns_are_told_apart(keeps_wal, postgres, sour
 @needs_17
 @SOURCES
 @pytest.mark.parametrize("event", ["restart", "crash", "failover"])
+@pytest.mark.sampled
 def test_ordinary_life_costs_no_full_backup(kind, event, postgres, source, workdir):
     standby = source.make_standby() if event == "failover" else None
     source.sql("UPDATE t SET id = 0 WHERE id = 1")

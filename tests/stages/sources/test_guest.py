@@ -223,6 +223,7 @@ def test_failed_run_leaves_nobody_waiting_for_the_archiver(new_cluster, workdir)
 
 @pytest.mark.pg(18)
 @pytest.mark.parametrize("options", [FETCH, LOCAL], ids=["fetch", "local"])
+@pytest.mark.sampled
 def test_slot_does_not_count_as_idle(options, postgres, thrifty, workdir):
     source = thrifty(idle_replication_slot_timeout="1s")
     with Running(*run(source.dsn, workdir / "copy", "--set=source.max_rate=8MB/s", *options)) as running:
@@ -334,6 +335,7 @@ def forgetful(postgres):
 
 
 @pytest.mark.parametrize("options", [[], FETCH, LOCAL], ids=["stream", "fetch", "local"])
+@pytest.mark.sampled
 def test_full_copy_needs_no_history_file(options, postgres, forgetful, workdir):
     source, _ = forgetful
     result = bbpipe(*run(source.dsn, workdir / "copy", *options))

@@ -67,6 +67,7 @@ def test_same_files_as_a_replication_backup(postgres, new_cluster, workdir):
 @pytest.mark.parametrize(
     "options", [["--compress=none"], ["--compress=gzip", "--set=io.direct=off"], ["--compress=lz4"]]
 )
+@pytest.mark.sampled
 def test_tar_target(options, postgres, primary, workdir):
     bbpipe(
         "backup",
@@ -124,6 +125,7 @@ def test_session_timeouts_and_recycled_wal_do_no_harm(postgres, new_cluster, wor
 
 
 @pytest.mark.parametrize(("kind", "new_size"), [("local", 1000), ("local", 61 * MIB), ("sql", 1000)])
+@pytest.mark.sampled
 def test_files_that_vanish_grow_or_shrink_while_they_wait(postgres, new_cluster, workdir, kind, new_size):
     # At this rate each takes three seconds, so the first is still being read when its copy appears.
     source, content = new_cluster(), os.urandom(60 * MIB)
@@ -183,6 +185,7 @@ def evicted_then_seen(path, copy):
 
 @pytest.mark.pg(17)
 @pytest.mark.parametrize("from_standby", [False, True])
+@pytest.mark.sampled
 def test_chain_under_a_hard_workload(from_standby, postgres, new_cluster, workdir):
     primary = new_cluster()
     churn = Churn(primary, seed=1)

@@ -39,6 +39,7 @@ def damage(path, marker=b"", shift=0):
         pytest.param("-Ft -Zserver-zstd", marks=pytest.mark.modern_compression),
     ],
 )
+@pytest.mark.sampled
 def test_stock_backup_with_a_tablespace(options, postgres, new_cluster, workdir):
     source = new_cluster()
     oid = source.add_tablespace("space", workdir / "old")

@@ -138,6 +138,7 @@ def spoil(data):
 
 
 @pytest.mark.parametrize("method", ["stream", "fetch", "local"])
+@pytest.mark.sampled
 def test_damaged_wal_fails_the_backup(method, source, workdir):
     def spoil_source():
         source.sql("SELECT pg_switch_wal()")
@@ -154,6 +155,7 @@ def test_damaged_wal_fails_the_backup(method, source, workdir):
 
 
 @pytest.mark.parametrize("form", ["tar", "plain", "one tar"])
+@pytest.mark.sampled
 def test_damaged_wal_fails_verify_and_restore(form, source, postgres, workdir):
     backup = workdir / "backup"
     assert back_up_around_mark(source, source.dsn, backup).returncode == 0

@@ -37,6 +37,7 @@ def kill(source, *arguments, env=None):
 
 @pytest.mark.parametrize("name", ["fixed", "{time}"])
 @pytest.mark.parametrize("store", ["folder", "s3"])
+@pytest.mark.sampled
 def test_next_backup_takes_over_the_replication_slot(store, name, s3, postgres, new_cluster, workdir):
     source, place = new_cluster(), s3.place() if store == "s3" else workdir / "backups"
     kill(source, "backup", f"{place}/{name}", *WITH_SLOT, env=s3.env)

@@ -77,6 +77,7 @@ def test_backup_outlasts_an_outage_that_is_longer_than_the_servers_timeouts(s3, 
 @pytest.mark.parametrize(
     ("command", "fault"), [(["list"], "502"), (["list"], "reset"), (["expire", "--keep=1"], "unavailable")]
 )
+@pytest.mark.sampled
 def test_outage_at_the_first_request_is_ridden_out(command, fault, s3):
     with unreliable(s3, Outage("GET", [fault], 2)) as store:
         assert RETRYING in bbpipe(*command, s3.place(), env=store.env).stderr
@@ -121,6 +122,7 @@ def test_clean_up_does_not_wait_again_when_the_time_is_used_up(s3, source):
 
 
 @pytest.mark.parametrize("moment", ["upload", "commit", "clean-up"])
+@pytest.mark.sampled
 def test_signal_ends_a_backup_during_an_outage(moment, s3, source):
     place = s3.place()
     trigger = {"upload": "partNumber", "commit": "/backup_manifest ", "clean-up": "DELETE"}[moment]

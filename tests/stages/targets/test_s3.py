@@ -140,6 +140,7 @@ def test_interrupted_upload_is_aborted_and_never_finished(victim, s3, primary):
 
 
 @pytest.mark.parametrize("next_name", ["1", "2"])
+@pytest.mark.sampled
 def test_next_run_removes_what_a_killed_one_left(next_name, s3, primary):
     place = s3.place()
     with uploading(s3, primary, place, s3.env) as running:

@@ -80,6 +80,7 @@ def test_same_command_finishes_after_a_power_cut(seed, failover, postgres):
 
 @pytest.mark.parametrize("sync", ["auto", "fsync"])
 @pytest.mark.parametrize("way", ["refresh", "restore"])
+@pytest.mark.sampled
 def test_equal_pages_that_were_only_in_the_cache_survive_a_power_cut(way, sync, failover, postgres):
     _, new, backup = failover
     with loop_image("xfs") as image:

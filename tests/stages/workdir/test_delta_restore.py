@@ -62,6 +62,7 @@ def wal_bytes(directory):
     ],
     ids=" ".join,
 )
+@pytest.mark.sampled
 def test_damage_comes_right_and_what_is_held_is_not_fetched(options, postgres, primary, workdir):
     backup, plain, directory = workdir / "backup", workdir / "plain", workdir / "directory"
     bbpipe("backup", primary.dsn, backup, *options)
@@ -90,6 +91,7 @@ def test_damage_comes_right_and_what_is_held_is_not_fetched(options, postgres, p
 @pytest.mark.parametrize(
     "options", [["-Fp"], ["-Ft", "-z"], ["-Ft", "--no-manifest"], ["-Ft", "-z", "-Xfetch"]], ids=" ".join
 )
+@pytest.mark.sampled
 def test_foreign_backup_is_read_and_compared(options, primary, new_cluster, workdir):
     backup, plain, directory = workdir / "backup", workdir / "plain", workdir / "directory"
     primary.run("pg_basebackup", "-D", backup, "-cfast", "--no-sync", *options)

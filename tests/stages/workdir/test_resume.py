@@ -88,6 +88,7 @@ def test_next_run_adopts_what_a_killed_one_left_and_a_second_run_is_kept_out(pos
 
 @pytest.mark.pg(17)
 @pytest.mark.parametrize("obstacle", ["summaries off", "summaries expired", "no SQL", "damaged journal"])
+@pytest.mark.sampled
 def test_without_summaries_it_compares_and_without_sql_it_starts_over(obstacle, postgres, source, workdir):
     break_once_kept("clone", source, workdir, source.path_of("pgbench_accounts"))
     (workdir / "mine.txt").write_text("not bbpipe's")
@@ -139,6 +140,7 @@ def test_basebackup_retries_only_if_told_and_leaves_nothing(retries, postgres, s
 
 
 @pytest.mark.parametrize("is_chain", [False, pytest.param(True, marks=pytest.mark.pg(17))])
+@pytest.mark.sampled
 def test_interrupted_restore_writes_no_finished_file_again(is_chain, postgres, source, workdir):
     for number in range(8):
         source.sql(f"CREATE TABLE t{number} AS TABLE pgbench_accounts")
@@ -183,6 +185,7 @@ def test_resumed_restore_of_a_chain_writes_a_shortened_file_again(postgres, sour
 
 @pytest.mark.pg(17)
 @pytest.mark.parametrize("name", ["base", "base/5", "pg_stat_tmp"])
+@pytest.mark.sampled
 def test_standby_with_a_linked_folder_is_refused_untouched(name, source, workdir):
     standby = source.make_standby()
     standby.stop()
@@ -238,6 +241,7 @@ def test_refresh_keeps_what_is_the_standbys_own(postgres, source, new_cluster, w
 
 @pytest.mark.pg(17)
 @pytest.mark.parametrize("cause", ["system identifier", "diverged", "summarize_wal", "page checksums"])
+@pytest.mark.sampled
 def test_refresh_refuses_with_the_directory_untouched(cause, source, new_cluster):
     standby, other = source.make_standby(), source
     if cause == "diverged":

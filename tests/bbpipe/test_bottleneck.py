@@ -7,6 +7,7 @@ from contextlib import suppress
 
 import pytest
 
+from harness.checkout import CHECKOUT
 from harness.command import Running, bbpipe
 from harness.images import MIB, loop_image, throttled
 from harness.links import SERVER_ADDRESS, shaped_links
@@ -46,8 +47,10 @@ def test_slow_stage(stage, verdict, source, workdir):
         assert hobble(running, lambda: running.stage_pids().get(stage))["bottleneck"] == verdict
 
 
-def test_rate_limit(primary, workdir):
-    result = bbpipe("clone", primary.dsn, workdir / "copy", "--set=source.max_rate=15MB/s")
+def test_rate_limit(primary):
+    """It writes nothing, since a disk that other tests keep busy could be the true bottleneck."""
+    job = ["--config", CHECKOUT / "configs/network-test.toml", f"--set=source.dsn={primary.dsn}"]
+    result = bbpipe("run", *job, "--set=source.max_rate=10MB/s")
     assert "bottleneck: rate limit (raise or remove source.max_rate)" in result.stderr
 
 

@@ -1,6 +1,7 @@
 """The names that bbpipe gives to what it stores: archives, their numbered objects, and its own marks."""
 
 import re
+import time
 
 from bbpipe.pgformats.archives import MAIN, MANIFEST_NAME, WAL
 
@@ -18,6 +19,11 @@ EXPIRED_NAME = b"expired" + UNFINISHED
 PART_NAME = re.compile(
     rb"(?P<archive>(?P<stem>base|pg_wal|[1-9]\d{0,9})\.tar(?P<suffix>\.gz|\.lz4|\.zst)?)(?:\.(?P<number>\d{6}))?"
 )
+
+
+def time_stamp(seconds: float | None = None) -> str:
+    """That time, or the present one, as it stands in a name."""
+    return time.strftime("%Y%m%dT%H%M%SZ", time.gmtime(seconds))
 
 
 def archive_number(stem: bytes) -> int:

@@ -2,7 +2,6 @@
 
 import os
 import re
-import time
 from collections.abc import Iterator, Sequence
 from typing import get_args
 
@@ -14,8 +13,8 @@ from bbpipe.pgformats.recovery import TARGET_DEFAULTS
 from bbpipe.pipeline.errors import Problem, UsageError
 from bbpipe.plan.base import source_kind
 from bbpipe.repository.location import Location, absolute_location
+from bbpipe.repository.names import time_stamp
 
-TIME_FORMAT = "%Y%m%dT%H%M%SZ"
 MAX_LABEL_TEXT_BYTES = 1024
 
 SOURCE_SETTINGS = (
@@ -58,7 +57,7 @@ def settle(job: Job, now_seconds: float) -> Job:
     streams = target.type not in _ON_SERVER and not Location(target.path).is_stdio
     wal = replace(wal, method=wal.method or ("stream" if streams else "fetch"))
     UsageError.raise_for([*_misplaced(job), *_contradictions(replace(job, wal=wal))])
-    stamp = time.strftime(TIME_FORMAT, time.gmtime(now_seconds))
+    stamp = time_stamp(now_seconds)
     # {time} becomes the time stamp, and {{time}} becomes a literal {time}.
     path = "{time}".join(part.replace("{time}", stamp) for part in target.path.split("{{time}}"))
     target = replace(

@@ -7,7 +7,6 @@ from msgspec.structs import replace
 
 from bbpipe.pgformats.archives import WAL
 from bbpipe.pgformats.label import LABEL_PATH
-from bbpipe.pgformats.layout import is_paged
 from bbpipe.pgformats.lsn import WalPoint, format_lsn
 from bbpipe.pgformats.relations import parse_relation_path
 from bbpipe.pgformats.wal import NO_END
@@ -28,7 +27,7 @@ from bbpipe.stages.workdir.earlier import Say, announce, other_origin
 from bbpipe.stages.workdir.high_water import is_on
 from bbpipe.stages.workdir.records import Dropped, Origin, State, Witnessed
 from bbpipe.stages.workdir.standby import started_seconds_of_backup
-from bbpipe.stages.workdir.tree import walk
+from bbpipe.stages.workdir.tree import has_paged_files
 from bbpipe.stages.workdir.workdir import Workdir
 
 
@@ -71,8 +70,7 @@ def _is_to_be_compared(workdir: Workdir, server: Server) -> bool:
     state = workdir.state
     if state.kept or state.is_refresh or not (workdir.can_resume and server.sql and server.cluster.has_usual_sizes):
         return False
-    has_pages = any(is_paged(path) for path, _ in walk(state.roots))
-    return has_pages and may_read_files(server.sql)
+    return has_paged_files(state.roots) and may_read_files(server.sql)
 
 
 def _check_files(workdir: Workdir, server: Server, say: Say) -> str | None:

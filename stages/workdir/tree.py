@@ -8,7 +8,7 @@ from contextlib import suppress
 from msgspec.structs import replace
 
 from bbpipe.pgformats.archives import MAIN, WAL, Entry
-from bbpipe.pgformats.layout import is_postgres_path
+from bbpipe.pgformats.layout import is_paged, is_postgres_path
 from bbpipe.pgformats.path_map import PathMap
 from bbpipe.pgformats.tar import Kind
 from bbpipe.pipeline.errors import RunError
@@ -117,6 +117,11 @@ def own_files(state: State) -> Iterator[tuple[bytes, os.DirEntry[bytes]]]:
             raise RunError(f"cannot change the directory in place: {os.fsdecode(entry.path)} is a link", LINK_HINT)
         if entry.is_file(follow_symlinks=False):
             yield path, entry
+
+
+def has_paged_files(roots: RootPaths) -> bool:
+    """Whether there is anything that a later run could compare."""
+    return any(is_paged(path) for path, _ in walk(roots))
 
 
 def gone_tablespaces(state: State, roots: RootPaths) -> tuple[bytes, ...]:

@@ -8,7 +8,6 @@ from functools import partial
 
 from bbpipe.pgformats.archives import WAL
 from bbpipe.pgformats.control import CONTROL_PATH
-from bbpipe.pgformats.layout import is_paged
 from bbpipe.pipeline.errors import EXIT_DAMAGED, RunError
 from bbpipe.pipeline.files import exists
 from bbpipe.pipeline.messages import Facts, RunEnded
@@ -20,7 +19,7 @@ from bbpipe.stages.workdir.delta.present import Present
 from bbpipe.stages.workdir.delta.replaced import Replaced
 from bbpipe.stages.workdir.journal import Journal
 from bbpipe.stages.workdir.records import State
-from bbpipe.stages.workdir.tree import discard, follow_move, walk
+from bbpipe.stages.workdir.tree import discard, follow_move, has_paged_files
 
 
 class Ending(Enum):
@@ -114,7 +113,7 @@ class Workdir(RunNote):
     def _is_worth_comparing(self, facts: Facts) -> bool:
         if facts.posted(RunEnded).exit_code == EXIT_DAMAGED or not (self.can_compare or facts.latest(Comparable)):
             return False
-        return any(is_paged(path) for path, _ in walk(self.state_after(facts).roots))
+        return has_paged_files(self.state_after(facts).roots)
 
     def _is_free(self) -> bool:
         """A journal that this run did not announce is still its own, unless another run holds the lock."""

@@ -2,7 +2,6 @@
 
 import os
 import re
-import time
 from bisect import bisect_left
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -12,6 +11,7 @@ from bbpipe.pgformats.lsn import WalPoint
 from bbpipe.pgformats.wal import parse_segment_name
 from bbpipe.pgformats.wal_records import WAL_PAGE_BYTES, SegmentHeader, is_page_at, read_records, read_segment_header
 from bbpipe.pipeline.files import read_if_present, sync_path
+from bbpipe.repository.names import time_stamp
 
 _HEADER_BYTES = 40
 _LAST_RECORDS_BYTES = 32 * WAL_PAGE_BYTES
@@ -61,7 +61,7 @@ def has_unarchived(folder: bytes) -> bool:
 
 def new_aside_name(kind: bytes) -> bytes:
     """A folder of this name in pg_wal is ignored by a server, by a backup and by pg_verifybackup."""
-    return b"bbpipe-%b-%b" % (kind, time.strftime("%Y%m%dT%H%M%SZ", time.gmtime()).encode())
+    return b"bbpipe-%b-%b" % (kind, time_stamp().encode())
 
 
 def move_aside(folder: bytes, aside_name: bytes, make_directory: Callable[[bytes], None]) -> None:

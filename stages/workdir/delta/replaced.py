@@ -8,7 +8,6 @@ import filecmp
 import os
 import re
 import shutil
-import time
 from collections.abc import Callable, Container
 from contextlib import suppress
 
@@ -16,7 +15,7 @@ from bbpipe.pgformats.archives import EDITABLE, MAIN
 from bbpipe.pgformats.settings import CONF_PATH, read_configuration
 from bbpipe.pipeline._native import syncfs
 from bbpipe.pipeline.files import opened, sync_path
-from bbpipe.repository.names import JOURNAL_NAME, UNFINISHED
+from bbpipe.repository.names import JOURNAL_NAME, UNFINISHED, time_stamp
 from bbpipe.stages.configuration.files import DirectoryFiles
 from bbpipe.stages.workdir.records import State
 from bbpipe.stages.workdir.tree import RootPaths, is_own, locate, walk
@@ -30,7 +29,7 @@ class Replaced:
         self._roots = roots
         self._directory = roots[MAIN]
         self._make_directory = make_directory
-        stamp = time.strftime("%Y%m%dT%H%M%SZ", time.gmtime()).encode()
+        stamp = time_stamp().encode()
         self._folder = os.path.join(self._directory, b"%b%b-%d%b" % (_PREFIX, stamp, os.getpid(), UNFINISHED))
 
     def make_way(self, state: State, may_come: Callable[[bytes], bool]) -> None:

@@ -70,7 +70,7 @@ def settle_against_backup(workdir: Workdir, origin: Origin, locations: Iterable[
     if workdir.found_control is None:
         return
     control = control_of(workdir)
-    has_crashed = was_primary(workdir, control) and not (control and control.state == SHUT_DOWN)
+    has_crashed = was_primary(workdir) and not (control and control.state == SHUT_DOWN)
     if has_crashed or has_unarchived(state.roots[WAL]):
         set_wal_aside(workdir, b"unarchived", "may have WAL that no archive has", warn)
 
@@ -126,10 +126,11 @@ def control_of(workdir: Workdir) -> ControlFile | None:
     return None
 
 
-def was_primary(workdir: Workdir, control: ControlFile | None) -> bool:
+def was_primary(workdir: Workdir) -> bool:
     """Whether it may have written WAL of its own. A copy that no server has started on has its source's state."""
     if exists(os.path.join(workdir.path, LABEL_PATH)) and workdir.stale_pid is None:
         return False
+    control = control_of(workdir)
     return not control or control.state not in (SHUT_DOWN_IN_RECOVERY, IN_ARCHIVE_RECOVERY)
 
 

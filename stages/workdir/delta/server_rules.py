@@ -48,7 +48,7 @@ def _divergence(workdir: Workdir, server: Server, ends: list[WalPoint]) -> str |
             return f"has diverged from the source at {_shown(parting.point)}, and {lost}"
     if has_damaged(wal_folder):
         return "may have diverged from the source, which its damaged WAL cannot show"
-    if parting and was_primary(workdir, control_of(workdir)):
+    if parting and was_primary(workdir):
         return f"may have diverged before {_shown(parting.point)}, which the source no longer has the WAL to show"
     return None
 

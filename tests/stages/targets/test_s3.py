@@ -68,14 +68,20 @@ def test_archive_that_is_removed_during_the_backup_fails_it(store, s3, new_clust
     source, place = new_cluster(), s3.place() if store == "s3" else workdir / "backup"
     source.add_tablespace("space", workdir / "space")
     name = f"{source.sql('SELECT max(oid) FROM pg_tablespace')[0][0]}.tar"
+
+    def remove_once_the_next_is_complete(method, path):
+        """Any sooner, the check of the archive's own size might miss it first."""
+        if method == "HEAD" and path.endswith("/base.tar"):
+            s3.delete(place, name)
+
     with (
         Relay(source.port, only="BASE_BACKUP", stall_after_bytes=16 * MIB) as relay,
+        unreliable(s3, remove_once_the_next_is_complete) as route,
         # With syncing on, a folder's next round might miss the file first.
-        Running("backup", relay.dsn, place, "--set=io.sync=off", env=s3.env) as running,
+        Running("backup", relay.dsn, place, "--set=io.sync=off", env=route.env) as running,
     ):
         if store == "s3":
             wait_until(lambda: name in s3.keys(place), "the tablespace's archive")
-            s3.delete(place, name)
         else:
             wait_until((place / "base.tar.unfinished").exists, "the next archive")
             wait_until(lambda: 0 < (place / f"{name}.unfinished").stat().st_size < 4096, "the first to get its size")

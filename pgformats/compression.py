@@ -52,6 +52,16 @@ def compress_frame(method: Method, data: memoryview) -> bytes:
     return deflater.compress(data) + deflater.flush(zlib_ng.Z_SYNC_FLUSH)
 
 
+def compress_checked(method: Method, data: bytes | memoryview) -> bytes:
+    """Compress `data` into one lz4 or zstd frame with a checksum, by which the standard programs notice damage."""
+    if method.compression == "zstd":
+        parameter = zstd.CompressionParameter
+        options = {parameter.compression_level.value: method.level, parameter.checksum_flag.value: 1}
+        return zstd.compress(data, options=options)
+    frame: bytes = lz4.frame.compress(data, method.level, lz4.frame.BLOCKSIZE_MAX256KB, content_checksum=True)
+    return frame
+
+
 class Decompressor:
     """Decompresses a stream of any number of frames or gzip members, which may be split anywhere.
 

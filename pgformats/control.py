@@ -9,6 +9,7 @@ from bbpipe.pgformats.errors import FormatError
 from bbpipe.pgformats.lsn import WalPoint
 from bbpipe.pgformats.relations import PAGE_BYTES, SEGMENT_BLOCKS
 from bbpipe.pgformats.wal import SEGMENT_SIZES
+from bbpipe.pgformats.wal_events import Checkpoint
 
 CONTROL_PATH = b"global/pg_control"
 CONTROL_BYTES = 8192
@@ -40,6 +41,8 @@ class ControlFile(msgspec.Struct, frozen=True):
     wal_segment_bytes: int
     checksum_version: int
     """0 if pages have no checksums."""
+    checkpoint: Checkpoint | None = None
+    """The last checkpoint, or the one that the last restartpoint was made at."""
 
     @property
     def major(self) -> int:
@@ -49,6 +52,10 @@ class ControlFile(msgspec.Struct, frozen=True):
     @property
     def has_usual_sizes(self) -> bool:
         return (self.page_bytes, self.segment_blocks) == (PAGE_BYTES, SEGMENT_BLOCKS)
+
+    @property
+    def is_in_recovery(self) -> bool:
+        return self.state in (IN_ARCHIVE_RECOVERY, SHUT_DOWN_IN_RECOVERY)
 
     @property
     def redo(self) -> WalPoint:
@@ -71,4 +78,6 @@ def parse_control(data: bytes) -> ControlFile:
         raise FormatError("pg_control does not match its own checksum")
     if control.wal_segment_bytes not in SEGMENT_SIZES:
         raise FormatError(f"pg_control gives the impossible WAL segment size {control.wal_segment_bytes}")
-    return control
+    return msgspec.structs.replace(
+        control, checkpoint=Checkpoint.parse(int.from_bytes(data[32:40], "little"), data[40:])
+    )

@@ -8,13 +8,12 @@ import struct
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from bbpipe.pgformats.wal_records import INFO_AT, OTHER_HEADER_BYTES, RECORD_HEADER_BYTES
+from bbpipe.pgformats.wal_records import INFO_AT, main_data
 
 DATABASE_MANAGER = 4
 RECORD_START_BYTES = 256
 """How much of a record is needed here. It has room for the drop of a database that was in over 50 tablespaces."""
 
-_SHORT_DATA = 255
 _FILE_COPY, _WAL_LOG = 0x00, 0x10
 
 
@@ -48,8 +47,5 @@ def unrecoverable_databases(records: Iterable[bytes], major: int) -> list[int]:
 
 def _numbers_in(record: bytes) -> tuple[int, ...]:
     """The record's data, which is all numbers of 32 bits."""
-    offset = RECORD_HEADER_BYTES
-    while offset < len(record) and record[offset] in OTHER_HEADER_BYTES:
-        offset += OTHER_HEADER_BYTES[record[offset]]
-    data = record[offset + (2 if record[offset : offset + 1] == bytes([_SHORT_DATA]) else 5) :]
+    data = main_data(record)
     return struct.unpack_from(f"<{len(data) // 4}I", data)

@@ -8,12 +8,16 @@ import msgspec
 from bbpipe.pgformats.settings import Setting, format_setting, is_true
 
 STANDBY_SIGNAL, RECOVERY_SIGNAL = SIGNAL_FILES = b"standby.signal", b"recovery.signal"
+STOP_SETTINGS = (
+    "recovery_target",
+    "recovery_target_lsn",
+    "recovery_target_name",
+    "recovery_target_time",
+    "recovery_target_xid",
+)
+"""At most one of these says where recovery stops."""
 TARGET_DEFAULTS = {
-    "recovery_target": "",
-    "recovery_target_lsn": "",
-    "recovery_target_name": "",
-    "recovery_target_time": "",
-    "recovery_target_xid": "",
+    **dict.fromkeys(STOP_SETTINGS, ""),
     "recovery_target_action": "pause",
     "recovery_target_inclusive": "on",
     "recovery_target_timeline": "latest",
@@ -73,6 +77,16 @@ def with_settings(auto_conf: bytes, settings: Mapping[str, str]) -> bytes:
     if settings and auto_conf and not auto_conf.endswith(b"\n"):
         auto_conf += b"\n"
     return auto_conf + settings_text(dict(sorted(settings.items(), key=lambda item: item[1] != "")))
+
+
+class RecoveryReport(msgspec.Struct, frozen=True, kw_only=True):
+    """Where a restored server will stop its recovery."""
+
+    backup: str
+    timeline: int
+    lsn: str
+    last_commit: str | None
+    action: str | None
 
 
 class RecoverySettings(msgspec.Struct, frozen=True):

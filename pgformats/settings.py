@@ -114,9 +114,10 @@ def is_outside(path: bytes) -> bool:
     return (path + b"/").startswith((b"/", b"../"))
 
 
-def read_configuration(files: ConfigurationFiles, home: bytes | None = None) -> Configuration:
+def read_configuration(files: ConfigurationFiles, home: bytes | None = None, main: bytes = CONF_PATH) -> Configuration:
+    """`main` is where postgresql.conf lies."""
     configuration = Configuration(files, home)
-    for path in (CONF_PATH, AUTO_CONF_PATH):
+    for path in (main, AUTO_CONF_PATH):
         _read_file(configuration, path, ())
     return configuration
 

@@ -69,6 +69,15 @@ class History(msgspec.Struct, frozen=True):
         """Whether all the WAL that led up to `point` is part of this history."""
         return point.lsn <= self.ends.get(point.timeline, -1)
 
+    @property
+    def timeline(self) -> int:
+        """The current one."""
+        return next(reversed(self.ends))
+
+    def start_of(self, timeline: int) -> int:
+        """The LSN at which a timeline branched off, or 0 for the oldest."""
+        return max((end for earlier, end in self.ends.items() if earlier < timeline), default=0)
+
     def timeline_at(self, lsn: int) -> int:
         return next(timeline for timeline, end in self.ends.items() if lsn < end)
 

@@ -27,6 +27,7 @@ OTHER_HEADER_BYTES = {252: 5, 253: 3}
 
 Any other id above `_MAX_BLOCK_ID` starts the header of the main data, which is always the last header.
 """
+_SHORT_DATA = 255
 _HAS_IMAGE, _SAME_RELATION = 0x10, 0x80
 _HAS_HOLE, _IS_COMPRESSED = 0x01, 0x1C
 
@@ -109,6 +110,14 @@ def read_records(data: bytes, lsn: int) -> Iterator[WalRecord]:
                 if not _is_intact(record):
                     break
                 yield WalRecord(held_lsn, address + offset, record)
+
+
+def main_data(record: bytes) -> bytes:
+    """The data of a record that names no block, as far as `record` has it."""
+    offset = RECORD_HEADER_BYTES
+    while offset < len(record) and record[offset] in OTHER_HEADER_BYTES:
+        offset += OTHER_HEADER_BYTES[record[offset]]
+    return record[offset + (2 if record[offset : offset + 1] == bytes([_SHORT_DATA]) else 5) :]
 
 
 def _length_of(record: bytes) -> int:

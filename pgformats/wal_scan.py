@@ -16,11 +16,11 @@ from bbpipe.pipeline._native import skip_wal_records
 MAX_FAULTS = 16
 """The most faults that a scan lists. Any further fault widens the last one."""
 
-_MAGICS = (0xD106, 0xD10D, 0xD110, 0xD113, 0xD116, 0xD118)
-"""The magic numbers of WAL pages in PostgreSQL 13 to 18."""
+MAJORS = {0xD106: 13, 0xD10D: 14, 0xD110: 15, 0xD113: 16, 0xD116: 17, 0xD118: 18}
+"""PostgreSQL's version, by the magic number of its WAL pages."""
 _PAGE_HEADER, _LONG_HEADER = struct.Struct("<HHIQI4x"), struct.Struct("<H22xQII")
 _CONTINUES, _IS_LONG, _IS_REMOVABLE, _OVERWRITES = 1, 2, 4, 8
-_PAGE_SIZES = [1 << bits for bits in range(10, 17)]
+PAGE_SIZES = [1 << bits for bits in range(10, 17)]
 _SWITCH = 0x40
 _ZEROS_BYTES = 1 << 20
 
@@ -125,7 +125,7 @@ class Scanner:
     def _begin(self) -> None:
         """Check the long header of the first page, and learn the size of the pages from it."""
         self._magic, system_id, size, self._page_bytes = _LONG_HEADER.unpack(self._held)
-        if self._magic in _MAGICS and size == self._scan.size and self._page_bytes in _PAGE_SIZES:
+        if self._magic in MAJORS and size == self._scan.size and self._page_bytes in PAGE_SIZES:
             self._scan.system_id = system_id
         else:
             self._fault(self._lsn, self._lsn + self._scan.size)

@@ -1,5 +1,6 @@
 """Operations on files and directories that several stages need: reading, syncing, locking and direct I/O."""
 
+import errno
 import fcntl
 import os
 import stat
@@ -18,6 +19,16 @@ def opened(path: bytes) -> Iterator[int]:
         yield fd
     finally:
         os.close(fd)
+
+
+def open_nameless(folder: bytes) -> int | None:
+    """Make a file that vanishes with its process unless it is linked. Return None if the filesystem has no such."""
+    try:
+        return os.open(folder, os.O_TMPFILE | os.O_RDWR, 0o600)
+    except OSError as error:
+        if error.errno not in (errno.EOPNOTSUPP, errno.EISDIR):
+            raise
+    return None
 
 
 def read_if_present(path: bytes, offset: int = 0, length: int = -1) -> bytes | None:

@@ -1,9 +1,12 @@
-/* The checksums of the WAL records on one page. There can be hundreds, which is too many for Python. */
+/* The checksums of WAL records. A page can have hundreds, which is too many for Python. */
 #include "native.h"
 
 #include <endian.h>
 #include <stdint.h>
 #include <string.h>
+#ifdef __x86_64__
+#include <nmmintrin.h>
+#endif
 
 #define HEADER_BYTES 24
 #define MANAGER_AT 17
@@ -13,7 +16,7 @@
 /* tables[n][b] is the CRC32C of byte b and n zeros, so that eight look-ups take in a word. */
 static uint32_t tables[8][256];
 
-static uint32_t update(uint32_t crc, const unsigned char *data, size_t count)
+static uint32_t update_by_table(uint32_t crc, const unsigned char *data, size_t count)
 {
     for (; count >= 8; data += 8, count -= 8) {
         uint64_t word;
@@ -28,6 +31,23 @@ static uint32_t update(uint32_t crc, const unsigned char *data, size_t count)
         crc = tables[0][(crc ^ *data++) & 0xFF] ^ crc >> 8;
     return crc;
 }
+
+#ifdef __x86_64__
+__attribute__((target("sse4.2"))) static uint32_t update_by_cpu(uint32_t crc, const unsigned char *data, size_t count)
+{
+    for (; count >= 8; data += 8, count -= 8) {
+        uint64_t word;
+
+        memcpy(&word, data, 8);
+        crc = _mm_crc32_u64(crc, word);
+    }
+    while (count--)
+        crc = _mm_crc32_u8(crc, *data++);
+    return crc;
+}
+#endif
+
+uint32_t (*update_crc32c)(uint32_t crc, const unsigned char *data, size_t count) = update_by_table;
 
 static uint32_t number_at(const unsigned char *data)
 {
@@ -50,7 +70,7 @@ static PyObject *skip_wal_records(PyObject *module, PyObject *args)
 
         if (length <= HEADER_BYTES || length > (size_t)(page.len - offset) ||
             record[MANAGER_AT] == DATABASE_MANAGER ||
-            ~update(update(~0u, record + HEADER_BYTES, length - HEADER_BYTES), record, CHECKSUM_AT) !=
+            ~update_crc32c(update_crc32c(~0u, record + HEADER_BYTES, length - HEADER_BYTES), record, CHECKSUM_AT) !=
                 number_at(record + CHECKSUM_AT))
             break;
         offset += (length + 7) & ~(size_t)7;
@@ -75,5 +95,9 @@ int add_records(PyObject *module)
                 tables[bit / 8][byte] = crc;
         }
     }
+#ifdef __x86_64__
+    if (__builtin_cpu_supports("sse4.2"))
+        update_crc32c = update_by_cpu;
+#endif
     return PyModule_AddFunctions(module, functions);
 }

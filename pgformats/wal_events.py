@@ -1,0 +1,138 @@
+"""Reads the WAL records at which recovery can stop, and those that tie a backup to the WAL, in PostgreSQL 13 to 18."""
+
+import struct
+from datetime import datetime, timedelta
+
+import msgspec
+
+from bbpipe.pgformats.errors import FormatError
+from bbpipe.pgformats.wal import POSTGRES_EPOCH_SECONDS
+from bbpipe.pgformats.wal_records import INFO_AT, MANAGER_AT, main_data
+
+MICROSECONDS = 1_000_000
+EPOCH_MICROSECONDS = POSTGRES_EPOCH_SECONDS * MICROSECONDS
+
+_LOG_MANAGER, _TRANSACTION_MANAGER = 0, 1
+_SHUTDOWN_CHECKPOINT, _ONLINE_CHECKPOINT, _BACKUP_END, _RESTORE_POINT, _END_OF_RECOVERY = 0x00, 0x10, 0x50, 0x70, 0x90
+_COMMIT, _ABORT, _COMMIT_PREPARED, _ABORT_PREPARED = 0x00, 0x20, 0x30, 0x40
+_HAS_DATABASE, _HAS_CHILDREN, _HAS_RELATIONS, _HAS_INVALIDATIONS, _HAS_STATISTICS = 0x01, 0x02, 0x04, 0x08, 0x100
+_CHECKPOINT = struct.Struct("<8xII8xQ32xq")
+
+
+class Commit(msgspec.Struct, frozen=True, array_like=True):
+    """The end of a transaction. An abort counts too, since recovery stops at either."""
+
+    lsn: int
+    microseconds: int
+    """Since 1970, by the server's clock."""
+    xid: int
+
+
+class RestorePoint(msgspec.Struct, frozen=True, array_like=True):
+    lsn: int
+    microseconds: int
+    name: bytes
+
+
+class Checkpoint(msgspec.Struct, frozen=True, array_like=True):
+    """Enough of a checkpoint record to tell it from another server's at the same LSN. pg_control has a copy."""
+
+    lsn: int
+    seconds: int
+    next_xid: int
+
+    @classmethod
+    def parse(cls, lsn: int, data: bytes) -> "Checkpoint":
+        _, _, next_xid, seconds = _CHECKPOINT.unpack_from(data)
+        return cls(lsn, seconds, next_xid)
+
+
+class BackupEnd(msgspec.Struct, frozen=True, array_like=True):
+    start_lsn: int
+    end_lsn: int
+
+
+class Promotion(msgspec.Struct, frozen=True, array_like=True):
+    timeline: int
+    microseconds: int
+
+
+Event = Commit | RestorePoint | Checkpoint | BackupEnd | Promotion
+
+
+def format_moment(microseconds: int) -> str:
+    """In UTC, and with a numeric offset, since recovery_target_time takes no "Z"."""
+    try:
+        moment = datetime(1970, 1, 1) + timedelta(microseconds=microseconds)
+    except OverflowError:
+        return "infinity" if microseconds > 0 else "-infinity"
+    return f"{moment.isoformat(' ')}+00"
+
+
+def may_hold_event(head: bytes) -> bool:
+    """Whether a record that starts with these bytes may be one that `events_of` reads."""
+    if len(head) <= MANAGER_AT:
+        return True
+    if head[MANAGER_AT] == _TRANSACTION_MANAGER:
+        return head[INFO_AT] & 0x70 in (_COMMIT, _ABORT, _COMMIT_PREPARED, _ABORT_PREPARED)
+    kinds = (_SHUTDOWN_CHECKPOINT, _ONLINE_CHECKPOINT, _BACKUP_END, _RESTORE_POINT, _END_OF_RECOVERY)
+    return head[MANAGER_AT] == _LOG_MANAGER and head[INFO_AT] & 0xF0 in kinds
+
+
+def events_of(record: bytes, lsn: int, end_lsn: int, major: int) -> list[Event]:
+    """What an intact record says. A long one may be cut short, which can only cost a prepared transaction's id."""
+    if not may_hold_event(record):
+        return []
+    try:
+        if record[MANAGER_AT] == _TRANSACTION_MANAGER:
+            return [_commit(record, lsn, major)]
+        return _log_events(record[INFO_AT] & 0xF0, main_data(record), lsn, end_lsn)
+    except (struct.error, IndexError):
+        raise FormatError("a WAL record is too short for its kind") from None
+
+
+def _log_events(kind: int, data: bytes, lsn: int, end_lsn: int) -> list[Event]:
+    if kind == _BACKUP_END:
+        [start_lsn] = struct.unpack_from("<Q", data)
+        return [BackupEnd(start_lsn, end_lsn)]
+    if kind == _RESTORE_POINT:
+        time, name = struct.unpack_from("<q64s", data)
+        return [RestorePoint(lsn, time + EPOCH_MICROSECONDS, name.partition(b"\0")[0])]
+    if kind == _END_OF_RECOVERY:
+        time, timeline = struct.unpack_from("<qI", data)
+        return [Promotion(timeline, time + EPOCH_MICROSECONDS)]
+    checkpoint = Checkpoint.parse(lsn, data)
+    timeline, earlier_timeline, _, _ = _CHECKPOINT.unpack_from(data)
+    if timeline == earlier_timeline:
+        return [checkpoint]
+    # A recovery that ends by itself, and not by a promotion, begins its timeline with a checkpoint.
+    return [checkpoint, Promotion(timeline, checkpoint.seconds * MICROSECONDS)]
+
+
+def _commit(record: bytes, lsn: int, major: int) -> Commit:
+    data = main_data(record)
+    [time] = struct.unpack_from("<q", data)
+    is_prepared = record[INFO_AT] & 0x70 in (_COMMIT_PREPARED, _ABORT_PREPARED)
+    xid = _prepared_xid(data, major) if is_prepared else int.from_bytes(record[4:8], "little")
+    return Commit(lsn, time + EPOCH_MICROSECONDS, xid)
+
+
+def _prepared_xid(data: bytes, major: int) -> int:
+    """The id follows several lists, each of which is there only if a flag says so. It is 0 if `data` ends first."""
+
+    def number_at(offset: int) -> int:
+        piece = data[offset : offset + 4]
+        return int.from_bytes(piece, "little") if len(piece) == 4 else 0
+
+    flags = number_at(8)
+    offset = 20 if flags & _HAS_DATABASE else 12
+    item_bytes = {
+        _HAS_CHILDREN: 4,
+        _HAS_RELATIONS: 12,
+        _HAS_STATISTICS: 16 if major >= 18 else 12,
+        _HAS_INVALIDATIONS: 16,
+    }
+    for flag, size in item_bytes.items():
+        if flags & flag:
+            offset += 4 + size * number_at(offset)
+    return number_at(offset)

@@ -1,0 +1,258 @@
+"""Checks a WAL segment that is in memory, and outlines it: how it joins its neighbours, and where recovery can stop.
+
+`wal_scan` serves WAL that streams past and may be damaged anywhere. A walk ends at the first fault, as recovery does.
+"""
+
+import struct
+from collections.abc import Iterator
+from typing import TypeVar
+
+import msgspec
+from msgspec.structs import replace
+from xxhash import xxh3_128_hexdigest
+
+from bbpipe.pgformats.errors import FormatError
+from bbpipe.pgformats.lsn import format_lsn
+from bbpipe.pgformats.wal import NO_END, SEGMENT_SIZES, parse_segment_name, segment_name
+from bbpipe.pgformats.wal_events import (
+    EPOCH_MICROSECONDS,
+    BackupEnd,
+    Checkpoint,
+    Commit,
+    Event,
+    Promotion,
+    RestorePoint,
+    events_of,
+    may_hold_event,
+)
+from bbpipe.pgformats.wal_scan import MAJORS, PAGE_SIZES, Part
+from bbpipe.pipeline._native import walk_wal
+
+Kind = TypeVar("Kind")
+
+_HEADER = struct.Struct("<HHIQI4xQII")
+HEADER_BYTES, _PAGE_HEADER_BYTES = _HEADER.size, 24
+_CONTINUES = 1
+_RAN_OUT, _SWITCHED = 0, 1
+
+
+class Commits(msgspec.Struct, frozen=True, array_like=True):
+    """The bounds of the commits that end in a segment."""
+
+    earliest_microseconds: int
+    latest_microseconds: int
+    lowest_xid: int
+    highest_xid: int
+    last_lsn: int
+
+
+class Outline(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """What is known of a segment without reading it again."""
+
+    timeline: int
+    lsn: int
+    segment_bytes: int
+    length: int
+    """How many of its bytes are WAL. Only in an unfinished segment is this less than `segment_bytes`."""
+    records: int
+    """How many records lie wholly in it."""
+    digest: str
+    """A digest of those records. Unlike the segment's other bytes, they are the same on a primary and its standbys."""
+    edges: str
+    """A digest of its parts of the other records."""
+    owed_bytes: int | None = 0
+    """What a record of the segment before still lacked, or None if a crash has lost that record."""
+    owes_bytes: int = 0
+    """What its last record still lacks."""
+    tail: Part | None = None
+    """That unfinished record. Of its bytes, only the header is kept, unless it may be an event."""
+    previous_lsn: int | None = None
+    """Where the record before its first whole one starts."""
+    last_lsn: int | None = None
+    """Where the last record that ends in it starts."""
+    last_end_lsn: int | None = None
+    is_foreign: bool = False
+    """Whether it was seen not to go on from the archive's segment before it."""
+    commits: Commits | None = None
+    restore_points: list[RestorePoint] = []
+    checkpoints: list[Checkpoint] = []
+    backup_ends: list[BackupEnd] = []
+    promoted_microseconds: int | None = None
+    """When its timeline began, if that was in this segment."""
+
+    @property
+    def name(self) -> str:
+        return segment_name(self.timeline, self.lsn, self.segment_bytes)
+
+    @property
+    def end_lsn(self) -> int:
+        return self.lsn + self.length
+
+    @property
+    def is_complete(self) -> bool:
+        return self.length == self.segment_bytes
+
+    def follows(self, before: "Outline") -> bool:
+        """Whether the records go on from those of the segment before, as far as their positions show."""
+        if self.is_foreign:
+            return False
+        if self.owed_bytes is None:
+            return before.owes_bytes > 0
+        expected_lsn = (before.tail.lsn if before.tail else None) if before.owes_bytes else before.last_lsn
+        return self.owed_bytes == before.owes_bytes and len({self.previous_lsn, expected_lsn} - {None}) <= 1
+
+
+class Walk:
+    """The records of a segment, or of its start. It keeps no reference to the segment's bytes.
+
+    The constructor raises FormatError unless the header is that of the named segment.
+    """
+
+    def __init__(self, name: str, data: memoryview) -> None:
+        if len(data) < HEADER_BYTES:
+            raise FormatError(f"it has only {len(data)} bytes")
+        magic, flags, self.first_timeline, lsn, owed_bytes, system_id, size, page_bytes = _HEADER.unpack_from(data)
+        if magic not in MAJORS or size not in SEGMENT_SIZES or page_bytes not in PAGE_SIZES or lsn + size >= NO_END:
+            raise FormatError("it does not start with the header of a WAL segment of PostgreSQL 13 to 18")
+        self.start = parse_segment_name(name, size)
+        if lsn != self.start.lsn or name != segment_name(self.start.timeline, lsn, size) or len(data) > size:
+            raise FormatError(f"its header is that of a segment of {size} bytes at {format_lsn(lsn)}")
+        self.system_id: int = system_id
+        self.segment_bytes: int = size
+        self._major, self._page_bytes = MAJORS[magic], page_bytes
+        ending, lead_end, last, end, unfinished, previous_lsn, self._checksums, commits, others = walk_wal(
+            data, self.start.timeline, lsn, page_bytes
+        )
+        if not end:
+            raise FormatError("the header of its first page is damaged")
+        self._owed_bytes = None if lead_end < 0 else owed_bytes if flags & _CONTINUES else 0
+        self._lead = self._part(data, HEADER_BYTES, lead_end, owed_bytes) if self._owed_bytes else None
+        self._lead_end_lsn = lsn + lead_end + -lead_end % 8
+        self._tail = None
+        if unfinished >= 0:
+            length = int.from_bytes(data[unfinished : unfinished + 4], "little")
+            self._tail = self._part(data, unfinished, len(data), length)
+        self._whole = (previous_lsn, lsn + last, lsn + end) if last >= 0 else None
+        self._commits = memoryview(commits).cast("q")
+        self._events = [
+            event
+            for low, high in struct.iter_unpack("qq", others)
+            for event in events_of(
+                b"".join(self._pieces(data, low, high)), lsn + low, lsn + high + -high % 8, self._major
+            )
+        ]
+        self.wal_bytes: int = len(data) if ending == _RAN_OUT else end
+        """Where the valid WAL ends. Whatever follows is padding or rubbish."""
+        self.is_complete = ending == _SWITCHED or self.wal_bytes == size or (last < 0 and self._ends_with_switch(data))
+
+    def digest(self, records: int) -> str:
+        """The digest of the first so many records."""
+        return xxh3_128_hexdigest(self._checksums[: 4 * records])
+
+    @property
+    def edges(self) -> str:
+        """A digest of its parts of the records that cross into and out of it."""
+        return xxh3_128_hexdigest(msgspec.msgpack.encode([self._lead, self._tail]))
+
+    @property
+    def records(self) -> int:
+        return len(self._checksums) // 4
+
+    @property
+    def is_reset(self) -> bool:
+        """Whether the WAL begins here, as after initdb or pg_resetwal."""
+        return self._whole is not None and not self._whole[0]
+
+    def holds(self, other: Outline) -> bool:
+        """Whether it has all the records of another copy of this segment, which may be unfinished."""
+        if other.is_complete and (other.records, other.edges) != (self.records, self.edges):
+            return False
+        return other.records <= self.records and other.digest == self.digest(other.records)
+
+    def outline(self, before: Outline | None, *, is_foreign: bool = False) -> Outline:
+        """Outline the segment. Without the one `before` it, nothing is known of the record that crosses over."""
+        crossing = self._crossing(before)
+        events = [*self._crossing_events(crossing), *self._events]
+        previous_lsn, last_lsn, last_end_lsn = self._whole or (None, None, None)
+        if not self._whole and crossing and not crossing.missing_bytes:
+            last_lsn, last_end_lsn = crossing.lsn, self._lead_end_lsn
+        tail = self._tail or (crossing if crossing and crossing.missing_bytes else None)
+        if tail and not may_hold_event(tail.head):
+            tail = replace(tail, start=tail.head)
+        promotions = [each for each in _of_kind(events, Promotion) if each.timeline == self.start.timeline]
+        outline = Outline(
+            timeline=self.start.timeline,
+            lsn=self.start.lsn,
+            segment_bytes=self.segment_bytes,
+            length=self.segment_bytes if self.is_complete else self.wal_bytes,
+            records=self.records,
+            digest=self.digest(self.records),
+            edges=self.edges,
+            owed_bytes=self._owed_bytes,
+            owes_bytes=next((part.missing_bytes for part in (self._tail, self._lead) if part), 0),
+            tail=tail,
+            previous_lsn=previous_lsn,
+            last_lsn=last_lsn,
+            last_end_lsn=last_end_lsn,
+            commits=self._bounds(_of_kind(events, Commit)),
+            restore_points=_of_kind(events, RestorePoint),
+            checkpoints=_of_kind(events, Checkpoint),
+            backup_ends=_of_kind(events, BackupEnd),
+            promoted_microseconds=promotions[0].microseconds if promotions else None,
+        )
+        is_broken = crossing is not None and not crossing.missing_bytes and not crossing.is_intact()
+        return replace(outline, is_foreign=is_foreign or is_broken or bool(before and not outline.follows(before)))
+
+    def commits(self, before: Outline | None) -> list[Commit]:
+        """All the commits that end in the segment, in the order of the WAL."""
+        numbers = self._commits
+        plain = [
+            Commit(self.start.lsn + offset, time + EPOCH_MICROSECONDS, xid)
+            for offset, time, xid in zip(numbers[0::3], numbers[1::3], numbers[2::3], strict=True)
+        ]
+        others = _of_kind([*self._crossing_events(self._crossing(before)), *self._events], Commit)
+        return sorted([*plain, *others], key=lambda commit: commit.lsn)
+
+    def _crossing(self, before: Outline | None) -> Part | None:
+        """The record that began in an earlier segment, as far as it has come by the end of this one."""
+        if before and before.tail and self._lead and before.tail.missing_bytes == self._owed_bytes:
+            return before.tail.joined(self._lead)
+        return None
+
+    def _crossing_events(self, crossing: Part | None) -> list[Event]:
+        if not crossing or crossing.missing_bytes or not crossing.is_intact():
+            return []
+        return events_of(crossing.start, crossing.lsn, self._lead_end_lsn, self._major)
+
+    def _bounds(self, others: list[Commit]) -> Commits | None:
+        times = [commit.microseconds for commit in others]
+        xids, lsns = [commit.xid for commit in others], [commit.lsn for commit in others]
+        if numbers := self._commits:
+            times += [bound(numbers[1::3]) + EPOCH_MICROSECONDS for bound in (min, max)]
+            xids += [min(numbers[2::3]), max(numbers[2::3])]
+            lsns.append(self.start.lsn + numbers[-3])
+        return Commits(min(times), max(times), min(xids), max(xids), max(lsns)) if times else None
+
+    def _ends_with_switch(self, data: memoryview) -> bool:
+        """Whether all that it holds is the last 8 or 16 bytes of a WAL switch, which has 24."""
+        lead = self._lead
+        if not lead or lead.missing_bytes or lead.length not in (8, 16):
+            return False
+        return lead.start[-8:-6] == b"\x40\0" and data[self.wal_bytes : self.wal_bytes + 8] == bytes(8)
+
+    def _part(self, data: memoryview, low: int, high: int, length: int) -> Part:
+        part = Part(self.start.lsn + low, length)
+        for piece in self._pieces(data, low, high):
+            part.add(piece[: part.missing_bytes])
+        return part
+
+    def _pieces(self, data: memoryview, low: int, high: int) -> Iterator[memoryview]:
+        """The bytes between two offsets, without the headers of the pages."""
+        while low < high:
+            page_end = low - low % self._page_bytes + self._page_bytes
+            yield data[low : min(high, page_end)]
+            low = page_end + _PAGE_HEADER_BYTES
+
+
+def _of_kind(events: list[Event], kind: type[Kind]) -> list[Kind]:
+    return [event for event in events if isinstance(event, kind)]

@@ -17,16 +17,20 @@ from bbpipe.pipeline.errors import BbpipeError, Problem, RunError
 from bbpipe.repository.member import Member
 from bbpipe.repository.record import ORDER_STEP_SECONDS
 from bbpipe.repository.stores.base import Store
-from bbpipe.repository.survey import MAX_DEPTH, backups_in, in_parallel
+from bbpipe.repository.survey import MAX_DEPTH, in_parallel, survey
 
 CLOCK_SLACK_SECONDS = 300
 """Clocks may differ by this much before one counts as wrong."""
 
 
 class Catalog:
-    def __init__(self, members: Iterable[Member], unseen: Sequence[Problem] = ()) -> None:
+    def __init__(
+        self, members: Iterable[Member], unseen: Sequence[Problem] = (), wal_places: Sequence[Store] = ()
+    ) -> None:
         """`unseen` has a problem for each folder that could not be searched for backups."""
         self.unseen = unseen
+        self.wal_places = sorted(wal_places, key=lambda place: place.location)
+        """The folders that hold a WAL archive."""
         self._by_id: dict[str | None, list[Member]] = defaultdict(list)
         self._by_start: dict[WalPoint | None, list[Member]] = defaultdict(list)
         self._parents: dict[Member, Member] = {}
@@ -43,8 +47,8 @@ class Catalog:
 
     @classmethod
     def of(cls, place: Store, depth: int = MAX_DEPTH) -> "Catalog":
-        backups, unseen = backups_in(place, depth)
-        return cls(in_parallel(place, Member.of, backups), unseen)
+        found = survey(place, depth)
+        return cls(in_parallel(place, Member.of, found.backups), found.problems, found.wal_places)
 
     @classmethod
     def beside(cls, member: Member) -> "Catalog":
@@ -53,7 +57,7 @@ class Catalog:
         The member is added explicitly, since it may have been named through a link that the survey skips.
         """
         place = member.backup.store.parent()
-        others = [backup for backup in backups_in(place, 1)[0] if backup.store.location != member.location]
+        others = [backup for backup in survey(place, 1).backups if backup.store.location != member.location]
         return cls([member, *in_parallel(place, Member.of, others)])
 
     def latest(self, *, system_id: int | None = None, before_seconds: float | None = None) -> Member | None:

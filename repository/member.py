@@ -72,6 +72,19 @@ class Member:
         return self.end_lsn or (self.start.lsn if self.start else 0)
 
     @property
+    def end(self) -> WalPoint | None:
+        """Without a record, a backup is taken to end on the timeline on which it started."""
+        if self.record:
+            return self.record.end
+        return WalPoint(self.start.timeline, self.end_lsn) if self.start and self.end_lsn else None
+
+    @property
+    def ended_seconds(self) -> float:
+        """When the backup had ended, by the server's clock or, without a record, by the store's."""
+        recorded = self.record.ended_seconds if self.record else None
+        return recorded or max(item.modified_seconds for item in self.backup.items.values())
+
+    @property
     def is_restored(self) -> bool:
         return bool(self.record and self.record.is_restored)
 

@@ -12,6 +12,8 @@ CLAIM_NAME = b"bbpipe" + UNFINISHED
 """The file that holds the claim of the run that is writing a tar backup. It never holds anything else."""
 UNFINISHED_MANIFEST_NAME = MANIFEST_NAME + UNFINISHED
 """The manifest of a backup that is not committed. It is empty if the run failed before its manifest came."""
+WAL_ARCHIVE_NAME = "bbpipe-wal"
+"""The folder of a place that holds its archived WAL."""
 ARCHIVE_NAME = re.compile(rb"(base|pg_wal|\d+)\.tar(\.\w+){0,2}")
 """Matches the name of an archive, finished or not, and of any of its numbered objects."""
 EXPIRED_NAME = b"expired" + UNFINISHED

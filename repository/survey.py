@@ -4,10 +4,12 @@ import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from dataclasses import dataclass, field
 from typing import TypeVar
 
 from bbpipe.pipeline.errors import BbpipeError, Problem
 from bbpipe.repository.backup import Backup
+from bbpipe.repository.names import WAL_ARCHIVE_NAME
 from bbpipe.repository.stores.base import AbsentError, ClosedError, Store
 
 MAX_DEPTH = 3
@@ -19,11 +21,14 @@ Given = TypeVar("Given")
 Result = TypeVar("Result")
 
 
-def in_parallel(store: Store, work: Callable[[Given], Result], items: Sequence[Given]) -> list[Result]:
+def in_parallel(
+    store: Store, work: Callable[[Given], Result], items: Sequence[Given], threads: int | None = None
+) -> list[Result]:
     """Apply `work` to each item. No thread is left when this returns, so a planner may call it before the fork."""
-    if min(store.parallel_requests, len(items)) <= 1:
+    threads = threads or store.parallel_requests
+    if min(threads, len(items)) <= 1:
         return list(map(work, items))
-    pool = ThreadPoolExecutor(store.parallel_requests, "request")
+    pool = ThreadPoolExecutor(threads, "request")
     try:
         results = list(pool.map(work, items))
     except BaseException:
@@ -33,18 +38,28 @@ def in_parallel(store: Store, work: Callable[[Given], Result], items: Sequence[G
     return results
 
 
-def backups_in(place: Store, depth: int) -> tuple[list[Backup], list[Problem]]:
-    """Return the backups down to `depth` folders below `place`, and a problem for each unreadable folder."""
+@dataclass
+class Survey:
+    backups: list[Backup] = field(default_factory=list)
+    problems: list[Problem] = field(default_factory=list)
+    """One for each folder that could not be read."""
+    wal_places: list[Store] = field(default_factory=list)
+    """The folders that hold a WAL archive."""
+
+
+def survey(place: Store, depth: int) -> Survey:
+    """Look for backups down to `depth` folders below `place`."""
     if backup := Backup.find(place):
-        return [backup], []
-    backups: list[Backup] = []
-    problems: list[Problem] = []
-    links = place.linked_folders()
+        return Survey([backup])
+    found = Survey()
+    backups, problems, links = found.backups, found.problems, place.linked_folders()
 
     def look(folder: Store) -> list[Store]:
         """Note the backup in `folder`, or else return the subfolders that are to be searched next."""
         try:
-            if backup := Backup.find(folder):
+            if _is_wal_archive(folder):
+                found.wal_places.append(folder.parent())
+            elif backup := Backup.find(folder):
                 backups.append(backup)
             elif depth and not folder.is_link:
                 links.extend(folder.linked_folders())
@@ -59,14 +74,18 @@ def backups_in(place: Store, depth: int) -> tuple[list[Backup], list[Problem]]:
     folders = place.folders()
     while folders:
         depth -= 1
-        folders = [inner for found in in_parallel(place, look, folders) for inner in found]
+        folders = [inner for inners in in_parallel(place, look, folders) for inner in inners]
     # A backup may have been moved to another disk and linked back. A link that is only a second name adds nothing.
     seen = {os.path.realpath(backup.store.location) for backup in backups} if links else set()
     for link in links:
         if (path := os.path.realpath(link.location)) not in seen:
             seen.add(path)
             look(link)
-    return backups, problems
+    return found
+
+
+def _is_wal_archive(folder: Store) -> bool:
+    return folder.location.endswith(f"/{WAL_ARCHIVE_NAME}")
 
 
 def last_order_seconds(place: Store) -> float:

@@ -36,7 +36,7 @@ Content = bytes | IO[bytes]
 class Store(ABC):
     """A folder, or a prefix in a bucket. Names are relative to it.
 
-    Its methods raise RunError. `items`, `folders` and `read` may be called from many threads at once. They raise
+    Its methods raise RunError. They may be called from many threads at once. Those that read raise
     AbsentError or ClosedError for trouble that is confined to one file or folder, and neither of those for trouble
     with the store as a whole. Every change is durable by the time that its method returns.
 
@@ -52,8 +52,8 @@ class Store(ABC):
     """How many small requests are worth having in flight at once."""
 
     @abstractmethod
-    def items(self) -> dict[bytes, Item]:
-        """List the files directly in this folder, by name."""
+    def items(self, prefix: bytes = b"") -> dict[bytes, Item]:
+        """List the files directly in this folder whose names start with `prefix`."""
 
     @abstractmethod
     def folders(self) -> list["Store"]:
@@ -62,6 +62,14 @@ class Store(ABC):
     @abstractmethod
     def parent(self) -> "Store":
         """The folder that holds this one. The top of a store is its own parent."""
+
+    @abstractmethod
+    def child(self, name: str) -> "Store":
+        """The folder of that name in this one, which need not exist."""
+
+    @abstractmethod
+    def get(self, name: bytes, most_bytes: int | None = None) -> bytes:
+        """Read a whole file, or just its start, without knowing its size."""
 
     @abstractmethod
     def read(self, piece: Piece) -> bytes:
@@ -92,6 +100,9 @@ class Store(ABC):
     def exists(self) -> bool:
         """Whether the folder exists. A prefix always does, since it need not be created."""
         return True
+
+    def make(self) -> None:  # noqa: B027
+        """Make the folder and any missing parents, and see that its name and those in it are durable."""
 
     def has_one_host(self) -> bool:
         """Whether it is certain that no other host can be writing to this store."""

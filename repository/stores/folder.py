@@ -4,14 +4,16 @@ import errno
 import io
 import os
 import shutil
+import stat
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import IO
 
 from bbpipe.pipeline.context import Context
 from bbpipe.pipeline.errors import RunError, os_problem
-from bbpipe.pipeline.files import lock_directory, opened, sync_path
+from bbpipe.pipeline.files import lock_directory, open_nameless, opened, sync_path
 from bbpipe.pipeline.host.filesystem import filesystem_type
+from bbpipe.pipeline.quantities import MIB
 from bbpipe.pipeline.read_ahead import ReadAhead
 from bbpipe.pipeline.reads import Piece, ReadSettings, Unreadable
 from bbpipe.repository.names import UNFINISHED
@@ -29,9 +31,11 @@ class Folder(Store):
         self.is_link = is_link
         self.path = os.fsencode(location)
 
-    def items(self) -> dict[bytes, Item]:
+    def items(self, prefix: bytes = b"") -> dict[bytes, Item]:
         items = {}
         for entry in self._entries():
+            if not entry.name.startswith(prefix):
+                continue
             # A file may vanish after the listing, since a run that finishes here renames and removes files.
             with _reading(entry.path), suppress(FileNotFoundError):
                 if entry.is_file():
@@ -49,6 +53,12 @@ class Folder(Store):
     def parent(self) -> Store:
         return Folder(os.path.dirname(self.location))
 
+    def child(self, name: str) -> Store:
+        return Folder(os.path.join(self.location, name))
+
+    def get(self, name: bytes, most_bytes: int | None = None) -> bytes:
+        return self.read(Piece(name, 0, -1 if most_bytes is None else most_bytes))
+
     def read(self, piece: Piece) -> bytes:
         path = os.path.join(self.path, piece.name)
         with _reading(path), open(path, "rb") as file:
@@ -58,7 +68,7 @@ class Folder(Store):
     def put(self, name: bytes, content: Content) -> None:
         # A kill can leave a draft behind, so one is used only where there is something to replace.
         if not self.put_if_absent(name, content):
-            draft = b"%b.%b%b" % (name, os.urandom(4).hex().encode(), UNFINISHED)
+            draft = _draft_name(name)
             self.put_if_absent(draft, content)
             with _changing(path := os.path.join(self.path, name)):
                 os.rename(os.path.join(self.path, draft), path)
@@ -89,6 +99,11 @@ class Folder(Store):
     def exists(self) -> bool:
         return os.path.isdir(self.path)
 
+    def make(self) -> None:
+        with _changing(self.path):
+            _make_directory(self.path)
+            sync_path(self.path)
+
     def has_one_host(self) -> bool:
         return filesystem_type(self.path) in _ONE_HOST_FILESYSTEMS
 
@@ -112,31 +127,74 @@ class Folder(Store):
     def _create(self, folder: int, name: bytes, content: IO[bytes]) -> None:
         """Write a new file that gets its name only when it is whole, so that no reader and no crash finds it short.
 
-        That takes O_TMPFILE. On a filesystem that lacks it, such as NFS, the file is written under its name.
+        On a filesystem without nameless files, such as NFS, it is a draft until then, which a kill can leave behind.
         """
-        try:
-            fd, is_nameless = os.open(".", os.O_TMPFILE | os.O_WRONLY, 0o600, dir_fd=folder), True
-        except OSError as error:
-            if error.errno not in (errno.EOPNOTSUPP, errno.EISDIR):
-                raise
-            fd, is_nameless = os.open(name, os.O_CREAT | os.O_EXCL | os.O_WRONLY, 0o600, dir_fd=folder), False
+        fd, draft = open_nameless(self.path), None
+        if fd is None:
+            draft = _draft_name(name)
+            fd = os.open(draft, os.O_CREAT | os.O_EXCL | os.O_WRONLY, 0o600, dir_fd=folder)
         try:
             with open(fd, "wb") as file:
+                _inherit(fd, os.fstat(folder), 0o660)
                 content.seek(0)
-                shutil.copyfileobj(content, file)
+                shutil.copyfileobj(content, file, MIB)
                 file.flush()
                 if self._syncs:
                     os.fsync(fd)
-                if is_nameless:
+                if not draft:
                     os.link(f"/proc/self/fd/{fd}", name, dst_dir_fd=folder)
-        except OSError:
-            if not is_nameless:
-                os.unlink(name, dir_fd=folder)
-            raise
+            if draft:
+                _name_draft(folder, draft, name)
+        finally:
+            if draft:
+                with suppress(FileNotFoundError):
+                    os.unlink(draft, dir_fd=folder)
 
     def _entries(self) -> list[os.DirEntry[bytes]]:
         with _reading(self.path), os.scandir(self.path) as entries:
             return list(entries)
+
+
+def _draft_name(name: bytes) -> bytes:
+    return b"%b.%b%b" % (name, os.urandom(4).hex().encode(), UNFINISHED)
+
+
+def _name_draft(folder: int, draft: bytes, name: bytes) -> None:
+    """Raises FileExistsError if the name is taken."""
+    try:
+        os.link(draft, name, src_dir_fd=folder, dst_dir_fd=folder)
+    except OSError as error:
+        if error.errno not in (errno.EPERM, errno.EOPNOTSUPP, errno.ENOSYS):
+            raise
+        # Without hard links, only making a file can take a name. A crash just here leaves that file empty.
+        os.close(os.open(name, os.O_CREAT | os.O_EXCL | os.O_WRONLY, 0o600, dir_fd=folder))
+        os.rename(draft, name, src_dir_fd=folder, dst_dir_fd=folder)
+
+
+def _make_directory(path: bytes) -> None:
+    """Make a directory and its missing parents. One that exists may be another process's, and not be durable yet."""
+    parent = os.path.dirname(path)
+    if not os.path.isdir(path):
+        _make_directory(parent)
+        with suppress(FileExistsError):
+            os.mkdir(path, 0o700)
+            with opened(path) as fd:
+                _inherit(fd, os.stat(parent), 0o2770)
+    # A parent that this user may not read is none that bbpipe has made.
+    with suppress(PermissionError):
+        sync_path(parent)
+
+
+def _inherit(fd: int, folder: os.stat_result, most_mode: int) -> None:
+    """Let whoever shares a folder use what is made in it, as the server must when root or a service has made it.
+
+    Root hands it to the folder's owner. A folder with the setgid bit passes on its group's rights too.
+    """
+    with suppress(PermissionError):
+        if os.geteuid() == 0:
+            os.fchown(fd, folder.st_uid, folder.st_gid)
+        if folder.st_mode & stat.S_ISGID:
+            os.fchmod(fd, folder.st_mode & most_mode)
 
 
 @contextmanager

@@ -71,10 +71,10 @@ class Prefix(RemoteStore):
     def connect(self) -> None:
         self._service.client()
 
-    def items(self) -> dict[bytes, Item]:
+    def items(self, prefix: bytes = b"") -> dict[bytes, Item]:
         return {
             name.encode(): Item(each["Size"], each["LastModified"].timestamp(), _is_archived(each))
-            for page in self._pages_with_restore_status()
+            for page in self._pages_with_restore_status(prefix.decode())
             for each in page.get("Contents", [])
             if (name := self._below(each["Key"]))
         }
@@ -86,15 +86,29 @@ class Prefix(RemoteStore):
             for each in page.get("CommonPrefixes", [])
             if (name := self._below(each["Prefix"]))
         ]
-        return [self._folder(name) for name in dict.fromkeys(names)]
+        return [self.child(name) for name in dict.fromkeys(names)]
 
     def parent(self) -> "Prefix":
         return Prefix(self.location.rpartition("/")[0], self._settings) if self.prefix else self
+
+    def child(self, name: str) -> "Prefix":
+        return Prefix(f"{self.location}/{name}", self._settings)
 
     def holds_keys(self) -> bool:
         """Whether any key lies under this prefix, at any depth."""
         page = self._call("list_objects_v2", Prefix=self.prefix, MaxKeys=1)
         return any(each["Key"].startswith(self.prefix) for each in page.get("Contents", []))
+
+    def get(self, name: bytes, most_bytes: int | None = None) -> bytes:
+        span = {} if most_bytes is None else {"Range": f"bytes=0-{most_bytes - 1}"}
+        try:
+            data: bytes = self._call("get_object", name, **span)["Body"]
+        except S3Error as error:
+            # An empty object has no first byte.
+            if error.code != "InvalidRange":
+                raise
+            return b""
+        return data
 
     def read(self, piece: Piece) -> bytes:
         span = f"bytes={piece.offset}-{piece.offset + piece.length - 1}"
@@ -163,7 +177,7 @@ class Prefix(RemoteStore):
 
     def folders_with_uploads(self) -> list[Store]:
         names = {name.partition("/")[0] for name, _ in self._uploads() if "/" in name}
-        return [self._folder(name) for name in sorted(names)]
+        return [self.child(name) for name in sorted(names)]
 
     def remove(self, names: Sequence[bytes]) -> None:
         for name in names:
@@ -246,9 +260,6 @@ class Prefix(RemoteStore):
                 "check that no lifecycle rule or other job aborts uploads this early, then run again",
             ) from None
 
-    def _folder(self, name: str) -> "Prefix":
-        return Prefix(f"{self.location}/{name}", self._settings)
-
     def _below(self, key: str) -> str:
         """Return the rest of the key after this prefix, or an empty string if the key lies elsewhere.
 
@@ -276,23 +287,23 @@ class Prefix(RemoteStore):
         uploads = (upload for page in pages for upload in page.get("Uploads", []))
         return [(self._below(upload["Key"]), upload["UploadId"]) for upload in uploads]
 
-    def _pages_with_restore_status(self) -> list[Any]:
+    def _pages_with_restore_status(self, start: str) -> list[Any]:
         if self._service.lists_restore_status:
             try:
-                return self._pages("list_objects_v2", Delimiter="/", OptionalObjectAttributes=["RestoreStatus"])
+                return self._pages("list_objects_v2", start, Delimiter="/", OptionalObjectAttributes=["RestoreStatus"])
             except S3Error as error:
                 if error.code not in ("NotImplemented", "InvalidArgument", "InvalidRequest"):
                     raise
                 self._service.lists_restore_status = False
-        pages = self._pages("list_objects_v2", Delimiter="/")
+        pages = self._pages("list_objects_v2", start, Delimiter="/")
         if any(_is_archived(each) for page in pages for each in page.get("Contents", [])):
             cause = "this store does not say which objects were brought back from an archive storage class"
             outlet.tell(Notice("notice", f"{cause}, so those in {self.location} count as archived"))
         return pages
 
-    def _pages(self, operation: str, **arguments: Any) -> list[Any]:
+    def _pages(self, operation: str, start: str = "", **arguments: Any) -> list[Any]:
         """Fetch every page of a listing. The client's own paginator would have to start over after a failed request."""
-        pages = [self._call(operation, Prefix=self.prefix, **arguments)]
+        pages = [self._call(operation, Prefix=self.prefix + start, **arguments)]
         markers: dict[str, Any] = {}
         while pages[-1].get("IsTruncated"):
             earlier = markers
@@ -302,7 +313,7 @@ class Prefix(RemoteStore):
                     f"the listing of {self.location} is cut short, and the store does not give the rest",
                     "check the store, and any proxy before it",
                 )
-            pages.append(self._call(operation, Prefix=self.prefix, **arguments, **markers))
+            pages.append(self._call(operation, Prefix=self.prefix + start, **arguments, **markers))
         return pages
 
 

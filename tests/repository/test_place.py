@@ -11,7 +11,7 @@ import pytest
 from bbpipe.commands import expire
 from bbpipe.pipeline.errors import RunError
 from bbpipe.repository.catalog import Catalog
-from bbpipe.repository.expiry import choose_expired
+from bbpipe.repository.expiry import Retention, choose_expired
 from bbpipe.repository.stores.folder import Folder
 from harness.command import bbpipe
 from harness.lives import QUIET, fill, pass_segments
@@ -230,11 +230,11 @@ def test_expire_stops_if_a_chain_breaks_while_it_looks(source, workdir):
     for name, options in (("old", []), ("new", []), ("new+1", [LATEST])):
         bbpipe("backup", source.dsn, workdir / name, *options)
     place = Folder(str(workdir))
-    reasons = choose_expired(catalog := Catalog.of(place), 1)
+    reasons = choose_expired(catalog := Catalog.of(place), Retention(1))
     assert [member.location for member, reason in reasons.items() if not reason] == [f"{workdir}/old"]
     (workdir / "new/base.tar").unlink()
     with pytest.raises(RunError, match="nothing was removed"):
-        expire._check_again(place, catalog, reasons, 1)
+        expire._check_again(place, catalog, reasons, Retention(1))
 
 
 @pytest.mark.parametrize("fault", ["archived", "absent", "middle object lost", "last object lost"])

@@ -64,6 +64,18 @@ def test_what_is_put_is_listed_and_read_back(store):
     assert (store.read(Piece(b"bytes", 3, 4)), content_of(store, b"stream")) == (b"3456", b"from its start")
 
 
+def test_file_in_a_new_folder_is_found_and_read_without_its_size(store):
+    folder = store.child("a").child("b")
+    with pytest.raises(AbsentError):
+        folder.get(b"one")
+    folder.make()
+    for name, content in ((b"one", b"0123456789"), (b"one more", b""), (b"two", b"x")):
+        folder.put(name, content)
+    assert sorted(folder.items(b"one")) == [b"one", b"one more"]
+    assert [folder.get(b"one", count) for count in (None, 4, 99)] == [b"0123456789", b"0123", b"0123456789"]
+    assert (folder.get(b"one more"), folder.get(b"one more", 4)) == (b"", b"")
+
+
 def test_put_replaces_and_put_if_absent_does_not(store):
     assert store.put_if_absent(b"file", b"the first")
     assert not store.put_if_absent(b"file", b"the second")

@@ -1,0 +1,127 @@
+"""The segments that recovery to one timeline would ask the archive for, in order."""
+
+from collections.abc import Iterable, Iterator
+from itertools import islice
+
+from bbpipe.pgformats.lsn import WalPoint
+from bbpipe.pgformats.wal import NO_END, History, segment_start
+from bbpipe.pgformats.wal_events import BackupEnd, Checkpoint, Commit
+from bbpipe.pgformats.wal_walk import Commits, Outline
+from bbpipe.pipeline.errors import BbpipeError, RunError
+from bbpipe.repository.survey import in_parallel
+from bbpipe.repository.wal.archive import StoredSegment
+from bbpipe.repository.wal.index import Index
+
+_MOST_AT_ONCE = 128
+
+
+class Trail:
+    """A standby is given no unfinished segment, so its trail is made without `takes_unfinished`."""
+
+    def __init__(self, index: Index, history: History, *, takes_unfinished: bool = True) -> None:
+        self.index = index
+        self.history = history
+        self.segment_bytes = index.segment_bytes
+        self._takes_unfinished = takes_unfinished
+
+    def name_at(self, lsn: int) -> str:
+        """Where a timeline begins inside a segment, recovery reads the new timeline's file."""
+        last_lsn = segment_start(lsn, self.segment_bytes) + self.segment_bytes - 1
+        return self.index.name_at(self.history.timeline_at(last_lsn), lsn)
+
+    def stored_at(self, lsn: int) -> StoredSegment | None:
+        """The object that holds the byte at `lsn`."""
+        stored = self.index.find(self.name_at(lsn))
+        return stored if stored and self._takes(stored) and lsn < self.index.end_of(stored) else None
+
+    def outline_at(self, lsn: int) -> Outline | None:
+        stored = self.stored_at(lsn)
+        return self.index.outline(stored) if stored else None
+
+    def forward(self, lsn: int) -> Iterator[Outline]:
+        """The outlines from the segment that holds `lsn`, up to one that is missing or does not follow."""
+        before = None
+        for outline in self.outlines(self._adjacent(lsn, self.segment_bytes)):
+            if before and not (before.is_complete and outline.follows(before)):
+                return
+            yield (before := outline)
+
+    def backward(self, lsn: int) -> Iterator[Outline]:
+        """The outlines from the segment that holds `lsn` back to one that is missing."""
+        return self.outlines(self._adjacent(lsn, -self.segment_bytes))
+
+    def newest_first(self, lowest_lsn: int = 0, before_lsn: int = NO_END) -> Iterator[StoredSegment]:
+        """Its segments that end by `before_lsn`, down to the one that holds `lowest_lsn`, across any gap."""
+        for timeline, end_lsn in reversed(self.history.ends.items()):
+            low = segment_start(max(lowest_lsn, self.history.start_of(timeline)), self.segment_bytes)
+            high = segment_start(min(end_lsn, before_lsn), self.segment_bytes)
+            if low < high:
+                first = self.index.name_at(timeline, low)
+                for stored in self.index.descending(timeline, self.index.name_at(timeline, high - 1)):
+                    if stored.segment < first:
+                        break
+                    if self._takes(stored):
+                        yield stored
+
+    def outlines(self, segments: Iterable[StoredSegment]) -> Iterator[Outline]:
+        """Read more and more notes at a time. One that cannot be read is an error only when its turn comes."""
+
+        def read(stored: StoredSegment) -> Outline | BbpipeError | None:
+            try:
+                return self.index.outline(stored)
+            except BbpipeError as error:
+                return error
+
+        remaining, count = iter(segments), 1
+        while batch := list(islice(remaining, count)):
+            for outline in in_parallel(self.index.archive.store, read, batch):
+                if isinstance(outline, BbpipeError):
+                    raise outline
+                if not outline:
+                    return
+                yield outline
+            count = min(4 * count, _MOST_AT_ONCE)
+
+    def commits_in(self, outline: Outline) -> list[Commit]:
+        """Read a whole segment for its commits."""
+        archive = self.index.archive
+        if not (found := archive.from_fullest(outline.name, archive.walk)):
+            raise RunError(f"{archive.location_of(outline.name)} has just been removed", "run again")
+        return found[1].commits(self.outline_at(outline.lsn - 1) if outline.lsn else None)
+
+    def last_commits(self, lsn: int) -> Commits | None:
+        """The commits of the last segment that has any, going back from `lsn` to the first gap."""
+        return next((outline.commits for outline in self.backward(lsn) if outline.commits), None)
+
+    def reach_back(self, start_lsn: int, end_lsn: int) -> int:
+        """From where on the archive has all of this WAL up to its end. That is the end itself if it lacks the last."""
+        lsn = end_lsn
+        while lsn > start_lsn and self.stored_at(lsn - 1):
+            lsn = segment_start(lsn - 1, self.segment_bytes)
+        return lsn
+
+    def contradicts(self, checkpoint: Checkpoint) -> bool:
+        """Whether the archive has WAL where a backup's last checkpoint lies, but not that checkpoint."""
+        outline = self.outline_at(checkpoint.lsn)
+        if not outline or checkpoint in outline.checkpoints:
+            return False
+        # It may cross into the next segment, or be cut off by the end of an unfinished one.
+        if not (outline.tail and outline.tail.lsn == checkpoint.lsn):
+            return True
+        following = self.outline_at(outline.lsn + self.segment_bytes)
+        others = following.checkpoints if following else []
+        return any(each.lsn == checkpoint.lsn and each != checkpoint for each in others)
+
+    def has_end_of(self, start: WalPoint, end_lsn: int) -> bool:
+        """Whether it has the record with which a primary ended that backup."""
+        outline = self.outline_at(end_lsn - 1)
+        return outline is not None and BackupEnd(start.lsn, end_lsn) in outline.backup_ends
+
+    def _takes(self, stored: StoredSegment) -> bool:
+        return self._takes_unfinished or stored.length is None
+
+    def _adjacent(self, lsn: int, step: int) -> Iterator[StoredSegment]:
+        lsn = segment_start(lsn, self.segment_bytes)
+        while lsn >= 0 and (stored := self.stored_at(lsn)):
+            yield stored
+            lsn += step

@@ -1,12 +1,31 @@
-"""Names the packages and builds the C extensions; everything else is declared in pyproject.toml."""
+"""Names the packages and builds the C code; everything else is declared in pyproject.toml."""
 
-from glob import glob
-
+# setuptools provides distutils, so it must be imported first.
 from setuptools import Extension, find_packages, setup
+
+# isort: split
+from distutils.ccompiler import new_compiler
+from distutils.command.build_scripts import build_scripts
+from distutils.sysconfig import customize_compiler
+from glob import glob
+from tempfile import TemporaryDirectory
 
 # These folders lie at the top of the repository, but are installed inside bbpipe, so that the wheel takes only that
 # one name. The links to them in bbpipe/ give mypy, the import check and editors the same view.
 FOLDERS = ("stages", "repository", "pgformats", "pipeline")
+WARNINGS = ["-Wall", "-Wextra", "-Wno-unused-parameter"]
+
+
+class BuildScripts(build_scripts):
+    """Adds bbpipe-wal, which is a C program, to the commands."""
+
+    def run(self) -> None:
+        super().run()
+        compiler = new_compiler()
+        customize_compiler(compiler)
+        with TemporaryDirectory() as objects:
+            compiled = compiler.compile(["bbpipe/wal/front.c"], objects, extra_postargs=WARNINGS)
+            compiler.link_executable(compiled, "bbpipe-wal", self.build_dir)
 
 
 def packages() -> list[str]:
@@ -21,7 +40,7 @@ def extension(folder: str) -> Extension:
         sources=sorted(glob(f"{folder}/native/*.c")),
         depends=sorted(glob(f"{folder}/native/*.h")),
         define_macros=[("Py_LIMITED_API", "0x030B0000")],
-        extra_compile_args=["-O3", "-Wall", "-Wextra", "-Wno-unused-parameter"],
+        extra_compile_args=["-O3", *WARNINGS],
         py_limited_api=True,
     )
 
@@ -30,5 +49,7 @@ setup(
     packages=packages(),
     package_dir={"bbpipe": "bbpipe", **{f"bbpipe.{folder}": folder for folder in FOLDERS}},
     ext_modules=[extension("pgformats"), extension("pipeline")],
+    scripts=["bbpipe/wal/bbpipe-wal-worker"],
+    cmdclass={"build_scripts": BuildScripts},
     options={"bdist_wheel": {"py_limited_api": "cp311"}},
 )

@@ -22,6 +22,11 @@ AddParser = Callable[..., argparse.ArgumentParser]
 
 
 def add_config_options(parser: argparse.ArgumentParser, *, required: bool) -> None:
+    add_setting_options(parser, required=required)
+    parser.add_argument("--json", action="store_true", help="print the result on stdout, as JSON")
+
+
+def add_setting_options(parser: argparse.ArgumentParser, *, required: bool) -> None:
     what = "the job, in TOML" if required else "further settings, in TOML"
     parser.add_argument("-c", "--config", metavar="FILE", required=required, help=what)
     parser.add_argument(
@@ -31,7 +36,6 @@ def add_config_options(parser: argparse.ArgumentParser, *, required: bool) -> No
         default=[],
         help="change one setting; repeatable",
     )
-    parser.add_argument("--json", action="store_true", help="print the result on stdout, as JSON")
 
 
 def add_run_options(parser: argparse.ArgumentParser) -> None:

@@ -73,6 +73,16 @@ class Target(Section, frozen=True, kw_only=True):
     delta: bool = False
     force: bool = False
 
+    time: str | None = None
+    lsn: str | None = None
+    name: str | None = None
+    xid: Annotated[int, Meta(ge=3, le=(1 << 63) - 1)] | None = None
+    latest: bool = False
+    """This and the four before it are the points to which a restore can recover from the place's WAL archive."""
+    inclusive: bool = True
+    timeline: str | None = None
+    action: Literal["promote", "pause", "shutdown"] | None = None
+
     def __repr__(self) -> str:
         return f"Target(type={self.type!r}, path={self.path!r}, ...)"  # `recovery` may hold a password.
 
@@ -115,9 +125,18 @@ class S3(Section, frozen=True, kw_only=True):
     retry_seconds: Seconds = 300
 
 
+class Archive(Section, frozen=True, kw_only=True):
+    compression: str = "zstd:1"
+    parallel: Processes | None = None
+    partial_seconds: Annotated[float, Meta(ge=0.01, le=86_400)] = 5
+    strict: bool = False
+    wait_seconds: Seconds = 300
+
+
 class Job(Section, frozen=True):
     source: Source
     target: Target
     wal: Wal = field(default_factory=Wal)
     io: Io = field(default_factory=Io)
     s3: S3 = field(default_factory=S3)
+    archive: Archive = field(default_factory=Archive)

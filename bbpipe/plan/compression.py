@@ -23,11 +23,19 @@ def split_compression(setting: str, text: str) -> tuple[Compression | None, str 
     )
 
 
-def client_method(text: str | None) -> Method | None:
-    compression, detail = split_compression("target.compression", text or "none")
+def archive_method(text: str) -> Method:
+    """gzip has no frame that its program skips, which an archived file needs for its note."""
+    method = client_method(text, "archive.compression")
+    if not method or method.compression == "gzip":
+        raise UsageError(f'archive.compression cannot be "{text[:40]}"', 'give zstd or lz4, as in "zstd:3"')
+    return method
+
+
+def client_method(text: str | None, setting: str = "target.compression") -> Method | None:
+    compression, detail = split_compression(setting, text or "none")
     if compression is None:
         if detail:
-            raise UsageError('target.compression "none" takes no level', 'write just "none"')
+            raise UsageError(f'{setting} "none" takes no level', 'write just "none"')
         return None
     levels = LEVELS[compression]
     level = re.fullmatch(r"(?:level=)?(-?\d{1,6})", detail or "")

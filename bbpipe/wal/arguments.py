@@ -1,0 +1,45 @@
+"""The command line of bbpipe-wal."""
+
+import argparse
+from typing import Any, NoReturn
+
+from bbpipe import __version__
+from bbpipe.commands.running import add_setting_options
+from bbpipe.pipeline.errors import UsageError
+from bbpipe.repository.location import remote_examples
+
+EXIT_ABSENT = 1
+EXIT_STOP_RECOVERY = 200
+"""Over 125, so that recovery stops, and no code that a shell gives for a missing program or a signal."""
+
+
+class Answered(Exception):
+    """The arguments ask only for this text."""
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(message, f"see `{self.prog} --help`")
+
+    def _print_message(self, message: str, file: Any = None) -> NoReturn:
+        raise Answered(message)
+
+
+def make_parser() -> argparse.ArgumentParser:
+    parser = _Parser(
+        prog="bbpipe-wal",
+        description="Archive WAL into a place, and fetch it from there.",
+        epilog=f"fetch exits with {EXIT_ABSENT} if the file is absent, and with {EXIT_STOP_RECOVERY} on any trouble.",
+    )
+    parser.add_argument("--version", action="version", version=f"bbpipe-wal {__version__}")
+    actions = parser.add_subparsers(metavar="COMMAND", dest="action", required=True)
+    push = actions.add_parser("push", help="archive_command = 'bbpipe-wal push PLACE %%p'", allow_abbrev=False)
+    fetch = actions.add_parser("fetch", help="restore_command = 'bbpipe-wal fetch PLACE %%f %%p'", allow_abbrev=False)
+    for each in (push, fetch):
+        each.add_argument("place", metavar="PLACE", help=f"a folder or {remote_examples()}")
+        add_setting_options(each, required=False)
+    push.add_argument("path", metavar="PATH", help="the file to archive: %%p")
+    fetch.add_argument("name", metavar="NAME", help="the file to fetch: %%f")
+    fetch.add_argument("path", metavar="PATH", help="where to put it: %%p")
+    fetch.add_argument("--strict", action="store_true", help="let trouble stop a standby too")
+    return parser

@@ -1,0 +1,69 @@
+"""What bbpipe-wal can learn of its server, which tells it nothing but a file's name."""
+
+import os
+import re
+from contextlib import suppress
+from dataclasses import dataclass
+
+from bbpipe.pgformats.control import CONTROL_PATH
+from bbpipe.pgformats.errors import FormatError
+from bbpipe.pgformats.recovery import STANDBY_SIGNAL, STOP_SETTINGS
+from bbpipe.pgformats.settings import CONF_PATH, read_configuration
+from bbpipe.pgformats.wal import SEGMENT_SIZES
+from bbpipe.pgformats.wal_walk import Walk
+from bbpipe.pipeline.files import read_if_present
+from bbpipe.stages.configuration.files import DirectoryFiles
+
+_OPTION = re.compile(rb'"(?:--|-c)?([\w-]+)=([^"]*)"')
+"""A setting among the postmaster's arguments, as postmaster.opts has them."""
+
+
+@dataclass(frozen=True)
+class DataDirectory:
+    path: str
+
+    @classmethod
+    def around(cls, wal_path: str, working_directory: str) -> "DataDirectory":
+        """A server runs its commands in its data directory. pg_rewind does not, but names a file in its pg_wal."""
+        above = cls(os.path.dirname(os.path.dirname(wal_path)))
+        return above if os.path.exists(above._inside(CONTROL_PATH)) else cls(working_directory)
+
+    @property
+    def is_gone(self) -> bool:
+        return not os.path.isdir(self.path)
+
+    @property
+    def is_standby(self) -> bool:
+        return os.path.exists(self._inside(STANDBY_SIGNAL))
+
+    def system_id(self) -> int | None:
+        """These bytes never change, so it does no harm that the server may be writing the file."""
+        return int.from_bytes(read_if_present(self._inside(CONTROL_PATH), 0, 8) or b"", "little") or None
+
+    def postmaster(self) -> bytes | None:
+        """The process id and the start time of the server that runs here, if one does."""
+        with suppress(OSError, ValueError, OverflowError):
+            pid, _, started, *_ = (read_if_present(self._inside(b"postmaster.pid")) or b"").split(b"\n")
+            os.kill(abs(int(pid)), 0)
+            return pid + b" " + started
+        return None
+
+    def has_recovery_target(self) -> bool:
+        """If it has, the server itself refuses to end its recovery early."""
+        arguments = read_if_present(self._inside(b"postmaster.opts")) or b""
+        given = {name.decode().lower().replace("-", "_"): value for name, value in _OPTION.findall(arguments)}
+        home = os.fsencode(self.path)
+        configuration = read_configuration(DirectoryFiles(home), home, given.get("config_file", CONF_PATH))
+        return any(given.get(name, configuration.value(name)) for name in STOP_SETTINGS)
+
+    def _inside(self, path: bytes) -> bytes:
+        return os.path.join(os.fsencode(self.path), path)
+
+
+def walk_file(folder: str, name: str, system_id: int) -> Walk | None:
+    """The cluster's segment of that name in a pg_wal, if it is there. A recycled file has the name, but other WAL."""
+    content = read_if_present(os.fsencode(os.path.join(folder, name))) or b""
+    with suppress(FormatError):
+        if len(content) in SEGMENT_SIZES and (walk := Walk(name, memoryview(content))).system_id == system_id:
+            return walk
+    return None

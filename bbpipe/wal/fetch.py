@@ -1,0 +1,165 @@
+"""bbpipe-wal fetch: gives recovery a file, and reads ahead. It says "absent" only where the WAL really ends."""
+
+import os
+import shutil
+import time
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from io import BufferedRandom
+
+from bbpipe.config import Job
+from bbpipe.pgformats.wal import parse_segment_name, segment_name
+from bbpipe.pipeline.errors import BbpipeError, RunError, os_failure
+from bbpipe.pipeline.files import open_nameless, opened
+from bbpipe.repository.stores.base import AbsentError
+from bbpipe.repository.wal.archive import WalArchive
+from bbpipe.repository.wal.index import Index
+from bbpipe.repository.wal.intake import parallel_segments
+from bbpipe.repository.wal.names import HISTORY, SEGMENT, timeline_of
+from bbpipe.wal.call import Call
+from bbpipe.wal.data_directory import DataDirectory, walk_file
+
+FIRST_AHEAD = 4
+GAP_PAUSES_SECONDS = (0.2, 0.8, 2.0)
+"""Segments are pushed side by side, so a gap at the archive's end may be about to close."""
+
+
+class Fetcher:
+    def __init__(self, archive: WalArchive, job: Job, directory: DataDirectory) -> None:
+        self._archive = archive
+        self._parallel = job.archive.parallel
+        self._directory = directory
+        self._pool: ThreadPoolExecutor | None = None
+        self._ahead: dict[str, Future[BufferedRandom]] = {}
+        """Only complete segments, which never change. That one is absent is never believed from before its call."""
+        self._reach = FIRST_AHEAD
+        self._segment_bytes: int | None = None
+
+    def fetch(self, name: str, path: str, call: Call) -> bool:
+        """Put the file at `path`, or return False if the archive has none to give."""
+        folder = os.path.dirname(path)
+        try:
+            file = self._read_ahead(name) or self._if_stored(name, folder)
+            if not SEGMENT.fullmatch(name):
+                file = file or self._missing_small_file(name, call)
+            elif file:
+                self._work_ahead(name, os.fstat(file.fileno()).st_size, folder)
+            else:
+                self._reach = 1
+                file = self._missing_segment(name, folder)
+            if file:
+                with file:
+                    # By now, another recovery may be using that path.
+                    if not call.is_abandoned:
+                        _deliver(file, path)
+        except OSError as error:
+            raise os_failure("write", path, error) from None
+        return file is not None
+
+    def close(self) -> None:
+        self._ahead.clear()
+        if self._pool:
+            self._pool.shutdown(wait=False, cancel_futures=True)
+
+    def _read_ahead(self, name: str) -> BufferedRandom | None:
+        if future := self._ahead.pop(name, None):
+            with suppress(BbpipeError, OSError):
+                return future.result()
+            # The files that were read ahead may be what has filled the disk.
+            self._forget(list(self._ahead))
+            self._reach = 1
+        return None
+
+    def _work_ahead(self, name: str, segment_bytes: int, folder: str) -> None:
+        """Reach further with each segment that is there, so that a standby at the archive's end asks for few."""
+        self._segment_bytes, most = segment_bytes, parallel_segments(self._parallel, segment_bytes)
+        self._pool = self._pool or ThreadPoolExecutor(most, "fetch")
+        start = parse_segment_name(name, segment_bytes)
+        names = [
+            segment_name(start.timeline, start.lsn + step * segment_bytes, segment_bytes) for step in range(1, most + 1)
+        ]
+        self._forget([each for each in self._ahead if each not in names])
+        for each in names[: self._reach]:
+            if each not in self._ahead:
+                self._ahead[each] = self._pool.submit(self._unpack, each, folder)
+        self._reach = min(2 * self._reach, most)
+
+    def _forget(self, names: list[str]) -> None:
+        for name in names:
+            self._ahead.pop(name).cancel()
+
+    def _if_stored(self, name: str, folder: str) -> BufferedRandom | None:
+        with suppress(AbsentError):
+            return self._unpack(name, folder)
+        return None
+
+    def _unpack(self, name: str, folder: str) -> BufferedRandom:
+        """Into a nameless file beside its place or, where the filesystem has none, into memory."""
+        pieces = self._archive.content(name)
+        first = next(pieces, b"")
+        fd = open_nameless(os.fsencode(folder))
+        file = open(os.memfd_create("wal") if fd is None else fd, "r+b")  # noqa: SIM115
+        file.write(first)
+        file.writelines(pieces)
+        file.flush()
+        return file
+
+    def _index(self) -> Index:
+        """A mistyped place, or a volume that is not mounted, must not look like the end of the WAL."""
+        index = Index(self._archive, self._segment_bytes)
+        if not index.folder_names:
+            raise RunError(
+                f"{self._archive.place.location} holds no WAL of this cluster ({self._archive.system_id})",
+                "check the place in restore_command, and that its volume is mounted",
+            )
+        return index
+
+    def _missing_small_file(self, name: str, call: Call) -> BufferedRandom | None:
+        if timeline_of(name) in set(self._index().timelines) - {1} and HISTORY.fullmatch(name):
+            text = f"the archive has WAL of timeline {timeline_of(name)}, but not {name}"
+            call.say("warning", text, "recovery cannot follow that timeline; push that file from its server")
+        return None
+
+    def _missing_segment(self, name: str, folder: str) -> BufferedRandom | None:
+        """Decide between "absent", the unfinished segment, and an error for a gap."""
+        is_standby = self._directory.is_standby
+        pauses = [] if is_standby else list(GAP_PAUSES_SECONDS)
+        while True:
+            index = self._index()
+            is_gap = bool(index.segment_bytes) and index.goes_on_after(name)
+            self._segment_bytes = index.segment_bytes or None
+            stored = index.find(name) if is_gap or not is_standby else None
+            if stored and stored.length is None:
+                return self._unpack(name, folder)
+            own = walk_file(folder, name, self._archive.system_id) if is_gap or stored else None
+            if own and own.is_complete:
+                return None
+            if not is_gap or self._directory.has_recovery_target():
+                break
+            if not pauses:
+                raise RunError(
+                    f"{self._archive.place.location} lacks {name}, but has later WAL, so ending here would lose that",
+                    "push that segment from a server that has it, or restore with --target-latest to stop before it",
+                )
+            time.sleep(pauses.pop(0))
+
+        def unless_own_is_longer(stored_name: str) -> BufferedRandom | None:
+            if own and stored_name != name and own.records > self._archive.outline(stored_name).records:
+                return None
+            return self._unpack(stored_name, folder)
+
+        return None if is_standby else self._archive.from_fullest(name, unless_own_is_longer)
+
+
+def _deliver(file: BufferedRandom, path: str) -> None:
+    """The server syncs the file itself, if it keeps it."""
+    with suppress(FileNotFoundError):
+        os.unlink(path)
+    try:
+        with opened(os.fsencode(os.path.dirname(path))) as folder:
+            os.link(f"/proc/self/fd/{file.fileno()}", os.path.basename(path), dst_dir_fd=folder)
+    except OSError:
+        # It is in memory, or on another filesystem.
+        file.seek(0)
+        with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as copy:
+            shutil.copyfileobj(file, copy)

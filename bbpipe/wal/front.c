@@ -1,0 +1,194 @@
+/*
+ * bbpipe-wal: hands its arguments to a worker, and passes on what that says. worker.py has the protocol.
+ *
+ * A worker serves the calls of one user, from one directory, with one environment.
+ */
+#define _GNU_SOURCE
+#include <errno.h>
+#include <fcntl.h>
+#include <limits.h>
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/socket.h>
+#include <sys/stat.h>
+#include <sys/un.h>
+#include <unistd.h>
+
+#define WORKER_SUFFIX "-worker"
+enum { EXIT_FAILED = 1, EXIT_STOP_RECOVERY = 200, NO_ANSWER = -1 };
+enum { MESSAGE_BYTES = 1 << 16, LISTENER_FD = 3, MOST_TRIES = 20 };
+
+static char message[MESSAGE_BYTES], program[PATH_MAX + sizeof WORKER_SUFFIX];
+static int trouble_code;
+
+/* Recovery takes any code up to 125 for the end of the WAL. Only a standby may go on after trouble. */
+static int code_for_trouble(int count, char **arguments)
+{
+    if (count > 1 && !strcmp(arguments[1], "push"))
+        return EXIT_FAILED;
+    for (int number = 1; number < count; number++)
+        if (!strcmp(arguments[number], "--strict"))
+            return EXIT_STOP_RECOVERY;
+    return access("standby.signal", F_OK) ? EXIT_STOP_RECOVERY : EXIT_FAILED;
+}
+
+static _Noreturn void fail(const char *action, const char *hint)
+{
+    fprintf(stderr, "bbpipe-wal: error: cannot %s%s%s\nbbpipe-wal: hint: %s\n", action, errno ? ": " : "",
+            errno ? strerror(errno) : "", hint);
+    exit(trouble_code);
+}
+
+static void require(bool is_done, const char *action)
+{
+    if (!is_done)
+        fail(action, "check the limits on processes and open files, and any sandbox that the server runs in");
+}
+
+/* FNV-1a. The name only has to keep apart the workers of one user. */
+static uint64_t add_to_hash(uint64_t hash, const void *data, size_t count)
+{
+    for (const unsigned char *byte = data; count--; byte++)
+        hash = (hash ^ *byte) * 0x100000001B3;
+    return hash;
+}
+
+static socklen_t name_worker(struct sockaddr_un *address)
+{
+    struct stat here, own;
+
+    require(!stat(".", &here) && !stat(program, &own), "look at the current directory and at its own file");
+    uint64_t facts[] = {geteuid(), getegid(), here.st_dev, here.st_ino, own.st_dev, own.st_ino, own.st_ctime};
+    uint64_t hash = add_to_hash(0xCBF29CE484222325, facts, sizeof facts);
+
+    for (char **variable = environ; *variable; variable++)
+        hash = add_to_hash(hash, *variable, strlen(*variable) + 1);
+    /* An abstract name, which starts with a zero, vanishes with the worker. */
+    int length = sprintf(address->sun_path + 1, "bbpipe-wal/%016llx", (unsigned long long)hash);
+
+    return offsetof(struct sockaddr_un, sun_path) + 1 + length;
+}
+
+static int new_socket(void)
+{
+    int fd = socket(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0);
+
+    require(fd >= 0, "make a socket");
+    return fd;
+}
+
+/* The worker gets a session of its own, so that the signals for this call do not end it. */
+static void start_worker(int listener)
+{
+    pid_t pid = fork();
+
+    require(pid >= 0, "start its worker");
+    if (pid)
+        return;
+    setsid();
+    dup2(listener, LISTENER_FD);
+    fcntl(LISTENER_FD, F_SETFD, 0);
+    strcat(program, WORKER_SUFFIX);
+    execl(program, program, NULL);
+    fprintf(stderr, "bbpipe-wal: error: cannot run %s: %s\n", program, strerror(errno));
+    /* A postmaster that is a container's first process inherits this one, and takes most other codes for a crash. */
+    _exit(0);
+}
+
+/* Returns a connection to the worker, or -1 if it was just coming or going. */
+static int reach_worker(struct sockaddr_un *address, socklen_t *length, bool *is_own)
+{
+    int fd = new_socket();
+    struct ucred peer;
+    socklen_t peer_bytes = sizeof peer;
+
+    if (!connect(fd, (struct sockaddr *)address, *length)) {
+        require(!getsockopt(fd, SOL_SOCKET, SO_PEERCRED, &peer, &peer_bytes), "learn whose its worker is");
+        if (peer.uid == geteuid())
+            return fd;
+        fputs("bbpipe-wal: warning: another user holds the name of its worker, so it cannot work ahead\n", stderr);
+        /* Without a name, the kernel picks a free one. */
+        *length = sizeof address->sun_family;
+        close(fd);
+        fd = new_socket();
+    }
+    int listener = new_socket();
+
+    if (bind(listener, (struct sockaddr *)address, *length)) {
+        require(errno == EADDRINUSE, "name a socket");
+        close(fd);
+        fd = -1;
+    } else {
+        *length = sizeof *address;
+        require(!getsockname(listener, (struct sockaddr *)address, length) && !listen(listener, SOMAXCONN) &&
+                    !connect(fd, (struct sockaddr *)address, *length),
+                "listen for its worker");
+        start_worker(listener);
+        *is_own = true;
+    }
+    close(listener);
+    return fd;
+}
+
+static size_t write_request(int count, char **arguments)
+{
+    require(getcwd(message, MESSAGE_BYTES), "find the current directory");
+    size_t used = strlen(message) + 1;
+
+    for (int number = 1; number < count; number++) {
+        size_t length = strlen(arguments[number]) + 1;
+
+        errno = E2BIG;
+        if (used + length > MESSAGE_BYTES)
+            fail("take its arguments", "shorten them to 64 KiB");
+        memcpy(message + used, arguments[number], length);
+        used += length;
+    }
+    return used;
+}
+
+static int ask(int fd, size_t request_bytes)
+{
+    ssize_t count = send(fd, message, request_bytes, MSG_NOSIGNAL);
+
+    while (count > 0 && (count = recv(fd, message, MESSAGE_BYTES, 0)) > 1) {
+        if (message[0] == 'x')
+            return (unsigned char)message[1];
+        fwrite(message + 1, 1, count - 1, message[0] == '1' ? stdout : stderr);
+    }
+    return NO_ANSWER;
+}
+
+int main(int count, char **arguments)
+{
+    struct sockaddr_un address = {.sun_family = AF_UNIX};
+    bool is_own = false;
+
+    trouble_code = code_for_trouble(count, arguments);
+    /* No socket may take the number of a standard stream that was closed. */
+    for (int fd = 0; fd <= STDERR_FILENO; fd++)
+        require(fcntl(fd, F_GETFD) >= 0 || open("/dev/null", O_RDWR) == fd, "open /dev/null");
+    require(readlink("/proc/self/exe", program, PATH_MAX) > 0, "find its own file in /proc");
+    socklen_t length = name_worker(&address);
+
+    /* A push or a fetch can safely be repeated, so a call that meets a worker's end goes to a new worker. */
+    for (int tries = 0; tries < MOST_TRIES && !is_own; tries++) {
+        if (tries)
+            usleep(1000 * tries);
+        int fd = reach_worker(&address, &length, &is_own);
+
+        if (fd >= 0) {
+            int code = ask(fd, write_request(count, arguments));
+
+            if (code != NO_ANSWER)
+                return code;
+            close(fd);
+        }
+    }
+    errno = 0;
+    fail("get an answer from its worker", "if no cause stands above, it was killed; if one does, install bbpipe again");
+}

@@ -1,0 +1,203 @@
+"""bbpipe-wal push: archives a file, and goes on with those that the server will ask for next."""
+
+import os
+import time
+from collections import OrderedDict
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+
+from bbpipe.config import Job
+from bbpipe.pgformats.errors import FormatError
+from bbpipe.pgformats.wal import NO_END, SEGMENT_SIZES, History, history_name, parse_segment_name, segment_name
+from bbpipe.pgformats.wal_records import read_segment_header
+from bbpipe.pgformats.wal_walk import HEADER_BYTES, Walk
+from bbpipe.pipeline import outlet
+from bbpipe.pipeline.errors import DamageError, RunError, os_failure
+from bbpipe.pipeline.files import read_if_present
+from bbpipe.pipeline.messages import Notice
+from bbpipe.pipeline.quantities import MIB
+from bbpipe.plan.compression import archive_method
+from bbpipe.plan.intake import open_intake
+from bbpipe.repository.stores.base import AbsentError, RemoteStore
+from bbpipe.repository.wal.archive import WalArchive
+from bbpipe.repository.wal.intake import SOURCE_HINT, Intake, Offer, Ticket, add_small_file
+from bbpipe.repository.wal.names import HISTORY, PARTIAL_SUFFIX, SEGMENT, folder_of, timeline_of
+from bbpipe.wal.data_directory import walk_file
+
+MOST_AHEAD = 256
+TRUSTED_SECONDS = 2.0
+"""How long after a remote store has taken or listed a segment its push is acknowledged without asking again."""
+MAX_SMALL_FILE_BYTES = 16 * MIB
+
+
+@dataclass
+class _Ahead:
+    ticket: Ticket
+    identity: tuple[int, ...]
+    """What the file was when the work on it began."""
+    seen: float = 0.0
+    """When the store last showed that it has the segment."""
+
+
+class Pusher:
+    def __init__(self, archive: WalArchive, job: Job) -> None:
+        self._archive = archive
+        self._job = job
+        self._method = archive_method(job.archive.compression)
+        self._intake: Intake | None = None
+        self._ahead: OrderedDict[str, _Ahead] = OrderedDict()
+        """By path, the segments that follow one another, and that the server has not yet been told of."""
+        self._last: Ticket | None = None
+        """That of the last segment which was pushed when the server asked. It saves reading that one's note."""
+        self._segment_bytes = 0
+        self._known_timelines = {1}
+
+    def push(self, path: str) -> None:
+        """Return once the file is durable in the archive."""
+        folder, name = os.path.split(path)
+        try:
+            if SEGMENT.fullmatch(name.removesuffix(PARTIAL_SUFFIX)):
+                self._add_history(folder, timeline_of(name))
+                self._push_segment(path)
+            else:
+                self._push_small_file(path)
+        except OSError as error:
+            raise os_failure("read", error.filename or path, error) from None
+
+    def close(self) -> None:
+        self._ahead.clear()
+        if self._intake:
+            self._intake.close()
+            self._intake = None
+
+    def _push_small_file(self, path: str) -> None:
+        with open(path, "rb") as file:
+            content = file.read(MAX_SMALL_FILE_BYTES + 1)
+        name = os.path.basename(path)
+        try:
+            if len(content) > MAX_SMALL_FILE_BYTES:
+                raise FormatError("it is larger than 16 MiB")
+            if HISTORY.fullmatch(name):
+                History.parse(timeline_of(name), content)
+        except FormatError as error:
+            raise DamageError(f"{path} is damaged: {error}", "put back the server's own file") from None
+        add_small_file(self._archive, self._method, name, content)
+
+    def _add_history(self, folder: str, timeline: int) -> None:
+        """A server that began to archive after its promotion never offers its history, which recovery needs."""
+        if timeline not in self._known_timelines:
+            for each in _history_in(folder, timeline).ends.keys() - self._known_timelines:
+                if os.path.exists(path := os.path.join(folder, history_name(each))):
+                    self._push_small_file(path)
+            self._known_timelines.add(timeline)
+
+    def _push_segment(self, path: str) -> None:
+        if self._is_done_ahead(path):
+            return
+        if (size := os.stat(path).st_size) not in SEGMENT_SIZES:
+            raise DamageError(f"{path} has {size} bytes, which is no size of a WAL segment", SOURCE_HINT)
+        if self._ahead or size != self._segment_bytes:
+            self.close()
+        self._segment_bytes, self._intake = size, self._intake or open_intake(self._archive, self._job, size)
+        self._begin(path, self._last)
+        self._work_ahead()
+        ticket = self._ahead.pop(path).ticket
+        ticket.stored.result()
+        self._last = ticket
+
+    def _is_done_ahead(self, path: str) -> bool:
+        """Wait for any work on the segment, and believe it only if neither the file nor the archive has changed."""
+        if path not in self._ahead:
+            return False
+        self._work_ahead()
+        while (first := self._ahead.popitem(last=False))[0] != path:
+            pass
+        work = first[1]
+        if work.ticket.stored.exception() or work.identity != _identity(path):
+            return False
+        outline = work.ticket.stored.result()
+        if not outline.is_complete:
+            return False
+        if not isinstance(self._archive.store, RemoteStore):
+            with suppress(AbsentError):
+                return self._archive.outline(outline.name).digest == outline.digest
+            return False
+        # The callback that notes the time may not have run yet.
+        if not work.seen or time.monotonic() - work.seen < TRUSTED_SECONDS:
+            return True
+        listed, now = self._archive.items_in(folder_of(outline.name)), time.monotonic()
+        for other in self._ahead.values():
+            if other.seen and other.ticket.name in listed:
+                other.seen = now
+        return outline.name in listed
+
+    def _work_ahead(self) -> None:
+        """Begin on the segments that follow, as far as the server has marked them as ready."""
+        while len(self._ahead) < MOST_AHEAD:
+            path, last = next(reversed(self._ahead.items()))
+            start, folder = parse_segment_name(last.ticket.name, self._segment_bytes), os.path.dirname(path)
+            name = segment_name(start.timeline, start.lsn + self._segment_bytes, self._segment_bytes)
+            if not os.path.exists(os.path.join(folder, "archive_status", f"{name}.ready")):
+                return
+            try:
+                self._begin(os.path.join(folder, name), last.ticket)
+            except FileNotFoundError:
+                return
+
+    def _begin(self, path: str, after: Ticket | None) -> None:
+        assert self._intake
+        folder, name = os.path.split(path)
+        identity = _identity(path)
+        offer = Offer(
+            name.removesuffix(PARTIAL_SUFFIX),
+            partial(_read_into, path),
+            partial(_may_be_unfinished, path, self._segment_bytes),
+            lambda earlier: _complete_walk(folder, earlier, self._archive.system_id),
+        )
+        self._ahead[path] = work = _Ahead(self._intake.add(offer, after), identity)
+        work.ticket.stored.add_done_callback(lambda _: setattr(work, "seen", time.monotonic()))
+
+
+def system_id_in(path: str) -> int | None:
+    header = read_segment_header(read_if_present(os.fsencode(path), 0, HEADER_BYTES) or b"")
+    return header.system_id if header and not HISTORY.fullmatch(os.path.basename(path)) else None
+
+
+def _identity(path: str) -> tuple[int, ...]:
+    status = os.stat(path)
+    return status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+def _read_into(path: str, buffer: memoryview) -> int:
+    with open(path, "rb") as file:
+        if file.readinto(buffer) != len(buffer) or file.read(1):
+            raise RunError(f"{path} does not have {len(buffer)} bytes, as a segment of this server must", SOURCE_HINT)
+    return len(buffer)
+
+
+def _complete_walk(folder: str, name: str, system_id: int) -> Walk | None:
+    walk = walk_file(folder, name, system_id)
+    return walk if walk and walk.is_complete else None
+
+
+def _may_be_unfinished(path: str, segment_bytes: int) -> bool:
+    """The last segment of a timeline that the server has left ends early. Only a promotion renames it to say so."""
+    folder, name = os.path.split(path)
+    if name.endswith(PARTIAL_SUFFIX):
+        return True
+    start = parse_segment_name(name, segment_bytes)
+    later = [timeline_of(each) for each in os.listdir(folder) if HISTORY.fullmatch(each)]
+    for history in (_history_in(folder, timeline) for timeline in later if timeline > start.timeline):
+        if history.ends.get(start.timeline, NO_END) < start.lsn + segment_bytes:
+            outlet.tell(Notice("notice", f"{name} is stored as unfinished, since its timeline has ended"))
+            return True
+    return False
+
+
+def _history_in(folder: str, timeline: int) -> History:
+    path = os.path.join(folder, history_name(timeline))
+    try:
+        return History.parse(timeline, read_if_present(os.fsencode(path)) or b"")
+    except FormatError as error:
+        raise DamageError(f"{path} is damaged: {error}", "put back the server's own file") from None

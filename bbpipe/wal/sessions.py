@@ -1,0 +1,148 @@
+"""Answers calls, and keeps what they have begun for as long as the same server may call again."""
+
+import argparse
+import os
+import threading
+import time
+from dataclasses import dataclass, field
+
+import msgspec
+from msgspec.structs import replace
+
+from bbpipe.commands.running import store_settings_of
+from bbpipe.config import Job
+from bbpipe.pipeline.errors import UsageError, as_expected
+from bbpipe.plan.stores import store_at
+from bbpipe.repository.location import Location, absolute_location
+from bbpipe.repository.wal.archive import WalArchive
+from bbpipe.repository.wal.names import WAL_FILE
+from bbpipe.wal.arguments import EXIT_ABSENT, EXIT_STOP_RECOVERY, Answered, make_parser
+from bbpipe.wal.call import Call
+from bbpipe.wal.data_directory import DataDirectory
+from bbpipe.wal.fetch import Fetcher
+from bbpipe.wal.push import Pusher, system_id_in
+
+IDLE_SECONDS, ARCHIVER_IDLE_SECONDS = 30, 600
+"""How long a session waits for the next call. That of a running server's archiver holds no files, and waits longer."""
+STANDBY_PATIENCE_SECONDS = 5
+"""A standby does not stream while it waits for the store."""
+
+
+@dataclass
+class _Session:
+    handler: Pusher | Fetcher
+    directory: DataDirectory
+    postmaster: bytes | None
+    used: float = field(default_factory=time.monotonic)
+    lock: threading.Lock = field(default_factory=threading.Lock)
+    has_failed: bool = False
+
+    @property
+    def is_spent(self) -> bool:
+        is_archiver = self.postmaster and isinstance(self.handler, Pusher)
+        is_idle = time.monotonic() - self.used > (ARCHIVER_IDLE_SECONDS if is_archiver else IDLE_SECONDS)
+        return self.has_failed or is_idle or self.directory.is_gone or self.directory.postmaster() != self.postmaster
+
+
+class Sessions:
+    """A session serves one action, place, set of settings, data directory and postmaster."""
+
+    def __init__(self) -> None:
+        self._parser = make_parser()
+        self._sessions: dict[tuple[object, ...], _Session] = {}
+        self._lock = threading.Lock()
+
+    def __bool__(self) -> bool:
+        return bool(self._sessions)
+
+    def close_spent(self) -> None:
+        with self._lock:
+            for key, session in list(self._sessions.items()):
+                if not session.lock.locked() and session.is_spent:
+                    self._sessions.pop(key).handler.close()
+
+    def answer(self, call: Call, working_directory: str, arguments: list[str]) -> int:
+        """Carry out a call, and return its exit code."""
+        directory, is_strict = DataDirectory(working_directory), "--strict" in arguments
+        try:
+            options = self._parser.parse_args(arguments)
+            _make_absolute(options, working_directory)
+            directory = DataDirectory.around(options.path, working_directory)
+            job = store_settings_of(options)
+            is_strict = is_strict or job.archive.strict
+            if options.action == "fetch" and directory.is_standby and not is_strict:
+                job = _with_little_patience(job)
+            return self._carry_out(call, options, job, directory)
+        except Answered as answer:
+            call.print(str(answer))
+            return 0
+        except Exception as cause:
+            error = as_expected(cause, "worker", lambda text: None)
+        for problem in error.problems:
+            call.say("error", problem.message, problem.hint)
+        if arguments[:1] == ["push"]:
+            return error.exit_code
+        return EXIT_ABSENT if directory.is_standby and not is_strict else EXIT_STOP_RECOVERY
+
+    def _carry_out(self, call: Call, options: argparse.Namespace, job: Job, directory: DataDirectory) -> int:
+        name = options.name if options.action == "fetch" else os.path.basename(options.path)
+        if not WAL_FILE.fullmatch(name):
+            usage = "fetch PLACE %f %p" if options.action == "fetch" else "push PLACE %p"
+            raise UsageError(f'"{name[:80]}" is not the name of a WAL file', f"write it as bbpipe-wal {usage}")
+        session = self._session(options, job, directory)
+        with session.lock:
+            try:
+                if isinstance(session.handler, Pusher):
+                    session.handler.push(options.path)
+                    return 0
+                return 0 if session.handler.fetch(name, options.path, call) else EXIT_ABSENT
+            except BaseException:
+                # The next call starts afresh, and in a new process if this was the only session. So it sees new keys.
+                session.has_failed = True
+                raise
+            finally:
+                session.used = time.monotonic()
+
+    def _session(self, options: argparse.Namespace, job: Job, directory: DataDirectory) -> _Session:
+        system_id = directory.system_id() or (system_id_in(options.path) if options.action == "push" else None)
+        system_id = system_id or _only_cluster(options.place, job)
+        postmaster = directory.postmaster()
+        key = (options.action, options.place, msgspec.json.encode(job), directory.path, system_id, postmaster)
+        with self._lock:
+            if key in self._sessions and self._sessions[key].has_failed:
+                self._sessions.pop(key).handler.close()
+            if key not in self._sessions:
+                archive = WalArchive(store_at(options.place, job), system_id)
+                handler = Pusher(archive, job) if options.action == "push" else Fetcher(archive, job, directory)
+                self._sessions[key] = _Session(handler, directory, postmaster)
+            self._sessions[key].used = time.monotonic()
+            return self._sessions[key]
+
+
+def _make_absolute(options: argparse.Namespace, working_directory: str) -> None:
+    """The worker's own directory is not the caller's."""
+    if not options.place or Location(options.place).is_stdio:
+        raise UsageError("the place is missing", "name the folder or prefix that holds the cluster's backups")
+    place = absolute_location(options.place)
+    if Location(place).is_local:
+        place = absolute_location(os.path.join(working_directory, os.path.expanduser(options.place)))
+    options.place = place
+    options.path = os.path.normpath(os.path.join(working_directory, options.path))
+    options.config = options.config and os.path.join(working_directory, options.config)
+
+
+def _with_little_patience(job: Job) -> Job:
+    retry_seconds = min(job.s3.retry_seconds, STANDBY_PATIENCE_SECONDS)
+    timeout_seconds = min(job.s3.timeout_seconds, STANDBY_PATIENCE_SECONDS)
+    return replace(job, s3=replace(job.s3, retry_seconds=retry_seconds, timeout_seconds=timeout_seconds))
+
+
+def _only_cluster(place: str, job: Job) -> int:
+    """Outside a data directory, as when run by hand, only the place can say which cluster is meant."""
+    archives = WalArchive.all_in(store_at(place, job))
+    if len(archives) != 1:
+        raise UsageError(
+            f"{place} holds the WAL of {len(archives)} clusters, and no global/pg_control here says which is meant",
+            "check the place, and run this in the cluster's data directory",
+        )
+    return archives[0].system_id

@@ -1,11 +1,15 @@
 """Turns the locations that a user names into a chain of backups: one full, then its incrementals."""
 
-from datetime import UTC, datetime
 from itertools import pairwise
 
+from bbpipe.pgformats.wal_events import MICROSECONDS
 from bbpipe.pipeline.errors import DamageError, RunError, UsageError
 from bbpipe.plan.base import Plan
+from bbpipe.plan.recovery import choice
+from bbpipe.plan.recovery.foreign import ForeignTarget
+from bbpipe.plan.recovery.goal import Goal
 from bbpipe.plan.stores import store_at
+from bbpipe.plan.times import parse_microseconds
 from bbpipe.repository.backup import Backup
 from bbpipe.repository.catalog import Catalog, format_time
 from bbpipe.repository.member import Member
@@ -17,8 +21,10 @@ _ORDER_HINT = "name one full backup and then its incrementals, oldest first; `bb
 def find_chain(plan: Plan, *, with_ancestors: bool) -> list[Member]:
     """Return the backups to read, oldest first. `with_ancestors` adds those that the first one named builds on."""
     source = plan.job.source
-    before_seconds = parse_time(source.at) if source.at else None
-    found = [_find(plan, store_at(location, plan.job), before_seconds) for location in source.path]
+    before_seconds = parse_microseconds(source.at) / MICROSECONDS if source.at else None
+    *earlier, last = (store_at(location, plan.job) for location in source.path)
+    found = [_find(plan, store, before_seconds) for store in earlier]
+    found.append(_find_last(plan, last, before_seconds, may_choose=not earlier and before_seconds is None))
     chain = [member for member, _ in found]
     if not with_ancestors:
         if len(chain) > 1:
@@ -34,13 +40,29 @@ def find_chain(plan: Plan, *, with_ancestors: bool) -> list[Member]:
     return chain
 
 
-def parse_time(text: str) -> float:
-    try:
-        moment = datetime.fromisoformat(text.strip().upper().removesuffix(" UTC"))
-    except ValueError:
-        hint = 'write it as "2026-01-31 23:00:00+01:00"; without a zone it is UTC'
-        raise UsageError(f'"{text[:60]}" is not a time', hint) from None
-    return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
+def _find_last(
+    plan: Plan, store: Store, before_seconds: float | None, *, may_choose: bool
+) -> tuple[Member, Catalog | None]:
+    """As `_find`, for the backup from which recovery starts. With `may_choose`, a recovery target picks it."""
+    job, goal = plan.job, Goal.of(plan.job.target)
+    foreign = ForeignTarget(plan)
+    if may_choose and (goal or job.target.recovery) and not Backup.find(store):
+        catalog = Catalog.of(store)
+        if goal:
+            for problem in (*catalog.unseen, *catalog.clock_problems()):
+                plan.warn(problem.message, problem.hint)
+            return choice.recover_from_place(plan, goal, catalog, store), catalog
+        if member := foreign.choose(catalog):
+            plan.notice(f"taking {member.location}, the last that ends before the target in target.recovery")
+            return member, catalog
+    member, found_catalog = _find(plan, store, before_seconds)
+    foreign.check(member)
+    lacks_wal = member.record and not member.record.has_wal and job.wal.method != "none" and job.target.type != "tar"
+    if goal:
+        choice.recover_from_backup(plan, goal, member)
+    elif lacks_wal and not job.target.recovery:
+        choice.recover_to_own_end(plan, member)
+    return member, found_catalog
 
 
 def _find(plan: Plan, store: Store, before_seconds: float | None) -> tuple[Member, Catalog | None]:

@@ -13,7 +13,7 @@ from typing import ClassVar
 
 from bbpipe.config import Job
 from bbpipe.pgformats.lsn import WalPoint
-from bbpipe.pgformats.recovery import RecoverySettings
+from bbpipe.pgformats.recovery import RecoveryReport, RecoverySettings
 from bbpipe.pipeline.host.limits import Limits
 from bbpipe.pipeline.messages import Notice
 from bbpipe.pipeline.quantities import MIB
@@ -44,13 +44,19 @@ class Plan:
     """The target's absolute path with {time} left in, if it has one. All the backups of a series share this path."""
     priority: str | None = None
     """Describes how the run has lowered its priority in favour of the host's other work."""
+    recovery_settings: dict[str, str] = field(default_factory=dict)
+    """What a restore needs to recover from the place's WAL archive. Those in target.recovery override these."""
+    recovery_report: RecoveryReport | None = None
+    wal_is_archived: bool = False
+    """Whether that archive was seen to hold all the WAL which the backup needs."""
     cleanup: ExitStack = field(default_factory=ExitStack)
     """Undoes what planning has changed in the supervisor's process. It is closed when the run has ended."""
 
     @property
     def recovery(self) -> RecoverySettings:
         target = self.job.target
-        return RecoverySettings(target.standby or (target.refresh and target.delta), self.job.wal.slot, target.recovery)
+        settings = {**self.recovery_settings, **target.recovery}
+        return RecoverySettings(target.standby or (target.refresh and target.delta), self.job.wal.slot, settings)
 
     def notice(self, text: str) -> None:
         self.notices.append(Notice("notice", text))

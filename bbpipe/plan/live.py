@@ -10,7 +10,7 @@ from bbpipe.pipeline.roles import stage_numbers
 from bbpipe.pipeline.sharing import Mailbox
 from bbpipe.pipeline.throttle import Throttle
 from bbpipe.plan.base import Flow, Inlets, Plan, TargetPlan
-from bbpipe.plan.lineage import plan_lineage
+from bbpipe.plan.lineage import archived_wal_links, plan_lineage
 from bbpipe.repository.listing import Listing
 from bbpipe.stages.chain import Link
 from bbpipe.stages.filters.describe import Describe
@@ -96,6 +96,7 @@ class LivePlan:
         sink = inlets.session.behind(*noting)
         if lineage := plan_lineage(plan, parent):
             sink = sink.behind(partial(Describe, lineage=lineage, source=cluster))
+        sink = sink.behind(*archived_wal_links(plan))
         if fetches:
             sink = sink.behind(partial(RequireWal, verifies=job.wal.verify))
         plan.graph.add(

@@ -40,6 +40,7 @@ _ONLY_FOR_TARGETS = {
     "target.force": ("directory",),
     "wal.dir": ("directory",),
 }
+_RECOVERY_POINTS = ("time", "lsn", "name", "xid", "latest")
 _ON_SERVER = ("server", "server-blackhole")
 
 
@@ -130,11 +131,7 @@ def _contradictions(job: Job) -> Iterator[Problem]:
         yield Problem("WAL cannot be streamed to this target", 'set wal.method to "fetch" or "none"')
     if wal.slot and wal.method != "stream":
         yield Problem("a replication slot is used only when WAL is streamed", 'set wal.method = "stream"')
-    if wal.slot is not None and not re.fullmatch(r"[a-z0-9_]{1,63}", wal.slot):
-        yield Problem(
-            f'replication slot name "{wal.slot[:80]}" is not valid',
-            "use up to 63 lower case letters, digits and underscores",
-        )
+    yield from slot_problems(wal.slot)
     if wal.create_slot and not wal.slot:
         yield Problem("wal.create_slot needs a name", "set wal.slot")
     if len(os.fsencode(source.label)) > MAX_LABEL_TEXT_BYTES:
@@ -144,6 +141,7 @@ def _contradictions(job: Job) -> Iterator[Problem]:
     if source.full_after_days is not None and source.incremental_from != "latest":
         yield Problem("source.full_after_days needs a series of backups", 'set source.incremental_from = "latest"')
     yield from _in_place_contradictions(job)
+    yield from _recovery_contradictions(job)
     for old in target.tablespaces:
         if not os.path.isabs(old):
             yield Problem(f"the tablespace path {old} is not absolute", "give its location on the source")
@@ -152,6 +150,37 @@ def _contradictions(job: Job) -> Iterator[Problem]:
             yield Problem(
                 f"target.recovery.{name[:80]} is not one of PostgreSQL's recovery settings",
                 "use names such as restore_command, recovery_target_time and primary_conninfo",
+            )
+
+
+def slot_problems(name: str | None) -> list[Problem]:
+    if name is None or re.fullmatch(r"[a-z0-9_]{1,63}", name):
+        return []
+    hint = "use up to 63 lower case letters, digits and underscores"
+    return [Problem(f'replication slot name "{name[:80]}" is not valid', hint)]
+
+
+def _recovery_contradictions(job: Job) -> Iterator[Problem]:
+    source, target = job.source, job.target
+    given = [name for name in _RECOVERY_POINTS if getattr(target, name) not in (None, False)]
+    if not given:
+        if target.timeline is not None or target.action or not target.inclusive:
+            yield Problem(
+                "a timeline, an action or an exclusive stop needs a target", "add --target-latest, or another"
+            )
+        return
+    if len(given) > 1:
+        yield Problem(f"recovery cannot stop at both target.{given[0]} and target.{given[1]}", "give one target")
+    if (source.type, target.type) != ("backup", "directory") or any(
+        Location(each).is_single_tar for each in source.path
+    ):
+        yield Problem(f"target.{given[0]} is for a restore from a place with a WAL archive", "leave it out")
+    if not target.inclusive and given[0] in ("name", "latest"):
+        yield Problem(f"recovery cannot stop just before target.{given[0]}", "leave out --target-exclusive")
+    for name in target.recovery:
+        if name.lower() in TARGET_DEFAULTS:
+            yield Problem(
+                f"target.{given[0]} and target.recovery.{name} both say where recovery stops", "give just one"
             )
 
 

@@ -2,6 +2,7 @@
 
 import msgspec
 
+from bbpipe.pgformats.recovery import RecoveryReport
 from bbpipe.pipeline.errors import Problem
 from bbpipe.pipeline.meters import RingSample, StageSample
 
@@ -46,6 +47,8 @@ class Report(msgspec.Struct, frozen=True, kw_only=True):
     written_bytes: int | None = None
     """How much was written to this host's disks, with the WAL."""
     verified_files: int = 0
+    verified_segments: int | None = None
+    """How many segments of a place's WAL archive `bbpipe verify` has read."""
     kept_files: int = 0
     """How many files were already there, from an earlier attempt or in a directory that was changed in place."""
     attempts: int = 1
@@ -53,6 +56,7 @@ class Report(msgspec.Struct, frozen=True, kw_only=True):
     """The target's path, with {time} filled in."""
     parent: str | None = None
     """The backup that this one builds on."""
+    recovery: RecoveryReport | None = None
     start_lsn: str | None = None
     end_lsn: str | None = None
     timeline: int | None = None

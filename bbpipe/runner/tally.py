@@ -102,6 +102,7 @@ class Tally:
             kept_files=reused.files,
             path=encodable(plan.job.target.path) or None,
             parent=plan.parent and encodable(plan.parent),
+            recovery=plan.recovery_report,
             priority=plan.priority,
             start_lsn=format_lsn(started.lsn) if started and started.lsn else None,
             end_lsn=format_lsn(ended.lsn) if ended and ended.lsn else None,

@@ -181,7 +181,8 @@ def _lists_damage(plan: Plan) -> bool:
 
 def _needs_wal(plan: Plan) -> bool:
     job = plan.job
-    return job.wal.method != "none" and "restore_command" not in job.target.recovery and job.target.type != "tar"
+    is_elsewhere = plan.wal_is_archived or ("restore_command" in job.target.recovery and not plan.recovery_settings)
+    return job.wal.method != "none" and not is_elsewhere and job.target.type != "tar"
 
 
 def _plan_single_archive(plan: Plan, target: TargetPlan, damage: Damage) -> None:

@@ -18,7 +18,7 @@ from bbpipe.pipeline.stage import Undo
 from bbpipe.plan.base import Flow, Plan, SourceKind, TargetPlan, source_kind
 from bbpipe.plan.compression import split_compression
 from bbpipe.plan.endpoint import SERVER_SETTINGS, choose_server
-from bbpipe.plan.lineage import plan_lineage
+from bbpipe.plan.lineage import archived_wal_links, plan_lineage
 from bbpipe.plan.tune import tune
 from bbpipe.plan.wal import plan_wal
 from bbpipe.plan.workdir import naming_delta
@@ -138,7 +138,7 @@ def _checks(job: Job, *, gets_data: bool) -> list[Link]:
 
 def _amendments(plan: Plan, beside: Beside, parent: "Parent | None", *, may_change: bool) -> list[Link]:
     """Return the filters that record or change the files after the checks. They share the SQL connection `beside`."""
-    source, links = plan.job.source, list[Link]()
+    source, links = plan.job.source, archived_wal_links(plan)
     if lineage := plan_lineage(plan, parent):
         links.append(partial(Describe, lineage=lineage, source=ReplicationWitness(beside)))
     if parent and parent.is_checked:

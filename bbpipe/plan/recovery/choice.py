@@ -1,0 +1,257 @@
+"""Chooses the timeline and the backup for a goal, and writes the settings that take a server there."""
+
+from bbpipe.pgformats.lsn import format_lsn
+from bbpipe.pgformats.recovery import TARGET_DEFAULTS, RecoveryReport
+from bbpipe.pgformats.wal import History
+from bbpipe.pgformats.wal_events import format_moment
+from bbpipe.pipeline.errors import DamageError, RunError, UsageError, encodable
+from bbpipe.plan.base import Plan
+from bbpipe.plan.recovery.command import restore_command
+from bbpipe.plan.recovery.goal import Goal
+from bbpipe.plan.recovery.reach import Reach, Way, locate
+from bbpipe.repository.catalog import Catalog, format_time
+from bbpipe.repository.location import Location
+from bbpipe.repository.member import Member
+from bbpipe.repository.stores.base import Store
+from bbpipe.repository.wal.archive import WalArchive
+from bbpipe.repository.wal.index import Index
+from bbpipe.repository.wal.timelines import Timeline, in_use_at, ran_beside, rivals_of, timelines_of
+from bbpipe.repository.wal.trail import Trail
+
+MAX_NAMED_RIVALS = 5
+_LIST_HINT = "`bbpipe list` shows what can be recovered"
+
+
+def recover_from_place(plan: Plan, goal: Goal, catalog: Catalog, place: Store) -> Member:
+    """Return the newest backup from which the goal can be reached."""
+    latest = catalog.latest(before_seconds=goal.seconds) or catalog.latest()
+    if not latest:
+        raise RunError(f"{place.location} holds no finished backup", "see what is there with `bbpipe list`")
+    own = [each for each in catalog.members if each.system_id in (latest.system_id, None)]
+    candidates = [
+        each for each in own if each.is_finished and each.end and not (each.backup.has_run or each.is_restored)
+    ]
+    if others := [each for each in catalog.members if each not in own]:
+        hint = "if that is the one you want, name its backup"
+        plan.warn(f"{place.location} also holds backups of another cluster, such as {others[-1].location}", hint)
+    return _Choice(plan, goal, latest, candidates, catalog).make()
+
+
+def recover_from_backup(plan: Plan, goal: Goal, member: Member) -> None:
+    """Show that the goal can be reached from the backup that the user has chosen."""
+    if not member.end:
+        raise RunError(f"{member.location} does not say where it ends in the WAL", "use a backup that has a manifest")
+    _Choice(plan, goal, member, [member], None).make()
+
+
+def recover_to_own_end(plan: Plan, member: Member) -> None:
+    """Let a backup that was taken without its WAL get that from the archive beside it, if there is one."""
+    archive = member.system_id and WalArchive.nearest(member.backup.store.parent(), member.system_id)
+    if not (archive and member.end and (index := Index(archive)).segment_bytes):
+        return
+    way = Way(Trail(index, index.history(member.end.timeline), takes_unfinished=not plan.job.target.standby), member)
+    way.require_same_server()
+    try:
+        way.require_own_time()
+    except RunError as error:
+        raise DamageError(error.message, error.hint) from None
+    if plan.job.target.type == "directory":
+        plan.notice(f"the backup has no WAL of its own, so the server will fetch that from {archive.place.location}")
+    stop = {} if plan.job.target.standby else {"recovery_target": "immediate", "recovery_target_action": "promote"}
+    _settle(plan, way, {**stop, "recovery_target_timeline": "latest" if plan.job.target.standby else _pinned(way)})
+
+
+class _Choice:
+    """`candidates` are oldest first. Without a catalog, the one candidate is the user's own choice."""
+
+    def __init__(
+        self, plan: Plan, goal: Goal, member: Member, candidates: list[Member], catalog: Catalog | None
+    ) -> None:
+        self._plan = plan
+        self._goal = goal
+        self._candidates = candidates
+        self._catalog = catalog
+        if not member.system_id:
+            raise member.backup.damage(member.trouble or "its cluster cannot be told, so its WAL cannot be found")
+        archive = WalArchive.nearest(member.backup.store.parent(), member.system_id)
+        if not archive or not (index := Index(archive)).segment_bytes:
+            raise RunError(
+                f"no WAL of the cluster of {member.location} is archived in its place",
+                "restore it without a target; for another tool's archive, use target.recovery",
+            )
+        self._index = index
+        self._timelines = timelines_of(index, candidates)
+
+    def make(self) -> Member:
+        trail, lsn = self._trail_and_lsn()
+        for member in reversed(self._candidates):
+            if self._may_precede(member, trail, lsn) and self._try(Way(trail, member), lsn):
+                self._name_rivals(trail)
+                return member
+        timeline = trail.history.timeline
+        if not self._catalog:
+            raise RunError(
+                f"{self._candidates[0].location} does not end before {self._goal} on timeline {timeline}",
+                "name an earlier backup, or the place, so that one is chosen",
+            )
+        raise RunError(f"no sound backup ends before {self._goal} on timeline {timeline}", _LIST_HINT)
+
+    def _trail_and_lsn(self) -> tuple[Trail, int | None]:
+        """The timeline to follow, and where the goal lies on it, if that does not depend on the backup."""
+        goal, chosen = self._goal, self._choose_timeline()
+        trail = self._trail(chosen)
+        if goal.kind in ("time", "latest", "lsn"):
+            return trail, goal.number if goal.kind == "lsn" else None
+        lowest_lsn = min((each.reached_lsn for each in self._candidates), default=0)
+        if (lsn := locate(trail, goal, lowest_lsn)) is not None:
+            return trail, lsn
+        # Transaction ids repeat on each timeline, but a name is the user's own.
+        rivals = rivals_of(chosen, self._timelines)
+        for rival in rivals if goal.kind == "name" and self._plan.job.target.timeline is None else []:
+            if (lsn := locate(self._trail(rival), goal, lowest_lsn)) is not None:
+                return self._trail(rival), lsn
+        hint = "if it is recent, run SELECT pg_switch_wal() on the server, and restore again"
+        if rivals:
+            hint += f"; if it was on timeline {rivals[0].number}, give that with --target-timeline"
+        what = f"the end of {goal}" if goal.kind == "xid" else goal
+        raise RunError(f"{what} is not in the archived WAL of timeline {chosen.number} after a backup", hint)
+
+    def _trail(self, timeline: Timeline) -> Trail:
+        return Trail(self._index, timeline.history, takes_unfinished=not self._plan.job.target.standby)
+
+    def _choose_timeline(self) -> Timeline:
+        timelines, asked = self._timelines, self._plan.job.target.timeline
+        if asked is not None:
+            return self._asked_timeline(asked.strip().lower())
+        if not self._catalog:
+            timelines = [each for each in timelines if _lies_on(self._candidates[0], each.history)] or timelines
+        chosen = in_use_at(timelines, self._goal.seconds)
+        for rival in rivals_of(chosen, timelines):
+            if self._goal.kind != "name" and chosen.began_seconds <= self._goal.seconds and ran_beside(chosen, rival):
+                raise RunError(
+                    f"timelines {rival.number} and {chosen.number} were written side by side, from "
+                    f"{format_time(chosen.began_seconds)} to {format_time(rival.active_seconds)}",
+                    "one may be a test restore's; choose with --target-timeline",
+                )
+        return chosen
+
+    def _asked_timeline(self, asked: str) -> Timeline:
+        numbers = {each.number: each for each in self._timelines}
+        ends = [each.end.timeline for each in self._candidates if each.end]
+        words = {"latest": max(numbers), "current": ends[-1] if ends else 0}
+        if asked not in words and not (asked.isascii() and asked.isdigit() and len(asked) <= 10):
+            raise UsageError(f'"{asked[:40]}" is not a timeline', 'give its number in decimal, "latest" or "current"')
+        if (number := words[asked] if asked in words else int(asked)) not in numbers:
+            known = ", ".join(map(str, numbers))
+            raise RunError(f"the place has no WAL of timeline {number}", f"give one of those that it has: {known}")
+        return numbers[number]
+
+    def _may_precede(self, member: Member, trail: Trail, lsn: int | None) -> bool:
+        if not _lies_on(member, trail.history) or (lsn is not None and member.reached_lsn > lsn):
+            return False
+        if not self._catalog:
+            return True
+        if member.started_seconds > self._goal.seconds:
+            return False
+        if flaw := self._catalog.flaw(member):
+            self._plan.warn(f"{member.location} is passed over: {flaw}", "an older backup needs more WAL replayed")
+        return not flaw
+
+    def _try(self, way: Way, lsn: int | None) -> bool:
+        """Settle on this backup, or return False if an older one is needed."""
+        plan, goal, member = self._plan, self._goal, way.member
+        way.require_same_server()
+        if goal.kind == "latest" and not way.joins_backup and member.has_wal:
+            plan.warn(
+                f"the archive has no WAL that goes on from {member.location}, so that is restored to its own end",
+                "check that the server archives; `bbpipe list` shows any gap",
+            )
+            return True
+        if not way.joins_backup and self._catalog and self._is_before_backup_end(member):
+            return False
+        if goal.kind == "latest":
+            reach, is_true_end = way.to_end()
+            # With no target, the server also replays what is archived while the files are being copied.
+            if (is_true_end and self._action == "promote") or (plan.job.target.standby and not plan.job.target.action):
+                reach.goal = goal
+        elif not (found := way.to_time(goal) if lsn is None else way.to_lsn(goal, lsn)):
+            return False
+        else:
+            reach = found
+        self._announce(way, reach)
+        stop = {**reach.goal.settings, "recovery_target_action": self._action} if reach.goal.settings else {}
+        _settle(plan, way, {**stop, "recovery_target_timeline": _pinned(way)})
+        return True
+
+    def _is_before_backup_end(self, member: Member) -> bool:
+        """Whether the archive may hold the goal though it lacks this backup's end, so that an older one could do."""
+        if self._goal.kind == "time":
+            return self._goal.seconds < member.ended_seconds
+        if self._goal.kind == "latest":
+            self._plan.warn(f"{member.location} is passed over: the archive lacks its WAL", _LIST_HINT)
+        return self._goal.kind == "latest"
+
+    @property
+    def _action(self) -> str:
+        target = self._plan.job.target
+        return target.action or ("pause" if target.standby else "promote")
+
+    def _announce(self, way: Way, reach: Reach) -> None:
+        plan, timeline = self._plan, way.trail.history.timeline
+        last_commit = format_moment(reach.commit_microseconds) if reach.commit_microseconds else None
+        action = self._action if reach.goal.settings or not plan.job.target.standby else None
+        then = {
+            "promote": "opens for writing",
+            "pause": "pauses, read-only, until SELECT pg_wal_replay_resume()",
+            "shutdown": "shuts down",
+            None: "goes on as a standby",
+        }
+        plan.notice(f"taking {way.member.location}, which started at {format_time(way.member.started_seconds)}")
+        plan.notice(
+            f"the WAL reaches {self._goal} on timeline {timeline} with no gap, at {format_lsn(reach.lsn)}"
+            + (f"; the last commit by then is of {last_commit}" if last_commit else "")
+        )
+        plan.notice(f"once started, the server recovers to there, and then {then[action]}")
+        for problem in reach.warnings:
+            plan.warn(problem.message, problem.hint)
+        plan.recovery_report = RecoveryReport(
+            backup=encodable(way.member.location),
+            timeline=timeline,
+            lsn=format_lsn(reach.lsn),
+            last_commit=last_commit,
+            action=action,
+        )
+
+    def _name_rivals(self, trail: Trail) -> None:
+        chosen = next(each for each in self._timelines if each.number == trail.history.timeline)
+        for rival in rivals_of(chosen, self._timelines)[:MAX_NAMED_RIVALS]:
+            if not chosen.is_part_of(rival) or self._goal.kind == "latest":
+                self._plan.warn(
+                    f"timeline {rival.number}, last used at {format_time(rival.active_seconds)}, "
+                    f"has WAL that timeline {chosen.number} lacks",
+                    f"to recover that instead, give --target-timeline {rival.number}",
+                )
+
+
+def _lies_on(member: Member, history: History) -> bool:
+    return member.end is not None and history.holds(member.end)
+
+
+def _pinned(way: Way) -> str:
+    """A server refuses the number of a timeline whose history file it cannot find."""
+    timeline = way.trail.history.timeline
+    return str(timeline) if way.trail.index.archive.history(timeline) else "current"
+
+
+def _settle(plan: Plan, way: Way, settings: dict[str, str]) -> None:
+    """Every recovery target is set, since configuration that lies outside the backup may have any."""
+    place = way.trail.index.archive.place.location
+    plan.wal_is_archived = way.has_all_of_backup
+    if plan.job.target.type != "directory":
+        return
+    plan.recovery_settings = {**TARGET_DEFAULTS, **settings, "restore_command": restore_command(plan.job, place)}
+    if not plan.job.target.standby:
+        # A backup of a delayed standby has its delay.
+        plan.recovery_settings["recovery_min_apply_delay"] = "0"
+    if scheme := Location(place).scheme:
+        plan.notice(f"the server needs the keys for {scheme.title} in its own environment or files; none are written")

@@ -1,0 +1,80 @@
+"""The filter that holds up a backup without WAL until the archive in its place has that WAL."""
+
+import time
+
+from bbpipe.pgformats.archives import MAIN, Entry
+from bbpipe.pgformats.control import CONTROL_PATH, parse_control
+from bbpipe.pgformats.errors import FormatError
+from bbpipe.pgformats.lsn import WalPoint
+from bbpipe.pipeline.context import TICK_SECONDS, Context
+from bbpipe.pipeline.errors import DamageError, RunError
+from bbpipe.repository.stores.base import Store
+from bbpipe.repository.wal.archive import WalArchive
+from bbpipe.repository.wal.index import Index
+from bbpipe.repository.wal.intake import OTHER_WAL_HINT
+from bbpipe.repository.wal.ownership import is_other_wal
+from bbpipe.repository.wal.trail import Trail
+from bbpipe.stages.facts import BackupEnded, BackupStarted, ClusterInfo
+from bbpipe.stages.sink import FileSink, Filter
+
+MAX_PAUSE_SECONDS = 2.0
+
+
+class AwaitArchivedWal(Filter):
+    """The server waits only for its own archive_command, which may store elsewhere, or be none at all."""
+
+    def __init__(self, onward: FileSink, context: Context, *, place: Store, wait_seconds: float) -> None:
+        super().__init__(onward, context)
+        self._place = place
+        self._wait_seconds = wait_seconds
+        self._control = bytearray()
+        self._is_control = False
+
+    def open(self, entry: Entry) -> None:
+        self._is_control = (entry.archive, entry.path) == (MAIN, CONTROL_PATH)
+        self.onward.open(entry)
+
+    def write(self, pieces: list[memoryview]) -> None:
+        if self._is_control:
+            self._control += b"".join(pieces)
+        self.onward.write(pieces)
+
+    def finish(self) -> None:
+        # The target syncs meanwhile, but commits only once this stage has ended.
+        self.onward.finish()
+        context = self.context
+        cluster, started, ended = context.wait(ClusterInfo), context.wait(BackupStarted), context.wait(BackupEnded)
+        if not (archive := WalArchive.nearest(self._place, cluster.system_id)):
+            return
+        trail = self._await(archive, cluster.wal_segment_bytes, started.lsn, WalPoint(ended.timeline, ended.lsn))
+        try:
+            control = parse_control(bytes(self._control))
+        except FormatError as error:
+            raise DamageError(f"the backup is damaged: {error}", "run again") from None
+        if is_other_wal(trail, control, WalPoint(started.timeline, started.lsn), ended.lsn):
+            raise RunError(
+                f"{archive.store.location} has another server's WAL where this backup's belongs", OTHER_WAL_HINT
+            )
+
+    def _await(self, archive: WalArchive, segment_bytes: int, start_lsn: int, end: WalPoint) -> Trail:
+        deadline, pause_seconds = time.monotonic() + self._wait_seconds, TICK_SECONDS
+        while True:
+            index = Index(archive, segment_bytes)
+            trail = Trail(index, index.history(end.timeline))
+            if (lsn := trail.reach_back(start_lsn, end.lsn)) <= start_lsn:
+                return trail
+            if time.monotonic() > deadline:
+                raise RunError(
+                    f"after {self._wait_seconds:g} s, {archive.place.location} still lacks {trail.name_at(lsn - 1)}, "
+                    "without which this backup cannot be restored",
+                    "check that the server archives there, with `bbpipe doctor`, or raise archive.wait_seconds; "
+                    "for a standby's backup, the primary must finish that segment",
+                )
+            if pause_seconds == MAX_PAUSE_SECONDS:
+                self.context.notice(f"waiting for the backup's WAL to reach {archive.place.location}")
+            self._pause(pause_seconds)
+            pause_seconds = min(2 * pause_seconds, MAX_PAUSE_SECONDS)
+
+    def _pause(self, seconds: float) -> None:
+        until = time.monotonic() + seconds
+        self.context.wait_until(lambda: time.monotonic() > until)

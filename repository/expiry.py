@@ -2,8 +2,9 @@
 
 import os
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
+from dataclasses import dataclass
 
 from bbpipe.pgformats.archives import EDITABLE, MANIFEST_NAME
 from bbpipe.pgformats.errors import FormatError
@@ -14,14 +15,30 @@ from bbpipe.repository.claim import read_claim
 from bbpipe.repository.listing import Listing
 from bbpipe.repository.member import Member
 from bbpipe.repository.names import EXPIRED_NAME, PART_NAME
+from bbpipe.repository.wal.expiry import has_wal_of, histories_used_since
+from bbpipe.repository.wal.windows import indexes_in
 
 
-def choose_expired(catalog: Catalog, keep: int) -> dict[Member, str | None]:
+@dataclass(frozen=True)
+class Retention:
+    """What is kept for each cluster in each folder: all that either rule asks for."""
+
+    fulls: int = 0
+    since_seconds: float | None = None
+    """The start of the recovery window."""
+
+
+def choose_expired(catalog: Catalog, retention: Retention) -> dict[Member, str | None]:
     """Map each backup, oldest first, to the reason why it stays, or to None if it is to be removed.
 
-    `keep` full backups are kept for each cluster in each folder. A backup is counted, or newly chosen for removal, only
-    if it is seen to be restorable.
+    A backup is counted, or newly chosen for removal, only if it is seen to be restorable.
     """
+    keep = retention.fulls
+    indexes = {member: index for index, backups in indexes_in(catalog) for member in backups}
+
+    def has_wal(member: Member) -> bool:
+        return member.has_wal or (member in indexes and has_wal_of(indexes[member], member))
+
     reasons = {member: _reason_to_leave_alone(catalog, member) for member in catalog.members}
     left_alone = [member for member, reason in reasons.items() if reason]
     series: dict[tuple[str, int | None], list[Member]] = defaultdict(list)
@@ -45,8 +62,14 @@ def choose_expired(catalog: Catalog, keep: int) -> dict[Member, str | None]:
         # After a restore to an earlier point, or with a second server on the same cluster, the backup that reaches
         # furthest need not be the latest, and no other backup has its rows.
         hold([max(reversed(members), key=lambda each: each.reached_lsn)], "it reaches furthest in the WAL")
-        surest = max(reversed(members), key=lambda each: (each.has_wal, not each.doubt))
-        hold([surest], "each later one may lack rows, or is not seen to hold its WAL")
+        hold(_surest(members, has_wal), "each later one may lack rows, or is not seen to hold its WAL")
+        if (since_seconds := retention.since_seconds) is not None:
+            before = [each for each in members if max(each.ended_seconds, each.order_seconds) < since_seconds]
+            hold(set(members) - set(before), "it lies in the recovery window")
+            index = indexes.get(members[-1])
+            for history in (None, *(histories_used_since(index, since_seconds) if index else ())):
+                bases = [each for each in before if not history or (each.end and history.holds(each.end))]
+                hold([*bases[-1:], *_surest(bases, has_wal)], "recovery to the start of the window needs it")
     for member in left_alone:
         hold(_guessed_parents(catalog, member, series.values()), "an unfinished or unreadable backup may build on it")
 
@@ -74,6 +97,14 @@ def _reason_to_leave_alone(catalog: Catalog, member: Member) -> str | None:
     if flaw := catalog.flaw(member):
         return f"it is damaged, or its chain is: {flaw}"
     return None if member.system_id else "its cluster cannot be told without reading all of it"
+
+
+def _surest(members: list[Member], has_wal: Callable[[Member], bool]) -> list[Member]:
+    """The latest of those that are surest to restore, unless there is none."""
+    for member in reversed(members):
+        if not member.doubt and has_wal(member):
+            return [member]
+    return [max(reversed(members), key=lambda each: (has_wal(each), not each.doubt))] if members else []
 
 
 def _newest_fulls(members: list[Member], count: int) -> list[Member]:

@@ -23,6 +23,8 @@ def main(options: argparse.Namespace) -> int:
     findings = list(check_host(path if path and Location(path).is_local else os.getcwd(), job.io))
     if options.dsn is not None or ("source" in values and job.source.type in ("replication", "sql")):
         findings += _check_server(job, options.dsn)
+    if options.dsn is not None or options.place or ("source" in values and job.source.type != "backup"):
+        findings += _check_archive(job, options.dsn, options.place)
     if options.write_config:
         findings.append(_write_config(options.write_config, job, options.dsn, path))
     is_fit = all(finding.status != "problem" for finding in findings)
@@ -47,6 +49,14 @@ def _check_server(job: Job, dsn: str | None) -> Iterator[Finding]:
     if not is_sql or job.wal.method in (None, "stream"):
         yield from check_server(endpoint)
     yield from check_sql_source(endpoint, is_in_use=is_sql, needs_replication=job.wal.method != "none")
+
+
+def _check_archive(job: Job, dsn: str | None, place: str | None) -> Iterator[Finding]:
+    from bbpipe.commands.checkup.archive import check_archive
+    from bbpipe.plan.endpoint import endpoint_of
+
+    endpoint = endpoint_of(job.source if dsn is None else replace(job.source, dsn=dsn))
+    return check_archive(endpoint, job, absolute_location(place) if place else None)
 
 
 def _write_config(file_path: str, job: Job, dsn: str | None, place: str) -> Finding:

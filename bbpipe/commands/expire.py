@@ -1,30 +1,54 @@
-"""bbpipe expire: removes old backups, and never one that another needs."""
+"""bbpipe expire: removes old backups and their WAL, and nothing that another backup needs."""
 
 import argparse
+import time
+from collections.abc import Iterator
 
 from bbpipe.commands.running import print_json, print_table, store_settings_of
 from bbpipe.display.base import Display
-from bbpipe.pipeline.errors import EXIT_FAILED, BbpipeError, Problem, RunError, UsageError, encodable, os_failure
+from bbpipe.pipeline.errors import (
+    EXIT_FAILED,
+    BbpipeError,
+    Problem,
+    RunError,
+    UsageError,
+    Worded,
+    encodable,
+    os_failure,
+)
+from bbpipe.pipeline.quantities import format_bytes
 from bbpipe.plan.stores import store_at
 from bbpipe.repository.catalog import Catalog
-from bbpipe.repository.expiry import choose_expired, remove_backup
+from bbpipe.repository.expiry import Retention, choose_expired, remove_backup
 from bbpipe.repository.location import absolute_location
 from bbpipe.repository.member import Member
 from bbpipe.repository.stores.base import Store
+from bbpipe.repository.wal.archive import WalArchive
+from bbpipe.repository.wal.expiry import DAY_SECONDS, UnusedWal
+from bbpipe.repository.wal.index import Index
+
+MAX_DAYS = 100_000
+
+
+class ExpiredWal(Worded, frozen=True):
+    location: str
+    removed_segments: int
+    removed_bytes: int
 
 
 def main(options: argparse.Namespace) -> int:
-    if options.keep < 1:
-        raise UsageError("--keep must be at least 1", "the last full backup is never removed")
+    retention = _retention(options)
     place, display = store_at(absolute_location(options.location), store_settings_of(options)), Display(verbose=False)
     catalog = Catalog.of(place)
     warnings, errors = list(catalog.problems()), list[Problem]()
     for problem in warnings:
         display.show_problem("warning", problem)
-    reasons = choose_expired(catalog, options.keep)
+    reasons = choose_expired(catalog, retention)
     if not options.dry_run and not all(reasons.values()):
-        _check_again(place, catalog, reasons, options.keep)
+        _check_again(place, catalog, reasons, retention)
         errors = _remove(catalog, reasons)
+    expired = {member.location for member, reason in reasons.items() if not reason}
+    archives = list(_expire_wal(catalog.wal_places, expired, errors, dry_run=options.dry_run))
     for problem in errors:
         display.show_problem("error", problem)
     rows = [(encodable(member.location), reason and encodable(reason)) for member, reason in reasons.items()]
@@ -37,24 +61,62 @@ def main(options: argparse.Namespace) -> int:
                 "dry_run": options.dry_run,
                 "kept": kept,
                 "removed": removed,
+                "wal": archives,
                 "warnings": warnings,
                 "errors": errors,
             }
         )
     elif rows:
         gone = "would remove" if options.dry_run else "removed"
-        print_table([["kept" if reason else gone, location, reason or ""] for location, reason in rows])
+        cells = [["kept" if reason else gone, location, reason or ""] for location, reason in rows]
+        for each in archives:
+            what = (
+                f"{each.removed_segments:,} segments ({format_bytes(each.removed_bytes)}) that no kept backup can use"
+            )
+            cells.append([gone, each.location, what])
+        print_table(cells)
     return EXIT_FAILED if errors else 0
 
 
-def _check_again(place: Store, catalog: Catalog, reasons: dict[Member, str | None], keep: int) -> None:
+def _retention(options: argparse.Namespace) -> Retention:
+    keep, days = options.keep, options.keep_days
+    if keep is None and days is None:
+        raise UsageError("expire must be told what to keep", "give --keep N, --keep-days D, or both")
+    if keep is not None and keep < 1:
+        raise UsageError("--keep must be at least 1", "the last full backup is never removed")
+    if days is not None and not 0 < days <= MAX_DAYS:
+        raise UsageError(
+            f"--keep-days must be more than 0, and at most {MAX_DAYS}", "give the days to be able to go back"
+        )
+    return Retention(keep or 0, None if days is None else time.time() - days * DAY_SECONDS)
+
+
+def _expire_wal(
+    places: list[Store], expired: set[str], errors: list[Problem], *, dry_run: bool
+) -> Iterator[ExpiredWal]:
+    """Each archive goes by a new look at its own place, which may have backups deeper down, or newer ones."""
+    for place in places:
+        try:
+            catalog = Catalog.of(place)
+            if catalog.unseen:
+                message = f"no WAL is removed from {place.location}, since {catalog.unseen[0].message}"
+                raise RunError(message, catalog.unseen[0].hint)
+            kept = [each for each in catalog.members if not (each.location in expired or each.backup.has_run)]
+            for archive in WalArchive.all_in(place):
+                own = [each for each in kept if each.system_id in (archive.system_id, None)]
+                yield ExpiredWal(archive.store.location, *UnusedWal(Index(archive), own).remove(dry_run=dry_run))
+        except BbpipeError as error:
+            errors += error.problems
+
+
+def _check_again(place: Store, catalog: Catalog, reasons: dict[Member, str | None], retention: Retention) -> None:
     """Read the catalog again, and raise if a backup that stays has lost part of its chain.
 
     During the first look, another run may have been removing backups, or may have begun to build on an old one. Any
     backup that the second look would keep is kept too, by an update of `reasons`.
     """
     now = Catalog.of(place)
-    reasons_now = {member.location: reason for member, reason in choose_expired(now, keep).items()}
+    reasons_now = {member.location: reason for member, reason in choose_expired(now, retention).items()}
     for member, reason in reasons.items():
         reasons[member] = reason or reasons_now.get(member.location)
     staying = {member.location for member, reason in reasons.items() if reason}

@@ -57,8 +57,34 @@ def add_commands(add_parser: AddParser) -> None:
     )
     restore.add_argument("--salvage", action="store_true", help="restore all that can be read; damage is still exit 3")
     _add_directory_options(restore)
+    _add_recovery_options(restore)
 
-    _add_backup_options(add("verify", "check a backup or a chain against its manifests", _verify))
+    verify = add("verify", "check a backup or a chain against its manifests, and a place's WAL archive", _verify)
+    _add_backup_options(verify)
+    verify.add_argument("--all", action="store_true", help="check every chain in the place, and not just the latest")
+    verify.add_argument("--no-wal-archive", action="store_true", help="leave out the place's archived WAL")
+    verify.set_defaults(command=_run_verify)
+
+
+def _run_verify(options: argparse.Namespace) -> int:
+    from bbpipe.commands.verify import verify
+
+    return verify(job_of(options, _verify(options)), options)
+
+
+def _add_recovery_options(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("recovery from the place's WAL archive")
+    points = group.add_mutually_exclusive_group()
+    points.add_argument("--target-time", metavar="TIME", help="keep all that was committed by then; UTC without a zone")
+    points.add_argument("--target-lsn", metavar="LSN", help="stop after the first record at or after this LSN")
+    points.add_argument("--target-name", metavar="NAME", help="stop at the last restore point of this name")
+    points.add_argument("--target-xid", metavar="XID", type=int, help="stop after this transaction has ended")
+    points.add_argument("--target-latest", action="store_true", help="go to the last point without a gap")
+    group.add_argument("--target-exclusive", action="store_true", help="stop just before that time, LSN or transaction")
+    group.add_argument("--target-timeline", metavar="N", help="by default, the one that was in use at the target")
+    group.add_argument(
+        "--target-action", choices=["promote", "pause", "shutdown"], help="promote by default; for a standby, pause"
+    )
 
 
 def _add_ways_to_read(parser: argparse.ArgumentParser) -> None:
@@ -159,8 +185,19 @@ def _restore(options: argparse.Namespace) -> Values:
             "path": options.locations,
             **_given(at=options.at, salvage=options.salvage),
         },
-        "target": {**_directory(options), **_given(delta=options.delta)},
+        "target": {**_directory(options), **_given(delta=options.delta), **_recovery(options)},
         "wal": _given(dir=options.wal_dir),
+    }
+
+
+def _recovery(options: argparse.Namespace) -> Values:
+    """An empty value, as from a shell variable that was not set, must be refused and not taken for no target."""
+    values = {key: getattr(options, f"target_{key}") for key in ("time", "lsn", "name", "xid", "timeline", "action")}
+    given = {key: value for key, value in values.items() if value is not None}
+    return {
+        **given,
+        **_given(latest=options.target_latest),
+        **({"inclusive": False} if options.target_exclusive else {}),
     }
 
 

@@ -1,9 +1,10 @@
-"""bbpipe list: shows the backups under a folder or prefix."""
+"""bbpipe list: shows the backups under a folder or prefix, and what their WAL can recover."""
 
 import argparse
 from contextlib import suppress
 
-from bbpipe.commands.running import print_json, print_table, store_settings_of
+from bbpipe.commands.list_wal import describe_archives, print_archive
+from bbpipe.commands.running import print_json, print_table, print_text, store_settings_of
 from bbpipe.display.base import Display
 from bbpipe.pgformats.lsn import format_lsn
 from bbpipe.pipeline.errors import BbpipeError, Worded
@@ -48,17 +49,26 @@ def main(options: argparse.Namespace) -> int:
     place = store_at(absolute_location(options.location), store_settings_of(options))
     catalog = Catalog.of(place)
     members = catalog.members
+    archives = list(describe_archives(catalog)) if options.wal or not options.json else []
     if [member.location for member in members] == [place.location] and members[0].parent:
         catalog = Catalog.beside(members[0])
     for problem in (*catalog.unseen, *catalog.clock_problems()):
         Display(verbose=False).show_problem("warning", problem)
-    rows = [_describe(member, catalog) for member in members]
+    rows = [] if options.wal else [_describe(member, catalog) for member in members]
     if options.json:
-        print_json(rows)
+        print_json(archives if options.wal else rows)
         return 0
+    if not options.wal:
+        _print_backups(rows, place.location)
+    for archive in archives:
+        print_text("")
+        print_archive(archive, place.location)
+    return 0
 
+
+def _print_backups(rows: list[Listed], place: str) -> None:
     def short(location: str) -> str:
-        return location.removeprefix(f"{place.location}/")
+        return location.removeprefix(f"{place}/")
 
     header = ["backup", "label", "time", "size", "format", "start LSN", "end LSN", "parent", "state"]
     cells = [
@@ -76,7 +86,6 @@ def main(options: argparse.Namespace) -> int:
         for row in rows
     ]
     print_table([header, *cells])
-    return 0
 
 
 def _describe(member: Member, catalog: Catalog) -> Listed:

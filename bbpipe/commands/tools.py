@@ -14,12 +14,19 @@ def add_commands(add_parser: AddParser) -> None:
         parser.set_defaults(command=lambda options: importlib.import_module(f"bbpipe.commands.{name}").main(options))
         return parser
 
-    listing = add("list", "show the backups in a place")
-    listing.add_argument("location", metavar="LOCATION", help=f"a folder or {remote_examples()}")
+    archive = add("archive", "stream a server's WAL into a place, until stopped")
+    archive.add_argument("dsn", metavar="DSN", help="a libpq connection string or URI, which may name several hosts")
+    archive.add_argument("location", metavar="PLACE", help=f"a folder or {remote_examples()}")
+    archive.add_argument("--slot", metavar="NAME", help="the replication slot; it is created if the server lacks it")
 
-    expire = add("expire", "remove all but the newest full backups and those that build on them")
+    listing = add("list", "show the backups in a place, and what its WAL archive can recover")
+    listing.add_argument("location", metavar="LOCATION", help=f"a folder or {remote_examples()}")
+    listing.add_argument("--wal", action="store_true", help="show only the WAL archive; --json then gives that")
+
+    expire = add("expire", "remove old backups, and the archived WAL that only they could use")
     expire.add_argument("location", metavar="LOCATION", help=f"a folder or {remote_examples()}")
-    expire.add_argument("--keep", type=int, metavar="N", required=True, help="how many full backups")
+    expire.add_argument("--keep", type=int, metavar="N", help="how many full backups")
+    expire.add_argument("--keep-days", type=float, metavar="D", help="all that recovers the last so many days")
     expire.add_argument("--dry-run", action="store_true", help="only say what would be removed")
 
     discard = add("discard", "remove an unfinished copy, and only that")
@@ -29,6 +36,7 @@ def add_commands(add_parser: AddParser) -> None:
     doctor = add("doctor", "check this host, and a server if one is given")
     doctor.add_argument("--path", metavar="DIR", help="where copies will go; the default is the config's target")
     doctor.add_argument("--dsn", metavar="DSN", help="the server; the default is the config's source")
+    doctor.add_argument("--place", metavar="PLACE", help="where the server archives; by default, as its command says")
     doctor.add_argument("--write-config", metavar="FILE", help="write a config for backups on this host; a new file")
 
     diagnose = add("diagnose", "measure the server, the network and the disk apart", needs_config=True)

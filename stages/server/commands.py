@@ -7,7 +7,7 @@ from typing import Literal
 import msgspec
 
 from bbpipe.pgformats.checksums import Algorithm
-from bbpipe.pgformats.lsn import format_lsn, parse_lsn
+from bbpipe.pgformats.lsn import WalPoint, format_lsn, parse_lsn
 from bbpipe.pgformats.wal import History, parse_segment_size, status_message
 from bbpipe.pipeline.errors import Problem, RunError
 from bbpipe.stages.facts import ClusterInfo
@@ -203,11 +203,46 @@ def probe_slot(connection: Connection, name: str, move_to_lsn: int | None = None
     if start_replication(connection, name, now.lsn, now.timeline) is None:
         if move_to_lsn:
             connection.put_copy_data(status_message(move_to_lsn, move_to_lsn, time.time(), wants_reply=False))
+        _end_stream(connection)
+
+
+def has_wal_at(connection: Connection, point: WalPoint) -> bool:
+    """Whether the server can still stream from a point that it has passed. If not, it logs an error."""
+    try:
+        if start_replication(connection, None, point.lsn, point.timeline) is None:
+            while (payload := _next_copy_data(connection)) is not None and bytes(payload[:1]) != b"w":
+                pass
+            if payload is None:
+                next_timeline(connection)
+            _end_stream(connection)
+    except ServerError as error:
+        if error.sqlstate == UNDEFINED_FILE:
+            return False
+        raise
+    return True
+
+
+def _end_stream(connection: Connection) -> None:
+    connection.put_copy_end()
+    while _next_copy_data(connection) is not None:
+        pass
+    next_timeline(connection)
+
+
+def _next_copy_data(connection: Connection) -> memoryview | None:
+    since = time.monotonic()
+    while (payload := connection.copy_data()) is not None and not payload:
+        connection.wait_for_input(1)
+        connection.check_silence(since)
+    return payload
+
+
+def after_stream(connection: Connection) -> tuple[int, int] | None:
+    """Answer a server that has ended its WAL stream. Return the next timeline and its start, if that was the cause."""
+    next_timeline(connection)
+    with suppress(RunError):
         connection.put_copy_end()
-        while (payload := connection.copy_data()) is not None:
-            if not payload:
-                connection.wait_for_input(1)
-        next_timeline(connection)
+    return next_timeline(connection)
 
 
 def timeline_history(connection: Connection, timeline: int) -> bytes:

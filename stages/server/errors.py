@@ -7,6 +7,7 @@ DATA_CORRUPTED = "XX001"
 UNDEFINED_OBJECT = "42704"
 UNDEFINED_FILE = "58P01"
 OBJECT_IN_USE = "55006"
+INSUFFICIENT_PRIVILEGE = "42501"
 SYNTAX_ERROR = "42601"
 BAD_ENCODING = "22021"
 CONFLICT_WITH_RECOVERY = "40001"
@@ -19,7 +20,7 @@ SEE_THE_LOG = "look in the server's log, then run again"
 MPTCP_HINT = "start the server under `mptcpize run`, and check sysctl net.mptcp.enabled on both hosts"
 POOLER_HINT = "in source.dsn, name the host and port of PostgreSQL itself, and not those of a connection pooler"
 _HINTS = {
-    "42501": "connect as a role that has the needed privilege",
+    INSUFFICIENT_PRIVILEGE: "connect as a role that has the needed privilege",
     "42710": "use the replication slot as it is, without wal.create_slot, or choose another name",
     "53400": "drop a replication slot, or raise max_replication_slots",
     "57P01": "the server's log says why (a shutdown, an administrator, or a limit on replication slots such as "

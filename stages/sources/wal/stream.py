@@ -120,10 +120,7 @@ class Stream:
         return bool(ended and timeline >= ended.timeline and self._lsn >= ended.lsn)
 
     def _end_of_copy(self) -> tuple[int, int]:
-        commands.next_timeline(self._connection)
-        with suppress(RunError):
-            self._connection.put_copy_end()
-        if position := commands.next_timeline(self._connection):
+        if position := commands.after_stream(self._connection):
             return position
         raise TransientError("the server ended the WAL stream before the backup's end", SEE_THE_LOG)
 

@@ -1,0 +1,122 @@
+"""What the service does on each new connection, which may be to another server than the last."""
+
+from bisect import bisect_left
+from collections.abc import Callable
+from contextlib import suppress
+from itertools import islice, pairwise
+
+from bbpipe.pgformats.errors import FormatError
+from bbpipe.pgformats.frames import Method
+from bbpipe.pgformats.lsn import WalPoint
+from bbpipe.pgformats.wal import History, history_name, segment_start
+from bbpipe.pipeline import outlet
+from bbpipe.pipeline.errors import DamageError
+from bbpipe.pipeline.messages import Notice
+from bbpipe.repository.wal.archive import WalArchive
+from bbpipe.repository.wal.index import Index, Stretch
+from bbpipe.repository.wal.intake import add_small_file
+from bbpipe.repository.wal.trail import Trail
+from bbpipe.stages.server import commands
+from bbpipe.stages.server.connection import Connection
+from bbpipe.stages.server.errors import UNDEFINED_OBJECT, ServerError
+from bbpipe.stages.server.history import MissingHistory
+
+RECENT_SEGMENTS = 128
+"""Segments are stored side by side, so a kill can leave gaps among the last few. This is twice the most that can be."""
+
+
+def hold_slot(connection: Connection, name: str) -> None:
+    """Create the replication slot if the server lacks it, as a promoted standby does."""
+    try:
+        commands.probe_slot(connection, name)
+    except ServerError as error:
+        if error.sqlstate != UNDEFINED_OBJECT:
+            raise
+        commands.create_slot(connection, name)
+        hint = f"it holds WAL while this service is down; to end that, run SELECT pg_drop_replication_slot('{name}')"
+        outlet.tell(Notice("notice", f'created replication slot "{name}"', hint))
+
+
+def store_histories(connection: Connection, archive: WalArchive, method: Method, timeline: int) -> History:
+    """Archive the history files of a timeline and of its ancestors, and return that timeline's history."""
+
+    def store(number: int) -> History:
+        content = commands.timeline_history(connection, number) if number > 1 else b""
+        try:
+            history = History.parse(number, content)
+        except FormatError as error:
+            raise DamageError(f"the server's {history_name(number)} is damaged: {error}", "put it back") from None
+        if number > 1:
+            add_small_file(archive, method, history_name(number), content)
+        return history
+
+    try:
+        history = store(timeline)
+    except MissingHistory as error:
+        outlet.tell(Notice("warning", error.message, error.hint))
+        return archive.history(timeline) or History.parse(timeline, b"")
+    stored = archive.folder_names()
+    for ancestor in history.ends.keys() - {timeline}:
+        if history_name(ancestor) not in stored:
+            with suppress(MissingHistory):
+                store(ancestor)
+    return history
+
+
+def choose_start(
+    connection: Connection, archive: WalArchive, history: History, server_lsn: int, segment_bytes: int
+) -> WalPoint:
+    """The start of the first segment that the archive lacks and the server still has, or of the one before it.
+
+    That one is streamed again and compared, which shows that the server has written the WAL which the archive holds.
+    """
+    trail = Trail(Index(archive, segment_bytes), history, takes_unfinished=False)
+    current_lsn = segment_start(server_lsn, segment_bytes)
+
+    def point(lsn: int) -> WalPoint:
+        return WalPoint(history.timeline_at(lsn + segment_bytes - 1), lsn)
+
+    def is_on_server(lsn: int) -> bool:
+        return lsn >= current_lsn or commands.has_wal_at(connection, point(lsn))
+
+    for gap in _gaps(trail, current_lsn):
+        lsn = _oldest(gap, segment_bytes, is_on_server)
+        if lsn > gap.start_lsn > 0:
+            names = f"{trail.name_at(gap.start_lsn)} to {trail.name_at(lsn - 1)}"
+            text = f"the archive lacks {names}, which the server no longer has, so no recovery can pass there"
+            outlet.tell(Notice("warning", text, "take a new backup, or push those segments from another server"))
+        if lsn == gap.start_lsn and lsn and is_on_server(lsn - segment_bytes):
+            return point(lsn - segment_bytes)
+        if lsn < gap.end_lsn:
+            return point(lsn)
+    return point(current_lsn)
+
+
+def _gaps(trail: Trail, current_lsn: int) -> list[Stretch]:
+    """The gaps near the archive's end and before the last failover, in order. The last ends at the server's segment."""
+    index = trail.index
+    recent = list(islice(trail.newest_first(), RECENT_SEGMENTS))
+    if not recent:
+        unfinished = next(Trail(index, trail.history).newest_first(), None)
+        return [Stretch(min(current_lsn, index.start_of(unfinished.segment).lsn) if unfinished else 0, current_lsn)]
+    pairs = list(pairwise(recent))
+    fork_lsn = trail.history.start_of(trail.history.timeline)
+    after_fork = next(index.ascending(trail.history.timeline), None)
+    if fork_lsn and after_fork and (before_fork := next(trail.newest_first(before_lsn=fork_lsn), None)):
+        pairs.append((after_fork, before_fork))
+    gaps = {Stretch(index.end_of(earlier), index.start_of(later.segment).lsn) for later, earlier in pairs}
+    inner = [gap for gap in gaps if gap.start_lsn < gap.end_lsn <= current_lsn]
+    last = Stretch(min(current_lsn, index.end_of(recent[0])), current_lsn)
+    return [*sorted(inner, key=lambda gap: gap.start_lsn), last]
+
+
+def _oldest(gap: Stretch, segment_bytes: int, is_on_server: Callable[[int], bool]) -> int:
+    """From where on the server has the gap's segments. Each that it lacks is an error in its log, so few are tried."""
+    starts = range(max(gap.start_lsn, segment_bytes), gap.end_lsn, segment_bytes)
+    if not starts or (gap.start_lsn and is_on_server(starts[0])):
+        return starts[0] if starts else gap.end_lsn
+    count = 1
+    while count < len(starts) and is_on_server(starts[-count]):
+        count *= 2
+    doubtful = starts[-count:]
+    return doubtful[0] + segment_bytes * bisect_left(doubtful, True, key=is_on_server)

@@ -1,0 +1,196 @@
+"""Cuts a server's WAL stream into segments for the archive, and reports as flushed only what is durable there."""
+
+import math
+import time
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import wait
+from contextlib import suppress
+from functools import partial
+
+from bbpipe.config import Job
+from bbpipe.pgformats.errors import FormatError
+from bbpipe.pgformats.lsn import WalPoint, format_lsn
+from bbpipe.pgformats.wal import Keepalive, parse_stream_message, segment_name, segment_start, status_message
+from bbpipe.pgformats.wal_walk import HEADER_BYTES
+from bbpipe.pipeline.context import TICK_SECONDS
+from bbpipe.pipeline.errors import RunError, TransientError
+from bbpipe.plan.intake import open_intake
+from bbpipe.repository.wal.archive import WalArchive
+from bbpipe.repository.wal.intake import Offer, Ticket
+from bbpipe.stages.server import commands
+from bbpipe.stages.server.connection import Connection
+from bbpipe.stages.server.errors import SEE_THE_LOG, ServerError
+from bbpipe.stages.sources.wal.stream import BLOCKED_STATUS_SECONDS
+
+BUSY_TICK_SECONDS = 0.01
+"""How soon to look again whether the store has taken a segment."""
+STOP_SECONDS = 10.0
+"""How long a service that is to stop still waits for the store."""
+
+
+class Stream:
+    """It reads no more WAL while the intake is full, which bounds its memory. The replication slot holds the rest."""
+
+    def __init__(self, connection: Connection, slot: str, archive: WalArchive, job: Job, segment_bytes: int) -> None:
+        self.flushed_lsn = 0
+        self._connection = connection
+        self._slot = slot
+        self._intake = open_intake(archive, job, segment_bytes)
+        self._segment_bytes = segment_bytes
+        self._partial_seconds = job.archive.partial_seconds
+        self._status_seconds = job.wal.status_interval_seconds or math.inf
+        self._start = WalPoint(0, 0)
+        """Where the segment starts that is being received."""
+        self._received = bytearray()
+        self._pending: deque[tuple[Ticket, int]] = deque()
+        """What the intake has not finished, in order, each with the LSN at which it ends."""
+        self._last_complete: Ticket | None = None
+        self._unfinished: Ticket | None = None
+        self._offered_lsn = 0
+        self._offered = self._replied = -math.inf
+        self._is_copying = self._is_asked = False
+        self._stop_by = math.inf
+
+    @property
+    def is_stopping(self) -> bool:
+        return self._stop_by < math.inf
+
+    def stop(self) -> None:
+        """A signal handler may call this."""
+        self._stop_by = min(self._stop_by, time.monotonic() + STOP_SECONDS)
+
+    def close(self) -> None:
+        self._intake.close()
+
+    def follow(self, position: WalPoint) -> WalPoint | None:
+        """Archive one timeline. Return where the next one starts, or None once the service is to stop."""
+        self._start = WalPoint(position.timeline, segment_start(position.lsn, self._segment_bytes))
+        self._received, self._offered_lsn = bytearray(), self._start.lsn
+        following = commands.start_replication(self._connection, self._slot, self._start.lsn, position.timeline)
+        if not following:
+            try:
+                has_ended = self._copy()
+            except FormatError as error:
+                raise RunError(f"the WAL stream is broken: {error}", SEE_THE_LOG) from None
+            except (TransientError, ServerError):
+                # What has come may be the last that a lost server ever sent.
+                self._is_copying = False
+                self._store_all()
+                raise
+            self._store_all()
+            if not has_ended or self.is_stopping:
+                return None
+            if not (following := commands.after_stream(self._connection)):
+                raise TransientError("the server has ended the WAL stream", SEE_THE_LOG)
+        return WalPoint(*following)
+
+    @property
+    def _lsn(self) -> int:
+        return self._start.lsn + len(self._received)
+
+    def _copy(self) -> bool:
+        """Return True if the server has ended the stream."""
+        connection, heard = self._connection, time.monotonic()
+        self._is_copying = True
+        while not self.is_stopping:
+            if (payload := connection.copy_data()) is None:
+                self._is_copying = False
+                return True
+            if payload:
+                self._handle(payload)
+                heard = time.monotonic()
+            elif not connection.wait_for_input(BUSY_TICK_SECONDS if self._pending else TICK_SECONDS):
+                connection.check_silence(heard)
+            self._collect()
+            now, patience_seconds = time.monotonic(), connection.endpoint.timeout_seconds / 3 or math.inf
+            # A server that is shutting down asks again and again, until all that it has sent is flushed.
+            if not self._pending and (self._is_asked or now - self._offered > self._partial_seconds):
+                self._offer_unfinished()
+            if now - max(heard, self._replied) > patience_seconds:
+                self._reply(wants_reply=True)
+            elif now - self._replied > self._status_seconds:
+                self._reply()
+        return False
+
+    def _handle(self, payload: memoryview) -> None:
+        message = parse_stream_message(payload)
+        if isinstance(message, Keepalive):
+            if message.wants_reply:
+                self._is_asked = True
+                # Answered at once, a server that is shutting down would ask so often as to take a whole CPU.
+                self._await(lambda: not self._pending)
+                self._reply()
+            return
+        if message.lsn != self._lsn:
+            raise FormatError(f"it jumps from {format_lsn(self._lsn)} to {format_lsn(message.lsn)}")
+        data = message.data
+        while data:
+            room = self._segment_bytes - len(self._received)
+            self._received += data[:room]
+            data = data[room:]
+            if len(self._received) == self._segment_bytes:
+                self._offer_complete()
+
+    def _offer_complete(self) -> None:
+        # An unfinished state that was stored after the complete segment would not be removed.
+        unfinished = self._unfinished
+        self._await(
+            lambda: len(self._pending) <= self._intake.parallel and (not unfinished or unfinished.stored.done())
+        )
+        self._last_complete = self._offer(self._received)
+        self._start, self._received = WalPoint(self._start.timeline, self._lsn), bytearray()
+
+    def _offer_unfinished(self) -> None:
+        self._is_asked = False
+        if self._lsn > self._offered_lsn and len(self._received) >= HEADER_BYTES:
+            self._unfinished = self._offer(bytes(self._received))
+            self._offered = time.monotonic()
+
+    def _offer(self, content: bytes | bytearray) -> Ticket:
+        name = segment_name(self._start.timeline, self._start.lsn, self._segment_bytes)
+        ticket = self._intake.add(Offer(name, partial(_copy_into, content)), self._last_complete)
+        self._offered_lsn = self._lsn
+        self._pending.append((ticket, self._lsn))
+        return ticket
+
+    def _store_all(self) -> None:
+        if unfinished := self._unfinished:
+            self._await(unfinished.stored.done)
+        self._offer_unfinished()
+        self._await(lambda: not self._pending)
+
+    def _await(self, condition: Callable[[], bool]) -> None:
+        while not condition():
+            wait([self._pending[0][0].stored], TICK_SECONDS)
+            self._collect()
+            if time.monotonic() - self._replied > BLOCKED_STATUS_SECONDS:
+                self._reply()
+            if time.monotonic() > self._stop_by:
+                raise RunError(
+                    "stopped by a signal, while the store did not take the last WAL",
+                    "the replication slot holds that WAL for the next start",
+                )
+
+    def _collect(self) -> None:
+        flushed_lsn = self.flushed_lsn
+        while self._pending and self._pending[0][0].stored.done():
+            ticket, end_lsn = self._pending.popleft()
+            ticket.stored.result()
+            self.flushed_lsn = end_lsn
+        if self.flushed_lsn != flushed_lsn:
+            self._reply()
+
+    def _reply(self, *, wants_reply: bool = False) -> None:
+        """The written position is given as the flushed one, since synchronous_commit = remote_write relies on it."""
+        self._replied = time.monotonic()
+        if self._is_copying:
+            message = status_message(self.flushed_lsn, self.flushed_lsn, time.time(), wants_reply=wants_reply)
+            # A lost connection shows at the next read, after all that the server did send.
+            with suppress(RunError):
+                self._connection.put_copy_data(message)
+
+
+def _copy_into(content: bytes | bytearray, buffer: memoryview) -> int:
+    buffer[: len(content)] = content
+    return len(content)

@@ -1,0 +1,82 @@
+"""Checks that a server's own archive_command puts WAL into the place, by having it archive a segment."""
+
+import shlex
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from itertools import pairwise
+
+from bbpipe.commands.checkup import Finding
+from bbpipe.config import Job
+from bbpipe.pipeline.errors import BbpipeError
+from bbpipe.plan.endpoint import narrow_to_one_server
+from bbpipe.plan.stores import store_at
+from bbpipe.repository.location import Location, absolute_location
+from bbpipe.repository.stores.base import AbsentError
+from bbpipe.repository.wal.archive import WalArchive
+from bbpipe.stages.server.connection import Connection
+from bbpipe.stages.server.endpoint import Endpoint
+from bbpipe.stages.server.errors import INSUFFICIENT_PRIVILEGE, ServerError
+from bbpipe.stages.server.sql import connect_for_sql, system_id_of
+
+CHECK = "WAL archive"
+MAX_WAIT_SECONDS, POLL_SECONDS = 60, 0.1
+_ARCHIVER = "SELECT last_archived_wal, failed_count, last_failed_wal FROM pg_stat_archiver"
+_LOG_HINT = "the server's log has what archive_command said"
+
+
+def check_archive(endpoint: Endpoint, job: Job, place: str | None) -> Iterator[Finding]:
+    """Without a place, only a server whose command is bbpipe-wal's is checked, in the place that this names."""
+    is_asked = place is not None
+    try:
+        with connect_for_sql(narrow_to_one_server(endpoint, sql=True), None, None) as connection:
+            place = place or _place_in(connection.show("archive_command"))
+            if place:
+                is_asked = True
+                yield _round_trip(connection, job, place)
+    except BbpipeError as error:
+        if isinstance(error, ServerError) and error.sqlstate == INSUFFICIENT_PRIVILEGE and is_asked:
+            fix = "connect as a superuser, or grant this role EXECUTE on pg_switch_wal()"
+            yield Finding(CHECK, "warning", f"not tried: {error.message}", fix)
+        elif is_asked:
+            yield Finding(CHECK, "problem", error.message, error.hint)
+
+
+def _place_in(command: str) -> str | None:
+    with suppress(ValueError, BbpipeError):
+        words = shlex.split(command.replace("%%", "%"))
+        for (program, action), place in zip(pairwise(words), words[2:], strict=False):
+            if program.endswith("bbpipe-wal") and action == "push" and (place[:1] == "/" or Location(place).is_remote):
+                return absolute_location(place)
+    return None
+
+
+def _round_trip(connection: Connection, job: Job, place: str) -> Finding:
+    if connection.query("SELECT pg_is_in_recovery()")[0][0] == b"t":
+        return Finding(CHECK, "warning", "not tried: a standby cannot finish a segment", "run this against the primary")
+    archive = WalArchive(store_at(place, job), system_id_of(connection))
+    uses_command = connection.show("archive_mode") != "off"
+    [[_, failures, _]] = connection.query(_ARCHIVER)
+    # A server that has written nothing since its last switch would not switch again.
+    connection.query("SELECT txid_current()")
+    [[name]] = connection.query("SELECT pg_walfile_name(pg_switch_wal() - 1)", "could not finish a WAL segment")
+    segment, since = (name or b"").decode(), time.monotonic()
+    wait_seconds = min(job.archive.wait_seconds, MAX_WAIT_SECONDS)
+    while time.monotonic() - since <= wait_seconds:
+        [[archived, failures_now, failed]] = connection.query(_ARCHIVER)
+        is_acknowledged = uses_command and (archived or b"").decode()[:24] >= segment
+        if is_acknowledged or not uses_command:
+            with suppress(AbsentError):
+                archive.walk(segment)
+                how = "archive_command" if uses_command else "a service"
+                return Finding(CHECK, "ok", f"{how} stored {segment} in {place}, from where it was read back")
+        if is_acknowledged:
+            detail = f"archive_command has taken {segment}, but {place} does not have it"
+            return Finding(
+                CHECK, "problem", detail, "check the place; a folder can be checked only where it is mounted"
+            )
+        if failures_now != failures:
+            return Finding(CHECK, "problem", f"archive_command fails for {(failed or b'').decode()}", _LOG_HINT)
+        time.sleep(POLL_SECONDS)
+    fix = _LOG_HINT if uses_command else "set archive_mode and archive_command, or run `bbpipe archive`"
+    return Finding(CHECK, "problem", f"{segment} has not reached {place} in {wait_seconds:g} s", fix)

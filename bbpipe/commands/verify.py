@@ -1,0 +1,99 @@
+"""bbpipe verify: runs the job that checks a chain, for one chain or all, and checks a place's WAL archive."""
+
+import argparse
+from collections.abc import Iterator
+from itertools import islice
+
+from msgspec.structs import replace
+
+from bbpipe.commands.running import print_json, run_job
+from bbpipe.config import Job
+from bbpipe.display import open_display
+from bbpipe.pipeline.errors import EXIT_DAMAGED, EXIT_SIGNAL_BASE, Problem, UsageError
+from bbpipe.pipeline.messages import Notice
+from bbpipe.plan.stores import store_at
+from bbpipe.repository.backup import Backup
+from bbpipe.repository.catalog import Catalog
+from bbpipe.repository.location import Location
+from bbpipe.repository.wal.check import ArchiveCheck
+from bbpipe.repository.wal.windows import indexes_in
+from bbpipe.runner.report import Report
+
+MAX_LISTED_PROBLEMS = 100
+
+
+def verify(job: Job, options: argparse.Namespace) -> int:
+    catalog = _catalog_of_place(job, needs_backups=options.all)
+    if options.all and (not catalog or job.source.at):
+        raise UsageError("--all checks the backups in one place", "name just that place, without --at")
+    if not catalog or (options.no_wal_archive and not options.all):
+        return run_job(job, options).exit_code
+    quiet, reports = argparse.Namespace(**{**vars(options), "json": False}), []
+    for each in _jobs(job, catalog) if options.all else [job]:
+        reports.append(run_job(each, quiet))
+        if reports[-1].exit_code > EXIT_SIGNAL_BASE:
+            break
+    else:
+        if not (options.no_wal_archive or options.dry_run):
+            reports += _check_archives(catalog, job, options)
+    report = _together(reports)
+    if options.json:
+        print_json(report)
+    return report.exit_code
+
+
+def _catalog_of_place(job: Job, *, needs_backups: bool) -> Catalog | None:
+    """None if there is no more to do than the job itself."""
+    if len(job.source.path) != 1 or (location := Location.parse(job.source.path[0])).is_single_tar:
+        return None
+    if not (place := store_at(location.text, job)).exists() or (not needs_backups and Backup.find(place)):
+        return None
+    catalog = Catalog.of(place)
+    return catalog if catalog.wal_places or needs_backups else None
+
+
+def _jobs(job: Job, catalog: Catalog) -> list[Job]:
+    """A job reads a whole chain, so one is needed only for each backup on which no other builds."""
+    backups = [each for each in catalog.members if each.is_finished and not each.backup.has_run]
+    parents = {catalog.parent_of(each) for each in backups}
+    paths = [each.location for each in backups if each not in parents]
+    return [replace(job, source=replace(job.source, path=[path])) for path in paths] or [job]
+
+
+def _check_archives(catalog: Catalog, job: Job, options: argparse.Namespace) -> Iterator[Report]:
+    display = open_display("json" if options.progress == "json" else "none", verbose=False)
+    for index, backups in indexes_in(catalog):
+        archive = index.archive
+        display.observe(Notice("notice", f"reading the WAL in {archive.store.location}"))
+        check = ArchiveCheck(archive, backups, job.archive.parallel)
+        errors = list(islice(check.problems(), MAX_LISTED_PROBLEMS + 1))
+        if len(errors) > MAX_LISTED_PROBLEMS:
+            errors[-1] = Problem(f"and there is more wrong with {archive.store.location}", "take a new backup")
+        errors = list(dict.fromkeys(errors))
+        for level, problems in (("warning", check.warnings), ("error", errors)):
+            for problem in problems:
+                display.show_problem(level, problem)
+        if not errors:
+            display.observe(Notice("notice", f"{check.segments:,} archived segments verified"))
+        code = EXIT_DAMAGED if errors else 0
+        yield Report(
+            ok=not errors, exit_code=code, verified_segments=check.segments, warnings=check.warnings, errors=errors
+        )
+
+
+def _together(reports: list[Report]) -> Report:
+    """The last chain's report, with the sums and the problems of all."""
+    last = next(each for each in reversed(reports) if each.verified_segments is None)
+    segments = [each.verified_segments for each in reports if each.verified_segments is not None]
+    return replace(
+        last,
+        ok=all(each.ok for each in reports),
+        exit_code=max(each.exit_code for each in reports),
+        seconds=round(sum(each.seconds for each in reports), 3),
+        bytes=sum(each.bytes for each in reports),
+        received_bytes=sum(each.received_bytes for each in reports),
+        verified_files=sum(each.verified_files for each in reports),
+        verified_segments=sum(segments) if segments else None,
+        warnings=[problem for each in reports for problem in each.warnings],
+        errors=[problem for each in reports for problem in each.errors],
+    )

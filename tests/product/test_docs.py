@@ -8,6 +8,7 @@ import sys
 import pytest
 
 from harness.account import give_to_server, make_server_dir
+from harness.archiving import await_flush, now, service
 from harness.checkout import CHECKOUT
 from harness.command import bbpipe, program_path
 from harness.links import shaped_links
@@ -46,8 +47,19 @@ def run(s3, postgres, new_cluster, workdir):
         assert done.returncode == 0, f"{text}\n{done.stdout}{done.stderr}"
         return done.stdout
 
-    run.source = source
+    run.source, run.here, run.env = source, here, s3.env
     return run
+
+
+def aimed_at_archived_moment(command, run):
+    """Gives the command's place a backup and some WAL, and the command a time in that."""
+    place = run.here(command.split()[2])
+    with service(run.source.dsn, place, env=run.env):
+        bbpipe("backup", run.source.dsn, f"{place}/for recovery", "--compress=lz4", env=run.env)
+        await_flush(run.source)
+        moment = now(run.source)
+        await_flush(run.source)
+    return re.sub(r'"2026-[^"]*"', f'"{moment}"', command)
 
 
 @pytest.mark.parametrize(
@@ -55,6 +67,7 @@ def run(s3, postgres, new_cluster, workdir):
     [
         "README",
         "docs/backups",
+        "docs/archive",
         "docs/local",
         "docs/sources",
         "docs/lineage",
@@ -75,6 +88,10 @@ def test_commands(page, run, new_cluster, workdir):
             standby = run.source.make_standby(workdir / "nvme/pgdata")
             standby.restartpoint(run.source)
             standby.stop()
+        if "--target-time" in command:
+            command = aimed_at_archived_moment(command, run)
+        if command.startswith("bbpipe archive"):
+            command = f"{command.replace('host=db1,db2 user', 'host=db1 user')} & sleep 2; kill $!; wait $!"
         if command.startswith("bbpipe expire"):
             bbpipe("backup", run.source.dsn, workdir / "backups/db1/one")
         # {time} has whole seconds.

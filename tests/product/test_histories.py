@@ -54,6 +54,7 @@ def test_every_copy_is_right_in_a_few_histories(setup):
     assert tally[Count.OVER_SQL]
     assert tally[Count.DELTA_REFRESHES]
     assert tally[Count.DELTA_RESTORES]
+    assert tally[Count.RECOVERIES]
     if setup.postgres.major >= 17:
         assert tally[Count.INCREMENTALS]
         assert tally[Count.RESUMES] or tally[Count.REFRESHES]
@@ -70,6 +71,7 @@ def test_every_copy_is_right_in_300_histories(setup):
     assert tally[Count.OVER_SQL] >= 150
     assert tally[Count.DELTA_REFRESHES] >= 100
     assert tally[Count.DELTA_RESTORES] >= 100
+    assert tally[Count.RECOVERIES] >= 250
     if setup.postgres.major >= 17:
         assert tally[Count.INCREMENTALS] >= 300
         assert tally[Count.RESUMES] >= 50

@@ -59,6 +59,7 @@ def test_installed_package_clones_a_server(package, repository, postgres, primar
 
     assert json.loads(report)["verified_files"] > 0
     assert_restores(postgres, workdir / "copy", primary)
+    assert run(venv / "bin/bbpipe-wal", "--version", cwd=workdir).startswith("bbpipe-wal 0")
     assert_takes_one_name(venv / "bin/python", workdir)
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 import msgspec
 
 from benchmark import (
+    archive_rows,
     backup_rows,
     clone_rows,
     connection_rows,
@@ -57,6 +58,10 @@ ROWS: dict[str, Row] = {
     "delta-link": delta_rows.through_link,
     "delta-restore": delta_rows.from_backup,
     "range-hashes": delta_rows.range_hashes,
+    "wal-folder": archive_rows.folder,
+    "wal-s3": archive_rows.distant_s3,
+    "wal-service": archive_rows.bulk_load,
+    "wal-large": archive_rows.large_place,
 }
 ON_DEMAND: dict[str, Row] = {
     "matrix": backup_rows.matrix,

@@ -31,6 +31,8 @@ TEST_SETTINGS: Settings = {
     "listen_addresses": "127.0.0.1",
     "wal_retrieve_retry_interval": "100ms",
 }
+SMALL_SEGMENTS = ("--wal-segsize=1",)
+"""Arguments for initdb that many tests use, so that they share a template."""
 STOP_SIGNALS = {"fast": signal.SIGINT, "immediate": signal.SIGQUIT}
 USER_TABLES = """
     SELECT nspname, relname FROM pg_class JOIN pg_namespace n ON n.oid = relnamespace
@@ -78,7 +80,7 @@ class Cluster:
         elif postgres.major >= 18:
             arguments = ("--no-data-checksums", *arguments)
         make_server_dir(path)
-        if fresh or initdb_args:
+        if fresh or initdb_args not in ((), SMALL_SEGMENTS):
             _initdb(postgres, path, arguments)
         else:
             subprocess.run(["cp", "-aT", _template(postgres, arguments), path], check=True)
@@ -158,6 +160,10 @@ class Cluster:
     def pid(self) -> int:
         assert self._server is not None, "the server is not running"
         return self._server.pid
+
+    @property
+    def is_alive(self) -> bool:
+        return self._server is not None and self._server.poll() is None
 
     def log(self) -> str:
         return Path(self._log.name).read_text(errors="replace")

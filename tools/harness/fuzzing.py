@@ -21,9 +21,12 @@ with atheris.instrument_imports(include=["bbpipe"]):
     from bbpipe.pgformats.lsn import WalPoint, WalRange
     from bbpipe.pgformats.summary import summary_rows
     from bbpipe.pgformats.wal import History
+    from bbpipe.pgformats.wal_events import events_of
     from bbpipe.pgformats.wal_records import WalRecord, read_records, read_segment_header
     from bbpipe.pgformats.wal_scan import Scanner
+    from bbpipe.pgformats.wal_walk import Walk
     from bbpipe.repository.record import add_record, find_record
+    from bbpipe.repository.wal import note
     from bbpipe.stages.filters.wal_check import wal_findings
     from bbpipe.stages.server.page_hashes import apply_difference
     from bbpipe.stages.workdir import kept, records
@@ -134,6 +137,16 @@ def _wal(data: bytes) -> None:
     wal_findings([WalRange(1, 40, 4000)], 2048, 7, scans)
 
 
+def _archive(data: bytes) -> None:
+    """The input is an archived object, a record, and the start of a segment with pages of 1 KiB."""
+    with suppress(FormatError):
+        list(note.unpacked(*note.decode_object(data)))
+    with suppress(FormatError):
+        events_of(data.ljust(24, b"\0"), 0, 0, 18)
+    walk = Walk(f"{1:08X}{0:016X}", memoryview(data[:32] + struct.pack("<II", 1 << 20, 1024) + data[40:]))
+    walk.commits(walk.outline(walk.outline(None)))
+
+
 def _wal_sample() -> bytes:
     """Two segments for `_wal`, which hold one short record and then one record that fills all the rest."""
     header, pages = struct.pack("<I16x", 25), []
@@ -185,6 +198,10 @@ def _samples() -> dict[Callable[[bytes], None], list[bytes]]:
             b',\n{ "Path": "pg_wal/bbpipe-record-1:00000000:{}", "Size": 0 }\n],\n"WAL-Ranges"',
         ],
         _wal: [_wal_sample()],
+        _archive: [
+            _wal_sample()[:2048],
+            note.encode_object(note.Note(name="a", system_id=7, size=1, frame_bytes=1, frame_digest=""), b"x"),
+        ],
         _label: [
             b"5 /a\\\nb\n",
             b"1\t0/5\treason\n",

@@ -28,6 +28,7 @@ from botocore.credentials import Credentials
 from botocore.exceptions import BotoCoreError, ClientError
 
 from harness.account import scratch_dir
+from harness.certificates import Certificates
 from harness.ports import reserve_port
 from harness.postgres import tools_dir
 from harness.waiting import wait_until
@@ -116,7 +117,8 @@ def _prefix(location: str) -> str:
 
 
 @contextmanager
-def s3_server() -> Iterator[S3Server]:
+def s3_server(tls: tuple[int, Certificates] | None = None) -> Iterator[S3Server]:
+    """With `tls`, it also serves HTTPS on that port."""
     parts = [f"-{part}.port{kind}" for part in ("s3", "master", "volume", "filer") for kind in ("", ".grpc")]
     with ExitStack() as reservations, scratch_dir() as home, (home / "log").open("wb") as log:
         ports = [reservations.enter_context(reserve_port()).getsockname()[1] for _ in parts]
@@ -127,6 +129,10 @@ def s3_server() -> Iterator[S3Server]:
         options += " -master.telemetry=false -master.volumeSizeLimitMB=1024 -volume.max=64"
         command = ["setpriv", "--pdeathsig=KILL", str(find_weed()), "server", *options.split()]
         command += [f"{part}={port}" for part, port in zip(parts, ports, strict=True)]
+        if tls:
+            port, certificates = tls
+            command += [f"-s3.port.https={port}", f"-s3.cert.file={certificates.server_cert}"]
+            command.append(f"-s3.key.file={certificates.server_key}")
         with subprocess.Popen(command, cwd=home, stdout=log, stderr=log) as process:
             server = S3Server(ports[0])
 

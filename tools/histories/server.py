@@ -40,6 +40,8 @@ class Moment:
     rows: Rows
     lsn: int = 0
     """The rows were committed by then."""
+    time: str = ""
+    """By the server's clock."""
 
 
 class Server:
@@ -94,7 +96,7 @@ class Server:
 
     def advance(self, rows: Rows | None = None) -> None:
         """Notes that this primary has written WAL, and what its rows now are if they have changed."""
-        self.past.append(Moment(self.rows if rows is None else rows, self.lsn()))
+        self.past.append(Moment(self.rows if rows is None else rows, self.lsn(), self.value("SELECT now()::text")))
 
     def checkpoint(self) -> None:
         self.execute("CHECKPOINT")

@@ -29,6 +29,7 @@ class Count(Enum):
     REFRESHES = "refreshes that kept files"
     DELTA_REFRESHES = "deltas from a server"
     DELTA_RESTORES = "deltas from a backup"
+    RECOVERIES = "recoveries to a moment"
     REFUSALS = "refusals"
     EXPIRED = "backups expired"
 
@@ -43,7 +44,7 @@ class Setup:
     omitted_steps: frozenset[str] = frozenset()
     """The names of steps that are never chosen."""
     has_sql_source: bool = True
-    """False for a program from before that source, and so before deltas."""
+    """False for a program from before that source, and so before deltas and the WAL archive."""
 
 
 @dataclass(eq=False)
@@ -117,6 +118,13 @@ class World:
         """If it runs, it follows the primary. If not, it may be of any past."""
         self.has_tablespace = False
         self.bbpipe_days_ahead = 0
+        self.archive_random = random.Random(f"archive {seed}")
+        """For the choices about the WAL archive, which thus leave a seed's other steps as they are."""
+        self.has_lost_history = False
+        """Whether a primary has been replaced by one that lacks some of its past."""
+        self.has_had_wrong_clock = False
+        self.all_rows: list[Rows] = []
+        """Every state of the rows that may be in the WAL archive."""
 
         folder = self.new_folder("server")
         copy_folder(setup.template, folder)

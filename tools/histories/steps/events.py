@@ -90,7 +90,7 @@ def clean_failover(world: World) -> None:
 def lossy_failover(world: World) -> None:
     assert world.standby
     world.say(f"lose {world.primary.name}, and fail over to {world.standby.name}, which lags")
-    lost_lsn = world.primary.lsn()
+    lost_lsn, world.has_lost_history = world.primary.lsn(), True
     world.primary.stop(world.random.choice(["fast", "immediate"]))
     world.standby.start_as_standby(None)
     _promote_standby(world)
@@ -167,6 +167,7 @@ def recycle_wal(world: World) -> None:
 def change_clock(world: World) -> None:
     """A wrong clock is put right, and a right one goes wrong. At times bbpipe runs on the same host."""
     server = _any_running(world)
+    world.has_had_wrong_clock = True
     server.days_ahead = 0 if server.days_ahead else world.random.choice([365, 2, -2, -365])
     world.bbpipe_days_ahead = server.days_ahead if world.chance(0.3) else 0
     world.say(f"restart {server.name}; days ahead: {server.days_ahead} there, {world.bbpipe_days_ahead} for bbpipe")
@@ -223,7 +224,7 @@ def _replace_primary(world: World, server: Server) -> None:
     """The new primary is of an earlier state. It stays on its timeline, or takes one that may have been used."""
     if world.running_standby:
         stop_standby(world)
-    lost_lsn = world.primary.lsn()
+    lost_lsn, world.has_lost_history = world.primary.lsn(), True
     world.primary.remove()
     world.primary = server
     if world.chance(0.25):

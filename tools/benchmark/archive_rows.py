@@ -1,0 +1,189 @@
+"""The rows for the WAL archive."""
+
+import itertools
+import os
+import shutil
+import signal
+import time
+from collections.abc import Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+from benchmark.archivers import BULK_LOAD, LOADED_TABLE, SEGMENTS, Archiver, Backlog, BackrestArchiver, Bbpipe
+from benchmark.bench import Bench, bbpipe
+from benchmark.finding import Finding, against
+from benchmark.timing import Run, Series, race, timed, timed_call
+from benchmark.watch import PeakMemory, cpu_seconds_of
+from harness.account import give_to_server, make_server_dir, scratch_dir
+from harness.archiving import WAL_PROGRAM, archive_now, await_flush, now, pushing_to, service, stored_path, switch_wal
+from harness.certificates import make_certificates
+from harness.cluster import Cluster
+from harness.command import program_path
+from harness.narrow import narrowed
+from harness.ports import reserve_port
+from harness.s3 import ACCESS_KEY, BUCKET, SECRET_KEY, s3_server
+
+ROUND_TRIP_SECONDS, NO_CAP_BYTES_PER_SECOND = 0.03, 1e8
+CALL_SECONDS = 0.025
+LOAD_STEPS = 24
+LARGE_SEGMENTS = 500_000
+
+
+def folder(bench: Bench) -> Iterator[Finding]:
+    backlog = Backlog.of(bench.with_debians_postgres())
+    with scratch_dir() as home:
+
+        def places(name: str) -> Iterator[str]:
+            while True:
+                shutil.rmtree(home / name, ignore_errors=True)
+                yield str(make_server_dir(home / name))
+
+        ours = Bbpipe(backlog, places=places("ours"))
+        cores = len(os.sched_getaffinity(0))
+        peers = {
+            count: BackrestArchiver(
+                backlog, paths=places(f"peer{count}"), store_options=[], processes=count, spool=home / "spool"
+            )
+            for count in (cores, 2 * cores)
+        }
+        yield from _compare(bench, "a folder", ours, peers, None)
+
+
+def distant_s3(bench: Bench) -> Iterator[Finding]:
+    """Both use TLS, without which pgBackRest does not speak to S3."""
+    backlog = Backlog.of(bench.with_debians_postgres())
+    with scratch_dir() as home, reserve_port() as reservation:
+        certificates, tls_port = make_certificates(home), reservation.getsockname()[1]
+        give_to_server(home)
+        with (
+            s3_server((tls_port, certificates)) as store,
+            narrowed(tls_port, NO_CAP_BYTES_PER_SECOND, ROUND_TRIP_SECONDS) as port,
+        ):
+            env = store.env | {"AWS_ENDPOINT_URL": f"https://localhost:{port}", "AWS_CA_BUNDLE": str(certificates.ca)}
+            ours = Bbpipe(
+                backlog, env | {"NO_PROXY": "localhost", "no_proxy": "localhost"}, places=iter(store.place, "")
+            )
+            options = ["--repo1-type=s3", f"--repo1-s3-bucket={BUCKET}", "--repo1-s3-region=us-east-1"]
+            options += ["--repo1-s3-endpoint=localhost", f"--repo1-storage-port={port}", "--repo1-s3-uri-style=path"]
+            options.append(f"--repo1-storage-ca-file={certificates.ca}")
+            keys = {"PGBACKREST_REPO1_S3_KEY": ACCESS_KEY, "PGBACKREST_REPO1_S3_KEY_SECRET": SECRET_KEY}
+            paths = (f"/peer{number}" for number in itertools.count())
+            peer = partial(BackrestArchiver, backlog, keys, paths=paths, store_options=options, spool=home / "spool")
+            peers = {count: peer(processes=count) for count in (8, 16)}
+            yield from _compare(bench, "a distant S3", ours, peers, peer(processes=None))
+
+
+def _compare(
+    bench: Bench, where: str, ours: Archiver, peers: Mapping[int, Archiver], default_mode: Archiver | None
+) -> Iterator[Finding]:
+    """The peer counts with the number of processes that serves it best. Its default mode is slow, and runs once."""
+    archivers = {"bbpipe": ours, **{f"pgBackRest async, {count} processes": each for count, each in peers.items()}}
+
+    def warm() -> None:
+        for name in ours.backlog.names:
+            (ours.backlog.original / "pg_wal" / name).read_bytes()
+        os.sync()
+
+    for work, method in (
+        (f"push {SEGMENTS} segments to", "push_all"),
+        (f"fetch {SEGMENTS} segments from", "fetch_all"),
+    ):
+        results = race({name: getattr(each, method) for name, each in archivers.items()}, bench.rounds, warm)
+        own = results.pop("bbpipe")
+        best = min(results, key=lambda name: results[name].seconds)
+        yield against(f"{work} {where}", own, best, results[best], 1)
+        if default_mode:
+            once = Series([getattr(default_mode, method)()])
+            finding = against(f"{work} {where}", own, "pgBackRest", once, 3)
+            yield replace(finding, reference=f"its default mode {once.seconds:.2f} s (one run)", bars={})
+    for call, series in zip(("push to", "fetch from"), ours.calls_with_their_work_done(), strict=True):
+        shown = series.spread(lambda run: 1000 * run.seconds, "ms")
+        yield Finding(
+            f"a {call} {where} that finds its work done", shown, "", "", "25 ms", series.seconds <= CALL_SECONDS
+        )
+
+
+def bulk_load(bench: Bench) -> Iterator[Finding]:
+    """The service keeps up if, when the load ends, it needs little more time. That, and its memory, must not grow."""
+    with (
+        scratch_dir() as home,
+        Cluster.create(bench.postgres, home / "data", {"max_wal_size": "1GB", "autovacuum": "off"}) as source,
+        s3_server() as store,
+        narrowed(store.port, NO_CAP_BYTES_PER_SECOND, ROUND_TRIP_SECONDS) as port,
+    ):
+        source.sql(LOADED_TABLE)
+        env = store.env | {"AWS_ENDPOINT_URL": f"http://127.0.0.1:{port}"}
+        for where, place in (("a folder", str(home / "place")), ("a distant S3", store.place())):
+            with (
+                service(source.dsn, place, "--set=archive.partial_seconds=5", env=env) as running,
+                ThreadPoolExecutor() as pool,
+            ):
+                memory, loads, lags = PeakMemory(), Series(), Series()
+                watching = pool.submit(memory.watch, running.pid)
+                switch_wal(source)
+                await_flush(source)
+                first_lsn, first_cpu = source.value("SELECT pg_current_wal_lsn()"), cpu_seconds_of(running.pid)
+                for _ in range(bench.rounds):
+                    loads.runs.append(timed_call(partial(_load, source)))
+                    lags.runs.append(timed_call(partial(_await_last_segment, source)))
+                size = int(source.value("SELECT pg_current_wal_lsn() - %s::pg_lsn", [first_lsn])) / bench.rounds
+                cpu_seconds = (cpu_seconds_of(running.pid) - first_cpu) / bench.rounds
+                running.send_signal(signal.SIGTERM)
+                watching.result()
+            load = f"{size / (1 << 30):.1f} GiB of WAL in {loads}"
+            costs = f"CPU {cpu_seconds:.1f} s; at most {memory.mebibytes:.0f} MiB"
+            result = f"{lags.seconds / loads.seconds:.1%} of the load's time; {costs}"
+            work = f"the service into {where}: time to catch up after a bulk load"
+            yield Finding(work, str(lags), load, result, "10%", lags.seconds <= loads.seconds / 10)
+
+
+def _load(source: Cluster) -> None:
+    for _ in range(LOAD_STEPS):
+        source.sql(f"TRUNCATE loaded; {BULK_LOAD}")
+
+
+def _await_last_segment(source: Cluster) -> None:
+    switch_wal(source)
+    lsn = source.value("SELECT pg_current_wal_lsn() - (pg_current_wal_lsn() - '0/0') %% 16777216", [])
+    while not source.sql("SELECT FROM pg_stat_replication WHERE flush_lsn >= %s::pg_lsn", [lsn]):
+        time.sleep(0.01)
+
+
+def large_place(bench: Bench) -> Iterator[Finding]:
+    """The old segments are empty files, since nothing is to read them."""
+    with scratch_dir() as home:
+        source = Cluster.create(bench.postgres, home / "data", pushing_to(home / "small"), start=False)
+        source.run("pg_resetwal", "-l", "000000010000080000000001", source.datadir)
+        with source.start():
+            bbpipe("backup", source.dsn, home / "small/base", "--compress=lz4")
+            moment, name = now(source), archive_now(source)
+        shutil.copytree(home / "small", home / "large")
+        _add_old_segments(stored_path(home / "large", name).parents[1])
+
+        def use(place: Path) -> Run:
+            """Each call has an environment of its own, and so starts a worker."""
+            call = ["env", "-C", source.datadir, f"CALL={time.monotonic()}", program_path(WAL_PROGRAM)]
+            shutil.copy(source.datadir / "global/pg_control", make_server_dir(home / "copy/global"))
+            fetched = make_server_dir(home / "copy/pg_wal") / name
+            absent = ["sh", "-c", '"$@"; test $? = 1', "sh", *call, "fetch", place, f"{name[:-1]}F", fetched]
+            runs = [
+                timed([*call, "fetch", place, name, fetched]),
+                timed([*call, "push", place, fetched]),
+                timed(absent),
+            ]
+            runs.append(bbpipe("restore", place, bench.out, f"--target-time={moment}", "--dry-run"))
+            return Run(sum(run.seconds for run in runs), 0)
+
+        large, small = bench.race({size: partial(use, home / size) for size in ("large", "small")}).values()
+    work = f"a push, two fetches and a restore's checks, among {LARGE_SEGMENTS:,} segments"
+    yield Finding(work, str(large), f"among a few {small}", f"{large.seconds / small.seconds:.2f}x the time")
+
+
+def _add_old_segments(archive: Path) -> None:
+    for first in range(0, LARGE_SEGMENTS, 256):
+        (folder := archive / f"00000001{first // 256:08X}").mkdir()
+        (folder / f"{folder.name}00000000").touch()
+        for number in range(1, 256):
+            os.link(folder / f"{folder.name}00000000", folder / f"{folder.name}{number:08X}")

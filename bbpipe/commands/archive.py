@@ -7,7 +7,7 @@ import time
 from typing import NoReturn
 
 from bbpipe.commands.archiving.start import choose_start, hold_slot, store_histories
-from bbpipe.commands.archiving.stream import Stream
+from bbpipe.commands.archiving.stream import SegmentStream
 from bbpipe.commands.running import fail, values_of
 from bbpipe.config import Job
 from bbpipe.config.load import convert_job, merged
@@ -42,7 +42,7 @@ def main(options: argparse.Namespace) -> NoReturn:
     location = Location.parse(options.location)
     if location.is_stdio or not location.text:
         raise UsageError("WAL can be archived only into a place", "name the folder or prefix of the cluster's backups")
-    service, code = Service(job, job.wal.slot, location.text), 0
+    service, code = ArchiveService(job, job.wal.slot, location.text), 0
     try:
         service.run()
     except _Stopped:
@@ -53,7 +53,7 @@ def main(options: argparse.Namespace) -> NoReturn:
     os._exit(code)
 
 
-class Service:
+class ArchiveService:
     def __init__(self, job: Job, slot: str, place: str) -> None:
         self._job = job
         self._slot = slot
@@ -61,7 +61,7 @@ class Service:
         self._endpoint = endpoint_of(job.source)
         self._method = archive_method(job.archive.compression)
         self._display = Display(verbose=False)
-        self._stream: Stream | None = None
+        self._stream: SegmentStream | None = None
         self._has_stored = False
         self._told: tuple[str, float] = ("", 0)
 
@@ -96,7 +96,7 @@ class Service:
         history = store_histories(connection, archive, self._method, server.timeline)
         hold_slot(connection, self._slot)
         position: WalPoint | None = choose_start(connection, archive, history, server.lsn, segment_bytes)
-        self._stream = stream = Stream(connection, self._slot, archive, self._job, segment_bytes)
+        self._stream = stream = SegmentStream(connection, self._slot, archive, self._job, segment_bytes)
         try:
             while position:
                 if position.timeline > server.timeline:

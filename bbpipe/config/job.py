@@ -125,7 +125,7 @@ class S3(Section, frozen=True, kw_only=True):
     retry_seconds: Seconds = 300
 
 
-class Archive(Section, frozen=True, kw_only=True):
+class Archiving(Section, frozen=True, kw_only=True):
     compression: str = "zstd:1"
     parallel: Processes | None = None
     partial_seconds: Annotated[float, Meta(ge=0.01, le=86_400)] = 5
@@ -139,4 +139,4 @@ class Job(Section, frozen=True):
     wal: Wal = field(default_factory=Wal)
     io: Io = field(default_factory=Io)
     s3: S3 = field(default_factory=S3)
-    archive: Archive = field(default_factory=Archive)
+    archive: Archiving = field(default_factory=Archiving)

@@ -17,7 +17,7 @@ class Answered(Exception):
     """The arguments ask only for this text."""
 
 
-class _Parser(argparse.ArgumentParser):
+class _CallParser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise UsageError(message, f"see `{self.prog} --help`")
 
@@ -26,7 +26,7 @@ class _Parser(argparse.ArgumentParser):
 
 
 def make_parser() -> argparse.ArgumentParser:
-    parser = _Parser(
+    parser = _CallParser(
         prog="bbpipe-wal",
         description="Archive WAL into a place, and fetch it from there.",
         epilog=f"fetch exits with {EXIT_ABSENT} if the file is absent, and with {EXIT_STOP_RECOVERY} on any trouble.",

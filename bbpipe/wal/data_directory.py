@@ -19,11 +19,11 @@ _OPTION = re.compile(rb'"(?:--|-c)?([\w-]+)=([^"]*)"')
 
 
 @dataclass(frozen=True)
-class DataDirectory:
+class CallersDirectory:
     path: str
 
     @classmethod
-    def around(cls, wal_path: str, working_directory: str) -> "DataDirectory":
+    def around(cls, wal_path: str, working_directory: str) -> "CallersDirectory":
         """A server runs its commands in its data directory. pg_rewind does not, but names a file in its pg_wal."""
         above = cls(os.path.dirname(os.path.dirname(wal_path)))
         return above if os.path.exists(above._inside(CONTROL_PATH)) else cls(working_directory)

@@ -17,7 +17,7 @@ from bbpipe.repository.wal.index import Index
 from bbpipe.repository.wal.intake import parallel_segments
 from bbpipe.repository.wal.names import HISTORY, SEGMENT, timeline_of
 from bbpipe.wal.call import Call
-from bbpipe.wal.data_directory import DataDirectory, walk_file
+from bbpipe.wal.data_directory import CallersDirectory, walk_file
 
 FIRST_AHEAD = 4
 GAP_PAUSES_SECONDS = (0.2, 0.8, 2.0)
@@ -25,7 +25,7 @@ GAP_PAUSES_SECONDS = (0.2, 0.8, 2.0)
 
 
 class Fetcher:
-    def __init__(self, archive: WalArchive, job: Job, directory: DataDirectory) -> None:
+    def __init__(self, archive: WalArchive, job: Job, directory: CallersDirectory) -> None:
         self._archive = archive
         self._parallel = job.archive.parallel
         self._directory = directory

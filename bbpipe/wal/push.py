@@ -21,7 +21,7 @@ from bbpipe.plan.compression import archive_method
 from bbpipe.plan.intake import open_intake
 from bbpipe.repository.stores.base import AbsentError, RemoteStore
 from bbpipe.repository.wal.archive import WalArchive
-from bbpipe.repository.wal.intake import SOURCE_HINT, Intake, Offer, Ticket, add_small_file
+from bbpipe.repository.wal.intake import SOURCE_HINT, Offer, Ticket, WalIntake, add_small_file
 from bbpipe.repository.wal.names import HISTORY, PARTIAL_SUFFIX, SEGMENT, folder_of, timeline_of
 from bbpipe.wal.data_directory import walk_file
 
@@ -45,7 +45,7 @@ class Pusher:
         self._archive = archive
         self._job = job
         self._method = archive_method(job.archive.compression)
-        self._intake: Intake | None = None
+        self._intake: WalIntake | None = None
         self._ahead: OrderedDict[str, _Ahead] = OrderedDict()
         """By path, the segments that follow one another, and that the server has not yet been told of."""
         self._last: Ticket | None = None

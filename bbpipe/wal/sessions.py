@@ -18,7 +18,7 @@ from bbpipe.repository.wal.archive import WalArchive
 from bbpipe.repository.wal.names import WAL_FILE
 from bbpipe.wal.arguments import EXIT_ABSENT, EXIT_STOP_RECOVERY, Answered, make_parser
 from bbpipe.wal.call import Call
-from bbpipe.wal.data_directory import DataDirectory
+from bbpipe.wal.data_directory import CallersDirectory
 from bbpipe.wal.fetch import Fetcher
 from bbpipe.wal.push import Pusher, system_id_in
 
@@ -31,7 +31,7 @@ STANDBY_PATIENCE_SECONDS = 5
 @dataclass
 class _Session:
     handler: Pusher | Fetcher
-    directory: DataDirectory
+    directory: CallersDirectory
     postmaster: bytes | None
     used: float = field(default_factory=time.monotonic)
     lock: threading.Lock = field(default_factory=threading.Lock)
@@ -63,11 +63,11 @@ class Sessions:
 
     def answer(self, call: Call, working_directory: str, arguments: list[str]) -> int:
         """Carry out a call, and return its exit code."""
-        directory, is_strict = DataDirectory(working_directory), "--strict" in arguments
+        directory, is_strict = CallersDirectory(working_directory), "--strict" in arguments
         try:
             options = self._parser.parse_args(arguments)
             _make_absolute(options, working_directory)
-            directory = DataDirectory.around(options.path, working_directory)
+            directory = CallersDirectory.around(options.path, working_directory)
             job = store_settings_of(options)
             is_strict = is_strict or job.archive.strict
             if options.action == "fetch" and directory.is_standby and not is_strict:
@@ -84,7 +84,7 @@ class Sessions:
             return error.exit_code
         return EXIT_ABSENT if directory.is_standby and not is_strict else EXIT_STOP_RECOVERY
 
-    def _carry_out(self, call: Call, options: argparse.Namespace, job: Job, directory: DataDirectory) -> int:
+    def _carry_out(self, call: Call, options: argparse.Namespace, job: Job, directory: CallersDirectory) -> int:
         name = options.name if options.action == "fetch" else os.path.basename(options.path)
         if not WAL_FILE.fullmatch(name):
             usage = "fetch PLACE %f %p" if options.action == "fetch" else "push PLACE %p"
@@ -103,7 +103,7 @@ class Sessions:
             finally:
                 session.used = time.monotonic()
 
-    def _session(self, options: argparse.Namespace, job: Job, directory: DataDirectory) -> _Session:
+    def _session(self, options: argparse.Namespace, job: Job, directory: CallersDirectory) -> _Session:
         system_id = directory.system_id() or (system_id_in(options.path) if options.action == "push" else None)
         system_id = system_id or _only_cluster(options.place, job)
         postmaster = directory.postmaster()

@@ -29,7 +29,7 @@ TICK_SECONDS = 0.1
 _CREDENTIALS = struct.Struct("iII")
 
 
-class Worker:
+class CallServer:
     def __init__(self, listener: socket.socket) -> None:
         self._listener = listener
         self._sessions = Sessions()
@@ -88,7 +88,7 @@ def main() -> NoReturn:
         sys.exit("bbpipe-wal-worker: error: this program is started by bbpipe-wal, and not by hand")
     try:
         _detach()
-        worker = Worker(listener)
+        worker = CallServer(listener)
         outlet.connect(worker.tell)
         worker.serve()
     finally:

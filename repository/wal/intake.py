@@ -65,7 +65,7 @@ def parallel_segments(asked: int | None, segment_bytes: int) -> int:
     return asked or max(1, min(DEFAULT_PARALLEL, DEFAULT_MEMORY_BYTES // segment_bytes))
 
 
-class Intake:
+class WalIntake:
     def __init__(
         self, archive: WalArchive, method: Method, segment_bytes: int, parallel: int, compressors: int
     ) -> None:

@@ -46,7 +46,7 @@ def folder(bench: Bench) -> Iterator[Finding]:
             count: BackrestArchiver(
                 backlog, paths=places(f"peer{count}"), store_options=[], processes=count, spool=home / "spool"
             )
-            for count in (cores, 2 * cores)
+            for count in dict.fromkeys((1, cores, 2 * cores))
         }
         yield from _compare(bench, "a folder", ours, peers, None)
 

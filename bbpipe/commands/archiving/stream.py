@@ -29,7 +29,7 @@ STOP_SECONDS = 10.0
 """How long a service that is to stop still waits for the store."""
 
 
-class Stream:
+class SegmentStream:
     """It reads no more WAL while the intake is full, which bounds its memory. The replication slot holds the rest."""
 
     def __init__(self, connection: Connection, slot: str, archive: WalArchive, job: Job, segment_bytes: int) -> None:

@@ -15,7 +15,7 @@ from bbpipe.repository.member import Member
 from bbpipe.repository.stores.base import Store
 from bbpipe.repository.wal.archive import WalArchive
 from bbpipe.repository.wal.index import Index
-from bbpipe.repository.wal.timelines import Timeline, in_use_at, ran_beside, rivals_of, timelines_of
+from bbpipe.repository.wal.timelines import TimelineUse, in_use_at, ran_beside, rivals_of, timelines_of
 from bbpipe.repository.wal.trail import Trail
 
 MAX_NAMED_RIVALS = 5
@@ -116,10 +116,10 @@ class _Choice:
         what = f"the end of {goal}" if goal.kind == "xid" else goal
         raise RunError(f"{what} is not in the archived WAL of timeline {chosen.number} after a backup", hint)
 
-    def _trail(self, timeline: Timeline) -> Trail:
+    def _trail(self, timeline: TimelineUse) -> Trail:
         return Trail(self._index, timeline.history, takes_unfinished=not self._plan.job.target.standby)
 
-    def _choose_timeline(self) -> Timeline:
+    def _choose_timeline(self) -> TimelineUse:
         timelines, asked = self._timelines, self._plan.job.target.timeline
         if asked is not None:
             return self._asked_timeline(asked.strip().lower())
@@ -135,7 +135,7 @@ class _Choice:
                 )
         return chosen
 
-    def _asked_timeline(self, asked: str) -> Timeline:
+    def _asked_timeline(self, asked: str) -> TimelineUse:
         numbers = {each.number: each for each in self._timelines}
         ends = [each.end.timeline for each in self._candidates if each.end]
         words = {"latest": max(numbers), "current": ends[-1] if ends else 0}

@@ -61,6 +61,8 @@ def distant_s3(bench: Bench) -> Iterator[Finding]:
             s3_server((tls_port, certificates)) as store,
             narrowed(tls_port, NO_CAP_BYTES_PER_SECOND, ROUND_TRIP_SECONDS) as port,
         ):
+            # This store holds back all conditional writes until some 20 s after its start.
+            store.client.put_object(Bucket=BUCKET, Key="first", IfNoneMatch="*")
             env = store.env | {"AWS_ENDPOINT_URL": f"https://localhost:{port}", "AWS_CA_BUNDLE": str(certificates.ca)}
             ours = Bbpipe(
                 backlog, env | {"NO_PROXY": "localhost", "no_proxy": "localhost"}, places=iter(store.place, "")

@@ -160,6 +160,7 @@ def large_place(bench: Bench) -> Iterator[Finding]:
         source.run("pg_resetwal", "-l", "000000010000080000000001", source.datadir)
         with source.start():
             bbpipe("backup", source.dsn, home / "small/base", "--compress=lz4")
+            archive_now(source)
             moment, name = now(source), archive_now(source)
         shutil.copytree(home / "small", home / "large")
         _add_old_segments(stored_path(home / "large", name).parents[1])

@@ -123,8 +123,8 @@ class World:
         self.has_lost_history = False
         """Whether a primary has been replaced by one that lacks some of its past."""
         self.has_had_wrong_clock = False
-        self.all_rows: list[Rows] = []
-        """Every state of the rows that may be in the WAL archive."""
+        self.archived_pasts: list[list[Moment]] = []
+        """The past of the primary at each time that its WAL was offered to the archive."""
 
         folder = self.new_folder("server")
         copy_folder(setup.template, folder)

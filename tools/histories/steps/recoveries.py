@@ -19,7 +19,7 @@ def archive_wal(world: World) -> bool:
     primary = world.primary
     primary.execute("SELECT pg_logical_emit_message(true, 'archive', '')")
     primary.advance()
-    world.all_rows += [moment.rows for moment in primary.past]
+    world.archived_pasts.append(list(primary.past))
     flushed = FLUSHED.format(primary.value("SELECT pg_current_wal_flush_lsn()"))
     options = ["--slot=archive", "--set=archive.partial_seconds=0.02"]
     with world.start_bbpipe("archive", primary.cluster.dsn, world.place, *options) as running:
@@ -42,9 +42,11 @@ def recover_to_a_moment(world: World, *, is_archived: bool) -> None:
     first = max(position for position, moment in enumerate(primary.past) if not moment.lsn) + 1
     position = chance.randrange(max(first, len(primary.past) // 3), len(primary.past))
     moment = primary.past[position]
-    if moment.lsn == primary.past[-1].lsn:
-        options = ["--target-latest"]
-    elif chance.random() < 0.5 and not world.has_had_wrong_clock:
+    # The archive may have another server's WAL at this moment's LSN, and none of this one's.
+    is_disputed = any(past[-1] not in primary.past and moment not in past for past in world.archived_pasts)
+    if moment.lsn == primary.past[-1].lsn or (is_disputed and world.has_had_wrong_clock):
+        moment, options, is_disputed = primary.past[-1], ["--target-latest"], False
+    elif (chance.random() < 0.5 or is_disputed) and not world.has_had_wrong_clock:
         options = [f"--target-time={moment.time}"]
     else:
         options = [f"--target-lsn={moment.lsn >> 32:X}/{moment.lsn % (1 << 32):X}", "--target-exclusive"]
@@ -62,7 +64,7 @@ def recover_to_a_moment(world: World, *, is_archived: bool) -> None:
     if backup.may_be_wrong:
         return
     oracle.run(world, "restore", *arguments, *world.tablespace_options(backup.tablespace, folder))
-    oracle.check_copy(world, folder, _possible_rows(world, moment, report, is_archived=is_archived))
+    oracle.check_copy(world, folder, _possible_rows(world, moment, report, is_sure=is_archived and not is_disputed))
     world.tally[Count.RECOVERIES] += 1
 
 
@@ -75,7 +77,8 @@ def _reasons_to_refuse(world: World, position: int) -> list[str]:
     return reasons
 
 
-def _possible_rows(world: World, moment: Moment, report: oracle.Report, *, is_archived: bool) -> list[Rows]:
-    """After a refusal by the archive, or a warning of a gap, all that is sure is that some server had the rows."""
+def _possible_rows(world: World, moment: Moment, report: oracle.Report, *, is_sure: bool) -> list[Rows]:
+    """Where the archive may hold another history, or warns of a gap, some server must have had the rows."""
     has_gap = any("later commits are lost" in warning["message"] for warning in report["warnings"])
-    return [moment.rows] if is_archived and not has_gap else [moment.rows, *world.all_rows]
+    others = [] if is_sure and not has_gap else [each.rows for past in world.archived_pasts for each in past]
+    return [moment.rows, *others]

@@ -3,7 +3,7 @@
 import re
 import struct
 from collections.abc import Iterator, Sequence
-from itertools import zip_longest
+from itertools import pairwise, zip_longest
 
 import msgspec
 
@@ -63,7 +63,13 @@ class History(msgspec.Struct, frozen=True):
         rows = [row for row in rows if row and not row[0].startswith("#")]
         if not all(len(row) >= 2 and re.fullmatch(r"[0-9]{1,10}", row[0]) for row in rows):
             raise FormatError("a line of the timeline history is not a timeline and an LSN")
-        return cls({**dict(sorted((int(row[0]), parse_lsn(row[1])) for row in rows)), timeline: NO_END})
+        ends = {**dict(sorted((int(row[0]), parse_lsn(row[1])) for row in rows)), timeline: NO_END}
+        # A recovery names the timeline that it aimed for as its parent, even if it stopped before that one began. Such
+        # a timeline is no ancestor, and the one on which it did stop ends there.
+        for earlier, later in reversed(list(pairwise(ends))):
+            if ends[later] < ends[earlier]:
+                ends[earlier] = ends.pop(later)
+        return cls(ends)
 
     def holds(self, point: WalPoint) -> bool:
         """Whether all the WAL that led up to `point` is part of this history."""

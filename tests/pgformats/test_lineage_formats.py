@@ -205,3 +205,14 @@ def test_noise_gives_only_format_errors(noise):
         list(summary_rows(summary + digest_of("crc32c", summary)))
     with pytest.raises(FormatError):
         find_record(b',\n{ "Path": "pg_wal/bbpipe-record-1:%b\n],\n"WAL-Ranges"' % noise)
+
+
+@given(st.lists(st.integers(1, 50), max_size=6))
+def test_history_that_goes_backwards_keeps_only_the_true_ancestors(lsns):
+    """PostgreSQL takes a point to be on the newest timeline that began by then."""
+    text = "".join(f"{number}\t0/{lsn:X}\treason\n" for number, lsn in enumerate(lsns, 1))
+    history = History.parse(len(lsns) + 1, text.encode())
+    assert list(history.ends.values()) == sorted(history.ends.values())
+    for lsn in range(60):
+        ranges = enumerate(zip([0, *lsns], [*lsns, 99], strict=True), 1)
+        assert history.timeline_at(lsn) == max(number for number, (low, high) in ranges if low <= lsn < high)

@@ -22,9 +22,13 @@ class DatabaseFolder(NamedTuple):
     tablespace: int
 
 
+def drop_kind(major: int) -> int:
+    return 0x20 if major >= 15 else 0x10
+
+
 def unrecoverable_databases(records: Iterable[bytes], major: int) -> list[int]:
     """Take the starts of the database manager's intact records in a backup's WAL, in order, and give OIDs."""
-    drop = 0x20 if major >= 15 else 0x10
+    drop = drop_kind(major)
     # For each folder that the WAL makes: the folder of the backup from which its files come, if any.
     origins: dict[DatabaseFolder, DatabaseFolder | None] = {}
     lost: set[DatabaseFolder] = set()

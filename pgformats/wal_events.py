@@ -1,10 +1,11 @@
-"""Reads the WAL records at which recovery can stop, and those that tie a backup to the WAL, in PostgreSQL 13 to 18."""
+"""Reads the WAL records that matter for planning a recovery, in PostgreSQL 13 to 18."""
 
 import struct
 from datetime import datetime, timedelta
 
 import msgspec
 
+from bbpipe.pgformats.database_copies import DATABASE_MANAGER, drop_kind
 from bbpipe.pgformats.errors import FormatError
 from bbpipe.pgformats.wal import POSTGRES_EPOCH_SECONDS
 from bbpipe.pgformats.wal_records import INFO_AT, MANAGER_AT, main_data
@@ -12,7 +13,17 @@ from bbpipe.pgformats.wal_records import INFO_AT, MANAGER_AT, main_data
 MICROSECONDS = 1_000_000
 EPOCH_MICROSECONDS = POSTGRES_EPOCH_SECONDS * MICROSECONDS
 
-_LOG_MANAGER, _TRANSACTION_MANAGER = 0, 1
+LIMITS = (
+    "max_connections",
+    "max_worker_processes",
+    "max_wal_senders",
+    "max_prepared_transactions",
+    "max_locks_per_transaction",
+)
+"""The settings that a recovering server must have at least as high as the one that wrote the WAL."""
+
+_LOG_MANAGER, _TRANSACTION_MANAGER, _TABLESPACE_MANAGER = 0, 1, 5
+_PARAMETER_CHANGE, _CREATE_TABLESPACE = 0x60, 0x00
 _SHUTDOWN_CHECKPOINT, _ONLINE_CHECKPOINT, _BACKUP_END, _RESTORE_POINT, _END_OF_RECOVERY = 0x00, 0x10, 0x50, 0x70, 0x90
 _COMMIT, _ABORT, _COMMIT_PREPARED, _ABORT_PREPARED = 0x00, 0x20, 0x30, 0x40
 _HAS_DATABASE, _HAS_CHILDREN, _HAS_RELATIONS, _HAS_INVALIDATIONS, _HAS_STATISTICS = 0x01, 0x02, 0x04, 0x08, 0x100
@@ -57,7 +68,27 @@ class Promotion(msgspec.Struct, frozen=True, array_like=True):
     microseconds: int
 
 
-Event = Commit | RestorePoint | Checkpoint | BackupEnd | Promotion
+class ParameterChange(msgspec.Struct, frozen=True, array_like=True):
+    lsn: int
+    limits: tuple[int, ...]
+    """The values of `LIMITS`."""
+    is_minimal: bool
+    """Whether wal_level is minimal from here on, so that the WAL lacks some changes."""
+
+
+class DatabaseDrop(msgspec.Struct, frozen=True, array_like=True):
+    """Replaying it removes the database's files, whether or not its transaction's commit is replayed too."""
+
+    lsn: int
+    xid: int
+
+
+class NewTablespace(msgspec.Struct, frozen=True, array_like=True):
+    lsn: int
+    path: bytes
+
+
+Event = Commit | RestorePoint | Checkpoint | BackupEnd | Promotion | ParameterChange | DatabaseDrop | NewTablespace
 
 
 def format_moment(microseconds: int) -> str:
@@ -75,7 +106,9 @@ def may_hold_event(head: bytes) -> bool:
         return True
     if head[MANAGER_AT] == _TRANSACTION_MANAGER:
         return head[INFO_AT] & 0x70 in (_COMMIT, _ABORT, _COMMIT_PREPARED, _ABORT_PREPARED)
-    kinds = (_SHUTDOWN_CHECKPOINT, _ONLINE_CHECKPOINT, _BACKUP_END, _RESTORE_POINT, _END_OF_RECOVERY)
+    if head[MANAGER_AT] in (DATABASE_MANAGER, _TABLESPACE_MANAGER):
+        return True
+    kinds = (_SHUTDOWN_CHECKPOINT, _ONLINE_CHECKPOINT, _BACKUP_END, _PARAMETER_CHANGE, _RESTORE_POINT, _END_OF_RECOVERY)
     return head[MANAGER_AT] == _LOG_MANAGER and head[INFO_AT] & 0xF0 in kinds
 
 
@@ -84,9 +117,16 @@ def events_of(record: bytes, lsn: int, end_lsn: int, major: int) -> list[Event]:
     if not may_hold_event(record):
         return []
     try:
-        if record[MANAGER_AT] == _TRANSACTION_MANAGER:
+        manager, kind = record[MANAGER_AT], record[INFO_AT] & 0xF0
+        if manager == _TRANSACTION_MANAGER:
             return [_commit(record, lsn, major)]
-        return _log_events(record[INFO_AT] & 0xF0, main_data(record), lsn, end_lsn)
+        if manager == DATABASE_MANAGER:
+            return [DatabaseDrop(lsn, _xid_of(record))] if kind == drop_kind(major) else []
+        if manager == _TABLESPACE_MANAGER:
+            path = main_data(record)[4:].partition(b"\0")[0]
+            # A tablespace inside the data directory has no path.
+            return [NewTablespace(lsn, path)] if kind == _CREATE_TABLESPACE and path else []
+        return _log_events(kind, main_data(record), lsn, end_lsn)
     except (struct.error, IndexError):
         raise FormatError("a WAL record is too short for its kind") from None
 
@@ -95,6 +135,9 @@ def _log_events(kind: int, data: bytes, lsn: int, end_lsn: int) -> list[Event]:
     if kind == _BACKUP_END:
         [start_lsn] = struct.unpack_from("<Q", data)
         return [BackupEnd(start_lsn, end_lsn)]
+    if kind == _PARAMETER_CHANGE:
+        *limits, wal_level = struct.unpack_from("<6i", data)
+        return [ParameterChange(lsn, tuple(limits), is_minimal=wal_level == 0)]
     if kind == _RESTORE_POINT:
         time, name = struct.unpack_from("<q64s", data)
         return [RestorePoint(lsn, time + EPOCH_MICROSECONDS, name.partition(b"\0")[0])]
@@ -113,8 +156,12 @@ def _commit(record: bytes, lsn: int, major: int) -> Commit:
     data = main_data(record)
     [time] = struct.unpack_from("<q", data)
     is_prepared = record[INFO_AT] & 0x70 in (_COMMIT_PREPARED, _ABORT_PREPARED)
-    xid = _prepared_xid(data, major) if is_prepared else int.from_bytes(record[4:8], "little")
+    xid = _prepared_xid(data, major) if is_prepared else _xid_of(record)
     return Commit(lsn, time + EPOCH_MICROSECONDS, xid)
+
+
+def _xid_of(record: bytes) -> int:
+    return int.from_bytes(record[4:8], "little")
 
 
 def _prepared_xid(data: bytes, major: int) -> int:

@@ -19,7 +19,10 @@ from bbpipe.pgformats.wal_events import (
     BackupEnd,
     Checkpoint,
     Commit,
+    DatabaseDrop,
     Event,
+    NewTablespace,
+    ParameterChange,
     Promotion,
     RestorePoint,
     events_of,
@@ -77,6 +80,9 @@ class Outline(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     restore_points: list[RestorePoint] = []
     checkpoints: list[Checkpoint] = []
     backup_ends: list[BackupEnd] = []
+    parameter_changes: list[ParameterChange] = []
+    database_drops: list[DatabaseDrop] = []
+    new_tablespaces: list[NewTablespace] = []
     promoted_microseconds: int | None = None
     """When its timeline began, if that was in this segment."""
 
@@ -91,6 +97,11 @@ class Outline(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     @property
     def is_complete(self) -> bool:
         return self.length == self.segment_bytes
+
+    @property
+    def minimal_lsns(self) -> list[int]:
+        """Where wal_level was set to minimal. No recovery may pass there."""
+        return [change.lsn for change in self.parameter_changes if change.is_minimal]
 
     def follows(self, before: "Outline") -> bool:
         """Whether the records go on from those of the segment before, as far as their positions show."""
@@ -198,6 +209,9 @@ class Walk:
             restore_points=_of_kind(events, RestorePoint),
             checkpoints=_of_kind(events, Checkpoint),
             backup_ends=_of_kind(events, BackupEnd),
+            parameter_changes=_of_kind(events, ParameterChange),
+            database_drops=_of_kind(events, DatabaseDrop),
+            new_tablespaces=_of_kind(events, NewTablespace),
             promoted_microseconds=promotions[0].microseconds if promotions else None,
         )
         is_broken = crossing is not None and not crossing.missing_bytes and not crossing.is_intact()

@@ -44,7 +44,7 @@ def walk_wal(
     - the LSN that the first whole record gives for the record before it;
     - each record's checksum;
     - three 64-bit numbers for each plain commit or abort: its offset, its time and its transaction id;
-    - two for each other record about a transaction or the WAL itself: its offset and that of its end.
+    - two for each other record about a transaction, a database, a tablespace or the WAL itself: its offset and its end.
     """
 
 def gather(area: memoryview, used: int, pieces: list[memoryview], /) -> tuple[int, list[memoryview]]:

@@ -15,8 +15,7 @@ from bbpipe.repository.claim import read_claim
 from bbpipe.repository.listing import Listing
 from bbpipe.repository.member import Member
 from bbpipe.repository.names import EXPIRED_NAME, PART_NAME
-from bbpipe.repository.wal.expiry import has_wal_of, histories_used_since
-from bbpipe.repository.wal.windows import indexes_in
+from bbpipe.repository.wal.expiry import SeriesArchive
 
 
 @dataclass(frozen=True)
@@ -34,11 +33,6 @@ def choose_expired(catalog: Catalog, retention: Retention) -> dict[Member, str |
     A backup is counted, or newly chosen for removal, only if it is seen to be restorable.
     """
     keep = retention.fulls
-    indexes = {member: index for index, backups in indexes_in(catalog) for member in backups}
-
-    def has_wal(member: Member) -> bool:
-        return member.has_wal or (member in indexes and has_wal_of(indexes[member], member))
-
     reasons = {member: _reason_to_leave_alone(catalog, member) for member in catalog.members}
     left_alone = [member for member, reason in reasons.items() if reason]
     series: dict[tuple[str, int | None], list[Member]] = defaultdict(list)
@@ -62,14 +56,14 @@ def choose_expired(catalog: Catalog, retention: Retention) -> dict[Member, str |
         # After a restore to an earlier point, or with a second server on the same cluster, the backup that reaches
         # furthest need not be the latest, and no other backup has its rows.
         hold([max(reversed(members), key=lambda each: each.reached_lsn)], "it reaches furthest in the WAL")
-        hold(_surest(members, has_wal), "each later one may lack rows, or is not seen to hold its WAL")
+        archive = SeriesArchive(members)
+        hold(_surest(members, archive.has_wal), "each later one may lack rows, or is not seen to hold its WAL")
+        hold(archive.bases(members), "the timeline in use can be recovered from no later one")
         if (since_seconds := retention.since_seconds) is not None:
             before = [each for each in members if max(each.ended_seconds, each.order_seconds) < since_seconds]
             hold(set(members) - set(before), "it lies in the recovery window")
-            index = indexes.get(members[-1])
-            for history in (None, *(histories_used_since(index, since_seconds) if index else ())):
-                bases = [each for each in before if not history or (each.end and history.holds(each.end))]
-                hold([*bases[-1:], *_surest(bases, has_wal)], "recovery to the start of the window needs it")
+            bases = [*before[-1:], *_surest(before, archive.has_wal), *archive.bases(before, since_seconds)]
+            hold(bases, "recovery to the start of the window needs it")
     for member in left_alone:
         hold(_guessed_parents(catalog, member, series.values()), "an unfinished or unreadable backup may build on it")
 

@@ -24,6 +24,7 @@ from bbpipe.repository.location import Location
 from bbpipe.repository.wal.archive import WalArchive
 from bbpipe.stages.server.commands import identify
 from bbpipe.stages.server.connection import Connection
+from bbpipe.stages.server.errors import UNDEFINED_FILE, ServerError
 
 FIRST_PAUSE_SECONDS, MAX_PAUSE_SECONDS = 0.1, 5.0
 REMINDER_SECONDS = 60.0
@@ -103,7 +104,7 @@ class ArchiveService:
                     store_histories(connection, archive, self._method, position.timeline)
                 where = f"{format_lsn(position.lsn)} on timeline {position.timeline}"
                 self._display.say(f"notice: streaming into {archive.store.location}, from {where}")
-                position = stream.follow(position)
+                position = stream.follow(position, history)
         finally:
             self._has_stored = self._has_stored or stream.flushed_lsn > 0
             stream.close()
@@ -118,4 +119,6 @@ class ArchiveService:
         message, told = self._told
         if error.message != message or time.monotonic() - told > REMINDER_SECONDS:
             self._told = error.message, time.monotonic()
-            self._display.show_problem("warning", Problem(f"{error.message}; trying again", error.hint))
+            is_recycled = isinstance(error, ServerError) and error.sqlstate == UNDEFINED_FILE
+            hint = "check max_slot_wal_keep_size on the server" if is_recycled else error.hint
+            self._display.show_problem("warning", Problem(f"{error.message}; trying again", hint))

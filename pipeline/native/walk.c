@@ -10,6 +10,7 @@ enum { PAGE_HEADER_BYTES = 24, LONG_HEADER_BYTES = 40 };
 enum { CONTINUES = 1, IS_LONG = 2, IS_REMOVABLE = 4, OVERWRITES = 8 };
 enum { HEADER_BYTES = 24, XID_AT = 4, PREVIOUS_AT = 8, INFO_AT = 16, MANAGER_AT = 17, CHECKSUM_AT = 20 };
 enum { LOG_MANAGER = 0, SWITCH = 0x40, FIRST_PAGE_IMAGE = 0xA0 };
+enum { DATABASE_MANAGER = 4, TABLESPACE_MANAGER = 5 };
 enum { TRANSACTION_MANAGER = 1, COMMIT = 0x00, ABORT = 0x20, SHORT_DATA = 255 };
 /* A header, the two bytes that announce short data, and a time. */
 enum { KEPT_BYTES = HEADER_BYTES + 2 + 8 };
@@ -121,7 +122,8 @@ static void note_record(Walk *walk, size_t length)
         int64_t commit[] = {walk->last, number_at(record + HEADER_BYTES + 2, 8), number_at(record + XID_AT, 4)};
 
         append(&walk->commits, commit, sizeof commit);
-    } else if (manager == TRANSACTION_MANAGER || (manager == LOG_MANAGER && info < FIRST_PAGE_IMAGE)) {
+    } else if (manager == TRANSACTION_MANAGER || manager == DATABASE_MANAGER || manager == TABLESPACE_MANAGER ||
+               (manager == LOG_MANAGER && info < FIRST_PAGE_IMAGE)) {
         int64_t other[] = {walk->last, walk->offset};
 
         append(&walk->others, other, sizeof other);

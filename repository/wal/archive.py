@@ -14,7 +14,7 @@ from bbpipe.pipeline.errors import DamageError
 from bbpipe.repository.names import WAL_ARCHIVE_NAME
 from bbpipe.repository.stores.base import AbsentError, ClosedError, Item, Store
 from bbpipe.repository.survey import MAX_DEPTH
-from bbpipe.repository.wal.names import POINTS_FOLDER, SEGMENT, STORED_SEGMENT, folder_of
+from bbpipe.repository.wal.names import MARKS_FOLDER, SEGMENT, STORED_SEGMENT, folder_of
 from bbpipe.repository.wal.note import (
     USUAL_NOTE_BYTES,
     Note,
@@ -108,8 +108,8 @@ class WalArchive:
             return read(states[-1].name)
         return None
 
-    def segments_with_points(self) -> list[str]:
-        return list(filter(SEGMENT.fullmatch, self.items_in(POINTS_FOLDER)))
+    def marked_segments(self) -> list[str]:
+        return list(filter(SEGMENT.fullmatch, self.items_in(MARKS_FOLDER)))
 
     def outline(self, name: str, stored_bytes: int | None = None) -> Outline:
         """Read a segment's outline from its note. Given the object's size, this also sees whether it was cut."""
@@ -162,8 +162,8 @@ class WalArchive:
 
     def put(self, name: str, frame: bytes, size: int, outline: Outline | None, digest: str | None = None) -> bool:
         """Store an object unless its name is taken. Either way, the object of that name is durable on return."""
-        if outline and outline.restore_points:
-            self._put(POINTS_FOLDER, outline.name, b"")
+        if outline and (outline.restore_points or outline.minimal_lsns):
+            self._put(MARKS_FOLDER, outline.name, b"")
         note = Note(
             name=name,
             system_id=self.system_id,

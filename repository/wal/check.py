@@ -14,9 +14,10 @@ from bbpipe.repository.wal.archive import StoredSegment, WalArchive
 from bbpipe.repository.wal.index import Index
 from bbpipe.repository.wal.intake import parallel_segments
 from bbpipe.repository.wal.names import HISTORY, timeline_of
-from bbpipe.repository.wal.ownership import is_other_wal
+from bbpipe.repository.wal.ownership import is_of_other_server
+from bbpipe.repository.wal.timelines import in_use_at, timelines_of
 from bbpipe.repository.wal.trail import Trail
-from bbpipe.repository.wal.windows import gaps_of
+from bbpipe.repository.wal.windows import gaps_of, windows_of
 
 GAP_PAUSE_SECONDS = 1.0
 _NEW_BACKUP_HINT = "no recovery can pass there; take a new backup if there is none after it"
@@ -40,6 +41,7 @@ class ArchiveCheck:
                     yield from self._check_timeline(timeline)
                 yield from self._gaps()
                 yield from self._other_servers()
+                self._warn_if_end_is_out_of_reach()
         except DamageError as error:
             yield from error.problems
 
@@ -100,10 +102,17 @@ class ArchiveCheck:
 
     def _other_servers(self) -> Iterator[Problem]:
         for member in self._backups:
-            if member.start and member.end and (control := member.backup.control):
-                trail = Trail(self._index, self._index.history(member.end.timeline))
-                if is_other_wal(trail, control, member.start, member.end.lsn):
-                    text = f"the archive has another server's WAL where that of {member.location} belongs"
-                    yield Problem(
-                        text, "that backup can be restored only to its own end, and only if it has its own WAL"
-                    )
+            if member.end and is_of_other_server(Trail(self._index, self._index.history(member.end.timeline)), member):
+                text = f"the archive has another server's WAL where that of {member.location} belongs"
+                yield Problem(text, "that backup can be restored only to its own end, and only if it has its own WAL")
+
+    def _warn_if_end_is_out_of_reach(self) -> None:
+        """That is so when archiving has just been turned on, so it is no damage."""
+        index = self._index
+        if not (timelines := timelines_of(index, self._backups)):
+            return
+        timeline = in_use_at(timelines).number
+        ends = [window.end_lsn for window in windows_of(index, self._backups) if window.timeline == timeline]
+        if (stretches := index.stretches(timeline)) and stretches[-1].end_lsn not in ends:
+            text = f"no backup can be recovered to the end of timeline {timeline} in {index.archive.store.location}"
+            self.warnings.append(Problem(text, "take a new backup"))

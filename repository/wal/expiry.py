@@ -1,30 +1,69 @@
 """What a WAL archive means for expiry: which backups a recovery window needs, and which WAL no backup can use."""
 
+import math
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 
 from bbpipe.pgformats.lsn import WalPoint
-from bbpipe.pgformats.wal import History
+from bbpipe.pipeline.errors import DamageError
 from bbpipe.repository.member import Member
+from bbpipe.repository.stores.base import ClosedError
 from bbpipe.repository.survey import in_parallel
+from bbpipe.repository.wal.archive import WalArchive
 from bbpipe.repository.wal.index import Index
-from bbpipe.repository.wal.names import BACKUP_HISTORY, POINTS_FOLDER, SEGMENT_FOLDER, STORED_SEGMENT
+from bbpipe.repository.wal.names import BACKUP_HISTORY, MARKS_FOLDER, SEGMENT_FOLDER, STORED_SEGMENT, timeline_of
+from bbpipe.repository.wal.ownership import is_of_other_server
+from bbpipe.repository.wal.timelines import in_use_at, timelines_of
 from bbpipe.repository.wal.trail import Trail
 
 DAY_SECONDS = 86_400
 
 
-def has_wal_of(index: Index, member: Member) -> bool:
-    if not (member.start and member.end and index.segment_bytes):
-        return False
-    trail = Trail(index, index.history(member.end.timeline))
-    return trail.reach_back(member.start.lsn, member.end.lsn) <= member.start.lsn
+class SeriesArchive:
+    """The archive from which a folder's backups of one cluster would be recovered. It may lie further up."""
+
+    def __init__(self, members: Sequence[Member]) -> None:
+        self._members = members
+        archive = WalArchive.nearest(members[0].backup.store.parent(), members[0].system_id or 0)
+        self._index = index if archive and (index := Index(archive)).segment_bytes else None
+
+    def has_wal(self, member: Member) -> bool:
+        """Whether the backup, or else the archive, has all the WAL of the backup's own time."""
+        if member.has_wal or not (self._index and member.start and member.end):
+            return member.has_wal
+        trail = Trail(self._index, self._index.history(member.end.timeline))
+        return trail.reach_back(member.start.lsn, member.end.lsn) <= member.start.lsn
+
+    def bases(self, among: Sequence[Member], since_seconds: float = math.inf) -> Iterator[Member]:
+        """For each timeline that was in use then or has been since, the backups from which it can be recovered.
+
+        They come newest first, and end with the first that is sure to serve.
+        """
+        if not (index := self._index):
+            return
+        for timeline in self._in_use(index, since_seconds):
+            trail = Trail(index, index.history(timeline))
+            for member in reversed(among):
+                if member.end and trail.history.holds(member.end) and not _is_others(trail, member):
+                    yield member
+                    if not member.doubt and self.has_wal(member):
+                        break
+
+    def _in_use(self, index: Index, since_seconds: float) -> set[int]:
+        try:
+            timelines = timelines_of(index, self._members)
+        except (DamageError, ClosedError):
+            return set(index.timelines)
+        lasts = filter(None, (next(index.descending(timeline), None) for timeline in index.timelines))
+        stored_since = {timeline_of(last.name) for last in lasts if last.item.modified_seconds >= since_seconds}
+        return stored_since | {in_use_at(timelines, seconds).number for seconds in (since_seconds, math.inf)}
 
 
-def histories_used_since(index: Index, seconds: float) -> Iterator[History]:
-    """Those of the timelines of which WAL has been stored since then."""
-    for timeline in index.timelines:
-        if (last := next(index.descending(timeline), None)) and last.item.modified_seconds >= seconds:
-            yield index.history(timeline)
+def _is_others(trail: Trail, member: Member) -> bool:
+    """If the archive's WAL of that time is lost, the backup counts, since no older one could get past there."""
+    with suppress(DamageError, ClosedError):
+        return is_of_other_server(trail, member)
+    return False
 
 
 class UnusedWal:
@@ -46,7 +85,7 @@ class UnusedWal:
             return 0, 0
         folders = [name for name in index.folder_names if SEGMENT_FOLDER.fullmatch(name) and self._may_be_unused(name)]
         gone: set[str] = set()
-        points, count, size = index.archive.segments_with_points(), 0, 0
+        points, count, size = index.archive.marked_segments(), 0, 0
         for folder in folders:
             items = index.archive.items_in(folder)
             names = [name for name, item in items.items() if self._is_unused(name, item.modified_seconds)]
@@ -56,7 +95,7 @@ class UnusedWal:
             if not dry_run:
                 self._remove(folder, names)
         if not dry_run:
-            self._remove(POINTS_FOLDER, sorted(gone))
+            self._remove(MARKS_FOLDER, sorted(gone))
         return count, size
 
     def _remove(self, folder: str, names: list[str]) -> None:

@@ -9,6 +9,7 @@ from bbpipe.pgformats.lsn import WalPoint
 from bbpipe.pgformats.wal import segment_start
 from bbpipe.pgformats.wal_records import WAL_PAGE_BYTES, read_records
 from bbpipe.repository.backup import Backup
+from bbpipe.repository.member import Member
 from bbpipe.repository.wal.trail import Trail
 
 _COMPARED_BYTES = 32 * WAL_PAGE_BYTES
@@ -26,7 +27,15 @@ def is_other_wal(trail: Trail, control: ControlFile, start: WalPoint, end_lsn: i
     return not (may_be_unnoted or trail.has_end_of(start, end_lsn))
 
 
-def differs_at_end(trail: Trail, backup: Backup, end_lsn: int) -> bool:
+def is_of_other_server(trail: Trail, member: Member) -> bool:
+    backup, start, end = member.backup, member.start, member.end
+    if not (start and end):
+        return False
+    is_other = backup.control is not None and is_other_wal(trail, backup.control, start, end.lsn)
+    return is_other or _differs_at_end(trail, backup, end.lsn)
+
+
+def _differs_at_end(trail: Trail, backup: Backup, end_lsn: int) -> bool:
     """No record ends a standby's backup, so the last records of its own WAL are compared with the archive's."""
     stored = trail.stored_at(end_lsn - 1)
     if not stored or (backup.control and not backup.control.is_in_recovery):

@@ -5,7 +5,8 @@ The highest number is a poor guide: a test restore that was promoted with archiv
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import islice
 
 from bbpipe.pgformats.wal import History
 from bbpipe.pgformats.wal_events import MICROSECONDS
@@ -23,6 +24,8 @@ class TimelineUse:
     """The last sign of its use: its promotion, a commit or a backup."""
     used_lsn: int
     """Where its last commit or backup lies."""
+    lived_seconds: float = 0
+    """The last sign of its use, or of that of a timeline which has carried it on without a loss."""
 
     @property
     def number(self) -> int:
@@ -36,16 +39,19 @@ class TimelineUse:
 def timelines_of(index: Index, backups: Sequence[Member]) -> list[TimelineUse]:
     """Those that have WAL or a backup, oldest first."""
     numbers = sorted({*index.timelines, *(member.end.timeline for member in backups if member.end)})
-    found = (_timeline(index, number, backups, is_alone=len(numbers) == 1) for number in numbers)
-    return [timeline for timeline in found if timeline]
+    found = list(filter(None, (_timeline(index, number, backups, is_alone=len(numbers) == 1) for number in numbers)))
+    return [
+        replace(each, lived_seconds=max(heir.active_seconds for heir in found if each.is_part_of(heir)))
+        for each in found
+    ]
 
 
 def in_use_at(timelines: Sequence[TimelineUse], seconds: float = math.inf) -> TimelineUse:
     """The timeline that was last written to by that time, or the one that has carried it on without a loss."""
     begun = [each for each in timelines if each.began_seconds <= seconds] or timelines[:1]
-    chosen = max(begun, key=lambda each: (min(each.active_seconds, seconds), each.active_seconds, each.number))
+    chosen = max(begun, key=lambda each: (min(each.active_seconds, seconds), each.lived_seconds, each.number))
     while heirs := [each for each in timelines if each.number > chosen.number and chosen.is_part_of(each)]:
-        chosen = max(heirs, key=lambda each: (each.active_seconds, each.number))
+        chosen = max(heirs, key=lambda each: (each.lived_seconds, each.number))
     return chosen
 
 
@@ -55,13 +61,15 @@ def rivals_of(chosen: TimelineUse, timelines: Sequence[TimelineUse]) -> list[Tim
     return sorted(rivals, key=lambda each: each.active_seconds, reverse=True)
 
 
-def ran_beside(chosen: TimelineUse, rival: TimelineUse) -> bool:
-    """Whether an older rival went on beside the chosen timeline for longer than that has been alone since.
+def beside_since(chosen: TimelineUse, rival: TimelineUse, timelines: Sequence[TimelineUse]) -> float | None:
+    """When the chosen timeline left an older rival, if that went on beside it for longer than it has been alone since.
 
     A primary may outlive its failover for a moment. One that does for long may be the real one, beside a test.
     """
-    together_seconds = rival.active_seconds - chosen.began_seconds
-    return rival.number < chosen.number and together_seconds > max(0, chosen.active_seconds - rival.active_seconds)
+    branch = (each for each in timelines if each.number > rival.number and each.number in chosen.history.ends)
+    parted_seconds = min((each.began_seconds for each in branch), default=math.inf)
+    alone_seconds = max(0, chosen.lived_seconds - rival.lived_seconds)
+    return parted_seconds if rival.lived_seconds - parted_seconds > alone_seconds else None
 
 
 def _timeline(index: Index, number: int, backups: Sequence[Member], *, is_alone: bool) -> TimelineUse | None:
@@ -70,18 +78,19 @@ def _timeline(index: Index, number: int, backups: Sequence[Member], *, is_alone:
         return TimelineUse(history, 0, 0, 0)
     own = [member for member in backups if member.end and member.end.timeline == number]
     trail, fork_lsn = Trail(index, history), history.start_of(number)
-    first = next(trail.outlines(index.ascending(number)), None)
-    if not (first or own):
+    # The record of its promotion may end in its second segment.
+    firsts = list(trail.outlines(islice(index.ascending(number), 2)))
+    if not (firsts or own):
         return None
     signs = [(member.started_seconds, member.reached_lsn - 1) for member in own]
     commits = next((each.commits for each in trail.outlines(index.descending(number)) if each.commits), None)
     if commits and commits.last_lsn >= fork_lsn:
         signs.append((commits.latest_microseconds / MICROSECONDS, commits.last_lsn))
-    starts = [seconds for seconds, _ in signs]
-    if first and first.promoted_microseconds:
-        starts = [first.promoted_microseconds / MICROSECONDS]
-    elif first and first.commits:
-        starts.append(first.commits.earliest_microseconds / MICROSECONDS)
+    starts = [each.promoted_microseconds / MICROSECONDS for each in firsts if each.promoted_microseconds]
+    if not starts:
+        # The segment in which it forked has its parent's commits too.
+        its_own = (each.commits for each in firsts if each.commits and each.lsn >= fork_lsn)
+        starts = [*(each.earliest_microseconds / MICROSECONDS for each in its_own), *(seconds for seconds, _ in signs)]
     began_seconds = min(starts, default=0) if number > 1 else 0
     signs.append((began_seconds, fork_lsn - 1))
     return TimelineUse(history, began_seconds, max(seconds for seconds, _ in signs), max(lsn for _, lsn in signs))

@@ -6,7 +6,7 @@ from itertools import islice
 from bbpipe.pgformats.lsn import WalPoint
 from bbpipe.pgformats.wal import NO_END, History, segment_start
 from bbpipe.pgformats.wal_events import BackupEnd, Checkpoint, Commit
-from bbpipe.pgformats.wal_walk import Commits, Outline
+from bbpipe.pgformats.wal_walk import Outline
 from bbpipe.pipeline.errors import BbpipeError, RunError
 from bbpipe.repository.survey import in_parallel
 from bbpipe.repository.wal.archive import StoredSegment
@@ -82,6 +82,12 @@ class Trail:
                 yield outline
             count = min(4 * count, _MOST_AT_ONCE)
 
+    def marked(self) -> Iterator[Outline]:
+        """The outlines of its segments that have a mark, in order."""
+        starts = {name: self.index.start_of(name).lsn for name in self.index.archive.marked_segments()}
+        stored = (self.stored_at(lsn) for name, lsn in starts.items() if name == self.name_at(lsn))
+        return self.outlines(filter(None, stored))
+
     def commits_in(self, outline: Outline) -> list[Commit]:
         """Read a whole segment for its commits."""
         archive = self.index.archive
@@ -89,9 +95,16 @@ class Trail:
             raise RunError(f"{archive.location_of(outline.name)} has just been removed", "run again")
         return found[1].commits(self.outline_at(outline.lsn - 1) if outline.lsn else None)
 
-    def last_commits(self, lsn: int) -> Commits | None:
-        """The commits of the last segment that has any, going back from `lsn` to the first gap."""
-        return next((outline.commits for outline in self.backward(lsn) if outline.commits), None)
+    def last_commit_before(self, lsn: int) -> int | None:
+        """The time of the latest commit in the last segment that has any, going back to the first gap."""
+        for outline in self.backward(lsn - 1):
+            if outline.commits and outline.commits.last_lsn < lsn:
+                return outline.commits.latest_microseconds
+            if outline.commits and (
+                times := [each.microseconds for each in self.commits_in(outline) if each.lsn < lsn]
+            ):
+                return max(times)
+        return None
 
     def reach_back(self, start_lsn: int, end_lsn: int) -> int:
         """From where on the archive has all of this WAL up to its end. That is the end itself if it lacks the last."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import pairwise, starmap
 
 from bbpipe.pgformats.wal_events import RestorePoint
 from bbpipe.repository.catalog import Catalog
@@ -46,12 +46,12 @@ def windows_of(index: Index, backups: Sequence[Member]) -> Iterator[Window]:
     for timeline in index.timelines:
         trail = Trail(index, index.history(timeline))
         fork_lsn = trail.history.start_of(timeline)
-        for stretch in index.stretches_along(trail.history):
+        for stretch in _passable(trail):
             usable = [each for each in _along(trail, backups) if _starts_in(each, stretch)]
             if usable and stretch.end_lsn > fork_lsn:
-                commits = trail.last_commits(stretch.end_lsn - 1)
+                commit = trail.last_commit_before(stretch.end_lsn)
                 first = min(usable, key=lambda each: each.reached_lsn)
-                yield Window(timeline, first, stretch.end_lsn, commits.latest_microseconds if commits else None)
+                yield Window(timeline, first, stretch.end_lsn, commit)
 
 
 def gaps_of(index: Index, backups: Sequence[Member]) -> list[Gap]:
@@ -68,12 +68,20 @@ def gaps_of(index: Index, backups: Sequence[Member]) -> list[Gap]:
 def points_of(index: Index) -> list[tuple[int, RestorePoint]]:
     """Each restore point, with its timeline."""
     points: set[tuple[int, RestorePoint]] = set()
-    stored = filter(None, map(index.find, index.archive.segments_with_points()))
+    stored = filter(None, map(index.find, index.archive.marked_segments()))
     for outline in Trail(index, index.history(1)).outlines(stored):
         # A timeline's first segment repeats its parent's records.
         history = index.history(outline.timeline)
         points |= {(history.timeline_at(point.lsn), point) for point in outline.restore_points}
     return sorted(points, key=lambda each: (each[1].lsn, each[0]))
+
+
+def _passable(trail: Trail) -> Iterator[Stretch]:
+    """The trail's stretches, cut where wal_level was minimal."""
+    cuts = [lsn for outline in trail.marked() for lsn in outline.minimal_lsns]
+    for stretch in trail.index.stretches_along(trail.history):
+        inner = [lsn for lsn in cuts if stretch.start_lsn < lsn < stretch.end_lsn]
+        yield from starmap(Stretch, pairwise([stretch.start_lsn, *inner, stretch.end_lsn]))
 
 
 def _along(trail: Trail, backups: Sequence[Member]) -> list[Member]:

@@ -203,7 +203,7 @@ def probe_slot(connection: Connection, name: str, move_to_lsn: int | None = None
     if start_replication(connection, name, now.lsn, now.timeline) is None:
         if move_to_lsn:
             connection.put_copy_data(status_message(move_to_lsn, move_to_lsn, time.time(), wants_reply=False))
-        _end_stream(connection)
+        end_stream(connection)
 
 
 def has_wal_at(connection: Connection, point: WalPoint) -> bool:
@@ -214,7 +214,7 @@ def has_wal_at(connection: Connection, point: WalPoint) -> bool:
                 pass
             if payload is None:
                 next_timeline(connection)
-            _end_stream(connection)
+            end_stream(connection)
     except ServerError as error:
         if error.sqlstate == UNDEFINED_FILE:
             return False
@@ -222,7 +222,8 @@ def has_wal_at(connection: Connection, point: WalPoint) -> bool:
     return True
 
 
-def _end_stream(connection: Connection) -> None:
+def end_stream(connection: Connection) -> None:
+    """End a WAL stream from this side, and drop what is still on its way."""
     connection.put_copy_end()
     while _next_copy_data(connection) is not None:
         pass

@@ -25,29 +25,11 @@ from harness.checkout import CHECKOUT
 from harness.cluster import SMALL_SEGMENTS, Cluster
 from harness.command import bbpipe
 from harness.lives import QUIET, fill, snapshot
+from harness.marks import mark, marking_server, marks_in, recover, refusal, restore
 from harness.s3 import SECRET_KEY, unreliable
 from harness.waiting import wait_until
 
 ODD_NAME = "it's a %f \\ point"
-
-
-def mark(cluster, number):
-    """Commits a row, and notes each way to name the moment just after."""
-    xid = cluster.value(f"INSERT INTO marks VALUES ({number}) RETURNING txid_current()")
-    time.sleep(0.002)
-    moment = now(cluster)
-    lsn = cluster.value("SELECT pg_create_restore_point(%s)::text", [f"after {number}"])
-    return SimpleNamespace(xid=xid, time=moment, lsn=lsn, name=f"after {number}")
-
-
-def marks_in(cluster):
-    return [number for (number,) in cluster.sql("SELECT number FROM marks ORDER BY 1")]
-
-
-def marking_server(new_cluster, place, **options):
-    cluster = new_cluster(settings=pushing_to(place), initdb_args=SMALL_SEGMENTS, **options)
-    cluster.sql("CREATE TABLE marks (number int)")
-    return cluster
 
 
 @pytest.fixture(scope="module")
@@ -75,24 +57,6 @@ def place(past, workdir):
     shutil.copytree(past.place, workdir / "place")
     give_to_server(workdir / "place")
     return workdir / "place"
-
-
-def restore(location, workdir, *options, **how):
-    shutil.rmtree(workdir / "copy", ignore_errors=True)
-    return bbpipe("restore", location, workdir / "copy", "--no-archive", "--json", *options, **how)
-
-
-def recover(postgres, location, workdir, *options):
-    """The name of the backup that was taken, and the marks that a server then has."""
-    report = restore(location, workdir, *options).report
-    with recovered(postgres, workdir / "copy") as server:
-        return report["recovery"]["backup"].rpartition("/")[2], marks_in(server)
-
-
-def refusal(location, workdir, *options, code=1):
-    result = restore(location, workdir, *options, check=False)
-    assert (result.returncode, (workdir / "copy").exists()) == (code, False), result.stderr
-    return result.stderr
 
 
 @pytest.mark.parametrize("kind", ["time", "lsn", "name", "xid"])

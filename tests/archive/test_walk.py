@@ -83,7 +83,7 @@ def test_native_walk_notices_each_flip_that_changes_a_record(twins):
     assert unnoticed < 60
 
 
-@given(st.sampled_from([0, 1]), st.integers(0, 255), st.binary(max_size=120), st.integers(13, 18))
+@given(st.sampled_from([0, 1, 4, 5]), st.integers(0, 255), st.binary(max_size=120), st.integers(13, 18))
 def test_any_record_gives_events_or_a_format_error(manager, info, data, major):
     with suppress(FormatError):
         assert len(events_of(bytes(16) + bytes([info, manager]) + bytes(6) + data, 0, 0, major)) <= 2

@@ -30,7 +30,8 @@ def bbpipe_wal(*args: object, **options: Any) -> Result:
 def switch_wal(cluster: Cluster) -> str:
     """Finishes a segment, and gives its name."""
     cluster.sql("SELECT txid_current()")
-    return str(cluster.value("SELECT pg_walfile_name(pg_switch_wal() - 1)"))
+    lsn = int(cluster.value("SELECT pg_switch_wal() - '0/0'")) - 1
+    return str(cluster.value(f"SELECT pg_walfile_name('{lsn >> 32:X}/{lsn % (1 << 32):X}')"))
 
 
 def archive_now(cluster: Cluster) -> str:

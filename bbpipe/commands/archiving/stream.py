@@ -11,7 +11,15 @@ from functools import partial
 from bbpipe.config import Job
 from bbpipe.pgformats.errors import FormatError
 from bbpipe.pgformats.lsn import WalPoint, format_lsn
-from bbpipe.pgformats.wal import Keepalive, parse_stream_message, segment_name, segment_start, status_message
+from bbpipe.pgformats.wal import (
+    NO_END,
+    History,
+    Keepalive,
+    parse_stream_message,
+    segment_name,
+    segment_start,
+    status_message,
+)
 from bbpipe.pgformats.wal_walk import HEADER_BYTES
 from bbpipe.pipeline.context import TICK_SECONDS
 from bbpipe.pipeline.errors import RunError, TransientError
@@ -43,6 +51,7 @@ class SegmentStream:
         self._start = WalPoint(0, 0)
         """Where the segment starts that is being received."""
         self._received = bytearray()
+        self._until_lsn = NO_END
         self._pending: deque[tuple[Ticket, int]] = deque()
         """What the intake has not finished, in order, each with the LSN at which it ends."""
         self._last_complete: Ticket | None = None
@@ -63,8 +72,14 @@ class SegmentStream:
     def close(self) -> None:
         self._intake.close()
 
-    def follow(self, position: WalPoint) -> WalPoint | None:
-        """Archive one timeline. Return where the next one starts, or None once the service is to stop."""
+    def follow(self, position: WalPoint, history: History) -> WalPoint | None:
+        """Archive one timeline. Return where the next one starts, or None once the service is to stop.
+
+        An ancestor in the server's `history` is left at the segment in which it ends, which its child has too. A server
+        that was recovered to before an earlier fork would otherwise stream on to that fork.
+        """
+        end_lsn = history.ends.get(position.timeline, NO_END)
+        self._until_lsn = segment_start(end_lsn, self._segment_bytes) if end_lsn < NO_END else NO_END
         self._start = WalPoint(position.timeline, segment_start(position.lsn, self._segment_bytes))
         self._received, self._offered_lsn = bytearray(), self._start.lsn
         following = commands.start_replication(self._connection, self._slot, self._start.lsn, position.timeline)
@@ -79,8 +94,12 @@ class SegmentStream:
                 self._store_all()
                 raise
             self._store_all()
-            if not has_ended or self.is_stopping:
+            if self.is_stopping:
                 return None
+            if not has_ended:
+                with suppress(ServerError):
+                    commands.end_stream(self._connection)
+                return WalPoint(history.timeline_at(self._lsn + self._segment_bytes - 1), self._lsn)
             if not (following := commands.after_stream(self._connection)):
                 raise TransientError("the server has ended the WAL stream", SEE_THE_LOG)
         return WalPoint(*following)
@@ -93,7 +112,7 @@ class SegmentStream:
         """Return True if the server has ended the stream."""
         connection, heard = self._connection, time.monotonic()
         self._is_copying = True
-        while not self.is_stopping:
+        while not self.is_stopping and self._lsn < self._until_lsn:
             if (payload := connection.copy_data()) is None:
                 self._is_copying = False
                 return True
@@ -124,7 +143,7 @@ class SegmentStream:
             return
         if message.lsn != self._lsn:
             raise FormatError(f"it jumps from {format_lsn(self._lsn)} to {format_lsn(message.lsn)}")
-        data = message.data
+        data = message.data[: min(len(message.data), self._until_lsn - self._lsn)]
         while data:
             room = self._segment_bytes - len(self._received)
             self._received += data[:room]

@@ -8,6 +8,7 @@ from itertools import pairwise
 
 from bbpipe.commands.checkup import Finding
 from bbpipe.config import Job
+from bbpipe.pgformats.lsn import format_lsn
 from bbpipe.pipeline.errors import BbpipeError
 from bbpipe.plan.endpoint import narrow_to_one_server
 from bbpipe.plan.stores import store_at
@@ -59,7 +60,8 @@ def _round_trip(connection: Connection, job: Job, place: str) -> Finding:
     [[_, failures, _]] = connection.query(_ARCHIVER)
     # A server that has written nothing since its last switch would not switch again.
     connection.query("SELECT txid_current()")
-    [[name]] = connection.query("SELECT pg_walfile_name(pg_switch_wal() - 1)", "could not finish a WAL segment")
+    [[end]] = connection.query("SELECT pg_switch_wal() - '0/0'", "could not finish a WAL segment")
+    [[name]] = connection.query(f"SELECT pg_walfile_name('{format_lsn(int(end or 0) - 1)}')")
     segment, since = (name or b"").decode(), time.monotonic()
     wait_seconds = min(job.archive.wait_seconds, MAX_WAIT_SECONDS)
     while time.monotonic() - since <= wait_seconds:

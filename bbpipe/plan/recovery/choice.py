@@ -15,7 +15,7 @@ from bbpipe.repository.member import Member
 from bbpipe.repository.stores.base import Store
 from bbpipe.repository.wal.archive import WalArchive
 from bbpipe.repository.wal.index import Index
-from bbpipe.repository.wal.timelines import TimelineUse, in_use_at, ran_beside, rivals_of, timelines_of
+from bbpipe.repository.wal.timelines import TimelineUse, beside_since, in_use_at, rivals_of, timelines_of
 from bbpipe.repository.wal.trail import Trail
 
 MAX_NAMED_RIVALS = 5
@@ -58,7 +58,8 @@ def recover_to_own_end(plan: Plan, member: Member) -> None:
     if plan.job.target.type == "directory":
         plan.notice(f"the backup has no WAL of its own, so the server will fetch that from {archive.place.location}")
     stop = {} if plan.job.target.standby else {"recovery_target": "immediate", "recovery_target_action": "promote"}
-    _settle(plan, way, {**stop, "recovery_target_timeline": "latest" if plan.job.target.standby else _pinned(way)})
+    timeline = "latest" if plan.job.target.standby else _pinned(way, member.end.timeline)
+    _settle(plan, way, {**stop, "recovery_target_timeline": timeline})
 
 
 class _Choice:
@@ -127,10 +128,11 @@ class _Choice:
             timelines = [each for each in timelines if _lies_on(self._candidates[0], each.history)] or timelines
         chosen = in_use_at(timelines, self._goal.seconds)
         for rival in rivals_of(chosen, timelines):
-            if self._goal.kind != "name" and chosen.began_seconds <= self._goal.seconds and ran_beside(chosen, rival):
+            since_seconds = beside_since(chosen, rival, timelines)
+            if self._goal.kind != "name" and since_seconds is not None and since_seconds <= self._goal.seconds:
                 raise RunError(
                     f"timelines {rival.number} and {chosen.number} were written side by side, from "
-                    f"{format_time(chosen.began_seconds)} to {format_time(rival.active_seconds)}",
+                    f"{format_time(since_seconds)} to {format_time(rival.lived_seconds)}",
                     "one may be a test restore's; choose with --target-timeline",
                 )
         return chosen
@@ -164,7 +166,7 @@ class _Choice:
         if goal.kind == "latest" and not way.joins_backup and member.has_wal:
             plan.warn(
                 f"the archive has no WAL that goes on from {member.location}, so that is restored to its own end",
-                "check that the server archives; `bbpipe list` shows any gap",
+                f"check that the server archives, and take a new backup; {_LIST_HINT}",
             )
             return True
         if not way.joins_backup and self._catalog and self._is_before_backup_end(member):
@@ -173,15 +175,26 @@ class _Choice:
             reach, is_true_end = way.to_end()
             # With no target, the server also replays what is archived while the files are being copied.
             if (is_true_end and self._action == "promote") or (plan.job.target.standby and not plan.job.target.action):
-                reach.goal = goal
+                reach.goal, reach.timeline = goal, way.trail.history.timeline
         elif not (found := way.to_time(goal) if lsn is None else way.to_lsn(goal, lsn)):
             return False
         else:
             reach = found
+        limits = self._provide_for(way, reach)
         self._announce(way, reach)
         stop = {**reach.goal.settings, "recovery_target_action": self._action} if reach.goal.settings else {}
-        _settle(plan, way, {**stop, "recovery_target_timeline": _pinned(way)})
+        _settle(plan, way, {**limits, **stop, "recovery_target_timeline": _pinned(way, reach.timeline)})
         return True
+
+    def _provide_for(self, way: Way, reach: Reach) -> dict[str, str]:
+        """Refuse or warn of what replay would do on the way, and return the settings that it needs."""
+        way.passed.require_database_kept(self._goal)
+        control = way.member.backup.control
+        reach.warnings += way.passed.check_tablespaces(control, reach.lsn)
+        limits = way.passed.raised_limits(control, reach.lsn) if control else {}
+        for name, value in limits.items():
+            self._plan.notice(f"setting {name} to {value}, as the server has done since the backup")
+        return limits
 
     def _is_before_backup_end(self, member: Member) -> bool:
         """Whether the archive may hold the goal though it lacks this backup's end, so that an older one could do."""
@@ -197,7 +210,7 @@ class _Choice:
         return target.action or ("pause" if target.standby else "promote")
 
     def _announce(self, way: Way, reach: Reach) -> None:
-        plan, timeline = self._plan, way.trail.history.timeline
+        plan, timeline = self._plan, reach.timeline
         last_commit = format_moment(reach.commit_microseconds) if reach.commit_microseconds else None
         action = self._action if reach.goal.settings or not plan.job.target.standby else None
         then = {
@@ -237,9 +250,8 @@ def _lies_on(member: Member, history: History) -> bool:
     return member.end is not None and history.holds(member.end)
 
 
-def _pinned(way: Way) -> str:
+def _pinned(way: Way, timeline: int) -> str:
     """A server refuses the number of a timeline whose history file it cannot find."""
-    timeline = way.trail.history.timeline
     return str(timeline) if way.trail.index.archive.history(timeline) else "current"
 
 

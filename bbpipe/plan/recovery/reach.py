@@ -7,13 +7,14 @@ from dataclasses import dataclass, field
 from itertools import islice
 
 from bbpipe.pgformats.lsn import format_lsn
-from bbpipe.pgformats.wal import segment_start
-from bbpipe.pgformats.wal_events import MICROSECONDS, RestorePoint, format_moment
+from bbpipe.pgformats.wal import NO_END, segment_start
+from bbpipe.pgformats.wal_events import MICROSECONDS, format_moment
 from bbpipe.pgformats.wal_walk import Outline
 from bbpipe.pipeline.errors import DamageError, Problem, RunError
 from bbpipe.plan.recovery.goal import Goal
+from bbpipe.plan.recovery.passed import Passed
 from bbpipe.repository.member import Member
-from bbpipe.repository.wal.ownership import differs_at_end, is_other_wal
+from bbpipe.repository.wal.ownership import is_of_other_server
 from bbpipe.repository.wal.trail import Trail
 
 _SEGMENTS_AFTER_STOP, _CLOCK_SLACK_MICROSECONDS = 20, 2 * MICROSECONDS
@@ -29,21 +30,16 @@ class Reach:
     lsn: int
     commit_microseconds: int | None
     """The time of the last commit that is replayed, if the archive shows it."""
+    timeline: int
+    """That of the last segment which recovery needs. It is the one to pin, since it becomes the new one's parent."""
     warnings: list[Problem] = field(default_factory=list)
-
-
-def restore_points(trail: Trail) -> list[RestorePoint]:
-    """Those on the trail, in order."""
-    index = trail.index
-    names = [name for name in index.archive.segments_with_points() if name == trail.name_at(index.start_of(name).lsn)]
-    stored = filter(None, (trail.stored_at(index.start_of(name).lsn) for name in names))
-    return [point for outline in trail.outlines(stored) for point in outline.restore_points]
 
 
 def locate(trail: Trail, goal: Goal, lowest_lsn: int) -> int | None:
     """The LSN of the last restore point of that name, or of the last commit of that transaction, on the trail."""
     if goal.kind == "name":
-        return next((each.lsn for each in reversed(restore_points(trail)) if each.name == os.fsencode(goal.name)), None)
+        points = (point for outline in trail.marked() for point in outline.restore_points)
+        return max((point.lsn for point in points if point.name == os.fsencode(goal.name)), default=None)
     for outline in trail.outlines(trail.newest_first(lowest_lsn)):
         may_have_it = outline.commits and outline.commits.lowest_xid <= goal.number <= outline.commits.highest_xid
         if may_have_it and (lsns := [commit.lsn for commit in trail.commits_in(outline) if commit.xid == goal.number]):
@@ -62,6 +58,7 @@ class Way:
         self._first_lsn = trail.reach_back(self._start.lsn, self._end_lsn)
         self._last: Outline | None = None
         self._commit_microseconds: int | None = None
+        self.passed = Passed(self._start.lsn)
 
     @property
     def has_all_of_backup(self) -> bool:
@@ -74,9 +71,7 @@ class Way:
         return self.has_all_of_backup or (self.member.has_wal and self._first_lsn < self._end_lsn)
 
     def require_same_server(self) -> None:
-        backup = self.member.backup
-        is_other = backup.control and is_other_wal(self.trail, backup.control, self._start, self._end_lsn)
-        if is_other or differs_at_end(self.trail, backup, self._end_lsn):
+        if is_of_other_server(self.trail, self.member):
             raise RunError(
                 f"the archive's WAL at {format_lsn(self._end_lsn)} is another server's than {self.member.location}",
                 "two servers have written that timeline; name a backup of the one whose WAL was archived, "
@@ -100,7 +95,8 @@ class Way:
                     for commit in self.trail.commits_in(outline)
                     if commit.lsn < lsn or (commit.lsn == lsn and goal.is_inclusive)
                 ]
-                reach = Reach(goal, lsn, replayed[-1] if replayed else earlier_microseconds)
+                self.passed.require_full_wal(goal, lsn)
+                reach = Reach(goal, lsn, replayed[-1] if replayed else earlier_microseconds, outline.timeline)
                 # The server would stop at the first point of that name, and one may lie in the backup's own WAL.
                 if goal.kind == "name" and not (first_point and first_point.lsn == lsn and self.has_all_of_backup):
                     reach.goal = Goal("lsn", lsn)
@@ -110,11 +106,12 @@ class Way:
 
     def to_time(self, goal: Goal) -> Reach | None:
         """The server stops before the first commit that is too late. None if the backup may hold such a one."""
-        outlines, last_microseconds = self._onward(), None
+        outlines, last_microseconds, last_lsn = self._onward(), None, 0
         for outline in outlines:
             if outline.commits and goal.is_passed_at(outline.commits.latest_microseconds):
                 break
             last_microseconds = self._commit_microseconds
+            last_lsn = outline.commits.last_lsn if outline.commits else last_lsn
         else:
             raise self._falls_short(goal)
         commits = self.trail.commits_in(outline)
@@ -122,13 +119,14 @@ class Way:
         if position is None:
             # It crosses over from a segment that has been removed.
             return None
-        last_microseconds = commits[position - 1].microseconds if position else last_microseconds
-        if last_microseconds is None and (before := self.trail.last_commits(self._first_lsn - 1)):
-            last_microseconds = before.latest_microseconds
+        if position:
+            last_microseconds, last_lsn = commits[position - 1].microseconds, commits[position - 1].lsn
+        elif last_microseconds is None:
+            last_microseconds = self.trail.last_commit_before(segment_start(self._first_lsn, self.trail.segment_bytes))
         holds_later = not self._ended_by(goal) if last_microseconds is None else goal.is_passed_at(last_microseconds)
         if holds_later or commits[position].lsn < self._end_lsn:
             return None
-        reach = Reach(goal, commits[position].lsn, last_microseconds)
+        reach = Reach(goal, commits[position].lsn, last_microseconds, outline.timeline)
         later = [each.microseconds for each in commits[position:]]
         following = islice(_until_trouble(outlines), _SEGMENTS_AFTER_STOP)
         later += [each.commits.earliest_microseconds for each in following if each.commits]
@@ -140,6 +138,11 @@ class Way:
                     "to go past that, give --target-lsn, --target-xid or --target-name",
                 )
             )
+        # The server would replay all up to the first later commit, and neither of these waits for one.
+        if self.passed.drops_database_after(last_lsn) or last_lsn < self.passed.minimal_lsn < reach.lsn:
+            reach.lsn = max(last_lsn, self._end_lsn)
+            reach.goal = Goal("lsn", reach.lsn, is_inclusive=reach.lsn == last_lsn)
+        self.passed.require_full_wal(goal, reach.lsn)
         return reach
 
     def to_end(self) -> tuple[Reach, bool]:
@@ -147,9 +150,16 @@ class Way:
         last_lsn = 0
         for outline in self._onward():
             last_lsn = outline.last_lsn or last_lsn
+            if (lsn := self.passed.minimal_lsn) < NO_END:
+                text = f"recovery stops at {format_lsn(lsn)}, where wal_level was minimal, and later commits are lost"
+                warning = Problem(text, "only a backup from after that can have them")
+                stop = Goal("lsn", lsn, is_inclusive=False)
+                return Reach(stop, lsn, self.trail.last_commit_before(lsn), outline.timeline, [warning]), False
         if not self._last or self._last.end_lsn < self._end_lsn:
             raise self._lacks_own_time()
-        reach = Reach(Goal("lsn", last_lsn), last_lsn, self._commit_microseconds)
+        reach = Reach(Goal("lsn", last_lsn), last_lsn, self._commit_microseconds, self._last.timeline)
+        if withheld := self._withheld():
+            reach.warnings.append(withheld)
         if gap := self._gap():
             hint = "push the missing WAL from a server that has it, and restore again"
             reach.warnings.append(Problem(f"{gap}, so recovery stops before that, and later commits are lost", hint))
@@ -160,6 +170,7 @@ class Way:
             raise self._lacks_own_time()
         for outline in self.trail.forward(self._first_lsn):
             self._last = outline
+            self.passed.add(outline)
             if outline.commits:
                 self._commit_microseconds = outline.commits.latest_microseconds
             yield outline
@@ -180,6 +191,19 @@ class Way:
         is_gap = self._last.timeline != trail.history.timeline or trail.index.goes_on_after(name)
         return f"the archive lacks {'' if self._last.is_complete else 'the rest of '}{name}" if is_gap else None
 
+    def _withheld(self) -> Problem | None:
+        """Say so if the archive goes on with commits in an unfinished segment, which a standby is not given."""
+        assert self._last
+        whole = Trail(self.trail.index, self.trail.history)
+        outline = whole.outline_at(self._last.end_lsn) if self._last.is_complete else None
+        if not (outline and outline.commits and not outline.is_complete):
+            return None
+        until = format_moment(outline.commits.latest_microseconds)
+        return Problem(
+            f"the commits up to {until} are in the unfinished segment {outline.name}, which a standby is not given",
+            "if it cannot stream them from a primary, restore without --standby",
+        )
+
     def _falls_short(self, goal: Goal) -> RunError:
         assert self._last
         last = f"the last commit is of {format_moment(self._commit_microseconds)}" if self._commit_microseconds else ""
@@ -187,6 +211,8 @@ class Way:
         if gap := self._gap():
             hint = "give a target before that, or push the missing WAL from a server that has it"
             return RunError(f"{goal} cannot be reached, since {gap}: {reached}", hint)
+        if withheld := self._withheld():
+            return RunError(f"{goal} cannot be reached: {withheld.message}", "restore without --standby")
         what = "no commit after" if goal.kind == "time" else "no record at or after"
         return RunError(
             f"the archive has {what} {goal}, so a server could not stop there: {reached}",

@@ -1,0 +1,95 @@
+"""What a server did between the backup and the target cannot make a recovery wrong without a word."""
+
+import shutil
+
+import pytest
+
+from harness.account import make_server_dir
+from harness.archiving import archive_now, await_flush, pushing_to, recovered, service, switch_wal
+from harness.command import bbpipe
+from harness.marks import mark, marking_server, marks_in, recover, refusal, restore
+
+
+@pytest.fixture
+def place(workdir):
+    return workdir / "place"
+
+
+@pytest.fixture
+def source(new_cluster, place):
+    return marking_server(new_cluster, place)
+
+
+@pytest.mark.parametrize("has_commit", [True, False])
+def test_time_before_a_drop_database_brings_it_back(has_commit, source, place, postgres, workdir):
+    source.sql("CREATE DATABASE app")
+    source.sql("CREATE TABLE t AS SELECT generate_series(1, 100)", dbname="app")
+    bbpipe("backup", source.dsn, place / "a")
+    moment = mark(source, 1).time if has_commit else source.value("SELECT clock_timestamp()::text")
+    xid = source.value("SELECT txid_snapshot_xmax(txid_current_snapshot())")
+    source.sql("DROP DATABASE app")
+    archive_now(source)
+    restore(place, workdir, f"--target-time={moment}")
+    with recovered(postgres, workdir / "copy") as server:
+        assert server.sql("SELECT count(*) FROM t", dbname="app") == [(100,)]
+        assert marks_in(server) == [1] * has_commit
+    assert "drops a database" in refusal(place, workdir, f"--target-xid={xid}", "--target-exclusive")
+
+
+def test_tablespace_that_replay_would_overwrite_is_refused(source, place, postgres, workdir):
+    bbpipe("backup", source.dsn, place / "a")
+    before = mark(source, 1)
+    source.add_tablespace("space", workdir / "space")
+    source.sql("ALTER TABLE marks SET TABLESPACE space")
+    mark(source, 2)
+    archive_now(source)
+    assert "would overwrite" in refusal(place, workdir, "--target-latest")
+    assert "tablespace" not in restore(place, workdir, f"--target-name={before.name}", "--dry-run").stderr
+    source.stop()
+    shutil.rmtree(workdir / "space")
+    assert f"tablespace in {workdir}/space" in restore(place, workdir, "--target-latest").stderr
+    make_server_dir(workdir / "space")
+    with recovered(postgres, workdir / "copy") as server:
+        assert marks_in(server) == [1, 2]
+
+
+def test_raised_limits_are_set_and_minimal_wal_ends_the_window(source, place, postgres, workdir):
+    bbpipe("backup", source.dsn, place / "a")
+    source.configure({"max_connections": 150, "max_prepared_transactions": 3})
+    source.start()
+    early = mark(source, 1)
+    summaries = {"summarize_wal": "off"} if postgres.major >= 17 else {}
+    source.configure({"wal_level": "minimal", "archive_mode": "off", "max_wal_senders": 0, **summaries})
+    source.start()
+    source.sql("INSERT INTO marks VALUES (2)")
+    source.configure({"wal_level": "replica", "archive_mode": "on", "max_wal_senders": 10})
+    source.start()
+    late = mark(source, 3)
+    archive_now(source)
+    assert "wal_level was minimal" in refusal(place, workdir, f"--target-name={late.name}")
+    for target in ("--target-latest", f"--target-time={early.time}"):
+        assert recover(postgres, place, workdir, target)[1] == [1]
+    [window] = bbpipe("list", place, "--wal", "--json").report[0]["windows"]
+    assert source.value("SELECT %s::timestamptz < %s::timestamptz", [window["end_time"], early.time])
+    assert "no backup can be recovered to the end" in bbpipe("verify", place).stderr
+
+
+def test_standby_is_told_of_the_commits_that_it_is_not_given(new_cluster, place, workdir):
+    source = marking_server(new_cluster, place, archive_mode="off")
+    with service(source.dsn, place):
+        bbpipe("backup", source.dsn, place / "a")
+        switch_wal(source)
+        point = mark(source, 1)
+        await_flush(source)
+    assert "a standby is not given" in refusal(place, workdir, "--standby", f"--target-time={point.time}")
+    assert "a standby is not given" in restore(place, workdir, "--standby", "--target-latest", "--dry-run").stderr
+
+
+def test_verify_warns_if_archiving_began_after_the_last_backup(new_cluster, place):
+    source = marking_server(new_cluster, place, archive_command="true")
+    bbpipe("backup", source.dsn, place / "a")
+    archive_now(source)
+    source.configure(pushing_to(place))
+    source.start()
+    archive_now(source)
+    assert "no backup can be recovered to the end" in bbpipe("verify", place).stderr

@@ -1,0 +1,152 @@
+"""Recoveries, failovers and test restores follow one another, and the archive still leads to the rows in use."""
+
+import time
+
+import pytest
+
+from harness.archiving import archive_now, await_flush, recovered, service, switch_wal
+from harness.command import bbpipe
+from harness.marks import mark, marking_server, recover, refusal, restore
+
+ARCHIVING = {"archive_mode": "on"}
+SEGMENT_BYTES = 1 << 20
+
+
+@pytest.fixture
+def place(workdir):
+    return workdir / "place"
+
+
+def days_since(seconds):
+    return f"--keep-days={(time.time() - seconds) / 86_400:.9f}"
+
+
+@pytest.mark.parametrize("way", ["push", "service"])
+def test_recovery_to_before_a_failover_can_itself_be_recovered(way, place, postgres, new_cluster, workdir):
+    """Left to itself, PostgreSQL names the failover's timeline as the parent, and its history then goes backwards."""
+    first = marking_server(new_cluster, place, wal_keep_size="200MB")
+    bbpipe("backup", first.dsn, place / "a")
+    second, point = first.make_standby(), mark(first, 1)
+    for number in (2, 3, 4):
+        mark(first, number)
+        archive_now(first)
+    bbpipe("backup", first.dsn, place / "abandoned")
+    second.wait_for_catchup(first)
+    first.stop()
+    second.promote()
+    mark(second, 5)
+    archive_now(second)
+    second.stop()
+
+    assert restore(place, workdir, f"--target-time={point.time}").report["recovery"]["timeline"] == 1
+    settings = (workdir / "copy").rename(workdir / "third") / "postgresql.auto.conf"
+    settings.write_text(f"{settings.read_text()}recovery_target_timeline = 'latest'\n")
+    settings.write_text(settings.read_text().replace("archive_mode", "#archive_mode"))
+    with recovered(postgres, workdir / "third", settings=ARCHIVING if way == "push" else None) as third:
+        assert (third.datadir / "pg_wal/00000003.history").read_text().count("\t0/") == 2
+        for number in range(10, 16):
+            mark(third, number)
+            archive_now(third) if way == "push" else switch_wal(third)
+        if way == "service":
+            with service(third.dsn, place):
+                await_flush(third)
+    assert "warning" not in bbpipe("verify", place).stderr
+    assert bbpipe("expire", place, "--keep=1", "--json").report["removed"] == []
+    assert recover(postgres, place, workdir, "--target-latest") == ("a", [1, *range(10, 16)])
+
+
+def test_stray_timeline_is_not_followed_once_the_primary_has_failed_over(place, postgres, new_cluster, workdir):
+    first = marking_server(new_cluster, place)
+    bbpipe("backup", first.dsn, place / "a")
+    second, early = first.make_standby(), mark(first, 1)
+    mark(first, 2)
+    archive_now(first)
+    bbpipe("restore", place, workdir / "test", f"--target-time={early.time}")
+    with recovered(postgres, workdir / "test", settings=ARCHIVING) as stray:
+        mark(stray, 100)
+        point = mark(first, 3)
+        mark(first, 4)
+        archive_now(first)
+        second.wait_for_catchup(first)
+        first.stop()
+        # As its restore_command would.
+        (second.datadir / "pg_wal/00000002.history").hardlink_to(stray.datadir / "pg_wal/00000002.history")
+        second.configure({"recovery_target_timeline": "current"})
+        second.start()
+        second.promote()
+        mark(stray, 101)
+        archive_now(stray)
+        time.sleep(1.5)
+        mark(second, 5)
+        archive_now(second)
+        assert recover(postgres, place, workdir, f"--target-time={point.time}")[1] == [1, 2, 3]
+        mark(second, 6)
+        mark(stray, 102)
+        archive_now(second)
+        archive_now(stray)
+    assert "side by side" in refusal(place, workdir, "--target-latest")
+
+
+def test_timeline_whose_first_record_crosses_a_segments_end_is_dated_by_it(place, postgres, new_cluster, workdir):
+    source = marking_server(new_cluster, place)
+    bbpipe("backup", source.dsn, place / "a")
+    mark(source, 1)
+
+    def room():
+        return SEGMENT_BYTES - int(source.value("SELECT pg_current_wal_insert_lsn() - '0/0'")) % SEGMENT_BYTES
+
+    def write(count):
+        source.sql("SELECT pg_logical_emit_message(false, 'x', repeat('x', %s))", [count])
+
+    while room() > 4000:
+        write(room() // 2)
+    message_bytes, point_bytes = 55, 104
+    write(room() - message_bytes - point_bytes - 64)
+    source.sql("SELECT pg_create_restore_point('border')")
+    assert room() < 100
+    point = mark(source, 2)
+    mark(source, 3)
+    archive_now(source)
+    source.stop()
+    time.sleep(1)
+    bbpipe("restore", place, workdir / "second", "--target-name=border")
+    with recovered(postgres, workdir / "second", settings=ARCHIVING) as second:
+        mark(second, 20)
+        archive_now(second)
+    assert recover(postgres, place, workdir, f"--target-time={point.time}")[1] == [1, 2]
+
+
+def test_expire_keeps_the_base_of_a_quiet_timeline_in_a_folder_below_the_archive(place, postgres, new_cluster, workdir):
+    source = marking_server(new_cluster, place)
+    bbpipe("backup", source.dsn, place / "full/a")
+    point = mark(source, 1)
+    mark(source, 2)
+    bbpipe("backup", source.dsn, place / "full/abandoned")
+    source.stop()
+    bbpipe("restore", place, workdir / "second", f"--target-time={point.time}")
+    with recovered(postgres, workdir / "second", settings=ARCHIVING) as second:
+        time.sleep(1)
+        mark(second, 20)
+        archive_now(second)
+        time.sleep(1.5)
+        for rule in ("--keep=1", "--keep-days=0.000001"):
+            assert bbpipe("expire", place / "full", rule, "--json").report["removed"] == []
+    assert recover(postgres, place, workdir, "--target-latest") == ("a", [1, 20])
+
+
+def test_expire_takes_no_backup_of_a_copy_for_the_base_of_its_window(place, new_cluster, workdir):
+    source = marking_server(new_cluster, place)
+    bbpipe("backup", source.dsn, place / "a")
+    restore(place, workdir)
+    copy = new_cluster.adopt(workdir / "copy")
+    mark(copy, 100)
+    bbpipe("backup", copy.dsn, place / "copy's")
+    for number in range(4):
+        mark(source, number)
+        archive_now(source)
+    time.sleep(2)
+    since = time.time()
+    bbpipe("backup", source.dsn, place / "c")
+    assert bbpipe("expire", place, days_since(since), "--json").report["removed"] == []
+    time.sleep(1.5)
+    assert f"{place}/a" in bbpipe("expire", place, "--keep-days=0.000001", "--json").report["removed"]

@@ -42,7 +42,9 @@ class Remover:
         self._pending = deque()
 
     def remove(self, path):
-        self._pending.append(subprocess.Popen(["rm", "-rf", "--one-file-system", path]))
+        # A worker of bbpipe-wal goes on pushing until it sees that its data directory is gone.
+        script = 'rm -rf --one-file-system "$0" 2>/dev/null || { sleep 2; rm -rf --one-file-system "$0"; }'
+        self._pending.append(subprocess.Popen(["sh", "-c", script, path]))
         self.wait(most_pending=4)
 
     def wait(self, most_pending=0):

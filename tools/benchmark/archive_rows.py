@@ -7,9 +7,12 @@ import signal
 import time
 from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+
+from botocore.exceptions import ClientError
 
 from benchmark.archivers import BULK_LOAD, LOADED_TABLE, SEGMENTS, Archiver, Backlog, BackrestArchiver, Bbpipe
 from benchmark.bench import Bench, bbpipe
@@ -23,7 +26,7 @@ from harness.cluster import Cluster
 from harness.command import program_path
 from harness.narrow import narrowed
 from harness.ports import reserve_port
-from harness.s3 import ACCESS_KEY, BUCKET, SECRET_KEY, s3_server
+from harness.s3 import ACCESS_KEY, BUCKET, SECRET_KEY, S3Server, s3_server
 
 ROUND_TRIP_SECONDS, NO_CAP_BYTES_PER_SECOND = 0.03, 1e8
 CALL_SECONDS = 0.025
@@ -61,8 +64,7 @@ def distant_s3(bench: Bench) -> Iterator[Finding]:
             s3_server((tls_port, certificates)) as store,
             narrowed(tls_port, NO_CAP_BYTES_PER_SECOND, ROUND_TRIP_SECONDS) as port,
         ):
-            # This store holds back all conditional writes until some 20 s after its start.
-            store.client.put_object(Bucket=BUCKET, Key="first", IfNoneMatch="*")
+            _warm_up(store)
             env = store.env | {"AWS_ENDPOINT_URL": f"https://localhost:{port}", "AWS_CA_BUNDLE": str(certificates.ca)}
             ours = Bbpipe(
                 backlog, env | {"NO_PROXY": "localhost", "no_proxy": "localhost"}, places=iter(store.place, "")
@@ -73,15 +75,26 @@ def distant_s3(bench: Bench) -> Iterator[Finding]:
             keys = {"PGBACKREST_REPO1_S3_KEY": ACCESS_KEY, "PGBACKREST_REPO1_S3_KEY_SECRET": SECRET_KEY}
             paths = (f"/peer{number}" for number in itertools.count())
             peer = partial(BackrestArchiver, backlog, keys, paths=paths, store_options=options, spool=home / "spool")
-            peers = {count: peer(processes=count) for count in (8, 16)}
+            peers = {count: peer(processes=count) for count in (2, 4, 8, 16)}
             yield from _compare(bench, "a distant S3", ours, peers, peer(processes=None))
+
+
+def _warm_up(store: S3Server) -> None:
+    """In its first 20 s, this store holds back or fails some writes, which would count against whoever ran first."""
+
+    def write(number: int) -> None:
+        with suppress(ClientError):
+            store.put(f"s3://{BUCKET}/warm", str(number), bytes(3 << 20))
+
+    with ThreadPoolExecutor(16) as pool:
+        list(pool.map(write, range(64)))
 
 
 def _compare(
     bench: Bench, where: str, ours: Archiver, peers: Mapping[int, Archiver], default_mode: Archiver | None
 ) -> Iterator[Finding]:
     """The peer counts with the number of processes that serves it best. Its default mode is slow, and runs once."""
-    archivers = {"bbpipe": ours, **{f"pgBackRest async, {count} processes": each for count, each in peers.items()}}
+    archivers = {"bbpipe": ours, **{f"pgBackRest async, process-max {count}": each for count, each in peers.items()}}
 
     def warm() -> None:
         for name in ours.backlog.names:

@@ -103,6 +103,7 @@ def test_keep_days_keeps_the_backup_from_before_the_window(source, place):
 
 
 @pytest.mark.parametrize("reader", ["--set=source.type=replication", "--local"])
+@pytest.mark.sampled
 def test_backup_without_wal_is_finished_only_when_its_wal_is_there(reader, new_cluster, place):
     source = new_cluster(settings=QUIET, initdb_args=SMALL_SEGMENTS)
     with service(source.dsn, place):

@@ -21,6 +21,7 @@ def source(new_cluster, place):
 
 
 @pytest.mark.parametrize("has_commit", [True, False])
+@pytest.mark.sampled
 def test_time_before_a_drop_database_brings_it_back(has_commit, source, place, postgres, workdir):
     source.sql("CREATE DATABASE app")
     source.sql("CREATE TABLE t AS SELECT generate_series(1, 100)", dbname="app")

@@ -22,6 +22,7 @@ def days_since(seconds):
 
 
 @pytest.mark.parametrize("way", ["push", "service"])
+@pytest.mark.sampled
 def test_recovery_to_before_a_failover_can_itself_be_recovered(way, place, postgres, new_cluster, workdir):
     """Left to itself, PostgreSQL names the failover's timeline as the parent, and its history then goes backwards."""
     first = marking_server(new_cluster, place, wal_keep_size="200MB")

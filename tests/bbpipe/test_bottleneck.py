@@ -41,6 +41,7 @@ def test_slow_server(source, workdir):
 
 
 @pytest.mark.parametrize(("stage", "verdict"), [("receive", "tls"), ("parse", "parse"), ("compress", "compress")])
+@pytest.mark.sampled
 def test_slow_stage(stage, verdict, source, workdir):
     dsn = source.tls_dsn(source.enable_tls()) if verdict == "tls" else source.dsn
     with Running("backup", dsn, workdir / "copy", "--compress=lz4", "--json") as running:
@@ -73,6 +74,7 @@ def test_slow_disk(source):
 
 @pytest.mark.root
 @pytest.mark.needs("ip", "tc")
+@pytest.mark.sampled
 def test_slow_network_and_a_slow_server_behind_a_fast_one(source, workdir):
     source.set_hba("host replication all all trust")
     source.configure({"listen_addresses": "*"})

@@ -38,6 +38,7 @@ def test_nightly_service_for_several_nights(s3, postgres, new_cluster, workdir):
     assert_restores(postgres, workdir / "copy", source)
 
 
+@pytest.mark.sampled
 def test_expire_keeps_chains_strangers_and_what_is_being_written(new_cluster, workdir):
     source, other = new_cluster(), new_cluster(fresh=True)
 

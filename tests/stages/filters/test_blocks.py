@@ -61,6 +61,7 @@ def test_truncation_and_growth_in_different_summaries(postgres, source, stopped_
 
 
 @pytest.mark.parametrize("command", ["backup", "refresh"])
+@pytest.mark.sampled
 def test_truncation_after_the_manifest_was_uploaded(command, postgres, source, stopped_standby, workdir):
     bbpipe("backup", source.dsn, workdir / "full")
     with before_query(source, b"BASE_BACKUP", lambda: shrink_all(source)) as relay:
@@ -109,6 +110,7 @@ def test_rule_10_refresh_fetches_a_file_that_was_cut(reads_back, postgres, sourc
 
 
 @pytest.mark.parametrize("checksums", [True, False])
+@pytest.mark.sampled
 def test_read_back_fetches_a_file_with_a_bad_page(checksums, postgres, new_cluster):
     source = new_cluster(settings=QUIET, checksums=checksums)
     damage = {"rubbish": (0, random.Random(1).randbytes(8192)), "half_new": (0, bytes(512))}

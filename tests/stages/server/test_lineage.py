@@ -101,6 +101,7 @@ def test_backup_from_an_abandoned_history_is_not_built_on(kind, keeps_wal, postg
 
 @needs_17
 @pytest.mark.parametrize("keeps_wal", [True, False])
+@pytest.mark.sampled
 def test_two_backups_with_the_same_lsns_are_told_apart(keeps_wal, postgres, source, revive, workdir):
     place = workdir / "place"
     bbpipe("backup", source.dsn, place / "1")
@@ -148,6 +149,7 @@ def test_ordinary_life_costs_no_full_backup(kind, event, postgres, source, workd
 
 @needs_17
 @pytest.mark.parametrize("moment", ["during", "just before"])
+@pytest.mark.sampled
 def test_snapshot_with_all_summaries_up_to_the_parents_start(moment, postgres, source, new_cluster, workdir):
     """Taken just after another backup, the snapshot's recovery even ends where the parent's checkpoint is."""
     place = workdir / "place"

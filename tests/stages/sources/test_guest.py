@@ -188,6 +188,7 @@ def test_diagnose_cancels_a_backup_that_the_server_is_compressing(slow_to_compre
 
 
 @pytest.mark.pg(15)
+@pytest.mark.sampled
 def test_server_stops_compressing_even_for_a_killed_run(slow_to_compress):
     source = slow_to_compress
     options = ["-d", source.dsn, "-cfast", "-Xnone", "--target=blackhole", "--compress=gzip:9"]
@@ -256,6 +257,7 @@ def test_backups_own_checkpoint_does_not_cost_it_its_slot(postgres, thrifty, wor
 
 
 @pytest.mark.parametrize("options", [FETCH, LOCAL], ids=["fetch", "local"])
+@pytest.mark.sampled
 def test_wal_lost_to_the_size_limit_names_the_setting(options, thrifty, workdir):
     source = thrifty(max_slot_wal_keep_size="2MB")
     with Running(*run(source.dsn, workdir / "copy", "--set=source.max_rate=12MB/s", *ONE_SHOT, *options)) as running:

@@ -97,6 +97,7 @@ def test_former_primary_becomes_a_streaming_standby_and_its_wal_is_kept(way, pos
 
 @pytest.mark.pg(14)
 @pytest.mark.parametrize("way", WAYS)
+@pytest.mark.sampled
 def test_damage_comes_right_and_only_pages_that_differ_move(way, postgres, source):
     source.sql("CREATE UNLOGGED TABLE scratch AS SELECT 1 AS id")
     source.sql("CREATE TABLE emptied AS SELECT generate_series(1, 9000) AS id")

@@ -159,6 +159,7 @@ def test_any_backup_of_a_chain_over_any_other(seed, postgres, source, workdir):
     assert_restores(postgres, directory, source, check_indexes=True)
 
 
+@pytest.mark.sampled
 def test_users_files_are_kept_aside_or_left_alone(postgres, source, new_cluster, workdir):
     (make_server_dir(source.datadir / "conf.d") / "theirs.conf").write_text("work_mem = '5MB'\n")
     (make_server_dir(source.datadir / "log") / "old.log").write_text("theirs")

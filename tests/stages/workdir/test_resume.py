@@ -164,6 +164,7 @@ def test_interrupted_restore_writes_no_finished_file_again(is_chain, postgres, s
 
 
 @pytest.mark.pg(17)
+@pytest.mark.sampled
 def test_resumed_restore_of_a_chain_writes_a_shortened_file_again(postgres, source, workdir):
     bbpipe("backup", source.dsn, workdir / "place/1")
     source.sql("UPDATE pgbench_accounts SET abalance = 1 WHERE aid = 1")

@@ -124,6 +124,7 @@ def test_expire_keeps_the_base_of_a_quiet_timeline_in_a_folder_below_the_archive
     mark(source, 2)
     bbpipe("backup", source.dsn, place / "full/abandoned")
     source.stop()
+    assert "does not end before" in refusal(place / "full/abandoned", workdir, f"--target-time={point.time}")
     bbpipe("restore", place, workdir / "second", f"--target-time={point.time}")
     with recovered(postgres, workdir / "second", settings=ARCHIVING) as second:
         time.sleep(1)

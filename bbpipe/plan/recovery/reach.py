@@ -113,6 +113,9 @@ class Way:
             last_microseconds = self._commit_microseconds
             last_lsn = outline.commits.last_lsn if outline.commits else last_lsn
         else:
+            # A backup's start is stored in whole seconds, so the commit to stop at may lie just before it.
+            if (earlier := self._commit_before()) is not None and goal.is_passed_at(earlier):
+                return None
             raise self._falls_short(goal)
         commits = self.trail.commits_in(outline)
         position = next((number for number, each in enumerate(commits) if goal.is_passed_at(each.microseconds)), None)
@@ -122,7 +125,7 @@ class Way:
         if position:
             last_microseconds, last_lsn = commits[position - 1].microseconds, commits[position - 1].lsn
         elif last_microseconds is None:
-            last_microseconds = self.trail.last_commit_before(segment_start(self._first_lsn, self.trail.segment_bytes))
+            last_microseconds = self._commit_before()
         holds_later = not self._ended_by(goal) if last_microseconds is None else goal.is_passed_at(last_microseconds)
         if holds_later or commits[position].lsn < self._end_lsn:
             return None
@@ -174,6 +177,10 @@ class Way:
             if outline.commits:
                 self._commit_microseconds = outline.commits.latest_microseconds
             yield outline
+
+    def _commit_before(self) -> int | None:
+        """The time of the last commit before the first segment that recovery reads."""
+        return self.trail.last_commit_before(segment_start(self._first_lsn, self.trail.segment_bytes))
 
     def _ended_by(self, goal: Goal) -> bool:
         """With no commit to go by, the backup's clock must show it. Its start is stored in whole seconds."""

@@ -13,14 +13,14 @@ from bbpipe.pgformats.wal_records import INFO_AT, MANAGER_AT, main_data
 MICROSECONDS = 1_000_000
 EPOCH_MICROSECONDS = POSTGRES_EPOCH_SECONDS * MICROSECONDS
 
-LIMITS = (
-    "max_connections",
-    "max_worker_processes",
-    "max_wal_senders",
-    "max_prepared_transactions",
-    "max_locks_per_transaction",
-)
-"""The settings that a recovering server must have at least as high as the one that wrote the WAL."""
+LIMIT_DEFAULTS = {
+    "max_connections": "100",
+    "max_worker_processes": "8",
+    "max_wal_senders": "10",
+    "max_prepared_transactions": "0",
+    "max_locks_per_transaction": "64",
+}
+"""The settings that a recovering server must have as high as the WAL's writer, in the order of the WAL's record."""
 
 _LOG_MANAGER, _TRANSACTION_MANAGER, _TABLESPACE_MANAGER = 0, 1, 5
 _PARAMETER_CHANGE, _CREATE_TABLESPACE = 0x60, 0x00
@@ -71,7 +71,7 @@ class Promotion(msgspec.Struct, frozen=True, array_like=True):
 class ParameterChange(msgspec.Struct, frozen=True, array_like=True):
     lsn: int
     limits: tuple[int, ...]
-    """The values of `LIMITS`."""
+    """The values of the settings in `LIMIT_DEFAULTS`."""
     is_minimal: bool
     """Whether wal_level is minimal from here on, so that the WAL lacks some changes."""
 

@@ -1,6 +1,7 @@
 """Formats sizes, rates and times. Sizes use binary units, as in PostgreSQL; rates use decimal ones, as networks do."""
 
 KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
+DAY_SECONDS = 86_400
 
 
 def format_bytes(count: float) -> str:

@@ -16,7 +16,7 @@ from bbpipe.pipeline.errors import (
     encodable,
     os_failure,
 )
-from bbpipe.pipeline.quantities import format_bytes
+from bbpipe.pipeline.quantities import DAY_SECONDS, format_bytes
 from bbpipe.plan.stores import store_at
 from bbpipe.repository.catalog import Catalog
 from bbpipe.repository.expiry import Retention, choose_expired, remove_backup
@@ -24,7 +24,7 @@ from bbpipe.repository.location import absolute_location
 from bbpipe.repository.member import Member
 from bbpipe.repository.stores.base import Store
 from bbpipe.repository.wal.archive import WalArchive
-from bbpipe.repository.wal.expiry import DAY_SECONDS, UnusedWal
+from bbpipe.repository.wal.expiry import UnusedWal
 from bbpipe.repository.wal.index import Index
 
 MAX_DAYS = 100_000

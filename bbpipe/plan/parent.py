@@ -13,6 +13,7 @@ from bbpipe.pgformats.errors import FormatError
 from bbpipe.pgformats.lsn import WalRange
 from bbpipe.pgformats.manifest import ManifestDecoder, ManifestSummary
 from bbpipe.pipeline.errors import BbpipeError, DamageError, RunError, TransientError, UsageError
+from bbpipe.pipeline.quantities import DAY_SECONDS
 from bbpipe.pipeline.reads import Piece
 from bbpipe.plan.base import Plan
 from bbpipe.plan.stores import store_at
@@ -39,7 +40,6 @@ from bbpipe.stages.server.lineage.wal_sources import wal_in_segments
 from bbpipe.stages.server.lineage.witness import postmaster_of, with_wal
 
 LATEST = "latest"
-DAY_SECONDS = 86400
 _FULL_HINT = "build on another backup, or take a full one"
 
 LookAtServer = Callable[[], AbstractContextManager[Server]]

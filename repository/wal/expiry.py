@@ -6,17 +6,15 @@ from contextlib import suppress
 
 from bbpipe.pgformats.lsn import WalPoint
 from bbpipe.pipeline.errors import DamageError
+from bbpipe.pipeline.quantities import DAY_SECONDS
 from bbpipe.repository.member import Member
 from bbpipe.repository.stores.base import ClosedError
 from bbpipe.repository.survey import in_parallel
-from bbpipe.repository.wal.archive import WalArchive
 from bbpipe.repository.wal.index import Index
 from bbpipe.repository.wal.names import BACKUP_HISTORY, MARKS_FOLDER, SEGMENT_FOLDER, STORED_SEGMENT, timeline_of
 from bbpipe.repository.wal.ownership import is_of_other_server
 from bbpipe.repository.wal.timelines import in_use_at, timelines_of
 from bbpipe.repository.wal.trail import Trail
-
-DAY_SECONDS = 86_400
 
 
 class SeriesArchive:
@@ -24,8 +22,7 @@ class SeriesArchive:
 
     def __init__(self, members: Sequence[Member]) -> None:
         self._members = members
-        archive = WalArchive.nearest(members[0].backup.store.parent(), members[0].system_id or 0)
-        self._index = index if archive and (index := Index(archive)).segment_bytes else None
+        self._index = Index.for_backup(members[0])
 
     def has_wal(self, member: Member) -> bool:
         """Whether the backup, or else the archive, has all the WAL of the backup's own time."""

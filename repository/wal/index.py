@@ -9,6 +9,7 @@ from bbpipe.pgformats.lsn import WalPoint
 from bbpipe.pgformats.wal import NO_END, History, parse_segment_name, segment_name, segment_start
 from bbpipe.pgformats.wal_walk import Outline
 from bbpipe.pipeline.errors import DamageError
+from bbpipe.repository.member import Member
 from bbpipe.repository.survey import in_parallel
 from bbpipe.repository.wal.archive import StoredSegment, WalArchive
 from bbpipe.repository.wal.names import HISTORY, SEGMENT_FOLDER, folder_of, timeline_of
@@ -29,6 +30,12 @@ class Index:
         self._segment_bytes = segment_bytes
         self.fullest_in = lru_cache(_REMEMBERED_FOLDERS)(self._fullest_in)
         self.stretches = lru_cache(None)(self._stretches)
+
+    @classmethod
+    def for_backup(cls, member: Member) -> "Index | None":
+        """That of the nearest archive of the backup's cluster, if there is one and it has a segment."""
+        archive = WalArchive.nearest(member.backup.store.parent(), member.system_id) if member.system_id else None
+        return index if archive and (index := cls(archive)).segment_bytes else None
 
     @cached_property
     def folder_names(self) -> list[str]:

@@ -9,17 +9,11 @@ from collections.abc import Iterable, Iterator, Mapping
 from bbpipe.pgformats.control import ControlFile
 from bbpipe.pgformats.errors import shown
 from bbpipe.pgformats.settings import CONF_PATH, Configuration, is_outside, is_true
+from bbpipe.pgformats.wal_events import LIMIT_DEFAULTS
 from bbpipe.pipeline.errors import Problem
 
 _AUTHENTICATION_FILES = {"hba_file": "pg_hba.conf", "ident_file": "pg_ident.conf"}
 _TLS_FILES = {"ssl_cert_file": "server.crt", "ssl_key_file": "server.key", "ssl_ca_file": "", "ssl_crl_file": ""}
-_LIMIT_DEFAULTS = {
-    "max_connections": "100",
-    "max_worker_processes": "8",
-    "max_wal_senders": "10",
-    "max_prepared_transactions": "0",
-    "max_locks_per_transaction": "64",
-}
 _WRITTEN_PATHS = ("external_pid_file", "stats_temp_directory")
 
 
@@ -106,7 +100,7 @@ def low_limits(configuration: Configuration, control: ControlFile) -> Problem | 
     """The problem of a standby whose own settings are below its primary's, with which it refuses to start."""
     low = [
         f"{name} = {getattr(control, name)}"
-        for name, default in _LIMIT_DEFAULTS.items()
+        for name, default in LIMIT_DEFAULTS.items()
         if (value := configuration.value(name, default)).isdecimal() and int(value) < getattr(control, name)
     ]
     if not (low and configuration.has_file(CONF_PATH)):

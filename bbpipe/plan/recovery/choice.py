@@ -13,7 +13,6 @@ from bbpipe.repository.catalog import Catalog, format_time
 from bbpipe.repository.location import Location
 from bbpipe.repository.member import Member
 from bbpipe.repository.stores.base import Store
-from bbpipe.repository.wal.archive import WalArchive
 from bbpipe.repository.wal.index import Index
 from bbpipe.repository.wal.timelines import TimelineUse, beside_since, in_use_at, rivals_of, timelines_of
 from bbpipe.repository.wal.trail import Trail
@@ -46,8 +45,7 @@ def recover_from_backup(plan: Plan, goal: Goal, member: Member) -> None:
 
 def recover_to_own_end(plan: Plan, member: Member) -> None:
     """Let a backup that was taken without its WAL get that from the archive beside it, if there is one."""
-    archive = member.system_id and WalArchive.nearest(member.backup.store.parent(), member.system_id)
-    if not (archive and member.end and (index := Index(archive)).segment_bytes):
+    if not (member.end and (index := Index.for_backup(member))):
         return
     way = Way(Trail(index, index.history(member.end.timeline), takes_unfinished=not plan.job.target.standby), member)
     way.require_same_server()
@@ -56,7 +54,8 @@ def recover_to_own_end(plan: Plan, member: Member) -> None:
     except RunError as error:
         raise DamageError(error.message, error.hint) from None
     if plan.job.target.type == "directory":
-        plan.notice(f"the backup has no WAL of its own, so the server will fetch that from {archive.place.location}")
+        place = index.archive.place.location
+        plan.notice(f"the backup has no WAL of its own, so the server will fetch that from {place}")
     stop = {} if plan.job.target.standby else {"recovery_target": "immediate", "recovery_target_action": "promote"}
     timeline = "latest" if plan.job.target.standby else _pinned(way, member.end.timeline)
     _settle(plan, way, {**stop, "recovery_target_timeline": timeline})
@@ -74,8 +73,7 @@ class _Choice:
         self._catalog = catalog
         if not member.system_id:
             raise member.backup.damage(member.trouble or "its cluster cannot be told, so its WAL cannot be found")
-        archive = WalArchive.nearest(member.backup.store.parent(), member.system_id)
-        if not archive or not (index := Index(archive)).segment_bytes:
+        if not (index := Index.for_backup(member)):
             raise RunError(
                 f"no WAL of the cluster of {member.location} is archived in its place",
                 "restore it without a target; for another tool's archive, use target.recovery",

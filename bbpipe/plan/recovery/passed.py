@@ -6,7 +6,7 @@ from contextlib import suppress
 from bbpipe.pgformats.control import ControlFile
 from bbpipe.pgformats.lsn import format_lsn
 from bbpipe.pgformats.wal import NO_END
-from bbpipe.pgformats.wal_events import LIMITS, DatabaseDrop, NewTablespace, ParameterChange
+from bbpipe.pgformats.wal_events import LIMIT_DEFAULTS, DatabaseDrop, NewTablespace, ParameterChange
 from bbpipe.pgformats.wal_walk import Outline
 from bbpipe.pipeline.errors import Problem, RunError
 from bbpipe.plan.recovery.goal import Goal
@@ -52,7 +52,7 @@ class Passed:
     def raised_limits(self, control: ControlFile, stop_lsn: int) -> dict[str, str]:
         """The settings that the server had raised since the backup. With less, recovery would pause or fail."""
         rows = [each.limits for each in self._changes if each.lsn <= stop_lsn]
-        highest = zip(LIMITS, map(max, zip(*rows, strict=True)), strict=False)
+        highest = zip(LIMIT_DEFAULTS, map(max, zip(*rows, strict=True)), strict=False)
         return {name: str(value) for name, value in highest if value > getattr(control, name)}
 
     def check_tablespaces(self, control: ControlFile | None, stop_lsn: int) -> list[Problem]:

@@ -4,9 +4,9 @@ from collections.abc import Callable
 
 from bbpipe.config import Job
 from bbpipe.pipeline.messages import Notice
+from bbpipe.runner.dispatch import carry_out
 from bbpipe.runner.events import Event
 from bbpipe.runner.report import Progress, Report
-from bbpipe.runner.retry import follow
 
 
 def run(
@@ -28,4 +28,4 @@ def run(
         elif on_notice and isinstance(event, Notice):
             on_notice(event)
 
-    return follow(job, observe, dry_run=dry_run)
+    return carry_out(job, observe, dry_run=dry_run)

@@ -27,7 +27,8 @@ def main() -> NoReturn:
     parser = _Parser(
         prog="bbpipe",
         description="Copy and restore PostgreSQL clusters as fast as the wire and the disks allow.",
-        epilog="Exit codes: 0 done, 1 failed, 2 bad usage or config, 3 damaged data, 128+N ended by signal N.",
+        epilog="Exit codes: 0 done, 1 failed, 2 bad usage or config, 3 damaged data, "
+        "4 missing or wrong identity, 128+N ended by signal N.",
     )
     parser.add_argument("--version", action="version", version=f"bbpipe {__version__}")
     commands = parser.add_subparsers(metavar="COMMAND", required=True)

@@ -37,6 +37,7 @@ _HEADER = struct.Struct("<HHIQI4xQII")
 HEADER_BYTES, _PAGE_HEADER_BYTES = _HEADER.size, 24
 _CONTINUES = 1
 _RAN_OUT, _SWITCHED = 0, 1
+WITHHELD = b"(encrypted)"
 
 
 class Commits(msgspec.Struct, frozen=True, array_like=True):
@@ -85,6 +86,12 @@ class Outline(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     new_tablespaces: list[NewTablespace] = []
     promoted_microseconds: int | None = None
     """When its timeline began, if that was in this segment."""
+    withholds_tail: bool = False
+    """Whether `tail` may be an event, but has only its header, since the rest of it is encrypted."""
+    has_unread_event: bool = False
+    """Whether the segment before withheld its tail, so that this outline may lack the event which crosses over."""
+    is_locked: bool = False
+    """Whether its reader has no key to the segment. It then lacks the names of restore points and tablespaces."""
 
     @property
     def name(self) -> str:
@@ -102,6 +109,21 @@ class Outline(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     def minimal_lsns(self) -> list[int]:
         """Where wal_level was set to minimal. No recovery may pass there."""
         return [change.lsn for change in self.parameter_changes if change.is_minimal]
+
+    @property
+    def needs_mark(self) -> bool:
+        return bool(self.restore_points or self.minimal_lsns or self.has_unread_event)
+
+    def without_content(self) -> "Outline":
+        """The outline with no text, and of the record that crosses into the next segment only the header."""
+        tail = self.tail
+        return replace(
+            self,
+            tail=tail and replace(tail, start=tail.head),
+            withholds_tail=self.withholds_tail or (tail is not None and tail.start != tail.head),
+            restore_points=[replace(each, name=WITHHELD) for each in self.restore_points],
+            new_tablespaces=[replace(each, path=WITHHELD) for each in self.new_tablespaces],
+        )
 
     def follows(self, before: "Outline") -> bool:
         """Whether the records go on from those of the segment before, as far as their positions show."""
@@ -183,7 +205,8 @@ class Walk:
     def outline(self, before: Outline | None, *, is_foreign: bool = False) -> Outline:
         """Outline the segment. Without the one `before` it, nothing is known of the record that crosses over."""
         crossing = self._crossing(before)
-        events = [*self._crossing_events(crossing), *self._events]
+        events = [*self._crossing_events(before), *self._events]
+        is_unread = crossing is not None and before is not None and before.withholds_tail
         previous_lsn, last_lsn, last_end_lsn = self._whole or (None, None, None)
         if not self._whole and crossing and not crossing.missing_bytes:
             last_lsn, last_end_lsn = crossing.lsn, self._lead_end_lsn
@@ -213,6 +236,8 @@ class Walk:
             database_drops=_of_kind(events, DatabaseDrop),
             new_tablespaces=_of_kind(events, NewTablespace),
             promoted_microseconds=promotions[0].microseconds if promotions else None,
+            withholds_tail=is_unread and tail is crossing,
+            has_unread_event=is_unread,
         )
         is_broken = crossing is not None and not crossing.missing_bytes and not crossing.is_intact()
         return replace(outline, is_foreign=is_foreign or is_broken or bool(before and not outline.follows(before)))
@@ -224,7 +249,7 @@ class Walk:
             Commit(self.start.lsn + offset, time + EPOCH_MICROSECONDS, xid)
             for offset, time, xid in zip(numbers[0::3], numbers[1::3], numbers[2::3], strict=True)
         ]
-        others = _of_kind([*self._crossing_events(self._crossing(before)), *self._events], Commit)
+        others = _of_kind([*self._crossing_events(before), *self._events], Commit)
         return sorted([*plain, *others], key=lambda commit: commit.lsn)
 
     def _crossing(self, before: Outline | None) -> Part | None:
@@ -233,7 +258,8 @@ class Walk:
             return before.tail.joined(self._lead)
         return None
 
-    def _crossing_events(self, crossing: Part | None) -> list[Event]:
+    def _crossing_events(self, before: Outline | None) -> list[Event]:
+        crossing = self._crossing(before) if before and not before.withholds_tail else None
         if not crossing or crossing.missing_bytes or not crossing.is_intact():
             return []
         return events_of(crossing.start, crossing.lsn, self._lead_end_lsn, self._major)

@@ -2,6 +2,7 @@
 
 import errno
 import os
+import re
 import traceback
 from collections.abc import Callable, Sequence
 from enum import Enum, auto
@@ -11,17 +12,23 @@ import msgspec
 EXIT_FAILED = 1
 EXIT_USAGE = 2
 EXIT_DAMAGED = 3
+EXIT_NO_IDENTITY = 4
 EXIT_SIGNAL_BASE = 128
 LIMITS_HINT = "check the limits on processes, open files and memory (ulimit -a, pids.max)"
+SECRET_KEY = re.compile(r"AGE-SECRET-KEY-[\w-]{8,}", re.IGNORECASE)
 
 
 class Worded(msgspec.Struct, frozen=True):
-    """A struct with text for people. Bytes in its strings that are not UTF-8, as in a file name, become escapes."""
+    """A struct with text for people.
+
+    Bytes in its strings that are not UTF-8, as in a file name, become escapes. A private key that a user has put in the
+    place of some other argument is left out.
+    """
 
     def __post_init__(self) -> None:
         for name in self.__struct_fields__:
             if isinstance(text := getattr(self, name), str):
-                msgspec.structs.force_setattr(self, name, encodable(text))
+                msgspec.structs.force_setattr(self, name, SECRET_KEY.sub("(a private key)", encodable(text)))
 
 
 def encodable(text: str) -> str:
@@ -109,6 +116,12 @@ class DamagedPagesError(DamageError):
     """The server has found pages of its own that fail their checksums."""
 
     cause = Cause.DAMAGED_PAGES
+
+
+class IdentityError(BbpipeError):
+    """The data is encrypted, and no identity that opens it was given."""
+
+    exit_code = EXIT_NO_IDENTITY
 
 
 class Cancelled(BaseException):

@@ -4,7 +4,7 @@ import os
 import stat
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from hashlib import sha256
 
 import msgspec
@@ -25,11 +25,21 @@ from bbpipe.pgformats.manifest import Glimpse, glimpse
 from bbpipe.pgformats.tar import BLOCK_BYTES, Kind
 from bbpipe.pgformats.unpack import Unpacker
 from bbpipe.pipeline.caching import cached
-from bbpipe.pipeline.errors import DamageError
+from bbpipe.pipeline.errors import DamageError, IdentityError
 from bbpipe.pipeline.files import exists
 from bbpipe.pipeline.reads import Piece
+from bbpipe.repository.encryption.keyring import NO_KEYS, Keyring
 from bbpipe.repository.listing import read_summary
-from bbpipe.repository.names import EXPIRED_NAME, PART_NAME, UNFINISHED, UNFINISHED_MANIFEST_NAME, archive_number
+from bbpipe.repository.names import (
+    AGE,
+    ENCRYPTED_MANIFEST_NAME,
+    EXPIRED_NAME,
+    PART_NAME,
+    UNFINISHED,
+    UNFINISHED_MANIFEST_NAME,
+    archive_number,
+    decrypted_name,
+)
 from bbpipe.repository.peek import Front, Peek
 from bbpipe.repository.record import (
     MAX_ENDING_BYTES,
@@ -55,18 +65,28 @@ class StoredArchive(msgspec.Struct, frozen=True):
     file: StoredFile
     compression: Compression | None
 
+    @property
+    def is_encrypted(self) -> bool:
+        return self.file.name.endswith(AGE)
+
 
 @dataclass(eq=False)
 class Backup:
-    """A plain or tar backup in a store, finished or not. Its details are read only when they are asked for."""
+    """A plain or tar backup in a store, finished or not. Its details are read only when they are asked for.
+
+    An encrypted one shows its objects as they are stored, and its readable manifest. `decrypted` shows what they hold.
+    """
 
     store: Store
     items: dict[bytes, Item]
     archives: dict[int, StoredArchive]
     """The tar archives by number, in the server's order: tablespaces first and WAL last. A plain backup has none."""
+    keyring: Keyring = NO_KEYS
+    findings: list[str] = field(default_factory=list)
+    """For the result of `decrypted`, the damage that was met in opening its objects."""
 
     @classmethod
-    def find(cls, store: Store) -> "Backup | None":
+    def find(cls, store: Store, keyring: Keyring = NO_KEYS) -> "Backup | None":
         """Return the backup that lies directly in `store`, finished or not, or None if there is none."""
         items = store.items()
         archives = {}
@@ -79,8 +99,29 @@ class Backup:
         if LABEL_PATH in items and isinstance(store, Folder):
             return cls(store, items, {})
         if archives or any(name.endswith(UNFINISHED) or name == MANIFEST_NAME for name in items):
-            return cls(store, items, dict(sorted(archives.items(), reverse=True)))
+            return cls(store, items, dict(sorted(archives.items(), reverse=True)), keyring)
         return None
+
+    @cached
+    def is_encrypted(self) -> bool:
+        return any(decrypted_name(name.removesuffix(UNFINISHED)) for name in self.items)
+
+    @cached
+    def decrypted(self) -> "Backup":
+        """The backup as it would be without encryption. This raises IdentityError if it cannot be opened."""
+        if not self.is_encrypted:
+            return self
+        known = self.record.encrypted if self.record else None
+        if not self.keyring.identity_paths:
+            raise self.keyring.no_identity(self.store.location, known.recipients if known else ())
+        from bbpipe.repository.encryption.store import DecryptingStore
+
+        store = DecryptingStore(self.store, self.items, self.keyring, known)
+        backup = Backup.find(store) or Backup(store, store.items(), {})
+        backup.findings = list(store.findings)
+        if known and ENCRYPTED_MANIFEST_NAME not in self.items:
+            backup.findings.append(f"{ENCRYPTED_MANIFEST_NAME.decode()} is missing")
+        return backup
 
     @property
     def is_plain(self) -> bool:
@@ -151,8 +192,8 @@ class Backup:
 
     @cached
     def control(self) -> ControlFile | None:
-        """The backup's pg_control, or None if it cannot be had without reading a whole archive."""
-        with suppress(FormatError, AbsentError):
+        """The backup's pg_control, or None if it cannot be had without reading a whole archive, or without a key."""
+        with suppress(FormatError, AbsentError, IdentityError):
             if self.is_plain:
                 return parse_control(self.store.read(Piece(CONTROL_PATH, 0, CONTROL_BYTES)))
             return parse_control(self._ending.front.files.get(CONTROL_PATH, b""))
@@ -167,14 +208,16 @@ class Backup:
         return None if self.is_plain else self._ending.wal_system_id
 
     def read_wal_segment(self, name: str, offset: int, length: int) -> bytes | None:
-        """Read part of a WAL segment. Return None if the backup lacks it, or if finding it would cost too much."""
+        """Read part of a WAL segment. Return None if the backup lacks it, or that takes much reading or a key."""
         piece = Piece(b"pg_wal/" + name.encode(), offset, length)
         if self.is_plain:
             with suppress(AbsentError):
                 return self.store.read(piece)
         elif WAL in self.archives or self.archives[MAIN].file.size <= _AFFORDABLE_BYTES:
             archive = WAL if WAL in self.archives else MAIN
-            return self.peek(archive, lambda peek: piece.name in peek.front.files, piece).front.files.get(piece.name)
+            with suppress(IdentityError):
+                peek = self.peek(archive, lambda peek: piece.name in peek.front.files, piece)
+                return peek.front.files.get(piece.name)
         return None
 
     @property
@@ -218,7 +261,7 @@ class Backup:
         self, archive: int, enough: Callable[[Peek], bool] = lambda peek: False, wanted: Piece | None = None
     ) -> Peek:
         """Read an archive from its start until `enough` is true of what was seen. No file is verified."""
-        peek, stored = Peek(wanted), self.archives[archive]
+        peek, stored = Peek(wanted), self.decrypted.archives[archive]
         unpacker = Unpacker(archive, stored.compression, peek, lambda count: None)
         try:
             for chunk in stored.file.chunks():
@@ -278,7 +321,7 @@ class Backup:
     @cached
     def _ending(self) -> Peek:
         """A peek at the last members of the main archive. It is empty if the archive is compressed without an index."""
-        peek, stored = Peek(), self.archives[MAIN]
+        peek, stored = Peek(), self.decrypted.archives[MAIN]
         file, compression = stored.file, stored.compression
         ending = b""
         with suppress(FormatError):

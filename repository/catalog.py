@@ -14,10 +14,12 @@ from itertools import accumulate, pairwise
 from bbpipe.pgformats.label import without_incremental_lines
 from bbpipe.pgformats.lsn import WalPoint, format_lsn
 from bbpipe.pipeline.errors import BbpipeError, Problem, RunError
+from bbpipe.repository.encryption.keyring import NO_KEYS, Keyring
 from bbpipe.repository.member import Member
 from bbpipe.repository.record import ORDER_STEP_SECONDS
 from bbpipe.repository.stores.base import Store
-from bbpipe.repository.survey import MAX_DEPTH, in_parallel, survey
+from bbpipe.repository.stores.parallel import in_parallel
+from bbpipe.repository.survey import MAX_DEPTH, survey
 
 CLOCK_SLACK_SECONDS = 300
 """Clocks may differ by this much before one counts as wrong."""
@@ -25,10 +27,15 @@ CLOCK_SLACK_SECONDS = 300
 
 class Catalog:
     def __init__(
-        self, members: Iterable[Member], unseen: Sequence[Problem] = (), wal_places: Sequence[Store] = ()
+        self,
+        members: Iterable[Member],
+        unseen: Sequence[Problem] = (),
+        wal_places: Sequence[Store] = (),
+        keyring: Keyring = NO_KEYS,
     ) -> None:
         """`unseen` has a problem for each folder that could not be searched for backups."""
         self.unseen = unseen
+        self.keyring = keyring
         self.wal_places = sorted(wal_places, key=lambda place: place.location)
         """The folders that hold a WAL archive."""
         self._by_id: dict[str | None, list[Member]] = defaultdict(list)
@@ -46,9 +53,9 @@ class Catalog:
         """All the backups, oldest first."""
 
     @classmethod
-    def of(cls, place: Store, depth: int = MAX_DEPTH) -> "Catalog":
-        found = survey(place, depth)
-        return cls(in_parallel(place, Member.of, found.backups), found.problems, found.wal_places)
+    def of(cls, place: Store, depth: int = MAX_DEPTH, keyring: Keyring = NO_KEYS) -> "Catalog":
+        found = survey(place, depth, keyring)
+        return cls(in_parallel(place, Member.of, found.backups), found.problems, found.wal_places, keyring)
 
     @classmethod
     def beside(cls, member: Member) -> "Catalog":
@@ -57,7 +64,8 @@ class Catalog:
         The member is added explicitly, since it may have been named through a link that the survey skips.
         """
         place = member.backup.store.parent()
-        others = [backup for backup in survey(place, 1).backups if backup.store.location != member.location]
+        found = survey(place, 1, member.backup.keyring)
+        others = [backup for backup in found.backups if backup.store.location != member.location]
         return cls([member, *in_parallel(place, Member.of, others)])
 
     def latest(self, *, system_id: int | None = None, before_seconds: float | None = None) -> Member | None:

@@ -15,7 +15,7 @@ from bbpipe.pipeline.errors import RunError
 from bbpipe.pipeline.files import busy
 from bbpipe.pipeline.host.attributes import read_text
 from bbpipe.pipeline.reads import Piece
-from bbpipe.repository.names import ARCHIVE_NAME, CLAIM_NAME, UNFINISHED, UNFINISHED_MANIFEST_NAME
+from bbpipe.repository.names import CLAIM_NAME, UNFINISHED, UNFINISHED_MANIFEST_NAME, is_backup_content
 from bbpipe.repository.stores.base import AbsentError, Store
 
 MAX_CLAIM_BYTES = 16384
@@ -95,7 +95,7 @@ def remove_unfinished(store: Store, *, keeps_claim: bool = False) -> None:
     finally:
         marks = [UNFINISHED_MANIFEST_NAME] if keeps_claim else [UNFINISHED_MANIFEST_NAME, CLAIM_NAME]
         with suppress(AbsentError):
-            names = [name for name in store.items() if ARCHIVE_NAME.fullmatch(name) or name in marks]
+            names = [name for name in store.items() if is_backup_content(name) or name in marks]
             store.remove(sorted(names, key=lambda name: (name.endswith(UNFINISHED), name == CLAIM_NAME)))
 
 

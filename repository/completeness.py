@@ -4,16 +4,19 @@ import os
 from collections import Counter
 from contextlib import suppress
 
-from bbpipe.pgformats.archives import MAIN, WAL, archive_name, archive_of
+from bbpipe.pgformats.archives import MAIN, MANIFEST_NAME, WAL, archive_name, archive_of
 from bbpipe.pgformats.errors import FormatError
 from bbpipe.pgformats.frames import TAIL_BYTES, measure_index
 from bbpipe.pgformats.tar import BLOCK_BYTES, TERMINATOR
 from bbpipe.pipeline.files import exists
 from bbpipe.pipeline.quantities import MIB
 from bbpipe.repository.backup import Backup, StoredArchive
-from bbpipe.repository.listing import Listing
-from bbpipe.repository.names import part_name, recorded_archive
+from bbpipe.repository.listing import Listing, read_summary
+from bbpipe.repository.names import ENCRYPTED_MANIFEST_NAME, part_name, recorded_archive
 from bbpipe.repository.stores.folder import Folder
+
+_LABEL_BYTES = 4096
+"""An object that `age` has encrypted anew may be so much smaller, with no label and fewer recipients."""
 
 
 def missing_data(backup: Backup) -> list[str]:
@@ -39,6 +42,13 @@ def altered_parts(backup: Backup) -> list[str]:
     A restore may succeed despite these: the WAL may come from elsewhere, or an archive may only have been repacked.
     """
     findings = _lost_object(backup, backup.archives[WAL]) if WAL in backup.archives else []
+    if (
+        backup.is_encrypted
+        and backup.record
+        and backup.record.encrypted
+        and ENCRYPTED_MANIFEST_NAME not in backup.items
+    ):
+        findings.append(f"{ENCRYPTED_MANIFEST_NAME.decode()} is missing")
     if backup.record and not backup.is_plain:
         for name, size in backup.record.parts.items():
             archive = backup.archives.get(recorded_archive(name))
@@ -46,7 +56,7 @@ def altered_parts(backup: Backup) -> list[str]:
                 findings.append(f"{name} is missing")
             elif archive.file.name.decode() == name and archive.file.size != size:
                 findings.append(f"{name} has {archive.file.size} bytes, but was written with {size}")
-    elif isinstance(backup.store, Folder):
+    elif isinstance(backup.store, Folder) and not backup.is_encrypted:
         # Without a record, the check must read each tar's end and the whole manifest. That is cheap only in a folder.
         tars = {number: archive for number, archive in backup.archives.items() if not archive.compression}
         least_bytes = _least_tar_bytes(backup) if tars.keys() - {WAL} else Counter[int]()
@@ -54,6 +64,29 @@ def altered_parts(backup: Backup) -> list[str]:
             if archive.file.size < least_bytes[number] or not _ends_well(archive):
                 findings.append(f"{archive.file.name.decode()} is cut short")
     return findings
+
+
+def encrypted_damage(backup: Backup) -> list[str]:
+    """Describe what shows to be wrong with an encrypted backup once it is opened. This raises IdentityError."""
+    if not backup.is_encrypted:
+        return []
+    decrypted = backup.decrypted
+    if findings := decrypted.findings or missing_data(backup):
+        return list(findings)
+    try:
+        if backup.manifest:
+            read_summary(backup.manifest)
+    except FormatError as error:
+        return [f"{MANIFEST_NAME.decode()}: {error}"]
+    if not (record := decrypted.record):
+        return []
+    if backup.record and backup.record.id != record.id:
+        return [f"{MANIFEST_NAME.decode()} and {ENCRYPTED_MANIFEST_NAME.decode()} are of different backups"]
+    return [
+        f"{part_name(backup.archives[number].file.name, len(archive.file.parts)).decode()} is missing"
+        for number, archive in decrypted.archives.items()
+        if archive.file.size < record.parts.get(archive.file.name.decode(), 0)
+    ]
 
 
 def _least_tar_bytes(backup: Backup) -> Counter[int]:
@@ -73,16 +106,19 @@ def _least_tar_bytes(backup: Backup) -> Counter[int]:
 def _lost_object(backup: Backup, archive: StoredArchive) -> list[str]:
     """Describe the first numbered object that the archive lacks, if any.
 
-    Every object but the last holds a whole number of mebibytes, so one of any other size must be the last.
+    In plain text, every object but the last holds a whole number of mebibytes, so one of another size is the last.
     """
     file = archive.file
     following = part_name(file.name, len(file.parts))
     if any(name > following and name.startswith(file.name + b".0") for name in backup.items):
         return [f"{following.decode()} is missing"]
-    if file.parts[-1].length % MIB:
+    recorded_size = backup.record.parts.get(file.name.decode(), 0) if backup.record else 0
+    if archive.is_encrypted:
+        is_lost = file.size + _LABEL_BYTES * len(file.parts) < recorded_size
+    elif file.parts[-1].length % MIB:
         return []
-    recorded_size = backup.record.parts.get(file.name.decode()) if backup.record else None
-    is_lost = file.size < recorded_size if recorded_size else not _ends_well(archive)
+    else:
+        is_lost = file.size < recorded_size if recorded_size else not _ends_well(archive)
     return [f"{file.name.decode()} is cut short, or {following.decode()} is missing"] if is_lost else []
 
 

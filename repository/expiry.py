@@ -14,7 +14,8 @@ from bbpipe.repository.catalog import Catalog
 from bbpipe.repository.claim import read_claim
 from bbpipe.repository.listing import Listing
 from bbpipe.repository.member import Member
-from bbpipe.repository.names import EXPIRED_NAME, PART_NAME
+from bbpipe.repository.names import CLAIM_NAME, ENCRYPTED_MANIFEST_NAME, EXPIRED_NAME, PART_NAME
+from bbpipe.repository.stores.parallel import in_parallel
 from bbpipe.repository.wal.expiry import SeriesArchive
 
 
@@ -67,6 +68,10 @@ def choose_expired(catalog: Catalog, retention: Retention) -> dict[Member, str |
     for member in left_alone:
         hold(_guessed_parents(catalog, member, series.values()), "an unfinished or unreadable backup may build on it")
 
+    if going := [member for member, reason in reasons.items() if not reason]:
+        for member, lock in zip(going, in_parallel(going[0].backup.store, _lock_on, going), strict=True):
+            reasons[member] = lock and f"the store holds it under {lock}"
+
     staying = [member for member, reason in reasons.items() if reason]
     while staying:
         needed = [parent for parent in catalog.possible_parents(staying.pop()) if not reasons[parent]]
@@ -91,6 +96,17 @@ def _reason_to_leave_alone(catalog: Catalog, member: Member) -> str | None:
     if flaw := catalog.flaw(member):
         return f"it is damaged, or its chain is: {flaw}"
     return None if member.system_id else "its cluster cannot be told without reading all of it"
+
+
+def _lock_on(member: Member) -> str | None:
+    backup = member.backup
+    return next(filter(None, map(backup.store.lock_on, _own_names(backup))), None)
+
+
+def _own_names(backup: Backup) -> list[bytes]:
+    """The backup's files in its top folder, in the order in which they are removed."""
+    parts = sorted(filter(PART_NAME.fullmatch, backup.items), reverse=True) if not backup.is_plain else []
+    return [*parts, *(name for name in (ENCRYPTED_MANIFEST_NAME, MANIFEST_NAME) if name in backup.items)]
 
 
 def _surest(members: list[Member], has_wal: Callable[[Member], bool]) -> list[Member]:
@@ -126,11 +142,13 @@ def remove_backup(backup: Backup) -> None:
     A marker is written first, so that an interrupted removal leaves nothing that looks finished.
     """
     store = backup.store
+    # A claim stays only where the store refuses deletes for a time. While it still does, nothing is to be marked.
+    if CLAIM_NAME in backup.items:
+        store.remove([CLAIM_NAME])
     store.put(EXPIRED_NAME, b"")
     if not backup.archives and backup.manifest and os.path.isdir(store.location):
         _remove_plain(backup)
-    parts = sorted(filter(PART_NAME.fullmatch, backup.items), reverse=True) if not backup.is_plain else []
-    store.remove([*parts, *(backup.items.keys() & {MANIFEST_NAME}), EXPIRED_NAME])
+    store.remove([*_own_names(backup), EXPIRED_NAME])
     store.remove_if_empty()
 
 

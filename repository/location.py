@@ -21,7 +21,9 @@ class Scheme:
     """A kind of remote store."""
 
     name: str
-    """The store's locations start with this name and "://". A job's section of this name, if any, has its settings."""
+    """The store's locations start with this name and "://"."""
+    section: str
+    """The job's section that has its settings."""
     title: str
     """The store's name in messages."""
     layout: str
@@ -35,10 +37,11 @@ class Scheme:
 
 
 SCHEMES = [
-    Scheme("s3", "S3", "bucket/prefix", "bbpipe.repository.stores.s3"),
+    Scheme("s3", "s3", "S3", "bucket/prefix", "bbpipe.repository.stores.s3"),
+    Scheme("az", "azure", "Azure", "container/prefix", "bbpipe.repository.stores.azure"),
 ]
 
-_MISTYPED_URL = re.compile(r"(s3a|gs|az|https?|file):/", re.IGNORECASE)
+_MISTYPED_URL = re.compile(r"(s3a|gs|azure|abfss?|wasbs?|https?|file):/", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -81,7 +84,12 @@ class Location:
             from bbpipe.repository.stores.folder import Folder
 
             return Folder(self.text)
-        store: Store = importlib.import_module(self.scheme.module).open_store(self.text, settings)
+        try:
+            module = importlib.import_module(self.scheme.module)
+        except ModuleNotFoundError as error:
+            hint = f'install bbpipe with the extra for it, as in `pip install ".[{self.scheme.section}]"`'
+            raise UsageError(f"{self.scheme.title} needs the Python package {error.name}", hint) from None
+        store: Store = module.open_store(self.text, settings)
         return store
 
 
@@ -97,7 +105,8 @@ def absolute_location(text: str) -> str:
             return _remote_location(text, scheme)
     if "://" in text:
         name = text.partition("://")[0]
-        raise UsageError(f"{name}:// locations are not supported", f"give a path, or {remote_examples()}")
+        other = "Google Cloud Storage is reached as s3://, with s3.endpoint" if name.lower() == "gs" else None
+        raise UsageError(f"{name}:// locations are not supported", other or f"give a path, or {remote_examples()}")
     if _MISTYPED_URL.match(text):
         raise UsageError(f"{text} looks like a mistyped URL", f"give {remote_examples()}, or ./{text} for a local path")
     if text in ("", STDIO):

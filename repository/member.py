@@ -19,7 +19,7 @@ from bbpipe.pipeline.errors import BbpipeError, os_problem
 from bbpipe.repository.backup import Backup
 from bbpipe.repository.completeness import altered_parts, missing_data
 from bbpipe.repository.listing import Listing, read_summary
-from bbpipe.repository.record import BackupRecord, ParentLink
+from bbpipe.repository.record import BackupRecord, LastCheckpoint, ParentLink
 from bbpipe.repository.stores.base import AbsentError
 
 UNCHECKED = "it has no record that its blocks and its parent were checked; pg_basebackup and earlier bbpipes keep none"
@@ -95,6 +95,12 @@ class Member:
             return self.record.doubt
         return UNCHECKED if self.parent else None
 
+    @property
+    def last_checkpoint(self) -> LastCheckpoint | None:
+        if self.record and self.record.last_checkpoint:
+            return self.record.last_checkpoint
+        return LastCheckpoint.of(control) if (control := self.backup.control) else None
+
     @cached_property
     def has_wal(self) -> bool:
         """Whether the backup is seen to hold the WAL that a server needs to start on it."""
@@ -169,7 +175,15 @@ def record_of_copy(
     )
     doubt = next((member.doubt for member in chain if member.doubt), None)
     parent = None if is_restored else record.parent
-    return replace(record, doubt=doubt, parent=parent, has_wal=has_wal, is_restored=is_restored)
+    return replace(
+        record,
+        doubt=doubt,
+        parent=parent,
+        has_wal=has_wal,
+        is_restored=is_restored,
+        last_checkpoint=LastCheckpoint.of(control),
+        encrypted=None,
+    )
 
 
 def _missing_or_resized(backup: Backup, listing: Listing) -> str | None:

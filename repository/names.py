@@ -14,12 +14,15 @@ UNFINISHED_MANIFEST_NAME = MANIFEST_NAME + UNFINISHED
 """The manifest of a backup that is not committed. It is empty if the run failed before its manifest came."""
 WAL_ARCHIVE_NAME = "bbpipe-wal"
 """The folder of a place that holds its archived WAL."""
-ARCHIVE_NAME = re.compile(rb"(base|pg_wal|\d+)\.tar(\.\w+){0,2}")
-"""Matches the name of an archive, finished or not, and of any of its numbered objects."""
+AGE = b".age"
+ENCRYPTED_MANIFEST_NAME = MANIFEST_NAME + AGE
+"""An encrypted backup's whole manifest. The one under the usual name has no checksums, and no table of ranges."""
+_CONTENT_NAME = re.compile(rb"(base|pg_wal|\d+)\.tar(\.\w+)?(\.age)?(\.\w+)?|backup_manifest\.age")
 EXPIRED_NAME = b"expired" + UNFINISHED
 """The file that marks a backup as being removed."""
 PART_NAME = re.compile(
-    rb"(?P<archive>(?P<stem>base|pg_wal|[1-9]\d{0,9})\.tar(?P<suffix>\.gz|\.lz4|\.zst)?)(?:\.(?P<number>\d{6}))?"
+    rb"(?P<archive>(?P<stem>base|pg_wal|[1-9]\d{0,9})\.tar(?P<suffix>\.gz|\.lz4|\.zst)?(?P<age>\.age)?)"
+    rb"(?:\.(?P<number>\d{6}))?"
 )
 
 
@@ -43,3 +46,19 @@ def part_name(name: bytes, number: int) -> bytes:
     The first has the file's own name, so an archive that fits in one object is a standard archive.
     """
     return b"%b.%06d" % (name, number) if number else name
+
+
+def decrypted_name(name: bytes) -> bytes | None:
+    """The name that an encrypted object of a backup would have in plain text, or None for any other name."""
+    is_encrypted = name == ENCRYPTED_MANIFEST_NAME or ((match := PART_NAME.fullmatch(name)) and match["age"])
+    return name.replace(AGE, b"") if is_encrypted else None
+
+
+def is_backup_content(name: bytes) -> bool:
+    """Whether it names an archive, one of its numbered objects or an encrypted manifest, finished or not."""
+    return bool(_CONTENT_NAME.fullmatch(name.removesuffix(UNFINISHED)))
+
+
+def is_short_lived(name: bytes) -> bool:
+    """Whether a file is soon removed again. A cheaper storage class would charge for weeks of it."""
+    return name.endswith((UNFINISHED, b".partial"))

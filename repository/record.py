@@ -15,8 +15,10 @@ from typing import IO
 import msgspec
 
 from bbpipe.pgformats.checksums import digest_of
+from bbpipe.pgformats.control import ControlFile
 from bbpipe.pgformats.errors import FormatError
 from bbpipe.pgformats.lsn import WalPoint
+from bbpipe.pgformats.wal_events import Checkpoint
 
 MAX_PARTS = 10_000
 """The most archives whose sizes are recorded. The limit keeps the entry small enough for a manifest's readers."""
@@ -84,6 +86,24 @@ class ParentLink(msgspec.Struct, frozen=True):
     end: WalPoint | None = None
 
 
+class LastCheckpoint(msgspec.Struct, frozen=True, array_like=True):
+    """What the backup's pg_control says of its server, for a reader who cannot decrypt that file."""
+
+    checkpoint: Checkpoint | None
+    is_in_recovery: bool
+
+    @classmethod
+    def of(cls, control: ControlFile) -> "LastCheckpoint":
+        return cls(control.checkpoint, control.is_in_recovery)
+
+
+class Encrypted(msgspec.Struct, frozen=True):
+    token: str
+    """What the label of each of this copy's objects names as its owner."""
+    recipients: tuple[str, ...]
+    """The first letters of each."""
+
+
 class BackupRecord(msgspec.Struct, frozen=True, kw_only=True):
     id: str
     """The backup's identity, which every copy of it shares."""
@@ -111,6 +131,9 @@ class BackupRecord(msgspec.Struct, frozen=True, kw_only=True):
     parts: dict[str, int] = {}
     """The stored size of each archive, its numbered objects taken together."""
     witness: Witness = Witness()
+    last_checkpoint: LastCheckpoint | None = None
+    encrypted: Encrypted | None = None
+    """It is set only in the readable manifest of an encrypted backup."""
 
     @property
     def order_seconds(self) -> float:

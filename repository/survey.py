@@ -1,41 +1,21 @@
 """Finds the backups in a folder or prefix, with as many requests in flight as suits its store."""
 
 import os
-from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Container
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import TypeVar
 
 from bbpipe.pipeline.errors import BbpipeError, Problem
 from bbpipe.repository.backup import Backup
+from bbpipe.repository.encryption.keyring import NO_KEYS, Keyring
 from bbpipe.repository.names import WAL_ARCHIVE_NAME
 from bbpipe.repository.stores.base import AbsentError, ClosedError, Store
+from bbpipe.repository.stores.parallel import in_parallel
 
 MAX_DEPTH = 3
 """How many folders down a place is searched for backups."""
 MAX_NEIGHBOURS = 1000
 """To learn its place in the order, a new backup looks at no more than this many neighbours, the last by name."""
-
-Given = TypeVar("Given")
-Result = TypeVar("Result")
-
-
-def in_parallel(
-    store: Store, work: Callable[[Given], Result], items: Sequence[Given], threads: int | None = None
-) -> list[Result]:
-    """Apply `work` to each item. No thread is left when this returns, so a planner may call it before the fork."""
-    threads = threads or store.parallel_requests
-    if min(threads, len(items)) <= 1:
-        return list(map(work, items))
-    pool = ThreadPoolExecutor(threads, "request")
-    try:
-        results = list(pool.map(work, items))
-    except BaseException:
-        pool.shutdown(wait=False, cancel_futures=True)
-        raise
-    pool.shutdown()
-    return results
 
 
 @dataclass
@@ -47,19 +27,21 @@ class Survey:
     """The folders that hold a WAL archive."""
 
 
-def survey(place: Store, depth: int) -> Survey:
-    """Look for backups down to `depth` folders below `place`."""
-    if backup := Backup.find(place):
+def survey(place: Store, depth: int, keyring: Keyring = NO_KEYS, skipped: Container[str] = ()) -> Survey:
+    """Look for backups down to `depth` folders below `place`, except at the `skipped` locations."""
+    if backup := Backup.find(place, keyring):
         return Survey([backup])
     found = Survey()
     backups, problems, links = found.backups, found.problems, place.linked_folders()
 
     def look(folder: Store) -> list[Store]:
         """Note the backup in `folder`, or else return the subfolders that are to be searched next."""
+        if folder.location in skipped:
+            return []
         try:
             if _is_wal_archive(folder):
                 found.wal_places.append(folder.parent())
-            elif backup := Backup.find(folder):
+            elif backup := Backup.find(folder, keyring):
                 backups.append(backup)
             elif depth and not folder.is_link:
                 links.extend(folder.linked_folders())

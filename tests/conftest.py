@@ -15,10 +15,12 @@ from bbpipe.pipeline.context import Context
 from bbpipe.pipeline.errors import Cancelled
 from bbpipe.pipeline.meters import Meter
 from harness.account import scratch_dir
+from harness.age import AgeKey
+from harness.azure import azure_server, find_azurite
 from harness.cluster import Cluster
 from harness.command import PRELOAD_VARIABLE
 from harness.postgres import find_postgres, forget_callers_servers
-from harness.s3 import find_weed, s3_server
+from harness.s3 import find_minio, find_weed, minio_server, s3_server
 
 MARKERS = [
     "root: needs root",
@@ -60,6 +62,7 @@ def pytest_sessionfinish():
 
 
 def pytest_addoption(parser):
+    parser.addoption("--using", metavar="FIXTURE", help="run only the tests that use this fixture, such as s3")
     parser.addoption("--group", action="append", default=[], help="also run this group of on_demand tests")
 
 
@@ -79,6 +82,8 @@ def pytest_collection_modifyitems(config, items):
     groups, later_cases = config.getoption("group"), Counter()
 
     def is_wanted(item):
+        if (fixture := config.getoption("using")) and fixture not in item.fixturenames:
+            return False
         if not all(mark.args[0] in groups for mark in item.iter_markers("on_demand")):
             return False
         if "rest" in groups or not item.get_closest_marker("sampled"):
@@ -144,12 +149,49 @@ def primary(postgres):
 
 
 @pytest.fixture(scope="session")
-def s3():
-    """A real S3 server with an empty bucket. `s3.place()` gives a new prefix, and `s3.env` the way in."""
-    if not find_weed():
-        pytest.skip("needs SeaweedFS, which tools/test installs where micromamba or conda exists")
-    with s3_server() as server:
+def s3(request):
+    """A real S3 server with an empty bucket. `s3.place()` gives a new prefix, and `s3.env` the way in.
+
+    It is SeaweedFS, or MinIO with BBPIPE_TEST_S3=minio.
+    """
+    return request.getfixturevalue(os.environ.get("BBPIPE_TEST_S3", "seaweedfs"))
+
+
+def served(find, serve, name):
+    if not find():
+        pytest.skip(f"needs {name}, which tools/test installs where micromamba or conda exists")
+    with serve() as server:
         yield server
+
+
+@pytest.fixture(scope="session")
+def seaweedfs():
+    yield from served(find_weed, s3_server, "SeaweedFS")
+
+
+@pytest.fixture(scope="session")
+def minio():
+    yield from served(find_minio, minio_server, "MinIO")
+
+
+@pytest.fixture(scope="session")
+def az():
+    """Azurite with an empty container, to be used as `s3` is."""
+    yield from served(find_azurite, azure_server, "Azurite")
+
+
+@pytest.fixture(scope="session")
+def keys():
+    """Three unrelated age keys."""
+    if not shutil.which("age-keygen"):
+        pytest.skip("needs age")
+    with scratch_dir() as home:
+        yield [AgeKey.generate(home / f"key{number}.txt") for number in range(3)]
+
+
+@pytest.fixture(scope="session")
+def key(keys):
+    return keys[0]
 
 
 @pytest.fixture

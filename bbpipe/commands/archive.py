@@ -18,10 +18,11 @@ from bbpipe.pipeline import outlet
 from bbpipe.pipeline.errors import BbpipeError, Problem, RunError, TransientError, UsageError, as_expected
 from bbpipe.plan.compression import archive_method
 from bbpipe.plan.endpoint import endpoint_of
+from bbpipe.plan.intake import archive_to_write
+from bbpipe.plan.keys import keyring_of
 from bbpipe.plan.settle import slot_problems
 from bbpipe.plan.stores import store_at
 from bbpipe.repository.location import Location
-from bbpipe.repository.wal.archive import WalArchive
 from bbpipe.stages.server.commands import identify
 from bbpipe.stages.server.connection import Connection
 from bbpipe.stages.server.errors import UNDEFINED_FILE, ServerError
@@ -59,6 +60,7 @@ class ArchiveService:
         self._job = job
         self._slot = slot
         self._place = store_at(place, job)
+        self._keyring = keyring_of(job, reads=False)
         self._endpoint = endpoint_of(job.source)
         self._method = archive_method(job.archive.compression)
         self._display = Display(verbose=False)
@@ -93,7 +95,8 @@ class ArchiveService:
         """Stream from one server, across its timelines. Return only when the service is to stop."""
         server = identify(connection)
         segment_bytes = parse_segment_size(connection.show("wal_segment_size"))
-        archive = WalArchive(self._place, server.system_id)
+        archive = archive_to_write(self._place, server.system_id, self._keyring)
+        archive.require_writable()
         history = store_histories(connection, archive, self._method, server.timeline)
         hold_slot(connection, self._slot)
         position: WalPoint | None = choose_start(connection, archive, history, server.lsn, segment_bytes)

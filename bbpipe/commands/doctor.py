@@ -12,7 +12,7 @@ from bbpipe.commands.checkup.host import check_host
 from bbpipe.commands.running import print_json, print_table, values_of
 from bbpipe.config import Job
 from bbpipe.config.load import convert_job, merged, server_source_type
-from bbpipe.pipeline.errors import EXIT_FAILED, RunError
+from bbpipe.pipeline.errors import EXIT_FAILED, RunError, UsageError
 from bbpipe.repository.location import Location, absolute_location
 
 
@@ -23,8 +23,11 @@ def main(options: argparse.Namespace) -> int:
     findings = list(check_host(path if path and Location(path).is_local else os.getcwd(), job.io))
     if options.dsn is not None or ("source" in values and job.source.type in ("replication", "sql")):
         findings += _check_server(job, options.dsn)
-    if options.dsn is not None or options.place or ("source" in values and job.source.type != "backup"):
+    has_server = options.dsn is not None or ("source" in values and job.source.type != "backup")
+    if has_server or (options.place and not job.encryption.identity):
         findings += _check_archive(job, options.dsn, options.place)
+    if options.identity or (options.place and job.encryption.identity):
+        findings += _check_identity(job, options.place)
     if options.write_config:
         findings.append(_write_config(options.write_config, job, options.dsn, path))
     is_fit = all(finding.status != "problem" for finding in findings)
@@ -57,6 +60,16 @@ def _check_archive(job: Job, dsn: str | None, place: str | None) -> Iterator[Fin
 
     endpoint = endpoint_of(job.source if dsn is None else replace(job.source, dsn=dsn))
     return check_archive(endpoint, job, absolute_location(place) if place else None)
+
+
+def _check_identity(job: Job, place: str | None) -> Iterator[Finding]:
+    from bbpipe.commands.checkup.identity import check_identity
+    from bbpipe.plan.keys import keyring_of
+    from bbpipe.plan.stores import store_at
+
+    if not place:
+        raise UsageError("an identity is tried against a place", "name that with --place")
+    return check_identity(store_at(absolute_location(place), job), keyring_of(job, reads=True))
 
 
 def _write_config(file_path: str, job: Job, dsn: str | None, place: str) -> Finding:

@@ -22,7 +22,7 @@ from bbpipe.repository.catalog import Catalog
 from bbpipe.repository.expiry import Retention, choose_expired, remove_backup
 from bbpipe.repository.location import absolute_location
 from bbpipe.repository.member import Member
-from bbpipe.repository.stores.base import Store
+from bbpipe.repository.stores.base import LockedError, Store
 from bbpipe.repository.wal.archive import WalArchive
 from bbpipe.repository.wal.expiry import UnusedWal
 from bbpipe.repository.wal.index import Index
@@ -142,6 +142,8 @@ def _remove(catalog: Catalog, reasons: dict[Member, str | None]) -> list[Problem
             try:
                 remove_backup(member.backup)
                 continue
+            except LockedError:
+                reasons[member] = "the store does not let it be removed yet"
             except (BbpipeError, OSError) as error:
                 cause = os_failure("remove", member.location, error) if isinstance(error, OSError) else error
                 errors.append(Problem(cause.message, cause.hint))

@@ -3,7 +3,7 @@
 import argparse
 from collections.abc import Callable
 
-from bbpipe.commands.running import AddParser, add_config_options, add_run_options, job_of, run_job
+from bbpipe.commands.running import AddParser, add_config_options, add_key_options, add_run_options, job_of, run_job
 from bbpipe.config.load import Values
 from bbpipe.pipeline.errors import UsageError
 from bbpipe.repository.location import remote_examples
@@ -21,7 +21,7 @@ def add_commands(add_parser: AddParser) -> None:
         parser.set_defaults(only_runs_job=True)
         return parser
 
-    add("run", "run the job in a config file", lambda options: {})
+    add_key_options(add("run", "run the job in a config file", lambda options: {}), writes=True, reads=True)
 
     clone = add("clone", "copy a running server into a data directory", _clone)
     clone.add_argument("dsn", metavar="DSN", help=_DSN_HELP)
@@ -48,6 +48,13 @@ def add_commands(add_parser: AddParser) -> None:
     backup.add_argument("--compress", metavar="METHOD[:LEVEL]", help="lz4, zstd or gzip")
     backup.add_argument("--incremental-from", metavar="LOCATION", help='a backup, its manifest, or "latest"')
     _add_ways_to_read(backup)
+    add_key_options(backup, writes=True)
+
+    copy = add("copy", "copy what a second place lacks of a place's backups and WAL, or copy one backup", _copy)
+    copy.add_argument("source", metavar="FROM", help=f"a place or a backup: a folder, {remote_examples()}")
+    copy.add_argument("location", metavar="TO", help="the second place, or where the one backup goes")
+    copy.add_argument("--compress", metavar="METHOD[:LEVEL]", help="lz4, zstd, gzip or none")
+    add_key_options(copy, writes=True, reads=True)
 
     restore = add("restore", "restore a backup or a chain into a data directory", _restore)
     _add_backup_options(restore)
@@ -121,6 +128,7 @@ def _add_tablespace_option(parser: argparse.ArgumentParser) -> None:
 def _add_backup_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("locations", metavar="LOCATION", nargs="+", help=_BACKUPS_HELP)
     parser.add_argument("--at", metavar="TIME", help="take the latest backup that started before this time")
+    add_key_options(parser, reads=True)
 
 
 def _given(**values: object) -> Values:
@@ -174,6 +182,13 @@ def _refresh(options: argparse.Namespace) -> Values:
 def _backup(options: argparse.Namespace) -> Values:
     return {
         "source": {**_server(options), **_given(incremental_from=options.incremental_from)},
+        "target": {"type": "tar", "path": options.location, **_given(compression=options.compress)},
+    }
+
+
+def _copy(options: argparse.Namespace) -> Values:
+    return {
+        "source": {"type": "backup", "path": [options.source]},
         "target": {"type": "tar", "path": options.location, **_given(compression=options.compress)},
     }
 

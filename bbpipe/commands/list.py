@@ -9,6 +9,7 @@ from bbpipe.display.base import Display
 from bbpipe.pgformats.lsn import format_lsn
 from bbpipe.pipeline.errors import BbpipeError, Worded
 from bbpipe.pipeline.quantities import format_bytes
+from bbpipe.plan.keys import keyring_of
 from bbpipe.plan.stores import store_at
 from bbpipe.repository.catalog import Catalog, format_time
 from bbpipe.repository.location import absolute_location
@@ -35,6 +36,9 @@ class Listed(Worded, frozen=True, kw_only=True):
     id: str | None = None
     system_id: str | None = None
     """The system identifier is given as text, since many JSON readers would round so large a number."""
+    encrypted: bool = False
+    recipients: tuple[str, ...] = ()
+    """The first letters of each."""
 
     @property
     def state(self) -> str:
@@ -46,8 +50,11 @@ class Listed(Worded, frozen=True, kw_only=True):
 
 
 def main(options: argparse.Namespace) -> int:
-    place = store_at(absolute_location(options.location), store_settings_of(options))
-    catalog = Catalog.of(place)
+    job = store_settings_of(options)
+    place, keyring = store_at(absolute_location(options.location), job), keyring_of(job, reads=True)
+    if options.identity:
+        keyring.identities()
+    catalog = Catalog.of(place, keyring=keyring)
     members = catalog.members
     archives = list(describe_archives(catalog)) if options.wal or not options.json else []
     if [member.location for member in members] == [place.location] and members[0].parent:
@@ -77,7 +84,7 @@ def _print_backups(rows: list[Listed], place: str) -> None:
             row.label or "",
             row.time,
             format_bytes(row.bytes),
-            row.format,
+            f"{row.format}+age" if row.encrypted else row.format,
             row.start_lsn or "",
             row.end_lsn or "",
             short(row.parent or "(not found)") if row.incremental else "",
@@ -110,4 +117,6 @@ def _describe(member: Member, catalog: Catalog) -> Listed:
         doubt=member.doubt,
         id=member.id,
         system_id=str(member.system_id) if member.system_id else None,
+        encrypted=backup.is_encrypted,
+        recipients=member.record.encrypted.recipients if member.record and member.record.encrypted else (),
     )

@@ -8,7 +8,7 @@ from bbpipe.commands.running import print_table, print_text
 from bbpipe.display.base import printable
 from bbpipe.pgformats.lsn import format_lsn
 from bbpipe.pgformats.wal_events import MICROSECONDS, format_moment
-from bbpipe.pipeline.errors import DamageError, Worded
+from bbpipe.pipeline.errors import DamageError, IdentityError, Worded
 from bbpipe.repository.catalog import Catalog
 from bbpipe.repository.member import Member
 from bbpipe.repository.stores.base import AbsentError, ClosedError
@@ -52,7 +52,7 @@ def describe_archives(catalog: Catalog) -> Iterator[ListedArchive]:
     for index, backups in indexes_in(catalog):
         try:
             yield _describe(index, backups)
-        except (DamageError, ClosedError, AbsentError) as error:
+        except (DamageError, ClosedError, AbsentError, IdentityError) as error:
             archive = index.archive
             yield ListedArchive(
                 location=archive.store.location, system_id=str(archive.system_id), problem=error.message

@@ -6,7 +6,7 @@ from typing import Any, get_args
 
 import msgspec
 
-from bbpipe.config import Job
+from bbpipe.config import Encryption, Job
 from bbpipe.config.load import Values, convert_job, merged, read_config, server_source_type, with_settings
 from bbpipe.display import Style, open_display
 from bbpipe.display.base import printable
@@ -14,9 +14,9 @@ from bbpipe.pipeline.errors import BbpipeError, UsageError
 from bbpipe.pipeline.messages import Failure
 from bbpipe.repository.location import Location
 from bbpipe.runner.client import Observer
+from bbpipe.runner.dispatch import carry_out
 from bbpipe.runner.events import Event
 from bbpipe.runner.report import Report
-from bbpipe.runner.retry import follow
 
 AddParser = Callable[..., argparse.ArgumentParser]
 
@@ -38,6 +38,23 @@ def add_setting_options(parser: argparse.ArgumentParser, *, required: bool) -> N
     )
 
 
+def add_key_options(parser: argparse.ArgumentParser, *, writes: bool = False, reads: bool = False) -> None:
+    group = parser.add_argument_group("encryption")
+    if writes:
+        group.add_argument(
+            "--encrypt-to",
+            dest="recipients",
+            metavar="RECIPIENT",
+            action="append",
+            help="an age public key; repeatable",
+        )
+        group.add_argument(
+            "--allow-plain", action="store_const", const=True, help="write plain text even beside what is encrypted"
+        )
+    if reads:
+        group.add_argument("--identity", metavar="FILE", action="append", help="a file of age private keys; repeatable")
+
+
 def add_run_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--dry-run", action="store_true", help="check, show the plan, and change nothing")
     parser.add_argument("--progress", choices=get_args(Style), default="auto", help="how to show it, on stderr")
@@ -49,7 +66,8 @@ def values_of(options: argparse.Namespace, given: Values | None = None) -> Value
     values = read_config(options.config) if options.config else {}
     if given and "source" in given:
         given = merged({"source": {"type": server_source_type(values)}}, given)
-    return with_settings(merged(values, given or {}), options.set)
+    keys = {name: value for name in Encryption.__struct_fields__ if (value := getattr(options, name, None))}
+    return with_settings(merged(values, {**(given or {}), **({"encryption": keys} if keys else {})}), options.set)
 
 
 def job_of(options: argparse.Namespace, given: Values | None = None) -> Job:
@@ -72,7 +90,7 @@ def run_job(job: Job, options: argparse.Namespace, also: Observer = lambda event
         also(event)
 
     try:
-        report = follow(job, observe, dry_run=options.dry_run, forward_signals=True)
+        report = carry_out(job, observe, dry_run=options.dry_run, forward_signals=True)
     finally:
         display.close()
     display.show_report(report)

@@ -3,7 +3,7 @@
 import argparse
 import importlib
 
-from bbpipe.commands.running import AddParser, add_config_options, add_run_options
+from bbpipe.commands.running import AddParser, add_config_options, add_key_options, add_run_options
 from bbpipe.repository.location import remote_examples
 
 
@@ -18,10 +18,12 @@ def add_commands(add_parser: AddParser) -> None:
     archive.add_argument("dsn", metavar="DSN", help="a libpq connection string or URI, which may name several hosts")
     archive.add_argument("location", metavar="PLACE", help=f"a folder or {remote_examples()}")
     archive.add_argument("--slot", metavar="NAME", help="the replication slot; it is created if the server lacks it")
+    add_key_options(archive, writes=True)
 
     listing = add("list", "show the backups in a place, and what its WAL archive can recover")
     listing.add_argument("location", metavar="LOCATION", help=f"a folder or {remote_examples()}")
     listing.add_argument("--wal", action="store_true", help="show only the WAL archive; --json then gives that")
+    add_key_options(listing, reads=True)
 
     expire = add("expire", "remove old backups, and the archived WAL that only they could use")
     expire.add_argument("location", metavar="LOCATION", help=f"a folder or {remote_examples()}")
@@ -33,11 +35,12 @@ def add_commands(add_parser: AddParser) -> None:
     discard.add_argument("directory", metavar="LOCATION", help="the target of a run that failed or was killed")
     discard.add_argument("--dsn", metavar="DSN", help="the source, to drop the replication slot that the run made")
 
-    doctor = add("doctor", "check this host, and a server if one is given")
+    doctor = add("doctor", "check this host, a server if one is given, and an identity against a place")
     doctor.add_argument("--path", metavar="DIR", help="where copies will go; the default is the config's target")
     doctor.add_argument("--dsn", metavar="DSN", help="the server; the default is the config's source")
-    doctor.add_argument("--place", metavar="PLACE", help="where the server archives; by default, as its command says")
+    doctor.add_argument("--place", metavar="PLACE", help="the backups and WAL; by default, where the server archives")
     doctor.add_argument("--write-config", metavar="FILE", help="write a config for backups on this host; a new file")
+    add_key_options(doctor, reads=True)
 
     diagnose = add("diagnose", "measure the server, the network and the disk apart", needs_config=True)
     diagnose.add_argument("--seconds", type=float, default=10, metavar="N", help="the most for each step (10)")
@@ -45,3 +48,4 @@ def add_commands(add_parser: AddParser) -> None:
     profile = add("profile", "run a job with py-spy on every stage", needs_config=True)
     profile.add_argument("--out", metavar="DIR", required=True, help="an empty or absent directory for the results")
     add_run_options(profile)
+    add_key_options(profile, writes=True, reads=True)

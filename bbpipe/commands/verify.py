@@ -9,15 +9,16 @@ from msgspec.structs import replace
 from bbpipe.commands.running import print_json, run_job
 from bbpipe.config import Job
 from bbpipe.display import open_display
-from bbpipe.pipeline.errors import EXIT_DAMAGED, EXIT_SIGNAL_BASE, Problem, UsageError
+from bbpipe.pipeline.errors import EXIT_DAMAGED, EXIT_NO_IDENTITY, EXIT_SIGNAL_BASE, Problem, UsageError
 from bbpipe.pipeline.messages import Notice
+from bbpipe.plan.keys import keyring_of
 from bbpipe.plan.stores import store_at
 from bbpipe.repository.backup import Backup
 from bbpipe.repository.catalog import Catalog
 from bbpipe.repository.location import Location
 from bbpipe.repository.wal.check import ArchiveCheck
 from bbpipe.repository.wal.windows import indexes_in
-from bbpipe.runner.report import Report
+from bbpipe.runner.report import Report, joined_reports
 
 MAX_LISTED_PROBLEMS = 100
 
@@ -36,7 +37,7 @@ def verify(job: Job, options: argparse.Namespace) -> int:
     else:
         if not (options.no_wal_archive or options.dry_run):
             reports += _check_archives(catalog, job, options)
-    report = _together(reports)
+    report = joined_reports(reports)
     if options.json:
         print_json(report)
     return report.exit_code
@@ -48,7 +49,10 @@ def _catalog_of_place(job: Job, *, needs_backups: bool) -> Catalog | None:
         return None
     if not (place := store_at(location.text, job)).exists() or (not needs_backups and Backup.find(place)):
         return None
-    catalog = Catalog.of(place)
+    catalog = Catalog.of(place, keyring=keyring_of(job, reads=True))
+    if any(member.backup.is_encrypted for member in catalog.members):
+        # The runs that follow inherit them, which matters if they come through a pipe.
+        catalog.keyring.identities()
     return catalog if catalog.wal_places or needs_backups else None
 
 
@@ -70,30 +74,13 @@ def _check_archives(catalog: Catalog, job: Job, options: argparse.Namespace) -> 
         if len(errors) > MAX_LISTED_PROBLEMS:
             errors[-1] = Problem(f"and there is more wrong with {archive.store.location}", "take a new backup")
         errors = list(dict.fromkeys(errors))
+        code = EXIT_DAMAGED if errors else EXIT_NO_IDENTITY if check.unopened else 0
+        errors += check.unopened
         for level, problems in (("warning", check.warnings), ("error", errors)):
             for problem in problems:
                 display.show_problem(level, problem)
         if not errors:
             display.observe(Notice("notice", f"{check.segments:,} archived segments verified"))
-        code = EXIT_DAMAGED if errors else 0
         yield Report(
             ok=not errors, exit_code=code, verified_segments=check.segments, warnings=check.warnings, errors=errors
         )
-
-
-def _together(reports: list[Report]) -> Report:
-    """The last chain's report, with the sums and the problems of all."""
-    last = next(each for each in reversed(reports) if each.verified_segments is None)
-    segments = [each.verified_segments for each in reports if each.verified_segments is not None]
-    return replace(
-        last,
-        ok=all(each.ok for each in reports),
-        exit_code=max(each.exit_code for each in reports),
-        seconds=round(sum(each.seconds for each in reports), 3),
-        bytes=sum(each.bytes for each in reports),
-        received_bytes=sum(each.received_bytes for each in reports),
-        verified_files=sum(each.verified_files for each in reports),
-        verified_segments=sum(segments) if segments else None,
-        warnings=[problem for each in reports for problem in each.warnings],
-        errors=[problem for each in reports for problem in each.errors],
-    )

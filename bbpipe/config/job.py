@@ -119,10 +119,32 @@ class S3(Section, frozen=True, kw_only=True):
     region: str | None = None
     encryption: Literal["AES256", "aws:kms", "aws:kms:dsse"] | None = None
     kms_key: str | None = None
+    storage_class: str | None = None
+    ca_file: str | None = None
+    profiles: dict[str, str] = {}
+    """For a bucket that needs other keys or another endpoint than the rest, its profile in the AWS config files."""
     max_parts: Annotated[int, Meta(ge=1, le=1_000_000)] = 10_000
     max_object_size: Size = 5 << 40
     timeout_seconds: Annotated[float, Meta(ge=0.1, le=3600)] = 30
     retry_seconds: Seconds = 300
+
+
+class Azure(Section, frozen=True, kw_only=True):
+    account: str | None = None
+    endpoint: str | None = None
+    sas_file: str | None = None
+    tier: Literal["Hot", "Cool", "Cold"] | None = None
+    ca_file: str | None = None
+    max_blocks: Annotated[int, Meta(ge=1, le=50_000)] = 50_000
+    timeout_seconds: Annotated[float, Meta(ge=0.1, le=3600)] = 30
+    retry_seconds: Seconds = 300
+
+
+class Encryption(Section, frozen=True, kw_only=True):
+    recipients: list[str] = []
+    identity: list[str] = []
+    """The paths of identity files."""
+    allow_plain: bool = False
 
 
 class Archiving(Section, frozen=True, kw_only=True):
@@ -140,3 +162,5 @@ class Job(Section, frozen=True):
     io: Io = field(default_factory=Io)
     s3: S3 = field(default_factory=S3)
     archive: Archiving = field(default_factory=Archiving)
+    azure: Azure = field(default_factory=Azure)
+    encryption: Encryption = field(default_factory=Encryption)

@@ -67,6 +67,8 @@ def summary(report: Report) -> list[str]:
     sync = f", of which the final sync took {format_seconds(report.sync_seconds)}" if report.sync_seconds else ""
     rate = format_rate(report.bytes / max(report.seconds, 1e-3))
     details = []
+    if report.copied_backups is not None:
+        details.append(f"{len(report.copied_backups):,} backup(s) and {report.copied_wal_files:,} WAL file(s) copied")
     if report.parent:
         details.append(f"incremental from {report.parent}")
     if report.connections is None:

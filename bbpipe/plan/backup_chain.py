@@ -47,7 +47,7 @@ def _find_last(
     job, goal = plan.job, Goal.of(plan.job.target)
     foreign = ForeignTarget(plan)
     if may_choose and (goal or job.target.recovery) and not Backup.find(store):
-        catalog = Catalog.of(store)
+        catalog = Catalog.of(store, keyring=plan.keyring)
         if goal:
             for problem in (*catalog.unseen, *catalog.clock_problems()):
                 plan.warn(problem.message, problem.hint)
@@ -67,9 +67,9 @@ def _find_last(
 
 def _find(plan: Plan, store: Store, before_seconds: float | None) -> tuple[Member, Catalog | None]:
     """Return the backup that a location stands for, and the catalog if the location is a place of many backups."""
-    backup = Backup.find(store)
+    backup = Backup.find(store, plan.keyring)
     if backup is None or before_seconds is not None:
-        catalog = Catalog.of(store)
+        catalog = Catalog.of(store, keyring=plan.keyring)
         return _latest_in(plan, catalog, store, before_seconds), None if backup else catalog
     if not backup.is_finished:
         raise RunError(

@@ -18,6 +18,7 @@ from bbpipe.pipeline.host.limits import Limits
 from bbpipe.pipeline.messages import Notice
 from bbpipe.pipeline.quantities import MIB
 from bbpipe.pipeline.stage import Graph, Undo
+from bbpipe.repository.encryption.keyring import NO_KEYS, Keyring
 from bbpipe.sizing.tuning import ARCHIVE_LANE_BYTES, LANE_BYTES, Tuning
 from bbpipe.stages.chain import Chain
 from bbpipe.stages.records import Owner
@@ -30,6 +31,7 @@ class Plan:
     job: Job
     """The job after `settle`, which has filled in `wal.method`, `source.mptcp` and {time}."""
     tuning: Tuning
+    keyring: Keyring = NO_KEYS
     graph: Graph = field(default_factory=Graph)
     choices: list[str] = field(default_factory=list)
     """What was chosen and why, for --dry-run."""
@@ -78,6 +80,8 @@ class Flow:
     streams_wal: bool = False
     parent_start: WalPoint | None = None
     """For an incremental backup, the point in the WAL at which its parent started."""
+    largest_object_bytes: int | None = None
+    """It is set if the source gives whole objects that are encrypted already, and must be stored just as they are."""
 
 
 @dataclass(frozen=True, kw_only=True)

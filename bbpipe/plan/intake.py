@@ -1,11 +1,20 @@
-"""Sets up the intake of a WAL archive by a job's settings."""
+"""Sets up a WAL archive and its intake by a job's settings."""
 
 import os
 
 from bbpipe.config import Job
 from bbpipe.plan.compression import archive_method
+from bbpipe.repository.encryption.keyring import Keyring
+from bbpipe.repository.encryption.place import PlainTextGuard
+from bbpipe.repository.stores.base import Store
 from bbpipe.repository.wal.archive import WalArchive
 from bbpipe.repository.wal.intake import WalIntake, parallel_segments
+
+
+def archive_to_write(place: Store, system_id: int, keyring: Keyring) -> WalArchive:
+    if keyring.allows_plain:
+        return WalArchive(place, system_id, keyring)
+    return WalArchive(place, system_id, keyring, PlainTextGuard(place).check)
 
 
 def open_intake(archive: WalArchive, job: Job, segment_bytes: int) -> WalIntake:

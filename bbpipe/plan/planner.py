@@ -8,6 +8,7 @@ from bbpipe.pipeline.errors import encodable
 from bbpipe.pipeline.host.limits import format_cpu_list
 from bbpipe.pipeline.quantities import format_bytes
 from bbpipe.plan.base import Plan, TargetPlan, source_kind
+from bbpipe.plan.keys import keyring_of
 from bbpipe.plan.settle import settle
 from bbpipe.plan.tune import tune
 from bbpipe.plan.workdir import open_workdir
@@ -20,7 +21,7 @@ _TARGET_MODULES = {"server": "blackhole", "server-blackhole": "blackhole"}
 def make_plan(job: Job) -> Plan:
     path, job = job.target.path, settle(job, time.time())
     source = source_kind(job.source.type)
-    plan = Plan(job, tune(job))
+    plan = Plan(job, tune(job), keyring_of(job, reads=job.source.type == "backup"))
     plan.series = encodable(absolute_location(path)) if "{time}" in path else None
     target_name = _TARGET_MODULES.get(job.target.type, job.target.type)
     target: TargetPlan = importlib.import_module(f"bbpipe.plan.targets.{target_name}").plan_target(plan)

@@ -42,6 +42,7 @@ _ONLY_FOR_TARGETS = {
 }
 _RECOVERY_POINTS = ("time", "lsn", "name", "xid", "latest")
 _ON_SERVER = ("server", "server-blackhole")
+_ENCRYPTED_OR_EMPTY = ("tar", "blackhole", "server-blackhole")
 
 
 def local_paths(job: Job) -> list[str]:
@@ -114,7 +115,9 @@ def _contradictions(job: Job) -> Iterator[Problem]:
     if target.type in _ONLY_FOR_TARGETS["target.path"] and target.handler == "server" and not target.path:
         yield Problem("target.path is missing", "say where the copy is to go")
     if target.type == "directory" and not Location(target.path).is_local:
-        yield Problem("a directory target must be a local path", 'for S3 or stdout, set target.type = "tar"')
+        yield Problem(
+            "a directory target must be a local path", 'for a remote store or stdout, set target.type = "tar"'
+        )
     for path in [*target.tablespaces.values(), wal.dir, source.pgdata]:
         if path and (scheme := Location(path).scheme):
             hint = f"tablespaces, wal.dir and source.pgdata cannot be in {scheme.title}"
@@ -140,6 +143,13 @@ def _contradictions(job: Job) -> Iterator[Problem]:
         yield Problem("the server and the client cannot both compress", "leave out one compression setting")
     if source.full_after_days is not None and source.incremental_from != "latest":
         yield Problem("source.full_after_days needs a series of backups", 'set source.incremental_from = "latest"')
+    if job.encryption.recipients and not (
+        job.encryption.allow_plain or source.type == "backup" or target.type in _ENCRYPTED_OR_EMPTY
+    ):
+        yield Problem(
+            f'a target of type "{target.type}" cannot be encrypted',
+            "back up to a tar target; if plain text is meant, set encryption.allow_plain",
+        )
     yield from _in_place_contradictions(job)
     yield from _recovery_contradictions(job)
     for old in target.tablespaces:

@@ -3,7 +3,7 @@
 import msgspec
 
 from bbpipe.pgformats.recovery import RecoveryReport
-from bbpipe.pipeline.errors import Problem
+from bbpipe.pipeline.errors import EXIT_DAMAGED, EXIT_NO_IDENTITY, Problem
 from bbpipe.pipeline.meters import RingSample, StageSample
 
 
@@ -49,6 +49,9 @@ class Report(msgspec.Struct, frozen=True, kw_only=True):
     verified_files: int = 0
     verified_segments: int | None = None
     """How many segments of a place's WAL archive `bbpipe verify` has read."""
+    copied_backups: list[str] | None = None
+    """For the copy of a place, where each backup that was missing has gone."""
+    copied_wal_files: int | None = None
     kept_files: int = 0
     """How many files were already there, from an earlier attempt or in a directory that was changed in place."""
     attempts: int = 1
@@ -79,3 +82,24 @@ class Report(msgspec.Struct, frozen=True, kw_only=True):
     """The planner's choices, with their reasons."""
     warnings: list[Problem] = []
     errors: list[Problem] = []
+
+
+def joined_reports(reports: list[Report]) -> Report:
+    """One report for several runs: that of the last job, with the sums and the problems of all."""
+    last = next(each for each in reversed(reports) if each.verified_segments is None)
+    segments = [each.verified_segments for each in reports if each.verified_segments is not None]
+    codes = {each.exit_code for each in reports}
+    if EXIT_DAMAGED in codes:
+        codes.discard(EXIT_NO_IDENTITY)
+    return msgspec.structs.replace(
+        last,
+        ok=all(each.ok for each in reports),
+        exit_code=max(codes),
+        seconds=round(sum(each.seconds for each in reports), 3),
+        bytes=sum(each.bytes for each in reports),
+        received_bytes=sum(each.received_bytes for each in reports),
+        verified_files=sum(each.verified_files for each in reports),
+        verified_segments=sum(segments) if segments else None,
+        warnings=[problem for each in reports for problem in each.warnings],
+        errors=[problem for each in reports for problem in each.errors],
+    )

@@ -4,7 +4,7 @@ import argparse
 from typing import Any, NoReturn
 
 from bbpipe import __version__
-from bbpipe.commands.running import add_setting_options
+from bbpipe.commands.running import add_key_options, add_setting_options
 from bbpipe.pipeline.errors import UsageError
 from bbpipe.repository.location import remote_examples
 
@@ -38,6 +38,8 @@ def make_parser() -> argparse.ArgumentParser:
     for each in (push, fetch):
         each.add_argument("place", metavar="PLACE", help=f"a folder or {remote_examples()}")
         add_setting_options(each, required=False)
+    add_key_options(push, writes=True)
+    add_key_options(fetch, reads=True)
     push.add_argument("path", metavar="PATH", help="the file to archive: %%p")
     fetch.add_argument("name", metavar="NAME", help="the file to fetch: %%f")
     fetch.add_argument("path", metavar="PATH", help="where to put it: %%p")

@@ -5,13 +5,16 @@ import os
 import threading
 import time
 from dataclasses import dataclass, field
+from typing import TypeVar
 
 import msgspec
 from msgspec.structs import replace
 
 from bbpipe.commands.running import store_settings_of
-from bbpipe.config import Job
+from bbpipe.config import S3, Azure, Job
 from bbpipe.pipeline.errors import UsageError, as_expected
+from bbpipe.plan.intake import archive_to_write
+from bbpipe.plan.keys import forget_keyrings, keyring_of
 from bbpipe.plan.stores import store_at
 from bbpipe.repository.location import Location, absolute_location
 from bbpipe.repository.wal.archive import WalArchive
@@ -26,6 +29,8 @@ IDLE_SECONDS, ARCHIVER_IDLE_SECONDS = 30, 600
 """How long a session waits for the next call. That of a running server's archiver holds no files, and waits longer."""
 STANDBY_PATIENCE_SECONDS = 5
 """A standby does not stream while it waits for the store."""
+
+Settings = TypeVar("Settings", S3, Azure)
 
 
 @dataclass
@@ -68,7 +73,7 @@ class Sessions:
             options = self._parser.parse_args(arguments)
             _make_absolute(options, working_directory)
             directory = CallersDirectory.around(options.path, working_directory)
-            job = store_settings_of(options)
+            job = _with_absolute_paths(store_settings_of(options), working_directory)
             is_strict = is_strict or job.archive.strict
             if options.action == "fetch" and directory.is_standby and not is_strict:
                 job = _with_little_patience(job)
@@ -112,11 +117,21 @@ class Sessions:
             if key in self._sessions and self._sessions[key].has_failed:
                 self._sessions.pop(key).handler.close()
             if key not in self._sessions:
-                archive = WalArchive(store_at(options.place, job), system_id)
-                handler = Pusher(archive, job) if options.action == "push" else Fetcher(archive, job, directory)
+                handler = _new_handler(options, job, directory, system_id)
                 self._sessions[key] = _Session(handler, directory, postmaster)
             self._sessions[key].used = time.monotonic()
             return self._sessions[key]
+
+
+def _new_handler(
+    options: argparse.Namespace, job: Job, directory: CallersDirectory, system_id: int
+) -> Pusher | Fetcher:
+    place = store_at(options.place, job)
+    if options.action == "push":
+        return Pusher(archive_to_write(place, system_id, keyring_of(job, reads=False)), job)
+    # After a failure, the right identity may have been put into the same file.
+    forget_keyrings()
+    return Fetcher(WalArchive(place, system_id, keyring_of(job, reads=True)), job, directory)
 
 
 def _make_absolute(options: argparse.Namespace, working_directory: str) -> None:
@@ -131,10 +146,30 @@ def _make_absolute(options: argparse.Namespace, working_directory: str) -> None:
     options.config = options.config and os.path.join(working_directory, options.config)
 
 
+def _with_absolute_paths(job: Job, working_directory: str) -> Job:
+    def absolute(path: str) -> str:
+        return os.path.join(working_directory, os.path.expanduser(path))
+
+    s3, azure = job.s3, job.azure
+    return replace(
+        job,
+        encryption=replace(job.encryption, identity=list(map(absolute, job.encryption.identity))),
+        s3=replace(s3, ca_file=s3.ca_file and absolute(s3.ca_file)),
+        azure=replace(
+            azure,
+            ca_file=azure.ca_file and absolute(azure.ca_file),
+            sas_file=azure.sas_file and absolute(azure.sas_file),
+        ),
+    )
+
+
 def _with_little_patience(job: Job) -> Job:
-    retry_seconds = min(job.s3.retry_seconds, STANDBY_PATIENCE_SECONDS)
-    timeout_seconds = min(job.s3.timeout_seconds, STANDBY_PATIENCE_SECONDS)
-    return replace(job, s3=replace(job.s3, retry_seconds=retry_seconds, timeout_seconds=timeout_seconds))
+    def hurried(section: Settings) -> Settings:
+        retry_seconds = min(section.retry_seconds, STANDBY_PATIENCE_SECONDS)
+        timeout_seconds = min(section.timeout_seconds, STANDBY_PATIENCE_SECONDS)
+        return replace(section, retry_seconds=retry_seconds, timeout_seconds=timeout_seconds)
+
+    return replace(job, s3=hurried(job.s3), azure=hurried(job.azure))
 
 
 def _only_cluster(place: str, job: Job) -> int:

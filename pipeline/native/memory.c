@@ -65,7 +65,13 @@ PyObject *gather_pieces(Py_buffer *area, Py_ssize_t *used, PyObject *pieces, cop
     return rest ? rest : PyList_New(0);
 }
 
-static PyObject *gather(PyObject *module, PyObject *args)
+static uint32_t copy_into_cache(char *to, const char *from, size_t bytes, uint32_t state)
+{
+    memcpy(to, from, bytes);
+    return state;
+}
+
+static PyObject *gather_with(copier copy, PyObject *args)
 {
     Py_buffer area;
     Py_ssize_t used;
@@ -74,9 +80,19 @@ static PyObject *gather(PyObject *module, PyObject *args)
 
     if (!PyArg_ParseTuple(args, "w*nO!", &area, &used, &PyList_Type, &pieces))
         return NULL;
-    rest = gather_pieces(&area, &used, pieces, stream, &unused);
+    rest = gather_pieces(&area, &used, pieces, copy, &unused);
     PyBuffer_Release(&area);
     return rest ? Py_BuildValue("nN", used, rest) : NULL;
+}
+
+static PyObject *gather(PyObject *module, PyObject *args)
+{
+    return gather_with(stream, args);
+}
+
+static PyObject *gather_cached(PyObject *module, PyObject *args)
+{
+    return gather_with(copy_into_cache, args);
 }
 
 static PyObject *map_aligned(PyObject *module, PyObject *args)
@@ -98,6 +114,7 @@ static PyObject *map_aligned(PyObject *module, PyObject *args)
 
 static PyMethodDef functions[] = {
     {"gather", gather, METH_VARARGS, NULL},
+    {"gather_cached", gather_cached, METH_VARARGS, NULL},
     {"map_aligned", map_aligned, METH_VARARGS, NULL},
     {NULL, NULL, 0, NULL},
 };

@@ -1,1 +1,1 @@
-"""The stores that hold backups: local folders and S3 prefixes. `base.py` has the contract that they all keep."""
+"""The stores that hold backups: local folders, S3 and Azure. `base.py` has the contract that they all keep."""

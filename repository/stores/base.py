@@ -12,6 +12,7 @@ from bbpipe.pipeline.errors import RunError
 from bbpipe.pipeline.reads import Piece, ReadSettings, Unreadable
 from bbpipe.repository.names import CLAIM_NAME
 from bbpipe.repository.stores.outage import Patience
+from bbpipe.repository.stores.transfer import read_ranges
 
 
 class Item(msgspec.Struct, frozen=True):
@@ -27,6 +28,10 @@ class AbsentError(RunError):
 
 class ClosedError(RunError):
     """The file or folder is there but cannot be read: it is archived, or this user lacks permission."""
+
+
+class LockedError(RunError):
+    """The store does not let the file be removed yet."""
 
 
 Content = bytes | IO[bytes]
@@ -48,7 +53,7 @@ class Store(ABC):
     """Whether this is one of the stores that `linked_folders` gives."""
     claim_names: ClassVar[tuple[bytes, ...]] = (CLAIM_NAME,)
     """The names under which a claim may lie here. A new claim gets the first."""
-    parallel_requests: ClassVar[int] = 1
+    parallel_requests = 1
     """How many small requests are worth having in flight at once."""
 
     @abstractmethod
@@ -112,6 +117,10 @@ class Store(ABC):
         """Keep other runs from claiming or clearing this folder during the block, if the store has locks."""
         return nullcontext()
 
+    def lock_on(self, name: bytes) -> str | None:
+        """Say what keeps the file from being removed for now, as in "a legal hold", if the store shows that."""
+        return None
+
     def remove_if_empty(self) -> None:  # noqa: B027
         """Remove the folder itself, if nothing is in it. A prefix disappears by itself with its last object."""
 
@@ -140,10 +149,17 @@ class RemoteStore(Store):
     The parts of an upload can be neither seen nor read, and so are not durable, until `complete_upload` has returned.
     """
 
+    parallel_requests = 16
     patience: Patience
     """Repeats this store's requests during an outage."""
     give_up_seconds: float
     """The longest that one request can take, with all its repeats."""
+
+    def stream(
+        self, pieces: Iterator[Piece], settings: ReadSettings, context: Context
+    ) -> Iterator[memoryview | Unreadable]:
+        self.connect()
+        return read_ranges(self.read, pieces, settings.memory_bytes, self.parallel_requests, context)
 
     @abstractmethod
     def connect(self) -> None:

@@ -50,7 +50,9 @@ class Patience:
     Make it before the fork, so that all of a run's processes wait out one outage together, not one after another.
     """
 
-    def __init__(self, retry_seconds: float) -> None:
+    def __init__(self, retry_seconds: float, section: str) -> None:
+        """`section` is that of the config which sets the time."""
+        self._section = section
         self._retry_seconds = retry_seconds
         self._seen = _Seen.from_buffer(anonymous_shared_memory(ctypes.sizeof(_Seen)))
         self._telling = threading.Lock()
@@ -123,5 +125,5 @@ class Patience:
             return error
         return RunError(
             f"{error.message}; gave up after {time.monotonic() - failing_since:.0f} s",
-            "check the store and the network, then run again; s3.retry_seconds sets how long an outage may last",
+            f"check the store and the network, then run again; {self._section}.retry_seconds sets how long to wait",
         )

@@ -1,26 +1,22 @@
 """A prefix in an S3 bucket."""
 
-import os
 import posixpath
-from base64 import b64encode
-from collections import deque
-from collections.abc import Iterator, Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
-from hashlib import md5
+import time
+from collections.abc import Mapping, Sequence
 from typing import IO, Any, cast
 
 from bbpipe.pipeline import outlet
-from bbpipe.pipeline.context import Context
 from bbpipe.pipeline.errors import RunError, UsageError
 from bbpipe.pipeline.messages import Notice
-from bbpipe.pipeline.reads import SLICE_BYTES, Piece, ReadSettings, Unreadable
-from bbpipe.repository.names import ARCHIVE_NAME, CLAIM_NAME, UNFINISHED_MANIFEST_NAME
+from bbpipe.pipeline.reads import Piece
+from bbpipe.repository.names import CLAIM_NAME, UNFINISHED_MANIFEST_NAME, is_backup_content, is_short_lived
 from bbpipe.repository.stores.base import Content, Item, RemoteStore, Store, UploadLimits
-from bbpipe.repository.stores.s3_service import MAX_CONNECTIONS, S3Error, S3Settings, service_for
+from bbpipe.repository.stores.s3_service import S3Error, S3Settings, service_for
+from bbpipe.repository.stores.transfer import ViewStream, content_md5
 
 S3_SCHEME = "s3://"
 MIN_PART_BYTES = 5 << 20
-MIN_RANGE_BYTES, RANGE_BYTES = 1 << 20, 8 << 20
+_ARCHIVE_CLASSES = ("GLACIER", "DEEP_ARCHIVE")
 _PAGE_MARKERS = {
     "list_objects_v2": ("ContinuationToken",),
     "list_multipart_uploads": ("KeyMarker", "UploadIdMarker"),
@@ -28,7 +24,15 @@ _PAGE_MARKERS = {
 
 
 def open_store(location: str, settings: Mapping[str, Any]) -> "Prefix":
-    s3 = S3Settings(**settings)
+    own = dict(settings)
+    profile = own.pop("profiles").get(location.removeprefix(S3_SCHEME).partition("/")[0])
+    own["storage_class"] = (own["storage_class"] or "").strip().upper() or None
+    s3 = S3Settings(**own, profile=profile)
+    if s3.storage_class in _ARCHIVE_CLASSES:
+        raise UsageError(
+            f"objects in {s3.storage_class} cannot be read, as the next backup or push must",
+            'set s3.storage_class = "GLACIER_IR", and let a lifecycle rule archive the old ones',
+        )
     # Some stores read a//b as a/b, some as a place of its own, and some refuse it. So such a location is accepted only
     # if keys already lie under it: they show that it is a place of its own, and they must stay within reach.
     if (odd := _through_last_odd_part(location)) and not Prefix(odd, s3).holds_keys():
@@ -57,8 +61,6 @@ class Prefix(RemoteStore):
 
     # A claim that the first release has left lies under the name of the unfinished manifest.
     claim_names = (CLAIM_NAME, UNFINISHED_MANIFEST_NAME)
-    parallel_requests = 16
-    _sends_md5 = False
 
     def __init__(self, location: str, settings: S3Settings) -> None:
         self.location = location
@@ -123,11 +125,11 @@ class Prefix(RemoteStore):
         return data
 
     def put(self, name: bytes, content: Content) -> None:
-        self._send("put_object", name, content, **self._encryption)
+        self._send("put_object", name, content, **self._for_new_object(name))
 
     def put_if_absent(self, name: bytes, content: Content) -> bool:
         try:
-            self._send("put_object", name, content, IfNoneMatch="*", **self._encryption)
+            self._send("put_object", name, content, IfNoneMatch="*", **self._for_new_object(name))
         except S3Error as error:
             if error.code in ("PreconditionFailed", "ConditionalRequestConflict"):
                 return False
@@ -147,10 +149,10 @@ class Prefix(RemoteStore):
         return UploadLimits(min_part_bytes=MIN_PART_BYTES, max_parts=max_parts, max_object_bytes=max_bytes)
 
     def start_upload(self, name: bytes) -> str:
-        return str(self._call("create_multipart_upload", name, **self._encryption)["UploadId"])
+        return str(self._call("create_multipart_upload", name, **self._for_new_object(name))["UploadId"])
 
     def put_part(self, name: bytes, upload_id: str, number: int, content: bytes | memoryview) -> str:
-        body = cast(IO[bytes], _ViewStream(memoryview(content)))
+        body = cast(IO[bytes], ViewStream(memoryview(content)))
         return str(self._send("upload_part", name, body, UploadId=upload_id, PartNumber=number)["ETag"])
 
     def complete_upload(self, name: bytes, upload_id: str, receipts: Sequence[str], size: int) -> None:
@@ -169,7 +171,7 @@ class Prefix(RemoteStore):
 
     def abort_uploads(self) -> None:
         for name, upload_id in self._uploads():
-            if ARCHIVE_NAME.fullmatch(name.encode()):
+            if is_backup_content(name.encode()):
                 self.abort_upload(name.encode(), upload_id)
 
     def abort_upload(self, name: bytes, upload_id: str) -> None:
@@ -183,34 +185,18 @@ class Prefix(RemoteStore):
         for name in names:
             self._delete("delete_object", name)
 
-    def stream(
-        self, pieces: Iterator[Piece], settings: ReadSettings, context: Context
-    ) -> Iterator[memoryview | Unreadable]:
-        # A store limits each connection, so with little memory the ranges shrink before they become fewer.
-        range_bytes = RANGE_BYTES
-        while range_bytes > MIN_RANGE_BYTES and settings.memory_bytes // range_bytes <= self.parallel_requests:
-            range_bytes //= 2
-        depth = min(MAX_CONNECTIONS, max(2, settings.memory_bytes // range_bytes - 1))
-        self.connect()
-        pool = ThreadPoolExecutor(depth, "download")
-        flying: deque[Future[bytes]] = deque()
-
-        def oldest() -> Iterator[memoryview]:
-            with context.timed(context.starved):
-                view = memoryview(context.result_of(flying.popleft()))
-            return (view[start : start + SLICE_BYTES] for start in range(0, len(view), SLICE_BYTES))
-
-        for piece in pieces:
-            end = piece.offset + piece.length
-            # A range that straddles two of the store's own chunks makes it read both.
-            for block in range(piece.offset - piece.offset % range_bytes, end, range_bytes):
-                start = max(block, piece.offset)
-                flying.append(pool.submit(self.read, Piece(piece.name, start, min(block + range_bytes, end) - start)))
-                if len(flying) > depth:
-                    yield from oldest()
-        while flying:
-            yield from oldest()
-        pool.shutdown()
+    def lock_on(self, name: bytes) -> str | None:
+        """A delete would succeed all the same, but only hide the object, which is still paid for."""
+        try:
+            head = self._call("head_object", name)
+        except S3Error as error:
+            if not error.is_not_found:
+                raise
+            return None
+        if head.get("ObjectLockLegalHoldStatus") == "ON":
+            return "a legal hold"
+        until = head.get("ObjectLockRetainUntilDate")
+        return f"Object Lock until {until:%Y-%m-%dT%H:%M:%SZ}" if until and until.timestamp() > time.time() else None
 
     def _call(self, operation: str, name: bytes | None = None, **arguments: Any) -> Any:
         """Make one request, and repeat it during an outage. The body of the answer comes as bytes."""
@@ -234,20 +220,23 @@ class Prefix(RemoteStore):
         A bucket with Object Lock requires the content's MD5. That is slow to compute, so it is sent only once the store
         has asked for it.
         """
-        if not self._sends_md5:
+        if not self._service.sends_md5:
             try:
                 return self._call(operation, name, Body=body, **arguments)
             except S3Error as error:
-                if "Content-MD5" not in error.message:
+                if "content-md5" not in error.message.lower():
                     raise
-                self._sends_md5 = True
-        return self._call(operation, name, ContentMD5=_content_md5(body), Body=body, **arguments)
+                self._service.sends_md5 = True
+        return self._call(operation, name, ContentMD5=content_md5(body), Body=body, **arguments)
 
-    @property
-    def _encryption(self) -> dict[str, str]:
-        """The arguments that ask the store to encrypt a new object, as the job's settings say."""
-        settings = {"ServerSideEncryption": self._settings.encryption, "SSEKMSKeyId": self._settings.kms_key}
-        return {name: value for name, value in settings.items() if value}
+    def _for_new_object(self, name: bytes) -> dict[str, str]:
+        """The arguments that say how the store is to encrypt and keep it."""
+        arguments = {
+            "ServerSideEncryption": self._settings.encryption,
+            "SSEKMSKeyId": self._settings.kms_key,
+            "StorageClass": None if is_short_lived(name) else self._settings.storage_class,
+        }
+        return {key: value for key, value in arguments.items() if value}
 
     def _stored_size(self, name: bytes) -> int:
         try:
@@ -317,37 +306,6 @@ class Prefix(RemoteStore):
         return pages
 
 
-class _ViewStream:
-    """Lets the client hash and send memory that it would not take as it is, without a copy."""
-
-    def __init__(self, view: memoryview) -> None:
-        self._view = view
-        self._position = 0
-
-    def read(self, size: int = -1) -> memoryview:
-        piece = self._view[self._position :][: None if size < 0 else size]
-        self._position += len(piece)
-        return piece
-
-    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        self._position = offset + {os.SEEK_SET: 0, os.SEEK_CUR: self._position, os.SEEK_END: len(self._view)}[whence]
-        return self._position
-
-    def tell(self) -> int:
-        return self._position
-
-
 def _is_archived(listed: dict[str, Any]) -> bool:
     is_brought_back = "RestoreExpiryDate" in listed.get("RestoreStatus", {})
-    return listed.get("StorageClass") in ("GLACIER", "DEEP_ARCHIVE") and not is_brought_back
-
-
-def _content_md5(body: Content) -> str:
-    digest = md5(usedforsecurity=False)
-    if isinstance(body, bytes):
-        digest.update(body)
-    else:
-        body.seek(0)
-        while data := body.read(RANGE_BYTES):
-            digest.update(data)
-    return b64encode(digest.digest()).decode()
+    return listed.get("StorageClass") in _ARCHIVE_CLASSES and not is_brought_back

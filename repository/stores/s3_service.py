@@ -18,13 +18,14 @@ from urllib3.exceptions import HTTPError
 from bbpipe.pipeline.errors import RunError, UsageError
 from bbpipe.repository.stores.base import AbsentError, ClosedError
 from bbpipe.repository.stores.outage import Patience, Result, Unavailable
-
-MAX_CONNECTIONS = 64
+from bbpipe.repository.stores.tls import network_hint, trusted_by
+from bbpipe.repository.stores.transfer import MAX_CONNECTIONS
 
 _NETWORK_HINT = "check the location, s3.endpoint and the network"
 _KEYS_HINT = "check AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY or AWS_PROFILE, and the bucket's policy"
 _HINTS = {
     "InvalidObjectState": "restore the backup's objects from the archive storage class first",
+    "InvalidStorageClass": "set s3.storage_class to one that this store has",
     "RequestTimeTooSkewed": "set this host's clock",
     "NoSuchBucket": "check the bucket's name and s3.endpoint, or create the bucket",
     **dict.fromkeys(["AccessDenied", "InvalidAccessKeyId", "SignatureDoesNotMatch", "ExpiredToken"], _KEYS_HINT),
@@ -33,6 +34,9 @@ _HINTS = {
         "set s3.max_parts, s3.max_object_size and s3.encryption to what this store allows",
     ),
 }
+# The answer to HEAD has no body, and so only its status for a code.
+_EXPIRED_CODES = {"ExpiredToken", "TokenRefreshRequired", "400"}
+_WITHDRAWN_CODES = {"InvalidAccessKeyId", "InvalidToken", "InvalidTokenId", "SignatureDoesNotMatch", "403"}
 _PASSING_STATUSES = {408, 429, 500, 502, 503, 504}
 _PASSING_CODES = {
     "IncompleteBody",
@@ -61,6 +65,9 @@ class S3Settings(msgspec.Struct, frozen=True, kw_only=True):
     region: str | None
     encryption: str | None
     kms_key: str | None
+    storage_class: str | None
+    ca_file: str | None
+    profile: str | None
     max_parts: int
     max_object_size: int
     timeout_seconds: float
@@ -96,8 +103,10 @@ class Service:
     """What all the prefixes of a run share. Any thread may use it, and so may a forked process."""
 
     def __init__(self, settings: S3Settings) -> None:
-        self.patience = Patience(settings.retry_seconds)
+        self.patience = Patience(settings.retry_seconds, "s3")
         self.lists_restore_status = True
+        self.sends_md5 = False
+        self._has_worked = False
         self._settings = settings
         self._session: Any = None
         """It holds the description of the service, which is slow to load, so a forked process uses it again."""
@@ -109,21 +118,48 @@ class Service:
 
         Raises S3Error if the store refuses the request, and a plain RunError if the outage lasts too long.
         """
-        client = self.client()
 
         def once() -> Result:
-            with _translated(what):
-                return make(client)
+            client = self.client()
+            try:
+                with _translated(what, has_worked=self._has_worked):
+                    result = make(client)
+            except S3Error as error:
+                if self._has_worked and self._may_get_new_keys(client, error.code):
+                    raise Unavailable(error, has_answered=True) from None
+                raise
+            self._has_worked = True
+            return result
 
         return self.patience.repeat(once)
 
     def client(self) -> Any:
         """Return this process's client. Each has its own, since a connection must not be shared across a fork."""
-        with self._making_client, _translated("cannot set up the S3 client"):
+        with self._making_client, _translated("cannot set up the S3 client", has_worked=self._has_worked):
             if os.getpid() not in self._clients:
-                self._session = self._session or botocore.session.get_session()
+                self._session = self._session or botocore.session.Session(profile=self._settings.profile)
                 self._clients[os.getpid()] = _new_client(self._session, self._settings)
             return self._clients[os.getpid()]
+
+    def _may_get_new_keys(self, client: Any, code: str) -> bool:
+        """After keys that did work were refused, look for new ones, and say whether to make the request again.
+
+        The client renews keys whose end it knows. This is for those that some other program replaces in a file.
+        """
+        if code not in _EXPIRED_CODES | _WITHDRAWN_CODES:
+            return False
+        with self._making_client, _translated("cannot renew the keys for S3", has_worked=True):
+            if self._clients[os.getpid()] is not client:
+                return True
+            old, session = self._session.get_credentials(), botocore.session.Session(profile=self._settings.profile)
+            if old.method == "env":
+                return False
+            session.register_component("data_loader", self._session.get_component("data_loader"))
+            if (new := session.get_credentials()) and new.get_frozen_credentials() != old.get_frozen_credentials():
+                self._session, self._clients[os.getpid()] = session, _new_client(session, self._settings)
+                return True
+            # Temporary keys are worth waiting for, since their successors may be only a moment late.
+            return bool(old.token) and code != "403"
 
 
 @cache
@@ -143,9 +179,16 @@ def _new_client(session: Any, settings: S3Settings) -> Any:
         request_checksum_calculation="when_required",
         response_checksum_validation="when_required",
     )
-    region = settings.region or os.environ.get("AWS_REGION")
+    endpoint, region = settings.endpoint, settings.region or os.environ.get("AWS_REGION")
+    if settings.profile:
+        # What the job and the environment say is meant for the other buckets.
+        profile = session.get_scoped_config()
+        endpoint, region = profile.get("endpoint_url"), profile.get("region")
+        config = config.merge(Config(ignore_configured_endpoint_urls=True))
     try:
-        client = session.create_client("s3", region, endpoint_url=settings.endpoint, config=config)
+        client = session.create_client(
+            "s3", region, endpoint_url=endpoint, verify=trusted_by(settings.ca_file, "s3"), config=config
+        )
     except ValueError:
         raise UsageError("the S3 endpoint is not a URL", 'write it as "https://s3.example.com:9000"') from None
     # Asking the store's leave to send each part would cost a round trip.
@@ -154,15 +197,24 @@ def _new_client(session: Any, settings: S3Settings) -> Any:
 
 
 @contextmanager
-def _translated(what: str) -> Iterator[None]:
+def _translated(what: str, *, has_worked: bool) -> Iterator[None]:
     try:
         yield
     except exceptions.ClientError as error:
         raise _refusal(what, error.response) from None
     except exceptions.NoCredentialsError:
         raise S3Error(f"{what}: no credentials were found", _KEYS_HINT) from None
+    except exceptions.ProfileNotFound as error:
+        raise UsageError(f"{what}: {error}", "check AWS_PROFILE and s3.profiles") from None
+    except (exceptions.CredentialRetrievalError, exceptions.PartialCredentialsError, RuntimeError) as error:
+        # A RuntimeError is how the client says that renewed keys have expired too.
+        if isinstance(error, RuntimeError) and "credentials" not in str(error):
+            raise
+        refusal = S3Error(f"{what}: {error}", "check what provides the keys")
+        raise (Unavailable(refusal, has_answered=True) if has_worked else refusal) from None
     except _BROKEN_CONNECTION as error:
-        raise Unavailable(S3Error(f"{what}: {error}", _NETWORK_HINT), has_answered=False) from None
+        hint = network_hint(error, "s3", _NETWORK_HINT)
+        raise Unavailable(S3Error(f"{what}: {error}", hint), has_answered=False) from None
     except ResponseParserError:
         raise Unavailable(S3Error(f"{what}: the answer is not S3's XML", _NETWORK_HINT), has_answered=False) from None
     except exceptions.BotoCoreError as error:

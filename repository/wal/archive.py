@@ -2,18 +2,28 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import TypeVar
 
 import msgspec
+from msgspec.structs import replace
 from xxhash import xxh3_128_hexdigest
 
+from bbpipe.pgformats.age.header import MAGIC, AgeHeader
+from bbpipe.pgformats.compression import compress_checked
 from bbpipe.pgformats.errors import FormatError
-from bbpipe.pgformats.wal import History, history_name
+from bbpipe.pgformats.frames import Method
+from bbpipe.pgformats.wal import History, history_name, segment_name
 from bbpipe.pgformats.wal_walk import Outline, Walk
-from bbpipe.pipeline.errors import DamageError
+from bbpipe.pipeline import outlet
+from bbpipe.pipeline.errors import DamageError, IdentityError
+from bbpipe.pipeline.messages import Notice
+from bbpipe.repository.encryption.keyring import NO_KEYS, Keyring
+from bbpipe.repository.encryption.label import read_header
 from bbpipe.repository.names import WAL_ARCHIVE_NAME
 from bbpipe.repository.stores.base import AbsentError, ClosedError, Item, Store
 from bbpipe.repository.survey import MAX_DEPTH
+from bbpipe.repository.wal.encrypted import check_encrypted, encrypt_object, history_text, readable_note
 from bbpipe.repository.wal.names import MARKS_FOLDER, SEGMENT, STORED_SEGMENT, folder_of
 from bbpipe.repository.wal.note import (
     USUAL_NOTE_BYTES,
@@ -45,29 +55,41 @@ class StoredSegment(msgspec.Struct, frozen=True):
         return float("inf") if self.length is None else self.length
 
 
+class StoredObject(msgspec.Struct, frozen=True):
+    data: bytes
+    note: Note
+    """That of an encrypted object is its readable one."""
+    header: AgeHeader | None
+
+
 class WalArchive:
     """Any thread may use it. What reads an object raises AbsentError if that is not there, or DamageError."""
 
-    def __init__(self, place: Store, system_id: int) -> None:
+    def __init__(
+        self, place: Store, system_id: int, keyring: Keyring = NO_KEYS, check_plain: Callable[[], None] = lambda: None
+    ) -> None:
+        """`check_plain` is called before anything is stored in plain text, and raises if that is not allowed."""
         self.place = place
+        self.keyring = keyring
+        self._check_plain = check_plain
         self.system_id = system_id
         self.store = place.child(WAL_ARCHIVE_NAME).child(str(system_id))
         self._made: set[str] = set()
         self._histories: dict[int, History] = {}
 
     @classmethod
-    def all_in(cls, place: Store) -> list["WalArchive"]:
+    def all_in(cls, place: Store, keyring: Keyring = NO_KEYS) -> list["WalArchive"]:
         names = _folder_names(place.child(WAL_ARCHIVE_NAME))
-        return [cls(place, int(name)) for name in names if name.isascii() and name.isdigit()]
+        return [cls(place, int(name), keyring) for name in names if name.isascii() and name.isdigit()]
 
     @classmethod
-    def nearest(cls, store: Store, system_id: int) -> "WalArchive | None":
+    def nearest(cls, store: Store, system_id: int, keyring: Keyring = NO_KEYS) -> "WalArchive | None":
         """The cluster's archive in `store`, or else in a place that holds `store`."""
         for _ in range(MAX_DEPTH + 1):
             # The keys, or this user, may be allowed no further up.
             with suppress(ClosedError):
                 if str(system_id) in _folder_names(store.child(WAL_ARCHIVE_NAME)):
-                    return cls(store, system_id)
+                    return cls(store, system_id, keyring)
             store = store.parent()
         return None
 
@@ -111,24 +133,63 @@ class WalArchive:
     def marked_segments(self) -> list[str]:
         return list(filter(SEGMENT.fullmatch, self.items_in(MARKS_FOLDER)))
 
+    def is_encrypted(self, name: str) -> bool:
+        return self._get(name, len(MAGIC)) == MAGIC
+
     def outline(self, name: str, stored_bytes: int | None = None) -> Outline:
-        """Read a segment's outline from its note. Given the object's size, this also sees whether it was cut."""
-        folder = self.store.child(folder_of(name))
-        start = folder.get(name.encode(), USUAL_NOTE_BYTES)
+        """Read a segment's outline from its note. Given the object's size, this also sees whether it was cut.
+
+        An encrypted segment that no identity opens is no error here. Its outline `is_locked`.
+        """
+        start = self._get(name, USUAL_NOTE_BYTES)
         with self.judging(name):
+            if start.startswith(MAGIC):
+                return self._encrypted_outline(name, read_header(partial(self._get, name), start), stored_bytes)
             if (count := measure_note(start)) > len(start):
-                start = folder.get(name.encode(), count)
-            note = self._own(decode_note(start), name)
-            if stored_bytes not in (None, count + note.frame_bytes):
-                raise FormatError(f"it has {stored_bytes} bytes, but was written with {count + note.frame_bytes}")
-        assert note.outline
-        return note.outline
+                start = self._get(name, count)
+            return self._outline_in(decode_note(start), name, count, stored_bytes)
+
+    def whole_outline(self, name: str) -> Outline:
+        """Read all of a segment for its outline, of which nothing is withheld. This raises IdentityError."""
+        outline = self.read(name)[0].outline
+        assert outline
+        if outline.has_unread_event:
+            # Its writer could not read the start of the record that crosses into it.
+            _, walk = self.walk(name)
+            with suppress(AbsentError):
+                before = self.whole_outline(segment_name(walk.first_timeline, outline.lsn - 1, outline.segment_bytes))
+                return walk.outline(before, is_foreign=outline.is_foreign)
+        return outline
+
+    def require_key(self, outline: Outline) -> None:
+        """Raise IdentityError unless that segment can be read."""
+        if outline.is_locked:
+            self.from_fullest(outline.name, self.whole_outline)
+
+    def read_stored(self, name: str) -> StoredObject:
+        """Read a whole object, and check it as far as that takes no identity."""
+        data = self._get(name)
+        with self.judging(name):
+            if not data.startswith(MAGIC):
+                return StoredObject(data, self._own(decode_object(data)[0], name), None)
+            header = read_header(lambda count: data[:count])
+            if note := readable_note(header):
+                check_encrypted(note, header, data)
+            else:
+                note, _ = self._decrypt(name, header, data)
+            return StoredObject(data, self._own(note, name), header)
 
     def read(self, name: str) -> tuple[Note, memoryview]:
-        """An object's note and its frame, which has been checked but not unpacked."""
-        data = self.store.child(folder_of(name)).get(name.encode())
+        """An object's note and its frame, which has been checked but not unpacked. This raises IdentityError."""
+        return self.opened(name, self._get(name))
+
+    def opened(self, name: str, data: bytes) -> tuple[Note, memoryview]:
+        """As `read`, for an object whose bytes are at hand."""
         with self.judging(name):
-            note, frame = decode_object(data)
+            if data.startswith(MAGIC):
+                note, frame = self._decrypt(name, read_header(lambda count: data[:count]), data)
+            else:
+                note, frame = decode_object(data)
             return self._own(note, name), frame
 
     def content(self, name: str) -> Iterator[bytes]:
@@ -154,7 +215,7 @@ class WalArchive:
             name = history_name(timeline)
             try:
                 with self.judging(name):
-                    content = b"".join(self.content(name)) if timeline > 1 else b""
+                    content = self._history_text(name) if timeline > 1 else b""
                     self._histories[timeline] = History.parse(timeline, content)
             except AbsentError:
                 return None
@@ -162,8 +223,6 @@ class WalArchive:
 
     def put(self, name: str, frame: bytes, size: int, outline: Outline | None, digest: str | None = None) -> bool:
         """Store an object unless its name is taken. Either way, the object of that name is durable on return."""
-        if outline and (outline.restore_points or outline.minimal_lsns):
-            self._put(MARKS_FOLDER, outline.name, b"")
         note = Note(
             name=name,
             system_id=self.system_id,
@@ -173,7 +232,24 @@ class WalArchive:
             outline=outline,
             digest=digest,
         )
-        return self._put(folder_of(name), name, encode_object(note, frame))
+        return self.put_noted(note, frame)
+
+    def put_noted(self, note: Note, frame: bytes | memoryview) -> bool:
+        if self.keyring.encrypts:
+            return self.put_stored(note, encrypt_object(note, frame, self.keyring))
+        self.require_writable()
+        return self.put_stored(note, encode_object(note, frame))
+
+    def require_writable(self) -> None:
+        """Raise if what is put here would be plain text, and must not be."""
+        if not self.keyring.encrypts:
+            self._check_plain()
+
+    def put_stored(self, note: Note, data: bytes) -> bool:
+        """Store the bytes of a whole object, as they are."""
+        if note.outline and note.outline.needs_mark:
+            self._put(MARKS_FOLDER, note.outline.name, b"")
+        return self._put(folder_of(note.name), note.name, data)
 
     def make_durable(self, name: str) -> None:
         """The process that stored an object may have been killed before its name was durable."""
@@ -192,6 +268,57 @@ class WalArchive:
             yield
         except FormatError as error:
             raise DamageError(f"{self.location_of(name)} is damaged: {error}", DAMAGE_HINT) from None
+
+    def _get(self, name: str, most_bytes: int | None = None) -> bytes:
+        return self.store.child(folder_of(name)).get(name.encode(), most_bytes)
+
+    def _outline_in(self, note: Note, name: str, start: int, stored_bytes: int | None) -> Outline:
+        """`start` is where in the object the bytes lie that the note counts."""
+        outline = self._own(note, name).outline
+        if stored_bytes not in (None, start + note.frame_bytes):
+            raise FormatError(f"it has {stored_bytes} bytes, but was written with {start + note.frame_bytes}")
+        assert outline
+        return outline
+
+    def _encrypted_outline(self, name: str, header: AgeHeader, stored_bytes: int | None) -> Outline:
+        if not (note := readable_note(header)):
+            return self.whole_outline(name)
+        outline = self._outline_in(note, name, header.length, stored_bytes)
+        try:
+            self.keyring.open(header, self.location_of(name))
+            is_whole = not (outline.restore_points or outline.new_tablespaces or outline.has_unread_event)
+            return outline if is_whole else self.whole_outline(name)
+        except IdentityError:
+            return replace(outline, is_locked=True)
+
+    def _decrypt(self, name: str, header: AgeHeader, data: bytes) -> tuple[Note, memoryview]:
+        # An object in another's place is damage, whoever can open it.
+        readable = (note := readable_note(header)) and self._own(note, name)
+        try:
+            payload = self.keyring.open(header, self.location_of(name))
+        except IdentityError:
+            if not (readable and readable.ancestry is not None and self.keyring.identities()):
+                raise
+            check_encrypted(readable, header, data)
+            return self._history_anew(readable)
+        plain = bytearray()
+        for chunk in payload.decrypted([memoryview(data)[header.length :]]):
+            plain += chunk
+        return decode_object(bytes(plain))
+
+    def _history_anew(self, readable: Note) -> tuple[Note, memoryview]:
+        """History files never expire, so they outlive the keys of their time."""
+        outlet.tell(Notice("notice", f"no identity opens {readable.name}, so it is made anew from its readable note"))
+        frame = compress_checked(Method("zstd", 1), text := history_text(readable.ancestry or {}))
+        digest = xxh3_128_hexdigest(frame)
+        note = replace(readable, size=len(text), frame_bytes=len(frame), frame_digest=digest, ancestry=None)
+        return note, memoryview(frame)
+
+    def _history_text(self, name: str) -> bytes:
+        stored = self.read_stored(name)
+        if stored.note.ancestry is not None:
+            return history_text(stored.note.ancestry)
+        return b"".join(self.content(name) if stored.header else unpacked(*decode_object(stored.data)))
 
     def _own(self, note: Note, name: str) -> Note:
         if note.system_id != self.system_id:

@@ -6,10 +6,10 @@ from itertools import islice
 
 from bbpipe.pgformats.wal import History, history_name
 from bbpipe.pgformats.wal_walk import Outline
-from bbpipe.pipeline.errors import DamageError, Problem
+from bbpipe.pipeline.errors import DamageError, IdentityError, Problem
 from bbpipe.repository.member import Member
 from bbpipe.repository.stores.base import AbsentError, ClosedError
-from bbpipe.repository.survey import in_parallel
+from bbpipe.repository.stores.parallel import in_parallel
 from bbpipe.repository.wal.archive import StoredSegment, WalArchive
 from bbpipe.repository.wal.index import Index
 from bbpipe.repository.wal.intake import parallel_segments
@@ -27,6 +27,8 @@ class ArchiveCheck:
     def __init__(self, archive: WalArchive, backups: Sequence[Member], threads: int | None) -> None:
         self.segments = 0
         self.warnings: list[Problem] = []
+        self.unopened: list[Problem] = []
+        """For the first object that no identity opens. The check goes on with the others."""
         self._index = Index(archive)
         self._backups = backups
         self._threads = threads
@@ -44,11 +46,15 @@ class ArchiveCheck:
                 self._warn_if_end_is_out_of_reach()
         except DamageError as error:
             yield from error.problems
+        except IdentityError as error:
+            self.unopened = self.unopened or error.problems
 
     def _damaged_histories(self) -> Iterator[Problem]:
+        archive = self._index.archive
         for name in filter(HISTORY.fullmatch, self._index.folder_names):
             try:
-                self._index.archive.history(timeline_of(name))
+                if archive.history(timeline_of(name)) and archive.keyring.identity_paths and timeline_of(name) > 1:
+                    archive.read(name)
             except DamageError as error:
                 yield from error.problems
 
@@ -78,13 +84,16 @@ class ArchiveCheck:
             return None
 
     def _read(self, stored: StoredSegment) -> Outline | Problem | None:
-        """None for one that an expiry, or a fuller state of it, has just removed."""
+        """None for one that an expiry, or a fuller state of it, has just removed, or that no identity opens."""
         try:
             return self._index.archive.walk(stored.name)[0]
         except AbsentError:
             return None
         except (DamageError, ClosedError) as error:
             return error.problems[0]
+        except IdentityError as error:
+            self.unopened = self.unopened or error.problems
+            return None
 
     def _gaps(self) -> Iterator[Problem]:
         """Segments are stored side by side, so a gap counts only if a second look, after the reading, finds it too."""

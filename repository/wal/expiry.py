@@ -1,15 +1,15 @@
 """What a WAL archive means for expiry: which backups a recovery window needs, and which WAL no backup can use."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 
 from bbpipe.pgformats.lsn import WalPoint
 from bbpipe.pipeline.errors import DamageError
 from bbpipe.pipeline.quantities import DAY_SECONDS
 from bbpipe.repository.member import Member
-from bbpipe.repository.stores.base import ClosedError
-from bbpipe.repository.survey import in_parallel
+from bbpipe.repository.stores.base import ClosedError, Item, LockedError
+from bbpipe.repository.stores.parallel import in_parallel
 from bbpipe.repository.wal.index import Index
 from bbpipe.repository.wal.names import BACKUP_HISTORY, MARKS_FOLDER, SEGMENT_FOLDER, STORED_SEGMENT, timeline_of
 from bbpipe.repository.wal.ownership import is_of_other_server
@@ -86,20 +86,38 @@ class UnusedWal:
         for folder in folders:
             items = index.archive.items_in(folder)
             names = [name for name, item in items.items() if self._is_unused(name, item.modified_seconds)]
+            names = self._unlocked(folder, names, items)
+            if not dry_run:
+                names = self._remove(folder, names)
             count += len({name[:24] for name in names if STORED_SEGMENT.fullmatch(name)})
             size += sum(items[name].size for name in names)
             gone |= set(points) & ({name[:24] for name in names} - {name[:24] for name in items.keys() - names})
-            if not dry_run:
-                self._remove(folder, names)
         if not dry_run:
             self._remove(MARKS_FOLDER, sorted(gone))
         return count, size
 
-    def _remove(self, folder: str, names: list[str]) -> None:
+    def _unlocked(self, folder: str, names: list[str], items: Mapping[str, Item]) -> list[str]:
+        """A lock lasts for a time from when its object was stored. So if the newest has none, no other is asked."""
         store = self._index.archive.store.child(folder)
-        in_parallel(store, lambda name: store.remove([name.encode()]), names)
-        if names:
+        if not (names and store.lock_on(max(names, key=lambda name: items[name].modified_seconds).encode())):
+            return names
+        locks = in_parallel(store, lambda name: store.lock_on(name.encode()), names)
+        return [name for name, lock in zip(names, locks, strict=True) if not lock]
+
+    def _remove(self, folder: str, names: list[str]) -> list[str]:
+        """Return the names that the store has let go."""
+        store = self._index.archive.store.child(folder)
+
+        def remove(name: str) -> str | None:
+            with suppress(LockedError):
+                store.remove([name.encode()])
+                return name
+            return None
+
+        removed = list(filter(None, in_parallel(store, remove, names)))
+        if removed:
             store.remove_if_empty()
+        return removed
 
     def _may_be_unused(self, folder: str) -> bool:
         return not self._is_usable(self._index.start_of(f"{folder}00000000"))

@@ -10,7 +10,7 @@ from bbpipe.pgformats.wal import NO_END, History, parse_segment_name, segment_na
 from bbpipe.pgformats.wal_walk import Outline
 from bbpipe.pipeline.errors import DamageError
 from bbpipe.repository.member import Member
-from bbpipe.repository.survey import in_parallel
+from bbpipe.repository.stores.parallel import in_parallel
 from bbpipe.repository.wal.archive import StoredSegment, WalArchive
 from bbpipe.repository.wal.names import HISTORY, SEGMENT_FOLDER, folder_of, timeline_of
 
@@ -34,7 +34,8 @@ class Index:
     @classmethod
     def for_backup(cls, member: Member) -> "Index | None":
         """That of the nearest archive of the backup's cluster, if there is one and it has a segment."""
-        archive = WalArchive.nearest(member.backup.store.parent(), member.system_id) if member.system_id else None
+        backup, system_id = member.backup, member.system_id
+        archive = WalArchive.nearest(backup.store.parent(), system_id, backup.keyring) if system_id else None
         return index if archive and (index := cls(archive)).segment_bytes else None
 
     @cached_property

@@ -22,8 +22,9 @@ from bbpipe.pipeline import outlet
 from bbpipe.pipeline.errors import DamageError, RunError
 from bbpipe.pipeline.messages import Notice
 from bbpipe.pipeline.quantities import MIB
-from bbpipe.repository.stores.base import AbsentError, ClosedError
+from bbpipe.repository.stores.base import AbsentError, ClosedError, LockedError
 from bbpipe.repository.wal.archive import StoredSegment, WalArchive
+from bbpipe.repository.wal.encrypted import history_text
 from bbpipe.repository.wal.names import unfinished_name
 
 SOURCE_HINT = "check the server's pg_wal with pg_waldump, and its disk; nothing was stored"
@@ -186,7 +187,7 @@ class WalIntake:
 
     def _require_same(self, walk: Walk, name: str) -> None:
         """The whole object is read, since the server may now drop the only other copy."""
-        note, _ = self._archive.read(name)
+        note = self._archive.read_stored(name).note
         if not (note.outline and walk.holds(note.outline)):
             raise _other_content(self._archive, name)
         self._archive.make_durable(name)
@@ -199,14 +200,17 @@ class WalIntake:
                 outlet.tell(
                     Notice("warning", f"earlier states of unfinished segments stay: {error.message}", error.hint)
                 )
-                self._can_remove = not isinstance(error, ClosedError)
+                self._can_remove = not isinstance(error, ClosedError | LockedError)
 
 
 def add_small_file(archive: WalArchive, method: Method, name: str, content: bytes) -> None:
     """Archive a timeline's or a backup's history file."""
     digest = xxh3_128_hexdigest(content)
     is_new = archive.put(name, compress_checked(method, content), len(content), None, digest)
-    if not is_new and archive.read(name)[0].digest != digest:
+    if is_new or (note := archive.read_stored(name).note).digest == digest:
+        return
+    # A server that was recovered without the key to a history file has the one that was made anew.
+    if note.ancestry is None or content != history_text(note.ancestry):
         raise _other_content(archive, name)
 
 

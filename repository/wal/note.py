@@ -20,7 +20,7 @@ _SKIPPABLE_MAGIC, _SKIPPABLE_HEADER_BYTES = 0x184D2A5C, 8
 _MAGIC = b"bbpipe-wal"
 
 
-class Note(msgspec.Struct, frozen=True, kw_only=True):
+class Note(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     name: str
     """The object's own name, by which one that was put in another's place is noticed."""
     system_id: int
@@ -31,9 +31,11 @@ class Note(msgspec.Struct, frozen=True, kw_only=True):
     """None for a file that is no segment."""
     digest: str | None = None
     """The digest of such a file's content."""
+    ancestry: dict[int, int] | None = None
+    """Only in the readable note of an encrypted history file: each earlier timeline, and the LSN at which it ends."""
 
 
-def encode_object(note: Note, frame: bytes) -> bytes:
+def encode_object(note: Note, frame: bytes | memoryview) -> bytes:
     text = msgspec.json.encode(note)
     length = _HEADER.size - _SKIPPABLE_HEADER_BYTES + len(text)
     return b"".join([_HEADER.pack(_SKIPPABLE_MAGIC, length, _MAGIC, VERSION, digest_of("crc32c", text)), text, frame])

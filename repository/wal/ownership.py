@@ -4,23 +4,26 @@ A restored server that replays no archive stays on its timeline, and its backups
 original's do. WAL of the one on a backup of the other may replay without an error, and gives wrong rows.
 """
 
-from bbpipe.pgformats.control import ControlFile
+from contextlib import suppress
+
 from bbpipe.pgformats.lsn import WalPoint
 from bbpipe.pgformats.wal import segment_start
 from bbpipe.pgformats.wal_records import WAL_PAGE_BYTES, read_records
+from bbpipe.pipeline.errors import IdentityError
 from bbpipe.repository.backup import Backup
 from bbpipe.repository.member import Member
+from bbpipe.repository.record import LastCheckpoint
 from bbpipe.repository.wal.trail import Trail
 
 _COMPARED_BYTES = 32 * WAL_PAGE_BYTES
 
 
-def is_other_wal(trail: Trail, control: ControlFile, start: WalPoint, end_lsn: int) -> bool:
+def is_other_wal(trail: Trail, last: LastCheckpoint, start: WalPoint, end_lsn: int) -> bool:
     """Judge by the notes: by the checkpoint that the backup's pg_control names, and by the record that ended it."""
-    if control.checkpoint and trail.contradicts(control.checkpoint):
+    if last.checkpoint and trail.contradicts(last.checkpoint):
         return True
     outline = trail.outline_at(end_lsn - 1)
-    if not outline or control.is_in_recovery:
+    if not outline or last.is_in_recovery:
         return False
     # A record that crosses into the segment is noted only if the segment before was at hand.
     may_be_unnoted = bool(outline.owed_bytes) and end_lsn - outline.lsn <= 128
@@ -28,17 +31,22 @@ def is_other_wal(trail: Trail, control: ControlFile, start: WalPoint, end_lsn: i
 
 
 def is_of_other_server(trail: Trail, member: Member) -> bool:
-    backup, start, end = member.backup, member.start, member.end
+    start, end = member.start, member.end
     if not (start and end):
         return False
-    is_other = backup.control is not None and is_other_wal(trail, backup.control, start, end.lsn)
-    return is_other or _differs_at_end(trail, backup, end.lsn)
+    last = member.last_checkpoint
+    if last and is_other_wal(trail, last, start, end.lsn):
+        return True
+    # Without an identity, the checkpoint is all that there is to go by. A recovery always has one.
+    with suppress(IdentityError):
+        return (not last or last.is_in_recovery) and _differs_at_end(trail, member.backup, end.lsn)
+    return False
 
 
 def _differs_at_end(trail: Trail, backup: Backup, end_lsn: int) -> bool:
     """No record ends a standby's backup, so the last records of its own WAL are compared with the archive's."""
     stored = trail.stored_at(end_lsn - 1)
-    if not stored or (backup.control and not backup.control.is_in_recovery):
+    if not stored:
         return False
     segment_lsn = segment_start(end_lsn - 1, trail.segment_bytes)
     low = max(0, segment_start(end_lsn - segment_lsn, WAL_PAGE_BYTES) - _COMPARED_BYTES)

@@ -8,7 +8,7 @@ from bbpipe.pgformats.wal import NO_END, History, segment_start
 from bbpipe.pgformats.wal_events import BackupEnd, Checkpoint, Commit
 from bbpipe.pgformats.wal_walk import Outline
 from bbpipe.pipeline.errors import BbpipeError, RunError
-from bbpipe.repository.survey import in_parallel
+from bbpipe.repository.stores.parallel import in_parallel
 from bbpipe.repository.wal.archive import StoredSegment
 from bbpipe.repository.wal.index import Index
 
@@ -93,15 +93,20 @@ class Trail:
         archive = self.index.archive
         if not (found := archive.from_fullest(outline.name, archive.walk)):
             raise RunError(f"{archive.location_of(outline.name)} has just been removed", "run again")
-        return found[1].commits(self.outline_at(outline.lsn - 1) if outline.lsn else None)
+        before = self.outline_at(outline.lsn - 1) if outline.lsn else None
+        if before and before.withholds_tail and not before.is_locked:
+            before = archive.from_fullest(before.name, archive.whole_outline)
+        return found[1].commits(before)
 
     def last_commit_before(self, lsn: int) -> int | None:
         """The time of the latest commit in the last segment that has any, going back to the first gap."""
         for outline in self.backward(lsn - 1):
             if outline.commits and outline.commits.last_lsn < lsn:
                 return outline.commits.latest_microseconds
-            if outline.commits and (
-                times := [each.microseconds for each in self.commits_in(outline) if each.lsn < lsn]
+            if (
+                outline.commits
+                and not outline.is_locked
+                and (times := [each.microseconds for each in self.commits_in(outline) if each.lsn < lsn])
             ):
                 return max(times)
         return None

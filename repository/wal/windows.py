@@ -35,7 +35,7 @@ class Gap:
 
 def indexes_in(catalog: Catalog) -> Iterator[tuple[Index, list[Member]]]:
     """Each archive that the catalog's survey has met, with the sound backups of its cluster and its place."""
-    for archive in (each for place in catalog.wal_places for each in WalArchive.all_in(place)):
+    for archive in (each for place in catalog.wal_places for each in WalArchive.all_in(place, catalog.keyring)):
         own = (each for each in catalog.members if each.system_id == archive.system_id)
         sound = [each for each in own if each.is_finished and each.end and not catalog.flaw(each)]
         yield Index(archive), [each for each in sound if each.location.startswith(f"{archive.place.location}/")]

@@ -8,6 +8,7 @@ from bbpipe.pgformats.errors import FormatError
 from bbpipe.pgformats.lsn import WalPoint
 from bbpipe.pipeline.context import TICK_SECONDS, Context
 from bbpipe.pipeline.errors import DamageError, RunError
+from bbpipe.repository.record import LastCheckpoint
 from bbpipe.repository.stores.base import Store
 from bbpipe.repository.wal.archive import WalArchive
 from bbpipe.repository.wal.index import Index
@@ -51,7 +52,7 @@ class AwaitArchivedWal(Filter):
             control = parse_control(bytes(self._control))
         except FormatError as error:
             raise DamageError(f"the backup is damaged: {error}", "run again") from None
-        if is_other_wal(trail, control, WalPoint(started.timeline, started.lsn), ended.lsn):
+        if is_other_wal(trail, LastCheckpoint.of(control), WalPoint(started.timeline, started.lsn), ended.lsn):
             raise RunError(
                 f"{archive.store.location} has another server's WAL where this backup's belongs", OTHER_WAL_HINT
             )

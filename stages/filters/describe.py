@@ -2,17 +2,20 @@
 
 import os
 import time
+from contextlib import suppress
 from typing import Protocol
 
 import msgspec
 
 from bbpipe.pgformats._native import tar_modified_seconds
 from bbpipe.pgformats.archives import MAIN, Entry
+from bbpipe.pgformats.control import CONTROL_PATH, parse_control
+from bbpipe.pgformats.errors import FormatError
 from bbpipe.pgformats.label import LABEL_PATH
 from bbpipe.pgformats.lsn import WalPoint
 from bbpipe.pipeline.context import Context
 from bbpipe.pipeline.errors import RunError, encodable
-from bbpipe.repository.record import BackupRecord, ParentLink, Witness
+from bbpipe.repository.record import BackupRecord, LastCheckpoint, ParentLink, Witness
 from bbpipe.stages.described import Described
 from bbpipe.stages.facts import BackupEnded, BackupStarted, ClusterInfo
 from bbpipe.stages.sink import FileSink, Filter
@@ -48,6 +51,8 @@ class Describe(Filter):
         self._lineage = lineage
         self._source = source
         self._client_seconds = self._started_seconds = self._ahead_seconds = 0.0
+        self._control = bytearray()
+        self._is_control = False
         source.open(context)
 
     def open(self, entry: Entry) -> None:
@@ -57,7 +62,13 @@ class Describe(Filter):
                 # The server stamps the label as it sends it, so this is how far its clock is ahead of ours.
                 self._ahead_seconds = tar_modified_seconds(entry.header) - int(time.time())
             self._started_seconds = entry.modified_seconds or self._client_seconds + self._ahead_seconds
+        self._is_control = entry.path == CONTROL_PATH and entry.archive == MAIN
         self.onward.open(entry)
+
+    def write(self, pieces: list[memoryview]) -> None:
+        if self._is_control:
+            self._control += b"".join(pieces)
+        self.onward.write(pieces)
 
     def finish(self) -> None:
         ended_seconds = time.time() + self._ahead_seconds
@@ -81,6 +92,9 @@ class Describe(Filter):
                 witness = self._source.witness(start, end, context)
         except RunError as error:
             context.notice(f"a later backup may not be able to build on this one: {error.message}")
+        last_checkpoint = None
+        with suppress(FormatError):
+            last_checkpoint = LastCheckpoint.of(parse_control(bytes(self._control)))
         record = BackupRecord(
             id=os.urandom(16).hex(),
             system_id=cluster.system_id,
@@ -97,5 +111,6 @@ class Describe(Filter):
             doubt=lineage.doubt,
             has_wal=lineage.has_wal,
             witness=witness,
+            last_checkpoint=last_checkpoint,
         )
         context.post(Described(record))

@@ -62,5 +62,5 @@ class OneArchive(Filter):
             return replace(entry, archive=MAIN, path=entry.manifest_path, header=b"")
         count = len(self.context.wait(BackupStarted).tablespaces) + 1
         raise RunError(
-            f"can only write single tablespace to stdout, database has {count}", "back up to a folder or to S3"
+            f"can only write single tablespace to stdout, database has {count}", "back up to a folder or a remote store"
         )

@@ -8,6 +8,7 @@ from functools import partial
 from msgspec.structs import replace
 
 from bbpipe.pgformats.archives import MANIFEST_NAME
+from bbpipe.pipeline import outlet
 from bbpipe.pipeline.context import Context
 from bbpipe.pipeline.errors import RunError, as_expected
 from bbpipe.pipeline.files import busy
@@ -15,7 +16,7 @@ from bbpipe.pipeline.messages import Facts, Notice, RunEnded
 from bbpipe.repository.backup import Backup
 from bbpipe.repository.claim import Claim, put_claim, read_claim, remove_if_claimed_by, remove_unfinished
 from bbpipe.repository.names import CLAIM_NAME
-from bbpipe.repository.stores.base import Store
+from bbpipe.repository.stores.base import LockedError, Store
 from bbpipe.stages.facts import Claiming, NotedSlot, Recorded, SlotInherited, SlotIntent, SlotLeft
 from bbpipe.stages.run_note import Fate, Leftover, RunNote
 
@@ -72,7 +73,11 @@ class Claimant(RunNote):
         put_claim(self.store, self.claim)
 
     def release(self) -> None:
-        self.store.remove([CLAIM_NAME])
+        """A claim that the store does not let go does no harm beside a manifest."""
+        try:
+            self.store.remove([CLAIM_NAME])
+        except LockedError as error:
+            outlet.tell(Notice("notice", f"the run's claim stays until the backup expires: {error.message}"))
 
     def stays_for_slot(self, facts: Facts, tell: Callable[[Notice], None], *, keep_failed: bool) -> bool:
         """For the clean-up: whether the claim must stay as the record of a replication slot. It tells the user so."""

@@ -41,7 +41,9 @@ class Compress(Stage):
         self._framer = Framer(self.framing, self.lane, self.method, self.sink.build(context))
         while not self._inbox.ended or self._held:
             self._take_slots()
-            if self._held and wait([self._held[0][2]], TICK_SECONDS).done:
+            if not self._held:
+                self._framer.pause()
+            elif wait([self._held[0][2]], TICK_SECONDS).done:
                 slot, records, frames = self._held[0]
                 self._give(records, frames.result())
                 context.meter.add_bytes(len(slot.data))

@@ -97,6 +97,10 @@ class Framer:
     def mark(self, mark: Mark) -> None:
         self._sink.mark(mark)
 
+    def pause(self) -> None:
+        if not self._framing.is_shared:
+            self._sink.pause()
+
     def let_go(self) -> None:
         """Return once no frame that was taken is needed any more."""
         if self._framing.is_shared:

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from bbpipe.config import S3, Job, Source, Target
+from bbpipe.config import S3, Azure, Job, Source, Target
 from bbpipe.pipeline.errors import RunError
 from bbpipe.pipeline.reads import Piece, ReadSettings
 from bbpipe.plan.stores import store_at
@@ -15,7 +15,7 @@ from bbpipe.repository.claim import Claim, put_claim, read_claim, remove_unfinis
 from bbpipe.repository.location import SCHEMES
 from bbpipe.repository.stores.base import AbsentError
 
-REMOTE = [scheme.name for scheme in SCHEMES]
+REMOTE = [*(scheme.name for scheme in SCHEMES), "minio"]
 remote_only = pytest.mark.parametrize("store", REMOTE, indirect=True)
 
 
@@ -27,7 +27,11 @@ def store(request, workdir, monkeypatch):
         server = request.getfixturevalue(request.param)
         for name, value in server.env.items():
             monkeypatch.setenv(name, value)
-        place, settings = server.place(), {"s3": {"s3": S3(endpoint=server.env["AWS_ENDPOINT_URL"])}}[request.param]
+        place = server.place()
+        if request.param == "az":
+            settings = {"azure": Azure(endpoint=server.endpoint)}
+        else:
+            settings = {"s3": S3(endpoint=server.env["AWS_ENDPOINT_URL"])}
     job = Job(Source(type="backup"), Target(type="blackhole"), **settings)
 
     def inner(name):

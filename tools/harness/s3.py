@@ -1,7 +1,8 @@
-"""A real S3 server on loopback, and a relay that makes it unreliable."""
+"""Real S3 servers on loopback, SeaweedFS and MinIO, and a relay that makes one unreliable."""
 
 import http.client
 import json
+import os
 import re
 import socket
 import struct
@@ -65,6 +66,11 @@ def find_weed() -> Path | None:
     return path if path.exists() else None
 
 
+def find_minio() -> Path | None:
+    path = tools_dir() / "minio-server/bin/minio"
+    return path if path.exists() else None
+
+
 @dataclass(frozen=True)
 class S3Server:
     port: int
@@ -118,9 +124,9 @@ def _prefix(location: str) -> str:
 
 @contextmanager
 def s3_server(tls: tuple[int, Certificates] | None = None) -> Iterator[S3Server]:
-    """With `tls`, it also serves HTTPS on that port."""
+    """SeaweedFS. With `tls`, it also serves HTTPS on that port."""
     parts = [f"-{part}.port{kind}" for part in ("s3", "master", "volume", "filer") for kind in ("", ".grpc")]
-    with ExitStack() as reservations, scratch_dir() as home, (home / "log").open("wb") as log:
+    with ExitStack() as reservations, scratch_dir() as home:
         ports = [reservations.enter_context(reserve_port()).getsockname()[1] for _ in parts]
         keys = [{"accessKey": ACCESS_KEY, "secretKey": SECRET_KEY}]
         identity = {"name": "tests", "credentials": keys, "actions": ["Admin", "Read", "Write", "List"]}
@@ -133,23 +139,38 @@ def s3_server(tls: tuple[int, Certificates] | None = None) -> Iterator[S3Server]
             port, certificates = tls
             command += [f"-s3.port.https={port}", f"-s3.cert.file={certificates.server_cert}"]
             command.append(f"-s3.key.file={certificates.server_key}")
-        with subprocess.Popen(command, cwd=home, stdout=log, stderr=log) as process:
-            server = S3Server(ports[0])
+        yield from _serve(command, home, S3Server(ports[0]))
 
-            def ready() -> bool:
-                assert process.poll() is None, (home / "log").read_text()
-                with suppress(BotoCoreError, ClientError):
-                    server.client.create_bucket(Bucket=BUCKET)
-                with suppress(BotoCoreError, ClientError):
-                    server.put(f"s3://{BUCKET}/ready", "yes", bytes(1 << 16))
-                    return True
-                return False
 
-            try:
-                wait_until(ready, "the S3 server to start", 120)
-                yield server
-            finally:
-                process.kill()
+@contextmanager
+def minio_server() -> Iterator[S3Server]:
+    """It has storage classes, Object Lock and temporary keys."""
+    with reserve_port() as reservation, scratch_dir() as home:
+        port = reservation.getsockname()[1]
+        settings = [f"MINIO_ROOT_USER={ACCESS_KEY}", f"MINIO_ROOT_PASSWORD={SECRET_KEY}", "MINIO_REGION=us-east-1"]
+        settings += ["MINIO_UPDATE=off", "MINIO_CALLHOME_ENABLE=off", "MINIO_BROWSER=off", f"HOME={home}"]
+        settings.append(f"MINIO_KMS_SECRET_KEY=throwaway:{b64encode(os.urandom(32)).decode()}")
+        command = ["env", *settings, "setpriv", "--pdeathsig=KILL", str(find_minio()), "server", "--quiet"]
+        yield from _serve([*command, f"--address=127.0.0.1:{port}", "data"], home, S3Server(port))
+
+
+def _serve(command: list[str], home: Path, server: S3Server) -> Iterator[S3Server]:
+    with (home / "log").open("wb") as log, subprocess.Popen(command, cwd=home, stdout=log, stderr=log) as process:
+
+        def ready() -> bool:
+            assert process.poll() is None, (home / "log").read_text()
+            with suppress(BotoCoreError, ClientError):
+                server.client.create_bucket(Bucket=BUCKET)
+            with suppress(BotoCoreError, ClientError):
+                server.put(f"s3://{BUCKET}/ready", "yes", bytes(1 << 16))
+                return True
+            return False
+
+        try:
+            wait_until(ready, "the S3 server to start", 120)
+            yield server
+        finally:
+            process.kill()
 
 
 @contextmanager

@@ -69,7 +69,8 @@ def _round_trip(connection: Connection, job: Job, place: str) -> Finding:
         is_acknowledged = uses_command and (archived or b"").decode()[:24] >= segment
         if is_acknowledged or not uses_command:
             with suppress(AbsentError):
-                archive.walk(segment)
+                if not archive.read_stored(segment).header:
+                    archive.walk(segment)
                 how = "archive_command" if uses_command else "a service"
                 return Finding(CHECK, "ok", f"{how} stored {segment} in {place}, from where it was read back")
         if is_acknowledged:

@@ -1,5 +1,8 @@
 """Chooses the timeline and the backup for a goal, and writes the settings that take a server there."""
 
+import os
+import stat
+
 from bbpipe.pgformats.lsn import format_lsn
 from bbpipe.pgformats.recovery import TARGET_DEFAULTS, RecoveryReport
 from bbpipe.pgformats.wal import History
@@ -16,6 +19,7 @@ from bbpipe.repository.stores.base import Store
 from bbpipe.repository.wal.index import Index
 from bbpipe.repository.wal.timelines import TimelineUse, beside_since, in_use_at, rivals_of, timelines_of
 from bbpipe.repository.wal.trail import Trail
+from bbpipe.stages.records import Owner
 
 MAX_NAMED_RIVALS = 5
 _LIST_HINT = "`bbpipe list` shows what can be recovered"
@@ -259,9 +263,25 @@ def _settle(plan: Plan, way: Way, settings: dict[str, str]) -> None:
     plan.wal_is_archived = way.has_all_of_backup
     if plan.job.target.type != "directory":
         return
-    plan.recovery_settings = {**TARGET_DEFAULTS, **settings, "restore_command": restore_command(plan.job, place)}
+    command = restore_command(plan.job, place, plan.keyring.identity_paths)
+    plan.recovery_settings = {**TARGET_DEFAULTS, **settings, "restore_command": command}
+    if "restore_command" not in plan.job.target.recovery:
+        for path in plan.keyring.identity_paths:
+            if not _server_may_read(path, plan.owner):
+                plan.warn(
+                    f"the server will not be able to read the identity in {path}, and recovery stops without it",
+                    "put it into a file that the server's account may read, and name that in restore_command",
+                )
     if not plan.job.target.standby:
         # A backup of a delayed standby has its delay.
         plan.recovery_settings["recovery_min_apply_delay"] = "0"
     if scheme := Location(place).scheme:
         plan.notice(f"the server needs the keys for {scheme.title} in its own environment or files; none are written")
+
+
+def _server_may_read(path: str, owner: Owner | None) -> bool:
+    """False only where that is plain to see, as for a pipe, or for root's own file."""
+    if path.startswith(("/dev/fd/", "/dev/stdin", "/proc/")) or not os.path.isfile(path):
+        return False
+    status = os.stat(path)
+    return not owner or owner.uid == status.st_uid or bool(status.st_mode & (stat.S_IRGRP | stat.S_IROTH))

@@ -5,17 +5,19 @@ import shlex
 import shutil
 import sys
 import sysconfig
+from collections.abc import Sequence
 
-from bbpipe.config import S3, Job
+from bbpipe.config import S3, Azure, Job
 from bbpipe.pipeline.errors import RunError
 from bbpipe.repository.location import Location
 
 PROGRAM = "bbpipe-wal"
 
 
-def restore_command(job: Job, place: str) -> str:
-    """It has the settings that find the store, but never a key."""
+def restore_command(job: Job, place: str, identity_paths: Sequence[str]) -> str:
+    """It has the settings that find the store and the identity files, but never a key."""
     words = [_program(), "fetch", place, *(f"--set={name}={value}" for name, value in _settings(job, place).items())]
+    words += (f"--identity={path}" for path in identity_paths)
     # The server puts a file's name in the place of %f, even between quotes.
     program, action, location, *options = (shlex.quote(word).replace("%", "%%") for word in words)
     return " ".join([program, action, location, "%f", "%p", *options])
@@ -34,12 +36,34 @@ def _settings(job: Job, place: str) -> dict[str, object]:
         "archive.parallel": job.archive.parallel,
         "archive.strict": job.archive.strict and "true",
     }
-    if Location(place).is_remote:
-        variables = os.environ
-        endpoint = job.s3.endpoint or variables.get("AWS_ENDPOINT_URL_S3") or variables.get("AWS_ENDPOINT_URL") or ""
-        settings["s3.endpoint"] = endpoint if "@" not in endpoint else None
-        settings["s3.region"] = job.s3.region or variables.get("AWS_REGION") or variables.get("AWS_DEFAULT_REGION")
+    if scheme := Location(place).scheme:
+        section = getattr(job, scheme.section)
+        own = _s3_settings(job.s3, place) if isinstance(section, S3) else _azure_settings(job.azure)
+        own["ca_file"] = section.ca_file and os.path.abspath(section.ca_file)
         for name in ("timeout_seconds", "retry_seconds"):
-            if getattr(job.s3, name) != getattr(S3(), name):
-                settings[f"s3.{name}"] = str(getattr(job.s3, name))
+            if getattr(section, name) != getattr(type(section)(), name):
+                own[name] = str(getattr(section, name))
+        settings |= {f"{scheme.section}.{name}": value for name, value in own.items()}
     return {name: value for name, value in settings.items() if value}
+
+
+def _s3_settings(s3: S3, place: str) -> dict[str, str | None]:
+    if profile := s3.profiles.get(bucket := place.split("/")[2]):
+        return {f"profiles.{bucket}": profile}
+    variables = os.environ
+    endpoint = s3.endpoint or variables.get("AWS_ENDPOINT_URL_S3") or variables.get("AWS_ENDPOINT_URL")
+    region = s3.region or variables.get("AWS_REGION") or variables.get("AWS_DEFAULT_REGION")
+    return {"endpoint": _unless_secret(endpoint), "region": region}
+
+
+def _azure_settings(azure: Azure) -> dict[str, str | None]:
+    from bbpipe.repository.stores.azure_account import account_and_endpoint
+
+    account, endpoint = account_and_endpoint(azure.account, azure.endpoint)
+    sas_file = azure.sas_file and os.path.abspath(azure.sas_file)
+    return {"account": account, "endpoint": _unless_secret(endpoint), "sas_file": sas_file}
+
+
+def _unless_secret(url: str | None) -> str | None:
+    """A URL may hold a password or a token."""
+    return url if url and "@" not in url and "?" not in url else None

@@ -10,7 +10,7 @@ from bbpipe.pgformats.lsn import format_lsn
 from bbpipe.pgformats.wal import NO_END, segment_start
 from bbpipe.pgformats.wal_events import MICROSECONDS, format_moment
 from bbpipe.pgformats.wal_walk import Outline
-from bbpipe.pipeline.errors import DamageError, Problem, RunError
+from bbpipe.pipeline.errors import DamageError, IdentityError, Problem, RunError
 from bbpipe.plan.recovery.goal import Goal
 from bbpipe.plan.recovery.passed import Passed
 from bbpipe.repository.member import Member
@@ -38,8 +38,12 @@ class Reach:
 def locate(trail: Trail, goal: Goal, lowest_lsn: int) -> int | None:
     """The LSN of the last restore point of that name, or of the last commit of that transaction, on the trail."""
     if goal.kind == "name":
-        points = (point for outline in trail.marked() for point in outline.restore_points)
-        return max((point.lsn for point in points if point.name == os.fsencode(goal.name)), default=None)
+        for outline in reversed(list(trail.marked())):
+            if outline.end_lsn > lowest_lsn:
+                trail.index.archive.require_key(outline)
+            if lsns := [point.lsn for point in outline.restore_points if point.name == os.fsencode(goal.name)]:
+                return max(lsns)
+        return None
     for outline in trail.outlines(trail.newest_first(lowest_lsn)):
         may_have_it = outline.commits and outline.commits.lowest_xid <= goal.number <= outline.commits.highest_xid
         if may_have_it and (lsns := [commit.lsn for commit in trail.commits_in(outline) if commit.xid == goal.number]):
@@ -172,6 +176,7 @@ class Way:
         if not self.joins_backup:
             raise self._lacks_own_time()
         for outline in self.trail.forward(self._first_lsn):
+            self.trail.index.archive.require_key(outline)
             self._last = outline
             self.passed.add(outline)
             if outline.commits:
@@ -239,6 +244,6 @@ class Way:
 
 
 def _until_trouble(outlines: Iterator[Outline]) -> Iterator[Outline]:
-    """WAL after the stop is not needed, so damage there is no error."""
-    with suppress(DamageError):
+    """WAL after the stop is not needed, so damage or another key there is no error."""
+    with suppress(DamageError, IdentityError):
         yield from outlines

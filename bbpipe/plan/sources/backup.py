@@ -8,11 +8,11 @@ from bbpipe.pgformats.archives import EDITABLE, MAIN, archive_of
 from bbpipe.pgformats.checksums import digest_of
 from bbpipe.pgformats.errors import FormatError, shown
 from bbpipe.pgformats.folders import NEVER_EMPTY, lost_folder_finding
-from bbpipe.pgformats.lsn import WalRange
+from bbpipe.pgformats.lsn import WalPoint, WalRange
 from bbpipe.pgformats.path_map import PathMap
 from bbpipe.pgformats.recovery import SIGNAL_FILES
 from bbpipe.pgformats.tar import Kind
-from bbpipe.pipeline.errors import RunError, UsageError
+from bbpipe.pipeline.errors import DamageError, RunError, UsageError
 from bbpipe.pipeline.host.limits import Limits
 from bbpipe.pipeline.quantities import MIB
 from bbpipe.pipeline.reads import ReadSettings
@@ -23,10 +23,11 @@ from bbpipe.plan.backup_chain import find_chain
 from bbpipe.plan.base import Flow, Plan, SourceKind, TargetPlan
 from bbpipe.plan.engine import choose_engine
 from bbpipe.repository.backup import OTHER_COPY_HINT, Backup
-from bbpipe.repository.completeness import missing_data
+from bbpipe.repository.completeness import encrypted_damage, missing_data
 from bbpipe.repository.listing import Listing
 from bbpipe.repository.location import Location
-from bbpipe.repository.survey import in_parallel
+from bbpipe.repository.member import Member
+from bbpipe.repository.stores.parallel import in_parallel
 from bbpipe.sizing.tuning import LANE_BYTES
 from bbpipe.stages.chain import Link
 from bbpipe.stages.facts import BackupStarted, Tablespace
@@ -38,6 +39,7 @@ from bbpipe.stages.filters.journal.restoring import Restoring
 from bbpipe.stages.filters.verify import Verify
 from bbpipe.stages.sink import Select
 from bbpipe.stages.sources.stored.archive_filters import ReadFront, RequireEssentials, Restorable
+from bbpipe.stages.sources.stored.as_stored import AsStored
 from bbpipe.stages.sources.stored.backups import Backups
 from bbpipe.stages.sources.stored.damage import Damage, ReportDamage
 from bbpipe.stages.sources.stored.lead import Lead
@@ -77,8 +79,12 @@ def _plan(plan: Plan, target: TargetPlan) -> list[Undo]:
     damage = Damage(goes_on=_lists_damage(plan))
     if _is_single_archive(plan.job):
         _plan_single_archive(plan, target, damage)
+        return []
+    members = find_chain(plan, with_ancestors=target.unpacks)
+    if _is_copied_as_stored(plan, members[-1]):
+        _plan_as_stored(plan, target, members[-1])
     else:
-        _plan_backups(plan, target, damage)
+        _plan_backups(plan, target, members, damage)
     return []
 
 
@@ -86,30 +92,22 @@ def _is_single_archive(job: Job) -> bool:
     return any(Location(path).is_single_tar for path in job.source.path)
 
 
-def _plan_backups(plan: Plan, target: TargetPlan, damage: Damage) -> None:
+def _plan_backups(plan: Plan, target: TargetPlan, members: list[Member], damage: Damage) -> None:
     job, tuning = plan.job, plan.tuning
-    members = find_chain(plan, with_ancestors=target.unpacks)
-    backups = [member.backup for member in members]
-    readers = tuning.lanes
+    readers, store = tuning.lanes, members[-1].backup.store
     chain = in_parallel(
-        backups[-1].store, lambda backup: _reading(plan, backup, readers, is_newest=backup is backups[-1]), backups
+        store, lambda each: _reading(plan, each.backup, readers, is_newest=each is members[-1]), members
     )
     if not job.target.delta:
         readers = min(readers, max(len(reading.tasks) for reading in chain))
     combination = _combination(plan, chain) if target.unpacks else None
-    settings = ReadSettings(
-        engine=choose_engine(plan, [path for path in job.source.path if Location(path).is_local]),
-        direct=job.io.direct,
-        read_bytes=tuning.write_bytes,
-        memory_bytes=_read_ahead_bytes(plan, readers),
-        queue_depth=max(64, tuning.queue_depth) if not job.io.queue_depth else tuning.queue_depth,
-    )
+    settings = _read_settings(plan, readers)
     for position, reading in enumerate(chain):
         reading.filters = _filters(plan, reading, position, combination, damage)
     links: list[Link] = [partial(ReportDamage, damage=damage)]
     if workdir := plan.workdir:
         record = members[-1].record
-        fingerprints = tuple(in_parallel(backups[-1].store, _fingerprint, backups))
+        fingerprints = tuple(in_parallel(store, _fingerprint, [reading.backup for reading in chain]))
         origin = Origin(members[-1].system_id or 0, backups=fingerprints, major=record.major if record else 0)
         if job.target.delta:
             from bbpipe.plan.delta_restore import plan_delta_restore
@@ -147,6 +145,43 @@ def _plan_backups(plan: Plan, target: TargetPlan, damage: Damage) -> None:
         )
         plan.graph.add(Read(number=number, input=share, throttle=throttle, sink=lane.behind(*links)))
     plan.choices += [f"backup: {each.backup.store.location}, in {len(each.tasks)} task(s)" for each in chain]
+
+
+def _is_copied_as_stored(plan: Plan, member: Member) -> bool:
+    """Whether this is a copy of an encrypted backup that needs no identity. One into plain text may be refused."""
+    target, keyring = plan.job.target, plan.keyring
+    if target.type != "tar" or not member.backup.is_encrypted:
+        return False
+    encrypted = member.record.encrypted if member.record else None
+    if encrypted and keyring.copies_as_is(encrypted.recipients) and not _needs_one_lane(target):
+        return True
+    if keyring.identity_paths:
+        keyring.require_encrypted_copy(member.location)
+    return False
+
+
+def _plan_as_stored(plan: Plan, target: TargetPlan, member: Member) -> None:
+    backup = member.backup
+    _require_unarchived(backup)
+    if member.trouble:
+        raise backup.damage(member.trouble)
+    if not all(archive.is_encrypted for archive in backup.archives.values()):
+        raise backup.damage("some of its archives are encrypted, and some are not")
+    plan.notice(f"without an identity, {member.location} is copied as it is stored, and only its sizes are checked")
+    [lane] = target.connect(Flow(largest_object_bytes=max(item.size for item in backup.items.values()))).lanes
+    objects = AsStored(backup=backup, settings=_read_settings(plan, 1))
+    plan.graph.add(Read(input=objects, throttle=Throttle(plan.job.source.max_rate), sink=lane))
+
+
+def _read_settings(plan: Plan, readers: int) -> ReadSettings:
+    job, tuning = plan.job, plan.tuning
+    return ReadSettings(
+        engine=choose_engine(plan, [path for path in job.source.path if Location(path).is_local]),
+        direct=job.io.direct,
+        read_bytes=tuning.write_bytes,
+        memory_bytes=_read_ahead_bytes(plan, readers),
+        queue_depth=max(64, tuning.queue_depth) if not job.io.queue_depth else tuning.queue_depth,
+    )
 
 
 def _read_ahead_bytes(plan: Plan, readers: int) -> int:
@@ -197,7 +232,11 @@ def _plan_single_archive(plan: Plan, target: TargetPlan, damage: Damage) -> None
     [path] = job.source.path
     restores, verifies = job.target.type == "directory", job.target.type == "blackhole"
     archive = SingleArchive(
-        path=None if Location(path).is_stdio else path, damage=damage, is_salvage=restores and job.source.salvage
+        path=None if Location(path).is_stdio else path,
+        damage=damage,
+        is_salvage=restores and job.source.salvage,
+        keyring=plan.keyring,
+        is_copied=job.target.type == "tar",
     )
     found = partial(damage.found_all, archive.location)
     links: list[Link] = [
@@ -215,13 +254,17 @@ def _plan_single_archive(plan: Plan, target: TargetPlan, damage: Damage) -> None
     plan.graph.add(Read(input=archive, throttle=Throttle(job.source.max_rate), sink=lane.behind(*links)))
 
 
-def _reading(plan: Plan, backup: Backup, readers: int, *, is_newest: bool) -> Reading:
-    findings, listing = [], None
+def _require_unarchived(backup: Backup) -> None:
     if archived := [name for name, item in backup.items.items() if item.is_archived]:
         raise RunError(
             f"{backup.store.location}/{archived[0].decode()} is archived",
             "restore the backup's objects from the archive storage class first",
         )
+
+
+def _reading(plan: Plan, stored: Backup, readers: int, *, is_newest: bool) -> Reading:
+    _require_unarchived(stored)
+    findings, backup, listing = encrypted_damage(stored), stored.decrypted, None
     if manifest := backup.manifest:
         try:
             listing = Listing(manifest)
@@ -234,6 +277,8 @@ def _reading(plan: Plan, backup: Backup, readers: int, *, is_newest: bool) -> Re
         raise UsageError(message, "copy it to a folder instead")
     else:
         plan.warn(f"{backup.store.location} has no manifest, so its files cannot be verified")
+    if findings and not _lists_damage(plan):
+        raise backup.damage(findings[0])
     findings = findings or missing_data(backup)
     if listing:
         in_folders = [path for path in listing if path.startswith(NEVER_EMPTY)]
@@ -242,9 +287,19 @@ def _reading(plan: Plan, backup: Backup, readers: int, *, is_newest: bool) -> Re
     tasks = divide(backup, listing, readers, findings, in_order=plan.job.target.type == "tar")
     if findings and not _lists_damage(plan):
         raise backup.damage(findings[0])
-    start = backup.label.start
+    start = _start_of(backup, findings)
     ranges = list(listing.summary.wal_ranges) if listing else [WalRange(start.timeline, start.lsn, start.lsn + 1)]
     return Reading(backup, listing, tasks, findings, ranges if is_newest and _needs_wal(plan) else [])
+
+
+def _start_of(backup: Backup, findings: list[str]) -> WalPoint:
+    try:
+        return backup.label.start
+    except DamageError as error:
+        # No run can go on without the label, and what was found before may be why it cannot be read.
+        earlier = [problem for finding in findings for problem in backup.damage(finding).problems]
+        DamageError.raise_for([*earlier, *error.problems])
+        raise
 
 
 def _combination(plan: Plan, chain: list[Reading]) -> Combination:

@@ -11,6 +11,7 @@ from bbpipe.pipeline.roles import Role, stage_name, stage_numbers
 from bbpipe.plan.base import Flow, Inlets, Plan, TargetPlan
 from bbpipe.plan.compression import client_method
 from bbpipe.plan.stores import store_at
+from bbpipe.plan.targets.encryption import plan_encryption
 from bbpipe.plan.targets.tar_outlets import FolderOutlet, Outlet, RemoteOutlet, StdoutOutlet
 from bbpipe.plan.targets.writers import fit_ring, wal_ring_shape
 from bbpipe.repository.location import Location
@@ -64,10 +65,16 @@ class _Tar(TargetPlan):
         self._method = client_method(plan.job.target.compression)
         has_ranges = plan.job.target.range_hashes and plan.job.source.manifest != "off" and not self._location.is_stdio
         self._ranges = RangeLog() if has_ranges else None
+        self._store = None if self._location.is_stdio else store_at(self._location.text, plan.job)
         self._outlet = self._choose_outlet()
 
     def connect(self, flow: Flow) -> Inlets:
-        inlets = self._outlet.connect(flow, OUTLET_SHARE if self._method or flow.has_session else 1)
+        encrypted = None
+        if flow.largest_object_bytes is not None:
+            self._method = None
+        else:
+            encrypted = plan_encryption(self._plan, self._store)
+        inlets = self._outlet.connect(flow, OUTLET_SHARE if self._method or flow.has_session else 1, encrypted)
         self.undo_steps = self._outlet.undo_steps
         inlets = dataclasses.replace(inlets, wal=inlets.wal and self._wal_lane(inlets.wal))
         if flow.has_session:
@@ -75,10 +82,10 @@ class _Tar(TargetPlan):
         return dataclasses.replace(inlets, lanes=[self._only_lane(inlets.lanes[0])])
 
     def _choose_outlet(self) -> Outlet:
-        if self._location.is_stdio:
+        if not self._store:
             return StdoutOutlet(self._plan)
-        if isinstance(store := store_at(self._location.text, self._plan.job), RemoteStore):
-            return RemoteOutlet(self._plan, store, self._ranges)
+        if isinstance(self._store, RemoteStore):
+            return RemoteOutlet(self._plan, self._store, self._ranges)
         return FolderOutlet(self._plan, self._ranges, is_compressed=self._method is not None)
 
     def _only_lane(self, stream: Chain) -> Chain:

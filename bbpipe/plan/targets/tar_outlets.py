@@ -3,18 +3,22 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
-from bbpipe.pipeline.memory import ALIGNMENT_BYTES
+from bbpipe.pipeline.errors import UsageError
+from bbpipe.pipeline.memory import ALIGNMENT_BYTES, round_up
 from bbpipe.pipeline.quantities import MIB, format_bytes
 from bbpipe.pipeline.ring import Ring
 from bbpipe.pipeline.roles import Role, stage_name, stage_numbers
 from bbpipe.pipeline.stage import Undo
 from bbpipe.plan.base import Flow, Inlets, Plan
+from bbpipe.plan.targets.encryption import encrypted_into
 from bbpipe.plan.targets.site import plan_site
 from bbpipe.plan.targets.writers import Writers, fit_ring
 from bbpipe.repository.claim import Claim
+from bbpipe.repository.names import UNFINISHED
 from bbpipe.repository.stores.base import RemoteStore, Store
 from bbpipe.repository.stores.folder import Folder
 from bbpipe.stages.chain import Chain
@@ -27,6 +31,9 @@ from bbpipe.stages.targets.output import Output
 from bbpipe.stages.targets.upload.parts import Uploads, UploadShape
 from bbpipe.stages.targets.upload.remote_backup import RemoteBackup
 from bbpipe.stages.targets.upload.stage import Upload
+
+if TYPE_CHECKING:
+    from bbpipe.stages.encrypted_backup import EncryptedBackup
 
 GOOD_PART_BYTES, MAX_PART_BYTES = 8 * MIB, 512 * MIB
 MIN_PARTS = 2
@@ -47,7 +54,7 @@ class Outlet(ABC):
     undo_steps: Sequence[Undo] = ()
 
     @abstractmethod
-    def connect(self, flow: Flow, share: float) -> Inlets:
+    def connect(self, flow: Flow, share: float, encrypted: "EncryptedBackup | None") -> Inlets:
         """`share` is the part of the ring memory that the outlet may use. Compressors take the rest.
 
         There is just one lane in the result, which all the flow's lanes share.
@@ -62,15 +69,26 @@ class FolderOutlet(Outlet):
         self._site = plan_site(plan)
         self._writers = Writers(plan, self._site)
 
-    def connect(self, flow: Flow, share: float) -> Inlets:
+    def connect(self, flow: Flow, share: float, encrypted: "EncryptedBackup | None") -> Inlets:
         job, writers = self._plan.job, self._writers
         syncs = job.io.sync != "off"
         claimant = _claimant(self._plan, Folder(job.target.path, syncs=syncs), flow)
-        lanes = [_stream_into(writers.for_one_stream(flow.lanes, share), flow).behind(Unfinished)]
-        wal = writers.small_lane(Role.WAL_WRITE).behind(Unfinished) if flow.streams_wal else None
+
+        def into(rings: list[Ring], *, has_several_lanes: bool) -> Chain:
+            if encrypted:
+                return encrypted_into(rings, encrypted, has_several_lanes=has_several_lanes, suffix=UNFINISHED)
+            return _stream_into(rings, has_several_lanes=has_several_lanes).behind(Unfinished)
+
+        lanes = [into(writers.for_one_stream(flow.lanes, share), has_several_lanes=flow.has_session)]
+        wal = into(writers.small_rings(Role.WAL_WRITE), has_several_lanes=False) if flow.streams_wal else None
         size_is_known = not (self._is_compressed or job.source.compression or job.source.incremental_from)
         layout = TarFolderLayout(
-            site=self._site, claimant=claimant, ranges=self._ranges, syncs=syncs, size_is_known=size_is_known
+            site=self._site,
+            claimant=claimant,
+            ranges=self._ranges,
+            encrypted=encrypted,
+            syncs=syncs,
+            size_is_known=size_is_known,
         )
         writers.finish_with(layout)
         self.undo_steps = [layout.undo]
@@ -84,25 +102,35 @@ class RemoteOutlet(Outlet):
         self._store = store
         self._limits = store.upload_limits()
 
-    def connect(self, flow: Flow, share: float) -> Inlets:
+    def connect(self, flow: Flow, share: float, encrypted: "EncryptedBackup | None") -> Inlets:
         plan = self._plan
         claimant = _claimant(plan, self._store, flow)
         backup = RemoteBackup(
-            store=self._store, claimant=claimant, keep_failed=plan.job.target.keep_failed, ranges=self._ranges
+            store=self._store,
+            claimant=claimant,
+            keep_failed=plan.job.target.keep_failed,
+            ranges=self._ranges,
+            encrypted=encrypted,
         )
         self.undo_steps = [backup.undo]
         uploaders, parts, part_bytes = self._size_parts(flow, share)
         plan.choices.append(
             f"upload: {uploaders * parts} parts of {format_bytes(part_bytes)} at a time, from {uploaders} process(es)"
         )
-        rings = self._upload(Role.UPLOAD, uploaders, parts, part_bytes, None, backup)
-        lane, wal = Chain.spliced_into(rings, has_several_lanes=flow.has_session), None
+        # An age file can end only where it is made, so the uploaders must leave its end to the lanes.
+        is_age = bool(encrypted) or flow.largest_object_bytes is not None
+        shape = self._shape(parts, part_bytes, None, is_age=is_age)
+        if (flow.largest_object_bytes or 0) > shape.parts_per_object * part_bytes:
+            raise _too_large(flow.largest_object_bytes or 0)
+        rings = self._upload(Role.UPLOAD, uploaders, part_bytes, shape, backup)
+        lane, wal = _parts_into(rings, shape, encrypted, has_several_lanes=flow.has_session), None
         if flow.streams_wal:
             object_bytes = HELD_WAL_BYTES if plan.job.wal.slot else None
             has_room = plan.tuning.store_limit_bytes >= 2 * DEFAULT_PARTS * self._limits.min_part_bytes
             parts = WAL_PARTS if has_room else MIN_PARTS
-            rings = self._upload(Role.WAL_UPLOAD, 1, parts, self._limits.min_part_bytes, object_bytes, None)
-            wal = Chain.spliced_into(rings, has_several_lanes=False)
+            shape = self._shape(parts, self._limits.min_part_bytes, object_bytes, is_age=is_age)
+            rings = self._upload(Role.WAL_UPLOAD, 1, self._limits.min_part_bytes, shape, None)
+            wal = _parts_into(rings, shape, encrypted, has_several_lanes=False)
         return Inlets(lanes=[lane], wal=wal, note=claimant, is_durable=True)
 
     def _size_parts(self, flow: Flow, share: float) -> tuple[int, int, int]:
@@ -116,28 +144,38 @@ class RemoteOutlet(Outlet):
             tuning.ring_bytes(share) - wal_bytes, min(tuning.store_limit_bytes, wanted_parts * GOOD_PART_BYTES)
         )
         most_bytes = min(MAX_PART_BYTES, limits.max_object_bytes, memory_bytes // wanted_parts)
-        part_bytes = max(limits.min_part_bytes, _power_of_two_up_to(most_bytes))
+        part_bytes = max(limits.min_part_bytes, _power_of_two_up_to(most_bytes), self._least_part_bytes(flow))
         parts = min(wanted_parts, max(MIN_PARTS, memory_bytes // part_bytes))
         uploaders = min(uploaders, parts // MIN_PARTS)
         return uploaders, parts // uploaders, part_bytes
 
-    def _upload(
-        self,
-        role: Role,
-        uploaders: int,
-        parts: int,
-        part_bytes: int,
-        object_bytes: int | None,
-        backup: RemoteBackup | None,
-    ) -> list[Ring]:
-        """Add the stages for one stream. Its objects are as large as the store allows, or `object_bytes` if less."""
-        graph, limits = self._plan.graph, self._limits
+    def _least_part_bytes(self, flow: Flow) -> int:
+        """An object that is encrypted already cannot be divided, so it must fit into one upload."""
+        limits, largest_bytes = self._limits, flow.largest_object_bytes or 0
+        part_bytes = round_up(math.ceil(largest_bytes / limits.max_parts), MIB)
+        if part_bytes > MAX_PART_BYTES:
+            raise _too_large(largest_bytes)
+        return part_bytes
+
+    def _shape(self, parts: int, part_bytes: int, object_bytes: int | None, *, is_age: bool) -> UploadShape:
+        """Objects are as large as the store allows, or `object_bytes` if that is less."""
+        limits = self._limits
         object_bytes = min(object_bytes or limits.max_object_bytes, limits.max_object_bytes)
-        parts_per_object = min(limits.max_parts, object_bytes // part_bytes)
-        shape = UploadShape(parts_in_flight=parts, parts_per_object=parts_per_object, open_seconds=OPEN_SECONDS)
-        uploads, rings = Uploads(self._store, shape, uploaders), list[Ring]()
+        return UploadShape(
+            parts_in_flight=parts,
+            parts_per_object=min(limits.max_parts, object_bytes // part_bytes),
+            open_seconds=math.inf if is_age else OPEN_SECONDS,
+        )
+
+    def _upload(
+        self, role: Role, uploaders: int, part_bytes: int, shape: UploadShape, backup: RemoteBackup | None
+    ) -> list[Ring]:
+        """Add the stages for one stream."""
+        graph, uploads, rings = self._plan.graph, Uploads(self._store, shape, uploaders), list[Ring]()
         for number in stage_numbers(uploaders):
-            ring = graph.ring(stage_name(role, number), parts, part_bytes, ALIGNMENT_BYTES, in_shm=False)
+            ring = graph.ring(
+                stage_name(role, number), shape.parts_in_flight, part_bytes, ALIGNMENT_BYTES, in_shm=False
+            )
             graph.add(Upload(role=role, number=number, ring=ring, uploads=uploads, backup=None if rings else backup))
             rings.append(ring)
         return rings
@@ -147,16 +185,36 @@ class StdoutOutlet(Outlet):
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
 
-    def connect(self, flow: Flow, share: float) -> Inlets:
+    def connect(self, flow: Flow, share: float, encrypted: "EncryptedBackup | None") -> Inlets:
         plan = self._plan
         ring = plan.graph.ring(Role.OUTPUT.value, *_small_ring_shape(plan.tuning.ring_bytes(share)), RECORD_BYTES)
         plan.graph.add(Output(ring=ring, syncs=plan.job.io.sync != "off"))
-        return Inlets(lanes=[_stream_into([ring], flow)], wal=None)
+        if encrypted:
+            return Inlets(lanes=[encrypted_into([ring], encrypted, has_several_lanes=flow.has_session)], wal=None)
+        return Inlets(lanes=[_stream_into([ring], has_several_lanes=flow.has_session)], wal=None)
 
 
-def _stream_into(rings: Sequence[Ring], flow: Flow) -> Chain:
+def _too_large(object_bytes: int) -> UsageError:
+    return UsageError(
+        f"an encrypted object of {format_bytes(object_bytes)} is too large for one upload to this store",
+        "give an identity and the recipients, so that it can be encrypted anew as several objects",
+    )
+
+
+def _parts_into(
+    rings: Sequence[Ring], shape: UploadShape, encrypted: "EncryptedBackup | None", *, has_several_lanes: bool
+) -> Chain:
+    if not encrypted:
+        return Chain.spliced_into(rings, has_several_lanes=has_several_lanes)
+    most_bytes = shape.parts_per_object * rings[0].slot_bytes
+    return encrypted_into(
+        rings, encrypted, has_several_lanes=has_several_lanes, most_bytes=most_bytes, open_seconds=OPEN_SECONDS
+    )
+
+
+def _stream_into(rings: Sequence[Ring], *, has_several_lanes: bool) -> Chain:
     """Only a lane that is alone can hand on a slot that is not full, when its source pauses."""
-    return Chain.spliced_into(rings, has_several_lanes=True) if flow.has_session else Chain.into(rings)
+    return Chain.spliced_into(rings, has_several_lanes=True) if has_several_lanes else Chain.into(rings)
 
 
 def _claimant(plan: Plan, store: Store, flow: Flow) -> Claimant:

@@ -54,7 +54,10 @@ class Writers:
         return self._lane(Role.WRITE, stage_numbers(total), *self._ring_shape(total, share))
 
     def small_lane(self, role: Role) -> Chain:
-        return Chain.into(self._lane(role, [None], *wal_ring_shape(self._plan)))
+        return Chain.into(self.small_rings(role))
+
+    def small_rings(self, role: Role) -> list[Ring]:
+        return self._lane(role, [None], *wal_ring_shape(self._plan))
 
     def finish_with(self, layout: Layout) -> None:
         """Add the finish stage. Call this once all the lanes are planned."""

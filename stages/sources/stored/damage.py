@@ -13,13 +13,14 @@ class Damage:
 
     def __init__(self, *, goes_on: bool) -> None:
         self.goes_on = goes_on
-        self.problems: list[Problem] = []
+        self.problems: dict[Problem, None] = {}
+        """In order, and each once: every chunk of a changed object gives the same finding."""
 
     def found(self, location: str, finding: str, hint: str | None = None) -> None:
         message = f"{location}: {finding}"
         if not self.goes_on:
             raise DamageError(message, hint or OTHER_COPY_HINT) from None
-        self.problems.append(Problem(message, hint))
+        self.problems[Problem(message, hint)] = None
 
     def found_all(self, location: str, findings: Iterable[str]) -> None:
         for finding in findings:

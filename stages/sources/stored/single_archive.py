@@ -9,11 +9,16 @@ from contextlib import suppress
 from dataclasses import dataclass
 from itertools import chain
 
+from bbpipe.pgformats.age.header import ARMOR, MAGIC
 from bbpipe.pgformats.archives import MAIN
 from bbpipe.pgformats.compression import compression_of
+from bbpipe.pgformats.errors import FormatError
 from bbpipe.pipeline.context import TICK_SECONDS, Context
-from bbpipe.pipeline.errors import UsageError, os_failure
+from bbpipe.pipeline.errors import DamageError, UsageError, os_failure
 from bbpipe.pipeline.memory import private_memory
+from bbpipe.repository.backup import OTHER_COPY_HINT
+from bbpipe.repository.encryption.keyring import Keyring
+from bbpipe.repository.encryption.label import read_header
 from bbpipe.stages.sink import FileSink
 from bbpipe.stages.sources.stored.damage import Damage
 from bbpipe.stages.sources.stored.intake import Intake
@@ -21,8 +26,8 @@ from bbpipe.stages.sources.stored.read import Input
 
 READ_BYTES = 1 << 20
 _MAGIC_BYTES = 4
-_MAIN_ARCHIVE = re.compile(r"base\.tar(\.\w+)?")
-_TABLESPACE_ARCHIVE = re.compile(r"\d+\.tar(\.\w+)?")
+_MAIN_ARCHIVE = re.compile(r"base\.tar(\.\w+)?(\.age)?")
+_TABLESPACE_ARCHIVE = re.compile(r"\d+\.tar(\.\w+)?(\.age)?")
 
 
 @dataclass(kw_only=True)
@@ -33,6 +38,9 @@ class SingleArchive(Input):
     """None for stdin."""
     damage: Damage
     is_salvage: bool
+    keyring: Keyring
+    is_copied: bool
+    """Whether it goes into another tar backup."""
 
     @property
     def location(self) -> str:
@@ -51,9 +59,14 @@ class SingleArchive(Input):
             self.lacks_tablespaces(f"{beside[0]} lies beside it")
 
     def give(self, sink: FileSink, intake: Intake) -> None:
-        chunks, start = self._chunks(intake), b""
-        while len(start) < _MAGIC_BYTES and (chunk := next(chunks, None)):
-            start += chunk
+        chunks = self._chunks(intake)
+        start = _at_least(len(ARMOR), chunks)
+        if start.startswith((MAGIC, ARMOR)):
+            try:
+                chunks = self._decrypted(start, chunks)
+                start = _at_least(_MAGIC_BYTES, chunks)
+            except FormatError as error:
+                raise DamageError(f"{self.location}: {error}", OTHER_COPY_HINT) from None
         intake.unpack(
             chain([memoryview(start)], chunks), sink, self.found, archive=MAIN, compression=compression_of(start)
         )
@@ -76,6 +89,18 @@ class SingleArchive(Input):
                 return sorted(filter(_TABLESPACE_ARCHIVE.fullmatch, os.listdir(folder)))
         return []
 
+    def _decrypted(self, start: bytes, chunks: Iterator[memoryview]) -> Iterator[memoryview]:
+        def first_bytes(count: int) -> bytes:
+            nonlocal start
+            start += _at_least(count - len(start), chunks)
+            return start
+
+        header = read_header(first_bytes, start)
+        payload = self.keyring.open(header, self.location)
+        if self.is_copied:
+            self.keyring.require_encrypted_copy(self.location)
+        return payload.decrypted(chain([start[header.length :]], chunks))
+
     def _chunks(self, intake: Intake) -> Iterator[memoryview]:
         buffer, context = private_memory(READ_BYTES), intake.context
         while True:
@@ -85,3 +110,11 @@ class SingleArchive(Input):
                 if not (count := os.readv(self._fd, [buffer])):
                     return
                 yield intake.count(buffer[:count])
+
+
+def _at_least(count: int, chunks: Iterator[memoryview]) -> bytes:
+    """Fewer only if the chunks have ended."""
+    start = bytearray()
+    while len(start) < count and (chunk := next(chunks, None)):
+        start += chunk
+    return bytes(start)

@@ -1,9 +1,11 @@
 """The directory that a local target is made in. It knows what this run has made there, and can publish or remove it."""
 
 import os
+import shutil
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from typing import IO
 
 from bbpipe.pipeline.context import Context
 from bbpipe.pipeline.errors import os_failure
@@ -44,6 +46,20 @@ class Site:
             raise os_failure("create", path, error) from None
         self.made.append(path)
         self.changed += [path, parent]
+
+    def add_file(self, name: bytes, content: IO[bytes], mode: int, *, syncs: bool) -> None:
+        path = os.path.join(self.path, name)
+        try:
+            fd = self.ledger.make(ABSOLUTE, path, partial(os.open, path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode))
+            with open(fd, "wb") as file:
+                self.give_away(path)
+                content.seek(0)
+                shutil.copyfileobj(content, file)
+                file.flush()
+                if syncs:
+                    os.fsync(fd)
+        except OSError as error:
+            raise os_failure("write", path, error) from None
 
     def give_away(self, path: bytes) -> None:
         if self.owner:

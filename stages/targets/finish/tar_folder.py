@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from bbpipe.pgformats.archives import MAIN, MANIFEST_NAME
 from bbpipe.pipeline.context import Context
@@ -21,12 +22,16 @@ from bbpipe.stages.targets.finish.site import Site
 from bbpipe.stages.targets.finish.syncer import Syncer
 from bbpipe.stages.targets.lost import lost_archive
 
+if TYPE_CHECKING:
+    from bbpipe.stages.encrypted_backup import EncryptedBackup
+
 
 @dataclass(kw_only=True)
 class TarFolderLayout(Layout):
     site: Site
     claimant: Claimant
     ranges: RangeLog | None
+    encrypted: "EncryptedBackup | None"
     syncs: bool
     size_is_known: bool
     """False for a compressed or incremental backup, whose size the server's estimate does not give."""
@@ -51,12 +56,17 @@ class TarFolderLayout(Layout):
         for path, _ in self.site.ledger.listed({MAIN: self.site.path}):
             if not exists(path):
                 raise lost_archive(os.fsdecode(self.site.path), os.fsdecode(os.path.basename(path)))
-        self.site.add_record(archive_sizes(self.claimant.store.items()), context, syncer, self.ranges)
+        if self.encrypted:
+            self._add_manifests(self.encrypted, context)
+        else:
+            self.site.add_record(archive_sizes(self.claimant.store.items()), context, syncer, self.ranges)
         # pg_verifybackup refuses a folder that holds anything else, so the claim goes first.
         self.claimant.release()
         self.site.publish(self._unfinished(), syncer)
 
     def leave_unfinished(self, context: Context) -> None:
+        if self.encrypted:
+            self._add_manifests(self.encrypted, context)
         # With the claim, the next run would remove the files.
         self.claimant.release()
         self.site.explain_unpublished(self._unfinished(), context)
@@ -66,6 +76,12 @@ class TarFolderLayout(Layout):
         if not keeps_claim and self.claimant.store.exists() and self.claimant.is_in_place():
             self.claimant.release()
         self.site.undo(facts, tell)
+
+    def _add_manifests(self, encrypted: "EncryptedBackup", context: Context) -> None:
+        items = {name.removesuffix(UNFINISHED): item for name, item in self.claimant.store.items().items()}
+        mode = context.wait(BackupStarted).directory_mode & 0o666
+        for name, content in encrypted.manifests(items, context, self.ranges).items():
+            self.site.add_file(name + UNFINISHED, content, mode, syncs=self.syncs)
 
     def _unfinished(self) -> list[bytes]:
         """The final names of the files. The main archive and then the manifest come last."""

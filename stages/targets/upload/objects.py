@@ -1,6 +1,6 @@
 """Completes the objects of a stream of archives, in their order, as the receipts for their parts come in."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from dataclasses import dataclass, field
 
 import msgspec
@@ -26,7 +26,7 @@ class OpenUpload(Fact, frozen=True):
 
 
 class Uploaded(Fact, frozen=True):
-    """The size of each archive of one stream, by name, once all are stored."""
+    """The size of each object of one stream, by name, once all are stored."""
 
     sizes: dict[str, int]
 
@@ -42,7 +42,6 @@ class ObjectEnds(msgspec.Struct, tag=True):
     """An object gets no more parts. It has none at all if its archive ended with the object before it."""
 
     serial: int
-    archive: bytes
     name: bytes
     upload_id: str
     parts: int
@@ -72,7 +71,7 @@ class Completion:
         self._pending: dict[int, _Pending] = defaultdict(_Pending)
         self._oldest = 0
         self._delivered: Mark | None = None
-        self._sizes: Counter[str] = Counter()
+        self._sizes: dict[str, int] = {}
 
     def follow(self, mailbox: Mailbox[Message], senders: int) -> None:
         while senders or self._pending:
@@ -84,7 +83,7 @@ class Completion:
                 case SenderEnds():
                     senders -= 1
             self._advance()
-        self._context.post(Uploaded(dict(self._sizes)))
+        self._context.post(Uploaded(self._sizes))
 
     def _advance(self) -> None:
         while pending := self._pending.get(self._oldest):
@@ -103,6 +102,6 @@ class Completion:
         if receipts:
             self._store.complete_upload(end.name, end.upload_id, receipts, end.size)
             self._context.post(OpenUpload(end.name, None))
-            self._sizes[end.archive.decode()] += end.size
+            self._sizes[end.name.decode()] = end.size
         if mark := end.mark or self._delivered:
             self._context.post(Durable(mark.stage, mark.token))

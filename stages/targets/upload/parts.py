@@ -152,7 +152,7 @@ class Parts:
 
     def _end_object(self, mark: Mark | None) -> None:
         ended = self._object
-        message = ObjectEnds(ended.serial, ended.archive, ended.name, ended.upload_id, ended.parts, ended.size, mark)
+        message = ObjectEnds(ended.serial, ended.name, ended.upload_id, ended.parts, ended.size, mark)
         self._uploads.mailbox.send(message, self._context)
         self._object = _Object(ended.serial + 1, ended.archive, ended.number + 1)
 

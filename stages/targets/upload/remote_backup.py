@@ -6,16 +6,16 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from typing import IO
+from typing import IO, TYPE_CHECKING
 
 from bbpipe.pgformats.archives import MANIFEST_NAME
 from bbpipe.pipeline.context import Context
 from bbpipe.pipeline.errors import RunError, UsageError
 from bbpipe.pipeline.messages import Alone, Facts, Notice, RunEnded, Signalled
 from bbpipe.repository.claim import remove_unfinished
-from bbpipe.repository.names import UNFINISHED_MANIFEST_NAME
+from bbpipe.repository.names import ENCRYPTED_MANIFEST_NAME, UNFINISHED_MANIFEST_NAME, is_backup_content
 from bbpipe.repository.stored_file import archive_sizes
-from bbpipe.repository.stores.base import Content, RemoteStore
+from bbpipe.repository.stores.base import Content, Item, RemoteStore
 from bbpipe.stages.described import store_record
 from bbpipe.stages.facts import Claiming, Phase, Recorded, Step, Synced
 from bbpipe.stages.range_log import RangeLog
@@ -23,6 +23,9 @@ from bbpipe.stages.targets.claimant import Claimant
 from bbpipe.stages.targets.lost import lost_archive
 from bbpipe.stages.targets.upload.clean_up import clean_up
 from bbpipe.stages.targets.upload.objects import OpenUpload, Uploaded
+
+if TYPE_CHECKING:
+    from bbpipe.stages.encrypted_backup import EncryptedBackup
 
 
 @dataclass(kw_only=True)
@@ -33,6 +36,7 @@ class RemoteBackup:
     claimant: Claimant
     keep_failed: bool
     ranges: RangeLog | None = None
+    encrypted: "EncryptedBackup | None" = None
 
     def check(self, context: Context) -> None:
         if not self.claimant.check(context) and (self.store.items() or self.store.folders()):
@@ -69,11 +73,17 @@ class RemoteBackup:
 
     def _put_manifest(self, manifest: IO[bytes], context: Context) -> None:
         since = time.monotonic()
-        if context.may_commit():
+        may_commit = context.may_commit()
+        if self.encrypted:
+            manifests = self.encrypted.manifests(self._checked_items(context), context, self.ranges)
+            self.store.put(ENCRYPTED_MANIFEST_NAME, manifests[ENCRYPTED_MANIFEST_NAME])
+            manifest = manifests[MANIFEST_NAME]
+        elif may_commit:
             if not manifest.seek(0, os.SEEK_END):
                 message = f"a backup in {self.store.location} needs a manifest, and this one has none"
                 raise UsageError(message, "copy it to a folder instead")
-            store_record(manifest, self._checked_sizes(context), context, self.ranges)
+            store_record(manifest, archive_sizes(self._checked_items(context)), context, self.ranges)
+        if may_commit:
             self.store.put(MANIFEST_NAME, manifest)
             self.claimant.release()
         else:
@@ -82,14 +92,15 @@ class RemoteBackup:
             context.warn(f"the objects in {self.store.location} are kept, unfinished", hint)
         context.post(Synced(time.monotonic() - since))
 
-    def _checked_sizes(self, context: Context) -> dict[str, int]:
-        """The size of each archive in the store. It raises unless those are what this run has uploaded."""
-        stored = archive_sizes(self.store.items())
+    def _checked_items(self, context: Context) -> dict[bytes, Item]:
+        """The backup's objects in the store. It raises unless those are what this run has uploaded."""
+        items = {name: item for name, item in self.store.items().items() if is_backup_content(name)}
+        stored = {name.decode(): item.size for name, item in items.items()}
         uploaded = {name: size for each in context.all(Uploaded) for name, size in each.sizes.items()}
         for name in sorted(stored.keys() | uploaded.keys()):
             if stored.get(name) != uploaded.get(name):
                 raise lost_archive(self.store.location, name)
-        return stored
+        return items
 
     def _keep_unfinished(self, manifest: Content) -> None:
         """With the claim, the next run would remove the archives. With no mark at all, they would look finished."""

@@ -1,0 +1,208 @@
+"""The wrapper through which an encrypted backup is read as if it were not."""
+
+from collections import deque
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+from msgspec.structs import replace
+
+from bbpipe.pgformats.age.header import CHUNK_BYTES, STORED_CHUNK_BYTES, chunk_count, plain_bytes
+from bbpipe.pgformats.age.payload import Buffer, Payload
+from bbpipe.pgformats.errors import FormatError
+from bbpipe.pipeline.context import Context
+from bbpipe.pipeline.errors import DamageError
+from bbpipe.pipeline.reads import Piece, ReadSettings, Unreadable
+from bbpipe.repository.encryption.keyring import Keyring
+from bbpipe.repository.encryption.label import ObjectLabel, read_header
+from bbpipe.repository.names import decrypted_name
+from bbpipe.repository.record import Encrypted
+from bbpipe.repository.stores.base import Content, Item, Store
+from bbpipe.repository.stores.parallel import in_parallel
+
+OUTPUT_BYTES = 4 * CHUNK_BYTES
+"""So much is decrypted at a time, which is still in the cache when it is unpacked."""
+
+Views = Iterator[memoryview | Unreadable]
+
+
+class ChangedObjectError(DamageError, FormatError):
+    """A reader that goes on after malformed data goes on after this too."""
+
+
+@dataclass
+class _AgeObject:
+    name: bytes
+    stored_bytes: int
+    start: int = 0
+    """Where its first chunk lies."""
+    payload: Payload | None = None
+    """None if none of it can be read."""
+    finding: str | None = None
+
+    @property
+    def size(self) -> int:
+        return plain_bytes(self.stored_bytes - self.start)
+
+    @property
+    def last_number(self) -> int:
+        return chunk_count(self.stored_bytes - self.start) - 1
+
+    def chunks(self, first: int, last: int) -> Piece:
+        end = min(self.stored_bytes, self.start + (last + 1) * STORED_CHUNK_BYTES)
+        return Piece(self.name, offset := self.start + first * STORED_CHUNK_BYTES, end - offset)
+
+    def chunks_with(self, piece: Piece) -> Piece:
+        return self.chunks(piece.offset // CHUNK_BYTES, (piece.offset + piece.length - 1) // CHUNK_BYTES)
+
+    def decrypt_into(self, number: int, chunk: Buffer, out: memoryview) -> str | None:
+        """Return what is wrong with the chunk, if anything is."""
+        if not self.payload:
+            return self.finding
+        try:
+            self.payload.decrypt_into(number, chunk, out, is_last=number == self.last_number)
+        except FormatError as error:
+            return f"{self.name.decode()}: {error}"
+        return None
+
+
+class DecryptingStore(Store):
+    """Shows one backup's age files under their plain names and sizes, for reading.
+
+    The constructor checks the header and the end of each. It raises IdentityError if it has no key for one.
+    """
+
+    def __init__(self, store: Store, items: Mapping[bytes, Item], keyring: Keyring, known: Encrypted | None) -> None:
+        self.location = store.location
+        self.parallel_requests = store.parallel_requests
+        self._store = store
+        self._keyring = keyring
+        self._known = known
+        names = {name: plain for name in sorted(items) if (plain := decrypted_name(name))}
+        opened = in_parallel(store, lambda name: self._open(name, items[name].size), list(names))
+        self._objects = dict(zip(names.values(), opened, strict=True))
+        self._items = {name: item for name, item in items.items() if name not in names}
+        self._items |= {plain: replace(items[each.name], size=each.size) for plain, each in self._objects.items()}
+        self.findings = [each.finding for each in opened if each.finding]
+
+    def items(self, prefix: bytes = b"") -> dict[bytes, Item]:
+        return {name: item for name, item in self._items.items() if name.startswith(prefix)}
+
+    def get(self, name: bytes, most_bytes: int | None = None) -> bytes:
+        size = self._items[name].size
+        return self.read(Piece(name, 0, size if most_bytes is None else min(size, most_bytes)))
+
+    def read(self, piece: Piece) -> bytes:
+        if not (found := self._objects.get(piece.name)):
+            return self._store.read(piece)
+        stored = found.chunks_with(piece)
+        views, data = iter([memoryview(self._store.read(stored).ljust(stored.length, b"\0"))]), bytearray()
+        for view in _decrypted(found, piece, views, memoryview(bytearray(OUTPUT_BYTES))):
+            if isinstance(view, Unreadable):
+                raise ChangedObjectError(f"{self.location}/{view.cause}", "use another copy or another backup")
+            data += view
+        return bytes(data)
+
+    def stream(self, pieces: Iterator[Piece], settings: ReadSettings, context: Context) -> Views:
+        asked: deque[Piece] = deque()
+
+        def stored_pieces() -> Iterator[Piece]:
+            for piece in pieces:
+                if piece.length:
+                    asked.append(piece)
+                    yield found.chunks_with(piece) if (found := self._objects.get(piece.name)) else piece
+
+        out, stored = memoryview(bytearray(OUTPUT_BYTES)), self._store.stream(stored_pieces(), settings, context)
+        for first in stored:
+            piece = asked.popleft()
+            if found := self._objects.get(piece.name):
+                yield from _decrypted(found, piece, _take(found.chunks_with(piece).length, first, stored), out)
+            else:
+                yield from _take(piece.length, first, stored)
+
+    def folders(self) -> list[Store]:
+        return self._store.folders()
+
+    def parent(self) -> Store:
+        return self._store.parent()
+
+    def child(self, name: str) -> Store:
+        return self._store.child(name)
+
+    def put(self, name: bytes, content: Content) -> None:
+        raise NotImplementedError
+
+    def put_if_absent(self, name: bytes, content: Content) -> bool:
+        raise NotImplementedError
+
+    def remove(self, names: Sequence[bytes]) -> None:
+        raise NotImplementedError
+
+    def _open(self, name: bytes, stored_bytes: int) -> _AgeObject:
+        found, known = _AgeObject(name, stored_bytes), self._known
+        try:
+            header = read_header(partial(self._store.get, name))
+            found.start = header.length
+            if label := ObjectLabel.of(header):
+                if known and label.owner != known.token:
+                    raise FormatError("it belongs to another backup")
+                if label.name != name.decode():
+                    raise FormatError(f"it was written as {label.name[:60]}")
+            recipients = known.recipients if known and label else ()
+            found.payload = self._keyring.open(header, f"{self.location}/{name.decode()}", recipients)
+        except FormatError as error:
+            found.finding = f"{name.decode()}: {error}"
+            return found
+        # Only the last chunk shows that the object has the size which it was written with.
+        last = found.chunks(found.last_number, found.last_number)
+        chunk = self._store.read(last) if last.length > 0 else b""
+        found.finding = found.decrypt_into(found.last_number, chunk, memoryview(bytearray(CHUNK_BYTES)))
+        return found
+
+
+def _take(count: int, first: memoryview | Unreadable, more: Views) -> Views:
+    """The views of one piece. No view of a store's stream has bytes of two."""
+    yield first
+    count -= len(first)
+    while count:
+        count -= len(view := next(more))
+        yield view
+
+
+def _decrypted(found: _AgeObject, piece: Piece, stored: Views, out: memoryview) -> Views:
+    """Turn the chunks that hold a piece into just that piece."""
+    position, end = piece.offset, piece.offset + piece.length
+    low = high = 0
+    """The part of `out` that is decrypted, and has yet to be given."""
+    for number, chunk in enumerate(_whole_chunks(stored), piece.offset // CHUNK_BYTES):
+        skipped = position % CHUNK_BYTES
+        count = min(CHUNK_BYTES - skipped, end - position)
+        position += count
+        cause = chunk if isinstance(chunk, str) else found.decrypt_into(number, chunk, out[high:])
+        if not cause:
+            low, high = low + skipped, high + skipped + count
+        if cause or high == len(out) or position == end:
+            if high:
+                yield out[low:high]
+            low = high = 0
+        if cause:
+            yield Unreadable(count, cause, 0)
+
+
+def _whole_chunks(views: Views) -> Iterator[Buffer | str]:
+    """Each chunk, or the reason why it could not be read. Only one that lies in two views is copied."""
+    held, cause = bytearray(), None
+    for each in views:
+        view = memoryview(bytes(each.length)) if isinstance(each, Unreadable) else each
+        while view:
+            part, view = view[: STORED_CHUNK_BYTES - len(held)], view[STORED_CHUNK_BYTES - len(held) :]
+            cause = each.cause if isinstance(each, Unreadable) else cause
+            if len(part) < STORED_CHUNK_BYTES:
+                held += part
+                if len(held) < STORED_CHUNK_BYTES:
+                    break
+                part, held = memoryview(held), bytearray()
+            yield cause or part
+            cause = None
+    if held:
+        yield cause or memoryview(held)

@@ -1,0 +1,215 @@
+"""A prefix in a container of Azure Blob Storage."""
+
+import os
+import time
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+
+from azure.core import MatchConditions
+from azure.storage.blob import BlobBlock, BlobPrefix, StandardBlobTier
+
+from bbpipe.pipeline.errors import RunError, UsageError
+from bbpipe.pipeline.quantities import MIB
+from bbpipe.pipeline.reads import Piece
+from bbpipe.repository.names import is_backup_content, is_short_lived
+from bbpipe.repository.stores.azure_account import AzureSettings
+from bbpipe.repository.stores.azure_service import AzureError, azure_service_for
+from bbpipe.repository.stores.base import AbsentError, Content, Item, RemoteStore, Store, UploadLimits
+from bbpipe.repository.stores.outage import Result
+from bbpipe.repository.stores.parallel import in_parallel
+from bbpipe.repository.stores.transfer import ViewStream, content_md5
+
+AZURE_SCHEME = "az://"
+MIN_BLOCK_BYTES, MAX_BLOCK_BYTES = 4 * MIB, 4000 * MIB
+"""Azure takes smaller blocks too, but each costs a request."""
+_NAME_IS_TAKEN = ("BlobAlreadyExists", "ConditionNotMet", "BlobImmutableDueToPolicy", "BlobImmutableDueToLegalHold")
+
+
+def open_store(location: str, settings: Mapping[str, Any]) -> "BlobFolder":
+    parts = location.removeprefix(AZURE_SCHEME).split("/")
+    if any(not part or part.endswith(".") or "\\" in part for part in parts):
+        raise UsageError(
+            f"{location} has a doubled slash, a backslash, or a name that ends in a dot",
+            "leave those out, since Azure would change them",
+        )
+    return BlobFolder(location, AzureSettings(**settings))
+
+
+class BlobFolder(RemoteStore):
+    """An upload is a blob's uncommitted blocks. Azure has no request that starts or aborts one."""
+
+    def __init__(self, location: str, settings: AzureSettings) -> None:
+        self.location = location
+        self._settings = settings
+        self._service = azure_service_for(settings)
+        self.patience = self._service.patience
+        self.give_up_seconds = settings.retry_seconds + settings.timeout_seconds
+        self._container, _, self._prefix = f"{location}/".removeprefix(AZURE_SCHEME).partition("/")
+
+    def connect(self) -> None:
+        self._service.client()
+
+    def items(self, prefix: bytes = b"") -> dict[bytes, Item]:
+        return {
+            self._name_of(blob).encode(): Item(blob.size, blob.last_modified.timestamp(), blob.blob_tier == "Archive")
+            for blob in self._list(prefix.decode())
+            if not isinstance(blob, BlobPrefix) and self._name_of(blob)
+        }
+
+    def folders(self) -> list[Store]:
+        return list(self._folders(self._list()))
+
+    def parent(self) -> "BlobFolder":
+        return BlobFolder(self.location.rpartition("/")[0], self._settings) if self._prefix else self
+
+    def child(self, name: str) -> "BlobFolder":
+        return BlobFolder(f"{self.location}/{name}", self._settings)
+
+    def get(self, name: bytes, most_bytes: int | None = None) -> bytes:
+        try:
+            return self._download(name, None if most_bytes is None else 0, most_bytes)
+        except AzureError as error:
+            # An empty blob has no first byte.
+            if error.code != "InvalidRange":
+                raise
+            return b""
+
+    def read(self, piece: Piece) -> bytes:
+        data = self._download(piece.name, piece.offset, piece.length)
+        if len(data) != piece.length:
+            raise AzureError(
+                f"cannot download {self._where(piece.name)}: {len(data)} bytes came instead of {piece.length}",
+                "check that nothing else is changing that blob, then run again",
+            )
+        return data
+
+    def put(self, name: bytes, content: Content) -> None:
+        self._upload(name, content, overwrite=True)
+
+    def put_if_absent(self, name: bytes, content: Content) -> bool:
+        try:
+            self._upload(name, content, overwrite=False)
+        except AzureError as error:
+            if error.code not in _NAME_IS_TAKEN:
+                raise
+            return False
+        return True
+
+    def remove(self, names: Sequence[bytes]) -> None:
+        for name in names:
+            with suppress(AbsentError):
+                self._call("delete blob", name, lambda blob: blob.delete_blob())
+
+    def lock_on(self, name: bytes) -> str | None:
+        """A policy of the whole container shows only when a delete is refused."""
+        with suppress(AbsentError):
+            properties = self._properties(name)
+            if properties.has_legal_hold:
+                return "a legal hold"
+            if (until := properties.immutability_policy.expiry_time) and until.timestamp() > time.time():
+                return f"an immutability policy until {until:%Y-%m-%dT%H:%M:%SZ}"
+        return None
+
+    def upload_limits(self) -> UploadLimits:
+        blocks = self._settings.max_blocks
+        return UploadLimits(min_part_bytes=MIN_BLOCK_BYTES, max_parts=blocks, max_object_bytes=blocks * MAX_BLOCK_BYTES)
+
+    def start_upload(self, name: bytes) -> str:
+        return os.urandom(12).hex()
+
+    def put_part(self, name: bytes, upload_id: str, number: int, content: bytes | memoryview) -> str:
+        # All the ids of a blob's blocks must have one length.
+        block_id, view = f"{upload_id}{number:06d}", memoryview(content)
+        headers = {} if self._service.has_tls else {"Content-MD5": content_md5(view)}
+        self._call(
+            "put block",
+            name,
+            lambda blob: blob.stage_block(block_id, ViewStream(view), len(view), headers=dict(headers)),
+        )
+        return block_id
+
+    def complete_upload(self, name: bytes, upload_id: str, receipts: Sequence[str], size: int) -> None:
+        blocks = list(map(BlobBlock, receipts))
+        self._call(
+            "put block list", name, lambda blob: blob.commit_block_list(blocks, standard_blob_tier=self._tier(name))
+        )
+        if (stored_size := self._properties(name).size) != size:
+            raise RunError(
+                f"the store made {name.decode()} {stored_size} bytes long, but {size} were sent",
+                "check the store, and any proxy before it",
+            )
+
+    def abort_upload(self, name: bytes, upload_id: str) -> None:
+        """Committing no blocks drops them all. The condition spares a blob that was completed after all."""
+        try:
+            self._call(
+                "put block list",
+                name,
+                lambda blob: blob.commit_block_list([], match_condition=MatchConditions.IfMissing),
+            )
+        except AzureError as error:
+            if error.code not in _NAME_IS_TAKEN:
+                raise
+        else:
+            self.remove([name])
+
+    def abort_uploads(self) -> None:
+        for name in self._uploads():
+            self.abort_upload(name, "")
+
+    def folders_with_uploads(self) -> list[Store]:
+        folders = self._folders(self._list(uncommitted=True))
+        found = in_parallel(self, BlobFolder._uploads, folders)
+        return [folder for folder, uploads in zip(folders, found, strict=True) if uploads]
+
+    def _uploads(self) -> list[bytes]:
+        """A blob that has only uncommitted blocks is listed only on request, and as empty."""
+        empty = (blob for blob in self._list(uncommitted=True) if not isinstance(blob, BlobPrefix) and not blob.size)
+        return [name for blob in empty if is_backup_content(name := self._name_of(blob).encode())]
+
+    def _download(self, name: bytes, offset: int | None, length: int | None) -> bytes:
+        return self._call("get blob", name, lambda blob: b"".join(blob.download_blob(offset, length).chunks()))
+
+    def _upload(self, name: bytes, content: Content, *, overwrite: bool) -> None:
+        def upload(blob: Any) -> None:
+            length = len(content) if isinstance(content, bytes) else content.seek(0, os.SEEK_END)
+            if not isinstance(content, bytes):
+                content.seek(0)
+            options = {"standard_blob_tier": self._tier(name), "validate_content": not self._service.has_tls}
+            blob.upload_blob(content, length=length, overwrite=overwrite, **options)
+
+        self._call("put blob", name, upload)
+
+    def _properties(self, name: bytes) -> Any:
+        return self._call("get blob properties", name, lambda blob: blob.get_blob_properties())
+
+    def _tier(self, name: bytes) -> StandardBlobTier | None:
+        return StandardBlobTier(self._settings.tier) if self._settings.tier and not is_short_lived(name) else None
+
+    def _list(self, start: str = "", *, uncommitted: bool = False) -> list[Any]:
+        def walk(client: Any) -> list[Any]:
+            container = client.get_container_client(self._container)
+            return list(
+                container.walk_blobs(self._prefix + start or None, ["uncommittedblobs"] if uncommitted else None)
+            )
+
+        return self._service.request(f"list blobs failed for {self.location}/", walk)
+
+    def _folders(self, listed: list[Any]) -> list["BlobFolder"]:
+        names = (self._name_of(each).removesuffix("/") for each in listed if isinstance(each, BlobPrefix))
+        return [self.child(name) for name in dict.fromkeys(names) if name]
+
+    def _call(self, operation: str, name: bytes, make: Callable[[Any], Result]) -> Result:
+        """Make one request with a blob's client, and repeat it during an outage."""
+        path = self._prefix + name.decode()
+        return self._service.request(
+            f"{operation} failed for {self._where(name)}",
+            lambda client: make(client.get_blob_client(self._container, path)),
+        )
+
+    def _name_of(self, listed: Any) -> str:
+        return str(listed.name).removeprefix(self._prefix)
+
+    def _where(self, name: bytes) -> str:
+        return f"{self.location}/{name.decode()}"

@@ -1,0 +1,186 @@
+"""Requests to Azure Blob Storage: its client, its retries, and what its errors mean."""
+
+import logging
+import os
+import re
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cache
+from typing import Any
+
+from azure.core import exceptions
+from azure.core.credentials import AzureSasCredential
+from azure.core.pipeline.transport import RequestsTransport
+from azure.storage.blob import BlobServiceClient
+from requests import RequestException, Session
+from requests.adapters import HTTPAdapter
+from urllib3.exceptions import HTTPError
+
+from bbpipe.pipeline.errors import RunError, UsageError
+from bbpipe.pipeline.quantities import MIB
+from bbpipe.repository.stores.azure_account import KEYS_HINT, AzureSettings, account_url, explicit_credential
+from bbpipe.repository.stores.base import AbsentError, ClosedError, LockedError
+from bbpipe.repository.stores.outage import Patience, Result, Unavailable
+from bbpipe.repository.stores.tls import network_hint, trusted_by
+from bbpipe.repository.stores.transfer import MAX_CONNECTIONS
+
+_NETWORK_HINT = "check the account's name, azure.endpoint and the network"
+_REFUSED_KEYS = ("AuthenticationFailed", "AuthorizationFailure", "InvalidAuthenticationInfo")
+_HINTS = {
+    "ContainerNotFound": "check the container's name, or create the container",
+    "BlobArchived": "rehydrate the backup's blobs from the archive tier first",
+    "InvalidBlockList": "check that no other job writes or removes blobs there, then run again",
+    **dict.fromkeys([*_REFUSED_KEYS, "AuthorizationPermissionMismatch", "NoAuthenticationInformation"], KEYS_HINT),
+}
+_PASSING_STATUSES = {408, 429, 500, 502, 503, 504}
+_SIGNATURE = re.compile(r"sig=[^&\s'\"]+", re.IGNORECASE)
+
+
+class AzureError(RunError):
+    code = ""
+    """The store's name for the error, or the HTTP status where it gave none."""
+
+
+class _AbsentBlobError(AzureError, AbsentError):
+    pass
+
+
+class _ClosedBlobError(AzureError, ClosedError):
+    pass
+
+
+class _LockedBlobError(AzureError, LockedError):
+    pass
+
+
+_ERRORS = {
+    "BlobNotFound": _AbsentBlobError,
+    "BlobArchived": _ClosedBlobError,
+    "BlobBeingRehydrated": _ClosedBlobError,
+    "AuthorizationPermissionMismatch": _ClosedBlobError,
+    "AuthorizationResourceTypeMismatch": _ClosedBlobError,
+    "BlobImmutableDueToPolicy": _LockedBlobError,
+    "BlobImmutableDueToLegalHold": _LockedBlobError,
+}
+
+
+class _LargeWrites(HTTPAdapter):
+    """By default, a body is sent 16 KiB at a time."""
+
+    def init_poolmanager(self, *args: Any, **options: Any) -> None:
+        super().init_poolmanager(*args, **options, blocksize=MIB)
+
+
+class AzureService:
+    """What all the prefixes of a run share. Any thread may use it, and so may a forked process."""
+
+    def __init__(self, settings: AzureSettings) -> None:
+        self.patience = Patience(settings.retry_seconds, "azure")
+        self._settings = settings
+        self._url = account_url(settings)
+        self._credential = explicit_credential(settings)
+        self.has_tls = self._url.lower().startswith("https:")
+        self._has_worked = False
+        self._clients: dict[int, Any] = {}
+        self._making_client = threading.Lock()
+
+    def request(self, what: str, make: Callable[[Any], Result]) -> Result:
+        """Call `make` with the client, again and again during an outage. `what` begins the message of any error.
+
+        Raises AzureError if the store refuses the request, and a plain RunError if the outage lasts too long.
+        """
+
+        def once() -> Result:
+            try:
+                with _translated(what, has_worked=self._has_worked):
+                    result = make(self.client())
+            except AzureError as error:
+                if not (self._has_worked and self._settings.sas_file and error.code in _REFUSED_KEYS):
+                    raise
+                # The token has expired, and whoever renews that file may be a moment late.
+                self._read_token_again()
+                raise Unavailable(error, has_answered=True) from None
+            self._has_worked = True
+            return result
+
+        return self.patience.repeat(once)
+
+    def client(self) -> Any:
+        """Return this process's client. Each has its own, since a connection must not be shared across a fork."""
+        with self._making_client:
+            if os.getpid() not in self._clients:
+                self._clients[os.getpid()] = self._new_client()
+            return self._clients[os.getpid()]
+
+    def _read_token_again(self) -> None:
+        try:
+            self._credential = explicit_credential(self._settings)
+        except UsageError:
+            # It may be being written just now.
+            return
+        self.client().credential.update(self._credential)
+
+    def _new_client(self) -> Any:
+        settings, credential, session = self._settings, self._credential, Session()
+        if isinstance(credential, str):
+            credential = AzureSasCredential(credential)
+        elif not credential and "sig=" not in self._url:
+            credential = self._credential_chain()
+        for scheme in ("http://", "https://"):
+            session.mount(scheme, _LargeWrites(pool_maxsize=MAX_CONNECTIONS))
+        transport = RequestsTransport(
+            session=session,
+            connection_timeout=settings.timeout_seconds,
+            read_timeout=settings.timeout_seconds,
+            connection_verify=trusted_by(settings.ca_file, "azure") or True,
+            connection_data_block_size=MIB,
+        )
+        try:
+            # `Patience` does the retrying.
+            return BlobServiceClient(self._url, credential, transport=transport, retry_total=0)
+        except ValueError as error:
+            raise UsageError(f"cannot set up the Azure client: {_first_line(error)}", KEYS_HINT) from None
+
+    def _credential_chain(self) -> Any:
+        if not self.has_tls:
+            raise UsageError("there is no key or SAS token for Azure, and a login's token needs HTTPS", KEYS_HINT)
+        from azure.identity import DefaultAzureCredential
+
+        return DefaultAzureCredential()
+
+
+@cache
+def azure_service_for(settings: AzureSettings) -> AzureService:
+    # The client would print warnings of its own, beside the errors that it raises.
+    logging.getLogger("azure").addHandler(logging.NullHandler())
+    return AzureService(settings)
+
+
+@contextmanager
+def _translated(what: str, *, has_worked: bool) -> Iterator[None]:
+    try:
+        yield
+    except (exceptions.AzureError, RequestException, HTTPError, ConnectionError, TimeoutError) as error:
+        response = getattr(error, "response", None)
+        if response is not None and response.status_code >= 300:
+            raise _refusal(what, error, response) from None
+        if isinstance(error, exceptions.ClientAuthenticationError):
+            refusal = AzureError(f"{what}: {_first_line(error)}", KEYS_HINT)
+            raise (Unavailable(refusal, has_answered=True) if has_worked else refusal) from None
+        hint = network_hint(error, "azure", _NETWORK_HINT)
+        raise Unavailable(AzureError(f"{what}: {_first_line(error)}", hint), has_answered=False) from None
+
+
+def _refusal(what: str, cause: Exception, response: Any) -> AzureError | Unavailable:
+    code = response.headers.get("x-ms-error-code") or str(response.status_code)
+    message = f"{what}: {code}: {_first_line(cause)}"
+    error = _ERRORS.get(code, AzureError)(message, _HINTS.get(code, "check the store, then run again"))
+    error.code = code
+    is_passing = response.status_code in _PASSING_STATUSES or code == "Md5Mismatch"
+    return Unavailable(error, has_answered=True) if is_passing else error
+
+
+def _first_line(error: Exception) -> str:
+    """A URL in it may hold a SAS token."""
+    return _SIGNATURE.sub("sig=...", str(error).strip().partition("\n")[0])

@@ -95,6 +95,8 @@ class DecryptingStore(Store):
     def read(self, piece: Piece) -> bytes:
         if not (found := self._objects.get(piece.name)):
             return self._store.read(piece)
+        if not piece.length:
+            return b""
         stored = found.chunks_with(piece)
         views, data = iter([memoryview(self._store.read(stored).ljust(stored.length, b"\0"))]), bytearray()
         for view in _decrypted(found, piece, views, memoryview(bytearray(OUTPUT_BYTES))):

@@ -15,7 +15,7 @@ from bbpipe.repository.claim import Claim, put_claim, read_claim, remove_unfinis
 from bbpipe.repository.location import SCHEMES
 from bbpipe.repository.stores.base import AbsentError
 
-REMOTE = [*(scheme.name for scheme in SCHEMES), "minio"]
+REMOTE = [scheme.name for scheme in SCHEMES]
 remote_only = pytest.mark.parametrize("store", REMOTE, indirect=True)
 
 
@@ -31,7 +31,7 @@ def store(request, workdir, monkeypatch):
         if request.param == "az":
             settings = {"azure": Azure(endpoint=server.endpoint)}
         else:
-            settings = {"s3": S3(endpoint=server.env["AWS_ENDPOINT_URL"])}
+            settings = {"s3": S3(endpoint=server.endpoint)}
     job = Job(Source(type="backup"), Target(type="blackhole"), **settings)
 
     def inner(name):

@@ -11,10 +11,14 @@ from contextlib import suppress
 from pathlib import Path
 
 import atheris
+import bech32
 import msgspec
 
 with atheris.instrument_imports(include=["bbpipe"]):
     from bbpipe.pgformats import backup_reply, frames, incremental, label, manifest, ranges, tar, wire
+    from bbpipe.pgformats.age.header import parse_header
+    from bbpipe.pgformats.age.keys import Identity
+    from bbpipe.pgformats.age.payload import NewFile, open_payload
     from bbpipe.pgformats.checksums import digest_of
     from bbpipe.pgformats.compression import Decompressor, compress_frame
     from bbpipe.pgformats.errors import FormatError
@@ -25,12 +29,16 @@ with atheris.instrument_imports(include=["bbpipe"]):
     from bbpipe.pgformats.wal_records import WalRecord, read_records, read_segment_header
     from bbpipe.pgformats.wal_scan import Scanner
     from bbpipe.pgformats.wal_walk import Walk
+    from bbpipe.repository.encryption.label import ObjectLabel
     from bbpipe.repository.record import add_record, find_record
     from bbpipe.repository.wal import note
+    from bbpipe.repository.wal.encrypted import readable_note
     from bbpipe.stages.filters.wal_check import wal_findings
     from bbpipe.stages.server.page_hashes import apply_difference
     from bbpipe.stages.workdir import kept, records
     from harness.streams import member
+
+_IDENTITY = Identity(bech32.bech32_encode("age-secret-key-", bech32.convertbits(bytes(range(32)), 8, 5) or []))
 
 
 def _pieces(data: bytes) -> list[memoryview]:
@@ -147,6 +155,21 @@ def _archive(data: bytes) -> None:
     walk.commits(walk.outline(walk.outline(None)))
 
 
+def _age(data: bytes) -> None:
+    with suppress(FormatError):
+        Identity(data.decode("latin-1"))
+    if header := parse_header(data):
+        with suppress(FormatError):
+            readable_note(header)
+        if payload := open_payload(header, [_IDENTITY]):
+            list(payload.decrypted(_pieces(data[header.length :])))
+
+
+def _age_sample() -> bytes:
+    file = NewFile([_IDENTITY.recipient])
+    return file.header(ObjectLabel("7", "a", ("age1",), b"note").stanza) + file.payload.encrypt(0, b"x", is_last=True)
+
+
 def _wal_sample() -> bytes:
     """Two segments for `_wal`, which hold one short record and then one record that fills all the rest."""
     header, pages = struct.pack("<I16x", 25), []
@@ -197,6 +220,7 @@ def _samples() -> dict[Callable[[bytes], None], list[bytes]]:
             struct.pack("<7I2H", 0x652B137B, 1663, 5, 9, 0, 4, 1, 1, 7) + bytes(24),
             b',\n{ "Path": "pg_wal/bbpipe-record-1:00000000:{}", "Size": 0 }\n],\n"WAL-Ranges"',
         ],
+        _age: [_age_sample() + b"\x01"],
         _wal: [_wal_sample()],
         _archive: [
             _wal_sample()[:2048],

@@ -4,6 +4,7 @@ import http.client
 import json
 import os
 import re
+import shutil
 import socket
 import struct
 import subprocess
@@ -11,14 +12,14 @@ import threading
 import time
 import uuid
 from base64 import b64encode
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property
 from hashlib import md5
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, TypeVar
 from urllib.parse import parse_qsl, quote, urlencode, urlsplit
 
 import botocore.session
@@ -34,11 +35,14 @@ from harness.ports import reserve_port
 from harness.postgres import tools_dir
 from harness.waiting import wait_until
 
+if TYPE_CHECKING:
+    from harness.azure import AzureServer
+
 BUCKET, ACCESS_KEY, SECRET_KEY = "backups", "throwaway", "throwaway-secret"
 STALL_SECONDS = 6
 Fault = (
     Literal["500", "502", "503", "unavailable", "403", "409", "501", "archived", "absent", "demand MD5", "list nothing"]
-    | Literal["reset", "stall", "cut", "lose answer"]
+    | Literal["expired", "immutable", "reset", "stall", "cut", "lose answer"]
     | None
 )
 EMPTY_PART = "_empty_"
@@ -57,6 +61,8 @@ _ANSWERS: dict[Fault, tuple[int, bytes]] = {
     "absent": (404, _ERROR % (b"NoSuchKey", b"injected")),
     "409": (409, _ERROR % (b"ConditionalRequestConflict", b"injected")),
     "demand MD5": (400, _ERROR % (b"InvalidRequest", b"Object Lock needs a Content-MD5 header")),
+    "expired": (400, _ERROR % (b"ExpiredToken", b"injected")),
+    "immutable": (409, _ERROR % (b"BlobImmutableDueToPolicy", b"injected")),
     "list nothing": (200, b"<ListMultipartUploadsResult></ListMultipartUploadsResult>"),
 }
 
@@ -74,11 +80,17 @@ def find_minio() -> Path | None:
 @dataclass(frozen=True)
 class S3Server:
     port: int
+    ca: Path | None = None
+    """It is set if the server speaks HTTPS."""
+
+    @property
+    def endpoint(self) -> str:
+        return f"{'https' if self.ca else 'http'}://127.0.0.1:{self.port}"
 
     @property
     def env(self) -> dict[str, str]:
         return {
-            "AWS_ENDPOINT_URL": f"http://127.0.0.1:{self.port}",
+            "AWS_ENDPOINT_URL": self.endpoint,
             "AWS_ACCESS_KEY_ID": ACCESS_KEY,
             "AWS_SECRET_ACCESS_KEY": SECRET_KEY,
             "AWS_REGION": "us-east-1",
@@ -89,11 +101,18 @@ class S3Server:
 
     @cached_property
     def client(self) -> Any:
+        return self._client_for("s3")
+
+    def temporary_keys(self) -> dict[str, Any]:
+        """Only MinIO gives them."""
+        answer = self._client_for("sts").assume_role(RoleArn="arn:minio:iam:::role/any", RoleSessionName="tests")
+        return dict(answer["Credentials"])
+
+    def _client_for(self, service: str) -> Any:
         config = Config(retries={"total_max_attempts": 1}, proxies={}, request_checksum_calculation="when_required")
         keys = {"aws_access_key_id": ACCESS_KEY, "aws_secret_access_key": SECRET_KEY}
-        endpoint = self.env["AWS_ENDPOINT_URL"]
         return botocore.session.get_session().create_client(
-            "s3", "us-east-1", endpoint_url=endpoint, config=config, **keys
+            service, "us-east-1", endpoint_url=self.endpoint, verify=self.ca and str(self.ca), config=config, **keys
         )
 
     def place(self) -> str:
@@ -143,15 +162,19 @@ def s3_server(tls: tuple[int, Certificates] | None = None) -> Iterator[S3Server]
 
 
 @contextmanager
-def minio_server() -> Iterator[S3Server]:
-    """It has storage classes, Object Lock and temporary keys."""
+def minio_server(tls: Certificates | None = None) -> Iterator[S3Server]:
+    """It has storage classes, Object Lock and temporary keys. With `tls`, it speaks only HTTPS."""
     with reserve_port() as reservation, scratch_dir() as home:
         port = reservation.getsockname()[1]
         settings = [f"MINIO_ROOT_USER={ACCESS_KEY}", f"MINIO_ROOT_PASSWORD={SECRET_KEY}", "MINIO_REGION=us-east-1"]
         settings += ["MINIO_UPDATE=off", "MINIO_CALLHOME_ENABLE=off", "MINIO_BROWSER=off", f"HOME={home}"]
         settings.append(f"MINIO_KMS_SECRET_KEY=throwaway:{b64encode(os.urandom(32)).decode()}")
         command = ["env", *settings, "setpriv", "--pdeathsig=KILL", str(find_minio()), "server", "--quiet"]
-        yield from _serve([*command, f"--address=127.0.0.1:{port}", "data"], home, S3Server(port))
+        command += [f"--address=127.0.0.1:{port}", "--certs-dir=.", "data"]
+        if tls:
+            shutil.copy(tls.server_cert, home / "public.crt")
+            shutil.copy(tls.server_key, home / "private.key")
+        yield from _serve(command, home, S3Server(port, tls.ca if tls else None))
 
 
 def _serve(command: list[str], home: Path, server: S3Server) -> Iterator[S3Server]:
@@ -173,15 +196,19 @@ def _serve(command: list[str], home: Path, server: S3Server) -> Iterator[S3Serve
             process.kill()
 
 
+Server = TypeVar("Server", S3Server, "AzureServer")
+
+
 @contextmanager
 def unreliable(
-    server: S3Server,
+    server: Server,
     choose: Callable[[str, str], Fault] = lambda method, path: None,
     *,
     edit_listing: Callable[[bytes], bytes] = lambda xml: xml,
     keeps_slashes: bool = False,
+    expired_keys: Collection[str] = (),
     port: int = 0,
-) -> Iterator[S3Server]:
+) -> Iterator[Server]:
     """`choose` gets each request's method and path, and says what is to go wrong with it.
 
     With `keeps_slashes`, a key may start with a slash or hold two in a row, as at Amazon. SeaweedFS would drop them.
@@ -195,9 +222,11 @@ def unreliable(
             fault = choose(self.command, self.path)
             if fault == "demand MD5" and self.headers["Content-MD5"] == b64encode(md5(body).digest()).decode():
                 fault = None
+            if any(key in self.headers.get("Authorization", "") for key in expired_keys):
+                fault = "expired"
             if fault in _ANSWERS:
                 status, text = _ANSWERS[fault]
-                self.answer(status, [("Content-Length", str(len(text)))], text)
+                self.answer(status, [("Content-Length", str(len(text))), *_azure_code_of(text)], text)
                 return
             if fault == "stall":
                 time.sleep(STALL_SECONDS)
@@ -242,9 +271,13 @@ def unreliable(
     with QuietServer(("127.0.0.1", port), Handler) as relay:
         threading.Thread(target=relay.serve_forever, args=[0.05], daemon=True).start()
         try:
-            yield S3Server(relay.server_port)
+            yield type(server)(relay.server_port)
         finally:
             relay.shutdown()
+
+
+def _azure_code_of(answer: bytes) -> list[tuple[str, str]]:
+    return [("x-ms-error-code", code) for code in re.findall(r"<Code>(\w+)", answer.decode())]
 
 
 def _with_empty_parts_named(path: str) -> str:

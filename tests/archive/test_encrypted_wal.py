@@ -1,0 +1,150 @@
+"""An encrypted WAL archive: what a host without the identity can do, and what stops a recovery."""
+
+import shutil
+from types import SimpleNamespace
+
+import pytest
+
+from harness.account import give_to_server, scratch_dir
+from harness.archiving import (
+    STOP_RECOVERY,
+    archive_now,
+    await_flush,
+    bbpipe_wal,
+    failed_recovery,
+    pushing_to,
+    recovered,
+    service,
+    stored_names,
+    stored_path,
+)
+from harness.cluster import SMALL_SEGMENTS, Cluster
+from harness.command import bbpipe
+from harness.marks import mark, marks_in, recover, refusal, restore
+
+NO_IDENTITY = 4
+SEGMENT_BYTES = 1 << 20
+
+
+def fetch(backlog, place, name, *options):
+    return bbpipe_wal("fetch", place, name, "pg_wal/RECOVERYXLOG", *options, cwd=backlog.path)
+
+
+def test_second_push_is_recognised_and_other_wal_refused_without_an_identity(backlog, twins, keys, workdir):
+    place = workdir / "place"
+    names = backlog.drain(place, keys[0].encrypt_to)
+    before = stored_path(place, names[-1]).read_bytes()
+    assert backlog.push(place, names[-1], keys[1].encrypt_to).returncode == 0
+    assert stored_path(place, names[-1]).read_bytes() == before
+    other = twins[1].copy_to(workdir / "other")
+    other.hold_back()
+    assert other.push(place, names[-2], keys[0].encrypt_to).returncode == 3
+    stored_path(place, names[-1]).write_bytes(before[:-20] + bytes(20))
+    assert "is damaged" in backlog.push(place, names[-1], keys[0].encrypt_to, "--set=archive.parallel=2").stderr
+
+
+def test_plain_wal_is_refused_after_encrypted_wal(backlog, key, workdir):
+    place, names = workdir / "place", backlog.hold_back()
+    assert backlog.push(place, names[0], key.encrypt_to).returncode == 0
+    result = backlog.push(place, names[1])
+    assert (result.returncode, "--allow-plain" in result.stderr, stored_names(place)) == (2, True, names[:1])
+    assert backlog.push(place, names[1], "--allow-plain").returncode == 0
+
+
+def test_fetch_stops_at_a_wrong_identity_and_at_any_change(backlog, keys, workdir):
+    place = workdir / "place"
+    first, second, *_ = backlog.drain(place, keys[0].encrypt_to)
+    assert fetch(backlog, place, first, keys[1].identity, keys[0].identity).returncode == 0
+    assert backlog.file("RECOVERYXLOG").read_bytes() == backlog.file(first).read_bytes()
+    backlog.file("RECOVERYXLOG").unlink()
+    for options in ([], [keys[1].identity], [f"--identity={workdir}/absent"]):
+        result = fetch(backlog, place, first, *options)
+        assert (result.returncode, "identity" in result.stderr) == (STOP_RECOVERY, True), result.stderr
+    data = (path := stored_path(place, first)).read_bytes()
+    for changed in (data[:-1], data[:-99] + bytes(99), data[:400], stored_path(place, second).read_bytes()):
+        path.write_bytes(changed)
+        result = fetch(backlog, place, first, keys[0].identity)
+        assert (result.returncode, f"{first} is damaged" in result.stderr) == (STOP_RECOVERY, True), result.stderr
+    assert not backlog.file("RECOVERYXLOG").exists()
+
+
+def cross_with_restore_point(cluster, name):
+    """Makes a restore point whose record starts in one segment and ends in the next."""
+
+    def room():
+        return -int(cluster.value("SELECT pg_current_wal_insert_lsn() - '0/0'")) % SEGMENT_BYTES
+
+    while room() > 400 or room() < 32:
+        cluster.sql("SELECT pg_logical_emit_message(false, '', repeat('x', %s))", [max(0, room() * 9 // 10 - 200)])
+    while room() > 96:
+        cluster.sql("SELECT pg_logical_emit_message(false, '', '')")
+    end = int(cluster.value("SELECT pg_create_restore_point(%s) - '0/0'", [name]))
+    assert 40 < end % SEGMENT_BYTES < 140
+
+
+@pytest.fixture(scope="module")
+def past(postgres, keys):
+    """A backup and marks 0 and 1 under the first key, and then marks 2 and 3 under the second."""
+    with scratch_dir() as home:
+        place, marks = home / "place", {}
+        settings = pushing_to(place, keys[0].encrypt_to)
+        with Cluster.create(postgres, home / "data", settings, SMALL_SEGMENTS) as source:
+            source.sql("CREATE TABLE marks (number int)")
+            archive_now(source)
+            bbpipe("backup", source.dsn, place / "a", "--compress=lz4", "--set=wal.method=none", keys[0].encrypt_to)
+            for number in range(4):
+                marks[number] = mark(source, number)
+                if number == 0:
+                    cross_with_restore_point(source, "crossing")
+                archive_now(source)
+                if number == 1:
+                    source.configure(pushing_to(place, keys[1].encrypt_to))
+                    source.start()
+            source.stop()
+        yield SimpleNamespace(place=place, marks=marks)
+
+
+def test_recovery_needs_every_identity_on_its_way_and_no_other(past, postgres, keys, workdir):
+    old, new = keys[0].identity, keys[1].identity
+    assert recover(postgres, past.place, workdir, "--target-latest", old, new) == ("a", [0, 1, 2, 3])
+    assert recover(postgres, past.place, workdir, f"--target-xid={past.marks[1].xid}", old) == ("a", [0, 1])
+    for options in (["--target-latest", old], [f"--target-time={past.marks[2].time}", old], ["--target-latest", new]):
+        assert "no identity in" in refusal(past.place, workdir, *options, code=NO_IDENTITY)
+    codes = [bbpipe("verify", past.place, *each, check=False).returncode for each in ([old, new], [old], [])]
+    assert codes == [0, NO_IDENTITY, NO_IDENTITY]
+
+
+def test_restore_point_that_crosses_segments_is_found_and_not_readable(past, postgres, keys, workdir):
+    identities = [keys[0].identity, keys[1].identity]
+    assert recover(postgres, past.place, workdir, "--target-name=crossing", *identities) == ("a", [0])
+    assert "crossing" in bbpipe("list", past.place, *identities).stdout
+    assert "crossing" not in (said := bbpipe("list", past.place).stdout) and "after 0" not in said
+
+
+def test_identity_that_goes_away_stops_the_recovery_until_it_is_back(past, postgres, keys, workdir):
+    give_to_server(path := shutil.copy(keys[1].path, workdir / "identity"))
+    restore(past.place, workdir, "--target-latest", keys[0].identity, f"--identity={path}")
+    shutil.copyfile(keys[2].path, path)
+    assert "no identity in" in failed_recovery(postgres, workdir / "copy")
+    shutil.copyfile(keys[1].path, path)
+    with recovered(postgres, workdir / "copy") as server:
+        assert marks_in(server) == [0, 1, 2, 3]
+
+
+def test_service_encrypts_and_a_history_file_outlives_its_key(postgres, new_cluster, keys, workdir):
+    place, first = workdir / "place", new_cluster(initdb_args=SMALL_SEGMENTS)
+    first.sql("CREATE TABLE marks (number int)")
+    source = first.make_standby()
+    source.promote()
+    with service(source.dsn, place, keys[0].encrypt_to):
+        await_flush(source)
+    source.sql("SELECT pg_switch_wal()")
+    with service(source.dsn, place, keys[1].encrypt_to):
+        await_flush(source)
+        bbpipe("backup", source.dsn, place / "a", "--compress=lz4", keys[1].encrypt_to)
+        mark(source, 1)
+        await_flush(source)
+    assert any(name.endswith(".partial") for name in stored_names(place))
+    assert all(stored_path(place, name).read_bytes().startswith(b"age-") for name in stored_names(place))
+    assert recover(postgres, place, workdir, "--target-latest", keys[1].identity) == ("a", [1])
+    assert "--allow-plain" in bbpipe("archive", source.dsn, place, "--slot=archive", check=False).stderr

@@ -64,6 +64,8 @@ def explicit_credential(settings: AzureSettings) -> Any:
         return token and _checked_token(token, "the SAS token")
     if not (account := account_and_endpoint(settings.account, settings.endpoint)[0]):
         raise UsageError("an Azure account key needs the account's name", "set AZURE_STORAGE_ACCOUNT")
+    if not re.fullmatch(r"[A-Za-z0-9+/]+={0,2}", key) or len(key) % 4:
+        raise UsageError("the Azure account key is mistyped or cut short", "copy all of it, with the = at its end")
     return {"account_name": account, "account_key": key}
 
 

@@ -38,6 +38,7 @@ def write(key, context, give, lanes=1, **rules):
     (collector := threading.Thread(target=collect, daemon=True)).start()
     sinks = [EncryptSink(stream, context) for _ in range(lanes)]
     sinks[0].open(Entry(MAIN, Kind.FILE, b"base.tar", UNKNOWN_SIZE, 0o600))
+    sinks[0].flush()
     give(sinks)
     sinks[-1].close()
     sinks[-1].finish()

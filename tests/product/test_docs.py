@@ -22,13 +22,15 @@ def blocks(page, language="sh"):
 
 
 @pytest.fixture
-def run(s3, postgres, new_cluster, workdir):
+def run(s3, key, postgres, new_cluster, workdir):
     source = new_cluster()
     places = {
         "host=db1 user=replicator": source.dsn,
         '"user=postgres"': f'"{source.socket_dsn}"',
         "-h db1": f"-h 127.0.0.1 -p {source.port} -U postgres",
         "ssh db2 ": "",
+        "age1...": key.recipient,
+        "/safe/identity.txt": str(key.path),
         "s3://backups/db1": s3.place(),
         "/backups/db1": f"{workdir}/backups/db1",
         "/nvme": str(make_server_dir(workdir / "nvme")),
@@ -68,6 +70,8 @@ def aimed_at_archived_moment(command, run):
         "README",
         "docs/backups",
         "docs/archive",
+        "docs/stores",
+        "docs/encryption",
         "docs/local",
         "docs/sources",
         "docs/lineage",
@@ -92,8 +96,8 @@ def test_commands(page, run, new_cluster, workdir):
             command = aimed_at_archived_moment(command, run)
         if command.startswith("bbpipe archive"):
             command = f"{command.replace('host=db1,db2 user', 'host=db1 user')} & sleep 2; kill $!; wait $!"
-        if command.startswith("bbpipe expire"):
-            bbpipe("backup", run.source.dsn, workdir / "backups/db1/one")
+        if command.startswith("bbpipe expire /") or (page, command) == ("docs/stores", commands[0]):
+            bbpipe("backup", run.source.dsn, workdir / "backups/db1/one", "--compress=lz4")
         # {time} has whole seconds.
         run(f"{command}\n{'sleep 1' * ('{time}' in command)}")
 

@@ -127,7 +127,8 @@ def test_outage_is_waited_out_and_an_immutable_backup_is_kept(az, primary):
     def first_try_fails(method, path):
         is_new = (method, path) not in seen
         seen.add((method, path))
-        return ["503", "reset", "lose answer"][len(seen) % 3] if is_new else None
+        is_download = method == "GET" and "?" not in path
+        return ("cut" if is_download else ["503", "reset", "lose answer"][len(seen) % 3]) if is_new else None
 
     with unreliable(az, first_try_fails) as flaky:
         bbpipe("backup", primary.dsn, f"{place}/1", "--compress=lz4", env=flaky.env)

@@ -9,11 +9,13 @@ import msgspec
 
 from benchmark import (
     archive_rows,
+    azure_rows,
     backup_rows,
     clone_rows,
     connection_rows,
     delta_rows,
     distant_rows,
+    encryption_rows,
     history_rows,
     lane_rows,
     local_rows,
@@ -48,6 +50,9 @@ ROWS: dict[str, Row] = {
     "combine": backup_rows.combine,
     "s3": backup_rows.s3,
     "distant-s3": distant_rows.s3,
+    "distant-azure": azure_rows.distant,
+    "encryption": encryption_rows.cost,
+    "encrypted-lz4": encryption_rows.against_backrest,
     "local": local_rows.full,
     "local-incremental": local_rows.incremental,
     "page-cache": local_rows.page_cache,

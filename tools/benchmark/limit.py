@@ -39,8 +39,11 @@ def limit_seconds(results: Mapping[str, Series]) -> float:
     return max(disk.seconds, drain.seconds, cpu_seconds / len(os.sched_getaffinity(0)))
 
 
-def cipher_seconds(size_bytes: int) -> float:
-    """For the bare cipher, in records of 16 KiB."""
-    command = "openssl speed -decrypt -evp aes-256-gcm -bytes 16384 -seconds 2 -mr"
+TLS_CIPHER, AGE_CIPHER = "-decrypt -evp aes-256-gcm -bytes 16384", "-evp chacha20-poly1305 -bytes 65536"
+
+
+def cipher_seconds(size_bytes: int, cipher: str = TLS_CIPHER) -> float:
+    """For the bare cipher, in records of the size that its protocol has."""
+    command = f"openssl speed {cipher} -seconds 2 -mr"
     output = subprocess.run(command.split(), capture_output=True, text=True, check=True).stdout
     return size_bytes / float(re.findall(r"^\+F:.*:([\d.]+)$", output, re.MULTILINE)[0])

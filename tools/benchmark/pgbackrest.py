@@ -26,16 +26,17 @@ class Backrest:
     SETTINGS: ClassVar[dict[str, str]] = {"archive_mode": "on", "archive_command": "true pgbackrest"}
     """It insists on archiving. None is done, which spares it the copying of WAL."""
 
-    def __init__(self, source: Cluster) -> None:
+    def __init__(self, source: Cluster, *, encrypts: bool = False) -> None:
         self._source = source
+        self._env = ["PGBACKREST_REPO1_CIPHER_TYPE=aes-256-cbc", "PGBACKREST_REPO1_CIPHER_PASS=throwaway"] * encrypts
 
     def back_up(self, repository: Path) -> Run:
         database = _database_options(self._source)
-        _run(make_server_dir(repository), "stanza-create", *database)
-        return _run(repository, *_FULL_BACKUP, *database, "--compress-type=lz4", _processes())
+        _run(make_server_dir(repository), "stanza-create", *database, env=self._env)
+        return _run(repository, *_FULL_BACKUP, *database, "--compress-type=lz4", _processes(), env=self._env)
 
     def restore(self, repository: Path, target: Path, *options: str) -> Run:
-        return _run(repository, "restore", f"--pg1-path={target}", _processes(), *options)
+        return _run(repository, "restore", f"--pg1-path={target}", _processes(), *options, env=self._env)
 
 
 @dataclass(frozen=True)
@@ -104,9 +105,9 @@ def _database_options(source: Cluster) -> list[str]:
     return [f"--pg1-path={source.datadir}", *socket, "--pg1-user=postgres"]
 
 
-def _run(repository: Path, *arguments: str) -> Run:
+def _run(repository: Path, *arguments: str, env: Sequence[str] = ()) -> Run:
     common = [f"--stanza={STANZA}", f"--repo1-path={repository}", f"--lock-path={repository}-locks"]
-    return timed([*as_server_account(), *_PROGRAM, *common, *arguments])
+    return timed([*as_server_account(), "env", *env, *_PROGRAM, *common, *arguments])
 
 
 def _processes() -> str:

@@ -17,6 +17,10 @@ class AgeKey:
         """The server's account may read the file."""
         subprocess.run(["age-keygen", "-o", path], check=True, capture_output=True)
         give_to_server(path)
+        return cls.read(path)
+
+    @classmethod
+    def read(cls, path: Path) -> "AgeKey":
         return cls(path, subprocess.check_output(["age-keygen", "-y", path], text=True).strip())
 
     @property

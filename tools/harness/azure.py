@@ -13,6 +13,8 @@ from typing import Any
 
 from azure.core.exceptions import AzureError
 from azure.storage.blob import BlobServiceClient, generate_container_sas
+from requests import Session
+from requests.adapters import HTTPAdapter
 
 from harness.account import scratch_dir
 from harness.certificates import Certificates
@@ -62,8 +64,15 @@ class AzureServer:
     @cached_property
     def container(self) -> Any:
         keys = {"account_name": ACCOUNT, "account_key": ACCOUNT_KEY}
-        options = {"retry_total": 0, "use_env_settings": False, "connection_verify": str(self.ca) if self.ca else True}
-        return BlobServiceClient(self.endpoint, keys, **options).get_container_client(CONTAINER)  # type: ignore[arg-type]
+        session = Session()
+        session.trust_env = False
+        session.mount("http://", HTTPAdapter(pool_maxsize=64))
+        options: dict[str, Any] = {
+            "connection_verify": str(self.ca or "") or True,
+            "connection_data_block_size": 1 << 20,
+        }
+        client = BlobServiceClient(self.endpoint, keys, session=session, retry_total=0, **options)
+        return client.get_container_client(CONTAINER)
 
     def sas_token(self, seconds: float = 3600, permission: str = "racwdl") -> str:
         expiry = datetime.now(UTC) + timedelta(seconds=seconds)

@@ -225,8 +225,7 @@ def unreliable(
             if any(key in self.headers.get("Authorization", "") for key in expired_keys):
                 fault = "expired"
             if fault in _ANSWERS:
-                status, text = _ANSWERS[fault]
-                self.answer(status, [("Content-Length", str(len(text))), *_azure_code_of(text)], text)
+                self.refuse(*_ANSWERS[fault])
                 return
             if fault == "stall":
                 time.sleep(STALL_SECONDS)
@@ -244,7 +243,9 @@ def unreliable(
                     content = edit_listing(re.sub(rb"<(Key|Prefix)>[^<]*", _with_empty_parts_restored, content))
                 length = reply.getheader("Content-Length", "0") if self.command == "HEAD" else str(len(content))
                 headers = [
-                    each for each in reply.getheaders() if each[0] not in ("Transfer-Encoding", "Content-Length")
+                    each
+                    for each in reply.getheaders()
+                    if each[0].lower() not in ("transfer-encoding", "content-length")
                 ]
                 headers.append(("Content-Length", length))
                 if fault != "lose answer":
@@ -252,6 +253,9 @@ def unreliable(
             if fault:
                 self.connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
                 self.close_connection = True
+
+        def refuse(self, status: int, text: bytes) -> None:
+            self.answer(status, [("Content-Length", str(len(text))), *_azure_code_of(text)], text)
 
         def answer(self, status: int, headers: list[tuple[str, str]], content: bytes) -> None:
             self.send_response_only(status)

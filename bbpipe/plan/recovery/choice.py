@@ -22,6 +22,7 @@ from bbpipe.repository.wal.trail import Trail
 from bbpipe.stages.records import Owner
 
 MAX_NAMED_RIVALS = 5
+FIRST_TO_PREFETCH = 15
 _LIST_HINT = "`bbpipe list` shows what can be recovered"
 
 
@@ -196,6 +197,9 @@ class _Choice:
         limits = way.passed.raised_limits(control, reach.lsn) if control else {}
         for name, value in limits.items():
             self._plan.notice(f"setting {name} to {value}, as the server has done since the backup")
+        if control and control.major >= FIRST_TO_PREFETCH and reach.goal.settings and way.has_trouble_after(reach.lsn):
+            self._plan.notice("turning recovery_prefetch off, since the WAL just after the target cannot be read")
+            return {**limits, "recovery_prefetch": "off"}
         return limits
 
     def _is_before_backup_end(self, member: Member) -> bool:

@@ -19,6 +19,7 @@ from bbpipe.repository.wal.trail import Trail
 
 _SEGMENTS_AFTER_STOP, _CLOCK_SLACK_MICROSECONDS = 20, 2 * MICROSECONDS
 """So many segments after the stop are searched for a commit whose clock is that far before the goal."""
+_READ_AHEAD_SEGMENTS = 16
 
 
 @dataclass
@@ -171,6 +172,13 @@ class Way:
             hint = "push the missing WAL from a server that has it, and restore again"
             reach.warnings.append(Problem(f"{gap}, so recovery stops before that, and later commits are lost", hint))
         return reach, not gap
+
+    def has_trouble_after(self, lsn: int) -> bool:
+        """Whether a server that reads ahead from there would meet a segment that is cut, or that no identity opens."""
+        try:
+            return any(each.is_locked for each in islice(self.trail.forward(lsn), _READ_AHEAD_SEGMENTS))
+        except (DamageError, IdentityError):
+            return True
 
     def _onward(self) -> Iterator[Outline]:
         if not self.joins_backup:

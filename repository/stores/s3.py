@@ -84,7 +84,7 @@ class Prefix(RemoteStore):
     def folders(self) -> list[Store]:
         names = [
             name.removesuffix("/")
-            for page in self._pages("list_objects_v2", Delimiter="/")
+            for page in self._pages("list_objects_v2", self.prefix, Delimiter="/")
             for each in page.get("CommonPrefixes", [])
             if (name := self._below(each["Prefix"]))
         ]
@@ -98,7 +98,12 @@ class Prefix(RemoteStore):
 
     def holds_keys(self) -> bool:
         """Whether any key lies under this prefix, at any depth."""
-        page = self._call("list_objects_v2", Prefix=self.prefix, MaxKeys=1)
+        try:
+            page = self._call("list_objects_v2", Prefix=self.prefix, MaxKeys=1)
+        except S3Error as error:
+            if not error.code.startswith("XMinioInvalid"):
+                raise
+            return False
         return any(each["Key"].startswith(self.prefix) for each in page.get("Contents", []))
 
     def get(self, name: bytes, most_bytes: int | None = None) -> bytes:
@@ -268,31 +273,35 @@ class Prefix(RemoteStore):
                 raise
 
     def _uploads(self) -> list[tuple[str, str]]:
-        """Return the name and id of each incomplete upload under this prefix. MinIO lists none when asked by prefix."""
+        """Return the name and id of each incomplete upload under this prefix."""
         try:
-            pages = self._pages("list_multipart_uploads")
+            pages = self._pages("list_multipart_uploads", self.prefix)
+            # MinIO takes the prefix for a whole key, but does list all of a bucket's uploads.
+            if pages[0]["ResponseMetadata"]["HTTPHeaders"].get("server", "").startswith("MinIO"):
+                pages = self._pages("list_multipart_uploads", "")
         except S3Error as error:
             raise S3Error(error.message, "allow s3:ListBucketMultipartUploads") from None
         uploads = (upload for page in pages for upload in page.get("Uploads", []))
         return [(self._below(upload["Key"]), upload["UploadId"]) for upload in uploads]
 
     def _pages_with_restore_status(self, start: str) -> list[Any]:
+        prefix = self.prefix + start
         if self._service.lists_restore_status:
             try:
-                return self._pages("list_objects_v2", start, Delimiter="/", OptionalObjectAttributes=["RestoreStatus"])
+                return self._pages("list_objects_v2", prefix, Delimiter="/", OptionalObjectAttributes=["RestoreStatus"])
             except S3Error as error:
                 if error.code not in ("NotImplemented", "InvalidArgument", "InvalidRequest"):
                     raise
                 self._service.lists_restore_status = False
-        pages = self._pages("list_objects_v2", start, Delimiter="/")
+        pages = self._pages("list_objects_v2", prefix, Delimiter="/")
         if any(_is_archived(each) for page in pages for each in page.get("Contents", [])):
             cause = "this store does not say which objects were brought back from an archive storage class"
             outlet.tell(Notice("notice", f"{cause}, so those in {self.location} count as archived"))
         return pages
 
-    def _pages(self, operation: str, start: str = "", **arguments: Any) -> list[Any]:
+    def _pages(self, operation: str, prefix: str, **arguments: Any) -> list[Any]:
         """Fetch every page of a listing. The client's own paginator would have to start over after a failed request."""
-        pages = [self._call(operation, Prefix=self.prefix + start, **arguments)]
+        pages = [self._call(operation, Prefix=prefix, **arguments)]
         markers: dict[str, Any] = {}
         while pages[-1].get("IsTruncated"):
             earlier = markers
@@ -302,7 +311,7 @@ class Prefix(RemoteStore):
                     f"the listing of {self.location} is cut short, and the store does not give the rest",
                     "check the store, and any proxy before it",
                 )
-            pages.append(self._call(operation, Prefix=self.prefix + start, **arguments, **markers))
+            pages.append(self._call(operation, Prefix=prefix, **arguments, **markers))
         return pages
 
 

@@ -121,7 +121,8 @@ def test_missing_and_wrong_identities_are_found_before_anything_is_written(backu
         assert cause in refusal(NO_IDENTITY, "restore", backup.parent, workdir / "copy", option)
         assert not (workdir / "copy").exists()
     (workdir / "windows").write_text(f"{keys[1].path.read_text()}{keys[0].secret}", "utf-8-sig", newline="\r\n")
-    bbpipe("verify", backup.parent, "--identity=/dev/stdin", input=(workdir / "windows").read_bytes())
+    (workdir / "job.toml").write_text('[encryption]\nidentity = "/dev/stdin"')
+    bbpipe("verify", backup.parent, "-c", workdir / "job.toml", input=(workdir / "windows").read_bytes())
 
 
 def test_private_key_in_the_wrong_place_is_not_shown(primary, backup, key, workdir):
@@ -139,6 +140,8 @@ def test_plain_text_is_written_only_on_request(primary, backup, key, workdir):
     assert "copy would not be" in refusal(2, "copy", backup, workdir / "plain", key.identity)
     setting = f'--set=encryption.recipients=["{key.recipient}"]'
     assert "cannot be encrypted" in refusal(2, "clone", primary.dsn, workdir / "plain", setting)
+    for unset in ("--encrypt-to=", "--set=encryption.recipients=", f"--set=encryption.recipient={key.recipient}"):
+        assert "recipient" in refusal(2, "backup", primary.dsn, workdir / "other/plain", unset)
     assert not [*workdir.glob("**/plain")]
     bbpipe("copy", backup, backup.parent / "plain", key.identity, "--allow-plain", "--compress=lz4")
     assert [each["encrypted"] for each in bbpipe("list", backup.parent, "--json").report] in (

@@ -49,6 +49,13 @@ class Commits(msgspec.Struct, frozen=True, array_like=True):
     highest_xid: int
     last_lsn: int
 
+    def spans(self, other: "Commits") -> bool:
+        return (
+            self.earliest_microseconds <= other.earliest_microseconds
+            and other.latest_microseconds <= self.latest_microseconds
+            and other.last_lsn <= self.last_lsn
+        )
+
 
 class Outline(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     """What is known of a segment without reading it again."""
@@ -124,6 +131,14 @@ class Outline(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
             restore_points=[replace(each, name=WITHHELD) for each in self.restore_points],
             new_tablespaces=[replace(each, path=WITHHELD) for each in self.new_tablespaces],
         )
+
+    def may_hold(self, earlier: "Outline") -> bool:
+        """Whether it may have the records of an unfinished state of this segment. Only a walk can be sure."""
+        if earlier.records > self.records or not set(earlier.checkpoints) <= set(self.checkpoints):
+            return False
+        if not {each.lsn for each in earlier.restore_points} <= {each.lsn for each in self.restore_points}:
+            return False
+        return not earlier.commits or (self.commits is not None and self.commits.spans(earlier.commits))
 
     def follows(self, before: "Outline") -> bool:
         """Whether the records go on from those of the segment before, as far as their positions show."""

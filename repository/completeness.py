@@ -3,6 +3,7 @@
 import os
 from collections import Counter
 from contextlib import suppress
+from functools import partial
 
 from bbpipe.pgformats.archives import MAIN, MANIFEST_NAME, WAL, archive_name, archive_of
 from bbpipe.pgformats.errors import FormatError
@@ -11,9 +12,11 @@ from bbpipe.pgformats.tar import BLOCK_BYTES, TERMINATOR
 from bbpipe.pipeline.files import exists
 from bbpipe.pipeline.quantities import MIB
 from bbpipe.repository.backup import Backup, StoredArchive
+from bbpipe.repository.encryption.label import ObjectLabel, read_header
 from bbpipe.repository.listing import Listing, read_summary
-from bbpipe.repository.names import ENCRYPTED_MANIFEST_NAME, part_name, recorded_archive
+from bbpipe.repository.names import ENCRYPTED_MANIFEST_NAME, decrypted_name, part_name, recorded_archive
 from bbpipe.repository.stores.folder import Folder
+from bbpipe.repository.stores.parallel import in_parallel
 
 _LABEL_BYTES = 4096
 """An object that `age` has encrypted anew may be so much smaller, with no label and fewer recipients."""
@@ -42,13 +45,12 @@ def altered_parts(backup: Backup) -> list[str]:
     A restore may succeed despite these: the WAL may come from elsewhere, or an archive may only have been repacked.
     """
     findings = _lost_object(backup, backup.archives[WAL]) if WAL in backup.archives else []
-    if (
-        backup.is_encrypted
-        and backup.record
-        and backup.record.encrypted
-        and ENCRYPTED_MANIFEST_NAME not in backup.items
-    ):
-        findings.append(f"{ENCRYPTED_MANIFEST_NAME.decode()} is missing")
+    if backup.is_encrypted and backup.record and (encrypted := backup.record.encrypted):
+        name, item = ENCRYPTED_MANIFEST_NAME.decode(), backup.items.get(ENCRYPTED_MANIFEST_NAME)
+        if not item:
+            findings.append(f"{name} is missing")
+        elif item.size != encrypted.manifest_bytes:
+            findings.append(f"{name} has {item.size} bytes, but was written with {encrypted.manifest_bytes}")
     if backup.record and not backup.is_plain:
         for name, size in backup.record.parts.items():
             archive = backup.archives.get(recorded_archive(name))
@@ -64,6 +66,20 @@ def altered_parts(backup: Backup) -> list[str]:
             if archive.file.size < least_bytes[number] or not _ends_well(archive):
                 findings.append(f"{archive.file.name.decode()} is cut short")
     return findings
+
+
+def misplaced_objects(backup: Backup, token: str) -> list[str]:
+    """Describe each encrypted object whose header shows, without an identity, that it is not what its name says."""
+
+    def finding(name: bytes) -> str | None:
+        try:
+            if label := ObjectLabel.of(read_header(partial(backup.store.get, name))):
+                label.require_place(token, name.decode())
+        except FormatError as error:
+            return f"{name.decode()}: {error}"
+        return None
+
+    return list(filter(None, in_parallel(backup.store, finding, sorted(filter(decrypted_name, backup.items)))))
 
 
 def encrypted_damage(backup: Backup) -> list[str]:

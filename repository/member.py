@@ -15,7 +15,7 @@ from bbpipe.pgformats.lsn import WalPoint
 from bbpipe.pgformats.manifest import ManifestSummary
 from bbpipe.pgformats.tar import Kind
 from bbpipe.pgformats.wal import segments_of
-from bbpipe.pipeline.errors import BbpipeError, os_problem
+from bbpipe.pipeline.errors import BbpipeError, IdentityError, os_problem
 from bbpipe.repository.backup import Backup
 from bbpipe.repository.completeness import altered_parts, missing_data
 from bbpipe.repository.listing import Listing, read_summary
@@ -54,6 +54,8 @@ class Member:
                 troubles += learn()
             except AbsentError:
                 troubles.append("it is being removed")
+            except IdentityError:
+                troubles.append("it lacks its readable backup_manifest, and no identity opens the rest")
             except BbpipeError as error:
                 troubles.append(error.message.removeprefix(f"{backup.store.location}: "))
             except OSError as error:
@@ -87,6 +89,11 @@ class Member:
     @property
     def is_restored(self) -> bool:
         return bool(self.record and self.record.is_restored)
+
+    @property
+    def recipients(self) -> tuple[str, ...]:
+        """The first letters of each, if the backup is encrypted."""
+        return self.record.encrypted.recipients if self.record and self.record.encrypted else ()
 
     @property
     def doubt(self) -> str | None:

@@ -102,6 +102,8 @@ class Encrypted(msgspec.Struct, frozen=True):
     """What the label of each of this copy's objects names as its owner."""
     recipients: tuple[str, ...]
     """The first letters of each."""
+    manifest_bytes: int
+    """The size of the encrypted manifest."""
 
 
 class BackupRecord(msgspec.Struct, frozen=True, kw_only=True):

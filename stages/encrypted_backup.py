@@ -50,7 +50,8 @@ class EncryptedBackup:
         with naming_temporary_folder():
             store_record(self.manifest, archive_sizes(self._decrypted(items)), context, ranges)
             try:
-                return {ENCRYPTED_MANIFEST_NAME: self._encrypted(), MANIFEST_NAME: self._readable(items)}
+                encrypted = self._encrypted()
+                return {ENCRYPTED_MANIFEST_NAME: encrypted, MANIFEST_NAME: self._readable(items, encrypted.tell())}
             except FormatError as error:
                 raise DamageError(
                     f"the copy is damaged: {error}", "suspect the disk or memory, and run again"
@@ -71,14 +72,14 @@ class EncryptedBackup:
             spool.write(chunk)
         return spool
 
-    def _readable(self, items: Mapping[bytes, Item]) -> IO[bytes]:
+    def _readable(self, items: Mapping[bytes, Item], encrypted_bytes: int) -> IO[bytes]:
         """It has what an incremental backup and a catalog need: the files' names and sizes, and the record."""
         system_id, spool = glimpse(next(self._pieces()), b"").system_id, new_spool()
         for piece in ManifestRewriter(ManifestEncoder(system_id), _without_checksum).pieces(self._pieces()):
             spool.write(piece)
         self.manifest.seek(max(0, self.manifest.tell() - MAX_ENDING_BYTES))
         if record := find_record(self.manifest.read()):
-            encrypted = Encrypted(self._token, self._keyring.short_recipients)
+            encrypted = Encrypted(self._token, self._keyring.short_recipients, encrypted_bytes)
             add_record(spool, replace(record, encrypted=encrypted), archive_sizes(items))
         return spool
 

@@ -118,5 +118,5 @@ def _describe(member: Member, catalog: Catalog) -> Listed:
         id=member.id,
         system_id=str(member.system_id) if member.system_id else None,
         encrypted=backup.is_encrypted,
-        recipients=member.record.encrypted.recipients if member.record and member.record.encrypted else (),
+        recipients=member.recipients,
     )

@@ -3,6 +3,7 @@
 import os
 import time
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from functools import partial
 
 from msgspec import to_builtins
@@ -14,6 +15,7 @@ from bbpipe.pipeline.errors import (
     EXIT_SIGNAL_BASE,
     BbpipeError,
     DamageError,
+    Problem,
     RunError,
     UsageError,
     as_expected,
@@ -28,12 +30,16 @@ from bbpipe.repository.backup import Backup
 from bbpipe.repository.catalog import Catalog
 from bbpipe.repository.location import Location
 from bbpipe.repository.member import Member
-from bbpipe.repository.stores.base import Store
+from bbpipe.repository.stores.base import ClosedError, Store
 from bbpipe.repository.wal.archive import WalArchive
-from bbpipe.repository.wal.copy import ArchiveCopy
+from bbpipe.repository.wal.copy import COPY_AGAIN_HINT, ArchiveCopy, other_keys_warning
+from bbpipe.repository.wal.expiry import SeriesArchive
+from bbpipe.repository.wal.windows import gaps_of, indexes_in
 from bbpipe.runner.client import Observer
 from bbpipe.runner.report import Report, joined_reports
 from bbpipe.runner.retry import follow
+
+_GAP_HINT = "the first place lacks it too; `bbpipe list` shows what can be recovered"
 
 
 def copy_if_place(job: Job, observe: Observer, *, dry_run: bool, forward_signals: bool) -> Report | None:
@@ -66,6 +72,7 @@ class _PlaceCopy:
         self._reports: list[Report] = []
         self._copied_backups: list[str] = []
         self._wal_files = 0
+        self._warnings: list[Problem] = []
         if target.location == source.location or (target.exists() and Backup.find(target)):
             raise UsageError(f"{target.location} is no second place", "name a folder or prefix that holds only copies")
 
@@ -79,8 +86,11 @@ class _PlaceCopy:
         for archive in self._archives(catalog):
             self._copy_wal(archive)
         self._copy_backups(catalog, run_job)
+        if not self._dry_run and all(each.ok for each in self._reports):
+            self._warn_of_missing_wal()
+        own = Report(ok=True, exit_code=0, dry_run=self._dry_run, warnings=self._warnings)
         return replace(
-            joined_reports([Report(ok=True, exit_code=0, dry_run=self._dry_run), *self._reports]),
+            joined_reports([own, *self._reports]),
             seconds=round(time.monotonic() - began, 3),
             path=encodable(self._target.location),
             copied_backups=self._copied_backups,
@@ -103,6 +113,8 @@ class _PlaceCopy:
             copy.run(dry_run=self._dry_run)
         except BbpipeError as error:
             self._fail(error)
+        for warning in copy.warnings:
+            self._warn(warning)
         self._wal_files += copy.files
         choice = encodable(f"WAL: {copy.files:,} file(s) from {source.store.location}")
         self._reports.append(
@@ -112,17 +124,8 @@ class _PlaceCopy:
         )
 
     def _copy_backups(self, catalog: Catalog, run_job: Callable[[Job], Report]) -> None:
-        there = Catalog.of(self._target).members if self._target.exists() else []
-        ids = {each.id for each in there if each.is_finished and each.id and not (each.trouble or each.is_restored)}
-        # A lifecycle rule may have moved a copy to where its identity cannot be read.
-        archived = {each.location for each in there if any(item.is_archived for item in each.backup.items.values())}
         failed: set[Member | None] = set()
-        for member in catalog.members:
-            location = self._counterpart(member.backup.store)
-            if not member.is_finished or member.backup.has_run or member.is_restored:
-                continue
-            if member.id in ids or location in archived:
-                continue
+        for member, location in self._lacking(catalog):
             if flaw := catalog.flaw(member):
                 self._fail(DamageError(f"{member.location} is not copied: {flaw}", "mend it or remove it"))
             elif catalog.parent_of(member) in failed:
@@ -134,9 +137,47 @@ class _PlaceCopy:
                 return
             if self._reports[-1].ok:
                 self._copied_backups.append(encodable(location))
-                ids |= {member.id} if member.id else set()
             else:
                 failed.add(member)
+
+    def _lacking(self, catalog: Catalog) -> Iterator[tuple[Member, str]]:
+        """Each backup that is to be copied, and where to. A restore finds a parent only in its child's folder."""
+        there = {each.location: each for each in self._second_catalog().members if each.is_finished}
+        sound: dict[tuple[str, str | None], Member] = {
+            (os.path.dirname(each.location), each.id): each
+            for each in there.values()
+            if each.id and not (each.trouble or each.is_restored)
+        }
+        parents = {_nearest_parent(catalog, each) for each in catalog.members}
+        with_other_keys = []
+        for member in catalog.members:
+            if not member.is_finished or member.backup.has_run or (member.is_restored and member not in parents):
+                continue
+            location = self._counterpart(member.backup.store)
+            if copy := sound.get((os.path.dirname(location), member.id)):
+                if self._keyring.encrypts and not self._keyring.has_recipients(copy.recipients):
+                    with_other_keys.append(copy.location)
+            elif not ((copy := there.get(location)) and copy.trouble):
+                yield member, location
+            # A lifecycle rule may have moved a copy to where it cannot be read.
+            elif not any(item.is_archived for item in copy.backup.items.values()):
+                self._fail(DamageError(f"{location} is there already, but {copy.trouble}", COPY_AGAIN_HINT))
+        if with_other_keys:
+            self._warn(other_keys_warning(f"{with_other_keys[0]}, as one of {len(with_other_keys)} backup(s),"))
+
+    def _warn_of_missing_wal(self) -> None:
+        """The first place may have lost it, or expired it before it was copied."""
+        for index, backups in indexes_in(self._second_catalog()):
+            with suppress(DamageError, ClosedError):
+                for gap in gaps_of(index, backups):
+                    if gap.follows_backup:
+                        self._warn(Problem(f"{index.archive.store.location} lacks {gap}", _GAP_HINT))
+                for each in backups:
+                    if not (each.has_wal or SeriesArchive([each]).has_wal(each)):
+                        self._warn(Problem(f"{each.location} lacks WAL that it needs", _GAP_HINT))
+
+    def _second_catalog(self) -> Catalog:
+        return Catalog.of(self._target) if self._target.exists() else Catalog([])
 
     def _job_for(self, member: Member, location: str) -> Job:
         """Unless the job sets a compression, each backup keeps its own."""
@@ -152,9 +193,20 @@ class _PlaceCopy:
         inner = folder.location.removeprefix(top := f"{self._source.location.rstrip('/')}/")
         return os.path.join(self._target.location, inner) if folder.location.startswith(top) else self._target.location
 
+    def _warn(self, warning: Problem) -> None:
+        self._observe(Notice("warning", warning.message, warning.hint))
+        self._warnings.append(warning)
+
     def _fail(self, error: BbpipeError) -> None:
         """The rest is copied all the same."""
         self._reports.append(_failed(error, self._observe, self._dry_run))
+
+
+def _nearest_parent(catalog: Catalog, child: Member) -> Member | None:
+    """A restored directory is copied only as a parent, for which it must serve if its folder has no other."""
+    folder = os.path.dirname(child.location)
+    beside = [each for each in catalog.possible_parents(child) if os.path.dirname(each.location) == folder]
+    return min(beside, key=lambda each: each.is_restored, default=catalog.parent_of(child))
 
 
 def _failed(error: BbpipeError, observe: Observer, dry_run: bool) -> Report:

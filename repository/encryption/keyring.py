@@ -86,9 +86,13 @@ class Keyring:
             "add the right file with another --identity; `age-keygen -y FILE` prints the recipients of one",
         )
 
+    def has_recipients(self, recipients: Sequence[str]) -> bool:
+        """Whether it encrypts to just those."""
+        return set(self.short_recipients) == set(recipients)
+
     def copies_as_is(self, recipients: Sequence[str]) -> bool:
         """Whether a copy of what was encrypted to those recipients is to be made without decrypting it."""
-        return not self.identity_paths and (not self.encrypts or set(self.short_recipients) == set(recipients))
+        return not self.identity_paths and (not self.encrypts or self.has_recipients(recipients))
 
     def require_encrypted_copy(self, where: str) -> None:
         if not (self.encrypts or self.allows_plain):

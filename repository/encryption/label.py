@@ -31,6 +31,13 @@ class ObjectLabel(msgspec.Struct, frozen=True):
                     return cls(owner, name, tuple(recipients.split(",")), stanza.body)
         return None
 
+    def require_place(self, owner: str | None, name: str) -> None:
+        """Raise FormatError unless this is the object of that name, in the backup with that token if one is given."""
+        if owner and self.owner != owner:
+            raise FormatError("it belongs to another backup")
+        if self.name != name:
+            raise FormatError(f"it was written as {self.name[:60]}")
+
     @property
     def stanza(self) -> Stanza:
         return Stanza((_KIND, self.owner, self.name, ",".join(self.recipients)), self.note)

@@ -146,10 +146,7 @@ class DecryptingStore(Store):
             header = read_header(partial(self._store.get, name))
             found.start = header.length
             if label := ObjectLabel.of(header):
-                if known and label.owner != known.token:
-                    raise FormatError("it belongs to another backup")
-                if label.name != name.decode():
-                    raise FormatError(f"it was written as {label.name[:60]}")
+                label.require_place(known.token if known else None, name.decode())
             recipients = known.recipients if known and label else ()
             found.payload = self._keyring.open(header, f"{self.location}/{name.decode()}", recipients)
         except FormatError as error:

@@ -19,7 +19,7 @@ from bbpipe.pipeline import outlet
 from bbpipe.pipeline.errors import DamageError, IdentityError
 from bbpipe.pipeline.messages import Notice
 from bbpipe.repository.encryption.keyring import NO_KEYS, Keyring
-from bbpipe.repository.encryption.label import read_header
+from bbpipe.repository.encryption.label import ObjectLabel, read_header
 from bbpipe.repository.names import WAL_ARCHIVE_NAME
 from bbpipe.repository.stores.base import AbsentError, ClosedError, Item, Store
 from bbpipe.repository.survey import MAX_DEPTH
@@ -135,6 +135,12 @@ class WalArchive:
 
     def is_encrypted(self, name: str) -> bool:
         return self._get(name, len(MAGIC)) == MAGIC
+
+    def recipients_of(self, name: str) -> tuple[str, ...]:
+        """There are none for a plain object, or for one that another program has encrypted."""
+        with self.judging(name):
+            label = ObjectLabel.of(read_header(partial(self._get, name))) if self.is_encrypted(name) else None
+        return label.recipients if label else ()
 
     def outline(self, name: str, stored_bytes: int | None = None) -> Outline:
         """Read a segment's outline from its note. Given the object's size, this also sees whether it was cut.

@@ -1,24 +1,26 @@
 """Copies what a second WAL archive lacks of the first. It replaces and removes nothing."""
 
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 
-from bbpipe.pgformats.wal import history_name
-from bbpipe.pgformats.wal_walk import Outline
 from bbpipe.pipeline.errors import DamageError, Problem
 from bbpipe.repository.encryption.label import ObjectLabel
-from bbpipe.repository.stores.base import AbsentError, ClosedError
+from bbpipe.repository.stores.base import AbsentError, ClosedError, Item
 from bbpipe.repository.stores.parallel import in_parallel
 from bbpipe.repository.wal.archive import WalArchive
+from bbpipe.repository.wal.comparison import Comparison
 from bbpipe.repository.wal.index import Index
-from bbpipe.repository.wal.intake import OtherWalError, parallel_segments
+from bbpipe.repository.wal.intake import parallel_segments
 from bbpipe.repository.wal.names import BACKUP_HISTORY, HISTORY, SEGMENT_FOLDER, STORED_SEGMENT
 
 MAX_LISTED_PROBLEMS = 100
+COPY_AGAIN_HINT = "move it out of the place, and run the copy again"
 
 
 class ArchiveCopy:
     def __init__(self, source: WalArchive, target: WalArchive, parallel: int | None) -> None:
         self.files = self.bytes = 0
+        self.warnings: list[Problem] = []
         self._source = source
         self._target = target
         self._parallel = parallel
@@ -26,11 +28,26 @@ class ArchiveCopy:
     def run(self, *, dry_run: bool) -> None:
         """A damaged object is left out, and raises DamageError once all the others are copied."""
         index, there, problems = Index(self._source), Index(self._target), list[Problem]()
-        self._require_same_wal(index, there)
+        comparison = Comparison(index, there)
+        comparison.require_same_wal()
+        self.warnings += [
+            Problem(
+                f"the two places have no segment of timeline {timeline} in common, "
+                "so nothing shows that their WAL is of one server",
+                "copy before the first place is expired; the WAL of another server needs a place of its own",
+            )
+            for timeline in comparison.unproved_timelines()
+        ]
+        self._warn_of_other_keys(index, there)
         threads = parallel_segments(self._parallel, index.segment_bytes or 1)
         # History files go first, since a timeline's segments are of no use without its own.
-        for folder in sorted(index.folder_names, key=lambda name: not HISTORY.fullmatch(name)):
-            missing = self._missing(index, there, folder)
+        for folder in [
+            *filter(HISTORY.fullmatch, index.folder_names),
+            *filter(SEGMENT_FOLDER.fullmatch, index.folder_names),
+        ]:
+            originals, copies = self._source.items_in(folder), self._target.items_in(folder)
+            problems += self._cut_copies(originals, copies)
+            missing = self._wanted(index, there, folder, originals.keys() - copies.keys())
             for outcome in (
                 [0] * len(missing) if dry_run else in_parallel(self._source.store, self._copy, missing, threads)
             ):
@@ -39,22 +56,21 @@ class ArchiveCopy:
                 elif outcome is not None:
                     self.files += 1
                     self.bytes += outcome
+        named = {problem.message for problem in problems}
+        problems += [problem for problem in comparison.damage if problem.message not in named]
         DamageError.raise_for(problems[:MAX_LISTED_PROBLEMS])
 
-    def _missing(self, index: Index, there: Index, folder: str) -> list[str]:
-        """The names of the folder's small files that are not there, and of the segments of which less is there."""
-        if not (SEGMENT_FOLDER.fullmatch(folder) or HISTORY.fullmatch(folder)):
+    def _wanted(self, index: Index, there: Index, folder: str, absent: set[str]) -> list[str]:
+        """Of a folder's `absent` names, those of the small files, and of the segments of which less is there."""
+        if not absent:
             return []
-        names, present = self._source.items_in(folder), self._target.items_in(folder)
-        if names.keys() <= present.keys():
-            return []
-        small = [name for name in names if HISTORY.fullmatch(name) or BACKUP_HISTORY.fullmatch(name)]
+        small = [name for name in sorted(absent) if HISTORY.fullmatch(name) or BACKUP_HISTORY.fullmatch(name)]
         fuller = [
             stored.name
             for stored in index.fullest_in(folder).values()
             if not (other := there.find(stored.segment)) or other.rank < stored.rank
         ]
-        return [*(name for name in small if name not in present), *fuller]
+        return small + fuller
 
     def _copy(self, name: str) -> int | Problem | None:
         """Return the count of bytes, or None for an object that has expired meanwhile."""
@@ -79,26 +95,31 @@ class ArchiveCopy:
             self._target.put_noted(note, frame)
         return len(stored.data)
 
-    def _require_same_wal(self, index: Index, there: Index) -> None:
-        """Names alone would let the WAL of two servers be mixed. So compare the last segment that both have."""
-        # A lifecycle rule may have moved the copies to where they cannot be read.
-        with suppress(ClosedError):
-            for timeline in index.histories.keys() & there.histories.keys():
-                if index.history(timeline) != there.history(timeline):
-                    raise self._other_wal(history_name(timeline))
-        for timeline in index.timelines:
-            shared = ((index.find(each.segment), each) for each in there.descending(timeline) if each.length is None)
-            ours, theirs = next(((ours, each) for ours, each in shared if ours and ours.length is None), (None, None))
-            with suppress(AbsentError, ClosedError):
-                if ours and theirs and _records_of(index.outline(ours)) != _records_of(there.outline(theirs)):
-                    raise self._other_wal(theirs.name)
+    def _cut_copies(self, originals: Mapping[str, Item], copies: Mapping[str, Item]) -> Iterator[Problem]:
+        """A copy may also be smaller because it has fewer recipients, so only its note can tell."""
+        for name, copy in copies.items():
+            if name in originals and copy.size < originals[name].size:
+                try:
+                    with suppress(AbsentError, ClosedError):
+                        if STORED_SEGMENT.fullmatch(name):
+                            self._target.outline(name, copy.size)
+                        else:
+                            self._target.read_stored(name)
+                except DamageError as error:
+                    yield Problem(error.message, COPY_AGAIN_HINT)
 
-    def _other_wal(self, name: str) -> OtherWalError:
-        return OtherWalError(
-            f"{self._target.location_of(name)} is there already, with other content",
-            "the second place holds another server's WAL; copy to a new one",
-        )
+    def _warn_of_other_keys(self, index: Index, there: Index) -> None:
+        """Judge by the oldest segment that is not copied again."""
+        keyring = self._target.keyring
+        kept = (each for timeline in there.timelines for each in there.ascending(timeline) if index.find(each.segment))
+        with suppress(AbsentError, ClosedError, DamageError):
+            oldest = next(kept, None) if keyring.encrypts else None
+            if oldest and not keyring.has_recipients(self._target.recipients_of(oldest.name)):
+                self.warnings.append(other_keys_warning(f"WAL such as {self._target.location_of(oldest.name)}"))
 
 
-def _records_of(outline: Outline | None) -> tuple[str, str] | None:
-    return (outline.digest, outline.edges) if outline else None
+def other_keys_warning(what: str) -> Problem:
+    return Problem(
+        f"{what} is there already, and stays as it is: not encrypted to just these recipients",
+        "to encrypt everything anew, copy it to an empty place",
+    )

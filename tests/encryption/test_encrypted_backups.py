@@ -7,7 +7,8 @@ import subprocess
 import pytest
 
 from bbpipe.pgformats.age.header import STORED_CHUNK_BYTES, parse_header
-from harness.account import give_to_server, scratch_dir
+from harness.account import scratch_dir
+from harness.breaks import kept_paths
 from harness.command import Running, bbpipe
 from harness.proof import assert_restores, verifybackup
 from harness.trees import contents
@@ -111,6 +112,20 @@ def test_changed_object_is_damage_and_is_named(change, backup, originals, key, w
     assert not (workdir / "copy/global/pg_control").exists()
 
 
+@pytest.mark.parametrize(
+    ("change", "finding"),
+    [
+        (lambda backup, other: (backup / "backup_manifest.age").write_bytes(b""), "backup_manifest.age has 0 bytes"),
+        (lambda backup, other: shutil.copy(other / "pg_wal.tar.age", backup), "pg_wal.tar.age"),
+        (lambda backup, other: (backup / "backup_manifest").unlink(), "lacks its readable backup_manifest"),
+    ],
+    ids=["cut", "swapped", "lost"],
+)
+def test_copy_without_an_identity_refuses_what_shows_to_be_damaged(change, finding, backup, originals, workdir):
+    change(backup, originals / "two")
+    assert finding in refusal(3, "copy", backup.parent, workdir / "second")
+
+
 def test_missing_and_wrong_identities_are_found_before_anything_is_written(backup, keys, workdir):
     (workdir / "empty").touch()
     (workdir / "public").write_text(keys[0].recipient)
@@ -167,10 +182,10 @@ def test_objects_that_age_has_encrypted_anew_restore(postgres, backup, keys, wor
 
 def test_resumed_and_delta_restores_read_only_what_they_lack(postgres, primary, backup, key, workdir):
     copy, stored_bytes = workdir / "copy", sum(each.stat().st_size for each in backup.iterdir())
-    with Running("restore", backup, copy, key.identity, "--set=source.max_rate=4MB/s") as running:
-        wait_until(lambda: (copy / "base/1").exists(), "the restore to begin")
+    with Running("restore", backup, copy, key.identity, "--set=source.max_rate=3MB/s") as running:
+        wait_until(lambda: kept_paths(copy), "a file to be kept")
         running.kill()
-    bbpipe("restore", backup, copy, key.identity)
+    assert bbpipe("restore", backup, copy, key.identity, "--json").report["kept_files"]
     whole = contents(copy / "base")
     (copy / primary.path_of("pgbench_tellers")).write_bytes(bytes(8192))
     report = bbpipe("restore", backup, copy, key.identity, "--delta", "--json").report
@@ -197,7 +212,6 @@ def test_each_numbered_object_is_an_age_file_that_knows_its_place(store, request
     whole = b"".join(map(key.decrypt, objects.values()))
     assert b"global/pg_control" in subprocess.check_output(["tar", "-t"], input=whole)
     bbpipe("restore", place, workdir / "copy", key.identity, env=server.env)
-    give_to_server(workdir / "copy")
     assert_restores(postgres, workdir / "copy", primary)
 
     _, first, second, *_, last = objects

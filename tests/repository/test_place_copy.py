@@ -6,7 +6,16 @@ from types import SimpleNamespace
 import pytest
 
 from harness.account import give_to_server, scratch_dir
-from harness.archiving import archive_now, pushing_to, recovered, stored_names, stored_path
+from harness.archiving import (
+    archive_now,
+    await_flush,
+    pushing_to,
+    recovered,
+    service,
+    stored_names,
+    stored_path,
+    switch_wal,
+)
 from harness.cluster import SMALL_SEGMENTS, Cluster
 from harness.command import bbpipe
 from harness.marks import mark, marks_in, recover, restore
@@ -34,6 +43,19 @@ def past(postgres):
 def copy(*args, **how):
     report = bbpipe("copy", *args, "--json", **how).report
     return [each.rpartition("/")[2] for each in report["copied_backups"]], report["copied_wal_files"]
+
+
+def outcome(*args):
+    """The exit code, and the text of the errors and the warnings."""
+    report = bbpipe("copy", *args, "--json", check=False).report
+    return report["exit_code"], " ".join(each["message"] for each in report["errors"] + report["warnings"])
+
+
+@pytest.fixture
+def place(past, workdir):
+    """A first place that a test may change."""
+    give_to_server(shutil.copytree(past.late, workdir / "place"))
+    return workdir / "place"
 
 
 def lineage(place, **how):
@@ -67,9 +89,7 @@ def test_copies_are_encrypted_moved_without_a_key_and_encrypted_anew(past, s3, k
     assert recover(postgres, third, workdir, "--target-latest", keys[1].identity) == ("b", [0, 1])
 
 
-def test_damage_is_left_out_with_what_builds_on_it_and_the_rest_is_copied(past, workdir):
-    place = shutil.copytree(past.late, workdir / "place")
-    give_to_server(place)
+def test_damage_is_left_out_with_what_builds_on_it_and_the_rest_is_copied(past, place, workdir):
     for path in (place / "a/base.tar.lz4", stored_path(place, past.last_segment)):
         data = path.read_bytes()
         path.write_bytes(data[: len(data) - 3000] + bytes(range(99)) + data[len(data) - 2901 :])
@@ -80,3 +100,76 @@ def test_damage_is_left_out_with_what_builds_on_it_and_the_rest_is_copied(past, 
     assert (result.returncode, result.report["copied_backups"]) == (3, [])
     assert f"{past.last_segment} is damaged" in result.stderr and "its parent was not" in result.stderr
     assert set(stored_names(place)) - set(stored_names(workdir / "second")) == {past.last_segment}
+
+
+def test_what_keeps_its_keys_or_its_compression_is_named(past, keys, workdir):
+    first, second = workdir / "first", workdir / "second"
+    assert outcome(past.early, first, keys[0].encrypt_to) == (0, "")
+    code, text = outcome(first, second, "--compress=zstd")
+    assert code == 0 and "first/a keeps its compression" in text
+    code, text = outcome(first, second, keys[0].identity, keys[1].encrypt_to)
+    assert code == 0 and text.count("not encrypted to just these recipients") == 2
+
+
+def test_damage_in_either_place_is_named_and_holds_up_nothing_else(past, place, workdir):
+    second = workdir / "second"
+    copy(past.early, second)
+    first_name, *_, last_name = (name for name in stored_names(second) if len(name) == 24)
+    for path in (stored_path(second, first_name), stored_path(place, last_name)):
+        path.write_bytes(b"")
+    (second / "a/base.tar.lz4").unlink()
+    code, text = outcome(place, second)
+    assert code == 3 and "second/a is there already, but base.tar is missing" in text
+    assert all(f"{name} is damaged" in text for name in (first_name, last_name))
+    assert stored_names(second) == stored_names(place)
+
+
+def test_wal_that_the_first_place_has_lost_is_named(past, place, workdir):
+    lost = max(name for name in stored_names(place) if len(name) == 24 and name < past.last_segment)
+    stored_path(place, lost).unlink()
+    code, text = outcome(place, workdir / "second")
+    assert code == 0 and f"lacks {lost}" in text
+
+
+def test_every_chain_is_whole_in_its_own_folder(new_cluster, workdir):
+    place, second, source = workdir / "place", workdir / "second", new_cluster(settings={"summarize_wal": "on"})
+    bbpipe("backup", source.dsn, place / "annual/a", "--compress=lz4")
+    bbpipe("restore", place / "annual/a", place / "daily/merged")
+    bbpipe("backup", source.dsn, place / "daily/b", f"--incremental-from={place}/daily/merged")
+    assert [sorted(copy(place, second)[0]) for _ in range(2)] == [["a", "b", "merged"], []]
+    bbpipe("verify", second / "daily/b")
+
+
+def test_wal_of_a_twin_is_not_put_after_an_unfinished_segment(postgres, new_cluster, key, workdir):
+    source = new_cluster(initdb_args=SMALL_SEGMENTS)
+    source.sql("CREATE TABLE marks (number int)")
+    source.stop()
+    give_to_server(shutil.copytree(source.datadir, workdir / "twin"))
+    source.start()
+    with service(source.dsn, workdir / "own", key.encrypt_to):
+        mark(source, 1)
+        await_flush(source)
+    with Cluster.adopt(postgres, workdir / "twin") as twin, service(twin.dsn, workdir / "other", key.encrypt_to):
+        twin.sql("INSERT INTO marks SELECT generate_series(1, 99)")
+        segment = switch_wal(twin)
+        await_flush(twin)
+    copy(workdir / "own", workdir / "second")
+    before = stored_names(workdir / "second")
+    for options in ([], [key.identity, key.encrypt_to]):
+        code, text = outcome(workdir / "other", workdir / "second", *options)
+        assert code == 3 and "with other content" in text and stored_names(workdir / "second") == before
+
+    for path in workdir.glob(f"other/bbpipe-wal/*/*/{segment}*"):
+        path.unlink()
+    code, text = outcome(workdir / "other", workdir / "second")
+    assert code == 0 and "no segment of timeline 1 in common" in text
+
+    with service(source.dsn, workdir / "own", key.encrypt_to):
+        switch_wal(source)
+        await_flush(source)
+    for number, options in enumerate(([], [key.identity, key.encrypt_to])):
+        third = shutil.copytree(workdir / "second", workdir / f"third{number}")
+        for name in set(stored_names(third)) - set(before):
+            stored_path(third, name).unlink()
+        give_to_server(third)
+        assert outcome(workdir / "own", third, *options) == (0, "")

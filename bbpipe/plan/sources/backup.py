@@ -21,9 +21,10 @@ from bbpipe.pipeline.stage import Undo
 from bbpipe.pipeline.throttle import Throttle
 from bbpipe.plan.backup_chain import find_chain
 from bbpipe.plan.base import Flow, Plan, SourceKind, TargetPlan
+from bbpipe.plan.compression import client_method
 from bbpipe.plan.engine import choose_engine
 from bbpipe.repository.backup import OTHER_COPY_HINT, Backup
-from bbpipe.repository.completeness import encrypted_damage, missing_data
+from bbpipe.repository.completeness import encrypted_damage, misplaced_objects, missing_data
 from bbpipe.repository.listing import Listing
 from bbpipe.repository.location import Location
 from bbpipe.repository.member import Member
@@ -162,12 +163,18 @@ def _is_copied_as_stored(plan: Plan, member: Member) -> bool:
 
 def _plan_as_stored(plan: Plan, target: TargetPlan, member: Member) -> None:
     backup = member.backup
+    assert member.record and member.record.encrypted
     _require_unarchived(backup)
     if member.trouble:
         raise backup.damage(member.trouble)
     if not all(archive.is_encrypted for archive in backup.archives.values()):
         raise backup.damage("some of its archives are encrypted, and some are not")
-    plan.notice(f"without an identity, {member.location} is copied as it is stored, and only its sizes are checked")
+    if findings := misplaced_objects(backup, member.record.encrypted.token):
+        raise backup.damage(findings[0])
+    plan.notice(f"without an identity, {member.location} is copied as it is stored, and its content is not checked")
+    method = client_method(plan.job.target.compression)
+    if method and method.compression != backup.archives[MAIN].compression:
+        plan.warn(f"{member.location} keeps its compression", "another one takes --identity and --encrypt-to")
     [lane] = target.connect(Flow(largest_object_bytes=max(item.size for item in backup.items.values()))).lanes
     objects = AsStored(backup=backup, settings=_read_settings(plan, 1))
     plan.graph.add(Read(input=objects, throttle=Throttle(plan.job.source.max_rate), sink=lane))

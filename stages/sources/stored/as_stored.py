@@ -15,7 +15,7 @@ from bbpipe.stages.sources.stored.read import Input
 
 @dataclass(kw_only=True)
 class AsStored(Input):
-    """The backup must have a record. Nothing but sizes is checked."""
+    """The backup must have a record. Its content is not checked."""
 
     backup: Backup
     settings: ReadSettings

@@ -56,6 +56,9 @@ gather_crc32c: Callable[[memoryview, int, list[memoryview], int], tuple[int, lis
 def gather_cached(area: memoryview, used: int, pieces: list[memoryview], /) -> tuple[int, list[memoryview]]:
     """As `gather`, but for an area that this process is about to read, and so should stay in its cache."""
 
+gather_cached_crc32c: Callable[[memoryview, int, list[memoryview], int], tuple[int, list[memoryview], int]] | None
+"""As `gather_crc32c`, for such an area."""
+
 def map_aligned(fd: int, size: int, alignment: int, advice: int, /) -> memoryview:
     """Map the file at an aligned address for the life of the process. A failure to apply `advice` is ignored."""
 

@@ -11,7 +11,7 @@ from bbpipe.pgformats.age.header import CHUNK_BYTES, STORED_CHUNK_BYTES
 from bbpipe.pgformats.age.payload import Payload
 from bbpipe.pgformats.archives import MAIN, MANIFEST_NAME, UNKNOWN_SIZE, Entry
 from bbpipe.pgformats.tar import Kind
-from bbpipe.pipeline._native import gather_cached
+from bbpipe.pipeline._native import gather_cached, gather_cached_crc32c
 from bbpipe.pipeline.context import Context
 from bbpipe.pipeline.joint_outbox import Room
 from bbpipe.pipeline.memory import anonymous_shared_memory, round_up
@@ -19,10 +19,11 @@ from bbpipe.pipeline.sharing import SharedValue
 from bbpipe.repository.names import AGE, part_name
 from bbpipe.stages.encrypted_backup import EncryptedBackup
 from bbpipe.stages.records import Mark
+from bbpipe.stages.sink import PiecesToSum
 from bbpipe.stages.splice import Splice, SpliceSink
 from bbpipe.stages.spool import naming_temporary_folder
 
-LONE_LANE_CHUNKS = 4
+LONE_LANE_CHUNKS = 8
 """A lane that is alone gathers so many chunks before it encrypts them. More would not stay in its cache."""
 
 
@@ -92,20 +93,10 @@ class EncryptSink(SpliceSink):
             with naming_temporary_folder():
                 self._stream.backup.manifest.writelines(pieces)
                 self._stream.backup.manifest.flush()
-            return
-        position, held = self._position, self._stream.held
-        while pieces:
-            if not position.held_bytes and len(first := pieces[0]) > CHUNK_BYTES:
-                count = (len(first) - 1) // CHUNK_BYTES * CHUNK_BYTES
-                self._add_chunks(first[:count], may_wait=self._splice.has_several_lanes)
-                pieces = [first[count:], *pieces[1:]]
-            # Of a large piece, only enough is copied to fill up a chunk. The rest is encrypted from where it lies.
-            room = held[: round_up(position.held_bytes, CHUNK_BYTES)] if len(pieces[0]) > CHUNK_BYTES else held
-            position.held_bytes, pieces = gather_cached(room, position.held_bytes, pieces)
-            if pieces:
-                self._add_chunks(room, may_wait=False)
-                position.held_bytes = 0
-                self._pass_mark()
+        elif gather_cached_crc32c and type(pieces) is PiecesToSum and max(map(len, pieces), default=0) <= CHUNK_BYTES:
+            self._write_and_sum(pieces)
+        else:
+            self._write_any(pieces)
 
     def flush(self) -> None:
         for encrypt, room in self._unencrypted:
@@ -125,6 +116,34 @@ class EncryptSink(SpliceSink):
         """A source that has gone quiet must not keep an upload open for ever."""
         if self._position.held_bytes and time.monotonic() > self._position.ends_at:
             self._end_with_held()
+
+    def _write_and_sum(self, pieces: PiecesToSum) -> None:
+        """Small pieces, as a server sends them, must all be copied to make chunks, so their CRC costs no pass."""
+        assert gather_cached_crc32c
+        position, held = self._position, self._stream.held
+        position.held_bytes, rest, crc = gather_cached_crc32c(held, position.held_bytes, pieces, pieces.crc_before)
+        while rest:
+            self._encrypt_held(held)
+            position.held_bytes, rest, crc = gather_cached_crc32c(held, 0, rest, crc)
+        pieces.crc_after = crc
+
+    def _write_any(self, pieces: list[memoryview]) -> None:
+        position, held = self._position, self._stream.held
+        while pieces:
+            if not position.held_bytes and len(first := pieces[0]) > CHUNK_BYTES:
+                count = (len(first) - 1) // CHUNK_BYTES * CHUNK_BYTES
+                self._add_chunks(first[:count], may_wait=self._splice.has_several_lanes)
+                pieces = [first[count:], *pieces[1:]]
+            # Of a large piece, only enough is copied to fill up a chunk. The rest is encrypted from where it lies.
+            room = held[: round_up(position.held_bytes, CHUNK_BYTES)] if len(pieces[0]) > CHUNK_BYTES else held
+            position.held_bytes, pieces = gather_cached(room, position.held_bytes, pieces)
+            if pieces:
+                self._encrypt_held(room)
+
+    def _encrypt_held(self, chunks: memoryview) -> None:
+        self._add_chunks(chunks, may_wait=False)
+        self._position.held_bytes = 0
+        self._pass_mark()
 
     def _add_chunks(self, chunks: memoryview, *, may_wait: bool) -> None:
         """Add full chunks that more bytes will follow. If they `may_wait`, they stay as they are until `flush`."""

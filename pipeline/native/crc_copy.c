@@ -1,9 +1,10 @@
 /*
  * A copy that computes the CRC32C of what it copies. The copy waits for memory and the CRC for arithmetic, so together
- * they take little longer than either. It needs SSE 4.2, and on other CPUs its name stands for None.
+ * they take little longer than either. It needs SSE 4.2, and on other CPUs its names stand for None.
  */
 #include "native.h"
 
+#include <stdbool.h>
 #include <string.h>
 
 #ifdef __x86_64__
@@ -56,14 +57,17 @@ static inline void stream_line(char *to, const char *from)
         _mm_stream_si128((__m128i *)(to + done), _mm_loadu_si128((const __m128i *)(from + done)));
 }
 
-WITH_CRC static uint32_t copy_block(char *to, const char *from, uint32_t crc)
+WITH_CRC static inline uint32_t copy_block(char *to, const char *from, uint32_t crc, bool streams)
 {
     uint64_t lanes[LANES] = {crc};
 
     for (int done = 0; done < BLOCK_BYTES; done += LINE_BYTES) {
         /* The lanes read ahead of the copy, in an order that the CPU's own prefetching does not follow. */
         _mm_prefetch((const char *)((uintptr_t)from + BLOCK_BYTES + done), _MM_HINT_T0);
-        stream_line(to + done, from + done);
+        if (streams)
+            stream_line(to + done, from + done);
+        else
+            memcpy(to + done, from + done, LINE_BYTES);
         for (int word = 0; word < LINE_BYTES / LANES; word += 8)
             for (int lane = 0; lane < LANES; lane++)
                 lanes[lane] = add_word(lanes[lane], from + lane * LANE_BYTES + done / LANES + word);
@@ -84,7 +88,7 @@ WITH_CRC static uint32_t copy_plainly(char *to, const char *from, size_t bytes, 
     return crc;
 }
 
-static uint32_t copy_with_crc(char *to, const char *from, size_t bytes, uint32_t crc)
+WITH_CRC static inline uint32_t copy_with_crc(char *to, const char *from, size_t bytes, uint32_t crc, bool streams)
 {
     size_t done = -(uintptr_t)to % LINE_BYTES;
 
@@ -92,11 +96,21 @@ static uint32_t copy_with_crc(char *to, const char *from, size_t bytes, uint32_t
         done = bytes;
     crc = copy_plainly(to, from, done, ~crc);
     for (; bytes - done >= BLOCK_BYTES; done += BLOCK_BYTES)
-        crc = copy_block(to + done, from + done, crc);
+        crc = copy_block(to + done, from + done, crc, streams);
     return ~copy_plainly(to + done, from + done, bytes - done, crc);
 }
 
-static PyObject *gather_crc32c(PyObject *module, PyObject *args)
+WITH_CRC static uint32_t copy_past_cache(char *to, const char *from, size_t bytes, uint32_t crc)
+{
+    return copy_with_crc(to, from, bytes, crc, true);
+}
+
+WITH_CRC static uint32_t copy_into_cache(char *to, const char *from, size_t bytes, uint32_t crc)
+{
+    return copy_with_crc(to, from, bytes, crc, false);
+}
+
+static PyObject *gather_with(copier copy, PyObject *args)
 {
     Py_buffer area;
     Py_ssize_t used;
@@ -105,13 +119,24 @@ static PyObject *gather_crc32c(PyObject *module, PyObject *args)
 
     if (!PyArg_ParseTuple(args, "w*nO!I", &area, &used, &PyList_Type, &pieces, &crc))
         return NULL;
-    rest = gather_pieces(&area, &used, pieces, copy_with_crc, &crc);
+    rest = gather_pieces(&area, &used, pieces, copy, &crc);
     PyBuffer_Release(&area);
     return rest ? Py_BuildValue("nNI", used, rest, crc) : NULL;
 }
 
+static PyObject *gather_crc32c(PyObject *module, PyObject *args)
+{
+    return gather_with(copy_past_cache, args);
+}
+
+static PyObject *gather_cached_crc32c(PyObject *module, PyObject *args)
+{
+    return gather_with(copy_into_cache, args);
+}
+
 static PyMethodDef functions[] = {
     {"gather_crc32c", gather_crc32c, METH_VARARGS, NULL},
+    {"gather_cached_crc32c", gather_cached_crc32c, METH_VARARGS, NULL},
     {NULL, NULL, 0, NULL},
 };
 #endif
@@ -124,5 +149,7 @@ int add_crc_copy(PyObject *module)
         return PyModule_AddFunctions(module, functions);
     }
 #endif
-    return PyModule_AddObjectRef(module, "gather_crc32c", Py_None);
+    if (PyModule_AddObjectRef(module, "gather_crc32c", Py_None) < 0)
+        return -1;
+    return PyModule_AddObjectRef(module, "gather_cached_crc32c", Py_None);
 }

@@ -5,9 +5,11 @@ import threading
 import time
 
 import pytest
+from fastcrc import crc32
 
 from bbpipe.pgformats.age.header import CHUNK_BYTES
 from bbpipe.pgformats.archives import MAIN, UNKNOWN_SIZE, Entry
+from bbpipe.pgformats.checksums import Crc32c
 from bbpipe.pgformats.tar import Kind
 from bbpipe.pipeline.reads import Piece, ReadSettings, Unreadable
 from bbpipe.pipeline.ring import Inbox, Ring
@@ -17,6 +19,7 @@ from bbpipe.repository.stores.folder import Folder
 from bbpipe.stages.encrypt import EncryptedSplice, EncryptSink, ObjectRules
 from bbpipe.stages.encrypted_backup import EncryptedBackup
 from bbpipe.stages.records import Mark, decode_records
+from bbpipe.stages.sink import write_summed
 from bbpipe.stages.splice import Splice
 
 SLOT_BYTES = 256 << 10
@@ -71,6 +74,23 @@ def test_objects_decrypt_to_what_was_written(lanes, most_bytes, key, context):
         assert b"".join(map(key.decrypt, objects.values())) == content
         assert max(map(len, objects.values())) <= most_bytes
         assert all(stored_bytes >= written[token] for token, stored_bytes in marks.items())
+
+
+@pytest.mark.parametrize("lanes", [1, 3])
+def test_checksum_that_the_sink_computes_is_that_of_the_content(lanes, key, context):
+    generator, checksum, content = random.Random(5), Crc32c(), bytearray()
+
+    def give(sinks):
+        for _ in range(40):
+            sizes = generator.choices([0, 512, 32768, CHUNK_BYTES, CHUNK_BYTES + 1], [5, 5, 30, 5, 1], k=20)
+            pieces, sink = list(map(generator.randbytes, sizes)), generator.choice(sinks)
+            write_summed(sink, list(map(memoryview, pieces)), checksum)
+            sink.flush()
+            content.extend(b"".join(pieces))
+
+    objects, _ = write(key, context, give, lanes)
+    assert key.decrypt(objects[b"base.tar.age"]) == content
+    assert checksum.value == crc32.iscsi(bytes(content))
 
 
 def test_object_of_a_quiet_source_ends(key, context):

@@ -9,7 +9,7 @@ from fastcrc import crc32
 from hypothesis import given
 from hypothesis import strategies as st
 
-from bbpipe.pipeline._native import gather, gather_crc32c, socket_fill
+from bbpipe.pipeline._native import gather, gather_cached_crc32c, gather_crc32c, socket_fill
 
 
 @given(
@@ -35,7 +35,8 @@ def test_native_gather_refuses_a_position_outside_the_area():
 
 
 @pytest.mark.skipif(not gather_crc32c, reason="this CPU lacks the instruction")
-def test_native_gather_with_a_crc_sums_just_what_it_copies():
+@pytest.mark.parametrize("gather_and_sum", [gather_crc32c, gather_cached_crc32c], ids=["streamed", "cached"])
+def test_native_gather_with_a_crc_sums_just_what_it_copies(gather_and_sum):
     generator = random.Random(3)
     source = memoryview(generator.randbytes(50_000))
     for _ in range(1000):
@@ -43,7 +44,7 @@ def test_native_gather_with_a_crc_sums_just_what_it_copies():
         pieces = [source[generator.randrange(9000) :][:size] for size in sizes]
         start, before = generator.randrange(200), generator.randbytes(generator.randrange(9))
         area = memoryview(bytearray(start + generator.randrange(90_000) + 64))
-        used, rest, crc = gather_crc32c(area[:-64], start, pieces, crc32.iscsi(before))
+        used, rest, crc = gather_and_sum(area[:-64], start, pieces, crc32.iscsi(before))
         assert used == min(len(area) - 64, start + sum(sizes))
         assert bytes(area[start:used]) + b"".join(rest) == b"".join(pieces)
         assert crc == crc32.iscsi(before + area[start:used])

@@ -83,13 +83,13 @@ class BackupRequest(msgspec.Struct, frozen=True, kw_only=True):
         return f"BASE_BACKUP ({', '.join(options)})" if modern else f"BASE_BACKUP {' '.join(options)}"
 
 
-class Identity(msgspec.Struct, frozen=True):
+class ServerIdentity(msgspec.Struct, frozen=True):
     system_id: int
     timeline: int
     lsn: int
 
 
-def identify(connection: Connection) -> Identity:
+def identify(connection: Connection) -> ServerIdentity:
     try:
         [row] = connection.query("IDENTIFY_SYSTEM")
     except ServerError as error:
@@ -98,7 +98,7 @@ def identify(connection: Connection) -> Identity:
             raise behind_pooler() from None
         raise
     system_id, timeline, lsn = (value or b"" for value in row[:3])
-    return Identity(int(system_id), int(timeline), parse_lsn(lsn.decode()))
+    return ServerIdentity(int(system_id), int(timeline), parse_lsn(lsn.decode()))
 
 
 def describe_cluster(connection: Connection) -> ClusterInfo:

@@ -170,7 +170,7 @@ def test_balancer_that_splits_data_and_wal_is_caught(options, pair, workdir):
 
 @pytest.fixture
 def slow_to_compress(new_cluster):
-    """A server that takes a good ten seconds to gzip one file, which comes first because it is in a tablespace."""
+    """A server that takes minutes to gzip one file, which comes first because it is in a tablespace."""
     source = new_cluster()
     oid = source.add_tablespace("space", source.datadir.with_name("space"))
     [folder] = (source.datadir / f"pg_tblspc/{oid}").iterdir()
@@ -193,10 +193,10 @@ def test_server_stops_compressing_even_for_a_killed_run(slow_to_compress):
     source = slow_to_compress
     options = ["-d", source.dsn, "-cfast", "-Xnone", "--target=blackhole", "--compress=gzip:9"]
     with Running(*options, program="bbpipe-basebackup") as running:
-        wait_until(lambda: source.sql(f"{BACKUPS} WHERE backup_streamed > 1e6"), "the slow file")
+        wait_until(lambda: source.sql(f"{BACKUPS} WHERE backup_streamed > 3e5"), "the slow file")
         running.signal_stage("receive", signal.SIGKILL)
         assert running.wait().returncode == 1
-    wait_until(lambda: not source.sql(BACKUPS), "the backup to end", 6)
+    wait_until(lambda: not source.sql(BACKUPS), "the backup to end", 30)
 
 
 @pytest.mark.parametrize("options", [FETCH, LOCAL], ids=["replication", "local"])

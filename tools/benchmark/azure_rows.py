@@ -7,6 +7,7 @@ from functools import partial
 
 from azure.storage.blob import BlobBlock
 
+from bbpipe.repository.stores.transfer import content_md5
 from benchmark import datasets
 from benchmark.bench import Bench, bbpipe
 from benchmark.checks import check_directory, check_size
@@ -23,8 +24,10 @@ BLOCK_BYTES, CONNECTIONS = 8 << 20, 32
 def _upload(route: AzureServer, place: str, size: int) -> None:
     blob, block = route.blob(place, "bare"), os.urandom(BLOCK_BYTES)
     ids = [f"{number:06d}" for number in range(-(-size // BLOCK_BYTES))]
+    # Given no MD5, Azurite computes a CRC in JavaScript, which would make this three times as slow.
+    headers = {"Content-MD5": content_md5(block)}
     with ThreadPoolExecutor(CONNECTIONS) as pool:
-        list(pool.map(lambda block_id: blob.stage_block(block_id, block), ids))
+        list(pool.map(lambda block_id: blob.stage_block(block_id, block, headers=dict(headers)), ids))
     blob.commit_block_list(list(map(BlobBlock, ids)))
 
 

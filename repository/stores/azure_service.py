@@ -23,7 +23,7 @@ from bbpipe.repository.stores.azure_account import KEYS_HINT, AzureSettings, acc
 from bbpipe.repository.stores.base import AbsentError, ClosedError, LockedError
 from bbpipe.repository.stores.outage import Patience, Result, Unavailable
 from bbpipe.repository.stores.tls import network_hint, trusted_by
-from bbpipe.repository.stores.transfer import MAX_CONNECTIONS
+from bbpipe.repository.stores.transfer import MAX_CONNECTIONS, RANGE_BYTES
 
 _NETWORK_HINT = "check the account's name, azure.endpoint and the network"
 _REFUSED_KEYS = ("AuthenticationFailed", "AuthorizationFailure", "InvalidAuthenticationInfo")
@@ -137,8 +137,10 @@ class AzureService:
             connection_data_block_size=MIB,
         )
         try:
-            # `Patience` does the retrying.
-            return BlobServiceClient(self._url, credential, transport=transport, retry_total=0)
+            # `Patience` does the retrying. A range that is larger than a chunk would be cut up and joined again.
+            return BlobServiceClient(
+                self._url, credential, transport=transport, retry_total=0, max_chunk_get_size=RANGE_BYTES
+            )
         except ValueError as error:
             raise UsageError(f"cannot set up the Azure client: {_first_line(error)}", KEYS_HINT) from None
 

@@ -70,6 +70,7 @@ class AzureServer:
         options: dict[str, Any] = {
             "connection_verify": str(self.ca or "") or True,
             "connection_data_block_size": 1 << 20,
+            "max_chunk_get_size": 8 << 20,
         }
         client = BlobServiceClient(self.endpoint, keys, session=session, retry_total=0, **options)
         return client.get_container_client(CONTAINER)

@@ -91,7 +91,7 @@ class ArchiveCopy:
         else:
             note, frame = self._source.opened(name, stored.data)
             if stored.header:
-                keyring.require_encrypted_copy(self._source.location_of(name))
+                keyring.require_encryption(self._source.location_of(name))
             self._target.put_noted(note, frame)
         return len(stored.data)
 

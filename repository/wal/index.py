@@ -80,7 +80,9 @@ class Index:
         """None only for an unfinished segment that has vanished."""
         if stored.length is None:
             return self.archive.outline(stored.name, stored.item.size)
-        return self.archive.from_fullest(stored.segment, self.archive.outline)
+        return self.archive.from_fullest(
+            stored.segment, lambda name: self.archive.outline(name, stored.item.size if name == stored.name else None)
+        )
 
     def folders_of(self, timeline: int) -> list[str]:
         return [name for name in self.folder_names if SEGMENT_FOLDER.fullmatch(name) and timeline_of(name) == timeline]

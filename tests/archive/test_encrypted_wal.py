@@ -114,6 +114,12 @@ def test_recovery_needs_every_identity_on_its_way_and_no_other(past, postgres, k
     assert codes == [0, NO_IDENTITY, NO_IDENTITY]
 
 
+def test_backup_without_wal_is_not_stopped_by_later_wal_under_another_key(past, postgres, keys, workdir):
+    assert "recovery_prefetch off" in restore(past.place, workdir, keys[0].identity).stderr
+    with recovered(postgres, workdir / "copy") as server:
+        assert marks_in(server) == []
+
+
 def test_restore_point_that_crosses_segments_is_found_and_not_readable(past, postgres, keys, workdir):
     identities = [keys[0].identity, keys[1].identity]
     assert recover(postgres, past.place, workdir, "--target-name=crossing", *identities) == ("a", [0])
@@ -148,3 +154,6 @@ def test_service_encrypts_and_a_history_file_outlives_its_key(postgres, new_clus
     assert all(stored_path(place, name).read_bytes().startswith(b"age-") for name in stored_names(place))
     assert recover(postgres, place, workdir, "--target-latest", keys[1].identity) == ("a", [1])
     assert "--allow-plain" in bbpipe("archive", source.dsn, place, "--slot=archive", check=False).stderr
+    last = max(place.glob("bbpipe-wal/*/*/*.partial"))
+    last.write_bytes(last.read_bytes()[:-16])
+    assert f"{last.name} is damaged" in refusal(place, workdir, "--target-latest", keys[1].identity, code=3)

@@ -4,7 +4,7 @@ import time
 
 import pytest
 
-from harness.archiving import archive_now, await_flush, recovered, service, switch_wal
+from harness.archiving import archive_now, await_flush, recovered, service, stored_path, switch_wal
 from harness.command import bbpipe
 from harness.marks import mark, marking_server, recover, refusal, restore
 
@@ -54,6 +54,23 @@ def test_recovery_to_before_a_failover_can_itself_be_recovered(way, place, postg
     assert "warning" not in bbpipe("verify", place).stderr
     assert bbpipe("expire", place, "--keep=1", "--json").report["removed"] == []
     assert recover(postgres, place, workdir, "--target-latest") == ("a", [1, *range(10, 16)])
+
+
+def test_missing_first_segment_of_a_timeline_points_to_its_parents(place, postgres, new_cluster, workdir):
+    first = marking_server(new_cluster, place, wal_keep_size="200MB")
+    bbpipe("backup", first.dsn, place / "a")
+    second = first.make_standby()
+    mark(first, 1)
+    second.wait_for_catchup(first)
+    second.promote()
+    archive_now(first)
+    mark(second, 2)
+    stored_path(place, archive_now(second)).unlink()
+    mark(second, 3)
+    archive_now(second)
+    said = restore(place, workdir, "--target-latest").stderr
+    assert "give --target-timeline 1" in said and "no gap" not in said, said
+    assert recover(postgres, place, workdir, "--target-latest", "--target-timeline=1") == ("a", [1])
 
 
 def test_stray_timeline_is_not_followed_once_the_primary_has_failed_over(place, postgres, new_cluster, workdir):

@@ -61,9 +61,15 @@ def recover_to_own_end(plan: Plan, member: Member) -> None:
     if plan.job.target.type == "directory":
         place = index.archive.place.location
         plan.notice(f"the backup has no WAL of its own, so the server will fetch that from {place}")
-    stop = {} if plan.job.target.standby else {"recovery_target": "immediate", "recovery_target_action": "promote"}
-    timeline = "latest" if plan.job.target.standby else _pinned(way, member.end.timeline)
-    _settle(plan, way, {**stop, "recovery_target_timeline": timeline})
+    settings = {"recovery_target_timeline": "latest"}
+    if not plan.job.target.standby:
+        settings = {
+            "recovery_target": "immediate",
+            "recovery_target_action": "promote",
+            "recovery_target_timeline": _pinned(way, member.end.timeline),
+            **_without_reading_ahead(plan, way, member.end.lsn - 1),
+        }
+    _settle(plan, way, settings)
 
 
 class _Choice:
@@ -175,9 +181,10 @@ class _Choice:
         if not way.joins_backup and self._catalog and self._is_before_backup_end(member):
             return False
         if goal.kind == "latest":
-            reach, is_true_end = way.to_end()
+            reach = way.to_end()
             # With no target, the server also replays what is archived while the files are being copied.
-            if (is_true_end and self._action == "promote") or (plan.job.target.standby and not plan.job.target.action):
+            follows_primary = plan.job.target.standby and not plan.job.target.action
+            if follows_primary or (self._action == "promote" and not reach.is_short):
                 reach.goal, reach.timeline = goal, way.trail.history.timeline
         elif not (found := way.to_time(goal) if lsn is None else way.to_lsn(goal, lsn)):
             return False
@@ -197,10 +204,7 @@ class _Choice:
         limits = way.passed.raised_limits(control, reach.lsn) if control else {}
         for name, value in limits.items():
             self._plan.notice(f"setting {name} to {value}, as the server has done since the backup")
-        if control and control.major >= FIRST_TO_PREFETCH and reach.goal.settings and way.has_trouble_after(reach.lsn):
-            self._plan.notice("turning recovery_prefetch off, since the WAL just after the target cannot be read")
-            return {**limits, "recovery_prefetch": "off"}
-        return limits
+        return limits | (_without_reading_ahead(self._plan, way, reach.lsn) if reach.goal.settings else {})
 
     def _is_before_backup_end(self, member: Member) -> bool:
         """Whether the archive may hold the goal though it lacks this backup's end, so that an older one could do."""
@@ -226,10 +230,11 @@ class _Choice:
             None: "goes on as a standby",
         }
         plan.notice(f"taking {way.member.location}, which started at {format_time(way.member.started_seconds)}")
-        plan.notice(
-            f"the WAL reaches {self._goal} on timeline {timeline} with no gap, at {format_lsn(reach.lsn)}"
-            + (f"; the last commit by then is of {last_commit}" if last_commit else "")
-        )
+        point = f"{self._goal} on timeline {timeline} with no gap, at {format_lsn(reach.lsn)}"
+        if reach.is_short:
+            point = f"only {format_lsn(reach.lsn)} on timeline {timeline}"
+        commit = f"; the last commit by then is of {last_commit}" if last_commit else ""
+        plan.notice(f"the WAL reaches {point}{commit}")
         plan.notice(f"once started, the server recovers to there, and then {then[action]}")
         for problem in reach.warnings:
             plan.warn(problem.message, problem.hint)
@@ -250,6 +255,17 @@ class _Choice:
                     f"has WAL that timeline {chosen.number} lacks",
                     f"to recover that instead, give --target-timeline {rival.number}",
                 )
+
+
+def _without_reading_ahead(plan: Plan, way: Way, lsn: int) -> dict[str, str]:
+    """The setting, if one is needed, that keeps a server which is to stop at `lsn` from failing on later WAL."""
+    control = way.member.backup.control
+    if plan.job.target.type != "directory" or not (control and control.major >= FIRST_TO_PREFETCH):
+        return {}
+    if not way.has_trouble_after(lsn):
+        return {}
+    plan.notice("turning recovery_prefetch off, since the WAL just after the target cannot be read")
+    return {"recovery_prefetch": "off"}
 
 
 def _lies_on(member: Member, history: History) -> bool:

@@ -34,6 +34,8 @@ class Reach:
     timeline: int
     """That of the last segment which recovery needs. It is the one to pin, since it becomes the new one's parent."""
     warnings: list[Problem] = field(default_factory=list)
+    is_short: bool = False
+    """Whether the archive goes on beyond this, though its end was asked for. The server then needs a target to stop."""
 
 
 def locate(trail: Trail, goal: Goal, lowest_lsn: int) -> int | None:
@@ -153,8 +155,7 @@ class Way:
         self.passed.require_full_wal(goal, reach.lsn)
         return reach
 
-    def to_end(self) -> tuple[Reach, bool]:
-        """Also says whether the WAL really ends there, so that the server needs no target to stop."""
+    def to_end(self) -> Reach:
         last_lsn = 0
         for outline in self._onward():
             last_lsn = outline.last_lsn or last_lsn
@@ -162,16 +163,17 @@ class Way:
                 text = f"recovery stops at {format_lsn(lsn)}, where wal_level was minimal, and later commits are lost"
                 warning = Problem(text, "only a backup from after that can have them")
                 stop = Goal("lsn", lsn, is_inclusive=False)
-                return Reach(stop, lsn, self.trail.last_commit_before(lsn), outline.timeline, [warning]), False
+                return Reach(stop, lsn, self.trail.last_commit_before(lsn), outline.timeline, [warning], is_short=True)
         if not self._last or self._last.end_lsn < self._end_lsn:
             raise self._lacks_own_time()
         reach = Reach(Goal("lsn", last_lsn), last_lsn, self._commit_microseconds, self._last.timeline)
         if withheld := self._withheld():
             reach.warnings.append(withheld)
         if gap := self._gap():
-            hint = "push the missing WAL from a server that has it, and restore again"
+            hint = f"push the missing WAL from a server that has it, and restore again{self._way_round()}"
             reach.warnings.append(Problem(f"{gap}, so recovery stops before that, and later commits are lost", hint))
-        return reach, not gap
+            reach.is_short = True
+        return reach
 
     def has_trouble_after(self, lsn: int) -> bool:
         """Whether a server that reads ahead from there would meet a segment that is cut, or that no identity opens."""
@@ -211,6 +213,16 @@ class Way:
         is_gap = self._last.timeline != trail.history.timeline or trail.index.goes_on_after(name)
         return f"the archive lacks {'' if self._last.is_complete else 'the rest of '}{name}" if is_gap else None
 
+    def _way_round(self) -> str:
+        """For a hint. Where a timeline's first segment is missing, its parent's has the same WAL up to the fork."""
+        assert self._last
+        index, timeline, lsn = self.trail.index, self._last.timeline, self._last.end_lsn
+        if not (self._last.is_complete and Trail(index, index.history(timeline)).stored_at(lsn)):
+            return ""
+        if timeline == self.trail.history.timeline or lsn >= (fork_lsn := self.trail.history.ends[timeline]):
+            return ""
+        return f"; or give --target-timeline {timeline}, which has the same WAL up to {format_lsn(fork_lsn)}"
+
     def _withheld(self) -> Problem | None:
         """Say so if the archive goes on with commits in an unfinished segment, which a standby is not given."""
         assert self._last
@@ -229,7 +241,7 @@ class Way:
         last = f"the last commit is of {format_moment(self._commit_microseconds)}" if self._commit_microseconds else ""
         reached = f"from {self.member.location}, the WAL reaches {format_lsn(self._last.end_lsn)}{last and '; '}{last}"
         if gap := self._gap():
-            hint = "give a target before that, or push the missing WAL from a server that has it"
+            hint = f"give a target before that, or push the missing WAL from a server that has it{self._way_round()}"
             return RunError(f"{goal} cannot be reached, since {gap}: {reached}", hint)
         if withheld := self._withheld():
             return RunError(f"{goal} cannot be reached: {withheld.message}", "restore without --standby")

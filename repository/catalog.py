@@ -163,12 +163,14 @@ class Catalog:
     def _lack_of_parent(self, member: Member) -> str:
         assert member.parent
         start = f"builds on a backup that started at {format_lsn(member.parent.start.lsn)}"
-        others = [each.location for each in self.possible_parents(member) if each.is_finished]
+        others = [each for each in self.possible_parents(member) if each.is_finished]
         if not others:
             return f"{start}, and no such backup lies beside it"
-        if member.parent.id:
-            return f"{start}, which is not beside it: {others[0]} started there too, but is another backup"
-        return f"{start}, which is ambiguous: {' and '.join(others[:3])} all did"
+        if not member.parent.id:
+            return f"{start}, which is ambiguous: {' and '.join(each.location for each in others[:3])} all did"
+        if unknown := next((each for each in others if not each.id), None):
+            return f"{start}; {unknown.location} did, but has no sound backup_manifest to show that it is the one"
+        return f"{start}, which is not beside it: {others[0].location} started there too, but is another backup"
 
     def _find_flaw(self, member: Member) -> str | None:
         if member.damage or not member.parent:

@@ -135,6 +135,9 @@ class Member:
     def _learn_from_manifest(self) -> list[str]:
         backup = self.backup
         self.is_finished = backup.is_finished
+        if self.is_finished and backup.is_encrypted and not backup.manifest:
+            # Only the readable manifest is lost. The encrypted one has the record too.
+            backup = backup.decrypted
         self.record = record = backup.record
         self.started_seconds, self.order_seconds = backup.started_seconds, backup.order_seconds
         if record:

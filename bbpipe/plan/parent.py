@@ -57,6 +57,7 @@ class Parent(msgspec.Struct, frozen=True, kw_only=True):
     """Whether the new backup's blocks can be checked against the WAL summaries."""
     doubt: str | None
     """Why the new backup may lack rows, or None if there is no such doubt."""
+    is_encrypted: bool
 
 
 class _Candidate(msgspec.Struct, frozen=True):
@@ -86,6 +87,8 @@ def choose_parent(plan: Plan, look_at_server: LookAtServer) -> Parent | None:
     if parent:
         plan.parent = parent.manifest.store.location
         plan.choices.append(f"incremental from: {plan.parent}")
+        if parent.is_encrypted and not job.target.type.endswith("blackhole"):
+            plan.keyring.require_encryption(plan.parent, "a backup that builds on it")
     return parent
 
 
@@ -211,6 +214,7 @@ def _hold_against(plan: Plan, candidate: _Candidate, server: Server) -> Parent:
         truncations=truncations,
         is_checked=is_checked,
         doubt="; and ".join(doubts) or None,
+        is_encrypted=bool(candidate.record and candidate.record.encrypted),
     )
 
 

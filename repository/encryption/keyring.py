@@ -94,9 +94,9 @@ class Keyring:
         """Whether a copy of what was encrypted to those recipients is to be made without decrypting it."""
         return not self.identity_paths and (not self.encrypts or self.has_recipients(recipients))
 
-    def require_encrypted_copy(self, where: str) -> None:
+    def require_encryption(self, where: str, result: str = "its copy") -> None:
         if not (self.encrypts or self.allows_plain):
-            raise UsageError(f"{where} is encrypted, and its copy would not be", PLAIN_HINT)
+            raise UsageError(f"{where} is encrypted, and {result} would not be", PLAIN_HINT)
 
 
 NO_KEYS = Keyring()

@@ -28,10 +28,13 @@ class PlainTextGuard:
         self._looking = threading.Lock()
 
     @classmethod
-    def for_backup(cls, target: Store) -> "PlainTextGuard":
-        """A backup's place is the nearest with a WAL archive. Without one, only its direct neighbours count."""
-        place = place_with_wal(target)
-        return cls(place) if place else cls(target.parent(), 1)
+    def for_backup(cls, target: Store, levels: int) -> "PlainTextGuard":
+        """A backup's place is the nearest with a WAL archive. Without one, it is the folder so many `levels` up."""
+        if place := place_with_wal(target):
+            return cls(place)
+        for _ in range(levels):
+            target = target.parent()
+        return cls(target, levels)
 
     def check(self) -> None:
         """Raise UsageError if plain text may not be written."""

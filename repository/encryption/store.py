@@ -38,6 +38,8 @@ class _AgeObject:
     """Where its first chunk lies."""
     payload: Payload | None = None
     """None if none of it can be read."""
+    owner: str | None = None
+    """The token of the backup that it was written for, unless another program has encrypted it."""
     finding: str | None = None
 
     @property
@@ -83,7 +85,7 @@ class DecryptingStore(Store):
         self._objects = dict(zip(names.values(), opened, strict=True))
         self._items = {name: item for name, item in items.items() if name not in names}
         self._items |= {plain: replace(items[each.name], size=each.size) for plain, each in self._objects.items()}
-        self.findings = [each.finding for each in opened if each.finding]
+        self.findings = [each.finding for each in opened if each.finding] or _mixed(opened)
 
     def items(self, prefix: bytes = b"") -> dict[bytes, Item]:
         return {name: item for name, item in self._items.items() if name.startswith(prefix)}
@@ -147,6 +149,7 @@ class DecryptingStore(Store):
             found.start = header.length
             if label := ObjectLabel.of(header):
                 label.require_place(known.token if known else None, name.decode())
+                found.owner = label.owner
             recipients = known.recipients if known and label else ()
             found.payload = self._keyring.open(header, f"{self.location}/{name.decode()}", recipients)
         except FormatError as error:
@@ -157,6 +160,12 @@ class DecryptingStore(Store):
         chunk = self._store.read(last) if last.length > 0 else b""
         found.finding = found.decrypt_into(found.last_number, chunk, memoryview(bytearray(CHUNK_BYTES)))
         return found
+
+
+def _mixed(objects: Sequence[_AgeObject]) -> list[str]:
+    """Without the readable manifest, nothing says which backup this is. Its objects must still agree on one."""
+    names = [*{each.owner: each.name.decode() for each in objects if each.owner}.values()]
+    return [f"{' and '.join(names)} are of different backups"] if len(names) > 1 else []
 
 
 def _take(count: int, first: memoryview | Unreadable, more: Views) -> Views:

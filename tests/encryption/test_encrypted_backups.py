@@ -112,6 +112,13 @@ def test_changed_object_is_damage_and_is_named(change, backup, originals, key, w
     assert not (workdir / "copy/global/pg_control").exists()
 
 
+def test_objects_of_two_backups_are_damage_without_any_manifest(backup, originals, key, workdir):
+    shutil.copy(originals / "two/pg_wal.tar.age", backup)
+    for manifest in backup.glob("backup_manifest*"):
+        manifest.unlink()
+    assert "pg_wal.tar.age are of different backups" in refusal(3, "restore", backup, workdir / "copy", key.identity)
+
+
 @pytest.mark.parametrize(
     ("change", "finding"),
     [
@@ -163,6 +170,25 @@ def test_plain_text_is_written_only_on_request(primary, backup, key, workdir):
         [True, False],
         [False, True],
     )
+
+
+def test_plain_text_is_refused_in_a_series_of_nested_folders(primary, originals, workdir):
+    shutil.copytree(originals / "one", workdir / "place/20200101T000000Z/base")
+    assert "--allow-plain" in refusal(2, "backup", primary.dsn, workdir / "place/{time}/base")
+
+
+@pytest.mark.pg(17)
+def test_chain_stays_encrypted_and_outlives_a_readable_manifest(postgres, new_cluster, key, workdir):
+    source, full = new_cluster(settings={"summarize_wal": "on"}), workdir / "place/full"
+    bbpipe("backup", source.dsn, full, "--compress=lz4", key.encrypt_to)
+    source.sql("CREATE TABLE later AS SELECT 1")
+    assert "--allow-plain" in refusal(2, "backup", source.dsn, workdir / "elsewhere/next", f"--incremental-from={full}")
+    bbpipe("backup", source.dsn, workdir / "place/next", "--compress=lz4", f"--incremental-from={full}", key.encrypt_to)
+    (full / "backup_manifest").unlink()
+    bbpipe("restore", full.parent, workdir / "copy", key.identity)
+    assert_restores(postgres, workdir / "copy", source)
+    (full / "backup_manifest.age").unlink()
+    assert "has no sound backup_manifest" in refusal(1, "restore", full.parent, workdir / "other", key.identity)
 
 
 def test_doctor_tries_an_identity_against_a_place(backup, keys, workdir):

@@ -157,7 +157,7 @@ def _is_copied_as_stored(plan: Plan, member: Member) -> bool:
     if encrypted and keyring.copies_as_is(encrypted.recipients) and not _needs_one_lane(target):
         return True
     if keyring.identity_paths:
-        keyring.require_encrypted_copy(member.location)
+        keyring.require_encryption(member.location)
     return False
 
 

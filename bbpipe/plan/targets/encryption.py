@@ -23,7 +23,7 @@ def plan_encryption(plan: Plan, store: Store | None) -> "EncryptedBackup | None"
     keyring = plan.keyring
     if not keyring.encrypts:
         if store and not keyring.allows_plain:
-            PlainTextGuard.for_backup(store).check()
+            PlainTextGuard.for_backup(store, _levels_in_place(plan.series)).check()
         return None
     if store and plan.job.source.manifest == "off":
         raise UsageError("an encrypted backup needs a manifest, which says who it is", "leave out source.manifest")
@@ -37,6 +37,12 @@ def plan_encryption(plan: Plan, store: Store | None) -> "EncryptedBackup | None"
 
     plan.choices.append(f"encryption: age, to {', '.join(f'{each}...' for each in keyring.short_recipients)}")
     return EncryptedBackup(keyring)
+
+
+def _levels_in_place(series: str | None) -> int:
+    """How deep a backup lies in its place, which is the folder above {time}, or else the backup's parent folder."""
+    _, _, after_time = (series or "").replace("{{time}}", "").partition("{time}")
+    return 1 + after_time.count("/")
 
 
 def encrypted_into(rings: Sequence[Ring], backup: "EncryptedBackup", *, has_several_lanes: bool, **rules: Any) -> Chain:

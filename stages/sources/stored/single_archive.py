@@ -98,7 +98,7 @@ class SingleArchive(Input):
         header = read_header(first_bytes, start)
         payload = self.keyring.open(header, self.location)
         if self.is_copied:
-            self.keyring.require_encrypted_copy(self.location)
+            self.keyring.require_encryption(self.location)
         return payload.decrypted(chain([start[header.length :]], chunks))
 
     def _chunks(self, intake: Intake) -> Iterator[memoryview]:

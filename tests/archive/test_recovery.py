@@ -253,6 +253,7 @@ def test_backup_of_a_copy_on_the_same_timeline_gets_none_of_the_originals_wal(ne
 
 
 @pytest.mark.parametrize("way", ["push", "service"])
+@pytest.mark.sampled
 def test_dropped_table_comes_back_from_s3_across_a_failover_under_load(way, s3, postgres, new_cluster, workdir):
     place, settings = s3.place(), {**QUIET, "wal_keep_size": "1GB"}
     first = new_cluster(

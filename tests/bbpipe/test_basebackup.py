@@ -178,6 +178,7 @@ def settings_of(here):
 @pytest.mark.pg(18)
 @pytest.mark.needs("lz4", "zstd")
 @pytest.mark.parametrize("line", VALID + INVALID)
+@pytest.mark.sampled
 def test_same_outcome_as_pg_basebackup(line, postgres, server, stand_in, workdir):
     theirs = run(postgres.bin("pg_basebackup"), line, server, workdir / "run")
     ours = run(stand_in, line, server, workdir / "run")

@@ -56,6 +56,7 @@ def test_rate_limit(primary):
 
 
 @pytest.mark.parametrize("name", [".", "base.tar"], ids=["folder", "single tar"])
+@pytest.mark.sampled
 def test_rate_limit_holds_for_a_stored_backup(name, primary, workdir):
     rate = 25 * MIB
     bbpipe("backup", primary.dsn, workdir / "backup", "--set=wal.method=fetch")

@@ -230,6 +230,7 @@ def test_salvage_goes_on_after_a_changed_chunk(primary, key, workdir):
 
 
 @pytest.mark.parametrize("store", ["s3", "az"])
+@pytest.mark.sampled
 def test_each_numbered_object_is_an_age_file_that_knows_its_place(store, request, postgres, primary, key, workdir):
     server = request.getfixturevalue(store)
     place, limits = server.place(), ["--set=s3.max_parts=2", "--set=azure.max_blocks=2"]

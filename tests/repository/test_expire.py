@@ -18,6 +18,7 @@ CONFIGS = CHECKOUT / "configs"
 pytestmark = pytest.mark.pg(17)
 
 
+@pytest.mark.on_demand("rest")
 def test_nightly_service_for_several_nights(s3, postgres, new_cluster, workdir):
     source, place = new_cluster(), s3.place()
     config = (CONFIGS / "nightly.toml").read_text().replace("s3://backups/db1", place)

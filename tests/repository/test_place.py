@@ -103,6 +103,7 @@ def test_damaged_full_backup_is_not_built_on_and_does_not_count(postgres, source
         ("-Fp", "base/1/1259", "lost"),
     ],
 )
+@pytest.mark.sampled
 def test_visibly_incomplete_backup_does_not_count(maker, name, how, source, workdir):
     bbpipe("backup", source.dsn, workdir / "sound")
     if maker.startswith("-F"):

@@ -59,6 +59,7 @@ def test_expire_keeps_what_is_locked_until_the_lock_has_ended(minio, new_cluster
     assert (report["removed"], report["wal"][0]["removed_segments"] > 0) == ([f"{place}/1"], True)
 
 
+@pytest.mark.on_demand("rest")
 def test_copy_to_another_account_behind_a_private_authority(s3, primary, workdir):
     certificates, place = make_certificates(workdir / "tls"), s3.place()
     bbpipe("backup", primary.dsn, f"{place}/1", "--compress=lz4", env=s3.env)
@@ -77,6 +78,7 @@ def test_copy_to_another_account_behind_a_private_authority(s3, primary, workdir
 
 
 @pytest.mark.parametrize("provider", ["file", "process"])
+@pytest.mark.sampled
 def test_keys_that_expire_during_a_run_are_renewed(provider, minio, primary, workdir):
     def issue():
         keys = minio.temporary_keys()

@@ -180,6 +180,7 @@ def slow_to_compress(new_cluster):
 
 
 @pytest.mark.pg(15)
+@pytest.mark.on_demand("rest")
 def test_diagnose_cancels_a_backup_that_the_server_is_compressing(slow_to_compress):
     job = ["source.type=replication", f"source.dsn={slow_to_compress.socket_dsn}", "source.compression=gzip:9"]
     options = [f"--set={setting}" for setting in [*job, "target.type=blackhole"]]
@@ -269,6 +270,7 @@ def test_wal_lost_to_the_size_limit_names_the_setting(options, thrifty, workdir)
     assert (result.returncode, "if the backup fails, raise max_slot_wal_keep_size" in result.stderr) == (1, True)
 
 
+@pytest.mark.on_demand("rest")
 def test_refused_logins_get_their_hints_in_any_language(new_cluster, workdir):
     source = new_cluster(settings={"max_wal_senders": 1})
     source.sql("CREATE ROLE plain LOGIN; CREATE ROLE barred LOGIN; CREATE ROLE asked LOGIN REPLICATION PASSWORD 'p'")

@@ -55,6 +55,7 @@ def test_stock_backup_with_a_tablespace(options, postgres, new_cluster, workdir)
 
 
 @pytest.mark.parametrize("dialect", ["gnu", "pax"])
+@pytest.mark.sampled
 def test_archive_repacked_with_gnu_tar(dialect, postgres, primary, workdir):
     plain, repacked = stock_backup(primary, workdir / "plain"), workdir / "repacked"
     repacked.mkdir()

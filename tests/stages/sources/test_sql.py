@@ -105,6 +105,7 @@ def test_missing_grants_are_named_before_the_checkpoint(new_cluster, workdir):
 
 
 @pytest.mark.parametrize(("limit", "target"), [(4, "clone"), (2, "backup")])
+@pytest.mark.sampled
 def test_fewer_connections_than_asked_is_a_warning(limit, target, postgres, new_cluster, workdir):
     source = new_cluster()
     dsn = make_replicator(source, f"CONNECTION LIMIT {limit}")

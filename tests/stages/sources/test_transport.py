@@ -30,6 +30,7 @@ def needs_mptcp(test):
 
 
 @pytest.mark.parametrize("version", ["TLSv1.2", "TLSv1.3"])
+@pytest.mark.sampled
 def test_tls_with_every_check_of_libpq_on_the_fast_path(version, postgres, new_cluster, workdir):
     source = new_cluster(settings={"ssl_max_protocol_version": version, "password_encryption": "scram-sha-256"})
     source.sql("ALTER ROLE postgres PASSWORD 'secret'")
@@ -71,6 +72,7 @@ def test_reply_through_libpq_is_the_same_reply(primary):
 
 
 @pytest.mark.parametrize("choice", ["off", "prefer"])
+@pytest.mark.sampled
 def test_hosts_that_refuse_or_stay_silent_are_passed_over(choice, primary, new_cluster, workdir):
     with socket.create_server(("127.0.0.1", 0)) as mute:
         ports = f"{new_cluster(start=False).port},{mute.getsockname()[1]},{primary.port}"
@@ -159,6 +161,7 @@ def test_proxy_that_drops_an_idle_connection_during_a_spread_checkpoint(new_clus
 
 
 @needs_mptcp
+@pytest.mark.on_demand("rest")
 def test_dead_peer_is_noticed_during_the_checkpoint(new_cluster, workdir):
     source = new_cluster()
     source.pgbench_init(1)

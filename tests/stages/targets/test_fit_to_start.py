@@ -218,6 +218,7 @@ def targeted(postgres):
 
 
 @pytest.mark.parametrize("route", ["clone", "local", "restore", "one tar", "tar", "local tar"])
+@pytest.mark.sampled
 def test_target_that_is_asked_for_replaces_the_inherited_ones(route, postgres, targeted, new_cluster, workdir):
     copy, backup = workdir / "copy", workdir / "backup"
     asked = ["--set=target.standby=true", "--set=target.recovery.recovery_target_name=mine", QUICK, "--json"]

@@ -93,6 +93,7 @@ def test_slot_goes_with_the_killed_runs_claim_if_no_new_one_can_be_put(s3, new_c
 
 @pytest.mark.parametrize("then", ["backup", "discard"])
 @pytest.mark.parametrize("store", ["folder", "s3"])
+@pytest.mark.sampled
 def test_claim_stays_while_its_slot_cannot_be_dropped(store, then, s3, new_cluster, workdir):
     source, place = new_cluster(), s3.place() if store == "s3" else workdir / "backup"
     with ExitStack() as link:

@@ -84,6 +84,7 @@ def test_outage_at_the_first_request_is_ridden_out(command, fault, s3):
         assert RETRYING in bbpipe(*command, s3.place(), env=store.env).stderr
 
 
+@pytest.mark.on_demand("rest")
 def test_refused_connections_are_retried_once_the_store_has_answered(s3):
     place, outage = s3.place(), Outage("inner", ["reset"])
     s3.put(place, "inner/file", b"x")

@@ -20,6 +20,7 @@ from harness.workloads import fill_shrinkable, shrink_then_copy
 
 @pytest.mark.root
 @pytest.mark.pg(17)
+@pytest.mark.on_demand("rest")
 def test_chain_under_load_restores_onto_a_striped_image(s3, postgres, new_cluster, workdir):
     source, place = new_cluster(), s3.place()
     source.add_tablespace("space", workdir / "space")
@@ -186,6 +187,7 @@ def test_claim_that_collides_is_another_run(s3, primary):
     assert (result.returncode, "another run is writing" in result.stderr) == (1, True)
 
 
+@pytest.mark.on_demand("rest")
 def test_listing_goes_past_its_first_page(s3, primary):
     place = s3.place()
     with ThreadPoolExecutor(4) as pool:

@@ -195,12 +195,14 @@ class Catalog:
     def _in_order(self, by_lsn: list[Member]) -> list[Member]:
         """Sort the backups by `order_seconds`, which cannot go back where a backup's record provides it.
 
-        Other times may be wrong, so a time in the future is replaced by a likelier one, and a backup is never put
-        before its parent.
+        Other times may be wrong or too coarse. So a time in the future is replaced by a likelier one, and a backup is
+        never put before its parent, nor before one of the same second that has a lower LSN.
         """
         keys = {member: _by_clock(member) for member in by_lsn}
         for member, seconds in _times_for_the_future(by_lsn):
             keys[member] = (seconds, *keys[member][1:])
+        for earlier, member in _pairs_of_one_second(by_lsn):
+            keys[member] = max(keys[member], (keys[earlier][0], *keys[member][1:]))
         for member in by_lsn:
             if (parent := self._parents.get(member)) and keys[member] <= keys[parent]:
                 keys[member] = (keys[parent][0], keys[parent][1] + 1, member.location)
@@ -219,6 +221,23 @@ def _by_clock(member: Member) -> tuple[float, int, str]:
     return member.order_seconds, member.reached_lsn, member.location
 
 
+def _pairs_of_one_second(members: Sequence[Member]) -> Iterator[tuple[Member, Member]]:
+    """Yield the pairs of backups, the earlier one first, that started in one second and that only LSNs can order.
+
+    Clocks are recorded in whole seconds. A backup that follows a neighbour of the same second gets a fraction on top,
+    which would also put it after a later backup that did not look at its neighbours.
+    """
+    followers: dict[tuple[int | None, float], list[Member]] = defaultdict(list)
+    for member in members:
+        if member.record and member.saw_neighbours:
+            followers[member.system_id, member.record.client_seconds].append(member)
+    for member in members:
+        if not member.saw_neighbours:
+            for other in followers[member.system_id, member.order_seconds]:
+                if other.reached_lsn < member.reached_lsn:
+                    yield other, member
+
+
 def _times_for_the_future(members: Sequence[Member]) -> Iterator[tuple[Member, float]]:
     """Yield likelier times for the backups whose `order_seconds` lies in the future.
 
@@ -229,11 +248,7 @@ def _times_for_the_future(members: Sequence[Member]) -> Iterator[tuple[Member, f
     now_seconds = time.time() + CLOCK_SLACK_SECONDS
     ahead = sorted((each for each in members if each.order_seconds > now_seconds), key=_by_clock)
     unordered = [
-        each
-        for each in members
-        if each.is_finished
-        and each.order_seconds <= now_seconds
-        and not (each.record and each.record.follows_seconds is not None)
+        each for each in members if each.is_finished and each.order_seconds <= now_seconds and not each.saw_neighbours
     ]
 
     def true_times(member: Member) -> list[float]:

@@ -118,6 +118,11 @@ class Member:
         return bool(self.record and self.record.is_restored)
 
     @property
+    def saw_neighbours(self) -> bool:
+        """Whether the backup recorded, when it was taken, that it comes after those beside it."""
+        return bool(self.record and self.record.follows_seconds is not None)
+
+    @property
     def recipients(self) -> tuple[str, ...]:
         """The first letters of each, if the backup is encrypted."""
         return self.record.encrypted.recipients if self.record and self.record.encrypted else ()

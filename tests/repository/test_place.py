@@ -7,11 +7,13 @@ import time
 from contextlib import suppress
 
 import pytest
+from msgspec.structs import replace
 
 from bbpipe.commands import expire
 from bbpipe.pipeline.errors import RunError
 from bbpipe.repository.catalog import Catalog
 from bbpipe.repository.expiry import Retention, choose_expired
+from bbpipe.repository.record import ORDER_STEP_SECONDS, add_record, find_record
 from bbpipe.repository.stores.folder import Folder
 from harness.command import bbpipe
 from harness.lives import QUIET, fill, pass_segments
@@ -137,6 +139,33 @@ def test_wrong_clock_does_not_change_the_order(wrong, postgres, source, workdir)
     assert list(problems(place)) == ["1", "2", "3"]
     assert "the clock disagrees" in bbpipe("restore", place, workdir / "copy").stderr
     assert_restores(postgres, workdir / "copy", source)
+    assert removed(place, 1) == ["1", "2"]
+
+
+def set_client_clock(backup, seconds, follows_seconds):
+    with open(backup / "backup_manifest", "r+b") as manifest:
+        record = replace(find_record(manifest.read()), client_seconds=seconds, follows_seconds=follows_seconds)
+        assert add_record(manifest, record, record.parts)
+
+
+@pytest.mark.parametrize("maker", ["pg_basebackup", "clone"])
+def test_backups_of_one_second_keep_their_order(maker, source, workdir):
+    """The tar backups record that they follow their neighbours. The third backup has only its time."""
+    place = workdir / "place"
+    for name in "1234":
+        source.sql(f"DELETE FROM t WHERE id = {name}")
+        if name != "3":
+            bbpipe("backup", source.dsn, place / name)
+        elif maker == "clone":
+            bbpipe("clone", source.dsn, place / name)
+        else:
+            stock_backup(source, place / name, "-Ft")
+    second = Catalog.of(Folder(str(place / "3"))).members[0].order_seconds
+    for name, follows_seconds in (("1", 0), ("2", second), ("4", second + ORDER_STEP_SECONDS)):
+        set_client_clock(place / name, second, follows_seconds)
+    assert list(problems(place)) == ["1", "2", "3", "4"]
+    shutil.rmtree(place / "4")
+    assert f"taking {place}/3" in bbpipe("verify", place).stderr
     assert removed(place, 1) == ["1", "2"]
 
 

@@ -35,11 +35,29 @@ def encodable(text: str) -> str:
     return text.encode(errors="surrogateescape").decode(errors="backslashreplace")
 
 
+class Choice(Worded, frozen=True):
+    """One way on from a refusal."""
+
+    outcome: str
+    """What it gives, in words that can follow "to"."""
+    settings: dict[str, str]
+    """The settings to add to the job, such as {"target.timeline": "2"}."""
+    command: str | None = None
+    """The whole command line with those settings, if the job came from one."""
+
+
 class Problem(Worded, frozen=True):
     """A cause, and the next step for whoever reads it."""
 
     message: str
     hint: str | None = None
+    code: str | None = None
+    """It is set, like the fields below, only for a finding."""
+    facts: dict[str, str | int | None] = {}
+    choices: list[Choice] = []
+
+    def __hash__(self) -> int:
+        return hash(self.message)
 
 
 class Cause(Enum):
@@ -69,7 +87,9 @@ class BbpipeError(Exception):
     def raise_for(cls, problems: Sequence[Problem]) -> None:
         """Raise one error that lists all the problems, if there are any."""
         if problems:
-            raise cls(problems[0].message, problems[0].hint, more=problems[1:])
+            error = cls(problems[0].message, problems[0].hint)
+            error.problems = list(problems)
+            raise error
 
 
 class RunError(BbpipeError):

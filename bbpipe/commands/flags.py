@@ -5,6 +5,7 @@ import re
 
 from msgspec.structs import replace
 
+from bbpipe.commands.choices import command_with
 from bbpipe.pipeline.errors import Problem
 from bbpipe.pipeline.messages import Failure, Notice
 from bbpipe.runner.events import Event
@@ -20,6 +21,7 @@ _FLAGS = {
     "target.path": ("location", "the location"),
     "target.compression": ("compress", "--compress"),
     "target.owner": ("owner", "--owner"),
+    "target.replace": ("replace", "--replace"),
     "target.no_archive": ("no_archive", "--no-archive"),
     "target.tablespaces": ("tablespace", "--tablespace"),
     "target.force": ("force", "--force"),
@@ -48,6 +50,7 @@ _SETTING = re.compile(
 
 class InFlags:
     def __init__(self, options: argparse.Namespace) -> None:
+        self._options = options
         self._flags = {name: words for name, (key, words) in _FLAGS.items() if _comes_by_flag(options, name, key)}
 
     def event(self, event: Event) -> Event:
@@ -61,13 +64,22 @@ class InFlags:
         return replace(
             report,
             errors=self.problems(report.errors),
+            findings=self.problems(report.findings),
             warnings=self.problems(report.warnings),
             plan=[self.text(choice) for choice in report.plan],
             bottleneck_hint=report.bottleneck_hint and self.text(report.bottleneck_hint),
         )
 
     def problems(self, problems: list[Problem]) -> list[Problem]:
-        return [Problem(self.text(each.message), each.hint and self.text(each.hint)) for each in problems]
+        return [
+            replace(
+                each,
+                message=self.text(each.message),
+                hint=each.hint and self.text(each.hint),
+                choices=[replace(one, command=command_with(self._options, one.settings)) for one in each.choices],
+            )
+            for each in problems
+        ]
 
     def text(self, text: str) -> str:
         for name in self._flags.keys() & _PHRASES.keys():

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from bbpipe.commands.options import (
     DSN_HELP,
     AddParser,
+    add_cluster_option,
     add_command,
     add_config_options,
     add_key_options,
@@ -101,7 +102,6 @@ def add_commands(add_parser: AddParser) -> None:
     )
     _add_backup_options(verify)
     verify.add_argument("--all", action="store_true", help="check every chain in the place, and not just the latest")
-    verify.add_argument("--no-wal-archive", action="store_true", help="leave out the place's archived WAL")
     verify.set_defaults(command=_run_verify)
 
 
@@ -122,6 +122,7 @@ def _add_connections_option(parser: "argparse._ActionsContainer") -> None:
 
 
 def _add_directory_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--replace", action="store_true", help="the copy takes over from its source, and archives")
     parser.add_argument("--standby", action="store_true", help="make the copy start as a standby")
     parser.add_argument(
         "--no-archive", action="store_true", help="turn archive_mode off, so the copy stays out of its source's archive"
@@ -146,6 +147,8 @@ def _add_tablespace_option(parser: argparse.ArgumentParser) -> None:
 def _add_backup_options(parser: argparse.ArgumentParser) -> None:
     may_be_absent(parser.add_argument("locations", metavar="LOCATION", nargs="+", help=_BACKUPS_HELP))
     parser.add_argument("--at", metavar="TIME", help="take the latest backup that started before this time")
+    parser.add_argument("--no-wal-archive", action="store_true", help="stop at the backup's end, without archived WAL")
+    add_cluster_option(parser)
     add_key_options(parser, reads=True)
 
 
@@ -161,7 +164,9 @@ def _tablespaces(options: argparse.Namespace) -> Values:
 
 
 def _directory(options: argparse.Namespace) -> Values:
-    settings = _given(standby=options.standby, no_archive=options.no_archive, owner=options.owner)
+    settings = _given(
+        standby=options.standby, replace=options.replace, no_archive=options.no_archive, owner=options.owner
+    )
     return {"type": "directory", "path": options.directory, **settings, **_tablespaces(options)}
 
 
@@ -213,6 +218,15 @@ def _copy(options: argparse.Namespace) -> Values:
     }
 
 
+def _stored(options: argparse.Namespace, locations: list[str]) -> Values:
+    source: Values = {"type": "backup", "path": locations}
+    if options.at is not None:
+        source["at"] = options.at
+    if options.no_wal_archive:
+        source["wal_archive"] = False
+    return source
+
+
 def _restore(options: argparse.Namespace) -> Values:
     if options.directory is None:
         # A lone operand is the directory.
@@ -224,7 +238,7 @@ def _restore(options: argparse.Namespace) -> Values:
     if options.primary_conninfo:
         target |= {"standby": True, "recovery": {"primary_conninfo": options.primary_conninfo}}
     return {
-        "source": {"type": "backup", "path": options.locations, **_given(at=options.at, salvage=options.salvage)},
+        "source": {**_stored(options, options.locations), **_given(salvage=options.salvage)},
         "target": target,
         "wal": _given(dir=options.wal_dir),
     }
@@ -232,6 +246,6 @@ def _restore(options: argparse.Namespace) -> Values:
 
 def _verify(options: argparse.Namespace) -> Values:
     return {
-        "source": {"type": "backup", "path": options.locations or [place_of(options, None)], **_given(at=options.at)},
+        "source": _stored(options, options.locations or [place_of(options, None)]),
         "target": {"type": "blackhole"},
     }

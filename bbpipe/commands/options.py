@@ -63,6 +63,14 @@ def add_key_options(parser: argparse.ArgumentParser, *, writes: bool = False, re
         group.add_argument("--identity", metavar="FILE", action="append", help="a file of age private keys; repeatable")
 
 
+def add_accept_option(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--accept", metavar="CODE", action="append", help="go on despite this finding; repeatable")
+
+
+def add_cluster_option(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--cluster", type=int, metavar="ID", help="of several clusters, the one with this identifier")
+
+
 def add_quiet_option(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("-q", "--quiet", action="store_true", help="show only warnings and errors")
 
@@ -73,6 +81,7 @@ def add_password_option(parser: argparse.ArgumentParser) -> None:
 
 def add_run_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--dry-run", action="store_true", help="check, show the plan, and change nothing")
+    add_accept_option(parser)
     add_progress_options(parser)
 
 
@@ -86,11 +95,11 @@ def add_progress_options(parser: argparse.ArgumentParser) -> None:
 def add_target_options(parser: argparse.ArgumentParser) -> "argparse._ArgumentGroup":
     group = parser.add_argument_group("recovery from the place's WAL archive")
     points = group.add_mutually_exclusive_group()
-    points.add_argument("--target-time", metavar="TIME", help="keep all that was committed by then; UTC without a zone")
+    points.add_argument("--target-time", metavar="TIME", help="keep all that was committed by then; give its zone")
     points.add_argument("--target-lsn", metavar="LSN", help="stop after the first record at or after this LSN")
     points.add_argument("--target-name", metavar="NAME", help="stop at the last restore point of this name")
     points.add_argument("--target-xid", metavar="XID", type=int, help="stop after this transaction has ended")
-    points.add_argument("--target-latest", action="store_true", help="go to the last point without a gap")
+    points.add_argument("--target-latest", action="store_true", help="go to the archive's end, from a named backup too")
     group.add_argument("--target-exclusive", action="store_true", help="stop just before that time, LSN or transaction")
     group.add_argument("--target-timeline", metavar="N", help="by default, the one that was in use at the target")
     return group

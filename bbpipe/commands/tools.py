@@ -8,6 +8,8 @@ from bbpipe.commands.options import (
     DSN_HELP,
     PLACE_HELP,
     AddParser,
+    add_accept_option,
+    add_cluster_option,
     add_command,
     add_config_options,
     add_key_options,
@@ -59,7 +61,8 @@ def _status(parser: argparse.ArgumentParser) -> None:
         ("--max-drill-age", None, "how old the last drill may be; by default, none is needed"),
     ):
         parser.add_argument(flag, type=_seconds, metavar="AGE", default=default, help=text)
-    parser.add_argument("--cluster", type=int, metavar="ID", help="look only at the one with this system identifier")
+    add_cluster_option(parser)
+    add_accept_option(parser)
     parser.add_argument("--prometheus", metavar="FILE", help="also write metrics, for the textfile collector")
     add_quiet_option(parser)
 
@@ -72,6 +75,8 @@ def _drill(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--no-wal-archive", action="store_true", help="recover only to the backup's end")
     parser.add_argument("--no-record", action="store_true", help="write nothing into the place")
     parser.add_argument("--keep", action="store_true", help="leave the copy and the server's log in SCRATCH")
+    add_cluster_option(parser)
+    add_accept_option(parser)
     server = parser.add_argument_group("the private server")
     server.add_argument("--bindir", metavar="DIR", help="PostgreSQL's programs, if they are in no usual place")
     server.add_argument("--owner", metavar="USER", help="when run as root, whom the server runs as")
@@ -98,6 +103,7 @@ def _expire(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--keep", type=int, metavar="N", help="how many full backups")
     parser.add_argument("--keep-days", type=float, metavar="D", help="all that recovers the last so many days")
     parser.add_argument("--dry-run", action="store_true", help="only say what would be removed")
+    add_accept_option(parser)
     add_quiet_option(parser)
 
 

@@ -50,6 +50,12 @@ class Source(Section, frozen=True, kw_only=True):
     path: list[str] = []
     at: str | None = None
     salvage: bool = False
+    wal_archive: bool = True
+    """Whether a restore from a place goes on past the backup's end, through the archived WAL."""
+    cluster: Annotated[int, Meta(ge=1)] | None = None
+    """The system identifier of the cluster that is meant, in a place that holds several."""
+    accept: list[str] = []
+    """The codes of the findings despite which the job is to go on."""
 
     def __repr__(self) -> str:
         return f"Source(type={self.type!r}, ...)"  # The rest may hold a password.
@@ -66,6 +72,8 @@ class Target(Section, frozen=True, kw_only=True):
     standby: bool = False
     recovery: dict[str, str] = {}
     """PostgreSQL's recovery settings, such as restore_command."""
+    replace: bool = False
+    """The copy takes over from its source."""
     no_archive: bool = False
     """Turn archive_mode off in the copy."""
     tablespaces: dict[str, str] = {}

@@ -2,7 +2,9 @@
 
 import os
 import re
+import shlex
 import time
+from collections.abc import Mapping
 from contextlib import suppress
 from functools import cache
 
@@ -18,6 +20,10 @@ _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 def printable(text: str) -> str:
     """Escape control characters, so that a name from a server or an archive cannot send commands to the terminal."""
     return _CONTROLS.sub(lambda match: f"\\x{ord(match[0]):02x}", text)
+
+
+def settings_text(settings: Mapping[str, str]) -> str:
+    return shlex.join(f"--set={name}={value}" for name, value in settings.items())
 
 
 def write_stderr(text: str) -> None:
@@ -63,6 +69,8 @@ class Display:
         self.say(f"{level}: {problem.message}")
         if problem.hint:
             self.say(f"hint: {problem.hint}")
+        for choice in problem.choices:
+            self.say(f"to {choice.outcome}: {choice.command or settings_text(choice.settings)}")
 
     def say(self, text: str) -> None:
         stamp = time.strftime("%Y-%m-%dT%H:%M:%SZ ", time.gmtime()) if _needs_timestamps() else ""

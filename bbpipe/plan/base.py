@@ -14,11 +14,13 @@ from typing import ClassVar
 from bbpipe.config import Job
 from bbpipe.pgformats.lsn import WalPoint
 from bbpipe.pgformats.recovery import RecoveryReport, RecoverySettings
+from bbpipe.pipeline.errors import Problem
 from bbpipe.pipeline.host.limits import Limits
 from bbpipe.pipeline.messages import Notice
 from bbpipe.pipeline.quantities import MIB
 from bbpipe.pipeline.stage import Graph, Undo
 from bbpipe.repository.encryption.keyring import NO_KEYS, Keyring
+from bbpipe.repository.findings import Asker, Finding, weigh
 from bbpipe.sizing.tuning import ARCHIVE_LANE_BYTES, LANE_BYTES, Tuning
 from bbpipe.stages.chain import Chain
 from bbpipe.stages.facts import Tablespace
@@ -38,6 +40,10 @@ class Plan:
     choices: list[str] = field(default_factory=list)
     """What was chosen and why, for --dry-run."""
     notices: list[Notice] = field(default_factory=list)
+    findings: list[Problem] = field(default_factory=list)
+    """Those that were worth a notice, or that the user has accepted."""
+    alarms: list[Problem] = field(default_factory=list)
+    """The findings that let a check go on to its end, and then fail it."""
     parent: str | None = None
     """The location of the backup that this one builds on."""
     backup: str | None = None
@@ -75,6 +81,16 @@ class Plan:
 
     def warn(self, text: str, hint: str | None = None) -> None:
         self.notices.append(Notice("warning", text, hint))
+
+    def weigh(self, *findings: Finding) -> None:
+        """Raise for the findings that refuse this job, and tell the user of the others."""
+        asker = Asker.VERIFY if self.job.target.type == "blackhole" else Asker.COPY
+        asker = Asker.DRILL if self.job.target.sandboxed else asker
+        weighed = weigh(findings, asker, self.job.source.accept)
+        weighed.raise_refusals()
+        self.findings += [*weighed.notices, *weighed.alarms]
+        self.notices += [Notice("notice", each.message, each.hint) for each in weighed.notices]
+        self.alarms += weighed.alarms
 
 
 @dataclass(frozen=True, kw_only=True)

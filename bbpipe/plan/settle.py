@@ -12,13 +12,14 @@ from bbpipe.config.job import SourceType
 from bbpipe.pgformats.recovery import TARGET_DEFAULTS
 from bbpipe.pipeline.errors import Problem, UsageError
 from bbpipe.plan.base import source_kind
+from bbpipe.repository.findings import unknown_codes
 from bbpipe.repository.location import Location, absolute_location
 from bbpipe.repository.series import with_time
 
 MAX_LABEL_TEXT_BYTES = 1024
 
 SOURCE_SETTINGS = (
-    *("source.path", "source.at", "source.salvage"),
+    *("source.path", "source.at", "source.salvage", "source.cluster"),
     *("source.mptcp", "source.compression", "wal.slot", "wal.create_slot"),
     *("source.dsn", "source.password", "source.incremental_from", "source.manifest"),
     *("source.pgdata", "source.connections", "source.allow_damaged_pages"),
@@ -32,6 +33,7 @@ _ONLY_FOR_TARGETS = {
     "target.range_hashes": ("tar",),
     "target.standby": ("directory", "tar"),
     "target.recovery": ("directory", "tar"),
+    "target.replace": ("directory",),
     "target.no_archive": ("directory",),
     "target.tablespaces": ("directory",),
     "target.tablespace_dir": ("directory",),
@@ -151,6 +153,7 @@ def _contradictions(job: Job) -> Iterator[Problem]:
             f'a target of type "{target.type}" cannot be encrypted',
             "back up to a tar target; if plain text is meant, set encryption.allow_plain",
         )
+    yield from unknown_codes(source.accept)
     yield from _in_place_contradictions(job)
     yield from _recovery_contradictions(job)
     for old in target.tablespaces:
@@ -174,17 +177,20 @@ def slot_problems(name: str | None) -> list[Problem]:
 def _recovery_contradictions(job: Job) -> Iterator[Problem]:
     source, target = job.source, job.target
     given = [name for name in _RECOVERY_POINTS if getattr(target, name) not in (None, False)]
+    is_restore = (source.type, target.type) == ("backup", "directory") and not any(
+        Location(each).is_single_tar for each in source.path
+    )
     if not given:
-        if target.timeline is not None or target.action or not target.inclusive:
-            yield Problem(
-                "a timeline, an action or an exclusive stop needs a target", "add --target-latest, or another"
-            )
+        if not target.inclusive:
+            yield Problem("an exclusive stop needs a target", "add --target-time, --target-lsn or --target-xid")
+        if (target.timeline is not None or target.action) and not (is_restore and source.wal_archive):
+            yield Problem("a timeline or an action is for a recovery from a place's WAL archive", "leave it out")
         return
+    if not source.wal_archive:
+        yield Problem(f"target.{given[0]} needs the WAL archive", "leave out either that or --no-wal-archive")
     if len(given) > 1:
         yield Problem(f"recovery cannot stop at both target.{given[0]} and target.{given[1]}", "give one target")
-    if (source.type, target.type) != ("backup", "directory") or any(
-        Location(each).is_single_tar for each in source.path
-    ):
+    if not is_restore:
         yield Problem(f"target.{given[0]} is for a restore from a place with a WAL archive", "leave it out")
     if not target.inclusive and given[0] in ("name", "latest"):
         yield Problem(f"recovery cannot stop just before target.{given[0]}", "leave out --target-exclusive")

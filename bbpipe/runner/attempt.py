@@ -103,5 +103,6 @@ def main(link_fd: int) -> None:
         error = as_expected(cause, "supervisor", lambda text: link.send(Notice("debug", text)))
         link.on_failure(Failure.of(error))
         report = Report(ok=False, exit_code=error.exit_code, dry_run=request["dry_run"], errors=error.problems)
-    link.send(msgspec.structs.replace(report, supervisor_cpu_seconds=round(time.process_time(), 4)))
+    findings = list(dict.fromkeys([*report.findings, *(each for each in report.errors if each.code)]))
+    link.send(msgspec.structs.replace(report, findings=findings, supervisor_cpu_seconds=round(time.process_time(), 4)))
     os._exit(0)

@@ -84,6 +84,8 @@ class Report(msgspec.Struct, frozen=True, kw_only=True):
     supervisor_cpu_seconds: float = 0.0
     plan: list[str] = []
     """The planner's choices, with their reasons."""
+    findings: list[Problem] = []
+    """All that has a code: what was noticed or accepted, and what refused or failed the run."""
     warnings: list[Problem] = []
     errors: list[Problem] = []
 
@@ -104,6 +106,7 @@ def joined_reports(reports: list[Report]) -> Report:
         received_bytes=sum(each.received_bytes for each in reports),
         verified_files=sum(each.verified_files for each in reports),
         verified_segments=sum(segments) if segments else None,
+        findings=list(dict.fromkeys(problem for each in reports for problem in each.findings)),
         warnings=[problem for each in reports for problem in each.warnings],
         errors=[problem for each in reports for problem in each.errors],
     )

@@ -133,6 +133,7 @@ class Tally:
                 for stage in sample.stages
             ],
             plan=[encodable(choice) for choice in plan.choices],
+            findings=plan.findings,
             warnings=self._warnings,
             errors=failure.problems if failure else [],
         )

@@ -363,7 +363,7 @@ def _announcement(chain: list[Reading]) -> BackupStarted:
 
 KIND = SourceKind(
     plan=_plan,
-    settings=("source.path", "source.at", "source.salvage"),
+    settings=("source.path", "source.at", "source.salvage", "source.cluster"),
     lanes=_lanes,
     lane_bytes=lambda job: TURN_LANE_BYTES if job.target.type == "tar" and job.io.readers else LANE_BYTES,
     can_resume=lambda job: not (job.source.salvage or _is_single_archive(job)),

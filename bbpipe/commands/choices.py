@@ -1,0 +1,60 @@
+"""Spells a way on from a refusal as a whole command: the user's own, with a few flags changed."""
+
+import argparse
+import re
+import shlex
+import sys
+from collections.abc import Iterator, Mapping
+
+_SWITCHES = {
+    ("target.replace", "true"): "--replace",
+    ("target.no_archive", "true"): "--no-archive",
+    ("target.standby", "true"): "--standby",
+    ("target.latest", "true"): "--target-latest",
+    ("target.inclusive", "false"): "--target-exclusive",
+    ("source.wal_archive", "false"): "--no-wal-archive",
+}
+_VALUE_FLAGS = {
+    "source.accept": "--accept",
+    "source.cluster": "--cluster",
+    "source.incremental_from": "--incremental-from",
+    "target.timeline": "--target-timeline",
+    "target.lsn": "--target-lsn",
+}
+_STOP_SWITCHES = ("--target-latest", "--target-exclusive", "--no-wal-archive")
+_STOP_FLAGS = ("--target-time", "--target-lsn", "--target-name", "--target-xid")
+_NEW_STOPS = {"target.lsn", "target.latest", "source.wal_archive"}
+_MAY_BE_SECRET = re.compile(r"password|passphrase|://[^/]*@|sig=", re.IGNORECASE)
+
+
+def command_with(options: argparse.Namespace, settings: Mapping[str, str]) -> str:
+    """A word that may hold a password is not repeated. The command has DSN in its place."""
+    words, settings = sys.argv[1:], dict(settings)
+    if settings.keys() & _NEW_STOPS:
+        words = list(_without_stops(words))
+    named = getattr(options, "locations", None) or [getattr(options, "location", None)]
+    if "source.path" in settings and len(named) == 1 and named[0] in words[1:]:
+        words[words.index(named[0], 1)] = settings.pop("source.path")
+    for name, value in settings.items():
+        flag = _SWITCHES.get((name, value)) or _VALUE_FLAGS.get(name)
+        if flag and flag[2:].replace("-", "_") in options:
+            words += [flag, value] if name in _VALUE_FLAGS else [flag]
+        else:
+            words += ["--set", f"{name}={value}"]
+    return shlex.join(["bbpipe", *map(_without_secret, words)])
+
+
+def _without_stops(words: list[str]) -> Iterator[str]:
+    remaining = iter(words)
+    for word in remaining:
+        if word in _STOP_FLAGS:
+            next(remaining, None)
+        elif word.partition("=")[0] not in (*_STOP_FLAGS, *_STOP_SWITCHES):
+            yield word
+
+
+def _without_secret(word: str) -> str:
+    if word == "--no-password" or not _MAY_BE_SECRET.search(word):
+        return word
+    flag, equals, _ = word.partition("=")
+    return f"{flag}=DSN" if equals and flag.startswith("--") else "DSN"

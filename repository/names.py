@@ -16,6 +16,9 @@ WAL_ARCHIVE_NAME = "bbpipe-wal"
 """The folder of a place that holds its archived WAL."""
 LOGBOOK_NAME = "bbpipe-log"
 """The folder of a place that records its drills and its failed backups."""
+HOLDS_NAME = "bbpipe-holds"
+"""The folder of a place in which runs say what they need of it."""
+HOLD_SUFFIX = b".hold"
 AGE = b".age"
 ENCRYPTED_MANIFEST_NAME = MANIFEST_NAME + AGE
 """An encrypted backup's whole manifest. The one under the usual name has no checksums, and no table of ranges."""
@@ -63,4 +66,4 @@ def is_backup_content(name: bytes) -> bool:
 
 def is_short_lived(name: bytes) -> bool:
     """Whether a file is soon removed again. A cheaper storage class would charge for weeks of it."""
-    return name.endswith((UNFINISHED, b".partial"))
+    return name.endswith((UNFINISHED, HOLD_SUFFIX, b".partial"))

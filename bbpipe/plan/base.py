@@ -21,6 +21,7 @@ from bbpipe.pipeline.quantities import MIB
 from bbpipe.pipeline.stage import Graph, Undo
 from bbpipe.repository.encryption.keyring import NO_KEYS, Keyring
 from bbpipe.repository.findings import Asker, Finding, weigh
+from bbpipe.repository.renewal import Holds
 from bbpipe.sizing.tuning import ARCHIVE_LANE_BYTES, LANE_BYTES, Tuning
 from bbpipe.stages.chain import Chain
 from bbpipe.stages.facts import Tablespace
@@ -67,6 +68,8 @@ class Plan:
     recovery_report: RecoveryReport | None = None
     wal_is_archived: bool = False
     """Whether that archive was seen to hold all the WAL which the backup needs."""
+    holds: Holds = field(default_factory=Holds)
+    """What the run holds against `expire`."""
     cleanup: ExitStack = field(default_factory=ExitStack)
     """Undoes what planning has changed in the supervisor's process. It is closed when the run has ended."""
 

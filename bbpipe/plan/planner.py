@@ -20,9 +20,18 @@ _TARGET_MODULES = {"server": "blackhole", "server-blackhole": "blackhole"}
 
 def make_plan(job: Job, *, dry_run: bool = False) -> Plan:
     path, job = job.target.path, settle(job, time.time())
-    source = source_kind(job.source.type)
     plan = Plan(job, tune(job), keyring_of(job, reads=job.source.type == "backup"), is_dry_run=dry_run)
     plan.series = encodable(absolute_location(path)) if "{time}" in path else None
+    try:
+        _add_stages(plan)
+    except BaseException:
+        plan.holds.release()
+        raise
+    return plan
+
+
+def _add_stages(plan: Plan) -> None:
+    job, source = plan.job, source_kind(plan.job.source.type)
     target_name = _TARGET_MODULES.get(job.target.type, job.target.type)
     target: TargetPlan = importlib.import_module(f"bbpipe.plan.targets.{target_name}").plan_target(plan)
     if job.target.type == "directory":
@@ -39,4 +48,3 @@ def make_plan(job: Job, *, dry_run: bool = False) -> Plan:
         f"rings: {len(graph.rings)}, of {format_bytes(sum(ring.memory_bytes for ring in graph.rings))} together",
         *(f"{name} runs on CPU {format_cpu_list(cpus)}" for name, cpus in graph.cpus.items()),
     ]
-    return plan

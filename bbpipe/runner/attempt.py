@@ -24,6 +24,7 @@ from bbpipe.pipeline.supervisor import Supervisor
 from bbpipe.plan.planner import make_plan
 from bbpipe.runner.events import Event, Spawned, encode_event
 from bbpipe.runner.report import Report
+from bbpipe.runner.run_holds import RunHolds
 from bbpipe.runner.slim_imports import import_slim_psycopg
 from bbpipe.runner.tally import Tally
 
@@ -34,6 +35,7 @@ class _Link:
     def __init__(self, sock: socket.socket, tally: Tally) -> None:
         self._socket = sock
         self._tally = tally
+        self.holds: RunHolds | None = None
 
     def send(self, event: Event) -> None:
         with suppress(ConnectionError):
@@ -43,12 +45,16 @@ class _Link:
         return self._socket.fileno()
 
     def on_spawn(self, pids: dict[str, int]) -> None:
+        if self.holds:
+            self.holds.on_spawn()
         self.send(Spawned(pids))
         with suppress(ConnectionError):
             self._socket.recv(1)
 
     def on_fact(self, posted: Posted, sample: Callable[[], Sample]) -> None:
         self._tally.add(posted, sample)
+        if self.holds:
+            self.holds.on_fact(posted)
         self.send(posted)
 
     def on_sample(self, sample: Sample) -> None:
@@ -73,11 +79,11 @@ def _attempt(job: Job, link: _Link, tally: Tally, *, dry_run: bool) -> Report:
     for notice in plan.notices:
         link.on_notice(notice)
     with plan.cleanup:
-        return tally.report(
-            plan,
-            Supervisor(plan.graph, link, dry_run=dry_run, patience_seconds=job.source.timeout_seconds).run(),
-            dry_run=dry_run,
-        )
+        plan.cleanup.callback(plan.holds.release)
+        link.holds = holds = RunHolds(plan)
+        outcome = Supervisor(plan.graph, link, dry_run=dry_run, patience_seconds=job.source.timeout_seconds).run()
+        holds.on_end(outcome)
+        return tally.report(plan, outcome, dry_run=dry_run)
 
 
 def main(link_fd: int) -> None:

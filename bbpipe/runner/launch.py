@@ -11,6 +11,7 @@ from typing import NoReturn
 
 from bbpipe.config import Job
 from bbpipe.pipeline.messages import STOP_SIGNALS
+from bbpipe.repository.renewal import renewals_paused
 
 # The garbage collector is off during the imports: they make no garbage, and looking for it takes a sixth of their time.
 # The supervisor turns the collector on again.
@@ -46,11 +47,13 @@ def launch(
     launcher = _launcher(job)
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
     try:
-        if may_fork and not launcher and len(os.listdir("/proc/self/task")) == 1:
-            pid = os.fork()
-            if pid == 0:
-                _supervise(ours, theirs)
-            return Forked(pid)
+        if may_fork and not launcher:
+            with renewals_paused():
+                if len(os.listdir("/proc/self/task")) == 1:
+                    pid = os.fork()
+                    if pid == 0:
+                        _supervise(ours, theirs)
+                    return Forked(pid)
         command = [*launcher, sys.executable, "-P", "-c", _BOOT.format(theirs.fileno())]
         return subprocess.Popen(command, pass_fds=[theirs.fileno()], env=_environment())
     finally:

@@ -117,6 +117,14 @@ class Store(ABC):
         """Keep other runs from claiming or clearing this folder during the block, if the store has locks."""
         return nullcontext()
 
+    def hurried(self) -> AbstractContextManager[object]:
+        """During the block, this thread's requests do not wait out an outage."""
+        return nullcontext()
+
+    def without_syncs(self) -> "Store":
+        """The same folder, for changes that need not outlast a crash of this host."""
+        return self
+
     def lock_on(self, name: bytes) -> str | None:
         """Say what keeps the file from being removed for now, as in "a legal hold", if the store shows that."""
         return None
@@ -160,6 +168,9 @@ class RemoteStore(Store):
     ) -> Iterator[memoryview | Unreadable]:
         self.connect()
         return read_ranges(self.read, pieces, settings.memory_bytes, self.parallel_requests, context)
+
+    def hurried(self) -> AbstractContextManager[object]:
+        return self.patience.hurried()
 
     @abstractmethod
     def connect(self) -> None:

@@ -5,7 +5,7 @@ import io
 import os
 import shutil
 import stat
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import IO
 
@@ -27,7 +27,7 @@ _FRESH_MODE = stat.S_ISVTX | 0o700
 
 class Folder(Store):
     def __init__(self, location: str, *, is_link: bool = False, syncs: bool = True) -> None:
-        """With `syncs` false, as for a job with io.sync off, new files are not made durable."""
+        """With `syncs` false, as for a job with io.sync off, no change is made durable."""
         self._syncs = syncs
         self.location = location
         self.is_link = is_link
@@ -74,8 +74,7 @@ class Folder(Store):
             self.put_if_absent(draft, content)
             with _changing(path := os.path.join(self.path, name)):
                 os.rename(os.path.join(self.path, draft), path)
-                if self._syncs:
-                    sync_path(self.path)
+                self._sync(self.path)
 
     def put_if_absent(self, name: bytes, content: Content) -> bool:
         with _changing(os.path.join(self.path, name)), opened(self.path) as folder:
@@ -96,15 +95,18 @@ class Folder(Store):
                 with suppress(FileNotFoundError):
                     os.unlink(path)
                 with suppress(FileNotFoundError):
-                    sync_path(self.path)
+                    self._sync(self.path)
 
     def exists(self) -> bool:
         return os.path.isdir(self.path)
 
     def make(self) -> None:
         with _changing(self.path):
-            _make_directory(self.path)
-            sync_path(self.path)
+            _make_directory(self.path, self._sync)
+            self._sync(self.path)
+
+    def without_syncs(self) -> Store:
+        return Folder(self.location, is_link=self.is_link, syncs=False)
 
     def has_one_host(self) -> bool:
         return filesystem_type(self.path) in _ONE_HOST_FILESYSTEMS
@@ -152,6 +154,10 @@ class Folder(Store):
                 with suppress(FileNotFoundError):
                     os.unlink(draft, dir_fd=folder)
 
+    def _sync(self, path: bytes) -> None:
+        if self._syncs:
+            sync_path(path)
+
     def _entries(self) -> list[os.DirEntry[bytes]]:
         with _reading(self.path), os.scandir(self.path) as entries:
             return list(entries)
@@ -173,11 +179,11 @@ def _name_draft(folder: int, draft: bytes, name: bytes) -> None:
         os.rename(draft, name, src_dir_fd=folder, dst_dir_fd=folder)
 
 
-def _make_directory(path: bytes) -> None:
+def _make_directory(path: bytes, sync: Callable[[bytes], None]) -> None:
     """Make a directory and its missing parents. One that exists may be another process's, and not be durable yet."""
     parent = os.path.dirname(path)
     if not os.path.isdir(path):
-        _make_directory(parent)
+        _make_directory(parent, sync)
         with suppress(FileExistsError):
             os.mkdir(path, _FRESH_MODE)
     # Its maker may be another thread that has not come this far, or a run that was killed. Whoever finds the mark
@@ -189,7 +195,7 @@ def _make_directory(path: bytes) -> None:
                 os.fchmod(fd, status.st_mode & ~stat.S_ISVTX)
     # If this user may not read the parent, bbpipe has not made it, and need not sync it.
     with suppress(PermissionError):
-        sync_path(parent)
+        sync(parent)
 
 
 def _is_fresh(directory: os.stat_result) -> bool:

@@ -4,8 +4,9 @@ import ctypes
 import random
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import contextmanager
 from typing import TypeVar
 
 from bbpipe.pipeline import outlet
@@ -19,6 +20,8 @@ FIRST_CONTACT_SECONDS = 5.0
 """How long to keep trying a store that has never answered. It is short, since the address is probably wrong."""
 LAST_CHANCE_SECONDS = 5.0
 """How long a run that is stopping still waits for the store to serve a request."""
+HURRIED_SECONDS = 0.5
+"""How long a request that the run can do without is repeated."""
 REMINDER_SECONDS = 60.0
 
 Result = TypeVar("Result")
@@ -56,9 +59,21 @@ class Patience:
         self._retry_seconds = retry_seconds
         self._seen = _Seen.from_buffer(anonymous_shared_memory(ctypes.sizeof(_Seen)))
         self._telling = threading.Lock()
+        self._thread = threading.local()
+
+    @contextmanager
+    def hurried(self) -> Iterator[None]:
+        """During the block, this thread gives up soon, and its failures start no outage for the others."""
+        before, self._thread.is_hurried = getattr(self._thread, "is_hurried", False), True
+        try:
+            yield
+        finally:
+            self._thread.is_hurried = before
 
     def repeat(self, request: Callable[[], Result]) -> Result:
         """Make the request until it no longer raises Unavailable, or the time is up."""
+        if getattr(self._thread, "is_hurried", False):
+            return _repeat_briefly(request)
         failing_since, pause_seconds = float("inf"), FIRST_PAUSE_SECONDS
         while True:
             try:
@@ -127,3 +142,14 @@ class Patience:
             f"{error.message}; gave up after {time.monotonic() - failing_since:.0f} s",
             f"check the store and the network, then run again; {self._section}.retry_seconds sets how long to wait",
         )
+
+
+def _repeat_briefly(request: Callable[[], Result]) -> Result:
+    deadline = time.monotonic() + HURRIED_SECONDS
+    while True:
+        try:
+            return request()
+        except Unavailable as failure:
+            if time.monotonic() > deadline:
+                raise failure.error from None
+            time.sleep(HURRIED_SECONDS / 2)

@@ -1,0 +1,100 @@
+"""Decides what a job holds against `expire`."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+
+from bbpipe.config import Job
+from bbpipe.pgformats.archives import MANIFEST_NAME
+from bbpipe.pipeline import outlet
+from bbpipe.pipeline.errors import RedoError, RunError
+from bbpipe.pipeline.messages import Notice
+from bbpipe.plan.base import Plan
+from bbpipe.repository.hold import key_of
+from bbpipe.repository.holding import Holding, RecoveryHold, new_hold
+from bbpipe.repository.member import Member
+from bbpipe.repository.names import EXPIRED_NAME
+from bbpipe.repository.renewal import Holds
+from bbpipe.repository.series import place_of_backup
+from bbpipe.repository.stores.base import AbsentError, Store
+from bbpipe.repository.stores.parallel import in_parallel
+
+
+def hold_chain(plan: Plan, chain: Sequence[Member]) -> None:
+    """Hold the backups that a job reads or builds on, and the WAL from the last one's start.
+
+    `expire` marks a backup and then reads the holds. This writes the hold and then looks for the mark. So at least one
+    of the two sees the other.
+    """
+    if plan.is_dry_run:
+        return
+    plan.notices += _take(plan.holds, chain, chain[-1:], _activity(plan.job))
+    for member, is_going in zip(chain, in_parallel(chain[-1].backup.store, _is_going, chain), strict=True):
+        if is_going:
+            raise RedoError(f"{member.location} is being removed", "use another backup; `bbpipe list` shows them")
+
+
+def hold_for_recovery(plan: Plan) -> None:
+    """Hold the WAL that the run has held so far, until the restored directory has recovered."""
+    for holding in plan.holds.holdings:
+        # If the run could not write its own hold, the user has been told.
+        if holding.hold.wal_start and holding.is_written:
+            try:
+                RecoveryHold(holding.place, holding.hold.system_id, plan.job.target.path).take(holding.hold.wal_start)
+            except RunError as error:
+                outlet.tell(unheld_notice(holding.place.location, error))
+
+
+@contextmanager
+def holding_all(members: Sequence[Member], activity: str, *, dry_run: bool) -> Iterator[None]:
+    """For a command that goes through a whole place: hold these backups and their WAL during the block."""
+    holds, members = Holds(), [] if dry_run else [each for each in members if each.is_finished]
+    try:
+        for notice in _take(holds, members, members, activity):
+            outlet.tell(notice)
+        holds.start_renewing()
+        yield
+    finally:
+        holds.release()
+
+
+def _take(holds: Holds, members: Sequence[Member], with_wal: Sequence[Member], activity: str) -> Iterator[Notice]:
+    """Take one hold for each place and cluster. Yield a notice for each place that does not allow it."""
+    places: dict[str, Store] = {}
+    groups: dict[tuple[str, int | None], list[Member]] = defaultdict(list)
+    for member in members:
+        place = place_of_backup(member.backup.store)
+        places[place.location] = place
+        groups[place.location, member.system_id].append(member)
+    for (location, system_id), group in groups.items():
+        starts = [each.start for each in group if each.start and each in with_wal]
+        wal_start = min(starts, key=lambda start: (start.timeline, start.lsn), default=None)
+        hold = new_hold(activity, system_id=system_id, backups=frozenset(map(key_of, group)), wal_start=wal_start)
+        try:
+            holds.take(Holding(places[location], hold))
+        except RunError as error:
+            yield unheld_notice(location, error)
+
+
+def unheld_notice(location: str, error: RunError) -> Notice:
+    return Notice(
+        "notice",
+        f"this run cannot tell `bbpipe expire` what it needs of {location}: {error.message}",
+        "do not expire that place meanwhile",
+    )
+
+
+def _is_going(member: Member) -> bool:
+    backup = member.backup
+    with suppress(AbsentError):
+        names = backup.store.items()
+        return EXPIRED_NAME in names or not names or (MANIFEST_NAME in backup.items and MANIFEST_NAME not in names)
+    return True
+
+
+def _activity(job: Job) -> str:
+    if job.source.type != "backup":
+        return "an incremental backup"
+    if job.target.sandboxed:
+        return "a drill"
+    return {"directory": "a restore", "tar": "a copy"}.get(job.target.type, "a verify")

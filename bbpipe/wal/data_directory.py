@@ -5,11 +5,11 @@ import re
 from contextlib import suppress
 from dataclasses import dataclass
 
-from bbpipe.pgformats.control import CONTROL_PATH
+from bbpipe.pgformats.control import CONTROL_PATH, parse_control
 from bbpipe.pgformats.errors import FormatError
-from bbpipe.pgformats.recovery import STANDBY_SIGNAL, STOP_SETTINGS
+from bbpipe.pgformats.recovery import SIGNAL_FILES, STANDBY_SIGNAL, STOP_SETTINGS
 from bbpipe.pgformats.settings import CONF_PATH, read_configuration
-from bbpipe.pgformats.wal import SEGMENT_SIZES
+from bbpipe.pgformats.wal import SEGMENT_SIZES, History, history_name
 from bbpipe.pgformats.wal_walk import Walk
 from bbpipe.pipeline.files import read_if_present
 from bbpipe.stages.configuration.files import DirectoryFiles
@@ -39,6 +39,17 @@ class CallersDirectory:
     def is_standby(self) -> bool:
         return os.path.exists(self._inside(STANDBY_SIGNAL))
 
+    def is_recovery_asking(self, path: str) -> bool:
+        """Whether it is a server in recovery that wants a file at `path`, and not pg_rewind or a person."""
+        is_server = os.path.basename(path).startswith("RECOVERY") or self.postmaster() is not None
+        return is_server and any(os.path.exists(self._inside(name)) for name in SIGNAL_FILES)
+
+    def segment_bytes(self) -> int | None:
+        """The size of this server's segments, unless pg_control is absent or is just being written."""
+        with suppress(FormatError):
+            return parse_control(read_if_present(self._inside(CONTROL_PATH)) or b"").wal_segment_bytes
+        return None
+
     def system_id(self) -> int | None:
         """Read pg_control's first field. It never changes, so it does no harm if the server is writing the file."""
         return int.from_bytes(read_if_present(self._inside(CONTROL_PATH), 0, 8) or b"", "little") or None
@@ -53,11 +64,24 @@ class CallersDirectory:
 
     def has_recovery_target(self) -> bool:
         """Whether a recovery target is set. The server itself then refuses to end its recovery early."""
+        return any(self.settings(*STOP_SETTINGS))
+
+    def target_timeline(self) -> int | None:
+        """The timeline that the server is set to follow: None for the latest, and 1 for `current`."""
+        [value] = self.settings("recovery_target_timeline")
+        if value in ("", "latest"):
+            return None
+        with suppress(ValueError):
+            return int(value, 16 if value.lower().startswith("0x") else 8 if value.startswith("0") else 10)
+        return 1
+
+    def settings(self, *names: str) -> list[str]:
+        """The values that the server's command line or its files give these settings. One that is not set is empty."""
         arguments = read_if_present(self._inside(b"postmaster.opts")) or b""
         given = {name.decode().lower().replace("-", "_"): value for name, value in _OPTION.findall(arguments)}
         home = os.fsencode(self.path)
         configuration = read_configuration(DirectoryFiles(home), home, given.get("config_file", CONF_PATH))
-        return any(given.get(name, configuration.value(name)) for name in STOP_SETTINGS)
+        return [os.fsdecode(given.get(name, configuration.value(name)) or b"") for name in names]
 
     def _inside(self, path: bytes) -> bytes:
         return os.path.join(os.fsencode(self.path), path)
@@ -69,4 +93,12 @@ def walk_file(folder: str, name: str, system_id: int) -> Walk | None:
     with suppress(FormatError):
         if len(content) in SEGMENT_SIZES and (walk := Walk(name, memoryview(content))).system_id == system_id:
             return walk
+    return None
+
+
+def own_history(folder: str, timeline: int) -> History | None:
+    """A timeline's history, if a pg_wal has a sound file of it."""
+    with suppress(FormatError):
+        if content := read_if_present(os.fsencode(os.path.join(folder, history_name(timeline)))):
+            return History.parse(timeline, content)
     return None

@@ -19,6 +19,7 @@ from bbpipe.repository.wal.intake import parallel_segments
 from bbpipe.repository.wal.names import HISTORY, SEGMENT, timeline_of
 from bbpipe.wal.call import Call
 from bbpipe.wal.data_directory import CallersDirectory, walk_file
+from bbpipe.wal.forks import Forks, cut_at
 
 FIRST_SEGMENTS_AHEAD = 4
 GAP_PAUSES_SECONDS = (0.2, 0.8, 2.0)
@@ -36,11 +37,15 @@ class Fetcher:
         self._reach = FIRST_SEGMENTS_AHEAD
         """How many segments to read ahead after the next one that is found."""
         self._segment_bytes: int | None = None
+        self._forks = Forks(archive, directory)
 
     def fetch(self, name: str, path: str, call: Call) -> bool:
         """Put the file at `path`, or return False if the archive has none to give."""
         folder = os.path.dirname(path)
         try:
+            is_recovery = self._directory.is_recovery_asking(path)
+            if is_recovery and SEGMENT.fullmatch(name):
+                self._forks.note_asked(name)
             file = self._take_if_read_ahead(name) or self._if_stored(name, folder)
             if not SEGMENT.fullmatch(name):
                 if not file:
@@ -52,6 +57,8 @@ class Fetcher:
                 file = self._missing_segment(name, folder)
             if file:
                 with file:
+                    if is_recovery and SEGMENT.fullmatch(name):
+                        self._withhold_past_fork(name, file, folder, call)
                     # By now, another recovery may be using that path.
                     if not call.is_abandoned:
                         _deliver(file, path)
@@ -63,6 +70,12 @@ class Fetcher:
         self._ahead.clear()
         if self._pool:
             self._pool.shutdown(wait=False, cancel_futures=True)
+
+    def _withhold_past_fork(self, name: str, file: BufferedRandom, folder: str, call: Call) -> None:
+        size = os.fstat(file.fileno()).st_size
+        if fork := self._forks.fork_in(name, size, folder):
+            cut_at(file, fork.offset)
+            call.say("notice", f"{name} is given only up to where timeline {fork.timeline} branches off")
 
     def _take_if_read_ahead(self, name: str) -> BufferedRandom | None:
         if future := self._ahead.pop(name, None):

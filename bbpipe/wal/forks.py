@@ -1,0 +1,95 @@
+"""Where a recovery leaves one timeline for the next.
+
+A server asks for the segment of a fork under the new timeline's name. If that is absent, it takes the old timeline's,
+and replays all of it, even what the old primary wrote after the fork. From there it can never follow the new timeline.
+"""
+
+import os
+import time
+from contextlib import suppress
+from io import BufferedRandom
+from typing import NamedTuple
+
+from bbpipe.pgformats.wal import NO_END, History, history_name, parse_segment_name
+from bbpipe.pipeline.errors import DamageError
+from bbpipe.repository.stores.base import ClosedError, RemoteStore
+from bbpipe.repository.wal.archive import WalArchive
+from bbpipe.repository.wal.names import timeline_of
+from bbpipe.wal.data_directory import CallersDirectory, own_history, walk_file
+
+LOOK_SECONDS = 1.0
+"""How often a standby that is catching up looks for a new timeline in a remote store."""
+
+
+class Fork(NamedTuple):
+    timeline: int
+    """The timeline that the caller follows."""
+    offset: int
+    """Where in the segment its history leaves the segment's timeline."""
+
+
+class Forks:
+    def __init__(self, archive: WalArchive, directory: CallersDirectory) -> None:
+        self._archive = archive
+        self._directory = directory
+        self._asked = ""
+        self._first_timeline = 0
+        """The timeline under which the caller first asked for the segment that it wants now."""
+        self._next_look: dict[int, float] = {}
+        """When to look again for each history that the archive has lacked."""
+
+    def note_asked(self, name: str) -> None:
+        """A server asks for one segment under each timeline that may have it, from the newest down."""
+        if not (name[8:] == self._asked[8:] and name < self._asked):
+            self._first_timeline = timeline_of(name)
+        self._asked = name
+
+    def fork_in(self, name: str, segment_bytes: int, folder: str) -> Fork | None:
+        """The fork in that segment which the caller follows, or will follow as soon as it looks for a new timeline."""
+        start = parse_segment_name(name, segment_bytes)
+        is_certain = self._first_timeline > start.timeline
+        history = self.history(self._first_timeline, folder) if is_certain else self._aim(start.timeline, folder)
+        offset = (history.ends.get(start.timeline, NO_END) if history else NO_END) - start.lsn
+        if not (history and 0 <= offset < segment_bytes):
+            return None
+        # A standby that has streamed past a fork stays on its timeline, whatever it is set to follow.
+        own = None if is_certain else walk_file(folder, name, self._archive.system_id)
+        return None if own and offset and own.wal_bytes > offset else Fork(history.timeline, offset)
+
+    def history(self, timeline: int, folder: str) -> History | None:
+        with suppress(ClosedError, DamageError):
+            return own_history(folder, timeline) or self._archive.history(timeline)
+        return None
+
+    def _aim(self, timeline: int, folder: str) -> History | None:
+        """The history of the later timeline that the caller's settings lead to, if there is one."""
+        newest = timeline
+        while self._exists(newest + 1, folder):
+            newest += 1
+        if newest == timeline:
+            return None
+        aim = self._directory.target_timeline() or newest
+        return self.history(aim, folder) if aim > timeline else None
+
+    def _exists(self, timeline: int, folder: str) -> bool:
+        if os.path.exists(os.path.join(folder, history_name(timeline))):
+            return True
+        # Only a standby looks for new timelines as it goes.
+        if not self._directory.is_standby or time.monotonic() < self._next_look.get(timeline, 0):
+            return False
+        name = history_name(timeline)
+        if name in self._archive.items_in(name):
+            return True
+        if isinstance(self._archive.store, RemoteStore):
+            self._next_look[timeline] = time.monotonic() + LOOK_SECONDS
+        return False
+
+
+def cut_at(file: BufferedRandom, offset: int) -> None:
+    """Put zeros in the place of all from `offset` on, which recovery takes for the end of the WAL."""
+    size = os.fstat(file.fileno()).st_size
+    file.truncate(offset)
+    file.truncate(size)
+    # The server may go on to stream into this file, and must not meet a full disk there.
+    with suppress(OSError):
+        os.posix_fallocate(file.fileno(), 0, size)

@@ -94,7 +94,9 @@ def test_any_moment_with_an_offset_is_read_back(clock, minutes, separator):
 
 
 @settings(derandomize=True, deadline=None, max_examples=60)
-@given(st.datetimes().map(str) | st.text("0123456789-: T."), st.text("Z+-:0159/.\0é") | st.sampled_from(["CET", *ZONES]))
+@given(
+    st.datetimes().map(str) | st.text("0123456789-: T."), st.text("Z+-:0159/.\0é") | st.sampled_from(["CET", *ZONES])
+)
 def test_any_text_gives_a_moment_or_a_usage_error(clock, zone):
     with suppress(UsageError):
         assert isinstance(parse_microseconds(f"{clock} {zone}"), int)

@@ -1,7 +1,9 @@
 """A drill proves a recovery, and nothing that the copy holds can reach beyond the scratch folder."""
 
+import os
 import random
 import signal
+import subprocess
 
 import pytest
 
@@ -197,3 +199,44 @@ def test_invalid_page_fails_the_drill_on_any_version(drill, new_cluster, place):
     bbpipe("backup", server.start().dsn, place / "a", "--compress=lz4")
     failed = drill(place, check=False)
     assert (failed.report["ok"], "invalid page" in failed.stderr) == (False, True)
+
+
+@pytest.mark.pg(14)
+@pytest.mark.parametrize("encoding", ["SQL_ASCII", "UTF8"])
+def test_odd_names_encodings_and_event_triggers_do_not_fail_a_drill(encoding, drill, new_cluster, place):
+    initdb_args = [*SMALL_SEGMENTS, f"--encoding={encoding}", "--locale=C"]
+    server = new_cluster(settings={"max_prepared_transactions": 3}, initdb_args=initdb_args)
+
+    def psql(dbname, *statements):
+        commands = [f"--command={each}" for each in statements]
+        environment = {**os.environ, "PGDATABASE": dbname}
+        command = [server.postgres.bindir / "psql", "-X", "-vON_ERROR_STOP=1", server.dsn, *commands]
+        subprocess.run(command, env=environment, check=True, capture_output=True)
+
+    quoted, in_latin1 = "it's a=b\\ é", os.fsdecode(b"caf\xe9")
+    psql("postgres", f'CREATE DATABASE "{quoted}" TEMPLATE template0 ENCODING LATIN1')
+    psql(quoted, f'CREATE DATABASE "{in_latin1}" TEMPLATE template0 ENCODING SQL_ASCII')
+    for dbname, word in (("postgres", "é"), (quoted, in_latin1), (in_latin1, in_latin1)):
+        psql(
+            dbname,
+            f"CREATE TABLE t AS SELECT '{word}' AS word; CREATE TABLE locked ()",
+            "CREATE FUNCTION refuse() RETURNS event_trigger LANGUAGE plpgsql AS 'BEGIN RAISE ''no DDL''; END'",
+            "CREATE EVENT TRIGGER refuse ON ddl_command_start EXECUTE FUNCTION refuse()",
+            "ALTER EVENT TRIGGER refuse ENABLE ALWAYS",
+            f"BEGIN; LOCK locked; PREPARE TRANSACTION '{word} \\ {len(dbname)}'",
+        )
+    bbpipe("backup", server.dsn, place / "a", "--compress=lz4")
+    dbname, word = ("postgres", "é") if encoding == "SQL_ASCII" else (quoted, "café")
+    report = drill(place, "--dbname", dbname, f"--query=SELECT word AS é FROM t WHERE word = '{word}'").report
+    assert report["query_rows"] == [[word]]
+
+
+def test_database_that_allows_no_connections_is_checked_too(drill, new_cluster, place):
+    server = new_cluster(checksums=False, initdb_args=SMALL_SEGMENTS)
+    server.sql("CREATE TABLE t AS SELECT generate_series(1, 5000) AS n")
+    path = server.datadir / server.path_of("t")
+    server.sql("ALTER DATABASE postgres ALLOW_CONNECTIONS false", dbname="template1")
+    server.sql("CHECKPOINT", dbname="template1")
+    put_rubbish(path, 3, random.Random(1))
+    bbpipe("backup", server.dsn, place / "a", "--compress=lz4")
+    assert drill(place, check=False).returncode == 3

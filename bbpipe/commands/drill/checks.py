@@ -10,7 +10,7 @@ from itertools import islice
 from typing import Any
 
 import psycopg
-from psycopg import sql
+from psycopg import pq
 
 from bbpipe.commands.drill.programs import Programs
 from bbpipe.commands.drill.server import PrivateServer
@@ -23,6 +23,9 @@ MAX_SHOWN_LINES = 20
 MAX_JOBS = 16
 _AMCHECK_FOUND_DAMAGE = 2
 _UNKNOWN_NAME = re.compile(r"ERROR: +(function|type|operator|relation) .*does not exist")
+_OPEN_DATABASES = "SELECT datname FROM pg_catalog.pg_database WHERE datallowconn AND datconnlimit <> -2"
+"""That limit marks a database whose drop was interrupted."""
+_ENCODINGS_WITHOUT_UTF8 = (b"SQL_ASCII", b"MULE_INTERNAL")
 _EXTENSIONS_HINT = (
     "the lines below say why; this host needs amcheck and the cluster's extensions, "
     "and --setting shared_preload_libraries=NAME loads one"
@@ -34,13 +37,24 @@ def release_locks(server: PrivateServer) -> None:
     with _connected(server, _any_database(server), "prepared transactions could not be listed") as connection:
         prepared = connection.execute("SELECT database, gid FROM pg_catalog.pg_prepared_xacts").fetchall()
     for dbname, name in prepared:
-        with _connected(server, dbname, "a prepared transaction could not be rolled back") as connection:
-            connection.execute(sql.SQL("ROLLBACK PREPARED {}").format(name))
+        with _connected(server, os.fsdecode(dbname), "a prepared transaction could not be rolled back") as connection:
+            connection.execute(b"ROLLBACK PREPARED E'%b'" % b"".join(b"\\x%02x" % byte for byte in name))
+
+
+def _disable_event_triggers(server: PrivateServer) -> None:
+    """One that is enabled ALWAYS fires even in a replica's session, and may forbid the creation of amcheck."""
+    with _connected(server, _any_database(server), "the databases could not be listed") as connection:
+        databases = connection.execute(_OPEN_DATABASES).fetchall()
+    for [dbname] in databases:
+        with _connected(server, os.fsdecode(dbname), "event triggers could not be disabled") as connection:
+            connection.execute("UPDATE pg_catalog.pg_event_trigger SET evtenabled = 'D'")
 
 
 def check_relations(server: PrivateServer, programs: Programs) -> str:
     """Read every table and B-tree index, and return the name of the program that did."""
     first_database = _any_database(server)
+    if programs.major < Since.EVENT_TRIGGERS_SETTING:
+        _disable_event_triggers(server)
     if programs.major >= Since.PG_AMCHECK:
         name, jobs = "pg_amcheck", min(MAX_JOBS, polite_cpus(find_limits()))
         options = ["--all", "--install-missing", "--heapallindexed", f"--jobs={jobs}"]
@@ -70,31 +84,44 @@ def run_query(server: PrivateServer, dbname: str, query: str) -> list[list[str |
     """Return the first rows of the last result, as text. Raise unless its first value is there, and not false."""
     hint = "the line below says why; --dbname chooses another database"
     with _connected(server, dbname, f"the query has failed in the database {dbname}", hint) as connection:
+        if connection.pgconn.parameter_status(b"server_encoding") not in _ENCODINGS_WITHOUT_UTF8:
+            connection.execute("SET client_encoding = UTF8")
         cursor = connection.execute(os.fsencode(query))
         while cursor.nextset():
             pass
-        rows = cursor.fetchmany(MAX_SHOWN_LINES) if cursor.description else []
+        rows = cursor.fetchmany(MAX_SHOWN_LINES) if cursor.rownumber is not None else []
     if not (rows and rows[0]) or rows[0][0] is None or rows[0][0] is False:
         what = "no row" if not (rows and rows[0]) else "null" if rows[0][0] is None else "false"
         raise RunError(f"the query has given {what}", "look at the copy with --keep, or correct --query")
-    return [[None if value is None else str(value) for value in row] for row in rows]
+    return [[None if value is None else _as_text(value) for value in row] for row in rows]
+
+
+def _as_text(value: object) -> str:
+    return value.decode(errors="backslashreplace") if isinstance(value, bytes) else str(value)
 
 
 def _any_database(server: PrivateServer) -> str:
     """Either of the usual two may have been dropped."""
     try:
-        psycopg.connect(server.conninfo("postgres")).close()
-    except psycopg.OperationalError:
+        with _connected(server, "postgres", "there is no such database"):
+            return "postgres"
+    except RunError:
         return "template1"
-    return "postgres"
 
 
 @contextmanager
 def _connected(
     server: PrivateServer, dbname: str, failure: str, hint: str = "the line below says why"
 ) -> Iterator[psycopg.Connection[tuple[Any, ...]]]:
+    """Text comes as bytes, since the names that all databases share may each be in another encoding."""
+    # psycopg's own `connect` takes only names that are UTF-8.
+    pgconn = pq.PGconn.connect(server.conninfo(dbname))
+    if pgconn.status != pq.ConnStatus.OK:
+        raise RunError(failure, hint, more=[Problem(_as_text(pgconn.error_message).strip())])
+    pgconn.nonblocking = 1
     try:
-        with psycopg.connect(server.conninfo(dbname), autocommit=True) as connection:
+        with psycopg.Connection[tuple[Any, ...]](pgconn) as connection:
+            connection.autocommit = True
             yield connection
     except psycopg.Error as error:
         raise RunError(failure, hint, more=[Problem(str(error).strip())]) from None

@@ -35,6 +35,10 @@ _FORGET_SESSION_SETTINGS = (
     "(SELECT array_agg(each) FROM unnest(setconfig) AS each WHERE each ~ '^(search_path=|[^=]*[.])')"
 )
 """What a database sets for its sessions could hide damage, or stop a check. Only what queries may need is left."""
+_OPEN_CLOSED_DATABASES = (
+    "UPDATE pg_catalog.pg_database SET datallowconn = true WHERE NOT datallowconn AND datname <> 'template0'"
+)
+"""The checks would pass over a database that allows no connections."""
 
 
 class PrivateServer:
@@ -67,8 +71,10 @@ class PrivateServer:
         host = f"/proc/{os.getpid()}/fd/{self._run_fd}"
         return {"host": host, "port": str(PORT), "user": self._role, "options": ""}
 
-    def conninfo(self, dbname: str) -> str:
-        return make_conninfo("", hostaddr="", target_session_attrs="any", dbname=dbname, **self.connection_options)
+    def conninfo(self, dbname: str) -> bytes:
+        options = self.connection_options | {"target_session_attrs": "any", "client_encoding": "SQL_ASCII"}
+        quoted = re.sub(r"['\\]", r"\\\g<0>", dbname)
+        return os.fsencode(f"{make_conninfo('', hostaddr='', **options)} dbname='{quoted}'")
 
     def recover(self, last_lsn: int | None, say: Callable[[str], None]) -> None:
         """Return once the server is open. `last_lsn` is that of the last record in the archive, or of the target."""
@@ -91,7 +97,8 @@ class PrivateServer:
         if self._running.end(signal.SIGINT):
             raise self._failure("the server did not stop cleanly")
         with tempfile.TemporaryFile() as statement:
-            statement.write(f"CREATE ROLE {self._role} SUPERUSER LOGIN\n{_FORGET_SESSION_SETTINGS}\n".encode())
+            lines = [f"CREATE ROLE {self._role} SUPERUSER LOGIN", _FORGET_SESSION_SETTINGS, _OPEN_CLOSED_DATABASES]
+            statement.writelines(f"{line}\n".encode() for line in lines)
             statement.seek(0)
             single = self._launch(statement, "--single", "--exit_on_error=on", "--default_transaction_read_only=off")
         if single.process.wait() or not self._start(lambda text: None):

@@ -5,6 +5,7 @@ source file and the routine that sent a warning, and any path in its text.
 """
 
 import re
+from collections.abc import Iterable, Sequence
 
 from bbpipe.pgformats.wire import ServerReport
 
@@ -16,9 +17,12 @@ _READS_PAGES = re.compile(r"basebackup|bufpage|checksum")
 
 # Each language has its own quotation marks, and French puts a space inside them. A mark that is not valid UTF-8 was
 # decoded as an escape, which starts with a backslash.
-_NAME_AND_QUOTE = r"""([\w./+-]+) ?(?:["'\\]|[^\x00-\x7f]|$)"""
+_QUOTE = r""" ?(?:["'\\]|[^\x00-\x7f]|$)"""
+_NAME_AND_QUOTE = r"([\w./+-]+)" + _QUOTE
 _IN_DATA_DIRECTORY = re.compile(r"[^/]*\./" + _NAME_AND_QUOTE, re.ASCII)
 _IN_TABLESPACE = re.compile(r".*/(?=PG_\d+_\d+/)" + _NAME_AND_QUOTE, re.ASCII | re.DOTALL)
+_UP_TO_FOLDER = re.compile(r".*/(?=PG_\d+_\d+/)|[^/]*\./", re.ASCII | re.DOTALL)
+"""What comes before a tablespace's folder for one version, or else before a path in the data directory."""
 _PATH = re.compile(r"\.?/[\w./+-]+", re.ASCII)
 _BLOCK_AND_CHECKSUMS = re.compile(r"\D*(\d{1,10})\b.*\b[0-9A-F]{1,4}\b.*\b[0-9A-F]{1,4}\b", re.ASCII | re.DOTALL)
 
@@ -57,3 +61,30 @@ def skipped_path(report: ServerReport) -> bytes | None:
     if match := _IN_TABLESPACE.match(report.message):
         return b"pg_tblspc/0/" + match[1].encode()
     return None
+
+
+class SkippedNames:
+    """The names that the server says it has skipped, whatever characters they have.
+
+    A warning does not show where such a name ends, so it is matched with the names that its folder is known to have.
+    """
+
+    def __init__(self, reports: Iterable[ServerReport]) -> None:
+        messages = (each.message for each in reports if each.routine == _DIRECTORY_WALK)
+        self._endings = [text[start.end() :] for text in messages if (start := _UP_TO_FOLDER.match(text))]
+
+    def among(self, folder: bytes, names: Sequence[bytes]) -> set[bytes]:
+        """`folder` is the path in the data directory. It is empty, or ends with a slash."""
+        text = "./" + folder.decode(errors="backslashreplace")
+        start = _UP_TO_FOLDER.match(text)
+        prefix, skipped = text[start.end() if start else 0 :], set()
+        for ending in self._endings:
+            if ending.startswith(prefix) and "/" not in (rest := ending.removeprefix(prefix)):
+                fitting = [name for name in names if _starts_with_name(rest, name.decode(errors="backslashreplace"))]
+                if fitting:
+                    skipped.add(max(fitting, key=len))
+        return skipped
+
+
+def _starts_with_name(text: str, name: str) -> bool:
+    return text.startswith(name) and bool(re.match(_QUOTE, text.removeprefix(name)))

@@ -31,6 +31,7 @@ class Code(StrEnum):
     NO_MANIFEST = "no-manifest"
     STALE_SOURCE = "stale-source"
     MISSING_FILES = "missing-files"
+    UNCHECKED_LINKS = "unchecked-links"
     SHARED_FOLDER = "shared-folder"
     MAY_BE_RUNNING = "may-be-running"
     UNARCHIVED_WAL = "unarchived-wal"
@@ -86,6 +87,7 @@ MEANINGS: Mapping[Code, tuple[Verdict, ...]] = {
     Code.NO_MANIFEST:        (REFUSE, REFUSE, ALARM,  ALARM,  NOTICE, _),
     Code.STALE_SOURCE:       (REFUSE, _,      _,      _,      _,      _),
     Code.MISSING_FILES:      (REFUSE, REFUSE, _,      _,      _,      _),
+    Code.UNCHECKED_LINKS:    (REFUSE, _,      _,      _,      _,      _),
     Code.SHARED_FOLDER:      (REFUSE, _,      _,      _,      _,      _),
     Code.MAY_BE_RUNNING:     (REFUSE, _,      _,      _,      _,      _),
     Code.UNARCHIVED_WAL:     (REFUSE, _,      _,      _,      _,      _),

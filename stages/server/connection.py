@@ -31,14 +31,19 @@ FAREWELL_SECONDS = 0.5
 
 
 class Connection:
-    """A connection for replication commands or, with `sql`, for queries. Without a context, nothing cancels a wait."""
+    """A connection for replication commands or, with `sql`, for queries. Without a context, nothing cancels a wait.
 
-    def __init__(self, endpoint: Endpoint, context: Context | None, *, sql: bool = False) -> None:
+    With `as_wal_sender` too, it takes both.
+    """
+
+    def __init__(
+        self, endpoint: Endpoint, context: Context | None, *, sql: bool = False, as_wal_sender: bool = False
+    ) -> None:
         self.endpoint = endpoint
         self.is_sql = sql
         self._check: Callable[[], None] = context.check if context else lambda: None
         options = {"fallback_application_name": "bbpipe", **endpoint.options, **endpoint.overrides()}
-        options["replication"] = "false" if sql else "true"
+        options["replication"] = "true" if not sql else "database" if as_wal_sender else "false"
         if not sql:
             # A .pgpass file matches replication connections by this database name.
             options.setdefault("dbname", "replication")

@@ -11,14 +11,20 @@ _TIMEOUTS = "'lock_timeout', 'idle_session_timeout', 'transaction_timeout'"
 
 
 def connect_for_sql(
-    endpoint: Endpoint, system_id: int | None, context: Context | None, *, carries_data: bool = False
+    endpoint: Endpoint,
+    system_id: int | None,
+    context: Context | None,
+    *,
+    carries_data: bool = False,
+    as_wal_sender: bool = False,
 ) -> Connection:
     """Open an SQL connection, and check that it has reached the cluster `system_id`, if that is given.
 
     Its queries may take as long as they need, and it may stay idle. Keepalives still notice a dead server. Only one
     that `carries_data` may use MPTCP.
     """
-    connection = Connection(endpoint if carries_data else replace(endpoint, mptcp="off"), context, sql=True)
+    used = endpoint if carries_data else replace(endpoint, mptcp="off")
+    connection = Connection(used, context, sql=True, as_wal_sender=as_wal_sender)
     connection.query(
         "SET statement_timeout = 0; SET search_path = pg_catalog; SET client_encoding = SQL_ASCII; "
         "SET default_transaction_isolation = 'read committed'"

@@ -265,7 +265,13 @@ def _plan_single_archive(plan: Plan, target: TargetPlan, damage: Damage) -> None
     links: list[Link] = [
         # An incremental backup in a single tar can only be copied into another tar. A restore must refuse it, and so
         # must a verify, which is to fail wherever a restore would.
-        partial(ReadFront, archive=archive, must_be_full=restores or verifies, needs_manifest=verifies),
+        partial(
+            ReadFront,
+            archive=archive,
+            must_be_full=restores or verifies,
+            needs_manifest=verifies,
+            accepted=job.source.accept,
+        ),
         partial(Restorable, archive=archive),
         partial(Verify, algorithm=job.source.manifest_checksums, found=found, hint=OTHER_COPY_HINT, ignored=EDITABLE),
         partial(RequireEssentials, archive=archive, needs_wal=_needs_wal(plan), verifies_wal=job.wal.verify),

@@ -67,6 +67,8 @@ def _plan(plan: Plan, target: TargetPlan) -> list[Undo]:
         wants_check=wants_check,
         streams_wal=streams_wal,
         comparing=comparing,
+        fast_checkpoint=job.source.checkpoint == "fast",
+        accepted=job.source.accept,
     )
     live.add_stages(
         inlets, files, count_bytes=min(COUNT_BYTES, window_bytes // 2), lent=comparing.lent if comparing else None

@@ -4,7 +4,7 @@ Paths are relative to the data directory. Any file may change or go at any time,
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any, ClassVar, Protocol
 
 from bbpipe.pipeline.context import Context
@@ -65,7 +65,7 @@ class ClusterFiles(ABC):
     name: bytes
     """What messages call the data directory."""
     follows_links: ClassVar[bool] = False
-    """Whether a link shows as what it leads to. A tablespace's link always shows as a link."""
+    """Whether a link shows as what it leads to. `links_among` then tells. A tablespace's link shows as a link."""
     are_read_by_server: ClassVar[bool] = False
     requests: Mailbox[Any] | None = None
     """Where lanes ask the session for something, if they ever do. The session then calls `serve`."""
@@ -97,6 +97,10 @@ class ClusterFiles(ABC):
     def status(self, path: bytes) -> Status | None:
         """The status of the file, or of what it leads to."""
         return next(self.statuses([path], follow=True))
+
+    def links_among(self, folder: bytes, names: Sequence[bytes]) -> Collection[bytes]:
+        """Those of a folder's names that are links, though their statuses do not show it. A first call can be slow."""
+        return ()
 
     def serve(self) -> None:  # noqa: B027
         """Answer the `requests` that are waiting."""

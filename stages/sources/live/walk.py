@@ -3,6 +3,7 @@
 import re
 import stat
 from collections.abc import Callable, Iterator, Mapping
+from functools import cache
 
 import msgspec
 
@@ -25,6 +26,11 @@ _DATABASE = re.compile(rb"(base|(pg_tblspc/\d+/)?PG_[^/]+)/\d+")
 def item_of(archive: int, path: bytes, status: Status) -> WorkItem:
     is_file = stat.S_ISREG(status.st_mode)
     return WorkItem(archive, is_file, path, status.st_size if is_file else 0, status.st_mode & 0o777, status.st_mtime)
+
+
+def _may_be_followed(path: bytes, status: Status) -> bool:
+    """Whether it does not matter if this is a link, since the copy needs whatever is behind it."""
+    return is_postgres_path(path) or (stat.S_ISREG(status.st_mode) and path.endswith((b".conf", b".signal")))
 
 
 class DataDirectory(msgspec.Struct, frozen=True):
@@ -53,6 +59,7 @@ class DataDirectory(msgspec.Struct, frozen=True):
     def _walk(self, archive: int, root: bytes, folder: bytes) -> Iterator[WorkItem]:
         """`folder` is relative to the archive, whose own path in the data directory is `root`."""
         names, prefix = self._names_to_take(root, folder), folder + b"/" if folder else b""
+        links = cache(lambda: self.files.links_among(root + prefix, names))
         for name, status in zip(names, self.files.statuses(root + prefix + name for name in names), strict=True):
             path = prefix + name
             whole_path = root + path
@@ -64,12 +71,13 @@ class DataDirectory(msgspec.Struct, frozen=True):
             if self.leave_out and not is_postgres_path(whole_path):
                 if stat.S_ISDIR(status.st_mode) and name != b"lost+found" and not self._is_tablespace(whole_path):
                     self.leave_out(whole_path)
+            elif not (name == b"lost+found" or _may_be_followed(whole_path, status)) and name in links():
+                self._skip(whole_path)
             elif stat.S_ISREG(status.st_mode):
                 yield item_of(archive, path, status)
             elif not stat.S_ISDIR(status.st_mode):
                 if not (stat.S_ISLNK(status.st_mode) and folder == b"pg_tblspc"):
-                    self.warn(f"skipping special file {shown(whole_path)}")
-                    judge_skipped(whole_path, self.warn)
+                    self._skip(whole_path)
             elif name != b"lost+found":
                 yield item_of(archive, path, status)
                 if path == b"pg_wal":
@@ -78,6 +86,10 @@ class DataDirectory(msgspec.Struct, frozen=True):
                         yield item_of(archive, b"pg_wal/summaries", status)
                 elif not (is_emptied or self._is_tablespace(whole_path)):
                     yield from self._walk(archive, root, path)
+
+    def _skip(self, path: bytes) -> None:
+        self.warn(f"skipping special file {shown(path)}")
+        judge_skipped(path, self.warn)
 
     def _names_to_take(self, root: bytes, folder: bytes) -> list[bytes]:
         if self.files.follows_links and folder.count(b"/") >= MAX_FOLLOWED_DEPTH:

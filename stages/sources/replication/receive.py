@@ -42,6 +42,7 @@ LAST_WORDS_SECONDS = 0.3
 """When the connection is lost, parse gets this long to find the server's own reason."""
 TRANSPORT_SECONDS = 1.0
 """How often the state of the connection is looked at."""
+_WITH_WARNINGS = "-c client_min_messages=warning"
 
 
 @dataclass(kw_only=True)
@@ -60,7 +61,7 @@ class Receive(Stage):
     role: Role = Role.RECEIVE
 
     def prepare(self, context: Context) -> None:
-        self._connection = connection = Connection(self.endpoint, context)
+        self._connection = connection = self._connect(context)
         RunError.raise_for(self.request.unsupported(connection.major))
         self._flowing_seconds = self._silent_seconds = 0.0
         cluster = describe_cluster(connection)
@@ -102,6 +103,15 @@ class Receive(Stage):
                 raise TransientError(error.message, hint) from None
         self._post_transport(context)
         outbox.close()
+
+    def _connect(self, context: Context) -> Connection:
+        """Only the server's warnings tell of a link that it skips, or name a damaged page. So none may be held back."""
+        connection = Connection(self.endpoint, context)
+        if connection.show("client_min_messages") != "error":
+            return connection
+        connection.close()
+        options = {**self.endpoint.options, "options": f"{self.endpoint.setting('options')} {_WITH_WARNINGS}"}
+        return Connection(replace(self.endpoint, options=options), context)
 
     def _post_history(self, context: Context) -> None:
         try:

@@ -1,7 +1,7 @@
 """The filters for a single archive. They learn as it passes what, for other backups, the planner reads beforehand."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from bbpipe.pgformats.archives import EDITABLE, MANIFEST, MANIFEST_NAME, UNKNOWN_SIZE, Entry, is_listed
 from bbpipe.pgformats.errors import FormatError, shown
@@ -13,10 +13,12 @@ from bbpipe.pgformats.tar import Kind
 from bbpipe.pipeline.context import Context
 from bbpipe.pipeline.errors import DamageError, UsageError
 from bbpipe.repository.backup import OTHER_COPY_HINT
+from bbpipe.repository.findings import Code, Finding
 from bbpipe.repository.record import MAX_ENDING_BYTES, describe_damaged_pages, find_record
 from bbpipe.stages.facts import BackupEnded, BackupStarted, Phase, Step
 from bbpipe.stages.filters.essentials import WatchEssentials, recovery_problems
 from bbpipe.stages.filters.route import linked_tablespace, stray_link_finding
+from bbpipe.stages.late_findings import weigh_late
 from bbpipe.stages.news import CutShort, ManifestEnded, NeededWal, News
 from bbpipe.stages.sink import FileSink, Filter, Select
 from bbpipe.stages.sources.stored.single_archive import SingleArchive
@@ -27,12 +29,20 @@ class ReadFront(Filter):
     """Announces the backup at its first member, reads its label, and holds its manifest back until the end."""
 
     def __init__(
-        self, onward: FileSink, context: Context, *, archive: SingleArchive, must_be_full: bool, needs_manifest: bool
+        self,
+        onward: FileSink,
+        context: Context,
+        *,
+        archive: SingleArchive,
+        must_be_full: bool,
+        needs_manifest: bool,
+        accepted: Collection[str],
     ) -> None:
         super().__init__(onward, context)
         self._archive = archive
         self._must_be_full = must_be_full
         self._needs_manifest = needs_manifest
+        self._accepted = accepted
         self._has_started = self._has_label = self._is_cut_short = False
         self._entry: Entry | None = None
         self._label = bytearray()
@@ -108,10 +118,12 @@ class ReadFront(Filter):
         elif self._needs_manifest:
             self._archive.found("it has no manifest, so it cannot be verified")
         elif not self._archive.damage.problems:
-            self.context.warn(f"{self._archive.location} has no manifest, so its files cannot be verified")
+            text = f"{self._archive.location} has no manifest, so its files cannot be verified"
+            hint = "if a backup_manifest lies beside it, name their folder instead"
+            self._weigh(Finding(Code.NO_MANIFEST, text, hint, if_accepted="restore its files unchecked"))
 
     def _tell_of_damaged_pages(self) -> None:
-        """A verify counts the mark as damage, and any other job warns of it."""
+        """A verify counts the mark as damage, and a restore as a finding."""
         self._spool.seek(max(0, self._spool.seek(0, os.SEEK_END) - MAX_ENDING_BYTES))
         record = find_record(self._spool.read())
         if record and record.damaged_pages is not None:
@@ -120,7 +132,15 @@ class ReadFront(Filter):
                 self._archive.found(finding)
             else:
                 text = f"{self._archive.location} is damaged: {finding}"
-                self.context.warn(text, "a query that reads those pages will fail")
+                hint = "a query that reads those pages will fail"
+                self._weigh(Finding(Code.DAMAGED_PAGES, text, hint, if_accepted="restore it with those pages"))
+
+    def _weigh(self, finding: Finding) -> None:
+        """A copy into another tar is as good as the original, and a salvage takes whatever there is."""
+        if self._must_be_full and not self._archive.is_salvage:
+            weigh_late(finding, self._accepted, self.context)
+        else:
+            self.context.warn(finding.message, finding.hint)
 
 
 class Restorable(Select):

@@ -226,10 +226,10 @@ def test_links_are_followed_but_not_in_a_circle(postgres, new_cluster, workdir):
     source.start()
     bbpipe("clone", source.dsn, workdir / "copy", "--connections=2")
     assert_restores(postgres, workdir / "copy", source)
-    (source.datadir / "pg_twophase/again").symlink_to(".")
+    (source.datadir / "pg_stat/again").symlink_to(".")
     result = bbpipe("clone", source.dsn, workdir / "other", "--connections=2", check=False)
     assert (result.returncode, "leads in a circle" in result.stderr) == (1, True)
-    (source.datadir / "pg_twophase/again").unlink()
+    (source.datadir / "pg_stat/again").unlink()
     (source.datadir / os.fsdecode(b"caf\xe9")).write_text("x")
     result = bbpipe("clone", source.dsn, workdir / "other", "--connections=2", check=False)
     assert (result.returncode, "caf\\xe9" in result.stderr, (workdir / "other").exists()) == (1, True, False)
@@ -266,7 +266,7 @@ def test_standby_over_tls_into_a_pipe_and_by_the_other_command(postgres, new_clu
     with Relay(source.port) as relay:
         options = ["-d", relay.dsn, "-D", workdir / "copy", "-cfast", "-R", "-P"]
         bbpipe(*options, program="bbpipe-basebackup", env={"BBPIPE_CONFIG": config})
-        assert not any(query.startswith("BASE_BACKUP") for query in relay.queries)
+        assert all("looks for links" in query for query in relay.queries if query.startswith("BASE_BACKUP"))
         give_to_server(workdir / "copy")
         assert_restores(postgres, workdir / "copy", source)
 

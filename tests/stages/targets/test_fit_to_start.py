@@ -110,7 +110,7 @@ def test_stock_backup_that_skipped_the_commit_log_is_not_restored(targeted, work
     with linked(targeted.datadir / "pg_xact", workdir / "other disk"):
         targeted.run("pg_basebackup", "-D", workdir / "backup", "-Ft", "-Xfetch", "-cfast", "-N")
     for backup in (workdir / "backup", workdir / "backup/base.tar"):
-        result = bbpipe("restore", backup, workdir / "copy", QUICK, check=False)
+        result = bbpipe("restore", backup, workdir / "copy", QUICK, "--accept=no-manifest", check=False)
         assert (result.returncode, 'nothing in "pg_xact"' in result.stderr) == (3, True), result.stderr
         assert not (workdir / "copy").exists()
         result = bbpipe("verify", backup, check=False)

@@ -6,15 +6,19 @@ import secrets
 import stat
 import struct
 from collections.abc import Collection, Iterable, Iterator, Sequence
+from functools import cached_property
 from itertools import islice
 from typing import NamedTuple
 
+from bbpipe.pgformats.backup_warnings import SkippedNames
 from bbpipe.pgformats.errors import shown
 from bbpipe.pgformats.statements import text_array
 from bbpipe.pipeline.context import Context
 from bbpipe.pipeline.errors import DamageError, RunError
 from bbpipe.pipeline.memory import anonymous_shared_memory
+from bbpipe.repository.findings import Code, Finding
 from bbpipe.stages.facts import WalHeld
+from bbpipe.stages.late_findings import weigh_late
 from bbpipe.stages.server.connection import Connection
 from bbpipe.stages.server.endpoint import Endpoint
 from bbpipe.stages.server.errors import BAD_ENCODING, ServerError
@@ -27,6 +31,7 @@ from bbpipe.stages.sources.live.sql.lane import Connections, LaneReader, Session
 from bbpipe.stages.sources.live.sql.lender import Lender
 from bbpipe.stages.sources.live.sql.links import LibpqLink
 from bbpipe.stages.sources.live.sql.reader import SqlReader
+from bbpipe.stages.sources.live.sql.symlinks import ask_for_links
 
 STATUSES_AT_ONCE = 2000
 
@@ -70,10 +75,14 @@ class SqlFiles(ClusterFiles):
         wants_check: bool,
         streams_wal: bool,
         comparing: Comparing | None,
+        fast_checkpoint: bool,
+        accepted: Collection[str],
     ) -> None:
         lender = Lender(lanes)
         self.requests = lender.requests
         self._streams_wal = streams_wal
+        self._fast_checkpoint = fast_checkpoint
+        self._accepted = accepted
         self._shared = Connections(
             endpoint=endpoint,
             window_bytes=window_bytes,
@@ -85,6 +94,7 @@ class SqlFiles(ClusterFiles):
 
     def open(self, session: Session, context: Context) -> FileReader:
         self._connection = connection = session.connection
+        self._context = context
         transport = transport_on(connection)
         heed_mptcp(connection, transport, context)
         context.post(transport)
@@ -121,6 +131,25 @@ class SqlFiles(ClusterFiles):
                 batch, _STATUS.iter_unpack(self._ask(_STATUSES, batch)), strict=True
             ):
                 yield None if size < 0 else _ServerStatus(self._mode_of(path, size, is_directory), size, seconds)
+
+    def links_among(self, folder: bytes, names: Sequence[bytes]) -> Collection[bytes]:
+        return self._links.among(folder, names)
+
+    @cached_property
+    def _links(self) -> SkippedNames:
+        try:
+            return ask_for_links(self._shared.endpoint, self._context, fast_checkpoint=self._fast_checkpoint)
+        except RunError as error:
+            self._connection.notice_loss(0)
+            finding = Finding(
+                Code.UNCHECKED_LINKS,
+                "the data directory has files that are not PostgreSQL's own, "
+                f"and the server could not be asked whether they are links to somewhere else: {error.message}",
+                "that takes a role with REPLICATION, and one more free WAL sender",
+                if_accepted="copy whatever such links lead to",
+            )
+        weigh_late(finding, self._accepted, self._context)
+        return SkippedNames([])
 
     def _mode_of(self, path: bytes, size: int, is_directory: bool) -> int:
         if not is_directory:

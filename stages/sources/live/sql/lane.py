@@ -33,6 +33,11 @@ class SessionLock(Fact, frozen=True):
     high: int
     low: int
 
+    def require_seen_by(self, connection: Connection) -> None:
+        held = f"locktype = 'advisory' AND classid = {self.high} AND objid = {self.low} AND granted"
+        if not connection.query(f"SELECT FROM pg_locks WHERE {held}"):
+            raise RunError("a connection reached another server than the backup's session", ONE_SERVER_HINT)
+
 
 @dataclass(frozen=True, kw_only=True)
 class Connections:
@@ -126,10 +131,7 @@ class LaneReader(SqlReader):
         shared, context = self._shared, self._context
         self._connection = connection = connect_for_sql(shared.endpoint, None, context, carries_data=True)
         connection.endpoint = shared.endpoint
-        lock = context.wait(SessionLock)
-        held = f"locktype = 'advisory' AND classid = {lock.high} AND objid = {lock.low} AND granted"
-        if not connection.query(f"SELECT FROM pg_locks WHERE {held}"):
-            raise RunError("a connection reached another server than the backup's session", ONE_SERVER_HINT)
+        context.wait(SessionLock).require_seen_by(connection)
         transport = transport_on(connection)
         heed_mptcp(connection, transport, context)
         query = shared.query_for(connection)

@@ -11,6 +11,7 @@ from bbpipe import __version__
 from bbpipe.commands import jobs, tools
 from bbpipe.commands.options import NarrowHelp
 from bbpipe.commands.password import ask_for_password, may_ask_for_password
+from bbpipe.commands.role import Unanswered, ask_for_role
 from bbpipe.commands.running import fail
 from bbpipe.pipeline.errors import EXIT_SIGNAL_BASE, BbpipeError, NoPasswordError, UsageError, os_failure
 
@@ -62,14 +63,19 @@ def main() -> NoReturn:
 
 
 def _run_command(options: argparse.Namespace) -> int:
-    try:
-        code: int = options.command(options)
-    except NoPasswordError:
-        if not may_ask_for_password(options):
-            raise
-        options.password = ask_for_password()
-        code = options.command(options)
-    return code
+    """Run the command again whenever the user has supplied something that it lacked."""
+    while True:
+        try:
+            code: int = options.command(options)
+            return code
+        except NoPasswordError:
+            if not may_ask_for_password(options):
+                raise
+            options.password = ask_for_password()
+        except Unanswered as stop:
+            if not (settings := ask_for_role(stop.question)):
+                UsageError.raise_for([stop.question])
+            options.set = [*options.set, *settings]
 
 
 def prepare_process() -> None:

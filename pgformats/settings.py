@@ -82,6 +82,7 @@ class ConfigurationFiles(Protocol):
 class Include(msgspec.Struct, frozen=True):
     path: bytes
     is_folder: bool
+    was_read: bool = False
 
 
 @dataclass
@@ -97,6 +98,10 @@ class Configuration:
     """The included files and folders that are inside the data directory, but could not be read."""
     outside: list[Include] = field(default_factory=list)
     """The included files and folders that are outside the data directory, except optional files that are absent."""
+    is_inherited: bool = False
+    """Whether the files were written for a data directory that lay elsewhere."""
+    misdirected: list[tuple[Setting, bytes]] = field(default_factory=list)
+    """The includes that name something in that other directory, each with the path that it has in this one."""
 
     @property
     def may_lie_elsewhere(self) -> bool:
@@ -114,7 +119,32 @@ class Configuration:
         path = os.path.normpath(os.path.join(folder, os.fsencode(text)))
         if self.home and (path + b"/").startswith(self.home + b"/"):
             return os.path.relpath(path, self.home)
-        return path
+        return (self.is_inherited and self._path_in_source(path)) or path
+
+    def is_misdirected(self, text: str) -> bool:
+        """Whether an absolute path names something of the source's data directory, which this one has too."""
+        path = os.path.normpath(os.fsencode(text))
+        is_own = self.home and (path + b"/").startswith(self.home + b"/")
+        return os.path.isabs(path) and not is_own and not is_outside(self.locate(text))
+
+    def _path_in_source(self, path: bytes) -> bytes | None:
+        """The part of an absolute path that lies in the source's data directory, if it does.
+
+        A backup does not say where that directory was. Unless data_directory does, the path counts as lying in it if
+        this directory has the same file, and the rest is not seen to be some other folder.
+        """
+        named = os.path.normpath(os.fsencode(self.value("data_directory")))
+        for slash in re.finditer(b"/", path if os.path.isabs(path) else b""):
+            folder, rest = path[: slash.start()], path[slash.end() :]
+            if folder == named:
+                return rest
+            if os.path.isabs(named) or not folder or (folder + b"/").startswith(b"/etc/"):
+                continue
+            if self.has_file(rest) or self.files.names_in(rest):
+                names = self.files.names_in(folder)
+                if not names or b"PG_VERSION" in names:
+                    return rest
+        return None
 
 
 def is_outside(path: bytes) -> bool:
@@ -124,7 +154,15 @@ def is_outside(path: bytes) -> bool:
 
 def read_configuration(files: ConfigurationFiles, home: bytes | None = None, main: bytes = CONF_PATH) -> Configuration:
     """`main` is where postgresql.conf lies."""
-    configuration = Configuration(files, home)
+    return _read_all(Configuration(files, home), main)
+
+
+def read_inherited(files: ConfigurationFiles, home: bytes | None = None) -> Configuration:
+    """Read a copy's configuration, taking a path in its source's data directory to mean the copy's own file."""
+    return _read_all(Configuration(files, home, is_inherited=True), CONF_PATH)
+
+
+def _read_all(configuration: Configuration, main: bytes) -> Configuration:
     for path in (main, AUTO_CONF_PATH):
         _read_file(configuration, path, ())
     return configuration
@@ -148,13 +186,15 @@ def _read_file(configuration: Configuration, path: bytes, including: tuple[bytes
 
 def _include(configuration: Configuration, directive: Setting, including: tuple[bytes, ...]) -> None:
     path = configuration.locate(directive.value, os.path.dirname(directive.file))
+    if configuration.is_misdirected(directive.value):
+        configuration.misdirected.append((directive, path))
     is_folder = directive.name == "include_dir"
     read = _read_folder if is_folder else _read_file
     was_read = read(configuration, path, including)
     if directive.name == "include_if_exists" and not (was_read or configuration.has_file(path)):
         return
     if is_outside(path):
-        configuration.outside.append(Include(path, is_folder))
+        configuration.outside.append(Include(path, is_folder, was_read))
     elif not was_read:
         configuration.unread.append(Include(path, is_folder))
 

@@ -128,6 +128,8 @@ class BackupRecord(msgspec.Struct, frozen=True, kw_only=True):
     """Why the backup may lack rows, if it may: its blocks were not checked, or its parent was not proved."""
     has_wal: bool = True
     """Whether the backup holds its own WAL. If not, it can be restored only with a WAL archive."""
+    archives: bool | None = None
+    """Whether the server had archive_mode on, wherever that was set. Earlier releases did not record it."""
     is_restored: bool = False
     """Whether this is a directory that a restore has made."""
     parts: dict[str, int] = {}

@@ -45,6 +45,7 @@ class ClusterInfo(Fact, frozen=True):
     has_usual_sizes: bool
     """Whether pages are 8 KiB and relation segments 1 GB, which all code that works on single blocks assumes."""
     backend_pid: int
+    archives: bool
 
     @property
     def file_mode(self) -> int:

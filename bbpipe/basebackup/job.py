@@ -11,6 +11,7 @@ from bbpipe.config.load import Values, convert_job, merged, read_config, server_
 from bbpipe.repository.series import as_literal
 
 _ALGORITHMS = ("none", "crc32c", "sha224", "sha256", "sha384", "sha512")
+_SOURCE_DEFAULTS = {"retries": 0, "outside_config": False, "accept": ["may-lack-rows", "stale-source"]}
 MAX_COMPRESSORS = 64
 
 
@@ -49,9 +50,7 @@ def build_job(arguments: Arguments, name: str) -> Job:
     defaults = {"target": {"owner": f"{os.geteuid()}:{os.getegid()}"}} if "pgdata" in values else {}
     config = read_config(path) if (path := os.environ.get("BBPIPE_CONFIG")) else {}
     given["source"]["type"] = server_source_type(config)
-    job = convert_job(
-        merged(merged(merged({"source": {"retries": 0, "outside_config": False}}, defaults), config), given)
-    )
+    job = convert_job(merged(merged(merged({"source": _SOURCE_DEFAULTS}, defaults), config), given))
     # pg_basebackup never resumes an earlier run, so a journal is of use only if this run may retry.
     return replace(job, target=replace(job.target, resume=job.source.retries > 0))
 
@@ -139,6 +138,7 @@ def _target(arguments: Arguments, compression: CompressionChoice) -> Values:
         "path": "-" if is_stdout else as_literal(os.path.abspath(values["pgdata"])),
         "compression": compression.on_client,
         "standby": "write-recovery-conf" in values,
+        "verbatim": True,
         "tablespaces": None if arguments.is_tar else arguments.tablespaces,
         "keep_failed": "no-clean" in values,
     }

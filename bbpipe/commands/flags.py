@@ -22,6 +22,7 @@ _FLAGS = {
     "target.compression": ("compress", "--compress"),
     "target.owner": ("owner", "--owner"),
     "target.replace": ("replace", "--replace"),
+    "target.standby": ("standby", "--standby"),
     "target.no_archive": ("no_archive", "--no-archive"),
     "target.tablespaces": ("tablespace", "--tablespace"),
     "target.force": ("force", "--force"),

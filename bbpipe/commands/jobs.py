@@ -124,9 +124,7 @@ def _add_connections_option(parser: "argparse._ActionsContainer") -> None:
 def _add_directory_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--replace", action="store_true", help="the copy takes over from its source, and archives")
     parser.add_argument("--standby", action="store_true", help="make the copy start as a standby")
-    parser.add_argument(
-        "--no-archive", action="store_true", help="turn archive_mode off, so the copy stays out of its source's archive"
-    )
+    parser.add_argument("--no-archive", action="store_true", help="the copy is a separate server, as for tests")
     parser.add_argument("--owner", metavar="USER", help="when run as root, who gets the files")
     parser.add_argument("--wal-dir", metavar="DIR", help="put pg_wal there")
     _add_tablespace_option(parser)

@@ -5,6 +5,7 @@ import argparse
 from bbpipe.commands.flags import InFlags
 from bbpipe.commands.output import print_json
 from bbpipe.commands.password import may_ask_for_password
+from bbpipe.commands.role import Unanswered, question_to_ask
 from bbpipe.config import Job
 from bbpipe.display import open_display
 from bbpipe.display.base import Display
@@ -18,7 +19,7 @@ from bbpipe.runner.report import Report
 
 
 def run_job(job: Job, options: argparse.Namespace, also: Observer = lambda event: None) -> Report:
-    """This raises NoPasswordError if the server wants one, and the user may be asked for it."""
+    """This raises NoPasswordError or Unanswered if the job lacks something that the user may be asked for."""
     if options.json and Location(job.target.path).is_stdio:
         raise UsageError("the archive and the report cannot both go to stdout", "use --progress json instead")
     display = open_display(options.progress, verbose=options.verbose, quiet=options.quiet)
@@ -27,6 +28,8 @@ def run_job(job: Job, options: argparse.Namespace, also: Observer = lambda event
     def observe(event: Event) -> None:
         if isinstance(event, Failure) and event.cause is Cause.NO_PASSWORD and may_ask_for_password(options):
             NoPasswordError.raise_for(event.problems)
+        if isinstance(event, Failure) and (question := question_to_ask(event.problems, options)):
+            raise Unanswered(question)
         display.observe(in_flags.event(event))
         also(event)
 

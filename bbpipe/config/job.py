@@ -75,7 +75,9 @@ class Target(Section, frozen=True, kw_only=True):
     replace: bool = False
     """The copy takes over from its source."""
     no_archive: bool = False
-    """Turn archive_mode off in the copy."""
+    """The copy never takes over from its source, and so stays out of its archive."""
+    verbatim: bool = False
+    """The copy keeps its source's configuration, as pg_basebackup's does. This is for a backup in the plain format."""
     tablespaces: dict[str, str] = {}
     tablespace_dir: str | None = None
     """The folder for the tablespaces that `tablespaces` does not map."""

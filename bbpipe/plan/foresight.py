@@ -4,11 +4,13 @@ import os
 import time
 from functools import cached_property
 
-from bbpipe.pipeline.errors import RunError
+from bbpipe.pipeline.errors import RunError, UsageError
 from bbpipe.plan.base import Plan
 from bbpipe.plan.nesting import refuse_target_inside
 from bbpipe.plan.outside_config import gather_outside_config, takes_outside_config
+from bbpipe.plan.role import lacks_role
 from bbpipe.repository.location import Location
+from bbpipe.stages.configuration.archiving import role_question
 from bbpipe.stages.facts import Tablespace
 from bbpipe.stages.server.commands import identify
 from bbpipe.stages.server.connection import Connection
@@ -31,11 +33,14 @@ class Foresight:
         self._plan = plan
         self._endpoint = endpoint
         self._system_id: int | None = None
+        self._has_looked = False
         self.outside_files: dict[bytes, bytes] = {}
         """The configuration from outside the data directory, by the names that it gets in the copy."""
         # A job that has no other need for SQL makes no such connection, which the server might log as refused.
         if plan.is_dry_run or takes_outside_config(plan):
             self._look(pgdata)
+        if lacks_role(plan.job) and not self._has_looked:
+            self._look_without_sql()
         refuse_target_inside(plan.job, lambda: self.system_id)
 
     @cached_property
@@ -52,15 +57,14 @@ class Foresight:
             with connect_for_sql(self._endpoint, None, None) as connection:
                 connection.endpoint = self._endpoint
                 self._system_id = system_id_of(connection)
+                self._settle_role(connection)
                 rows = connection.query(_TABLESPACES)
                 plan.tablespaces = [Tablespace(int(oid or 0), location or b"", None) for oid, location in rows]
                 self._warn_of_lone_standby(connection)
                 if takes_outside_config(plan):
                     self.outside_files = gather_outside_config(plan, connection, pgdata)
         except RunError as error:
-            # The stages report a failure together with the target's problems, but should not sit out a timeout again.
-            if error.hint == UNREACHABLE_HINT and time.monotonic() - since > QUICK_FAILURE_SECONDS:
-                raise
+            _raise_if_slow(error, since)
             plan.choices.append(
                 f"without SQL, the tablespaces are checked only once the backup starts: {error.message}"
             )
@@ -70,9 +74,34 @@ class Foresight:
                 message = f"can only write single tablespace to stdout, database has {len(spaces) + 1}"
                 raise RunError(message, "back up to a folder or a remote store")
 
+    def _look_without_sql(self) -> None:
+        since, is_sql = time.monotonic(), self._plan.job.source.type != "replication"
+        try:
+            with Connection(self._endpoint, None, sql=is_sql) as connection:
+                self._settle_role(connection)
+        except RunError as error:
+            _raise_if_slow(error, since)
+
+    def _settle_role(self, connection: Connection) -> None:
+        """Any role may use SHOW, over either kind of connection. It gives the value in force, wherever that is set."""
+        if lacks_role(self._plan.job) and connection.show("archive_mode") != "off" and not _is_standby(connection):
+            UsageError.raise_for([role_question(is_certain=True)])
+        self._has_looked = True
+
     def _warn_of_lone_standby(self, connection: Connection) -> None:
         for [lsn] in connection.query(_LONE_STANDBY):
             self._plan.warn(
                 f"the source is a standby that gets WAL from nowhere, so it stands still at {(lsn or b'').decode()}",
                 "the copy will lack all later changes; check the source's primary_conninfo, and its primary",
             )
+
+
+def _is_standby(connection: Connection) -> bool:
+    """A clone of a standby is a standby too, unless the job says otherwise."""
+    return connection.pgconn.parameter_status(b"in_hot_standby") == b"on"
+
+
+def _raise_if_slow(error: RunError, since: float) -> None:
+    """The stages report a failure together with the target's problems, but should not sit out a timeout again."""
+    if error.hint == UNREACHABLE_HINT and time.monotonic() - since > QUICK_FAILURE_SECONDS:
+        raise error

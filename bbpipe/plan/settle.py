@@ -35,6 +35,7 @@ _ONLY_FOR_TARGETS = {
     "target.recovery": ("directory", "tar"),
     "target.replace": ("directory",),
     "target.no_archive": ("directory",),
+    "target.verbatim": ("directory", "tar"),
     "target.tablespaces": ("directory",),
     "target.tablespace_dir": ("directory",),
     "target.sandboxed": ("directory",),
@@ -156,6 +157,7 @@ def _contradictions(job: Job) -> Iterator[Problem]:
     yield from unknown_codes(source.accept)
     yield from _in_place_contradictions(job)
     yield from _recovery_contradictions(job)
+    yield from _role_contradictions(job)
     for old in target.tablespaces:
         if not os.path.isabs(old):
             yield Problem(f"the tablespace path {old} is not absolute", "give its location on the source")
@@ -172,6 +174,15 @@ def slot_problems(name: str | None) -> list[Problem]:
         return []
     hint = "use up to 63 lower case letters, digits and underscores"
     return [Problem(f'replication slot name "{name[:80]}" is not valid', hint)]
+
+
+def _role_contradictions(job: Job) -> Iterator[Problem]:
+    """A standby may be one that never archives. No other two answers go together."""
+    target = job.target
+    pairs = [("replace", other) for other in ("no_archive", "standby", "refresh", "verbatim")]
+    for first, second in [*pairs, ("no_archive", "verbatim")]:
+        if getattr(target, first) and getattr(target, second):
+            yield Problem(f"target.{first} and target.{second} contradict each other", "say which the copy is for")
 
 
 def _recovery_contradictions(job: Job) -> Iterator[Problem]:

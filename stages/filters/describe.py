@@ -111,6 +111,7 @@ class Describe(Filter):
             parent=lineage.parent,
             doubt=lineage.doubt,
             has_wal=lineage.has_wal,
+            archives=cluster.archives,
             witness=witness,
             last_checkpoint=last_checkpoint,
         )

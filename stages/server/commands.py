@@ -112,6 +112,7 @@ def describe_cluster(connection: Connection) -> ClusterInfo:
         has_page_checksums=connection.show("data_checksums") == "on",
         has_usual_sizes=has_usual_sizes(connection),
         backend_pid=connection.pgconn.backend_pid,
+        archives=connection.show("archive_mode") != "off",
     )
 
 

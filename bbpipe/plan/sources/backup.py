@@ -24,6 +24,7 @@ from bbpipe.plan.base import Flow, Plan, SourceKind, TargetPlan
 from bbpipe.plan.compression import client_method
 from bbpipe.plan.engine import choose_engine
 from bbpipe.plan.nesting import refuse_target_inside
+from bbpipe.plan.role import require_role_for_backup
 from bbpipe.repository.backup import OTHER_COPY_HINT, Backup
 from bbpipe.repository.completeness import encrypted_damage, misplaced_objects, missing_data
 from bbpipe.repository.listing import Listing
@@ -87,6 +88,7 @@ def _plan(plan: Plan, target: TargetPlan) -> list[Undo]:
         plan.backup = members[-1].location
         if plan.job.target.type == "directory":
             refuse_target_inside(plan.job, lambda: members[-1].system_id)
+            require_role_for_backup(plan, members[-1])
         if _is_copied_as_stored(plan, members[-1]):
             _plan_as_stored(plan, target, members[-1])
         else:

@@ -8,8 +8,11 @@ from bbpipe.pipeline.errors import UsageError
 from bbpipe.pipeline.memory import round_up
 from bbpipe.pipeline.roles import Role
 from bbpipe.plan.base import Flow, Inlets, Plan, TargetPlan
+from bbpipe.plan.role import lacks_role
 from bbpipe.plan.targets.site import plan_site
 from bbpipe.plan.targets.writers import Writers
+from bbpipe.repository.location import Location
+from bbpipe.stages.filters.configuration import RequireRole
 from bbpipe.stages.filters.route import RouteToRoots
 from bbpipe.stages.run_note import NoNote
 from bbpipe.stages.targets.finish.directory import DirectoryLayout
@@ -31,6 +34,9 @@ class _Directory(TargetPlan):
         lanes = self._writers.lanes(flow.lanes, in_order=flow.patches)
         session = self._writers.small_lane(Role.SESSION_WRITE).behind(RouteToRoots) if flow.has_session else None
         wal = self._writers.small_lane(Role.WAL_WRITE) if flow.streams_wal else None
+        job = self._plan.job
+        if lacks_role(job) and not job.source.salvage and any(Location(path).is_single_tar for path in job.source.path):
+            lanes = [lane.behind(RequireRole) for lane in lanes]
         layout = self._layout()
         self._writers.finish_with(layout)
         self.undo_steps = [layout.undo]

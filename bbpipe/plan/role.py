@@ -1,0 +1,45 @@
+"""Has the user say what a copy is for, before anything is copied, if it would start as a primary that archives."""
+
+from typing import TYPE_CHECKING
+
+from bbpipe.config import Job
+from bbpipe.pipeline.errors import UsageError
+from bbpipe.plan.base import Plan
+from bbpipe.stages.configuration.archiving import role_question, would_archive
+
+if TYPE_CHECKING:
+    from bbpipe.repository.member import Member
+
+
+def lacks_role(job: Job) -> bool:
+    """Whether the job makes a data directory that a server can start on, and does not say what that is for."""
+    target = job.target
+    is_said = target.replace or target.no_archive or target.standby or target.verbatim
+    has_own_archive = any(name.lower() == "archive_command" for name in target.recovery)
+    is_exempt = target.refresh or target.sandboxed or job.source.incremental_from
+    return target.type == "directory" and not (is_said or has_own_archive or is_exempt)
+
+
+def require_role_for_backup(plan: Plan, newest: "Member") -> None:
+    if not lacks_role(plan.job):
+        return
+    archives = newest.record.archives if newest.record else None
+    if archives is None:
+        archives = _shown_by_files(plan, newest)
+    if archives is not False:
+        UsageError.raise_for([role_question(is_certain=bool(archives))])
+
+
+def _shown_by_files(plan: Plan, member: "Member") -> bool | None:
+    from bbpipe.plan.stored_config import stored_configuration
+    from bbpipe.repository.wal.index import Index
+
+    configuration = stored_configuration(member.backup)
+    if configuration is None:
+        # The run itself reports the damage. If it is a salvage, its copy does not archive.
+        return False
+    archives = would_archive(configuration)
+    if archives is False and configuration.value("archive_command") and Index.for_backup(member):
+        # That command has been at work, so archive_mode is set on the server's command line.
+        return True
+    return archives

@@ -30,6 +30,7 @@ from bbpipe.pipeline.files import exists
 from bbpipe.pipeline.reads import Piece
 from bbpipe.repository.encryption.keyring import NO_KEYS, Keyring
 from bbpipe.repository.listing import read_summary
+from bbpipe.repository.marker import MARKER_NAME
 from bbpipe.repository.names import (
     AGE,
     ENCRYPTED_MANIFEST_NAME,
@@ -88,7 +89,11 @@ class Backup:
     @classmethod
     def find(cls, store: Store, keyring: Keyring = NO_KEYS) -> "Backup | None":
         """Return the backup that lies directly in `store`, finished or not, or None if there is none."""
-        items = store.items()
+        return cls.among(store, store.items(), keyring)
+
+    @classmethod
+    def among(cls, store: Store, items: dict[bytes, Item], keyring: Keyring = NO_KEYS) -> "Backup | None":
+        """As `find`, for a folder that has been listed."""
         archives = {}
         for name in sorted(items):
             if (match := PART_NAME.fullmatch(name)) and not match["number"]:
@@ -98,7 +103,9 @@ class Backup:
                 archives[archive_number(match["stem"])] = StoredArchive(stored_file(store, items, name), compression)
         if LABEL_PATH in items and isinstance(store, Folder):
             return cls(store, items, {})
-        if archives or any(name.endswith(UNFINISHED) or name == MANIFEST_NAME for name in items):
+        # A killed run may leave a draft of a place's marker.
+        drafts = [name for name in items if name.endswith(UNFINISHED) and not name.startswith(MARKER_NAME)]
+        if archives or drafts or MANIFEST_NAME in items:
             return cls(store, items, dict(sorted(archives.items(), reverse=True)), keyring)
         return None
 

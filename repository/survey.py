@@ -1,84 +1,145 @@
-"""Finds the backups in a folder or prefix, with as many requests in flight as suits its store."""
+"""Finds what lies in a folder or prefix, with as many requests in flight as suits its store."""
 
 import os
+import re
 from collections.abc import Container
 from contextlib import suppress
-from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from bbpipe.pipeline.errors import BbpipeError, Problem
 from bbpipe.repository.backup import Backup
 from bbpipe.repository.encryption.keyring import NO_KEYS, Keyring
-from bbpipe.repository.names import LOGBOOK_NAME, WAL_ARCHIVE_NAME
+from bbpipe.repository.marker import MARKER_NAME
+from bbpipe.repository.names import HOLDS_NAME, LOGBOOK_NAME, WAL_ARCHIVE_NAME
 from bbpipe.repository.stores.base import AbsentError, ClosedError, Store
 from bbpipe.repository.stores.parallel import in_parallel
 
 MAX_DEPTH = 3
-"""How many folders down a place is searched for backups."""
-MAX_NEIGHBOURS = 1000
-"""To learn its place in the order, a new backup looks at no more than this many neighbours, the last by name."""
+"""How many folders down a folder that is no place is searched."""
+PLACE_DEPTH = 8
+"""How far below a place a backup may lie. One that is deeper neither is seen by it nor uses its WAL."""
+STAMP = re.compile(r"\d{8}T\d{6}Z")
 
 
-@dataclass
+class _Folder(NamedTuple):
+    store: Store
+    depth: int
+    """How many further levels may be searched below it."""
+    is_in_place: bool = False
+
+
 class Survey:
-    backups: list[Backup] = field(default_factory=list)
-    problems: list[Problem] = field(default_factory=list)
-    """One for each folder that could not be read."""
-    wal_places: list[Store] = field(default_factory=list)
-    """The folders that hold a WAL archive."""
-    logbook_places: list[Store] = field(default_factory=list)
-    """The folders that hold a logbook."""
+    """The constructor searches all but the `skipped` locations.
+
+    With `defers`, it leaves the folders that are named for a time to `look_further`.
+    """
+
+    def __init__(
+        self,
+        top: Store,
+        depth: int = MAX_DEPTH,
+        keyring: Keyring = NO_KEYS,
+        *,
+        skipped: Container[str] = (),
+        defers: bool = False,
+    ) -> None:
+        self.backups: list[Backup] = []
+        self.problems: list[Problem] = []
+        """One for each folder that could not be read."""
+        self.wal_places: list[Store] = []
+        """The folders that hold a WAL archive."""
+        self.logbook_places: list[Store] = []
+        self.marked_places: list[Store] = []
+        self.deferred: list[_Folder] = []
+        """The folders that have not been looked at yet, the newest last."""
+        self._keyring = keyring
+        self._skipped = skipped
+        self._defers = defers
+        self._links: list[_Folder] = []
+        self._top = top
+        self._followed: set[str] = set()
+        self._search(self._open(_Folder(top, depth)))
+
+    def look_further(self, count: int) -> None:
+        """Look at the newest of the deferred folders."""
+        self.deferred.sort(key=lambda each: STAMP.findall(each.store.location)[-1])
+        self.deferred, newest = self.deferred[:-count], self.deferred[-count:]
+        self._search(newest)
+
+    def _search(self, folders: list[_Folder]) -> None:
+        while folders or (folders := self._unseen_links()):
+            folders = [inner for inners in in_parallel(folders[0].store, self._look, folders) for inner in inners]
+
+    def _unseen_links(self) -> list[_Folder]:
+        """A backup may have been moved to another disk and linked back. A link that is a second name adds nothing."""
+        unseen = []
+        while self._links:
+            link = self._links.pop()
+            path, top = (f"{os.path.realpath(each.location).rstrip('/')}/" for each in (link.store, self._top))
+            if not (path.startswith((top, *self._followed)) or top.startswith(path)):
+                self._followed.add(path)
+                unseen.append(link)
+        return unseen
+
+    def _look(self, folder: _Folder) -> list[_Folder]:
+        location = folder.store.location
+        try:
+            return [] if location in self._skipped else self._open(folder)
+        except AbsentError:
+            pass
+        except ClosedError as error:
+            if not location.endswith("/lost+found"):
+                self.problems.append(Problem(f"any backup in {location} is left out: {error.message}", error.hint))
+        return []
+
+    def _open(self, folder: _Folder) -> list[_Folder]:
+        """Note what the folder is, and return those in it that are to be searched next."""
+        store, depth, is_in_place = folder
+        items = store.items()
+        if backup := Backup.among(store, items, self._keyring):
+            self.backups.append(backup)
+            return []
+        is_marked = MARKER_NAME in items
+        if not (depth or is_marked):
+            return []
+        inner = {os.path.basename(each.location): each for each in (*store.folders(), *store.linked_folders())}
+        has_wal, has_logbook, _ = (inner.pop(name, None) for name in (WAL_ARCHIVE_NAME, LOGBOOK_NAME, HOLDS_NAME))
+        if has_wal or is_marked:
+            if store.is_link and store is not self._top:
+                return []  # That is another place, with its own WAL.
+            depth, is_in_place = PLACE_DEPTH, True
+        for is_one, places in (
+            (is_marked, self.marked_places),
+            (has_wal, self.wal_places),
+            (has_logbook, self.logbook_places),
+        ):
+            if is_one:
+                places.append(store)
+        to_search = []
+        for name, each in inner.items():
+            if each.is_link:
+                self._links.append(_Folder(each, depth - 1 if is_in_place else 0, is_in_place))
+                continue
+            each.is_link = store.is_link
+            below = _Folder(each, depth - 1, is_in_place)
+            if self._defers and STAMP.search(name):
+                self.deferred.append(below)
+            else:
+                to_search.append(below)
+        return to_search
 
 
-@dataclass(frozen=True)
-class Neighbour:
+MAX_NEIGHBOURS = 1000
+
+
+class Neighbour(NamedTuple):
     order_seconds: float
     location: str
     system_id: int | None
 
 
 def survey(place: Store, depth: int, keyring: Keyring = NO_KEYS, skipped: Container[str] = ()) -> Survey:
-    """Look for backups down to `depth` folders below `place`, except at the `skipped` locations."""
-    if backup := Backup.find(place, keyring):
-        return Survey([backup])
-    found = Survey()
-    backups, problems, links = found.backups, found.problems, place.linked_folders()
-
-    def look(folder: Store) -> list[Store]:
-        """Note the backup in `folder`, or else return the subfolders that are to be searched next."""
-        if folder.location in skipped:
-            return []
-        try:
-            if _is_wal_archive(folder):
-                found.wal_places.append(folder.parent())
-            elif folder.location.endswith(f"/{LOGBOOK_NAME}"):
-                found.logbook_places.append(folder.parent())
-            elif backup := Backup.find(folder, keyring):
-                backups.append(backup)
-            elif depth and not folder.is_link:
-                links.extend(folder.linked_folders())
-                return folder.folders()
-        except AbsentError:
-            pass
-        except ClosedError as error:
-            if not folder.location.endswith("/lost+found"):
-                problems.append(Problem(f"any backup in {folder.location} is left out: {error.message}", error.hint))
-        return []
-
-    folders = place.folders()
-    while folders:
-        depth -= 1
-        folders = [inner for inners in in_parallel(place, look, folders) for inner in inners]
-    # A backup may have been moved to another disk and linked back. A link that is only a second name adds nothing.
-    seen = {os.path.realpath(backup.store.location) for backup in backups} if links else set()
-    for link in links:
-        if (path := os.path.realpath(link.location)) not in seen:
-            seen.add(path)
-            look(link)
-    return found
-
-
-def _is_wal_archive(folder: Store) -> bool:
-    return folder.location.endswith(f"/{WAL_ARCHIVE_NAME}")
+    return Survey(place, depth, keyring, skipped=skipped)
 
 
 def neighbours_in(place: Store) -> list[Neighbour]:

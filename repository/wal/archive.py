@@ -24,7 +24,7 @@ from bbpipe.repository.names import WAL_ARCHIVE_NAME
 from bbpipe.repository.stores.base import AbsentError, ClosedError, Item, Store
 from bbpipe.repository.survey import MAX_DEPTH
 from bbpipe.repository.wal.encrypted import check_encrypted, encrypt_object, history_text, readable_note
-from bbpipe.repository.wal.names import MARKS_FOLDER, SEGMENT, STORED_SEGMENT, folder_of
+from bbpipe.repository.wal.names import MARKS_FOLDER, SEGMENT, STORED_SEGMENT, folder_of, timeline_of
 from bbpipe.repository.wal.note import (
     USUAL_NOTE_BYTES,
     Note,
@@ -36,7 +36,11 @@ from bbpipe.repository.wal.note import (
 )
 
 DAMAGE_HINT = "if a server still has that file in pg_wal, remove the damaged object, and push the file again"
+UNREADABLE = (DamageError, ClosedError, AbsentError)
+"""The errors that concern just one object: it is damaged, in a cold storage class, or has just expired."""
 _MAX_LOOKS = 5
+_ONLY_POINTS = b"p"
+"""The content of the mark of a segment that does not set wal_level to minimal. A listing shows that by its size."""
 
 Result = TypeVar("Result")
 
@@ -53,6 +57,10 @@ class StoredSegment(msgspec.Struct, frozen=True):
     def rank(self) -> float:
         """Orders the objects of one segment by how much of it they hold."""
         return float("inf") if self.length is None else self.length
+
+    @property
+    def timeline(self) -> int:
+        return timeline_of(self.segment)
 
 
 class StoredObject(msgspec.Struct, frozen=True):
@@ -134,8 +142,9 @@ class WalArchive:
             return read(states[-1].name)
         return None
 
-    def marked_segments(self) -> list[str]:
-        return list(filter(SEGMENT.fullmatch, self.items_in(MARKS_FOLDER)))
+    def marked_segments(self, *, may_be_minimal: bool = False) -> list[str]:
+        marks = self.items_in(MARKS_FOLDER).items()
+        return [name for name, item in marks if SEGMENT.fullmatch(name) and not (may_be_minimal and item.size)]
 
     def is_encrypted(self, name: str) -> bool:
         return self._get(name, len(MAGIC)) == MAGIC
@@ -264,8 +273,10 @@ class WalArchive:
 
     def put_stored(self, note: Note, data: bytes) -> bool:
         """Store the bytes of a whole object, as they are."""
-        if note.outline and note.outline.needs_mark:
-            self._put(MARKS_FOLDER, note.outline.name, b"")
+        if (outline := note.outline) and outline.needs_mark:
+            # A longer state of an unfinished segment may yet set it, and the first mark stays.
+            has_only_points = outline.is_complete and not (outline.minimal_lsns or outline.has_unread_event)
+            self._put(MARKS_FOLDER, outline.name, _ONLY_POINTS if has_only_points else b"")
         return self._put(folder_of(note.name), note.name, data)
 
     def make_durable(self, name: str) -> None:

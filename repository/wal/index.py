@@ -1,20 +1,26 @@
 """What an archive holds, as its listings show. Only the folders that are asked about are listed, each just once."""
 
+from bisect import bisect_left
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import cached_property, lru_cache
+from itertools import islice
 
 import msgspec
 
 from bbpipe.pgformats.lsn import WalPoint
 from bbpipe.pgformats.wal import NO_END, History, parse_segment_name, segment_name, segment_start
 from bbpipe.pgformats.wal_walk import Outline
-from bbpipe.pipeline.errors import DamageError
+from bbpipe.pipeline.errors import BbpipeError
 from bbpipe.repository.member import Member
 from bbpipe.repository.stores.parallel import in_parallel
-from bbpipe.repository.wal.archive import StoredSegment, WalArchive
+from bbpipe.repository.wal.archive import UNREADABLE, StoredSegment, WalArchive
 from bbpipe.repository.wal.names import HISTORY, SEGMENT_FOLDER, folder_of, timeline_of
 
-_REMEMBERED_FOLDERS = 16
+_REMEMBERED_FOLDERS, _REMEMBERED_OUTLINES = 16, 256
+_SEGMENTS_ASKED_FOR_SIZE = 4
+_LAST_NAME = "G"
+"""It sorts after every name in hex."""
 
 
 class Stretch(msgspec.Struct, frozen=True):
@@ -25,47 +31,104 @@ class Stretch(msgspec.Struct, frozen=True):
 
 
 class Index:
-    def __init__(self, archive: WalArchive, segment_bytes: int | None = None) -> None:
+    """Names stand for LSNs only at a given segment size, which pg_resetwal can change. See `eras` for that case."""
+
+    def __init__(
+        self, archive: WalArchive, segment_bytes: int | None = None, first: str = "", last: str = _LAST_NAME
+    ) -> None:
+        """It shows only the segments from the name `first` to `last`."""
         self.archive = archive
         self._segment_bytes = segment_bytes
+        self._first, self._last = first, last
         self.fullest_in = lru_cache(_REMEMBERED_FOLDERS)(self._fullest_in)
+        self.outline = lru_cache(_REMEMBERED_OUTLINES)(self._outline)
         self.stretches = lru_cache(None)(self._stretches)
+        self.unreadable_histories: dict[int, BbpipeError] = {}
 
     @classmethod
     def for_backup(cls, member: Member) -> "Index | None":
-        """The index of the nearest archive of the backup's cluster, if there is one and it has a segment."""
         backup, system_id = member.backup, member.system_id
         archive = WalArchive.nearest(backup.store.parent(), system_id, backup.keyring) if system_id else None
-        if not archive:
-            return None
-        index = cls(archive)
-        return index if index.segment_bytes else None
+        return cls(archive) if archive and cls(archive).segment_bytes else None
+
+    @cached_property
+    def histories(self) -> dict[int, History]:
+        return {each.timeline: each for each in self.histories_after(0)}
 
     @cached_property
     def folder_names(self) -> list[str]:
         return self.archive.folder_names()
 
-    @property
+    @cached_property
     def timelines(self) -> list[int]:
         """The timelines that have a folder of segments, oldest first."""
-        return sorted({timeline_of(name) for name in self.folder_names if SEGMENT_FOLDER.fullmatch(name)})
+        return sorted(set(map(timeline_of, self._segment_folders)))
 
     @cached_property
-    def histories(self) -> dict[int, History]:
-        timelines = [timeline_of(name) for name in self.folder_names if HISTORY.fullmatch(name)]
-        found = in_parallel(self.archive.store, self.archive.history, timelines)
-        return {timeline: history for timeline, history in zip(timelines, found, strict=True) if history}
+    def promoted_timelines(self) -> list[int]:
+        """The timelines that have a history file, oldest first."""
+        return [timeline_of(name) for name in self.folder_names if HISTORY.fullmatch(name)]
+
+    def histories_after(self, timeline: int) -> list[History]:
+        later = [each for each in self.promoted_timelines if each > timeline]
+        return list(filter(None, in_parallel(self.archive.store, self.known_history, later)))
+
+    def known_history(self, timeline: int) -> History | None:
+        """None if its file is absent, or is among the `unreadable_histories`."""
+        if timeline not in (1, *self.promoted_timelines) or timeline in self.unreadable_histories:
+            return None
+        try:
+            return self.archive.history(timeline)
+        except UNREADABLE as error:
+            self.unreadable_histories[timeline] = error
+            return None
 
     def history(self, timeline: int) -> History:
         """Without its history file, a timeline has no known ancestors."""
-        return self.histories.get(timeline) or History({timeline: NO_END})
+        return self.known_history(timeline) or History({timeline: NO_END})
 
     @property
     def segment_bytes(self) -> int:
-        """The cluster's segment size, or 0 if the archive has no segment to learn it from."""
+        """The size of the newest segments, or 0 if the archive has none."""
         if self._segment_bytes is None:
             self._segment_bytes = self._read_segment_bytes()
         return self._segment_bytes
+
+    @property
+    def is_cut_off(self) -> bool:
+        """Whether the archive goes on after this era, with another segment size."""
+        return self._last != _LAST_NAME
+
+    @cached_property
+    def eras(self) -> list["Index"]:
+        """An index for each run of segments of one size, oldest first."""
+
+        def all_stored() -> Iterator[StoredSegment]:
+            return (each for timeline in self.timelines for each in self.ascending(timeline))
+
+        sizes = map(self._size_of, islice(all_stored(), _SEGMENTS_ASKED_FOR_SIZE))
+        if (size := next(filter(None, sizes), None)) in (None, self.segment_bytes):
+            return [self]
+        stored, eras = list(all_stored()), []
+        while stored:
+            count = bisect_left(stored, True, key=lambda each: self._size_of(each) not in (None, size))
+            last = stored[count - 1].segment if stored[count:] else _LAST_NAME
+            eras.append(Index(self.archive, size, stored[0].segment, last))
+            stored = stored[count:]
+            size = self._size_of(stored[0]) if stored else None
+        return eras
+
+    def era_of(self, end: WalPoint) -> "Index":
+        """The index for the WAL that leads up to that point, and goes on from it."""
+        stored = self.find(self.name_at(end.timeline, end.lsn - 1))
+        if stored and self._size_of(stored) in (None, self.segment_bytes):
+            return self
+        *older, newest = self.eras
+        return next((era for era in older if end.lsn <= era.start_of(era._last).lsn + era.segment_bytes), newest)
+
+    def newest(self) -> StoredSegment | None:
+        """The last segment of the highest timeline."""
+        return next((each for timeline in reversed(self.timelines) for each in self.descending(timeline)), None)
 
     def name_at(self, timeline: int, lsn: int) -> str:
         return segment_name(timeline, lsn, self.segment_bytes)
@@ -79,16 +142,8 @@ class Index:
     def find(self, segment: str) -> StoredSegment | None:
         return self.fullest_in(folder_of(segment)).get(segment)
 
-    def outline(self, stored: StoredSegment) -> Outline | None:
-        """Read a listed segment's outline. It is None only for an unfinished segment that has vanished since."""
-        if stored.length is None:
-            return self.archive.outline(stored.name, stored.item.size)
-        return self.archive.from_fullest(
-            stored.segment, lambda name: self.archive.outline(name, stored.item.size if name == stored.name else None)
-        )
-
     def folders_of(self, timeline: int) -> list[str]:
-        return [name for name in self.folder_names if SEGMENT_FOLDER.fullmatch(name) and timeline_of(name) == timeline]
+        return [name for name in self._segment_folders if timeline_of(name) == timeline]
 
     def ascending(self, timeline: int, first: str = "") -> Iterator[StoredSegment]:
         """A timeline's segments, from the name `first` on."""
@@ -96,11 +151,15 @@ class Index:
             if folder >= folder_of(first):
                 yield from (each for each in self.fullest_in(folder).values() if each.segment >= first)
 
-    def descending(self, timeline: int, last: str = "G") -> Iterator[StoredSegment]:
-        """A timeline's segments, from the name `last` back. The default sorts after every name in hex."""
+    def descending(self, timeline: int, last: str = _LAST_NAME) -> Iterator[StoredSegment]:
+        """A timeline's segments, from the name `last` back."""
         for folder in reversed(self.folders_of(timeline)):
             if folder <= last:
                 yield from (each for each in reversed(self.fullest_in(folder).values()) if each.segment <= last)
+
+    def shows(self, name: str) -> bool:
+        """Whether a file that is named after a segment belongs to this era."""
+        return self._first <= name[:24] <= self._last
 
     def goes_on_after(self, segment: str) -> bool:
         """Whether the archive shows that the segment was completed on its timeline."""
@@ -110,48 +169,74 @@ class Index:
             return False
         if any(self.ascending(start.timeline, self.name_at(start.timeline, end_lsn))):
             return True
-        forks = (history.ends.get(start.timeline, 0) for history in self.histories.values())
+        forks = (history.ends.get(start.timeline, 0) for history in self.histories_after(start.timeline))
         return any(end_lsn <= fork_lsn < NO_END for fork_lsn in forks)
 
-    def stretches_along(self, history: History) -> list[Stretch]:
-        """What the archive has of a timeline and its ancestors. This lists all their folders."""
+    def stretches_along(self, history: History, lowest_lsn: int = 0) -> list[Stretch]:
+        """What the archive has of a timeline and its ancestors. This lists all their folders from that LSN on."""
         joined: list[Stretch] = []
         for timeline, end_lsn in history.ends.items():
-            low = segment_start(history.start_of(timeline), self.segment_bytes)
+            low = segment_start(max(lowest_lsn, history.start_of(timeline)), self.segment_bytes)
             high = segment_start(end_lsn, self.segment_bytes)
-            for each in self.stretches(timeline):
+            for each in self.stretches(timeline, lowest_lsn) if low < high else []:
                 if max(low, each.start_lsn) < min(high, each.end_lsn):
                     _extend(joined, Stretch(max(low, each.start_lsn), min(high, each.end_lsn)))
         return joined
 
-    def _stretches(self, timeline: int) -> list[Stretch]:
+    @cached_property
+    def minimal_marks(self) -> list[str]:
+        """The segments in which wal_level may have been set to minimal."""
+        return list(filter(self.shows, self.archive.marked_segments(may_be_minimal=True)))
+
+    @cached_property
+    def _segment_folders(self) -> list[str]:
+        folders = filter(SEGMENT_FOLDER.fullmatch, self.folder_names)
+        return [name for name in folders if folder_of(self._first) <= name <= self._last]
+
+    def _outline(self, stored: StoredSegment) -> Outline | None:
+        """Read a listed segment's outline. It is None only for an unfinished segment that has vanished since."""
+        if stored.length is None:
+            return self.archive.outline(stored.name, stored.item.size)
+        return self.archive.from_fullest(
+            stored.segment, lambda name: self.archive.outline(name, stored.item.size if name == stored.name else None)
+        )
+
+    def _stretches(self, timeline: int, lowest_lsn: int = 0) -> list[Stretch]:
         def within(folder: str) -> list[Stretch]:
             stretches: list[Stretch] = []
-            for stored in self._fullest_in(folder).values():
+            for stored in self.fullest_in(folder).values():
                 _extend(stretches, Stretch(self.start_of(stored.segment).lsn, self.end_of(stored)))
             return stretches
 
+        first = folder_of(self.name_at(timeline, lowest_lsn))
         joined: list[Stretch] = []
-        for stretches in in_parallel(self.archive.store, within, self.folders_of(timeline)):
+        for stretches in in_parallel(self.archive.store, within, [*filter(first.__le__, self.folders_of(timeline))]):
             for stretch in stretches:
                 _extend(joined, stretch)
         return joined
 
     def _fullest_in(self, folder: str) -> dict[str, StoredSegment]:
         """For each segment of a folder, in order, the object that holds most of it."""
-        return {each.segment: each for each in self.archive.segments_in(folder)}
+        return {each.segment: each for each in self.archive.segments_in(folder) if self.shows(each.segment)}
+
+    def _size_of(self, stored: StoredSegment) -> int | None:
+        with suppress(*UNREADABLE):
+            return outline.segment_bytes if (outline := self.outline(stored)) else None
+        return None
 
     def _read_segment_bytes(self) -> int:
-        damage = None
+        trouble = None
         for timeline in reversed(self.timelines):
             for stored in self.descending(timeline):
                 try:
                     if outline := self.outline(stored):
                         return outline.segment_bytes
-                except DamageError as error:
-                    damage = damage or error
-        if damage:
-            raise damage
+                except UNREADABLE as error:
+                    trouble = trouble or error
+                    if stored.item.is_archived:
+                        raise trouble from None  # All that is older has gone there too.
+        if trouble:
+            raise trouble
         return 0
 
 

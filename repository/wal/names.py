@@ -12,7 +12,7 @@ WAL_FILE = re.compile(rf"{SEGMENT.pattern}(\.partial)?|{HISTORY.pattern}|{BACKUP
 STORED_SEGMENT = re.compile(rf"(?P<segment>{SEGMENT.pattern})(\.(?P<length>[0-9A-F]{{8}})\.partial)?")
 SEGMENT_FOLDER = re.compile(r"[0-9A-F]{16}")
 MARKS_FOLDER = "marked"
-"""Holds an empty file for each segment that has a restore point or sets wal_level to minimal, to spare a search."""
+"""Holds a tiny file for each segment that has a restore point or sets wal_level to minimal, to spare a search."""
 
 
 def folder_of(name: str) -> str:

@@ -1,0 +1,92 @@
+"""What a place holds of one cluster, and the evidence that one cluster has taken over from another."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import islice
+
+from bbpipe.pgformats.wal_events import MICROSECONDS
+from bbpipe.repository.catalog import Catalog
+from bbpipe.repository.member import Member
+from bbpipe.repository.stores.base import Store
+from bbpipe.repository.wal.archive import UNREADABLE, WalArchive
+from bbpipe.repository.wal.index import Index
+
+_SEGMENTS_SEARCHED_FOR_COMMIT = 8
+
+
+@dataclass(eq=False, kw_only=True)
+class Cluster:
+    system_id: int | None
+    """None if no backup shows it."""
+    home: Store
+    """The place with its archive, or else the one with its backups."""
+    catalog: Catalog
+    backups: list[Member]
+    """The finished ones, oldest first. Those that do not show their cluster are among them."""
+    archive: WalArchive | None
+    named_chain: Sequence[Member] = ()
+    """The chain that the user has named, if any. Its last backup is then the only one in `backups`."""
+    successor: "Cluster | None" = None
+    rivals: list["Cluster"] = field(default_factory=list)
+    """The other clusters in the place that may be in use."""
+    first_backup_seconds: float | None = None
+    """When its first backup in this place started, though that may have expired since."""
+
+    @cached_property
+    def index(self) -> Index | None:
+        """None unless the archive has a segment."""
+        index = Index(self.archive) if self.archive else None
+        return index if index and index.newest() else None
+
+    def chain_of(self, member: Member) -> Sequence[Member]:
+        return self.named_chain or self.catalog.chain(member)
+
+    @property
+    def major(self) -> int | None:
+        return next(filter(None, (each.major for each in reversed(self.backups))), None)
+
+    @cached_property
+    def active_seconds(self) -> float:
+        """The last sign of its use: a backup's start, or an archived commit."""
+        return max([self._last_commit_seconds(), *(each.started_seconds for each in self.backups)])
+
+    def carries_on(self, earlier: "Cluster") -> bool:
+        """Whether this cluster is seen to be the earlier one after pg_upgrade, which goes on from the same LSN."""
+        majors, first = (earlier.major, self.major), next((each.start for each in self.backups if each.start), None)
+        if not (majors[0] and majors[1] and first and self.first_backup_seconds):
+            return False
+        if earlier.active_seconds >= self.first_backup_seconds + 1 or first.lsn < earlier.reached_lsn:
+            return False
+        # Two unrelated clusters have the same version more often than not, so that takes more evidence.
+        return majors[1] > majors[0] or (majors[1] == majors[0] and self._begins_wal_after(earlier.reached_lsn))
+
+    @cached_property
+    def reached_lsn(self) -> int:
+        lsns = [each.reached_lsn for each in self.backups[-1:]]
+        with suppress(*UNREADABLE):
+            if self.index and (newest := self.index.newest()):
+                lsns.append(self.index.start_of(newest.segment).lsn)
+        return max(lsns, default=0)
+
+    def _begins_wal_after(self, lsn: int) -> bool:
+        """Whether its archived WAL begins anew there. A cluster that got there by itself has the segment before."""
+        with suppress(*UNREADABLE):
+            if (index := self.index) and lsn >= 2 * index.segment_bytes:
+                for stored in islice(index.ascending(1, index.name_at(1, lsn)), _SEGMENTS_SEARCHED_FOR_COMMIT):
+                    if (outline := index.outline(stored)) and outline.previous_lsn == 0:
+                        return True
+                    if not index.find(index.name_at(1, index.start_of(stored.segment).lsn - 1)):
+                        return True
+        return False
+
+    def _last_commit_seconds(self) -> float:
+        """Copying a place renews the times of its files, so those count only where no commit is found."""
+        if not ((index := self.index) and (newest := index.newest())):
+            return 0
+        with suppress(*UNREADABLE):
+            for stored in islice(index.descending(newest.timeline), _SEGMENTS_SEARCHED_FOR_COMMIT):
+                if (outline := index.outline(stored)) and outline.commits:
+                    return outline.commits.latest_microseconds / MICROSECONDS
+        return newest.item.modified_seconds

@@ -47,6 +47,7 @@ def extension(folder: str) -> Extension:
 
 setup(
     packages=packages(),
+    data_files=[("share/doc/bbpipe", ["CHANGELOG.md"])],
     package_dir={"bbpipe": "bbpipe", **{f"bbpipe.{folder}": folder for folder in FOLDERS}},
     ext_modules=[extension("pgformats"), extension("pipeline")],
     scripts=["bbpipe/wal/bbpipe-wal-worker"],

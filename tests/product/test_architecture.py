@@ -11,6 +11,7 @@ import pytest
 from harness.checkout import CHECKOUT
 
 PAGE = (CHECKOUT / "docs/architecture.md").read_text()
+PAGES = [CHECKOUT / "README.md", CHECKOUT / "CHANGELOG.md", *CHECKOUT.glob("docs/**/*.md")]
 FOLDERS = ("bbpipe", "stages", "repository", "pgformats", "pipeline")
 
 
@@ -35,7 +36,7 @@ def test_table_of_facts_has_every_fact_and_nothing_else():
 
 
 def test_every_path_that_the_docs_name_exists():
-    pages = "".join(path.read_text() for path in [CHECKOUT / "README.md", *CHECKOUT.glob("docs/**/*.md")])
+    pages = "".join(path.read_text() for path in PAGES)
     paths = set(re.findall(rf"`((?:{'|'.join(FOLDERS)}|tests|tools)/[\w/.-]*)`", pages))
     assert [path for path in paths if not (CHECKOUT / path).exists()] == []
     assert "stages/sink.py" in paths
@@ -55,7 +56,7 @@ def test_every_link_in_the_docs_leads_somewhere():
 
     links = [
         (page, (page.parent / path if path else page), anchor)
-        for page in [CHECKOUT / "README.md", *CHECKOUT.glob("docs/**/*.md")]
+        for page in PAGES
         for path, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", page.read_text())
     ]
     broken = [link for link in links if not link[1].exists() or (link[2] and link[2] not in anchors(link[1]))]

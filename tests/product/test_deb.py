@@ -76,7 +76,7 @@ def expected_files():
         yield f"/usr/share/man/man1/{name}.1.gz"
         yield f"/usr/share/bash-completion/completions/{name}"
         yield f"/usr/share/zsh/vendor-completions/_{name}"
-    for name in run("git", "ls-files", "configs", "docs", cwd=CHECKOUT).splitlines():
+    for name in run("git", "ls-files", "configs", "docs", "README.md", "CHANGELOG.md", cwd=CHECKOUT).splitlines():
         if (CHECKOUT / name).exists():
             yield f"/usr/share/doc/bbpipe/{name}"
 

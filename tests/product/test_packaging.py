@@ -9,6 +9,7 @@ import sys
 
 import pytest
 
+from bbpipe import __version__
 from harness.checkout import CHECKOUT
 from harness.proof import assert_restores
 from packager.programs import run
@@ -47,6 +48,7 @@ def test_wheel_installs_without_a_compiler_and_clones_a_server(postgres, primary
     venv = install(f"{wheel}[azure]", workdir, "--only-binary=:all:", env={"PATH": os.devnull})
 
     assert re.search(r"-cp311-abi3-.*manylinux_2_17_", wheel)
+    assert f"## {__version__}\n" in (venv / "share/doc/bbpipe/CHANGELOG.md").read_text()
     binaries = [venv / "bin/bbpipe-wal", *venv.glob("lib/*/site-packages/bbpipe/*/*.so")]
     assert len(binaries) == 3
     needed = re.findall(r"GLIBC_([\d.]+)", run("objdump", "--private-headers", *binaries))

@@ -65,7 +65,8 @@ def _add_environment(root: Path, source: Path, scratch: Path) -> None:
 
 
 def _tidy_after_pip(root: Path) -> None:
-    """pip has noted where the build took place, and added the libraries' own commands."""
+    """pip has noted where the build took place, and added the libraries' own commands, and a second changelog."""
+    shutil.rmtree(root / HOME / "share/doc")
     for path in _files(root / SITE_PACKAGES):
         path.chmod(0o644)
         if path.parent.suffix == ".dist-info" and path.name in ("RECORD", "direct_url.json"):
@@ -99,9 +100,10 @@ def _add_configs(root: Path, configs: Path) -> None:
 
 
 def _add_docs(root: Path, source: Path) -> None:
-    """README.md, docs/ and configs/ lie as they do in the source, so that the links between them hold."""
+    """The pages and configs/ lie as they do in the source, so that the links between them hold."""
     shutil.copytree(source / "docs", root / DOCS / "docs")
-    shutil.copy(source / "README.md", root / DOCS)
+    for name in ("README.md", "CHANGELOG.md"):
+        shutil.copy(source / name, root / DOCS)
     date = formatdate(int(os.environ["SOURCE_DATE_EPOCH"]))
     _write(root / DOCS / "changelog.gz", _filled("changelog", version=__version__, date=date))
     preface = _filled("copyright", licence=(source / "LICENSE").read_text())

@@ -7,7 +7,7 @@ from contextlib import suppress
 
 from msgspec.structs import replace
 
-from bbpipe.commands.checkup import Concerns, Finding
+from bbpipe.commands.checkup import Concerns, Observation
 from bbpipe.commands.checkup.host import check_host
 from bbpipe.commands.flags import InFlags
 from bbpipe.commands.output import print_json, print_table
@@ -77,11 +77,11 @@ def _is_remote(job: Job) -> bool:
     return not all(host in ("", "localhost", "::1") or host.startswith(("/", "@", "127.")) for host in hosts)
 
 
-def _check_server(job: Job, concerns: Concerns, *, may_ask: bool) -> list[Finding]:
+def _check_server(job: Job, concerns: Concerns, *, may_ask: bool) -> list[Observation]:
     from bbpipe.commands.checkup.server import check_replication, check_sql
     from bbpipe.plan.endpoint import endpoint_of
 
-    endpoint, findings = endpoint_of(job.source), list[Finding]()
+    endpoint, findings = endpoint_of(job.source), list[Observation]()
     uses_sql = concerns.local_source or concerns.sql_source
     streams_wal = bool(job.wal.slot) if concerns.local_source else job.wal.method in (None, "stream")
     if senders := int(streams_wal) + int(not uses_sql):
@@ -92,13 +92,13 @@ def _check_server(job: Job, concerns: Concerns, *, may_ask: bool) -> list[Findin
     return findings
 
 
-def _is_refused(findings: list[Finding]) -> bool:
+def _is_refused(findings: list[Observation]) -> bool:
     from bbpipe.commands.checkup.server import LOGIN
 
     return any(finding.check == LOGIN for finding in findings)
 
 
-def _show(findings: list[Finding], options: argparse.Namespace) -> None:
+def _show(findings: list[Observation], options: argparse.Namespace) -> None:
     reworded = InFlags(options).text
     findings = [replace(each, detail=reworded(each.detail), fix=each.fix and reworded(each.fix)) for each in findings]
     if options.json:
@@ -112,7 +112,7 @@ def _show(findings: list[Finding], options: argparse.Namespace) -> None:
     print_table(rows)
 
 
-def _check_archive(job: Job, options: argparse.Namespace) -> Iterator[Finding]:
+def _check_archive(job: Job, options: argparse.Namespace) -> Iterator[Observation]:
     from bbpipe.commands.checkup.archive import check_archive
     from bbpipe.plan.endpoint import endpoint_of
 
@@ -120,7 +120,7 @@ def _check_archive(job: Job, options: argparse.Namespace) -> Iterator[Finding]:
     return check_archive(endpoint_of(job.source), job, place, is_wanted=options.all or job.target.type == "tar")
 
 
-def _check_identity(job: Job, place: str | None) -> Iterator[Finding]:
+def _check_identity(job: Job, place: str | None) -> Iterator[Observation]:
     from bbpipe.commands.checkup.identity import check_identity
     from bbpipe.plan.keys import keyring_of
     from bbpipe.plan.stores import store_at
@@ -130,7 +130,7 @@ def _check_identity(job: Job, place: str | None) -> Iterator[Finding]:
     return check_identity(store_at(absolute_location(place), job), keyring_of(job, reads=True))
 
 
-def _write_config(file_path: str, job: Job, place: str) -> Finding:
+def _write_config(file_path: str, job: Job, place: str) -> Observation:
     from psycopg.conninfo import make_conninfo
 
     from bbpipe.commands.checkup.sample import sample_config
@@ -147,4 +147,4 @@ def _write_config(file_path: str, job: Job, place: str) -> Finding:
     text = sample_config(make_conninfo("", **options), pgdata, place or "/var/backups/postgresql")
     with open(file_path, "x", encoding="utf-8") as file:
         file.write(text)
-    return Finding("config", "ok", f"written to {file_path}")
+    return Observation("config", "ok", f"written to {file_path}")

@@ -36,7 +36,7 @@ from bbpipe.repository.stores.base import Store
 from bbpipe.stages.server import summaries
 from bbpipe.stages.server.beside import no_sql_access, require_usual_sizes
 from bbpipe.stages.server.history import MissingHistory
-from bbpipe.stages.server.lineage.proof import Descent, Past, Server, Verdict, judge
+from bbpipe.stages.server.lineage.proof import Descent, Judgement, Past, Server, judge
 from bbpipe.stages.server.lineage.wal_sources import wal_in_segments
 from bbpipe.stages.server.lineage.witness import postmaster_of, with_wal
 
@@ -194,7 +194,7 @@ def _hold_against(plan: Plan, candidate: _Candidate, server: Server) -> Parent:
     if verdict.descent is Descent.DISPROVED:
         raise RunError(f"the server does not descend from {where}: {verdict.reason}", _FULL_HINT)
     if verdict.descent is Descent.PROVED and server.cluster.has_page_checksums and had_page_checksums is None:
-        verdict = Verdict(Descent.UNKNOWN, "whether it had page checksums, as the server has, cannot be told")
+        verdict = Judgement(Descent.UNKNOWN, "whether it had page checksums, as the server has, cannot be told")
 
     doubts = []
     truncations = summaries.read_truncations(server.sql, server.history, summary.start) if server.sql else Changes()

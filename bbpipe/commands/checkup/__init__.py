@@ -6,7 +6,7 @@ from typing import Literal
 from bbpipe.pipeline.errors import Worded
 
 
-class Finding(Worded, frozen=True):
+class Observation(Worded, frozen=True):
     """The result of one check. A "warning" costs speed or a feature, and a "problem" would make a run fail."""
 
     check: str

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from itertools import pairwise
 
-from bbpipe.commands.checkup import Finding
+from bbpipe.commands.checkup import Observation
 from bbpipe.config import Job
 from bbpipe.pgformats.lsn import format_lsn
 from bbpipe.pipeline.errors import BbpipeError
@@ -27,7 +27,7 @@ _ARCHIVER = "SELECT last_archived_wal, failed_count, last_failed_wal FROM pg_sta
 _LOG_HINT = "the server's log has what archive_command said"
 
 
-def check_archive(endpoint: Endpoint, job: Job, place: str | None, *, is_wanted: bool) -> Iterator[Finding]:
+def check_archive(endpoint: Endpoint, job: Job, place: str | None, *, is_wanted: bool) -> Iterator[Observation]:
     """Without a place, take the one in the server's bbpipe-wal command, or the one with its WAL beside the backups.
 
     That the role may not make the check is then said only if the check `is_wanted`.
@@ -44,17 +44,17 @@ def check_archive(endpoint: Endpoint, job: Job, place: str | None, *, is_wanted:
         if isinstance(error, ServerError) and error.sqlstate == INSUFFICIENT_PRIVILEGE:
             if is_asked and is_wanted:
                 fix = "connect as a superuser, or grant this role EXECUTE on pg_switch_wal()"
-                yield Finding(CHECK, "warning", f"not tried: {error.message}", fix)
+                yield Observation(CHECK, "warning", f"not tried: {error.message}", fix)
         elif is_asked:
-            yield Finding(CHECK, "problem", error.message, error.hint)
+            yield Observation(CHECK, "problem", error.message, error.hint)
 
 
-def _check_same_place(job: Job, place: str) -> Iterator[Finding]:
+def _check_same_place(job: Job, place: str) -> Iterator[Observation]:
     if job.target.type == "tar" and not Location(job.target.path).is_stdio:
         path = absolute_location(job.target.path)
         if not path.startswith(f"{place.rstrip('/')}/"):
             detail = f"the WAL goes to {place} and the backups to {path}, so a restore will not find the WAL"
-            yield Finding("place", "warning", detail, f"set target.path to {place}/{{time}}")
+            yield Observation("place", "warning", detail, f"set target.path to {place}/{{time}}")
 
 
 def _place_in(command: str) -> str | None:
@@ -74,9 +74,11 @@ def _place_beside_backups(job: Job, connection: Connection) -> str | None:
     return archive.place.location if archive else None
 
 
-def _round_trip(connection: Connection, job: Job, place: str) -> Finding:
+def _round_trip(connection: Connection, job: Job, place: str) -> Observation:
     if connection.query("SELECT pg_is_in_recovery()")[0][0] == b"t":
-        return Finding(CHECK, "warning", "not tried: a standby cannot finish a segment", "run this against the primary")
+        return Observation(
+            CHECK, "warning", "not tried: a standby cannot finish a segment", "run this against the primary"
+        )
     archive = WalArchive(store_at(place, job), system_id_of(connection))
     uses_command = connection.show("archive_mode") != "off"
     [[_, failures, _]] = connection.query(_ARCHIVER)
@@ -94,14 +96,14 @@ def _round_trip(connection: Connection, job: Job, place: str) -> Finding:
                 if not archive.read_stored(segment).header:
                     archive.walk(segment)
                 how = "archive_command" if uses_command else "a service"
-                return Finding(CHECK, "ok", f"{how} stored {segment} in {place}, from where it was read back")
+                return Observation(CHECK, "ok", f"{how} stored {segment} in {place}, from where it was read back")
         if is_acknowledged:
             detail = f"archive_command has taken {segment}, but {place} does not have it"
-            return Finding(
+            return Observation(
                 CHECK, "problem", detail, "check the place; a folder can be checked only where it is mounted"
             )
         if failures_now != failures:
-            return Finding(CHECK, "problem", f"archive_command fails for {(failed or b'').decode()}", _LOG_HINT)
+            return Observation(CHECK, "problem", f"archive_command fails for {(failed or b'').decode()}", _LOG_HINT)
         time.sleep(POLL_SECONDS)
     fix = _LOG_HINT if uses_command else "set archive_mode and archive_command, or run `bbpipe archive`"
-    return Finding(CHECK, "problem", f"{segment} has not reached {place} in {wait_seconds:g} s", fix)
+    return Observation(CHECK, "problem", f"{segment} has not reached {place} in {wait_seconds:g} s", fix)

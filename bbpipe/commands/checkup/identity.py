@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from bbpipe.commands.checkup import Finding
+from bbpipe.commands.checkup import Observation
 from bbpipe.pipeline.errors import BbpipeError
 from bbpipe.repository.catalog import Catalog
 from bbpipe.repository.completeness import encrypted_damage
@@ -17,7 +17,7 @@ CHECK = "identity"
 MAX_FINDINGS = 20
 
 
-def check_identity(place: Store, keyring: Keyring) -> Iterator[Finding]:
+def check_identity(place: Store, keyring: Keyring) -> Iterator[Observation]:
     """Every object of every backup is tried, and the first and last segment in each 4 GiB of WAL."""
     try:
         keyring.identities()
@@ -27,14 +27,14 @@ def check_identity(place: Store, keyring: Keyring) -> Iterator[Finding]:
         outcomes = [outcome for archive in archives for outcome in _try_segments(archive)]
         errors = list(filter(None, [*in_parallel(place, _try_backup, backups), *outcomes]))
     except BbpipeError as error:
-        yield Finding(CHECK, "problem", error.message, error.hint)
+        yield Observation(CHECK, "problem", error.message, error.hint)
         return
-    yield from (Finding(CHECK, "problem", error.message, error.hint) for error in errors[:MAX_FINDINGS])
+    yield from (Observation(CHECK, "problem", error.message, error.hint) for error in errors[:MAX_FINDINGS])
     if not (backups or outcomes):
-        yield Finding(CHECK, "problem", f"{place.location} holds nothing encrypted to try it on", "check the place")
+        yield Observation(CHECK, "problem", f"{place.location} holds nothing encrypted to try it on", "check the place")
     elif not errors:
         tried = f"all {len(backups)} encrypted backup(s), and the {len(outcomes)} encrypted segment(s) that were tried"
-        yield Finding(CHECK, "ok", f"opens {tried}, in {place.location}")
+        yield Observation(CHECK, "ok", f"opens {tried}, in {place.location}")
 
 
 def _try_backup(member: Member) -> BbpipeError | None:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 
-from bbpipe.commands.checkup import Concerns, Finding
+from bbpipe.commands.checkup import Concerns, Observation
 from bbpipe.pgformats.versions import Since
 from bbpipe.pipeline.errors import NoPasswordError, RunError
 from bbpipe.plan.endpoint import narrow_to_one_server
@@ -22,7 +22,7 @@ LOGIN = "login"
 """The name of the check that a role can connect at all. After a problem there, no other check is worth making."""
 
 
-def check_replication(endpoint: Endpoint, concerns: Concerns, *, senders: int, may_ask: bool) -> Iterator[Finding]:
+def check_replication(endpoint: Endpoint, concerns: Concerns, *, senders: int, may_ask: bool) -> Iterator[Observation]:
     """`senders` is how many the job takes. With `may_ask`, a missing password raises NoPasswordError."""
     try:
         endpoint = narrow_to_one_server(endpoint, sql=False)
@@ -32,7 +32,7 @@ def check_replication(endpoint: Endpoint, concerns: Concerns, *, senders: int, m
         yield _refusal(error, may_ask=may_ask)
         return
     with connection:
-        yield Finding("privileges", "ok", f"this role may replicate from PostgreSQL {connection.major}")
+        yield Observation("privileges", "ok", f"this role may replicate from PostgreSQL {connection.major}")
         yield _wal_senders(endpoint, connection, senders)
         yield _slots(endpoint, connection)
         if concerns.mptcp:
@@ -43,7 +43,9 @@ def check_replication(endpoint: Endpoint, concerns: Concerns, *, senders: int, m
             yield _incrementals(endpoint, connection)
 
 
-def check_sql(endpoint: Endpoint, concerns: Concerns, *, needs_replication: bool, may_ask: bool) -> Iterator[Finding]:
+def check_sql(
+    endpoint: Endpoint, concerns: Concerns, *, needs_replication: bool, may_ask: bool
+) -> Iterator[Observation]:
     """Check the grants of a local source, or else those of the sql source, which matter only to a job that uses it."""
     is_local, is_in_use = concerns.local_source, concerns.local_source or concerns.sql_source
     check = "backup functions" if is_local else "several connections"
@@ -59,38 +61,40 @@ def check_sql(endpoint: Endpoint, concerns: Concerns, *, needs_replication: bool
             return
         problems = error.problems
     for problem in problems:
-        yield Finding(check, "problem" if is_in_use else "warning", problem.message, problem.hint)
+        yield Observation(check, "problem" if is_in_use else "warning", problem.message, problem.hint)
     if not problems:
         what = "start and stop a backup" if is_local else "read the server's files, as --connections does"
-        yield Finding(check, "ok", f"this role may {what}")
+        yield Observation(check, "ok", f"this role may {what}")
 
 
-def _refusal(error: RunError, *, may_ask: bool) -> Finding:
+def _refusal(error: RunError, *, may_ask: bool) -> Observation:
     if isinstance(error, NoPasswordError) and may_ask:
         raise error
     if error.hint == WAL_SENDERS_HINT:
-        return Finding("WAL senders", "problem", error.message, error.hint)
-    return Finding("privileges" if "REPLICATION" in (error.hint or "") else LOGIN, "problem", error.message, error.hint)
+        return Observation("WAL senders", "problem", error.message, error.hint)
+    return Observation(
+        "privileges" if "REPLICATION" in (error.hint or "") else LOGIN, "problem", error.message, error.hint
+    )
 
 
-def _wal_senders(endpoint: Endpoint, connection: Connection, wanted: int) -> Finding:
+def _wal_senders(endpoint: Endpoint, connection: Connection, wanted: int) -> Observation:
     """This check's own connection holds one of them, which counts as free."""
     try:
         if wanted > 1:
             Connection(replace(endpoint, mptcp="off"), None).close()
     except RunError as error:
-        return Finding("WAL senders", "problem", error.message, error.hint)
+        return Observation("WAL senders", "problem", error.message, error.hint)
     others = f"pg_stat_replication WHERE pid <> {connection.pgconn.backend_pid}"
-    return Finding("WAL senders", "ok", _free(endpoint, int(connection.show("max_wal_senders")), others, wanted))
+    return Observation("WAL senders", "ok", _free(endpoint, int(connection.show("max_wal_senders")), others, wanted))
 
 
-def _slots(endpoint: Endpoint, connection: Connection) -> Finding:
+def _slots(endpoint: Endpoint, connection: Connection) -> Observation:
     detail = _free(endpoint, int(connection.show("max_replication_slots")), "pg_replication_slots", 1)
     try:
         create_temporary_slot(connection)
     except RunError as error:
-        return Finding("replication slots", "problem", error.message, error.hint)
-    return Finding("replication slots", "ok", detail)
+        return Observation("replication slots", "problem", error.message, error.hint)
+    return Observation("replication slots", "ok", detail)
 
 
 def _free(endpoint: Endpoint, limit: int, in_use: str, tried: int) -> str:
@@ -101,25 +105,27 @@ def _free(endpoint: Endpoint, limit: int, in_use: str, tried: int) -> str:
     return f"at least {tried} of {limit} free"
 
 
-def _transport(connection: Connection) -> Finding:
+def _transport(connection: Connection) -> Observation:
     with borrowed(connection.pgconn.socket) as sock:
         kind, _ = transport_of(sock)
     if kind == "tcp":
-        return Finding("server MPTCP", "warning", "the connection is plain TCP, so it is one flow", MPTCP_HINT)
-    return Finding("server MPTCP", "ok", "the server accepts it" if kind == "mptcp" else "not needed on a Unix socket")
+        return Observation("server MPTCP", "warning", "the connection is plain TCP, so it is one flow", MPTCP_HINT)
+    return Observation(
+        "server MPTCP", "ok", "the server accepts it" if kind == "mptcp" else "not needed on a Unix socket"
+    )
 
 
-def _encryption(connection: Connection) -> Finding:
+def _encryption(connection: Connection) -> Observation:
     try:
         session = find_session(connection.pgconn)
     except LookupError as obstacle:
-        return Finding("encryption", "warning", f"{obstacle}, which is slower", "use TLS, with gssencmode=disable")
-    return Finding("encryption", "ok", "TLS, on the fast path" if session else "the connection has no TLS")
+        return Observation("encryption", "warning", f"{obstacle}, which is slower", "use TLS, with gssencmode=disable")
+    return Observation("encryption", "ok", "TLS, on the fast path" if session else "the connection has no TLS")
 
 
-def _incrementals(endpoint: Endpoint, connection: Connection) -> Finding:
+def _incrementals(endpoint: Endpoint, connection: Connection) -> Observation:
     if connection.show("summarize_wal") != "on":
-        return Finding(
+        return Observation(
             "incrementals", "warning", "summarize_wal is off", "ALTER SYSTEM SET summarize_wal = on, and reload"
         )
     try:
@@ -127,5 +133,7 @@ def _incrementals(endpoint: Endpoint, connection: Connection) -> Finding:
             sql.query("SELECT FROM pg_catalog.pg_available_wal_summaries() LIMIT 1")
     except RunError as error:
         fix = "let this role connect to a database, and name it in the DSN"
-        return Finding("incrementals", "warning", f"they cannot be checked without SQL access: {error.message}", fix)
-    return Finding("incrementals", "ok", "WAL is summarized, and this role may read the summaries")
+        return Observation(
+            "incrementals", "warning", f"they cannot be checked without SQL access: {error.message}", fix
+        )
+    return Observation("incrementals", "ok", "WAL is summarized, and this role may read the summaries")

@@ -60,33 +60,33 @@ class Descent(Enum):
 
 
 @dataclass(frozen=True)
-class Verdict:
+class Judgement:
     descent: Descent
     reason: str = ""
     """Why descent is not proved, or empty if it is. The word "it" in this text means the copy."""
 
 
-_PROVED = Verdict(Descent.PROVED)
+_PROVED = Judgement(Descent.PROVED)
 
 
-def judge(server: Server, past: Past) -> Verdict:
+def judge(server: Server, past: Past) -> Judgement:
     end, witness = past.end, past.witness
     if not server.history.holds(end):
-        return Verdict(Descent.DISPROVED, f"it is of timeline {end.timeline}, which the server has left")
+        return Judgement(Descent.DISPROVED, f"it is of timeline {end.timeline}, which the server has left")
     if server.reached_lsn < end.lsn:
         reason = f"it ends at {format_lsn(end.lsn)}, and the server is only at {format_lsn(server.reached_lsn)}"
-        return Verdict(Descent.UNKNOWN if server.is_standby else Descent.DISPROVED, reason)
+        return Judgement(Descent.UNKNOWN if server.is_standby else Descent.DISPROVED, reason)
     shared_lsn = 0
     if witness.marks:
         has_wal = has_marks(server.read_wal, end.timeline, witness.marks)
         if has_wal is False:
-            return Verdict(Descent.DISPROVED, f"the server has other WAL at {format_lsn(witness.marks[0].lsn)}")
+            return Judgement(Descent.DISPROVED, f"the server has other WAL at {format_lsn(witness.marks[0].lsn)}")
         if has_wal:
             shared_lsn = witness.marks[-1].end_lsn
     if shared_lsn >= end.lsn:
         return _PROVED
     if not server.sql:
-        return Verdict(Descent.UNKNOWN, "the server's WAL from then is gone, and this role has no SQL access")
+        return Judgement(Descent.UNKNOWN, "the server's WAL from then is gone, and this role has no SQL access")
     is_same_run = witness.postmaster == postmaster_of(server.sql)
     if not is_same_run:
         summaries.await_summarizer(server.sql, end.lsn - 1)
@@ -101,18 +101,18 @@ def require_same_postmaster(sql: Connection, postmaster: str | None) -> None:
         raise RedoError("the server was restarted or replaced while the backup was starting", "run again")
 
 
-def _judge_by_summaries(server: Server, sql: Connection, past: Past, shared_lsn: int) -> Verdict:
+def _judge_by_summaries(server: Server, sql: Connection, past: Past, shared_lsn: int) -> Judgement:
     """Judge by the WAL summaries. `shared_lsn` is a point that the server is known to share with the copy, or 0."""
     start, end, witness = past.start, past.end, past.witness
     spans = summaries.available(sql, server.history)
     if any(span.timeline == start.timeline and span.start_lsn < start.lsn < span.end_lsn for span in spans):
-        return Verdict(Descent.DISPROVED, f"the server had no checkpoint at its start, {format_lsn(start.lsn)}")
+        return Judgement(Descent.DISPROVED, f"the server had no checkpoint at its start, {format_lsn(start.lsn)}")
     recorded = [each for each in witness.summaries if each.end_lsn < end.lsn]
     shared = [each for each in recorded if any(_overlap(span, each) for span in spans)]
     for summary in shared:
         span = WalRange(summary.timeline, summary.start_lsn, summary.end_lsn)
         if span not in spans or digest_on_server(sql, span) != summary.digest:
-            return Verdict(Descent.DISPROVED, f"the server made other changes after {format_lsn(summary.start_lsn)}")
+            return Judgement(Descent.DISPROVED, f"the server made other changes after {format_lsn(summary.start_lsn)}")
 
     known_lsns = {start.lsn, *server.history.ends.values(), *(each.end_lsn for each in recorded)}
     since_lsn = max([start.lsn, shared_lsn, *(each.end_lsn for each in recorded)])
@@ -122,7 +122,7 @@ def _judge_by_summaries(server: Server, sql: Connection, past: Past, shared_lsn:
     own_spans = [span for span in spans if span.end_lsn > start.lsn and span.start_lsn < end.lsn]
     is_covered = summaries.first_gap(spans, server.history.ranges(start, end.lsn)) is None
     if is_covered and not _lists_all(sql, own_spans, witness.blocks):
-        return Verdict(Descent.DISPROVED, f"the server never made the changes that came before {format_lsn(end.lsn)}")
+        return Judgement(Descent.DISPROVED, f"the server never made the changes that came before {format_lsn(end.lsn)}")
 
     segment_bytes = server.cluster.wal_segment_bytes
     shares_summaries = (
@@ -138,18 +138,18 @@ def _judge_by_summaries(server: Server, sql: Connection, past: Past, shared_lsn:
     has_fork = any(since_lsn <= lsn < end.lsn for lsn in server.history.ends.values())
     if (shared_lsn or shares_summaries or shares_start) and witness.is_unbroken and has_no_gap and not has_fork:
         return _PROVED
-    return Verdict(Descent.UNKNOWN, "the server has no WAL or WAL summary from then that can be compared with it")
+    return Judgement(Descent.UNKNOWN, "the server has no WAL or WAL summary from then that can be compared with it")
 
 
-def _judge_checkpoint(history: History, past: Past, lsn: int) -> Verdict | None:
+def _judge_checkpoint(history: History, past: Past, lsn: int) -> Judgement | None:
     """Judge a checkpoint that the server has at `lsn`, before the copy's end. Return None if the copy has it too."""
     record = record_at(past.read_wal, history, lsn, past.end.lsn) if past.read_wal else None
     if record and record.begins_online_checkpoint:
         return None
     reason = f"the server was restarted or restored at {format_lsn(lsn)}, before its end"
     if lsn < past.witness.summarizer_lsn or (record and not record.is_shutdown_checkpoint):
-        return Verdict(Descent.DISPROVED, reason)
-    return Verdict(Descent.UNKNOWN, f"the server may have been restored at {format_lsn(lsn)}, before its end")
+        return Judgement(Descent.DISPROVED, reason)
+    return Judgement(Descent.UNKNOWN, f"the server may have been restored at {format_lsn(lsn)}, before its end")
 
 
 def _lists_all(sql: Connection, spans: Sequence[WalRange], blocks: Sequence[Block]) -> bool:

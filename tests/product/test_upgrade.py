@@ -1,17 +1,27 @@
-"""The backups, journals and claims that the release aa07e96 has left still open whole."""
+"""What the releases aa07e96 and 16c52f3 have left still opens whole.
+
+The first stored backups, journals and claims. The second added WAL archives, encryption, ranges and logbooks.
+"""
 
 import signal
+import subprocess
 import threading
 from contextlib import contextmanager
+from types import SimpleNamespace
 
 import pytest
 
+from harness.account import scratch_dir
+from harness.archiving import WAL_PROGRAM, archive_now, await_flush, pushing_to, recovered, service, stored_names
 from harness.breaks import kept_paths
-from harness.command import Running, bbpipe
+from harness.cluster import SMALL_SEGMENTS, Cluster
+from harness.command import Running, bbpipe, program_path
 from harness.images import MIB
+from harness.lives import fill
+from harness.marks import mark, marks_in
 from harness.proof import assert_restores
 from harness.relay import Relay
-from harness.release import release_program
+from harness.release import FIRST_RELEASE, SECOND_RELEASE, release_program
 from harness.s3 import unreliable
 from harness.trees import listing
 from harness.waiting import wait_until
@@ -24,8 +34,11 @@ SLOTS = "SELECT slot_name FROM pg_replication_slots WHERE NOT temporary"
 
 
 @pytest.fixture(scope="module")
-def release():
-    return release_program("aa07e96")
+def release(request):
+    return release_program(getattr(request, "param", FIRST_RELEASE))
+
+
+both_releases = pytest.mark.parametrize("release", [FIRST_RELEASE, SECOND_RELEASE], indirect=True)
 
 
 @pytest.fixture
@@ -87,6 +100,7 @@ def test_backups_restore(store, options, release, s3, postgres, source, workdir)
 
 
 @pytest.mark.pg(17)
+@both_releases
 def test_broken_clone_goes_on(release, postgres, source, workdir):
     with held_before_the_end(release, source, "clone", workdir, "--slot=s1") as running:
         wait_until(lambda: source.path_of("pgbench_accounts") in kept_paths(workdir), "the table to be kept")
@@ -118,6 +132,7 @@ def test_broken_refresh_goes_on(release, postgres, source):
     assert_restores(postgres, standby.datadir, source)
 
 
+@both_releases
 def test_broken_restore_goes_on(release, s3, postgres, new_cluster, workdir):
     source = new_cluster()
     # The release enters a file of 64 MiB in its journal at once. A smaller one may wait for the files after it.
@@ -165,3 +180,82 @@ def test_killed_backup_is_taken_over_or_discarded(store, release, s3, new_cluste
     assert "killed run" in bbpipe("backup", source.dsn, location, *WITH_SLOT, env=s3.env).stderr
     assert source.sql(SLOTS) == [("s1",)]
     assert bbpipe("verify", location, "--json", env=s3.env).report["verified_files"] > 900
+
+
+@pytest.fixture(scope="module", params=["plain", "encrypted"])
+def written(request, postgres, key):
+    """A place that only 16c52f3 has written to, and whose servers are gone.
+
+    It has a full backup, a second one that is incremental from PostgreSQL 17 on, a failover, and an unfinished segment.
+    Marks 1 to 3 are on the first timeline, and 4 and 5 on the second. Each has a restore point.
+    """
+    program = release_program(SECOND_RELEASE)
+    writing, reading = ([key.encrypt_to], [key.identity]) if request.param == "encrypted" else ([], [])
+    with scratch_dir() as home:
+        place = home / "place"
+        settings = pushing_to(place, *writing)
+        pushers = map(str, (program_path(WAL_PROGRAM), release_program(SECOND_RELEASE, WAL_PROGRAM)))
+        settings["archive_command"] = settings["archive_command"].replace(*pushers)
+        with Cluster.create(postgres, home / "first", settings, SMALL_SEGMENTS) as first:
+            first.sql("CREATE TABLE marks (number int)")
+            fill(first, rows=10_000)
+            archive_now(first)
+            for number, name in enumerate(["a", "b"], 1):
+                mark(first, number)
+                options = ["--compress=lz4", "--incremental-from=latest", *writing]
+                bbpipe("backup", first.dsn, place / name, *options, program=program)
+            second = first.make_standby()
+            mark(first, 3)
+            first.stop()
+            second.promote()
+            mark(second, 4)
+            archive_now(second)
+            with service(second.dsn, place, *writing, program=program) as running:
+                mark(second, 5)
+                await_flush(second)
+                running.send_signal(signal.SIGTERM)
+                assert running.wait().returncode == 0
+            digest = second.digest()
+        assert stored_names(place)[-1].endswith(".partial")
+        yield SimpleNamespace(place=place, program=program, writing=writing, reading=reading, digest=digest)
+
+
+@pytest.fixture
+def old(written, workdir):
+    """A copy of that place, which a test may change."""
+    subprocess.run(["cp", "-a", written.place, workdir], check=True)
+    return SimpleNamespace(**{**vars(written), "place": workdir / "place"})
+
+
+def test_restore_point_before_the_failover_is_reached(old, postgres, workdir):
+    bbpipe("restore", old.place, workdir / "copy", "--no-archive", "--target-name=after 2", *old.reading)
+    with recovered(postgres, workdir / "copy") as server:
+        assert marks_in(server) == [1, 2]
+
+
+def test_ranges_spare_a_delta_from_reading_the_backup(old, postgres, workdir):
+    bbpipe("restore", old.place / "a", workdir / "copy", *old.reading, program=old.program)
+
+    report = bbpipe(
+        "restore", old.place / "a", workdir / "copy", "--delta", "--no-archive", "--json", *old.reading
+    ).report
+
+    assert report["received_bytes"] < sum(path.stat().st_size for path in old.place.glob("a/base.tar*")) / 2
+    with recovered(postgres, workdir / "copy") as server:
+        assert marks_in(server) == [1]
+
+
+@pytest.mark.needs("bwrap")
+@pytest.mark.parametrize("written", ["plain"], indirect=True)
+def test_logbook_is_read(old, postgres, new_cluster, workdir):
+    bbpipe("drill", old.place, workdir / "scratch", "--bindir", postgres.bindir, program=old.program)
+    stopped = new_cluster(start=False)
+    failed = bbpipe(
+        "backup", stopped.dsn, old.place / "{time}", "--set=source.retries=0", program=old.program, check=False
+    )
+    assert failed.returncode == 1
+
+    status = bbpipe("status", old.place, "--json", check=False).report
+
+    assert status["clusters"][0]["last_drill"]["ok"]
+    assert [each["location"] for each in status["failed"]] == [str(old.place)]

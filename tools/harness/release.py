@@ -11,7 +11,7 @@ from pathlib import Path
 
 from harness.checkout import CHECKOUT
 
-FIRST_RELEASE = "aa07e96"
+FIRST_RELEASE, SECOND_RELEASE = "aa07e96", "16c52f3"
 SCRIPT = """\
 #!{python}
 import sys
@@ -52,7 +52,8 @@ def _install(commit: str, home: Path) -> None:
     # and the editable install of the current source does not.
     site_packages = Path(sysconfig.get_path("purelib", "venv", {"base": str(home)}))
     (site_packages / "release.pth").write_text(f"{source}\n{sysconfig.get_path('purelib')}\n")
-    _run(python, "setup.py", "--quiet", "build_ext", "--inplace", cwd=source)
+    _run(python, "setup.py", "--quiet", "build_ext", "--inplace", "--parallel=2", cwd=source)
+    _run(python, "setup.py", "--quiet", "build_scripts", "--build-dir", home / "bin", cwd=source)
     _run(python, "-m", "compileall", "-q", ".", cwd=source)
 
     for name, entry_point in tomllib.loads((source / "pyproject.toml").read_text())["project"]["scripts"].items():

@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any, NoReturn
 
 from bbpipe import __version__
-from bbpipe.commands.options import NarrowHelp, add_key_options, add_setting_options
+from bbpipe.commands.options import NarrowHelp, add_accept_option, add_key_options, add_setting_options
 from bbpipe.pipeline.errors import UsageError
 from bbpipe.repository.location import remote_examples
 
@@ -47,4 +47,5 @@ def make_parser() -> argparse.ArgumentParser:
     fetch.add_argument("name", metavar="NAME", help="the file to fetch: %%f")
     fetch.add_argument("path", metavar="PATH", help="where to put it: %%p")
     fetch.add_argument("--strict", action="store_true", help="let trouble stop a standby too")
+    add_accept_option(fetch)
     return parser

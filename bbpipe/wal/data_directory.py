@@ -5,7 +5,7 @@ import re
 from contextlib import suppress
 from dataclasses import dataclass
 
-from bbpipe.pgformats.control import CONTROL_PATH, parse_control
+from bbpipe.pgformats.control import CONTROL_PATH, ControlFile, parse_control
 from bbpipe.pgformats.errors import FormatError
 from bbpipe.pgformats.recovery import SIGNAL_FILES, STANDBY_SIGNAL, STOP_SETTINGS
 from bbpipe.pgformats.settings import CONF_PATH, read_configuration
@@ -44,10 +44,10 @@ class CallersDirectory:
         is_server = os.path.basename(path).startswith("RECOVERY") or self.postmaster() is not None
         return is_server and any(os.path.exists(self._inside(name)) for name in SIGNAL_FILES)
 
-    def segment_bytes(self) -> int | None:
-        """The size of this server's segments, unless pg_control is absent or is just being written."""
+    def control(self) -> ControlFile | None:
+        """Its pg_control, unless that is absent or is just being written."""
         with suppress(FormatError):
-            return parse_control(read_if_present(self._inside(CONTROL_PATH)) or b"").wal_segment_bytes
+            return parse_control(read_if_present(self._inside(CONTROL_PATH)) or b"")
         return None
 
     def system_id(self) -> int | None:
@@ -67,13 +67,14 @@ class CallersDirectory:
         return any(self.settings(*STOP_SETTINGS))
 
     def target_timeline(self) -> int | None:
-        """The timeline that the server is set to follow: None for the latest, and 1 for `current`."""
+        """The timeline that the server is set to follow, or None for the latest."""
         [value] = self.settings("recovery_target_timeline")
         if value in ("", "latest"):
             return None
         with suppress(ValueError):
             return int(value, 16 if value.lower().startswith("0x") else 8 if value.startswith("0") else 10)
-        return 1
+        control = self.control()
+        return max(control.redo_timeline, control.minimum_recovery_timeline) if control else 1
 
     def settings(self, *names: str) -> list[str]:
         """The values that the server's command line or its files give these settings. One that is not set is empty."""

@@ -1,126 +1,78 @@
-"""bbpipe-wal fetch: gives recovery a file, and reads ahead. It says "absent" only where the WAL really ends."""
+"""bbpipe-wal fetch: gives recovery a file. It says "absent" only where the WAL really ends."""
 
 import os
-import shutil
 import time
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from io import BufferedRandom
 
 from bbpipe.config import Job
-from bbpipe.pgformats.wal import parse_segment_name, segment_name
-from bbpipe.pipeline._native import memory_file
-from bbpipe.pipeline.errors import BbpipeError, RunError, os_failure
-from bbpipe.pipeline.files import open_nameless, opened
-from bbpipe.repository.stores.base import AbsentError
-from bbpipe.repository.wal.archive import WalArchive
+from bbpipe.pgformats.wal import history_name, parse_segment_name
+from bbpipe.pgformats.wal_walk import Walk
+from bbpipe.pipeline.errors import BbpipeError, DamageError, IdentityError, RunError, os_failure
+from bbpipe.repository.findings import Code
+from bbpipe.repository.holding import RecoveryHold, end_recovery
+from bbpipe.repository.stores.base import ClosedError
+from bbpipe.repository.wal.archive import StoredSegment, WalArchive
 from bbpipe.repository.wal.index import Index
-from bbpipe.repository.wal.intake import parallel_segments
 from bbpipe.repository.wal.names import HISTORY, SEGMENT, timeline_of
 from bbpipe.wal.call import Call
-from bbpipe.wal.data_directory import CallersDirectory, walk_file
+from bbpipe.wal.data_directory import CallersDirectory, own_history, walk_file
 from bbpipe.wal.forks import Forks, cut_at
+from bbpipe.wal.standby import Standby, UnservedError
+from bbpipe.wal.unpacker import Unpacker, deliver, new_file, size_of
 
-FIRST_SEGMENTS_AHEAD = 4
 GAP_PAUSES_SECONDS = (0.2, 0.8, 2.0)
 """Segments are pushed side by side, so a gap at the archive's end may be about to close."""
+HOLD_THREAD = "hold"
+_STAND_IN = b"# This timeline exists, but its history cannot be read from the archive.\n"
 
 
 class Fetcher:
     def __init__(self, archive: WalArchive, job: Job, directory: CallersDirectory) -> None:
         self._archive = archive
-        self._parallel = job.archive.parallel
         self._directory = directory
-        self._pool: ThreadPoolExecutor | None = None
-        self._ahead: dict[str, Future[BufferedRandom]] = {}
-        """The reads of complete segments, which never change. One that found nothing is repeated at its call."""
-        self._reach = FIRST_SEGMENTS_AHEAD
-        """How many segments to read ahead after the next one that is found."""
-        self._segment_bytes: int | None = None
+        self._unpacker = Unpacker(archive, job.archive.parallel)
         self._forks = Forks(archive, directory)
+        self._control = directory.control()
+        self._segment_bytes = self._control.wal_segment_bytes if self._control else None
+        self._hold = RecoveryHold(archive.place, archive.system_id, directory.path)
+        self._holder = ThreadPoolExecutor(1, HOLD_THREAD)
+        self._needed_from = self._control.redo if self._control else None
+        self._caught_up_postmaster: bytes | None = None
+        """The standby's postmaster, if the last segment that it asked for lay beyond the archive's end."""
 
-    def fetch(self, name: str, path: str, call: Call) -> bool:
-        """Put the file at `path`, or return False if the archive has none to give."""
-        folder = os.path.dirname(path)
+    def fetch(self, name: str, path: str, call: Call, standby: Standby | None) -> bool:
+        """Put the file at `path`, or return False if the archive has none to give, or pg_wal has as much."""
+        folder, is_recovery = os.path.dirname(path), self._directory.is_recovery_asking(path)
         try:
-            is_recovery = self._directory.is_recovery_asking(path)
-            if is_recovery and SEGMENT.fullmatch(name):
-                self._forks.note_asked(name)
-            file = self._take_if_read_ahead(name) or self._if_stored(name, folder)
-            if not SEGMENT.fullmatch(name):
+            if HISTORY.fullmatch(name):
+                file = self._history(name, folder, is_recovery=is_recovery)
+            elif not SEGMENT.fullmatch(name):
+                file = self._unpacker.if_stored(name, folder)
                 if not file:
-                    self._warn_if_history_is_lost(name, call)
-            elif file:
-                self._work_ahead(name, os.fstat(file.fileno()).st_size, folder)
+                    self._index()
+            elif is_recovery:
+                file = self._segment_to_replay(name, folder, call, standby)
             else:
-                self._reach = 1
-                file = self._missing_segment(name, folder)
+                file = self._segment(name, folder, standby)
             if file:
                 with file:
-                    if is_recovery and SEGMENT.fullmatch(name):
-                        self._withhold_past_fork(name, file, folder, call)
                     # By now, another recovery may be using that path.
                     if not call.is_abandoned:
-                        _deliver(file, path)
+                        deliver(file, path)
         except OSError as error:
             raise os_failure("write", path, error) from None
         return file is not None
 
     def close(self) -> None:
-        self._ahead.clear()
-        if self._pool:
-            self._pool.shutdown(wait=False, cancel_futures=True)
-
-    def _withhold_past_fork(self, name: str, file: BufferedRandom, folder: str, call: Call) -> None:
-        size = os.fstat(file.fileno()).st_size
-        if fork := self._forks.fork_in(name, size, folder):
-            cut_at(file, fork.offset)
-            call.say("notice", f"{name} is given only up to where timeline {fork.timeline} branches off")
-
-    def _take_if_read_ahead(self, name: str) -> BufferedRandom | None:
-        if future := self._ahead.pop(name, None):
-            with suppress(BbpipeError, OSError):
-                return future.result()
-            # The files that were read ahead may be what has filled the disk.
-            self._forget(list(self._ahead))
-            self._reach = 1
-        return None
-
-    def _work_ahead(self, name: str, segment_bytes: int, folder: str) -> None:
-        """Reach further with each segment that is there, so that a standby at the archive's end asks for few."""
-        self._segment_bytes = segment_bytes
-        most = parallel_segments(self._parallel, segment_bytes)
-        self._pool = self._pool or ThreadPoolExecutor(most, "fetch")
-        start = parse_segment_name(name, segment_bytes)
-        names = [
-            segment_name(start.timeline, start.lsn + step * segment_bytes, segment_bytes) for step in range(1, most + 1)
-        ]
-        self._forget([each for each in self._ahead if each not in names])
-        for each in names[: self._reach]:
-            if each not in self._ahead:
-                self._ahead[each] = self._pool.submit(self._unpack, each, folder)
-        self._reach = min(2 * self._reach, most)
-
-    def _forget(self, names: list[str]) -> None:
-        for name in names:
-            self._ahead.pop(name).cancel()
-
-    def _if_stored(self, name: str, folder: str) -> BufferedRandom | None:
-        with suppress(AbsentError):
-            return self._unpack(name, folder)
-        return None
-
-    def _unpack(self, name: str, folder: str) -> BufferedRandom:
-        """Unpack an object into a nameless file in `folder` or, where the filesystem has no such files, into memory."""
-        pieces = self._archive.content(name)
-        # An absent or damaged object raises here, before a file is opened.
-        first = next(pieces, b"")
-        fd = open_nameless(os.fsencode(folder))
-        file = open(memory_file() if fd is None else fd, "r+b")  # noqa: SIM115
-        file.write(first)
-        file.writelines(pieces)
-        file.flush()
-        return file
+        self._unpacker.close()
+        # A standby that has caught up and then asks for nothing is streaming, and needs no hold.
+        if self._caught_up_postmaster and self._caught_up_postmaster == self._directory.postmaster():
+            self._holder.submit(end_recovery, self._archive.place, self._directory.path)
+        else:
+            self._holder.submit(self._hold.close)
+        self._holder.shutdown(wait=False)
 
     def _index(self) -> Index:
         """List the archive anew. A mistyped place, or a volume that is not mounted, must not pass for the WAL's end."""
@@ -132,52 +84,141 @@ class Fetcher:
             )
         return index
 
-    def _warn_if_history_is_lost(self, name: str, call: Call) -> None:
-        if timeline_of(name) in set(self._index().timelines) - {1} and HISTORY.fullmatch(name):
-            text = f"the archive has WAL of timeline {timeline_of(name)}, but not {name}"
-            call.say("warning", text, "recovery cannot follow that timeline; push that file from its server")
+    def _history(self, name: str, folder: str, *, is_recovery: bool) -> BufferedRandom | None:
+        timeline = timeline_of(name)
+        try:
+            if file := self._unpacker.if_stored(name, folder):
+                return file
+            if timeline == 1 or timeline not in self._index().timelines:
+                return None
+            raise UnservedError(
+                Code.WAL_GAP,
+                f"the archive has WAL of timeline {timeline}, but not {name}, so recovery cannot follow it",
+                "push that file from its server, or set recovery_target_timeline to an earlier timeline",
+            )
+        except BbpipeError as error:
+            if own_history(folder, timeline):
+                return None
+            if not (is_recovery and isinstance(error, UnservedError | ClosedError | DamageError | IdentityError)):
+                raise
+            # A server needs the content only of the history that it follows. It asks for the earlier ones to keep
+            # them, and for the later ones to learn which numbers are taken.
+            pinned, folders = self._directory.target_timeline(), self._index().folder_names
+            if timeline < (pinned or _newest_history_in(folder)):
+                return None
+            is_taken = name in folders or isinstance(error, UnservedError)
+            if is_taken and (timeline > pinned if pinned else history_name(timeline + 1) in folders):
+                return new_file(folder, _STAND_IN)
+            raise
 
-    def _missing_segment(self, name: str, folder: str) -> BufferedRandom | None:
+    def _segment_to_replay(self, name: str, folder: str, call: Call, standby: Standby | None) -> BufferedRandom | None:
+        self._forks.note_asked(name)
+        self._caught_up_postmaster = None
+        file = self._unless_own_will_do(name, folder, standby)
+        if file and self._segment_bytes not in (None, size_of(file)):
+            # pg_resetwal has changed the size, and has given that name to other WAL.
+            file.close()
+            file = None
+        if file:
+            self._needed_from = parse_segment_name(name, size_of(file))
+            file = self._up_to_fork(name, file, folder, call, standby)
+        if file:
+            self._forks.add_under_earlier_names(name, file, folder)
+        elif standby:
+            self._caught_up_postmaster = self._directory.postmaster()
+        if self._needed_from:
+            self._holder.submit(self._hold.advance, self._needed_from)
+        return file
+
+    def _up_to_fork(
+        self, name: str, file: BufferedRandom, folder: str, call: Call, standby: Standby | None
+    ) -> BufferedRandom | None:
+        if not (fork := self._forks.fork_in(name, size_of(file), folder)):
+            return file
+        if standby and standby.is_promoting and not fork.is_followed and fork.timeline in self._index().timelines:
+            raise UnservedError(
+                Code.WAL_GAP,
+                f"the archive goes on with timeline {fork.timeline}, which this standby has not yet begun to follow",
+                "start it again, and promote it once it has caught up",
+            )
+        if fork.is_reached:
+            file.close()
+            return None
+        cut_at(file, fork.offset)
+        call.say("notice", f"{name} is given only up to where timeline {fork.timeline} branches off")
+        return file
+
+    def _segment(self, name: str, folder: str, standby: Standby | None) -> BufferedRandom | None:
+        return self._unpacker.segment(name, folder) or self._missing_segment(name, folder, standby)
+
+    def _unless_own_will_do(self, name: str, folder: str, standby: Standby | None) -> BufferedRandom | None:
+        """On "absent", recovery reads the copy in its own pg_wal. So trouble is none if that has as much."""
+        try:
+            return self._segment(name, folder, standby)
+        except BbpipeError as error:
+            own = walk_file(folder, name, self._archive.system_id)
+            if own and own.is_complete:
+                return None
+            is_of_object = isinstance(error, ClosedError | DamageError | IdentityError)
+            if not (is_of_object and (states := self._archive.states_of(name))):
+                raise
+            if not self._has_more(states[-1], own):
+                return None
+            raise UnservedError(Code.WAL_DAMAGED, error.message, error.hint) from None
+
+    def _missing_segment(self, name: str, folder: str, standby: Standby | None) -> BufferedRandom | None:
         """Decide between "absent", the unfinished segment, and an error for a gap."""
-        is_standby = self._directory.is_standby
-        pauses = [] if is_standby else list(GAP_PAUSES_SECONDS)
+        has_target = self._directory.has_recovery_target()
+
+        def will_ask_again() -> bool:
+            return standby is not None and not standby.is_promoting
+
+        pauses = [] if will_ask_again() else list(GAP_PAUSES_SECONDS)
         while True:
             index = self._index()
             is_gap = bool(index.segment_bytes) and index.goes_on_after(name)
             self._segment_bytes = index.segment_bytes or None
-            stored = index.find(name) if is_gap or not is_standby else None
+            stored = index.find(name)
             if stored and stored.length is None:
-                return self._unpack(name, folder)
+                return self._unpacker.unpack(name, folder)
             own = walk_file(folder, name, self._archive.system_id) if is_gap or stored else None
             if own and own.is_complete:
-                # On "absent", recovery reads the copy in its own pg_wal.
                 return None
-            if not is_gap or self._directory.has_recovery_target():
+            if not is_gap or (has_target and not (standby and standby.is_promoting)):
                 break
             if not pauses:
-                raise RunError(
+                raise UnservedError(
+                    Code.WAL_GAP,
                     f"{self._archive.place.location} lacks {name}, but has later WAL, so ending here would lose that",
-                    "push that segment from a server that has it, or restore with --target-latest to stop before it",
+                    "push that segment from a server that has it",
                 )
             time.sleep(pauses.pop(0))
+        if standby:
+            if not (stored and self._has_more(stored, own)):
+                return None
+            # The service may be ahead of the standby that a failover picks, and what is replayed cannot be undone.
+            is_withheld = will_ask_again() and not has_target
+            standby.note_unfinished(name, is_served=not is_withheld)
+            if is_withheld:
+                return None
 
         def unless_own_is_longer(stored_name: str) -> BufferedRandom | None:
             if own and stored_name != name and own.records > self._archive.outline(stored_name).records:
                 return None
-            return self._unpack(stored_name, folder)
+            return self._unpacker.unpack(stored_name, folder)
 
-        return None if is_standby else self._archive.from_fullest(name, unless_own_is_longer)
+        return self._archive.from_fullest(name, unless_own_is_longer)
+
+    def _has_more(self, stored: StoredSegment, own: Walk | None) -> bool:
+        """Whether an object has, or may have, records that the caller's unfinished copy lacks."""
+        if not own:
+            return True
+        if stored.length is not None and stored.length <= own.wal_bytes:
+            return False
+        with suppress(BbpipeError):
+            return stored.length is None or self._archive.outline(stored.name).records > own.records
+        return True
 
 
-def _deliver(file: BufferedRandom, path: str) -> None:
-    """Give the file the name `path`. It needs no sync, since the server syncs a file that it keeps."""
-    with suppress(FileNotFoundError):
-        os.unlink(path)
-    try:
-        with opened(os.fsencode(os.path.dirname(path))) as folder:
-            os.link(f"/proc/self/fd/{file.fileno()}", os.path.basename(path), dst_dir_fd=folder)
-    except OSError:
-        # The file is in memory, or on another filesystem.
-        file.seek(0)
-        with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as copy:
-            shutil.copyfileobj(file, copy)
+def _newest_history_in(folder: str) -> int:
+    return max((timeline_of(name) for name in os.listdir(folder) if HISTORY.fullmatch(name)), default=1)

@@ -10,15 +10,19 @@ from contextlib import suppress
 from io import BufferedRandom
 from typing import NamedTuple
 
-from bbpipe.pgformats.wal import NO_END, History, history_name, parse_segment_name
+from bbpipe.pgformats.wal import NO_END, History, done_marker, history_name, parse_segment_name, segment_name
 from bbpipe.pipeline.errors import DamageError
+from bbpipe.pipeline.files import sync_path
 from bbpipe.repository.stores.base import ClosedError, RemoteStore
 from bbpipe.repository.wal.archive import WalArchive
 from bbpipe.repository.wal.names import timeline_of
 from bbpipe.wal.data_directory import CallersDirectory, own_history, walk_file
+from bbpipe.wal.unpacker import deliver, new_file, size_of
 
 LOOK_SECONDS = 1.0
 """How often a standby that is catching up looks for a new timeline in a remote store."""
+_TIMELINE_OFFSET = 4
+"""Where a page's header has the timeline on which the page was begun."""
 
 
 class Fork(NamedTuple):
@@ -26,6 +30,10 @@ class Fork(NamedTuple):
     """The timeline that the caller follows."""
     offset: int
     """Where in the segment its history leaves the segment's timeline."""
+    is_followed: bool
+    """Whether the caller is known to have that timeline as its target already."""
+    is_reached: bool
+    """Whether the caller's own copy of the segment ends just there, or there is nothing before the fork."""
 
 
 class Forks:
@@ -52,9 +60,36 @@ class Forks:
         offset = (history.ends.get(start.timeline, NO_END) if history else NO_END) - start.lsn
         if not (history and 0 <= offset < segment_bytes):
             return None
-        # A standby that has streamed past a fork stays on its timeline, whatever it is set to follow.
-        own = None if is_certain else walk_file(folder, name, self._archive.system_id)
-        return None if own and offset and own.wal_bytes > offset else Fork(history.timeline, offset)
+        own_bytes = self._own_bytes(name, folder)
+        if own_bytes > offset and not is_certain:
+            # A standby that has streamed past a fork stays on its timeline, whatever it is set to follow.
+            return None
+        return Fork(history.timeline, offset, is_certain, offset in (0, own_bytes))
+
+    def add_under_earlier_names(self, name: str, file: BufferedRandom, folder: str) -> None:
+        """If a timeline begins in this segment, give pg_wal the part before the fork under the old timeline's name too.
+
+        At the fork, a hot standby reads each prepared transaction's record again, and looks for it under that name.
+        """
+        start, first_timeline = parse_segment_name(name, size_of(file)), os.pread(file.fileno(), 4, _TIMELINE_OFFSET)
+        if int.from_bytes(first_timeline, "little") == start.timeline:
+            return
+        history = self.history(start.timeline, folder)
+        for timeline, end_lsn in history.ends.items() if history else ():
+            earlier, offset = segment_name(timeline, start.lsn, size_of(file)), end_lsn - start.lsn
+            if 0 < offset < size_of(file) and self._own_bytes(earlier, folder) < offset:
+                with new_file(folder, os.pread(file.fileno(), offset, 0)) as part:
+                    part.truncate(size_of(file))
+                    # The archive has those records already, so the server is not to offer them.
+                    with suppress(FileNotFoundError), open(os.path.join(folder, done_marker(earlier)), "ab"):
+                        pass
+                    deliver(part, os.path.join(folder, earlier))
+                    sync_path(os.fsencode(os.path.join(folder, earlier)))
+
+    def _own_bytes(self, name: str, folder: str) -> int:
+        """Where the next record would start in the caller's copy of a segment."""
+        own = walk_file(folder, name, self._archive.system_id)
+        return own.wal_bytes + -own.wal_bytes % 8 if own else 0
 
     def history(self, timeline: int, folder: str) -> History | None:
         with suppress(ClosedError, DamageError):
@@ -78,8 +113,9 @@ class Forks:
         if not self._directory.is_standby or time.monotonic() < self._next_look.get(timeline, 0):
             return False
         name = history_name(timeline)
-        if name in self._archive.items_in(name):
-            return True
+        with suppress(ClosedError):
+            if name in self._archive.items_in(name):
+                return True
         if isinstance(self._archive.store, RemoteStore):
             self._next_look[timeline] = time.monotonic() + LOOK_SECONDS
         return False
@@ -87,7 +123,7 @@ class Forks:
 
 def cut_at(file: BufferedRandom, offset: int) -> None:
     """Put zeros in the place of all from `offset` on, which recovery takes for the end of the WAL."""
-    size = os.fstat(file.fileno()).st_size
+    size = size_of(file)
     file.truncate(offset)
     file.truncate(size)
     # The server may go on to stream into this file, and must not meet a full disk there.

@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import sys
 import threading
 import time
 from dataclasses import dataclass, field
@@ -12,10 +13,11 @@ from msgspec.structs import replace
 
 from bbpipe.commands.settings import store_settings_of
 from bbpipe.config import S3, Azure, Job
-from bbpipe.pipeline.errors import UsageError, as_expected
+from bbpipe.pipeline.errors import BbpipeError, UsageError, as_expected
 from bbpipe.plan.intake import archive_to_write
 from bbpipe.plan.keys import forget_keyrings, keyring_of
 from bbpipe.plan.stores import store_at
+from bbpipe.repository.findings import unknown_codes
 from bbpipe.repository.location import Location, absolute_location
 from bbpipe.repository.wal.archive import WalArchive
 from bbpipe.repository.wal.names import WAL_FILE
@@ -24,6 +26,7 @@ from bbpipe.wal.call import Call
 from bbpipe.wal.data_directory import CallersDirectory
 from bbpipe.wal.fetch import Fetcher
 from bbpipe.wal.push import Pusher, system_id_in
+from bbpipe.wal.standby import Standby, UnservedError, code_of
 
 IDLE_SECONDS, ARCHIVER_IDLE_SECONDS = 30, 600
 """How long a session waits for the next call. That of a running server's archiver holds no files, and waits longer."""
@@ -55,29 +58,40 @@ class Sessions:
     def __init__(self) -> None:
         self._parser = make_parser()
         self._sessions: dict[tuple[object, ...], _Session] = {}
+        self._standbys: dict[CallersDirectory, Standby] = {}
+        """Each outlasts its sessions, and keeps the worker for as long as its server is a standby."""
         self._lock = threading.Lock()
 
     def __bool__(self) -> bool:
-        return bool(self._sessions)
+        return bool(self._sessions or self._standbys)
 
     def close_spent(self) -> None:
         with self._lock:
             for key, session in list(self._sessions.items()):
                 if not session.lock.locked() and session.is_spent:
                     self._sessions.pop(key).handler.close()
+            for directory, standby in list(self._standbys.items()):
+                if standby.is_spent:
+                    self._standbys.pop(directory).close()
 
     def answer(self, call: Call, working_directory: str, arguments: list[str]) -> int:
         """Carry out a call, and return its exit code."""
         directory, is_strict = CallersDirectory(working_directory), "--strict" in arguments
+        name, folder, accepted, standby = "", working_directory, [], None
         try:
             options = self._parser.parse_args(arguments)
             _make_absolute(options, working_directory)
             directory = CallersDirectory.around(options.path, working_directory)
+            if options.action == "fetch" and directory.is_standby:
+                name, folder, standby = options.name, os.path.dirname(options.path), self._standby(directory)
             job = _with_absolute_paths(store_settings_of(options), working_directory)
             is_strict = is_strict or job.archive.strict
-            if options.action == "fetch" and directory.is_standby and not is_strict:
+            if options.action == "fetch":
+                UsageError.raise_for(list(unknown_codes(options.accept or [])))
+                accepted = [code.strip().lower() for code in options.accept or []]
+            if standby and not is_strict:
                 job = _with_little_patience(job)
-            return self._carry_out(call, options, job, directory)
+            return self._carry_out(call, options, job, directory, standby)
         except Answered as answer:
             call.print(str(answer))
             return 0
@@ -87,22 +101,44 @@ class Sessions:
             call.say("error", problem.message, problem.hint)
         if arguments[:1] == ["push"]:
             return error.exit_code
+        if code_of(error) in accepted:
+            return EXIT_ABSENT
+        if standby and not is_strict:
+            return _after_trouble(standby, error, name, folder, call)
+        if isinstance(error, UnservedError):
+            call.say("hint", f"to end the recovery here all the same, add --accept {error.code} to restore_command")
         return EXIT_ABSENT if directory.is_standby and not is_strict else EXIT_STOP_RECOVERY
 
-    def _carry_out(self, call: Call, options: argparse.Namespace, job: Job, directory: CallersDirectory) -> int:
+    def _standby(self, directory: CallersDirectory) -> Standby:
+        postmaster = directory.postmaster()
+        with self._lock:
+            if directory in self._standbys and self._standbys[directory].postmaster != postmaster:
+                self._standbys.pop(directory).close()
+            if directory not in self._standbys:
+                self._standbys[directory] = Standby(directory, postmaster)
+            return self._standbys[directory]
+
+    def _carry_out(
+        self, call: Call, options: argparse.Namespace, job: Job, directory: CallersDirectory, standby: Standby | None
+    ) -> int:
         name = options.name if options.action == "fetch" else os.path.basename(options.path)
         if not WAL_FILE.fullmatch(name):
             usage = "fetch PLACE %f %p" if options.action == "fetch" else "push PLACE %p"
             raise UsageError(f'"{name[:80]}" is not the name of a WAL file', f"write it as bbpipe-wal {usage}")
+        if standby:
+            standby.note_asked(name)
         session = self._session(options, job, directory)
         with session.lock:
             try:
                 if isinstance(session.handler, Pusher):
                     session.handler.push(options.path)
                     return 0
-                return 0 if session.handler.fetch(name, options.path, call) else EXIT_ABSENT
+                is_served = session.handler.fetch(name, options.path, call, standby)
+                if standby and is_served:
+                    standby.note_served(name)
+                return 0 if is_served else EXIT_ABSENT
             except BaseException:
-                # The next call starts afresh, and in a new process if this was the only session. So it sees new keys.
+                # The next call starts afresh, and so sees new keys.
                 session.has_failed = True
                 raise
             finally:
@@ -123,9 +159,34 @@ class Sessions:
             return self._sessions[key]
 
 
+def _after_trouble(standby: Standby, error: BbpipeError, name: str, folder: str, call: Call) -> int:
+    """A standby goes on after trouble, and asks again. Only a promotion that may drop WAL is stopped."""
+    may_drop_wal = standby.may_drop_wal(error, name, folder)
+    if not standby.is_promoting:
+        return EXIT_ABSENT
+    if not may_drop_wal:
+        call.say("notice", "the promotion goes on with the WAL that this standby has, without the archive")
+        return EXIT_ABSENT
+    call.say(
+        "error",
+        "the promotion is stopped, since it would leave out what else the archive has",
+        f"mend that, or give that WAL up by adding --accept {code_of(error)} to restore_command; "
+        "then start the server, and promote it again",
+    )
+    return EXIT_STOP_RECOVERY
+
+
+def _forget_clients() -> None:
+    """Have the stores' keys read again. A store's module is imported only if the store is in use."""
+    for module_name, factory in (("s3_service", "service_for"), ("azure_service", "azure_service_for")):
+        if module := sys.modules.get(f"bbpipe.repository.stores.{module_name}"):
+            getattr(module, factory).cache_clear()
+
+
 def _new_handler(
     options: argparse.Namespace, job: Job, directory: CallersDirectory, system_id: int
 ) -> Pusher | Fetcher:
+    _forget_clients()
     place = store_at(options.place, job)
     if options.action == "push":
         return Pusher(archive_to_write(place, system_id, keyring_of(job, reads=False)), job)

@@ -22,10 +22,12 @@ from setproctitle import setproctitle
 from bbpipe.pipeline import outlet
 from bbpipe.pipeline.messages import Notice
 from bbpipe.wal.call import MESSAGE_BYTES, Call
+from bbpipe.wal.fetch import HOLD_THREAD
 from bbpipe.wal.sessions import Sessions
 
 LISTENER_FD = 3
 TICK_SECONDS = 0.1
+RELEASE_SECONDS = 10
 _CREDENTIALS = struct.Struct("iII")
 
 
@@ -91,6 +93,11 @@ def main() -> NoReturn:
         worker = CallServer(listener)
         outlet.connect(worker.tell)
         worker.serve()
+        # The next call gets a new worker, while this one gives up its holds.
+        listener.close()
+        for thread in threading.enumerate():
+            if thread.name.startswith(HOLD_THREAD):
+                thread.join(RELEASE_SECONDS)
     finally:
         os._exit(0)
 

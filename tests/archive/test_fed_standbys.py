@@ -1,12 +1,15 @@
 """A standby that reads the archive follows failovers, and its promotion drops nothing that the archive has."""
 
 import shlex
+import socket
 
 import pytest
 
-from harness.archiving import WAL_PROGRAM, archive_now, stored_path
-from harness.command import program_path
-from harness.marks import mark, marking_server, marks_in
+from bbpipe.repository.hold import live_holds
+from bbpipe.repository.stores.folder import Folder
+from harness.archiving import WAL_PROGRAM, archive_now, await_flush, recovered, service, stored_path, switch_wal
+from harness.command import bbpipe, program_path
+from harness.marks import mark, marking_server, marks_in, recover
 from harness.waiting import wait_until
 
 
@@ -72,3 +75,158 @@ def test_standby_that_is_kept_on_its_timeline_gets_all_of_it(place, new_cluster)
     set_on(late, recovery_target_timeline="current")
     fail_over_past_fork(first, place)
     await_marks(late.start(), [1, 2, 3, 4])
+
+
+def stops_at_promotion(standby):
+    """Promotes a standby that must stop instead, and gives its log."""
+    standby.run("pg_ctl", "promote", "-D", standby.datadir, "--no-wait")
+    wait_until(lambda: not standby.is_alive or "selected new timeline" in standby.log(), "the promotion to end")
+    assert "selected new timeline" not in standby.log()
+    return standby.log()
+
+
+@pytest.mark.parametrize("waits_for", ["the archive", "a silent primary"])
+def test_promotion_gets_the_unfinished_segment_of_the_service(waits_for, place, new_cluster):
+    primary = marking_server(new_cluster, place, archive_mode="off")
+    with service(primary.dsn, place), socket.create_server(("127.0.0.1", 0)) as silent:
+        standby = fed_standby(primary, place)
+        mark(primary, 1)
+        switch_wal(primary)
+        mark(primary, 2)
+        await_flush(primary)
+        if waits_for == "a silent primary":
+            set_on(standby, primary_conninfo=f"host=127.0.0.1 port={silent.getsockname()[1]}")
+        await_marks(standby.start(), [1])
+        if waits_for == "a silent primary":
+            silent.settimeout(20)
+            with silent.accept()[0]:
+                standby.promote()
+        else:
+            standby.promote()
+    assert marks_in(standby) == [1, 2]
+
+
+@pytest.mark.parametrize("code", ["wal-damaged", "wal-gap", "unreachable"])
+def test_promotion_that_would_drop_wal_stops_until_that_is_accepted(code, place, new_cluster, workdir):
+    primary = marking_server(new_cluster, place)
+    standby = fed_standby(primary, place)
+    mark(primary, 1)
+    archive_now(primary)
+    await_marks(standby.start(), [1])
+    standby.stop()
+    mark(primary, 2)
+    second = stored_path(place, archive_now(primary))
+    mark(primary, 3)
+    archive_now(primary)
+    primary.stop()
+    if code == "unreachable":
+        place.rename(workdir / "unmounted")
+    else:
+        second.unlink() if code == "wal-gap" else second.write_bytes(second.read_bytes()[:-1])
+    await_marks(standby.start(), [1])
+    assert f"--accept {code}" in stops_at_promotion(standby)
+    set_on(standby, restore_command=fetching_from(place, f"--accept={code}"), archive_mode="off")
+    standby.start().promote()
+    assert marks_in(standby) == [1]
+
+
+@pytest.mark.parametrize("trouble", ["damage", "no store"])
+def test_streaming_standby_is_promoted_whatever_the_archive_does(trouble, place, new_cluster, workdir):
+    primary = marking_server(new_cluster, place)
+    standby = primary.make_standby(settings={"restore_command": fetching_from(place), "archive_mode": "off"})
+    mark(primary, 1)
+    stored = stored_path(place, archive_now(primary))
+    mark(primary, 2)
+    standby.wait_for_catchup(primary)
+    primary.stop("immediate")
+    stored.write_bytes(b"rubbish") if trouble == "damage" else place.rename(workdir / "unmounted")
+    standby.promote()
+    assert marks_in(standby) == [1, 2]
+
+
+def test_standby_passes_a_fork_at_which_a_transaction_is_prepared(place, new_cluster):
+    first = marking_server(new_cluster, place, max_prepared_transactions=2)
+    late, second = fed_standby(first, place), first.make_standby()
+    archive_now(first)
+    first.sql("BEGIN; INSERT INTO marks VALUES (1); PREPARE TRANSACTION 'p'")
+    second.wait_for_catchup(first)
+    first.stop("immediate")
+    second.promote()
+    second.sql("CHECKPOINT")
+    second.sql("COMMIT PREPARED 'p'")
+    archive_now(second)
+    await_marks(late.start(), [1])
+
+
+def test_recovery_passes_a_fork_at_which_a_transaction_is_prepared(place, postgres, new_cluster, workdir):
+    first = marking_server(new_cluster, place, max_prepared_transactions=2)
+    bbpipe("backup", first.dsn, place / "a")
+    first.sql("BEGIN; INSERT INTO marks VALUES (1); PREPARE TRANSACTION 'p'")
+    point = mark(first, 2)
+    mark(first, 3)
+    archive_now(first)
+    first.stop()
+    bbpipe("restore", place, workdir / "second", f"--target-time={point.time}", "--replace")
+    with recovered(postgres, workdir / "second", settings={"archive_mode": "on"}) as second:
+        second.sql("COMMIT PREPARED 'p'")
+        mark(second, 4)
+        archive_now(second)
+    assert recover(postgres, place, workdir, "--target-latest") == ("a", [1, 2, 4])
+
+
+def test_hold_outlasts_a_stop_and_lapses_at_the_promotion(place, new_cluster):
+    primary = marking_server(new_cluster, place)
+    standby = fed_standby(primary, place)
+    mark(primary, 1)
+    archive_now(primary)
+    await_marks(standby.start(), [1])
+    wait_until(lambda: live_holds(Folder(str(place))), "the hold")
+    standby.stop()
+    [hold] = live_holds(Folder(str(place)))
+    assert hold.wal_start
+    standby.start().promote()
+    assert live_holds(Folder(str(place))) == []
+
+
+@pytest.mark.root
+def test_recovery_needs_no_hold_where_it_may_not_write(place, new_cluster):
+    primary = marking_server(new_cluster, place)
+    standby = fed_standby(primary, place, "--strict")
+    mark(primary, 1)
+    archive_now(primary)
+    place.chmod(0o500)
+    await_marks(standby.start(), [1])
+    assert live_holds(Folder(str(place))) == []
+    assert "bbpipe-wal: error" not in standby.log()
+
+
+def test_each_side_of_a_change_of_the_segment_size_is_served_whatever_lies_on_the_other(place, new_cluster):
+    primary = marking_server(new_cluster, place)
+    before = fed_standby(primary, place)
+    mark(primary, 1)
+    oldest = stored_path(place, archive_now(primary))
+    primary.stop()
+    primary.run("pg_resetwal", "--wal-segsize=2", "-l", "000000010000000100000000", "-D", primary.datadir)
+    after = fed_standby(primary.start(), place, "--strict")
+    mark(primary, 2)
+    archive_now(primary)
+    await_marks(before.start(), [1])
+    oldest.write_bytes(b"rubbish")
+    await_marks(after.start(), [1, 2])
+    after.promote()
+    assert "bbpipe-wal: error" not in after.log()
+
+
+def test_unreadable_history_that_recovery_does_not_follow_stops_nothing(place, new_cluster):
+    first = marking_server(new_cluster, place)
+    late, primary = fed_standby(first, place, "--strict"), first
+    for number in (1, 2):
+        heir = primary.make_standby()
+        primary.stop()
+        heir.promote()
+        mark(primary := heir, number)
+        archive_now(primary)
+    stored_path(place, "00000002.history").write_bytes(b"rubbish")
+    await_marks(late.start(), [1, 2])
+    late.promote()
+    assert (late.datadir / "pg_wal/00000004.history").exists()

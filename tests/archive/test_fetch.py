@@ -143,7 +143,7 @@ def test_gap_before_a_failover_is_trouble(fetch, names, backlog, workdir):
     assert backlog.push(workdir / "place", "00000002.history").returncode == 3
 
 
-def test_unfinished_segment_is_served_padded_but_never_to_a_standby(fetch, names, backlog, workdir):
+def test_unfinished_segment_is_served_padded_but_not_to_a_standby_that_will_ask_again(fetch, names, backlog, workdir):
     name, whole = names[-7], backlog.file(names[-7]).read_bytes()
     for later in names[-7:]:
         stored_path(workdir / "place", later).unlink()

@@ -46,7 +46,7 @@ def take_over(
     if state.kept and not (workdir.can_resume or workdir.can_compare):
         say("starting over: this job cannot be resumed")
         state.forget_files()
-    for path in _changed_since(state):
+    for path in _changed_since(state, os.stat(journal.path).st_mtime_ns):
         state.apply(Dropped(path))
         state.tasks.clear()
     workdir.state, workdir.is_continued = state, True
@@ -82,10 +82,14 @@ def announce(state: State, say: Say) -> None:
         say(f"going on from the {len(state.kept):,} files ({format_bytes(state.kept_bytes)}) that are already there")
 
 
-def _changed_since(state: State) -> Iterator[bytes]:
-    """The kept files that are gone or have another size. A patch that was cut short cannot be told from damage."""
+def _changed_since(state: State, journaled_nanoseconds: int) -> Iterator[bytes]:
+    """The kept files that are gone, have another size, or were written after the journal.
+
+    A patch that was cut short cannot be told from damage.
+    """
     for file, _ in state.kept.with_high_waters():
         with suppress(OSError, KeyError):
-            if os.lstat(locate(state.roots, file.path)).st_size == file.size:
+            status = os.lstat(locate(state.roots, file.path))
+            if status.st_size == file.size and status.st_mtime_ns <= journaled_nanoseconds:
                 continue
         yield file.path

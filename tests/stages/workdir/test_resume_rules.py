@@ -182,6 +182,16 @@ def test_rule_8_manifest_says_what_is_known(reads_back, postgres, source, workdi
     verifybackup(postgres, workdir)
 
 
+def test_kept_file_that_is_edited_between_runs_is_copied_again(postgres, source, workdir):
+    edited = "base/1/1259"
+    break_once_kept("clone", source, workdir, edited)
+    with (workdir / edited).open("r+b") as file:
+        file.write(bytes(8192))
+    bbpipe("clone", source.dsn, workdir)
+    assert (workdir / edited).read_bytes() == (source.datadir / edited).read_bytes()
+    assert_restores(postgres, workdir, source)
+
+
 NO_PROOF = ("stages/server/lineage/proof.py", "    end, witness = past.end, past.witness", "    return _PROVED")
 """The proof of descent backs up several rules, so it has to go with them."""
 MUTANTS = {

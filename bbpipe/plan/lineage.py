@@ -39,7 +39,7 @@ def archived_wal_links(plan: Plan) -> list[Link]:
     from bbpipe.stages.filters.archived import AwaitArchivedWal
 
     place = store_at(job.target.path, job).parent()
-    return [partial(AwaitArchivedWal, place=place, wait_seconds=job.archive.wait_seconds)]
+    return [partial(AwaitArchivedWal, place=place, wait_seconds=job.archive.wait_seconds, accepted=job.source.accept)]
 
 
 def _last_beside(plan: Plan, foresight: Foresight) -> float | None:

@@ -1,6 +1,7 @@
 """The filter that holds up a backup without WAL until the archive in its place has that WAL."""
 
 import time
+from collections.abc import Collection
 
 from bbpipe.pgformats.archives import MAIN, Entry
 from bbpipe.pgformats.control import CONTROL_PATH, parse_control
@@ -16,6 +17,7 @@ from bbpipe.repository.wal.intake import OTHER_WAL_HINT
 from bbpipe.repository.wal.ownership import is_other_wal
 from bbpipe.repository.wal.trail import Trail
 from bbpipe.stages.facts import BackupEnded, BackupStarted, ClusterInfo
+from bbpipe.stages.filters.archived_drops import check_archived_drops
 from bbpipe.stages.sink import FileSink, Filter
 
 MAX_PAUSE_SECONDS = 2.0
@@ -27,10 +29,13 @@ class AwaitArchivedWal(Filter):
     The server itself waits only for its archive_command, which may store elsewhere, or may not be set at all.
     """
 
-    def __init__(self, onward: FileSink, context: Context, *, place: Store, wait_seconds: float) -> None:
+    def __init__(
+        self, onward: FileSink, context: Context, *, place: Store, wait_seconds: float, accepted: Collection[str]
+    ) -> None:
         super().__init__(onward, context)
         self._place = place
         self._wait_seconds = wait_seconds
+        self._accepted = accepted
         self._control = bytearray()
         self._is_control = False
 
@@ -59,6 +64,7 @@ class AwaitArchivedWal(Filter):
             raise RunError(
                 f"{archive.store.location} has another server's WAL where this backup's belongs", OTHER_WAL_HINT
             )
+        check_archived_drops(trail, started.lsn, ended.lsn, cluster.major, self._accepted, context)
 
     def _await(self, archive: WalArchive, segment_bytes: int, start_lsn: int, end: WalPoint) -> Trail:
         deadline, pause_seconds = time.monotonic() + self._wait_seconds, TICK_SECONDS

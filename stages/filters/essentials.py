@@ -10,6 +10,8 @@ from bbpipe.pgformats.wal_scan import SegmentScan
 from bbpipe.pipeline.context import Context
 from bbpipe.pipeline.errors import Problem
 from bbpipe.pipeline.messages import Fact
+from bbpipe.repository.findings import Code, Finding
+from bbpipe.stages.filters.moved_databases import moved_database
 from bbpipe.stages.filters.wal_check import WatchWal, wal_findings
 from bbpipe.stages.news import BackupPassed, News
 from bbpipe.stages.sink import FileSink, Filter
@@ -76,6 +78,15 @@ def recovery_problems(
         return [Problem("pg_control and the manifest are of different clusters")]
     findings = wal_findings(ranges, parsed.wal_segment_bytes, parsed.system_id, scans)
     return [Problem(finding, WAL_HINT) for finding in findings]
+
+
+def moved_database_finding(
+    control: ControlFile, ranges: Sequence[WalRange], scans: Mapping[str, SegmentScan]
+) -> Finding | None:
+    """For a backup without `recovery_problems`. Only another tool would have finished one that has this finding."""
+    if not (message := moved_database(ranges, control.wal_segment_bytes, control.major, scans)):
+        return None
+    return Finding(Code.MAY_LACK_ROWS, message, "use another backup", if_accepted="take that database as it comes out")
 
 
 def chain_findings(older: ControlFile, newest: ControlFile) -> list[str]:

@@ -47,7 +47,7 @@ class OneArchive(Filter):
 
     def finish(self) -> None:
         if self.context.spoiled:
-            self.context.warn("the archive lacks global/pg_control", "to use it anyway, back up with verify_pages off")
+            self.context.warn("the archive lacks global/pg_control", "to finish it, add --allow-damaged-pages")
             self._held.clear()
         for entry, spool in self._held:
             if entry.path == MANIFEST_NAME:

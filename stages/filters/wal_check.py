@@ -5,13 +5,13 @@ from collections.abc import Iterator, Mapping, Sequence
 from itertools import islice
 
 from bbpipe.pgformats.archives import Entry
-from bbpipe.pgformats.database_copies import RECORD_START_BYTES, unrecoverable_databases
 from bbpipe.pgformats.lsn import WalRange, format_lsn
 from bbpipe.pgformats.wal import NO_END, SEGMENT_SIZES, parse_segment_name, segments_of
 from bbpipe.pgformats.wal_scan import Part, Scanner, SegmentScan
 from bbpipe.pipeline.context import Context
-from bbpipe.pipeline.errors import DamageError, TransientError
+from bbpipe.pipeline.errors import DamageError
 from bbpipe.stages.facts import ClusterInfo
+from bbpipe.stages.filters.moved_databases import require_no_moved_database
 from bbpipe.stages.news import NeededWal, News
 from bbpipe.stages.sink import FileSink, Filter
 
@@ -75,13 +75,7 @@ class RequireWal(Filter):
         cluster = self.context.wait(ClusterInfo)
         if findings := wal_findings(self._ranges, cluster.wal_segment_bytes, cluster.system_id, self._watch.scans):
             raise DamageError(findings[0], SOURCE_HINT)
-        records = _database_records(self._ranges, cluster.wal_segment_bytes, self._watch.scans)
-        if lost := unrecoverable_databases(records, cluster.major):
-            raise TransientError(
-                f"the database with OID {lost[0]} was moved to another tablespace during the backup, or copied from "
-                "one that was then dropped, so recovery may not be able to rebuild it",
-                "run again",
-            )
+        require_no_moved_database(self._ranges, cluster.wal_segment_bytes, cluster.major, self._watch.scans)
         self.onward.finish()
 
 
@@ -136,22 +130,6 @@ def _troubles(
         home = name
     if record:
         yield home, _damaged(record.lsn)
-
-
-def _database_records(
-    ranges: Sequence[WalRange], segment_bytes: int, scans: Mapping[str, SegmentScan]
-) -> Iterator[bytes]:
-    """The starts of the records that make or drop a database's folder, in WAL that has no findings."""
-    start, end = min(span.start_lsn for span in ranges), max(span.end_lsn for span in ranges)
-    tail: Part | None = None
-    for scan in (scans[name] for name in segments_of(ranges, segment_bytes)):
-        records = scan.database_records
-        if tail and scan.lead and tail.length + tail.missing_bytes <= RECORD_START_BYTES:
-            whole = tail.joined(scan.lead)
-            if not whole.missing_bytes and whole.is_about_database():
-                records = [whole, *records]
-        yield from (record.start for record in records if start <= record.lsn < end)
-        tail = scan.tail
 
 
 def _damaged(lsn: int) -> str:

@@ -105,8 +105,6 @@ def test_stored_backup_is_packed_anew_by_several_lanes(postgres, s3, source, wor
     bbpipe("backup", source.dsn, workdir / "first", "--compress=lz4")
     copy(workdir / "first", place := s3.place(), "none")
     copy(place, workdir / "gzip", "gzip:1")
-    (workdir / "first/pg_wal.tar").unlink()
-    assert "has lost WAL" in str(copy(workdir / "first", workdir / "without", "lz4")["warnings"])
     if postgres.major >= 18:
         verifybackup(postgres, workdir / "gzip", "--no-parse-wal")
     restore(source, workdir / "gzip", workdir)

@@ -1,6 +1,7 @@
 """The backup source: stored backups, read by several processes at once."""
 
 from collections import Counter
+from collections.abc import Collection
 from functools import partial
 
 from bbpipe.config import Job, Target
@@ -27,10 +28,11 @@ from bbpipe.plan.nesting import refuse_target_inside
 from bbpipe.plan.role import require_role_for_backup
 from bbpipe.repository.backup import OTHER_COPY_HINT, Backup
 from bbpipe.repository.completeness import encrypted_damage, misplaced_objects, missing_data
+from bbpipe.repository.findings import Code
 from bbpipe.repository.listing import Listing
 from bbpipe.repository.location import Location
 from bbpipe.repository.member import Member
-from bbpipe.repository.record import describe_damaged_pages
+from bbpipe.repository.record import BackupRecord, describe_damaged_pages
 from bbpipe.repository.stores.parallel import in_parallel
 from bbpipe.sizing.tuning import LANE_BYTES
 from bbpipe.stages.chain import Link
@@ -149,6 +151,7 @@ def _plan_backups(plan: Plan, target: TargetPlan, members: list[Member], damage:
         combination=combination,
         kept_files=len(workdir.state.kept) if workdir else 0,
         damage=damage,
+        accepted=_accepted_late(job),
     )
     throttle = Throttle(job.source.max_rate)
     for number, lane in zip(stage_numbers(readers), inlets.lanes, strict=True):
@@ -239,10 +242,18 @@ def _lists_damage(plan: Plan) -> bool:
     return plan.job.source.salvage or plan.job.target.type == "blackhole"
 
 
-def _needs_wal(plan: Plan) -> bool:
+def _accepted_late(job: Job) -> Collection[str]:
+    """A copy into another tar is as good as the original, and a salvage takes whatever there is."""
+    return list(Code) if job.source.salvage or job.target.type == "tar" else job.source.accept
+
+
+def _needs_wal(plan: Plan, record: BackupRecord | None = None) -> bool:
+    """A copy into another tar needs only the WAL that the backup is known to have been taken with."""
     job = plan.job
+    if job.target.type == "tar" and not (record and record.has_wal):
+        return False
     is_elsewhere = plan.wal_is_archived or ("restore_command" in job.target.recovery and not plan.recovery_settings)
-    return job.wal.method != "none" and not is_elsewhere and job.target.type != "tar"
+    return job.wal.method != "none" and not is_elsewhere
 
 
 def _plan_single_archive(plan: Plan, target: TargetPlan, damage: Damage) -> None:
@@ -272,11 +283,17 @@ def _plan_single_archive(plan: Plan, target: TargetPlan, damage: Damage) -> None
             archive=archive,
             must_be_full=restores or verifies,
             needs_manifest=verifies,
-            accepted=job.source.accept,
+            accepted=_accepted_late(job),
         ),
         partial(Restorable, archive=archive),
         partial(Verify, algorithm=job.source.manifest_checksums, found=found, hint=OTHER_COPY_HINT, ignored=EDITABLE),
-        partial(RequireEssentials, archive=archive, needs_wal=_needs_wal(plan), verifies_wal=job.wal.verify),
+        partial(
+            RequireEssentials,
+            archive=archive,
+            needs_wal=_needs_wal(plan),
+            verifies_wal=job.wal.verify,
+            accepted=_accepted_late(job),
+        ),
         partial(ReportDamage, damage=damage),
     ]
     if restores:
@@ -322,7 +339,7 @@ def _reading(plan: Plan, stored: Backup, readers: int, *, is_newest: bool) -> Re
         raise backup.damage(findings[0])
     start = _start_of(backup, findings)
     ranges = list(listing.summary.wal_ranges) if listing else [WalRange(start.timeline, start.lsn, start.lsn + 1)]
-    return Reading(backup, listing, tasks, findings, ranges if is_newest and _needs_wal(plan) else [])
+    return Reading(backup, listing, tasks, findings, ranges if is_newest and _needs_wal(plan, backup.record) else [])
 
 
 def _start_of(backup: Backup, findings: list[str]) -> WalPoint:

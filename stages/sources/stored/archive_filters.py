@@ -4,6 +4,7 @@ import os
 from collections.abc import Collection, Sequence
 
 from bbpipe.pgformats.archives import EDITABLE, MANIFEST, MANIFEST_NAME, UNKNOWN_SIZE, Entry, is_listed
+from bbpipe.pgformats.control import parse_control
 from bbpipe.pgformats.errors import FormatError, shown
 from bbpipe.pgformats.folders import NEVER_EMPTY, lost_folder_finding
 from bbpipe.pgformats.label import LABEL_PATH, MAX_LABEL_BYTES, TABLESPACE_MAP_PATH, parse_label
@@ -16,7 +17,7 @@ from bbpipe.repository.backup import OTHER_COPY_HINT
 from bbpipe.repository.findings import Code, Finding
 from bbpipe.repository.record import MAX_ENDING_BYTES, describe_damaged_pages, find_record
 from bbpipe.stages.facts import BackupEnded, BackupStarted, Phase, Step
-from bbpipe.stages.filters.essentials import WatchEssentials, recovery_problems
+from bbpipe.stages.filters.essentials import WatchEssentials, moved_database_finding, recovery_problems
 from bbpipe.stages.filters.route import linked_tablespace, stray_link_finding
 from bbpipe.stages.late_findings import weigh_late
 from bbpipe.stages.news import CutShort, ManifestEnded, NeededWal, News
@@ -120,7 +121,8 @@ class ReadFront(Filter):
         elif not self._archive.damage.problems:
             text = f"{self._archive.location} has no manifest, so its files cannot be verified"
             hint = "if a backup_manifest lies beside it, name their folder instead"
-            self._weigh(Finding(Code.NO_MANIFEST, text, hint, if_accepted="restore its files unchecked"))
+            finding = Finding(Code.NO_MANIFEST, text, hint, if_accepted="restore its files unchecked")
+            weigh_late(finding, self._accepted, self.context)
 
     def _tell_of_damaged_pages(self) -> None:
         """A verify counts the mark as damage, and a restore as a finding."""
@@ -133,14 +135,11 @@ class ReadFront(Filter):
             else:
                 text = f"{self._archive.location} is damaged: {finding}"
                 hint = "a query that reads those pages will fail"
-                self._weigh(Finding(Code.DAMAGED_PAGES, text, hint, if_accepted="restore it with those pages"))
-
-    def _weigh(self, finding: Finding) -> None:
-        """A copy into another tar is as good as the original, and a salvage takes whatever there is."""
-        if self._must_be_full and not self._archive.is_salvage:
-            weigh_late(finding, self._accepted, self.context)
-        else:
-            self.context.warn(finding.message, finding.hint)
+                weigh_late(
+                    Finding(Code.DAMAGED_PAGES, text, hint, if_accepted="restore it with those pages"),
+                    self._accepted,
+                    self.context,
+                )
 
 
 class Restorable(Select):
@@ -178,12 +177,20 @@ class RequireEssentials(Filter):
     """Comes after `Verify`. At the end, it reports whatever would keep a server from starting on the backup."""
 
     def __init__(
-        self, onward: FileSink, context: Context, *, archive: SingleArchive, needs_wal: bool, verifies_wal: bool
+        self,
+        onward: FileSink,
+        context: Context,
+        *,
+        archive: SingleArchive,
+        needs_wal: bool,
+        verifies_wal: bool,
+        accepted: Collection[str],
     ) -> None:
         self._watch = WatchEssentials(onward, context, verifies_wal=needs_wal and verifies_wal)
         super().__init__(self._watch, context)
         self._archive = archive
         self._needs_wal = needs_wal
+        self._accepted = accepted
         self._summary: ManifestSummary | None = None
         self._ranges: Sequence[WalRange] = ()
         self._unseen_folders = list(NEVER_EMPTY)
@@ -204,8 +211,11 @@ class RequireEssentials(Filter):
     def finish(self) -> None:
         met, summary = self._watch.essentials, self._summary
         ranges = self._ranges if self._needs_wal else ()
-        for problem in recovery_problems(met.control, summary.system_id if summary else None, ranges, met.scans):
+        problems = recovery_problems(met.control, summary.system_id if summary else None, ranges, met.scans)
+        for problem in problems:
             self._archive.found(problem.message, problem.hint)
+        if not problems and (finding := moved_database_finding(parse_control(met.control or b""), ranges, met.scans)):
+            weigh_late(finding, self._accepted, self.context)
         for folder in self._unseen_folders:
             self._archive.found(lost_folder_finding(folder))
         self.context.post(BackupEnded(summary.end.lsn, summary.end.timeline) if summary else BackupEnded(0, 0))

@@ -2,9 +2,9 @@
 
 import os
 from collections import Counter
-from collections.abc import Iterator
-from contextlib import suppress
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
+from functools import partial
 
 from bbpipe.pgformats import ranges
 from bbpipe.pgformats.archives import EDITABLE, MANIFEST, MANIFEST_NAME, UNKNOWN_SIZE, Entry
@@ -22,7 +22,8 @@ from bbpipe.stages.chain import Chain
 from bbpipe.stages.described import Described
 from bbpipe.stages.facts import BackupEnded, BackupStarted, Phase, Reused, Step
 from bbpipe.stages.filters.combine import Combination
-from bbpipe.stages.filters.essentials import Essentials, chain_findings, recovery_problems
+from bbpipe.stages.filters.essentials import Essentials, chain_findings, moved_database_finding, recovery_problems
+from bbpipe.stages.late_findings import weigh_late
 from bbpipe.stages.records import TurnBegins
 from bbpipe.stages.sink import FileSink
 from bbpipe.stages.sources.stored.damage import Damage
@@ -42,6 +43,7 @@ class Lead:
     kept_files: int
     """How many files the target has from an earlier run."""
     damage: Damage
+    accepted: Collection[str]
 
     def announce(self, context: Context) -> None:
         context.post(Reused(self.kept_files, 0))
@@ -53,7 +55,7 @@ class Lead:
         met: list[list[Essentials]] = [[] for _ in self.chain]
         for each in context.all(Essentials):
             met[each.backup].append(each)
-        *older, newest = map(self._check_whole, self.chain, met)
+        *older, newest = map(partial(self._check_whole, context=context), self.chain, met)
         for reading, control in zip(self.chain, older, strict=False):
             if control and newest:
                 self.damage.found_all(reading.backup.store.location, chain_findings(control, newest))
@@ -66,7 +68,7 @@ class Lead:
         context.post(BackupEnded(self.members[-1].end_lsn or 0, self.started.timeline))
         context.post(Phase(Step.FINISHING))
 
-    def _check_whole(self, reading: Reading, met: list[Essentials]) -> ControlFile | None:
+    def _check_whole(self, reading: Reading, met: list[Essentials], context: Context) -> ControlFile | None:
         """Look for the damage that no single reader can see. Gives the backup's pg_control, if that is intact."""
         listing, location = reading.listing, reading.backup.store.location
         findings = list(reading.findings)
@@ -80,11 +82,16 @@ class Lead:
         control = next((each.control for each in met if each.control is not None), None)
         scans = {name: scan for each in met for name, scan in each.scans.items()}
         system_id = listing.summary.system_id if listing else None
-        for problem in recovery_problems(control, system_id, reading.wal_ranges, scans):
+        problems = recovery_problems(control, system_id, reading.wal_ranges, scans)
+        for problem in problems:
             self.damage.found(location, problem.message, problem.hint)
-        with suppress(FormatError):
-            return parse_control(control or b"")
-        return None
+        try:
+            parsed = parse_control(control or b"")
+        except FormatError:
+            return None
+        if not problems and (finding := moved_database_finding(parsed, reading.wal_ranges, scans)):
+            weigh_late(finding, self.accepted, context)
+        return parsed
 
     def _give_manifest(
         self, sink: FileSink, control: ControlFile | None, met: list[Essentials], context: Context

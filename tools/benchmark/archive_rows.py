@@ -189,7 +189,7 @@ def large_place(bench: Bench) -> Iterator[Finding]:
                 timed([*call, "push", place, fetched]),
                 timed(absent),
             ]
-            runs.append(bbpipe("restore", place, bench.out, f"--target-time={moment}", "--dry-run"))
+            runs.append(bbpipe("restore", place, bench.out, f"--target-time={moment}", "--no-archive", "--dry-run"))
             return Run(sum(run.seconds for run in runs), 0)
 
         large, small = bench.race({size: partial(use, home / size) for size in ("large", "small")}).values()

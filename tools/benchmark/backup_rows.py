@@ -72,7 +72,7 @@ def restore(bench: Bench) -> Iterator[Finding]:
     by_hand = f"mkdir {bench.out} && lz4 -dc {home}/ours/base.tar.lz4 | tar -x -C {bench.out} && sync -f {bench.out}"
     results = bench.race(
         {
-            "bbpipe": lambda: bbpipe("restore", home / "ours", bench.out),
+            "bbpipe": lambda: bbpipe("restore", home / "ours", bench.out, "--no-archive"),
             "pgbackrest": lambda: backrest.restore(home / "repository", bench.out),
             "by hand": lambda: bench.peer(["sh", "-c", by_hand]),
             "fio": lambda: fio(bench.out, size),

@@ -25,7 +25,9 @@ SPEEDUP_GOALS = {4: 3.6, 8: 7}
 def _clone(bench: Bench, port: int, connections: int | None, *, tls: bool) -> Run:
     """Without `connections`, over one replication connection."""
     dsn = f"host=127.0.0.1 port={port} user=postgres sslmode={'require' if tls else 'disable'}"
-    return bbpipe("clone", dsn, bench.out, *([f"--connections={connections}"] if connections else []))
+    # The source archives in the rows that have pgBackRest as a peer.
+    options = ["--no-archive", *([f"--connections={connections}"] if connections else [])]
+    return bbpipe("clone", dsn, bench.out, *options)
 
 
 def _checked_clone(bench: Bench, source: Cluster, port: int, connections: int | None, *, tls: bool) -> Run:

@@ -168,13 +168,13 @@ def from_backup(bench: Bench) -> Iterator[Finding]:
         bbpipe("backup", source.dsn, home / "ours", "--compress=lz4")
         backrest.back_up(home / "repository")
         source.stop()
-        bbpipe("restore", home / "ours", stale := home / "stale")
+        bbpipe("restore", home / "ours", stale := home / "stale", "--no-archive")
         with Cluster.adopt(bench.postgres, stale) as copy:
             copy.sql(f"DELETE FROM changing WHERE aid % {ROWS_IN_A_PAGE} = 0")
             copy.stop()
 
         def delta() -> Run:
-            run = bbpipe("restore", home / "ours", bench.out, "--delta")
+            run = bbpipe("restore", home / "ours", bench.out, "--delta", "--no-archive")
             verifybackup(bench.postgres, bench.out)
             return run
 
@@ -189,7 +189,8 @@ def from_backup(bench: Bench) -> Iterator[Finding]:
         fetched = ours.median(lambda run: run.output["received_bytes"]) + (home / "ours/backup_manifest").stat().st_size
         yield _share(f"{work}: fetched, with the WAL", fetched / stored_bytes, "of the backup", 0.1)
         _spoil_every_page(stale)
-        contenders = {"delta": contenders["delta"], "fresh": lambda: bbpipe("restore", home / "ours", bench.out)}
+        fresh = partial(bbpipe, "restore", home / "ours", bench.out, "--no-archive")
+        contenders = {"delta": contenders["delta"], "fresh": fresh}
         yield _slowdown("delta from lz4, all differs", *bench.race(contenders, cold=home).values())
 
 

@@ -69,7 +69,7 @@ def _stages_that_run_once(run: Run) -> dict[str, float]:
 
 def against_backrest(bench: Bench) -> Iterator[Finding]:
     def restore(home: Path) -> Run:
-        run = bbpipe("restore", home / "ours", bench.out, key.identity)
+        run = bbpipe("restore", home / "ours", bench.out, key.identity, "--no-archive")
         check_directory(source, bench.out)
         return run
 

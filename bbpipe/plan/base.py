@@ -9,7 +9,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
-from typing import ClassVar
+from typing import TYPE_CHECKING, ClassVar
 
 from bbpipe.config import Job
 from bbpipe.pgformats.lsn import WalPoint
@@ -27,7 +27,11 @@ from bbpipe.stages.chain import Chain
 from bbpipe.stages.facts import Tablespace
 from bbpipe.stages.records import Owner
 from bbpipe.stages.run_note import NoNote, RunNote
+from bbpipe.stages.workdir.carried_wal import CarriedWal
 from bbpipe.stages.workdir.workdir import Workdir
+
+if TYPE_CHECKING:
+    from bbpipe.repository.wal.surviving import SurvivingWal
 
 
 @dataclass
@@ -57,6 +61,10 @@ class Plan:
     """Likewise, the size of the rest of the cluster."""
     workdir: Workdir | None = None
     """The state of the target directory, if it has a journal. The source's filters and the finish stage share it."""
+    surviving_wal: "SurvivingWal | None" = None
+    """What the target has of the WAL that the archive lacks. None if the job has looked at no archive."""
+    carried_wal: CarriedWal | None = None
+    """The WAL that a restore has found in its target. Set this before connecting the target."""
     owner: Owner | None = None
     """Who gets the files of a local target, if not the user who runs bbpipe."""
     series: str | None = None

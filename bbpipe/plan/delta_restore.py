@@ -35,7 +35,7 @@ def plan_delta_restore(
     workdir, newest = plan.workdir, chain[-1]
     assert workdir
     origin = replace(origin, system_id=origin.system_id or _read_system_id(plan, members[-1]))
-    settle_against_backup(workdir, origin, _local_folders(members), plan.warn)
+    settle_against_backup(workdir, origin, _local_folders(members))
     if newest.wal_ranges and (record := members[-1].record) and not record.has_wal:
         # A reader would find that only at the end, when the directory has been changed.
         raise DamageError(f"{members[-1].location} was taken without its WAL", WAL_HINT)

@@ -9,8 +9,6 @@ from bbpipe.pgformats.control import CONTROL_PATH, ControlFile, parse_control
 from bbpipe.pgformats.errors import FormatError
 from bbpipe.pgformats.recovery import SIGNAL_FILES, STANDBY_SIGNAL, STOP_SETTINGS
 from bbpipe.pgformats.settings import CONF_PATH, read_configuration
-from bbpipe.pgformats.wal import SEGMENT_SIZES, History, history_name
-from bbpipe.pgformats.wal_walk import Walk
 from bbpipe.pipeline.files import read_if_present
 from bbpipe.stages.configuration.files import DirectoryFiles
 
@@ -86,20 +84,3 @@ class CallersDirectory:
 
     def _inside(self, path: bytes) -> bytes:
         return os.path.join(os.fsencode(self.path), path)
-
-
-def walk_file(folder: str, name: str, system_id: int) -> Walk | None:
-    """The cluster's segment of that name in a pg_wal, if it is there. A recycled file has the name, but other WAL."""
-    content = read_if_present(os.fsencode(os.path.join(folder, name))) or b""
-    with suppress(FormatError):
-        if len(content) in SEGMENT_SIZES and (walk := Walk(name, memoryview(content))).system_id == system_id:
-            return walk
-    return None
-
-
-def own_history(folder: str, timeline: int) -> History | None:
-    """A timeline's history, if a pg_wal has a sound file of it."""
-    with suppress(FormatError):
-        if content := read_if_present(os.fsencode(os.path.join(folder, history_name(timeline)))):
-            return History.parse(timeline, content)
-    return None

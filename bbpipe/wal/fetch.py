@@ -16,8 +16,9 @@ from bbpipe.repository.stores.base import ClosedError
 from bbpipe.repository.wal.archive import StoredSegment, WalArchive
 from bbpipe.repository.wal.index import Index
 from bbpipe.repository.wal.names import HISTORY, SEGMENT, timeline_of
+from bbpipe.repository.wal.pg_wal import own_history, walk_file
 from bbpipe.wal.call import Call
-from bbpipe.wal.data_directory import CallersDirectory, own_history, walk_file
+from bbpipe.wal.data_directory import CallersDirectory
 from bbpipe.wal.forks import Forks, cut_at
 from bbpipe.wal.standby import Standby, UnservedError
 from bbpipe.wal.unpacker import Unpacker, deliver, new_file, size_of

@@ -16,7 +16,8 @@ from bbpipe.pipeline.files import sync_path
 from bbpipe.repository.stores.base import ClosedError, RemoteStore
 from bbpipe.repository.wal.archive import WalArchive
 from bbpipe.repository.wal.names import timeline_of
-from bbpipe.wal.data_directory import CallersDirectory, own_history, walk_file
+from bbpipe.repository.wal.pg_wal import own_history, walk_file
+from bbpipe.wal.data_directory import CallersDirectory
 from bbpipe.wal.unpacker import deliver, new_file, size_of
 
 LOOK_SECONDS = 1.0

@@ -9,6 +9,7 @@ from functools import partial
 
 from bbpipe.config import Job
 from bbpipe.pgformats.errors import FormatError
+from bbpipe.pgformats.lsn import format_lsn
 from bbpipe.pgformats.wal import NO_END, SEGMENT_SIZES, History, history_name, parse_segment_name, segment_name
 from bbpipe.pgformats.wal_records import read_segment_header
 from bbpipe.pgformats.wal_walk import HEADER_BYTES, Walk
@@ -18,12 +19,22 @@ from bbpipe.pipeline.files import read_if_present
 from bbpipe.pipeline.messages import Notice
 from bbpipe.pipeline.quantities import MIB
 from bbpipe.plan.compression import archive_method
-from bbpipe.plan.intake import open_intake
+from bbpipe.plan.intake import archive_surviving, open_intake
 from bbpipe.repository.stores.base import AbsentError, RemoteStore
 from bbpipe.repository.wal.archive import WalArchive
-from bbpipe.repository.wal.intake import SOURCE_HINT, Offer, Ticket, WalIntake, add_small_file
+from bbpipe.repository.wal.intake import (
+    OTHER_WAL_HINT,
+    SOURCE_HINT,
+    Offer,
+    OtherWalError,
+    Ticket,
+    WalIntake,
+    add_small_file,
+)
 from bbpipe.repository.wal.names import HISTORY, PARTIAL_SUFFIX, SEGMENT, folder_of, timeline_of
-from bbpipe.wal.data_directory import walk_file
+from bbpipe.repository.wal.pg_wal import ends_in, is_ready, read_into, walk_file, written_segments
+from bbpipe.repository.wal.surviving import find_surviving
+from bbpipe.wal.data_directory import CallersDirectory
 
 MAX_SEGMENTS_AHEAD = 256
 TRUSTED_SECONDS = 2.0
@@ -43,7 +54,8 @@ class _Ahead:
 
 
 class Pusher:
-    def __init__(self, archive: WalArchive, job: Job) -> None:
+    def __init__(self, archive: WalArchive, job: Job, directory: CallersDirectory) -> None:
+        self._directory = directory
         self._archive = archive
         self._job = job
         self._method = archive_method(job.archive.compression)
@@ -56,10 +68,12 @@ class Pusher:
         self._known_timelines = {1}
 
     def push(self, path: str) -> None:
-        """Return once the file is durable in the archive."""
+        """Return once the file, or all that the archive lacks of a pg_wal, is durable in the archive."""
         folder, name = os.path.split(path)
         try:
-            if SEGMENT.fullmatch(name.removesuffix(PARTIAL_SUFFIX)):
+            if os.path.isdir(path):
+                self._push_folder(path)
+            elif SEGMENT.fullmatch(name.removesuffix(PARTIAL_SUFFIX)):
                 self._add_history(folder, timeline_of(name))
                 self._push_segment(path)
             else:
@@ -72,6 +86,33 @@ class Pusher:
         if self._intake:
             self._intake.close()
             self._intake = None
+
+    def _push_folder(self, folder: str) -> None:
+        archive = self._archive
+        if not any(each.system_id == archive.system_id for each in written_segments(folder).values()):
+            raise RunError(f"{folder} holds no WAL of the cluster {archive.system_id}", "name a server's pg_wal")
+        found = find_surviving(archive, [folder], is_vouched_for=True)
+        if found.foreign:
+            text = f"{folder}/{found.foreign[0]} contradicts what {archive.store.location} has, so nothing was stored"
+            raise OtherWalError(text, OTHER_WAL_HINT)
+        if found.outlines:
+            archive_surviving(found, archive, self._job)
+        outlet.tell(Notice("notice", f"archived {found}" if found.outlines else "the archive has all that WAL already"))
+        for name, outline in found.outlines.items():
+            is_cut_short = not (outline.is_complete or ends_in(folder, name, archive.system_id))
+            if is_cut_short and not _has_left_timeline(os.path.join(folder, name), outline.segment_bytes):
+                raise DamageError(
+                    f"{folder}/{name} is damaged: it is not valid WAL from {format_lsn(outline.end_lsn)} on",
+                    "what comes before was stored; push that segment from another server that has it",
+                )
+
+    def _is_last_of_stopped(self, path: str) -> bool:
+        """Whether a person is pushing the segment that a server was writing when it died."""
+        folder, name = os.path.split(path)
+        if self._directory.postmaster() or not ends_in(folder, name, self._archive.system_id):
+            return False
+        outlet.tell(Notice("notice", f"{name} is stored as unfinished, since the server's WAL ends in it"))
+        return True
 
     def _push_small_file(self, path: str) -> None:
         with open(path, "rb") as file:
@@ -146,7 +187,7 @@ class Pusher:
             path, last = next(reversed(self._ahead.items()))
             start, folder = parse_segment_name(last.ticket.name, self._segment_bytes), os.path.dirname(path)
             name = segment_name(start.timeline, start.lsn + self._segment_bytes, self._segment_bytes)
-            if not os.path.exists(os.path.join(folder, "archive_status", f"{name}.ready")):
+            if not is_ready(folder, name):
                 return
             try:
                 self._begin(os.path.join(folder, name), last.ticket)
@@ -159,8 +200,8 @@ class Pusher:
         identity = _identity(path)
         offer = Offer(
             name.removesuffix(PARTIAL_SUFFIX),
-            partial(_read_into, path),
-            partial(_may_be_unfinished, path, self._segment_bytes),
+            partial(read_into, path),
+            lambda: _has_left_timeline(path, self._segment_bytes) or self._is_last_of_stopped(path),
             lambda earlier: _complete_walk(folder, earlier, self._archive.system_id),
         )
         self._ahead[path] = work = _Ahead(self._intake.add(offer, after), identity)
@@ -168,6 +209,8 @@ class Pusher:
 
 
 def system_id_in(path: str) -> int | None:
+    if os.path.isdir(path):
+        return next((each.system_id for each in reversed(written_segments(path).values())), None)
     header = read_segment_header(read_if_present(os.fsencode(path), 0, HEADER_BYTES) or b"")
     return header.system_id if header and not HISTORY.fullmatch(os.path.basename(path)) else None
 
@@ -177,19 +220,12 @@ def _identity(path: str) -> tuple[int, ...]:
     return status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
-def _read_into(path: str, buffer: memoryview) -> int:
-    with open(path, "rb") as file:
-        if file.readinto(buffer) != len(buffer) or file.read(1):
-            raise RunError(f"{path} does not have {len(buffer)} bytes, as a segment of this server must", SOURCE_HINT)
-    return len(buffer)
-
-
 def _complete_walk(folder: str, name: str, system_id: int) -> Walk | None:
     walk = walk_file(folder, name, system_id)
     return walk if walk and walk.is_complete else None
 
 
-def _may_be_unfinished(path: str, segment_bytes: int) -> bool:
+def _has_left_timeline(path: str, segment_bytes: int) -> bool:
     """Whether the segment is the last of a timeline that the server has left, and so may end early.
 
     Only a promotion renames such a segment to NAME.partial. Otherwise the history files have to tell.

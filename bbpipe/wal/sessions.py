@@ -21,6 +21,7 @@ from bbpipe.repository.findings import unknown_codes
 from bbpipe.repository.location import Location, absolute_location
 from bbpipe.repository.wal.archive import WalArchive
 from bbpipe.repository.wal.names import WAL_FILE
+from bbpipe.repository.wal.pg_wal import written_segments
 from bbpipe.wal.arguments import EXIT_ABSENT, EXIT_STOP_RECOVERY, Answered, make_parser
 from bbpipe.wal.call import Call
 from bbpipe.wal.data_directory import CallersDirectory
@@ -122,7 +123,8 @@ class Sessions:
         self, call: Call, options: argparse.Namespace, job: Job, directory: CallersDirectory, standby: Standby | None
     ) -> int:
         name = options.name if options.action == "fetch" else os.path.basename(options.path)
-        if not WAL_FILE.fullmatch(name):
+        is_folder = options.action == "push" and os.path.isdir(options.path)
+        if not (WAL_FILE.fullmatch(name) or (is_folder and written_segments(options.path))):
             usage = "fetch PLACE %f %p" if options.action == "fetch" else "push PLACE %p"
             raise UsageError(f'"{name[:80]}" is not the name of a WAL file', f"write it as bbpipe-wal {usage}")
         if standby:
@@ -189,7 +191,7 @@ def _new_handler(
     _forget_clients()
     place = store_at(options.place, job)
     if options.action == "push":
-        return Pusher(archive_to_write(place, system_id, keyring_of(job, reads=False)), job)
+        return Pusher(archive_to_write(place, system_id, keyring_of(job, reads=False)), job, directory)
     # After a failure, the right identity may have been put into the same file.
     forget_keyrings()
     return Fetcher(WalArchive(place, system_id, keyring_of(job, reads=True)), job, directory)

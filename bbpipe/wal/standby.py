@@ -13,7 +13,8 @@ from bbpipe.pgformats.wal import parse_segment_name, segment_name
 from bbpipe.pipeline.errors import BbpipeError, RunError
 from bbpipe.repository.findings import Code
 from bbpipe.repository.wal.names import SEGMENT
-from bbpipe.wal.data_directory import CallersDirectory, walk_file
+from bbpipe.repository.wal.pg_wal import walk_file
+from bbpipe.wal.data_directory import CallersDirectory
 
 PROMOTE_NAME = "promote"
 _IN_CREATE = 0x100

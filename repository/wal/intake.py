@@ -87,9 +87,9 @@ class WalIntake:
         self._pool.submit(self._settle, ticket, offer, after)
         return ticket
 
-    def close(self) -> None:
-        """Start nothing more."""
-        self._pool.shutdown(wait=False, cancel_futures=True)
+    def close(self, *, waits: bool = False) -> None:
+        """Start nothing more. With `waits`, no thread is left on return."""
+        self._pool.shutdown(wait=waits, cancel_futures=True)
 
     def _settle(self, ticket: Ticket, offer: Offer, after: Ticket | None) -> None:
         try:

@@ -41,7 +41,7 @@ def take_over(
     if state.slot and state.slot != slot:
         raise UsageError(f'the earlier run made replication slot "{state.slot}"', "name it again in wal.slot")
     follow_move(state, workdir.path)
-    if not (refreshes or is_delta) and state.roots.get(WAL, wal_path) != wal_path:
+    if not (refreshes or is_delta) and os.path.realpath(state.roots.get(WAL, wal_path)) != os.path.realpath(wal_path):
         raise UsageError(f"the earlier run put the WAL in {os.fsdecode(state.roots[WAL])}", "give the same wal.dir")
     if state.kept and not (workdir.can_resume or workdir.can_compare):
         say("starting over: this job cannot be resumed")

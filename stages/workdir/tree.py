@@ -158,7 +158,7 @@ def discard(journal: Journal, state: State) -> None:
     """Remove all that bbpipe wrote in the journal's directory. If the user had that before, its configuration stays."""
 
     def goes(path: bytes, entry: os.DirEntry[bytes]) -> bool:
-        was_there = entry.is_symlink() and state.is_users
+        was_there = entry.is_symlink() and (state.is_users or os.path.realpath(entry.path) in mount_points)
         return is_own(state, path) and not was_there and entry.path not in mount_points
 
     if state.origin and state.is_refresh and not state.origin.major:

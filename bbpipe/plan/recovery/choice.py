@@ -13,6 +13,7 @@ from bbpipe.plan.base import Plan
 from bbpipe.plan.recovery.command import restore_command
 from bbpipe.plan.recovery.goal import Goal
 from bbpipe.plan.recovery.reach import Reach, Way, locate
+from bbpipe.plan.surviving import with_surviving_wal
 from bbpipe.repository.catalog import Catalog, format_time
 from bbpipe.repository.location import Location
 from bbpipe.repository.member import Member
@@ -90,7 +91,7 @@ class _Choice:
                 f"no WAL of the cluster of {member.location} is archived in its place",
                 "restore it without a target; for another tool's archive, use target.recovery",
             )
-        self._index = index
+        self._index = index = Index(with_surviving_wal(plan, index.archive))
         self._timelines = timelines_of(index, candidates)
 
     def make(self) -> Member:

@@ -26,6 +26,7 @@ from bbpipe.plan.compression import client_method
 from bbpipe.plan.engine import choose_engine
 from bbpipe.plan.nesting import refuse_target_inside
 from bbpipe.plan.role import require_role_for_backup
+from bbpipe.plan.surviving import settle_own_wal
 from bbpipe.repository.backup import OTHER_COPY_HINT, Backup
 from bbpipe.repository.completeness import encrypted_damage, misplaced_objects, missing_data
 from bbpipe.repository.findings import Code
@@ -140,6 +141,7 @@ def _plan_backups(plan: Plan, target: TargetPlan, members: list[Member], damage:
                 chain[0].paths_if_done = workdir.state.paths_of_task
             links.append(partial(Restoring, workdir=workdir))
         links.append(partial(NoteOthers, journal=workdir.journal))
+    settle_own_wal(plan, members[-1])
     in_turns, started = readers > 1 and not target.unpacks, _announcement(chain)
     plan.tablespaces, plan.estimated_bytes = started.tablespaces, started.estimated_bytes
     inlets = target.connect(Flow(lanes=readers, patches=len(chain) > 1, has_session=in_turns))

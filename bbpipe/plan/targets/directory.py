@@ -68,6 +68,7 @@ class _Directory(TargetPlan):
             foreseen_tablespaces=self._plan.tablespaces,
             foreseen_bytes=self._plan.estimated_bytes if self._plan.is_dry_run else None,
             earlier_roots=state.roots,
+            carried_wal=self._plan.carried_wal,
         )
         if not workdir:
             return directory

@@ -23,6 +23,7 @@ from bbpipe.stages.targets.finish.layout import Layout
 from bbpipe.stages.targets.finish.site import Site
 from bbpipe.stages.targets.finish.startable import Startable
 from bbpipe.stages.targets.finish.syncer import Syncer
+from bbpipe.stages.workdir.carried_wal import CarriedWal
 from bbpipe.stages.workdir.tree import RootPaths
 
 _MOUNT_POINT = re.compile(rb"base|global|log|pg_[a-z_]+")
@@ -44,12 +45,15 @@ class DirectoryLayout(Layout):
     """For a dry run, the size of the rest of the cluster, if that is known."""
     earlier_roots: RootPaths
     """The roots that hold an earlier run's or a standby's files. They stay where they are, and need not be empty."""
+    carried_wal: CarriedWal | None
 
     def check(self, context: Context) -> None:
-        problems = unfit_directory(self.site.path, _MOUNT_POINT.fullmatch)
+        spared = self.carried_wal.folder if self.carried_wal else None
+        problems = unfit_directory(self.site.path, _MOUNT_POINT.fullmatch, spared)
         for path in dict.fromkeys(filter(None, [self.wal_path, *self.mapping.values()])):
-            problems += unfit_directory(path)
-        if self.wal_path and os.path.lexists(inside := os.path.join(self.site.path, b"pg_wal")):
+            problems += unfit_directory(path, spared=spared)
+        inside = os.path.join(self.site.path, b"pg_wal")
+        if self.wal_path and os.path.lexists(inside) and not (spared and _is_same(inside, spared)):
             problems.append(
                 Problem(
                     f"{os.fsdecode(inside)} exists, so it cannot become a link",
@@ -73,6 +77,8 @@ class DirectoryLayout(Layout):
         names = _folders_in(self.site.path) - {LOST_AND_FOUND}
         for path in paths.values():
             self.site.make_directory(path, mode)
+        if self.carried_wal:
+            self.carried_wal.make_way(partial(self.site.make_directory, mode=mode))
         return Roots(paths, mode, self.site.owner, tuple(os.path.join(self.site.path, name) for name in names))
 
     def complete(self, roots: Roots, context: Context, syncer: Syncer) -> None:
@@ -80,6 +86,8 @@ class DirectoryLayout(Layout):
         try:
             self.startable.make_lost_folders(roots, context)
             self._link(roots, context)
+            if self.carried_wal:
+                self.carried_wal.copy_back(self.site.give_away, roots.directory_mode & 0o666)
             self.startable.configure(roots, context)
             for path in roots.paths.values():
                 self.site.give_away(os.path.realpath(path))
@@ -106,7 +114,9 @@ class DirectoryLayout(Layout):
         return [path for path in paths if exists(path + UNFINISHED)]
 
     def _root_paths(self, spaces: list[Tablespace]) -> dict[int, bytes]:
-        wal_path = self.earlier_roots.get(WAL) or self.wal_path or os.path.join(self.site.path, b"pg_wal")
+        inside = os.path.join(self.site.path, b"pg_wal")
+        linked = os.path.realpath(inside) if self.carried_wal and os.path.islink(inside) else None
+        wal_path = self.earlier_roots.get(WAL) or self.wal_path or linked or inside
         return {MAIN: self.site.path, WAL: wal_path} | {space.oid: self._place(space) for space in spaces}
 
     def _warn_of_space(

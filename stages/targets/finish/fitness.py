@@ -14,11 +14,16 @@ from bbpipe.repository.names import JOURNAL_NAME
 LOST_AND_FOUND = b"lost+found"
 
 
-def unfit_directory(path: bytes, may_hold: Callable[[bytes], object] = lambda name: False) -> list[Problem]:
-    """Why a backup cannot go there. `may_hold` names the directories that may be there if they are empty."""
+def unfit_directory(
+    path: bytes, may_hold: Callable[[bytes], object] = lambda name: False, spared: bytes | None = None
+) -> list[Problem]:
+    """Why a backup cannot go there. `may_hold` names the directories that may be there if they are empty.
+
+    `spared` is the real path of a folder that need not be empty.
+    """
     shown = os.fsdecode(path)
     try:
-        if os.path.lexists(path) and (stray := _first_stray(path, may_hold)):
+        if os.path.lexists(path) and (stray := _first_stray(path, may_hold, spared)):
             if os.path.exists(os.path.join(path, JOURNAL_NAME)):
                 stray = JOURNAL_NAME
             return [
@@ -38,9 +43,11 @@ def unfit_directory(path: bytes, may_hold: Callable[[bytes], object] = lambda na
     return []
 
 
-def _first_stray(path: bytes, may_hold: Callable[[bytes], object]) -> bytes | None:
+def _first_stray(path: bytes, may_hold: Callable[[bytes], object], spared: bytes | None = None) -> bytes | None:
     with os.scandir(path) as entries:
         for entry in entries:
+            if spared in (os.path.realpath(path), os.path.realpath(entry.path)):
+                continue
             if not entry.is_dir(follow_symlinks=False):
                 return entry.name
             if entry.name != LOST_AND_FOUND:

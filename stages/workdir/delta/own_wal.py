@@ -16,6 +16,7 @@ from bbpipe.repository.names import time_stamp
 _HEADER_BYTES = 40
 _LAST_RECORDS_BYTES = 32 * WAL_PAGE_BYTES
 _SEGMENT_NAME = re.compile(rb"[0-9A-F]{24}(\.partial)?")
+_STATUSES = b"archive_status"
 _HISTORY_NAME = re.compile(rb"[0-9A-F]{8}\.history")
 
 
@@ -57,16 +58,20 @@ def end_of(segment: Segment) -> WalPoint:
 
 
 def has_unarchived(folder: bytes) -> bool:
-    return any(name.endswith(b".ready") for name in _names_in(os.path.join(folder, b"archive_status")))
+    return any(name.endswith(b".ready") for name in _names_in(os.path.join(folder, _STATUSES)))
 
 
 def new_aside_name(kind: bytes) -> bytes:
     """A name for a folder in pg_wal that a server, a backup and pg_verifybackup all ignore."""
-    return b"bbpipe-%b-%b" % (kind, time_stamp().encode())
+    return b"%b-%b-%d" % (aside_prefix(kind), time_stamp().encode(), os.getpid())
+
+
+def aside_prefix(kind: bytes) -> bytes:
+    return b"bbpipe-" + kind
 
 
 def move_aside(folder: bytes, aside_name: bytes, make_directory: Callable[[bytes], None]) -> None:
-    """Move the WAL and the history files into the subfolder `aside_name`, durably. It may be repeated after a crash."""
+    """Move the WAL, the histories and their statuses into that subfolder, durably. It may be repeated after a crash."""
     if names := list(_worth_keeping(folder)):
         aside = os.path.join(folder, aside_name)
         make_directory(aside)
@@ -84,7 +89,7 @@ def _worth_keeping(folder: bytes) -> Iterator[bytes]:
             header = _header_of(os.path.join(folder, name))
             if not header or header.lsn >= _start_of(name, header).lsn:
                 yield name
-        elif _HISTORY_NAME.fullmatch(name):
+        elif _HISTORY_NAME.fullmatch(name) or name == _STATUSES:
             yield name
 
 

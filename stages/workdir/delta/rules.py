@@ -53,8 +53,8 @@ def take_for_delta(workdir: Workdir, *, keeps_configuration: bool) -> None:
     workdir.stale_pid = require_stopped(directory, state.roots, state.origin.major)
 
 
-def settle_against_backup(workdir: Workdir, origin: Origin, locations: Iterable[str], warn: Warn) -> None:
-    """Refuse a directory that does not fit the backup, and decide whether its WAL is to be set aside.
+def settle_against_backup(workdir: Workdir, origin: Origin, locations: Iterable[str]) -> None:
+    """Refuse a directory that does not fit the backup.
 
     `locations` are the local folders that the backups are read from.
     """
@@ -71,12 +71,12 @@ def settle_against_backup(workdir: Workdir, origin: Origin, locations: Iterable[
                 f"{location}, of the backup, is a part of {os.fsdecode(workdir.path)}, which would be changed",
                 "give the directory folders of its own for its tablespaces and WAL, and keep backups outside it",
             )
-    if workdir.found_control is None:
-        return
+
+
+def may_have_unarchived(workdir: Workdir) -> bool:
     control = control_of(workdir)
     has_crashed = was_primary(workdir) and not (control and control.state == SHUT_DOWN)
-    if has_crashed or has_unarchived(state.roots[WAL]):
-        set_wal_aside(workdir, b"unarchived", "may have WAL that no archive has", warn)
+    return has_crashed or has_unarchived(workdir.state.roots[WAL])
 
 
 def _identity(workdir: Workdir) -> Origin:

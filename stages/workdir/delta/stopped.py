@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterator
 from contextlib import suppress
 
+from bbpipe.pgformats.control import CONTROL_PATH
 from bbpipe.pipeline.errors import RunError
 from bbpipe.pipeline.files import read_if_present
 from bbpipe.pipeline.host.attributes import read_text
@@ -38,6 +39,18 @@ def require_stopped(directory: bytes, roots: RootPaths, major: int) -> bytes | N
             "end them, and run again; `ipcs -m` shows the memory",
         )
     return stale
+
+
+def require_unused(wal_folder: bytes) -> None:
+    """Raise if the folder is seen to be the pg_wal of a data directory that is still there."""
+    for directory in (*(each for _, each in _servers()), os.path.dirname(wal_folder)):
+        is_its = os.path.realpath(os.path.join(directory, b"pg_wal")) == wal_folder
+        if is_its and os.path.exists(os.path.join(directory, CONTROL_PATH)):
+            raise RunError(
+                f"{os.fsdecode(wal_folder)} is the pg_wal of {os.fsdecode(directory)}",
+                "name an empty folder for the WAL; to use that WAL, restore into its directory with --delta, "
+                "or archive it with `bbpipe-wal push`",
+            )
 
 
 def _servers() -> Iterator[tuple[int, bytes]]:

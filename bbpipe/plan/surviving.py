@@ -1,0 +1,193 @@
+"""Decides what becomes of the WAL that a restore finds in its target, as after a crash or the loss of the data volume.
+
+What goes on from the archive is planned with as if it were archived. A copy that replaces its source then stores it in
+the archive. Any other copy, and one that cannot store it, replays it from its own pg_wal.
+"""
+
+import os
+import shlex
+from contextlib import suppress
+
+from bbpipe.pgformats.archives import WAL
+from bbpipe.pgformats.control import CONTROL_PATH
+from bbpipe.pgformats.errors import FormatError
+from bbpipe.pgformats.label import LABEL_PATH, parse_label
+from bbpipe.pgformats.lsn import WalPoint
+from bbpipe.pgformats.wal import history_name
+from bbpipe.pipeline.errors import BbpipeError, os_failure
+from bbpipe.pipeline.files import read_if_present
+from bbpipe.plan.base import Plan
+from bbpipe.plan.intake import archive_surviving, archive_to_write
+from bbpipe.repository.findings import Code, Finding
+from bbpipe.repository.member import Member
+from bbpipe.repository.place import Place
+from bbpipe.repository.wal.archive import WalArchive
+from bbpipe.repository.wal.extended import ExtendedArchive
+from bbpipe.repository.wal.index import Index
+from bbpipe.repository.wal.pg_wal import names_in, written_segments
+from bbpipe.repository.wal.surviving import SurvivingWal, find_surviving
+from bbpipe.stages.workdir.carried_wal import CarriedWal
+from bbpipe.stages.workdir.delta.own_wal import aside_prefix, new_aside_name
+from bbpipe.stages.workdir.delta.rules import may_have_unarchived
+from bbpipe.stages.workdir.delta.stopped import require_unused
+from bbpipe.stages.workdir.records import DeltaBegun
+
+_SURVIVING, _UNARCHIVED = b"surviving", b"unarchived"
+"""The kinds of subfolder for WAL that is set aside. A later restore reads those of the first kind too."""
+
+
+def with_surviving_wal(plan: Plan, archive: WalArchive) -> WalArchive:
+    """The archive by which to choose a recovery: it also shows what survives in the target."""
+    # What a standby has replayed cannot be undone, and its primary may never have had that WAL.
+    if not _may_hold_wal(plan) or plan.job.target.standby:
+        return archive
+    own = _OwnWal(plan)
+    try:
+        folders = [own.folder] if own.is_untouched else []
+        found = find_surviving(archive, [*folders, *own.asides(_SURVIVING)], copied_at=own.copied_at())
+    except OSError as error:
+        raise os_failure("read", error.filename or own.folder, error) from None
+    plan.surviving_wal = found
+    # A server that was stopped cleanly has archived all but its last checkpoint.
+    if all(not each.is_complete and each.records == len(each.checkpoints) for each in found.outlines.values()):
+        found.outlines.clear()
+    return ExtendedArchive(found) if found.outlines else archive
+
+
+def settle_own_wal(plan: Plan, member: Member) -> None:
+    """Call this once the recovery from `member` is settled, and before the target is connected."""
+    if _may_hold_wal(plan):
+        _OwnWal(plan).settle(member)
+
+
+def _may_hold_wal(plan: Plan) -> bool:
+    target = plan.job.target
+    is_taken = not target.delta and os.path.exists(os.path.join(os.fsencode(target.path), CONTROL_PATH))
+    return target.type == "directory" and not (target.sandboxed or is_taken)
+
+
+class _OwnWal:
+    def __init__(self, plan: Plan) -> None:
+        job, workdir = plan.job, plan.workdir
+        roots = workdir.state.roots if workdir else {}
+        self._plan = plan
+        self._found = plan.surviving_wal
+        self._pending_aside = workdir.state.delta.wal_aside if workdir and workdir.state.delta else b""
+        self._in_place = workdir if job.target.delta else None
+        named = os.fsdecode(roots.get(WAL, b"")) or job.wal.dir or os.path.join(job.target.path, "pg_wal")
+        self.folder = os.path.realpath(named)
+        self.is_untouched = bool(not roots or self._pending_aside or (workdir and workdir.found_control is not None))
+        """False once a run has cleared the folder. What lies in it then is the backup's."""
+
+    def asides(self, kind: bytes = b"") -> list[str]:
+        """The subfolders of that kind, newest first."""
+        names = [name for name in names_in(self.folder) if os.fsencode(name).startswith(aside_prefix(kind))]
+        return [os.path.join(self.folder, name) for name in sorted(names, reverse=True)]
+
+    def copied_at(self) -> WalPoint | None:
+        path = os.path.join(os.fsencode(self._plan.job.target.path), LABEL_PATH + b".old")
+        with suppress(FormatError):
+            return parse_label(read_if_present(path) or b"").start
+        return None
+
+    def settle(self, member: Member) -> None:
+        plan = self._plan
+        if not self._in_place:
+            clusters = {each.system_id for each in written_segments(self.folder).values()}
+            if clusters != {member.system_id} and (clusters or not self.asides()):
+                # Unless the folder is empty, the target refuses it.
+                return
+            require_unused(os.fsencode(self.folder))
+        if self._wants_every_commit(member) and (doubt := self._doubt(member)):
+            plan.weigh(doubt)
+        plan.carried_wal = carried = CarriedWal(folder=os.fsencode(self.folder))
+        aside_name = self._set_aside(carried) if self.is_untouched else b""
+        if used := self._on_the_way(member):
+            is_archived = plan.job.target.replace and self._archive(used)
+            if not is_archived and "restore_command" in plan.recovery_settings:
+                self._replay(used, carried, aside_name)
+
+    def _wants_every_commit(self, member: Member) -> bool:
+        """Whether the job brings back its source, and not a copy for other uses or an earlier state."""
+        source, target = self._plan.job.source, self._plan.job.target
+        is_named = member.location.rstrip("/") == source.path[-1].rstrip("/")
+        has_stop = any(each is not None for each in (target.time, target.lsn, target.name, target.xid))
+        is_to_end = target.latest or not (has_stop or is_named or source.at or not source.wal_archive)
+        return is_to_end and not (target.no_archive or target.standby or "restore_command" in target.recovery)
+
+    def _may_have_unarchived(self) -> bool:
+        if not (workdir := self._in_place):
+            return True
+        return workdir.found_control is not None and may_have_unarchived(workdir)
+
+    def _doubt(self, member: Member) -> Finding | None:
+        """WAL that may have the last commits, and that only the user can vouch for."""
+        found = self._found
+        if found and found.unproved:
+            name, place = found.unproved[0], found.archive.place.location
+            code, folder = Code.UNPROVED_WAL, found.folders[name]
+            text = f"{folder} has WAL from {name} on, which is not seen to go on from that in {place}"
+        elif not found and self._may_have_unarchived() and self._goes_on_from(member):
+            code, folder, place = Code.UNARCHIVED_WAL, self.folder, Place.around(member.backup.store).location
+            text = f"{folder} has WAL from after the backup, and {place} has no archive to recover from"
+        else:
+            return None
+        push = shlex.join(["bbpipe-wal", "push", place, folder])
+        hint = f"if it is of the server that is being brought back, run `{push}`, and restore again"
+        return Finding(code, text, hint, "set that WAL aside, and go without its commits", {"folder": folder})
+
+    def _goes_on_from(self, member: Member) -> bool:
+        """Whether the folder has the backup's last segment, other than by being a copy of that very backup."""
+        if not (self.is_untouched and member.end) or self.copied_at() == member.start:
+            return False
+        segments = written_segments(self.folder).values()
+        return any(each.lsn < member.end.lsn <= each.lsn + each.segment_bytes for each in segments)
+
+    def _set_aside(self, carried: CarriedWal) -> bytes:
+        """Decide whether the folder's WAL is kept, and return the name of the subfolder for it."""
+        found = self._found
+        survives = bool(found and any(found.folders[name] == self.folder for name in found.outlines))
+        if self._pending_aside or not (survives or (found and found.unproved) or self._may_have_unarchived()):
+            return self._pending_aside
+        name = new_aside_name(_SURVIVING if survives else _UNARCHIVED)
+        if self._in_place:
+            self._in_place.state.delta = DeltaBegun(name)
+        else:
+            carried.aside_name = name
+        what = "may have WAL that no archive has"
+        if found and found.foreign:
+            what = f"has WAL of another history than the archive's, as {found.foreign[0]} shows"
+        if written_segments(self.folder):
+            self._plan.notice(f"{self.folder} {what}; it is kept in {os.fsdecode(name)} there, until you remove that")
+        return name
+
+    def _on_the_way(self, member: Member) -> SurvivingWal | None:
+        """The surviving WAL from the backup on, along the timeline that the server is to follow."""
+        found, report = self._found, self._plan.recovery_report
+        if not (found and found.outlines and member.start and member.end):
+            return None
+        index = Index(ExtendedArchive(found))
+        used = found.along(index.history(report.timeline if report else member.end.timeline), member.start.lsn)
+        return used if used.outlines else None
+
+    def _archive(self, used: SurvivingWal) -> bool:
+        """The restore does not depend on this, since the place may be closed to it, or take only encrypted WAL."""
+        plan, place = self._plan, used.archive.place
+        try:
+            if not plan.is_dry_run:
+                archive_surviving(used, archive_to_write(place, used.archive.system_id, plan.keyring), plan.job)
+        except (BbpipeError, OSError) as error:
+            plan.notice(f"the WAL that survives is left for the server to archive: {error}")
+            return False
+        plan.notice(f"the WAL that survives goes into the archive in {place.location}: {used}")
+        return True
+
+    def _replay(self, used: SurvivingWal, carried: CarriedWal, aside_name: bytes) -> None:
+        for name in (*map(history_name, used.histories), *used.outlines):
+            folder = os.fsencode(used.folders[name])
+            moved = os.path.join(folder, aside_name) if folder == carried.folder else folder
+            carried.replayed.append(os.path.join(moved, name.encode()))
+            is_finished = name not in used.outlines or used.outlines[name].is_complete
+            if is_finished and not self._plan.job.target.no_archive:
+                carried.ready.append(name.encode())
+        self._plan.notice(f"the server also reads the WAL that survives in {self.folder}: {used}")

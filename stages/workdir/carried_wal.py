@@ -1,0 +1,57 @@
+"""The WAL that a restore finds in its target: it is moved out of the way first, and a part of it is copied back."""
+
+import os
+import shutil
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+from bbpipe.pgformats.archives import WAL
+from bbpipe.pgformats.layout import is_postgres_path
+from bbpipe.pipeline.errors import os_failure
+from bbpipe.pipeline.files import sync_path
+from bbpipe.stages.workdir.delta.own_wal import move_aside
+from bbpipe.stages.workdir.tree import sweep
+
+
+@dataclass(kw_only=True)
+class CarriedWal:
+    folder: bytes
+    """Where the target has its WAL, with no link in the path."""
+    aside_name: bytes = b""
+    """The subfolder that takes the WAL of an otherwise empty target. A delta has that in its journal instead."""
+    replayed: list[bytes] = field(default_factory=list)
+    """The files that the server is to find in pg_wal, by where they lie once they have been moved."""
+    ready: list[bytes] = field(default_factory=list)
+    """The names of those that the server is to archive."""
+
+    def make_way(self, make_directory: Callable[[bytes], None]) -> None:
+        if self.aside_name:
+            try:
+                move_aside(self.folder, self.aside_name, make_directory)
+                sweep({WAL: self.folder}, lambda path, entry: is_postgres_path(path))
+            except OSError as error:
+                raise os_failure("clear", error.filename or self.folder, error) from None
+
+    def copy_back(self, give_away: Callable[[bytes], None], mode: int) -> None:
+        """The server overwrites and removes what it has in pg_wal, so it gets copies. They are durable on return."""
+        statuses = os.path.join(self.folder, b"archive_status")
+        for source in self.replayed:
+            name = os.path.basename(source)
+            for stale in (os.path.join(self.folder, name), os.path.join(statuses, name + b".done")):
+                with suppress(FileNotFoundError):
+                    os.unlink(stale)
+            shutil.copyfile(source, path := os.path.join(self.folder, name))
+            _settle(path, give_away, mode)
+        for name in self.ready:
+            with open(path := os.path.join(statuses, name + b".ready"), "wb"):
+                _settle(path, give_away, mode)
+        if self.replayed:
+            sync_path(statuses)
+            sync_path(self.folder)
+
+
+def _settle(path: bytes, give_away: Callable[[bytes], None], mode: int) -> None:
+    os.chmod(path, mode)
+    give_away(path)
+    sync_path(path)

@@ -17,11 +17,11 @@ from bbpipe.repository.wal.archive import StoredSegment, WalArchive
 from bbpipe.repository.wal.index import Index
 from bbpipe.repository.wal.names import HISTORY, SEGMENT, timeline_of
 from bbpipe.repository.wal.pg_wal import own_history, walk_file
+from bbpipe.wal.ahead import ReaderAhead, deliver, new_file, size_of
 from bbpipe.wal.call import Call
 from bbpipe.wal.data_directory import CallersDirectory
 from bbpipe.wal.forks import Forks, cut_at
 from bbpipe.wal.standby import Standby, UnservedError
-from bbpipe.wal.unpacker import Unpacker, deliver, new_file, size_of
 
 GAP_PAUSES_SECONDS = (0.2, 0.8, 2.0)
 """Segments are pushed side by side, so a gap at the archive's end may be about to close."""
@@ -33,7 +33,7 @@ class Fetcher:
     def __init__(self, archive: WalArchive, job: Job, directory: CallersDirectory) -> None:
         self._archive = archive
         self._directory = directory
-        self._unpacker = Unpacker(archive, job.archive.parallel)
+        self._reader = ReaderAhead(archive, job.archive.parallel)
         self._forks = Forks(archive, directory)
         self._control = directory.control()
         self._segment_bytes = self._control.wal_segment_bytes if self._control else None
@@ -50,7 +50,7 @@ class Fetcher:
             if HISTORY.fullmatch(name):
                 file = self._history(name, folder, is_recovery=is_recovery)
             elif not SEGMENT.fullmatch(name):
-                file = self._unpacker.if_stored(name, folder)
+                file = self._reader.if_stored(name, folder)
                 if not file:
                     self._index()
             elif is_recovery:
@@ -67,7 +67,7 @@ class Fetcher:
         return file is not None
 
     def close(self) -> None:
-        self._unpacker.close()
+        self._reader.close()
         # A standby that has caught up and then asks for nothing is streaming, and needs no hold.
         if self._caught_up_postmaster and self._caught_up_postmaster == self._directory.postmaster():
             self._holder.submit(end_recovery, self._archive.place, self._directory.path)
@@ -88,7 +88,7 @@ class Fetcher:
     def _history(self, name: str, folder: str, *, is_recovery: bool) -> BufferedRandom | None:
         timeline = timeline_of(name)
         try:
-            if file := self._unpacker.if_stored(name, folder):
+            if file := self._reader.if_stored(name, folder):
                 return file
             if timeline == 1 or timeline not in self._index().timelines:
                 return None
@@ -150,7 +150,7 @@ class Fetcher:
         return file
 
     def _segment(self, name: str, folder: str, standby: Standby | None) -> BufferedRandom | None:
-        return self._unpacker.segment(name, folder) or self._missing_segment(name, folder, standby)
+        return self._reader.segment(name, folder) or self._missing_segment(name, folder, standby)
 
     def _unless_own_will_do(self, name: str, folder: str, standby: Standby | None) -> BufferedRandom | None:
         """On "absent", recovery reads the copy in its own pg_wal. So trouble is none if that has as much."""
@@ -181,7 +181,7 @@ class Fetcher:
             self._segment_bytes = index.segment_bytes or None
             stored = index.find(name)
             if stored and stored.length is None:
-                return self._unpacker.unpack(name, folder)
+                return self._reader.unpack(name, folder)
             own = walk_file(folder, name, self._archive.system_id) if is_gap or stored else None
             if own and own.is_complete:
                 return None
@@ -206,7 +206,7 @@ class Fetcher:
         def unless_own_is_longer(stored_name: str) -> BufferedRandom | None:
             if own and stored_name != name and own.records > self._archive.outline(stored_name).records:
                 return None
-            return self._unpacker.unpack(stored_name, folder)
+            return self._reader.unpack(stored_name, folder)
 
         return self._archive.from_fullest(name, unless_own_is_longer)
 

@@ -17,8 +17,8 @@ from bbpipe.repository.stores.base import ClosedError, RemoteStore
 from bbpipe.repository.wal.archive import WalArchive
 from bbpipe.repository.wal.names import timeline_of
 from bbpipe.repository.wal.pg_wal import own_history, walk_file
+from bbpipe.wal.ahead import deliver, new_file, size_of
 from bbpipe.wal.data_directory import CallersDirectory
-from bbpipe.wal.unpacker import deliver, new_file, size_of
 
 LOOK_SECONDS = 1.0
 """How often a standby that is catching up looks for a new timeline in a remote store."""

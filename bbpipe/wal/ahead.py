@@ -17,7 +17,7 @@ from bbpipe.repository.wal.intake import parallel_segments
 FIRST_SEGMENTS_AHEAD = 4
 
 
-class Unpacker:
+class ReaderAhead:
     def __init__(self, archive: WalArchive, parallel: int | None) -> None:
         self._archive = archive
         self._parallel = parallel

@@ -29,11 +29,22 @@ _PAGED = re.compile(
     rb"(?:global|(?:base|pg_tblspc/\d+/PG_\d+_\d+)/\d+)/\d+(?:_fsm|_vm|_init)?(?:\.\d+)?"
     rb"|pg_(?:xact|commit_ts|multixact/members|multixact/offsets)/[0-9A-F]+"
 )
+_IN_DATABASE = re.compile(rb"(?:base|pg_tblspc/\d+/PG_\d+_\d+)/\d+/.+", re.DOTALL)
 
 
 def is_postgres_path(path: bytes) -> bool:
     """Whether a file or directory is one of PostgreSQL's own. The path is as a manifest would give it."""
     return _OWN.fullmatch(path) is not None
+
+
+def is_in_database(path: bytes) -> bool:
+    """Whether it lies in a database's folder, where an extension keeps files that belong with the tables."""
+    return _IN_DATABASE.fullmatch(path) is not None
+
+
+def is_refreshed(path: bytes) -> bool:
+    """Whether a refresh takes it from the source. All else, such as configuration and logs, stays the standby's own."""
+    return is_postgres_path(path) or is_in_database(path)
 
 
 def is_paged(path: bytes) -> bool:

@@ -27,13 +27,10 @@ from bbpipe.repository.wal.index import Index
 from bbpipe.repository.wal.pg_wal import names_in, written_segments
 from bbpipe.repository.wal.surviving import SurvivingWal, find_surviving
 from bbpipe.stages.workdir.carried_wal import CarriedWal
-from bbpipe.stages.workdir.delta.own_wal import aside_prefix, new_aside_name
+from bbpipe.stages.workdir.delta.own_wal import SURVIVING, UNARCHIVED, aside_prefix, new_aside_name
 from bbpipe.stages.workdir.delta.rules import may_have_unarchived
 from bbpipe.stages.workdir.delta.stopped import require_unused
 from bbpipe.stages.workdir.records import DeltaBegun
-
-_SURVIVING, _UNARCHIVED = b"surviving", b"unarchived"
-"""The kinds of subfolder for WAL that is set aside. A later restore reads those of the first kind too."""
 
 
 def with_surviving_wal(plan: Plan, archive: WalArchive) -> WalArchive:
@@ -44,7 +41,7 @@ def with_surviving_wal(plan: Plan, archive: WalArchive) -> WalArchive:
     own = _OwnWal(plan)
     try:
         folders = [own.folder] if own.is_untouched else []
-        found = find_surviving(archive, [*folders, *own.asides(_SURVIVING)], copied_at=own.copied_at())
+        found = find_surviving(archive, [*folders, *own.asides(SURVIVING)], copied_at=own.copied_at())
     except OSError as error:
         raise os_failure("read", error.filename or own.folder, error) from None
     plan.surviving_wal = found
@@ -149,7 +146,7 @@ class _OwnWal:
         survives = bool(found and any(found.folders[name] == self.folder for name in found.outlines))
         if self._pending_aside or not (survives or (found and found.unproved) or self._may_have_unarchived()):
             return self._pending_aside
-        name = new_aside_name(_SURVIVING if survives else _UNARCHIVED)
+        name = new_aside_name(SURVIVING if survives else UNARCHIVED)
         if self._in_place:
             self._in_place.state.delta = DeltaBegun(name)
         else:

@@ -36,8 +36,11 @@ def open_workdir(plan: Plan, source: SourceKind) -> Workdir | None:
     )
     if target.delta:
         from bbpipe.stages.workdir.delta.rules import take_for_delta
+        from bbpipe.stages.workdir.delta.stopped import unseen_server
 
         take_for_delta(workdir, keeps_configuration=target.refresh)
+        if workdir.stale_pid and (finding := unseen_server(workdir.path, workdir.stale_pid)):
+            plan.weigh(finding)
         present_wal = workdir.state.roots.get(WAL, wal_path)
         if job.wal.dir and os.path.realpath(present_wal) != os.path.realpath(wal_path):
             raise UsageError(f"{target.path} has its WAL in {os.fsdecode(present_wal)}", "leave out wal.dir")
@@ -46,7 +49,19 @@ def open_workdir(plan: Plan, source: SourceKind) -> Workdir | None:
 
         with naming_delta(plan):
             workdir.state, workdir.found_control = standby_state(journal)
+    if not workdir.is_fresh:
+        _require_own_links(plan, workdir)
     return workdir
+
+
+def _require_own_links(plan: Plan, workdir: Workdir) -> None:
+    from bbpipe.stages.workdir.links import shared_folders
+
+    target = plan.job.target
+    named = [plan.job.wal.dir, *target.tablespaces.values()]
+    if target.tablespace_dir:
+        named += [os.path.join(target.tablespace_dir, str(root)) for root in workdir.state.roots]
+    plan.weigh(*shared_folders(workdir.path, {os.path.realpath(os.fsencode(path)) for path in named if path}))
 
 
 @contextmanager

@@ -11,7 +11,7 @@ from bbpipe.pgformats.checksums import Algorithm
 from bbpipe.pgformats.errors import shown
 from bbpipe.pgformats.incremental import IncrementalHeader
 from bbpipe.pgformats.label import LABEL_PATH, without_incremental_lines
-from bbpipe.pgformats.layout import is_postgres_path
+from bbpipe.pgformats.layout import is_refreshed
 from bbpipe.pgformats.lsn import WalPoint, format_lsn
 from bbpipe.pgformats.manifest import ManifestEncoder, ManifestRewriter
 from bbpipe.pgformats.path_map import PathMap
@@ -67,6 +67,8 @@ class Continuing(Filter):
         self._seen = bytearray(state.kept.numbers)
         """By the number of each kept file: whether the backup has named it."""
         self._unseen_directories = set(map(os.path.dirname, state.kept))
+        self._others: set[bytes] = set()
+        """The files that have come, and are not PostgreSQL's own."""
         self._roots: RootPaths = {}
         self._label = bytearray()
         self._entry: Entry | None = None
@@ -95,6 +97,8 @@ class Continuing(Filter):
                 self._see(path)
             if is_kept or (is_other(entry) and path != JOURNAL_NAME):
                 self.onward.remove(entry)
+            if is_other(entry):
+                self._others.add(path)
             self._is_passing = True
             self.onward.open(entry)
 
@@ -119,7 +123,9 @@ class Continuing(Filter):
             if self._patch.size is not None:
                 self._reused.add(KeptFile(whole_path(entry.manifest_path), self._patch.size))
         elif self._manifest:
-            self.onward.write([memoryview(self._manifest.finish(standbys_own_files(self._state, self._roots)))])
+            self.onward.write(
+                [memoryview(self._manifest.finish(standbys_own_files(self._state, self._roots, self._others)))]
+            )
             self.onward.close()
             self._manifest = None
         elif entry.manifest_path == LABEL_PATH:
@@ -202,7 +208,7 @@ class Continuing(Filter):
 
     def _takes(self, entry: Entry) -> bool:
         """Whether to write the entry. In a refresh, the standby keeps its own configuration, certificates and logs."""
-        return not self._state.is_refresh or is_postgres_path(entry.manifest_path)
+        return not self._state.is_refresh or is_refreshed(entry.manifest_path)
 
     def _read_back(self) -> None:
         """Check the pages of the reused files, if the job asks for it. That is done once, when all files have come."""

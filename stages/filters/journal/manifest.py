@@ -1,9 +1,9 @@
 """Turns the manifest of an incremental backup into that of the directory that it was applied to."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 
 from bbpipe.pgformats.label import LABEL_PATH
-from bbpipe.pgformats.layout import is_postgres_path
+from bbpipe.pgformats.layout import is_refreshed
 from bbpipe.pgformats.manifest import ManifestFile, with_content
 from bbpipe.pgformats.relations import whole_path
 from bbpipe.repository.names import JOURNAL_NAME
@@ -20,7 +20,7 @@ def as_in_directory(
     An unchanged file gets the checksum that it had on arrival, and a patched or unknown one only its size.
     """
     path = whole_path(file.path)
-    if state.is_refresh and not is_postgres_path(path):
+    if state.is_refresh and not is_refreshed(path):
         return None
     if file.path == LABEL_PATH:
         return with_content(file, label)
@@ -29,10 +29,10 @@ def as_in_directory(
     return file
 
 
-def standbys_own_files(state: State, roots: RootPaths) -> Iterator[ManifestFile]:
+def standbys_own_files(state: State, roots: RootPaths, brought: Container[bytes]) -> Iterator[ManifestFile]:
     """Manifest entries for the configuration, certificates and logs that a refreshed standby has kept as its own."""
     if not state.is_refresh:
         return
     for path, entry in walk(roots):
-        if not (is_own(state, path) or path.startswith(JOURNAL_NAME)) and entry.is_file():
+        if not (is_own(state, path) or path in brought or path.startswith(JOURNAL_NAME)) and entry.is_file():
             yield ManifestFile(path, entry.stat().st_size, "none", b"")

@@ -10,7 +10,7 @@ import msgspec
 from bbpipe.pgformats.archives import MAIN
 from bbpipe.pgformats.control import CONTROL_PATH
 from bbpipe.pgformats.errors import shown
-from bbpipe.pgformats.layout import is_postgres_path
+from bbpipe.pgformats.layout import is_postgres_path, is_refreshed
 from bbpipe.pgformats.relations import is_left_out, is_temporary_relation, unlogged_filenodes
 from bbpipe.pgformats.versions import Since
 from bbpipe.pipeline.errors import RunError
@@ -41,7 +41,7 @@ class DataDirectory(msgspec.Struct, frozen=True):
     """The location of each tablespace that is a link, as it was when the backup started."""
     warn: Callable[[str], None]
     leave_out: Callable[[bytes], None] | None = None
-    """If this is set, only PostgreSQL's own files are listed, and it hears of each other folder."""
+    """If this is set, only the files that a refresh takes are listed, and it hears of each other folder."""
 
     @property
     def _version_folder(self) -> bytes:
@@ -68,7 +68,7 @@ class DataDirectory(msgspec.Struct, frozen=True):
                 status = self.files.status(whole_path)
             if status is None or whole_path == CONTROL_PATH:
                 continue
-            if self.leave_out and not is_postgres_path(whole_path):
+            if self.leave_out and not is_refreshed(whole_path):
                 if stat.S_ISDIR(status.st_mode) and name != b"lost+found" and not self._is_tablespace(whole_path):
                     self.leave_out(whole_path)
             elif not (name == b"lost+found" or _may_be_followed(whole_path, status)) and name in links():

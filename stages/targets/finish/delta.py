@@ -58,8 +58,7 @@ class DeltaLayout(JournaledLayout):
                     os.unlink(os.path.join(self.site.path, name))
             self.present.drop_below(gone_tablespaces(state, roots.paths))
             clear_out(state, roots.paths, self.present, keeps_directories=False)
-            if not state.is_refresh:
-                self._replaced(roots).make_way(state, workdir.may_come)
+            self._replaced(roots).make_way(state, workdir.may_come)
         except OSError as error:
             raise os_failure("clear", error.filename or self.site.path, error) from None
         # A later run must neither move the source's WAL aside, nor look into a tablespace that is gone.

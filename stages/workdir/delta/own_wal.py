@@ -13,6 +13,9 @@ from bbpipe.pgformats.wal_records import WAL_PAGE_BYTES, SegmentHeader, is_page_
 from bbpipe.pipeline.files import read_if_present, sync_path
 from bbpipe.repository.names import time_stamp
 
+SURVIVING, UNARCHIVED, DIVERGED = b"surviving", b"unarchived", b"diverged"
+"""The kinds of WAL that is set aside. A later restore reads the first too, so that keeps its archive_status."""
+
 _HEADER_BYTES = 40
 _LAST_RECORDS_BYTES = 32 * WAL_PAGE_BYTES
 _SEGMENT_NAME = re.compile(rb"[0-9A-F]{24}(\.partial)?")
@@ -71,8 +74,11 @@ def aside_prefix(kind: bytes) -> bytes:
 
 
 def move_aside(folder: bytes, aside_name: bytes, make_directory: Callable[[bytes], None]) -> None:
-    """Move the WAL, the histories and their statuses into that subfolder, durably. It may be repeated after a crash."""
-    if names := list(_worth_keeping(folder)):
+    """Move the WAL and the history files into the subfolder `aside_name`, durably. It may be repeated after a crash."""
+    names = list(_worth_keeping(folder))
+    if aside_name.startswith(aside_prefix(SURVIVING)) and _STATUSES in _names_in(folder):
+        names.append(_STATUSES)
+    if names:
         aside = os.path.join(folder, aside_name)
         make_directory(aside)
         sync_path(folder)
@@ -89,7 +95,7 @@ def _worth_keeping(folder: bytes) -> Iterator[bytes]:
             header = _header_of(os.path.join(folder, name))
             if not header or header.lsn >= _start_of(name, header).lsn:
                 yield name
-        elif _HISTORY_NAME.fullmatch(name) or name == _STATUSES:
+        elif _HISTORY_NAME.fullmatch(name):
             yield name
 
 

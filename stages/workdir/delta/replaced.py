@@ -12,6 +12,7 @@ from collections.abc import Callable, Container
 from contextlib import suppress
 
 from bbpipe.pgformats.archives import EDITABLE, MAIN
+from bbpipe.pgformats.layout import is_in_database
 from bbpipe.pgformats.settings import CONF_PATH, read_configuration
 from bbpipe.pipeline._native import syncfs
 from bbpipe.pipeline.files import opened, sync_path
@@ -33,7 +34,11 @@ class Replaced:
         self._folder = os.path.join(self._directory, b"%b%b-%d%b" % (_PREFIX, stamp, os.getpid(), UNFINISHED))
 
     def make_way(self, state: State, may_come: Callable[[bytes], bool]) -> None:
-        """Move the user's files that `may_come`, and all their links, since no writer follows one."""
+        """Move the user's files that `may_come`, and all their links, since no writer follows one.
+
+        Other files in a database's folder go in any case, since an extension's would not fit the new tables. A refresh
+        moves only those.
+        """
 
         def is_in_way(path: bytes, entry: os.DirEntry[bytes]) -> bool:
             if entry.is_dir(follow_symlinks=False) or is_own(state, path):
@@ -42,7 +47,8 @@ class Replaced:
                 return False
             if path.startswith(b"pg_tblspc/") and b"/PG_%d_" % (state.origin.major if state.origin else 0) not in path:
                 return False
-            return path in EDITABLE or entry.is_symlink() or may_come(path)
+            may_be_replaced = path in EDITABLE or entry.is_symlink() or may_come(path)
+            return is_in_database(path) or (may_be_replaced and not state.is_refresh)
 
         self._move_aside([path for path, entry in walk(self._roots) if is_in_way(path, entry)])
 
@@ -51,7 +57,7 @@ class Replaced:
 
         `brought` has the files that came from the source, and are not PostgreSQL's own.
         """
-        self._put_back(unless=EDITABLE)
+        self._put_back(unless=lambda path: path in EDITABLE or is_in_database(path))
         if CONF_PATH in brought:
             read = {each.file for each in read_configuration(DirectoryFiles(self._directory), self._directory).settings}
             # The walk follows no link, so what lies behind one stays.
@@ -59,13 +65,13 @@ class Replaced:
 
     def give_back(self) -> None:
         """Put all the user's files back, for a delta that is given up. Call it once the source's are removed."""
-        self._put_back(unless=())
+        self._put_back(unless=lambda path: False)
         self.settle()
 
-    def _put_back(self, unless: Container[bytes]) -> None:
+    def _put_back(self, unless: Callable[[bytes], bool]) -> None:
         for folder in self._unfinished_folders():
             for path, aside in _files_in(folder):
-                if path not in unless and not os.path.lexists(location := locate(self._roots, path)):
+                if not unless(path) and not os.path.lexists(location := locate(self._roots, path)):
                     self._move(aside, location)
 
     def settle(self) -> list[bytes]:

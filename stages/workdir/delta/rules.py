@@ -75,7 +75,7 @@ def settle_against_backup(workdir: Workdir, origin: Origin, locations: Iterable[
 
 def may_have_unarchived(workdir: Workdir) -> bool:
     control = control_of(workdir)
-    has_crashed = was_primary(workdir) and not (control and control.state == SHUT_DOWN)
+    has_crashed = _was_primary(workdir) and not (control and control.state == SHUT_DOWN)
     return has_crashed or has_unarchived(workdir.state.roots[WAL])
 
 
@@ -130,7 +130,7 @@ def control_of(workdir: Workdir) -> ControlFile | None:
     return None
 
 
-def was_primary(workdir: Workdir) -> bool:
+def _was_primary(workdir: Workdir) -> bool:
     """Whether the directory may have WAL of its own making.
 
     pg_control is no guide for a copy that no server has started on, since it still has the source's state.

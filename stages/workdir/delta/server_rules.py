@@ -8,8 +8,8 @@ from bbpipe.pgformats.wal import history_name
 from bbpipe.pipeline.errors import RunError
 from bbpipe.stages.server.lineage.proof import Server
 from bbpipe.stages.workdir.delta.divergence import find_parting, lead_over
-from bbpipe.stages.workdir.delta.own_wal import end_of, has_damaged, has_unarchived, last_segments
-from bbpipe.stages.workdir.delta.rules import Warn, adopt, control_of, set_wal_aside, was_primary
+from bbpipe.stages.workdir.delta.own_wal import DIVERGED, UNARCHIVED, end_of, has_damaged, has_unarchived, last_segments
+from bbpipe.stages.workdir.delta.rules import Warn, adopt, control_of, set_wal_aside
 from bbpipe.stages.workdir.records import Origin
 from bbpipe.stages.workdir.workdir import Workdir
 
@@ -34,9 +34,9 @@ def settle_against_server(workdir: Workdir, server: Server, warn: Warn, *, is_fo
             "that timeline; then set recovery_target_timeline = 'current'",
         )
     if finding := _divergence(workdir, server, ends):
-        set_wal_aside(workdir, b"diverged", finding, warn)
+        set_wal_aside(workdir, DIVERGED, finding, warn)
     elif has_unarchived(state.roots[WAL]):
-        set_wal_aside(workdir, b"unarchived", "has WAL that it has not archived", warn)
+        set_wal_aside(workdir, UNARCHIVED, "has WAL that it has not archived", warn)
 
 
 def _divergence(workdir: Workdir, server: Server, ends: list[WalPoint]) -> str | None:
@@ -52,7 +52,7 @@ def _divergence(workdir: Workdir, server: Server, ends: list[WalPoint]) -> str |
             return f"has diverged from the source at {_shown(parting.point)}, and {lost}"
     if has_damaged(wal_folder):
         return "may have diverged from the source, which its damaged WAL cannot show"
-    if parting and was_primary(workdir):
+    if parting:
         return f"may have diverged before {_shown(parting.point)}, which the source no longer has the WAL to show"
     return None
 

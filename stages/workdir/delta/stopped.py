@@ -1,6 +1,7 @@
-"""Makes sure that no server is using any part of a directory. It cannot see into other hosts or containers."""
+"""Makes sure that no server is using any part of a directory."""
 
 import os
+import time
 from collections.abc import Iterator
 from contextlib import suppress
 
@@ -8,15 +9,19 @@ from bbpipe.pgformats.control import CONTROL_PATH
 from bbpipe.pipeline.errors import RunError
 from bbpipe.pipeline.files import read_if_present
 from bbpipe.pipeline.host.attributes import read_text
+from bbpipe.repository.findings import Code, Finding
+from bbpipe.repository.stores.folder import Folder
 from bbpipe.stages.workdir.tree import RootPaths, roots_of
 
 PID_NAME = b"postmaster.pid"
 _SHARED_MEMORY_LINE = 6
+_TOUCH_SECONDS = 70 * 60
+"""A server touches its postmaster.pid every 58 minutes. The rest allows for another host's clock."""
 _SERVER_PROGRAMS = ("postgres", "postmaster")
 
 
 def require_stopped(directory: bytes, roots: RootPaths, major: int) -> bytes | None:
-    """Raise if a server is, or may be, running. Return the content of a postmaster.pid that a crash has left."""
+    """Raise if a server is seen to run. Return the content of any postmaster.pid, for `unseen_server` to judge."""
     where, stale = os.fsdecode(directory), read_if_present(os.path.join(directory, PID_NAME))
     for pid, its_directory in _servers():
         if its_directory == os.path.realpath(directory):
@@ -26,19 +31,38 @@ def require_stopped(directory: bytes, roots: RootPaths, major: int) -> bytes | N
                 f"{os.fsdecode(min(shared))} belongs to the server that is running on {os.fsdecode(its_directory)}",
                 f"{where} has a link to it, as after a copy with cp; lead that link to an empty folder of its own",
             )
-    lines = (stale or b"").splitlines()
-    # A server in single-user mode writes its process id with a minus.
-    if lines and (pid_text := lines[0].strip().removeprefix(b"-")).isdigit() and _is_alive(int(pid_text)):
-        raise RunError(
-            f"a server seems to be running on {where}: process {int(pid_text)}, of its postmaster.pid, is alive",
-            "stop it; if that process is not this directory's server, remove postmaster.pid",
-        )
-    if len(lines) > _SHARED_MEMORY_LINE and _is_attached(lines[_SHARED_MEMORY_LINE].decode(errors="replace").split()):
+    if _attached_processes(stale or b""):
         raise RunError(
             f"processes of a crashed server on {where} are still running: its shared memory is in use",
             "end them, and run again; `ipcs -m` shows the memory",
         )
     return stale
+
+
+def unseen_server(directory: bytes, pid_file: bytes) -> Finding | None:
+    """A postmaster.pid stands for a running server, perhaps in another container, until something shows its end."""
+    # A server in single-user mode writes its process id with a minus.
+    pid_text = pid_file.partition(b"\n")[0].strip().removeprefix(b"-")
+    # A killed server leaves its shared memory behind, and that is visible only where the server ran.
+    if not pid_text.isdigit() or _attached_processes(pid_file) == 0 or _is_neglected(directory):
+        return None
+    if _is_alive(int(pid_text)):
+        why = f"process {int(pid_text)}, of its postmaster.pid, is alive"
+    else:
+        why = "its postmaster.pid is recent, and from another container or host"
+    return Finding(
+        Code.MAY_BE_RUNNING,
+        f"a server may be running on {os.fsdecode(directory)}: {why}",
+        "stop that server, or see that it has ended",
+        "change the directory, since no server is using it",
+    )
+
+
+def _is_neglected(directory: bytes) -> bool:
+    """Whether a running server would have touched its postmaster.pid since."""
+    age_seconds = time.time() - os.stat(os.path.join(directory, PID_NAME)).st_mtime
+    is_from_before_boot = age_seconds > time.clock_gettime(time.CLOCK_BOOTTIME)
+    return age_seconds > _TOUCH_SECONDS or (is_from_before_boot and Folder(os.fsdecode(directory)).has_one_host())
 
 
 def require_unused(wal_folder: bytes) -> None:
@@ -80,11 +104,12 @@ def _is_alive(pid: int) -> bool:
     return state not in ([], ["Z"])
 
 
-def _is_attached(key_and_id: list[str]) -> bool:
-    """Whether a process still has the server's System V shared memory."""
+def _attached_processes(pid_file: bytes) -> int | None:
+    """How many processes have the server's System V shared memory, or None if that is not to be seen."""
+    key_and_id = b" ".join(pid_file.splitlines()[_SHARED_MEMORY_LINE:][:1]).decode(errors="replace").split()
     for row in read_text("/proc/sysvipc/shm").splitlines()[1:]:
         key, number, _, _, _, _, attached, *_ = row.split()
         # The server prints a key with a high bit as a large number, and the kernel as a negative one.
         if key_and_id == [str(int(key) % (1 << 64)), number]:
-            return attached != "0"
-    return False
+            return int(attached)
+    return None

@@ -217,6 +217,9 @@ def test_refusals_leave_the_directory_untouched(postgres, source, new_cluster, w
     pid_file.write_text("\n".join([*lines[:6], attached]))
     assert_refused(source, standby.datadir, "shared memory is in use")
     pid_file.write_text("\n".join(lines))
+    assert_refused(source, standby.datadir, "another container")
+    # No server leaves it untouched for hours.
+    os.utime(pid_file, (0, 0))
 
     (standby.datadir / "PG_VERSION").write_text("12\n")
     assert_refused(source, standby.datadir, "PostgreSQL 12")

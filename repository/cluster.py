@@ -1,6 +1,6 @@
 """What a place holds of one cluster, and the evidence that one cluster has taken over from another."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -39,6 +39,22 @@ class Cluster:
         """None unless the archive has a segment."""
         index = Index(self.archive) if self.archive else None
         return index if index and index.newest() else None
+
+    @property
+    def is_in_use(self) -> bool:
+        """False once it has been succeeded, and for mere WAL from before the time of the place's other clusters."""
+        if self.successor or not self.system_id:
+            return False
+        return bool(self.backups) or not self.rivals or any(self in each.rivals for each in self.rivals)
+
+    def successors(self) -> Iterator["Cluster"]:
+        seen = [self]
+        while (successor := seen[-1].successor) and successor not in seen:
+            seen.append(successor)
+            yield successor
+
+    def has_backup_in(self, folder: Store) -> bool:
+        return any(each.location.startswith(f"{folder.location.rstrip('/')}/") for each in self.backups)
 
     def chain_of(self, member: Member) -> Sequence[Member]:
         return self.named_chain or self.catalog.chain(member)

@@ -1,83 +1,149 @@
-"""Chooses the backups that are no longer wanted, and removes them."""
+"""Chooses the backups that are no longer wanted."""
 
-import os
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
-from bbpipe.pgformats.archives import EDITABLE, MANIFEST_NAME
-from bbpipe.pgformats.errors import FormatError
-from bbpipe.pipeline.errors import BbpipeError
-from bbpipe.repository.backup import Backup
+from bbpipe.pipeline.errors import BbpipeError, IdentityError, Problem
 from bbpipe.repository.catalog import Catalog
 from bbpipe.repository.claim import read_claim
-from bbpipe.repository.listing import Listing
+from bbpipe.repository.cluster import Cluster
+from bbpipe.repository.findings import Asker, weigh
+from bbpipe.repository.hold import Hold, live_holds
 from bbpipe.repository.member import Member
-from bbpipe.repository.names import CLAIM_NAME, ENCRYPTED_MANIFEST_NAME, EXPIRED_NAME, PART_NAME
+from bbpipe.repository.names import EXPIRED_NAME
+from bbpipe.repository.place import Place
+from bbpipe.repository.recovery.bases import surest, timeline_bases
+from bbpipe.repository.recovery.fitness import fault_of
+from bbpipe.repository.recovery.model import recover
+from bbpipe.repository.removal import lock_on
+from bbpipe.repository.stores.base import Store
 from bbpipe.repository.stores.parallel import in_parallel
-from bbpipe.repository.wal.expiry import SeriesArchive
+from bbpipe.repository.wal.archive import UNREADABLE
 
 
 @dataclass(frozen=True)
 class Retention:
-    """What is kept for each cluster in each folder: all that either rule asks for."""
+    """What is kept for each cluster in each series: all that either rule asks for."""
 
     fulls: int = 0
     since_seconds: float | None = None
     """The start of the recovery window."""
 
 
-def choose_expired(catalog: Catalog, retention: Retention) -> dict[Member, str | None]:
-    """Map each backup, oldest first, to the reason why it stays, or to None if it is to be removed.
+class Expiry:
+    """The constructor chooses. A backup counts, or is newly chosen for removal, only if it is seen to be sound."""
 
-    A backup is counted, or newly chosen for removal, only if it is seen to be restorable.
-    """
-    keep = retention.fulls
-    reasons = {member: _reason_to_leave_alone(catalog, member) for member in catalog.members}
-    left_alone = [member for member, reason in reasons.items() if reason]
-    series: dict[tuple[str, int | None], list[Member]] = defaultdict(list)
-    fulls: dict[Member, Member] = {}
-    for member in catalog.members:
-        parent = catalog.parent_of(member)
-        fulls[member] = fulls[parent] if parent else member
-        if not reasons[member] and EXPIRED_NAME not in member.backup.items:
-            series[os.path.dirname(member.location), member.system_id].append(member)
+    def __init__(self, place: Place, retention: Retention, accepted: Sequence[str] = (), *, dry_run: bool) -> None:
+        catalog = place.catalog
+        self.place = place
+        self.reasons = {member: _reason_to_leave_alone(catalog, member) for member in catalog.members}
+        """For each backup, oldest first, the reason why it stays, or None if it is to be removed."""
+        self.findings: list[Problem] = []
+        self.untouched: list[Cluster] = []
+        """The clusters of which a finding forbids any removal."""
+        self._retention = retention
+        self._dry_run = dry_run
+        left_alone = [member for member, reason in self.reasons.items() if reason]
+        self._series: dict[tuple[Cluster, str], list[Member]] = defaultdict(list)
+        for cluster in place.clusters:
+            for member in cluster.backups:
+                if not self.reasons[member] and EXPIRED_NAME not in member.backup.items:
+                    self._series[cluster, place.series_of(member.backup.store)].append(member)
+        self._hold_places = self._places_with_holds()
+        for cluster in place.clusters:
+            self._keep_by_rules(cluster, accepted)
+        for member in left_alone:
+            parents = _guessed_parents(catalog, member, self._series.values())
+            self._keep(parents, "an unfinished or unreadable backup may build on it")
+        self._keep_held_and_locked()
+        staying = [member for member, reason in self.reasons.items() if reason]
+        while staying:
+            needed = [parent for parent in catalog.possible_parents(staying.pop()) if not self.reasons[parent]]
+            self._keep(needed, "a backup that stays builds on it")
+            staying += needed
 
-    def hold(members: Iterable[Member], reason: str) -> None:
+    def held_by_run(self, member: Member) -> str | None:
+        """Read the holds anew, and say which keeps this backup."""
+        return _held_by(self._holds(), member)
+
+    def _keep(self, members: Iterable[Member], reason: str) -> None:
         for member in members:
-            reasons[member] = reasons[member] or reason
+            self.reasons[member] = self.reasons[member] or reason
 
-    kept_fulls = {full for members in series.values() for full in _newest_fulls(members, keep)}
-    for members in series.values():
-        hold(kept_fulls.intersection(members), f"it is one of the newest {keep} full backup(s)")
-        dependants = (each for each in members if fulls[each] in kept_fulls)
-        hold(dependants, f"it builds on one of the newest {keep} full backup(s)")
-        hold(members[-1:], "it is the latest")
+    def _keep_by_rules(self, cluster: Cluster, accepted: Sequence[str]) -> None:
+        series = [
+            members for (owner, name), members in self._series.items() if owner is cluster and self._counts(owner, name)
+        ]
+        if not series:
+            return
+        try:
+            recovery = recover(cluster)
+            weighed = weigh(recovery.findings, Asker.EXPIRE, accepted)
+            self.findings += weighed.notices
+            if not weighed.refusals:
+                for members in series:
+                    self._keep_of_series(cluster, members, series)
+                self._keep([recovery.route.backup] if recovery.route else [], "a restore would start from it")
+                return
+            cause = weighed.refusals[0]
+        except (IdentityError, *UNREADABLE) as error:
+            cause = error.problems[0]
+        message = f"nothing of cluster {cluster.system_id} is removed: {cause.message}"
+        self.findings.append(Problem(message, cause.hint, cause.code, cause.facts))
+        self.untouched.append(cluster)
+        self._keep((each for members in series for each in members), "it cannot be told which backups are needed")
+
+    def _counts(self, cluster: Cluster, series: str) -> bool:
+        """False once the rules are met by what the cluster's successors have put into that series since its end."""
+        later: list[Member] = []
+        for successor in cluster.successors():
+            fulls = (each for each in self._series.get((successor, series), []) if not each.parent)
+            since = (each for each in fulls if each.started_seconds + 1 > cluster.active_seconds)
+            later += [each for each in since if not fault_of(successor, each)]
+        if len({each.id or each.location for each in later}) < max(1, self._retention.fulls):
+            return True
+        since_seconds = self._retention.since_seconds
+        return since_seconds is not None and later[0].ended_seconds >= since_seconds
+
+    def _keep_of_series(self, cluster: Cluster, members: list[Member], all_series: list[list[Member]]) -> None:
+        count, keep = self._retention.fulls, self._keep
+        # A series of incrementals may build on the full backups of another.
+        fulls = {full for each in all_series for full in _newest_fulls(each, count)}
+        keep(fulls.intersection(members), f"it is one of the newest {count} full backup(s)")
+        dependants = (each for each in members if cluster.chain_of(each)[0] in fulls)
+        keep(dependants, f"it builds on one of the newest {count} full backup(s)")
+        keep(members[-1:], "it is the latest")
         # After a restore to an earlier point, or with a second server on the same cluster, the backup that reaches
         # furthest need not be the latest, and no other backup has its rows.
-        hold([max(reversed(members), key=lambda each: each.reached_lsn)], "it reaches furthest in the WAL")
-        archive = SeriesArchive(members)
-        hold(_surest(members, archive.has_wal), "each later one may lack rows, or is not seen to hold its WAL")
-        hold(archive.bases(members), "the timeline in use can be recovered from no later one")
-        if (since_seconds := retention.since_seconds) is not None:
+        keep([max(reversed(members), key=lambda each: each.reached_lsn)], "it reaches furthest in the WAL")
+        keep(surest(cluster, members), "each later one may lack rows, or is not seen to hold its WAL")
+        keep(timeline_bases(cluster, members), "the timeline in use can be recovered from no later one")
+        if (since_seconds := self._retention.since_seconds) is not None:
             before = [each for each in members if max(each.ended_seconds, each.order_seconds) < since_seconds]
-            hold(set(members) - set(before), "it lies in the recovery window")
-            bases = [*before[-1:], *_surest(before, archive.has_wal), *archive.bases(before, since_seconds)]
-            hold(bases, "recovery to the start of the window needs it")
-    for member in left_alone:
-        hold(_guessed_parents(catalog, member, series.values()), "an unfinished or unreadable backup may build on it")
+            keep(set(members) - set(before), "it lies in the recovery window")
+            bases = [*before[-1:], *surest(cluster, before), *timeline_bases(cluster, before, since_seconds)]
+            keep(bases, "recovery to the start of the window needs it")
 
-    if going := [member for member, reason in reasons.items() if not reason]:
-        for member, lock in zip(going, in_parallel(going[0].backup.store, _lock_on, going), strict=True):
-            reasons[member] = lock and f"the store holds it under {lock}"
+    def _keep_held_and_locked(self) -> None:
+        if going := [member for member, reason in self.reasons.items() if not reason]:
+            holds, locks = self._holds(), in_parallel(self.place.store, lock_on, [each.backup for each in going])
+            for member, lock in zip(going, locks, strict=True):
+                self.reasons[member] = _held_by(holds, member) or (lock and f"the store holds it under {lock}")
 
-    staying = [member for member, reason in reasons.items() if reason]
-    while staying:
-        needed = [parent for parent in catalog.possible_parents(staying.pop()) if not reasons[parent]]
-        hold(needed, "a backup that stays builds on it")
-        staying += needed
-    return reasons
+    def _holds(self) -> Iterable[Hold]:
+        return [hold for place in self._hold_places for hold in live_holds(place, dry_run=self._dry_run)]
+
+    def _places_with_holds(self) -> list[Store]:
+        """They may lie above the folder that is being expired."""
+        places = [cluster.home for cluster, _ in self._series]
+        places += [Place.around(members[-1].backup.store).store for members in self._series.values()]
+        return list({each.location: each for each in places}.values())
+
+
+def _held_by(holds: Iterable[Hold], member: Member) -> str | None:
+    return next((f"{hold.holder} needs it" for hold in holds if hold.keeps(member)), None)
 
 
 def _reason_to_leave_alone(catalog: Catalog, member: Member) -> str | None:
@@ -96,25 +162,6 @@ def _reason_to_leave_alone(catalog: Catalog, member: Member) -> str | None:
     if flaw := catalog.flaw(member):
         return f"it is damaged, or its chain is: {flaw}"
     return None if member.system_id else "its cluster cannot be told without reading all of it"
-
-
-def _lock_on(member: Member) -> str | None:
-    backup = member.backup
-    return next(filter(None, map(backup.store.lock_on, _own_names(backup))), None)
-
-
-def _own_names(backup: Backup) -> list[bytes]:
-    """The backup's files in its top folder, in the order in which they are removed."""
-    parts = sorted(filter(PART_NAME.fullmatch, backup.items), reverse=True) if not backup.is_plain else []
-    return [*parts, *(name for name in (ENCRYPTED_MANIFEST_NAME, MANIFEST_NAME) if name in backup.items)]
-
-
-def _surest(members: list[Member], has_wal: Callable[[Member], bool]) -> list[Member]:
-    """The latest of those that are surest to restore, unless there is none."""
-    for member in reversed(members):
-        if not member.doubt and has_wal(member):
-            return [member]
-    return [max(reversed(members), key=lambda each: (has_wal(each), not each.doubt))] if members else []
 
 
 def _newest_fulls(members: list[Member], count: int) -> list[Member]:
@@ -142,37 +189,3 @@ def _guessed_parents(catalog: Catalog, member: Member, series: Iterable[list[Mem
     # With no claim to go by, it may build on whichever backup was the latest when it started.
     earlier = ([each for each in members if int(each.order_seconds) <= member.order_seconds] for members in series)
     return [members[-1] for members in earlier if members]
-
-
-def remove_backup(backup: Backup) -> None:
-    """Remove a backup's own files. Its folder stays if it holds anything else, and no link is followed.
-
-    A marker is written first, so that an interrupted removal leaves nothing that looks finished.
-    """
-    store = backup.store
-    # A claim stays only where the store refuses deletes for a time. While it still does, nothing is to be marked.
-    if CLAIM_NAME in backup.items:
-        store.remove([CLAIM_NAME])
-    store.put(EXPIRED_NAME, b"")
-    if not backup.archives and backup.manifest and os.path.isdir(store.location):
-        _remove_plain(backup)
-    store.remove([*_own_names(backup), EXPIRED_NAME])
-    store.remove_if_empty()
-
-
-def _remove_plain(backup: Backup) -> None:
-    assert backup.manifest
-    try:
-        listing = Listing(backup.manifest)
-    except FormatError as error:
-        raise backup.damage(str(error)) from None
-    root = os.fsencode(backup.store.location)
-    for folder, folders, files in os.walk(root, topdown=False):
-        for path in (os.path.join(folder, name) for name in (*files, *folders)):
-            name = os.path.relpath(path, root)
-            is_own_link = os.path.islink(path) and (name == b"pg_wal" or os.path.dirname(name) == b"pg_tblspc")
-            if os.path.isdir(path) and not os.path.islink(path):
-                with suppress(OSError):
-                    os.rmdir(path)
-            elif is_own_link or name in listing or name.startswith(b"pg_wal/") or name in EDITABLE:
-                os.unlink(path)

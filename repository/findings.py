@@ -1,7 +1,7 @@
 """Findings, and the one table that says what each of them means to each command."""
 
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import Enum, IntEnum, StrEnum
 
 from bbpipe.pipeline.errors import BbpipeError, Choice, DamageError, Problem, RunError
@@ -14,6 +14,7 @@ class Code(StrEnum):
     WAL_GAP = "wal-gap"
     WAL_DAMAGED = "wal-damaged"
     WAL_LEFT_OUT = "wal-left-out"
+    WAL_UNSEEN = "wal-unseen"
     ARCHIVE_BEHIND = "archive-behind"
     FOREIGN_WAL = "foreign-wal"
     RIVAL_TIMELINE = "rival-timeline"
@@ -70,12 +71,13 @@ MEANINGS: Mapping[Code, tuple[Verdict, ...]] = {
     Code.WAL_GAP:            (REFUSE, REFUSE, ALARM,  ALARM,  NOTICE, _),
     Code.WAL_DAMAGED:        (REFUSE, REFUSE, ALARM,  ALARM,  NOTICE, _),
     Code.WAL_LEFT_OUT:       (NOTICE, NOTICE, _,      _,      _,      _),
+    Code.WAL_UNSEEN:         (_,      _,      _,      ALARM,  _,      _),
     Code.ARCHIVE_BEHIND:     (NOTICE, ALARM,  NOTICE, ALARM,  NOTICE, _),
     Code.FOREIGN_WAL:        (REFUSE, REFUSE, ALARM,  ALARM,  NOTICE, REFUSE),
-    Code.RIVAL_TIMELINE:     (REFUSE, REFUSE, ALARM,  ALARM,  NOTICE, REFUSE),
+    Code.RIVAL_TIMELINE:     (REFUSE, REFUSE, NOTICE, ALARM,  NOTICE, REFUSE),
     Code.OLD_TIMELINE:       (NOTICE, NOTICE, _,      NOTICE, _,      _),
-    Code.RIVAL_BACKUP:       (REFUSE, REFUSE, ALARM,  ALARM,  NOTICE, _),
-    Code.OTHER_CLUSTER:      (REFUSE, REFUSE, ALARM,  ALARM,  NOTICE, NOTICE),
+    Code.RIVAL_BACKUP:       (REFUSE, REFUSE, NOTICE, ALARM,  NOTICE, _),
+    Code.OTHER_CLUSTER:      (REFUSE, REFUSE, NOTICE, ALARM,  NOTICE, NOTICE),
     Code.UNSEEN_BACKUPS:     (REFUSE, REFUSE, ALARM,  ALARM,  NOTICE, NOTICE),
     Code.BACKUP_PASSED_OVER: (NOTICE, ALARM,  ALARM,  ALARM,  NOTICE, _),
     Code.DAMAGED_BACKUP:     (REFUSE, REFUSE, ALARM,  ALARM,  NOTICE, _),
@@ -109,11 +111,21 @@ class Finding:
     choices: Sequence[Choice] = ()
     """The other ways on."""
 
+    def with_choice(self, choice: Choice) -> "Finding":
+        return replace(self, choices=[*self.choices, choice])
+
     def problem(self, *, with_choices: bool) -> Problem:
         choices = list(self.choices)
-        if self.if_accepted:
+        if self.if_accepted and self.if_accepted not in [each.outcome for each in choices]:
             choices.append(Choice(self.if_accepted, {"source.accept": self.code.value}))
         return Problem(self.message, self.hint, self.code.value, dict(self.facts), choices if with_choices else [])
+
+
+class Blocked(Exception):
+    """Ends a search for a recovery. It becomes a finding, and never leaves the model."""
+
+    def __init__(self, finding: Finding) -> None:
+        self.finding = finding
 
 
 @dataclass

@@ -166,6 +166,14 @@ class Place:
             if known != marker.clusters and (is_place or clusters[0].archive):
                 home.put(MARKER_NAME, replace(marker, clusters=known).encoded())
 
+    def retire_rivals(self) -> None:
+        """Take the user's word that, in each place, the cluster with the latest backup has succeeded the others."""
+        for clusters in _by_home([each for each in self.clusters if each.backups and not each.successor]):
+            *others, newest = sorted(clusters, key=lambda each: self.catalog.members.index(each.backups[-1]))
+            for cluster in clusters:
+                cluster.successor = newest if cluster in others else None
+                cluster.rivals = [each for each in cluster.rivals if each not in clusters]
+
     def _relate(self, clusters: list[Cluster]) -> None:
         """Settle, among the clusters of one place, which have been succeeded and which compete."""
         known = self._marker_in(clusters[0].home).clusters if clusters[1:] else {}

@@ -3,6 +3,7 @@
 import argparse
 import time
 from collections.abc import Iterator
+from functools import partial
 
 from bbpipe.commands.output import print_json, print_table
 from bbpipe.commands.settings import place_of, store_settings_of
@@ -20,11 +21,14 @@ from bbpipe.pipeline.errors import (
 from bbpipe.pipeline.quantities import DAY_SECONDS, format_bytes
 from bbpipe.plan.stores import store_at
 from bbpipe.repository.catalog import Catalog
-from bbpipe.repository.expiry import Retention, choose_expired, remove_backup
-from bbpipe.repository.member import Member
-from bbpipe.repository.stores.base import LockedError, Store
+from bbpipe.repository.expiry import Expiry, Retention
+from bbpipe.repository.findings import Code, unknown_codes
+from bbpipe.repository.hold import live_holds, remove_lapsed
+from bbpipe.repository.place import Place
+from bbpipe.repository.removal import remove_backup
+from bbpipe.repository.stores.base import LockedError
 from bbpipe.repository.wal.archive import WalArchive
-from bbpipe.repository.wal.expiry import UnusedWal
+from bbpipe.repository.wal.expiry import remove_unused_wal
 from bbpipe.repository.wal.index import Index
 
 MAX_DAYS = 100_000
@@ -38,17 +42,28 @@ class ExpiredWal(Worded, frozen=True):
 
 def main(options: argparse.Namespace) -> int:
     retention = _retention(options)
-    place, display = store_at(place_of(options, options.location), store_settings_of(options)), Display(verbose=False)
-    catalog = Catalog.of(place)
-    warnings, errors = list(catalog.problems()), list[Problem]()
+    job, display = store_settings_of(options), Display(verbose=False)
+    UsageError.raise_for(list(unknown_codes(accepted := options.accept or [])))
+    store = store_at(place_of(options, options.location), job)
+
+    def choose() -> Expiry:
+        place = Place(store)
+        if Code.OTHER_CLUSTER in map(str.lower, accepted):
+            place.retire_rivals()
+        return Expiry(place, retention, accepted, dry_run=options.dry_run)
+
+    expiry, errors = choose(), list[Problem]()
+    place, reasons = expiry.place, expiry.reasons
+    warnings = list(dict.fromkeys([*place.catalog.problems(), *place.problems, *expiry.findings]))
     for problem in warnings:
         display.show_problem("warning", problem)
-    reasons = choose_expired(catalog, retention)
-    if not options.dry_run and not all(reasons.values()):
-        _check_again(place, catalog, reasons, retention)
-        errors = _remove(catalog, reasons)
-    expired = {member.location for member, reason in reasons.items() if not reason}
-    archives = list(_expire_wal(catalog.wal_places, expired, errors, dry_run=options.dry_run))
+    if not options.dry_run:
+        if any(each.successor for each in place.clusters):
+            place.record_clusters()
+        if not all(reasons.values()):
+            _check_again(expiry, choose())
+            errors = _remove(expiry)
+    archives = list(_expire_wal(expiry, errors, dry_run=options.dry_run))
     for problem in errors:
         display.show_problem("error", problem)
     rows = [(encodable(member.location), reason and encodable(reason)) for member, reason in reasons.items()]
@@ -62,6 +77,7 @@ def main(options: argparse.Namespace) -> int:
                 "kept": kept,
                 "removed": removed,
                 "wal": archives,
+                "findings": [each for each in warnings if each.code],
                 "warnings": warnings,
                 "errors": errors,
             }
@@ -89,32 +105,42 @@ def _retention(options: argparse.Namespace) -> Retention:
     return Retention(keep or 0, None if days is None else time.time() - days * DAY_SECONDS)
 
 
-def _expire_wal(
-    places: list[Store], expired: set[str], errors: list[Problem], *, dry_run: bool
-) -> Iterator[ExpiredWal]:
+def _expire_wal(expiry: Expiry, errors: list[Problem], *, dry_run: bool) -> Iterator[ExpiredWal]:
     """Each archive goes by a new look at its own place, which may have backups deeper down, or newer ones."""
-    for place in places:
+    expired = {member.location for member, reason in expiry.reasons.items() if not reason}
+    clusters = {each.archive.store.location: each for each in expiry.place.clusters if each.archive}
+    for store in sorted(expiry.place.survey.wal_places, key=lambda each: each.location):
         try:
-            catalog = Catalog.of(place)
+            catalog = Place(store).catalog
             if catalog.unseen:
-                message = f"no WAL is removed from {place.location}, since {catalog.unseen[0].message}"
+                message = f"no WAL is removed from {store.location}, since {catalog.unseen[0].message}"
                 raise RunError(message, catalog.unseen[0].hint)
             kept = [each for each in catalog.members if not (each.location in expired or each.backup.has_run)]
-            for archive in WalArchive.all_in(place):
+            holds = live_holds(store, dry_run=dry_run)
+            for archive in WalArchive.all_in(store):
+                if (cluster := clusters.get(archive.store.location)) in (None, *expiry.untouched):
+                    continue
                 own = [each for each in kept if each.system_id in (archive.system_id, None)]
-                yield ExpiredWal(archive.store.location, *UnusedWal(Index(archive), own).remove(dry_run=dry_run))
+                held = [
+                    each.wal_start for each in holds if each.wal_start and each.system_id in (archive.system_id, None)
+                ]
+                is_succeeded = bool(cluster and cluster.successor)
+                removed = remove_unused_wal(Index(archive), own, held, is_succeeded=is_succeeded, dry_run=dry_run)
+                yield ExpiredWal(archive.store.location, *removed)
+            if not dry_run:
+                remove_lapsed(store)
         except BbpipeError as error:
             errors += error.problems
 
 
-def _check_again(place: Store, catalog: Catalog, reasons: dict[Member, str | None], retention: Retention) -> None:
-    """Read the catalog again, and raise if a backup that stays has lost part of its chain.
+def _check_again(first: Expiry, second: Expiry) -> None:
+    """Raise if a backup that stays has lost part of its chain since the first look.
 
-    During the first look, another run may have been removing backups, or may have begun to build on an old one. Any
-    backup that the second look would keep is kept too, by an update of `reasons`.
+    During that, another run may have been removing backups, or may have begun to build on an old one. Any backup that
+    the second look would keep is kept too, by an update of the first one's reasons.
     """
-    now = Catalog.of(place)
-    reasons_now = {member.location: reason for member, reason in choose_expired(now, retention).items()}
+    catalog, reasons, now = first.place.catalog, first.reasons, second.place.catalog
+    reasons_now = {member.location: reason for member, reason in second.reasons.items()}
     for member, reason in reasons.items():
         reasons[member] = reason or reasons_now.get(member.location)
     staying = {member.location for member, reason in reasons.items() if reason}
@@ -128,24 +154,23 @@ def _check_again(place: Store, catalog: Catalog, reasons: dict[Member, str | Non
             )
 
 
-def _remove(catalog: Catalog, reasons: dict[Member, str | None]) -> list[Problem]:
+def _remove(expiry: Expiry) -> list[Problem]:
     """Remove the backups that have no reason to stay, and return the errors.
 
     The newest goes first, so that no incremental backup is ever left without its parent. If one cannot be removed, its
     ancestors stay too, but the other backups are still removed.
     """
-    errors = []
+    errors, catalog, reasons = [], expiry.place.catalog, expiry.reasons
     for member in reversed(reasons):
         if not reasons[member]:
             try:
-                remove_backup(member.backup)
-                continue
+                reasons[member] = remove_backup(member.backup, partial(expiry.held_by_run, member))
             except LockedError:
                 reasons[member] = "the store does not let it be removed yet"
             except (BbpipeError, OSError) as error:
                 cause = os_failure("remove", member.location, error) if isinstance(error, OSError) else error
                 errors.append(Problem(cause.message, cause.hint))
                 reasons[member] = "it could not be removed"
-        if parent := catalog.parent_of(member):
+        if reasons[member] and (parent := catalog.parent_of(member)):
             reasons[parent] = reasons[parent] or "a backup that stays builds on it"
     return errors

@@ -16,6 +16,7 @@ from bbpipe.plan.stores import store_at
 from bbpipe.repository.catalog import Catalog, format_time
 from bbpipe.repository.liveness import is_being_written
 from bbpipe.repository.member import Member
+from bbpipe.repository.place import Place
 from bbpipe.repository.stores.base import Store
 from bbpipe.repository.stores.parallel import in_parallel
 
@@ -66,17 +67,16 @@ class Listed(Worded, frozen=True, kw_only=True):
 
 def main(options: argparse.Namespace) -> int:
     job = store_settings_of(options)
-    place, keyring = store_at(place_of(options, options.location), job), keyring_of(job, reads=True)
+    place = Place(store_at(place_of(options, options.location), job), keyring_of(job, reads=True))
     if options.identity:
-        keyring.identities()
-    catalog = Catalog.of(place, keyring=keyring)
-    members = catalog.members
-    archives = list(describe_archives(catalog)) if options.wal or not options.json else []
-    if [member.location for member in members] == [place.location] and members[0].parent:
-        catalog = Catalog.beside(members[0])
-    for problem in (*catalog.unseen, *catalog.clock_problems()):
+        place.keyring.identities()
+    catalog, members = place.catalog, place.catalog.members
+    archives = list(describe_archives(place)) if options.wal or not options.json else []
+    if place.is_one_backup and members[0].parent:
+        catalog = Place.around(place.store, place.keyring).with_neighbours(members[0])
+    for problem in (*catalog.unseen, *catalog.clock_problems(), *place.problems):
         Display(verbose=False).show_problem("warning", problem)
-    rows = [] if options.wal else _describe_all(members, catalog, place)
+    rows = [] if options.wal else _describe_all(members, catalog, place.store)
     if options.json:
         print_json(archives if options.wal else rows)
         return 0

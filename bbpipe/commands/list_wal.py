@@ -4,16 +4,39 @@ import math
 import os
 from collections.abc import Iterator, Sequence
 
+from msgspec.structs import replace
+
 from bbpipe.commands.output import print_table, print_text
 from bbpipe.display.base import printable
 from bbpipe.pgformats.lsn import format_lsn
 from bbpipe.pgformats.wal_events import MICROSECONDS, format_moment
-from bbpipe.pipeline.errors import DamageError, IdentityError, Worded
-from bbpipe.repository.catalog import Catalog
-from bbpipe.repository.member import Member
-from bbpipe.repository.stores.base import AbsentError, ClosedError
-from bbpipe.repository.wal.index import Index
-from bbpipe.repository.wal.windows import Window, gaps_of, indexes_in, points_of, windows_of
+from bbpipe.pipeline.errors import IdentityError, Problem, Worded
+from bbpipe.repository.cluster import Cluster
+from bbpipe.repository.findings import Asker, weigh
+from bbpipe.repository.place import Place
+from bbpipe.repository.recovery.model import Route, recover
+from bbpipe.repository.recovery.windows import Window, gaps_of, points_of, window_starts, windows_of
+from bbpipe.repository.wal.archive import UNREADABLE
+
+
+class ListedRecovery(Worded, frozen=True, kw_only=True):
+    """What the plain restore gives, if no finding refuses it."""
+
+    backup: str
+    timeline: int
+    lsn: str
+    last_commit: str | None
+
+    @classmethod
+    def of(cls, route: Route) -> "ListedRecovery":
+        reach = route.reach
+        last_commit = format_moment(reach.commit_microseconds) if reach.commit_microseconds else None
+        lsn = format_lsn(reach.lsn)
+        return cls(backup=route.backup.location, timeline=reach.timeline, lsn=lsn, last_commit=last_commit)
+
+    def described(self, place: str) -> str:
+        commit = f", the commit of {self.last_commit}" if self.last_commit else ""
+        return f"from {self.backup.removeprefix(f'{place}/')} to {self.lsn} on timeline {self.timeline}{commit}"
 
 
 class ListedWindow(Worded, frozen=True, kw_only=True):
@@ -41,6 +64,10 @@ class ListedPoint(Worded, frozen=True, kw_only=True):
 class ListedArchive(Worded, frozen=True, kw_only=True):
     location: str
     system_id: str
+    successor: str | None = None
+    """The cluster that has taken over from this one."""
+    recovery: ListedRecovery | None = None
+    findings: Sequence[Problem] = ()
     windows: Sequence[ListedWindow] = ()
     gaps: Sequence[ListedGap] = ()
     restore_points: Sequence[ListedPoint] = ()
@@ -48,19 +75,28 @@ class ListedArchive(Worded, frozen=True, kw_only=True):
     """Why the rest could not be told."""
 
 
-def describe_archives(catalog: Catalog) -> Iterator[ListedArchive]:
-    for index, backups in indexes_in(catalog):
-        try:
-            yield _describe(index, backups)
-        except (DamageError, ClosedError, AbsentError, IdentityError) as error:
-            archive = index.archive
-            yield ListedArchive(
-                location=archive.store.location, system_id=str(archive.system_id), problem=error.message
+def describe_archives(place: Place) -> Iterator[ListedArchive]:
+    for cluster in place.clusters:
+        if cluster.archive and cluster.archive in place.archives:
+            successor = str(cluster.successor.system_id) if cluster.successor else None
+            listed = ListedArchive(
+                location=cluster.archive.store.location, system_id=str(cluster.system_id), successor=successor
             )
+            try:
+                listed = _with_recovery(listed, cluster)
+                yield _with_windows(listed, cluster)
+            except (IdentityError, *UNREADABLE) as error:
+                yield replace(listed, problem=error.message)
 
 
 def print_archive(archive: ListedArchive, place: str) -> None:
     print_text(printable(f"WAL of cluster {archive.system_id}, in {archive.location.removeprefix(f'{place}/')}"))
+    if archive.successor:
+        print_text(f"cluster {archive.successor} has taken over from it")
+    elif archive.recovery:
+        print_text(printable(f"a restore goes {archive.recovery.described(place)}"))
+    for finding in archive.findings:
+        print_text(printable(f"{finding.code}: {finding.message}"))
     if archive.problem:
         print_text(printable(f"damaged: {archive.problem}"))
     elif not archive.windows:
@@ -79,10 +115,16 @@ def print_archive(archive: ListedArchive, place: str) -> None:
         print_table([["restore point", "time", "timeline", "LSN"], *rows])
 
 
-def _describe(index: Index, backups: list[Member]) -> ListedArchive:
-    archive = index.archive
-    if not index.segment_bytes:
-        return ListedArchive(location=archive.store.location, system_id=str(archive.system_id))
+def _with_recovery(listed: ListedArchive, cluster: Cluster) -> ListedArchive:
+    recovery = recover(cluster)
+    findings = weigh(recovery.findings, Asker.LIST).notices if cluster.is_in_use else []
+    return replace(listed, recovery=ListedRecovery.of(recovery.route) if recovery.route else None, findings=findings)
+
+
+def _with_windows(listed: ListedArchive, cluster: Cluster) -> ListedArchive:
+    if not (index := cluster.index):
+        return listed
+    backups = window_starts(cluster)
     points = [
         ListedPoint(
             name=os.fsdecode(point.name),
@@ -92,9 +134,8 @@ def _describe(index: Index, backups: list[Member]) -> ListedArchive:
         )
         for timeline, point in points_of(index)
     ]
-    return ListedArchive(
-        location=archive.store.location,
-        system_id=str(archive.system_id),
+    return replace(
+        listed,
         windows=[_describe_window(window) for window in windows_of(index, backups)],
         gaps=[ListedGap(gap.first_segment, gap.last_segment) for gap in gaps_of(index, backups)],
         restore_points=points,

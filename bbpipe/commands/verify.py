@@ -1,7 +1,7 @@
 """bbpipe verify: runs the job that checks a chain, for one chain or all, and checks a place's WAL archive."""
 
 import argparse
-from collections.abc import Iterator
+from contextlib import suppress
 from itertools import islice
 
 from msgspec.structs import replace
@@ -9,78 +9,112 @@ from msgspec.structs import replace
 from bbpipe.commands.output import print_json
 from bbpipe.commands.running import display_between_runs, run_job
 from bbpipe.config import Job
-from bbpipe.pipeline.errors import EXIT_DAMAGED, EXIT_NO_IDENTITY, EXIT_SIGNAL_BASE, Problem, UsageError
+from bbpipe.pipeline.errors import EXIT_DAMAGED, EXIT_NO_IDENTITY, EXIT_SIGNAL_BASE, IdentityError, Problem, UsageError
 from bbpipe.pipeline.messages import Notice
+from bbpipe.plan.holds import holding_all
 from bbpipe.plan.keys import keyring_of
 from bbpipe.plan.stores import store_at
 from bbpipe.repository.backup import Backup
 from bbpipe.repository.catalog import Catalog
+from bbpipe.repository.cluster import Cluster
+from bbpipe.repository.encryption.keyring import Keyring
+from bbpipe.repository.findings import Asker, Finding, weigh
 from bbpipe.repository.location import Location
+from bbpipe.repository.place import Place
+from bbpipe.repository.recovery.goal import Goal
+from bbpipe.repository.recovery.look import recover_each
+from bbpipe.repository.recovery.windows import window_starts
 from bbpipe.repository.wal.check import ArchiveCheck
-from bbpipe.repository.wal.windows import indexes_in
 from bbpipe.runner.report import Report, joined_reports
 
 MAX_LISTED_PROBLEMS = 100
 
 
 def verify(job: Job, options: argparse.Namespace) -> int:
-    catalog = _catalog_of_place(job, needs_backups=options.all)
-    if options.all and (not catalog or job.source.at):
+    place = _place_of(job, needs_backups=options.all)
+    if options.all and (not place or job.source.at):
         raise UsageError("--all checks the backups in one place", "name just that place, without --at")
-    if not catalog or (options.no_wal_archive and not options.all):
+    if not place or (options.no_wal_archive and not options.all):
         return run_job(job, options).exit_code
+    clusters = [each for each in place.clusters if job.source.cluster in (None, each.system_id)]
     without_json, reports = argparse.Namespace(**{**vars(options), "json": False}), []
-    for each in _jobs(job, catalog) if options.all else [job]:
-        reports.append(run_job(each, without_json))
-        if reports[-1].exit_code > EXIT_SIGNAL_BASE:
-            break
-    else:
-        if not (options.no_wal_archive or options.dry_run):
-            reports += _check_archives(catalog, job, options)
+    with holding_all([each for cluster in clusters for each in cluster.backups], "a verify", dry_run=options.dry_run):
+        for each in _jobs(job, place.catalog) if options.all else [job]:
+            reports.append(run_job(each, without_json))
+            if reports[-1].exit_code > EXIT_SIGNAL_BASE:
+                break
+        else:
+            if not (options.no_wal_archive or options.dry_run):
+                said = [problem for each in reports for problem in each.findings]
+                inside = [each for each in clusters if each.archive in place.archives]
+                reports += (_check_archive(each, job, options, said) for each in inside)
     report = joined_reports(reports)
     if options.json:
         print_json(report)
     return report.exit_code
 
 
-def _catalog_of_place(job: Job, *, needs_backups: bool) -> Catalog | None:
+def _place_of(job: Job, *, needs_backups: bool) -> Place | None:
     """None if there is no more to do than the job itself."""
     if len(job.source.path) != 1 or (location := Location.parse(job.source.path[0])).is_single_tar:
         return None
-    if not (place := store_at(location.text, job)).exists() or (not needs_backups and Backup.find(place)):
+    if not (store := store_at(location.text, job)).exists() or (not needs_backups and Backup.find(store)):
         return None
-    catalog = Catalog.of(place, keyring=keyring_of(job, reads=True))
-    if any(member.backup.is_encrypted for member in catalog.members):
+    place = Place(store, keyring_of(job, reads=True))
+    if any(member.backup.is_encrypted for member in place.catalog.members):
         # The runs that follow inherit them, which matters if they come through a pipe.
-        catalog.keyring.identities()
-    return catalog if catalog.wal_places or needs_backups else None
+        place.keyring.identities()
+    return place if place.archives or needs_backups else None
 
 
 def _jobs(job: Job, catalog: Catalog) -> list[Job]:
     """A job reads a whole chain, so one is needed only for each backup on which no other builds."""
     backups = [each for each in catalog.members if each.is_finished and not each.backup.has_run]
+    backups = [each for each in backups if job.source.cluster in (None, each.system_id)]
     parents = {catalog.parent_of(each) for each in backups}
     paths = [each.location for each in backups if each not in parents]
     return [replace(job, source=replace(job.source, path=[path])) for path in paths] or [job]
 
 
-def _check_archives(catalog: Catalog, job: Job, options: argparse.Namespace) -> Iterator[Report]:
-    display = display_between_runs(options)
-    for index, backups in indexes_in(catalog):
-        archive = index.archive
-        display.observe(Notice("notice", f"reading the WAL in {archive.store.location}"))
-        check = ArchiveCheck(archive, backups, job.archive.parallel)
-        errors = list(islice(check.problems(), MAX_LISTED_PROBLEMS + 1))
-        if len(errors) > MAX_LISTED_PROBLEMS:
-            errors[-1] = Problem(f"and there is more wrong with {archive.store.location}", "take a new backup")
-        errors = list(dict.fromkeys(errors))
-        code = EXIT_DAMAGED if errors else EXIT_NO_IDENTITY if check.unopened else 0
-        errors += check.unopened
-        for level, problems in (("warning", check.warnings), ("error", errors)):
-            for problem in problems:
-                display.show_problem(level, problem)
-        if not errors:
-            display.observe(Notice("notice", f"{check.segments:,} archived segments verified"))
-        yield Report(
-            ok=not errors, exit_code=code, verified_segments=check.segments, warnings=check.warnings, errors=errors
-        )
+def _check_archive(cluster: Cluster, job: Job, options: argparse.Namespace, said: list[Problem]) -> Report:
+    """Read all of a cluster's WAL, and then ask whether the plain restore would work."""
+    display, archive = display_between_runs(options), cluster.archive
+    assert archive
+    display.observe(Notice("notice", f"reading the WAL in {archive.store.location}"))
+    check = ArchiveCheck(archive, window_starts(cluster), job.archive.parallel)
+    errors = list(islice(check.problems(), MAX_LISTED_PROBLEMS + 1))
+    if len(errors) > MAX_LISTED_PROBLEMS:
+        errors[-1] = Problem(f"and there is more wrong with {archive.store.location}", "take a new backup")
+    weighed = weigh(_findings_of(cluster, archive.keyring, job), Asker.VERIFY, job.source.accept)
+    errors = [each for each in dict.fromkeys([*errors, *weighed.alarms]) if each not in said]
+    warnings = [each for each in (*check.warnings, *weighed.notices) if each not in said]
+    if not cluster.backups and cluster.is_in_use:
+        warnings.append(Problem(f"no backup can use the WAL in {archive.store.location}", "take a new backup"))
+    code = EXIT_DAMAGED if errors else EXIT_NO_IDENTITY if check.unopened else 0
+    errors += check.unopened
+    for level, problems in (("warning", warnings), ("error", errors)):
+        for problem in problems:
+            display.show_problem(level, problem)
+    if not errors:
+        display.observe(Notice("notice", f"{check.segments:,} archived segments verified"))
+    findings = [each for each in (*errors, *warnings) if each.code]
+    return Report(
+        ok=not errors,
+        exit_code=code,
+        verified_segments=check.segments,
+        findings=findings,
+        warnings=warnings,
+        errors=errors,
+    )
+
+
+def _findings_of(cluster: Cluster, keyring: Keyring, job: Job) -> list[Finding]:
+    if not (cluster.backups and cluster.is_in_use):
+        return []
+    # The archive has grown while it was being read, and any gap among its newest segments has closed.
+    goal = Goal(system_id=job.source.cluster)
+    with suppress(IdentityError):
+        _, recoveries = recover_each(cluster.home, keyring, goal)
+        own = (each for each in recoveries if each.cluster.home.location == cluster.home.location)
+        return next((each.findings for each in own if each.cluster.system_id == cluster.system_id), [])
+    return []

@@ -1,117 +1,120 @@
 """Turns the locations that a user names into a chain of backups: one full, then its incrementals."""
 
+from dataclasses import replace
+from functools import partial
 from itertools import pairwise
 
-from bbpipe.pgformats.wal_events import MICROSECONDS
 from bbpipe.pipeline.errors import DamageError, RunError, UsageError
 from bbpipe.plan.base import Plan
-from bbpipe.plan.recovery import choice
+from bbpipe.plan.holds import hold_chain
 from bbpipe.plan.recovery.foreign import ForeignTarget
-from bbpipe.plan.recovery.goal import Goal
+from bbpipe.plan.recovery.goal import goal_of, uses_foreign_archive
+from bbpipe.plan.recovery.settings import plan_recovery
+from bbpipe.plan.recovery.tablespaces import new_tablespaces
 from bbpipe.plan.stores import store_at
-from bbpipe.plan.times import parse_microseconds
+from bbpipe.plan.surviving import with_surviving_wal
 from bbpipe.repository.backup import Backup
-from bbpipe.repository.catalog import Catalog, format_time
+from bbpipe.repository.catalog import format_time
+from bbpipe.repository.cluster import Cluster
+from bbpipe.repository.findings import Code, Finding
 from bbpipe.repository.member import Member
-from bbpipe.repository.record import describe_damaged_pages
+from bbpipe.repository.place import Place
+from bbpipe.repository.recovery.fitness import DOUBTS
+from bbpipe.repository.recovery.goal import OWN_END, Goal
+from bbpipe.repository.recovery.look import recover_from
+from bbpipe.repository.recovery.model import Recovery, Route, recover
 from bbpipe.repository.stores.base import Store
 
 _ORDER_HINT = "name one full backup and then its incrementals, oldest first; `bbpipe list` shows each one's parent"
 
 
 def find_chain(plan: Plan, *, with_ancestors: bool) -> list[Member]:
-    """Return the backups to read, oldest first. `with_ancestors` adds those that the first one named builds on."""
-    source = plan.job.source
-    before_seconds = parse_microseconds(source.at) / MICROSECONDS if source.at else None
-    *earlier, last = (store_at(location, plan.job) for location in source.path)
-    found = [_find(plan, store, before_seconds) for store in earlier]
-    found.append(_find_last(plan, last, before_seconds, may_choose=not earlier and before_seconds is None))
-    chain = [member for member, _ in found]
-    if not with_ancestors:
-        if len(chain) > 1:
-            raise UsageError("a chain can be combined only into a directory", "copy its backups one at a time")
-        return chain
-    for parent, child in pairwise(chain):
-        _require_parent(plan, parent, child)
-    if chain[0].parent:
-        chain[:1] = (found[0][1] or Catalog.beside(chain[0])).chain(chain[0])
+    """Return the backups to read, oldest first, and plan the recovery from them.
+
+    `with_ancestors` adds those that the first one named builds on.
+    """
+    stores = [store_at(location, plan.job) for location in plan.job.source.path]
+    if stores[1:] and not with_ancestors:
+        raise UsageError("a chain can be combined only into a directory", "copy its backups one at a time")
+    backups = [Backup.find(store, plan.keyring) for store in stores]
+    goal = goal_of(plan.job, is_named=bool(backups[-1] or stores[1:]))
+    if stores[1:] or backups[-1] or (plan.job.source.at and goal.point != OWN_END):
+        named = [_named(plan, goal, store, backup) for store, backup in zip(stores, backups, strict=True)]
+        chain = _with_ancestors(plan, named) if with_ancestors else named
+        recovery = recover(_with_own_wal(plan, Place(stores[-1].parent(), plan.keyring).cluster_of_chain(chain)), goal)
+    else:
+        recovery = _recover_from_place(plan, goal, stores[0])
+    route = _accepted_route(plan, recovery)
+    chain = list(recovery.cluster.chain_of(route.backup)) if with_ancestors else [route.backup]
+    if not backups[-1]:
+        plan.notice(f"taking {route.backup.location}, which started at {format_time(route.backup.started_seconds)}")
+    if len(chain) > len(stores):
         plan.notice(f"the chain is {', '.join(member.location for member in chain)}")
     _require_page_checksums(chain)
-    _warn_of_doubts(plan, chain, found[-1][1])
+    plan.damaged_pages = next((each.damaged_pages for each in chain if each.damaged_pages is not None), None)
+    plan_recovery(plan, goal, recovery.cluster, route)
+    hold_chain(plan, chain)
     return chain
 
 
-def _find_last(
-    plan: Plan, store: Store, before_seconds: float | None, *, may_choose: bool
-) -> tuple[Member, Catalog | None]:
-    """As `_find`, for the backup from which recovery starts. With `may_choose`, a recovery target picks it."""
-    job, goal = plan.job, Goal.of(plan.job.target)
-    foreign = ForeignTarget(plan)
-    if may_choose and (goal or job.target.recovery) and not Backup.find(store):
-        catalog = Catalog.of(store, keyring=plan.keyring)
-        if goal:
-            for problem in (*catalog.unseen, *catalog.clock_problems()):
-                plan.warn(problem.message, problem.hint)
-            return choice.recover_from_place(plan, goal, catalog, store), catalog
-        if member := foreign.choose(catalog):
-            plan.notice(f"taking {member.location}, the last that ends before the target in target.recovery")
-            return member, catalog
-    member, found_catalog = _find(plan, store, before_seconds)
-    foreign.check(member)
-    lacks_wal = member.record and not member.record.has_wal and job.wal.method != "none" and job.target.type != "tar"
-    if goal:
-        choice.recover_from_backup(plan, goal, member)
-    elif lacks_wal and not job.target.recovery:
-        choice.recover_to_own_end(plan, member)
-    return member, found_catalog
+def _recover_from_place(plan: Plan, goal: Goal, place: Store) -> Recovery:
+    recovery = recover_from(place, plan.keyring, goal, partial(_with_own_wal, plan))
+    if uses_foreign_archive(plan.job.target) and recovery.cluster.backups:
+        early = ForeignTarget(plan.job.target).early_enough(recovery.cluster.backups)
+        return recover(replace(recovery.cluster, backups=early), goal)
+    return recovery
 
 
-def _find(plan: Plan, store: Store, before_seconds: float | None) -> tuple[Member, Catalog | None]:
-    """Return the backup that a location stands for, and the catalog if the location is a place of many backups."""
-    backup = Backup.find(store, plan.keyring)
-    if backup is None or before_seconds is not None:
-        catalog = Catalog.of(store, keyring=plan.keyring)
-        return _latest_in(plan, catalog, store, before_seconds), None if backup else catalog
+def _with_own_wal(plan: Plan, cluster: Cluster) -> Cluster:
+    return replace(cluster, archive=with_surviving_wal(plan, cluster.archive)) if cluster.archive else cluster
+
+
+def _accepted_route(plan: Plan, recovery: Recovery) -> Route:
+    """Raise unless the findings let the job go on."""
+    target, findings, route = plan.job.target, list(recovery.findings), recovery.route
+    if target.type == "tar":
+        # The copy carries its original's marks.
+        findings = [each for each in findings if each.code not in DOUBTS]
+    if route and target.type == "directory":
+        findings += new_tablespaces(plan, route)
+        if uses_foreign_archive(target):
+            findings += ForeignTarget(target).doubts(route.backup)
+    # What the archive lacks, such a standby gets from its primary.
+    has_primary = target.standby and not target.action and "primary_conninfo" in map(str.lower, target.recovery)
+    plan.weigh(*findings, also_accepted=[Code.WAL_GAP] if has_primary else [], can_go_on=route is not None)
+    assert route
+    return route
+
+
+def _named(plan: Plan, goal: Goal, store: Store, backup: Backup | None) -> Member:
+    """The backup that one of the job's locations stands for. A place stands for its latest."""
+    if backup is None:
+        latest = Goal(point=OWN_END, system_id=goal.system_id, before_seconds=goal.before_seconds, needs_wal=False)
+        recovery = recover_from(store, plan.keyring, replace(latest, insists=True))
+        plan.weigh(*(each for each in recovery.findings if each.code not in DOUBTS), can_go_on=bool(recovery.route))
+        assert recovery.route
+        return recovery.route.backup
     if not backup.is_finished:
         raise RunError(
             f"{store.location} is an unfinished backup",
             "wait if it is still being written, or use another; `bbpipe list` shows the finished ones",
         )
-    return Member.of(backup), None
-
-
-def _latest_in(plan: Plan, catalog: Catalog, place: Store, before_seconds: float | None) -> Member:
-    """Return the latest finished backup, even if it is damaged: only the user may decide to go back to older data."""
-    for problem in catalog.problems():
-        plan.warn(problem.message, problem.hint)
-    member = catalog.latest(before_seconds=before_seconds)
-    if member is None:
-        when = f" from before {format_time(before_seconds)}" if before_seconds and catalog.latest() else ""
-        raise RunError(f"{place.location} holds no finished backup{when}", "see what is there with `bbpipe list`")
-    plan.notice(f"taking {member.location}, which started at {format_time(member.started_seconds)}")
-    finished = [each for each in catalog.members if each.is_finished and not each.trouble]
-    earlier = [each for each in catalog.members[: catalog.members.index(member)] if each.is_finished]
-    if (member.trouble or (member.parent and catalog.flaw(member))) and (
-        sound := next((each for each in reversed(earlier) if not catalog.flaw(each)), None)
-    ):
-        plan.warn("the latest backup cannot be used", f"to go back to the one before, name {sound.location}")
-    if other := next((each for each in finished if len({each.system_id, member.system_id} - {None}) > 1), None):
-        plan.warn(
-            f"{place.location} also holds backups of another cluster, such as {other.location}",
-            "if that is the one you want, name its backup",
-        )
-    for each in reversed(earlier):
-        if each.system_id == member.system_id and each.reached_lsn > member.reached_lsn > 0:
-            plan.warn(
-                f"{each.location} is older, but reaches further in the WAL",
-                "the cluster was restored since, or a standby lagged; to have that history instead, name it",
-            )
-            break
+    member = Member.of(backup)
+    if goal.system_id and member.system_id not in (goal.system_id, None):
+        raise UsageError(f"{store.location} is of the cluster {member.system_id}", "leave out source.cluster")
     return member
 
 
+def _with_ancestors(plan: Plan, named: list[Member]) -> list[Member]:
+    for parent, child in pairwise(named):
+        _require_parent(plan, parent, child)
+    if not (first := named[0]).parent:
+        return named
+    return [*Place.around(first.backup.store, plan.keyring).with_neighbours(first).chain(first), *named[1:]]
+
+
 def _require_parent(plan: Plan, parent: Member, child: Member) -> None:
-    """Raise unless `child` builds on `parent`. If only their LSNs show that it does, warn instead."""
+    """Raise unless `child` builds on `parent`."""
     for member in (parent, child):
         if member.start is None:
             raise member.backup.damage(member.trouble or "it cannot be read")
@@ -123,10 +126,9 @@ def _require_parent(plan: Plan, parent: Member, child: Member) -> None:
         return
     # pg_combinebackup gives a backup a new manifest, and so another identity.
     if is_alike and not parent.record and link.end and parent.end_lsn in (None, link.end.lsn):
-        plan.warn(
-            f"nothing shows that {parent.location} is the backup that {child.location} builds on",
-            "it has the right LSNs, but another manifest; that is to be expected only if it was combined or repacked",
-        )
+        message = f"nothing shows that {parent.location} is the backup that {child.location} builds on"
+        hint = "it has the right LSNs, but another manifest; that is to be expected only if it was combined or repacked"
+        plan.weigh(Finding(Code.MAY_LACK_ROWS, message, hint, "take it for that backup"))
         return
     raise UsageError(f"{child.location} does not build on {parent.location}", _ORDER_HINT)
 
@@ -143,25 +145,3 @@ def _require_page_checksums(chain: list[Member]) -> None:
                 f"{member.location} has no page checksums, but {chain[-1].location} has",
                 "they were turned on in between; restore a backup from before that, or a later full one",
             )
-
-
-def _warn_of_doubts(plan: Plan, chain: list[Member], catalog: Catalog | None) -> None:
-    if marked := next((member for member in chain if member.damaged_pages is not None), None):
-        plan.damaged_pages = marked.damaged_pages
-        hint = "a query that reads those pages will fail"
-        if sound := _last_sound_before(marked, catalog or Catalog.beside(marked)):
-            hint += f"; {sound.location} has no such damage, so consider restoring that, with --target-latest"
-        plan.warn(f"{marked.location} is damaged: {describe_damaged_pages(marked.damaged_pages or {})}", hint)
-    if doubtful := [member for member in chain if member.doubt and member.damaged_pages is None]:
-        more = f" (and so may {len(doubtful) - 1} more of the chain)" if len(doubtful) > 1 else ""
-        plan.warn(
-            f"{doubtful[0].location} may lack rows{more}: {doubtful[0].doubt}",
-            "that cannot be seen from the backup; check the data, or use a full backup",
-        )
-
-
-def _last_sound_before(member: Member, catalog: Catalog) -> Member | None:
-    for each in reversed(catalog.members[: catalog.members.index(member)]):
-        if each.is_finished and each.system_id == member.system_id and not (each.doubt or catalog.flaw(each)):
-            return each
-    return None

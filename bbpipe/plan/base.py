@@ -93,11 +93,13 @@ class Plan:
     def warn(self, text: str, hint: str | None = None) -> None:
         self.notices.append(Notice("warning", text, hint))
 
-    def weigh(self, *findings: Finding) -> None:
+    def weigh(self, *findings: Finding, also_accepted: Sequence[str] = (), can_go_on: bool = True) -> None:
         """Raise for the findings that refuse this job, and tell the user of the others."""
         asker = Asker.VERIFY if self.job.target.type == "blackhole" else Asker.COPY
         asker = Asker.DRILL if self.job.target.sandboxed else asker
-        weighed = weigh(findings, asker, self.job.source.accept)
+        weighed = weigh(findings, asker, [*self.job.source.accept, *also_accepted])
+        if not (can_go_on or weighed.refusals):
+            weighed.refusals = weighed.alarms or weighed.notices
         weighed.raise_refusals()
         self.findings += [*weighed.notices, *weighed.alarms]
         self.notices += [Notice("notice", each.message, each.hint) for each in weighed.notices]

@@ -17,7 +17,7 @@ from setproctitle import setproctitle
 from bbpipe.config import Job
 from bbpipe.config.load import convert_job
 from bbpipe.pipeline import outlet
-from bbpipe.pipeline.errors import as_expected
+from bbpipe.pipeline.errors import EXIT_DAMAGED, as_expected
 from bbpipe.pipeline.messages import Failure, Notice, Posted
 from bbpipe.pipeline.meters import Sample
 from bbpipe.pipeline.supervisor import Supervisor
@@ -83,7 +83,11 @@ def _attempt(job: Job, link: _Link, tally: Tally, *, dry_run: bool) -> Report:
         link.holds = holds = RunHolds(plan)
         outcome = Supervisor(plan.graph, link, dry_run=dry_run, patience_seconds=job.source.timeout_seconds).run()
         holds.on_end(outcome)
-        return tally.report(plan, outcome, dry_run=dry_run)
+        report = tally.report(plan, outcome, dry_run=dry_run)
+    if not (plan.alarms and job.target.type == "blackhole" and report.exit_code in (0, EXIT_DAMAGED)):
+        return report
+    link.on_failure(Failure(EXIT_DAMAGED, plan.alarms))
+    return msgspec.structs.replace(report, ok=False, exit_code=EXIT_DAMAGED, errors=[*report.errors, *plan.alarms])
 
 
 def main(link_fd: int) -> None:

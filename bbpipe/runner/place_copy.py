@@ -30,12 +30,13 @@ from bbpipe.repository.backup import Backup
 from bbpipe.repository.catalog import Catalog
 from bbpipe.repository.location import Location
 from bbpipe.repository.member import Member
+from bbpipe.repository.place import Place
+from bbpipe.repository.recovery.fitness import has_wal
+from bbpipe.repository.recovery.windows import gaps_of, window_starts
 from bbpipe.repository.series import as_literal
 from bbpipe.repository.stores.base import ClosedError, Store
 from bbpipe.repository.wal.archive import WalArchive
 from bbpipe.repository.wal.copy import COPY_AGAIN_HINT, ArchiveCopy, other_keys_warning
-from bbpipe.repository.wal.expiry import SeriesArchive
-from bbpipe.repository.wal.windows import gaps_of, indexes_in
 from bbpipe.runner.client import Observer
 from bbpipe.runner.report import Report, joined_reports
 from bbpipe.runner.retry import follow
@@ -168,13 +169,15 @@ class _PlaceCopy:
 
     def _warn_of_missing_wal(self) -> None:
         """The first place may have lost it, or expired it before it was copied."""
-        for index, backups in indexes_in(self._second_catalog()):
+        for cluster in Place(self._target).clusters if self._target.exists() else []:
             with suppress(DamageError, ClosedError):
-                for gap in gaps_of(index, backups):
+                if not (index := cluster.index):
+                    continue
+                for gap in gaps_of(index, window_starts(cluster)):
                     if gap.follows_backup:
                         self._warn(Problem(f"{index.archive.store.location} lacks {gap}", _GAP_HINT))
-                for each in backups:
-                    if not (each.has_wal or SeriesArchive([each]).has_wal(each)):
+                for each in window_starts(cluster):
+                    if not has_wal(cluster, each):
                         self._warn(Problem(f"{each.location} lacks WAL that it needs", _GAP_HINT))
 
     def _second_catalog(self) -> Catalog:

@@ -86,6 +86,8 @@ class Report(msgspec.Struct, frozen=True, kw_only=True):
     """The planner's choices, with their reasons."""
     findings: list[Problem] = []
     """All that has a code: what was noticed or accepted, and what refused or failed the run."""
+    alarms: list[Problem] = []
+    """The findings that fail a verify or a drill, once that has done its work."""
     warnings: list[Problem] = []
     errors: list[Problem] = []
 

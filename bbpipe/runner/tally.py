@@ -134,6 +134,7 @@ class Tally:
             ],
             plan=[encodable(choice) for choice in plan.choices],
             findings=plan.findings,
+            alarms=plan.alarms,
             warnings=self._warnings,
             errors=failure.problems if failure else [],
         )

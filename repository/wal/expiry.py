@@ -1,69 +1,31 @@
-"""What a WAL archive means for expiry: which backups a recovery window needs, and which WAL no backup can use."""
+"""Removes the WAL that no backup can use, and that no run holds."""
 
-import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
 from bbpipe.pgformats.lsn import WalPoint
-from bbpipe.pipeline.errors import DamageError
 from bbpipe.pipeline.quantities import DAY_SECONDS
 from bbpipe.repository.member import Member
-from bbpipe.repository.stores.base import ClosedError, Item, LockedError
+from bbpipe.repository.stores.base import Item, LockedError
 from bbpipe.repository.stores.parallel import in_parallel
 from bbpipe.repository.wal.index import Index
-from bbpipe.repository.wal.names import BACKUP_HISTORY, MARKS_FOLDER, SEGMENT_FOLDER, STORED_SEGMENT, timeline_of
-from bbpipe.repository.wal.ownership import is_of_other_server
-from bbpipe.repository.wal.timelines import in_use_at, timelines_of
-from bbpipe.repository.wal.trail import Trail
+from bbpipe.repository.wal.names import BACKUP_HISTORY, HISTORY, MARKS_FOLDER, SEGMENT_FOLDER, STORED_SEGMENT
 
 
-class SeriesArchive:
-    """The archive from which a folder's backups of one cluster would be recovered. It may lie further up."""
+def remove_unused_wal(
+    index: Index, kept: Sequence[Member], held: Sequence[WalPoint], *, is_succeeded: bool, dry_run: bool
+) -> tuple[int, int]:
+    """Return the number of segments, and their stored bytes.
 
-    def __init__(self, members: Sequence[Member]) -> None:
-        self._members = members
-        self._index = Index.for_backup(members[0])
-
-    def has_wal(self, member: Member) -> bool:
-        """Whether the backup, or else the archive, has all the WAL of the backup's own time."""
-        if member.has_wal or not (self._index and member.start and member.end):
-            return member.has_wal
-        trail = Trail(self._index, self._index.history(member.end.timeline))
-        return trail.reach_back(member.start.lsn, member.end.lsn) <= member.start.lsn
-
-    def bases(self, among: Sequence[Member], since_seconds: float = math.inf) -> Iterator[Member]:
-        """For each timeline in use at `since_seconds` or later, the backups from which it can be recovered.
-
-        They come newest first, and end with the first that is sure to serve.
-        """
-        if not (index := self._index):
-            return
-        for timeline in self._in_use(index, since_seconds):
-            trail = Trail(index, index.history(timeline))
-            for member in reversed(among):
-                if member.end and trail.history.holds(member.end) and not _has_other_servers_wal(trail, member):
-                    yield member
-                    if not member.doubt and self.has_wal(member):
-                        break
-
-    def _in_use(self, index: Index, since_seconds: float) -> set[int]:
-        try:
-            timelines = timelines_of(index, self._members)
-        except (DamageError, ClosedError):
-            return set(index.timelines)
-        lasts = filter(None, (next(index.descending(timeline), None) for timeline in index.timelines))
-        stored_since = {timeline_of(last.name) for last in lasts if last.item.modified_seconds >= since_seconds}
-        return stored_since | {in_use_at(timelines, seconds).number for seconds in (since_seconds, math.inf)}
-
-
-def _has_other_servers_wal(trail: Trail, member: Member) -> bool:
-    """Whether the archive has another server's WAL where the backup's belongs.
-
-    If that WAL cannot be read, the backup still counts as a base, since no older one could get past there.
+    `kept` are all the backups in the archive's place that stay, and that may be of its cluster. Without one, the WAL
+    waits for the cluster's first backup, unless another cluster has taken over.
     """
-    with suppress(DamageError, ClosedError):
-        return is_of_other_server(trail, member)
-    return False
+    if is_succeeded and not (kept or held):
+        return _Removal(index).remove(dry_run=dry_run)
+    if not (any(each.is_finished and each.system_id and each.start for each in kept) and index.segment_bytes):
+        return 0, 0
+    counts = [_UnusedWal(era, kept, held).remove(dry_run=dry_run) for era in index.eras]
+    return sum(segments for segments, _ in counts), sum(stored_bytes for _, stored_bytes in counts)
 
 
 def _segment_of(name: str) -> str:
@@ -71,27 +33,16 @@ def _segment_of(name: str) -> str:
     return name[:24]
 
 
-class UnusedWal:
-    """The WAL that no backup can use.
+class _Removal:
+    """Removes a whole archive. A subclass spares some of it."""
 
-    `kept` are all the backups in the archive's place that stay, and that may be of its cluster.
-    """
-
-    def __init__(self, index: Index, kept: Sequence[Member]) -> None:
+    def __init__(self, index: Index) -> None:
         self._index = index
-        self._has_backup = any(member.is_finished and member.system_id and member.start for member in kept)
-        self._starts = [member.start for member in kept if member.start]
-        # A backup that does not show its start began shortly before its first file, or at a standby's restartpoint.
-        unknown = [member.backup.written_seconds - DAY_SECONDS for member in kept if not member.start]
-        self._spared_seconds = min(unknown, default=float("inf"))
-        self._oldest_seconds = min((member.backup.written_seconds for member in kept), default=0)
 
     def remove(self, *, dry_run: bool) -> tuple[int, int]:
         """Return the number of segments, and their stored bytes."""
         index = self._index
-        if not (self._has_backup and index.segment_bytes):
-            return 0, 0
-        folders = [name for name in index.folder_names if SEGMENT_FOLDER.fullmatch(name) and self._may_be_unused(name)]
+        folders = list(filter(self._may_be_unused, index.folder_names))
         marked = set(index.archive.marked_segments())
         unused_marks: set[str] = set()
         segments = stored_bytes = 0
@@ -108,6 +59,7 @@ class UnusedWal:
             unused_marks |= marked & ({_segment_of(name) for name in names} - staying)
         if not dry_run:
             self._remove(MARKS_FOLDER, sorted(unused_marks))
+            index.archive.store.remove_if_empty()
         return segments, stored_bytes
 
     def _unlocked(self, folder: str, names: list[str], items: Mapping[str, Item]) -> list[str]:
@@ -134,10 +86,27 @@ class UnusedWal:
         return removed
 
     def _may_be_unused(self, folder: str) -> bool:
-        return not self._is_usable(self._index.start_of(f"{folder}00000000"))
+        return bool(SEGMENT_FOLDER.fullmatch(folder) or HISTORY.fullmatch(folder))
 
     def _is_unused(self, name: str, stored_seconds: float) -> bool:
-        if not (STORED_SEGMENT.fullmatch(name) or BACKUP_HISTORY.fullmatch(name)):
+        return bool(STORED_SEGMENT.fullmatch(name) or BACKUP_HISTORY.fullmatch(name) or HISTORY.fullmatch(name))
+
+
+class _UnusedWal(_Removal):
+    def __init__(self, index: Index, kept: Sequence[Member], held: Sequence[WalPoint]) -> None:
+        super().__init__(index)
+        self._starts = [member.start for member in kept if member.start]
+        self._held = held
+        # A backup that does not show its start began shortly before its first file, or at a standby's restartpoint.
+        unknown = [member.backup.written_seconds - DAY_SECONDS for member in kept if not member.start]
+        self._spared_seconds = min(unknown, default=float("inf"))
+        self._oldest_seconds = min((member.backup.written_seconds for member in kept), default=0)
+
+    def _may_be_unused(self, folder: str) -> bool:
+        return bool(SEGMENT_FOLDER.fullmatch(folder)) and not self._is_usable(self._index.start_of(f"{folder}00000000"))
+
+    def _is_unused(self, name: str, stored_seconds: float) -> bool:
+        if not (super()._is_unused(name, stored_seconds) and self._index.shows(name)):
             return False
         start = self._index.start_of(_segment_of(name))
         if self._is_usable(start) or stored_seconds >= self._spared_seconds:
@@ -146,8 +115,8 @@ class UnusedWal:
         return self._leads_to_backup(start) or stored_seconds < self._oldest_seconds
 
     def _is_usable(self, segment: WalPoint) -> bool:
-        history = self._index.histories.get(segment.timeline)
-        for start in self._starts:
+        history = self._index.known_history(segment.timeline)
+        for start in (*self._starts, *self._held):
             # Without its history file, a timeline may descend from any earlier one.
             descends = history.holds(start) if history else start.timeline <= segment.timeline
             if descends and start.lsn < segment.lsn + self._index.segment_bytes:

@@ -1,7 +1,7 @@
 """What an archive holds, as its listings show. Only the folders that are asked about are listed, each just once."""
 
 from bisect import bisect_left
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import cached_property, lru_cache
 from itertools import islice
@@ -44,16 +44,13 @@ class Index:
         self.outline = lru_cache(_REMEMBERED_OUTLINES)(self._outline)
         self.stretches = lru_cache(None)(self._stretches)
         self.unreadable_histories: dict[int, BbpipeError] = {}
+        self._minimal_lsns: dict[str, list[int]] = {}
 
     @classmethod
     def for_backup(cls, member: Member) -> "Index | None":
         backup, system_id = member.backup, member.system_id
         archive = WalArchive.nearest(backup.store.parent(), system_id, backup.keyring) if system_id else None
         return cls(archive) if archive and cls(archive).segment_bytes else None
-
-    @cached_property
-    def histories(self) -> dict[int, History]:
-        return {each.timeline: each for each in self.histories_after(0)}
 
     @cached_property
     def folder_names(self) -> list[str]:
@@ -126,6 +123,10 @@ class Index:
         *older, newest = self.eras
         return next((era for era in older if end.lsn <= era.start_of(era._last).lsn + era.segment_bytes), newest)
 
+    def eras_back_to(self, end: WalPoint | None) -> list["Index"]:
+        """The eras from the newest back to the one of that point."""
+        return [self] if not end or self.era_of(end) is self else self.eras[::-1]
+
     def newest(self) -> StoredSegment | None:
         """The last segment of the highest timeline."""
         return next((each for timeline in reversed(self.timelines) for each in self.descending(timeline)), None)
@@ -188,6 +189,21 @@ class Index:
         """The segments in which wal_level may have been set to minimal."""
         return list(filter(self.shows, self.archive.marked_segments(may_be_minimal=True)))
 
+    def minimal_lsns(self, segments: Sequence[StoredSegment]) -> list[int]:
+        """Where in these segments wal_level was set to minimal. Each is read just once, for all timelines."""
+        unread = [each for each in segments if each.segment not in self._minimal_lsns]
+        self._minimal_lsns |= {each.segment: [] for each in unread}
+        self._minimal_lsns |= {each.name: each.minimal_lsns for each in self.readable_outlines(unread)}
+        return [lsn for each in segments for lsn in self._minimal_lsns[each.segment]]
+
+    def readable_outlines(self, segments: Iterable[StoredSegment]) -> list[Outline]:
+        return list(filter(None, in_parallel(self.archive.store, self.readable_outline, list(segments))))
+
+    def readable_outline(self, stored: StoredSegment) -> Outline | None:
+        with suppress(*UNREADABLE):
+            return self.outline(stored)
+        return None
+
     @cached_property
     def _segment_folders(self) -> list[str]:
         folders = filter(SEGMENT_FOLDER.fullmatch, self.folder_names)
@@ -220,9 +236,7 @@ class Index:
         return {each.segment: each for each in self.archive.segments_in(folder) if self.shows(each.segment)}
 
     def _size_of(self, stored: StoredSegment) -> int | None:
-        with suppress(*UNREADABLE):
-            return outline.segment_bytes if (outline := self.outline(stored)) else None
-        return None
+        return outline.segment_bytes if (outline := self.readable_outline(stored)) else None
 
     def _read_segment_bytes(self) -> int:
         trouble = None

@@ -1,18 +1,20 @@
 """The segments that recovery to one timeline would ask the archive for, in order."""
 
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from itertools import islice
 
 from bbpipe.pgformats.lsn import WalPoint
 from bbpipe.pgformats.wal import NO_END, History, segment_start
 from bbpipe.pgformats.wal_events import BackupEnd, Checkpoint, Commit
-from bbpipe.pgformats.wal_walk import Outline
+from bbpipe.pgformats.wal_walk import Commits, Outline
 from bbpipe.pipeline.errors import BbpipeError, RunError
 from bbpipe.repository.stores.parallel import in_parallel
-from bbpipe.repository.wal.archive import StoredSegment
+from bbpipe.repository.wal.archive import UNREADABLE, StoredSegment
 from bbpipe.repository.wal.index import Index
 
 _MOST_AT_ONCE = 128
+_SEGMENTS_SEARCHED_FOR_COMMIT = 8
 
 
 class Trail:
@@ -83,11 +85,20 @@ class Trail:
                 yield outline
             count = min(4 * count, _MOST_AT_ONCE)
 
-    def marked(self) -> Iterator[Outline]:
-        """The outlines of its segments that have a mark, in order."""
-        starts = {name: self.index.start_of(name).lsn for name in self.index.archive.marked_segments()}
-        stored = (self.stored_at(lsn) for name, lsn in starts.items() if name == self.name_at(lsn))
-        return self.outlines(filter(None, stored))
+    def marked(self, marks: Iterable[str], lowest_lsn: int = 0) -> list[StoredSegment]:
+        """Its segments that have one of these marks, from the one that holds `lowest_lsn` on."""
+        starts = {name: self.index.start_of(name).lsn for name in marks if self.index.shows(name)}
+        lsns = (
+            lsn for name, lsn in starts.items() if lsn + self.segment_bytes > lowest_lsn and name == self.name_at(lsn)
+        )
+        return list(filter(None, map(self.stored_at, lsns)))
+
+    def last_commits(self) -> Commits | None:
+        """The commits of the last segment that has any, if that is one of the last few, and can be read."""
+        with suppress(*UNREADABLE):
+            outlines = self.outlines(islice(self.newest_first(), _SEGMENTS_SEARCHED_FOR_COMMIT))
+            return next((each.commits for each in outlines if each.commits), None)
+        return None
 
     def commits_in(self, outline: Outline) -> list[Commit]:
         """Read a whole segment for its commits."""
@@ -100,16 +111,17 @@ class Trail:
         return found[1].commits(before)
 
     def last_commit_before(self, lsn: int) -> int | None:
-        """The time of the latest commit in the last segment that has any, going back to the first gap."""
-        for outline in self.backward(lsn - 1):
-            if not outline.commits:
-                continue
-            if outline.commits.last_lsn < lsn:
-                return outline.commits.latest_microseconds
-            if not outline.is_locked:
-                times = [each.microseconds for each in self.commits_in(outline) if each.lsn < lsn]
-                if times:
-                    return max(times)
+        """The time of the latest commit in the last segment that has any, back to one that is missing or unreadable."""
+        with suppress(*UNREADABLE):
+            for outline in self.backward(lsn - 1):
+                if not outline.commits:
+                    continue
+                if outline.commits.last_lsn < lsn:
+                    return outline.commits.latest_microseconds
+                if not outline.is_locked:
+                    times = [each.microseconds for each in self.commits_in(outline) if each.lsn < lsn]
+                    if times:
+                        return max(times)
         return None
 
     def reach_back(self, start_lsn: int, end_lsn: int) -> int:

@@ -8,7 +8,6 @@ import msgspec
 from msgspec.structs import replace
 
 from bbpipe.commands.drill.checks import check_relations, release_locks, run_query
-from bbpipe.commands.drill.coverage import FullCoverage
 from bbpipe.commands.drill.programs import find_programs
 from bbpipe.commands.drill.sandbox import Sandbox
 from bbpipe.commands.drill.scratch import Scratch, scratch_in, server_owner
@@ -24,13 +23,14 @@ from bbpipe.pgformats.lsn import parse_lsn
 from bbpipe.pgformats.recovery import RecoveryReport
 from bbpipe.pipeline.errors import BbpipeError, DamageError, Problem, RunError, UsageError, as_expected, encodable
 from bbpipe.pipeline.messages import Failure, Notice
-from bbpipe.plan.recovery.goal import Goal
+from bbpipe.plan.recovery.goal import goal_of
 from bbpipe.plan.stores import store_at
-from bbpipe.repository.catalog import Catalog
+from bbpipe.repository.backup import Backup
 from bbpipe.repository.location import Location
 from bbpipe.repository.member import Member
-from bbpipe.repository.record import describe_damaged_pages
-from bbpipe.repository.wal.index import Index
+from bbpipe.repository.place import Place
+from bbpipe.repository.recovery.goal import LATEST
+from bbpipe.repository.recovery.rivals import cluster_for
 from bbpipe.runner.report import Report
 from bbpipe.runner.retry import follow
 
@@ -48,6 +48,7 @@ class DrillReport(msgspec.Struct, kw_only=True):
     query_rows: list[list[str | None]] | None = None
     kept: str | None = None
     """Where the copy was left, if the user asked for that."""
+    findings: list[Problem] = []
     warnings: list[Problem] = []
     errors: list[Problem] = []
 
@@ -72,32 +73,30 @@ class Rehearsal:
             raise UsageError(
                 "a drill recovers only from a place's own backups and WAL", "name a place, without target.recovery"
             )
-        self._catalog = Catalog.of(store_at(location, self._job))
-        if not (latest := self._catalog.latest()):
+        store = store_at(location, self._job)
+        is_named = Backup.find(store) is not None
+        self._job = replace(self._job, source=replace(self._job.source, wal_archive=not options.no_wal_archive))
+        goal = goal_of(self._job, is_named=is_named)
+        self.is_partial = goal.point != LATEST or goal.timeline is not None or is_named or bool(self._job.source.at)
+        """Whether the user has asked for less than the plain restore."""
+        place = Place(store, is_recent=not (self.is_partial or goal.system_id))
+        if not ((cluster := cluster_for(place.clusters, goal)) and cluster.backups):
             raise RunError(f"{location} holds no finished backup", "see what is there with `bbpipe list`")
-        self.member: Member = latest
+        self.member: Member = cluster.backups[-1]
         """The backup that is tried."""
         self.public_error: str | None = None
         """Why the drill failed, in words that hold nothing of the data."""
-        goal = Goal.of(self._job.target)
-        self._wants_latest = (not goal or goal.kind == "latest") and not (
-            self._job.source.at or self._job.target.timeline
-        )
-        self.is_partial = not self._wants_latest or options.no_wal_archive or latest.location == location
-        """Whether the user has asked for less than the place's latest backup with all its WAL."""
-        if latest.major and not goal:
-            find_programs(latest.major, options.bindir)
+        if major := self.member.major:
+            find_programs(major, options.bindir)
         Sandbox.require_support(self._owner)
 
     def run(self) -> DrillReport:
         report, self._began = self._report, time.monotonic()
         with scratch_in(self._options.scratch, self._owner, keeps=self._options.keep) as scratch:
             try:
-                coverage = FullCoverage(self._catalog, self.member, with_wal=not self._options.no_wal_archive)
                 if restored := self._restore(scratch):
                     self._try_server(scratch, restored)
-                    if self._wants_latest:
-                        coverage.require(restored)
+                    DamageError.raise_for(restored.alarms)
             except (BbpipeError, OSError) as cause:
                 error = as_expected(cause, "drill", lambda text: None)
                 self._display.observe(Failure.of(error))
@@ -120,8 +119,10 @@ class Rehearsal:
             restored = follow(job, lambda event: display.observe(in_flags.event(event)), forward_signals=True)
         finally:
             display.close()
-        self.member = next((each for each in self._catalog.members if each.location == restored.backup), self.member)
+        if restored.backup and (backup := Backup.find(store_at(restored.backup, self._job))):
+            self.member = Member.of(backup)
         report.backup, report.recovery, report.warnings = restored.backup, restored.recovery, restored.warnings
+        report.findings = restored.findings
         report.exit_code, report.errors = restored.exit_code, restored.errors
         report.restore_seconds = self._seconds() if restored.ok else None
         return restored if restored.ok else None
@@ -129,17 +130,16 @@ class Rehearsal:
     def _restoring_job(self, scratch: Scratch) -> Job:
         """Whatever a config file says, all goes into the scratch folder."""
         job, owner = self._job, self._owner
-        to_end = not (Goal.of(job.target) or self._options.no_wal_archive) and Index.for_backup(self.member) is not None
         target = replace(
             job.target,
             path=str(scratch.data),
             tablespaces={},
             tablespace_dir=str(scratch.tablespaces),
             owner=f"{owner.uid}:{owner.gid}",
-            latest=job.target.latest or to_end,
             action=None,
             standby=False,
             delta=False,
+            replace=False,
             no_archive=True,
             sandboxed=True,
         )
@@ -151,7 +151,8 @@ class Rehearsal:
         sandbox = Sandbox(scratch, self._owner, [programs.prefix, *map(Path, options.read_only)])
         with PrivateServer(programs, sandbox, scratch, self._own_settings) as server:
             self._say(f"starting PostgreSQL {programs.major} in a sandbox")
-            server.recover(parse_lsn(recovery.lsn) if recovery else None, self._say)
+            goes_on = recovery and recovery.lsn != restored.end_lsn
+            server.recover(parse_lsn(recovery.lsn) if recovery and goes_on else None, self._say)
             report.recovery_time_seconds = self._seconds()
             server.let_in_checks()
             release_locks(server)
@@ -159,12 +160,6 @@ class Rehearsal:
             report.checked_by = check_relations(server, programs)
             if options.query is not None:
                 report.query_rows = run_query(server, options.dbname, options.query)
-        if restored.damaged_pages is not None:
-            cause = describe_damaged_pages(restored.damaged_pages)
-            raise DamageError(f"{restored.backup} is damaged: {cause}", "repair the source, and take a new backup")
-        if recovery and recovery.stops_short:
-            hint = "the warning above says why; take a new backup"
-            raise DamageError(f"recovery stops at {recovery.lsn}, before the end of the archive", hint)
 
     def _seconds(self) -> float:
         return round(time.monotonic() - self._began, 3)

@@ -10,6 +10,7 @@ from bbpipe.commands.status.place import assess_place
 from bbpipe.commands.status.text import print_status
 from bbpipe.pipeline.errors import EXIT_FAILED, BbpipeError, UsageError, encodable
 from bbpipe.plan.stores import store_at
+from bbpipe.repository.findings import unknown_codes
 
 
 def main(options: argparse.Namespace) -> int:
@@ -19,9 +20,11 @@ def main(options: argparse.Namespace) -> int:
         max_lag_seconds=options.max_lag,
         max_drill_age_seconds=options.max_drill_age,
         system_id=options.cluster,
+        accepted=options.accept or [],
     )
     location = options.location or ""
     try:
+        UsageError.raise_for(list(unknown_codes(demands.accepted)))
         location = place_of(options, options.location)
         status = assess_place(store_at(location, store_settings_of(options)), demands)
     except BbpipeError as error:

@@ -1,73 +1,60 @@
-"""Judges one cluster's backups and its last drill."""
+"""Judges one cluster: whether the plain restore would work, how old its backup is, and its last drill."""
 
-from dataclasses import dataclass, field
-from functools import cached_property
+from collections.abc import Sequence
 
+from bbpipe.commands.list_wal import ListedRecovery
 from bbpipe.commands.status.archive import assess_archive
 from bbpipe.commands.status.model import ClusterStatus, Demands, GoodBackup, LastDrill
-from bbpipe.pipeline.errors import BbpipeError, Problem, encodable
+from bbpipe.pipeline.errors import BbpipeError, IdentityError, Problem, encodable
 from bbpipe.pipeline.quantities import format_age
-from bbpipe.repository.catalog import CLOCK_SLACK_SECONDS, Catalog, format_time
+from bbpipe.repository.catalog import CLOCK_SLACK_SECONDS, format_time
+from bbpipe.repository.cluster import Cluster
+from bbpipe.repository.findings import Asker, weigh
 from bbpipe.repository.logbook import Logbook
 from bbpipe.repository.member import Member
-from bbpipe.repository.series import place_of_backup
-from bbpipe.repository.stores.base import Store
-from bbpipe.repository.wal.archive import WalArchive
-from bbpipe.repository.wal.expiry import SeriesArchive
+from bbpipe.repository.place import Place
+from bbpipe.repository.recovery.fitness import fault_of
+from bbpipe.repository.recovery.model import Recovery
+from bbpipe.repository.wal.archive import UNREADABLE
 
 _BACKUP_HINT = "take a backup, and check that the nightly job runs"
 
 
-@dataclass
-class ClusterHoldings:
-    """What a place holds of one cluster."""
-
-    catalog: Catalog
-    place: Store
-    system_id: int
-    archive: WalArchive | None
-    backups: list[Member] = field(default_factory=list)
-    """The finished ones, oldest first."""
-
-    @cached_property
-    def faults(self) -> dict[Member, str]:
-        """Why each backup that is not good is not, as far as that shows without reading its data."""
-        return {member: fault for member in self.backups if (fault := self._fault_of(member))}
-
-    @property
-    def good(self) -> list[Member]:
-        return [member for member in self.backups if member not in self.faults]
-
-    def _fault_of(self, member: Member) -> str | None:
-        if fault := self.catalog.flaw(member):
-            return fault
-        if doubt := next(filter(None, (each.doubt for each in self.catalog.chain(member))), None):
-            return doubt
-        try:
-            has_wal = member.has_wal or SeriesArchive([member]).has_wal(member)
-        except BbpipeError as error:
-            return error.message
-        return None if has_wal else "neither it nor the archive is seen to hold the WAL that it needs"
-
-
-def assess_cluster(holdings: ClusterHoldings, demands: Demands) -> ClusterStatus:
-    status = ClusterStatus(system_id=str(holdings.system_id), place=encodable(holdings.place.location))
-    good = holdings.good
-    status.major = holdings.backups[-1].major if holdings.backups else None
+def assess_cluster(place: Place, recovery: Recovery, good: Sequence[Member], demands: Demands) -> ClusterStatus:
+    cluster, route = recovery.cluster, recovery.route
+    weighed = weigh(recovery.findings, Asker.STATUS, demands.accepted)
+    status = ClusterStatus(
+        system_id=str(cluster.system_id),
+        place=encodable(cluster.home.location),
+        major=cluster.major,
+        recovery=ListedRecovery.of(route) if route else None,
+        findings=[*weighed.alarms, *weighed.notices],
+        problems=weighed.alarms,
+        warnings=weighed.notices,
+    )
     if good:
-        _judge_age(good[-1], status, demands)
+        _judge_age(route.backup if route and route.backup in good else good[-1], status, demands)
     else:
         status.problems.append(Problem("there is no good backup", _BACKUP_HINT))
-    since_good = holdings.backups[holdings.backups.index(good[-1]) :] if good else holdings.backups
-    for member, fault in holdings.faults.items():
-        findings = status.problems if member in since_good else status.warnings
-        findings.append(Problem(f"{member.location} is not good: {fault}", "`bbpipe list` shows the others"))
-    if holdings.archive:
-        assess_archive(holdings.archive, good, status, demands)
-    elif demands.max_lag_seconds is not None:
-        status.problems.append(Problem("no WAL is archived", "set archive_command, or run `bbpipe archive`"))
+    for member in cluster.backups:
+        if (
+            member.system_id
+            and member not in good
+            and not any(member.location in each.message for each in status.findings)
+        ):
+            text = f"{member.location} is not good: {fault_of(cluster, member) or 'it is a restored copy'}"
+            status.warnings.append(Problem(text, "`bbpipe list` shows the others"))
     try:
-        _judge_drill(holdings, status, demands)
+        if cluster.archive:
+            assess_archive(recovery, good, status, demands, has_older=bool(place.survey.deferred))
+        elif demands.max_lag_seconds is not None:
+            status.problems.append(Problem("no WAL is archived", "set archive_command, or run `bbpipe archive`"))
+    except (IdentityError, *UNREADABLE) as error:
+        status.problems += [
+            each for each in error.problems if all(each.message != it.message for it in status.findings)
+        ]
+    try:
+        _judge_drill(place, cluster, status, demands)
     except BbpipeError as error:
         status.problems += error.problems
     status.ok = not status.problems
@@ -96,9 +83,12 @@ def _judge_age(member: Member, status: ClusterStatus, demands: Demands) -> None:
         status.problems.append(Problem(text, "check that the standby follows its primary"))
 
 
-def _judge_drill(holdings: ClusterHoldings, status: ClusterStatus, demands: Demands) -> None:
-    folders = {each.location: each for each in (place_of_backup(member.backup.store) for member in holdings.backups)}
-    entries = filter(None, (Logbook(folder).last_drill(holdings.system_id) for folder in folders.values()))
+def _judge_drill(place: Place, cluster: Cluster, status: ClusterStatus, demands: Demands) -> None:
+    assert cluster.system_id
+    folders = [each for each in place.survey.logbook_places if cluster.has_backup_in(each)]
+    if cluster.home.location not in [each.location for each in folders] and cluster.home.location != place.location:
+        folders.append(cluster.home)
+    entries = filter(None, (Logbook(folder).last_drill(cluster.system_id) for folder in folders))
     if entry := max(entries, key=lambda each: each.ended_seconds, default=None):
         status.last_drill = LastDrill(
             ok=entry.ok,

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import msgspec
 
-from bbpipe.commands.list_wal import ListedGap
+from bbpipe.commands.list_wal import ListedGap, ListedRecovery
 from bbpipe.pipeline.errors import Problem, Worded
 from bbpipe.repository.catalog import format_time
 
@@ -18,6 +18,7 @@ class Demands:
     max_drill_age_seconds: float | None
     system_id: int | None
     """The only cluster to look at, if the user has named one."""
+    accepted: Sequence[str]
 
     def moment(self, seconds: float) -> "Moment":
         return Moment(format_time(seconds), int(seconds), max(0, int(self.now_seconds - seconds)))
@@ -42,6 +43,8 @@ class RecoveryWindow(msgspec.Struct, frozen=True, kw_only=True):
     timeline: int
     start: Moment
     end: Moment
+    may_start_earlier: bool
+    """Whether the place has older backups, which were not looked at."""
 
 
 class ArchiveStatus(Worded, frozen=True, kw_only=True):
@@ -73,9 +76,12 @@ class ClusterStatus(msgspec.Struct, kw_only=True):
     place: str
     major: int | None = None
     last_good_backup: GoodBackup | None = None
+    recovery: ListedRecovery | None = None
     window: RecoveryWindow | None = None
     archive: ArchiveStatus | None = None
     last_drill: LastDrill | None = None
+    findings: list[Problem] = []
+    """Those of the problems and warnings that have a code."""
     problems: list[Problem] = []
     warnings: list[Problem] = []
 

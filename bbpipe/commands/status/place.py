@@ -1,79 +1,55 @@
-"""Sorts a place's backups by cluster, and judges what belongs to none: unfinished, unreadable and failed backups."""
+"""Judges each cluster of a place, and what belongs to none: unfinished, unreadable and failed backups."""
 
-from functools import cache
-
-from bbpipe.commands.status.cluster import ClusterHoldings, assess_cluster
+from bbpipe.commands.status.cluster import assess_cluster
 from bbpipe.commands.status.model import Demands, PlaceStatus, UnfinishedRun
 from bbpipe.pipeline.errors import BbpipeError, Problem, RunError, encodable
-from bbpipe.repository.catalog import Catalog, format_time
+from bbpipe.repository.catalog import format_time
+from bbpipe.repository.encryption.keyring import NO_KEYS
 from bbpipe.repository.liveness import is_being_written
 from bbpipe.repository.logbook import Logbook
 from bbpipe.repository.member import Member
 from bbpipe.repository.names import EXPIRED_NAME
-from bbpipe.repository.series import place_of_backup
+from bbpipe.repository.place import Place
+from bbpipe.repository.recovery.fitness import fault_of
+from bbpipe.repository.recovery.goal import Goal
+from bbpipe.repository.recovery.look import recover_each
 from bbpipe.repository.stores.base import Store
-from bbpipe.repository.wal.archive import WalArchive
 
 _AGAIN_HINT = "find the cause in that run's log, and take a new backup"
 
 
-def assess_place(place: Store, demands: Demands) -> PlaceStatus:
-    if not place.exists():
-        raise RunError(f"{place.location} does not exist", "check its spelling, and that its volume is mounted")
-    catalog = Catalog.of(place)
-    members = [each for each in catalog.members if not (each.backup.has_run or each.is_restored)]
-    if [each.location for each in members] == [place.location]:
+def assess_place(store: Store, demands: Demands) -> PlaceStatus:
+    if not store.exists():
+        raise RunError(f"{store.location} does not exist", "check its spelling, and that its volume is mounted")
+    place, recoveries = recover_each(store, NO_KEYS, Goal(system_id=demands.system_id))
+    if place.is_one_backup:
         raise RunError(f"{place.location} is one backup, and not a place", "name the folder that holds it")
-    status = PlaceStatus(
-        place=encodable(place.location), problems=list(catalog.unseen), warnings=list(catalog.clock_problems())
-    )
-    clusters = _clusters(catalog, members)
-    chosen = [each for each in clusters if demands.system_id in (None, each.system_id)]
-    if not chosen:
-        what = f"nothing of the cluster {demands.system_id}" if clusters else "no finished backup"
-        status.problems.append(Problem(f"{place.location} holds {what}", "check the place with `bbpipe list`"))
-    status.clusters = [assess_cluster(each, demands) for each in chosen]
-    if len({each.place.location for each in chosen}) < len(chosen):
-        hint = "a restore takes the latest backup of either; --cluster limits this check to one"
-        status.warnings.append(Problem("several clusters share one place", hint))
-
-    good = [member for cluster in clusters for member in cluster.good]
-    for member in members:
-        _judge_stray(member, _is_outdone(member, good, catalog), status, demands)
-    for folder in catalog.logbook_places:
+    catalog = place.catalog
+    status = PlaceStatus(place=encodable(place.location), warnings=[*catalog.clock_problems(), *place.problems])
+    if not recoveries:
+        what = f"nothing of the cluster {demands.system_id}" if demands.system_id else "no finished backup"
+        problem = Problem(f"{place.location} holds {what}", "check the place with `bbpipe list`")
+        status.problems += [*catalog.unseen, problem]
+    good = [
+        each for cluster in place.clusters for each in cluster.backups if each.system_id and not fault_of(cluster, each)
+    ]
+    for recovery in recoveries:
+        own = [each for each in recovery.cluster.backups if each in good and not each.is_restored]
+        status.clusters.append(assess_cluster(place, recovery, own, demands))
+    for member in catalog.members:
+        if not (member.backup.has_run or member.is_restored):
+            _judge_stray(member, _is_outdone(member, good, place), status, demands)
+    for folder in place.survey.logbook_places:
         _judge_failure(folder, good, status, demands)
     status.ok = not status.problems and all(each.ok for each in status.clusters)
     return status
 
 
-def _clusters(catalog: Catalog, members: list[Member]) -> list[ClusterHoldings]:
-    """A clone has its source's system identifier. So backups count together only by a shared folder or archive."""
-    found: dict[tuple[str, int], ClusterHoldings] = {}
-    folders = {each.location: each for each in (place_of_backup(member.backup.store) for member in members)}
-
-    @cache
-    def archive_for(folder: str, system_id: int) -> WalArchive | None:
-        return WalArchive.nearest(folders[folder], system_id)
-
-    def holdings(place: Store, system_id: int, archive: WalArchive | None) -> ClusterHoldings:
-        return found.setdefault((place.location, system_id), ClusterHoldings(catalog, place, system_id, archive))
-
-    for member in members:
-        if member.is_finished and member.system_id:
-            folder = place_of_backup(member.backup.store)
-            archive = archive_for(folder.location, member.system_id)
-            holdings(archive.place if archive else folder, member.system_id, archive).backups.append(member)
-    for place in catalog.wal_places:
-        for archive in WalArchive.all_in(place):
-            holdings(place, archive.system_id, archive)
-    return list(found.values())
-
-
-def _is_outdone(member: Member, good: list[Member], catalog: Catalog) -> bool:
+def _is_outdone(member: Member, good: list[Member], place: Place) -> bool:
     """Whether a good backup has come after it in the same series."""
-    folder = place_of_backup(member.backup.store).location
-    later = catalog.members[catalog.members.index(member) + 1 :]
-    return any(each in good and place_of_backup(each.backup.store).location == folder for each in later)
+    members, series = place.catalog.members, place.series_of(member.backup.store)
+    later = reversed(members[members.index(member) + 1 :])
+    return any(each in good and place.series_of(each.backup.store) == series for each in later)
 
 
 def _judge_stray(member: Member, is_outdone: bool, status: PlaceStatus, demands: Demands) -> None:

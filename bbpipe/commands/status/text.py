@@ -28,7 +28,8 @@ def print_status(status: PlaceStatus, *, quiet: bool) -> None:
 def _print_findings(part: ClusterStatus | PlaceStatus, prefix: str) -> None:
     for level, problems in (("warning", part.warnings), ("problem", part.problems)):
         for problem in problems:
-            print_text(printable(f"{level}: {prefix}{problem.message}"))
+            code = f" [{problem.code}]" if problem.code else ""
+            print_text(printable(f"{level}: {prefix}{problem.message}{code}"))
             if problem.hint:
                 print_text(printable(f"hint: {problem.hint}"))
 
@@ -39,8 +40,13 @@ def _rows(cluster: ClusterStatus) -> Iterator[tuple[str, str]]:
         yield "last good backup", f"{name}, ended {_ago(backup.ended)} ({kind}, {format_bytes(backup.bytes)})"
     else:
         yield "last good backup", "none"
-    window = cluster.window
-    yield "recovery window", f"{window.start.time} to {window.end.time}" if window else "none"
+    if cluster.recovery and cluster.archive:
+        yield "a restore goes", cluster.recovery.described(cluster.place)
+    if window := cluster.window:
+        earlier = " or earlier" if window.may_start_earlier else ""
+        yield "recovery window", f"{window.start.time}{earlier} to {window.end.time}"
+    else:
+        yield "recovery window", "none"
     if not (archive := cluster.archive):
         yield "WAL archive", "none, so a restore gives only the end of a backup"
     elif archive.last_stored:

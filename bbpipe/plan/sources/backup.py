@@ -33,7 +33,7 @@ from bbpipe.repository.findings import Code
 from bbpipe.repository.listing import Listing
 from bbpipe.repository.location import Location
 from bbpipe.repository.member import Member
-from bbpipe.repository.record import BackupRecord, describe_damaged_pages
+from bbpipe.repository.record import BackupRecord
 from bbpipe.repository.stores.parallel import in_parallel
 from bbpipe.sizing.tuning import LANE_BYTES
 from bbpipe.stages.chain import Link
@@ -96,17 +96,7 @@ def _plan(plan: Plan, target: TargetPlan) -> list[Undo]:
             _plan_as_stored(plan, target, members[-1])
         else:
             _plan_backups(plan, target, members, damage)
-    _warn_of_lone_standby(plan)
     return []
-
-
-def _warn_of_lone_standby(plan: Plan) -> None:
-    names = {name.lower() for name in plan.recovery.settings}
-    if plan.recovery.standby and names.isdisjoint({"primary_conninfo", "restore_command"}):
-        plan.warn(
-            "the copy will start as a standby, but this job names no server for it to follow",
-            "unless the backup's own configuration names the right one, set target.recovery.primary_conninfo",
-        )
 
 
 def _is_single_archive(job: Job) -> bool:
@@ -325,13 +315,9 @@ def _reading(plan: Plan, stored: Backup, readers: int, *, is_newest: bool) -> Re
     elif scheme := Location(plan.job.target.path).scheme:
         message = f"a backup in {scheme.title} needs a manifest, and this one has none"
         raise UsageError(message, "copy it to a folder instead")
-    else:
-        plan.warn(f"{backup.store.location} has no manifest, so its files cannot be verified")
     if findings and not _lists_damage(plan):
         raise backup.damage(findings[0])
     findings = findings or missing_data(backup)
-    if plan.job.target.type == "blackhole" and backup.record and backup.record.damaged_pages is not None:
-        findings.append(describe_damaged_pages(backup.record.damaged_pages))
     if listing:
         in_folders = [path for path in listing if path.startswith(NEVER_EMPTY)]
         lost = (name for name in NEVER_EMPTY if not any(path.startswith(name) for path in in_folders))

@@ -13,7 +13,9 @@ from bbpipe.pgformats.wal import History
 from bbpipe.pgformats.wal_events import MICROSECONDS
 from bbpipe.repository.member import Member
 from bbpipe.repository.wal.index import Index
-from bbpipe.repository.wal.trail import Trail
+
+_EARLIER_TIMELINES = 2
+"""So many timelines before that of the newest backup may still have a server that writes to them."""
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,11 @@ class TimelineUse:
     def number(self) -> int:
         return self.history.timeline
 
+    @property
+    def is_unused(self) -> bool:
+        """Whether it has had no commit and no backup since its promotion."""
+        return self.used_lsn < self.history.start_of(self.number)
+
     def is_part_of(self, other: "TimelineUse") -> bool:
         """Whether the other is this timeline, or goes on from it and leaves out none of its commits."""
         return self.used_lsn < other.history.ends.get(self.number, 0)
@@ -44,10 +51,15 @@ class _Sign(NamedTuple):
     lsn: int
 
 
-def timelines_of(index: Index, backups: Sequence[Member]) -> list[TimelineUse]:
-    """The timelines that have WAL or a backup, oldest first."""
-    numbers = sorted({*index.timelines, *(member.end.timeline for member in backups if member.end)})
-    found = list(filter(None, (_timeline(index, number, backups, is_alone=len(numbers) == 1) for number in numbers)))
+def timelines_of(index: Index, backups: Sequence[Member], *, only_recent: bool = False) -> list[TimelineUse]:
+    """The timelines that have WAL or a backup, oldest first. `only_recent` leaves out those that backups outdate."""
+    own = [point.timeline for member in backups if (point := member.end or member.start)]
+    numbers = sorted({*index.timelines, *own})
+    if only_recent and own:
+        numbers = sorted({*numbers[max(0, numbers.index(own[-1]) - _EARLIER_TIMELINES) :], *own[-2:]})
+    found = [TimelineUse(index.history(numbers[0]), 0, 0, 0)]
+    if numbers[1:]:
+        found = list(filter(None, (_timeline(index, number, backups, max(own, default=0)) for number in numbers)))
     return [
         replace(each, lived_seconds=max(heir.active_seconds for heir in found if each.is_part_of(heir)))
         for each in found
@@ -69,20 +81,19 @@ def rivals_of(chosen: TimelineUse, timelines: Sequence[TimelineUse]) -> list[Tim
     return sorted(rivals, key=lambda each: each.active_seconds, reverse=True)
 
 
-def _timeline(index: Index, number: int, backups: Sequence[Member], *, is_alone: bool) -> TimelineUse | None:
+def _timeline(index: Index, number: int, backups: Sequence[Member], newest_backed_up: int) -> TimelineUse | None:
     history = index.history(number)
-    if is_alone:
-        return TimelineUse(history, 0, 0, 0)
-    own = [member for member in backups if member.end and member.end.timeline == number]
-    trail, fork_lsn = Trail(index, history), history.start_of(number)
-    # The record of its promotion may end in its second segment.
-    firsts = list(trail.outlines(islice(index.ascending(number), 2)))
-    if not (firsts or own):
+    own = [member for member in backups if (point := member.end or member.start) and point.timeline == number]
+    fork_lsn, first_segments = history.start_of(number), list(islice(index.ascending(number), 2))
+    if not (first_segments or own):
         return None
     signs = [_Sign(member.started_seconds, member.reached_lsn - 1) for member in own]
-    commits = next((each.commits for each in trail.outlines(index.descending(number)) if each.commits), None)
-    if commits and commits.last_lsn >= fork_lsn:
-        signs.append(_Sign(commits.latest_microseconds / MICROSECONDS, commits.last_lsn))
+    if (sign := _last_commit(index, number, may_be_in_use=number >= newest_backed_up)) and sign.lsn >= fork_lsn:
+        signs.append(sign)
+    # The record of its promotion may end in its second segment.
+    firsts = index.readable_outlines(first_segments[:1]) if number > 1 else []
+    if number > 1 and not (firsts and firsts[0].promoted_microseconds):
+        firsts += index.readable_outlines(first_segments[1:])
     starts = [each.promoted_microseconds / MICROSECONDS for each in firsts if each.promoted_microseconds]
     if not starts:
         # The segment in which it forked has its parent's commits too.
@@ -91,3 +102,13 @@ def _timeline(index: Index, number: int, backups: Sequence[Member], *, is_alone:
     began_seconds = min(starts, default=0) if number > 1 else 0
     signs.append(_Sign(began_seconds, fork_lsn - 1))
     return TimelineUse(history, began_seconds, max(sign.seconds for sign in signs), max(sign.lsn for sign in signs))
+
+
+def _last_commit(index: Index, number: int, *, may_be_in_use: bool) -> _Sign | None:
+    """A segment that cannot be read may have commits. That counts, unless a backup has outdated the timeline."""
+    for stored in index.descending(number):
+        if not (outline := index.readable_outline(stored)):
+            return _Sign(stored.item.modified_seconds, index.end_of(stored) - 1) if may_be_in_use else None
+        if outline.commits:
+            return _Sign(outline.commits.latest_microseconds / MICROSECONDS, outline.commits.last_lsn)
+    return None

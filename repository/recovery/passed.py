@@ -1,15 +1,13 @@
 """What lies in the WAL between a backup and a goal that a recovery cannot simply replay."""
 
-import os
-from contextlib import suppress
-
 from bbpipe.pgformats.control import ControlFile
 from bbpipe.pgformats.lsn import format_lsn
 from bbpipe.pgformats.wal import NO_END
 from bbpipe.pgformats.wal_events import LIMIT_DEFAULTS, DatabaseDrop, NewTablespace, ParameterChange
 from bbpipe.pgformats.wal_walk import Outline
-from bbpipe.pipeline.errors import Problem, RunError
-from bbpipe.plan.recovery.goal import Goal
+from bbpipe.pipeline.errors import Choice
+from bbpipe.repository.findings import Blocked, Code, Finding
+from bbpipe.repository.recovery.goal import Point
 
 
 class Passed:
@@ -20,11 +18,15 @@ class Passed:
         self._changes: list[ParameterChange] = []
         self._drops: list[DatabaseDrop] = []
         self._tablespaces: list[NewTablespace] = []
+        self.first_locked: Outline | None = None
+        """The first segment that no identity opens."""
 
     def add(self, outline: Outline) -> None:
         self._changes += [each for each in outline.parameter_changes if each.lsn >= self._start_lsn]
         self._drops += [each for each in outline.database_drops if each.lsn >= self._start_lsn]
         self._tablespaces += [each for each in outline.new_tablespaces if each.lsn >= self._start_lsn]
+        if outline.is_locked:
+            self.first_locked = self.first_locked or outline
 
     @property
     def minimal_lsn(self) -> int:
@@ -34,20 +36,23 @@ class Passed:
     def drops_database_after(self, lsn: int) -> bool:
         return any(each.lsn > lsn for each in self._drops)
 
-    def require_full_wal(self, goal: Goal, stop_lsn: int) -> None:
+    def new_tablespaces(self, stop_lsn: int) -> list[NewTablespace]:
+        return [each for each in self._tablespaces if each.lsn <= stop_lsn]
+
+    def require_full_wal(self, point: Point, stop_lsn: int) -> None:
         """PostgreSQL 13 would go on, and lack the rows that were not logged."""
         if self.minimal_lsn < stop_lsn:
-            raise RunError(
-                f"{goal} cannot be reached, since wal_level was minimal from {format_lsn(self.minimal_lsn)}",
-                "give an earlier target, or use a backup from after that",
-            )
+            message = f"{point} cannot be reached, since wal_level was minimal from {format_lsn(self.minimal_lsn)}"
+            hint = "give an earlier target, or use a backup from after that"
+            raise Blocked(Finding(Code.UNREACHABLE, message, hint, choices=[stop_before(self.minimal_lsn, "that")]))
 
-    def require_database_kept(self, goal: Goal) -> None:
-        if goal.kind == "xid" and not goal.is_inclusive and any(each.xid == goal.number for each in self._drops):
-            raise RunError(
-                f"{goal} drops a database, whose files are removed before that transaction ends",
-                "give a --target-time from before the DROP DATABASE began",
-            )
+    def require_database_kept(self, point: Point) -> None:
+        if point.kind != "xid" or point.is_inclusive:
+            return
+        if drop := next((each for each in self._drops if each.xid == point.number), None):
+            message = f"{point} drops a database, whose files are removed before that transaction ends"
+            hint = "give a --target-time from before the DROP DATABASE began"
+            raise Blocked(Finding(Code.UNREACHABLE, message, hint, choices=[stop_before(drop.lsn, "the files go")]))
 
     def raised_limits(self, control: ControlFile, stop_lsn: int) -> dict[str, str]:
         """The settings that the server had raised since the backup. With less, recovery would pause or fail."""
@@ -55,17 +60,6 @@ class Passed:
         highest = zip(LIMIT_DEFAULTS, map(max, zip(*rows, strict=True)), strict=False)
         return {name: str(value) for name, value in highest if value > getattr(control, name)}
 
-    def check_tablespaces(self, control: ControlFile | None, stop_lsn: int) -> list[Problem]:
-        """Replay makes a tablespace at the path that it had, whatever lies there. Return the warnings."""
-        warnings, prefix = [], f"PG_{control.major}_" if control else "PG_"
-        for path in dict.fromkeys(os.fsdecode(each.path) for each in self._tablespaces if each.lsn <= stop_lsn):
-            made = f"recovery will make a tablespace in {path}, as the WAL says"
-            with suppress(OSError):
-                if any(name.startswith(prefix) for name in os.listdir(path)):
-                    raise RunError(
-                        f"{made}, and would overwrite the one that is there",
-                        "if no server uses that, move it away; if one does, restore on another host, or to a target "
-                        "before the CREATE TABLESPACE",
-                    )
-            warnings.append(Problem(made, "before you start the server, see that it has that folder to itself"))
-        return warnings
+
+def stop_before(lsn: int, what: str) -> Choice:
+    return Choice(f"stop just before {what}", {"target.lsn": format_lsn(lsn), "target.inclusive": "false"})

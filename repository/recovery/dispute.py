@@ -1,0 +1,89 @@
+"""Tells when the timeline that was last written to cannot be trusted to be the real one.
+
+A test restore beside its primary, and a failed primary that has come back beside its successor, leave the same traces:
+two timelines with commits of their own. Only time tells them apart, since the wrong one soon falls silent.
+"""
+
+import math
+from bisect import bisect_right
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from bbpipe.pgformats.wal_events import MICROSECONDS
+from bbpipe.repository.catalog import format_time
+from bbpipe.repository.member import Member
+from bbpipe.repository.recovery.fitness import lies_on
+from bbpipe.repository.recovery.timelines import TimelineUse, rivals_of
+from bbpipe.repository.wal.index import Index
+
+
+class Dispute(NamedTuple):
+    chosen: TimelineUse
+    rival: TimelineUse
+    since_seconds: float
+    """When the newer of the two branched off."""
+
+    def __str__(self) -> str:
+        older, newer = sorted((self.chosen, self.rival), key=lambda each: each.number)
+        if newer.is_unused:
+            return (
+                f"timeline {newer.number}, begun at {format_time(newer.began_seconds)}, has no commit yet, "
+                f"and lacks the last commits of timeline {older.number}"
+            )
+        until_seconds = min(older.lived_seconds, newer.lived_seconds)
+        return (
+            f"timelines {older.number} and {newer.number} were written side by side, "
+            f"from {format_time(self.since_seconds)} to {format_time(max(until_seconds, self.since_seconds))}"
+        )
+
+
+def first_dispute(
+    chosen: TimelineUse, timelines: Sequence[TimelineUse], index: Index, backups: Sequence[Member]
+) -> Dispute | None:
+    """The earliest one that is still open.
+
+    A newer timeline wins once it has been in use alone for longer than the dispute lasted, or has been backed up since.
+    An older one needs both, since a failed primary that comes back looks just like it.
+    """
+    disputes = []
+    for rival in rivals_of(chosen, timelines):
+        own = (each for each in backups if lies_on(each, chosen.history) and not lies_on(each, rival.history))
+        # A backup's start is stored in whole seconds.
+        has_later_backup = any(each.started_seconds >= int(rival.lived_seconds) for each in own)
+        if rival.number < chosen.number:
+            # A primary may outlive its failover for a moment. One that does for long may be the real one.
+            branch = (each for each in timelines if each.number > rival.number and each.number in chosen.history.ends)
+            since_seconds = min((each.began_seconds for each in branch), default=math.inf)
+            outlived_seconds = rival.lived_seconds - since_seconds
+            is_contested = outlived_seconds > max(0, chosen.lived_seconds - rival.lived_seconds)
+            is_open = (is_contested and not has_later_backup) or _is_untried(chosen, rival, timelines)
+        else:
+            since_seconds, is_open = rival.began_seconds, not has_later_backup
+            if has_later_backup and not rival.is_unused:
+                # The silence before a failed primary's return must not count as use.
+                alone_seconds = chosen.lived_seconds - _next_use(chosen, rival.lived_seconds, index, backups)
+                is_open = rival.lived_seconds - since_seconds >= alone_seconds
+        if is_open:
+            disputes.append(Dispute(chosen, rival, since_seconds))
+    return min(disputes, key=lambda each: each.since_seconds, default=None)
+
+
+def _is_untried(chosen: TimelineUse, rival: TimelineUse, timelines: Sequence[TimelineUse]) -> bool:
+    """Whether nothing has been committed since the rival was left, so that a test restore may have done that."""
+    since = [each for each in timelines if each.number > rival.number and each.number in chosen.history.ends]
+    return rival.number in chosen.history.ends and all(each.is_unused for each in since)
+
+
+def _next_use(timeline: TimelineUse, seconds: float, index: Index, backups: Sequence[Member]) -> float:
+    """The first backup or commit on a timeline after that time. Of each segment, only the last commit is looked at."""
+    segments = list(index.ascending(timeline.number))
+
+    def commit_from(first: int) -> float:
+        for position in range(first, len(segments)):
+            if (outline := index.readable_outline(segments[position])) and outline.commits:
+                return outline.commits.latest_microseconds / MICROSECONDS
+        return math.inf
+
+    starts = [each.started_seconds for each in backups if each.end and each.end.timeline == timeline.number]
+    commit_seconds = commit_from(bisect_right(range(len(segments)), seconds, key=commit_from))
+    return min([commit_seconds, *(each for each in starts if each > seconds)])

@@ -1,0 +1,76 @@
+"""What a restore to the end of a backup leaves out."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+
+from bbpipe.pgformats.wal_events import format_moment
+from bbpipe.pipeline.errors import Choice, IdentityError
+from bbpipe.pipeline.quantities import format_bytes
+from bbpipe.repository.cluster import Cluster
+from bbpipe.repository.findings import Code, Finding
+from bbpipe.repository.member import Member
+from bbpipe.repository.recovery.fitness import lies_on
+from bbpipe.repository.recovery.timelines import in_use_at, timelines_of
+from bbpipe.repository.wal.archive import UNREADABLE
+from bbpipe.repository.wal.index import Index
+from bbpipe.repository.wal.trail import Trail
+
+
+def later_wal(cluster: Cluster, member: Member) -> list[Finding]:
+    """The restore does not need the archive, so no trouble there is an error."""
+    try:
+        if index := cluster.index:
+            return list(_archived_after(index, member))
+    except (IdentityError, *UNREADABLE) as error:
+        return [Finding(Code.WAL_LEFT_OUT, f"any later commits are left out, and cannot be counted: {error.message}")]
+    if member.record and member.record.archives and not cluster.named_chain:
+        message = f"the server archived its WAL, but not into {cluster.home.location}, so later commits are left out"
+        return [Finding(Code.WAL_LEFT_OUT, message, "to replay them, set target.recovery.restore_command")]
+    return []
+
+
+def _archived_after(index: Index, member: Member) -> Iterator[Finding]:
+    timelines = [each for each in timelines_of(index, [member], only_recent=True) if lies_on(member, each.history)]
+    if not timelines:
+        return
+    trail = Trail(index, in_use_at(timelines).history)
+    newest, commits = next(trail.newest_first(member.reached_lsn), None), None
+    with suppress(*UNREADABLE):
+        outlines = trail.outlines(trail.newest_first(member.reached_lsn))
+        commits = next((each.commits for each in outlines if each.commits), None)
+        if not commits or commits.last_lsn < member.reached_lsn:
+            return
+    assert newest
+    left_bytes = index.end_of(newest) - member.reached_lsn
+    last_commit = format_moment(commits.latest_microseconds) if commits else None
+    until = f", with the commits up to {last_commit}" if last_commit else ""
+    yield Finding(
+        Code.WAL_LEFT_OUT,
+        f"this stops at the end of {member.location}, and leaves out {format_bytes(left_bytes)} of archived WAL{until}",
+        "to have those too, give --target-latest",
+        facts={"bytes": left_bytes, "last_commit": last_commit},
+    )
+
+
+def further_backups(chosen: Member, backups: Sequence[Member]) -> Iterator[Finding]:
+    """An older backup that reaches further has rows that the chosen one lacks.
+
+    The server may have been restored to an earlier point on purpose. That is settled once a primary has given two
+    backups since.
+    """
+    earlier = backups[: backups.index(chosen)]
+    further = [each for each in earlier if each.reached_lsn > chosen.reached_lsn > 0 and not each.trouble]
+    if not further:
+        return
+    rival = further[-1]
+    since = {each.id or each.location for each in backups[backups.index(rival) + 1 : backups.index(chosen) + 1]}
+    is_settled = len(since) > 1 and not chosen.is_of_standby
+    choices = [Choice(f"take {each.location}", {"source.path": each.location}) for each in (chosen, rival)]
+    yield Finding(
+        Code.OLD_TIMELINE if is_settled else Code.RIVAL_BACKUP,
+        f"{rival.location} is older than {chosen.location}, but reaches further in the WAL",
+        "the cluster was restored to an earlier point since, or a standby lagged",
+        choices[0].outcome,
+        {"backup": rival.location},
+        choices,
+    )

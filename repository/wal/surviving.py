@@ -87,10 +87,10 @@ class _Search:
         if history and archived and history != archived:
             raise _Contradiction(history_name(timeline))
         newest = next(self.index.descending(timeline), None)
-        # A copy that does not archive takes a new timeline too, but never offers its history.
-        is_offered = is_marked(history_folder, history_name(timeline))
-        if timeline > 1 and not (newest or is_offered or self.is_vouched_for):
-            if not self._has_left_behind(history):
+        # A copy takes a new timeline too, perhaps with the very same history, but does not archive that here.
+        has_archived_history = archived and is_marked(history_folder, history_name(timeline))
+        if timeline > 1 and not (newest or has_archived_history or self.is_vouched_for):
+            if is_ready(history_folder, history_name(timeline)) or not self._has_left_behind(history):
                 self.found.unproved.append(names[0])
             return
         new: dict[str, Outline] = {}

@@ -5,7 +5,17 @@ import shutil
 import pytest
 
 from harness.account import as_server_account, make_server_dir
-from harness.archiving import archive_now, bbpipe_wal, recovered, stored_names, switch_wal
+from harness.archiving import (
+    archive_now,
+    await_flush,
+    bbpipe_wal,
+    pushing_to,
+    recovered,
+    service,
+    stored_names,
+    stored_path,
+    switch_wal,
+)
 from harness.command import Running, bbpipe
 from harness.marks import mark, marking_server, marks_in, recover
 from harness.trees import contents
@@ -204,3 +214,45 @@ def test_place_without_an_archive_does_not_drop_a_crashed_primarys_commits(place
     assert bbpipe_wal("push", place, server.datadir / "pg_wal").returncode == 0
     to_end(place, server.datadir, "--delta")
     assert marks_of(postgres, server.datadir) == [1]
+
+
+def test_primary_that_the_service_lagged_behind_comes_back_whole(place, new_cluster, postgres):
+    server = marking_server(new_cluster, place, archive_mode="off")
+    with service(server.dsn, place):
+        bbpipe("backup", server.dsn, place / "a")
+        mark(server, 1)
+        await_flush(server)
+    mark(server, 2)
+    switch_wal(server)
+    mark(server, 3)
+    server.stop("immediate")
+    to_end(place, server.datadir, "--delta")
+    assert marks_of(postgres, server.datadir) == [1, 2, 3]
+
+
+def test_heir_that_died_in_its_first_segment_comes_back_whole(primary, place, postgres):
+    heir = primary.make_standby()
+    archive_now(primary)
+    heir.wait_for_catchup(primary)
+    primary.stop("immediate")
+    heir.promote()
+    wait_until(lambda: "00000002.history" in stored_names(place), "the history")
+    wait_until(lambda: not list(heir.datadir.glob("pg_wal/archive_status/*.ready")), "its archiver")
+    mark(heir, 2)
+    heir.stop("immediate")
+    to_end(place, heir.datadir, "--delta", "--no-archive")
+    assert marks_of(postgres, heir.datadir) == [1, 2]
+
+
+def test_encrypted_archive_gets_it_only_encrypted(place, key, new_cluster, postgres):
+    server = marking_server(new_cluster, place, **pushing_to(place, key.encrypt_to))
+    bbpipe("backup", server.dsn, place / "a", key.encrypt_to)
+    mark(server, 1)
+    archive_now(server)
+    directory = crash(server)
+    to_end(place, directory, "--delta", "--replace", key.identity)
+    assert all(stored_path(place, name).read_bytes().startswith(b"age-") for name in stored_names(place))
+    with recovered(postgres, directory, settings=ARCHIVING) as heir:
+        assert marks_in(heir) == [1, 2, 3]
+        archive_now(heir)
+    bbpipe("verify", place, key.identity)

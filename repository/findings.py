@@ -38,6 +38,7 @@ class Code(StrEnum):
     UNARCHIVED_WAL = "unarchived-wal"
     UNPROVED_WAL = "unproved-wal"
     PLAIN_TEXT = "plain-text"
+    ALREADY_RUNNING = "already-running"
 
 
 class Asker(IntEnum):
@@ -94,6 +95,7 @@ MEANINGS: Mapping[Code, tuple[Verdict, ...]] = {
     Code.MAY_BE_RUNNING:     (REFUSE, _,      _,      _,      _,      _),
     Code.UNARCHIVED_WAL:     (REFUSE, _,      _,      _,      _,      _),
     Code.UNPROVED_WAL:       (REFUSE, _,      _,      _,      _,      _),
+    Code.ALREADY_RUNNING:    (REFUSE, _,      _,      _,      _,      _),
     Code.PLAIN_TEXT:         (REFUSE, _,      _,      _,      _,      _),
 }
 # fmt: on

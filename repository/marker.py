@@ -1,5 +1,7 @@
 """The marker: a small JSON file that says that a folder is a place, and which clusters it has known."""
 
+import os
+
 import msgspec
 
 from bbpipe.pipeline.errors import DamageError, RunError
@@ -25,11 +27,20 @@ class _Versioned(msgspec.Struct, frozen=True):
 
 class Marker(msgspec.Struct, frozen=True):
     version: int = VERSION
+    id: str = msgspec.field(default_factory=lambda: os.urandom(16).hex())
     clusters: dict[str, KnownCluster] = {}
     """By system identifier, as text, since many JSON readers would round so large a number."""
+    copied_from: list[str] = []
+    """The `id` of each place whose WAL has been copied here."""
 
     def encoded(self) -> bytes:
         return msgspec.json.format(msgspec.json.encode(self)) + b"\n"
+
+
+def mark(place: Store) -> None:
+    """Give a place its marker, unless it has one. The folder must exist."""
+    if not place.items(MARKER_NAME):
+        place.put_if_absent(MARKER_NAME, Marker().encoded())
 
 
 def read_marker(place: Store) -> Marker | None:

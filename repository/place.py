@@ -13,7 +13,7 @@ from bbpipe.pipeline.errors import DamageError, Problem
 from bbpipe.repository.catalog import CLOCK_SLACK_SECONDS, Catalog
 from bbpipe.repository.cluster import Cluster
 from bbpipe.repository.encryption.keyring import NO_KEYS, Keyring
-from bbpipe.repository.marker import MARKER_NAME, KnownCluster, Marker, read_marker
+from bbpipe.repository.marker import MARKER_NAME, KnownCluster, Marker, mark, read_marker
 from bbpipe.repository.member import Member
 from bbpipe.repository.names import WAL_ARCHIVE_NAME
 from bbpipe.repository.stores.base import AbsentError, ClosedError, Store
@@ -38,23 +38,30 @@ class Place:
         self.keyring = keyring
         self.problems: list[Problem] = []
         """What is wrong with the markers that have been read."""
-        self._depth = depth
+        self.is_presumed = False
+        """Whether `around` has found nothing that makes this folder a place."""
+        self.depth = depth
         self._is_recent = is_recent
         self._archives: dict[str, list[WalArchive]] = {}
 
     @classmethod
-    def around(cls, backup: Store, keyring: Keyring = NO_KEYS) -> "Place":
-        """Where a backup lies, or is to lie: the nearest folder above it with a marker or a WAL archive."""
+    def around(cls, backup: Store, keyring: Keyring = NO_KEYS, series_folder: Store | None = None) -> "Place":
+        """Where a backup lies, or is to lie: the nearest folder above it with a marker or a WAL archive.
+
+        Where there is none, it is `series_folder`, the one above {time} in the path of the job that takes the backup.
+        """
         for folder in _upwards(backup.parent()):
             with suppress(AbsentError, ClosedError):
                 if folder.items(MARKER_NAME) or folder.child(WAL_ARCHIVE_NAME).folders():
                     return cls(folder, keyring)
-        folder = _unmarked_place(backup)
-        return cls(folder, keyring, depth=backup.location.removeprefix(folder.location.rstrip("/")).count("/"))
+        folder = series_folder or _unmarked_place(backup)
+        place = cls(folder, keyring, depth=backup.location.removeprefix(folder.location.rstrip("/")).count("/"))
+        place.is_presumed = not series_folder
+        return place
 
     @cached_property
     def survey(self) -> Survey:
-        return Survey(self.store, self._depth, self.keyring, defers=self._is_recent)
+        return Survey(self.store, self.depth, self.keyring, defers=self._is_recent)
 
     @cached_property
     def catalog(self) -> Catalog:
@@ -147,9 +154,7 @@ class Place:
         return Catalog([member, *(each for each in self.catalog.members if each.location != member.location)])
 
     def mark(self) -> None:
-        """Give the place its marker, unless it has one. The folder must exist."""
-        if not self.store.items(MARKER_NAME):
-            self.store.put_if_absent(MARKER_NAME, Marker().encoded())
+        mark(self.store)
 
     def knows(self, system_id: int) -> bool:
         return str(system_id) in self._marker_in(self.store).clusters

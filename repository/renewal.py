@@ -33,12 +33,11 @@ class Holds:
         self.holdings.append(holding)
         holding.write()
 
-    def take_soon(self, holding: "Holding") -> None:
-        """Leave the writing to the thread that renews."""
-        self.holdings.append(holding)
-        self._due_seconds = 0
-        self._wake.set()
-        self.start_renewing()
+    def write_waiting(self) -> None:
+        """Have the thread that renews write the holds now, if any is still unwritten."""
+        if not all(each.is_written for each in self.holdings):
+            self._due_seconds = 0
+            self._wake.set()
 
     def start_renewing(self) -> None:
         if self.holdings and not self._thread:

@@ -44,6 +44,17 @@ def place_of_series(path: str) -> str | None:
     return os.path.dirname(with_time(path[: first.start()], 0)) or "."
 
 
+def folders_of_series(backup: "Store", series: str) -> list["Store"]:
+    """The folders that may hold the other backups of a series, given one of them and their path with {time} in it."""
+    levels = series.removeprefix(place_of_series(series) or "").strip("/").count("/")
+    for _ in range(levels):
+        backup = backup.parent()
+    folders = [each for each in backup.parent().folders() if _STAMP.search(os.path.basename(each.location))]
+    for _ in range(levels):
+        folders = [inner for each in folders for inner in each.folders()]
+    return folders
+
+
 def place_of_backup(backup: "Store") -> "Store":
     """The folder that holds a backup's series: the one above its time stamp, or else its parent folder."""
     parent = backup.parent()

@@ -31,6 +31,7 @@ from bbpipe.stages.workdir.carried_wal import CarriedWal
 from bbpipe.stages.workdir.workdir import Workdir
 
 if TYPE_CHECKING:
+    from bbpipe.repository.place import Place
     from bbpipe.repository.wal.surviving import SurvivingWal
 
 
@@ -69,6 +70,10 @@ class Plan:
     """Who gets the files of a local target, if not the user who runs bbpipe."""
     series: str | None = None
     """The target's absolute path with {time} left in, if it has one. All the backups of a series share this path."""
+    series_folder: str | None = None
+    """The folder above that {time}."""
+    place: "Place | None" = None
+    """The place around the target, once `place_of_target` has looked for it."""
     priority: str | None = None
     """Describes how the run has lowered its priority in favour of the host's other work."""
     recovery_settings: dict[str, str] = field(default_factory=dict)

@@ -14,10 +14,11 @@ from bbpipe.repository.hold import key_of
 from bbpipe.repository.holding import Holding, RecoveryHold, new_hold
 from bbpipe.repository.member import Member
 from bbpipe.repository.names import EXPIRED_NAME
+from bbpipe.repository.place import Place
 from bbpipe.repository.renewal import Holds
-from bbpipe.repository.series import place_of_backup
 from bbpipe.repository.stores.base import AbsentError, Store
 from bbpipe.repository.stores.parallel import in_parallel
+from bbpipe.repository.survey import STAMP
 
 
 def hold_chain(plan: Plan, chain: Sequence[Member]) -> None:
@@ -62,8 +63,7 @@ def _take(holds: Holds, members: Sequence[Member], with_wal: Sequence[Member], a
     """Take one hold for each place and cluster. Yield a notice for each place that does not allow it."""
     places: dict[str, Store] = {}
     groups: dict[tuple[str, int | None], list[Member]] = defaultdict(list)
-    for member in members:
-        place = place_of_backup(member.backup.store)
+    for member, place in _places_of(members):
         places[place.location] = place
         groups[place.location, member.system_id].append(member)
     for (location, system_id), group in groups.items():
@@ -74,6 +74,19 @@ def _take(holds: Holds, members: Sequence[Member], with_wal: Sequence[Member], a
             holds.take(Holding(places[location], hold))
         except RunError as error:
             yield unheld_notice(location, error)
+
+
+def _places_of(members: Sequence[Member]) -> Iterator[tuple[Member, Store]]:
+    """Pair each backup with its place, and also with that of its WAL archive if that lies further up."""
+    alike: dict[tuple[str, int | None], list[Member]] = defaultdict(list)
+    for member in members:
+        alike[STAMP.sub("{time}", member.location), member.system_id].append(member)
+    for (_, system_id), group in alike.items():
+        place = Place.around(group[0].backup.store)
+        archive = place.archive_of(system_id) if system_id else None
+        yield from ((member, place.store) for member in group)
+        if archive and archive.place.location != place.location:
+            yield from ((member, archive.place) for member in group)
 
 
 def unheld_notice(location: str, error: RunError) -> Notice:

@@ -1,9 +1,11 @@
 """Gathers what the planner knows for a new backup's record: its label, its parent, and its order among backups."""
 
+from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING
 
 from bbpipe.pipeline.errors import BbpipeError
+from bbpipe.pipeline.messages import Notice
 from bbpipe.plan.base import Plan
 from bbpipe.plan.foresight import Foresight
 from bbpipe.repository.location import Location
@@ -12,6 +14,7 @@ from bbpipe.stages.filters.describe import Lineage
 
 if TYPE_CHECKING:
     from bbpipe.plan.parent import Parent
+    from bbpipe.repository.backup import Backup
 
 
 def plan_lineage(plan: Plan, parent: "Parent | None", foresight: Foresight) -> Lineage | None:
@@ -25,7 +28,7 @@ def plan_lineage(plan: Plan, parent: "Parent | None", foresight: Foresight) -> L
         parent=parent.link if parent else None,
         doubt=parent.doubt if parent else None,
         has_wal=plan.job.wal.method != "none",
-        follows_seconds=_last_beside(plan, foresight) if has_neighbours else None,
+        follows_seconds=_last_in_place(plan, foresight) if has_neighbours else None,
         is_needed_first=Location(target.path).is_stdio,
     )
 
@@ -38,26 +41,40 @@ def archived_wal_links(plan: Plan) -> list[Link]:
     from bbpipe.plan.stores import store_at
     from bbpipe.stages.filters.archived import AwaitArchivedWal
 
-    place = store_at(job.target.path, job).parent()
-    return [partial(AwaitArchivedWal, place=place, wait_seconds=job.archive.wait_seconds, accepted=job.source.accept)]
+    backup, wait_seconds = store_at(job.target.path, job), job.archive.wait_seconds
+    return [partial(AwaitArchivedWal, backup=backup, wait_seconds=wait_seconds, accepted=job.source.accept)]
 
 
-def _last_beside(plan: Plan, foresight: Foresight) -> float | None:
-    """Return the latest time by which the backups beside the target are ordered, so that the new one can follow it.
+def _last_in_place(plan: Plan, foresight: Foresight) -> float | None:
+    """Return the latest time by which the backups in the target's place are ordered, so that the new one can follow it.
 
     Return None if they cannot be read: the store's credentials, or this user, may have access only to the target.
     """
     # These are imported here so that a clone, which does not need them, starts sooner.
-    from bbpipe.plan.stores import store_at
-    from bbpipe.repository.survey import neighbours_in
+    from bbpipe.plan.place import place_of_target
+    from bbpipe.repository.stores.parallel import in_parallel
 
     try:
-        neighbours = neighbours_in(store_at(plan.job.target.path, plan.job).parent())
+        place = place_of_target(plan)
+        backups = place.survey.backups if place.store.exists() else []
+        found = list(filter(None, in_parallel(place.store, _order_and_cluster, backups)))
     except BbpipeError:
         return None
-    if plan.series and (others := [each for each in neighbours if each.system_id not in (None, foresight.system_id)]):
-        plan.warn(
-            f"the backups beside this one are not all of this cluster: {others[-1].location} is of another",
-            "check the server and the path; a restore from that place takes the latest, of whichever cluster",
+    system_ids = {system_id for _, system_id in found if system_id}
+    if plan.series and system_ids and foresight.system_id not in system_ids:
+        plan.notices.append(
+            Notice(
+                "notice",
+                f"{place.location} has so far held only backups of another cluster",
+                "that is to be expected after pg_upgrade; otherwise a restore from there must be told the cluster",
+            )
         )
-    return neighbours[-1].order_seconds if neighbours else 0
+    return max((order_seconds for order_seconds, _ in found), default=0)
+
+
+def _order_and_cluster(backup: "Backup") -> tuple[float, int | None] | None:
+    """This reads only the manifest's two ends. None if the backup is unfinished, or cannot be read."""
+    with suppress(BbpipeError):
+        if backup.manifest:
+            return backup.order_seconds, backup.record.system_id if backup.record else backup.glimpse.system_id
+    return None

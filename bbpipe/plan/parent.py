@@ -3,7 +3,7 @@
 import os
 import time
 from collections.abc import Callable
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import AbstractContextManager, ExitStack, suppress
 
 import msgspec
 
@@ -13,16 +13,20 @@ from bbpipe.pgformats.errors import FormatError
 from bbpipe.pgformats.lsn import WalRange
 from bbpipe.pgformats.manifest import ManifestDecoder, ManifestSummary
 from bbpipe.pgformats.versions import Since
-from bbpipe.pipeline.errors import BbpipeError, DamageError, RunError, TransientError, UsageError
+from bbpipe.pipeline.errors import BbpipeError, Choice, DamageError, RunError, TransientError, UsageError, encodable
 from bbpipe.pipeline.quantities import DAY_SECONDS
 from bbpipe.pipeline.reads import Piece
 from bbpipe.plan.base import Plan
+from bbpipe.plan.holds import hold_chain
+from bbpipe.plan.place import place_of_target
 from bbpipe.plan.stores import store_at
 from bbpipe.repository.backup import Backup
 from bbpipe.repository.catalog import CLOCK_SLACK_SECONDS, Catalog
 from bbpipe.repository.completeness import missing_data
+from bbpipe.repository.findings import Code, Finding
 from bbpipe.repository.location import Location, absolute_location
 from bbpipe.repository.member import Member
+from bbpipe.repository.place import Place
 from bbpipe.repository.record import (
     MAX_ENDING_BYTES,
     BackupRecord,
@@ -32,7 +36,7 @@ from bbpipe.repository.record import (
     manifest_checksum,
 )
 from bbpipe.repository.stored_file import StoredFile
-from bbpipe.repository.stores.base import Store
+from bbpipe.repository.stores.base import ClosedError, Store
 from bbpipe.stages.server import summaries
 from bbpipe.stages.server.beside import no_sql_access, require_usual_sizes
 from bbpipe.stages.server.history import MissingHistory
@@ -74,7 +78,7 @@ def choose_parent(plan: Plan, look_at_server: LookAtServer) -> Parent | None:
     """Return the backup to build on, or None for a full backup.
 
     With "latest", a parent that cannot be proved sound leads to a full backup, and to a notice that says why. A parent
-    that the user has named is refused if it is unfit, and is used with a warning if it is only in doubt.
+    that the user has named is refused if it is unfit, and also if it is only in doubt, unless the user accepts that.
     """
     job = plan.job
     if not job.source.incremental_from:
@@ -98,16 +102,47 @@ def _named(plan: Plan, location: str, look_at_server: LookAtServer) -> Parent:
     if os.path.isfile(location) if Location(location).is_local else location.endswith(f"/{name.decode()}"):
         location, name = os.path.dirname(location), os.fsencode(os.path.basename(location))
     candidate = _read_candidate(store_at(location, plan.job), name)
+    is_stored = not plan.job.target.type.endswith("blackhole")
+    if candidate.backup and is_stored and not plan.job.target.verbatim:
+        hold_chain(plan, _chain_at_hand(candidate.backup))
     with look_at_server() as server:
         parent = _hold_against(plan, candidate, server)
-    if parent.doubt:
-        plan.warn(f"this incremental backup may lack rows: {parent.doubt}", "to be sure, take a full backup")
+    if parent.doubt and is_stored:
+        plan.weigh(
+            Finding(
+                Code.MAY_LACK_ROWS,
+                f"this incremental backup may lack rows: {parent.doubt}",
+                if_accepted="take it all the same, marked so that a restore must accept that too",
+                facts={"parent": encodable(location)},
+                choices=[Choice("take a full backup", {"source.incremental_from": ""})],
+            )
+        )
     return parent
 
 
+def _chain_at_hand(backup: Backup) -> list[Member]:
+    """The backup and its ancestors, oldest first. The user may keep some of those elsewhere."""
+    chain = [Member.of(backup)]
+    if chain[0].parent:
+        with suppress(ClosedError):
+            catalog = Place.around(backup.store).with_neighbours(chain[0])
+            while parent := catalog.parent_of(chain[0]):
+                chain.insert(0, parent)
+    return chain
+
+
+def _series_of_target(plan: Plan) -> tuple[str, Catalog]:
+    """Name the series into which the job writes, and give the catalog of just its backups."""
+    place, target = place_of_target(plan), store_at(plan.job.target.path, plan.job)
+    if not place.store.exists():
+        return place.location, Catalog([])
+    series = place.series_of(target)
+    members = [each for each in place.catalog.members if place.series_of(each.backup.store) == series]
+    return series, Catalog(members, place.catalog.unseen)
+
+
 def _latest(plan: Plan, look_at_server: LookAtServer) -> Parent | None:
-    place = store_at(plan.job.target.path, plan.job).parent()
-    catalog = Catalog.of(place, depth=1) if place.exists() else Catalog([])
+    series, catalog = _series_of_target(plan)
     for problem in catalog.problems():
         plan.warn(problem.message, problem.hint)
     with ExitStack() as stack:
@@ -118,7 +153,8 @@ def _latest(plan: Plan, look_at_server: LookAtServer) -> Parent | None:
             plan.notice(f"taking a full backup: {missing.message}")
             return None
         try:
-            member = _end_of_usable_chain(plan, catalog, server.cluster.system_id, place)
+            member = _end_of_usable_chain(plan, catalog, server.cluster.system_id, series)
+            hold_chain(plan, catalog.chain(member))
             parent = _hold_against(plan, _read_candidate(member.backup.store, MANIFEST_NAME), server)
             if parent.doubt:
                 raise RunError(parent.doubt)
@@ -130,12 +166,12 @@ def _latest(plan: Plan, look_at_server: LookAtServer) -> Parent | None:
     return parent
 
 
-def _end_of_usable_chain(plan: Plan, catalog: Catalog, system_id: int, place: Store) -> Member:
+def _end_of_usable_chain(plan: Plan, catalog: Catalog, system_id: int, series: str) -> Member:
     """Return this cluster's latest backup, or raise a RunError that says why a full backup is needed instead."""
     latest = catalog.latest(system_id=system_id)
     if latest is None or latest.is_restored:
         others = ", only of another cluster" if latest is None and catalog.latest() else ""
-        raise RunError(f"{place.location} holds no finished backup{others}")
+        raise RunError(f"{series} holds no finished backup{others}")
     if flaw := catalog.flaw(latest):
         raise RunError(f"the latest backup, {latest.location}, is damaged, or its chain is: {flaw}")
     chain = catalog.chain(latest)

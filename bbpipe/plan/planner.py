@@ -13,6 +13,7 @@ from bbpipe.plan.settle import settle
 from bbpipe.plan.tune import tune
 from bbpipe.plan.workdir import open_workdir
 from bbpipe.repository.location import absolute_location
+from bbpipe.repository.series import place_of_series
 from bbpipe.sizing.placement import place
 
 _TARGET_MODULES = {"server": "blackhole", "server-blackhole": "blackhole"}
@@ -21,7 +22,8 @@ _TARGET_MODULES = {"server": "blackhole", "server-blackhole": "blackhole"}
 def make_plan(job: Job, *, dry_run: bool = False) -> Plan:
     path, job = job.target.path, settle(job, time.time())
     plan = Plan(job, tune(job), keyring_of(job, reads=job.source.type == "backup"), is_dry_run=dry_run)
-    plan.series = encodable(absolute_location(path)) if "{time}" in path else None
+    if folder := place_of_series(path):
+        plan.series, plan.series_folder = encodable(absolute_location(path)), folder
     try:
         _add_stages(plan)
     except BaseException:

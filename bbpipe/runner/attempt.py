@@ -70,6 +70,8 @@ class _Link:
 
     def on_failure(self, failure: Failure) -> None:
         self.send(failure)
+        if self.holds:
+            self.holds.on_failure()
 
 
 def _attempt(job: Job, link: _Link, tally: Tally, *, dry_run: bool) -> Report:

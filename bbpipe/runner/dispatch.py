@@ -4,6 +4,7 @@ import signal
 
 from bbpipe.config import Job
 from bbpipe.pipeline.errors import EXIT_SIGNAL_BASE
+from bbpipe.repository.findings import Code
 from bbpipe.runner.client import Observer
 from bbpipe.runner.report import Report
 from bbpipe.runner.retry import follow
@@ -25,7 +26,9 @@ def carry_out(job: Job, observe: Observer, *, dry_run: bool = False, forward_sig
 
 
 def _is_failed_backup(job: Job, report: Report) -> bool:
-    """Whether a server's backup into a series has come to nothing. Ctrl-C does not count."""
+    """Whether a server's backup into a series has come to nothing. Ctrl-C does not count, nor does a second run."""
+    if any(error.code == Code.ALREADY_RUNNING for error in report.errors):
+        return False
     is_in_series = job.source.type != "backup" and job.target.type == "tar" and "{time}" in job.target.path
     has_failed = report.exit_code not in (0, EXIT_SIGNAL_BASE + signal.SIGINT) and report.damaged_pages is None
     return is_in_series and has_failed and not report.dry_run

@@ -9,9 +9,9 @@ from bbpipe.config import Job
 from bbpipe.pipeline.errors import BbpipeError
 from bbpipe.pipeline.messages import Notice
 from bbpipe.plan.stores import store_at
-from bbpipe.repository.catalog import Catalog
 from bbpipe.repository.location import absolute_location
 from bbpipe.repository.logbook import FailureEntry, Logbook
+from bbpipe.repository.place import Place
 from bbpipe.repository.series import place_of_series
 from bbpipe.runner.client import Observer
 from bbpipe.runner.report import Report
@@ -29,7 +29,7 @@ def record_failure(job: Job, report: Report, observe: Observer) -> None:
         if not (location := place_of_series(job.target.path)):
             return
         place = store_at(absolute_location(location), job)
-        members = Catalog.of(place).members if place.exists() else []
+        members = Place(place).catalog.members if place.exists() else []
         if orders := [member.order_seconds for member in members if member.is_finished]:
             entry = FailureEntry(
                 ended_seconds=time.time(),

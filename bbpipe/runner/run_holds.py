@@ -1,24 +1,42 @@
-"""Keeps a run's holds from its fork to its end, and adds those that depend on what the run meets."""
+"""Keeps a run's holds from its fork to its end, and leaves in its place what is to outlast it."""
 
 from bbpipe.pipeline.messages import Posted
 from bbpipe.pipeline.supervisor import Outcome
 from bbpipe.plan.base import Plan
+from bbpipe.repository.location import Location
+from bbpipe.stages.described import Described
+from bbpipe.stages.facts import Recorded
 
 
 class RunHolds:
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
+        self._system_id: int | None = None
 
     def on_spawn(self) -> None:
         self._plan.holds.start_renewing()
 
     def on_fact(self, posted: Posted) -> None:
-        pass
+        if posted.read(Recorded):
+            # If the place is new, it exists from now on.
+            self._plan.holds.write_waiting()
+        elif described := posted.read(Described):
+            self._system_id = described.record.system_id
+
+    def on_failure(self) -> None:
+        """The clean-up removes a place that the run has made, which it can only do if no hold lies there."""
+        self._plan.holds.release()
 
     def on_end(self, outcome: Outcome) -> None:
-        """A restore that has finished its directory goes on holding the WAL that the server is to read."""
+        """A finished backup marks its place. A restore goes on holding the WAL that the server is to read."""
         plan, target = self._plan, self._plan.job.target
-        if not outcome.failure and target.type == "directory" and "restore_command" in plan.recovery_settings:
+        if outcome.failure or plan.is_dry_run:
+            return
+        if target.type == "tar" and not (target.verbatim or Location(target.path).is_stdio):
+            from bbpipe.plan.place import mark_place
+
+            mark_place(plan, self._system_id)
+        elif target.type == "directory" and "restore_command" in plan.recovery_settings:
             from bbpipe.plan.holds import hold_for_recovery
 
             hold_for_recovery(plan)

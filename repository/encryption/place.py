@@ -3,14 +3,14 @@
 import math
 import threading
 import time
+from collections.abc import Iterator
 from contextlib import suppress
 
 from bbpipe.pipeline.errors import UsageError
 from bbpipe.repository.encryption.keyring import PLAIN_HINT
-from bbpipe.repository.names import WAL_ARCHIVE_NAME
 from bbpipe.repository.stores.base import AbsentError, ClosedError, RemoteStore, Store
-from bbpipe.repository.survey import MAX_DEPTH, survey
-from bbpipe.repository.wal.archive import WalArchive
+from bbpipe.repository.survey import MAX_DEPTH, Survey
+from bbpipe.repository.wal.archive import StoredSegment, WalArchive
 from bbpipe.repository.wal.names import SEGMENT_FOLDER
 
 FOLDER_SECONDS, REMOTE_SECONDS = 1.0, 60.0
@@ -27,28 +27,26 @@ class PlainTextGuard:
         self._trusted_until = -math.inf
         self._looking = threading.Lock()
 
-    @classmethod
-    def for_backup(cls, target: Store, levels: int) -> "PlainTextGuard":
-        """Guard the nearest folder above `target` that has a WAL archive, or else the folder `levels` above it."""
-        if place := place_with_wal(target):
-            return cls(place)
-        for _ in range(levels):
-            target = target.parent()
-        return cls(target, levels)
-
     def check(self) -> None:
         """Raise UsageError if plain text may not be written."""
         with self._looking:
             if time.monotonic() < self._trusted_until:
                 return
-            if found := self._encrypted_backup() or newest_wal(self._place, encrypted=True):
+            if found := self._encrypted_backup() or self._encrypted_wal():
                 raise UsageError(f"{found} is encrypted, so no plain text is written beside it", PLAIN_HINT)
             is_remote = isinstance(self._place, RemoteStore)
             self._trusted_until = time.monotonic() + (REMOTE_SECONDS if is_remote else FOLDER_SECONDS)
 
+    def _encrypted_wal(self) -> str | None:
+        with suppress(ClosedError):
+            for archive, stored in _newest_segments(self._place):
+                if archive.from_fullest(stored.segment, archive.is_encrypted):
+                    return archive.location_of(stored.name)
+        return None
+
     def _encrypted_backup(self) -> str | None:
         with suppress(AbsentError, ClosedError):
-            for backup in survey(self._place, self._depth, skipped=self._plain_backups).backups:
+            for backup in Survey(self._place, self._depth, skipped=self._plain_backups).backups:
                 if backup.is_encrypted:
                     return backup.store.location
                 if backup.manifest:
@@ -56,25 +54,18 @@ class PlainTextGuard:
         return None
 
 
-def place_with_wal(backup: Store) -> Store | None:
-    """The nearest folder above a backup that holds any cluster's WAL archive."""
-    folder = backup
-    for _ in range(MAX_DEPTH):
-        if (parent := folder.parent()).location == folder.location:
-            break
-        folder = parent
-        with suppress(AbsentError, ClosedError):
-            if folder.child(WAL_ARCHIVE_NAME).folders():
-                return folder
-    return None
-
-
-def newest_wal(place: Store, *, encrypted: bool) -> str | None:
-    """Look at the newest segment of each archive. Return the location of one that is encrypted, or plain, as asked."""
+def newest_plain_wal(place: Store) -> str | None:
+    """The location of the segment that was archived last, of whichever cluster, if that is in plain text."""
     with suppress(ClosedError):
-        for archive in WalArchive.all_in(place):
-            folders = reversed(list(filter(SEGMENT_FOLDER.fullmatch, archive.folder_names())))
-            stored = next(filter(None, map(archive.segments_in, folders)), None)
-            if stored and archive.from_fullest(stored[-1].segment, archive.is_encrypted) == encrypted:
-                return archive.location_of(stored[-1].name)
+        if newest := max(_newest_segments(place), key=lambda pair: pair[1].item.modified_seconds, default=None):
+            archive, stored = newest
+            if archive.from_fullest(stored.segment, archive.is_encrypted) is False:
+                return archive.location_of(stored.name)
     return None
+
+
+def _newest_segments(place: Store) -> Iterator[tuple[WalArchive, StoredSegment]]:
+    for archive in WalArchive.all_in(place):
+        folders = reversed(list(filter(SEGMENT_FOLDER.fullmatch, archive.folder_names())))
+        if stored := next(filter(None, map(archive.segments_in, folders)), None):
+            yield archive, stored[-1]

@@ -16,10 +16,11 @@ from bbpipe.pgformats.frames import Method
 from bbpipe.pgformats.wal import History, history_name, segment_name
 from bbpipe.pgformats.wal_walk import Outline, Walk
 from bbpipe.pipeline import outlet
-from bbpipe.pipeline.errors import DamageError, IdentityError
+from bbpipe.pipeline.errors import DamageError, IdentityError, RunError
 from bbpipe.pipeline.messages import Notice
 from bbpipe.repository.encryption.keyring import NO_KEYS, Keyring
 from bbpipe.repository.encryption.label import ObjectLabel, read_header
+from bbpipe.repository.marker import mark
 from bbpipe.repository.names import WAL_ARCHIVE_NAME
 from bbpipe.repository.stores.base import AbsentError, ClosedError, Item, Store
 from bbpipe.repository.survey import MAX_DEPTH
@@ -86,6 +87,7 @@ class WalArchive:
         self.system_id = system_id
         self.store = place.child(WAL_ARCHIVE_NAME).child(str(system_id))
         self._made: set[str] = set()
+        self._has_tried_marking = False
         self._histories: dict[int, History] = {}
 
     @classmethod
@@ -277,7 +279,13 @@ class WalArchive:
             # A longer state of an unfinished segment may yet set it, and the first mark stays.
             has_only_points = outline.is_complete and not (outline.minimal_lsns or outline.has_unread_event)
             self._put(MARKS_FOLDER, outline.name, _ONLY_POINTS if has_only_points else b"")
-        return self._put(folder_of(note.name), note.name, data)
+        is_new = self._put(folder_of(note.name), note.name, data)
+        if not self._has_tried_marking:
+            self._has_tried_marking = True
+            # The archive alone shows that this is a place, so a marker that the store refuses must not hold up WAL.
+            with suppress(RunError), self.place.hurried():
+                mark(self.place)
+        return is_new
 
     def make_durable(self, name: str) -> None:
         """Sync an object's folder. The process that stored the object may have been killed before it did so."""

@@ -9,6 +9,7 @@ from bbpipe.pgformats.errors import FormatError
 from bbpipe.pgformats.lsn import WalPoint
 from bbpipe.pipeline.context import TICK_SECONDS, Context
 from bbpipe.pipeline.errors import DamageError, RunError
+from bbpipe.repository.place import Place
 from bbpipe.repository.record import LastCheckpoint
 from bbpipe.repository.stores.base import Store
 from bbpipe.repository.wal.archive import WalArchive
@@ -30,10 +31,10 @@ class AwaitArchivedWal(Filter):
     """
 
     def __init__(
-        self, onward: FileSink, context: Context, *, place: Store, wait_seconds: float, accepted: Collection[str]
+        self, onward: FileSink, context: Context, *, backup: Store, wait_seconds: float, accepted: Collection[str]
     ) -> None:
         super().__init__(onward, context)
-        self._place = place
+        self._backup = backup
         self._wait_seconds = wait_seconds
         self._accepted = accepted
         self._control = bytearray()
@@ -53,7 +54,7 @@ class AwaitArchivedWal(Filter):
         self.onward.finish()
         context = self.context
         cluster, started, ended = context.wait(ClusterInfo), context.wait(BackupStarted), context.wait(BackupEnded)
-        if not (archive := WalArchive.nearest(self._place, cluster.system_id)):
+        if not (archive := Place(self._backup.parent()).archive_of(cluster.system_id)):
             return
         trail = self._await(archive, cluster.wal_segment_bytes, started.lsn, WalPoint(ended.timeline, ended.lsn))
         try:

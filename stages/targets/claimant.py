@@ -16,6 +16,7 @@ from bbpipe.pipeline.messages import Facts, Notice, RunEnded
 from bbpipe.repository.backup import Backup
 from bbpipe.repository.claim import Claim, put_claim, read_claim, remove_if_claimed_by, remove_unfinished
 from bbpipe.repository.names import CLAIM_NAME
+from bbpipe.repository.series import folders_of_series
 from bbpipe.repository.stores.base import LockedError, Store
 from bbpipe.stages.facts import Claiming, NotedSlot, Recorded, SlotInherited, SlotIntent, SlotLeft
 from bbpipe.stages.run_note import Fate, Leftover, RunNote
@@ -66,6 +67,9 @@ class Claimant(RunNote):
                 context.warn(f"what a killed run has left in {store.location} stays: {cause.message}", cause.hint)
             if store is not self.store:
                 store.remove_if_empty()
+                # In a series such as {time}/db, the killed run has made the folder above too.
+                if store.parent().location != self.store.parent().location:
+                    store.parent().remove_if_empty()
 
     def take(self, context: Context) -> None:
         """Put the claim in place. The caller posts `Recorded` once it has done its own part."""
@@ -118,9 +122,9 @@ class Claimant(RunNote):
         places: dict[str, tuple[Store, bool]] = {}
         # The keys, or this user, may reach no further than the place itself.
         with suppress(RunError):
-            parent = self.store.parent()
-            places |= {each.location: (each, False) for each in (parent.folders() if self.claim.series else [])}
-            places |= {each.location: (each, True) for each in parent.folders_with_uploads()}
+            if series := self.claim.series:
+                places |= {each.location: (each, False) for each in folders_of_series(self.store, series)}
+            places |= {each.location: (each, True) for each in self.store.parent().folders_with_uploads()}
         return dict((places | {self.store.location: (self.store, True)}).values())
 
 

@@ -72,7 +72,7 @@ def test_two_servers_push_the_same_segments_at_once(twins, s3, workdir):
     place, copies = s3.place(), [twins[0].copy_to(workdir / name) for name in "ab"]
     with ThreadPoolExecutor() as pool:
         first, second = pool.map(lambda each: each.drain(place, env=s3.env), copies)
-    assert [key.rpartition("/")[2] for key in s3.keys(place) if "marked" not in key] == first == second
+    assert [key.rpartition("/")[2] for key in s3.keys(f"{place}/bbpipe-wal") if "marked" not in key] == first == second
 
 
 def test_copy_that_went_its_own_way_is_refused_and_adds_nothing(backlog, twins, workdir):
@@ -114,7 +114,7 @@ def test_it_works_ahead_but_believes_no_work_that_has_been_undone(store, backlog
 
     def keys():
         found = s3.keys(place) if s3 else [str(each.relative_to(place)) for each in place.glob("*/*/*/*")]
-        return {key.rpartition("/")[2]: key for key in found if "marked" not in key}
+        return {key.rpartition("/")[2]: key for key in found if "/0" in key and "marked" not in key}
 
     assert backlog.push(place, names[0], env=env).returncode == 0
     wait_until(lambda: len(keys()) == len(names), "the backlog to be stored")
@@ -138,7 +138,7 @@ def test_store_that_fails_is_no_success_and_one_that_hiccups_is_no_failure(backl
         assert backlog.push(place, names[0], env=flaky.env).returncode == 0
         faults += ["403"]
         result = backlog.push(place, names[1], env=flaky.env)
-        assert (result.returncode, "AccessDenied" in result.stderr, len(s3.keys(place))) == (1, True, 1)
+        assert (result.returncode, "AccessDenied" in result.stderr, len(s3.keys(f"{place}/bbpipe-wal"))) == (1, True, 1)
         assert backlog.push(place, names[1], env=flaky.env).returncode == 0
 
 

@@ -7,7 +7,7 @@ from bbpipe.pipeline.errors import Worded
 
 
 class Observation(Worded, frozen=True):
-    """The result of one check. A "warning" costs speed or a feature, and a "problem" would make a run fail."""
+    """The result of one check. A "warning" costs speed or a feature, and a "problem" would fail a run or lose data."""
 
     check: str
     status: Literal["ok", "warning", "problem"]

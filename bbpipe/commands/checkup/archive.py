@@ -13,6 +13,7 @@ from bbpipe.pipeline.errors import BbpipeError
 from bbpipe.plan.endpoint import narrow_to_one_server
 from bbpipe.plan.stores import store_at
 from bbpipe.repository.location import Location, absolute_location
+from bbpipe.repository.place import Place
 from bbpipe.repository.series import place_of_series
 from bbpipe.repository.stores.base import AbsentError
 from bbpipe.repository.wal.archive import WalArchive
@@ -54,7 +55,7 @@ def _check_same_place(job: Job, place: str) -> Iterator[Observation]:
         path = absolute_location(job.target.path)
         if not path.startswith(f"{place.rstrip('/')}/"):
             detail = f"the WAL goes to {place} and the backups to {path}, so a restore will not find the WAL"
-            yield Observation("place", "warning", detail, f"set target.path to {place}/{{time}}")
+            yield Observation("place", "problem", detail, f"set target.path to {place}/{{time}}")
 
 
 def _place_in(command: str) -> str | None:
@@ -70,7 +71,7 @@ def _place_beside_backups(job: Job, connection: Connection) -> str | None:
     """A standby that has taken over may lack its old primary's archive_command."""
     if job.target.type != "tar" or not (folder := place_of_series(job.target.path)):
         return None
-    archive = WalArchive.nearest(store_at(absolute_location(folder), job), system_id_of(connection))
+    archive = Place(store_at(absolute_location(folder), job)).archive_of(system_id_of(connection))
     return archive.place.location if archive else None
 
 

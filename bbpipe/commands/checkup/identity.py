@@ -4,10 +4,10 @@ from collections.abc import Iterator
 
 from bbpipe.commands.checkup import Observation
 from bbpipe.pipeline.errors import BbpipeError
-from bbpipe.repository.catalog import Catalog
 from bbpipe.repository.completeness import encrypted_damage
 from bbpipe.repository.encryption.keyring import Keyring
 from bbpipe.repository.member import Member
+from bbpipe.repository.place import Place
 from bbpipe.repository.stores.base import Store
 from bbpipe.repository.stores.parallel import in_parallel
 from bbpipe.repository.wal.archive import WalArchive
@@ -21,10 +21,9 @@ def check_identity(place: Store, keyring: Keyring) -> Iterator[Observation]:
     """Every object of every backup is tried, and the first and last segment in each 4 GiB of WAL."""
     try:
         keyring.identities()
-        catalog = Catalog.of(place, keyring=keyring)
-        backups = [member for member in catalog.members if member.is_finished and member.backup.is_encrypted]
-        archives = [archive for each in catalog.wal_places for archive in WalArchive.all_in(each, keyring)]
-        outcomes = [outcome for archive in archives for outcome in _try_segments(archive)]
+        found = Place(place, keyring)
+        backups = [member for member in found.catalog.members if member.is_finished and member.backup.is_encrypted]
+        outcomes = [outcome for archive in found.archives for outcome in _try_segments(archive)]
         errors = list(filter(None, [*in_parallel(place, _try_backup, backups), *outcomes]))
     except BbpipeError as error:
         yield Observation(CHECK, "problem", error.message, error.hint)

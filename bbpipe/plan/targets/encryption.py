@@ -5,11 +5,15 @@ from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from bbpipe.pipeline.errors import RunError, UsageError
+from bbpipe.pipeline.errors import RunError, UsageError, encodable
 from bbpipe.pipeline.ring import Ring
 from bbpipe.plan.base import Plan
-from bbpipe.repository.encryption.place import PlainTextGuard, newest_wal, place_with_wal
-from bbpipe.repository.stores.base import Store
+from bbpipe.plan.place import place_of_target
+from bbpipe.repository.encryption.place import PlainTextGuard, newest_plain_wal
+from bbpipe.repository.findings import Code, Finding
+from bbpipe.repository.place import Place
+from bbpipe.repository.stores.base import ClosedError, Store
+from bbpipe.repository.wal.archive import WalArchive
 from bbpipe.stages.chain import Chain
 from bbpipe.stages.splice import Splice
 
@@ -23,26 +27,47 @@ def plan_encryption(plan: Plan, store: Store | None) -> "EncryptedBackup | None"
     keyring = plan.keyring
     if not keyring.encrypts:
         if store and not keyring.allows_plain:
-            PlainTextGuard.for_backup(store, _levels_in_place(plan.series)).check()
+            for place in _places_to_guard(plan):
+                PlainTextGuard(place.store, place.depth).check()
         return None
     if store and plan.job.source.manifest == "off":
         raise UsageError("an encrypted backup needs a manifest, which says who it is", "leave out source.manifest")
-    with suppress(RunError):
-        if store and (place := place_with_wal(store)) and (segment := newest_wal(place, encrypted=False)):
-            plan.warn(
-                f"the newest archived WAL, {segment}, is not encrypted",
-                "give archive_command or the service the recipients too; without them, it is refused from now on",
-            )
+    if store and not keyring.allows_plain:
+        _weigh_plain_wal(plan)
     from bbpipe.stages.encrypted_backup import EncryptedBackup
 
     plan.choices.append(f"encryption: age, to {', '.join(f'{each}...' for each in keyring.short_recipients)}")
     return EncryptedBackup(keyring)
 
 
-def _levels_in_place(series: str | None) -> int:
-    """How deep a backup lies in its place, which is the folder above {time}, or else the backup's parent folder."""
-    _, _, after_time = (series or "").replace("{{time}}", "").partition("{time}")
-    return 1 + after_time.count("/")
+def _places_to_guard(plan: Plan) -> list[Place]:
+    """The target's place, and the one further up whose WAL archive it shares, if it has none of its own."""
+    place = place_of_target(plan)
+    with suppress(ClosedError):
+        if not (place.is_presumed or WalArchive.all_in(place.store)):
+            above = Place.around(place.store)
+            if WalArchive.all_in(above.store):
+                return [place, above]
+    return [place]
+
+
+def _weigh_plain_wal(plan: Plan) -> None:
+    """A place's first encrypted backup shuts plain text out, which would jam an archiver that has no recipients."""
+    segment = None
+    with suppress(RunError):
+        place = _places_to_guard(plan)[-1]
+        if (newest := newest_plain_wal(place.store)) and not any(each.is_encrypted for each in place.survey.backups):
+            segment = newest
+    if segment:
+        plan.weigh(
+            Finding(
+                Code.PLAIN_TEXT,
+                f"the newest archived WAL, {segment}, is not encrypted",
+                "give archive_command or the service the recipients first, and let it archive a segment",
+                if_accepted="take this backup now, after which the place refuses WAL in plain text",
+                facts={"segment": encodable(segment)},
+            )
+        )
 
 
 def encrypted_into(rings: Sequence[Ring], backup: "EncryptedBackup", *, has_several_lanes: bool, **rules: Any) -> Chain:

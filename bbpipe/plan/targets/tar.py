@@ -10,6 +10,7 @@ from bbpipe.pipeline.quantities import MIB, format_bytes
 from bbpipe.pipeline.roles import Role, stage_name, stage_numbers
 from bbpipe.plan.base import Flow, Inlets, Plan, TargetPlan
 from bbpipe.plan.compression import client_method
+from bbpipe.plan.single_run import hold_series
 from bbpipe.plan.stores import store_at
 from bbpipe.plan.targets.encryption import plan_encryption
 from bbpipe.plan.targets.tar_outlets import FolderOutlet, Outlet, RemoteOutlet, StdoutOutlet
@@ -183,4 +184,7 @@ def plan_target(plan: Plan) -> TargetPlan:
             "cannot inject manifest into a compressed tar file",
             "use target.compression instead, or back up to a folder",
         )
-    return _Tar(plan)
+    target = _Tar(plan)
+    if plan.series and job.source.type != "backup" and not plan.is_dry_run:
+        hold_series(plan)
+    return target

@@ -1,11 +1,13 @@
 """The marker: a small JSON file that says that a folder is a place, and which clusters it has known."""
 
 import os
+from contextlib import suppress
 
 import msgspec
+from msgspec.structs import replace
 
 from bbpipe.pipeline.errors import DamageError, RunError
-from bbpipe.repository.stores.base import AbsentError, Store
+from bbpipe.repository.stores.base import AbsentError, ClosedError, Store
 
 MARKER_NAME = b"bbpipe-place.json"
 VERSION = 1
@@ -41,6 +43,27 @@ def mark(place: Store) -> None:
     """Give a place its marker, unless it has one. The folder must exist."""
     if not place.items(MARKER_NAME):
         place.put_if_absent(MARKER_NAME, Marker().encoded())
+
+
+def is_copy_of(place: Store, original: Store) -> bool:
+    """Whether the markers show that the place has taken WAL from the original before."""
+    ours, theirs = _readable_marker(place), _readable_marker(original)
+    return bool(ours and theirs and theirs.id in ours.copied_from)
+
+
+def mark_as_copy(place: Store, original: Store) -> None:
+    """Note where a place's WAL comes from, and what is known there of the clusters."""
+    if theirs := _readable_marker(original):
+        ours = _readable_marker(place) or Marker()
+        origins = sorted({*ours.copied_from, theirs.id})
+        if (new := replace(ours, clusters=ours.clusters | theirs.clusters, copied_from=origins)) != ours:
+            place.put(MARKER_NAME, new.encoded())
+
+
+def _readable_marker(place: Store) -> Marker | None:
+    with suppress(DamageError, ClosedError):
+        return read_marker(place)
+    return None
 
 
 def read_marker(place: Store) -> Marker | None:

@@ -1,4 +1,4 @@
-"""Runs any job that a user can ask for: as one run, or as the many that copy a place."""
+"""Runs any job that a user can ask for: as one run, or as the many that copy a place or a chain."""
 
 import signal
 
@@ -13,9 +13,9 @@ from bbpipe.runner.retry import follow
 def carry_out(job: Job, observe: Observer, *, dry_run: bool = False, forward_signals: bool = False) -> Report:
     """The arguments are those of `follow`."""
     if (job.source.type, job.target.type) == ("backup", "tar"):
-        from bbpipe.runner.place_copy import copy_if_place
+        from bbpipe.runner.copies import copy_in_steps
 
-        if report := copy_if_place(job, observe, dry_run=dry_run, forward_signals=forward_signals):
+        if report := copy_in_steps(job, observe, dry_run=dry_run, forward_signals=forward_signals):
             return report
     report = follow(job, observe, dry_run=dry_run, forward_signals=forward_signals)
     if _is_failed_backup(job, report):

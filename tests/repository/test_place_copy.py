@@ -1,6 +1,7 @@
 """One command copies a place's chains and WAL to a second one, and the next takes only what is new."""
 
 import shutil
+import time
 from types import SimpleNamespace
 from unittest.mock import patch
 
@@ -23,7 +24,7 @@ from harness.archiving import (
 )
 from harness.cluster import SMALL_SEGMENTS, Cluster
 from harness.command import bbpipe
-from harness.marks import mark, marks_in, recover, restore
+from harness.marks import mark, marking_server, marks_in, recover, restore
 
 pytestmark = pytest.mark.pg(17)
 
@@ -129,11 +130,13 @@ def test_damage_in_either_place_is_named_and_holds_up_nothing_else(past, place, 
     assert stored_names(second) == stored_names(place)
 
 
-def test_wal_that_the_first_place_has_lost_is_named(past, place, workdir):
+def test_wal_that_the_first_place_has_lost_fails_the_copy_of_all_the_rest(past, place, workdir):
     lost = max(name for name in stored_names(place) if len(name) == 24 and name < past.last_segment)
     stored_path(place, lost).unlink()
     code, text = outcome(place, workdir / "second")
-    assert code == 0 and f"lacks {lost}" in text
+    assert (code, f"lacks {lost}" in text) == (1, True)
+    assert stored_names(workdir / "second") == stored_names(place)
+    assert copy(place, workdir / "second", "--accept=wal-gap") == ([], 0)
 
 
 def test_every_chain_is_whole_in_its_own_folder(new_cluster, workdir):
@@ -167,7 +170,9 @@ def test_wal_of_a_twin_is_not_put_after_an_unfinished_segment(postgres, new_clus
     for path in workdir.glob(f"other/bbpipe-wal/*/*/{segment}*"):
         path.unlink()
     code, text = outcome(workdir / "other", workdir / "second")
-    assert code == 0 and "no segment of timeline 1 in common" in text
+    assert (code, "no segment of timeline 1 in common" in text) == (1, True)
+    assert stored_names(workdir / "second") == before
+    copy(workdir / "other", workdir / "second", "--accept=unproved-wal")
 
     with service(source.dsn, workdir / "own", key.encrypt_to):
         switch_wal(source)
@@ -186,3 +191,72 @@ def test_folder_that_vanishes_from_the_second_place_is_not_taken_for_expired_wal
     source, target = (WalArchive(Folder(str(each)), int(system_id)) for each in (past.late, workdir / "second"))
     with patch.object(Folder, "make"), pytest.raises(AbsentError, match="second"):
         ArchiveCopy(source, target, 1).run(dry_run=False)
+
+
+def test_wal_from_the_same_first_place_needs_no_segment_in_common(past, place, workdir):
+    second, later = workdir / "second", workdir / "later"
+    shutil.rmtree(place / "b")
+    shutil.copytree(place, later)
+    early = stored_names(past.early)
+    for name in stored_names(place):
+        stored_path(later if name in early else place, name).unlink()
+    copy(place, second)
+    copy(later, second)
+    assert stored_names(second) == stored_names(past.late)
+
+
+def test_plain_copies_are_not_left_in_a_place_that_is_to_be_encrypted(past, key, workdir):
+    second = workdir / "second"
+    copy(past.early, second)
+    code, text = outcome(past.late, second, key.encrypt_to)
+    assert (code, "in plain text" in text) == (1, True)
+    assert stored_names(second) == stored_names(past.early)
+    assert copy(past.late, second, key.encrypt_to, "--accept=plain-text")[0] == ["b"]
+
+
+def test_backup_deep_in_a_place_is_copied_once_and_recovers(postgres, new_cluster, workdir):
+    place, second = workdir / "place", workdir / "second"
+    source = marking_server(new_cluster, place)
+    bbpipe("backup", source.dsn, place / "monthly/2027/01/first", "--compress=lz4", "--set=wal.method=none")
+    mark(source, 1)
+    archive_now(source)
+    assert [copy(place, second)[0] for _ in range(2)] == [["first"], []]
+    assert list(second.rglob("bbpipe-place.json")) == [second / "bbpipe-place.json"]
+    assert recover(postgres, second, workdir, "--target-latest") == ("first", [1])
+
+
+@pytest.mark.parametrize(("store", "series"), [("folder", "{time}/db"), ("s3", "{time}")])
+def test_latest_is_copied_into_a_series_with_its_chain_and_its_wal(store, series, s3, postgres, new_cluster, workdir):
+    place, other = workdir / "place", s3.place() if store == "s3" else workdir / "other"
+    source, counts = marking_server(new_cluster, place), []
+    archive_now(source)
+    for number in range(3):
+        mark(source, number)
+        options = ["--compress=lz4", "--incremental-from=latest", "--set=wal.method=none"]
+        bbpipe("backup", source.dsn, place / str(number), *options)
+        if number:
+            time.sleep(1 - time.time() % 1)
+            counts.append(len(copy(place, f"{other}/{series}", "--compress=lz4", env=s3.env)[0]))
+    assert counts == [2, 1]
+    assert lineage(other, env=s3.env) == lineage(place)
+    assert bbpipe("copy", place, "-", check=False).returncode == 2
+
+    source.stop()
+    shutil.rmtree(place)
+    bbpipe("verify", other, env=s3.env)
+    restore(other, workdir, env=s3.env)
+    with recovered(postgres, workdir / "copy", s3.env) as server:
+        assert marks_in(server) == [0, 1, 2]
+
+
+def test_backup_whose_wal_is_lost_is_not_copied_into_a_series(new_cluster, workdir):
+    place = workdir / "place"
+    source = marking_server(new_cluster, place)
+    archive_now(source)
+    bbpipe("backup", source.dsn, place / "a", "--compress=lz4", "--set=wal.method=none")
+    source.stop()
+    [first] = [name[:24] for name in stored_names(place) if name.endswith(".backup")]
+    stored_path(place, first).unlink()
+    code, text = outcome(place, workdir / "other/{time}")
+    assert (code, "lacks" in text) == (1, True)
+    assert not (workdir / "other").exists()

@@ -1,5 +1,6 @@
 """The settings that say how a copy recovers: whom it follows as a standby, and where it stops."""
 
+import os
 import re
 from collections.abc import Iterable, Mapping
 
@@ -22,12 +23,20 @@ TARGET_DEFAULTS = {
     "recovery_target_inclusive": "on",
     "recovery_target_timeline": "latest",
 }
+PASSFILE_PATH = b"pg_wal/standby.pgpass"
+"""Where a standby has its password. No backup takes such a file from pg_wal, and pg_verifybackup ignores it there."""
+_FOR_RECOVERY = re.compile(r"(recovery|primary)_\w+|restore_command|archive_cleanup_command|hot_standby", re.IGNORECASE)
 _BARE_VALUE = re.compile(r"[A-Za-z0-9_.]+")
 
 
 def primary_conninfo(options: Mapping[str, str]) -> str:
     """A libpq connection string with the options that have a value."""
     return " ".join(f"{name}={_conninfo_value(value)}" for name, value in options.items() if value)
+
+
+def passfile_text(password: str) -> bytes:
+    """A password file that gives this password for any server. The password must have no line break."""
+    return os.fsencode("*:*:*:*:" + password.replace("\\", "\\\\").replace(":", "\\:") + "\n")
 
 
 def settings_text(settings: Mapping[str, str]) -> bytes:
@@ -39,6 +48,11 @@ def _conninfo_value(value: str) -> str:
     if _BARE_VALUE.fullmatch(value):
         return value
     return "'" + value.replace("\\", "\\\\").replace("'", "\\'") + "'"
+
+
+def is_for_recovery(name: str) -> bool:
+    """Whether a setting that a job gives its copy has no more use once the recovery has ended."""
+    return bool(_FOR_RECOVERY.fullmatch(name))
 
 
 def is_target(setting: Setting) -> bool:
@@ -55,18 +69,6 @@ def targets_in_force(settings: Iterable[Setting]) -> list[Setting]:
     """
     last_lines = {setting.spelling: setting for setting in settings}
     return [setting for setting in last_lines.values() if is_target(setting)]
-
-
-def commented_out(content: bytes, settings: Iterable[Setting]) -> bytes:
-    """The content of a configuration file, with the lines of these settings turned into comments.
-
-    This only ever makes the file longer. A later restore relies on that: a size that differs from the manifest's tells
-    it that the file was edited.
-    """
-    lines = content.split(b"\n")
-    for setting in settings:
-        lines[setting.line_index] = b"# not inherited from the source: " + lines[setting.line_index]
-    return b"\n".join(lines)
 
 
 def with_settings(auto_conf: bytes, settings: Mapping[str, str]) -> bytes:
@@ -103,15 +105,4 @@ class RecoverySettings(msgspec.Struct, frozen=True):
     def signal_name(self) -> bytes | None:
         if self.standby:
             return STANDBY_SIGNAL
-        return RECOVERY_SIGNAL if self.settings else None
-
-    def additions(self, present: Iterable[Setting], conninfo: str | None) -> dict[str, str]:
-        """The settings to add to the copy, given the ones that are `present` in its configuration."""
-        settings = {}
-        if self.standby and conninfo is not None:
-            settings["primary_conninfo"] = conninfo
-            # A source that is itself a standby may name a replication slot on its own primary. The copy must not
-            # inherit that name, so it is replaced or cleared.
-            if self.slot or any(setting.name == "primary_slot_name" for setting in present):
-                settings["primary_slot_name"] = self.slot or ""
-        return {**settings, **self.settings}
+        return RECOVERY_SIGNAL if any(map(is_for_recovery, self.settings)) else None

@@ -94,6 +94,8 @@ class Configuration:
     """The absolute path of the data directory, if it has one yet."""
     settings: list[Setting] = field(default_factory=list, repr=False)
     """The settings in the order in which the server reads them. The last line with a given name wins."""
+    paths: list[bytes] = field(default_factory=list)
+    """The files that were read."""
     unread: list[Include] = field(default_factory=list)
     """The included files and folders that are inside the data directory, but could not be read."""
     outside: list[Include] = field(default_factory=list)
@@ -107,6 +109,11 @@ class Configuration:
     def may_lie_elsewhere(self) -> bool:
         """Whether a server on this directory may have its postgresql.conf in another place, as on Debian."""
         return not self.has_file(CONF_PATH) or (self.files.read(CONF_PATH) or b"").startswith(GATHERED_MARK)
+
+    @property
+    def is_partial(self) -> bool:
+        """Whether a server may read settings that are not among these."""
+        return CONF_PATH not in self.paths or bool(self.unread) or not all(each.was_read for each in self.outside)
 
     def value(self, name: str, default: str = "") -> str:
         return next((each.value for each in reversed(self.settings) if each.name == name), default)
@@ -176,6 +183,8 @@ def _read_file(configuration: Configuration, path: bytes, including: tuple[bytes
     if path in including or len(including) > MAX_INCLUDE_DEPTH:
         return True
     content = configuration.files.read(path)
+    if content is not None:
+        configuration.paths.append(path)
     for setting in parse_settings(content or b"", path):
         if setting.name in INCLUDE_DIRECTIVES:
             _include(configuration, setting, (*including, path))

@@ -22,6 +22,7 @@ from bbpipe.pgformats.label import (
     parse_tablespace_map,
 )
 from bbpipe.pgformats.manifest import Glimpse, glimpse
+from bbpipe.pgformats.recovery import PASSFILE_PATH
 from bbpipe.pgformats.tar import BLOCK_BYTES, Kind
 from bbpipe.pgformats.unpack import Unpacker
 from bbpipe.pipeline.caching import cached
@@ -370,7 +371,7 @@ def _walk(root: bytes, folder: bytes, archive: int) -> Iterator[Entry]:
     with os.scandir(os.path.join(root, folder)) as entries:
         for entry in entries:
             path = os.path.join(folder, entry.name)
-            if entry.name == b"lost+found" or (archive == MAIN and path == MANIFEST_NAME):
+            if entry.name == b"lost+found" or (archive == MAIN and path in (MANIFEST_NAME, PASSFILE_PATH)):
                 continue
             status = entry.stat(follow_symlinks=archive == MAIN and path == b"pg_wal")
             mode = stat.S_IMODE(status.st_mode) & 0o777

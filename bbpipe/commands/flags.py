@@ -32,6 +32,7 @@ _FLAGS = {
     "target.xid": ("target_xid", "--target-xid"),
     "target.latest": ("target_latest", "--target-latest"),
     "target.recovery.primary_conninfo": ("primary_conninfo", "--primary-conninfo"),
+    "target.tablespace_dir": ("tablespace_dir", "--tablespace-dir"),
     "wal.slot": ("slot", "--slot"),
     "wal.dir": ("wal_dir", "--wal-dir"),
 }

@@ -61,6 +61,9 @@ def add_commands(add_parser: AddParser) -> None:
     _add_ways_to_read(refresh)
     _add_tablespace_option(refresh)
 
+    for parser in (clone, refresh):
+        add_key_options(parser, reads=True)
+
     backup = add("backup", "DSN LOCATION", "back up a running server as tar archives", _backup)
     backup.add_argument("dsn", metavar="DSN", help=DSN_HELP)
     backup.add_argument("location", metavar="LOCATION", help=f"a folder, {remote_examples()}, or - for stdout")

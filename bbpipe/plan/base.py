@@ -24,6 +24,7 @@ from bbpipe.repository.findings import Asker, Finding, weigh
 from bbpipe.repository.renewal import Holds
 from bbpipe.sizing.tuning import ARCHIVE_LANE_BYTES, LANE_BYTES, Tuning
 from bbpipe.stages.chain import Chain
+from bbpipe.stages.configuration.archiving import SourceArchive
 from bbpipe.stages.facts import Tablespace
 from bbpipe.stages.records import Owner
 from bbpipe.stages.run_note import NoNote, RunNote
@@ -81,6 +82,8 @@ class Plan:
     recovery_report: RecoveryReport | None = None
     wal_is_archived: bool = False
     """Whether that archive was seen to hold all the WAL which the backup needs."""
+    source_archive: SourceArchive | None = None
+    """Where a running source archives its WAL, if it does, for a copy that is to follow it or take over from it."""
     holds: Holds = field(default_factory=Holds)
     """What the run holds against `expire`."""
     cleanup: ExitStack = field(default_factory=ExitStack)

@@ -8,7 +8,9 @@ from bbpipe.pipeline.errors import RunError, UsageError
 from bbpipe.plan.base import Plan
 from bbpipe.plan.nesting import refuse_target_inside
 from bbpipe.plan.outside_config import gather_outside_config, takes_outside_config
+from bbpipe.plan.recovery.command import archive_of_source
 from bbpipe.plan.role import lacks_role
+from bbpipe.repository.findings import Code, Finding
 from bbpipe.repository.location import Location
 from bbpipe.stages.configuration.archiving import role_question
 from bbpipe.stages.facts import Tablespace
@@ -19,6 +21,7 @@ from bbpipe.stages.server.refusals import UNREACHABLE_HINT
 from bbpipe.stages.server.sql import connect_for_sql, system_id_of
 
 QUICK_FAILURE_SECONDS = 1
+RECEIVER_WAIT_SECONDS = 2
 _TABLESPACES = "SELECT oid, pg_tablespace_location(oid) FROM pg_tablespace WHERE pg_tablespace_location(oid) <> ''"
 _LONE_STANDBY = (
     "SELECT pg_last_wal_replay_lsn() WHERE pg_is_in_recovery() "
@@ -34,13 +37,17 @@ class Foresight:
         self._endpoint = endpoint
         self._system_id: int | None = None
         self._has_looked = False
+        self._standstill_lsn: str | None = None
         self.outside_files: dict[bytes, bytes] = {}
         """The configuration from outside the data directory, by the names that it gets in the copy."""
         # A job that has no other need for SQL makes no such connection, which the server might log as refused.
-        if plan.is_dry_run or takes_outside_config(plan):
+        uses_sql = plan.job.source.type != "replication" or plan.job.target.refresh
+        if plan.is_dry_run or takes_outside_config(plan) or uses_sql:
             self._look(pgdata)
-        if lacks_role(plan.job) and not self._has_looked:
+        if (lacks_role(plan.job) or self._needs_archive) and not self._has_looked:
             self._look_without_sql()
+        if self._standstill_lsn:
+            plan.weigh(_stale_source(self._standstill_lsn))
         refuse_target_inside(plan.job, lambda: self.system_id)
 
     @cached_property
@@ -57,10 +64,10 @@ class Foresight:
             with connect_for_sql(self._endpoint, None, None) as connection:
                 connection.endpoint = self._endpoint
                 self._system_id = system_id_of(connection)
-                self._settle_role(connection)
+                self._look_at_archiving(connection)
                 rows = connection.query(_TABLESPACES)
                 plan.tablespaces = [Tablespace(int(oid or 0), location or b"", None) for oid, location in rows]
-                self._warn_of_lone_standby(connection)
+                self._standstill_lsn = _standstill_of(connection, waits=Code.STALE_SOURCE not in plan.job.source.accept)
                 if takes_outside_config(plan):
                     self.outside_files = gather_outside_config(plan, connection, pgdata)
         except RunError as error:
@@ -78,22 +85,44 @@ class Foresight:
         since, is_sql = time.monotonic(), self._plan.job.source.type != "replication"
         try:
             with Connection(self._endpoint, None, sql=is_sql) as connection:
-                self._settle_role(connection)
+                self._look_at_archiving(connection)
         except RunError as error:
             _raise_if_slow(error, since)
 
-    def _settle_role(self, connection: Connection) -> None:
+    @property
+    def _needs_archive(self) -> bool:
+        target = self._plan.job.target
+        return target.type == "directory" and not target.verbatim and (self._plan.recovery.standby or target.replace)
+
+    def _look_at_archiving(self, connection: Connection) -> None:
         """Any role may use SHOW, over either kind of connection. It gives the value in force, wherever that is set."""
-        if lacks_role(self._plan.job) and connection.show("archive_mode") != "off" and not _is_standby(connection):
-            UsageError.raise_for([role_question(is_certain=True)])
+        plan = self._plan
+        if (lacks_role(plan.job) or self._needs_archive) and connection.show("archive_mode") != "off":
+            if self._needs_archive:
+                plan.source_archive = archive_of_source(plan.job, connection.show("archive_command"))
+            elif not _is_standby(connection):
+                UsageError.raise_for([role_question(is_certain=True)])
         self._has_looked = True
 
-    def _warn_of_lone_standby(self, connection: Connection) -> None:
-        for [lsn] in connection.query(_LONE_STANDBY):
-            self._plan.warn(
-                f"the source is a standby that gets WAL from nowhere, so it stands still at {(lsn or b'').decode()}",
-                "the copy will lack all later changes; check the source's primary_conninfo, and its primary",
-            )
+
+def _standstill_of(connection: Connection, *, waits: bool) -> str | None:
+    """Where the server stands, if it is a standby that gets no WAL. One that has just started is given a moment."""
+    deadline = time.monotonic() + RECEIVER_WAIT_SECONDS
+    while rows := connection.query(_LONE_STANDBY):
+        if not waits or time.monotonic() > deadline:
+            return (rows[0][0] or b"").decode()
+        time.sleep(0.1)
+    return None
+
+
+def _stale_source(lsn: str) -> Finding:
+    return Finding(
+        Code.STALE_SOURCE,
+        f"the source is a standby that gets WAL from nowhere, so it stands still at {lsn}",
+        "the copy would lack all later changes; check the source's primary_conninfo, and its primary",
+        if_accepted="copy it as it stands",
+        facts={"lsn": lsn},
+    )
 
 
 def _is_standby(connection: Connection) -> bool:

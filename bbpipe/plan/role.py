@@ -5,10 +5,20 @@ from typing import TYPE_CHECKING
 from bbpipe.config import Job
 from bbpipe.pipeline.errors import UsageError
 from bbpipe.plan.base import Plan
+from bbpipe.stages.configuration.amendment import Purpose
 from bbpipe.stages.configuration.archiving import role_question, would_archive
 
 if TYPE_CHECKING:
     from bbpipe.repository.member import Member
+
+
+def purpose_of(job: Job) -> Purpose:
+    target = job.target
+    if target.verbatim or (job.source.incremental_from and not (target.standby or target.no_archive)):
+        return Purpose.BACKUP
+    if target.no_archive:
+        return Purpose.SEPARATE
+    return Purpose.REPLACEMENT if target.replace else Purpose.UNSAID
 
 
 def lacks_role(job: Job) -> bool:

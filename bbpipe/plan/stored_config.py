@@ -7,6 +7,7 @@ from itertools import accumulate
 from bbpipe.pgformats import frames
 from bbpipe.pgformats.archives import MAIN, Entry
 from bbpipe.pgformats.errors import FormatError
+from bbpipe.pgformats.folders import MAY_BE_EMPTY
 from bbpipe.pgformats.settings import Configuration, read_inherited
 from bbpipe.pgformats.tar import BLOCK_BYTES, Kind, padding_bytes
 from bbpipe.pgformats.unpack import Unpacker
@@ -24,7 +25,11 @@ def stored_configuration(stored: Backup) -> Configuration | None:
     """None if the backup is too damaged for that."""
     if stored.is_plain:
         home = os.fsencode(stored.store.location)
-        return read_inherited(DirectoryFiles(home), home)
+        configuration = read_inherited(DirectoryFiles(home), home)
+        # Where a tool has dropped the empty folders, an included one that is absent was empty too.
+        if not all(os.path.lexists(os.path.join(home, name)) for name in MAY_BE_EMPTY):
+            configuration.unread = [each for each in configuration.unread if not each.is_folder]
+        return configuration
     try:
         backup = stored.decrypted
         if MAIN not in backup.archives:

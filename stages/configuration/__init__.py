@@ -1,1 +1,1 @@
-"""The configuration that a copy inherits: reading its files, amending postgresql.auto.conf, and finding hazards."""
+"""The configuration that a copy inherits: reading its files, making it the copy's own, and finding what it lacks."""

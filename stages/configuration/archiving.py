@@ -1,6 +1,8 @@
 """Whether a copy would archive, and the question that its user must then answer."""
 
-from bbpipe.pgformats.settings import CONF_PATH, Configuration, is_true
+from dataclasses import dataclass
+
+from bbpipe.pgformats.settings import Configuration, is_true
 from bbpipe.pipeline.errors import Choice, Problem
 
 ROLE_NEEDED = "role-needed"
@@ -9,6 +11,16 @@ _ANSWERS = {
     "target.no_archive": "have a separate server, as for tests, that leaves the source alone",
     "target.standby": "have a standby",
 }
+
+
+@dataclass(frozen=True, kw_only=True)
+class SourceArchive:
+    """How a running source archives its WAL."""
+
+    restore_command: str | None
+    """The command that reads the archive, if that is bbpipe's."""
+    lacks_identity: bool = False
+    """Whether the archive may be encrypted, and that command has nothing to decrypt it with."""
 
 
 def is_archiving(mode: str) -> bool:
@@ -20,8 +32,7 @@ def would_archive(configuration: Configuration) -> bool | None:
     """None if a file that could say so cannot be read."""
     if is_archiving(configuration.value("archive_mode")):
         return True
-    included = [*configuration.unread, *(each for each in configuration.outside if not each.was_read)]
-    return None if included or configuration.files.read(CONF_PATH) is None else False
+    return None if configuration.is_partial else False
 
 
 def role_question(*, is_certain: bool) -> Problem:

@@ -3,9 +3,10 @@
 from bbpipe.pgformats.archives import MAIN, Entry
 from bbpipe.pgformats.control import CONTROL_PATH
 from bbpipe.pgformats.recovery import RecoverySettings
-from bbpipe.pgformats.settings import AUTO_CONF_PATH, read_configuration
+from bbpipe.pgformats.settings import AUTO_CONF_PATH
 from bbpipe.pipeline.context import Context
-from bbpipe.stages.configuration.auto_conf import asked_settings, auto_conf_of_copy
+from bbpipe.stages.configuration.draft import Draft
+from bbpipe.stages.configuration.recovery import Recovery
 from bbpipe.stages.filters.configuration import WatchConfiguration
 from bbpipe.stages.sink import FileSink, Filter, put_file
 
@@ -13,11 +14,13 @@ from bbpipe.stages.sink import FileSink, Filter, put_file
 class AddRecovery(Filter):
     """Adds the recovery settings and their signal file at the end of the main archive."""
 
-    def __init__(self, onward: FileSink, context: Context, *, recovery: RecoverySettings) -> None:
+    def __init__(self, onward: FileSink, context: Context, *, recovery: RecoverySettings, is_verbatim: bool) -> None:
         self._watch = WatchConfiguration(onward, context)
         super().__init__(self._watch, context)
         self._recovery = recovery
-        self._auto_conf = bytearray()
+        self._is_verbatim = is_verbatim
+        self._signal_name = recovery.signal_name or b""
+        self._held = {AUTO_CONF_PATH: bytearray(), self._signal_name: bytearray()}
         self._holding: bytes | None = None
         self._mode = 0
         """The mode of pg_control, from when that has passed until the files have been added. Otherwise 0."""
@@ -30,7 +33,7 @@ class AddRecovery(Filter):
     def open(self, entry: Entry) -> None:
         if entry.archive != MAIN and self._mode:
             self._add_files()
-        if entry.archive == MAIN and entry.path in (AUTO_CONF_PATH, self._recovery.signal_name):
+        if entry.archive == MAIN and entry.path in self._held:
             self._holding = entry.path
             return
         if entry.archive == MAIN and entry.path == CONTROL_PATH:
@@ -38,10 +41,10 @@ class AddRecovery(Filter):
         self.onward.open(entry)
 
     def write(self, pieces: list[memoryview]) -> None:
-        if not self._holding:
+        if self._holding:
+            self._held[self._holding] += b"".join(pieces)
+        else:
             self.onward.write(pieces)
-        elif self._holding != self._recovery.signal_name:
-            self._auto_conf += b"".join(pieces)
 
     def close(self) -> None:
         if not self._holding:
@@ -54,11 +57,16 @@ class AddRecovery(Filter):
         self.onward.finish()
 
     def _add_files(self) -> None:
-        present = bytes(self._auto_conf)
-        self._watch.files.put(AUTO_CONF_PATH, present)
-        configuration = read_configuration(self._watch.files)
-        asked = asked_settings(self._recovery, configuration, self.context)
-        content = auto_conf_of_copy(present, configuration, asked, self.context)
-        put_file(self.onward, MAIN, AUTO_CONF_PATH, content, self._mode)
-        put_file(self.onward, MAIN, self._recovery.signal_name or b"", b"", self._mode)
+        for path, content in self._held.items():
+            self._watch.files.put(path, bytes(content))
+        draft = Draft(self._watch.files, home=None, may_edit=self._held.__contains__)
+        recovery = Recovery(draft, self._recovery, self._signal_name, self.context)
+        if self._is_verbatim:
+            recovery.write_verbatim()
+        else:
+            recovery.drop_inherited_targets()
+            if recovery.write() is not None:
+                self.context.notice("the password is left out of primary_conninfo, since a backup is no place for it")
+        for path in self._held:
+            put_file(self.onward, MAIN, path, draft.read(path) or b"", self._mode)
         self._mode = 0

@@ -4,6 +4,8 @@ import shutil
 import subprocess
 from pathlib import Path
 
+from bbpipe.pgformats.settings import read_configuration
+from bbpipe.stages.configuration.files import DirectoryFiles
 from harness.account import give_to_server
 from harness.cluster import Cluster
 from harness.postgres import Postgres
@@ -14,6 +16,12 @@ def verifybackup(postgres: Postgres, copy_dir: Path, *options: str) -> None:
     command = [str(postgres.bin("pg_verifybackup")), *options, str(copy_dir)]
     result = subprocess.run(command, capture_output=True, text=True, errors="replace")
     assert result.returncode == 0, f"pg_verifybackup refuses {copy_dir}:\n{result.stderr[:800]}"
+
+
+def settings_in(datadir: Path) -> dict[str, str]:
+    """What a data directory's configuration files set, with all that they include."""
+    configuration = read_configuration(DirectoryFiles(bytes(datadir)))
+    return {setting.name: setting.value for setting in configuration.settings}
 
 
 def amcheck(cluster: Cluster) -> None:

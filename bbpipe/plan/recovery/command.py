@@ -10,6 +10,8 @@ from collections.abc import Sequence
 from bbpipe.config import S3, Azure, Job
 from bbpipe.pipeline.errors import RunError
 from bbpipe.repository.location import Location
+from bbpipe.stages.configuration.archiving import SourceArchive
+from bbpipe.stages.configuration.wal_call import find_wal_call
 
 PROGRAM = "bbpipe-wal"
 
@@ -21,6 +23,20 @@ def restore_command(job: Job, place: str, identity_paths: Sequence[str]) -> str:
     # The server puts a file's name in the place of %f, even between quotes.
     program, action, location, *options = (shlex.quote(word).replace("%", "%%") for word in words)
     return " ".join([program, action, location, "%f", "%p", *options])
+
+
+def archive_of_source(job: Job, archive_command: str) -> SourceArchive:
+    """The source's own command shows the place, and whatever it takes to reach it from a server."""
+    push = find_wal_call(archive_command, "push")
+    if not push:
+        return SourceArchive(restore_command=None)
+    identities = [os.path.abspath(os.path.expanduser(path)) for path in job.encryption.identity]
+    may_be_encrypted = any(
+        name in ("--encrypt-to", "-c", "--config") or "encryption." in value for name, value in push.options
+    )
+    return SourceArchive(
+        restore_command=push.as_fetch(_program(), identities), lacks_identity=may_be_encrypted and not identities
+    )
 
 
 def _program() -> str:

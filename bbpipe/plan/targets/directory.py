@@ -2,13 +2,17 @@
 
 import math
 import os
+import re
+from contextlib import suppress
+from itertools import chain
+from pathlib import Path
 
 from bbpipe.pgformats.relations import PAGE_BYTES
 from bbpipe.pipeline.errors import UsageError
 from bbpipe.pipeline.memory import round_up
 from bbpipe.pipeline.roles import Role
 from bbpipe.plan.base import Flow, Inlets, Plan, TargetPlan
-from bbpipe.plan.role import lacks_role
+from bbpipe.plan.role import lacks_role, purpose_of
 from bbpipe.plan.targets.site import plan_site
 from bbpipe.plan.targets.writers import Writers
 from bbpipe.repository.location import Location
@@ -20,6 +24,8 @@ from bbpipe.stages.targets.finish.journaled import JournaledLayout
 from bbpipe.stages.targets.finish.layout import Layout
 from bbpipe.stages.targets.finish.startable import Startable
 from bbpipe.stages.workdir.records import State
+
+_VERSION_FOLDER = re.compile(r"PG_\d+_\d{9}")
 
 
 class _Directory(TargetPlan):
@@ -57,10 +63,12 @@ class _Directory(TargetPlan):
             startable=Startable(
                 site=site,
                 recovery=self._plan.recovery,
-                no_archive=job.target.no_archive,
+                purpose=purpose_of(job),
                 has_own_configuration=state.is_refresh,
                 drops_own_targets=job.target.delta and job.target.refresh,
                 follows_source=job.target.standby,
+                source_archive=self._plan.source_archive,
+                accepted=job.source.accept,
             ),
             wal_path=os.fsencode(job.wal.dir) if job.wal.dir else None,
             mapping={os.fsencode(old): os.fsencode(new) for old, new in job.target.tablespaces.items()},
@@ -85,4 +93,18 @@ def plan_target(plan: Plan) -> TargetPlan:
     job = plan.job
     if job.wal.dir in (job.target.path, os.path.join(job.target.path, "pg_wal")):
         raise UsageError("wal.dir is the data directory, or its pg_wal", "leave it out, or name another directory")
+    if job.target.tablespace_dir:
+        _refuse_used_tablespace(job.target.tablespace_dir)
     return _Directory(plan)
+
+
+def _refuse_used_tablespace(folder: str) -> None:
+    """Whoever drops or cleans up that tablespace would take the copy's files along."""
+    real = Path(os.path.realpath(folder))
+    with suppress(OSError):
+        for path in chain([real], real.parents, real.iterdir()):
+            if _VERSION_FOLDER.fullmatch(path.name):
+                raise UsageError(
+                    f"target.tablespace_dir is in another cluster's tablespace: that has its files in {path}",
+                    "name a folder of the copy's own",
+                )

@@ -166,7 +166,9 @@ class _Tar(TargetPlan):
     def _watched(self, chain: Chain) -> Chain:
         """Add the filter for the one chain that gets the configuration files."""
         recovery = self._plan.recovery
-        return chain.behind(partial(AddRecovery, recovery=recovery) if recovery.signal_name else WatchConfiguration)
+        if recovery.signal_name:
+            return chain.behind(partial(AddRecovery, recovery=recovery, is_verbatim=self._plan.job.target.verbatim))
+        return chain.behind(WatchConfiguration)
 
 
 def plan_target(plan: Plan) -> TargetPlan:

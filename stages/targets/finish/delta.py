@@ -1,23 +1,19 @@
 """The directory target of a run that compares pages: it keeps what may be patched, and what is the user's."""
 
 import os
-import shutil
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 
 from bbpipe.pgformats.archives import EDITABLE, MAIN, WAL, is_listed
-from bbpipe.pgformats.manifest import ManifestEncoder, ManifestFile, ManifestRewriter, glimpse
+from bbpipe.pgformats.manifest import ManifestFile
 from bbpipe.pgformats.recovery import RECOVERY_SIGNAL
 from bbpipe.pipeline.context import Context
 from bbpipe.pipeline.errors import os_failure
-from bbpipe.pipeline.files import exists
-from bbpipe.pipeline.quantities import MIB
-from bbpipe.repository.names import JOURNAL_NAME, UNFINISHED_MANIFEST_NAME
+from bbpipe.repository.names import JOURNAL_NAME
 from bbpipe.stages.facts import Reused
 from bbpipe.stages.records import Roots
-from bbpipe.stages.spool import new_spool
 from bbpipe.stages.targets.finish.journaled import JournaledLayout
 from bbpipe.stages.targets.finish.syncer import Syncer
 from bbpipe.stages.workdir.delta.own_wal import move_aside
@@ -82,18 +78,8 @@ class DeltaLayout(JournaledLayout):
 
     def _list_in_manifest(self, files: list[ManifestFile]) -> None:
         """Add the user's files to the manifest, since pg_verifybackup refuses a file that is not listed."""
-        if not (files and exists(path := os.path.join(self.site.path, UNFINISHED_MANIFEST_NAME))):
-            return
-        with open(path, "r+b") as manifest, new_spool() as rewritten:
-            encoder = ManifestEncoder(glimpse(manifest.read(MIB), b"").system_id)
-            rewriter = ManifestRewriter(encoder, lambda file: file)
-            manifest.seek(0)
-            rewritten.writelines(map(rewriter.feed, iter(partial(manifest.read, MIB), b"")))
-            rewritten.write(rewriter.finish(files))
-            manifest.seek(0)
-            rewritten.seek(0)
-            shutil.copyfileobj(rewritten, manifest)
-            manifest.truncate()
+        if files:
+            self.site.rewrite_manifest(lambda file: file, files)
 
 
 def _users_files(state: State) -> list[ManifestFile]:

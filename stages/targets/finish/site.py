@@ -7,15 +7,18 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import IO
 
+from bbpipe.pgformats.manifest import ManifestEncoder, ManifestFile, ManifestRewriter, glimpse
 from bbpipe.pipeline.context import Context
 from bbpipe.pipeline.errors import os_failure
 from bbpipe.pipeline.files import exists
 from bbpipe.pipeline.ledger import ABSOLUTE, Ledger
 from bbpipe.pipeline.messages import Facts, Notice, RunEnded
+from bbpipe.pipeline.quantities import MIB
 from bbpipe.repository.names import UNFINISHED, UNFINISHED_MANIFEST_NAME
 from bbpipe.stages.described import store_record
 from bbpipe.stages.range_log import RangeLog
 from bbpipe.stages.records import Owner, Roots
+from bbpipe.stages.spool import new_spool
 from bbpipe.stages.targets.finish.syncer import Syncer
 
 
@@ -80,6 +83,22 @@ class Site:
             except OSError as error:
                 raise os_failure("write", path, error) from None
             syncer.sync([path])
+
+    def rewrite_manifest(
+        self, rewrite: Callable[[ManifestFile], ManifestFile], added: Sequence[ManifestFile] = ()
+    ) -> None:
+        """Change the entries of the unfinished manifest, if there is one. `add_record` syncs it."""
+        if not exists(path := os.path.join(self.path, UNFINISHED_MANIFEST_NAME)):
+            return
+        with open(path, "r+b") as manifest, new_spool() as rewritten:
+            rewriter = ManifestRewriter(ManifestEncoder(glimpse(manifest.read(MIB), b"").system_id), rewrite)
+            manifest.seek(0)
+            rewritten.writelines(map(rewriter.feed, iter(partial(manifest.read, MIB), b"")))
+            rewritten.write(rewriter.finish(added))
+            manifest.seek(0)
+            rewritten.seek(0)
+            shutil.copyfileobj(rewritten, manifest)
+            manifest.truncate()
 
     def publish(self, paths: Sequence[bytes], syncer: Syncer) -> None:
         """Give unfinished files these final names, in order. The last rename finishes the target."""

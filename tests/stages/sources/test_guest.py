@@ -215,7 +215,7 @@ def test_interrupted_run_leaves_nobody_waiting_for_the_checkpoint(options, new_c
 
 def test_failed_run_leaves_nobody_waiting_for_the_archiver(new_cluster, workdir):
     source = new_cluster(settings={"archive_mode": "on", "archive_command": "false"})
-    options = ["--set=wal.method=none", *ONE_SHOT]
+    options = ["--set=wal.method=none", "--no-archive", *ONE_SHOT]
     with Relay(source.port) as relay, Running("clone", relay.dsn, workdir / "copy", *options) as running:
         wait_until(lambda: source.sql(BACKUPS) == [("waiting for wal archiving to finish",)], "the wait")
         relay.cut()

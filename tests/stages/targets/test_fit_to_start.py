@@ -117,10 +117,15 @@ def test_stock_backup_that_skipped_the_commit_log_is_not_restored(targeted, work
         assert (result.returncode, 'nothing in "pg_xact"' in result.stderr) == (3, True), result.stderr
 
 
-def test_folder_that_is_rarely_empty_is_not_made_without_a_warning(targeted, workdir):
+def test_folder_that_is_rarely_empty_is_made_only_if_that_is_accepted(targeted, workdir):
     with linked(targeted.datadir / "pg_multixact/members", workdir / "other disk"):
         targeted.run("pg_basebackup", "-D", workdir / "backup", "-cfast", "-N")
-    assert "rarely empty" in said(bbpipe("restore", workdir / "backup", workdir / "copy", QUICK, "--json"))
+    restore = ["restore", workdir / "backup", workdir / "copy", QUICK, "--json"]
+    refused = bbpipe(*restore, check=False)
+    assert refused.returncode == 1
+    assert refused.report["errors"][0]["code"] == "missing-files"
+    assert not (workdir / "copy/global/pg_control").exists()
+    assert "rarely empty" in said(bbpipe(*restore, "--accept=missing-files"))
 
 
 @pytest.mark.parametrize("source_type", SOURCES)
@@ -194,6 +199,7 @@ def test_clone_of_a_server_restored_to_a_target_stays_a_standby(postgres, new_cl
     bbpipe("restore", workdir / "backup", workdir / "restored", *settings, "--no-archive", QUICK)
     restored = new_cluster.adopt(workdir / "restored")
     await_promotion(restored)
+    restored.sql(f"ALTER SYSTEM SET recovery_target_time = '{moment}'")
 
     result = bbpipe("clone", restored.dsn, workdir / "clone", "--standby", QUICK, "--json")
     assert "does not inherit the source's recovery_target_time (in postgresql.auto.conf)" in said(result)
@@ -277,38 +283,6 @@ def test_refreshed_standby_keeps_its_own_configuration(new_cluster, workdir):
     )
     assert auto_conf.read_bytes().startswith(before)
     assert standby.start().sql(TARGETS) == [("recovery_target_xid", "999999")]
-
-
-def test_copy_that_would_archive_beside_its_source_is_warned_of_or_turned_off(new_cluster, workdir):
-    source = new_cluster(settings={"archive_mode": "on", "archive_command": "true s3cret"}, initdb_args=SMALL_WAL)
-    bbpipe("backup", source.dsn, workdir / "backup", QUICK)
-    for command, origin in (("clone", source.dsn), ("restore", workdir / "backup")):
-        warned = bbpipe(command, origin, workdir / f"{command}-on", QUICK, "--json", "-v")
-        assert ("source's archive" in said(warned), "--no-archive" in warned.stderr) == (True, True)
-        assert "s3cret" not in warned.stdout + warned.stderr
-        assert "archive_mode" not in bbpipe(command, origin, workdir / command, "--no-archive", QUICK).stderr
-        assert new_cluster.adopt(workdir / command).value("SHOW archive_mode") == "off"
-    assert "archive_mode" not in bbpipe("clone", source.dsn, workdir / "standby", "--standby", QUICK).stderr
-
-
-def test_other_settings_that_reach_the_source_are_named(new_cluster, workdir):
-    source = new_cluster()
-    (workdir / "shared.conf").write_text("recovery_target_name = 'old'")
-    append(source.datadir / "postgresql.conf", f"include '{workdir}/shared.conf'\n")
-    harmful = {
-        "data_directory": source.datadir,
-        "hba_file": source.datadir / "pg_hba.conf",
-        "external_pid_file": workdir / "source.pid",
-        "archive_mode": "Always",
-        "archive_cleanup_command": "true s3cret",
-        "primary_slot_name": "taken",
-    }
-    source.configure(harmful)
-    bbpipe("backup", source.dsn, workdir / "backup", QUICK, "--set=source.outside_config=false")
-    result = bbpipe("restore", workdir / "backup", workdir / "copy", "--standby", QUICK, "--json")
-    names = [*harmful.keys() - {"hba_file"}, f"{source.datadir}/pg_hba.conf", "shared.conf", "recovery_target_name"]
-    assert [name for name in names if name not in said(result)] == []
-    assert "s3cret" not in result.stdout + result.stderr
 
 
 @pytest.fixture(scope="module")

@@ -173,7 +173,7 @@ def test_directory_that_is_ahead_is_taken_only_by_force(postgres, source):
     (behind.datadir / "postgresql.auto.conf").write_text("")
     source.sql("CREATE TABLE precious AS SELECT 1 AS id")
     source.stop()
-    assert_refused(behind.start(), source.datadir, "is ahead of the source")
+    assert_refused(behind.start(), source.datadir, "is ahead of the source", "--accept=stale-source")
 
 
 def test_copy_that_went_its_own_way_on_the_same_timeline_has_diverged(postgres, source, new_cluster, workdir):
@@ -390,6 +390,7 @@ def test_users_files_among_postgresqls_stay_and_hazards_are_met(postgres, source
         conf.write("promote_trigger_file = 'trigger'\nmax_locks_per_transaction = 20\n")
     said = delta(source, directory, "--slot=s").stderr
     assert all((directory / name).exists() for name in [*names, "pg_logical/notes.txt"])
-    assert (shared.read_bytes(), "set at least max_locks_per_transaction = 64\n" in said) == (before, True)
+    assert shared.read_bytes() == before
+    assert "would not start: max_locks_per_transaction = 64\n" in said
     assert "promote_trigger_file = ''" in (directory / "postgresql.auto.conf").read_text()
     verifybackup(postgres, directory)

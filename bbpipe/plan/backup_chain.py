@@ -20,7 +20,7 @@ from bbpipe.repository.findings import Code, Finding
 from bbpipe.repository.member import Member
 from bbpipe.repository.place import Place
 from bbpipe.repository.recovery.fitness import DOUBTS
-from bbpipe.repository.recovery.goal import OWN_END, Goal
+from bbpipe.repository.recovery.goal import LATEST, OWN_END, Goal
 from bbpipe.repository.recovery.look import recover_from
 from bbpipe.repository.recovery.model import Recovery, Route, recover
 from bbpipe.repository.stores.base import Store
@@ -38,6 +38,7 @@ def find_chain(plan: Plan, *, with_ancestors: bool) -> list[Member]:
         raise UsageError("a chain can be combined only into a directory", "copy its backups one at a time")
     backups = [Backup.find(store, plan.keyring) for store in stores]
     goal = goal_of(plan.job, is_named=bool(backups[-1] or stores[1:]))
+    plan.wants_every_commit = goal.point == LATEST
     if stores[1:] or backups[-1] or (plan.job.source.at and goal.point != OWN_END):
         named = [_named(plan, goal, store, backup) for store, backup in zip(stores, backups, strict=True)]
         chain = _with_ancestors(plan, named) if with_ancestors else named

@@ -63,6 +63,8 @@ class Plan:
     """Likewise, the size of the rest of the cluster."""
     workdir: Workdir | None = None
     """The state of the target directory, if it has a journal. The source's filters and the finish stage share it."""
+    wants_every_commit: bool = False
+    """Whether the job asks for all that can be recovered, and not for some earlier state."""
     surviving_wal: "SurvivingWal | None" = None
     """What the target has of the WAL that the archive lacks. None if the job has looked at no archive."""
     carried_wal: CarriedWal | None = None

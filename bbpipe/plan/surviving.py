@@ -12,8 +12,8 @@ from bbpipe.pgformats.archives import WAL
 from bbpipe.pgformats.control import CONTROL_PATH
 from bbpipe.pgformats.errors import FormatError
 from bbpipe.pgformats.label import LABEL_PATH, parse_label
-from bbpipe.pgformats.lsn import WalPoint
-from bbpipe.pgformats.wal import history_name
+from bbpipe.pgformats.lsn import WalPoint, parse_lsn
+from bbpipe.pgformats.wal import NO_END, history_name, segment_start
 from bbpipe.pipeline.errors import BbpipeError, os_failure
 from bbpipe.pipeline.files import read_if_present
 from bbpipe.plan.base import Plan
@@ -24,10 +24,10 @@ from bbpipe.repository.place import Place
 from bbpipe.repository.wal.archive import WalArchive
 from bbpipe.repository.wal.extended import ExtendedArchive
 from bbpipe.repository.wal.index import Index
-from bbpipe.repository.wal.pg_wal import names_in, written_segments
+from bbpipe.repository.wal.pg_wal import written_segments
 from bbpipe.repository.wal.surviving import SurvivingWal, find_surviving
 from bbpipe.stages.workdir.carried_wal import CarriedWal
-from bbpipe.stages.workdir.delta.own_wal import SURVIVING, UNARCHIVED, aside_prefix, new_aside_name
+from bbpipe.stages.workdir.delta.own_wal import SURVIVING, UNARCHIVED, asides_in, new_aside_name
 from bbpipe.stages.workdir.delta.rules import may_have_unarchived
 from bbpipe.stages.workdir.delta.stopped import require_unused
 from bbpipe.stages.workdir.records import DeltaBegun
@@ -41,7 +41,7 @@ def with_surviving_wal(plan: Plan, archive: WalArchive) -> WalArchive:
     own = _OwnWal(plan)
     try:
         folders = [own.folder] if own.is_untouched else []
-        found = find_surviving(archive, [*folders, *own.asides(SURVIVING)], copied_at=own.copied_at())
+        found = find_surviving(archive, [*folders, *asides_in(own.folder, SURVIVING)], copied_at=own.copied_at())
     except OSError as error:
         raise os_failure("read", error.filename or own.folder, error) from None
     plan.surviving_wal = found
@@ -76,11 +76,6 @@ class _OwnWal:
         self.is_untouched = bool(not roots or self._pending_aside or (workdir and workdir.found_control is not None))
         """False once a run has cleared the folder. What lies in it then is the backup's."""
 
-    def asides(self, kind: bytes = b"") -> list[str]:
-        """The subfolders of that kind, newest first."""
-        names = [name for name in names_in(self.folder) if os.fsencode(name).startswith(aside_prefix(kind))]
-        return [os.path.join(self.folder, name) for name in sorted(names, reverse=True)]
-
     def copied_at(self) -> WalPoint | None:
         path = os.path.join(os.fsencode(self._plan.job.target.path), LABEL_PATH + b".old")
         with suppress(FormatError):
@@ -91,26 +86,19 @@ class _OwnWal:
         plan = self._plan
         if not self._in_place:
             clusters = {each.system_id for each in written_segments(self.folder).values()}
-            if clusters != {member.system_id} and (clusters or not self.asides()):
+            if clusters != {member.system_id} and (clusters or not asides_in(self.folder)):
                 # Unless the folder is empty, the target refuses it.
                 return
             require_unused(os.fsencode(self.folder))
-        if self._wants_every_commit(member) and (doubt := self._doubt(member)):
+        is_for_other_use = plan.job.target.no_archive or plan.job.target.standby
+        if plan.wants_every_commit and not is_for_other_use and (doubt := self._doubt(member)):
             plan.weigh(doubt)
         plan.carried_wal = carried = CarriedWal(folder=os.fsencode(self.folder))
         aside_name = self._set_aside(carried) if self.is_untouched else b""
         if used := self._on_the_way(member):
             is_archived = plan.job.target.replace and self._archive(used)
-            if not is_archived and "restore_command" in plan.recovery_settings:
+            if not is_archived and (plan.recovery_report or plan.wal_is_archived):
                 self._replay(used, carried, aside_name)
-
-    def _wants_every_commit(self, member: Member) -> bool:
-        """Whether the job brings back its source, and not a copy for other uses or an earlier state."""
-        source, target = self._plan.job.source, self._plan.job.target
-        is_named = member.location.rstrip("/") == source.path[-1].rstrip("/")
-        has_stop = any(each is not None for each in (target.time, target.lsn, target.name, target.xid))
-        is_to_end = target.latest or not (has_stop or is_named or source.at or not source.wal_archive)
-        return is_to_end and not (target.no_archive or target.standby or "restore_command" in target.recovery)
 
     def _may_have_unarchived(self) -> bool:
         if not (workdir := self._in_place):
@@ -164,7 +152,14 @@ class _OwnWal:
         if not (found and found.outlines and member.start and member.end):
             return None
         index = Index(ExtendedArchive(found))
-        used = found.along(index.history(report.timeline if report else member.end.timeline), member.start.lsn)
+        timeline, stop_lsn = (
+            (report.timeline, parse_lsn(report.lsn)) if report else (member.end.timeline, member.end.lsn)
+        )
+        # If another server has taken over beyond the stop, what this one went on to write is not the cluster's.
+        forks = (each.ends.get(timeline, 0) for each in index.histories_after(timeline))
+        fork_lsn = min((lsn for lsn in forks if lsn >= stop_lsn), default=NO_END)
+        end_lsn = max(stop_lsn, segment_start(fork_lsn, index.segment_bytes))
+        used = found.along(index.history(timeline), member.start.lsn, end_lsn)
         return used if used.outlines else None
 
     def _archive(self, used: SurvivingWal) -> bool:
@@ -174,7 +169,7 @@ class _OwnWal:
             if not plan.is_dry_run:
                 archive_surviving(used, archive_to_write(place, used.archive.system_id, plan.keyring), plan.job)
         except (BbpipeError, OSError) as error:
-            plan.notice(f"the WAL that survives is left for the server to archive: {error}")
+            plan.notice(f"the WAL that survives is left for the server's `bbpipe-wal push` to archive: {error}")
             return False
         plan.notice(f"the WAL that survives goes into the archive in {place.location}: {used}")
         return True
@@ -184,7 +179,4 @@ class _OwnWal:
             folder = os.fsencode(used.folders[name])
             moved = os.path.join(folder, aside_name) if folder == carried.folder else folder
             carried.replayed.append(os.path.join(moved, name.encode()))
-            is_finished = name not in used.outlines or used.outlines[name].is_complete
-            if is_finished and not self._plan.job.target.no_archive:
-                carried.ready.append(name.encode())
         self._plan.notice(f"the server also reads the WAL that survives in {self.folder}: {used}")

@@ -4,7 +4,7 @@ import os
 import time
 from collections import OrderedDict
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 from bbpipe.config import Job
@@ -34,6 +34,7 @@ from bbpipe.repository.wal.intake import (
 from bbpipe.repository.wal.names import HISTORY, PARTIAL_SUFFIX, SEGMENT, folder_of, timeline_of
 from bbpipe.repository.wal.pg_wal import ends_in, is_ready, read_into, walk_file, written_segments
 from bbpipe.repository.wal.surviving import find_surviving
+from bbpipe.stages.workdir.delta.own_wal import SURVIVING, asides_in
 from bbpipe.wal.data_directory import CallersDirectory
 
 MAX_SEGMENTS_AHEAD = 256
@@ -133,7 +134,16 @@ class Pusher:
             for each in _history_in(folder, timeline).ends.keys() - self._known_timelines:
                 if os.path.exists(path := os.path.join(folder, history_name(each))):
                     self._push_small_file(path)
+            self._add_replayed(folder, timeline)
             self._known_timelines.add(timeline)
+
+    def _add_replayed(self, folder: str, timeline: int) -> None:
+        """A server does not offer the WAL that it replayed from pg_wal, but its restore has kept that aside."""
+        if asides := asides_in(folder, SURVIVING):
+            replayed = find_surviving(self._archive, asides).along(_history_in(folder, timeline))
+            earlier = {name: each for name, each in replayed.outlines.items() if each.timeline < timeline}
+            if earlier:
+                archive_surviving(replace(replayed, outlines=earlier), self._archive, self._job)
 
     def _push_segment(self, path: str) -> None:
         if self._is_done_ahead(path):

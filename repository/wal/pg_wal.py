@@ -16,7 +16,7 @@ from bbpipe.repository.wal.names import SEGMENT, timeline_of
 def written_segments(folder: str) -> dict[str, SegmentHeader]:
     """The segments in order, without the recycled files, which have a new name and still their old content."""
     found = {}
-    for name in sorted(filter(SEGMENT.fullmatch, names_in(folder))):
+    for name in sorted(filter(SEGMENT.fullmatch, _names_in(folder))):
         header = read_segment_header(_read(folder, name, HEADER_BYTES))
         if header and header.lsn == parse_segment_name(name, header.segment_bytes).lsn:
             found[name] = header
@@ -68,7 +68,7 @@ def read_into(path: str, buffer: memoryview) -> int:
     return len(buffer)
 
 
-def names_in(folder: str) -> list[str]:
+def _names_in(folder: str) -> list[str]:
     with suppress(FileNotFoundError, NotADirectoryError):
         return os.listdir(folder)
     return []

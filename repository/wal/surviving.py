@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from itertools import groupby
 
 from bbpipe.pgformats.lsn import WalPoint
-from bbpipe.pgformats.wal import History, history_name, segment_name
+from bbpipe.pgformats.wal import NO_END, History, history_name, segment_name
 from bbpipe.pgformats.wal_walk import Outline, Walk
 from bbpipe.repository.wal.archive import UNREADABLE, WalArchive
 from bbpipe.repository.wal.index import Index
@@ -36,12 +36,12 @@ class SurvivingWal:
         first, *later = self.outlines
         return f"{first} to {later[-1]}" if later else first
 
-    def along(self, history: History, start_lsn: int) -> "SurvivingWal":
-        """The part that a recovery from that LSN reads, if it follows that history to its end."""
+    def along(self, history: History, start_lsn: int = 0, end_lsn: int = NO_END) -> "SurvivingWal":
+        """The part that a recovery between those LSNs reads. At a fork, that is the new timeline's segment."""
         outlines = {
             name: each
             for name, each in self.outlines.items()
-            if start_lsn < each.lsn + each.segment_bytes and each.lsn < history.ends.get(each.timeline, 0)
+            if start_lsn < each.lsn + each.segment_bytes <= history.ends.get(each.timeline, 0) and each.lsn < end_lsn
         }
         histories = {timeline: each for timeline, each in self.histories.items() if timeline in history.ends}
         return SurvivingWal(self.archive, outlines, histories, self.folders)

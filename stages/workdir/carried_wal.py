@@ -22,8 +22,6 @@ class CarriedWal:
     """The subfolder that takes the WAL of an otherwise empty target. A delta has that in its journal instead."""
     replayed: list[bytes] = field(default_factory=list)
     """The files that the server is to find in pg_wal, by where they lie once they have been moved."""
-    ready: list[bytes] = field(default_factory=list)
-    """The names of those that the server is to archive."""
 
     def make_way(self, make_directory: Callable[[bytes], None]) -> None:
         if self.aside_name:
@@ -35,23 +33,13 @@ class CarriedWal:
 
     def copy_back(self, give_away: Callable[[bytes], None], mode: int) -> None:
         """The server overwrites and removes what it has in pg_wal, so it gets copies. They are durable on return."""
-        statuses = os.path.join(self.folder, b"archive_status")
         for source in self.replayed:
-            name = os.path.basename(source)
-            for stale in (os.path.join(self.folder, name), os.path.join(statuses, name + b".done")):
-                with suppress(FileNotFoundError):
-                    os.unlink(stale)
-            shutil.copyfile(source, path := os.path.join(self.folder, name))
-            _settle(path, give_away, mode)
-        for name in self.ready:
-            with open(path := os.path.join(statuses, name + b".ready"), "wb"):
-                _settle(path, give_away, mode)
+            path = os.path.join(self.folder, os.path.basename(source))
+            with suppress(FileNotFoundError):
+                os.unlink(path)
+            shutil.copyfile(source, path)
+            os.chmod(path, mode)
+            give_away(path)
+            sync_path(path)
         if self.replayed:
-            sync_path(statuses)
             sync_path(self.folder)
-
-
-def _settle(path: bytes, give_away: Callable[[bytes], None], mode: int) -> None:
-    os.chmod(path, mode)
-    give_away(path)
-    sync_path(path)

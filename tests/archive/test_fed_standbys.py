@@ -174,6 +174,23 @@ def test_recovery_passes_a_fork_at_which_a_transaction_is_prepared(place, postgr
     assert recover(postgres, place, workdir, "--target-latest") == ("a", [1, 2, 4])
 
 
+def test_expire_keeps_the_wal_that_a_stopped_standby_has_yet_to_read(place, new_cluster):
+    primary = marking_server(new_cluster, place)
+    standby = fed_standby(primary, place)
+    mark(primary, 1)
+    archive_now(primary)
+    await_marks(standby.start(), [1])
+    wait_until(lambda: live_holds(Folder(str(place))), "the hold")
+    standby.stop()
+    for number in (2, 3):
+        mark(primary, number)
+        archive_now(primary)
+    bbpipe("backup", primary.dsn, place / "a")
+    archive_now(primary)
+    bbpipe("expire", place, "--keep=1")
+    await_marks(standby.start(), [1, 2, 3])
+
+
 def test_hold_outlasts_a_stop_and_lapses_at_the_promotion(place, new_cluster):
     primary = marking_server(new_cluster, place)
     standby = fed_standby(primary, place)

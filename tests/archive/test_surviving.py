@@ -61,7 +61,7 @@ def marks_of(postgres, directory):
 
 
 def to_end(place, directory, *options, **how):
-    return bbpipe("restore", place, directory, "--target-latest", *options, **how)
+    return bbpipe("restore", place, directory, *options, **how)
 
 
 def test_last_segment_of_a_crashed_server_is_pushed_but_not_a_damaged_one(primary, place, postgres, workdir):
@@ -77,7 +77,7 @@ def test_last_segment_of_a_crashed_server_is_pushed_but_not_a_damaged_one(primar
     volume = shutil.move(primary.datadir / "pg_wal", workdir / "volume")
     result = bbpipe_wal("push", place, volume / last.name)
     assert result.returncode == 0, result.stderr
-    assert recover(postgres, place, workdir, "--target-latest") == ("a", [1, 2])
+    assert recover(postgres, place, workdir) == ("a", [1, 2])
 
 
 def test_delta_that_replaces_a_crashed_primary_archives_its_wal(primary, place, postgres, workdir):
@@ -85,18 +85,16 @@ def test_delta_that_replaces_a_crashed_primary_archives_its_wal(primary, place, 
     to_end(place, directory, "--delta", "--replace", "--dry-run")
     assert stored_names(place) == before
     to_end(place, directory, "--delta", "--replace")
-    assert recover(postgres, place, workdir, "--target-latest") == ("a", [1, 2, 3])
+    assert recover(postgres, place, workdir) == ("a", [1, 2, 3])
     with recovered(postgres, directory, settings=ARCHIVING) as server:
         mark(server, 4)
         archive_now(server)
-    assert recover(postgres, place, workdir, "--target-latest") == ("a", [1, 2, 3, 4])
+    assert recover(postgres, place, workdir) == ("a", [1, 2, 3, 4])
 
 
 def test_copy_replays_it_and_archives_nothing_even_after_a_kill_and_a_first_try(primary, place, postgres):
     directory, before = crash(primary), stored_names(place)
-    with Running(
-        "restore", place, directory, "--delta", "--no-archive", "--target-latest", "--set=source.max_rate=100kB/s"
-    ) as running:
+    with Running("restore", place, directory, "--delta", "--no-archive", "--set=source.max_rate=100kB/s") as running:
         wait_until(lambda: list(directory.glob("pg_wal/bbpipe-surviving-*/0*")), "the WAL to be moved")
         running.kill()
     bbpipe("restore", place, directory, "--delta", "--no-archive", "--target-name=after 2")
@@ -137,16 +135,17 @@ def test_server_archives_what_the_restore_may_not(primary, place, postgres, work
     [folder] = place.glob("bbpipe-wal/*/0*")
     folder.chmod(0o500)
     said = to_end(place, directory, "--delta", "--replace", wrapper=as_server_account()).stderr
-    assert "left for the server to archive" in said
+    assert "left for the server" in said
     folder.chmod(0o700)
     with recovered(postgres, directory, settings=ARCHIVING) as server:
         archive_now(server)
-    assert recover(postgres, place, workdir, "--target-latest") == ("a", [1, 2, 3])
+    assert recover(postgres, place, workdir) == ("a", [1, 2, 3])
 
 
 def test_failed_primarys_wal_past_the_fork_is_only_kept(primary, place, postgres):
     heir = primary.make_standby()
     archive_now(primary)
+    mark(primary, 0)
     heir.wait_for_catchup(primary)
     heir.stop()
     directory = crash(primary)
@@ -155,10 +154,11 @@ def test_failed_primarys_wal_past_the_fork_is_only_kept(primary, place, postgres
     archive_now(heir)
     heir.stop()
     old = [name for name in stored_names(place) if name.startswith("00000001")]
+    bbpipe("restore", place / "a", directory, "--delta", "--replace")
     to_end(place, directory, "--delta", "--replace")
     assert [name for name in stored_names(place) if name.startswith("00000001")] == old
     assert list(directory.glob("pg_wal/bbpipe-*/0*"))
-    assert marks_of(postgres, directory) == [1, 4]
+    assert marks_of(postgres, directory) == [0, 1, 4]
 
 
 @pytest.mark.parametrize("source", ["wrote on", "stood still"])
@@ -256,3 +256,13 @@ def test_encrypted_archive_gets_it_only_encrypted(place, key, new_cluster, postg
         assert marks_in(heir) == [1, 2, 3]
         archive_now(heir)
     bbpipe("verify", place, key.identity)
+
+
+def test_delta_in_place_passes_a_tablespace_that_was_made_after_the_backup(primary, place, postgres, workdir):
+    primary.add_tablespace("space", workdir / "space")
+    primary.sql("ALTER TABLE marks SET TABLESPACE space")
+    point = mark(primary, 2)
+    mark(primary, 3)
+    primary.stop("immediate")
+    bbpipe("restore", place, primary.datadir, "--delta", "--replace", f"--target-time={point.time}")
+    assert marks_of(postgres, primary.datadir) == [1, 2]

@@ -66,17 +66,23 @@ def has_unarchived(folder: bytes) -> bool:
 
 def new_aside_name(kind: bytes) -> bytes:
     """A name for a folder in pg_wal that a server, a backup and pg_verifybackup all ignore."""
-    return b"%b-%b-%d" % (aside_prefix(kind), time_stamp().encode(), os.getpid())
+    return b"%b-%b-%d" % (_aside_prefix(kind), time_stamp().encode(), os.getpid())
 
 
-def aside_prefix(kind: bytes) -> bytes:
+def asides_in(folder: str, kind: bytes = b"") -> list[str]:
+    """The subfolders with WAL of that kind, newest first."""
+    names = (name for name in _names_in(os.fsencode(folder)) if name.startswith(_aside_prefix(kind)))
+    return [os.path.join(folder, os.fsdecode(name)) for name in sorted(names, reverse=True)]
+
+
+def _aside_prefix(kind: bytes) -> bytes:
     return b"bbpipe-" + kind
 
 
 def move_aside(folder: bytes, aside_name: bytes, make_directory: Callable[[bytes], None]) -> None:
     """Move the WAL and the history files into the subfolder `aside_name`, durably. It may be repeated after a crash."""
     names = list(_worth_keeping(folder))
-    if aside_name.startswith(aside_prefix(SURVIVING)) and _STATUSES in _names_in(folder):
+    if aside_name.startswith(_aside_prefix(SURVIVING)) and _STATUSES in _names_in(folder):
         names.append(_STATUSES)
     if names:
         aside = os.path.join(folder, aside_name)
@@ -108,6 +114,6 @@ def _start_of(name: bytes, header: SegmentHeader) -> WalPoint:
 
 
 def _names_in(folder: bytes) -> list[bytes]:
-    with suppress(FileNotFoundError):
+    with suppress(FileNotFoundError, NotADirectoryError):
         return os.listdir(folder)
     return []

@@ -6,13 +6,14 @@ the archive. Any other copy, and one that cannot store it, replays it from its o
 
 import os
 import shlex
+from collections.abc import Iterator
 from contextlib import suppress
 
 from bbpipe.pgformats.archives import WAL
 from bbpipe.pgformats.control import CONTROL_PATH
 from bbpipe.pgformats.errors import FormatError
 from bbpipe.pgformats.label import LABEL_PATH, parse_label
-from bbpipe.pgformats.lsn import WalPoint, parse_lsn
+from bbpipe.pgformats.lsn import WalPoint, format_lsn, parse_lsn
 from bbpipe.pgformats.wal import NO_END, history_name, segment_start
 from bbpipe.pipeline.errors import BbpipeError, os_failure
 from bbpipe.pipeline.files import read_if_present
@@ -96,6 +97,8 @@ class _OwnWal:
         plan.carried_wal = carried = CarriedWal(folder=os.fsencode(self.folder))
         aside_name = self._set_aside(carried) if self.is_untouched else b""
         if used := self._on_the_way(member):
+            if plan.wants_every_commit:
+                plan.weigh(*self._damage(used))
             is_archived = plan.job.target.replace and self._archive(used)
             if not is_archived and (plan.recovery_report or plan.wal_is_archived):
                 self._replay(used, carried, aside_name)
@@ -120,6 +123,17 @@ class _OwnWal:
         push = shlex.join(["bbpipe-wal", "push", place, folder])
         hint = f"if it is of the server that is being brought back, run `{push}`, and restore again"
         return Finding(code, text, hint, "set that WAL aside, and go without its commits", {"folder": folder})
+
+    def _damage(self, used: SurvivingWal) -> Iterator[Finding]:
+        for name in filter(used.outlines.__contains__, self._found.damaged if self._found else ()):
+            end = format_lsn(used.outlines[name].end_lsn)
+            yield Finding(
+                Code.WAL_DAMAGED,
+                f"{used.folders[name]}/{name} is not valid WAL from {end} on, but has records after that",
+                "if another server has that segment, push it; after a power cut, those records may never have counted",
+                f"stop at {end}",
+                {"segment": name},
+            )
 
     def _goes_on_from(self, member: Member) -> bool:
         """Whether the folder has the backup's last segment, other than by being a copy of that very backup."""

@@ -56,9 +56,14 @@ def ends_in(folder: str, name: str, system_id: int) -> bool:
         return False
     if any(each > name and timeline_of(each) == timeline_of(name) for each in written_segments(folder)):
         return False
+    return not goes_on_after_fault(folder, name, walk)
+
+
+def goes_on_after_fault(folder: str, name: str, walk: Walk) -> bool:
+    """Whether the segment has intact records beyond the point at which its walk has ended."""
     offset = walk.wal_bytes - walk.wal_bytes % WAL_PAGE_BYTES
     records = read_records(_read(folder, name)[offset:], walk.start.lsn + offset)
-    return not any(record.lsn >= walk.start.lsn + walk.wal_bytes for record in records)
+    return any(record.lsn >= walk.start.lsn + walk.wal_bytes for record in records)
 
 
 def read_into(path: str, buffer: memoryview) -> int:

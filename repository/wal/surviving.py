@@ -15,7 +15,14 @@ from bbpipe.pgformats.wal_walk import Outline, Walk
 from bbpipe.repository.wal.archive import UNREADABLE, WalArchive
 from bbpipe.repository.wal.index import Index
 from bbpipe.repository.wal.names import timeline_of
-from bbpipe.repository.wal.pg_wal import is_marked, is_ready, own_history, walk_file, written_segments
+from bbpipe.repository.wal.pg_wal import (
+    goes_on_after_fault,
+    is_marked,
+    is_ready,
+    own_history,
+    walk_file,
+    written_segments,
+)
 
 
 @dataclass
@@ -29,6 +36,8 @@ class SurvivingWal:
     """Where each of these files lies, by its name."""
     unproved: list[str] = field(default_factory=list)
     """For each timeline with WAL that may be newer than the archive's, but is not seen to go on from it, its first."""
+    damaged: list[str] = field(default_factory=list)
+    """The segments that go on from the archive's WAL, and have records beyond a fault."""
     foreign: list[str] = field(default_factory=list)
     """For each timeline whose WAL contradicts the archive's, the file that shows it."""
 
@@ -105,6 +114,10 @@ class _Search:
                 self.found.unproved.append(name)
                 break
         self.found.outlines |= new
+        for name, outline in new.items():
+            walk = None if outline.is_complete else self._walk(name)
+            if walk and goes_on_after_fault(self.found.folders[name], name, walk):
+                self.found.damaged.append(name)
         if new and history and not archived:
             self.found.histories[timeline] = history
             self.found.folders[history_name(timeline)] = history_folder

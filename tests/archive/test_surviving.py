@@ -266,3 +266,17 @@ def test_delta_in_place_passes_a_tablespace_that_was_made_after_the_backup(prima
     primary.stop("immediate")
     bbpipe("restore", place, primary.datadir, "--delta", "--replace", f"--target-time={point.time}")
     assert marks_of(postgres, primary.datadir) == [1, 2]
+
+
+def test_damage_in_the_last_segment_is_not_taken_for_its_end(primary, place, postgres):
+    mark(primary, 2)
+    last = primary.datadir / "pg_wal" / primary.value("SELECT pg_walfile_name(pg_current_wal_lsn())")
+    primary.sql("SELECT pg_logical_emit_message(true, 'x', repeat('x', 100)) FROM generate_series(1, 500)")
+    mark(primary, 3)
+    primary.stop("immediate")
+    with last.open("r+b") as file:
+        file.seek(30_000)
+        file.write(b"rot" * 9)
+    assert to_end(place, primary.datadir, "--delta", "--replace", check=False).returncode == 3
+    to_end(place, primary.datadir, "--delta", "--replace", "--accept=wal-damaged")
+    assert marks_of(postgres, primary.datadir) == [1, 2]

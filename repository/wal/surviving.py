@@ -73,17 +73,17 @@ def find_surviving(
         for name, header in written_segments(folder).items():
             if header.system_id == archive.system_id:
                 found.folders[name], segment_bytes = folder, header.segment_bytes
-    search = _Search(Index(archive, segment_bytes), found, folders, copied_at, is_vouched_for)
+    inquiry = _Inquiry(Index(archive, segment_bytes), found, folders, copied_at, is_vouched_for)
     for timeline, names in groupby(sorted(found.folders), timeline_of):
         try:
-            search.add_timeline(timeline, list(names))
+            inquiry.add_timeline(timeline, list(names))
         except _Contradiction as error:
             found.foreign.append(str(error))
     return found
 
 
 @dataclass
-class _Search:
+class _Inquiry:
     index: Index
     found: SurvivingWal
     folders: Sequence[str]
@@ -110,7 +110,7 @@ class _Search:
             if self._is_anchored(name, new, history or archived) or self.is_vouched_for:
                 if outline := self._outline(name, new):
                     new[name] = outline
-            elif not newest or name > newest.segment:
+            elif (not newest or name > newest.segment) and not self._has_moved_on(timeline):
                 self.found.unproved.append(name)
                 break
         self.found.outlines |= new
@@ -121,6 +121,11 @@ class _Search:
         if new and history and not archived:
             self.found.histories[timeline] = history
             self.found.folders[history_name(timeline)] = history_folder
+
+    def _has_moved_on(self, timeline: int) -> bool:
+        """Whether the folder's own server has left that timeline for one that the archive has."""
+        later = (each for each in self.index.timelines if each > timeline)
+        return any(own_history(folder, each) for each in later for folder in self.folders)
 
     def _has_left_behind(self, history: History | None) -> bool:
         """Whether the archive has gone on for whole segments from where that timeline branched off."""

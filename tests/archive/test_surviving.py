@@ -280,3 +280,23 @@ def test_damage_in_the_last_segment_is_not_taken_for_its_end(primary, place, pos
     assert to_end(place, primary.datadir, "--delta", "--replace", check=False).returncode == 3
     to_end(place, primary.datadir, "--delta", "--replace", "--accept=wal-damaged")
     assert marks_of(postgres, primary.datadir) == [1, 2]
+
+
+def test_old_timeline_that_the_directory_itself_has_left_raises_no_doubt(primary, place, postgres):
+    heir = primary.make_standby(settings={"wal_keep_size": "64MB"})
+    last = archive_now(primary)
+    mark(primary, 2)
+    heir.wait_for_catchup(primary)
+    primary.stop("immediate")
+    heir.promote()
+    archive_now(heir)
+    bbpipe("backup", heir.dsn, place / "b")
+    mark(heir, 3)
+    heir.stop("immediate")
+    for name in stored_names(place):
+        if last <= name < "00000002":
+            stored_path(place, name).unlink()
+    for partial in heir.datadir.glob("pg_wal/*.partial"):
+        partial.rename(partial.with_suffix(""))
+    to_end(place, heir.datadir, "--delta", "--replace")
+    assert marks_of(postgres, heir.datadir) == [1, 2, 3]

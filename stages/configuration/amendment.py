@@ -3,8 +3,10 @@
 import os
 from collections.abc import Iterator
 from enum import Enum, auto
+from hashlib import sha256
 
 from bbpipe.pgformats.control import ControlFile
+from bbpipe.pgformats.label import LABEL_PATH
 from bbpipe.pgformats.recovery import PASSFILE_PATH, RECOVERY_SIGNAL, STANDBY_SIGNAL, RecoverySettings
 from bbpipe.pgformats.settings import is_true
 from bbpipe.pgformats.versions import OLDEST
@@ -69,6 +71,8 @@ class Amendment:
             return None
         if redirected := list(dict.fromkeys(redirect_paths(self._draft, self._major))):
             self._context.notice(f"the copy has its own files in place of the source's for {', '.join(redirected)}")
+        if self._purpose is Purpose.REPLACEMENT or self._may_take_over:
+            self._draft.take_back(self._remark)
         if self._purpose is Purpose.REPLACEMENT:
             self._take_over()
         else:
@@ -91,6 +95,19 @@ class Amendment:
         self._read_archive(keeps_other=True)
         return self._recovery.write()
 
+    @property
+    def _may_take_over(self) -> bool:
+        return self._is_standby and self._purpose is Purpose.UNSAID
+
+    @property
+    def _remark(self) -> bytes:
+        """It marks the lines that cut a tie, and names the backup that the copy is of.
+
+        A copy on which no server has run is that backup still. Whatever is restored from it can have the ties back.
+        """
+        label = self._draft.read(LABEL_PATH) or b""
+        return b" # cut for a copy of backup " + sha256(label).hexdigest()[:16].encode()
+
     def _value(self, name: str, default: str = "") -> str:
         return self._draft.configuration.value(name, default)
 
@@ -109,14 +126,13 @@ class Amendment:
             self._context.notice("the copy keeps synchronous_standby_names, so its commits will wait for a standby")
 
     def _cut_ties(self) -> None:
-        may_take_over = self._is_standby and self._purpose is Purpose.UNSAID
         cut = [*cut_written_paths(self._draft, self._major), *self._cut(Tie.POSSESSION)]
-        if not may_take_over:
+        if not self._may_take_over:
             cut += self._cut(Tie.DUTY)
         if not self._is_standby:
             cut += self._cut(Tie.UPSTREAM)
         else:
-            cut += self._tame_standby(may_take_over=may_take_over)
+            cut += self._tame_standby()
         if _WORKERS in cut:
             cut.remove(_WORKERS)
             # The file is empty until the first subscription is made. WAL that is yet to be replayed may make one.
@@ -137,7 +153,7 @@ class Amendment:
         # The source may have archive_mode on its command line.
         unseen = ["archive_mode"] if self._purpose is Purpose.SEPARATE else []
         names = (name for name in rules if name in (*tying, *unseen) or self._draft.configuration.is_partial)
-        self._draft.override({name: rules[name].harmless for name in names})
+        self._draft.override({name: rules[name].harmless for name in names}, self._remark)
         return tying
 
     def _needs(self, name: str) -> bool:
@@ -152,7 +168,7 @@ class Amendment:
         value = self._value(name, rule.default or rule.harmless)
         return is_archiving(value) if rule.harmless == "off" else value != rule.harmless
 
-    def _tame_standby(self, *, may_take_over: bool) -> Iterator[str]:
+    def _tame_standby(self) -> Iterator[str]:
         """Cut what only a standby uses, and yield the settings that change."""
         is_always = self._value("archive_mode").lower() == "always" and "archive_command" not in self._asked
         # bbpipe-wal lets several servers archive the same segment. Another command may overwrite it, or jam.
@@ -166,7 +182,7 @@ class Amendment:
         conninfo = self._asked.get("primary_conninfo", self._value("primary_conninfo"))
         options = conninfo_options(conninfo)
         if "primary_conninfo" in self._asked:
-            poses = not (may_take_over or options.get("application_name")) and self._value("cluster_name")
+            poses = not (self._may_take_over or options.get("application_name")) and self._value("cluster_name")
         else:
             poses = options.get("application_name") or self._value("cluster_name")
         if options and poses:

@@ -4,13 +4,14 @@ import os
 from collections.abc import Callable, Iterable, Mapping
 
 from bbpipe.pgformats.archives import EDITABLE
-from bbpipe.pgformats.recovery import with_settings
+from bbpipe.pgformats.recovery import SIGNAL_FILES, with_settings
 from bbpipe.pgformats.settings import (
     AUTO_CONF_PATH,
     Configuration,
     ConfigurationFiles,
     Setting,
     format_setting,
+    parse_settings,
     read_configuration,
     read_inherited,
 )
@@ -56,11 +57,21 @@ class Draft:
         mark = b"" if path in EDITABLE else b"\n" + _DROPPED + b"what the files above give these settings\n"
         self._write(path, with_settings((self.read(path) or b"") + mark, settings))
 
-    def override(self, settings: Mapping[str, str]) -> None:
-        """Add the settings to postgresql.auto.conf, except those that have that value from there already."""
+    def override(self, settings: Mapping[str, str], remark: bytes = b"") -> None:
+        """Add the settings to postgresql.auto.conf, except those that have that value from there already.
+
+        Each new line ends with `remark`, which is a comment by which `take_back` finds it.
+        """
         last_lines = {each.spelling: (each.file, each.value) for each in self.configuration.settings}
         if new := {name: value for name, value in settings.items() if last_lines.get(name) != (AUTO_CONF_PATH, value)}:
             self.append(new)
+            if remark:
+                for line in self._auto_conf_lines()[-len(new) :]:
+                    self._change(line, lambda text: text + remark)
+
+    def take_back(self, remark: bytes) -> None:
+        texts = (self.read(AUTO_CONF_PATH) or b"").split(b"\n")
+        self.drop(line for line in self._auto_conf_lines() if texts[line.line_index].endswith(remark))
 
     def drop(self, lines: Iterable[Setting], *, are_secret: bool = False) -> None:
         """Turn these lines into comments. Those that `are_secret` lose their text."""
@@ -76,6 +87,14 @@ class Draft:
         """The edited files that must match the manifest. An interrupted run may have made the edit."""
         contents = {path: self.read(path) or b"" for path in self.configuration.paths if self.may_edit(path)}
         return {path: content for path, content in contents.items() if path not in EDITABLE and _DROPPED in content}
+
+    def signal_includes(self) -> list[Setting]:
+        """The lines of postgresql.auto.conf that include a signal file."""
+        lines = (each for each in self._auto_conf_lines() if each.name == "include_if_exists")
+        return [each for each in lines if os.fsencode(each.value) in SIGNAL_FILES]
+
+    def _auto_conf_lines(self) -> list[Setting]:
+        return list(parse_settings(self.read(AUTO_CONF_PATH) or b"", AUTO_CONF_PATH))
 
     def _change(self, line: Setting, change: Callable[[bytes], bytes]) -> None:
         lines = (self.read(line.file) or b"").split(b"\n")

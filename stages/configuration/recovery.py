@@ -17,7 +17,7 @@ from bbpipe.pgformats.recovery import (
     is_target,
     targets_in_force,
 )
-from bbpipe.pgformats.settings import AUTO_CONF_PATH, Setting, parse_settings
+from bbpipe.pgformats.settings import AUTO_CONF_PATH, Setting
 from bbpipe.pipeline.context import Context
 from bbpipe.stages.configuration.conninfo import changed_conninfo, conninfo_options
 from bbpipe.stages.configuration.draft import Draft
@@ -49,7 +49,8 @@ class Recovery:
             self._context.notice(f"the copy does not inherit the source's {_listed(dropped)}")
         if self.signal_name and self._draft.configuration.is_partial:
             self._draft.override(TARGET_DEFAULTS)
-        self._draft.drop(each for each in self._includes() if self._draft.read(os.fsencode(each.value)) is None)
+        includes = self._draft.signal_includes()
+        self._draft.drop(each for each in includes if self._draft.read(os.fsencode(each.value)) is None)
 
     def drop_own_targets(self, *, even_unasked: bool) -> None:
         """For a standby that is being refreshed. It keeps its targets unless the job has others, or `even_unasked`."""
@@ -78,7 +79,7 @@ class Recovery:
             self._draft.append(passing, self.signal_name)
         if self.signal_name and passing:
             # The include comes last, so that the signal file overrides every other.
-            self._draft.drop(self._includes())
+            self._draft.drop(self._draft.signal_includes())
             self._draft.append({"include_if_exists": self.signal_name.decode()})
         return password
 
@@ -123,11 +124,6 @@ class Recovery:
         overridden = targets_in_force(draft.configuration.settings)
         draft.override({each.spelling: TARGET_DEFAULTS[each.name] for each in overridden})
         return [*overridden, *dropped]
-
-    def _includes(self) -> list[Setting]:
-        """The lines of postgresql.auto.conf that include a signal file."""
-        lines = parse_settings(self._draft.read(AUTO_CONF_PATH) or b"", AUTO_CONF_PATH)
-        return [each for each in lines if each.name == "include_if_exists" and os.fsencode(each.value) in SIGNAL_FILES]
 
 
 def _listed(settings: list[Setting]) -> str:

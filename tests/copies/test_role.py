@@ -10,7 +10,7 @@ import pytest
 import bbpipe as api
 from bbpipe.config.load import convert_job
 from harness.account import make_server_dir, scratch_dir
-from harness.archiving import archive_now, pushing_to
+from harness.archiving import archive_now, await_flush, pushing_to, recovered, service, stored_names
 from harness.cluster import SMALL_SEGMENTS, Cluster
 from harness.command import bbpipe, program_path
 
@@ -156,3 +156,17 @@ def test_archive_mode_on_the_command_line_counts(new_cluster, workdir):
     assert_asks("clone", source.dsn, workdir / "copy")
     assert_asks("restore", place / "own", workdir / "copy")
     assert_asks("restore", place / "stock", workdir / "copy")
+
+
+def test_copy_of_a_server_that_only_the_service_archives_needs_no_answer(postgres, new_cluster, workdir):
+    source, place = new_cluster(initdb_args=SMALL_SEGMENTS), workdir / "place"
+    with service(source.dsn, place):
+        bbpipe("backup", source.dsn, place / "full", QUICK)
+        source.sql("CREATE TABLE t AS SELECT 1")
+        await_flush(source)
+    bbpipe("restore", place, workdir / "copy", QUICK)
+    stored = stored_names(place)
+    with recovered(postgres, workdir / "copy", settings={"fsync": "off"}) as copy:
+        assert copy.value("SELECT count(*) FROM t") == 1
+        assert copy.value("SHOW archive_mode") == "off"
+    assert stored_names(place) == stored

@@ -134,6 +134,20 @@ def test_replacement_keeps_its_ties_but_not_the_sources_directory(postgres, tied
     assert "max_logical_replication_workers" not in settings
 
 
+def test_copy_that_is_kept_as_a_backup_gives_a_replacement_its_duties_back(tied, new_cluster, workdir):
+    bbpipe("clone", tied.dsn, workdir / "kept", "--no-archive", QUICK)
+    bbpipe("restore", workdir / "kept", workdir / "heir", "--replace", QUICK)
+    settings = settings_in(workdir / "heir")
+    assert (settings["archive_mode"], settings["archive_command"]) == ("always", tied.ties["archive_command"])
+    assert "max_logical_replication_workers" not in settings
+
+    bbpipe("backup", new_cluster.adopt(workdir / "kept").dsn, workdir / "of staging", QUICK)
+    bbpipe("restore", workdir / "of staging", workdir / "staging", "--replace", QUICK)
+    server = new_cluster.adopt(workdir / "staging")
+    assert kept_ties(server, tied) == set()
+    assert server.value("SHOW max_logical_replication_workers") == "0"
+
+
 def test_basebackup_changes_nothing(tied, workdir):
     bbpipe("-d", tied.dsn, "-D", workdir / "copy", "-cfast", "-N", program="bbpipe-basebackup")
     for name in ("postgresql.conf", "postgresql.auto.conf"):

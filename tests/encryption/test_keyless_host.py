@@ -12,6 +12,7 @@ from harness.checkout import CHECKOUT
 from harness.cluster import SMALL_SEGMENTS
 from harness.command import bbpipe
 from harness.marks import mark, marks_in, restore
+from harness.proof import settings_in
 
 MARKER = "the-lemur-sleeps-at-noon"
 PAGE = (CHECKOUT / "docs/encryption.md").read_text()
@@ -75,7 +76,7 @@ def test_chain_and_wal_are_recovered_by_bbpipe_and_by_standard_tools(
     source.stop()
 
     restore(place, workdir, key.identity, f"--target-time={marks[3].time}", env=server.env)
-    settings = (workdir / "copy/postgresql.auto.conf").read_text()
+    settings = str(settings_in(workdir / "copy"))
     assert str(key.path) in settings and not re.search("AGE-SECRET|AccountKey|throwaway-secret", settings)
     download(server, place, workdir / "fetched")
     give_to_server(workdir / "fetched")

@@ -10,7 +10,7 @@ from bbpipe.pgformats.archives import MAIN
 from bbpipe.pgformats.control import CONTROL_PATH, parse_control
 from bbpipe.pgformats.folders import MAY_BE_EMPTY, NEVER_EMPTY, RARELY_EMPTY, lost_folder_finding
 from bbpipe.pgformats.manifest import with_content
-from bbpipe.pgformats.recovery import PASSFILE_PATH, RECOVERY_SIGNAL, STANDBY_SIGNAL, RecoverySettings, passfile_text
+from bbpipe.pgformats.recovery import PASSFILE_PATH, RECOVERY_SIGNAL, SIGNAL_FILES, RecoverySettings, passfile_text
 from bbpipe.pgformats.settings import is_outside, read_configuration, read_inherited
 from bbpipe.pipeline.context import Context
 from bbpipe.pipeline.errors import DamageError
@@ -105,8 +105,8 @@ class Startable:
             self._put(path, content, roots.directory_mode & 0o666)
         if password is not None:
             self._put_passfile(password)
-        if self._files.read(STANDBY_SIGNAL) is not None and self._files.read(RECOVERY_SIGNAL) is not None:
-            # A promotion may remove only the first, and the next start would then recover again.
+        if self.purpose is not Purpose.BACKUP and all(draft.read(name) is not None for name in SIGNAL_FILES):
+            # A promotion may remove only standby.signal, and the next start would then recover again.
             os.unlink(os.path.join(self.site.path, RECOVERY_SIGNAL))
         if self.has_own_configuration:
             return

@@ -15,7 +15,7 @@ from bbpipe.stages.server.sql import connect_for_sql
 from harness.account import give_to_server
 from harness.command import Running, bbpipe, program_path
 from harness.links import SERVER_ADDRESS, shaped_links
-from harness.proof import assert_restores, assert_sound, combine_with_postgresql, verifybackup
+from harness.proof import assert_restores, assert_sound, combine_with_postgresql, settings_in, verifybackup
 from harness.relay import Balancer, Message, Relay
 from harness.streams import flip_bit
 from harness.trees import listing
@@ -244,7 +244,7 @@ def test_small_file_that_is_replaced_after_the_listing_comes_whole(postgres, new
         wait_until((workdir / "copy").exists, "the listing to end")
         source.sql("ALTER SYSTEM SET work_mem = '77MB'")
         assert running.wait().returncode == 0, running.stderr
-    assert (workdir / "copy/postgresql.auto.conf").read_text().endswith("work_mem = '77MB'\n")
+    assert settings_in(workdir / "copy")["work_mem"] == "77MB"
     verifybackup(postgres, workdir / "copy")
 
 

@@ -60,6 +60,8 @@ def find_chain(plan: Plan, *, with_ancestors: bool) -> list[Member]:
 
 def _recover_from_place(plan: Plan, goal: Goal, place: Store) -> Recovery:
     recovery = recover_from(place, plan.keyring, goal, partial(_with_own_wal, plan))
+    for problem in recovery.cluster.catalog.clock_problems():
+        plan.warn(problem.message, problem.hint)
     if uses_foreign_archive(plan.job.target) and recovery.cluster.backups:
         early = ForeignTarget(plan.job.target).early_enough(recovery.cluster.backups)
         return recover(replace(recovery.cluster, backups=early), goal)

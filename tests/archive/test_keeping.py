@@ -84,7 +84,7 @@ def test_expire_removes_only_wal_that_no_kept_backup_can_use(source, place, new_
     assert not (place / "a").exists()
     left = sorted(path.name for path in old.glob("*/*"))
     assert left[:2] == ["00000002.history", first_needed]
-    bbpipe("restore", place, workdir / "copy", "--target-latest")
+    bbpipe("restore", place, workdir / "copy", "--no-archive", "--cluster", old.name)
     with recovered(postgres, workdir / "copy") as server:
         assert server.digest() == standby.digest()
 

@@ -5,9 +5,21 @@ import shutil
 import pytest
 
 from harness.account import make_server_dir
-from harness.archiving import archive_now, await_flush, pushing_to, recovered, service, switch_wal
+from harness.archiving import archive_now, await_flush, pushing_to, recovered, service, stored_names, switch_wal
 from harness.command import bbpipe
-from harness.marks import mark, marking_server, marks_in, recover, refusal, restore
+from harness.marks import (
+    mark,
+    marking_server,
+    marks_after,
+    marks_in,
+    recover,
+    refusal,
+    restore,
+    status_findings,
+    ways_on,
+)
+from harness.waiting import wait_until
+from histories.clock import clock_environment, find_libfaketime
 
 
 @pytest.fixture
@@ -48,10 +60,63 @@ def test_tablespace_that_replay_would_overwrite_is_refused(source, place, postgr
     assert "tablespace" not in restore(place, workdir, f"--target-name={before.name}", "--dry-run").stderr
     source.stop()
     shutil.rmtree(workdir / "space")
-    assert f"tablespace in {workdir}/space" in restore(place, workdir, "--target-latest").stderr
+    earlier, accepting = ways_on(place, workdir, "new-tablespace")
+    assert marks_after(postgres, workdir, earlier) == [1]
+    assert not (workdir / "space").exists()
     make_server_dir(workdir / "space")
-    with recovered(postgres, workdir / "copy") as server:
-        assert marks_in(server) == [1, 2]
+    bbpipe("restore", place, workdir / "other", "--replace", "--dry-run")
+    assert marks_after(postgres, workdir, accepting) == [1, 2]
+
+
+def test_pause_before_a_drop_table_leaves_the_table_readable(source, place, new_cluster, workdir):
+    bbpipe("backup", source.dsn, place / "a")
+    moment = mark(source, 1).time
+    source.sql("DROP TABLE marks")
+    archive_now(source)
+    restore(place, workdir, f"--target-time={moment}", "--target-action=pause")
+    server = new_cluster.adopt(workdir / "copy")
+    wait_until(lambda: server.value("SELECT pg_is_wal_replay_paused()"), "the pause")
+    assert not server.sql("SELECT FROM pg_locks WHERE mode = 'AccessExclusiveLock'")
+    assert marks_in(server) == [1]
+
+
+def test_each_stretch_has_its_own_segment_size(source, place, postgres, workdir):
+    bbpipe("backup", source.dsn, place / "a")
+    early = mark(source, 1)
+    mark(source, 2)
+    last = archive_now(source)
+    source.stop()
+    source.run("pg_resetwal", "--wal-segsize=4", "-l", f"{last[:8]}{1:08X}{1:08X}", source.datadir)
+    source.start()
+    mark(source, 3)
+    archive_now(source)
+    assert status_findings(place) == ["wal-gap"]
+    bbpipe("backup", source.dsn, place / "b")
+    mark(source, 4)
+    archive_now(source)
+    for kind in ("time", "name"):
+        assert recover(postgres, place, workdir, f"--target-{kind}={getattr(early, kind)}") == ("a", [1])
+    assert recover(postgres, place, workdir) == ("b", [1, 2, 3, 4])
+    assert len(bbpipe("list", place, "--wal", "--json").report[0]["windows"]) == 2
+    bbpipe("verify", place)
+    bbpipe("expire", place, "--keep=2")
+    assert recover(postgres, place, workdir, f"--target-time={early.time}") == ("a", [1])
+    bbpipe("expire", place, "--keep=1")
+    assert stored_names(place)[0] > last
+    assert recover(postgres, place, workdir) == ("b", [1, 2, 3, 4])
+
+
+@pytest.mark.skipif(not find_libfaketime(), reason="needs libfaketime")
+def test_time_that_the_clock_showed_twice_is_refused(source, place, postgres, workdir):
+    source.start(environment=clock_environment(-3))
+    bbpipe("backup", source.dsn, place / "a", env=clock_environment(-3))
+    for number, days in ((1, -2), (2, 0), (3, -2), (4, 0)):
+        source.start(environment=clock_environment(days))
+        mark(source, number)
+    archive_now(source)
+    yesterday = source.value("SELECT (now() - interval '1 day')::text")
+    ways = ways_on(place, workdir, "clock-set-back", f"--target-time={yesterday}")
+    assert [marks_after(postgres, workdir, each) for each in ways] == [[1, 2, 3], [1]]
 
 
 def test_raised_limits_are_set_and_minimal_wal_ends_the_window(source, place, postgres, workdir):
@@ -68,11 +133,11 @@ def test_raised_limits_are_set_and_minimal_wal_ends_the_window(source, place, po
     late = mark(source, 3)
     archive_now(source)
     assert "wal_level was minimal" in refusal(place, workdir, f"--target-name={late.name}")
-    for target in ("--target-latest", f"--target-time={early.time}"):
+    for target in ("--accept=wal-gap", f"--target-time={early.time}"):
         assert recover(postgres, place, workdir, target)[1] == [1]
     [window] = bbpipe("list", place, "--wal", "--json").report[0]["windows"]
     assert source.value("SELECT %s::timestamptz < %s::timestamptz", [window["end_time"], early.time])
-    assert "no backup can be recovered to the end" in bbpipe("verify", place).stderr
+    assert "wal_level was minimal" in bbpipe("verify", place, check=False).stderr
 
 
 def test_standby_is_told_of_the_commits_that_it_is_not_given(new_cluster, place, workdir):
@@ -83,14 +148,14 @@ def test_standby_is_told_of_the_commits_that_it_is_not_given(new_cluster, place,
         point = mark(source, 1)
         await_flush(source)
     assert "a standby is not given" in refusal(place, workdir, "--standby", f"--target-time={point.time}")
-    assert "a standby is not given" in restore(place, workdir, "--standby", "--target-latest", "--dry-run").stderr
 
 
-def test_verify_warns_if_archiving_began_after_the_last_backup(new_cluster, place):
+def test_verify_fails_if_archiving_began_after_the_last_backup(new_cluster, place):
     source = marking_server(new_cluster, place, archive_command="true")
     bbpipe("backup", source.dsn, place / "a")
     archive_now(source)
     source.configure(pushing_to(place))
     source.start()
     archive_now(source)
-    assert "no backup can be recovered to the end" in bbpipe("verify", place).stderr
+    result = bbpipe("verify", place, "--json", check=False)
+    assert (result.returncode, [each["code"] for each in result.report["findings"]]) == (3, ["wal-gap"])

@@ -25,7 +25,17 @@ from harness.checkout import CHECKOUT
 from harness.cluster import SMALL_SEGMENTS, Cluster
 from harness.command import bbpipe
 from harness.lives import QUIET, fill, snapshot
-from harness.marks import mark, marking_server, marks_in, recover, refusal, restore
+from harness.marks import (
+    mark,
+    marking_server,
+    marks_after,
+    marks_in,
+    recover,
+    refusal,
+    restore,
+    status_findings,
+    ways_on,
+)
 from harness.s3 import SECRET_KEY, unreliable
 from harness.waiting import wait_until
 
@@ -103,7 +113,7 @@ def test_bad_targets_are_refused(past, workdir):
         ["--target-lsn=12"],
         [f"--target-name={'n' * 64}"],
         ["--target-xid=0"],
-        ["--target-action=pause"],
+        ["--target-action=pause", "--no-wal-archive"],
         ["--target-latest", "--target-timeline=two"],
         ["--target-latest", "--set=target.name=a"],
         ["--target-latest", "--set=target.recovery.recovery_target_time=now"],
@@ -123,14 +133,71 @@ def test_pause_and_standby(past, new_cluster, workdir):
     assert server.sql("SELECT pg_is_in_recovery(), pg_is_wal_replay_paused()") == [(True, False)]
 
 
-def test_gap_refuses_what_lies_behind_it_and_ends_latest_before_it(past, place, postgres, workdir):
-    shutil.rmtree(place / "c")
-    stored_path(place, past.segments[4]).unlink()
-    said = refusal(place, workdir, "--target-name=after 5")
-    assert f"lacks {past.segments[4]}" in said and "the WAL reaches" in said
-    assert "later commits are lost" in restore(place, workdir, "--target-latest").stderr
+def test_plain_restore_brings_back_every_commit_and_all_commands_agree(past, postgres, workdir):
+    recovery = restore(past.place, workdir).report["recovery"]
     with recovered(postgres, workdir / "copy") as server:
-        assert marks_in(server) == [0, 1, 2, 3]
+        assert marks_in(server) == [0, 1, 2, 3, 4, 5]
+        assert server.value("SELECT pg_walfile_name(pg_current_wal_lsn())").startswith("00000002")
+    [judged] = bbpipe("status", past.place, "--json").report["clusters"]
+    [listed] = bbpipe("list", past.place, "--wal", "--json").report
+    assert judged["recovery"] == listed["recovery"] == {name: recovery[name] for name in listed["recovery"]}
+
+
+@pytest.mark.parametrize("how", ["--no-wal-archive", "--at=2999-01-01", "named"])
+def test_stop_at_a_backups_end_says_what_it_leaves_out(how, past, postgres, workdir):
+    result = restore(past.place / "c", workdir) if how == "named" else restore(past.place, workdir, how)
+    [finding] = result.report["findings"]
+    assert (finding["code"], finding["message"] in result.stderr) == ("wal-left-out", True)
+    assert datetime.fromisoformat(finding["facts"]["last_commit"]) > datetime.fromisoformat(past.marks[5].time)
+    with recovered(postgres, workdir / "copy") as server:
+        assert marks_in(server) == [0, 1, 2, 3, 4]
+
+
+def test_replacement_at_a_backups_end_takes_a_timeline_that_no_other_has(place, postgres, workdir):
+    for number in (2, 3):
+        bbpipe("restore", place / "a", workdir / str(number), "--replace")
+        with recovered(postgres, workdir / str(number), settings=pushing_to(place)) as server:
+            assert marks_in(server) == [0]
+            assert archive_now(server).startswith(f"0000000{number}")
+
+
+@pytest.mark.parametrize("fault", ["wal-gap", "wal-damaged"])
+def test_gap_is_refused_and_the_way_on_stops_before_it(fault, past, place, postgres, workdir):
+    shutil.rmtree(place / "c")
+    stored = stored_path(place, past.segments[4])
+    stored.unlink() if fault == "wal-gap" else stored.write_bytes(stored.read_bytes()[:-1])
+    for options in ([], ["--target-name=after 5"]):
+        [short] = ways_on(place, workdir, fault, *options)
+        assert marks_after(postgres, workdir, short) == [0, 1, 2, 3]
+    assert status_findings(place) == [fault]
+    assert bbpipe("verify", place, check=False).returncode == 3
+
+
+def test_archive_that_lacks_the_newest_backups_end_is_refused(past, place, postgres, workdir):
+    stored_path(place, f"{int(past.segments[5], 16) - 1:024X}").unlink()
+    [alone] = ways_on(place, workdir, "wal-gap")
+    assert marks_after(postgres, workdir, alone) == [0, 1, 2, 3, 4]
+    assert status_findings(place) == ["wal-gap"]
+
+
+def test_damaged_backup_is_passed_over_only_if_an_older_one_gets_as_far(past, place, postgres, workdir):
+    (place / "c/base.tar.lz4").unlink()
+    assert recover(postgres, place, workdir) == ("b", [0, 1, 2, 3, 4, 5])
+    assert status_findings(place) == ["backup-passed-over"]
+    assert bbpipe("expire", place, "--keep=1", "--json").report["removed"] == [f"{place}/a"]
+    _, older = ways_on(place, workdir, "damaged-backup", "--no-wal-archive")
+    assert marks_after(postgres, workdir, older) == [0, 1, 2]
+
+
+def test_trouble_in_wal_that_the_backup_has_or_that_lies_before_it_stops_nothing(past, place, postgres, workdir):
+    [*_, listed] = bbpipe("list", place, "--json").report
+    start = int(listed["start_lsn"].partition("/")[2], 16) >> 20
+    for path in place.glob("bbpipe-wal/*/0*/*"):
+        if int(path.name[16:24], 16) < start:
+            path.write_bytes(path.read_bytes()[:20])
+    assert recover(postgres, place, workdir) == ("c", [0, 1, 2, 3, 4, 5])
+    assert status_findings(place) == []
+    assert bbpipe("list", place, "--wal", "--json").report[0]["problem"] is None
 
 
 def test_segment_that_is_lost_or_damaged_after_the_restore_never_causes_a_promotion(past, place, postgres, workdir):
@@ -174,7 +241,8 @@ def test_shell_one_liner_serves_as_restore_command_and_its_target_steers_the_cho
         past.place, workdir, theirs, "--set=target.recovery.recovery_target_time=2001-01-01 00:00+01"
     )
     by_name = restore(past.place, workdir, theirs, "--set=target.recovery.recovery_target_name=x", "--dry-run")
-    assert "cannot tell where" in by_name.stderr
+    assert by_name.report["backup"] == f"{past.place}/c"
+    ways_on(past.place, workdir, "unchecked-target", theirs, "--set=target.recovery.recovery_target_time=2999-01-01")
 
 
 @pytest.mark.root
@@ -211,7 +279,7 @@ def test_stray_timeline_of_a_test_restore_is_named_but_not_followed(postgres, ne
     bbpipe("backup", source.dsn, place / "base")
     first, second = mark(source, 1), mark(source, 2)
     archive_now(source)
-    bbpipe("restore", place, workdir / "test", f"--target-time={first.time}")
+    bbpipe("restore", place, workdir / "test", f"--target-time={first.time}", "--replace")
     since = time.monotonic()
     with recovered(postgres, workdir / "test", settings={"archive_mode": "on"}) as stray:
         mark(stray, 100)
@@ -223,8 +291,12 @@ def test_stray_timeline_of_a_test_restore_is_named_but_not_followed(postgres, ne
         time.sleep(used_seconds + 1)
         source.sql("SELECT txid_current()")
         archive_now(source)
-        assert "--target-timeline 2" in restore(place, workdir, "--target-latest").stderr
-        assert "but a restore follows timeline 1" in bbpipe("status", place).stdout
+        assert status_findings(place) == ["rival-timeline"]
+        assert bbpipe("expire", place, "--keep=1", "--json").report["findings"][0]["code"] == "rival-timeline"
+        bbpipe("backup", source.dsn, place / "later")
+        archive_now(source)
+        assert status_findings(place) == []
+        restore(place, workdir)
         with recovered(postgres, workdir / "copy") as server:
             assert marks_in(server) == [1, 2, 3]
         mark(stray, 101)
@@ -236,7 +308,7 @@ def test_stray_timeline_of_a_test_restore_is_named_but_not_followed(postgres, ne
     assert restore(place, workdir, "--target-name=after 3", "--dry-run").report["recovery"]["timeline"] == 1
 
 
-def test_backup_of_a_copy_on_the_same_timeline_gets_none_of_the_originals_wal(new_cluster, workdir):
+def test_backup_of_a_copy_on_the_same_timeline_gets_none_of_the_originals_wal(postgres, new_cluster, workdir):
     """Both backups start and end at the same LSNs."""
     place = workdir / "place"
     source = marking_server(new_cluster, place)
@@ -250,7 +322,8 @@ def test_backup_of_a_copy_on_the_same_timeline_gets_none_of_the_originals_wal(ne
     mark(twin, 100)
     mark(twin, 101)
     bbpipe("backup", twin.dsn, place / "twin")
-    assert "another server's" in refusal(place, workdir, "--target-latest")
+    ways = ways_on(place, workdir, "foreign-wal")
+    assert [marks_after(postgres, workdir, each) for each in ways] == [[100, 101], [1, 2]]
     assert "another server's" in bbpipe("verify", place, check=False).stderr
     result = bbpipe(
         "backup", twin.dsn, place / "bare", "--set=wal.method=none", "--set=archive.wait_seconds=0.5", check=False
@@ -299,7 +372,10 @@ def test_dropped_table_comes_back_from_s3_across_a_failover_under_load(way, s3, 
         patience = "--set=s3.retry_seconds=0.5"
         report = restore(place, workdir, f"--target-time={moment}", patience, env=flaky.env).report
         assert report["recovery"]["timeline"] == 2
-        assert SECRET_KEY not in (workdir / "copy/postgresql.auto.conf").read_text()
+        assert (
+            SECRET_KEY
+            not in (workdir / "copy/postgresql.auto.conf").read_text() + (workdir / "copy/recovery.signal").read_text()
+        )
         is_out = True
         assert "InternalError" in failed_recovery(postgres, workdir / "copy", flaky.env)
         is_out = False

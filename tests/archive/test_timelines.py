@@ -1,13 +1,12 @@
 """Recoveries, failovers and test restores follow one another, and the archive still leads to the rows in use."""
 
-import re
 import time
 
 import pytest
 
 from harness.archiving import archive_now, await_flush, recovered, service, stored_path, switch_wal
 from harness.command import bbpipe
-from harness.marks import mark, marking_server, recover, refusal, restore
+from harness.marks import mark, marking_server, marks_after, recover, refusal, restore, status_findings, ways_on
 from harness.waiting import wait_until
 
 ARCHIVING = {"archive_mode": "on"}
@@ -70,9 +69,8 @@ def test_missing_first_segment_of_a_timeline_points_to_its_parents(place, postgr
     stored_path(place, archive_now(second)).unlink()
     mark(second, 3)
     archive_now(second)
-    said = restore(place, workdir, "--target-latest").stderr
-    assert "give --target-timeline 1" in said and "no gap" not in said, said
-    assert recover(postgres, place, workdir, "--target-latest", "--target-timeline=1") == ("a", [1])
+    ways = ways_on(place, workdir, "wal-gap")
+    assert [marks_after(postgres, workdir, each) for each in ways] == [[1], []]
 
 
 def test_stray_timeline_is_not_followed_once_the_primary_has_failed_over(place, postgres, new_cluster, workdir):
@@ -81,7 +79,7 @@ def test_stray_timeline_is_not_followed_once_the_primary_has_failed_over(place, 
     second, early = first.make_standby(), mark(first, 1)
     mark(first, 2)
     archive_now(first)
-    bbpipe("restore", place, workdir / "test", f"--target-time={early.time}")
+    bbpipe("restore", place, workdir / "test", f"--target-time={early.time}", "--replace")
     with recovered(postgres, workdir / "test", settings=ARCHIVING) as stray:
         mark(stray, 100)
         point = mark(first, 3)
@@ -125,12 +123,13 @@ def test_failed_primary_that_comes_back_does_not_win_by_writing_last(trace, plac
         archive_now(first)
     else:
         bbpipe("backup", first.dsn, place / "b")
-    assert "after a failover, give --target-timeline 2" in refusal(place, workdir, "--target-latest")
-    assert "so a restore needs --target-timeline" in bbpipe("status", place, check=False).stdout
-    assert recover(postgres, place, workdir, "--target-latest", "--target-timeline=2") == ("a", [1, 2])
+    newer, older = ways_on(place, workdir, "rival-timeline")
+    assert marks_after(postgres, workdir, newer) == [1, 2]
+    assert marks_after(postgres, workdir, older) == ([-1, 1] if trace == "commit" else [1])
+    assert status_findings(place) == ["rival-timeline"]
 
 
-def test_failover_that_archived_only_its_history_file_is_named(place, postgres, new_cluster, workdir):
+def test_failover_that_archived_only_its_history_file_is_refused(place, postgres, new_cluster, workdir):
     first = marking_server(new_cluster, place, wal_keep_size="200MB")
     bbpipe("backup", first.dsn, place / "a")
     second = first.make_standby()
@@ -140,10 +139,8 @@ def test_failover_that_archived_only_its_history_file_is_named(place, postgres, 
     wait_until(lambda: any(place.rglob("00000002.history")), "the history file to be archived")
     mark(first, -1)
     archive_now(first)
-    said = restore(place, workdir, "--target-latest").stderr
-    [options] = re.findall(r"to leave it out, give (.*)", said)
-    assert recover(postgres, place, workdir, *options.split()) == ("a", [1])
-    assert "was promoted" not in restore(place, workdir, *options.split()).stderr
+    ways = ways_on(place, workdir, "rival-timeline")
+    assert [marks_after(postgres, workdir, each) for each in ways] == [[1], [-1, 1]]
 
 
 def test_timeline_whose_first_record_crosses_a_segments_end_is_dated_by_it(place, postgres, new_cluster, workdir):
@@ -168,7 +165,7 @@ def test_timeline_whose_first_record_crosses_a_segments_end_is_dated_by_it(place
     archive_now(source)
     source.stop()
     time.sleep(1)
-    bbpipe("restore", place, workdir / "second", "--target-name=border")
+    bbpipe("restore", place, workdir / "second", "--target-name=border", "--replace")
     with recovered(postgres, workdir / "second", settings=ARCHIVING) as second:
         mark(second, 20)
         archive_now(second)
@@ -183,7 +180,7 @@ def test_expire_keeps_the_base_of_a_quiet_timeline_in_a_folder_below_the_archive
     bbpipe("backup", source.dsn, place / "full/abandoned")
     source.stop()
     assert "does not end before" in refusal(place / "full/abandoned", workdir, f"--target-time={point.time}")
-    bbpipe("restore", place, workdir / "second", f"--target-time={point.time}")
+    bbpipe("restore", place, workdir / "second", f"--target-time={point.time}", "--replace")
     with recovered(postgres, workdir / "second", settings=ARCHIVING) as second:
         time.sleep(1)
         mark(second, 20)
@@ -197,7 +194,7 @@ def test_expire_keeps_the_base_of_a_quiet_timeline_in_a_folder_below_the_archive
 def test_expire_takes_no_backup_of_a_copy_for_the_base_of_its_window(place, new_cluster, workdir):
     source = marking_server(new_cluster, place)
     bbpipe("backup", source.dsn, place / "a")
-    restore(place, workdir)
+    restore(place, workdir, "--no-wal-archive")
     copy = new_cluster.adopt(workdir / "copy")
     mark(copy, 100)
     bbpipe("backup", copy.dsn, place / "copy's")

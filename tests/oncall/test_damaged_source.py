@@ -8,9 +8,11 @@ import pytest
 
 from bbpipe.pgformats.backup_warnings import damaged_page
 from bbpipe.pgformats.wire import ServerReport
+from harness.archiving import archive_now
 from harness.cluster import SMALL_SEGMENTS
 from harness.command import bbpipe
 from harness.damage import put_rubbish
+from harness.marks import mark, marking_server, recover, status_findings, ways_on
 from harness.proof import verifybackup
 
 ALLOW = "--allow-damaged-pages"
@@ -37,7 +39,7 @@ def damage(source):
 
 
 @pytest.mark.parametrize("way", [[], ["--local"], ["--connections=2"]], ids=["replication", "local", "sql"])
-def test_backup_is_finished_and_marked_and_restores_with_a_warning(way, postgres, source, new_cluster, place, workdir):
+def test_backup_is_finished_and_marked_and_restores_once_accepted(way, postgres, source, new_cluster, place, workdir):
     bbpipe("backup", source.dsn, place / "sound", "--compress=lz4")
     blocks = damage(source)
     result = bbpipe("backup", source.dsn, place / "marked", "--compress=lz4", ALLOW, *way, "--json", check=False)
@@ -45,15 +47,28 @@ def test_backup_is_finished_and_marked_and_restores_with_a_warning(way, postgres
     listed = bbpipe("list", place, "--json").report[-1]
     assert (listed["finished"], listed["damaged_pages"]) == (True, blocks)
 
-    restored = bbpipe("restore", place, workdir / "copy", "--quiet")
+    sound, accepting = ways_on(place, workdir, "damaged-pages")
+    assert f"{place}/sound" in sound
+    restored = bbpipe(*accepting)
     assert f'is damaged: its source had damaged pages ("{next(iter(blocks))}", block 3, 11)' in restored.stderr
-    assert f"{place}/sound has no such damage" in restored.stderr
     verifybackup(postgres, workdir / "copy")
     assert new_cluster.adopt(workdir / "copy").value("SELECT count(*) FROM good") == 5000
 
     piped = bbpipe("backup", source.dsn, "-", "--compress=lz4", ALLOW, *way, check=False)
     assert piped.returncode == 3
     assert "damaged pages" in bbpipe("restore", "-", workdir / "piped", input=piped.stdout_bytes).stderr
+
+
+def test_sound_backup_is_taken_if_its_wal_reaches_as_far(postgres, new_cluster, place, workdir):
+    source = marking_server(new_cluster, place)
+    source.sql("CREATE TABLE bad AS SELECT generate_series(1, 5000) AS n")
+    bbpipe("backup", source.dsn, place / "sound", "--compress=lz4")
+    damage(source)
+    assert bbpipe("backup", source.dsn, place / "marked", "--compress=lz4", ALLOW, check=False).returncode == 3
+    mark(source, 1)
+    archive_now(source)
+    assert recover(postgres, place, workdir) == ("sound", [1])
+    assert status_findings(place) == ["backup-passed-over"]
 
 
 def test_marked_backups_never_push_out_the_last_sound_one(source, s3, key):

@@ -114,7 +114,7 @@ def test_archive_that_cannot_be_replayed_to_its_end_fails_the_drill(drill, serve
     assert (failed.returncode, "does not match its checksum" in failed.stderr) == (1, True)
     damaged.unlink()
     failed = drill(place, check=False)
-    assert (failed.returncode, "before the end of the archive" in failed.stderr) == (3, True)
+    assert (failed.returncode, failed.report["findings"][0]["code"]) == (1, "wal-gap")
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
@@ -179,12 +179,12 @@ def test_drill_does_not_make_do_with_less_than_the_latest_backup_and_its_wal(dri
         archive_now(server)
     (place / "b/pg_wal.tar").rename(place / "aside")
     failed = drill(place, check=False)
-    assert (failed.returncode, "/b, could not be used" in failed.stderr) == (3, True)
+    assert (failed.returncode, "/b is passed over" in failed.stderr) == (3, True)
 
     (place / "aside").rename(place / "b/pg_wal.tar")
     stored_path(place, server.value("SELECT pg_walfile_name(%s::pg_lsn)", [backup["end_lsn"]])).unlink()
     failed = drill(place, check=False)
-    assert (failed.returncode, "no archived WAL goes on from" in failed.stderr) == (3, True)
+    assert (failed.returncode, failed.report["findings"][0]["code"]) == (1, "wal-gap")
     assert "is not recorded" in drill(place, "--no-wal-archive").stderr
     assert last_drill(place)["ok"] is False
 

@@ -13,7 +13,7 @@ from bbpipe.repository.record import find_record
 from harness.archiving import archive_now, pushing_to, recovered, stored_path
 from harness.checkout import CHECKOUT
 from harness.command import Running, bbpipe
-from harness.marks import mark
+from harness.marks import mark, ways_on
 from harness.waiting import wait_until
 from histories.clock import clock_environment
 
@@ -61,7 +61,7 @@ def test_archive_is_judged_by_its_lag_its_gaps_and_its_end(server, place, workdi
     os.utime(stored_path(place, last), (0, time.time() - 7200))
     assert "no WAL has been archived for 2 h" in problems(status(place, "--max-lag=1h"))
     stored_path(place, lost).unlink()
-    assert f"it lacks {lost}" in problems(status(place))
+    assert f"archive lacks {lost}" in problems(status(place))
 
     bbpipe("backup", server.dsn, place / "second", LZ4)
     os.utime(stored_path(place, archive_now(server)), (0, time.time() - 60))
@@ -86,7 +86,7 @@ def test_old_backup_is_not_made_fresh_by_a_copy_or_by_a_clone(primary, place, wo
 
     bbpipe("backup", primary.dsn, place / "staging/b", LZ4)
     (place / "staging/b/base.tar.lz4").unlink()
-    assert "staging/b is not good" in problems(status(place / "staging"))
+    assert "staging/b cannot be used" in problems(status(place / "staging"))
 
 
 def test_backup_of_a_standby_that_stands_still_is_not_well(new_cluster, place):
@@ -138,15 +138,21 @@ def test_backup_killed_in_the_second_of_the_last_good_one_comes_after_it(primary
     assert "left unfinished" in problems(status(place, "--max-age=1h", env=faked_clock(600)))
 
 
-def test_each_cluster_is_judged_and_one_can_be_chosen(primary, new_cluster, place):
+def test_each_cluster_is_judged_and_one_can_be_chosen(primary, new_cluster, place, workdir):
     bbpipe("backup", new_cluster(fresh=True).dsn, place / "old", LZ4, env=faked_clock(-30 * 86400))
     assert "not all of this cluster" in bbpipe("backup", primary.dsn, place / "{time}", "--dry-run").stderr
     bbpipe("backup", primary.dsn, place / "{time}", LZ4)
-    old, new = status(place)["clusters"]
-    assert (old["ok"], new["ok"]) == (False, True)
+    _, new = status(place)["clusters"]
+    assert [each["code"] for each in new["problems"]] == ["other-cluster"]
     assert status(place, "--cluster", new["system_id"])["ok"]
     assert not status(place, "--cluster", 1)["ok"]
-    assert "another cluster" in bbpipe("restore", place, place / "copy", "--dry-run").stderr
+    ways = ways_on(place, workdir, "other-cluster", "--dry-run")
+    assert [bbpipe(*each).report["backup"] == f"{place}/old" for each in ways] == [False, True]
+
+    assert bbpipe("expire", place, "--keep=1", "--json").report["removed"] == []
+    assert bbpipe("expire", place, "--keep=2", "--accept=other-cluster", "--json").report["removed"] == []
+    assert status(place)["ok"]
+    assert bbpipe("expire", place, "--keep=1", "--json").report["removed"] == [f"{place}/old"]
 
 
 @pytest.mark.needs("promtool")
@@ -191,17 +197,20 @@ def test_emptied_segment_and_a_backup_off_the_timeline_are_not_well(postgres, se
     assert "is damaged" in problems(status(place))
     emptied.write_bytes(content)
 
-    bbpipe("restore", place, workdir / "copy", "--target-latest")
+    bbpipe("restore", place, workdir / "copy", "--replace")
+    since = time.monotonic()
     with recovered(postgres, workdir / "copy", settings=pushing_to(place)) as test_restore:
         mark(server, 3)
         bbpipe("backup", server.dsn, place / "b", LZ4)
         mark(test_restore, -1)
         archive_now(test_restore)
-    assert "a restore follows timeline 2" in problems(status(place))
+    used_seconds = time.monotonic() - since
+    assert "side by side" in problems(status(place))
     mark(server, 4)
     archive_now(server)
-    assert "so a restore needs --target-timeline" in problems(status(place))
+    assert "side by side" in problems(status(place))
     time.sleep(1)
+    time.sleep(used_seconds)
     bbpipe("backup", server.dsn, place / "c", LZ4)
     assert status(place)["ok"]
 

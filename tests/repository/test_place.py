@@ -11,12 +11,13 @@ from msgspec.structs import replace
 
 from bbpipe.commands import expire
 from bbpipe.pipeline.errors import RunError
-from bbpipe.repository.catalog import Catalog
-from bbpipe.repository.expiry import Retention, choose_expired
+from bbpipe.repository.expiry import Expiry, Retention
+from bbpipe.repository.place import Place
 from bbpipe.repository.record import ORDER_STEP_SECONDS, add_record, find_record
 from bbpipe.repository.stores.folder import Folder
 from harness.command import bbpipe
 from harness.lives import QUIET, fill, pass_segments
+from harness.marks import status_findings, ways_on
 from harness.proof import assert_restores
 from harness.s3 import unreliable
 from histories.clock import clock_environment, find_libfaketime
@@ -58,7 +59,7 @@ def test_each_cluster_in_a_folder_keeps_its_own(maker, postgres, source, new_clu
             stock_backup(cluster, workdir / name, *maker.split())
     can_tell = postgres.major >= 17 or "fetch" not in maker
     assert removed(workdir, 2) == (["1"] if can_tell else [])
-    assert ("another cluster" in bbpipe("verify", workdir).stderr) == can_tell
+    assert ("there is also cluster" in bbpipe("verify", workdir).stderr) == can_tell
 
 
 @pytest.mark.parametrize("maker", ["bbpipe", "pg_basebackup"])
@@ -85,8 +86,9 @@ def test_damaged_full_backup_is_not_built_on_and_does_not_count(postgres, source
     assert [name for name, problem in problems(place).items() if problem] == ["3", "4"]
     assert "damaged" in bbpipe("list", place).stdout
     assert removed(place, 1) == []
-    result = bbpipe("verify", place, check=False)
-    assert (result.returncode, f"name {place}/2" in result.stderr) == (3, True)
+    assert bbpipe("verify", place, check=False).returncode == 3
+    result = bbpipe("restore", place, workdir / "copy", check=False)
+    assert (result.returncode, f"to take {place}/2" in result.stderr) == (3, True)
     assert "taking a full backup" in bbpipe("backup", source.dsn, place / "5", LATEST).stderr
     assert removed(place, 1) == ["1", "2"]
     bbpipe("restore", place, workdir / "copy", f"-T{workdir}/space={workdir}/new")
@@ -160,7 +162,7 @@ def test_backups_of_one_second_keep_their_order(maker, source, workdir):
             bbpipe("clone", source.dsn, place / name)
         else:
             stock_backup(source, place / name, "-Ft")
-    second = Catalog.of(Folder(str(place / "3"))).members[0].order_seconds
+    second = Place(Folder(str(place / "3"))).catalog.members[0].order_seconds
     for name, follows_seconds in (("1", 0), ("2", second), ("4", second + ORDER_STEP_SECONDS)):
         set_client_clock(place / name, second, follows_seconds)
     assert list(problems(place)) == ["1", "2", "3", "4"]
@@ -178,9 +180,14 @@ def test_after_a_restore_the_new_history_is_the_latest_and_the_old_one_stays(pos
     revived = new_cluster.adopt(workdir / "revived")
     revived.sql("DELETE FROM t WHERE id > 10")
     bbpipe("backup", revived.dsn, place / "2")
-    assert "abandoned is older, but reaches further" in bbpipe("restore", place, workdir / "copy").stderr
+    newer, further = ways_on(place, workdir, "rival-backup")
+    assert f"{place}/abandoned" in further
+    assert status_findings(place) == ["rival-backup"]
+    bbpipe(*newer)
     assert_restores(postgres, workdir / "copy", revived)
     assert removed(place, 1) == ["1"]
+    bbpipe("backup", revived.dsn, place / "3")
+    assert status_findings(place) == []
 
 
 def test_future_clock_before_a_restore_does_not_bring_the_old_history_back(postgres, source, new_cluster, workdir):
@@ -195,7 +202,7 @@ def test_future_clock_before_a_restore_does_not_bring_the_old_history_back(postg
     revived.sql("DELETE FROM t WHERE id > 10")
     bbpipe("backup", revived.dsn, place / "2")
     assert list(problems(place)) == ["1", "abandoned", "2"]
-    bbpipe("restore", place, workdir / "copy")
+    bbpipe("restore", place, workdir / "copy", "--accept=rival-backup")
     assert_restores(postgres, workdir / "copy", revived)
     time.sleep(1)  # A plain backup is placed by its time, in whole seconds.
     bbpipe("clone", revived.dsn, place / "3")
@@ -223,12 +230,27 @@ def test_last_backup_that_is_sure_to_restore_stays(later, source, workdir):
         stock_backup(source, place / "later", "-Xnone")
     else:
         stock_backup(source, workdir / "stock", "-i", place / "sure/backup_manifest")
-        bbpipe("restore", place / "sure", workdir / "stock", workdir / "combined")
+        bbpipe("restore", place / "sure", workdir / "stock", workdir / "combined", "--accept=may-lack-rows")
         bbpipe("restore", workdir / "combined", place / "later", "--set=target.type=tar")
     assert not any(problems(place).values())
     assert removed(place, 1) == ["old"]
     bbpipe("backup", source.dsn, place / "new")
     assert removed(place, 1) == ["sure", "later"]
+
+
+@pytest.mark.pg(17)
+def test_backup_that_may_lack_rows_is_refused_until_accepted(postgres, source, workdir):
+    place = workdir / "place"
+    bbpipe("backup", source.dsn, place / "full")
+    source.sql("DELETE FROM t WHERE id = 1")
+    stock_backup(source, place / "unchecked", "-i", place / "full/backup_manifest")
+    assert ways_on(place / "unchecked", workdir, "may-lack-rows")
+    assert bbpipe("verify", place / "unchecked", check=False).returncode == 3
+    bbpipe("verify", place / "unchecked", "--accept=may-lack-rows")
+    assert status_findings(place) == ["may-lack-rows"]
+    _, accepting = ways_on(place, workdir, "may-lack-rows")
+    bbpipe(*accepting)
+    assert_restores(postgres, workdir / "copy", source)
 
 
 @pytest.mark.pg(17)
@@ -259,12 +281,15 @@ def test_restored_directory_and_second_copy_do_not_push_a_backup_out(source, wor
 def test_expire_stops_if_a_chain_breaks_while_it_looks(source, workdir):
     for name, options in (("old", []), ("new", []), ("new+1", [LATEST])):
         bbpipe("backup", source.dsn, workdir / name, *options)
-    place = Folder(str(workdir))
-    reasons = choose_expired(catalog := Catalog.of(place), Retention(1))
-    assert [member.location for member, reason in reasons.items() if not reason] == [f"{workdir}/old"]
+
+    def look():
+        return Expiry(Place(Folder(str(workdir))), Retention(1), dry_run=True)
+
+    first = look()
+    assert [member.location for member, reason in first.reasons.items() if not reason] == [f"{workdir}/old"]
     (workdir / "new/base.tar").unlink()
     with pytest.raises(RunError, match="nothing was removed"):
-        expire._check_again(place, catalog, reasons, Retention(1))
+        expire._check_again(first, look())
 
 
 @pytest.mark.parametrize("fault", ["archived", "absent", "middle object lost", "last object lost"])

@@ -1,5 +1,6 @@
 """A table of numbered marks, by which a test sees where a recovery has stopped."""
 
+import shlex
 import shutil
 import time
 from pathlib import Path
@@ -48,3 +49,28 @@ def refusal(location: object, workdir: Path, *options: str, code: int = 1) -> st
     result = restore(location, workdir, *options, check=False)
     assert (result.returncode, (workdir / "copy").exists()) == (code, False), result.stderr
     return result.stderr
+
+
+def ways_on(location: object, workdir: Path, code: str, *options: str, **how: Any) -> list[list[str]]:
+    """Sees that a restore is refused for just that finding, and gives the arguments of each command that it offers."""
+    result = restore(location, workdir, *options, check=False, **how)
+    assert (result.returncode in (1, 3), (workdir / "copy").exists()) == (True, False), result.stderr
+    [error] = result.report["errors"]
+    assert error["code"] == code, result.stderr
+    return [shlex.split(choice["command"])[1:] for choice in error["choices"]]
+
+
+def marks_after(postgres: Postgres, workdir: Path, arguments: list[str]) -> list[int]:
+    """Runs one of `ways_on`, and gives the marks that a server then has."""
+    shutil.rmtree(workdir / "copy", ignore_errors=True)
+    bbpipe(*arguments)
+    with recovered(postgres, workdir / "copy") as server:
+        return marks_in(server)
+
+
+def status_findings(place: object, *options: str, **how: Any) -> list[str]:
+    """The codes for which `bbpipe status` fails."""
+    result = bbpipe("status", place, "--json", *options, check=False, **how)
+    problems = [each for part in (result.report, *result.report["clusters"]) for each in part["problems"]]
+    assert bool(result.returncode) == bool(problems)
+    return [each["code"] or each["message"] for each in problems]

@@ -1,7 +1,4 @@
-"""The catalog of a place (a folder or prefix): its backups in order, and which builds on which.
-
-Restore, verify, list, expire and "latest" all use this one model, so they agree.
-"""
+"""The catalog of a place: its backups in order, and which builds on which."""
 
 import math
 import os
@@ -14,33 +11,17 @@ from itertools import accumulate, pairwise
 from bbpipe.pgformats.label import without_incremental_lines
 from bbpipe.pgformats.lsn import WalPoint, format_lsn
 from bbpipe.pipeline.errors import BbpipeError, Problem, RunError
-from bbpipe.repository.encryption.keyring import NO_KEYS, Keyring
 from bbpipe.repository.member import Member
 from bbpipe.repository.record import ORDER_STEP_SECONDS
-from bbpipe.repository.stores.base import Store
-from bbpipe.repository.stores.parallel import in_parallel
-from bbpipe.repository.survey import MAX_DEPTH, survey
 
 CLOCK_SLACK_SECONDS = 300
 """Clocks may differ by this much before one counts as wrong."""
 
 
 class Catalog:
-    def __init__(
-        self,
-        members: Iterable[Member],
-        unseen: Sequence[Problem] = (),
-        wal_places: Sequence[Store] = (),
-        keyring: Keyring = NO_KEYS,
-        logbook_places: Sequence[Store] = (),
-    ) -> None:
+    def __init__(self, members: Iterable[Member], unseen: Sequence[Problem] = ()) -> None:
         """`unseen` has a problem for each folder that could not be searched for backups."""
         self.unseen = unseen
-        self.keyring = keyring
-        self.wal_places = sorted(wal_places, key=lambda place: place.location)
-        """The folders that hold a WAL archive."""
-        self.logbook_places = logbook_places
-        """The folders that hold a logbook."""
         self._by_id: dict[str | None, list[Member]] = defaultdict(list)
         self._by_start: dict[WalPoint | None, list[Member]] = defaultdict(list)
         self._parents: dict[Member, Member] = {}
@@ -54,23 +35,6 @@ class Catalog:
             self._by_start[member.start].append(member)
         self.members = self._in_order(by_lsn)
         """All the backups, oldest first."""
-
-    @classmethod
-    def of(cls, place: Store, depth: int = MAX_DEPTH, keyring: Keyring = NO_KEYS) -> "Catalog":
-        found = survey(place, depth, keyring)
-        members = in_parallel(place, Member.of, found.backups)
-        return cls(members, found.problems, found.wal_places, keyring, found.logbook_places)
-
-    @classmethod
-    def beside(cls, member: Member) -> "Catalog":
-        """Make the catalog of `member` and the other backups in its parent folder.
-
-        The member is added explicitly, since it may have been named through a link that the survey skips.
-        """
-        place = member.backup.store.parent()
-        found = survey(place, 1, member.backup.keyring)
-        others = [backup for backup in found.backups if backup.store.location != member.location]
-        return cls([member, *in_parallel(place, Member.of, others)])
 
     def latest(self, *, system_id: int | None = None, before_seconds: float | None = None) -> Member | None:
         """Return the last finished backup, damaged or not.

@@ -30,6 +30,9 @@ PART_NAME = re.compile(
     rb"(?:\.(?P<number>\d{6}))?"
 )
 
+STAMP = re.compile(r"\d{8}T\d{6}Z")
+"""Matches what `time_stamp` gives."""
+
 
 def time_stamp(seconds: float | None = None) -> str:
     """That time, or the present one, as it stands in a name."""

@@ -15,10 +15,10 @@ from bbpipe.repository.cluster import Cluster
 from bbpipe.repository.encryption.keyring import NO_KEYS, Keyring
 from bbpipe.repository.marker import MARKER_NAME, KnownCluster, Marker, mark, read_marker
 from bbpipe.repository.member import Member
-from bbpipe.repository.names import WAL_ARCHIVE_NAME
+from bbpipe.repository.names import STAMP, WAL_ARCHIVE_NAME
 from bbpipe.repository.stores.base import AbsentError, ClosedError, Store
 from bbpipe.repository.stores.parallel import in_parallel
-from bbpipe.repository.survey import MAX_DEPTH, PLACE_DEPTH, STAMP, Survey
+from bbpipe.repository.survey import MAX_DEPTH, PLACE_DEPTH, Survey
 from bbpipe.repository.wal.archive import WalArchive
 
 RECENT_BACKUPS = 4

@@ -5,14 +5,13 @@ import re
 from typing import TYPE_CHECKING
 
 from bbpipe.pipeline.errors import UsageError
-from bbpipe.repository.names import time_stamp
+from bbpipe.repository.names import STAMP, time_stamp
 
 if TYPE_CHECKING:
     from bbpipe.repository.stores.base import Store
 
 _TIME_OR_ALIKE = r"(?i: ?(?:\w*(?:time|date|stamp)\w*|now|today|day|ts)(?::[^{}/]*)? ?)"
 _PLACEHOLDER = re.compile(rf"\{{\{{(?P<literal>{_TIME_OR_ALIKE})\}}\}}|\{{(?P<name>{_TIME_OR_ALIKE})\}}")
-_STAMP = re.compile(r"\d{8}T\d{6}Z")
 
 
 def with_time(path: str, seconds: float) -> str:
@@ -49,16 +48,7 @@ def folders_of_series(backup: "Store", series: str) -> list["Store"]:
     levels = series.removeprefix(place_of_series(series) or "").strip("/").count("/")
     for _ in range(levels):
         backup = backup.parent()
-    folders = [each for each in backup.parent().folders() if _STAMP.search(os.path.basename(each.location))]
+    folders = [each for each in backup.parent().folders() if STAMP.search(os.path.basename(each.location))]
     for _ in range(levels):
         folders = [inner for each in folders for inner in each.folders()]
     return folders
-
-
-def place_of_backup(backup: "Store") -> "Store":
-    """The folder that holds a backup's series: the one above its time stamp, or else its parent folder."""
-    parent = backup.parent()
-    is_nested = _STAMP.search(os.path.basename(parent.location)) and not _STAMP.search(
-        os.path.basename(backup.location)
-    )
-    return parent.parent() if is_nested else parent

@@ -1,16 +1,14 @@
 """Finds what lies in a folder or prefix, with as many requests in flight as suits its store."""
 
 import os
-import re
 from collections.abc import Container
-from contextlib import suppress
 from typing import NamedTuple
 
-from bbpipe.pipeline.errors import BbpipeError, Problem
+from bbpipe.pipeline.errors import Problem
 from bbpipe.repository.backup import Backup
 from bbpipe.repository.encryption.keyring import NO_KEYS, Keyring
 from bbpipe.repository.marker import MARKER_NAME
-from bbpipe.repository.names import HOLDS_NAME, LOGBOOK_NAME, WAL_ARCHIVE_NAME
+from bbpipe.repository.names import HOLDS_NAME, LOGBOOK_NAME, STAMP, WAL_ARCHIVE_NAME
 from bbpipe.repository.stores.base import AbsentError, ClosedError, Store
 from bbpipe.repository.stores.parallel import in_parallel
 
@@ -18,7 +16,6 @@ MAX_DEPTH = 3
 """How many folders down a folder that is no place is searched."""
 PLACE_DEPTH = 8
 """How far below a place a backup may lie. One that is deeper neither is seen by it nor uses its WAL."""
-STAMP = re.compile(r"\d{8}T\d{6}Z")
 
 
 class _Folder(NamedTuple):
@@ -127,33 +124,3 @@ class Survey:
             else:
                 to_search.append(below)
         return to_search
-
-
-MAX_NEIGHBOURS = 1000
-
-
-class Neighbour(NamedTuple):
-    order_seconds: float
-    location: str
-    system_id: int | None
-
-
-def survey(place: Store, depth: int, keyring: Keyring = NO_KEYS, skipped: Container[str] = ()) -> Survey:
-    return Survey(place, depth, keyring, skipped=skipped)
-
-
-def neighbours_in(place: Store) -> list[Neighbour]:
-    """The finished backups directly in `place`, oldest first."""
-
-    def look(folder: Store) -> Neighbour | None:
-        with suppress(BbpipeError):
-            if (backup := Backup.find(folder)) and backup.manifest:
-                system_id = backup.record.system_id if backup.record else backup.glimpse.system_id
-                return Neighbour(backup.order_seconds, folder.location, system_id)
-        return None
-
-    folders = [*place.folders(), *place.linked_folders()] if place.exists() else []
-    folders = [each for each in folders if os.path.basename(each.location) not in (LOGBOOK_NAME, WAL_ARCHIVE_NAME)]
-    folders.sort(key=lambda folder: folder.location)
-    found = filter(None, in_parallel(place, look, folders[-MAX_NEIGHBOURS:]))
-    return sorted(found, key=lambda neighbour: neighbour.order_seconds)

@@ -8,7 +8,7 @@ from bbpipe.pipeline.errors import RunError
 from bbpipe.plan.base import Plan
 from bbpipe.stages.server.commands import probe_slot
 from bbpipe.stages.server.connection import Connection
-from bbpipe.stages.server.endpoint import Endpoint, Route, parse_dsn
+from bbpipe.stages.server.endpoint import Endpoint, NetworkRoute, parse_dsn
 from bbpipe.stages.server.errors import OBJECT_IN_USE, ServerError
 from bbpipe.stages.server.libpq import default_options, loaded_libpq, use_system_files
 from bbpipe.stages.server.routes import routes_of
@@ -67,7 +67,7 @@ def narrow_to_one_server(endpoint: Endpoint, *, sql: bool, slot: str | None = No
     return replace(endpoint, route=route, is_chosen=True)
 
 
-def _has_slot(endpoint: Endpoint, route: Route, slot: str) -> bool:
+def _has_slot(endpoint: Endpoint, route: NetworkRoute, slot: str) -> bool:
     with suppress(RunError), Connection(replace(endpoint, route=route), None) as connection:
         try:
             probe_slot(connection, slot)

@@ -42,14 +42,14 @@ def require_role_for_backup(plan: Plan, newest: "Member") -> None:
 
 def _shown_by_files(plan: Plan, member: "Member") -> bool | None:
     from bbpipe.plan.stored_config import stored_configuration
-    from bbpipe.repository.wal.index import Index
+    from bbpipe.repository.place import Place
 
     configuration = stored_configuration(member.backup)
     if configuration is None:
         # The run itself reports the damage. If it is a salvage, its copy does not archive.
         return False
     archives = would_archive(configuration)
-    if archives is False and configuration.value("archive_command") and Index.for_backup(member):
-        # That command has been at work, so archive_mode is set on the server's command line.
-        return True
+    if archives is False and configuration.value("archive_command"):
+        # If that command has been at work, archive_mode is set on the server's command line.
+        return Place(member.backup.store.parent()).cluster_of_chain([member]).archive is not None
     return archives

@@ -42,8 +42,8 @@ def first_dispute(
 ) -> Dispute | None:
     """The earliest one that is still open.
 
-    A newer timeline wins once it has been in use alone for longer than the dispute lasted, or has been backed up since.
-    An older one needs both, since a failed primary that comes back looks just like it.
+    A newer timeline wins by a later backup or, unless the other was backed up meanwhile, once it has been in use alone
+    for longer than the dispute lasted. An older one needs both, since a failed primary that comes back looks just so.
     """
     disputes = []
     for rival in rivals_of(chosen, timelines):
@@ -55,7 +55,10 @@ def first_dispute(
             branch = (each for each in timelines if each.number > rival.number and each.number in chosen.history.ends)
             since_seconds = min((each.began_seconds for each in branch), default=math.inf)
             outlived_seconds = rival.lived_seconds - since_seconds
-            is_contested = outlived_seconds > max(0, chosen.lived_seconds - rival.lived_seconds)
+            # A backup's end is stored as the next whole second.
+            ends = (each.ended_seconds - 1 for each in backups if each.end and each.end.timeline == rival.number)
+            is_backed_up = max(ends, default=0) > since_seconds
+            is_contested = is_backed_up or outlived_seconds > max(0, chosen.lived_seconds - rival.lived_seconds)
             is_open = (is_contested and not has_later_backup) or _is_untried(chosen, rival, timelines)
         else:
             since_seconds, is_open = rival.began_seconds, not has_later_backup

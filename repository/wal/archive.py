@@ -23,7 +23,6 @@ from bbpipe.repository.encryption.label import ObjectLabel, read_header
 from bbpipe.repository.marker import mark
 from bbpipe.repository.names import WAL_ARCHIVE_NAME
 from bbpipe.repository.stores.base import AbsentError, ClosedError, Item, Store
-from bbpipe.repository.survey import MAX_DEPTH
 from bbpipe.repository.wal.encrypted import check_encrypted, encrypt_object, history_text, readable_note
 from bbpipe.repository.wal.names import MARKS_FOLDER, SEGMENT, STORED_SEGMENT, folder_of, timeline_of
 from bbpipe.repository.wal.note import (
@@ -94,17 +93,6 @@ class WalArchive:
     def all_in(cls, place: Store, keyring: Keyring = NO_KEYS) -> list["WalArchive"]:
         names = _folder_names(place.child(WAL_ARCHIVE_NAME))
         return [cls(place, int(name), keyring) for name in names if name.isascii() and name.isdigit()]
-
-    @classmethod
-    def nearest(cls, store: Store, system_id: int, keyring: Keyring = NO_KEYS) -> "WalArchive | None":
-        """The cluster's archive in `store`, or else in a place that holds `store`."""
-        for _ in range(MAX_DEPTH + 1):
-            # The keys, or this user, may be allowed no further up.
-            with suppress(ClosedError):
-                if str(system_id) in _folder_names(store.child(WAL_ARCHIVE_NAME)):
-                    return cls(store, system_id, keyring)
-            store = store.parent()
-        return None
 
     def folder_names(self) -> list[str]:
         return _folder_names(self.store)

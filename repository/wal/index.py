@@ -12,7 +12,6 @@ from bbpipe.pgformats.lsn import WalPoint
 from bbpipe.pgformats.wal import NO_END, History, parse_segment_name, segment_name, segment_start
 from bbpipe.pgformats.wal_walk import Outline
 from bbpipe.pipeline.errors import BbpipeError
-from bbpipe.repository.member import Member
 from bbpipe.repository.stores.parallel import in_parallel
 from bbpipe.repository.wal.archive import UNREADABLE, StoredSegment, WalArchive
 from bbpipe.repository.wal.names import HISTORY, SEGMENT_FOLDER, folder_of, timeline_of
@@ -45,12 +44,6 @@ class Index:
         self.stretches = lru_cache(None)(self._stretches)
         self.unreadable_histories: dict[int, BbpipeError] = {}
         self._minimal_lsns: dict[str, list[int]] = {}
-
-    @classmethod
-    def for_backup(cls, member: Member) -> "Index | None":
-        backup, system_id = member.backup, member.system_id
-        archive = WalArchive.nearest(backup.store.parent(), system_id, backup.keyring) if system_id else None
-        return cls(archive) if archive and cls(archive).segment_bytes else None
 
     @cached_property
     def folder_names(self) -> list[str]:

@@ -16,7 +16,7 @@ from bbpipe.stages.configuration.archiving import SourceArchive, is_archiving
 from bbpipe.stages.configuration.conninfo import changed_conninfo, conninfo_options
 from bbpipe.stages.configuration.draft import Draft
 from bbpipe.stages.configuration.paths import cut_written_paths, redirect_paths
-from bbpipe.stages.configuration.recovery import Recovery
+from bbpipe.stages.configuration.recovery import RecoveryLines
 from bbpipe.stages.configuration.ties import Rule, Tie, rules_of
 from bbpipe.stages.configuration.wal_call import find_wal_call
 
@@ -58,7 +58,7 @@ class Amendment:
         elif not signal_name and draft.read(RECOVERY_SIGNAL) is not None:
             signal_name = RECOVERY_SIGNAL
         self._is_standby = signal_name == STANDBY_SIGNAL
-        self._recovery = Recovery(draft, recovery, signal_name, context)
+        self._recovery = RecoveryLines(draft, recovery, signal_name, context)
         self._asked = self._recovery.asked
         version = (draft.read(b"PG_VERSION") or b"").strip()
         self._major = int(version) if version.isdigit() else OLDEST.major

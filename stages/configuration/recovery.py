@@ -24,7 +24,7 @@ from bbpipe.stages.configuration.draft import Draft
 from bbpipe.stages.facts import PrimaryConninfo
 
 
-class Recovery:
+class RecoveryLines:
     """`signal_name` is the signal file with which the copy is to start, if any. `asked` may be added to."""
 
     def __init__(self, draft: Draft, recovery: RecoverySettings, signal_name: bytes | None, context: Context) -> None:

@@ -6,7 +6,7 @@ from bbpipe.pgformats.recovery import RecoverySettings
 from bbpipe.pgformats.settings import AUTO_CONF_PATH
 from bbpipe.pipeline.context import Context
 from bbpipe.stages.configuration.draft import Draft
-from bbpipe.stages.configuration.recovery import Recovery
+from bbpipe.stages.configuration.recovery import RecoveryLines
 from bbpipe.stages.filters.configuration import WatchConfiguration
 from bbpipe.stages.sink import FileSink, Filter, put_file
 
@@ -60,7 +60,7 @@ class AddRecovery(Filter):
         for path, content in self._held.items():
             self._watch.files.put(path, bytes(content))
         draft = Draft(self._watch.files, home=None, may_edit=self._held.__contains__)
-        recovery = Recovery(draft, self._recovery, self._signal_name, self.context)
+        recovery = RecoveryLines(draft, self._recovery, self._signal_name, self.context)
         if self._is_verbatim:
             recovery.write_verbatim()
         else:

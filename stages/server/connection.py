@@ -18,7 +18,7 @@ from bbpipe.pgformats.wire import ServerReport
 from bbpipe.pipeline.context import TICK_SECONDS, Context
 from bbpipe.pipeline.errors import Cancelled, RunError
 from bbpipe.stages.server.cancel import cancel_command
-from bbpipe.stages.server.endpoint import Endpoint, Route
+from bbpipe.stages.server.endpoint import Endpoint, NetworkRoute
 from bbpipe.stages.server.errors import behind_pooler, lost_connection, server_error, silent_server, unknown_version
 from bbpipe.stages.server.login import Login, message_of, options_of
 from bbpipe.stages.server.sockets import await_close
@@ -73,9 +73,9 @@ class Connection:
         return self.pgconn.transaction_status == pq.TransactionStatus.IDLE
 
     @property
-    def route(self) -> Route:
+    def route(self) -> NetworkRoute:
         """The host, address and port that this connection has reached."""
-        return Route(*map(os.fsdecode, (self.pgconn.host, self.pgconn.hostaddr, self.pgconn.port)))
+        return NetworkRoute(*map(os.fsdecode, (self.pgconn.host, self.pgconn.hostaddr, self.pgconn.port)))
 
     def close(self) -> None:
         """End the session.

@@ -14,7 +14,7 @@ MptcpChoice = Literal["off", "prefer", "require"]
 
 
 @dataclass(frozen=True)
-class Route:
+class NetworkRoute:
     """The libpq options that lead to one address. An empty one has libpq's default."""
 
     host: str
@@ -32,7 +32,7 @@ class Endpoint:
     """How long the server may stay silent when an answer is due. 0 means no limit."""
     defaults: dict[str, str] = field(default_factory=dict, repr=False)
     """What libpq adds to the options, from a service file and the environment."""
-    route: Route | None = None
+    route: NetworkRoute | None = None
     """If set, every connection goes to this address, even if the options name others."""
     is_chosen: bool = False
     """Whether the route's server has met target_session_attrs. If so, it stays in use even if it is promoted."""

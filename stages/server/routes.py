@@ -4,10 +4,10 @@ import os
 import socket
 from itertools import zip_longest
 
-from bbpipe.stages.server.endpoint import Endpoint, Route
+from bbpipe.stages.server.endpoint import Endpoint, NetworkRoute
 
 
-def routes_of(endpoint: Endpoint) -> list[Route]:
+def routes_of(endpoint: Endpoint) -> list[NetworkRoute]:
     """Return a route for each address of each host, in the order given. This resolves names, but does not connect."""
     if endpoint.route:
         return [endpoint.route]
@@ -18,7 +18,7 @@ def routes_of(endpoint: Endpoint) -> list[Route]:
     for host, address, port in zip_longest(hosts, addresses, ports, fillvalue=""):
         is_socket = not host or host.startswith(("/", "@"))
         found = [address] if address or is_socket else _addresses_of(host)
-        routes += [Route(host, each, port) for each in found]
+        routes += [NetworkRoute(host, each, port) for each in found]
     return list(dict.fromkeys(routes))
 
 

@@ -188,7 +188,7 @@ def test_chain_stays_encrypted_and_outlives_a_readable_manifest(postgres, new_cl
     bbpipe("restore", full.parent, workdir / "copy", key.identity)
     assert_restores(postgres, workdir / "copy", source)
     (full / "backup_manifest.age").unlink()
-    assert "has no sound backup_manifest" in refusal(1, "restore", full.parent, workdir / "other", key.identity)
+    assert "has no sound backup_manifest" in refusal(3, "restore", full.parent, workdir / "other", key.identity)
 
 
 def test_doctor_tries_an_identity_against_a_place(backup, keys, workdir):

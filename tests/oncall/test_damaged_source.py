@@ -56,7 +56,10 @@ def test_backup_is_finished_and_marked_and_restores_once_accepted(way, postgres,
 
     piped = bbpipe("backup", source.dsn, "-", "--compress=lz4", ALLOW, *way, check=False)
     assert piped.returncode == 3
-    assert "damaged pages" in bbpipe("restore", "-", workdir / "piped", input=piped.stdout_bytes).stderr
+    assert (
+        "damaged pages"
+        in bbpipe("restore", "-", workdir / "piped", "--accept=damaged-pages", input=piped.stdout_bytes).stderr
+    )
 
 
 def test_sound_backup_is_taken_if_its_wal_reaches_as_far(postgres, new_cluster, place, workdir):

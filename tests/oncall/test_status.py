@@ -140,7 +140,7 @@ def test_backup_killed_in_the_second_of_the_last_good_one_comes_after_it(primary
 
 def test_each_cluster_is_judged_and_one_can_be_chosen(primary, new_cluster, place, workdir):
     bbpipe("backup", new_cluster(fresh=True).dsn, place / "old", LZ4, env=faked_clock(-30 * 86400))
-    assert "not all of this cluster" in bbpipe("backup", primary.dsn, place / "{time}", "--dry-run").stderr
+    assert "only backups of another cluster" in bbpipe("backup", primary.dsn, place / "{time}", "--dry-run").stderr
     bbpipe("backup", primary.dsn, place / "{time}", LZ4)
     _, new = status(place)["clusters"]
     assert [each["code"] for each in new["problems"]] == ["other-cluster"]
@@ -200,6 +200,7 @@ def test_emptied_segment_and_a_backup_off_the_timeline_are_not_well(postgres, se
     bbpipe("restore", place, workdir / "copy", "--replace")
     since = time.monotonic()
     with recovered(postgres, workdir / "copy", settings=pushing_to(place)) as test_restore:
+        time.sleep(1)
         mark(server, 3)
         bbpipe("backup", server.dsn, place / "b", LZ4)
         mark(test_restore, -1)

@@ -15,7 +15,7 @@ from bbpipe.pipeline.errors import EXIT_FAILED, EXIT_SIGNAL_BASE, EXIT_USAGE, Bb
 from bbpipe.pipeline.messages import STOP_SIGNALS, Notice
 from bbpipe.pipeline.quantities import format_seconds
 from bbpipe.repository.logbook import DrillEntry, Logbook
-from bbpipe.repository.series import place_of_backup
+from bbpipe.repository.place import Place
 
 
 def main(options: argparse.Namespace) -> int:
@@ -61,7 +61,7 @@ def _record(report: DrillReport, rehearsal: Rehearsal, options: argparse.Namespa
     try:
         if not member.system_id:
             raise member.backup.damage("its cluster cannot be told")
-        logbook = Logbook(place_of_backup(member.backup.store))
+        logbook = Logbook(Place.around(member.backup.store).store)
         last = logbook.last_drill(member.system_id) if entry.is_partial else None
         if last and not (last.ok or last.is_partial):
             display.observe(Notice("notice", "this drill is not recorded, since a fuller one has failed before it"))

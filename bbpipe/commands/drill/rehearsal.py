@@ -106,8 +106,12 @@ class Rehearsal:
                 report.kept = encodable(str(scratch.path))
                 self._say(f"the copy and the server's log are kept in {scratch.path}")
         if report.errors:
-            # Further errors may quote the server's log, and so a row.
-            self.public_error = report.errors[0].message
+            # Further errors quote the server's log, and so perhaps a row. Even the first may, unless it is a finding.
+            first = report.errors[0]
+            is_private = self.member.backup.is_encrypted and report.restore_seconds is not None and not first.code
+            self.public_error = (
+                "the copy did not pass; the drill's own output says why" if is_private else first.message
+            )
         return report
 
     def _restore(self, scratch: Scratch) -> Report | None:

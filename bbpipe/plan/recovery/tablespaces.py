@@ -12,7 +12,8 @@ from bbpipe.repository.recovery.passed import stop_before
 
 def new_tablespaces(plan: Plan, route: Route) -> Iterator[Finding]:
     target = plan.job.target
-    made = route.way.passed.new_tablespaces(route.reach.lsn) if route.way and not target.sandboxed else []
+    last_lsn = route.reach.lsn if route.reach.stop.is_inclusive else route.reach.lsn - 1
+    made = route.way.passed.new_tablespaces(last_lsn) if route.way and not target.sandboxed else []
     prefix = f"PG_{route.backup.major}_" if made and route.backup.major else "PG_"
     for path, lsn in {os.fsdecode(each.path): each.lsn for each in reversed(made)}.items():
         if os.path.realpath(path) in _own_paths(plan, route):

@@ -13,12 +13,11 @@ from bbpipe.plan.base import Plan
 from bbpipe.repository.hold import key_of
 from bbpipe.repository.holding import Holding, RecoveryHold, new_hold
 from bbpipe.repository.member import Member
-from bbpipe.repository.names import EXPIRED_NAME
+from bbpipe.repository.names import EXPIRED_NAME, STAMP
 from bbpipe.repository.place import Place
 from bbpipe.repository.renewal import Holds
 from bbpipe.repository.stores.base import AbsentError, Store
 from bbpipe.repository.stores.parallel import in_parallel
-from bbpipe.repository.survey import STAMP
 
 
 def hold_chain(plan: Plan, chain: Sequence[Member]) -> None:

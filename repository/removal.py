@@ -9,6 +9,7 @@ from bbpipe.pgformats.errors import FormatError
 from bbpipe.repository.backup import Backup
 from bbpipe.repository.listing import Listing
 from bbpipe.repository.names import CLAIM_NAME, ENCRYPTED_MANIFEST_NAME, EXPIRED_NAME, PART_NAME
+from bbpipe.repository.series import remove_empty_folders
 
 
 def lock_on(backup: Backup) -> str | None:
@@ -39,7 +40,7 @@ def remove_backup(backup: Backup, reason_to_stay: Callable[[], str | None]) -> s
     if not backup.archives and backup.manifest and os.path.isdir(store.location):
         _remove_plain(backup)
     store.remove([*_own_names(backup), EXPIRED_NAME])
-    store.remove_if_empty()
+    remove_empty_folders(store)
     return None
 
 

@@ -41,9 +41,8 @@ class ArchiveCopy:
         """What speaks against the copy. Raises OtherWalError if the target is seen to have another server's WAL."""
         self._comparison.require_same_wal()
         findings = list(self._check_keys())
-        if (timelines := self._comparison.unproved_timelines()) and not is_copy_of(
-            self.target.place, self.source.place
-        ):
+        timelines = self._comparison.unproved_timelines()
+        if timelines and not is_copy_of(self.target.place, self.source.place):
             findings.append(
                 Finding(
                     Code.UNPROVED_WAL,

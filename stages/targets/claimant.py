@@ -16,7 +16,7 @@ from bbpipe.pipeline.messages import Facts, Notice, RunEnded
 from bbpipe.repository.backup import Backup
 from bbpipe.repository.claim import Claim, put_claim, read_claim, remove_if_claimed_by, remove_unfinished
 from bbpipe.repository.names import CLAIM_NAME
-from bbpipe.repository.series import folders_of_series
+from bbpipe.repository.series import folders_of_series, remove_empty_folders
 from bbpipe.repository.stores.base import LockedError, Store
 from bbpipe.stages.facts import Claiming, NotedSlot, Recorded, SlotInherited, SlotIntent, SlotLeft
 from bbpipe.stages.run_note import Fate, Leftover, RunNote
@@ -66,10 +66,7 @@ class Claimant(RunNote):
                 cause = as_expected(error, "clean-up", context.debug)
                 context.warn(f"what a killed run has left in {store.location} stays: {cause.message}", cause.hint)
             if store is not self.store:
-                store.remove_if_empty()
-                # In a series such as {time}/db, the killed run has made the folder above too.
-                if store.parent().location != self.store.parent().location:
-                    store.parent().remove_if_empty()
+                remove_empty_folders(store)
 
     def take(self, context: Context) -> None:
         """Put the claim in place. The caller posts `Recorded` once it has done its own part."""

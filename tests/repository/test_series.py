@@ -11,6 +11,7 @@ import pytest
 from harness.account import as_server_account
 from harness.archiving import archive_now, pushing_to
 from harness.command import Running, bbpipe
+from harness.hosts import ON_OTHER_HOST
 from harness.images import MIB
 from harness.marks import marking_server
 from harness.proof import assert_restores
@@ -19,7 +20,6 @@ from harness.waiting import wait_until
 
 MARKER = "bbpipe-place.json"
 LATEST = "--incremental-from=latest"
-ON_OTHER_HOST = ["unshare", "--uts", "sh", "-c", 'hostname other && exec "$@"', "sh"]
 
 
 @contextmanager
@@ -55,8 +55,13 @@ def test_latest_finds_its_parent_below_the_time(inner, postgres, new_cluster, wo
     next_second()
     second = bbpipe("backup", source.dsn, f"{place}/{{time}}/{inner}", LATEST, "--json").report
     assert second["parent"] == first["path"]
-    bbpipe("restore", place, workdir / "copy")
+    bbpipe("restore", second["path"], workdir / "copy")
     assert_restores(postgres, workdir / "copy", source)
+
+    next_second()
+    bbpipe("backup", source.dsn, f"{place}/{{time}}/{inner}", "--compress=lz4")
+    assert bbpipe("expire", place, "--keep=1", "--json").report["removed"] == [first["path"], second["path"]]
+    assert all(any(each.iterdir()) for each in place.rglob("*") if each.is_dir())
 
 
 def test_killed_run_below_the_time_is_cleared_away(primary, workdir):

@@ -11,6 +11,9 @@ from harness.account import make_server_dir
 from harness.checkout import CHECKOUT
 from harness.postgres import Postgres, tools_dir
 
+ON_OTHER_HOST = ["unshare", "--uts", "sh", "-c", 'hostname other && exec "$@"', "sh"]
+"""A command prefix, where it is enough that the host has another name."""
+
 # $1 is a folder of the host's own, $2 the volume that all share, and $3 its name. Later arguments are shown to it.
 _BOOT = """
 home=$1 volume=$2 root=$1/layers/root

@@ -57,7 +57,8 @@ class PlaceCopy:
         if not steps.dry_run and steps.is_ok and self._target.exists():
             second = self._second_place()
             if steps.copied_backups:
-                second.record_clusters()
+                with steps.marking():
+                    second.record_clusters()
             steps.weigh(_missing_wal(second), Asker.VERIFY)
         return replace(steps.report(), path=encodable(self._target.location))
 
@@ -81,7 +82,8 @@ class PlaceCopy:
                 if steps.copy_backup(member, self._target_for(member, location)).ok:
                     failed.remove(member)
                     if not steps.dry_run:
-                        mark(self._counterpart(self._first.home_of(member.backup.store)))
+                        with steps.marking():
+                            mark(self._counterpart(self._first.home_of(member.backup.store)))
             if steps.is_stopped:
                 return
 

@@ -1,7 +1,8 @@
 """The steps of a copy that takes several runs, and their joint report."""
 
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from functools import cached_property
 
 from msgspec.structs import replace
@@ -91,13 +92,22 @@ class Steps:
         try:
             copy.run(dry_run=self.dry_run)
             if not self.dry_run and copy.target.place.exists():
-                mark_as_copy(copy.target.place, copy.source.place)
+                with self.marking():
+                    mark_as_copy(copy.target.place, copy.source.place)
         except BbpipeError as error:
             self.fail(error)
         self._wal_files += copy.files
         choice = encodable(f"WAL: {copy.files:,} file(s) from {copy.source.store.location}")
         report = Report(ok=True, exit_code=0, dry_run=self.dry_run, bytes=copy.bytes, received_bytes=copy.bytes)
         self._reports.append(replace(report, plan=[choice]))
+
+    @contextmanager
+    def marking(self) -> Iterator[None]:
+        """A place works without its marker, so one that the store refuses fails no copy."""
+        try:
+            yield
+        except RunError as error:
+            self.tell(Notice("notice", f"the second place's marker is not written: {error.message}"))
 
     def weigh(self, findings: Iterable[Finding], asker: Asker = Asker.COPY) -> None:
         weighed = weigh(findings, asker, self.job.source.accept)

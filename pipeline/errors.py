@@ -27,8 +27,15 @@ class Worded(msgspec.Struct, frozen=True):
 
     def __post_init__(self) -> None:
         for name in self.__struct_fields__:
-            if isinstance(text := getattr(self, name), str):
-                msgspec.structs.force_setattr(self, name, SECRET_KEY.sub("(a private key)", encodable(text)))
+            if isinstance(value := getattr(self, name), str):
+                msgspec.structs.force_setattr(self, name, _showable(value))
+            elif isinstance(value, dict):
+                shown = {key: _showable(each) if isinstance(each, str) else each for key, each in value.items()}
+                msgspec.structs.force_setattr(self, name, shown)
+
+
+def _showable(text: str) -> str:
+    return SECRET_KEY.sub("(a private key)", encodable(text))
 
 
 def encodable(text: str) -> str:

@@ -64,7 +64,8 @@ class Verdict(Enum):
 
 _, NOTICE, REFUSE, ALARM = Verdict.NOTHING, Verdict.NOTICE, Verdict.REFUSAL, Verdict.ALARM
 
-# Whatever refuses a restore also fails a drill and `status`. So those two pass only if the restore would work.
+# Whatever in a place refuses the plain restore also fails a drill and `status`. The other refusals depend on the host,
+# or on what else the job asks for.
 # fmt: off
 MEANINGS: Mapping[Code, tuple[Verdict, ...]] = {
     #                         copy    drill   verify  status  list    expire
@@ -85,7 +86,7 @@ MEANINGS: Mapping[Code, tuple[Verdict, ...]] = {
     Code.DAMAGED_PAGES:      (REFUSE, ALARM,  ALARM,  ALARM,  NOTICE, _),
     Code.MAY_LACK_ROWS:      (REFUSE, REFUSE, ALARM,  ALARM,  NOTICE, _),
     Code.CLOCK_SET_BACK:     (REFUSE, REFUSE, _,      _,      _,      _),
-    Code.NEW_TABLESPACE:     (REFUSE, _,      _,      _,      _,      _),
+    Code.NEW_TABLESPACE:     (REFUSE, _,      _,      NOTICE, NOTICE, _),
     Code.UNCHECKED_TARGET:   (REFUSE, REFUSE, _,      _,      _,      _),
     Code.NO_MANIFEST:        (REFUSE, REFUSE, ALARM,  ALARM,  NOTICE, _),
     Code.STALE_SOURCE:       (REFUSE, _,      _,      _,      _,      _),

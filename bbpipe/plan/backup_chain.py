@@ -10,7 +10,7 @@ from bbpipe.plan.holds import hold_chain
 from bbpipe.plan.recovery.foreign import ForeignTarget
 from bbpipe.plan.recovery.goal import goal_of, uses_foreign_archive
 from bbpipe.plan.recovery.settings import plan_recovery
-from bbpipe.plan.recovery.tablespaces import new_tablespaces
+from bbpipe.plan.recovery.tablespaces import on_this_host
 from bbpipe.plan.stores import store_at
 from bbpipe.plan.surviving import with_surviving_wal
 from bbpipe.repository.backup import Backup
@@ -79,7 +79,8 @@ def _accepted_route(plan: Plan, recovery: Recovery) -> Route:
         # The copy carries its original's marks.
         findings = [each for each in findings if each.code not in DOUBTS]
     if route and target.type == "directory":
-        findings += new_tablespaces(plan, route)
+        judged = (on_this_host(plan, route, each) if each.code is Code.NEW_TABLESPACE else each for each in findings)
+        findings = list(filter(None, judged))
         if uses_foreign_archive(target):
             findings += ForeignTarget(target).doubts(route.backup)
     # What the archive lacks, such a standby gets from its primary.

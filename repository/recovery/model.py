@@ -86,6 +86,8 @@ class _Search:
         route = self._sounder_than(route, candidates)
         self._findings += [*route.reach.findings, *self._passed_over(route)]
         if self._course and route.way:
+            last_lsn = route.reach.lsn if route.reach.stop.is_inclusive else route.reach.lsn - 1
+            self._findings += route.way.passed.new_tablespaces(last_lsn)
             if not any(each.code is Code.RIVAL_TIMELINE for each in self._findings):
                 self._findings += self._course.others(route.way, route.reach)
         elif self._goal.needs_wal:

@@ -1,5 +1,8 @@
 """What lies in the WAL between a backup and a goal that a recovery cannot simply replay."""
 
+import os
+from collections.abc import Iterator
+
 from bbpipe.pgformats.control import ControlFile
 from bbpipe.pgformats.lsn import format_lsn
 from bbpipe.pgformats.wal import NO_END
@@ -36,8 +39,18 @@ class Passed:
     def drops_database_after(self, lsn: int) -> bool:
         return any(each.lsn > lsn for each in self._drops)
 
-    def new_tablespaces(self, stop_lsn: int) -> list[NewTablespace]:
-        return [each for each in self._tablespaces if each.lsn <= stop_lsn]
+    def new_tablespaces(self, last_lsn: int) -> Iterator[Finding]:
+        """Replay makes each at the path that it had, which no restore can map to another."""
+        made = {os.fsdecode(each.path): each.lsn for each in reversed(self._tablespaces) if each.lsn <= last_lsn}
+        for path, lsn in reversed(made.items()):
+            yield Finding(
+                Code.NEW_TABLESPACE,
+                f"recovery will make a tablespace in {path}",
+                "that must be an empty folder of the server's account; only a later backup can put it elsewhere",
+                "let it use that folder",
+                {"path": path},
+                [stop_before(lsn, "the CREATE TABLESPACE")],
+            )
 
     def require_full_wal(self, point: Point, stop_lsn: int) -> None:
         """PostgreSQL 13 would go on, and lack the rows that were not logged."""

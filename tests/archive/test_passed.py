@@ -56,6 +56,7 @@ def test_tablespace_that_replay_would_overwrite_is_refused(source, place, postgr
     source.sql("ALTER TABLE marks SET TABLESPACE space")
     mark(source, 2)
     archive_now(source)
+    assert "[new-tablespace]" in bbpipe("status", place).stdout
     assert "would overwrite" in refusal(place, workdir, "--target-latest")
     assert "tablespace" not in restore(place, workdir, f"--target-name={before.name}", "--dry-run").stderr
     source.stop()

@@ -1,5 +1,6 @@
 """One restore command recovers to a chosen point with the right rows, or refuses before it copies anything."""
 
+import os
 import re
 import shutil
 import time
@@ -187,6 +188,13 @@ def test_damaged_backup_is_passed_over_only_if_an_older_one_gets_as_far(past, pl
     assert bbpipe("expire", place, "--keep=1", "--json").report["removed"] == [f"{place}/a"]
     _, older = ways_on(place, workdir, "damaged-backup", "--no-wal-archive")
     assert marks_after(postgres, workdir, older) == [0, 1, 2]
+
+
+def test_findings_in_a_place_whose_name_is_not_utf8_are_reported(place, workdir):
+    odd = place.rename(place.with_name(os.fsdecode(b"pl\xe4tz")))
+    (odd / "c/base.tar.lz4").unlink()
+    assert ways_on(odd, workdir, "damaged-backup", "--no-wal-archive")
+    assert status_findings(odd) == ["backup-passed-over"]
 
 
 def test_trouble_in_wal_that_the_backup_has_or_that_lies_before_it_stops_nothing(past, place, postgres, workdir):

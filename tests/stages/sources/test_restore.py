@@ -146,26 +146,23 @@ def test_salvage_of_an_archive_that_is_cut_short(primary, workdir):
 def test_backup_without_a_manifest_restores_but_does_not_verify(primary, new_cluster, workdir):
     backup = stock_backup(primary, workdir / "backup", "-Ft", "--no-manifest")
     assert bbpipe("verify", backup, check=False).returncode == 3
-    assert "warning" in bbpipe("restore", backup, workdir / "copy").stderr
+    assert bbpipe("restore", backup, workdir / "copy", check=False).returncode == 1
+    assert "has no manifest" in bbpipe("restore", backup, workdir / "copy", "--accept=no-manifest").stderr
     assert new_cluster.adopt(workdir / "copy").digest() == primary.digest()
 
 
 def test_point_in_time_recovery_from_an_archive(new_cluster, workdir):
     source = new_cluster(settings={"archive_mode": "on", "archive_command": f"cp %p {workdir}/%f"})
     bbpipe("backup", source.dsn, workdir / "backup", "--set=wal.method=none")
-    assert "restore_command" in bbpipe("restore", workdir / "backup", workdir / "copy", check=False).stderr
+    restore = ["restore", workdir / "backup", workdir / "copy", "--no-archive"]
+    assert "restore_command" in bbpipe(*restore, check=False).stderr
     source.sql("CREATE TABLE t AS SELECT 1")
     source.sql("SELECT pg_create_restore_point('it''s here')")
     source.sql("INSERT INTO t VALUES (2)")
     last = source.value("SELECT pg_walfile_name(pg_switch_wal())")
     wait_until((workdir / last).exists, "the WAL to be archived")
     settings = {"restore_command": f"cp {workdir}/%f %p", "recovery_target_name": "it's here"}
-    bbpipe(
-        "restore",
-        workdir / "backup",
-        workdir / "copy",
-        *(f"--set=target.recovery.{k}={v}" for k, v in settings.items()),
-    )
+    bbpipe(*restore, *(f"--set=target.recovery.{name}={value}" for name, value in settings.items()))
     copy = new_cluster.adopt(workdir / "copy")
     wait_until(lambda: copy.value("SELECT pg_is_wal_replay_paused()"), "recovery to reach its target")
     assert copy.sql("TABLE t") == [(1,)]

@@ -72,6 +72,7 @@ def aimed_at_archived_moment(command, run):
         "README",
         "docs/backups",
         "docs/archive",
+        "docs/recovery",
         "docs/stores",
         "docs/encryption",
         "docs/local",
@@ -100,7 +101,7 @@ def test_commands(page, run, new_cluster, workdir):
             command = aimed_at_archived_moment(command, run)
         if command.startswith("bbpipe archive"):
             command = f"{command.replace('host=db1,db2 user', 'host=db1 user')} & sleep 2; kill $!; wait $!"
-        starts_with_a_backup = page in ("docs/stores", "docs/monitoring", "docs/configuration")
+        starts_with_a_backup = page in ("docs/recovery", "docs/stores", "docs/monitoring", "docs/configuration")
         if command.startswith("bbpipe expire /") or (starts_with_a_backup and command == commands[0]):
             bbpipe("backup", run.source.dsn, workdir / "backups/db1/one", "--compress=lz4")
         # {time} has whole seconds.

@@ -57,7 +57,7 @@ def folders_of_series(backup: "Store", series: str) -> list["Store"]:
 def remove_empty_folders(backup: "Store") -> None:
     """Remove a backup's folder if it is empty. In a series such as {time}/db, those up to its time go with it."""
     names = backup.location.split("/")
-    levels = next((level for level, name in enumerate(reversed(names)) if _STAMP.search(name)), 0)
+    levels = next((level for level, name in enumerate(reversed(names)) if STAMP.search(name)), 0)
     for _ in range(levels + 1):
         backup.remove_if_empty()
         backup = backup.parent()

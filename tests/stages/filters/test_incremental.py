@@ -20,9 +20,12 @@ def test_deleted_rows_do_not_come_back_after_truncation_and_growth(sql_access, p
     fill_shrinkable(source)
     bbpipe("backup", source.dsn, workdir / "full")
     shrink_then_copy(source)
-    result = bbpipe("backup", source.dsn, workdir / "more", f"--incremental-from={workdir}/full")
+    accepted = [] if sql_access else ["--accept=may-lack-rows"]
+    result = bbpipe("backup", source.dsn, workdir / "more", f"--incremental-from={workdir}/full", *accepted)
     assert ("deleted rows can come back" in result.stderr) != sql_access
-    assert ("may lack rows" in bbpipe("restore", workdir / "more", workdir / "restored").stderr) != sql_access
+    assert (
+        "may lack rows" in bbpipe("restore", workdir / "more", workdir / "restored", *accepted).stderr
+    ) != sql_access
     for copy in (workdir / "restored", combine_with_postgresql(postgres, workdir, "full", "more")):
         if sql_access:
             assert_restores(postgres, copy, source)
@@ -98,7 +101,7 @@ def test_incremental_without_a_manifest_and_one_that_the_server_compresses(new_c
     assert bbpipe("backup", source.dsn, workdir / "more", "--incremental-from=latest", *settings, "--json").report[
         "parent"
     ]
-    bbpipe("restore", workdir / "more", workdir / "copy")
+    bbpipe("restore", workdir / "more", workdir / "copy", "--accept=may-lack-rows", "--accept=no-manifest")
     assert new_cluster.adopt(workdir / "copy").digest() == source.digest()
 
 

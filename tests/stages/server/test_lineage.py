@@ -15,6 +15,7 @@ from harness.proof import assert_restores, combine_with_postgresql
 from harness.relay import Relay
 from harness.trees import listing
 
+DESPITE_DOUBT = "--accept=may-lack-rows"
 LATEST = "--incremental-from=latest"
 SOURCES = pytest.mark.parametrize("kind", ["--set=source.type=replication", "--local"])
 needs_17 = pytest.mark.pg(17)
@@ -119,7 +120,7 @@ def test_two_backups_with_the_same_lsns_are_told_apart(keeps_wal, postgres, sour
 
     revived.run("pg_basebackup", "-D", place / "stock", "-cfast", "-N", "-i", place / "3/backup_manifest")
     assert "ambiguous" in bbpipe("verify", place / "stock", check=False).stderr
-    assert "may lack rows" in bbpipe("verify", place / "3", place / "stock").stderr
+    assert "may lack rows" in bbpipe("verify", place / "3", place / "stock", check=False).stderr
     assert bbpipe("expire", place, "--keep=1", "--json").report["removed"] == [f"{place}/1"]
     shutil.rmtree(place / "3")
     assert "is another backup" in bbpipe("verify", place / "4", check=False).stderr
@@ -185,8 +186,8 @@ def test_parent_without_a_record(postgres, source, revive, workdir):
 
     source.sql("SELECT pg_drop_replication_slot('holds')")
     forget_wal(source)
-    assert "nothing shows" in bbpipe("backup", source.dsn, place / "doubtful", named).stderr
-    assert "may lack rows" in bbpipe("verify", place).stderr
+    assert "nothing shows" in bbpipe("backup", source.dsn, place / "doubtful", named, DESPITE_DOUBT).stderr
+    assert "may lack rows" in bbpipe("verify", place, check=False).stderr
     result = bbpipe("backup", source.dsn, place / "next", LATEST, "--json")
     assert (result.report["parent"], "doubtful may lack rows" in result.stderr) == (None, True)
 
@@ -212,7 +213,7 @@ def test_copies_of_a_parent_stand_in_for_it(postgres, source, workdir):
     assert "warning" not in bbpipe("verify", workdir / "elsewhere/packed", workdir / "2").stderr
     assert "warning" not in bbpipe("verify", workdir / "elsewhere/restored", workdir / "3").stderr
     combined = combine_with_postgresql(postgres, workdir, "1", "2")
-    assert "nothing shows" in bbpipe("restore", combined, workdir / "3", workdir / "copy").stderr
+    assert "nothing shows" in bbpipe("restore", combined, workdir / "3", workdir / "copy", DESPITE_DOUBT).stderr
     assert_restores(postgres, workdir / "copy", source)
 
 
@@ -229,7 +230,7 @@ def test_page_checksums_that_were_turned_on_end_a_chain(postgres, new_cluster, w
     )
     source.run("pg_basebackup", "-D", workdir / "stock", "-cfast", "-N", "-i", place / "1/backup_manifest")
     for command in (["verify", place / "1", workdir / "stock"], ["restore", place / "1", workdir / "stock", "no"]):
-        result = bbpipe(*command, cwd=workdir, check=False)
+        result = bbpipe(*command, DESPITE_DOUBT, cwd=workdir, check=False)
         assert (result.returncode, "page checksums" in result.stderr) == (3, True)
     assert "taking a full backup: page checksums" in bbpipe("backup", source.dsn, place / "2", LATEST).stderr
     assert_place_restores(postgres, place, source)

@@ -208,8 +208,8 @@ def test_restore_into_the_running_sources_directory_is_refused(primary, place):
 def test_doctor_sees_that_the_backups_and_the_wal_go_to_different_places(server, place):
     def checks(path):
         job = ["--set=source.type=replication", "--set=target.type=tar", f"--set=target.path={path}/{{time}}"]
-        report = bbpipe("doctor", "--dsn", server.dsn, *job, "--json").report
+        report = bbpipe("doctor", "--dsn", server.dsn, *job, "--json", check=False).report
         return {finding["check"]: finding["status"] for finding in report["findings"]}
 
     assert "place" not in checks(place)
-    assert checks(f"{place}2")["place"] == "warning"
+    assert checks(f"{place}2")["place"] == "problem"

@@ -4,7 +4,7 @@ import argparse
 import re
 import shlex
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 
 _SWITCHES = {
     ("target.replace", "true"): "--replace",
@@ -24,15 +24,18 @@ _VALUE_FLAGS = {
 }
 _STOP_SWITCHES = ("--target-latest", "--target-exclusive", "--no-wal-archive")
 _STOP_FLAGS = ("--target-time", "--target-lsn", "--target-name", "--target-xid")
-_NEW_STOPS = {"target.lsn", "target.latest", "source.wal_archive"}
+_ARCHIVE_FLAGS = ("--target-timeline", "--target-action")
+_NEW_STOPS = {"target.lsn", "target.latest"}
 _MAY_BE_SECRET = re.compile(r"password|passphrase|://[^/]*@|sig=", re.IGNORECASE)
 
 
 def command_with(options: argparse.Namespace, settings: Mapping[str, str]) -> str:
     """A word that may hold a password is not repeated. The command has DSN in its place."""
     words, settings = sys.argv[1:], dict(settings)
-    if settings.keys() & _NEW_STOPS:
-        words = list(_without_stops(words))
+    if "source.wal_archive" in settings:
+        words = list(_without(words, (*_STOP_FLAGS, *_ARCHIVE_FLAGS)))
+    elif settings.keys() & _NEW_STOPS:
+        words = list(_without(words, _STOP_FLAGS))
     named = getattr(options, "locations", None) or [getattr(options, "location", None)]
     if "source.path" in settings and len(named) == 1 and named[0] in words[1:]:
         words[words.index(named[0], 1)] = settings.pop("source.path")
@@ -45,12 +48,13 @@ def command_with(options: argparse.Namespace, settings: Mapping[str, str]) -> st
     return shlex.join(["bbpipe", *map(_without_secret, words)])
 
 
-def _without_stops(words: list[str]) -> Iterator[str]:
+def _without(words: list[str], flags: Collection[str]) -> Iterator[str]:
+    """`flags` take a value. The switches that say where to stop go too."""
     remaining = iter(words)
     for word in remaining:
-        if word in _STOP_FLAGS:
+        if word in flags:
             next(remaining, None)
-        elif word.partition("=")[0] not in (*_STOP_FLAGS, *_STOP_SWITCHES):
+        elif word.partition("=")[0] not in (*flags, *_STOP_SWITCHES):
             yield word
 
 

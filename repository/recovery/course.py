@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterator, Sequence
 
 from bbpipe.pgformats.lsn import format_lsn
+from bbpipe.pgformats.wal import NO_END
 from bbpipe.pipeline.errors import Choice
 from bbpipe.repository.catalog import format_time
 from bbpipe.repository.cluster import Cluster
@@ -85,7 +86,8 @@ class Course:
         finding = Finding(Code.UNREACHABLE, message, "`bbpipe list` shows what can be recovered")
         if error := self._index.unreadable_histories.get(timeline):
             finding = unreadable_wal(error)
-        if newest.end and not lies_on(newest, self.history):
+        precedes_goal = newest.ended_seconds <= self._goal.point.seconds and newest.reached_lsn <= (self.lsn or NO_END)
+        if newest.end and precedes_goal and not lies_on(newest, self.history):
             settings = {"target.timeline": str(newest.end.timeline)}
             return finding.with_choice(Choice(f"follow the timeline of {newest.location}", settings))
         return finding

@@ -154,7 +154,9 @@ class _Search:
             message = f"nothing shows which cluster {member.location} is of, so no WAL can be replayed on it"
             raise Unfit(Finding(Code.UNREACHABLE, message, choices=[fitness.alone(member)]))
         assert cluster.index
-        way = Way(trail_from(cluster.index, member, course.history, is_standby=goal.is_standby), member)
+        # A standby gets an unfinished segment at its promotion. So that is no gap, though it is no place to pause in.
+        is_withheld = goal.is_standby and goal.point != LATEST
+        way = Way(trail_from(cluster.index, member, course.history, is_standby=is_withheld), member)
         fitness.require_same_server(way.trail, member)
         if course.lsn is not None:
             reach: Reach | None = way.to_lsn(goal.point, course.lsn)

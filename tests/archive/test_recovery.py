@@ -176,8 +176,9 @@ def test_gap_is_refused_and_the_way_on_stops_before_it(fault, past, place, postg
 
 def test_archive_that_lacks_the_newest_backups_end_is_refused(past, place, postgres, workdir):
     stored_path(place, f"{int(past.segments[5], 16) - 1:024X}").unlink()
-    [alone] = ways_on(place, workdir, "wal-gap")
-    assert marks_after(postgres, workdir, alone) == [0, 1, 2, 3, 4]
+    for options in ([], ["--target-timeline", "1", "--target-action=promote"]):
+        [alone] = ways_on(place, workdir, "wal-gap", *options)
+        assert marks_after(postgres, workdir, alone) == [0, 1, 2, 3, 4]
     assert status_findings(place) == ["wal-gap"]
 
 

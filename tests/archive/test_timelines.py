@@ -129,6 +129,40 @@ def test_failed_primary_that_comes_back_does_not_win_by_writing_last(trace, plac
     assert status_findings(place) == ["rival-timeline"]
 
 
+def test_no_other_timeline_is_offered_for_a_target_before_every_backup(place, postgres, new_cluster, workdir):
+    source = marking_server(new_cluster, place)
+    early = mark(source, 0)
+    mark(source, 1)
+    for name in "ab":
+        bbpipe("backup", source.dsn, place / name)
+    archive_now(source)
+    source.stop()
+    bbpipe("restore", place / "a", workdir / "second", "--replace")
+    with recovered(postgres, workdir / "second", settings=ARCHIVING) as second:
+        mark(second, 2)
+        archive_now(second)
+    for target in (f"--target-time={early.time}", f"--target-lsn={early.lsn}"):
+        assert ways_on(place, workdir, "unreachable", target, "--target-timeline=2") == []
+
+
+def test_standby_is_restored_though_its_timeline_has_only_an_unfinished_segment(place, new_cluster, workdir):
+    first = marking_server(new_cluster, place, archive_mode="off", wal_keep_size="64MB")
+    bbpipe("backup", first.dsn, place / "a")
+    second = first.make_standby()
+    with service(first.dsn, place):
+        await_flush(first)
+    second.wait_for_catchup(first)
+    first.stop()
+    second.promote()
+    mark(second, 1)
+    with service(second.dsn, place):
+        await_flush(second)
+    bbpipe("restore", place, workdir / "standby", "--primary-conninfo", second.dsn)
+    standby = new_cluster.adopt(workdir / "standby")
+    standby.wait_for_catchup(second)
+    assert standby.sql("TABLE marks") == [(1,)]
+
+
 def test_failover_that_archived_only_its_history_file_is_refused(place, postgres, new_cluster, workdir):
     first = marking_server(new_cluster, place, wal_keep_size="200MB")
     bbpipe("backup", first.dsn, place / "a")

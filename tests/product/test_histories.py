@@ -54,7 +54,10 @@ def test_every_copy_is_right_in_a_few_histories(setup):
     assert tally[Count.OVER_SQL]
     assert tally[Count.DELTA_REFRESHES]
     assert tally[Count.DELTA_RESTORES]
-    assert tally[Count.RECOVERIES]
+    assert tally[Count.PLAIN_RESTORES]
+    assert tally[Count.AGREEMENTS] >= len(FEW_SEEDS)
+    assert tally[Count.TAKEOVERS]
+    assert tally[Count.BYSTANDERS]
     if setup.postgres.major >= 17:
         assert tally[Count.INCREMENTALS]
         assert tally[Count.RESUMES] or tally[Count.REFRESHES]
@@ -81,6 +84,32 @@ def test_every_copy_is_right_in_300_histories(setup):
 def test_a_bbpipe_that_always_refuses_does_not_pass(setup, workdir):
     program = wrapped_bbpipe(workdir, """echo '{"errors": [{"message": "no"}]}'; exit 1""")
     assert run_seed(replace(setup, program=program), 1).kind is Kind.REFUSAL
+
+
+FLAWS = {
+    "drops archived commits": (
+        '[[ $1 = restore && $2 = */backups && "$*" != *--target-* ]] && set -- "$@" --no-wal-archive',
+        Kind.BAD_COPY,
+    ),
+    "lets a separate copy archive": ('set -- "${@/--no-archive/--replace}"', Kind.SPOILED_ARCHIVE),
+    "keeps a successor from archiving": ('set -- "${@/--replace/--no-archive}"', Kind.JAM),
+    "has a status that finds nothing": (
+        """[[ $1 = status ]] && echo '{"ok": true, "clusters": []}' && exit""",
+        Kind.DISAGREEMENT,
+    ),
+    "ignores what a printed command adds": (
+        'while [[ ${*: -2:1} = --@(accept|cluster|target-timeline) ]]; do set -- "${@:1:$#-2}"; done',
+        Kind.DEAD_END,
+    ),
+}
+
+
+@pytest.mark.on_demand("histories")
+@pytest.mark.timeout(1200)
+@pytest.mark.parametrize("flaw", FLAWS)
+def test_a_flawed_bbpipe_does_not_pass(flaw, setup, workdir):
+    script, kind = FLAWS[flaw]
+    assert first_failure(replace(setup, program=wrapped_bbpipe(workdir, script)), lambda outcome: outcome.kind is kind)
 
 
 @pytest.mark.pg(17)

@@ -5,11 +5,12 @@ import signal
 import sys
 import textwrap
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from harness.command import program_path
 from harness.postgres import find_postgres, forget_callers_servers
-from harness.release import release_program
+from harness.release import FIRST_RELEASE, release_program
 from histories.clock import find_libfaketime
 from histories.runner import Outcome, prepared, run_seeds
 from histories.world import Count
@@ -62,7 +63,8 @@ def main() -> int:
     program = release_program(options.release) if options.release else options.program.absolute()
     seeds = [seed for seeds in options.seeds for seed in seeds]
     outcomes = []
-    with prepared(find_postgres(), program) as setup:
+    with prepared(find_postgres(), program) as current:
+        setup = replace(current, has_sql_source=options.release != FIRST_RELEASE)
         print(f"{program} on PostgreSQL {setup.postgres.version}", flush=True)
         for outcome in run_seeds(setup, seeds, options.jobs, keep_failed=options.keep_failed):
             print(outcome.summary(), flush=True)

@@ -1,5 +1,6 @@
 """What bbpipe must do, and what it may. It is judged by PostgreSQL and the model, never by its own checks."""
 
+import shlex
 import subprocess
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -9,8 +10,10 @@ from typing import Any
 
 import psycopg
 
-from harness.command import Running
-from histories.server import DATA, Moment, Rows, Server, Table
+from harness.command import Result, Running
+from harness.trees import listing
+from harness.waiting import wait_until
+from histories.server import DATA, PREPARED, Moment, Rows, Server, Table, committed, table_prepared_by
 from histories.world import Backup, Count, World
 
 Report = dict[str, Any]
@@ -25,6 +28,11 @@ class Kind(Enum):
     REFUSAL = "refused for no reason"
     NEEDLESS_FULL = "full backup for no reason"
     WRONG_BACKUP = "wrong backup chosen"
+    DEAD_END = "refused with no way on"
+    DISAGREEMENT = "commands disagree"
+    FALSE_ALARM = "alarm for no reason"
+    JAM = "archiving has stopped"
+    SPOILED_ARCHIVE = "a separate copy archives"
     CRASH = "crash or hang"
 
 
@@ -45,8 +53,7 @@ def run(world: World, command: str, *args: object) -> Report:
     return report
 
 
-def outcome(world: World, running: Running, reasons: Sequence[str]) -> Report | None:
-    """Waits for a command. Gives None if it refused, which it may only if the history has given it `reasons`."""
+def ended(running: Running) -> Result:
     try:
         result = running.wait(COMMAND_SECONDS)
     except subprocess.TimeoutExpired:
@@ -54,20 +61,42 @@ def outcome(world: World, running: Running, reasons: Sequence[str]) -> Report | 
     said = result.stderr + result.stdout
     if result.returncode not in (0, 1, 2, 3) or "Traceback (most recent" in said or "internal error" in said:
         raise Fault(Kind.CRASH, f"exit code {result.returncode}\n{result.stderr}")
+    return result
+
+
+def finished(world: World, running: Running) -> Report:
+    """Waits for a command, whose report must have errors if and only if it failed."""
+    result = ended(running)
     report: Report = result.report
     for warning in report.get("warnings", []):
         world.say(f"    warning: {warning['message']}")
-    if result.returncode == 0:
-        return report
+    if bool(result.returncode) != bool(report.get("errors")):
+        raise Fault(Kind.CRASH, f"exit code {result.returncode} with the errors {report.get('errors')}")
+    return report
+
+
+def outcome(world: World, running: Running, reasons: Sequence[str]) -> Report | None:
+    """Waits for a command. Gives None if it refused, which it may only if the history has given it `reasons`."""
+    return unless_refused(world, finished(world, running), reasons)
+
+
+def unless_refused(world: World, report: Report, reasons: Sequence[str]) -> Report | None:
     if not report.get("errors"):
-        raise Fault(Kind.CRASH, f"exit code {result.returncode} with no message")
-    refusal = f"exit code {result.returncode}: {report['errors'][0]['message']}"
+        return report
+    refusal = report["errors"][0]["message"]
     if not reasons:
         raise Fault(Kind.REFUSAL, refusal)
     world.say(f"    {refusal}")
     world.say(f"    which is allowed: {'; '.join(reasons)}")
     world.tally[Count.REFUSALS] += 1
     return None
+
+
+def try_choice(world: World, choice: Report) -> Report:
+    """Runs a command that a refusal has printed, just as it is."""
+    world.say(f"try what it has printed, to {choice['outcome']}")
+    with world.start_command(shlex.split(choice["command"])[1:]) as running:
+        return finished(world, running)
 
 
 def reasons_not_to_build_on(source: Server, start_position: int, end: Moment, has_checksums: bool) -> list[str]:
@@ -98,7 +127,7 @@ def must_build_on_latest(world: World, source: Server) -> bool:
     if not (world.has_summaries and world.backups):
         return False
     last = world.backups[-1]
-    if reasons_to_refuse_parent(source, last) or any(each.parent_is_unproven for each in last.chain):
+    if reasons_to_refuse_parent(source, last) or last.is_doubtful:
         return False
     return is_easy_to_prove(source, last)
 
@@ -110,27 +139,77 @@ def is_easy_to_prove(source: Server, backup: Backup) -> bool:
 
 def check_standby(world: World, standby: Server) -> None:
     """It starts as it is, catches up, and then has the primary's rows. It is left running."""
-    with _as_bad_copy(standby):
+    with as_bad_copy(standby):
         standby.start()
         standby.catch_up(world.primary)
-        _match_rows(world, standby, [world.primary.rows])
+        match_rows(world, standby, [world.primary.rows])
 
 
 def check_copy(world: World, folder: Path, possible_rows: Sequence[Rows]) -> Rows:
     """It starts by itself and has one of those sets of rows, which is returned. This uses up the copy."""
     copy = world.new_server(folder, [Moment({})], has_checksums=False, copied_at=0)
-    with _as_bad_copy(copy):
+    with as_bad_copy(copy), _leaving_archive_alone(world, copy):
         copy.start()
-        rows = _match_rows(world, copy, possible_rows)
+        rows = match_rows(world, copy, possible_rows)
+        if PREPARED in rows:
+            _commit_prepared(world, copy, rows)
     copy.remove()
     return rows
 
 
-def restore(world: World, backup: Backup, location: Path) -> Path:
+def _commit_prepared(world: World, copy: Server, rows: Rows) -> None:
+    expected = dict(committed(rows))
+    for number, count in rows[PREPARED].items():
+        copy.execute(f"COMMIT PREPARED '{number} {count}'")
+        expected |= table_prepared_by(number, count)
+    if (found := _read_rows(copy)) != expected:
+        raise Fault(Kind.BAD_COPY, f"after COMMIT PREPARED in {copy.name}, {_difference(found, expected)}")
+    world.tally[Count.PREPARED] += 1
+
+
+@contextmanager
+def _leaving_archive_alone(world: World, copy: Server) -> Iterator[None]:
+    """After the block, the copy finishes a segment and shuts down, which waits for any archiver."""
+    if not world.archive.is_pushed:
+        yield
+        return
+    await_archiver(world.primary)
+    before = listing(world.place / "bbpipe-wal").keys()
+    yield
+    copy.switch_wal()
+    copy.stop()
+    if added := listing(world.place / "bbpipe-wal").keys() - before:
+        raise Fault(Kind.SPOILED_ARCHIVE, f"{copy.name} has stored {sorted(added)}")
+    if "archive command failed" in copy.cluster.log():
+        raise Fault(Kind.SPOILED_ARCHIVE, f"{copy.name} has tried to archive\n{_log_end(copy)}")
+    world.tally[Count.BYSTANDERS] += 1
+
+
+def await_archiver(server: Server) -> None:
+    """Its archive_command takes each segment that is finished."""
+    if server.value("SHOW archive_mode") == "off":
+        raise Fault(Kind.JAM, f"{server.name} has archive_mode off")
+    statuses = server.cluster.datadir / "pg_wal/archive_status"
+    try:
+        wait_until(lambda: not any(statuses.glob("*.ready")), "the archiver", 30)
+    except TimeoutError:
+        raise Fault(Kind.JAM, f"{server.name} cannot archive\n{_log_end(server)}") from None
+
+
+def restore(world: World, backup: Backup, location: Path, *options: str) -> Path:
     """Restores from a location, which must give that backup. Returns the copy's folder."""
     folder = world.new_folder("restored")
     mapping = world.tablespace_options(backup.tablespace, folder)
-    report = run(world, "restore", location, folder / DATA, *mapping, "--set=io.readers=1")
+    report = run(
+        world,
+        "restore",
+        location,
+        folder / DATA,
+        *options,
+        *world.check_options(backup),
+        *mapping,
+        "--set=io.readers=1",
+    )
     if (report["start_lsn"], report["end_lsn"]) != backup.lsns:
         raise Fault(Kind.WRONG_BACKUP, f"the restore starts at {report['start_lsn']}, so it is not of {backup.name}")
     return folder
@@ -155,19 +234,24 @@ def check_place(world: World) -> None:
     for backup in earlier:
         check_backup(world, backup)
     if not last.may_be_wrong:
-        check_restored(world, last, restore(world, last, world.place))
+        options = ["--no-wal-archive"] if world.has_sql_source else []
+        check_restored(world, last, restore(world, last, world.place, *options))
 
 
 def check_expiry(world: World, report: Report, keep: int) -> list[Backup]:
     """Judges what `expire` says that it keeps and removes. Returns the backups that go."""
     kept_names = [Path(entry["location"]).name for entry in report["kept"]]
     removed_names = [Path(location).name for location in report["removed"]]
-    if sorted(kept_names + removed_names) != sorted(backup.name for backup in world.backups):
+    backups = [*world.former_backups, *world.backups]
+    if sorted(kept_names + removed_names) != sorted(backup.name for backup in backups):
         raise Fault(Kind.WRONG_BACKUP, f"expire keeps {kept_names} and removes {removed_names}: not each backup once")
     for needed in [world.backups[-1], *world.full_backups[-keep:]]:
         if needed.name in removed_names:
             raise Fault(Kind.WRONG_BACKUP, f"expire removes {needed.name}, which is one of the newest")
-    return [backup for backup in world.backups if backup.name in removed_names]
+    reaching = [] if world.has_lost_history else [backup.name for backup in world.backups_that_reach()]
+    if reaching and set(reaching) <= set(removed_names):
+        raise Fault(Kind.WRONG_BACKUP, f"expire removes {reaching}, and no other backup leads to the archive's end")
+    return [backup for backup in backups if backup.name in removed_names]
 
 
 @contextmanager
@@ -182,17 +266,23 @@ def blaming_lineage(is_built_on_ancestor: bool) -> Iterator[None]:
 
 
 @contextmanager
-def _as_bad_copy(copy: Server) -> Iterator[None]:
+def as_bad_copy(copy: Server) -> Iterator[None]:
     try:
         yield
     except (RuntimeError, TimeoutError, psycopg.Error) as error:
         cause = str(error).partition("\n")[0]
-        log_end = "\n".join(copy.cluster.log().splitlines()[-8:])
-        raise Fault(Kind.BAD_COPY, f"{copy.name} does not work: {cause}\n{log_end}") from None
+        raise Fault(Kind.BAD_COPY, f"{copy.name} does not work: {cause}\n{_log_end(copy)}") from None
 
 
-def _match_rows(world: World, copy: Server, possible_rows: Sequence[Rows]) -> Rows:
+def _log_end(server: Server) -> str:
+    return "\n".join(server.cluster.log().splitlines()[-12:])
+
+
+def match_rows(world: World, copy: Server, possible_rows: Sequence[Rows]) -> Rows:
+    """A standby does not show its prepared transactions."""
     found = _read_rows(copy)
+    if copy.is_standby:
+        possible_rows = list(map(committed, possible_rows))
     if found not in possible_rows:
         raise Fault(Kind.BAD_COPY, f"in {copy.name}, {_difference(found, possible_rows[0])}")
     world.say(f"    {copy.name} has the right rows")
@@ -212,6 +302,8 @@ def _read_rows(copy: Server) -> Rows:
                 counts = f"{len(stored)} and {len(indexed_ids)}"
                 raise Fault(Kind.BAD_COPY, f"in {copy.name}, {name} and its index have different rows ({counts})")
             rows[name] = dict(stored)
+        if gids := connection.execute("SELECT gid FROM pg_prepared_xacts").fetchall():
+            rows[PREPARED] = {int(number): int(count) for number, count in (gid.split() for (gid,) in gids)}
     return rows
 
 

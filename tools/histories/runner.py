@@ -18,10 +18,10 @@ from harness.postgres import Postgres
 from histories import oracle
 from histories.oracle import Fault, Kind
 from histories.server import make_template
-from histories.steps import deltas  # noqa: F401 (it adds its steps to COPIES)
+from histories.steps import deltas, takeovers, upgrades  # noqa: F401 (they add their steps to COPIES)
 from histories.steps.copies import COPIES, full_backup, resume_clone
 from histories.steps.events import EVENTS, found_cluster
-from histories.steps.recoveries import archive_wal, recover_to_a_moment
+from histories.steps.recoveries import recover, recover_to_the_end
 from histories.steps.writes import WRITES
 from histories.world import Count, Setup, World
 
@@ -61,15 +61,15 @@ def play(world: World) -> None:
         EVENTS.play(world, times=world.random.choice([0, 1, 1, 2]))
         WRITES.play(world, times=world.random.randint(0, most_writes))
         COPIES.play(world)
-        if world.has_sql_source and world.archive_random.random() < 0.3:
-            recover_to_a_moment(world, is_archived=archive_wal(world))
+        if world.has_sql_source and world.chance(0.3):
+            recover(world)
     if world.broken_clone:
         WRITES.play(world, times=2)
         resume_clone(world)
     world.say("check the backups that are left")
     oracle.check_place(world)
     if world.has_sql_source:
-        recover_to_a_moment(world, is_archived=archive_wal(world))
+        recover_to_the_end(world)
 
 
 def run_seed(setup: Setup, seed: int, *, keep_failed: bool = False) -> Outcome:

@@ -27,8 +27,11 @@ Table = Mapping[int, int]
 """For each row's id, its mark: a number that tells which write made the row."""
 Rows = Mapping[str, Table]
 """Every table, by name. It is never changed in place."""
+PREPARED = "prepared"
+"""In `Rows` while transactions are prepared. For the number of each, it has how many rows its table will have."""
+MOST_PREPARED = 2
 
-SEGMENT_BYTES = 1 << 20
+SEGMENT_BYTES, SEGMENT_HEADER_BYTES = 1 << 20, 40
 DATA, TABLESPACE = "data", "tablespace"
 """The two directories in the folder of a server or a copy."""
 
@@ -72,6 +75,14 @@ class Server:
         return self.past[-1].rows
 
     @property
+    def tables(self) -> list[str]:
+        return sorted(committed(self.rows))
+
+    @property
+    def is_standby(self) -> bool:
+        return (self.cluster.datadir / "standby.signal").exists()
+
+    @property
     def position(self) -> int:
         return len(self.past)
 
@@ -94,6 +105,9 @@ class Server:
     def lsn(self) -> int:
         return int(self.value("SELECT pg_current_wal_insert_lsn() - '0/0'"))
 
+    def system_id(self) -> int:
+        return int(self.value("SELECT system_identifier FROM pg_control_system()"))
+
     def advance(self, rows: Rows | None = None) -> None:
         """Notes that this primary has written WAL, and what its rows now are if they have changed."""
         self.past.append(Moment(self.rows if rows is None else rows, self.lsn(), self.value("SELECT now()::text")))
@@ -102,6 +116,11 @@ class Server:
         self.execute("CHECKPOINT")
         self.advance()
         self.checkpoint_at = self.position
+
+    def flush(self) -> None:
+        """A commit that has written WAL flushes all before it."""
+        self.execute("SELECT pg_logical_emit_message(true, 'flush', '')")
+        self.advance()
 
     def switch_wal(self) -> None:
         self.execute("SELECT pg_logical_emit_message(true, 'switch', '')")
@@ -112,10 +131,13 @@ class Server:
         """As a standby if the directory says so, and otherwise as a primary."""
         self.cluster.start(environment=clock_environment(self.days_ahead))
         self.is_running = True
-        if not (self.cluster.datadir / "standby.signal").exists():
-            wait_until(lambda: not self.value("SELECT pg_is_in_recovery()"), f"the recovery of {self.name} to end")
-            self.has_been_primary = True
-            self.advance()
+        if not self.is_standby:
+            self._await_end_of_recovery()
+
+    def _await_end_of_recovery(self) -> None:
+        wait_until(lambda: not self.value("SELECT pg_is_in_recovery()"), f"the recovery of {self.name} to end")
+        self.has_been_primary = True
+        self.advance()
 
     def follow(self, primary: "Server | None") -> None:
         """Makes it a standby from its next start. With no primary, it replays the WAL that it has and then waits."""
@@ -130,9 +152,9 @@ class Server:
         self.start()
 
     def promote(self) -> None:
-        assert self.value("SELECT pg_promote()"), self.cluster.log()
-        self.has_been_primary = True
-        self.advance()
+        # A call that waited would hold a snapshot, and that holds up the replay which comes first.
+        self.execute("SELECT pg_promote(wait => false)")
+        self._await_end_of_recovery()
         # Where a timeline begins with a segment, its first summary begins after the page header. PostgreSQL
         # takes that for a gap, and refuses every incremental backup across it.
         history = max((self.cluster.datadir / "pg_wal").glob("*.history")).read_text()
@@ -186,6 +208,18 @@ class Server:
                     os.kill(pid, signal.SIGCONT)
 
 
+def committed(rows: Rows) -> Rows:
+    return {name: table for name, table in rows.items() if name != PREPARED}
+
+
+def table_prepared_by(number: int, count: int) -> Rows:
+    return {f"t{number}": dict.fromkeys(range(1, count + 1), number)}
+
+
+def format_lsn(lsn: int) -> str:
+    return f"{lsn >> 32:X}/{lsn % (1 << 32):X}"
+
+
 def parse_lsn(text: str) -> int:
     high, low = text.split("/")
     return (int(high, 16) << 32) + int(low, 16)
@@ -215,10 +249,24 @@ def copy_folder(source: Path, target: Path) -> None:
 
 def make_template(postgres: Postgres, folder: Path) -> None:
     """The cluster that every history starts from. It is as small as can be, since it is copied all the time."""
+    with create_cluster(postgres, folder, checksums=False) as cluster:
+        drop_templates(cluster.start())
+        cluster.stop()
+
+
+def drop_templates(cluster: Cluster) -> None:
+    for database in ("template0", "template1"):
+        cluster.sql(f"ALTER DATABASE {database} IS_TEMPLATE false")
+        cluster.sql(f"DROP DATABASE {database}")
+
+
+def create_cluster(postgres: Postgres, folder: Path, *, checksums: bool) -> Cluster:
+    """It has a system identifier of its own, and is not started."""
     settings: dict[str, object] = {
         **TEST_SETTINGS,
         "shared_buffers": "2MB",
         "max_connections": 15,
+        "max_prepared_transactions": MOST_PREPARED,
         "autovacuum": "off",
         "jit": "off",
         "wal_keep_size": "1GB",
@@ -231,8 +279,6 @@ def make_template(postgres: Postgres, folder: Path) -> None:
     if postgres.major >= 18:
         settings["io_method"] = "sync"
     small_segments = [f"--wal-segsize={SEGMENT_BYTES >> 20}"]
-    with Cluster.create(postgres, folder / DATA, settings, small_segments, checksums=False) as cluster:
-        for database in ("template0", "template1"):
-            cluster.sql(f"ALTER DATABASE {database} IS_TEMPLATE false")
-            cluster.sql(f"DROP DATABASE {database}")
-        cluster.stop()
+    return Cluster.create(
+        postgres, folder / DATA, settings, small_segments, fresh=True, checksums=checksums, start=False
+    )

@@ -11,9 +11,10 @@ from pathlib import Path
 
 from harness.account import make_server_dir
 from harness.command import Running
-from harness.postgres import Postgres
+from harness.postgres import Postgres, find_postgres
+from histories.archive import Archive
 from histories.clock import clock_environment
-from histories.server import TABLESPACE, Moment, Rows, Server, copy_folder
+from histories.server import DATA, TABLESPACE, Moment, Rows, Server, copy_folder
 
 SMALL_JOB = ("--json", "--set=io.memory=8MiB")
 
@@ -30,7 +31,16 @@ class Count(Enum):
     DELTA_REFRESHES = "deltas from a server"
     DELTA_RESTORES = "deltas from a backup"
     RECOVERIES = "recoveries to a moment"
+    PLAIN_RESTORES = "recoveries to the archive's end"
+    AGREEMENTS = "times that status, list and restore agreed"
+    TAKEOVERS = "copies that took over and archived on"
+    BYSTANDERS = "copies that left the archive alone"
+    FED = "standbys fed from the archive"
+    PREPARED = "copies with prepared transactions"
+    UPGRADES = "upgrades"
+    SPOILED = "recoveries beside unreadable objects"
     REFUSALS = "refusals"
+    WAYS_ON = "printed commands that worked"
     EXPIRED = "backups expired"
 
 
@@ -80,6 +90,10 @@ class Backup:
         return [*self.parent.chain, self] if self.parent else [self]
 
     @property
+    def is_doubtful(self) -> bool:
+        return any(each.parent_is_unproven for each in self.chain)
+
+    @property
     def may_be_wrong(self) -> bool:
         """The user named a parent that was no ancestor, and was warned."""
         return any(each.parent_is_unproven and not each.parent_is_ancestor for each in self.chain)
@@ -103,6 +117,8 @@ class World:
         self.has_sql_source = setup.has_sql_source
         self.home = home
         self.random = random.Random(seed)
+        self.side_random = random.Random(f"side {seed}")
+        """For choices among things whose number depends on timing, which would otherwise change all later steps."""
         self.log: list[str] = []
         self.tally: Counter[Count] = Counter()
         self._cleanup = cleanup
@@ -118,17 +134,21 @@ class World:
         """If it runs, it follows the primary. If not, it may be of any past."""
         self.has_tablespace = False
         self.bbpipe_days_ahead = 0
-        self.archive_random = random.Random(f"archive {seed}")
-        """For the choices about the WAL archive, which thus leave a seed's other steps as they are."""
+        self.archive = Archive()
+        self.fed_standby: Server | None = None
+        """It is stopped, and has no primary to stream from."""
+        self.former_backups: list[Backup] = []
+        """Those of the cluster from before pg_upgrade."""
+        self.has_spoiled_backup = False
         self.has_lost_history = False
-        """Whether a primary has been replaced by one that lacks some of its past."""
+        """Whether a primary has been replaced by one that lacks some of its past, behind bbpipe's back."""
         self.has_had_wrong_clock = False
-        self.archived_pasts: list[list[Moment]] = []
-        """The past of the primary at each time that its WAL was offered to the archive."""
 
         folder = self.new_folder("server")
         copy_folder(setup.template, folder)
         self.primary = self.new_server(folder, [Moment({})], has_checksums=False, copied_at=0)
+        self.newest_stored = self.primary.past[0]
+        """The commit that made the rows which a backup or the archive has taken last."""
 
     @property
     def has_summaries(self) -> bool:
@@ -150,6 +170,26 @@ class World:
         """Whether the backup that was taken last holds something that never happened to that server."""
         return not server.descends_from(self.backups[-1].end)
 
+    def backups_that_reach(self, position: int | None = None) -> list[Backup]:
+        """Those from which the archive surely leads to that position in the primary's past, or else to its own end."""
+        past = self.primary.past
+        if position and position >= self.archive.end_in(past):
+            return []
+        earlier = [backup for backup in self.backups if backup.end in past[: position and position - 1]]
+        return [backup for backup in earlier if self.archive.goes_on_from(past, backup.start_position)]
+
+    def note_stored(self, past: Sequence[Moment]) -> None:
+        """The place has taken the last of these moments. That may be no news, if a backup is ahead of the archive."""
+        if self.newest_stored not in self.primary.past[len(past) :]:
+            self.newest_stored = next(moment for moment in past if moment.rows is past[-1].rows)
+
+    def check_options(self, backup: Backup | None = None) -> list[str]:
+        """What the restore of a copy that is only to be checked must say."""
+        options = ["--no-archive"] if self.archive.is_pushed else []
+        if backup and backup.is_doubtful and self.has_sql_source:
+            options.append("--accept=may-lack-rows")
+        return options
+
     def say(self, text: str) -> None:
         self.log.append(text.replace(f"{self.home}/", ""))
 
@@ -163,7 +203,8 @@ class World:
         return make_server_dir(self.home / f"{kind}{self.new_number()}")
 
     def new_server(self, folder: Path, past: Sequence[Moment], *, has_checksums: bool, copied_at: int) -> Server:
-        server = Server(self.postgres, folder, past, has_checksums=has_checksums, copied_at=copied_at)
+        postgres = find_postgres(int((folder / DATA / "PG_VERSION").read_text()))
+        server = Server(postgres, folder, past, has_checksums=has_checksums, copied_at=copied_at)
         self._cleanup.callback(server.close)
         return server
 
@@ -172,6 +213,8 @@ class World:
         return ["-T", f"{old}={folder / TABLESPACE}"] if self.has_tablespace else []
 
     def start_bbpipe(self, command: str, *args: object) -> Running:
-        self.say(" ".join(["$ bbpipe", command, *map(str, args)]))
-        environment = clock_environment(self.bbpipe_days_ahead)
-        return Running(command, *args, *SMALL_JOB, program=self.program, env=environment)
+        return self.start_command([command, *map(str, args), *SMALL_JOB])
+
+    def start_command(self, words: Sequence[str]) -> Running:
+        self.say(" ".join(["$ bbpipe", *(word for word in words if word not in SMALL_JOB)]))
+        return Running(*words, program=self.program, env=clock_environment(self.bbpipe_days_ahead))

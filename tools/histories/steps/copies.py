@@ -69,7 +69,7 @@ def expire(world: World) -> None:
     for backup in doomed:
         if backup.path.exists():
             raise Fault(Kind.WRONG_BACKUP, f"expire says that it removed {backup.name}, which is still there")
-        world.backups.remove(backup)
+        (world.backups if backup in world.backups else world.former_backups).remove(backup)
         world.tally[Count.EXPIRED] += 1
     for backup in world.backups:
         backup.is_checked = False
@@ -93,10 +93,20 @@ def clone_over_sql(world: World) -> None:
     copy.remove()
 
 
+@COPIES.step(weight=1.5, when=lambda world: world.archive.is_pushed)
+def clone_for_tests(world: World) -> None:
+    primary, folder = world.primary, world.new_folder("clone")
+    options = [some_connections(world)] if world.chance(0.3) else []
+    mapping = world.tablespace_options(primary.folder / TABLESPACE, folder)
+    oracle.run(world, "clone", primary.cluster.dsn, folder / DATA, "--no-archive", *options, *mapping)
+    primary.advance()
+    oracle.check_copy(world, folder, [primary.rows])
+
+
 @COPIES.step(weight=2, when=lambda world: not world.broken_clone)
 def break_clone(world: World) -> None:
     source, folder = choose_source(world).server, world.new_folder("clone")
-    options = ["--standby"] if world.chance(0.5) else []
+    options = ["--standby"] if world.chance(0.5) or world.archive.is_pushed else []
     mapping = world.tablespace_options(source.folder / TABLESPACE, folder)
     # The cluster is about 9 MB, and the tables come at any point in it.
     after_bytes = world.random.randint(2_000_000, 7_000_000) if world.chance(0.25) else None
@@ -209,7 +219,10 @@ def _back_up(world: World, wanted_parent: Backup | str | None) -> None:
     with world.start_bbpipe("backup", server.cluster.dsn, path, *options) as running:
         if server is world.primary and world.chance(0.2):
             _write_during(world, running, last_redo)
-        report = oracle.outcome(world, running, reasons)
+        answer = oracle.finished(world, running)
+    if isinstance(wanted_parent, Backup):
+        answer = _accept_doubt(world, answer, server, wanted_parent)
+    report = oracle.unless_refused(world, answer, reasons)
     world.primary.advance()
     if not report:
         return
@@ -236,6 +249,7 @@ def _back_up(world: World, wanted_parent: Backup | str | None) -> None:
             parent_is_unproven=is_unproven,
         )
     )
+    world.note_stored(server.past[: source.start_position])
     kind = f"builds on {parent.name}" if parent else "is full"
     world.say(f"    {path.name} {kind}, {report['start_lsn']} to {report['end_lsn']} on timeline {report['timeline']}")
     if parent:
@@ -244,6 +258,17 @@ def _back_up(world: World, wanted_parent: Backup | str | None) -> None:
         world.tally[Count.OVER_SQL] += 1
     if is_unproven:
         world.tally[Count.UNPROVEN] += 1
+
+
+def _accept_doubt(world: World, report: Report, server: Server, parent: Backup) -> Report:
+    """If the parent was refused for lack of evidence, and rightly so, takes the way on that accepts this."""
+    error: Report = next(iter(report["errors"]), {})
+    if error.get("code") != "may-lack-rows":
+        return report
+    is_doubt_fair = parent.is_doubtful or not oracle.is_easy_to_prove(server, parent)
+    oracle.unless_refused(world, report, ["the server's WAL may not reach back to the parent"] * is_doubt_fair)
+    [choice] = [each for each in error["choices"] if "source.accept" in each["settings"]]
+    return oracle.try_choice(world, choice)
 
 
 def _backup_options(world: World, parent: Backup | str | None) -> list[str]:

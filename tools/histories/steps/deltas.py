@@ -59,6 +59,8 @@ def restore_by_delta(world: World) -> None:
         damage_at_random(folder / DATA, world.random)
     mapping = world.tablespace_options(backup.tablespace, folder)
     readers = f"--set=io.readers={world.random.randint(1, 3)}"
-    report = oracle.run(world, "restore", backup.path, folder / DATA, "--delta", *mapping, readers)
+    report = oracle.run(
+        world, "restore", backup.path, folder / DATA, "--delta", *world.check_options(backup), *mapping, readers
+    )
     count_kept(world, report, Count.DELTA_RESTORES)
     oracle.check_restored(world, backup, folder)

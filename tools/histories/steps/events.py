@@ -1,6 +1,7 @@
 """What befalls the servers: restarts, failovers, returns to an earlier state, wrong clocks."""
 
 from harness.account import make_server_dir
+from harness.archiving import pushing_to
 from harness.waiting import wait_until
 from histories import oracle
 from histories.clock import find_libfaketime
@@ -10,6 +11,10 @@ from histories.steps.writes import WRITES, create_table
 from histories.world import Backup, World
 
 EVENTS = Menu()
+UNRULY_STEPS = frozenset(
+    {"lossy_failover", "go_on_from_backup", "take_snapshot", "take_cold_copy", "go_on_from_snapshot", "change_clock"}
+)
+"""With an archive_command, a second history would jam the archiver, and rightly so."""
 
 
 def found_cluster(world: World) -> None:
@@ -17,6 +22,11 @@ def found_cluster(world: World) -> None:
     primary = world.primary
     if world.chance(0.4):
         _enable_checksums(primary)
+    if world.has_sql_source and world.chance(0.4):
+        world.say("archive with archive_command")
+        world.archive.is_pushed = True
+        world.omitted_steps |= UNRULY_STEPS
+        primary.cluster.configure(pushing_to(world.place))
     world.say(f"start {primary.name}, with page checksums {'on' if primary.has_checksums else 'off'}")
     primary.start()
     if world.chance(0.5):

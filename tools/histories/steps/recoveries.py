@@ -1,84 +1,145 @@
-"""What is asked of the WAL archive: to take whatever a primary has, and to recover to any of its moments."""
+"""What is asked of the WAL archive: to recover to its end or to any moment, whatever state its old objects are in."""
 
-import signal
+import os
+from collections.abc import Sequence
+from itertools import takewhile
 from pathlib import Path
 
-from harness.waiting import wait_until
-from histories import oracle
-from histories.oracle import Fault, Kind
-from histories.server import DATA, Moment, Rows
+from histories import oracle, recovery_oracle
+from histories.oracle import Report
+from histories.server import DATA, SEGMENT_BYTES, Moment, Rows, committed, format_lsn, parse_lsn
+from histories.steps.archiving import archive_wal, note_pushed_wal
+from histories.steps.copies import COPIES
 from histories.world import Count, World
 
-FLUSHED = "SELECT count(*) FROM pg_stat_replication WHERE application_name = 'bbpipe' AND flush_lsn >= '{}'"
-DROP_SLOT = "SELECT count(pg_drop_replication_slot(slot_name)) FROM pg_replication_slots WHERE slot_name = 'archive'"
-SLOT_IN_USE = "SELECT count(*) FROM pg_replication_slots WHERE slot_name = 'archive' AND active"
 
-
-def archive_wal(world: World) -> bool:
-    """Runs the service until it has caught up. Gives False if it refused, as it may for a second history."""
-    primary = world.primary
-    primary.execute("SELECT pg_logical_emit_message(true, 'archive', '')")
-    primary.advance()
-    world.archived_pasts.append(list(primary.past))
-    flushed = FLUSHED.format(primary.value("SELECT pg_current_wal_flush_lsn()"))
-    options = ["--slot=archive", "--set=archive.partial_seconds=0.02"]
-    with world.start_bbpipe("archive", primary.cluster.dsn, world.place, *options) as running:
-        wait_until(lambda: running.process.poll() is not None or primary.value(flushed), "the service to catch up")
-        running.send_signal(signal.SIGTERM)
-        result = running.wait()
-    wait_until(lambda: not primary.value(SLOT_IN_USE), "the WAL sender to end")
-    primary.value(DROP_SLOT)
-    for line in result.stderr.splitlines():
-        world.say(f"    {line}")
-    if result.returncode and not (result.returncode == 3 and "two servers" in result.stderr and world.has_lost_history):
-        raise Fault(Kind.REFUSAL, f"exit code {result.returncode}: {result.stderr}")
-    return not result.returncode
-
-
-def recover_to_a_moment(world: World, *, is_archived: bool) -> None:
-    """`is_archived` says that the archive has just taken the primary's WAL."""
-    primary, chance = world.primary, world.archive_random
-    # A restored server's earlier moments are its backup's, whose last few it may not have been through.
-    first = max(position for position, moment in enumerate(primary.past) if not moment.lsn) + 1
-    position = chance.randrange(max(first, len(primary.past) // 3), len(primary.past))
-    moment = primary.past[position]
-    # The archive may have another server's WAL at this moment's LSN, and none of this one's.
-    is_disputed = any(past[-1] not in primary.past and moment not in past for past in world.archived_pasts)
-    if moment.lsn == primary.past[-1].lsn or (is_disputed and world.has_had_wrong_clock):
-        moment, options, is_disputed = primary.past[-1], ["--target-latest"], False
-    elif (chance.random() < 0.5 or is_disputed) and not world.has_had_wrong_clock:
-        options = [f"--target-time={moment.time}"]
+def recover(world: World) -> None:
+    if world.chance(0.3):
+        recover_to_the_end(world)
     else:
-        options = [f"--target-lsn={moment.lsn >> 32:X}/{moment.lsn % (1 << 32):X}", "--target-exclusive"]
+        recover_to_a_moment(world)
+
+
+def recover_to_the_end(world: World) -> None:
+    """The plain restore. At times the archive is behind the primary, and even behind the last backup."""
+    if not world.archive.pasts or world.chance(0.8):
+        archive_wal(world)
+    elif world.archive.is_pushed:
+        note_pushed_wal(world)
+    check_plain_restore(world)
+
+
+def check_plain_restore(world: World) -> None:
+    folder = world.new_folder("recovered")
+    report = _restore(world, folder)
+    if report["errors"]:
+        recovery_oracle.check_refusal(world, report, recovery_oracle.excuses(world), folder)
+        recovery_oracle.require_way_on(report)
+    else:
+        possible_rows = recovery_oracle.rows_with_all_that_is_stored(world, report)
+        recovery_oracle.check_recovered(world, report, folder, possible_rows)
+        world.tally[Count.PLAIN_RESTORES] += 1
+    recovery_oracle.check_agreement(world, report)
+
+
+def recover_to_a_moment(world: World) -> None:
+    is_archived, primary = archive_wal(world), world.primary
+    positions = earlier_positions(world)
+    if not positions:
+        check_plain_restore(world)
+        return
+    position = world.random.choice(positions)
+    moment = primary.past[position - 1]
+    # The archive may have another server's WAL at this moment's LSN, and none of this one's.
+    is_disputed = world.has_lost_history and any(
+        past[-1] not in primary.past and moment not in past for past in world.archive.pasts
+    )
+    if (world.chance(0.5) or is_disputed) and not world.has_had_wrong_clock:
+        options, possible_rows = [f"--target-time={moment.time}"], _rows_at_time(primary.past, position)
+    else:
+        options, possible_rows = stop_at(moment), [moment.rows]
     if world.has_lost_history or world.has_had_wrong_clock:
         timeline = int(primary.value("SELECT pg_walfile_name(pg_current_wal_lsn())")[:8], 16)
         options.append(f"--target-timeline={timeline}")
 
     folder = world.new_folder("recovered")
-    arguments = (world.place, folder / DATA, *options, "--set=io.readers=1")
-    with world.start_bbpipe("restore", *arguments, "--dry-run", f"--tablespace-dir={folder}/spaces") as running:
-        report = oracle.outcome(world, running, _reasons_to_refuse(world, position))
-    if not report or not report["recovery"]:
+    report = _restore(world, folder, *options)
+    if report["errors"]:
+        recovery_oracle.check_refusal(world, report, recovery_oracle.excuses(world, position), folder)
         return
-    [backup] = [each for each in world.backups if each.path == Path(report["recovery"]["backup"])]
-    if backup.may_be_wrong:
-        return
-    oracle.run(world, "restore", *arguments, *world.tablespace_options(backup.tablespace, folder))
-    oracle.check_copy(world, folder, _possible_rows(world, moment, report, is_sure=is_archived and not is_disputed))
+    if is_disputed or not is_archived:
+        possible_rows += recovery_oracle.rows_as_reported(world, report)
+    recovery_oracle.check_recovered(world, report, folder, possible_rows)
     world.tally[Count.RECOVERIES] += 1
 
 
-def _reasons_to_refuse(world: World, position: int) -> list[str]:
-    primary = world.primary
-    reasons = ["the archive may hold another history"] if world.has_lost_history else []
-    earlier = [each for each in world.backups if each.end in primary.past[:position]]
-    if not any(each.start_position >= primary.wal_from for each in earlier):
-        reasons.append("the primary does not have all the WAL since a backup before that moment")
-    return reasons
+def earlier_positions(world: World) -> list[int]:
+    """The positions in the primary's past that a recovery can be asked to stop at. The first third has few backups."""
+    past = world.primary.past
+    # A restored server's earlier moments are its backup's, whose last few it may not have been through.
+    restored_at = max(position for position, moment in enumerate(past, 1) if not moment.lsn)
+    later = range(max(restored_at, len(past) // 3) + 1, len(past))
+    return [position for position in later if past[position - 1].lsn < past[-1].lsn]
 
 
-def _possible_rows(world: World, moment: Moment, report: oracle.Report, *, is_sure: bool) -> list[Rows]:
-    """Where the archive may hold another history, or warns of a gap, some server must have had the rows."""
-    has_gap = any("later commits are lost" in warning["message"] for warning in report["warnings"])
-    others = [] if is_sure and not has_gap else [each.rows for past in world.archived_pasts for each in past]
-    return [moment.rows, *others]
+def stop_at(moment: Moment) -> list[str]:
+    return [f"--target-lsn={format_lsn(moment.lsn)}", "--target-exclusive"]
+
+
+def _rows_at_time(past: Sequence[Moment], position: int) -> list[Rows]:
+    """A time tells commits apart. A transaction that was prepared between two of them may be there or not."""
+    tables = committed(past[position - 1].rows)
+    sides = (reversed(past[:position]), past[position:])
+    return [each.rows for side in sides for each in takewhile(lambda each: committed(each.rows) == tables, side)]
+
+
+def _restore(world: World, folder: Path, *options: str) -> Report:
+    arguments = [*options, *world.check_options(), f"--tablespace-dir={folder}/spaces", "--set=io.readers=1"]
+    with world.start_bbpipe("restore", world.place, folder / DATA, *arguments) as running:
+        return oracle.finished(world, running)
+
+
+def _has_old_objects(world: World) -> bool:
+    return world.archive.is_pushed and len(world.backups) > 1 and world.backups[-1] in world.backups_that_reach()
+
+
+@COPIES.step(weight=5, when=_has_old_objects)
+def spoil_old_objects(world: World) -> None:
+    """The plain restore needs nothing from before the last backup. The WAL stays spoiled, and a backup is mended."""
+    archive_wal(world)
+    last = world.backups[-1]
+    first_needed = parse_lsn(last.lsns[0]) // SEGMENT_BYTES
+    segments = world.place.glob(f"bbpipe-wal/{world.primary.system_id()}/*/{'[0-9A-F]' * 24}")
+    old = sorted(path for path in segments if int(path.name[16:], 16) < first_needed)
+    for path in world.side_random.sample(old, min(len(old), 3)):
+        _spoil(world, path)
+    world.archive.spoiled.update(world.primary.past[: last.start_position])
+    world.tally[Count.SPOILED] += 1
+
+    unneeded = [backup for backup in world.backups if backup not in last.chain]
+    if not (unneeded and world.chance(0.5)):
+        check_plain_restore(world)
+        return
+    path = world.side_random.choice(sorted(world.random.choice(unneeded).path.glob("ba[sc][ek]*")))
+    content = path.read_bytes()
+    _spoil(world, path)
+    world.has_spoiled_backup = True
+    check_plain_restore(world)
+    world.say(f"mend {path}")
+    _overwrite(path, content)
+    world.has_spoiled_backup = False
+
+
+def _spoil(world: World, path: Path) -> None:
+    content = path.read_bytes()
+    ways = {"empty": b"", "cut": content[: len(content) // 2], "put rubbish in": b"\xa5" * len(content)}
+    way = world.side_random.choice(list(ways))
+    world.say(f"{way} {path}")
+    _overwrite(path, ways[way])
+
+
+def _overwrite(path: Path, content: bytes) -> None:
+    """As decay does, without a new time."""
+    status = path.stat()
+    path.write_bytes(content)
+    os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))

@@ -1,6 +1,6 @@
 """Changes to the primary's tables. Each transaction is noted in the model as soon as it has committed."""
 
-from histories.server import Table
+from histories.server import MOST_PREPARED, PREPARED, Rows, Table, committed, table_prepared_by
 from histories.steps.menu import Menu
 from histories.world import World
 
@@ -10,7 +10,7 @@ FILLER_BYTES = 500
 FEWEST_TABLES, MOST_TABLES = 2, 5
 
 
-@WRITES.step(weight=1, when=lambda world: len(world.primary.rows) < MOST_TABLES)
+@WRITES.step(weight=1, when=lambda world: len(world.primary.tables) < MOST_TABLES)
 def create_table(world: World) -> None:
     name = f"t{world.new_number()}"
     tablespace = world.random.choice(_tablespaces(world))
@@ -21,7 +21,7 @@ def create_table(world: World) -> None:
     world.primary.execute(f"VACUUM FREEZE {name}")
 
 
-@WRITES.step(weight=1, when=lambda world: len(world.primary.rows) > FEWEST_TABLES)
+@WRITES.step(weight=1, when=lambda world: len(world.primary.tables) > FEWEST_TABLES)
 def drop_table(world: World) -> None:
     name = _any_table(world)
     world.say(f"drop {name}")
@@ -57,7 +57,7 @@ def vacuum(world: World) -> None:
 @WRITES.step(weight=4)
 def shrink_and_regrow(world: World) -> None:
     """VACUUM truncates a table, which then grows again. Checkpoints put the two in different WAL summaries."""
-    name = max(world.random.sample(sorted(world.primary.rows), 2), key=lambda name: len(world.primary.rows[name]))
+    name = max(world.random.sample(world.primary.tables, 2), key=lambda name: len(world.primary.rows[name]))
     ids = sorted(world.primary.rows[name])
     if ids:
         _delete(world, name, ids[int(len(ids) * world.random.uniform(0.4, 0.8))], ids[-1])
@@ -96,8 +96,32 @@ def checkpoint(world: World) -> None:
     world.primary.checkpoint()
 
 
+@WRITES.step(weight=1.5, when=lambda world: len(world.primary.rows.get(PREPARED, {})) < MOST_PREPARED)
+def prepare(world: World) -> None:
+    """The transaction fills a table of its own, so that its locks hold up no other step."""
+    primary, number, count = world.primary, world.new_number(), world.random.randint(20, 200)
+    world.say(f"prepare a transaction that creates t{number}")
+    primary.execute(
+        f"BEGIN; CREATE TABLE t{number} (id int PRIMARY KEY, mark int, filler text);"
+        f"INSERT INTO t{number} SELECT generate_series(1, {count}), {number}, repeat('z', {FILLER_BYTES});"
+        f"PREPARE TRANSACTION '{number} {count}'"
+    )
+    _note(world, PREPARED, {**primary.rows.get(PREPARED, {}), number: count})
+
+
+@WRITES.step(weight=4, when=lambda world: PREPARED in world.primary.rows)
+def end_prepared(world: World) -> None:
+    primary, prepared = world.primary, dict(world.primary.rows[PREPARED])
+    number, verb = world.random.choice(sorted(prepared)), world.random.choice(["COMMIT", "COMMIT", "ROLLBACK"])
+    count = prepared.pop(number)
+    world.say(f"{verb} PREPARED, for t{number}")
+    primary.execute(f"{verb} PREPARED '{number} {count}'")
+    created: Rows = table_prepared_by(number, count) if verb == "COMMIT" else {}
+    primary.advance({**committed(primary.rows), **created, **({PREPARED: prepared} if prepared else {})})
+
+
 def _any_table(world: World) -> str:
-    return world.random.choice(sorted(world.primary.rows))
+    return world.random.choice(world.primary.tables)
 
 
 def _tablespaces(world: World) -> list[str]:

@@ -40,6 +40,16 @@ def require_role_for_backup(plan: Plan, newest: "Member") -> None:
         UsageError.raise_for([role_question(is_certain=bool(archives))])
 
 
+def warn_of_lone_standby(plan: Plan) -> None:
+    """For a restore, once its recovery is planned. A standby that reads the place's archive is not alone."""
+    names = {name.lower() for name in plan.recovery.settings}
+    if plan.recovery.standby and names.isdisjoint({"primary_conninfo", "restore_command"}):
+        plan.warn(
+            "the copy will start as a standby, but this job names no server for it to follow",
+            "unless the backup's own configuration names the right one, set target.recovery.primary_conninfo",
+        )
+
+
 def _shown_by_files(plan: Plan, member: "Member") -> bool | None:
     from bbpipe.plan.stored_config import stored_configuration
     from bbpipe.repository.place import Place

@@ -25,7 +25,7 @@ from bbpipe.plan.base import Flow, Plan, SourceKind, TargetPlan
 from bbpipe.plan.compression import client_method
 from bbpipe.plan.engine import choose_engine
 from bbpipe.plan.nesting import refuse_target_inside
-from bbpipe.plan.role import require_role_for_backup
+from bbpipe.plan.role import require_role_for_backup, warn_of_lone_standby
 from bbpipe.plan.surviving import settle_own_wal
 from bbpipe.repository.backup import OTHER_COPY_HINT, Backup
 from bbpipe.repository.completeness import encrypted_damage, misplaced_objects, missing_data
@@ -96,6 +96,7 @@ def _plan(plan: Plan, target: TargetPlan) -> list[Undo]:
             _plan_as_stored(plan, target, members[-1])
         else:
             _plan_backups(plan, target, members, damage)
+    warn_of_lone_standby(plan)
     return []
 
 

@@ -21,10 +21,10 @@ from bbpipe.repository.encryption.keyring import Keyring
 from bbpipe.repository.findings import Asker, Finding, weigh
 from bbpipe.repository.location import Location
 from bbpipe.repository.place import Place
+from bbpipe.repository.recovery.archive_check import ArchiveCheck
 from bbpipe.repository.recovery.goal import Goal
 from bbpipe.repository.recovery.look import recover_each
 from bbpipe.repository.recovery.windows import window_starts
-from bbpipe.repository.wal.check import ArchiveCheck
 from bbpipe.runner.report import Report, joined_reports
 
 MAX_LISTED_PROBLEMS = 100
@@ -82,11 +82,14 @@ def _check_archive(cluster: Cluster, job: Job, options: argparse.Namespace, said
     assert archive
     display.observe(Notice("notice", f"reading the WAL in {archive.store.location}"))
     check = ArchiveCheck(archive, window_starts(cluster), job.archive.parallel)
-    errors = list(islice(check.problems(), MAX_LISTED_PROBLEMS + 1))
-    if len(errors) > MAX_LISTED_PROBLEMS:
-        errors[-1] = Problem(f"and there is more wrong with {archive.store.location}", "take a new backup")
-    weighed = weigh(_findings_of(cluster, archive.keyring, job), Asker.VERIFY, job.source.accept)
-    errors = [each for each in dict.fromkeys([*errors, *weighed.alarms]) if each not in said]
+    found = list(islice(check.findings(), MAX_LISTED_PROBLEMS + 1))
+    is_unfinished, found = len(found) > MAX_LISTED_PROBLEMS, found[:MAX_LISTED_PROBLEMS]
+    codes = {each.code for each in found}
+    found += [each for each in _findings_of(cluster, archive.keyring, job) if each.code not in codes]
+    weighed = weigh(found, Asker.VERIFY, job.source.accept)
+    errors = [each for each in dict.fromkeys(weighed.alarms) if each not in said]
+    if is_unfinished:
+        errors.append(Problem(f"and there is more wrong with {archive.store.location}", "take a new backup"))
     warnings = [each for each in (*check.warnings, *weighed.notices) if each not in said]
     if not cluster.backups and cluster.is_in_use:
         warnings.append(Problem(f"no backup can use the WAL in {archive.store.location}", "take a new backup"))

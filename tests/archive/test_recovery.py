@@ -171,7 +171,9 @@ def test_gap_is_refused_and_the_way_on_stops_before_it(fault, past, place, postg
         [short] = ways_on(place, workdir, fault, *options)
         assert marks_after(postgres, workdir, short) == [0, 1, 2, 3]
     assert status_findings(place) == [fault]
-    assert bbpipe("verify", place, check=False).returncode == 3
+    checked = bbpipe("verify", place, "--json", check=False)
+    assert (checked.returncode, [each["code"] for each in checked.report["errors"]]) == (3, [fault])
+    bbpipe("verify", place, f"--accept={fault}")
 
 
 def test_archive_that_lacks_the_newest_backups_end_is_refused(past, place, postgres, workdir):

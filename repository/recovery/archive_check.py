@@ -8,8 +8,10 @@ from itertools import islice
 from bbpipe.pgformats.wal import History, history_name
 from bbpipe.pgformats.wal_walk import Outline
 from bbpipe.pipeline.errors import DamageError, IdentityError, Problem
+from bbpipe.repository.findings import Code, Finding
 from bbpipe.repository.member import Member
 from bbpipe.repository.recovery.fitness import foreign_wal, is_foreign, trail_from
+from bbpipe.repository.recovery.way import unreadable_wal
 from bbpipe.repository.recovery.windows import gaps_of
 from bbpipe.repository.stores.base import AbsentError, ClosedError
 from bbpipe.repository.stores.parallel import in_parallel
@@ -34,7 +36,7 @@ class ArchiveCheck:
         self._threads = threads
         self._cold: list[str] = []
 
-    def problems(self) -> Iterator[Problem]:
+    def findings(self) -> Iterator[Finding]:
         index = self._index
         try:
             yield from self._damaged_histories()
@@ -48,40 +50,42 @@ class ArchiveCheck:
                 text = f"{len(self._cold):,} archived file(s), from {min(self._cold)} on, were not checked"
                 self.warnings.append(Problem(text, "they are in a storage class from which nothing can be read"))
         except DamageError as error:
-            yield from error.problems
+            yield unreadable_wal(error)
         except IdentityError as error:
             self.unopened = self.unopened or error.problems
 
-    def _damaged_histories(self) -> Iterator[Problem]:
+    def _damaged_histories(self) -> Iterator[Finding]:
         archive = self._index.archive
         for name in filter(HISTORY.fullmatch, self._index.folder_names):
             try:
                 if archive.history(timeline_of(name)) and archive.keyring.identity_paths and timeline_of(name) > 1:
                     archive.read(name)
             except DamageError as error:
-                yield from error.problems
+                yield unreadable_wal(error)
             except ClosedError:
                 self._cold.append(name)
 
-    def _check_timeline(self, index: Index, timeline: int) -> Iterator[Problem]:
+    def _check_timeline(self, index: Index, timeline: int) -> Iterator[Finding]:
         archive = index.archive
         if timeline not in (1, *index.promoted_timelines):
             text = f"{archive.store.location} has WAL of timeline {timeline}, but not {history_name(timeline)}"
-            yield Problem(text, "recovery cannot cross over to that timeline; push that file from its server")
+            yield Finding(
+                Code.WAL_GAP, text, "recovery cannot cross over to that timeline; push that file from its server"
+            )
         before = _before_fork(index, index.history(timeline))
         threads, remaining = parallel_segments(self._threads, index.segment_bytes), index.ascending(timeline)
         while batch := list(islice(remaining, 8 * threads)):
             for outline in in_parallel(archive.store, self._read, batch, threads):
-                if isinstance(outline, Problem):
+                if isinstance(outline, Finding):
                     yield outline
                 elif outline and before and before.end_lsn == outline.lsn and not outline.follows(before):
                     text = f"{archive.location_of(outline.name)} does not go on from the segment before it"
-                    yield Problem(text, _NEW_BACKUP_HINT)
+                    yield Finding(Code.WAL_GAP, text, _NEW_BACKUP_HINT)
                 before = outline if isinstance(outline, Outline) else None
                 if outline is not None:
                     self.segments += 1
 
-    def _read(self, stored: StoredSegment) -> Outline | Problem | None:
+    def _read(self, stored: StoredSegment) -> Outline | Finding | None:
         """Read and check a segment. Return None if it has just expired or been superseded, or no identity opens it."""
         try:
             return self._index.archive.walk(stored.name)[0]
@@ -89,14 +93,14 @@ class ArchiveCheck:
             return None
         except (DamageError, ClosedError) as error:
             if not stored.item.is_archived:
-                return error.problems[0]
+                return unreadable_wal(error)
             self._cold.append(stored.name)
             return None
         except IdentityError as error:
             self.unopened = self.unopened or error.problems
             return None
 
-    def _gaps(self) -> Iterator[Problem]:
+    def _gaps(self) -> Iterator[Finding]:
         """Segments are stored side by side, so a gap counts only if a second look, after the reading, finds it too."""
         archive, gaps = self._index.archive, gaps_of(self._index, self._backups)
         if gaps:
@@ -104,16 +108,16 @@ class ArchiveCheck:
             later = gaps_of(Index(archive), self._backups)
             gaps = [gap for gap in later if any(gap.first_segment <= each.last_segment for each in gaps)]
         for gap in gaps:
-            problem = Problem(f"{archive.store.location} lacks {gap}", _NEW_BACKUP_HINT)
+            text = f"{archive.store.location} lacks {gap}"
             if gap.follows_backup:
-                yield problem
+                yield Finding(Code.WAL_GAP, text, _NEW_BACKUP_HINT, facts={"segment": gap.first_segment})
             else:
-                self.warnings.append(Problem(problem.message, "no backup needs it"))
+                self.warnings.append(Problem(text, "no backup needs it"))
 
-    def _other_servers(self) -> Iterator[Problem]:
+    def _other_servers(self) -> Iterator[Finding]:
         for member in self._backups:
             if is_foreign(trail_from(self._index, member), member):
-                yield foreign_wal(member).finding.problem(with_choices=False)
+                yield foreign_wal(member).finding
 
 
 def _before_fork(index: Index, history: History) -> Outline | None:

@@ -87,7 +87,7 @@ def add_commands(add_parser: AddParser) -> None:
     copy.add_argument("--compress", metavar="METHOD[:LEVEL]", help="lz4, zstd, gzip or none")
     add_key_options(copy, writes=True, reads=True)
 
-    restore = add("restore", "[LOCATION...] DIR", "restore a backup or a chain into a data directory", _restore)
+    restore = add("restore", "[LOCATION...] DIR", "restore every archived commit of a place, or one backup", _restore)
     _add_backup_options(restore)
     may_be_absent(restore.add_argument("directory", metavar="DIR", help="empty or absent, unless --delta is given"))
     restore.add_argument(
@@ -147,7 +147,9 @@ def _add_tablespace_option(parser: argparse.ArgumentParser) -> None:
 
 def _add_backup_options(parser: argparse.ArgumentParser) -> None:
     may_be_absent(parser.add_argument("locations", metavar="LOCATION", nargs="+", help=_BACKUPS_HELP))
-    parser.add_argument("--at", metavar="TIME", help="take the latest backup that started before this time")
+    parser.add_argument(
+        "--at", metavar="TIME", help="take the latest backup from before this time, and stop at its end"
+    )
     parser.add_argument("--no-wal-archive", action="store_true", help="stop at the backup's end, without archived WAL")
     add_cluster_option(parser)
     add_key_options(parser, reads=True)

@@ -3,6 +3,7 @@
 The first stored backups, journals and claims. The second added WAL archives, encryption, ranges and logbooks.
 """
 
+import shutil
 import signal
 import subprocess
 import threading
@@ -225,6 +226,58 @@ def old(written, workdir):
     """A copy of that place, which a test may change."""
     subprocess.run(["cp", "-a", written.place, workdir], check=True)
     return SimpleNamespace(**{**vars(written), "place": workdir / "place"})
+
+
+def test_place_is_listed_and_verified(old, postgres):
+    backups = bbpipe("list", old.place, "--json").report
+    assert [each["problem"] for each in backups] == [None, None]
+    assert [each["encrypted"] for each in backups] == [bool(old.writing)] * 2
+    assert backups[1]["parent"] == (f"{old.place}/a" if postgres.major >= 17 else None)
+
+    [archive] = bbpipe("list", old.place, "--wal", "--json", *old.reading).report
+    assert archive["gaps"] == []
+    assert archive["recovery"]["timeline"] == 2
+    assert {each["name"] for each in archive["restore_points"]} == {f"after {number}" for number in range(1, 6)}
+
+    [cluster] = bbpipe("status", old.place, "--json").report["clusters"]
+    assert cluster["findings"] == []
+    assert cluster["recovery"]["backup"] == f"{old.place}/b"
+
+    assert bbpipe("verify", old.place, "--all", "--json", *old.reading).report["verified_segments"] > 5
+
+
+def test_place_is_recovered_to_its_end_and_goes_on(old, postgres, workdir):
+    bbpipe("restore", old.place, workdir / "copy", "--replace", *old.reading)
+    with recovered(postgres, workdir / "copy", settings=pushing_to(old.place, *old.writing)) as server:
+        assert server.digest() == old.digest
+        mark(server, 6)
+        bbpipe("backup", server.dsn, old.place / "c", *old.writing)
+        mark(server, 7)
+        assert archive_now(server).startswith("00000003")
+        bbpipe("restore", old.place, workdir / "again", "--no-archive", *old.reading)
+        with recovered(postgres, workdir / "again") as again:
+            assert marks_in(again) == [1, 2, 3, 4, 5, 6, 7]
+
+        bbpipe("backup", server.dsn, old.place / "d", *old.writing)
+        archive_now(server)
+    removed = bbpipe("expire", old.place, "--keep=1", "--json").report["removed"]
+    assert removed == [f"{old.place}/{name}" for name in "abc"]
+    assert {name[:8] for name in stored_names(old.place) if not name.endswith(".history")} == {"00000003"}
+    assert bbpipe("status", old.place, "--json").report["ok"]
+
+
+@pytest.mark.pg(17)
+def test_chain_is_built_on(old, postgres, workdir):
+    shutil.rmtree(old.place / "bbpipe-wal")
+    bbpipe("restore", old.place, workdir / "copy", "--no-archive", *old.reading)
+    with recovered(postgres, workdir / "copy") as server:
+        mark(server, 6)
+        on_top = bbpipe("backup", server.dsn, old.place / "c", "--incremental-from=latest", "--json", *old.writing)
+    assert on_top.report["parent"] == f"{old.place}/b", on_top.stderr
+
+    bbpipe("restore", old.place, workdir / "again", "--no-archive", *old.reading)
+    with recovered(postgres, workdir / "again") as again:
+        assert marks_in(again) == [1, 2, 6]
 
 
 def test_restore_point_before_the_failover_is_reached(old, postgres, workdir):

@@ -72,7 +72,7 @@ def require_way_on(report: Report) -> None:
 
 def check_recovered(world: World, report: Report, folder: Path, possible_rows: Sequence[Rows]) -> None:
     """Only a backup whose doubt the user has accepted may give wrong rows."""
-    if backup_taken(world, report).may_be_wrong and "may-lack-rows" in _codes([report]):
+    if backup_taken(world, report).may_be_wrong and "may-lack-rows" in _codes(report):
         shutil.rmtree(folder)
     else:
         oracle.check_copy(world, folder, possible_rows)
@@ -126,17 +126,17 @@ def check_agreement(world: World, restored: Report) -> None:
 
     with world.start_bbpipe("list", world.place, "--wal") as running:
         listed = [each for each in oracle.ended(running).report if not each["successor"]]
-    codes = _codes([restored])
-    for command, clusters, wanted in (
-        ("status", status["clusters"], codes),
-        ("list", listed, codes - _NOT_FOR_LIST),
-    ):
-        if _codes(clusters) != wanted:
-            raise Fault(Kind.DISAGREEMENT, f"{command} finds {_codes(clusters)}, and restore {codes}")
-        answers = [_answer(each) for each in clusters]
-        if restored["recovery"] and not restored["errors"] and _answer(restored) not in answers:
-            raise Fault(Kind.DISAGREEMENT, f"{command} says {answers}, and restore {_answer(restored)}")
+    codes = _codes(restored)
+    _require_same_answer("status", status["clusters"], restored, codes)
+    _require_same_answer("list", listed, restored, codes - _NOT_FOR_LIST)
     world.tally[Count.AGREEMENTS] += 1
+
+
+def _require_same_answer(command: str, clusters: Sequence[Report], restored: Report, codes: set[str]) -> None:
+    """A restore is of one cluster, and the others speak of each. A restore that refuses names no backup or end."""
+    said = [(_codes(each), None if restored["errors"] else _answer(each)) for each in clusters]
+    if (wanted := (codes, None if restored["errors"] else _answer(restored))) not in said:
+        raise Fault(Kind.DISAGREEMENT, f"{command} says {said}, and restore {wanted}")
 
 
 def _has_nothing_to_report(world: World) -> bool:
@@ -146,8 +146,8 @@ def _has_nothing_to_report(world: World) -> bool:
     return world.backups[-1] in world.backups_that_reach() and world.primary.past[-1] in world.archive.taken
 
 
-def _codes(reports: Sequence[Report]) -> set[str]:
-    return {finding["code"] for report in reports for finding in report["findings"]}
+def _codes(report: Report) -> set[str]:
+    return {finding["code"] for finding in report["findings"]}
 
 
 def _answer(report: Report) -> dict[str, object] | None:

@@ -66,7 +66,7 @@ def _add_environment(root: Path, source: Path, scratch: Path) -> None:
 
 def _tidy_after_pip(root: Path) -> None:
     """pip has noted where the build took place, and added the libraries' own commands, and a second changelog."""
-    shutil.rmtree(root / HOME / "share/doc")
+    shutil.rmtree(root / HOME / "share")
     for path in _files(root / SITE_PACKAGES):
         path.chmod(0o644)
         if path.parent.suffix == ".dist-info" and path.name in ("RECORD", "direct_url.json"):

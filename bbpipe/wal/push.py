@@ -4,7 +4,7 @@ import os
 import time
 from collections import OrderedDict
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 
 from bbpipe.config import Job
@@ -14,7 +14,7 @@ from bbpipe.pgformats.wal import NO_END, SEGMENT_SIZES, History, history_name, p
 from bbpipe.pgformats.wal_records import read_segment_header
 from bbpipe.pgformats.wal_walk import HEADER_BYTES, Walk
 from bbpipe.pipeline import outlet
-from bbpipe.pipeline.errors import DamageError, RunError, os_failure
+from bbpipe.pipeline.errors import BbpipeError, DamageError, RunError, os_failure
 from bbpipe.pipeline.files import read_if_present
 from bbpipe.pipeline.messages import Notice
 from bbpipe.pipeline.quantities import MIB
@@ -79,6 +79,8 @@ class Pusher:
                 self._push_segment(path)
             else:
                 self._push_small_file(path)
+                if HISTORY.fullmatch(name):
+                    self._add_history(folder, timeline_of(name))
         except OSError as error:
             raise os_failure("read", error.filename or path, error) from None
 
@@ -134,16 +136,24 @@ class Pusher:
             for each in _history_in(folder, timeline).ends.keys() - self._known_timelines:
                 if os.path.exists(path := os.path.join(folder, history_name(each))):
                     self._push_small_file(path)
-            self._add_replayed(folder, timeline)
+            self._add_inherited(folder, timeline)
             self._known_timelines.add(timeline)
 
-    def _add_replayed(self, folder: str, timeline: int) -> None:
-        """A server does not offer the WAL that it replayed from pg_wal, but its restore has kept that aside."""
-        if asides := asides_in(folder, SURVIVING):
-            replayed = find_surviving(self._archive, asides).along(_history_in(folder, timeline))
-            earlier = {name: each for name, each in replayed.outlines.items() if each.timeline < timeline}
-            if earlier:
-                archive_surviving(replace(replayed, outlines=earlier), self._archive, self._job)
+    def _add_inherited(self, folder: str, timeline: int) -> None:
+        """Store what the archive lacks of the WAL that led up to this timeline, before a checkpoint removes that.
+
+        A promoted server offers neither what it has streamed from a primary that died with a backlog, nor what it has
+        replayed after a restore, which has kept that aside. No trouble with it may hold up the server's own WAL.
+        """
+        try:
+            folders = [*asides_in(folder, SURVIVING), folder]
+            found = find_surviving(self._archive, folders, below_timeline=timeline)
+            if (inherited := found.along(_history_in(folder, timeline))).outlines:
+                archive_surviving(inherited, self._archive, self._job)
+                outlet.tell(Notice("notice", f"archived {inherited}, which no earlier server has"))
+        except (BbpipeError, OSError) as error:
+            hint = f"`bbpipe status` shows whether that leaves a gap; if so, push {folder}, or take a backup"
+            outlet.tell(Notice("warning", f"WAL from before the promotion was not archived: {error}", hint))
 
     def _push_segment(self, path: str) -> None:
         if self._is_done_ahead(path):

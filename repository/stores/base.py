@@ -1,7 +1,7 @@
 """The contract that every store keeps, and the further methods of a remote store."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import IO, ClassVar
 
@@ -36,6 +36,7 @@ class LockedError(RunError):
 
 Content = bytes | IO[bytes]
 """What a file is to hold. A stream is read from its start."""
+Turn = Callable[[], AbstractContextManager[None]]
 
 
 class Store(ABC):
@@ -123,6 +124,13 @@ class Store(ABC):
 
     def without_syncs(self) -> "Store":
         """The same folder, for changes that need not outlast a crash of this host."""
+        return self
+
+    def in_turn(self, turn: Turn) -> "Store":
+        """The same folder, in which a new file is written at once, but gets its name only inside a `turn()`.
+
+        A remote store does both in one request, and so keeps no order.
+        """
         return self
 
     def lock_on(self, name: bytes) -> str | None:

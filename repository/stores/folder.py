@@ -6,7 +6,7 @@ import os
 import shutil
 import stat
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from typing import IO
 
 from bbpipe.pipeline.context import Context
@@ -17,7 +17,7 @@ from bbpipe.pipeline.quantities import MIB
 from bbpipe.pipeline.read_ahead import ReadAhead
 from bbpipe.pipeline.reads import Piece, ReadSettings, Unreadable
 from bbpipe.repository.names import UNFINISHED
-from bbpipe.repository.stores.base import AbsentError, ClosedError, Content, Item, Store
+from bbpipe.repository.stores.base import AbsentError, ClosedError, Content, Item, Store, Turn
 
 _ONE_HOST_FILESYSTEMS = ("ext2", "ext3", "ext4", "xfs", "btrfs", "f2fs", "zfs")
 _READ_ERRORS = {errno.ENOENT: AbsentError, errno.EACCES: ClosedError, errno.EPERM: ClosedError}
@@ -26,9 +26,10 @@ _FRESH_MODE = stat.S_ISVTX | 0o700
 
 
 class Folder(Store):
-    def __init__(self, location: str, *, is_link: bool = False, syncs: bool = True) -> None:
+    def __init__(self, location: str, *, is_link: bool = False, syncs: bool = True, turn: Turn = nullcontext) -> None:
         """With `syncs` false, as for a job with io.sync off, no change is made durable."""
         self._syncs = syncs
+        self._turn = turn
         self.location = location
         self.is_link = is_link
         self.path = os.fsencode(location)
@@ -108,6 +109,9 @@ class Folder(Store):
     def without_syncs(self) -> Store:
         return Folder(self.location, is_link=self.is_link, syncs=False)
 
+    def in_turn(self, turn: Turn) -> Store:
+        return Folder(self.location, is_link=self.is_link, syncs=self._syncs, turn=turn)
+
     def has_one_host(self) -> bool:
         return filesystem_type(self.path) in _ONE_HOST_FILESYSTEMS
 
@@ -146,9 +150,11 @@ class Folder(Store):
                 if self._syncs:
                     os.fsync(fd)
                 if not draft:
-                    os.link(f"/proc/self/fd/{fd}", name, dst_dir_fd=folder)
+                    with self._turn():
+                        os.link(f"/proc/self/fd/{fd}", name, dst_dir_fd=folder)
             if draft:
-                _name_draft(folder, draft, name)
+                with self._turn():
+                    _name_draft(folder, draft, name)
         finally:
             if draft:
                 with suppress(FileNotFoundError):

@@ -1,7 +1,7 @@
 """One cluster's WAL archive, as objects in a store. No object is ever changed or replaced."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from functools import partial
 from typing import TypeVar
 
@@ -22,7 +22,7 @@ from bbpipe.repository.encryption.keyring import NO_KEYS, Keyring
 from bbpipe.repository.encryption.label import ObjectLabel, read_header
 from bbpipe.repository.marker import mark
 from bbpipe.repository.names import WAL_ARCHIVE_NAME
-from bbpipe.repository.stores.base import AbsentError, ClosedError, Item, Store
+from bbpipe.repository.stores.base import AbsentError, ClosedError, Item, Store, Turn
 from bbpipe.repository.wal.encrypted import check_encrypted, encrypt_object, history_text, readable_note
 from bbpipe.repository.wal.names import MARKS_FOLDER, SEGMENT, STORED_SEGMENT, folder_of, timeline_of
 from bbpipe.repository.wal.note import (
@@ -237,7 +237,15 @@ class WalArchive:
                 return None
         return self._histories[timeline]
 
-    def put(self, name: str, frame: bytes, size: int, outline: Outline | None, digest: str | None = None) -> bool:
+    def put(
+        self,
+        name: str,
+        frame: bytes,
+        size: int,
+        outline: Outline | None,
+        digest: str | None = None,
+        turn: Turn = nullcontext,
+    ) -> bool:
         """Store an object unless its name is taken. Either way, the object of that name is durable on return."""
         note = Note(
             name=name,
@@ -248,26 +256,26 @@ class WalArchive:
             outline=outline,
             digest=digest,
         )
-        return self.put_noted(note, frame)
+        return self.put_noted(note, frame, turn)
 
-    def put_noted(self, note: Note, frame: bytes | memoryview) -> bool:
+    def put_noted(self, note: Note, frame: bytes | memoryview, turn: Turn = nullcontext) -> bool:
         if self.keyring.encrypts:
-            return self.put_stored(note, encrypt_object(note, frame, self.keyring))
+            return self.put_stored(note, encrypt_object(note, frame, self.keyring), turn)
         self.require_writable()
-        return self.put_stored(note, encode_object(note, frame))
+        return self.put_stored(note, encode_object(note, frame), turn)
 
     def require_writable(self) -> None:
         """Raise if what is put here would be plain text, and must not be."""
         if not self.keyring.encrypts:
             self._check_plain()
 
-    def put_stored(self, note: Note, data: bytes) -> bool:
+    def put_stored(self, note: Note, data: bytes, turn: Turn = nullcontext) -> bool:
         """Store the bytes of a whole object, as they are."""
         if (outline := note.outline) and outline.needs_mark:
             # A longer state of an unfinished segment may yet set it, and the first mark stays.
             has_only_points = outline.is_complete and not (outline.minimal_lsns or outline.has_unread_event)
             self._put(MARKS_FOLDER, outline.name, _ONLY_POINTS if has_only_points else b"")
-        is_new = self._put(folder_of(note.name), note.name, data)
+        is_new = self._put(folder_of(note.name), note.name, data, turn)
         if not self._has_tried_marking:
             self._has_tried_marking = True
             # The archive alone shows that this is a place, so a marker that the store refuses must not hold up WAL.
@@ -355,8 +363,8 @@ class WalArchive:
             raise FormatError(f"it holds {note.name[:60]}")
         return note
 
-    def _put(self, folder: str, name: str, content: bytes) -> bool:
-        store = self.store.child(folder)
+    def _put(self, folder: str, name: str, content: bytes, turn: Turn = nullcontext) -> bool:
+        store = self.store.child(folder).in_turn(turn)
         if folder in self._made:
             # An expiry may have removed the folder since.
             with suppress(AbsentError):

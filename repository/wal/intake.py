@@ -1,13 +1,15 @@
 """Puts WAL into an archive, for a push and for the service alike.
 
 Segments are checked, compressed and stored side by side, but judged in order. So none is stored after one that was
-refused, and a server that has gone its own way cannot add its WAL to the end of another's.
+refused, and a server that has gone its own way cannot add its WAL to the end of another's. In a folder they
+also appear in order, so that a host which dies leaves no gap.
 """
 
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from queue import LifoQueue
 
 from xxhash import xxh3_128_hexdigest
@@ -57,6 +59,8 @@ class Ticket:
     name: str
     judged: Future[Outline] = field(default_factory=Future)
     """The segment's outline, once it is known to agree with the archive."""
+    named: Future[None] = field(default_factory=Future)
+    """It is set once the archive shows the segment."""
     stored: Future[Outline] = field(default_factory=Future)
     """The same outline, once the segment is durable."""
 
@@ -93,13 +97,16 @@ class WalIntake:
 
     def _settle(self, ticket: Ticket, offer: Offer, after: Ticket | None) -> None:
         try:
-            ticket.stored.set_result(self._take(offer, after, ticket.judged))
+            outline = self._take(offer, after, ticket)
+            if not ticket.named.done():
+                ticket.named.set_result(None)
+            ticket.stored.set_result(outline)
         except BaseException as error:
-            for future in (ticket.judged, ticket.stored):
+            for future in (ticket.judged, ticket.named, ticket.stored):
                 if not future.done():
                     future.set_exception(error)
 
-    def _take(self, offer: Offer, after: Ticket | None, judged: Future[Outline]) -> Outline:
+    def _take(self, offer: Offer, after: Ticket | None, ticket: Ticket) -> Outline:
         archive = self._archive
         states = archive.states_of(offer.name)
         is_there = bool(states) and states[-1].length is None
@@ -119,8 +126,10 @@ class WalIntake:
             )
         elif states and not walk.is_complete and (is_there or (states[-1].length or 0) > outline.length):
             self._require_held(outline, states[-1].name)
-        judged.set_result(outline)
-        if not is_known and not archive.put(name, frame, walk.segment_bytes, outline):
+        ticket.judged.set_result(outline)
+        if not is_known and not archive.put(
+            name, frame, walk.segment_bytes, outline, turn=partial(_turn, ticket, after)
+        ):
             self._require_same(walk, name)
         self._remove([each for each in superseded if each.name != name])
         return outline
@@ -216,6 +225,14 @@ class WalIntake:
                     Notice("warning", f"earlier states of unfinished segments stay: {error.message}", error.hint)
                 )
                 self._can_remove = not isinstance(error, ClosedError | LockedError)
+
+
+@contextmanager
+def _turn(ticket: Ticket, after: Ticket | None) -> Iterator[None]:
+    if after:
+        after.named.result()
+    yield
+    ticket.named.set_result(None)
 
 
 def add_small_file(archive: WalArchive, method: Method, name: str, content: bytes) -> None:

@@ -4,6 +4,7 @@ Names prove nothing, since a copy writes other WAL under the same ones. A segmen
 the archive's, or from those of another segment that counts.
 """
 
+import math
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -61,7 +62,12 @@ class _Contradiction(Exception):
 
 
 def find_surviving(
-    archive: WalArchive, folders: Sequence[str], *, copied_at: WalPoint | None = None, is_vouched_for: bool = False
+    archive: WalArchive,
+    folders: Sequence[str],
+    *,
+    copied_at: WalPoint | None = None,
+    is_vouched_for: bool = False,
+    below_timeline: float = math.inf,
 ) -> SurvivingWal:
     """Of two files with one name, that in the earlier folder counts.
 
@@ -71,7 +77,7 @@ def find_surviving(
     found, segment_bytes = SurvivingWal(archive), 0
     for folder in reversed(folders):
         for name, header in written_segments(folder).items():
-            if header.system_id == archive.system_id:
+            if header.system_id == archive.system_id and timeline_of(name) < below_timeline:
                 found.folders[name], segment_bytes = folder, header.segment_bytes
     inquiry = _Inquiry(Index(archive, segment_bytes), found, folders, copied_at, is_vouched_for)
     for timeline, names in groupby(sorted(found.folders), timeline_of):

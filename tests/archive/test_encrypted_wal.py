@@ -115,7 +115,7 @@ def test_recovery_needs_every_identity_on_its_way_and_no_other(past, postgres, k
 
 
 def test_backup_without_wal_is_not_stopped_by_later_wal_under_another_key(past, postgres, keys, workdir):
-    assert "recovery_prefetch off" in restore(past.place, workdir, keys[0].identity).stderr
+    assert "recovery_prefetch off" in restore(past.place, workdir, keys[0].identity, "--no-wal-archive").stderr
     with recovered(postgres, workdir / "copy") as server:
         assert marks_in(server) == []
 

@@ -220,3 +220,13 @@ def test_bad_usage_is_named(backlog, workdir):
     (backlog.path / "windows.toml").write_bytes(b'\xef\xbb\xbf[archive]\r\ncompression = "lz4"\r\n')
     assert backlog.push("relative", name, "--config=windows.toml").returncode == 0
     subprocess.run(["lz4", "-tq", stored_path(backlog.path / "relative", name)], check=True)
+
+
+def test_no_segment_appears_in_a_folder_before_the_one_that_it_follows(backlog, workdir):
+    """A host that dies between the two would leave a gap. Here the second cannot be stored at all."""
+    place, (first, second, *_) = workdir / "place", backlog.names
+    system_id = int.from_bytes(backlog.file(first).read_bytes()[24:32], "little")
+    (place / "bbpipe-wal" / str(system_id) / second[:16] / second).mkdir(parents=True)
+    assert backlog.push(place, first).returncode == 0
+    assert backlog.push(place, second).returncode != 0
+    assert stored_names(place) == [first, second]

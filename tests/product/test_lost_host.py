@@ -79,15 +79,16 @@ def ids_in(server):
 
 def test_host_is_lost_under_load_with_a_failover_behind_it(postgres, new_cluster, workdir):
     place, ids = make_server_dir(workdir / "place"), itertools.count()
-    # Of segments that are stored side by side, a kill can leave the later one alone, which is a gap.
-    archiving = pushing_to(place, "--set=archive.parallel=1", mode="always")
-    first = new_cluster(settings=archiving, initdb_args=SMALL_SEGMENTS)
+    first = new_cluster(settings=pushing_to(place), initdb_args=SMALL_SEGMENTS)
     first.sql("CREATE TABLE orders (id int PRIMARY KEY, filler text)")
     archive_now(first)
     bbpipe("backup", first.dsn, f"{place}/{{time}}")
     bbpipe("clone", first.dsn, workdir / "second", "--standby", "--slot=second")
     second = new_cluster.adopt(workdir / "second")
 
+    # The first primary dies with segments that only its standby has.
+    first.sql("ALTER SYSTEM SET archive_command = 'false'")
+    first.sql("SELECT pg_reload_conf()")
     with taking_orders(first, ids) as orders:
         wait_until(lambda: orders and orders[-1].after_lsn > orders[0].after_lsn + 3 * MIB, "some load")
         lose_host(first)

@@ -10,7 +10,7 @@ from bbpipe.pgformats.wal_events import MICROSECONDS
 from bbpipe.repository.catalog import Catalog
 from bbpipe.repository.member import Member
 from bbpipe.repository.stores.base import Store
-from bbpipe.repository.wal.archive import UNREADABLE, WalArchive
+from bbpipe.repository.wal.archive import UNREADABLE, StoredSegment, WalArchive
 from bbpipe.repository.wal.index import Index
 
 _SEGMENTS_SEARCHED_FOR_COMMIT = 8
@@ -98,11 +98,19 @@ class Cluster:
         return False
 
     def _last_commit_seconds(self) -> float:
-        """Copying a place renews the times of its files, so those count only where no commit is found."""
+        """The highest timeline may be a stray one, so the one that was last archived to counts too."""
         if not ((index := self.index) and (newest := index.newest())):
             return 0
-        with suppress(*UNREADABLE):
-            for stored in islice(index.descending(newest.timeline), _SEGMENTS_SEARCHED_FOR_COMMIT):
-                if (outline := index.outline(stored)) and outline.commits:
-                    return outline.commits.latest_microseconds / MICROSECONDS
-        return newest.item.modified_seconds
+        backed_up = min((each.end.timeline for each in self.backups if each.end), default=0)
+        lasts = (next(index.descending(timeline), None) for timeline in index.timelines if timeline >= backed_up)
+        last_stored = max([newest, *filter(None, lasts)], key=lambda each: each.item.modified_seconds)
+        return max(_last_commit_up_to(index, each) for each in (newest, last_stored))
+
+
+def _last_commit_up_to(index: Index, last: StoredSegment) -> float:
+    """Copying a place renews the times of its files, so those count only where no commit is found."""
+    with suppress(*UNREADABLE):
+        for stored in islice(index.descending(last.timeline), _SEGMENTS_SEARCHED_FOR_COMMIT):
+            if (outline := index.outline(stored)) and outline.commits:
+                return outline.commits.latest_microseconds / MICROSECONDS
+    return last.item.modified_seconds

@@ -56,6 +56,27 @@ def test_upgraded_cluster_is_missed_until_it_has_a_backup_and_the_old_one_ages_o
     assert status_findings(place) == []
 
 
+def test_upgrade_that_is_rolled_back_is_seen_behind_a_stray_timeline(place, postgres, new_cluster, workdir):
+    old = marking_server(new_cluster, place)
+    stray = old.make_standby()
+    stray.promote()
+    archive_now(stray)
+    stray.stop()
+    time.sleep(1)
+    bbpipe("backup", old.dsn, place / "old", LZ4)
+    old.stop()
+    new = new_cluster(initdb_args=SMALL_SEGMENTS, fresh=True, start=False)
+    pg_upgrade(old, new)
+    new.configure(pushing_to(place))
+    bbpipe("backup", new.start().dsn, place / "new", LZ4)
+    new.stop()
+    time.sleep(1)
+    mark(old.start(), 1)
+    archive_now(old)
+    assert removed(place, "--keep=1") == []
+    assert marks_after(postgres, workdir, ways_on(place, workdir, "other-cluster")[1]) == [1]
+
+
 def test_backup_deep_in_a_place_is_seen_and_keeps_its_wal(place, postgres, new_cluster, workdir):
     source, deep = marking_server(new_cluster, place), place / "monthly/2027/01/first"
     mark(source, 1)

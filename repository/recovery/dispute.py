@@ -10,11 +10,15 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from bbpipe.pgformats.wal_events import MICROSECONDS
+from bbpipe.pipeline.quantities import DAY_SECONDS
 from bbpipe.repository.catalog import format_time
 from bbpipe.repository.member import Member
 from bbpipe.repository.recovery.fitness import lies_on
 from bbpipe.repository.recovery.timelines import TimelineUse, rivals_of
 from bbpipe.repository.wal.index import Index
+
+_UNARCHIVED_SECONDS = 7 * DAY_SECONDS
+"""A timeline of which there are only backups wins once it has one from so long after an archived one's last use."""
 
 
 class Dispute(NamedTuple):
@@ -25,6 +29,11 @@ class Dispute(NamedTuple):
 
     def __str__(self) -> str:
         older, newer = sorted((self.chosen, self.rival), key=lambda each: each.number)
+        if older.is_archived and not newer.is_archived:
+            return (
+                f"the archive has timeline {older.number}, but the backups from {format_time(newer.began_seconds)} on "
+                f"include some of timeline {newer.number}, whose server does not archive here"
+            )
         if newer.is_unused:
             return (
                 f"timeline {newer.number}, begun at {format_time(newer.began_seconds)}, has no commit yet, "
@@ -50,7 +59,11 @@ def first_dispute(
         own = (each for each in backups if lies_on(each, chosen.history) and not lies_on(each, rival.history))
         # A backup's start is stored in whole seconds.
         has_later_backup = any(each.started_seconds >= int(rival.lived_seconds) for each in own)
-        if rival.number < chosen.number:
+        if rival.number < chosen.number and rival.is_archived and not chosen.is_archived:
+            # That is what a separate copy leaves, if it runs its source's backup job.
+            since_seconds = chosen.began_seconds
+            is_open = chosen.lived_seconds - rival.lived_seconds < _UNARCHIVED_SECONDS
+        elif rival.number < chosen.number:
             # A primary may outlive its failover for a moment. One that does for long may be the real one.
             branch = (each for each in timelines if each.number > rival.number and each.number in chosen.history.ends)
             since_seconds = min((each.began_seconds for each in branch), default=math.inf)

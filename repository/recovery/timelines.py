@@ -29,6 +29,8 @@ class TimelineUse:
     """Where its last commit or backup lies."""
     lived_seconds: float = 0
     """The latest `active_seconds` of this timeline, and of any that has carried it on without a loss."""
+    is_archived: bool = True
+    """False if only backups show it: the archive has neither its WAL nor its history."""
 
     @property
     def number(self) -> int:
@@ -101,7 +103,9 @@ def _timeline(index: Index, number: int, backups: Sequence[Member], newest_backe
         starts = [each.earliest_microseconds / MICROSECONDS for each in its_own] + [sign.seconds for sign in signs]
     began_seconds = min(starts, default=0) if number > 1 else 0
     signs.append(_Sign(began_seconds, fork_lsn - 1))
-    return TimelineUse(history, began_seconds, max(sign.seconds for sign in signs), max(sign.lsn for sign in signs))
+    active_seconds, used_lsn = max(sign.seconds for sign in signs), max(sign.lsn for sign in signs)
+    is_archived = bool(first_segments) or number in index.promoted_timelines
+    return TimelineUse(history, began_seconds, active_seconds, used_lsn, is_archived=is_archived)
 
 
 def _last_commit(index: Index, number: int, *, may_be_in_use: bool) -> _Sign | None:

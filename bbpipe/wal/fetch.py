@@ -100,7 +100,11 @@ class Fetcher:
         except BbpipeError as error:
             if own_history(folder, timeline):
                 return None
-            if not (is_recovery and isinstance(error, UnservedError | ClosedError | DamageError | IdentityError)):
+            if not isinstance(error, UnservedError | ClosedError | DamageError | IdentityError):
+                raise
+            if self._can_do_without(timeline):
+                return None
+            if not is_recovery:
                 raise
             # A server needs the content only of the history that it follows. It asks for the earlier ones to keep
             # them, and for the later ones to learn which numbers are taken.
@@ -111,6 +115,10 @@ class Fetcher:
             if is_taken and (timeline > pinned if pinned else history_name(timeline + 1) in folders):
                 return new_file(folder, _STAND_IN)
             raise
+
+    def _can_do_without(self, timeline: int) -> bool:
+        """Whether a server is on that timeline already. It asks again when promoted, with its signal file gone."""
+        return bool(self._directory.postmaster() and self._control and timeline <= self._control.redo_timeline)
 
     def _segment_to_replay(self, name: str, folder: str, call: Call, standby: Standby | None) -> BufferedRandom | None:
         self._forks.note_asked(name)

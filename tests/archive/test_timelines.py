@@ -177,6 +177,46 @@ def test_failover_that_archived_only_its_history_file_is_refused(place, postgres
     assert [marks_after(postgres, workdir, each) for each in ways] == [[1], [-1, 1]]
 
 
+def test_backups_of_a_separate_copy_do_not_outdo_the_archived_timeline(place, postgres, new_cluster, workdir):
+    source = marking_server(new_cluster, place)
+    bbpipe("backup", source.dsn, place / "a", "--compress=lz4")
+    mark(source, 1)
+    archive_now(source)
+    bbpipe("restore", place, workdir / "staging", "--no-archive")
+    with recovered(postgres, workdir / "staging") as staging:
+        mark(staging, -1)
+        time.sleep(1)
+        bbpipe("backup", staging.dsn, place / "b", "--compress=lz4")
+    assert "rival-timeline" in status_findings(place)
+    assert bbpipe("expire", place, "--keep=1", "--json").report["removed"] == []
+    ways = ways_on(place, workdir, "rival-timeline")
+    assert [marks_after(postgres, workdir, each) for each in ways] == [[-1, 1], [1]]
+
+
+@pytest.mark.parametrize("history", ["never written", "damaged"])
+def test_backup_is_recovered_without_the_history_of_its_timeline(history, place, postgres, new_cluster, workdir):
+    source = marking_server(new_cluster, place)
+    source.stop()
+    if history == "damaged":
+        (source.datadir / "standby.signal").touch()
+        source.start().promote()
+    else:
+        source.run("pg_resetwal", "-l", "0000000A0000000000000020", source.datadir)
+        source.start()
+    bbpipe("backup", source.dsn, place / "a", "--compress=lz4", "--set=wal.method=none")
+    mark(source, 1)
+    archive_now(source)
+    source.stop()
+    if history == "damaged":
+        stored_path(place, "00000002.history").write_bytes(b"rubbish")
+    assert status_findings(place) == []
+    bbpipe("restore", place, workdir / "second", "--replace")
+    with recovered(postgres, workdir / "second", settings=ARCHIVING) as second:
+        mark(second, 2)
+        archive_now(second)
+    assert recover(postgres, place, workdir) == ("a", [1, 2])
+
+
 def test_timeline_whose_first_record_crosses_a_segments_end_is_dated_by_it(place, postgres, new_cluster, workdir):
     source = marking_server(new_cluster, place)
     bbpipe("backup", source.dsn, place / "a")

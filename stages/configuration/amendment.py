@@ -124,6 +124,25 @@ class Amendment:
             self._asked.setdefault("archive_cleanup_command", "")
         if self._value("synchronous_standby_names"):
             self._context.notice("the copy keeps synchronous_standby_names, so its commits will wait for a standby")
+        self._say_if_archive_is_left()
+
+    def _say_if_archive_is_left(self) -> None:
+        """The backup may be older than the server's archive_command, or may come from a second place."""
+        fetch = find_wal_call(self._asked.get("restore_command", ""), "fetch")
+        if not fetch or self._draft.configuration.is_partial:
+            return
+        mode, command = (self._asked.get(name, self._value(name)) for name in ("archive_mode", "archive_command"))
+        push = find_wal_call(command, "push")
+        if not (is_archiving(mode) and (command or self._value("archive_library"))):
+            self._context.notice(
+                f"the copy's configuration does not archive into {fetch.place}; before it takes writes, set that up "
+                "or start `bbpipe archive`, or else take a new backup afterwards"
+            )
+        elif push and push.place.strip("'\"").rstrip("/") != fetch.place.strip("'\"").rstrip("/"):
+            self._context.notice(
+                f"the copy recovers from {fetch.place}, but will archive into {push.place}; if that is another place "
+                "with later WAL, restore from there, or else change archive_command before the start"
+            )
 
     def _cut_ties(self) -> None:
         cut = [*cut_written_paths(self._draft, self._major), *self._cut(Tie.POSSESSION)]

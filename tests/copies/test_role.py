@@ -170,3 +170,20 @@ def test_copy_of_a_server_that_only_the_service_archives_needs_no_answer(postgre
         assert copy.value("SELECT count(*) FROM t") == 1
         assert copy.value("SHOW archive_mode") == "off"
     assert stored_names(place) == stored
+
+
+def test_replacement_says_if_it_will_not_archive_where_it_recovers_from(new_cluster, workdir):
+    place = workdir / "place"
+    source = new_cluster(settings={"archive_mode": "on"}, initdb_args=SMALL_SEGMENTS)
+    bbpipe("backup", source.dsn, place / "before", "--compress=lz4")
+    source.configure(pushing_to(place))
+    bbpipe("backup", source.start().dsn, place / "after", "--compress=lz4")
+    archive_now(source)
+    bbpipe("copy", place, workdir / "second")
+
+    def said(location):
+        return bbpipe("restore", location, workdir / f"from-{location.name}", "--replace", QUICK).stderr
+
+    assert "archive into" not in said(place)
+    assert f"does not archive into {place};" in said(place / "before")
+    assert f"but will archive into {place};" in said(workdir / "second")

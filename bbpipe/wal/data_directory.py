@@ -60,6 +60,13 @@ class CallersDirectory:
             return pid + b" " + started
         return None
 
+    def is_starting(self) -> bool:
+        """Whether a server runs here that has not begun to replay, at which point it writes pg_control."""
+        with suppress(OSError):
+            written, started = (os.stat(self._inside(name)).st_ctime_ns for name in (CONTROL_PATH, b"postmaster.opts"))
+            return written <= started and self.postmaster() is not None
+        return False
+
     def has_recovery_target(self) -> bool:
         """Whether a recovery target is set. The server itself then refuses to end its recovery early."""
         return any(self.settings(*STOP_SETTINGS))

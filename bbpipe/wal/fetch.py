@@ -48,6 +48,9 @@ class Fetcher:
         folder, is_recovery = os.path.dirname(path), self._directory.is_recovery_asking(path)
         try:
             if HISTORY.fullmatch(name):
+                if is_recovery and self._forks.hide_if_stray(timeline_of(name), folder):
+                    call.say("warning", f"{name} is left out, since this standby has passed that timeline's fork")
+                    return False
                 file = self._history(name, folder, is_recovery=is_recovery)
             elif not SEGMENT.fullmatch(name):
                 file = self._reader.if_stored(name, folder)

@@ -8,6 +8,7 @@ import os
 import time
 from contextlib import suppress
 from io import BufferedRandom
+from itertools import count, takewhile
 from typing import NamedTuple
 
 from bbpipe.pgformats.wal import NO_END, History, done_marker, history_name, parse_segment_name, segment_name
@@ -66,6 +67,30 @@ class Forks:
             # A standby that has streamed past a fork stays on its timeline, whatever it is set to follow.
             return None
         return Fork(history.timeline, offset, is_certain, offset in (0, own_bytes))
+
+    def hide_if_stray(self, timeline: int, folder: str) -> bool:
+        """Keep a timeline from a streaming standby that is starting, if that has passed its fork and all later ones.
+
+        A running standby ignores such a timeline, but one that starts takes the highest for its target, and fails.
+        """
+        directory = self._directory
+        if not (directory.is_standby and directory.is_starting() and (control := directory.control())):
+            return False
+        if timeline <= control.redo_timeline or directory.target_timeline():
+            return False
+        if not (all(directory.settings("primary_conninfo")) and self._exists(timeline, folder)):
+            return False
+        passed = [control.redo, *([control.minimum_recovery] if control.minimum_recovery_lsn else [])]
+        later = list(takewhile(lambda each: self._exists(each, folder), count(timeline)))
+        for history in (self.history(each, folder) for each in later):
+            if not history or all(map(history.holds, passed)):
+                return False
+        # The server keeps each history that it has fetched, and would fall back on that copy.
+        if own := own_history(folder, timeline):
+            if own != self._archive.history(timeline):
+                return False
+            os.unlink(os.path.join(folder, history_name(timeline)))
+        return True
 
     def add_under_earlier_names(self, name: str, file: BufferedRandom, folder: str) -> None:
         """If a timeline begins in this segment, give pg_wal the part before the fork under the old timeline's name too.

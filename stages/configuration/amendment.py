@@ -119,6 +119,8 @@ class Amendment:
             readable = self._archive and not self._archive.lacks_identity and self._archive.restore_command
             self._recovery.signal_name = RECOVERY_SIGNAL
             self._asked |= {"restore_command": readable or "false", "hot_standby": "off"}
+            # The archive's highest timeline may be a stray one.
+            self._asked["recovery_target_timeline"] = "current"
         if self._recovery.signal_name and self._value("archive_cleanup_command"):
             # At each restartpoint of the recovery, it would remove WAL that the backups need.
             self._asked.setdefault("archive_cleanup_command", "")

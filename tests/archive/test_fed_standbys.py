@@ -247,3 +247,26 @@ def test_unreadable_history_that_recovery_does_not_follow_stops_nothing(place, n
     await_marks(late.start(), [1, 2])
     late.promote()
     assert (late.datadir / "pg_wal/00000004.history").exists()
+
+
+def test_stray_timeline_keeps_no_copy_of_the_primary_from_starting(place, postgres, new_cluster, workdir):
+    primary = marking_server(new_cluster, place, wal_keep_size="200MB")
+    stray = primary.make_standby()
+    stray.promote()
+    archive_now(stray)
+    stray.stop()
+    mark(primary, 1)
+    archive_now(primary)
+    bbpipe("clone", primary.dsn, workdir / "standby", "--standby")
+    standby = new_cluster.adopt(workdir / "standby")
+    primary.stop()
+    wait_until((standby.datadir / "pg_wal/00000002.history").exists, "the standby to look for a new timeline")
+    standby.start()
+    mark(primary.start(), 2)
+    await_marks(standby, [1, 2])
+    bbpipe("clone", primary.dsn, workdir / "heir", "--replace")
+    primary.stop()
+    with recovered(postgres, workdir / "heir") as heir:
+        assert marks_in(heir) == [1, 2]
+    standby.start().promote()
+    assert archive_now(standby).startswith("00000003")

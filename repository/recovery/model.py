@@ -161,7 +161,7 @@ class _Search:
         if course.lsn is not None:
             reach: Reach | None = way.to_lsn(goal.point, course.lsn)
         elif goal.point == LATEST:
-            reach = way.to_end() or _ahead_of_archive(way)
+            reach = way.to_end() or _ahead_of_archive(way, self._backups[: self._backups.index(member)])
         elif not way.joins_backup and goal.point.seconds < member.ended_seconds:
             reach = None
         else:
@@ -201,7 +201,8 @@ class _Search:
             if self._backups.index(member) < self._backups.index(route.backup) and member.reached_lsn <= route.end_lsn:
                 continue
             facts = {**finding.facts, "backup": member.location}
-            if finding.code is not Code.FOREIGN_WAL and (not self._goal.point.is_an_end or _covers(route, member)):
+            is_of_rival = finding.code in (Code.FOREIGN_WAL, Code.RIVAL_BACKUP)
+            if not is_of_rival and (not self._goal.point.is_an_end or _covers(route, member)):
                 message = f"{member.location} is passed over: {finding.message.replace(member.location, 'it', 1)}"
                 yield Finding(Code.BACKUP_PASSED_OVER, message, "take a new backup", facts=facts)
             else:
@@ -224,7 +225,7 @@ def _own_end(member: Member) -> Reach:
     return Reach(OWN_END, member.reached_lsn, None, point.timeline if point else 0)
 
 
-def _ahead_of_archive(way: Way) -> Reach:
+def _ahead_of_archive(way: Way, earlier: Sequence[Member]) -> Reach:
     """The reach of a backup that has its own WAL, and from which the archive does not take over."""
     member, reach = way.member, _own_end(way.member)
     if obstacle := way.obstacle_at_backup():
@@ -235,12 +236,21 @@ def _ahead_of_archive(way: Way) -> Reach:
     slack_seconds = CLOCK_SLACK_SECONDS if member.is_of_standby or not member.record else 1
     if commits and commits.latest_microseconds / MICROSECONDS > member.ended_seconds + slack_seconds:
         raise fitness.foreign_wal(member)
+    # A clone that is made for tests stays on its source's timeline, and may run its source's backup job.
+    if earlier and (_archives(earlier[-1]), _archives(member)) == (True, False) and not member.is_of_standby:
+        message = f"{member.location} is of a server that does not archive, unlike the backup before it"
+        hint = "if that is a separate copy, give it a place of its own; if not, its next backup settles this"
+        raise Unfit(Finding(Code.RIVAL_BACKUP, message, hint, choices=[fitness.alone(member)]))
     # A standby cannot finish a segment, so its backup's end is archived only when the primary gets there.
     if not member.is_of_standby and time.time() - member.earliest_end_seconds > ARCHIVING_SECONDS:
         message = f"the archive has not got as far as the end of {member.location}"
         hint = "look at pg_stat_archiver and the server's log, or at the archive service"
         reach.findings.append(Finding(Code.ARCHIVE_BEHIND, message, hint, facts={"backup": member.location}))
     return replace(reach, stop=LATEST)
+
+
+def _archives(member: Member) -> bool | None:
+    return member.record.archives if member.record else None
 
 
 def _covers(route: Route, member: Member) -> bool:

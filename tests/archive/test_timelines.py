@@ -4,7 +4,7 @@ import time
 
 import pytest
 
-from harness.archiving import archive_now, await_flush, recovered, service, stored_path, switch_wal
+from harness.archiving import archive_now, await_flush, pushing_to, recovered, service, stored_path, switch_wal
 from harness.command import bbpipe
 from harness.marks import mark, marking_server, marks_after, recover, refusal, restore, status_findings, ways_on
 from harness.waiting import wait_until
@@ -281,3 +281,35 @@ def test_expire_takes_no_backup_of_a_copy_for_the_base_of_its_window(place, new_
     assert bbpipe("expire", place, days_since(since), "--json").report["removed"] == []
     time.sleep(1.5)
     assert f"{place}/a" in bbpipe("expire", place, "--keep-days=0.000001", "--json").report["removed"]
+
+
+def test_backup_of_a_clone_for_tests_does_not_pass_for_its_dead_source(place, postgres, new_cluster, workdir):
+    source = marking_server(new_cluster, place)
+    bbpipe("backup", source.dsn, place / "a")
+    bbpipe("clone", source.dsn, workdir / "staging", "--no-archive")
+    mark(source, 1)
+    archive_now(source)
+    source.stop("immediate")
+    staging = new_cluster.adopt(workdir / "staging")
+    for number in range(100, 105):
+        mark(staging, number)
+        switch_wal(staging)
+    bbpipe("backup", staging.dsn, place / "b")
+    assert bbpipe("expire", place, "--keep=1", "--json").report["removed"] == []
+    ways = ways_on(place, workdir, "rival-backup")
+    assert [marks_after(postgres, workdir, each) for each in ways] == [list(range(100, 105)), [1]]
+
+
+def test_replacement_joins_the_archive_that_had_fallen_behind_its_backup(place, postgres, new_cluster, workdir):
+    source = marking_server(new_cluster, place)
+    archive_now(source)
+    source.configure({"archive_command": "false"})
+    mark(source.start(), 1)
+    bbpipe("backup", source.dsn, place / "a", "--compress=lz4")
+    source.stop("immediate")
+    bbpipe("restore", place, workdir / "second", "--replace")
+    with recovered(postgres, workdir / "second", settings=pushing_to(place)) as second:
+        mark(second, 2)
+        archive_now(second)
+    assert status_findings(place) == []
+    assert recover(postgres, place, workdir) == ("a", [1, 2])

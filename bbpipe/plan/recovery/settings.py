@@ -11,6 +11,7 @@ from bbpipe.pipeline.errors import encodable
 from bbpipe.plan.base import Plan
 from bbpipe.plan.recovery.command import restore_command
 from bbpipe.plan.recovery.goal import action_of
+from bbpipe.plan.recovery.joint import archive_last_segment
 from bbpipe.repository.cluster import Cluster
 from bbpipe.repository.location import Location
 from bbpipe.repository.recovery.fitness import lacks_wal
@@ -41,6 +42,8 @@ def plan_recovery(plan: Plan, goal: Goal, cluster: Cluster, route: Route) -> Non
             archive.require_key(locked)
         if goal.point == OWN_END:
             plan.notice(f"the backup has no WAL of its own, so the server will fetch that from {place}")
+        if target.replace and stop == LATEST and route.backup.end:
+            archive_last_segment(plan, way)
         settings = _settings_along(plan, goal, route, way, stop)
         command = restore_command(plan.job, place, plan.keyring.identity_paths)
     elif goal.needs_wal and (target.replace or target.action):

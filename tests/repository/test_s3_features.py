@@ -75,7 +75,8 @@ def test_copy_to_another_account_behind_a_private_authority(s3, primary, workdir
         trust = f"--set=s3.ca_file={certificates.ca}"
         bbpipe("copy", place, "s3://offsite/db", profile, trust, env=env)
         bbpipe("verify", "s3://offsite/db", profile, trust, env=env)
-        assert other.client.list_objects_v2(Bucket="offsite")["KeyCount"] == 3
+        copied = [each["Key"] for each in other.client.list_objects_v2(Bucket="offsite")["Contents"]]
+        assert [key.split("/")[1] for key in copied] == ["1", "1", "1", "bbpipe-place.json"]
 
 
 @pytest.mark.parametrize("provider", ["file", "process"])

@@ -71,7 +71,8 @@ def test_rate_limit_holds_for_a_stored_backup(name, primary, workdir):
     rate = 25 * MIB
     bbpipe("backup", primary.dsn, workdir / "backup", "--set=wal.method=fetch")
     least_seconds = (workdir / "backup/base.tar").stat().st_size / rate
-    result = bbpipe("restore", workdir / "backup" / name, workdir / "copy", f"--set=source.max_rate={rate}", "--json")
+    options = [f"--max-rate={rate}", "--accept=no-manifest", "--json"]
+    result = bbpipe("restore", workdir / "backup" / name, workdir / "copy", *options)
     assert result.report["seconds"] > 0.9 * least_seconds
 
 

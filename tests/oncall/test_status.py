@@ -94,9 +94,9 @@ def test_backup_of_a_standby_that_stands_still_is_not_well(new_cluster, place):
     standby = source.make_standby()
     source.stop()
     wait_until(lambda: not standby.sql("TABLE pg_stat_wal_receiver"), "the standby to lose its primary")
-    assert "gets WAL from nowhere" in bbpipe("backup", standby.dsn, place / "a", LZ4, "--dry-run").stderr
+    assert "gets WAL from nowhere" in bbpipe("backup", standby.dsn, place / "a", LZ4, check=False).stderr
     time.sleep(4)
-    bbpipe("backup", standby.dsn, place / "a", LZ4)
+    bbpipe("backup", standby.dsn, place / "a", LZ4, "--accept=stale-source")
     assert "is of a standby, whose last checkpoint" in problems(status(place, "--max-age=3s"))
 
 

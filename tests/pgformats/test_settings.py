@@ -2,6 +2,7 @@
 
 import codecs
 import os
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given
@@ -9,9 +10,9 @@ from hypothesis import strategies as st
 
 from bbpipe.pgformats.backup_warnings import may_be_about_pages, skipped_path
 from bbpipe.pgformats.folders import holds_data
-from bbpipe.pgformats.recovery import commented_out
 from bbpipe.pgformats.settings import Include, format_setting, parse_settings, read_configuration
 from bbpipe.pgformats.wire import Message, ServerReport, encode_report, parse_report
+from bbpipe.stages.configuration.draft import Draft
 from bbpipe.stages.configuration.files import DirectoryFiles
 
 NAMES = st.sampled_from(["a", "_b2", "Recovery_Target", "my.own"])
@@ -32,7 +33,9 @@ def test_written_settings_read_back_however_they_are_saved(settings, line_end, h
 def test_commenting_out_takes_away_just_those_lines(pieces):
     content = b"".join(pieces)
     settings = list(parse_settings(content, b"file"))
-    assert list(parse_settings(commented_out(content, settings[::2]), b"file")) == settings[1::2]
+    draft = Draft(SimpleNamespace(read=lambda path: content), None, lambda path: True)
+    draft.drop(settings[::2])
+    assert list(parse_settings(draft.read(b"file"), b"file")) == settings[1::2]
 
 
 def test_configuration_reads_as_the_server_reads_it(new_cluster):

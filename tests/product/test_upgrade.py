@@ -89,7 +89,9 @@ def test_backups_restore(store, options, release, s3, postgres, source, workdir)
     assert [(row["finished"], row["problem"], row["parent"]) for row in rows] == [
         (True, None, each) for each in parents
     ]
-    restored = bbpipe("restore", place, workdir / "copy", "--set=io.readers=2", "--json", env=s3.env)
+    restored = bbpipe(
+        "restore", place, workdir / "copy", "--set=io.readers=2", "--accept=may-lack-rows", "--json", env=s3.env
+    )
     # A compressed archive can be shared among readers only by its index.
     assert len([stage for stage in restored.report["stages"] if stage["name"].startswith("read-")]) == 2
     assert_restores(postgres, workdir / "copy", source)

@@ -60,11 +60,12 @@ def test_chain_of_mixed_formats_under_every_kind_of_change(postgres, new_cluster
     source.sql("INSERT INTO shrunk SELECT generate_series(1, 999)")
     source.sql("UPDATE pgbench_accounts SET abalance = 2 WHERE aid % 1499 = 0")
     source.sql("CREATE DATABASE born STRATEGY file_copy")
-    bbpipe("backup", source.dsn, workdir / "b/3", "--compress=lz4", f"--incremental-from={workdir}/2")
+    accept = "--accept=may-lack-rows"
+    bbpipe("backup", source.dsn, workdir / "b/3", "--compress=lz4", f"--incremental-from={workdir}/2", accept)
 
     chain = [workdir / "a/1", workdir / "2", workdir / "b/3"]
-    bbpipe("verify", *chain)
-    bbpipe("restore", *chain, workdir / "copy", "--set=io.readers=3")
+    bbpipe("verify", *chain, accept)
+    bbpipe("restore", *chain, workdir / "copy", "--set=io.readers=3", accept)
     assert not list((workdir / "copy").rglob("INCREMENTAL.*"))
     assert_restores(postgres, workdir / "copy", source, check_indexes=True)
 

@@ -7,6 +7,7 @@ from itertools import pairwise
 from bbpipe.pipeline.errors import DamageError, RunError, UsageError
 from bbpipe.plan.base import Plan
 from bbpipe.plan.holds import hold_chain
+from bbpipe.plan.recovery.first_place import later_wal_in_first_place
 from bbpipe.plan.recovery.foreign import ForeignTarget
 from bbpipe.plan.recovery.goal import goal_of, uses_foreign_archive
 from bbpipe.plan.recovery.settings import plan_recovery
@@ -81,6 +82,8 @@ def _accepted_route(plan: Plan, recovery: Recovery) -> Route:
     if route and target.type == "directory":
         judged = (on_this_host(plan, route, each) if each.code is Code.NEW_TABLESPACE else each for each in findings)
         findings = list(filter(None, judged))
+        if target.replace and plan.wants_every_commit:
+            findings += later_wal_in_first_place(plan, recovery.cluster, route.backup)
         if uses_foreign_archive(target):
             findings += ForeignTarget(target).doubts(route.backup)
     # What the archive lacks, such a standby gets from its primary.

@@ -1,5 +1,7 @@
 """Recoveries, failovers and test restores follow one another, and the archive still leads to the rows in use."""
 
+import shlex
+import shutil
 import time
 
 import pytest
@@ -313,3 +315,18 @@ def test_replacement_joins_the_archive_that_had_fallen_behind_its_backup(place, 
         archive_now(second)
     assert status_findings(place) == []
     assert recover(postgres, place, workdir) == ("a", [1, 2])
+
+
+def test_replacement_from_a_second_place_is_refused_while_the_first_has_more(place, postgres, new_cluster, workdir):
+    source = marking_server(new_cluster, place)
+    bbpipe("backup", source.dsn, place / "a", "--compress=lz4")
+    bbpipe("copy", place, workdir / "offsite")
+    mark(source, 1)
+    archive_now(source)
+    source.stop("immediate")
+    restoring = ["restore", workdir / "offsite", workdir / "copy", "--replace", "--json"]
+    [error] = bbpipe(*restoring, check=False).report["errors"]
+    assert error["code"] == "wal-gap"
+    assert marks_after(postgres, workdir, shlex.split(error["choices"][0]["command"])[1:]) == [1]
+    shutil.rmtree(place)
+    assert marks_after(postgres, workdir, restoring) == []

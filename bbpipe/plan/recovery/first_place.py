@@ -1,0 +1,59 @@
+"""Sees that a replacement which is restored from a second place misses nothing that the first place still has."""
+
+import shlex
+import subprocess
+from contextlib import suppress
+
+from bbpipe.pipeline.errors import BbpipeError, Choice
+from bbpipe.plan.base import Plan
+from bbpipe.plan.stored_config import stored_configuration
+from bbpipe.plan.stores import store_at
+from bbpipe.repository.cluster import Cluster
+from bbpipe.repository.findings import Code, Finding
+from bbpipe.repository.location import Location
+from bbpipe.repository.marker import is_copy_of, read_marker
+from bbpipe.repository.member import Member
+from bbpipe.repository.wal.archive import WalArchive
+from bbpipe.repository.wal.index import Index
+from bbpipe.stages.configuration.wal_call import find_wal_call
+
+_MOUNT_SECONDS = 5
+
+
+def later_wal_in_first_place(plan: Plan, cluster: Cluster, member: Member) -> list[Finding]:
+    """The copy will archive there. That place may well be lost, so no trouble with it is an error."""
+    with suppress(BbpipeError, OSError, ValueError, subprocess.SubprocessError):
+        if not (cluster.system_id and cluster.index and (marker := read_marker(cluster.home)) and marker.copied_from):
+            return []
+        if not (location := _archive_place(member, cluster)):
+            return []
+        first = store_at(location, plan.job)
+        with first.hurried():
+            theirs, ours = Index(WalArchive(first, cluster.system_id)).newest(), cluster.index.newest()
+            is_ahead = theirs and ours and (theirs.segment, theirs.rank) > (ours.segment, ours.rank)
+            if not (theirs and is_ahead and is_copy_of(cluster.home, first)):
+                return []
+        return [
+            Finding(
+                Code.WAL_GAP,
+                f"{cluster.home.location} is a copy of {location}, which has later WAL, up to {theirs.segment}",
+                "a server that goes without that WAL needs another archive_command before it starts",
+                "lose the commits that only the first place has",
+                {"place": location},
+                [Choice("restore from the first place", {"source.path": location})],
+            )
+        ]
+    return []
+
+
+def _archive_place(member: Member, cluster: Cluster) -> str | None:
+    """Where the backup's archive_command stores, if that can be read with this job's settings."""
+    configuration = stored_configuration(member.backup)
+    if not (call := configuration and find_wal_call(configuration.value("archive_command"), "push")):
+        return None
+    [place] = shlex.split(call.place.replace("%%", "%"))
+    if not Location(place).is_local:
+        return place if Location(place).scheme == Location(cluster.home.location).scheme else None
+    # A look at a dead network mount never returns, so another process takes the first.
+    subprocess.run(["test", "-d", place], check=True, timeout=_MOUNT_SECONDS)
+    return place

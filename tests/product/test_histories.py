@@ -14,7 +14,7 @@ from histories.oracle import Kind
 from histories.runner import prepared, run_seed, run_seeds
 from histories.world import Count
 
-FEW_SEEDS = range(1, 6)
+FEW_SEEDS, FEWEST_SEEDS = range(1, 21), 4
 SEEDS_TO_FIND_A_FAULT = range(1, 41)
 """A new step changes what each seed does, so no test relies on one certain seed."""
 
@@ -49,18 +49,18 @@ def wrapped_bbpipe(workdir, script):
 
 @pytest.mark.timeout(600)
 def test_every_copy_is_right_in_a_few_histories(setup):
-    tally = assert_all_pass([run_seed(setup, seed) for seed in FEW_SEEDS])
-    assert tally[Count.COPIES] >= 2 * len(FEW_SEEDS)
-    assert tally[Count.OVER_SQL]
-    assert tally[Count.DELTA_REFRESHES]
-    assert tally[Count.DELTA_RESTORES]
-    assert tally[Count.PLAIN_RESTORES]
-    assert tally[Count.AGREEMENTS] >= len(FEW_SEEDS)
-    assert tally[Count.TAKEOVERS]
-    assert tally[Count.BYSTANDERS]
+    """Each version has other steps for a seed, so seeds are played until the main kinds of step have been taken."""
+    wanted = {Count.OVER_SQL, Count.DELTA_REFRESHES, Count.DELTA_RESTORES, Count.RECOVERIES}
+    wanted |= {Count.PLAIN_RESTORES, Count.AGREEMENTS, Count.TAKEOVERS, Count.BYSTANDERS, Count.FED, Count.PREPARED}
     if setup.postgres.major >= 17:
-        assert tally[Count.INCREMENTALS]
-        assert tally[Count.RESUMES] or tally[Count.REFRESHES]
+        wanted |= {Count.INCREMENTALS, Count.RESUMES}
+    tally = Counter()
+    for seed in FEW_SEEDS:
+        tally += assert_all_pass([run_seed(setup, seed)])
+        if seed >= FEWEST_SEEDS and wanted <= tally.keys():
+            break
+    assert wanted <= tally.keys()
+    assert tally[Count.COPIES] >= 2 * seed
 
 
 @pytest.mark.on_demand("histories")

@@ -196,7 +196,7 @@ def await_archiver(server: Server) -> None:
         raise Fault(Kind.JAM, f"{server.name} cannot archive\n{_log_end(server)}") from None
 
 
-def restore(world: World, backup: Backup, location: Path, *options: str) -> Path:
+def restore(world: World, backup: Backup, location: Path) -> Path:
     """Restores from a location, which must give that backup. Returns the copy's folder."""
     folder = world.new_folder("restored")
     mapping = world.tablespace_options(backup.tablespace, folder)
@@ -205,7 +205,6 @@ def restore(world: World, backup: Backup, location: Path, *options: str) -> Path
         "restore",
         location,
         folder / DATA,
-        *options,
         *world.check_options(backup),
         *mapping,
         "--set=io.readers=1",
@@ -226,16 +225,6 @@ def check_backup(world: World, backup: Backup) -> None:
     """Restores it and checks the rows, unless that has been done since the place last changed."""
     if not (backup.is_checked or backup.may_be_wrong):
         check_restored(world, backup, restore(world, backup, backup.path))
-
-
-def check_place(world: World) -> None:
-    """Each backup restores, and the place as a whole gives the one that was taken last."""
-    *earlier, last = world.backups
-    for backup in earlier:
-        check_backup(world, backup)
-    if not last.may_be_wrong:
-        options = ["--no-wal-archive"] if world.has_sql_source else []
-        check_restored(world, last, restore(world, last, world.place, *options))
 
 
 def check_expiry(world: World, report: Report, keep: int) -> list[Backup]:

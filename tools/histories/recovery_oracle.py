@@ -16,6 +16,7 @@ Excuses = Mapping[str, str]
 
 _OF_THE_ANSWER = ("backup", "timeline", "lsn", "last_commit")
 _NOT_FOR_LIST = {"old-timeline"}
+_NOTICES = {"old-timeline", "archive-behind", "backup-passed-over"}
 _MOST_CHOICES_TRIED = 2
 
 
@@ -33,6 +34,11 @@ def excuses(world: World, position: int | None = None) -> Excuses:
     if world.former_backups and not world.backups:
         found["other-cluster"] = "the upgraded cluster has WAL and no backup"
     return found
+
+
+def excuses_without_archive(world: World) -> Excuses:
+    *earlier, last = (parse_lsn(backup.lsns[1]) for backup in world.backups)
+    return {"rival-backup": "an earlier backup ends at a later LSN"} if max(earlier, default=0) > last else {}
 
 
 def check_refusal(world: World, report: Report, allowed: Excuses, folder: Path, earlier: Collection[str] = ()) -> None:
@@ -128,13 +134,19 @@ def check_agreement(world: World, restored: Report) -> None:
         listed = [each for each in oracle.ended(running).report if not each["successor"]]
     codes = _codes(restored)
     _require_same_answer("status", status["clusters"], restored, codes)
-    _require_same_answer("list", listed, restored, codes - _NOT_FOR_LIST)
+    # `expire` may have left no WAL, and `list --wal` speaks only of archives.
+    if listed or restored["recovery"]:
+        _require_same_answer("list", listed, restored, codes - _NOT_FOR_LIST)
     world.tally[Count.AGREEMENTS] += 1
 
 
 def _require_same_answer(command: str, clusters: Sequence[Report], restored: Report, codes: set[str]) -> None:
-    """A restore is of one cluster, and the others speak of each. A restore that refuses names no backup or end."""
-    said = [(_codes(each), None if restored["errors"] else _answer(each)) for each in clusters]
+    """A restore is of one cluster, and the others speak of each. One that refuses gives only its causes."""
+    said: list[tuple[set[str], dict[str, object] | None]]
+    if restored["errors"]:
+        said = [(_codes(each) - _NOTICES, None) for each in clusters]
+    else:
+        said = [(_codes(each), _answer(each)) for each in clusters]
     if (wanted := (codes, None if restored["errors"] else _answer(restored))) not in said:
         raise Fault(Kind.DISAGREEMENT, f"{command} says {said}, and restore {wanted}")
 
@@ -151,4 +163,14 @@ def _codes(report: Report) -> set[str]:
 
 
 def _answer(report: Report) -> dict[str, object] | None:
-    return {name: report["recovery"][name] for name in _OF_THE_ANSWER} if report["recovery"] else None
+    """A restore that the archive has no part in reports the backup's own end."""
+    if recovery := report["recovery"]:
+        return {name: recovery[name] for name in _OF_THE_ANSWER}
+    if report.get("end_lsn"):
+        return {
+            "backup": report["backup"],
+            "timeline": report["timeline"],
+            "lsn": report["end_lsn"],
+            "last_commit": None,
+        }
+    return None

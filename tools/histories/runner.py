@@ -15,13 +15,12 @@ from pathlib import Path
 
 from harness.account import SCRATCH_ROOT, make_server_dir
 from harness.postgres import Postgres
-from histories import oracle
 from histories.oracle import Fault, Kind
 from histories.server import make_template
 from histories.steps import deltas, takeovers, upgrades  # noqa: F401 (they add their steps to COPIES)
 from histories.steps.copies import COPIES, full_backup, resume_clone
 from histories.steps.events import EVENTS, found_cluster
-from histories.steps.recoveries import recover, recover_to_the_end
+from histories.steps.recoveries import check_place, recover, recover_to_the_end
 from histories.steps.writes import WRITES
 from histories.world import Count, Setup, World
 
@@ -67,7 +66,7 @@ def play(world: World) -> None:
         WRITES.play(world, times=2)
         resume_clone(world)
     world.say("check the backups that are left")
-    oracle.check_place(world)
+    check_place(world)
     if world.has_sql_source:
         recover_to_the_end(world)
 

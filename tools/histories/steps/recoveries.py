@@ -6,11 +6,11 @@ from itertools import takewhile
 from pathlib import Path
 
 from histories import oracle, recovery_oracle
-from histories.oracle import Report
+from histories.oracle import Fault, Kind, Report
 from histories.server import DATA, SEGMENT_BYTES, Moment, Rows, committed, format_lsn, parse_lsn
 from histories.steps.archiving import archive_wal, note_pushed_wal
 from histories.steps.copies import COPIES
-from histories.world import Count, World
+from histories.world import Backup, Count, World
 
 
 def recover(world: World) -> None:
@@ -40,6 +40,28 @@ def check_plain_restore(world: World) -> None:
         recovery_oracle.check_recovered(world, report, folder, possible_rows)
         world.tally[Count.PLAIN_RESTORES] += 1
     recovery_oracle.check_agreement(world, report)
+
+
+def check_place(world: World) -> None:
+    """Each backup restores, and without its archive the place as a whole gives the one that was taken last."""
+    *earlier, last = world.backups
+    for backup in earlier:
+        oracle.check_backup(world, backup)
+    if last.may_be_wrong:
+        return
+    if not world.has_sql_source:
+        oracle.check_restored(world, last, oracle.restore(world, last, world.place))
+        return
+    folder = world.new_folder("restored")
+    report = _restore(world, folder, "--no-wal-archive", backup=last)
+    if report["errors"]:
+        recovery_oracle.check_refusal(world, report, recovery_oracle.excuses_without_archive(world), folder)
+        recovery_oracle.require_way_on(report)
+        oracle.check_backup(world, last)
+    elif (taken := recovery_oracle.backup_taken(world, report)) is not last:
+        raise Fault(Kind.WRONG_BACKUP, f"the restore takes {taken.name}, not {last.name}")
+    else:
+        oracle.check_restored(world, last, folder)
 
 
 def recover_to_a_moment(world: World) -> None:
@@ -93,8 +115,8 @@ def _rows_at_time(past: Sequence[Moment], position: int) -> list[Rows]:
     return [each.rows for side in sides for each in takewhile(lambda each: committed(each.rows) == tables, side)]
 
 
-def _restore(world: World, folder: Path, *options: str) -> Report:
-    arguments = [*options, *world.check_options(), f"--tablespace-dir={folder}/spaces", "--set=io.readers=1"]
+def _restore(world: World, folder: Path, *options: str, backup: Backup | None = None) -> Report:
+    arguments = [*options, *world.check_options(backup), f"--tablespace-dir={folder}/spaces", "--set=io.readers=1"]
     with world.start_bbpipe("restore", world.place, folder / DATA, *arguments) as running:
         return oracle.finished(world, running)
 

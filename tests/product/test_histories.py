@@ -74,7 +74,16 @@ def test_every_copy_is_right_in_300_histories(setup):
     assert tally[Count.OVER_SQL] >= 150
     assert tally[Count.DELTA_REFRESHES] >= 100
     assert tally[Count.DELTA_RESTORES] >= 100
-    assert tally[Count.RECOVERIES] >= 250
+    assert tally[Count.RECOVERIES] >= 150
+    assert tally[Count.PLAIN_RESTORES] >= 250
+    assert tally[Count.AGREEMENTS] >= 300
+    assert tally[Count.TAKEOVERS] >= 100
+    assert tally[Count.BYSTANDERS] >= 300
+    assert tally[Count.FED] >= 50
+    assert tally[Count.PREPARED] >= 100
+    assert tally[Count.UPGRADES] >= 10
+    assert tally[Count.SPOILED] >= 10
+    assert tally[Count.WAYS_ON] >= 50
     if setup.postgres.major >= 17:
         assert tally[Count.INCREMENTALS] >= 300
         assert tally[Count.RESUMES] >= 50

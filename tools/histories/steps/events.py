@@ -32,6 +32,8 @@ def found_cluster(world: World) -> None:
     if world.chance(0.5):
         location = make_server_dir(primary.folder / TABLESPACE)
         primary.execute(f"CREATE TABLESPACE extra LOCATION '{location}'")
+        # A snapshot that replayed this would look for the original's folder.
+        primary.execute("CHECKPOINT")
         world.has_tablespace = True
     for _ in range(3):
         create_table(world)

@@ -1,5 +1,6 @@
 """Copies that take over from the primary and archive on, and standbys that are fed from the archive."""
 
+import time
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -17,7 +18,7 @@ from histories.steps.writes import WRITES, add_rows
 from histories.world import Count, World
 
 TAKEOVERS = Menu()
-MOST_PROMOTIONS = 3
+MOST_PROMOTIONS = 5
 
 
 def _is_pushed(world: World) -> bool:
@@ -198,6 +199,8 @@ def _promote(world: World, standby: Server) -> None:
                 raise
             world.say(f"{standby.name} has stopped, so start it and promote it again")
             standby.start()
+            # A server opens just as it asks for that segment, so a signal at once is likely to meet the same moment.
+            time.sleep(world.side_random.uniform(0.2, 0.4))
         else:
             return
     standby.promote()

@@ -175,7 +175,9 @@ class WalIntake:
                 return walk.outline(before)
         try:
             before = self._archive.outline(name)
-        except AbsentError:
+        except (AbsentError, ClosedError, DamageError) as error:
+            if isinstance(error, DamageError):
+                outlet.tell(Notice("warning", error.message, error.hint))
             own = offer.own_before(name)
             return walk.outline(own.outline(None) if own else None)
         own = offer.own_before(name)

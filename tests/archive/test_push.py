@@ -107,6 +107,20 @@ def test_damaged_segment_is_refused_with_all_that_follow(damage, backlog, workdi
     assert stored_names(place) == names[:-7]
 
 
+def test_damaged_object_does_not_hold_up_the_segment_after_it(backlog, workdir):
+    place, (before, name) = workdir / "place", backlog.names[-2:]
+    # A second place gets a new worker, which has no segment in memory.
+    assert backlog.push(workdir / "first", name).returncode == 0
+    shutil.copytree(workdir / "first", place)
+    stored_path(place, name).unlink()
+    stored_path(place, before).write_bytes(b"rubbish" * 100)
+
+    result = backlog.push(place, name)
+
+    assert result.returncode == 0, result.stderr
+    assert stored_names(place) == [before, name]
+
+
 @pytest.mark.parametrize("store", ["folder", "s3"])
 def test_it_works_ahead_but_believes_no_work_that_has_been_undone(store, backlog, twins, workdir, request):
     s3 = request.getfixturevalue("s3") if store == "s3" else None

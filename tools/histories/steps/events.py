@@ -163,6 +163,8 @@ def recycle_wal(world: World) -> None:
     def is_recycled() -> bool:
         # The summarizer holds on to WAL until it has read it, so one checkpoint may not be enough.
         primary.execute("CHECKPOINT")
+        if world.archive.is_pushed:
+            oracle.await_archiver(primary)
         segments = (primary.cluster.datadir / "pg_wal").glob("?" * len(current))
         return all(segment.name[8:] >= current[8:] for segment in segments)
 

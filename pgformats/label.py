@@ -20,7 +20,7 @@ _LAST_ZONE = "-12"
 # The label's text is not escaped and may hold line ends, so the fields after it are matched from the end.
 _LABEL = re.compile(
     rb"START WAL LOCATION: (?P<start>\S+) \(file [0-9A-F]{24}\)\n"
-    rb"CHECKPOINT LOCATION: \S+\n"
+    rb"CHECKPOINT LOCATION: (?P<checkpoint>\S+)\n"
     rb"BACKUP METHOD: [^\n]*\n"
     rb"BACKUP FROM: \w+\n"
     rb"START TIME: (?P<time>[^\n]*)\n"
@@ -35,6 +35,7 @@ _MAP_LINE = re.compile(rb"(\d{1,10}) ((?:[^\\\r\n]|\\.)+)[\r\n]+", re.DOTALL)
 
 class BackupLabel(msgspec.Struct, frozen=True):
     start: WalPoint
+    checkpoint_lsn: int
     parent_start: WalPoint | None
     """For an incremental backup, the start of the backup that it builds on."""
     text: str
@@ -50,6 +51,7 @@ def parse_label(data: bytes) -> BackupLabel:
     match = _match_label(data)
     return BackupLabel(
         start=_point(match["timeline"], match["start"]),
+        checkpoint_lsn=_point(match["timeline"], match["checkpoint"]).lsn,
         parent_start=_point(match["parent_timeline"], match["parent"]) if match["incremental"] else None,
         text=match["text"].decode(errors="replace"),
         latest_start_seconds=_latest_seconds(match["time"].decode(errors="replace")),

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, ClassVar
 from bbpipe.config import Job
 from bbpipe.pgformats.lsn import WalPoint
 from bbpipe.pgformats.recovery import RecoveryReport, RecoverySettings
+from bbpipe.pgformats.wal_events import Checkpoint
 from bbpipe.pipeline.errors import Problem
 from bbpipe.pipeline.host.limits import Limits
 from bbpipe.pipeline.messages import Notice
@@ -82,6 +83,8 @@ class Plan:
     recovery_settings: dict[str, str] = field(default_factory=dict)
     """What a restore needs to recover from the place's WAL archive. Those in target.recovery override these."""
     recovery_report: RecoveryReport | None = None
+    archived_checkpoint: Checkpoint | None = None
+    """The one at the backup's start, if the recovery has found it in the archive."""
     wal_is_archived: bool = False
     """Whether that archive was seen to hold all the WAL which the backup needs."""
     source_archive: SourceArchive | None = None

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from bbpipe.pgformats.control import ControlFile
 from bbpipe.pgformats.lsn import format_lsn
 from bbpipe.pgformats.wal import NO_END
-from bbpipe.pgformats.wal_events import LIMIT_DEFAULTS, DatabaseDrop, NewTablespace, ParameterChange
+from bbpipe.pgformats.wal_events import LIMIT_DEFAULTS, Checkpoint, DatabaseDrop, NewTablespace, ParameterChange
 from bbpipe.pgformats.wal_walk import Outline
 from bbpipe.pipeline.errors import Choice
 from bbpipe.repository.findings import Blocked, Code, Finding
@@ -21,6 +21,7 @@ class Passed:
         self._changes: list[ParameterChange] = []
         self._drops: list[DatabaseDrop] = []
         self._tablespaces: list[NewTablespace] = []
+        self.first_checkpoint: Checkpoint | None = None
         self.first_locked: Outline | None = None
         """The first segment that no identity opens."""
 
@@ -28,6 +29,8 @@ class Passed:
         self._changes += [each for each in outline.parameter_changes if each.lsn >= self._start_lsn]
         self._drops += [each for each in outline.database_drops if each.lsn >= self._start_lsn]
         self._tablespaces += [each for each in outline.new_tablespaces if each.lsn >= self._start_lsn]
+        checkpoints = (each for each in outline.checkpoints if each.lsn >= self._start_lsn)
+        self.first_checkpoint = self.first_checkpoint or next(checkpoints, None)
         if outline.is_locked:
             self.first_locked = self.first_locked or outline
 

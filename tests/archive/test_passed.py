@@ -1,12 +1,13 @@
 """What a server did between the backup and the target cannot make a recovery wrong without a word."""
 
 import shutil
+import tarfile
 
 import pytest
 
 from harness.account import make_server_dir
 from harness.archiving import archive_now, await_flush, pushing_to, recovered, service, stored_names, switch_wal
-from harness.command import bbpipe
+from harness.command import Running, bbpipe
 from harness.marks import (
     mark,
     marking_server,
@@ -18,6 +19,8 @@ from harness.marks import (
     status_findings,
     ways_on,
 )
+from harness.proof import verifybackup
+from harness.relay import Relay
 from harness.waiting import wait_until
 from histories.clock import clock_environment, find_libfaketime
 
@@ -161,3 +164,31 @@ def test_verify_fails_if_archiving_began_after_the_last_backup(new_cluster, plac
     archive_now(source)
     result = bbpipe("verify", place, "--json", check=False)
     assert (result.returncode, [each["code"] for each in result.report["findings"]]) == (3, ["wal-gap"])
+
+
+@pytest.mark.parametrize("wal", ["stream", "none"])
+def test_transaction_that_is_prepared_during_the_backup_is_there_at_the_first_start(
+    wal, postgres, new_cluster, place, workdir
+):
+    source = marking_server(new_cluster, place, max_prepared_transactions=2)
+    # The server sends this first, and it is more than the sockets hold.
+    source.add_tablespace("space", workdir / "space")
+    (next((workdir / "space").iterdir()) / "ballast").write_bytes(bytes(48 << 20))
+    source.sql("BEGIN; INSERT INTO marks VALUES (1); PREPARE TRANSACTION 'early'")
+    with (
+        Relay(source.port, only="BASE_BACKUP", stall_after_bytes=1 << 16) as relay,
+        Running("backup", relay.dsn, place / "a", f"--set=wal.method={wal}") as running,
+    ):
+        wait_until(lambda: any(place.glob("a/[0-9]*.tar.unfinished")), "the copy to begin")
+        source.sql("SELECT txid_current()")  # The fault spares the very first transaction after the checkpoint.
+        source.sql("BEGIN; INSERT INTO marks VALUES (2); PREPARE TRANSACTION 'late'")
+        source.sql("CHECKPOINT")
+        relay.resume()
+        assert running.wait().returncode == 0
+    with tarfile.open(place / "a/base.tar") as stored:
+        assert len([name for name in stored.getnames() if name.startswith("pg_twophase/")]) == 2
+    restore(place / "a", workdir, f"--tablespace-dir={workdir}/spaces")
+    if wal == "stream":
+        verifybackup(postgres, workdir / "copy")
+    with recovered(postgres, workdir / "copy") as server:
+        assert server.sql("SELECT gid FROM pg_prepared_xacts ORDER BY 1") == [("early",), ("late",)]

@@ -69,6 +69,7 @@ class _Directory(TargetPlan):
                 follows_source=job.target.standby,
                 source_archive=self._plan.source_archive,
                 accepted=job.source.accept,
+                archived_checkpoint=self._plan.archived_checkpoint,
             ),
             wal_path=os.fsencode(job.wal.dir) if job.wal.dir else None,
             mapping={os.fsencode(old): os.fsencode(new) for old, new in job.target.tablespaces.items()},

@@ -88,6 +88,7 @@ class DirectoryLayout(Layout):
             self._link(roots, context)
             if self.carried_wal:
                 self.carried_wal.copy_back(self.site.give_away, roots.directory_mode & 0o666)
+            self.startable.drop_late_prepared(context)
             self.startable.configure(roots, context)
             for path in roots.paths.values():
                 self.site.give_away(os.path.realpath(path))

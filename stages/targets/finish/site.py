@@ -85,7 +85,7 @@ class Site:
             syncer.sync([path])
 
     def rewrite_manifest(
-        self, rewrite: Callable[[ManifestFile], ManifestFile], added: Sequence[ManifestFile] = ()
+        self, rewrite: Callable[[ManifestFile], ManifestFile | None], added: Sequence[ManifestFile] = ()
     ) -> None:
         """Change the entries of the unfinished manifest, if there is one. `add_record` syncs it."""
         if not exists(path := os.path.join(self.path, UNFINISHED_MANIFEST_NAME)):

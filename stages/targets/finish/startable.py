@@ -9,9 +9,11 @@ from functools import partial
 from bbpipe.pgformats.archives import MAIN
 from bbpipe.pgformats.control import CONTROL_PATH, parse_control
 from bbpipe.pgformats.folders import MAY_BE_EMPTY, NEVER_EMPTY, RARELY_EMPTY, lost_folder_finding
+from bbpipe.pgformats.label import LABEL_PATH, parse_label
 from bbpipe.pgformats.manifest import with_content
 from bbpipe.pgformats.recovery import PASSFILE_PATH, RECOVERY_SIGNAL, SIGNAL_FILES, RecoverySettings, passfile_text
 from bbpipe.pgformats.settings import is_outside, read_configuration, read_inherited
+from bbpipe.pgformats.wal_events import Checkpoint
 from bbpipe.pipeline.context import Context
 from bbpipe.pipeline.errors import DamageError
 from bbpipe.pipeline.files import exists, sync_path
@@ -26,6 +28,7 @@ from bbpipe.stages.configuration.files import DirectoryFiles
 from bbpipe.stages.configuration.hazards import lacking_upstream, missing_files, unlinked_tablespaces
 from bbpipe.stages.late_findings import weigh_late
 from bbpipe.stages.records import Roots
+from bbpipe.stages.targets.finish.prepared import FOLDER, first_checkpoint, state_files
 from bbpipe.stages.targets.finish.site import Site
 
 _LOST_MEMBERS = Finding(
@@ -49,6 +52,8 @@ class Startable:
     """True if the job gives the standby a primary_conninfo for its source."""
     source_archive: SourceArchive | None = field(default=None, repr=False)
     accepted: Collection[str] = ()
+    archived_checkpoint: Checkpoint | None = None
+    """The one from which recovery starts, as the archive shows it."""
 
     def warn_of_lone_standby(self, context: Context) -> None:
         """Call this before the directory is changed."""
@@ -92,6 +97,22 @@ class Startable:
             return []
         folders = (os.path.join(path, b"PG_%d_%d" % (major, control.catalog_version)) for path in spaces)
         return [folder for folder in folders if not os.path.lexists(folder)]
+
+    def drop_late_prepared(self, context: Context) -> None:
+        if self.purpose is Purpose.BACKUP or self._is_salvage(context) or not (xids := state_files(self.site.path)):
+            return
+        label = parse_label(self._files.read(LABEL_PATH) or b"")
+        control = parse_control(self._files.read(CONTROL_PATH + UNFINISHED) or b"")
+        checkpoint = self.archived_checkpoint
+        if not (checkpoint and checkpoint.lsn == label.checkpoint_lsn):
+            checkpoint = first_checkpoint(self.site.path, label, control)
+        if not checkpoint:
+            context.notice("restart the server once after its recovery, or it may overlook a prepared transaction")
+        elif late := {path for path, xid in xids.items() if xid >= checkpoint.next_xid}:
+            for path in late:
+                os.unlink(os.path.join(self.site.path, path))
+            self.site.changed.append(os.path.join(self.site.path, FOLDER))
+            self.site.rewrite_manifest(lambda file: None if file.path in late else file)
 
     def configure(self, roots: Roots, context: Context) -> None:
         draft = Draft(self._files, self.site.path, self._may_edit, is_inherited=not self.has_own_configuration)

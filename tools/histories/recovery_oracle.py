@@ -29,6 +29,9 @@ def excuses(world: World, position: int | None = None) -> Excuses:
     if world.has_lost_history:
         codes = ["rival-timeline", "rival-backup", "foreign-wal", "wal-gap", "unreachable"]
         found |= dict.fromkeys(codes, "the place may hold two histories")
+    promoted = {backup.timeline for backup in world.backups} - {1}
+    if not world.archive.is_pushed and not all(any(world.place.rglob(f"{each:08X}.history")) for each in promoted):
+        found["rival-timeline"] = "a promoted server was backed up before the service had archived anything of it"
     if any(backup.is_doubtful for backup in world.backups):
         found["may-lack-rows"] = "a parent was accepted without evidence"
     if world.former_backups and not world.backups:

@@ -72,6 +72,7 @@ class Backup:
     """What a server that is restored from it has been through."""
     lsns: tuple[str, str]
     """The start and the end, as reported."""
+    timeline: int
     has_checksums: bool
     tablespace: Path
     postmaster_pid: int

@@ -242,6 +242,7 @@ def _back_up(world: World, wanted_parent: Backup | str | None) -> None:
             end=server.past[-1],
             past=server.past[: source.start_position] if source.is_quiet else list(server.past),
             lsns=(report["start_lsn"], report["end_lsn"]),
+            timeline=report["timeline"],
             has_checksums=server.has_checksums,
             tablespace=server.folder / TABLESPACE,
             postmaster_pid=server.cluster.pid,

@@ -1,4 +1,4 @@
-"""One cluster's WAL archive, as objects in a store. No object is ever changed or replaced."""
+"""One cluster's WAL archive, as objects in a store. No object is ever changed, and only a damaged one is replaced."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
@@ -35,7 +35,7 @@ from bbpipe.repository.wal.note import (
     unpacked,
 )
 
-DAMAGE_HINT = "if a server still has that file in pg_wal, remove the damaged object, and push the file again"
+DAMAGE_HINT = "if a server still has that file in pg_wal, push it again; remove a damaged history file first"
 UNREADABLE = (DamageError, ClosedError, AbsentError)
 """The errors that concern just one object: it is damaged, in a cold storage class, or has just expired."""
 _MAX_LOOKS = 5

@@ -118,7 +118,8 @@ class WalIntake:
         name = offer.name if walk.is_complete else unfinished_name(offer.name, outline.length)
         superseded = [each for each in states if each.length is not None and self._supersedes(walk, each)]
         if is_known:
-            self._require_same(walk, name)
+            if self._removes_damaged(walk, outline):
+                return self._take(offer, after, ticket)
         elif outline.is_foreign and walk.first_timeline == outline.timeline:
             raise OtherWalError(
                 f"{offer.name} does not go on from the segment before it in {archive.store.location}, or is damaged",
@@ -198,6 +199,20 @@ class WalIntake:
         if not walk.holds(outline):
             raise _other_content(self._archive, state.name)
         return True
+
+    def _removes_damaged(self, walk: Walk, outline: Outline) -> bool:
+        """Check a segment that is stored already. A damaged object makes way, or the server would offer it for ever."""
+        try:
+            self._require_same(walk, outline.name)
+            return False
+        except DamageError as error:
+            if isinstance(error, OtherWalError) or outline.is_foreign:
+                raise
+            self._archive.remove([outline.name])
+            if any(each.length is None for each in self._archive.states_of(outline.name)):
+                raise
+            outlet.tell(Notice("warning", error.message, "the server's sound copy is stored in its place"))
+            return True
 
     def _require_same(self, walk: Walk, name: str) -> None:
         """Check that the stored object has the same WAL. All of it is read, since the server may now drop its copy."""

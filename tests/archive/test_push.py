@@ -65,7 +65,8 @@ def test_same_records_succeed_twice_whatever_the_other_bytes_and_the_compression
     assert stored_path(place, last).read_bytes() == stored
     flip(stored_path(place, last), len(stored) - 50)
     result = backlog.push(place, last)
-    assert (result.returncode, "remove the damaged object" in result.stderr) == (3, True)
+    assert (result.returncode, "is damaged" in result.stderr) == (0, True)
+    assert stored_path(place, last).read_bytes() == stored
 
 
 def test_two_servers_push_the_same_segments_at_once(twins, s3, workdir):

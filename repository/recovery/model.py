@@ -237,7 +237,8 @@ def _ahead_of_archive(way: Way, earlier: Sequence[Member]) -> Reach:
     if commits and commits.latest_microseconds / MICROSECONDS > member.ended_seconds + slack_seconds:
         raise fitness.foreign_wal(member)
     # A clone that is made for tests stays on its source's timeline, and may run its source's backup job.
-    if earlier and (_archives(earlier[-1]), _archives(member)) == (True, False) and not member.is_of_standby:
+    before = earlier[-1] if earlier and lies_on(earlier[-1], way.trail.history) else None
+    if before and (_archives(before), _archives(member)) == (True, False) and not member.is_of_standby:
         message = f"{member.location} is of a server that does not archive, unlike the backup before it"
         hint = "if that is a separate copy, give it a place of its own; if not, its next backup settles this"
         raise Unfit(Finding(Code.RIVAL_BACKUP, message, hint, choices=[fitness.alone(member)]))

@@ -43,7 +43,7 @@ class ForeignTarget:
                 f"bbpipe cannot tell which moment that recovery_target_time is, or that {member.location} is older"
             )
             hint = 'write it with its zone, as in "2026-01-31 23:00:00+01:00"'
-        elif not (self._may_precede(member) and self._precedes(member)):
+        elif not (self._may_precede(member) and self._precedes(member, slack_seconds=1)):
             message = f"{member.location} is not seen to end before the target in target.recovery"
             hint = "if it does not, the server fails, or has rows from after the target; use an earlier backup"
         else:
@@ -57,5 +57,6 @@ class ForeignTarget:
             return member.reached_lsn <= self._lsn
         return self._seconds is None or member.started_seconds <= self._seconds
 
-    def _precedes(self, member: Member) -> bool:
-        return self._seconds is None or member.ended_seconds <= self._seconds
+    def _precedes(self, member: Member, slack_seconds: int = 0) -> bool:
+        """A backup's end is stored as the next whole second. A server fails if it meets its target before that end."""
+        return self._seconds is None or member.ended_seconds <= self._seconds + slack_seconds

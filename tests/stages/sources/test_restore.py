@@ -181,7 +181,7 @@ def test_backup_of_a_standby_is_one_only_if_asked(new_cluster, workdir):
 
 def test_stored_backup_is_recompressed(postgres, primary, workdir):
     stock_backup(primary, workdir / "plain")
-    aim = [f"--set=source.path={workdir}/plain", f"--set=target.path={workdir}/packed"]
+    aim = [f"--set=source.path={workdir}/plain", f"--set=target.path={workdir}/packed", "--set=target.no_archive=false"]
     bbpipe("run", "-c", CONFIGS / "restore.toml", *aim, "--set=target.type=tar", "--set=target.compression=zstd")
     bbpipe("restore", workdir / "packed", workdir / "copy", wrapper=deny_syscall())
     assert_restores(postgres, workdir / "copy", primary)

@@ -6,6 +6,7 @@ import os
 import stat
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from typing import AnyStr
 
 from bbpipe.pipeline._native import lacks_direct_io
 from bbpipe.pipeline.errors import RunError
@@ -91,3 +92,9 @@ def turn_direct(fd: int) -> bool:
     except OSError:
         return False
     return True
+
+
+def list_if_present(folder: AnyStr) -> list[AnyStr]:
+    with suppress(FileNotFoundError, NotADirectoryError):
+        return os.listdir(folder)
+    return []

@@ -51,10 +51,7 @@ class Catalog:
             and (before_seconds is None or each.started_seconds <= before_seconds)
         ]
         members = [each for each in members if not each.is_restored] or members
-        if not members:
-            return None
-        copies = [each for each in reversed(members) if each is members[-1] or (each.id and each.id == members[-1].id)]
-        return min(copies, key=lambda each: each.trouble is not None)
+        return best_copy_of_last(members) if members else None
 
     def parent_of(self, member: Member) -> Member | None:
         return self._parents.get(member)
@@ -179,6 +176,12 @@ class Catalog:
             if member.is_finished and member.system_id and member.start:
                 clusters[member.system_id].append(member)
         return clusters.values()
+
+
+def best_copy_of_last(members: Sequence[Member]) -> Member:
+    """The last backup or, if that has trouble, a copy of it that has none."""
+    copies = [each for each in reversed(members) if each is members[-1] or (each.id and each.id == members[-1].id)]
+    return min(copies, key=lambda each: each.trouble is not None)
 
 
 def _by_clock(member: Member) -> tuple[float, int, str]:

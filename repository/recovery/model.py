@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from bbpipe.pgformats.lsn import format_lsn
 from bbpipe.pgformats.wal_events import MICROSECONDS
 from bbpipe.pipeline.errors import Choice
-from bbpipe.repository.catalog import CLOCK_SLACK_SECONDS, format_time
+from bbpipe.repository.catalog import CLOCK_SLACK_SECONDS, best_copy_of_last, format_time
 from bbpipe.repository.cluster import Cluster
 from bbpipe.repository.findings import Blocked, Code, Finding
 from bbpipe.repository.member import Member
@@ -111,10 +111,8 @@ class _Search:
 
     def _candidates(self) -> list[Member]:
         """The backups to try, the best first."""
-        backups, course, point = self._backups[::-1], self._course, self._goal.point
-        if self._goal.insists:
-            copies = [each for each in backups if each is backups[0] or (each.id and each.id == backups[0].id)]
-            backups = [min(copies, key=lambda each: each.trouble is not None)]
+        backups = [best_copy_of_last(self._backups)] if self._goal.insists else self._backups[::-1]
+        course, point = self._course, self._goal.point
         if not course:
             return backups
 

@@ -54,6 +54,12 @@ class Offer:
     """Gives the same server's copy of an earlier segment, if it still has that."""
 
 
+def copy_into(content: bytes | bytearray, buffer: memoryview) -> int:
+    """The `fill` of an offer whose segment is in memory."""
+    buffer[: len(content)] = content
+    return len(content)
+
+
 @dataclass
 class Ticket:
     name: str

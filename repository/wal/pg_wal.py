@@ -8,7 +8,7 @@ from bbpipe.pgformats.wal import SEGMENT_SIZES, History, history_name, parse_seg
 from bbpipe.pgformats.wal_records import WAL_PAGE_BYTES, SegmentHeader, read_records, read_segment_header
 from bbpipe.pgformats.wal_walk import HEADER_BYTES, Walk
 from bbpipe.pipeline.errors import RunError
-from bbpipe.pipeline.files import read_if_present
+from bbpipe.pipeline.files import list_if_present, read_if_present
 from bbpipe.repository.wal.intake import SOURCE_HINT
 from bbpipe.repository.wal.names import SEGMENT, timeline_of
 
@@ -16,7 +16,7 @@ from bbpipe.repository.wal.names import SEGMENT, timeline_of
 def written_segments(folder: str) -> dict[str, SegmentHeader]:
     """The segments in order, without the recycled files, which have a new name and still their old content."""
     found = {}
-    for name in sorted(filter(SEGMENT.fullmatch, _names_in(folder))):
+    for name in sorted(filter(SEGMENT.fullmatch, list_if_present(folder))):
         header = read_segment_header(_read(folder, name, HEADER_BYTES))
         if header and header.lsn == parse_segment_name(name, header.segment_bytes).lsn:
             found[name] = header
@@ -71,12 +71,6 @@ def read_into(path: str, buffer: memoryview) -> int:
         if file.readinto(buffer) != len(buffer) or file.read(1):
             raise RunError(f"{path} does not have {len(buffer)} bytes, as a segment of this server must", SOURCE_HINT)
     return len(buffer)
-
-
-def _names_in(folder: str) -> list[str]:
-    with suppress(FileNotFoundError, NotADirectoryError):
-        return os.listdir(folder)
-    return []
 
 
 def _read(folder: str, name: str, most_bytes: int = -1) -> bytes:

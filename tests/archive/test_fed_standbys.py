@@ -174,7 +174,8 @@ def test_recovery_passes_a_fork_at_which_a_transaction_is_prepared(place, postgr
     assert recover(postgres, place, workdir, "--target-latest") == ("a", [1, 2, 4])
 
 
-def test_expire_keeps_the_wal_that_a_stopped_standby_has_yet_to_read(place, new_cluster):
+def stopped_with_hold(place, new_cluster):
+    """A primary, and its stopped standby, which has fetched the first mark and holds the WAL from there."""
     primary = marking_server(new_cluster, place)
     standby = fed_standby(primary, place)
     mark(primary, 1)
@@ -182,6 +183,11 @@ def test_expire_keeps_the_wal_that_a_stopped_standby_has_yet_to_read(place, new_
     await_marks(standby.start(), [1])
     wait_until(lambda: live_holds(Folder(str(place))), "the hold")
     standby.stop()
+    return primary, standby
+
+
+def test_expire_keeps_the_wal_that_a_stopped_standby_has_yet_to_read(place, new_cluster):
+    primary, standby = stopped_with_hold(place, new_cluster)
     for number in (2, 3):
         mark(primary, number)
         archive_now(primary)
@@ -192,13 +198,7 @@ def test_expire_keeps_the_wal_that_a_stopped_standby_has_yet_to_read(place, new_
 
 
 def test_hold_outlasts_a_stop_and_lapses_at_the_promotion(place, new_cluster):
-    primary = marking_server(new_cluster, place)
-    standby = fed_standby(primary, place)
-    mark(primary, 1)
-    archive_now(primary)
-    await_marks(standby.start(), [1])
-    wait_until(lambda: live_holds(Folder(str(place))), "the hold")
-    standby.stop()
+    _, standby = stopped_with_hold(place, new_cluster)
     [hold] = live_holds(Folder(str(place)))
     assert hold.wal_start
     standby.start().promote()

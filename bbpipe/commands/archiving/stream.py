@@ -26,7 +26,7 @@ from bbpipe.pipeline.context import TICK_SECONDS
 from bbpipe.pipeline.errors import RunError, TransientError
 from bbpipe.plan.intake import open_intake
 from bbpipe.repository.wal.archive import WalArchive
-from bbpipe.repository.wal.intake import Offer, Ticket
+from bbpipe.repository.wal.intake import Offer, Ticket, copy_into
 from bbpipe.stages.server import commands
 from bbpipe.stages.server.connection import Connection
 from bbpipe.stages.server.errors import SEE_THE_LOG, ServerError
@@ -180,7 +180,7 @@ class SegmentStream:
 
     def _offer(self, content: bytes | bytearray) -> Ticket:
         name = segment_name(self._start.timeline, self._start.lsn, self._segment_bytes)
-        ticket = self._intake.add(Offer(name, partial(_copy_into, content)), self._last_complete)
+        ticket = self._intake.add(Offer(name, partial(copy_into, content)), self._last_complete)
         self._offered_lsn = self._lsn
         self._pending.append(_Submitted(ticket, self._lsn))
         return ticket
@@ -221,8 +221,3 @@ class SegmentStream:
             # A lost connection shows at the next read, after all that the server did send.
             with suppress(RunError):
                 self._connection.put_copy_data(message)
-
-
-def _copy_into(content: bytes | bytearray, buffer: memoryview) -> int:
-    buffer[: len(content)] = content
-    return len(content)

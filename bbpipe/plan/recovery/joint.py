@@ -1,10 +1,12 @@
 """Joins a backup to an archive that ends before it, for a copy that is to go on archiving."""
 
+from functools import partial
+
 from bbpipe.pipeline.errors import BbpipeError
 from bbpipe.plan.base import Plan
 from bbpipe.plan.intake import archive_to_write, open_intake
 from bbpipe.repository.recovery.way import Way
-from bbpipe.repository.wal.intake import Offer
+from bbpipe.repository.wal.intake import Offer, copy_into
 
 
 def archive_last_segment(plan: Plan, way: Way) -> None:
@@ -18,15 +20,10 @@ def archive_last_segment(plan: Plan, way: Way) -> None:
         return
     try:
         if content := member.backup.read_wal_segment(name, 0, trail.segment_bytes):
-
-            def fill(buffer: memoryview) -> int:
-                buffer[: len(content)] = content
-                return len(content)
-
             archive = archive_to_write(trail.index.archive.place, trail.index.archive.system_id, plan.keyring)
             intake = open_intake(archive, plan.job, trail.segment_bytes)
             try:
-                intake.add(Offer(name, fill, lambda: True), None).stored.result()
+                intake.add(Offer(name, partial(copy_into, content), lambda: True), None).stored.result()
             finally:
                 intake.close(waits=True)
             plan.notice(f"the archive lacked {name}, in which the backup ends, and now has the backup's own")

@@ -4,13 +4,12 @@ import os
 import re
 from bisect import bisect_left
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 from typing import NamedTuple
 
 from bbpipe.pgformats.lsn import WalPoint
 from bbpipe.pgformats.wal import parse_segment_name
 from bbpipe.pgformats.wal_records import WAL_PAGE_BYTES, SegmentHeader, is_page_at, read_records, read_segment_header
-from bbpipe.pipeline.files import read_if_present, sync_path
+from bbpipe.pipeline.files import list_if_present, read_if_present, sync_path
 from bbpipe.repository.names import time_stamp
 
 SURVIVING, UNARCHIVED, DIVERGED = b"surviving", b"unarchived", b"diverged"
@@ -32,7 +31,7 @@ class Segment(NamedTuple):
 def last_segments(folder: bytes) -> list[Segment]:
     """For each timeline, oldest first, the last segment that has been written to."""
     last = {}
-    for name in sorted(filter(_SEGMENT_NAME.fullmatch, _names_in(folder))):
+    for name in sorted(filter(_SEGMENT_NAME.fullmatch, list_if_present(folder))):
         path = os.path.join(folder, name)
         header = _header_of(path)
         if header and (start := _start_of(name, header)).lsn == header.lsn:
@@ -42,7 +41,7 @@ def last_segments(folder: bytes) -> list[Segment]:
 
 def has_damaged(folder: bytes) -> bool:
     """Whether a segment has lost its header, and so may hold WAL that `last_segments` does not show."""
-    paths = (os.path.join(folder, name) for name in _names_in(folder) if _SEGMENT_NAME.fullmatch(name))
+    paths = (os.path.join(folder, name) for name in list_if_present(folder) if _SEGMENT_NAME.fullmatch(name))
     starts = (read_if_present(path, 0, _LAST_RECORDS_BYTES) or b"" for path in paths if not _header_of(path))
     return any(start.strip(b"\0") for start in starts)
 
@@ -61,7 +60,7 @@ def end_of(segment: Segment) -> WalPoint:
 
 
 def has_unarchived(folder: bytes) -> bool:
-    return any(name.endswith(b".ready") for name in _names_in(os.path.join(folder, _STATUSES)))
+    return any(name.endswith(b".ready") for name in list_if_present(os.path.join(folder, _STATUSES)))
 
 
 def new_aside_name(kind: bytes) -> bytes:
@@ -71,7 +70,7 @@ def new_aside_name(kind: bytes) -> bytes:
 
 def asides_in(folder: str, kind: bytes = b"") -> list[str]:
     """The subfolders with WAL of that kind, newest first."""
-    names = (name for name in _names_in(os.fsencode(folder)) if name.startswith(_aside_prefix(kind)))
+    names = (name for name in list_if_present(os.fsencode(folder)) if name.startswith(_aside_prefix(kind)))
     return [os.path.join(folder, os.fsdecode(name)) for name in sorted(names, reverse=True)]
 
 
@@ -82,7 +81,7 @@ def _aside_prefix(kind: bytes) -> bytes:
 def move_aside(folder: bytes, aside_name: bytes, make_directory: Callable[[bytes], None]) -> None:
     """Move the WAL and the history files into the subfolder `aside_name`, durably. It may be repeated after a crash."""
     names = list(_worth_keeping(folder))
-    if aside_name.startswith(_aside_prefix(SURVIVING)) and _STATUSES in _names_in(folder):
+    if aside_name.startswith(_aside_prefix(SURVIVING)) and _STATUSES in list_if_present(folder):
         names.append(_STATUSES)
     if names:
         aside = os.path.join(folder, aside_name)
@@ -96,7 +95,7 @@ def move_aside(folder: bytes, aside_name: bytes, make_directory: Callable[[bytes
 
 def _worth_keeping(folder: bytes) -> Iterator[bytes]:
     """All but the recycled segments, which still hold older WAL under the name of one that is yet to be written."""
-    for name in _names_in(folder):
+    for name in list_if_present(folder):
         if _SEGMENT_NAME.fullmatch(name):
             header = _header_of(os.path.join(folder, name))
             if not header or header.lsn >= _start_of(name, header).lsn:
@@ -111,9 +110,3 @@ def _header_of(path: bytes) -> SegmentHeader | None:
 
 def _start_of(name: bytes, header: SegmentHeader) -> WalPoint:
     return parse_segment_name(name[:24].decode(), header.segment_bytes)
-
-
-def _names_in(folder: bytes) -> list[bytes]:
-    with suppress(FileNotFoundError, NotADirectoryError):
-        return os.listdir(folder)
-    return []

@@ -7,7 +7,7 @@ import pytest
 
 from harness.account import as_server_account, give_to_server
 from harness.archiving import STOP_RECOVERY, bbpipe_wal, stored_path
-from harness.s3 import unreliable
+from harness.unreliable import unreliable
 
 ABSENT = 1
 

@@ -14,8 +14,8 @@ from harness.cluster import SMALL_SEGMENTS
 from harness.command import Running, bbpipe
 from harness.images import fuse, loop_image
 from harness.lives import fill
-from harness.s3 import unreliable
 from harness.trees import is_running
+from harness.unreliable import unreliable
 from harness.waiting import wait_until
 
 

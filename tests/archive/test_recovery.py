@@ -37,7 +37,8 @@ from harness.marks import (
     status_findings,
     ways_on,
 )
-from harness.s3 import SECRET_KEY, unreliable
+from harness.s3 import SECRET_KEY
+from harness.unreliable import unreliable
 from harness.waiting import wait_until
 
 ODD_NAME = "it's a %f \\ point"

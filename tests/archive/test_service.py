@@ -16,7 +16,7 @@ from harness.cluster import SMALL_SEGMENTS, Cluster
 from harness.command import bbpipe
 from harness.images import loop_image
 from harness.lives import QUIET, fill, forget_wal, snapshot
-from harness.s3 import unreliable
+from harness.unreliable import unreliable
 from harness.waiting import wait_until
 
 SENT = "SELECT FROM pg_stat_replication WHERE flush_lsn IS NOT NULL AND sent_lsn >= pg_current_wal_flush_lsn()"

@@ -13,7 +13,7 @@ from harness.account import give_to_server, scratch_dir
 from harness.cluster import Cluster
 from harness.command import bbpipe
 from harness.proof import assert_restores, verifybackup
-from harness.s3 import unreliable
+from harness.unreliable import unreliable
 
 FOUR_LANES = {"sql": ["--connections=4"], "local": ["--local", "--set=io.readers=4", "--set=io.cpu_weight=100"]}
 DECOMPRESSORS = {"none": "cat", "lz4": "lz4 -dc", "zstd:1": "zstd -dc", "gzip:1": "gzip -dc"}

@@ -23,8 +23,8 @@ from harness.marks import mark, marks_in
 from harness.proof import assert_restores
 from harness.relay import Relay
 from harness.release import FIRST_RELEASE, SECOND_RELEASE, release_program
-from harness.s3 import unreliable
 from harness.trees import listing
+from harness.unreliable import unreliable
 from harness.waiting import wait_until
 
 pytestmark = pytest.mark.needs("git", "cc")

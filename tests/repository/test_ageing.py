@@ -9,7 +9,7 @@ from harness.archiving import archive_now, pushing_to, recovered, stored_names
 from harness.cluster import SMALL_SEGMENTS
 from harness.command import bbpipe
 from harness.marks import mark, marking_server, marks_after, recover, status_findings, ways_on
-from harness.s3 import unreliable
+from harness.unreliable import unreliable
 from harness.upgrade import pg_upgrade
 
 LZ4 = "--compress=lz4"

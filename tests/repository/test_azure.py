@@ -15,7 +15,7 @@ from harness.certificates import make_certificates
 from harness.command import Running, bbpipe
 from harness.images import MIB
 from harness.relay import Relay
-from harness.s3 import unreliable
+from harness.unreliable import unreliable
 from harness.waiting import wait_until
 
 

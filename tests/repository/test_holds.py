@@ -23,7 +23,7 @@ from harness.cluster import SMALL_SEGMENTS, Cluster
 from harness.command import Running, bbpipe
 from harness.hosts import ON_OTHER_HOST
 from harness.marks import mark, marks_in, restore
-from harness.s3 import unreliable
+from harness.unreliable import unreliable
 from harness.waiting import wait_until
 
 SLOWLY = "--max-rate=16M"

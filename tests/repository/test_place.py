@@ -19,7 +19,7 @@ from harness.command import bbpipe
 from harness.lives import QUIET, fill, pass_segments
 from harness.marks import status_findings, ways_on
 from harness.proof import assert_restores
-from harness.s3 import unreliable
+from harness.unreliable import unreliable
 from histories.clock import clock_environment, find_libfaketime
 
 LATEST = "--incremental-from=latest"

@@ -11,7 +11,8 @@ from harness.cluster import SMALL_SEGMENTS
 from harness.command import Running, bbpipe
 from harness.images import MIB
 from harness.relay import Relay
-from harness.s3 import ACCESS_KEY, BUCKET, SECRET_KEY, minio_server, unreliable
+from harness.s3 import ACCESS_KEY, BUCKET, SECRET_KEY, minio_server
+from harness.unreliable import unreliable
 from harness.waiting import wait_until
 
 NO_KEYS = {"AWS_ACCESS_KEY_ID": "", "AWS_SECRET_ACCESS_KEY": ""}

@@ -17,7 +17,7 @@ from bbpipe.repository.location import absolute_location
 from bbpipe.repository.stores.base import AbsentError, ClosedError
 from harness.account import make_server_dir
 from harness.command import bbpipe
-from harness.s3 import unreliable
+from harness.unreliable import unreliable
 
 
 @pytest.fixture

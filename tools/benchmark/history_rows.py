@@ -15,7 +15,8 @@ from harness.checkout import CHECKOUT
 from harness.cluster import Cluster
 from harness.command import program_path
 from harness.release import FIRST_RELEASE, release_program
-from harness.s3 import s3_server, unreliable
+from harness.s3 import s3_server
+from harness.unreliable import unreliable
 
 SHORT_CHAIN, LONG_CHAIN = 30, 200
 MIN_CPU_ROUNDS = 10

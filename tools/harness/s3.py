@@ -1,32 +1,20 @@
-"""Real S3 servers on loopback, SeaweedFS and MinIO, and a relay that makes one unreliable."""
+"""Real S3 servers on loopback, SeaweedFS and MinIO."""
 
-import http.client
 import json
 import os
-import re
 import shutil
-import socket
-import struct
 import subprocess
-import threading
-import time
 import uuid
 from base64 import b64encode
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property
-from hashlib import md5
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, TypeVar
-from urllib.parse import parse_qsl, quote, urlencode, urlsplit
+from typing import Any
 
 import botocore.session
-from botocore.auth import S3SigV4Auth
-from botocore.awsrequest import AWSRequest
 from botocore.config import Config
-from botocore.credentials import Credentials
 from botocore.exceptions import BotoCoreError, ClientError
 
 from harness.account import scratch_dir
@@ -35,36 +23,7 @@ from harness.ports import reserve_port
 from harness.postgres import tools_dir
 from harness.waiting import wait_until
 
-if TYPE_CHECKING:
-    from harness.azure import AzureServer
-
 BUCKET, ACCESS_KEY, SECRET_KEY = "backups", "throwaway", "throwaway-secret"
-STALL_SECONDS = 6
-Fault = (
-    Literal["500", "502", "503", "unavailable", "403", "409", "501", "archived", "absent", "demand MD5", "list nothing"]
-    | Literal["expired", "immutable", "reset", "stall", "cut", "lose answer"]
-    | None
-)
-EMPTY_PART = "_empty_"
-"""What stands in the server for the nothing between two slashes."""
-
-
-_ERROR = b"<Error><Code>%b</Code><Message>%b</Message></Error>"
-_ANSWERS: dict[Fault, tuple[int, bytes]] = {
-    "500": (500, _ERROR % (b"InternalError", b"injected")),
-    "501": (501, _ERROR % (b"NotImplemented", b"injected")),
-    "502": (502, b"<html><body><h1>502 Bad Gateway</h1></body></html>"),
-    "unavailable": (503, _ERROR % (b"ServiceUnavailable", b"injected")),
-    "503": (503, _ERROR % (b"SlowDown", b"injected")),
-    "403": (403, _ERROR % (b"AccessDenied", b"injected")),
-    "archived": (403, _ERROR % (b"InvalidObjectState", b"injected")),
-    "absent": (404, _ERROR % (b"NoSuchKey", b"injected")),
-    "409": (409, _ERROR % (b"ConditionalRequestConflict", b"injected")),
-    "demand MD5": (400, _ERROR % (b"InvalidRequest", b"Object Lock needs a Content-MD5 header")),
-    "expired": (400, _ERROR % (b"ExpiredToken", b"injected")),
-    "immutable": (409, _ERROR % (b"BlobImmutableDueToPolicy", b"injected")),
-    "list nothing": (200, b"<ListMultipartUploadsResult></ListMultipartUploadsResult>"),
-}
 
 
 def find_weed() -> Path | None:
@@ -194,111 +153,3 @@ def _serve(command: list[str], home: Path, server: S3Server) -> Iterator[S3Serve
             yield server
         finally:
             process.kill()
-
-
-Server = TypeVar("Server", S3Server, "AzureServer")
-
-
-@contextmanager
-def unreliable(
-    server: Server,
-    choose: Callable[[str, str], Fault] = lambda method, path: None,
-    *,
-    edit_listing: Callable[[bytes], bytes] = lambda xml: xml,
-    keeps_slashes: bool = False,
-    expired_keys: Collection[str] = (),
-    port: int = 0,
-) -> Iterator[Server]:
-    """`choose` gets each request's method and path, and says what is to go wrong with it.
-
-    With `keeps_slashes`, a key may start with a slash or hold two in a row, as at Amazon. SeaweedFS would drop them.
-    """
-
-    class Handler(BaseHTTPRequestHandler):
-        protocol_version = "HTTP/1.1"
-
-        def relay(self) -> None:
-            body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
-            fault = choose(self.command, self.path)
-            if fault == "demand MD5" and self.headers["Content-MD5"] == b64encode(md5(body).digest()).decode():
-                fault = None
-            if any(key in self.headers.get("Authorization", "") for key in expired_keys):
-                fault = "expired"
-            if fault in _ANSWERS:
-                self.refuse(*_ANSWERS[fault])
-                return
-            if fault == "stall":
-                time.sleep(STALL_SECONDS)
-            if fault not in ("reset", "stall"):
-                upstream = http.client.HTTPConnection("127.0.0.1", server.port)
-                path, asked = self.path, dict(self.headers)
-                if keeps_slashes:
-                    path = _with_empty_parts_named(path)
-                    asked = _signed_anew(self.command, f"http://127.0.0.1:{server.port}{path}", asked, body)
-                upstream.request(self.command, path, body, asked)
-                reply = upstream.getresponse()
-                content = reply.read()
-                upstream.close()
-                if self.command == "GET" and urlsplit(path).path.count("/") == 1:
-                    content = edit_listing(re.sub(rb"<(Key|Prefix)>[^<]*", _with_empty_parts_restored, content))
-                length = reply.getheader("Content-Length", "0") if self.command == "HEAD" else str(len(content))
-                headers = [
-                    each
-                    for each in reply.getheaders()
-                    if each[0].lower() not in ("transfer-encoding", "content-length")
-                ]
-                headers.append(("Content-Length", length))
-                if fault != "lose answer":
-                    self.answer(reply.status, headers, content[: len(content) // 2] if fault else content)
-            if fault:
-                self.connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
-                self.close_connection = True
-
-        def refuse(self, status: int, text: bytes) -> None:
-            self.answer(status, [("Content-Length", str(len(text))), *_azure_code_of(text)], text)
-
-        def answer(self, status: int, headers: list[tuple[str, str]], content: bytes) -> None:
-            self.send_response_only(status)
-            for name, value in headers:
-                self.send_header(name, value)
-            self.end_headers()
-            self.wfile.write(content if self.command != "HEAD" else b"")
-
-        do_GET = do_PUT = do_POST = do_HEAD = do_DELETE = relay
-
-    class QuietServer(ThreadingHTTPServer):
-        request_queue_size = 64
-
-        def handle_error(self, *request: object) -> None:
-            """A client that has given up is no news."""
-
-    with QuietServer(("127.0.0.1", port), Handler) as relay:
-        threading.Thread(target=relay.serve_forever, args=[0.05], daemon=True).start()
-        try:
-            yield type(server)(relay.server_port)
-        finally:
-            relay.shutdown()
-
-
-def _azure_code_of(answer: bytes) -> list[tuple[str, str]]:
-    return [("x-ms-error-code", code) for code in re.findall(r"<Code>(\w+)", answer.decode())]
-
-
-def _with_empty_parts_named(path: str) -> str:
-    def named(text: str) -> str:
-        return re.sub(r"(?:^|(?<=/))(?=/)", EMPTY_PART, text)
-
-    resource, _, query = path.removeprefix("/").partition("?")
-    fields = [(name, named(value) if name == "prefix" else value) for name, value in parse_qsl(query, True)]
-    return f"/{named(resource)}?{urlencode(fields, quote_via=quote)}".removesuffix("?")
-
-
-def _with_empty_parts_restored(element: re.Match[bytes]) -> bytes:
-    return element[0].replace(EMPTY_PART.encode(), b"")
-
-
-def _signed_anew(method: str, url: str, headers: dict[str, str], body: bytes) -> dict[str, str]:
-    headers = {name: value for name, value in headers.items() if name not in ("Authorization", "Host")}
-    request = AWSRequest(method, url, headers, body)
-    S3SigV4Auth(Credentials(ACCESS_KEY, SECRET_KEY), "s3", "us-east-1").add_auth(request)
-    return dict(request.headers)

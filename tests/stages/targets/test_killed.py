@@ -8,9 +8,9 @@ from harness.command import Running, bbpipe
 from harness.images import MIB, loop_image
 from harness.proof import assert_restores
 from harness.relay import Relay
-from harness.s3 import unreliable
 from harness.streams import edit_backup, flip_bit
 from harness.trees import listing
+from harness.unreliable import unreliable
 from harness.waiting import wait_until
 
 SLOTS = "SELECT slot_name FROM pg_replication_slots"

@@ -14,7 +14,8 @@ import pytest
 from harness.account import scratch_dir
 from harness.cluster import Cluster
 from harness.command import Running, bbpipe
-from harness.s3 import SECRET_KEY, unreliable
+from harness.s3 import SECRET_KEY
+from harness.unreliable import unreliable
 from harness.waiting import wait_until
 
 RETRYING = "trying again for up to"

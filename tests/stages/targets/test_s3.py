@@ -13,7 +13,8 @@ from harness.command import Running, bbpipe
 from harness.images import MIB, loop_image
 from harness.proof import assert_restores
 from harness.relay import Relay
-from harness.s3 import BUCKET, SECRET_KEY, unreliable
+from harness.s3 import BUCKET, SECRET_KEY
+from harness.unreliable import unreliable
 from harness.waiting import wait_until
 from harness.workloads import fill_shrinkable, shrink_then_copy
 

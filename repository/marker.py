@@ -1,17 +1,23 @@
-"""The marker: a small JSON file that says that a folder is a place, and which clusters it has known."""
+"""The marker: a small JSON file that says that a folder is a place, and which clusters it has known.
+
+Where it may not be replaced, each new state is stored beside it under the next number, and the highest counts.
+"""
 
 import os
+import re
 from contextlib import suppress
 
 import msgspec
 from msgspec.structs import replace
 
 from bbpipe.pipeline.errors import DamageError, RunError
-from bbpipe.repository.stores.base import AbsentError, ClosedError, Store
+from bbpipe.repository.names import part_name
+from bbpipe.repository.stores.base import AbsentError, ClosedError, LockedError, Store
 
 MARKER_NAME = b"bbpipe-place.json"
 VERSION = 1
 MAX_MARKER_BYTES = 1 << 20
+_REVISION = re.compile(re.escape(MARKER_NAME) + rb"\.(\d{6})")
 
 
 class KnownCluster(msgspec.Struct, frozen=True, kw_only=True):
@@ -45,6 +51,21 @@ def mark(place: Store) -> None:
         place.put_if_absent(MARKER_NAME, Marker().encoded())
 
 
+def write_marker(place: Store, marker: Marker) -> None:
+    """Store a new state of the marker."""
+    if not (revision := _last_revision(place)):
+        with suppress(LockedError):
+            place.put(MARKER_NAME, marker.encoded())
+            return
+    while not place.put_if_absent(part_name(MARKER_NAME, revision + 1), marker.encoded()):
+        revision += 1
+
+
+def _last_revision(place: Store) -> int:
+    names = place.items(MARKER_NAME) if place.may_be_immutable else ()
+    return max((int(match[1]) for match in map(_REVISION.fullmatch, names) if match), default=0)
+
+
 def is_copy_of(place: Store, original: Store) -> bool:
     """Whether the markers show that the place has taken WAL from the original before."""
     ours, theirs = _readable_marker(place), _readable_marker(original)
@@ -57,7 +78,7 @@ def mark_as_copy(place: Store, original: Store) -> None:
         ours = _readable_marker(place) or Marker()
         origins = sorted({*ours.copied_from, theirs.id})
         if (new := replace(ours, clusters=ours.clusters | theirs.clusters, copied_from=origins)) != ours:
-            place.put(MARKER_NAME, new.encoded())
+            write_marker(place, new)
 
 
 def _readable_marker(place: Store) -> Marker | None:
@@ -67,9 +88,10 @@ def _readable_marker(place: Store) -> Marker | None:
 
 
 def read_marker(place: Store) -> Marker | None:
-    where = f"{place.location}/{MARKER_NAME.decode()}"
+    name = part_name(MARKER_NAME, _last_revision(place))
+    where = f"{place.location}/{name.decode()}"
     try:
-        content = place.get(MARKER_NAME, MAX_MARKER_BYTES)
+        content = place.get(name, MAX_MARKER_BYTES)
         if msgspec.json.decode(content, type=_Versioned).version != VERSION:
             raise RunError(f"{where} is from a later release", "use that release")
         return msgspec.json.decode(content, type=Marker)

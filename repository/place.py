@@ -13,7 +13,7 @@ from bbpipe.pipeline.errors import DamageError, Problem
 from bbpipe.repository.catalog import CLOCK_SLACK_SECONDS, Catalog
 from bbpipe.repository.cluster import Cluster
 from bbpipe.repository.encryption.keyring import NO_KEYS, Keyring
-from bbpipe.repository.marker import MARKER_NAME, KnownCluster, Marker, mark, read_marker
+from bbpipe.repository.marker import MARKER_NAME, KnownCluster, Marker, mark, read_marker, write_marker
 from bbpipe.repository.member import Member
 from bbpipe.repository.names import STAMP, WAL_ARCHIVE_NAME
 from bbpipe.repository.stores.base import AbsentError, ClosedError, Store
@@ -169,7 +169,7 @@ class Place:
                     known[str(cluster.system_id)] = _entry_for(cluster, known.get(str(cluster.system_id)))
             is_place = home.location == self.location or home in (*self.survey.marked_places, *self.survey.wal_places)
             if known != marker.clusters and (is_place or clusters[0].archive):
-                home.put(MARKER_NAME, replace(marker, clusters=known).encoded())
+                write_marker(home, replace(marker, clusters=known))
 
     def retire_rivals(self) -> None:
         """Take the user's word that, in each place, the cluster with the latest backup has succeeded the others."""

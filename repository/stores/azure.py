@@ -39,6 +39,8 @@ def open_store(location: str, settings: Mapping[str, Any]) -> "BlobFolder":
 class BlobFolder(RemoteStore):
     """An upload is a blob's uncommitted blocks. Azure has no request that starts or aborts one."""
 
+    may_be_immutable = True
+
     def __init__(self, location: str, settings: AzureSettings) -> None:
         self.location = location
         self._settings = settings

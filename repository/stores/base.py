@@ -56,6 +56,13 @@ class Store(ABC):
     """The names under which a claim may lie here. A new claim gets the first."""
     parallel_requests = 1
     """How many small requests are worth having in flight at once."""
+    may_be_immutable = False
+    """Whether a rule that `lock_on` cannot see may forbid replacing any file, and removing any that is too young.
+
+    `put` and `remove` then raise LockedError. Once a file can be removed, so can every older one.
+    """
+    is_past = False
+    """Whether this shows the store as it was at an earlier time. Nothing in it can then be changed."""
 
     @abstractmethod
     def items(self, prefix: bytes = b"") -> dict[bytes, Item]:
@@ -134,7 +141,7 @@ class Store(ABC):
         return self
 
     def lock_on(self, name: bytes) -> str | None:
-        """Say what keeps the file from being removed for now, as in "a legal hold", if the store shows that."""
+        """Say what keeps the file from being removed for now, as in "a legal hold". Raises if that is kept secret."""
         return None
 
     def remove_if_empty(self) -> None:  # noqa: B027

@@ -42,6 +42,7 @@ class Fetcher:
         self._needed_from = self._control.redo if self._control else None
         self._caught_up_postmaster: bytes | None = None
         """The standby's postmaster, if the last segment that it asked for lay beyond the archive's end."""
+        self.works_ahead = True
 
     def fetch(self, name: str, path: str, call: Call, standby: Standby | None) -> bool:
         """Put the file at `path`, or return False if the archive has none to give, or pg_wal has as much."""
@@ -161,7 +162,8 @@ class Fetcher:
         return file
 
     def _segment(self, name: str, folder: str, standby: Standby | None) -> BufferedRandom | None:
-        return self._reader.segment(name, folder) or self._missing_segment(name, folder, standby)
+        read = self._reader.segment if self.works_ahead else self._reader.if_stored
+        return read(name, folder) or self._missing_segment(name, folder, standby)
 
     def _unless_own_will_do(self, name: str, folder: str, standby: Standby | None) -> BufferedRandom | None:
         """On "absent", recovery reads the copy in its own pg_wal. So trouble is none if that has as much."""

@@ -1,7 +1,8 @@
 /*
  * bbpipe-wal: hands its arguments to a worker, and passes on what that says. worker.py has the protocol.
  *
- * A worker serves the calls of one user, from one directory, with one environment.
+ * A worker serves one user's calls for one data directory. Its name leaves out all that a wrapper may change from call
+ * to call, so that workers cannot pile up.
  */
 #define _GNU_SOURCE
 #include <errno.h>
@@ -24,6 +25,11 @@ enum { MESSAGE_BYTES = 1 << 16, LISTENER_FD = 3, MOST_TRIES = 20 };
 
 static char message[MESSAGE_BYTES], program[PATH_MAX + sizeof WORKER_SUFFIX];
 static int trouble_code;
+
+/* A process reads these once, as it starts. Any other variable reaches the worker with each call. */
+static const char *const START_VARIABLES[] = {
+    "LANG", "LC_ALL", "LC_CTYPE", "LD_LIBRARY_PATH", "LD_PRELOAD", "OPENSSL_CONF", "PYTHONHOME", "PYTHONPATH", NULL,
+};
 
 /* Recovery takes any code up to 125 for the end of the WAL. Only a standby may go on after trouble. */
 static int code_for_trouble(int count, char **arguments)
@@ -57,16 +63,57 @@ static uint64_t add_to_hash(uint64_t hash, const void *data, size_t count)
     return hash;
 }
 
-static socklen_t name_worker(struct sockaddr_un *address)
+static uint64_t add_text_to_hash(uint64_t hash, const char *text)
 {
-    struct stat here, own;
+    return add_to_hash(hash, text, strlen(text) + 1);
+}
 
-    require(!stat(".", &here) && !stat(program, &own), "look at the current directory and at its own file");
-    uint64_t facts[] = {geteuid(), getegid(), here.st_dev, here.st_ino, own.st_dev, own.st_ino, own.st_ctime};
+/* Whether the first `length` bytes of `path`, which are none or end in a slash, name a data directory. */
+static bool is_data_directory(const char *path, int length, struct stat *status)
+{
+    snprintf(message, MESSAGE_BYTES, "%.*sglobal/pg_control", length, path);
+    if (access(message, F_OK))
+        return false;
+    snprintf(message, MESSAGE_BYTES, "%.*s.", length, path);
+    return !stat(message, status);
+}
+
+/* The one whose pg_wal an argument names, or else the current one. All zeros if there is none. */
+static struct stat find_data_directory(int count, char **arguments)
+{
+    struct stat status = {0};
+
+    for (int number = count - 1; number > 0; number--)
+        for (const char *found = arguments[number]; (found = strstr(found, "pg_wal")); found++)
+            if (is_data_directory(arguments[number], found - arguments[number], &status))
+                return status;
+    is_data_directory("", 0, &status);
+    return status;
+}
+
+static bool is_url(const char *argument)
+{
+    const char *colon = argument + strcspn(argument, ":/=");
+
+    return !strncmp(colon, "://", 3);
+}
+
+static socklen_t name_worker(struct sockaddr_un *address, int count, char **arguments)
+{
+    struct stat data = find_data_directory(count, arguments), root, own;
+
+    /* Containers may share the names of sockets, but not their root. */
+    require(!stat("/", &root) && !stat(program, &own), "look at the root directory and at its own file");
+    uint64_t facts[] = {geteuid(),   getegid(),  root.st_dev, root.st_ino, data.st_dev,
+                        data.st_ino, own.st_dev, own.st_ino,  own.st_ctime};
     uint64_t hash = add_to_hash(0xCBF29CE484222325, facts, sizeof facts);
 
-    for (char **variable = environ; *variable; variable++)
-        hash = add_to_hash(hash, *variable, strlen(*variable) + 1);
+    for (const char *const *name = START_VARIABLES; *name; name++)
+        hash = add_text_to_hash(hash, getenv(*name) ? getenv(*name) : "");
+    /* A process has one environment, and each remote place may have keys of its own, to write and to read. */
+    for (int number = 2; number < count; number++)
+        if (is_url(arguments[number]))
+            hash = add_text_to_hash(add_text_to_hash(hash, arguments[1]), arguments[number]);
     /* An abstract name, which starts with a zero, vanishes with the worker. */
     int length = sprintf(address->sun_path + 1, "bbpipe-wal/%016llx", (unsigned long long)hash);
 
@@ -151,11 +198,32 @@ static size_t write_request(int count, char **arguments)
     return used;
 }
 
+/* The environment may be larger than a message. */
+static bool send_environment(int fd)
+{
+    size_t used = 1;
+
+    message[0] = '+';
+    for (char **variable = environ; *variable; variable++)
+        for (size_t position = 0, length = strlen(*variable) + 1; position < length; position++) {
+            message[used++] = (*variable)[position];
+            if (used == MESSAGE_BYTES) {
+                if (send(fd, message, used, MSG_NOSIGNAL) < 0)
+                    return false;
+                used = 1;
+            }
+        }
+    message[0] = '.';
+    return send(fd, message, used, MSG_NOSIGNAL) > 0;
+}
+
 static int ask(int fd, size_t request_bytes)
 {
-    ssize_t count = send(fd, message, request_bytes, MSG_NOSIGNAL);
+    ssize_t count;
 
-    while (count > 0 && (count = recv(fd, message, MESSAGE_BYTES, 0)) > 1) {
+    if (send(fd, message, request_bytes, MSG_NOSIGNAL) < 0 || !send_environment(fd))
+        return NO_ANSWER;
+    while ((count = recv(fd, message, MESSAGE_BYTES, 0)) > 1) {
         if (message[0] == 'x')
             return (unsigned char)message[1];
         fwrite(message + 1, 1, count - 1, message[0] == '1' ? stdout : stderr);
@@ -173,7 +241,7 @@ int main(int count, char **arguments)
     for (int fd = 0; fd <= STDERR_FILENO; fd++)
         require(fcntl(fd, F_GETFD) >= 0 || open("/dev/null", O_RDWR) == fd, "open /dev/null");
     require(readlink("/proc/self/exe", program, PATH_MAX) > 0, "find its own file in /proc");
-    socklen_t length = name_worker(&address);
+    socklen_t length = name_worker(&address, count, arguments);
 
     /* A push or a fetch can safely be repeated, so a call that meets a worker's end goes to a new worker. */
     for (int tries = 0; tries < MOST_TRIES && !is_own; tries++) {

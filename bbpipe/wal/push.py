@@ -67,6 +67,7 @@ class Pusher:
         """The ticket of the last segment that was not pushed ahead. It saves reading that segment's note."""
         self._segment_bytes = 0
         self._known_timelines = {1}
+        self.works_ahead = True
 
     def push(self, path: str) -> None:
         """Return once the file, or all that the archive lacks of a pg_wal, is durable in the archive."""
@@ -203,7 +204,7 @@ class Pusher:
 
     def _work_ahead(self) -> None:
         """Begin on the segments that follow, as far as the server has marked them as ready."""
-        while len(self._ahead) < MAX_SEGMENTS_AHEAD:
+        while self.works_ahead and len(self._ahead) < MAX_SEGMENTS_AHEAD:
             path, last = next(reversed(self._ahead.items()))
             start, folder = parse_segment_name(last.ticket.name, self._segment_bytes), os.path.dirname(path)
             name = segment_name(start.timeline, start.lsn + self._segment_bytes, self._segment_bytes)

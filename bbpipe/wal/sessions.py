@@ -31,6 +31,7 @@ from bbpipe.wal.standby import Standby, UnservedError, code_of
 
 IDLE_SECONDS, ARCHIVER_IDLE_SECONDS = 30, 600
 """How long a session waits for the next call. That of a running server's archiver holds no files, and waits longer."""
+MAX_SESSIONS = 4
 STANDBY_PATIENCE_SECONDS = 5
 """A standby does not stream while it waits for the store."""
 
@@ -45,6 +46,9 @@ class _Session:
     used: float = field(default_factory=time.monotonic)
     lock: threading.Lock = field(default_factory=threading.Lock)
     has_failed: bool = False
+    is_outdated: bool = False
+    """Whether it was begun in an environment that no longer holds."""
+    call_count: int = 0
 
     @property
     def is_spent(self) -> bool:
@@ -74,6 +78,12 @@ class Sessions:
             for directory, standby in list(self._standbys.items()):
                 if standby.is_spent:
                     self._standbys.pop(directory).close()
+
+    def outdate(self) -> None:
+        """Let no present session serve another call."""
+        with self._lock:
+            for session in self._sessions.values():
+                session.is_outdated = True
 
     def answer(self, call: Call, working_directory: str, arguments: list[str]) -> int:
         """Carry out a call, and return its exit code."""
@@ -152,13 +162,27 @@ class Sessions:
         postmaster = directory.postmaster()
         key = (options.action, options.place, msgspec.json.encode(job), directory.path, system_id, postmaster)
         with self._lock:
-            if key in self._sessions and self._sessions[key].has_failed:
-                self._sessions.pop(key).handler.close()
-            if key not in self._sessions:
-                handler = _new_handler(options, job, directory, system_id)
-                self._sessions[key] = _Session(handler, directory, postmaster)
-            self._sessions[key].used = time.monotonic()
-            return self._sessions[key]
+            session = self._sessions.get(key)
+            if not session or session.has_failed or session.is_outdated:
+                replaced = self._make_room_for(key)
+                session = _Session(_new_handler(options, job, directory, system_id), directory, postmaster)
+                self._sessions[key] = session
+                # Where each call brings other keys or settings, all that is done ahead would be thrown away.
+                session.handler.works_ahead = not any(each.call_count == 1 and not each.has_failed for each in replaced)
+            else:
+                session.handler.works_ahead = True
+            session.call_count += 1
+            session.used = time.monotonic()
+            return session
+
+    def _make_room_for(self, key: tuple[object, ...]) -> list[_Session]:
+        """Close the session of the same action and place and, if there are too many, that action's least used."""
+        keys = sorted((each for each in self._sessions if each[0] == key[0]), key=lambda k: self._sessions[k].used)
+        keys = [each for each in keys if each[1] == key[1]] or keys[: -MAX_SESSIONS + 1]
+        closed = [self._sessions.pop(each) for each in keys]
+        for session in closed:
+            session.handler.close()
+        return closed
 
 
 def _after_trouble(standby: Standby, error: BbpipeError, name: str, folder: str, call: Call) -> int:

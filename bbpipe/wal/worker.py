@@ -1,8 +1,9 @@
 """The process that does the work of bbpipe-wal, and stays for the next call.
 
-It inherits a listening socket from front.c. A call is one message: the caller's directory and its arguments, each ended
-by a zero. The answer is any number of messages that start with "1" or "2" and hold text for stdout or stderr, and then
-one of "x" and the exit code.
+It inherits a listening socket from front.c. A call begins with a request, which request.py reads. The answer is any
+number of messages that start with "1" or "2" and hold text for stdout or stderr, and then one of "x" and the exit code.
+
+One push and one fetch run at a time. A call that waits for its turn ends as soon as its caller has gone.
 """
 
 import gc
@@ -13,6 +14,7 @@ import socket
 import struct
 import sys
 import threading
+import time
 from collections import deque
 from contextlib import suppress
 from typing import NoReturn
@@ -20,14 +22,20 @@ from typing import NoReturn
 from setproctitle import setproctitle
 
 from bbpipe.pipeline import outlet
+from bbpipe.pipeline.errors import encodable
 from bbpipe.pipeline.messages import Notice
-from bbpipe.wal.call import MESSAGE_BYTES, Call
+from bbpipe.wal.call import Call
+from bbpipe.wal.environment import Environment
 from bbpipe.wal.fetch import HOLD_THREAD
+from bbpipe.wal.request import Request, receive_request
 from bbpipe.wal.sessions import Sessions
 
+TITLE = "bbpipe-wal: worker"
 LISTENER_FD = 3
 TICK_SECONDS = 0.1
 RELEASE_SECONDS = 10
+STUCK_SECONDS = 2
+"""How long a call whose caller has gone may keep another waiting."""
 _CREDENTIALS = struct.Struct("iII")
 
 
@@ -39,15 +47,24 @@ class CallServer:
         self._untold: deque[Notice] = deque(maxlen=20)
         """The notices that came up while no call was open. The next call gets them."""
         self._lock = threading.Lock()
+        self._environment = Environment()
+        self._running: dict[str, Call] = {}
+        """By action, the calls whose turn it is."""
+        self._turn = threading.Condition()
+        self._is_stuck = False
+        """A thread cannot be stopped, so only a new worker can go on after a call that never ends."""
 
     def serve(self) -> None:
         """Return once no call is open and no session is worth keeping."""
         while True:
-            while select.select([self._listener], [], [], TICK_SECONDS)[0]:
+            is_called = select.select([self._listener], [], [], TICK_SECONDS)[0]
+            if self._is_stuck or (self._environment.is_worn and not self._running):
+                # front.c takes the calls that wait to a new worker.
+                os._exit(0)
+            if is_called:
                 self._accept()
-                self._sessions.close_spent()
             self._sessions.close_spent()
-            if not self._sessions and all(call.is_abandoned for call in list(self._calls)):
+            if not (is_called or self._sessions) and all(call.is_abandoned for call in list(self._calls)):
                 return
 
     def tell(self, notice: Notice) -> None:
@@ -73,13 +90,38 @@ class CallServer:
     def _answer(self, call: Call) -> None:
         try:
             with suppress(OSError):
-                if request := call.connection.recv(MESSAGE_BYTES):
-                    directory, *arguments = map(os.fsdecode, request.split(b"\0")[:-1])
-                    call.end(self._sessions.answer(call, directory, arguments))
+                if (request := receive_request(call.connection)) and self._await_turn(call, request):
+                    call.end(self._carry_out(call, request))
         finally:
             with self._lock:
                 self._calls.remove(call)
             call.connection.close()
+
+    def _await_turn(self, call: Call, request: Request) -> bool:
+        """Return False if the caller has gone meanwhile."""
+        wanted_at = time.monotonic()
+        with self._turn:
+            while request.action in self._running and not call.is_abandoned:
+                if not self._running[request.action].is_abandoned:
+                    wanted_at = time.monotonic()
+                self._is_stuck |= time.monotonic() - wanted_at > STUCK_SECONDS
+                self._turn.wait(TICK_SECONDS)
+            if call.is_abandoned:
+                return False
+            if self._environment.outdates_sessions(request):
+                self._sessions.outdate()
+            self._environment.adopt(request)
+            self._running[request.action] = call
+            return True
+
+    def _carry_out(self, call: Call, request: Request) -> int:
+        setproctitle(f"{TITLE} for {encodable(request.directory)}")
+        try:
+            return self._sessions.answer(call, request.directory, request.arguments)
+        finally:
+            with self._turn:
+                del self._running[request.action]
+                self._turn.notify_all()
 
 
 def main() -> NoReturn:
@@ -105,7 +147,7 @@ def main() -> NoReturn:
 def _detach() -> None:
     """Let go of all that the caller had, so that nobody waits for this process, and no filesystem stays busy."""
     gc.freeze()
-    setproctitle("bbpipe-wal: worker")
+    setproctitle(TITLE)
     os.chdir("/")
     null = os.open(os.devnull, os.O_RDWR)
     for fd in range(LISTENER_FD):

@@ -110,7 +110,7 @@ def test_damaged_segment_is_refused_with_all_that_follow(damage, backlog, workdi
 
 def test_damaged_object_does_not_hold_up_the_segment_after_it(backlog, workdir):
     place, (before, name) = workdir / "place", backlog.names[-2:]
-    # A second place gets a new worker, which has no segment in memory.
+    # A second place gets a new session, which has no segment in memory.
     assert backlog.push(workdir / "first", name).returncode == 0
     shutil.copytree(workdir / "first", place)
     stored_path(place, name).unlink()

@@ -179,10 +179,10 @@ def large_place(bench: Bench) -> Iterator[Finding]:
         _add_old_segments(stored_path(home / "large", name).parents[1])
 
         def use(place: Path) -> Run:
-            """Each call has an environment of its own, and so starts a worker."""
-            call = ["env", "-C", source.datadir, f"CALL={time.monotonic()}", program_path(WAL_PROGRAM)]
-            shutil.copy(source.datadir / "global/pg_control", make_server_dir(home / "copy/global"))
-            fetched = make_server_dir(home / "copy/pg_wal") / name
+            """Each use has a data directory of its own, and so starts a worker, which knows nothing of the archive."""
+            call, copy = ["env", "-C", source.datadir, program_path(WAL_PROGRAM)], home / f"copy-{time.monotonic()}"
+            shutil.copy(source.datadir / "global/pg_control", make_server_dir(copy / "global"))
+            fetched = make_server_dir(copy / "pg_wal") / name
             absent = ["sh", "-c", '"$@"; test $? = 1', "sh", *call, "fetch", place, f"{name[:-1]}F", fetched]
             runs = [
                 timed([*call, "fetch", place, name, fetched]),

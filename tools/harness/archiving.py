@@ -17,14 +17,25 @@ WAL_PROGRAM = "bbpipe-wal"
 STOP_RECOVERY = 200
 
 
-def pushing_to(place: object, *options: str, mode: str = "on") -> dict[str, str]:
+def pushing_to(place: object, *options: str, mode: str = "on", program: str | Path = WAL_PROGRAM) -> dict[str, str]:
     """The settings of a server whose archive_command is bbpipe's."""
-    command = shlex.join([str(program_path(WAL_PROGRAM)), "push", str(place), *options]).replace("%", "%%")
+    command = shlex.join([str(program_path(program)), "push", str(place), *options]).replace("%", "%%")
     return {"archive_mode": mode, "archive_command": f"{command} %p", "autovacuum": "off"}
 
 
 def bbpipe_wal(*args: object, **options: Any) -> Result:
     return bbpipe(*args, program=WAL_PROGRAM, check=False, **options)
+
+
+def workers_in(folder: Path) -> list[int]:
+    """The process ids of the workers whose last call came from that folder, or from one below it."""
+    pids = []
+    for path in Path("/proc").glob("[0-9]*/cmdline"):
+        with suppress(OSError):
+            title = path.read_text(errors="replace").rstrip("\0 ")
+            if f"{title}/".startswith(f"{WAL_PROGRAM}: worker for {folder}/"):
+                pids.append(int(path.parent.name))
+    return pids
 
 
 def switch_wal(cluster: Cluster) -> str:

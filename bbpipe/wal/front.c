@@ -128,6 +128,20 @@ static int new_socket(void)
     return fd;
 }
 
+/*
+ * pip writes its Python's path into a script's first line as it is. The kernel would end that path at a space, or after
+ * 255 bytes. Returns only if the line is not just the path of a program.
+ */
+static void run_with_interpreter(const char *script)
+{
+    FILE *file = fopen(script, "re");
+
+    if (file && fgets(message, MESSAGE_BYTES, file) && !strncmp(message, "#!", 2)) {
+        message[strcspn(message, "\n")] = 0;
+        execl(message + 2, message + 2, script, NULL);
+    }
+}
+
 /* The worker gets a session of its own, so that the signals for this call do not end it. */
 static void start_worker(int listener)
 {
@@ -140,6 +154,7 @@ static void start_worker(int listener)
     dup2(listener, LISTENER_FD);
     fcntl(LISTENER_FD, F_SETFD, 0);
     strcat(program, WORKER_SUFFIX);
+    run_with_interpreter(program);
     execl(program, program, NULL);
     fprintf(stderr, "bbpipe-wal: error: cannot run %s: %s\n", program, strerror(errno));
     /* A postmaster that is a container's first process inherits this one, and takes most other codes for a crash. */

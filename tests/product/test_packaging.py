@@ -10,7 +10,11 @@ import sys
 import pytest
 
 from bbpipe import __version__
+from harness.account import make_server_dir
+from harness.archiving import pushing_to, recovered
 from harness.checkout import CHECKOUT
+from harness.cluster import SMALL_SEGMENTS
+from harness.command import bbpipe
 from harness.proof import assert_restores
 from packager.programs import run
 from packager.source import copy_source
@@ -21,7 +25,8 @@ needs_sysroot = pytest.mark.skipif(not has_sysroot(), reason="needs conda-forge'
 
 
 def install(package, workdir, *options, env=None):
-    venv = workdir / "venv"
+    """Into a folder that no script's first line could name: it is too long, and has spaces."""
+    venv = workdir / "Program Files" / ("größer " * 25).strip() / ("100%f" * 20)
     run(sys.executable, "-m", "venv", "--without-pip", venv)
     pip = [sys.executable, "-m", "pip", "--python", venv / "bin/python"]
     run(*pip, "install", "--no-compile", *options, package, cwd=workdir, env=env)
@@ -36,13 +41,27 @@ def assert_clones(venv, postgres, primary, workdir):
     assert run(venv / "bin/bbpipe-wal", "--version", cwd=workdir).startswith("bbpipe-wal 0")
 
 
+def assert_archives_and_recovers(venv, new_cluster, postgres, workdir):
+    """Each command is the installed one, and the server's account runs bbpipe-wal by the path that it is given."""
+    place, program = make_server_dir(workdir / "a place"), venv / "bin/bbpipe"
+    server = new_cluster(settings=pushing_to(place, program=venv / "bin/bbpipe-wal"), initdb_args=SMALL_SEGMENTS)
+    bbpipe("backup", server.dsn, place / "base", program=program)
+    server.sql("CREATE TABLE later AS SELECT 7 AS id")
+    findings = bbpipe("doctor", "--dsn", server.dsn, "--json", program=program).report["findings"]
+    assert [each["status"] for each in findings if each["check"] == "WAL archive"] == ["ok"]
+    bbpipe("restore", place, workdir / "restored", "--no-archive", program=program)
+    with recovered(postgres, workdir / "restored") as restored:
+        assert restored.value("SELECT id FROM later") == 7
+        assert "größer größer" in restored.value("SHOW restore_command")
+
+
 def numbers(version):
     return [int(part) for part in version.split(".")]
 
 
 @pytest.mark.needs("objdump")
 @needs_sysroot
-def test_wheel_installs_without_a_compiler_and_clones_a_server(postgres, primary, workdir):
+def test_wheel_installs_without_a_compiler_and_clones_a_server(postgres, primary, new_cluster, workdir):
     """It is built with Linux 3.10's headers, which know nothing of io_uring, and a warning fails the build."""
     wheel = run(CHECKOUT / "tools/build-wheel", "--output", workdir).strip()
     venv = install(f"{wheel}[azure]", workdir, "--only-binary=:all:", env={"PATH": os.devnull})
@@ -54,6 +73,7 @@ def test_wheel_installs_without_a_compiler_and_clones_a_server(postgres, primary
     needed = re.findall(r"GLIBC_([\d.]+)", run("objdump", "--private-headers", *binaries))
     assert max(map(numbers, needed)) <= numbers(GLIBC)
     assert_clones(venv, postgres, primary, workdir)
+    assert_archives_and_recovers(venv, new_cluster, postgres, workdir)
     assert_takes_one_name(venv / "bin/python", workdir)
 
 

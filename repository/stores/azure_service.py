@@ -20,8 +20,10 @@ from urllib3.exceptions import HTTPError
 from bbpipe.pipeline.errors import RunError, UsageError
 from bbpipe.pipeline.quantities import MIB
 from bbpipe.repository.stores.azure_account import KEYS_HINT, AzureSettings, account_url, explicit_credential
+from bbpipe.repository.stores.azure_evidence import check_answer
 from bbpipe.repository.stores.base import AbsentError, ClosedError, LockedError
-from bbpipe.repository.stores.outage import Patience, Result, Unavailable
+from bbpipe.repository.stores.evidence import FalseAnswer, false_answer_hint
+from bbpipe.repository.stores.outage import PASSING_STATUSES, Patience, Result, Unavailable
 from bbpipe.repository.stores.tls import network_hint, trusted_by
 from bbpipe.repository.stores.transfer import MAX_CONNECTIONS, RANGE_BYTES
 
@@ -33,7 +35,6 @@ _HINTS = {
     "InvalidBlockList": "check that no other job writes or removes blobs there, then run again",
     **dict.fromkeys([*_REFUSED_KEYS, "AuthorizationPermissionMismatch", "NoAuthenticationInformation"], KEYS_HINT),
 }
-_PASSING_STATUSES = {408, 429, 500, 502, 503, 504}
 _SIGNATURE = re.compile(r"sig=[^&\s'\"]+", re.IGNORECASE)
 
 
@@ -65,11 +66,21 @@ _ERRORS = {
 }
 
 
-class _LargeWrites(HTTPAdapter):
-    """Sends a request's body 1 MiB at a time, where the default is 16 KiB."""
+class _Adapter(HTTPAdapter):
+    """Carries every request of the client, and lets no answer through without evidence."""
 
     def init_poolmanager(self, *args: Any, **options: Any) -> None:
+        # By default, a request's body is sent 16 KiB at a time.
         super().init_poolmanager(*args, **options, blocksize=MIB)
+
+    def send(self, request: Any, *args: Any, **options: Any) -> Any:
+        response = super().send(request, *args, **options)
+        try:
+            check_answer(request, response)
+        except FalseAnswer:
+            response.close()
+            raise
+        return response
 
 
 class AzureService:
@@ -128,7 +139,7 @@ class AzureService:
         elif not credential and "sig=" not in self._url:
             credential = self._credential_chain()
         for scheme in ("http://", "https://"):
-            session.mount(scheme, _LargeWrites(pool_maxsize=MAX_CONNECTIONS))
+            session.mount(scheme, _Adapter(pool_maxsize=MAX_CONNECTIONS))
         transport = RequestsTransport(
             session=session,
             connection_timeout=settings.timeout_seconds,
@@ -163,6 +174,8 @@ def azure_service_for(settings: AzureSettings) -> AzureService:
 def _translated(what: str, *, has_worked: bool) -> Iterator[None]:
     try:
         yield
+    except FalseAnswer as error:
+        raise Unavailable(AzureError(f"{what}: {error}", false_answer_hint("azure")), has_answered=False) from None
     except (exceptions.AzureError, RequestException, HTTPError, ConnectionError, TimeoutError) as error:
         response = getattr(error, "response", None)
         if response is not None and response.status_code >= 300:
@@ -179,7 +192,7 @@ def _refusal(what: str, cause: Exception, response: Any) -> AzureError | Unavail
     message = f"{what}: {code}: {_first_line(cause)}"
     error = _ERRORS.get(code, AzureError)(message, _HINTS.get(code, "check the store, then run again"))
     error.code = code
-    is_passing = response.status_code in _PASSING_STATUSES or code == "Md5Mismatch"
+    is_passing = response.status_code in PASSING_STATUSES or code == "Md5Mismatch"
     return Unavailable(error, has_answered=True) if is_passing else error
 
 

@@ -170,6 +170,11 @@ class RemoteStore(Store):
     """A store behind a network, which takes large objects in parts and may be unavailable for a while.
 
     The parts of an upload can be neither seen nor read, and so are not durable, until `complete_upload` has returned.
+
+    An answer counts only if it shows that the store gave it, and did what was asked: a write has its receipt, a listing
+    is whole and of this prefix, a read holds the range that was asked for, and "absent", "removed" and "taken" are in
+    the store's own words. Any other answer is an outage: the request is repeated, and in the end raises a RunError that
+    is neither AbsentError nor ClosedError.
     """
 
     parallel_requests = 16

@@ -23,6 +23,8 @@ LAST_CHANCE_SECONDS = 5.0
 HURRIED_SECONDS = 0.5
 """How long a request that the run can do without is repeated."""
 REMINDER_SECONDS = 60.0
+PASSING_STATUSES = (408, 429, 500, 502, 503, 504)
+"""The HTTP statuses that mean an outage, whoever gives them."""
 
 Result = TypeVar("Result")
 

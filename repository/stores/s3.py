@@ -136,7 +136,7 @@ class Prefix(RemoteStore):
         try:
             self._send("put_object", name, content, IfNoneMatch="*", **self._for_new_object(name))
         except S3Error as error:
-            if error.code in ("PreconditionFailed", "ConditionalRequestConflict"):
+            if error.code == "PreconditionFailed":
                 return False
             if error.code != "NotImplemented":
                 raise
@@ -302,15 +302,15 @@ class Prefix(RemoteStore):
     def _pages(self, operation: str, prefix: str, **arguments: Any) -> list[Any]:
         """Fetch every page of a listing. The client's own paginator would have to start over after a failed request."""
         pages = [self._call(operation, Prefix=prefix, **arguments)]
-        markers: dict[str, Any] = {}
+        earlier: list[dict[str, Any]] = []
         while pages[-1].get("IsTruncated"):
-            earlier = markers
             markers = {name: value for name in _PAGE_MARKERS[operation] if (value := pages[-1].get(f"Next{name}"))}
-            if not markers or markers == earlier:
+            if not markers or markers in earlier:
                 raise S3Error(
                     f"the listing of {self.location} is cut short, and the store does not give the rest",
                     "check the store, and any proxy before it",
                 )
+            earlier.append(markers)
             pages.append(self._call(operation, Prefix=prefix, **arguments, **markers))
         return pages
 

@@ -17,7 +17,9 @@ from urllib3.exceptions import HTTPError
 
 from bbpipe.pipeline.errors import RunError, UsageError
 from bbpipe.repository.stores.base import AbsentError, ClosedError
-from bbpipe.repository.stores.outage import Patience, Result, Unavailable
+from bbpipe.repository.stores.evidence import FalseAnswer, false_answer_hint
+from bbpipe.repository.stores.outage import PASSING_STATUSES, Patience, Result, Unavailable
+from bbpipe.repository.stores.s3_evidence import demand_evidence
 from bbpipe.repository.stores.tls import network_hint, trusted_by
 from bbpipe.repository.stores.transfer import MAX_CONNECTIONS
 
@@ -37,8 +39,9 @@ _HINTS = {
 # The answer to HEAD has no body, and so only its status for a code.
 _EXPIRED_CODES = {"ExpiredToken", "TokenRefreshRequired", "400"}
 _WITHDRAWN_CODES = {"InvalidAccessKeyId", "InvalidToken", "InvalidTokenId", "SignatureDoesNotMatch", "403"}
-_PASSING_STATUSES = {408, 429, 500, 502, 503, 504}
 _PASSING_CODES = {
+    # Another write to the key was under way. It may have failed, so this does not say that the name is taken.
+    "ConditionalRequestConflict",
     "IncompleteBody",
     "InternalError",
     "OperationAborted",
@@ -193,6 +196,7 @@ def _new_client(session: Any, settings: S3Settings) -> Any:
         raise UsageError("the S3 endpoint is not a URL", 'write it as "https://s3.example.com:9000"') from None
     # Asking the store's leave to send each part would cost a round trip.
     client.meta.events.unregister("before-call.s3", add_expect_header)
+    demand_evidence(client)
     return client
 
 
@@ -202,6 +206,8 @@ def _translated(what: str, *, has_worked: bool) -> Iterator[None]:
         yield
     except exceptions.ClientError as error:
         raise _refusal(what, error.response) from None
+    except FalseAnswer as error:
+        raise Unavailable(S3Error(f"{what}: {error}", false_answer_hint("s3")), has_answered=False) from None
     except exceptions.NoCredentialsError:
         raise S3Error(f"{what}: no credentials were found", _KEYS_HINT) from None
     except exceptions.ProfileNotFound as error:
@@ -216,7 +222,8 @@ def _translated(what: str, *, has_worked: bool) -> Iterator[None]:
         hint = network_hint(error, "s3", _NETWORK_HINT)
         raise Unavailable(S3Error(f"{what}: {error}", hint), has_answered=False) from None
     except ResponseParserError:
-        raise Unavailable(S3Error(f"{what}: the answer is not S3's XML", _NETWORK_HINT), has_answered=False) from None
+        message = f"{what}: the answer is not the store's: it is not S3's XML"
+        raise Unavailable(S3Error(message, false_answer_hint("s3")), has_answered=False) from None
     except exceptions.BotoCoreError as error:
         raise S3Error(f"{what}: {error}", _NETWORK_HINT) from None
 
@@ -227,6 +234,6 @@ def _refusal(what: str, response: dict[str, Any]) -> S3Error | Unavailable:
     message = f"{what}: {code}: {details.get('Message', '')}"
     error = _ERRORS.get(code, S3Error)(message, _HINTS.get(code, "check the store, then run again"))
     error.code = code
-    if status in _PASSING_STATUSES or code in _PASSING_CODES:
+    if status in PASSING_STATUSES or code in _PASSING_CODES:
         return Unavailable(error, has_answered=True)
     return error

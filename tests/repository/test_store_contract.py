@@ -2,8 +2,11 @@
 
 import io
 import random
+import re
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from dataclasses import replace
 
 import pytest
 
@@ -13,7 +16,8 @@ from bbpipe.pipeline.reads import Piece, ReadSettings
 from bbpipe.plan.stores import store_at
 from bbpipe.repository.claim import Claim, put_claim, read_claim, remove_unfinished
 from bbpipe.repository.location import SCHEMES
-from bbpipe.repository.stores.base import AbsentError
+from bbpipe.repository.stores.base import AbsentError, ClosedError
+from harness.unreliable import FALSE_ANSWERS, Answer, unreliable
 
 REMOTE = [scheme.name for scheme in SCHEMES]
 remote_only = pytest.mark.parametrize("store", REMOTE, indirect=True)
@@ -176,3 +180,152 @@ def test_uploads_of_a_killed_run_are_found_and_removed_with_its_claim(store):
     assert [each.location for each in store.folders_with_uploads()] == [killed.location]
     remove_unfinished(killed)
     assert (store.folders_with_uploads(), killed.items()) == ([], {})
+
+
+@pytest.fixture
+def relayed(store, request):
+    """`relayed(choose)` gives the place of `store` through a relay. By default, it makes each request only once."""
+    scheme = request.node.callspec.params["store"]
+
+    def relayed(*choose, retry_seconds=0, timeout_seconds=30, **how):
+        server = relays.enter_context(unreliable(request.getfixturevalue(scheme), *choose, **how))
+        settings = {"endpoint": server.endpoint, "retry_seconds": retry_seconds, "timeout_seconds": timeout_seconds}
+        section = {"azure": Azure(**settings)} if scheme == "az" else {"s3": S3(**settings)}
+        return store_at(store.location, Job(Source(type="backup"), Target(type="blackhole"), **section))
+
+    with ExitStack() as relays:
+        yield relayed
+
+
+def requests_of_every_method(store):
+    """Prepares the place, and gives a call of each method that makes a request."""
+    store.put(b"file", b"0123456789")
+    upload = store.start_upload(b"base.tar")
+    receipts = [store.put_part(b"base.tar", upload, 1, b"four")]
+    calls = {
+        "items": lambda store: store.items(),
+        "folders": lambda store: store.folders(),
+        "get": lambda store: store.get(b"file"),
+        "get the start": lambda store: store.get(b"file", 4096),
+        "read": lambda store: store.read(Piece(b"file", 2, 3)),
+        "put": lambda store: store.put(b"new", b"x"),
+        "put_if_absent": lambda store: store.put_if_absent(b"newer", b"x"),
+        "lock_on": lambda store: store.lock_on(b"file"),
+        "remove": lambda store: store.remove([b"file"]),
+        "put_part": lambda store: store.put_part(b"base.tar", upload, 2, b"more"),
+        "folders_with_uploads": lambda store: store.folders_with_uploads(),
+        "complete_upload": lambda store: store.complete_upload(b"base.tar", upload, receipts, 4),
+        "abort_upload": lambda store: store.abort_upload(b"base.tar", upload),
+        "abort_uploads": lambda store: store.abort_uploads(),
+    }
+    if store.location.startswith("s3:"):
+        calls["start_upload"] = lambda store: store.start_upload(b"other.tar")
+    return calls
+
+
+def assert_is_outage(call, store, cause, case=None):
+    with pytest.raises(RunError) as raised:
+        call(store)
+    assert cause in raised.value.message, case
+    assert not isinstance(raised.value, AbsentError | ClosedError), case
+
+
+@remote_only
+def test_no_method_believes_a_false_answer(store, relayed):
+    calls, fault = requests_of_every_method(store), None
+    behind_proxy = relayed(lambda method, path: fault)
+    for fault in FALSE_ANSWERS:
+        for name, call in calls.items():
+            assert_is_outage(call, behind_proxy, "is not the store's", (fault, name))
+
+
+@remote_only
+@pytest.mark.parametrize("fault", ["200 tagged page", "proxy 204", "proxy 404", "proxy 412"])
+def test_one_false_answer_is_made_up_for(store, relayed, fault):
+    calls, faults, results = requests_of_every_method(store), [], {}
+    behind_proxy = relayed(lambda method, path: faults.pop() if faults else None, retry_seconds=60)
+    for name in ("items", "get", "put", "put_if_absent", "remove", "complete_upload"):
+        faults.append(fault)
+        results[name] = calls[name](behind_proxy)
+    assert list(results["items"]) == [b"file"]
+    assert results["get"] == b"0123456789"
+    assert results["put_if_absent"]
+    assert sorted(store.items()) == [b"base.tar", b"new", b"newer"]
+
+
+def edited(pattern, replacement):
+    return lambda answer: replace(answer, content=re.sub(pattern, replacement, answer.content))
+
+
+def with_range(text):
+    return lambda answer: replace(answer, headers=[*answer.without("content-range").headers, ("Content-Range", text)])
+
+
+@remote_only
+def test_answer_of_the_store_to_something_else_is_not_believed(store, relayed):
+    calls, edit = requests_of_every_method(store), None
+    cases = [
+        ("items", edited(rb'(<Name>|ContainerName=")backups(?!/)', rb"\1another")),
+        ("items", edited(rb"<Prefix>", b"<Prefix>another/")),
+        ("items", edited(rb"<Prefix>[^<]*</Prefix>", b"")),
+        ("items", edited(rb"(?s)</(Contents|Blob)>.*", rb"</\1>")),
+        ("items", edited(rb"(?s).+", b"")),
+        ("read", with_range("bytes 0-2/10")),
+        ("get the start", with_range("bytes 0-9/20")),
+        ("read", lambda answer: Answer(200, b"012", answer.without("content-range").headers)),
+        ("read", lambda answer: replace(answer, content=b"23")),
+        ("get", lambda answer: replace(answer, content=b"")),
+        ("put", lambda answer: answer.without("etag")),
+    ]
+    if store.location.startswith("s3:"):
+        # S3 does not ask for a range here, so a whole answer of any length could be right.
+        cases[-2] = ("get", lambda answer: replace(answer, status=206))
+        cases += [
+            ("items", lambda answer: Answer(404, b"<Error><Code>NoSuchKey</Code></Error>")),
+            ("put_part", lambda answer: answer.without("etag")),
+            ("start_upload", edited(rb"<UploadId>.*</UploadId>", b"")),
+            ("complete_upload", lambda answer: Answer(200, b" ", answer.headers)),
+        ]
+    muddled = relayed(edit_answer=lambda answer: edit(answer))
+    for number, (name, edit) in enumerate(cases):  # noqa: B007
+        assert_is_outage(calls[name], muddled, "is not the store's", number)
+
+
+@remote_only
+def test_listing_whose_pages_never_end_fails(store, relayed):
+    endless = b"<IsTruncated>true</IsTruncated><NextContinuationToken>again</NextContinuationToken>"
+
+    def edit(xml):
+        xml = re.sub(rb"<NextMarker ?/>|<NextMarker></NextMarker>", b"<NextMarker>again</NextMarker>", xml)
+        return xml.replace(b"<IsTruncated>false</IsTruncated>", endless)
+
+    with pytest.raises(RunError, match=r"cut short|the same page"):
+        relayed(edit_listing=edit).items()
+
+
+@pytest.mark.parametrize("store", ["s3"], indirect=True)
+def test_error_inside_a_200_does_not_complete_an_upload(store, relayed):
+    error = b'<?xml version="1.0"?>\n  <Error><Code>InternalError</Code></Error>'
+    failing = relayed(edit_answer=lambda answer: replace(answer, content=error))
+    assert_is_outage(requests_of_every_method(store)["complete_upload"], failing, "InternalError")
+
+
+@pytest.mark.parametrize("store", ["s3"], indirect=True)
+def test_store_that_sends_no_request_ids_works(store, relayed):
+    bare = relayed(edit_answer=lambda answer: answer.without("x-amz-request-id", "x-amz-id-2"))
+    for call in requests_of_every_method(bare).values():
+        call(bare)
+    assert bare.lock_on(b"file") is None
+    assert not bare.put_if_absent(b"new", b"y")
+    with pytest.raises(AbsentError):
+        bare.get(b"file")
+    bare.abort_uploads()
+    assert sorted(store.items()) == [b"base.tar", b"new", b"newer"]
+
+
+@pytest.mark.parametrize("store", ["s3"], indirect=True)
+def test_conflict_with_another_write_does_not_mean_that_the_name_is_taken(store, relayed):
+    faults = ["409", "409"]
+    assert relayed(lambda *request: faults.pop() if faults else None, retry_seconds=60).put_if_absent(b"file", b"x")
+    assert store.get(b"file") == b"x"
+    assert_is_outage(lambda store: store.put_if_absent(b"other", b"x"), relayed(lambda *request: "409"), "Conflict")

@@ -44,6 +44,11 @@ class Answer:
     content: bytes = b""
     headers: Headers = field(default_factory=list)
 
+    def without(self, *starts: str) -> "Answer":
+        """The same answer, less the headers whose names start so."""
+        kept = [each for each in self.headers if not each[0].lower().startswith(starts)]
+        return Answer(self.status, self.content, kept)
+
 
 _REQUEST_IDS = [("x-amz-request-id", "injected"), ("x-ms-request-id", "injected")]
 
@@ -94,6 +99,7 @@ def unreliable(
     choose: Callable[[str, str], Fault] = lambda method, path: None,
     *,
     edit_listing: Callable[[bytes], bytes] = lambda xml: xml,
+    edit_answer: Callable[[Answer], Answer] = lambda answer: answer,
     keeps_slashes: bool = False,
     expired_keys: Collection[str] = (),
     cold: set[str] | None = None,
@@ -108,7 +114,7 @@ def unreliable(
     """
     with _Relay(("127.0.0.1", port), _Handler) as relay:
         relay.store, relay.choose, relay.edit_listing = server, choose, edit_listing
-        relay.keeps_slashes, relay.expired_keys = keeps_slashes, expired_keys
+        relay.edit_answer, relay.keeps_slashes, relay.expired_keys = edit_answer, keeps_slashes, expired_keys
         relay.cold, relay.ended = set() if cold is None else cold, threading.Event()
         threading.Thread(target=relay.serve_forever, args=[0.05], daemon=True).start()
         try:
@@ -123,6 +129,7 @@ class _Relay(ThreadingHTTPServer):
     store: S3Server | AzureServer
     choose: Callable[[str, str], Fault]
     edit_listing: Callable[[bytes], bytes]
+    edit_answer: Callable[[Answer], Answer]
     keeps_slashes: bool
     expired_keys: Collection[str]
     cold: set[str]
@@ -137,6 +144,7 @@ class _Relay(ThreadingHTTPServer):
 
 class _Handler(BaseHTTPRequestHandler):
     protocol_version = "HTTP/1.1"
+    disable_nagle_algorithm = True
     server: _Relay
 
     def relay(self) -> None:
@@ -158,7 +166,8 @@ class _Handler(BaseHTTPRequestHandler):
         if fault in ("reset", "stall"):
             self.reset()
         else:
-            self.deliver(*self.encoded(self.with_cold_objects(self.forward(body))), fault)
+            answer = self.server.edit_answer(self.with_cold_objects(self.forward(body)))
+            self.deliver(*self.encoded(answer), fault)
 
     do_GET = do_PUT = do_POST = do_HEAD = do_DELETE = relay
 
@@ -185,7 +194,7 @@ class _Handler(BaseHTTPRequestHandler):
         if self.is_listing():
             content = self.server.edit_listing(re.sub(rb"<(Key|Prefix)>[^<]*", _with_empty_parts_restored, content))
         dropped = ("transfer-encoding",) if self.command == "HEAD" else ("transfer-encoding", "content-length")
-        return Answer(reply.status, content, [each for each in reply.getheaders() if each[0].lower() not in dropped])
+        return Answer(reply.status, content, reply.getheaders()).without(*dropped)
 
     def is_listing(self) -> bool:
         return self.command == "GET" and (urlsplit(self.path).path.count("/") == 1 or "comp=list" in self.path)
@@ -202,7 +211,7 @@ class _Handler(BaseHTTPRequestHandler):
             return _error(409, "BlobArchived") if is_azure else STORE_ERRORS["archived"]
         if self.command == "HEAD":
             name, value = ("x-ms-access-tier", "Archive") if is_azure else ("x-amz-storage-class", "GLACIER")
-            return Answer(200, b"", [*(each for each in answer.headers if each[0].lower() != name), (name, value)])
+            return Answer(200, b"", [*answer.without(name).headers, (name, value)])
         self.server.cold.difference_update(ends)
         return answer
 

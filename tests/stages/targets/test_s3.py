@@ -182,12 +182,6 @@ def test_bucket_with_object_lock_gets_md5(s3, primary):
     assert bbpipe("verify", place, "--json", env=s3.env).report["verified_files"] > 900
 
 
-def test_claim_that_collides_is_another_run(s3, primary):
-    with unreliable(s3, lambda method, path: "409" if method == "PUT" else None) as contested:
-        result = bbpipe("backup", primary.dsn, s3.place(), env=contested.env, check=False)
-    assert (result.returncode, "another run is writing" in result.stderr) == (1, True)
-
-
 @pytest.mark.on_demand("rest")
 def test_listing_goes_past_its_first_page(s3, primary):
     place = s3.place()

@@ -1,9 +1,16 @@
-"""Unpacks an archive's objects into nameless files, and reads ahead the segments that recovery will want next."""
+"""Unpacks an archive's objects into nameless files, and reads ahead the segments that recovery will want next.
 
+A file in pg_wal is delivered by a link, which is fastest. So segments are read ahead into pg_wal while its volume has
+room to spare, and otherwise into memory.
+"""
+
+import errno
 import os
 import shutil
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import suppress
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor, wait
+from contextlib import ExitStack, suppress
 from io import BufferedRandom
 
 from bbpipe.pgformats.wal import parse_segment_name, segment_name
@@ -13,8 +20,27 @@ from bbpipe.pipeline.files import open_nameless, opened
 from bbpipe.repository.stores.base import AbsentError
 from bbpipe.repository.wal.archive import WalArchive
 from bbpipe.repository.wal.intake import parallel_segments
+from bbpipe.wal.room import Room
 
 FIRST_SEGMENTS_AHEAD = 4
+LOOK_SECONDS = 0.1
+"""How often the volume's free space is looked at. The server can fill it without asking for any WAL."""
+_FULL = (errno.ENOSPC, errno.EDQUOT)
+
+
+class _Read:
+    """The reading of one segment, into `folder` or, without one, into memory."""
+
+    def __init__(self, pool: ThreadPoolExecutor, pieces: Iterator[bytes], folder: str | None) -> None:
+        self.is_on_volume = folder is not None
+        self._is_dropped = False
+        self.future = pool.submit(_unpack, pieces, folder, lambda: self._is_dropped)
+
+    def drop(self) -> None:
+        """Give its room back, now or at its next write."""
+        self._is_dropped = True
+        self.future.cancel()
+        self.future.add_done_callback(_close_result)
 
 
 class ReaderAhead:
@@ -22,10 +48,13 @@ class ReaderAhead:
         self._archive = archive
         self._parallel = parallel
         self._pool: ThreadPoolExecutor | None = None
-        self._ahead: dict[str, Future[BufferedRandom]] = {}
+        self._room: Room | None = None
+        self._ahead: dict[str, _Read] = {}
         """The reads of complete segments, which never change. One that found nothing is repeated at its call."""
         self._reach = FIRST_SEGMENTS_AHEAD
         """How many segments to read ahead after the next one that is found."""
+        self._lock = threading.RLock()
+        self._closed = threading.Event()
 
     def segment(self, name: str, folder: str) -> BufferedRandom | None:
         """The segment, if the archive has all of it."""
@@ -41,49 +70,110 @@ class ReaderAhead:
         return None
 
     def unpack(self, name: str, folder: str) -> BufferedRandom:
-        pieces = self._archive.content(name)
-        # An absent or damaged object raises here, before a file is opened.
-        file = new_file(folder, next(pieces, b""))
-        file.writelines(pieces)
-        file.flush()
-        return file
+        try:
+            return _unpack(self._archive.content(name), folder)
+        except OSError as error:
+            if not (error.errno in _FULL and self._leave_volume()):
+                raise
+        return _unpack(self._archive.content(name), folder)
 
     def close(self) -> None:
-        self._ahead.clear()
+        self._closed.set()
+        self._forget(lambda name, read: True)
         if self._pool:
             self._pool.shutdown(wait=False, cancel_futures=True)
 
     def _take_if_read_ahead(self, name: str) -> BufferedRandom | None:
-        if future := self._ahead.pop(name, None):
+        with self._lock:
+            read = self._ahead.pop(name, None)
+        if read:
             with suppress(BbpipeError, OSError):
-                return future.result()
-            # The files that were read ahead may be what has filled the disk.
-            self._forget(list(self._ahead))
+                return read.future.result()
+            self._forget(lambda name, read: True)
             self._reach = 1
         return None
 
     def _work_ahead(self, name: str, segment_bytes: int, folder: str) -> None:
         """Reach further with each segment that is there, so that a standby at the archive's end asks for few."""
         most = parallel_segments(self._parallel, segment_bytes)
-        self._pool = self._pool or ThreadPoolExecutor(most, "fetch")
+        if not self._pool:
+            self._pool = ThreadPoolExecutor(most, "fetch")
+            threading.Thread(target=self._watch_volume, name="room").start()
+        if not (self._room and self._room.folder == folder):
+            self._forget(lambda name, read: True)
+            self._room = Room(folder, segment_bytes)
         start = parse_segment_name(name, segment_bytes)
         names = [
             segment_name(start.timeline, start.lsn + step * segment_bytes, segment_bytes) for step in range(1, most + 1)
         ]
-        self._forget([each for each in self._ahead if each not in names])
-        for each in names[: self._reach]:
-            if each not in self._ahead:
-                self._ahead[each] = self._pool.submit(self.unpack, each, folder)
+        with self._lock:
+            self._forget(lambda name, read: name not in names)
+            self._begin([each for each in names[: self._reach] if each not in self._ahead], self._pool, self._room)
         self._reach = min(2 * self._reach, most)
 
-    def _forget(self, names: list[str]) -> None:
-        for name in names:
-            self._ahead.pop(name).cancel()
+    def _begin(self, names: list[str], pool: ThreadPoolExecutor, room: Room) -> None:
+        """Begin to read as many as there is room for."""
+        unwritten = sum(read.is_on_volume and not read.future.done() for read in self._ahead.values())
+        fitting = room.segments_on_volume() - unwritten
+        for number, name in enumerate(names):
+            is_on_volume = number < fitting
+            in_memory = sum(not read.is_on_volume for read in self._ahead.values())
+            if is_on_volume or in_memory < room.segments_in_memory:
+                self._ahead[name] = _Read(pool, self._archive.content(name), room.folder if is_on_volume else None)
+
+    def _watch_volume(self) -> None:
+        while not self._closed.wait(LOOK_SECONDS):
+            with self._lock:
+                reads = [read for read in self._ahead.values() if read.is_on_volume]
+            if any(_has_met_full_volume(read.future) for read in reads):
+                self._leave_volume()
+            elif reads and self._room and self._room.is_short:
+                self._forget(lambda name, read: read.is_on_volume)
+
+    def _leave_volume(self) -> bool:
+        """For a volume that is full though its free space did not show it. Return whether any room was given back."""
+        if not (self._room and self._room.may_use_volume):
+            return False
+        self._room.may_use_volume = False
+        wait([read.future for read in self._forget(lambda name, read: read.is_on_volume)], timeout=1)
+        return True
+
+    def _forget(self, is_meant: Callable[[str, _Read], bool]) -> list[_Read]:
+        with self._lock:
+            reads = [self._ahead.pop(name) for name, read in list(self._ahead.items()) if is_meant(name, read)]
+        for read in reads:
+            read.drop()
+        return reads
 
 
-def new_file(folder: str, content: bytes) -> BufferedRandom:
-    """A nameless file in `folder` or, where the filesystem has no such files, in memory."""
-    fd = open_nameless(os.fsencode(folder))
+def _unpack(
+    pieces: Iterator[bytes], folder: str | None, is_dropped: Callable[[], bool] = lambda: False
+) -> BufferedRandom:
+    with ExitStack() as unless_done:
+        # An absent or damaged object raises here, before a file is opened.
+        file = unless_done.enter_context(new_file(folder, next(pieces, b"")))
+        for piece in pieces:
+            if is_dropped():
+                raise CancelledError
+            file.write(piece)
+        file.flush()
+        unless_done.pop_all()
+    return file
+
+
+def _has_met_full_volume(future: Future[BufferedRandom]) -> bool:
+    error = future.done() and not future.cancelled() and future.exception()
+    return isinstance(error, OSError) and error.errno in _FULL
+
+
+def _close_result(future: Future[BufferedRandom]) -> None:
+    if not (future.cancelled() or future.exception()):
+        future.result().close()
+
+
+def new_file(folder: str | None, content: bytes) -> BufferedRandom:
+    """A nameless file in `folder`. It is in memory if there is no folder, or its filesystem has no such files."""
+    fd = None if folder is None else open_nameless(os.fsencode(folder))
     file = open(memory_file() if fd is None else fd, "r+b")  # noqa: SIM115
     file.write(content)
     file.flush()

@@ -1,7 +1,6 @@
 """A prefix in an S3 bucket."""
 
 import posixpath
-import time
 from collections.abc import Mapping, Sequence
 from typing import IO, Any, cast
 
@@ -11,12 +10,15 @@ from bbpipe.pipeline.messages import Notice
 from bbpipe.pipeline.reads import Piece
 from bbpipe.repository.names import CLAIM_NAME, UNFINISHED_MANIFEST_NAME, is_backup_content, is_short_lived
 from bbpipe.repository.stores.base import Content, Item, RemoteStore, Store, UploadLimits
+from bbpipe.repository.stores.s3_locks import ObjectLocks
 from bbpipe.repository.stores.s3_service import S3Error, S3Settings, service_for
 from bbpipe.repository.stores.transfer import ViewStream, content_md5
 
 S3_SCHEME = "s3://"
 MIN_PART_BYTES = 5 << 20
 _ARCHIVE_CLASSES = ("GLACIER", "DEEP_ARCHIVE")
+_DIRECTORY_BUCKET_ENDS = ("--x-s3", "--xa-s3")
+"""Amazon reserves these for directory buckets and their access points."""
 _PAGE_MARKERS = {
     "list_objects_v2": ("ContinuationToken",),
     "list_multipart_uploads": ("KeyMarker", "UploadIdMarker"),
@@ -25,8 +27,18 @@ _PAGE_MARKERS = {
 
 def open_store(location: str, settings: Mapping[str, Any]) -> "Prefix":
     own = dict(settings)
-    profile = own.pop("profiles").get(location.removeprefix(S3_SCHEME).partition("/")[0])
+    bucket, _, prefix = location.removeprefix(S3_SCHEME).partition("/")
+    if bucket.endswith(_DIRECTORY_BUCKET_ENDS):
+        raise UsageError(
+            f"{bucket} is a directory bucket, which cannot list objects by the start of their names",
+            "use a general purpose bucket",
+        )
+    profile = own.pop("profiles").get(bucket)
     own["storage_class"] = (own["storage_class"] or "").strip().upper() or None
+    if own["kms_key"]:
+        own["encryption"] = own["encryption"] or "aws:kms"
+        if own["encryption"] == "AES256":
+            raise UsageError('s3.kms_key is of no use with s3.encryption = "AES256"', "leave out one of the two")
     s3 = S3Settings(**own, profile=profile)
     if s3.storage_class in _ARCHIVE_CLASSES:
         raise UsageError(
@@ -36,7 +48,6 @@ def open_store(location: str, settings: Mapping[str, Any]) -> "Prefix":
     # Some stores read a//b as a/b, some as a place of its own, and some refuse it. So such a location is accepted only
     # if keys already lie under it: they show that it is a place of its own, and they must stay within reach.
     if (odd := _through_last_odd_part(location)) and not Prefix(odd, s3).holds_keys():
-        bucket, _, prefix = location.removeprefix(S3_SCHEME).partition("/")
         plain = f"{S3_SCHEME}{bucket}/{posixpath.normpath('/' + prefix.lstrip('/'))[1:]}".rstrip("/")
         raise UsageError(f'{location} has a doubled slash, "." or ".." in it', f"write it as {plain}")
     return Prefix(location, s3)
@@ -69,6 +80,7 @@ class Prefix(RemoteStore):
         self.patience = self._service.patience
         self.give_up_seconds = settings.retry_seconds + settings.timeout_seconds
         self._bucket, _, self.prefix = f"{location}/".removeprefix(S3_SCHEME).partition("/")
+        self._locks = ObjectLocks(self._call)
 
     def connect(self) -> None:
         self._service.client()
@@ -193,15 +205,11 @@ class Prefix(RemoteStore):
     def lock_on(self, name: bytes) -> str | None:
         """Deleting a locked object succeeds, but only hides it, and it is still paid for. So callers ask first."""
         try:
-            head = self._call("head_object", name)
+            return self._locks.on(name)
         except S3Error as error:
             if not error.is_not_found:
                 raise
             return None
-        if head.get("ObjectLockLegalHoldStatus") == "ON":
-            return "a legal hold"
-        until = head.get("ObjectLockRetainUntilDate")
-        return f"Object Lock until {until:%Y-%m-%dT%H:%M:%SZ}" if until and until.timestamp() > time.time() else None
 
     def _call(self, operation: str, name: bytes | None = None, **arguments: Any) -> Any:
         """Make one request, and repeat it during an outage. The body of the answer comes as bytes."""

@@ -1,12 +1,12 @@
 """Removes the WAL that no backup can use, and that no run holds."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 
 from bbpipe.pgformats.lsn import WalPoint
 from bbpipe.pipeline.quantities import DAY_SECONDS
 from bbpipe.repository.member import Member
-from bbpipe.repository.stores.base import Item, LockedError
+from bbpipe.repository.stores.base import LockedError
 from bbpipe.repository.stores.parallel import in_parallel
 from bbpipe.repository.wal.index import Index
 from bbpipe.repository.wal.names import BACKUP_HISTORY, HISTORY, MARKS_FOLDER, SEGMENT_FOLDER, STORED_SEGMENT
@@ -49,7 +49,7 @@ class _Removal:
         for folder in folders:
             items = index.archive.items_in(folder)
             names = [name for name, item in items.items() if self._is_unused(name, item.modified_seconds)]
-            names = self._unlocked(folder, names, items)
+            names = self._unlocked(folder, names)
             if not dry_run:
                 names = self._remove(folder, names)
             segments += len({_segment_of(name) for name in names if STORED_SEGMENT.fullmatch(name)})
@@ -62,11 +62,9 @@ class _Removal:
             index.archive.store.remove_if_empty()
         return segments, stored_bytes
 
-    def _unlocked(self, folder: str, names: list[str], items: Mapping[str, Item]) -> list[str]:
-        """Leave out the locked objects. Locks run out oldest first, so if the newest has none, no other is asked."""
+    def _unlocked(self, folder: str, names: list[str]) -> list[str]:
+        """Ask about each object, since a legal hold or an earlier, longer retention may lie on any."""
         store = self._index.archive.store.child(folder)
-        if not (names and store.lock_on(max(names, key=lambda name: items[name].modified_seconds).encode())):
-            return names
         locks = in_parallel(store, lambda name: store.lock_on(name.encode()), names)
         return [name for name, lock in zip(names, locks, strict=True) if not lock]
 

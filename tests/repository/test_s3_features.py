@@ -1,13 +1,12 @@
-"""Storage classes, Object Lock, a private authority, a second account, and keys that end during a run."""
+"""Storage classes, KMS, a private authority, a second account, and keys that end during a run."""
 
 import json
-import uuid
 
 import pytest
 
-from harness.archiving import archive_now, pushing_to
+from bbpipe.config import S3, Job, Source, Target
+from bbpipe.plan.stores import store_at
 from harness.certificates import make_certificates
-from harness.cluster import SMALL_SEGMENTS
 from harness.command import Running, bbpipe
 from harness.images import MIB
 from harness.relay import Relay
@@ -33,32 +32,31 @@ def test_storage_class_is_set_and_one_that_cannot_be_read_is_refused(minio, prim
     assert [each["StorageClass"] for each in listed] == ["REDUCED_REDUNDANCY"] * 3
 
 
-@pytest.mark.on_demand("rest")
-def test_expire_keeps_what_is_locked_until_the_lock_has_ended(minio, new_cluster):
-    client, bucket = minio.client, f"locked-{uuid.uuid4().hex[:8]}"
-    client.create_bucket(Bucket=bucket, ObjectLockEnabledForBucket=True)
-    rule = {"ObjectLockEnabled": "Enabled", "Rule": {"DefaultRetention": {"Mode": "GOVERNANCE", "Days": 1}}}
-    client.put_object_lock_configuration(Bucket=bucket, ObjectLockConfiguration=rule)
-    place = f"s3://{bucket}/place"
-    source = new_cluster(settings=pushing_to(place), initdb_args=SMALL_SEGMENTS, start=False).start(
-        environment=minio.env
-    )
-    for name in "12":
-        archive_now(source)
-        bbpipe("backup", source.dsn, f"{place}/{name}", "--compress=lz4", env=minio.env)
-    source.stop()
+def test_kms_key_alone_asks_for_encryption_with_it(minio, monkeypatch):
+    for name, value in minio.env.items():
+        monkeypatch.setenv(name, value)
+    place = minio.place()
+    store_at(
+        place, Job(Source(type="backup"), Target(type="blackhole"), s3=S3(endpoint=minio.endpoint, kms_key="throwaway"))
+    ).put(b"a", b"b")
+    head = minio.client.head_object(Bucket=BUCKET, Key=f"{place.removeprefix(f's3://{BUCKET}/')}/a")
+    assert head["SSEKMSKeyId"].endswith(":throwaway")
 
-    def expire():
-        return bbpipe("expire", place, "--keep=1", "--json", env=minio.env).report
 
-    report = expire()
-    assert (report["removed"], report["wal"][0]["removed_segments"]) == ([], 0)
-    assert "Object Lock until" in report["kept"][0]["reason"]
-    bbpipe("verify", place, "--all", env=minio.env)
-    for each in client.list_objects_v2(Bucket=bucket)["Contents"]:
-        client.put_object_retention(Bucket=bucket, Key=each["Key"], Retention={}, BypassGovernanceRetention=True)
-    report = expire()
-    assert (report["removed"], report["wal"][0]["removed_segments"] > 0) == ([f"{place}/1"], True)
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["s3://backups/db1", "--set=s3.kms_key=key", "--set=s3.encryption=AES256"], "leave out one of the two"),
+        (["s3://backups--usw2-az1--x-s3/db1"], "use a general purpose bucket"),
+    ],
+)
+def test_what_cannot_work_is_refused_before_any_request(arguments, cause, minio):
+    requests = []
+    with unreliable(minio, lambda *request: requests.append(request)) as store:
+        result = bbpipe("list", *arguments, env=store.env, check=False)
+    assert result.returncode == 2
+    assert cause in result.stderr
+    assert not requests
 
 
 @pytest.mark.on_demand("rest")

@@ -6,7 +6,7 @@ import shutil
 import subprocess
 import uuid
 from base64 import b64encode
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -19,6 +19,7 @@ from botocore.exceptions import BotoCoreError, ClientError
 
 from harness.account import scratch_dir
 from harness.certificates import Certificates
+from harness.checkout import CHECKOUT
 from harness.ports import reserve_port
 from harness.postgres import tools_dir
 from harness.waiting import wait_until
@@ -62,10 +63,42 @@ class S3Server:
     def client(self) -> Any:
         return self._client_for("s3")
 
-    def temporary_keys(self) -> dict[str, Any]:
+    def temporary_keys(self, **request: str) -> dict[str, Any]:
         """Only MinIO gives them."""
-        answer = self._client_for("sts").assume_role(RoleArn="arn:minio:iam:::role/any", RoleSessionName="tests")
-        return dict(answer["Credentials"])
+        role = {"RoleArn": "arn:minio:iam:::role/any", "RoleSessionName": "tests"}
+        return dict(self._client_for("sts").assume_role(**role, **request)["Credentials"])
+
+    def env_for(self, job: str, place: str, *, without: Collection[str] = (), also: str = "") -> dict[str, str]:
+        """The way in, with keys of MinIO's that allow just what the documented policy for that job does.
+
+        The actions in `without` are taken from the policy, and the action `also` is allowed on the bucket.
+        """
+        path = place.removeprefix("s3://")
+        text = (CHECKOUT / f"configs/s3-policy-{job}.json").read_text()
+        policy = json.loads(
+            text.replace(":backups", f":{path.partition('/')[0]}").replace("/db1", path[path.index("/") :])
+        )
+        if also:
+            policy["Statement"][0]["Action"].append(also)
+        for statement in policy["Statement"]:
+            statement["Action"] = [each for each in statement["Action"] if each not in without]
+        keys = self.temporary_keys(Policy=json.dumps(policy))
+        return self.env | {
+            "AWS_ACCESS_KEY_ID": keys["AccessKeyId"],
+            "AWS_SECRET_ACCESS_KEY": keys["SecretAccessKey"],
+            "AWS_SESSION_TOKEN": keys["SessionToken"],
+        }
+
+    def versioned_bucket(self, *, locks: bool) -> str:
+        """Make a bucket, and give its name. With `locks`, each new object is locked for a day."""
+        bucket = f"versioned-{uuid.uuid4().hex[:8]}"
+        self.client.create_bucket(Bucket=bucket, ObjectLockEnabledForBucket=locks)
+        if locks:
+            rule = {"ObjectLockEnabled": "Enabled", "Rule": {"DefaultRetention": {"Mode": "GOVERNANCE", "Days": 1}}}
+            self.client.put_object_lock_configuration(Bucket=bucket, ObjectLockConfiguration=rule)
+        else:
+            self.client.put_bucket_versioning(Bucket=bucket, VersioningConfiguration={"Status": "Enabled"})
+        return bucket
 
     def _client_for(self, service: str) -> Any:
         config = Config(retries={"total_max_attempts": 1}, proxies={}, request_checksum_calculation="when_required")

@@ -35,12 +35,12 @@ from bbpipe.repository.marker import MARKER_NAME
 from bbpipe.repository.names import (
     AGE,
     ENCRYPTED_MANIFEST_NAME,
-    EXPIRED_NAME,
     PART_NAME,
     UNFINISHED,
     UNFINISHED_MANIFEST_NAME,
     archive_number,
     decrypted_name,
+    is_expired,
 )
 from bbpipe.repository.peek import Front, Peek
 from bbpipe.repository.record import (
@@ -141,7 +141,7 @@ class Backup:
 
     @property
     def is_finished(self) -> bool:
-        if self.manifest and EXPIRED_NAME not in self.items:
+        if self.manifest and not is_expired(self.items):
             return not self.is_plain or not os.path.exists(self._local_path(CONTROL_PATH + UNFINISHED))
         if any(name in _UNFINISHED_MANIFESTS or name.endswith(UNFINISHED) for name in self.items):
             return False

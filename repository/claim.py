@@ -15,8 +15,8 @@ from bbpipe.pipeline.errors import RunError
 from bbpipe.pipeline.files import busy
 from bbpipe.pipeline.host.attributes import read_text
 from bbpipe.pipeline.reads import Piece
-from bbpipe.repository.names import CLAIM_NAME, UNFINISHED, UNFINISHED_MANIFEST_NAME, is_backup_content
-from bbpipe.repository.stores.base import AbsentError, Store
+from bbpipe.repository.names import CLAIM_NAME, KEPT_NAME, UNFINISHED, UNFINISHED_MANIFEST_NAME, is_backup_content
+from bbpipe.repository.stores.base import AbsentError, LockedError, Store
 
 MAX_CLAIM_BYTES = 16384
 
@@ -69,8 +69,10 @@ def _started_ticks(pid: int) -> str:
 def read_claim(store: Store) -> Claim | None:
     """Return the claim in `store`, if any. Unfinished archives that were kept on purpose have none."""
     items = store.items()
+    if MANIFEST_NAME in items or KEPT_NAME in items:
+        return None
     for name in store.claim_names:
-        if name in items and 0 < items[name].size <= MAX_CLAIM_BYTES and MANIFEST_NAME not in items:
+        if name in items and 0 < items[name].size <= MAX_CLAIM_BYTES:
             # The claim may vanish after the listing, since a run removes it when it finishes.
             with suppress(AbsentError, ValueError, msgspec.DecodeError):
                 return msgspec.json.decode(store.read(Piece(name, 0, items[name].size)), type=Claim)
@@ -88,12 +90,20 @@ def put_claim(store: Store, claim: Claim) -> None:
             raise RunError(f"another run has written to {store.location}", "choose another place")
 
 
+def release_claim(store: Store) -> None:
+    """Give up the claim, and leave the backup as it is. A claim that the store does not let go is made void."""
+    try:
+        store.remove([CLAIM_NAME])
+    except LockedError:
+        store.put_if_absent(KEPT_NAME, b"")
+
+
 def remove_unfinished(store: Store, *, keeps_claim: bool = False) -> None:
     """Remove an unfinished tar backup. The files that mark it as unfinished go last, and its claim last of all."""
     try:
         store.abort_uploads()
     finally:
-        marks = [UNFINISHED_MANIFEST_NAME] if keeps_claim else [UNFINISHED_MANIFEST_NAME, CLAIM_NAME]
+        marks = [UNFINISHED_MANIFEST_NAME] if keeps_claim else [KEPT_NAME, UNFINISHED_MANIFEST_NAME, CLAIM_NAME]
         with suppress(AbsentError):
             names = [name for name in store.items() if is_backup_content(name) or name in marks]
             store.remove(sorted(names, key=lambda name: (name.endswith(UNFINISHED), name == CLAIM_NAME)))

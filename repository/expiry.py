@@ -12,7 +12,7 @@ from bbpipe.repository.cluster import Cluster
 from bbpipe.repository.findings import Asker, weigh
 from bbpipe.repository.hold import Hold, live_holds
 from bbpipe.repository.member import Member
-from bbpipe.repository.names import EXPIRED_NAME
+from bbpipe.repository.names import is_expired
 from bbpipe.repository.place import Place
 from bbpipe.repository.recovery.bases import surest, timeline_bases
 from bbpipe.repository.recovery.fitness import fault_of
@@ -49,7 +49,7 @@ class Expiry:
         self._series: dict[tuple[Cluster, str], list[Member]] = defaultdict(list)
         for cluster in place.clusters:
             for member in cluster.backups:
-                if not self.reasons[member] and EXPIRED_NAME not in member.backup.items:
+                if not self.reasons[member] and not is_expired(member.backup.items):
                     self._series[cluster, place.series_of(member.backup.store)].append(member)
         self._hold_places = self._places_with_holds()
         for cluster in place.clusters:
@@ -149,7 +149,7 @@ def _held_by(holds: Iterable[Hold], member: Member) -> str | None:
 def _reason_to_leave_alone(catalog: Catalog, member: Member) -> str | None:
     if member.backup.store.is_link:
         return "it lies behind a link"
-    if EXPIRED_NAME in member.backup.items:
+    if is_expired(member.backup.items):
         return None
     if not member.is_finished:
         return "it is unfinished, and may still be written"

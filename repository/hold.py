@@ -20,7 +20,7 @@ from bbpipe.pgformats.recovery import SIGNAL_FILES
 from bbpipe.pipeline.errors import RunError, Worded
 from bbpipe.repository.claim import Claim
 from bbpipe.repository.names import HOLD_SUFFIX, HOLDS_NAME
-from bbpipe.repository.stores.base import AbsentError, ClosedError, Item, Store
+from bbpipe.repository.stores.base import AbsentError, ClosedError, Item, LockedError, Store
 from bbpipe.repository.stores.parallel import in_parallel
 
 if TYPE_CHECKING:
@@ -141,6 +141,18 @@ def remove_holds(place: Store, holds: list[StoredHold]) -> None:
         with suppress(RunError), folder.hurried():
             folder.remove(each.names)
             folder.remove_if_empty()
+
+
+def give_up(place: Store, names: list[bytes]) -> None:
+    """End a live hold, given its files. If the store does not let them go yet, an empty hold takes the next number."""
+    folder = holds_folder(place)
+    try:
+        folder.remove(names)
+    except LockedError:
+        token, number, _ = names[-1].decode().split(".", 2)
+        folder.put_if_absent(hold_name(token, int(number) + 1, 0), msgspec.json.encode(Hold(holder="an ended run")))
+    else:
+        folder.remove_if_empty()
 
 
 def stored_holds(place: Store) -> list[StoredHold]:

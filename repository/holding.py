@@ -13,7 +13,7 @@ from bbpipe.pgformats.lsn import WalPoint
 from bbpipe.pipeline.errors import BbpipeError, RunError
 from bbpipe.pipeline.quantities import DAY_SECONDS
 from bbpipe.repository.claim import Claim
-from bbpipe.repository.hold import Hold, RecoveringDirectory, hold_name, holds_folder, remove_holds, stored_holds
+from bbpipe.repository.hold import Hold, RecoveringDirectory, give_up, hold_name, holds_folder, stored_holds
 from bbpipe.repository.names import HOLDS_NAME
 from bbpipe.repository.stores.base import AbsentError, Store
 
@@ -53,10 +53,11 @@ class Holding:
                 del self._names[:-1]
 
     def release(self) -> None:
-        folder, names, self._names = holds_folder(self.place), self._names, []
-        with suppress(BbpipeError), folder.hurried():
-            folder.remove(names)
-            folder.remove_if_empty()
+        names, self._names = self._names, []
+        # `give_up` may take the next number.
+        self._number += 1
+        with suppress(BbpipeError), self.place.hurried():
+            give_up(self.place, names)
 
     def _put(self, folder: Store, name: bytes) -> None:
         # The last holder to leave removes the folder, perhaps just now.
@@ -114,4 +115,6 @@ def end_recovery(place: Store, directory: str, but: str | None = None) -> None:
         return hold.directory.path == path
 
     with suppress(BbpipeError), place.hurried():
-        remove_holds(place, [each for each in stored_holds(place) if each.token != but and is_for_it(each.hold)])
+        for each in stored_holds(place):
+            if each.token != but and is_for_it(each.hold):
+                give_up(place, each.names)

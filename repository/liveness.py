@@ -8,7 +8,7 @@ from bbpipe.pipeline.errors import BbpipeError, RunError
 from bbpipe.pipeline.files import lock_directory
 from bbpipe.repository.backup import Backup
 from bbpipe.repository.claim import read_claim
-from bbpipe.repository.names import EXPIRED_NAME, JOURNAL_NAME
+from bbpipe.repository.names import JOURNAL_NAME, is_expired
 
 COMMIT_SECONDS = 60
 """A run gives up its claim just before its commit, which takes no longer than this."""
@@ -17,7 +17,7 @@ COMMIT_SECONDS = 60
 def is_being_written(backup: Backup) -> bool | None:
     """None if that cannot be told, as for a run on another host."""
     store = backup.store
-    if EXPIRED_NAME in backup.items:
+    if is_expired(backup.items):
         return False
     with suppress(BbpipeError, OSError):
         if claim := read_claim(store):

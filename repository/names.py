@@ -2,6 +2,7 @@
 
 import re
 import time
+from collections.abc import Container
 
 from bbpipe.pgformats.archives import MAIN, MANIFEST_NAME, WAL
 
@@ -25,6 +26,8 @@ ENCRYPTED_MANIFEST_NAME = MANIFEST_NAME + AGE
 _CONTENT_NAME = re.compile(rb"(base|pg_wal|\d+)\.tar(\.\w+)?(\.age)?(\.\w+)?|backup_manifest\.age")
 EXPIRED_NAME = b"expired" + UNFINISHED
 """The file that marks a backup as being removed."""
+KEPT_NAME = b"bbpipe.kept"
+"""In a store that lets no young file go, the newest file of a backup. It voids the claim and the mark of expiry."""
 PART_NAME = re.compile(
     rb"(?P<archive>(?P<stem>base|pg_wal|[1-9]\d{0,9})\.tar(?P<suffix>\.gz|\.lz4|\.zst)?(?P<age>\.age)?)"
     rb"(?:\.(?P<number>\d{6}))?"
@@ -65,6 +68,11 @@ def decrypted_name(name: bytes) -> bytes | None:
 def is_backup_content(name: bytes) -> bool:
     """Whether it names an archive, one of its numbered objects or an encrypted manifest, finished or not."""
     return bool(_CONTENT_NAME.fullmatch(name.removesuffix(UNFINISHED)))
+
+
+def is_expired(names: Container[bytes]) -> bool:
+    """Whether the backup that has these files is being removed."""
+    return EXPIRED_NAME in names and not (KEPT_NAME in names and MANIFEST_NAME in names)
 
 
 def is_short_lived(name: bytes) -> bool:

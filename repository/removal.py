@@ -8,8 +8,9 @@ from bbpipe.pgformats.archives import EDITABLE, MANIFEST_NAME
 from bbpipe.pgformats.errors import FormatError
 from bbpipe.repository.backup import Backup
 from bbpipe.repository.listing import Listing
-from bbpipe.repository.names import CLAIM_NAME, ENCRYPTED_MANIFEST_NAME, EXPIRED_NAME, PART_NAME
+from bbpipe.repository.names import CLAIM_NAME, ENCRYPTED_MANIFEST_NAME, EXPIRED_NAME, KEPT_NAME, PART_NAME, is_expired
 from bbpipe.repository.series import remove_empty_folders
+from bbpipe.repository.stores.base import LockedError, Store
 
 
 def lock_on(backup: Backup) -> str | None:
@@ -28,20 +29,43 @@ def remove_backup(backup: Backup, reason_to_stay: Callable[[], str | None]) -> s
 
     The backup is first marked as expired. A run takes its hold and then looks for that mark, so `reason_to_stay` is
     asked once more after it: then at least one of the two sees the other. Return that reason, if there is one.
+
+    Raises LockedError if the store does not let the backup go yet. A whole backup is then not marked.
     """
-    store = backup.store
-    # A claim stays only where the store refuses deletes for a time. While it still does, nothing is to be marked.
-    if CLAIM_NAME in backup.items:
-        store.remove([CLAIM_NAME])
-    store.put(EXPIRED_NAME, b"")
-    if EXPIRED_NAME not in backup.items and (reason := reason_to_stay()):
-        store.remove([EXPIRED_NAME])
+    store, is_whole = backup.store, not is_expired(backup.items)
+    if is_whole:
+        _require_old_enough(backup)
+    store.remove([name for name in (KEPT_NAME, CLAIM_NAME) if name in backup.items])
+    if EXPIRED_NAME not in backup.items:
+        store.put(EXPIRED_NAME, b"")
+    if is_whole and (reason := reason_to_stay()):
+        try:
+            store.remove([EXPIRED_NAME])
+        except LockedError:
+            store.put_if_absent(KEPT_NAME, b"")
         return reason
     if not backup.archives and backup.manifest and os.path.isdir(store.location):
         _remove_plain(backup)
-    store.remove([*_own_names(backup), EXPIRED_NAME])
-    remove_empty_folders(store)
+    store.remove(_own_names(backup))
+    remove_mark(store)
     return None
+
+
+def remove_mark(emptied: Store) -> None:
+    """Remove what is left of a removed backup. A mark that is too young to go does no harm until a later run."""
+    with suppress(LockedError):
+        emptied.remove([EXPIRED_NAME])
+        remove_empty_folders(emptied)
+
+
+def _require_old_enough(backup: Backup) -> None:
+    """Where only a refused removal shows a lock, try it on an empty file that is younger than all of the backup.
+
+    A run that has met such a lock leaves that file behind. Otherwise it is made now, and must then grow old enough.
+    """
+    if backup.store.may_be_immutable and KEPT_NAME not in backup.items:
+        backup.store.put_if_absent(KEPT_NAME, b"")
+        backup.store.remove([KEPT_NAME])
 
 
 def _remove_plain(backup: Backup) -> None:

@@ -8,7 +8,7 @@ from bbpipe.pipeline.errors import Problem
 from bbpipe.repository.backup import Backup
 from bbpipe.repository.encryption.keyring import NO_KEYS, Keyring
 from bbpipe.repository.marker import MARKER_NAME
-from bbpipe.repository.names import HOLDS_NAME, LOGBOOK_NAME, STAMP, WAL_ARCHIVE_NAME
+from bbpipe.repository.names import EXPIRED_NAME, HOLDS_NAME, LOGBOOK_NAME, STAMP, WAL_ARCHIVE_NAME
 from bbpipe.repository.stores.base import AbsentError, ClosedError, Store
 from bbpipe.repository.stores.parallel import in_parallel
 
@@ -41,6 +41,8 @@ class Survey:
         defers: bool = False,
     ) -> None:
         self.backups: list[Backup] = []
+        self.emptied: list[Store] = []
+        """The folders in which only the mark of a removed backup is left."""
         self.problems: list[Problem] = []
         """One for each folder that could not be read."""
         self.wal_places: list[Store] = []
@@ -93,6 +95,9 @@ class Survey:
         """Note what the folder is, and return those in it that are to be searched next."""
         store, depth, is_in_place = folder
         items = store.items()
+        if items.keys() == {EXPIRED_NAME}:
+            self.emptied.append(store)
+            return []
         if backup := Backup.among(store, items, self._keyring):
             self.backups.append(backup)
             return []

@@ -25,7 +25,7 @@ from bbpipe.repository.expiry import Expiry, Retention
 from bbpipe.repository.findings import Code, unknown_codes
 from bbpipe.repository.hold import live_holds, remove_lapsed
 from bbpipe.repository.place import Place
-from bbpipe.repository.removal import remove_backup
+from bbpipe.repository.removal import remove_backup, remove_mark
 from bbpipe.repository.stores.base import LockedError
 from bbpipe.repository.wal.archive import WalArchive
 from bbpipe.repository.wal.expiry import remove_unused_wal
@@ -63,6 +63,7 @@ def main(options: argparse.Namespace) -> int:
         if not all(reasons.values()):
             _check_again(expiry, choose())
             errors = _remove(expiry)
+        errors += _remove_marks(place)
     archives = list(_expire_wal(expiry, errors, dry_run=options.dry_run))
     for problem in errors:
         display.show_problem("error", problem)
@@ -152,6 +153,16 @@ def _check_again(first: Expiry, second: Expiry) -> None:
                 f"{member.location} is to stay, but has just lost a part of its chain, so nothing was removed",
                 "see whether something else is changing the place, and run again",
             )
+
+
+def _remove_marks(place: Place) -> Iterator[Problem]:
+    """Remove the marks that earlier runs have had to leave behind."""
+    for store in place.survey.emptied:
+        try:
+            if not store.is_link:
+                remove_mark(store)
+        except BbpipeError as error:
+            yield from error.problems
 
 
 def _remove(expiry: Expiry) -> list[Problem]:

@@ -13,7 +13,7 @@ from bbpipe.plan.base import Plan
 from bbpipe.repository.hold import key_of
 from bbpipe.repository.holding import Holding, RecoveryHold, new_hold
 from bbpipe.repository.member import Member
-from bbpipe.repository.names import EXPIRED_NAME, STAMP
+from bbpipe.repository.names import STAMP, is_expired
 from bbpipe.repository.place import Place
 from bbpipe.repository.renewal import Holds
 from bbpipe.repository.stores.base import AbsentError, Store
@@ -100,7 +100,7 @@ def _is_going(member: Member) -> bool:
     backup = member.backup
     with suppress(AbsentError):
         names = backup.store.items()
-        return EXPIRED_NAME in names or not names or (MANIFEST_NAME in backup.items and MANIFEST_NAME not in names)
+        return is_expired(names) or not names or (MANIFEST_NAME in backup.items and MANIFEST_NAME not in names)
     return True
 
 

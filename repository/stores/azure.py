@@ -15,7 +15,7 @@ from bbpipe.pipeline.reads import Piece
 from bbpipe.repository.names import is_backup_content, is_short_lived
 from bbpipe.repository.stores.azure_account import AzureSettings
 from bbpipe.repository.stores.azure_service import AzureError, azure_service_for
-from bbpipe.repository.stores.base import AbsentError, Content, Item, RemoteStore, Store, UploadLimits
+from bbpipe.repository.stores.base import AbsentError, Content, Item, LockedError, RemoteStore, Store, UploadLimits
 from bbpipe.repository.stores.outage import Result
 from bbpipe.repository.stores.parallel import in_parallel
 from bbpipe.repository.stores.transfer import ViewStream, content_md5
@@ -56,7 +56,7 @@ class BlobFolder(RemoteStore):
         return {
             self._name_of(blob).encode(): Item(blob.size, blob.last_modified.timestamp(), blob.blob_tier == "Archive")
             for blob in self._list(prefix.decode())
-            if not isinstance(blob, BlobPrefix) and self._name_of(blob)
+            if not _is_folder(blob) and self._name_of(blob)
         }
 
     def folders(self) -> list[Store]:
@@ -87,7 +87,15 @@ class BlobFolder(RemoteStore):
         return data
 
     def put(self, name: bytes, content: Content) -> None:
-        self._upload(name, content, overwrite=True)
+        try:
+            self._upload(name, content, overwrite=True)
+        except LockedError:
+            # If the answer to the first try was lost, the second meets the blob that the first has made.
+            if not isinstance(content, bytes):
+                content.seek(0)
+                content = content.read()
+            if self.get(name, len(content) + 1) != content:
+                raise
 
     def put_if_absent(self, name: bytes, content: Content) -> bool:
         try:
@@ -102,6 +110,13 @@ class BlobFolder(RemoteStore):
         for name in names:
             with suppress(AbsentError):
                 self._call("delete blob", name, lambda blob: blob.delete_blob())
+
+    def remove_if_empty(self) -> None:
+        """With a hierarchical namespace, a folder is a blob of its own. Azure lets it go only while it is empty."""
+        parent, name = self.parent(), self.location.rpartition("/")[2].encode()
+        with suppress(AzureError):
+            if self._prefix and _is_folder(parent._properties(name)) and not self._list():
+                parent.remove([name])
 
     def lock_on(self, name: bytes) -> str | None:
         """This sees only the blob's own lock. A policy of the whole container shows only when a delete is refused."""
@@ -133,9 +148,11 @@ class BlobFolder(RemoteStore):
 
     def complete_upload(self, name: bytes, upload_id: str, receipts: Sequence[str], size: int) -> None:
         blocks = list(map(BlobBlock, receipts))
-        self._call(
-            "put block list", name, lambda blob: blob.commit_block_list(blocks, standard_blob_tier=self._tier(name))
-        )
+        # An immutable blob refuses the retry of a request whose answer was lost. The size check decides.
+        with suppress(LockedError):
+            self._call(
+                "put block list", name, lambda blob: blob.commit_block_list(blocks, standard_blob_tier=self._tier(name))
+            )
         if (stored_size := self._properties(name).size) != size:
             raise RunError(
                 f"the store made {name.decode()} {stored_size} bytes long, but {size} were sent",
@@ -167,7 +184,7 @@ class BlobFolder(RemoteStore):
 
     def _uploads(self) -> list[bytes]:
         """The names of the incomplete uploads. Azure lists such a blob only on request, and then as empty."""
-        empty = (blob for blob in self._list(uncommitted=True) if not isinstance(blob, BlobPrefix) and not blob.size)
+        empty = (blob for blob in self._list(uncommitted=True) if not (_is_folder(blob) or blob.size))
         return [name for blob in empty if is_backup_content(name := self._name_of(blob).encode())]
 
     def _download(self, name: bytes, offset: int | None, length: int | None) -> bytes:
@@ -194,14 +211,13 @@ class BlobFolder(RemoteStore):
     def _list(self, start: str = "", *, uncommitted: bool = False) -> list[Any]:
         def walk(client: Any) -> list[Any]:
             container = client.get_container_client(self._container)
-            return list(
-                container.walk_blobs(self._prefix + start or None, ["uncommittedblobs"] if uncommitted else None)
-            )
+            details = ["metadata", "uncommittedblobs"] if uncommitted else ["metadata"]
+            return list(container.walk_blobs(self._prefix + start or None, details))
 
         return self._service.request(f"list blobs failed for {self.location}/", walk)
 
     def _folders(self, listed: list[Any]) -> list["BlobFolder"]:
-        names = (self._name_of(each).removesuffix("/") for each in listed if isinstance(each, BlobPrefix))
+        names = (self._name_of(each).removesuffix("/") for each in listed if _is_folder(each))
         return [self.child(name) for name in dict.fromkeys(names) if name]
 
     def _call(self, operation: str, name: bytes, make: Callable[[Any], Result]) -> Result:
@@ -217,3 +233,7 @@ class BlobFolder(RemoteStore):
 
     def _where(self, name: bytes) -> str:
         return f"{self.location}/{name.decode()}"
+
+
+def _is_folder(listed: Any) -> bool:
+    return isinstance(listed, BlobPrefix) or (listed.metadata or {}).get("hdi_isfolder") == "true"

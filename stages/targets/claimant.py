@@ -8,16 +8,14 @@ from functools import partial
 from msgspec.structs import replace
 
 from bbpipe.pgformats.archives import MANIFEST_NAME
-from bbpipe.pipeline import outlet
 from bbpipe.pipeline.context import Context
 from bbpipe.pipeline.errors import RunError, as_expected
 from bbpipe.pipeline.files import busy
 from bbpipe.pipeline.messages import Facts, Notice, RunEnded
 from bbpipe.repository.backup import Backup
-from bbpipe.repository.claim import Claim, put_claim, read_claim, remove_if_claimed_by, remove_unfinished
-from bbpipe.repository.names import CLAIM_NAME
+from bbpipe.repository.claim import Claim, put_claim, read_claim, release_claim, remove_if_claimed_by, remove_unfinished
 from bbpipe.repository.series import folders_of_series, remove_empty_folders
-from bbpipe.repository.stores.base import LockedError, Store
+from bbpipe.repository.stores.base import Store
 from bbpipe.stages.facts import Claiming, NotedSlot, Recorded, SlotInherited, SlotIntent, SlotLeft
 from bbpipe.stages.run_note import Fate, Leftover, RunNote
 
@@ -74,11 +72,7 @@ class Claimant(RunNote):
         put_claim(self.store, self.claim)
 
     def release(self) -> None:
-        """A claim that the store does not let go does no harm beside a manifest."""
-        try:
-            self.store.remove([CLAIM_NAME])
-        except LockedError as error:
-            outlet.tell(Notice("notice", f"the run's claim stays until the backup expires: {error.message}"))
+        release_claim(self.store)
 
     def stays_for_slot(self, facts: Facts, tell: Callable[[Notice], None], *, keep_failed: bool) -> bool:
         """For the clean-up: whether the claim must stay as the record of a replication slot. It tells the user so."""

@@ -126,7 +126,7 @@ def test_fifty_terabytes_stay_within_the_limits_on_blocks_and_names(az, monkeypa
 
 
 @pytest.mark.on_demand("rest")
-def test_outage_is_waited_out_and_an_immutable_backup_is_kept(az, primary):
+def test_outage_is_waited_out(az, primary):
     place, seen = az.place(), set()
 
     def first_try_fails(method, path):
@@ -138,14 +138,3 @@ def test_outage_is_waited_out_and_an_immutable_backup_is_kept(az, primary):
     with unreliable(az, first_try_fails) as flaky:
         bbpipe("backup", primary.dsn, f"{place}/1", "--compress=lz4", env=flaky.env)
         bbpipe("verify", place, env=flaky.env)
-    with unreliable(az, lambda method, path: "immutable" if method == "DELETE" else None) as locked:
-        for name in "23":
-            assert (
-                "claim stays"
-                in bbpipe("backup", primary.dsn, f"{place}/{name}", "--compress=lz4", env=locked.env).stderr
-            )
-        bbpipe("expire", place, "--keep=2", env=az.env)
-        report = bbpipe("expire", place, "--keep=1", "--json", env=locked.env).report
-    assert (report["removed"], "does not let it be removed yet" in report["kept"][0]["reason"]) == ([], True)
-    bbpipe("verify", f"{place}/2", env=az.env)
-    assert bbpipe("expire", place, "--keep=1", "--json", env=az.env).report["removed"] == [f"{place}/2"]

@@ -8,7 +8,7 @@ from bbpipe.repository.encryption.keyring import NO_KEYS
 from bbpipe.repository.liveness import is_being_written
 from bbpipe.repository.logbook import Logbook
 from bbpipe.repository.member import Member
-from bbpipe.repository.names import EXPIRED_NAME
+from bbpipe.repository.names import is_expired
 from bbpipe.repository.place import Place
 from bbpipe.repository.recovery.fitness import fault_of
 from bbpipe.repository.recovery.goal import Goal
@@ -60,7 +60,7 @@ def _judge_stray(member: Member, is_outdone: bool, status: PlaceStatus, demands:
             cause = member.trouble or "nothing shows which cluster it is of"
             findings.append(Problem(f"{location} cannot be relied on: {cause}", "check it with `bbpipe verify`"))
         return
-    if EXPIRED_NAME in member.backup.items:
+    if is_expired(member.backup.items):
         status.warnings.append(Problem(f"{location} is partly removed", "`bbpipe expire` removes the rest"))
         return
     is_running, last_seen = is_being_written(member.backup), demands.moment(member.backup.last_written_seconds)

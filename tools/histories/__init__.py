@@ -7,4 +7,7 @@ can happen to them. `oracle` and `recovery_oracle` say what bbpipe must and may 
 In some histories the servers have an archive_command, and only a copy that bbpipe has made or a standby that has caught
 up ever takes over. There almost no refusal is excused. In the others the service archives now and then, clocks go
 wrong, and servers go back in time behind bbpipe's back.
+
+A second family has trouble in the store. `places` has its volume, S3 and Azure, and `keys` its encryption. `witness`
+records what bbpipe acknowledges, `processes` what it leaves running, and `store_oracle` judges both.
 """

@@ -1,10 +1,12 @@
 """Plays seeded histories on real servers, and checks each copy that bbpipe makes. BBPIPE_TEST_PG picks the version."""
 
 import argparse
+import os
 import signal
 import sys
 import textwrap
 from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
@@ -12,7 +14,7 @@ from harness.command import program_path
 from harness.postgres import find_postgres, forget_callers_servers
 from harness.release import FIRST_RELEASE, release_program
 from histories.clock import find_libfaketime
-from histories.runner import Outcome, prepared, run_seeds
+from histories.runner import Outcome, prepared, run_seeds, with_stores
 from histories.world import Count
 
 
@@ -30,12 +32,19 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("-j", "--jobs", type=int, default=1, help="how many histories to play at a time")
     parser.add_argument("-v", "--verbose", action="store_true", help="also print the steps of a history that passes")
     parser.add_argument("--keep-failed", action="store_true", help="keep the files of a history that fails")
+    parser.add_argument(
+        "--stores",
+        action="store_true",
+        help="play the family with S3, Azure, a volume, encryption and trouble in the store; it needs root",
+    )
     which = parser.add_mutually_exclusive_group()
     which.add_argument("--program", type=Path, default=program_path(), help="the bbpipe to test")
     which.add_argument("--release", metavar="COMMIT", help="test the bbpipe of that commit, such as aa07e96")
     options = parser.parse_args()
     if options.jobs < 1:
         parser.error("--jobs must be at least 1")
+    if options.stores and os.geteuid():
+        parser.error("--stores mounts a volume, so it needs root")
     if not options.program.is_file():
         parser.error(f"there is no program {options.program}")
     return options
@@ -63,8 +72,10 @@ def main() -> int:
     program = release_program(options.release) if options.release else options.program.absolute()
     seeds = [seed for seeds in options.seeds for seed in seeds]
     outcomes = []
-    with prepared(find_postgres(), program) as current:
+    with prepared(find_postgres(), program) as current, ExitStack() as servers:
         setup = replace(current, has_sql_source=options.release != FIRST_RELEASE)
+        if options.stores:
+            setup = servers.enter_context(with_stores(setup))
         print(f"{program} on PostgreSQL {setup.postgres.version}", flush=True)
         for outcome in run_seeds(setup, seeds, options.jobs, keep_failed=options.keep_failed):
             print(outcome.summary(), flush=True)

@@ -9,7 +9,13 @@ from histories.server import Moment
 @dataclass
 class Archive:
     is_pushed: bool = False
-    """Whether the servers have an archive_command. If not, the service runs now and then."""
+    """Whether the servers have an archive_command. If not, the service runs now and then, or all the time."""
+    is_streamed: bool = False
+    """Whether the service runs all the time."""
+    mode: str = "on"
+    """The archive_mode of servers that have an archive_command."""
+    expired_before_lsn: int = 0
+    """Where the oldest backup that `expire` has kept begins. It is only noted where a witness needs it."""
     pasts: list[list[Moment]] = field(default_factory=list)
     """The past of the primary at each time that its WAL was offered to the archive."""
     taken: set[Moment] = field(default_factory=set)

@@ -1,9 +1,11 @@
 """What bbpipe must do, and what it may. It is judged by PostgreSQL and the model, never by its own checks."""
 
+import os
 import shlex
+import signal
 import subprocess
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from enum import Enum
 from pathlib import Path
 from typing import Any
@@ -11,8 +13,8 @@ from typing import Any
 import psycopg
 
 from harness.command import Result, Running
-from harness.trees import listing
 from harness.waiting import wait_until
+from histories.places import WAL_FOLDER
 from histories.server import DATA, PREPARED, Moment, Rows, Server, Table, committed, table_prepared_by
 from histories.world import Backup, Count, World
 
@@ -20,6 +22,8 @@ Report = dict[str, Any]
 """What a command prints with --json."""
 
 COMMAND_SECONDS = 120
+PATIENCE_SECONDS = 45
+"""How long to wait for what should take seconds. It allows for a loaded machine."""
 
 
 class Kind(Enum):
@@ -33,6 +37,10 @@ class Kind(Enum):
     FALSE_ALARM = "alarm for no reason"
     JAM = "archiving has stopped"
     SPOILED_ARCHIVE = "a separate copy archives"
+    LOST = "acknowledged, but not stored"
+    PLAIN_TEXT = "stored in plain text"
+    HELD_UP = "a shutdown is held up"
+    LEFT_OVER = "a process is left"
     CRASH = "crash or hang"
 
 
@@ -58,10 +66,26 @@ def ended(running: Running) -> Result:
         result = running.wait(COMMAND_SECONDS)
     except subprocess.TimeoutExpired:
         raise Fault(Kind.CRASH, f"no end after {COMMAND_SECONDS} s\n{running.stderr}") from None
-    said = result.stderr + result.stdout
-    if result.returncode not in (0, 1, 2, 3) or "Traceback (most recent" in said or "internal error" in said:
+    if result.returncode not in (0, 1, 2, 3):
         raise Fault(Kind.CRASH, f"exit code {result.returncode}\n{result.stderr}")
+    require_no_traceback("its output", result.stderr + result.stdout)
     return result
+
+
+def require_no_traceback(where: str, said: str) -> None:
+    for sign in ("Traceback (most recent", "internal error"):
+        if sign in said:
+            raise Fault(Kind.CRASH, f"{where} has a traceback\n{said[max(0, said.index(sign) - 300) :][:5000]}")
+
+
+def shut_down(server: Server) -> None:
+    """No archiver holds up a fast shutdown."""
+    os.kill(server.cluster.pid, signal.SIGINT)
+    try:
+        wait_until(lambda: not server.cluster.is_alive, "the shutdown", PATIENCE_SECONDS)
+    except TimeoutError:
+        raise Fault(Kind.HELD_UP, f"{server.name} still runs\n{log_end(server)}") from None
+    server.stop()
 
 
 def finished(world: World, running: Running) -> Report:
@@ -169,19 +193,22 @@ def _commit_prepared(world: World, copy: Server, rows: Rows) -> None:
 
 @contextmanager
 def _leaving_archive_alone(world: World, copy: Server) -> Iterator[None]:
-    """After the block, the copy finishes a segment and shuts down, which waits for any archiver."""
-    if not world.archive.is_pushed:
+    """After the block, the copy finishes a segment and shuts down, which waits for any archiver.
+
+    Beside a service that runs, nothing tells who has added to the archive.
+    """
+    if not world.archive.is_pushed or world.archive.is_streamed:
         yield
         return
     await_archiver(world.primary)
-    before = listing(world.place / "bbpipe-wal").keys()
+    before = set(world.place.names(WAL_FOLDER))
     yield
     copy.switch_wal()
     copy.stop()
-    if added := listing(world.place / "bbpipe-wal").keys() - before:
+    if added := set(world.place.names(WAL_FOLDER)) - before:
         raise Fault(Kind.SPOILED_ARCHIVE, f"{copy.name} has stored {sorted(added)}")
     if "archive command failed" in copy.cluster.log():
-        raise Fault(Kind.SPOILED_ARCHIVE, f"{copy.name} has tried to archive\n{_log_end(copy)}")
+        raise Fault(Kind.SPOILED_ARCHIVE, f"{copy.name} has tried to archive\n{log_end(copy)}")
     world.tally[Count.BYSTANDERS] += 1
 
 
@@ -189,14 +216,16 @@ def await_archiver(server: Server) -> None:
     """Its archive_command takes each segment that is finished."""
     if server.value("SHOW archive_mode") == "off":
         raise Fault(Kind.JAM, f"{server.name} has archive_mode off")
-    statuses = server.cluster.datadir / "pg_wal/archive_status"
-    try:
-        wait_until(lambda: not any(statuses.glob("*.ready")), "the archiver", 30)
-    except TimeoutError:
-        raise Fault(Kind.JAM, f"{server.name} cannot archive\n{_log_end(server)}") from None
+    for _ in range(PATIENCE_SECONDS):
+        with suppress(TimeoutError):
+            wait_until(lambda: not server.has_backlog, "the archiver", 1)
+            return
+        # After three failures, PostgreSQL waits a minute before it tries again. A reload cuts that short.
+        server.execute("SELECT pg_reload_conf()")
+    raise Fault(Kind.JAM, f"{server.name} cannot archive\n{log_end(server)}")
 
 
-def restore(world: World, backup: Backup, location: Path) -> Path:
+def restore(world: World, backup: Backup, location: object) -> Path:
     """Restores from a location, which must give that backup. Returns the copy's folder."""
     folder = world.new_folder("restored")
     mapping = world.tablespace_options(backup.tablespace, folder)
@@ -224,7 +253,7 @@ def check_restored(world: World, backup: Backup, folder: Path) -> Rows:
 def check_backup(world: World, backup: Backup) -> None:
     """Restores it and checks the rows, unless that has been done since the place last changed."""
     if not (backup.is_checked or backup.may_be_wrong):
-        check_restored(world, backup, restore(world, backup, backup.path))
+        check_restored(world, backup, restore(world, backup, backup.location))
 
 
 def check_expiry(world: World, report: Report, keep: int) -> list[Backup]:
@@ -260,10 +289,10 @@ def as_bad_copy(copy: Server) -> Iterator[None]:
         yield
     except (RuntimeError, TimeoutError, psycopg.Error) as error:
         cause = str(error).partition("\n")[0]
-        raise Fault(Kind.BAD_COPY, f"{copy.name} does not work: {cause}\n{_log_end(copy)}") from None
+        raise Fault(Kind.BAD_COPY, f"{copy.name} does not work: {cause}\n{log_end(copy)}") from None
 
 
-def _log_end(server: Server) -> str:
+def log_end(server: Server) -> str:
     return "\n".join(server.cluster.log().splitlines()[-12:])
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from harness.account import make_server_dir
 from histories import oracle
 from histories.oracle import Fault, Kind, Report
+from histories.places import WAL_FOLDER
 from histories.server import DATA, Moment, Rows, parse_lsn
 from histories.world import Backup, Count, World
 
@@ -30,7 +31,8 @@ def excuses(world: World, position: int | None = None) -> Excuses:
         codes = ["rival-timeline", "rival-backup", "foreign-wal", "wal-gap", "unreachable"]
         found |= dict.fromkeys(codes, "the place may hold two histories")
     promoted = {backup.timeline for backup in world.backups} - {1}
-    if not world.archive.is_pushed and not all(any(world.place.rglob(f"{each:08X}.history")) for each in promoted):
+    stored = {Path(name).name for name in world.place.names(WAL_FOLDER)}
+    if not world.archive.is_pushed and not all(f"{each:08X}.history" in stored for each in promoted):
         found["rival-timeline"] = "a promoted server was backed up before the service had archived anything of it"
     if any(backup.is_doubtful for backup in world.backups):
         found["may-lack-rows"] = "a parent was accepted without evidence"
@@ -90,7 +92,7 @@ def check_recovered(world: World, report: Report, folder: Path, possible_rows: S
 def backup_taken(world: World, report: Report) -> Backup:
     location = (report["recovery"] or report)["backup"]
     for backup in [*world.backups, *world.former_backups]:
-        if backup.path == Path(location):
+        if backup.location == location:
             return backup
     raise Fault(Kind.WRONG_BACKUP, f"the restore takes {location}, which is no finished backup")
 
@@ -156,7 +158,7 @@ def _require_same_answer(command: str, clusters: Sequence[Report], restored: Rep
 
 def _has_nothing_to_report(world: World) -> bool:
     """The last backup is sound, and the archive goes on from it to the primary's present."""
-    if excuses(world) or world.has_had_wrong_clock or world.has_spoiled_backup:
+    if excuses(world) or world.has_had_wrong_clock or world.has_spoiled_backup or world.has_failed_backup:
         return False
     return world.backups[-1] in world.backups_that_reach() and world.primary.past[-1] in world.archive.taken
 

@@ -9,15 +9,19 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
 from harness.account import SCRATCH_ROOT, make_server_dir
+from harness.azure import AzureServer, azure_server
 from harness.postgres import Postgres
+from harness.s3 import S3Server, s3_server
+from histories import oracle, store_oracle
 from histories.oracle import Fault, Kind
 from histories.server import make_template
-from histories.steps import deltas, takeovers, upgrades  # noqa: F401 (they add their steps to COPIES)
+from histories.steps import deltas, takeovers, troubles, upgrades  # noqa: F401 (they add their steps to COPIES)
+from histories.steps.archiving import archive_wal
 from histories.steps.copies import COPIES, full_backup, resume_clone
 from histories.steps.events import EVENTS, found_cluster
 from histories.steps.recoveries import check_place, recover, recover_to_the_end
@@ -26,6 +30,7 @@ from histories.world import Count, Setup, World
 
 ROUNDS = 6
 """Each ends with a command of bbpipe's. Those, and the restores that check them, are nearly all of the cost."""
+TROUBLED_ROUNDS = 3
 MEMORY_ROOT, MEMORY_NEEDED_BYTES = Path("/dev/shm"), 4 << 30
 
 
@@ -71,6 +76,54 @@ def play(world: World) -> None:
         recover_to_the_end(world)
 
 
+def play_with_trouble(world: World) -> None:
+    """The same, for the family whose store has trouble. Its first use is calm: no one could tell a bare mount point."""
+    world.omitted_steps |= troubles.UNFIT_STEPS
+    found_cluster(world)
+    archive_wal(world)
+    troubles.try_backup(world, full_backup)
+    round_of_new_keys = world.random.randrange(TROUBLED_ROUNDS) if world.keys.may_change else None
+    for number in range(TROUBLED_ROUNDS):
+        if number == round_of_new_keys:
+            troubles.change_keys(world)
+        _play_troubled_round(world)
+
+    archive_wal(world)
+    for backup in world.troubled_backups:
+        if backup in world.backups:
+            oracle.check_backup(world, backup)
+    if not world.backups_that_reach():
+        troubles.try_backup(world, full_backup)
+    recover_to_the_end(world)
+    troubles.stop_everything(world)
+    store_oracle.check_nothing_is_left(world)
+    store_oracle.check_promises(world, again=True)
+    world.tally[Count.FAILED_REQUESTS] = world.place.failed_requests
+
+
+def _play_troubled_round(world: World) -> None:
+    if world.chance(0.85) and (trouble := troubles.choose_trouble(world)):
+        world.begin_trouble(trouble)
+    WRITES.play(world, times=world.random.randint(0, 2))
+    if world.chance(0.5):
+        troubles.offer_wal(world)
+    troubles.MISHAPS.play(world, times=world.random.choice([0, 1, 1, 2]))
+    WRITES.play(world)
+    troubles.offer_wal(world)
+    is_job_calm = world.chance(0.3)
+    if not is_job_calm:
+        troubles.JOBS.play(world)
+    # Later, an archiver might fill a gap that it has acknowledged.
+    store_oracle.check_promises(world)
+    world.end_trouble()
+    if is_job_calm or world.chance(0.5):
+        archive_wal(world)
+        store_oracle.check_promises(world)
+    if is_job_calm:
+        troubles.CALM_JOBS.play(world)
+        world.end_trouble()
+
+
 def run_seed(setup: Setup, seed: int, *, keep_failed: bool = False) -> Outcome:
     started, cpu_before = time.monotonic(), _cpu_seconds()
     home = _new_home()
@@ -79,7 +132,7 @@ def run_seed(setup: Setup, seed: int, *, keep_failed: bool = False) -> Outcome:
         with ExitStack() as cleanup:
             world = World(setup, seed, home, cleanup)
             try:
-                play(world)
+                (play_with_trouble if setup.stores else play)(world)
             except Fault as fault:
                 failure, kind = str(fault), fault.kind
             except Exception as error:
@@ -106,6 +159,17 @@ def prepared(postgres: Postgres, program: Path) -> Iterator[Setup]:
         yield Setup(postgres, program, template)
     finally:
         shutil.rmtree(template)
+
+
+@contextmanager
+def with_stores(setup: Setup) -> Iterator[Setup]:
+    with s3_server() as s3, azure_server() as azure:
+        yield sharing(setup, s3, azure)
+
+
+def sharing(setup: Setup, s3: S3Server, azure: AzureServer) -> Setup:
+    """For the family whose store has trouble. It leaves out the servers' clients, which cannot be pickled."""
+    return replace(setup, stores=(replace(s3), replace(azure)))
 
 
 def _new_home() -> Path:

@@ -32,6 +32,7 @@ PREPARED = "prepared"
 MOST_PREPARED = 2
 
 SEGMENT_BYTES, SEGMENT_HEADER_BYTES = 1 << 20, 40
+SEGMENT_NAME_LENGTH = 24
 DATA, TABLESPACE = "data", "tablespace"
 """The two directories in the folder of a server or a copy."""
 
@@ -66,6 +67,7 @@ class Server:
         """Its last checkpoint or restartpoint is at this position, or a later one."""
         self.days_ahead = 0
         """How wrong its clock will be from the next start on."""
+        self.environment: Mapping[str, str] = {}
         self.is_running = False
         self.has_been_primary = False
         self._connection: psycopg.Connection[tuple[Any, ...]] | None = None
@@ -81,6 +83,11 @@ class Server:
     @property
     def is_standby(self) -> bool:
         return (self.cluster.datadir / "standby.signal").exists()
+
+    @property
+    def has_backlog(self) -> bool:
+        """Whether a file waits for archive_command."""
+        return any((self.cluster.datadir / "pg_wal/archive_status").glob("*.ready"))
 
     @property
     def position(self) -> int:
@@ -129,7 +136,7 @@ class Server:
 
     def start(self) -> None:
         """As a standby if the directory says so, and otherwise as a primary."""
-        self.cluster.start(environment=clock_environment(self.days_ahead))
+        self.cluster.start(environment={**self.environment, **clock_environment(self.days_ahead)})
         self.is_running = True
         if not self.is_standby:
             self._await_end_of_recovery()
@@ -218,6 +225,10 @@ def table_prepared_by(number: int, count: int) -> Rows:
 
 def format_lsn(lsn: int) -> str:
     return f"{lsn >> 32:X}/{lsn % (1 << 32):X}"
+
+
+def segment_name(timeline: int, lsn: int) -> str:
+    return f"{timeline:08X}{lsn >> 32:08X}{lsn % (1 << 32) // SEGMENT_BYTES:08X}"
 
 
 def parse_lsn(text: str) -> int:

@@ -3,18 +3,24 @@
 import itertools
 import random
 from collections import Counter
-from collections.abc import Sequence
-from contextlib import ExitStack
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from enum import Enum
 from pathlib import Path
 
 from harness.account import make_server_dir
+from harness.azure import AzureServer
 from harness.command import Running
 from harness.postgres import Postgres, find_postgres
+from harness.s3 import S3Server
 from histories.archive import Archive
 from histories.clock import clock_environment
+from histories.keys import Keys
+from histories.places import Place, Remote, Trouble, Volume
+from histories.processes import Offspring
 from histories.server import DATA, TABLESPACE, Moment, Rows, Server, copy_folder
+from histories.witness import Promise, Witness
 
 SMALL_JOB = ("--json", "--set=io.memory=8MiB")
 
@@ -42,6 +48,15 @@ class Count(Enum):
     REFUSALS = "refusals"
     WAYS_ON = "printed commands that worked"
     EXPIRED = "backups expired"
+    TROUBLES = "times of trouble in the store"
+    FAILED_REQUESTS = "requests that the relay disturbed"
+    PROMISES = "acknowledgements found true"
+    ENCRYPTED = "WAL objects decrypted"
+    KEY_CHANGES = "changes of keys"
+    FAILOVERS = "failovers beside the archivers"
+    KILLED = "workers and services killed"
+    LOST_SLOTS = "replication slots invalidated"
+    TROUBLED_RECOVERIES = "recoveries that began in trouble"
 
 
 @dataclass(frozen=True)
@@ -55,13 +70,15 @@ class Setup:
     """The names of steps that are never chosen."""
     has_sql_source: bool = True
     """False for a program from before that source, and so before deltas and the WAL archive."""
+    stores: tuple[S3Server, AzureServer] | None = None
+    """With these, a seed gives a history of the other family: one whose store has trouble."""
 
 
 @dataclass(eq=False)
 class Backup:
     """The truth about a backup that exited with 0."""
 
-    path: Path
+    location: str
     parent: "Backup | None"
     possible_rows: Sequence[Rows]
     """There are several only if the source was written to while the backup was ending."""
@@ -83,7 +100,7 @@ class Backup:
 
     @property
     def name(self) -> str:
-        return self.path.name
+        return self.location.rpartition("/")[2]
 
     @property
     def chain(self) -> list["Backup"]:
@@ -108,6 +125,15 @@ class BrokenClone:
     """None of its files is newer than this."""
 
 
+@dataclass(frozen=True)
+class Service:
+    """A `bbpipe archive` that is meant to run all the time."""
+
+    running: Running
+    earlier_flushes: int
+    """How many the witness had counted when it started."""
+
+
 class World:
     """`cleanup` stops the servers. All choices come from `random`, so a seed gives the same steps each time."""
 
@@ -116,16 +142,20 @@ class World:
         self.program = setup.program
         self.omitted_steps = setup.omitted_steps
         self.has_sql_source = setup.has_sql_source
+        self.stores = setup.stores
         self.home = home
         self.random = random.Random(seed)
         self.side_random = random.Random(f"side {seed}")
         """For choices among things whose number depends on timing, which would otherwise change all later steps."""
         self.log: list[str] = []
         self.tally: Counter[Count] = Counter()
-        self._cleanup = cleanup
+        self.cleanup = cleanup
         self._numbers = itertools.count(1)
 
-        self.place = make_server_dir(home / "backups")
+        self.place = Place(make_server_dir(home / "backups"))
+        self.keys = Keys(home)
+        self.servers: list[Server] = []
+        """All that there have been."""
         self.backups: list[Backup] = []
         """Those that have not expired, in the order in which they were taken."""
         self.snapshot: Server | None = None
@@ -145,11 +175,44 @@ class World:
         """Whether a primary has been replaced by one that lacks some of its past, behind bbpipe's back."""
         self.has_had_wrong_clock = False
 
+        self.trouble: Trouble | None = None
+        self.past_troubles: set[str] = set()
+        self.troubled_backups: list[Backup] = []
+        """Those that exited with 0 while the store had trouble."""
+        self.has_failed_backup = False
+        """Whether the last attempt at a backup has failed."""
+        self.service: Service | None = None
+        self.kept_promises: set[Promise] = set()
+        self.offspring: Offspring | None = None
+        self.witness: Witness | None = None
+        self._expects_trouble = False
+        if setup.stores:
+            self._furnish(setup.stores, seed)
+
         folder = self.new_folder("server")
         copy_folder(setup.template, folder)
         self.primary = self.new_server(folder, [Moment({})], has_checksums=False, copied_at=0)
         self.newest_stored = self.primary.past[0]
         """The commit that made the rows which a backup or the archive has taken last."""
+
+    def _furnish(self, stores: tuple[S3Server, AzureServer], seed: int) -> None:
+        """Settles the place, the keys and the ways of archiving. Any 36 seeds in a row have every mix of them."""
+        if server := [None, *stores][seed % 3]:
+            self.place = Remote(server, seed, self.cleanup)
+        else:
+            self.place = Volume(self.home, self.random.choice(["", "db1"]), self.cleanup)
+        self.say(f"the place is {self.place}")
+
+        self.keys.has_plain_past, self.keys.may_change = seed % 2 == 0, seed % 4 >= 2
+        if not self.keys.has_plain_past:
+            self.keys.add(self.home / "key", tells_archivers=True)
+            self.keys.last_plain_segment = ""
+
+        way = (seed + seed // 3) % 3
+        self.archive.is_pushed, self.archive.is_streamed = way != 1, way != 0
+        self.archive.mode = self.random.choice(["on", "always"])
+        self.witness = Witness(self.home, lambda: self.primary.cluster.port, self.cleanup)
+        self.offspring = Offspring(self.cleanup)
 
     @property
     def has_summaries(self) -> bool:
@@ -191,6 +254,28 @@ class World:
             options.append("--accept=may-lack-rows")
         return options
 
+    def begin_trouble(self, trouble: Trouble) -> None:
+        self.say(f"the store has {trouble}")
+        self.trouble = trouble
+        self.past_troubles.add(trouble.name)
+        self.tally[Count.TROUBLES] += 1
+        self.place.disturb(trouble)
+
+    def end_trouble(self) -> None:
+        if self.trouble:
+            self.say("the trouble ends")
+            self.place.calm()
+            self.trouble = None
+
+    @contextmanager
+    def impatient(self) -> Iterator[None]:
+        """The block's commands soon give up on the store, as those do that start in trouble. Others allow for load."""
+        self._expects_trouble = True
+        try:
+            yield
+        finally:
+            self._expects_trouble = False
+
     def say(self, text: str) -> None:
         self.log.append(text.replace(f"{self.home}/", ""))
 
@@ -206,7 +291,9 @@ class World:
     def new_server(self, folder: Path, past: Sequence[Moment], *, has_checksums: bool, copied_at: int) -> Server:
         postgres = find_postgres(int((folder / DATA / "PG_VERSION").read_text()))
         server = Server(postgres, folder, past, has_checksums=has_checksums, copied_at=copied_at)
-        self._cleanup.callback(server.close)
+        server.environment = self.place.environment
+        self.servers.append(server)
+        self.cleanup.callback(server.close)
         return server
 
     def tablespace_options(self, old: Path, folder: Path) -> list[str]:
@@ -214,8 +301,10 @@ class World:
         return ["-T", f"{old}={folder / TABLESPACE}"] if self.has_tablespace else []
 
     def start_bbpipe(self, command: str, *args: object) -> Running:
-        return self.start_command([command, *map(str, args), *SMALL_JOB])
+        impatience = self.place.impatience if self.trouble or self._expects_trouble else []
+        return self.start_command([command, *map(str, args), *self.keys.options_for(command), *impatience, *SMALL_JOB])
 
     def start_command(self, words: Sequence[str]) -> Running:
         self.say(" ".join(["$ bbpipe", *(word for word in words if word not in SMALL_JOB)]))
-        return Running(*words, program=self.program, env=clock_environment(self.bbpipe_days_ahead))
+        environment = {**self.place.environment, **clock_environment(self.bbpipe_days_ahead)}
+        return Running(*words, program=self.program, env=environment)

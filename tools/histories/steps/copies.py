@@ -67,7 +67,7 @@ def expire(world: World) -> None:
         raise Fault(Kind.WRONG_BACKUP, "expire removed other backups than its dry run named")
     world.say(f"    removed {[backup.name for backup in doomed]}")
     for backup in doomed:
-        if backup.path.exists():
+        if Path(backup.location).exists():
             raise Fault(Kind.WRONG_BACKUP, f"expire says that it removed {backup.name}, which is still there")
         (world.backups if backup in world.backups else world.former_backups).remove(backup)
         world.tally[Count.EXPIRED] += 1
@@ -204,7 +204,8 @@ def _back_up(world: World, wanted_parent: Backup | str | None) -> None:
     source = choose_source(world)
     server = source.server
     # The letter keeps the order of the names from telling the order of the backups.
-    path = world.place / f"{world.random.choice(string.ascii_lowercase)}{world.new_number()}"
+    name = f"{world.random.choice(string.ascii_lowercase)}{world.new_number()}"
+    location = f"{world.place}/{name}"
     options = _backup_options(world, wanted_parent)
     reasons = oracle.reasons_to_refuse_parent(server, wanted_parent) if isinstance(wanted_parent, Backup) else []
     if wanted_parent and source.is_quiet:
@@ -216,7 +217,7 @@ def _back_up(world: World, wanted_parent: Backup | str | None) -> None:
     world.say(f"back up {server.name}")
     first_position = server.position
     last_redo = world.primary.value(REDO_QUERY)
-    with world.start_bbpipe("backup", server.cluster.dsn, path, *options) as running:
+    with world.start_bbpipe("backup", server.cluster.dsn, location, *options) as running:
         if server is world.primary and world.chance(0.2):
             _write_during(world, running, last_redo)
         answer = oracle.finished(world, running)
@@ -229,13 +230,13 @@ def _back_up(world: World, wanted_parent: Backup | str | None) -> None:
 
     parent = _reported_parent(world, report)
     if must_be_incremental and not parent:
-        raise Fault(Kind.NEEDLESS_FULL, f"{path.name} could have been incremental")
+        raise Fault(Kind.NEEDLESS_FULL, f"{name} could have been incremental")
     is_unproven = isinstance(wanted_parent, Backup) and any(
         "nothing shows" in warning["message"] for warning in report["warnings"]
     )
     world.backups.append(
         Backup(
-            path=path,
+            location=location,
             parent=parent,
             possible_rows=_rows_at_end(server, first_position, report["end_lsn"]),
             start_position=source.start_position,
@@ -252,7 +253,7 @@ def _back_up(world: World, wanted_parent: Backup | str | None) -> None:
     )
     world.note_stored(server.past[: source.start_position])
     kind = f"builds on {parent.name}" if parent else "is full"
-    world.say(f"    {path.name} {kind}, {report['start_lsn']} to {report['end_lsn']} on timeline {report['timeline']}")
+    world.say(f"    {name} {kind}, {report['start_lsn']} to {report['end_lsn']} on timeline {report['timeline']}")
     if parent:
         world.tally[Count.INCREMENTALS] += 1
     if report.get("connections"):
@@ -281,7 +282,7 @@ def _backup_options(world: World, parent: Backup | str | None) -> list[str]:
     if world.chance(0.3):
         options.append(f"--compress={world.random.choice(['lz4', 'zstd:1', 'gzip:1'])}")
     if isinstance(parent, Backup):
-        options.append(f"--incremental-from={parent.path / 'backup_manifest' if world.chance(0.2) else parent.path}")
+        options.append(f"--incremental-from={parent.location}{'/backup_manifest' if world.chance(0.2) else ''}")
     elif parent:
         options.append(f"--incremental-from={parent}")
     return options
@@ -305,7 +306,7 @@ def _write_during(world: World, running: Running, last_redo: str) -> None:
     for _ in range(4):
         time.sleep(world.random.uniform(0, 0.03))
         WRITES.play(world)
-        if not world.snapshot and world.chance(0.15):
+        if not world.snapshot and world.chance(0.15) and not world.stores:
             take_snapshot(world)
     world.say("wait for it to end")
 
@@ -324,7 +325,7 @@ def _reported_parent(world: World, report: Report) -> Backup | None:
     if not report["parent"]:
         return None
     for backup in world.backups:
-        if backup.path == Path(report["parent"]):
+        if backup.location == report["parent"]:
             return backup
     raise Fault(Kind.WRONG_BACKUP, f"it builds on {report['parent']}, which is no finished backup")
 

@@ -49,7 +49,7 @@ def restore_by_delta(world: World) -> None:
     backup = world.random.choice([each for each in world.backups if not each.may_be_wrong][-3:])
     if world.chance(0.4):
         other = world.random.choice(world.backups)
-        folder = oracle.restore(world, other, other.path)
+        folder = oracle.restore(world, other, other.location)
     else:
         world.say(f"take a disk snapshot of {world.primary.name}")
         with world.primary.frozen():
@@ -60,7 +60,7 @@ def restore_by_delta(world: World) -> None:
     mapping = world.tablespace_options(backup.tablespace, folder)
     readers = f"--set=io.readers={world.random.randint(1, 3)}"
     report = oracle.run(
-        world, "restore", backup.path, folder / DATA, "--delta", *world.check_options(backup), *mapping, readers
+        world, "restore", backup.location, folder / DATA, "--delta", *world.check_options(backup), *mapping, readers
     )
     count_kept(world, report, Count.DELTA_RESTORES)
     oracle.check_restored(world, backup, folder)

@@ -1,11 +1,11 @@
 """What befalls the servers: restarts, failovers, returns to an earlier state, wrong clocks."""
 
 from harness.account import make_server_dir
-from harness.archiving import pushing_to
 from harness.waiting import wait_until
 from histories import oracle
 from histories.clock import find_libfaketime
 from histories.server import DATA, TABLESPACE, Moment, Server, copy_folder
+from histories.steps.archiving import set_archive_command, start_service
 from histories.steps.menu import Menu
 from histories.steps.writes import WRITES, create_table
 from histories.world import Backup, World
@@ -22,13 +22,16 @@ def found_cluster(world: World) -> None:
     primary = world.primary
     if world.chance(0.4):
         _enable_checksums(primary)
-    if world.has_sql_source and world.chance(0.4):
-        world.say("archive with archive_command")
-        world.archive.is_pushed = True
+    if world.has_sql_source and not world.stores:
+        world.archive.is_pushed = world.chance(0.4)
+    if world.archive.is_pushed:
+        world.say(f"archive with archive_command, and archive_mode {world.archive.mode}")
         world.omitted_steps |= UNRULY_STEPS
-        primary.cluster.configure(pushing_to(world.place))
+        set_archive_command(world, primary)
     world.say(f"start {primary.name}, with page checksums {'on' if primary.has_checksums else 'off'}")
     primary.start()
+    if world.archive.is_streamed:
+        start_service(world)
     if world.chance(0.5):
         location = make_server_dir(primary.folder / TABLESPACE)
         primary.execute(f"CREATE TABLESPACE extra LOCATION '{location}'")
@@ -46,7 +49,10 @@ def restart(world: World) -> None:
     server = _any_running(world)
     mode = world.random.choice(["fast", "immediate"])
     world.say(f"{'restart' if mode == 'fast' else 'crash and restart'} {server.name}")
-    server.stop(mode)
+    if mode == "fast":
+        oracle.shut_down(server)
+    else:
+        server.stop(mode)
     server.start()
 
 
@@ -94,7 +100,7 @@ def clean_failover(world: World) -> None:
     assert world.standby
     world.say(f"fail over to {world.standby.name}, which has caught up")
     world.standby.catch_up(world.primary)
-    world.primary.stop()
+    oracle.shut_down(world.primary)
     _promote_standby(world)
 
 
@@ -118,7 +124,7 @@ def go_on_from_backup(world: World) -> None:
     *earlier, last = _backups_to_go_back_to(world)
     backup = world.random.choice(earlier) if world.chance(0.75) else last
     world.say(f"restore {backup.name}, to go on from it")
-    folder = oracle.restore(world, backup, backup.path)
+    folder = oracle.restore(world, backup, backup.location)
     # The rows are read from a second copy, so that the new primary stays as it was restored.
     twin = world.new_folder("twin")
     copy_folder(folder, twin)

@@ -30,7 +30,7 @@ def recover_to_the_end(world: World) -> None:
 
 
 def check_plain_restore(world: World) -> None:
-    folder = world.new_folder("recovered")
+    folder, flushes = world.new_folder("recovered"), _flush_count(world)
     report = _restore(world, folder)
     if report["errors"]:
         recovery_oracle.check_refusal(world, report, recovery_oracle.excuses(world), folder)
@@ -39,7 +39,16 @@ def check_plain_restore(world: World) -> None:
         possible_rows = recovery_oracle.rows_with_all_that_is_stored(world, report)
         recovery_oracle.check_recovered(world, report, folder, possible_rows)
         world.tally[Count.PLAIN_RESTORES] += 1
-    recovery_oracle.check_agreement(world, report)
+    try:
+        recovery_oracle.check_agreement(world, report)
+    except Fault as fault:
+        # Even an idle server writes WAL now and then, and a service that runs moves the archive's end with it.
+        if fault.kind is not Kind.DISAGREEMENT or _flush_count(world) == flushes:
+            raise
+
+
+def _flush_count(world: World) -> int:
+    return world.witness.flush_count if world.witness else 0
 
 
 def check_place(world: World) -> None:
@@ -115,8 +124,12 @@ def _rows_at_time(past: Sequence[Moment], position: int) -> list[Rows]:
     return [each.rows for side in sides for each in takewhile(lambda each: committed(each.rows) == tables, side)]
 
 
+def restore_options(world: World, folder: Path, backup: Backup | None = None) -> list[str]:
+    return [*world.check_options(backup), f"--tablespace-dir={folder}/spaces", "--set=io.readers=1"]
+
+
 def _restore(world: World, folder: Path, *options: str, backup: Backup | None = None) -> Report:
-    arguments = [*options, *world.check_options(backup), f"--tablespace-dir={folder}/spaces", "--set=io.readers=1"]
+    arguments = [*options, *restore_options(world, folder, backup)]
     with world.start_bbpipe("restore", world.place, folder / DATA, *arguments) as running:
         return oracle.finished(world, running)
 
@@ -131,7 +144,7 @@ def spoil_old_objects(world: World) -> None:
     archive_wal(world)
     last = world.backups[-1]
     first_needed = parse_lsn(last.lsns[0]) // SEGMENT_BYTES
-    segments = world.place.glob(f"bbpipe-wal/{world.primary.system_id()}/*/{'[0-9A-F]' * 24}")
+    segments = world.place.folder.glob(f"bbpipe-wal/{world.primary.system_id()}/*/{'[0-9A-F]' * 24}")
     old = sorted(path for path in segments if int(path.name[16:], 16) < first_needed)
     for path in world.side_random.sample(old, min(len(old), 3)):
         _spoil(world, path)
@@ -142,7 +155,7 @@ def spoil_old_objects(world: World) -> None:
     if not (unneeded and world.chance(0.5)):
         check_plain_restore(world)
         return
-    path = world.side_random.choice(sorted(world.random.choice(unneeded).path.glob("ba[sc][ek]*")))
+    path = world.side_random.choice(sorted(Path(world.random.choice(unneeded).location).glob("ba[sc][ek]*")))
     content = path.read_bytes()
     _spoil(world, path)
     world.has_spoiled_backup = True

@@ -25,13 +25,13 @@ def _is_pushed(world: World) -> bool:
     return world.archive.is_pushed
 
 
-def _is_orderly(world: World) -> bool:
+def is_orderly(world: World) -> bool:
     """Whether nothing but a gap could make a recovery refuse. A new backup gets past that."""
     return world.has_sql_source and recovery_oracle.excuses(world).keys() <= {"wal-gap", "unreachable", "wal-damaged"}
 
 
-@COPIES.step(weight=2, when=_is_orderly)
-@COPIES.step(weight=9, when=lambda world: _is_pushed(world) and _is_orderly(world))
+@COPIES.step(weight=2, when=is_orderly)
+@COPIES.step(weight=9, when=lambda world: _is_pushed(world) and is_orderly(world))
 def take_over(world: World) -> None:
     if world.running_standby:
         stop_standby(world)
@@ -45,9 +45,9 @@ def take_over(world: World) -> None:
         check_plain_restore(world)
 
 
-@COPIES.step(weight=1, when=_is_orderly)
-@COPIES.step(weight=3, when=lambda world: _is_pushed(world) and _is_orderly(world))
-@COPIES.step(weight=4, when=lambda world: world.fed_standby and _is_orderly(world))
+@COPIES.step(weight=1, when=is_orderly)
+@COPIES.step(weight=3, when=lambda world: _is_pushed(world) and is_orderly(world))
+@COPIES.step(weight=4, when=lambda world: world.fed_standby and is_orderly(world))
 def feed_standby(world: World) -> None:
     """It has no primary to stream from, and was down during whatever has happened since it was last fed."""
     primary = world.primary
@@ -104,7 +104,7 @@ def go_back_to_a_moment(world: World) -> None:
 def go_back_to_a_backup(world: World) -> None:
     backup = world.random.choice(world.backups_that_reach())
     _retire(world)
-    server = _restore(world, world.new_folder("server"), "--replace", location=backup.path)
+    server = _restore(world, world.new_folder("server"), "--replace", location=backup.location)
     # A moment without an LSN marks that the last few before it may not have happened to this server.
     past = [*backup.past, Moment(backup.possible_rows[0])]
     _go_on(world, server, past, backup.possible_rows)
@@ -173,9 +173,9 @@ def _retire(world: World) -> None:
     world.primary.remove()
 
 
-def _restore(world: World, folder: Path, *options: str, location: Path | None = None) -> Server:
+def _restore(world: World, folder: Path, *options: str, location: str | None = None) -> Server:
     """Gives a server that has not been started, and whose past is not known yet."""
-    location, mapping = location or world.place, []
+    location, mapping = location or str(world.place), []
     if world.has_tablespace:
         # Which path there is to move depends on the backup that will be taken.
         trial = world.new_folder("trial")

@@ -3,11 +3,10 @@
 import subprocess
 
 from harness.account import as_server_account
-from harness.archiving import pushing_to
 from harness.postgres import Postgres, installations
 from histories import oracle
 from histories.server import DATA, PREPARED, Moment, Server, create_cluster, drop_templates
-from histories.steps.archiving import archive_wal
+from histories.steps.archiving import archive_wal, set_archive_command
 from histories.steps.copies import COPIES, backup_on_latest
 from histories.steps.recoveries import check_plain_restore
 from histories.steps.writes import add_rows, end_prepared
@@ -38,7 +37,7 @@ def upgrade(world: World) -> None:
     world.primary = _upgraded(world, old, world.postgres)
     old.remove()
     world.former_backups, world.backups = world.backups, []
-    world.primary.cluster.configure(pushing_to(world.place))
+    set_archive_command(world, world.primary)
     world.primary.start()
     drop_templates(world.primary.cluster)
 

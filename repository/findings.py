@@ -16,6 +16,9 @@ class Code(StrEnum):
     WAL_LEFT_OUT = "wal-left-out"
     WAL_UNSEEN = "wal-unseen"
     ARCHIVE_BEHIND = "archive-behind"
+    ARCHIVER_STUCK = "archiver-stuck"
+    ARCHIVER_DOWN = "archiver-down"
+    SERVER_UNSEEN = "server-unseen"
     FOREIGN_WAL = "foreign-wal"
     RIVAL_TIMELINE = "rival-timeline"
     OLD_TIMELINE = "old-timeline"
@@ -75,6 +78,9 @@ MEANINGS: Mapping[Code, tuple[Verdict, ...]] = {
     Code.WAL_LEFT_OUT:       (NOTICE, NOTICE, _,      _,      _,      _),
     Code.WAL_UNSEEN:         (_,      _,      _,      ALARM,  _,      _),
     Code.ARCHIVE_BEHIND:     (NOTICE, ALARM,  NOTICE, ALARM,  NOTICE, _),
+    Code.ARCHIVER_STUCK:     (_,      _,      _,      ALARM,  _,      _),
+    Code.ARCHIVER_DOWN:      (_,      _,      _,      ALARM,  _,      _),
+    Code.SERVER_UNSEEN:      (_,      _,      _,      ALARM,  _,      _),
     Code.FOREIGN_WAL:        (REFUSE, REFUSE, ALARM,  ALARM,  NOTICE, REFUSE),
     Code.RIVAL_TIMELINE:     (REFUSE, REFUSE, NOTICE, ALARM,  NOTICE, REFUSE),
     Code.OLD_TIMELINE:       (NOTICE, NOTICE, _,      NOTICE, _,      _),

@@ -57,10 +57,15 @@ def _status(parser: argparse.ArgumentParser) -> None:
     parser.epilog = "It exits with 0 only if all is well, and with 1 otherwise."
     for flag, default, text in (
         ("--max-age", "26h", "how old the last good backup may be (26h)"),
-        ("--max-lag", None, "how long ago WAL must have been archived; by default, --max-age if there is an archive"),
+        ("--max-lag", None, "how long ago WAL must have been archived, unless the server is idle (as --max-age)"),
         ("--max-drill-age", None, "how old the last drill may be; by default, none is needed"),
     ):
         parser.add_argument(flag, type=_seconds, metavar="AGE", default=default, help=text)
+    server = parser.add_argument_group("the server's archiver")
+    server.add_argument("--dsn", metavar="DSN", help="the server to ask; the default is the config's source")
+    server.add_argument("--no-server", dest="ask_server", action="store_const", const=False, help="ask no server")
+    server.add_argument("--max-wait", type=_seconds, metavar="AGE", help="how long WAL may wait to be archived (2m)")
+    server.add_argument("--slot", metavar="NAME", help="the archive service's replication slot (bbpipe_archive)")
     add_cluster_option(parser)
     add_accept_option(parser)
     parser.add_argument("--prometheus", metavar="FILE", help="also write metrics, for the textfile collector")

@@ -172,6 +172,13 @@ class Archiving(Section, frozen=True, kw_only=True):
     wait_seconds: Seconds = 300
 
 
+class Monitoring(Section, frozen=True, kw_only=True):
+    ask_server: bool = True
+    max_wait_seconds: Annotated[float, Meta(ge=0.1, le=1_000_000)] = 120
+    slot: str | None = None
+    """The archive service's replication slot."""
+
+
 class Job(Section, frozen=True):
     source: Source
     target: Target
@@ -181,3 +188,4 @@ class Job(Section, frozen=True):
     archive: Archiving = field(default_factory=Archiving)
     azure: Azure = field(default_factory=Azure)
     encryption: Encryption = field(default_factory=Encryption)
+    status: Monitoring = field(default_factory=Monitoring)

@@ -36,10 +36,6 @@ def assess_archive(
     last_stored = demands.moment(last.item.modified_seconds)
     listed = [ListedGap(gap.first_segment, gap.last_segment) for gap in gaps]
     status.archive = ArchiveStatus(location=location, last_stored=last_stored, gaps=listed)
-    if last_stored.age_seconds > (most_seconds := demands.max_lag_seconds or demands.max_age_seconds):
-        text = f"no WAL has been archived for {format_age(last_stored.age_seconds)}"
-        hint = f"{_ARCHIVER_HINT}; on a quiet server, set archive_timeout"
-        status.problems.append(Problem(f"{text}, which is over {format_age(most_seconds)}", hint))
     if recovery.route and not recovery.route.reach.is_short:
         hint = "no recovery can stop in it or pass through it; the last backup is not affected"
         status.warnings += [Problem(f"the archive lacks {gap}", hint) for gap in gaps]
@@ -52,3 +48,12 @@ def assess_archive(
             end=demands.moment(max(start_seconds, (window.last_commit_microseconds or 0) / MICROSECONDS)),
             may_start_earlier=has_older and window.backup is good[0],
         )
+
+
+def judge_lag(status: ClusterStatus, demands: Demands) -> None:
+    """Go by the time since WAL last arrived, which cannot tell a stuck archiver from an idle server."""
+    last_stored = status.archive.last_stored if status.archive else None
+    if last_stored and last_stored.age_seconds > (most_seconds := demands.max_lag_seconds or demands.max_age_seconds):
+        text = f"no WAL has been archived for {format_age(last_stored.age_seconds)}"
+        hint = f"{_ARCHIVER_HINT}; on a quiet server, set archive_timeout"
+        status.problems.append(Problem(f"{text}, which is over {format_age(most_seconds)}", hint))

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 
 from bbpipe.commands.list_wal import ListedRecovery
-from bbpipe.commands.status.archive import assess_archive
-from bbpipe.commands.status.model import ClusterStatus, Demands, GoodBackup, LastDrill
+from bbpipe.commands.status.archive import assess_archive, judge_lag
+from bbpipe.commands.status.model import ArchiverReport, ClusterStatus, Demands, GoodBackup, LastDrill
 from bbpipe.pipeline.errors import BbpipeError, IdentityError, Problem, encodable
 from bbpipe.pipeline.quantities import format_age
 from bbpipe.repository.catalog import CLOCK_SLACK_SECONDS, format_time
@@ -20,14 +20,17 @@ from bbpipe.repository.wal.archive import UNREADABLE
 _BACKUP_HINT = "take a backup, and check that the nightly job runs"
 
 
-def assess_cluster(place: Place, recovery: Recovery, good: Sequence[Member], demands: Demands) -> ClusterStatus:
+def assess_cluster(
+    place: Place, recovery: Recovery, good: Sequence[Member], archiver: ArchiverReport, demands: Demands
+) -> ClusterStatus:
     cluster, route = recovery.cluster, recovery.route
-    weighed = weigh(recovery.findings, Asker.STATUS, demands.accepted)
+    weighed = weigh([*recovery.findings, *archiver.findings], Asker.STATUS, demands.accepted)
     status = ClusterStatus(
         system_id=str(cluster.system_id),
         place=encodable(cluster.home.location),
         major=cluster.major,
         recovery=ListedRecovery.of(route) if route else None,
+        archiver=archiver.status,
         findings=[*weighed.alarms, *weighed.notices],
         problems=weighed.alarms,
         warnings=weighed.notices,
@@ -47,6 +50,8 @@ def assess_cluster(place: Place, recovery: Recovery, good: Sequence[Member], dem
     try:
         if cluster.archive:
             assess_archive(recovery, good, status, demands, has_older=bool(place.survey.deferred))
+            if not archiver.explains_silence:
+                judge_lag(status, demands)
         elif demands.max_lag_seconds is not None:
             status.problems.append(Problem("no WAL is archived", "set archive_command, or run `bbpipe archive`"))
     except (IdentityError, *UNREADABLE) as error:

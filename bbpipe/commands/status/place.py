@@ -1,9 +1,10 @@
 """Judges each cluster of a place, and what belongs to none: unfinished, unreadable and failed backups."""
 
 from bbpipe.commands.status.cluster import assess_cluster
-from bbpipe.commands.status.model import Demands, PlaceStatus, UnfinishedRun
+from bbpipe.commands.status.model import ArchiverReport, Demands, PlaceStatus, UnfinishedRun
 from bbpipe.pipeline.errors import BbpipeError, Problem, RunError, encodable
 from bbpipe.repository.catalog import format_time
+from bbpipe.repository.cluster import Cluster
 from bbpipe.repository.encryption.keyring import NO_KEYS
 from bbpipe.repository.liveness import is_being_written
 from bbpipe.repository.logbook import Logbook
@@ -33,9 +34,11 @@ def assess_place(store: Store, demands: Demands) -> PlaceStatus:
     good = [
         each for cluster in place.clusters for each in cluster.backups if each.system_id and not fault_of(cluster, each)
     ]
+    report = _ask_server([each.cluster for each in recoveries], status, demands)
     for recovery in recoveries:
         own = [each for each in recovery.cluster.backups if each in good and not each.is_restored]
-        status.clusters.append(assess_cluster(place, recovery, own, demands))
+        archiver = report if report.cluster is recovery.cluster else ArchiverReport()
+        status.clusters.append(assess_cluster(place, recovery, own, archiver, demands))
     for member in catalog.members:
         if not (member.backup.has_run or member.is_restored):
             _judge_stray(member, _is_outdone(member, good, place), status, demands)
@@ -43,6 +46,22 @@ def assess_place(store: Store, demands: Demands) -> PlaceStatus:
         _judge_failure(folder, good, status, demands)
     status.ok = not status.problems and all(each.ok for each in status.clusters)
     return status
+
+
+def _ask_server(clusters: list[Cluster], status: PlaceStatus, demands: Demands) -> ArchiverReport:
+    if not (demands.server_job and clusters):
+        return ArchiverReport()
+    # Loading libpq takes longer than all the rest of a status.
+    from bbpipe.commands.status.archiver import assess_archiver
+
+    try:
+        report = assess_archiver(demands.server_job, clusters, demands)
+    except RunError as error:
+        report = ArchiverReport(problems=error.problems)
+    status.server_seen = report.cluster is not None
+    status.problems += report.problems
+    status.warnings += report.warnings
+    return report
 
 
 def _is_outdone(member: Member, good: list[Member], place: Place) -> bool:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from bbpipe.commands.output import print_table, print_text
-from bbpipe.commands.status.model import ClusterStatus, Moment, PlaceStatus
+from bbpipe.commands.status.model import ArchiverStatus, ClusterStatus, Moment, PlaceStatus
 from bbpipe.display.base import printable
 from bbpipe.pipeline.quantities import format_age, format_bytes, format_seconds
 
@@ -14,7 +14,7 @@ def print_status(status: PlaceStatus, *, quiet: bool) -> None:
         for cluster in status.clusters:
             version = f", PostgreSQL {cluster.major}" if cluster.major else ""
             print_text(printable(f"cluster {cluster.system_id}{version}, in {cluster.place}"))
-            print_table([[f"  {name}", text] for name, text in _rows(cluster)])
+            print_table([[f"  {name}", text] for name, text in _rows(cluster, status)])
         for run in status.running:
             print_text(printable(f"running: {run.location}, last written {_ago(run.last_seen)}; {run.detail}"))
     if quiet and status.ok:
@@ -34,7 +34,7 @@ def _print_findings(part: ClusterStatus | PlaceStatus, prefix: str) -> None:
                 print_text(printable(f"hint: {problem.hint}"))
 
 
-def _rows(cluster: ClusterStatus) -> Iterator[tuple[str, str]]:
+def _rows(cluster: ClusterStatus, status: PlaceStatus) -> Iterator[tuple[str, str]]:
     if backup := cluster.last_good_backup:
         name, kind = backup.location.removeprefix(f"{cluster.place}/"), "incremental" if backup.incremental else "full"
         yield "last good backup", f"{name}, ended {_ago(backup.ended)} ({kind}, {format_bytes(backup.bytes)})"
@@ -53,6 +53,12 @@ def _rows(cluster: ClusterStatus) -> Iterator[tuple[str, str]]:
         yield "WAL archive", f"last written {_ago(archive.last_stored)}, gaps: {len(archive.gaps) or 'none'}"
     else:
         yield "WAL archive", "not usable"
+    if archiver := cluster.archiver:
+        yield "archiver", _described(archiver)
+        yield from (("not seen", each) for each in archiver.unseen)
+    elif archive:
+        why = "no server was asked (--dsn)" if status.server_seen is None else "its server has not answered"
+        yield "archiver", f"not seen: {why}, so a stuck one shows only after --max-lag"
     if not (drill := cluster.last_drill):
         yield "last drill", "none"
     elif drill.ok:
@@ -60,6 +66,13 @@ def _rows(cluster: ClusterStatus) -> Iterator[tuple[str, str]]:
         yield "last drill", f"passed {_ago(drill.ended)}; the server was open after {took}"
     else:
         yield "last drill", f"failed {_ago(drill.ended)}"
+
+
+def _described(archiver: ArchiverStatus) -> str:
+    ways = " and ".join(archiver.ways) or "none on this server"
+    if not (archiver.waiting_segments or archiver.wait_seconds):
+        return f"{ways}; no segment is waiting"
+    return f"{ways}; waiting: {archiver.waiting_segments:,} segment(s), for {format_age(archiver.wait_seconds)}"
 
 
 def _ago(moment: Moment) -> str:

@@ -37,6 +37,7 @@ def main(options: argparse.Namespace) -> int:
         findings += _check_archive(job, options)
     if options.identity or (options.place and job.encryption.identity):
         findings += _check_identity(job, options.place or place_in_config(options))
+    findings += _check_drill(job, options)
     if options.write_config:
         findings.append(_write_config(options.write_config, job, path))
     _show(findings, options)
@@ -128,6 +129,14 @@ def _check_identity(job: Job, place: str | None) -> Iterator[Observation]:
     if not place:
         raise UsageError("an identity is tried against a place", "name that with --place")
     return check_identity(store_at(absolute_location(place), job), keyring_of(job, reads=True))
+
+
+def _check_drill(job: Job, options: argparse.Namespace) -> Iterator[Observation]:
+    from bbpipe.commands.checkup.drill import check_drill
+
+    # An identity on doctor's own command line does not reach the drill.
+    keys = replace(job.encryption, identity=[]) if options.identity else job.encryption
+    return check_drill(keys, is_wanted=options.all or (job.target.type == "tar" and job.source.type != "backup"))
 
 
 def _write_config(file_path: str, job: Job, place: str) -> Observation:

@@ -66,7 +66,7 @@ def test_copy_reaches_nothing_outside_the_scratch_folder(user, drill, server, pl
 
 
 @pytest.mark.pg(14)
-def test_drill_of_an_encrypted_place_in_s3_is_timed_and_recorded(drill, new_cluster, s3, key, workdir):
+def test_drill_of_an_encrypted_place_in_s3_is_timed_and_recorded(drill, new_cluster, s3, key, keys):
     place, encrypted = s3.place(), f"--encrypt-to={key.recipient}"
     settings = {**pushing_to(place, encrypted), "max_prepared_transactions": 2}
     server = new_cluster(settings=settings, initdb_args=SMALL_SEGMENTS, start=False).start(environment=s3.env)
@@ -82,7 +82,11 @@ def test_drill_of_an_encrypted_place_in_s3_is_timed_and_recorded(drill, new_clus
     assert (report["query_rows"], report["checked_by"]) == ([["[1, 2]"]], "pg_amcheck")
     assert 0 < report["restore_seconds"] < report["recovery_time_seconds"] < report["seconds"]
     assert last_drill(place, env=s3.env)["recovery_time_seconds"] == report["recovery_time_seconds"]
-    assert drill(place, env=s3.env, check=False).returncode == 4
+    keyless = drill(place, env=s3.env, check=False)
+    assert (keyless.returncode, "the drill cannot start on this host" in keyless.stderr) == (4, True)
+    assert drill(place, f"--target-time={first.time}", env=s3.env, check=False).returncode == 4
+    assert last_drill(place, env=s3.env)["ok"] is True
+    assert drill(place, f"--identity={keys[1].path}", env=s3.env, check=False).returncode == 4
     assert last_drill(place, env=s3.env)["ok"] is False
 
 

@@ -17,6 +17,8 @@ from bbpipe.pipeline.quantities import format_seconds
 from bbpipe.repository.logbook import DrillEntry, Logbook
 from bbpipe.repository.place import Place
 
+_NO_IDENTITY = "the drill could not start without an identity, so nothing is recorded"
+
 
 def main(options: argparse.Namespace) -> int:
     if options.scratch is None:
@@ -30,12 +32,13 @@ def main(options: argparse.Namespace) -> int:
             signal.signal(number, _stop)
     rehearsal = Rehearsal(place_of(options, options.location), options)
     report = rehearsal.run()
-    if not (options.no_record or report.exit_code == EXIT_USAGE or report.exit_code > EXIT_SIGNAL_BASE):
+    is_verdict = not (rehearsal.has_lacked_identity or report.exit_code == EXIT_USAGE)
+    if is_verdict and report.exit_code <= EXIT_SIGNAL_BASE and not options.no_record:
         _record(report, rehearsal, options)
     if options.json:
         print_json(report)
     elif not options.quiet:
-        print_text(printable(_summary(report)))
+        print_text(printable(_NO_IDENTITY if rehearsal.has_lacked_identity else _summary(report)))
     return report.exit_code
 
 

@@ -1,6 +1,7 @@
 """The steps of a drill, in their order."""
 
 import argparse
+import os
 import time
 from pathlib import Path
 
@@ -21,8 +22,18 @@ from bbpipe.config import Job
 from bbpipe.display import open_display
 from bbpipe.pgformats.lsn import parse_lsn
 from bbpipe.pgformats.recovery import RecoveryReport
-from bbpipe.pipeline.errors import BbpipeError, DamageError, Problem, RunError, UsageError, as_expected, encodable
+from bbpipe.pipeline.errors import (
+    EXIT_NO_IDENTITY,
+    BbpipeError,
+    DamageError,
+    Problem,
+    RunError,
+    UsageError,
+    as_expected,
+    encodable,
+)
 from bbpipe.pipeline.messages import Failure, Notice
+from bbpipe.plan.keys import keyring_of
 from bbpipe.plan.recovery.goal import goal_of
 from bbpipe.plan.stores import store_at
 from bbpipe.repository.backup import Backup
@@ -86,9 +97,25 @@ class Rehearsal:
         """The backup that is tried."""
         self.public_error: str | None = None
         """Why the drill failed, in words that hold nothing of the data."""
+        try:
+            self._require_means(is_backup_known=is_named or not self.is_partial)
+        except BbpipeError as error:
+            message = f"the drill cannot start on this host, so no backup was tried: {error.message}"
+            raise type(error)(message, error.hint) from None
+
+    def _require_means(self, *, is_backup_known: bool) -> None:
         if major := self.member.major:
-            find_programs(major, options.bindir)
-        Sandbox.require_support(self._owner)
+            find_programs(major, self._options.bindir)
+        Sandbox.require_support(self._owner, is_started_by_root=not os.geteuid())
+        if is_backup_known and self.member.backup.is_encrypted:
+            keyring = keyring_of(self._job, reads=True)
+            if not keyring.identities():
+                raise keyring.no_identity(self.member.location, [])
+
+    @property
+    def has_lacked_identity(self) -> bool:
+        """That says nothing of the backups. An identity that is given, but does not open them, does."""
+        return self._report.exit_code == EXIT_NO_IDENTITY and not self._job.encryption.identity
 
     def run(self) -> DrillReport:
         report, self._began = self._report, time.monotonic()

@@ -17,11 +17,13 @@ from typing import IO
 
 from bbpipe.commands.drill.scratch import Scratch
 from bbpipe.pipeline.errors import RunError
+from bbpipe.pipeline.host.attributes import read_number
 from bbpipe.stages.records import Owner
 
 RUN_FOLDER = Path("/bbpipe-drill")
 """The name of `Scratch.run` inside the sandbox. It is short, since a socket's path must be."""
 
+_AS_ROOT = "run the drill as root; for its timer, add User=root under [Service] with `systemctl edit bbpipe-drill`"
 _SYSTEM_FOLDERS = ("/usr", "/bin", "/sbin", "/lib", "/lib64", "/etc")
 _ISOLATION = (
     *("--unshare-pid", "--unshare-net", "--unshare-ipc", "--die-with-parent", "--new-session"),
@@ -58,15 +60,22 @@ class Sandbox:
         scratch.give_away(scratch.run / "passwd")
 
     @staticmethod
-    def require_support(owner: Owner) -> None:
+    def require_support(owner: Owner, *, is_started_by_root: bool) -> None:
+        """Try a sandbox. Root needs no user namespace for it, which any other user does."""
         if not shutil.which("bwrap"):
-            raise RunError("a drill needs bubblewrap for its sandbox", "install the package bubblewrap")
-        trial = subprocess.run(["bwrap", *_ISOLATION, *_as(owner), "true"], capture_output=True, text=True)
-        if trial.returncode:
-            raise RunError(
-                f"this host allows no sandbox, and no drill runs without one: {trial.stderr.strip()}",
-                "run as root, or allow user namespaces; in a container, allow it to make namespaces",
-            )
+            raise RunError("bubblewrap, which makes the sandbox, is missing", "install the package bubblewrap")
+        command = ["bwrap", *_ISOLATION, *as_owner(owner), "true"]
+        if not is_started_by_root:
+            command = [*as_owner(owner, has_groups=True), "bwrap", *_ISOLATION, "true"]
+        trial = subprocess.run(command, capture_output=True, text=True, errors="backslashreplace")
+        if not trial.returncode:
+            return
+        cause, hint = "this host allows no sandbox", f"allow user namespaces, or {_AS_ROOT}"
+        if is_started_by_root:
+            hint = "in a container, allow it to make namespaces"
+        elif read_number("/proc/sys/kernel/apparmor_restrict_unprivileged_userns"):
+            cause, hint = "AppArmor denies this user the namespaces for a sandbox", _AS_ROOT
+        raise RunError(f"{cause} ({trial.stderr.strip()})", hint)
 
     def add_stand_in(self, path: Path) -> bool:
         """From the next start on, let that path lead to a new folder in the scratch. False if it does already."""
@@ -92,7 +101,7 @@ class Sandbox:
             with open(writing_end, "wb"):
                 options = [*_ISOLATION, *words, "--remount-ro", "/", "--info-fd", str(writing_end)]
                 process = subprocess.Popen(
-                    [shutil.which("bwrap") or "bwrap", *options, *_as(self._owner), *command],
+                    [shutil.which("bwrap") or "bwrap", *options, *as_owner(self._owner), *command],
                     stdin=stdin,
                     stdout=output,
                     stderr=output,
@@ -103,8 +112,9 @@ class Sandbox:
             return Confined(process, json.loads(info.read() or "{}").get("child-pid"))
 
 
-def _as(owner: Owner) -> list[str]:
+def as_owner(owner: Owner, *, has_groups: bool = False) -> list[str]:
     """The prefix by which root hands a command to the owner."""
     if os.geteuid():
         return []
-    return ["setpriv", f"--reuid={owner.uid}", f"--regid={owner.gid}", "--clear-groups"]
+    groups = "--init-groups" if has_groups else "--clear-groups"
+    return ["setpriv", f"--reuid={owner.uid}", f"--regid={owner.gid}", groups]

@@ -1,0 +1,80 @@
+"""doctor finds what would keep the weekly drill from starting, and tells the truth about the WAL's encryption."""
+
+import shutil
+
+import pytest
+
+from harness.account import as_server_account, make_server_dir, server_account
+from harness.checkout import CHECKOUT
+from harness.command import bbpipe
+
+# Like Ubuntu 24.04, this leaves namespaces to root. The kernel refuses a user namespace to a process in a chroot.
+ONLY_ROOT_GETS_NAMESPACES = ["unshare", "--mount", "sh", "-c", 'mount --rbind / "$0" && exec chroot "$0" "$@"']
+
+
+@pytest.fixture
+def doctor(server, place, workdir):
+    """Gives the findings of one check, for a job with those lines under [encryption]."""
+
+    def doctor(check, *lines, **how):
+        job = [f'source = {{ type = "replication", dsn = "{server.dsn}" }}']
+        job += [f'target = {{ type = "tar", path = "{place}/{{time}}" }}', "[encryption]", *lines]
+        doctor.job.write_text("\n".join(job))
+        env = {"SYSTEMD_UNIT_PATH": workdir / "units"}
+        result = bbpipe("doctor", "--config", doctor.job, "--json", check=False, env=env, **how)
+        [found] = [each for each in result.report["findings"] if each["check"] == check]
+        return found["status"], f"{found['detail']}; {found['fix']}"
+
+    doctor.job = workdir / "job.toml"
+    return doctor
+
+
+@pytest.fixture
+def edit_unit(workdir):
+    """The drill's timer is enabled. This gives a function that adds lines to its service, as `systemctl edit` does."""
+    units = workdir / "units"
+    for folder in ("timers.target.wants", "bbpipe-drill.service.d"):
+        (units / folder).mkdir(parents=True)
+    shutil.copy(CHECKOUT / "configs/bbpipe-drill.service", units)
+    (units / "timers.target.wants/bbpipe-drill.timer").symlink_to(CHECKOUT / "configs/bbpipe-drill.timer")
+
+    def edit_unit(*lines):
+        user = f"User={server_account().pw_name}"
+        (units / "bbpipe-drill.service.d/override.conf").write_text("\n".join(["[Service]", user, *lines]))
+
+    edit_unit()
+    return edit_unit
+
+
+@pytest.mark.root
+@pytest.mark.needs("bwrap")
+def test_host_without_user_namespaces_is_found_and_root_can_drill(doctor, edit_unit, server, place, postgres, workdir):
+    host = [*ONLY_ROOT_GETS_NAMESPACES, str(make_server_dir(workdir / "root"))]
+    assert doctor("drill")[0] == "ok"
+    for wrapper in (host, [*host, *as_server_account()]):
+        status, text = doctor("drill", wrapper=wrapper)
+        assert status == "problem"
+        assert "User=root" in text
+
+    bbpipe("run", "--config", doctor.job)
+    drill = ["drill", "--config", doctor.job, workdir / "scratch", "--bindir", postgres.bindir]
+    refused = bbpipe(*drill, wrapper=[*host, *as_server_account()], check=False)
+    assert (refused.returncode, "the drill cannot start on this host" in refused.stderr) == (1, True)
+    assert bbpipe("status", place, "--json", check=False).report["clusters"][0]["last_drill"] is None
+
+    edit_unit("User=root")
+    assert doctor("drill", wrapper=host)[0] == "ok"
+    bbpipe(*drill, wrapper=host)
+    assert bbpipe("status", place, "--json", wrapper=as_server_account()).report["clusters"][0]["last_drill"]["ok"]
+
+
+@pytest.mark.root
+@pytest.mark.needs("bwrap")
+def test_drill_of_encrypted_backups_needs_an_identity_that_its_user_can_read(doctor, edit_unit, key, workdir):
+    recipients, closed = f'recipients = "{key.recipient}"', shutil.copy(key.path, workdir / "only for root")
+    status, text = doctor("drill", recipients)
+    assert (status, "no identity" in text) == ("problem", True)
+    status, text = doctor("drill", recipients, f'identity = "{closed}"')
+    assert (status, "cannot be read" in text) == ("problem", True)
+    edit_unit("User=root", "ExecStart=", f'ExecStart=/usr/bin/bbpipe drill --identity "{closed}" /var/tmp')
+    assert doctor("drill", recipients)[0] == "ok"

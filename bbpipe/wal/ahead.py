@@ -20,7 +20,7 @@ from bbpipe.pipeline.files import open_nameless, opened
 from bbpipe.repository.stores.base import AbsentError
 from bbpipe.repository.wal.archive import WalArchive
 from bbpipe.repository.wal.intake import parallel_segments
-from bbpipe.wal.room import Room
+from bbpipe.wal.room import SpareRoom
 
 FIRST_SEGMENTS_AHEAD = 4
 LOOK_SECONDS = 0.1
@@ -28,7 +28,7 @@ LOOK_SECONDS = 0.1
 _FULL = (errno.ENOSPC, errno.EDQUOT)
 
 
-class _Read:
+class _SegmentRead:
     """The reading of one segment, into `folder` or, without one, into memory."""
 
     def __init__(self, pool: ThreadPoolExecutor, pieces: Iterator[bytes], folder: str | None) -> None:
@@ -48,8 +48,8 @@ class ReaderAhead:
         self._archive = archive
         self._parallel = parallel
         self._pool: ThreadPoolExecutor | None = None
-        self._room: Room | None = None
-        self._ahead: dict[str, _Read] = {}
+        self._room: SpareRoom | None = None
+        self._ahead: dict[str, _SegmentRead] = {}
         """The reads of complete segments, which never change. One that found nothing is repeated at its call."""
         self._reach = FIRST_SEGMENTS_AHEAD
         """How many segments to read ahead after the next one that is found."""
@@ -101,7 +101,7 @@ class ReaderAhead:
             threading.Thread(target=self._watch_volume, name="room").start()
         if not (self._room and self._room.folder == folder):
             self._forget(lambda name, read: True)
-            self._room = Room(folder, segment_bytes)
+            self._room = SpareRoom(folder, segment_bytes)
         start = parse_segment_name(name, segment_bytes)
         names = [
             segment_name(start.timeline, start.lsn + step * segment_bytes, segment_bytes) for step in range(1, most + 1)
@@ -111,7 +111,7 @@ class ReaderAhead:
             self._begin([each for each in names[: self._reach] if each not in self._ahead], self._pool, self._room)
         self._reach = min(2 * self._reach, most)
 
-    def _begin(self, names: list[str], pool: ThreadPoolExecutor, room: Room) -> None:
+    def _begin(self, names: list[str], pool: ThreadPoolExecutor, room: SpareRoom) -> None:
         """Begin to read as many as there is room for."""
         unwritten = sum(read.is_on_volume and not read.future.done() for read in self._ahead.values())
         fitting = room.segments_on_volume() - unwritten
@@ -119,7 +119,9 @@ class ReaderAhead:
             is_on_volume = number < fitting
             in_memory = sum(not read.is_on_volume for read in self._ahead.values())
             if is_on_volume or in_memory < room.segments_in_memory:
-                self._ahead[name] = _Read(pool, self._archive.content(name), room.folder if is_on_volume else None)
+                self._ahead[name] = _SegmentRead(
+                    pool, self._archive.content(name), room.folder if is_on_volume else None
+                )
 
     def _watch_volume(self) -> None:
         while not self._closed.wait(LOOK_SECONDS):
@@ -138,7 +140,7 @@ class ReaderAhead:
         wait([read.future for read in self._forget(lambda name, read: read.is_on_volume)], timeout=1)
         return True
 
-    def _forget(self, is_meant: Callable[[str, _Read], bool]) -> list[_Read]:
+    def _forget(self, is_meant: Callable[[str, _SegmentRead], bool]) -> list[_SegmentRead]:
         with self._lock:
             reads = [self._ahead.pop(name) for name, read in list(self._ahead.items()) if is_meant(name, read)]
         for read in reads:

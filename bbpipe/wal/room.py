@@ -17,7 +17,7 @@ _OWNERS_QUOTAS = {"quota", "usrquota", "grpquota", "usrjquota", "grpjquota"}
 """Unlike a project's quota, these do not show in a filesystem's free space. Nor do those of btrfs."""
 
 
-class Room:
+class SpareRoom:
     def __init__(self, folder: str, segment_bytes: int) -> None:
         self.folder = folder
         self._segment_bytes = segment_bytes

@@ -46,6 +46,8 @@ class Since:
     NO_STATISTICS_FILES = 15
 
     NO_TRIGGER_FILE = 16
+    LASTING_SLOT_LOSS = 16
+    """A replication slot that has been invalidated never holds WAL again."""
 
     INCREMENTAL_BACKUP = 17
     """With it came the WAL summaries."""

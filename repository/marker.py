@@ -40,6 +40,8 @@ class Marker(msgspec.Struct, frozen=True):
     """By system identifier, as text, since many JSON readers would round so large a number."""
     copied_from: list[str] = []
     """The `id` of each place whose WAL has been copied here."""
+    recipients: list[str] = []
+    """What an archiver that has no keys of its own is to encrypt to."""
 
     def encoded(self) -> bytes:
         return msgspec.json.format(msgspec.json.encode(self)) + b"\n"
@@ -47,6 +49,7 @@ class Marker(msgspec.Struct, frozen=True):
 
 def mark(place: Store) -> None:
     """Give a place its marker, unless it has one. The folder must exist."""
+    place.remember_volume()
     if not place.items(MARKER_NAME):
         place.put_if_absent(MARKER_NAME, Marker().encoded())
 
@@ -68,20 +71,20 @@ def _last_revision(place: Store) -> int:
 
 def is_copy_of(place: Store, original: Store) -> bool:
     """Whether the markers show that the place has taken WAL from the original before."""
-    ours, theirs = _readable_marker(place), _readable_marker(original)
+    ours, theirs = readable_marker(place), readable_marker(original)
     return bool(ours and theirs and theirs.id in ours.copied_from)
 
 
 def mark_as_copy(place: Store, original: Store) -> None:
     """Note where a place's WAL comes from, and what is known there of the clusters."""
-    if theirs := _readable_marker(original):
-        ours = _readable_marker(place) or Marker()
+    if theirs := readable_marker(original):
+        ours = readable_marker(place) or Marker()
         origins = sorted({*ours.copied_from, theirs.id})
         if (new := replace(ours, clusters=ours.clusters | theirs.clusters, copied_from=origins)) != ours:
             write_marker(place, new)
 
 
-def _readable_marker(place: Store) -> Marker | None:
+def readable_marker(place: Store) -> Marker | None:
     with suppress(DamageError, ClosedError):
         return read_marker(place)
     return None

@@ -26,6 +26,7 @@ from bbpipe.pipeline.errors import (
     UsageError,
     as_expected,
 )
+from bbpipe.pipeline.host.state import state_folder
 from bbpipe.plan.compression import archive_method
 from bbpipe.plan.endpoint import endpoint_of
 from bbpipe.plan.intake import archive_to_write
@@ -96,7 +97,7 @@ class ArchiveService:
                 return
             except RunError as error:
                 is_stopping = self._stream is not None and self._stream.is_stopping
-                if is_stopping or not (self._has_stored or isinstance(error, TransientError)):
+                if is_stopping or not (self._has_stored or isinstance(error, TransientError) or _is_recycled(error)):
                     raise
                 self._warn(error)
             finally:
@@ -109,8 +110,9 @@ class ArchiveService:
         """Stream from one server, across its timelines. Return only when the service is to stop."""
         server = identify(connection)
         segment_bytes = parse_segment_size(connection.show("wal_segment_size"))
-        archive = archive_to_write(self._place, server.system_id, self._keyring)
-        archive.require_writable()
+        archive = archive_to_write(self._place, server.system_id, self._keyring, state_folder())
+        self._has_stored = self._has_stored or archive.is_known
+        archive.keys_to_write()
         history = store_histories(connection, archive, self._method, server.timeline)
         refuse_primary_behind(connection, archive, server.timeline, segment_bytes)
         hold_slot(connection, self._slot)
@@ -137,6 +139,9 @@ class ArchiveService:
         message, told = self._told
         if error.message != message or time.monotonic() - told > REMINDER_SECONDS:
             self._told = error.message, time.monotonic()
-            is_recycled = isinstance(error, ServerError) and error.sqlstate == UNDEFINED_FILE
-            hint = "check max_slot_wal_keep_size on the server" if is_recycled else error.hint
+            hint = "check max_slot_wal_keep_size on the server" if _is_recycled(error) else error.hint
             self._display.show_problem("warning", Problem(f"{error.message}; trying again", hint))
+
+
+def _is_recycled(error: BbpipeError) -> bool:
+    return isinstance(error, ServerError) and error.sqlstate == UNDEFINED_FILE

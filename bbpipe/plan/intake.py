@@ -5,18 +5,19 @@ import os
 from bbpipe.config import Job
 from bbpipe.plan.compression import archive_method
 from bbpipe.repository.encryption.keyring import Keyring
-from bbpipe.repository.encryption.place import PlainTextGuard
 from bbpipe.repository.stores.base import Store
 from bbpipe.repository.wal.archive import WalArchive
 from bbpipe.repository.wal.extended import store_surviving
+from bbpipe.repository.wal.guarded import GuardedArchive
 from bbpipe.repository.wal.intake import WalIntake, parallel_segments
+from bbpipe.repository.wal.memo import MemoFile
 from bbpipe.repository.wal.surviving import SurvivingWal
 
 
-def archive_to_write(place: Store, system_id: int, keyring: Keyring) -> WalArchive:
-    if keyring.allows_plain:
-        return WalArchive(place, system_id, keyring)
-    return WalArchive(place, system_id, keyring, PlainTextGuard(place).check)
+def archive_to_write(place: Store, system_id: int, keyring: Keyring, own_folder: str | None = None) -> GuardedArchive:
+    """An archiver keeps its memo in `own_folder`."""
+    memo_file = MemoFile(own_folder, place.location, system_id) if own_folder else None
+    return GuardedArchive(place, system_id, keyring, memo_file)
 
 
 def open_intake(archive: WalArchive, job: Job, segment_bytes: int) -> WalIntake:

@@ -2,16 +2,20 @@
 
 import os
 import re
+import time
 from contextlib import suppress
 from dataclasses import dataclass
 
-from bbpipe.pgformats.control import CONTROL_PATH, ControlFile, parse_control
+from bbpipe.pgformats.control import CONTROL_PATH, SHUT_DOWN, SHUT_DOWN_IN_RECOVERY, ControlFile, parse_control
 from bbpipe.pgformats.errors import FormatError
 from bbpipe.pgformats.recovery import SIGNAL_FILES, STANDBY_SIGNAL, STOP_SETTINGS
 from bbpipe.pgformats.settings import CONF_PATH, read_configuration
 from bbpipe.pipeline.files import read_if_present
 from bbpipe.stages.configuration.files import DirectoryFiles
 
+SHUTDOWN_SECONDS, LAST_SEGMENT_SECONDS = 4.0, 1.5
+"""How long a push goes on after a shutdown was asked for, and after its checkpoint. The server's retries add 4 s."""
+_PID_PATH = b"postmaster.pid"
 _OPTION = re.compile(rb'"(?:--|-c)?([\w-]+)=([^"]*)"')
 """A setting among the postmaster's arguments, as postmaster.opts has them."""
 
@@ -55,7 +59,7 @@ class CallersDirectory:
     def postmaster(self) -> bytes | None:
         """The process id and the start time of the server that runs here, if one does."""
         with suppress(OSError, ValueError, OverflowError):
-            pid, _, started, *_ = (read_if_present(self._inside(b"postmaster.pid")) or b"").split(b"\n")
+            pid, _, started, *_ = (read_if_present(self._inside(_PID_PATH)) or b"").split(b"\n")
             os.kill(abs(int(pid)), 0)
             return pid + b" " + started
         return None
@@ -65,6 +69,16 @@ class CallersDirectory:
         with suppress(OSError):
             written, started = (os.stat(self._inside(name)).st_ctime_ns for name in (CONTROL_PATH, b"postmaster.opts"))
             return written <= started and self.postmaster() is not None
+        return False
+
+    def is_tired_of_archiver(self) -> bool:
+        """Whether a server here has shut down but for its archiver, and has waited long enough for that."""
+        with suppress(OSError):
+            if b"\nstopping" in (read_if_present(self._inside(_PID_PATH)) or b"") and (control := self.control()):
+                asked, finished = (os.stat(self._inside(name)).st_mtime for name in (_PID_PATH, CONTROL_PATH))
+                deadline = max(asked + SHUTDOWN_SECONDS, finished + LAST_SEGMENT_SECONDS)
+                is_down = control.state in (SHUT_DOWN, SHUT_DOWN_IN_RECOVERY)
+                return is_down and time.time() > deadline and self.postmaster() is not None
         return False
 
     def has_recovery_target(self) -> bool:

@@ -22,18 +22,11 @@ from bbpipe.plan.compression import archive_method
 from bbpipe.plan.intake import archive_surviving, open_intake
 from bbpipe.repository.stores.base import AbsentError, RemoteStore
 from bbpipe.repository.wal.archive import WalArchive
-from bbpipe.repository.wal.intake import (
-    OTHER_WAL_HINT,
-    SOURCE_HINT,
-    Offer,
-    OtherWalError,
-    Ticket,
-    WalIntake,
-    add_small_file,
-)
+from bbpipe.repository.wal.intake import SOURCE_HINT, Offer, Ticket, WalIntake, add_small_file
 from bbpipe.repository.wal.names import HISTORY, PARTIAL_SUFFIX, SEGMENT, folder_of, timeline_of
 from bbpipe.repository.wal.pg_wal import ends_in, is_ready, read_into, walk_file, written_segments
 from bbpipe.repository.wal.surviving import find_surviving
+from bbpipe.repository.wal.taken import OTHER_WAL_HINT, OtherWalError
 from bbpipe.stages.workdir.delta.own_wal import SURVIVING, asides_in
 from bbpipe.wal.data_directory import CallersDirectory
 
@@ -134,9 +127,14 @@ class Pusher:
     def _add_history(self, folder: str, timeline: int) -> None:
         """A server that began to archive after its promotion never offers its history, which recovery needs."""
         if timeline not in self._known_timelines:
-            for each in _history_in(folder, timeline).ends.keys() - self._known_timelines:
-                if os.path.exists(path := os.path.join(folder, history_name(each))):
-                    self._push_small_file(path)
+            try:
+                for each in _history_in(folder, timeline).ends.keys() - self._known_timelines:
+                    if os.path.exists(path := os.path.join(folder, history_name(each))):
+                        self._push_small_file(path)
+            except DamageError as error:
+                if isinstance(error, OtherWalError):
+                    raise
+                outlet.tell(Notice("warning", error.message, error.hint))
             self._add_inherited(folder, timeline)
             self._known_timelines.add(timeline)
 

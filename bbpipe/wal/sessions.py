@@ -32,8 +32,8 @@ from bbpipe.wal.standby import Standby, UnservedError, code_of
 IDLE_SECONDS, ARCHIVER_IDLE_SECONDS = 30, 600
 """How long a session waits for the next call. That of a running server's archiver holds no files, and waits longer."""
 MAX_SESSIONS = 4
-STANDBY_PATIENCE_SECONDS = 5
-"""A standby does not stream while it waits for the store."""
+STANDBY_PATIENCE_SECONDS, LAST_PATIENCE_SECONDS = 3, 0.3
+"""A standby does not stream while it waits for the store. A promotion asks several times, and waits only once."""
 
 Settings = TypeVar("Settings", S3, Azure)
 
@@ -101,7 +101,7 @@ class Sessions:
                 UsageError.raise_for(list(unknown_codes(options.accept or [])))
                 accepted = [code.strip().lower() for code in options.accept or []]
             if standby and not is_strict:
-                job = _with_little_patience(job)
+                job = _with_patience(job, LAST_PATIENCE_SECONDS if standby.has_waited else STANDBY_PATIENCE_SECONDS)
             return self._carry_out(call, options, job, directory, standby)
         except Answered as answer:
             call.print(str(answer))
@@ -191,6 +191,7 @@ def _after_trouble(standby: Standby, error: BbpipeError, name: str, folder: str,
     if not standby.is_promoting:
         return EXIT_ABSENT
     if not may_drop_wal:
+        standby.has_waited = True
         call.say("notice", "the promotion goes on with the WAL that this standby has, without the archive")
         return EXIT_ABSENT
     call.say(
@@ -215,10 +216,17 @@ def _new_handler(
     _forget_clients()
     place = store_at(options.place, job)
     if options.action == "push":
-        return Pusher(archive_to_write(place, system_id, keyring_of(job, reads=False)), job, directory)
+        archive = archive_to_write(place, system_id, keyring_of(job, reads=False), _status_folder(options.path))
+        return Pusher(archive, job, directory)
     # After a failure, the right identity may have been put into the same file.
     forget_keyrings()
     return Fetcher(WalArchive(place, system_id, keyring_of(job, reads=True)), job, directory)
+
+
+def _status_folder(path: str) -> str | None:
+    """The server's archive_status, if it is a file of a pg_wal that is pushed. No backup takes that folder's files."""
+    folder = os.path.join(path if os.path.isdir(path) else os.path.dirname(path), "archive_status")
+    return folder if os.path.isdir(folder) else None
 
 
 def _make_absolute(options: argparse.Namespace, working_directory: str) -> None:
@@ -250,10 +258,9 @@ def _with_absolute_paths(job: Job, working_directory: str) -> Job:
     )
 
 
-def _with_little_patience(job: Job) -> Job:
+def _with_patience(job: Job, seconds: float) -> Job:
     def hurried(section: Settings) -> Settings:
-        retry_seconds = min(section.retry_seconds, STANDBY_PATIENCE_SECONDS)
-        timeout_seconds = min(section.timeout_seconds, STANDBY_PATIENCE_SECONDS)
+        retry_seconds, timeout_seconds = min(section.retry_seconds, seconds), min(section.timeout_seconds, seconds)
         return replace(section, retry_seconds=retry_seconds, timeout_seconds=timeout_seconds)
 
     return replace(job, s3=hurried(job.s3), azure=hurried(job.azure))

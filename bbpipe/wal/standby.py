@@ -37,6 +37,8 @@ class Standby:
     def __init__(self, directory: CallersDirectory, postmaster: bytes | None) -> None:
         self.directory = directory
         self.postmaster = postmaster
+        self.has_waited = False
+        """Whether its promotion has gone on without the archive, after waiting for that."""
         self._signal_path = os.path.join(directory.path, PROMOTE_NAME)
         # A standby that is waiting for its primary removes the signal file before it asks the archive again.
         self._watch_fd = _watch_for_new_files(directory.path) if postmaster else None
@@ -85,6 +87,7 @@ class Standby:
             )
 
     def note_served(self, name: str) -> None:
+        self.has_waited = False
         if SEGMENT.fullmatch(name):
             self._last_served = name
 

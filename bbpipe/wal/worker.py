@@ -22,9 +22,10 @@ from typing import NoReturn
 from setproctitle import setproctitle
 
 from bbpipe.pipeline import outlet
-from bbpipe.pipeline.errors import encodable
+from bbpipe.pipeline.errors import EXIT_FAILED, encodable
 from bbpipe.pipeline.messages import Notice
 from bbpipe.wal.call import Call
+from bbpipe.wal.data_directory import CallersDirectory
 from bbpipe.wal.environment import Environment
 from bbpipe.wal.fetch import HOLD_THREAD
 from bbpipe.wal.request import Request, receive_request
@@ -48,7 +49,7 @@ class CallServer:
         """The notices that came up while no call was open. The next call gets them."""
         self._lock = threading.Lock()
         self._environment = Environment()
-        self._running: dict[str, Call] = {}
+        self._running: dict[str, tuple[Call, Request]] = {}
         """By action, the calls whose turn it is."""
         self._turn = threading.Condition()
         self._is_stuck = False
@@ -58,6 +59,7 @@ class CallServer:
         """Return once no call is open and no session is worth keeping."""
         while True:
             is_called = select.select([self._listener], [], [], TICK_SECONDS)[0]
+            self._watch_running()
             if self._is_stuck or (self._environment.is_worn and not self._running):
                 # front.c takes the calls that wait to a new worker.
                 os._exit(0)
@@ -73,6 +75,14 @@ class CallServer:
                 self._untold.append(notice)
             for call in self._calls:
                 call.tell(notice)
+
+    def _watch_running(self) -> None:
+        """A call that waits for the store must neither hold up its server's end, nor outlast it."""
+        for call, request in list(self._running.values()):
+            if not call.is_abandoned:
+                _ends_for_shutdown(call, request)
+            elif request.action == "push" and not CallersDirectory(request.directory).postmaster():
+                self._is_stuck |= self._running.get(request.action) == (call, request)
 
     def _accept(self) -> None:
         connection, _ = self._listener.accept()
@@ -90,7 +100,8 @@ class CallServer:
     def _answer(self, call: Call) -> None:
         try:
             with suppress(OSError):
-                if (request := receive_request(call.connection)) and self._await_turn(call, request):
+                request = receive_request(call.connection)
+                if request and not _ends_for_shutdown(call, request) and self._await_turn(call, request):
                     call.end(self._carry_out(call, request))
         finally:
             with self._lock:
@@ -102,7 +113,7 @@ class CallServer:
         wanted_at = time.monotonic()
         with self._turn:
             while request.action in self._running and not call.is_abandoned:
-                if not self._running[request.action].is_abandoned:
+                if not self._running[request.action][0].is_abandoned:
                     wanted_at = time.monotonic()
                 self._is_stuck |= time.monotonic() - wanted_at > STUCK_SECONDS
                 self._turn.wait(TICK_SECONDS)
@@ -111,7 +122,7 @@ class CallServer:
             if self._environment.outdates_sessions(request):
                 self._sessions.outdate()
             self._environment.adopt(request)
-            self._running[request.action] = call
+            self._running[request.action] = call, request
             return True
 
     def _carry_out(self, call: Call, request: Request) -> int:
@@ -122,6 +133,15 @@ class CallServer:
             with self._turn:
                 del self._running[request.action]
                 self._turn.notify_all()
+
+
+def _ends_for_shutdown(call: Call, request: Request) -> bool:
+    if not (request.action == "push" and CallersDirectory(request.directory).is_tired_of_archiver()):
+        return False
+    hint = "the rest stays in pg_wal for the next start; if there will be none, run `bbpipe-wal push PLACE pg_wal`"
+    call.say("error", "the server is shutting down, and is not kept waiting for the store", hint)
+    call.end(EXIT_FAILED)
+    return True
 
 
 def main() -> NoReturn:

@@ -58,6 +58,13 @@ def find_mount(path: AnyPath) -> Mount:
     return UNKNOWN_MOUNT
 
 
+def fstab_points() -> list[str]:
+    """The mount points that /etc/fstab lists."""
+    rows = (line.split() for line in read_text("/etc/fstab").split("\n"))
+    points = (_unescape(row[1]) for row in rows if len(row) > 2 and not row[0].startswith("#"))
+    return [os.path.normpath(point) for point in points if point.startswith("/")]
+
+
 def parse_mount(line: str) -> Mount:
     mount, _, filesystem = line.partition(" - ")
     mount_id, _, _, root, point, *_ = mount.split(" ")

@@ -48,6 +48,14 @@ class Keyring:
         return bool(self._recipients)
 
     @cached
+    def recipients(self) -> list[str]:
+        return [each.text for each in self._recipients]
+
+    @property
+    def shown_recipients(self) -> str:
+        return ", ".join(f"{each}..." for each in self.short_recipients)
+
+    @cached
     def short_recipients(self) -> tuple[str, ...]:
         return tuple(short_recipient(each.text) for each in self._recipients)
 

@@ -1,4 +1,4 @@
-"""Keeps plain text out of a place that holds anything encrypted."""
+"""Keeps plain text out of a place that holds anything encrypted, and hands its archiver the recipients."""
 
 import math
 import threading
@@ -6,15 +6,20 @@ import time
 from collections.abc import Iterator
 from contextlib import suppress
 
-from bbpipe.pipeline.errors import UsageError
+from msgspec.structs import replace
+
+from bbpipe.pipeline.errors import BbpipeError, UsageError
 from bbpipe.repository.encryption.keyring import PLAIN_HINT
+from bbpipe.repository.marker import Marker, readable_marker, write_marker
 from bbpipe.repository.stores.base import AbsentError, ClosedError, RemoteStore, Store
 from bbpipe.repository.survey import MAX_DEPTH, Survey
 from bbpipe.repository.wal.archive import StoredSegment, WalArchive
 from bbpipe.repository.wal.names import SEGMENT_FOLDER
 
 FOLDER_SECONDS, REMOTE_SECONDS = 1.0, 60.0
-"""How long a process that goes on archiving relies on its last look at the place."""
+"""How long a process that goes on archiving relies on its last search of the place."""
+MARKER_SECONDS = 2.0
+"""How long it relies on a remote place's marker. A folder's is read for each file."""
 
 
 class PlainTextGuard:
@@ -40,7 +45,7 @@ class PlainTextGuard:
     def _encrypted_wal(self) -> str | None:
         with suppress(ClosedError):
             for archive, stored in _newest_segments(self._place):
-                if archive.from_fullest(stored.segment, archive.is_encrypted):
+                if _is_encrypted(archive, stored):
                     return archive.location_of(stored.name)
         return None
 
@@ -54,14 +59,27 @@ class PlainTextGuard:
         return None
 
 
-def newest_plain_wal(place: Store) -> str | None:
-    """The location of the segment that was archived last, of whichever cluster, if that is in plain text."""
+def look_seconds(place: Store) -> float:
+    return MARKER_SECONDS if isinstance(place, RemoteStore) else 0
+
+
+def share_recipients(place: Store, recipients: list[str]) -> None:
+    """Put the recipients into the marker. Within `look_seconds`, an archiver without keys encrypts to them."""
+    place.make()
+    write_marker(place, replace(readable_marker(place) or Marker(), recipients=recipients))
+
+
+def is_newest_wal_encrypted(place: Store) -> bool | None:
+    """This is of the segment that was archived last, of whichever cluster. None if there is none that can be read."""
     with suppress(ClosedError):
         if newest := max(_newest_segments(place), key=lambda pair: pair[1].item.modified_seconds, default=None):
-            archive, stored = newest
-            if archive.from_fullest(stored.segment, archive.is_encrypted) is False:
-                return archive.location_of(stored.name)
+            return _is_encrypted(*newest)
     return None
+
+
+def _is_encrypted(archive: WalArchive, stored: StoredSegment) -> bool | None:
+    found = archive.attempt(stored.name, lambda name: archive.from_fullest(stored.segment, archive.is_encrypted))
+    return None if isinstance(found, BbpipeError) else found
 
 
 def _newest_segments(place: Store) -> Iterator[tuple[WalArchive, StoredSegment]]:

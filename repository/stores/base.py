@@ -46,6 +46,9 @@ class Store(ABC):
     AbsentError or ClosedError for trouble that is confined to one file or folder, and neither of those for trouble
     with the store as a whole. Every change is durable by the time that its method returns.
 
+    A write, a listing, a removal and an "absent" count only on evidence that the store itself gave them. A folder whose
+    volume is away gives none.
+
     tests/repository/test_store_contract.py holds every store to this.
     """
 
@@ -116,6 +119,9 @@ class Store(ABC):
 
     def make(self) -> None:  # noqa: B027
         """Make the folder and any missing parents, and see that its name and those in it are durable."""
+
+    def remember_volume(self) -> None:  # noqa: B027
+        """Note on this host which volume the folder lies on, so that later runs miss it when it is away."""
 
     def has_one_host(self) -> bool:
         """Whether it is certain that no other host can be writing to this store."""

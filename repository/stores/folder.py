@@ -5,8 +5,8 @@ import io
 import os
 import shutil
 import stat
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext, suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from typing import IO
 
 from bbpipe.pipeline.context import Context
@@ -16,55 +16,73 @@ from bbpipe.pipeline.host.filesystem import filesystem_type
 from bbpipe.pipeline.quantities import MIB
 from bbpipe.pipeline.read_ahead import ReadAhead
 from bbpipe.pipeline.reads import Piece, ReadSettings, Unreadable
-from bbpipe.repository.names import UNFINISHED
+from bbpipe.repository.names import UNFINISHED, WAL_ARCHIVE_NAME
 from bbpipe.repository.stores.base import AbsentError, ClosedError, Content, Item, Store, Turn
+from bbpipe.repository.stores.volume import Volume, require_no_broken_link
 
 _ONE_HOST_FILESYSTEMS = ("ext2", "ext3", "ext4", "xfs", "btrfs", "f2fs", "zfs")
-_READ_ERRORS = {errno.ENOENT: AbsentError, errno.EACCES: ClosedError, errno.EPERM: ClosedError}
+_READ_ERRORS: dict[int, type[RunError]] = {
+    errno.ENOENT: AbsentError,
+    errno.EACCES: ClosedError,
+    errno.EPERM: ClosedError,
+}
 _FRESH_MODE = stat.S_ISVTX | 0o700
 """Marks a directory that bbpipe has made, until it has the owner and the rights that it inherits."""
 
 
 class Folder(Store):
-    def __init__(self, location: str, *, is_link: bool = False, syncs: bool = True, turn: Turn = nullcontext) -> None:
+    def __init__(
+        self,
+        location: str,
+        *,
+        is_link: bool = False,
+        syncs: bool = True,
+        turn: Turn = nullcontext,
+        volume: Volume | None = None,
+    ) -> None:
         """With `syncs` false, as for a job with io.sync off, no change is made durable."""
         self._syncs = syncs
         self._turn = turn
+        self._volume = volume or Volume(location)
         self.location = location
         self.is_link = is_link
         self.path = os.fsencode(location)
 
     def items(self, prefix: bytes = b"") -> dict[bytes, Item]:
         items = {}
-        for entry in self._entries():
-            if not entry.name.startswith(prefix):
-                continue
-            # A file may vanish after the listing, since a run that finishes here renames and removes files.
-            with _reading(entry.path), suppress(FileNotFoundError):
-                if entry.is_file():
-                    items[entry.name] = Item(entry.stat().st_size, entry.stat().st_mtime)
+        with self._reading(self.path):
+            for entry in self._entries():
+                # A file may vanish after the listing, since a run that finishes here renames and removes files.
+                with suppress(FileNotFoundError):
+                    if entry.name.startswith(prefix) and entry.is_file():
+                        items[entry.name] = Item(entry.stat().st_size, entry.stat().st_mtime)
         return items
 
     def folders(self) -> list[Store]:
-        with _reading(self.path):
-            return [Folder(os.fsdecode(entry.path)) for entry in self._entries() if entry.is_dir(follow_symlinks=False)]
+        with self._reading(self.path):
+            return [self._at(entry.path) for entry in self._entries() if entry.is_dir(follow_symlinks=False)]
 
     def linked_folders(self) -> list[Store]:
-        links = (entry.path for entry in self._entries() if entry.is_symlink())
-        return [Folder(os.fsdecode(path), is_link=True) for path in links if os.path.isdir(path)]
+        with self._reading(self.path):
+            links = [entry.path for entry in self._entries() if entry.is_symlink()]
+        # A link to a backup may outlive it. One to archived WAL must not pass for the end of the WAL.
+        for path in links:
+            if WAL_ARCHIVE_NAME.encode() in path.split(b"/")[-3:]:
+                require_no_broken_link(path)
+        return [self._at(path, is_link=True) for path in links if os.path.isdir(path)]
 
     def parent(self) -> Store:
-        return Folder(os.path.dirname(self.location))
+        return self._at(os.path.dirname(self.location))
 
     def child(self, name: str) -> Store:
-        return Folder(os.path.join(self.location, name))
+        return self._at(os.path.join(self.location, name))
 
     def get(self, name: bytes, most_bytes: int | None = None) -> bytes:
         return self.read(Piece(name, 0, -1 if most_bytes is None else most_bytes))
 
     def read(self, piece: Piece) -> bytes:
         path = os.path.join(self.path, piece.name)
-        with _reading(path), open(path, "rb") as file:
+        with self._reading(path), open(path, "rb") as file:
             file.seek(piece.offset)
             return file.read(piece.length)
 
@@ -73,12 +91,12 @@ class Folder(Store):
         if not self.put_if_absent(name, content):
             draft = _draft_name(name)
             self.put_if_absent(draft, content)
-            with _changing(path := os.path.join(self.path, name)):
+            with self._changing(path := os.path.join(self.path, name)):
                 os.rename(os.path.join(self.path, draft), path)
                 self._sync(self.path)
 
     def put_if_absent(self, name: bytes, content: Content) -> bool:
-        with _changing(os.path.join(self.path, name)), opened(self.path) as folder:
+        with self._changing(os.path.join(self.path, name)), opened(self.path) as folder:
             try:
                 self._create(folder, name, io.BytesIO(content) if isinstance(content, bytes) else content)
                 is_made = True
@@ -92,25 +110,35 @@ class Folder(Store):
     def remove(self, names: Sequence[bytes]) -> None:
         for name in names:
             path = os.path.join(self.path, name)
-            with _changing(path):
-                with suppress(FileNotFoundError):
+            with self._changing(path):
+                try:
                     os.unlink(path)
+                except FileNotFoundError:
+                    require_no_broken_link(path)
                 with suppress(FileNotFoundError):
                     self._sync(self.path)
 
     def exists(self) -> bool:
-        return os.path.isdir(self.path)
+        is_there = os.path.isdir(self.path)
+        self._volume.require_mounted()
+        if not is_there:
+            require_no_broken_link(self.path)
+        return is_there
 
     def make(self) -> None:
-        with _changing(self.path):
+        with self._changing(self.path):
+            require_no_broken_link(self.path)
             _make_directory(self.path, self._sync)
             self._sync(self.path)
 
+    def remember_volume(self) -> None:
+        self._volume.remember()
+
     def without_syncs(self) -> Store:
-        return Folder(self.location, is_link=self.is_link, syncs=False)
+        return Folder(self.location, is_link=self.is_link, syncs=False, volume=self._volume)
 
     def in_turn(self, turn: Turn) -> Store:
-        return Folder(self.location, is_link=self.is_link, syncs=self._syncs, turn=turn)
+        return Folder(self.location, is_link=self.is_link, syncs=self._syncs, turn=turn, volume=self._volume)
 
     def has_one_host(self) -> bool:
         return filesystem_type(self.path) in _ONE_HOST_FILESYSTEMS
@@ -164,9 +192,32 @@ class Folder(Store):
         if self._syncs:
             sync_path(path)
 
+    def _at(self, path: str | bytes, *, is_link: bool = False) -> "Folder":
+        return Folder(os.fsdecode(path), is_link=is_link, volume=self._volume)
+
     def _entries(self) -> list[os.DirEntry[bytes]]:
-        with _reading(self.path), os.scandir(self.path) as entries:
+        with os.scandir(self.path) as entries:
             return list(entries)
+
+    def _reading(self, path: bytes) -> AbstractContextManager[None]:
+        return self._answered("read", path, _READ_ERRORS)
+
+    def _changing(self, path: bytes) -> AbstractContextManager[None]:
+        self._volume.require_mounted()
+        return self._answered("change", path, {errno.ENOENT: AbsentError})
+
+    @contextmanager
+    def _answered(self, action: str, path: bytes, errors: Mapping[int, type[RunError]]) -> Iterator[None]:
+        """What the block has found or done counts only if the volume is still there at its end."""
+        try:
+            yield
+        except OSError as error:
+            if error.errno == errno.ENOENT:
+                require_no_broken_link(path)
+            problem = os_problem(action, path, error)
+            raise errors.get(error.errno or 0, RunError)(problem.message, problem.hint) from None
+        finally:
+            self._volume.require_mounted()
 
 
 def _draft_name(name: bytes) -> bytes:
@@ -218,21 +269,3 @@ def _inherit(fd: int, folder: os.stat_result, most_mode: int) -> None:
             os.fchown(fd, folder.st_uid, folder.st_gid)
         if folder.st_mode & stat.S_ISGID:
             os.fchmod(fd, folder.st_mode & most_mode)
-
-
-@contextmanager
-def _changing(path: bytes) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        problem = os_problem("change", path, error)
-        raise (AbsentError if error.errno == errno.ENOENT else RunError)(problem.message, problem.hint) from None
-
-
-@contextmanager
-def _reading(path: bytes) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        problem = os_problem("read", path, error)
-        raise _READ_ERRORS.get(error.errno or 0, RunError)(problem.message, problem.hint) from None

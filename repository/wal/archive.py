@@ -16,7 +16,7 @@ from bbpipe.pgformats.frames import Method
 from bbpipe.pgformats.wal import History, history_name, segment_name
 from bbpipe.pgformats.wal_walk import Outline, Walk
 from bbpipe.pipeline import outlet
-from bbpipe.pipeline.errors import DamageError, IdentityError, RunError
+from bbpipe.pipeline.errors import BbpipeError, DamageError, IdentityError, RunError
 from bbpipe.pipeline.messages import Notice
 from bbpipe.repository.encryption.keyring import NO_KEYS, Keyring
 from bbpipe.repository.encryption.label import ObjectLabel, read_header
@@ -24,7 +24,7 @@ from bbpipe.repository.marker import mark
 from bbpipe.repository.names import WAL_ARCHIVE_NAME
 from bbpipe.repository.stores.base import AbsentError, ClosedError, Item, Store, Turn
 from bbpipe.repository.wal.encrypted import check_encrypted, encrypt_object, history_text, readable_note
-from bbpipe.repository.wal.names import MARKS_FOLDER, SEGMENT, STORED_SEGMENT, folder_of, timeline_of
+from bbpipe.repository.wal.names import MARKS_FOLDER, SEGMENT, STORED_SEGMENT, folder_of, spare_name, timeline_of
 from bbpipe.repository.wal.note import (
     USUAL_NOTE_BYTES,
     Note,
@@ -35,7 +35,7 @@ from bbpipe.repository.wal.note import (
     unpacked,
 )
 
-DAMAGE_HINT = "if a server still has that file in pg_wal, push it again; remove a damaged history file first"
+DAMAGE_HINT = "if a server still has that file in pg_wal, push it again"
 UNREADABLE = (DamageError, ClosedError, AbsentError)
 """The errors that concern just one object: it is damaged, in a cold storage class, or has just expired."""
 _MAX_LOOKS = 5
@@ -76,13 +76,9 @@ class WalArchive:
     A method that reads an object raises AbsentError if the object is not there, and DamageError if it is not sound.
     """
 
-    def __init__(
-        self, place: Store, system_id: int, keyring: Keyring = NO_KEYS, check_plain: Callable[[], None] = lambda: None
-    ) -> None:
-        """`check_plain` is called before anything is stored in plain text, and raises if that is not allowed."""
+    def __init__(self, place: Store, system_id: int, keyring: Keyring = NO_KEYS) -> None:
         self.place = place
         self.keyring = keyring
-        self._check_plain = check_plain
         self.system_id = system_id
         self.store = place.child(WAL_ARCHIVE_NAME).child(str(system_id))
         self._made: set[str] = set()
@@ -135,6 +131,19 @@ class WalArchive:
     def marked_segments(self, *, may_be_minimal: bool = False) -> list[str]:
         marks = self.items_in(MARKS_FOLDER).items()
         return [name for name, item in marks if SEGMENT.fullmatch(name) and not (may_be_minimal and item.size)]
+
+    def attempt(self, name: str, read: Callable[[str], Result]) -> Result | BbpipeError:
+        return attempt(self.store.child(folder_of(name)), name.encode(), partial(read, name))
+
+    def readable_note(self, name: str) -> Note | None:
+        """An object's note, without a look at the rest. None if another program has encrypted the object."""
+        start = self._get(name, USUAL_NOTE_BYTES)
+        with self.judging(name):
+            if start.startswith(MAGIC):
+                note = readable_note(read_header(partial(self._get, name), start))
+            else:
+                note = decode_note(self._get(name, measure_note(start)))
+            return note and self._require_own(note, name)
 
     def is_encrypted(self, name: str) -> bool:
         return self._get(name, len(MAGIC)) == MAGIC
@@ -237,17 +246,8 @@ class WalArchive:
                 return None
         return self._histories[timeline]
 
-    def put(
-        self,
-        name: str,
-        frame: bytes,
-        size: int,
-        outline: Outline | None,
-        digest: str | None = None,
-        turn: Turn = nullcontext,
-    ) -> bool:
-        """Store an object unless its name is taken. Either way, the object of that name is durable on return."""
-        note = Note(
+    def note_for(self, name: str, frame: bytes, size: int, outline: Outline | None, digest: str | None = None) -> Note:
+        return Note(
             name=name,
             system_id=self.system_id,
             size=size,
@@ -256,32 +256,39 @@ class WalArchive:
             outline=outline,
             digest=digest,
         )
-        return self.put_noted(note, frame, turn)
 
-    def put_noted(self, note: Note, frame: bytes | memoryview, turn: Turn = nullcontext) -> bool:
-        if self.keyring.encrypts:
-            return self.put_stored(note, encrypt_object(note, frame, self.keyring), turn)
-        self.require_writable()
-        return self.put_stored(note, encode_object(note, frame), turn)
-
-    def require_writable(self) -> None:
-        """Raise if what is put here would be plain text, and must not be."""
-        if not self.keyring.encrypts:
-            self._check_plain()
+    def put(self, note: Note, frame: bytes | memoryview, turn: Turn = nullcontext) -> bool:
+        """Store an object unless its name is taken. Either way, the object of that name is durable on return."""
+        return self.put_stored(note, self._encoded(note, frame), turn)
 
     def put_stored(self, note: Note, data: bytes, turn: Turn = nullcontext) -> bool:
         """Store the bytes of a whole object, as they are."""
-        if (outline := note.outline) and outline.needs_mark:
-            # A longer state of an unfinished segment may yet set it, and the first mark stays.
-            has_only_points = outline.is_complete and not (outline.minimal_lsns or outline.has_unread_event)
-            self._put(MARKS_FOLDER, outline.name, _ONLY_POINTS if has_only_points else b"")
+        self._put_mark(note)
         is_new = self._put(folder_of(note.name), note.name, data, turn)
+        self.note_stored(note.name)
+        return is_new
+
+    def replace(self, note: Note, frame: bytes) -> None:
+        """Store an object in the place of a damaged one."""
+        data = self._encoded(note, frame)
+        self._put_mark(note)
+        self.store.child(folder_of(note.name)).put(note.name.encode(), data)
+
+    def put_spare(self, note: Note, frame: bytes) -> str | None:
+        """Store an object beside the one of its name, and say where. None if that was done before."""
+        name = spare_name(note.name, note.frame_digest)
+        return self.location_of(name) if self._put(folder_of(name), name, self._encoded(note, frame)) else None
+
+    def keys_to_write(self) -> Keyring:
+        """The keys for the next object. This raises if nothing may be stored."""
+        return self.keyring
+
+    def note_stored(self, name: str) -> None:
         if not self._has_tried_marking:
             self._has_tried_marking = True
             # The archive alone shows that this is a place, so a marker that the store refuses must not hold up WAL.
             with suppress(RunError), self.place.hurried():
                 mark(self.place)
-        return is_new
 
     def make_durable(self, name: str) -> None:
         """Sync an object's folder. The process that stored the object may have been killed before it did so."""
@@ -363,6 +370,16 @@ class WalArchive:
             raise FormatError(f"it holds {note.name[:60]}")
         return note
 
+    def _encoded(self, note: Note, frame: bytes | memoryview) -> bytes:
+        keys = self.keys_to_write()
+        return encrypt_object(note, frame, keys) if keys.encrypts else encode_object(note, frame)
+
+    def _put_mark(self, note: Note) -> None:
+        if (outline := note.outline) and outline.needs_mark:
+            # A longer state of an unfinished segment may yet set it, and the first mark stays.
+            has_only_points = outline.is_complete and not (outline.minimal_lsns or outline.has_unread_event)
+            self._put(MARKS_FOLDER, outline.name, _ONLY_POINTS if has_only_points else b"")
+
     def _put(self, folder: str, name: str, content: bytes, turn: Turn = nullcontext) -> bool:
         store = self.store.child(folder).in_turn(turn)
         if folder in self._made:
@@ -372,6 +389,22 @@ class WalArchive:
         store.make()
         self._made.add(folder)
         return store.put_if_absent(name.encode(), content)
+
+
+def attempt(store: Store, name: bytes, use: Callable[[], Result]) -> Result | BbpipeError:
+    """Use one object, and return any trouble that is confined to it. Trouble with the whole store is raised."""
+    try:
+        return use()
+    except (*UNREADABLE, IdentityError) as error:
+        return error
+    except RunError:
+        store.items(name)
+    # The store works. So either an outage has just ended, or this object fails by itself.
+    try:
+        with store.hurried():
+            return use()
+    except BbpipeError as error:
+        return error
 
 
 def _folder_names(store: Store) -> list[str]:

@@ -7,8 +7,8 @@ from bbpipe.pipeline.errors import DamageError, Problem
 from bbpipe.repository.stores.base import AbsentError, ClosedError
 from bbpipe.repository.wal.archive import StoredSegment
 from bbpipe.repository.wal.index import Index
-from bbpipe.repository.wal.intake import OtherWalError
 from bbpipe.repository.wal.names import HISTORY, timeline_of
+from bbpipe.repository.wal.taken import OtherWalError
 
 
 class Comparison:

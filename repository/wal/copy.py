@@ -117,7 +117,7 @@ class ArchiveCopy:
             note, frame = self.source.opened(name, stored.data)
             if stored.header:
                 keyring.require_encryption(self.source.location_of(name))
-            self.target.put_noted(note, frame)
+            self.target.put(note, frame)
         return len(stored.data)
 
     def _cut_copies(self, originals: Mapping[str, Item], copies: Mapping[str, Item]) -> Iterator[Problem]:

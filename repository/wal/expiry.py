@@ -9,7 +9,7 @@ from bbpipe.repository.member import Member
 from bbpipe.repository.stores.base import LockedError
 from bbpipe.repository.stores.parallel import in_parallel
 from bbpipe.repository.wal.index import Index
-from bbpipe.repository.wal.names import BACKUP_HISTORY, HISTORY, MARKS_FOLDER, SEGMENT_FOLDER, STORED_SEGMENT
+from bbpipe.repository.wal.names import BACKUP_HISTORY, HISTORY, MARKS_FOLDER, SEGMENT_FOLDER, SPARE, STORED_SEGMENT
 
 
 def remove_unused_wal(
@@ -87,7 +87,7 @@ class _Removal:
         return bool(SEGMENT_FOLDER.fullmatch(folder) or HISTORY.fullmatch(folder))
 
     def _is_unused(self, name: str, stored_seconds: float) -> bool:
-        return bool(STORED_SEGMENT.fullmatch(name) or BACKUP_HISTORY.fullmatch(name) or HISTORY.fullmatch(name))
+        return any(kind.fullmatch(name) for kind in (STORED_SEGMENT, BACKUP_HISTORY, HISTORY, SPARE))
 
 
 class _UnusedWal(_Removal):

@@ -21,24 +21,18 @@ from bbpipe.pgformats.lsn import format_lsn
 from bbpipe.pgformats.wal import segment_name
 from bbpipe.pgformats.wal_walk import Outline, Walk
 from bbpipe.pipeline import outlet
-from bbpipe.pipeline.errors import DamageError, RunError
+from bbpipe.pipeline.errors import BbpipeError, DamageError, RunError
 from bbpipe.pipeline.messages import Notice
 from bbpipe.pipeline.quantities import MIB
 from bbpipe.repository.stores.base import AbsentError, ClosedError, LockedError
-from bbpipe.repository.wal.archive import StoredSegment, WalArchive
+from bbpipe.repository.wal.archive import Result, StoredSegment, WalArchive
 from bbpipe.repository.wal.encrypted import history_text
 from bbpipe.repository.wal.names import unfinished_name
+from bbpipe.repository.wal.note import Note
+from bbpipe.repository.wal.taken import OTHER_WAL_HINT, OtherWalError, other_content, settle_taken_name
 
 SOURCE_HINT = "check the server's pg_wal with pg_waldump, and its disk; nothing was stored"
-OTHER_WAL_HINT = (
-    "two servers have written this timeline, as when a copy is started with archive_mode on; "
-    "turn that off in the copy, or give the server that is to go on a new place and a new backup"
-)
 DEFAULT_PARALLEL, DEFAULT_MEMORY_BYTES = 16, 256 * MIB
-
-
-class OtherWalError(DamageError):
-    """The archive holds other WAL than the server's."""
 
 
 @dataclass(frozen=True)
@@ -124,20 +118,16 @@ class WalIntake:
         name = offer.name if walk.is_complete else unfinished_name(offer.name, outline.length)
         superseded = [each for each in states if each.length is not None and self._supersedes(walk, each)]
         if is_known:
-            if self._removes_damaged(walk, outline):
-                return self._take(offer, after, ticket)
+            self._settle_taken(offer, walk, outline, name)
         elif outline.is_foreign and walk.first_timeline == outline.timeline:
-            raise OtherWalError(
-                f"{offer.name} does not go on from the segment before it in {archive.store.location}, or is damaged",
-                OTHER_WAL_HINT,
-            )
+            raise self._not_going_on(offer)
         elif states and not walk.is_complete and (is_there or (states[-1].length or 0) > outline.length):
             self._require_held(outline, states[-1].name)
         ticket.judged.set_result(outline)
-        if not is_known and not archive.put(
-            name, frame, walk.segment_bytes, outline, turn=partial(_turn, ticket, after)
-        ):
-            self._require_same(walk, name)
+        if not is_known:
+            note = archive.note_for(name, frame, walk.segment_bytes, outline)
+            if not archive.put(note, frame, partial(_turn, ticket, after)):
+                self._settle_taken(offer, walk, outline, name)
         self._remove([each for each in superseded if each.name != name])
         return outline
 
@@ -180,64 +170,51 @@ class WalIntake:
             before = after.judged.result()
             if before.name == name and before.is_complete:
                 return walk.outline(before)
-        try:
-            before = self._archive.outline(name)
-        except (AbsentError, ClosedError, DamageError) as error:
-            if isinstance(error, DamageError):
-                outlet.tell(Notice("warning", error.message, error.hint))
-            own = offer.own_before(name)
+        archived, own = self._older(name, self._archive.outline), offer.own_before(name)
+        if not archived:
             return walk.outline(own.outline(None) if own else None)
-        own = offer.own_before(name)
-        return walk.outline(before, is_foreign=own is not None and not own.holds(before))
+        return walk.outline(archived, is_foreign=own is not None and not own.holds(archived))
+
+    def _older(self, name: str, read: Callable[[str], Result]) -> Result | None:
+        """Read an object that is there already. No state that it may be in holds up sound WAL."""
+        found = self._archive.attempt(name, read)
+        if not isinstance(found, BbpipeError):
+            return found
+        if not isinstance(found, AbsentError | ClosedError):
+            outlet.tell(Notice("warning", found.message, found.hint))
+        return None
 
     def _supersedes(self, walk: Walk, state: StoredSegment) -> bool:
         """Whether the segment has all the records of an unfinished state of it. It is refused if they differ."""
-        try:
-            outline = self._archive.outline(state.name)
-        except AbsentError:
-            return False
-        except DamageError as error:
-            outlet.tell(Notice("warning", error.message, "a fuller copy of that segment is being stored"))
-            return False
         assert state.length is not None
-        if not walk.is_complete and state.length > walk.wal_bytes:
+        outline = self._older(state.name, self._archive.outline)
+        if not outline or (not walk.is_complete and state.length > walk.wal_bytes):
             return False
         if not walk.holds(outline):
-            raise _other_content(self._archive, state.name)
+            raise other_content(self._archive, state.name)
         return True
 
-    def _removes_damaged(self, walk: Walk, outline: Outline) -> bool:
-        """Check a segment that is stored already. A damaged object makes way, or the server would offer it for ever."""
-        try:
-            self._require_same(walk, outline.name)
-            return False
-        except DamageError as error:
-            if isinstance(error, OtherWalError) or outline.is_foreign:
-                raise
-            self._archive.remove([outline.name])
-            if any(each.length is None for each in self._archive.states_of(outline.name)):
-                raise
-            outlet.tell(Notice("warning", error.message, "the server's sound copy is stored in its place"))
-            return True
+    def _settle_taken(self, offer: Offer, walk: Walk, outline: Outline, name: str) -> None:
+        def own() -> tuple[Note, bytes]:
+            if outline.is_foreign:
+                raise self._not_going_on(offer)
+            with self._buffer() as buffer:
+                self._checked(offer, buffer)
+                frame = compress_checked(self._method, buffer)
+            return self._archive.note_for(name, frame, walk.segment_bytes, outline), frame
 
-    def _require_same(self, walk: Walk, name: str) -> None:
-        """Check that the stored object has the same WAL. All of it is read, since the server may now drop its copy."""
-        note = self._archive.read_stored(name).note
-        if not (note.outline and walk.holds(note.outline)):
-            raise _other_content(self._archive, name)
-        self._archive.make_durable(name)
+        settle_taken_name(self._archive, name, lambda note: bool(note.outline and walk.holds(note.outline)), own)
 
     def _require_held(self, unfinished: Outline, name: str) -> None:
         """Check that a fuller copy, which is what a recovery would get, has the records of an unfinished segment."""
-        try:
-            is_held = self._archive.holds(name, unfinished)
-        except (AbsentError, ClosedError):
-            return
-        except DamageError as error:
-            outlet.tell(Notice("warning", error.message, error.hint))
-            return
-        if not is_held:
-            raise _other_content(self._archive, name)
+        if self._older(name, lambda name: self._archive.holds(name, unfinished)) is False:
+            raise other_content(self._archive, name)
+
+    def _not_going_on(self, offer: Offer) -> OtherWalError:
+        return OtherWalError(
+            f"{offer.name} does not go on from the segment before it in {self._archive.store.location}, or is damaged",
+            OTHER_WAL_HINT,
+        )
 
     def _remove(self, states: list[StoredSegment]) -> None:
         if states and self._can_remove:
@@ -260,14 +237,12 @@ def _turn(ticket: Ticket, after: Ticket | None) -> Iterator[None]:
 
 def add_small_file(archive: WalArchive, method: Method, name: str, content: bytes) -> None:
     """Archive a timeline's or a backup's history file."""
-    digest = xxh3_128_hexdigest(content)
-    is_new = archive.put(name, compress_checked(method, content), len(content), None, digest)
-    if is_new or (note := archive.read_stored(name).note).digest == digest:
-        return
-    # A server that was recovered without the key to a history file has the one that was made anew.
-    if note.ancestry is None or content != history_text(note.ancestry):
-        raise _other_content(archive, name)
+    digest, frame = xxh3_128_hexdigest(content), compress_checked(method, content)
 
+    def agrees(note: Note) -> bool:
+        # A server that was recovered without the key to a history file has the one that was made anew.
+        return note.digest == digest or (note.ancestry is not None and content == history_text(note.ancestry))
 
-def _other_content(archive: WalArchive, name: str) -> OtherWalError:
-    return OtherWalError(f"{archive.location_of(name)} is there already, with other content", OTHER_WAL_HINT)
+    own = archive.note_for(name, frame, len(content), None, digest), frame
+    if not archive.put(*own):
+        settle_taken_name(archive, name, agrees, lambda: own)

@@ -10,6 +10,8 @@ WAL_FILE = re.compile(rf"{SEGMENT.pattern}(\.partial)?|{HISTORY.pattern}|{BACKUP
 """Matches the name of any file that a server archives."""
 
 STORED_SEGMENT = re.compile(rf"(?P<segment>{SEGMENT.pattern})(\.(?P<length>[0-9A-F]{{8}})\.partial)?")
+SPARE = re.compile(r"[0-9A-F]{8}.+\.[0-9a-f]{16}\.spare")
+"""Matches what `spare_name` gives."""
 SEGMENT_FOLDER = re.compile(r"[0-9A-F]{16}")
 MARKS_FOLDER = "marked"
 """Holds a tiny file for each segment that has a restore point or sets wal_level to minimal, to spare a search."""
@@ -27,3 +29,8 @@ def timeline_of(name: str) -> int:
 def unfinished_name(segment: str, length: int) -> str:
     """Each state of an unfinished segment has a name of its own, so that no object is ever replaced."""
     return f"{segment}.{length:08X}{PARTIAL_SUFFIX}"
+
+
+def spare_name(name: str, digest: str) -> str:
+    """The name of a file whose own is taken by an object that can be neither compared nor replaced."""
+    return f"{name}.{digest[:16]}.spare"

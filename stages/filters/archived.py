@@ -14,8 +14,8 @@ from bbpipe.repository.record import LastCheckpoint
 from bbpipe.repository.stores.base import Store
 from bbpipe.repository.wal.archive import WalArchive
 from bbpipe.repository.wal.index import Index
-from bbpipe.repository.wal.intake import OTHER_WAL_HINT
 from bbpipe.repository.wal.ownership import is_other_wal
+from bbpipe.repository.wal.taken import OTHER_WAL_HINT
 from bbpipe.repository.wal.trail import Trail
 from bbpipe.stages.facts import BackupEnded, BackupStarted, ClusterInfo
 from bbpipe.stages.filters.archived_drops import check_archived_drops

@@ -170,6 +170,11 @@ def has_slot(connection: Connection, name: str) -> bool:
     return connection.query(f"READ_REPLICATION_SLOT {_identifier(name)}")[0][0] is not None
 
 
+def is_slot_placed(connection: Connection, name: str) -> bool:
+    """Whether a physical replication slot has a position from which it keeps WAL. This needs PostgreSQL 15 or later."""
+    return connection.query(f"READ_REPLICATION_SLOT {_identifier(name)}")[0][1] is not None
+
+
 def renew_slot(connection: Connection, name: str, needed_lsn: int | None) -> None:
     """Use the replication slot, so that it does not count as idle. Given `needed_lsn`, release the WAL before it."""
     if connection.is_sql:

@@ -6,10 +6,11 @@ import socket
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import asdict, replace
 from typing import Self
 
 from psycopg import OperationalError, pq
+from psycopg.conninfo import make_conninfo
 from psycopg.pq.abc import PGresult
 
 from bbpipe.pgformats.recovery import primary_conninfo
@@ -26,6 +27,7 @@ from bbpipe.stages.server.sockets import await_close
 Row = list[bytes | None]
 _COPYING = (pq.ExecStatus.COPY_IN, pq.ExecStatus.COPY_OUT, pq.ExecStatus.COPY_BOTH)
 _UNIT_SECONDS = {"": 0, "ms": 0.001, "s": 1, "min": 60, "h": 3600, "d": 86400}
+_PING_OPTIONS = {"connect_timeout": "2", "target_session_attrs": "any"}
 FAREWELL_SECONDS = 0.5
 """How long the server gets for each step of ending a session."""
 
@@ -76,6 +78,11 @@ class Connection:
     def route(self) -> NetworkRoute:
         """The host, address and port that this connection has reached."""
         return NetworkRoute(*map(os.fsdecode, (self.pgconn.host, self.pgconn.hostaddr, self.pgconn.port)))
+
+    def is_server_stopping(self) -> bool:
+        """Whether the server turns new connections away, as it does from the start of a shutdown."""
+        options = {**options_of(self.pgconn), **asdict(self.route), **_PING_OPTIONS}
+        return pq.PGconn.ping(os.fsencode(make_conninfo("", **options))) == pq.Ping.REJECT
 
     def close(self) -> None:
         """End the session.

@@ -8,6 +8,7 @@ DATA_CORRUPTED = "XX001"
 UNDEFINED_OBJECT = "42704"
 UNDEFINED_FILE = "58P01"
 OBJECT_IN_USE = "55006"
+NOT_IN_PREREQUISITE_STATE = "55000"
 INSUFFICIENT_PRIVILEGE = "42501"
 SYNTAX_ERROR = "42601"
 BAD_ENCODING = "22021"
@@ -19,7 +20,7 @@ _CONFIGURATION_LIMIT_EXCEEDED = "53400"
 _ADMIN_SHUTDOWN = "57P01"
 # The SQLSTATEs of errors that may pass: a lost connection (08), a shutdown or a kill (57P), a promotion or a standby
 # that is behind (55000), and a replication slot that has not been released yet.
-_PASSING = ("08", "57P", "55000", OBJECT_IN_USE)
+_PASSING = ("08", "57P", NOT_IN_PREREQUISITE_STATE, OBJECT_IN_USE)
 
 SEE_THE_LOG = "look in the server's log, then run again"
 MPTCP_HINT = "start the server under `mptcpize run`, and check sysctl net.mptcp.enabled on both hosts"

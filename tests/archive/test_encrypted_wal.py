@@ -1,6 +1,7 @@
 """An encrypted WAL archive: what a host without the identity can do, and what stops a recovery."""
 
 import shutil
+from contextlib import nullcontext
 from types import SimpleNamespace
 
 import pytest
@@ -17,6 +18,7 @@ from harness.archiving import (
     service,
     stored_names,
     stored_path,
+    switch_wal,
 )
 from harness.cluster import SMALL_SEGMENTS, Cluster
 from harness.command import bbpipe
@@ -43,12 +45,57 @@ def test_second_push_is_recognised_and_other_wal_refused_without_an_identity(bac
     assert "is damaged" in backlog.push(place, names[-1], keys[0].encrypt_to, "--set=archive.parallel=2").stderr
 
 
-def test_plain_wal_is_refused_after_encrypted_wal(backlog, key, workdir):
+def test_plain_wal_is_refused_after_encrypted_wal_where_no_recipient_is_known(backlog, twins, key, workdir):
+    place, names, other = workdir / "place", backlog.hold_back(), twins[0].copy_to(workdir / "other")
+    assert backlog.push(place, names[0], key.encrypt_to).returncode == 0
+    other.hold_back()
+    result = other.push(place, names[1])
+    assert (result.returncode, "--allow-plain" in result.stderr, stored_names(place)) == (2, True, names[:1])
+    assert other.push(place, names[1], "--allow-plain").returncode == 0
+
+
+def test_archiver_that_loses_its_recipients_goes_on_with_them(backlog, key, workdir):
     place, names = workdir / "place", backlog.hold_back()
     assert backlog.push(place, names[0], key.encrypt_to).returncode == 0
-    result = backlog.push(place, names[1])
-    assert (result.returncode, "--allow-plain" in result.stderr, stored_names(place)) == (2, True, names[:1])
-    assert backlog.push(place, names[1], "--allow-plain").returncode == 0
+    assert "age1" not in (place / "bbpipe-place.json").read_text()
+    assert "as it was before" in backlog.push(place, names[1]).stderr
+    assert fetch(backlog, place, names[1]).returncode == STOP_RECOVERY
+    assert fetch(backlog, place, names[1], key.identity).returncode == 0
+
+
+@pytest.mark.parametrize(("store", "way"), [("folder", "push"), ("s3", "push"), ("folder", "service")])
+def test_keyless_archiver_follows_the_backups_keys(store, way, postgres, new_cluster, keys, workdir, request):
+    s3 = request.getfixturevalue("s3") if store == "s3" else None
+    place, env = (s3.place(), s3.env) if s3 else (workdir / "place", {})
+    source = new_cluster(initdb_args=SMALL_SEGMENTS)
+    source.configure(pushing_to(place) if way == "push" else {})
+    source.start(environment=env).sql("CREATE TABLE marks (number int)")
+    archived = archive_now if way == "push" else await_flush
+    with service(source.dsn, place) if way == "service" else nullcontext():
+        # One of them has archived nothing by the first backup.
+        if s3 or way == "service":
+            archived(source)
+        for number, key in enumerate(keys[:2]):
+            bbpipe("backup", source.dsn, f"{place}/{{time}}-{number}", key.encrypt_to, env=env)
+            mark(source, number)
+            archived(source)
+    assert source.value("SELECT failed_count FROM pg_stat_archiver") == 0, source.log()
+    restore(place, workdir, keys[1].identity, env=env)
+    with recovered(postgres, workdir / "copy", env) as server:
+        assert marks_in(server) == [0, 1]
+    last = switch_wal(source) if way == "service" else archive_now(source)
+    result = bbpipe_wal("fetch", place, last, workdir / "out", keys[0].identity, cwd=source.datadir, env=env)
+    assert "no identity in" in result.stderr
+
+
+def test_recipient_stays_out_of_a_store_where_no_archiver_needs_it(new_cluster, key, workdir):
+    source = new_cluster(initdb_args=SMALL_SEGMENTS)
+    bbpipe("backup", source.dsn, workdir / "place/{time}-a", key.encrypt_to)
+    source.configure(pushing_to(workdir / "place", key.encrypt_to))
+    give_to_server(workdir / "place")
+    archive_now(source.start())
+    bbpipe("backup", source.dsn, workdir / "place/{time}-b", key.encrypt_to)
+    assert "age1" not in (workdir / "place/bbpipe-place.json").read_text()
 
 
 def test_fetch_stops_at_a_wrong_identity_and_at_any_change(backlog, keys, workdir):
@@ -153,7 +200,8 @@ def test_service_encrypts_and_a_history_file_outlives_its_key(postgres, new_clus
     assert any(name.endswith(".partial") for name in stored_names(place))
     assert all(stored_path(place, name).read_bytes().startswith(b"age-") for name in stored_names(place))
     assert recover(postgres, place, workdir, "--target-latest", keys[1].identity) == ("a", [1])
-    assert "--allow-plain" in bbpipe("archive", source.dsn, place, "--slot=archive", check=False).stderr
+    elsewhere = {"XDG_STATE_HOME": workdir / "another host"}
+    assert "--allow-plain" in bbpipe("archive", source.dsn, place, "--slot=archive", check=False, env=elsewhere).stderr
     last = max(place.glob("bbpipe-wal/*/*/*.partial"))
     last.write_bytes(last.read_bytes()[:-16])
     assert f"{last.name} is damaged" in refusal(place, workdir, "--target-latest", keys[1].identity, code=3)

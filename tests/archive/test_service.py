@@ -10,7 +10,8 @@ import pytest
 from bbpipe.pgformats.frames import Method
 from bbpipe.repository.stores.folder import Folder
 from bbpipe.repository.wal.archive import WalArchive
-from bbpipe.repository.wal.intake import Offer, OtherWalError, WalIntake
+from bbpipe.repository.wal.intake import Offer, WalIntake
+from bbpipe.repository.wal.taken import OtherWalError
 from harness.archiving import await_flush, recovered, service, stored_names
 from harness.cluster import SMALL_SEGMENTS, Cluster
 from harness.command import bbpipe

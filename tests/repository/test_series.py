@@ -168,17 +168,3 @@ def test_incremental_that_may_lack_rows_is_refused_before_it_is_taken(postgres, 
 
     options = ["-d", source.dsn, "-D", workdir / "c", "-c", "fast", "-i", workdir / "full/backup_manifest"]
     assert "may lack rows" in bbpipe(*options, program="bbpipe-basebackup").stderr
-
-
-def test_first_encrypted_backup_is_refused_while_the_archiver_writes_plain_text(new_cluster, key, workdir):
-    source = marking_server(new_cluster, workdir)
-    archive_now(source)
-    refused = bbpipe("backup", source.dsn, workdir / "{time}", key.encrypt_to, "--json", check=False)
-    assert (refused.returncode, codes(refused)) == (1, ["plain-text"])
-    assert not list(workdir.glob("2*"))
-
-    source.configure(pushing_to(workdir, key.encrypt_to))
-    source.stop()
-    source.start()
-    archive_now(source)
-    assert codes(bbpipe("backup", source.dsn, workdir / "{time}", key.encrypt_to, "--json")) == []

@@ -1,9 +1,11 @@
 """Finds PostgreSQL installations. Needs only the standard library, so the installer can ask it too."""
 
+import atexit
 import os
 import re
 import shutil
 import subprocess
+import tempfile
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -59,7 +61,18 @@ def find_postgres(major: int | None = None) -> Postgres:
 
 
 def forget_callers_servers() -> None:
-    """Clears the variables that could aim a client at the caller's own databases or buckets."""
+    """Clears the variables that could aim a client at the caller's own databases or buckets.
+
+    What bbpipe remembers of volumes and places goes into a folder that is removed at the end.
+    """
+    state = tempfile.mkdtemp(prefix="bbpipe-state-")
+    atexit.register(shutil.rmtree, state, ignore_errors=True)
+    os.mkdir(f"{state}/bbpipe")
+    os.chmod(f"{state}/bbpipe", 0o1777)
+    os.chmod(state, 0o755)
+    os.environ["XDG_STATE_HOME"] = state
     for name in list(os.environ):
         if name.startswith(("PG", "AWS")):
             del os.environ[name]
+    # A client that a test has left without keys must fail, and not ask this host for any.
+    os.environ["AWS_EC2_METADATA_DISABLED"] = "true"

@@ -8,33 +8,52 @@ from itertools import islice, pairwise
 from bbpipe.pgformats.errors import FormatError
 from bbpipe.pgformats.frames import Method
 from bbpipe.pgformats.lsn import WalPoint, format_lsn
+from bbpipe.pgformats.versions import Since
 from bbpipe.pgformats.wal import History, history_name, segment_start
 from bbpipe.pipeline import outlet
 from bbpipe.pipeline.errors import DamageError
 from bbpipe.pipeline.messages import Notice
 from bbpipe.repository.wal.archive import WalArchive
 from bbpipe.repository.wal.index import Index, Stretch
-from bbpipe.repository.wal.intake import OTHER_WAL_HINT, OtherWalError, add_small_file
+from bbpipe.repository.wal.intake import add_small_file
+from bbpipe.repository.wal.taken import OTHER_WAL_HINT, OtherWalError
 from bbpipe.repository.wal.trail import Trail
 from bbpipe.stages.server import commands
 from bbpipe.stages.server.connection import Connection
-from bbpipe.stages.server.errors import UNDEFINED_OBJECT, ServerError
+from bbpipe.stages.server.errors import NOT_IN_PREREQUISITE_STATE, UNDEFINED_OBJECT, ServerError
 from bbpipe.stages.server.history import MissingHistory
 
 RECENT_SEGMENTS = 128
 """How far back to look for the gaps that a kill leaves. It is twice the most segments that are stored side by side."""
+_LOST_SLOT_HINT = "if the server gave it up, max_slot_wal_keep_size or idle_replication_slot_timeout is the cause"
 
 
 def hold_slot(connection: Connection, name: str) -> None:
-    """Create the replication slot if the server lacks it, as a promoted standby does."""
+    """Create the replication slot if the server lacks it, as a promoted standby does, or has given it up."""
     try:
-        commands.probe_slot(connection, name)
+        if _holds_wal(connection, name):
+            return
+        commands.drop_slot(connection, name)
+        outlet.tell(Notice("warning", f'replication slot "{name}" holds no WAL, so it is made anew', _LOST_SLOT_HINT))
     except ServerError as error:
         if error.sqlstate != UNDEFINED_OBJECT:
             raise
-        commands.create_slot(connection, name)
-        hint = f"it holds WAL while this service is down; to end that, run SELECT pg_drop_replication_slot('{name}')"
-        outlet.tell(Notice("notice", f'created replication slot "{name}"', hint))
+    commands.create_slot(connection, name)
+    hint = f"it holds WAL while this service is down; to end that, run SELECT pg_drop_replication_slot('{name}')"
+    outlet.tell(Notice("notice", f'created replication slot "{name}"', hint))
+
+
+def _holds_wal(connection: Connection, name: str) -> bool:
+    """Whether streaming through the replication slot would keep WAL. Up to PostgreSQL 15, that revives a lost one."""
+    is_refused = False
+    try:
+        commands.probe_slot(connection, name)
+    except ServerError as error:
+        if error.sqlstate != NOT_IN_PREREQUISITE_STATE or connection.major < Since.LASTING_SLOT_LOSS:
+            raise
+        is_refused = True
+    # A logical replication slot is refused in the same way. Asking for its position raises, so it is never dropped.
+    return connection.major < Since.LASTING_SLOT_LOSS or (commands.is_slot_placed(connection, name) and not is_refused)
 
 
 def store_histories(connection: Connection, archive: WalArchive, method: Method, timeline: int) -> History:
@@ -55,7 +74,7 @@ def store_histories(connection: Connection, archive: WalArchive, method: Method,
         history = store(timeline)
     except MissingHistory as error:
         outlet.tell(Notice("warning", error.message, error.hint))
-        return archive.history(timeline) or History.parse(timeline, b"")
+        return Index(archive).known_history(timeline) or History.parse(timeline, b"")
     stored = archive.folder_names()
     for ancestor in history.ends.keys() - {timeline}:
         if history_name(ancestor) not in stored:

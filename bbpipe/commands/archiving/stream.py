@@ -9,6 +9,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 
+from bbpipe.commands.archiving.shutdown import ShutdownWatch
 from bbpipe.config import Job
 from bbpipe.pgformats.errors import FormatError
 from bbpipe.pgformats.lsn import WalPoint, format_lsn
@@ -70,6 +71,7 @@ class SegmentStream:
         self._offered_at = self._replied_at = -math.inf
         self._is_copying = self._server_wants_flush = False
         self._stop_by = math.inf
+        self._shutdown = ShutdownWatch(connection)
 
     @property
     def is_stopping(self) -> bool:
@@ -103,6 +105,7 @@ class SegmentStream:
             except (TransientError, ServerError):
                 # What has come may be the last that a lost server ever sent.
                 self._is_copying = False
+                self._connection.close()
                 self._store_all()
                 raise
             self._store_all()
@@ -133,6 +136,9 @@ class SegmentStream:
                 heard_at = time.monotonic()
             elif not connection.wait_for_input(BUSY_TICK_SECONDS if self._pending else TICK_SECONDS):
                 connection.check_silence(heard_at)
+            if not (payload or self._pending):
+                self._shutdown.note_caught_up()
+            self._shutdown.check()
             self._collect()
             now, patience_seconds = time.monotonic(), connection.endpoint.timeout_seconds / 3 or math.inf
             # A server that is shutting down asks again and again, until all that it has sent is flushed.
@@ -197,6 +203,8 @@ class SegmentStream:
             self._collect()
             if time.monotonic() - self._replied_at > BLOCKED_STATUS_SECONDS:
                 self._reply()
+            if self._is_copying:
+                self._shutdown.check()
             if time.monotonic() > self._stop_by:
                 raise RunError(
                     "stopped by a signal, while the store did not take the last WAL",

@@ -1,16 +1,17 @@
 """Decides whether a tar backup is encrypted, and refuses one that would be plain text by mistake."""
 
+import time
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from bbpipe.pipeline.errors import RunError, UsageError, encodable
+from bbpipe.pipeline.errors import UsageError
 from bbpipe.pipeline.ring import Ring
 from bbpipe.plan.base import Plan
 from bbpipe.plan.place import place_of_target
-from bbpipe.repository.encryption.place import PlainTextGuard, newest_plain_wal
-from bbpipe.repository.findings import Code, Finding
+from bbpipe.repository.encryption.place import PlainTextGuard, is_newest_wal_encrypted, look_seconds, share_recipients
+from bbpipe.repository.marker import readable_marker
 from bbpipe.repository.place import Place
 from bbpipe.repository.stores.base import ClosedError, Store
 from bbpipe.repository.wal.archive import WalArchive
@@ -33,10 +34,10 @@ def plan_encryption(plan: Plan, store: Store | None) -> "EncryptedBackup | None"
     if store and plan.job.source.manifest == "off":
         raise UsageError("an encrypted backup needs a manifest, which says who it is", "leave out source.manifest")
     if store and not keyring.allows_plain:
-        _weigh_plain_wal(plan)
+        _hand_over_recipients(plan)
     from bbpipe.stages.encrypted_backup import EncryptedBackup
 
-    plan.choices.append(f"encryption: age, to {', '.join(f'{each}...' for each in keyring.short_recipients)}")
+    plan.choices.append(f"encryption: age, to {keyring.shown_recipients}")
     return EncryptedBackup(keyring)
 
 
@@ -51,23 +52,33 @@ def _places_to_guard(plan: Plan) -> list[Place]:
     return [place]
 
 
-def _weigh_plain_wal(plan: Plan) -> None:
-    """A place's first encrypted backup shuts plain text out, which would jam an archiver that has no recipients."""
-    segment = None
-    with suppress(RunError):
-        place = _places_to_guard(plan)[-1]
-        if (newest := newest_plain_wal(place.store)) and not any(each.is_encrypted for each in place.survey.backups):
-            segment = newest
-    if segment:
-        plan.weigh(
-            Finding(
-                Code.PLAIN_TEXT,
-                f"the newest archived WAL, {segment}, is not encrypted",
-                "give archive_command or the service the recipients first, and let it archive a segment",
-                if_accepted="take this backup now, after which the place refuses WAL in plain text",
-                facts={"segment": encodable(segment)},
-            )
-        )
+def _hand_over_recipients(plan: Plan) -> None:
+    """An encrypted backup shuts plain text out of its place, so an archiver that has no keys must get them first.
+
+    A whole recipient lets the store's owner forge objects. So it is stored only where an archiver may need it.
+    """
+    place, recipients = _places_to_guard(plan)[-1], plan.keyring.recipients
+    shared = marker.recipients if (marker := readable_marker(place.store)) else []
+    if set(shared) == set(recipients) or not (shared or _may_archive_plain_text(plan, place)):
+        return
+    plan.notice(f"an archiver without recipients of its own now encrypts WAL to {plan.keyring.shown_recipients} too")
+    if plan.is_dry_run:
+        return
+    share_recipients(place.store, recipients)
+    # None of the WAL that this backup needs is then stored in plain text.
+    time.sleep(look_seconds(place.store))
+
+
+def _may_archive_plain_text(plan: Plan, place: Place) -> bool:
+    if (is_encrypted := is_newest_wal_encrypted(place.store)) is not None:
+        return not is_encrypted
+    if (source := plan.job.source).type == "backup" or place.is_presumed:
+        return False
+    from bbpipe.plan.endpoint import endpoint_of
+    from bbpipe.stages.server.connection import Connection
+
+    with Connection(endpoint_of(source), None, sql=source.type != "replication") as connection:
+        return connection.show("archive_mode") != "off"
 
 
 def encrypted_into(rings: Sequence[Ring], backup: "EncryptedBackup", *, has_several_lanes: bool, **rules: Any) -> Chain:

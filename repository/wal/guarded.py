@@ -1,0 +1,106 @@
+"""An archive that is written to. Before each object, it settles whether this is the right place, and the keys."""
+
+import math
+import threading
+import time
+
+from bbpipe.pipeline import outlet
+from bbpipe.pipeline.errors import BbpipeError, RunError
+from bbpipe.pipeline.messages import Notice
+from bbpipe.repository.encryption.keyring import Keyring
+from bbpipe.repository.encryption.place import PlainTextGuard, look_seconds, share_recipients
+from bbpipe.repository.marker import MARKER_NAME, Marker, read_marker
+from bbpipe.repository.stores.base import Store
+from bbpipe.repository.wal.archive import WalArchive, attempt
+from bbpipe.repository.wal.index import Index
+from bbpipe.repository.wal.memo import Memo, MemoFile
+from bbpipe.repository.wal.names import STORED_SEGMENT
+
+
+class GuardedArchive(WalArchive):
+    def __init__(self, place: Store, system_id: int, keyring: Keyring, memo_file: MemoFile | None) -> None:
+        super().__init__(place, system_id, keyring)
+        self._memo_file = memo_file
+        self._plain_text = PlainTextGuard(place)
+        self._keys = keyring
+        self._marker: Marker | None = None
+        self._looked_at = -math.inf
+        self._looking = threading.Lock()
+
+    @property
+    def is_known(self) -> bool:
+        """Whether this archiver has stored WAL here before."""
+        return self._memo is not None
+
+    def keys_to_write(self) -> Keyring:
+        # One thread looks again early, so that the others need not wait for it.
+        age_seconds, most_seconds = time.monotonic() - self._looked_at, look_seconds(self.place)
+        if age_seconds >= most_seconds / 2 and self._looking.acquire(blocking=age_seconds >= most_seconds):
+            try:
+                if time.monotonic() - self._looked_at >= most_seconds / 2:
+                    self._look()
+            finally:
+                self._looking.release()
+        if not (self._keys.encrypts or self._keys.allows_plain):
+            self._plain_text.check()
+        return self._keys
+
+    def note_stored(self, name: str) -> None:
+        if not self._marker:
+            super().note_stored(name)
+        if self._memo_file and (stored := STORED_SEGMENT.fullmatch(name)) and not self._is_memo_current():
+            with self._looking:
+                if not self._is_memo_current():
+                    self._marker = self._marker or self._read_marker()
+                    recipients = self._keys.recipients
+                    self._memo_file.record(
+                        Memo(place_id=self._place_id, segment=stored["segment"], recipients=recipients)
+                    )
+
+    @property
+    def _memo(self) -> Memo | None:
+        return self._memo_file.memo if self._memo_file else None
+
+    @property
+    def _place_id(self) -> str | None:
+        return self._marker.id if self._marker else None
+
+    def _is_memo_current(self) -> bool:
+        known = self._memo
+        return known is not None and (known.place_id, known.recipients) == (self._place_id, self._keys.recipients)
+
+    def _look(self) -> None:
+        began, marker = time.monotonic(), self._read_marker()
+        self._require_same_place(marker)
+        self._marker = marker
+        if not (self.keyring.encrypts or self.keyring.allows_plain):
+            self._adopt_recipients()
+        self._looked_at = began
+
+    def _read_marker(self) -> Marker | None:
+        marker = attempt(self.place, MARKER_NAME, lambda: read_marker(self.place))
+        return None if isinstance(marker, BbpipeError) else marker
+
+    def _require_same_place(self, marker: Marker | None) -> None:
+        if not (self._memo_file and (known := self._memo)) or (marker and marker.id == known.place_id):
+            return
+        if not ((newest := Index(self).newest()) and newest.segment >= known.segment):
+            raise RunError(
+                f"{self.place.location} lacks the WAL that this server has archived there, so it is not started anew",
+                "check that its volume is mounted, or the store's endpoint; "
+                f"to start a new archive there, remove {self._memo_file.path}, and then take a backup",
+            )
+
+    def _adopt_recipients(self) -> None:
+        """An archiver that is given no keys follows the backups. Failing that, it goes on as it last did."""
+        shared = self._marker.recipients if self._marker else []
+        recipients = shared or (self._memo.recipients if self._memo else [])
+        if not recipients or recipients == self._keys.recipients:
+            return
+        self._keys = Keyring(recipients)
+        if not shared:
+            # From now on the backups keep them current, or a retired key would stay in use here.
+            attempt(self.place, MARKER_NAME, lambda: share_recipients(self.place, recipients))
+        shown, whose = self._keys.shown_recipients, "the place's backups are" if shared else "it was before"
+        hint = "give the archiver the recipients itself, since whoever can write to the place can change these"
+        outlet.tell(Notice("notice", f"WAL is encrypted to {shown}, as {whose}", hint))

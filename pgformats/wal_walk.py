@@ -102,6 +102,8 @@ class Outline(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     """Whether the segment before withheld its tail, so that this outline may lack the event which crosses over."""
     is_locked: bool = False
     """Whether its reader has no key to the segment. It then lacks the names of restore points and tablespaces."""
+    is_refused: bool = False
+    """Whether the segment is in plain text, and its reader takes only what is encrypted."""
 
     @property
     def name(self) -> str:

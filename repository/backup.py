@@ -114,6 +114,11 @@ class Backup:
     def is_encrypted(self) -> bool:
         return any(decrypted_name(name.removesuffix(UNFINISHED)) for name in self.items)
 
+    @property
+    def has_plain_data(self) -> bool:
+        """An encrypted object beside them does not make a directory's files, or a plain archive, encrypted."""
+        return not self.archives or any(PART_NAME.fullmatch(name) and not decrypted_name(name) for name in self.items)
+
     @cached
     def decrypted(self) -> "Backup":
         """The backup as it would be without encryption. This raises IdentityError if it cannot be opened."""

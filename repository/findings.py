@@ -41,6 +41,7 @@ class Code(StrEnum):
     UNARCHIVED_WAL = "unarchived-wal"
     UNPROVED_WAL = "unproved-wal"
     PLAIN_TEXT = "plain-text"
+    UNENCRYPTED = "unencrypted"
     ALREADY_RUNNING = "already-running"
 
 
@@ -103,6 +104,7 @@ MEANINGS: Mapping[Code, tuple[Verdict, ...]] = {
     Code.UNARCHIVED_WAL:     (REFUSE, _,      _,      _,      _,      _),
     Code.UNPROVED_WAL:       (REFUSE, _,      _,      _,      _,      _),
     Code.ALREADY_RUNNING:    (REFUSE, _,      _,      _,      _,      _),
+    Code.UNENCRYPTED:        (REFUSE, REFUSE, ALARM,  _,      _,      _),
     Code.PLAIN_TEXT:         (REFUSE, _,      _,      _,      _,      _),
 }
 # fmt: on

@@ -12,6 +12,7 @@ _SWITCHES = {
     ("target.standby", "true"): "--standby",
     ("target.latest", "true"): "--target-latest",
     ("target.inclusive", "false"): "--target-exclusive",
+    ("encryption.allow_plain", "true"): "--allow-plain",
     ("source.salvage", "true"): "--salvage",
     ("source.wal_archive", "false"): "--no-wal-archive",
 }

@@ -46,7 +46,9 @@ def add_setting_options(parser: argparse.ArgumentParser, *, required: bool) -> N
     )
 
 
-def add_key_options(parser: argparse.ArgumentParser, *, writes: bool = False, reads: bool = False) -> None:
+def add_key_options(
+    parser: argparse.ArgumentParser, *, writes: bool = False, reads: bool = False, only_looks: bool = False
+) -> None:
     group = parser.add_argument_group("encryption")
     if writes:
         group.add_argument(
@@ -56,11 +58,13 @@ def add_key_options(parser: argparse.ArgumentParser, *, writes: bool = False, re
             action="append",
             help="an age public key; repeatable",
         )
-        group.add_argument(
-            "--allow-plain", action="store_const", const=True, help="write plain text even beside what is encrypted"
-        )
     if reads:
         group.add_argument("--identity", metavar="FILE", action="append", help="a file of age private keys; repeatable")
+    allowed = ["write plain text even beside what is encrypted"] if writes else []
+    if reads and not only_looks:
+        allowed.append("read plain backups and WAL even with an identity")
+    if allowed:
+        group.add_argument("--allow-plain", action="store_const", const=True, help="; ".join(allowed))
 
 
 def add_accept_option(parser: argparse.ArgumentParser) -> None:

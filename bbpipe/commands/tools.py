@@ -100,7 +100,7 @@ def _list(parser: argparse.ArgumentParser) -> None:
     _add_place(parser)
     parser.add_argument("--wal", action="store_true", help="show only the WAL archive; --json then gives that")
     parser.add_argument("-v", "--verbose", action="store_true", help="also show each backup's label, start and LSNs")
-    add_key_options(parser, reads=True)
+    add_key_options(parser, reads=True, only_looks=True)
 
 
 def _expire(parser: argparse.ArgumentParser) -> None:
@@ -125,7 +125,7 @@ def _doctor(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--all", action="store_true", help="also make the checks that do not matter for this job")
     parser.add_argument("--write-config", metavar="FILE", help="write a config for backups on this host; a new file")
     add_password_option(parser)
-    add_key_options(parser, reads=True)
+    add_key_options(parser, reads=True, only_looks=True)
 
 
 def _diagnose(parser: argparse.ArgumentParser) -> None:

@@ -17,6 +17,7 @@ from bbpipe.plan.surviving import with_surviving_wal
 from bbpipe.repository.backup import Backup
 from bbpipe.repository.catalog import format_time
 from bbpipe.repository.cluster import Cluster
+from bbpipe.repository.encryption.unencrypted import plain_backups
 from bbpipe.repository.findings import Code, Finding
 from bbpipe.repository.member import Member
 from bbpipe.repository.place import Place
@@ -48,6 +49,8 @@ def find_chain(plan: Plan, *, with_ancestors: bool) -> list[Member]:
         recovery = _recover_from_place(plan, goal, stores[0])
     route = _accepted_route(plan, recovery)
     chain = list(recovery.cluster.chain_of(route.backup)) if with_ancestors else [route.backup]
+    if plain := plain_backups((each.backup for each in chain), plan.keyring):
+        plan.weigh(*plain, can_go_on=False)
     if not backups[-1]:
         plan.notice(f"taking {route.backup.location}, which started at {format_time(route.backup.started_seconds)}")
     if len(chain) > len(stores):

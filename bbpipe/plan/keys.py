@@ -11,7 +11,9 @@ def keyring_of(job: Job, *, reads: bool) -> Keyring:
     """Unless the job `reads`, its identities are left out. So one config also serves the hosts that lack them."""
     settings = job.encryption
     paths = tuple(os.path.abspath(os.path.expanduser(path)) for path in settings.identity) if reads else ()
-    return _keyring(tuple(settings.recipients), paths, settings.allow_plain)
+    # Leave to restore from plain text is no leave to archive any, which a restore that takes over might.
+    writes_plain = settings.allow_plain and not (paths and job.target.type == "directory")
+    return _keyring(tuple(settings.recipients), paths, writes_plain, settings.allow_plain)
 
 
 def forget_keyrings() -> None:
@@ -20,6 +22,8 @@ def forget_keyrings() -> None:
 
 
 @cache
-def _keyring(recipients: tuple[str, ...], identity_paths: tuple[str, ...], allows_plain: bool) -> Keyring:
+def _keyring(
+    recipients: tuple[str, ...], identity_paths: tuple[str, ...], writes_plain: bool, reads_plain: bool
+) -> Keyring:
     """The runs of one command share it, since an identity that comes through a pipe can be read only once."""
-    return Keyring(recipients, identity_paths, allows_plain=allows_plain)
+    return Keyring(recipients, identity_paths, allows_plain=writes_plain, reads_plain=reads_plain)

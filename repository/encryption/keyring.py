@@ -30,7 +30,12 @@ class Keyring:
     """
 
     def __init__(
-        self, recipients: Sequence[str] = (), identity_paths: Sequence[str] = (), *, allows_plain: bool = False
+        self,
+        recipients: Sequence[str] = (),
+        identity_paths: Sequence[str] = (),
+        *,
+        allows_plain: bool = False,
+        reads_plain: bool = False,
     ) -> None:
         if any(map(SECRET_KEY.search, [*recipients, *identity_paths])):
             raise UsageError(
@@ -39,6 +44,8 @@ class Keyring:
             )
         self.identity_paths = identity_paths
         self.allows_plain = allows_plain
+        self.refuses_plain = bool(identity_paths) and not reads_plain
+        """Whether the job takes only backups and WAL that are encrypted."""
         self._recipients = _parse_recipients(recipients) if recipients else []
         self._identities: list[Identity] = []
         self._loading = threading.Lock()

@@ -17,6 +17,7 @@ from bbpipe.repository.recovery.course import Course
 from bbpipe.repository.recovery.fitness import Unfit, doubts_about, lacks_wal, lies_on, trail_from
 from bbpipe.repository.recovery.goal import LATEST, OWN_END, PLAIN_RESTORE, Goal
 from bbpipe.repository.recovery.left_out import further_backups, later_wal
+from bbpipe.repository.recovery.plain_wal import plain_wal
 from bbpipe.repository.recovery.rivals import other_clusters
 from bbpipe.repository.recovery.way import Reach, Way, unreadable_wal
 from bbpipe.repository.wal.archive import UNREADABLE
@@ -85,6 +86,8 @@ class _Search:
             raise Blocked(next(iter(self._unfit.values()), None) or self._no_backup())
         route = self._sounder_than(route, candidates)
         self._findings += [*route.reach.findings, *self._passed_over(route)]
+        if route.way:
+            self._findings += plain_wal(route.way, route.reach)
         if self._course and route.way:
             last_lsn = route.reach.lsn if route.reach.stop.is_inclusive else route.reach.lsn - 1
             self._findings += route.way.passed.new_tablespaces(last_lsn)

@@ -24,6 +24,9 @@ class Passed:
         self.first_checkpoint: Checkpoint | None = None
         self.first_locked: Outline | None = None
         """The first segment that no identity opens."""
+        self.plain: list[tuple[Outline, int]] = []
+        """The segments that are refused as plain text, each with the start of the last record that ends before it."""
+        self._last_lsn = 0
 
     def add(self, outline: Outline) -> None:
         self._changes += [each for each in outline.parameter_changes if each.lsn >= self._start_lsn]
@@ -33,6 +36,9 @@ class Passed:
         self.first_checkpoint = self.first_checkpoint or next(checkpoints, None)
         if outline.is_locked:
             self.first_locked = self.first_locked or outline
+        if outline.is_refused:
+            self.plain.append((outline, self._last_lsn))
+        self._last_lsn = outline.last_lsn or self._last_lsn
 
     @property
     def minimal_lsn(self) -> int:

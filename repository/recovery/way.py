@@ -176,7 +176,8 @@ class Way:
     def has_trouble_after(self, lsn: int) -> bool:
         """Whether a server that reads ahead from there would meet a segment that it cannot have."""
         try:
-            return any(each.is_locked for each in islice(self.trail.forward(lsn), _READ_AHEAD_SEGMENTS))
+            ahead = islice(self.trail.forward(lsn), _READ_AHEAD_SEGMENTS)
+            return any(each.is_locked or each.is_refused for each in ahead)
         except (IdentityError, *UNREADABLE):
             return True
 

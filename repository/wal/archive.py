@@ -20,6 +20,7 @@ from bbpipe.pipeline.errors import BbpipeError, DamageError, IdentityError, RunE
 from bbpipe.pipeline.messages import Notice
 from bbpipe.repository.encryption.keyring import NO_KEYS, Keyring
 from bbpipe.repository.encryption.label import ObjectLabel, read_header
+from bbpipe.repository.encryption.unencrypted import unencrypted_error
 from bbpipe.repository.marker import mark
 from bbpipe.repository.names import WAL_ARCHIVE_NAME
 from bbpipe.repository.stores.base import AbsentError, ClosedError, Item, Store, Turn
@@ -165,7 +166,8 @@ class WalArchive:
                 return self._encrypted_outline(name, read_header(partial(self._get, name), start), stored_bytes)
             if (count := measure_note(start)) > len(start):
                 start = self._get(name, count)
-            return self._outline_in(decode_note(start), name, count, stored_bytes)
+            outline = self._outline_in(decode_note(start), name, count, stored_bytes)
+            return replace(outline, is_refused=True) if self.keyring.refuses_plain else outline
 
     def whole_outline(self, name: str) -> Outline:
         """Read all of a segment, for an outline with nothing withheld. Raises IdentityError if no identity opens it."""
@@ -210,9 +212,17 @@ class WalArchive:
                 note, frame = decode_object(data)
             return self._require_own(note, name), frame
 
-    def content(self, name: str) -> Iterator[bytes]:
+    def require_trusted(self, name: str, data: bytes) -> None:
+        """Raise IdentityError for a segment in plain text, if the keyring refuses that."""
+        if self.keyring.refuses_plain and not data.startswith(MAGIC) and STORED_SEGMENT.fullmatch(name):
+            raise unencrypted_error(self.location_of(name))
+
+    def content(self, name: str, *, is_only_compared: bool = False) -> Iterator[bytes]:
         """The file as the server had it. An unfinished segment is padded with zeros."""
-        note, frame = self.read(name)
+        note, frame = self.opened(name, data := self._get(name))
+        if not is_only_compared:
+            self.require_trusted(name, data)
+        del data
         with self.judging(name):
             yield from unpacked(note, frame)
 

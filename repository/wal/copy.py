@@ -5,6 +5,7 @@ from contextlib import suppress
 
 from bbpipe.pipeline.errors import DamageError, Problem, encodable
 from bbpipe.repository.encryption.label import ObjectLabel
+from bbpipe.repository.encryption.unencrypted import unencrypted
 from bbpipe.repository.findings import Code, Finding
 from bbpipe.repository.marker import is_copy_of
 from bbpipe.repository.stores.base import AbsentError, ClosedError, Item
@@ -40,7 +41,7 @@ class ArchiveCopy:
     def check(self) -> list[Finding]:
         """What speaks against the copy. Raises OtherWalError if the target is seen to have another server's WAL."""
         self._comparison.require_same_wal()
-        findings = list(self._check_keys())
+        findings = [*self._check_keys(), *self._plain_originals()]
         timelines = self._comparison.unproved_timelines()
         if timelines and not is_copy_of(self.target.place, self.source.place):
             findings.append(
@@ -110,6 +111,7 @@ class ArchiveCopy:
 
     def _put(self, stored: StoredObject) -> int:
         name, keyring = stored.note.name, self.target.keyring
+        self.source.require_trusted(name, stored.data)
         label = stored.header and ObjectLabel.of(stored.header)
         if label and keyring.copies_as_is(label.recipients):
             self.target.put_stored(stored.note, stored.data)
@@ -132,6 +134,16 @@ class ArchiveCopy:
                             self.target.read_stored(name)
                 except DamageError as error:
                     yield Problem(error.message, COPY_AGAIN_HINT)
+
+    def _plain_originals(self) -> Iterator[Finding]:
+        """The oldest segment to be copied shows a place that was once plain. Any other is refused when it is read."""
+        index = self._source_index
+        stored = (each for timeline in index.timelines for each in index.ascending(timeline))
+        missing = (each for each in stored if self._is_wanted(each.name) and not self._target_index.find(each.segment))
+        with suppress(AbsentError, ClosedError):
+            oldest = next(missing, None) if self.source.keyring.refuses_plain else None
+            if oldest and not self.source.is_encrypted(oldest.name):
+                yield unencrypted(self.source.location_of(oldest.name))
 
     def _check_keys(self) -> Iterator[Finding]:
         """See whether the WAL that the target has already is encrypted as asked. The oldest stands for all."""

@@ -56,6 +56,6 @@ def _differs_at_end(trail: Trail, backup: Backup, end_lsn: int) -> bool:
     if not (own := backup.read_wal_segment(stored.segment, low, high - low)):
         return False
     archive = trail.index.archive
-    content = archive.from_fullest(stored.segment, lambda name: b"".join(archive.content(name))) or b""
-    archived = set(read_records(content[low:high], segment_lsn + low))
+    content = archive.from_fullest(stored.segment, lambda name: b"".join(archive.content(name, is_only_compared=True)))
+    archived = set(read_records((content or b"")[low:high], segment_lsn + low))
     return not archived.issuperset(read_records(own, segment_lsn + low))

@@ -22,11 +22,11 @@ class WalCall:
     place: str
     options: list[tuple[str, str]]
 
-    def as_fetch(self, program: str, identity_paths: Sequence[str]) -> str:
+    def as_fetch(self, program: str, key_options: Sequence[str]) -> str:
         """The restore_command for the same place, with the same settings."""
         words = [*self.prefix, _quoted(program), "fetch", self.place, "%f", "%p"]
         words += (f"{name} {value}" for name, value in self.options if name in _SHARED_OPTIONS)
-        return " ".join([*words, *(_quoted(f"--identity={path}") for path in identity_paths)])
+        return " ".join([*words, *map(_quoted, key_options)])
 
 
 def find_wal_call(command: str, action: str) -> WalCall | None:

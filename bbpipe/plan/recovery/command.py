@@ -19,7 +19,7 @@ PROGRAM = "bbpipe-wal"
 def restore_command(job: Job, place: str, identity_paths: Sequence[str]) -> str:
     """It has the settings that find the store and the identity files, but never a key."""
     words = [_program(), "fetch", place, *(f"--set={name}={value}" for name, value in _settings(job, place).items())]
-    words += (f"--identity={path}" for path in identity_paths)
+    words += _key_options(job, identity_paths)
     # The server puts a file's name in the place of %f, even between quotes.
     program, action, location, *options = (shlex.quote(word).replace("%", "%%") for word in words)
     return " ".join([program, action, location, "%f", "%p", *options])
@@ -35,8 +35,14 @@ def archive_of_source(job: Job, archive_command: str) -> SourceArchive:
         name in ("--encrypt-to", "-c", "--config") or "encryption." in value for name, value in push.options
     )
     return SourceArchive(
-        restore_command=push.as_fetch(_program(), identities), lacks_identity=may_be_encrypted and not identities
+        restore_command=push.as_fetch(_program(), _key_options(job, identities)),
+        lacks_identity=may_be_encrypted and not identities,
     )
+
+
+def _key_options(job: Job, identity_paths: Sequence[str]) -> list[str]:
+    options = [f"--identity={path}" for path in identity_paths]
+    return [*options, "--allow-plain"] if options and job.encryption.allow_plain else options
 
 
 def _program() -> str:

@@ -11,6 +11,7 @@ from bbpipe.plan.holds import holding_all
 from bbpipe.plan.stores import store_at
 from bbpipe.repository.backup import Backup
 from bbpipe.repository.cluster import Cluster
+from bbpipe.repository.encryption.unencrypted import plain_backups
 from bbpipe.repository.findings import Code, Finding
 from bbpipe.repository.location import Location, absolute_location
 from bbpipe.repository.member import Member
@@ -61,6 +62,7 @@ class _ChainCopy:
         """The backup itself comes last, so that it never lies there without what it needs."""
         steps, second = self._steps, self._second_place()
         ancestors = self._lacking_ancestors(second)
+        steps.weigh(plain_backups((member.backup for member, _ in ancestors), steps.keyring))
         if with_wal and (wal := self._plan_wal(second)):
             steps.copy_wal(wal)
         plain_target = replace(steps.job.target, standby=False, recovery={})

@@ -13,6 +13,7 @@ from bbpipe.plan.holds import holding_all
 from bbpipe.plan.stores import store_at
 from bbpipe.repository.backup import Backup
 from bbpipe.repository.catalog import Catalog
+from bbpipe.repository.encryption.unencrypted import plain_backups
 from bbpipe.repository.findings import Asker, Code, Finding
 from bbpipe.repository.marker import mark
 from bbpipe.repository.member import Member
@@ -50,6 +51,7 @@ class PlaceCopy:
             steps.fail(RunError(problem.message, problem.hint))
         with holding_all(catalog.members, "a copy", dry_run=steps.dry_run):
             lacking = self._lacking(catalog)
+            steps.weigh(plain_backups((member.backup for member, _ in lacking), steps.keyring))
             wal = [steps.plan_wal(each, self._counterpart(each.place), lambda name: True) for each in self._archives()]
             for copy in filter(None, wal):
                 steps.copy_wal(copy)

@@ -19,6 +19,8 @@ from bbpipe.pipeline.memory import private_memory
 from bbpipe.repository.backup import OTHER_COPY_HINT
 from bbpipe.repository.encryption.keyring import Keyring
 from bbpipe.repository.encryption.label import read_header
+from bbpipe.repository.encryption.unencrypted import unencrypted
+from bbpipe.repository.findings import Asker, weigh
 from bbpipe.stages.sink import FileSink
 from bbpipe.stages.sources.stored.damage import Damage
 from bbpipe.stages.sources.stored.intake import Intake
@@ -67,6 +69,8 @@ class SingleArchive(Input):
                 start = _at_least(_MAGIC_BYTES, chunks)
             except FormatError as error:
                 raise DamageError(f"{self.location}: {error}", OTHER_COPY_HINT) from None
+        elif self.keyring.refuses_plain:
+            weigh([unencrypted(self.location)], Asker.COPY).raise_refusals()
         intake.unpack(
             chain([memoryview(start)], chunks), sink, self.found, archive=MAIN, compression=compression_of(start)
         )

@@ -40,6 +40,7 @@ class Fetcher:
         self._hold = RecoveryHold(archive.place, archive.system_id, directory.path)
         self._holder = ThreadPoolExecutor(1, HOLD_THREAD)
         self._needed_from = self._control.redo if self._control else None
+        self._has_served = False
         self._caught_up_postmaster: bytes | None = None
         """The standby's postmaster, if the last segment that it asked for lay beyond the archive's end."""
         self.works_ahead = True
@@ -62,6 +63,10 @@ class Fetcher:
             else:
                 file = self._segment(name, folder, standby)
             if file:
+                if standby and not self._has_served:
+                    # Once promoted, it will archive here, and must then miss the volume if that is away.
+                    self._archive.place.remember_volume()
+                self._has_served = True
                 with file:
                     # By now, another recovery may be using that path.
                     if not call.is_abandoned:

@@ -33,6 +33,7 @@ from bbpipe.wal.data_directory import CallersDirectory
 MAX_SEGMENTS_AHEAD = 256
 TRUSTED_SECONDS = 2.0
 """How long after a remote store has taken or listed a segment its push is acknowledged without asking again."""
+INHERITED_TRIES = 3
 MAX_SMALL_FILE_BYTES = 16 * MIB
 
 
@@ -144,15 +145,19 @@ class Pusher:
         A promoted server offers neither what it has streamed from a primary that died with a backlog, nor what it has
         replayed after a restore, which has kept that aside. No trouble with it may hold up the server's own WAL.
         """
-        try:
-            folders = [*asides_in(folder, SURVIVING), folder]
-            found = find_surviving(self._archive, folders, below_timeline=timeline)
-            if (inherited := found.along(_history_in(folder, timeline))).outlines:
-                archive_surviving(inherited, self._archive, self._job)
-                outlet.tell(Notice("notice", f"archived {inherited}, which no earlier server has"))
-        except (BbpipeError, OSError) as error:
-            hint = f"`bbpipe status` shows whether that leaves a gap; if so, push {folder}, or take a backup"
-            outlet.tell(Notice("warning", f"WAL from before the promotion was not archived: {error}", hint))
+        for _ in range(INHERITED_TRIES):
+            try:
+                found = find_surviving(self._archive, [*asides_in(folder, SURVIVING), folder], below_timeline=timeline)
+                if (inherited := found.along(_history_in(folder, timeline))).outlines:
+                    archive_surviving(inherited, self._archive, self._job)
+                    outlet.tell(Notice("notice", f"archived {inherited}, which no earlier server has"))
+                return
+            except (BbpipeError, OSError) as error:
+                text = f"WAL from before the promotion was not archived: {error}"
+            # If the whole store is out, this fails the push, and the next one begins here again.
+            self._archive.folder_names()
+        hint = f"`bbpipe status` shows whether that leaves a gap; if so, push {folder}, or take a backup"
+        outlet.tell(Notice("warning", text, hint))
 
     def _push_segment(self, path: str) -> None:
         if self._is_done_ahead(path):

@@ -5,7 +5,7 @@ import threading
 import time
 
 from bbpipe.pipeline import outlet
-from bbpipe.pipeline.errors import BbpipeError, RunError
+from bbpipe.pipeline.errors import BbpipeError, RunError, UsageError
 from bbpipe.pipeline.messages import Notice
 from bbpipe.repository.encryption.keyring import Keyring
 from bbpipe.repository.encryption.place import PlainTextGuard, look_seconds, share_recipients
@@ -52,6 +52,7 @@ class GuardedArchive(WalArchive):
             with self._looking:
                 if not self._is_memo_current():
                     self._marker = self._marker or self._read_marker()
+                    self.place.remember_volume()
                     recipients = self._keys.recipients
                     self._memo_file.record(
                         Memo(place_id=self._place_id, segment=stored["segment"], recipients=recipients)
@@ -97,7 +98,11 @@ class GuardedArchive(WalArchive):
         recipients = shared or (self._memo.recipients if self._memo else [])
         if not recipients or recipients == self._keys.recipients:
             return
-        self._keys = Keyring(recipients)
+        try:
+            self._keys = Keyring(recipients)
+        except UsageError:
+            # The marker is damaged. The guard against plain text still holds.
+            return
         if not shared:
             # From now on the backups keep them current, or a retired key would stay in use here.
             attempt(self.place, MARKER_NAME, lambda: share_recipients(self.place, recipients))

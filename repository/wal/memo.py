@@ -39,10 +39,10 @@ class MemoFile:
 
     def record(self, memo: Memo) -> None:
         """A full pg_wal is emptied only by archiving, so a memo that cannot be written holds up no WAL."""
-        self.memo = memo
         try:
             self._folder.make()
             self._folder.put(self._name, msgspec.json.encode(memo))
         except RunError as error:
             text = f"a later start would take an empty place for a new one: {error.message}"
             outlet.tell(Notice("warning", text, error.hint))
+        self.memo = memo

@@ -15,6 +15,7 @@ from azure.core.pipeline.transport import RequestsTransport
 from azure.storage.blob import BlobServiceClient
 from requests import RequestException, Session
 from requests.adapters import HTTPAdapter
+from urllib3 import ProxyManager
 from urllib3.exceptions import HTTPError
 
 from bbpipe.pipeline.errors import RunError, UsageError
@@ -22,6 +23,8 @@ from bbpipe.pipeline.quantities import MIB
 from bbpipe.repository.stores.azure_account import KEYS_HINT, AzureSettings, account_url, explicit_credential
 from bbpipe.repository.stores.azure_evidence import check_answer
 from bbpipe.repository.stores.base import AbsentError, ClosedError, LockedError
+from bbpipe.repository.stores.connections import POOL_CLASSES
+from bbpipe.repository.stores.deadline import Limit, TooSlow, current_limit, too_slow_hint, within
 from bbpipe.repository.stores.evidence import FalseAnswer, false_answer_hint
 from bbpipe.repository.stores.outage import PASSING_STATUSES, Patience, Result, Unavailable
 from bbpipe.repository.stores.tls import network_hint, trusted_by
@@ -67,11 +70,19 @@ _ERRORS = {
 
 
 class _Adapter(HTTPAdapter):
-    """Carries every request of the client, and lets no answer through without evidence."""
+    """Carries every request of the client, within its deadline, and lets no answer through without evidence."""
 
     def init_poolmanager(self, *args: Any, **options: Any) -> None:
         # By default, a request's body is sent 16 KiB at a time.
         super().init_poolmanager(*args, **options, blocksize=MIB)
+        self.poolmanager.pool_classes_by_scheme = POOL_CLASSES
+
+    def proxy_manager_for(self, proxy: str, **options: Any) -> Any:
+        manager = super().proxy_manager_for(proxy, **options)
+        # A SOCKS proxy needs connections of its own kind.
+        if isinstance(manager, ProxyManager):
+            manager.pool_classes_by_scheme = POOL_CLASSES
+        return manager
 
     def send(self, request: Any, *args: Any, **options: Any) -> Any:
         response = super().send(request, *args, **options)
@@ -81,6 +92,22 @@ class _Adapter(HTTPAdapter):
             response.close()
             raise
         return response
+
+
+class _TimedLogin:
+    """Gets a login's tokens in bounded time."""
+
+    def __init__(self, credential: Any) -> None:
+        self._credential = credential
+
+    def get_token(self, *scopes: str, **options: Any) -> Any:
+        return self._in_time(lambda: self._credential.get_token(*scopes, **options))
+
+    def get_token_info(self, *scopes: str, **options: Any) -> Any:
+        return self._in_time(lambda: self._credential.get_token_info(*scopes, **options))
+
+    def _in_time(self, get: Callable[[], Any]) -> Any:
+        return within(current_limit().keys_seconds, "getting a token", get)
 
 
 class AzureService:
@@ -115,7 +142,7 @@ class AzureService:
             self._has_worked = True
             return result
 
-        return self.patience.repeat(once)
+        return self.patience.repeat(once, Limit(self._settings.timeout_seconds))
 
     def client(self) -> Any:
         """Return this process's client. Each has its own, since a connection must not be shared across a fork."""
@@ -160,7 +187,7 @@ class AzureService:
             raise UsageError("there is no key or SAS token for Azure, and a login's token needs HTTPS", KEYS_HINT)
         from azure.identity import DefaultAzureCredential
 
-        return DefaultAzureCredential()
+        return _TimedLogin(DefaultAzureCredential())
 
 
 @cache
@@ -174,6 +201,8 @@ def azure_service_for(settings: AzureSettings) -> AzureService:
 def _translated(what: str, *, has_worked: bool) -> Iterator[None]:
     try:
         yield
+    except TooSlow as error:
+        raise Unavailable(AzureError(f"{what}: {error}", too_slow_hint("azure")), has_answered=False) from None
     except FalseAnswer as error:
         raise Unavailable(AzureError(f"{what}: {error}", false_answer_hint("azure")), has_answered=False) from None
     except (exceptions.AzureError, RequestException, HTTPError, ConnectionError, TimeoutError) as error:

@@ -180,14 +180,14 @@ class RemoteStore(Store):
     An answer counts only if it shows that the store gave it, and did what was asked: a write has its receipt, a listing
     is whole and of this prefix, a read holds the range that was asked for, and "absent", "removed" and "taken" are in
     the store's own words. Any other answer is an outage: the request is repeated, and in the end raises a RunError that
-    is neither AbsentError nor ClosedError.
+    is neither AbsentError nor ClosedError. So is an answer that does not come in time, as deadline.py defines it.
     """
 
     parallel_requests = 16
     patience: Patience
     """Repeats this store's requests during an outage."""
     give_up_seconds: float
-    """The longest that one request can take, with all its repeats."""
+    """The longest that a request which moves little data can take, with all its repeats."""
 
     def stream(
         self, pieces: Iterator[Piece], settings: ReadSettings, context: Context

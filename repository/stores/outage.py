@@ -14,6 +14,7 @@ from bbpipe.pipeline.context import TICK_SECONDS
 from bbpipe.pipeline.errors import RunError
 from bbpipe.pipeline.memory import anonymous_shared_memory
 from bbpipe.pipeline.messages import Notice
+from bbpipe.repository.stores.deadline import Limit, limited
 
 FIRST_PAUSE_SECONDS, MAX_PAUSE_SECONDS = 0.1, 10.0
 FIRST_CONTACT_SECONDS = 5.0
@@ -72,10 +73,13 @@ class Patience:
         finally:
             self._thread.is_hurried = before
 
-    def repeat(self, request: Callable[[], Result]) -> Result:
-        """Make the request until it no longer raises Unavailable, or the time is up."""
-        if getattr(self._thread, "is_hurried", False):
-            return _repeat_briefly(request)
+    def repeat(self, request: Callable[[], Result], limit: Limit) -> Result:
+        """Make the request until it no longer raises Unavailable, or the time is up. `limit` is for each attempt."""
+        is_hurried = getattr(self._thread, "is_hurried", False)
+        with limited(limit.hurried() if is_hurried else limit):
+            return _repeat_briefly(request) if is_hurried else self._repeat_patiently(request)
+
+    def _repeat_patiently(self, request: Callable[[], Result]) -> Result:
         failing_since, pause_seconds = float("inf"), FIRST_PAUSE_SECONDS
         while True:
             try:

@@ -83,7 +83,7 @@ class Prefix(RemoteStore):
         self._locks = ObjectLocks(self._call)
 
     def connect(self) -> None:
-        self._service.client()
+        self._service.connect()
 
     def items(self, prefix: bytes = b"") -> dict[bytes, Item]:
         return {
@@ -225,7 +225,7 @@ class Prefix(RemoteStore):
             return answer
 
         what = f"{operation.replace('_', ' ')} failed for {self.location}/{(name or b'').decode()}"
-        return self._service.request(what, request)
+        return self._service.request(what, request, is_lengthy=operation == "complete_multipart_upload")
 
     def _send(self, operation: str, name: bytes, body: Content, **arguments: Any) -> Any:
         """Make a request that carries content.

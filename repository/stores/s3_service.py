@@ -3,7 +3,7 @@
 import os
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache
 from typing import Any
 
@@ -17,9 +17,12 @@ from urllib3.exceptions import HTTPError
 
 from bbpipe.pipeline.errors import RunError, UsageError
 from bbpipe.repository.stores.base import AbsentError, ClosedError
+from bbpipe.repository.stores.connections import POOL_CLASSES
+from bbpipe.repository.stores.deadline import Limit, TooSlow, holding, limited, too_slow_hint
 from bbpipe.repository.stores.evidence import FalseAnswer, false_answer_hint
 from bbpipe.repository.stores.outage import PASSING_STATUSES, Patience, Result, Unavailable
 from bbpipe.repository.stores.s3_evidence import demand_evidence
+from bbpipe.repository.stores.s3_keys import TimedKeySource
 from bbpipe.repository.stores.tls import network_hint, trusted_by
 from bbpipe.repository.stores.transfer import MAX_CONNECTIONS
 
@@ -111,19 +114,21 @@ class Service:
         self.sends_md5 = False
         self._has_worked = False
         self._settings = settings
+        self._limit = Limit(settings.timeout_seconds)
         self._session: Any = None
         """The session holds the description of the service, which is slow to load, so a forked process reuses it."""
         self._clients: dict[int, Any] = {}
         self._making_client = threading.Lock()
 
-    def request(self, what: str, make: Callable[[Any], Result]) -> Result:
+    def request(self, what: str, make: Callable[[Any], Result], *, is_lengthy: bool = False) -> Result:
         """Call `make` with the client, again and again during an outage. `what` begins the message of any error.
 
+        `is_lengthy` says that the store may work on the request for minutes.
         Raises S3Error if the store refuses the request, and a plain RunError if the outage lasts too long.
         """
 
         def once() -> Result:
-            client = self.client()
+            client = self._client()
             try:
                 with _translated(what, has_worked=self._has_worked):
                     result = make(client)
@@ -134,13 +139,20 @@ class Service:
             self._has_worked = True
             return result
 
-        return self.patience.repeat(once)
+        return self.patience.repeat(once, self._limit.lengthy() if is_lengthy else self._limit)
 
-    def client(self) -> Any:
+    def connect(self) -> None:
+        """Make this process's client now. In an outage, leave that to the first request, which waits it out."""
+        with suppress(Unavailable), limited(self._limit):
+            self._client()
+
+    def _client(self) -> Any:
         """Return this process's client. Each has its own, since a connection must not be shared across a fork."""
-        with self._making_client, _translated("cannot set up the S3 client", has_worked=self._has_worked):
+        if client := self._clients.get(os.getpid()):
+            return client
+        with _translated("cannot set up the S3 client", has_worked=self._has_worked), holding(self._making_client):
             if os.getpid() not in self._clients:
-                self._session = self._session or botocore.session.Session(profile=self._settings.profile)
+                self._session = self._session or _new_session(self._settings)
                 self._clients[os.getpid()] = _new_client(self._session, self._settings)
             return self._clients[os.getpid()]
 
@@ -151,10 +163,10 @@ class Service:
         """
         if code not in _EXPIRED_CODES | _WITHDRAWN_CODES:
             return False
-        with self._making_client, _translated("cannot renew the keys for S3", has_worked=True):
+        with _translated("cannot renew the keys for S3", has_worked=True), holding(self._making_client):
             if self._clients[os.getpid()] is not client:
                 return True
-            old, session = self._session.get_credentials(), botocore.session.Session(profile=self._settings.profile)
+            old, session = self._session.get_credentials(), _new_session(self._settings)
             if old.method == "env":
                 return False
             session.register_component("data_loader", self._session.get_component("data_loader"))
@@ -170,10 +182,23 @@ def service_for(settings: S3Settings) -> Service:
     return Service(settings)
 
 
+def _new_session(settings: S3Settings) -> Any:
+    session = botocore.session.Session(profile=settings.profile)
+    _, region = _endpoint_and_region(session, settings)
+    session.register_component("credential_provider", TimedKeySource(session, region))
+    return session
+
+
+def _endpoint_and_region(session: Any, settings: S3Settings) -> tuple[str | None, str | None]:
+    if settings.profile:
+        # What the job and the environment say is meant for the other buckets.
+        profile = session.get_scoped_config()
+        return profile.get("endpoint_url"), profile.get("region")
+    return settings.endpoint, settings.region or os.environ.get("AWS_REGION")
+
+
 def _new_client(session: Any, settings: S3Settings) -> Any:
     config = Config(
-        connect_timeout=settings.timeout_seconds,
-        read_timeout=settings.timeout_seconds,
         # `Patience` does the retrying. The client's own retries count attempts and not time, tell the user nothing, and
         # do not cover a body that breaks off.
         retries={"mode": "standard", "total_max_attempts": 1},
@@ -182,11 +207,8 @@ def _new_client(session: Any, settings: S3Settings) -> Any:
         request_checksum_calculation="when_required",
         response_checksum_validation="when_required",
     )
-    endpoint, region = settings.endpoint, settings.region or os.environ.get("AWS_REGION")
+    endpoint, region = _endpoint_and_region(session, settings)
     if settings.profile:
-        # What the job and the environment say is meant for the other buckets.
-        profile = session.get_scoped_config()
-        endpoint, region = profile.get("endpoint_url"), profile.get("region")
         config = config.merge(Config(ignore_configured_endpoint_urls=True))
     try:
         client = session.create_client(
@@ -194,7 +216,8 @@ def _new_client(session: Any, settings: S3Settings) -> Any:
         )
     except ValueError:
         raise UsageError("the S3 endpoint is not a URL", 'write it as "https://s3.example.com:9000"') from None
-    # Asking the store's leave to send each part would cost a round trip.
+    # The client has no setting for its connections. These keep the deadlines, and know when to send "Expect".
+    client._endpoint.http_session._pool_classes_by_scheme.update(POOL_CLASSES)
     client.meta.events.unregister("before-call.s3", add_expect_header)
     demand_evidence(client)
     return client
@@ -218,7 +241,10 @@ def _translated(what: str, *, has_worked: bool) -> Iterator[None]:
             raise
         refusal = S3Error(f"{what}: {error}", "check the AWS profile, role or variables that provide the keys")
         raise (Unavailable(refusal, has_answered=True) if has_worked else refusal) from None
-    except _BROKEN_CONNECTION as error:
+    except (TooSlow, *_BROKEN_CONNECTION) as error:
+        # The client wraps what it does not know.
+        if isinstance(cause := getattr(error, "kwargs", {}).get("error", error), TooSlow):
+            raise Unavailable(S3Error(f"{what}: {cause}", too_slow_hint("s3")), has_answered=False) from None
         hint = network_hint(error, "s3", _NETWORK_HINT)
         raise Unavailable(S3Error(f"{what}: {error}", hint), has_answered=False) from None
     except ResponseParserError:

@@ -178,6 +178,8 @@ def _serve(command: list[str], home: Path, server: S3Server) -> Iterator[S3Serve
                 server.client.create_bucket(Bucket=BUCKET)
             with suppress(BotoCoreError, ClientError):
                 server.put(f"s3://{BUCKET}/ready", "yes", bytes(1 << 16))
+                # SeaweedFS may take 20 s over its second write, which no test with a short timeout should meet.
+                server.put(f"s3://{BUCKET}/ready/again", "yes", b"x")
                 return True
             return False
 

@@ -1,0 +1,121 @@
+"""A socket to a remote store, which holds each request to its deadline, and hears a refusal in mid-upload."""
+
+import fcntl
+import io
+import socket
+import struct
+import termios
+import time
+from collections.abc import Callable
+from typing import Any
+
+from bbpipe.repository.stores.deadline import Deadline, Limit
+
+_LOOKS_PER_TIMEOUT = 8
+_LEAVE = b"HTTP/1.1 100"
+_LEAVE_SECONDS = 3.0
+"""How long to wait for leave to send a body. Some proxies never give it."""
+
+
+class TimedSocket:
+    """Stands in for the socket of an HTTP connection. Call `begin` before each request."""
+
+    def __init__(self, sock: Any, limit: Limit) -> None:
+        self.sock = sock
+        self.begin(limit)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.sock, name)
+
+    def begin(self, limit: Limit, *, asks_leave: bool = False) -> None:
+        """With `asks_leave`, the request has "Expect: 100-continue", and its body waits for the first answer."""
+        self.is_cut_short = False
+        """Whether the rest of the request is dropped, since the store has answered or closed the connection."""
+        self._deadline, self._asks_leave = Deadline(limit), asks_leave
+        self._leave_seconds = min(_LEAVE_SECONDS, limit.seconds / 2)
+        self._read_ahead, self._unsent_bytes, self._is_written = b"", 0, False
+        # TLS inside a proxy's TLS is no real socket, and cannot take up a write that has timed out.
+        self.sock.settimeout(limit.seconds / (_LOOKS_PER_TIMEOUT if isinstance(self.sock, socket.socket) else 1))
+
+    def settimeout(self, seconds: float | None) -> None:
+        """The deadline takes the place of the client's timeouts."""
+
+    def sendall(self, data: bytes | memoryview) -> None:
+        rest = memoryview(data)
+        try:
+            while rest and not self.is_cut_short:
+                rest = rest[self._move(self.sock.send, rest, "the request was not read, or too slowly") :]
+        except OSError:
+            # A store that refuses an upload from its headers answers and closes. That answer may still be readable.
+            self.is_cut_short = True
+        if self._asks_leave and not self.is_cut_short:
+            self._asks_leave = False
+            self.is_cut_short = not self._gets_leave()
+
+    def recv_into(self, buffer: Any) -> int:
+        if self._read_ahead:
+            data, self._read_ahead = self._read_ahead[: len(buffer)], self._read_ahead[len(buffer) :]
+            buffer[: len(data)] = data
+            return len(data)
+        return self._move(self.sock.recv_into, buffer, "the answer did not come, or too slowly")
+
+    def makefile(self, mode: str) -> io.BufferedReader:
+        """The client calls this once for each request, when it turns to the answer."""
+        self._is_written = True
+        self._deadline.note_sent()
+        return io.BufferedReader(_AnswerStream(self))
+
+    def _move(self, transfer: Callable[[Any], int], buffer: Any, cause: str) -> int:
+        while True:
+            self._deadline.check(cause)
+            try:
+                moved_bytes = transfer(buffer)
+            except TimeoutError as error:
+                # With a number, it is the kernel that has given the connection up.
+                if error.errno:
+                    raise
+                self._earn_for_drained_bytes()
+            else:
+                self._deadline.earn(moved_bytes)
+                return moved_bytes
+
+    def _earn_for_drained_bytes(self) -> None:
+        """The kernel takes megabytes at once. On a slow link, they are still leaving while no call makes progress."""
+        [unsent_bytes] = struct.unpack("i", fcntl.ioctl(self.sock.fileno(), termios.TIOCOUTQ, bytes(4)))
+        self._deadline.earn(max(0, self._unsent_bytes - unsent_bytes))
+        if self._unsent_bytes and not unsent_bytes and self._is_written:
+            self._deadline.note_sent()
+        self._unsent_bytes = unsent_bytes
+
+    def _gets_leave(self) -> bool:
+        """Look at the start of the first answer. It is left to be read again, and the client skips a 100."""
+        until = time.monotonic() + self._leave_seconds
+        while len(self._read_ahead) < len(_LEAVE) and time.monotonic() < until:
+            try:
+                data = self.sock.recv(len(_LEAVE) - len(self._read_ahead))
+            except TimeoutError:
+                continue
+            if not data:
+                return False
+            self._read_ahead += data
+        return len(self._read_ahead) < len(_LEAVE) or self._read_ahead.endswith(b" 100")
+
+
+class _AnswerStream(io.RawIOBase):
+    def __init__(self, timed: TimedSocket) -> None:
+        self._timed = timed
+        # The connection may be closed before its last answer is read. A socket stays open as long as a file of it does.
+        self._file = timed.sock.makefile("rb", 0)
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        return self._timed.recv_into(buffer)
+
+    def fileno(self) -> int:
+        return int(self._timed.fileno())
+
+    def close(self) -> None:
+        self._file.close()
+        super().close()

@@ -41,6 +41,8 @@ class Holding:
 
     def write(self) -> None:
         """Take the hold, or renew it with what it says now. Raises RunError, and soon, if the store refuses."""
+        if self.place.is_past:
+            return  # No `expire` can change it.
         folder = self.place.child(HOLDS_NAME) if self.hold.directory else holds_folder(self.place)
         self._number += 1
         # A request that seems to fail may still have stored the file.

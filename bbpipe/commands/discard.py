@@ -11,7 +11,7 @@ from bbpipe.config import Source
 from bbpipe.config.load import convert_job, merged
 from bbpipe.display.base import Display
 from bbpipe.pipeline.errors import Problem
-from bbpipe.plan.stores import store_at
+from bbpipe.plan.stores import require_present, store_at
 from bbpipe.repository.location import Location
 from bbpipe.stages.run_note import Leftover
 from bbpipe.stages.targets.claimant import leftover_backup
@@ -27,7 +27,7 @@ def main(options: argparse.Namespace) -> int:
     if location.is_local and Journal(os.fsencode(location.text)).exists():
         leftover = leftover_copy(location.text)
     else:
-        leftover = leftover_backup(store_at(location.text, store_settings_of(options)))
+        leftover = leftover_backup(require_present(store_at(location.text, store_settings_of(options))))
     slot = give_up(leftover, source if options.dsn is not None or "source" in values else None)
     if slot:
         hint = f"run SELECT pg_drop_replication_slot('{slot}') there"

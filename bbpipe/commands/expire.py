@@ -19,7 +19,7 @@ from bbpipe.pipeline.errors import (
     os_failure,
 )
 from bbpipe.pipeline.quantities import DAY_SECONDS, format_bytes
-from bbpipe.plan.stores import store_at
+from bbpipe.plan.stores import require_present, store_at
 from bbpipe.repository.catalog import Catalog
 from bbpipe.repository.expiry import Expiry, Retention
 from bbpipe.repository.findings import Code, unknown_codes
@@ -44,7 +44,7 @@ def main(options: argparse.Namespace) -> int:
     retention = _retention(options)
     job, display = store_settings_of(options), Display(verbose=False)
     UsageError.raise_for(list(unknown_codes(accepted := options.accept or [])))
-    store = store_at(place_of(options, options.location), job)
+    store = require_present(store_at(place_of(options, options.location), job))
 
     def choose() -> Expiry:
         place = Place(store)

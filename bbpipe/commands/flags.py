@@ -33,6 +33,7 @@ _FLAGS = {
     "target.latest": ("target_latest", "--target-latest"),
     "target.recovery.primary_conninfo": ("primary_conninfo", "--primary-conninfo"),
     "target.tablespace_dir": ("tablespace_dir", "--tablespace-dir"),
+    "s3.as_of": ("as_of", "--as-of"),
     "wal.slot": ("slot", "--slot"),
     "wal.dir": ("wal_dir", "--wal-dir"),
 }
@@ -46,7 +47,7 @@ _PHRASES = {
     "source.dsn": {", PGPASSWORD or source.password": " or PGPASSWORD"},
 }
 _SETTING = re.compile(
-    r'(?P<verb>\bset )?(?<![\w/.-])(?P<name>[a-z]+(?:\.[a-z_]+)+)(?![\w/-])(?: = "(?P<value>[^"]*)")?'
+    r'(?P<verb>\bset )?(?<![\w/.-])(?P<name>[a-z][a-z\d]*(?:\.[a-z_]+)+)(?![\w/-])(?: = "(?P<value>[^"]*)")?'
 )
 
 

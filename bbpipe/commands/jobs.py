@@ -6,6 +6,7 @@ from collections.abc import Callable
 from bbpipe.commands.options import (
     DSN_HELP,
     AddParser,
+    add_as_of_option,
     add_cluster_option,
     add_command,
     add_config_options,
@@ -85,6 +86,7 @@ def add_commands(add_parser: AddParser) -> None:
     copy.add_argument("source", metavar="FROM", help=f"a place or a backup: a folder, {remote_examples()}")
     copy.add_argument("location", metavar="TO", help="the second place, or where the one backup goes")
     copy.add_argument("--compress", metavar="METHOD[:LEVEL]", help="lz4, zstd, gzip or none")
+    add_as_of_option(copy)
     add_key_options(copy, writes=True, reads=True)
 
     restore = add("restore", "[LOCATION...] DIR", "restore every archived commit of a place, or one backup", _restore)
@@ -152,6 +154,7 @@ def _add_backup_options(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--no-wal-archive", action="store_true", help="stop at the backup's end, without archived WAL")
     add_cluster_option(parser)
+    add_as_of_option(parser)
     add_key_options(parser, reads=True)
 
 

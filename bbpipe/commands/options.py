@@ -71,6 +71,10 @@ def add_accept_option(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--accept", metavar="CODE", action="append", help="go on despite this finding; repeatable")
 
 
+def add_as_of_option(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--as-of", metavar="TIME", help="read a versioned S3 bucket as it was at this time")
+
+
 def add_cluster_option(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--cluster", type=int, metavar="ID", help="of several clusters, the one with this identifier")
 

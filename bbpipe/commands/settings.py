@@ -70,7 +70,11 @@ def place_in_config(options: argparse.Namespace) -> str | None:
 
 
 def _shared_options(options: argparse.Namespace) -> Values:
-    sections = {"encryption": Encryption.__struct_fields__, "source": ("max_rate", "password", "accept", "cluster")}
+    sections = {
+        "encryption": Encryption.__struct_fields__,
+        "source": ("max_rate", "password", "accept", "cluster"),
+        "s3": ("as_of",),
+    }
     given = {
         section: {key: value for key in keys if (value := getattr(options, key, None)) is not None}
         for section, keys in sections.items()

@@ -9,6 +9,7 @@ from bbpipe.commands.options import (
     PLACE_HELP,
     AddParser,
     add_accept_option,
+    add_as_of_option,
     add_cluster_option,
     add_command,
     add_config_options,
@@ -82,6 +83,7 @@ def _drill(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--keep", action="store_true", help="leave the copy and the server's log in SCRATCH")
     add_cluster_option(parser)
     add_accept_option(parser)
+    add_as_of_option(parser)
     server = parser.add_argument_group("the private server")
     server.add_argument("--bindir", metavar="DIR", help="PostgreSQL's programs, if they are in no usual place")
     server.add_argument("--owner", metavar="USER", help="when run as root, whom the server runs as")
@@ -100,6 +102,7 @@ def _list(parser: argparse.ArgumentParser) -> None:
     _add_place(parser)
     parser.add_argument("--wal", action="store_true", help="show only the WAL archive; --json then gives that")
     parser.add_argument("-v", "--verbose", action="store_true", help="also show each backup's label, start and LSNs")
+    add_as_of_option(parser)
     add_key_options(parser, reads=True, only_looks=True)
 
 

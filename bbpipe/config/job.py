@@ -138,6 +138,8 @@ class S3(Section, frozen=True, kw_only=True):
     kms_key: str | None = None
     storage_class: str | None = None
     ca_file: str | None = None
+    as_of: str | None = None
+    """The time as of which a versioned bucket is read."""
     profiles: dict[str, str] = {}
     """For a bucket that needs other keys or another endpoint than the rest, its profile in the AWS config files."""
     max_parts: Annotated[int, Meta(ge=1, le=1_000_000)] = 10_000

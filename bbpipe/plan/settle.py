@@ -143,6 +143,8 @@ def _contradictions(job: Job) -> Iterator[Problem]:
         yield Problem("wal.create_slot needs a name", "set wal.slot")
     if len(os.fsencode(source.label)) > MAX_LABEL_TEXT_BYTES:
         yield Problem(f"backup label too long (max {MAX_LABEL_TEXT_BYTES} bytes)", "shorten source.label")
+    if job.s3.as_of is not None and not (source.path and all(path.lower().startswith("s3://") for path in source.path)):
+        yield Problem("s3.as_of applies only to a job that reads its backups from S3", "leave out s3.as_of")
     if source.compression and target.compression:
         yield Problem("the server and the client cannot both compress", "leave out one compression setting")
     if source.full_after_days is not None and source.incremental_from != "latest":

@@ -22,11 +22,13 @@ _DIRECTORY_BUCKET_ENDS = ("--x-s3", "--xa-s3")
 _PAGE_MARKERS = {
     "list_objects_v2": ("ContinuationToken",),
     "list_multipart_uploads": ("KeyMarker", "UploadIdMarker"),
+    "list_object_versions": ("KeyMarker", "VersionIdMarker"),
 }
 
 
 def open_store(location: str, settings: Mapping[str, Any]) -> "Prefix":
     own = dict(settings)
+    as_of = own.pop("as_of", None)
     bucket, _, prefix = location.removeprefix(S3_SCHEME).partition("/")
     if bucket.endswith(_DIRECTORY_BUCKET_ENDS):
         raise UsageError(
@@ -45,6 +47,10 @@ def open_store(location: str, settings: Mapping[str, Any]) -> "Prefix":
             f"objects in {s3.storage_class} cannot be read, as the next backup or push must",
             'set s3.storage_class = "GLACIER_IR", and let a lifecycle rule archive the old ones',
         )
+    if as_of:
+        from bbpipe.repository.stores.s3_past import KnownPast, PastPrefix
+
+        return PastPrefix(location, s3, KnownPast(as_of))
     # Some stores read a//b as a/b, some as a place of its own, and some refuse it. So such a location is accepted only
     # if keys already lie under it: they show that it is a place of its own, and they must stay within reach.
     if (odd := _through_last_odd_part(location)) and not Prefix(odd, s3).holds_keys():
@@ -87,26 +93,20 @@ class Prefix(RemoteStore):
 
     def items(self, prefix: bytes = b"") -> dict[bytes, Item]:
         return {
-            name.encode(): Item(each["Size"], each["LastModified"].timestamp(), _is_archived(each))
-            for page in self._pages_with_restore_status(prefix.decode())
+            name.encode(): item_of(each)
+            for page in self._listing("list_objects_v2", prefix.decode())
             for each in page.get("Contents", [])
             if (name := self._below(each["Key"]))
         }
 
     def folders(self) -> list[Store]:
-        names = [
-            name.removesuffix("/")
-            for page in self._pages("list_objects_v2", self.prefix, Delimiter="/")
-            for each in page.get("CommonPrefixes", [])
-            if (name := self._below(each["Prefix"]))
-        ]
-        return [self.child(name) for name in dict.fromkeys(names)]
+        return list(self._folders_in(self._pages("list_objects_v2", self.prefix, Delimiter="/")))
 
     def parent(self) -> "Prefix":
-        return Prefix(self.location.rpartition("/")[0], self._settings) if self.prefix else self
+        return self._at(self.location.rpartition("/")[0]) if self.prefix else self
 
     def child(self, name: str) -> "Prefix":
-        return Prefix(f"{self.location}/{name}", self._settings)
+        return self._at(f"{self.location}/{name}")
 
     def holds_keys(self) -> bool:
         """Whether any key lies under this prefix, at any depth."""
@@ -211,6 +211,9 @@ class Prefix(RemoteStore):
                 raise
             return None
 
+    def _at(self, location: str) -> "Prefix":
+        return Prefix(location, self._settings)
+
     def _call(self, operation: str, name: bytes | None = None, **arguments: Any) -> Any:
         """Make one request, and repeat it during an outage. The body of the answer comes as bytes."""
         if name is not None:
@@ -292,17 +295,27 @@ class Prefix(RemoteStore):
         uploads = (upload for page in pages for upload in page.get("Uploads", []))
         return [(self._below(upload["Key"]), upload["UploadId"]) for upload in uploads]
 
-    def _pages_with_restore_status(self, start: str) -> list[Any]:
+    def _folders_in(self, pages: list[Any]) -> list["Prefix"]:
+        names = [
+            name.removesuffix("/")
+            for page in pages
+            for each in page.get("CommonPrefixes", [])
+            if (name := self._below(each["Prefix"]))
+        ]
+        return [self.child(name) for name in dict.fromkeys(names)]
+
+    def _listing(self, operation: str, start: str) -> list[Any]:
+        """List what lies directly in this folder and starts so, with its restore status if the store gives that."""
         prefix = self.prefix + start
         if self._service.lists_restore_status:
             try:
-                return self._pages("list_objects_v2", prefix, Delimiter="/", OptionalObjectAttributes=["RestoreStatus"])
+                return self._pages(operation, prefix, Delimiter="/", OptionalObjectAttributes=["RestoreStatus"])
             except S3Error as error:
                 if error.code not in ("NotImplemented", "InvalidArgument", "InvalidRequest"):
                     raise
                 self._service.lists_restore_status = False
-        pages = self._pages("list_objects_v2", prefix, Delimiter="/")
-        if any(_is_archived(each) for page in pages for each in page.get("Contents", [])):
+        pages = self._pages(operation, prefix, Delimiter="/")
+        if any(_is_archived(each) for page in pages for each in page.get("Contents") or page.get("Versions", [])):
             cause = "this store does not say which objects were brought back from an archive storage class"
             outlet.tell(Notice("notice", f"{cause}, so those in {self.location} count as archived"))
         return pages
@@ -319,8 +332,12 @@ class Prefix(RemoteStore):
                     "check the store, and any proxy before it",
                 )
             earlier.append(markers)
-            pages.append(self._call(operation, Prefix=prefix, **arguments, **markers))
+            pages.append(self._call(operation, Prefix=prefix, **(arguments | markers)))
         return pages
+
+
+def item_of(listed: dict[str, Any]) -> Item:
+    return Item(listed["Size"], listed["LastModified"].timestamp(), _is_archived(listed))
 
 
 def _is_archived(listed: dict[str, Any]) -> bool:

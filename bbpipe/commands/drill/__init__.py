@@ -33,7 +33,8 @@ def main(options: argparse.Namespace) -> int:
     rehearsal = Rehearsal(place_of(options, options.location), options)
     report = rehearsal.run()
     is_verdict = not (rehearsal.has_lacked_identity or report.exit_code == EXIT_USAGE)
-    if is_verdict and report.exit_code <= EXIT_SIGNAL_BASE and not options.no_record:
+    is_wanted = not (options.no_record or rehearsal.member.backup.store.is_past)
+    if is_verdict and is_wanted and report.exit_code <= EXIT_SIGNAL_BASE:
         _record(report, rehearsal, options)
     if options.json:
         print_json(report)

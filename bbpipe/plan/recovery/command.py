@@ -9,6 +9,7 @@ from collections.abc import Sequence
 
 from bbpipe.config import S3, Azure, Job
 from bbpipe.pipeline.errors import RunError
+from bbpipe.plan.stores import past_moment
 from bbpipe.repository.location import Location
 from bbpipe.stages.configuration.archiving import SourceArchive
 from bbpipe.stages.configuration.wal_call import find_wal_call
@@ -61,6 +62,8 @@ def _settings(job: Job, place: str) -> dict[str, object]:
     if scheme := Location(place).scheme:
         section = getattr(job, scheme.section)
         own = _s3_settings(job.s3, place) if isinstance(section, S3) else _azure_settings(job.azure)
+        if job.s3.as_of:
+            own["as_of"] = past_moment(place, job.s3.as_of).isoformat()
         own["ca_file"] = section.ca_file and os.path.abspath(section.ca_file)
         for name in ("timeout_seconds", "retry_seconds"):
             if getattr(section, name) != getattr(type(section)(), name):

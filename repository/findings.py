@@ -40,6 +40,7 @@ class Code(StrEnum):
     MAY_BE_RUNNING = "may-be-running"
     UNARCHIVED_WAL = "unarchived-wal"
     UNPROVED_WAL = "unproved-wal"
+    NO_CONDITIONAL_WRITES = "no-conditional-writes"
     PLAIN_TEXT = "plain-text"
     UNENCRYPTED = "unencrypted"
     ALREADY_RUNNING = "already-running"
@@ -103,6 +104,7 @@ MEANINGS: Mapping[Code, tuple[Verdict, ...]] = {
     Code.MAY_BE_RUNNING:     (REFUSE, _,      _,      _,      _,      _),
     Code.UNARCHIVED_WAL:     (REFUSE, _,      _,      _,      _,      _),
     Code.UNPROVED_WAL:       (REFUSE, _,      _,      _,      _,      _),
+    Code.NO_CONDITIONAL_WRITES: (REFUSE, _,   _,      _,      _,      _),
     Code.ALREADY_RUNNING:    (REFUSE, _,      _,      _,      _,      _),
     Code.UNENCRYPTED:        (REFUSE, REFUSE, ALARM,  _,      _,      _),
     Code.PLAIN_TEXT:         (REFUSE, _,      _,      _,      _,      _),

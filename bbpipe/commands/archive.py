@@ -33,6 +33,7 @@ from bbpipe.plan.intake import archive_to_write
 from bbpipe.plan.keys import keyring_of
 from bbpipe.plan.settle import slot_problems
 from bbpipe.plan.stores import store_at
+from bbpipe.repository.findings import unknown_codes
 from bbpipe.repository.location import Location
 from bbpipe.stages.server.commands import identify
 from bbpipe.stages.server.connection import Connection
@@ -51,7 +52,7 @@ def main(options: argparse.Namespace) -> NoReturn:
     job = convert_job(merged(values_of(options, given), {"source": {"type": "replication"}, "target": {"type": "tar"}}))
     if job.wal.slot is None:
         raise UsageError("a replication slot must hold the WAL until it is archived", "name one with --slot")
-    UsageError.raise_for(slot_problems(job.wal.slot))
+    UsageError.raise_for([*slot_problems(job.wal.slot), *unknown_codes(job.source.accept)])
     location = Location.parse(options.location)
     if location.is_stdio or not location.text:
         raise UsageError("WAL can be archived only into a place", "name the folder or prefix of the cluster's backups")
@@ -110,7 +111,9 @@ class ArchiveService:
         """Stream from one server, across its timelines. Return only when the service is to stop."""
         server = identify(connection)
         segment_bytes = parse_segment_size(connection.show("wal_segment_size"))
-        archive = archive_to_write(self._place, server.system_id, self._keyring, state_folder())
+        archive = archive_to_write(
+            self._place, server.system_id, self._keyring, self._job.source.accept, state_folder()
+        )
         self._has_stored = self._has_stored or archive.is_known
         archive.keys_to_write()
         history = store_histories(connection, archive, self._method, server.timeline)

@@ -43,7 +43,8 @@ def job_to_measure(options: argparse.Namespace) -> Job:
 def store_settings_of(options: argparse.Namespace) -> Job:
     """Return a stand-in job, for a command that runs none and needs only the config's store settings, such as [s3]."""
     values = values_of(options)
-    return convert_job({**values, "source": {"type": "backup"}, "target": {"type": "blackhole"}})
+    accepted = source.get("accept", []) if isinstance(source := values.get("source"), dict) else []
+    return convert_job({**values, "source": {"type": "backup", "accept": accepted}, "target": {"type": "blackhole"}})
 
 
 def place_of(options: argparse.Namespace, named: str | None) -> str:

@@ -49,6 +49,7 @@ def _archive(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("dsn", metavar="DSN", help="a libpq connection string or URI, which may name several hosts")
     parser.add_argument("location", metavar="PLACE", help=f"a folder or {remote_examples()}")
     parser.add_argument("--slot", metavar="NAME", help="the replication slot; it is created if the server lacks it")
+    add_accept_option(parser)
     add_password_option(parser)
     add_key_options(parser, writes=True)
 

@@ -1,9 +1,11 @@
 """Sets up a WAL archive and its intake by a job's settings."""
 
 import os
+from collections.abc import Collection
 
 from bbpipe.config import Job
 from bbpipe.plan.compression import archive_method
+from bbpipe.plan.stores import require_present
 from bbpipe.repository.encryption.keyring import Keyring
 from bbpipe.repository.stores.base import Store
 from bbpipe.repository.wal.archive import WalArchive
@@ -14,10 +16,12 @@ from bbpipe.repository.wal.memo import MemoFile
 from bbpipe.repository.wal.surviving import SurvivingWal
 
 
-def archive_to_write(place: Store, system_id: int, keyring: Keyring, own_folder: str | None = None) -> GuardedArchive:
+def archive_to_write(
+    place: Store, system_id: int, keyring: Keyring, accepted: Collection[str], own_folder: str | None = None
+) -> GuardedArchive:
     """An archiver keeps its memo in `own_folder`."""
     memo_file = MemoFile(own_folder, place.location, system_id) if own_folder else None
-    return GuardedArchive(place, system_id, keyring, memo_file)
+    return GuardedArchive(require_present(place), system_id, keyring, memo_file, accepted)
 
 
 def open_intake(archive: WalArchive, job: Job, segment_bytes: int) -> WalIntake:

@@ -181,7 +181,8 @@ class _OwnWal:
         plan, place = self._plan, used.archive.place
         try:
             if not plan.is_dry_run:
-                archive_surviving(used, archive_to_write(place, used.archive.system_id, plan.keyring), plan.job)
+                archive = archive_to_write(place, used.archive.system_id, plan.keyring, plan.job.source.accept)
+                archive_surviving(used, archive, plan.job)
         except (BbpipeError, OSError) as error:
             plan.notice(f"the WAL that survives is left for the server's `bbpipe-wal push` to archive: {error}")
             return False

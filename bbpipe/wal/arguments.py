@@ -41,11 +41,11 @@ def make_parser() -> argparse.ArgumentParser:
     for each in (push, fetch):
         each.add_argument("place", metavar="PLACE", help=f"a folder or {remote_examples()}")
         add_setting_options(each, required=False)
+        add_accept_option(each)
     add_key_options(push, writes=True)
     add_key_options(fetch, reads=True)
     push.add_argument("path", metavar="PATH", help="the file to archive: %%p; or a stopped server's whole pg_wal")
     fetch.add_argument("name", metavar="NAME", help="the file to fetch: %%f")
     fetch.add_argument("path", metavar="PATH", help="where to put it: %%p")
     fetch.add_argument("--strict", action="store_true", help="let trouble stop a standby too")
-    add_accept_option(fetch)
     return parser

@@ -97,8 +97,8 @@ class Sessions:
                 name, folder, standby = options.name, os.path.dirname(options.path), self._standby(directory)
             job = _with_absolute_paths(store_settings_of(options), working_directory)
             is_strict = is_strict or job.archive.strict
+            UsageError.raise_for(list(unknown_codes(options.accept or [])))
             if options.action == "fetch":
-                UsageError.raise_for(list(unknown_codes(options.accept or [])))
                 accepted = [code.strip().lower() for code in options.accept or []]
             if standby and not is_strict:
                 job = _with_patience(job, LAST_PATIENCE_SECONDS if standby.has_waited else STANDBY_PATIENCE_SECONDS)
@@ -216,7 +216,8 @@ def _new_handler(
     _forget_clients()
     place = store_at(options.place, job)
     if options.action == "push":
-        archive = archive_to_write(place, system_id, keyring_of(job, reads=False), _status_folder(options.path))
+        keyring = keyring_of(job, reads=False)
+        archive = archive_to_write(place, system_id, keyring, job.source.accept, _status_folder(options.path))
         return Pusher(archive, job, directory)
     # After a failure, the right identity may have been put into the same file.
     forget_keyrings()

@@ -64,6 +64,8 @@ class Store(ABC):
 
     `put` and `remove` then raise LockedError. Once a file can be removed, so can every older one.
     """
+    may_ignore_conditions = False
+    """Whether `put_if_absent` rests on a feature that some stores of this kind lack."""
     is_past = False
     """Whether this shows the store as it was at an earlier time. Nothing in it can then be changed."""
 
@@ -149,6 +151,10 @@ class Store(ABC):
     def lock_on(self, name: bytes) -> str | None:
         """Say what keeps the file from being removed for now, as in "a legal hold". Raises if that is kept secret."""
         return None
+
+    def refuses_taken_name(self, name: bytes, content: bytes) -> bool:
+        """Write a file that exists again, on the condition that it does not. Say whether the store itself refused."""
+        return not self.put_if_absent(name, content)
 
     def remove_if_empty(self) -> None:  # noqa: B027
         """Remove the folder itself, if nothing is in it. A prefix disappears by itself with its last object."""

@@ -78,6 +78,7 @@ class Prefix(RemoteStore):
 
     # A claim that the first release has left lies under the name of the unfinished manifest.
     claim_names = (CLAIM_NAME, UNFINISHED_MANIFEST_NAME)
+    may_ignore_conditions = True
 
     def __init__(self, location: str, settings: S3Settings) -> None:
         self.location = location
@@ -145,19 +146,19 @@ class Prefix(RemoteStore):
         self._send("put_object", name, content, **self._for_new_object(name))
 
     def put_if_absent(self, name: bytes, content: Content) -> bool:
-        try:
-            self._send("put_object", name, content, IfNoneMatch="*", **self._for_new_object(name))
-        except S3Error as error:
-            if error.code == "PreconditionFailed":
-                return False
-            if error.code != "NotImplemented":
-                raise
+        if (is_made := self._put_on_condition(name, content)) is not None:
+            return is_made
+        if not self._service.has_told_of_conditions:
+            self._service.has_told_of_conditions = True
             text = "this store has no conditional writes, so two runs into one prefix would collide"
             outlet.tell(Notice("notice", text))
-            if name in self.items():
-                return False
-            self.put(name, content)
+        if name in self.items(name):
+            return False
+        self.put(name, content)
         return True
+
+    def refuses_taken_name(self, name: bytes, content: bytes) -> bool:
+        return self._put_on_condition(name, content) is False
 
     def upload_limits(self) -> UploadLimits:
         max_parts, max_bytes = self._settings.max_parts, self._settings.max_object_size
@@ -244,6 +245,16 @@ class Prefix(RemoteStore):
                     raise
                 self._service.sends_md5 = True
         return self._call(operation, name, ContentMD5=content_md5(body), Body=body, **arguments)
+
+    def _put_on_condition(self, name: bytes, content: Content) -> bool | None:
+        """Whether the store has made the object. None if it says that it has no conditional writes."""
+        try:
+            self._send("put_object", name, content, IfNoneMatch="*", **self._for_new_object(name))
+        except S3Error as error:
+            if error.code not in ("PreconditionFailed", "NotImplemented"):
+                raise
+            return False if error.code == "PreconditionFailed" else None
+        return True
 
     def _for_new_object(self, name: bytes) -> dict[str, str]:
         """The arguments that say how the store is to encrypt and keep a new object."""

@@ -112,6 +112,7 @@ class Service:
         self.patience = Patience(settings.retry_seconds, "s3")
         self.lists_restore_status = True
         self.sends_md5 = False
+        self.has_told_of_conditions = False
         self._has_worked = False
         self._settings = settings
         self._limit = Limit(settings.timeout_seconds)

@@ -3,14 +3,17 @@
 import math
 import threading
 import time
+from collections.abc import Collection
+from contextlib import nullcontext
 
 from bbpipe.pipeline import outlet
 from bbpipe.pipeline.errors import BbpipeError, RunError, UsageError
 from bbpipe.pipeline.messages import Notice
+from bbpipe.repository.conditional_writes import ConditionalWrites
 from bbpipe.repository.encryption.keyring import Keyring
 from bbpipe.repository.encryption.place import PlainTextGuard, look_seconds, share_recipients
 from bbpipe.repository.marker import MARKER_NAME, Marker, read_marker
-from bbpipe.repository.stores.base import Store
+from bbpipe.repository.stores.base import Store, Turn
 from bbpipe.repository.wal.archive import WalArchive, attempt
 from bbpipe.repository.wal.index import Index
 from bbpipe.repository.wal.memo import Memo, MemoFile
@@ -18,10 +21,13 @@ from bbpipe.repository.wal.names import STORED_SEGMENT
 
 
 class GuardedArchive(WalArchive):
-    def __init__(self, place: Store, system_id: int, keyring: Keyring, memo_file: MemoFile | None) -> None:
+    def __init__(
+        self, place: Store, system_id: int, keyring: Keyring, memo_file: MemoFile | None, accepted: Collection[str]
+    ) -> None:
         super().__init__(place, system_id, keyring)
         self._memo_file = memo_file
         self._plain_text = PlainTextGuard(place)
+        self._conditional_writes = ConditionalWrites(place, accepted)
         self._keys = keyring
         self._marker: Marker | None = None
         self._looked_at = -math.inf
@@ -43,6 +49,7 @@ class GuardedArchive(WalArchive):
                 self._looking.release()
         if not (self._keys.encrypts or self._keys.allows_plain):
             self._plain_text.check()
+        self._conditional_writes.check()
         return self._keys
 
     def note_stored(self, name: str) -> None:
@@ -65,6 +72,11 @@ class GuardedArchive(WalArchive):
     @property
     def _place_id(self) -> str | None:
         return self._marker.id if self._marker else None
+
+    def _put(self, folder: str, name: str, content: bytes, turn: Turn = nullcontext) -> bool:
+        if not self._conditional_writes.check() and name in self.items_in(folder, name):
+            return False
+        return super()._put(folder, name, content, turn)
 
     def _is_memo_current(self) -> bool:
         known = self._memo

@@ -103,6 +103,7 @@ def unreliable(
     keeps_slashes: bool = False,
     expired_keys: Collection[str] = (),
     cold: set[str] | None = None,
+    conditions: Literal["ignored", "lacking"] | None = None,
     port: int = 0,
 ) -> Iterator[Server]:
     """`choose` gets each request's method and path before its body is read, and says what is to go wrong with it.
@@ -111,11 +112,14 @@ def unreliable(
 
     `cold` holds the ends of the keys that are in Glacier or the archive tier: they are listed so, and cannot be read.
     The caller may change the set at any time. A key leaves it when its object is replaced or removed.
+
+    `conditions` makes an S3 store that takes no notice of If-None-Match, or one that answers it with 501.
     """
     with _Relay(("127.0.0.1", port), _Handler) as relay:
         relay.store, relay.choose, relay.edit_listing = server, choose, edit_listing
         relay.edit_answer, relay.keeps_slashes, relay.expired_keys = edit_answer, keeps_slashes, expired_keys
         relay.cold, relay.ended = set() if cold is None else cold, threading.Event()
+        relay.conditions = conditions
         threading.Thread(target=relay.serve_forever, args=[0.05], daemon=True).start()
         try:
             yield type(server)(relay.server_port)
@@ -133,6 +137,7 @@ class _Relay(ThreadingHTTPServer):
     keeps_slashes: bool
     expired_keys: Collection[str]
     cold: set[str]
+    conditions: str | None
     ended: threading.Event
 
     def handle_error(self, *request: object) -> None:
@@ -151,6 +156,8 @@ class _Handler(BaseHTTPRequestHandler):
         fault = self.server.choose(self.command, self.path)
         if any(key in self.headers.get("Authorization", "") for key in self.server.expired_keys):
             fault = "expired"
+        if self.server.conditions == "lacking" and "If-None-Match" in self.headers:
+            fault = "501"
         if fault == "read nothing":
             self.server.ended.wait()
             self.reset()
@@ -186,6 +193,9 @@ class _Handler(BaseHTTPRequestHandler):
         path, asked, port = self.path, dict(self.headers), self.server.store.port
         if self.server.keeps_slashes:
             path = _with_empty_parts_named(path)
+        if self.server.conditions == "ignored":
+            asked.pop("If-None-Match", None)
+        if self.server.keeps_slashes or self.server.conditions:
             asked = _signed_anew(self.command, f"http://127.0.0.1:{port}{path}", asked, body)
         with closing(http.client.HTTPConnection("127.0.0.1", port)) as upstream:
             upstream.request(self.command, path, body, asked)

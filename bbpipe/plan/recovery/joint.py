@@ -20,7 +20,8 @@ def archive_last_segment(plan: Plan, way: Way) -> None:
         return
     try:
         if content := member.backup.read_wal_segment(name, 0, trail.segment_bytes):
-            archive = archive_to_write(trail.index.archive.place, trail.index.archive.system_id, plan.keyring)
+            own = trail.index.archive
+            archive = archive_to_write(own.place, own.system_id, plan.keyring, plan.job.source.accept)
             intake = open_intake(archive, plan.job, trail.segment_bytes)
             try:
                 intake.add(Offer(name, partial(copy_into, content), lambda: True), None).stored.result()

@@ -76,7 +76,7 @@ class Steps:
 
     def plan_wal(self, source: WalArchive, place: Store, is_wanted: Callable[[str], bool]) -> ArchiveCopy | None:
         """Raise if the copy is refused. If the archives cannot be compared, that is a failure, and this gives None."""
-        target = archive_to_write(place, source.system_id, self.keyring)
+        target = archive_to_write(place, source.system_id, self.keyring, self.job.source.accept)
         copy = ArchiveCopy(source, target, self.job.archive.parallel, is_wanted)
         try:
             findings = copy.check()

@@ -171,7 +171,9 @@ class BlobFolder(RemoteStore):
             if error.code not in _NAME_IS_TAKEN:
                 raise
         else:
-            self.remove([name])
+            # The empty blob that this has made may be too young to go. It then goes with the rest of the backup.
+            with suppress(LockedError):
+                self.remove([name])
 
     def abort_uploads(self) -> None:
         for name in self._uploads():

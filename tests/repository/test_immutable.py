@@ -7,7 +7,7 @@ import pytest
 from bbpipe.config import Azure, Job, Source, Target
 from bbpipe.plan.stores import store_at
 from bbpipe.repository.backup import Backup
-from bbpipe.repository.claim import Claim, put_claim, read_claim, release_claim
+from bbpipe.repository.claim import Claim, put_claim, read_claim, release_claim, remove_unfinished
 from bbpipe.repository.hold import live_holds
 from bbpipe.repository.holding import Holding, new_hold
 from bbpipe.repository.logbook import FailureEntry, Logbook
@@ -116,6 +116,18 @@ def test_backup_that_an_earlier_release_has_marked_goes_in_the_end(az, policy, s
     policy.age()
     remove_backup(Backup.find(store), lambda: None)
     assert az.keys(store.location) == []
+
+
+def test_failed_backup_keeps_its_claim_and_goes_after_one_period(az, policy, store):
+    put_claim(store, claim := Claim.of_this_process())
+    for name in (b"base.tar", b"pg_wal.tar", b"16384.tar"):
+        store.put_part(name, store.start_upload(name), 1, b"data")
+    with pytest.raises(LockedError):
+        remove_unfinished(store)
+    assert read_claim(store) == claim
+    policy.age()
+    remove_unfinished(store)
+    assert az.keys(store.location, uncommitted=True) == []
 
 
 def test_hold_and_claim_end_though_their_files_stay(store):

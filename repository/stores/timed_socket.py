@@ -5,13 +5,13 @@ import io
 import socket
 import struct
 import termios
-import time
 from collections.abc import Callable
 from typing import Any
 
 from bbpipe.repository.stores.deadline import Deadline, Limit
 
 _LOOKS_PER_TIMEOUT = 8
+_GLANCE_SECONDS = 0.001
 _LEAVE = b"HTTP/1.1 100"
 _LEAVE_SECONDS = 3.0
 """How long to wait for leave to send a body. Some proxies never give it."""
@@ -44,20 +44,26 @@ class TimedSocket:
         rest = memoryview(data)
         try:
             while rest and not self.is_cut_short:
-                rest = rest[self._move(self.sock.send, rest, "the request was not read, or too slowly") :]
+                sent_bytes = self._move(self.sock.send, rest, "the request was not read, or too slowly")
+                if sent_bytes is None:
+                    self.is_cut_short = self._has_answered(0)
+                else:
+                    rest = rest[sent_bytes:]
+            if self._asks_leave and not self.is_cut_short:
+                self._asks_leave = False
+                self.is_cut_short = self._has_answered(self._leave_seconds)
         except OSError:
             # A store that refuses an upload from its headers answers and closes. That answer may still be readable.
             self.is_cut_short = True
-        if self._asks_leave and not self.is_cut_short:
-            self._asks_leave = False
-            self.is_cut_short = not self._gets_leave()
 
     def recv_into(self, buffer: Any) -> int:
         if self._read_ahead:
             data, self._read_ahead = self._read_ahead[: len(buffer)], self._read_ahead[len(buffer) :]
             buffer[: len(data)] = data
             return len(data)
-        return self._move(self.sock.recv_into, buffer, "the answer did not come, or too slowly")
+        while (count := self._move(self.sock.recv_into, buffer, "the answer did not come, or too slowly")) is None:
+            pass
+        return count
 
     def makefile(self, mode: str) -> io.BufferedReader:
         """The client calls this once for each request, when it turns to the answer."""
@@ -65,19 +71,19 @@ class TimedSocket:
         self._deadline.note_sent()
         return io.BufferedReader(_AnswerStream(self))
 
-    def _move(self, transfer: Callable[[Any], int], buffer: Any, cause: str) -> int:
-        while True:
-            self._deadline.check(cause)
-            try:
-                moved_bytes = transfer(buffer)
-            except TimeoutError as error:
-                # With a number, it is the kernel that has given the connection up.
-                if error.errno:
-                    raise
-                self._earn_for_drained_bytes()
-            else:
-                self._deadline.earn(moved_bytes)
-                return moved_bytes
+    def _move(self, transfer: Callable[[Any], int], buffer: Any, cause: str) -> int | None:
+        """Send or receive once, and return the count of bytes, or None if the socket has stood still for a while."""
+        self._deadline.check(cause)
+        try:
+            moved_bytes = transfer(buffer)
+        except TimeoutError as error:
+            # With a number, it is the kernel that has given the connection up.
+            if error.errno:
+                raise
+            self._earn_for_drained_bytes()
+            return None
+        self._deadline.earn(moved_bytes)
+        return moved_bytes
 
     def _earn_for_drained_bytes(self) -> None:
         """The kernel takes megabytes at once. On a slow link, they are still leaving while no call makes progress."""
@@ -87,18 +93,21 @@ class TimedSocket:
             self._deadline.note_sent()
         self._unsent_bytes = unsent_bytes
 
-    def _gets_leave(self) -> bool:
-        """Look at the start of the first answer. It is left to be read again, and the client skips a 100."""
-        until = time.monotonic() + self._leave_seconds
-        while len(self._read_ahead) < len(_LEAVE) and time.monotonic() < until:
-            try:
-                data = self.sock.recv(len(_LEAVE) - len(self._read_ahead))
-            except TimeoutError:
-                continue
-            if not data:
-                return False
-            self._read_ahead += data
-        return len(self._read_ahead) < len(_LEAVE) or self._read_ahead.endswith(b" 100")
+    def _has_answered(self, wait_seconds: float) -> bool:
+        """Whether the store has closed, or begun an answer other than leave to send. The client reads that again."""
+        look_seconds = self.sock.gettimeout()
+        self.sock.settimeout(max(wait_seconds, _GLANCE_SECONDS))
+        try:
+            while len(self._read_ahead) < len(_LEAVE):
+                if not (data := self.sock.recv(len(_LEAVE) - len(self._read_ahead))):
+                    return True
+                self._read_ahead += data
+                self._deadline.check("the answer came too slowly")
+        except TimeoutError:
+            return False
+        finally:
+            self.sock.settimeout(look_seconds)
+        return not self._read_ahead.endswith(b" 100")
 
 
 class _AnswerStream(io.RawIOBase):

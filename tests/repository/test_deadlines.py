@@ -1,13 +1,14 @@
 """No request to a remote store can hang, a slow link still works, and a refusal in mid-upload is heard."""
 
 import json
+import os
 import random
 import socket
 import ssl
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 
 import pytest
 
@@ -220,13 +221,15 @@ def test_refusal_of_a_large_upload_over_tls_and_a_slow_link_is_the_stores_own(op
     with minio_server(certificates) as minio, narrowed(minio.port, MIB) as port:
         minio.put(place := minio.place(), "taken", b"x")
         slow = S3Server(port, certificates.ca)
-        assert not open_at(slow, place, retry_seconds=20).put_if_absent(b"taken", large)
+        assert not open_at(slow, place, retry_seconds=20, timeout_seconds=8).put_if_absent(b"taken", large)
         with pytest.raises(RunError, match="InvalidAccessKeyId"):
-            open_at(slow, place, env={"AWS_ACCESS_KEY_ID": "withdrawn"}, retry_seconds=21).put(b"new", large)
+            open_at(slow, place, env={"AWS_ACCESS_KEY_ID": "withdrawn"}, retry_seconds=21, timeout_seconds=8).put(
+                b"new", large
+            )
 
 
 @both_stores
-@pytest.mark.parametrize("ending", ["answers and closes", "only closes"])
+@pytest.mark.parametrize("ending", ["answers and closes", "only answers", "only closes"])
 def test_refusal_from_the_headers_is_heard_and_only_a_repeat_asks_leave(server, open_at, workdir, ending):
     certificates, heads = make_certificates(workdir / "tls"), []
     tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
@@ -238,17 +241,19 @@ def test_refusal_from_the_headers_is_heard_and_only_a_repeat_asks_leave(server, 
         client.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         with tls.wrap_socket(client, server_side=True) as secure:
             heads.append(secure.recv(1 << 14))
-            if b"100-continue" in heads[-1] or ending == "answers and closes":
+            if b"100-continue" in heads[-1] or ending != "only closes":
                 secure.sendall(refusal)
+            if ending == "only answers":
+                left_open.enter_context(socket.socket(fileno=os.dup(secure.fileno())))
 
-    with serving(refuse) as port:
-        store = open_at(type(server)(port, certificates.ca), retry_seconds=60)
+    with serving(refuse) as port, ExitStack() as left_open:
+        store = open_at(type(server)(port, certificates.ca), retry_seconds=60, timeout_seconds=4)
         # A new thread has seen no upload break.
         with ThreadPoolExecutor(1) as thread:
             for _ in range(2):
                 with pytest.raises(RunError, match="NotToday"):
                     thread.submit(store.put, b"file", bytes(16 * MIB)).result()
-    expected = [False, False] if ending == "answers and closes" else [False, True, False, True]
+    expected = [False, True, False, True] if ending == "only closes" else [False, False]
     assert [b"100-continue" in head for head in heads] == expected
 
 

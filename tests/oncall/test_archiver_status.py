@@ -92,6 +92,19 @@ def test_each_role_sees_a_command_that_fails_hangs_or_stores_nothing(server, pla
     assert ask(place, server, SOON, "--accept=archiver-stuck")["ok"]
 
 
+def test_backlog_shows_though_wal_keeps_arriving(server, place):
+    prepare(server, place)
+    set_command(server, f"sleep 1; {pushing_to(place)['archive_command']}")
+    # bbpipe-wal stores the whole backlog ahead of the server's calls, and so only the server can show it.
+    for _ in range(60):
+        switch_wal(server)
+    wait_until(lambda: "[archiver-stuck]" in alarms(ask(place, server, "--max-wait=2s")), "the alarm")
+    assert "[archiver-stuck]" in alarms(ask(place, server, "--max-wait=2s", role="plain"))
+    set_command(server, pushing_to(place)["archive_command"])
+    archive_now(server)
+    assert alarms(ask(place, server, SOON, role="plain")) == ""
+
+
 def test_archiving_that_is_turned_off_shows_on_an_idle_server(server, place):
     prepare(server, place)
     standby = server.make_standby()
@@ -119,7 +132,9 @@ def test_healthy_server_gives_no_alarm(server, new_cluster, place, workdir):
 
     idle = (SOON, "--max-lag=1h")
     assert "no WAL has been archived for 2 h" in alarms(ask(place, server, *idle, "--no-server"))
-    assert "no server was asked" in bbpipe("status", place).stdout
+    unasked = bbpipe("status", place, env={"PYTHONPROFILEIMPORTTIME": 1})
+    assert "no server was asked" in unasked.stdout
+    assert "psycopg" not in unasked.stderr
     for role in ("postgres", "plain"):
         assert alarms(ask(place, server, *idle, role=role)) == ""
     ahead = clock_environment(1) | {"FAKETIME": "+3600"}
@@ -170,7 +185,6 @@ def test_standby_and_its_promotion_give_no_alarm(server, place):
 def test_service_that_is_stuck_down_or_has_lost_its_slot(postgres, new_cluster, place):
     server = new_cluster(settings={"autovacuum": "off", "max_slot_wal_keep_size": "2MB"}, initdb_args=SMALL_SEGMENTS)
     prepare(server, place)
-    server.sql("CHECKPOINT")
     assert alarms(ask(place, server, SOON)) == ""
     with service(server.dsn, place) as running:
         await_flush(server)
@@ -194,6 +208,20 @@ def test_service_that_is_stuck_down_or_has_lost_its_slot(postgres, new_cluster, 
     server.sql("CHECKPOINT")
     for role in ROLES if postgres.major >= 15 else ROLES[:2]:
         assert "has lost its WAL" in alarms(ask(place, server, "--max-wait=1h", "--slot=archive", role=role))
+
+
+def test_service_beside_a_working_command_is_judged_by_its_slot(server, place):
+    prepare(server, place)
+    with service(server.dsn, place, "--slot=bbpipe_archive") as running:
+        await_flush(server)
+        assert archiver(ask(place, server))["ways"] == ["archive_command", "service"]
+        running.send_signal(signal.SIGSTOP)
+        archive_now(server)
+        assert "[archiver-stuck] no archive service has stored" in alarms(ask(place, server, SOON))
+    wait_until(lambda: not server.sql("TABLE pg_stat_replication"), "the service to be gone")
+    assert "[archiver-down]" in alarms(ask(place, server, SOON))
+    server.sql("SELECT pg_drop_replication_slot('bbpipe_archive')")
+    assert alarms(ask(place, server, SOON)) == ""
 
 
 def test_server_that_cannot_be_asked_shows_beside_the_rest(server, place, workdir):

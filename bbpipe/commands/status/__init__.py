@@ -67,7 +67,8 @@ def _values_of(options: argparse.Namespace) -> Values:
 
 def _names_server(options: argparse.Namespace, values: Values, job: Job, location: str) -> bool:
     """The server of a backup job has no say on another place, such as a copy that is brought up to date each night."""
-    if not (job.status.ask_server and values.get("source", {}).keys() & {"dsn", "options"}):
+    source = values.get("source")
+    if not (job.status.ask_server and isinstance(source, dict) and source.keys() & {"dsn", "options"}):
         return False
     if options.dsn is not None or not options.location:
         return True

@@ -105,6 +105,9 @@ def _unseen(error: BbpipeError, clusters: Sequence[Cluster], demands: Demands) -
 def _report(cluster: Cluster, situation: Situation, delays: list[Delay], most_seconds: float) -> ArchiverReport:
     server, activity, end, slot = situation.server, situation.server.activity, situation.end, situation.slot
     overdue = [each for each in delays if _is_overdue(each, most_seconds)]
+    if overdue:
+        # An archiver that is down is the cause, even if that is not known to have lasted as long.
+        overdue = [each for each in delays if each in overdue or each.code is Code.ARCHIVER_DOWN]
     ways = []
     if situation.is_command_judged and server.command:
         ways.append("archive_command")
@@ -134,10 +137,10 @@ def _report(cluster: Cluster, situation: Situation, delays: list[Delay], most_se
 
 def _finding(delay: Delay, status: ArchiverStatus) -> Finding:
     text = delay.message
-    if delay.seconds is not None:
+    if delay.seconds and delay.seconds >= 1:
         text += f"; that has lasted {format_age(delay.seconds)} or more"
     if status.waiting_segments > 1:
-        text += f", and {status.waiting_segments:,} segments are waiting"
+        text += f"; {status.waiting_segments:,} segments are waiting"
     facts = {"wait_seconds": status.wait_seconds, "waiting_segments": status.waiting_segments}
     return Finding(delay.code, text, delay.hint, facts=facts)
 

@@ -2,7 +2,7 @@
 
 from bbpipe.commands.status.cluster import assess_cluster
 from bbpipe.commands.status.model import ArchiverReport, Demands, PlaceStatus, UnfinishedRun
-from bbpipe.pipeline.errors import BbpipeError, Problem, RunError, encodable
+from bbpipe.pipeline.errors import BbpipeError, DamageError, IdentityError, Problem, RunError, encodable
 from bbpipe.repository.catalog import format_time
 from bbpipe.repository.cluster import Cluster
 from bbpipe.repository.encryption.keyring import NO_KEYS
@@ -56,7 +56,7 @@ def _ask_server(clusters: list[Cluster], status: PlaceStatus, demands: Demands) 
 
     try:
         report = assess_archiver(demands.server_job, clusters, demands)
-    except RunError as error:
+    except (RunError, DamageError, IdentityError) as error:
         report = ArchiverReport(problems=error.problems)
     status.server_seen = report.cluster is not None
     status.problems += report.problems

@@ -5,6 +5,7 @@ import shutil
 import pytest
 
 from harness.account import as_server_account, make_server_dir, server_account
+from harness.archiving import pushing_to
 from harness.checkout import CHECKOUT
 from harness.command import bbpipe
 
@@ -78,3 +79,21 @@ def test_drill_of_encrypted_backups_needs_an_identity_that_its_user_can_read(doc
     assert (status, "cannot be read" in text) == ("problem", True)
     edit_unit("User=root", "ExecStart=", f'ExecStart=/usr/bin/bbpipe drill --identity "{closed}" /var/tmp')
     assert doctor("drill", recipients)[0] == "ok"
+
+
+def test_wal_is_plain_until_the_first_encrypted_backup_unless_the_archiver_may_keep_it_so(doctor, server, place, key):
+    recipients = f'recipients = "{key.recipient}"'
+    status, text = doctor("WAL encryption", recipients)
+    assert (status, "until the first encrypted backup" in text) == ("warning", True)
+
+    def set_command(*options):
+        command = pushing_to(place, *options)["archive_command"].replace("'", "''")
+        server.sql(f"ALTER SYSTEM SET archive_command = '{command}'")
+        server.start()
+
+    set_command("--set", "encryption.allow_plain=true")
+    assert doctor("WAL encryption", recipients)[0] == "problem"
+
+    set_command()
+    bbpipe("run", "--config", doctor.job)
+    assert doctor("WAL encryption", recipients)[0] == "ok"

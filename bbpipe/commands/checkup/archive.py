@@ -7,6 +7,7 @@ from contextlib import suppress
 from itertools import pairwise
 
 from bbpipe.commands.checkup import Observation
+from bbpipe.commands.checkup.wal_encryption import check_wal_encryption
 from bbpipe.config import Job
 from bbpipe.pgformats.lsn import format_lsn
 from bbpipe.pipeline.errors import BbpipeError
@@ -40,7 +41,7 @@ def check_archive(endpoint: Endpoint, job: Job, place: str | None, *, is_wanted:
             if place:
                 is_asked = True
                 yield from _check_same_place(job, place)
-                yield _round_trip(connection, job, place)
+                yield from _round_trip(connection, job, place)
     except BbpipeError as error:
         if isinstance(error, ServerError) and error.sqlstate == INSUFFICIENT_PRIVILEGE:
             if is_asked and is_wanted:
@@ -58,9 +59,15 @@ def _check_same_place(job: Job, place: str) -> Iterator[Observation]:
             yield Observation("place", "problem", detail, f"set target.path to {place}/{{time}}")
 
 
+def _words_of(command: str) -> list[str]:
+    with suppress(ValueError):
+        return shlex.split(command.replace("%%", "%"))
+    return []
+
+
 def _place_in(command: str) -> str | None:
-    with suppress(ValueError, BbpipeError):
-        words = shlex.split(command.replace("%%", "%"))
+    with suppress(BbpipeError):
+        words = _words_of(command)
         for (program, action), place in zip(pairwise(words), words[2:], strict=False):
             if program.endswith("bbpipe-wal") and action == "push" and (place[:1] == "/" or Location(place).is_remote):
                 return absolute_location(place)
@@ -75,13 +82,28 @@ def _place_beside_backups(job: Job, connection: Connection) -> str | None:
     return archive.place.location if archive else None
 
 
-def _round_trip(connection: Connection, job: Job, place: str) -> Observation:
+def _round_trip(connection: Connection, job: Job, place: str) -> Iterator[Observation]:
     if connection.query("SELECT pg_is_in_recovery()")[0][0] == b"t":
-        return Observation(
+        yield Observation(
             CHECK, "warning", "not tried: a standby cannot finish a segment", "run this against the primary"
         )
+        return
     archive = WalArchive(store_at(place, job), system_id_of(connection))
+    outcome = _archive_segment(connection, job, archive)
+    if isinstance(outcome, Observation):
+        yield outcome
+        return
     uses_command = connection.show("archive_mode") != "off"
+    how = "archive_command" if uses_command else "a service"
+    yield Observation(CHECK, "ok", f"{how} stored {outcome} in {place}, from where it was read back")
+    if job.encryption.recipients:
+        words = _words_of(connection.show("archive_command")) if uses_command else []
+        yield check_wal_encryption(archive, outcome, job, words)
+
+
+def _archive_segment(connection: Connection, job: Job, archive: WalArchive) -> str | Observation:
+    """Return the name of a fresh segment that has been read back, or else what is wrong."""
+    place, uses_command = archive.place.location, connection.show("archive_mode") != "off"
     [[_, failures, _]] = connection.query(_ARCHIVER)
     # A server that has written nothing since its last switch would not switch again.
     connection.query("SELECT txid_current()")
@@ -96,8 +118,7 @@ def _round_trip(connection: Connection, job: Job, place: str) -> Observation:
             with suppress(AbsentError):
                 if not archive.read_stored(segment).header:
                     archive.walk(segment)
-                how = "archive_command" if uses_command else "a service"
-                return Observation(CHECK, "ok", f"{how} stored {segment} in {place}, from where it was read back")
+                return segment
         if is_acknowledged:
             detail = f"archive_command has taken {segment}, but {place} does not have it"
             return Observation(

@@ -94,6 +94,7 @@ def test_backlog_is_drained_from_a_full_volume_and_holds_none_of_its_files(twins
     with tmpfs() as volume:
         backlog = twins[0].copy_to(volume / "data")
         leave_free(volume, 0)
-        names = backlog.drain(workdir / "place")
+        names = backlog.names
+        assert {backlog.push(workdir / "place", name).returncode for name in names} == {0}
         assert stored_names(workdir / "place") == names
         assert open_files(volume, volume) == 0

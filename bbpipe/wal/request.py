@@ -7,8 +7,10 @@ with "+" or, for the last, with ".". Each text is ended by a zero.
 import os
 import socket
 from dataclasses import dataclass
+from functools import cached_property
 
 from bbpipe.wal.call import MESSAGE_BYTES
+from bbpipe.wal.data_directory import CallersDirectory
 
 _MORE = b"+"
 
@@ -22,6 +24,12 @@ class Request:
     @property
     def action(self) -> str:
         return self.arguments[0] if self.arguments else ""
+
+    @cached_property
+    def data_directory(self) -> CallersDirectory:
+        """A wrapper may have left it, and then names the file in its pg_wal by a longer path."""
+        wal_path = next((each for each in reversed(self.arguments) if "pg_wal/" in each), "pg_wal/file")
+        return CallersDirectory.around(os.path.normpath(os.path.join(self.directory, wal_path)), self.directory)
 
 
 def receive_request(connection: socket.socket) -> Request | None:

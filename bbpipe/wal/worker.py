@@ -25,7 +25,6 @@ from bbpipe.pipeline import outlet
 from bbpipe.pipeline.errors import EXIT_FAILED, encodable
 from bbpipe.pipeline.messages import Notice
 from bbpipe.wal.call import Call
-from bbpipe.wal.data_directory import CallersDirectory
 from bbpipe.wal.environment import Environment
 from bbpipe.wal.fetch import HOLD_THREAD
 from bbpipe.wal.request import Request, receive_request
@@ -81,7 +80,7 @@ class CallServer:
         for call, request in list(self._running.values()):
             if not call.is_abandoned:
                 _ends_for_shutdown(call, request)
-            elif request.action == "push" and not CallersDirectory(request.directory).postmaster():
+            elif request.action == "push" and not request.data_directory.postmaster():
                 self._is_stuck |= self._running.get(request.action) == (call, request)
 
     def _accept(self) -> None:
@@ -136,7 +135,7 @@ class CallServer:
 
 
 def _ends_for_shutdown(call: Call, request: Request) -> bool:
-    if not (request.action == "push" and CallersDirectory(request.directory).is_tired_of_archiver()):
+    if not (request.action == "push" and request.data_directory.is_tired_of_archiver()):
         return False
     hint = "the rest stays in pg_wal for the next start; if there will be none, run `bbpipe-wal push PLACE pg_wal`"
     call.say("error", "the server is shutting down, and is not kept waiting for the store", hint)

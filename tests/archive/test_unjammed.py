@@ -127,7 +127,11 @@ def test_shutdown_does_not_wait_for_a_store_that_is_out(fault, new_cluster, s3):
     """Both ways would try for five minutes, which is longer than `stop` waits."""
     place, is_out = s3.place(), False
     source = new_cluster(initdb_args=SMALL_SEGMENTS)
-    source.configure(pushing_to(place))
+    settings = pushing_to(place)
+    if fault != "503":
+        # A wrapper may leave the data directory.
+        settings["archive_command"] = "cd base && " + settings["archive_command"].replace("%p", "../%p")
+    source.configure(settings)
     with (
         unreliable(s3, lambda method, path: fault if is_out else None) as relay,
         service(source.start(environment=relay.env).dsn, place, env=relay.env) as running,

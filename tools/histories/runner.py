@@ -22,7 +22,7 @@ from histories.oracle import Fault, Kind
 from histories.server import make_template
 from histories.steps import deltas, takeovers, troubles, upgrades  # noqa: F401 (they add their steps to COPIES)
 from histories.steps.archiving import archive_wal
-from histories.steps.copies import COPIES, full_backup, resume_clone
+from histories.steps.copies import COPIES, backup_on_latest, full_backup, resume_clone
 from histories.steps.events import EVENTS, found_cluster
 from histories.steps.recoveries import check_place, recover, recover_to_the_end
 from histories.steps.writes import WRITES
@@ -82,6 +82,9 @@ def play_with_trouble(world: World) -> None:
     found_cluster(world)
     archive_wal(world)
     troubles.try_backup(world, full_backup)
+    if world.chance(0.5):
+        WRITES.play(world)
+        troubles.try_backup(world, full_backup if world.chance(0.7) else backup_on_latest)
     round_of_new_keys = world.random.randrange(TROUBLED_ROUNDS) if world.keys.may_change else None
     for number in range(TROUBLED_ROUNDS):
         if number == round_of_new_keys:

@@ -45,6 +45,7 @@ def check_plain_restore(world: World) -> None:
         # Even an idle server writes WAL now and then, and a service that runs moves the archive's end with it.
         if fault.kind is not Kind.DISAGREEMENT or _flush_count(world) == flushes:
             raise
+        world.say(f"    {fault.detail}, which is allowed: the service has stored more meanwhile")
 
 
 def _flush_count(world: World) -> int:

@@ -162,8 +162,9 @@ def try_backup(world: World, take: Callable[[World], None]) -> None:
             world.place.remove(each)
 
 
-@JOBS.step(weight=1.5)
-@JOBS.step(weight=5, when=lambda world: len(world.full_backups) > 1)
+@JOBS.step(weight=0.5)
+@JOBS.step(weight=6, when=lambda world: len(world.full_backups) > 1)
+@CALM_JOBS.step(weight=4, when=lambda world: len(world.full_backups) > 1)
 def expire(world: World) -> None:
     store_oracle.check_promises(world)
     removed = []

@@ -4,7 +4,7 @@ import os
 import random
 import subprocess
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -27,6 +27,8 @@ class Trouble:
     share: float = 1
     """How many of the requests it does that to."""
     spares_reads: bool = False
+    spares_archivers: bool = False
+    """It touches only old objects, of which an archiver needs none."""
 
     def __str__(self) -> str:
         if not self.faults:
@@ -36,7 +38,8 @@ class Trouble:
 
 
 VANISHED_VOLUME = Trouble("a vanished volume")
-COLD_OBJECTS = Trouble("cold objects")
+COLD_OBJECTS = Trouble("cold objects", spares_archivers=True)
+DAMAGED_OBJECTS = Trouble("damaged objects", spares_archivers=True)
 FALSE_SUCCESS = Trouble("false 200s", [name for name, answer in FALSE_ANSWERS.items() if answer.status < 300])
 REMOTE_TROUBLES = (
     Trouble("errors", ["500", "502", "503", "unavailable", "403", "409"]),
@@ -88,7 +91,7 @@ class Place:
 class Volume(Place):
     """A folder on a filesystem of its own, or the root of one. Without it, the mount point is bare and writable."""
 
-    troubles = (VANISHED_VOLUME,)
+    troubles = (VANISHED_VOLUME, DAMAGED_OBJECTS)
 
     def __init__(self, home: Path, subfolder: str, cleanup: ExitStack) -> None:
         self._disk, self._mount_point = make_server_dir(home / "disk"), make_server_dir(home / "mounted")
@@ -97,14 +100,47 @@ class Volume(Place):
         make_server_dir(self._disk)
         super().__init__(make_server_dir(self._disk / subfolder))
         self.location = str(self._mount_point / subfolder)
+        self._damaged: dict[str, bytes] = {}
+        """What each of these held before."""
         self.calm()
         cleanup.callback(_unmount, self._mount_point)
 
+    def read(self, name: str) -> bytes:
+        """It sees through the damage that it has done."""
+        content = super().read(name)
+        return self._damaged[name] if name in self._damaged and content == _rubbish(content) else content
+
     def disturb(self, trouble: Trouble) -> None:
-        _unmount(self._mount_point)
+        if trouble.name == VANISHED_VOLUME.name:
+            _unmount(self._mount_point)
+            return
+        for name in self.names(WAL_FOLDER):
+            with suppress(FileNotFoundError):
+                if not Path(name).name.startswith("."):
+                    self._damaged[name] = self.read(name)
+                    overwrite(self.folder / name, _rubbish(self._damaged[name]))
 
     def calm(self) -> None:
-        subprocess.run(["mount", "--bind", self._disk, self._mount_point], check=True)
+        if not self._mount_point.is_mount():
+            subprocess.run(["mount", "--bind", self._disk, self._mount_point], check=True)
+        for name in self._damaged:
+            with suppress(FileNotFoundError):
+                if (content := self.read(name)) is self._damaged[name]:
+                    overwrite(self.folder / name, content)
+        self._damaged.clear()
+
+
+def _rubbish(content: bytes) -> bytes:
+    return b"\xa5" * len(content)
+
+
+def overwrite(path: Path, content: bytes) -> None:
+    """As decay does, without a new time. It never brings back a file that has been removed."""
+    with path.open("r+b", buffering=0) as file:
+        status = os.fstat(file.fileno())
+        file.write(content)
+        file.truncate()
+        os.utime(file.fileno(), ns=(status.st_atime_ns, status.st_mtime_ns))
 
 
 def _unmount(path: Path) -> None:

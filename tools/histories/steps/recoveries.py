@@ -1,12 +1,12 @@
 """What is asked of the WAL archive: to recover to its end or to any moment, whatever state its old objects are in."""
 
-import os
 from collections.abc import Sequence
 from itertools import takewhile
 from pathlib import Path
 
 from histories import oracle, recovery_oracle
 from histories.oracle import Fault, Kind, Report
+from histories.places import overwrite
 from histories.server import DATA, SEGMENT_BYTES, Moment, Rows, committed, format_lsn, parse_lsn
 from histories.steps.archiving import archive_wal, note_pushed_wal
 from histories.steps.copies import COPIES
@@ -162,7 +162,7 @@ def spoil_old_objects(world: World) -> None:
     world.has_spoiled_backup = True
     check_plain_restore(world)
     world.say(f"mend {path}")
-    _overwrite(path, content)
+    overwrite(path, content)
     world.has_spoiled_backup = False
 
 
@@ -171,11 +171,4 @@ def _spoil(world: World, path: Path) -> None:
     ways = {"empty": b"", "cut": content[: len(content) // 2], "put rubbish in": b"\xa5" * len(content)}
     way = world.side_random.choice(list(ways))
     world.say(f"{way} {path}")
-    _overwrite(path, ways[way])
-
-
-def _overwrite(path: Path, content: bytes) -> None:
-    """As decay does, without a new time."""
-    status = path.stat()
-    path.write_bytes(content)
-    os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
+    overwrite(path, ways[way])

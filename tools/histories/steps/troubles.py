@@ -12,7 +12,7 @@ import psycopg
 
 from harness.waiting import wait_until
 from histories import oracle, recovery_oracle, store_oracle
-from histories.places import CLAIM, COLD_OBJECTS, Trouble
+from histories.places import CLAIM, Trouble
 from histories.server import DATA, Moment
 from histories.steps import archiving, copies, events, recoveries, takeovers
 from histories.steps.menu import Menu
@@ -43,8 +43,7 @@ def offer_wal(world: World) -> None:
     for _ in range(count):
         primary.switch_wal()
     primary.flush()
-    if world.trouble and world.trouble.name == COLD_OBJECTS.name:
-        # An archiver needs no old object.
+    if world.trouble and world.trouble.spares_archivers:
         archiving.archive_wal(world)
         return
     lsn, failures = archiving.flushed_lsn(world), "SELECT failed_count FROM pg_stat_archiver"

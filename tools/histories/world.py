@@ -291,10 +291,14 @@ class World:
     def new_server(self, folder: Path, past: Sequence[Moment], *, has_checksums: bool, copied_at: int) -> Server:
         postgres = find_postgres(int((folder / DATA / "PG_VERSION").read_text()))
         server = Server(postgres, folder, past, has_checksums=has_checksums, copied_at=copied_at)
-        server.environment = self.place.environment
+        server.environment = self._environment("server")
         self.servers.append(server)
         self.cleanup.callback(server.close)
         return server
+
+    def _environment(self, account: str) -> dict[str, str]:
+        """What bbpipe remembers on a host is of one history, and of one account."""
+        return {**self.place.environment, "XDG_STATE_HOME": str(self.home / f"state-of-{account}")}
 
     def tablespace_options(self, old: Path, folder: Path) -> list[str]:
         """What sends the tablespace of a copy into that copy's own folder."""
@@ -306,5 +310,5 @@ class World:
 
     def start_command(self, words: Sequence[str]) -> Running:
         self.say(" ".join(["$ bbpipe", *(word for word in words if word not in SMALL_JOB)]))
-        environment = {**self.place.environment, **clock_environment(self.bbpipe_days_ahead)}
+        environment = {**self._environment("jobs"), **clock_environment(self.bbpipe_days_ahead)}
         return Running(*words, program=self.program, env=environment)

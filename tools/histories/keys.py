@@ -34,4 +34,7 @@ class Keys:
             return self.for_archivers
         if command != "restore" or not self.for_backups:
             return []
-        return [f"--identity={self.identities}", *(["--allow-plain"] if self.has_plain_past else [])]
+        return [
+            f"--identity={self.identities}",
+            *(["--set=encryption.allow_plain=true"] if self.has_plain_past else []),
+        ]

@@ -53,6 +53,12 @@ class Fault(Exception):
         self.detail = detail
 
 
+class Refusal(Fault):
+    def __init__(self, detail: str, exit_code: int | None) -> None:
+        super().__init__(Kind.REFUSAL, detail)
+        self.exit_code = exit_code
+
+
 def run(world: World, command: str, *args: object) -> Report:
     """Runs a command that has no reason to fail."""
     with world.start_bbpipe(command, *args) as running:
@@ -109,7 +115,7 @@ def unless_refused(world: World, report: Report, reasons: Sequence[str]) -> Repo
         return report
     refusal = report["errors"][0]["message"]
     if not reasons:
-        raise Fault(Kind.REFUSAL, refusal)
+        raise Refusal(refusal, report.get("exit_code"))
     world.say(f"    {refusal}")
     world.say(f"    which is allowed: {'; '.join(reasons)}")
     world.tally[Count.REFUSALS] += 1

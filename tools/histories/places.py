@@ -29,6 +29,8 @@ class Trouble:
     spares_reads: bool = False
     spares_archivers: bool = False
     """It touches only old objects, of which an archiver needs none."""
+    exit_codes: Sequence[int] = (1,)
+    """Those with which it may make a command fail."""
 
     def __str__(self) -> str:
         if not self.faults:
@@ -39,7 +41,7 @@ class Trouble:
 
 VANISHED_VOLUME = Trouble("a vanished volume")
 COLD_OBJECTS = Trouble("cold objects", spares_archivers=True)
-DAMAGED_OBJECTS = Trouble("damaged objects", spares_archivers=True)
+DAMAGED_OBJECTS = Trouble("damaged objects", spares_archivers=True, exit_codes=(1, 3))
 FALSE_SUCCESS = Trouble("false 200s", [name for name, answer in FALSE_ANSWERS.items() if answer.status < 300])
 REMOTE_TROUBLES = (
     Trouble("errors", ["500", "502", "503", "unavailable", "403", "409"]),

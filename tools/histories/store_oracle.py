@@ -8,7 +8,7 @@ from pathlib import PurePath
 
 from harness.waiting import wait_until
 from histories import oracle
-from histories.oracle import Fault, Kind
+from histories.oracle import Fault, Kind, Refusal
 from histories.places import CLAIM, MANIFEST, WAL_FOLDER
 from histories.server import SEGMENT_BYTES, SEGMENT_NAME_LENGTH, parse_lsn, segment_name
 from histories.witness import Promise
@@ -23,10 +23,10 @@ def excusing_refusal(world: World) -> Iterator[None]:
     """In trouble, a command may fail. It still may not crash, hang, or exit with 0 and be wrong."""
     try:
         yield
-    except Fault as fault:
-        if fault.kind is not Kind.REFUSAL or not world.trouble:
+    except Refusal as refusal:
+        if not world.trouble or refusal.exit_code not in world.trouble.exit_codes:
             raise
-        world.say(f"    {fault.detail}\n    which is allowed: the store has {world.trouble.name}")
+        world.say(f"    {refusal.detail}\n    which is allowed: the store has {world.trouble.name}")
         world.tally[Count.REFUSALS] += 1
 
 

@@ -66,6 +66,14 @@ def aimed_at_archived_moment(command, run):
     return re.sub(r'"2026-[^"]*"', f'"{moment}"', command)
 
 
+def aimed_at_versioned_bucket(command, run, minio):
+    """Gives the command a bucket of its own with a backup, and a time after that."""
+    bucket = minio.versioned_bucket(locks=False)
+    bbpipe("backup", run.source.dsn, f"s3://{bucket}/db1/one", "--compress=lz4", env=minio.env)
+    command = re.sub(r'"2026-[^"]*"', f'"{now(run.source)}"', command.replace("s3://backups/", f"s3://{bucket}/"))
+    return f"AWS_ENDPOINT_URL={minio.endpoint} {command}"
+
+
 @pytest.mark.parametrize(
     "page",
     [
@@ -85,7 +93,7 @@ def aimed_at_archived_moment(command, run):
         "docs/configuration",
     ],
 )
-def test_commands(page, run, new_cluster, workdir):
+def test_commands(page, run, new_cluster, workdir, request):
     commands = [line for block in blocks(f"{page}.md") for line in block.splitlines() if line.startswith("bbpipe")]
     assert commands
     for command in commands:
@@ -99,6 +107,8 @@ def test_commands(page, run, new_cluster, workdir):
             standby.stop()
         if "--target-time" in command:
             command = aimed_at_archived_moment(command, run)
+        if "--as-of" in command:
+            command = aimed_at_versioned_bucket(command, run, request.getfixturevalue("minio"))
         if command.startswith("bbpipe archive"):
             command = f"{command.replace('host=db1,db2 user', 'host=db1 user')} & sleep 2; kill $!; wait $!"
         starts_with_a_backup = page in ("docs/recovery", "docs/stores", "docs/monitoring", "docs/configuration")

@@ -107,13 +107,13 @@ def test_commands(page, run, new_cluster, workdir, request):
             standby.stop()
         if "--target-time" in command:
             command = aimed_at_archived_moment(command, run)
-        if "--as-of" in command:
-            command = aimed_at_versioned_bucket(command, run, request.getfixturevalue("minio"))
         if command.startswith("bbpipe archive"):
             command = f"{command.replace('host=db1,db2 user', 'host=db1 user')} & sleep 2; kill $!; wait $!"
         starts_with_a_backup = page in ("docs/recovery", "docs/stores", "docs/monitoring", "docs/configuration")
         if command.startswith("bbpipe expire /") or (starts_with_a_backup and command == commands[0]):
             bbpipe("backup", run.source.dsn, workdir / "backups/db1/one", "--compress=lz4")
+        if "--as-of" in command:
+            command = aimed_at_versioned_bucket(command, run, request.getfixturevalue("minio"))
         # {time} has whole seconds.
         run(f"{command}\n{'sleep 1' * ('{time}' in command)}")
 

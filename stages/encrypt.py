@@ -119,6 +119,10 @@ class EncryptSink(SpliceSink):
         if self._position.held_bytes and time.monotonic() > self._position.ends_at:
             self._end_with_held()
 
+    def _end_object_here(self) -> None:
+        if self._position.held_bytes:
+            self._end_with_held()
+
     def _write_and_sum(self, pieces: PiecesToSum) -> None:
         """Gather small pieces, as a server sends them, into chunks. That copy computes their CRC32C on the way."""
         assert gather_cached_crc32c

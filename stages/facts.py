@@ -207,7 +207,7 @@ class _MarkAnswer(Fact, frozen=True):
 class Delivered(_MarkAnswer, frozen=True):
     """The target has all that the stage gave its sink before that mark, but a crash or a failure may yet lose it.
 
-    That is so for the parts of an upload that is not complete, with io.sync off, and for a target that keeps nothing.
+    That is so for the WAL of an archive that is not finished, with io.sync off, and for a target that keeps nothing.
     """
 
 

@@ -40,6 +40,10 @@ class NeededWal(News, frozen=True):
     ranges: Sequence[WalRange]
 
 
+class ObjectIsDue(News, frozen=True):
+    """All of the open archive so far is to become durable. So in a remote store, it goes on in another object."""
+
+
 class BackupBegins(News, frozen=True):
     """The files that follow are of that backup of a chain, counted from 0."""
 

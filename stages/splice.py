@@ -11,6 +11,7 @@ from bbpipe.pipeline.joint_outbox import JointOutbox, Room
 from bbpipe.pipeline.memory import round_up
 from bbpipe.pipeline.ring import Ring
 from bbpipe.pipeline.sharing import SharedValue
+from bbpipe.stages.news import News, ObjectIsDue
 from bbpipe.stages.records import Extent, Mark, encode_records
 from bbpipe.stages.sink import FileSink
 
@@ -33,7 +34,7 @@ class Splice:
 
 
 class SpliceSink(FileSink):
-    """Takes files of unknown size. Each slot holds one extent, and is full unless that closes its file.
+    """Takes files of unknown size. Each slot holds one extent, and is full unless that ends its file or its object.
 
     So a slot can be written with direct I/O, or be a part of an upload, wherever the pieces in it came from. One lane
     may write on in a file that another has opened. Several lanes must call their sinks in turn, and so that a turn is
@@ -82,6 +83,10 @@ class SpliceSink(FileSink):
     def mark(self, mark: Mark) -> None:
         self._mark = mark
 
+    def tell(self, news: News) -> None:
+        if isinstance(news, ObjectIsDue):
+            self._end_object_here()
+
     def finish(self) -> None:
         self.flush()
         for _ in self._outbox.rings:
@@ -99,6 +104,10 @@ class SpliceSink(FileSink):
 
     def cut(self, entry: Entry) -> None:
         raise NotImplementedError
+
+    def _end_object_here(self) -> None:
+        self._open_slot()
+        self._seal(self._outbox.used_bytes, closes=False)
 
     def _reserve(self, most_bytes: int) -> Room:
         self._open_slot()

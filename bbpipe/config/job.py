@@ -106,12 +106,13 @@ class Target(Section, frozen=True, kw_only=True):
 
 class Wal(Section, frozen=True, kw_only=True):
     method: Literal["stream", "fetch", "none"] | None = None
-    """None means "stream" where the target allows it, since that is the safest, and "fetch" otherwise."""
+    """None means "stream" where the target allows it, and "fetch" otherwise or from files to stdout."""
     slot: str | None = None
     create_slot: bool = False
     temporary_slot: bool = True
     dir: str | None = None
     status_interval_seconds: Seconds = 10
+    stall_seconds: Seconds = 300
     verify: bool = True
 
 

@@ -130,10 +130,16 @@ class Flow:
     patches: bool = False
     """Whether later files patch earlier ones of the same run. If so, each lane's writes must stay in order."""
     streams_wal: bool = False
+    fetches_wal: bool = False
+    """Whether the session gives the WAL's files as the server finishes them. They too have a chain of their own."""
     parent_start: WalPoint | None = None
     """For an incremental backup, the point in the WAL at which its parent started."""
     largest_object_bytes: int | None = None
     """It is set if the source gives whole objects that are encrypted already, and must be stored just as they are."""
+
+    @property
+    def has_wal_chain(self) -> bool:
+        return self.streams_wal or self.fetches_wal
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -154,6 +160,8 @@ class Inlets:
     """Where the target records a replication slot that the run makes."""
     is_durable: bool = False
     """Whether the target eventually posts `Durable` for each mark, rather than only `Delivered`."""
+    give_up_seconds: float = 0
+    """How long the target's store is tried, during which the target takes nothing."""
 
 
 class TargetPlan(ABC):

@@ -12,6 +12,7 @@ from bbpipe.pipeline.throttle import Throttle
 from bbpipe.plan.base import Flow, Inlets, Plan, TargetPlan
 from bbpipe.plan.foresight import Foresight
 from bbpipe.plan.lineage import archived_wal_links, plan_lineage
+from bbpipe.plan.wal import stall_seconds
 from bbpipe.repository.listing import Listing
 from bbpipe.stages.chain import Link
 from bbpipe.stages.filters.describe import Describe
@@ -60,14 +61,24 @@ class LivePlan:
     foresight: Foresight
     parent: "Parent | None"
     streams_wal: bool
-    """If not, the session fetches the WAL at the end, unless the job wants none."""
+    """If not, the session fetches the WAL, unless the job wants none."""
     delta: "DeltaPlan | None" = None
+
+    @property
+    def fetches_wal(self) -> bool:
+        return self.plan.job.wal.method != "none" and not self.streams_wal
 
     def connect(self, target: TargetPlan) -> Inlets:
         parent_start = self.parent.summary.start if self.parent else None
         lanes = self.plan.tuning.lanes
         return target.connect(
-            Flow(lanes=lanes, has_session=True, streams_wal=self.streams_wal, parent_start=parent_start)
+            Flow(
+                lanes=lanes,
+                has_session=True,
+                streams_wal=self.streams_wal,
+                fetches_wal=self.fetches_wal,
+                parent_start=parent_start,
+            )
         )
 
     def add_stages(
@@ -75,7 +86,7 @@ class LivePlan:
     ) -> None:
         """`lent` is where the readers of `files` put the directory's pages, if they compare them themselves."""
         plan, parent, job = self.plan, self.parent, self.plan.job
-        in_turns, fetches = inlets.turns_ahead is not None, job.wal.method != "none" and not self.streams_wal
+        in_turns, fetches = inlets.turns_ahead is not None, self.fetches_wal
         division = Division(task_bytes=inlets.task_bytes, splits=splits_files(job), splits_unaligned=in_turns)
         settings = CopySettings(
             work=WorkList(division),
@@ -99,8 +110,7 @@ class LivePlan:
         if lineage := plan_lineage(plan, parent, self.foresight):
             sink = sink.behind(partial(Describe, lineage=lineage, source=cluster))
         sink = sink.behind(*archived_wal_links(plan))
-        if fetches:
-            sink = sink.behind(partial(RequireWal, verifies=job.wal.verify))
+        wal = inlets.wal.behind(partial(RequireWal, verifies=job.wal.verify)) if inlets.wal and fetches else None
         plan.graph.add(
             LeadLive(
                 cluster=cluster,
@@ -121,6 +131,8 @@ class LivePlan:
                 outside_files=self.foresight.outside_files,
                 settings=settings,
                 results=results,
+                stall_seconds=stall_seconds(job, inlets),
                 sink=sink,
+                wal_sink=wal,
             )
         )

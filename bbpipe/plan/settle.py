@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Iterator, Sequence
-from typing import get_args
+from typing import Literal, get_args
 
 from msgspec.structs import fields, replace
 
@@ -61,8 +61,7 @@ def local_paths(job: Job) -> list[str]:
 def settle(job: Job, now_seconds: float) -> Job:
     job = _with_delta_settled(job)
     source, target, wal = job.source, job.target, job.wal
-    streams = target.type not in _ON_SERVER and not Location(target.path).is_stdio
-    wal = replace(wal, method=wal.method or ("stream" if streams else "fetch"))
+    wal = replace(wal, method=wal.method or _default_wal_method(job))
     UsageError.raise_for([*_misplaced(job), *_contradictions(replace(job, wal=wal))])
     path = with_time(target.path, now_seconds)
     target = replace(
@@ -77,6 +76,19 @@ def settle(job: Job, now_seconds: float) -> Job:
         path=[absolute_location(path) for path in source.path],
     )
     return replace(job, source=source, target=target, wal=replace(wal, dir=wal.dir and absolute_location(wal.dir)))
+
+
+def _can_stream_wal(job: Job) -> bool:
+    """On stdout, the WAL joins the one archive at its end, which it cannot if the server has compressed that."""
+    is_stdio = Location(job.target.path).is_stdio
+    return job.target.type not in _ON_SERVER and not (is_stdio and job.source.compression)
+
+
+def _default_wal_method(job: Job) -> Literal["stream", "fetch"]:
+    """Only the replication source has to stream in order to take the WAL as it comes."""
+    if Location(job.target.path).is_stdio and job.source.type != "replication":
+        return "fetch"
+    return "stream" if _can_stream_wal(job) else "fetch"
 
 
 def _with_delta_settled(job: Job) -> Job:
@@ -130,13 +142,14 @@ def _contradictions(job: Job) -> Iterator[Problem]:
         yield Problem("a path on the server must be absolute", "start target.path with /")
     if target.type in _ON_SERVER and source.type != "replication":
         yield Problem(f'a target of type "{target.type}" needs a replication source', "choose another target")
-    if (
-        (source.type in ("replication", "sql") or wal.slot)
-        and wal.method == "stream"
-        and (target.type in _ON_SERVER or Location(target.path).is_stdio)
-    ):
+    if wal.method == "stream" and not _can_stream_wal(job):
         yield Problem("WAL cannot be streamed to this target", 'set wal.method to "fetch" or "none"')
-    if wal.slot and wal.method != "stream":
+    if wal.slot and Location(target.path).is_stdio:
+        yield Problem(
+            "a named replication slot moves on only past WAL that is durable, which stdout cannot promise",
+            "leave out wal.slot, or back up to a folder or a remote store",
+        )
+    elif wal.slot and wal.method != "stream":
         yield Problem("a replication slot is used only when WAL is streamed", 'set wal.method = "stream"')
     yield from slot_problems(wal.slot)
     if wal.create_slot and not wal.slot:

@@ -2,6 +2,7 @@
 
 from functools import partial
 
+from bbpipe.config import Job
 from bbpipe.pipeline.stage import Undo
 from bbpipe.plan.base import Inlets, Plan
 from bbpipe.stages.filters.wal_check import RequireWal
@@ -10,13 +11,19 @@ from bbpipe.stages.server.named_slot import NamedSlot
 from bbpipe.stages.sources.wal.receive import ReceiveWal
 
 
+def stall_seconds(job: Job, inlets: Inlets) -> float:
+    """How long the target may take nothing while the server holds WAL for it, or 0 for no limit."""
+    return job.wal.stall_seconds and job.wal.stall_seconds + inlets.give_up_seconds
+
+
 def plan_wal(plan: Plan, endpoint: Endpoint, inlets: Inlets, *, beside_sql: bool = False) -> list[Undo]:
     """Set `beside_sql` if the backup itself runs on an SQL connection."""
     wal = plan.job.wal
     slot = None
     if wal.slot:
         slot = NamedSlot(endpoint, wal.slot, inlets.note, creates=wal.create_slot, adopts=plan.job.target.refresh)
-    if inlets.wal:
+    if wal.method == "stream":
+        assert inlets.wal
         plan.graph.add(
             ReceiveWal(
                 endpoint=endpoint,
@@ -27,6 +34,7 @@ def plan_wal(plan: Plan, endpoint: Endpoint, inlets: Inlets, *, beside_sql: bool
                 # A temporary replication slot vanishes with a failed run anyway, so only a named one has to hold WAL
                 # until the target has made it durable, as by completing an upload.
                 awaits_durable=slot is not None and inlets.is_durable,
+                stall_seconds=stall_seconds(plan.job, inlets),
                 sink=inlets.wal.behind(partial(RequireWal, verifies=wal.verify)),
             )
         )

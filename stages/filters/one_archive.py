@@ -14,13 +14,18 @@ from bbpipe.stages.facts import BackupStarted
 from bbpipe.stages.filters.pack import resized
 from bbpipe.stages.sink import FileSink, Filter
 from bbpipe.stages.spool import give_spooled, new_spool
+from bbpipe.stages.wal_spool import WalSpool
 
 
 class OneArchive(Filter):
-    """Puts all files into base.tar. pg_control and the manifest go last, and only if the backup is undamaged."""
+    """Puts all files into base.tar. pg_control and the manifest go last, and only if the backup is undamaged.
 
-    def __init__(self, onward: FileSink, context: Context) -> None:
+    Before them goes the WAL that was spooled meanwhile.
+    """
+
+    def __init__(self, onward: FileSink, context: Context, *, wal: WalSpool | None) -> None:
         super().__init__(onward, context)
+        self._wal = wal
         self._held: list[tuple[Entry, IO[bytes]]] = []
         self._spool: IO[bytes] | None = None
 
@@ -46,6 +51,8 @@ class OneArchive(Filter):
         self._spool = None
 
     def finish(self) -> None:
+        if self._wal:
+            self._wal.give(self, self.context)
         if self.context.spoiled:
             self.context.warn("the archive lacks global/pg_control", "to finish it, add --allow-damaged-pages")
             self._held.clear()

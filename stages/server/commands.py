@@ -148,7 +148,9 @@ def create_temporary_slot(connection: Connection, *, reserves_wal: bool = True) 
 
 def drop_slot(connection: Connection, name: str) -> None:
     if connection.is_sql:
-        connection.query(f"SELECT pg_drop_replication_slot({_literal(name)})")
+        connection.query(
+            f"SELECT pg_drop_replication_slot(slot_name) FROM pg_replication_slots WHERE slot_name = {_literal(name)}"
+        )
     else:
         connection.query(f"DROP_REPLICATION_SLOT {_identifier(name)} WAIT")
 
@@ -175,14 +177,18 @@ def is_slot_placed(connection: Connection, name: str) -> bool:
     return connection.query(f"READ_REPLICATION_SLOT {_identifier(name)}")[0][1] is not None
 
 
+def advance_slot(connection: Connection, name: str, needed_lsn: int) -> bool:
+    """Release the WAL before `needed_lsn`, over SQL. Return False if there is no such replication slot."""
+    target = f"greatest(restart_lsn, '{format_lsn(needed_lsn)}')"
+    slot = f"pg_replication_slots WHERE slot_name = {_literal(name)}"
+    query = f"SELECT pg_replication_slot_advance(slot_name, {target}) FROM {slot}"
+    return bool(connection.query(query, "could not advance the replication slot"))
+
+
 def renew_slot(connection: Connection, name: str, needed_lsn: int | None) -> None:
     """Use the replication slot, so that it does not count as idle. Given `needed_lsn`, release the WAL before it."""
     if connection.is_sql:
-        target = f"greatest(restart_lsn, '{format_lsn(needed_lsn or 0)}')"
-        connection.query(
-            f"SELECT pg_replication_slot_advance(slot_name, {target}) "
-            f"FROM pg_replication_slots WHERE slot_name = {_literal(name)}"
-        )
+        advance_slot(connection, name, needed_lsn or 0)
     else:
         probe_slot(connection, name, needed_lsn)
 

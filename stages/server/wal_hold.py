@@ -1,9 +1,9 @@
-"""Holds a backup's WAL until its end, on a server that limits what a replication slot may hold.
+"""Holds the WAL that a backup has yet to fetch, on a server that limits what a replication slot may hold.
 
 Such a server takes a replication slot away by ending the connection that owns it. It counts a backup's replication slot
 as idle, and measures the WAL that it holds from the checkpoint before the backup's own. So here the replication slot
-gets a connection to itself, which keeps it in use, moves it up to the backup's start, and makes another if it is taken
-away.
+gets a connection to itself, which keeps it in use, moves it up to what the backup still needs, and makes another if it
+is taken away before the backup has started.
 """
 
 import threading
@@ -15,15 +15,14 @@ import msgspec
 
 from bbpipe.pgformats.versions import Since
 from bbpipe.pipeline.context import TICK_SECONDS, Context
-from bbpipe.pipeline.errors import RunError
-from bbpipe.stages.facts import BackupStarted
+from bbpipe.pipeline.errors import RunError, TransientError
 from bbpipe.stages.server import commands
 from bbpipe.stages.server.connection import Connection
+from bbpipe.stages.server.errors import CONFLICT_WITH_RECOVERY, ServerError
 from bbpipe.stages.server.landmark import landmark_of, sees
 
 RENEW_SECONDS = 10.0
 """The longest time between two uses of the replication slot."""
-_SIZE_HINT = 'raise it, or back up over replication with wal.method = "stream", which takes the WAL as it comes'
 
 
 class SlotLimits(msgspec.Struct, frozen=True):
@@ -46,43 +45,54 @@ class SlotLimits(msgspec.Struct, frozen=True):
         return [name for name, value in values.items() if value]
 
 
-def hold_wal_apart(backup: Connection, limits: SlotLimits, connect: Callable[[], Connection], context: Context) -> bool:
-    """Hold the WAL on a second connection until the stage ends.
+def renewal_seconds(connection: Connection) -> float:
+    """How often an idle connection and its replication slot must be used, for the server to leave them alone."""
+    timeouts = filter(None, [SlotLimits.of(connection).idle_seconds, commands.idle_timeout_seconds(connection)])
+    return min([RENEW_SECONDS, *(seconds / 4 for seconds in timeouts)])
 
-    Return False if that is not possible. The backup's own connection then has to hold the WAL.
+
+def hold_wal_apart(
+    backup: Connection,
+    limits: SlotLimits,
+    connect: Callable[[], Connection],
+    needed_lsn: Callable[[], int | None],
+    context: Context,
+) -> "WalHold | None":
+    """Hold the WAL from `needed_lsn` on, on a second connection, until it is released or the stage ends.
+
+    `needed_lsn` gives None before the backup has started, and once it has ended.
+
+    Return None if that is not possible. The backup's own connection then has to hold the WAL.
     """
-    if limits.kept_size:
-        context.warn(
-            f"max_slot_wal_keep_size is {limits.kept_size}, so this backup can fail "
-            "if the server writes more WAL than that before it ends",
-            _SIZE_HINT,
-        )
     try:
-        hold = _Hold(backup, limits, connect, context)
+        hold = WalHold(backup, limits, connect, needed_lsn)
     except RunError as error:
         context.warn(
             f"{' or '.join(limits.names)} can end this backup, "
             f"since no second connection can look after its replication slot: {error.message}",
             "allow one more connection, or turn that setting off",
         )
-        return False
+        return None
     context.spawn(hold.maintain, "hold")
-    context.cleanup.callback(hold.release)
-    return True
+    context.cleanup.callback(hold.await_release)
+    return hold
 
 
-class _Hold:
+class WalHold:
     """A connection of its own with a temporary replication slot, which `maintain` keeps alive on a thread."""
 
     def __init__(
-        self, backup: Connection, limits: SlotLimits, connect: Callable[[], Connection], context: Context
+        self,
+        backup: Connection,
+        limits: SlotLimits,
+        connect: Callable[[], Connection],
+        needed_lsn: Callable[[], int | None],
     ) -> None:
         self._limits = limits
         self._connect = connect
-        self._context = context
-        timeouts = filter(None, [limits.idle_seconds, commands.idle_timeout_seconds(backup)])
-        self._renew_seconds = min([RENEW_SECONDS, *(seconds / 4 for seconds in timeouts)])
-        self._start_lsn: int | None = None
+        self._needed_lsn = needed_lsn
+        self._renew_seconds = renewal_seconds(backup)
+        self._held_lsn: int | None = None
         self._released, self._ended = threading.Event(), threading.Event()
         self._take_slot()
         if not sees(backup, landmark_of(self._connection, self._slot)):
@@ -96,8 +106,6 @@ class _Hold:
                     self._keep_in_use()
                 except RunError as error:
                     self._replace_slot(error)
-        except RunError as error:
-            self._context.warn(f"nothing holds the backup's WAL any more: {error.message}", error.hint)
         finally:
             commands.drop_temporary_slot(self._connection, self._slot)
             self._connection.close()
@@ -105,6 +113,9 @@ class _Hold:
 
     def release(self) -> None:
         self._released.set()
+
+    def await_release(self) -> None:
+        self.release()
         # If the server is slow to answer, the temporary replication slot is dropped when this process ends.
         self._ended.wait(1)
 
@@ -120,22 +131,22 @@ class _Hold:
         renewed = time.monotonic()
         while not self._released.is_set():
             self._connection.notice_loss(TICK_SECONDS)
-            started = self._context.latest(BackupStarted)
-            start_lsn = started.lsn if started else None
-            if start_lsn != self._start_lsn or time.monotonic() - renewed > self._renew_seconds:
-                commands.renew_slot(self._connection, self._slot, start_lsn)
-                self._start_lsn, renewed = start_lsn, time.monotonic()
+            needed_lsn = self._needed_lsn()
+            if needed_lsn != self._held_lsn or time.monotonic() - renewed > self._renew_seconds:
+                commands.renew_slot(self._connection, self._slot, needed_lsn)
+                self._held_lsn, renewed = needed_lsn, time.monotonic()
 
     def _replace_slot(self, error: RunError) -> None:
-        """Take a new replication slot in place of a lost one.
+        """Take a new replication slot in place of a lost one, or fail the run if WAL that it needs went with it.
 
-        A loss before the replication slot was moved to the backup's start is not warned of. The backup's own checkpoint
-        may cause such a loss, since until then the replication slot holds more WAL than the backup needs.
+        The backup's own checkpoint may cause a loss, since until the replication slot is moved to the backup's start,
+        it holds more WAL than is needed. And a standby may cancel any query, which costs the slot but no WAL.
         """
-        if self._start_lsn is not None:
-            self._context.warn(
-                f"the backup's WAL may be gone, since its replication slot was lost: {error.message}",
-                f"if the backup fails, raise {' or '.join(self._limits.names)}",
+        is_conflict = isinstance(error, ServerError) and error.sqlstate == CONFLICT_WITH_RECOVERY
+        if self._held_lsn and self._needed_lsn() and not is_conflict:
+            raise (TransientError if isinstance(error, TransientError) else RunError)(
+                f"the replication slot that held the backup's WAL is lost: {error.message}",
+                f"the server's log says why; if it names {' or '.join(self._limits.names)}, raise that",
             )
         self._connection.close()
         # A server that ends every connection at once must not be asked in a tight loop.

@@ -48,7 +48,7 @@ def plan(stored, s3, workdir, monkeypatch):
         (f"{BACKUP} target.compression=lz4", "receive parse compress write wal wal-write finish"),
         (f"{BACKUP} target.compression=gzip", "receive parse compress write wal wal-compress wal-write finish"),
         (f"{BACKUP} target.path={{bucket}}", "receive parse upload wal wal-upload"),
-        (f"{BACKUP} target.path=- target.compression=zstd", "receive parse compress output"),
+        (f"{BACKUP} target.path=- target.compression=zstd", "receive parse compress output wal"),
         ("source.type=replication source.dsn=host=/nowhere target.type=blackhole", "receive parse wal"),
         ("source.type=replication source.dsn=host=/nowhere target.type=server-blackhole", "receive parse"),
         (
@@ -57,7 +57,7 @@ def plan(stored, s3, workdir, monkeypatch):
         ),
         (
             f"{BACKUP} source.type=sql source.connections=2 wal.method=fetch",
-            "read-1 read-2 splice-1 splice-2 write session session-splice finish",
+            "read-1 read-2 splice-1 splice-2 write session session-splice wal-write finish",
         ),
         (f"{RESTORE} io.readers=1", "read write finish"),
         (f"{RESTORE} io.readers=2", "read-1 read-2 write-1 write-2 finish"),
@@ -92,7 +92,7 @@ CHECKS = "Verify RequireManifest RequireWholeControl"
         (BACKUP, f"{CHECKS} Describe WatchConfiguration HashRanges Pack Unfinished"),
         (f"{BACKUP} target.path={{bucket}} target.standby=true", f"{CHECKS} Describe AddRecovery HashRanges Pack"),
         (
-            f"{BACKUP} target.path=-",
+            f"{BACKUP} target.path=- wal.method=fetch",
             "Verify RequireManifest RequireWal RequireWholeControl Describe WatchConfiguration OneArchive Pack",
         ),
     ],
@@ -115,10 +115,10 @@ def test_replication_slot_is_dropped_before_the_note_that_names_it(target, plan)
     assert slot_step.__self__.name == "s1"
 
 
-def test_named_replication_slot_waits_for_durable_wal_but_for_no_more_than_1_gib(plan):
-    *_, wal, upload = plan(f"{BACKUP} target.path={{bucket}} wal.slot=s1").graph.stages
+def test_named_replication_slot_waits_for_durable_wal(plan):
+    *_, wal, _ = plan(f"{BACKUP} target.path={{bucket}} wal.slot=s1").graph.stages
     assert wal.awaits_durable
-    assert 1000 << 20 < upload.uploads.shape.parts_per_object * upload.ring.slot_bytes <= 1 << 30
+    assert names_of(wal.sink.links) == ["RequireWal", "Pack", "EndObjects"]
 
 
 def test_each_type_of_source_has_a_planner_and_each_setting_a_source():
@@ -139,7 +139,8 @@ def test_each_writer_has_a_ring_of_its_own_and_the_finisher_hears_from_all(plan)
         (f"{CLONE} source.pgdata=/x", "source.pgdata does not apply"),
         (f"{CLONE} wal.dir={{here}}/copy", "wal.dir is the data directory"),
         (f"{CLONE} io.cpus.upload=0", "no stage of this job"),
-        (f"{BACKUP} target.path=- wal.method=stream", "cannot be streamed"),
+        (f"{BACKUP} target.path=- wal.method=stream source.compression=gzip", "cannot be streamed"),
+        (f"{BACKUP} target.path=- wal.slot=s1", "stdout cannot promise"),
         (f"{BACKUP} target.path={{bucket}} source.manifest=off", "a backup in S3 needs a manifest"),
         (f"{RESTORE} wal.slot=s1", "wal.slot does not apply"),
     ],

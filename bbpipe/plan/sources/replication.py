@@ -21,7 +21,7 @@ from bbpipe.plan.endpoint import SERVER_SETTINGS, choose_server
 from bbpipe.plan.foresight import Foresight
 from bbpipe.plan.lineage import archived_wal_links, plan_lineage
 from bbpipe.plan.tune import tune
-from bbpipe.plan.wal import plan_wal
+from bbpipe.plan.wal import plan_wal, stall_seconds
 from bbpipe.plan.workdir import naming_delta
 from bbpipe.stages.chain import Link
 from bbpipe.stages.filters.configuration import WatchConfiguration
@@ -85,6 +85,8 @@ def _plan(plan: Plan, target: TargetPlan) -> list[Undo]:
             ring=ring,
             waits_for_wal=streams_wal,
             holds_wal=job.wal.method == "fetch" and job.wal.temporary_slot,
+            # Reading kept files back holds the reply up, for as long as it takes.
+            stall_seconds=0 if job.target.read_back else stall_seconds(job, inlets),
             posts_conninfo=job.target.standby,
             parent_manifest=parent_manifest,
         ),

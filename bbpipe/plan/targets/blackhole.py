@@ -13,7 +13,7 @@ class _Nowhere(TargetPlan):
         self._lane = lane
 
     def connect(self, flow: Flow) -> Inlets:
-        wal = Chain(Discard) if flow.streams_wal else None
+        wal = Chain(Discard) if flow.has_wal_chain else None
         return Inlets(lanes=[self._lane] * flow.lanes, wal=wal, session=self._lane if flow.has_session else None)
 
 

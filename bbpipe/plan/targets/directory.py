@@ -39,7 +39,7 @@ class _Directory(TargetPlan):
     def connect(self, flow: Flow) -> Inlets:
         lanes = self._writers.lanes(flow.lanes, in_order=flow.patches)
         session = self._writers.small_lane(Role.SESSION_WRITE).behind(RouteToRoots) if flow.has_session else None
-        wal = self._writers.small_lane(Role.WAL_WRITE) if flow.streams_wal else None
+        wal = self._writers.small_lane(Role.WAL_WRITE) if flow.has_wal_chain else None
         job = self._plan.job
         if lacks_role(job) and not job.source.salvage and any(Location(path).is_single_tar for path in job.source.path):
             lanes = [lane.behind(RequireRole) for lane in lanes]

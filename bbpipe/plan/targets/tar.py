@@ -23,10 +23,12 @@ from bbpipe.stages.filters.hash_ranges import HashRanges
 from bbpipe.stages.filters.one_archive import OneArchive
 from bbpipe.stages.filters.pack import Pack
 from bbpipe.stages.filters.recovery import AddRecovery
+from bbpipe.stages.filters.wal_release import DeliverAtOnce
 from bbpipe.stages.range_log import RangeLog
 from bbpipe.stages.records import RECORD_BYTES
 from bbpipe.stages.transforms.compress import Compress
 from bbpipe.stages.transforms.framing import Framing
+from bbpipe.stages.wal_spool import SpoolSink, WalSpool
 
 FRAME_BYTES = 2 * MIB
 OUTLET_SHARE = 0.4
@@ -68,6 +70,8 @@ class _Tar(TargetPlan):
         self._ranges = RangeLog() if has_ranges else None
         self._store = None if self._location.is_stdio else store_at(self._location.text, plan.job)
         self._outlet = self._choose_outlet()
+        self._spool: WalSpool | None = None
+        """Where the WAL waits, if the outlet takes just one archive."""
 
     def connect(self, flow: Flow) -> Inlets:
         encrypted = None
@@ -77,7 +81,12 @@ class _Tar(TargetPlan):
             encrypted = plan_encryption(self._plan, self._store)
         inlets = self._outlet.connect(flow, OUTLET_SHARE if self._method or flow.has_session else 1, encrypted)
         self.undo_steps = self._outlet.undo_steps
-        inlets = dataclasses.replace(inlets, wal=inlets.wal and self._wal_lane(inlets.wal))
+        if inlets.wal:
+            inlets = dataclasses.replace(inlets, wal=self._wal_lane(inlets.wal, flow))
+        elif flow.has_wal_chain:
+            self._spool = WalSpool(encrypts=encrypted is not None)
+            self._plan.choices.append(f"WAL spool: in {self._spool.folder}")
+            inlets = dataclasses.replace(inlets, wal=Chain(partial(SpoolSink, self._spool)))
         if flow.has_session:
             return self._in_turns(inlets, flow.lanes)
         return dataclasses.replace(inlets, lanes=[self._only_lane(inlets.lanes[0])])
@@ -94,7 +103,7 @@ class _Tar(TargetPlan):
             size = _Size.fitting(self._memory_bytes, self._threads).trimmed()
             stream = self._framed(stream, Role.COMPRESS, None, size, Framing(1, self._ranges), 0)
             self._explain(size, 1)
-        return self._watched(self._packed(stream, spans=self._method is not None))
+        return self._watched(self._packed(stream, spans=self._method is not None, spool=self._spool))
 
     def _in_turns(self, inlets: Inlets, count: int) -> Inlets:
         """Give each lane, and the session, a stage that compresses its turns and splices them into the one stream."""
@@ -106,7 +115,7 @@ class _Tar(TargetPlan):
             self._packed(self._framed(stream, role, number, size, framing, lane), spans=True)
             for lane, number in enumerate(stage_numbers(count))
         ]
-        # The session copies the WAL when the lanes have ended, so their CPUs are free for it.
+        # The session gives the manifest and any spooled WAL when the lanes have ended, so their CPUs are free for it.
         session_size = _Size.fitting(memory_bytes, self._threads).trimmed()
         session = self._framed(stream, Role.SESSION_SPLICE, None, session_size, framing, count)
         if self._method:
@@ -114,17 +123,20 @@ class _Tar(TargetPlan):
         return dataclasses.replace(
             inlets,
             lanes=lanes,
-            session=self._watched(self._packed(session, spans=True)),
+            session=self._watched(self._packed(session, spans=True, spool=self._spool)),
             task_bytes=size.frame_bytes,
             turns_ahead=size.slots,
         )
 
-    def _wal_lane(self, chain: Chain) -> Chain:
-        """As in pg_basebackup, only gzip applies to pg_wal.tar."""
-        if not self._method or self._method.compression != "gzip":
-            return chain.behind(partial(Pack, spans=False))
-        size = _Size(*wal_ring_shape(self._plan), threads=1)
-        return self._framed(chain, Role.WAL_COMPRESS, None, size, Framing(1), 0).behind(partial(Pack, spans=True))
+    def _wal_lane(self, chain: Chain, flow: Flow) -> Chain:
+        """As in pg_basebackup, only gzip applies to WAL that is streamed."""
+        compresses = bool(self._method and (flow.fetches_wal or self._method.compression == "gzip"))
+        if compresses:
+            slots, frame_bytes = wal_ring_shape(self._plan)
+            size = _Size(slots, frame_bytes, threads=min(self._threads, slots - 1))
+            chain = self._framed(chain, Role.WAL_COMPRESS, None, size, Framing(1), 0)
+        chain = chain.behind(partial(Pack, spans=compresses))
+        return chain if self._plan.job.wal.slot else chain.behind(DeliverAtOnce)
 
     @property
     def _memory_bytes(self) -> int:
@@ -157,11 +169,11 @@ class _Tar(TargetPlan):
         )
         return Chain.into([ring])
 
-    def _packed(self, chain: Chain, *, spans: bool) -> Chain:
+    def _packed(self, chain: Chain, *, spans: bool, spool: WalSpool | None = None) -> Chain:
         chain = chain.behind(partial(Pack, spans=spans, ranges=self._ranges))
         if self._ranges:
             chain = chain.behind(HashRanges)
-        return chain.behind(OneArchive) if self._location.is_stdio else chain
+        return chain.behind(partial(OneArchive, wal=spool)) if self._location.is_stdio else chain
 
     def _watched(self, chain: Chain) -> Chain:
         """Add the filter for the one chain that gets the configuration files."""

@@ -23,6 +23,7 @@ from bbpipe.repository.stores.base import RemoteStore, Store
 from bbpipe.repository.stores.folder import Folder
 from bbpipe.stages.chain import Chain
 from bbpipe.stages.filters.unfinished import Unfinished
+from bbpipe.stages.filters.wal_release import EndObjects
 from bbpipe.stages.range_log import RangeLog
 from bbpipe.stages.records import RECORD_BYTES
 from bbpipe.stages.targets.claimant import Claimant
@@ -44,8 +45,6 @@ CPUS_PER_UPLOADER, MAX_UPLOADERS_OF_ONE_LANE = 4, 4
 WAL_PARTS = 4
 """A whole segment comes at the backup's end, and goes up at once in so many parts."""
 OPEN_SECONDS = 900
-HELD_WAL_BYTES = 1024 * MIB
-"""The largest object of WAL under a named replication slot, which holds that WAL until the object is complete."""
 
 
 class Outlet(ABC):
@@ -80,7 +79,7 @@ class FolderOutlet(Outlet):
             return _stream_into(rings, has_several_lanes=has_several_lanes).behind(Unfinished)
 
         lanes = [into(writers.for_one_stream(flow.lanes, share), has_several_lanes=flow.has_session)]
-        wal = into(writers.small_rings(Role.WAL_WRITE), has_several_lanes=False) if flow.streams_wal else None
+        wal = into(writers.small_rings(Role.WAL_WRITE), has_several_lanes=False) if flow.has_wal_chain else None
         size_is_known = not (self._is_compressed or job.source.compression or job.source.incremental_from)
         layout = TarFolderLayout(
             site=self._site,
@@ -119,19 +118,21 @@ class RemoteOutlet(Outlet):
         )
         # An age file can end only where it is made, so the uploaders must leave its end to the lanes.
         is_age = bool(encrypted) or flow.largest_object_bytes is not None
-        shape = self._shape(parts, part_bytes, None, is_age=is_age)
+        shape = self._shape(parts, part_bytes, is_age=is_age)
         if (flow.largest_object_bytes or 0) > shape.parts_per_object * part_bytes:
             raise _too_large(flow.largest_object_bytes or 0)
         rings = self._upload(Role.UPLOAD, uploaders, part_bytes, shape, backup)
         lane, wal = _parts_into(rings, shape, encrypted, has_several_lanes=flow.has_session), None
-        if flow.streams_wal:
-            object_bytes = HELD_WAL_BYTES if plan.job.wal.slot else None
+        if flow.has_wal_chain:
             has_room = plan.tuning.store_limit_bytes >= 2 * DEFAULT_PARTS * self._limits.min_part_bytes
             parts = WAL_PARTS if has_room else MIN_PARTS
-            shape = self._shape(parts, self._limits.min_part_bytes, object_bytes, is_age=is_age)
+            shape = self._shape(parts, self._limits.min_part_bytes, is_age=is_age)
             rings = self._upload(Role.WAL_UPLOAD, 1, self._limits.min_part_bytes, shape, None)
             wal = _parts_into(rings, shape, encrypted, has_several_lanes=False)
-        return Inlets(lanes=[lane], wal=wal, note=claimant, is_durable=True)
+            if plan.job.wal.slot:
+                wal = wal.behind(EndObjects)
+        give_up_seconds = self._store.give_up_seconds
+        return Inlets(lanes=[lane], wal=wal, note=claimant, is_durable=True, give_up_seconds=give_up_seconds)
 
     def _size_parts(self, flow: Flow, share: float) -> tuple[int, int, int]:
         """Return the number of uploaders, how many parts each holds, and the size of a part."""
@@ -139,7 +140,7 @@ class RemoteOutlet(Outlet):
         uploaders = max(flow.lanes, min(MAX_UPLOADERS_OF_ONE_LANE, tuning.usable_cpus // CPUS_PER_UPLOADER))
         wanted_parts = uploaders * max(PARTS_PER_UPLOADER, math.ceil(DEFAULT_PARTS / uploaders))
         # The WAL's parts are larger than the ring that the budget has room for.
-        wal_bytes = max(0, MIN_PARTS * limits.min_part_bytes - tuning.spare_bytes // 2) if flow.streams_wal else 0
+        wal_bytes = max(0, MIN_PARTS * limits.min_part_bytes - tuning.spare_bytes // 2) if flow.has_wal_chain else 0
         memory_bytes = max(
             tuning.ring_bytes(share) - wal_bytes, min(tuning.store_limit_bytes, wanted_parts * GOOD_PART_BYTES)
         )
@@ -157,13 +158,12 @@ class RemoteOutlet(Outlet):
             raise _too_large(largest_bytes)
         return part_bytes
 
-    def _shape(self, parts: int, part_bytes: int, object_bytes: int | None, *, is_age: bool) -> UploadShape:
-        """Objects are as large as the store allows, or `object_bytes` if that is less."""
+    def _shape(self, parts: int, part_bytes: int, *, is_age: bool) -> UploadShape:
+        """Objects are as large as the store allows."""
         limits = self._limits
-        object_bytes = min(object_bytes or limits.max_object_bytes, limits.max_object_bytes)
         return UploadShape(
             parts_in_flight=parts,
-            parts_per_object=min(limits.max_parts, object_bytes // part_bytes),
+            parts_per_object=min(limits.max_parts, limits.max_object_bytes // part_bytes),
             open_seconds=math.inf if is_age else OPEN_SECONDS,
         )
 

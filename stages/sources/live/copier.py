@@ -59,14 +59,9 @@ class Copier:
         self._context = context
         self._uncounted_bytes = 0
 
-    def copy(
-        self, tasks: Iterator[Task], *, in_turns: bool = False, must_stay: bool = False
-    ) -> Iterator[tuple[Task, list[Given | None]]]:
-        """Yield each task once it is done, with None for each directory and each file that has gone.
-
-        If the files `must_stay`, one that has gone or shrunk is an error.
-        """
-        self._tasks, self._must_stay = tasks, must_stay
+    def copy(self, tasks: Iterator[Task], *, in_turns: bool = False) -> Iterator[tuple[Task, list[Given | None]]]:
+        """Yield each task once it is done, with None for each directory and each file that has gone."""
+        self._tasks = tasks
         self._to_give: deque[tuple[Task, list[Wanted]]] = deque()
         self._to_read: deque[Piece] = deque()
         self._chunks: Iterator[memoryview | Unreadable] = iter(())
@@ -104,7 +99,7 @@ class Copier:
                 while (chunk := next(self._chunks, None)) is None:
                     self._chunks = self._reader.stream(self._pieces(), checks_pages=self._pages is not None)
                 if isinstance(chunk, Unreadable):
-                    if self._must_stay or chunk.errno not in (0, errno.ENOENT):
+                    if chunk.errno not in (0, errno.ENOENT):
                         raise RunError(chunk.cause, "check the file, its device and the kernel log, then run again")
                 elif self._pages and file.relation and not offset % PAGE_BYTES:
                     runs = piece.runs or [(offset, len(chunk))]

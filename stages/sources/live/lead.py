@@ -1,9 +1,8 @@
 """The stage that leads the backup of a running server: it holds the session, and lists the files for the lanes."""
 
-import os
 import time
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -21,7 +20,7 @@ from bbpipe.pgformats.label import (
 from bbpipe.pgformats.lsn import WalPoint, WalRange
 from bbpipe.pgformats.manifest import ManifestEncoder
 from bbpipe.pgformats.tar import Kind
-from bbpipe.pgformats.wal import History, done_marker, history_name, segments_of
+from bbpipe.pgformats.wal import History, history_name
 from bbpipe.pipeline.context import Context
 from bbpipe.pipeline.errors import RunError
 from bbpipe.pipeline.roles import Role
@@ -41,21 +40,21 @@ from bbpipe.stages.facts import (
     Tablespace,
     TimelineHistory,
 )
-from bbpipe.stages.news import NeededWal
 from bbpipe.stages.records import TurnBegins
 from bbpipe.stages.server import summaries
 from bbpipe.stages.server.commands import describe_cluster
 from bbpipe.stages.server.history import MissingHistory
 from bbpipe.stages.server.landmark import await_wal_connection
 from bbpipe.stages.server.lineage.proof import require_same_postmaster
-from bbpipe.stages.sink import put_file
 from bbpipe.stages.sources.live.cluster import LiveCluster
 from bbpipe.stages.sources.live.copier import Copier, CopySettings, Given
 from bbpipe.stages.sources.live.increment import Increment
 from bbpipe.stages.sources.live.inventory import Copied, Inventory
 from bbpipe.stages.sources.live.lane import WorkListed
-from bbpipe.stages.sources.live.walk import DataDirectory, item_of
-from bbpipe.stages.sources.live.work import Batch, Task, WorkList
+from bbpipe.stages.sources.live.wal import WalFetcher
+from bbpipe.stages.sources.live.walk import DataDirectory
+from bbpipe.stages.sources.live.work import WorkList
+from bbpipe.stages.stall import bounded_stall
 from bbpipe.stages.workdir.delta.present import Present
 
 _USUAL_FOLDERS = (b"log", b"pg_log", b"conf.d")
@@ -64,7 +63,7 @@ _USUAL_FOLDERS = (b"log", b"pg_log", b"conf.d")
 
 @dataclass(kw_only=True)
 class LeadLive(Stage):
-    """When the lanes have ended, it gives its own sink any WAL, and then the label, pg_control and the manifest."""
+    """It fetches any WAL while the lanes work, and then gives its own sink the label, pg_control and the manifest."""
 
     cluster: LiveCluster
     label: str
@@ -91,7 +90,11 @@ class LeadLive(Stage):
     """The configuration from outside the data directory, by the names that it gets in the copy."""
     settings: CopySettings
     results: Mailbox[Copied]
+    stall_seconds: float
+    """How long the target may stall while the session holds WAL."""
     sink: Chain
+    wal_sink: Chain | None
+    """It is set if the WAL is fetched."""
     role: Role = Role.SESSION
 
     def prepare(self, context: Context) -> None:
@@ -111,15 +114,17 @@ class LeadLive(Stage):
         cluster, began_seconds = self.cluster, time.time()
         start, history = self._start()
         tablespaces = cluster.files.tablespaces()
-        self._copy_files(start, history, tablespaces)
-        for path, content in self.outside_files.items():
-            self._put(path, content, began_seconds)
+        self._wal = WalFetcher(cluster, start, self.wal_sink.build(context), context) if self.wal_sink else None
+        with bounded_stall(self.stall_seconds if self.holds_wal else 0, context):
+            self._copy_files(start, history, tablespaces)
+            for path, content in self.outside_files.items():
+                self._put(path, content, began_seconds)
 
-        # On a standby, recovery takes its end from this copy, so it must be later than every other file.
-        control, _ = cluster.read_control()
-        label, ranges = self._stop(start)
-        if self.wal_method == "fetch":
-            self._copy_wal(ranges)
+            # On a standby, recovery takes its end from this copy, so it must be later than every other file.
+            control, _ = cluster.read_control()
+            label, ranges = self._stop(start)
+            if self._wal:
+                self._wal.take_rest(ranges)
         self._put(LABEL_PATH, label, began_seconds)
         if self.in_turns:
             self._put(TABLESPACE_MAP_PATH, format_tablespace_map(tablespaces), began_seconds)
@@ -219,37 +224,13 @@ class LeadLive(Stage):
         """Meanwhile, the loss of the session fails the run at once."""
         files, context = self.cluster.files, self._context
         while not self._inventory.is_complete:
-            await_mail([self.results, *filter(None, [files.requests])], context)
+            if not (self._wal and self._wal.take_finished()):
+                await_mail([self.results, *filter(None, [files.requests])], context)
             self.cluster.session.connection.notice_loss(0)
             files.serve()
             while copied := self.results.take():
                 context.spoiled |= copied.is_spoiled
                 self._inventory.take(copied)
-
-    def _copy_wal(self, ranges: list[WalRange]) -> None:
-        files, segment_bytes = self.cluster.files, self.cluster.control.wal_segment_bytes
-        names = list(segments_of(ranges, segment_bytes))
-        # Recovery needs only the new timeline's copy of a segment that two share, but pg_verifybackup reads both.
-        shared = {name for each in ranges for name in segments_of([each], segment_bytes)}.difference(names)
-        present = map(os.fsdecode, files.names_in(b"pg_wal"))
-        names += sorted(name for name in present if name in shared or name.endswith(".history"))
-        paths = [b"pg_wal/" + name.encode() for name in names]
-
-        def tasks() -> Iterator[Task]:
-            for name, path, status in zip(names, paths, files.statuses(paths, follow=True), strict=True):
-                if not status:
-                    hint = "leave wal.temporary_slot on, and raise max_slot_wal_keep_size so that it may hold more"
-                    raise RunError(f"the server has removed WAL segment {name}, which the backup needs", hint)
-                yield Task(Batch(0, [item_of(MAIN, path, status)], 1), 0)
-
-        for _ in self._copier.copy(tasks(), must_stay=True):
-            self.cluster.session.connection.notice_loss(0)
-        # A segment is recycled by renaming it, so one that still has its name was not reused while it was read.
-        for _ in tasks():
-            pass
-        for name in names:
-            put_file(self._sink, MAIN, b"pg_wal/" + done_marker(name).encode(), b"", self._mode)
-        self._sink.tell(NeededWal(ranges))
 
     def _put(self, path: bytes, content: bytes, modified_seconds: float) -> None:
         entry = Entry(MAIN, Kind.FILE, path, len(content), self._mode, modified_seconds=modified_seconds)

@@ -3,7 +3,7 @@
 import os
 from contextlib import nullcontext
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 
 import msgspec
 
@@ -11,10 +11,18 @@ from bbpipe.pgformats.lsn import parse_lsn
 from bbpipe.pgformats.versions import Since
 from bbpipe.pipeline.context import Context
 from bbpipe.pipeline.errors import RunError
-from bbpipe.stages.server.commands import drop_slot, drop_temporary_slot, has_usual_sizes
+from bbpipe.stages.server.commands import advance_slot, drop_slot, drop_temporary_slot, has_usual_sizes
 from bbpipe.stages.server.endpoint import Endpoint
+from bbpipe.stages.server.errors import CONFLICT_WITH_RECOVERY, ServerError
+from bbpipe.stages.server.file_reads import call_despite_conflicts
 from bbpipe.stages.server.sql import connect_for_sql
-from bbpipe.stages.server.wal_hold import SlotLimits, hold_wal_apart
+from bbpipe.stages.server.wal_hold import SlotLimits, WalHold, hold_wal_apart
+
+_RELEASE_FUNCTIONS = (
+    "pg_current_wal_flush_lsn()",
+    "pg_last_wal_replay_lsn()",
+    "pg_replication_slot_advance(name, pg_lsn)",
+)
 
 
 class Stopped(msgspec.Struct, frozen=True):
@@ -27,6 +35,8 @@ class Session:
         self._context = context
         self._endpoint = endpoint
         self._slot: str | None = None
+        self._hold: WalHold | None = None
+        self._needed_lsn: int | None = None
         self.connection = connection = connect_for_sql(endpoint, None, context, carries_data=carries_data)
         # Only a few of its statements may rightly take long, and those wait `patiently`.
         connection.endpoint = replace(connection.endpoint, timeout_seconds=endpoint.timeout_seconds)
@@ -52,7 +62,41 @@ class Session:
             self._slot = slot
         return self._slot
 
+    @cached_property
+    def may_release_wal(self) -> bool:
+        """Whether this role may call `finished_lsn` and `release_wal_before`, as any may unless that was revoked."""
+        tests = " AND ".join(f"has_function_privilege('{function}', 'EXECUTE')" for function in _RELEASE_FUNCTIONS)
+        if not (is_allowed := bool(call_despite_conflicts(self.connection, f"SELECT WHERE {tests}", []))):
+            self._context.warn(
+                "the server has to keep all of this backup's WAL until its end",
+                f"grant this role EXECUTE on {', '.join(_RELEASE_FUNCTIONS)}",
+            )
+        return is_allowed
+
+    def finished_lsn(self) -> int:
+        """The point up to which the WAL in pg_wal is final."""
+        lsn = "CASE WHEN pg_is_in_recovery() THEN pg_last_wal_replay_lsn() ELSE pg_current_wal_flush_lsn() END"
+        [[text]] = call_despite_conflicts(self.connection, f"SELECT ({lsn})::text", [])
+        return parse_lsn((text or b"").decode())
+
+    def release_wal_before(self, lsn: int) -> None:
+        self._needed_lsn = lsn
+        if not self._slot:
+            return
+        try:
+            if advance_slot(self.connection, self._slot, lsn):
+                return
+        except ServerError as error:
+            if error.sqlstate != CONFLICT_WITH_RECOVERY:
+                raise
+        # A standby has cancelled a query, and any error costs a session its temporary replication slot.
+        self._slot = None
+        self.hold_wal()
+
     def release_wal(self) -> None:
+        self._needed_lsn = None
+        if self._hold:
+            self._hold.release()
         if self._slot:
             drop_slot(self.connection, self._slot)
             self._slot = None
@@ -68,7 +112,8 @@ class Session:
         )
         with self.connection.patiently():
             [[lsn]] = self.connection.query(f"SELECT {call}", "could not start the backup")
-        return parse_lsn((lsn or b"").decode())
+        self._needed_lsn = parse_lsn((lsn or b"").decode())
+        return self._needed_lsn
 
     def stop(self, *, wait_for_archiving: bool) -> Stopped:
         call = (
@@ -89,7 +134,8 @@ class Session:
         if limits.names:
             self.release_wal()
             connect = partial(connect_for_sql, self._endpoint, None, self._context)
-            if not hold_wal_apart(self.connection, limits, connect, self._context):
+            self._hold = hold_wal_apart(self.connection, limits, connect, lambda: self._needed_lsn, self._context)
+            if not self._hold:
                 self.hold_wal()
 
     def _close(self) -> None:

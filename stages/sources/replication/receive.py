@@ -11,6 +11,7 @@ from bbpipe.pipeline.roles import Role
 from bbpipe.pipeline.stage import Stage
 from bbpipe.pipeline.throttle import Throttle
 from bbpipe.stages.facts import (
+    BackupEnded,
     BackupStarted,
     Phase,
     PrimaryConninfo,
@@ -37,6 +38,7 @@ from bbpipe.stages.server.landmark import await_wal_connection
 from bbpipe.stages.server.sockets import reset_on_close
 from bbpipe.stages.server.transport import heed_mptcp, transport_on
 from bbpipe.stages.server.wal_hold import SlotLimits, hold_wal_apart
+from bbpipe.stages.stall import bounded_stall
 
 LAST_WORDS_SECONDS = 0.3
 """When the connection is lost, parse gets this long to find the server's own reason."""
@@ -55,6 +57,8 @@ class Receive(Stage):
     waits_for_wal: bool
     holds_wal: bool
     """Keep WAL with a temporary replication slot, until the server sends it at the end."""
+    stall_seconds: float
+    """How long the target may stall meanwhile."""
     posts_conninfo: bool
     parent_manifest: Callable[[], Iterator[bytes]] | None
     """Gives the manifest that an incremental backup builds on."""
@@ -93,7 +97,8 @@ class Receive(Stage):
         self._channel.start(command)
         outbox = Outbox([self.ring], context)
         try:
-            self._pump(self._channel, outbox, context)
+            with bounded_stall(self.stall_seconds if self.holds_wal else 0, context):
+                self._pump(self._channel, outbox, context)
         except RunError as error:
             if not self._reply_ends(context):
                 in_spread_checkpoint = not (self.request.fast_checkpoint or context.latest(BackupStarted))
@@ -126,8 +131,18 @@ class Receive(Stage):
         def connect() -> Connection:
             return Connection(replace(self.endpoint, mptcp="off"), context)
 
+        def needed_lsn() -> int | None:
+            started = context.latest(BackupStarted)
+            return started.lsn if started and not context.latest(BackupEnded) else None
+
         limits = SlotLimits.of(self._connection)
-        if limits.names and hold_wal_apart(self._connection, limits, connect, context):
+        if limits.kept_size:
+            context.warn(
+                f"max_slot_wal_keep_size is {limits.kept_size}, so this backup fails "
+                "if the server writes more WAL than that before it ends",
+                'raise it, or set wal.method = "stream", which takes the WAL as it comes',
+            )
+        if limits.names and hold_wal_apart(self._connection, limits, connect, needed_lsn, context):
             return
         try:
             create_temporary_slot(self._connection)

@@ -32,6 +32,7 @@ from bbpipe.stages.server.wal_hold import SlotLimits
 from bbpipe.stages.sink import FileSink
 from bbpipe.stages.sources.wal.segments import Segments
 from bbpipe.stages.sources.wal.stream import Stream, StreamItem
+from bbpipe.stages.stall import bounded_stall
 
 QUEUED_MESSAGES = 32
 POLL_SECONDS = 0.02
@@ -50,6 +51,7 @@ class ReceiveWal(Stage):
     status_interval_seconds: float
     awaits_durable: bool
     """Let the replication slot move on only past WAL that is durable, and not as soon as the target has it."""
+    stall_seconds: float
     sink: Chain
     role: Role = Role.WAL
 
@@ -68,7 +70,12 @@ class ReceiveWal(Stage):
         queue: Queue[StreamItem] = Queue(QUEUED_MESSAGES)
         flushed = partial(durable_token if self.awaits_durable else delivered_token, self.name, context)
         stream = Stream(self._connection, slot, self.status_interval_seconds, flushed, queue, context)
-        join = context.spawn(lambda: stream.follow(started, cluster.wal_segment_bytes), "stream")
+
+        def follow() -> None:
+            with bounded_stall(self.stall_seconds, context):
+                stream.follow(started, cluster.wal_segment_bytes)
+
+        join = context.spawn(follow, "stream")
         sink = self.sink.build(context)
         segments = Segments(sink, cluster, self.name)
         while item := _next_item(queue, sink, context):

@@ -23,9 +23,17 @@ from bbpipe.stages.facts import BackupEnded, BackupStarted, TimelineHistory
 from bbpipe.stages.server import commands
 from bbpipe.stages.server.connection import Connection
 from bbpipe.stages.server.errors import SEE_THE_LOG
+from bbpipe.stages.server.wal_hold import renewal_seconds
 
 BLOCKED_STATUS_SECONDS = 0.25
 """While the target holds us up, the server's requests for a reply go unread, so replies go out unasked."""
+BLOCKED_SECONDS = 2.0
+"""The stream is broken off each time that the target has held it up for this long in all.
+
+A server that shuts down waits until a streaming WAL sender has sent all, and what it says meanwhile is stuck behind
+the WAL that we have not read. A WAL sender that is not streaming just ends.
+"""
+ROOM_SECONDS = 0.01
 
 
 class Timeline(msgspec.Struct, frozen=True):
@@ -59,7 +67,8 @@ class Stream:
         self._queue = queue
         self._context = context
         self._first_lsn = self._lsn = 0
-        self._replied = 0.0
+        self._reported_lsn = 0
+        self._replied = self._blocked_seconds = 0.0
         self._has_heard_end = False
 
     def follow(self, started: BackupStarted, segment_bytes: int) -> None:
@@ -68,14 +77,14 @@ class Stream:
         while position:
             timeline, start_lsn = position
             self._lsn = segment_start(start_lsn, segment_bytes)
-            self._put(Timeline(timeline, self._history_of(timeline)), streaming=False)
+            self._put(Timeline(timeline, self._history_of(timeline)))
             position = commands.start_replication(self._connection, self._slot, self._lsn, timeline)
             try:
                 position = position or self._copy(timeline)
             except FormatError as error:
                 raise RunError(f"the WAL stream is broken: {error}", SEE_THE_LOG) from None
         self._connection.pgconn.finish()
-        self._put(None, streaming=False)
+        self._put(None)
 
     def _history_of(self, timeline: int) -> bytes | None:
         """The timeline's history file, or None if there is none.
@@ -101,6 +110,8 @@ class Stream:
                 return self._end_of_copy()
             if payload:
                 self._handle(parse_stream_message(payload))
+                if self._blocked_seconds > BLOCKED_SECONDS and (position := self._break_off(timeline)):
+                    return position
                 heard = time.monotonic()
             elif not self._wait_for_input():
                 connection.check_silence(heard)
@@ -109,6 +120,30 @@ class Stream:
                 self._reply(wants_reply=True)
             elif now - self._replied > self._interval_seconds:
                 self._reply(wants_reply=now - heard > self._interval_seconds / 2)
+            elif self._slot and self._safe_lsn() != self._reported_lsn:
+                self._reply()
+        return None
+
+    def _break_off(self, timeline: int) -> tuple[int, int] | None:
+        """End the stream, and take it up again once there is room. If the timeline has ended, give the next one."""
+        connection = self._connection
+        commands.end_stream(connection)
+        pause_seconds, renewed = renewal_seconds(connection), time.monotonic()
+        while self._queue.full():
+            connection.notice_loss(ROOM_SECONDS)
+            if time.monotonic() - renewed > pause_seconds:
+                if self._slot:
+                    commands.renew_slot(connection, self._slot, self._safe_lsn())
+                else:
+                    commands.identify(connection)
+                renewed = time.monotonic()
+        self._blocked_seconds, lsn = 0, self._lsn
+        if commands.identify(connection).timeline != timeline:
+            # A standby may have sent WAL from past the point where it then left the timeline.
+            lsn = min(lsn, commands.current_history(connection).ends.get(timeline, lsn))
+        if position := commands.start_replication(connection, self._slot, lsn, timeline):
+            return position
+        self._reply()
         return None
 
     def _wait_for_input(self) -> bool:
@@ -138,23 +173,47 @@ class Stream:
     def _handle(self, message: WalData | Keepalive) -> None:
         if isinstance(message, Keepalive):
             if message.wants_reply:
-                self._reply()
+                # A server that shuts down asks until all is flushed, which a segment's first part never is. Where
+                # a reply names no such position, it goes by what was received.
+                self._send_status(0, wants_reply=False)
         elif message.lsn != self._lsn:
             raise FormatError(f"it jumps from {format_lsn(self._lsn)} to {format_lsn(message.lsn)}")
-        else:
-            self._put(message, streaming=True)
+        elif self._offer(message):
             self._lsn += len(message.data)
 
-    def _put(self, item: StreamItem, *, streaming: bool) -> None:
-        while True:
-            if streaming and self._queue.full() and time.monotonic() - self._replied > BLOCKED_STATUS_SECONDS:
+    def _offer(self, message: WalData) -> bool:
+        """Queue the message, unless the stream is to be broken off first."""
+        while self._queue.full():
+            if self._blocked_seconds > BLOCKED_SECONDS:
+                return False
+            since = time.monotonic()
+            if since - self._replied > BLOCKED_STATUS_SECONDS:
                 self._reply()
+            try:
+                self._queue.put(message, timeout=TICK_SECONDS)
+            except Full:
+                self._context.check()
+            else:
+                return True
+            finally:
+                self._blocked_seconds += time.monotonic() - since
+        self._queue.put(message)
+        return True
+
+    def _put(self, item: Timeline | None) -> None:
+        while True:
             with suppress(Full):
                 return self._queue.put(item, timeout=TICK_SECONDS)
             self._context.check()
 
+    def _safe_lsn(self) -> int:
+        """The point before which the server may remove its WAL."""
+        return self._flushed_lsn() or self._first_lsn
+
     def _reply(self, *, wants_reply: bool = False) -> None:
-        flushed_lsn = self._flushed_lsn() or self._first_lsn
-        message = status_message(self._lsn, flushed_lsn if self._slot else 0, time.time(), wants_reply=wants_reply)
-        self._connection.put_copy_data(message)
+        self._reported_lsn = self._safe_lsn()
+        self._send_status(self._reported_lsn if self._slot else 0, wants_reply=wants_reply)
+
+    def _send_status(self, flushed_lsn: int, *, wants_reply: bool) -> None:
+        self._connection.put_copy_data(status_message(self._lsn, flushed_lsn, time.time(), wants_reply=wants_reply))
         self._replied = time.monotonic()

@@ -9,7 +9,7 @@ from bbpipe.pipeline.context import Context
 from bbpipe.pipeline.messages import Fact
 from bbpipe.pipeline.sharing import Mailbox
 from bbpipe.repository.stores.base import RemoteStore
-from bbpipe.stages.facts import Delivered, Durable
+from bbpipe.stages.facts import Durable
 from bbpipe.stages.records import Mark
 
 
@@ -72,7 +72,7 @@ class Completion:
         self._context = context
         self._pending: dict[int, _Pending] = defaultdict(_Pending)
         self._oldest = 0
-        self._delivered: Mark | None = None
+        self._last_mark: Mark | None = None
         self._sizes: dict[str, int] = {}
 
     def follow(self, mailbox: Mailbox[Message], senders: int) -> None:
@@ -91,9 +91,7 @@ class Completion:
         while pending := self._pending.get(self._oldest):
             while receipt := pending.early.pop(len(pending.receipts) + 1, None):
                 pending.receipts.append(receipt.text)
-                if mark := receipt.mark:
-                    self._delivered = mark
-                    self._context.post(Delivered(mark.stage, mark.token))
+                self._last_mark = receipt.mark or self._last_mark
             if not pending.end or len(pending.receipts) < pending.end.parts:
                 return
             self._complete(pending.end, pending.receipts)
@@ -105,5 +103,5 @@ class Completion:
             self._store.complete_upload(end.name, end.upload_id, receipts, end.size)
             self._context.post(OpenUpload(end.name, None))
             self._sizes[end.name.decode()] = end.size
-        if mark := end.mark or self._delivered:
+        if mark := end.mark or self._last_mark:
             self._context.post(Durable(mark.stage, mark.token))

@@ -123,7 +123,9 @@ class Parts:
             self._start_part(slot, slot.area[: extent.length], mark)
         else:
             self._release(slot)
-        if extent.closes or self._object.parts == self._uploads.shape.parts_per_object:
+        # Only an object's last part may be short.
+        is_short = extent.length < slot.ring.slot_bytes
+        if extent.closes or is_short or self._object.parts == self._uploads.shape.parts_per_object:
             self._end_object(mark)
 
     def _hold_manifest(self, extent: Extent, slot: Slot) -> None:
@@ -155,7 +157,7 @@ class Parts:
         ended = self._object
         message = ObjectEnds(ended.serial, ended.name, ended.upload_id, ended.parts, ended.size, mark)
         self._uploads.mailbox.send(message, self._context)
-        self._object = _Object(ended.serial + 1, ended.archive, ended.number + 1)
+        self._object = _Object(ended.serial + 1, ended.archive, ended.number + 1 if ended.parts else ended.number)
 
     def _release(self, slot: Slot) -> None:
         with self._releasing:

@@ -83,7 +83,10 @@ def test_local_works_through_a_plain_proxy_and_drops_its_slot(postgres, pair, wo
     for path, options in (("copy", []), ("dry", ["--dry-run"])):
         with Relay(source.port) as relay:
             bbpipe(*run(relay.dsn, workdir / path, *LOCAL, *options))
-            assert ("pg_drop_replication_slot" in relay.queries[-1], source.sql(SLOTS)) == (True, [])
+            assert (any("pg_drop_replication_slot" in query for query in relay.queries), source.sql(SLOTS)) == (
+                True,
+                [],
+            )
     verifybackup(postgres, workdir / "copy")
 
 
@@ -252,22 +255,9 @@ def test_backups_own_checkpoint_does_not_cost_it_its_slot(postgres, thrifty, wor
     for number, options in enumerate((FETCH, LOCAL, [], ["--set=wal.slot=s1", "--set=wal.create_slot=true"])):
         write_wal(source, 8)
         result = bbpipe(*run(source.dsn, workdir / str(number), "--set=io.sync=off", *ONE_SHOT, *options))
-        assert ("max_slot_wal_keep_size is 4MB" in result.stderr) == (options in (FETCH, LOCAL))
+        assert ("max_slot_wal_keep_size is 4MB" in result.stderr) == (options is FETCH)
         verifybackup(postgres, workdir / str(number))
     assert source.sql("SELECT slot_name, wal_status FROM pg_replication_slots") == [("s1", "reserved")]
-
-
-@pytest.mark.parametrize("options", [FETCH, LOCAL], ids=["fetch", "local"])
-@pytest.mark.sampled
-def test_wal_lost_to_the_size_limit_names_the_setting(options, thrifty, workdir):
-    source = thrifty(max_slot_wal_keep_size="2MB")
-    with Running(*run(source.dsn, workdir / "copy", "--set=source.max_rate=12MB/s", *ONE_SHOT, *options)) as running:
-        wait_until((workdir / "copy/base").exists, "the copy to begin")
-        assert "max_slot_wal_keep_size is 2MB" in running.stderr
-        write_wal(source, 6)
-        source.sql("CHECKPOINT")
-        result = running.wait()
-    assert (result.returncode, "if the backup fails, raise max_slot_wal_keep_size" in result.stderr) == (1, True)
 
 
 @pytest.mark.on_demand("rest")

@@ -10,7 +10,8 @@ from bbpipe.pgformats.archives import MAIN, UNKNOWN_SIZE, Entry
 from bbpipe.pgformats.tar import Kind
 from bbpipe.pipeline.ring import Inbox, Ring
 from bbpipe.plan.stores import store_at
-from bbpipe.stages.facts import Delivered, Durable
+from bbpipe.stages.facts import Durable
+from bbpipe.stages.news import ObjectIsDue
 from bbpipe.stages.records import Mark
 from bbpipe.stages.splice import Splice, SpliceSink
 from bbpipe.stages.targets.upload.objects import Completion
@@ -47,11 +48,11 @@ def upload(store, context, give, *, senders, parts_per_object, open_seconds=1000
     uploads.manifest.close()
 
 
-def test_mark_is_delivered_with_its_part_and_durable_with_its_object(store, context):
+def test_mark_is_durable_with_its_object(store, context):
     heard = []
 
     def note_what_can_be_read(fact):
-        if isinstance(fact, Delivered | Durable):
+        if isinstance(fact, Durable):
             heard.append((fact, sum(item.size for item in store.items().values())))
 
     def give(sink):
@@ -62,10 +63,25 @@ def test_mark_is_delivered_with_its_part_and_durable_with_its_object(store, cont
 
     context.post = note_what_can_be_read
     upload(store, context, give, senders=2, parts_per_object=3)
-    delivered = [(fact.token, size // PART_BYTES) for fact, size in heard if type(fact) is Delivered]
-    durable = [(fact.token, size // PART_BYTES) for fact, size in heard if type(fact) is Durable]
-    assert delivered == [(1, 0), (2, 0), (3, 0), (4, 3), (5, 3)]
+    durable = [(fact.token, size // PART_BYTES) for fact, size in heard]
     assert durable == [(3, 3), (5, 5)]
+
+
+@pytest.mark.parametrize("first_bytes", [99, PART_BYTES, 2 * PART_BYTES], ids=["short", "part", "object"])
+def test_object_that_is_due_ends_where_the_archive_stands(first_bytes, s3, store, context):
+    content = os.urandom(first_bytes + 99)
+
+    def give(sink):
+        sink.write([memoryview(content)[:first_bytes]])
+        sink.mark(Mark("wal", 1))
+        sink.tell(ObjectIsDue())
+        wait_until(lambda: Durable("wal", 1) in context.facts, "the mark's answer")
+        assert s3.get(store.location, "pg_wal.tar") == content[:first_bytes]
+        sink.write([memoryview(content)[first_bytes:]])
+
+    upload(store, context, give, senders=1, parts_per_object=2)
+    assert s3.keys(store.location) == ["pg_wal.tar", "pg_wal.tar.000001"]
+    assert s3.get(store.location, "pg_wal.tar.000001") == content[first_bytes:]
 
 
 def test_upload_of_a_source_that_has_gone_quiet_does_not_stay_open(s3, store, context):

@@ -1,0 +1,39 @@
+"""The filters that keep a replication slot moving while its WAL goes into an archive.
+
+An archive holds bytes back until it has a whole frame, chunk, part or object. Compressed, each of those can stand for
+any amount of WAL, all of which the server would have to keep.
+"""
+
+from bbpipe.pipeline.context import Context
+from bbpipe.pipeline.quantities import MIB
+from bbpipe.stages.facts import BackupStarted, Delivered
+from bbpipe.stages.news import ObjectIsDue
+from bbpipe.stages.records import Mark
+from bbpipe.stages.sink import FileSink, Filter
+
+OBJECT_WAL_BYTES = 32 * MIB
+
+
+class DeliverAtOnce(Filter):
+    """Answers each mark itself, for WAL that need not be durable before the commit.
+
+    If the target stalls, its rings fill up, and no further mark comes.
+    """
+
+    def mark(self, mark: Mark) -> None:
+        self.context.post(Delivered(mark.stage, mark.token))
+
+
+class EndObjects(Filter):
+    """Ends the object after each `OBJECT_WAL_BYTES` of WAL, since only a complete object is durable."""
+
+    def __init__(self, onward: FileSink, context: Context) -> None:
+        super().__init__(onward, context)
+        self._ended_lsn = 0
+
+    def mark(self, mark: Mark) -> None:
+        self.onward.mark(mark)
+        self._ended_lsn = self._ended_lsn or self.context.wait(BackupStarted).lsn
+        if mark.token - self._ended_lsn >= OBJECT_WAL_BYTES:
+            self._ended_lsn = mark.token
+            self.onward.tell(ObjectIsDue())

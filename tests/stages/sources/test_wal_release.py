@@ -121,15 +121,34 @@ def succeeds(running):
     return result
 
 
-def test_example_nightly_job_needs_one_ordinary_connection(postgres, source, workdir):
-    limit_slots(source, "-1")
+@pytest.fixture(scope="module")
+def lone(postgres, shared_source):
+    """A role with the least that the local source needs: one connection, and none for replication."""
+    source = shared_source
     source.sql("CREATE ROLE lone LOGIN REPLICATION CONNECTION LIMIT 1 IN ROLE pg_read_all_settings")
     calls = ("pg_backup_start", "pg_backup_stop") if postgres.major >= 15 else ("pg_start_backup", "pg_stop_backup")
     for (function,) in source.sql("SELECT oid::regprocedure::text FROM pg_proc WHERE proname IN (%s, %s)", calls):
         source.sql(f"GRANT EXECUTE ON FUNCTION {function} TO lone")
     source.set_hba("local all all trust", "host all all all trust", "host replication postgres all trust")
+    return "lone"
+
+
+def test_role_that_may_not_advance_its_slot_still_gets_its_backup(postgres, source, lone, workdir):
+    limit_slots(source, "-1")
+    source.sql("REVOKE EXECUTE ON FUNCTION pg_replication_slot_advance FROM PUBLIC")
+    try:
+        dsn, slow = f"{source.dsn} user={lone} dbname=postgres", "--set=source.max_rate=15MB/s"
+        result = bbpipe("clone", dsn, workdir / "copy", *LOCAL, slow, NO_SYNC)
+    finally:
+        source.sql("GRANT EXECUTE ON FUNCTION pg_replication_slot_advance TO PUBLIC")
+    assert "grant this role EXECUTE" in result.stderr
+    assert_restores(postgres, workdir / "copy", source)
+
+
+def test_example_nightly_job_needs_one_ordinary_connection(postgres, source, lone, workdir):
+    limit_slots(source, "-1")
     config = f"--config={Path(__file__).parents[3] / 'configs/nightly.toml'}"
-    with slow_backup(source, "backup", workdir / "place/1", config, *LOCAL, user="lone") as (running, go_on):
+    with slow_backup(source, "backup", workdir / "place/1", config, *LOCAL, user=lone) as (running, go_on):
         first = source.value("SELECT pg_walfile_name(restart_lsn + 1) FROM pg_replication_slots")
         outgrow_limit(source)
         assert not (source.datadir / "pg_wal" / first).exists()
@@ -222,16 +241,21 @@ def test_lost_slot_fails_the_backup_at_once(options, source, workdir):
     assert "max_slot_wal_keep_size" in result.stderr.partition("error: ")[2]
 
 
-@pytest.mark.parametrize("options", [[], LOCAL], ids=["stream", "local"])
-def test_stalled_target_loses_its_slot(options, source, workdir):
-    limit_slots(source, "-1")
+@pytest.mark.parametrize(
+    ("options", "stalled"),
+    [([], "wal-write"), (FETCH, "parse"), (LOCAL, "wal-write")],
+    ids=["stream", "fetch", "local"],
+)
+@pytest.mark.sampled
+def test_stalled_target_loses_its_slot(options, stalled, source, workdir):
+    limit_slots(source, "1GB")
     with (
         slow_backup(source, "clone", workdir / "copy", "--set=wal.stall_seconds=1", *options) as (running, go_on),
-        stopped(*stages(running, "wal-write")),
+        stopped(*stages(running, stalled)),
     ):
         write_wal(source, 12)
-        wait_until(lambda: not source.sql(SLOTS), "the replication slot to go")
         go_on()
+        wait_until(lambda: not source.sql(SLOTS), "the replication slot to go")
         result = running.wait()
     assert result.returncode == 1
     assert "the target has taken nothing for 1 s" in result.stderr

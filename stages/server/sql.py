@@ -1,13 +1,14 @@
 """Ordinary SQL connections, beside the replication ones."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 
+from bbpipe.pgformats.versions import Since
 from bbpipe.pipeline.context import Context
 from bbpipe.pipeline.errors import RunError
 from bbpipe.stages.server.connection import Connection
 from bbpipe.stages.server.endpoint import Endpoint
-
-_TIMEOUTS = "'lock_timeout', 'idle_session_timeout', 'transaction_timeout'"
+from bbpipe.stages.server.errors import ServerError
 
 
 def connect_for_sql(
@@ -25,15 +26,36 @@ def connect_for_sql(
     """
     used = endpoint if carries_data else replace(endpoint, mptcp="off")
     connection = Connection(used, context, sql=True, as_wal_sender=as_wal_sender)
-    connection.query(
-        "SET statement_timeout = 0; SET search_path = pg_catalog; SET client_encoding = SQL_ASCII; "
-        "SET default_transaction_isolation = 'read committed'"
-    )
-    connection.query(f"SELECT set_config(name, '0', false) FROM pg_settings WHERE name IN ({_TIMEOUTS})")
+    wishes = {"statement_timeout": "0", "lock_timeout": "0", "default_transaction_isolation": "read committed"}
+    if connection.major >= Since.IDLE_SESSION_TIMEOUT:
+        wishes["idle_session_timeout"] = "0"
+    if connection.major >= Since.TRANSACTION_TIMEOUT:
+        wishes["transaction_timeout"] = "0"
+    set_if_allowed(connection, wishes, context)
+    # These two are not optional: they decide which functions are called, and that names pass unchanged.
+    connection.query("SET search_path = pg_catalog; SET client_encoding = SQL_ASCII")
     if system_id not in (None, system_id_of(connection)):
         raise RunError("the SQL connection reached another cluster", "name just one server in source.dsn")
     connection.endpoint = replace(endpoint, timeout_seconds=0)
     return connection
+
+
+def set_if_allowed(connection: Connection, settings: Mapping[str, str], context: Context | None) -> None:
+    """Set what a session is better off with, and go without whatever the server, its platform or a proxy refuses.
+
+    Call this before the session makes a temporary replication slot, which any error would drop.
+    """
+    try:
+        connection.query("; ".join(f"SET {name} = '{value}'" for name, value in settings.items()))
+    except ServerError as error:
+        if not connection.is_idle:
+            raise
+        if len(settings) > 1:
+            # The error has undone them all.
+            for name, value in settings.items():
+                set_if_allowed(connection, {name: value}, context)
+        elif context:
+            context.notice(f"going on without setting {next(iter(settings))}: {error.message}")
 
 
 def system_id_of(connection: Connection) -> int:

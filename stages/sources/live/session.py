@@ -15,7 +15,7 @@ from bbpipe.stages.server.commands import advance_slot, drop_slot, drop_temporar
 from bbpipe.stages.server.endpoint import Endpoint
 from bbpipe.stages.server.errors import CONFLICT_WITH_RECOVERY, ServerError
 from bbpipe.stages.server.file_reads import call_despite_conflicts
-from bbpipe.stages.server.sql import connect_for_sql
+from bbpipe.stages.server.sql import connect_for_sql, set_if_allowed
 from bbpipe.stages.server.wal_hold import SlotLimits, WalHold, hold_wal_apart
 
 _RELEASE_FUNCTIONS = (
@@ -44,7 +44,7 @@ class Session:
         self.major = connection.major
         if self.major >= Since.CLIENT_CONNECTION_CHECK:
             # If this process is killed, the server gives up its wait for the checkpoint or the archiver.
-            connection.query("SET client_connection_check_interval = '1s'")
+            set_if_allowed(connection, {"client_connection_check_interval": "1s"}, context)
         if not has_usual_sizes(connection):
             raise RunError("the server was built with unusual page or segment sizes", "use the replication source")
 

@@ -14,7 +14,7 @@ from harness.cluster import Cluster
 from harness.command import ONE_SHOT, Running, bbpipe
 from harness.pooler import pgbouncer
 from harness.proof import assert_restores, verifybackup
-from harness.relay import Balancer, Relay, in_another_language
+from harness.relay import Balancer, Message, Relay, in_another_language
 from harness.waiting import wait_until
 
 SLOTS = "SELECT slot_name FROM pg_replication_slots"
@@ -76,6 +76,27 @@ def test_pooler_is_refused_before_anything_is_set(mode, primary, workdir):
         with psycopg.connect(dsn, dbname="postgres") as application:
             assert application.execute(changed).fetchall() == []
         assert (primary.sql(SLOTS), os.listdir(workdir)) == ([], [])
+
+
+class Refusing(Relay):
+    """Makes the server refuse each statement that sets one of these, as it refuses a value that its platform lacks."""
+
+    names = (b"client_connection_check_interval", b"lock_timeout", b"default_transaction_isolation")
+
+    def answer(self, link):
+        if is_refused := link.query.startswith(b"SET") and any(name in link.query for name in self.names):
+            link.server.sendall(bytes(Message(b"Q", link.query + b"; SET lock_timeout = 'never'\0")))
+        return is_refused
+
+
+@pytest.mark.parametrize("options", [["--connections=2"], LOCAL], ids=["sql", "local"])
+def test_optional_settings_that_are_refused_are_gone_without(options, postgres, pair, workdir):
+    with Refusing(pair[0].port) as relay:
+        result = bbpipe("clone", relay.dsn, workdir / "copy", "--set=io.sync=off", *options)
+    assert "going on without setting lock_timeout" in result.stderr
+    assert ("without setting client_connection_check_interval" in result.stderr) == (postgres.major >= 14)
+    assert "SET statement_timeout = '0'" in relay.queries
+    assert_restores(postgres, workdir / "copy", pair[0])
 
 
 def test_local_works_through_a_plain_proxy_and_drops_its_slot(postgres, pair, workdir):

@@ -39,7 +39,8 @@ def ask_for_links(endpoint: Endpoint, context: Context, *, fast_checkpoint: bool
     reports: list[ServerReport] = []
     with connect_for_sql(endpoint, None, context, as_wal_sender=True) as connection:
         context.wait(SessionLock).require_seen_by(connection)
-        connection.query("SET client_min_messages = warning")
+        if connection.show("client_min_messages") == "error":
+            connection.query("SET client_min_messages = warning")
         connection.pgconn.notice_handler = lambda result: reports.append(report_of(result))
         connection.send(request.command(connection.major))
         for _ in range(_RESULTS_BEFORE_FILES):

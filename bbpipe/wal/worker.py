@@ -80,7 +80,7 @@ class CallServer:
         for call, request in list(self._running.values()):
             if not call.is_abandoned:
                 _ends_for_shutdown(call, request)
-            elif request.action == "push" and not request.data_directory.postmaster():
+            elif not request.data_directory.postmaster():
                 self._is_stuck |= self._running.get(request.action) == (call, request)
 
     def _accept(self) -> None:

@@ -199,7 +199,7 @@ def range_hashes(bench: Bench) -> Iterator[Finding]:
 
         def backup(*options: str) -> Run:
             run = bbpipe("backup", plain_dsn(source), bench.out, "--compress=lz4", *options)
-            stored = (path for path in bench.out.iterdir() if path.name != "pg_wal.tar")
+            stored = (path for path in bench.out.iterdir() if not path.name.startswith("pg_wal.tar"))
             return replace(run, output=sum(path.stat().st_size for path in stored))
 
         for name, options in (("", []), (" on the host", ["--local"])):

@@ -75,7 +75,7 @@ def test_each_backup_records_who_it_is(kind, target, postgres, source, workdir):
     assert (row["start_lsn"], row["end_lsn"], row["timeline"]) == (report["start_lsn"], report["end_lsn"], 1)
     assert 0 < record.ended_seconds - record.started_seconds < report["seconds"] + 3
     assert record.parts == {path.name: path.stat().st_size for path in (workdir / "1").glob("*.tar.gz")}
-    assert len(record.parts) == {"directory": 0, "tar": 2 if kind == "--local" else 3}[target]
+    assert len(record.parts) == {"directory": 0, "tar": 3}[target]
 
 
 @needs_17

@@ -239,6 +239,8 @@ def test_target_that_is_asked_for_replaces_the_inherited_ones(route, postgres, t
         bbpipe("verify", backup)
         copy.mkdir(0o700)
         subprocess.run(["tar", "-xf", backup / "base.tar", "-C", copy], check=True)
+        if route == "local tar":
+            subprocess.run(["tar", "-xf", backup / "pg_wal.tar", "-C", copy / "pg_wal"], check=True)
         give_to_server(copy)
     for name in ("xid (in conf.d/10.conf)", "timeline (in old.settings)", "inclusive", "action"):
         assert f"recovery_target_{name}" in said(result)

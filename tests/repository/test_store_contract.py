@@ -295,12 +295,17 @@ def test_answer_of_the_store_to_something_else_is_not_believed(store, relayed):
 def test_listing_whose_pages_never_end_fails(store, relayed):
     endless = b"<IsTruncated>true</IsTruncated><NextContinuationToken>again</NextContinuationToken>"
 
-    def edit(xml):
-        xml = re.sub(rb"<NextMarker ?/>|<NextMarker></NextMarker>", b"<NextMarker>again</NextMarker>", xml)
-        return xml.replace(b"<IsTruncated>false</IsTruncated>", endless)
+    answers = []
+
+    def first_page_again(answer):
+        answers.append(answer)
+        xml = re.sub(
+            rb"<NextMarker ?/>|<NextMarker></NextMarker>", b"<NextMarker>again</NextMarker>", answers[0].content
+        )
+        return replace(answers[0], content=xml.replace(b"<IsTruncated>false</IsTruncated>", endless))
 
     with pytest.raises(RunError, match=r"cut short|the same page"):
-        relayed(edit_listing=edit).items()
+        relayed(edit_answer=first_page_again).items()
 
 
 @pytest.mark.parametrize("store", ["s3"], indirect=True)

@@ -54,7 +54,7 @@ class Fault(Exception):
 
 
 class Refusal(Fault):
-    def __init__(self, detail: str, exit_code: int | None) -> None:
+    def __init__(self, detail: str, exit_code: int) -> None:
         super().__init__(Kind.REFUSAL, detail)
         self.exit_code = exit_code
 
@@ -102,7 +102,7 @@ def finished(world: World, running: Running) -> Report:
         world.say(f"    warning: {warning['message']}")
     if bool(result.returncode) != bool(report.get("errors")):
         raise Fault(Kind.CRASH, f"exit code {result.returncode} with the errors {report.get('errors')}")
-    return report
+    return report | {"exit_code": result.returncode}
 
 
 def outcome(world: World, running: Running, reasons: Sequence[str]) -> Report | None:
@@ -115,7 +115,7 @@ def unless_refused(world: World, report: Report, reasons: Sequence[str]) -> Repo
         return report
     refusal = report["errors"][0]["message"]
     if not reasons:
-        raise Refusal(refusal, report.get("exit_code"))
+        raise Refusal(refusal, report["exit_code"])
     world.say(f"    {refusal}")
     world.say(f"    which is allowed: {'; '.join(reasons)}")
     world.tally[Count.REFUSALS] += 1

@@ -154,7 +154,7 @@ def reasons_to_refuse_refresh(source: Server, standby: Server) -> list[str]:
 
 def must_build_on_latest(world: World, source: Server) -> bool:
     """Whether `latest` has no reason to take a full backup: the last backup will do, and that can be proved."""
-    if not (world.has_summaries and world.backups):
+    if not (world.has_summaries and world.backups) or world.has_cold_objects:
         return False
     last = world.backups[-1]
     if reasons_to_refuse_parent(source, last) or last.is_doubtful:

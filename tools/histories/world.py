@@ -17,7 +17,7 @@ from harness.s3 import S3Server
 from histories.archive import Archive
 from histories.clock import clock_environment
 from histories.keys import Keys
-from histories.places import Place, Remote, Trouble, Volume
+from histories.places import COLD_OBJECTS, Place, Remote, Trouble, Volume
 from histories.processes import Offspring
 from histories.server import DATA, TABLESPACE, Moment, Rows, Server, copy_folder
 from histories.witness import Promise, Witness
@@ -217,6 +217,11 @@ class World:
     @property
     def has_summaries(self) -> bool:
         return self.postgres.major >= 17
+
+    @property
+    def has_cold_objects(self) -> bool:
+        """No backup can be restored then, and so neither could one that built on it."""
+        return bool(self.trouble and self.trouble.name == COLD_OBJECTS.name)
 
     @property
     def full_backups(self) -> list[Backup]:

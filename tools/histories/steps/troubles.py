@@ -172,7 +172,12 @@ def expire(world: World) -> None:
     store_oracle.note_expiry(world, 1, removed)
 
 
-@JOBS.step(weight=2, when=lambda world: world.trouble)
+def _leads_to_the_present(world: World) -> bool:
+    """The archive has no gap after some backup, and will get none, since the primary has all the WAL that it lacks."""
+    return bool(world.backups_that_reach()) and world.primary.wal_from <= world.archive.end_in(world.primary.past)
+
+
+@JOBS.step(weight=2, when=lambda world: world.trouble and _leads_to_the_present(world))
 def restore_in_trouble(world: World) -> None:
     folder = world.new_folder("recovered")
     with store_oracle.excusing_refusal(world):

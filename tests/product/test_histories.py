@@ -11,12 +11,17 @@ from harness.command import program_path
 from harness.release import release_program
 from histories.clock import find_libfaketime
 from histories.oracle import Kind
-from histories.runner import prepared, run_seed, run_seeds
+from histories.places import FALSE_SUCCESS, REMOTE_TROUBLES, VANISHED_VOLUME, Volume
+from histories.runner import prepared, run_seed, run_seeds, sharing
 from histories.world import Count
 
 FEW_SEEDS, FEWEST_SEEDS = range(1, 21), 4
 SEEDS_TO_FIND_A_FAULT = range(1, 41)
 """A new step changes what each seed does, so no test relies on one certain seed."""
+FEW_STORE_SEEDS = (3, 4, 14)
+"""The number alone settles the place, the keys and the way of archiving. These have each place and each way."""
+TRUSTING_RELEASE = "a519a8a"
+"""It takes any 200 for the store's, and a bare mount point for a new place."""
 
 
 @pytest.fixture(scope="module")
@@ -27,6 +32,16 @@ def setup(postgres):
         yield setup
 
 
+@pytest.fixture(scope="module")
+def with_stores(setup, s3, az, keys):
+    return sharing(setup, s3, az)
+
+
+def busy_jobs():
+    """A history spends some of its time waiting, so it takes more of them than there are CPUs to keep those busy."""
+    return min(len(os.sched_getaffinity(0)) + 1, 8)
+
+
 def assert_all_pass(outcomes):
     """Gives what they exercised."""
     failures = [f"{outcome.summary()}\n{outcome.story()}" for outcome in outcomes if outcome.failure]
@@ -34,8 +49,8 @@ def assert_all_pass(outcomes):
     return sum((outcome.tally for outcome in outcomes), Counter())
 
 
-def first_failure(setup, is_wanted):
-    outcomes = (run_seed(setup, seed) for seed in SEEDS_TO_FIND_A_FAULT)
+def first_failure(setup, is_wanted, seeds=SEEDS_TO_FIND_A_FAULT):
+    outcomes = (run_seed(setup, seed) for seed in seeds)
     return next(filter(is_wanted, outcomes), None)
 
 
@@ -66,9 +81,7 @@ def test_every_copy_is_right_in_a_few_histories(setup):
 @pytest.mark.on_demand("histories")
 @pytest.mark.timeout(3 * 3600)
 def test_every_copy_is_right_in_300_histories(setup):
-    # A history spends some of its time waiting, so one more than there are CPUs keeps them busy.
-    jobs = min(len(os.sched_getaffinity(0)) + 1, 8)
-    tally = assert_all_pass(list(run_seeds(setup, range(1, 301), jobs)))
+    tally = assert_all_pass(list(run_seeds(setup, range(1, 301), busy_jobs())))
     assert tally[Count.COPIES] >= 1200
     assert tally[Count.EXPIRED] >= 30
     assert tally[Count.OVER_SQL] >= 150
@@ -88,6 +101,51 @@ def test_every_copy_is_right_in_300_histories(setup):
         assert tally[Count.INCREMENTALS] >= 300
         assert tally[Count.RESUMES] >= 50
         assert tally[Count.REFRESHES] >= 50
+
+
+@pytest.mark.root
+@pytest.mark.timeout(900)
+def test_no_acknowledged_wal_is_lost_in_a_few_histories_with_store_trouble(with_stores):
+    tally = assert_all_pass(list(run_seeds(with_stores, FEW_STORE_SEEDS, len(FEW_STORE_SEEDS))))
+    wanted = {Count.TROUBLES, Count.FAILED_REQUESTS, Count.PROMISES, Count.ENCRYPTED, Count.KEY_CHANGES}
+    assert wanted <= tally.keys()
+    assert tally[Count.PLAIN_RESTORES] >= len(FEW_STORE_SEEDS)
+
+
+@pytest.mark.root
+@pytest.mark.on_demand("histories")
+@pytest.mark.timeout(3 * 3600)
+def test_no_acknowledged_wal_is_lost_in_100_histories_with_store_trouble(with_stores):
+    tally = assert_all_pass(list(run_seeds(with_stores, range(1, 101), busy_jobs() + 1)))
+    assert tally[Count.TROUBLES] >= 200
+    assert tally[Count.FAILED_REQUESTS] >= 500
+    assert tally[Count.PROMISES] >= 1500
+    assert tally[Count.ENCRYPTED] >= 500
+    assert tally[Count.KEY_CHANGES] == 50
+    assert tally[Count.PLAIN_RESTORES] >= 100
+    assert tally[Count.AGREEMENTS] >= 70
+    assert tally[Count.TROUBLED_RECOVERIES] >= 10
+    assert tally[Count.FAILOVERS] >= 20
+    assert tally[Count.KILLED] >= 20
+    assert tally[Count.LOST_SLOTS] >= 10
+    assert tally[Count.EXPIRED] >= 10
+
+
+@pytest.mark.root
+@pytest.mark.on_demand("histories")
+@pytest.mark.timeout(1200)
+@pytest.mark.parametrize(
+    ("trouble", "seeds"),
+    [(FALSE_SUCCESS, range(1, 100, 12)), (VANISHED_VOLUME, range(9, 100, 12))],
+    ids=["false 200", "vanished volume"],
+)
+def test_histories_find_the_lost_wal_of_an_earlier_release(trouble, seeds, with_stores):
+    """No keys change in these seeds, so that release's other faults stay out of the way."""
+    omitted = frozenset(each.name for each in (*REMOTE_TROUBLES, *Volume.troubles) if each != trouble)
+    old = replace(with_stores, program=release_program(TRUSTING_RELEASE), omitted_steps=omitted)
+    assert first_failure(
+        old, lambda outcome: outcome.kind is Kind.LOST and "has acknowledged" in outcome.failure, seeds
+    )
 
 
 def test_a_bbpipe_that_always_refuses_does_not_pass(setup, workdir):

@@ -42,6 +42,8 @@ class Marker(msgspec.Struct, frozen=True):
     """The `id` of each place whose WAL has been copied here."""
     recipients: list[str] = []
     """What an archiver that has no keys of its own is to encrypt to."""
+    has_keys_of_series: bool = False
+    """Whether those are of a job with {time} in its path. Only such a job then changes them."""
     conditional_writes: bool | None = None
     """Whether the store has refused a write under a name that was taken. None if that has not been tried."""
 

@@ -6,6 +6,7 @@ import signal
 import time
 from typing import NoReturn
 
+from bbpipe.commands.archiving.former import FormerPrimaries
 from bbpipe.commands.archiving.start import choose_start, hold_slot, refuse_primary_behind, store_histories
 from bbpipe.commands.archiving.stream import SegmentStream
 from bbpipe.commands.password import may_ask_for_password
@@ -96,7 +97,7 @@ class ArchiveService:
                 with Connection(self._endpoint, None) as connection:
                     self._follow(connection)
                 return
-            except RunError as error:
+            except (RunError, UsageError) as error:
                 is_stopping = self._stream is not None and self._stream.is_stopping
                 if is_stopping or not (self._has_stored or isinstance(error, TransientError) or _is_recycled(error)):
                     raise
@@ -119,8 +120,12 @@ class ArchiveService:
         history = store_histories(connection, archive, self._method, server.timeline)
         refuse_primary_behind(connection, archive, server.timeline, segment_bytes)
         hold_slot(connection, self._slot)
-        position: WalPoint | None = choose_start(connection, archive, history, server.lsn, segment_bytes)
+        start = choose_start(connection, archive, history, server.lsn, segment_bytes)
+        position: WalPoint | None = start.point
         self._stream = stream = SegmentStream(connection, self._slot, archive, self._job, segment_bytes)
+        former = FormerPrimaries(connection, self._slot, server.system_id, lambda: stream.flushed)
+        if not start.leaves_gap:
+            former.start()
         try:
             while position:
                 if position.timeline > server.timeline:
@@ -131,6 +136,7 @@ class ArchiveService:
         finally:
             self._has_stored = self._has_stored or stream.flushed_lsn > 0
             stream.close()
+            former.close()
         self._display.say(f"stopped; the archive has the WAL up to {format_lsn(stream.flushed_lsn)}")
 
     def _on_signal(self, number: int, frame: object) -> None:

@@ -165,6 +165,7 @@ class Encryption(Section, frozen=True, kw_only=True):
     identity: list[str] = []
     """The paths of identity files."""
     allow_plain: bool = False
+    share_recipients: bool = True
 
 
 class Archiving(Section, frozen=True, kw_only=True):

@@ -12,7 +12,7 @@ from bbpipe.repository.wal.archive import WalArchive
 from bbpipe.repository.wal.extended import store_surviving
 from bbpipe.repository.wal.guarded import GuardedArchive
 from bbpipe.repository.wal.intake import WalIntake, parallel_segments
-from bbpipe.repository.wal.memo import MemoFile
+from bbpipe.repository.wal.memo import Memo
 from bbpipe.repository.wal.surviving import SurvivingWal
 
 
@@ -20,8 +20,8 @@ def archive_to_write(
     place: Store, system_id: int, keyring: Keyring, accepted: Collection[str], own_folder: str | None = None
 ) -> GuardedArchive:
     """An archiver keeps its memo in `own_folder`."""
-    memo_file = MemoFile(own_folder, place.location, system_id) if own_folder else None
-    return GuardedArchive(require_present(place), system_id, keyring, memo_file, accepted)
+    memo = Memo(own_folder, place.location, system_id) if own_folder else None
+    return GuardedArchive(require_present(place), system_id, keyring, memo, accepted)
 
 
 def open_intake(archive: WalArchive, job: Job, segment_bytes: int) -> WalIntake:

@@ -13,7 +13,7 @@ def keyring_of(job: Job, *, reads: bool) -> Keyring:
     paths = tuple(os.path.abspath(os.path.expanduser(path)) for path in settings.identity) if reads else ()
     # Leave to restore from plain text is no leave to archive any, which a restore that takes over might.
     writes_plain = settings.allow_plain and not (paths and job.target.type == "directory")
-    return _keyring(tuple(settings.recipients), paths, writes_plain, settings.allow_plain)
+    return _keyring(tuple(settings.recipients), paths, writes_plain, settings.allow_plain, settings.share_recipients)
 
 
 def forget_keyrings() -> None:
@@ -23,7 +23,13 @@ def forget_keyrings() -> None:
 
 @cache
 def _keyring(
-    recipients: tuple[str, ...], identity_paths: tuple[str, ...], writes_plain: bool, reads_plain: bool
+    recipients: tuple[str, ...],
+    identity_paths: tuple[str, ...],
+    writes_plain: bool,
+    reads_plain: bool,
+    may_be_shared: bool,
 ) -> Keyring:
     """The runs of one command share it, since an identity that comes through a pipe can be read only once."""
-    return Keyring(recipients, identity_paths, allows_plain=writes_plain, reads_plain=reads_plain)
+    return Keyring(
+        recipients, identity_paths, allows_plain=writes_plain, reads_plain=reads_plain, may_be_shared=may_be_shared
+    )

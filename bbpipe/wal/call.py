@@ -39,6 +39,10 @@ class Call:
         if hint:
             self.say("hint", hint)
 
+    def show_life(self) -> None:
+        with suppress(OSError):
+            self.connection.send(_STDERR, socket.MSG_DONTWAIT)
+
     def end(self, code: int) -> None:
         self._send(_EXIT + bytes([code]))
 

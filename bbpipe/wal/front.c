@@ -8,6 +8,8 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <limits.h>
+#include <poll.h>
+#include <signal.h>
 #include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
@@ -22,9 +24,11 @@
 #define WORKER_SUFFIX "-worker"
 enum { EXIT_FAILED = 1, EXIT_STOP_RECOVERY = 200, NO_ANSWER = -1 };
 enum { MESSAGE_BYTES = 1 << 16, LISTENER_FD = 3, MOST_TRIES = 20 };
+enum { SILENT_SECONDS = 60, SILENT_SECONDS_IN_SHUTDOWN = 3 };
 
 static char message[MESSAGE_BYTES], program[PATH_MAX + sizeof WORKER_SUFFIX];
 static int trouble_code;
+static pid_t own_worker;
 
 /* A process reads these once, as it starts. Any other variable reaches the worker with each call. */
 static const char *const START_VARIABLES[] = {
@@ -145,10 +149,9 @@ static void run_with_interpreter(const char *script)
 /* The worker gets a session of its own, so that the signals for this call do not end it. */
 static void start_worker(int listener)
 {
-    pid_t pid = fork();
-
-    require(pid >= 0, "start its worker");
-    if (pid)
+    own_worker = fork();
+    require(own_worker >= 0, "start its worker");
+    if (own_worker)
         return;
     setsid();
     dup2(listener, LISTENER_FD);
@@ -232,13 +235,44 @@ static bool send_environment(int fd)
     return send(fd, message, used, MSG_NOSIGNAL) > 0;
 }
 
-static int ask(int fd, size_t request_bytes)
+static bool is_server_stopping(void)
+{
+    int fd = open("postmaster.pid", O_RDONLY | O_CLOEXEC);
+    ssize_t count = read(fd, message, MESSAGE_BYTES);
+
+    close(fd);
+    return count > 0 && memmem(message, count, "\nstopping", strlen("\nstopping"));
+}
+
+/*
+ * A worker gives a sign of life twice a second, however long a call takes. One that has frozen is killed, since it
+ * would keep none of its deadlines. A worker that this call has just started may be slow to load, and is waited for.
+ */
+static bool await_message(int fd, bool is_own)
+{
+    struct pollfd wanted = {.fd = fd, .events = POLLIN};
+    struct ucred peer;
+    socklen_t peer_bytes = sizeof peer;
+
+    for (int seconds = 1; !poll(&wanted, 1, 1000); seconds++)
+        if (seconds >= SILENT_SECONDS || (seconds >= SILENT_SECONDS_IN_SHUTDOWN && !is_own && is_server_stopping())) {
+            fputs("bbpipe-wal: warning: its worker gives no sign of life, and is ended\n", stderr);
+            if (is_own)
+                kill(own_worker, SIGKILL);
+            else if (!getsockopt(fd, SOL_SOCKET, SO_PEERCRED, &peer, &peer_bytes) && peer.pid > 0)
+                kill(peer.pid, SIGKILL);
+            return false;
+        }
+    return true;
+}
+
+static int ask(int fd, size_t request_bytes, bool is_own)
 {
     ssize_t count;
 
     if (send(fd, message, request_bytes, MSG_NOSIGNAL) < 0 || !send_environment(fd))
         return NO_ANSWER;
-    while ((count = recv(fd, message, MESSAGE_BYTES, 0)) > 1) {
+    while (await_message(fd, is_own) && (count = recv(fd, message, MESSAGE_BYTES, 0)) > 0) {
         if (message[0] == 'x')
             return (unsigned char)message[1];
         fwrite(message + 1, 1, count - 1, message[0] == '1' ? stdout : stderr);
@@ -265,7 +299,7 @@ int main(int count, char **arguments)
         int fd = reach_worker(&address, &length, &is_own);
 
         if (fd >= 0) {
-            int code = ask(fd, write_request(count, arguments));
+            int code = ask(fd, write_request(count, arguments), is_own);
 
             if (code != NO_ANSWER)
                 return code;

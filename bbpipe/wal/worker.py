@@ -33,6 +33,8 @@ from bbpipe.wal.sessions import Sessions
 TITLE = "bbpipe-wal: worker"
 LISTENER_FD = 3
 TICK_SECONDS = 0.1
+LIFE_SECONDS = 0.5
+"""How often a caller that waits gets an empty text, as a sign of life."""
 RELEASE_SECONDS = 10
 STUCK_SECONDS = 2
 """How long a call whose caller has gone may keep another waiting."""
@@ -51,6 +53,7 @@ class CallServer:
         self._running: dict[str, tuple[Call, Request]] = {}
         """By action, the calls whose turn it is."""
         self._turn = threading.Condition()
+        self._shown_at = 0.0
         self._is_stuck = False
         """A thread cannot be stopped, so only a new worker can go on after a call that never ends."""
 
@@ -58,6 +61,7 @@ class CallServer:
         """Return once no call is open and no session is worth keeping."""
         while True:
             is_called = select.select([self._listener], [], [], TICK_SECONDS)[0]
+            self._show_life()
             self._watch_running()
             if self._is_stuck or (self._environment.is_worn and not self._running):
                 # front.c takes the calls that wait to a new worker.
@@ -74,6 +78,13 @@ class CallServer:
                 self._untold.append(notice)
             for call in self._calls:
                 call.tell(notice)
+
+    def _show_life(self) -> None:
+        if time.monotonic() > self._shown_at + LIFE_SECONDS:
+            self._shown_at = time.monotonic()
+            with self._lock:
+                for call in self._calls:
+                    call.show_life()
 
     def _watch_running(self) -> None:
         """A call that waits for the store must neither hold up its server's end, nor outlast it."""
@@ -137,7 +148,7 @@ class CallServer:
 def _ends_for_shutdown(call: Call, request: Request) -> bool:
     if not (request.action == "push" and request.data_directory.is_tired_of_archiver()):
         return False
-    hint = "the rest stays in pg_wal for the next start; if there will be none, run `bbpipe-wal push PLACE pg_wal`"
+    hint = "the rest stays in pg_wal; unless it starts as the primary again, run `bbpipe-wal push PLACE pg_wal`"
     call.say("error", "the server is shutting down, and is not kept waiting for the store", hint)
     call.end(EXIT_FAILED)
     return True
@@ -151,6 +162,8 @@ def main() -> NoReturn:
         sys.exit("bbpipe-wal-worker: error: this program is started by bbpipe-wal, and not by hand")
     try:
         _detach()
+        # Callers learn the process id of whoever has listened last.
+        listener.listen(socket.SOMAXCONN)
         worker = CallServer(listener)
         outlet.connect(worker.tell)
         worker.serve()

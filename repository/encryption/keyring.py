@@ -36,6 +36,7 @@ class Keyring:
         *,
         allows_plain: bool = False,
         reads_plain: bool = False,
+        may_be_shared: bool = True,
     ) -> None:
         if any(map(SECRET_KEY.search, [*recipients, *identity_paths])):
             raise UsageError(
@@ -44,6 +45,8 @@ class Keyring:
             )
         self.identity_paths = identity_paths
         self.allows_plain = allows_plain
+        self.may_be_shared = may_be_shared
+        """Whether the recipients may be stored in a place."""
         self.refuses_plain = bool(identity_paths) and not reads_plain
         """Whether the job takes only backups and WAL that are encrypted."""
         self._recipients = _parse_recipients(recipients) if recipients else []

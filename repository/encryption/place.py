@@ -63,10 +63,11 @@ def look_seconds(place: Store) -> float:
     return MARKER_SECONDS if isinstance(place, RemoteStore) else 0
 
 
-def share_recipients(place: Store, recipients: list[str]) -> None:
+def share_recipients(place: Store, recipients: list[str], *, is_series: bool = False) -> None:
     """Put the recipients into the marker. Within `look_seconds`, an archiver without keys encrypts to them."""
     place.make()
-    write_marker(place, replace(readable_marker(place) or Marker(), recipients=recipients))
+    marker = readable_marker(place) or Marker()
+    write_marker(place, replace(marker, recipients=recipients, has_keys_of_series=is_series))
 
 
 def is_newest_wal_encrypted(place: Store) -> bool | None:

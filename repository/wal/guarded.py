@@ -11,32 +11,32 @@ from bbpipe.pipeline.errors import BbpipeError, RunError, UsageError
 from bbpipe.pipeline.messages import Notice
 from bbpipe.repository.conditional_writes import ConditionalWrites
 from bbpipe.repository.encryption.keyring import Keyring
-from bbpipe.repository.encryption.place import PlainTextGuard, look_seconds, share_recipients
+from bbpipe.repository.encryption.place import PlainTextGuard, is_newest_wal_encrypted, look_seconds, share_recipients
 from bbpipe.repository.marker import MARKER_NAME, Marker, read_marker
 from bbpipe.repository.stores.base import Store, Turn
 from bbpipe.repository.wal.archive import WalArchive, attempt
 from bbpipe.repository.wal.index import Index
-from bbpipe.repository.wal.memo import Memo, MemoFile
+from bbpipe.repository.wal.memo import Memo, PlaceMemo
 from bbpipe.repository.wal.names import STORED_SEGMENT
 
 
 class GuardedArchive(WalArchive):
     def __init__(
-        self, place: Store, system_id: int, keyring: Keyring, memo_file: MemoFile | None, accepted: Collection[str]
+        self, place: Store, system_id: int, keyring: Keyring, memo: Memo | None, accepted: Collection[str]
     ) -> None:
         super().__init__(place, system_id, keyring)
-        self._memo_file = memo_file
+        self._memo = memo
         self._plain_text = PlainTextGuard(place)
         self._conditional_writes = ConditionalWrites(place, accepted)
         self._keys = keyring
         self._marker: Marker | None = None
         self._looked_at = -math.inf
-        self._looking = threading.Lock()
+        self._looking, self._recording = threading.Lock(), threading.Lock()
 
     @property
     def is_known(self) -> bool:
         """Whether this archiver has stored WAL here before."""
-        return self._memo is not None
+        return bool(self._memo and self._memo.place)
 
     def keys_to_write(self) -> Keyring:
         # One thread looks again early, so that the others need not wait for it.
@@ -55,38 +55,30 @@ class GuardedArchive(WalArchive):
     def note_stored(self, name: str) -> None:
         if not self._marker:
             super().note_stored(name)
-        if self._memo_file and (stored := STORED_SEGMENT.fullmatch(name)) and not self._is_memo_current():
-            with self._looking:
-                if not self._is_memo_current():
-                    self._marker = self._marker or self._read_marker()
-                    self.place.remember_volume()
-                    recipients = self._keys.recipients
-                    self._memo_file.record(
-                        Memo(place_id=self._place_id, segment=stored["segment"], recipients=recipients)
-                    )
-
-    @property
-    def _memo(self) -> Memo | None:
-        return self._memo_file.memo if self._memo_file else None
-
-    @property
-    def _place_id(self) -> str | None:
-        return self._marker.id if self._marker else None
+        if self._memo and (stored := STORED_SEGMENT.fullmatch(name)):
+            with self._recording:
+                self._record(self._memo, stored["segment"])
 
     def _put(self, folder: str, name: str, content: bytes, turn: Turn = nullcontext) -> bool:
         if not self._conditional_writes.check() and name in self.items_in(folder, name):
             return False
         return super()._put(folder, name, content, turn)
 
-    def _is_memo_current(self) -> bool:
-        known = self._memo
-        return known is not None and (known.place_id, known.recipients) == (self._place_id, self._keys.recipients)
+    def _record(self, memo: Memo, segment: str) -> None:
+        if memo.recipients != self._keys.recipients:
+            memo.record_recipients(self._keys.recipients)
+        marker = self._marker if memo.place else self._marker or self._read_marker()
+        if not memo.place or (marker and marker.id != memo.place.place_id):
+            self.place.remember_volume()
+            memo.record_place(PlaceMemo(place_id=marker.id if marker else None, segment=segment))
 
     def _look(self) -> None:
         began, marker = time.monotonic(), self._read_marker()
         self._require_same_place(marker)
         self._marker = marker
-        if not (self.keyring.encrypts or self.keyring.allows_plain):
+        if self.keyring.encrypts:
+            self._offer_recipients()
+        elif not self.keyring.allows_plain:
             self._adopt_recipients()
         self._looked_at = began
 
@@ -95,14 +87,24 @@ class GuardedArchive(WalArchive):
         return None if isinstance(marker, BbpipeError) else marker
 
     def _require_same_place(self, marker: Marker | None) -> None:
-        if not (self._memo_file and (known := self._memo)) or (marker and marker.id == known.place_id):
+        if not (self._memo and (known := self._memo.place)) or (marker and marker.id == known.place_id):
             return
         if not ((newest := Index(self).newest()) and newest.segment >= known.segment):
             raise RunError(
                 f"{self.place.location} lacks the WAL that this server has archived there, so it is not started anew",
                 "check that its volume is mounted, or the store's endpoint; "
-                f"to start a new archive there, remove {self._memo_file.path}, and then take a backup",
+                f"to start a new archive there, remove {self._memo.path}, and then take a backup",
             )
+
+    def _offer_recipients(self) -> None:
+        """An archiver that is the first to encrypt in a place must not shut out a second one there."""
+        is_first_time = self._memo is not None and not self._memo.recipients and self._looked_at == -math.inf
+        is_wanted = is_first_time and self.keyring.may_be_shared and not (self._marker and self._marker.recipients)
+        if is_wanted and is_newest_wal_encrypted(self.place) is False:
+            self._share(self.keyring.recipients)
+
+    def _share(self, recipients: list[str]) -> None:
+        attempt(self.place, MARKER_NAME, lambda: share_recipients(self.place, recipients))
 
     def _adopt_recipients(self) -> None:
         """An archiver that is given no keys follows the backups. Failing that, it goes on as it last did."""
@@ -115,9 +117,9 @@ class GuardedArchive(WalArchive):
         except UsageError:
             # The marker is damaged. The guard against plain text still holds.
             return
-        if not shared:
+        if not shared and self.keyring.may_be_shared:
             # From now on the backups keep them current, or a retired key would stay in use here.
-            attempt(self.place, MARKER_NAME, lambda: share_recipients(self.place, recipients))
+            self._share(recipients)
         shown, whose = self._keys.shown_recipients, "the place's backups are" if shared else "it was before"
         hint = "give the archiver the recipients itself, since whoever can write to the place can change these"
         outlet.tell(Notice("notice", f"WAL is encrypted to {shown}, as {whose}", hint))

@@ -22,6 +22,11 @@ class WalCall:
     place: str
     options: list[tuple[str, str]]
 
+    @property
+    def may_encrypt(self) -> bool:
+        """Whether it names recipients, or a config file that may."""
+        return any(name in ("--encrypt-to", "-c", "--config") or "encryption." in value for name, value in self.options)
+
     def as_fetch(self, program: str, key_options: Sequence[str]) -> str:
         """The restore_command for the same place, with the same settings."""
         words = [*self.prefix, _quoted(program), "fetch", self.place, "%f", "%p"]

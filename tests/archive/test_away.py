@@ -121,7 +121,7 @@ def test_server_that_has_archived_to_a_place_never_starts_it_anew(store, backlog
     result = backlog.push(place, third, env=env)
     assert (result.returncode, bool(s3.keys(place)) if s3 else place.exists()) == (1, False)
 
-    [memo] = backlog.file("archive_status").glob("bbpipe-*")
+    [memo] = backlog.file("archive_status").glob("*.place")
     assert f"remove {memo}" in result.stderr
     memo.unlink()
     assert backlog.push(place, third, env=env).returncode == 0

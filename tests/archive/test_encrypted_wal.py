@@ -1,6 +1,7 @@
 """An encrypted WAL archive: what a host without the identity can do, and what stops a recovery."""
 
 import shutil
+import subprocess
 from contextlib import nullcontext
 from types import SimpleNamespace
 
@@ -86,6 +87,44 @@ def test_keyless_archiver_follows_the_backups_keys(store, way, postgres, new_clu
     last = switch_wal(source) if way == "service" else archive_now(source)
     result = bbpipe_wal("fetch", place, last, workdir / "out", keys[0].identity, cwd=source.datadir, env=env)
     assert "no identity in" in result.stderr
+
+
+def opens(key, place, name):
+    return subprocess.run(["age", "-d", "-i", key.path, stored_path(place, name)], capture_output=True).returncode == 0
+
+
+def test_only_a_regular_backup_changes_the_wals_key_once_one_has_set_it(new_cluster, keys, workdir):
+    place, (first, regular, visitor) = workdir / "place", keys
+    source = new_cluster(settings=pushing_to(place), initdb_args=SMALL_SEGMENTS)
+    for path, key, options, owner in (
+        ("by hand", first, [], first),
+        ("{time}", regular, ["--allow-plain"], regular),
+        ("for a visitor", visitor, [], regular),
+    ):
+        bbpipe("backup", source.dsn, place / path, key.encrypt_to, *options)
+        name = archive_now(source)
+        assert [each for each in keys if opens(each, place, name)] == [owner]
+    assert bbpipe("backup", f"{source.dsn} user=nobody", place / "{time}", visitor.encrypt_to, check=False).returncode
+    assert opens(regular, place, archive_now(source))
+
+    shutil.rmtree(place)
+    [memo] = source.datadir.glob("pg_wal/archive_status/*.place")
+    memo.unlink()
+    source.stop("immediate")
+    name = archive_now(source.start())
+    assert opens(regular, place, name)
+
+
+@pytest.mark.parametrize("is_shared", [True, False])
+def test_first_archiver_to_encrypt_takes_the_second_along(is_shared, backlog, twins, key, workdir):
+    place, names, second = workdir / "place", backlog.hold_back(), twins[0].copy_to(workdir / "second")
+    second.hold_back()
+    setting = f"--set=encryption.share_recipients={str(is_shared).lower()}"
+    assert second.push(place, names[0]).returncode == 0
+    assert backlog.push(place, names[1], key.encrypt_to, setting).returncode == 0
+    assert second.push(place, names[2], "--set=archive.parallel=2").returncode == (0 if is_shared else 2)
+    assert opens(key, place, names[2]) == is_shared
+    assert ("age1" in (place / "bbpipe-place.json").read_text()) == is_shared
 
 
 def test_recipient_stays_out_of_a_store_where_no_archiver_needs_it(new_cluster, key, workdir):

@@ -1,5 +1,7 @@
 """Sound WAL is stored whatever state older objects are in, and no archiver keeps its server waiting."""
 
+import os
+import signal
 import subprocess
 
 import pytest
@@ -17,6 +19,7 @@ from harness.archiving import (
 from harness.cluster import SMALL_SEGMENTS
 from harness.command import bbpipe
 from harness.lives import QUIET, fill, forget_wal
+from harness.trees import is_running
 from harness.unreliable import unreliable
 from harness.waiting import wait_until
 
@@ -168,3 +171,39 @@ def test_promotion_waits_only_once_for_a_store_that_is_out(new_cluster, s3):
         is_out = True
         standby.promote()
     assert standby.digest() == primary.digest()
+
+
+def test_frozen_worker_is_replaced_at_a_shutdown(new_cluster, workdir):
+    source = new_cluster(settings=pushing_to(workdir / "place"), initdb_args=SMALL_SEGMENTS)
+    archive_now(source)
+    [worker] = workers_in(source.datadir)
+    os.kill(worker, signal.SIGSTOP)
+    switch_wal(source)
+    source.stop()
+    assert "no sign of life" in source.log()
+    assert not is_running(worker)
+
+
+def test_service_moves_its_slot_on_at_a_former_primary(new_cluster, workdir):
+    place, old = workdir / "place", new_cluster(settings={**QUIET, "wal_keep_size": "1GB"}, initdb_args=SMALL_SEGMENTS)
+    new = old.make_standby()
+    both = f"host=127.0.0.1,127.0.0.1 port={old.port},{new.port} user=postgres target_session_attrs=primary"
+    status = ["status", place, "--dsn", old.dsn, "--slot=archive", "--max-wait=0.3s"]
+    with service(old.dsn, place):
+        bbpipe("backup", old.dsn, place / "a")
+        await_flush(old)
+        old.stop()
+    new.promote()
+    (old.datadir / "standby.signal").touch()
+    old.configure({"primary_conninfo": new.dsn})
+    old.start()
+    with service(new.dsn, place):
+        fill(new, rows=20_000)
+        await_flush(new)
+        old.wait_for_catchup(new)
+        assert "makes this standby keep its WAL" in bbpipe(*status, check=False).stdout
+    lsn = new.value("SELECT pg_current_wal_flush_lsn()")
+    with service(both, place):
+        await_flush(new)
+        has_passed = "SELECT restart_lsn >= %s::pg_lsn FROM pg_replication_slots"
+        wait_until(lambda: old.value(has_passed, [lsn]), "the slot to move")

@@ -278,3 +278,17 @@ def test_defaults_alert_within_five_minutes(new_cluster, place, workdir):
     rules = str(CHECKOUT / "configs/bbpipe-alerts.yml")
     (workdir / "trial.yml").write_text(json.dumps({"rule_files": [rules], "tests": [trial]}))
     subprocess.run(["promtool", "test", "rules", workdir / "trial.yml"], check=True)
+
+
+def test_place_without_wal_is_not_well_beside_a_server_that_archives(new_cluster, workdir):
+    source, place = new_cluster(initdb_args=SMALL_SEGMENTS), workdir / "place"
+    bbpipe("backup", source.dsn, place / "first")
+    assert ask(place, source, SOON)["ok"]
+
+    source.sql("SELECT pg_create_physical_replication_slot('bbpipe_archive', true)")
+    assert "bbpipe_archive" in alarms(ask(place, source, SOON))
+
+    source.sql("SELECT pg_drop_replication_slot('bbpipe_archive')")
+    source.configure(pushing_to(workdir / "plcae"))
+    archive_now(source.start())
+    assert "this place has no WAL" in alarms(ask(place, source))

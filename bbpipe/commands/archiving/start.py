@@ -4,6 +4,7 @@ from bisect import bisect_left
 from collections.abc import Callable
 from contextlib import suppress
 from itertools import islice, pairwise
+from typing import NamedTuple
 
 from bbpipe.pgformats.errors import FormatError
 from bbpipe.pgformats.frames import Method
@@ -26,6 +27,12 @@ from bbpipe.stages.server.history import MissingHistory
 RECENT_SEGMENTS = 128
 """How far back to look for the gaps that a kill leaves. It is twice the most segments that are stored side by side."""
 _LOST_SLOT_HINT = "if the server gave it up, max_slot_wal_keep_size or idle_replication_slot_timeout is the cause"
+
+
+class StreamStart(NamedTuple):
+    point: WalPoint
+    leaves_gap: bool
+    """Whether the archive lacks earlier WAL, which only another server may still have."""
 
 
 def hold_slot(connection: Connection, name: str) -> None:
@@ -101,7 +108,7 @@ def refuse_primary_behind(connection: Connection, archive: WalArchive, timeline:
 
 def choose_start(
     connection: Connection, archive: WalArchive, history: History, server_lsn: int, segment_bytes: int
-) -> WalPoint:
+) -> StreamStart:
     """The start of the first segment that the archive lacks and the server still has, or of the one before it.
 
     The segment before is streamed again and compared, to show that this server wrote the WAL which the archive holds.
@@ -115,17 +122,19 @@ def choose_start(
     def is_on_server(lsn: int) -> bool:
         return lsn >= current_lsn or commands.has_wal_at(connection, point(lsn))
 
+    leaves_gap = False
     for gap in _gaps(trail, current_lsn):
         lsn = _oldest_on_server(gap, segment_bytes, is_on_server)
         if lsn > gap.start_lsn > 0:
+            leaves_gap = True
             names = f"{trail.name_at(gap.start_lsn)} to {trail.name_at(lsn - 1)}"
             text = f"the archive lacks {names}, which the server no longer has, so no recovery can pass there"
             outlet.tell(Notice("warning", text, "take a new backup, or push those segments from another server"))
         if lsn == gap.start_lsn and lsn and is_on_server(lsn - segment_bytes):
-            return point(lsn - segment_bytes)
+            return StreamStart(point(lsn - segment_bytes), leaves_gap)
         if lsn < gap.end_lsn:
-            return point(lsn)
-    return point(current_lsn)
+            return StreamStart(point(lsn), leaves_gap)
+    return StreamStart(point(current_lsn), leaves_gap)
 
 
 def _gaps(trail: Trail, current_lsn: int) -> list[Stretch]:

@@ -77,6 +77,10 @@ class SegmentStream:
     def is_stopping(self) -> bool:
         return self._stop_by < math.inf
 
+    @property
+    def flushed(self) -> WalPoint:
+        return WalPoint(self._start.timeline, self.flushed_lsn)
+
     def stop(self) -> None:
         """Make `follow` store what it has received, and return. A signal handler may call this."""
         self._stop_by = min(self._stop_by, time.monotonic() + STOP_SECONDS)

@@ -42,8 +42,10 @@ def assess_archiver(job: Job, clusters: Sequence[Cluster], demands: Demands) -> 
         return ArchiverReport(warnings=[Problem(text, "name the server of these backups, and its own place")])
 
     def situation_of(view: ServerView) -> Situation:
-        archive = own[0].archive
-        return Situation(view, _end_of(archive, view, job) if archive else None, job, server.lsn)
+        # The first WAL may have come since the place was surveyed.
+        archive = own[0].archive or WalArchive(own[0].home, server.system_id)
+        has_wal = own[0].archive or archive.folder_names()
+        return Situation(view, _end_of(archive, view, job) if has_wal else None, job, server.lsn)
 
     situation, since = situation_of(server), time.monotonic()
     most_seconds, delays = job.status.max_wait_seconds, situation.delays

@@ -68,8 +68,7 @@ class Situation:
     @cached_property
     def delays(self) -> list[Delay]:
         delays = list(self._of_command()) if self.is_command_judged else []
-        if self.is_service_judged:
-            delays += self._of_service()
+        delays += self._of_service() if self.is_service_judged else self._of_left_slot()
         return [*delays, *self._of_place()]
 
     @property
@@ -97,7 +96,7 @@ class Situation:
         if name := self._job.status.slot:
             return slots.get(name)
         if not end or USUAL_SLOT in slots:
-            return slots[USUAL_SLOT] if end else None
+            return slots.get(USUAL_SLOT)
         activity = server.activity
         if server.runs_command or not activity or activity.services or (activity.replicas and not end.is_unfinished):
             return None
@@ -170,9 +169,26 @@ class Situation:
             is_fresh = end is not None and end.is_fresh
             yield self._of_wal("stream", text, hint, stored_lsn, is_fresh=is_fresh, is_streamed=True)
 
+    def _of_left_slot(self) -> Iterator[Delay]:
+        """A primary that has become a standby keeps the service's replication slot."""
+        if (slot := self.slot) and slot.lsn is not None and slot.lsn < self._finished_lsn:
+            text = f'the idle replication slot "{slot.name}" makes this standby keep its WAL'
+            hint = "name this host too in the connection string of `bbpipe archive`, or drop that replication slot"
+            yield self._of_wal("slot", text, hint, slot.lsn, is_fresh=False)
+
+    def _of_empty_place(self) -> Iterator[Delay]:
+        hint = "check the place that the archiver names; if it is meant to be another, give --no-server"
+        if self.is_command_judged and self._taken_lsn:
+            text = f"archive_command has taken {self._name_at(self._taken_lsn - 1)}, but this place has no WAL"
+            yield Delay("place", Code.ARCHIVER_STUCK, text, hint, None)
+        elif self.slot:
+            text = f'the server has the replication slot "{self.slot.name}", but this place has no WAL'
+            yield Delay("place", Code.ARCHIVER_STUCK, text, hint, 0, needs_watching=True)
+
     def _of_place(self) -> Iterator[Delay]:
         server, end = self.server, self.end
         if not end:
+            yield from self._of_empty_place()
             return
         hint = _COMMAND_HINT if server.runs_command else _SETUP_HINT
         if server.is_standby and not server.runs_command:

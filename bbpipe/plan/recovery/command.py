@@ -32,12 +32,9 @@ def archive_of_source(job: Job, archive_command: str) -> SourceArchive:
     if not push:
         return SourceArchive(restore_command=None)
     identities = [os.path.abspath(os.path.expanduser(path)) for path in job.encryption.identity]
-    may_be_encrypted = any(
-        name in ("--encrypt-to", "-c", "--config") or "encryption." in value for name, value in push.options
-    )
     return SourceArchive(
         restore_command=push.as_fetch(_program(), _key_options(job, identities)),
-        lacks_identity=may_be_encrypted and not identities,
+        lacks_identity=push.may_encrypt and not identities,
     )
 
 

@@ -1,6 +1,5 @@
 """Decides whether a tar backup is encrypted, and refuses one that would be plain text by mistake."""
 
-import time
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
@@ -10,8 +9,8 @@ from bbpipe.pipeline.errors import UsageError
 from bbpipe.pipeline.ring import Ring
 from bbpipe.plan.base import Plan
 from bbpipe.plan.place import place_of_target
-from bbpipe.repository.encryption.place import PlainTextGuard, is_newest_wal_encrypted, look_seconds, share_recipients
-from bbpipe.repository.marker import readable_marker
+from bbpipe.plan.targets.handover import hand_over_recipients
+from bbpipe.repository.encryption.place import PlainTextGuard
 from bbpipe.repository.place import Place
 from bbpipe.repository.stores.base import ClosedError, Store
 from bbpipe.repository.wal.archive import WalArchive
@@ -33,8 +32,8 @@ def plan_encryption(plan: Plan, store: Store | None) -> "EncryptedBackup | None"
         return None
     if store and plan.job.source.manifest == "off":
         raise UsageError("an encrypted backup needs a manifest, which says who it is", "leave out source.manifest")
-    if store and not keyring.allows_plain:
-        _hand_over_recipients(plan)
+    if store and keyring.may_be_shared:
+        hand_over_recipients(plan, _places_to_guard(plan)[-1])
     from bbpipe.stages.encrypted_backup import EncryptedBackup
 
     plan.choices.append(f"encryption: age, to {keyring.shown_recipients}")
@@ -50,35 +49,6 @@ def _places_to_guard(plan: Plan) -> list[Place]:
             if WalArchive.all_in(above.store):
                 return [place, above]
     return [place]
-
-
-def _hand_over_recipients(plan: Plan) -> None:
-    """An encrypted backup shuts plain text out of its place, so an archiver that has no keys must get them first.
-
-    A whole recipient lets the store's owner forge objects. So it is stored only where an archiver may need it.
-    """
-    place, recipients = _places_to_guard(plan)[-1], plan.keyring.recipients
-    shared = marker.recipients if (marker := readable_marker(place.store)) else []
-    if set(shared) == set(recipients) or not (shared or _may_archive_plain_text(plan, place)):
-        return
-    plan.notice(f"an archiver without recipients of its own now encrypts WAL to {plan.keyring.shown_recipients} too")
-    if plan.is_dry_run:
-        return
-    share_recipients(place.store, recipients)
-    # None of the WAL that this backup needs is then stored in plain text.
-    time.sleep(look_seconds(place.store))
-
-
-def _may_archive_plain_text(plan: Plan, place: Place) -> bool:
-    if (is_encrypted := is_newest_wal_encrypted(place.store)) is not None:
-        return not is_encrypted
-    if (source := plan.job.source).type == "backup" or place.is_presumed:
-        return False
-    from bbpipe.plan.endpoint import endpoint_of
-    from bbpipe.stages.server.connection import Connection
-
-    with Connection(endpoint_of(source), None, sql=source.type != "replication") as connection:
-        return connection.show("archive_mode") != "off"
 
 
 def encrypted_into(rings: Sequence[Ring], backup: "EncryptedBackup", *, has_several_lanes: bool, **rules: Any) -> Chain:

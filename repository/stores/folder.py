@@ -193,7 +193,10 @@ class Folder(Store):
             sync_path(path)
 
     def _at(self, path: str | bytes, *, is_link: bool = False) -> "Folder":
-        return Folder(os.fsdecode(path), is_link=is_link, volume=self._volume)
+        location, volume = os.fsdecode(path), self._volume
+        if os.path.basename(location) == WAL_ARCHIVE_NAME:
+            volume = volume.or_own_of(location)
+        return Folder(location, is_link=is_link, volume=volume)
 
     def _entries(self) -> list[os.DirEntry[bytes]]:
         with os.scandir(self.path) as entries:

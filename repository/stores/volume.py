@@ -28,6 +28,11 @@ class Volume:
                 if _lies_in(os.path.realpath(location), point) and not _lies_in(self._point, point):
                     self._point, self._root, self._hint = point, None, f"mount it; if it is gone for good, {way_out}"
 
+    def or_own_of(self, location: str) -> "Volume":
+        """The volume of a folder further down, which may have one of its own."""
+        inner = Volume(location)
+        return self if _lies_in(self._point, inner._point) else inner
+
     def require_mounted(self) -> None:
         if self._point == "/" or ((root := _identity(self._point)) and root == self._root):
             return

@@ -7,7 +7,7 @@ from collections.abc import Collection
 from contextlib import nullcontext
 
 from bbpipe.pipeline import outlet
-from bbpipe.pipeline.errors import BbpipeError, RunError, UsageError
+from bbpipe.pipeline.errors import BbpipeError, DamageError, RunError, UsageError
 from bbpipe.pipeline.messages import Notice
 from bbpipe.repository.conditional_writes import ConditionalWrites
 from bbpipe.repository.encryption.keyring import Keyring
@@ -19,6 +19,9 @@ from bbpipe.repository.wal.index import Index
 from bbpipe.repository.wal.memo import Memo, PlaceMemo
 from bbpipe.repository.wal.names import STORED_SEGMENT
 
+SHARE_SECONDS = 60
+"""How soon recipients are put into the marker again, if it still lacks them."""
+
 
 class GuardedArchive(WalArchive):
     def __init__(
@@ -26,11 +29,13 @@ class GuardedArchive(WalArchive):
     ) -> None:
         super().__init__(place, system_id, keyring)
         self._memo = memo
+        self._archives = self.store.parent()
         self._plain_text = PlainTextGuard(place)
         self._conditional_writes = ConditionalWrites(place, accepted)
         self._keys = keyring
         self._marker: Marker | None = None
-        self._looked_at = -math.inf
+        self._may_write_marker = False
+        self._looked_at = self._shared_at = -math.inf
         self._looking, self._recording = threading.Lock(), threading.Lock()
 
     @property
@@ -70,6 +75,7 @@ class GuardedArchive(WalArchive):
         marker = self._marker if memo.place else self._marker or self._read_marker()
         if not memo.place or (marker and marker.id != memo.place.place_id):
             self.place.remember_volume()
+            self.store.remember_volume()
             memo.record_place(PlaceMemo(place_id=marker.id if marker else None, segment=segment))
 
     def _look(self) -> None:
@@ -84,10 +90,14 @@ class GuardedArchive(WalArchive):
 
     def _read_marker(self) -> Marker | None:
         marker = attempt(self.place, MARKER_NAME, lambda: read_marker(self.place))
+        self._may_write_marker = isinstance(marker, DamageError) or not isinstance(marker, BbpipeError)
         return None if isinstance(marker, BbpipeError) else marker
 
     def _require_same_place(self, marker: Marker | None) -> None:
-        if not (self._memo and (known := self._memo.place)) or (marker and marker.id == known.place_id):
+        if not (self._memo and (known := self._memo.place)):
+            return
+        # An expiry may have removed all of the WAL, but leaves the folder that holds the archives.
+        if marker and marker.id == known.place_id and self._archives.exists():
             return
         if not ((newest := Index(self).newest()) and newest.segment >= known.segment):
             raise RunError(
@@ -99,17 +109,23 @@ class GuardedArchive(WalArchive):
     def _offer_recipients(self) -> None:
         """An archiver that is the first to encrypt in a place must not shut out a second one there."""
         is_first_time = self._memo is not None and not self._memo.recipients and self._looked_at == -math.inf
-        is_wanted = is_first_time and self.keyring.may_be_shared and not (self._marker and self._marker.recipients)
+        is_wanted = is_first_time and not (self._marker and self._marker.recipients)
         if is_wanted and is_newest_wal_encrypted(self.place) is False:
             self._share(self.keyring.recipients)
 
     def _share(self, recipients: list[str]) -> None:
-        attempt(self.place, MARKER_NAME, lambda: share_recipients(self.place, recipients))
+        """A marker that cannot be read just now may be sound, and is left alone."""
+        if self.keyring.may_be_shared and self._may_write_marker and time.monotonic() > self._shared_at + SHARE_SECONDS:
+            self._shared_at = time.monotonic()
+            attempt(self.place, MARKER_NAME, lambda: share_recipients(self.place, recipients))
 
     def _adopt_recipients(self) -> None:
         """An archiver that is given no keys follows the backups. Failing that, it goes on as it last did."""
         shared = self._marker.recipients if self._marker else []
         recipients = shared or (self._memo.recipients if self._memo else [])
+        if recipients and not shared:
+            # Then the backups keep them current, and a standby that takes over finds them.
+            self._share(recipients)
         if not recipients or recipients == self._keys.recipients:
             return
         try:
@@ -117,9 +133,6 @@ class GuardedArchive(WalArchive):
         except UsageError:
             # The marker is damaged. The guard against plain text still holds.
             return
-        if not shared and self.keyring.may_be_shared:
-            # From now on the backups keep them current, or a retired key would stay in use here.
-            self._share(recipients)
         shown, whose = self._keys.shown_recipients, "the place's backups are" if shared else "it was before"
         hint = "give the archiver the recipients itself, since whoever can write to the place can change these"
         outlet.tell(Notice("notice", f"WAL is encrypted to {shown}, as {whose}", hint))

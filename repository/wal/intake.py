@@ -31,7 +31,10 @@ from bbpipe.repository.wal.names import unfinished_name
 from bbpipe.repository.wal.note import Note
 from bbpipe.repository.wal.taken import OTHER_WAL_HINT, OtherWalError, other_content, settle_taken_name
 
-SOURCE_HINT = "check the server's pg_wal with pg_waldump, and its disk; nothing was stored"
+SOURCE_HINT = (
+    "nothing was stored; check the server's disk, and put a standby's copy of that file into pg_wal; "
+    "if there is none, give it up by renaming its .ready file to .done, and take a backup"
+)
 DEFAULT_PARALLEL, DEFAULT_MEMORY_BYTES = 16, 256 * MIB
 
 

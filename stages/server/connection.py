@@ -80,9 +80,9 @@ class Connection:
         return NetworkRoute(*map(os.fsdecode, (self.pgconn.host, self.pgconn.hostaddr, self.pgconn.port)))
 
     def is_server_stopping(self) -> bool:
-        """Whether the server turns new connections away, as it does from the start of a shutdown."""
+        """Whether the server, or a balancer before it, turns new connections away, as from the start of a shutdown."""
         options = {**options_of(self.pgconn), **asdict(self.route), **_PING_OPTIONS}
-        return pq.PGconn.ping(os.fsencode(make_conninfo("", **options))) == pq.Ping.REJECT
+        return pq.PGconn.ping(os.fsencode(make_conninfo("", **options))) in (pq.Ping.REJECT, pq.Ping.NO_RESPONSE)
 
     def close(self) -> None:
         """End the session.

@@ -127,6 +127,21 @@ def test_server_that_has_archived_to_a_place_never_starts_it_anew(store, backlog
     assert backlog.push(place, third, env=env).returncode == 0
 
 
+@pytest.mark.root
+def test_archive_on_a_volume_of_its_own_is_missed_too(backlog, workdir):
+    disk, (first, second, *_) = Disk(workdir), backlog.hold_back()
+    disk.point = make_server_dir(workdir / "place/bbpipe-wal")
+    disk.mount()
+    try:
+        assert backlog.push(workdir / "place", first).returncode == 0
+        with disk.away():
+            assert "not mounted" in backlog.push(workdir / "place", second).stderr
+            assert "not mounted" in bbpipe("list", workdir / "place", check=False).stderr
+        assert backlog.push(workdir / "place", second).returncode == 0
+    finally:
+        disk.unmount()
+
+
 def test_older_archive_in_the_bare_mount_point_is_not_taken_for_the_place(backlog, twins, workdir):
     place, names, earlier = workdir / "place", backlog.hold_back(), twins[0].copy_to(workdir / "earlier")
     earlier.hold_back()

@@ -24,6 +24,7 @@ from harness.archiving import (
 from harness.cluster import SMALL_SEGMENTS, Cluster
 from harness.command import bbpipe
 from harness.marks import mark, marks_in, recover, refusal, restore
+from harness.unreliable import unreliable
 
 NO_IDENTITY = 4
 SEGMENT_BYTES = 1 << 20
@@ -125,6 +126,18 @@ def test_first_archiver_to_encrypt_takes_the_second_along(is_shared, backlog, tw
     assert second.push(place, names[2], "--set=archive.parallel=2").returncode == (0 if is_shared else 2)
     assert opens(key, place, names[2]) == is_shared
     assert ("age1" in (place / "bbpipe-place.json").read_text()) == is_shared
+
+
+def test_archiver_mends_a_damaged_marker_and_leaves_one_alone_that_it_cannot_read(backlog, key, s3):
+    place, names, marker = s3.place(), backlog.hold_back(), "bbpipe-place.json"
+    assert backlog.push(place, names[0], key.encrypt_to, env=s3.env).returncode == 0
+    before = s3.get(place, marker)
+    with unreliable(s3, lambda method, path: "archived" if method == "GET" and marker in path else None) as relay:
+        assert backlog.push(place, names[1], env=relay.env).returncode == 0
+    assert s3.get(place, marker) == before
+    s3.put(place, marker, b"rubbish")
+    assert backlog.push(place, names[2], env=s3.env).returncode == 0
+    assert key.recipient.encode() in s3.get(place, marker)
 
 
 def test_recipient_stays_out_of_a_store_where_no_archiver_needs_it(new_cluster, key, workdir):

@@ -19,6 +19,7 @@ from harness.archiving import (
 from harness.cluster import SMALL_SEGMENTS
 from harness.command import bbpipe
 from harness.lives import QUIET, fill, forget_wal
+from harness.relay import Relay
 from harness.trees import is_running
 from harness.unreliable import unreliable
 from harness.waiting import wait_until
@@ -153,6 +154,21 @@ def test_shutdown_does_not_wait_for_a_store_that_is_out(fault, new_cluster, s3):
             await_flush(source)
             assert "is not kept waiting" in running.stderr
             assert bbpipe("list", place, "--wal", "--json", env=s3.env).report[0]["gaps"] == []
+
+
+def test_service_behind_a_balancer_does_not_hold_up_a_shutdown(new_cluster, s3):
+    source, is_out = new_cluster(initdb_args=SMALL_SEGMENTS), False
+    with (
+        Relay(source.port) as balancer,
+        unreliable(s3, lambda method, path: "503" if is_out else None) as relay,
+        service(balancer.dsn, s3.place(), env=relay.env),
+    ):
+        await_flush(source)
+        is_out = True
+        fill(source, rows=100)
+        balancer.stop_accepting()
+        source.stop()
+    assert "database system is shut down" in source.log()
 
 
 def test_promotion_waits_only_once_for_a_store_that_is_out(new_cluster, s3):

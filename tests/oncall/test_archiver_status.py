@@ -16,6 +16,7 @@ from harness.archiving import archive_now, await_flush, pushing_to, service, sto
 from harness.checkout import CHECKOUT
 from harness.cluster import SMALL_SEGMENTS
 from harness.command import Running, bbpipe
+from harness.lives import forget_wal, pass_segments, snapshot
 from harness.marks import mark
 from harness.waiting import wait_until
 from histories.clock import clock_environment
@@ -203,9 +204,8 @@ def test_service_that_is_stuck_down_or_has_lost_its_slot(postgres, new_cluster, 
     assert "[archiver-down]" in alarms(ask(place, server, SOON))
     assert "is not connected" in alarms(ask(place, server, SOON, "--slot=archive", role="plain"))
 
-    for _ in range(5):
-        switch_wal(server)
-    server.sql("CHECKPOINT")
+    pass_segments(server, 5)
+    forget_wal(server)
     for role in ROLES if postgres.major >= 15 else ROLES[:2]:
         assert "has lost its WAL" in alarms(ask(place, server, "--max-wait=1h", "--slot=archive", role=role))
 
@@ -292,3 +292,13 @@ def test_place_without_wal_is_not_well_beside_a_server_that_archives(new_cluster
     source.configure(pushing_to(workdir / "plcae"))
     archive_now(source.start())
     assert "this place has no WAL" in alarms(ask(place, source))
+
+
+def test_archive_that_is_ahead_of_its_primary_is_not_well(server, place, new_cluster, workdir):
+    prepare(server, place)
+    archive_now(server)
+    server.stop()
+    twin = new_cluster.adopt(snapshot(server, workdir / "twin"))
+    server.start()
+    archive_now(twin)
+    assert "which this primary has not written" in alarms(ask(place, server))

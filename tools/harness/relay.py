@@ -113,10 +113,14 @@ class Relay:
         for link in self.links:
             link.cut()
 
-    def close(self) -> None:
+    def stop_accepting(self) -> None:
+        """As a balancer does once it has marked its server as down. The present connections stay."""
         with suppress(OSError):
             self._listener.shutdown(socket.SHUT_RDWR)
         self._acceptor.join()
+
+    def close(self) -> None:
+        self.stop_accepting()
         self._listener.close()
         self.cut()
         self.resume()

@@ -27,7 +27,7 @@ class ShutdownWatch:
         now = time.monotonic()
         if now > self._leave_at:
             raise TransientError(
-                "the server is shutting down, and is not kept waiting for the store",
+                "the server seems to be shutting down, and is not kept waiting for the store",
                 "the replication slot holds the rest of its WAL until it runs again",
             )
         if now > self._ping_at and self._leave_at == math.inf:

@@ -38,6 +38,8 @@ def main(options: argparse.Namespace) -> int:
         location = place_of(options, options.location)
         values = _values_of(options)
         job = convert_job(merged(values, {"source": {"type": "replication"}, "target": {"type": "blackhole"}}))
+        if job.s3.as_of is not None:
+            raise UsageError("status says how a place is now, and not how it was", "leave out s3.as_of, or use `list`")
         if _names_server(options, values, job, location):
             demands = replace(demands, server_job=job)
             outlet.connect(Display(verbose=False, quiet=options.quiet).observe)

@@ -44,8 +44,12 @@ def assess_archiver(job: Job, clusters: Sequence[Cluster], demands: Demands) -> 
     def situation_of(view: ServerView) -> Situation:
         # The first WAL may have come since the place was surveyed.
         archive = own[0].archive or WalArchive(own[0].home, server.system_id)
-        has_wal = own[0].archive or archive.folder_names()
-        return Situation(view, _end_of(archive, view, job) if has_wal else None, job, server.lsn)
+        end = _end_of(archive, view, job) if own[0].archive or archive.folder_names() else None
+        if end and end.lsn and end.lsn > view.lsn and not view.is_standby:
+            # The server may have written and archived that since it was asked.
+            later = ask_server(endpoint, slot)
+            end = replace(end, is_past_primary=later.timeline == view.timeline and later.lsn < end.lsn)
+        return Situation(view, end, job, server.lsn)
 
     situation, since = situation_of(server), time.monotonic()
     most_seconds, delays = job.status.max_wait_seconds, situation.delays

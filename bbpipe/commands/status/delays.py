@@ -10,6 +10,7 @@ from bbpipe.pgformats.lsn import format_lsn
 from bbpipe.pgformats.wal import history_name, parse_segment_name, segment_name, segment_start
 from bbpipe.repository.findings import Code
 from bbpipe.repository.wal.names import SEGMENT
+from bbpipe.repository.wal.taken import OTHER_WAL_HINT
 
 USUAL_SLOT = "bbpipe_archive"
 """The replication slot in configs/bbpipe-archive.service."""
@@ -35,6 +36,8 @@ class ArchiveEnd:
     is_fresh: bool
     """Whether WAL has arrived just now."""
     last_xid: int | None
+    is_past_primary: bool = False
+    """Whether it has WAL that the primary has not written."""
 
 
 @dataclass(frozen=True)
@@ -193,7 +196,10 @@ class Situation:
         hint = _COMMAND_HINT if server.runs_command else _SETUP_HINT
         if server.is_standby and not server.runs_command:
             hint = "this server is a standby; look at the primary's archiving"
-        if not end.has_timeline:
+        if end.is_past_primary:
+            text = f"{end.location} has WAL up to {format_lsn(end.lsn or 0)}, which this primary has not written"
+            yield Delay("place", Code.ARCHIVER_STUCK, text, OTHER_WAL_HINT, None)
+        elif not end.has_timeline:
             text = f"the server is on timeline {server.timeline}, of which {end.location} has nothing"
             age = self._promoted_age
             yield Delay("timeline", Code.ARCHIVER_STUCK, text, hint, self._since_start(age or 0), age is None)

@@ -5,6 +5,7 @@ import pytest
 from bbpipe.config import Job, Source, Target
 from bbpipe.plan.stores import store_at
 from bbpipe.repository.stores.s3_service import service_for
+from harness.account import make_server_dir
 from harness.archiving import archive_now, await_flush, pushing_to, recovered, service
 from harness.cluster import SMALL_SEGMENTS
 from harness.command import bbpipe
@@ -20,9 +21,10 @@ def assert_unhindered(text):
     assert "AccessDenied" not in text, text
 
 
+@pytest.mark.needs("bwrap")
 def test_each_job_runs_with_its_policy_and_what_is_locked_stays(minio, new_cluster, postgres, workdir):
     client, bucket = minio.client, minio.versioned_bucket(locks=True)
-    place = f"s3://{bucket}/db"
+    place, third = f"s3://{bucket}/db", f"s3://{bucket}/third"
 
     def run(job, *arguments):
         result = bbpipe(*arguments, env=minio.env_for(job, place))
@@ -75,6 +77,9 @@ def test_each_job_runs_with_its_policy_and_what_is_locked_stays(minio, new_clust
 
     for command in ("status", "verify"):
         run("read", command, place)
+    run("read", "drill", place, make_server_dir(workdir / "scratch"), "--bindir", postgres.bindir)
+    run("read", "copy", place, workdir / "second")
+    assert_unhindered(bbpipe("copy", workdir / "second", third, env=minio.env_for("backup", third)).stderr)
     run("read", "restore", place, workdir / "copy", "--no-archive")
     with recovered(postgres, workdir / "copy", minio.env_for("read", place)) as copy:
         assert copy.value("SELECT count(*) FROM later") == 100

@@ -289,6 +289,9 @@ class WalArchive:
         name = spare_name(note.name, note.frame_digest)
         return self.location_of(name) if self._put(folder_of(name), name, self._encoded(note, frame)) else None
 
+    def check_place(self) -> None:
+        """Raise if this is not the place that its writer means."""
+
     def keys_to_write(self) -> Keyring:
         """The keys for the next object. This raises if nothing may be stored."""
         return self.keyring

@@ -43,7 +43,7 @@ class GuardedArchive(WalArchive):
         """Whether this archiver has stored WAL here before."""
         return bool(self._memo and self._memo.place)
 
-    def keys_to_write(self) -> Keyring:
+    def check_place(self) -> None:
         # One thread looks again early, so that the others need not wait for it.
         age_seconds, most_seconds = time.monotonic() - self._looked_at, look_seconds(self.place)
         if age_seconds >= most_seconds / 2 and self._looking.acquire(blocking=age_seconds >= most_seconds):
@@ -52,6 +52,9 @@ class GuardedArchive(WalArchive):
                     self._look()
             finally:
                 self._looking.release()
+
+    def keys_to_write(self) -> Keyring:
+        self.check_place()
         if not (self._keys.encrypts or self._keys.allows_plain):
             self._plain_text.check()
         self._conditional_writes.check()

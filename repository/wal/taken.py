@@ -32,6 +32,7 @@ def settle_taken_name(
 
     All of the stored object is read, since the server may now drop its copy.
     """
+    archive.check_place()
     found = archive.attempt(name, archive.read_stored)
     if not isinstance(found, BbpipeError):
         if not agrees(found.note):

@@ -116,13 +116,13 @@ def test_only_a_regular_backup_changes_the_wals_key_once_one_has_set_it(new_clus
     assert opens(regular, place, name)
 
 
-@pytest.mark.parametrize("is_shared", [True, False])
-def test_first_archiver_to_encrypt_takes_the_second_along(is_shared, backlog, twins, key, workdir):
+@pytest.mark.parametrize(("is_shared", "first"), [(True, 0), (True, 1), (False, 1)], ids=["taken", "new", "secret"])
+def test_first_archiver_to_encrypt_takes_the_second_along(is_shared, first, backlog, twins, key, workdir):
     place, names, second = workdir / "place", backlog.hold_back(), twins[0].copy_to(workdir / "second")
     second.hold_back()
     setting = f"--set=encryption.share_recipients={str(is_shared).lower()}"
     assert second.push(place, names[0]).returncode == 0
-    assert backlog.push(place, names[1], key.encrypt_to, setting).returncode == 0
+    assert backlog.push(place, names[first], key.encrypt_to, setting).returncode == 0
     assert second.push(place, names[2], "--set=archive.parallel=2").returncode == (0 if is_shared else 2)
     assert opens(key, place, names[2]) == is_shared
     assert ("age1" in (place / "bbpipe-place.json").read_text()) == is_shared

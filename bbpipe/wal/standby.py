@@ -14,6 +14,7 @@ from bbpipe.pipeline.errors import BbpipeError, RunError
 from bbpipe.repository.findings import Code
 from bbpipe.repository.wal.names import SEGMENT
 from bbpipe.repository.wal.pg_wal import walk_file
+from bbpipe.wal.backlog import LeftBacklog
 from bbpipe.wal.data_directory import CallersDirectory
 
 PROMOTE_NAME = "promote"
@@ -50,6 +51,9 @@ class Standby:
         self._owed_code = Code.WAL_GAP
         self._owed_was_served = False
         self._has_asked_since_promotion = False
+        self._backlog = LeftBacklog(directory, lambda: self.is_promoting)
+        if postmaster:
+            self._backlog.start()
 
     @property
     def is_promoting(self) -> bool:
@@ -65,6 +69,7 @@ class Standby:
         return is_over or self.postmaster is None or self.directory.postmaster() != self.postmaster
 
     def close(self) -> None:
+        self._backlog.close()
         with self._lock:
             if self._watch_fd is not None:
                 os.close(self._watch_fd)

@@ -148,7 +148,7 @@ class CallServer:
 def _ends_for_shutdown(call: Call, request: Request) -> bool:
     if not (request.action == "push" and request.data_directory.is_tired_of_archiver()):
         return False
-    hint = "the rest stays in pg_wal; unless it starts as the primary again, run `bbpipe-wal push PLACE pg_wal`"
+    hint = "the rest stays in pg_wal; if no later start archives it, run `bbpipe-wal push PLACE pg_wal`"
     call.say("error", "the server is shutting down, and is not kept waiting for the store", hint)
     call.end(EXIT_FAILED)
     return True

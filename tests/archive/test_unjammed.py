@@ -189,6 +189,28 @@ def test_promotion_waits_only_once_for_a_store_that_is_out(new_cluster, s3):
     assert standby.digest() == primary.digest()
 
 
+def test_former_primary_archives_its_backlog_as_a_standby(postgres, new_cluster, workdir):
+    place, gate = workdir / "place", workdir / "gate"
+    push = pushing_to(place)["archive_command"]
+    settings = {**pushing_to(place), "archive_command": f"test ! -e {gate} && {push}"}
+    old = new_cluster(settings=settings, initdb_args=SMALL_SEGMENTS)
+    archive_now(old)
+    bbpipe("backup", old.dsn, place / "a")
+    gate.touch()
+    fill(old, rows=30_000)
+    first = min(path.stem for path in old.datadir.glob("pg_wal/archive_status/*.ready") if len(path.stem) == 24)
+    old.stop()
+    (old.datadir / "standby.signal").touch()
+    old.configure({"restore_command": push.replace(" push ", " fetch ").replace("%p", "%f %p")})
+    old.start()
+    assert not stored_path(place, first).exists()
+    gate.unlink()
+    wait_until(lambda: not any(old.datadir.glob("pg_wal/archive_status/*.ready")), "the backlog to be archived")
+    bbpipe("restore", place, workdir / "copy", "--no-archive")
+    with recovered(postgres, workdir / "copy") as server:
+        assert server.digest() == old.digest()
+
+
 def test_frozen_worker_is_replaced_at_a_shutdown(new_cluster, workdir):
     source = new_cluster(settings=pushing_to(workdir / "place"), initdb_args=SMALL_SEGMENTS)
     archive_now(source)

@@ -141,7 +141,7 @@ def test_stopped_drill_leaves_no_server_and_the_next_removes_its_files(number, p
 def test_host_that_is_unfit_is_refused_before_anything_is_restored(drill, primary, place, workdir):
     bbpipe("backup", primary.dsn, place / "a", "--compress=lz4")
     assert "no PostgreSQL" in drill(place, "--bindir", workdir, check=False).stderr
-    assert "needs bubblewrap" in drill(place, env={"PATH": "/nowhere"}, check=False).stderr
+    assert "install the package bubblewrap" in drill(place, env={"PATH": "/nowhere"}, check=False).stderr
     assert "sets archive_mode itself" in drill(place, "--setting=Archive_Mode=on", check=False).stderr
     assert last_drill(place) is None
 

@@ -16,7 +16,7 @@ from bbpipe.pipeline import outlet
 from bbpipe.pipeline.errors import RunError
 from bbpipe.pipeline.messages import Notice
 from bbpipe.repository.findings import Asker, Code, Finding, weigh
-from bbpipe.repository.marker import MARKER_NAME, mark, read_marker, readable_marker, write_marker
+from bbpipe.repository.marker import MARKER_NAME, Marker, mark, read_marker, write_marker
 from bbpipe.repository.stores.base import Store
 
 RETRY_SECONDS = 60
@@ -36,22 +36,25 @@ class ConditionalWrites:
         self._has_told = False
         self._trying = threading.Lock()
 
-    def check(self) -> bool:
-        """Whether they can be relied on. Raises RunError if they are known not to work, unless that is accepted."""
+    def check(self, marker: Marker | None) -> bool:
+        """Whether they can be relied on. Raises RunError if they are known not to work, unless that is accepted.
+
+        `marker` is the place's, as it was just read.
+        """
         with self._trying:
             if self._are_honoured is None and time.monotonic() >= self._due_seconds:
-                self._settle()
+                self._settle(marker)
             if self._are_honoured is False:
                 weighed = weigh([_finding(self._place)], Asker.COPY, self._accepted)
                 weighed.raise_refusals()
                 self._tell(weighed.notices[0].message)
             return bool(self._are_honoured)
 
-    def _settle(self) -> None:
+    def _settle(self, marker: Marker | None) -> None:
         """A trial that fails says nothing against the store, and holds up no WAL."""
         try:
             with self._place.hurried():
-                self._are_honoured = _recorded_or_tried(self._place)
+                self._are_honoured = _recorded_or_tried(self._place, marker)
         except RunError as error:
             self._due_seconds = time.monotonic() + RETRY_SECONDS
             self._tell(f"conditional writes could not be tried, so each name is looked up first: {error.message}")
@@ -62,10 +65,11 @@ class ConditionalWrites:
             outlet.tell(Notice("notice", text))
 
 
-def _recorded_or_tried(place: Store) -> bool:
-    if (marker := readable_marker(place)) and marker.conditional_writes is not None:
+def _recorded_or_tried(place: Store, marker: Marker | None) -> bool:
+    if marker and marker.conditional_writes is not None:
         return marker.conditional_writes
-    mark(place)
+    if not marker:
+        mark(place)
     are_honoured = any(place.refuses_taken_name(MARKER_NAME, place.get(MARKER_NAME)) for _ in range(_TRIES))
     with suppress(RunError):
         if marker := read_marker(place):

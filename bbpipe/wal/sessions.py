@@ -218,6 +218,7 @@ def _new_handler(
     if options.action == "push":
         keyring = keyring_of(job, reads=False)
         archive = archive_to_write(place, system_id, keyring, job.source.accept, _status_folder(options.path))
+        archive.prepare()
         return Pusher(archive, job, directory)
     # After a failure, the right identity may have been put into the same file.
     forget_keyrings()

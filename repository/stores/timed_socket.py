@@ -5,13 +5,13 @@ import io
 import socket
 import struct
 import termios
-from collections.abc import Callable
 from typing import Any
 
 from bbpipe.repository.stores.deadline import Deadline, Limit
 
 _LOOKS_PER_TIMEOUT = 8
 _GLANCE_SECONDS = 0.001
+_BULK_BYTES, _STRIDE_BYTES = 4 << 10, 128 << 10
 _LEAVE = b"HTTP/1.1 100"
 _LEAVE_SECONDS = 3.0
 """How long to wait for leave to send a body. Some proxies never give it."""
@@ -34,6 +34,8 @@ class TimedSocket:
         self._deadline, self._asks_leave = Deadline(limit), asks_leave
         self._leave_seconds = min(_LEAVE_SECONDS, limit.seconds / 2)
         self._read_ahead, self._unsent_bytes, self._is_written = b"", 0, False
+        self._received_bytes = 0
+        """Those that have not yet earned their time."""
         # TLS inside a proxy's TLS is no real socket, and cannot take up a write that has timed out.
         self.sock.settimeout(limit.seconds / (_LOOKS_PER_TIMEOUT if isinstance(self.sock, socket.socket) else 1))
 
@@ -44,7 +46,7 @@ class TimedSocket:
         rest = memoryview(data)
         try:
             while rest and not self.is_cut_short:
-                sent_bytes = self._move(self.sock.send, rest, "the request was not read, or too slowly")
+                sent_bytes = self._send(rest)
                 if sent_bytes is None:
                     self.is_cut_short = self._has_answered(0)
                 else:
@@ -61,9 +63,18 @@ class TimedSocket:
             data, self._read_ahead = self._read_ahead[: len(buffer)], self._read_ahead[len(buffer) :]
             buffer[: len(data)] = data
             return len(data)
-        while (count := self._move(self.sock.recv_into, buffer, "the answer did not come, or too slowly")) is None:
-            pass
-        return count
+        while True:
+            try:
+                count: int = self.sock.recv_into(buffer)
+            except TimeoutError as error:
+                self._note_standstill(error)
+                self._earn_for_received_bytes()
+                continue
+            self._received_bytes += count
+            # TLS gives 16 KiB at a time. To look at the clock for each would slow a download by a tenth.
+            if count < _BULK_BYTES or self._received_bytes >= _STRIDE_BYTES:
+                self._earn_for_received_bytes()
+            return count
 
     def makefile(self, mode: str) -> io.BufferedReader:
         """The client calls this once for each request, when it turns to the answer."""
@@ -71,22 +82,27 @@ class TimedSocket:
         self._deadline.note_sent()
         return io.BufferedReader(_AnswerStream(self))
 
-    def _move(self, transfer: Callable[[Any], int], buffer: Any, cause: str) -> int | None:
-        """Send or receive once, and return the count of bytes, or None if the socket has stood still for a while."""
-        self._deadline.check(cause)
+    def _send(self, data: memoryview) -> int | None:
+        """Send once, and return the count of bytes, or None if the socket has stood still for a while."""
+        self._deadline.check("the request was not read, or too slowly")
         try:
-            moved_bytes = transfer(buffer)
+            sent_bytes: int = self.sock.send(data)
         except TimeoutError as error:
-            # With a number, it is the kernel that has given the connection up.
-            if error.errno:
-                raise
-            self._earn_for_drained_bytes()
+            self._note_standstill(error)
             return None
-        self._deadline.earn(moved_bytes)
-        return moved_bytes
+        self._deadline.earn(sent_bytes)
+        return sent_bytes
 
-    def _earn_for_drained_bytes(self) -> None:
+    def _earn_for_received_bytes(self) -> None:
+        self._deadline.earn(self._received_bytes)
+        self._received_bytes = 0
+        self._deadline.check("the answer did not come, or too slowly")
+
+    def _note_standstill(self, error: TimeoutError) -> None:
         """The kernel takes megabytes at once. On a slow link, they are still leaving while no call makes progress."""
+        # With a number, it is the kernel that has given the connection up.
+        if error.errno:
+            raise error
         [unsent_bytes] = struct.unpack("i", fcntl.ioctl(self.sock.fileno(), termios.TIOCOUTQ, bytes(4)))
         self._deadline.earn(max(0, self._unsent_bytes - unsent_bytes))
         if self._unsent_bytes and not unsent_bytes and self._is_written:
@@ -113,14 +129,12 @@ class TimedSocket:
 class _AnswerStream(io.RawIOBase):
     def __init__(self, timed: TimedSocket) -> None:
         self._timed = timed
+        self.readinto = timed.recv_into  # type: ignore[method-assign]
         # The connection may be closed before its last answer is read. A socket stays open as long as a file of it does.
         self._file = timed.sock.makefile("rb", 0)
 
     def readable(self) -> bool:
         return True
-
-    def readinto(self, buffer: Any) -> int:
-        return self._timed.recv_into(buffer)
 
     def fileno(self) -> int:
         return int(self._timed.fileno())

@@ -4,7 +4,7 @@ import math
 import threading
 import time
 from collections.abc import Collection
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 
 from bbpipe.pipeline import outlet
 from bbpipe.pipeline.errors import BbpipeError, DamageError, RunError, UsageError
@@ -13,7 +13,7 @@ from bbpipe.repository.conditional_writes import ConditionalWrites
 from bbpipe.repository.encryption.keyring import Keyring
 from bbpipe.repository.encryption.place import PlainTextGuard, is_newest_wal_encrypted, look_seconds, share_recipients
 from bbpipe.repository.marker import MARKER_NAME, Marker, read_marker
-from bbpipe.repository.stores.base import Store, Turn
+from bbpipe.repository.stores.base import RemoteStore, Store, Turn
 from bbpipe.repository.wal.archive import WalArchive, attempt
 from bbpipe.repository.wal.index import Index
 from bbpipe.repository.wal.memo import Memo, PlaceMemo
@@ -57,8 +57,19 @@ class GuardedArchive(WalArchive):
         self.check_place()
         if not (self._keys.encrypts or self._keys.allows_plain):
             self._plain_text.check()
-        self._conditional_writes.check()
+        self._conditional_writes.check(self._marker)
         return self._keys
+
+    def prepare(self) -> None:
+        """The first looks at a distant store take many round trips, which can pass while a segment is compressed."""
+
+        def look() -> None:
+            # The first write meets any trouble again, and reports it.
+            with suppress(BbpipeError):
+                self.keys_to_write()
+
+        if isinstance(self.place, RemoteStore):
+            threading.Thread(target=look, name="first look", daemon=True).start()
 
     def note_stored(self, name: str) -> None:
         if not self._marker:
@@ -68,7 +79,7 @@ class GuardedArchive(WalArchive):
                 self._record(self._memo, stored["segment"])
 
     def _put(self, folder: str, name: str, content: bytes, turn: Turn = nullcontext) -> bool:
-        if not self._conditional_writes.check() and name in self.items_in(folder, name):
+        if not self._conditional_writes.check(self._marker) and name in self.items_in(folder, name):
             return False
         return super()._put(folder, name, content, turn)
 

@@ -64,7 +64,7 @@ def test_each_way_of_archiving_is_refused_until_it_is_accepted(minio, new_cluste
 def test_accepted_store_has_no_other_content_overwritten(conditions, minio, place_at):
     with place_at(minio, minio.place(), conditions=conditions) as place:
         with pytest.raises(RunError, match="conditional writes"):
-            ConditionalWrites(place, []).check()
+            ConditionalWrites(place, []).check(read_marker(place))
         assert read_marker(place).conditional_writes is False
         archive, method = archive_to_write(place, 1, NO_KEYS, [CODE]), archive_method("zstd:1")
         history = b"1\t0/3000000\tfirst\n"
@@ -78,12 +78,12 @@ def test_earlier_marker_gains_the_result_and_the_trial_is_not_made_again(minio, 
     location, methods = minio.place(), []
     minio.put(location, "bbpipe-place.json", json.dumps({"version": 1, "id": "earlier"}).encode())
     with place_at(minio, location, lambda method, path: methods.append(method)) as place:
-        assert ConditionalWrites(place, []).check()
+        assert ConditionalWrites(place, []).check(read_marker(place))
         assert "DELETE" not in methods
         assert read_marker(place).id == "earlier"
         methods.clear()
-        later = ConditionalWrites(place, [])
-        assert later.check() and later.check()
+        later, marker = ConditionalWrites(place, []), read_marker(place)
+        assert later.check(marker) and later.check(marker)
         assert methods == ["GET"]
 
 
@@ -92,6 +92,6 @@ def test_passing_error_does_not_condemn_a_good_store(fault, minio, place_at):
     location, faults = minio.place(), [fault]
     minio.put(location, "bbpipe-place.json", b'{"version": 1}')
     with place_at(minio, location, lambda method, _: faults.pop() if method == "PUT" and faults else None) as place:
-        ConditionalWrites(place, []).check()
+        ConditionalWrites(place, []).check(read_marker(place))
         assert not faults
-        assert ConditionalWrites(place, []).check()
+        assert ConditionalWrites(place, []).check(read_marker(place))

@@ -47,9 +47,12 @@ class FormerPrimaries:
             return
         with Connection(replace(self._endpoint, route=route), None) as connection:
             server = commands.identify(connection)
-            # On another timeline, or as a primary, it may have WAL that the archive lacks.
-            is_following = (server.system_id, server.timeline) == (self._system_id, archived.timeline)
-            if not (is_following and connection.show("transaction_read_only") == "on"):
+            # On another timeline, it may have WAL that the archive lacks.
+            if (server.system_id, server.timeline) != (self._system_id, archived.timeline):
+                return
+            if connection.show("transaction_read_only") == "off":
+                # It is the primary itself, under another address.
+                self._routes.remove(route)
                 return
             try:
                 commands.probe_slot(connection, self._slot, min(archived.lsn, server.lsn))

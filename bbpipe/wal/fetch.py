@@ -96,8 +96,9 @@ class Fetcher:
 
     def _history(self, name: str, folder: str, *, is_recovery: bool) -> BufferedRandom | None:
         timeline = timeline_of(name)
-        # A server that has just been promoted asks for a history that it has, and must not wait for the store.
-        if not is_recovery and self._directory.postmaster() and own_history(folder, timeline):
+        # A server that has just been promoted asks for a history that it has, or that of the first timeline, which has
+        # none. It must not wait for the store.
+        if not is_recovery and self._directory.postmaster() and (timeline == 1 or own_history(folder, timeline)):
             return None
         try:
             if file := self._reader.if_stored(name, folder):

@@ -171,10 +171,13 @@ def test_service_behind_a_balancer_does_not_hold_up_a_shutdown(new_cluster, s3):
     assert "database system is shut down" in source.log()
 
 
-def test_promotion_waits_only_once_for_a_store_that_is_out(new_cluster, s3):
+@pytest.mark.parametrize("timeline", [1, 2])
+def test_promotion_waits_only_once_for_a_store_that_is_out(timeline, new_cluster, s3):
     place, is_out = s3.place(), False
-    primary = new_cluster(initdb_args=SMALL_SEGMENTS).make_standby()
-    primary.promote()
+    primary = new_cluster(initdb_args=SMALL_SEGMENTS)
+    if timeline == 2:
+        primary = primary.make_standby()
+        primary.promote()
     with unreliable(s3, lambda method, path: "read nothing" if is_out else None) as relay:
         primary.configure(pushing_to(place))
         archive_now(primary.start(environment=s3.env))

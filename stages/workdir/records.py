@@ -55,7 +55,7 @@ class Places(_Record, frozen=True, tag="places"):
 
     roots: dict[int, bytes]
     made: list[bytes]
-    """The directories among and above the roots that bbpipe made."""
+    """The directories among and above the roots that bbpipe made, or is about to make."""
     mount_points: list[bytes]
     """The directories in the data directory that were there before bbpipe came."""
 

@@ -70,16 +70,24 @@ class DirectoryLayout(Layout):
                 self._warn_of_space(self.foreseen_bytes, spaces, paths, context)
 
     def make_roots(self, context: Context) -> Roots:
+        roots = self.choose_roots(context)
+        self.make_directories(roots)
+        return roots
+
+    def choose_roots(self, context: Context) -> Roots:
+        """Wait for the backup to start, and check where its parts are to go. This changes nothing."""
         started = context.wait(BackupStarted)
-        mode, paths = started.directory_mode, self._root_paths(started.tablespaces)
+        paths = self._root_paths(started.tablespaces)
         self._check_tablespaces(started.tablespaces, paths, context)
         self._warn_of_space(started.estimated_bytes, started.tablespaces, paths, context)
-        names = _folders_in(self.site.path) - {LOST_AND_FOUND}
-        for path in paths.values():
-            self.site.make_directory(path, mode)
+        present = tuple(os.path.join(self.site.path, name) for name in _folders_in(self.site.path) - {LOST_AND_FOUND})
+        return Roots(paths, started.directory_mode, self.site.owner, present)
+
+    def make_directories(self, roots: Roots) -> None:
+        for path in roots.paths.values():
+            self.site.make_directory(path, roots.directory_mode)
         if self.carried_wal:
-            self.carried_wal.make_way(partial(self.site.make_directory, mode=mode))
-        return Roots(paths, mode, self.site.owner, tuple(os.path.join(self.site.path, name) for name in names))
+            self.carried_wal.make_way(partial(self.site.make_directory, mode=roots.directory_mode))
 
     def complete(self, roots: Roots, context: Context, syncer: Syncer) -> None:
         self.startable.require_essentials(context)

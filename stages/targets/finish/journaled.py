@@ -17,7 +17,7 @@ from bbpipe.stages.facts import BackupStarted, ClusterInfo, Recorded, SlotIntent
 from bbpipe.stages.records import Roots
 from bbpipe.stages.targets.finish.directory import DirectoryLayout
 from bbpipe.stages.targets.finish.layout import Layout
-from bbpipe.stages.targets.finish.site import Site
+from bbpipe.stages.targets.finish.site import Site, absent_directories
 from bbpipe.stages.targets.finish.syncer import Syncer
 from bbpipe.stages.workdir.delta.stopped import PID_NAME
 from bbpipe.stages.workdir.records import Origin, Places, State
@@ -48,9 +48,14 @@ class JournaledLayout(Layout):
     def make_roots(self, context: Context) -> Roots:
         workdir, state = self.workdir, self.workdir.state
         self._begin_journal(context)
-        roots = self.directory.make_roots(context)
+        roots = self.directory.choose_roots(context)
+        # The journal hears of a directory before it is made. After a kill, it would otherwise pass for the user's.
+        workdir.journal.append(
+            [Places({}, [each for root in roots.paths.values() for each in absent_directories(root)], [])]
+        )
+        self.directory.make_directories(roots)
         # In a directory that is not fresh, the folders that are there already are an earlier run's.
-        mount_points = [] if state.roots else list(roots.mount_points)
+        mount_points = [] if state.roots else [path for path in roots.mount_points if path not in state.made]
         workdir.journal.append([Places(roots.paths, self.site.made, mount_points)])
         if workdir.found_control is not None:
             self._take_control_away()

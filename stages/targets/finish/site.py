@@ -38,17 +38,14 @@ class Site:
 
     def make_directory(self, path: bytes, mode: int) -> None:
         """Make it with its parents, unless it is there."""
-        if os.path.isdir(path):
-            return
-        parent = os.path.dirname(path)
-        self.make_directory(parent, mode)
-        try:
-            self.ledger.make(ABSOLUTE, path, lambda: os.mkdir(path, mode), directory=True)
-            self.give_away(path)
-        except OSError as error:
-            raise os_failure("create", path, error) from None
-        self.made.append(path)
-        self.changed += [path, parent]
+        for each in absent_directories(path):
+            try:
+                self.ledger.make(ABSOLUTE, each, partial(os.mkdir, each, mode), directory=True)
+                self.give_away(each)
+            except OSError as error:
+                raise os_failure("create", each, error) from None
+            self.made.append(each)
+            self.changed += [each, os.path.dirname(each)]
 
     def add_file(self, name: bytes, content: IO[bytes], mode: int, *, syncs: bool) -> None:
         path = os.path.join(self.path, name)
@@ -132,3 +129,8 @@ class Site:
     def remove_made(self, facts: Facts) -> None:
         roots = facts.latest(Roots)
         self.ledger.remove_all(roots.paths if roots else {})
+
+
+def absent_directories(path: bytes) -> list[bytes]:
+    """What it takes to make this directory, from the top down."""
+    return [] if os.path.isdir(path) else [*absent_directories(os.path.dirname(path)), path]

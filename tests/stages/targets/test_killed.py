@@ -83,6 +83,34 @@ def test_slot_that_was_taken_over_goes_with_a_failure(command, new_cluster, work
     assert (source.sql(SLOTS), listing(workdir / "copy")) == ([], {})
 
 
+HANGS_AFTER_MKDIR = """
+import os, time
+def mkdir(path, *arguments, real=os.mkdir, **options):
+    real(path, *arguments, **options)
+    if os.fsdecode(path) == {path!r}:
+        time.sleep(60)
+os.mkdir = mkdir
+"""
+
+
+@pytest.mark.parametrize("then", ["failure", "discard"])
+@pytest.mark.parametrize("folder", ["copy/pg_wal", "disk/wal"])
+def test_folder_made_just_before_a_kill_does_not_pass_for_the_users(folder, then, primary, workdir):
+    (site := workdir / "site").mkdir()
+    (site / "sitecustomize.py").write_text(HANGS_AFTER_MKDIR.format(path=str(workdir / folder)))
+    arguments = [workdir / "copy", *([f"--wal-dir={workdir / folder}"] if folder == "disk/wal" else [])]
+    with Running("clone", primary.dsn, *arguments, env={"PYTHONPATH": str(site)}) as running:
+        wait_until((workdir / folder).exists, "the folder")
+        running.kill()
+    if then == "discard":
+        bbpipe("discard", workdir / "copy")
+    else:
+        with Relay(primary.port, only="BASE_BACKUP", cut_after_bytes=MIB) as relay:
+            once = ["--set=source.retries=0", "--set=target.resume=false", *WITH_SLOT]
+            assert bbpipe("clone", relay.dsn, *arguments, *once, check=False).returncode == 1
+    assert [path.name for path in workdir.iterdir()] == ["site"]
+
+
 def test_slot_goes_with_the_killed_runs_claim_if_no_new_one_can_be_put(s3, new_cluster):
     source, place = new_cluster(), s3.place()
     kill(source, "backup", place, *WITH_SLOT, env=s3.env)

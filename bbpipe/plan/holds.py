@@ -11,7 +11,7 @@ from bbpipe.pipeline.errors import RedoError, RunError
 from bbpipe.pipeline.messages import Notice
 from bbpipe.plan.base import Plan
 from bbpipe.repository.hold import key_of
-from bbpipe.repository.holding import Holding, RecoveryHold, new_hold
+from bbpipe.repository.holding import Holding, RecoveryHold, end_recovery, new_hold
 from bbpipe.repository.member import Member
 from bbpipe.repository.names import STAMP, is_expired
 from bbpipe.repository.place import Place
@@ -43,6 +43,13 @@ def hold_for_recovery(plan: Plan) -> None:
                 RecoveryHold(holding.place, holding.hold.system_id, plan.job.target.path).take(holding.hold.wal_start)
             except RunError as error:
                 outlet.tell(unheld_notice(holding.place.location, error))
+
+
+def end_holds_of_copy(member: Member, directory: str) -> None:
+    """Give up the WAL that is held for a directory that was restored from this backup, and will not recover further."""
+    with suppress(RunError):
+        for _, place in _places_of([member]):
+            end_recovery(place, directory)
 
 
 @contextmanager

@@ -25,6 +25,7 @@ def drill(postgres, workdir):
     def drill(place, *options, **how):
         result = bbpipe("drill", place, workdir / "scratch", "--bindir", postgres.bindir, "--json", *options, **how)
         assert not (workdir / "scratch").exists()
+        assert not list(workdir.glob("place/bbpipe-holds/*"))
         return result
 
     return drill
@@ -136,6 +137,15 @@ def test_stopped_drill_leaves_no_server_and_the_next_removes_its_files(number, p
     if number == signal.SIGKILL:
         assert "the drill passed" in bbpipe(*command).stdout
     assert [path.name for path in scratch.iterdir()] == ["bbpipe-drill-mine"]
+
+
+def test_drill_whose_server_never_starts_leaves_no_hold(drill, server, place):
+    bbpipe("backup", server.dsn, place / "a", "--compress=lz4")
+    mark(server, 1)
+    archive_now(server)
+    before = listing(place)
+    failed = drill(place, "--setting=no_such_setting=1", "--no-record", check=False)
+    assert (failed.returncode, "the server did not recover" in failed.stderr, listing(place)) == (1, True, before)
 
 
 def test_host_that_is_unfit_is_refused_before_anything_is_restored(drill, primary, place, workdir):

@@ -33,6 +33,7 @@ from bbpipe.pipeline.errors import (
     encodable,
 )
 from bbpipe.pipeline.messages import Failure, Notice
+from bbpipe.plan.holds import end_holds_of_copy
 from bbpipe.plan.keys import keyring_of
 from bbpipe.plan.recovery.goal import goal_of
 from bbpipe.plan.stores import store_at
@@ -128,6 +129,8 @@ class Rehearsal:
                 error = as_expected(cause, "drill", lambda text: None)
                 self._display.observe(Failure.of(error))
                 report.exit_code, report.errors = error.exit_code, error.problems
+            finally:
+                end_holds_of_copy(self.member, str(scratch.data))
             report.ok, report.seconds = not report.exit_code, self._seconds()
             if self._options.keep:
                 report.kept = encodable(str(scratch.path))

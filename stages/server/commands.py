@@ -103,6 +103,14 @@ def identify(connection: Connection) -> ServerIdentity:
     return ServerIdentity(int(system_id), int(timeline), parse_lsn(lsn.decode()))
 
 
+def is_standby(connection: Connection) -> bool:
+    """A replication connection to PostgreSQL 13 can only guess, and takes a read-only primary for a standby."""
+    if connection.is_sql:
+        return connection.query("SELECT pg_is_in_recovery()")[0][0] == b"t"
+    setting = "in_hot_standby" if connection.major >= Since.IN_HOT_STANDBY_SETTING else "transaction_read_only"
+    return connection.show(setting) == "on"
+
+
 def describe_cluster(connection: Connection) -> ClusterInfo:
     return ClusterInfo(
         major=connection.major,
@@ -169,12 +177,16 @@ def has_slot(connection: Connection, name: str) -> bool:
     """Whether the replication slot exists. Over a replication connection, this needs PostgreSQL 15 or later."""
     if connection.is_sql:
         return bool(connection.query(f"SELECT FROM pg_replication_slots WHERE slot_name = {_literal(name)}"))
-    return connection.query(f"READ_REPLICATION_SLOT {_identifier(name)}")[0][0] is not None
+    return slot_position(connection, name) is not None
 
 
-def is_slot_placed(connection: Connection, name: str) -> bool:
-    """Whether a physical replication slot has a position from which it keeps WAL. This needs PostgreSQL 15 or later."""
-    return connection.query(f"READ_REPLICATION_SLOT {_identifier(name)}")[0][1] is not None
+def slot_position(connection: Connection, name: str) -> int | None:
+    """From where a physical replication slot keeps WAL: 0 if it keeps none, and None if there is no such slot.
+
+    This needs PostgreSQL 15 or later.
+    """
+    [[kind, lsn, _]] = connection.query(f"READ_REPLICATION_SLOT {_identifier(name)}")
+    return parse_lsn((lsn or b"0/0").decode()) if kind else None
 
 
 def advance_slot(connection: Connection, name: str, needed_lsn: int) -> bool:

@@ -120,13 +120,19 @@ def test_gap_is_filled_if_the_new_primary_has_it_and_else_named(postgres, source
     assert "gap: 00000002" in bbpipe("list", place).stdout
 
 
+def make_read_only(server):
+    server.sql("ALTER SYSTEM SET default_transaction_read_only = on")
+    server.sql("SELECT pg_reload_conf()")
+
+
 @pytest.mark.parametrize(
     ("rows", "go_on", "cause"),
     [
         (10_000, lambda twin: fill(twin, "other", 30_000), "two servers"),
         (30_000, lambda twin: twin.sql("CREATE TABLE other ()"), "this primary is only at"),
+        pytest.param(30_000, make_read_only, "this primary is only at", marks=pytest.mark.pg(14)),
     ],
-    ids=["past the archive", "behind it"],
+    ids=["past the archive", "behind it", "behind it and read-only"],
 )
 def test_copy_that_went_its_own_way_stops_the_service(rows, go_on, cause, source, new_cluster, workdir):
     source.stop()

@@ -50,7 +50,7 @@ class FormerPrimaries:
             # On another timeline, it may have WAL that the archive lacks.
             if (server.system_id, server.timeline) != (self._system_id, archived.timeline):
                 return
-            if connection.show("transaction_read_only") == "off":
+            if not commands.is_standby(connection):
                 # It is the primary itself, under another address.
                 self._routes.remove(route)
                 return

@@ -60,7 +60,9 @@ def _holds_wal(connection: Connection, name: str) -> bool:
             raise
         is_refused = True
     # A logical replication slot is refused in the same way. Asking for its position raises, so it is never dropped.
-    return connection.major < Since.LASTING_SLOT_LOSS or (commands.is_slot_placed(connection, name) and not is_refused)
+    return connection.major < Since.LASTING_SLOT_LOSS or bool(
+        commands.slot_position(connection, name) and not is_refused
+    )
 
 
 def store_histories(connection: Connection, archive: WalArchive, method: Method, timeline: int) -> History:
@@ -94,7 +96,7 @@ def refuse_primary_behind(connection: Connection, archive: WalArchive, timeline:
     """No one has more of a timeline than its primary. An archive that does holds another server's WAL."""
     index = Index(archive, segment_bytes)
     last = next(index.descending(timeline), None)
-    if not last or connection.show("transaction_read_only") == "on":
+    if not last or commands.is_standby(connection):
         return
     # The server is asked after the listing, since its archive_command may be adding to the archive.
     server = commands.identify(connection)

@@ -18,6 +18,7 @@ from bbpipe.repository.place import Place
 from bbpipe.repository.series import place_of_series
 from bbpipe.repository.stores.base import AbsentError
 from bbpipe.repository.wal.archive import WalArchive
+from bbpipe.stages.server.commands import is_standby
 from bbpipe.stages.server.connection import Connection
 from bbpipe.stages.server.endpoint import Endpoint
 from bbpipe.stages.server.errors import INSUFFICIENT_PRIVILEGE, ServerError
@@ -83,7 +84,7 @@ def _place_beside_backups(job: Job, connection: Connection) -> str | None:
 
 
 def _round_trip(connection: Connection, job: Job, place: str) -> Iterator[Observation]:
-    if connection.query("SELECT pg_is_in_recovery()")[0][0] == b"t":
+    if is_standby(connection):
         yield Observation(
             CHECK, "warning", "not tried: a standby cannot finish a segment", "run this against the primary"
         )

@@ -8,11 +8,10 @@ from dataclasses import dataclass, field, replace
 
 import msgspec
 
-from bbpipe.pgformats.lsn import parse_lsn
 from bbpipe.pgformats.versions import Since
 from bbpipe.pgformats.wal import parse_segment_size
 from bbpipe.pipeline.errors import RunError, TransientError
-from bbpipe.stages.server.commands import identify
+from bbpipe.stages.server.commands import identify, is_standby, slot_position
 from bbpipe.stages.server.connection import Connection
 from bbpipe.stages.server.endpoint import Endpoint
 from bbpipe.stages.server.sql import system_id_of
@@ -168,15 +167,12 @@ def _over_sql(connection: Connection) -> ServerView:
 
 def _over_replication(connection: Connection, slot: str) -> ServerView:
     server = identify(connection)
-    setting = "in_hot_standby" if connection.major >= Since.IN_HOT_STANDBY_SETTING else "transaction_read_only"
-    is_standby = connection.show(setting) == "on"
-    view = _with_settings(connection, server.system_id, server.timeline, server.lsn, is_standby=is_standby)
+    view = _with_settings(connection, server.system_id, server.timeline, server.lsn, is_standby=is_standby(connection))
     if connection.major < Since.READ_REPLICATION_SLOT:
         return view
-    [[kind, lsn, _]] = connection.query(f'READ_REPLICATION_SLOT "{slot}"')
+    lsn = slot_position(connection, slot)
     # The service's replication slot holds WAL from the start, so one without a position has lost it.
-    state = SlotState(slot, parse_lsn(lsn.decode()) if lsn else None, is_lost=not lsn)
-    return replace(view, slots={slot: state} if kind else {})
+    return replace(view, slots={} if lsn is None else {slot: SlotState(slot, lsn or None, is_lost=not lsn)})
 
 
 def _with_settings(

@@ -17,7 +17,6 @@ from bbpipe.stages.server.grants import require_grants
 from bbpipe.stages.server.history import history_through
 from bbpipe.stages.server.lineage.proof import Server
 from bbpipe.stages.server.lineage.wal_sources import wal_from_sender, wal_in_segments
-from bbpipe.stages.server.lineage.witness import is_standby
 from bbpipe.stages.server.sql import connect_for_sql
 
 
@@ -36,7 +35,7 @@ def server_over_replication(endpoint: Endpoint) -> Iterator[Server]:
             cluster=cluster,
             history=commands.current_history(connection),
             reached_lsn=applied_lsn(sql) if sql else commands.identify(connection).lsn,
-            is_standby=cluster.major >= Since.IN_HOT_STANDBY_SETTING and is_standby(connection),
+            is_standby=cluster.major >= Since.IN_HOT_STANDBY_SETTING and commands.is_standby(connection),
             read_wal=wal_from_sender(connection),
             connection=sql or connection,
             sql_refusal=sql_refusal,
@@ -75,7 +74,7 @@ def _server_with_files(sql: Connection, read: Callable[..., bytes | None], owner
         cluster=cluster,
         history=history,
         reached_lsn=applied_lsn(sql),
-        is_standby=cluster.major >= Since.IN_HOT_STANDBY_SETTING and is_standby(sql),
+        is_standby=cluster.major >= Since.IN_HOT_STANDBY_SETTING and commands.is_standby(sql),
         read_wal=wal_in_segments(read_segment, history, cluster.wal_segment_bytes),
         connection=sql,
     )

@@ -36,10 +36,6 @@ def postmaster_of(connection: Connection) -> str:
     return (started or b"").decode()
 
 
-def is_standby(connection: Connection) -> bool:
-    return connection.show("in_hot_standby") == "on"
-
-
 def server_witness(connection: Connection, history: History, end_lsn: int, known: Sequence[Summary] = ()) -> Witness:
     """Collect what the server shows over SQL, up to `end_lsn`. The `known` summaries are not read again."""
     digests = {WalRange(each.timeline, each.start_lsn, each.end_lsn): each.digest for each in known}
@@ -53,7 +49,7 @@ def server_witness(connection: Connection, history: History, end_lsn: int, known
         ),
         summarizer_lsn=summarizer_lsn,
         # A copy of a primary begins with a checkpoint of its own, and ends if the server stops.
-        is_unbroken=not is_standby(connection),
+        is_unbroken=not commands.is_standby(connection),
     )
 
 

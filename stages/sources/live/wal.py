@@ -1,7 +1,6 @@
 """Takes a backup's WAL from the server's pg_wal, each segment as soon as the server has finished it."""
 
 import os
-import re
 import time
 from collections import defaultdict
 
@@ -12,6 +11,7 @@ from bbpipe.pgformats.wal import done_marker, parse_segment_name, segment_start,
 from bbpipe.pipeline.context import Context
 from bbpipe.pipeline.errors import RunError
 from bbpipe.pipeline.reads import Piece, Unreadable
+from bbpipe.repository.wal.names import SEGMENT
 from bbpipe.stages.facts import ClusterInfo
 from bbpipe.stages.news import NeededWal
 from bbpipe.stages.sink import FileSink, put_file
@@ -19,7 +19,6 @@ from bbpipe.stages.sources.live.cluster import LiveCluster
 
 POLL_SECONDS = 0.5
 """How often the server is asked how far its WAL has come."""
-_SEGMENT_NAME = re.compile(r"[0-9A-F]{24}")
 
 
 class WalFetcher:
@@ -83,7 +82,7 @@ class WalFetcher:
 
     def _segments_by_lsn(self, names: list[str]) -> dict[int, list[str]]:
         segments = defaultdict(list)
-        for name in filter(_SEGMENT_NAME.fullmatch, names):
+        for name in filter(SEGMENT.fullmatch, names):
             start = parse_segment_name(name, self._segment_bytes)
             if start.timeline >= self._first_timeline:
                 segments[start.lsn].append(name)

@@ -72,10 +72,11 @@ class GuardedArchive(WalArchive):
             threading.Thread(target=look, name="first look", daemon=True).start()
 
     def note_stored(self, name: str) -> None:
-        if not self._marker:
-            super().note_stored(name)
-        if self._memo and (stored := STORED_SEGMENT.fullmatch(name)):
-            with self._recording:
+        # The memo takes the marker's id, so no thread may record it while another is still making the marker.
+        with self._recording:
+            if not self._marker:
+                super().note_stored(name)
+            if self._memo and (stored := STORED_SEGMENT.fullmatch(name)):
                 self._record(self._memo, stored["segment"])
 
     def _put(self, folder: str, name: str, content: bytes, turn: Turn = nullcontext) -> bool:

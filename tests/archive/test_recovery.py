@@ -292,6 +292,8 @@ def test_stray_timeline_of_a_test_restore_is_named_but_not_followed(postgres, ne
     first, second = mark(source, 1), mark(source, 2)
     archive_now(source)
     bbpipe("restore", place, workdir / "test", f"--target-time={first.time}", "--replace")
+    # The WAL has this promotion's time only in whole seconds, and that must be later than the second mark.
+    time.sleep(1)
     since = time.monotonic()
     with recovered(postgres, workdir / "test", settings={"archive_mode": "on"}) as stray:
         mark(stray, 100)

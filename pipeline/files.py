@@ -98,3 +98,8 @@ def list_if_present(folder: AnyStr) -> list[AnyStr]:
     with suppress(FileNotFoundError, NotADirectoryError):
         return os.listdir(folder)
     return []
+
+
+def lies_in(path: str, folder: str) -> bool:
+    """Whether the path is that folder or lies below it, going by the text alone."""
+    return f"{path}/".startswith(f"{folder.rstrip('/')}/")

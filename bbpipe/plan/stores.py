@@ -6,6 +6,7 @@ from msgspec.structs import asdict
 
 from bbpipe.config import Job
 from bbpipe.pipeline.errors import UsageError
+from bbpipe.pipeline.files import lies_in
 from bbpipe.repository.location import Location, absolute_location
 from bbpipe.repository.stores.base import Store
 
@@ -44,5 +45,5 @@ def require_present(store: Store) -> Store:
 
 def _is_target_of_copy(location: str, job: Job) -> bool:
     """A copy reads the past, but writes to the present."""
-    sources = tuple(f"{absolute_location(path)}/" for path in job.source.path)
-    return (job.source.type, job.target.type) == ("backup", "tar") and not f"{location}/".startswith(sources)
+    is_source = any(lies_in(location, absolute_location(path)) for path in job.source.path)
+    return (job.source.type, job.target.type) == ("backup", "tar") and not is_source

@@ -5,7 +5,6 @@ archiver, and drops that WAL at a restartpoint. The new primary may have dropped
 """
 
 import os
-import re
 import subprocess
 import threading
 from collections.abc import Callable
@@ -15,7 +14,7 @@ from bbpipe.pipeline import outlet
 from bbpipe.pipeline.files import list_if_present
 from bbpipe.pipeline.messages import Notice
 from bbpipe.repository.wal.names import WAL_FILE
-from bbpipe.stages.configuration.wal_call import find_wal_call
+from bbpipe.stages.configuration.wal_call import filled_in, find_wal_call
 from bbpipe.wal.data_directory import CallersDirectory
 
 FIRST_PAUSE_SECONDS, MAX_PAUSE_SECONDS = 1.0, 30.0
@@ -60,6 +59,5 @@ class LeftBacklog:
                 pause_seconds = min(2 * pause_seconds, MAX_PAUSE_SECONDS)
 
     def _archive(self, command: str, name: str) -> bool:
-        values = {"%p": f"pg_wal/{name}", "%f": name, "%%": "%"}
-        command = re.sub("%[pf%]", lambda found: values[found[0]], command)
+        command = filled_in(command, name, f"pg_wal/{name}")
         return subprocess.call(["/bin/sh", "-c", command], cwd=self._directory.path) == 0

@@ -8,6 +8,7 @@ from pathlib import Path
 from bbpipe.pipeline.files import open_nameless
 from bbpipe.pipeline.host.cgroups import find_cgroup_limits
 from bbpipe.pipeline.host.filesystem import find_mount
+from bbpipe.pipeline.host.limits import usable_memory_bytes
 from bbpipe.pipeline.quantities import MIB
 
 RESERVE_BYTES = 512 * MIB
@@ -38,9 +39,7 @@ class SpareRoom:
     @cached_property
     def segments_in_memory(self) -> int:
         """How many may be there at a time. In a container, they count against the server's own limit."""
-        memory_bytes = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-        memory_bytes = min(memory_bytes, find_cgroup_limits(Path("/")).memory_bytes or memory_bytes)
-        return memory_bytes // MEMORY_SHARE // self._segment_bytes
+        return usable_memory_bytes(find_cgroup_limits(Path("/"))) // MEMORY_SHARE // self._segment_bytes
 
     def _free_bytes(self) -> int:
         with suppress(OSError):

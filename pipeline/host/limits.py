@@ -9,7 +9,7 @@ from pathlib import Path
 import msgspec
 
 from bbpipe.pipeline.host.attributes import read_text
-from bbpipe.pipeline.host.cgroups import find_cgroup_limits
+from bbpipe.pipeline.host.cgroups import CgroupLimits, find_cgroup_limits
 from bbpipe.pipeline.quantities import format_bytes
 
 _PROCESSOR_FIELD = 36
@@ -53,11 +53,15 @@ class Limits(msgspec.Struct, frozen=True, kw_only=True):
         )
 
 
+def usable_memory_bytes(cgroup: CgroupLimits) -> int:
+    physical_bytes = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    return min(physical_bytes, cgroup.memory_bytes or physical_bytes)
+
+
 def find_limits(root: Path = Path("/")) -> Limits:
     """Read this process's limits. `root` is the directory that holds proc, sys and dev."""
     cgroup = find_cgroup_limits(root)
-    physical_bytes = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    memory_bytes = min(physical_bytes, cgroup.memory_bytes or physical_bytes)
+    memory_bytes = usable_memory_bytes(cgroup)
     memlock_bytes, _ = resource.getrlimit(resource.RLIMIT_MEMLOCK)
     return Limits(
         cores=find_cores(frozenset(os.sched_getaffinity(0)), root / "sys"),

@@ -8,7 +8,7 @@ from contextlib import suppress
 from urllib.parse import quote, unquote
 
 from bbpipe.pipeline.errors import RunError
-from bbpipe.pipeline.files import list_if_present
+from bbpipe.pipeline.files import lies_in, list_if_present
 from bbpipe.pipeline.host.filesystem import UNKNOWN_MOUNT, find_mount, fstab_points
 from bbpipe.pipeline.host.state import state_folder
 
@@ -25,13 +25,13 @@ class Volume:
         self._root = _identity(mount.point)
         if mount is not UNKNOWN_MOUNT and not _has_content(location):
             for point, way_out in _known_points().items():
-                if _lies_in(os.path.realpath(location), point) and not _lies_in(self._point, point):
+                if lies_in(os.path.realpath(location), point) and not lies_in(self._point, point):
                     self._point, self._root, self._hint = point, None, f"mount it; if it is gone for good, {way_out}"
 
     def or_own_of(self, location: str) -> "Volume":
         """The volume of a folder further down, which may have one of its own."""
         inner = Volume(location)
-        return self if _lies_in(self._point, inner._point) else inner
+        return self if lies_in(self._point, inner._point) else inner
 
     def require_mounted(self) -> None:
         if self._point == "/" or ((root := _identity(self._point)) and root == self._root):
@@ -88,7 +88,3 @@ def _has_content(location: str) -> bool:
     with suppress(OSError), os.scandir(location) as entries:
         return any(entries)
     return False
-
-
-def _lies_in(path: str, folder: str) -> bool:
-    return f"{path}/".startswith(f"{folder.rstrip('/')}/")

@@ -143,7 +143,7 @@ class WalArchive:
             if start.startswith(MAGIC):
                 note = readable_note(read_header(partial(self._get, name), start))
             else:
-                note = decode_note(self._get(name, measure_note(start)))
+                note = decode_note(self._with_whole_note(name, start))
             return note and self._require_own(note, name)
 
     def is_encrypted(self, name: str) -> bool:
@@ -164,9 +164,8 @@ class WalArchive:
         with self.judging(name):
             if start.startswith(MAGIC):
                 return self._encrypted_outline(name, read_header(partial(self._get, name), start), stored_bytes)
-            if (count := measure_note(start)) > len(start):
-                start = self._get(name, count)
-            outline = self._outline_in(decode_note(start), name, count, stored_bytes)
+            start = self._with_whole_note(name, start)
+            outline = self._outline_in(decode_note(start), name, measure_note(start), stored_bytes)
             return replace(outline, is_refused=True) if self.keyring.refuses_plain else outline
 
     def whole_outline(self, name: str) -> Outline:
@@ -382,6 +381,10 @@ class WalArchive:
         if note.name != name or (note.outline is None) != (STORED_SEGMENT.fullmatch(name) is None):
             raise FormatError(f"it holds {note.name[:60]}")
         return note
+
+    def _with_whole_note(self, name: str, start: bytes) -> bytes:
+        """The start of a plain object, read further if its note is unusually long."""
+        return self._get(name, count) if (count := measure_note(start)) > len(start) else start
 
     def _encoded(self, note: Note, frame: bytes | memoryview) -> bytes:
         keys = self.keys_to_write()

@@ -1,4 +1,4 @@
-"""Finds the call of bbpipe-wal in an archive_command or a restore_command."""
+"""Finds the call of bbpipe-wal in an archive_command or a restore_command, and fills such a command in."""
 
 import os
 import re
@@ -43,6 +43,11 @@ def find_wal_call(command: str, action: str) -> WalCall | None:
             if len(operands) > 1 and re.match(r"""['"]?(?:[/$~]|\w+://)""", operands[0]):
                 return WalCall(_preparation(words[:index]), operands[0], options)
     return None
+
+
+def filled_in(command: str, name: str, path: str) -> str:
+    """The command as the server would run it for that file."""
+    return re.sub("%([fp%])", lambda match: {"f": name, "p": path, "%": "%"}[match[1]], command)
 
 
 def _arguments(words: list[str]) -> tuple[list[str], list[tuple[str, str]]]:

@@ -10,6 +10,8 @@ from bbpipe.stages.server.connection import Connection
 from bbpipe.stages.server.endpoint import Endpoint
 from bbpipe.stages.server.errors import ServerError
 
+APPLIED_LSN = "CASE WHEN pg_is_in_recovery() THEN pg_last_wal_replay_lsn() ELSE pg_current_wal_flush_lsn() END"
+
 
 def connect_for_sql(
     endpoint: Endpoint,

@@ -59,10 +59,10 @@ def _holds_wal(connection: Connection, name: str) -> bool:
         if error.sqlstate != NOT_IN_PREREQUISITE_STATE or connection.major < Since.LASTING_SLOT_LOSS:
             raise
         is_refused = True
+    if connection.major < Since.LASTING_SLOT_LOSS:
+        return True
     # A logical replication slot is refused in the same way. Asking for its position raises, so it is never dropped.
-    return connection.major < Since.LASTING_SLOT_LOSS or bool(
-        commands.slot_position(connection, name) and not is_refused
-    )
+    return bool(commands.slot_position(connection, name)) and not is_refused
 
 
 def store_histories(connection: Connection, archive: WalArchive, method: Method, timeline: int) -> History:

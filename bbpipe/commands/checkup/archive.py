@@ -90,11 +90,11 @@ def _round_trip(connection: Connection, job: Job, place: str) -> Iterator[Observ
         )
         return
     archive = WalArchive(store_at(place, job), system_id_of(connection))
-    outcome = _archive_segment(connection, job, archive)
+    uses_command = connection.show("archive_mode") != "off"
+    outcome = _archive_segment(connection, job, archive, uses_command=uses_command)
     if isinstance(outcome, Observation):
         yield outcome
         return
-    uses_command = connection.show("archive_mode") != "off"
     how = "archive_command" if uses_command else "a service"
     yield Observation(CHECK, "ok", f"{how} stored {outcome} in {place}, from where it was read back")
     if job.encryption.recipients:
@@ -102,9 +102,9 @@ def _round_trip(connection: Connection, job: Job, place: str) -> Iterator[Observ
         yield check_wal_encryption(archive, outcome, job, words)
 
 
-def _archive_segment(connection: Connection, job: Job, archive: WalArchive) -> str | Observation:
+def _archive_segment(connection: Connection, job: Job, archive: WalArchive, *, uses_command: bool) -> str | Observation:
     """Return the name of a fresh segment that has been read back, or else what is wrong."""
-    place, uses_command = archive.place.location, connection.show("archive_mode") != "off"
+    place = archive.place.location
     [[_, failures, _]] = connection.query(_ARCHIVER)
     # A server that has written nothing since its last switch would not switch again.
     connection.query("SELECT txid_current()")

@@ -5,7 +5,6 @@ runs the real command outside, just as the restore has written it.
 """
 
 import os
-import re
 import select
 import subprocess
 from contextlib import ExitStack
@@ -13,6 +12,7 @@ from contextlib import ExitStack
 from bbpipe.commands.drill.sandbox import RUN_FOLDER
 from bbpipe.commands.drill.scratch import Scratch
 from bbpipe.repository.wal.names import WAL_FILE
+from bbpipe.stages.configuration.wal_call import filled_in
 
 _ABSENT, _TROUBLE = 1, 200
 _PATHS = ("pg_wal/RECOVERYXLOG", "pg_wal/RECOVERYHISTORY")
@@ -36,7 +36,7 @@ class WalHatch:
             os.write(self._answered, b"%d\n" % code)
 
     def _fetch(self, name: str, path: str) -> int:
-        command = re.sub("%([fp%])", lambda match: {"f": name, "p": path, "%": "%"}[match[1]], self._real_command)
+        command = filled_in(self._real_command, name, path)
         done = subprocess.run(
             command, shell=True, cwd=self._scratch.data, stdin=subprocess.DEVNULL, capture_output=True
         )

@@ -15,6 +15,7 @@ from bbpipe.config.load import Values, convert_job, merged
 from bbpipe.display.base import Display
 from bbpipe.pipeline import outlet
 from bbpipe.pipeline.errors import EXIT_FAILED, BbpipeError, UsageError, encodable
+from bbpipe.pipeline.files import lies_in
 from bbpipe.plan.stores import store_at
 from bbpipe.repository.findings import unknown_codes
 from bbpipe.repository.location import absolute_location
@@ -78,7 +79,7 @@ def _names_server(options: argparse.Namespace, values: Values, job: Job, locatio
         own = place_in_config(options)
     except UsageError:
         return True
-    return not own or f"{os.path.realpath(absolute_location(own))}/".startswith(f"{os.path.realpath(location)}/")
+    return not own or lies_in(os.path.realpath(absolute_location(own)), os.path.realpath(location))
 
 
 def _write_metrics(status: PlaceStatus, path: str | None) -> None:

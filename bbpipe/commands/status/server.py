@@ -11,6 +11,7 @@ import msgspec
 from bbpipe.pgformats.versions import Since
 from bbpipe.pgformats.wal import parse_segment_size
 from bbpipe.pipeline.errors import RunError, TransientError
+from bbpipe.repository.wal.names import timeline_of
 from bbpipe.stages.server.commands import identify, is_standby, slot_position
 from bbpipe.stages.server.connection import Connection
 from bbpipe.stages.server.endpoint import Endpoint
@@ -153,7 +154,7 @@ def _over_sql(connection: Connection) -> ServerView:
 
     connection.query("SET search_path = pg_catalog; SET default_transaction_isolation = 'read committed'")
     activity = msgspec.json.decode(json_of(_ACTIVITY), type=Activity)
-    timeline = int(activity.segment[:8], 16) if activity.segment else None
+    timeline = timeline_of(activity.segment) if activity.segment else None
     view = replace(
         _with_settings(connection, system_id_of(connection), timeline, activity.lsn, is_standby=activity.is_standby),
         activity=activity,

@@ -6,6 +6,7 @@ from msgspec.structs import replace
 
 from bbpipe.config import Job
 from bbpipe.pipeline.errors import RunError, UsageError
+from bbpipe.pipeline.files import lies_in
 from bbpipe.pipeline.host.geometry import find_geometry
 from bbpipe.pipeline.host.limits import Limits, find_limits
 from bbpipe.pipeline.host.priority import give_way
@@ -78,7 +79,7 @@ def _lanes(job: Job, limits: Limits) -> int:
 
 def _refuse_target_inside(job: Job, pgdata: str) -> None:
     for path in filter(None, [job.target.path, job.wal.dir, *job.target.tablespaces.values()]):
-        if Location(path).is_local and f"{os.path.realpath(path)}/".startswith(f"{os.path.realpath(pgdata)}/"):
+        if Location(path).is_local and lies_in(os.path.realpath(path), os.path.realpath(pgdata)):
             raise UsageError(
                 f"{path} is inside the data directory, so it would be copied into itself", "choose another"
             )

@@ -17,7 +17,7 @@ from bbpipe.stages.server.grants import require_grants
 from bbpipe.stages.server.history import history_through
 from bbpipe.stages.server.lineage.proof import Server
 from bbpipe.stages.server.lineage.wal_sources import wal_from_sender, wal_in_segments
-from bbpipe.stages.server.sql import connect_for_sql
+from bbpipe.stages.server.sql import APPLIED_LSN, connect_for_sql
 
 
 @contextmanager
@@ -89,5 +89,4 @@ _TIMELINE = """
 
 
 def applied_lsn(sql: Connection) -> int:
-    query = "SELECT CASE WHEN pg_is_in_recovery() THEN pg_last_wal_replay_lsn() ELSE pg_current_wal_flush_lsn() END"
-    return parse_lsn((sql.query(query)[0][0] or b"0/0").decode())
+    return parse_lsn((sql.query(f"SELECT {APPLIED_LSN}")[0][0] or b"0/0").decode())

@@ -15,7 +15,7 @@ from bbpipe.stages.server.commands import advance_slot, drop_slot, drop_temporar
 from bbpipe.stages.server.endpoint import Endpoint
 from bbpipe.stages.server.errors import CONFLICT_WITH_RECOVERY, ServerError
 from bbpipe.stages.server.file_reads import call_despite_conflicts
-from bbpipe.stages.server.sql import connect_for_sql, set_if_allowed
+from bbpipe.stages.server.sql import APPLIED_LSN, connect_for_sql, set_if_allowed
 from bbpipe.stages.server.wal_hold import SlotLimits, WalHold, hold_wal_apart
 
 _RELEASE_FUNCTIONS = (
@@ -75,8 +75,7 @@ class Session:
 
     def finished_lsn(self) -> int:
         """The point up to which the WAL in pg_wal is final."""
-        lsn = "CASE WHEN pg_is_in_recovery() THEN pg_last_wal_replay_lsn() ELSE pg_current_wal_flush_lsn() END"
-        [[text]] = call_despite_conflicts(self.connection, f"SELECT ({lsn})::text", [])
+        [[text]] = call_despite_conflicts(self.connection, f"SELECT ({APPLIED_LSN})::text", [])
         return parse_lsn((text or b"").decode())
 
     def release_wal_before(self, lsn: int) -> None:

@@ -50,9 +50,8 @@ class JournaledLayout(Layout):
         self._begin_journal(context)
         roots = self.directory.choose_roots(context)
         # The journal hears of a directory before it is made. After a kill, it would otherwise pass for the user's.
-        workdir.journal.append(
-            [Places({}, [each for root in roots.paths.values() for each in absent_directories(root)], [])]
-        )
+        if absent := [each for root in roots.paths.values() for each in absent_directories(root)]:
+            workdir.journal.append([Places({}, absent, [])])
         self.directory.make_directories(roots)
         # In a directory that is not fresh, the folders that are there already are an earlier run's.
         mount_points = [] if state.roots else [path for path in roots.mount_points if path not in state.made]

@@ -24,7 +24,7 @@ class BuildScripts(build_scripts):
         compiler = new_compiler()
         customize_compiler(compiler)
         with TemporaryDirectory() as objects:
-            compiled = compiler.compile(["bbpipe/wal/front.c"], objects, extra_postargs=WARNINGS)
+            compiled = compiler.compile(["bbpipe/archiving/hook/front.c"], objects, extra_postargs=WARNINGS)
             compiler.link_executable(compiled, "bbpipe-wal", self.build_dir)
 
 
@@ -50,7 +50,7 @@ setup(
     data_files=[("share/doc/bbpipe", ["CHANGELOG.md"])],
     package_dir={"bbpipe": "bbpipe", **{f"bbpipe.{folder}": folder for folder in FOLDERS}},
     ext_modules=[extension("pgformats"), extension("pipeline")],
-    scripts=["bbpipe/wal/bbpipe-wal-worker"],
+    scripts=["bbpipe/archiving/hook/bbpipe-wal-worker"],
     cmdclass={"build_scripts": BuildScripts},
     options={"bdist_wheel": {"py_limited_api": "cp311"}},
 )

@@ -27,6 +27,7 @@ NEVER_EMPTY = (b"pg_xact", b"pg_multixact/offsets")
 """Every cluster has files in these, so an empty folder cannot take the place of one that is lost."""
 
 _DISPENSABLE = re.compile(rb"pg_stat(/.*)?|(backup_label|tablespace_map)\.old|backup_manifest.*", re.DOTALL)
+LINK_HINT = "put the real files in its place, or mount their disk there; only pg_wal and tablespaces may be links"
 
 
 def holds_data(path: bytes) -> bool:

@@ -9,10 +9,11 @@ from hashlib import sha256
 
 import msgspec
 
+from bbpipe.formats.frames import SUFFIXES, TAIL_BYTES, Compression, decode_index, measure_index
+from bbpipe.formats.unpack import Unpacker
 from bbpipe.pgformats.archives import MAIN, MANIFEST_NAME, WAL, Entry
 from bbpipe.pgformats.control import CONTROL_BYTES, CONTROL_PATH, ControlFile, parse_control
 from bbpipe.pgformats.errors import FormatError
-from bbpipe.pgformats.frames import SUFFIXES, TAIL_BYTES, Compression, decode_index, measure_index
 from bbpipe.pgformats.label import (
     LABEL_PATH,
     MAX_MAP_BYTES,
@@ -24,7 +25,6 @@ from bbpipe.pgformats.label import (
 from bbpipe.pgformats.manifest import Glimpse, glimpse
 from bbpipe.pgformats.recovery import PASSFILE_PATH
 from bbpipe.pgformats.tar import BLOCK_BYTES, Kind
-from bbpipe.pgformats.unpack import Unpacker
 from bbpipe.pipeline.caching import cached
 from bbpipe.pipeline.errors import DamageError, IdentityError
 from bbpipe.pipeline.files import exists

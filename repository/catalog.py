@@ -11,7 +11,7 @@ from itertools import accumulate, pairwise
 from bbpipe.pgformats.label import without_incremental_lines
 from bbpipe.pgformats.lsn import WalPoint, format_lsn
 from bbpipe.pipeline.errors import BbpipeError, Problem, RunError
-from bbpipe.repository.member import Member
+from bbpipe.repository.known_backup import Member
 from bbpipe.repository.record import ORDER_STEP_SECONDS
 
 CLOCK_SLACK_SECONDS = 300

@@ -8,7 +8,7 @@ from itertools import islice
 
 from bbpipe.pgformats.wal_events import MICROSECONDS
 from bbpipe.repository.catalog import Catalog
-from bbpipe.repository.member import Member
+from bbpipe.repository.known_backup import Member
 from bbpipe.repository.stores.base import Store
 from bbpipe.repository.wal.archive import UNREADABLE, StoredSegment, WalArchive
 from bbpipe.repository.wal.index import Index

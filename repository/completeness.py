@@ -5,14 +5,14 @@ from collections import Counter
 from contextlib import suppress
 from functools import partial
 
+from bbpipe.formats.frames import TAIL_BYTES, measure_index
 from bbpipe.pgformats.archives import MAIN, MANIFEST_NAME, WAL, archive_name, archive_of
 from bbpipe.pgformats.errors import FormatError
-from bbpipe.pgformats.frames import TAIL_BYTES, measure_index
 from bbpipe.pgformats.tar import BLOCK_BYTES, TERMINATOR
 from bbpipe.pipeline.files import exists
 from bbpipe.pipeline.quantities import MIB
 from bbpipe.repository.backup import Backup, StoredArchive
-from bbpipe.repository.encryption.label import ObjectLabel, read_header
+from bbpipe.repository.encryption.stamp import ObjectLabel, read_header
 from bbpipe.repository.listing import Listing, read_summary
 from bbpipe.repository.names import ENCRYPTED_MANIFEST_NAME, decrypted_name, part_name, recorded_archive
 from bbpipe.repository.stores.folder import Folder

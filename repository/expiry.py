@@ -11,7 +11,7 @@ from bbpipe.repository.claim import read_claim
 from bbpipe.repository.cluster import Cluster
 from bbpipe.repository.findings import Asker, weigh
 from bbpipe.repository.hold import Hold, live_holds
-from bbpipe.repository.member import Member
+from bbpipe.repository.known_backup import Member
 from bbpipe.repository.names import is_expired
 from bbpipe.repository.place import Place
 from bbpipe.repository.recovery.bases import surest, timeline_bases

@@ -24,7 +24,7 @@ from bbpipe.repository.stores.base import AbsentError, ClosedError, Item, Locked
 from bbpipe.repository.stores.parallel import in_parallel
 
 if TYPE_CHECKING:
-    from bbpipe.repository.member import Member
+    from bbpipe.repository.known_backup import Member
 
 VERSION = 1
 MAX_HOLD_BYTES = 4 << 20

@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator
 
-from bbpipe.pgformats import ranges
+from bbpipe.formats import ranges
 from bbpipe.pgformats.archives import is_listed
 from bbpipe.pgformats.checksums import DIGEST_BYTES
 from bbpipe.pgformats.manifest import ManifestDecoder, ManifestFile, ManifestSummary
-from bbpipe.pgformats.path_map import PathMap
 from bbpipe.pipeline.memory import anonymous_shared_memory
+from bbpipe.pipeline.path_map import PathMap
 from bbpipe.repository.stored_file import StoredFile
 
 _ALGORITHMS = list(DIGEST_BYTES)

@@ -13,8 +13,8 @@ from bbpipe.pipeline.errors import DamageError, Problem
 from bbpipe.repository.catalog import CLOCK_SLACK_SECONDS, Catalog
 from bbpipe.repository.cluster import Cluster
 from bbpipe.repository.encryption.keyring import NO_KEYS, Keyring
+from bbpipe.repository.known_backup import Member
 from bbpipe.repository.marker import MARKER_NAME, KnownCluster, Marker, mark, read_marker, write_marker
-from bbpipe.repository.member import Member
 from bbpipe.repository.names import STAMP, WAL_ARCHIVE_NAME
 from bbpipe.repository.stores.base import AbsentError, ClosedError, Store
 from bbpipe.repository.stores.parallel import in_parallel

@@ -62,7 +62,7 @@ def _run(job: Job, arguments: Arguments, name: str) -> int:
             # pg_basebackup leaves nothing behind after a failure, so remove the copy that was kept for a resume.
             if not (report.ok or job.target.keep_failed) and messages.has_kept:
                 from bbpipe.commands.discard import give_up
-                from bbpipe.stages.workdir.workdir import leftover_copy
+                from bbpipe.workdir.workdir import leftover_copy
 
                 give_up(leftover_copy(with_time(job.target.path, 0)), job.source)
             messages.show_report(report)

@@ -5,7 +5,7 @@ import re
 import msgspec
 
 from bbpipe.basebackup.arguments import Refusal
-from bbpipe.pgformats.frames import DEFAULT_LEVELS, LEVELS, SUFFIXES, Compression
+from bbpipe.formats.frames import DEFAULT_LEVELS, LEVELS, SUFFIXES, Compression
 
 _STOCK_DEFAULTS: dict[Compression, int] = {"gzip": -1, "lz4": 0, "zstd": 3}
 """The numbers by which pg_basebackup means each method's default level."""

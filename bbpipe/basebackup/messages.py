@@ -4,6 +4,8 @@ import os
 from collections.abc import Iterable
 
 from bbpipe.basebackup.arguments import Arguments, Refusal
+from bbpipe.contracts.directives import Roots
+from bbpipe.contracts.facts import ArchiveStarted, BackupEnded, BackupStarted, Phase, Step, WalHeld
 from bbpipe.display.base import printable, write_stderr
 from bbpipe.display.pace import describe_wait
 from bbpipe.pgformats.lsn import format_lsn
@@ -11,8 +13,6 @@ from bbpipe.pipeline.errors import EXIT_DAMAGED, Cause, Problem
 from bbpipe.pipeline.messages import Failure, Notice, Posted
 from bbpipe.runner.events import Event
 from bbpipe.runner.report import Progress, Report
-from bbpipe.stages.facts import ArchiveStarted, BackupEnded, BackupStarted, Phase, Step, WalHeld
-from bbpipe.stages.records import Roots
 
 WAIT_SECONDS, WAIT_REPEAT_SECONDS = 3, 60
 _NAME_COLUMNS = 35

@@ -14,6 +14,7 @@ from bbpipe.commands.flags import InFlags
 from bbpipe.commands.output import print_json, print_table, print_text
 from bbpipe.commands.settings import job_to_measure
 from bbpipe.config import Job, Target, Wal
+from bbpipe.contracts.facts import BackupEnded, BackupStarted, Step, Transport
 from bbpipe.display.base import Display
 from bbpipe.pgformats.versions import Since
 from bbpipe.pipeline.errors import EXIT_SIGNAL_BASE, RunError, UsageError
@@ -28,9 +29,8 @@ from bbpipe.runner.advice import advice, server_compresses
 from bbpipe.runner.events import Event
 from bbpipe.runner.report import Progress
 from bbpipe.runner.retry import follow
+from bbpipe.server.connection import Connection
 from bbpipe.sizing.disk_probe import write_rate
-from bbpipe.stages.facts import BackupEnded, BackupStarted, Step, Transport
-from bbpipe.stages.server.connection import Connection
 
 CHECKPOINT_SECONDS = 120
 """How long each trial waits for its first data, which comes only after the server's checkpoint."""

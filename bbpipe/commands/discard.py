@@ -9,14 +9,14 @@ from bbpipe.commands.output import print_json
 from bbpipe.commands.settings import store_settings_of, values_of
 from bbpipe.config import Source
 from bbpipe.config.load import convert_job, merged
+from bbpipe.contracts.tenure import Leftover
 from bbpipe.display.base import Display
 from bbpipe.pipeline.errors import Problem
 from bbpipe.plan.stores import require_present, store_at
 from bbpipe.repository.location import Location
-from bbpipe.stages.run_note import Leftover
 from bbpipe.stages.targets.claimant import leftover_backup
-from bbpipe.stages.workdir.journal import Journal
-from bbpipe.stages.workdir.workdir import leftover_copy
+from bbpipe.workdir.journal import Journal
+from bbpipe.workdir.workdir import leftover_copy
 
 
 def main(options: argparse.Namespace) -> int:
@@ -46,7 +46,7 @@ def give_up(leftover: Leftover, source: Source | None) -> str | None:
     """
     if leftover.slot and source:
         from bbpipe.plan.endpoint import endpoint_of
-        from bbpipe.stages.server.named_slot import drop_noted_slot
+        from bbpipe.server.named_slot import drop_noted_slot
 
         drop_noted_slot(endpoint_of(source), leftover.slot)
     leftover.remove()

@@ -14,8 +14,8 @@ from bbpipe.pipeline.quantities import format_age, format_bytes
 from bbpipe.plan.keys import keyring_of
 from bbpipe.plan.stores import store_at
 from bbpipe.repository.catalog import Catalog, format_time
+from bbpipe.repository.known_backup import Member
 from bbpipe.repository.liveness import is_being_written
-from bbpipe.repository.member import Member
 from bbpipe.repository.place import Place
 from bbpipe.repository.stores.base import Store
 from bbpipe.repository.stores.parallel import in_parallel

@@ -6,8 +6,8 @@ import sys
 from collections.abc import Sequence
 
 from bbpipe.display.base import write_stderr
+from bbpipe.pgconf.archiving import ROLE_NEEDED
 from bbpipe.pipeline.errors import Problem
-from bbpipe.stages.configuration.archiving import ROLE_NEEDED
 
 
 class Unanswered(Exception):

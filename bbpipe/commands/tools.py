@@ -28,13 +28,15 @@ _UNIT_SECONDS = {"s": 1, "m": 60, "min": 60, "h": 3600, "d": DAY_SECONDS, "w": 7
 
 
 def add_commands(add_parser: AddParser) -> None:
-    def add(name: str, operands: str, summary: str) -> argparse.ArgumentParser:
+    def add(name: str, operands: str, summary: str, module: str | None = None) -> argparse.ArgumentParser:
         parser = add_command(add_parser, name, operands, summary)
         add_config_options(parser, required=False)
-        parser.set_defaults(command=lambda options: importlib.import_module(f"bbpipe.commands.{name}").main(options))
+        module = module or f"bbpipe.commands.{name}"
+        parser.set_defaults(command=lambda options: importlib.import_module(module).main(options))
         return parser
 
-    _archive(add("archive", "DSN PLACE", "stream a server's WAL into a place, until stopped"))
+    service = "bbpipe.archiving.service.main"
+    _archive(add("archive", "DSN PLACE", "stream a server's WAL into a place, until stopped", service))
     _status(add("status", "[PLACE]", "say whether a place's backups and WAL are in order"))
     _drill(add("drill", "[PLACE] SCRATCH", "restore, start and check a copy in a sandbox, and time that"))
     _list(add("list", "[PLACE]", "show the backups in a place, and what its WAL archive can recover"))

@@ -4,9 +4,9 @@ from collections import deque
 
 import msgspec
 
+from bbpipe.contracts.facts import Step
 from bbpipe.pipeline.quantities import format_bytes, format_rate, format_seconds
 from bbpipe.runner.report import Progress
-from bbpipe.stages.facts import Step
 
 
 class StagePace(msgspec.Struct, frozen=True):

@@ -19,7 +19,7 @@ from bbpipe.repository.catalog import format_time
 from bbpipe.repository.cluster import Cluster
 from bbpipe.repository.encryption.unencrypted import plain_backups
 from bbpipe.repository.findings import Code, Finding
-from bbpipe.repository.member import Member
+from bbpipe.repository.known_backup import Member
 from bbpipe.repository.place import Place
 from bbpipe.repository.recovery.fitness import DOUBTS
 from bbpipe.repository.recovery.goal import LATEST, OWN_END, Goal

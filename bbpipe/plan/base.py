@@ -12,6 +12,10 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, ClassVar
 
 from bbpipe.config import Job
+from bbpipe.contracts.directives import Owner
+from bbpipe.contracts.facts import Tablespace
+from bbpipe.contracts.tenure import NoNote, RunNote
+from bbpipe.pgconf.archiving import SourceArchive
 from bbpipe.pgformats.lsn import WalPoint
 from bbpipe.pgformats.recovery import RecoveryReport, RecoverySettings
 from bbpipe.pgformats.wal_events import Checkpoint
@@ -24,13 +28,9 @@ from bbpipe.repository.encryption.keyring import NO_KEYS, Keyring
 from bbpipe.repository.findings import Asker, Finding, weigh
 from bbpipe.repository.renewal import Holds
 from bbpipe.sizing.tuning import ARCHIVE_LANE_BYTES, LANE_BYTES, Tuning
-from bbpipe.stages.chain import Chain
-from bbpipe.stages.configuration.archiving import SourceArchive
-from bbpipe.stages.facts import Tablespace
-from bbpipe.stages.records import Owner
-from bbpipe.stages.run_note import NoNote, RunNote
-from bbpipe.stages.workdir.carried_wal import CarriedWal
-from bbpipe.stages.workdir.workdir import Workdir
+from bbpipe.stages.sinks.chain import Chain
+from bbpipe.workdir.carried_wal import CarriedWal
+from bbpipe.workdir.workdir import Workdir
 
 if TYPE_CHECKING:
     from bbpipe.repository.place import Place

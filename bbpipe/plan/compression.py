@@ -2,7 +2,7 @@
 
 import re
 
-from bbpipe.pgformats.frames import DEFAULT_LEVELS, LEVELS, SUFFIXES, Compression, Method
+from bbpipe.formats.frames import DEFAULT_LEVELS, LEVELS, SUFFIXES, Compression, Method
 from bbpipe.pipeline.errors import UsageError
 
 

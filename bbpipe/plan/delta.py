@@ -13,10 +13,10 @@ from bbpipe.pipeline.reads import ReadSettings
 from bbpipe.plan.base import Plan
 from bbpipe.plan.engine import choose_engine
 from bbpipe.sizing.reading import size_reads
-from bbpipe.stages.chain import Link
 from bbpipe.stages.filters.delta import Delta
-from bbpipe.stages.workdir.delta.own_pages import DiskPages, OwnPages
-from bbpipe.stages.workdir.delta.present import Present
+from bbpipe.stages.sinks.chain import Link
+from bbpipe.workdir.delta.own_pages import DiskPages, OwnPages
+from bbpipe.workdir.delta.present import Present
 
 
 class DeltaPlan:

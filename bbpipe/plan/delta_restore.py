@@ -7,25 +7,25 @@ from functools import partial
 
 from msgspec.structs import replace
 
+from bbpipe.formats.ranges import decode_table
 from bbpipe.pgformats.archives import MAIN, is_listed
 from bbpipe.pgformats.control import CONTROL_PATH, parse_control
 from bbpipe.pgformats.errors import FormatError
-from bbpipe.pgformats.ranges import decode_table
 from bbpipe.pgformats.relations import whole_path
 from bbpipe.pipeline.errors import DamageError
 from bbpipe.plan.base import Plan
 from bbpipe.plan.delta import DeltaPlan
+from bbpipe.repository.known_backup import Member
 from bbpipe.repository.location import Location
-from bbpipe.repository.member import Member
-from bbpipe.stages.chain import Link
 from bbpipe.stages.filters.combine import Combination
 from bbpipe.stages.filters.essentials import WAL_HINT
 from bbpipe.stages.filters.overlay import OpenPages, Overlay
+from bbpipe.stages.sinks.chain import Link
 from bbpipe.stages.sources.stored.hashed import Sieve, divide_by_ranges
 from bbpipe.stages.sources.stored.reading import Reading
-from bbpipe.stages.workdir.delta.rules import settle_against_backup
-from bbpipe.stages.workdir.records import Origin
-from bbpipe.stages.workdir.tree import roots_of
+from bbpipe.workdir.delta.rules import settle_against_backup
+from bbpipe.workdir.journal_format import Origin
+from bbpipe.workdir.tree import roots_of
 
 
 def plan_delta_restore(

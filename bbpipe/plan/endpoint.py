@@ -6,12 +6,12 @@ from dataclasses import replace
 from bbpipe.config import Source
 from bbpipe.pipeline.errors import RunError
 from bbpipe.plan.base import Plan
-from bbpipe.stages.server.commands import probe_slot
-from bbpipe.stages.server.connection import Connection
-from bbpipe.stages.server.endpoint import Endpoint, NetworkRoute, parse_dsn
-from bbpipe.stages.server.errors import OBJECT_IN_USE, ServerError
-from bbpipe.stages.server.libpq import default_options, loaded_libpq, use_system_files
-from bbpipe.stages.server.routes import routes_of
+from bbpipe.server.commands import probe_slot
+from bbpipe.server.connection import Connection
+from bbpipe.server.endpoint import Endpoint, NetworkRoute, parse_dsn
+from bbpipe.server.errors import OBJECT_IN_USE, ServerError
+from bbpipe.server.libpq import default_options, loaded_libpq, use_system_files
+from bbpipe.server.routes import routes_of
 
 SERVER_SETTINGS = (
     "source.dsn",

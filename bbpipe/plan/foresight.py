@@ -4,6 +4,8 @@ import os
 import time
 from functools import cached_property
 
+from bbpipe.contracts.facts import Tablespace
+from bbpipe.pgconf.archiving import role_question
 from bbpipe.pipeline.errors import RunError, UsageError
 from bbpipe.plan.base import Plan
 from bbpipe.plan.nesting import refuse_target_inside
@@ -12,13 +14,11 @@ from bbpipe.plan.recovery.command import archive_of_source
 from bbpipe.plan.role import lacks_role
 from bbpipe.repository.findings import Code, Finding
 from bbpipe.repository.location import Location
-from bbpipe.stages.configuration.archiving import role_question
-from bbpipe.stages.facts import Tablespace
-from bbpipe.stages.server.commands import identify
-from bbpipe.stages.server.connection import Connection
-from bbpipe.stages.server.endpoint import Endpoint
-from bbpipe.stages.server.refusals import UNREACHABLE_HINT
-from bbpipe.stages.server.sql import connect_for_sql, system_id_of
+from bbpipe.server.commands import identify
+from bbpipe.server.connection import Connection
+from bbpipe.server.endpoint import Endpoint
+from bbpipe.server.refusals import UNREACHABLE_HINT
+from bbpipe.server.sql import connect_for_sql, system_id_of
 
 QUICK_FAILURE_SECONDS = 1
 RECEIVER_WAIT_SECONDS = 2

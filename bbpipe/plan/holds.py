@@ -12,7 +12,7 @@ from bbpipe.pipeline.messages import Notice
 from bbpipe.plan.base import Plan
 from bbpipe.repository.hold import key_of
 from bbpipe.repository.holding import Holding, RecoveryHold, end_recovery, new_hold
-from bbpipe.repository.member import Member
+from bbpipe.repository.known_backup import Member
 from bbpipe.repository.names import STAMP, is_expired
 from bbpipe.repository.place import Place
 from bbpipe.repository.renewal import Holds

@@ -9,8 +9,8 @@ from bbpipe.pipeline.messages import Notice
 from bbpipe.plan.base import Plan
 from bbpipe.plan.foresight import Foresight
 from bbpipe.repository.location import Location
-from bbpipe.stages.chain import Link
 from bbpipe.stages.filters.describe import Lineage
+from bbpipe.stages.sinks.chain import Link
 
 if TYPE_CHECKING:
     from bbpipe.plan.parent import Parent

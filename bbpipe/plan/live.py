@@ -14,11 +14,11 @@ from bbpipe.plan.foresight import Foresight
 from bbpipe.plan.lineage import archived_wal_links, plan_lineage
 from bbpipe.plan.wal import stall_seconds
 from bbpipe.repository.listing import Listing
-from bbpipe.stages.chain import Link
+from bbpipe.server.endpoint import Endpoint
 from bbpipe.stages.filters.describe import Describe
 from bbpipe.stages.filters.journal.others import NoteOthers
 from bbpipe.stages.filters.wal_check import RequireWal
-from bbpipe.stages.server.endpoint import Endpoint
+from bbpipe.stages.sinks.chain import Link
 from bbpipe.stages.sources.live.cluster import LiveCluster
 from bbpipe.stages.sources.live.copier import CopySettings
 from bbpipe.stages.sources.live.files import ClusterFiles
@@ -26,12 +26,12 @@ from bbpipe.stages.sources.live.inventory import Copied
 from bbpipe.stages.sources.live.lane import ReadLane
 from bbpipe.stages.sources.live.lead import LeadLive
 from bbpipe.stages.sources.live.work import Division, WorkList
-from bbpipe.stages.workdir.delta.own_pages import LentPages
+from bbpipe.workdir.delta.own_pages import LentPages
 
 if TYPE_CHECKING:
     from bbpipe.plan.delta import DeltaPlan
     from bbpipe.plan.parent import Parent
-    from bbpipe.stages.server.lineage.proof import Server
+    from bbpipe.server.lineage.proof import Server
 
 
 def algorithm_of(job: Job) -> Algorithm:
@@ -47,7 +47,7 @@ def plan_delta(plan: Plan, server: "Server") -> "DeltaPlan":
     """Hold a directory that the user wants made right against the server."""
     # These are imported here so that other jobs, which do not need them, start sooner.
     from bbpipe.plan.delta import DeltaPlan
-    from bbpipe.stages.workdir.delta.server_rules import settle_against_server
+    from bbpipe.workdir.delta.server_rules import settle_against_server
 
     assert plan.workdir
     settle_against_server(plan.workdir, server, plan.warn, is_forced=plan.job.target.force)

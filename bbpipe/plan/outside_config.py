@@ -8,8 +8,8 @@ from bbpipe.pgformats.settings import ConfigurationFiles
 from bbpipe.pipeline.errors import RunError
 from bbpipe.pipeline.files import read_if_present
 from bbpipe.plan.base import Plan
-from bbpipe.stages.server.configuration_files import ServerConfigurationFiles, configuration_paths
-from bbpipe.stages.server.connection import Connection
+from bbpipe.server.configuration_files import ServerConfigurationFiles, configuration_paths
+from bbpipe.server.connection import Connection
 
 _HINT = 'copy it yourself, or see "Configuration outside the data directory" in docs/backups.md'
 

@@ -8,7 +8,6 @@ from contextlib import AbstractContextManager, ExitStack, suppress
 import msgspec
 
 from bbpipe.pgformats.archives import MANIFEST_NAME
-from bbpipe.pgformats.changes import Changes
 from bbpipe.pgformats.errors import FormatError
 from bbpipe.pgformats.lsn import WalRange
 from bbpipe.pgformats.manifest import ManifestDecoder, ManifestSummary
@@ -24,8 +23,8 @@ from bbpipe.repository.backup import Backup
 from bbpipe.repository.catalog import CLOCK_SLACK_SECONDS, Catalog
 from bbpipe.repository.completeness import missing_data
 from bbpipe.repository.findings import Code, Finding
+from bbpipe.repository.known_backup import Member
 from bbpipe.repository.location import Location, absolute_location
-from bbpipe.repository.member import Member
 from bbpipe.repository.place import Place
 from bbpipe.repository.record import (
     MAX_ENDING_BYTES,
@@ -37,12 +36,13 @@ from bbpipe.repository.record import (
 )
 from bbpipe.repository.stored_file import StoredFile
 from bbpipe.repository.stores.base import ClosedError, Store
-from bbpipe.stages.server import summaries
-from bbpipe.stages.server.beside import no_sql_access, require_usual_sizes
-from bbpipe.stages.server.history import MissingHistory
-from bbpipe.stages.server.lineage.proof import Descent, Judgement, Past, Server, judge
-from bbpipe.stages.server.lineage.wal_sources import wal_in_segments
-from bbpipe.stages.server.lineage.witness import postmaster_of, with_wal
+from bbpipe.server import summaries
+from bbpipe.server.beside import no_sql_access, require_usual_sizes
+from bbpipe.server.changed_blocks import Changes
+from bbpipe.server.history import MissingHistory
+from bbpipe.server.lineage.proof import Descent, Judgement, Past, Server, judge
+from bbpipe.server.lineage.wal_sources import wal_in_segments
+from bbpipe.server.lineage.witness import postmaster_of, with_wal
 
 LATEST = "latest"
 _FULL_HINT = "build on another backup, or take a full one"

@@ -3,13 +3,13 @@
 from typing import TYPE_CHECKING
 
 from bbpipe.config import Job
+from bbpipe.pgconf.amendment import Purpose
+from bbpipe.pgconf.archiving import role_question, would_archive
 from bbpipe.pipeline.errors import UsageError
 from bbpipe.plan.base import Plan
-from bbpipe.stages.configuration.amendment import Purpose
-from bbpipe.stages.configuration.archiving import role_question, would_archive
 
 if TYPE_CHECKING:
-    from bbpipe.repository.member import Member
+    from bbpipe.repository.known_backup import Member
 
 
 def purpose_of(job: Job) -> Purpose:

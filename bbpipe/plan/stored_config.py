@@ -4,19 +4,19 @@ import os
 from collections.abc import Iterator
 from itertools import accumulate
 
-from bbpipe.pgformats import frames
+from bbpipe.formats import frames
+from bbpipe.formats.unpack import Unpacker
+from bbpipe.pgconf.files import MAX_FILE_BYTES, DirectoryFiles, HeldFiles, may_be_configuration
 from bbpipe.pgformats.archives import MAIN, Entry
 from bbpipe.pgformats.errors import FormatError
 from bbpipe.pgformats.folders import MAY_BE_EMPTY
 from bbpipe.pgformats.settings import Configuration, read_inherited
 from bbpipe.pgformats.tar import BLOCK_BYTES, Kind, padding_bytes
-from bbpipe.pgformats.unpack import Unpacker
 from bbpipe.pipeline.errors import DamageError
 from bbpipe.pipeline.quantities import MIB
 from bbpipe.repository.backup import Backup, StoredArchive
 from bbpipe.repository.listing import Listing
 from bbpipe.repository.stored_file import StoredFile
-from bbpipe.stages.configuration.files import MAX_FILE_BYTES, DirectoryFiles, HeldFiles, may_be_configuration
 
 _READ_BYTES = MIB
 

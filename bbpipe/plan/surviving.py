@@ -20,18 +20,18 @@ from bbpipe.pipeline.files import read_if_present
 from bbpipe.plan.base import Plan
 from bbpipe.plan.intake import archive_surviving, archive_to_write
 from bbpipe.repository.findings import Code, Finding
-from bbpipe.repository.member import Member
+from bbpipe.repository.known_backup import Member
 from bbpipe.repository.place import Place
 from bbpipe.repository.wal.archive import WalArchive
 from bbpipe.repository.wal.extended import ExtendedArchive
 from bbpipe.repository.wal.index import Index
 from bbpipe.repository.wal.pg_wal import written_segments
 from bbpipe.repository.wal.surviving import SurvivingWal, find_surviving
-from bbpipe.stages.workdir.carried_wal import CarriedWal
-from bbpipe.stages.workdir.delta.own_wal import SURVIVING, UNARCHIVED, asides_in, new_aside_name
-from bbpipe.stages.workdir.delta.rules import may_have_unarchived
-from bbpipe.stages.workdir.delta.stopped import require_unused
-from bbpipe.stages.workdir.records import DeltaBegun
+from bbpipe.workdir.carried_wal import CarriedWal
+from bbpipe.workdir.delta.own_wal import SURVIVING, UNARCHIVED, asides_in, new_aside_name
+from bbpipe.workdir.delta.rules import may_have_unarchived
+from bbpipe.workdir.delta.stopped import require_unused
+from bbpipe.workdir.journal_format import DeltaBegun
 
 
 def with_surviving_wal(plan: Plan, archive: WalArchive) -> WalArchive:

@@ -5,9 +5,9 @@ from functools import partial
 from bbpipe.config import Job
 from bbpipe.pipeline.stage import Undo
 from bbpipe.plan.base import Inlets, Plan
+from bbpipe.server.endpoint import Endpoint
+from bbpipe.server.named_slot import NamedSlot
 from bbpipe.stages.filters.wal_check import RequireWal
-from bbpipe.stages.server.endpoint import Endpoint
-from bbpipe.stages.server.named_slot import NamedSlot
 from bbpipe.stages.sources.wal.receive import ReceiveWal
 
 

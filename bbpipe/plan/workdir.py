@@ -7,10 +7,10 @@ from contextlib import contextmanager
 from bbpipe.pgformats.archives import WAL
 from bbpipe.pipeline.errors import NotYetError, RunError, UsageError
 from bbpipe.plan.base import Plan, SourceKind
-from bbpipe.stages.workdir.earlier import take_over
-from bbpipe.stages.workdir.journal import Journal
-from bbpipe.stages.workdir.records import State
-from bbpipe.stages.workdir.workdir import Workdir
+from bbpipe.workdir.earlier import take_over
+from bbpipe.workdir.journal import Journal
+from bbpipe.workdir.journal_format import State
+from bbpipe.workdir.workdir import Workdir
 
 _DELTA_HINT = "`refresh --delta` compares pages, and so takes any stopped directory of the same cluster"
 
@@ -35,8 +35,8 @@ def open_workdir(plan: Plan, source: SourceKind) -> Workdir | None:
         workdir, plan.notice, refreshes=target.refresh, is_delta=target.delta, slot=job.wal.slot, wal_path=wal_path
     )
     if target.delta:
-        from bbpipe.stages.workdir.delta.rules import take_for_delta
-        from bbpipe.stages.workdir.delta.stopped import unseen_server
+        from bbpipe.workdir.delta.rules import take_for_delta
+        from bbpipe.workdir.delta.stopped import unseen_server
 
         take_for_delta(workdir, keeps_configuration=target.refresh)
         if workdir.stale_pid and (finding := unseen_server(workdir.path, workdir.stale_pid)):
@@ -45,7 +45,7 @@ def open_workdir(plan: Plan, source: SourceKind) -> Workdir | None:
         if job.wal.dir and os.path.realpath(present_wal) != os.path.realpath(wal_path):
             raise UsageError(f"{target.path} has its WAL in {os.fsdecode(present_wal)}", "leave out wal.dir")
     elif target.refresh and not workdir.is_continued:
-        from bbpipe.stages.workdir.standby import standby_state
+        from bbpipe.workdir.standby import standby_state
 
         with naming_delta(plan):
             workdir.state, workdir.found_control = standby_state(journal)
@@ -55,7 +55,7 @@ def open_workdir(plan: Plan, source: SourceKind) -> Workdir | None:
 
 
 def _require_own_links(plan: Plan, workdir: Workdir) -> None:
-    from bbpipe.stages.workdir.links import shared_folders
+    from bbpipe.workdir.links import shared_folders
 
     target = plan.job.target
     named = [plan.job.wal.dir, *target.tablespaces.values()]

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from bbpipe.config import Job
-from bbpipe.stages.facts import Transport
+from bbpipe.contracts.facts import Transport
 
 _SAME_FOR_ALL_JOBS = {
     "rate limit": "raise or remove source.max_rate",

@@ -11,11 +11,11 @@ from statistics import fmean
 import msgspec
 
 from bbpipe.config import Job
+from bbpipe.contracts.facts import Transport
 from bbpipe.pipeline.meters import Sample
 from bbpipe.pipeline.roles import Role
 from bbpipe.repository.location import Location
 from bbpipe.runner.advice import advice
-from bbpipe.stages.facts import Transport
 
 _CHAIN = (Role.RECEIVE, Role.PARSE, Role.READ, Role.COMPRESS, Role.SPLICE, Role.WRITE, Role.UPLOAD, Role.OUTPUT)
 _AT_RATE_LIMIT = 0.85

@@ -5,13 +5,13 @@ import time
 from msgspec.structs import replace
 
 from bbpipe.config import Job
+from bbpipe.contracts.facts import Phase, Step
 from bbpipe.pipeline.errors import Cause, Problem
 from bbpipe.pipeline.messages import Failure, Notice, Posted, signal_failure
 from bbpipe.repository.location import Location
 from bbpipe.runner.client import Observer, Stopper, attempt
 from bbpipe.runner.events import Event
 from bbpipe.runner.report import Progress, Report
-from bbpipe.stages.facts import Phase, Step
 
 MAX_PAUSE_SECONDS = 30
 GOOD_RUN_SECONDS = 60

@@ -1,11 +1,11 @@
 """Keeps a run's holds from its fork to its end, and leaves in its place what is to outlast it."""
 
+from bbpipe.contracts.facts import Recorded
 from bbpipe.pipeline.messages import Posted
 from bbpipe.pipeline.supervisor import Outcome
 from bbpipe.plan.base import Plan
 from bbpipe.repository.location import Location
-from bbpipe.stages.described import Described
-from bbpipe.stages.facts import Recorded
+from bbpipe.stages.deferred.described import Described
 
 
 class RunHolds:

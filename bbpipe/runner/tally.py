@@ -3,17 +3,7 @@
 import time
 from collections.abc import Callable
 
-from bbpipe.pgformats.lsn import format_lsn
-from bbpipe.pipeline.errors import Problem, encodable
-from bbpipe.pipeline.messages import Committing, Facts, IoMode, Notice, Posted
-from bbpipe.pipeline.meters import Sample
-from bbpipe.pipeline.roles import Role
-from bbpipe.pipeline.supervisor import Outcome
-from bbpipe.plan.base import Plan
-from bbpipe.runner.bottleneck import Evidence, find_bottleneck
-from bbpipe.runner.report import Progress, Report, StageReport
-from bbpipe.stages.damaged_pages import damaged_blocks
-from bbpipe.stages.facts import (
+from bbpipe.contracts.facts import (
     BackupEnded,
     BackupStarted,
     DataConnection,
@@ -26,6 +16,16 @@ from bbpipe.stages.facts import (
     Transport,
     Verified,
 )
+from bbpipe.pgformats.lsn import format_lsn
+from bbpipe.pipeline.errors import Problem, encodable
+from bbpipe.pipeline.messages import Committing, Facts, IoMode, Notice, Posted
+from bbpipe.pipeline.meters import Sample
+from bbpipe.pipeline.roles import Role
+from bbpipe.pipeline.supervisor import Outcome
+from bbpipe.plan.base import Plan
+from bbpipe.runner.bottleneck import Evidence, find_bottleneck
+from bbpipe.runner.report import Progress, Report, StageReport
+from bbpipe.stages.verdicts.damaged_pages import damaged_blocks
 
 _WRITING_ROLES = (Role.WRITE, Role.SESSION_WRITE, Role.WAL_WRITE)
 

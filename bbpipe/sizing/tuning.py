@@ -6,13 +6,13 @@ from collections.abc import Sequence
 import msgspec
 
 from bbpipe.config import Io
+from bbpipe.contracts.directives import RECORD_BYTES
 from bbpipe.pipeline.errors import UsageError
 from bbpipe.pipeline.host.geometry import Geometry, find_geometry
 from bbpipe.pipeline.host.limits import Limits, find_limits
 from bbpipe.pipeline.memory import ALIGNMENT_BYTES, round_up
 from bbpipe.pipeline.quantities import KIB, MIB, format_bytes
 from bbpipe.sizing.reading import MEMORY_SHARE, polite_cpus
-from bbpipe.stages.records import RECORD_BYTES
 
 DEFAULT_MEMORY_BYTES = 48 * MIB
 """This is three quarters of the 64 MiB that /dev/shm has in a container by default."""

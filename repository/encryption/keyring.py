@@ -4,15 +4,15 @@ import threading
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from bbpipe.pgformats.age.header import ARMOR, MAGIC, AgeHeader
+from bbpipe.formats.age.header import ARMOR, MAGIC, AgeHeader
 from bbpipe.pgformats.errors import FormatError
 from bbpipe.pipeline.caching import cached
 from bbpipe.pipeline.errors import SECRET_KEY, IdentityError, UsageError, os_problem
-from bbpipe.repository.encryption.label import ObjectLabel, short_recipient
+from bbpipe.repository.encryption.stamp import ObjectLabel, short_recipient
 
 if TYPE_CHECKING:
-    from bbpipe.pgformats.age.keys import Identity, Recipient
-    from bbpipe.pgformats.age.payload import NewFile, Payload
+    from bbpipe.formats.age.keys import Identity, Recipient
+    from bbpipe.formats.age.payload import NewFile, Payload
 
 MAX_RECIPIENTS = 100
 MAX_IDENTITY_FILE_BYTES = 1 << 20
@@ -70,7 +70,7 @@ class Keyring:
         return tuple(short_recipient(each.text) for each in self._recipients)
 
     def new_file(self) -> "NewFile":
-        from bbpipe.pgformats.age.payload import NewFile
+        from bbpipe.formats.age.payload import NewFile
 
         return NewFile(self._recipients)
 
@@ -90,7 +90,7 @@ class Keyring:
         recipients = recipients or (label.recipients if label else ())
         if not self.identity_paths:
             raise self.no_identity(where, recipients)
-        from bbpipe.pgformats.age.payload import open_payload
+        from bbpipe.formats.age.payload import open_payload
 
         if payload := open_payload(header, self.identities()):
             return payload
@@ -125,7 +125,7 @@ NO_KEYS = Keyring()
 
 
 def _parse_recipients(texts: Sequence[str]) -> list["Recipient"]:
-    from bbpipe.pgformats.age.keys import Recipient
+    from bbpipe.formats.age.keys import Recipient
 
     if len(texts) > MAX_RECIPIENTS:
         raise UsageError(f"there are {len(texts)} recipients", f"give at most {MAX_RECIPIENTS}")
@@ -141,7 +141,7 @@ def _parse_recipients(texts: Sequence[str]) -> list["Recipient"]:
 
 
 def _read_identities(path: str) -> list["Identity"]:
-    from bbpipe.pgformats.age.keys import Identity
+    from bbpipe.formats.age.keys import Identity
 
     identities = []
     for number, line in enumerate(map(str.strip, _read_text(path).splitlines()), 1):

@@ -7,14 +7,14 @@ from functools import partial
 
 from msgspec.structs import replace
 
-from bbpipe.pgformats.age.header import CHUNK_BYTES, STORED_CHUNK_BYTES, chunk_count, plain_bytes
-from bbpipe.pgformats.age.payload import Buffer, Payload
+from bbpipe.formats.age.header import CHUNK_BYTES, STORED_CHUNK_BYTES, chunk_count, plain_bytes
+from bbpipe.formats.age.payload import Buffer, Payload
 from bbpipe.pgformats.errors import FormatError
 from bbpipe.pipeline.context import Context
 from bbpipe.pipeline.errors import DamageError
 from bbpipe.pipeline.reads import Piece, ReadSettings, Unreadable
 from bbpipe.repository.encryption.keyring import Keyring
-from bbpipe.repository.encryption.label import ObjectLabel, read_header
+from bbpipe.repository.encryption.stamp import ObjectLabel, read_header
 from bbpipe.repository.names import decrypted_name
 from bbpipe.repository.record import Encrypted
 from bbpipe.repository.stores.base import Content, Item, Store

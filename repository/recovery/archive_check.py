@@ -9,7 +9,7 @@ from bbpipe.pgformats.wal import History, history_name
 from bbpipe.pgformats.wal_walk import Outline
 from bbpipe.pipeline.errors import DamageError, IdentityError, Problem
 from bbpipe.repository.findings import Code, Finding
-from bbpipe.repository.member import Member
+from bbpipe.repository.known_backup import Member
 from bbpipe.repository.recovery.fitness import foreign_wal, is_foreign, trail_from
 from bbpipe.repository.recovery.way import unreadable_wal
 from bbpipe.repository.recovery.windows import gaps_of

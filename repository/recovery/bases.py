@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 
 from bbpipe.repository.cluster import Cluster
-from bbpipe.repository.member import Member
+from bbpipe.repository.known_backup import Member
 from bbpipe.repository.recovery.fitness import fault_of, has_wal, is_foreign, lies_on, trail_from
 from bbpipe.repository.recovery.timelines import in_use_at, timelines_of
 from bbpipe.repository.wal.archive import UNREADABLE

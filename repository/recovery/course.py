@@ -9,7 +9,7 @@ from bbpipe.pipeline.errors import Choice
 from bbpipe.repository.catalog import format_time
 from bbpipe.repository.cluster import Cluster
 from bbpipe.repository.findings import Blocked, Code, Finding
-from bbpipe.repository.member import Member
+from bbpipe.repository.known_backup import Member
 from bbpipe.repository.recovery.dispute import first_dispute
 from bbpipe.repository.recovery.fitness import lies_on
 from bbpipe.repository.recovery.goal import LATEST, Goal, Point

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from bbpipe.pgformats.wal_events import MICROSECONDS
 from bbpipe.pipeline.quantities import DAY_SECONDS
 from bbpipe.repository.catalog import format_time
-from bbpipe.repository.member import Member
+from bbpipe.repository.known_backup import Member
 from bbpipe.repository.recovery.fitness import lies_on
 from bbpipe.repository.recovery.timelines import TimelineUse, rivals_of
 from bbpipe.repository.wal.index import Index

@@ -7,7 +7,7 @@ from bbpipe.pgformats.wal import History
 from bbpipe.pipeline.errors import Choice, RunError
 from bbpipe.repository.cluster import Cluster
 from bbpipe.repository.findings import Blocked, Code, Finding
-from bbpipe.repository.member import Member
+from bbpipe.repository.known_backup import Member
 from bbpipe.repository.record import describe_damaged_pages
 from bbpipe.repository.wal.archive import UNREADABLE
 from bbpipe.repository.wal.index import Index

@@ -8,7 +8,7 @@ from bbpipe.pipeline.errors import Choice, IdentityError
 from bbpipe.pipeline.quantities import format_bytes
 from bbpipe.repository.cluster import Cluster
 from bbpipe.repository.findings import Code, Finding
-from bbpipe.repository.member import Member
+from bbpipe.repository.known_backup import Member
 from bbpipe.repository.recovery.fitness import lies_on
 from bbpipe.repository.recovery.timelines import in_use_at, timelines_of
 from bbpipe.repository.wal.archive import UNREADABLE

@@ -11,7 +11,7 @@ from bbpipe.pipeline.errors import Choice
 from bbpipe.repository.catalog import CLOCK_SLACK_SECONDS, best_copy_of_last, format_time
 from bbpipe.repository.cluster import Cluster
 from bbpipe.repository.findings import Blocked, Code, Finding
-from bbpipe.repository.member import Member
+from bbpipe.repository.known_backup import Member
 from bbpipe.repository.recovery import fitness
 from bbpipe.repository.recovery.course import Course
 from bbpipe.repository.recovery.fitness import Unfit, doubts_about, lacks_wal, lies_on, trail_from

@@ -9,7 +9,7 @@ from bbpipe.pgformats.wal_walk import Outline, Walk
 from bbpipe.pipeline.errors import Choice
 from bbpipe.repository.encryption.unencrypted import unencrypted
 from bbpipe.repository.findings import Finding
-from bbpipe.repository.member import Member
+from bbpipe.repository.known_backup import Member
 from bbpipe.repository.recovery.goal import LATEST, OWN_END
 from bbpipe.repository.recovery.way import Reach, Way
 

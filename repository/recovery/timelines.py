@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from bbpipe.pgformats.wal import History
 from bbpipe.pgformats.wal_events import MICROSECONDS
-from bbpipe.repository.member import Member
+from bbpipe.repository.known_backup import Member
 from bbpipe.repository.wal.index import Index
 
 _EARLIER_TIMELINES = 2

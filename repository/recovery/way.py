@@ -12,7 +12,7 @@ from bbpipe.pgformats.wal_events import MICROSECONDS, Commit, format_moment
 from bbpipe.pgformats.wal_walk import Commits, Outline
 from bbpipe.pipeline.errors import BbpipeError, Choice, DamageError, IdentityError
 from bbpipe.repository.findings import Blocked, Code, Finding
-from bbpipe.repository.member import Member
+from bbpipe.repository.known_backup import Member
 from bbpipe.repository.recovery.fitness import Unfit, alone, lacks_wal
 from bbpipe.repository.recovery.goal import LATEST, Point
 from bbpipe.repository.recovery.passed import Passed

@@ -7,7 +7,7 @@ from itertools import pairwise, starmap
 from bbpipe.pgformats.wal import History
 from bbpipe.pgformats.wal_events import RestorePoint
 from bbpipe.repository.cluster import Cluster
-from bbpipe.repository.member import Member
+from bbpipe.repository.known_backup import Member
 from bbpipe.repository.recovery.fitness import lies_on
 from bbpipe.repository.wal.index import Index, Stretch
 from bbpipe.repository.wal.trail import Trail

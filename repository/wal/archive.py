@@ -9,17 +9,17 @@ import msgspec
 from msgspec.structs import replace
 from xxhash import xxh3_128_hexdigest
 
-from bbpipe.pgformats.age.header import MAGIC, AgeHeader
-from bbpipe.pgformats.compression import compress_checked
+from bbpipe.formats.age.header import MAGIC, AgeHeader
+from bbpipe.formats.compression import compress_checked
+from bbpipe.formats.frames import Method
 from bbpipe.pgformats.errors import FormatError
-from bbpipe.pgformats.frames import Method
 from bbpipe.pgformats.wal import History, history_name, segment_name
 from bbpipe.pgformats.wal_walk import Outline, Walk
 from bbpipe.pipeline import outlet
 from bbpipe.pipeline.errors import BbpipeError, DamageError, IdentityError, RunError
 from bbpipe.pipeline.messages import Notice
 from bbpipe.repository.encryption.keyring import NO_KEYS, Keyring
-from bbpipe.repository.encryption.label import ObjectLabel, read_header
+from bbpipe.repository.encryption.stamp import ObjectLabel, read_header
 from bbpipe.repository.encryption.unencrypted import unencrypted_error
 from bbpipe.repository.marker import mark
 from bbpipe.repository.names import WAL_ARCHIVE_NAME

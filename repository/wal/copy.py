@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 
 from bbpipe.pipeline.errors import DamageError, Problem, encodable
-from bbpipe.repository.encryption.label import ObjectLabel
+from bbpipe.repository.encryption.stamp import ObjectLabel
 from bbpipe.repository.encryption.unencrypted import unencrypted
 from bbpipe.repository.findings import Code, Finding
 from bbpipe.repository.marker import is_copy_of

@@ -9,12 +9,12 @@ from collections.abc import Iterable, Mapping
 from msgspec.structs import replace
 from xxhash import xxh3_128
 
-from bbpipe.pgformats.age.header import AgeHeader, Stanza, signed_text
+from bbpipe.formats.age.header import AgeHeader, Stanza, signed_text
 from bbpipe.pgformats.errors import FormatError
 from bbpipe.pgformats.lsn import format_lsn
 from bbpipe.pgformats.wal import NO_END, History
 from bbpipe.repository.encryption.keyring import Keyring
-from bbpipe.repository.encryption.label import ObjectLabel
+from bbpipe.repository.encryption.stamp import ObjectLabel
 from bbpipe.repository.wal.names import HISTORY, timeline_of
 from bbpipe.repository.wal.note import Note, decode_note, encode_object, unpacked
 

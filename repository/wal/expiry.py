@@ -5,7 +5,7 @@ from contextlib import suppress
 
 from bbpipe.pgformats.lsn import WalPoint
 from bbpipe.pipeline.quantities import DAY_SECONDS
-from bbpipe.repository.member import Member
+from bbpipe.repository.known_backup import Member
 from bbpipe.repository.stores.base import LockedError
 from bbpipe.repository.stores.parallel import in_parallel
 from bbpipe.repository.wal.index import Index

@@ -6,8 +6,8 @@ from functools import partial
 
 from xxhash import xxh3_128_hexdigest
 
-from bbpipe.pgformats.compression import compress_checked
-from bbpipe.pgformats.frames import Method
+from bbpipe.formats.compression import compress_checked
+from bbpipe.formats.frames import Method
 from bbpipe.pgformats.wal import History, history_name
 from bbpipe.pgformats.wal_walk import Outline
 from bbpipe.repository.stores.base import Item

@@ -14,9 +14,9 @@ from queue import LifoQueue
 
 from xxhash import xxh3_128_hexdigest
 
-from bbpipe.pgformats.compression import compress_checked
+from bbpipe.formats.compression import compress_checked
+from bbpipe.formats.frames import Method
 from bbpipe.pgformats.errors import FormatError
-from bbpipe.pgformats.frames import Method
 from bbpipe.pgformats.lsn import format_lsn
 from bbpipe.pgformats.wal import segment_name
 from bbpipe.pgformats.wal_walk import Outline, Walk

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 import msgspec
 from xxhash import xxh3_128_hexdigest
 
+from bbpipe.formats.compression import Decompressor, compression_of
 from bbpipe.pgformats.checksums import digest_of
-from bbpipe.pgformats.compression import Decompressor, compression_of
 from bbpipe.pgformats.errors import FormatError
 from bbpipe.pgformats.wal_walk import Outline
 

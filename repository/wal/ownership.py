@@ -11,7 +11,7 @@ from bbpipe.pgformats.wal import segment_start
 from bbpipe.pgformats.wal_records import WAL_PAGE_BYTES, read_records
 from bbpipe.pipeline.errors import IdentityError
 from bbpipe.repository.backup import Backup
-from bbpipe.repository.member import Member
+from bbpipe.repository.known_backup import Member
 from bbpipe.repository.record import LastCheckpoint
 from bbpipe.repository.wal.trail import Trail
 

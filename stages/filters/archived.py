@@ -3,6 +3,8 @@
 import time
 from collections.abc import Collection
 
+from bbpipe.contracts.facts import BackupEnded, BackupStarted, ClusterInfo
+from bbpipe.contracts.sink import FileSink, Filter
 from bbpipe.pgformats.archives import MAIN, Entry
 from bbpipe.pgformats.control import CONTROL_PATH, parse_control
 from bbpipe.pgformats.errors import FormatError
@@ -17,9 +19,7 @@ from bbpipe.repository.wal.index import Index
 from bbpipe.repository.wal.ownership import is_other_wal
 from bbpipe.repository.wal.taken import OTHER_WAL_HINT
 from bbpipe.repository.wal.trail import Trail
-from bbpipe.stages.facts import BackupEnded, BackupStarted, ClusterInfo
 from bbpipe.stages.filters.archived_drops import check_archived_drops
-from bbpipe.stages.sink import FileSink, Filter
 
 MAX_PAUSE_SECONDS = 2.0
 

@@ -12,7 +12,7 @@ from bbpipe.repository.findings import Code, Finding
 from bbpipe.repository.wal.archive import WalArchive
 from bbpipe.repository.wal.trail import Trail
 from bbpipe.stages.filters.moved_databases import require_no_moved_database
-from bbpipe.stages.late_findings import weigh_late
+from bbpipe.stages.verdicts.late_findings import weigh_late
 
 
 def check_archived_drops(

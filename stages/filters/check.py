@@ -2,16 +2,16 @@
 
 from collections.abc import Callable
 
+from bbpipe.contracts.facts import Verified
+from bbpipe.contracts.news import MAX_TASK_FILES, BackupPassed, CutShort, News, TaskEnded
+from bbpipe.contracts.sink import FileSink, Filter, write_summed
 from bbpipe.pgformats.archives import EDITABLE, Entry, is_listed
 from bbpipe.pgformats.checksums import Checksum, new_checksum
 from bbpipe.pgformats.errors import shown
 from bbpipe.pgformats.manifest import ManifestFile
 from bbpipe.pipeline.context import Context
 from bbpipe.repository.listing import Listing
-from bbpipe.stages.facts import Verified
 from bbpipe.stages.filters.verify import mismatch
-from bbpipe.stages.news import MAX_TASK_FILES, BackupPassed, CutShort, News, TaskEnded
-from bbpipe.stages.sink import FileSink, Filter, write_summed
 
 
 class Check(Filter):

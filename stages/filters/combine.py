@@ -8,22 +8,22 @@ from functools import partial
 
 import msgspec
 
+from bbpipe.contracts.news import Upcoming
+from bbpipe.contracts.sink import FileSink, Filter, put_file
 from bbpipe.pgformats.archives import MAIN, Entry, is_listed
 from bbpipe.pgformats.errors import FormatError, shown
 from bbpipe.pgformats.incremental import IncrementalHeader, runs_of
 from bbpipe.pgformats.label import LABEL_PATH, TABLESPACE_MAP_PATH, without_incremental_lines
 from bbpipe.pgformats.manifest import ManifestEncoder, ManifestFile, ManifestRewriter, with_content
-from bbpipe.pgformats.path_map import PathMap
 from bbpipe.pgformats.recovery import SIGNAL_FILES
 from bbpipe.pgformats.relations import PAGE_BYTES, incremental_path, is_incremental, whole_path
 from bbpipe.pipeline.context import Context
 from bbpipe.pipeline.memory import anonymous_shared_memory
+from bbpipe.pipeline.path_map import PathMap
 from bbpipe.pipeline.reads import Piece
 from bbpipe.repository.listing import Listing
 from bbpipe.repository.stored_file import StoredFile
 from bbpipe.stages.filters.patch import Patch
-from bbpipe.stages.news import Upcoming
-from bbpipe.stages.sink import FileSink, Filter, put_file
 
 NOT_RESTORED = (TABLESPACE_MAP_PATH, *SIGNAL_FILES)
 """The links are made directly, and what the copy does when it starts is for the job to say."""

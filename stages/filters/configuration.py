@@ -1,14 +1,14 @@
 """The filters that read the configuration in an archive as it passes."""
 
+from bbpipe.contracts.sink import FileSink, Filter
+from bbpipe.pgconf.archiving import role_question, would_archive
+from bbpipe.pgconf.files import HeldFiles
+from bbpipe.pgconf.hazards import missing_files
 from bbpipe.pgformats.archives import Entry
 from bbpipe.pgformats.control import CONTROL_PATH
 from bbpipe.pgformats.settings import AUTO_CONF_PATH, CONF_PATH, read_inherited
 from bbpipe.pipeline.context import Context
 from bbpipe.pipeline.errors import UsageError
-from bbpipe.stages.configuration.archiving import role_question, would_archive
-from bbpipe.stages.configuration.files import HeldFiles
-from bbpipe.stages.configuration.hazards import missing_files
-from bbpipe.stages.sink import FileSink, Filter
 
 
 class _HoldConfiguration(Filter):

@@ -1,11 +1,11 @@
 """The filter that refuses a pg_control which the server has cut short."""
 
+from bbpipe.contracts.sink import Filter
 from bbpipe.pgformats.archives import Entry
 from bbpipe.pgformats.control import CONTROL_BYTES, CONTROL_PATH
 from bbpipe.pgformats.errors import shown
+from bbpipe.pgformats.folders import LINK_HINT
 from bbpipe.pipeline.errors import RunError
-from bbpipe.stages.sink import Filter
-from bbpipe.stages.skipped import LINK_HINT
 
 
 class RequireWholeControl(Filter):

@@ -5,6 +5,9 @@ from collections.abc import Callable
 
 from msgspec.structs import replace
 
+from bbpipe.contracts.directives import Roots
+from bbpipe.contracts.news import News, Upcoming
+from bbpipe.contracts.sink import FileSink, Filter
 from bbpipe.pgformats.archives import Entry
 from bbpipe.pgformats.relations import PAGE_BYTES
 from bbpipe.pgformats.tar import Kind
@@ -12,11 +15,8 @@ from bbpipe.pipeline._native import differing_runs
 from bbpipe.pipeline.context import Context
 from bbpipe.pipeline.errors import RunError
 from bbpipe.stages.filters.journal.others import is_other
-from bbpipe.stages.news import News, Upcoming
-from bbpipe.stages.records import Roots
-from bbpipe.stages.sink import FileSink, Filter
-from bbpipe.stages.workdir.delta.own_pages import OwnPages
-from bbpipe.stages.workdir.delta.present import Present
+from bbpipe.workdir.delta.own_pages import OwnPages
+from bbpipe.workdir.delta.present import Present
 
 
 class Delta(Filter):

@@ -7,6 +7,8 @@ from typing import Protocol
 
 import msgspec
 
+from bbpipe.contracts.facts import BackupEnded, BackupStarted, ClusterInfo
+from bbpipe.contracts.sink import FileSink, Filter
 from bbpipe.pgformats._native import tar_modified_seconds
 from bbpipe.pgformats.archives import MAIN, Entry
 from bbpipe.pgformats.control import CONTROL_PATH, parse_control
@@ -17,9 +19,7 @@ from bbpipe.pgformats.versions import Since
 from bbpipe.pipeline.context import Context
 from bbpipe.pipeline.errors import RunError, encodable
 from bbpipe.repository.record import BackupRecord, LastCheckpoint, ParentLink, Witness
-from bbpipe.stages.described import Described
-from bbpipe.stages.facts import BackupEnded, BackupStarted, ClusterInfo
-from bbpipe.stages.sink import FileSink, Filter
+from bbpipe.stages.deferred.described import Described
 
 
 class Lineage(msgspec.Struct, frozen=True, kw_only=True):

@@ -2,6 +2,8 @@
 
 from collections.abc import Mapping, Sequence
 
+from bbpipe.contracts.news import BackupPassed, News
+from bbpipe.contracts.sink import FileSink, Filter
 from bbpipe.pgformats.archives import Entry, is_listed
 from bbpipe.pgformats.control import CONTROL_BYTES, CONTROL_PATH, ControlFile, parse_control
 from bbpipe.pgformats.errors import FormatError, shown
@@ -13,8 +15,6 @@ from bbpipe.pipeline.messages import Fact
 from bbpipe.repository.findings import Code, Finding
 from bbpipe.stages.filters.moved_databases import moved_database
 from bbpipe.stages.filters.wal_check import WatchWal, wal_findings
-from bbpipe.stages.news import BackupPassed, News
-from bbpipe.stages.sink import FileSink, Filter
 
 WAL_HINT = 'if the WAL is in an archive, set target.recovery.restore_command, or wal.method = "none"'
 

@@ -1,14 +1,14 @@
 """The filter that divides a tar backup into ranges, and hashes those that a directory may hold already."""
 
+from bbpipe.contracts.directives import RangeEnds, Turn
+from bbpipe.contracts.sink import FileSink, Filter, write_split
+from bbpipe.formats.frames import SPAN_BYTES
+from bbpipe.formats.ranges import SLICE_BYTES, Range, RangeHash
 from bbpipe.pgformats.archives import MANIFEST, STORED, Entry
-from bbpipe.pgformats.frames import SPAN_BYTES
 from bbpipe.pgformats.layout import is_paged
-from bbpipe.pgformats.ranges import SLICE_BYTES, Range, RangeHash
 from bbpipe.pgformats.relations import PAGE_BYTES, is_incremental
 from bbpipe.pipeline.context import Context
 from bbpipe.pipeline.quantities import MIB
-from bbpipe.stages.records import RangeEnds, Turn
-from bbpipe.stages.sink import FileSink, Filter, write_split
 
 RUN_BYTES, RUN_FILES = 2 * MIB, 1024
 """A run of small files ends at this size or number. A larger file has slices of its own."""

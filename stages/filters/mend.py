@@ -10,8 +10,9 @@ from functools import cached_property
 
 import msgspec
 
+from bbpipe.contracts.facts import ClusterInfo
+from bbpipe.contracts.sink import FileSink, Filter
 from bbpipe.pgformats.archives import MANIFEST, Entry
-from bbpipe.pgformats.changes import Changes
 from bbpipe.pgformats.checksums import Algorithm, Checksum, new_checksum
 from bbpipe.pgformats.errors import shown
 from bbpipe.pgformats.incremental import Blocks, IncrementalDecoder, IncrementalHeader, encode_header
@@ -20,12 +21,11 @@ from bbpipe.pgformats.manifest import ManifestEncoder, ManifestFile, ManifestRew
 from bbpipe.pgformats.relations import PAGE_BYTES, SEGMENT_BLOCKS, is_incremental, parse_relation_path, whole_path
 from bbpipe.pipeline.context import Context
 from bbpipe.pipeline.errors import RedoError
-from bbpipe.stages.facts import ClusterInfo
+from bbpipe.server.beside import Beside
+from bbpipe.server.changed_blocks import Changes
+from bbpipe.server.lineage.proof import require_same_postmaster
+from bbpipe.server.summaries import changes_at_start
 from bbpipe.stages.filters.pack import resized
-from bbpipe.stages.server.beside import Beside
-from bbpipe.stages.server.lineage.proof import require_same_postmaster
-from bbpipe.stages.server.summaries import changes_at_start
-from bbpipe.stages.sink import FileSink, Filter
 
 _ZERO_PAGE = memoryview(bytes(PAGE_BYTES))
 

@@ -5,16 +5,16 @@ from typing import IO
 
 from msgspec.structs import replace
 
+from bbpipe.contracts.facts import BackupStarted
+from bbpipe.contracts.sink import FileSink, Filter
 from bbpipe.pgformats.archives import MAIN, MANIFEST, MANIFEST_NAME, STORED, WAL, Entry, archive_name
 from bbpipe.pgformats.control import CONTROL_PATH
 from bbpipe.pipeline.context import Context
 from bbpipe.pipeline.errors import RunError
-from bbpipe.stages.described import store_record
-from bbpipe.stages.facts import BackupStarted
+from bbpipe.stages.deferred.described import store_record
+from bbpipe.stages.deferred.spool import give_spooled, new_spool
+from bbpipe.stages.deferred.wal_spool import WalSpool
 from bbpipe.stages.filters.pack import resized
-from bbpipe.stages.sink import FileSink, Filter
-from bbpipe.stages.spool import give_spooled, new_spool
-from bbpipe.stages.wal_spool import WalSpool
 
 
 class OneArchive(Filter):

@@ -3,14 +3,14 @@
 import time
 from collections.abc import Mapping
 
+from bbpipe.contracts.facts import ClusterInfo
+from bbpipe.contracts.sink import FileSink, Filter
 from bbpipe.pgformats.archives import MAIN, MANIFEST, Entry
 from bbpipe.pgformats.checksums import Algorithm, digest_of
 from bbpipe.pgformats.control import CONTROL_PATH
 from bbpipe.pgformats.manifest import ManifestEncoder, ManifestFile, ManifestRewriter, format_modified
 from bbpipe.pgformats.tar import Kind
 from bbpipe.pipeline.context import Context
-from bbpipe.stages.facts import ClusterInfo
-from bbpipe.stages.sink import FileSink, Filter
 
 
 class AddOutsideFiles(Filter):

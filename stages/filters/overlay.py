@@ -11,15 +11,15 @@ from collections.abc import Iterator
 
 from msgspec.structs import replace
 
+from bbpipe.contracts.directives import Roots
+from bbpipe.contracts.sink import FileSink, Filter, put_file, write_zeros
 from bbpipe.pgformats.archives import Entry
 from bbpipe.pgformats.relations import PAGE_BYTES
 from bbpipe.pipeline.context import Context
 from bbpipe.pipeline.memory import SharedLock, anonymous_shared_memory, round_up
+from bbpipe.stages.deferred.spool import naming_temporary_folder
 from bbpipe.stages.filters.combine import Combination
-from bbpipe.stages.records import Roots
-from bbpipe.stages.sink import FileSink, Filter, put_file, write_zeros
-from bbpipe.stages.spool import naming_temporary_folder
-from bbpipe.stages.workdir.delta.present import Present
+from bbpipe.workdir.delta.present import Present
 
 _OPEN = b"\1"
 _OPEN_RUN = re.compile(_OPEN + b"+")

@@ -5,17 +5,17 @@ import time
 
 from msgspec.structs import replace
 
+from bbpipe.contracts.directives import RangeEnds, Turn, TurnEnds
+from bbpipe.contracts.facts import BackupStarted
+from bbpipe.contracts.sink import FileSink, Filter
+from bbpipe.formats.frames import SPAN_BYTES
 from bbpipe.pgformats.archives import MAIN, MANIFEST, STORED, UNKNOWN_SIZE, Entry, archive_name
 from bbpipe.pgformats.errors import FormatError
-from bbpipe.pgformats.frames import SPAN_BYTES
 from bbpipe.pgformats.label import LABEL_PATH
 from bbpipe.pgformats.tar import BLOCK_BYTES, TERMINATOR, Kind, make_header, padding_bytes, resized_header
 from bbpipe.pipeline.context import Context
 from bbpipe.pipeline.errors import RunError
-from bbpipe.stages.facts import BackupStarted
-from bbpipe.stages.range_log import RangeLog
-from bbpipe.stages.records import RangeEnds, Turn, TurnEnds
-from bbpipe.stages.sink import FileSink, Filter
+from bbpipe.stages.deferred.range_log import RangeLog
 
 _PADDING = memoryview(TERMINATOR)
 

@@ -4,10 +4,10 @@ from collections.abc import Callable
 
 from msgspec.structs import replace
 
+from bbpipe.contracts.sink import FileSink
 from bbpipe.pgformats.archives import Entry
 from bbpipe.pgformats.incremental import Blocks, IncrementalDecoder, IncrementalHeader
 from bbpipe.pgformats.relations import PAGE_BYTES, whole_path
-from bbpipe.stages.sink import FileSink
 
 
 class Patch:

@@ -1,14 +1,14 @@
 """The filter that puts recovery settings into a tar backup."""
 
+from bbpipe.contracts.sink import FileSink, Filter, put_file
+from bbpipe.pgconf.draft import Draft
+from bbpipe.pgconf.recovery import RecoveryLines
 from bbpipe.pgformats.archives import MAIN, Entry
 from bbpipe.pgformats.control import CONTROL_PATH
 from bbpipe.pgformats.recovery import RecoverySettings
 from bbpipe.pgformats.settings import AUTO_CONF_PATH
 from bbpipe.pipeline.context import Context
-from bbpipe.stages.configuration.draft import Draft
-from bbpipe.stages.configuration.recovery import RecoveryLines
 from bbpipe.stages.filters.configuration import WatchConfiguration
-from bbpipe.stages.sink import FileSink, Filter, put_file
 
 
 class AddRecovery(Filter):

@@ -1,12 +1,12 @@
 """The filter that holds the manifest of a BASE_BACKUP against the rest of the server's reply."""
 
+from bbpipe.contracts.facts import BackupEnded, BackupStarted
+from bbpipe.contracts.news import ManifestEnded, NeededWal, News
+from bbpipe.contracts.sink import Filter
 from bbpipe.pgformats.errors import FormatError
 from bbpipe.pgformats.lsn import WalPoint
 from bbpipe.pgformats.manifest import ManifestSummary
 from bbpipe.pipeline.errors import DamageError
-from bbpipe.stages.facts import BackupEnded, BackupStarted
-from bbpipe.stages.news import ManifestEnded, NeededWal, News
-from bbpipe.stages.sink import Filter
 
 IN_FLIGHT_HINT = "the data changed on its way; suspect the network, a proxy or memory, and run again"
 

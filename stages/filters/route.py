@@ -4,14 +4,14 @@ import re
 
 from msgspec.structs import replace
 
+from bbpipe.contracts.facts import BackupStarted
+from bbpipe.contracts.sink import Filter
 from bbpipe.pgformats.archives import MAIN, MANIFEST, WAL, Entry
 from bbpipe.pgformats.control import CONTROL_PATH
 from bbpipe.pgformats.errors import shown
 from bbpipe.pgformats.tar import Kind
 from bbpipe.pipeline.errors import DamageError
 from bbpipe.repository.names import UNFINISHED
-from bbpipe.stages.facts import BackupStarted
-from bbpipe.stages.sink import Filter
 
 _TABLESPACE_LINK = re.compile(rb"pg_tblspc/(\d+)")
 

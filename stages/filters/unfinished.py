@@ -2,9 +2,9 @@
 
 from msgspec.structs import replace
 
+from bbpipe.contracts.sink import Filter
 from bbpipe.pgformats.archives import Entry
 from bbpipe.repository.names import UNFINISHED
-from bbpipe.stages.sink import Filter
 
 
 class Unfinished(Filter):

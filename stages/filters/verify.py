@@ -2,17 +2,17 @@
 
 from collections.abc import Callable
 
+from bbpipe.contracts.directives import SMALL_FILE_BYTES
+from bbpipe.contracts.facts import Verified
+from bbpipe.contracts.news import ManifestEnded
+from bbpipe.contracts.sink import FileSink, Filter, write_summed
 from bbpipe.pgformats.archives import MANIFEST, Entry, is_listed
 from bbpipe.pgformats.checksums import Algorithm, new_checksum
 from bbpipe.pgformats.errors import shown
 from bbpipe.pgformats.manifest import ManifestDecoder, ManifestFile
-from bbpipe.pgformats.path_map import PathMap
 from bbpipe.pipeline.context import Context
 from bbpipe.pipeline.errors import DamageError, Problem, UsageError
-from bbpipe.stages.facts import Verified
-from bbpipe.stages.news import ManifestEnded
-from bbpipe.stages.records import SMALL_FILE_BYTES
-from bbpipe.stages.sink import FileSink, Filter, write_summed
+from bbpipe.pipeline.path_map import PathMap
 
 MAX_LISTED = 20
 _SIZE_BYTES = 6

@@ -4,16 +4,16 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import islice
 
+from bbpipe.contracts.facts import ClusterInfo
+from bbpipe.contracts.news import NeededWal, News
+from bbpipe.contracts.sink import FileSink, Filter
 from bbpipe.pgformats.archives import Entry
 from bbpipe.pgformats.lsn import WalRange, format_lsn
 from bbpipe.pgformats.wal import NO_END, SEGMENT_SIZES, parse_segment_name, segments_of
 from bbpipe.pgformats.wal_scan import Part, Scanner, SegmentScan
 from bbpipe.pipeline.context import Context
 from bbpipe.pipeline.errors import DamageError
-from bbpipe.stages.facts import ClusterInfo
 from bbpipe.stages.filters.moved_databases import require_no_moved_database
-from bbpipe.stages.news import NeededWal, News
-from bbpipe.stages.sink import FileSink, Filter
 
 MAX_LISTED_SEGMENTS = 20
 SOURCE_HINT = (

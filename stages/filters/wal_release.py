@@ -4,12 +4,12 @@ An archive holds bytes back until it has a whole frame, chunk, part or object. C
 any amount of WAL, all of which the server would have to keep.
 """
 
+from bbpipe.contracts.directives import Mark
+from bbpipe.contracts.facts import BackupStarted, Delivered
+from bbpipe.contracts.news import ObjectIsDue
+from bbpipe.contracts.sink import FileSink, Filter
 from bbpipe.pipeline.context import Context
 from bbpipe.pipeline.quantities import MIB
-from bbpipe.stages.facts import BackupStarted, Delivered
-from bbpipe.stages.news import ObjectIsDue
-from bbpipe.stages.records import Mark
-from bbpipe.stages.sink import FileSink, Filter
 
 OBJECT_WAL_BYTES = 32 * MIB
 

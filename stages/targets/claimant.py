@@ -7,6 +7,8 @@ from functools import partial
 
 from msgspec.structs import replace
 
+from bbpipe.contracts.facts import Claiming, NotedSlot, Recorded, SlotInherited, SlotIntent, SlotLeft
+from bbpipe.contracts.tenure import Fate, Leftover, RunNote
 from bbpipe.pgformats.archives import MANIFEST_NAME
 from bbpipe.pipeline.context import Context
 from bbpipe.pipeline.errors import RunError, as_expected
@@ -16,8 +18,6 @@ from bbpipe.repository.backup import Backup
 from bbpipe.repository.claim import Claim, put_claim, read_claim, release_claim, remove_if_claimed_by, remove_unfinished
 from bbpipe.repository.series import folders_of_series, remove_empty_folders
 from bbpipe.repository.stores.base import Store
-from bbpipe.stages.facts import Claiming, NotedSlot, Recorded, SlotInherited, SlotIntent, SlotLeft
-from bbpipe.stages.run_note import Fate, Leftover, RunNote
 
 
 @dataclass

@@ -8,13 +8,13 @@ import time
 from contextlib import suppress
 from dataclasses import dataclass
 
+from bbpipe.contracts.directives import Extent, decode_records
+from bbpipe.contracts.facts import Synced
 from bbpipe.pipeline.context import TICK_SECONDS, Context
 from bbpipe.pipeline.errors import RunError, UsageError, os_failure
 from bbpipe.pipeline.ring import Inbox, Ring
 from bbpipe.pipeline.roles import Role
 from bbpipe.pipeline.stage import Stage
-from bbpipe.stages.facts import Synced
-from bbpipe.stages.records import Extent, decode_records
 
 STDOUT = 1
 PIPE_BYTES = 1 << 20

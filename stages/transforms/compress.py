@@ -5,13 +5,13 @@ from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from bbpipe.contracts.directives import Extent, Mark, RangeEnds, Record, TurnBegins, TurnEnds, decode_records
+from bbpipe.formats.frames import Method
 from bbpipe.pgformats.archives import MANIFEST_NAME
-from bbpipe.pgformats.frames import Method
 from bbpipe.pipeline.context import TICK_SECONDS, Context
 from bbpipe.pipeline.ring import Inbox, Ring, Slot
 from bbpipe.pipeline.stage import Stage
-from bbpipe.stages.chain import Chain
-from bbpipe.stages.records import Extent, Mark, RangeEnds, Record, TurnBegins, TurnEnds, decode_records
+from bbpipe.stages.sinks.chain import Chain
 from bbpipe.stages.transforms.framing import Frame, Framer, Framing, make_frame
 
 TURN_SECONDS = 0.005

@@ -5,16 +5,16 @@ import struct
 
 import msgspec
 
+from bbpipe.contracts.directives import Extent, Mark, TurnBegins
+from bbpipe.contracts.sink import FileSink
+from bbpipe.formats.compression import compress_frame, crc32, crc32_combine
+from bbpipe.formats.frames import GZIP_HEADER, SPAN_BYTES, SUFFIXES, Method, Span, encode_ending
+from bbpipe.formats.ranges import Range
 from bbpipe.pgformats.archives import MAIN, MANIFEST_NAME, UNKNOWN_SIZE, Entry
-from bbpipe.pgformats.compression import compress_frame, crc32, crc32_combine
-from bbpipe.pgformats.frames import GZIP_HEADER, SPAN_BYTES, SUFFIXES, Method, Span, encode_ending
-from bbpipe.pgformats.ranges import Range
 from bbpipe.pgformats.tar import TERMINATOR, Kind
 from bbpipe.pipeline._native import memory_file
 from bbpipe.pipeline.sharing import Baton
-from bbpipe.stages.range_log import RangeLog
-from bbpipe.stages.records import Extent, Mark, TurnBegins
-from bbpipe.stages.sink import FileSink
+from bbpipe.stages.deferred.range_log import RangeLog
 
 _SPAN = struct.Struct("=QQ")
 

@@ -7,7 +7,7 @@ from types import NoneType
 
 import pytest
 
-from bbpipe.pgformats.frames import Method
+from bbpipe.formats.frames import Method
 from bbpipe.repository.stores.folder import Folder
 from bbpipe.repository.wal.archive import WalArchive
 from bbpipe.repository.wal.intake import Offer, WalIntake

@@ -11,9 +11,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from xxhash import xxh3_128_hexdigest
 
-from bbpipe.pgformats.compression import compress_checked
+from bbpipe.formats.compression import compress_checked
+from bbpipe.formats.frames import Method
 from bbpipe.pgformats.errors import FormatError
-from bbpipe.pgformats.frames import Method
 from bbpipe.pgformats.lsn import parse_lsn
 from bbpipe.pgformats.wal_events import events_of
 from bbpipe.pgformats.wal_walk import HEADER_BYTES, Walk

@@ -8,9 +8,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from psycopg.conninfo import make_conninfo
 
+from bbpipe.pgconf.conninfo import changed_conninfo, conninfo_options
+from bbpipe.pgconf.wal_call import find_wal_call
 from bbpipe.pgformats.recovery import PASSFILE_PATH
-from bbpipe.stages.configuration.conninfo import changed_conninfo, conninfo_options
-from bbpipe.stages.configuration.wal_call import find_wal_call
 from harness.account import scratch_dir
 from harness.archiving import archive_now, pushing_to, recovered, stored_path
 from harness.cluster import SMALL_SEGMENTS, Cluster

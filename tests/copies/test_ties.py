@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from bbpipe.stages.configuration.ties import TIES, Tie, rules_of
+from bbpipe.pgconf.ties import TIES, Tie, rules_of
 from harness.account import give_to_server, make_server_dir, scratch_dir
 from harness.archiving import archive_now, recovered
 from harness.cluster import SMALL_SEGMENTS, Cluster

@@ -7,7 +7,9 @@ import time
 import pytest
 from fastcrc import crc32
 
-from bbpipe.pgformats.age.header import CHUNK_BYTES
+from bbpipe.contracts.directives import Mark, decode_records
+from bbpipe.contracts.sink import write_summed
+from bbpipe.formats.age.header import CHUNK_BYTES
 from bbpipe.pgformats.archives import MAIN, UNKNOWN_SIZE, Entry
 from bbpipe.pgformats.checksums import Crc32c
 from bbpipe.pgformats.tar import Kind
@@ -16,11 +18,9 @@ from bbpipe.pipeline.ring import Inbox, Ring
 from bbpipe.repository.encryption.keyring import Keyring
 from bbpipe.repository.encryption.store import DecryptingStore
 from bbpipe.repository.stores.folder import Folder
-from bbpipe.stages.encrypt import EncryptedSplice, EncryptSink, ObjectRules
-from bbpipe.stages.encrypted_backup import EncryptedBackup
-from bbpipe.stages.records import Mark, decode_records
-from bbpipe.stages.sink import write_summed
-from bbpipe.stages.splice import Splice
+from bbpipe.stages.deferred.encrypted_backup import EncryptedBackup
+from bbpipe.stages.sinks.encrypt import EncryptedSplice, EncryptSink, ObjectRules
+from bbpipe.stages.sinks.splice import Splice
 
 SLOT_BYTES = 256 << 10
 SETTINGS = ReadSettings(engine="auto", direct="auto", read_bytes=1 << 17, memory_bytes=4 << 20, queue_depth=8)

@@ -6,7 +6,7 @@ import subprocess
 
 import pytest
 
-from bbpipe.pgformats.age.header import STORED_CHUNK_BYTES, parse_header
+from bbpipe.formats.age.header import STORED_CHUNK_BYTES, parse_header
 from harness.account import scratch_dir
 from harness.breaks import kept_paths
 from harness.command import Running, bbpipe

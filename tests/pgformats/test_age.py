@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from bbpipe.pgformats.age.header import (
+from bbpipe.formats.age.header import (
     CHUNK_BYTES,
     STORED_CHUNK_BYTES,
     Stanza,
@@ -15,8 +15,8 @@ from bbpipe.pgformats.age.header import (
     parse_header,
     plain_bytes,
 )
-from bbpipe.pgformats.age.keys import Identity, Recipient
-from bbpipe.pgformats.age.payload import NewFile, open_payload
+from bbpipe.formats.age.keys import Identity, Recipient
+from bbpipe.formats.age.payload import NewFile, open_payload
 from bbpipe.pgformats.errors import FormatError
 
 SIZES = [0, 1, CHUNK_BYTES - 1, CHUNK_BYTES, CHUNK_BYTES + 1, 3 * CHUNK_BYTES]

@@ -9,7 +9,6 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from bbpipe.pgformats.changes import Changes
 from bbpipe.pgformats.checksums import digest_of
 from bbpipe.pgformats.errors import FormatError
 from bbpipe.pgformats.incremental import IncrementalHeader
@@ -20,7 +19,8 @@ from bbpipe.pgformats.summary import parse_summary_name, summary_rows
 from bbpipe.pgformats.wal import History
 from bbpipe.pgformats.wal_records import WalRecord, read_records
 from bbpipe.repository.record import BackupRecord, ParentLink, add_record, find_record
-from bbpipe.stages.server.lineage.wal_sources import wal_in_directory
+from bbpipe.server.changed_blocks import Changes
+from bbpipe.server.lineage.wal_sources import wal_in_directory
 from harness.lives import QUIET, fill
 from harness.streams import flip_bit
 from harness.waiting import wait_until

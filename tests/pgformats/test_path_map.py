@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from bbpipe.pgformats import path_map
-from bbpipe.pgformats.path_map import MAX_VALUE_BYTES, PathMap
+from bbpipe.pipeline import path_map
+from bbpipe.pipeline.path_map import MAX_VALUE_BYTES, PathMap
 
 PARTS = st.sampled_from([b"/", b"base", b"1", b"12", b"INCREMENTAL.", b"\0", b"\xff", b"n" * 255])
 PATHS = st.lists(PARTS, max_size=4).map(b"".join)

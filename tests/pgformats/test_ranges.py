@@ -7,11 +7,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from bbpipe.formats.ranges import ATOM_BYTES, PREFIX, Range, RangeHash, RangeTable, decode_table, encode_table, joined
 from bbpipe.pgformats.errors import FormatError
-from bbpipe.pgformats.ranges import ATOM_BYTES, PREFIX, Range, RangeHash, RangeTable, decode_table, encode_table, joined
 from bbpipe.pgformats.wal_records import read_segment_header
 from bbpipe.pipeline._native import array_hashes, differing_runs
-from bbpipe.stages.server.page_hashes import apply_difference
+from bbpipe.server.page_hashes import apply_difference
 
 PAGE = 8192
 COUNTS = st.integers(0, 1 << 40)

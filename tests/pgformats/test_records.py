@@ -9,7 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from psycopg.conninfo import conninfo_to_dict
 
-from bbpipe.pgformats import frames, incremental, label, wal
+from bbpipe.formats import frames
+from bbpipe.pgformats import incremental, label, wal
 from bbpipe.pgformats.control import parse_control
 from bbpipe.pgformats.errors import FormatError
 from bbpipe.pgformats.lsn import WalPoint, WalRange, format_lsn, parse_lsn

@@ -8,12 +8,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from bbpipe.pgconf.draft import Draft
+from bbpipe.pgconf.files import DirectoryFiles
 from bbpipe.pgformats.backup_warnings import may_be_about_pages, skipped_path
 from bbpipe.pgformats.folders import holds_data
 from bbpipe.pgformats.settings import Include, format_setting, parse_settings, read_configuration
 from bbpipe.pgformats.wire import Message, ServerReport, encode_report, parse_report
-from bbpipe.stages.configuration.draft import Draft
-from bbpipe.stages.configuration.files import DirectoryFiles
 
 NAMES = st.sampled_from(["a", "_b2", "Recovery_Target", "my.own"])
 VALUES = (st.binary() | st.text("'\\\n\r#= n1").map(str.encode)).map(lambda raw: os.fsdecode(raw.replace(b"\0", b"")))

@@ -10,11 +10,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from bbpipe.formats.compression import OUTPUT_BYTES, Decompressor, compress_frame, crc32
+from bbpipe.formats.frames import GZIP_HEADER, Method, Span, encode_ending
 from bbpipe.pgformats import backup_reply, tar, wire
 from bbpipe.pgformats.checksums import DIGEST_BYTES, digest_of
-from bbpipe.pgformats.compression import OUTPUT_BYTES, Decompressor, compress_frame, crc32
 from bbpipe.pgformats.errors import FormatError
-from bbpipe.pgformats.frames import GZIP_HEADER, Method, Span, encode_ending
 from bbpipe.pgformats.lsn import WalRange
 from bbpipe.pgformats.manifest import ManifestDecoder, ManifestEncoder, ManifestFile, ManifestRewriter, with_content
 from harness.streams import flip_bit, member

@@ -39,7 +39,7 @@ def test_every_path_that_the_docs_name_exists():
     pages = "".join(path.read_text() for path in PAGES)
     paths = set(re.findall(rf"`((?:{'|'.join(FOLDERS)}|tests|tools)/[\w/.-]*)`", pages))
     assert [path for path in paths if not (CHECKOUT / path).exists()] == []
-    assert "stages/sink.py" in paths
+    assert "bbpipe/contracts/sink.py" in paths
 
 
 @pytest.mark.parametrize("entry_point", ["bbpipe", "bbpipe.cli", "bbpipe.basebackup"])

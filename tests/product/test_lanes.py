@@ -7,7 +7,7 @@ import zlib
 
 import pytest
 
-from bbpipe.pgformats.frames import TAIL_BYTES, decode_index, measure_index
+from bbpipe.formats.frames import TAIL_BYTES, decode_index, measure_index
 from bbpipe.pipeline.quantities import MIB
 from harness.account import give_to_server, scratch_dir
 from harness.cluster import Cluster

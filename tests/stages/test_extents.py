@@ -5,13 +5,22 @@ import threading
 
 import pytest
 
+from bbpipe.contracts.directives import (
+    RECORD_BYTES,
+    SMALL_FILE_BYTES,
+    Cut,
+    Directory,
+    Extent,
+    Mark,
+    Removal,
+    decode_records,
+)
+from bbpipe.contracts.sink import Discard, write_summed
 from bbpipe.pgformats.archives import MAIN, UNKNOWN_SIZE, Entry
 from bbpipe.pgformats.checksums import digest_of, new_checksum
 from bbpipe.pgformats.tar import Kind
 from bbpipe.pipeline.ring import Inbox, Ring
-from bbpipe.stages.extents import ExtentSink
-from bbpipe.stages.records import RECORD_BYTES, SMALL_FILE_BYTES, Cut, Directory, Extent, Mark, Removal, decode_records
-from bbpipe.stages.sink import Discard, write_summed
+from bbpipe.stages.sinks.extents import ExtentSink
 
 SLOT_BYTES = SMALL_FILE_BYTES
 SIZES = [0, 1, 4095, 4096, 4097, SLOT_BYTES - 1, SLOT_BYTES, SLOT_BYTES + 1, 2 * SLOT_BYTES, 300_001]

@@ -39,7 +39,7 @@ def test_installer_takes_the_newest_postgresql_unless_told_otherwise(wanted, off
     (workdir / "tools/harness/__init__.py").touch()
     for name in ("tools/packages.txt", "requirements.lock", "pyproject.toml", "setup.py"):
         (workdir / name).touch()
-    shutil.copytree(TOOLS.parent / "bbpipe/wal", workdir / "bbpipe/wal")
+    shutil.copytree(TOOLS.parent / "bbpipe/archiving", workdir / "bbpipe/archiving")
     write_script(workdir / "debian/15/bin/postgres", "echo postgres 15.0")
     write_script(workdir / ".venv/bin/python", f'[[ $1 != -c ]] || exec {sys.executable} "$@"')
     write_script(workdir / ".venv/bin/pip", "true")

@@ -6,7 +6,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from bbpipe.stages.workdir.journal import Journal
+from bbpipe.workdir.journal import Journal
 from harness.cluster import Cluster
 from harness.command import Running
 from harness.relay import Link, Message, Relay

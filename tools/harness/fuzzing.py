@@ -15,12 +15,13 @@ import bech32
 import msgspec
 
 with atheris.instrument_imports(include=["bbpipe"]):
-    from bbpipe.pgformats import backup_reply, frames, incremental, label, manifest, ranges, tar, wire
-    from bbpipe.pgformats.age.header import parse_header
-    from bbpipe.pgformats.age.keys import Identity
-    from bbpipe.pgformats.age.payload import NewFile, open_payload
+    from bbpipe.formats import frames, ranges
+    from bbpipe.formats.age.header import parse_header
+    from bbpipe.formats.age.keys import Identity
+    from bbpipe.formats.age.payload import NewFile, open_payload
+    from bbpipe.formats.compression import Decompressor, compress_frame
+    from bbpipe.pgformats import backup_reply, incremental, label, manifest, tar, wire
     from bbpipe.pgformats.checksums import digest_of
-    from bbpipe.pgformats.compression import Decompressor, compress_frame
     from bbpipe.pgformats.errors import FormatError
     from bbpipe.pgformats.lsn import WalPoint, WalRange
     from bbpipe.pgformats.summary import summary_rows
@@ -29,13 +30,14 @@ with atheris.instrument_imports(include=["bbpipe"]):
     from bbpipe.pgformats.wal_records import WalRecord, read_records, read_segment_header
     from bbpipe.pgformats.wal_scan import Scanner
     from bbpipe.pgformats.wal_walk import Walk
-    from bbpipe.repository.encryption.label import ObjectLabel
+    from bbpipe.repository.encryption.stamp import ObjectLabel
     from bbpipe.repository.record import add_record, find_record
     from bbpipe.repository.wal import note
     from bbpipe.repository.wal.encrypted import readable_note
+    from bbpipe.server.page_hashes import apply_difference
     from bbpipe.stages.filters.wal_check import wal_findings
-    from bbpipe.stages.server.page_hashes import apply_difference
-    from bbpipe.stages.workdir import kept, records
+    from bbpipe.workdir import journal_format as records
+    from bbpipe.workdir import kept
     from harness.streams import member
 
 _IDENTITY = Identity(bech32.bech32_encode("age-secret-key-", bech32.convertbits(bytes(range(32)), 8, 5) or []))

@@ -4,8 +4,8 @@ import shutil
 import subprocess
 from pathlib import Path
 
+from bbpipe.pgconf.files import DirectoryFiles
 from bbpipe.pgformats.settings import read_configuration
-from bbpipe.stages.configuration.files import DirectoryFiles
 from harness.account import give_to_server
 from harness.cluster import Cluster
 from harness.postgres import Postgres

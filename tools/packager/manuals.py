@@ -10,8 +10,8 @@ import shtab
 from argparse_manpage.manpage import Manpage
 
 from bbpipe import __version__, cli
+from bbpipe.archiving.hook import arguments as wal_arguments
 from bbpipe.basebackup.arguments import HELP
-from bbpipe.wal import arguments as wal_arguments
 
 # A value that is shown by one of these names is completed as a path.
 _FILES = {"FILE", "PATH", "MANIFEST", "LOCATION", "PLACE", "SCRATCH", "FROM", "TO"}

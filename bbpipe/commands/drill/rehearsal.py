@@ -38,8 +38,8 @@ from bbpipe.plan.keys import keyring_of
 from bbpipe.plan.recovery.goal import goal_of
 from bbpipe.plan.stores import store_at
 from bbpipe.repository.backup import Backup
+from bbpipe.repository.known_backup import Member
 from bbpipe.repository.location import Location
-from bbpipe.repository.member import Member
 from bbpipe.repository.place import Place
 from bbpipe.repository.recovery.goal import LATEST
 from bbpipe.repository.recovery.rivals import cluster_for

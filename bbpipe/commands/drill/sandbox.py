@@ -16,9 +16,9 @@ from pathlib import Path
 from typing import IO
 
 from bbpipe.commands.drill.scratch import Scratch
+from bbpipe.contracts.directives import Owner
 from bbpipe.pipeline.errors import RunError
 from bbpipe.pipeline.host.attributes import read_number
-from bbpipe.stages.records import Owner
 
 RUN_FOLDER = Path("/bbpipe-drill")
 """The name of `Scratch.run` inside the sandbox. It is short, since a socket's path must be."""

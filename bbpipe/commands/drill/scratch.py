@@ -9,12 +9,12 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from bbpipe.contracts.directives import Owner
 from bbpipe.pipeline.errors import RunError, UsageError
 from bbpipe.pipeline.files import lock_directory
 from bbpipe.pipeline.host.filesystem import nearest_existing
 from bbpipe.plan.targets.site import named_owner
 from bbpipe.repository.location import Location
-from bbpipe.stages.records import Owner
 
 _PREFIX = "bbpipe-drill-"
 _MARK = "removed-by-the-next-drill"

@@ -18,12 +18,12 @@ from bbpipe.commands.drill.sandbox import Confined, Sandbox
 from bbpipe.commands.drill.scratch import Scratch
 from bbpipe.commands.drill.server_settings import FORCED, PORT, settings_for
 from bbpipe.commands.drill.wal_hatch import RESTORE_COMMAND, WalHatch
+from bbpipe.pgconf.files import DirectoryFiles
 from bbpipe.pgformats.lsn import format_lsn
 from bbpipe.pgformats.recovery import RECOVERY_SIGNAL, STOP_SETTINGS, with_settings
 from bbpipe.pgformats.settings import AUTO_CONF_PATH, read_configuration
 from bbpipe.pgformats.wal import History
 from bbpipe.pipeline.errors import DamageError, Problem, RunError
-from bbpipe.stages.configuration.files import DirectoryFiles
 
 POLL_SECONDS, PROGRESS_SECONDS = 0.02, 30
 _LOG_END_BYTES = 1 << 16

@@ -11,8 +11,8 @@ from contextlib import ExitStack
 
 from bbpipe.commands.drill.sandbox import RUN_FOLDER
 from bbpipe.commands.drill.scratch import Scratch
+from bbpipe.pgconf.wal_call import filled_in
 from bbpipe.repository.wal.names import WAL_FILE
-from bbpipe.stages.configuration.wal_call import filled_in
 
 _ABSENT, _TROUBLE = 1, 200
 _PATHS = ("pg_wal/RECOVERYXLOG", "pg_wal/RECOVERYHISTORY")

@@ -8,7 +8,7 @@ from bbpipe.commands.status.model import ArchiveStatus, ClusterStatus, Demands, 
 from bbpipe.pgformats.wal_events import MICROSECONDS
 from bbpipe.pipeline.errors import Problem
 from bbpipe.pipeline.quantities import format_age
-from bbpipe.repository.member import Member
+from bbpipe.repository.known_backup import Member
 from bbpipe.repository.recovery.model import Recovery
 from bbpipe.repository.recovery.windows import gaps_along, windows_along
 from bbpipe.repository.wal.trail import Trail

@@ -10,8 +10,8 @@ from bbpipe.pipeline.quantities import format_age
 from bbpipe.repository.catalog import CLOCK_SLACK_SECONDS, format_time
 from bbpipe.repository.cluster import Cluster
 from bbpipe.repository.findings import Asker, weigh
+from bbpipe.repository.known_backup import Member
 from bbpipe.repository.logbook import Logbook
-from bbpipe.repository.member import Member
 from bbpipe.repository.place import Place
 from bbpipe.repository.recovery.fitness import fault_of
 from bbpipe.repository.recovery.model import Recovery

@@ -6,9 +6,9 @@ from bbpipe.pipeline.errors import BbpipeError, DamageError, IdentityError, Prob
 from bbpipe.repository.catalog import format_time
 from bbpipe.repository.cluster import Cluster
 from bbpipe.repository.encryption.keyring import NO_KEYS
+from bbpipe.repository.known_backup import Member
 from bbpipe.repository.liveness import is_being_written
 from bbpipe.repository.logbook import Logbook
-from bbpipe.repository.member import Member
 from bbpipe.repository.names import is_expired
 from bbpipe.repository.place import Place
 from bbpipe.repository.recovery.fitness import fault_of

@@ -12,10 +12,10 @@ from bbpipe.pgformats.versions import Since
 from bbpipe.pgformats.wal import parse_segment_size
 from bbpipe.pipeline.errors import RunError, TransientError
 from bbpipe.repository.wal.names import timeline_of
-from bbpipe.stages.server.commands import identify, is_standby, slot_position
-from bbpipe.stages.server.connection import Connection
-from bbpipe.stages.server.endpoint import Endpoint
-from bbpipe.stages.server.sql import system_id_of
+from bbpipe.server.commands import identify, is_standby, slot_position
+from bbpipe.server.connection import Connection
+from bbpipe.server.endpoint import Endpoint
+from bbpipe.server.sql import system_id_of
 
 ANSWER_SECONDS = 5
 """How long the server gets for each answer, and how long one that is restarting is tried."""

@@ -8,11 +8,11 @@ import sysconfig
 from collections.abc import Sequence
 
 from bbpipe.config import S3, Azure, Job
+from bbpipe.pgconf.archiving import SourceArchive
+from bbpipe.pgconf.wal_call import find_wal_call
 from bbpipe.pipeline.errors import RunError
 from bbpipe.plan.stores import past_moment
 from bbpipe.repository.location import Location
-from bbpipe.stages.configuration.archiving import SourceArchive
-from bbpipe.stages.configuration.wal_call import find_wal_call
 
 PROGRAM = "bbpipe-wal"
 

@@ -4,18 +4,18 @@ import shlex
 import subprocess
 from contextlib import suppress
 
+from bbpipe.pgconf.wal_call import find_wal_call
 from bbpipe.pipeline.errors import BbpipeError, Choice
 from bbpipe.plan.base import Plan
 from bbpipe.plan.stored_config import stored_configuration
 from bbpipe.plan.stores import store_at
 from bbpipe.repository.cluster import Cluster
 from bbpipe.repository.findings import Code, Finding
+from bbpipe.repository.known_backup import Member
 from bbpipe.repository.location import Location
 from bbpipe.repository.marker import is_copy_of, read_marker
-from bbpipe.repository.member import Member
 from bbpipe.repository.wal.archive import WalArchive
 from bbpipe.repository.wal.index import Index
-from bbpipe.stages.configuration.wal_call import find_wal_call
 
 _MOUNT_SECONDS = 5
 

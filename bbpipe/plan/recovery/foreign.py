@@ -11,7 +11,7 @@ from bbpipe.pgformats.wal_events import MICROSECONDS
 from bbpipe.pipeline.errors import RunError, UsageError
 from bbpipe.plan.times import parse_microseconds, parse_moment
 from bbpipe.repository.findings import Code, Finding
-from bbpipe.repository.member import Member
+from bbpipe.repository.known_backup import Member
 
 
 class ForeignTarget:

@@ -3,6 +3,7 @@
 import os
 import stat
 
+from bbpipe.contracts.directives import Owner
 from bbpipe.pgformats.lsn import format_lsn
 from bbpipe.pgformats.recovery import TARGET_DEFAULTS, RecoveryReport
 from bbpipe.pgformats.versions import Since
@@ -18,7 +19,6 @@ from bbpipe.repository.recovery.fitness import lacks_wal
 from bbpipe.repository.recovery.goal import LATEST, OWN_END, Goal, Point
 from bbpipe.repository.recovery.model import Route
 from bbpipe.repository.recovery.way import Way
-from bbpipe.stages.records import Owner
 
 _AFTER_STOP = {
     "promote": "opens for writing",

@@ -5,16 +5,18 @@ from collections.abc import Collection
 from functools import partial
 
 from bbpipe.config import Job, Target
+from bbpipe.contracts.facts import BackupStarted, Tablespace
+from bbpipe.contracts.sink import Select
 from bbpipe.pgformats.archives import EDITABLE, MAIN, archive_of
 from bbpipe.pgformats.checksums import digest_of
 from bbpipe.pgformats.errors import FormatError, shown
 from bbpipe.pgformats.folders import NEVER_EMPTY, lost_folder_finding
 from bbpipe.pgformats.lsn import WalPoint, WalRange
-from bbpipe.pgformats.path_map import PathMap
 from bbpipe.pgformats.recovery import SIGNAL_FILES
 from bbpipe.pgformats.tar import Kind
 from bbpipe.pipeline.errors import DamageError, RunError, UsageError
 from bbpipe.pipeline.host.limits import Limits
+from bbpipe.pipeline.path_map import PathMap
 from bbpipe.pipeline.quantities import MIB
 from bbpipe.pipeline.reads import ReadSettings
 from bbpipe.pipeline.roles import stage_numbers
@@ -30,21 +32,19 @@ from bbpipe.plan.surviving import settle_own_wal
 from bbpipe.repository.backup import OTHER_COPY_HINT, Backup
 from bbpipe.repository.completeness import encrypted_damage, misplaced_objects, missing_data
 from bbpipe.repository.findings import Code
+from bbpipe.repository.known_backup import Member
 from bbpipe.repository.listing import Listing
 from bbpipe.repository.location import Location
-from bbpipe.repository.member import Member
 from bbpipe.repository.record import BackupRecord
 from bbpipe.repository.stores.parallel import in_parallel
 from bbpipe.sizing.tuning import LANE_BYTES
-from bbpipe.stages.chain import Link
-from bbpipe.stages.facts import BackupStarted, Tablespace
 from bbpipe.stages.filters.check import Check
 from bbpipe.stages.filters.combine import Combination, Combine
 from bbpipe.stages.filters.essentials import WatchEssentials
 from bbpipe.stages.filters.journal.others import NoteOthers
 from bbpipe.stages.filters.journal.restoring import Restoring
 from bbpipe.stages.filters.verify import Verify
-from bbpipe.stages.sink import Select
+from bbpipe.stages.sinks.chain import Link
 from bbpipe.stages.sources.stored.archive_filters import ReadFront, RequireEssentials, Restorable
 from bbpipe.stages.sources.stored.as_stored import AsStored
 from bbpipe.stages.sources.stored.backups import Backups
@@ -54,8 +54,8 @@ from bbpipe.stages.sources.stored.read import Read
 from bbpipe.stages.sources.stored.reading import Reading
 from bbpipe.stages.sources.stored.single_archive import SingleArchive
 from bbpipe.stages.sources.stored.tasks import divide
-from bbpipe.stages.workdir.earlier import settle_restore
-from bbpipe.stages.workdir.records import Origin
+from bbpipe.workdir.earlier import settle_restore
+from bbpipe.workdir.journal_format import Origin
 
 MAX_DEFAULT_READERS = 16
 READER_BYTES = 16 * MIB

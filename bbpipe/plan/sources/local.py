@@ -19,13 +19,13 @@ from bbpipe.plan.live import LivePlan, plan_delta, splits_files
 from bbpipe.plan.parent import choose_parent
 from bbpipe.plan.wal import plan_wal
 from bbpipe.repository.location import Location, absolute_location
+from bbpipe.server.endpoint import Endpoint
+from bbpipe.server.errors import ServerError
+from bbpipe.server.lineage.servers import server_on_this_host
+from bbpipe.server.sql import connect_for_sql, system_id_of
 from bbpipe.sizing.reading import MAX_DEFAULT_LANES, polite_lanes, size_reads
-from bbpipe.stages.server.endpoint import Endpoint
-from bbpipe.stages.server.errors import ServerError
-from bbpipe.stages.server.lineage.servers import server_on_this_host
-from bbpipe.stages.server.sql import connect_for_sql, system_id_of
 from bbpipe.stages.sources.live.disk import DiskFiles, linked_tablespaces
-from bbpipe.stages.workdir.earlier import settle_restart
+from bbpipe.workdir.earlier import settle_restart
 
 
 def find_pgdata(job: Job, endpoint: Endpoint) -> str:

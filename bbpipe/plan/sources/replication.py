@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 from msgspec.structs import replace
 
 from bbpipe.config import Job
+from bbpipe.contracts.sink import Select
 from bbpipe.pgformats.archives import MANIFEST
 from bbpipe.pipeline.memory import ALIGNMENT_BYTES
 from bbpipe.pipeline.quantities import MIB
@@ -23,7 +24,10 @@ from bbpipe.plan.lineage import archived_wal_links, plan_lineage
 from bbpipe.plan.tune import tune
 from bbpipe.plan.wal import plan_wal, stall_seconds
 from bbpipe.plan.workdir import naming_delta
-from bbpipe.stages.chain import Link
+from bbpipe.server.beside import Beside
+from bbpipe.server.commands import BackupRequest
+from bbpipe.server.endpoint import Endpoint
+from bbpipe.server.lineage.witness import ReplicationWitness
 from bbpipe.stages.filters.configuration import WatchConfiguration
 from bbpipe.stages.filters.control import RequireWholeControl
 from bbpipe.stages.filters.describe import Describe
@@ -33,15 +37,11 @@ from bbpipe.stages.filters.outside_files import AddOutsideFiles
 from bbpipe.stages.filters.reply_check import IN_FLIGHT_HINT, RequireManifest
 from bbpipe.stages.filters.verify import Verify, fail_for
 from bbpipe.stages.filters.wal_check import RequireWal
-from bbpipe.stages.server.beside import Beside
-from bbpipe.stages.server.commands import BackupRequest
-from bbpipe.stages.server.endpoint import Endpoint
-from bbpipe.stages.server.lineage.witness import ReplicationWitness
-from bbpipe.stages.sink import Select
+from bbpipe.stages.sinks.chain import Link
 from bbpipe.stages.sources.replication.parent_manifest import manifest_of_kept, manifest_of_parent
 from bbpipe.stages.sources.replication.parse import Parse
 from bbpipe.stages.sources.replication.receive import Receive
-from bbpipe.stages.workdir.workdir import Workdir
+from bbpipe.workdir.workdir import Workdir
 
 if TYPE_CHECKING:
     from bbpipe.plan.parent import Parent
@@ -59,7 +59,7 @@ def _plan(plan: Plan, target: TargetPlan) -> list[Undo]:
     endpoint = choose_server(plan)
     parent = _find_parent(plan, endpoint)
     if workdir and not workdir.is_fresh:
-        from bbpipe.stages.workdir.clone_rules import settle_clone
+        from bbpipe.workdir.clone_rules import settle_clone
 
         with naming_delta(plan):
             if settle_clone(workdir, endpoint, plan.notice):
@@ -115,7 +115,7 @@ def _find_parent(plan: Plan, endpoint: Endpoint) -> "Parent | None":
     if not plan.job.source.incremental_from:
         return None
     from bbpipe.plan.parent import choose_parent
-    from bbpipe.stages.server.lineage.servers import server_over_replication
+    from bbpipe.server.lineage.servers import server_over_replication
 
     return choose_parent(plan, lambda: server_over_replication(endpoint))
 

@@ -12,12 +12,12 @@ from bbpipe.plan.endpoint import SERVER_SETTINGS, choose_server
 from bbpipe.plan.foresight import Foresight
 from bbpipe.plan.live import LivePlan, algorithm_of, plan_delta, splits_files
 from bbpipe.plan.wal import plan_wal
-from bbpipe.stages.server.endpoint import Endpoint
-from bbpipe.stages.server.page_hashes import PageHash
-from bbpipe.stages.server.sql import connect_for_sql, system_id_of
+from bbpipe.server.endpoint import Endpoint
+from bbpipe.server.page_hashes import PageHash
+from bbpipe.server.sql import connect_for_sql, system_id_of
 from bbpipe.stages.sources.live.sql.comparer import Comparing
 from bbpipe.stages.sources.live.sql.files import SqlFiles
-from bbpipe.stages.workdir.earlier import settle_restart
+from bbpipe.workdir.earlier import settle_restart
 
 if TYPE_CHECKING:
     from bbpipe.plan.delta import DeltaPlan
@@ -84,7 +84,7 @@ def _plan_comparing(plan: Plan, endpoint: Endpoint) -> "tuple[DeltaPlan, Compari
     if not workdir or workdir.is_fresh:
         return None, None
     from bbpipe.plan.delta import DeltaPlan
-    from bbpipe.stages.server.lineage.servers import server_over_sql
+    from bbpipe.server.lineage.servers import server_over_sql
 
     if plan.job.target.delta:
         with server_over_sql(endpoint) as server:
@@ -104,7 +104,7 @@ def _find_parent(plan: Plan, endpoint: Endpoint) -> "Parent | None":
         return None
     # These are imported here so that a full backup, which does not need them, starts sooner.
     from bbpipe.plan.parent import choose_parent
-    from bbpipe.stages.server.lineage.servers import server_over_sql
+    from bbpipe.server.lineage.servers import server_over_sql
 
     return choose_parent(plan, lambda: server_over_sql(endpoint))
 

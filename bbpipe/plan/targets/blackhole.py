@@ -1,9 +1,9 @@
 """The targets that keep nothing on this host: "blackhole", "server-blackhole" and "server"."""
 
+from bbpipe.contracts.sink import Discard
 from bbpipe.plan.base import Flow, Inlets, Plan, TargetPlan
-from bbpipe.stages.chain import Chain
 from bbpipe.stages.filters.route import RouteToRoots
-from bbpipe.stages.sink import Discard
+from bbpipe.stages.sinks.chain import Chain
 
 
 class _Nowhere(TargetPlan):

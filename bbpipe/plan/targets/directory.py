@@ -7,6 +7,7 @@ from contextlib import suppress
 from itertools import chain
 from pathlib import Path
 
+from bbpipe.contracts.tenure import NoNote
 from bbpipe.pgformats.relations import PAGE_BYTES
 from bbpipe.pipeline.errors import UsageError
 from bbpipe.pipeline.memory import round_up
@@ -18,12 +19,11 @@ from bbpipe.plan.targets.writers import Writers
 from bbpipe.repository.location import Location
 from bbpipe.stages.filters.configuration import RequireRole
 from bbpipe.stages.filters.route import RouteToRoots
-from bbpipe.stages.run_note import NoNote
 from bbpipe.stages.targets.finish.directory import DirectoryLayout
 from bbpipe.stages.targets.finish.journaled import JournaledLayout
 from bbpipe.stages.targets.finish.layout import Layout
 from bbpipe.stages.targets.finish.startable import Startable
-from bbpipe.stages.workdir.records import State
+from bbpipe.workdir.journal_format import State
 
 _VERSION_FOLDER = re.compile(r"PG_\d+_\d{9}")
 

@@ -14,12 +14,12 @@ from bbpipe.repository.encryption.place import PlainTextGuard
 from bbpipe.repository.place import Place
 from bbpipe.repository.stores.base import ClosedError, Store
 from bbpipe.repository.wal.archive import WalArchive
-from bbpipe.stages.chain import Chain
-from bbpipe.stages.splice import Splice
+from bbpipe.stages.sinks.chain import Chain
+from bbpipe.stages.sinks.splice import Splice
 
 # Only a job that encrypts loads `cryptography`.
 if TYPE_CHECKING:
-    from bbpipe.stages.encrypted_backup import EncryptedBackup
+    from bbpipe.stages.deferred.encrypted_backup import EncryptedBackup
 
 
 def plan_encryption(plan: Plan, store: Store | None) -> "EncryptedBackup | None":
@@ -34,7 +34,7 @@ def plan_encryption(plan: Plan, store: Store | None) -> "EncryptedBackup | None"
         raise UsageError("an encrypted backup needs a manifest, which says who it is", "leave out source.manifest")
     if store and keyring.may_be_shared:
         hand_over_recipients(plan, _places_to_guard(plan)[-1])
-    from bbpipe.stages.encrypted_backup import EncryptedBackup
+    from bbpipe.stages.deferred.encrypted_backup import EncryptedBackup
 
     plan.choices.append(f"encryption: age, to {keyring.shown_recipients}")
     return EncryptedBackup(keyring)
@@ -53,7 +53,7 @@ def _places_to_guard(plan: Plan) -> list[Place]:
 
 def encrypted_into(rings: Sequence[Ring], backup: "EncryptedBackup", *, has_several_lanes: bool, **rules: Any) -> Chain:
     """`rules` are the fields of `ObjectRules`."""
-    from bbpipe.stages.encrypt import EncryptedSplice, EncryptSink, ObjectRules
+    from bbpipe.stages.sinks.encrypt import EncryptedSplice, EncryptSink, ObjectRules
 
     stream = EncryptedSplice(Splice(rings, has_several_lanes=has_several_lanes), backup, ObjectRules(**rules))
     return Chain(partial(EncryptSink, stream))

@@ -2,11 +2,11 @@
 
 import time
 
+from bbpipe.pgconf.wal_call import find_wal_call
 from bbpipe.plan.base import Plan
 from bbpipe.repository.encryption.place import is_newest_wal_encrypted, look_seconds, share_recipients
 from bbpipe.repository.marker import Marker, readable_marker
 from bbpipe.repository.place import Place
-from bbpipe.stages.configuration.wal_call import find_wal_call
 
 
 def hand_over_recipients(plan: Plan, place: Place) -> None:
@@ -45,7 +45,7 @@ def _archive_command(plan: Plan) -> str | None:
     if (source := plan.job.source).type == "backup":
         return None
     from bbpipe.plan.endpoint import endpoint_of
-    from bbpipe.stages.server.connection import Connection
+    from bbpipe.server.connection import Connection
 
     with Connection(endpoint_of(source), None, sql=source.type != "replication") as connection:
         return None if connection.show("archive_mode") == "off" else connection.show("archive_command")

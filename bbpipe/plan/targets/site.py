@@ -4,10 +4,10 @@ import grp
 import os
 import pwd
 
+from bbpipe.contracts.directives import Owner
 from bbpipe.pipeline.errors import UsageError
 from bbpipe.pipeline.host.filesystem import nearest_existing
 from bbpipe.plan.base import Plan
-from bbpipe.stages.records import Owner
 from bbpipe.stages.targets.finish.site import Site
 
 

@@ -4,6 +4,7 @@ import dataclasses
 import math
 from functools import partial
 
+from bbpipe.contracts.directives import RECORD_BYTES
 from bbpipe.pipeline.errors import UsageError
 from bbpipe.pipeline.memory import ALIGNMENT_BYTES
 from bbpipe.pipeline.quantities import MIB, format_bytes
@@ -17,18 +18,17 @@ from bbpipe.plan.targets.tar_outlets import FolderOutlet, Outlet, RemoteOutlet, 
 from bbpipe.plan.targets.writers import fit_ring, wal_ring_shape
 from bbpipe.repository.location import Location
 from bbpipe.repository.stores.base import RemoteStore
-from bbpipe.stages.chain import Chain
+from bbpipe.stages.deferred.range_log import RangeLog
+from bbpipe.stages.deferred.wal_spool import SpoolSink, WalSpool
 from bbpipe.stages.filters.configuration import WatchConfiguration
 from bbpipe.stages.filters.hash_ranges import HashRanges
 from bbpipe.stages.filters.one_archive import OneArchive
 from bbpipe.stages.filters.pack import Pack
 from bbpipe.stages.filters.recovery import AddRecovery
 from bbpipe.stages.filters.wal_release import DeliverAtOnce
-from bbpipe.stages.range_log import RangeLog
-from bbpipe.stages.records import RECORD_BYTES
+from bbpipe.stages.sinks.chain import Chain
 from bbpipe.stages.transforms.compress import Compress
 from bbpipe.stages.transforms.framing import Framing
-from bbpipe.stages.wal_spool import SpoolSink, WalSpool
 
 FRAME_BYTES = 2 * MIB
 OUTLET_SHARE = 0.4

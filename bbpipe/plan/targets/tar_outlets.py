@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
+from bbpipe.contracts.directives import RECORD_BYTES
 from bbpipe.pipeline.errors import UsageError
 from bbpipe.pipeline.memory import ALIGNMENT_BYTES, round_up
 from bbpipe.pipeline.quantities import MIB, format_bytes
@@ -21,11 +22,10 @@ from bbpipe.repository.claim import Claim
 from bbpipe.repository.names import UNFINISHED
 from bbpipe.repository.stores.base import RemoteStore, Store
 from bbpipe.repository.stores.folder import Folder
-from bbpipe.stages.chain import Chain
+from bbpipe.stages.deferred.range_log import RangeLog
 from bbpipe.stages.filters.unfinished import Unfinished
 from bbpipe.stages.filters.wal_release import EndObjects
-from bbpipe.stages.range_log import RangeLog
-from bbpipe.stages.records import RECORD_BYTES
+from bbpipe.stages.sinks.chain import Chain
 from bbpipe.stages.targets.claimant import Claimant
 from bbpipe.stages.targets.finish.tar_folder import TarFolderLayout
 from bbpipe.stages.targets.output import Output
@@ -34,7 +34,7 @@ from bbpipe.stages.targets.upload.remote_backup import RemoteBackup
 from bbpipe.stages.targets.upload.stage import Upload
 
 if TYPE_CHECKING:
-    from bbpipe.stages.encrypted_backup import EncryptedBackup
+    from bbpipe.stages.deferred.encrypted_backup import EncryptedBackup
 
 GOOD_PART_BYTES, MAX_PART_BYTES = 8 * MIB, 512 * MIB
 MIN_PARTS = 2

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from bbpipe.contracts.directives import RECORD_BYTES
 from bbpipe.pipeline.errors import UsageError
 from bbpipe.pipeline.host.geometry import find_geometry
 from bbpipe.pipeline.memory import ALIGNMENT_BYTES, round_up
@@ -12,8 +13,7 @@ from bbpipe.plan.base import Plan
 from bbpipe.plan.engine import choose_engine
 from bbpipe.plan.settle import local_paths
 from bbpipe.sizing.tuning import GOOD_SLOTS, MIN_SLOTS, MIN_WRITE_BYTES
-from bbpipe.stages.chain import Chain
-from bbpipe.stages.records import RECORD_BYTES
+from bbpipe.stages.sinks.chain import Chain
 from bbpipe.stages.targets.finish.layout import Layout
 from bbpipe.stages.targets.finish.site import Site
 from bbpipe.stages.targets.finish.stage import DONE_SLOTS, Finish

@@ -13,8 +13,8 @@ from bbpipe.repository.backup import Backup
 from bbpipe.repository.cluster import Cluster
 from bbpipe.repository.encryption.unencrypted import plain_backups
 from bbpipe.repository.findings import Code, Finding
+from bbpipe.repository.known_backup import Member
 from bbpipe.repository.location import Location, absolute_location
-from bbpipe.repository.member import Member
 from bbpipe.repository.place import Place
 from bbpipe.repository.recovery.fitness import has_wal, lacks_wal
 from bbpipe.repository.series import as_literal, place_of_series, with_time

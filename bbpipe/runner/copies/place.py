@@ -15,8 +15,8 @@ from bbpipe.repository.backup import Backup
 from bbpipe.repository.catalog import Catalog
 from bbpipe.repository.encryption.unencrypted import plain_backups
 from bbpipe.repository.findings import Asker, Code, Finding
+from bbpipe.repository.known_backup import Member
 from bbpipe.repository.marker import mark
-from bbpipe.repository.member import Member
 from bbpipe.repository.place import Place
 from bbpipe.repository.recovery.fitness import has_wal
 from bbpipe.repository.recovery.windows import gaps_of, window_starts

@@ -14,8 +14,8 @@ from bbpipe.plan.intake import archive_to_write
 from bbpipe.plan.keys import keyring_of
 from bbpipe.repository.encryption.keyring import Keyring
 from bbpipe.repository.findings import Asker, Finding, weigh
+from bbpipe.repository.known_backup import Member
 from bbpipe.repository.marker import mark_as_copy
-from bbpipe.repository.member import Member
 from bbpipe.repository.stores.base import Store
 from bbpipe.repository.wal.archive import WalArchive
 from bbpipe.repository.wal.copy import ArchiveCopy

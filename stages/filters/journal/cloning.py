@@ -3,6 +3,9 @@
 from contextlib import suppress
 from functools import cached_property
 
+from bbpipe.contracts.facts import BackupStarted, ClusterInfo, Comparable
+from bbpipe.contracts.news import Distrust, News
+from bbpipe.contracts.sink import FileSink, Filter
 from bbpipe.pgformats.archives import Entry
 from bbpipe.pgformats.checksums import Algorithm
 from bbpipe.pgformats.lsn import WalPoint
@@ -11,20 +14,17 @@ from bbpipe.pgformats.wal import NO_END, History
 from bbpipe.pipeline.context import Context
 from bbpipe.pipeline.errors import RunError, TransientError
 from bbpipe.repository.record import Witness
-from bbpipe.stages.facts import BackupStarted, ClusterInfo, Comparable
+from bbpipe.server.beside import Beside
+from bbpipe.server.connection import Connection
+from bbpipe.server.grants import may_read_files
+from bbpipe.server.lineage.witness import server_witness
+from bbpipe.server.sql import connect_for_sql
+from bbpipe.server.summaries import announced_history, summarizer_state
 from bbpipe.stages.filters.journal.keeper import Keeper
-from bbpipe.stages.news import Distrust, News
-from bbpipe.stages.server.beside import Beside
-from bbpipe.stages.server.connection import Connection
-from bbpipe.stages.server.grants import may_read_files
-from bbpipe.stages.server.lineage.witness import server_witness
-from bbpipe.stages.server.sql import connect_for_sql
-from bbpipe.stages.server.summaries import announced_history, summarizer_state
-from bbpipe.stages.sink import FileSink, Filter
-from bbpipe.stages.workdir.high_water import high_water_on, written_up_to
-from bbpipe.stages.workdir.kept import KeptFile
-from bbpipe.stages.workdir.records import Baseline, JournalRecord, Witnessed, kept_records
-from bbpipe.stages.workdir.workdir import Workdir
+from bbpipe.workdir.high_water import high_water_on, written_up_to
+from bbpipe.workdir.journal_format import Baseline, JournalRecord, Witnessed, kept_records
+from bbpipe.workdir.kept import KeptFile
+from bbpipe.workdir.workdir import Workdir
 
 
 class Journaling(Filter):

@@ -5,8 +5,10 @@ from functools import cached_property, partial
 
 from msgspec.structs import replace
 
+from bbpipe.contracts.directives import Roots
+from bbpipe.contracts.facts import BackupEnded, BackupStarted, ClusterInfo, Reused
+from bbpipe.contracts.sink import FileSink, Filter, put_file
 from bbpipe.pgformats.archives import MANIFEST, Entry
-from bbpipe.pgformats.changes import Changes
 from bbpipe.pgformats.checksums import Algorithm
 from bbpipe.pgformats.errors import shown
 from bbpipe.pgformats.incremental import IncrementalHeader
@@ -14,27 +16,25 @@ from bbpipe.pgformats.label import LABEL_PATH, without_incremental_lines
 from bbpipe.pgformats.layout import is_refreshed
 from bbpipe.pgformats.lsn import WalPoint, format_lsn
 from bbpipe.pgformats.manifest import ManifestEncoder, ManifestRewriter
-from bbpipe.pgformats.path_map import PathMap
 from bbpipe.pgformats.relations import PAGE_BYTES, is_incremental, parse_relation_path, whole_path
 from bbpipe.pgformats.tar import Kind
 from bbpipe.pipeline.context import Context
 from bbpipe.pipeline.errors import DamageError, NotYetError, RedoError, TransientError
+from bbpipe.pipeline.path_map import PathMap
 from bbpipe.repository.names import JOURNAL_NAME
-from bbpipe.stages.facts import BackupEnded, BackupStarted, ClusterInfo, Reused
+from bbpipe.server.beside import Beside
+from bbpipe.server.changed_blocks import Changes
+from bbpipe.server.lineage.proof import require_same_postmaster
+from bbpipe.server.summaries import announced_history, changes_at_start
 from bbpipe.stages.filters.journal.manifest import as_in_directory, standbys_own_files
 from bbpipe.stages.filters.journal.others import is_other
 from bbpipe.stages.filters.patch import Patch
-from bbpipe.stages.records import Roots
-from bbpipe.stages.server.beside import Beside
-from bbpipe.stages.server.lineage.proof import require_same_postmaster
-from bbpipe.stages.server.summaries import announced_history, changes_at_start
-from bbpipe.stages.sink import FileSink, Filter, put_file
-from bbpipe.stages.workdir.high_water import is_on
-from bbpipe.stages.workdir.kept import KeptFile, KeptFiles
-from bbpipe.stages.workdir.read_back import read_back
-from bbpipe.stages.workdir.records import Dropped
-from bbpipe.stages.workdir.tree import RootPaths, entry_at, locate, walk
-from bbpipe.stages.workdir.workdir import Workdir
+from bbpipe.workdir.high_water import is_on
+from bbpipe.workdir.journal_format import Dropped
+from bbpipe.workdir.kept import KeptFile, KeptFiles
+from bbpipe.workdir.read_back import read_back
+from bbpipe.workdir.tree import RootPaths, entry_at, locate, walk
+from bbpipe.workdir.workdir import Workdir
 
 
 class Continuing(Filter):

@@ -5,14 +5,14 @@ from collections.abc import Callable
 from queue import SimpleQueue
 from typing import NamedTuple
 
+from bbpipe.contracts.directives import Mark
+from bbpipe.contracts.facts import durable_token
+from bbpipe.contracts.sink import FileSink
 from bbpipe.pipeline.context import Context
 from bbpipe.pipeline.quantities import MIB
-from bbpipe.stages.facts import durable_token
-from bbpipe.stages.records import Mark
-from bbpipe.stages.sink import FileSink
-from bbpipe.stages.workdir.journal import Journal
-from bbpipe.stages.workdir.kept import KeptFile
-from bbpipe.stages.workdir.records import JournalRecord
+from bbpipe.workdir.journal import Journal
+from bbpipe.workdir.journal_format import JournalRecord
+from bbpipe.workdir.kept import KeptFile
 
 BATCH_BYTES = 64 * MIB
 BATCH_SECONDS, PAUSED_SECONDS = 1.0, 0.1

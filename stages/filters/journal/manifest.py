@@ -7,9 +7,9 @@ from bbpipe.pgformats.layout import is_refreshed
 from bbpipe.pgformats.manifest import ManifestFile, with_content
 from bbpipe.pgformats.relations import whole_path
 from bbpipe.repository.names import JOURNAL_NAME
-from bbpipe.stages.workdir.kept import KeptFile
-from bbpipe.stages.workdir.records import State
-from bbpipe.stages.workdir.tree import RootPaths, is_own, walk
+from bbpipe.workdir.journal_format import State
+from bbpipe.workdir.kept import KeptFile
+from bbpipe.workdir.tree import RootPaths, is_own, walk
 
 
 def as_in_directory(

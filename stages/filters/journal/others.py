@@ -1,12 +1,12 @@
 """The filter that journals the files which PostgreSQL itself would not have made."""
 
+from bbpipe.contracts.facts import Recorded
+from bbpipe.contracts.sink import FileSink, Filter
 from bbpipe.pgformats.archives import MANIFEST, Entry
 from bbpipe.pgformats.layout import is_postgres_path
 from bbpipe.pipeline.context import Context
-from bbpipe.stages.facts import Recorded
-from bbpipe.stages.sink import FileSink, Filter
-from bbpipe.stages.workdir.journal import Journal
-from bbpipe.stages.workdir.records import Other
+from bbpipe.workdir.journal import Journal
+from bbpipe.workdir.journal_format import Other
 
 
 def is_other(entry: Entry) -> bool:

@@ -1,5 +1,7 @@
 """The filter that journals a restore's files, and drops those that an earlier attempt has finished."""
 
+from bbpipe.contracts.news import BackupBegins, News, TaskEnded
+from bbpipe.contracts.sink import FileSink, Filter
 from bbpipe.pgformats.archives import MANIFEST, Entry, is_listed
 from bbpipe.pgformats.control import CONTROL_PATH
 from bbpipe.pgformats.settings import AUTO_CONF_PATH
@@ -7,11 +9,9 @@ from bbpipe.pipeline.context import Context
 from bbpipe.repository.names import JOURNAL_NAME
 from bbpipe.stages.filters.journal.keeper import Keeper
 from bbpipe.stages.filters.journal.others import is_other
-from bbpipe.stages.news import BackupBegins, News, TaskEnded
-from bbpipe.stages.sink import FileSink, Filter
-from bbpipe.stages.workdir.kept import KeptFile
-from bbpipe.stages.workdir.records import TaskDone, kept_records
-from bbpipe.stages.workdir.workdir import Workdir
+from bbpipe.workdir.journal_format import TaskDone, kept_records
+from bbpipe.workdir.kept import KeptFile
+from bbpipe.workdir.workdir import Workdir
 
 NEVER_KEPT = (CONTROL_PATH, AUTO_CONF_PATH)
 """pg_control has another name until the commit, and postgresql.auto.conf is added to just before it."""

@@ -9,11 +9,11 @@ from bbpipe.pgformats.wal import History
 from bbpipe.pipeline.context import Context
 from bbpipe.pipeline.errors import DamageError
 from bbpipe.repository.record import Witness
-from bbpipe.stages.server.endpoint import Endpoint
-from bbpipe.stages.server.grants import require_grants
-from bbpipe.stages.server.history import history_through
-from bbpipe.stages.server.lineage.wal_sources import wal_in_segments
-from bbpipe.stages.server.lineage.witness import server_witness, with_wal
+from bbpipe.server.endpoint import Endpoint
+from bbpipe.server.grants import require_grants
+from bbpipe.server.history import history_through
+from bbpipe.server.lineage.wal_sources import wal_in_segments
+from bbpipe.server.lineage.witness import server_witness, with_wal
 from bbpipe.stages.sources.live.files import ClusterFiles, FileReader
 from bbpipe.stages.sources.live.session import Session
 

@@ -8,6 +8,9 @@ from itertools import chain
 
 import msgspec
 
+from bbpipe.contracts.directives import TurnBegins, TurnEnds
+from bbpipe.contracts.news import Upcoming
+from bbpipe.contracts.sink import FileSink, write_summed
 from bbpipe.pgformats.archives import is_listed
 from bbpipe.pgformats.checksums import Algorithm, new_checksum
 from bbpipe.pgformats.relations import PAGE_BYTES
@@ -16,9 +19,6 @@ from bbpipe.pipeline.context import Context
 from bbpipe.pipeline.errors import RunError
 from bbpipe.pipeline.reads import Piece, Unreadable
 from bbpipe.pipeline.throttle import Throttle
-from bbpipe.stages.news import Upcoming
-from bbpipe.stages.records import TurnBegins, TurnEnds
-from bbpipe.stages.sink import FileSink, write_summed
 from bbpipe.stages.sources.live.files import FileReader, WholeFile
 from bbpipe.stages.sources.live.pages import PageCheck
 from bbpipe.stages.sources.live.pieces import Wanted, wanted_of

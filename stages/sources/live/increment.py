@@ -3,9 +3,9 @@
 from collections.abc import Container
 from dataclasses import dataclass
 
-from bbpipe.pgformats.changes import Changes
 from bbpipe.pgformats.incremental import encode_header
 from bbpipe.pgformats.relations import PAGE_BYTES, incremental_path, parse_relation_path
+from bbpipe.server.changed_blocks import Changes
 from bbpipe.stages.sources.live.work import WorkItem
 
 

@@ -5,15 +5,15 @@ from typing import Self
 
 import msgspec
 
+from bbpipe.contracts.sink import FileSink
 from bbpipe.pgformats.archives import MANIFEST, MANIFEST_NAME, UNKNOWN_SIZE, Entry, is_listed
 from bbpipe.pgformats.checksums import Algorithm, crc32c_share, joined_shares
 from bbpipe.pgformats.lsn import WalRange
 from bbpipe.pgformats.manifest import ManifestEncoder, ManifestFile, format_modified
 from bbpipe.pgformats.tar import Kind
-from bbpipe.stages.sink import FileSink
+from bbpipe.stages.deferred.spool import give_spooled, new_spool
 from bbpipe.stages.sources.live.copier import Given
 from bbpipe.stages.sources.live.work import Batch, Task
-from bbpipe.stages.spool import give_spooled, new_spool
 
 
 class Copied(msgspec.Struct, array_like=True):

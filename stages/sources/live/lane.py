@@ -4,13 +4,13 @@ import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from bbpipe.contracts.facts import BackupStarted, PagesChecked
 from bbpipe.pipeline.context import TICK_SECONDS, Context
 from bbpipe.pipeline.messages import Fact
 from bbpipe.pipeline.roles import Role
 from bbpipe.pipeline.sharing import Mailbox
 from bbpipe.pipeline.stage import Stage
-from bbpipe.stages.chain import Chain
-from bbpipe.stages.facts import BackupStarted, PagesChecked
+from bbpipe.stages.sinks.chain import Chain
 from bbpipe.stages.sources.live.copier import Copier, CopySettings
 from bbpipe.stages.sources.live.files import ClusterFiles, FileReader
 from bbpipe.stages.sources.live.inventory import Copied

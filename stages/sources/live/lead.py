@@ -6,6 +6,19 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Literal
 
+from bbpipe.contracts.directives import TurnBegins
+from bbpipe.contracts.facts import (
+    BackupEnded,
+    BackupStarted,
+    ClusterInfo,
+    PagesChecked,
+    Phase,
+    PrimaryConninfo,
+    Step,
+    Tablespace,
+    TimelineHistory,
+)
+from bbpipe.pgconf.files import may_be_configuration
 from bbpipe.pgformats.archives import MAIN, Entry
 from bbpipe.pgformats.checksums import digest_of
 from bbpipe.pgformats.control import CONTROL_PATH
@@ -27,25 +40,12 @@ from bbpipe.pipeline.roles import Role
 from bbpipe.pipeline.sharing import Mailbox, await_mail
 from bbpipe.pipeline.stage import Stage
 from bbpipe.repository.listing import Listing
-from bbpipe.stages.chain import Chain
-from bbpipe.stages.configuration.files import may_be_configuration
-from bbpipe.stages.facts import (
-    BackupEnded,
-    BackupStarted,
-    ClusterInfo,
-    PagesChecked,
-    Phase,
-    PrimaryConninfo,
-    Step,
-    Tablespace,
-    TimelineHistory,
-)
-from bbpipe.stages.records import TurnBegins
-from bbpipe.stages.server import summaries
-from bbpipe.stages.server.commands import describe_cluster
-from bbpipe.stages.server.history import MissingHistory
-from bbpipe.stages.server.landmark import await_wal_connection
-from bbpipe.stages.server.lineage.proof import require_same_postmaster
+from bbpipe.server import summaries
+from bbpipe.server.commands import describe_cluster
+from bbpipe.server.history import MissingHistory
+from bbpipe.server.landmark import await_wal_connection
+from bbpipe.server.lineage.proof import require_same_postmaster
+from bbpipe.stages.sinks.chain import Chain
 from bbpipe.stages.sources.live.cluster import LiveCluster
 from bbpipe.stages.sources.live.copier import Copier, CopySettings, Given
 from bbpipe.stages.sources.live.increment import Increment
@@ -54,8 +54,8 @@ from bbpipe.stages.sources.live.lane import WorkListed
 from bbpipe.stages.sources.live.wal import WalFetcher
 from bbpipe.stages.sources.live.walk import DataDirectory
 from bbpipe.stages.sources.live.work import WorkList
-from bbpipe.stages.stall import bounded_stall
-from bbpipe.stages.workdir.delta.present import Present
+from bbpipe.stages.verdicts.stall import bounded_stall
+from bbpipe.workdir.delta.present import Present
 
 _USUAL_FOLDERS = (b"log", b"pg_log", b"conf.d")
 """Any other folder may hold an extension's data."""

@@ -3,13 +3,13 @@
 import time
 from collections.abc import Sequence
 
+from bbpipe.contracts.facts import PagesChecked
 from bbpipe.pgformats.errors import shown
 from bbpipe.pgformats.relations import PAGE_BYTES, SEGMENT_BLOCKS
 from bbpipe.pipeline._native import first_bad_page, first_unproved_page
 from bbpipe.pipeline.context import Context
-from bbpipe.stages.damaged_pages import DamageLog
-from bbpipe.stages.facts import PagesChecked
 from bbpipe.stages.sources.live.files import FileReader
+from bbpipe.stages.verdicts.damaged_pages import DamageLog
 
 PAUSES_SECONDS = (0, 0.01, 0.05, 0.2)
 MAX_REPORTS_PER_FILE = 5

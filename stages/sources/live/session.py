@@ -11,12 +11,12 @@ from bbpipe.pgformats.lsn import parse_lsn
 from bbpipe.pgformats.versions import Since
 from bbpipe.pipeline.context import Context
 from bbpipe.pipeline.errors import RunError
-from bbpipe.stages.server.commands import advance_slot, drop_slot, drop_temporary_slot, has_usual_sizes
-from bbpipe.stages.server.endpoint import Endpoint
-from bbpipe.stages.server.errors import CONFLICT_WITH_RECOVERY, ServerError
-from bbpipe.stages.server.file_reads import call_despite_conflicts
-from bbpipe.stages.server.sql import APPLIED_LSN, connect_for_sql, set_if_allowed
-from bbpipe.stages.server.wal_hold import SlotLimits, WalHold, hold_wal_apart
+from bbpipe.server.commands import advance_slot, drop_slot, drop_temporary_slot, has_usual_sizes
+from bbpipe.server.endpoint import Endpoint
+from bbpipe.server.errors import CONFLICT_WITH_RECOVERY, ServerError
+from bbpipe.server.file_reads import call_despite_conflicts
+from bbpipe.server.sql import APPLIED_LSN, connect_for_sql, set_if_allowed
+from bbpipe.server.wal_hold import SlotLimits, WalHold, hold_wal_apart
 
 _RELEASE_FUNCTIONS = (
     "pg_current_wal_flush_lsn()",

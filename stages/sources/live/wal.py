@@ -4,6 +4,9 @@ import os
 import time
 from collections import defaultdict
 
+from bbpipe.contracts.facts import ClusterInfo
+from bbpipe.contracts.news import NeededWal
+from bbpipe.contracts.sink import FileSink, put_file
 from bbpipe.pgformats.archives import WAL, Entry
 from bbpipe.pgformats.lsn import WalPoint, WalRange, format_lsn
 from bbpipe.pgformats.tar import Kind
@@ -12,9 +15,6 @@ from bbpipe.pipeline.context import Context
 from bbpipe.pipeline.errors import RunError
 from bbpipe.pipeline.reads import Piece, Unreadable
 from bbpipe.repository.wal.names import SEGMENT
-from bbpipe.stages.facts import ClusterInfo
-from bbpipe.stages.news import NeededWal
-from bbpipe.stages.sink import FileSink, put_file
 from bbpipe.stages.sources.live.cluster import LiveCluster
 
 POLL_SECONDS = 0.5

@@ -14,9 +14,9 @@ from bbpipe.pgformats.layout import is_postgres_path, is_refreshed
 from bbpipe.pgformats.relations import is_left_out, is_temporary_relation, unlogged_filenodes
 from bbpipe.pgformats.versions import Since
 from bbpipe.pipeline.errors import RunError
-from bbpipe.stages.skipped import judge_skipped
 from bbpipe.stages.sources.live.files import ClusterFiles, Status
 from bbpipe.stages.sources.live.work import WorkItem
+from bbpipe.stages.verdicts.skipped import judge_skipped
 
 EMPTIED = frozenset(b"pg_stat_tmp pg_replslot pg_dynshmem pg_notify pg_serial pg_snapshots pg_subtrans".split())
 MAX_FOLLOWED_DEPTH = 20

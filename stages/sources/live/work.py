@@ -20,7 +20,7 @@ from bbpipe.pgformats.tar import BLOCK_BYTES, Kind
 from bbpipe.pipeline._native import memory_file
 from bbpipe.pipeline.caching import cached
 from bbpipe.pipeline.memory import ALIGNMENT_BYTES, SharedCounter, SharedLock
-from bbpipe.stages.spool import naming_temporary_folder
+from bbpipe.stages.deferred.spool import naming_temporary_folder
 
 BATCH_FILES = 512
 _HEAD = struct.Struct("=II")

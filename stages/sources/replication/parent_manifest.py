@@ -7,11 +7,11 @@ from collections.abc import Iterator
 from itertools import islice
 from typing import TYPE_CHECKING
 
-from bbpipe.pgformats.changes import Changes
 from bbpipe.pgformats.lsn import WalRange
 from bbpipe.pgformats.manifest import ManifestEncoder, ManifestFile, ManifestRewriter
 from bbpipe.pgformats.relations import parse_relation_path
-from bbpipe.stages.workdir.records import State
+from bbpipe.server.changed_blocks import Changes
+from bbpipe.workdir.journal_format import State
 
 if TYPE_CHECKING:
     from bbpipe.repository.stored_file import StoredFile

@@ -3,22 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from bbpipe.pgformats import backup_reply as reply
-from bbpipe.pgformats.archives import MANIFEST, MANIFEST_NAME, STORED, UNKNOWN_SIZE, Entry, archive_name
-from bbpipe.pgformats.backup_warnings import damaged_page, may_be_about_pages, skipped_path
-from bbpipe.pgformats.errors import FormatError
-from bbpipe.pgformats.frames import SUFFIXES
-from bbpipe.pgformats.tar import Kind
-from bbpipe.pgformats.unpack import Unpacker
-from bbpipe.pgformats.wire import Data, ServerReport
-from bbpipe.pipeline.context import Context
-from bbpipe.pipeline.errors import DamagedPagesError, DamageError, RunError
-from bbpipe.pipeline.ring import Inbox, Ring
-from bbpipe.pipeline.roles import Role
-from bbpipe.pipeline.stage import Stage
-from bbpipe.stages.chain import Chain, Link, stack
-from bbpipe.stages.damaged_pages import DamageLog
-from bbpipe.stages.facts import (
+from bbpipe.contracts.facts import (
     ArchiveStarted,
     BackupEnded,
     BackupStarted,
@@ -28,12 +13,27 @@ from bbpipe.stages.facts import (
     Step,
     Tablespace,
 )
+from bbpipe.contracts.news import Distrust
+from bbpipe.contracts.sink import FileSink
+from bbpipe.formats.frames import SUFFIXES
+from bbpipe.formats.unpack import Unpacker
+from bbpipe.pgformats import backup_reply as reply
+from bbpipe.pgformats.archives import MANIFEST, MANIFEST_NAME, STORED, UNKNOWN_SIZE, Entry, archive_name
+from bbpipe.pgformats.backup_warnings import damaged_page, may_be_about_pages, skipped_path
+from bbpipe.pgformats.errors import FormatError
+from bbpipe.pgformats.tar import Kind
+from bbpipe.pgformats.wire import Data, ServerReport
+from bbpipe.pipeline.context import Context
+from bbpipe.pipeline.errors import DamagedPagesError, DamageError, RunError
+from bbpipe.pipeline.ring import Inbox, Ring
+from bbpipe.pipeline.roles import Role
+from bbpipe.pipeline.stage import Stage
+from bbpipe.server.connection import relay
+from bbpipe.server.errors import DATA_CORRUPTED, server_error
 from bbpipe.stages.filters.reply_check import IN_FLIGHT_HINT
-from bbpipe.stages.news import Distrust
-from bbpipe.stages.server.connection import relay
-from bbpipe.stages.server.errors import DATA_CORRUPTED, server_error
-from bbpipe.stages.sink import FileSink
-from bbpipe.stages.skipped import judge_skipped
+from bbpipe.stages.sinks.chain import Chain, Link, stack
+from bbpipe.stages.verdicts.damaged_pages import DamageLog
+from bbpipe.stages.verdicts.skipped import judge_skipped
 
 
 @dataclass(kw_only=True)

@@ -4,13 +4,7 @@ import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
-from bbpipe.pipeline.context import Context
-from bbpipe.pipeline.errors import RunError, TransientError
-from bbpipe.pipeline.ring import Outbox, Ring
-from bbpipe.pipeline.roles import Role
-from bbpipe.pipeline.stage import Stage
-from bbpipe.pipeline.throttle import Throttle
-from bbpipe.stages.facts import (
+from bbpipe.contracts.facts import (
     BackupEnded,
     BackupStarted,
     Phase,
@@ -20,9 +14,15 @@ from bbpipe.stages.facts import (
     TimelineHistory,
     Transport,
 )
-from bbpipe.stages.server.cancel import cancel_command
-from bbpipe.stages.server.channels import Channel, open_channel
-from bbpipe.stages.server.commands import (
+from bbpipe.pipeline.context import Context
+from bbpipe.pipeline.errors import RunError, TransientError
+from bbpipe.pipeline.ring import Outbox, Ring
+from bbpipe.pipeline.roles import Role
+from bbpipe.pipeline.stage import Stage
+from bbpipe.pipeline.throttle import Throttle
+from bbpipe.server.cancel import cancel_command
+from bbpipe.server.channels import Channel, open_channel
+from bbpipe.server.commands import (
     SERVER_MAX_RATE,
     BackupRequest,
     create_temporary_slot,
@@ -30,15 +30,15 @@ from bbpipe.stages.server.commands import (
     history_content,
     identify,
 )
-from bbpipe.stages.server.connection import Connection
-from bbpipe.stages.server.endpoint import Endpoint
-from bbpipe.stages.server.errors import FEATURE_NOT_SUPPORTED, ServerError
-from bbpipe.stages.server.history import MissingHistory
-from bbpipe.stages.server.landmark import await_wal_connection
-from bbpipe.stages.server.sockets import reset_on_close
-from bbpipe.stages.server.transport import heed_mptcp, transport_on
-from bbpipe.stages.server.wal_hold import SlotLimits, hold_wal_apart
-from bbpipe.stages.stall import bounded_stall
+from bbpipe.server.connection import Connection
+from bbpipe.server.endpoint import Endpoint
+from bbpipe.server.errors import FEATURE_NOT_SUPPORTED, ServerError
+from bbpipe.server.history import MissingHistory
+from bbpipe.server.landmark import await_wal_connection
+from bbpipe.server.sockets import reset_on_close
+from bbpipe.server.transport import heed_mptcp, transport_on
+from bbpipe.server.wal_hold import SlotLimits, hold_wal_apart
+from bbpipe.stages.verdicts.stall import bounded_stall
 
 LAST_WORDS_SECONDS = 0.3
 """When the connection is lost, parse gets this long to find the server's own reason."""

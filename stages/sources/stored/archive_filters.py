@@ -3,6 +3,9 @@
 import os
 from collections.abc import Collection, Sequence
 
+from bbpipe.contracts.facts import BackupEnded, BackupStarted, Phase, Step
+from bbpipe.contracts.news import CutShort, ManifestEnded, NeededWal, News
+from bbpipe.contracts.sink import FileSink, Filter, Select
 from bbpipe.pgformats.archives import EDITABLE, MANIFEST, MANIFEST_NAME, UNKNOWN_SIZE, Entry, is_listed
 from bbpipe.pgformats.control import parse_control
 from bbpipe.pgformats.errors import FormatError, shown
@@ -16,14 +19,11 @@ from bbpipe.pipeline.errors import DamageError, UsageError
 from bbpipe.repository.backup import OTHER_COPY_HINT
 from bbpipe.repository.findings import Code, Finding
 from bbpipe.repository.record import MAX_ENDING_BYTES, describe_damaged_pages, find_record
-from bbpipe.stages.facts import BackupEnded, BackupStarted, Phase, Step
+from bbpipe.stages.deferred.spool import give_spooled, new_spool
 from bbpipe.stages.filters.essentials import WatchEssentials, moved_database_finding, recovery_problems
 from bbpipe.stages.filters.route import linked_tablespace, stray_link_finding
-from bbpipe.stages.late_findings import weigh_late
-from bbpipe.stages.news import CutShort, ManifestEnded, NeededWal, News
-from bbpipe.stages.sink import FileSink, Filter, Select
 from bbpipe.stages.sources.stored.single_archive import SingleArchive
-from bbpipe.stages.spool import give_spooled, new_spool
+from bbpipe.stages.verdicts.late_findings import weigh_late
 
 
 class ReadFront(Filter):

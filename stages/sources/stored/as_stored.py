@@ -2,13 +2,13 @@
 
 from dataclasses import dataclass
 
+from bbpipe.contracts.facts import BackupEnded, BackupStarted, Phase, Step
+from bbpipe.contracts.sink import FileSink
 from bbpipe.pgformats.archives import MANIFEST, MANIFEST_NAME, STORED, UNKNOWN_SIZE, Entry
 from bbpipe.pgformats.tar import Kind
 from bbpipe.pipeline.reads import Piece, ReadSettings, Unreadable
 from bbpipe.repository.backup import Backup
 from bbpipe.repository.names import decrypted_name
-from bbpipe.stages.facts import BackupEnded, BackupStarted, Phase, Step
-from bbpipe.stages.sink import FileSink
 from bbpipe.stages.sources.stored.intake import Intake
 from bbpipe.stages.sources.stored.read import Input
 

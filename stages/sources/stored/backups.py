@@ -7,14 +7,14 @@ from functools import partial
 
 from msgspec.structs import replace
 
+from bbpipe.contracts.directives import Roots, TurnBegins, TurnEnds
+from bbpipe.contracts.news import BackupBegins, BackupPassed, TaskEnded, Upcoming
+from bbpipe.contracts.sink import FileSink
 from bbpipe.pipeline.context import Context
 from bbpipe.pipeline.messages import Fact
 from bbpipe.pipeline.reads import Piece, ReadSettings
 from bbpipe.repository.stores.base import Store
-from bbpipe.stages.chain import stack
-from bbpipe.stages.news import BackupBegins, BackupPassed, TaskEnded, Upcoming
-from bbpipe.stages.records import Roots, TurnBegins, TurnEnds
-from bbpipe.stages.sink import FileSink
+from bbpipe.stages.sinks.chain import stack
 from bbpipe.stages.sources.stored.damage import Damage
 from bbpipe.stages.sources.stored.foretell import Foretell
 from bbpipe.stages.sources.stored.hashed import Hashed, Sieve, piece_of

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterable
 
+from bbpipe.contracts.sink import FileSink, Filter
 from bbpipe.pipeline.context import Context
 from bbpipe.pipeline.errors import DamageError, Problem
 from bbpipe.repository.backup import OTHER_COPY_HINT
-from bbpipe.stages.sink import FileSink, Filter
 
 
 class Damage:

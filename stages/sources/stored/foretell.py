@@ -2,13 +2,13 @@
 
 from itertools import islice
 
+from bbpipe.contracts.news import Upcoming
+from bbpipe.contracts.sink import FileSink, Filter
 from bbpipe.pgformats.archives import Entry
 from bbpipe.pipeline.context import Context
 from bbpipe.pipeline.quantities import MIB
 from bbpipe.pipeline.reads import Piece
 from bbpipe.repository.listing import Listing
-from bbpipe.stages.news import Upcoming
-from bbpipe.stages.sink import FileSink, Filter
 
 MOST_FILES, ENOUGH_BYTES = 256, 16 * MIB
 

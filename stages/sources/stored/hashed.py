@@ -7,9 +7,9 @@ from itertools import chain, groupby, islice
 
 import msgspec
 
+from bbpipe.formats.frames import GZIP_HEADER
+from bbpipe.formats.ranges import Range, RangeHash, RangeTable
 from bbpipe.pgformats.archives import MAIN, Entry
-from bbpipe.pgformats.frames import GZIP_HEADER
-from bbpipe.pgformats.ranges import Range, RangeHash, RangeTable
 from bbpipe.pgformats.tar import Kind
 from bbpipe.pipeline.context import Context
 from bbpipe.pipeline.memory import SharedCounter
@@ -18,7 +18,7 @@ from bbpipe.pipeline.reads import Piece, ReadSettings, Unreadable
 from bbpipe.repository.backup import Backup, StoredArchive
 from bbpipe.repository.listing import Listing
 from bbpipe.stages.sources.stored.tasks import Members
-from bbpipe.stages.workdir.delta.present import Present
+from bbpipe.workdir.delta.present import Present
 
 
 class Hashed(msgspec.Struct, frozen=True):

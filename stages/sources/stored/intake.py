@@ -2,14 +2,14 @@
 
 from collections.abc import Callable, Iterable
 
+from bbpipe.contracts.news import CutShort
+from bbpipe.contracts.sink import FileSink, write_zeros
+from bbpipe.formats.frames import Compression
+from bbpipe.formats.unpack import Unpacker
 from bbpipe.pgformats.archives import Entry
 from bbpipe.pgformats.errors import FormatError, shown
-from bbpipe.pgformats.frames import Compression
-from bbpipe.pgformats.unpack import Unpacker
 from bbpipe.pipeline.context import Context
 from bbpipe.pipeline.throttle import Throttle
-from bbpipe.stages.news import CutShort
-from bbpipe.stages.sink import FileSink, write_zeros
 
 
 class Intake:

@@ -6,7 +6,10 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from functools import partial
 
-from bbpipe.pgformats import ranges
+from bbpipe.contracts.directives import TurnBegins
+from bbpipe.contracts.facts import BackupEnded, BackupStarted, Phase, Reused, Step
+from bbpipe.contracts.sink import FileSink
+from bbpipe.formats import ranges
 from bbpipe.pgformats.archives import EDITABLE, MANIFEST, MANIFEST_NAME, UNKNOWN_SIZE, Entry
 from bbpipe.pgformats.control import ControlFile, parse_control
 from bbpipe.pgformats.errors import FormatError, shown
@@ -15,19 +18,16 @@ from bbpipe.pgformats.tar import Kind
 from bbpipe.pgformats.wal import segments_of
 from bbpipe.pipeline.context import Context
 from bbpipe.repository.backup import OTHER_COPY_HINT
+from bbpipe.repository.known_backup import Member, record_of_copy
 from bbpipe.repository.listing import Listing
-from bbpipe.repository.member import Member, record_of_copy
 from bbpipe.repository.stored_file import StoredFile
-from bbpipe.stages.chain import Chain
-from bbpipe.stages.described import Described
-from bbpipe.stages.facts import BackupEnded, BackupStarted, Phase, Reused, Step
+from bbpipe.stages.deferred.described import Described
 from bbpipe.stages.filters.combine import Combination
 from bbpipe.stages.filters.essentials import Essentials, chain_findings, moved_database_finding, recovery_problems
-from bbpipe.stages.late_findings import weigh_late
-from bbpipe.stages.records import TurnBegins
-from bbpipe.stages.sink import FileSink
+from bbpipe.stages.sinks.chain import Chain
 from bbpipe.stages.sources.stored.damage import Damage
 from bbpipe.stages.sources.stored.reading import Reading
+from bbpipe.stages.verdicts.late_findings import weigh_late
 
 
 @dataclass(kw_only=True)

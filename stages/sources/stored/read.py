@@ -3,12 +3,12 @@
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 
+from bbpipe.contracts.sink import FileSink
 from bbpipe.pipeline.context import Context
 from bbpipe.pipeline.roles import Role
 from bbpipe.pipeline.stage import Stage
 from bbpipe.pipeline.throttle import Throttle
-from bbpipe.stages.chain import Chain
-from bbpipe.stages.sink import FileSink
+from bbpipe.stages.sinks.chain import Chain
 from bbpipe.stages.sources.stored.intake import Intake
 
 

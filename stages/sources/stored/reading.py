@@ -11,7 +11,7 @@ from bbpipe.pipeline.caching import cached
 from bbpipe.pipeline.memory import SharedCounter
 from bbpipe.repository.backup import Backup
 from bbpipe.repository.listing import Listing
-from bbpipe.stages.chain import Link
+from bbpipe.stages.sinks.chain import Link
 from bbpipe.stages.sources.stored.hashed import Sieve
 from bbpipe.stages.sources.stored.tasks import Task
 

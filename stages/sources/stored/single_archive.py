@@ -9,19 +9,19 @@ from contextlib import suppress
 from dataclasses import dataclass
 from itertools import chain
 
-from bbpipe.pgformats.age.header import ARMOR, MAGIC
+from bbpipe.contracts.sink import FileSink
+from bbpipe.formats.age.header import ARMOR, MAGIC
+from bbpipe.formats.compression import compression_of
 from bbpipe.pgformats.archives import MAIN
-from bbpipe.pgformats.compression import compression_of
 from bbpipe.pgformats.errors import FormatError
 from bbpipe.pipeline.context import TICK_SECONDS, Context
 from bbpipe.pipeline.errors import DamageError, UsageError, os_failure
 from bbpipe.pipeline.memory import private_memory
 from bbpipe.repository.backup import OTHER_COPY_HINT
 from bbpipe.repository.encryption.keyring import Keyring
-from bbpipe.repository.encryption.label import read_header
+from bbpipe.repository.encryption.stamp import read_header
 from bbpipe.repository.encryption.unencrypted import unencrypted
 from bbpipe.repository.findings import Asker, weigh
-from bbpipe.stages.sink import FileSink
 from bbpipe.stages.sources.stored.damage import Damage
 from bbpipe.stages.sources.stored.intake import Intake
 from bbpipe.stages.sources.stored.read import Input

@@ -3,14 +3,14 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
+from bbpipe.contracts.sink import FileSink
+from bbpipe.formats.compression import Decompressor
+from bbpipe.formats.frames import Compression
+from bbpipe.formats.ranges import RangeHash
 from bbpipe.pgformats.archives import Entry
-from bbpipe.pgformats.compression import Decompressor
 from bbpipe.pgformats.errors import FormatError, shown
-from bbpipe.pgformats.frames import Compression
-from bbpipe.pgformats.ranges import RangeHash
 from bbpipe.pgformats.tar import BLOCK_BYTES, Kind
 from bbpipe.pipeline.reads import Unreadable
-from bbpipe.stages.sink import FileSink
 from bbpipe.stages.sources.stored.hashed import Hashed, piece_of
 from bbpipe.stages.sources.stored.intake import Intake
 from bbpipe.stages.sources.stored.tasks import Files, Members

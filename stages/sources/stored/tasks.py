@@ -6,7 +6,7 @@ from itertools import chain, pairwise, zip_longest
 
 import msgspec
 
-from bbpipe.pgformats import frames
+from bbpipe.formats import frames
 from bbpipe.pgformats.archives import MAIN, Entry
 from bbpipe.pgformats.checksums import digest_of
 from bbpipe.pgformats.errors import FormatError

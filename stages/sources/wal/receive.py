@@ -6,14 +6,7 @@ from dataclasses import dataclass
 from functools import partial
 from queue import Empty, Queue
 
-from bbpipe.pgformats.lsn import WalPoint
-from bbpipe.pgformats.wal import History, WalData
-from bbpipe.pipeline.context import TICK_SECONDS, Context
-from bbpipe.pipeline.errors import RunError
-from bbpipe.pipeline.roles import Role
-from bbpipe.pipeline.stage import Stage
-from bbpipe.stages.chain import Chain
-from bbpipe.stages.facts import (
+from bbpipe.contracts.facts import (
     BackupEnded,
     BackupStarted,
     ClusterInfo,
@@ -21,18 +14,25 @@ from bbpipe.stages.facts import (
     delivered_token,
     durable_token,
 )
-from bbpipe.stages.news import NeededWal
-from bbpipe.stages.server import commands
-from bbpipe.stages.server.connection import Connection
-from bbpipe.stages.server.endpoint import Endpoint
-from bbpipe.stages.server.errors import ServerError
-from bbpipe.stages.server.landmark import LandmarkSeen, can_see_slots, landmark_of
-from bbpipe.stages.server.named_slot import NamedSlot
-from bbpipe.stages.server.wal_hold import SlotLimits
-from bbpipe.stages.sink import FileSink
+from bbpipe.contracts.news import NeededWal
+from bbpipe.contracts.sink import FileSink
+from bbpipe.pgformats.lsn import WalPoint
+from bbpipe.pgformats.wal import History, WalData
+from bbpipe.pipeline.context import TICK_SECONDS, Context
+from bbpipe.pipeline.errors import RunError
+from bbpipe.pipeline.roles import Role
+from bbpipe.pipeline.stage import Stage
+from bbpipe.server import commands
+from bbpipe.server.connection import Connection
+from bbpipe.server.endpoint import Endpoint
+from bbpipe.server.errors import ServerError
+from bbpipe.server.landmark import LandmarkSeen, can_see_slots, landmark_of
+from bbpipe.server.named_slot import NamedSlot
+from bbpipe.server.wal_hold import SlotLimits
+from bbpipe.stages.sinks.chain import Chain
 from bbpipe.stages.sources.wal.segments import Segments
 from bbpipe.stages.sources.wal.stream import Stream, StreamItem
-from bbpipe.stages.stall import bounded_stall
+from bbpipe.stages.verdicts.stall import bounded_stall
 
 QUEUED_MESSAGES = 32
 POLL_SECONDS = 0.02

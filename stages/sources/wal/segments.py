@@ -1,11 +1,11 @@
 """Turns a WAL stream into files."""
 
+from bbpipe.contracts.directives import Mark
+from bbpipe.contracts.facts import ClusterInfo
+from bbpipe.contracts.sink import FileSink, put_file, write_zeros
 from bbpipe.pgformats.archives import WAL, Entry
 from bbpipe.pgformats.tar import Kind
 from bbpipe.pgformats.wal import WalData, done_marker, history_name, segment_name
-from bbpipe.stages.facts import ClusterInfo
-from bbpipe.stages.records import Mark
-from bbpipe.stages.sink import FileSink, put_file, write_zeros
 from bbpipe.stages.sources.wal.stream import Timeline
 
 

@@ -8,6 +8,7 @@ from queue import Full, Queue
 
 import msgspec
 
+from bbpipe.contracts.facts import BackupEnded, BackupStarted, TimelineHistory
 from bbpipe.pgformats.errors import FormatError
 from bbpipe.pgformats.lsn import format_lsn
 from bbpipe.pgformats.wal import (
@@ -19,11 +20,10 @@ from bbpipe.pgformats.wal import (
 )
 from bbpipe.pipeline.context import TICK_SECONDS, Context
 from bbpipe.pipeline.errors import RunError, TransientError
-from bbpipe.stages.facts import BackupEnded, BackupStarted, TimelineHistory
-from bbpipe.stages.server import commands
-from bbpipe.stages.server.connection import Connection
-from bbpipe.stages.server.errors import SEE_THE_LOG
-from bbpipe.stages.server.wal_hold import renewal_seconds
+from bbpipe.server import commands
+from bbpipe.server.connection import Connection
+from bbpipe.server.errors import SEE_THE_LOG
+from bbpipe.server.wal_hold import renewal_seconds
 
 BLOCKED_STATUS_SECONDS = 0.25
 """While the target holds us up, the server's requests for a reply go unread, so replies go out unasked."""

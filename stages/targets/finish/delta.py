@@ -6,22 +6,22 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 
+from bbpipe.contracts.directives import Roots
+from bbpipe.contracts.facts import Reused
 from bbpipe.pgformats.archives import EDITABLE, MAIN, WAL, is_listed
 from bbpipe.pgformats.manifest import ManifestFile
 from bbpipe.pgformats.recovery import RECOVERY_SIGNAL
 from bbpipe.pipeline.context import Context
 from bbpipe.pipeline.errors import os_failure
 from bbpipe.repository.names import JOURNAL_NAME
-from bbpipe.stages.facts import Reused
-from bbpipe.stages.records import Roots
 from bbpipe.stages.targets.finish.journaled import JournaledLayout
 from bbpipe.stages.targets.finish.syncer import Syncer
-from bbpipe.stages.workdir.delta.own_wal import move_aside
-from bbpipe.stages.workdir.delta.present import Present
-from bbpipe.stages.workdir.delta.replaced import Replaced
-from bbpipe.stages.workdir.delta.stopped import PID_NAME
-from bbpipe.stages.workdir.records import DeltaBegun, State
-from bbpipe.stages.workdir.tree import clear_out, gone_tablespaces, is_own, walk
+from bbpipe.workdir.delta.own_wal import move_aside
+from bbpipe.workdir.delta.present import Present
+from bbpipe.workdir.delta.replaced import Replaced
+from bbpipe.workdir.delta.stopped import PID_NAME
+from bbpipe.workdir.journal_format import DeltaBegun, State
+from bbpipe.workdir.tree import clear_out, gone_tablespaces, is_own, walk
 
 
 @dataclass(kw_only=True)

@@ -8,6 +8,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 
+from bbpipe.contracts.directives import Roots
+from bbpipe.contracts.facts import BackupStarted, Tablespace
 from bbpipe.pgformats.archives import MAIN, MANIFEST_NAME, WAL
 from bbpipe.pgformats.control import CONTROL_PATH
 from bbpipe.pipeline.context import Context
@@ -16,15 +18,13 @@ from bbpipe.pipeline.files import exists
 from bbpipe.pipeline.ledger import ABSOLUTE
 from bbpipe.pipeline.messages import Facts, Notice
 from bbpipe.repository.names import UNFINISHED
-from bbpipe.stages.facts import BackupStarted, Tablespace
-from bbpipe.stages.records import Roots
 from bbpipe.stages.targets.finish.fitness import LOST_AND_FOUND, unfit_directory, warn_of_space
 from bbpipe.stages.targets.finish.layout import Layout
 from bbpipe.stages.targets.finish.site import Site
 from bbpipe.stages.targets.finish.startable import Startable
 from bbpipe.stages.targets.finish.syncer import Syncer
-from bbpipe.stages.workdir.carried_wal import CarriedWal
-from bbpipe.stages.workdir.tree import RootPaths
+from bbpipe.workdir.carried_wal import CarriedWal
+from bbpipe.workdir.tree import RootPaths
 
 _MOUNT_POINT = re.compile(rb"base|global|log|pg_[a-z_]+")
 

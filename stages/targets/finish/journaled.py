@@ -6,6 +6,8 @@ from dataclasses import dataclass, replace
 
 import msgspec
 
+from bbpipe.contracts.directives import Roots
+from bbpipe.contracts.facts import BackupStarted, ClusterInfo, Recorded, SlotIntent
 from bbpipe.pgformats.control import CONTROL_PATH
 from bbpipe.pipeline.context import Context
 from bbpipe.pipeline.errors import EXIT_DAMAGED, RunError, TransientError
@@ -13,16 +15,14 @@ from bbpipe.pipeline.files import is_directory, read_if_present, sync_path
 from bbpipe.pipeline.messages import Facts, Notice, RunEnded
 from bbpipe.pipeline.quantities import format_bytes
 from bbpipe.repository.names import UNFINISHED
-from bbpipe.stages.facts import BackupStarted, ClusterInfo, Recorded, SlotIntent
-from bbpipe.stages.records import Roots
 from bbpipe.stages.targets.finish.directory import DirectoryLayout
 from bbpipe.stages.targets.finish.layout import Layout
 from bbpipe.stages.targets.finish.site import Site, absent_directories
 from bbpipe.stages.targets.finish.syncer import Syncer
-from bbpipe.stages.workdir.delta.stopped import PID_NAME
-from bbpipe.stages.workdir.records import Origin, Places, State
-from bbpipe.stages.workdir.tree import clear_out
-from bbpipe.stages.workdir.workdir import Ending, Workdir, remove_unfinished_copy
+from bbpipe.workdir.delta.stopped import PID_NAME
+from bbpipe.workdir.journal_format import Origin, Places, State
+from bbpipe.workdir.tree import clear_out
+from bbpipe.workdir.workdir import Ending, Workdir, remove_unfinished_copy
 
 
 @dataclass(kw_only=True)

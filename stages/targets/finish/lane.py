@@ -5,12 +5,12 @@ from collections import deque
 
 import msgspec
 
+from bbpipe.contracts.directives import Extent, Record, Roots
 from bbpipe.pgformats.archives import UNKNOWN_SIZE
 from bbpipe.pipeline.context import Context
 from bbpipe.pipeline.errors import os_failure
 from bbpipe.pipeline.memory import ALIGNMENT_BYTES
 from bbpipe.pipeline.ring import Inbox, Ring
-from bbpipe.stages.records import Extent, Record, Roots
 
 _decode_receipts = msgspec.msgpack.Decoder(list[list[Record]]).decode
 

@@ -3,9 +3,9 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 
+from bbpipe.contracts.directives import Roots
 from bbpipe.pipeline.context import Context
 from bbpipe.pipeline.messages import Facts, Notice
-from bbpipe.stages.records import Roots
 from bbpipe.stages.targets.finish.syncer import Syncer
 
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import IO
 
+from bbpipe.contracts.directives import Owner, Roots
 from bbpipe.pgformats.manifest import ManifestEncoder, ManifestFile, ManifestRewriter, glimpse
 from bbpipe.pipeline.context import Context
 from bbpipe.pipeline.errors import os_failure
@@ -15,10 +16,9 @@ from bbpipe.pipeline.ledger import ABSOLUTE, Ledger
 from bbpipe.pipeline.messages import Facts, Notice, RunEnded
 from bbpipe.pipeline.quantities import MIB
 from bbpipe.repository.names import UNFINISHED, UNFINISHED_MANIFEST_NAME
-from bbpipe.stages.described import store_record
-from bbpipe.stages.range_log import RangeLog
-from bbpipe.stages.records import Owner, Roots
-from bbpipe.stages.spool import new_spool
+from bbpipe.stages.deferred.described import store_record
+from bbpipe.stages.deferred.range_log import RangeLog
+from bbpipe.stages.deferred.spool import new_spool
 from bbpipe.stages.targets.finish.syncer import Syncer
 
 

@@ -4,11 +4,11 @@ import os
 import time
 from dataclasses import dataclass
 
+from bbpipe.contracts.facts import Phase, Step, Synced
 from bbpipe.pipeline.context import TICK_SECONDS, Context
 from bbpipe.pipeline.ring import Ring
 from bbpipe.pipeline.roles import Role
 from bbpipe.pipeline.stage import Stage
-from bbpipe.stages.facts import Phase, Step, Synced
 from bbpipe.stages.targets.finish.lane import Lane
 from bbpipe.stages.targets.finish.layout import Layout
 from bbpipe.stages.targets.finish.syncer import Syncer, SyncMethod

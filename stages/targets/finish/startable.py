@@ -6,6 +6,12 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 from functools import partial
 
+from bbpipe.contracts.directives import Roots
+from bbpipe.pgconf.amendment import Amendment, Purpose
+from bbpipe.pgconf.archiving import SourceArchive
+from bbpipe.pgconf.draft import Draft
+from bbpipe.pgconf.files import DirectoryFiles
+from bbpipe.pgconf.hazards import lacking_upstream, missing_files, unlinked_tablespaces
 from bbpipe.pgformats.archives import MAIN
 from bbpipe.pgformats.control import CONTROL_PATH, parse_control
 from bbpipe.pgformats.folders import MAY_BE_EMPTY, NEVER_EMPTY, RARELY_EMPTY, lost_folder_finding
@@ -21,15 +27,9 @@ from bbpipe.pipeline.ledger import ABSOLUTE
 from bbpipe.pipeline.messages import Alone
 from bbpipe.repository.findings import Code, Finding
 from bbpipe.repository.names import UNFINISHED
-from bbpipe.stages.configuration.amendment import Amendment, Purpose
-from bbpipe.stages.configuration.archiving import SourceArchive
-from bbpipe.stages.configuration.draft import Draft
-from bbpipe.stages.configuration.files import DirectoryFiles
-from bbpipe.stages.configuration.hazards import lacking_upstream, missing_files, unlinked_tablespaces
-from bbpipe.stages.late_findings import weigh_late
-from bbpipe.stages.records import Roots
 from bbpipe.stages.targets.finish.prepared import FOLDER, first_checkpoint, state_files
 from bbpipe.stages.targets.finish.site import Site
+from bbpipe.stages.verdicts.late_findings import weigh_late
 
 _LOST_MEMBERS = Finding(
     Code.MISSING_FILES,

@@ -8,6 +8,8 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Literal
 
+from bbpipe.contracts.directives import Directory, Extent, Mark, Record, Removal, Roots
+from bbpipe.contracts.facts import Delivered, Durable
 from bbpipe.pipeline._native import syncfs
 from bbpipe.pipeline.context import TICK_SECONDS, Context
 from bbpipe.pipeline.errors import os_failure
@@ -15,8 +17,6 @@ from bbpipe.pipeline.host.attributes import kernel_version
 from bbpipe.pipeline.host.filesystem import filesystem_type
 from bbpipe.pipeline.messages import IoMode
 from bbpipe.pipeline.quantities import MIB
-from bbpipe.stages.facts import Delivered, Durable
-from bbpipe.stages.records import Directory, Extent, Mark, Record, Removal, Roots
 from bbpipe.stages.targets.finish.pace import SyncPace
 
 SyncMethod = Literal["auto", "fsync", "syncfs", "off"]

@@ -5,6 +5,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from bbpipe.contracts.directives import Roots
+from bbpipe.contracts.facts import BackupStarted, Recorded
 from bbpipe.pgformats.archives import MAIN, MANIFEST_NAME
 from bbpipe.pipeline.context import Context
 from bbpipe.pipeline.errors import RunError, os_failure
@@ -12,9 +14,7 @@ from bbpipe.pipeline.files import exists, sync_path
 from bbpipe.pipeline.messages import Facts, Notice
 from bbpipe.repository.names import CLAIM_NAME, UNFINISHED
 from bbpipe.repository.stored_file import archive_sizes
-from bbpipe.stages.facts import BackupStarted, Recorded
-from bbpipe.stages.range_log import RangeLog
-from bbpipe.stages.records import Roots
+from bbpipe.stages.deferred.range_log import RangeLog
 from bbpipe.stages.targets.claimant import Claimant
 from bbpipe.stages.targets.finish.fitness import unfit_directory, warn_of_space
 from bbpipe.stages.targets.finish.layout import Layout
@@ -23,7 +23,7 @@ from bbpipe.stages.targets.finish.syncer import Syncer
 from bbpipe.stages.targets.lost import lost_archive
 
 if TYPE_CHECKING:
-    from bbpipe.stages.encrypted_backup import EncryptedBackup
+    from bbpipe.stages.deferred.encrypted_backup import EncryptedBackup
 
 
 @dataclass(kw_only=True)

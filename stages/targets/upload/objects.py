@@ -5,12 +5,12 @@ from dataclasses import dataclass, field
 
 import msgspec
 
+from bbpipe.contracts.directives import Mark
+from bbpipe.contracts.facts import Durable
 from bbpipe.pipeline.context import Context
 from bbpipe.pipeline.messages import Fact
 from bbpipe.pipeline.sharing import Mailbox
 from bbpipe.repository.stores.base import RemoteStore
-from bbpipe.stages.facts import Durable
-from bbpipe.stages.records import Mark
 
 
 class OpenUpload(Fact, frozen=True):

@@ -10,14 +10,14 @@ from itertools import count
 
 import msgspec
 
+from bbpipe.contracts.directives import Extent, Mark, decode_records
 from bbpipe.pgformats.archives import MANIFEST_NAME
 from bbpipe.pipeline.context import TICK_SECONDS, Context
 from bbpipe.pipeline.ring import Inbox, Slot
 from bbpipe.pipeline.sharing import Baton, Mailbox
 from bbpipe.repository.names import part_name
 from bbpipe.repository.stores.base import RemoteStore
-from bbpipe.stages.records import Extent, Mark, decode_records
-from bbpipe.stages.spool import naming_temporary_folder
+from bbpipe.stages.deferred.spool import naming_temporary_folder
 from bbpipe.stages.targets.upload.objects import Message, ObjectEnds, OpenUpload, Receipt, SenderEnds
 
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import IO, TYPE_CHECKING
 
+from bbpipe.contracts.facts import Claiming, Phase, Recorded, Step, Synced
 from bbpipe.pgformats.archives import MANIFEST_NAME
 from bbpipe.pipeline.context import Context
 from bbpipe.pipeline.errors import RunError, UsageError
@@ -16,16 +17,15 @@ from bbpipe.repository.claim import remove_unfinished
 from bbpipe.repository.names import ENCRYPTED_MANIFEST_NAME, UNFINISHED_MANIFEST_NAME, is_backup_content
 from bbpipe.repository.stored_file import archive_sizes
 from bbpipe.repository.stores.base import Content, Item, RemoteStore
-from bbpipe.stages.described import store_record
-from bbpipe.stages.facts import Claiming, Phase, Recorded, Step, Synced
-from bbpipe.stages.range_log import RangeLog
+from bbpipe.stages.deferred.described import store_record
+from bbpipe.stages.deferred.range_log import RangeLog
 from bbpipe.stages.targets.claimant import Claimant
 from bbpipe.stages.targets.lost import lost_archive
 from bbpipe.stages.targets.upload.clean_up import clean_up
 from bbpipe.stages.targets.upload.objects import OpenUpload, Uploaded
 
 if TYPE_CHECKING:
-    from bbpipe.stages.encrypted_backup import EncryptedBackup
+    from bbpipe.stages.deferred.encrypted_backup import EncryptedBackup
 
 
 @dataclass(kw_only=True)

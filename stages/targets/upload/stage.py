@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 from functools import partial
 
+from bbpipe.contracts.facts import Recorded
 from bbpipe.pipeline.context import Context
 from bbpipe.pipeline.ring import Inbox, Ring
 from bbpipe.pipeline.stage import Stage
-from bbpipe.stages.facts import Recorded
 from bbpipe.stages.targets.upload.objects import Completion
 from bbpipe.stages.targets.upload.parts import Parts, Uploads
 from bbpipe.stages.targets.upload.remote_backup import RemoteBackup

@@ -4,9 +4,9 @@ import time
 
 import msgspec
 
+from bbpipe.contracts.directives import RECORD_BYTES
 from bbpipe.pipeline.context import Context
 from bbpipe.pipeline.ring import Outbox, Ring
-from bbpipe.stages.records import RECORD_BYTES
 
 GATHER_SECONDS = 0.01
 _ARRAY_HEADER_BYTES = 3

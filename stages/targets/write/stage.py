@@ -6,13 +6,13 @@ from typing import Literal
 
 import msgspec
 
+from bbpipe.contracts.directives import Cut, Directory, Extent, Mark, Removal, Roots, decode_records
 from bbpipe.pipeline.context import TICK_SECONDS, Context
 from bbpipe.pipeline.engines import Engine, EngineChoice, Transfer, open_engine
 from bbpipe.pipeline.ledger import Ledger
 from bbpipe.pipeline.memory import round_up
 from bbpipe.pipeline.ring import Inbox, Ring, Slot
 from bbpipe.pipeline.stage import Stage
-from bbpipe.stages.records import Cut, Directory, Extent, Mark, Removal, Roots, decode_records
 from bbpipe.stages.targets.write.receipts import GATHER_SECONDS, Receipts
 from bbpipe.stages.targets.write.tree import OpenFile, Tree
 

@@ -11,6 +11,7 @@ from typing import Literal
 
 import msgspec
 
+from bbpipe.contracts.directives import Cut, Directory, Extent, Removal, Roots
 from bbpipe.pgformats.archives import UNKNOWN_SIZE
 from bbpipe.pipeline._native import fallocate, set_parent_death_signal
 from bbpipe.pipeline.context import Context
@@ -20,7 +21,6 @@ from bbpipe.pipeline.ledger import Ledger
 from bbpipe.pipeline.memory import round_up
 from bbpipe.pipeline.messages import IoMode
 from bbpipe.pipeline.quantities import MIB
-from bbpipe.stages.records import Cut, Directory, Extent, Removal, Roots
 
 GROWTH_BYTES = 128 * MIB
 """The largest step by which a file of unknown size is preallocated."""

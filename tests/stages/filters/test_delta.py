@@ -5,16 +5,16 @@ from types import SimpleNamespace
 
 import pytest
 
+from bbpipe.contracts.news import Upcoming
+from bbpipe.contracts.sink import Discard
 from bbpipe.pgformats.archives import MAIN, Entry
 from bbpipe.pgformats.tar import Kind
 from bbpipe.pipeline.reads import Piece, ReadSettings
 from bbpipe.stages.filters.delta import Delta
 from bbpipe.stages.filters.overlay import OpenPages, Overlay
-from bbpipe.stages.news import Upcoming
-from bbpipe.stages.sink import Discard
-from bbpipe.stages.workdir.delta.own_pages import DiskPages
-from bbpipe.stages.workdir.delta.present import Present
-from bbpipe.stages.workdir.records import State
+from bbpipe.workdir.delta.own_pages import DiskPages
+from bbpipe.workdir.delta.present import Present
+from bbpipe.workdir.journal_format import State
 
 PAGE = 8192
 PATH = b"base/5/16384"

@@ -9,9 +9,9 @@ import subprocess
 import pytest
 
 from bbpipe.pipeline.quantities import MIB
-from bbpipe.stages.server.endpoint import Endpoint, parse_dsn
-from bbpipe.stages.server.file_reads import _CRC32C, _INDEX_HASH, _SHA256, Chunk, FileQuery
-from bbpipe.stages.server.sql import connect_for_sql
+from bbpipe.server.endpoint import Endpoint, parse_dsn
+from bbpipe.server.file_reads import _CRC32C, _INDEX_HASH, _SHA256, Chunk, FileQuery
+from bbpipe.server.sql import connect_for_sql
 from harness.account import give_to_server
 from harness.command import Running, bbpipe, program_path
 from harness.links import SERVER_ADDRESS, shaped_links

@@ -8,13 +8,13 @@ import time
 
 import pytest
 
+from bbpipe.formats.unpack import Unpacker
 from bbpipe.pgformats import backup_reply
-from bbpipe.pgformats.unpack import Unpacker
 from bbpipe.pgformats.wire import Data
 from bbpipe.repository.peek import Peek
-from bbpipe.stages.server.channels import LibpqChannel
-from bbpipe.stages.server.connection import Connection
-from bbpipe.stages.server.endpoint import Endpoint, parse_dsn
+from bbpipe.server.channels import LibpqChannel
+from bbpipe.server.connection import Connection
+from bbpipe.server.endpoint import Endpoint, parse_dsn
 from harness.command import ONE_SHOT, Running, bbpipe
 from harness.links import SERVER_ADDRESS, shaped_links
 from harness.proof import assert_restores, verifybackup

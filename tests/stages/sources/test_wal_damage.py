@@ -7,12 +7,12 @@ import subprocess
 
 import pytest
 
+from bbpipe.contracts.sink import Discard
 from bbpipe.pgformats.archives import WAL, Entry
 from bbpipe.pgformats.lsn import WalRange, format_lsn, parse_lsn
 from bbpipe.pgformats.tar import Kind
 from bbpipe.pgformats.wal import segment_name, segments_of
 from bbpipe.stages.filters.wal_check import WatchWal, wal_findings
-from bbpipe.stages.sink import Discard
 from harness.command import Running, bbpipe
 from harness.images import MIB
 from harness.proof import assert_restores

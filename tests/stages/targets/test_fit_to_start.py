@@ -10,9 +10,9 @@ import pytest
 from bbpipe.pgformats.backup_reply import ReplyDecoder
 from bbpipe.pgformats.backup_warnings import may_be_about_pages, skipped_path
 from bbpipe.pgformats.wire import ServerReport
-from bbpipe.stages.server.channels import LibpqChannel, PlainChannel
-from bbpipe.stages.server.connection import Connection
-from bbpipe.stages.server.endpoint import Endpoint, parse_dsn
+from bbpipe.server.channels import LibpqChannel, PlainChannel
+from bbpipe.server.connection import Connection
+from bbpipe.server.endpoint import Endpoint, parse_dsn
 from harness.account import give_to_server, make_server_dir, scratch_dir
 from harness.breaks import break_once_kept, held, kept_paths
 from harness.cluster import Cluster

@@ -6,14 +6,14 @@ import threading
 import pytest
 
 from bbpipe.config import S3, Job, Source, Target
+from bbpipe.contracts.directives import Mark
+from bbpipe.contracts.facts import Durable
+from bbpipe.contracts.news import ObjectIsDue
 from bbpipe.pgformats.archives import MAIN, UNKNOWN_SIZE, Entry
 from bbpipe.pgformats.tar import Kind
 from bbpipe.pipeline.ring import Inbox, Ring
 from bbpipe.plan.stores import store_at
-from bbpipe.stages.facts import Durable
-from bbpipe.stages.news import ObjectIsDue
-from bbpipe.stages.records import Mark
-from bbpipe.stages.splice import Splice, SpliceSink
+from bbpipe.stages.sinks.splice import Splice, SpliceSink
 from bbpipe.stages.targets.upload.objects import Completion
 from bbpipe.stages.targets.upload.parts import Parts, Uploads, UploadShape
 from harness.images import MIB

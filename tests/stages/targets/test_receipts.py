@@ -4,9 +4,9 @@ import random
 
 import pytest
 
+from bbpipe.contracts.directives import RECORD_BYTES, Directory, Mark, Roots, encode_records
 from bbpipe.pipeline.memory import Semaphore
 from bbpipe.pipeline.ring import Ring
-from bbpipe.stages.records import RECORD_BYTES, Directory, Mark, Roots, encode_records
 from bbpipe.stages.targets.finish.lane import Lane
 from bbpipe.stages.targets.write.receipts import Receipts
 

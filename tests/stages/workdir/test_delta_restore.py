@@ -8,7 +8,7 @@ import subprocess
 
 import pytest
 
-from bbpipe.pgformats.ranges import decode_table
+from bbpipe.formats.ranges import decode_table
 from bbpipe.repository.backup import Backup
 from bbpipe.repository.listing import Listing
 from bbpipe.repository.stores.folder import Folder

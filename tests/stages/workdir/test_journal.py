@@ -9,8 +9,8 @@ from bbpipe.pgformats.incremental import Blocks, IncrementalDecoder, Incremental
 from bbpipe.pgformats.layout import is_postgres_path
 from bbpipe.pgformats.lsn import WalPoint, WalRange
 from bbpipe.pgformats.wal import History
-from bbpipe.stages.workdir import records as journal
-from bbpipe.stages.workdir.kept import HighWater, KeptFile
+from bbpipe.workdir import journal_format as journal
+from bbpipe.workdir.kept import HighWater, KeptFile
 from harness.streams import flip_bit
 
 WATER = HighWater(WalPoint(2, 1 << 63), ((1, 5),))

@@ -4,8 +4,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from bbpipe.pgformats.lsn import WalPoint
-from bbpipe.stages.workdir.kept import HighWater, KeptFile
-from bbpipe.stages.workdir.records import Dropped, Kept, State, TaskDone
+from bbpipe.workdir.journal_format import Dropped, Kept, State, TaskDone
+from bbpipe.workdir.kept import HighWater, KeptFile
 
 PATHS = st.sampled_from([b"base/1/1", b"base/1/11", b"base/11/1", b"global/1", b"\xff"])
 FILES = st.builds(

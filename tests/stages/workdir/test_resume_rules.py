@@ -192,43 +192,43 @@ def test_kept_file_that_is_edited_between_runs_is_copied_again(postgres, source,
     assert_restores(postgres, workdir, source)
 
 
-NO_PROOF = ("stages/server/lineage/proof.py", "    end, witness = past.end, past.witness", "    return _PROVED")
+NO_PROOF = ("bbpipe/server/lineage/proof.py", "    end, witness = past.end, past.witness", "    return _PROVED")
 """The proof of descent backs up several rules, so it has to go with them."""
 MUTANTS = {
     "rule_9": [NO_PROOF],
     "rule_10": [("stages/filters/journal/continuing.py", "if self._lacks_pages(", "if False and self._lacks_pages(")],
-    "rule_1_": [("pgformats/changes.py", "self._limits[_key(relation)] = ", "")],
+    "rule_1_": [("bbpipe/server/changed_blocks.py", "self._limits[_key(relation)] = ", "")],
     "rule_2": [
         (
             "stages/filters/journal/cloning.py",
             "is_main_fork(entry.manifest_path)",
             'entry.path.startswith(b"base/") and b"." not in entry.path and b"V" not in entry.path',
         ),
-        ("pgformats/changes.py", "file.relation.fork == MAIN_FORK and ", ""),
+        ("bbpipe/server/changed_blocks.py", "file.relation.fork == MAIN_FORK and ", ""),
     ],
     "rule_3_baseline": [
         ("stages/filters/journal/cloning.py", "self._state.baseline or ", ""),
-        ("stages/workdir/records.py", "self.baseline or point", "point"),
+        ("bbpipe/workdir/journal_format.py", "self.baseline or point", "point"),
     ],
     "rule_3_file_whose": [("stages/filters/journal/continuing.py", "self._journal.append([Dropped(path)])", "pass")],
     "rule_3_file_with": [("stages/filters/journal/cloning.py", "self._keeps = False", "pass")],
     "rule_4": [
-        ("stages/workdir/high_water.py", "return history.holds(high_water.point) and", "return True or"),
+        ("bbpipe/workdir/high_water.py", "return history.holds(high_water.point) and", "return True or"),
         NO_PROOF,
     ],
     "rule_5": [
         (
-            "stages/workdir/standby.py",
+            "bbpipe/workdir/standby.py",
             "return label.start, summary.end",
             "return (parse_control(folder.read(Piece(CONTROL_PATH, 0, 8192))).redo, summary.end)",
         )
     ],
     "rule_6": [
-        ("stages/workdir/clone_rules.py", "workdir.found_control and not summaries", "False and not summaries"),
+        ("bbpipe/workdir/clone_rules.py", "workdir.found_control and not summaries", "False and not summaries"),
         NO_PROOF,
     ],
     "rule_7": [
-        ("stages/workdir/clone_rules.py", "high_water.lsn > reached_lsn", "False"),
+        ("bbpipe/workdir/clone_rules.py", "high_water.lsn > reached_lsn", "False"),
         ("stages/filters/journal/continuing.py", "ended.lsn < high_water.lsn", "False"),
         NO_PROOF,
     ],

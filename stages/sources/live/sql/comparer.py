@@ -12,9 +12,9 @@ from bbpipe.pipeline.context import Context
 from bbpipe.pipeline.errors import DamageError
 from bbpipe.pipeline.quantities import MIB
 from bbpipe.pipeline.reads import Piece
-from bbpipe.stages.server.file_reads import IN_FLIGHT_HINT, Chunk
-from bbpipe.stages.server.page_hashes import PageHash, apply_difference
-from bbpipe.stages.workdir.delta.own_pages import LentPages, OwnPages
+from bbpipe.server.file_reads import IN_FLIGHT_HINT, Chunk
+from bbpipe.server.page_hashes import PageHash, apply_difference
+from bbpipe.workdir.delta.own_pages import LentPages, OwnPages
 
 FORESIGHT_BYTES = 4 * MIB
 

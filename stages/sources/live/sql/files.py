@@ -10,6 +10,7 @@ from functools import cached_property
 from itertools import islice
 from typing import NamedTuple
 
+from bbpipe.contracts.facts import WalHeld
 from bbpipe.pgformats.backup_warnings import SkippedNames
 from bbpipe.pgformats.errors import shown
 from bbpipe.pgformats.statements import text_array
@@ -17,13 +18,11 @@ from bbpipe.pipeline.context import Context
 from bbpipe.pipeline.errors import DamageError, RunError
 from bbpipe.pipeline.memory import anonymous_shared_memory
 from bbpipe.repository.findings import Code, Finding
-from bbpipe.stages.facts import WalHeld
-from bbpipe.stages.late_findings import weigh_late
-from bbpipe.stages.server.connection import Connection
-from bbpipe.stages.server.endpoint import Endpoint
-from bbpipe.stages.server.errors import BAD_ENCODING, ServerError
-from bbpipe.stages.server.file_reads import IN_FLIGHT_HINT, FileQuery, call_despite_conflicts, read_failure
-from bbpipe.stages.server.transport import heed_mptcp, transport_on
+from bbpipe.server.connection import Connection
+from bbpipe.server.endpoint import Endpoint
+from bbpipe.server.errors import BAD_ENCODING, ServerError
+from bbpipe.server.file_reads import IN_FLIGHT_HINT, FileQuery, call_despite_conflicts, read_failure
+from bbpipe.server.transport import heed_mptcp, transport_on
 from bbpipe.stages.sources.live.files import ClusterFiles, FileReader, Status
 from bbpipe.stages.sources.live.session import Session
 from bbpipe.stages.sources.live.sql.comparer import Comparing
@@ -32,6 +31,7 @@ from bbpipe.stages.sources.live.sql.lender import Lender
 from bbpipe.stages.sources.live.sql.links import LibpqLink
 from bbpipe.stages.sources.live.sql.reader import SqlReader
 from bbpipe.stages.sources.live.sql.symlinks import ask_for_links
+from bbpipe.stages.verdicts.late_findings import weigh_late
 
 STATUSES_AT_ONCE = 2000
 

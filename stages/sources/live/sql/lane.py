@@ -4,18 +4,18 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from bbpipe.contracts.facts import BackupEnded, DataConnection
 from bbpipe.pipeline.context import Context
 from bbpipe.pipeline.errors import BbpipeError, DamageError, RunError, TransientError
 from bbpipe.pipeline.messages import Fact
-from bbpipe.stages.facts import BackupEnded, DataConnection
-from bbpipe.stages.server.channels import DirectChannel, open_channel
-from bbpipe.stages.server.connection import Connection
-from bbpipe.stages.server.endpoint import Endpoint
-from bbpipe.stages.server.errors import CANCELLED, CONFLICT_WITH_RECOVERY, ServerError
-from bbpipe.stages.server.file_reads import MAX_CHUNK_BYTES, Chunk, FileQuery
-from bbpipe.stages.server.landmark import ONE_SERVER_HINT
-from bbpipe.stages.server.sql import connect_for_sql
-from bbpipe.stages.server.transport import heed_mptcp, transport_on
+from bbpipe.server.channels import DirectChannel, open_channel
+from bbpipe.server.connection import Connection
+from bbpipe.server.endpoint import Endpoint
+from bbpipe.server.errors import CANCELLED, CONFLICT_WITH_RECOVERY, ServerError
+from bbpipe.server.file_reads import MAX_CHUNK_BYTES, Chunk, FileQuery
+from bbpipe.server.landmark import ONE_SERVER_HINT
+from bbpipe.server.sql import connect_for_sql
+from bbpipe.server.transport import heed_mptcp, transport_on
 from bbpipe.stages.sources.live.sql.comparer import Comparer, Comparing
 from bbpipe.stages.sources.live.sql.lender import BorrowedLink, Lender
 from bbpipe.stages.sources.live.sql.links import DirectLink, LibpqLink, ServerLink

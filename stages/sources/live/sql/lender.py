@@ -5,8 +5,8 @@ from collections.abc import Callable, Sequence
 from bbpipe.pipeline.context import TICK_SECONDS, Context
 from bbpipe.pipeline.memory import Semaphore, anonymous_shared_memory
 from bbpipe.pipeline.sharing import Mailbox
-from bbpipe.stages.server.file_reads import MAX_CHUNK_BYTES, Chunk
-from bbpipe.stages.server.page_hashes import most_difference_bytes
+from bbpipe.server.file_reads import MAX_CHUNK_BYTES, Chunk
+from bbpipe.server.page_hashes import most_difference_bytes
 from bbpipe.stages.sources.live.sql.links import ServerLink
 
 _GONE = -1

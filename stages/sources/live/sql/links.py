@@ -11,10 +11,10 @@ from bbpipe.pgformats.wire import Message, parse_report
 from bbpipe.pipeline.context import Context
 from bbpipe.pipeline.errors import DamageError
 from bbpipe.pipeline.memory import private_memory
-from bbpipe.stages.server.channels import WAKE_BYTES, DirectChannel
-from bbpipe.stages.server.connection import Connection, relay
-from bbpipe.stages.server.errors import server_error, silent_server
-from bbpipe.stages.server.file_reads import IN_FLIGHT_HINT, MAX_CHUNK_BYTES, Chunk, FileQuery, read_failure
+from bbpipe.server.channels import WAKE_BYTES, DirectChannel
+from bbpipe.server.connection import Connection, relay
+from bbpipe.server.errors import server_error, silent_server
+from bbpipe.server.file_reads import IN_FLIGHT_HINT, MAX_CHUNK_BYTES, Chunk, FileQuery, read_failure
 
 HOT_BYTES = 512 << 10
 """How much of the receive buffer is in constant use, and so stays in the CPU's cache."""

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from bbpipe.pgformats.errors import shown
 from bbpipe.pgformats.relations import PAGE_BYTES, parse_relation_path
 from bbpipe.pipeline.reads import Piece, Unreadable
-from bbpipe.stages.server.file_reads import Chunk
+from bbpipe.server.file_reads import Chunk
 from bbpipe.stages.sources.live.files import GROWTH_BYTES, FileReader, WholeFile
 from bbpipe.stages.sources.live.sql.comparer import Comparer
 from bbpipe.stages.sources.live.sql.links import ServerLink

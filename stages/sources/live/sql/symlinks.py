@@ -10,12 +10,12 @@ from bbpipe.pgformats.backup_warnings import SkippedNames
 from bbpipe.pgformats.wire import ServerReport
 from bbpipe.pipeline.context import Context
 from bbpipe.pipeline.errors import RunError
-from bbpipe.stages.server.cancel import cancel_command
-from bbpipe.stages.server.commands import BackupRequest
-from bbpipe.stages.server.connection import report_of
-from bbpipe.stages.server.endpoint import Endpoint
-from bbpipe.stages.server.errors import server_error
-from bbpipe.stages.server.sql import connect_for_sql
+from bbpipe.server.cancel import cancel_command
+from bbpipe.server.commands import BackupRequest
+from bbpipe.server.connection import report_of
+from bbpipe.server.endpoint import Endpoint
+from bbpipe.server.errors import server_error
+from bbpipe.server.sql import connect_for_sql
 from bbpipe.stages.sources.live.sql.lane import SessionLock
 
 _SLOWEST_RATE = 32 << 10

@@ -1,0 +1,1 @@
+"""`bbpipe archive`, the service that streams a server's WAL into a place."""

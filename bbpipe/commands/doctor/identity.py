@@ -1,0 +1,63 @@
+"""Tries identities against what a place holds, so that a lost key is found before a restore needs it."""
+
+from collections.abc import Iterator
+
+from bbpipe.commands.doctor.observation import Observation
+from bbpipe.pipeline.errors import BbpipeError
+from bbpipe.repository.completeness import encrypted_damage
+from bbpipe.repository.encryption.keyring import Keyring
+from bbpipe.repository.known_backup import Member
+from bbpipe.repository.place import Place
+from bbpipe.repository.stores.base import Store
+from bbpipe.repository.stores.parallel import in_parallel
+from bbpipe.repository.wal.archive import WalArchive
+from bbpipe.repository.wal.index import Index
+
+CHECK = "identity"
+MAX_FINDINGS = 20
+
+
+def check_identity(place: Store, keyring: Keyring) -> Iterator[Observation]:
+    """Every object of every backup is tried, and the first and last segment in each 4 GiB of WAL."""
+    try:
+        keyring.identities()
+        found = Place(place, keyring)
+        backups = [member for member in found.catalog.members if member.is_finished and member.backup.is_encrypted]
+        outcomes = [outcome for archive in found.archives for outcome in _try_segments(archive)]
+        errors = list(filter(None, [*in_parallel(place, _try_backup, backups), *outcomes]))
+    except BbpipeError as error:
+        yield Observation(CHECK, "problem", error.message, error.hint)
+        return
+    yield from (Observation(CHECK, "problem", error.message, error.hint) for error in errors[:MAX_FINDINGS])
+    if not (backups or outcomes):
+        yield Observation(CHECK, "problem", f"{place.location} holds nothing encrypted to try it on", "check the place")
+    elif not errors:
+        tried = f"all {len(backups)} encrypted backup(s), and the {len(outcomes)} encrypted segment(s) that were tried"
+        yield Observation(CHECK, "ok", f"opens {tried}, in {place.location}")
+
+
+def _try_backup(member: Member) -> BbpipeError | None:
+    try:
+        findings = encrypted_damage(member.backup)
+    except BbpipeError as error:
+        return error
+    return member.backup.damage(findings[0]) if findings else None
+
+
+def _try_segments(archive: WalArchive) -> list[BbpipeError | None]:
+    """An outcome for each encrypted segment that was tried."""
+    index = Index(archive)
+
+    def try_folder(folder: str) -> list[BbpipeError | None]:
+        segments, outcomes = list(index.fullest_in(folder).values()), list[BbpipeError | None]()
+        for stored in dict.fromkeys(segments[:1] + segments[-1:]):
+            try:
+                if archive.from_fullest(stored.segment, archive.is_encrypted) and (outline := index.outline(stored)):
+                    archive.require_key(outline)
+                    outcomes.append(None)
+            except BbpipeError as error:
+                outcomes.append(error)
+        return outcomes
+
+    folders = [folder for timeline in index.timelines for folder in index.folders_of(timeline)]
+    return [outcome for outcomes in in_parallel(archive.store, try_folder, folders) for outcome in outcomes]

@@ -1,1 +1,0 @@
-"""Samples the stages of a run with py-spy, and draws what it finds."""

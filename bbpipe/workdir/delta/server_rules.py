@@ -1,0 +1,70 @@
+"""The rules for a delta from a server: which directories it refuses, and whose WAL it keeps."""
+
+import os
+
+from bbpipe.pgformats.archives import WAL
+from bbpipe.pgformats.lsn import WalPoint, format_lsn
+from bbpipe.pgformats.wal import history_name
+from bbpipe.pipeline.errors import RunError
+from bbpipe.server.lineage.proof import Server
+from bbpipe.workdir.delta.divergence import find_parting, lead_over
+from bbpipe.workdir.delta.own_wal import DIVERGED, UNARCHIVED, end_of, has_damaged, has_unarchived, last_segments
+from bbpipe.workdir.delta.rules import Warn, adopt, control_of, set_wal_aside
+from bbpipe.workdir.journal_format import Origin
+from bbpipe.workdir.workdir import Workdir
+
+
+def settle_against_server(workdir: Workdir, server: Server, warn: Warn, *, is_forced: bool) -> None:
+    cluster, state, where = server.cluster, workdir.state, os.fsdecode(workdir.path)
+    adopt(workdir, Origin(cluster.system_id, cluster.has_page_checksums, major=cluster.major), "the source")
+    if workdir.found_control is None:
+        return
+    ends = _ends_of_wal(workdir)
+    end = ends[-1]
+    if (lead := lead_over(server, end)) and not is_forced:
+        raise RunError(
+            f"{where} is ahead of the source: it {lead}",
+            "check that the hosts are not swapped, and let a source that is a standby catch up; "
+            "to give up what only this directory has, add --force (target.force)",
+        )
+    if end.timeline > max(server.history.ends):
+        warn(
+            f"timeline {end.timeline} is given up",
+            f"if the archive of its restore_command has {history_name(end.timeline)}, the standby will try to follow "
+            "that timeline; then set recovery_target_timeline = 'current'",
+        )
+    if finding := _divergence(workdir, server, ends):
+        set_wal_aside(workdir, DIVERGED, finding, warn)
+    elif has_unarchived(state.roots[WAL]):
+        set_wal_aside(workdir, UNARCHIVED, "has WAL that it has not archived", warn)
+
+
+def _divergence(workdir: Workdir, server: Server, ends: list[WalPoint]) -> str | None:
+    """Say how the directory has, or may have, diverged from the source. Return None if it has not.
+
+    Each of its timelines is looked at, since one that now follows the source may still hold the dead end of an earlier
+    one.
+    """
+    wal_folder, parting = workdir.state.roots[WAL], None
+    for end in ends:
+        if (parting := find_parting(server, workdir.path, wal_folder, end)) and parting.is_certain:
+            lost = f"loses what it has from there to {format_lsn(end.lsn)}"
+            return f"has diverged from the source at {_shown(parting.point)}, and {lost}"
+    if has_damaged(wal_folder):
+        return "may have diverged from the source, which its damaged WAL cannot show"
+    if parting:
+        return f"may have diverged before {_shown(parting.point)}, which the source no longer has the WAL to show"
+    return None
+
+
+def _shown(point: WalPoint) -> str:
+    return f"{format_lsn(point.lsn)} on timeline {point.timeline}"
+
+
+def _ends_of_wal(workdir: Workdir) -> list[WalPoint]:
+    """How far the directory has come on each of its timelines, oldest first."""
+    points = list(map(end_of, last_segments(workdir.state.roots[WAL])))
+    if control := control_of(workdir):
+        points += [control.redo, control.minimum_recovery]
+    points.sort(key=lambda point: (point.timeline, point.lsn))
+    return list({point.timeline: point for point in points if point.timeline}.values())

@@ -1,0 +1,125 @@
+"""Reads a stopped standby's directory as if it were what an earlier attempt had left."""
+
+import os
+from collections.abc import Iterator
+from contextlib import suppress
+
+from msgspec.structs import replace
+
+from bbpipe.pgformats.archives import MANIFEST_NAME, WAL
+from bbpipe.pgformats.control import CONTROL_PATH, SHUT_DOWN_IN_RECOVERY, ControlFile, parse_control
+from bbpipe.pgformats.errors import FormatError
+from bbpipe.pgformats.label import LABEL_PATH, parse_label
+from bbpipe.pgformats.lsn import WalPoint
+from bbpipe.pgformats.relations import PAGE_BYTES, is_main_fork
+from bbpipe.pipeline._native import syncfs
+from bbpipe.pipeline.errors import BbpipeError, RunError
+from bbpipe.pipeline.files import exists, opened
+from bbpipe.pipeline.reads import Piece
+from bbpipe.repository.backup import Backup
+from bbpipe.repository.listing import read_summary
+from bbpipe.repository.record import Witness
+from bbpipe.repository.stored_file import StoredFile
+from bbpipe.repository.stores.folder import Folder
+from bbpipe.server.history import read_history
+from bbpipe.server.lineage.witness import summaries_in_directory
+from bbpipe.workdir.high_water import high_water_on
+from bbpipe.workdir.journal import Journal
+from bbpipe.workdir.journal_format import Origin, State
+from bbpipe.workdir.kept import KeptFile
+from bbpipe.workdir.tree import own_files, roots_of
+
+
+def standby_state(journal: Journal) -> tuple[State, bytes]:
+    """The standby's files as a journal's state, and its pg_control. This changes nothing, but locks the directory."""
+    directory, where = journal.directory, os.fsdecode(journal.directory)
+    if not exists(control_path := os.path.join(directory, CONTROL_PATH)):
+        raise RunError(
+            f"{where} is not a data directory: it has no global/pg_control", "check the path, or clone instead"
+        )
+    journal.lock()
+    if exists(os.path.join(directory, b"postmaster.pid")):
+        raise RunError(
+            f"a server is running on {where}, or has crashed there (it has a postmaster.pid)",
+            "stop it cleanly",
+        )
+    with open(control_path, "rb") as file:
+        control_bytes = file.read()
+    try:
+        control = parse_control(control_bytes)
+        has_label = exists(os.path.join(directory, LABEL_PATH))
+        baseline, newest = _age_of_backup(directory) if has_label else _age_of_standby(control)
+        history = read_history(directory, newest.timeline)
+    except (FormatError, RunError, FileNotFoundError) as error:
+        raise RunError(f"cannot refresh {where}: {error}") from None
+    origin = Origin(control.system_id, bool(control.checksum_version), is_refresh=True, major=control.major)
+    state = State(origin, roots=_synced_roots(directory), baseline=baseline)
+    high_water = high_water_on(history, newest)
+    for main_fork in _main_forks(state):
+        state.kept.add(main_fork, high_water)
+    state.witness = _witness_of_backup(directory)
+    if not has_label:
+        # The standby has gone on from that backup, and has summarized what it replayed if summarize_wal was on.
+        known, state.witness = state.witness.summaries, Witness(postmaster=state.witness.postmaster)
+        with suppress(FileNotFoundError, FormatError):
+            own = summaries_in_directory(state.roots[WAL], history, newest.lsn, known)
+            state.witness = replace(state.witness, summaries=own)
+    state.mount_points = [os.path.join(directory, name) for name in os.listdir(directory)]
+    return state, control_bytes
+
+
+def _age_of_standby(control: ControlFile) -> tuple[WalPoint, WalPoint]:
+    """Two points: all of the standby's files are at least as new as the first, and none is newer than the second."""
+    if control.state != SHUT_DOWN_IN_RECOVERY:
+        raise RunError("it was not shut down as a standby, so it may be a former primary with changes of its own")
+    if control.backup_start_lsn or control.backup_end_required:
+        raise RunError("it never finished the recovery of the backup that it came from")
+    return control.redo, max(control.redo, control.minimum_recovery, key=lambda point: point.lsn)
+
+
+def _age_of_backup(directory: bytes) -> tuple[WalPoint, WalPoint]:
+    """As `_age_of_standby`, for a copy on which no server has run.
+
+    Its pg_control is newer than its files, and so is no guide.
+    """
+    folder = Folder(os.fsdecode(directory))
+    label, manifest = parse_label(folder.read(Piece(LABEL_PATH, 0, 1 << 20))), folder.items().get(MANIFEST_NAME)
+    if label.parent_start:
+        raise RunError("it is an incremental backup")
+    summary = read_summary(StoredFile(folder, (Piece(MANIFEST_NAME, 0, manifest.size),))) if manifest else None
+    if not summary or summary.start != label.start:
+        raise RunError("it has a backup_label, and no manifest that says where that backup ends")
+    return label.start, summary.end
+
+
+def _witness_of_backup(directory: bytes) -> Witness:
+    """The witness of the backup that the directory came from, if its manifest is still there."""
+    with suppress(BbpipeError):
+        backup = Backup.find(Folder(os.fsdecode(directory)))
+        if backup and backup.record:
+            return backup.record.witness
+    return Witness()
+
+
+def started_seconds_of_backup(directory: bytes) -> float:
+    """When the backup that the directory came from started, by its server's clock. 0 if its manifest is gone."""
+    with suppress(BbpipeError):
+        if backup := Backup.find(Folder(os.fsdecode(directory))):
+            return backup.glimpse.started_seconds or 0
+    return 0
+
+
+def _synced_roots(directory: bytes) -> dict[int, bytes]:
+    """Sync the filesystems of the standby, which may have run with fsync off, and return its roots."""
+    roots = roots_of(directory)
+    for path in roots.values():
+        with opened(path) as fd:
+            syncfs(fd)
+    return roots
+
+
+def _main_forks(state: State) -> Iterator[KeptFile]:
+    """The files that may be kept."""
+    for path, entry in own_files(state):
+        if is_main_fork(path) and (size := entry.stat().st_size) > 0 and size % PAGE_BYTES == 0:
+            yield KeptFile(path, size)

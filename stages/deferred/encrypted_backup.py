@@ -1,0 +1,100 @@
+"""What the stages share while they encrypt a tar backup, and the two manifests that its commit stores."""
+
+import os
+import tempfile
+from collections.abc import Iterator, Mapping
+from functools import partial
+from typing import IO
+
+from msgspec.structs import replace
+
+from bbpipe.formats.age.header import plain_bytes
+from bbpipe.formats.age.payload import Payload
+from bbpipe.pgformats.archives import MANIFEST_NAME, is_listed
+from bbpipe.pgformats.errors import FormatError
+from bbpipe.pgformats.manifest import ManifestEncoder, ManifestFile, ManifestRewriter, glimpse
+from bbpipe.pipeline.context import Context
+from bbpipe.pipeline.errors import DamageError, UsageError
+from bbpipe.pipeline.quantities import MIB
+from bbpipe.repository.encryption.keyring import Keyring
+from bbpipe.repository.encryption.stamp import ObjectLabel
+from bbpipe.repository.names import ENCRYPTED_MANIFEST_NAME, decrypted_name
+from bbpipe.repository.record import MAX_ENDING_BYTES, Encrypted, add_record, find_record
+from bbpipe.repository.stored_file import archive_sizes
+from bbpipe.repository.stores.base import Item
+from bbpipe.stages.deferred.described import store_record
+from bbpipe.stages.deferred.range_log import RangeLog
+from bbpipe.stages.deferred.spool import naming_temporary_folder, new_spool
+
+
+class EncryptedBackup:
+    """Gives each object of one backup its header and key, and holds the backup's manifest. Make it before the fork."""
+
+    def __init__(self, keyring: Keyring) -> None:
+        self._keyring = keyring
+        self._token = os.urandom(16).hex()
+        self.manifest = tempfile.TemporaryFile()  # noqa: SIM115
+        """The manifest waits here for the commit, so that its checksums never lie in the target in plain text."""
+
+    def new_object(self, name: bytes) -> tuple[bytes, Payload]:
+        """The header and the cipher for an object, with a key of its own."""
+        file = self._keyring.new_file()
+        return file.header(ObjectLabel(self._token, name.decode(), self._keyring.short_recipients).stanza), file.payload
+
+    def manifests(
+        self, items: Mapping[bytes, Item], context: Context, ranges: RangeLog | None
+    ) -> dict[bytes, IO[bytes]]:
+        """The manifests by name, in the order in which to store them. `items` are the objects, by their final names."""
+        if not self.manifest.seek(0, os.SEEK_END):
+            raise UsageError("an encrypted backup needs a manifest, and this one has none", "copy it to stdout instead")
+        with naming_temporary_folder():
+            store_record(self.manifest, archive_sizes(self._decrypted(items)), context, ranges)
+            try:
+                encrypted = self._encrypted()
+                return {ENCRYPTED_MANIFEST_NAME: encrypted, MANIFEST_NAME: self._readable(items, encrypted.tell())}
+            except FormatError as error:
+                raise DamageError(
+                    f"the copy is damaged: {error}", "suspect the disk or memory, and run again"
+                ) from None
+
+    def _decrypted(self, items: Mapping[bytes, Item]) -> dict[bytes, Item]:
+        """The objects' names and sizes as they would be without encryption.
+
+        A header's length depends only on the object's name, so a new header is as long as the stored one.
+        """
+        return {
+            plain: replace(item, size=plain_bytes(item.size - len(self.new_object(name)[0])))
+            for name, item in items.items()
+            if (plain := decrypted_name(name))
+        }
+
+    def _encrypted(self) -> IO[bytes]:
+        header, payload = self.new_object(ENCRYPTED_MANIFEST_NAME)
+        spool = new_spool()
+        spool.write(header)
+        for chunk in payload.encrypted(self._pieces()):
+            spool.write(chunk)
+        return spool
+
+    def _readable(self, items: Mapping[bytes, Item], encrypted_bytes: int) -> IO[bytes]:
+        """The manifest in plain text, with just what an incremental backup and a catalog need.
+
+        That is the files' names and sizes, and the record.
+        """
+        system_id, spool = glimpse(next(self._pieces()), b"").system_id, new_spool()
+        for piece in ManifestRewriter(ManifestEncoder(system_id), _without_checksum).pieces(self._pieces()):
+            spool.write(piece)
+        self.manifest.seek(max(0, self.manifest.tell() - MAX_ENDING_BYTES))
+        if record := find_record(self.manifest.read()):
+            encrypted = Encrypted(self._token, self._keyring.short_recipients, encrypted_bytes)
+            add_record(spool, replace(record, encrypted=encrypted), archive_sizes(items))
+        return spool
+
+    def _pieces(self) -> Iterator[bytes]:
+        self.manifest.seek(0)
+        return iter(partial(self.manifest.read, MIB // 4), b"")
+
+
+def _without_checksum(file: ManifestFile) -> ManifestFile | None:
+    """A checksum would let anyone test a guess at a file's content."""
+    return replace(file, algorithm="none", digest=b"") if is_listed(file.path) else None

@@ -14,11 +14,13 @@ from hypothesis import HealthCheck, settings
 from bbpipe.pipeline.context import Context
 from bbpipe.pipeline.errors import Cancelled
 from bbpipe.pipeline.meters import Meter
-from harness.account import scratch_dir
+from harness.account import make_server_dir, scratch_dir
 from harness.age import AgeKey
 from harness.azure import azure_server, find_azurite
+from harness.backlog import make_twins
 from harness.cluster import Cluster
 from harness.command import PRELOAD_VARIABLE
+from harness.marks import marking_server
 from harness.postgres import find_postgres, forget_callers_servers
 from harness.s3 import find_minio, find_weed, minio_server, s3_server
 
@@ -209,6 +211,28 @@ def new_cluster(postgres, workdir):
 
         create.adopt = adopt
         yield create
+
+
+@pytest.fixture
+def place(workdir):
+    return make_server_dir(workdir / "place")
+
+
+@pytest.fixture
+def server(new_cluster, place):
+    """A server that archives its WAL into `place`."""
+    return marking_server(new_cluster, place)
+
+
+@pytest.fixture(scope="session")
+def twins(postgres):
+    with scratch_dir() as home:
+        yield make_twins(postgres, home)
+
+
+@pytest.fixture
+def backlog(twins, workdir):
+    return twins[0].copy_to(workdir / "data")
 
 
 class LoneContext:

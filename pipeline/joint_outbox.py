@@ -61,13 +61,13 @@ class JointOutbox:
     def filled(self, room: Room) -> None:
         self._let_go(room.slot_number)
 
-    def seal(self, records: bytes | None) -> None:
-        """End the open slot. Without records, it tells its consumer that nothing more will come."""
+    def seal(self, directives: bytes | None) -> None:
+        """End the open slot. Without directives, it tells its consumer that nothing more will come."""
         number = self._words[_SEALED]
-        if records is None:
+        if directives is None:
             self._slot(number).describe_end()
         else:
-            self._slot(number).describe(self.used_bytes, records)
+            self._slot(number).describe(self.used_bytes, directives)
         self._words[_SEALED], self._words[_USED_BYTES] = number + 1, 0
         self._let_go(number)
 

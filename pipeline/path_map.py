@@ -8,13 +8,13 @@ from collections.abc import Iterator, MutableMapping
 MAX_VALUE_BYTES = 0xFFFF
 
 _HEAD = struct.Struct("<IIIBH")
-"""A record's folder, its path's hash, its number, and the lengths of the name and the value that follow."""
+"""A row's folder, its path's hash, its number, and the lengths of the name and the value that follow."""
 _HEAD_BYTES = _HEAD.size
 _FOLDER = struct.Struct("<I")
 _REMOVED = 0
-"""The folder of a record that no longer counts."""
-_FIRST_RECORD = 1
-"""No record starts at offset 0, so a 0 can mark a free slot of the hash table."""
+"""The folder of a row that no longer counts."""
+_FIRST_ROW = 1
+"""No row starts at offset 0, so a 0 can mark a free slot of the hash table."""
 _HASH_MASK = _MAX_SHORT_OFFSET = 0xFFFFFFFF
 _MAX_NAME_BYTES = 0xFF
 _COMMON_PREFIX = b"INCREMENTAL."
@@ -24,7 +24,7 @@ class PathMap(MutableMapping[bytes, bytes]):
     """Maps paths to short values. An entry takes about 25 bytes, beside its value and the last part of its path.
 
     A dict takes about 150, and a forked process that only reads one still copies it, by changing reference counts. Here
-    the entries are records in one buffer, found through a table of their offsets. A hash only says where to look: a
+    the entries are rows in one buffer, found through a table of their offsets. A hash only says where to look: a
     path is found by comparing all of it.
 
     Iteration is in the order of insertion, and entries may be removed during it. A value of a new length moves its
@@ -33,8 +33,8 @@ class PathMap(MutableMapping[bytes, bytes]):
 
     def __init__(self) -> None:
         # A mapping grows without being copied, and its pages take no memory until they are written.
-        self._records = mmap.mmap(-1, mmap.PAGESIZE, flags=mmap.MAP_PRIVATE)
-        self._end = _FIRST_RECORD
+        self._rows = mmap.mmap(-1, mmap.PAGESIZE, flags=mmap.MAP_PRIVATE)
+        self._end = _FIRST_ROW
         self._slots = array("I", [0] * 8)
         self._count = 0
         self.added = 0
@@ -57,7 +57,7 @@ class PathMap(MutableMapping[bytes, bytes]):
         if not self._count:
             return None
         _, number, start, end = self._find(path)
-        return self._records[start:end] if number >= 0 else None
+        return self._rows[start:end] if number >= 0 else None
 
     def number(self, path: bytes) -> int:
         """How many entries had been added before this one. It never changes, so it can index an array."""
@@ -80,11 +80,11 @@ class PathMap(MutableMapping[bytes, bytes]):
             if 3 * self.added > 2 * len(self._slots):
                 self._grow_slots()
             return None
-        replaced = self._records[start:end]
+        replaced = self._rows[start:end]
         if len(value) == len(replaced):
-            self._records[start:end] = value
+            self._rows[start:end] = value
         else:
-            _FOLDER.pack_into(self._records, self._slots[slot], _REMOVED)
+            _FOLDER.pack_into(self._rows, self._slots[slot], _REMOVED)
             self._append(slot, path, number, value)
         return replaced
 
@@ -98,49 +98,49 @@ class PathMap(MutableMapping[bytes, bytes]):
         if number < 0:
             return None
         # The slot stays taken, or a search for a path that lies beyond it would stop here.
-        _FOLDER.pack_into(self._records, self._slots[slot], _REMOVED)
+        _FOLDER.pack_into(self._rows, self._slots[slot], _REMOVED)
         self._count -= 1
-        return self._records[start:end]
+        return self._rows[start:end]
 
     def __iter__(self) -> Iterator[bytes]:
         return (path for path, _ in self.pairs())
 
     def pairs(self, first: bytes | None = None) -> Iterator[tuple[bytes, bytes]]:
         """The same as `items`, without a search for each path. It starts at `first`, and is empty if that is absent."""
-        records = self._records
-        offset = _FIRST_RECORD if first is None else self._slots[self._find(first)[0]] or self._end
+        rows = self._rows
+        offset = _FIRST_ROW if first is None else self._slots[self._find(first)[0]] or self._end
         while offset < self._end:
-            folder, _, _, name_bytes, value_bytes = _HEAD.unpack_from(records, offset)
+            folder, _, _, name_bytes, value_bytes = _HEAD.unpack_from(rows, offset)
             name_start = offset + _HEAD_BYTES
             value_start = name_start + name_bytes
             offset = value_start + value_bytes
             if folder != _REMOVED:
-                yield self._folders[folder] + records[name_start:value_start], records[value_start:offset]
+                yield self._folders[folder] + rows[name_start:value_start], rows[value_start:offset]
 
     def _find(self, path: bytes) -> tuple[int, int, int, int]:
         """The path's slot, its number, and the start and end of its value. An absent path gives a free slot and -1."""
-        records, slots, wanted_hash = self._records, self._slots, hash(path) & _HASH_MASK
+        rows, slots, wanted_hash = self._rows, self._slots, hash(path) & _HASH_MASK
         mask = len(slots) - 1
         slot = wanted_hash & mask
         while offset := slots[slot]:
-            folder, its_hash, number, name_bytes, value_bytes = _HEAD.unpack_from(records, offset)
+            folder, its_hash, number, name_bytes, value_bytes = _HEAD.unpack_from(rows, offset)
             if its_hash == wanted_hash and folder != _REMOVED:
                 name_start = offset + _HEAD_BYTES
                 value_start = name_start + name_bytes
-                if self._folders[folder] + records[name_start:value_start] == path:
+                if self._folders[folder] + rows[name_start:value_start] == path:
                     return slot, number, value_start, value_start + value_bytes
             slot = (slot + 1) & mask
         return slot, -1, 0, 0
 
     def _append(self, slot: int, path: bytes, number: int, value: bytes) -> None:
         folder, name = self._split(path)
-        record = _HEAD.pack(folder, hash(path) & _HASH_MASK, number, len(name), len(value)) + name + value
-        start, end = self._end, self._end + len(record)
-        if end > len(self._records):
-            self._records.resize(2 * end)
+        row = _HEAD.pack(folder, hash(path) & _HASH_MASK, number, len(name), len(value)) + name + value
+        start, end = self._end, self._end + len(row)
+        if end > len(self._rows):
+            self._rows.resize(2 * end)
             if 2 * end > _MAX_SHORT_OFFSET:
                 self._slots = array("Q", self._slots)
-        self._records[start:end] = record
+        self._rows[start:end] = row
         self._slots[slot], self._end = start, end
 
     def _split(self, path: bytes) -> tuple[int, bytes]:
@@ -157,10 +157,10 @@ class PathMap(MutableMapping[bytes, bytes]):
         return number, path[cut:]
 
     def _grow_slots(self) -> None:
-        records, slots = self._records, array(self._slots.typecode, [0]) * (2 * len(self._slots))
+        rows, slots = self._rows, array(self._slots.typecode, [0]) * (2 * len(self._slots))
         mask = len(slots) - 1
         for offset in filter(None, self._slots):
-            slot = _HEAD.unpack_from(records, offset)[1] & mask
+            slot = _HEAD.unpack_from(rows, offset)[1] & mask
             while slots[slot]:
                 slot = (slot + 1) & mask
             slots[slot] = offset

@@ -1,6 +1,6 @@
 """Rings of aligned slots in shared memory, each with one producer and one consumer.
 
-A slot has a data area and a record area. The producer owns it from `acquire` to `publish`, and the consumer
+A slot has a data area and a directive area. The producer owns it from `acquire` to `publish`, and the consumer
 from `take` to `release`. An `Outbox` deals slots to its rings in strict rotation, and an `Inbox` collects them
 in the same order. So where parallel stages sit between the two, each must publish one slot for every slot that it
 takes, or the order is lost.
@@ -17,19 +17,19 @@ PAUSE_SECONDS = 0.05
 """An inbox that stays empty for this long counts as paused, and `Inbox.slots` calls `on_pause`."""
 
 _PUBLISHED, _RELEASED, _RING_WORDS = range(3)
-_DATA_BYTES, _RECORD_BYTES, _SLOT_WORDS = range(3)
+_DATA_BYTES, _DIRECTIVE_BYTES, _SLOT_WORDS = range(3)
 _END = -1
 _WORD_BYTES = 8
 
 
 class Slot:
-    __slots__ = ("_sizes", "area", "held", "record_area", "ring")
+    __slots__ = ("_sizes", "area", "directive_area", "held", "ring")
 
-    def __init__(self, ring: "Ring", sizes: memoryview, area: memoryview, record_area: memoryview) -> None:
+    def __init__(self, ring: "Ring", sizes: memoryview, area: memoryview, directive_area: memoryview) -> None:
         self.ring = ring
         self._sizes = sizes
         self.area = area
-        self.record_area = record_area
+        self.directive_area = directive_area
         self.held = False
 
     @property
@@ -38,36 +38,38 @@ class Slot:
         return self.area[: self._sizes[_DATA_BYTES]]
 
     @property
-    def records(self) -> memoryview:
-        return self.record_area[: self._sizes[_RECORD_BYTES]]
+    def directives(self) -> memoryview:
+        return self.directive_area[: self._sizes[_DIRECTIVE_BYTES]]
 
-    def describe(self, data_bytes: int, records: bytes | bytearray | memoryview) -> None:
+    def describe(self, data_bytes: int, directives: bytes | bytearray | memoryview) -> None:
         """Say what the slot holds, before it is published."""
-        self.record_area[: len(records)] = records
+        self.directive_area[: len(directives)] = directives
         self._sizes[_DATA_BYTES] = data_bytes
-        self._sizes[_RECORD_BYTES] = len(records)
+        self._sizes[_DIRECTIVE_BYTES] = len(directives)
 
     def describe_end(self) -> None:
         self.describe(_END, b"")
 
 
 class Ring:
-    def __init__(self, name: str, slots: int, slot_bytes: int, record_bytes: int = 0, *, in_shm: bool = True) -> None:
+    def __init__(
+        self, name: str, slots: int, slot_bytes: int, directive_bytes: int = 0, *, in_shm: bool = True
+    ) -> None:
         """A ring that is not `in_shm` takes no room in /dev/shm, and gets its memory only as it is used."""
         self.name = name
         self.slot_bytes = round_up(slot_bytes)
         header_bytes = round_up((_RING_WORDS + slots * _SLOT_WORDS) * _WORD_BYTES)
-        record_bytes = round_up(record_bytes)
-        self.memory_bytes = header_bytes + slots * (self.slot_bytes + record_bytes)
+        directive_bytes = round_up(directive_bytes)
+        self.memory_bytes = header_bytes + slots * (self.slot_bytes + directive_bytes)
         # The data areas come first, where they line up with huge pages.
         memory = (shared_memory if in_shm else anonymous_shared_memory)(self.memory_bytes)
         self.counts = memory[-header_bytes:].cast("q")
         self.slots = []
         for index in range(slots):
             area = memory[index * self.slot_bytes :][: self.slot_bytes]
-            record_area = memory[slots * self.slot_bytes + index * record_bytes :][:record_bytes]
+            directive_area = memory[slots * self.slot_bytes + index * directive_bytes :][:directive_bytes]
             sizes = self.counts[_RING_WORDS + index * _SLOT_WORDS :][:_SLOT_WORDS]
-            self.slots.append(Slot(self, sizes, area, record_area))
+            self.slots.append(Slot(self, sizes, area, directive_area))
         self.free = Semaphore(slots)
         self.filled = Semaphore(0)
 
@@ -106,9 +108,9 @@ class Outbox:
             self._context.blocked(time.monotonic() - since)
         return slot
 
-    def publish(self, data_bytes: int, records: bytes | bytearray | memoryview = b"") -> None:
+    def publish(self, data_bytes: int, directives: bytes | bytearray | memoryview = b"") -> None:
         slot = self._slot or self.acquire()
-        slot.describe(data_bytes, records)
+        slot.describe(data_bytes, directives)
         slot.ring.publish_next()
         self._slot = None
         self._rings.rotate(-1)

@@ -59,6 +59,6 @@ class Graph:
     def add(self, *stages: Stage) -> None:
         self.stages = sorted([*self.stages, *stages], key=lambda stage: list(Role).index(stage.role))
 
-    def ring(self, name: str, slots: int, slot_bytes: int, record_bytes: int = 0, *, in_shm: bool = True) -> Ring:
-        self.rings.append(Ring(name, slots, slot_bytes, record_bytes, in_shm=in_shm))
+    def ring(self, name: str, slots: int, slot_bytes: int, directive_bytes: int = 0, *, in_shm: bool = True) -> Ring:
+        self.rings.append(Ring(name, slots, slot_bytes, directive_bytes, in_shm=in_shm))
         return self.rings[-1]

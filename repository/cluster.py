@@ -8,7 +8,7 @@ from itertools import islice
 
 from bbpipe.pgformats.wal_events import MICROSECONDS
 from bbpipe.repository.catalog import Catalog
-from bbpipe.repository.known_backup import Member
+from bbpipe.repository.known_backup import KnownBackup
 from bbpipe.repository.stores.base import Store
 from bbpipe.repository.wal.archive import UNREADABLE, StoredSegment, WalArchive
 from bbpipe.repository.wal.index import Index
@@ -23,10 +23,10 @@ class Cluster:
     home: Store
     """The place with its archive, or else the one with its backups."""
     catalog: Catalog
-    backups: list[Member]
+    backups: list[KnownBackup]
     """The finished ones, oldest first. Those that do not show their cluster are among them."""
     archive: WalArchive | None
-    named_chain: Sequence[Member] = ()
+    named_chain: Sequence[KnownBackup] = ()
     """The chain that the user has named, if any. Its last backup is then the only one in `backups`."""
     successor: "Cluster | None" = None
     rivals: list["Cluster"] = field(default_factory=list)
@@ -56,8 +56,8 @@ class Cluster:
     def has_backup_in(self, folder: Store) -> bool:
         return any(each.location.startswith(f"{folder.location.rstrip('/')}/") for each in self.backups)
 
-    def chain_of(self, member: Member) -> Sequence[Member]:
-        return self.named_chain or self.catalog.chain(member)
+    def chain_of(self, backup: KnownBackup) -> Sequence[KnownBackup]:
+        return self.named_chain or self.catalog.chain(backup)
 
     @property
     def major(self) -> int | None:

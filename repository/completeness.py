@@ -12,7 +12,7 @@ from bbpipe.pgformats.tar import BLOCK_BYTES, TERMINATOR
 from bbpipe.pipeline.files import exists
 from bbpipe.pipeline.quantities import MIB
 from bbpipe.repository.backup import Backup, StoredArchive
-from bbpipe.repository.encryption.stamp import ObjectLabel, read_header
+from bbpipe.repository.encryption.stamp import ObjectStamp, read_header
 from bbpipe.repository.listing import Listing, read_summary
 from bbpipe.repository.names import ENCRYPTED_MANIFEST_NAME, decrypted_name, part_name, recorded_archive
 from bbpipe.repository.stores.folder import Folder
@@ -73,7 +73,7 @@ def misplaced_objects(backup: Backup, token: str) -> list[str]:
 
     def finding(name: bytes) -> str | None:
         try:
-            if label := ObjectLabel.of(read_header(partial(backup.store.get, name))):
+            if label := ObjectStamp.of(read_header(partial(backup.store.get, name))):
                 label.require_place(token, name.decode())
         except FormatError as error:
             return f"{name.decode()}: {error}"

@@ -24,7 +24,7 @@ from bbpipe.repository.stores.base import AbsentError, ClosedError, Item, Locked
 from bbpipe.repository.stores.parallel import in_parallel
 
 if TYPE_CHECKING:
-    from bbpipe.repository.known_backup import Member
+    from bbpipe.repository.known_backup import KnownBackup
 
 VERSION = 1
 MAX_HOLD_BYTES = 4 << 20
@@ -79,8 +79,8 @@ class Hold(Worded, frozen=True, kw_only=True):
     series: str | None = None
     """The series into which the holder takes a backup, as a path within the place."""
 
-    def keeps(self, member: "Member") -> bool:
-        return self.backups is None or key_of(member) in self.backups
+    def keeps(self, backup: "KnownBackup") -> bool:
+        return self.backups is None or key_of(backup) in self.backups
 
     def is_seen_to_be_over(self, place: Store) -> bool:
         if not self.process:
@@ -111,9 +111,9 @@ class StoredHold:
         return self.hold.is_seen_to_be_over(place) or (is_overdue and not self.is_seen_to_run(place))
 
 
-def key_of(member: "Member") -> str:
+def key_of(backup: "KnownBackup") -> str:
     """Name a backup in a way that holds on every host, wherever the place is mounted there."""
-    return member.id or os.fsencode(os.path.basename(member.location)).hex()
+    return backup.id or os.fsencode(os.path.basename(backup.location)).hex()
 
 
 def hold_name(token: str, number: int, lease_seconds: int) -> bytes:

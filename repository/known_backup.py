@@ -26,10 +26,10 @@ UNCHECKED = "it has no record that its blocks and its parent were checked; pg_ba
 
 
 @dataclass(eq=False, kw_only=True)
-class Member:
+class KnownBackup:
     """One backup in a catalog. A field is None if the backup is too damaged, or too unfinished, to provide it."""
 
-    backup: Backup
+    stored: Backup
     is_finished: bool = False
     record: BackupRecord | None = None
     id: str | None = None
@@ -45,11 +45,11 @@ class Member:
     """What is seen to be wrong with the backup, without reading its data."""
 
     @classmethod
-    def of(cls, backup: Backup) -> "Member":
+    def of(cls, stored: Backup) -> "KnownBackup":
         """Learn about a backup without raising: whatever keeps a finished one from being read becomes its `trouble`."""
-        member = cls(backup=backup, started_seconds=backup.written_seconds, order_seconds=backup.written_seconds)
-        troubles = [f"{name.decode()} is archived" for name, item in backup.items.items() if item.is_archived]
-        for learn in (member._learn_from_manifest, member._learn_from_label):
+        backup = cls(stored=stored, started_seconds=stored.written_seconds, order_seconds=stored.written_seconds)
+        troubles = [f"{name.decode()} is archived" for name, item in stored.items.items() if item.is_archived]
+        for learn in (backup._learn_from_manifest, backup._learn_from_label):
             try:
                 troubles += learn()
             except AbsentError:
@@ -57,16 +57,16 @@ class Member:
             except IdentityError:
                 troubles.append("it lacks its readable backup_manifest, and no identity opens the rest")
             except BbpipeError as error:
-                troubles.append(error.message.removeprefix(f"{backup.store.location}: "))
+                troubles.append(error.message.removeprefix(f"{stored.store.location}: "))
             except OSError as error:
-                troubles.append(os_problem("read", error.filename or backup.store.location, error).message)
-        if member.is_finished:
-            member.trouble = "a server has been started on it" if backup.has_run else next(iter(troubles), None)
-        return member
+                troubles.append(os_problem("read", error.filename or stored.store.location, error).message)
+        if backup.is_finished:
+            backup.trouble = "a server has been started on it" if stored.has_run else next(iter(troubles), None)
+        return backup
 
     @property
     def location(self) -> str:
-        return self.backup.store.location
+        return self.stored.store.location
 
     @property
     def reached_lsn(self) -> int:
@@ -84,12 +84,12 @@ class Member:
     def ended_seconds(self) -> float:
         """When the backup had ended, by the server's clock or, without a record, by the store's."""
         recorded = self.record.ended_seconds if self.record else None
-        return recorded or self.backup.last_written_seconds
+        return recorded or self.stored.last_written_seconds
 
     @property
     def earliest_end_seconds(self) -> float:
         """When the backup ended, by whichever clock makes it oldest, so that no wrong one makes it look fresh."""
-        stored_seconds = self.backup.last_written_seconds
+        stored_seconds = self.stored.last_written_seconds
         if not (record := self.record) or record.ended_seconds is None:
             # Copying a backup renews its files' times, so only its start is sure.
             return min(self.started_seconds, stored_seconds)
@@ -102,16 +102,16 @@ class Member:
         if self.record:
             return self.record.major
         with suppress(BbpipeError, OSError):
-            if self.is_finished and not self.trouble and (control := self.backup.control):
+            if self.is_finished and not self.trouble and (control := self.stored.control):
                 return control.major
         return None
 
     @property
     def stored_bytes(self) -> int:
         with suppress(OSError, BbpipeError):
-            if self.backup.is_plain:
-                return sum(entry.size for entry in self.backup.walk())
-        return sum(item.size for item in self.backup.items.values())
+            if self.stored.is_plain:
+                return sum(entry.size for entry in self.stored.walk())
+        return sum(item.size for item in self.stored.items.values())
 
     @property
     def is_restored(self) -> bool:
@@ -143,7 +143,7 @@ class Member:
     def last_checkpoint(self) -> LastCheckpoint | None:
         if self.record and self.record.last_checkpoint:
             return self.record.last_checkpoint
-        return LastCheckpoint.of(control) if (control := self.backup.control) else None
+        return LastCheckpoint.of(control) if (control := self.stored.control) else None
 
     @property
     def is_of_standby(self) -> bool:
@@ -152,7 +152,7 @@ class Member:
     @cached_property
     def has_wal(self) -> bool:
         """Whether the backup is seen to hold the WAL that a server needs to start on it."""
-        backup = self.backup
+        backup = self.stored
         if not backup.is_plain:
             return self.record.has_wal if self.record else WAL in backup.archives
         with suppress(BbpipeError, FormatError, OSError):
@@ -164,17 +164,17 @@ class Member:
     @cached_property
     def damage(self) -> str | None:
         """The backup's `trouble`, or else a missing or resized file of a plain backup, found by walking its tree."""
-        if self.trouble or not (self.is_finished and self.backup.is_plain and self.backup.manifest):
+        if self.trouble or not (self.is_finished and self.stored.is_plain and self.stored.manifest):
             return self.trouble
         try:
-            if finding := _missing_or_resized(self.backup, Listing(self.backup.manifest)):
+            if finding := _missing_or_resized(self.stored, Listing(self.stored.manifest)):
                 return finding
         except (BbpipeError, FormatError, OSError) as error:
             return str(error)
         return "some of its WAL is missing" if self.record and self.record.has_wal and not self.has_wal else None
 
     def _learn_from_manifest(self) -> list[str]:
-        backup = self.backup
+        backup = self.stored
         self.is_finished = backup.is_finished
         if self.is_finished and backup.is_encrypted and not backup.manifest:
             # Only the readable manifest is lost. The encrypted one has the record too.
@@ -189,7 +189,7 @@ class Member:
         return []
 
     def _learn_from_label(self) -> list[str]:
-        backup = self.backup
+        backup = self.stored
         if not self.record:
             label = backup.label
             self.label, self.start = label.text, label.start
@@ -207,7 +207,7 @@ class Member:
 
 
 def record_of_copy(
-    chain: Sequence[Member], summary: ManifestSummary, control: ControlFile, *, has_wal: bool, is_restored: bool
+    chain: Sequence[KnownBackup], summary: ManifestSummary, control: ControlFile, *, has_wal: bool, is_restored: bool
 ) -> BackupRecord:
     """Make the record for a copy or a restore of the last backup in `chain`.
 
@@ -227,7 +227,7 @@ def record_of_copy(
         client_seconds=newest.order_seconds,
         parent=newest.parent,
     )
-    doubt = next((member.doubt for member in chain if member.doubt), None)
+    doubt = next((backup.doubt for backup in chain if backup.doubt), None)
     parent = None if is_restored else record.parent
     return replace(
         record,

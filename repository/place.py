@@ -13,7 +13,7 @@ from bbpipe.pipeline.errors import DamageError, Problem
 from bbpipe.repository.catalog import CLOCK_SLACK_SECONDS, Catalog
 from bbpipe.repository.cluster import Cluster
 from bbpipe.repository.encryption.keyring import NO_KEYS, Keyring
-from bbpipe.repository.known_backup import Member
+from bbpipe.repository.known_backup import KnownBackup
 from bbpipe.repository.marker import MARKER_NAME, KnownCluster, Marker, mark, read_marker, write_marker
 from bbpipe.repository.names import STAMP, WAL_ARCHIVE_NAME
 from bbpipe.repository.stores.base import AbsentError, ClosedError, Store
@@ -65,20 +65,20 @@ class Place:
 
     @cached_property
     def catalog(self) -> Catalog:
-        survey, members, count = self.survey, list[Member](), RECENT_BACKUPS
+        survey, backups, count = self.survey, list[KnownBackup](), RECENT_BACKUPS
         while True:
             survey.look_further(count if survey.deferred and self._has_one_archived_cluster else len(survey.deferred))
-            members += in_parallel(self.store, Member.of, survey.backups[len(members) :])
-            catalog = Catalog(members, survey.problems)
+            backups += in_parallel(self.store, KnownBackup.of, survey.backups[len(backups) :])
+            catalog = Catalog(backups, survey.problems)
             if not survey.deferred:
                 return catalog
             if (recent := _whole_chains(catalog)) is not None:
                 return Catalog(recent, survey.problems)
-            count = max(count, len(members))
+            count = max(count, len(backups))
 
     @property
     def is_one_backup(self) -> bool:
-        return [each.location for each in self.catalog.members] == [self.location]
+        return [each.location for each in self.catalog.backups] == [self.location]
 
     @property
     def archives(self) -> list[WalArchive]:
@@ -118,28 +118,28 @@ class Place:
             return found.setdefault((home.location, system_id), new)
 
         backups = _backups_in(self.catalog)
-        own: dict[Member, Cluster] = {}
-        for member in backups:
-            if member.system_id:
-                archive = self.archive_of(member.system_id, member.backup.store)
-                home = archive.place if archive else self.home_of(member.backup.store)
-                own[member] = cluster_for(member.system_id, home, archive)
+        own: dict[KnownBackup, Cluster] = {}
+        for backup in backups:
+            if backup.system_id:
+                archive = self.archive_of(backup.system_id, backup.stored.store)
+                home = archive.place if archive else self.home_of(backup.stored.store)
+                own[backup] = cluster_for(backup.system_id, home, archive)
         for archive in self.archives:
             cluster_for(archive.system_id, archive.place, archive)
-        for member in backups:
-            around = [each for each in found.values() if member.location.startswith(each.home.location)]
-            for cluster in [own[member]] if member in own else around:
-                cluster.backups.append(member)
-            if member not in own and not around:
-                cluster_for(None, self.home_of(member.backup.store), None).backups.append(member)
+        for backup in backups:
+            around = [each for each in found.values() if backup.location.startswith(each.home.location)]
+            for cluster in [own[backup]] if backup in own else around:
+                cluster.backups.append(backup)
+            if backup not in own and not around:
+                cluster_for(None, self.home_of(backup.stored.store), None).backups.append(backup)
         for clusters in _by_home(list(found.values())):
             self._relate(clusters)
         return list(found.values())
 
-    def cluster_of_chain(self, chain: Sequence[Member]) -> Cluster:
+    def cluster_of_chain(self, chain: Sequence[KnownBackup]) -> Cluster:
         """The cluster as it is seen from backups that the user has named, oldest first."""
         last = chain[-1]
-        archive = self.archive_of(last.system_id, last.backup.store) if last.system_id else None
+        archive = self.archive_of(last.system_id, last.stored.store) if last.system_id else None
         return Cluster(
             system_id=last.system_id,
             home=archive.place if archive else self.store,
@@ -149,9 +149,9 @@ class Place:
             named_chain=chain,
         )
 
-    def with_neighbours(self, member: Member) -> Catalog:
+    def with_neighbours(self, backup: KnownBackup) -> Catalog:
         """The catalog with a backup that was named, perhaps through a link that the survey skips."""
-        return Catalog([member, *(each for each in self.catalog.members if each.location != member.location)])
+        return Catalog([backup, *(each for each in self.catalog.backups if each.location != backup.location)])
 
     def mark(self) -> None:
         mark(self.store)
@@ -174,7 +174,7 @@ class Place:
     def retire_rivals(self) -> None:
         """Take the user's word that, in each place, the cluster with the latest backup has succeeded the others."""
         for clusters in _by_home([each for each in self.clusters if each.backups and not each.successor]):
-            *others, newest = sorted(clusters, key=lambda each: self.catalog.members.index(each.backups[-1]))
+            *others, newest = sorted(clusters, key=lambda each: self.catalog.backups.index(each.backups[-1]))
             for cluster in clusters:
                 cluster.successor = newest if cluster in others else None
                 cluster.rivals = [each for each in cluster.rivals if each not in clusters]
@@ -239,19 +239,19 @@ def _unmarked_place(backup: Store) -> Store:
     return parent.parent() if is_nested else parent
 
 
-def _backups_in(catalog: Catalog) -> list[Member]:
+def _backups_in(catalog: Catalog) -> list[KnownBackup]:
     """A directory that a restore has made serves as a backup only where there is no other."""
-    finished = [each for each in catalog.members if each.is_finished and not each.backup.has_run]
+    finished = [each for each in catalog.backups if each.is_finished and not each.stored.has_run]
     return [each for each in finished if not each.is_restored] or finished
 
 
-def _whole_chains(catalog: Catalog) -> list[Member] | None:
+def _whole_chains(catalog: Catalog) -> list[KnownBackup] | None:
     """Of the newest backups, those from a sound full one on. None if older ones must be read too."""
-    members, now_seconds = catalog.members, time.time()
-    fulls = [each for each in members if each.is_finished and not (each.parent or each.doubt or catalog.flaw(each))]
-    if not fulls or any(each.order_seconds > now_seconds + CLOCK_SLACK_SECONDS for each in members):
+    backups, now_seconds = catalog.backups, time.time()
+    fulls = [each for each in backups if each.is_finished and not (each.parent or each.doubt or catalog.flaw(each))]
+    if not fulls or any(each.order_seconds > now_seconds + CLOCK_SLACK_SECONDS for each in backups):
         return None
-    recent = members[members.index(fulls[0]) :]
+    recent = backups[backups.index(fulls[0]) :]
     return None if any(each.parent and catalog.parent_of(each) not in recent for each in recent) else recent
 
 

@@ -42,7 +42,7 @@ class Summary(msgspec.Struct, frozen=True, array_like=True):
     """A digest of the summary's first rows, or an empty string if it has none."""
 
 
-class WalMark(msgspec.Struct, frozen=True, array_like=True):
+class WalSample(msgspec.Struct, frozen=True, array_like=True):
     """The position and digest of one WAL record."""
 
     lsn: int
@@ -68,7 +68,7 @@ class Witness(msgspec.Struct, frozen=True, omit_defaults=True):
     """The server's last few WAL summaries, oldest first and with no gap between them."""
     summarizer_lsn: int = 0
     """How far the WAL summarizer had read. No summary that it wrote afterwards ends before this LSN."""
-    marks: tuple[WalMark, ...] = ()
+    samples: tuple[WalSample, ...] = msgspec.field(default=(), name="marks")
     """WAL records near the copy's end."""
     blocks: tuple[Block, ...] = ()
     """Some of the blocks that were changed near the copy's end."""

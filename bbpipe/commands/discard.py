@@ -46,8 +46,8 @@ def give_up(leftover: Leftover, source: Source | None) -> str | None:
     """
     if leftover.slot and source:
         from bbpipe.plan.endpoint import endpoint_of
-        from bbpipe.server.named_slot import drop_noted_slot
+        from bbpipe.server.named_slot import drop_tenure_slot
 
-        drop_noted_slot(endpoint_of(source), leftover.slot)
+        drop_tenure_slot(endpoint_of(source), leftover.slot)
     leftover.remove()
     return leftover.slot.name if leftover.slot and not source else None

@@ -67,7 +67,7 @@ def main(options: argparse.Namespace) -> int:
     archives = list(_expire_wal(expiry, errors, dry_run=options.dry_run))
     for problem in errors:
         display.show_problem("error", problem)
-    rows = [(encodable(member.location), reason and encodable(reason)) for member, reason in reasons.items()]
+    rows = [(encodable(backup.location), reason and encodable(reason)) for backup, reason in reasons.items()]
     if options.json:
         kept = [{"location": location, "reason": reason} for location, reason in rows if reason]
         removed = [location for location, reason in rows if not reason]
@@ -108,7 +108,7 @@ def _retention(options: argparse.Namespace) -> Retention:
 
 def _expire_wal(expiry: Expiry, errors: list[Problem], *, dry_run: bool) -> Iterator[ExpiredWal]:
     """Each archive goes by a new look at its own place, which may have backups deeper down, or newer ones."""
-    expired = {member.location for member, reason in expiry.reasons.items() if not reason}
+    expired = {backup.location for backup, reason in expiry.reasons.items() if not reason}
     clusters = {each.archive.store.location: each for each in expiry.place.clusters if each.archive}
     for store in sorted(expiry.place.survey.wal_places, key=lambda each: each.location):
         try:
@@ -116,7 +116,7 @@ def _expire_wal(expiry: Expiry, errors: list[Problem], *, dry_run: bool) -> Iter
             if catalog.unseen:
                 message = f"no WAL is removed from {store.location}, since {catalog.unseen[0].message}"
                 raise RunError(message, catalog.unseen[0].hint)
-            kept = [each for each in catalog.members if not (each.location in expired or each.backup.has_run)]
+            kept = [each for each in catalog.backups if not (each.location in expired or each.stored.has_run)]
             holds = live_holds(store, dry_run=dry_run)
             for archive in WalArchive.all_in(store):
                 if (cluster := clusters.get(archive.store.location)) in (None, *expiry.untouched):
@@ -141,16 +141,16 @@ def _check_again(first: Expiry, second: Expiry) -> None:
     the second look would keep is kept too, by an update of the first one's reasons.
     """
     catalog, reasons, now = first.place.catalog, first.reasons, second.place.catalog
-    reasons_now = {member.location: reason for member, reason in second.reasons.items()}
-    for member, reason in reasons.items():
-        reasons[member] = reason or reasons_now.get(member.location)
-    staying = {member.location for member, reason in reasons.items() if reason}
-    left = Catalog(member for member in now.members if member.location in staying)
-    lost = staying - {member.location for member in left.members if member.is_finished and not left.flaw(member)}
-    for member in catalog.members:
-        if member.location in lost and member.is_finished and not catalog.flaw(member):
+    reasons_now = {backup.location: reason for backup, reason in second.reasons.items()}
+    for backup, reason in reasons.items():
+        reasons[backup] = reason or reasons_now.get(backup.location)
+    staying = {backup.location for backup, reason in reasons.items() if reason}
+    left = Catalog(backup for backup in now.backups if backup.location in staying)
+    lost = staying - {backup.location for backup in left.backups if backup.is_finished and not left.flaw(backup)}
+    for backup in catalog.backups:
+        if backup.location in lost and backup.is_finished and not catalog.flaw(backup):
             raise RunError(
-                f"{member.location} is to stay, but has just lost a part of its chain, so nothing was removed",
+                f"{backup.location} is to stay, but has just lost a part of its chain, so nothing was removed",
                 "see whether something else is changing the place, and run again",
             )
 
@@ -172,16 +172,16 @@ def _remove(expiry: Expiry) -> list[Problem]:
     ancestors stay too, but the other backups are still removed.
     """
     errors, catalog, reasons = [], expiry.place.catalog, expiry.reasons
-    for member in reversed(reasons):
-        if not reasons[member]:
+    for backup in reversed(reasons):
+        if not reasons[backup]:
             try:
-                reasons[member] = remove_backup(member.backup, partial(expiry.held_by_run, member))
+                reasons[backup] = remove_backup(backup.stored, partial(expiry.held_by_run, backup))
             except LockedError:
-                reasons[member] = "the store does not let it be removed yet"
+                reasons[backup] = "the store does not let it be removed yet"
             except (BbpipeError, OSError) as error:
-                cause = os_failure("remove", member.location, error) if isinstance(error, OSError) else error
+                cause = os_failure("remove", backup.location, error) if isinstance(error, OSError) else error
                 errors.append(Problem(cause.message, cause.hint))
-                reasons[member] = "it could not be removed"
-        if reasons[member] and (parent := catalog.parent_of(member)):
+                reasons[backup] = "it could not be removed"
+        if reasons[backup] and (parent := catalog.parent_of(backup)):
             reasons[parent] = reasons[parent] or "a backup that stays builds on it"
     return errors

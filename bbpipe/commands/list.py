@@ -14,7 +14,7 @@ from bbpipe.pipeline.quantities import format_age, format_bytes
 from bbpipe.plan.keys import keyring_of
 from bbpipe.plan.stores import store_at
 from bbpipe.repository.catalog import Catalog, format_time
-from bbpipe.repository.known_backup import Member
+from bbpipe.repository.known_backup import KnownBackup
 from bbpipe.repository.liveness import is_being_written
 from bbpipe.repository.place import Place
 from bbpipe.repository.stores.base import Store
@@ -70,13 +70,13 @@ def main(options: argparse.Namespace) -> int:
     place = Place(store_at(place_of(options, options.location), job), keyring_of(job, reads=True))
     if options.identity:
         place.keyring.identities()
-    catalog, members = place.catalog, place.catalog.members
+    catalog, backups = place.catalog, place.catalog.backups
     archives = list(describe_archives(place)) if options.wal or not options.json else []
-    if place.is_one_backup and members[0].parent:
-        catalog = Place.around(place.store, place.keyring).with_neighbours(members[0])
+    if place.is_one_backup and backups[0].parent:
+        catalog = Place.around(place.store, place.keyring).with_neighbours(backups[0])
     for problem in (*catalog.unseen, *catalog.clock_problems(), *place.problems):
         Display(verbose=False).show_problem("warning", problem)
-    rows = [] if options.wal else _describe_all(members, catalog, place.store)
+    rows = [] if options.wal else _describe_all(backups, catalog, place.store)
     if options.json:
         print_json(archives if options.wal else rows)
         return 0
@@ -112,38 +112,38 @@ def _print_backups(rows: list[Listed], place: str, *, verbose: bool) -> None:
     print_table([names, *([str(columns[name](row) or "") for name in names] for row in rows)])
 
 
-def _describe_all(members: list[Member], catalog: Catalog, place: Store) -> list[Listed]:
+def _describe_all(backups: list[KnownBackup], catalog: Catalog, place: Store) -> list[Listed]:
     # Without a record, a backup's version takes a request. A cluster has only one, so its last sound backup is asked.
-    samples = {each.system_id: each for each in members if each.system_id and each.is_finished and not each.trouble}
-    majors = dict(zip(samples, in_parallel(place, lambda member: member.major, list(samples.values())), strict=True))
-    return [_describe(member, catalog, majors.get(member.system_id or 0)) for member in members]
+    samples = {each.system_id: each for each in backups if each.system_id and each.is_finished and not each.trouble}
+    majors = dict(zip(samples, in_parallel(place, lambda backup: backup.major, list(samples.values())), strict=True))
+    return [_describe(backup, catalog, majors.get(backup.system_id or 0)) for backup in backups]
 
 
-def _describe(member: Member, catalog: Catalog, major: int | None) -> Listed:
-    backup, parent = member.backup, catalog.parent_of(member)
-    ended_seconds = member.earliest_end_seconds if member.is_finished else None
-    compressions = [archive.compression for archive in backup.archives.values() if archive.compression]
+def _describe(backup: KnownBackup, catalog: Catalog, major: int | None) -> Listed:
+    stored, parent = backup.stored, catalog.parent_of(backup)
+    ended_seconds = backup.earliest_end_seconds if backup.is_finished else None
+    compressions = [archive.compression for archive in stored.archives.values() if archive.compression]
     return Listed(
-        location=member.location,
-        finished=member.is_finished,
-        time=format_time(member.started_seconds),
-        running=False if member.is_finished else is_being_written(backup),
+        location=backup.location,
+        finished=backup.is_finished,
+        time=format_time(backup.started_seconds),
+        running=False if backup.is_finished else is_being_written(stored),
         end_time=format_time(ended_seconds) if ended_seconds else None,
         age_seconds=max(0, int(time.time() - ended_seconds)) if ended_seconds else None,
-        major=member.record.major if member.record else major,
-        bytes=member.stored_bytes,
-        format="plain" if backup.is_plain else "+".join(["tar", *compressions[:1]]),
-        label=member.label,
-        incremental=member.parent is not None if member.start else None,
+        major=backup.record.major if backup.record else major,
+        bytes=backup.stored_bytes,
+        format="plain" if stored.is_plain else "+".join(["tar", *compressions[:1]]),
+        label=backup.label,
+        incremental=backup.parent is not None if backup.start else None,
         parent=parent.location if parent else None,
-        timeline=member.start.timeline if member.start else None,
-        start_lsn=format_lsn(member.start.lsn) if member.start else None,
-        end_lsn=format_lsn(member.end_lsn) if member.end_lsn else None,
-        problem=catalog.flaw(member) if member.is_finished else None,
-        doubt=member.doubt,
-        damaged_pages=member.damaged_pages,
-        id=member.id,
-        system_id=str(member.system_id) if member.system_id else None,
-        encrypted=backup.is_encrypted,
-        recipients=member.recipients,
+        timeline=backup.start.timeline if backup.start else None,
+        start_lsn=format_lsn(backup.start.lsn) if backup.start else None,
+        end_lsn=format_lsn(backup.end_lsn) if backup.end_lsn else None,
+        problem=catalog.flaw(backup) if backup.is_finished else None,
+        doubt=backup.doubt,
+        damaged_pages=backup.damaged_pages,
+        id=backup.id,
+        system_id=str(backup.system_id) if backup.system_id else None,
+        encrypted=stored.is_encrypted,
+        recipients=backup.recipients,
     )

@@ -61,7 +61,7 @@ def _place_of(job: Job, *, needs_backups: bool) -> Place | None:
     if not (store := store_at(location.text, job)).exists() or (not needs_backups and Backup.find(store)):
         return None
     place = Place(store, keyring_of(job, reads=True))
-    if any(member.backup.is_encrypted for member in place.catalog.members):
+    if any(backup.stored.is_encrypted for backup in place.catalog.backups):
         # The runs that follow inherit them, which matters if they come through a pipe.
         place.keyring.identities()
     return place if place.archives or needs_backups else None
@@ -69,7 +69,7 @@ def _place_of(job: Job, *, needs_backups: bool) -> Place | None:
 
 def _jobs(job: Job, catalog: Catalog) -> list[Job]:
     """A job reads a whole chain, so one is needed only for each backup on which no other builds."""
-    backups = [each for each in catalog.members if each.is_finished and not each.backup.has_run]
+    backups = [each for each in catalog.backups if each.is_finished and not each.stored.has_run]
     backups = [each for each in backups if job.source.cluster in (None, each.system_id)]
     parents = {catalog.parent_of(each) for each in backups}
     paths = [each.location for each in backups if each not in parents]

@@ -1,4 +1,4 @@
-"""The records of an extents ring.
+"""The directives of an extents ring.
 
 Each slot stands alone, so any writer can take any slot. The exceptions are `Removal` and `Cut`, which later slots must
 not overtake. The producer sees to that by waiting.
@@ -9,8 +9,8 @@ import msgspec
 from bbpipe.formats.ranges import Range
 from bbpipe.pipeline.messages import Fact
 
-RECORD_BYTES = 32 << 10
-"""The size of a slot's record area."""
+DIRECTIVE_BYTES = 32 << 10
+"""The size of a slot's directive area."""
 SMALL_FILE_BYTES = 128 << 10
 """Below this, a buffered write beats preallocation and a direct one."""
 
@@ -45,7 +45,7 @@ class Extent(msgspec.Struct, array_like=True, tag=1, gc=False):
         return self.opens and self.closes and self.size < SMALL_FILE_BYTES and self.keep_bytes is None
 
 
-class Mark(msgspec.Struct, array_like=True, tag=2, gc=False):
+class Milestone(msgspec.Struct, array_like=True, tag=2, gc=False):
     """A point in what a stage has given its sink. Each stage's tokens only grow."""
 
     stage: str
@@ -80,16 +80,16 @@ class TurnEnds(msgspec.Struct, array_like=True, tag=6, gc=False):
 
 
 class RangeEnds(msgspec.Struct, array_like=True, tag=7, gc=False):
-    """Ends a range: all that the archive has got since the last such record. Its stored size is not known yet."""
+    """Ends a range: all that the archive has got since the last such directive. Its stored size is not known yet."""
 
     ended: Range
 
 
 Turn = TurnBegins | TurnEnds
-Record = Directory | Extent | Mark | Removal | Cut | Turn | RangeEnds
+Directive = Directory | Extent | Milestone | Removal | Cut | Turn | RangeEnds
 
-encode_records = msgspec.msgpack.Encoder().encode
-decode_records = msgspec.msgpack.Decoder(list[Record]).decode
+encode_directives = msgspec.msgpack.Encoder().encode
+decode_directives = msgspec.msgpack.Decoder(list[Directive]).decode
 
 
 class Owner(msgspec.Struct, frozen=True):
@@ -98,7 +98,7 @@ class Owner(msgspec.Struct, frozen=True):
 
 
 class Roots(Fact, frozen=True):
-    """The directories that paths in records are relative to. They exist, and writing may begin."""
+    """The directories that paths in directives are relative to. They exist, and writing may begin."""
 
     paths: dict[int, bytes]
     directory_mode: int

@@ -127,7 +127,7 @@ class Claiming(Fact, frozen=True):
     """The target is about to put its claim, so the clean-up must look whether that went in."""
 
 
-class Recorded(Fact, frozen=True):
+class TenureTaken(Fact, frozen=True):
     """The target's journal or claim is durable, and names the replication slot that is about to be made."""
 
 
@@ -189,8 +189,8 @@ class PagesDamaged(Fact, frozen=True):
         return self.stage
 
 
-class _MarkAnswer(Fact, frozen=True):
-    """What the target says of a mark, to the stage that set it."""
+class _MilestoneAnswer(Fact, frozen=True):
+    """What the target says of a milestone, to the stage that set it."""
 
     stage: str
     token: int
@@ -204,29 +204,29 @@ class _MarkAnswer(Fact, frozen=True):
         return self.stage
 
 
-class Delivered(_MarkAnswer, frozen=True):
-    """The target has all that the stage gave its sink before that mark, but a crash or a failure may yet lose it.
+class Delivered(_MilestoneAnswer, frozen=True):
+    """The target has all that the stage gave its sink before that milestone, but a crash or a failure may yet lose it.
 
     That is so for the WAL of an archive that is not finished, with io.sync off, and for a target that keeps nothing.
     """
 
 
-class Durable(_MarkAnswer, frozen=True):
-    """All that the stage gave its sink before that mark is on stable storage, and can be read back from there."""
+class Durable(_MilestoneAnswer, frozen=True):
+    """All that the stage gave its sink before that milestone is on stable storage, and can be read back from there."""
 
 
-class NotedSlot(msgspec.Struct, frozen=True):
+class TenureSlot(msgspec.Struct, frozen=True):
     """A replication slot that a run has made, or was about to make."""
 
     name: str
     system_id: int | None
-    """The system identifier of the cluster that has the slot, if the note tells."""
+    """The system identifier of the cluster that has the slot, if the tenure tells."""
 
 
 class SlotIntent(Fact, frozen=True):
-    """The replication slot that the target's note is to name. None if wal.slot is the user's own, and so must stay."""
+    """The replication slot that the tenure is to name. None if wal.slot is the user's own, and so must stay."""
 
-    slot: NotedSlot | None
+    slot: TenureSlot | None
 
 
 class SlotOwned(Fact, frozen=True):
@@ -240,16 +240,16 @@ class SlotInherited(Fact, frozen=True):
 
 
 class SlotLeft(Fact, frozen=True):
-    """The clean-up could not drop the replication slot, so the note that names it must stay."""
+    """The clean-up could not drop the replication slot, so the tenure that names it must stay."""
 
 
 def delivered_token(stage: str, context: "Context") -> int | None:
-    """The token of the stage's last mark that the target has passed, durably or not."""
+    """The token of the stage's last milestone that the target has passed, durably or not."""
     facts = (context.latest(Delivered, stage), context.latest(Durable, stage))
     return max((fact.token for fact in facts if fact), default=None)
 
 
 def durable_token(stage: str, context: "Context") -> int | None:
-    """The token of the stage's last mark that is durable."""
+    """The token of the stage's last milestone that is durable."""
     fact = context.latest(Durable, stage)
     return fact.token if fact else None

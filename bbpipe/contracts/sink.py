@@ -7,7 +7,7 @@ sink puts them into a ring. A sink keeps no view that it was given: it copies or
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 
-from bbpipe.contracts.directives import Mark, RangeEnds, Turn
+from bbpipe.contracts.directives import Milestone, RangeEnds, Turn
 from bbpipe.contracts.facts import Delivered
 from bbpipe.contracts.news import News
 from bbpipe.pgformats.archives import Entry
@@ -35,8 +35,8 @@ class FileSink(ABC):
     def close(self) -> None: ...
 
     @abstractmethod
-    def mark(self, mark: Mark) -> None:
-        """Ask the target to post `Delivered` or `Durable` for the mark, once it has all that came before."""
+    def milestone(self, milestone: Milestone) -> None:
+        """Ask the target to post `Delivered` or `Durable` for the milestone, once it has all that came before."""
 
     @abstractmethod
     def flush(self) -> None:
@@ -93,8 +93,8 @@ class Filter(FileSink):
     def close(self) -> None:
         self.onward.close()
 
-    def mark(self, mark: Mark) -> None:
-        self.onward.mark(mark)
+    def milestone(self, milestone: Milestone) -> None:
+        self.onward.milestone(milestone)
 
     def flush(self) -> None:
         self.onward.flush()
@@ -180,8 +180,8 @@ class Discard(FileSink):
     def flush(self) -> None:
         pass
 
-    def mark(self, mark: Mark) -> None:
-        self._context.post(Delivered(mark.stage, mark.token))
+    def milestone(self, milestone: Milestone) -> None:
+        self._context.post(Delivered(milestone.stage, milestone.token))
 
 
 class PiecesToSum(list[memoryview]):

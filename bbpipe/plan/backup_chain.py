@@ -19,7 +19,7 @@ from bbpipe.repository.catalog import format_time
 from bbpipe.repository.cluster import Cluster
 from bbpipe.repository.encryption.unencrypted import plain_backups
 from bbpipe.repository.findings import Code, Finding
-from bbpipe.repository.known_backup import Member
+from bbpipe.repository.known_backup import KnownBackup
 from bbpipe.repository.place import Place
 from bbpipe.repository.recovery.fitness import DOUBTS
 from bbpipe.repository.recovery.goal import LATEST, OWN_END, Goal
@@ -30,7 +30,7 @@ from bbpipe.repository.stores.base import Store
 _ORDER_HINT = "name one full backup and then its incrementals, oldest first; `bbpipe list` shows each one's parent"
 
 
-def find_chain(plan: Plan, *, with_ancestors: bool) -> list[Member]:
+def find_chain(plan: Plan, *, with_ancestors: bool) -> list[KnownBackup]:
     """Return the backups to read, oldest first, and plan the recovery from them.
 
     `with_ancestors` adds those that the first one named builds on.
@@ -42,19 +42,19 @@ def find_chain(plan: Plan, *, with_ancestors: bool) -> list[Member]:
     goal = goal_of(plan.job, is_named=bool(backups[-1] or stores[1:]))
     plan.wants_every_commit = goal.point == LATEST
     if stores[1:] or backups[-1] or (plan.job.source.at and goal.point != OWN_END):
-        named = [_named(plan, goal, store, backup) for store, backup in zip(stores, backups, strict=True)]
+        named = [_named(plan, goal, store, stored) for store, stored in zip(stores, backups, strict=True)]
         chain = _with_ancestors(plan, named) if with_ancestors else named
         recovery = recover(_with_own_wal(plan, Place(stores[-1].parent(), plan.keyring).cluster_of_chain(chain)), goal)
     else:
         recovery = _recover_from_place(plan, goal, stores[0])
     route = _accepted_route(plan, recovery)
     chain = list(recovery.cluster.chain_of(route.backup)) if with_ancestors else [route.backup]
-    if plain := plain_backups((each.backup for each in chain), plan.keyring):
+    if plain := plain_backups((each.stored for each in chain), plan.keyring):
         plan.weigh(*plain, can_go_on=False)
     if not backups[-1]:
         plan.notice(f"taking {route.backup.location}, which started at {format_time(route.backup.started_seconds)}")
     if len(chain) > len(stores):
-        plan.notice(f"the chain is {', '.join(member.location for member in chain)}")
+        plan.notice(f"the chain is {', '.join(backup.location for backup in chain)}")
     _require_page_checksums(chain)
     plan.damaged_pages = next((each.damaged_pages for each in chain if each.damaged_pages is not None), None)
     plan_recovery(plan, goal, recovery.cluster, route)
@@ -96,38 +96,38 @@ def _accepted_route(plan: Plan, recovery: Recovery) -> Route:
     return route
 
 
-def _named(plan: Plan, goal: Goal, store: Store, backup: Backup | None) -> Member:
+def _named(plan: Plan, goal: Goal, store: Store, stored: Backup | None) -> KnownBackup:
     """The backup that one of the job's locations stands for. A place stands for its latest."""
-    if backup is None:
+    if stored is None:
         latest = Goal(point=OWN_END, system_id=goal.system_id, before_seconds=goal.before_seconds, needs_wal=False)
         recovery = recover_from(store, plan.keyring, replace(latest, insists=True))
         plan.weigh(*(each for each in recovery.findings if each.code not in DOUBTS), can_go_on=bool(recovery.route))
         assert recovery.route
         return recovery.route.backup
-    if not backup.is_finished:
+    if not stored.is_finished:
         raise RunError(
             f"{store.location} is an unfinished backup",
             "wait if it is still being written, or use another; `bbpipe list` shows the finished ones",
         )
-    member = Member.of(backup)
-    if goal.system_id and member.system_id not in (goal.system_id, None):
-        raise UsageError(f"{store.location} is of the cluster {member.system_id}", "leave out source.cluster")
-    return member
+    backup = KnownBackup.of(stored)
+    if goal.system_id and backup.system_id not in (goal.system_id, None):
+        raise UsageError(f"{store.location} is of the cluster {backup.system_id}", "leave out source.cluster")
+    return backup
 
 
-def _with_ancestors(plan: Plan, named: list[Member]) -> list[Member]:
+def _with_ancestors(plan: Plan, named: list[KnownBackup]) -> list[KnownBackup]:
     for parent, child in pairwise(named):
         _require_parent(plan, parent, child)
     if not (first := named[0]).parent:
         return named
-    return [*Place.around(first.backup.store, plan.keyring).with_neighbours(first).chain(first), *named[1:]]
+    return [*Place.around(first.stored.store, plan.keyring).with_neighbours(first).chain(first), *named[1:]]
 
 
-def _require_parent(plan: Plan, parent: Member, child: Member) -> None:
+def _require_parent(plan: Plan, parent: KnownBackup, child: KnownBackup) -> None:
     """Raise unless `child` builds on `parent`."""
-    for member in (parent, child):
-        if member.start is None:
-            raise member.backup.damage(member.trouble or "it cannot be read")
+    for backup in (parent, child):
+        if backup.start is None:
+            raise backup.stored.damage(backup.trouble or "it cannot be read")
     link = child.parent
     if link is None:
         raise UsageError(f"{child.location} is a full backup, so it cannot follow {parent.location}", _ORDER_HINT)
@@ -143,15 +143,15 @@ def _require_parent(plan: Plan, parent: Member, child: Member) -> None:
     raise UsageError(f"{child.location} does not build on {parent.location}", _ORDER_HINT)
 
 
-def _require_page_checksums(chain: list[Member]) -> None:
+def _require_page_checksums(chain: list[KnownBackup]) -> None:
     """Refuse a chain in which page checksums were turned on between two backups.
 
     The readers detect this too, even in backups that have no record, but only once they have read everything.
     """
     newest = chain[-1].record
-    for member in chain:
-        if newest and newest.has_page_checksums and member.record and not member.record.has_page_checksums:
+    for backup in chain:
+        if newest and newest.has_page_checksums and backup.record and not backup.record.has_page_checksums:
             raise DamageError(
-                f"{member.location} has no page checksums, but {chain[-1].location} has",
+                f"{backup.location} has no page checksums, but {chain[-1].location} has",
                 "they were turned on in between; restore a backup from before that, or a later full one",
             )

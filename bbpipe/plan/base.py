@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, ClassVar
 from bbpipe.config import Job
 from bbpipe.contracts.directives import Owner
 from bbpipe.contracts.facts import Tablespace
-from bbpipe.contracts.tenure import NoNote, RunNote
+from bbpipe.contracts.tenure import NoTenure, Tenure
 from bbpipe.pgconf.archiving import SourceArchive
 from bbpipe.pgformats.lsn import WalPoint
 from bbpipe.pgformats.recovery import RecoveryReport, RecoverySettings
@@ -156,10 +156,10 @@ class Inlets:
     """How much of a large file a lane should give at a time. It is a whole number of pages."""
     turns_ahead: int | None = None
     """If lanes take turns, how many of one lane's turns can wait for the others without holding it up."""
-    note: RunNote = field(default_factory=NoNote)
+    tenure: Tenure = field(default_factory=NoTenure)
     """Where the target records a replication slot that the run makes."""
     is_durable: bool = False
-    """Whether the target eventually posts `Durable` for each mark, rather than only `Delivered`."""
+    """Whether the target eventually posts `Durable` for each milestone, rather than only `Delivered`."""
     give_up_seconds: float = 0
     """How long the target's store is tried, during which the target takes nothing."""
 

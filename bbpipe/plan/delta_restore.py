@@ -15,7 +15,7 @@ from bbpipe.pgformats.relations import whole_path
 from bbpipe.pipeline.errors import DamageError
 from bbpipe.plan.base import Plan
 from bbpipe.plan.delta import DeltaPlan
-from bbpipe.repository.known_backup import Member
+from bbpipe.repository.known_backup import KnownBackup
 from bbpipe.repository.location import Location
 from bbpipe.stages.filters.combine import Combination
 from bbpipe.stages.filters.essentials import WAL_HINT
@@ -29,16 +29,16 @@ from bbpipe.workdir.tree import roots_of
 
 
 def plan_delta_restore(
-    plan: Plan, members: Sequence[Member], chain: Sequence[Reading], combination: Combination, origin: Origin
+    plan: Plan, backups: Sequence[KnownBackup], chain: Sequence[Reading], combination: Combination, origin: Origin
 ) -> Link:
     """Fit the readings to a delta, and return the filter for each lane."""
     workdir, newest = plan.workdir, chain[-1]
     assert workdir
-    origin = replace(origin, system_id=origin.system_id or _read_system_id(plan, members[-1]))
-    settle_against_backup(workdir, origin, _local_folders(members))
-    if newest.wal_ranges and (record := members[-1].record) and not record.has_wal:
+    origin = replace(origin, system_id=origin.system_id or _read_system_id(plan, backups[-1]))
+    settle_against_backup(workdir, origin, _local_folders(backups))
+    if newest.wal_ranges and (record := backups[-1].record) and not record.has_wal:
         # A reader would find that only at the end, when the directory has been changed.
-        raise DamageError(f"{members[-1].location} was taken without its WAL", WAL_HINT)
+        raise DamageError(f"{backups[-1].location} was taken without its WAL", WAL_HINT)
     delta = DeltaPlan(plan)
     if listing := newest.listing:
         folders = set[bytes]()
@@ -84,19 +84,19 @@ def _use_ranges(plan: Plan, reading: Reading, delta: DeltaPlan, is_needed: Calla
         plan.notice(f"{backup.store.location} has no hashes of its ranges, so all of it is read and compared")
 
 
-def _read_system_id(plan: Plan, member: Member) -> int:
+def _read_system_id(plan: Plan, backup: KnownBackup) -> int:
     """Before 17, a backup that bbpipe did not take may name its cluster only in its last file."""
-    backup = member.backup
-    if MAIN in backup.archives:
-        plan.notice(f"{member.location} was read once more, to learn which cluster it is of")
+    stored = backup.stored
+    if MAIN in stored.archives:
+        plan.notice(f"{backup.location} was read once more, to learn which cluster it is of")
         with suppress(FormatError):
-            files = backup.peek(MAIN, lambda peek: CONTROL_PATH in peek.front.files).front.files
+            files = stored.peek(MAIN, lambda peek: CONTROL_PATH in peek.front.files).front.files
             return parse_control(files.get(CONTROL_PATH, b"")).system_id
-    raise backup.damage("its pg_control is missing or damaged")
+    raise stored.damage("its pg_control is missing or damaged")
 
 
-def _local_folders(members: Sequence[Member]) -> Iterator[str]:
-    for backup in (member.backup for member in members if Location(member.location).is_local):
-        yield backup.store.location
-        if backup.is_plain:
-            yield from map(os.fsdecode, roots_of(os.fsencode(backup.store.location)).values())
+def _local_folders(backups: Sequence[KnownBackup]) -> Iterator[str]:
+    for stored in (backup.stored for backup in backups if Location(backup.location).is_local):
+        yield stored.store.location
+        if stored.is_plain:
+            yield from map(os.fsdecode, roots_of(os.fsencode(stored.store.location)).values())

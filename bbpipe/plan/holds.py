@@ -12,7 +12,7 @@ from bbpipe.pipeline.messages import Notice
 from bbpipe.plan.base import Plan
 from bbpipe.repository.hold import key_of
 from bbpipe.repository.holding import Holding, RecoveryHold, end_recovery, new_hold
-from bbpipe.repository.known_backup import Member
+from bbpipe.repository.known_backup import KnownBackup
 from bbpipe.repository.names import STAMP, is_expired
 from bbpipe.repository.place import Place
 from bbpipe.repository.renewal import Holds
@@ -20,7 +20,7 @@ from bbpipe.repository.stores.base import AbsentError, Store
 from bbpipe.repository.stores.parallel import in_parallel
 
 
-def hold_chain(plan: Plan, chain: Sequence[Member]) -> None:
+def hold_chain(plan: Plan, chain: Sequence[KnownBackup]) -> None:
     """Hold the backups that a job reads or builds on, and the WAL from the last one's start.
 
     `expire` marks a backup and then reads the holds. This writes the hold and then looks for the mark. So at least one
@@ -29,9 +29,9 @@ def hold_chain(plan: Plan, chain: Sequence[Member]) -> None:
     if plan.is_dry_run:
         return
     plan.notices += _take(plan.holds, chain, chain[-1:], _activity(plan.job))
-    for member, is_going in zip(chain, in_parallel(chain[-1].backup.store, _is_going, chain), strict=True):
+    for backup, is_going in zip(chain, in_parallel(chain[-1].stored.store, _is_going, chain), strict=True):
         if is_going:
-            raise RedoError(f"{member.location} is being removed", "use another backup; `bbpipe list` shows them")
+            raise RedoError(f"{backup.location} is being removed", "use another backup; `bbpipe list` shows them")
 
 
 def hold_for_recovery(plan: Plan) -> None:
@@ -45,19 +45,19 @@ def hold_for_recovery(plan: Plan) -> None:
                 outlet.tell(unheld_notice(holding.place.location, error))
 
 
-def end_holds_of_copy(member: Member, directory: str) -> None:
+def end_holds_of_copy(backup: KnownBackup, directory: str) -> None:
     """Give up the WAL that is held for a directory that was restored from this backup, and will not recover further."""
     with suppress(RunError):
-        for _, place in _places_of([member]):
+        for _, place in _places_of([backup]):
             end_recovery(place, directory)
 
 
 @contextmanager
-def holding_all(members: Sequence[Member], activity: str, *, dry_run: bool) -> Iterator[None]:
+def holding_all(backups: Sequence[KnownBackup], activity: str, *, dry_run: bool) -> Iterator[None]:
     """For a command that goes through a whole place: hold these backups and their WAL during the block."""
-    holds, members = Holds(), [] if dry_run else [each for each in members if each.is_finished]
+    holds, backups = Holds(), [] if dry_run else [each for each in backups if each.is_finished]
     try:
-        for notice in _take(holds, members, members, activity):
+        for notice in _take(holds, backups, backups, activity):
             outlet.tell(notice)
         holds.start_renewing()
         yield
@@ -65,13 +65,15 @@ def holding_all(members: Sequence[Member], activity: str, *, dry_run: bool) -> I
         holds.release()
 
 
-def _take(holds: Holds, members: Sequence[Member], with_wal: Sequence[Member], activity: str) -> Iterator[Notice]:
+def _take(
+    holds: Holds, backups: Sequence[KnownBackup], with_wal: Sequence[KnownBackup], activity: str
+) -> Iterator[Notice]:
     """Take one hold for each place and cluster. Yield a notice for each place that does not allow it."""
     places: dict[str, Store] = {}
-    groups: dict[tuple[str, int | None], list[Member]] = defaultdict(list)
-    for member, place in _places_of(members):
+    groups: dict[tuple[str, int | None], list[KnownBackup]] = defaultdict(list)
+    for backup, place in _places_of(backups):
         places[place.location] = place
-        groups[place.location, member.system_id].append(member)
+        groups[place.location, backup.system_id].append(backup)
     for (location, system_id), group in groups.items():
         starts = [each.start for each in group if each.start and each in with_wal]
         wal_start = min(starts, key=lambda start: (start.timeline, start.lsn), default=None)
@@ -82,17 +84,17 @@ def _take(holds: Holds, members: Sequence[Member], with_wal: Sequence[Member], a
             yield unheld_notice(location, error)
 
 
-def _places_of(members: Sequence[Member]) -> Iterator[tuple[Member, Store]]:
+def _places_of(backups: Sequence[KnownBackup]) -> Iterator[tuple[KnownBackup, Store]]:
     """Pair each backup with its place, and also with that of its WAL archive if that lies further up."""
-    alike: dict[tuple[str, int | None], list[Member]] = defaultdict(list)
-    for member in members:
-        alike[STAMP.sub("{time}", member.location), member.system_id].append(member)
+    alike: dict[tuple[str, int | None], list[KnownBackup]] = defaultdict(list)
+    for backup in backups:
+        alike[STAMP.sub("{time}", backup.location), backup.system_id].append(backup)
     for (_, system_id), group in alike.items():
-        place = Place.around(group[0].backup.store)
+        place = Place.around(group[0].stored.store)
         archive = place.archive_of(system_id) if system_id else None
-        yield from ((member, place.store) for member in group)
+        yield from ((backup, place.store) for backup in group)
         if archive and archive.place.location != place.location:
-            yield from ((member, archive.place) for member in group)
+            yield from ((backup, archive.place) for backup in group)
 
 
 def unheld_notice(location: str, error: RunError) -> Notice:
@@ -103,11 +105,11 @@ def unheld_notice(location: str, error: RunError) -> Notice:
     )
 
 
-def _is_going(member: Member) -> bool:
-    backup = member.backup
+def _is_going(backup: KnownBackup) -> bool:
+    stored = backup.stored
     with suppress(AbsentError):
-        names = backup.store.items()
-        return is_expired(names) or not names or (MANIFEST_NAME in backup.items and MANIFEST_NAME not in names)
+        names = stored.store.items()
+        return is_expired(names) or not names or (MANIFEST_NAME in stored.items and MANIFEST_NAME not in names)
     return True
 
 

@@ -16,7 +16,7 @@ from bbpipe.plan.wal import stall_seconds
 from bbpipe.repository.listing import Listing
 from bbpipe.server.endpoint import Endpoint
 from bbpipe.stages.filters.describe import Describe
-from bbpipe.stages.filters.journal.others import NoteOthers
+from bbpipe.stages.filters.journal.others import JournalOthers
 from bbpipe.stages.filters.wal_check import RequireWal
 from bbpipe.stages.sinks.chain import Link
 from bbpipe.stages.sources.live.cluster import LiveCluster
@@ -95,7 +95,7 @@ class LivePlan:
             count_bytes=count_bytes,
         )
         results: Mailbox[Copied] = Mailbox(Copied)
-        noting: list[Link] = [partial(NoteOthers, journal=plan.workdir.journal)] if plan.workdir else []
+        noting: list[Link] = [partial(JournalOthers, journal=plan.workdir.journal)] if plan.workdir else []
         if self.delta:
             noting.insert(0, self.delta.filter(lent))
         for number, lane in zip(stage_numbers(len(inlets.lanes)), inlets.lanes, strict=True):

@@ -23,7 +23,7 @@ from bbpipe.repository.backup import Backup
 from bbpipe.repository.catalog import CLOCK_SLACK_SECONDS, Catalog
 from bbpipe.repository.completeness import missing_data
 from bbpipe.repository.findings import Code, Finding
-from bbpipe.repository.known_backup import Member
+from bbpipe.repository.known_backup import KnownBackup
 from bbpipe.repository.location import Location, absolute_location
 from bbpipe.repository.place import Place
 from bbpipe.repository.record import (
@@ -120,9 +120,9 @@ def _named(plan: Plan, location: str, look_at_server: LookAtServer) -> Parent:
     return parent
 
 
-def _chain_at_hand(backup: Backup) -> list[Member]:
+def _chain_at_hand(backup: Backup) -> list[KnownBackup]:
     """The backup and its ancestors, oldest first. The user may keep some of those elsewhere."""
-    chain = [Member.of(backup)]
+    chain = [KnownBackup.of(backup)]
     if chain[0].parent:
         with suppress(ClosedError):
             catalog = Place.around(backup.store).with_neighbours(chain[0])
@@ -137,8 +137,8 @@ def _series_of_target(plan: Plan) -> tuple[str, Catalog]:
     if not place.store.exists():
         return place.location, Catalog([])
     series = place.series_of(target)
-    members = [each for each in place.catalog.members if place.series_of(each.backup.store) == series]
-    return series, Catalog(members, place.catalog.unseen)
+    backups = [each for each in place.catalog.backups if place.series_of(each.stored.store) == series]
+    return series, Catalog(backups, place.catalog.unseen)
 
 
 def _latest(plan: Plan, look_at_server: LookAtServer) -> Parent | None:
@@ -153,9 +153,9 @@ def _latest(plan: Plan, look_at_server: LookAtServer) -> Parent | None:
             plan.notice(f"taking a full backup: {missing.message}")
             return None
         try:
-            member = _end_of_usable_chain(plan, catalog, server.cluster.system_id, series)
-            hold_chain(plan, catalog.chain(member))
-            parent = _hold_against(plan, _read_candidate(member.backup.store, MANIFEST_NAME), server)
+            backup = _end_of_usable_chain(plan, catalog, server.cluster.system_id, series)
+            hold_chain(plan, catalog.chain(backup))
+            parent = _hold_against(plan, _read_candidate(backup.stored.store, MANIFEST_NAME), server)
             if parent.doubt:
                 raise RunError(parent.doubt)
         except TransientError:
@@ -166,7 +166,7 @@ def _latest(plan: Plan, look_at_server: LookAtServer) -> Parent | None:
     return parent
 
 
-def _end_of_usable_chain(plan: Plan, catalog: Catalog, system_id: int, series: str) -> Member:
+def _end_of_usable_chain(plan: Plan, catalog: Catalog, system_id: int, series: str) -> KnownBackup:
     """Return this cluster's latest backup, or raise a RunError that says why a full backup is needed instead."""
     latest = catalog.latest(system_id=system_id)
     if latest is None or latest.is_restored:
@@ -175,9 +175,9 @@ def _end_of_usable_chain(plan: Plan, catalog: Catalog, system_id: int, series: s
     if flaw := catalog.flaw(latest):
         raise RunError(f"the latest backup, {latest.location}, is damaged, or its chain is: {flaw}")
     chain = catalog.chain(latest)
-    for member in chain:
-        if member.doubt:
-            raise RunError(f"{member.location} may lack rows: {member.doubt}")
+    for backup in chain:
+        if backup.doubt:
+            raise RunError(f"{backup.location} may lack rows: {backup.doubt}")
     full_after_days, now_seconds = plan.job.source.full_after_days, time.time()
     age_seconds = now_seconds - min(chain[0].started_seconds, chain[0].order_seconds)
     if full_after_days is not None and age_seconds < -CLOCK_SLACK_SECONDS:
@@ -268,9 +268,9 @@ def _had_page_checksums(candidate: _Candidate) -> bool | None:
 def _past(candidate: _Candidate, server: Server) -> Past:
     start, end, backup = candidate.summary.start, candidate.summary.end, candidate.backup
     witness = candidate.record.witness if candidate.record else Witness()
-    # If the witness has no WAL marks, they can be taken from the backup's own WAL. Finding that WAL in archives costs a
+    # If the witness has no samples, they can be taken from the backup's own WAL. Finding that WAL in archives costs a
     # pass over them, so first check that the server still has WAL to compare it with.
-    if backup and not witness.marks and server.history.holds(end) and end.lsn <= server.reached_lsn:
+    if backup and not witness.samples and server.history.holds(end) and end.lsn <= server.reached_lsn:
         segment_bytes = server.cluster.wal_segment_bytes
         if backup.is_plain or server.read_wal(WalRange(end.timeline, end.lsn - 1, end.lsn)):
             read_wal = wal_in_segments(backup.read_wal_segment, server.history, segment_bytes)

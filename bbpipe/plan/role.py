@@ -9,7 +9,7 @@ from bbpipe.pipeline.errors import UsageError
 from bbpipe.plan.base import Plan
 
 if TYPE_CHECKING:
-    from bbpipe.repository.known_backup import Member
+    from bbpipe.repository.known_backup import KnownBackup
 
 
 def purpose_of(job: Job) -> Purpose:
@@ -30,7 +30,7 @@ def lacks_role(job: Job) -> bool:
     return target.type == "directory" and not (is_said or has_own_archive or is_exempt)
 
 
-def require_role_for_backup(plan: Plan, newest: "Member") -> None:
+def require_role_for_backup(plan: Plan, newest: "KnownBackup") -> None:
     if not lacks_role(plan.job):
         return
     archives = newest.record.archives if newest.record else None
@@ -50,16 +50,16 @@ def warn_of_lone_standby(plan: Plan) -> None:
         )
 
 
-def _shown_by_files(plan: Plan, member: "Member") -> bool | None:
+def _shown_by_files(plan: Plan, backup: "KnownBackup") -> bool | None:
     from bbpipe.plan.stored_config import stored_configuration
     from bbpipe.repository.place import Place
 
-    configuration = stored_configuration(member.backup)
+    configuration = stored_configuration(backup.stored)
     if configuration is None:
         # The run itself reports the damage. If it is a salvage, its copy does not archive.
         return False
     archives = would_archive(configuration)
     if archives is False and configuration.value("archive_command"):
         # If that command has been at work, archive_mode is set on the server's command line.
-        return Place(member.backup.store.parent()).cluster_of_chain([member]).archive is not None
+        return Place(backup.stored.store.parent()).cluster_of_chain([backup]).archive is not None
     return archives

@@ -20,7 +20,7 @@ from bbpipe.pipeline.files import read_if_present
 from bbpipe.plan.base import Plan
 from bbpipe.plan.intake import archive_surviving, archive_to_write
 from bbpipe.repository.findings import Code, Finding
-from bbpipe.repository.known_backup import Member
+from bbpipe.repository.known_backup import KnownBackup
 from bbpipe.repository.place import Place
 from bbpipe.repository.wal.archive import WalArchive
 from bbpipe.repository.wal.extended import ExtendedArchive
@@ -52,10 +52,10 @@ def with_surviving_wal(plan: Plan, archive: WalArchive) -> WalArchive:
     return ExtendedArchive(found) if found.outlines else archive
 
 
-def settle_own_wal(plan: Plan, member: Member) -> None:
-    """Call this once the recovery from `member` is settled, and before the target is connected."""
+def settle_own_wal(plan: Plan, backup: KnownBackup) -> None:
+    """Call this once the recovery from `backup` is settled, and before the target is connected."""
     if _may_hold_wal(plan):
-        _OwnWal(plan).settle(member)
+        _OwnWal(plan).settle(backup)
 
 
 def _may_hold_wal(plan: Plan) -> bool:
@@ -83,20 +83,20 @@ class _OwnWal:
             return parse_label(read_if_present(path) or b"").start
         return None
 
-    def settle(self, member: Member) -> None:
+    def settle(self, backup: KnownBackup) -> None:
         plan = self._plan
         if not self._in_place:
             clusters = {each.system_id for each in written_segments(self.folder).values()}
-            if clusters != {member.system_id} and (clusters or not asides_in(self.folder)):
+            if clusters != {backup.system_id} and (clusters or not asides_in(self.folder)):
                 # Unless the folder is empty, the target refuses it.
                 return
             require_unused(os.fsencode(self.folder))
         is_for_other_use = plan.job.target.no_archive or plan.job.target.standby
-        if plan.wants_every_commit and not is_for_other_use and (doubt := self._doubt(member)):
+        if plan.wants_every_commit and not is_for_other_use and (doubt := self._doubt(backup)):
             plan.weigh(doubt)
         plan.carried_wal = carried = CarriedWal(folder=os.fsencode(self.folder))
         aside_name = self._set_aside(carried) if self.is_untouched else b""
-        if used := self._on_the_way(member):
+        if used := self._on_the_way(backup):
             if plan.wants_every_commit:
                 plan.weigh(*self._damage(used))
             is_archived = plan.job.target.replace and self._archive(used)
@@ -108,15 +108,15 @@ class _OwnWal:
             return True
         return workdir.found_control is not None and may_have_unarchived(workdir)
 
-    def _doubt(self, member: Member) -> Finding | None:
+    def _doubt(self, backup: KnownBackup) -> Finding | None:
         """WAL that may have the last commits, and that only the user can vouch for."""
         found = self._found
         if found and found.unproved:
             name, place = found.unproved[0], found.archive.place.location
             code, folder = Code.UNPROVED_WAL, found.folders[name]
             text = f"{folder} has WAL from {name} on, which is not seen to go on from that in {place}"
-        elif not found and self._may_have_unarchived() and self._goes_on_from(member):
-            code, folder, place = Code.UNARCHIVED_WAL, self.folder, Place.around(member.backup.store).location
+        elif not found and self._may_have_unarchived() and self._goes_on_from(backup):
+            code, folder, place = Code.UNARCHIVED_WAL, self.folder, Place.around(backup.stored.store).location
             text = f"{folder} has WAL from after the backup, and {place} has no archive to recover from"
         else:
             return None
@@ -135,12 +135,12 @@ class _OwnWal:
                 {"segment": name},
             )
 
-    def _goes_on_from(self, member: Member) -> bool:
+    def _goes_on_from(self, backup: KnownBackup) -> bool:
         """Whether the folder has the backup's last segment, other than by being a copy of that very backup."""
-        if not (self.is_untouched and member.end) or self.copied_at() == member.start:
+        if not (self.is_untouched and backup.end) or self.copied_at() == backup.start:
             return False
         segments = written_segments(self.folder).values()
-        return any(each.lsn < member.end.lsn <= each.lsn + each.segment_bytes for each in segments)
+        return any(each.lsn < backup.end.lsn <= each.lsn + each.segment_bytes for each in segments)
 
     def _set_aside(self, carried: CarriedWal) -> bytes:
         """Decide whether the folder's WAL is kept, and return the name of the subfolder for it."""
@@ -160,20 +160,20 @@ class _OwnWal:
             self._plan.notice(f"{self.folder} {what}; it is kept in {os.fsdecode(name)} there, until you remove that")
         return name
 
-    def _on_the_way(self, member: Member) -> SurvivingWal | None:
+    def _on_the_way(self, backup: KnownBackup) -> SurvivingWal | None:
         """The surviving WAL from the backup on, along the timeline that the server is to follow."""
         found, report = self._found, self._plan.recovery_report
-        if not (found and found.outlines and member.start and member.end):
+        if not (found and found.outlines and backup.start and backup.end):
             return None
         index = Index(ExtendedArchive(found))
         timeline, stop_lsn = (
-            (report.timeline, parse_lsn(report.lsn)) if report else (member.end.timeline, member.end.lsn)
+            (report.timeline, parse_lsn(report.lsn)) if report else (backup.end.timeline, backup.end.lsn)
         )
         # If another server has taken over beyond the stop, what this one went on to write is not the cluster's.
         forks = (each.ends.get(timeline, 0) for each in index.histories_after(timeline))
         fork_lsn = min((lsn for lsn in forks if lsn >= stop_lsn), default=NO_END)
         end_lsn = max(stop_lsn, segment_start(fork_lsn, index.segment_bytes))
-        used = found.along(index.history(timeline), member.start.lsn, end_lsn)
+        used = found.along(index.history(timeline), backup.start.lsn, end_lsn)
         return used if used.outlines else None
 
     def _archive(self, used: SurvivingWal) -> bool:

@@ -29,8 +29,8 @@ def record_failure(job: Job, report: Report, observe: Observer) -> None:
         if not (location := place_of_series(job.target.path)):
             return
         place = store_at(absolute_location(location), job)
-        members = Place(place).catalog.members if place.exists() else []
-        if orders := [member.order_seconds for member in members if member.is_finished]:
+        backups = Place(place).catalog.backups if place.exists() else []
+        if orders := [backup.order_seconds for backup in backups if backup.is_finished]:
             entry = FailureEntry(
                 ended_seconds=time.time(),
                 host=socket.gethostname(),

@@ -1,6 +1,6 @@
 """Keeps a run's holds from its fork to its end, and leaves in its place what is to outlast it."""
 
-from bbpipe.contracts.facts import Recorded
+from bbpipe.contracts.facts import TenureTaken
 from bbpipe.pipeline.messages import Posted
 from bbpipe.pipeline.supervisor import Outcome
 from bbpipe.plan.base import Plan
@@ -17,7 +17,7 @@ class RunHolds:
         self._plan.holds.start_renewing()
 
     def on_fact(self, posted: Posted) -> None:
-        if posted.read(Recorded):
+        if posted.read(TenureTaken):
             # If the place is new, it exists from now on.
             self._plan.holds.write_waiting()
         elif described := posted.read(Described):

@@ -1,6 +1,6 @@
 """The owner of the replication slot that wal.slot names: it alone makes, takes over, keeps or drops it.
 
-The replication slot is the run's own if the job asks to create it, or if the note (journal or claim) of a killed run
+The replication slot is the run's own if the job asks to create it, or if the tenure (journal or claim) of a killed run
 says that bbpipe made it. Any other belongs to the user, and is only used. The run's own replication slot is kept after
 a success, and after a failure whose files are kept for the next run. After any other failure it is dropped.
 """
@@ -8,8 +8,8 @@ a success, and after a failure whose files are kept for the next run. After any 
 from collections.abc import Callable
 from dataclasses import replace
 
-from bbpipe.contracts.facts import NotedSlot, SlotIntent, SlotLeft, SlotOwned
-from bbpipe.contracts.tenure import Fate, RunNote
+from bbpipe.contracts.facts import SlotIntent, SlotLeft, SlotOwned, TenureSlot
+from bbpipe.contracts.tenure import Fate, Tenure
 from bbpipe.pipeline.context import Context
 from bbpipe.pipeline.errors import RunError
 from bbpipe.pipeline.messages import Facts, Notice, Posted
@@ -25,19 +25,19 @@ DROP_TIMEOUT_SECONDS = 10
 class NamedSlot:
     """The planner creates this object. `check` and `make` run in the wal stage, and `undo` in the supervisor."""
 
-    def __init__(self, endpoint: Endpoint, name: str, note: RunNote, *, creates: bool, adopts: bool) -> None:
+    def __init__(self, endpoint: Endpoint, name: str, tenure: Tenure, *, creates: bool, adopts: bool) -> None:
         """With `adopts`, a replication slot that is to be created and exists already is used as the user's own."""
         self.name = name
         self._endpoint = endpoint
-        self._note = note
+        self._tenure = tenure
         self._creates = creates
         self._adopts = adopts
-        self._left = [slot for slot in note.left_slots() if slot.name == name]
+        self._left = [slot for slot in tenure.left_slots() if slot.name == name]
         self._is_ours = self._exists = False
 
     def check(self, connection: Connection, system_id: int, context: Context) -> None:
-        """Tell the target what to put in its note, and refuse a replication slot that is missing, busy or another's."""
-        slot = NotedSlot(self.name, system_id)
+        """Say what the tenure is to name, and refuse a replication slot that is missing, busy or another's."""
+        slot = TenureSlot(self.name, system_id)
         was_left = slot in self._left
         if self._adopts and _exists(connection, self.name):
             self._creates = False
@@ -63,7 +63,7 @@ class NamedSlot:
         """
         if not self._is_ours:
             return
-        self._note.await_written(context)
+        self._tenure.await_written(context)
         context.post(SlotOwned(True))
         context.wait(SlotOwned)
         try:
@@ -77,23 +77,23 @@ class NamedSlot:
     def undo(self, facts: Facts, tell: Callable[[Notice], None]) -> None:
         """Drop the replication slot after a failed run, if it is to go.
 
-        This runs before the target's clean-up, so that the note lasts as long as the replication slot that it names.
+        This runs before the target's clean-up, so that the tenure lasts as long as the replication slot that it names.
         """
         if slot := self._to_drop(facts):
             try:
-                drop_noted_slot(self._endpoint, slot)
+                drop_tenure_slot(self._endpoint, slot)
             except RunError:
                 facts.add(Posted.of(SlotLeft()))
                 raise
 
-    def _to_drop(self, facts: Facts) -> NotedSlot | None:
+    def _to_drop(self, facts: Facts) -> TenureSlot | None:
         intent, owned = facts.latest(SlotIntent), facts.latest(SlotOwned)
         if intent and owned:
-            return intent.slot if owned.is_ours and self._note.fate(facts) is not Fate.STAYS else None
+            return intent.slot if owned.is_ours and self._tenure.fate(facts) is not Fate.STAYS else None
         # This run failed before it made the replication slot. But its clean-up may be about to remove an earlier run's
-        # note, and then the replication slot that the note names must go too.
+        # tenure, and then the replication slot that the tenure names must go too.
         left = [slot for slot in self._left if not intent or slot == intent.slot]
-        return left[0] if left and self._note.fate(facts) is Fate.GOES else None
+        return left[0] if left and self._tenure.fate(facts) is Fate.GOES else None
 
 
 def _exists(connection: Connection, name: str) -> bool:
@@ -104,7 +104,7 @@ def _exists(connection: Connection, name: str) -> bool:
     return True
 
 
-def drop_noted_slot(endpoint: Endpoint, slot: NotedSlot) -> None:
+def drop_tenure_slot(endpoint: Endpoint, slot: TenureSlot) -> None:
     """Drop the replication slot, trying each of the endpoint's servers on a new connection until one has it.
 
     It is no error if every server answers that it has no such replication slot.

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import msgspec
 
 from bbpipe.config import Io
-from bbpipe.contracts.directives import RECORD_BYTES
+from bbpipe.contracts.directives import DIRECTIVE_BYTES
 from bbpipe.pipeline.errors import UsageError
 from bbpipe.pipeline.host.geometry import Geometry, find_geometry
 from bbpipe.pipeline.host.limits import Limits, find_limits
@@ -90,7 +90,7 @@ def choose_tuning(
     share_bytes = memory_bytes * 2 // 3
 
     def slots_each() -> int:
-        return (share_bytes // writers - ALIGNMENT_BYTES) // (write_bytes + RECORD_BYTES)
+        return (share_bytes // writers - ALIGNMENT_BYTES) // (write_bytes + DIRECTIVE_BYTES)
 
     while slots_each() < GOOD_SLOTS and not io.write_size and write_bytes > MIN_WRITE_BYTES:
         write_bytes = max(MIN_WRITE_BYTES, round_up(write_bytes // 2, alignment_bytes))
@@ -128,7 +128,7 @@ def choose_tuning(
 
 
 def _ring_bytes(slots: int, write_bytes: int) -> int:
-    return ALIGNMENT_BYTES + slots * (write_bytes + RECORD_BYTES)
+    return ALIGNMENT_BYTES + slots * (write_bytes + DIRECTIVE_BYTES)
 
 
 def _choose_writers(io: Io, geometry: Geometry, limits: Limits) -> tuple[int, str]:

@@ -8,11 +8,11 @@ from bbpipe.pgformats.errors import FormatError
 from bbpipe.pipeline.errors import RunError, os_failure
 from bbpipe.pipeline.files import exists, lock_directory, sync_path
 from bbpipe.repository.names import JOURNAL_NAME, UNFINISHED
-from bbpipe.workdir.journal_format import HEADER, KNOWN_HEADERS, MAGIC, JournalRecord, State, decode, encode
+from bbpipe.workdir.journal_format import HEADER, KNOWN_HEADERS, MAGIC, JournalItem, State, decode, encode
 
 
 class Journal:
-    """Any process of the run may append. Each call is one write, so their records do not mix."""
+    """Any process of the run may append. Each call is one write, so their items do not mix."""
 
     def __init__(self, directory: bytes) -> None:
         self.directory = directory
@@ -35,8 +35,8 @@ class Journal:
             raise RunError(f"{os.fsdecode(self.path)} is from a later release of bbpipe", "continue with that release")
         state = State()
         try:
-            for record in decode(data):
-                state.apply(record)
+            for item in decode(data):
+                state.apply(item)
         except FormatError as error:
             state.forget_files()
             on_damage(f"the journal is damaged ({error})")
@@ -48,7 +48,7 @@ class Journal:
         try:
             with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_NOFOLLOW, 0o600), "wb") as file:
                 file.write(HEADER)
-                file.writelines(map(encode, state.records()))
+                file.writelines(map(encode, state.items()))
                 file.flush()
                 os.fsync(file.fileno())
             give_away(draft)
@@ -57,8 +57,8 @@ class Journal:
         except OSError as error:
             raise os_failure("write", self.path, error) from None
 
-    def append(self, records: Iterable[JournalRecord], *, sync: bool = True) -> None:
-        data = b"".join(map(encode, records))
+    def append(self, items: Iterable[JournalItem], *, sync: bool = True) -> None:
+        data = b"".join(map(encode, items))
         try:
             fd = os.open(self.path, os.O_WRONLY | os.O_APPEND | os.O_NOFOLLOW)
             try:

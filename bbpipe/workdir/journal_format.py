@@ -1,4 +1,4 @@
-"""The journal's format, and the state that its records add up to."""
+"""The journal's format, and the state that its items add up to."""
 
 import re
 import struct
@@ -20,17 +20,17 @@ HEADER = MAGIC + b"%d\n" % VERSION
 KNOWN_HEADERS = (MAGIC + b"1\n", MAGIC + b"2\n", HEADER)
 """Version 2 lacks `DeltaBegun`. Version 1 also lacks `Witnessed`, and the last two fields of `Origin`."""
 MAX_JOURNALED_SUMMARIES = 64
-MAX_RECORD_BYTES = 64 << 20
-FILES_PER_RECORD = 4096
+MAX_ITEM_BYTES = 64 << 20
+FILES_PER_ITEM = 4096
 _FRAME = struct.Struct("<I4s4s")
 _NOT_ZERO = re.compile(rb"[^\0]")
 
 
-class _Record(msgspec.Struct, frozen=True, array_like=True):
+class _Item(msgspec.Struct, frozen=True, array_like=True):
     pass
 
 
-class Origin(_Record, frozen=True, tag="origin"):
+class Origin(_Item, frozen=True, tag="origin"):
     """What the directory is becoming a copy of."""
 
     system_id: int = 0
@@ -44,13 +44,13 @@ class Origin(_Record, frozen=True, tag="origin"):
     """For a refresh: the size of each kept file has been held against the source's."""
 
 
-class SlotNamed(_Record, frozen=True, tag="slot"):
+class SlotNamed(_Item, frozen=True, tag="slot"):
     """A replication slot that bbpipe has made, or is about to."""
 
     name: str
 
 
-class Places(_Record, frozen=True, tag="places"):
+class Places(_Item, frozen=True, tag="places"):
     """Where the copy's parts are."""
 
     roots: dict[int, bytes]
@@ -60,57 +60,57 @@ class Places(_Record, frozen=True, tag="places"):
     """The directories in the data directory that were there before bbpipe came."""
 
 
-class Other(_Record, frozen=True, tag="other"):
+class Other(_Item, frozen=True, tag="other"):
     """Something that bbpipe is about to write, and that PostgreSQL itself would not have made."""
 
     path: bytes
 
 
-class Baseline(_Record, frozen=True, tag="baseline"):
-    """Every kept file is at least this new. The first such record holds for as long as any file is kept."""
+class Baseline(_Item, frozen=True, tag="baseline"):
+    """Every kept file is at least this new. The first such item holds for as long as any file is kept."""
 
     point: WalPoint
 
 
-class Kept(_Record, frozen=True, tag="kept"):
+class Kept(_Item, frozen=True, tag="kept"):
     """These files are finished and durable."""
 
     high_water: HighWater | None
     files: list[KeptFile]
 
 
-class Dropped(_Record, frozen=True, tag="dropped"):
+class Dropped(_Item, frozen=True, tag="dropped"):
     """The file no longer counts as kept."""
 
     path: bytes
 
 
-class TaskDone(_Record, frozen=True, tag="task"):
+class TaskDone(_Item, frozen=True, tag="task"):
     """A task of a restore's full backup is done: all its files were checked, and those that are needed are kept."""
 
     key: bytes
     paths: list[bytes]
 
 
-class Witnessed(_Record, frozen=True, tag="witnessed"):
+class Witnessed(_Item, frozen=True, tag="witnessed"):
     """The witness of the latest server that is known to have all the kept files in its past."""
 
     witness: Witness
 
 
-class DeltaBegun(_Record, frozen=True, tag="delta"):
+class DeltaBegun(_Item, frozen=True, tag="delta"):
     """The user has asked for a delta. Its files are never listed, since every run compares them anew."""
 
     wal_aside: bytes = b""
     """The folder in pg_wal into which the directory's own WAL has yet to be moved, if any."""
 
 
-JournalRecord = Origin | SlotNamed | Places | Other | Baseline | Kept | Dropped | TaskDone | Witnessed | DeltaBegun
-_decode = msgspec.msgpack.Decoder(JournalRecord).decode
+JournalItem = Origin | SlotNamed | Places | Other | Baseline | Kept | Dropped | TaskDone | Witnessed | DeltaBegun
+_decode = msgspec.msgpack.Decoder(JournalItem).decode
 
 
-def encode(record: JournalRecord) -> bytes:
-    return framed(msgspec.msgpack.encode(record))
+def encode(item: JournalItem) -> bytes:
+    return framed(msgspec.msgpack.encode(item))
 
 
 def framed(body: bytes) -> bytes:
@@ -118,8 +118,8 @@ def framed(body: bytes) -> bytes:
     return _FRAME.pack(len(body), length_digest, digest_of("crc32c", body)) + body
 
 
-def decode(data: bytes) -> Iterator[JournalRecord]:
-    """A last record that a crash cut short is left out. Any other damage raises FormatError."""
+def decode(data: bytes) -> Iterator[JournalItem]:
+    """A last item that a crash cut short is left out. Any other damage raises FormatError."""
     if not data.startswith(KNOWN_HEADERS):
         if any(header.startswith(data.rstrip(b"\0")) for header in KNOWN_HEADERS):
             return
@@ -127,7 +127,7 @@ def decode(data: bytes) -> Iterator[JournalRecord]:
     position = len(HEADER)
     while position + _FRAME.size <= len(data) and _NOT_ZERO.search(data, position):
         length, length_digest, digest = _FRAME.unpack_from(data, position)
-        if digest_of("crc32c", data[position : position + 4]) != length_digest or length > MAX_RECORD_BYTES:
+        if digest_of("crc32c", data[position : position + 4]) != length_digest or length > MAX_ITEM_BYTES:
             raise FormatError(f"the length at byte {position} is damaged")
         body = data[position + _FRAME.size : position + _FRAME.size + length]
         if len(body) < length:
@@ -137,19 +137,19 @@ def decode(data: bytes) -> Iterator[JournalRecord]:
                 raise ValueError
             yield _decode(body)
         except (ValueError, msgspec.DecodeError):
-            raise FormatError(f"the record at byte {position} is damaged") from None
+            raise FormatError(f"the item at byte {position} is damaged") from None
         position += _FRAME.size + length
 
 
-def kept_records(high_water: HighWater | None, files: Iterable[KeptFile]) -> Iterator[JournalRecord]:
+def kept_items(high_water: HighWater | None, files: Iterable[KeptFile]) -> Iterator[JournalItem]:
     remaining = iter(files)
-    while batch := list(islice(remaining, FILES_PER_RECORD)):
+    while batch := list(islice(remaining, FILES_PER_ITEM)):
         yield Kept(high_water, batch)
 
 
 @dataclass
 class State:
-    """What a journal's records add up to. The record types above say what each field means."""
+    """What a journal's items add up to. The item types above say what each field means."""
 
     origin: Origin | None = None
     delta: DeltaBegun | None = None
@@ -164,12 +164,12 @@ class State:
     tasks: dict[bytes, bytes] = field(default_factory=dict)
     """The paths of each finished task, by its key. `paths_of_task` unpacks them."""
 
-    def apply(self, record: JournalRecord) -> None:
-        match record:
+    def apply(self, item: JournalItem) -> None:
+        match item:
             case Origin():
-                self.origin = record
+                self.origin = item
             case DeltaBegun():
-                self.delta = record
+                self.delta = item
             case SlotNamed(name):
                 self.slot = name
             case Places(roots, made, mount_points):
@@ -220,8 +220,8 @@ class State:
         points = (each.point for each in self.kept.high_waters if each)
         return max(points, key=lambda point: point.lsn, default=None)
 
-    def records(self) -> Iterator[JournalRecord]:
-        """Records that add up to this state, without those that later ones have undone."""
+    def items(self) -> Iterator[JournalItem]:
+        """Items that add up to this state, without those that later ones have undone."""
         if self.origin:
             yield self.origin
         if self.delta:
@@ -235,5 +235,5 @@ class State:
         if self.witness:
             yield Witnessed(self.witness)
         for high_water, run in groupby(self.kept.with_high_waters(), key=lambda pair: pair[1]):
-            yield from kept_records(high_water, (file for file, _ in run))
+            yield from kept_items(high_water, (file for file, _ in run))
         yield from (TaskDone(key, self.paths_of_task(key) or []) for key in self.tasks)

@@ -7,8 +7,8 @@ from enum import Enum, auto
 from functools import partial
 
 from bbpipe.contracts.directives import Roots
-from bbpipe.contracts.facts import Comparable, NotedSlot, Recorded, SlotLeft
-from bbpipe.contracts.tenure import Fate, Leftover, RunNote
+from bbpipe.contracts.facts import Comparable, SlotLeft, TenureSlot, TenureTaken
+from bbpipe.contracts.tenure import Fate, Leftover, Tenure
 from bbpipe.pgformats.archives import WAL
 from bbpipe.pgformats.control import CONTROL_PATH
 from bbpipe.pipeline.errors import EXIT_DAMAGED, RunError
@@ -40,7 +40,7 @@ class Ending(Enum):
 
 
 @dataclass(kw_only=True)
-class Workdir(RunNote):
+class Workdir(Tenure):
     """The planner opens it. The source's filters and the target's finisher then both write to its journal."""
 
     journal: Journal
@@ -71,7 +71,7 @@ class Workdir(RunNote):
         """Whether this run starts with a directory that is empty or absent."""
         return not self.is_continued and self.found_control is None
 
-    def left_slots(self) -> list[NotedSlot]:
+    def left_slots(self) -> list[TenureSlot]:
         slot = _slot_in(self.state)
         return [slot] if slot else []
 
@@ -84,7 +84,7 @@ class Workdir(RunNote):
         return Fate.GOES
 
     def ending(self, facts: Facts) -> Ending:
-        is_recorded = facts.latest(Recorded) is not None
+        is_recorded = facts.latest(TenureTaken) is not None
         can_go_on = self.can_resume or self.can_compare
         if facts.posted(RunEnded).keeps_files or (is_recorded and self.keep_failed and not can_go_on):
             return Ending.JOURNAL_GOES
@@ -144,7 +144,7 @@ def remove_unfinished_copy(journal: Journal, state: State) -> None:
         Replaced(state.roots, make_directory).give_back()
 
 
-def _slot_in(state: State) -> NotedSlot | None:
+def _slot_in(state: State) -> TenureSlot | None:
     if not state.slot:
         return None
-    return NotedSlot(state.slot, state.origin.system_id if state.origin else None)
+    return TenureSlot(state.slot, state.origin.system_id if state.origin else None)

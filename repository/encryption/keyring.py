@@ -8,7 +8,7 @@ from bbpipe.formats.age.header import ARMOR, MAGIC, AgeHeader
 from bbpipe.pgformats.errors import FormatError
 from bbpipe.pipeline.caching import cached
 from bbpipe.pipeline.errors import SECRET_KEY, IdentityError, UsageError, os_problem
-from bbpipe.repository.encryption.stamp import ObjectLabel, short_recipient
+from bbpipe.repository.encryption.stamp import ObjectStamp, short_recipient
 
 if TYPE_CHECKING:
     from bbpipe.formats.age.keys import Identity, Recipient
@@ -82,12 +82,12 @@ class Keyring:
         return self._identities
 
     def open(self, header: AgeHeader, where: str, recipients: Sequence[str] = ()) -> "Payload":
-        """Return the cipher of the object at `where`. `recipients`, if given, override those in its label.
+        """Return the cipher of the object at `where`. `recipients`, if given, override those in its stamp.
 
         If no identity opens the object, raise IdentityError, or FormatError if one of them is among its recipients.
         """
-        label = ObjectLabel.of(header)
-        recipients = recipients or (label.recipients if label else ())
+        stamp = ObjectStamp.of(header)
+        recipients = recipients or (stamp.recipients if stamp else ())
         if not self.identity_paths:
             raise self.no_identity(where, recipients)
         from bbpipe.formats.age.payload import open_payload

@@ -1,4 +1,4 @@
-"""The label in the header of each age file that bbpipe writes. age ignores it, but the header's MAC covers it."""
+"""The stamp in the header of each age file that bbpipe writes. age ignores it, but the header's MAC covers it."""
 
 from collections.abc import Callable
 
@@ -12,7 +12,7 @@ _USUAL_HEADER_BYTES = 4096
 _SHORT_RECIPIENT_LETTERS = 16
 
 
-class ObjectLabel(msgspec.Struct, frozen=True):
+class ObjectStamp(msgspec.Struct, frozen=True):
     """Says which object this is, so that one in another's place is noticed, and whose identities open it."""
 
     owner: str
@@ -23,8 +23,8 @@ class ObjectLabel(msgspec.Struct, frozen=True):
     note: bytes = b""
 
     @classmethod
-    def of(cls, header: AgeHeader) -> "ObjectLabel | None":
-        """The label in a header, or None for a file that another program has encrypted."""
+    def of(cls, header: AgeHeader) -> "ObjectStamp | None":
+        """The stamp in a header, or None for a file that another program has encrypted."""
         for stanza in header.stanzas:
             match stanza.arguments:
                 case (kind, owner, name, recipients) if kind == _KIND:

@@ -14,7 +14,7 @@ from bbpipe.pipeline.context import Context
 from bbpipe.pipeline.errors import DamageError
 from bbpipe.pipeline.reads import Piece, ReadSettings, Unreadable
 from bbpipe.repository.encryption.keyring import Keyring
-from bbpipe.repository.encryption.stamp import ObjectLabel, read_header
+from bbpipe.repository.encryption.stamp import ObjectStamp, read_header
 from bbpipe.repository.names import decrypted_name
 from bbpipe.repository.record import Encrypted
 from bbpipe.repository.stores.base import Content, Item, Store
@@ -152,10 +152,10 @@ class DecryptingStore(Store):
         try:
             header = read_header(partial(self._store.get, name))
             found.start = header.length
-            if label := ObjectLabel.of(header):
-                label.require_place(known.token if known else None, name.decode())
-                found.owner = label.owner
-            recipients = known.recipients if known and label else ()
+            if stamp := ObjectStamp.of(header):
+                stamp.require_place(known.token if known else None, name.decode())
+                found.owner = stamp.owner
+            recipients = known.recipients if known and stamp else ()
             found.payload = self._keyring.open(header, f"{self.location}/{name.decode()}", recipients)
         except FormatError as error:
             found.finding = f"{name.decode()}: {error}"

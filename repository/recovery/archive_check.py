@@ -9,7 +9,7 @@ from bbpipe.pgformats.wal import History, history_name
 from bbpipe.pgformats.wal_walk import Outline
 from bbpipe.pipeline.errors import DamageError, IdentityError, Problem
 from bbpipe.repository.findings import Code, Finding
-from bbpipe.repository.known_backup import Member
+from bbpipe.repository.known_backup import KnownBackup
 from bbpipe.repository.recovery.fitness import foreign_wal, is_foreign, trail_from
 from bbpipe.repository.recovery.way import unreadable_wal
 from bbpipe.repository.recovery.windows import gaps_of
@@ -26,7 +26,7 @@ _NEW_BACKUP_HINT = "no recovery can pass there; take a new backup if there is no
 
 
 class ArchiveCheck:
-    def __init__(self, archive: WalArchive, backups: Sequence[Member], threads: int | None) -> None:
+    def __init__(self, archive: WalArchive, backups: Sequence[KnownBackup], threads: int | None) -> None:
         self.segments = 0
         self.warnings: list[Problem] = []
         self.unopened: list[Problem] = []
@@ -115,9 +115,9 @@ class ArchiveCheck:
                 self.warnings.append(Problem(text, "no backup needs it"))
 
     def _other_servers(self) -> Iterator[Finding]:
-        for member in self._backups:
-            if is_foreign(trail_from(self._index, member), member):
-                yield foreign_wal(member).finding
+        for backup in self._backups:
+            if is_foreign(trail_from(self._index, backup), backup):
+                yield foreign_wal(backup).finding
 
 
 def _before_fork(index: Index, history: History) -> Outline | None:

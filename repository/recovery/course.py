@@ -9,7 +9,7 @@ from bbpipe.pipeline.errors import Choice
 from bbpipe.repository.catalog import format_time
 from bbpipe.repository.cluster import Cluster
 from bbpipe.repository.findings import Blocked, Code, Finding
-from bbpipe.repository.known_backup import Member
+from bbpipe.repository.known_backup import KnownBackup
 from bbpipe.repository.recovery.dispute import first_dispute
 from bbpipe.repository.recovery.fitness import lies_on
 from bbpipe.repository.recovery.goal import LATEST, Goal, Point
@@ -26,7 +26,7 @@ _RIVAL_HINT = (
 
 
 class Course:
-    def __init__(self, cluster: Cluster, index: Index, backups: Sequence[Member], goal: Goal) -> None:
+    def __init__(self, cluster: Cluster, index: Index, backups: Sequence[KnownBackup], goal: Goal) -> None:
         self._index = index
         self._backups = backups
         self._goal = goal
@@ -65,9 +65,9 @@ class Course:
 
     def others(self, way: Way, reach: Reach) -> Iterator[Finding]:
         """What is to be said of the timelines that this recovery leaves out."""
-        chosen, member = self._chosen, way.member
+        chosen, backup = self._chosen, way.backup
         rivals = [each for each in rivals_of(chosen, self._timelines) if not chosen.is_part_of(each)]
-        recent = [each for each in rivals if each.active_seconds >= member.started_seconds]
+        recent = [each for each in rivals if each.active_seconds >= backup.started_seconds]
         for rival in recent[:MAX_NAMED_RIVALS]:
             yield Finding(
                 Code.OLD_TIMELINE,
@@ -100,7 +100,7 @@ class Course:
                 continue
             shared = [end for each, end in index.history(number).ends.items() if end < self.history.ends.get(each, 0)]
             fork_lsn = min(shared, default=0)
-            if way.member.reached_lsn <= fork_lsn < reach.lsn and way.has_commit_from(fork_lsn):
+            if way.backup.reached_lsn <= fork_lsn < reach.lsn and way.has_commit_from(fork_lsn):
                 yield Finding(
                     Code.RIVAL_TIMELINE,
                     f"a server was promoted to timeline {number} at {format_lsn(fork_lsn)} and archived no WAL, "

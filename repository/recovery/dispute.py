@@ -12,7 +12,7 @@ from typing import NamedTuple
 from bbpipe.pgformats.wal_events import MICROSECONDS
 from bbpipe.pipeline.quantities import DAY_SECONDS
 from bbpipe.repository.catalog import format_time
-from bbpipe.repository.known_backup import Member
+from bbpipe.repository.known_backup import KnownBackup
 from bbpipe.repository.recovery.fitness import lies_on
 from bbpipe.repository.recovery.timelines import TimelineUse, rivals_of
 from bbpipe.repository.wal.index import Index
@@ -47,7 +47,7 @@ class Dispute(NamedTuple):
 
 
 def first_dispute(
-    chosen: TimelineUse, timelines: Sequence[TimelineUse], index: Index, backups: Sequence[Member]
+    chosen: TimelineUse, timelines: Sequence[TimelineUse], index: Index, backups: Sequence[KnownBackup]
 ) -> Dispute | None:
     """The earliest one that is still open.
 
@@ -90,7 +90,7 @@ def _is_untried(chosen: TimelineUse, rival: TimelineUse, timelines: Sequence[Tim
     return rival.number in chosen.history.ends and all(each.is_unused for each in since)
 
 
-def _next_use(timeline: TimelineUse, seconds: float, index: Index, backups: Sequence[Member]) -> float:
+def _next_use(timeline: TimelineUse, seconds: float, index: Index, backups: Sequence[KnownBackup]) -> float:
     """The first backup or commit on a timeline after that time. Of each segment, only the last commit is looked at."""
     segments = list(index.ascending(timeline.number))
 

@@ -7,7 +7,7 @@ from bbpipe.pgformats.wal import History
 from bbpipe.pipeline.errors import Choice, RunError
 from bbpipe.repository.cluster import Cluster
 from bbpipe.repository.findings import Blocked, Code, Finding
-from bbpipe.repository.known_backup import Member
+from bbpipe.repository.known_backup import KnownBackup
 from bbpipe.repository.record import describe_damaged_pages
 from bbpipe.repository.wal.archive import UNREADABLE
 from bbpipe.repository.wal.index import Index
@@ -22,52 +22,52 @@ class Unfit(Blocked):
     """One backup cannot serve, but an older one may."""
 
 
-def require_undamaged(cluster: Cluster, member: Member) -> None:
-    if not (flaw := cluster.catalog.flaw(member)):
+def require_undamaged(cluster: Cluster, backup: KnownBackup) -> None:
+    if not (flaw := cluster.catalog.flaw(backup)):
         return
-    message = f"{member.location} cannot be used: {flaw}"
-    if any(item.is_archived for item in member.backup.items.values()):
+    message = f"{backup.location} cannot be used: {flaw}"
+    if any(item.is_archived for item in backup.stored.items.values()):
         raise Unfit(Finding(Code.UNREACHABLE, message, "restore its objects from the archive storage class first"))
-    salvage = Choice("save what can be read of it", {"source.path": member.location, "source.salvage": "true"})
+    salvage = Choice("save what can be read of it", {"source.path": backup.location, "source.salvage": "true"})
     hint = "`bbpipe list` shows the other backups"
-    raise Unfit(Finding(Code.DAMAGED_BACKUP, message, hint, choices=[salvage] if member.damage else []))
+    raise Unfit(Finding(Code.DAMAGED_BACKUP, message, hint, choices=[salvage] if backup.damage else []))
 
 
-def require_same_server(trail: Trail, member: Member) -> None:
-    if is_foreign(trail, member):
-        raise foreign_wal(member)
+def require_same_server(trail: Trail, backup: KnownBackup) -> None:
+    if is_foreign(trail, backup):
+        raise foreign_wal(backup)
 
 
-def foreign_wal(member: Member) -> Unfit:
+def foreign_wal(backup: KnownBackup) -> Unfit:
     return Unfit(
         Finding(
             Code.FOREIGN_WAL,
-            f"the archive's WAL is another server's than {member.location}",
+            f"the archive's WAL is another server's than {backup.location}",
             "two servers have written that timeline; give each a place of its own",
-            choices=[] if lacks_wal(member) else [alone(member)],
+            choices=[] if lacks_wal(backup) else [alone(backup)],
         )
     )
 
 
-def alone(member: Member) -> Choice:
-    return Choice(f"restore {member.location} alone", {"source.path": member.location, "source.wal_archive": "false"})
+def alone(backup: KnownBackup) -> Choice:
+    return Choice(f"restore {backup.location} alone", {"source.path": backup.location, "source.wal_archive": "false"})
 
 
-def is_foreign(trail: Trail, member: Member) -> bool:
+def is_foreign(trail: Trail, backup: KnownBackup) -> bool:
     """WAL that cannot be read shows nothing. A recovery that needs it finds that out for itself."""
     with suppress(*UNREADABLE):
-        return is_of_other_server(trail, member)
+        return is_of_other_server(trail, backup)
     return False
 
 
-def doubts_about(cluster: Cluster, member: Member) -> list[Finding]:
-    chain: Sequence[Member] = [member]
+def doubts_about(cluster: Cluster, backup: KnownBackup) -> list[Finding]:
+    chain: Sequence[KnownBackup] = [backup]
     with suppress(RunError):
-        chain = cluster.chain_of(member)
+        chain = cluster.chain_of(backup)
     findings = []
 
-    def add(code: Code, about: Member, message: str, hint: str) -> None:
-        outcome = f"take {member.location} all the same"
+    def add(code: Code, about: KnownBackup, message: str, hint: str) -> None:
+        outcome = f"take {backup.location} all the same"
         findings.append(Finding(code, f"{about.location} {message}", hint, outcome, {"backup": about.location}))
 
     if marked := next((each for each in chain if each.damaged_pages is not None), None):
@@ -75,43 +75,43 @@ def doubts_about(cluster: Cluster, member: Member) -> list[Finding]:
         add(Code.DAMAGED_PAGES, marked, message, "a query that reads those pages will fail")
     if doubtful := next((each for each in chain if each.doubt and each.damaged_pages is None), None):
         add(Code.MAY_LACK_ROWS, doubtful, f"may lack rows: {doubtful.doubt}", "a full backup has no such doubt")
-    if bare := next((each for each in chain if not (each.backup.manifest or each.backup.is_encrypted)), None):
+    if bare := next((each for each in chain if not (each.stored.manifest or each.stored.is_encrypted)), None):
         hint = "a manifest is written last, so this backup may be incomplete, unless it was taken without one"
         add(Code.NO_MANIFEST, bare, "has no manifest, so its files cannot be verified", hint)
     return findings
 
 
-def lacks_wal(member: Member) -> bool:
+def lacks_wal(backup: KnownBackup) -> bool:
     """Whether it is seen to lack its WAL. Another program's tar may have that inside its main archive."""
-    return not member.has_wal and bool(member.record or (member.backup.is_plain and member.backup.manifest))
+    return not backup.has_wal and bool(backup.record or (backup.stored.is_plain and backup.stored.manifest))
 
 
-def has_wal(cluster: Cluster, member: Member) -> bool:
+def has_wal(cluster: Cluster, backup: KnownBackup) -> bool:
     """Whether the backup, or else the archive, is seen to have all the WAL of the backup's own time."""
-    if member.has_wal or not (member.start and member.end):
-        return member.has_wal
+    if backup.has_wal or not (backup.start and backup.end):
+        return backup.has_wal
     with suppress(*UNREADABLE):
         if index := cluster.index:
-            return trail_from(index, member).reach_back(member.start.lsn, member.end.lsn) <= member.start.lsn
+            return trail_from(index, backup).reach_back(backup.start.lsn, backup.end.lsn) <= backup.start.lsn
     return False
 
 
-def fault_of(cluster: Cluster, member: Member) -> str | None:
+def fault_of(cluster: Cluster, backup: KnownBackup) -> str | None:
     """Why a backup is not a good one, or None."""
-    if flaw := cluster.catalog.flaw(member):
+    if flaw := cluster.catalog.flaw(backup):
         return flaw
-    if doubts := doubts_about(cluster, member):
-        return doubts[0].message.replace(member.location, "it", 1)
-    return None if has_wal(cluster, member) else "neither it nor the archive is seen to hold the WAL that it needs"
+    if doubts := doubts_about(cluster, backup):
+        return doubts[0].message.replace(backup.location, "it", 1)
+    return None if has_wal(cluster, backup) else "neither it nor the archive is seen to hold the WAL that it needs"
 
 
-def lies_on(member: Member, history: History) -> bool:
-    point = member.end or member.start
+def lies_on(backup: KnownBackup, history: History) -> bool:
+    point = backup.end or backup.start
     return point is not None and history.holds(point)
 
 
-def trail_from(index: Index, member: Member, history: History | None = None, *, is_standby: bool = False) -> Trail:
+def trail_from(index: Index, backup: KnownBackup, history: History | None = None, *, is_standby: bool = False) -> Trail:
     """The archive as recovery from that backup sees it: along the backup's own timeline, unless a history is given."""
-    point = member.end or member.start
+    point = backup.end or backup.start
     assert point
     return Trail(index.era_of(point), history or index.history(point.timeline), takes_unfinished=not is_standby)

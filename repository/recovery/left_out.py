@@ -8,7 +8,7 @@ from bbpipe.pipeline.errors import Choice, IdentityError
 from bbpipe.pipeline.quantities import format_bytes
 from bbpipe.repository.cluster import Cluster
 from bbpipe.repository.findings import Code, Finding
-from bbpipe.repository.known_backup import Member
+from bbpipe.repository.known_backup import KnownBackup
 from bbpipe.repository.recovery.fitness import lies_on
 from bbpipe.repository.recovery.timelines import in_use_at, timelines_of
 from bbpipe.repository.wal.archive import UNREADABLE
@@ -16,43 +16,43 @@ from bbpipe.repository.wal.index import Index
 from bbpipe.repository.wal.trail import Trail
 
 
-def later_wal(cluster: Cluster, member: Member) -> list[Finding]:
+def later_wal(cluster: Cluster, backup: KnownBackup) -> list[Finding]:
     """The restore does not need the archive, so no trouble there is an error."""
     try:
         if index := cluster.index:
-            return list(_archived_after(index, member))
+            return list(_archived_after(index, backup))
     except (IdentityError, *UNREADABLE) as error:
         return [Finding(Code.WAL_LEFT_OUT, f"any later commits are left out, and cannot be counted: {error.message}")]
-    if member.record and member.record.archives and not cluster.named_chain:
+    if backup.record and backup.record.archives and not cluster.named_chain:
         message = f"the server archived its WAL, but not into {cluster.home.location}, so later commits are left out"
         return [Finding(Code.WAL_LEFT_OUT, message, "to replay them, set target.recovery.restore_command")]
     return []
 
 
-def _archived_after(index: Index, member: Member) -> Iterator[Finding]:
-    timelines = [each for each in timelines_of(index, [member], only_recent=True) if lies_on(member, each.history)]
+def _archived_after(index: Index, backup: KnownBackup) -> Iterator[Finding]:
+    timelines = [each for each in timelines_of(index, [backup], only_recent=True) if lies_on(backup, each.history)]
     if not timelines:
         return
     trail = Trail(index, in_use_at(timelines).history)
-    newest, commits = next(trail.newest_first(member.reached_lsn), None), None
+    newest, commits = next(trail.newest_first(backup.reached_lsn), None), None
     with suppress(*UNREADABLE):
-        outlines = trail.outlines(trail.newest_first(member.reached_lsn))
+        outlines = trail.outlines(trail.newest_first(backup.reached_lsn))
         commits = next((each.commits for each in outlines if each.commits), None)
-        if not commits or commits.last_lsn < member.reached_lsn:
+        if not commits or commits.last_lsn < backup.reached_lsn:
             return
     assert newest
-    left_bytes = index.end_of(newest) - member.reached_lsn
+    left_bytes = index.end_of(newest) - backup.reached_lsn
     last_commit = format_moment(commits.latest_microseconds) if commits else None
     until = f", with the commits up to {last_commit}" if last_commit else ""
     yield Finding(
         Code.WAL_LEFT_OUT,
-        f"this stops at the end of {member.location}, and leaves out {format_bytes(left_bytes)} of archived WAL{until}",
+        f"this stops at the end of {backup.location}, and leaves out {format_bytes(left_bytes)} of archived WAL{until}",
         "to have those too, give --target-latest",
         facts={"bytes": left_bytes, "last_commit": last_commit},
     )
 
 
-def further_backups(chosen: Member, backups: Sequence[Member]) -> Iterator[Finding]:
+def further_backups(chosen: KnownBackup, backups: Sequence[KnownBackup]) -> Iterator[Finding]:
     """An older backup that reaches further has rows that the chosen one lacks.
 
     The server may have been restored to an earlier point on purpose. That is settled once a primary has given two

@@ -11,7 +11,7 @@ from bbpipe.pipeline.errors import Choice
 from bbpipe.repository.catalog import CLOCK_SLACK_SECONDS, best_copy_of_last, format_time
 from bbpipe.repository.cluster import Cluster
 from bbpipe.repository.findings import Blocked, Code, Finding
-from bbpipe.repository.known_backup import Member
+from bbpipe.repository.known_backup import KnownBackup
 from bbpipe.repository.recovery import fitness
 from bbpipe.repository.recovery.course import Course
 from bbpipe.repository.recovery.fitness import Unfit, doubts_about, lacks_wal, lies_on, trail_from
@@ -31,7 +31,7 @@ _WITHOUT_ARCHIVE = Choice("restore the latest backup alone", {"source.wal_archiv
 class Route:
     """From a backup to a stop."""
 
-    backup: Member
+    backup: KnownBackup
     reach: Reach
     way: Way | None = None
     """None if the archive has no part in it."""
@@ -67,7 +67,7 @@ class _Search:
         self._goal = goal
         self._findings = findings
         self._may_choose = not (cluster.named_chain or goal.insists)
-        self._unfit: dict[Member, Finding] = {}
+        self._unfit: dict[KnownBackup, Finding] = {}
         self._backups = self._eligible_backups()
         self._course: Course | None = None
         if goal.point == OWN_END:
@@ -102,7 +102,7 @@ class _Search:
             self._findings.append(Finding(Code.WAL_UNSEEN, message, "`bbpipe verify` reads all of it, and can tell"))
         return route
 
-    def _eligible_backups(self) -> list[Member]:
+    def _eligible_backups(self) -> list[KnownBackup]:
         cluster, before_seconds = self._cluster, self._goal.before_seconds
         if not (backups := [each for each in cluster.backups if each.started_seconds <= before_seconds]):
             what = (
@@ -112,78 +112,78 @@ class _Search:
             raise Blocked(Finding(Code.UNREACHABLE, message, "see what is there with `bbpipe list`"))
         return backups
 
-    def _candidates(self) -> list[Member]:
+    def _candidates(self) -> list[KnownBackup]:
         """The backups to try, the best first."""
         backups = [best_copy_of_last(self._backups)] if self._goal.insists else self._backups[::-1]
         course, point = self._course, self._goal.point
         if not course:
             return backups
 
-        def may_precede(member: Member) -> bool:
-            if not member.start:
-                return self._may_choose and member.started_seconds <= point.seconds
-            if not (lies_on(member, course.history) and (member.end or point == LATEST)):
+        def may_precede(backup: KnownBackup) -> bool:
+            if not backup.start:
+                return self._may_choose and backup.started_seconds <= point.seconds
+            if not (lies_on(backup, course.history) and (backup.end or point == LATEST)):
                 return False
-            is_early = not self._may_choose or member.started_seconds <= point.seconds
-            return is_early and (course.lsn is None or member.reached_lsn <= course.lsn)
+            is_early = not self._may_choose or backup.started_seconds <= point.seconds
+            return is_early and (course.lsn is None or backup.reached_lsn <= course.lsn)
 
         return list(filter(may_precede, backups))
 
-    def _first_route(self, candidates: Sequence[Member]) -> Route | None:
+    def _first_route(self, candidates: Sequence[KnownBackup]) -> Route | None:
         """A standby that lags gives the newest backup, but an older one may lie past a gap. So those are tried too."""
         route = None
-        for member in candidates:
-            if route and not (self._course and self._goal.point.kind != "time" and member.reached_lsn > route.end_lsn):
+        for backup in candidates:
+            if route and not (self._course and self._goal.point.kind != "time" and backup.reached_lsn > route.end_lsn):
                 continue
             try:
-                route = self._route_from(member) or route
+                route = self._route_from(backup) or route
             except Unfit as unfit:
-                self._unfit[member] = unfit.finding
+                self._unfit[backup] = unfit.finding
             except Blocked:
-                if not any(each.reached_lsn > member.reached_lsn for each in candidates[candidates.index(member) :]):
+                if not any(each.reached_lsn > backup.reached_lsn for each in candidates[candidates.index(backup) :]):
                     raise
         return route
 
-    def _route_from(self, member: Member) -> Route | None:
+    def _route_from(self, backup: KnownBackup) -> Route | None:
         """None if the goal lies before the backup's end."""
         cluster, goal, course = self._cluster, self._goal, self._course
         if self._may_choose:
-            fitness.require_undamaged(cluster, member)
+            fitness.require_undamaged(cluster, backup)
         if not course:
-            return self._to_own_end(member)
-        if not member.system_id:
-            message = f"nothing shows which cluster {member.location} is of, so no WAL can be replayed on it"
-            raise Unfit(Finding(Code.UNREACHABLE, message, choices=[fitness.alone(member)]))
+            return self._to_own_end(backup)
+        if not backup.system_id:
+            message = f"nothing shows which cluster {backup.location} is of, so no WAL can be replayed on it"
+            raise Unfit(Finding(Code.UNREACHABLE, message, choices=[fitness.alone(backup)]))
         assert cluster.index
         # A standby gets an unfinished segment at its promotion. So that is no gap, though it is no place to pause in.
         is_withheld = goal.is_standby and goal.point != LATEST
-        way = Way(trail_from(cluster.index, member, course.history, is_standby=is_withheld), member)
-        fitness.require_same_server(way.trail, member)
+        way = Way(trail_from(cluster.index, backup, course.history, is_standby=is_withheld), backup)
+        fitness.require_same_server(way.trail, backup)
         if course.lsn is not None:
             reach: Reach | None = way.to_lsn(goal.point, course.lsn)
         elif goal.point == LATEST:
-            reach = way.to_end() or _ahead_of_archive(way, self._backups[: self._backups.index(member)])
-        elif not way.joins_backup and goal.point.seconds < member.ended_seconds:
+            reach = way.to_end() or _ahead_of_archive(way, self._backups[: self._backups.index(backup)])
+        elif not way.joins_backup and goal.point.seconds < backup.ended_seconds:
             reach = None
         else:
             reach = way.to_time(goal.point, pauses=goal.pauses)
-        return Route(member, reach, way) if reach else None
+        return Route(backup, reach, way) if reach else None
 
-    def _to_own_end(self, member: Member) -> Route:
-        route = Route(member, _own_end(member))
-        if not (self._goal.needs_wal and lacks_wal(member)):
+    def _to_own_end(self, backup: KnownBackup) -> Route:
+        route = Route(backup, _own_end(backup))
+        if not (self._goal.needs_wal and lacks_wal(backup)):
             return route
-        if member.end and (index := self._cluster.index):
-            way = Way(trail_from(index, member, is_standby=self._goal.is_standby), member)
-            fitness.require_same_server(way.trail, member)
+        if backup.end and (index := self._cluster.index):
+            way = Way(trail_from(index, backup, is_standby=self._goal.is_standby), backup)
+            fitness.require_same_server(way.trail, backup)
             way.require_own_time()
             return replace(route, way=way)
         if self._may_choose:
-            message = f"{member.location} was taken without its WAL, and its place has no archive"
+            message = f"{backup.location} was taken without its WAL, and its place has no archive"
             raise Unfit(Finding(Code.DAMAGED_BACKUP, message, "for another tool's archive, use target.recovery"))
         return route
 
-    def _sounder_than(self, route: Route, candidates: Sequence[Member]) -> Route:
+    def _sounder_than(self, route: Route, candidates: Sequence[KnownBackup]) -> Route:
         """Exchange a doubtful backup for a sound one that gets as far, or else note the doubts."""
         if not (doubts := doubts_about(self._cluster, route.backup)):
             return route
@@ -198,13 +198,13 @@ class _Search:
 
     def _passed_over(self, route: Route) -> Iterator[Finding]:
         """It is only worth a notice if the route has all that such a backup has."""
-        for member, finding in self._unfit.items():
-            if self._backups.index(member) < self._backups.index(route.backup) and member.reached_lsn <= route.end_lsn:
+        for backup, finding in self._unfit.items():
+            if self._backups.index(backup) < self._backups.index(route.backup) and backup.reached_lsn <= route.end_lsn:
                 continue
-            facts = {**finding.facts, "backup": member.location}
+            facts = {**finding.facts, "backup": backup.location}
             is_of_rival = finding.code in (Code.FOREIGN_WAL, Code.RIVAL_BACKUP)
-            if not is_of_rival and (not self._goal.point.is_an_end or _covers(route, member)):
-                message = f"{member.location} is passed over: {finding.message.replace(member.location, 'it', 1)}"
+            if not is_of_rival and (not self._goal.point.is_an_end or _covers(route, backup)):
+                message = f"{backup.location} is passed over: {finding.message.replace(backup.location, 'it', 1)}"
                 yield Finding(Code.BACKUP_PASSED_OVER, message, "take a new backup", facts=facts)
             else:
                 yield replace(finding, if_accepted=_taking(route).outcome, facts=facts)
@@ -213,58 +213,58 @@ class _Search:
         assert self._course
         if self._may_choose:
             return self._course.no_backup()
-        member, point, timeline = self._backups[-1], self._goal.point, self._course.history.timeline
-        if not member.end:
-            message = f"{member.location} does not say where it ends in the WAL"
+        backup, point, timeline = self._backups[-1], self._goal.point, self._course.history.timeline
+        if not backup.end:
+            message = f"{backup.location} does not say where it ends in the WAL"
             return Finding(Code.UNREACHABLE, message, "use a backup that has a manifest")
-        message = f"{member.location} does not end before {point} on timeline {timeline}"
+        message = f"{backup.location} does not end before {point} on timeline {timeline}"
         return Finding(Code.UNREACHABLE, message, "name an earlier backup, or the place, so that one is chosen")
 
 
-def _own_end(member: Member) -> Reach:
-    point = member.end or member.start
-    return Reach(OWN_END, member.reached_lsn, None, point.timeline if point else 0)
+def _own_end(backup: KnownBackup) -> Reach:
+    point = backup.end or backup.start
+    return Reach(OWN_END, backup.reached_lsn, None, point.timeline if point else 0)
 
 
-def _ahead_of_archive(way: Way, earlier: Sequence[Member]) -> Reach:
+def _ahead_of_archive(way: Way, earlier: Sequence[KnownBackup]) -> Reach:
     """The reach of a backup that has its own WAL, and from which the archive does not take over."""
-    member, reach = way.member, _own_end(way.member)
+    backup, reach = way.backup, _own_end(way.backup)
     if obstacle := way.obstacle_at_backup():
-        outcome = f"stop at the end of {member.location}, and lose all later commits"
+        outcome = f"stop at the end of {backup.location}, and lose all later commits"
         return replace(reach, findings=[replace(obstacle, if_accepted=outcome)], is_short=True)
     # WAL from before a backup's start has no commit from after its end, unless another server wrote it.
     commits = way.trail.last_commits()
-    slack_seconds = CLOCK_SLACK_SECONDS if member.is_of_standby or not member.record else 1
-    if commits and commits.latest_microseconds / MICROSECONDS > member.ended_seconds + slack_seconds:
-        raise fitness.foreign_wal(member)
+    slack_seconds = CLOCK_SLACK_SECONDS if backup.is_of_standby or not backup.record else 1
+    if commits and commits.latest_microseconds / MICROSECONDS > backup.ended_seconds + slack_seconds:
+        raise fitness.foreign_wal(backup)
     # A clone that is made for tests stays on its source's timeline, and may run its source's backup job.
     before = earlier[-1] if earlier and lies_on(earlier[-1], way.trail.history) else None
-    if before and (_archives(before), _archives(member)) == (True, False) and not member.is_of_standby:
-        message = f"{member.location} is of a server that does not archive, unlike the backup before it"
+    if before and (_archives(before), _archives(backup)) == (True, False) and not backup.is_of_standby:
+        message = f"{backup.location} is of a server that does not archive, unlike the backup before it"
         hint = "if that is a separate copy, give it a place of its own; if not, its next backup settles this"
-        raise Unfit(Finding(Code.RIVAL_BACKUP, message, hint, choices=[fitness.alone(member)]))
+        raise Unfit(Finding(Code.RIVAL_BACKUP, message, hint, choices=[fitness.alone(backup)]))
     # A standby cannot finish a segment, so its backup's end is archived only when the primary gets there.
-    if not member.is_of_standby and time.time() - member.earliest_end_seconds > ARCHIVING_SECONDS:
-        message = f"the archive has not got as far as the end of {member.location}"
+    if not backup.is_of_standby and time.time() - backup.earliest_end_seconds > ARCHIVING_SECONDS:
+        message = f"the archive has not got as far as the end of {backup.location}"
         hint = "look at pg_stat_archiver and the server's log, or at the archive service"
-        reach.findings.append(Finding(Code.ARCHIVE_BEHIND, message, hint, facts={"backup": member.location}))
+        reach.findings.append(Finding(Code.ARCHIVE_BEHIND, message, hint, facts={"backup": backup.location}))
     return replace(reach, stop=LATEST)
 
 
-def _archives(member: Member) -> bool | None:
-    return member.record.archives if member.record else None
+def _archives(backup: KnownBackup) -> bool | None:
+    return backup.record.archives if backup.record else None
 
 
-def _covers(route: Route, member: Member) -> bool:
-    if member.end:
-        return member.end.lsn <= route.end_lsn
-    return (route.reach.commit_microseconds or 0) / MICROSECONDS > member.ended_seconds
+def _covers(route: Route, backup: KnownBackup) -> bool:
+    if backup.end:
+        return backup.end.lsn <= route.end_lsn
+    return (route.reach.commit_microseconds or 0) / MICROSECONDS > backup.ended_seconds
 
 
 def _taking(route: Route) -> Choice:
-    member = route.backup
-    outcome = f"take {member.location}, of {format_time(member.started_seconds)}, which reaches only "
-    settings = {"source.path": member.location}
+    backup = route.backup
+    outcome = f"take {backup.location}, of {format_time(backup.started_seconds)}, which reaches only "
+    settings = {"source.path": backup.location}
     if route.reach.stop != OWN_END:
         settings |= {"target.lsn": format_lsn(route.reach.lsn), "target.timeline": str(route.reach.timeline)}
     return Choice(outcome + format_lsn(route.reach.lsn), settings)

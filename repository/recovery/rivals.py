@@ -19,7 +19,7 @@ def cluster_for(clusters: Sequence[Cluster], goal: Goal) -> Cluster | None:
     def recency(cluster: Cluster) -> tuple[bool, int]:
         early = [each for each in cluster.backups if each.started_seconds <= seconds and each.system_id]
         backups = early or cluster.backups
-        return bool(early), cluster.catalog.members.index(backups[-1]) if backups else -1
+        return bool(early), cluster.catalog.backups.index(backups[-1]) if backups else -1
 
     if not (chosen := max(live, key=recency, default=None)):
         return None
@@ -59,8 +59,8 @@ def _joined(clusters: list[Cluster]) -> list[Cluster]:
     """Backups of one cluster in several folders are one series, if no archive tells them apart."""
     if len({each.system_id for each in clusters}) != 1 or not clusters[1:] or any(each.archive for each in clusters):
         return clusters
-    members = {member for each in clusters for member in each.backups}
-    return [replace(clusters[0], backups=[each for each in clusters[0].catalog.members if each in members])]
+    backups = {backup for each in clusters for backup in each.backups}
+    return [replace(clusters[0], backups=[each for each in clusters[0].catalog.backups if each in backups])]
 
 
 def _choice_of(cluster: Cluster, among: Sequence[Cluster]) -> Choice:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from bbpipe.pgformats.wal import History
 from bbpipe.pgformats.wal_events import MICROSECONDS
-from bbpipe.repository.known_backup import Member
+from bbpipe.repository.known_backup import KnownBackup
 from bbpipe.repository.wal.index import Index
 
 _EARLIER_TIMELINES = 2
@@ -53,9 +53,9 @@ class _Sign(NamedTuple):
     lsn: int
 
 
-def timelines_of(index: Index, backups: Sequence[Member], *, only_recent: bool = False) -> list[TimelineUse]:
+def timelines_of(index: Index, backups: Sequence[KnownBackup], *, only_recent: bool = False) -> list[TimelineUse]:
     """The timelines that have WAL or a backup, oldest first. `only_recent` leaves out those that backups outdate."""
-    own = [point.timeline for member in backups if (point := member.end or member.start)]
+    own = [point.timeline for backup in backups if (point := backup.end or backup.start)]
     numbers = sorted({*index.timelines, *own})
     if only_recent and own:
         numbers = sorted({*numbers[max(0, numbers.index(own[-1]) - _EARLIER_TIMELINES) :], *own[-2:]})
@@ -83,13 +83,13 @@ def rivals_of(chosen: TimelineUse, timelines: Sequence[TimelineUse]) -> list[Tim
     return sorted(rivals, key=lambda each: each.active_seconds, reverse=True)
 
 
-def _timeline(index: Index, number: int, backups: Sequence[Member], newest_backed_up: int) -> TimelineUse | None:
+def _timeline(index: Index, number: int, backups: Sequence[KnownBackup], newest_backed_up: int) -> TimelineUse | None:
     history = index.history(number)
-    own = [member for member in backups if (point := member.end or member.start) and point.timeline == number]
+    own = [backup for backup in backups if (point := backup.end or backup.start) and point.timeline == number]
     fork_lsn, first_segments = history.start_of(number), list(islice(index.ascending(number), 2))
     if not (first_segments or own):
         return None
-    signs = [_Sign(member.started_seconds, member.reached_lsn - 1) for member in own]
+    signs = [_Sign(backup.started_seconds, backup.reached_lsn - 1) for backup in own]
     if (sign := _last_commit(index, number, may_be_in_use=number >= newest_backed_up)) and sign.lsn >= fork_lsn:
         signs.append(sign)
     # The record of its promotion may end in its second segment.

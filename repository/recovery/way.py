@@ -12,7 +12,7 @@ from bbpipe.pgformats.wal_events import MICROSECONDS, Commit, format_moment
 from bbpipe.pgformats.wal_walk import Commits, Outline
 from bbpipe.pipeline.errors import BbpipeError, Choice, DamageError, IdentityError
 from bbpipe.repository.findings import Blocked, Code, Finding
-from bbpipe.repository.known_backup import Member
+from bbpipe.repository.known_backup import KnownBackup
 from bbpipe.repository.recovery.fitness import Unfit, alone, lacks_wal
 from bbpipe.repository.recovery.goal import LATEST, Point
 from bbpipe.repository.recovery.passed import Passed
@@ -44,14 +44,14 @@ class Reach:
 class Way:
     """The WAL from one backup on."""
 
-    def __init__(self, trail: Trail, member: Member) -> None:
-        assert member.start
+    def __init__(self, trail: Trail, backup: KnownBackup) -> None:
+        assert backup.start
         self.trail = trail
-        self.member = member
-        self.passed = Passed(member.start.lsn)
-        self.last_lsn = member.reached_lsn
+        self.backup = backup
+        self.passed = Passed(backup.start.lsn)
+        self.last_lsn = backup.reached_lsn
         """The start of the last record that has been seen, or else the backup's end."""
-        self._start_lsn, self._end_lsn = member.start.lsn, member.reached_lsn
+        self._start_lsn, self._end_lsn = backup.start.lsn, backup.reached_lsn
         self._first_lsn = trail.reach_back(self._start_lsn, self._end_lsn)
         self._last: Outline | None = None
         self._commits: Commits | None = None
@@ -67,8 +67,8 @@ class Way:
     def joins_backup(self) -> bool:
         """Whether the archive takes over where the backup's own WAL, if it has any, ends."""
         if self._first_lsn == self._end_lsn:
-            return self.member.end is None and self.trail.stored_at(self._end_lsn) is not None
-        return self.has_all_of_backup or not lacks_wal(self.member)
+            return self.backup.end is None and self.trail.stored_at(self._end_lsn) is not None
+        return self.has_all_of_backup or not lacks_wal(self.backup)
 
     @property
     def end_lsn(self) -> int:
@@ -141,7 +141,7 @@ class Way:
 
     def to_end(self) -> Reach | None:
         """None if the archive does not take over from the backup, which has its own WAL."""
-        if not (self.joins_backup or lacks_wal(self.member)):
+        if not (self.joins_backup or lacks_wal(self.backup)):
             return None
         for outline in self._onward():
             if (lsn := self.passed.minimal_lsn) < NO_END:
@@ -150,7 +150,7 @@ class Way:
                 message, hint = f"wal_level was minimal from {format_lsn(lsn)}", "only a later backup can have the rest"
                 return _cut_short(reach, Finding(Code.WAL_GAP, message, hint))
         if not self._last or self._last.end_lsn < self._end_lsn:
-            if lacks_wal(self.member):
+            if lacks_wal(self.backup):
                 raise self._lacks_own_time()
             return None
         reach = Reach(LATEST, self.last_lsn, self._commit_microseconds, self.trail.history.timeline)
@@ -166,7 +166,7 @@ class Way:
         name = self.trail.name_at(self._end_lsn - 1)
         if not (self.trail.index.is_cut_off or any(self.trail.newest_first(self._end_lsn))):
             return None
-        message = f"the archive lacks {name}, in which {self.member.location} ends, and goes on after that"
+        message = f"the archive lacks {name}, in which {self.backup.location} ends, and goes on after that"
         return Finding(Code.WAL_GAP, message, _PUSH_HINT, facts={"segment": name}, choices=self._way_round())
 
     def has_commit_from(self, lsn: int) -> bool:
@@ -195,7 +195,7 @@ class Way:
                 return
             except UNREADABLE as error:
                 lsn = segment_start(lsn, segment_bytes) + segment_bytes
-                if lsn >= self._end_lsn or not self.member.has_wal:
+                if lsn >= self._end_lsn or not self.backup.has_wal:
                     self._trouble = error
                     return
                 self._has_skipped = True
@@ -215,8 +215,8 @@ class Way:
 
     def _ended_by(self, point: Point) -> bool:
         """With no commit to go by, the backup's clock must show it. Its start is stored in whole seconds."""
-        member = self.member
-        return (member.started_seconds + 1 if self.has_all_of_backup else member.ended_seconds) <= point.seconds
+        backup = self.backup
+        return (backup.started_seconds + 1 if self.has_all_of_backup else backup.ended_seconds) <= point.seconds
 
     def _clock_set_back(self, point: Point, later: list[Commit], following: Sequence[Outline]) -> list[Finding]:
         """`later` are the commits of the stop's segment that are left out."""
@@ -273,11 +273,11 @@ class Way:
         if not self._last or self._last.end_lsn < self._end_lsn:
             return self._lacks_own_time()
         last = f"the last commit is of {format_moment(self._commit_microseconds)}" if self._commit_microseconds else ""
-        reached = f"from {self.member.location}, the WAL reaches {format_lsn(self._last.end_lsn)}{last and '; '}{last}"
+        reached = f"from {self.backup.location}, the WAL reaches {format_lsn(self._last.end_lsn)}{last and '; '}{last}"
         if obstacle := self._obstacle():
             message = f"{point} cannot be reached, since {obstacle.message}: {reached}"
             stop = {"target.lsn": format_lsn(self.last_lsn), "target.timeline": str(self._last.timeline)}
-            choices = [Choice("stop there", {**stop, "source.path": self.member.location}), *obstacle.choices]
+            choices = [Choice("stop there", {**stop, "source.path": self.backup.location}), *obstacle.choices]
             return Blocked(replace(obstacle, message=message, choices=choices))
         if self._has_withheld_commits():
             message = f"{point} cannot be reached: the last commits are in an unfinished segment"
@@ -293,15 +293,15 @@ class Way:
         )
 
     def _lacks_own_time(self) -> Blocked:
-        location, name = self.member.location, self.trail.name_at(self._first_lsn - 1)
+        location, name = self.backup.location, self.trail.name_at(self._first_lsn - 1)
         if self._last:
             name = self.trail.name_at(self._last.end_lsn)
         cause = self._trouble.message if self._trouble else f"the archive lacks {name}"
         message, facts = f"{cause}, which recovery from {location} needs", {"segment": name}
-        if lacks_wal(self.member):
+        if lacks_wal(self.backup):
             return Unfit(Finding(Code.DAMAGED_BACKUP, message, _PUSH_HINT, facts=facts))
         code = unreadable_wal(self._trouble).code if self._trouble else Code.WAL_GAP
-        return Blocked(Finding(code, message, _PUSH_HINT, facts=facts, choices=[alone(self.member)]))
+        return Blocked(Finding(code, message, _PUSH_HINT, facts=facts, choices=[alone(self.backup)]))
 
 
 def unreadable_wal(error: BbpipeError) -> Finding:

@@ -7,7 +7,7 @@ from itertools import pairwise, starmap
 from bbpipe.pgformats.wal import History
 from bbpipe.pgformats.wal_events import RestorePoint
 from bbpipe.repository.cluster import Cluster
-from bbpipe.repository.known_backup import Member
+from bbpipe.repository.known_backup import KnownBackup
 from bbpipe.repository.recovery.fitness import lies_on
 from bbpipe.repository.wal.index import Index, Stretch
 from bbpipe.repository.wal.trail import Trail
@@ -18,7 +18,7 @@ class Window:
     """Recovery on this timeline can stop anywhere from the backup's end to `end_lsn`."""
 
     timeline: int
-    backup: Member
+    backup: KnownBackup
     end_lsn: int
     last_commit_microseconds: int | None
 
@@ -36,19 +36,19 @@ class Gap:
         return f"{self.first_segment} to {self.last_segment}"
 
 
-def window_starts(cluster: Cluster) -> list[Member]:
+def window_starts(cluster: Cluster) -> list[KnownBackup]:
     """The backups from which a window can start."""
     return [each for each in cluster.backups if each.system_id and each.end and not cluster.catalog.flaw(each)]
 
 
-def windows_of(index: Index, backups: Sequence[Member]) -> Iterator[Window]:
+def windows_of(index: Index, backups: Sequence[KnownBackup]) -> Iterator[Window]:
     """The windows of every timeline."""
     for era in index.eras:
         for timeline in era.timelines:
             yield from windows_along(Trail(era, era.history(timeline)), backups)
 
 
-def windows_along(trail: Trail, backups: Sequence[Member], lowest_lsn: int = 0) -> Iterator[Window]:
+def windows_along(trail: Trail, backups: Sequence[KnownBackup], lowest_lsn: int = 0) -> Iterator[Window]:
     """Each reaches back into the timeline's ancestors, as far as there is no gap."""
     timeline, backups = trail.history.timeline, _along(trail.history, backups)
     for stretch in _passable(trail, lowest_lsn):
@@ -58,7 +58,7 @@ def windows_along(trail: Trail, backups: Sequence[Member], lowest_lsn: int = 0) 
             yield Window(timeline, first, stretch.end_lsn, trail.last_commit_before(stretch.end_lsn))
 
 
-def gaps_of(index: Index, backups: Sequence[Member]) -> list[Gap]:
+def gaps_of(index: Index, backups: Sequence[KnownBackup]) -> list[Gap]:
     trails = (Trail(era, era.history(timeline)) for era in index.eras for timeline in era.timelines)
     gaps: dict[tuple[str, str], bool] = {}
     for gap in (gap for trail in trails for gap in gaps_along(trail, backups)):
@@ -67,7 +67,7 @@ def gaps_of(index: Index, backups: Sequence[Member]) -> list[Gap]:
     return [Gap(*names, follows) for names, follows in sorted(gaps.items())]
 
 
-def gaps_along(trail: Trail, backups: Sequence[Member], lowest_lsn: int = 0) -> Iterator[Gap]:
+def gaps_along(trail: Trail, backups: Sequence[KnownBackup], lowest_lsn: int = 0) -> Iterator[Gap]:
     for earlier, later in pairwise(trail.index.stretches_along(trail.history, lowest_lsn)):
         follows = any(_first_needed_lsn(each) < later.start_lsn for each in _along(trail.history, backups))
         yield Gap(trail.name_at(earlier.end_lsn), trail.name_at(later.start_lsn - 1), follows)
@@ -91,15 +91,15 @@ def _passable(trail: Trail, lowest_lsn: int) -> Iterator[Stretch]:
         yield from starmap(Stretch, pairwise([stretch.start_lsn, *inner, stretch.end_lsn]))
 
 
-def _along(history: History, backups: Sequence[Member]) -> list[Member]:
+def _along(history: History, backups: Sequence[KnownBackup]) -> list[KnownBackup]:
     return [each for each in backups if each.end and lies_on(each, history)]
 
 
-def _starts_in(member: Member, stretch: Stretch) -> bool:
-    return stretch.start_lsn <= _first_needed_lsn(member) and member.reached_lsn <= stretch.end_lsn
+def _starts_in(backup: KnownBackup, stretch: Stretch) -> bool:
+    return stretch.start_lsn <= _first_needed_lsn(backup) and backup.reached_lsn <= stretch.end_lsn
 
 
-def _first_needed_lsn(member: Member) -> int:
+def _first_needed_lsn(backup: KnownBackup) -> int:
     """From where on recovery needs the archive. A backup's own last segment ends early, so that one is needed too."""
-    assert member.start
-    return member.reached_lsn - 1 if member.has_wal else member.start.lsn
+    assert backup.start
+    return backup.reached_lsn - 1 if backup.has_wal else backup.start.lsn

@@ -19,7 +19,7 @@ from bbpipe.pipeline import outlet
 from bbpipe.pipeline.errors import BbpipeError, DamageError, IdentityError, RunError
 from bbpipe.pipeline.messages import Notice
 from bbpipe.repository.encryption.keyring import NO_KEYS, Keyring
-from bbpipe.repository.encryption.stamp import ObjectLabel, read_header
+from bbpipe.repository.encryption.stamp import ObjectStamp, read_header
 from bbpipe.repository.encryption.unencrypted import unencrypted_error
 from bbpipe.repository.marker import mark
 from bbpipe.repository.names import WAL_ARCHIVE_NAME
@@ -67,7 +67,7 @@ class StoredSegment(msgspec.Struct, frozen=True):
 class StoredObject(msgspec.Struct, frozen=True):
     data: bytes
     note: Note
-    """For an encrypted object, this is the readable note in its label."""
+    """For an encrypted object, this is the readable note in its stamp."""
     header: AgeHeader | None
 
 
@@ -150,10 +150,10 @@ class WalArchive:
         return self._get(name, len(MAGIC)) == MAGIC
 
     def recipients_of(self, name: str) -> tuple[str, ...]:
-        """The recipients in an object's label. A plain object has none, nor has one that another program encrypted."""
+        """The recipients in an object's stamp. A plain object has none, nor has one that another program encrypted."""
         with self.judging(name):
-            label = ObjectLabel.of(read_header(partial(self._get, name))) if self.is_encrypted(name) else None
-        return label.recipients if label else ()
+            stamp = ObjectStamp.of(read_header(partial(self._get, name))) if self.is_encrypted(name) else None
+        return stamp.recipients if stamp else ()
 
     def outline(self, name: str, stored_bytes: int | None = None) -> Outline:
         """Read a segment's outline from its note. Given the object's size, this also sees whether it was cut.

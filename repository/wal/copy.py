@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 
 from bbpipe.pipeline.errors import DamageError, Problem, encodable
-from bbpipe.repository.encryption.stamp import ObjectLabel
+from bbpipe.repository.encryption.stamp import ObjectStamp
 from bbpipe.repository.encryption.unencrypted import unencrypted
 from bbpipe.repository.findings import Code, Finding
 from bbpipe.repository.marker import is_copy_of
@@ -112,8 +112,8 @@ class ArchiveCopy:
     def _put(self, stored: StoredObject) -> int:
         name, keyring = stored.note.name, self.target.keyring
         self.source.require_trusted(name, stored.data)
-        label = stored.header and ObjectLabel.of(stored.header)
-        if label and keyring.copies_as_is(label.recipients):
+        stamp = stored.header and ObjectStamp.of(stored.header)
+        if stamp and keyring.copies_as_is(stamp.recipients):
             self.target.put_stored(stored.note, stored.data)
         else:
             note, frame = self.source.opened(name, stored.data)

@@ -1,4 +1,4 @@
-"""An archived file that is encrypted: the usual object in an age file, with a readable note in that file's label.
+"""An archived file that is encrypted: the usual object in an age file, with a readable note in that file's stamp.
 
 The readable note lacks all that the server's users wrote. Its size and digest are those of the encrypted bytes, so a
 host with no identity can see that the object is whole.
@@ -14,7 +14,7 @@ from bbpipe.pgformats.errors import FormatError
 from bbpipe.pgformats.lsn import format_lsn
 from bbpipe.pgformats.wal import NO_END, History
 from bbpipe.repository.encryption.keyring import Keyring
-from bbpipe.repository.encryption.stamp import ObjectLabel
+from bbpipe.repository.encryption.stamp import ObjectStamp
 from bbpipe.repository.wal.names import HISTORY, timeline_of
 from bbpipe.repository.wal.note import Note, decode_note, encode_object, unpacked
 
@@ -25,21 +25,21 @@ def encrypt_object(note: Note, frame: bytes | memoryview, keyring: Keyring) -> b
     if HISTORY.fullmatch(note.name):
         history = History.parse(timeline_of(note.name), b"".join(unpacked(note, memoryview(frame))))
         ancestry = {timeline: lsn for timeline, lsn in history.ends.items() if lsn < NO_END}
-    label = ObjectLabel(str(note.system_id), note.name, keyring.short_recipients)
+    stamp = ObjectStamp(str(note.system_id), note.name, keyring.short_recipients)
     readable = replace(
         note,
         frame_bytes=sum(map(len, chunks)),
-        frame_digest=_digest([*file.stanzas, label.stanza], file.nonce, chunks),
+        frame_digest=_digest([*file.stanzas, stamp.stanza], file.nonce, chunks),
         outline=note.outline and note.outline.without_content(),
         ancestry=ancestry,
     )
-    return b"".join([file.header(replace(label, note=encode_object(readable, b"")).stanza), *chunks])
+    return b"".join([file.header(replace(stamp, note=encode_object(readable, b"")).stanza), *chunks])
 
 
 def readable_note(header: AgeHeader) -> Note | None:
-    """The note in an object's label, or None if another program has encrypted the object."""
-    label = ObjectLabel.of(header)
-    return decode_note(label.note) if label else None
+    """The note in an object's stamp, or None if another program has encrypted the object."""
+    stamp = ObjectStamp.of(header)
+    return decode_note(stamp.note) if stamp else None
 
 
 def check_encrypted(note: Note, header: AgeHeader, data: bytes) -> None:
@@ -47,8 +47,8 @@ def check_encrypted(note: Note, header: AgeHeader, data: bytes) -> None:
     chunks = memoryview(data)[header.length :]
     if len(chunks) != note.frame_bytes:
         raise FormatError(f"its data has {len(chunks)} bytes, but was written with {note.frame_bytes}")
-    *stanzas, label = header.stanzas
-    if _digest([*stanzas, replace(label, body=b"")], header.nonce, [chunks]) != note.frame_digest:
+    *stanzas, stamp = header.stanzas
+    if _digest([*stanzas, replace(stamp, body=b"")], header.nonce, [chunks]) != note.frame_digest:
         raise FormatError("its data does not match its checksum")
 
 

@@ -5,7 +5,7 @@ from contextlib import suppress
 
 from bbpipe.pgformats.lsn import WalPoint
 from bbpipe.pipeline.quantities import DAY_SECONDS
-from bbpipe.repository.known_backup import Member
+from bbpipe.repository.known_backup import KnownBackup
 from bbpipe.repository.stores.base import LockedError
 from bbpipe.repository.stores.parallel import in_parallel
 from bbpipe.repository.wal.index import Index
@@ -13,7 +13,7 @@ from bbpipe.repository.wal.names import BACKUP_HISTORY, HISTORY, MARKS_FOLDER, S
 
 
 def remove_unused_wal(
-    index: Index, kept: Sequence[Member], held: Sequence[WalPoint], *, is_succeeded: bool, dry_run: bool
+    index: Index, kept: Sequence[KnownBackup], held: Sequence[WalPoint], *, is_succeeded: bool, dry_run: bool
 ) -> tuple[int, int]:
     """Return the number of segments, and their stored bytes.
 
@@ -91,14 +91,14 @@ class _Removal:
 
 
 class _UnusedWal(_Removal):
-    def __init__(self, index: Index, kept: Sequence[Member], held: Sequence[WalPoint]) -> None:
+    def __init__(self, index: Index, kept: Sequence[KnownBackup], held: Sequence[WalPoint]) -> None:
         super().__init__(index)
-        self._starts = [member.start for member in kept if member.start]
+        self._starts = [backup.start for backup in kept if backup.start]
         self._held = held
         # A backup that does not show its start began shortly before its first file, or at a standby's restartpoint.
-        unknown = [member.backup.written_seconds - DAY_SECONDS for member in kept if not member.start]
+        unknown = [backup.stored.written_seconds - DAY_SECONDS for backup in kept if not backup.start]
         self._spared_seconds = min(unknown, default=float("inf"))
-        self._oldest_seconds = min((member.backup.written_seconds for member in kept), default=0)
+        self._oldest_seconds = min((backup.stored.written_seconds for backup in kept), default=0)
 
     def _may_be_unused(self, folder: str) -> bool:
         return bool(SEGMENT_FOLDER.fullmatch(folder)) and not self._is_usable(self._index.start_of(f"{folder}00000000"))

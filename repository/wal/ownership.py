@@ -11,7 +11,7 @@ from bbpipe.pgformats.wal import segment_start
 from bbpipe.pgformats.wal_records import WAL_PAGE_BYTES, read_records
 from bbpipe.pipeline.errors import IdentityError
 from bbpipe.repository.backup import Backup
-from bbpipe.repository.known_backup import Member
+from bbpipe.repository.known_backup import KnownBackup
 from bbpipe.repository.record import LastCheckpoint
 from bbpipe.repository.wal.trail import Trail
 
@@ -32,16 +32,16 @@ def is_other_wal(trail: Trail, last: LastCheckpoint, start: WalPoint, end_lsn: i
     return not (may_be_unnoted or trail.has_end_of(start, end_lsn))
 
 
-def is_of_other_server(trail: Trail, member: Member) -> bool:
-    start, end = member.start, member.end
+def is_of_other_server(trail: Trail, backup: KnownBackup) -> bool:
+    start, end = backup.start, backup.end
     if not (start and end):
         return False
-    last = member.last_checkpoint
+    last = backup.last_checkpoint
     if last and is_other_wal(trail, last, start, end.lsn):
         return True
     # Without an identity, the checkpoint is all that there is to go by. A recovery always has an identity.
     with suppress(IdentityError):
-        return (not last or last.is_in_recovery) and _differs_at_end(trail, member.backup, end.lsn)
+        return (not last or last.is_in_recovery) and _differs_at_end(trail, backup.stored, end.lsn)
     return False
 
 

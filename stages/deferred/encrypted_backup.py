@@ -17,7 +17,7 @@ from bbpipe.pipeline.context import Context
 from bbpipe.pipeline.errors import DamageError, UsageError
 from bbpipe.pipeline.quantities import MIB
 from bbpipe.repository.encryption.keyring import Keyring
-from bbpipe.repository.encryption.stamp import ObjectLabel
+from bbpipe.repository.encryption.stamp import ObjectStamp
 from bbpipe.repository.names import ENCRYPTED_MANIFEST_NAME, decrypted_name
 from bbpipe.repository.record import MAX_ENDING_BYTES, Encrypted, add_record, find_record
 from bbpipe.repository.stored_file import archive_sizes
@@ -39,7 +39,7 @@ class EncryptedBackup:
     def new_object(self, name: bytes) -> tuple[bytes, Payload]:
         """The header and the cipher for an object, with a key of its own."""
         file = self._keyring.new_file()
-        return file.header(ObjectLabel(self._token, name.decode(), self._keyring.short_recipients).stanza), file.payload
+        return file.header(ObjectStamp(self._token, name.decode(), self._keyring.short_recipients).stanza), file.payload
 
     def manifests(
         self, items: Mapping[bytes, Item], context: Context, ranges: RangeLog | None

@@ -90,7 +90,7 @@ class WalSpool:
 
 
 class SpoolSink(Discard):
-    """Puts files of WAL into the spool. It answers a mark at once, since nothing of a failed run is kept."""
+    """Puts files of WAL into the spool. It answers a milestone at once, since nothing of a failed run is kept."""
 
     def __init__(self, spool: WalSpool, context: Context) -> None:
         super().__init__(context)

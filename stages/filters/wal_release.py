@@ -4,7 +4,7 @@ An archive holds bytes back until it has a whole frame, chunk, part or object. C
 any amount of WAL, all of which the server would have to keep.
 """
 
-from bbpipe.contracts.directives import Mark
+from bbpipe.contracts.directives import Milestone
 from bbpipe.contracts.facts import BackupStarted, Delivered
 from bbpipe.contracts.news import ObjectIsDue
 from bbpipe.contracts.sink import FileSink, Filter
@@ -15,13 +15,13 @@ OBJECT_WAL_BYTES = 32 * MIB
 
 
 class DeliverAtOnce(Filter):
-    """Answers each mark itself, for WAL that need not be durable before the commit.
+    """Answers each milestone itself, for WAL that need not be durable before the commit.
 
-    If the target stalls, its rings fill up, and no further mark comes.
+    If the target stalls, its rings fill up, and no further milestone comes.
     """
 
-    def mark(self, mark: Mark) -> None:
-        self.context.post(Delivered(mark.stage, mark.token))
+    def milestone(self, milestone: Milestone) -> None:
+        self.context.post(Delivered(milestone.stage, milestone.token))
 
 
 class EndObjects(Filter):
@@ -31,9 +31,9 @@ class EndObjects(Filter):
         super().__init__(onward, context)
         self._ended_lsn = 0
 
-    def mark(self, mark: Mark) -> None:
-        self.onward.mark(mark)
+    def milestone(self, milestone: Milestone) -> None:
+        self.onward.milestone(milestone)
         self._ended_lsn = self._ended_lsn or self.context.wait(BackupStarted).lsn
-        if mark.token - self._ended_lsn >= OBJECT_WAL_BYTES:
-            self._ended_lsn = mark.token
+        if milestone.token - self._ended_lsn >= OBJECT_WAL_BYTES:
+            self._ended_lsn = milestone.token
             self.onward.tell(ObjectIsDue())

@@ -7,7 +7,7 @@ from functools import partial
 
 import msgspec
 
-from bbpipe.contracts.directives import Mark
+from bbpipe.contracts.directives import Milestone
 from bbpipe.contracts.sink import PiecesToSum
 from bbpipe.formats.age.header import CHUNK_BYTES, STORED_CHUNK_BYTES
 from bbpipe.formats.age.payload import Payload
@@ -80,7 +80,7 @@ class EncryptSink(SpliceSink):
         self._position = stream.position
         self._payload = Payload(bytes(self._position.key))
         self._unencrypted: list[tuple[partial[None], Room]] = []
-        self._held_mark: Mark | None = None
+        self._held_milestone: Milestone | None = None
         self._is_manifest = False
 
     def open(self, entry: Entry) -> None:
@@ -111,8 +111,8 @@ class EncryptSink(SpliceSink):
         if not self._is_manifest:
             self._end_with_held()
 
-    def mark(self, mark: Mark) -> None:
-        self._held_mark = mark
+    def milestone(self, milestone: Milestone) -> None:
+        self._held_milestone = milestone
 
     def pause(self) -> None:
         """End an object that has reached its age, so that a quiet source does not keep an upload open for ever."""
@@ -149,7 +149,7 @@ class EncryptSink(SpliceSink):
     def _encrypt_held(self, chunks: memoryview) -> None:
         self._add_chunks(chunks, may_wait=False)
         self._position.held_bytes = 0
-        self._pass_mark()
+        self._pass_milestone()
 
     def _add_chunks(self, chunks: memoryview, *, may_wait: bool) -> None:
         """Add full chunks that more bytes will follow. If they `may_wait`, they stay as they are until `flush`."""
@@ -217,15 +217,15 @@ class EncryptSink(SpliceSink):
         """End the open object with this chunk. `has_all` means that no byte is held back for a later object."""
         self._add_chunk(last_chunk, is_last=True)
         if has_all:
-            self._pass_mark()
+            self._pass_milestone()
         super().close()
         self._position.is_open = False
 
-    def _pass_mark(self) -> None:
-        """Call this when all that came before the mark has its room in the stream."""
-        if self._held_mark:
-            super().mark(self._held_mark)
-            self._held_mark = None
+    def _pass_milestone(self) -> None:
+        """Call this when all that came before the milestone has its room in the stream."""
+        if self._held_milestone:
+            super().milestone(self._held_milestone)
+            self._held_milestone = None
 
     def _cipher(self) -> Payload:
         """The cipher of the open object, which another lane may have begun."""

@@ -3,18 +3,18 @@
 from collections.abc import Sequence
 
 from bbpipe.contracts.directives import (
-    RECORD_BYTES,
+    DIRECTIVE_BYTES,
     SMALL_FILE_BYTES,
     Cut,
+    Directive,
     Directory,
     Extent,
-    Mark,
+    Milestone,
     RangeEnds,
-    Record,
     Removal,
     Turn,
     TurnEnds,
-    encode_records,
+    encode_directives,
 )
 from bbpipe.contracts.facts import delivered_token
 from bbpipe.contracts.sink import FileSink, PiecesToSum
@@ -25,9 +25,9 @@ from bbpipe.pipeline.context import Context
 from bbpipe.pipeline.memory import ALIGNMENT_BYTES, round_up
 from bbpipe.pipeline.ring import Outbox, Ring
 
-_RECORD_OVERHEAD_BYTES = 64
+_DIRECTIVE_OVERHEAD_BYTES = 64
 _SPARE_BYTES = 256
-"""Room in the record area that is kept free for a mark which comes while a file is open."""
+"""Room in the directive area that is kept free for a milestone which comes while a file is open."""
 _NO_AREA = memoryview(bytearray())
 
 
@@ -40,12 +40,12 @@ class ExtentSink(FileSink):
         self._slot_bytes = rings[0].slot_bytes
         self._area = _NO_AREA
         self._used = 0
-        self._records: list[Record] = []
-        self._record_bytes = 0
+        self._directives: list[Directive] = []
+        self._directive_bytes = 0
         self._extent: Extent | None = None
         self._ends_file = True
-        self._marks_in_file: list[tuple[int, Mark]] = []
-        """The marks that wait for the bytes before them, each with its offset in the open file."""
+        self._milestones_in_file: list[tuple[int, Milestone]] = []
+        """The milestones that wait for the bytes before them, each with its offset in the open file."""
         self._flushes = 0
         self._has_several_consumers = len(rings) > 1
         self._changed: set[tuple[int, bytes]] = set()
@@ -100,7 +100,7 @@ class ExtentSink(FileSink):
         if not extent.is_small and (padded := round_up(self._used)) > self._used:
             self._area[self._used : padded] = bytes(padded - self._used)
             self._used = padded
-        self._pass_marks(extent.size)
+        self._pass_milestones(extent.size)
 
     def remove(self, entry: Entry) -> None:
         self._change(Removal(entry.archive, entry.path, entry.kind is Kind.DIRECTORY))
@@ -111,19 +111,19 @@ class ExtentSink(FileSink):
     def flush(self) -> None:
         context = self._context
         self._flushes += 1
-        self.mark(Mark(context.name, self._flushes))
+        self.milestone(Milestone(context.name, self._flushes))
         context.wait_until(lambda: delivered_token(context.name, context) == self._flushes)
 
-    def mark(self, mark: Mark) -> None:
+    def milestone(self, milestone: Milestone) -> None:
         if (extent := self._extent) and extent.size == UNKNOWN_SIZE:
-            self._marks_in_file.append((extent.offset + self._used - extent.start, mark))
+            self._milestones_in_file.append((extent.offset + self._used - extent.start, milestone))
         elif extent:
-            # The mark covers only the files before the open one, so it goes ahead of that file's record.
-            self._records.insert(-1, mark)
-            self._record_bytes += _RECORD_OVERHEAD_BYTES
+            # The milestone covers only the files before the open one, so it goes ahead of that file's directive.
+            self._directives.insert(-1, milestone)
+            self._directive_bytes += _DIRECTIVE_OVERHEAD_BYTES
             self.pause()
         else:
-            self._append(mark, len(mark.stage))
+            self._append(milestone, len(milestone.stage))
             self._publish()
 
     def turn(self, turn: Turn) -> None:
@@ -131,10 +131,10 @@ class ExtentSink(FileSink):
         if isinstance(turn, TurnEnds):
             self._publish()
 
-    def end_range(self, record: RangeEnds) -> None:
+    def end_range(self, directive: RangeEnds) -> None:
         extent = self._end_extent()
-        self._append(record, len(record.ended.path))
-        if record.ended.content_bytes > self._slot_bytes:
+        self._append(directive, len(directive.ended.path))
+        if directive.ended.content_bytes > self._slot_bytes:
             # The next slice of a large file then fills whole slots, and so makes no further frame.
             self._publish()
         self._begin(_continuation(extent, extent.offset + extent.length), aligned=True)
@@ -152,14 +152,14 @@ class ExtentSink(FileSink):
         held_bytes = self._used - extent.start
         is_small = 0 <= extent.size < SMALL_FILE_BYTES and extent.keep_bytes is None
         rest_bytes = held_bytes if is_small else held_bytes % ALIGNMENT_BYTES
-        if rest_bytes == held_bytes and len(self._records) == 1:
+        if rest_bytes == held_bytes and len(self._directives) == 1:
             return
         rest = bytes(self._area[self._used - rest_bytes : self._used])
         self._used -= rest_bytes
         if rest_bytes < held_bytes:
             self._go_on_in_next_slot()
         else:
-            self._records.pop()
+            self._directives.pop()
             self._publish()
             self._begin(extent, aligned=True)
         self.write([memoryview(rest)])
@@ -168,10 +168,10 @@ class ExtentSink(FileSink):
         self._publish()
         self._outbox.close()
 
-    def _change(self, record: Removal | Cut) -> None:
-        self._append(record, len(record.path))
+    def _change(self, directive: Removal | Cut) -> None:
+        self._append(directive, len(directive.path))
         if self._has_several_consumers:
-            self._changed.add((record.root, record.path))
+            self._changed.add((directive.root, directive.path))
 
     def _begin(self, extent: Extent, *, aligned: bool) -> None:
         if aligned and round_up(self._used) == self._slot_bytes:
@@ -189,26 +189,26 @@ class ExtentSink(FileSink):
 
     def _go_on_in_next_slot(self) -> None:
         extent = self._end_extent()
-        self._pass_marks(extent.offset + extent.length)
+        self._pass_milestones(extent.offset + extent.length)
         self._publish()
         self._begin(_continuation(extent, extent.offset + extent.length), aligned=True)
 
-    def _pass_marks(self, offset: int) -> None:
-        """Append the marks that came inside a file of unknown size, up to this offset in that file."""
-        while self._marks_in_file and self._marks_in_file[0][0] <= offset:
-            _, mark = self._marks_in_file.pop(0)
-            self._append(mark, len(mark.stage))
+    def _pass_milestones(self, offset: int) -> None:
+        """Append the milestones that came inside a file of unknown size, up to this offset in that file."""
+        while self._milestones_in_file and self._milestones_in_file[0][0] <= offset:
+            _, milestone = self._milestones_in_file.pop(0)
+            self._append(milestone, len(milestone.stage))
 
-    def _append(self, record: Record, name_bytes: int) -> None:
-        if self._record_bytes + name_bytes + _RECORD_OVERHEAD_BYTES > RECORD_BYTES - _SPARE_BYTES:
+    def _append(self, directive: Directive, name_bytes: int) -> None:
+        if self._directive_bytes + name_bytes + _DIRECTIVE_OVERHEAD_BYTES > DIRECTIVE_BYTES - _SPARE_BYTES:
             self._publish()
-        self._records.append(record)
-        self._record_bytes += name_bytes + _RECORD_OVERHEAD_BYTES
+        self._directives.append(directive)
+        self._directive_bytes += name_bytes + _DIRECTIVE_OVERHEAD_BYTES
 
     def _publish(self) -> None:
-        if self._records:
-            self._outbox.publish(self._used, encode_records(self._records))
-            self._area, self._used, self._records, self._record_bytes = _NO_AREA, 0, [], 0
+        if self._directives:
+            self._outbox.publish(self._used, encode_directives(self._directives))
+            self._area, self._used, self._directives, self._directive_bytes = _NO_AREA, 0, [], 0
         if self._changed:
             # Another writer would otherwise put the file's next extent into the old file, or ahead of the cut.
             self._outbox.await_release()

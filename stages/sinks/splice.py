@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import msgspec
 
-from bbpipe.contracts.directives import Extent, Mark, encode_records
+from bbpipe.contracts.directives import Extent, Milestone, encode_directives
 from bbpipe.contracts.news import News, ObjectIsDue
 from bbpipe.contracts.sink import FileSink
 from bbpipe.pgformats.archives import MAIN, UNKNOWN_SIZE, Entry
@@ -46,7 +46,7 @@ class SpliceSink(FileSink):
         self._outbox = splice.outbox
         self._context = context
         self._unfilled: list[tuple[Room, memoryview]] = []
-        self._mark: Mark | None = None
+        self._milestone: Milestone | None = None
 
     def open(self, entry: Entry) -> None:
         self._splice.archive.set(_OpenArchive(entry.path, entry.mode))
@@ -80,8 +80,8 @@ class SpliceSink(FileSink):
         self._outbox.filled(padding)
         self._seal(length, closes=True)
 
-    def mark(self, mark: Mark) -> None:
-        self._mark = mark
+    def milestone(self, milestone: Milestone) -> None:
+        self._milestone = milestone
 
     def tell(self, news: News) -> None:
         if isinstance(news, ObjectIsDue):
@@ -128,7 +128,7 @@ class SpliceSink(FileSink):
         size = archive.offset + length if closes else UNKNOWN_SIZE
         opens = archive.offset == 0
         extent = Extent(MAIN, archive.path, archive.mode, size, None, archive.offset, 0, length, opens, closes)
-        self._outbox.seal(encode_records([extent, self._mark] if self._mark else [extent]))
-        self._mark = None
+        self._outbox.seal(encode_directives([extent, self._milestone] if self._milestone else [extent]))
+        self._milestone = None
         archive.offset += length
         self._splice.archive.set(archive)

@@ -7,8 +7,8 @@ from functools import partial
 
 from msgspec.structs import replace
 
-from bbpipe.contracts.facts import Claiming, NotedSlot, Recorded, SlotInherited, SlotIntent, SlotLeft
-from bbpipe.contracts.tenure import Fate, Leftover, RunNote
+from bbpipe.contracts.facts import Claiming, SlotInherited, SlotIntent, SlotLeft, TenureSlot, TenureTaken
+from bbpipe.contracts.tenure import Fate, Leftover, Tenure
 from bbpipe.pgformats.archives import MANIFEST_NAME
 from bbpipe.pipeline.context import Context
 from bbpipe.pipeline.errors import RunError, as_expected
@@ -21,7 +21,7 @@ from bbpipe.repository.stores.base import Store
 
 
 @dataclass
-class Claimant(RunNote):
+class Claimant(Tenure):
     """A run that is about to claim a place."""
 
     store: Store
@@ -29,11 +29,11 @@ class Claimant(RunNote):
     expects_slot: bool
     """The job names a replication slot, so a `SlotIntent` will come."""
 
-    def left_slots(self) -> list[NotedSlot]:
+    def left_slots(self) -> list[TenureSlot]:
         return [slot for claim in self._abandoned().values() if (slot := _slot_in(claim))]
 
     def fate(self, facts: Facts) -> Fate:
-        return Fate.GOES if facts.latest(Recorded) or facts.latest(SlotInherited) else Fate.UNTOUCHED
+        return Fate.GOES if facts.latest(TenureTaken) or facts.latest(SlotInherited) else Fate.UNTOUCHED
 
     def check(self, context: Context) -> bool:
         """True if the place holds what a killed run has left. It raises if another claim is in the way."""
@@ -67,7 +67,7 @@ class Claimant(RunNote):
                 remove_empty_folders(store)
 
     def take(self, context: Context) -> None:
-        """Put the claim in place. The caller posts `Recorded` once it has done its own part."""
+        """Put the claim in place. The caller posts `TenureTaken` once it has done its own part."""
         context.post(Claiming())
         put_claim(self.store, self.claim)
 
@@ -77,7 +77,11 @@ class Claimant(RunNote):
     def stays_for_slot(self, facts: Facts, tell: Callable[[Notice], None], *, keep_failed: bool) -> bool:
         """For the clean-up: whether the claim must stay as the record of a replication slot. It tells the user so."""
         # Files that are left to the user lose their claim in any case, or the next run would remove them.
-        if keep_failed or facts.posted(RunEnded).keeps_files or not (facts.latest(SlotLeft) and facts.latest(Recorded)):
+        if (
+            keep_failed
+            or facts.posted(RunEnded).keeps_files
+            or not (facts.latest(SlotLeft) and facts.latest(TenureTaken))
+        ):
             return False
         where, slot = self.store.location, facts.posted(SlotIntent).slot
         assert slot
@@ -87,7 +91,7 @@ class Claimant(RunNote):
 
     def holds_place(self, facts: Facts) -> bool:
         """For the clean-up: whether this run's claim went in. Its stage may have died before it could say so."""
-        return bool(facts.latest(Recorded) or (facts.latest(Claiming) and self.is_in_place()))
+        return bool(facts.latest(TenureTaken) or (facts.latest(Claiming) and self.is_in_place()))
 
     def is_in_place(self) -> bool:
         """Whether the claim that lies there now is this run's."""
@@ -129,5 +133,5 @@ def leftover_backup(store: Store) -> Leftover:
     return Leftover(_slot_in(claim) if claim else None, partial(remove_unfinished, store))
 
 
-def _slot_in(claim: Claim) -> NotedSlot | None:
-    return NotedSlot(claim.slot, claim.system_id) if claim.slot else None
+def _slot_in(claim: Claim) -> TenureSlot | None:
+    return TenureSlot(claim.slot, claim.system_id) if claim.slot else None

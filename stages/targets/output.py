@@ -8,7 +8,7 @@ import time
 from contextlib import suppress
 from dataclasses import dataclass
 
-from bbpipe.contracts.directives import Extent, decode_records
+from bbpipe.contracts.directives import Extent, decode_directives
 from bbpipe.contracts.facts import Synced
 from bbpipe.pipeline.context import TICK_SECONDS, Context
 from bbpipe.pipeline.errors import RunError, UsageError, os_failure
@@ -35,11 +35,11 @@ class Output(Stage):
     def run(self, context: Context) -> None:
         try:
             for slot in Inbox([self.ring], context).slots():
-                for record in decode_records(slot.records):
-                    if isinstance(record, Extent):
+                for directive in decode_directives(slot.directives):
+                    if isinstance(directive, Extent):
                         with context.timed(context.blocked):
-                            _write_all(slot.area[record.start : record.start + record.length], context)
-                        context.meter.add_bytes(record.length)
+                            _write_all(slot.area[directive.start : directive.start + directive.length], context)
+                        context.meter.add_bytes(directive.length)
             if self.syncs and stat.S_ISREG(os.fstat(STDOUT).st_mode):
                 since = time.monotonic()
                 os.fsync(STDOUT)

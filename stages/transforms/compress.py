@@ -5,7 +5,7 @@ from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from bbpipe.contracts.directives import Extent, Mark, RangeEnds, Record, TurnBegins, TurnEnds, decode_records
+from bbpipe.contracts.directives import Directive, Extent, Milestone, RangeEnds, TurnBegins, TurnEnds, decode_directives
 from bbpipe.formats.frames import Method
 from bbpipe.pgformats.archives import MANIFEST_NAME
 from bbpipe.pipeline.context import TICK_SECONDS, Context
@@ -22,7 +22,7 @@ class _WaitingFrame(NamedTuple):
     """A slot that cannot be released until its frames are made and passed on."""
 
     slot: Slot
-    records: list[Record]
+    directives: list[Directive]
     frames: Future[list[Frame]]
 
 
@@ -54,8 +54,8 @@ class Compress(Stage):
             if not self._held:
                 self._framer.pause()
             elif wait([self._held[0].frames], TICK_SECONDS).done:
-                slot, records, frames = self._held[0]
-                self._give(records, frames.result())
+                slot, directives, frames = self._held[0]
+                self._give(directives, frames.result())
                 context.meter.add_bytes(len(slot.data))
                 self._inbox.release(slot)
                 self._held.popleft()
@@ -63,14 +63,14 @@ class Compress(Stage):
 
     def _take_slots(self) -> None:
         while slot := self._inbox.take(0 if self._held else TICK_SECONDS):
-            records = decode_records(slot.records)
-            self._held.append(_WaitingFrame(slot, records, self._start_frames(slot, records)))
+            directives = decode_directives(slot.directives)
+            self._held.append(_WaitingFrame(slot, directives, self._start_frames(slot, directives)))
 
-    def _start_frames(self, slot: Slot, records: list[Record]) -> Future[list[Frame]]:
+    def _start_frames(self, slot: Slot, directives: list[Directive]) -> Future[list[Frame]]:
         def frames() -> list[Frame]:
             return [
                 make_frame(None if each.path == MANIFEST_NAME else self.method, slot.area[each.start :][: each.length])
-                for each in records
+                for each in directives
                 if isinstance(each, Extent)
             ]
 
@@ -80,18 +80,18 @@ class Compress(Stage):
         ready.set_result(frames())
         return ready
 
-    def _give(self, records: list[Record], frames: list[Frame]) -> None:
+    def _give(self, directives: list[Directive], frames: list[Frame]) -> None:
         framer, unused = self._framer, iter(frames)
-        for record in records:
-            match record:
+        for directive in directives:
+            match directive:
                 case Extent():
-                    framer.take(record, next(unused))
-                case Mark():
-                    framer.mark(record)
+                    framer.take(directive, next(unused))
+                case Milestone():
+                    framer.milestone(directive)
                 case RangeEnds(ended):
                     framer.end_range(ended)
                 case TurnBegins():
-                    self._await_turn(record)
+                    self._await_turn(directive)
                 case TurnEnds():
                     framer.end_turn()
         framer.let_go()

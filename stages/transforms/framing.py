@@ -5,7 +5,7 @@ import struct
 
 import msgspec
 
-from bbpipe.contracts.directives import Extent, Mark, TurnBegins
+from bbpipe.contracts.directives import Extent, Milestone, TurnBegins
 from bbpipe.contracts.sink import FileSink
 from bbpipe.formats.compression import compress_frame, crc32, crc32_combine
 from bbpipe.formats.frames import GZIP_HEADER, SPAN_BYTES, SUFFIXES, Method, Span, encode_ending
@@ -94,8 +94,8 @@ class Framer:
         self._framing.ranges.add(ended, self._archive.range_stored_bytes)
         self._archive.range_stored_bytes = 0
 
-    def mark(self, mark: Mark) -> None:
-        self._sink.mark(mark)
+    def milestone(self, milestone: Milestone) -> None:
+        self._sink.milestone(milestone)
 
     def pause(self) -> None:
         if not self._framing.is_shared:

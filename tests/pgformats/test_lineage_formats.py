@@ -94,7 +94,7 @@ def test_record_of_version_1_stays_readable():
         4.5,
         "1.5",
     )
-    assert (witness.summaries[0].digest, witness.marks[0].end_lsn, witness.blocks[0].filenode) == ("ab", 80, 9)
+    assert (witness.summaries[0].digest, witness.samples[0].end_lsn, witness.blocks[0].filenode) == ("ab", 80, 9)
 
 
 EDGE = st.integers(SEGMENT_BLOCKS - 12, SEGMENT_BLOCKS + 12)

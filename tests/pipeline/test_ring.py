@@ -17,8 +17,8 @@ def send(outbox, data, records=b""):
 
 
 def test_slots_are_aligned_and_do_not_overlap():
-    ring = Ring("ring", slots=3, slot_bytes=5000, record_bytes=100)
-    areas = [area for slot in ring.slots for area in (slot.area, slot.record_area)]
+    ring = Ring("ring", slots=3, slot_bytes=5000, directive_bytes=100)
+    areas = [area for slot in ring.slots for area in (slot.area, slot.directive_area)]
     for number, area in enumerate(areas):
         assert ctypes.addressof(ctypes.c_char.from_buffer(area)) % 4096 == 0
         area[:] = bytes([number]) * len(area)
@@ -52,7 +52,7 @@ def test_empty_slot_is_not_the_end(context):
     inbox = Inbox([ring], context)
     assert (inbox.take(), inbox.ended) == (None, False)
     Outbox([ring], context).publish(0, b"only records")
-    assert (bytes(inbox.take().records), inbox.ended) == (b"only records", False)
+    assert (bytes(inbox.take().directives), inbox.ended) == (b"only records", False)
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")
@@ -68,7 +68,7 @@ def test_another_process_gets_every_byte_in_order(count, context):
             outbox.close()
         finally:
             os._exit(0)
-    received = [(bytes(slot.data), bytes(slot.records)) for slot in Inbox(rings, context).slots()]
+    received = [(bytes(slot.data), bytes(slot.directives)) for slot in Inbox(rings, context).slots()]
     os.waitpid(child, 0)
     assert received == sent
 

@@ -162,7 +162,7 @@ def test_backups_of_one_second_keep_their_order(maker, source, workdir):
             bbpipe("clone", source.dsn, place / name)
         else:
             stock_backup(source, place / name, "-Ft")
-    second = Place(Folder(str(place / "3"))).catalog.members[0].order_seconds
+    second = Place(Folder(str(place / "3"))).catalog.backups[0].order_seconds
     for name, follows_seconds in (("1", 0), ("2", second), ("4", second + ORDER_STEP_SECONDS)):
         set_client_clock(place / name, second, follows_seconds)
     assert list(problems(place)) == ["1", "2", "3", "4"]

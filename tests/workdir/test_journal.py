@@ -36,7 +36,7 @@ def state_of(records):
 def test_state_is_what_the_records_add_up_to_and_survives_compaction():
     state = state_of(journal.decode(DATA))
     assert (list(state.kept), state.high_water, state.slot) == ([b"base/1/2"], WATER.point, "s1")
-    assert state_of(state.records()) == state
+    assert state_of(state.items()) == state
 
 
 def test_format_version_1_stays_readable():

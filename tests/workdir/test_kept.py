@@ -31,7 +31,7 @@ def test_each_file_keeps_its_latest_entry_and_high_water(records):
                 files.pop(path, None)
             case TaskDone(key, paths):
                 tasks[key] = paths
-    for record in state.records():
+    for record in state.items():
         compacted.apply(record)
     for each in (state, compacted):
         assert {file.path: (file, water) for file, water in each.kept.with_high_waters()} == files

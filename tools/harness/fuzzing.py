@@ -30,7 +30,7 @@ with atheris.instrument_imports(include=["bbpipe"]):
     from bbpipe.pgformats.wal_records import WalRecord, read_records, read_segment_header
     from bbpipe.pgformats.wal_scan import Scanner
     from bbpipe.pgformats.wal_walk import Walk
-    from bbpipe.repository.encryption.stamp import ObjectLabel
+    from bbpipe.repository.encryption.stamp import ObjectStamp
     from bbpipe.repository.record import add_record, find_record
     from bbpipe.repository.wal import note
     from bbpipe.repository.wal.encrypted import readable_note
@@ -169,7 +169,7 @@ def _age(data: bytes) -> None:
 
 def _age_sample() -> bytes:
     file = NewFile([_IDENTITY.recipient])
-    return file.header(ObjectLabel("7", "a", ("age1",), b"note").stanza) + file.payload.encrypt(0, b"x", is_last=True)
+    return file.header(ObjectStamp("7", "a", ("age1",), b"note").stanza) + file.payload.encrypt(0, b"x", is_last=True)
 
 
 def _wal_sample() -> bytes:

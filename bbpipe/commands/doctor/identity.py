@@ -6,7 +6,7 @@ from bbpipe.commands.doctor.observation import Observation
 from bbpipe.pipeline.errors import BbpipeError
 from bbpipe.repository.completeness import encrypted_damage
 from bbpipe.repository.encryption.keyring import Keyring
-from bbpipe.repository.known_backup import Member
+from bbpipe.repository.known_backup import KnownBackup
 from bbpipe.repository.place import Place
 from bbpipe.repository.stores.base import Store
 from bbpipe.repository.stores.parallel import in_parallel
@@ -22,7 +22,7 @@ def check_identity(place: Store, keyring: Keyring) -> Iterator[Observation]:
     try:
         keyring.identities()
         found = Place(place, keyring)
-        backups = [member for member in found.catalog.members if member.is_finished and member.backup.is_encrypted]
+        backups = [backup for backup in found.catalog.backups if backup.is_finished and backup.stored.is_encrypted]
         outcomes = [outcome for archive in found.archives for outcome in _try_segments(archive)]
         errors = list(filter(None, [*in_parallel(place, _try_backup, backups), *outcomes]))
     except BbpipeError as error:
@@ -36,12 +36,12 @@ def check_identity(place: Store, keyring: Keyring) -> Iterator[Observation]:
         yield Observation(CHECK, "ok", f"opens {tried}, in {place.location}")
 
 
-def _try_backup(member: Member) -> BbpipeError | None:
+def _try_backup(backup: KnownBackup) -> BbpipeError | None:
     try:
-        findings = encrypted_damage(member.backup)
+        findings = encrypted_damage(backup.stored)
     except BbpipeError as error:
         return error
-    return member.backup.damage(findings[0]) if findings else None
+    return backup.stored.damage(findings[0]) if findings else None
 
 
 def _try_segments(archive: WalArchive) -> list[BbpipeError | None]:

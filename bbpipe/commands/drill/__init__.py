@@ -33,7 +33,7 @@ def main(options: argparse.Namespace) -> int:
     rehearsal = Rehearsal(place_of(options, options.location), options)
     report = rehearsal.run()
     is_verdict = not (rehearsal.has_lacked_identity or report.exit_code == EXIT_USAGE)
-    is_wanted = not (options.no_record or rehearsal.member.backup.store.is_past)
+    is_wanted = not (options.no_record or rehearsal.backup.stored.store.is_past)
     if is_verdict and is_wanted and report.exit_code <= EXIT_SIGNAL_BASE:
         _record(report, rehearsal, options)
     if options.json:
@@ -51,26 +51,26 @@ def _stop(number: int, frame: object) -> NoReturn:
 
 
 def _record(report: DrillReport, rehearsal: Rehearsal, options: argparse.Namespace) -> None:
-    member, display = rehearsal.member, display_between_runs(options)
+    backup, display = rehearsal.backup, display_between_runs(options)
     entry = DrillEntry(
         ended_seconds=time.time(),
         host=socket.gethostname(),
         ok=report.ok,
-        backup=member.location,
+        backup=backup.location,
         seconds=report.seconds,
         recovery_time_seconds=report.recovery_time_seconds,
         error=rehearsal.public_error,
         is_partial=rehearsal.is_partial,
     )
     try:
-        if not member.system_id:
-            raise member.backup.damage("its cluster cannot be told")
-        logbook = Logbook(Place.around(member.backup.store).store)
-        last = logbook.last_drill(member.system_id) if entry.is_partial else None
+        if not backup.system_id:
+            raise backup.stored.damage("its cluster cannot be told")
+        logbook = Logbook(Place.around(backup.stored.store).store)
+        last = logbook.last_drill(backup.system_id) if entry.is_partial else None
         if last and not (last.ok or last.is_partial):
             display.observe(Notice("notice", "this drill is not recorded, since a fuller one has failed before it"))
         else:
-            logbook.add_drill(member.system_id, entry)
+            logbook.add_drill(backup.system_id, entry)
     except BbpipeError as cause:
         hint = "let this user write to the place, or give --no-record"
         problem = Problem(f"the drill's result is not recorded: {cause.message}", hint)

@@ -38,7 +38,7 @@ from bbpipe.plan.keys import keyring_of
 from bbpipe.plan.recovery.goal import goal_of
 from bbpipe.plan.stores import store_at
 from bbpipe.repository.backup import Backup
-from bbpipe.repository.known_backup import Member
+from bbpipe.repository.known_backup import KnownBackup
 from bbpipe.repository.location import Location
 from bbpipe.repository.place import Place
 from bbpipe.repository.recovery.goal import LATEST
@@ -94,7 +94,7 @@ class Rehearsal:
         place = Place(store, is_recent=not (self.is_partial or goal.system_id))
         if not ((cluster := cluster_for(place.clusters, goal)) and cluster.backups):
             raise RunError(f"{location} holds no finished backup", "see what is there with `bbpipe list`")
-        self.member: Member = cluster.backups[-1]
+        self.backup: KnownBackup = cluster.backups[-1]
         """The backup that is tried."""
         self.public_error: str | None = None
         """Why the drill failed, in words that hold nothing of the data."""
@@ -105,13 +105,13 @@ class Rehearsal:
             raise type(error)(message, error.hint) from None
 
     def _require_means(self, *, is_backup_known: bool) -> None:
-        if major := self.member.major:
+        if major := self.backup.major:
             find_programs(major, self._options.bindir)
         Sandbox.require_support(self._owner, is_started_by_root=not os.geteuid())
-        if is_backup_known and self.member.backup.is_encrypted:
+        if is_backup_known and self.backup.stored.is_encrypted:
             keyring = keyring_of(self._job, reads=True)
             if not keyring.identities():
-                raise keyring.no_identity(self.member.location, [])
+                raise keyring.no_identity(self.backup.location, [])
 
     @property
     def has_lacked_identity(self) -> bool:
@@ -130,7 +130,7 @@ class Rehearsal:
                 self._display.observe(Failure.of(error))
                 report.exit_code, report.errors = error.exit_code, error.problems
             finally:
-                end_holds_of_copy(self.member, str(scratch.data))
+                end_holds_of_copy(self.backup, str(scratch.data))
             report.ok, report.seconds = not report.exit_code, self._seconds()
             if self._options.keep:
                 report.kept = encodable(str(scratch.path))
@@ -138,7 +138,7 @@ class Rehearsal:
         if report.errors:
             # Further errors quote the server's log, and so perhaps a row. Even the first may, unless it is a finding.
             first = report.errors[0]
-            is_private = self.member.backup.is_encrypted and report.restore_seconds is not None and not first.code
+            is_private = self.backup.stored.is_encrypted and report.restore_seconds is not None and not first.code
             self.public_error = (
                 "the copy did not pass; the drill's own output says why" if is_private else first.message
             )
@@ -154,7 +154,7 @@ class Rehearsal:
         finally:
             display.close()
         if restored.backup and (backup := Backup.find(store_at(restored.backup, self._job))):
-            self.member = Member.of(backup)
+            self.backup = KnownBackup.of(backup)
         report.backup, report.recovery, report.warnings = restored.backup, restored.recovery, restored.warnings
         report.findings = restored.findings
         report.exit_code, report.errors = restored.exit_code, restored.errors

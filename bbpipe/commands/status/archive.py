@@ -8,7 +8,7 @@ from bbpipe.commands.status.model import ArchiveStatus, ClusterStatus, Demands, 
 from bbpipe.pgformats.wal_events import MICROSECONDS
 from bbpipe.pipeline.errors import Problem
 from bbpipe.pipeline.quantities import format_age
-from bbpipe.repository.known_backup import Member
+from bbpipe.repository.known_backup import KnownBackup
 from bbpipe.repository.recovery.model import Recovery
 from bbpipe.repository.recovery.windows import gaps_along, windows_along
 from bbpipe.repository.wal.trail import Trail
@@ -17,7 +17,7 @@ _ARCHIVER_HINT = "look at pg_stat_archiver and the server's log, or at the archi
 
 
 def assess_archive(
-    recovery: Recovery, good: Sequence[Member], status: ClusterStatus, demands: Demands, *, has_older: bool
+    recovery: Recovery, good: Sequence[KnownBackup], status: ClusterStatus, demands: Demands, *, has_older: bool
 ) -> None:
     """Add the archive's state and the recovery window to `status`. Nothing before the oldest of `good` is looked at."""
     cluster, way = recovery.cluster, recovery.route.way if recovery.route else None

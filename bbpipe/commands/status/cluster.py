@@ -10,7 +10,7 @@ from bbpipe.pipeline.quantities import format_age
 from bbpipe.repository.catalog import CLOCK_SLACK_SECONDS, format_time
 from bbpipe.repository.cluster import Cluster
 from bbpipe.repository.findings import Asker, weigh
-from bbpipe.repository.known_backup import Member
+from bbpipe.repository.known_backup import KnownBackup
 from bbpipe.repository.logbook import Logbook
 from bbpipe.repository.place import Place
 from bbpipe.repository.recovery.fitness import fault_of
@@ -21,7 +21,7 @@ _BACKUP_HINT = "take a backup, and check that the nightly job runs"
 
 
 def assess_cluster(
-    place: Place, recovery: Recovery, good: Sequence[Member], archiver: ArchiverReport, demands: Demands
+    place: Place, recovery: Recovery, good: Sequence[KnownBackup], archiver: ArchiverReport, demands: Demands
 ) -> ClusterStatus:
     cluster, route = recovery.cluster, recovery.route
     weighed = weigh([*recovery.findings, *archiver.findings], Asker.STATUS, demands.accepted)
@@ -39,13 +39,13 @@ def assess_cluster(
         _judge_age(route.backup if route and route.backup in good else good[-1], status, demands)
     else:
         status.problems.append(Problem("there is no good backup", _BACKUP_HINT))
-    for member in cluster.backups:
+    for backup in cluster.backups:
         if (
-            member.system_id
-            and member not in good
-            and not any(member.location in each.message for each in status.findings)
+            backup.system_id
+            and backup not in good
+            and not any(backup.location in each.message for each in status.findings)
         ):
-            text = f"{member.location} is not good: {fault_of(cluster, member) or 'it is a restored copy'}"
+            text = f"{backup.location} is not good: {fault_of(cluster, backup) or 'it is a restored copy'}"
             status.warnings.append(Problem(text, "`bbpipe list` shows the others"))
     try:
         if cluster.archive:
@@ -66,15 +66,15 @@ def assess_cluster(
     return status
 
 
-def _judge_age(member: Member, status: ClusterStatus, demands: Demands) -> None:
-    ended_seconds, most = member.earliest_end_seconds, format_age(demands.max_age_seconds)
+def _judge_age(backup: KnownBackup, status: ClusterStatus, demands: Demands) -> None:
+    ended_seconds, most = backup.earliest_end_seconds, format_age(demands.max_age_seconds)
     status.last_good_backup = GoodBackup(
-        location=member.location,
+        location=backup.location,
         ended=demands.moment(ended_seconds),
-        bytes=member.stored_bytes,
-        incremental=member.parent is not None,
+        bytes=backup.stored_bytes,
+        incremental=backup.parent is not None,
     )
-    age_seconds, last = demands.now_seconds - ended_seconds, member.last_checkpoint
+    age_seconds, last = demands.now_seconds - ended_seconds, backup.last_checkpoint
     if age_seconds > demands.max_age_seconds:
         text = f"the last good backup is {format_age(age_seconds)} old, which is over {most}"
         status.problems.append(Problem(text, _BACKUP_HINT))
@@ -83,7 +83,7 @@ def _judge_age(member: Member, status: ClusterStatus, demands: Demands) -> None:
         status.problems.append(Problem(text, "check the clocks, and take a new backup"))
     # A standby that has lost its primary still gives a fresh backup each night, of the same old data.
     checkpoint = last.checkpoint if last and last.is_in_recovery else None
-    if checkpoint and member.started_seconds - checkpoint.seconds > demands.max_age_seconds:
+    if checkpoint and backup.started_seconds - checkpoint.seconds > demands.max_age_seconds:
         text = f"the last good backup is of a standby, whose last checkpoint was at {format_time(checkpoint.seconds)}"
         status.problems.append(Problem(text, "check that the standby follows its primary"))
 

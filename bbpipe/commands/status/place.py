@@ -6,7 +6,7 @@ from bbpipe.pipeline.errors import BbpipeError, DamageError, IdentityError, Prob
 from bbpipe.repository.catalog import format_time
 from bbpipe.repository.cluster import Cluster
 from bbpipe.repository.encryption.keyring import NO_KEYS
-from bbpipe.repository.known_backup import Member
+from bbpipe.repository.known_backup import KnownBackup
 from bbpipe.repository.liveness import is_being_written
 from bbpipe.repository.logbook import Logbook
 from bbpipe.repository.names import is_expired
@@ -39,9 +39,9 @@ def assess_place(store: Store, demands: Demands) -> PlaceStatus:
         own = [each for each in recovery.cluster.backups if each in good and not each.is_restored]
         archiver = report if report.cluster is recovery.cluster else ArchiverReport()
         status.clusters.append(assess_cluster(place, recovery, own, archiver, demands))
-    for member in catalog.members:
-        if not (member.backup.has_run or member.is_restored):
-            _judge_stray(member, _is_outdone(member, good, place), status, demands)
+    for backup in catalog.backups:
+        if not (backup.stored.has_run or backup.is_restored):
+            _judge_stray(backup, _is_outdone(backup, good, place), status, demands)
     for folder in place.survey.logbook_places:
         _judge_failure(folder, good, status, demands)
     status.ok = not status.problems and all(each.ok for each in status.clusters)
@@ -64,25 +64,25 @@ def _ask_server(clusters: list[Cluster], status: PlaceStatus, demands: Demands) 
     return report
 
 
-def _is_outdone(member: Member, good: list[Member], place: Place) -> bool:
+def _is_outdone(backup: KnownBackup, good: list[KnownBackup], place: Place) -> bool:
     """Whether a good backup has come after it in the same series."""
-    members, series = place.catalog.members, place.series_of(member.backup.store)
-    later = reversed(members[members.index(member) + 1 :])
-    return any(each in good and place.series_of(each.backup.store) == series for each in later)
+    backups, series = place.catalog.backups, place.series_of(backup.stored.store)
+    later = reversed(backups[backups.index(backup) + 1 :])
+    return any(each in good and place.series_of(each.stored.store) == series for each in later)
 
 
-def _judge_stray(member: Member, is_outdone: bool, status: PlaceStatus, demands: Demands) -> None:
+def _judge_stray(backup: KnownBackup, is_outdone: bool, status: PlaceStatus, demands: Demands) -> None:
     """Add what is to be said of a backup that is unfinished, or whose cluster is not known."""
-    location, findings = member.location, status.warnings if is_outdone else status.problems
-    if member.is_finished:
-        if not member.system_id:
-            cause = member.trouble or "nothing shows which cluster it is of"
+    location, findings = backup.location, status.warnings if is_outdone else status.problems
+    if backup.is_finished:
+        if not backup.system_id:
+            cause = backup.trouble or "nothing shows which cluster it is of"
             findings.append(Problem(f"{location} cannot be relied on: {cause}", "check it with `bbpipe verify`"))
         return
-    if is_expired(member.backup.items):
+    if is_expired(backup.stored.items):
         status.warnings.append(Problem(f"{location} is partly removed", "`bbpipe expire` removes the rest"))
         return
-    is_running, last_seen = is_being_written(member.backup), demands.moment(member.backup.last_written_seconds)
+    is_running, last_seen = is_being_written(backup.stored), demands.moment(backup.stored.last_written_seconds)
     if is_running or (is_running is None and last_seen.age_seconds <= demands.max_age_seconds):
         detail = "its process is alive" if is_running else "whether its process is alive cannot be told from here"
         status.running.append(UnfinishedRun(location=location, last_seen=last_seen, detail=detail))
@@ -94,7 +94,7 @@ def _judge_stray(member: Member, is_outdone: bool, status: PlaceStatus, demands:
     findings.append(Problem(f"{location} was left unfinished at {last_seen.time}", hint))
 
 
-def _judge_failure(folder: Store, good: list[Member], status: PlaceStatus, demands: Demands) -> None:
+def _judge_failure(folder: Store, good: list[KnownBackup], status: PlaceStatus, demands: Demands) -> None:
     try:
         failure = Logbook(folder).last_failure()
     except BbpipeError as error:

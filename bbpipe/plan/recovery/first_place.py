@@ -11,7 +11,7 @@ from bbpipe.plan.stored_config import stored_configuration
 from bbpipe.plan.stores import store_at
 from bbpipe.repository.cluster import Cluster
 from bbpipe.repository.findings import Code, Finding
-from bbpipe.repository.known_backup import Member
+from bbpipe.repository.known_backup import KnownBackup
 from bbpipe.repository.location import Location
 from bbpipe.repository.marker import is_copy_of, read_marker
 from bbpipe.repository.wal.archive import WalArchive
@@ -20,12 +20,12 @@ from bbpipe.repository.wal.index import Index
 _MOUNT_SECONDS = 5
 
 
-def later_wal_in_first_place(plan: Plan, cluster: Cluster, member: Member) -> list[Finding]:
+def later_wal_in_first_place(plan: Plan, cluster: Cluster, backup: KnownBackup) -> list[Finding]:
     """The copy will archive there. That place may well be lost, so no trouble with it is an error."""
     with suppress(BbpipeError, OSError, ValueError, subprocess.SubprocessError):
         if not (cluster.system_id and cluster.index and (marker := read_marker(cluster.home)) and marker.copied_from):
             return []
-        if not (location := _archive_place(member, cluster)):
+        if not (location := _archive_place(backup, cluster)):
             return []
         first = store_at(location, plan.job)
         with first.hurried():
@@ -46,9 +46,9 @@ def later_wal_in_first_place(plan: Plan, cluster: Cluster, member: Member) -> li
     return []
 
 
-def _archive_place(member: Member, cluster: Cluster) -> str | None:
+def _archive_place(backup: KnownBackup, cluster: Cluster) -> str | None:
     """Where the backup's archive_command stores, if that can be read with this job's settings."""
-    configuration = stored_configuration(member.backup)
+    configuration = stored_configuration(backup.stored)
     if not (call := configuration and find_wal_call(configuration.value("archive_command"), "push")):
         return None
     [place] = shlex.split(call.place.replace("%%", "%"))

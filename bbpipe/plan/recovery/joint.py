@@ -14,12 +14,12 @@ def archive_last_segment(plan: Plan, way: Way) -> None:
 
     The restore does not depend on this, since the place may be closed to it, or take only encrypted WAL.
     """
-    member, trail = way.member, way.trail
-    name = trail.name_at(member.reached_lsn - 1)
-    if plan.is_dry_run or trail.stored_at(member.reached_lsn - 1):
+    backup, trail = way.backup, way.trail
+    name = trail.name_at(backup.reached_lsn - 1)
+    if plan.is_dry_run or trail.stored_at(backup.reached_lsn - 1):
         return
     try:
-        if content := member.backup.read_wal_segment(name, 0, trail.segment_bytes):
+        if content := backup.stored.read_wal_segment(name, 0, trail.segment_bytes):
             own = trail.index.archive
             archive = archive_to_write(own.place, own.system_id, plan.keyring, plan.job.source.accept)
             intake = open_intake(archive, plan.job, trail.segment_bytes)

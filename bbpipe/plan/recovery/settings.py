@@ -74,7 +74,7 @@ def _stop_for_server(plan: Plan, goal: Goal, route: Route) -> Point:
 
 
 def _settings_along(plan: Plan, goal: Goal, route: Route, way: Way, stop: Point) -> dict[str, str]:
-    control, lsn = route.backup.backup.control, route.reach.lsn
+    control, lsn = route.backup.stored.control, route.reach.lsn
     settings = way.passed.raised_limits(control, lsn) if control else {}
     for name, value in settings.items():
         plan.notice(f"setting {name} to {value}, as the server has done since the backup")

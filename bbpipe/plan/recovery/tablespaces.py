@@ -30,7 +30,7 @@ def _own_paths(plan: Plan, route: Route) -> set[str]:
     if plan.workdir:
         paths += map(os.fsdecode, plan.workdir.state.roots.values())
     if not target.tablespace_dir:
-        stored = map(os.fsdecode, route.backup.backup.tablespaces.values())
+        stored = map(os.fsdecode, route.backup.stored.tablespaces.values())
         paths += (target.tablespaces.get(path, path) for path in stored if not target.delta)
     return set(map(os.path.realpath, paths))
 

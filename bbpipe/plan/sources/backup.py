@@ -32,7 +32,7 @@ from bbpipe.plan.surviving import settle_own_wal
 from bbpipe.repository.backup import OTHER_COPY_HINT, Backup
 from bbpipe.repository.completeness import encrypted_damage, misplaced_objects, missing_data
 from bbpipe.repository.findings import Code
-from bbpipe.repository.known_backup import Member
+from bbpipe.repository.known_backup import KnownBackup
 from bbpipe.repository.listing import Listing
 from bbpipe.repository.location import Location
 from bbpipe.repository.record import BackupRecord
@@ -41,7 +41,7 @@ from bbpipe.sizing.tuning import LANE_BYTES
 from bbpipe.stages.filters.check import Check
 from bbpipe.stages.filters.combine import Combination, Combine
 from bbpipe.stages.filters.essentials import WatchEssentials
-from bbpipe.stages.filters.journal.others import NoteOthers
+from bbpipe.stages.filters.journal.others import JournalOthers
 from bbpipe.stages.filters.journal.restoring import Restoring
 from bbpipe.stages.filters.verify import Verify
 from bbpipe.stages.sinks.chain import Link
@@ -87,15 +87,15 @@ def _plan(plan: Plan, target: TargetPlan) -> list[Undo]:
     if _is_single_archive(plan.job):
         _plan_single_archive(plan, target, damage)
     else:
-        members = find_chain(plan, with_ancestors=target.unpacks)
-        plan.backup = members[-1].location
+        backups = find_chain(plan, with_ancestors=target.unpacks)
+        plan.backup = backups[-1].location
         if plan.job.target.type == "directory":
-            refuse_target_inside(plan.job, lambda: members[-1].system_id)
-            require_role_for_backup(plan, members[-1])
-        if _is_copied_as_stored(plan, members[-1]):
-            _plan_as_stored(plan, target, members[-1])
+            refuse_target_inside(plan.job, lambda: backups[-1].system_id)
+            require_role_for_backup(plan, backups[-1])
+        if _is_copied_as_stored(plan, backups[-1]):
+            _plan_as_stored(plan, target, backups[-1])
         else:
-            _plan_backups(plan, target, members, damage)
+            _plan_backups(plan, target, backups, damage)
     warn_of_lone_standby(plan)
     return []
 
@@ -104,11 +104,11 @@ def _is_single_archive(job: Job) -> bool:
     return any(Location(path).is_single_tar for path in job.source.path)
 
 
-def _plan_backups(plan: Plan, target: TargetPlan, members: list[Member], damage: Damage) -> None:
+def _plan_backups(plan: Plan, target: TargetPlan, backups: list[KnownBackup], damage: Damage) -> None:
     job, tuning = plan.job, plan.tuning
-    readers, store = tuning.lanes, members[-1].backup.store
+    readers, store = tuning.lanes, backups[-1].stored.store
     chain = in_parallel(
-        store, lambda each: _reading(plan, each.backup, readers, is_newest=each is members[-1]), members
+        store, lambda each: _reading(plan, each.stored, readers, is_newest=each is backups[-1]), backups
     )
     if not job.target.delta:
         readers = min(readers, max(len(reading.tasks) for reading in chain))
@@ -118,28 +118,28 @@ def _plan_backups(plan: Plan, target: TargetPlan, members: list[Member], damage:
         reading.filters = _filters(plan, reading, position, combination, damage)
     links: list[Link] = [partial(ReportDamage, damage=damage)]
     if workdir := plan.workdir:
-        record = members[-1].record
+        record = backups[-1].record
         fingerprints = tuple(in_parallel(store, _fingerprint, [reading.backup for reading in chain]))
-        origin = Origin(members[-1].system_id or 0, backups=fingerprints, major=record.major if record else 0)
+        origin = Origin(backups[-1].system_id or 0, backups=fingerprints, major=record.major if record else 0)
         if job.target.delta:
             from bbpipe.plan.delta_restore import plan_delta_restore
 
             assert combination
-            links.append(plan_delta_restore(plan, members, chain, combination, origin))
+            links.append(plan_delta_restore(plan, backups, chain, combination, origin))
         else:
             settle_restore(workdir, origin, plan.notice)
             if workdir.state.tasks:
                 chain[0].paths_if_done = workdir.state.paths_of_task
             links.append(partial(Restoring, workdir=workdir))
-        links.append(partial(NoteOthers, journal=workdir.journal))
-    settle_own_wal(plan, members[-1])
+        links.append(partial(JournalOthers, journal=workdir.journal))
+    settle_own_wal(plan, backups[-1])
     in_turns, started = readers > 1 and not target.unpacks, _announcement(chain)
     plan.tablespaces, plan.estimated_bytes = started.tablespaces, started.estimated_bytes
     inlets = target.connect(Flow(lanes=readers, patches=len(chain) > 1, has_session=in_turns))
     lead = Lead(
         chain=chain,
         last_turn=inlets.session,
-        members=members,
+        backups=backups,
         started=started,
         combination=combination,
         kept_files=len(workdir.state.kept) if workdir else 0,
@@ -162,35 +162,35 @@ def _plan_backups(plan: Plan, target: TargetPlan, members: list[Member], damage:
     plan.choices += [f"backup: {each.backup.store.location}, in {len(each.tasks)} task(s)" for each in chain]
 
 
-def _is_copied_as_stored(plan: Plan, member: Member) -> bool:
+def _is_copied_as_stored(plan: Plan, backup: KnownBackup) -> bool:
     """Whether this is a copy of an encrypted backup that needs no identity. One into plain text may be refused."""
     target, keyring = plan.job.target, plan.keyring
-    if target.type != "tar" or not member.backup.is_encrypted:
+    if target.type != "tar" or not backup.stored.is_encrypted:
         return False
-    encrypted = member.record.encrypted if member.record else None
+    encrypted = backup.record.encrypted if backup.record else None
     if encrypted and keyring.copies_as_is(encrypted.recipients) and not _needs_one_lane(target):
         return True
     if keyring.identity_paths:
-        keyring.require_encryption(member.location)
+        keyring.require_encryption(backup.location)
     return False
 
 
-def _plan_as_stored(plan: Plan, target: TargetPlan, member: Member) -> None:
-    backup = member.backup
-    assert member.record and member.record.encrypted
-    _require_unarchived(backup)
-    if member.trouble:
-        raise backup.damage(member.trouble)
-    if not all(archive.is_encrypted for archive in backup.archives.values()):
-        raise backup.damage("some of its archives are encrypted, and some are not")
-    if findings := misplaced_objects(backup, member.record.encrypted.token):
-        raise backup.damage(findings[0])
-    plan.notice(f"without an identity, {member.location} is copied as it is stored, and its content is not checked")
+def _plan_as_stored(plan: Plan, target: TargetPlan, backup: KnownBackup) -> None:
+    stored = backup.stored
+    assert backup.record and backup.record.encrypted
+    _require_unarchived(stored)
+    if backup.trouble:
+        raise stored.damage(backup.trouble)
+    if not all(archive.is_encrypted for archive in stored.archives.values()):
+        raise stored.damage("some of its archives are encrypted, and some are not")
+    if findings := misplaced_objects(stored, backup.record.encrypted.token):
+        raise stored.damage(findings[0])
+    plan.notice(f"without an identity, {backup.location} is copied as it is stored, and its content is not checked")
     method = client_method(plan.job.target.compression)
-    if method and method.compression != backup.archives[MAIN].compression:
-        plan.warn(f"{member.location} keeps its compression", "another one takes --identity and --encrypt-to")
-    [lane] = target.connect(Flow(largest_object_bytes=max(item.size for item in backup.items.values()))).lanes
-    objects = AsStored(backup=backup, settings=_read_settings(plan, 1))
+    if method and method.compression != stored.archives[MAIN].compression:
+        plan.warn(f"{backup.location} keeps its compression", "another one takes --identity and --encrypt-to")
+    [lane] = target.connect(Flow(largest_object_bytes=max(item.size for item in stored.items.values()))).lanes
+    objects = AsStored(backup=stored, settings=_read_settings(plan, 1))
     plan.graph.add(Read(input=objects, throttle=Throttle(plan.job.source.max_rate), sink=lane))
 
 

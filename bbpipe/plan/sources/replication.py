@@ -32,7 +32,7 @@ from bbpipe.stages.filters.configuration import WatchConfiguration
 from bbpipe.stages.filters.control import RequireWholeControl
 from bbpipe.stages.filters.describe import Describe
 from bbpipe.stages.filters.journal.cloning import Journaling
-from bbpipe.stages.filters.journal.others import NoteOthers
+from bbpipe.stages.filters.journal.others import JournalOthers
 from bbpipe.stages.filters.outside_files import AddOutsideFiles
 from bbpipe.stages.filters.reply_check import IN_FLIGHT_HINT, RequireManifest
 from bbpipe.stages.filters.verify import Verify, fail_for
@@ -193,7 +193,7 @@ def _journaling(job: Job, workdir: Workdir, beside: Beside) -> list[Link]:
         )
     if workdir.can_resume:
         links.append(partial(Journaling, workdir=workdir, beside=beside, algorithm=algorithm))
-    return [*links, partial(NoteOthers, journal=workdir.journal)]
+    return [*links, partial(JournalOthers, journal=workdir.journal)]
 
 
 def _request(plan: Plan, *, is_incremental: bool) -> BackupRequest:

@@ -7,7 +7,7 @@ from contextlib import suppress
 from itertools import chain
 from pathlib import Path
 
-from bbpipe.contracts.tenure import NoNote
+from bbpipe.contracts.tenure import NoTenure
 from bbpipe.pgformats.relations import PAGE_BYTES
 from bbpipe.pipeline.errors import UsageError
 from bbpipe.pipeline.memory import round_up
@@ -51,7 +51,7 @@ class _Directory(TargetPlan):
             wal=wal,
             session=session,
             task_bytes=round_up(Inlets.task_bytes, math.lcm(self._plan.tuning.write_bytes, PAGE_BYTES)),
-            note=self._plan.workdir or NoNote(),
+            tenure=self._plan.workdir or NoTenure(),
             is_durable=self._plan.job.io.sync != "off",
         )
 

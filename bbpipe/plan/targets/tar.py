@@ -4,7 +4,7 @@ import dataclasses
 import math
 from functools import partial
 
-from bbpipe.contracts.directives import RECORD_BYTES
+from bbpipe.contracts.directives import DIRECTIVE_BYTES
 from bbpipe.pipeline.errors import UsageError
 from bbpipe.pipeline.memory import ALIGNMENT_BYTES
 from bbpipe.pipeline.quantities import MIB, format_bytes
@@ -154,7 +154,7 @@ class _Tar(TargetPlan):
         graph = self._plan.graph
         # A turn has a frame's worth of a file, and may have its header as well.
         slot_bytes = size.frame_bytes + (ALIGNMENT_BYTES if framing.is_shared else 0)
-        ring = graph.ring(stage_name(role, number), size.slots, slot_bytes, RECORD_BYTES)
+        ring = graph.ring(stage_name(role, number), size.slots, slot_bytes, DIRECTIVE_BYTES)
         graph.add(
             Compress(
                 role=role,

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
-from bbpipe.contracts.directives import RECORD_BYTES
+from bbpipe.contracts.directives import DIRECTIVE_BYTES
 from bbpipe.pipeline.errors import UsageError
 from bbpipe.pipeline.memory import ALIGNMENT_BYTES, round_up
 from bbpipe.pipeline.quantities import MIB, format_bytes
@@ -91,7 +91,7 @@ class FolderOutlet(Outlet):
         )
         writers.finish_with(layout)
         self.undo_steps = [layout.undo]
-        return Inlets(lanes=lanes, wal=wal, note=claimant, is_durable=syncs)
+        return Inlets(lanes=lanes, wal=wal, tenure=claimant, is_durable=syncs)
 
 
 class RemoteOutlet(Outlet):
@@ -132,7 +132,7 @@ class RemoteOutlet(Outlet):
             if plan.job.wal.slot:
                 wal = wal.behind(EndObjects)
         give_up_seconds = self._store.give_up_seconds
-        return Inlets(lanes=[lane], wal=wal, note=claimant, is_durable=True, give_up_seconds=give_up_seconds)
+        return Inlets(lanes=[lane], wal=wal, tenure=claimant, is_durable=True, give_up_seconds=give_up_seconds)
 
     def _size_parts(self, flow: Flow, share: float) -> tuple[int, int, int]:
         """Return the number of uploaders, how many parts each holds, and the size of a part."""
@@ -187,7 +187,7 @@ class StdoutOutlet(Outlet):
 
     def connect(self, flow: Flow, share: float, encrypted: "EncryptedBackup | None") -> Inlets:
         plan = self._plan
-        ring = plan.graph.ring(Role.OUTPUT.value, *_small_ring_shape(plan.tuning.ring_bytes(share)), RECORD_BYTES)
+        ring = plan.graph.ring(Role.OUTPUT.value, *_small_ring_shape(plan.tuning.ring_bytes(share)), DIRECTIVE_BYTES)
         plan.graph.add(Output(ring=ring, syncs=plan.job.io.sync != "off"))
         if encrypted:
             return Inlets(lanes=[encrypted_into([ring], encrypted, has_several_lanes=flow.has_session)], wal=None)

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from bbpipe.contracts.directives import RECORD_BYTES
+from bbpipe.contracts.directives import DIRECTIVE_BYTES
 from bbpipe.pipeline.errors import UsageError
 from bbpipe.pipeline.host.geometry import find_geometry
 from bbpipe.pipeline.memory import ALIGNMENT_BYTES, round_up
@@ -71,8 +71,8 @@ class Writers:
 
     def _lane(self, role: Role, numbers: Sequence[int | None], slots: int, slot_bytes: int) -> list[Ring]:
         graph, names = self._plan.graph, [stage_name(role, number) for number in numbers]
-        rings = [graph.ring(name, slots, slot_bytes, RECORD_BYTES) for name in names]
-        self._lanes.append([graph.ring(f"{name}-done", min(slots, DONE_SLOTS), 0, RECORD_BYTES) for name in names])
+        rings = [graph.ring(name, slots, slot_bytes, DIRECTIVE_BYTES) for name in names]
+        self._lanes.append([graph.ring(f"{name}-done", min(slots, DONE_SLOTS), 0, DIRECTIVE_BYTES) for name in names])
         for number, ring, done in zip(numbers, rings, self._lanes[-1], strict=True):
             graph.add(
                 Write(
@@ -91,9 +91,9 @@ class Writers:
 
 def fit_ring(memory_bytes: int, slot_bytes: int) -> tuple[int, int]:
     """Return the number and size of ring slots that fit the memory. Slots shrink rather than become too few."""
-    while memory_bytes // (slot_bytes + RECORD_BYTES) < GOOD_SLOTS and slot_bytes > MIN_WRITE_BYTES:
+    while memory_bytes // (slot_bytes + DIRECTIVE_BYTES) < GOOD_SLOTS and slot_bytes > MIN_WRITE_BYTES:
         slot_bytes = max(MIN_WRITE_BYTES, round_up(slot_bytes // 2))
-    return max(MIN_SLOTS, memory_bytes // (slot_bytes + RECORD_BYTES)), slot_bytes
+    return max(MIN_SLOTS, memory_bytes // (slot_bytes + DIRECTIVE_BYTES)), slot_bytes
 
 
 def wal_ring_shape(plan: Plan) -> tuple[int, int]:

@@ -13,7 +13,7 @@ from bbpipe.repository.backup import Backup
 from bbpipe.repository.cluster import Cluster
 from bbpipe.repository.encryption.unencrypted import plain_backups
 from bbpipe.repository.findings import Code, Finding
-from bbpipe.repository.known_backup import Member
+from bbpipe.repository.known_backup import KnownBackup
 from bbpipe.repository.location import Location, absolute_location
 from bbpipe.repository.place import Place
 from bbpipe.repository.recovery.fitness import has_wal, lacks_wal
@@ -31,14 +31,14 @@ def copy_with_chain(steps: Steps) -> Report:
     if not (location := steps.choose_backup()):
         return steps.report()
     job, store = steps.job, store_at(location, steps.job)
-    if not (backup := Backup.find(store, steps.keyring)):
+    if not (stored := Backup.find(store, steps.keyring)):
         raise RunError(f"{location} has just been removed", "run again")
-    member, place = Member.of(backup), Place.around(store, steps.keyring)
-    chain = place.with_neighbours(member).chain(member) if member.parent else [member]
+    backup, place = KnownBackup.of(stored), Place.around(store, steps.keyring)
+    chain = place.with_neighbours(backup).chain(backup) if backup.parent else [backup]
     cluster = place.cluster_of_chain(chain)
-    needs_wal = bool(cluster.archive) and lacks_wal(member) and job.wal.method != "none"
+    needs_wal = bool(cluster.archive) and lacks_wal(backup) and job.wal.method != "none"
     if len(chain) == 1 and not needs_wal:
-        steps.copy_backup(member, job.target)
+        steps.copy_backup(backup, job.target)
     elif Location(job.target.path).is_stdio:
         raise UsageError(
             f"{location} needs {'its WAL' if needs_wal else 'its parent'}, for which one tar has no room",
@@ -62,14 +62,14 @@ class _ChainCopy:
         """The backup itself comes last, so that it never lies there without what it needs."""
         steps, second = self._steps, self._second_place()
         ancestors = self._lacking_ancestors(second)
-        steps.weigh(plain_backups((member.backup for member, _ in ancestors), steps.keyring))
+        steps.weigh(plain_backups((backup.stored for backup, _ in ancestors), steps.keyring))
         if with_wal and (wal := self._plan_wal(second)):
             steps.copy_wal(wal)
         plain_target = replace(steps.job.target, standby=False, recovery={})
-        for member, location in ancestors:
+        for backup, location in ancestors:
             if steps.is_ok:
-                steps.tell(Notice("notice", f"copying {member.location}, on which it builds, to {location}"))
-                steps.copy_backup(member, replace(plain_target, path=as_literal(location)))
+                steps.tell(Notice("notice", f"copying {backup.location}, on which it builds, to {location}"))
+                steps.copy_backup(backup, replace(plain_target, path=as_literal(location)))
         if steps.is_ok:
             report = steps.copy_backup(self._chain[-1], replace(steps.job.target, path=self._series))
             if report.ok and not steps.dry_run:
@@ -87,42 +87,42 @@ class _ChainCopy:
         if not second.store.exists():
             return set()
         series, catalog = second.series_of(self._at(0)), second.catalog
-        members = (each for each in catalog.members if second.series_of(each.backup.store) == series)
-        return {each.id for each in members if each.id and each.is_finished and not catalog.flaw(each)}
+        backups = (each for each in catalog.backups if second.series_of(each.stored.store) == series)
+        return {each.id for each in backups if each.id and each.is_finished and not catalog.flaw(each)}
 
-    def _lacking_ancestors(self, second: Place) -> list[tuple[Member, str]]:
+    def _lacking_ancestors(self, second: Place) -> list[tuple[KnownBackup, str]]:
         """Oldest first, each with its new location. That is named for its start, or for the last free second before."""
         present = self._sound_ids(second)
-        taken = {each.location for each in second.catalog.members if each.is_finished} if second.store.exists() else ()
-        lacking, seconds = list[tuple[Member, str]](), time.time()
-        for member in reversed(self._chain[:-1]):
-            if member.id in present:
+        taken = {each.location for each in second.catalog.backups if each.is_finished} if second.store.exists() else ()
+        lacking, seconds = list[tuple[KnownBackup, str]](), time.time()
+        for backup in reversed(self._chain[:-1]):
+            if backup.id in present:
                 break
-            seconds = min(seconds - 1, member.started_seconds)
+            seconds = min(seconds - 1, backup.started_seconds)
             while self._at(seconds).location in taken:
                 seconds -= 1
-            lacking.insert(0, (member, self._at(seconds).location))
+            lacking.insert(0, (backup, self._at(seconds).location))
         return lacking
 
     def _plan_wal(self, second: Place) -> ArchiveCopy | None:
         """Take the WAL up to the backup's end. It goes on from what the second place has, so that no gap arises."""
-        member, archive, index = self._chain[-1], self._cluster.archive, self._cluster.index
+        backup, archive, index = self._chain[-1], self._cluster.archive, self._cluster.index
         assert archive
-        if not (member.start and member.end and index and has_wal(self._cluster, member)):
-            message = f"{archive.store.location} lacks WAL that {member.location} needs"
+        if not (backup.start and backup.end and index and has_wal(self._cluster, backup)):
+            message = f"{archive.store.location} lacks WAL that {backup.location} needs"
             self._steps.weigh([Finding(Code.WAL_GAP, message, if_accepted="copy the backup without its WAL")])
             return None
         there = second.archive_of(archive.system_id)
         if there and there.store.location == archive.store.location:
             return None
-        era = index.era_of(member.end)
+        era = index.era_of(backup.end)
         first, last = (
-            era.name_at(member.start.timeline, member.start.lsn),
-            era.name_at(member.end.timeline, member.end.lsn - 1),
+            era.name_at(backup.start.timeline, backup.start.lsn),
+            era.name_at(backup.end.timeline, backup.end.lsn - 1),
         )
         if there and (newest := Index(there).newest()):
             first = min(first, newest.segment)
-        timelines = index.history(member.end.timeline).ends
+        timelines = index.history(backup.end.timeline).ends
 
         def is_wanted(name: str) -> bool:
             return timeline_of(name) in timelines and bool(HISTORY.fullmatch(name) or first <= name[:24] <= last)
@@ -130,7 +130,7 @@ class _ChainCopy:
         return self._steps.plan_wal(archive, there.place if there else second.store, is_wanted)
 
     def _require_whole(self) -> None:
-        member, second = self._chain[-1], self._second_place()
-        if member.id and member.id not in self._sound_ids(second):
-            message = f"the copy of {member.location} has no whole chain in {second.location}"
+        backup, second = self._chain[-1], self._second_place()
+        if backup.id and backup.id not in self._sound_ids(second):
+            message = f"the copy of {backup.location} has no whole chain in {second.location}"
             raise RunError(message, "if that place was being expired meanwhile, run again")

@@ -15,7 +15,7 @@ from bbpipe.repository.backup import Backup
 from bbpipe.repository.catalog import Catalog
 from bbpipe.repository.encryption.unencrypted import plain_backups
 from bbpipe.repository.findings import Asker, Code, Finding
-from bbpipe.repository.known_backup import Member
+from bbpipe.repository.known_backup import KnownBackup
 from bbpipe.repository.marker import mark
 from bbpipe.repository.place import Place
 from bbpipe.repository.recovery.fitness import has_wal
@@ -45,13 +45,13 @@ class PlaceCopy:
     def run(self) -> Report:
         """The backups are listed before the WAL and copied after it, so that each finds its WAL there."""
         steps, catalog = self._steps, self._first.catalog
-        if not (catalog.members or self._first.archives):
+        if not (catalog.backups or self._first.archives):
             raise RunError(f"{self._first.location} holds no backup and no WAL", "check it with `bbpipe list`")
         for problem in catalog.unseen:
             steps.fail(RunError(problem.message, problem.hint))
-        with holding_all(catalog.members, "a copy", dry_run=steps.dry_run):
+        with holding_all(catalog.backups, "a copy", dry_run=steps.dry_run):
             lacking = self._lacking(catalog)
-            steps.weigh(plain_backups((member.backup for member, _ in lacking), steps.keyring))
+            steps.weigh(plain_backups((backup.stored for backup, _ in lacking), steps.keyring))
             wal = [steps.plan_wal(each, self._counterpart(each.place), lambda name: True) for each in self._archives()]
             for copy in filter(None, wal):
                 steps.copy_wal(copy)
@@ -67,58 +67,58 @@ class PlaceCopy:
     def _archives(self) -> Iterator[WalArchive]:
         """Those in the place, and any further up from which its backups would be recovered."""
         yield from (inside := self._first.archives)
-        for system_id in {each.system_id for each in self._first.catalog.members} - {each.system_id for each in inside}:
+        for system_id in {each.system_id for each in self._first.catalog.backups} - {each.system_id for each in inside}:
             if system_id and (above := self._first.archive_of(system_id)):
                 yield above
 
-    def _copy_backups(self, catalog: Catalog, lacking: list[tuple[Member, str]]) -> None:
-        steps, failed = self._steps, set[Member | None]()
-        for member, location in lacking:
-            failed.add(member)
-            if flaw := catalog.flaw(member):
-                steps.fail(DamageError(f"{member.location} is not copied: {flaw}", "mend it or remove it"))
-            elif catalog.parent_of(member) in failed:
-                steps.fail(RunError(f"{member.location} is not copied, since its parent was not", "run again"))
+    def _copy_backups(self, catalog: Catalog, lacking: list[tuple[KnownBackup, str]]) -> None:
+        steps, failed = self._steps, set[KnownBackup | None]()
+        for backup, location in lacking:
+            failed.add(backup)
+            if flaw := catalog.flaw(backup):
+                steps.fail(DamageError(f"{backup.location} is not copied: {flaw}", "mend it or remove it"))
+            elif catalog.parent_of(backup) in failed:
+                steps.fail(RunError(f"{backup.location} is not copied, since its parent was not", "run again"))
             else:
-                steps.tell(Notice("notice", f"copying {member.location} to {location}"))
-                if steps.copy_backup(member, self._target_for(member, location)).ok:
-                    failed.remove(member)
+                steps.tell(Notice("notice", f"copying {backup.location} to {location}"))
+                if steps.copy_backup(backup, self._target_for(backup, location)).ok:
+                    failed.remove(backup)
                     if not steps.dry_run:
                         with steps.marking():
-                            mark(self._counterpart(self._first.home_of(member.backup.store)))
+                            mark(self._counterpart(self._first.home_of(backup.stored.store)))
             if steps.is_stopped:
                 return
 
-    def _lacking(self, catalog: Catalog) -> list[tuple[Member, str]]:
+    def _lacking(self, catalog: Catalog) -> list[tuple[KnownBackup, str]]:
         """Each backup that is to be copied, and where to. Each folder gets whole chains, as it may be expired alone."""
-        members = self._second_place().catalog.members if self._target.exists() else []
-        there = {each.location: each for each in members if each.is_finished}
-        sound: dict[tuple[str, str | None], Member] = {
+        backups = self._second_place().catalog.backups if self._target.exists() else []
+        there = {each.location: each for each in backups if each.is_finished}
+        sound: dict[tuple[str, str | None], KnownBackup] = {
             (os.path.dirname(each.location), each.id): each
             for each in there.values()
             if each.id and not (each.trouble or each.is_restored)
         }
-        parents = {_nearest_parent(catalog, each) for each in catalog.members}
+        parents = {_nearest_parent(catalog, each) for each in catalog.backups}
         lacking, present = [], []
-        for member in catalog.members:
-            if not member.is_finished or member.backup.has_run or (member.is_restored and member not in parents):
+        for backup in catalog.backups:
+            if not backup.is_finished or backup.stored.has_run or (backup.is_restored and backup not in parents):
                 continue
-            location = self._counterpart(member.backup.store).location
-            if copy := sound.get((os.path.dirname(location), member.id)):
+            location = self._counterpart(backup.stored.store).location
+            if copy := sound.get((os.path.dirname(location), backup.id)):
                 present.append(copy)
             elif not ((copy := there.get(location)) and copy.trouble):
-                lacking.append((member, location))
+                lacking.append((backup, location))
             # A lifecycle rule may have moved a copy to where it cannot be read.
-            elif not any(item.is_archived for item in copy.backup.items.values()):
+            elif not any(item.is_archived for item in copy.stored.items.values()):
                 self._steps.fail(DamageError(f"{location} is there already, but {copy.trouble}", COPY_AGAIN_HINT))
         self._check_keys(present)
         return lacking
 
-    def _check_keys(self, copies: list[Member]) -> None:
+    def _check_keys(self, copies: list[KnownBackup]) -> None:
         steps = self._steps
         if not steps.keyring.encrypts:
             return
-        if plain := [each for each in copies if not each.backup.is_encrypted]:
+        if plain := [each for each in copies if not each.stored.is_encrypted]:
             steps.weigh([plain_copy_finding(_one_of(plain))])
         elif others := [each for each in copies if not steps.keyring.has_recipients(each.recipients)]:
             steps.warn(other_keys_warning(_one_of(others)))
@@ -127,10 +127,10 @@ class PlaceCopy:
         """It may not have its marker yet, so it is searched as deep as if it had."""
         return Place(self._target, depth=PLACE_DEPTH)
 
-    def _target_for(self, member: Member, location: str) -> Target:
+    def _target_for(self, backup: KnownBackup, location: str) -> Target:
         """Unless the job sets a compression, each backup keeps its own."""
         target = self._steps.job.target
-        own = next((each.compression for each in member.backup.archives.values() if each.compression), None)
+        own = next((each.compression for each in backup.stored.archives.values() if each.compression), None)
         return replace(target, path=as_literal(location), compression=target.compression or own)
 
     def _counterpart(self, folder: Store) -> Store:
@@ -155,11 +155,11 @@ def _missing_wal(place: Place) -> Iterator[Finding]:
                     yield Finding(Code.WAL_GAP, f"{each.location} lacks WAL that it needs", _GAP_HINT)
 
 
-def _one_of(members: list[Member]) -> str:
-    return f"{members[0].location}, as one of {len(members)} backup(s),"
+def _one_of(backups: list[KnownBackup]) -> str:
+    return f"{backups[0].location}, as one of {len(backups)} backup(s),"
 
 
-def _nearest_parent(catalog: Catalog, child: Member) -> Member | None:
+def _nearest_parent(catalog: Catalog, child: KnownBackup) -> KnownBackup | None:
     """A restored directory is copied only as a parent, for which it must serve if its folder has no other."""
     folder = os.path.dirname(child.location)
     beside = [each for each in catalog.possible_parents(child) if os.path.dirname(each.location) == folder]

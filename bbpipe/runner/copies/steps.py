@@ -14,7 +14,7 @@ from bbpipe.plan.intake import archive_to_write
 from bbpipe.plan.keys import keyring_of
 from bbpipe.repository.encryption.keyring import Keyring
 from bbpipe.repository.findings import Asker, Finding, weigh
-from bbpipe.repository.known_backup import Member
+from bbpipe.repository.known_backup import KnownBackup
 from bbpipe.repository.marker import mark_as_copy
 from bbpipe.repository.stores.base import Store
 from bbpipe.repository.wal.archive import WalArchive
@@ -65,8 +65,8 @@ class Steps:
             self._reports.append(replace(report, dry_run=self.dry_run))
         return report.backup if report.ok else None
 
-    def copy_backup(self, member: Member, target: Target) -> Report:
-        job = replace(self.job, source=replace(self.job.source, path=[member.location], at=None), target=target)
+    def copy_backup(self, backup: KnownBackup, target: Target) -> Report:
+        job = replace(self.job, source=replace(self.job.source, path=[backup.location], at=None), target=target)
         self._reports.append(
             report := follow(job, self.tell, dry_run=self.dry_run, forward_signals=self._forward_signals)
         )

@@ -21,7 +21,7 @@ from bbpipe.repository.record import Block, Summary, Witness
 from bbpipe.server import summaries
 from bbpipe.server.connection import Connection
 from bbpipe.server.lineage.wal_sources import ReadWal
-from bbpipe.server.lineage.witness import digest_on_server, has_marks, postmaster_of, record_at
+from bbpipe.server.lineage.witness import digest_on_server, has_samples, postmaster_of, record_at
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -77,12 +77,12 @@ def judge(server: Server, past: Past) -> Judgement:
         reason = f"it ends at {format_lsn(end.lsn)}, and the server is only at {format_lsn(server.reached_lsn)}"
         return Judgement(Descent.UNKNOWN if server.is_standby else Descent.DISPROVED, reason)
     shared_lsn = 0
-    if witness.marks:
-        has_wal = has_marks(server.read_wal, end.timeline, witness.marks)
+    if witness.samples:
+        has_wal = has_samples(server.read_wal, end.timeline, witness.samples)
         if has_wal is False:
-            return Judgement(Descent.DISPROVED, f"the server has other WAL at {format_lsn(witness.marks[0].lsn)}")
+            return Judgement(Descent.DISPROVED, f"the server has other WAL at {format_lsn(witness.samples[0].lsn)}")
         if has_wal:
-            shared_lsn = witness.marks[-1].end_lsn
+            shared_lsn = witness.samples[-1].end_lsn
     if shared_lsn >= end.lsn:
         return _PROVED
     if not server.sql:

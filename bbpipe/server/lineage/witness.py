@@ -17,7 +17,7 @@ from bbpipe.pgformats.wal import History
 from bbpipe.pgformats.wal_records import WAL_PAGE_BYTES, WalRecord, read_records
 from bbpipe.pipeline.context import Context
 from bbpipe.pipeline.errors import RunError
-from bbpipe.repository.record import Block, Summary, WalMark, Witness
+from bbpipe.repository.record import Block, Summary, WalSample, Witness
 from bbpipe.server import commands, summaries
 from bbpipe.server.beside import Beside
 from bbpipe.server.connection import Connection
@@ -145,7 +145,7 @@ def with_wal(
     lists_all = bool(records) and records[0].lsn <= checkpoint_lsn and len(blocks) <= MAX_BLOCKS
     return replace(
         witness,
-        marks=tuple(map(mark_of, _records_to_mark(records))),
+        samples=tuple(map(sample_of, _records_to_sample(records))),
         blocks=tuple(blocks[-MAX_BLOCKS:]),
         is_unbroken=witness.is_unbroken or lists_all or bool(checkpoint and checkpoint.begins_online_checkpoint),
     )
@@ -160,19 +160,19 @@ def record_at(read: ReadWal, history: History, lsn: int, end_lsn: int) -> WalRec
     return next((record for record in read_records(data or b"", low) if record.lsn == lsn), None)
 
 
-def has_marks(read: ReadWal, timeline: int, marks: Sequence[WalMark]) -> bool | None:
-    """Whether the WAL has all the marked records, or None if that WAL is not there."""
-    low = _page_start(marks[0].lsn)
-    data = read(WalRange(timeline, low, marks[-1].end_lsn))
-    return None if data is None else set(marks) <= set(map(mark_of, read_records(data, low)))
+def has_samples(read: ReadWal, timeline: int, samples: Sequence[WalSample]) -> bool | None:
+    """Whether the WAL has all the sampled records, or None if that WAL is not there."""
+    low = _page_start(samples[0].lsn)
+    data = read(WalRange(timeline, low, samples[-1].end_lsn))
+    return None if data is None else set(samples) <= set(map(sample_of, read_records(data, low)))
 
 
-def mark_of(record: WalRecord) -> WalMark:
-    return WalMark(record.lsn, record.end_lsn, _digest(record.data))
+def sample_of(record: WalRecord) -> WalSample:
+    return WalSample(record.lsn, record.end_lsn, _digest(record.data))
 
 
-def _records_to_mark(records: Sequence[WalRecord]) -> list[WalRecord]:
-    """Choose the records to mark: the last one, and one that another history is unlikely to share.
+def _records_to_sample(records: Sequence[WalRecord]) -> list[WalRecord]:
+    """Choose the records to sample: the last one, and one that another history is unlikely to share.
 
     That is the last record with a time in it, or else the first of a long run. A few records without a time tell
     nothing, so then none is chosen.

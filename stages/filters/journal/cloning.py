@@ -22,7 +22,7 @@ from bbpipe.server.sql import connect_for_sql
 from bbpipe.server.summaries import announced_history, summarizer_state
 from bbpipe.stages.filters.journal.keeper import Keeper
 from bbpipe.workdir.high_water import high_water_on, written_up_to
-from bbpipe.workdir.journal_format import Baseline, JournalRecord, Witnessed, kept_records
+from bbpipe.workdir.journal_format import Baseline, JournalItem, Witnessed, kept_items
 from bbpipe.workdir.kept import KeptFile
 from bbpipe.workdir.workdir import Workdir
 
@@ -101,7 +101,7 @@ class Journaling(Filter):
     def _history(self) -> History:
         return announced_history(self.context)
 
-    def _describe(self, files: list[KeptFile]) -> list[JournalRecord]:
+    def _describe(self, files: list[KeptFile]) -> list[JournalItem]:
         """The journal's records for a batch of finished files, with the point in the WAL that none is newer than."""
         if not (files and self._connection):
             return []
@@ -113,9 +113,9 @@ class Journaling(Filter):
         if not self._history.holds(point):
             return witnessed
         baseline = self._state.baseline or WalPoint(started.timeline, started.lsn)
-        return [Baseline(baseline), *witnessed, *kept_records(high_water_on(self._history, point), files)]
+        return [Baseline(baseline), *witnessed, *kept_items(high_water_on(self._history, point), files)]
 
-    def _witness_if_new(self, connection: Connection) -> list[JournalRecord]:
+    def _witness_if_new(self, connection: Connection) -> list[JournalItem]:
         """A record of the server's witness, if the server has made a WAL summary since the last such record."""
         before, self._summarized_lsn = self._summarized_lsn, summarizer_state(connection).summarized_lsn
         if before == self._summarized_lsn:

@@ -1,6 +1,6 @@
 """The filter that journals the files which PostgreSQL itself would not have made."""
 
-from bbpipe.contracts.facts import Recorded
+from bbpipe.contracts.facts import TenureTaken
 from bbpipe.contracts.sink import FileSink, Filter
 from bbpipe.pgformats.archives import MANIFEST, Entry
 from bbpipe.pgformats.layout import is_postgres_path
@@ -14,7 +14,7 @@ def is_other(entry: Entry) -> bool:
     return entry.archive != MANIFEST and not is_postgres_path(entry.manifest_path)
 
 
-class NoteOthers(Filter):
+class JournalOthers(Filter):
     """Enters each such file or directory in the journal before the target makes it."""
 
     def __init__(self, onward: FileSink, context: Context, *, journal: Journal) -> None:
@@ -32,5 +32,5 @@ class NoteOthers(Filter):
         self.onward.open(entry)
 
     def _note(self, entry: Entry) -> None:
-        self.context.wait(Recorded)
+        self.context.wait(TenureTaken)
         self._journal.append([Other(entry.manifest_path)], sync=False)

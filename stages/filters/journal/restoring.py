@@ -9,7 +9,7 @@ from bbpipe.pipeline.context import Context
 from bbpipe.repository.names import JOURNAL_NAME
 from bbpipe.stages.filters.journal.keeper import Keeper
 from bbpipe.stages.filters.journal.others import is_other
-from bbpipe.workdir.journal_format import TaskDone, kept_records
+from bbpipe.workdir.journal_format import TaskDone, kept_items
 from bbpipe.workdir.kept import KeptFile
 from bbpipe.workdir.workdir import Workdir
 
@@ -26,7 +26,7 @@ class Restoring(Filter):
     def __init__(self, onward: FileSink, context: Context, *, workdir: Workdir) -> None:
         super().__init__(onward, context)
         self._state = workdir.state
-        self._keeper = Keeper(workdir.journal, onward, lambda files: list(kept_records(None, files)), context)
+        self._keeper = Keeper(workdir.journal, onward, lambda files: list(kept_items(None, files)), context)
         self._level = 0
         """The number of the backup whose files are passing. The full backup is 0."""
         self._entry: Entry | None = None
@@ -62,7 +62,7 @@ class Restoring(Filter):
                 self._level = number
             case TaskEnded(key, paths) if not self._level:
                 if paths is not None and all(map(can_be_kept, paths)):
-                    self._keeper.add_record(TaskDone(key, list(paths)))
+                    self._keeper.add_item(TaskDone(key, list(paths)))
         self.onward.tell(news)
 
     def flush(self) -> None:

@@ -18,7 +18,7 @@ from bbpipe.pgformats.tar import Kind
 from bbpipe.pgformats.wal import segments_of
 from bbpipe.pipeline.context import Context
 from bbpipe.repository.backup import OTHER_COPY_HINT
-from bbpipe.repository.known_backup import Member, record_of_copy
+from bbpipe.repository.known_backup import KnownBackup, record_of_copy
 from bbpipe.repository.listing import Listing
 from bbpipe.repository.stored_file import StoredFile
 from bbpipe.stages.deferred.described import Described
@@ -35,7 +35,7 @@ class Lead:
     chain: list[Reading]
     last_turn: Chain | None
     """Where the manifest goes if the readers take turns."""
-    members: list[Member]
+    backups: list[KnownBackup]
     """What the repository knows of each backup of the chain."""
     started: BackupStarted
     combination: Combination | None
@@ -65,7 +65,7 @@ class Lead:
         self._give_manifest(sink, newest, met[-1], context)
         if self.last_turn:
             sink.finish()
-        context.post(BackupEnded(self.members[-1].end_lsn or 0, self.started.timeline))
+        context.post(BackupEnded(self.backups[-1].end_lsn or 0, self.started.timeline))
         context.post(Phase(Step.FINISHING))
 
     def _check_whole(self, reading: Reading, met: list[Essentials], context: Context) -> ControlFile | None:
@@ -102,13 +102,13 @@ class Lead:
         if control:
             names = {os.fsdecode(os.path.basename(path)) for each in met for path in each.wal_paths}
             has_wal = names.issuperset(segments_of(listing.summary.wal_ranges, control.wal_segment_bytes))
-            is_restored, record = self.combination is not None, self.members[-1].record
+            is_restored, record = self.combination is not None, self.backups[-1].record
             if record and record.has_wal and not (has_wal or is_restored):
                 location = self.chain[-1].backup.store.location
                 context.warn(
                     f"{location} has lost WAL that it was taken with, so this copy lacks it too", OTHER_COPY_HINT
                 )
-            record = record_of_copy(self.members, listing.summary, control, has_wal=has_wal, is_restored=is_restored)
+            record = record_of_copy(self.backups, listing.summary, control, has_wal=has_wal, is_restored=is_restored)
             context.post(Described(record))
         sink.open(Entry(MANIFEST, Kind.FILE, MANIFEST_NAME, UNKNOWN_SIZE, self.started.directory_mode & 0o666))
         for piece in self.combination.manifest(stored) if self.combination else _without_ranges(stored, listing):

@@ -1,6 +1,6 @@
 """Turns a WAL stream into files."""
 
-from bbpipe.contracts.directives import Mark
+from bbpipe.contracts.directives import Milestone
 from bbpipe.contracts.facts import ClusterInfo
 from bbpipe.contracts.sink import FileSink, put_file, write_zeros
 from bbpipe.pgformats.archives import WAL, Entry
@@ -12,7 +12,7 @@ from bbpipe.stages.sources.wal.stream import Timeline
 class Segments:
     """Cuts the stream into files. A segment that was not received whole is filled up with zeros.
 
-    After each whole segment comes a mark, whose token is the LSN at which the segment ends.
+    After each whole segment comes a milestone, whose token is the LSN at which the segment ends.
     """
 
     def __init__(self, sink: FileSink, cluster: ClusterInfo, stage_name: str) -> None:
@@ -48,7 +48,7 @@ class Segments:
             if not self._missing_bytes:
                 self._sink.close()
                 self._mark_done(self._name)
-                self._sink.mark(Mark(self._stage_name, lsn))
+                self._sink.milestone(Milestone(self._stage_name, lsn))
 
     def fill_up(self) -> None:
         if self._missing_bytes:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import msgspec
 
 from bbpipe.contracts.directives import Roots
-from bbpipe.contracts.facts import BackupStarted, ClusterInfo, Recorded, SlotIntent
+from bbpipe.contracts.facts import BackupStarted, ClusterInfo, SlotIntent, TenureTaken
 from bbpipe.pgformats.control import CONTROL_PATH
 from bbpipe.pipeline.context import Context
 from bbpipe.pipeline.errors import EXIT_DAMAGED, RunError, TransientError
@@ -120,7 +120,7 @@ class JournaledLayout(Layout):
         journal.lock()
         self.check(context)
         journal.write(replace(state, made=[*state.made, *self.site.made]), self.site.give_away)
-        context.post(Recorded())
+        context.post(TenureTaken())
 
     def _take_control_away(self) -> None:
         """From here on no server can start on the directory."""

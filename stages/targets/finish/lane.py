@@ -5,14 +5,14 @@ from collections import deque
 
 import msgspec
 
-from bbpipe.contracts.directives import Extent, Record, Roots
+from bbpipe.contracts.directives import Directive, Extent, Roots
 from bbpipe.pgformats.archives import UNKNOWN_SIZE
 from bbpipe.pipeline.context import Context
 from bbpipe.pipeline.errors import os_failure
 from bbpipe.pipeline.memory import ALIGNMENT_BYTES
 from bbpipe.pipeline.ring import Inbox, Ring
 
-_decode_receipts = msgspec.msgpack.Decoder(list[list[Record]]).decode
+_decode_receipts = msgspec.msgpack.Decoder(list[list[Directive]]).decode
 
 
 class Lane:
@@ -20,7 +20,7 @@ class Lane:
 
     def __init__(self, rings: list[Ring], roots: Roots, context: Context) -> None:
         self._roots = roots
-        self._writers = [(ring, Inbox([ring], context), deque[list[Record]]()) for ring in rings]
+        self._writers = [(ring, Inbox([ring], context), deque[list[Directive]]()) for ring in rings]
         self._turns = deque(slots for _, _, slots in self._writers)
         """The slots that each writer has done ahead of their turn. The writer whose turn it is comes first."""
         self._grown = False
@@ -34,24 +34,24 @@ class Lane:
         """Whether some slots are done, but an earlier one is not."""
         return any(self._turns)
 
-    def collect(self) -> list[Record]:
-        """The records of the newly written slots, up to the first gap. Each file that they close gets its size."""
+    def collect(self) -> list[Directive]:
+        """The directives of the newly written slots, up to the first gap. Each file that they close gets its size."""
         for ring, inbox, slots in self._writers:
             while ring.fill and (slot := inbox.take()):
-                slots += _decode_receipts(slot.records)
+                slots += _decode_receipts(slot.directives)
                 inbox.release(slot)
-        records, turns = [], self._turns
+        directives, turns = [], self._turns
         while turns[0]:
-            records += turns[0].popleft()
+            directives += turns[0].popleft()
             turns.rotate(-1)
         assert not (self.awaits_writer and self.ended), "a writer has left out a slot"
-        for record in records:
-            if type(record) is Extent:
-                if record.size == UNKNOWN_SIZE:
+        for directive in directives:
+            if type(directive) is Extent:
+                if directive.size == UNKNOWN_SIZE:
                     self._grown = True
-                elif record.closes and not record.is_small:
-                    self._settle_size(record)
-        return records
+                elif directive.closes and not directive.is_small:
+                    self._settle_size(directive)
+        return directives
 
     def _settle_size(self, extent: Extent) -> None:
         """Cut off the padding of the last write, and whatever was preallocated beyond it."""

@@ -16,12 +16,12 @@ from bbpipe.stages.targets.finish.syncer import Syncer, SyncMethod
 DONE_SLOTS = 32
 """The most slots in a ring from a writer to the finisher."""
 STRAGGLER_SECONDS = 0.015
-"""How soon to look again for a writer's receipts, if a mark from another writer of its lane may be waiting for them."""
+"""How soon to look again for a writer's receipts, if a milestone of another writer in its lane may wait for them."""
 
 
 @dataclass(kw_only=True)
 class Finish(Stage):
-    """Takes the records of completed writes. A lane is the rings of the writers that share one producer."""
+    """Takes the directives of completed writes. A lane is the rings of the writers that share one producer."""
 
     lanes: list[list[Ring]]
     layout: Layout
@@ -36,7 +36,9 @@ class Finish(Stage):
         os.umask(0)
         roots = self.layout.make_roots(context)
         lanes = [Lane(rings, roots, context) for rings in self.lanes]
-        syncer = Syncer(roots, self.sync, lambda: [record for lane in lanes for record in lane.collect()], context)
+        syncer = Syncer(
+            roots, self.sync, lambda: [directive for lane in lanes for directive in lane.collect()], context
+        )
         context.post(roots)
         _follow(lanes, syncer, context)
         context.post(Phase(Step.SYNCING))

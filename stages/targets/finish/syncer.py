@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Literal
 
-from bbpipe.contracts.directives import Directory, Extent, Mark, Record, Removal, Roots
+from bbpipe.contracts.directives import Directive, Directory, Extent, Milestone, Removal, Roots
 from bbpipe.contracts.facts import Delivered, Durable
 from bbpipe.pipeline._native import syncfs
 from bbpipe.pipeline.context import TICK_SECONDS, Context
@@ -46,14 +46,16 @@ class _Batch:
     new_directories: set[tuple[int, bytes]] = field(default_factory=set)
     emptied_directories: set[tuple[int, bytes]] = field(default_factory=set)
     """The directories from which something was removed. They may have been removed themselves since."""
-    marks: list[Mark] = field(default_factory=list)
+    milestones: list[Milestone] = field(default_factory=list)
     cached_bytes: int = 0
     direct_bytes: int = 0
 
 
 class Syncer:
-    def __init__(self, roots: Roots, method: SyncMethod, written: Callable[[], list[Record]], context: Context) -> None:
-        """`written` gives the records of what has been written since its last call. One thread calls it at a time."""
+    def __init__(
+        self, roots: Roots, method: SyncMethod, written: Callable[[], list[Directive]], context: Context
+    ) -> None:
+        """`written` gives the directives of what was written since its last call. One thread calls it at a time."""
         self._written = written
         self._roots = roots
         self._method = method
@@ -110,38 +112,38 @@ class Syncer:
                 self.sync([entry.path])
         self.sync(self._roots.paths.values())
 
-    def _add(self, records: list[Record]) -> None:
-        if records and not self._buffered:
+    def _add(self, directives: list[Directive]) -> None:
+        if directives and not self._buffered:
             self._buffered = any(mode.writes and not mode.direct for mode in self._context.all(IoMode))
         batch = self._batch
-        for record in records:
-            if type(record) is Extent:
-                key = record.root, record.path
+        for directive in directives:
+            if type(directive) is Extent:
+                key = directive.root, directive.path
                 if len(batch.files) <= self._most_named_files:
                     batch.files.add(key)
-                    if record.opens:
+                    if directive.opens:
                         batch.new_files.add(key)
-                if record.is_small:
-                    batch.cached_bytes += record.length
+                if directive.is_small:
+                    batch.cached_bytes += directive.length
                 elif self._buffered:
                     batch.large_files.add(key)
-                    batch.cached_bytes += record.length
+                    batch.cached_bytes += directive.length
                 else:
-                    batch.direct_bytes += record.length
-                    if record.opens:
+                    batch.direct_bytes += directive.length
+                    if directive.opens:
                         batch.large_files.add(key)
-            elif isinstance(record, Mark):
-                batch.marks.append(record)
-            elif isinstance(record, Directory):
-                batch.new_directories.add((record.root, record.path))
-            elif isinstance(record, Removal):
-                batch.emptied_directories.add((record.root, os.path.dirname(record.path)))
+            elif isinstance(directive, Milestone):
+                batch.milestones.append(directive)
+            elif isinstance(directive, Directory):
+                batch.new_directories.add((directive.root, directive.path))
+            elif isinstance(directive, Removal):
+                batch.emptied_directories.add((directive.root, os.path.dirname(directive.path)))
 
     def _is_full(self) -> bool:
         return self._batch.cached_bytes > MAX_CACHED_BYTES or len(self._batch.files) > MAX_WAITING_FILES
 
     def _is_due(self) -> bool:
-        return self._ending or bool(self._batch.marks) or self._batch.cached_bytes > ROUND_BYTES
+        return self._ending or bool(self._batch.milestones) or self._batch.cached_bytes > ROUND_BYTES
 
     def _run_rounds(self) -> None:
         ending, pace = False, SyncPace()
@@ -160,7 +162,7 @@ class Syncer:
             if self._buffered:
                 for path in self._paths(batch.large_files):
                     _with_file(path, lambda fd: os.posix_fadvise(fd, 0, 0, os.POSIX_FADV_DONTNEED))
-            for stage, token in {mark.stage: mark.token for mark in batch.marks}.items():
+            for stage, token in {milestone.stage: milestone.token for milestone in batch.milestones}.items():
                 self._context.post(Delivered(stage, token) if self._method == "off" else Durable(stage, token))
 
     def _sync_batch(self, batch: _Batch) -> None:

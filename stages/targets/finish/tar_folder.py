@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from bbpipe.contracts.directives import Roots
-from bbpipe.contracts.facts import BackupStarted, Recorded
+from bbpipe.contracts.facts import BackupStarted, TenureTaken
 from bbpipe.pgformats.archives import MAIN, MANIFEST_NAME
 from bbpipe.pipeline.context import Context
 from bbpipe.pipeline.errors import RunError, os_failure
@@ -102,4 +102,4 @@ class TarFolderLayout(Layout):
                     sync_path(path)
         except OSError as error:
             raise os_failure("write to", site.path, error) from None
-        context.post(Recorded())
+        context.post(TenureTaken())

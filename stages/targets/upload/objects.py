@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 import msgspec
 
-from bbpipe.contracts.directives import Mark
+from bbpipe.contracts.directives import Milestone
 from bbpipe.contracts.facts import Durable
 from bbpipe.pipeline.context import Context
 from bbpipe.pipeline.messages import Fact
@@ -37,7 +37,7 @@ class Receipt(msgspec.Struct, tag=True):
     serial: int
     part: int
     text: str
-    mark: Mark | None
+    milestone: Milestone | None
 
 
 class ObjectEnds(msgspec.Struct, tag=True):
@@ -48,7 +48,7 @@ class ObjectEnds(msgspec.Struct, tag=True):
     upload_id: str
     parts: int
     size: int
-    mark: Mark | None
+    milestone: Milestone | None
 
 
 class SenderEnds(msgspec.Struct, tag=True):
@@ -72,7 +72,7 @@ class Completion:
         self._context = context
         self._pending: dict[int, _Pending] = defaultdict(_Pending)
         self._oldest = 0
-        self._last_mark: Mark | None = None
+        self._last_milestone: Milestone | None = None
         self._sizes: dict[str, int] = {}
 
     def follow(self, mailbox: Mailbox[Message], senders: int) -> None:
@@ -91,7 +91,7 @@ class Completion:
         while pending := self._pending.get(self._oldest):
             while receipt := pending.early.pop(len(pending.receipts) + 1, None):
                 pending.receipts.append(receipt.text)
-                self._last_mark = receipt.mark or self._last_mark
+                self._last_milestone = receipt.milestone or self._last_milestone
             if not pending.end or len(pending.receipts) < pending.end.parts:
                 return
             self._complete(pending.end, pending.receipts)
@@ -103,5 +103,5 @@ class Completion:
             self._store.complete_upload(end.name, end.upload_id, receipts, end.size)
             self._context.post(OpenUpload(end.name, None))
             self._sizes[end.name.decode()] = end.size
-        if mark := end.mark or self._last_mark:
-            self._context.post(Durable(mark.stage, mark.token))
+        if milestone := end.milestone or self._last_milestone:
+            self._context.post(Durable(milestone.stage, milestone.token))

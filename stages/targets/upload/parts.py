@@ -10,7 +10,7 @@ from itertools import count
 
 import msgspec
 
-from bbpipe.contracts.directives import Extent, Mark, decode_records
+from bbpipe.contracts.directives import Extent, Milestone, decode_directives
 from bbpipe.pgformats.archives import MANIFEST_NAME
 from bbpipe.pipeline.context import TICK_SECONDS, Context
 from bbpipe.pipeline.ring import Inbox, Slot
@@ -110,9 +110,9 @@ class Parts:
         return None
 
     def _take(self, slot: Slot) -> None:
-        extent, *marks = decode_records(slot.records)
+        extent, *milestones = decode_directives(slot.directives)
         assert isinstance(extent, Extent)
-        mark = next((each for each in marks if isinstance(each, Mark)), None)
+        milestone = next((each for each in milestones if isinstance(each, Milestone)), None)
         self._context.meter.add_bytes(extent.length)
         if extent.path == MANIFEST_NAME:
             self._hold_manifest(extent, slot)
@@ -120,13 +120,13 @@ class Parts:
         if extent.opens:
             self._object = _Object(self._object.serial, extent.path)
         if extent.length:
-            self._start_part(slot, slot.area[: extent.length], mark)
+            self._start_part(slot, slot.area[: extent.length], milestone)
         else:
             self._release(slot)
         # Only an object's last part may be short.
         is_short = extent.length < slot.ring.slot_bytes
         if extent.closes or is_short or self._object.parts == self._uploads.shape.parts_per_object:
-            self._end_object(mark)
+            self._end_object(milestone)
 
     def _hold_manifest(self, extent: Extent, slot: Slot) -> None:
         view, offset = slot.area[: extent.length], extent.offset
@@ -136,7 +136,7 @@ class Parts:
                 view, offset = view[written:], offset + written
         self._release(slot)
 
-    def _start_part(self, slot: Slot, content: memoryview, mark: Mark | None) -> None:
+    def _start_part(self, slot: Slot, content: memoryview, milestone: Milestone | None) -> None:
         current, context = self._object, self._context
         if not current.upload_id:
             with context.timed(context.blocked):
@@ -145,17 +145,19 @@ class Parts:
             context.post(OpenUpload(current.name, current.upload_id))
         current.parts += 1
         current.size += len(content)
-        self._pool.submit(context.guard, partial(self._send, msgspec.structs.replace(current), slot, content, mark))
+        self._pool.submit(
+            context.guard, partial(self._send, msgspec.structs.replace(current), slot, content, milestone)
+        )
 
-    def _send(self, into: _Object, slot: Slot, content: memoryview, mark: Mark | None) -> None:
+    def _send(self, into: _Object, slot: Slot, content: memoryview, milestone: Milestone | None) -> None:
         self._context.check()
         text = self._uploads.store.put_part(into.name, into.upload_id, into.parts, content)
         self._release(slot)
-        self._uploads.mailbox.send(Receipt(into.serial, into.parts, text, mark), self._context)
+        self._uploads.mailbox.send(Receipt(into.serial, into.parts, text, milestone), self._context)
 
-    def _end_object(self, mark: Mark | None) -> None:
+    def _end_object(self, milestone: Milestone | None) -> None:
         ended = self._object
-        message = ObjectEnds(ended.serial, ended.name, ended.upload_id, ended.parts, ended.size, mark)
+        message = ObjectEnds(ended.serial, ended.name, ended.upload_id, ended.parts, ended.size, milestone)
         self._uploads.mailbox.send(message, self._context)
         self._object = _Object(ended.serial + 1, ended.archive, ended.number + 1 if ended.parts else ended.number)
 

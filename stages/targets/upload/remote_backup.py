@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import IO, TYPE_CHECKING
 
-from bbpipe.contracts.facts import Claiming, Phase, Recorded, Step, Synced
+from bbpipe.contracts.facts import Claiming, Phase, Step, Synced, TenureTaken
 from bbpipe.pgformats.archives import MANIFEST_NAME
 from bbpipe.pipeline.context import Context
 from bbpipe.pipeline.errors import RunError, UsageError
@@ -45,7 +45,7 @@ class RemoteBackup:
     def claim(self, context: Context) -> None:
         self.claimant.remove_abandoned(context)
         self.claimant.take(context)
-        context.post(Recorded())
+        context.post(TenureTaken())
 
     def commit(self, manifest: IO[bytes], context: Context) -> None:
         """Put the manifest, once all other stages have ended.

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from functools import partial
 
-from bbpipe.contracts.facts import Recorded
+from bbpipe.contracts.facts import TenureTaken
 from bbpipe.pipeline.context import Context
 from bbpipe.pipeline.ring import Inbox, Ring
 from bbpipe.pipeline.stage import Stage
@@ -29,7 +29,7 @@ class Upload(Stage):
         uploads, sender = self.uploads, (self.number or 1) - 1
         if self.backup:
             self.backup.claim(context)
-        context.wait(Recorded)
+        context.wait(TenureTaken)
         await_completion = None
         if not sender:
             follow = partial(Completion(uploads.store, context).follow, uploads.mailbox, uploads.senders)

@@ -4,7 +4,7 @@ import time
 
 import msgspec
 
-from bbpipe.contracts.directives import RECORD_BYTES
+from bbpipe.contracts.directives import DIRECTIVE_BYTES
 from bbpipe.pipeline.context import Context
 from bbpipe.pipeline.ring import Outbox, Ring
 
@@ -13,7 +13,7 @@ _ARRAY_HEADER_BYTES = 3
 
 
 class Receipts:
-    """Gathers the records of written slots. Each slot of the ring gets a list, with one list of records for each.
+    """Gathers the directives of written slots. Each slot of the ring gets a list, with one list of directives for each.
 
     The finisher looks at the ring when it starts a round of syncing. It is woken only for what cannot wait.
     """
@@ -24,32 +24,32 @@ class Receipts:
         self._context = context
         self._outbox = Outbox([ring], context)
         self._gathered: list[msgspec.Raw] = []
-        self._record_bytes = self._cached_bytes = 0
-        self._has_mark = False
+        self._directive_bytes = self._cached_bytes = 0
+        self._has_milestone = False
         self._due = 0.0
 
     @property
     def is_empty(self) -> bool:
         return not self._gathered
 
-    def add(self, records: memoryview, cached_bytes: int, has_mark: bool, timeout_seconds: float) -> bool:
-        """Take a written slot's records. Return False if the finisher did not make room for them in time."""
+    def add(self, directives: memoryview, cached_bytes: int, has_milestone: bool, timeout_seconds: float) -> bool:
+        """Take a written slot's directives. Return False if the finisher did not make room for them in time."""
         is_full = (
-            self._record_bytes + len(records) > RECORD_BYTES - _ARRAY_HEADER_BYTES
+            self._directive_bytes + len(directives) > DIRECTIVE_BYTES - _ARRAY_HEADER_BYTES
             or self._cached_bytes + cached_bytes > self._most_cached_bytes
         )
         if is_full and self._gathered and not self._publish(timeout_seconds, is_pressing=True):
             return False
-        self._gathered.append(msgspec.Raw(bytes(records)))
-        self._record_bytes += len(records)
+        self._gathered.append(msgspec.Raw(bytes(directives)))
+        self._directive_bytes += len(directives)
         self._cached_bytes += cached_bytes
-        self._has_mark |= has_mark
+        self._has_milestone |= has_milestone
         return True
 
     def pass_on(self) -> None:
         """Publish what has been gathered, if it is time and there is room."""
-        if self._gathered and (self._has_mark or time.monotonic() >= self._due):
-            self._publish(0, is_pressing=self._has_mark)
+        if self._gathered and (self._has_milestone or time.monotonic() >= self._due):
+            self._publish(0, is_pressing=self._has_milestone)
 
     def close(self) -> None:
         if self._gathered:
@@ -71,8 +71,8 @@ class Receipts:
             if not self._outbox.try_acquire(timeout_seconds):
                 return False
         self._outbox.publish(0, msgspec.msgpack.encode(self._gathered))
-        if self._has_mark:
+        if self._has_milestone:
             self._context.bell.release()
-        self._gathered, self._record_bytes, self._cached_bytes, self._has_mark = [], 0, 0, False
+        self._gathered, self._directive_bytes, self._cached_bytes, self._has_milestone = [], 0, 0, False
         self._due = time.monotonic() + GATHER_SECONDS
         return True

@@ -6,7 +6,7 @@ from typing import Literal
 
 import msgspec
 
-from bbpipe.contracts.directives import Cut, Directory, Extent, Mark, Removal, Roots, decode_records
+from bbpipe.contracts.directives import Cut, Directory, Extent, Milestone, Removal, Roots, decode_directives
 from bbpipe.pipeline.context import TICK_SECONDS, Context
 from bbpipe.pipeline.engines import Engine, EngineChoice, Transfer, open_engine
 from bbpipe.pipeline.ledger import Ledger
@@ -27,12 +27,12 @@ class _Held(msgspec.Struct):
     writes: int = 1
     """The slot's writes in flight, and one more until all have been started."""
     cached_bytes: int = 0
-    has_mark: bool = False
+    has_milestone: bool = False
 
 
 @dataclass(kw_only=True)
 class Write(Stage):
-    """Takes slots of extents, and holds each until its writes are complete. Its records then go to `done`."""
+    """Takes slots of extents, and holds each until its writes are complete. Its directives then go to `done`."""
 
     ring: Ring
     done: Ring
@@ -74,22 +74,22 @@ class Write(Stage):
         held = _Held(slot)
         self._held.append(held)
         area, tree, count = slot.area, self._tree, 0
-        for record in decode_records(slot.records):
-            if type(record) is Extent:
-                count += record.length
-                if record.is_small:
-                    tree.put_small(record, area[record.start : record.start + record.length])
-                    held.cached_bytes += record.length
+        for directive in decode_directives(slot.directives):
+            if type(directive) is Extent:
+                count += directive.length
+                if directive.is_small:
+                    tree.put_small(directive, area[directive.start : directive.start + directive.length])
+                    held.cached_bytes += directive.length
                 else:
-                    self._start_write(record, held)
-            elif type(record) is Directory:
-                tree.make_directory(record)
-            elif type(record) is Removal:
-                tree.remove(record)
-            elif type(record) is Cut:
-                tree.cut(record)
-            elif type(record) is Mark:
-                held.has_mark = True
+                    self._start_write(directive, held)
+            elif type(directive) is Directory:
+                tree.make_directory(directive)
+            elif type(directive) is Removal:
+                tree.remove(directive)
+            elif type(directive) is Cut:
+                tree.cut(directive)
+            elif type(directive) is Milestone:
+                held.has_milestone = True
         held.writes -= 1
         self._context.meter.add_bytes(count)
 
@@ -124,7 +124,7 @@ class Write(Stage):
             held.writes -= 1
         while self._held and not (held := self._held[0]).writes:
             patience_seconds = 0 if self._engine.pending else timeout_seconds
-            if not self._receipts.add(held.slot.records, held.cached_bytes, held.has_mark, patience_seconds):
+            if not self._receipts.add(held.slot.directives, held.cached_bytes, held.has_milestone, patience_seconds):
                 break
             self._inbox.release(self._held.popleft().slot)
         self._receipts.pass_on()

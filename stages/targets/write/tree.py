@@ -1,4 +1,4 @@
-"""Makes and opens a writer's files and directories. It follows no link, and removes only what a record names."""
+"""Makes and opens a writer's files and directories. It follows no link, and removes only what a directive names."""
 
 import errno
 import fcntl
@@ -63,32 +63,32 @@ class Tree:
         self._current: OpenFile | None = None
         context.post(IoMode(engine_name, direct=direct != "off"))
 
-    def make_directory(self, record: Directory) -> None:
+    def make_directory(self, directive: Directory) -> None:
         try:
-            if not self._make_directory(record.root, record.path, record.mode):
-                os.chmod(record.path, record.mode, dir_fd=self._fds[record.root])
+            if not self._make_directory(directive.root, directive.path, directive.mode):
+                os.chmod(directive.path, directive.mode, dir_fd=self._fds[directive.root])
         except OSError as error:
-            raise self._failure("create", record.root, record.path, error) from None
+            raise self._failure("create", directive.root, directive.path, error) from None
 
-    def remove(self, record: Removal) -> None:
-        remove = os.rmdir if record.is_directory else os.unlink
+    def remove(self, directive: Removal) -> None:
+        remove = os.rmdir if directive.is_directory else os.unlink
         try:
-            remove(record.path, dir_fd=self._fds[record.root])
+            remove(directive.path, dir_fd=self._fds[directive.root])
         except OSError as error:
             # A directory may hold a stranger's file, or be a mount point.
-            is_in_use = record.is_directory and error.errno in (errno.ENOTEMPTY, errno.EEXIST, errno.EBUSY)
+            is_in_use = directive.is_directory and error.errno in (errno.ENOTEMPTY, errno.EEXIST, errno.EBUSY)
             if error.errno != errno.ENOENT and not is_in_use:
-                raise self._failure("remove", record.root, record.path, error) from None
+                raise self._failure("remove", directive.root, directive.path, error) from None
 
-    def cut(self, record: Cut) -> None:
+    def cut(self, directive: Cut) -> None:
         try:
-            fd = os.open(record.path, _EXISTING, dir_fd=self._fds[record.root])
+            fd = os.open(directive.path, _EXISTING, dir_fd=self._fds[directive.root])
             try:
-                os.ftruncate(fd, record.size)
+                os.ftruncate(fd, directive.size)
             finally:
                 os.close(fd)
         except OSError as error:
-            raise self._failure("shorten", record.root, record.path, error) from None
+            raise self._failure("shorten", directive.root, directive.path, error) from None
 
     def put_small(self, extent: Extent, content: memoryview) -> None:
         try:

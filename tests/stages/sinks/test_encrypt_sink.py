@@ -7,7 +7,7 @@ import time
 import pytest
 from fastcrc import crc32
 
-from bbpipe.contracts.directives import Mark, decode_records
+from bbpipe.contracts.directives import Milestone, decode_directives
 from bbpipe.contracts.sink import write_summed
 from bbpipe.formats.age.header import CHUNK_BYTES
 from bbpipe.pgformats.archives import MAIN, UNKNOWN_SIZE, Entry
@@ -34,7 +34,7 @@ def write(key, context, give, lanes=1, **rules):
 
     def collect():
         for slot in Inbox([ring], context).slots():
-            extent, *rest = decode_records(slot.records)
+            extent, *rest = decode_directives(slot.directives)
             objects.setdefault(extent.path, bytearray()).extend(slot.data[: extent.length])
             marks.update({mark.token: sum(map(len, objects.values())) for mark in rest})
 
@@ -67,7 +67,7 @@ def test_objects_decrypt_to_what_was_written(lanes, most_bytes, key, context):
                 sink.flush()
                 content += b"".join(pieces)
                 if lanes == 1:
-                    sink.mark(Mark("wal", token))
+                    sink.milestone(Milestone("wal", token))
                     written[token] = len(content)
 
         objects, marks = write(key, context, give, lanes, most_bytes=most_bytes)

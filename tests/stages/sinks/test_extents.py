@@ -6,14 +6,14 @@ import threading
 import pytest
 
 from bbpipe.contracts.directives import (
-    RECORD_BYTES,
+    DIRECTIVE_BYTES,
     SMALL_FILE_BYTES,
     Cut,
     Directory,
     Extent,
-    Mark,
+    Milestone,
     Removal,
-    decode_records,
+    decode_directives,
 )
 from bbpipe.contracts.sink import Discard, write_summed
 from bbpipe.pgformats.archives import MAIN, UNKNOWN_SIZE, Entry
@@ -29,13 +29,13 @@ SIZES = [0, 1, 4095, 4096, 4097, SLOT_BYTES - 1, SLOT_BYTES, SLOT_BYTES + 1, 2 *
 @pytest.fixture
 def rings():
     """With room for all that a test sends, so that nothing need take from them meanwhile."""
-    return [Ring(f"ring-{number}", 64, SLOT_BYTES, RECORD_BYTES) for number in range(2)]
+    return [Ring(f"ring-{number}", 64, SLOT_BYTES, DIRECTIVE_BYTES) for number in range(2)]
 
 
 def published(rings, context):
     """Each record, with the bytes that a writer would take from its slot."""
     for slot in Inbox(rings, context).slots():
-        for record in decode_records(slot.records):
+        for record in decode_directives(slot.directives):
             if not isinstance(record, Extent):
                 yield record, b""
                 continue
@@ -79,12 +79,12 @@ def test_files_come_out_as_they_went_in_and_no_mark_overtakes_one(seed, rings, c
     for number, (path, content) in enumerate(contents.items()):
         put_in_pieces(sink, path, content, UNKNOWN_SIZE if rng.random() < 0.3 else len(content), rng)
         if number % 3 == 2:
-            sink.mark(Mark(context.name, number))
+            sink.milestone(Milestone(context.name, number))
     sink.finish()
 
     growing, closed, marks = {}, {}, []
     for record, data in published(rings, context):
-        if isinstance(record, Mark):
+        if isinstance(record, Milestone):
             marks.append((record.token, len(closed)))
             continue
         assert record.opens == (record.path not in growing)
@@ -110,13 +110,13 @@ def test_mark_inside_an_archive_comes_after_the_bytes_before_it(rings, context):
     sink.open(Entry(MAIN, Kind.FILE, b"pg_wal.tar", UNKNOWN_SIZE, 0o600))
     for count in (100, SLOT_BYTES, 5000):
         sink.write([memoryview(bytes(count))])
-        sink.mark(Mark(context.name, count))
+        sink.milestone(Milestone(context.name, count))
     sink.close()
     sink.finish()
     passed_bytes, marks = 0, {}
     for record, data in published(rings, context):
         passed_bytes += len(data)
-        if isinstance(record, Mark):
+        if isinstance(record, Milestone):
             marks[record.token] = passed_bytes
     assert marks == {100: SLOT_BYTES, SLOT_BYTES: SLOT_BYTES + 5100, 5000: SLOT_BYTES + 5100}
 
@@ -150,10 +150,10 @@ def test_no_other_writer_gets_a_file_until_its_removal_or_cut_is_done(change, re
     first, second = (Inbox([ring], context) for ring in rings)
     threading.Thread(target=give, daemon=True).start()
     slot = first.take(10)
-    assert decode_records(slot.records)[0] == record
+    assert decode_directives(slot.directives)[0] == record
     assert second.take(0.3) is None
     first.release(slot)
-    assert decode_records(second.take(10).records)[0].path == b"table"
+    assert decode_directives(second.take(10).directives)[0].path == b"table"
 
 
 def test_records_of_many_long_names_never_overflow_a_slot(rings, context):

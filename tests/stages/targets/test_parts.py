@@ -6,7 +6,7 @@ import threading
 import pytest
 
 from bbpipe.config import S3, Job, Source, Target
-from bbpipe.contracts.directives import Mark
+from bbpipe.contracts.directives import Milestone
 from bbpipe.contracts.facts import Durable
 from bbpipe.contracts.news import ObjectIsDue
 from bbpipe.pgformats.archives import MAIN, UNKNOWN_SIZE, Entry
@@ -58,7 +58,7 @@ def test_mark_is_durable_with_its_object(store, context):
     def give(sink):
         for number in range(1, 6):
             sink.write([memoryview(bytes(PART_BYTES - 1))])
-            sink.mark(Mark("wal", number))
+            sink.milestone(Milestone("wal", number))
             sink.write([memoryview(bytes(1))])
 
     context.post = note_what_can_be_read
@@ -73,7 +73,7 @@ def test_object_that_is_due_ends_where_the_archive_stands(first_bytes, s3, store
 
     def give(sink):
         sink.write([memoryview(content)[:first_bytes]])
-        sink.mark(Mark("wal", 1))
+        sink.milestone(Milestone("wal", 1))
         sink.tell(ObjectIsDue())
         wait_until(lambda: Durable("wal", 1) in context.facts, "the mark's answer")
         assert s3.get(store.location, "pg_wal.tar") == content[:first_bytes]

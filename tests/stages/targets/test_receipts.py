@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from bbpipe.contracts.directives import RECORD_BYTES, Directory, Mark, Roots, encode_records
+from bbpipe.contracts.directives import DIRECTIVE_BYTES, Directory, Milestone, Roots, encode_directives
 from bbpipe.pipeline.memory import Semaphore
 from bbpipe.pipeline.ring import Ring
 from bbpipe.stages.targets.finish.lane import Lane
@@ -15,18 +15,18 @@ MOST_CACHED_BYTES = 100
 
 def connect(writers, context):
     context.bell = Semaphore(0)
-    rings = [Ring(f"done-{number}", 2, 0, RECORD_BYTES) for number in range(writers)]
+    rings = [Ring(f"done-{number}", 2, 0, DIRECTIVE_BYTES) for number in range(writers)]
     return [Receipts(ring, MOST_CACHED_BYTES, context) for ring in rings], Lane(rings, Roots({}, 0, None), context)
 
 
 def encoded(*records):
-    return memoryview(encode_records(records))
+    return memoryview(encode_directives(records))
 
 
 @pytest.mark.parametrize("count", [1, 3])
 def test_no_record_is_lost_or_overtakes_a_slot_that_is_still_being_written(count, context):
     generator, (writers, lane) = random.Random(count), connect(count, context)
-    slots = [Directory(number, bytes(generator.choice([1, 9000, RECORD_BYTES - 256])), 0) for number in range(300)]
+    slots = [Directory(number, bytes(generator.choice([1, 9000, DIRECTIVE_BYTES - 256])), 0) for number in range(300)]
     unwritten, collected = [slots[first::count] for first in range(count)], []
     while any(unwritten):
         writer, waiting = generator.choice(list(zip(writers, unwritten, strict=True)))
@@ -46,10 +46,10 @@ def test_no_record_is_lost_or_overtakes_a_slot_that_is_still_being_written(count
 
 def test_finisher_is_woken_for_a_mark_but_not_for_other_records(context):
     [writer], lane = connect(1, context)
-    for record in (Directory(0, b"base", 0), Mark("parse", 1)):
-        assert writer.add(encoded(record), 0, isinstance(record, Mark), 0)
+    for record in (Directory(0, b"base", 0), Milestone("parse", 1)):
+        assert writer.add(encoded(record), 0, isinstance(record, Milestone), 0)
         writer.pass_on()
-        assert context.bell.acquire(0) == isinstance(record, Mark)
+        assert context.bell.acquire(0) == isinstance(record, Milestone)
         assert lane.collect() == [record]
 
 

@@ -1,4 +1,4 @@
-"""doctor finds what would keep the weekly drill from starting, and tells the truth about the WAL's encryption."""
+"""doctor tells the truth about the host, the server, the weekly drill and the WAL's encryption."""
 
 import shutil
 
@@ -7,8 +7,13 @@ import pytest
 from harness.account import as_server_account, make_server_dir, server_account
 from harness.archiving import pushing_to
 from harness.checkout import CHECKOUT
+from harness.cluster import SMALL_SEGMENTS
 from harness.command import bbpipe
+from harness.images import MIB, ramfs, with_small_shm
+from harness.seccomp import deny_syscall
+from harness.trees import listing
 
+EXAMPLE = CHECKOUT / "configs/clone.toml"
 # Like Ubuntu 24.04, this leaves namespaces to root. The kernel refuses a user namespace to a process in a chroot.
 ONLY_ROOT_GETS_NAMESPACES = ["unshare", "--mount", "sh", "-c", 'mount --rbind / "$0" && exec chroot "$0" "$@"']
 
@@ -97,3 +102,52 @@ def test_wal_is_plain_until_the_first_encrypted_backup_unless_the_archiver_may_k
     set_command()
     bbpipe("run", "--config", doctor.job)
     assert doctor("WAL encryption", recipients)[0] == "ok"
+
+
+def aimed(source, path):
+    return ["-c", EXAMPLE, f"--set=source.dsn={source.dsn}", f"--set=target.path={path}"]
+
+
+def findings(*options, **keywords):
+    result = bbpipe("doctor", "--json", *options, check=False, **keywords)
+    assert all(finding["fix"] or finding["status"] == "ok" for finding in result.report["findings"])
+    return result.returncode, {finding["check"]: finding["status"] for finding in result.report["findings"]}
+
+
+def test_doctor_on_a_good_host_and_on_bad_servers(new_cluster, workdir):
+    source = new_cluster(settings={"max_wal_senders": 1})
+    source.sql("CREATE ROLE plain LOGIN")
+    code, found = findings("--path", workdir, "--all")
+    assert (code, found["io_uring"], found["O_DIRECT"], listing(workdir)) == (0, "ok", "ok", {})
+    assert {"geometry", "memlock", "shared memory", "MPTCP", "socket buffers", "congestion control"} < set(found)
+    code, found = findings(*aimed(source, workdir))
+    assert (code, found["WAL senders"], found["privileges"]) == (1, "problem", "ok")
+    assert findings("--path", workdir, "--dsn", f"{source.dsn} user=plain")[1]["privileges"] == "problem"
+
+
+@pytest.mark.root
+def test_doctor_in_a_poor_container():
+    with ramfs() as path:
+        code, found = findings("--path", path, wrapper=[*with_small_shm(16 * MIB), *deny_syscall()])
+    assert (code, found["io_uring"], found["O_DIRECT"], found["shared memory"]) == (0, "warning", "warning", "warning")
+
+
+def test_doctor_counts_truly_and_keeps_to_what_matters(new_cluster):
+    source = new_cluster(settings={"max_wal_senders": 7, "max_replication_slots": 5}, initdb_args=SMALL_SEGMENTS)
+    source.make_standby().wait_for_catchup(source)
+    source.sql("SELECT pg_create_physical_replication_slot('taken')")
+    findings = {
+        each["check"]: each["detail"] for each in bbpipe("doctor", "--dsn", source.dsn, "--json").report["findings"]
+    }
+    assert (findings["WAL senders"], findings["replication slots"]) == ("6 of 7 free", "4 of 5 free")
+    assert findings.keys() - {"incrementals"} == {"shared memory", "privileges", "WAL senders", "replication slots"}
+
+
+def test_doctor_sees_that_the_backups_and_the_wal_go_to_different_places(server, place):
+    def checks(path):
+        job = ["--set=source.type=replication", "--set=target.type=tar", f"--set=target.path={path}/{{time}}"]
+        report = bbpipe("doctor", "--dsn", server.dsn, *job, "--json", check=False).report
+        return {finding["check"]: finding["status"] for finding in report["findings"]}
+
+    assert "place" not in checks(place)
+    assert checks(f"{place}2")["place"] == "problem"

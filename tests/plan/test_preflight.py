@@ -5,6 +5,7 @@ import os
 import pytest
 
 from harness.account import as_server_account
+from harness.cluster import SMALL_SEGMENTS
 from harness.command import ONE_SHOT, bbpipe
 from harness.proof import verifybackup
 from harness.relay import Relay
@@ -78,3 +79,36 @@ def test_server_that_is_down(new_cluster, workdir):
     result = bbpipe("clone", new_cluster(start=False).dsn, workdir / "copy", "--json", check=False)
     [error] = result.report["errors"]
     assert (result.returncode, "Connection refused" in error["message"]) == (1, True)
+
+
+def test_dry_run_finds_what_the_run_would(new_cluster, place, workdir):
+    source = new_cluster(initdb_args=SMALL_SEGMENTS)
+    source.add_tablespace("space", workdir / "space")
+    bbpipe("backup", source.dsn, place / "a", "--compress=lz4")
+    before = listing(place)
+
+    def finding(*command):
+        result = bbpipe(*command, "--dry-run", "--quiet", check=False)
+        return result.returncode, result.stderr
+
+    for command in (["clone", source.dsn], ["clone", source.dsn, "--connections=2"], ["restore", place]):
+        code, said = finding(*command, place / "copy")
+        assert (code, f'send tablespace "{workdir}/space" elsewhere with --tablespace' in said) == (1, True)
+    assert finding("restore", place, place / "copy", "--tablespace-dir", place / "spaces") == (0, "")
+    assert "single tablespace" in finding("backup", source.dsn, "-")[1]
+    code, said = finding("backup", source.dsn, source.datadir / "backups/{time}")
+    assert (code, "inside the data directory" in said) == (2, True)
+    code, said = finding("backup", source.dsn, place / "{date}")
+    assert (code, "write {time}" in said) == (2, True)
+    said = finding("restore", place, place / "copy", "--standby", "--tablespace-dir", place / "spaces")[1]
+    assert "names no server for it to follow" in said and "give --primary-conninfo" in said
+    assert listing(place) == before
+
+    bbpipe("restore", place, workdir / "old", "--tablespace-dir", workdir / "spaces")
+    assert "name no server to follow" in finding("refresh", source.dsn, workdir / "old", "--delta")[1]
+
+
+def test_restore_into_the_running_sources_directory_is_refused(primary, place):
+    bbpipe("backup", primary.dsn, place / "a", "--compress=lz4")
+    result = bbpipe("restore", place, primary.datadir / "rescue", "--dry-run", check=False)
+    assert (result.returncode, "is inside the data directory" in result.stderr) == (2, True)

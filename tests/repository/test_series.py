@@ -8,6 +8,7 @@ from contextlib import ExitStack, contextmanager
 
 import pytest
 
+from bbpipe.repository.series import as_literal, with_time
 from harness.account import as_server_account
 from harness.archiving import archive_now, pushing_to
 from harness.command import Running, bbpipe
@@ -168,3 +169,8 @@ def test_incremental_that_may_lack_rows_is_refused_before_it_is_taken(postgres, 
 
     options = ["-d", source.dsn, "-D", workdir / "c", "-c", "fast", "-i", workdir / "full/backup_manifest"]
     assert "may lack rows" in bbpipe(*options, program="bbpipe-basebackup").stderr
+
+
+@pytest.mark.parametrize("path", ["/a/{date}/{time}", "/{{time}}/{ Time }", "/{{{now}}}/{other}", "/{date:%Y}"])
+def test_any_path_can_be_written_literally(path):
+    assert with_time(as_literal(path), 0) == path

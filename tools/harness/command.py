@@ -143,3 +143,9 @@ def process_tree(root: int) -> list[int]:
 
 def _contents(file: IO[bytes]) -> bytes:
     return os.pread(file.fileno(), os.fstat(file.fileno()).st_size, 0)
+
+
+def plain_run(dsn: str, path: Path, *options: str) -> list[str]:
+    """The arguments for a copy into a directory, without what `clone` adds to the defaults."""
+    settings = ["source.type=replication", f"source.dsn={dsn}", "target.type=directory", f"target.path={path}"]
+    return ["run", "--config=/dev/null", *(f"--set={setting}" for setting in settings), *options]

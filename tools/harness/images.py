@@ -155,3 +155,8 @@ def _run(*command: object) -> str:
     if done.returncode:
         raise RuntimeError(f"{' '.join(done.args)} failed: {done.stderr}")
     return done.stdout.strip()
+
+
+def with_file(path: str, replacement: Path) -> list[str]:
+    """A command prefix under which another file or directory stands in the place of one of the system's."""
+    return ["unshare", "--mount", "sh", "-c", f'mount --bind {replacement} {path} && exec "$@"', "sh"]

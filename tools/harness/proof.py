@@ -4,6 +4,8 @@ import shutil
 import subprocess
 from pathlib import Path
 
+from psycopg.conninfo import conninfo_to_dict
+
 from bbpipe.pgconf.files import DirectoryFiles
 from bbpipe.pgformats.settings import read_configuration
 from harness.account import give_to_server
@@ -80,3 +82,10 @@ def combine_with_postgresql(postgres: Postgres, home: Path, *names: str) -> Path
     give_to_server(home / "combined")
     (home / "combined").chmod(0o700)
     return home / "combined"
+
+
+def primary_conninfo(copy: Path) -> dict[str, object]:
+    lines = (copy / "postgresql.auto.conf").read_text().splitlines()
+    setting = [line for line in lines if line.startswith("primary_conninfo")][-1]
+    options = conninfo_to_dict(setting.partition(" = ")[2][1:-1].replace("''", "'"))
+    return {name: value for name, value in options.items() if name != "passfile"}

@@ -140,6 +140,10 @@ class KnownBackup:
         return self.record.damaged_pages if self.record else None
 
     @property
+    def is_suspect(self) -> bool:
+        return bool(self.doubt) or self.damaged_pages is not None
+
+    @property
     def last_checkpoint(self) -> LastCheckpoint | None:
         if self.record and self.record.last_checkpoint:
             return self.record.last_checkpoint

@@ -248,7 +248,9 @@ def _backups_in(catalog: Catalog) -> list[KnownBackup]:
 def _whole_chains(catalog: Catalog) -> list[KnownBackup] | None:
     """Of the newest backups, those from a sound full one on. None if older ones must be read too."""
     backups, now_seconds = catalog.backups, time.time()
-    fulls = [each for each in backups if each.is_finished and not (each.parent or each.doubt or catalog.flaw(each))]
+    fulls = [
+        each for each in backups if each.is_finished and not (each.parent or each.is_suspect or catalog.flaw(each))
+    ]
     if not fulls or any(each.order_seconds > now_seconds + CLOCK_SLACK_SECONDS for each in backups):
         return None
     recent = backups[backups.index(fulls[0]) :]

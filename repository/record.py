@@ -142,11 +142,6 @@ class BackupRecord(msgspec.Struct, frozen=True, kw_only=True):
     """The blocks of each file that were damaged in the source. It is empty if the server did not say which they were.
     """
 
-    def with_damaged_pages(self, blocks: dict[str, list[int]]) -> "BackupRecord":
-        """The damage is noted as a doubt too, which releases that do not know `damaged_pages` heed."""
-        doubt = "; and ".join(filter(None, [describe_damaged_pages(blocks), self.doubt]))
-        return msgspec.structs.replace(self, damaged_pages=blocks, doubt=doubt)
-
     @property
     def order_seconds(self) -> float:
         """The time by which backups are ordered. Whatever the clock said, it is later than `follows_seconds`."""

@@ -17,7 +17,7 @@ def surest(cluster: Cluster, among: Sequence[KnownBackup]) -> list[KnownBackup]:
     for backup in reversed(among):
         if not fault_of(cluster, backup):
             return [backup]
-    return [max(reversed(among), key=lambda each: (has_wal(cluster, each), not each.doubt))] if among else []
+    return [max(reversed(among), key=lambda each: (has_wal(cluster, each), not each.is_suspect))] if among else []
 
 
 def timeline_bases(

@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import IO
 
+from msgspec.structs import replace
+
 from bbpipe.contracts.facts import PagesDamaged
 from bbpipe.pgformats.errors import FormatError
 from bbpipe.pipeline.context import Context
@@ -26,7 +28,7 @@ def store_record(
     described = context.latest(Described)
     record = described.record if described else None
     if record and (blocks := damaged_blocks(context.all(PagesDamaged))) is not None:
-        record = record.with_damaged_pages(blocks)
+        record = replace(record, damaged_pages=blocks)
     table = ranges.manifest_paths(parts) if ranges else []
     try:
         if not add_record(manifest, record, parts, table):

@@ -46,6 +46,7 @@ def test_backup_is_finished_and_marked_and_restores_once_accepted(way, postgres,
     assert (result.returncode, result.report["damaged_pages"]) == (3, blocks)
     listed = bbpipe("list", place, "--json").report[-1]
     assert (listed["finished"], listed["damaged_pages"]) == (True, blocks)
+    assert listed["doubt"] is None
 
     sound, accepting = ways_on(place, workdir, "damaged-pages")
     assert f"{place}/sound" in sound

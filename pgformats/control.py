@@ -10,7 +10,7 @@ from bbpipe.pgformats.lsn import WalPoint
 from bbpipe.pgformats.relations import PAGE_BYTES, SEGMENT_BLOCKS
 from bbpipe.pgformats.versions import KNOWN_RANGE, NEWEST, VERSIONS
 from bbpipe.pgformats.wal import SEGMENT_SIZES
-from bbpipe.pgformats.wal_events import Checkpoint
+from bbpipe.pgformats.wal.events import Checkpoint
 
 CONTROL_PATH = b"global/pg_control"
 CONTROL_BYTES = 8192

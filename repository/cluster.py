@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import islice
 
-from bbpipe.pgformats.wal_events import MICROSECONDS
+from bbpipe.pgformats.wal.events import MICROSECONDS
 from bbpipe.repository.catalog import Catalog
 from bbpipe.repository.known_backup import KnownBackup
 from bbpipe.repository.stores.base import Store

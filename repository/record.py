@@ -18,7 +18,7 @@ from bbpipe.pgformats.checksums import digest_of
 from bbpipe.pgformats.control import ControlFile
 from bbpipe.pgformats.errors import FormatError
 from bbpipe.pgformats.lsn import WalPoint
-from bbpipe.pgformats.wal_events import Checkpoint
+from bbpipe.pgformats.wal.events import Checkpoint
 
 MAX_PARTS = 10_000
 """The most archives whose sizes are recorded. The limit keeps the entry small enough for a manifest's readers."""

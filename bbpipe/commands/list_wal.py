@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from bbpipe.commands.output import print_table, print_text
 from bbpipe.display.base import printable
 from bbpipe.pgformats.lsn import format_lsn
-from bbpipe.pgformats.wal_events import MICROSECONDS, format_moment
+from bbpipe.pgformats.wal.events import MICROSECONDS, format_moment
 from bbpipe.pipeline.errors import IdentityError, Problem, Worded
 from bbpipe.repository.cluster import Cluster
 from bbpipe.repository.findings import Asker, weigh

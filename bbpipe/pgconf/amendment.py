@@ -17,7 +17,7 @@ from bbpipe.pgformats.label import LABEL_PATH
 from bbpipe.pgformats.recovery import PASSFILE_PATH, RECOVERY_SIGNAL, STANDBY_SIGNAL, RecoverySettings
 from bbpipe.pgformats.settings import is_true
 from bbpipe.pgformats.versions import OLDEST
-from bbpipe.pgformats.wal_events import LIMIT_DEFAULTS
+from bbpipe.pgformats.wal.events import LIMIT_DEFAULTS
 from bbpipe.pipeline.context import Context
 
 COPY_NAME = "bbpipe_copy"

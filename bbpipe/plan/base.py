@@ -18,7 +18,7 @@ from bbpipe.contracts.tenure import NoTenure, Tenure
 from bbpipe.pgconf.archiving import SourceArchive
 from bbpipe.pgformats.lsn import WalPoint
 from bbpipe.pgformats.recovery import RecoveryReport, RecoverySettings
-from bbpipe.pgformats.wal_events import Checkpoint
+from bbpipe.pgformats.wal.events import Checkpoint
 from bbpipe.pipeline.errors import Problem
 from bbpipe.pipeline.host.limits import Limits
 from bbpipe.pipeline.messages import Notice

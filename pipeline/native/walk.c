@@ -1,4 +1,4 @@
-/* Follows the chain of records through a WAL segment, as recovery would. pgformats/wal_walk.py says what they mean. */
+/* Follows the chain of records through a WAL segment, as recovery would. pgformats/wal/walk.py says what they mean. */
 #include "native.h"
 
 #include <endian.h>

@@ -6,7 +6,7 @@ from contextlib import suppress
 from itertools import islice
 
 from bbpipe.pgformats.wal import History, history_name
-from bbpipe.pgformats.wal_walk import Outline
+from bbpipe.pgformats.wal.walk import Outline
 from bbpipe.pipeline.errors import DamageError, IdentityError, Problem
 from bbpipe.repository.findings import Code, Finding
 from bbpipe.repository.known_backup import KnownBackup

@@ -9,7 +9,7 @@ from bisect import bisect_right
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from bbpipe.pgformats.wal_events import MICROSECONDS
+from bbpipe.pgformats.wal.events import MICROSECONDS
 from bbpipe.pipeline.quantities import DAY_SECONDS
 from bbpipe.repository.catalog import format_time
 from bbpipe.repository.known_backup import KnownBackup

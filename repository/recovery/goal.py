@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from bbpipe.pgformats.lsn import format_lsn
-from bbpipe.pgformats.wal_events import MICROSECONDS, format_moment
+from bbpipe.pgformats.wal.events import MICROSECONDS, format_moment
 
 
 @dataclass(frozen=True)

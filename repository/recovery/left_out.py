@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 
-from bbpipe.pgformats.wal_events import format_moment
+from bbpipe.pgformats.wal.events import format_moment
 from bbpipe.pipeline.errors import Choice, IdentityError
 from bbpipe.pipeline.quantities import format_bytes
 from bbpipe.repository.cluster import Cluster

@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
 from bbpipe.pgformats.lsn import format_lsn
-from bbpipe.pgformats.wal_events import MICROSECONDS
+from bbpipe.pgformats.wal.events import MICROSECONDS
 from bbpipe.pipeline.errors import Choice
 from bbpipe.repository.catalog import CLOCK_SLACK_SECONDS, best_copy_of_last, format_time
 from bbpipe.repository.cluster import Cluster

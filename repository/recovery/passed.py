@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from bbpipe.pgformats.control import ControlFile
 from bbpipe.pgformats.lsn import format_lsn
 from bbpipe.pgformats.wal import NO_END
-from bbpipe.pgformats.wal_events import LIMIT_DEFAULTS, Checkpoint, DatabaseDrop, NewTablespace, ParameterChange
-from bbpipe.pgformats.wal_walk import Outline
+from bbpipe.pgformats.wal.events import LIMIT_DEFAULTS, Checkpoint, DatabaseDrop, NewTablespace, ParameterChange
+from bbpipe.pgformats.wal.walk import Outline
 from bbpipe.pipeline.errors import Choice
 from bbpipe.repository.findings import Blocked, Code, Finding
 from bbpipe.repository.recovery.goal import Point

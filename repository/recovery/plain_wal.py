@@ -5,7 +5,7 @@ from contextlib import suppress
 
 from bbpipe.pgformats.errors import FormatError
 from bbpipe.pgformats.lsn import format_lsn
-from bbpipe.pgformats.wal_walk import Outline, Walk
+from bbpipe.pgformats.wal.walk import Outline, Walk
 from bbpipe.pipeline.errors import Choice
 from bbpipe.repository.encryption.unencrypted import unencrypted
 from bbpipe.repository.findings import Finding

@@ -10,7 +10,7 @@ from itertools import islice
 from typing import NamedTuple
 
 from bbpipe.pgformats.wal import History
-from bbpipe.pgformats.wal_events import MICROSECONDS
+from bbpipe.pgformats.wal.events import MICROSECONDS
 from bbpipe.repository.known_backup import KnownBackup
 from bbpipe.repository.wal.index import Index
 

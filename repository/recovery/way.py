@@ -8,8 +8,8 @@ from itertools import islice
 
 from bbpipe.pgformats.lsn import format_lsn
 from bbpipe.pgformats.wal import NO_END, segment_start
-from bbpipe.pgformats.wal_events import MICROSECONDS, Commit, format_moment
-from bbpipe.pgformats.wal_walk import Commits, Outline
+from bbpipe.pgformats.wal.events import MICROSECONDS, Commit, format_moment
+from bbpipe.pgformats.wal.walk import Commits, Outline
 from bbpipe.pipeline.errors import BbpipeError, Choice, DamageError, IdentityError
 from bbpipe.repository.findings import Blocked, Code, Finding
 from bbpipe.repository.known_backup import KnownBackup

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from itertools import pairwise, starmap
 
 from bbpipe.pgformats.wal import History
-from bbpipe.pgformats.wal_events import RestorePoint
+from bbpipe.pgformats.wal.events import RestorePoint
 from bbpipe.repository.cluster import Cluster
 from bbpipe.repository.known_backup import KnownBackup
 from bbpipe.repository.recovery.fitness import lies_on

@@ -14,7 +14,7 @@ from bbpipe.formats.compression import compress_checked
 from bbpipe.formats.frames import Method
 from bbpipe.pgformats.errors import FormatError
 from bbpipe.pgformats.wal import History, history_name, segment_name
-from bbpipe.pgformats.wal_walk import Outline, Walk
+from bbpipe.pgformats.wal.walk import Outline, Walk
 from bbpipe.pipeline import outlet
 from bbpipe.pipeline.errors import BbpipeError, DamageError, IdentityError, RunError
 from bbpipe.pipeline.messages import Notice

@@ -9,7 +9,7 @@ from xxhash import xxh3_128_hexdigest
 from bbpipe.formats.compression import compress_checked
 from bbpipe.formats.frames import Method
 from bbpipe.pgformats.wal import History, history_name
-from bbpipe.pgformats.wal_walk import Outline
+from bbpipe.pgformats.wal.walk import Outline
 from bbpipe.repository.stores.base import Item
 from bbpipe.repository.wal.archive import WalArchive
 from bbpipe.repository.wal.intake import Offer, Ticket, WalIntake, add_small_file

@@ -10,7 +10,7 @@ import msgspec
 
 from bbpipe.pgformats.lsn import WalPoint
 from bbpipe.pgformats.wal import NO_END, History, parse_segment_name, segment_name, segment_start
-from bbpipe.pgformats.wal_walk import Outline
+from bbpipe.pgformats.wal.walk import Outline
 from bbpipe.pipeline.errors import BbpipeError
 from bbpipe.repository.stores.parallel import in_parallel
 from bbpipe.repository.wal.archive import UNREADABLE, StoredSegment, WalArchive

@@ -19,7 +19,7 @@ from bbpipe.formats.frames import Method
 from bbpipe.pgformats.errors import FormatError
 from bbpipe.pgformats.lsn import format_lsn
 from bbpipe.pgformats.wal import segment_name
-from bbpipe.pgformats.wal_walk import Outline, Walk
+from bbpipe.pgformats.wal.walk import Outline, Walk
 from bbpipe.pipeline import outlet
 from bbpipe.pipeline.errors import BbpipeError, DamageError, RunError
 from bbpipe.pipeline.messages import Notice

@@ -9,7 +9,7 @@ from xxhash import xxh3_128_hexdigest
 from bbpipe.formats.compression import Decompressor, compression_of
 from bbpipe.pgformats.checksums import digest_of
 from bbpipe.pgformats.errors import FormatError
-from bbpipe.pgformats.wal_walk import Outline
+from bbpipe.pgformats.wal.walk import Outline
 
 VERSION = 1
 USUAL_NOTE_BYTES = 4096

@@ -12,7 +12,7 @@ from itertools import groupby
 
 from bbpipe.pgformats.lsn import WalPoint
 from bbpipe.pgformats.wal import NO_END, History, history_name, segment_name
-from bbpipe.pgformats.wal_walk import Outline, Walk
+from bbpipe.pgformats.wal.walk import Outline, Walk
 from bbpipe.repository.wal.archive import UNREADABLE, WalArchive
 from bbpipe.repository.wal.index import Index
 from bbpipe.repository.wal.names import timeline_of

@@ -6,8 +6,8 @@ from itertools import islice
 
 from bbpipe.pgformats.lsn import WalPoint
 from bbpipe.pgformats.wal import NO_END, History, segment_start
-from bbpipe.pgformats.wal_events import BackupEnd, Checkpoint, Commit
-from bbpipe.pgformats.wal_walk import Commits, Outline
+from bbpipe.pgformats.wal.events import BackupEnd, Checkpoint, Commit
+from bbpipe.pgformats.wal.walk import Commits, Outline
 from bbpipe.pipeline.errors import BbpipeError, RunError
 from bbpipe.repository.stores.parallel import in_parallel
 from bbpipe.repository.wal.archive import UNREADABLE, StoredSegment

@@ -4,8 +4,8 @@ from collections.abc import Collection
 from itertools import takewhile
 
 from bbpipe.pgformats.lsn import WalRange
-from bbpipe.pgformats.wal_scan import Scanner, SegmentScan
-from bbpipe.pgformats.wal_walk import Outline
+from bbpipe.pgformats.wal.scan import Scanner, SegmentScan
+from bbpipe.pgformats.wal.walk import Outline
 from bbpipe.pipeline.context import Context
 from bbpipe.pipeline.errors import IdentityError, RunError
 from bbpipe.repository.findings import Code, Finding

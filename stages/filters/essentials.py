@@ -8,7 +8,7 @@ from bbpipe.pgformats.archives import Entry, is_listed
 from bbpipe.pgformats.control import CONTROL_BYTES, CONTROL_PATH, ControlFile, parse_control
 from bbpipe.pgformats.errors import FormatError, shown
 from bbpipe.pgformats.lsn import WalRange
-from bbpipe.pgformats.wal_scan import SegmentScan
+from bbpipe.pgformats.wal.scan import SegmentScan
 from bbpipe.pipeline.context import Context
 from bbpipe.pipeline.errors import Problem
 from bbpipe.pipeline.messages import Fact

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 
-from bbpipe.pgformats.database_copies import RECORD_START_BYTES, unrecoverable_databases
 from bbpipe.pgformats.lsn import WalRange
 from bbpipe.pgformats.wal import segments_of
-from bbpipe.pgformats.wal_scan import Part, SegmentScan
+from bbpipe.pgformats.wal.database_copies import RECORD_START_BYTES, unrecoverable_databases
+from bbpipe.pgformats.wal.scan import Part, SegmentScan
 from bbpipe.pipeline.errors import TransientError
 
 

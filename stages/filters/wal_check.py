@@ -10,7 +10,7 @@ from bbpipe.contracts.sink import FileSink, Filter
 from bbpipe.pgformats.archives import Entry
 from bbpipe.pgformats.lsn import WalRange, format_lsn
 from bbpipe.pgformats.wal import NO_END, SEGMENT_SIZES, parse_segment_name, segments_of
-from bbpipe.pgformats.wal_scan import Part, Scanner, SegmentScan
+from bbpipe.pgformats.wal.scan import Part, Scanner, SegmentScan
 from bbpipe.pipeline.context import Context
 from bbpipe.pipeline.errors import DamageError
 from bbpipe.stages.filters.moved_databases import require_no_moved_database

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from bbpipe.pgformats.database_copies import unrecoverable_databases
+from bbpipe.pgformats.wal.database_copies import unrecoverable_databases
 
 
 def record(kind, *numbers, extra_headers=b""):

@@ -15,8 +15,8 @@ from bbpipe.formats.compression import compress_checked
 from bbpipe.formats.frames import Method
 from bbpipe.pgformats.errors import FormatError
 from bbpipe.pgformats.lsn import parse_lsn
-from bbpipe.pgformats.wal_events import events_of
-from bbpipe.pgformats.wal_walk import HEADER_BYTES, Walk
+from bbpipe.pgformats.wal.events import events_of
+from bbpipe.pgformats.wal.walk import HEADER_BYTES, Walk
 from bbpipe.repository.wal.note import Note, decode_object, encode_object, unpacked
 
 ENDS = re.compile(r"tx: +(\d+), lsn: (\S+), .*desc: (?:COMMIT|ABORT)(?:_PREPARED (\d+):)? (\S+ \S+) UTC")

@@ -26,10 +26,10 @@ with atheris.instrument_imports(include=["bbpipe"]):
     from bbpipe.pgformats.lsn import WalPoint, WalRange
     from bbpipe.pgformats.summary import summary_rows
     from bbpipe.pgformats.wal import History
-    from bbpipe.pgformats.wal_events import events_of
-    from bbpipe.pgformats.wal_records import WalRecord, read_records, read_segment_header
-    from bbpipe.pgformats.wal_scan import Scanner
-    from bbpipe.pgformats.wal_walk import Walk
+    from bbpipe.pgformats.wal.events import events_of
+    from bbpipe.pgformats.wal.records import WalRecord, read_records, read_segment_header
+    from bbpipe.pgformats.wal.scan import Scanner
+    from bbpipe.pgformats.wal.walk import Walk
     from bbpipe.repository.encryption.stamp import ObjectStamp
     from bbpipe.repository.record import add_record, find_record
     from bbpipe.repository.wal import note

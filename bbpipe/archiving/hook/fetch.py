@@ -13,7 +13,7 @@ from bbpipe.archiving.hook.forks import Forks, cut_at
 from bbpipe.archiving.hook.standby import Standby, UnservedError
 from bbpipe.config import Job
 from bbpipe.pgformats.wal import history_name, parse_segment_name
-from bbpipe.pgformats.wal_walk import Walk
+from bbpipe.pgformats.wal.walk import Walk
 from bbpipe.pipeline.errors import BbpipeError, DamageError, IdentityError, RunError, os_failure
 from bbpipe.repository.findings import Code
 from bbpipe.repository.holding import RecoveryHold, end_recovery

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from bbpipe.commands.list_wal import ListedGap
 from bbpipe.commands.status.model import ArchiveStatus, ClusterStatus, Demands, RecoveryWindow
-from bbpipe.pgformats.wal_events import MICROSECONDS
+from bbpipe.pgformats.wal.events import MICROSECONDS
 from bbpipe.pipeline.errors import Problem
 from bbpipe.pipeline.quantities import format_age
 from bbpipe.repository.known_backup import KnownBackup

@@ -7,7 +7,7 @@ from bbpipe.config import Target
 from bbpipe.pgformats.errors import FormatError
 from bbpipe.pgformats.lsn import parse_lsn
 from bbpipe.pgformats.recovery import STOP_SETTINGS
-from bbpipe.pgformats.wal_events import MICROSECONDS
+from bbpipe.pgformats.wal.events import MICROSECONDS
 from bbpipe.pipeline.errors import RunError, UsageError
 from bbpipe.plan.times import parse_microseconds, parse_moment
 from bbpipe.repository.findings import Code, Finding

@@ -8,7 +8,7 @@ from bbpipe.config import Job, Target
 from bbpipe.pgformats.errors import FormatError
 from bbpipe.pgformats.lsn import parse_lsn
 from bbpipe.pgformats.recovery import TARGET_DEFAULTS
-from bbpipe.pgformats.wal_events import MICROSECONDS
+from bbpipe.pgformats.wal.events import MICROSECONDS
 from bbpipe.pipeline.errors import UsageError
 from bbpipe.plan.times import parse_microseconds
 from bbpipe.repository.recovery.goal import LATEST, OWN_END, Goal, Point

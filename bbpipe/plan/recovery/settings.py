@@ -7,7 +7,7 @@ from bbpipe.contracts.directives import Owner
 from bbpipe.pgformats.lsn import format_lsn
 from bbpipe.pgformats.recovery import TARGET_DEFAULTS, RecoveryReport
 from bbpipe.pgformats.versions import Since
-from bbpipe.pgformats.wal_events import format_moment
+from bbpipe.pgformats.wal.events import format_moment
 from bbpipe.pipeline.errors import encodable
 from bbpipe.plan.base import Plan
 from bbpipe.plan.recovery.command import restore_command

@@ -10,7 +10,7 @@ from itertools import takewhile
 from bbpipe.pgformats.errors import FormatError
 from bbpipe.pgformats.lsn import WalPoint, WalRange, format_lsn
 from bbpipe.pgformats.wal import NO_END, History, segment_start
-from bbpipe.pgformats.wal_records import WAL_PAGE_BYTES, is_page_at, read_records
+from bbpipe.pgformats.wal.records import WAL_PAGE_BYTES, is_page_at, read_records
 from bbpipe.pipeline.errors import RunError
 from bbpipe.server.history import read_history
 from bbpipe.server.lineage.proof import Server

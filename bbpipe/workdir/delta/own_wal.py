@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from bbpipe.pgformats.lsn import WalPoint
 from bbpipe.pgformats.wal import parse_segment_name
-from bbpipe.pgformats.wal_records import WAL_PAGE_BYTES, SegmentHeader, is_page_at, read_records, read_segment_header
+from bbpipe.pgformats.wal.records import WAL_PAGE_BYTES, SegmentHeader, is_page_at, read_records, read_segment_header
 from bbpipe.pipeline.files import list_if_present, read_if_present, sync_path
 from bbpipe.repository.names import time_stamp
 

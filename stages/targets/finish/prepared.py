@@ -10,8 +10,8 @@ import re
 from bbpipe.pgformats.control import ControlFile
 from bbpipe.pgformats.label import BackupLabel
 from bbpipe.pgformats.wal import segment_name
-from bbpipe.pgformats.wal_events import Checkpoint
-from bbpipe.pgformats.wal_records import WAL_PAGE_BYTES, main_data, read_records
+from bbpipe.pgformats.wal.events import Checkpoint
+from bbpipe.pgformats.wal.records import WAL_PAGE_BYTES, main_data, read_records
 from bbpipe.pipeline.files import read_if_present
 
 FOLDER = b"pg_twophase"

@@ -19,7 +19,7 @@ from bbpipe.pgformats.label import LABEL_PATH, parse_label
 from bbpipe.pgformats.manifest import with_content
 from bbpipe.pgformats.recovery import PASSFILE_PATH, RECOVERY_SIGNAL, SIGNAL_FILES, RecoverySettings, passfile_text
 from bbpipe.pgformats.settings import is_outside, read_configuration, read_inherited
-from bbpipe.pgformats.wal_events import Checkpoint
+from bbpipe.pgformats.wal.events import Checkpoint
 from bbpipe.pipeline.context import Context
 from bbpipe.pipeline.errors import DamageError
 from bbpipe.pipeline.files import exists, sync_path

@@ -9,9 +9,9 @@ import struct
 import msgspec
 from fastcrc import crc32
 
-from bbpipe.pgformats.database_copies import DATABASE_MANAGER, RECORD_START_BYTES
 from bbpipe.pgformats.versions import MAJORS_BY_WAL_MAGIC
-from bbpipe.pgformats.wal_records import CHECKSUM_AT, INFO_AT, MANAGER_AT, RECORD_HEADER_BYTES
+from bbpipe.pgformats.wal.database_copies import DATABASE_MANAGER, RECORD_START_BYTES
+from bbpipe.pgformats.wal.records import CHECKSUM_AT, INFO_AT, MANAGER_AT, RECORD_HEADER_BYTES
 from bbpipe.pipeline._native import skip_wal_records
 
 MAX_FAULTS = 16

@@ -15,7 +15,7 @@ from bbpipe.pgformats.errors import FormatError
 from bbpipe.pgformats.lsn import format_lsn
 from bbpipe.pgformats.versions import KNOWN_RANGE, MAJORS_BY_WAL_MAGIC, NEWEST
 from bbpipe.pgformats.wal import NO_END, SEGMENT_SIZES, parse_segment_name, segment_name
-from bbpipe.pgformats.wal_events import (
+from bbpipe.pgformats.wal.events import (
     EPOCH_MICROSECONDS,
     BackupEnd,
     Checkpoint,
@@ -29,7 +29,7 @@ from bbpipe.pgformats.wal_events import (
     events_of,
     may_hold_event,
 )
-from bbpipe.pgformats.wal_scan import PAGE_SIZES, Part
+from bbpipe.pgformats.wal.scan import PAGE_SIZES, Part
 from bbpipe.pipeline._native import walk_wal
 
 Kind = TypeVar("Kind")

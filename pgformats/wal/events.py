@@ -5,11 +5,11 @@ from datetime import datetime, timedelta
 
 import msgspec
 
-from bbpipe.pgformats.database_copies import DATABASE_MANAGER, drop_kind
 from bbpipe.pgformats.errors import FormatError
 from bbpipe.pgformats.versions import Since
 from bbpipe.pgformats.wal import POSTGRES_EPOCH_SECONDS
-from bbpipe.pgformats.wal_records import INFO_AT, MANAGER_AT, main_data
+from bbpipe.pgformats.wal.database_copies import DATABASE_MANAGER, drop_kind
+from bbpipe.pgformats.wal.records import INFO_AT, MANAGER_AT, main_data
 
 MICROSECONDS = 1_000_000
 EPOCH_MICROSECONDS = POSTGRES_EPOCH_SECONDS * MICROSECONDS

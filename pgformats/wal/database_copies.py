@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from bbpipe.pgformats.versions import Since
-from bbpipe.pgformats.wal_records import INFO_AT, main_data
+from bbpipe.pgformats.wal.records import INFO_AT, main_data
 
 DATABASE_MANAGER = 4
 RECORD_START_BYTES = 256

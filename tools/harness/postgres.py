@@ -25,6 +25,11 @@ class Postgres:
         return self.bindir / name
 
     @property
+    def is_released(self) -> bool:
+        """False for a beta or a release candidate, such as 19rc1."""
+        return "." in self.version
+
+    @property
     def has_modern_compression(self) -> bool:
         return self.major >= 15 and b"ZSTD_compressStream2" in self.bin("postgres").read_bytes()
 
@@ -52,10 +57,10 @@ def installations() -> tuple[Postgres, ...]:
 
 
 def find_postgres(major: int | None = None) -> Postgres:
-    """That major version; by default the one in BBPIPE_TEST_PG, or else the newest."""
+    """That major version; by default the one in BBPIPE_TEST_PG, or else the newest release."""
     wanted = str(major or os.environ.get("BBPIPE_TEST_PG", ""))
     for postgres in installations():
-        if wanted in ("", str(postgres.major)):
+        if wanted == str(postgres.major) or (not wanted and postgres.is_released):
             return postgres
     raise LookupError(f"PostgreSQL {wanted or f'{OLDEST_MAJOR}+'} is not installed; tools/test installs it")
 

@@ -1,4 +1,4 @@
-"""The index at the end of an archive that bbpipe compressed. docs/architecture.md gives the layout.
+"""The index at the end of an archive that bbpipe compressed. docs/formats.md gives the layout.
 
 It divides the archive into spans. A span is a run of frames that starts at a tar header and holds whole
 members, so each span can be decompressed and parsed without the others.

@@ -1,6 +1,6 @@
 """The table of a tar backup's ranges, by which a restore can skip what a directory holds already.
 
-docs/architecture.md gives the layout. The hashes cover only the files' paths, sizes and content, and none of the tar.
+docs/formats.md gives the layout. The hashes cover only the files' paths, sizes and content, and none of the tar.
 """
 
 import base64

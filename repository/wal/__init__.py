@@ -1,1 +1,1 @@
-"""The WAL archive of a place. docs/architecture.md gives its layout, and docs/archive.md what it promises."""
+"""The WAL archive of a place. docs/formats.md gives its layout, and docs/archive.md what it promises."""

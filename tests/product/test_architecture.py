@@ -1,4 +1,4 @@
-"""What docs/architecture.md says of the source stays true. `lint-imports` checks the direction of imports."""
+"""What the docs say of the source stays true. `lint-imports` checks the direction of imports."""
 
 import ast
 import re
@@ -10,7 +10,7 @@ import pytest
 
 from harness.checkout import CHECKOUT
 
-PAGE = (CHECKOUT / "docs/architecture.md").read_text()
+PAGE = (CHECKOUT / "docs/stages.md").read_text()
 PAGES = [CHECKOUT / "README.md", CHECKOUT / "CHANGELOG.md", *CHECKOUT.glob("docs/**/*.md")]
 FOLDERS = ("bbpipe", "stages", "repository", "pgformats", "pipeline")
 

@@ -16,8 +16,8 @@ CONTROL_PATH = b"global/pg_control"
 CONTROL_BYTES = 8192
 SHUT_DOWN, SHUT_DOWN_IN_RECOVERY, IN_ARCHIVE_RECOVERY = 1, 2, 5
 
-_CRC_OFFSETS = {version.control_version: version.control_crc_offset for version in VERSIONS}
-_FIELDS = struct.Struct("<QIII20xQI84xQI4xQ8x?11x5I16xII4xI20xI")
+_LAYOUTS = {version.control_version: version for version in VERSIONS.values()}
+_CHECKSUMS_OFF, _CHECKSUMS_ON = 0, 1
 
 
 class ControlFile(msgspec.Struct, frozen=True):
@@ -71,16 +71,20 @@ class ControlFile(msgspec.Struct, frozen=True):
 def parse_control(data: bytes) -> ControlFile:
     if len(data) != CONTROL_BYTES:
         raise FormatError(f"pg_control has {len(data)} bytes instead of {CONTROL_BYTES}")
-    control = ControlFile(*_FIELDS.unpack_from(data))
-    crc_offset = _CRC_OFFSETS.get(control.version)
-    if control.major > NEWEST.major and control.version // 100 == control.major:
+    # The file starts alike in every version.
+    version = int.from_bytes(data[8:12], "little")
+    layout = _LAYOUTS.get(version, NEWEST)
+    control = ControlFile(*struct.unpack_from(layout.control_layout, data))
+    if control.major > NEWEST.major and version // 100 == control.major:
         raise FormatError(f"pg_control is of PostgreSQL {control.major}, which needs a later bbpipe")
-    if crc_offset is None:
-        raise FormatError(f"pg_control has version {control.version}, which is not of {KNOWN_RANGE}")
+    if version not in _LAYOUTS:
+        raise FormatError(f"pg_control has version {version}, which is not of {KNOWN_RANGE}")
+    crc_offset = layout.control_crc_offset
     if digest_of("crc32c", data[:crc_offset]) != data[crc_offset : crc_offset + 4]:
         raise FormatError("pg_control does not match its own checksum")
     if control.wal_segment_bytes not in SEGMENT_SIZES:
         raise FormatError(f"pg_control gives the impossible WAL segment size {control.wal_segment_bytes}")
-    return msgspec.structs.replace(
-        control, checkpoint=Checkpoint.parse(int.from_bytes(data[32:40], "little"), data[40:])
-    )
+    if control.checksum_version not in (_CHECKSUMS_OFF, _CHECKSUMS_ON):
+        raise FormatError(f"pg_control has page checksums in state {control.checksum_version}, which is not on or off")
+    checkpoint = Checkpoint.parse(int.from_bytes(data[32:40], "little"), data[40:], layout.major)
+    return msgspec.structs.replace(control, checkpoint=checkpoint)

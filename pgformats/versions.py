@@ -14,16 +14,26 @@ class ServerVersion(NamedTuple):
     control_version: int
     """The version of pg_control's layout (PG_CONTROL_VERSION)."""
     control_crc_offset: int
+    control_layout: str = "<QIII20xQI84xQI4xQ8x?11x5I16xII4xI20xI"
+    """Where pg_control has the fields of `ControlFile`, as a format of `struct`."""
+    checkpoint_layout: str = "<24xQ32xq"
+    """Where a checkpoint record has the next transaction's id and the time."""
+    default_locks: int = 64
+    """The default of max_locks_per_transaction."""
 
 
-VERSIONS = (
-    ServerVersion(13, 0xD106, 1300, 288),
-    ServerVersion(14, 0xD10D, 1300, 288),
-    ServerVersion(15, 0xD110, 1300, 288),
-    ServerVersion(16, 0xD113, 1300, 288),
-    ServerVersion(17, 0xD116, 1700, 288),
-    ServerVersion(18, 0xD118, 1800, 292),
-)
+VERSIONS = {
+    version.major: version
+    for version in (
+        ServerVersion(13, 0xD106, 1300, 288),
+        ServerVersion(14, 0xD10D, 1300, 288),
+        ServerVersion(15, 0xD110, 1300, 288),
+        ServerVersion(16, 0xD113, 1300, 288),
+        ServerVersion(17, 0xD116, 1700, 288),
+        ServerVersion(18, 0xD118, 1800, 292),
+        ServerVersion(19, 0xD122, 1905, 308, "<QIII20xQI92xQI4xQ8x?11x5I16xII8xI24xI", "<32xQ32xq", default_locks=128),
+    )
+}
 
 
 class Since:
@@ -62,6 +72,6 @@ class Since:
     REPLICATION_ORIGINS_SETTING = 18
 
 
-OLDEST, NEWEST = VERSIONS[0], VERSIONS[-1]
+OLDEST, NEWEST = VERSIONS[min(VERSIONS)], VERSIONS[max(VERSIONS)]
 KNOWN_RANGE = f"PostgreSQL {OLDEST.major} to {NEWEST.major}"
-MAJORS_BY_WAL_MAGIC = {version.wal_magic: version.major for version in VERSIONS}
+MAJORS_BY_WAL_MAGIC = {version.wal_magic: version.major for version in VERSIONS.values()}

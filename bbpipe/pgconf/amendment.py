@@ -16,8 +16,8 @@ from bbpipe.pgformats.control import ControlFile
 from bbpipe.pgformats.label import LABEL_PATH
 from bbpipe.pgformats.recovery import PASSFILE_PATH, RECOVERY_SIGNAL, STANDBY_SIGNAL, RecoverySettings
 from bbpipe.pgformats.settings import is_true
-from bbpipe.pgformats.versions import OLDEST
-from bbpipe.pgformats.wal.events import LIMIT_DEFAULTS
+from bbpipe.pgformats.versions import OLDEST, VERSIONS
+from bbpipe.pgformats.wal.events import LIMITS
 from bbpipe.pipeline.context import Context
 
 COPY_NAME = "bbpipe_copy"
@@ -236,10 +236,11 @@ class Amendment:
 
     def _raise_limits(self, control: ControlFile) -> None:
         """A standby does not start with lower limits than its primary's."""
+        defaults = (100, 8, 10, 0, VERSIONS[control.major].default_locks)
         low = {
             name: str(getattr(control, name))
-            for name, default in LIMIT_DEFAULTS.items()
-            if (value := self._value(name, default)).isdecimal() and int(value) < getattr(control, name)
+            for name, default in zip(LIMITS, defaults, strict=True)
+            if (value := self._value(name, str(default))).isdecimal() and int(value) < getattr(control, name)
         }
         if low and not self._draft.configuration.may_lie_elsewhere:
             self._draft.override(low)

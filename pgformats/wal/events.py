@@ -1,4 +1,4 @@
-"""Reads the WAL records that matter for planning a recovery, in PostgreSQL 13 to 18."""
+"""Reads the WAL records that matter for planning a recovery."""
 
 import struct
 from datetime import datetime, timedelta
@@ -6,7 +6,7 @@ from datetime import datetime, timedelta
 import msgspec
 
 from bbpipe.pgformats.errors import FormatError
-from bbpipe.pgformats.versions import Since
+from bbpipe.pgformats.versions import VERSIONS, Since
 from bbpipe.pgformats.wal import POSTGRES_EPOCH_SECONDS
 from bbpipe.pgformats.wal.database_copies import DATABASE_MANAGER, drop_kind
 from bbpipe.pgformats.wal.records import INFO_AT, MANAGER_AT, main_data
@@ -14,13 +14,13 @@ from bbpipe.pgformats.wal.records import INFO_AT, MANAGER_AT, main_data
 MICROSECONDS = 1_000_000
 EPOCH_MICROSECONDS = POSTGRES_EPOCH_SECONDS * MICROSECONDS
 
-LIMIT_DEFAULTS = {
-    "max_connections": "100",
-    "max_worker_processes": "8",
-    "max_wal_senders": "10",
-    "max_prepared_transactions": "0",
-    "max_locks_per_transaction": "64",
-}
+LIMITS = (
+    "max_connections",
+    "max_worker_processes",
+    "max_wal_senders",
+    "max_prepared_transactions",
+    "max_locks_per_transaction",
+)
 """The settings that a recovering server must have as high as the WAL's writer, in the order of the WAL's record."""
 
 _LOG_MANAGER, _TRANSACTION_MANAGER, _TABLESPACE_MANAGER = 0, 1, 5
@@ -28,7 +28,6 @@ _PARAMETER_CHANGE, _CREATE_TABLESPACE = 0x60, 0x00
 _SHUTDOWN_CHECKPOINT, _ONLINE_CHECKPOINT, _BACKUP_END, _RESTORE_POINT, _END_OF_RECOVERY = 0x00, 0x10, 0x50, 0x70, 0x90
 _COMMIT, _ABORT, _COMMIT_PREPARED, _ABORT_PREPARED = 0x00, 0x20, 0x30, 0x40
 _HAS_DATABASE, _HAS_CHILDREN, _HAS_RELATIONS, _HAS_INVALIDATIONS, _HAS_STATISTICS = 0x01, 0x02, 0x04, 0x08, 0x100
-_CHECKPOINT = struct.Struct("<8xII8xQ32xq")
 
 
 class Commit(msgspec.Struct, frozen=True, array_like=True):
@@ -54,8 +53,8 @@ class Checkpoint(msgspec.Struct, frozen=True, array_like=True):
     next_xid: int
 
     @classmethod
-    def parse(cls, lsn: int, data: bytes) -> "Checkpoint":
-        _, _, next_xid, seconds = _CHECKPOINT.unpack_from(data)
+    def parse(cls, lsn: int, data: bytes, major: int) -> "Checkpoint":
+        next_xid, seconds = struct.unpack_from(VERSIONS[major].checkpoint_layout, data)
         return cls(lsn, seconds, next_xid)
 
 
@@ -72,7 +71,7 @@ class Promotion(msgspec.Struct, frozen=True, array_like=True):
 class ParameterChange(msgspec.Struct, frozen=True, array_like=True):
     lsn: int
     limits: tuple[int, ...]
-    """The values of the settings in `LIMIT_DEFAULTS`."""
+    """The values of the settings in `LIMITS`."""
     is_minimal: bool
     """Whether wal_level is minimal from here on, so that the WAL lacks some changes."""
 
@@ -127,12 +126,12 @@ def events_of(record: bytes, lsn: int, end_lsn: int, major: int) -> list[Event]:
             path = main_data(record)[4:].partition(b"\0")[0]
             # A tablespace inside the data directory has no path.
             return [NewTablespace(lsn, path)] if kind == _CREATE_TABLESPACE and path else []
-        return _log_events(kind, main_data(record), lsn, end_lsn)
+        return _log_events(kind, main_data(record), lsn, end_lsn, major)
     except (struct.error, IndexError):
         raise FormatError("a WAL record is too short for its kind") from None
 
 
-def _log_events(kind: int, data: bytes, lsn: int, end_lsn: int) -> list[Event]:
+def _log_events(kind: int, data: bytes, lsn: int, end_lsn: int, major: int) -> list[Event]:
     if kind == _BACKUP_END:
         [start_lsn] = struct.unpack_from("<Q", data)
         return [BackupEnd(start_lsn, end_lsn)]
@@ -145,8 +144,8 @@ def _log_events(kind: int, data: bytes, lsn: int, end_lsn: int) -> list[Event]:
     if kind == _END_OF_RECOVERY:
         time, timeline = struct.unpack_from("<qI", data)
         return [Promotion(timeline, time + EPOCH_MICROSECONDS)]
-    checkpoint = Checkpoint.parse(lsn, data)
-    timeline, earlier_timeline, _, _ = _CHECKPOINT.unpack_from(data)
+    checkpoint = Checkpoint.parse(lsn, data, major)
+    timeline, earlier_timeline = struct.unpack_from("<8xII", data)
     if timeline == earlier_timeline:
         return [checkpoint]
     # A recovery that ends by itself, and not by a promotion, begins its timeline with a checkpoint.

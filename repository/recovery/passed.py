@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from bbpipe.pgformats.control import ControlFile
 from bbpipe.pgformats.lsn import format_lsn
 from bbpipe.pgformats.wal import NO_END
-from bbpipe.pgformats.wal.events import LIMIT_DEFAULTS, Checkpoint, DatabaseDrop, NewTablespace, ParameterChange
+from bbpipe.pgformats.wal.events import LIMITS, Checkpoint, DatabaseDrop, NewTablespace, ParameterChange
 from bbpipe.pgformats.wal.walk import Outline
 from bbpipe.pipeline.errors import Choice
 from bbpipe.repository.findings import Blocked, Code, Finding
@@ -79,7 +79,7 @@ class Passed:
     def raised_limits(self, control: ControlFile, stop_lsn: int) -> dict[str, str]:
         """The settings that the server had raised since the backup. With less, recovery would pause or fail."""
         rows = [each.limits for each in self._changes if each.lsn <= stop_lsn]
-        highest = zip(LIMIT_DEFAULTS, map(max, zip(*rows, strict=True)), strict=False)
+        highest = zip(LIMITS, map(max, zip(*rows, strict=True)), strict=False)
         return {name: str(value) for name, value in highest if value > getattr(control, name)}
 
 

@@ -9,14 +9,14 @@ from harness.trees import listing
 
 
 def test_newer_server_gets_a_clear_message(primary, workdir):
-    def as_version_19(message):
+    def as_version_20(message):
         is_version = message.kind == b"S" and message.body.startswith(b"server_version\0")
-        return Message(b"S", b"server_version\x0019.1\0") if is_version else message
+        return Message(b"S", b"server_version\x0020.1\0") if is_version else message
 
-    with Relay(primary.port, rewrite_message=as_version_19) as relay:
+    with Relay(primary.port, rewrite_message=as_version_20) as relay:
         result = bbpipe("clone", relay.dsn, workdir / "copy", check=False)
     assert (result.returncode, listing(workdir)) == (1, {})
-    assert "PostgreSQL 19, which is newer than this bbpipe" in result.stderr
+    assert "PostgreSQL 20, which is newer than this bbpipe" in result.stderr
 
 
 def test_only_the_table_of_versions_compares_one_with_a_number():

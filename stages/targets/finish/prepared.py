@@ -37,4 +37,4 @@ def first_checkpoint(directory: bytes, label: BackupLabel, control: ControlFile)
 
     records = read_records(page_at(first_lsn) + page_at(first_lsn + WAL_PAGE_BYTES), first_lsn)
     record = next((each for each in records if each.lsn == label.checkpoint_lsn), None)
-    return Checkpoint.parse(record.lsn, main_data(record.data)) if record else None
+    return Checkpoint.parse(record.lsn, main_data(record.data), control.major) if record else None

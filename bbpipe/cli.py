@@ -9,6 +9,7 @@ from typing import NoReturn
 
 from bbpipe import __version__
 from bbpipe.commands import jobs, tools
+from bbpipe.commands.flags import speak_in_flags
 from bbpipe.commands.options import NarrowHelp
 from bbpipe.commands.password import ask_for_password, may_ask_for_password
 from bbpipe.commands.role import Unanswered, ask_for_role
@@ -47,6 +48,7 @@ def main() -> NoReturn:
     options = argparse.Namespace(json="--json" in sys.argv[1:])
     try:
         options = parser.parse_args()
+        speak_in_flags(options)
         code = _run_command(options)
         if "only_runs_job" in options:
             # Nothing is left to flush or to clean up, and taking the interpreter down in order takes a while.

@@ -17,6 +17,24 @@ EXIT_SIGNAL_BASE = 128
 LIMITS_HINT = "check the limits on processes, open files and memory (ulimit -a, pids.max)"
 SECRET_KEY = re.compile(r"AGE-SECRET-KEY-[\w-]{8,}", re.IGNORECASE)
 
+flags_in_use: dict[str, str] = {}
+"""The words for each setting that this process's user gives by a flag. Only a command fills it, before its work."""
+
+
+def spell(setting: str, value: str | None = None) -> str:
+    """Name a setting in a message as the reader knows it: by its flag, or else by its key in a config.
+
+    That is not known while modules are imported, so the result cannot be kept in a constant.
+    """
+    if flag := flags_in_use.get(setting):
+        return f"{flag} {value}" if value else flag
+    return f'{setting} = "{value}"' if value else setting
+
+
+def spell_set(setting: str, value: str | None = None) -> str:
+    """Tell the reader to give that flag, or to set that key."""
+    return f"{'give' if setting in flags_in_use else 'set'} {spell(setting, value)}"
+
 
 class Worded(msgspec.Struct, frozen=True):
     """A struct with text for people.

@@ -11,11 +11,11 @@ from msgspec.structs import replace
 from bbpipe import __version__
 from bbpipe.basebackup.arguments import HELP, Arguments, Refusal, parse_arguments
 from bbpipe.basebackup.job import build_job
-from bbpipe.basebackup.messages import Messages
+from bbpipe.basebackup.messages import FLAGS, Messages
 from bbpipe.cli import prepare_process
 from bbpipe.config import Job
 from bbpipe.display.base import write_stderr
-from bbpipe.pipeline.errors import EXIT_SIGNAL_BASE, BbpipeError
+from bbpipe.pipeline.errors import EXIT_SIGNAL_BASE, BbpipeError, flags_in_use
 from bbpipe.repository.series import with_time
 from bbpipe.runner.retry import follow
 
@@ -24,6 +24,7 @@ COMPATIBLE_VERSION = "18.0"
 
 def main() -> NoReturn:
     prepare_process()
+    flags_in_use.update(FLAGS)
     name, words = os.path.basename(sys.argv[0]), sys.argv[1:]
     if words[:1] in (["--help"], ["-?"]):
         print(HELP.format(name=name))

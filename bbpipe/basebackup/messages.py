@@ -16,22 +16,22 @@ from bbpipe.runner.report import Progress, Report
 
 WAIT_SECONDS, WAIT_REPEAT_SECONDS = 3, 60
 _NAME_COLUMNS = 35
-_FLAGS = {
-    'set wal.method = "fetch"': "use -X fetch",
-    'wal.method = "stream"': "-X stream",
-    'source.checkpoint = "fast"': "-c fast",
-    "set wal.slot and wal.create_slot": "use -C -S NAME",
-    "set wal.create_slot = true": "add -C",
-    "wal.create_slot": "-C",
+FLAGS = {
+    "wal.method": "-X",
     "wal.slot": "-S",
     "wal.dir": "--waldir",
     "target.tablespaces": "-T",
     "target.compression": "-Z client-METHOD",
+    "source.checkpoint": "-c",
     "source.max_rate": "--max-rate",
     "source.label": "-l",
-    ", PGPASSWORD or source.password": " or PGPASSWORD",
     "source.dsn": "the connection options",
+    "set wal.slot and wal.create_slot": "use -C -S NAME",
+    "set wal.create_slot = true": "add -C",
+    "without wal.create_slot": "without -C",
+    "~/.pgpass, PGPASSWORD or source.password": "~/.pgpass or PGPASSWORD",
 }
+"""pg_basebackup's words for bbpipe's settings. See `spell`."""
 
 
 class Messages:
@@ -60,7 +60,7 @@ class Messages:
         for problem in problems:
             self._say(f"{level}: {problem.message}")
             if problem.hint:
-                self._say(f"hint: {_in_flags(problem.hint)}")
+                self._say(f"hint: {problem.hint}")
 
     def observe(self, event: Event) -> None:
         match event:
@@ -140,7 +140,7 @@ class Messages:
     def _show_wait(self, progress: Progress) -> None:
         if progress.phase_hint and progress.phase_seconds >= self._next_wait_seconds:
             self._next_wait_seconds += WAIT_REPEAT_SECONDS
-            self._say(f"hint: {_in_flags(describe_wait(progress))}")
+            self._say(f"hint: {describe_wait(progress)}")
 
     def _show_progress(self, done_bytes: int, *, finished: bool) -> None:
         if "progress" not in self._arguments or not self._started:
@@ -166,13 +166,6 @@ class Messages:
 
     def _say(self, text: str) -> None:
         write_stderr(f"{self._name}: {printable(text)}\n")
-
-
-def _in_flags(text: str) -> str:
-    """Replace the names of bbpipe's settings in a hint with the matching options of pg_basebackup."""
-    for setting, flag in _FLAGS.items():
-        text = text.replace(setting, flag)
-    return text
 
 
 def _line_end(*, finished: bool) -> str:

@@ -6,6 +6,12 @@ import shlex
 import sys
 from collections.abc import Collection, Iterator, Mapping
 
+from msgspec.structs import replace
+
+from bbpipe.pipeline.errors import Problem
+from bbpipe.pipeline.messages import Failure
+from bbpipe.runner.events import Event
+
 _SWITCHES = {
     ("target.replace", "true"): "--replace",
     ("target.no_archive", "true"): "--no-archive",
@@ -28,6 +34,17 @@ _STOP_FLAGS = ("--target-time", "--target-lsn", "--target-name", "--target-xid")
 _ARCHIVE_FLAGS = ("--target-timeline", "--target-action")
 _NEW_STOPS = {"target.lsn", "target.latest"}
 _MAY_BE_SECRET = re.compile(r"password|passphrase|://[^/]*@|sig=", re.IGNORECASE)
+
+
+def event_with_commands(event: Event, options: argparse.Namespace) -> Event:
+    return replace(event, problems=with_commands(event.problems, options)) if isinstance(event, Failure) else event
+
+
+def with_commands(problems: list[Problem], options: argparse.Namespace) -> list[Problem]:
+    return [
+        replace(each, choices=[replace(one, command=command_with(options, one.settings)) for one in each.choices])
+        for each in problems
+    ]
 
 
 def command_with(options: argparse.Namespace, settings: Mapping[str, str]) -> str:

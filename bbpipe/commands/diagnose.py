@@ -10,7 +10,6 @@ from contextlib import suppress
 import msgspec
 from msgspec.structs import replace
 
-from bbpipe.commands.flags import InFlags
 from bbpipe.commands.output import print_json, print_table, print_text
 from bbpipe.commands.settings import job_to_measure
 from bbpipe.config import Job, Target, Wal
@@ -140,7 +139,7 @@ def main(options: argparse.Namespace) -> int:
             _remove(job, [target.path, *target.tablespaces.values(), *filter(None, [wal.dir])])
         rungs[3] = Rung(rungs[3].name, whole.bytes_per_second)
     bottleneck, conclusion = _conclude(job, rungs, network.transport)
-    _show(Diagnosis(rungs, bottleneck, InFlags(options).text(conclusion)), as_json=options.json)
+    _show(Diagnosis(rungs, bottleneck, conclusion), as_json=options.json)
     return 0
 
 

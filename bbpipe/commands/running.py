@@ -2,7 +2,9 @@
 
 import argparse
 
-from bbpipe.commands.flags import InFlags
+from msgspec.structs import replace
+
+from bbpipe.commands.choices import event_with_commands, with_commands
 from bbpipe.commands.output import print_json
 from bbpipe.commands.password import may_ask_for_password
 from bbpipe.commands.role import Unanswered, question_to_ask
@@ -23,20 +25,21 @@ def run_job(job: Job, options: argparse.Namespace, also: Observer = lambda event
     if options.json and Location(job.target.path).is_stdio:
         raise UsageError("the archive and the report cannot both go to stdout", "use --progress json instead")
     display = open_display(options.progress, verbose=options.verbose, quiet=options.quiet)
-    in_flags = InFlags(options)
 
     def observe(event: Event) -> None:
         if isinstance(event, Failure) and event.cause is Cause.NO_PASSWORD and may_ask_for_password(options):
             NoPasswordError.raise_for(event.problems)
         if isinstance(event, Failure) and (question := question_to_ask(event.problems, options)):
             raise Unanswered(question)
-        display.observe(in_flags.event(event))
+        display.observe(event_with_commands(event, options))
         also(event)
 
     try:
-        report = in_flags.report(carry_out(job, observe, dry_run=options.dry_run, forward_signals=True))
+        report = carry_out(job, observe, dry_run=options.dry_run, forward_signals=True)
     finally:
         display.close()
+    errors, findings = with_commands(report.errors, options), with_commands(report.findings, options)
+    report = replace(report, errors=errors, findings=findings)
     display.show_report(report)
     if options.json:
         print_json(report)
@@ -51,7 +54,7 @@ def display_between_runs(options: argparse.Namespace) -> Display:
 
 def fail(error: BbpipeError, options: argparse.Namespace) -> int:
     """Report an error from outside any run, in the forms that a run would use."""
-    problems = InFlags(options).problems(error.problems)
+    problems = with_commands(error.problems, options)
     display_between_runs(options).observe(Failure(error.exit_code, problems))
     if options.json:
         print_json(Report(ok=False, exit_code=error.exit_code, errors=problems))

@@ -4,7 +4,7 @@ import argparse
 import os
 
 from bbpipe.config import Encryption, Job
-from bbpipe.config.load import Values, convert_job, merged, read_config, server_source_type, with_settings
+from bbpipe.config.load import Values, convert_job, is_among, merged, read_config, server_source_type, with_settings
 from bbpipe.pipeline.errors import UsageError
 from bbpipe.repository.location import absolute_location
 from bbpipe.repository.series import place_of_series, with_time
@@ -60,7 +60,7 @@ def place_in_config(options: argparse.Namespace) -> str | None:
     if not (options.config and _is_backup_job(values := read_config(options.config))):
         return None
     path, hint = convert_job(values).target.path, "name the place on the command line"
-    if any(setting.strip().startswith("target.path") for setting in options.set):
+    if is_among("target.path", options.set):
         raise UsageError("--set target.path does not say which backups to use", hint)
     if not (place := place_of_series(path)):
         return with_time(path, 0)

@@ -10,7 +10,7 @@ import msgspec
 from msgspec import inspect
 
 from bbpipe.config.job import Job
-from bbpipe.pipeline.errors import Problem, UsageError, os_problem
+from bbpipe.pipeline.errors import Problem, UsageError, os_problem, spell
 
 MAX_CONFIG_BYTES = 1 << 20
 Values = dict[str, Any]
@@ -60,6 +60,11 @@ def with_settings(values: Values, settings: Iterable[str]) -> Values:
     return values
 
 
+def is_among(name: str, settings: Iterable[str]) -> bool:
+    """Whether one of these settings, written as --set takes them, gives `name` or a key in that table."""
+    return any(setting.strip().startswith(name) for setting in settings)
+
+
 def merged(values: Mapping[str, Any], changes: Mapping[str, Any]) -> Values:
     result = dict(values)
     for key, change in changes.items():
@@ -98,9 +103,8 @@ def _convert_section(section: str, table: Values, problems: list[Problem]) -> Va
         try:
             clean[key] = msgspec.convert(_normalised(value, kinds[key]), annotations[key])
         except (ValueError, msgspec.ValidationError):
-            problems.append(
-                Problem(f"{section}.{key} has a value that it cannot take", f"give {_expected(kinds[key])}")
-            )
+            name = spell(f"{section}.{key}")
+            problems.append(Problem(f"{name} has a value that it cannot take", f"give {_expected(kinds[key])}"))
     return clean
 
 

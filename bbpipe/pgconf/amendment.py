@@ -19,6 +19,7 @@ from bbpipe.pgformats.settings import is_true
 from bbpipe.pgformats.versions import OLDEST, VERSIONS
 from bbpipe.pgformats.wal.events import LIMITS
 from bbpipe.pipeline.context import Context
+from bbpipe.pipeline.errors import spell
 
 COPY_NAME = "bbpipe_copy"
 """The application_name of a standby that would otherwise pass for its source."""
@@ -160,7 +161,7 @@ class Amendment:
             if self._draft.read(_SUBSCRIPTIONS_PATH) != b"":
                 self._context.notice(
                     f"the copy runs no subscriptions ({_WORKERS} = 0), since they would take the source's changes; "
-                    "if the source is gone for good, use target.replace"
+                    f"if the source is gone for good, use {spell('target.replace')}"
                 )
         if cut:
             self._context.notice(f"the copy does not replace its source, so it does not inherit {', '.join(cut)}")

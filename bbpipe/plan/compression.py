@@ -3,7 +3,7 @@
 import re
 
 from bbpipe.formats.frames import DEFAULT_LEVELS, LEVELS, SUFFIXES, Compression, Method
-from bbpipe.pipeline.errors import UsageError
+from bbpipe.pipeline.errors import UsageError, spell
 
 
 def split_compression(setting: str, text: str) -> tuple[Compression | None, str | None]:
@@ -18,7 +18,7 @@ def split_compression(setting: str, text: str) -> tuple[Compression | None, str 
     if name in methods:
         return methods[name], detail if detail or (colon and is_verbatim) else None
     raise UsageError(
-        f'{setting} is "{text[:40]}", which is no known compression',
+        f'{spell(setting)} is "{text[:40]}", which is no known compression',
         'give lz4, zstd or gzip, with a level if you like, as in "zstd:3"',
     )
 
@@ -35,7 +35,7 @@ def client_method(text: str | None, setting: str = "target.compression") -> Meth
     compression, detail = split_compression(setting, text or "none")
     if compression is None:
         if detail:
-            raise UsageError(f'{setting} "none" takes no level', 'write just "none"')
+            raise UsageError(f'{spell(setting)} "none" takes no level', 'write just "none"')
         return None
     levels = LEVELS[compression]
     level = re.fullmatch(r"(?:level=)?(-?\d{1,6})", detail or "")

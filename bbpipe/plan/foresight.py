@@ -17,7 +17,7 @@ from bbpipe.repository.location import Location
 from bbpipe.server.commands import identify
 from bbpipe.server.connection import Connection
 from bbpipe.server.endpoint import Endpoint
-from bbpipe.server.refusals import UNREACHABLE_HINT
+from bbpipe.server.refusals import UnreachableError
 from bbpipe.server.sql import connect_for_sql, system_id_of
 
 QUICK_FAILURE_SECONDS = 1
@@ -132,5 +132,5 @@ def _is_standby(connection: Connection) -> bool:
 
 def _raise_if_slow(error: RunError, since: float) -> None:
     """The stages report a failure together with the target's problems, but should not sit out a timeout again."""
-    if error.hint == UNREACHABLE_HINT and time.monotonic() - since > QUICK_FAILURE_SECONDS:
+    if isinstance(error, UnreachableError) and time.monotonic() - since > QUICK_FAILURE_SECONDS:
         raise error

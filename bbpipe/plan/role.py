@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 from bbpipe.config import Job
 from bbpipe.pgconf.amendment import Purpose
 from bbpipe.pgconf.archiving import role_question, would_archive
-from bbpipe.pipeline.errors import UsageError
+from bbpipe.pipeline.errors import UsageError, spell_set
 from bbpipe.plan.base import Plan
 
 if TYPE_CHECKING:
@@ -46,7 +46,8 @@ def warn_of_lone_standby(plan: Plan) -> None:
     if plan.recovery.standby and names.isdisjoint({"primary_conninfo", "restore_command"}):
         plan.warn(
             "the copy will start as a standby, but this job names no server for it to follow",
-            "unless the backup's own configuration names the right one, set target.recovery.primary_conninfo",
+            "unless the backup's own configuration names the right one, "
+            f"{spell_set('target.recovery.primary_conninfo')}",
         )
 
 

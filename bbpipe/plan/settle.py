@@ -10,7 +10,7 @@ from msgspec.structs import fields, replace
 from bbpipe.config import Job
 from bbpipe.config.job import SourceType
 from bbpipe.pgformats.recovery import TARGET_DEFAULTS
-from bbpipe.pipeline.errors import Problem, UsageError
+from bbpipe.pipeline.errors import Problem, UsageError, spell, spell_set
 from bbpipe.plan.base import source_kind
 from bbpipe.repository.findings import unknown_codes
 from bbpipe.repository.location import Location, absolute_location
@@ -121,7 +121,7 @@ def _is_set(job: Job, name: str) -> bool:
 
 
 def _does_not_apply(name: str, to_what: str, kinds: Sequence[str]) -> Problem:
-    return Problem(f"{name} does not apply to {to_what}", f"leave it out; it is for {' and '.join(kinds)}")
+    return Problem(f"{spell(name)} does not apply to {to_what}", f"leave it out; it is for {' and '.join(kinds)}")
 
 
 def _contradictions(job: Job) -> Iterator[Problem]:
@@ -129,17 +129,17 @@ def _contradictions(job: Job) -> Iterator[Problem]:
     if "source.path" in source_kind(source.type).settings and not source.path:
         yield Problem("source.path is missing", "name the backup to read")
     if target.type in _ONLY_FOR_TARGETS["target.path"] and target.handler == "server" and not target.path:
-        yield Problem("target.path is missing", "say where the copy is to go")
+        yield Problem(f"{spell('target.path')} is missing", "say where the copy is to go")
     if target.type == "directory" and not Location(target.path).is_local:
         yield Problem(
             "a directory target must be a local path", 'for a remote store or stdout, set target.type = "tar"'
         )
     for path in [*target.tablespaces.values(), target.tablespace_dir, wal.dir, source.pgdata]:
         if path and (scheme := Location(path).scheme):
-            hint = f"tablespaces, wal.dir and source.pgdata cannot be in {scheme.title}"
+            hint = f"tablespaces, {spell('wal.dir')} and source.pgdata cannot be in {scheme.title}"
             yield Problem(f"{path} is not a local path", hint)
     if target.type == target.handler == "server" and target.path and not os.path.isabs(target.path):
-        yield Problem("a path on the server must be absolute", "start target.path with /")
+        yield Problem("a path on the server must be absolute", f"start {spell('target.path')} with /")
     if target.type in _ON_SERVER and source.type != "replication":
         yield Problem(f'a target of type "{target.type}" needs a replication source', "choose another target")
     if wal.method == "stream" and not _can_stream_wal(job):
@@ -147,21 +147,26 @@ def _contradictions(job: Job) -> Iterator[Problem]:
     if wal.slot and Location(target.path).is_stdio:
         yield Problem(
             "a named replication slot moves on only past WAL that is durable, which stdout cannot promise",
-            "leave out wal.slot, or back up to a folder or a remote store",
+            f"leave out {spell('wal.slot')}, or back up to a folder or a remote store",
         )
     elif wal.slot and wal.method != "stream":
-        yield Problem("a replication slot is used only when WAL is streamed", 'set wal.method = "stream"')
+        yield Problem("a replication slot is used only when WAL is streamed", spell_set("wal.method", "stream"))
     yield from slot_problems(wal.slot)
     if wal.create_slot and not wal.slot:
-        yield Problem("wal.create_slot needs a name", "set wal.slot")
+        yield Problem("wal.create_slot needs a name", spell_set("wal.slot"))
     if len(os.fsencode(source.label)) > MAX_LABEL_TEXT_BYTES:
-        yield Problem(f"backup label too long (max {MAX_LABEL_TEXT_BYTES} bytes)", "shorten source.label")
+        yield Problem(f"backup label too long (max {MAX_LABEL_TEXT_BYTES} bytes)", f"shorten {spell('source.label')}")
     if job.s3.as_of is not None and not (source.path and all(path.lower().startswith("s3://") for path in source.path)):
-        yield Problem("s3.as_of applies only to a job that reads its backups from S3", "leave out s3.as_of")
+        yield Problem(
+            f"{spell('s3.as_of')} applies only to a job that reads its backups from S3",
+            f"leave out {spell('s3.as_of')}",
+        )
     if source.compression and target.compression:
         yield Problem("the server and the client cannot both compress", "leave out one compression setting")
     if source.full_after_days is not None and source.incremental_from != "latest":
-        yield Problem("source.full_after_days needs a series of backups", 'set source.incremental_from = "latest"')
+        yield Problem(
+            "source.full_after_days needs a series of backups", spell_set("source.incremental_from", "latest")
+        )
     if job.encryption.recipients and not (
         job.encryption.allow_plain or source.type == "backup" or target.type in _ENCRYPTED_OR_EMPTY
     ):
@@ -197,7 +202,8 @@ def _role_contradictions(job: Job) -> Iterator[Problem]:
     pairs = [("replace", other) for other in ("no_archive", "standby", "refresh", "verbatim")]
     for first, second in [*pairs, ("no_archive", "verbatim")]:
         if getattr(target, first) and getattr(target, second):
-            yield Problem(f"target.{first} and target.{second} contradict each other", "say which the copy is for")
+            both = " and ".join(spell(f"target.{name}") for name in (first, second))
+            yield Problem(f"{both} contradict each other", "say which the copy is for")
 
 
 def _recovery_contradictions(job: Job) -> Iterator[Problem]:
@@ -212,19 +218,18 @@ def _recovery_contradictions(job: Job) -> Iterator[Problem]:
         if (target.timeline is not None or target.action) and not (is_restore and source.wal_archive):
             yield Problem("a timeline or an action is for a recovery from a place's WAL archive", "leave it out")
         return
+    stop, *others = (spell(f"target.{name}") for name in given)
     if not source.wal_archive:
-        yield Problem(f"target.{given[0]} needs the WAL archive", "leave out either that or --no-wal-archive")
-    if len(given) > 1:
-        yield Problem(f"recovery cannot stop at both target.{given[0]} and target.{given[1]}", "give one target")
+        yield Problem(f"{stop} needs the WAL archive", "leave out either that or --no-wal-archive")
+    if others:
+        yield Problem(f"recovery cannot stop at both {stop} and {others[0]}", "give one target")
     if not is_restore:
-        yield Problem(f"target.{given[0]} is for a restore from a place with a WAL archive", "leave it out")
+        yield Problem(f"{stop} is for a restore from a place with a WAL archive", "leave it out")
     if not target.inclusive and given[0] in ("name", "latest"):
-        yield Problem(f"recovery cannot stop just before target.{given[0]}", "leave out --target-exclusive")
+        yield Problem(f"recovery cannot stop just before {stop}", "leave out --target-exclusive")
     for name in target.recovery:
         if name.lower() in TARGET_DEFAULTS:
-            yield Problem(
-                f"target.{given[0]} and target.recovery.{name} both say where recovery stops", "give just one"
-            )
+            yield Problem(f"{stop} and target.recovery.{name} both say where recovery stops", "give just one")
 
 
 def _in_place_contradictions(job: Job) -> Iterator[Problem]:
@@ -237,12 +242,12 @@ def _in_place_contradictions(job: Job) -> Iterator[Problem]:
     if target.refresh and (source.incremental_from or job.wal.dir):
         yield Problem(
             "a refresh makes a full copy, and keeps the standby's own pg_wal",
-            "leave out source.incremental_from and wal.dir",
+            f"leave out {spell('source.incremental_from')} and {spell('wal.dir')}",
         )
     if (target.refresh or target.delta) and job.io.sync == "off":
         yield Problem("a refresh or a delta always syncs", "leave out io.sync")
     if target.force and not (target.delta and target.refresh):
-        yield Problem("target.force is for a delta from a server", "leave it out, or use `refresh --delta`")
+        yield Problem(f"{spell('target.force')} is for a delta from a server", "leave it out, or use `refresh --delta`")
     if not target.delta:
         return
     if target.read_back:

@@ -5,7 +5,7 @@ from datetime import UTC, datetime
 from msgspec.structs import asdict
 
 from bbpipe.config import Job
-from bbpipe.pipeline.errors import UsageError
+from bbpipe.pipeline.errors import UsageError, spell
 from bbpipe.pipeline.files import lies_in
 from bbpipe.repository.location import Location, absolute_location
 from bbpipe.repository.stores.base import Store
@@ -28,18 +28,21 @@ def past_moment(location: str, as_of: str) -> datetime:
     from bbpipe.plan.times import parse_moment
 
     if not location.startswith("s3://"):
-        raise UsageError(f"{location} is not in S3, so it cannot be read as it was earlier", "leave out s3.as_of")
+        hint = f"leave out {spell('s3.as_of')}"
+        raise UsageError(f"{location} is not in S3, so it cannot be read as it was earlier", hint)
     moment = parse_moment(as_of)
     moment = moment.replace(tzinfo=moment.tzinfo or UTC)
     if moment > datetime.now(UTC):
-        raise UsageError(f"s3.as_of is {moment}, which is still to come", "give a time in the past, with its zone")
+        hint = "give a time in the past, with its zone"
+        raise UsageError(f"{spell('s3.as_of')} is {moment}, which is still to come", hint)
     return moment
 
 
 def require_present(store: Store) -> Store:
     """For a command whose work is to change the store."""
     if store.is_past:
-        raise UsageError(f"{store.location} cannot be changed as it was at an earlier time", "leave out s3.as_of")
+        hint = f"leave out {spell('s3.as_of')}"
+        raise UsageError(f"{store.location} cannot be changed as it was at an earlier time", hint)
     return store
 
 

@@ -3,6 +3,7 @@
 from functools import partial
 
 from bbpipe.config import Job
+from bbpipe.pipeline.errors import spell
 from bbpipe.pipeline.stage import Undo
 from bbpipe.plan.base import Inlets, Plan
 from bbpipe.server.endpoint import Endpoint
@@ -42,6 +43,6 @@ def plan_wal(plan: Plan, endpoint: Endpoint, inlets: Inlets, *, beside_sql: bool
     if plan.job.target.standby and not slot:
         plan.warn(
             "the standby will have no replication slot, so the source may recycle WAL that it needs before it starts",
-            "set wal.slot and wal.create_slot",
+            spell("set wal.slot and wal.create_slot"),
         )
     return [slot.undo] if slot else []

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from bbpipe.pgformats.archives import WAL
-from bbpipe.pipeline.errors import NotYetError, RunError, UsageError
+from bbpipe.pipeline.errors import NotYetError, RunError, UsageError, spell
 from bbpipe.plan.base import Plan, SourceKind
 from bbpipe.workdir.earlier import take_over
 from bbpipe.workdir.journal import Journal
@@ -43,7 +43,8 @@ def open_workdir(plan: Plan, source: SourceKind) -> Workdir | None:
             plan.weigh(finding)
         present_wal = workdir.state.roots.get(WAL, wal_path)
         if job.wal.dir and os.path.realpath(present_wal) != os.path.realpath(wal_path):
-            raise UsageError(f"{target.path} has its WAL in {os.fsdecode(present_wal)}", "leave out wal.dir")
+            hint = f"leave out {spell('wal.dir')}"
+            raise UsageError(f"{target.path} has its WAL in {os.fsdecode(present_wal)}", hint)
     elif target.refresh and not workdir.is_continued:
         from bbpipe.workdir.standby import standby_state
 

@@ -4,9 +4,9 @@ from collections.abc import Iterator
 
 from bbpipe.config import Job
 from bbpipe.contracts.facts import Transport
+from bbpipe.pipeline.errors import spell, spell_set
 
 _SAME_FOR_ALL_JOBS = {
-    "rate limit": "raise or remove source.max_rate",
     "tls": "prefer an AES-GCM cipher on a CPU with AES instructions",
     "receive": "give the receive stage a core of its own with io.cpus, near the network card",
     "source disk": "keep the backup on faster storage, or raise io.readers",
@@ -29,6 +29,8 @@ def server_compresses(job: Job) -> bool:
 def _steps(bottleneck: str, job: Job, transport: Transport | None) -> Iterator[str]:
     source, target = job.source, job.target
     match bottleneck:
+        case "rate limit":
+            yield f"raise or remove {spell('source.max_rate')}"
         case "server":
             yield from _for_server(job)
         case "network":
@@ -43,7 +45,7 @@ def _steps(bottleneck: str, job: Job, transport: Transport | None) -> Iterator[s
             yield "give it more CPUs with io.compressors"
             yield from _lighter_compression(target.compression or "")
         case "splice":
-            lanes = "source.connections" if source.type == "sql" else "io.readers"
+            lanes = spell("source.connections") if source.type == "sql" else "io.readers"
             yield f"copying into the archive is the limit, so raise {lanes}"
         case "disk" | "upload":
             if bottleneck == "disk":
@@ -51,17 +53,18 @@ def _steps(bottleneck: str, job: Job, transport: Transport | None) -> Iterator[s
             else:
                 yield "raise io.memory for larger parts, or move closer to the object store"
             if target.type == "tar" and _method(target.compression) == "none" and not server_compresses(job):
-                yield 'to store less, set target.compression = "lz4"'
+                yield f"to store less, {spell_set('target.compression', 'lz4')}"
 
 
 def _for_server(job: Job) -> Iterator[str]:
     source = job.source
     if source.type == "sql":
-        yield "the server's processes or disks are the limit, or a cap on each flow, so raise source.connections"
+        lanes = spell("source.connections")
+        yield f"the server's processes or disks are the limit, or a cap on each flow, so raise {lanes}"
     elif server_compresses(job):
         yield "its one sender also compresses, so leave out source.compression"
         if job.target.type == "tar":
-            yield "target.compression uses all of this host's CPUs"
+            yield f"{spell('target.compression')} uses all of this host's CPUs"
     else:
         yield "its one sender is the limit"
         if _may_use_connections(job):
@@ -73,7 +76,7 @@ def _for_server(job: Job) -> Iterator[str]:
 def _for_network(job: Job, transport: Transport | None) -> Iterator[str]:
     source = job.source
     if source.type == "sql":
-        yield "if the cap is on each flow, raise source.connections; if not, the link is full"
+        yield f"if the cap is on each flow, raise {spell('source.connections')}; if not, the link is full"
         return
     yield "the link is full"
     if _may_use_connections(job) and not server_compresses(job):
@@ -81,7 +84,7 @@ def _for_network(job: Job, transport: Transport | None) -> Iterator[str]:
     if source.mptcp == "off" and not (transport and transport.kind == "mptcp"):
         yield 'source.mptcp = "prefer" spreads one connection over several flows'
     if not server_compresses(job):
-        instead = ", in place of target.compression," if job.target.compression else ""
+        instead = f", in place of {spell('target.compression')}," if job.target.compression else ""
         yield f'source.compression = "lz4"{instead} sends less'
 
 
@@ -89,7 +92,7 @@ def _for_reader(job: Job) -> Iterator[str]:
     source = job.source
     yield "the CPU that reads and checks the files is the limit"
     if source.type != "replication":
-        yield f"raise {'source.connections' if source.type == 'sql' else 'io.readers'}"
+        yield f"raise {spell('source.connections') if source.type == 'sql' else 'io.readers'}"
     elif server_compresses(job):
         yield "without source.compression, it would have nothing to unpack"
     elif _may_use_connections(job):
@@ -104,7 +107,7 @@ def _cheaper_checksums(job: Job) -> Iterator[str]:
 
 def _lighter_compression(text: str) -> Iterator[str]:
     if _method(text) != "lz4":
-        yield 'target.compression = "lz4" costs less'
+        yield f"{spell('target.compression', 'lz4')} costs less"
     elif ":" in text and not text.endswith((":1", "=1")):
         yield "a lower level costs less"
 

@@ -17,7 +17,7 @@ from setproctitle import setproctitle
 from bbpipe.config import Job
 from bbpipe.config.load import convert_job
 from bbpipe.pipeline import outlet
-from bbpipe.pipeline.errors import EXIT_DAMAGED, as_expected
+from bbpipe.pipeline.errors import EXIT_DAMAGED, as_expected, flags_in_use
 from bbpipe.pipeline.messages import Failure, Notice, Posted
 from bbpipe.pipeline.meters import Sample
 from bbpipe.pipeline.supervisor import Supervisor
@@ -107,6 +107,7 @@ def main(link_fd: int) -> None:
     if not line:
         sys.exit(1)  # The client went away before it sent a job.
     request = json.loads(line)
+    flags_in_use.update(request["flags"])
     link = _Link(sock, tally)
     outlet.connect(link.on_notice)
     try:

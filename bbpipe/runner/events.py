@@ -7,6 +7,7 @@ from typing import BinaryIO
 import msgspec
 
 from bbpipe.config import Job
+from bbpipe.pipeline.errors import flags_in_use
 from bbpipe.pipeline.messages import Failure, Notice, Posted
 from bbpipe.runner.report import Progress, Report
 
@@ -27,7 +28,7 @@ GO_AHEAD = b"!"
 def encode_job(job: Job, *, dry_run: bool) -> bytes:
     # Python holds a path that is not UTF-8 with surrogate escapes. msgspec's encoders refuse those, but json's does
     # not.
-    return json.dumps({"job": msgspec.to_builtins(job), "dry_run": dry_run}).encode() + b"\n"
+    return json.dumps({"job": msgspec.to_builtins(job), "dry_run": dry_run, "flags": flags_in_use}).encode() + b"\n"
 
 
 def encode_event(event: Event) -> bytes:

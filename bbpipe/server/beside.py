@@ -4,7 +4,7 @@ import threading
 
 from bbpipe.contracts.facts import ClusterInfo
 from bbpipe.pipeline.context import Context
-from bbpipe.pipeline.errors import RunError, TransientError
+from bbpipe.pipeline.errors import RunError, TransientError, spell
 from bbpipe.server.connection import Connection
 from bbpipe.server.endpoint import Endpoint
 from bbpipe.server.sql import connect_for_sql
@@ -59,9 +59,8 @@ class Beside:
 
 
 def no_sql_access(refusal: str) -> RunError:
-    return RunError(
-        f"this role has no SQL access ({refusal})", "let it connect to a database, and name that in source.dsn"
-    )
+    hint = f"let it connect to a database, and name that in {spell('source.dsn')}"
+    return RunError(f"this role has no SQL access ({refusal})", hint)
 
 
 def require_usual_sizes(cluster: ClusterInfo) -> None:

@@ -2,7 +2,7 @@
 
 from bbpipe.pgformats.versions import KNOWN_RANGE, NEWEST
 from bbpipe.pgformats.wire import ServerReport
-from bbpipe.pipeline.errors import RunError, TransientError
+from bbpipe.pipeline.errors import RunError, TransientError, spell
 
 DATA_CORRUPTED = "XX001"
 UNDEFINED_OBJECT = "42704"
@@ -24,18 +24,26 @@ _PASSING = ("08", "57P", NOT_IN_PREREQUISITE_STATE, OBJECT_IN_USE)
 
 SEE_THE_LOG = "look in the server's log, then run again"
 MPTCP_HINT = "start the server under `mptcpize run`, and check sysctl net.mptcp.enabled on both hosts"
-POOLER_HINT = "in source.dsn, name the host and port of PostgreSQL itself, and not those of a connection pooler"
-_HINTS = {
-    INSUFFICIENT_PRIVILEGE: "connect as a role that has the needed privilege",
-    _DUPLICATE_OBJECT: "use the replication slot as it is, without wal.create_slot, or choose another name",
-    _CONFIGURATION_LIMIT_EXCEEDED: "drop a replication slot, or raise max_replication_slots",
-    _ADMIN_SHUTDOWN: "the server's log says why (a shutdown, an administrator, or a limit on replication slots such as "
-    "max_slot_wal_keep_size or idle_replication_slot_timeout); then run again",
-    UNDEFINED_FILE: 'the server has recycled WAL that the backup needs; use wal.method = "stream" with a '
-    "replication slot, and check max_slot_wal_keep_size",
-    OBJECT_IN_USE: "stop whatever uses that replication slot, or choose another one",
-    UNDEFINED_OBJECT: "correct wal.slot, or set wal.create_slot = true",
-}
+
+
+def pooler_hint() -> str:
+    dsn = spell("source.dsn")
+    return f"in {dsn}, name the host and port of PostgreSQL itself, and not those of a connection pooler"
+
+
+def _hints() -> dict[str, str]:
+    return {
+        INSUFFICIENT_PRIVILEGE: "connect as a role that has the needed privilege",
+        _DUPLICATE_OBJECT: f"use the replication slot as it is, {spell('without wal.create_slot')}, "
+        "or choose another name",
+        _CONFIGURATION_LIMIT_EXCEEDED: "drop a replication slot, or raise max_replication_slots",
+        _ADMIN_SHUTDOWN: "the server's log says why (a shutdown, an administrator, or a limit on replication slots "
+        "such as max_slot_wal_keep_size or idle_replication_slot_timeout); then run again",
+        UNDEFINED_FILE: f"the server has recycled WAL that the backup needs; use {spell('wal.method', 'stream')} "
+        "with a replication slot, and check max_slot_wal_keep_size",
+        OBJECT_IN_USE: "stop whatever uses that replication slot, or choose another one",
+        UNDEFINED_OBJECT: f"correct {spell('wal.slot')}, or {spell('set wal.create_slot = true')}",
+    }
 
 
 class ServerError(RunError):
@@ -43,7 +51,7 @@ class ServerError(RunError):
         detail = f" ({report.detail})" if report.detail else ""
         super().__init__(
             f"{failed_to}: {report.severity}:  {report.message}{detail}",
-            _HINTS.get(report.sqlstate) or report.hint or SEE_THE_LOG,
+            _hints().get(report.sqlstate) or report.hint or SEE_THE_LOG,
         )
         self.sqlstate = report.sqlstate
 
@@ -73,7 +81,7 @@ def unknown_version(major: int) -> RunError:
 def behind_pooler() -> RunError:
     return RunError(
         "the connection leads to a connection pooler, such as PgBouncer, whose sessions are shared with others",
-        POOLER_HINT,
+        pooler_hint(),
     )
 
 

@@ -3,12 +3,11 @@
 from bbpipe.contracts.facts import WalHeld
 from bbpipe.pgformats.versions import Since
 from bbpipe.pipeline.context import Context
-from bbpipe.pipeline.errors import RunError
+from bbpipe.pipeline.errors import RunError, spell
 from bbpipe.pipeline.messages import Fact
 from bbpipe.server import commands
 from bbpipe.server.connection import Connection
 
-ONE_SERVER_HINT = "in source.dsn, name the server itself, and not a load balancer in front of several"
 _TELLING_SETTINGS = ("port", "cluster_name", "transaction_read_only", "server_version")
 
 
@@ -45,9 +44,14 @@ def sees(connection: Connection, landmark: Landmark) -> bool:
     return all(connection.show(name) == value for name, value in landmark.settings.items())
 
 
+def two_servers(message: str) -> RunError:
+    hint = f"in {spell('source.dsn')}, name the server itself, and not a load balancer in front of several"
+    return RunError(message, hint)
+
+
 def await_wal_connection(connection: Connection, context: Context) -> None:
     """Make sure that the WAL's connection has reached the same server, and wait until it holds the WAL."""
     if not sees(connection, context.wait(Landmark)):
-        raise RunError("the connections for the data and the WAL reached different servers", ONE_SERVER_HINT)
+        raise two_servers("the connections for the data and the WAL reached different servers")
     context.post(LandmarkSeen())
     context.wait(WalHeld)

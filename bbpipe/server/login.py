@@ -13,10 +13,10 @@ from psycopg.conninfo import make_conninfo
 from psycopg.pq.abc import PGconn
 
 from bbpipe.pipeline.context import TICK_SECONDS
-from bbpipe.pipeline.errors import RunError, TransientError
+from bbpipe.pipeline.errors import RunError
 from bbpipe.server.endpoint import Endpoint
 from bbpipe.server.libpq import ask_for_error_codes
-from bbpipe.server.refusals import UNREACHABLE_HINT, login_failure
+from bbpipe.server.refusals import UnreachableError, login_failure
 from bbpipe.server.sockets import borrowed, bound_silence, swap_for_mptcp
 
 _HOST_LISTS = ("host", "hostaddr", "port")
@@ -50,7 +50,7 @@ class Login:
             others = _other_hosts(pgconn)
             pgconn.finish()
             if not others:
-                raise TransientError("\n".join(self._timeouts), UNREACHABLE_HINT)
+                raise UnreachableError("\n".join(self._timeouts))
             options = {**options, **others}
 
     def _drive(self, pgconn: PGconn) -> bool:

@@ -11,7 +11,7 @@ from dataclasses import replace
 from bbpipe.contracts.facts import SlotIntent, SlotLeft, SlotOwned, TenureSlot
 from bbpipe.contracts.tenure import Fate, Tenure
 from bbpipe.pipeline.context import Context
-from bbpipe.pipeline.errors import RunError
+from bbpipe.pipeline.errors import RunError, spell
 from bbpipe.pipeline.messages import Facts, Notice, Posted
 from bbpipe.server import commands
 from bbpipe.server.connection import Connection
@@ -51,10 +51,8 @@ class NamedSlot:
             raise
         self._exists = True
         if self._creates and not was_left:
-            raise RunError(
-                f'replication slot "{self.name}" already exists',
-                "use it as it is, without wal.create_slot, or choose another name",
-            )
+            hint = f"use it as it is, {spell('without wal.create_slot')}, or choose another name"
+            raise RunError(f'replication slot "{self.name}" already exists', hint)
 
     def make(self, connection: Connection, context: Context, *, reserves_wal: bool) -> None:
         """Create the replication slot, if it is the run's own and does not exist yet.

@@ -3,28 +3,31 @@
 import re
 from typing import NamedTuple
 
-from bbpipe.pipeline.errors import NoPasswordError, RunError, TransientError
-from bbpipe.server.errors import POOLER_HINT
+from bbpipe.pipeline.errors import NoPasswordError, RunError, TransientError, spell, spell_set
+from bbpipe.server.errors import pooler_hint
 
-NO_PASSWORD_HINT = "give the password in ~/.pgpass, PGPASSWORD or source.password"
-WAL_SENDERS_HINT = 'streaming WAL takes two WAL senders; raise max_wal_senders, or set wal.method = "fetch"'
-UNREACHABLE_HINT = "check source.dsn, and that the server is running and can be reached"
-TLS_HINT = "check sslmode, sslrootcert, sslcert and the host name in source.dsn"
-
-_TOO_MANY_CONNECTIONS, _WRONG_PASSWORD = "53300", "28P01"
+_WRONG_PASSWORD = "28P01"
 # The SQLSTATEs of refusals that may pass: a shortage on the server (53), and a server that is starting, stopping or
 # ending sessions (57P).
 _PASSING = ("53", "57P")
-_NAMES_HINT = "check the names in source.dsn"
-_HINTS = {
-    "08P01": f"check the options, and {POOLER_HINT}",
-    _WRONG_PASSWORD: "check the role's name, and its password in ~/.pgpass, PGPASSWORD or source.password",
-    "3D000": _NAMES_HINT,
-    _TOO_MANY_CONNECTIONS: "wait for other sessions to end, or raise the server's limit on connections",
-}
 # In its verbose form, libpq puts the SQLSTATE after the severity, and ends with a line for the place in the source.
 _SQLSTATE = re.compile(r":  ([0-9A-Z]{5}): ")
 _LOCATION = re.compile(r"[^:]+: *(\w+), [\w.-]+\.c:\d+")
+
+
+class UnreachableError(TransientError):
+    """No server has answered."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(message, _reach_hint())
+
+
+class NoWalSenderError(TransientError):
+    """All of the server's WAL senders are in use."""
+
+
+class NoReplicationRightError(RunError):
+    """The role may log in, but lacks REPLICATION."""
 
 
 class _Refusal(NamedTuple):
@@ -40,17 +43,20 @@ def login_failure(verbose_message: str, *, is_sql: bool, needs_password: bool, i
     The message may tell of several tries: one for each address, and with and without TLS.
     """
     message, refusals = _take_out_codes(verbose_message)
+    password_places = spell("~/.pgpass, PGPASSWORD or source.password")
     if needs_password:
-        return NoPasswordError(message, NO_PASSWORD_HINT)
+        return NoPasswordError(message, f"give the password in {password_places}")
     if wrong := next((each for each in refusals if each.sqlstate == _WRONG_PASSWORD), None):
         # libpq tries with and without TLS. That pg_hba.conf has a line for only one of them is beside the point.
-        return RunError(wrong.line, _HINTS[_WRONG_PASSWORD])
-    if passing := [each for each in refusals if each.sqlstate.startswith(_PASSING)]:
-        return TransientError(message, _hint(passing[0], is_sql=is_sql))
-    if refusals:
-        return RunError(message, _hint(refusals[0], is_sql=is_sql))
+        return RunError(wrong.line, f"check the role's name, and its password in {password_places}")
+    if refusals := [each for each in refusals if each.sqlstate.startswith(_PASSING)] or refusals:
+        return _error_for(refusals[0], message, is_sql=is_sql)
     # libpq has no code that tells a bad certificate from a connection that broke during the handshake.
-    return TransientError(message, TLS_HINT if in_handshake else UNREACHABLE_HINT)
+    if in_handshake:
+        return TransientError(
+            message, f"check sslmode, sslrootcert, sslcert and the host name in {spell('source.dsn')}"
+        )
+    return UnreachableError(message)
 
 
 def _take_out_codes(verbose_message: str) -> tuple[str, list[_Refusal]]:
@@ -66,22 +72,38 @@ def _take_out_codes(verbose_message: str) -> tuple[str, list[_Refusal]]:
     return "\n".join(lines), refusals
 
 
-def _hint(refusal: _Refusal, *, is_sql: bool) -> str:
+def _error_for(refusal: _Refusal, message: str, *, is_sql: bool) -> RunError:
     match refusal.sqlstate, refusal.routine:
-        case (sqlstate, "InitProcess") if sqlstate == _TOO_MANY_CONNECTIONS and not is_sql:
-            return WAL_SENDERS_HINT
+        case ("53300", "InitProcess") if not is_sql:
+            hint = f"streaming WAL takes two WAL senders; raise max_wal_senders, or {spell_set('wal.method', 'fetch')}"
+            return NoWalSenderError(message, hint)
+        case ("53300", _):
+            return TransientError(message, "wait for other sessions to end, or raise the server's limit on connections")
+        case (sqlstate, _) if sqlstate.startswith(_PASSING):
+            return UnreachableError(message)
         case ("28000", "InitializeSessionUserId"):
-            return f"{_NAMES_HINT}, and that the role may log in"
+            hint = f"check the names in {spell('source.dsn')}, and that the role may log in"
         case ("28000", "ClientAuthentication"):
             database = "this database" if is_sql else 'the database "replication"'
-            return (
+            hint = (
                 f"add a line for {database} to the server's pg_hba.conf, and reload it; "
-                "if its line asks for a client certificate, set sslcert in source.dsn"
+                f"if its line asks for a client certificate, set sslcert in {spell('source.dsn')}"
             )
         case ("28000", _):
-            return "the server has refused these credentials; check them, and see its log for the reason"
+            hint = "the server has refused these credentials; check them, and see its log for the reason"
         case ("42501", _) if is_sql:
-            return "grant this role CONNECT on the database, or name another in source.dsn"
+            hint = f"grant this role CONNECT on the database, or name another in {spell('source.dsn')}"
         case ("42501", _):
-            return "run ALTER ROLE ... REPLICATION on the server, or connect as another role"
-    return _HINTS.get(refusal.sqlstate, UNREACHABLE_HINT)
+            hint = "run ALTER ROLE ... REPLICATION on the server, or connect as another role"
+            return NoReplicationRightError(message, hint)
+        case ("3D000", _):
+            hint = f"check the names in {spell('source.dsn')}"
+        case ("08P01", _):
+            hint = f"check the options, and {pooler_hint()}"
+        case _:
+            hint = _reach_hint()
+    return RunError(message, hint)
+
+
+def _reach_hint() -> str:
+    return f"check {spell('source.dsn')}, and that the server is running and can be reached"

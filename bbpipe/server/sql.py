@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from bbpipe.pgformats.versions import Since
 from bbpipe.pipeline.context import Context
-from bbpipe.pipeline.errors import RunError
+from bbpipe.pipeline.errors import RunError, spell
 from bbpipe.server.connection import Connection
 from bbpipe.server.endpoint import Endpoint
 from bbpipe.server.errors import ServerError
@@ -37,7 +37,7 @@ def connect_for_sql(
     # These two are not optional: they decide which functions are called, and that names pass unchanged.
     connection.query("SET search_path = pg_catalog; SET client_encoding = SQL_ASCII")
     if system_id not in (None, system_id_of(connection)):
-        raise RunError("the SQL connection reached another cluster", "name just one server in source.dsn")
+        raise RunError("the SQL connection reached another cluster", f"name just one server in {spell('source.dsn')}")
     connection.endpoint = replace(endpoint, timeout_seconds=0)
     return connection
 

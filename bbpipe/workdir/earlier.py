@@ -6,7 +6,7 @@ from contextlib import suppress
 
 from bbpipe.pgformats.archives import WAL
 from bbpipe.pgformats.control import CONTROL_PATH
-from bbpipe.pipeline.errors import RunError, UsageError
+from bbpipe.pipeline.errors import RunError, UsageError, spell
 from bbpipe.pipeline.files import exists
 from bbpipe.pipeline.quantities import format_bytes
 from bbpipe.workdir.journal_format import Dropped, Origin, State
@@ -39,10 +39,12 @@ def take_over(
     if state.is_refresh and not (refreshes or is_delta):
         raise UsageError(f"{where} is a standby that is being refreshed", "continue with `bbpipe refresh`")
     if state.slot and state.slot != slot:
-        raise UsageError(f'the earlier run made replication slot "{state.slot}"', "name it again in wal.slot")
+        hint = f"name it again with {spell('wal.slot')}"
+        raise UsageError(f'the earlier run made replication slot "{state.slot}"', hint)
     follow_move(state, workdir.path)
     if not (refreshes or is_delta) and os.path.realpath(state.roots.get(WAL, wal_path)) != os.path.realpath(wal_path):
-        raise UsageError(f"the earlier run put the WAL in {os.fsdecode(state.roots[WAL])}", "give the same wal.dir")
+        hint = f"give the same {spell('wal.dir')}"
+        raise UsageError(f"the earlier run put the WAL in {os.fsdecode(state.roots[WAL])}", hint)
     if state.kept and not (workdir.can_resume or workdir.can_compare):
         say("starting over: this job cannot be resumed")
         state.forget_files()

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any
 
-from bbpipe.pipeline.errors import RunError, UsageError
+from bbpipe.pipeline.errors import RunError, UsageError, spell
 from bbpipe.repository.stores.base import AbsentError, Item, Store
 from bbpipe.repository.stores.parallel import in_parallel
 from bbpipe.repository.stores.s3 import Prefix, item_of
@@ -60,7 +60,8 @@ class PastPrefix(Prefix):
         if operation == "get_object" and name is not None:
             arguments["VersionId"] = self._version_id(name)
         elif operation not in ("list_object_versions", "get_bucket_versioning"):
-            raise RunError(f"{self.location} cannot be changed as it was at an earlier time", "leave out s3.as_of")
+            hint = f"leave out {spell('s3.as_of')}"
+            raise RunError(f"{self.location} cannot be changed as it was at an earlier time", hint)
         try:
             return super()._call(operation, name, **arguments)
         except S3Error as error:
@@ -81,7 +82,7 @@ class PastPrefix(Prefix):
             if not self._call("get_bucket_versioning").get("Status"):
                 raise UsageError(
                     f"the bucket of {self.location} keeps no versions, so it cannot be read as it was earlier",
-                    "leave out s3.as_of",
+                    f"leave out {spell('s3.as_of')}",
                 )
             self._past.is_versioned = True
         return self._listing("list_object_versions", start)

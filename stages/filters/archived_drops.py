@@ -7,7 +7,7 @@ from bbpipe.pgformats.lsn import WalRange
 from bbpipe.pgformats.wal.scan import Scanner, SegmentScan
 from bbpipe.pgformats.wal.walk import Outline
 from bbpipe.pipeline.context import Context
-from bbpipe.pipeline.errors import IdentityError, RunError
+from bbpipe.pipeline.errors import IdentityError, RunError, spell_set
 from bbpipe.repository.findings import Code, Finding
 from bbpipe.repository.wal.archive import WalArchive
 from bbpipe.repository.wal.trail import Trail
@@ -31,7 +31,8 @@ def check_archived_drops(
         finding = Finding(
             Code.MAY_LACK_ROWS,
             "a database was dropped or moved during the backup, and the archived WAL that says which is encrypted",
-            'recovery may not be able to rebuild one that was moved; run again, or set wal.method = "stream"',
+            "recovery may not be able to rebuild one that was moved; "
+            f"run again, or {spell_set('wal.method', 'stream')}",
             if_accepted="finish the backup all the same",
         )
         weigh_late(finding, accepted, context)

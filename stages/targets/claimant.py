@@ -11,7 +11,7 @@ from bbpipe.contracts.facts import Claiming, SlotInherited, SlotIntent, SlotLeft
 from bbpipe.contracts.tenure import Fate, Leftover, Tenure
 from bbpipe.pgformats.archives import MANIFEST_NAME
 from bbpipe.pipeline.context import Context
-from bbpipe.pipeline.errors import RunError, as_expected
+from bbpipe.pipeline.errors import RunError, as_expected, spell
 from bbpipe.pipeline.files import busy
 from bbpipe.pipeline.messages import Facts, Notice, RunEnded
 from bbpipe.repository.backup import Backup
@@ -47,7 +47,7 @@ class Claimant(Tenure):
             hint = f"if no run is writing it, remove it with {discard}`"
             raise RunError(f"{store.location} is not empty: it holds an unfinished backup", hint)
         if not self._may_remove(claim):
-            hint = f"name it again in wal.slot, or remove both with {discard} --dsn DSN`"
+            hint = f"name it again with {spell('wal.slot')}, or remove both with {discard} --dsn DSN`"
             raise RunError(f'a killed run into {store.location} made replication slot "{claim.slot}"', hint)
         return True
 

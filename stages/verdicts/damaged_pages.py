@@ -4,15 +4,13 @@ from collections.abc import Iterable
 
 from bbpipe.contracts.facts import PagesDamaged
 from bbpipe.pipeline.context import Context
-from bbpipe.pipeline.errors import DamagedPagesError
+from bbpipe.pipeline.errors import DamagedPagesError, spell_set
 
 MAX_FILES = 100
 """The most files whose damaged blocks are noted, which keeps a backup's record small."""
 
-_REFUSED_HINT = (
-    "repair the source, or copy from another server; to finish the copy all the same, set source.allow_damaged_pages"
-)
-_ALLOWED_HINT = "the copy is finished, and marked as damaged; repair the source, or copy from another server"
+_REPAIR = "repair the source, or copy from another server"
+_ALLOWED_HINT = f"the copy is finished, and marked as damaged; {_REPAIR}"
 
 
 class DamageLog:
@@ -35,7 +33,11 @@ class DamageLog:
             context.post(fact := PagesDamaged(context.name, self._blocks))
             # Once the fact has come back, no stage can hear of this one's end without having it.
             context.wait_until(lambda: context.latest(PagesDamaged, context.name) == fact)
-        hint = _ALLOWED_HINT if self._allows_damage else _REFUSED_HINT
+        hint = (
+            _ALLOWED_HINT
+            if self._allows_damage
+            else f"{_REPAIR}; to finish the copy all the same, {spell_set('source.allow_damaged_pages')}"
+        )
         context.spoil(DamagedPagesError(message, hint), may_commit=self._allows_damage)
 
 

@@ -29,6 +29,11 @@ def test_restore_does_not_take_the_nightly_jobs_word_that_wal_may_be_missing(pri
     assert bbpipe("verify", "-c", config, check=False).returncode == 3
 
 
+def test_path_that_looks_like_a_setting_is_shown_as_it_is(workdir):
+    said = bbpipe("restore", workdir / "set wal.dir aside", workdir / "copy", check=False).stderr
+    assert "/set wal.dir aside" in said
+
+
 def test_hint_names_a_flag_or_a_setting_as_the_user_did(primary, workdir):
     command = ["backup", primary.dsn, workdir / "a"]
     assert '--compress is "rar"' in bbpipe(*command, "--compress=rar", check=False).stderr

@@ -9,7 +9,6 @@ from msgspec.structs import replace
 
 from bbpipe.commands.doctor.host import check_host
 from bbpipe.commands.doctor.observation import Concerns, Observation
-from bbpipe.commands.flags import InFlags
 from bbpipe.commands.output import print_json, print_table
 from bbpipe.commands.password import may_ask_for_password
 from bbpipe.commands.settings import place_in_config, values_of
@@ -100,8 +99,6 @@ def _is_refused(findings: list[Observation]) -> bool:
 
 
 def _show(findings: list[Observation], options: argparse.Namespace) -> None:
-    reworded = InFlags(options).text
-    findings = [replace(each, detail=reworded(each.detail), fix=each.fix and reworded(each.fix)) for each in findings]
     if options.json:
         print_json({"ok": all(finding.status != "problem" for finding in findings), "findings": findings})
         return

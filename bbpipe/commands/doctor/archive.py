@@ -10,7 +10,7 @@ from bbpipe.commands.doctor.observation import Observation
 from bbpipe.commands.doctor.wal_encryption import check_wal_encryption
 from bbpipe.config import Job
 from bbpipe.pgformats.lsn import format_lsn
-from bbpipe.pipeline.errors import BbpipeError
+from bbpipe.pipeline.errors import BbpipeError, spell_set
 from bbpipe.plan.endpoint import narrow_to_one_server
 from bbpipe.plan.stores import store_at
 from bbpipe.repository.location import Location, absolute_location
@@ -57,7 +57,7 @@ def _check_same_place(job: Job, place: str) -> Iterator[Observation]:
         path = absolute_location(job.target.path)
         if not path.startswith(f"{place.rstrip('/')}/"):
             detail = f"the WAL goes to {place} and the backups to {path}, so a restore will not find the WAL"
-            yield Observation("place", "problem", detail, f"set target.path to {place}/{{time}}")
+            yield Observation("place", "problem", detail, f"{spell_set('target.path')} to {place}/{{time}}")
 
 
 def _words_of(command: str) -> list[str]:

@@ -14,7 +14,7 @@ from bbpipe.server.endpoint import Endpoint
 from bbpipe.server.errors import MPTCP_HINT
 from bbpipe.server.grants import missing_grants
 from bbpipe.server.openssl import find_session
-from bbpipe.server.refusals import WAL_SENDERS_HINT
+from bbpipe.server.refusals import NoReplicationRightError, NoWalSenderError
 from bbpipe.server.sockets import borrowed, transport_of
 from bbpipe.server.sql import connect_for_sql
 
@@ -70,11 +70,8 @@ def check_sql(
 def _refusal(error: RunError, *, may_ask: bool) -> Observation:
     if isinstance(error, NoPasswordError) and may_ask:
         raise error
-    if error.hint == WAL_SENDERS_HINT:
-        return Observation("WAL senders", "problem", error.message, error.hint)
-    return Observation(
-        "privileges" if "REPLICATION" in (error.hint or "") else LOGIN, "problem", error.message, error.hint
-    )
+    checks: dict[type, str] = {NoWalSenderError: "WAL senders", NoReplicationRightError: "privileges"}
+    return Observation(checks.get(type(error), LOGIN), "problem", error.message, error.hint)
 
 
 def _wal_senders(endpoint: Endpoint, connection: Connection, wanted: int) -> Observation:

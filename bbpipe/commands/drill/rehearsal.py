@@ -8,13 +8,13 @@ from pathlib import Path
 import msgspec
 from msgspec.structs import replace
 
+from bbpipe.commands.choices import event_with_commands
 from bbpipe.commands.drill.checks import check_relations, release_locks, run_query
 from bbpipe.commands.drill.programs import find_programs
 from bbpipe.commands.drill.sandbox import Sandbox
 from bbpipe.commands.drill.scratch import Scratch, scratch_in, server_owner
 from bbpipe.commands.drill.server import PrivateServer
 from bbpipe.commands.drill.server_settings import parse_own_settings
-from bbpipe.commands.flags import InFlags
 from bbpipe.commands.options import target_settings
 from bbpipe.commands.running import display_between_runs
 from bbpipe.commands.settings import job_of
@@ -146,11 +146,13 @@ class Rehearsal:
 
     def _restore(self, scratch: Scratch) -> Report | None:
         """Return the restore's report, or None if it has failed, and has shown why."""
-        options, report, in_flags = self._options, self._report, InFlags(self._options)
+        options, report = self._options, self._report
         display = open_display(options.progress, verbose=options.verbose, quiet=options.quiet)
         try:
             job = self._restoring_job(scratch)
-            restored = follow(job, lambda event: display.observe(in_flags.event(event)), forward_signals=True)
+            restored = follow(
+                job, lambda event: display.observe(event_with_commands(event, options)), forward_signals=True
+            )
         finally:
             display.close()
         if restored.backup and (backup := Backup.find(store_at(restored.backup, self._job))):

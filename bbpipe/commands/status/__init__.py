@@ -14,7 +14,7 @@ from bbpipe.config import Job
 from bbpipe.config.load import Values, convert_job, merged
 from bbpipe.display.base import Display
 from bbpipe.pipeline import outlet
-from bbpipe.pipeline.errors import EXIT_FAILED, BbpipeError, UsageError, encodable
+from bbpipe.pipeline.errors import EXIT_FAILED, BbpipeError, UsageError, encodable, spell
 from bbpipe.pipeline.files import lies_in
 from bbpipe.plan.stores import store_at
 from bbpipe.repository.findings import unknown_codes
@@ -40,7 +40,8 @@ def main(options: argparse.Namespace) -> int:
         values = _values_of(options)
         job = convert_job(merged(values, {"source": {"type": "replication"}, "target": {"type": "blackhole"}}))
         if job.s3.as_of is not None:
-            raise UsageError("status says how a place is now, and not how it was", "leave out s3.as_of, or use `list`")
+            hint = f"leave out {spell('s3.as_of')}, or use `list`"
+            raise UsageError("status says how a place is now, and not how it was", hint)
         if _names_server(options, values, job, location):
             demands = replace(demands, server_job=job)
             outlet.connect(Display(verbose=False, quiet=options.quiet).observe)

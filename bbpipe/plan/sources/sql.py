@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING
 
 from bbpipe.config import Job
-from bbpipe.pipeline.errors import UsageError
+from bbpipe.pipeline.errors import UsageError, spell
 from bbpipe.pipeline.host.limits import Limits
 from bbpipe.pipeline.quantities import KIB, MIB, format_bytes
 from bbpipe.pipeline.stage import Undo
@@ -43,7 +43,7 @@ def _plan(plan: Plan, target: TargetPlan) -> list[Undo]:
         raise UsageError(
             f"{lanes} connections need {format_bytes(lanes * MIN_LANE_BYTES)} of ring memory, "
             f"but there is {format_bytes(plan.tuning.memory_bytes)}",
-            "lower source.connections, or raise io.memory and the size of /dev/shm",
+            f"lower {spell('source.connections')}, or raise io.memory and the size of /dev/shm",
         )
     if lanes > 1 and not (splits_files(job) or target.unpacks):
         plan.warn(
@@ -73,7 +73,7 @@ def _plan(plan: Plan, target: TargetPlan) -> list[Undo]:
     live.add_stages(
         inlets, files, count_bytes=min(COUNT_BYTES, window_bytes // 2), lent=comparing.lent if comparing else None
     )
-    why = "set by source.connections" if job.source.connections else "for this host's CPUs"
+    why = f"set by {spell('source.connections')}" if job.source.connections else "for this host's CPUs"
     plan.choices.append(f"connections: {lanes} ({why}), each with {format_bytes(window_bytes)} in flight")
     return plan_wal(plan, endpoint, inlets, beside_sql=True)
 

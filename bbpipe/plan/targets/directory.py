@@ -9,7 +9,7 @@ from pathlib import Path
 
 from bbpipe.contracts.tenure import NoTenure
 from bbpipe.pgformats.relations import PAGE_BYTES
-from bbpipe.pipeline.errors import UsageError
+from bbpipe.pipeline.errors import UsageError, spell
 from bbpipe.pipeline.memory import round_up
 from bbpipe.pipeline.roles import Role
 from bbpipe.plan.base import Flow, Inlets, Plan, TargetPlan
@@ -93,7 +93,8 @@ class _Directory(TargetPlan):
 def plan_target(plan: Plan) -> TargetPlan:
     job = plan.job
     if job.wal.dir in (job.target.path, os.path.join(job.target.path, "pg_wal")):
-        raise UsageError("wal.dir is the data directory, or its pg_wal", "leave it out, or name another directory")
+        hint = "leave it out, or name another directory"
+        raise UsageError(f"{spell('wal.dir')} is the data directory, or its pg_wal", hint)
     if job.target.tablespace_dir:
         _refuse_used_tablespace(job.target.tablespace_dir)
     return _Directory(plan)
@@ -106,6 +107,6 @@ def _refuse_used_tablespace(folder: str) -> None:
         for path in chain([real], real.parents, real.iterdir()):
             if _VERSION_FOLDER.fullmatch(path.name):
                 raise UsageError(
-                    f"target.tablespace_dir is in another cluster's tablespace: that has its files in {path}",
+                    f"{spell('target.tablespace_dir')} is in another cluster's tablespace: it has its files in {path}",
                     "name a folder of the copy's own",
                 )

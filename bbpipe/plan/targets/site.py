@@ -5,7 +5,7 @@ import os
 import pwd
 
 from bbpipe.contracts.directives import Owner
-from bbpipe.pipeline.errors import UsageError
+from bbpipe.pipeline.errors import UsageError, spell, spell_set
 from bbpipe.pipeline.host.filesystem import nearest_existing
 from bbpipe.plan.base import Plan
 from bbpipe.stages.targets.finish.site import Site
@@ -30,7 +30,7 @@ def _choose_owner(plan: Plan) -> Owner | None:
         if not owner.uid and target.type == "directory":
             plan.warn(
                 "the files will belong to root, so no server can start on them",
-                'set target.owner = "postgres"',
+                spell_set("target.owner", "postgres"),
             )
     else:
         return None
@@ -46,5 +46,5 @@ def named_owner(text: str) -> Owner:
         return Owner(account.pw_uid, grp.getgrnam(group).gr_gid if group else account.pw_gid)
     except (KeyError, OverflowError):
         raise UsageError(
-            f'target.owner "{text}" is not known on this host', 'give "user", "user:group" or "uid:gid"'
+            f'{spell("target.owner")} "{text}" is not known on this host', 'give "user", "user:group" or "uid:gid"'
         ) from None

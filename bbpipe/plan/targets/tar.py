@@ -5,7 +5,7 @@ import math
 from functools import partial
 
 from bbpipe.contracts.directives import DIRECTIVE_BYTES
-from bbpipe.pipeline.errors import UsageError
+from bbpipe.pipeline.errors import UsageError, spell
 from bbpipe.pipeline.memory import ALIGNMENT_BYTES
 from bbpipe.pipeline.quantities import MIB, format_bytes
 from bbpipe.pipeline.roles import Role, stage_name, stage_numbers
@@ -189,15 +189,11 @@ def plan_target(plan: Plan) -> TargetPlan:
         message = f"a backup in {scheme.title} needs a manifest, which marks it as finished"
         raise UsageError(message, "leave out source.manifest")
     if job.source.compression and plan.recovery.signal_name:
-        raise UsageError(
-            "recovery settings cannot be added to an archive that the server compresses",
-            "use target.compression instead, or add them at the restore",
-        )
+        hint = f"use {spell('target.compression')} instead, or add them at the restore"
+        raise UsageError("recovery settings cannot be added to an archive that the server compresses", hint)
     if job.source.compression and Location(job.target.path).is_stdio and job.source.manifest != "off":
-        raise UsageError(
-            "cannot inject manifest into a compressed tar file",
-            "use target.compression instead, or back up to a folder",
-        )
+        hint = f"use {spell('target.compression')} instead, or back up to a folder"
+        raise UsageError("cannot inject manifest into a compressed tar file", hint)
     target = _Tar(plan)
     if plan.series and job.source.type != "backup" and not plan.is_dry_run:
         hold_series(plan)

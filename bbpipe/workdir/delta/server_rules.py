@@ -5,7 +5,7 @@ import os
 from bbpipe.pgformats.archives import WAL
 from bbpipe.pgformats.lsn import WalPoint, format_lsn
 from bbpipe.pgformats.wal import history_name
-from bbpipe.pipeline.errors import RunError
+from bbpipe.pipeline.errors import RunError, spell_set
 from bbpipe.server.lineage.proof import Server
 from bbpipe.workdir.delta.divergence import find_parting, lead_over
 from bbpipe.workdir.delta.own_wal import DIVERGED, UNARCHIVED, end_of, has_damaged, has_unarchived, last_segments
@@ -25,7 +25,7 @@ def settle_against_server(workdir: Workdir, server: Server, warn: Warn, *, is_fo
         raise RunError(
             f"{where} is ahead of the source: it {lead}",
             "check that the hosts are not swapped, and let a source that is a standby catch up; "
-            "to give up what only this directory has, add --force (target.force)",
+            f"to give up what only this directory has, {spell_set('target.force')}",
         )
     if end.timeline > max(server.history.ends):
         warn(

@@ -19,7 +19,7 @@ from bbpipe.pgformats.manifest import ManifestEncoder, ManifestRewriter
 from bbpipe.pgformats.relations import PAGE_BYTES, is_incremental, parse_relation_path, whole_path
 from bbpipe.pgformats.tar import Kind
 from bbpipe.pipeline.context import Context
-from bbpipe.pipeline.errors import DamageError, NotYetError, RedoError, TransientError
+from bbpipe.pipeline.errors import DamageError, NotYetError, RedoError, TransientError, spell
 from bbpipe.pipeline.path_map import PathMap
 from bbpipe.repository.names import JOURNAL_NAME
 from bbpipe.server.beside import Beside
@@ -172,7 +172,8 @@ class Continuing(Filter):
         """Raise unless this is the server that the planner, on its own connection, checked the kept files against."""
         state = self._state
         if state.origin and self.context.wait(ClusterInfo).system_id != state.origin.system_id:
-            raise TransientError("source.dsn has just begun to lead to another cluster", "name just one server")
+            hint = "name just one server"
+            raise TransientError(f"{spell('source.dsn')} has just begun to lead to another cluster", hint)
         if state.kept and state.witness:
             self._beside.open(self.context)
             require_same_postmaster(self._beside.connection, state.witness.postmaster)

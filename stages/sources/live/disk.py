@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 
 from bbpipe.pipeline.context import Context
-from bbpipe.pipeline.errors import RunError
+from bbpipe.pipeline.errors import RunError, spell
 from bbpipe.pipeline.files import read_if_present
 from bbpipe.pipeline.read_ahead import ReadAhead
 from bbpipe.pipeline.reads import Piece, ReadSettings, Unreadable
@@ -25,7 +25,7 @@ class DiskFiles(ClusterFiles):
             os.stat(os.path.join(self._path, b"pg_replslot", slot.encode()))
         except (FileNotFoundError, NotADirectoryError):
             raise RunError(
-                f"{where} is not the data directory of the server that source.dsn reaches",
+                f"{where} is not the data directory of the server that {spell('source.dsn')} reaches",
                 "run on that server's host, and check source.pgdata",
             ) from None
         except PermissionError:

@@ -15,7 +15,7 @@ from bbpipe.contracts.facts import (
     Transport,
 )
 from bbpipe.pipeline.context import Context
-from bbpipe.pipeline.errors import RunError, TransientError
+from bbpipe.pipeline.errors import RunError, TransientError, spell, spell_set
 from bbpipe.pipeline.ring import Outbox, Ring
 from bbpipe.pipeline.roles import Role
 from bbpipe.pipeline.stage import Stage
@@ -88,7 +88,7 @@ class Receive(Stage):
         if self.request.fast_checkpoint:
             context.post(Phase(Step.CHECKPOINT))
         else:
-            hint = 'it can take minutes; source.checkpoint = "fast" starts at once'
+            hint = f"it can take minutes; {spell('source.checkpoint', 'fast')} starts at once"
             context.post(Phase(Step.SPREAD_CHECKPOINT, hint))
         # Within a file, a server heeds a client's leaving only when a send fails in a new way. After a reset, the
         # first two fail differently, so even a kill of this process stops it.
@@ -104,7 +104,8 @@ class Receive(Stage):
                 in_spread_checkpoint = not (self.request.fast_checkpoint or context.latest(BackupStarted))
                 if not (in_spread_checkpoint and isinstance(error, TransientError)):
                     raise
-                hint = 'a spread checkpoint is silent, and a proxy may drop that; try source.checkpoint = "fast"'
+                fast = spell("source.checkpoint", "fast")
+                hint = f"a spread checkpoint is silent, and a proxy may drop that; try {fast}"
                 raise TransientError(error.message, hint) from None
         self._post_transport(context)
         outbox.close()
@@ -140,7 +141,7 @@ class Receive(Stage):
             context.warn(
                 f"max_slot_wal_keep_size is {limits.kept_size}, so this backup fails "
                 "if the server writes more WAL than that before it ends",
-                'raise it, or set wal.method = "stream", which takes the WAL as it comes',
+                f"raise it, or {spell_set('wal.method', 'stream')}, which takes the WAL as it comes",
             )
         if limits.names and hold_wal_apart(self._connection, limits, connect, needed_lsn, context):
             return

@@ -19,7 +19,7 @@ from bbpipe.contracts.sink import FileSink
 from bbpipe.pgformats.lsn import WalPoint
 from bbpipe.pgformats.wal import History, WalData
 from bbpipe.pipeline.context import TICK_SECONDS, Context
-from bbpipe.pipeline.errors import RunError
+from bbpipe.pipeline.errors import RunError, spell
 from bbpipe.pipeline.roles import Role
 from bbpipe.pipeline.stage import Stage
 from bbpipe.server import commands
@@ -61,7 +61,8 @@ class ReceiveWal(Stage):
         if self.named_slot:
             self.named_slot.check(self._connection, system_id, context)
         if system_id != context.wait(ClusterInfo).system_id:
-            raise RunError("the two connections reached different clusters", "name just one server in source.dsn")
+            hint = f"name just one server in {spell('source.dsn')}"
+            raise RunError("the two connections reached different clusters", hint)
 
     def run(self, context: Context) -> None:
         slot = self._hold_wal(context)

@@ -13,7 +13,7 @@ from bbpipe.contracts.facts import BackupStarted, Tablespace
 from bbpipe.pgformats.archives import MAIN, MANIFEST_NAME, WAL
 from bbpipe.pgformats.control import CONTROL_PATH
 from bbpipe.pipeline.context import Context
-from bbpipe.pipeline.errors import Problem, RunError, os_failure
+from bbpipe.pipeline.errors import Problem, RunError, os_failure, spell
 from bbpipe.pipeline.files import exists
 from bbpipe.pipeline.ledger import ABSOLUTE
 from bbpipe.pipeline.messages import Facts, Notice
@@ -57,7 +57,7 @@ class DirectoryLayout(Layout):
             problems.append(
                 Problem(
                     f"{os.fsdecode(inside)} exists, so it cannot become a link",
-                    "remove it, or leave out wal.dir",
+                    f"remove it, or leave out {spell('wal.dir')}",
                 )
             )
         RunError.raise_for(problems)
@@ -135,7 +135,7 @@ class DirectoryLayout(Layout):
             base = os.path.join(self.site.path, b"base")
             needs = {base if os.path.isdir(base) else self.site.path: main_bytes}
             needs |= {paths[space.oid]: space.estimated_bytes for space in spaces}
-            warn_of_space(needs, "free some space, or move a tablespace with target.tablespaces", context)
+            warn_of_space(needs, f"free some space, or move a tablespace with {spell('target.tablespaces')}", context)
 
     def _place(self, space: Tablespace) -> bytes:
         if space.oid in self.earlier_roots:
@@ -165,7 +165,7 @@ class DirectoryLayout(Layout):
             if places.count(os.path.realpath(paths[space.oid])) > 1:
                 found.append(Problem(f"{os.fsdecode(paths[space.oid])} would hold two parts of the cluster"))
             hint = (
-                f'send tablespace "{os.fsdecode(space.location)}" elsewhere with target.tablespaces, '
+                f'send tablespace "{os.fsdecode(space.location)}" elsewhere with {spell("target.tablespaces")}, '
                 "or make its folder for this user if there is none"
             )
             problems += [Problem(problem.message, hint) for problem in found]

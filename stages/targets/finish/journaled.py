@@ -10,7 +10,7 @@ from bbpipe.contracts.directives import Roots
 from bbpipe.contracts.facts import BackupStarted, ClusterInfo, SlotIntent, TenureTaken
 from bbpipe.pgformats.control import CONTROL_PATH
 from bbpipe.pipeline.context import Context
-from bbpipe.pipeline.errors import EXIT_DAMAGED, RunError, TransientError
+from bbpipe.pipeline.errors import EXIT_DAMAGED, RunError, TransientError, spell
 from bbpipe.pipeline.files import is_directory, read_if_present, sync_path
 from bbpipe.pipeline.messages import Facts, Notice, RunEnded
 from bbpipe.pipeline.quantities import format_bytes
@@ -113,7 +113,8 @@ class JournaledLayout(Layout):
             mode = cluster.directory_mode
             state.origin = state.origin or Origin(cluster.system_id, cluster.has_page_checksums, major=cluster.major)
             if state.origin.system_id != cluster.system_id:
-                raise TransientError("source.dsn has just begun to lead to another cluster", "name just one server")
+                hint = "name just one server"
+                raise TransientError(f"{spell('source.dsn')} has just begun to lead to another cluster", hint)
         if self.expects_slot and (slot := context.wait(SlotIntent).slot):
             state.slot = slot.name
         self.site.make_directory(self.site.path, mode)

@@ -9,7 +9,7 @@ from bbpipe.contracts.directives import Roots
 from bbpipe.contracts.facts import BackupStarted, TenureTaken
 from bbpipe.pgformats.archives import MAIN, MANIFEST_NAME
 from bbpipe.pipeline.context import Context
-from bbpipe.pipeline.errors import RunError, os_failure
+from bbpipe.pipeline.errors import RunError, os_failure, spell_set
 from bbpipe.pipeline.files import exists, sync_path
 from bbpipe.pipeline.messages import Facts, Notice
 from bbpipe.repository.names import CLAIM_NAME, UNFINISHED
@@ -46,7 +46,9 @@ class TarFolderLayout(Layout):
         for path in site.made:
             os.chmod(path, started.directory_mode)
         if self.size_is_known:
-            warn_of_space({site.path: started.total_bytes}, "free some space, or set target.compression", context)
+            warn_of_space(
+                {site.path: started.total_bytes}, f"free some space, or {spell_set('target.compression')}", context
+            )
         return Roots({MAIN: site.path}, started.directory_mode, site.owner)
 
     def complete(self, roots: Roots, context: Context, syncer: Syncer) -> None:

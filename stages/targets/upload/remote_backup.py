@@ -11,7 +11,7 @@ from typing import IO, TYPE_CHECKING
 from bbpipe.contracts.facts import Claiming, Phase, Step, Synced, TenureTaken
 from bbpipe.pgformats.archives import MANIFEST_NAME
 from bbpipe.pipeline.context import Context
-from bbpipe.pipeline.errors import RunError, UsageError
+from bbpipe.pipeline.errors import RunError, UsageError, spell
 from bbpipe.pipeline.messages import Alone, Facts, Notice, RunEnded, Signalled
 from bbpipe.repository.claim import remove_unfinished
 from bbpipe.repository.names import ENCRYPTED_MANIFEST_NAME, UNFINISHED_MANIFEST_NAME, is_backup_content
@@ -40,7 +40,8 @@ class RemoteBackup:
 
     def check(self, context: Context) -> None:
         if not self.claimant.check(context) and (self.store.items() or self.store.folders()):
-            raise RunError(f"{self.store.location} is not empty", "choose another prefix, or put {time} in target.path")
+            hint = f"choose another prefix, or put {{time}} in {spell('target.path')}"
+            raise RunError(f"{self.store.location} is not empty", hint)
 
     def claim(self, context: Context) -> None:
         self.claimant.remove_abandoned(context)

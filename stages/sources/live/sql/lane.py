@@ -13,7 +13,7 @@ from bbpipe.server.connection import Connection
 from bbpipe.server.endpoint import Endpoint
 from bbpipe.server.errors import CANCELLED, CONFLICT_WITH_RECOVERY, ServerError
 from bbpipe.server.file_reads import MAX_CHUNK_BYTES, Chunk, FileQuery
-from bbpipe.server.landmark import ONE_SERVER_HINT
+from bbpipe.server.landmark import two_servers
 from bbpipe.server.sql import connect_for_sql
 from bbpipe.server.transport import heed_mptcp, transport_on
 from bbpipe.stages.sources.live.sql.comparer import Comparer, Comparing
@@ -36,7 +36,7 @@ class SessionLock(Fact, frozen=True):
     def require_seen_by(self, connection: Connection) -> None:
         held = f"locktype = 'advisory' AND classid = {self.high} AND objid = {self.low} AND granted"
         if not connection.query(f"SELECT FROM pg_locks WHERE {held}"):
-            raise RunError("a connection reached another server than the backup's session", ONE_SERVER_HINT)
+            raise two_servers("a connection reached another server than the backup's session")
 
 
 @dataclass(frozen=True, kw_only=True)

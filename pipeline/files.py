@@ -100,6 +100,6 @@ def list_if_present(folder: AnyStr) -> list[AnyStr]:
     return []
 
 
-def lies_in(path: str, folder: str) -> bool:
+def lies_in(path: str | bytes, folder: str | bytes) -> bool:
     """Whether the path is that folder or lies below it, going by the text alone."""
-    return f"{path}/".startswith(f"{folder.rstrip('/')}/")
+    return (os.fsencode(path) + b"/").startswith(os.fsencode(folder).rstrip(b"/") + b"/")

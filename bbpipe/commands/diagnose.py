@@ -128,7 +128,7 @@ def main(options: argparse.Namespace) -> int:
         Rung("target disk alone", None, "the target is not a local disk"),
         Rung("whole job", None, "the target cannot be tried out"),
     ]
-    if job.target.type in ("directory", "tar") and not Location(job.target.path).is_stdio:
+    if job.kind.writes_target and not Location(job.target.path).is_stdio:
         if Location(job.target.path).is_local:
             say(f"measuring the target disk alone, for at most {seconds:g} s")
             rungs[2] = Rung(rungs[2].name, write_rate(job.target.path, job.io, seconds))
@@ -159,7 +159,7 @@ def _scratch_target(job: Job, started: BackupStarted | None) -> tuple[Target, Wa
     tablespaces = {
         old: beside(job.target.tablespaces.get(old, job.target.path), f"-{oid}")
         for old, oid in spaces.items()
-        if os.path.isabs(old) and job.target.type == "directory"
+        if os.path.isabs(old) and job.kind.makes_directory
     }
     target = replace(
         job.target,

@@ -5,6 +5,8 @@ from typing import Annotated, Literal
 import msgspec
 from msgspec import Meta, field
 
+from bbpipe.config.kind import JobKind
+
 Size = Annotated[int, Meta(gt=0, le=1 << 60, title="size")]
 """A number of bytes. A config file may also give it with a unit, as in "4MiB"."""
 Rate = Annotated[int, Meta(ge=32 << 10, le=1 << 60, title="rate")]
@@ -193,3 +195,20 @@ class Job(Section, frozen=True):
     azure: Azure = field(default_factory=Azure)
     encryption: Encryption = field(default_factory=Encryption)
     status: Monitoring = field(default_factory=Monitoring)
+
+    @property
+    def kind(self) -> JobKind:
+        """What the job does. Even one whose settings contradict each other has a kind, until `settle` refuses it."""
+        target, is_stored = self.target, self.source.type == "backup"
+        match target.type:
+            case "directory" if is_stored:
+                return JobKind.DELTA_RESTORE if target.delta else JobKind.RESTORE
+            case "directory" if target.delta:
+                return JobKind.DELTA_REFRESH
+            case "directory":
+                return JobKind.REFRESH if target.refresh else JobKind.CLONE
+            case "tar":
+                return JobKind.COPY if is_stored else JobKind.BACKUP
+            case "blackhole":
+                return JobKind.VERIFY if is_stored else JobKind.TRIAL
+        return JobKind.SERVER_BACKUP if target.type == "server" else JobKind.SERVER_TRIAL

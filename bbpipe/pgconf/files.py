@@ -4,8 +4,10 @@ import os
 from collections import defaultdict
 
 from bbpipe.pgformats.archives import MAIN, Entry
+from bbpipe.pgformats.control import CONTROL_PATH
 from bbpipe.pgformats.layout import is_postgres_path
 from bbpipe.pgformats.tar import Kind
+from bbpipe.pipeline.files import read_if_present
 from bbpipe.pipeline.quantities import MIB
 
 MAX_FILE_BYTES = 16 * MIB
@@ -34,6 +36,10 @@ class DirectoryFiles:
                 return file.read()
         except OSError:
             return None
+
+    def system_id(self) -> int | None:
+        """Read pg_control's first field. It never changes, so it does no harm if a server is writing the file."""
+        return int.from_bytes(read_if_present(os.path.join(self._path, CONTROL_PATH), 0, 8) or b"", "little") or None
 
     def names_in(self, folder: bytes) -> list[bytes] | None:
         try:

@@ -79,10 +79,10 @@ def _with_own_wal(plan: Plan, cluster: Cluster) -> Cluster:
 def _accepted_route(plan: Plan, recovery: Recovery) -> Route:
     """Raise unless the findings let the job go on."""
     target, findings, route = plan.job.target, list(recovery.findings), recovery.route
-    if target.type == "tar":
+    if plan.job.kind.makes_archives:
         # The copy carries its original's marks.
         findings = [each for each in findings if each.code not in DOUBTS]
-    if route and target.type == "directory":
+    if route and plan.job.kind.is_restore:
         judged = (on_this_host(plan, route, each) if each.code is Code.NEW_TABLESPACE else each for each in findings)
         findings = list(filter(None, judged))
         if target.replace and plan.wants_every_commit:

@@ -12,6 +12,8 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, ClassVar
 
 from bbpipe.config import Job
+from bbpipe.config.job import SourceType
+from bbpipe.config.kind import JobKind
 from bbpipe.contracts.directives import Owner
 from bbpipe.contracts.facts import Tablespace
 from bbpipe.contracts.tenure import NoTenure, Tenure
@@ -30,20 +32,24 @@ from bbpipe.repository.renewal import Holds
 from bbpipe.sizing.tuning import ARCHIVE_LANE_BYTES, LANE_BYTES, Tuning
 from bbpipe.stages.sinks.chain import Chain
 from bbpipe.workdir.carried_wal import CarriedWal
-from bbpipe.workdir.workdir import Workdir
+from bbpipe.workdir.workdir import Approach, Sequel, Workdir
 
 if TYPE_CHECKING:
     from bbpipe.repository.place import Place
     from bbpipe.repository.wal.surviving import SurvivingWal
+    from bbpipe.server.endpoint import Endpoint
 
 
 @dataclass
 class Plan:
     job: Job
-    """The job after `settle`, which has filled in `wal.method`, `source.mptcp` and {time}."""
-    tuning: Tuning
+    """The job after `settle`, which has filled in `wal.method`, `source.mptcp` and {time}. No planner replaces it."""
     keyring: Keyring = NO_KEYS
     is_dry_run: bool = False
+    tuning: Tuning = field(init=False)
+    """It is set once `source_type` is known, which is before the source is planned and the target is connected."""
+    endpoint: "Endpoint | None" = None
+    """The one server that this attempt talks to, once `choose_server` has chosen it."""
     graph: Graph = field(default_factory=Graph)
     choices: list[str] = field(default_factory=list)
     """What was chosen and why, for --dry-run."""
@@ -95,10 +101,26 @@ class Plan:
     """Undoes what planning has changed in the supervisor's process. It is closed when the run has ended."""
 
     @property
+    def approach(self) -> Approach:
+        return self.workdir.approach if self.workdir else Approach.FRESH
+
+    @property
+    def source_type(self) -> SourceType:
+        """How the source is read. A replication connection cannot compare pages, so SQL connections take its place."""
+        named = self.job.source.type
+        return "sql" if named == "replication" and self.approach is Approach.COMPARED else named
+
+    @property
+    def asker(self) -> Asker:
+        if self.job.target.sandboxed:
+            return Asker.DRILL
+        return Asker.VERIFY if self.job.kind in (JobKind.VERIFY, JobKind.TRIAL) else Asker.COPY
+
+    @property
     def recovery(self) -> RecoverySettings:
         target = self.job.target
         settings = {**self.recovery_settings, **target.recovery}
-        return RecoverySettings(target.standby or (target.refresh and target.delta), self.job.wal.slot, settings)
+        return RecoverySettings(target.standby or self.job.kind is JobKind.DELTA_REFRESH, self.job.wal.slot, settings)
 
     def notice(self, text: str) -> None:
         self.notices.append(Notice("notice", text))
@@ -108,9 +130,7 @@ class Plan:
 
     def weigh(self, *findings: Finding, also_accepted: Sequence[str] = (), can_go_on: bool = True) -> None:
         """Raise for the findings that refuse this job, and tell the user of the others."""
-        asker = Asker.VERIFY if self.job.target.type == "blackhole" else Asker.COPY
-        asker = Asker.DRILL if self.job.target.sandboxed else asker
-        weighed = weigh(findings, asker, [*self.job.source.accept, *also_accepted])
+        weighed = weigh(findings, self.asker, [*self.job.source.accept, *also_accepted])
         if not (can_go_on or weighed.refusals):
             weighed.refusals = weighed.alarms or weighed.notices
         weighed.raise_refusals()
@@ -178,8 +198,8 @@ class TargetPlan(ABC):
 
 
 @dataclass(frozen=True, kw_only=True)
-class SourceKind:
-    """All that the planner knows of one `source.type`. A module in sources/ has one, named `KIND`."""
+class SourcePlanner:
+    """All that the planner knows of one `source.type`. A module in sources/ has one, named `PLANNER`."""
 
     plan: Callable[[Plan, TargetPlan], list[Undo]]
     """Connects the target, adds the source's stages, and returns the source's clean-up steps for a failed run."""
@@ -189,14 +209,12 @@ class SourceKind:
     """Whether the source runs on the server's host, where it must leave most memory and CPUs to the server."""
     lanes: Callable[[Job, Limits], int] = lambda job, limits: 1
     """Says how many lanes the source would have on this host. The job's memory is sized for them."""
-    lane_bytes: Callable[[Job], int] = lambda job: ARCHIVE_LANE_BYTES if job.target.type == "tar" else LANE_BYTES
-    can_resume: Callable[[Job], bool] = lambda job: False
-    """Says whether, in the given job, the source can keep a directory's journal and continue an earlier run."""
-    can_compare: bool = False
-    """Whether a source that cannot continue keeps a journal all the same, so that a later run can compare its pages."""
+    lane_bytes: Callable[[Job], int] = lambda job: ARCHIVE_LANE_BYTES if job.kind.makes_archives else LANE_BYTES
+    sequel: Callable[[Job], Sequel] = lambda job: Sequel.START_OVER
+    """Says how, in the given job, the source goes on from what an earlier run has left in a directory."""
 
 
-def source_kind(name: str) -> SourceKind:
+def source_planner(name: str) -> SourcePlanner:
     """Import a source's module on demand, so that a job loads only the libraries that it needs."""
-    kind: SourceKind = importlib.import_module(f"bbpipe.plan.sources.{name}").KIND
-    return kind
+    planner: SourcePlanner = importlib.import_module(f"bbpipe.plan.sources.{name}").PLANNER
+    return planner

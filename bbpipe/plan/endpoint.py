@@ -36,11 +36,13 @@ def choose_server(plan: Plan, *, sql: bool = False) -> Endpoint:
 
     Set `sql` for a source that makes only SQL connections, and no replication connection.
     """
+    if plan.endpoint:
+        return plan.endpoint
     job = plan.job
     # Find libpq before the fork, so that the stages that connect need not each look for it.
     with suppress(LookupError, OSError):
         loaded_libpq()
-    endpoint = narrow_to_one_server(endpoint_of(job.source), sql=sql, slot=job.wal.slot)
+    endpoint = plan.endpoint = narrow_to_one_server(endpoint_of(job.source), sql=sql, slot=job.wal.slot)
     if endpoint.is_chosen and (route := endpoint.route):
         plan.choices.append(f"server: {route.hostaddr or route.host}, port {route.port or 5432}")
     return endpoint

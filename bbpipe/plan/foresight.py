@@ -14,7 +14,7 @@ from bbpipe.plan.recovery.command import archive_of_source
 from bbpipe.plan.role import lacks_role
 from bbpipe.repository.findings import Code, Finding
 from bbpipe.repository.location import Location
-from bbpipe.server.commands import identify
+from bbpipe.server.commands import identify, reports_standby
 from bbpipe.server.connection import Connection
 from bbpipe.server.endpoint import Endpoint
 from bbpipe.server.refusals import UnreachableError
@@ -41,7 +41,7 @@ class Foresight:
         self.outside_files: dict[bytes, bytes] = {}
         """The configuration from outside the data directory, by the names that it gets in the copy."""
         # A job that has no other need for SQL makes no such connection, which the server might log as refused.
-        uses_sql = plan.job.source.type != "replication" or plan.job.target.refresh
+        uses_sql = plan.source_type != "replication" or plan.job.kind.is_refresh
         if plan.is_dry_run or takes_outside_config(plan) or uses_sql:
             self._look(pgdata)
         if (lacks_role(plan.job) or self._needs_archive) and not self._has_looked:
@@ -54,7 +54,7 @@ class Foresight:
     def system_id(self) -> int:
         if self._system_id:
             return self._system_id
-        is_sql = self._plan.job.source.type != "replication"
+        is_sql = self._plan.source_type != "replication"
         with Connection(self._endpoint, None, sql=is_sql) as connection:
             return system_id_of(connection) if is_sql else identify(connection).system_id
 
@@ -82,7 +82,7 @@ class Foresight:
                 raise RunError(message, "back up to a folder or a remote store")
 
     def _look_without_sql(self) -> None:
-        since, is_sql = time.monotonic(), self._plan.job.source.type != "replication"
+        since, is_sql = time.monotonic(), self._plan.source_type != "replication"
         try:
             with Connection(self._endpoint, None, sql=is_sql) as connection:
                 self._look_at_archiving(connection)
@@ -92,7 +92,11 @@ class Foresight:
     @property
     def _needs_archive(self) -> bool:
         target = self._plan.job.target
-        return target.type == "directory" and not target.verbatim and (self._plan.recovery.standby or target.replace)
+        return (
+            self._plan.job.kind.makes_directory
+            and not target.verbatim
+            and (self._plan.recovery.standby or target.replace)
+        )
 
     def _look_at_archiving(self, connection: Connection) -> None:
         """Any role may use SHOW, over either kind of connection. It gives the value in force, wherever that is set."""
@@ -100,7 +104,8 @@ class Foresight:
         if (lacks_role(plan.job) or self._needs_archive) and connection.show("archive_mode") != "off":
             if self._needs_archive:
                 plan.source_archive = archive_of_source(plan.job, connection.show("archive_command"))
-            elif not _is_standby(connection):
+            # A clone of a standby is a standby too, unless the job says otherwise.
+            elif not reports_standby(connection):
                 UsageError.raise_for([role_question(is_certain=True)])
         self._has_looked = True
 
@@ -123,11 +128,6 @@ def _stale_source(lsn: str) -> Finding:
         if_accepted="copy it as it stands",
         facts={"lsn": lsn},
     )
-
-
-def _is_standby(connection: Connection) -> bool:
-    """A clone of a standby is a standby too, unless the job says otherwise."""
-    return connection.pgconn.parameter_status(b"in_hot_standby") == b"on"
 
 
 def _raise_if_slow(error: RunError, since: float) -> None:

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 
 from bbpipe.config import Job
+from bbpipe.config.kind import JobKind
 from bbpipe.pgformats.archives import MANIFEST_NAME
 from bbpipe.pipeline import outlet
 from bbpipe.pipeline.errors import RedoError, RunError
@@ -114,8 +115,8 @@ def _is_going(backup: KnownBackup) -> bool:
 
 
 def _activity(job: Job) -> str:
-    if job.source.type != "backup":
+    if not job.kind.reads_stored:
         return "an incremental backup"
     if job.target.sandboxed:
         return "a drill"
-    return {"directory": "a restore", "tar": "a copy"}.get(job.target.type, "a verify")
+    return {JobKind.COPY: "a copy", JobKind.VERIFY: "a verify"}.get(job.kind, "a restore")

@@ -12,7 +12,7 @@ def keyring_of(job: Job, *, reads: bool) -> Keyring:
     settings = job.encryption
     paths = tuple(os.path.abspath(os.path.expanduser(path)) for path in settings.identity) if reads else ()
     # Leave to restore from plain text is no leave to archive any, which a restore that takes over might.
-    writes_plain = settings.allow_plain and not (paths and job.target.type == "directory")
+    writes_plain = settings.allow_plain and not (paths and job.kind.makes_directory)
     return _keyring(tuple(settings.recipients), paths, writes_plain, settings.allow_plain, settings.share_recipients)
 
 

@@ -13,16 +13,25 @@ from bbpipe.stages.filters.describe import Lineage
 from bbpipe.stages.sinks.chain import Link
 
 if TYPE_CHECKING:
-    from bbpipe.plan.parent import Parent
+    from bbpipe.plan.parent import LookAtServer, Parent
     from bbpipe.repository.backup import Backup
+
+
+def find_parent(plan: Plan, look_at_server: "LookAtServer") -> "Parent | None":
+    if not plan.job.source.incremental_from:
+        return None
+    # This is imported here so that a full backup, which does not need it, starts sooner.
+    from bbpipe.plan.parent import choose_parent
+
+    return choose_parent(plan, look_at_server)
 
 
 def plan_lineage(plan: Plan, parent: "Parent | None", foresight: Foresight) -> Lineage | None:
     """Return the planner's part of the record, or None if this job stores no manifest to hold a record."""
     source, target = plan.job.source, plan.job.target
-    if source.manifest == "off" or target.type not in ("directory", "tar"):
+    if source.manifest == "off" or not plan.job.kind.writes_target:
         return None
-    has_neighbours = target.type == "tar" and not Location(target.path).is_stdio
+    has_neighbours = plan.job.kind.makes_archives and not Location(target.path).is_stdio
     return Lineage(
         label=source.label,
         parent=parent.link if parent else None,
@@ -36,7 +45,7 @@ def plan_lineage(plan: Plan, parent: "Parent | None", foresight: Foresight) -> L
 def archived_wal_links(plan: Plan) -> list[Link]:
     """Return the filter by which a backup without WAL waits for the archive in its place, if this job needs it."""
     job = plan.job
-    if job.wal.method != "none" or job.target.type not in ("directory", "tar") or Location(job.target.path).is_stdio:
+    if job.wal.method != "none" or not job.kind.writes_target or Location(job.target.path).is_stdio:
         return []
     from bbpipe.plan.stores import store_at
     from bbpipe.stages.filters.archived import AwaitArchivedWal

@@ -5,16 +5,17 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from bbpipe.config import Job
-from bbpipe.pgformats.checksums import Algorithm
 from bbpipe.pipeline.roles import stage_numbers
 from bbpipe.pipeline.sharing import Mailbox
 from bbpipe.pipeline.throttle import Throttle
 from bbpipe.plan.base import Flow, Inlets, Plan, TargetPlan
 from bbpipe.plan.foresight import Foresight
 from bbpipe.plan.lineage import archived_wal_links, plan_lineage
+from bbpipe.plan.settle import algorithm_of
 from bbpipe.plan.wal import stall_seconds
 from bbpipe.repository.listing import Listing
 from bbpipe.server.endpoint import Endpoint
+from bbpipe.server.sql import connect_for_sql, system_id_of
 from bbpipe.stages.filters.describe import Describe
 from bbpipe.stages.filters.journal.others import JournalOthers
 from bbpipe.stages.filters.wal_check import RequireWal
@@ -27,15 +28,12 @@ from bbpipe.stages.sources.live.lane import ReadLane
 from bbpipe.stages.sources.live.lead import LeadLive
 from bbpipe.stages.sources.live.work import Division, WorkList
 from bbpipe.workdir.delta.own_pages import LentPages
+from bbpipe.workdir.earlier import settle_restart
+from bbpipe.workdir.workdir import Approach
 
 if TYPE_CHECKING:
     from bbpipe.plan.delta import DeltaPlan
-    from bbpipe.plan.parent import Parent
-    from bbpipe.server.lineage.proof import Server
-
-
-def algorithm_of(job: Job) -> Algorithm:
-    return "none" if job.source.manifest == "off" else job.source.manifest_checksums
+    from bbpipe.plan.parent import LookAtServer, Parent
 
 
 def splits_files(job: Job) -> bool:
@@ -43,14 +41,24 @@ def splits_files(job: Job) -> bool:
     return algorithm_of(job) in ("none", "crc32c")
 
 
-def plan_delta(plan: Plan, server: "Server") -> "DeltaPlan":
-    """Hold a directory that the user wants made right against the server."""
+def plan_delta(plan: Plan, endpoint: Endpoint, look_at_server: "LookAtServer") -> "DeltaPlan | None":
+    """Hold what the target directory has against the server. Return the plan to compare it, if that is its approach."""
+    workdir = plan.workdir
+    if not workdir or workdir.approach is Approach.FRESH:
+        return None
     # These are imported here so that other jobs, which do not need them, start sooner.
     from bbpipe.plan.delta import DeltaPlan
     from bbpipe.workdir.delta.server_rules import settle_against_server
 
-    assert plan.workdir
-    settle_against_server(plan.workdir, server, plan.warn, is_forced=plan.job.target.force)
+    if plan.job.kind.is_delta:
+        with look_at_server() as server:
+            settle_against_server(workdir, server, plan.warn, is_forced=plan.job.target.force)
+        return DeltaPlan(plan)
+    with connect_for_sql(endpoint, None, None) as connection:
+        settle_restart(workdir, system_id_of(connection))
+    if workdir.approach is not Approach.COMPARED:
+        return None
+    plan.notice("going on from the files that are already there, by comparing their pages over SQL connections")
     return DeltaPlan(plan)
 
 
@@ -127,7 +135,7 @@ class LivePlan:
                 parent=Listing(parent.manifest) if parent else None,
                 judged_postmaster=parent.postmaster if parent else None,
                 present=self.delta.present if self.delta else None,
-                takes_other_files=not (plan.workdir and plan.workdir.state.is_refresh),
+                takes_other_files=not (plan.workdir and plan.workdir.state.has_own_configuration),
                 outside_files=self.foresight.outside_files,
                 settings=settings,
                 results=results,

@@ -6,9 +6,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from bbpipe.config import Job
-from bbpipe.pgformats.control import CONTROL_PATH
+from bbpipe.pgconf.files import DirectoryFiles
 from bbpipe.pipeline.errors import UsageError
-from bbpipe.pipeline.files import read_if_present
 from bbpipe.plan.settle import local_paths
 
 
@@ -28,5 +27,5 @@ def _running_cluster_in(folder: Path) -> int | None:
     """The system identifier, if the folder is the data directory of a server that runs."""
     with suppress(OSError):
         if (folder / "postmaster.pid").exists():
-            return int.from_bytes(read_if_present(os.path.join(bytes(folder), CONTROL_PATH), 0, 8) or b"", "little")
+            return DirectoryFiles(bytes(folder)).system_id()
     return None

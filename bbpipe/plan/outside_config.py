@@ -2,6 +2,7 @@
 
 import os
 
+from bbpipe.config.kind import JobKind
 from bbpipe.pgformats.errors import FormatError, shown
 from bbpipe.pgformats.gathered_settings import ConfigurationPaths, Gathering
 from bbpipe.pgformats.settings import ConfigurationFiles
@@ -16,9 +17,8 @@ _HINT = 'copy it yourself, or see "Configuration outside the data directory" in 
 
 def takes_outside_config(plan: Plan) -> bool:
     """A standby that is refreshed keeps its own, and nothing can be added to an archive that the server compresses."""
-    source, target = plan.job.source, plan.job.target
-    has_room = target.type == "directory" or (target.type == "tar" and not source.compression)
-    return source.outside_config and has_room and not target.refresh
+    source, kind = plan.job.source, plan.job.kind
+    return source.outside_config and (kind is JobKind.CLONE or (kind is JobKind.BACKUP and not source.compression))
 
 
 def gather_outside_config(plan: Plan, connection: Connection, pgdata: str | None) -> dict[bytes, bytes]:

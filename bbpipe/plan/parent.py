@@ -7,6 +7,7 @@ from contextlib import AbstractContextManager, ExitStack, suppress
 
 import msgspec
 
+from bbpipe.config.kind import JobKind
 from bbpipe.pgformats.archives import MANIFEST_NAME
 from bbpipe.pgformats.errors import FormatError
 from bbpipe.pgformats.lsn import WalRange
@@ -81,18 +82,17 @@ def choose_parent(plan: Plan, look_at_server: LookAtServer) -> Parent | None:
     that the user has named is refused if it is unfit, and also if it is only in doubt, unless the user accepts that.
     """
     job = plan.job
-    if not job.source.incremental_from:
-        return None
+    assert job.source.incremental_from
     if job.source.incremental_from != LATEST:
         parent: Parent | None = _named(plan, absolute_location(job.source.incremental_from), look_at_server)
-    elif not job.target.path or Location(job.target.path).is_stdio or job.target.type == "server":
+    elif not job.target.path or Location(job.target.path).is_stdio or job.kind is JobKind.SERVER_BACKUP:
         raise UsageError('"latest" means the latest beside the target, and this target has no place', "name a backup")
     else:
         parent = _latest(plan, look_at_server)
     if parent:
         plan.parent = parent.manifest.store.location
         plan.choices.append(f"incremental from: {plan.parent}")
-        if parent.is_encrypted and not job.target.type.endswith("blackhole"):
+        if parent.is_encrypted and not job.kind.keeps_nothing:
             plan.keyring.require_encryption(plan.parent, "a backup that builds on it")
     return parent
 
@@ -102,7 +102,7 @@ def _named(plan: Plan, location: str, look_at_server: LookAtServer) -> Parent:
     if os.path.isfile(location) if Location(location).is_local else location.endswith(f"/{name.decode()}"):
         location, name = os.path.dirname(location), os.fsencode(os.path.basename(location))
     candidate = _read_candidate(store_at(location, plan.job), name)
-    is_stored = not plan.job.target.type.endswith("blackhole")
+    is_stored = not plan.job.kind.keeps_nothing
     if candidate.backup and is_stored and not plan.job.target.verbatim:
         hold_chain(plan, _chain_at_hand(candidate.backup))
     with look_at_server() as server:
@@ -237,9 +237,9 @@ def _hold_against(plan: Plan, candidate: _Candidate, server: Server) -> Parent:
     unchecked = "its blocks cannot be checked, so after a VACUUM rows can be lost and deleted rows can come back"
     if server.sql_refusal is not None:
         doubts.append(f"{no_sql_access(server.sql_refusal).message}; {unchecked}")
-    elif plan.job.target.type == "server":
+    elif plan.job.kind is JobKind.SERVER_BACKUP:
         doubts.append(f"the server stores it; {unchecked}")
-    is_checked = not doubts and plan.job.target.type != "server-blackhole"
+    is_checked = not doubts and plan.job.kind is not JobKind.SERVER_TRIAL
     if verdict.descent is Descent.UNKNOWN:
         doubts.append(f"nothing shows that the server descends from {where}: {verdict.reason}")
     if candidate.record and candidate.record.doubt:

@@ -5,23 +5,22 @@ import time
 
 from bbpipe.config import Job
 from bbpipe.pipeline.errors import encodable
-from bbpipe.pipeline.host.limits import format_cpu_list
+from bbpipe.pipeline.host.geometry import find_geometry
+from bbpipe.pipeline.host.limits import find_limits, format_cpu_list
 from bbpipe.pipeline.quantities import format_bytes
-from bbpipe.plan.base import Plan, TargetPlan, source_kind
+from bbpipe.plan.base import Plan, SourcePlanner, TargetPlan, source_planner
 from bbpipe.plan.keys import keyring_of
-from bbpipe.plan.settle import settle
-from bbpipe.plan.tune import tune
+from bbpipe.plan.settle import local_paths, settle
 from bbpipe.plan.workdir import open_workdir
 from bbpipe.repository.location import absolute_location
 from bbpipe.repository.series import place_of_series
 from bbpipe.sizing.placement import place
-
-_TARGET_MODULES = {"server": "blackhole", "server-blackhole": "blackhole"}
+from bbpipe.sizing.tuning import Tuning, choose_tuning
 
 
 def make_plan(job: Job, *, dry_run: bool = False) -> Plan:
     path, job = job.target.path, settle(job, time.time())
-    plan = Plan(job, tune(job), keyring_of(job, reads=job.source.type == "backup"), is_dry_run=dry_run)
+    plan = Plan(job, keyring_of(job, reads=job.kind.reads_stored), is_dry_run=dry_run)
     if folder := place_of_series(path):
         plan.series, plan.series_folder = encodable(absolute_location(path)), folder
     try:
@@ -33,11 +32,13 @@ def make_plan(job: Job, *, dry_run: bool = False) -> Plan:
 
 
 def _add_stages(plan: Plan) -> None:
-    job, source = plan.job, source_kind(plan.job.source.type)
-    target_name = _TARGET_MODULES.get(job.target.type, job.target.type)
+    job = plan.job
+    target_name = job.target.type if job.kind.writes_target else "blackhole"
     target: TargetPlan = importlib.import_module(f"bbpipe.plan.targets.{target_name}").plan_target(plan)
-    if job.target.type == "directory":
-        plan.workdir = open_workdir(plan, source)
+    if job.kind.makes_directory:
+        plan.workdir = open_workdir(plan)
+    source = source_planner(plan.source_type)
+    plan.tuning = _tune(job, source)
     source_undo_steps = source.plan(plan, target)
     graph = plan.graph
     # The source's clean-up comes first. It drops the replication slot, whose only record is the target's journal or
@@ -50,3 +51,10 @@ def _add_stages(plan: Plan) -> None:
         f"rings: {len(graph.rings)}, of {format_bytes(sum(ring.memory_bytes for ring in graph.rings))} together",
         *(f"{name} runs on CPU {format_cpu_list(cpus)}" for name, cpus in graph.cpus.items()),
     ]
+
+
+def _tune(job: Job, source: SourcePlanner) -> Tuning:
+    """Size the job for its source, this host and its disks."""
+    limits, geometries = find_limits(), [find_geometry(each) for each in local_paths(job)]
+    lanes, lane_bytes = source.lanes(job, limits), source.lane_bytes(job)
+    return choose_tuning(job.io, geometries, limits, shares_host=source.shares_host, lanes=lanes, lane_bytes=lane_bytes)

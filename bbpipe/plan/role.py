@@ -26,8 +26,8 @@ def lacks_role(job: Job) -> bool:
     target = job.target
     is_said = target.replace or target.no_archive or target.standby or target.verbatim
     has_own_archive = any(name.lower() == "archive_command" for name in target.recovery)
-    is_exempt = target.refresh or target.sandboxed or job.source.incremental_from
-    return target.type == "directory" and not (is_said or has_own_archive or is_exempt)
+    is_exempt = job.kind.is_refresh or target.sandboxed or job.source.incremental_from
+    return job.kind.makes_directory and not (is_said or has_own_archive or is_exempt)
 
 
 def require_role_for_backup(plan: Plan, newest: "KnownBackup") -> None:

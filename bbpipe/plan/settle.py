@@ -9,9 +9,11 @@ from msgspec.structs import fields, replace
 
 from bbpipe.config import Job
 from bbpipe.config.job import SourceType
+from bbpipe.config.kind import JobKind
+from bbpipe.pgformats.checksums import Algorithm
 from bbpipe.pgformats.recovery import TARGET_DEFAULTS
 from bbpipe.pipeline.errors import Problem, UsageError, spell, spell_set
-from bbpipe.plan.base import source_kind
+from bbpipe.plan.base import source_planner
 from bbpipe.repository.findings import unknown_codes
 from bbpipe.repository.location import Location, absolute_location
 from bbpipe.repository.series import with_time
@@ -24,7 +26,7 @@ SOURCE_SETTINGS = (
     *("source.dsn", "source.password", "source.incremental_from", "source.manifest"),
     *("source.pgdata", "source.connections", "source.allow_damaged_pages"),
 )
-"""The settings that only some sources take. Each `SourceKind` names its own."""
+"""The settings that only some sources take. Each `SourcePlanner` names its own."""
 _ONLY_FOR_TARGETS = {
     "target.path": ("directory", "tar", "server"),
     "target.handler": ("server",),
@@ -46,16 +48,18 @@ _ONLY_FOR_TARGETS = {
     "wal.dir": ("directory",),
 }
 _RECOVERY_POINTS = ("time", "lsn", "name", "xid", "latest")
-_ON_SERVER = ("server", "server-blackhole")
-_ENCRYPTED_OR_EMPTY = ("tar", "blackhole", "server-blackhole")
 
 
 def local_paths(job: Job) -> list[str]:
     """Return the local directories that the job writes or, if it writes none, those that it reads."""
     target = job.target
-    if target.type in ("directory", "tar") and Location(target.path).is_local:
+    if job.kind.writes_target and Location(target.path).is_local:
         return [target.path, *target.tablespaces.values(), *filter(None, [target.tablespace_dir, job.wal.dir])]
     return [path for path in job.source.path if Location(path).is_local]
+
+
+def algorithm_of(job: Job) -> Algorithm:
+    return "none" if job.source.manifest == "off" else job.source.manifest_checksums
 
 
 def settle(job: Job, now_seconds: float) -> Job:
@@ -66,7 +70,7 @@ def settle(job: Job, now_seconds: float) -> Job:
     path = with_time(target.path, now_seconds)
     target = replace(
         target,
-        path=path if target.type == "server" else absolute_location(path),
+        path=path if job.kind is JobKind.SERVER_BACKUP else absolute_location(path),
         tablespaces={os.path.normpath(old): absolute_location(new) for old, new in target.tablespaces.items()},
         tablespace_dir=target.tablespace_dir and absolute_location(target.tablespace_dir),
     )
@@ -81,7 +85,7 @@ def settle(job: Job, now_seconds: float) -> Job:
 def _can_stream_wal(job: Job) -> bool:
     """On stdout, the WAL joins the one archive at its end, which it cannot if the server has compressed that."""
     is_stdio = Location(job.target.path).is_stdio
-    return job.target.type not in _ON_SERVER and not (is_stdio and job.source.compression)
+    return not (job.kind.ends_on_server or (is_stdio and job.source.compression))
 
 
 def _default_wal_method(job: Job) -> Literal["stream", "fetch"]:
@@ -94,7 +98,7 @@ def _default_wal_method(job: Job) -> Literal["stream", "fetch"]:
 def _with_delta_settled(job: Job) -> Job:
     """From a server, a delta is a kind of refresh. A replication connection cannot compare pages, so it uses SQL."""
     source, target = job.source, job.target
-    if not (target.delta and target.type == "directory") or source.type == "backup":
+    if job.kind is not JobKind.DELTA_REFRESH:
         return job
     source = replace(source, type="sql") if source.type == "replication" else source
     return replace(
@@ -105,8 +109,8 @@ def _with_delta_settled(job: Job) -> Job:
 def _misplaced(job: Job) -> Iterator[Problem]:
     """Yield a problem for each setting that is given but does not apply to the job's type of source or target."""
     for name in SOURCE_SETTINGS:
-        if _is_set(job, name) and name not in source_kind(job.source.type).settings:
-            kinds = [each for each in get_args(SourceType) if name in source_kind(each).settings]
+        if _is_set(job, name) and name not in source_planner(job.source.type).settings:
+            kinds = [each for each in get_args(SourceType) if name in source_planner(each).settings]
             yield _does_not_apply(name, f'a source of type "{job.source.type}"', kinds)
     for name, targets in _ONLY_FOR_TARGETS.items():
         if _is_set(job, name) and job.target.type not in targets:
@@ -126,11 +130,11 @@ def _does_not_apply(name: str, to_what: str, kinds: Sequence[str]) -> Problem:
 
 def _contradictions(job: Job) -> Iterator[Problem]:
     source, target, wal = job.source, job.target, job.wal
-    if "source.path" in source_kind(source.type).settings and not source.path:
+    if "source.path" in source_planner(source.type).settings and not source.path:
         yield Problem("source.path is missing", "name the backup to read")
     if target.type in _ONLY_FOR_TARGETS["target.path"] and target.handler == "server" and not target.path:
         yield Problem(f"{spell('target.path')} is missing", "say where the copy is to go")
-    if target.type == "directory" and not Location(target.path).is_local:
+    if job.kind.makes_directory and not Location(target.path).is_local:
         yield Problem(
             "a directory target must be a local path", 'for a remote store or stdout, set target.type = "tar"'
         )
@@ -140,7 +144,7 @@ def _contradictions(job: Job) -> Iterator[Problem]:
             yield Problem(f"{path} is not a local path", hint)
     if target.type == target.handler == "server" and target.path and not os.path.isabs(target.path):
         yield Problem("a path on the server must be absolute", f"start {spell('target.path')} with /")
-    if target.type in _ON_SERVER and source.type != "replication":
+    if job.kind.ends_on_server and source.type != "replication":
         yield Problem(f'a target of type "{target.type}" needs a replication source', "choose another target")
     if wal.method == "stream" and not _can_stream_wal(job):
         yield Problem("WAL cannot be streamed to this target", 'set wal.method to "fetch" or "none"')
@@ -167,9 +171,8 @@ def _contradictions(job: Job) -> Iterator[Problem]:
         yield Problem(
             "source.full_after_days needs a series of backups", spell_set("source.incremental_from", "latest")
         )
-    if job.encryption.recipients and not (
-        job.encryption.allow_plain or source.type == "backup" or target.type in _ENCRYPTED_OR_EMPTY
-    ):
+    takes_recipients = source.type == "backup" or job.kind.makes_archives or job.kind.keeps_nothing
+    if job.encryption.recipients and not (job.encryption.allow_plain or takes_recipients):
         yield Problem(
             f'a target of type "{target.type}" cannot be encrypted',
             "back up to a tar target; if plain text is meant, set encryption.allow_plain",
@@ -209,9 +212,7 @@ def _role_contradictions(job: Job) -> Iterator[Problem]:
 def _recovery_contradictions(job: Job) -> Iterator[Problem]:
     source, target = job.source, job.target
     given = [name for name in _RECOVERY_POINTS if getattr(target, name) not in (None, False)]
-    is_restore = (source.type, target.type) == ("backup", "directory") and not any(
-        Location(each).is_single_tar for each in source.path
-    )
+    is_restore = job.kind.is_restore and not any(Location(each).is_single_tar for each in source.path)
     if not given:
         if not target.inclusive:
             yield Problem("an exclusive stop needs a target", "add --target-time, --target-lsn or --target-xid")

@@ -5,6 +5,7 @@ from datetime import UTC, datetime
 from msgspec.structs import asdict
 
 from bbpipe.config import Job
+from bbpipe.config.kind import JobKind
 from bbpipe.pipeline.errors import UsageError, spell
 from bbpipe.pipeline.files import lies_in
 from bbpipe.repository.location import Location, absolute_location
@@ -49,4 +50,4 @@ def require_present(store: Store) -> Store:
 def _is_target_of_copy(location: str, job: Job) -> bool:
     """A copy reads the past, but writes to the present."""
     is_source = any(lies_in(location, absolute_location(path)) for path in job.source.path)
-    return (job.source.type, job.target.type) == ("backup", "tar") and not is_source
+    return job.kind is JobKind.COPY and not is_source

@@ -60,8 +60,8 @@ def settle_own_wal(plan: Plan, backup: KnownBackup) -> None:
 
 def _may_hold_wal(plan: Plan) -> bool:
     target = plan.job.target
-    is_taken = not target.delta and os.path.exists(os.path.join(os.fsencode(target.path), CONTROL_PATH))
-    return target.type == "directory" and not (target.sandboxed or is_taken)
+    is_taken = not plan.job.kind.is_delta and os.path.exists(os.path.join(os.fsencode(target.path), CONTROL_PATH))
+    return plan.job.kind.is_restore and not (target.sandboxed or is_taken)
 
 
 class _OwnWal:
@@ -71,7 +71,7 @@ class _OwnWal:
         self._plan = plan
         self._found = plan.surviving_wal
         self._pending_aside = workdir.state.delta.wal_aside if workdir and workdir.state.delta else b""
-        self._in_place = workdir if job.target.delta else None
+        self._in_place = workdir if job.kind.is_delta else None
         named = os.fsdecode(roots.get(WAL, b"")) or job.wal.dir or os.path.join(job.target.path, "pg_wal")
         self.folder = os.path.realpath(named)
         self.is_untouched = bool(not roots or self._pending_aside or (workdir and workdir.found_control is not None))

@@ -22,7 +22,7 @@ def plan_wal(plan: Plan, endpoint: Endpoint, inlets: Inlets, *, beside_sql: bool
     wal = plan.job.wal
     slot = None
     if wal.slot:
-        slot = NamedSlot(endpoint, wal.slot, inlets.tenure, creates=wal.create_slot, adopts=plan.job.target.refresh)
+        slot = NamedSlot(endpoint, wal.slot, inlets.tenure, creates=wal.create_slot, adopts=plan.job.kind.is_refresh)
     if wal.method == "stream":
         assert inlets.wal
         plan.graph.add(

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from bbpipe.config import Job
+from bbpipe.config.job import SourceType
 from bbpipe.contracts.facts import Transport
 from bbpipe.pipeline.errors import spell, spell_set
 
@@ -18,52 +19,54 @@ _SAME_FOR_ALL_JOBS = {
 }
 
 
-def advice(bottleneck: str, job: Job, transport: Transport | None) -> str:
-    return _SAME_FOR_ALL_JOBS.get(bottleneck) or "; ".join(_steps(bottleneck, job, transport))
+def advice(bottleneck: str, job: Job, transport: Transport | None, source_type: SourceType | None = None) -> str:
+    """`source_type` is the one that the run has used, which need not be the one that the job names."""
+    steps = _steps(bottleneck, job, transport, source_type or job.source.type)
+    return _SAME_FOR_ALL_JOBS.get(bottleneck) or "; ".join(steps)
 
 
 def server_compresses(job: Job) -> bool:
     return _method(job.source.compression) != "none"
 
 
-def _steps(bottleneck: str, job: Job, transport: Transport | None) -> Iterator[str]:
+def _steps(bottleneck: str, job: Job, transport: Transport | None, source_type: SourceType) -> Iterator[str]:
     source, target = job.source, job.target
+    lanes = {"replication": None, "sql": spell("source.connections")}.get(source_type, "io.readers")
     match bottleneck:
         case "rate limit":
             yield f"raise or remove {spell('source.max_rate')}"
+        case "server" if source_type == "sql":
+            yield f"the server's processes or disks are the limit, or a cap on each flow, so raise {lanes}"
         case "server":
             yield from _for_server(job)
+        case "network" if source_type == "sql":
+            yield f"if the cap is on each flow, raise {lanes}; if not, the link is full"
         case "network":
             yield from _for_network(job, transport)
         case "parse" | "read":
-            yield from _for_reader(job)
+            yield from _for_reader(job, lanes)
         case "data directory":
             yield "its disks are the limit, so try a larger io.read_size"
-            if target.type == "tar" and not source.incremental_from:
+            if job.kind.makes_archives and not source.incremental_from:
                 yield "incremental backups read less"
         case "compress":
             yield "give it more CPUs with io.compressors"
             yield from _lighter_compression(target.compression or "")
         case "splice":
-            lanes = spell("source.connections") if source.type == "sql" else "io.readers"
-            yield f"copying into the archive is the limit, so raise {lanes}"
+            yield f"copying into the archive is the limit, so raise {lanes or 'io.readers'}"
         case "disk" | "upload":
             if bottleneck == "disk":
                 yield "stripe over more disks, or raise io.memory and io.write_size to keep more in flight"
             else:
                 yield "raise io.memory for larger parts, or move closer to the object store"
-            if target.type == "tar" and _method(target.compression) == "none" and not server_compresses(job):
+            if job.kind.makes_archives and _method(target.compression) == "none" and not server_compresses(job):
                 yield f"to store less, {spell_set('target.compression', 'lz4')}"
 
 
 def _for_server(job: Job) -> Iterator[str]:
-    source = job.source
-    if source.type == "sql":
-        lanes = spell("source.connections")
-        yield f"the server's processes or disks are the limit, or a cap on each flow, so raise {lanes}"
-    elif server_compresses(job):
+    if server_compresses(job):
         yield "its one sender also compresses, so leave out source.compression"
-        if job.target.type == "tar":
+        if job.kind.makes_archives:
             yield f"{spell('target.compression')} uses all of this host's CPUs"
     else:
         yield "its one sender is the limit"
@@ -74,25 +77,21 @@ def _for_server(job: Job) -> Iterator[str]:
 
 
 def _for_network(job: Job, transport: Transport | None) -> Iterator[str]:
-    source = job.source
-    if source.type == "sql":
-        yield f"if the cap is on each flow, raise {spell('source.connections')}; if not, the link is full"
-        return
     yield "the link is full"
     if _may_use_connections(job) and not server_compresses(job):
         yield "if the cap is on each flow, --connections 8 gets past it"
-    if source.mptcp == "off" and not (transport and transport.kind == "mptcp"):
+    if job.source.mptcp == "off" and not (transport and transport.kind == "mptcp"):
         yield 'source.mptcp = "prefer" spreads one connection over several flows'
     if not server_compresses(job):
         instead = f", in place of {spell('target.compression')}," if job.target.compression else ""
         yield f'source.compression = "lz4"{instead} sends less'
 
 
-def _for_reader(job: Job) -> Iterator[str]:
-    source = job.source
+def _for_reader(job: Job, lanes: str | None) -> Iterator[str]:
+    """`lanes` is the setting that gives the source more lanes, if it can have several."""
     yield "the CPU that reads and checks the files is the limit"
-    if source.type != "replication":
-        yield f"raise {spell('source.connections') if source.type == 'sql' else 'io.readers'}"
+    if lanes:
+        yield f"raise {lanes}"
     elif server_compresses(job):
         yield "without source.compression, it would have nothing to unpack"
     elif _may_use_connections(job):
@@ -101,7 +100,7 @@ def _for_reader(job: Job) -> Iterator[str]:
 
 
 def _cheaper_checksums(job: Job) -> Iterator[str]:
-    if job.source.type != "backup" and job.source.manifest_checksums.startswith("sha"):
+    if not job.kind.reads_stored and job.source.manifest_checksums.startswith("sha"):
         yield 'source.manifest_checksums = "crc32c" costs far less'
 
 
@@ -113,7 +112,7 @@ def _lighter_compression(text: str) -> Iterator[str]:
 
 
 def _may_use_connections(job: Job) -> bool:
-    return not (job.target.refresh or job.target.type.startswith("server"))
+    return not (job.kind.is_refresh or job.kind.ends_on_server)
 
 
 def _method(compression: str | None) -> str:

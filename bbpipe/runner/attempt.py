@@ -22,6 +22,7 @@ from bbpipe.pipeline.messages import Failure, Notice, Posted
 from bbpipe.pipeline.meters import Sample
 from bbpipe.pipeline.supervisor import Supervisor
 from bbpipe.plan.planner import make_plan
+from bbpipe.repository.findings import Asker
 from bbpipe.runner.events import Event, Spawned, encode_event
 from bbpipe.runner.report import Report
 from bbpipe.runner.run_holds import RunHolds
@@ -75,7 +76,7 @@ class _Link:
 
 
 def _attempt(job: Job, link: _Link, tally: Tally, *, dry_run: bool) -> Report:
-    if job.source.type != "backup":
+    if not job.kind.reads_stored:
         import_slim_psycopg()
     plan = make_plan(job, dry_run=dry_run)
     for notice in plan.notices:
@@ -86,7 +87,7 @@ def _attempt(job: Job, link: _Link, tally: Tally, *, dry_run: bool) -> Report:
         outcome = Supervisor(plan.graph, link, dry_run=dry_run, patience_seconds=job.source.timeout_seconds).run()
         holds.on_end(outcome)
         report = tally.report(plan, outcome, dry_run=dry_run)
-    if not (plan.alarms and job.target.type == "blackhole" and report.exit_code in (0, EXIT_DAMAGED)):
+    if not (plan.alarms and plan.asker is Asker.VERIFY and report.exit_code in (0, EXIT_DAMAGED)):
         return report
     link.on_failure(Failure(EXIT_DAMAGED, plan.alarms))
     return msgspec.structs.replace(report, ok=False, exit_code=EXIT_DAMAGED, errors=[*report.errors, *plan.alarms])

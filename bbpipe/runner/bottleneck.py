@@ -11,6 +11,7 @@ from statistics import fmean
 import msgspec
 
 from bbpipe.config import Job
+from bbpipe.config.job import SourceType
 from bbpipe.contracts.facts import Transport
 from bbpipe.pipeline.meters import Sample
 from bbpipe.pipeline.roles import Role
@@ -30,6 +31,7 @@ class Bottleneck(msgspec.Struct, frozen=True):
 
 class Evidence(msgspec.Struct, frozen=True):
     job: Job
+    source_type: SourceType
     roles: Mapping[str, Role]
     first: Sample
     """The sample taken when the transfer started, so the wait for the checkpoint is not counted."""
@@ -60,7 +62,7 @@ class Evidence(msgspec.Struct, frozen=True):
 def find_bottleneck(evidence: Evidence) -> Bottleneck:
     name = _name(evidence)
     is_long = evidence.seconds + evidence.sync_seconds >= MIN_ADVICE_SECONDS
-    return Bottleneck(name, advice(name, evidence.job, evidence.transport) if is_long else None)
+    return Bottleneck(name, advice(name, evidence.job, evidence.transport, evidence.source_type) if is_long else None)
 
 
 def _name(evidence: Evidence) -> str:
@@ -92,7 +94,7 @@ def _target_name(job: Job) -> str:
 def _source_name(evidence: Evidence) -> str:
     if transport := evidence.transport:
         return "network" if transport.link_was_full else "server"
-    if evidence.job.source.type == "local":
+    if evidence.source_type == "local":
         return "data directory"
     location = Location("".join(evidence.job.source.path[-1:]))
     if location.is_stdio:

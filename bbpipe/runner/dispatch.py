@@ -3,6 +3,7 @@
 import signal
 
 from bbpipe.config import Job
+from bbpipe.config.kind import JobKind
 from bbpipe.pipeline.errors import EXIT_SIGNAL_BASE
 from bbpipe.repository.findings import Code
 from bbpipe.runner.client import Observer
@@ -12,7 +13,7 @@ from bbpipe.runner.retry import follow
 
 def carry_out(job: Job, observe: Observer, *, dry_run: bool = False, forward_signals: bool = False) -> Report:
     """The arguments are those of `follow`."""
-    if (job.source.type, job.target.type) == ("backup", "tar"):
+    if job.kind is JobKind.COPY:
         from bbpipe.runner.copies import copy_in_steps
 
         if report := copy_in_steps(job, observe, dry_run=dry_run, forward_signals=forward_signals):
@@ -29,6 +30,6 @@ def _is_failed_backup(job: Job, report: Report) -> bool:
     """Whether a server's backup into a series has come to nothing. Ctrl-C does not count, nor does a second run."""
     if any(error.code == Code.ALREADY_RUNNING for error in report.errors):
         return False
-    is_in_series = job.source.type != "backup" and job.target.type == "tar" and "{time}" in job.target.path
+    is_in_series = job.kind is JobKind.BACKUP and "{time}" in job.target.path
     has_failed = report.exit_code not in (0, EXIT_SIGNAL_BASE + signal.SIGINT) and report.damaged_pages is None
     return is_in_series and has_failed and not report.dry_run

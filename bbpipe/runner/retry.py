@@ -28,11 +28,11 @@ def follow(job: Job, observe: Observer, *, dry_run: bool = False, forward_signal
 
     Only the main thread may set `forward_signals`. If this process dies, the supervisor cancels the run and cleans up.
     """
-    may_retry = job.source.type in ("replication", "sql") and job.target.type == "directory"
+    may_retry = job.source.type in ("replication", "sql") and job.kind.makes_directory
     may_retry &= not (dry_run or job.target.keep_failed or "{time}" in job.target.path)
     # A redo is impossible if the output went to stdout, which cannot be taken back, or if a failed attempt's files are
     # kept, since they would be in the way. A refresh works on existing files anyway.
-    may_redo = job.target.refresh or not (Location(job.target.path).is_stdio or job.target.keep_failed)
+    may_redo = job.kind.is_refresh or not (Location(job.target.path).is_stdio or job.target.keep_failed)
     retries = _Retries(job.source.retries if may_retry else 0, MAX_REDOS if may_redo else 0, observe)
     began = time.monotonic()
     received_bytes, attempts, warnings = 0, 0, list[Problem]()

@@ -32,11 +32,11 @@ class RunHolds:
         plan, target = self._plan, self._plan.job.target
         if outcome.failure or plan.is_dry_run:
             return
-        if target.type == "tar" and not (target.verbatim or Location(target.path).is_stdio):
+        if plan.job.kind.makes_archives and not (target.verbatim or Location(target.path).is_stdio):
             from bbpipe.plan.place import mark_place
 
             mark_place(plan, self._system_id)
-        elif target.type == "directory" and "restore_command" in plan.recovery_settings:
+        elif plan.job.kind.makes_directory and "restore_command" in plan.recovery_settings:
             from bbpipe.plan.holds import hold_for_recovery
 
             hold_for_recovery(plan)

@@ -83,6 +83,7 @@ class Tally:
             verdict = find_bottleneck(
                 Evidence(
                     plan.job,
+                    plan.source_type,
                     plan.graph.roles,
                     self._first,
                     self._last,
@@ -115,8 +116,8 @@ class Tally:
             transport=transport.kind if transport else None,
             subflows=transport.subflows if transport else None,
             tls=transport.tls if transport else None,
-            connections=len(facts.all(DataConnection)) if plan.job.source.type == "sql" and started else None,
-            checked_by=self._checks(transport) if plan.job.source.type == "sql" and started else [],
+            connections=len(facts.all(DataConnection)) if plan.source_type == "sql" and started else None,
+            checked_by=self._checks(transport) if plan.source_type == "sql" and started else [],
             io_engine=max(mode.engine for mode in modes) if modes else None,
             direct_io=all(mode.direct for mode in modes) if modes else None,
             bottleneck=verdict.name if verdict else None,

@@ -103,6 +103,11 @@ def identify(connection: Connection) -> ServerIdentity:
     return ServerIdentity(int(system_id), int(timeline), parse_lsn(lsn.decode()))
 
 
+def reports_standby(connection: Connection) -> bool:
+    """As `is_standby`, but it never guesses: PostgreSQL 13 counts as a primary."""
+    return connection.major >= Since.IN_HOT_STANDBY_SETTING and is_standby(connection)
+
+
 def is_standby(connection: Connection) -> bool:
     """A replication connection to PostgreSQL 13 can only guess, and takes a read-only primary for a standby."""
     if connection.is_sql:

@@ -28,13 +28,13 @@ from bbpipe.workdir.high_water import is_on
 from bbpipe.workdir.journal_format import Dropped, Origin, State, Witnessed
 from bbpipe.workdir.standby import started_seconds_of_backup
 from bbpipe.workdir.tree import has_paged_files
-from bbpipe.workdir.workdir import Workdir
+from bbpipe.workdir.workdir import Approach, Sequel, Workdir
 
 
-def settle_clone(workdir: Workdir, endpoint: Endpoint, say: Say) -> bool:
+def settle_clone(workdir: Workdir, endpoint: Endpoint, say: Say) -> Approach:
     """Drop from the state whatever this server cannot bring up to date.
 
-    Return True if that leaves nothing of a broken clone, but its pages can be compared with the server's.
+    If that leaves nothing of a broken clone, its pages are compared with the server's, where that is possible.
     """
     state, cause = workdir.state, None
     with server_over_replication(endpoint) as server:
@@ -64,12 +64,18 @@ def settle_clone(workdir: Workdir, endpoint: Endpoint, say: Say) -> bool:
     origin = origin or Origin(cluster.system_id)
     state.origin = replace(origin, has_page_checksums=cluster.has_page_checksums, major=cluster.major)
     announce(state, say)
-    return compares
+    if compares:
+        return Approach.COMPARED
+    return Approach.RESUMED if state.kept else Approach.RESTARTED
 
 
 def _is_to_be_compared(workdir: Workdir, server: Server) -> bool:
     state = workdir.state
-    if state.kept or state.is_refresh or not (workdir.can_resume and server.sql and server.cluster.has_usual_sizes):
+    if (
+        state.kept
+        or state.has_own_configuration
+        or not (workdir.sequel is Sequel.RESUME and server.sql and server.cluster.has_usual_sizes)
+    ):
         return False
     return has_paged_files(state.roots) and may_read_files(server.sql)
 

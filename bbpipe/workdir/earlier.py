@@ -11,7 +11,7 @@ from bbpipe.pipeline.files import exists
 from bbpipe.pipeline.quantities import format_bytes
 from bbpipe.workdir.journal_format import Dropped, Origin, State
 from bbpipe.workdir.tree import follow_move, locate
-from bbpipe.workdir.workdir import Workdir
+from bbpipe.workdir.workdir import Sequel, Workdir
 
 Say = Callable[[str], None]
 """Gives the user a notice."""
@@ -19,24 +19,24 @@ Say = Callable[[str], None]
 
 def take_over(
     workdir: Workdir, say: Say, *, refreshes: bool, is_delta: bool, slot: str | None, wal_path: bytes
-) -> None:
-    """Give the workdir the state that an earlier run has left, if it left a journal, and lock the directory.
+) -> bool:
+    """Give the workdir the state that an earlier run has left, and lock the directory. Return False if there is none.
 
     The other arguments are what this job asks for. It is refused if that contradicts the earlier run.
     """
     journal, where = workdir.journal, os.fsdecode(workdir.path)
     if not journal.exists():
-        return
+        return False
     journal.lock()
     if exists(os.path.join(workdir.path, CONTROL_PATH)):
         # That run was killed before it had changed anything, or just after its commit.
         if refreshes or is_delta:
-            return
+            return False
         raise RunError(f"{where} holds a finished copy", f"remove the leftover {os.fsdecode(journal.path)}")
     state = journal.read(lambda cause: say(f"no file is kept on trust: {cause}"))
     if state.delta and not is_delta:
         raise UsageError(f"{where} holds a delta that has not finished", "continue with --delta")
-    if state.is_refresh and not (refreshes or is_delta):
+    if state.has_own_configuration and not (refreshes or is_delta):
         raise UsageError(f"{where} is a standby that is being refreshed", "continue with `bbpipe refresh`")
     if state.slot and state.slot != slot:
         hint = f"name it again with {spell('wal.slot')}"
@@ -45,13 +45,14 @@ def take_over(
     if not (refreshes or is_delta) and os.path.realpath(state.roots.get(WAL, wal_path)) != os.path.realpath(wal_path):
         hint = f"give the same {spell('wal.dir')}"
         raise UsageError(f"the earlier run put the WAL in {os.fsdecode(state.roots[WAL])}", hint)
-    if state.kept and not (workdir.can_resume or workdir.can_compare):
+    if state.kept and workdir.sequel is Sequel.START_OVER:
         say("starting over: this job cannot be resumed")
         state.forget_files()
     for path in _changed_since(state, os.stat(journal.path).st_mtime_ns):
         state.apply(Dropped(path))
         state.tasks.clear()
-    workdir.state, workdir.is_continued = state, True
+    workdir.state = state
+    return True
 
 
 def settle_restore(workdir: Workdir, origin: Origin, say: Say) -> None:

@@ -35,7 +35,8 @@ class Origin(_Item, frozen=True, tag="origin"):
 
     system_id: int = 0
     has_page_checksums: bool = False
-    is_refresh: bool = False
+    has_own_configuration: bool = False
+    """Whether the directory keeps its configuration and its other files, as in a refresh."""
     backups: tuple[str, ...] = ()
     """For a restore, the checksum of each manifest."""
     major: int = 0
@@ -203,13 +204,13 @@ class State:
         return None if packed is None else msgspec.msgpack.decode(zlib.decompress(packed), type=list[bytes])
 
     @property
-    def is_refresh(self) -> bool:
-        return bool(self.origin and self.origin.is_refresh)
+    def has_own_configuration(self) -> bool:
+        return bool(self.origin and self.origin.has_own_configuration)
 
     @property
     def is_users(self) -> bool:
         """Whether the user had the directory before bbpipe came to change it, so that no failure may remove it."""
-        return self.is_refresh or self.delta is not None
+        return self.has_own_configuration or self.delta is not None
 
     @property
     def kept_bytes(self) -> int:

@@ -52,7 +52,7 @@ def standby_state(journal: Journal) -> tuple[State, bytes]:
         history = read_history(directory, newest.timeline)
     except (FormatError, RunError, FileNotFoundError) as error:
         raise RunError(f"cannot refresh {where}: {error}") from None
-    origin = Origin(control.system_id, bool(control.checksum_version), is_refresh=True, major=control.major)
+    origin = Origin(control.system_id, bool(control.checksum_version), has_own_configuration=True, major=control.major)
     state = State(origin, roots=_synced_roots(directory), baseline=baseline)
     high_water = high_water_on(history, newest)
     for main_fork in _main_forks(state):

@@ -12,7 +12,7 @@ from bbpipe.pgformats.folders import LINK_HINT
 from bbpipe.pgformats.layout import is_paged, is_postgres_path
 from bbpipe.pgformats.tar import Kind
 from bbpipe.pipeline.errors import RunError
-from bbpipe.pipeline.files import exists, sync_path
+from bbpipe.pipeline.files import exists, lies_in, sync_path
 from bbpipe.pipeline.path_map import PathMap
 from bbpipe.workdir.journal import Journal
 from bbpipe.workdir.journal_format import State
@@ -161,7 +161,7 @@ def discard(journal: Journal, state: State) -> None:
         was_there = entry.is_symlink() and (state.is_users or os.path.realpath(entry.path) in mount_points)
         return is_own(state, path) and not was_there and entry.path not in mount_points
 
-    if state.origin and state.is_refresh and not state.origin.major:
+    if state.origin and state.has_own_configuration and not state.origin.major:
         # A journal of version 1 lacks the major version. If its files do not show it, no tablespace is touched.
         majors = {int(folder[1]) for folder in map(_VERSION_FOLDER.match, state.kept) if folder}
         state.origin = replace(state.origin, major=majors.pop() if len(majors) == 1 else -1)
@@ -181,7 +181,7 @@ def follow_move(state: State, directory: bytes) -> None:
     if old != directory:
 
         def moved(path: bytes) -> bytes:
-            return directory + path[len(old) :] if (path + b"/").startswith(old + b"/") else path
+            return directory + path[len(old) :] if lies_in(path, old) else path
 
         state.roots = {root: moved(path) for root, path in state.roots.items()}
         state.mount_points = list(map(moved, state.mount_points))

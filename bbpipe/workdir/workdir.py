@@ -22,6 +22,28 @@ from bbpipe.workdir.journal_format import State
 from bbpipe.workdir.tree import discard, follow_move, has_paged_files
 
 
+class Approach(Enum):
+    """What a run does with the files that it finds in the directory. The planner decides that once."""
+
+    FRESH = auto()
+    """There are none: the directory is empty or absent."""
+    RESTARTED = auto()
+    """They are all copied again."""
+    RESUMED = auto()
+    """Those that the state lists are kept. From a server, its WAL summaries say which of their blocks to fetch."""
+    COMPARED = auto()
+    """Their pages are compared with the source's."""
+
+
+class Sequel(Enum):
+    """How the same job goes on after a run that has failed."""
+
+    START_OVER = auto()
+    """The journal only lets it clear up, and take over the replication slot."""
+    RESUME = auto()
+    COMPARE = auto()
+
+
 class Ending(Enum):
     """What a failed run does with the directory."""
 
@@ -46,13 +68,9 @@ class Workdir(Tenure):
     journal: Journal
     state: State
     """What the directory holds when the stages start. It has no roots yet if the directory is to be empty."""
-    can_resume: bool
-    """If False, the journal only lets the run after a kill clear up, and take over the replication slot."""
+    sequel: Sequel
     keep_failed: bool
-    can_compare: bool = False
-    """The planner knows that a later run can go on by comparing pages. A stage may find that out too: `Comparable`."""
-    is_continued: bool = False
-    """There was a journal before this run."""
+    approach: Approach = Approach.FRESH
     found_control: bytes | None = None
     """The pg_control of a data directory that is about to be changed in place, as the planner saw it."""
     stale_pid: bytes | None = None
@@ -65,11 +83,6 @@ class Workdir(Tenure):
     @property
     def path(self) -> bytes:
         return self.journal.directory
-
-    @property
-    def is_fresh(self) -> bool:
-        """Whether this run starts with a directory that is empty or absent."""
-        return not self.is_continued and self.found_control is None
 
     def left_slots(self) -> list[TenureSlot]:
         slot = _slot_in(self.state)
@@ -85,15 +98,16 @@ class Workdir(Tenure):
 
     def ending(self, facts: Facts) -> Ending:
         is_recorded = facts.latest(TenureTaken) is not None
-        can_go_on = self.can_resume or self.can_compare
-        if facts.posted(RunEnded).keeps_files or (is_recorded and self.keep_failed and not can_go_on):
+        if facts.posted(RunEnded).keeps_files or (
+            is_recorded and self.keep_failed and self.sequel is Sequel.START_OVER
+        ):
             return Ending.JOURNAL_GOES
         if not self.journal.exists():
             return Ending.FINISHED if is_recorded else Ending.NOT_TAKEN
         has_control = self.found_control is not None and exists(os.path.join(self.path, CONTROL_PATH))
         if has_control and not facts.latest(Roots):
             return Ending.UNCHANGED
-        if self.is_fresh and not (is_recorded or self._is_free()):
+        if self.approach is Approach.FRESH and not (is_recorded or self._is_free()):
             return Ending.NOT_TAKEN
         is_needed = self.keep_failed or self.state.is_users or facts.latest(SlotLeft) is not None
         if is_needed or self.state_after(facts).kept or self._is_worth_comparing(facts):
@@ -110,7 +124,8 @@ class Workdir(Tenure):
         return state
 
     def _is_worth_comparing(self, facts: Facts) -> bool:
-        if facts.posted(RunEnded).exit_code == EXIT_DAMAGED or not (self.can_compare or facts.latest(Comparable)):
+        can_compare = self.sequel is Sequel.COMPARE or self.approach is Approach.COMPARED or facts.latest(Comparable)
+        if facts.posted(RunEnded).exit_code == EXIT_DAMAGED or not can_compare:
             return False
         return has_paged_files(self.state_after(facts).roots)
 

@@ -8,7 +8,7 @@ import pytest
 from bbpipe.config.job import SourceType
 from bbpipe.config.load import convert_job, with_settings
 from bbpipe.pipeline.errors import UsageError
-from bbpipe.plan.base import source_kind
+from bbpipe.plan.base import source_planner
 from bbpipe.plan.planner import make_plan
 from bbpipe.plan.settle import SOURCE_SETTINGS
 from harness.account import scratch_dir
@@ -122,7 +122,7 @@ def test_named_replication_slot_waits_for_durable_wal(plan):
 
 
 def test_each_type_of_source_has_a_planner_and_each_setting_a_source():
-    taken = {setting for name in get_args(SourceType) for setting in source_kind(name).settings}
+    taken = {setting for name in get_args(SourceType) for setting in source_planner(name).settings}
     assert taken == set(SOURCE_SETTINGS)
 
 

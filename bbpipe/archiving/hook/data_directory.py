@@ -53,8 +53,7 @@ class CallersDirectory:
         return None
 
     def system_id(self) -> int | None:
-        """Read pg_control's first field. It never changes, so it does no harm if the server is writing the file."""
-        return int.from_bytes(read_if_present(self._inside(CONTROL_PATH), 0, 8) or b"", "little") or None
+        return DirectoryFiles(os.fsencode(self.path)).system_id()
 
     def postmaster(self) -> bytes | None:
         """The process id and the start time of the server that runs here, if one does."""

@@ -13,6 +13,7 @@ from bbpipe.commands.output import print_json, print_table
 from bbpipe.commands.password import may_ask_for_password
 from bbpipe.commands.settings import place_in_config, values_of
 from bbpipe.config import Job
+from bbpipe.config.kind import JobKind
 from bbpipe.config.load import Values, convert_job, merged, server_source_type
 from bbpipe.pipeline.errors import EXIT_FAILED, RunError, UsageError
 from bbpipe.repository.location import Location, absolute_location
@@ -23,7 +24,7 @@ def main(options: argparse.Namespace) -> int:
     job = convert_job(merged({"source": {"type": server_source_type(values)}, "target": {"type": "blackhole"}}, values))
     if options.dsn is not None:
         job = replace(job, source=replace(job.source, dsn=options.dsn))
-    has_server = options.dsn is not None or (job.source.type != "backup" and _names_source(values))
+    has_server = options.dsn is not None or (not job.kind.reads_stored and _names_source(values))
     path = absolute_location(options.path or job.target.path)
     concerns = _concerns(job, options, has_server=has_server)
     findings = list(check_host(_local_target(path, options), job.io, concerns))
@@ -58,13 +59,13 @@ def _concerns(job: Job, options: argparse.Namespace, *, has_server: bool) -> Con
     source, everything = job.source, options.all
     uses_mptcp = source.mptcp in ("prefer", "require") or (source.mptcp is None and os.environ.get("PGMPTCP") == "1")
     reads_remote_store = any(Location(path).is_remote for path in source.path)
-    may_resume = job.target.type == "directory" and source.type == "replication"
+    may_resume = job.kind.makes_directory and source.type == "replication"
     return Concerns(
         everything=everything,
         network=everything or reads_remote_store or (has_server and source.type != "local" and _is_remote(job)),
         mptcp=everything or uses_mptcp,
         local_source=source.type == "local",
-        sql_source=source.type == "sql" or (job.target.delta and source.type == "replication"),
+        sql_source=source.type == "sql" or (job.kind.is_delta and source.type == "replication"),
         summaries=everything or not options.config or may_resume or bool(source.incremental_from),
     )
 
@@ -115,7 +116,7 @@ def _check_archive(job: Job, options: argparse.Namespace) -> Iterator[Observatio
     from bbpipe.plan.endpoint import endpoint_of
 
     place = absolute_location(options.place) if options.place else None
-    return check_archive(endpoint_of(job.source), job, place, is_wanted=options.all or job.target.type == "tar")
+    return check_archive(endpoint_of(job.source), job, place, is_wanted=options.all or job.kind.makes_archives)
 
 
 def _check_identity(job: Job, place: str | None) -> Iterator[Observation]:
@@ -133,7 +134,7 @@ def _check_drill(job: Job, options: argparse.Namespace) -> Iterator[Observation]
 
     # An identity on doctor's own command line does not reach the drill.
     keys = replace(job.encryption, identity=[]) if options.identity else job.encryption
-    return check_drill(keys, is_wanted=options.all or (job.target.type == "tar" and job.source.type != "backup"))
+    return check_drill(keys, is_wanted=options.all or job.kind is JobKind.BACKUP)
 
 
 def _write_config(file_path: str, job: Job, place: str) -> Observation:

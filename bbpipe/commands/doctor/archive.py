@@ -53,7 +53,7 @@ def check_archive(endpoint: Endpoint, job: Job, place: str | None, *, is_wanted:
 
 
 def _check_same_place(job: Job, place: str) -> Iterator[Observation]:
-    if job.target.type == "tar" and not Location(job.target.path).is_stdio:
+    if job.kind.makes_archives and not Location(job.target.path).is_stdio:
         path = absolute_location(job.target.path)
         if not path.startswith(f"{place.rstrip('/')}/"):
             detail = f"the WAL goes to {place} and the backups to {path}, so a restore will not find the WAL"
@@ -77,7 +77,7 @@ def _place_in(command: str) -> str | None:
 
 def _place_beside_backups(job: Job, connection: Connection) -> str | None:
     """A standby that has taken over may lack its old primary's archive_command."""
-    if job.target.type != "tar" or not (folder := place_of_series(job.target.path)):
+    if not job.kind.makes_archives or not (folder := place_of_series(job.target.path)):
         return None
     archive = Place(store_at(absolute_location(folder), job)).archive_of(system_id_of(connection))
     return archive.place.location if archive else None

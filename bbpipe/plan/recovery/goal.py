@@ -22,15 +22,15 @@ def goal_of(job: Job, *, is_named: bool) -> Goal:
     asked, is_foreign = asked_point(target), uses_foreign_archive(target)
     # A standby goes on from wherever it starts, so it has no use for stopping at a named backup's end.
     goes_on = target.standby or not (is_named or source.at)
-    is_plain = target.type == "directory" and source.wal_archive and goes_on and not is_foreign
+    is_plain = job.kind.makes_directory and source.wal_archive and goes_on and not is_foreign
     return Goal(
         point=asked or (LATEST if is_plain else OWN_END),
         timeline=_timeline(target.timeline),
         system_id=source.cluster,
         before_seconds=parse_microseconds(source.at) / MICROSECONDS if source.at else math.inf,
         needs_archive=asked is not None,
-        needs_wal=target.type != "tar" and job.wal.method != "none" and not is_foreign,
-        insists=source.salvage or target.type != "directory",
+        needs_wal=not job.kind.makes_archives and job.wal.method != "none" and not is_foreign,
+        insists=source.salvage or not job.kind.makes_directory,
         is_standby=target.standby,
         pauses=action_of(target) != "promote",
     )

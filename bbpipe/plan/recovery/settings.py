@@ -32,7 +32,7 @@ def plan_recovery(plan: Plan, goal: Goal, cluster: Cluster, route: Route) -> Non
     target, way = plan.job.target, route.way
     plan.wal_is_archived = way is not None and way.has_all_of_backup
     plan.archived_checkpoint = way.passed.first_checkpoint if way and plan.wal_is_archived else None
-    if target.type != "directory" or not (archive := cluster.archive):
+    if not plan.job.kind.makes_directory or not (archive := cluster.archive):
         return
     stop = _stop_for_server(plan, goal, route)
     if goal.point != OWN_END and way:

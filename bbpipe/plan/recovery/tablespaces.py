@@ -26,12 +26,12 @@ def on_this_host(plan: Plan, route: Route, finding: Finding) -> Finding | None:
 def _own_paths(plan: Plan, route: Route) -> set[str]:
     """The tablespaces that the directory has before a delta, and those that the restore is to write."""
     target, links = plan.job.target, os.path.join(plan.job.target.path, "pg_tblspc")
-    paths = [os.path.join(links, name) for name in _names_in(links) or ()] if target.delta else []
+    paths = [os.path.join(links, name) for name in _names_in(links) or ()] if plan.job.kind.is_delta else []
     if plan.workdir:
         paths += map(os.fsdecode, plan.workdir.state.roots.values())
     if not target.tablespace_dir:
         stored = map(os.fsdecode, route.backup.stored.tablespaces.values())
-        paths += (target.tablespaces.get(path, path) for path in stored if not target.delta)
+        paths += (target.tablespaces.get(path, path) for path in stored if not plan.job.kind.is_delta)
     return set(map(os.path.realpath, paths))
 
 

@@ -1,1 +1,1 @@
-"""One module for each `source.type`, under that name. Each defines `KIND`, a `SourceKind`."""
+"""One module for each `source.type`, under that name. Each defines `PLANNER`, a `SourcePlanner`."""

@@ -5,6 +5,7 @@ from collections.abc import Collection
 from functools import partial
 
 from bbpipe.config import Job, Target
+from bbpipe.config.kind import JobKind
 from bbpipe.contracts.facts import BackupStarted, Tablespace
 from bbpipe.contracts.sink import Select
 from bbpipe.pgformats.archives import EDITABLE, MAIN, archive_of
@@ -23,7 +24,7 @@ from bbpipe.pipeline.roles import stage_numbers
 from bbpipe.pipeline.stage import Undo
 from bbpipe.pipeline.throttle import Throttle
 from bbpipe.plan.backup_chain import find_chain
-from bbpipe.plan.base import Flow, Plan, SourceKind, TargetPlan
+from bbpipe.plan.base import Flow, Plan, SourcePlanner, TargetPlan
 from bbpipe.plan.compression import client_method
 from bbpipe.plan.engine import choose_engine
 from bbpipe.plan.nesting import refuse_target_inside
@@ -56,6 +57,7 @@ from bbpipe.stages.sources.stored.single_archive import SingleArchive
 from bbpipe.stages.sources.stored.tasks import divide
 from bbpipe.workdir.earlier import settle_restore
 from bbpipe.workdir.journal_format import Origin
+from bbpipe.workdir.workdir import Sequel
 
 MAX_DEFAULT_READERS = 16
 READER_BYTES = 16 * MIB
@@ -68,9 +70,9 @@ TURN_LANE_BYTES = 96 * MIB
 
 def _lanes(job: Job, limits: Limits) -> int:
     target = job.target
-    if _is_single_archive(job) or (target.type == "tar" and _needs_one_lane(target)):
+    if _is_single_archive(job) or (job.kind.makes_archives and _needs_one_lane(target)):
         return 1
-    if target.type == "tar":
+    if job.kind.makes_archives:
         # A stored file can be unpacked only from its start, so in a new archive, lanes wait for each other's large
         # files. One lane's compressor has all the CPUs.
         return job.io.readers or 1
@@ -89,7 +91,7 @@ def _plan(plan: Plan, target: TargetPlan) -> list[Undo]:
     else:
         backups = find_chain(plan, with_ancestors=target.unpacks)
         plan.backup = backups[-1].location
-        if plan.job.target.type == "directory":
+        if plan.job.kind.is_restore:
             refuse_target_inside(plan.job, lambda: backups[-1].system_id)
             require_role_for_backup(plan, backups[-1])
         if _is_copied_as_stored(plan, backups[-1]):
@@ -110,7 +112,7 @@ def _plan_backups(plan: Plan, target: TargetPlan, backups: list[KnownBackup], da
     chain = in_parallel(
         store, lambda each: _reading(plan, each.stored, readers, is_newest=each is backups[-1]), backups
     )
-    if not job.target.delta:
+    if not job.kind.is_delta:
         readers = min(readers, max(len(reading.tasks) for reading in chain))
     combination = _combination(plan, chain) if target.unpacks else None
     settings = _read_settings(plan, readers)
@@ -121,7 +123,7 @@ def _plan_backups(plan: Plan, target: TargetPlan, backups: list[KnownBackup], da
         record = backups[-1].record
         fingerprints = tuple(in_parallel(store, _fingerprint, [reading.backup for reading in chain]))
         origin = Origin(backups[-1].system_id or 0, backups=fingerprints, major=record.major if record else 0)
-        if job.target.delta:
+        if job.kind.is_delta:
             from bbpipe.plan.delta_restore import plan_delta_restore
 
             assert combination
@@ -155,7 +157,7 @@ def _plan_backups(plan: Plan, target: TargetPlan, backups: list[KnownBackup], da
             settings=settings,
             damage=damage,
             in_turns=in_turns,
-            is_delta=job.target.delta,
+            is_delta=job.kind.is_delta,
             lead=its_lead,
         )
         plan.graph.add(Read(number=number, input=share, throttle=throttle, sink=lane.behind(*links)))
@@ -165,7 +167,7 @@ def _plan_backups(plan: Plan, target: TargetPlan, backups: list[KnownBackup], da
 def _is_copied_as_stored(plan: Plan, backup: KnownBackup) -> bool:
     """Whether this is a copy of an encrypted backup that needs no identity. One into plain text may be refused."""
     target, keyring = plan.job.target, plan.keyring
-    if target.type != "tar" or not backup.stored.is_encrypted:
+    if not plan.job.kind.makes_archives or not backup.stored.is_encrypted:
         return False
     encrypted = backup.record.encrypted if backup.record else None
     if encrypted and keyring.copies_as_is(encrypted.recipients) and not _needs_one_lane(target):
@@ -214,7 +216,7 @@ def _read_ahead_bytes(plan: Plan, readers: int) -> int:
 def _filters(plan: Plan, reading: Reading, number: int, combination: Combination | None, damage: Damage) -> list[Link]:
     """Return the filters for the files of one backup, which is at position `number` of the chain."""
     found = partial(damage.found, reading.backup.store.location)
-    is_delta = plan.job.target.delta
+    is_delta = plan.job.kind.is_delta
     lists_tasks = plan.workdir is not None and number == 0 and not is_delta
     links: list[Link] = [
         partial(Check, listing=reading.listing, found=found, lists_tasks=lists_tasks),
@@ -232,18 +234,18 @@ def _fingerprint(backup: Backup) -> str:
 
 def _lists_damage(plan: Plan) -> bool:
     """Whether the run goes on after damage and reports all of it, as a salvage and a verify do."""
-    return plan.job.source.salvage or plan.job.target.type == "blackhole"
+    return plan.job.source.salvage or plan.job.kind is JobKind.VERIFY
 
 
 def _accepted_late(job: Job) -> Collection[str]:
     """A copy into another tar is as good as the original, and a salvage takes whatever there is."""
-    return list(Code) if job.source.salvage or job.target.type == "tar" else job.source.accept
+    return list(Code) if job.source.salvage or job.kind.makes_archives else job.source.accept
 
 
 def _needs_wal(plan: Plan, record: BackupRecord | None = None) -> bool:
     """A copy into another tar needs only the WAL that the backup is known to have been taken with."""
     job = plan.job
-    if job.target.type == "tar" and not (record and record.has_wal):
+    if job.kind.makes_archives and not (record and record.has_wal):
         return False
     is_elsewhere = plan.wal_is_archived or ("restore_command" in job.target.recovery and not plan.recovery_settings)
     return job.wal.method != "none" and not is_elsewhere
@@ -259,13 +261,13 @@ def _plan_single_archive(plan: Plan, target: TargetPlan, damage: Damage) -> None
     if len(job.source.path) > 1:
         raise UsageError("a single tar cannot be part of a chain", "put it in a folder of its own, and unpack it there")
     [path] = job.source.path
-    restores, verifies = job.target.type == "directory", job.target.type == "blackhole"
+    restores, verifies = job.kind.is_restore, job.kind is JobKind.VERIFY
     archive = SingleArchive(
         path=None if Location(path).is_stdio else path,
         damage=damage,
         is_salvage=restores and job.source.salvage,
         keyring=plan.keyring,
-        is_copied=job.target.type == "tar",
+        is_copied=job.kind.makes_archives,
     )
     found = partial(damage.found_all, archive.location)
     links: list[Link] = [
@@ -311,7 +313,7 @@ def _reading(plan: Plan, stored: Backup, readers: int, *, is_newest: bool) -> Re
             listing = Listing(manifest)
         except FormatError as error:
             findings.append(str(error))
-    elif plan.job.target.type == "blackhole":
+    elif plan.job.kind is JobKind.VERIFY:
         findings.append("it has no manifest, so it cannot be verified")
     elif scheme := Location(plan.job.target.path).scheme:
         message = f"a backup in {scheme.title} needs a manifest, and this one has none"
@@ -323,7 +325,7 @@ def _reading(plan: Plan, stored: Backup, readers: int, *, is_newest: bool) -> Re
         in_folders = [path for path in listing if path.startswith(NEVER_EMPTY)]
         lost = (name for name in NEVER_EMPTY if not any(path.startswith(name) for path in in_folders))
         findings += map(lost_folder_finding, lost)
-    tasks = divide(backup, listing, readers, findings, in_order=plan.job.target.type == "tar")
+    tasks = divide(backup, listing, readers, findings, in_order=plan.job.kind.makes_archives)
     if findings and not _lists_damage(plan):
         raise backup.damage(findings[0])
     start = _start_of(backup, findings)
@@ -375,10 +377,10 @@ def _announcement(chain: list[Reading]) -> BackupStarted:
     return BackupStarted(start.lsn, start.timeline, spaces, sizes[MAIN] or None, backup.directory_mode)
 
 
-KIND = SourceKind(
+PLANNER = SourcePlanner(
     plan=_plan,
     settings=("source.path", "source.at", "source.salvage", "source.cluster"),
     lanes=_lanes,
-    lane_bytes=lambda job: TURN_LANE_BYTES if job.target.type == "tar" and job.io.readers else LANE_BYTES,
-    can_resume=lambda job: not (job.source.salvage or _is_single_archive(job)),
+    lane_bytes=lambda job: TURN_LANE_BYTES if job.kind.makes_archives and job.io.readers else LANE_BYTES,
+    sequel=lambda job: Sequel.START_OVER if job.source.salvage or _is_single_archive(job) else Sequel.RESUME,
 )

@@ -1,6 +1,7 @@
 """The local source: the data directory, read on its own host."""
 
 import os
+from functools import partial
 
 from msgspec.structs import replace
 
@@ -11,21 +12,20 @@ from bbpipe.pipeline.host.geometry import find_geometry
 from bbpipe.pipeline.host.limits import Limits, find_limits
 from bbpipe.pipeline.host.priority import give_way
 from bbpipe.pipeline.stage import Undo
-from bbpipe.plan.base import Plan, SourceKind, TargetPlan
+from bbpipe.plan.base import Plan, SourcePlanner, TargetPlan
 from bbpipe.plan.endpoint import SERVER_SETTINGS, choose_server
 from bbpipe.plan.engine import choose_engine
 from bbpipe.plan.foresight import Foresight
+from bbpipe.plan.lineage import find_parent
 from bbpipe.plan.live import LivePlan, plan_delta, splits_files
-from bbpipe.plan.parent import choose_parent
 from bbpipe.plan.wal import plan_wal
 from bbpipe.repository.location import Location, absolute_location
 from bbpipe.server.endpoint import Endpoint
 from bbpipe.server.errors import ServerError
 from bbpipe.server.lineage.servers import server_on_this_host
-from bbpipe.server.sql import connect_for_sql, system_id_of
+from bbpipe.server.sql import connect_for_sql
 from bbpipe.sizing.reading import MAX_DEFAULT_LANES, polite_lanes, size_reads
 from bbpipe.stages.sources.live.disk import DiskFiles, linked_tablespaces
-from bbpipe.workdir.earlier import settle_restart
 
 
 def find_pgdata(job: Job, endpoint: Endpoint) -> str:
@@ -50,18 +50,13 @@ def _plan(plan: Plan, target: TargetPlan) -> list[Undo]:
     _refuse_target_inside(job, pgdata)
     foresight = Foresight(plan, endpoint, pgdata)
 
-    parent = choose_parent(plan, lambda: server_on_this_host(endpoint, os.fsencode(pgdata)))
+    look_at_server = partial(server_on_this_host, endpoint, os.fsencode(pgdata))
+    parent = find_parent(plan, look_at_server)
     settings, reasons = size_reads(job.io, [find_geometry(path) for path in places], find_limits(), plan.tuning.lanes)
     plan.priority = give_way(job.io.cpu_weight, plan.cleanup)
     plan.choices += [f"data directory: {pgdata}", *reasons, f"priority: {plan.priority}"]
     files = DiskFiles(os.fsencode(pgdata), replace(settings, engine=choose_engine(plan, places)))
-    delta = None
-    if job.target.delta:
-        with server_on_this_host(endpoint, os.fsencode(pgdata)) as server:
-            delta = plan_delta(plan, server)
-    elif plan.workdir and not plan.workdir.is_fresh:
-        with connect_for_sql(endpoint, None, None) as connection:
-            settle_restart(plan.workdir, system_id_of(connection))
+    delta = plan_delta(plan, endpoint, look_at_server)
     # The WAL is read from the disk too, unless it is to come through a named replication slot.
     live = LivePlan(
         plan=plan, endpoint=endpoint, foresight=foresight, parent=parent, streams_wal=bool(job.wal.slot), delta=delta
@@ -71,7 +66,7 @@ def _plan(plan: Plan, target: TargetPlan) -> list[Undo]:
 
 
 def _lanes(job: Job, limits: Limits) -> int:
-    if job.target.type == "tar" and not splits_files(job):
+    if job.kind.makes_archives and not splits_files(job):
         # Lanes would wait for each other's large files, while one lane can compress on all the CPUs.
         return job.io.readers or 1
     return job.io.readers or min(polite_lanes(limits), job.io.compressors or MAX_DEFAULT_LANES)
@@ -85,7 +80,7 @@ def _refuse_target_inside(job: Job, pgdata: str) -> None:
             )
 
 
-KIND = SourceKind(
+PLANNER = SourcePlanner(
     plan=_plan,
     settings=(*SERVER_SETTINGS, "source.pgdata", "wal.slot", "wal.create_slot"),
     shares_host=True,

@@ -7,23 +7,21 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import TYPE_CHECKING
 
-from msgspec.structs import replace
-
 from bbpipe.config import Job
+from bbpipe.config.kind import JobKind
 from bbpipe.contracts.sink import Select
 from bbpipe.pgformats.archives import MANIFEST
 from bbpipe.pipeline.memory import ALIGNMENT_BYTES
 from bbpipe.pipeline.quantities import MIB
 from bbpipe.pipeline.roles import Role
 from bbpipe.pipeline.stage import Undo
-from bbpipe.plan.base import Flow, Plan, SourceKind, TargetPlan, source_kind
+from bbpipe.plan.base import Flow, Plan, SourcePlanner, TargetPlan
 from bbpipe.plan.compression import split_compression
 from bbpipe.plan.endpoint import SERVER_SETTINGS, choose_server
 from bbpipe.plan.foresight import Foresight
 from bbpipe.plan.lineage import archived_wal_links, plan_lineage
-from bbpipe.plan.tune import tune
+from bbpipe.plan.settle import algorithm_of
 from bbpipe.plan.wal import plan_wal, stall_seconds
-from bbpipe.plan.workdir import naming_delta
 from bbpipe.server.beside import Beside
 from bbpipe.server.commands import BackupRequest
 from bbpipe.server.endpoint import Endpoint
@@ -41,7 +39,7 @@ from bbpipe.stages.sinks.chain import Link
 from bbpipe.stages.sources.replication.parent_manifest import manifest_of_kept, manifest_of_parent
 from bbpipe.stages.sources.replication.parse import Parse
 from bbpipe.stages.sources.replication.receive import Receive
-from bbpipe.workdir.workdir import Workdir
+from bbpipe.workdir.workdir import Sequel, Workdir
 
 if TYPE_CHECKING:
     from bbpipe.plan.parent import Parent
@@ -55,15 +53,8 @@ Its slots are few and large, since each costs both stages a wake-up.
 
 
 def _plan(plan: Plan, target: TargetPlan) -> list[Undo]:
-    job, workdir = plan.job, plan.workdir
-    endpoint = choose_server(plan)
+    job, endpoint = plan.job, choose_server(plan)
     parent = _find_parent(plan, endpoint)
-    if workdir and not workdir.is_fresh:
-        from bbpipe.workdir.clone_rules import settle_clone
-
-        with naming_delta(plan):
-            if settle_clone(workdir, endpoint, plan.notice):
-                return _plan_comparing(plan, target)
     foresight = Foresight(plan, endpoint)
     parent_manifest = _parent_manifest(plan, parent)
     request = _request(plan, is_incremental=parent_manifest is not None)
@@ -100,15 +91,6 @@ def _plan(plan: Plan, target: TargetPlan) -> list[Undo]:
         ),
     )
     return plan_wal(plan, endpoint, inlets)
-
-
-def _plan_comparing(plan: Plan, target: TargetPlan) -> list[Undo]:
-    """Hand a broken clone over to the sql source, which can compare its pages."""
-    assert plan.workdir
-    plan.workdir.can_compare = True
-    plan.job = replace(plan.job, source=replace(plan.job.source, type="sql", compression=None))
-    plan.tuning = tune(plan.job)
-    return source_kind("sql").plan(plan, target)
 
 
 def _find_parent(plan: Plan, endpoint: Endpoint) -> "Parent | None":
@@ -177,8 +159,8 @@ def _amendments(
 
 def _journaling(job: Job, workdir: Workdir, beside: Beside) -> list[Link]:
     source, links = job.source, list[Link]()
-    algorithm = "none" if source.manifest == "off" else source.manifest_checksums
-    if workdir.can_resume and workdir.state.roots:
+    algorithm = algorithm_of(job)
+    if workdir.sequel is Sequel.RESUME and workdir.state.roots:
         from bbpipe.stages.filters.journal.continuing import Continuing
 
         links.append(
@@ -191,13 +173,13 @@ def _journaling(job: Job, workdir: Workdir, beside: Beside) -> list[Link]:
                 reads_back=job.target.read_back,
             )
         )
-    if workdir.can_resume:
+    if workdir.sequel is Sequel.RESUME:
         links.append(partial(Journaling, workdir=workdir, beside=beside, algorithm=algorithm))
     return [*links, partial(JournalOthers, journal=workdir.journal)]
 
 
 def _request(plan: Plan, *, is_incremental: bool) -> BackupRequest:
-    source, target, wal = plan.job.source, plan.job.target, plan.job.wal
+    source, target, wal, kind = plan.job.source, plan.job.target, plan.job.wal, plan.job.kind
     compression, detail = split_compression("source.compression", source.compression or "none")
     return BackupRequest(
         label=source.label,
@@ -206,20 +188,20 @@ def _request(plan: Plan, *, is_incremental: bool) -> BackupRequest:
         include_wal=wal.method == "fetch",
         wait_for_archiving=wal.method == "none",
         max_rate=source.max_rate,
-        tablespace_map=target.type not in ("directory", "blackhole"),
+        tablespace_map=kind.makes_archives or kind.ends_on_server,
         verify_pages=source.verify_pages,
         manifest=source.manifest,
         checksums=source.manifest_checksums,
-        server_target={"server": target.handler, "server-blackhole": "blackhole"}.get(target.type),
-        server_path=target.path if target.type == "server" else None,
+        server_target={JobKind.SERVER_BACKUP: target.handler, JobKind.SERVER_TRIAL: "blackhole"}.get(kind),
+        server_path=target.path if kind is JobKind.SERVER_BACKUP else None,
         compression=compression,
         compression_detail=detail,
         incremental=is_incremental,
     )
 
 
-KIND = SourceKind(
+PLANNER = SourcePlanner(
     plan=_plan,
     settings=(*SERVER_SETTINGS, "source.mptcp", "source.compression", "wal.slot", "wal.create_slot"),
-    can_resume=lambda job: not job.source.incremental_from,
+    sequel=lambda job: Sequel.START_OVER if job.source.incremental_from else Sequel.RESUME,
 )

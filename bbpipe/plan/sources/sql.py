@@ -1,5 +1,7 @@
 """The sql source: the server's files, read over several ordinary connections, and WAL on a replication connection."""
 
+from contextlib import AbstractContextManager
+from functools import partial
 from typing import TYPE_CHECKING
 
 from bbpipe.config import Job
@@ -7,21 +9,22 @@ from bbpipe.pipeline.errors import UsageError, spell
 from bbpipe.pipeline.host.limits import Limits
 from bbpipe.pipeline.quantities import KIB, MIB, format_bytes
 from bbpipe.pipeline.stage import Undo
-from bbpipe.plan.base import Inlets, Plan, SourceKind, TargetPlan
+from bbpipe.plan.base import Inlets, Plan, SourcePlanner, TargetPlan
 from bbpipe.plan.endpoint import SERVER_SETTINGS, choose_server
 from bbpipe.plan.foresight import Foresight
-from bbpipe.plan.live import LivePlan, algorithm_of, plan_delta, splits_files
+from bbpipe.plan.lineage import find_parent
+from bbpipe.plan.live import LivePlan, plan_delta, splits_files
+from bbpipe.plan.settle import algorithm_of
 from bbpipe.plan.wal import plan_wal
 from bbpipe.server.endpoint import Endpoint
 from bbpipe.server.page_hashes import PageHash
-from bbpipe.server.sql import connect_for_sql, system_id_of
+from bbpipe.server.sql import connect_for_sql
 from bbpipe.stages.sources.live.sql.comparer import Comparing
 from bbpipe.stages.sources.live.sql.files import SqlFiles
-from bbpipe.workdir.earlier import settle_restart
+from bbpipe.workdir.workdir import Sequel
 
 if TYPE_CHECKING:
-    from bbpipe.plan.delta import DeltaPlan
-    from bbpipe.plan.parent import Parent
+    from bbpipe.server.lineage.proof import Server
 
 MIN_DEFAULT_CONNECTIONS, MAX_DEFAULT_CONNECTIONS = 4, 16
 MIN_LANE_BYTES = MIB
@@ -52,8 +55,11 @@ def _plan(plan: Plan, target: TargetPlan) -> list[Undo]:
         )
     endpoint, streams_wal = choose_server(plan, sql=True), job.wal.method == "stream"
     foresight = Foresight(plan, endpoint)
-    delta, comparing = _plan_comparing(plan, endpoint)
-    parent = _find_parent(plan, endpoint)
+    look_at_server, comparing = partial(_look_at_server, endpoint), None
+    if delta := plan_delta(plan, endpoint, look_at_server):
+        with connect_for_sql(endpoint, None, None) as connection:
+            comparing = Comparing(delta.own_pages, PageHash.suiting(connection))
+    parent = find_parent(plan, look_at_server)
     live = LivePlan(
         plan=plan, endpoint=endpoint, foresight=foresight, parent=parent, streams_wal=streams_wal, delta=delta
     )
@@ -78,35 +84,11 @@ def _plan(plan: Plan, target: TargetPlan) -> list[Undo]:
     return plan_wal(plan, endpoint, inlets, beside_sql=True)
 
 
-def _plan_comparing(plan: Plan, endpoint: Endpoint) -> "tuple[DeltaPlan, Comparing] | tuple[None, None]":
-    """Settle a target directory that holds something already. That is compared, unless the job forbids it."""
-    workdir = plan.workdir
-    if not workdir or workdir.is_fresh:
-        return None, None
-    from bbpipe.plan.delta import DeltaPlan
+def _look_at_server(endpoint: Endpoint) -> "AbstractContextManager[Server]":
+    # This is imported here so that a full backup, which does not need it, starts sooner.
     from bbpipe.server.lineage.servers import server_over_sql
 
-    if plan.job.target.delta:
-        with server_over_sql(endpoint) as server:
-            delta = plan_delta(plan, server)
-            return delta, Comparing(delta.own_pages, PageHash.suiting(server.connection))
-    with connect_for_sql(endpoint, None, None) as connection:
-        settle_restart(workdir, system_id_of(connection))
-        if not (workdir.can_compare and workdir.state.roots):
-            return None, None
-        plan.notice("going on from the files that are already there, by comparing their pages over SQL connections")
-        delta = DeltaPlan(plan)
-        return delta, Comparing(delta.own_pages, PageHash.suiting(connection))
-
-
-def _find_parent(plan: Plan, endpoint: Endpoint) -> "Parent | None":
-    if not plan.job.source.incremental_from:
-        return None
-    # These are imported here so that a full backup, which does not need them, starts sooner.
-    from bbpipe.plan.parent import choose_parent
-    from bbpipe.server.lineage.servers import server_over_sql
-
-    return choose_parent(plan, lambda: server_over_sql(endpoint))
+    return server_over_sql(endpoint)
 
 
 def _window_bytes(job: Job, inlets: Inlets) -> int:
@@ -119,9 +101,9 @@ def _window_bytes(job: Job, inlets: Inlets) -> int:
     return max(MIN_WINDOW_BYTES, window_bytes)
 
 
-KIND = SourceKind(
+PLANNER = SourcePlanner(
     plan=_plan,
     settings=(*SERVER_SETTINGS, "source.connections", "source.mptcp", "wal.slot", "wal.create_slot"),
     lanes=_lanes,
-    can_compare=True,
+    sequel=lambda job: Sequel.COMPARE,
 )

@@ -19,4 +19,4 @@ class _Nowhere(TargetPlan):
 
 def plan_target(plan: Plan) -> TargetPlan:
     # A stored backup's files are routed as if into a directory, so that a verify refuses whatever a restore would.
-    return _Nowhere(Chain(Discard, (RouteToRoots,) if plan.job.source.path else ()))
+    return _Nowhere(Chain(Discard, (RouteToRoots,) if plan.job.kind.reads_stored else ()))

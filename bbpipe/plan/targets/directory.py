@@ -7,6 +7,7 @@ from contextlib import suppress
 from itertools import chain
 from pathlib import Path
 
+from bbpipe.config.kind import JobKind
 from bbpipe.contracts.tenure import NoTenure
 from bbpipe.pgformats.relations import PAGE_BYTES
 from bbpipe.pipeline.errors import UsageError, spell
@@ -64,8 +65,8 @@ class _Directory(TargetPlan):
                 site=site,
                 recovery=self._plan.recovery,
                 purpose=purpose_of(job),
-                has_own_configuration=state.is_refresh,
-                drops_own_targets=job.target.delta and job.target.refresh,
+                has_own_configuration=state.has_own_configuration,
+                drops_own_targets=job.kind is JobKind.DELTA_REFRESH,
                 follows_source=job.target.standby,
                 source_archive=self._plan.source_archive,
                 accepted=job.source.accept,

@@ -42,10 +42,10 @@ def _may_lack_keys(place: Place, command: str | None) -> bool:
 
 def _archive_command(plan: Plan) -> str | None:
     """None if the source is no server that archives."""
-    if (source := plan.job.source).type == "backup":
+    if plan.job.kind.reads_stored:
         return None
     from bbpipe.plan.endpoint import endpoint_of
     from bbpipe.server.connection import Connection
 
-    with Connection(endpoint_of(source), None, sql=source.type != "replication") as connection:
+    with Connection(endpoint_of(plan.job.source), None, sql=plan.source_type != "replication") as connection:
         return None if connection.show("archive_mode") == "off" else connection.show("archive_command")

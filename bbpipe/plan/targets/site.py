@@ -27,7 +27,7 @@ def _choose_owner(plan: Plan) -> Owner | None:
     elif is_root:
         status = os.stat(nearest_existing(target.path))
         owner = Owner(status.st_uid, status.st_gid)
-        if not owner.uid and target.type == "directory":
+        if not owner.uid and plan.job.kind.makes_directory:
             plan.warn(
                 "the files will belong to root, so no server can start on them",
                 spell_set("target.owner", "postgres"),

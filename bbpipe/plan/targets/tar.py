@@ -195,6 +195,6 @@ def plan_target(plan: Plan) -> TargetPlan:
         hint = f"use {spell('target.compression')} instead, or back up to a folder"
         raise UsageError("cannot inject manifest into a compressed tar file", hint)
     target = _Tar(plan)
-    if plan.series and job.source.type != "backup" and not plan.is_dry_run:
+    if plan.series and not job.kind.reads_stored and not plan.is_dry_run:
         hold_series(plan)
     return target

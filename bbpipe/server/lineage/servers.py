@@ -6,7 +6,6 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 
 from bbpipe.pgformats.lsn import parse_lsn
-from bbpipe.pgformats.versions import Since
 from bbpipe.pipeline.errors import RunError, TransientError
 from bbpipe.pipeline.files import read_if_present
 from bbpipe.server import commands
@@ -35,7 +34,7 @@ def server_over_replication(endpoint: Endpoint) -> Iterator[Server]:
             cluster=cluster,
             history=commands.current_history(connection),
             reached_lsn=applied_lsn(sql) if sql else commands.identify(connection).lsn,
-            is_standby=cluster.major >= Since.IN_HOT_STANDBY_SETTING and commands.is_standby(connection),
+            is_standby=commands.reports_standby(connection),
             read_wal=wal_from_sender(connection),
             connection=sql or connection,
             sql_refusal=sql_refusal,
@@ -74,7 +73,7 @@ def _server_with_files(sql: Connection, read: Callable[..., bytes | None], owner
         cluster=cluster,
         history=history,
         reached_lsn=applied_lsn(sql),
-        is_standby=cluster.major >= Since.IN_HOT_STANDBY_SETTING and commands.is_standby(sql),
+        is_standby=commands.reports_standby(sql),
         read_wal=wal_in_segments(read_segment, history, cluster.wal_segment_bytes),
         connection=sql,
     )

@@ -48,7 +48,7 @@ class Replaced:
             if path.startswith(b"pg_tblspc/") and b"/PG_%d_" % (state.origin.major if state.origin else 0) not in path:
                 return False
             may_be_replaced = path in EDITABLE or entry.is_symlink() or may_come(path)
-            return is_in_database(path) or (may_be_replaced and not state.is_refresh)
+            return is_in_database(path) or (may_be_replaced and not state.has_own_configuration)
 
         self._move_aside([path for path, entry in walk(self._roots) if is_in_way(path, entry)])
 

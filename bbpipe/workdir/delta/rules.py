@@ -19,7 +19,7 @@ from bbpipe.pgformats.errors import FormatError
 from bbpipe.pgformats.label import LABEL_PATH
 from bbpipe.pgformats.versions import KNOWN_RANGE
 from bbpipe.pipeline.errors import RunError
-from bbpipe.pipeline.files import exists, is_directory, read_if_present
+from bbpipe.pipeline.files import exists, is_directory, lies_in, read_if_present
 from bbpipe.workdir.delta.own_wal import has_unarchived, last_segments, new_aside_name
 from bbpipe.workdir.delta.stopped import require_stopped
 from bbpipe.workdir.journal_format import DeltaBegun, Origin, State
@@ -35,7 +35,7 @@ _REMOVE_HINT = "remove that folder once it is not needed; pg_waldump reads it"
 def take_for_delta(workdir: Workdir, *, keeps_configuration: bool) -> None:
     """Give the workdir the state of a stopped data directory, unless it has that of an earlier run, and lock it."""
     directory, state = workdir.path, workdir.state
-    if not (workdir.is_continued and state.origin):
+    if not state.origin:
         if not exists(control_path := os.path.join(directory, CONTROL_PATH)):
             raise RunError(
                 f"{os.fsdecode(directory)} is not a data directory: it has no global/pg_control",
@@ -45,11 +45,11 @@ def take_for_delta(workdir: Workdir, *, keeps_configuration: bool) -> None:
         workdir.found_control = read_if_present(control_path)
         state = workdir.state = State(roots=roots_of(directory))
         state.mount_points = [os.path.join(directory, name) for name in os.listdir(directory)]
-        state.origin = replace(_identity(workdir), is_refresh=True)
+        state.origin = replace(_identity(workdir), has_own_configuration=True)
     _require_own_folders(workdir)
     state.forget_files()
     state.delta = state.delta or DeltaBegun()
-    state.origin = replace(state.origin, is_refresh=keeps_configuration and state.is_refresh)
+    state.origin = replace(state.origin, has_own_configuration=keeps_configuration and state.has_own_configuration)
     workdir.stale_pid = require_stopped(directory, state.roots, state.origin.major)
 
 
@@ -64,9 +64,8 @@ def settle_against_backup(workdir: Workdir, origin: Origin, locations: Iterable[
         # The journal of an earlier release's restore names only its backups.
         state.origin = origin
     adopt(workdir, origin, "the backup")
-    places = [os.path.realpath(path) + b"/" for path in state.roots.values()]
     for location in locations:
-        if (os.fsencode(os.path.realpath(location)) + b"/").startswith(tuple(places)):
+        if any(lies_in(os.path.realpath(location), os.path.realpath(root)) for root in state.roots.values()):
             raise RunError(
                 f"{location}, of the backup, is a part of {os.fsdecode(workdir.path)}, which would be changed",
                 "give the directory folders of its own for its tablespaces and WAL, and keep backups outside it",
@@ -121,7 +120,9 @@ def adopt(workdir: Workdir, origin: Origin, what: str) -> None:
         raise RunError(f"{where} is of PostgreSQL {own.major}, but {what} of major version {origin.major}", hint)
     if own.system_id != origin.system_id:
         raise RunError(f"{where} has the system identifier {own.system_id}, but {what} has {origin.system_id}", hint)
-    workdir.state.origin = replace(origin, is_refresh=own.is_refresh, major=origin.major or own.major)
+    workdir.state.origin = replace(
+        origin, has_own_configuration=own.has_own_configuration, major=origin.major or own.major
+    )
 
 
 def control_of(workdir: Workdir) -> ControlFile | None:

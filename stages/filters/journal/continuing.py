@@ -209,7 +209,7 @@ class Continuing(Filter):
 
     def _takes(self, entry: Entry) -> bool:
         """Whether to write the entry. In a refresh, the standby keeps its own configuration, certificates and logs."""
-        return not self._state.is_refresh or is_refreshed(entry.manifest_path)
+        return not self._state.has_own_configuration or is_refreshed(entry.manifest_path)
 
     def _read_back(self) -> None:
         """Check the pages of the reused files, if the job asks for it. That is done once, when all files have come."""
@@ -250,7 +250,7 @@ class Continuing(Filter):
         But a standby's own file may have been cut.
         """
         origin = self._state.origin
-        if not (origin and origin.is_refresh) or origin.has_source_sizes:
+        if not (origin and origin.has_own_configuration) or origin.has_source_sizes:
             return False
         return not set(header.blocks).issuperset(range(kept.size // PAGE_BYTES, keep_blocks))
 

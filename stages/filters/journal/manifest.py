@@ -20,7 +20,7 @@ def as_in_directory(
     An unchanged file gets the checksum that it had on arrival, and a patched or unknown one only its size.
     """
     path = whole_path(file.path)
-    if state.is_refresh and not is_refreshed(path):
+    if state.has_own_configuration and not is_refreshed(path):
         return None
     if file.path == LABEL_PATH:
         return with_content(file, label)
@@ -31,7 +31,7 @@ def as_in_directory(
 
 def standbys_own_files(state: State, roots: RootPaths, brought: Container[bytes]) -> Iterator[ManifestFile]:
     """Manifest entries for the configuration, certificates and logs that a refreshed standby has kept as its own."""
-    if not state.is_refresh:
+    if not state.has_own_configuration:
         return
     for path, entry in walk(roots):
         if not (is_own(state, path) or path in brought or path.startswith(JOURNAL_NAME)) and entry.is_file():

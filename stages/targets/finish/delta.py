@@ -32,7 +32,7 @@ class DeltaLayout(JournaledLayout):
         state, replaced = self.workdir.journal.read(), self._replaced(roots)
         try:
             self._remove_unseen()
-            if not state.is_refresh:
+            if not state.has_own_configuration:
                 replaced.put_back(state.others)
             self.directory.complete(roots, context, syncer)
             for folder in replaced.settle():
@@ -49,7 +49,7 @@ class DeltaLayout(JournaledLayout):
         try:
             if state.delta and state.delta.wal_aside:
                 move_aside(roots.paths[WAL], state.delta.wal_aside, partial(self._make_folder, roots))
-            for name in (PID_NAME, RECOVERY_SIGNAL) if state.is_refresh else (PID_NAME,):
+            for name in (PID_NAME, RECOVERY_SIGNAL) if state.has_own_configuration else (PID_NAME,):
                 with suppress(FileNotFoundError):
                     os.unlink(os.path.join(self.site.path, name))
             self.present.drop_below(gone_tablespaces(state, roots.paths))

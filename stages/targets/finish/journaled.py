@@ -22,7 +22,7 @@ from bbpipe.stages.targets.finish.syncer import Syncer
 from bbpipe.workdir.delta.stopped import PID_NAME
 from bbpipe.workdir.journal_format import Origin, Places, State
 from bbpipe.workdir.tree import clear_out
-from bbpipe.workdir.workdir import Ending, Workdir, remove_unfinished_copy
+from bbpipe.workdir.workdir import Approach, Ending, Workdir, remove_unfinished_copy
 
 
 @dataclass(kw_only=True)
@@ -39,7 +39,7 @@ class JournaledLayout(Layout):
         return self.directory.site
 
     def check(self, context: Context) -> None:
-        if self.workdir.is_fresh:
+        if self.workdir.approach is Approach.FRESH:
             self.directory.check(context)
 
     def foresee(self, context: Context) -> None:

@@ -36,8 +36,10 @@ from bbpipe.repository.names import (
     AGE,
     ENCRYPTED_MANIFEST_NAME,
     PART_NAME,
+    STORED_MANIFEST_NAME,
     UNFINISHED,
     UNFINISHED_MANIFEST_NAME,
+    UNFINISHED_SUFFIX,
     archive_number,
     decrypted_name,
     is_expired,
@@ -55,7 +57,8 @@ from bbpipe.repository.stores.base import AbsentError, Item, Store
 from bbpipe.repository.stores.folder import Folder
 
 OTHER_COPY_HINT = "use another copy or another backup; `bbpipe restore --salvage` restores what can be read"
-_UNFINISHED_MANIFESTS = (UNFINISHED_MANIFEST_NAME, MANIFEST_NAME + b".tmp")
+_UNFINISHED_MANIFESTS = (UNFINISHED_MANIFEST_NAME, STORED_MANIFEST_NAME + ".tmp")
+_LABEL_NAME = LABEL_PATH.decode()
 _SMALL_MANIFEST_BYTES, _GLIMPSE_BYTES = 256 << 10, 16 << 10
 """A small manifest is read whole, which costs less than a second request. Of a larger one, only the ends are read."""
 _ENDING_BYTES = 1 << 20
@@ -80,7 +83,7 @@ class Backup:
     """
 
     store: Store
-    items: dict[bytes, Item]
+    items: dict[str, Item]
     archives: dict[int, StoredArchive]
     """The tar archives by number, in the server's order: tablespaces first and WAL last. A plain backup has none."""
     keyring: Keyring = NO_KEYS
@@ -93,26 +96,24 @@ class Backup:
         return cls.among(store, store.items(), keyring)
 
     @classmethod
-    def among(cls, store: Store, items: dict[bytes, Item], keyring: Keyring = NO_KEYS) -> "Backup | None":
+    def among(cls, store: Store, items: dict[str, Item], keyring: Keyring = NO_KEYS) -> "Backup | None":
         """As `find`, for a folder that has been listed."""
         archives = {}
         for name in sorted(items):
             if (match := PART_NAME.fullmatch(name)) and not match["number"]:
-                compression = next(
-                    (key for key, suffix in SUFFIXES.items() if suffix.encode() == match["suffix"]), None
-                )
+                compression = next((key for key, suffix in SUFFIXES.items() if suffix == match["suffix"]), None)
                 archives[archive_number(match["stem"])] = StoredArchive(stored_file(store, items, name), compression)
-        if LABEL_PATH in items and isinstance(store, Folder):
+        if _LABEL_NAME in items and isinstance(store, Folder):
             return cls(store, items, {})
         # A killed run may leave a draft of a place's marker.
-        drafts = [name for name in items if name.endswith(UNFINISHED) and not name.startswith(MARKER_NAME)]
-        if archives or drafts or MANIFEST_NAME in items:
+        drafts = [name for name in items if name.endswith(UNFINISHED_SUFFIX) and not name.startswith(MARKER_NAME)]
+        if archives or drafts or STORED_MANIFEST_NAME in items:
             return cls(store, items, dict(sorted(archives.items(), reverse=True)), keyring)
         return None
 
     @cached
     def is_encrypted(self) -> bool:
-        return any(decrypted_name(name.removesuffix(UNFINISHED)) for name in self.items)
+        return any(decrypted_name(name.removesuffix(UNFINISHED_SUFFIX)) for name in self.items)
 
     @property
     def has_plain_data(self) -> bool:
@@ -133,7 +134,7 @@ class Backup:
         backup = Backup.find(store) or Backup(store, store.items(), {})
         backup.findings = list(store.findings)
         if known and ENCRYPTED_MANIFEST_NAME not in self.items:
-            backup.findings.append(f"{ENCRYPTED_MANIFEST_NAME.decode()} is missing")
+            backup.findings.append(f"{ENCRYPTED_MANIFEST_NAME} is missing")
         return backup
 
     @property
@@ -142,26 +143,26 @@ class Backup:
 
     @property
     def is_plain(self) -> bool:
-        return LABEL_PATH in self.items and not self.archives
+        return _LABEL_NAME in self.items and not self.archives
 
     @property
     def is_finished(self) -> bool:
         if self.manifest and not is_expired(self.items):
             return not self.is_plain or not os.path.exists(self._local_path(CONTROL_PATH + UNFINISHED))
-        if any(name in _UNFINISHED_MANIFESTS or name.endswith(UNFINISHED) for name in self.items):
+        if any(name in _UNFINISHED_MANIFESTS or name.endswith(UNFINISHED_SUFFIX) for name in self.items):
             return False
         return os.path.exists(self._local_path(CONTROL_PATH)) if self.is_plain else MAIN in self.archives
 
     @property
     def manifest(self) -> StoredFile | None:
-        return stored_file(self.store, self.items, MANIFEST_NAME) if MANIFEST_NAME in self.items else None
+        return stored_file(self.store, self.items, STORED_MANIFEST_NAME) if STORED_MANIFEST_NAME in self.items else None
 
     @property
     def has_run(self) -> bool:
         """Whether this is a data directory on which a server has been started, and so no longer a backup."""
-        if self.archives or b"PG_VERSION" not in self.items:
+        if self.archives or "PG_VERSION" not in self.items:
             return False
-        return LABEL_PATH not in self.items or b"postmaster.pid" in self.items
+        return _LABEL_NAME not in self.items or "postmaster.pid" in self.items
 
     @cached
     def record(self) -> BackupRecord | None:
@@ -188,7 +189,7 @@ class Backup:
 
     @property
     def _first_item(self) -> Item:
-        return self.items.get(LABEL_PATH) or min(self.items.values(), key=lambda each: each.modified_seconds)
+        return self.items.get(_LABEL_NAME) or min(self.items.values(), key=lambda each: each.modified_seconds)
 
     @property
     def started_seconds(self) -> float:
@@ -207,7 +208,7 @@ class Backup:
         """
         if self.record:
             return self.record.order_seconds
-        if manifest := self.items.get(MANIFEST_NAME):
+        if manifest := self.items.get(STORED_MANIFEST_NAME):
             return min(self.started_seconds, int(manifest.modified_seconds))
         # Rounded down, an unfinished backup could seem older than a finished one that it followed.
         return self.started_seconds if self.is_finished else self._first_item.modified_seconds
@@ -292,7 +293,7 @@ class Backup:
                     break
         except FormatError as error:
             if not enough(peek):
-                raise self.damage(f"{stored.file.name.decode()}: {error}") from None
+                raise self.damage(f"{stored.file.name}: {error}") from None
         return peek
 
     @cached
@@ -360,16 +361,17 @@ class Backup:
 
     def _plain_front(self) -> Front:
         front = Front(file_mode=os.stat(self._local_path(LABEL_PATH)).st_mode)
-        for name in self.items.keys() & {LABEL_PATH, TABLESPACE_MAP_PATH}:
-            front.files[name] = self.store.read(Piece(name, 0, MAX_MAP_BYTES + 1))
+        for path in (LABEL_PATH, TABLESPACE_MAP_PATH):
+            if path.decode() in self.items:
+                front.files[path] = self.store.read(Piece(path, 0, MAX_MAP_BYTES + 1))
         links = self._local_path(b"pg_tblspc")
         for name in os.listdir(links) if os.path.isdir(links) else []:
             if name.isdigit() and os.path.islink(link := os.path.join(links, name)):
                 front.links[int(name)] = os.path.normpath(os.path.join(links, os.readlink(link)))
         return front
 
-    def _local_path(self, name: bytes) -> bytes:
-        return os.path.join(os.fsencode(self.store.location), name)
+    def _local_path(self, path: bytes) -> bytes:
+        return os.path.join(os.fsencode(self.store.location), path)
 
 
 def _walk(root: bytes, folder: bytes, archive: int) -> Iterator[Entry]:

@@ -9,13 +9,18 @@ from contextlib import suppress
 
 import msgspec
 
-from bbpipe.pgformats.archives import MANIFEST_NAME
 from bbpipe.pgformats.lsn import WalPoint
 from bbpipe.pipeline.errors import RunError
 from bbpipe.pipeline.files import busy
 from bbpipe.pipeline.host.attributes import read_text
-from bbpipe.pipeline.reads import Piece
-from bbpipe.repository.names import CLAIM_NAME, KEPT_NAME, UNFINISHED, UNFINISHED_MANIFEST_NAME, is_backup_content
+from bbpipe.repository.names import (
+    CLAIM_NAME,
+    KEPT_NAME,
+    STORED_MANIFEST_NAME,
+    UNFINISHED_MANIFEST_NAME,
+    UNFINISHED_SUFFIX,
+    is_backup_content,
+)
 from bbpipe.repository.stores.base import AbsentError, LockedError, Store
 
 MAX_CLAIM_BYTES = 16384
@@ -69,13 +74,13 @@ def _started_ticks(pid: int) -> str:
 def read_claim(store: Store) -> Claim | None:
     """Return the claim in `store`, if any. Unfinished archives that were kept on purpose have none."""
     items = store.items()
-    if MANIFEST_NAME in items or KEPT_NAME in items:
+    if STORED_MANIFEST_NAME in items or KEPT_NAME in items:
         return None
     for name in store.claim_names:
         if name in items and 0 < items[name].size <= MAX_CLAIM_BYTES:
             # The claim may vanish after the listing, since a run removes it when it finishes.
             with suppress(AbsentError, ValueError, msgspec.DecodeError):
-                return msgspec.json.decode(store.read(Piece(name, 0, items[name].size)), type=Claim)
+                return msgspec.json.decode(store.get(name, items[name].size), type=Claim)
     return None
 
 
@@ -106,7 +111,7 @@ def remove_unfinished(store: Store, *, keeps_claim: bool = False) -> None:
         marks = [UNFINISHED_MANIFEST_NAME] if keeps_claim else [KEPT_NAME, UNFINISHED_MANIFEST_NAME, CLAIM_NAME]
         with suppress(AbsentError):
             names = [name for name in store.items() if is_backup_content(name) or name in marks]
-            store.remove(sorted(names, key=lambda name: (name.endswith(UNFINISHED), name == CLAIM_NAME)))
+            store.remove(sorted(names, key=lambda name: (name.endswith(UNFINISHED_SUFFIX), name == CLAIM_NAME)))
 
 
 def remove_if_claimed_by(store: Store, claim: Claim) -> bool:

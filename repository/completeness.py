@@ -6,7 +6,7 @@ from contextlib import suppress
 from functools import partial
 
 from bbpipe.formats.frames import TAIL_BYTES, measure_index
-from bbpipe.pgformats.archives import MAIN, MANIFEST_NAME, WAL, archive_name, archive_of
+from bbpipe.pgformats.archives import MAIN, WAL, archive_name, archive_of
 from bbpipe.pgformats.errors import FormatError
 from bbpipe.pgformats.tar import BLOCK_BYTES, TERMINATOR
 from bbpipe.pipeline.files import exists
@@ -14,7 +14,13 @@ from bbpipe.pipeline.quantities import MIB
 from bbpipe.repository.backup import Backup, StoredArchive
 from bbpipe.repository.encryption.stamp import ObjectStamp, read_header
 from bbpipe.repository.listing import Listing, read_summary
-from bbpipe.repository.names import ENCRYPTED_MANIFEST_NAME, decrypted_name, part_name, recorded_archive
+from bbpipe.repository.names import (
+    ENCRYPTED_MANIFEST_NAME,
+    STORED_MANIFEST_NAME,
+    decrypted_name,
+    part_name,
+    recorded_archive,
+)
 from bbpipe.repository.stores.folder import Folder
 from bbpipe.repository.stores.parallel import in_parallel
 
@@ -46,7 +52,7 @@ def altered_parts(backup: Backup) -> list[str]:
     """
     findings = _lost_object(backup, backup.archives[WAL]) if WAL in backup.archives else []
     if backup.is_encrypted and backup.record and (encrypted := backup.record.encrypted):
-        name, item = ENCRYPTED_MANIFEST_NAME.decode(), backup.items.get(ENCRYPTED_MANIFEST_NAME)
+        name, item = ENCRYPTED_MANIFEST_NAME, backup.items.get(ENCRYPTED_MANIFEST_NAME)
         if not item:
             findings.append(f"{name} is missing")
         elif item.size != encrypted.manifest_bytes:
@@ -56,7 +62,7 @@ def altered_parts(backup: Backup) -> list[str]:
             archive = backup.archives.get(recorded_archive(name))
             if not archive:
                 findings.append(f"{name} is missing")
-            elif archive.file.name.decode() == name and archive.file.size != size:
+            elif archive.file.name == name and archive.file.size != size:
                 findings.append(f"{name} has {archive.file.size} bytes, but was written with {size}")
     elif isinstance(backup.store, Folder) and not backup.is_encrypted:
         # Without a record, the check must read each tar's end and the whole manifest. That is cheap only in a folder.
@@ -64,19 +70,19 @@ def altered_parts(backup: Backup) -> list[str]:
         least_bytes = _least_tar_bytes(backup) if tars.keys() - {WAL} else Counter[int]()
         for number, archive in tars.items():
             if archive.file.size < least_bytes[number] or not _ends_well(archive):
-                findings.append(f"{archive.file.name.decode()} is cut short")
+                findings.append(f"{archive.file.name} is cut short")
     return findings
 
 
 def misplaced_objects(backup: Backup, token: str) -> list[str]:
     """Describe each encrypted object whose header shows, without an identity, that it is not what its name says."""
 
-    def finding(name: bytes) -> str | None:
+    def finding(name: str) -> str | None:
         try:
             if label := ObjectStamp.of(read_header(partial(backup.store.get, name))):
-                label.require_place(token, name.decode())
+                label.require_place(token, name)
         except FormatError as error:
-            return f"{name.decode()}: {error}"
+            return f"{name}: {error}"
         return None
 
     return list(filter(None, in_parallel(backup.store, finding, sorted(filter(decrypted_name, backup.items)))))
@@ -93,15 +99,15 @@ def encrypted_damage(backup: Backup) -> list[str]:
         if backup.manifest:
             read_summary(backup.manifest)
     except FormatError as error:
-        return [f"{MANIFEST_NAME.decode()}: {error}"]
+        return [f"{STORED_MANIFEST_NAME}: {error}"]
     if not (record := decrypted.record):
         return []
     if backup.record and backup.record.id != record.id:
-        return [f"{MANIFEST_NAME.decode()} and {ENCRYPTED_MANIFEST_NAME.decode()} are of different backups"]
+        return [f"{STORED_MANIFEST_NAME} and {ENCRYPTED_MANIFEST_NAME} are of different backups"]
     return [
-        f"{part_name(backup.archives[number].file.name, len(archive.file.parts)).decode()} is missing"
+        f"{part_name(backup.archives[number].file.name, len(archive.file.parts))} is missing"
         for number, archive in decrypted.archives.items()
-        if archive.file.size < record.parts.get(archive.file.name.decode(), 0)
+        if archive.file.size < record.parts.get(archive.file.name, 0)
     ]
 
 
@@ -126,16 +132,16 @@ def _lost_object(backup: Backup, archive: StoredArchive) -> list[str]:
     """
     file = archive.file
     following = part_name(file.name, len(file.parts))
-    if any(name > following and name.startswith(file.name + b".0") for name in backup.items):
-        return [f"{following.decode()} is missing"]
-    recorded_size = backup.record.parts.get(file.name.decode(), 0) if backup.record else 0
+    if any(name > following and name.startswith(file.name + ".0") for name in backup.items):
+        return [f"{following} is missing"]
+    recorded_size = backup.record.parts.get(file.name, 0) if backup.record else 0
     if archive.is_encrypted:
         is_lost = file.size + _LABEL_BYTES * len(file.parts) < recorded_size
     elif file.parts[-1].length % MIB:
         return []
     else:
         is_lost = file.size < recorded_size if recorded_size else not _ends_well(archive)
-    return [f"{file.name.decode()} is cut short, or {following.decode()} is missing"] if is_lost else []
+    return [f"{file.name} is cut short, or {following} is missing"] if is_lost else []
 
 
 def _ends_well(archive: StoredArchive) -> bool:

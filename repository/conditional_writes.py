@@ -82,6 +82,6 @@ def _finding(place: Store) -> Finding:
         Code.NO_CONDITIONAL_WRITES,
         f"the store of {place.location} ignores or lacks conditional writes, so two writers could overwrite WAL unseen",
         f"if only one archiver will ever write there, give it --accept {Code.NO_CONDITIONAL_WRITES}; "
-        f'if the store has been mended, remove "conditional_writes" from {MARKER_NAME.decode()}',
+        f'if the store has been mended, remove "conditional_writes" from {MARKER_NAME}',
         if_accepted="archive there all the same",
     )

@@ -29,7 +29,9 @@ if TYPE_CHECKING:
 VERSION = 1
 MAX_HOLD_BYTES = 4 << 20
 ALL_WAL = WalPoint(1, 0)
-_NAME = re.compile(rb"(?P<token>[0-9a-f]{16})\.(?P<number>\d{1,9})\.(?P<lease>\d{1,9})" + re.escape(HOLD_SUFFIX))
+_NAME = re.compile(
+    r"(?P<token>[0-9a-f]{16})\.(?P<number>\d{1,9})\.(?P<lease>\d{1,9})" + re.escape(HOLD_SUFFIX), re.ASCII
+)
 _MAX_LOOKS = 5
 
 
@@ -96,7 +98,7 @@ class Hold(Worded, frozen=True, kw_only=True):
 class StoredHold:
     hold: Hold
     token: str
-    names: list[bytes]
+    names: list[str]
     """All its files. The newest comes last."""
     renewed_seconds: float
     lease_seconds: int
@@ -116,8 +118,8 @@ def key_of(backup: "KnownBackup") -> str:
     return backup.id or os.fsencode(os.path.basename(backup.location)).hex()
 
 
-def hold_name(token: str, number: int, lease_seconds: int) -> bytes:
-    return f"{token}.{number}.{lease_seconds}".encode() + HOLD_SUFFIX
+def hold_name(token: str, number: int, lease_seconds: int) -> str:
+    return f"{token}.{number}.{lease_seconds}{HOLD_SUFFIX}"
 
 
 def holds_folder(place: Store) -> Store:
@@ -143,13 +145,13 @@ def remove_holds(place: Store, holds: list[StoredHold]) -> None:
             folder.remove_if_empty()
 
 
-def give_up(place: Store, names: list[bytes]) -> None:
+def give_up(place: Store, names: list[str]) -> None:
     """End a live hold, given its files. If the store does not let them go yet, an empty hold takes the next number."""
     folder = holds_folder(place)
     try:
         folder.remove(names)
     except LockedError:
-        token, number, _ = names[-1].decode().split(".", 2)
+        token, number, _ = names[-1].split(".", 2)
         folder.put_if_absent(hold_name(token, int(number) + 1, 0), msgspec.json.encode(Hold(holder="an ended run")))
     else:
         folder.remove_if_empty()
@@ -167,23 +169,23 @@ def stored_holds(place: Store) -> list[StoredHold]:
     return list(found.values())
 
 
-def hold_files(folder: Store) -> dict[bytes, Item]:
+def hold_files(folder: Store) -> dict[str, Item]:
     with suppress(AbsentError):
         return {name: item for name, item in folder.items().items() if _NAME.fullmatch(name)}
     return {}
 
 
-def read_holds(folder: Store, items: dict[bytes, Item]) -> list[StoredHold]:
-    files: dict[bytes, list[re.Match[bytes]]] = defaultdict(list)
+def read_holds(folder: Store, items: dict[str, Item]) -> list[StoredHold]:
+    files: dict[str, list[re.Match[str]]] = defaultdict(list)
     for match in sorted(filter(None, map(_NAME.fullmatch, items)), key=lambda match: int(match["number"])):
         files[match["token"]].append(match)
 
-    def read(matches: list[re.Match[bytes]]) -> StoredHold | None:
+    def read(matches: list[re.Match[str]]) -> StoredHold | None:
         newest = matches[-1]
         with suppress(AbsentError):
             hold, names = _read(folder, newest[0]), [match[0] for match in matches]
             seconds = items[newest[0]].modified_seconds
-            return StoredHold(hold, newest["token"].decode(), names, seconds, int(newest["lease"]))
+            return StoredHold(hold, newest["token"], names, seconds, int(newest["lease"]))
         return None
 
     return list(filter(None, in_parallel(folder, read, list(files.values()))))
@@ -197,13 +199,13 @@ def sort_out(place: Store, holds: list[StoredHold], *, dry_run: bool) -> tuple[l
     return [each for each in holds if each not in lapsed], lapsed
 
 
-def _read(folder: Store, name: bytes) -> Hold:
+def _read(folder: Store, name: str) -> Hold:
     """A hold that this user or this release cannot read is taken to hold everything, until its lease is over."""
     with suppress(ClosedError, ValueError, msgspec.DecodeError):
         hold = msgspec.json.decode(folder.get(name, MAX_HOLD_BYTES), type=Hold)
         if hold.version == VERSION:
             return hold
-    return Hold(holder=f"the run that wrote {folder.location}/{name.decode()}", backups=None, wal_start=ALL_WAL)
+    return Hold(holder=f"the run that wrote {folder.location}/{name}", backups=None, wal_start=ALL_WAL)
 
 
 def _time_at_store(place: Store) -> float:

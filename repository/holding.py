@@ -37,7 +37,7 @@ class Holding:
         self.token = os.urandom(8).hex()
         self.is_written = False
         self._number = 0
-        self._names: list[bytes] = []
+        self._names: list[str] = []
 
     def write(self) -> None:
         """Take the hold, or renew it with what it says now. Raises RunError, and soon, if the store refuses."""
@@ -61,7 +61,7 @@ class Holding:
         with suppress(BbpipeError), self.place.hurried():
             give_up(self.place, names)
 
-    def _put(self, folder: Store, name: bytes) -> None:
+    def _put(self, folder: Store, name: str) -> None:
         # The last holder to leave removes the folder, perhaps just now.
         for _ in range(_MAX_TRIES):
             with suppress(AbsentError):

@@ -48,7 +48,7 @@ class KnownBackup:
     def of(cls, stored: Backup) -> "KnownBackup":
         """Learn about a backup without raising: whatever keeps a finished one from being read becomes its `trouble`."""
         backup = cls(stored=stored, started_seconds=stored.written_seconds, order_seconds=stored.written_seconds)
-        troubles = [f"{name.decode()} is archived" for name, item in stored.items.items() if item.is_archived]
+        troubles = [f"{name} is archived" for name, item in stored.items.items() if item.is_archived]
         for learn in (backup._learn_from_manifest, backup._learn_from_label):
             try:
                 troubles += learn()

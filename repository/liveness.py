@@ -22,7 +22,7 @@ def is_being_written(backup: Backup) -> bool | None:
     with suppress(BbpipeError, OSError):
         if claim := read_claim(store):
             return claim.is_alive(store)
-        if JOURNAL_NAME in backup.items:
+        if JOURNAL_NAME.decode() in backup.items:
             return _is_locked(store.location) or (False if store.has_one_host() else None)
         # A directory that is copied without a journal shows nothing of its run.
         if not backup.is_plain and time.time() - backup.last_written_seconds > COMMIT_SECONDS:

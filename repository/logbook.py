@@ -77,7 +77,7 @@ class Logbook:
         if not (numbers := self._numbers(kind)):
             return None
         name = _name(kind, max(numbers))
-        where = f"{self._store.location}/{name.decode()}"
+        where = f"{self._store.location}/{name}"
         try:
             entry = msgspec.json.decode(self._store.get(name, MAX_ENTRY_BYTES), type=entry_type)
         except (ValueError, msgspec.DecodeError) as error:
@@ -88,12 +88,12 @@ class Logbook:
 
     def _numbers(self, kind: str) -> list[int]:
         try:
-            names = self._store.items(f"{kind}-".encode())
+            names = self._store.items(f"{kind}-")
         except AbsentError:
             return []
-        matches = (re.fullmatch(rb"%b-(\d{8})\.json" % kind.encode(), name) for name in names)
+        matches = (re.fullmatch(rf"{kind}-([0-9]{{8}})\.json", name) for name in names)
         return sorted(int(match[1]) for match in matches if match)
 
 
-def _name(kind: str, number: int) -> bytes:
-    return f"{kind}-{number:08}.json".encode()
+def _name(kind: str, number: int) -> str:
+    return f"{kind}-{number:08}.json"

@@ -14,10 +14,10 @@ from bbpipe.pipeline.errors import DamageError, RunError
 from bbpipe.repository.names import part_name
 from bbpipe.repository.stores.base import AbsentError, ClosedError, LockedError, Store
 
-MARKER_NAME = b"bbpipe-place.json"
+MARKER_NAME = "bbpipe-place.json"
 VERSION = 1
 MAX_MARKER_BYTES = 1 << 20
-_REVISION = re.compile(re.escape(MARKER_NAME) + rb"\.(\d{6})")
+_REVISION = re.compile(re.escape(MARKER_NAME) + r"\.([0-9]{6})")
 
 
 class KnownCluster(msgspec.Struct, frozen=True, kw_only=True):
@@ -96,7 +96,7 @@ def readable_marker(place: Store) -> Marker | None:
 
 def read_marker(place: Store) -> Marker | None:
     name = part_name(MARKER_NAME, _last_revision(place))
-    where = f"{place.location}/{name.decode()}"
+    where = f"{place.location}/{name}"
     try:
         content = place.get(name, MAX_MARKER_BYTES)
         if msgspec.json.decode(content, type=_Versioned).version != VERSION:

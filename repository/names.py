@@ -1,4 +1,8 @@
-"""The names that bbpipe gives to what it stores: archives, their numbered objects, and its own marks."""
+"""The names that bbpipe gives to what it stores: archives, their numbered objects, and its own marks.
+
+A name in a store is text. One that is not UTF-8 has surrogate escapes, as `os.fsdecode` gives them. The patterns are
+ASCII, so that no file of the user's passes for one of bbpipe's. Only a path inside a data directory or a tar is bytes.
+"""
 
 import re
 import time
@@ -6,12 +10,17 @@ from collections.abc import Container
 
 from bbpipe.pgformats.archives import MAIN, MANIFEST_NAME, WAL
 
-UNFINISHED = b".unfinished"
+UNFINISHED_SUFFIX = ".unfinished"
 """The suffix of each file that gets its real name only at the commit."""
+
+UNFINISHED = UNFINISHED_SUFFIX.encode()
+"""The same, for a path inside a data directory or a tar."""
+
 JOURNAL_NAME = b"bbpipe.journal"
-CLAIM_NAME = b"bbpipe" + UNFINISHED
+STORED_MANIFEST_NAME = MANIFEST_NAME.decode()
+CLAIM_NAME = "bbpipe" + UNFINISHED_SUFFIX
 """The file that holds the claim of the run that is writing a tar backup. It never holds anything else."""
-UNFINISHED_MANIFEST_NAME = MANIFEST_NAME + UNFINISHED
+UNFINISHED_MANIFEST_NAME = STORED_MANIFEST_NAME + UNFINISHED_SUFFIX
 """The manifest of a backup that is not committed. It is empty if the run failed before its manifest came."""
 WAL_ARCHIVE_NAME = "bbpipe-wal"
 """The folder of a place that holds its archived WAL."""
@@ -19,18 +28,19 @@ LOGBOOK_NAME = "bbpipe-log"
 """The folder of a place that records its drills and its failed backups."""
 HOLDS_NAME = "bbpipe-holds"
 """The folder of a place in which runs say what they need of it."""
-HOLD_SUFFIX = b".hold"
-AGE = b".age"
-ENCRYPTED_MANIFEST_NAME = MANIFEST_NAME + AGE
+HOLD_SUFFIX = ".hold"
+AGE = ".age"
+ENCRYPTED_MANIFEST_NAME = STORED_MANIFEST_NAME + AGE
 """An encrypted backup's whole manifest. The one under the usual name has no checksums, and no table of ranges."""
-_CONTENT_NAME = re.compile(rb"(base|pg_wal|\d+)\.tar(\.\w+)?(\.age)?(\.\w+)?|backup_manifest\.age")
-EXPIRED_NAME = b"expired" + UNFINISHED
+_CONTENT_NAME = re.compile(r"(base|pg_wal|\d+)\.tar(\.\w+)?(\.age)?(\.\w+)?|backup_manifest\.age", re.ASCII)
+EXPIRED_NAME = "expired" + UNFINISHED_SUFFIX
 """The file that marks a backup as being removed."""
-KEPT_NAME = b"bbpipe.kept"
+KEPT_NAME = "bbpipe.kept"
 """In a store that lets no young file go, the newest file of a backup. It voids the claim and the mark of expiry."""
 PART_NAME = re.compile(
-    rb"(?P<archive>(?P<stem>base|pg_wal|[1-9]\d{0,9})\.tar(?P<suffix>\.gz|\.lz4|\.zst)?(?P<age>\.age)?)"
-    rb"(?:\.(?P<number>\d{6}))?"
+    r"(?P<archive>(?P<stem>base|pg_wal|[1-9]\d{0,9})\.tar(?P<suffix>\.gz|\.lz4|\.zst)?(?P<age>\.age)?)"
+    r"(?:\.(?P<number>\d{6}))?",
+    re.ASCII,
 )
 
 STAMP = re.compile(r"\d{8}T\d{6}Z")
@@ -42,39 +52,39 @@ def time_stamp(seconds: float | None = None) -> str:
     return time.strftime("%Y%m%dT%H%M%SZ", time.gmtime(seconds))
 
 
-def archive_number(stem: bytes) -> int:
-    return int(stem) if stem.isdigit() else {b"base": MAIN, b"pg_wal": WAL}[stem]
+def archive_number(stem: str) -> int:
+    return int(stem) if stem.isdigit() else {"base": MAIN, "pg_wal": WAL}[stem]
 
 
 def recorded_archive(name: str) -> int:
     """Return the archive number for a name in a record's `parts`, such as "base.tar.zst"."""
-    return archive_number(name.encode().partition(b".")[0])
+    return archive_number(name.partition(".")[0])
 
 
-def part_name(name: bytes, number: int) -> bytes:
+def part_name(name: str, number: int) -> str:
     """Name one of the numbered objects in which a large file is stored.
 
     The first has the file's own name, so an archive that fits in one object is a standard archive.
     """
-    return b"%b.%06d" % (name, number) if number else name
+    return f"{name}.{number:06d}" if number else name
 
 
-def decrypted_name(name: bytes) -> bytes | None:
+def decrypted_name(name: str) -> str | None:
     """The name that an encrypted object of a backup would have in plain text, or None for any other name."""
     is_encrypted = name == ENCRYPTED_MANIFEST_NAME or ((match := PART_NAME.fullmatch(name)) and match["age"])
-    return name.replace(AGE, b"") if is_encrypted else None
+    return name.replace(AGE, "") if is_encrypted else None
 
 
-def is_backup_content(name: bytes) -> bool:
+def is_backup_content(name: str) -> bool:
     """Whether it names an archive, one of its numbered objects or an encrypted manifest, finished or not."""
-    return bool(_CONTENT_NAME.fullmatch(name.removesuffix(UNFINISHED)))
+    return bool(_CONTENT_NAME.fullmatch(name.removesuffix(UNFINISHED_SUFFIX)))
 
 
-def is_expired(names: Container[bytes]) -> bool:
+def is_expired(names: Container[str]) -> bool:
     """Whether the backup that has these files is being removed."""
-    return EXPIRED_NAME in names and not (KEPT_NAME in names and MANIFEST_NAME in names)
+    return EXPIRED_NAME in names and not (KEPT_NAME in names and STORED_MANIFEST_NAME in names)
 
 
-def is_short_lived(name: bytes) -> bool:
+def is_short_lived(name: str) -> bool:
     """Whether a file is soon removed again. A cheaper storage class would charge for weeks of it."""
-    return name.endswith((UNFINISHED, HOLD_SUFFIX, b".partial"))
+    return name.endswith((UNFINISHED_SUFFIX, HOLD_SUFFIX, ".partial"))

@@ -4,11 +4,19 @@ import os
 from collections.abc import Callable
 from contextlib import suppress
 
-from bbpipe.pgformats.archives import EDITABLE, MANIFEST_NAME
+from bbpipe.pgformats.archives import EDITABLE
 from bbpipe.pgformats.errors import FormatError
 from bbpipe.repository.backup import Backup
 from bbpipe.repository.listing import Listing
-from bbpipe.repository.names import CLAIM_NAME, ENCRYPTED_MANIFEST_NAME, EXPIRED_NAME, KEPT_NAME, PART_NAME, is_expired
+from bbpipe.repository.names import (
+    CLAIM_NAME,
+    ENCRYPTED_MANIFEST_NAME,
+    EXPIRED_NAME,
+    KEPT_NAME,
+    PART_NAME,
+    STORED_MANIFEST_NAME,
+    is_expired,
+)
 from bbpipe.repository.series import remove_empty_folders
 from bbpipe.repository.stores.base import LockedError, Store
 
@@ -18,10 +26,10 @@ def lock_on(backup: Backup) -> str | None:
     return next(filter(None, map(backup.store.lock_on, _own_names(backup))), None)
 
 
-def _own_names(backup: Backup) -> list[bytes]:
+def _own_names(backup: Backup) -> list[str]:
     """The backup's files in its top folder, in the order in which they are removed."""
     parts = sorted(filter(PART_NAME.fullmatch, backup.items), reverse=True) if not backup.is_plain else []
-    return [*parts, *(name for name in (ENCRYPTED_MANIFEST_NAME, MANIFEST_NAME) if name in backup.items)]
+    return [*parts, *(name for name in (ENCRYPTED_MANIFEST_NAME, STORED_MANIFEST_NAME) if name in backup.items)]
 
 
 def remove_backup(backup: Backup, reason_to_stay: Callable[[], str | None]) -> str | None:

@@ -1,12 +1,13 @@
 """A file in a store, which may be kept as several numbered objects."""
 
+import os
 from collections import Counter
 from collections.abc import Iterator, Mapping
 
 import msgspec
 
 from bbpipe.pipeline.reads import Piece
-from bbpipe.repository.names import PART_NAME, UNFINISHED, part_name
+from bbpipe.repository.names import PART_NAME, UNFINISHED_SUFFIX, part_name
 from bbpipe.repository.stores.base import Item, Store
 
 CHUNK_BYTES = 256 << 10
@@ -20,8 +21,8 @@ class StoredFile(msgspec.Struct, frozen=True):
     parts: tuple[Piece, ...]
 
     @property
-    def name(self) -> bytes:
-        return self.parts[0].name
+    def name(self) -> str:
+        return os.fsdecode(self.parts[0].name)
 
     @property
     def size(self) -> int:
@@ -52,18 +53,18 @@ class StoredFile(msgspec.Struct, frozen=True):
             offset, length = offset + length, min(2 * length, 4 << 20)
 
 
-def archive_sizes(items: Mapping[bytes, Item]) -> dict[str, int]:
+def archive_sizes(items: Mapping[str, Item]) -> dict[str, int]:
     """Return the total size of each archive, under the name that it has or will have once the backup is finished."""
     sizes: Counter[str] = Counter()
     for name, item in sorted(items.items()):
-        if match := PART_NAME.fullmatch(name.removesuffix(UNFINISHED)):
-            sizes[match["archive"].decode()] += item.size
+        if match := PART_NAME.fullmatch(name.removesuffix(UNFINISHED_SUFFIX)):
+            sizes[match["archive"]] += item.size
     return dict(sizes)
 
 
-def stored_file(store: Store, items: Mapping[bytes, Item], name: bytes) -> StoredFile:
+def stored_file(store: Store, items: Mapping[str, Item], name: str) -> StoredFile:
     """Gather the file `name` and its numbered objects, up to the first that is missing."""
     parts: list[Piece] = []
     while (part := part_name(name, len(parts))) in items:
-        parts.append(Piece(part, 0, items[part].size))
+        parts.append(Piece(os.fsencode(part), 0, items[part].size))
     return StoredFile(store, tuple(parts))

@@ -6,7 +6,6 @@ from contextlib import contextmanager, suppress
 
 from bbpipe.config import Job
 from bbpipe.config.kind import JobKind
-from bbpipe.pgformats.archives import MANIFEST_NAME
 from bbpipe.pipeline import outlet
 from bbpipe.pipeline.errors import RedoError, RunError
 from bbpipe.pipeline.messages import Notice
@@ -14,7 +13,7 @@ from bbpipe.plan.base import Plan
 from bbpipe.repository.hold import key_of
 from bbpipe.repository.holding import Holding, RecoveryHold, end_recovery, new_hold
 from bbpipe.repository.known_backup import KnownBackup
-from bbpipe.repository.names import STAMP, is_expired
+from bbpipe.repository.names import STAMP, STORED_MANIFEST_NAME, is_expired
 from bbpipe.repository.place import Place
 from bbpipe.repository.renewal import Holds
 from bbpipe.repository.stores.base import AbsentError, Store
@@ -110,7 +109,11 @@ def _is_going(backup: KnownBackup) -> bool:
     stored = backup.stored
     with suppress(AbsentError):
         names = stored.store.items()
-        return is_expired(names) or not names or (MANIFEST_NAME in stored.items and MANIFEST_NAME not in names)
+        return (
+            is_expired(names)
+            or not names
+            or (STORED_MANIFEST_NAME in stored.items and STORED_MANIFEST_NAME not in names)
+        )
     return True
 
 

@@ -8,14 +8,12 @@ from contextlib import AbstractContextManager, ExitStack, suppress
 import msgspec
 
 from bbpipe.config.kind import JobKind
-from bbpipe.pgformats.archives import MANIFEST_NAME
 from bbpipe.pgformats.errors import FormatError
 from bbpipe.pgformats.lsn import WalRange
 from bbpipe.pgformats.manifest import ManifestDecoder, ManifestSummary
 from bbpipe.pgformats.versions import Since
 from bbpipe.pipeline.errors import BbpipeError, Choice, DamageError, RunError, TransientError, UsageError, encodable
 from bbpipe.pipeline.quantities import DAY_SECONDS
-from bbpipe.pipeline.reads import Piece
 from bbpipe.plan.base import Plan
 from bbpipe.plan.holds import hold_chain
 from bbpipe.plan.place import place_of_target
@@ -26,6 +24,7 @@ from bbpipe.repository.completeness import missing_data
 from bbpipe.repository.findings import Code, Finding
 from bbpipe.repository.known_backup import KnownBackup
 from bbpipe.repository.location import Location, absolute_location
+from bbpipe.repository.names import STORED_MANIFEST_NAME
 from bbpipe.repository.place import Place
 from bbpipe.repository.record import (
     MAX_ENDING_BYTES,
@@ -35,7 +34,7 @@ from bbpipe.repository.record import (
     find_record,
     manifest_checksum,
 )
-from bbpipe.repository.stored_file import StoredFile
+from bbpipe.repository.stored_file import StoredFile, stored_file
 from bbpipe.repository.stores.base import ClosedError, Store
 from bbpipe.server import summaries
 from bbpipe.server.beside import no_sql_access, require_usual_sizes
@@ -98,9 +97,9 @@ def choose_parent(plan: Plan, look_at_server: LookAtServer) -> Parent | None:
 
 
 def _named(plan: Plan, location: str, look_at_server: LookAtServer) -> Parent:
-    name = MANIFEST_NAME
-    if os.path.isfile(location) if Location(location).is_local else location.endswith(f"/{name.decode()}"):
-        location, name = os.path.dirname(location), os.fsencode(os.path.basename(location))
+    name = STORED_MANIFEST_NAME
+    if os.path.isfile(location) if Location(location).is_local else location.endswith(f"/{name}"):
+        location, name = os.path.dirname(location), os.path.basename(location)
     candidate = _read_candidate(store_at(location, plan.job), name)
     is_stored = not plan.job.kind.keeps_nothing
     if candidate.backup and is_stored and not plan.job.target.verbatim:
@@ -155,7 +154,7 @@ def _latest(plan: Plan, look_at_server: LookAtServer) -> Parent | None:
         try:
             backup = _end_of_usable_chain(plan, catalog, server.cluster.system_id, series)
             hold_chain(plan, catalog.chain(backup))
-            parent = _hold_against(plan, _read_candidate(backup.stored.store, MANIFEST_NAME), server)
+            parent = _hold_against(plan, _read_candidate(backup.stored.store, STORED_MANIFEST_NAME), server)
             if parent.doubt:
                 raise RunError(parent.doubt)
         except TransientError:
@@ -187,11 +186,11 @@ def _end_of_usable_chain(plan: Plan, catalog: Catalog, system_id: int, series: s
     return latest
 
 
-def _read_candidate(store: Store, name: bytes) -> _Candidate:
+def _read_candidate(store: Store, name: str) -> _Candidate:
     if not (item := store.items().get(name)):
         raise RunError(f"{store.location} has no backup_manifest", "name a finished backup that has a manifest")
-    manifest, decoder, ending = StoredFile(store, (Piece(name, 0, item.size),)), ManifestDecoder(), b""
-    where = f"{store.location}/{os.fsdecode(name)}"
+    manifest, decoder, ending = stored_file(store, {name: item}, name), ManifestDecoder(), b""
+    where = f"{store.location}/{name}"
     try:
         for chunk in manifest.chunks():
             decoder.feed(chunk)
@@ -202,7 +201,7 @@ def _read_candidate(store: Store, name: bytes) -> _Candidate:
     if summary.system_id is None:
         message = f"incremental backups need PostgreSQL {Since.INCREMENTAL_BACKUP}, and {where} is of an older server"
         raise RunError(message, "take a full backup")
-    backup = Backup.find(store) if name == MANIFEST_NAME else None
+    backup = Backup.find(store) if name == STORED_MANIFEST_NAME else None
     if backup and not (backup.archives or backup.is_plain):
         backup = None
     if backup and (missing := missing_data(backup)):

@@ -6,7 +6,7 @@ from contextlib import suppress
 
 from msgspec.structs import replace
 
-from bbpipe.pgformats.archives import MANIFEST_NAME, WAL
+from bbpipe.pgformats.archives import WAL
 from bbpipe.pgformats.control import CONTROL_PATH, SHUT_DOWN_IN_RECOVERY, ControlFile, parse_control
 from bbpipe.pgformats.errors import FormatError
 from bbpipe.pgformats.label import LABEL_PATH, parse_label
@@ -18,8 +18,9 @@ from bbpipe.pipeline.files import exists, opened
 from bbpipe.pipeline.reads import Piece
 from bbpipe.repository.backup import Backup
 from bbpipe.repository.listing import read_summary
+from bbpipe.repository.names import STORED_MANIFEST_NAME
 from bbpipe.repository.record import Witness
-from bbpipe.repository.stored_file import StoredFile
+from bbpipe.repository.stored_file import stored_file
 from bbpipe.repository.stores.folder import Folder
 from bbpipe.server.history import read_history
 from bbpipe.server.lineage.witness import summaries_in_directory
@@ -83,10 +84,11 @@ def _age_of_backup(directory: bytes) -> tuple[WalPoint, WalPoint]:
     Its pg_control is newer than its files, and so is no guide.
     """
     folder = Folder(os.fsdecode(directory))
-    label, manifest = parse_label(folder.read(Piece(LABEL_PATH, 0, 1 << 20))), folder.items().get(MANIFEST_NAME)
+    label = parse_label(folder.read(Piece(LABEL_PATH, 0, 1 << 20)))
+    manifest = stored_file(folder, folder.items(), STORED_MANIFEST_NAME)
     if label.parent_start:
         raise RunError("it is an incremental backup")
-    summary = read_summary(StoredFile(folder, (Piece(MANIFEST_NAME, 0, manifest.size),))) if manifest else None
+    summary = read_summary(manifest) if manifest.parts else None
     if not summary or summary.start != label.start:
         raise RunError("it has a backup_label, and no manifest that says where that backup ends")
     return label.start, summary.end

@@ -1,5 +1,6 @@
 """The wrapper through which an encrypted backup is read as if it were not."""
 
+import os
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -32,7 +33,7 @@ class ChangedObjectError(DamageError, FormatError):
 
 @dataclass
 class _AgeObject:
-    name: bytes
+    name: str
     stored_bytes: int
     start: int = 0
     """The offset of the first chunk."""
@@ -53,7 +54,7 @@ class _AgeObject:
     def chunks(self, first: int, last: int) -> Piece:
         offset = self.start + first * STORED_CHUNK_BYTES
         end = min(self.stored_bytes, self.start + (last + 1) * STORED_CHUNK_BYTES)
-        return Piece(self.name, offset, end - offset)
+        return Piece(self.name.encode(), offset, end - offset)
 
     def chunks_with(self, piece: Piece) -> Piece:
         return self.chunks(piece.offset // CHUNK_BYTES, (piece.offset + piece.length - 1) // CHUNK_BYTES)
@@ -65,7 +66,7 @@ class _AgeObject:
         try:
             self.payload.decrypt_into(number, chunk, out, is_last=number == self.last_number)
         except FormatError as error:
-            return f"{self.name.decode()}: {error}"
+            return f"{self.name}: {error}"
         return None
 
 
@@ -75,7 +76,7 @@ class DecryptingStore(Store):
     The constructor checks each file's header and last chunk, and raises IdentityError if no identity opens a file.
     """
 
-    def __init__(self, store: Store, items: Mapping[bytes, Item], keyring: Keyring, known: Encrypted | None) -> None:
+    def __init__(self, store: Store, items: Mapping[str, Item], keyring: Keyring, known: Encrypted | None) -> None:
         self.location = store.location
         self.parallel_requests = store.parallel_requests
         self._store = store
@@ -83,17 +84,18 @@ class DecryptingStore(Store):
         self._known = known
         names = {name: plain for name in sorted(items) if (plain := decrypted_name(name))}
         opened = in_parallel(store, lambda name: self._open(name, items[name].size), list(names))
-        self._objects = dict(zip(names.values(), opened, strict=True))
+        self._objects = {plain.encode(): each for plain, each in zip(names.values(), opened, strict=True)}
+        """By the name that a piece of each has."""
         self._items = {name: item for name, item in items.items() if name not in names}
-        self._items |= {plain: replace(items[each.name], size=each.size) for plain, each in self._objects.items()}
+        self._items |= {names[each.name]: replace(items[each.name], size=each.size) for each in opened}
         self.findings = [each.finding for each in opened if each.finding] or _mixed(opened)
 
-    def items(self, prefix: bytes = b"") -> dict[bytes, Item]:
+    def items(self, prefix: str = "") -> dict[str, Item]:
         return {name: item for name, item in self._items.items() if name.startswith(prefix)}
 
-    def get(self, name: bytes, most_bytes: int | None = None) -> bytes:
+    def get(self, name: str, most_bytes: int | None = None) -> bytes:
         size = self._items[name].size
-        return self.read(Piece(name, 0, size if most_bytes is None else min(size, most_bytes)))
+        return self.read(Piece(os.fsencode(name), 0, size if most_bytes is None else min(size, most_bytes)))
 
     def read(self, piece: Piece) -> bytes:
         if not (found := self._objects.get(piece.name)):
@@ -138,27 +140,27 @@ class DecryptingStore(Store):
     def child(self, name: str) -> Store:
         return self._store.child(name)
 
-    def put(self, name: bytes, content: Content) -> None:
+    def put(self, name: str, content: Content) -> None:
         raise NotImplementedError
 
-    def put_if_absent(self, name: bytes, content: Content) -> bool:
+    def put_if_absent(self, name: str, content: Content) -> bool:
         raise NotImplementedError
 
-    def remove(self, names: Sequence[bytes]) -> None:
+    def remove(self, names: Sequence[str]) -> None:
         raise NotImplementedError
 
-    def _open(self, name: bytes, stored_bytes: int) -> _AgeObject:
+    def _open(self, name: str, stored_bytes: int) -> _AgeObject:
         found, known = _AgeObject(name, stored_bytes), self._known
         try:
             header = read_header(partial(self._store.get, name))
             found.start = header.length
             if stamp := ObjectStamp.of(header):
-                stamp.require_place(known.token if known else None, name.decode())
+                stamp.require_place(known.token if known else None, name)
                 found.owner = stamp.owner
             recipients = known.recipients if known and stamp else ()
-            found.payload = self._keyring.open(header, f"{self.location}/{name.decode()}", recipients)
+            found.payload = self._keyring.open(header, f"{self.location}/{name}", recipients)
         except FormatError as error:
-            found.finding = f"{name.decode()}: {error}"
+            found.finding = f"{name}: {error}"
             return found
         # Only the last chunk shows that the object has the size which it was written with.
         last = found.chunks(found.last_number, found.last_number)
@@ -169,7 +171,7 @@ class DecryptingStore(Store):
 
 def _mixed(objects: Sequence[_AgeObject]) -> list[str]:
     """Without the readable manifest, nothing says which backup this is. Its objects must still agree on one."""
-    name_by_owner = {each.owner: each.name.decode() for each in objects if each.owner}
+    name_by_owner = {each.owner: each.name for each in objects if each.owner}
     if len(name_by_owner) > 1:
         return [f"{' and '.join(name_by_owner.values())} are of different backups"]
     return []

@@ -52,10 +52,10 @@ class BlobFolder(RemoteStore):
     def connect(self) -> None:
         self._service.client()
 
-    def items(self, prefix: bytes = b"") -> dict[bytes, Item]:
+    def items(self, prefix: str = "") -> dict[str, Item]:
         return {
-            self._name_of(blob).encode(): Item(blob.size, blob.last_modified.timestamp(), blob.blob_tier == "Archive")
-            for blob in self._list(prefix.decode())
+            self._name_of(blob): Item(blob.size, blob.last_modified.timestamp(), blob.blob_tier == "Archive")
+            for blob in self._list(prefix)
             if not _is_folder(blob) and self._name_of(blob)
         }
 
@@ -68,7 +68,7 @@ class BlobFolder(RemoteStore):
     def child(self, name: str) -> "BlobFolder":
         return BlobFolder(f"{self.location}/{name}", self._settings)
 
-    def get(self, name: bytes, most_bytes: int | None = None) -> bytes:
+    def get(self, name: str, most_bytes: int | None = None) -> bytes:
         try:
             return self._download(name, None if most_bytes is None else 0, most_bytes)
         except AzureError as error:
@@ -78,15 +78,16 @@ class BlobFolder(RemoteStore):
             return b""
 
     def read(self, piece: Piece) -> bytes:
-        data = self._download(piece.name, piece.offset, piece.length)
+        name = piece.name.decode()
+        data = self._download(name, piece.offset, piece.length)
         if len(data) != piece.length:
             raise AzureError(
-                f"cannot download {self._where(piece.name)}: {len(data)} bytes came instead of {piece.length}",
+                f"cannot download {self._where(name)}: {len(data)} bytes came instead of {piece.length}",
                 "check that nothing else is changing that blob, then run again",
             )
         return data
 
-    def put(self, name: bytes, content: Content) -> None:
+    def put(self, name: str, content: Content) -> None:
         try:
             self._upload(name, content, overwrite=True)
         except LockedError:
@@ -97,7 +98,7 @@ class BlobFolder(RemoteStore):
             if self.get(name, len(content) + 1) != content:
                 raise
 
-    def put_if_absent(self, name: bytes, content: Content) -> bool:
+    def put_if_absent(self, name: str, content: Content) -> bool:
         try:
             self._upload(name, content, overwrite=False)
         except AzureError as error:
@@ -106,19 +107,19 @@ class BlobFolder(RemoteStore):
             return False
         return True
 
-    def remove(self, names: Sequence[bytes]) -> None:
+    def remove(self, names: Sequence[str]) -> None:
         for name in names:
             with suppress(AbsentError):
                 self._call("delete blob", name, lambda blob: blob.delete_blob())
 
     def remove_if_empty(self) -> None:
         """With a hierarchical namespace, a folder is a blob of its own. Azure lets it go only while it is empty."""
-        parent, name = self.parent(), self.location.rpartition("/")[2].encode()
+        parent, name = self.parent(), self.location.rpartition("/")[2]
         with suppress(AzureError):
             if self._prefix and _is_folder(parent._properties(name)) and not self._list():
                 parent.remove([name])
 
-    def lock_on(self, name: bytes) -> str | None:
+    def lock_on(self, name: str) -> str | None:
         """This sees only the blob's own lock. A policy of the whole container shows only when a delete is refused."""
         with suppress(AbsentError):
             properties = self._properties(name)
@@ -132,10 +133,10 @@ class BlobFolder(RemoteStore):
         blocks = self._settings.max_blocks
         return UploadLimits(min_part_bytes=MIN_BLOCK_BYTES, max_parts=blocks, max_object_bytes=blocks * MAX_BLOCK_BYTES)
 
-    def start_upload(self, name: bytes) -> str:
+    def start_upload(self, name: str) -> str:
         return os.urandom(12).hex()
 
-    def put_part(self, name: bytes, upload_id: str, number: int, content: bytes | memoryview) -> str:
+    def put_part(self, name: str, upload_id: str, number: int, content: bytes | memoryview) -> str:
         # All the ids of a blob's blocks must have one length.
         block_id, view = f"{upload_id}{number:06d}", memoryview(content)
         headers = {} if self._service.has_tls else {"Content-MD5": content_md5(view)}
@@ -146,7 +147,7 @@ class BlobFolder(RemoteStore):
         )
         return block_id
 
-    def complete_upload(self, name: bytes, upload_id: str, receipts: Sequence[str], size: int) -> None:
+    def complete_upload(self, name: str, upload_id: str, receipts: Sequence[str], size: int) -> None:
         blocks = list(map(BlobBlock, receipts))
         # An immutable blob refuses the retry of a request whose answer was lost. The size check decides.
         with suppress(LockedError):
@@ -155,11 +156,11 @@ class BlobFolder(RemoteStore):
             )
         if (stored_size := self._properties(name).size) != size:
             raise RunError(
-                f"the store made {name.decode()} {stored_size} bytes long, but {size} were sent",
+                f"the store made {name} {stored_size} bytes long, but {size} were sent",
                 "check the store, and any proxy before it",
             )
 
-    def abort_upload(self, name: bytes, upload_id: str) -> None:
+    def abort_upload(self, name: str, upload_id: str) -> None:
         """Committing no blocks drops them all. The condition spares a blob that was completed after all."""
         try:
             self._call(
@@ -184,15 +185,15 @@ class BlobFolder(RemoteStore):
         found = in_parallel(self, BlobFolder._uploads, folders)
         return [folder for folder, uploads in zip(folders, found, strict=True) if uploads]
 
-    def _uploads(self) -> list[bytes]:
+    def _uploads(self) -> list[str]:
         """The names of the incomplete uploads. Azure lists such a blob only on request, and then as empty."""
         empty = (blob for blob in self._list(uncommitted=True) if not (_is_folder(blob) or blob.size))
-        return [name for blob in empty if is_backup_content(name := self._name_of(blob).encode())]
+        return [name for blob in empty if is_backup_content(name := self._name_of(blob))]
 
-    def _download(self, name: bytes, offset: int | None, length: int | None) -> bytes:
+    def _download(self, name: str, offset: int | None, length: int | None) -> bytes:
         return self._call("get blob", name, lambda blob: b"".join(blob.download_blob(offset, length).chunks()))
 
-    def _upload(self, name: bytes, content: Content, *, overwrite: bool) -> None:
+    def _upload(self, name: str, content: Content, *, overwrite: bool) -> None:
         def upload(blob: Any) -> None:
             if isinstance(content, bytes):
                 length = len(content)
@@ -204,10 +205,10 @@ class BlobFolder(RemoteStore):
 
         self._call("put blob", name, upload)
 
-    def _properties(self, name: bytes) -> Any:
+    def _properties(self, name: str) -> Any:
         return self._call("get blob properties", name, lambda blob: blob.get_blob_properties())
 
-    def _tier(self, name: bytes) -> StandardBlobTier | None:
+    def _tier(self, name: str) -> StandardBlobTier | None:
         return StandardBlobTier(self._settings.tier) if self._settings.tier and not is_short_lived(name) else None
 
     def _list(self, start: str = "", *, uncommitted: bool = False) -> list[Any]:
@@ -222,9 +223,9 @@ class BlobFolder(RemoteStore):
         names = (self._name_of(each).removesuffix("/") for each in listed if _is_folder(each))
         return [self.child(name) for name in dict.fromkeys(names) if name]
 
-    def _call(self, operation: str, name: bytes, make: Callable[[Any], Result]) -> Result:
+    def _call(self, operation: str, name: str, make: Callable[[Any], Result]) -> Result:
         """Make one request with a blob's client, and repeat it during an outage."""
-        path = self._prefix + name.decode()
+        path = self._prefix + name
         return self._service.request(
             f"{operation} failed for {self._where(name)}",
             lambda client: make(client.get_blob_client(self._container, path)),
@@ -233,8 +234,8 @@ class BlobFolder(RemoteStore):
     def _name_of(self, listed: Any) -> str:
         return str(listed.name).removeprefix(self._prefix)
 
-    def _where(self, name: bytes) -> str:
-        return f"{self.location}/{name.decode()}"
+    def _where(self, name: str) -> str:
+        return f"{self.location}/{name}"
 
 
 def _is_folder(listed: Any) -> bool:

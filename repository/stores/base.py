@@ -40,7 +40,9 @@ Turn = Callable[[], AbstractContextManager[None]]
 
 
 class Store(ABC):
-    """A folder, or a prefix in a bucket. Names are relative to it.
+    """A folder, or a prefix in a bucket. Names are relative to it, and are text, as names.py says.
+
+    Only a `Piece` has its name as bytes, since it may be a part of any file inside a plain backup's data directory.
 
     Its methods raise RunError. They may be called from many threads at once. Those that read raise
     AbsentError or ClosedError for trouble that is confined to one file or folder, and neither of those for trouble
@@ -55,7 +57,7 @@ class Store(ABC):
     location: str
     is_link = False
     """Whether this is one of the stores that `linked_folders` gives."""
-    claim_names: ClassVar[tuple[bytes, ...]] = (CLAIM_NAME,)
+    claim_names: ClassVar[tuple[str, ...]] = (CLAIM_NAME,)
     """The names under which a claim may lie here. A new claim gets the first."""
     parallel_requests = 1
     """How many small requests are worth having in flight at once."""
@@ -70,7 +72,7 @@ class Store(ABC):
     """Whether this shows the store as it was at an earlier time. Nothing in it can then be changed."""
 
     @abstractmethod
-    def items(self, prefix: bytes = b"") -> dict[bytes, Item]:
+    def items(self, prefix: str = "") -> dict[str, Item]:
         """List the files directly in this folder whose names start with `prefix`."""
 
     @abstractmethod
@@ -86,7 +88,7 @@ class Store(ABC):
         """The folder of that name in this one, which need not exist."""
 
     @abstractmethod
-    def get(self, name: bytes, most_bytes: int | None = None) -> bytes:
+    def get(self, name: str, most_bytes: int | None = None) -> bytes:
         """Read a whole file, or just its start, without knowing its size."""
 
     @abstractmethod
@@ -100,11 +102,11 @@ class Store(ABC):
         """Yield every byte of every piece, in order, reading well ahead. A view lasts until the next is asked for."""
 
     @abstractmethod
-    def put(self, name: bytes, content: Content) -> None:
+    def put(self, name: str, content: Content) -> None:
         """Make a file, or replace it in one step."""
 
     @abstractmethod
-    def put_if_absent(self, name: bytes, content: Content) -> bool:
+    def put_if_absent(self, name: str, content: Content) -> bool:
         """Make a file unless that name is taken, and say whether it was made. Of several callers, one succeeds.
 
         If a request had to be repeated, the file that took the name may be the caller's own. So after False, read the
@@ -112,7 +114,7 @@ class Store(ABC):
         """
 
     @abstractmethod
-    def remove(self, names: Sequence[bytes]) -> None:
+    def remove(self, names: Sequence[str]) -> None:
         """Remove these files, in this order. One that is already gone is no error."""
 
     def exists(self) -> bool:
@@ -148,11 +150,11 @@ class Store(ABC):
         """
         return self
 
-    def lock_on(self, name: bytes) -> str | None:
+    def lock_on(self, name: str) -> str | None:
         """Say what keeps the file from being removed for now, as in "a legal hold". Raises if that is kept secret."""
         return None
 
-    def refuses_taken_name(self, name: bytes, content: bytes) -> bool:
+    def refuses_taken_name(self, name: str, content: bytes) -> bool:
         """Write a file that exists again, on the condition that it does not. Say whether the store itself refused."""
         return not self.put_if_absent(name, content)
 
@@ -213,17 +215,17 @@ class RemoteStore(Store):
         """Return the limits on parts and objects. Raises UsageError if the store's settings allow no upload."""
 
     @abstractmethod
-    def start_upload(self, name: bytes) -> str:
+    def start_upload(self, name: str) -> str:
         """Begin an upload in parts, and return its id."""
 
     @abstractmethod
-    def put_part(self, name: bytes, upload_id: str, number: int, content: bytes | memoryview) -> str:
+    def put_part(self, name: str, upload_id: str, number: int, content: bytes | memoryview) -> str:
         """Send one part, and return its receipt. Parts are numbered from 1, and many threads may send at once."""
 
     @abstractmethod
-    def complete_upload(self, name: bytes, upload_id: str, receipts: Sequence[str], size: int) -> None:
+    def complete_upload(self, name: str, upload_id: str, receipts: Sequence[str], size: int) -> None:
         """Join the parts that `receipts` stand for into the object, and check that it is `size` bytes long."""
 
     @abstractmethod
-    def abort_upload(self, name: bytes, upload_id: str) -> None:
+    def abort_upload(self, name: str, upload_id: str) -> None:
         """Drop the upload and its parts. An upload that is already gone is no error."""

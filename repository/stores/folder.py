@@ -16,7 +16,7 @@ from bbpipe.pipeline.host.filesystem import filesystem_type
 from bbpipe.pipeline.quantities import MIB
 from bbpipe.pipeline.read_ahead import ReadAhead
 from bbpipe.pipeline.reads import Piece, ReadSettings, Unreadable
-from bbpipe.repository.names import UNFINISHED, WAL_ARCHIVE_NAME
+from bbpipe.repository.names import UNFINISHED_SUFFIX, WAL_ARCHIVE_NAME
 from bbpipe.repository.stores.base import AbsentError, ClosedError, Content, Item, Store, Turn
 from bbpipe.repository.stores.volume import Volume, require_no_broken_link
 
@@ -48,9 +48,9 @@ class Folder(Store):
         self.is_link = is_link
         self.path = os.fsencode(location)
 
-    def items(self, prefix: bytes = b"") -> dict[bytes, Item]:
+    def items(self, prefix: str = "") -> dict[str, Item]:
         items = {}
-        with self._reading(self.path):
+        with self._reading(self.location):
             for entry in self._entries():
                 # A file may vanish after the listing, since a run that finishes here renames and removes files.
                 with suppress(FileNotFoundError):
@@ -59,15 +59,15 @@ class Folder(Store):
         return items
 
     def folders(self) -> list[Store]:
-        with self._reading(self.path):
+        with self._reading(self.location):
             return [self._at(entry.path) for entry in self._entries() if entry.is_dir(follow_symlinks=False)]
 
     def linked_folders(self) -> list[Store]:
-        with self._reading(self.path):
+        with self._reading(self.location):
             links = [entry.path for entry in self._entries() if entry.is_symlink()]
         # A link to a backup may outlive it. One to archived WAL must not pass for the end of the WAL.
         for path in links:
-            if WAL_ARCHIVE_NAME.encode() in path.split(b"/")[-3:]:
+            if WAL_ARCHIVE_NAME in path.split("/")[-3:]:
                 require_no_broken_link(path)
         return [self._at(path, is_link=True) for path in links if os.path.isdir(path)]
 
@@ -77,26 +77,26 @@ class Folder(Store):
     def child(self, name: str) -> Store:
         return self._at(os.path.join(self.location, name))
 
-    def get(self, name: bytes, most_bytes: int | None = None) -> bytes:
-        return self.read(Piece(name, 0, -1 if most_bytes is None else most_bytes))
+    def get(self, name: str, most_bytes: int | None = None) -> bytes:
+        return self.read(Piece(os.fsencode(name), 0, -1 if most_bytes is None else most_bytes))
 
     def read(self, piece: Piece) -> bytes:
-        path = os.path.join(self.path, piece.name)
+        path = os.path.join(self.location, os.fsdecode(piece.name))
         with self._reading(path), open(path, "rb") as file:
             file.seek(piece.offset)
             return file.read(piece.length)
 
-    def put(self, name: bytes, content: Content) -> None:
+    def put(self, name: str, content: Content) -> None:
         # A kill can leave a draft behind, so one is used only where there is something to replace.
         if not self.put_if_absent(name, content):
             draft = _draft_name(name)
             self.put_if_absent(draft, content)
-            with self._changing(path := os.path.join(self.path, name)):
-                os.rename(os.path.join(self.path, draft), path)
+            with self._changing(path := os.path.join(self.location, name)):
+                os.rename(os.path.join(self.location, draft), path)
                 self._sync(self.path)
 
-    def put_if_absent(self, name: bytes, content: Content) -> bool:
-        with self._changing(os.path.join(self.path, name)), opened(self.path) as folder:
+    def put_if_absent(self, name: str, content: Content) -> bool:
+        with self._changing(os.path.join(self.location, name)), opened(self.path) as folder:
             try:
                 self._create(folder, name, io.BytesIO(content) if isinstance(content, bytes) else content)
                 is_made = True
@@ -107,9 +107,9 @@ class Folder(Store):
                 os.fsync(folder)
         return is_made
 
-    def remove(self, names: Sequence[bytes]) -> None:
+    def remove(self, names: Sequence[str]) -> None:
         for name in names:
-            path = os.path.join(self.path, name)
+            path = os.path.join(self.location, name)
             with self._changing(path):
                 try:
                     os.unlink(path)
@@ -122,12 +122,12 @@ class Folder(Store):
         is_there = os.path.isdir(self.path)
         self._volume.require_mounted()
         if not is_there:
-            require_no_broken_link(self.path)
+            require_no_broken_link(self.location)
         return is_there
 
     def make(self) -> None:
-        with self._changing(self.path):
-            require_no_broken_link(self.path)
+        with self._changing(self.location):
+            require_no_broken_link(self.location)
             _make_directory(self.path, self._sync)
             self._sync(self.path)
 
@@ -160,7 +160,7 @@ class Folder(Store):
     ) -> Iterator[memoryview | Unreadable]:
         return ReadAhead(self.path, settings, context).stream(pieces)
 
-    def _create(self, folder: int, name: bytes, content: IO[bytes]) -> None:
+    def _create(self, folder: int, name: str, content: IO[bytes]) -> None:
         """Write a new file that gets its name only when it is whole, so that no reader and no crash finds it short.
 
         On a filesystem without nameless files, such as NFS, it is a draft until then, which a kill can leave behind.
@@ -192,25 +192,25 @@ class Folder(Store):
         if self._syncs:
             sync_path(path)
 
-    def _at(self, path: str | bytes, *, is_link: bool = False) -> "Folder":
-        location, volume = os.fsdecode(path), self._volume
+    def _at(self, location: str, *, is_link: bool = False) -> "Folder":
+        volume = self._volume
         if os.path.basename(location) == WAL_ARCHIVE_NAME:
             volume = volume.or_own_of(location)
         return Folder(location, is_link=is_link, volume=volume)
 
-    def _entries(self) -> list[os.DirEntry[bytes]]:
-        with os.scandir(self.path) as entries:
+    def _entries(self) -> list[os.DirEntry[str]]:
+        with os.scandir(self.location) as entries:
             return list(entries)
 
-    def _reading(self, path: bytes) -> AbstractContextManager[None]:
+    def _reading(self, path: str) -> AbstractContextManager[None]:
         return self._answered("read", path, _READ_ERRORS)
 
-    def _changing(self, path: bytes) -> AbstractContextManager[None]:
+    def _changing(self, path: str) -> AbstractContextManager[None]:
         self._volume.require_mounted()
         return self._answered("change", path, {errno.ENOENT: AbsentError})
 
     @contextmanager
-    def _answered(self, action: str, path: bytes, errors: Mapping[int, type[RunError]]) -> Iterator[None]:
+    def _answered(self, action: str, path: str, errors: Mapping[int, type[RunError]]) -> Iterator[None]:
         """What the block has found or done counts only if the volume is still there at its end."""
         try:
             yield
@@ -223,11 +223,11 @@ class Folder(Store):
             self._volume.require_mounted()
 
 
-def _draft_name(name: bytes) -> bytes:
-    return b"%b.%b%b" % (name, os.urandom(4).hex().encode(), UNFINISHED)
+def _draft_name(name: str) -> str:
+    return f"{name}.{os.urandom(4).hex()}{UNFINISHED_SUFFIX}"
 
 
-def _name_draft(folder: int, draft: bytes, name: bytes) -> None:
+def _name_draft(folder: int, draft: str, name: str) -> None:
     """Raises FileExistsError if the name is taken."""
     try:
         os.link(draft, name, src_dir_fd=folder, dst_dir_fd=folder)

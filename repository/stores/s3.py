@@ -92,10 +92,10 @@ class Prefix(RemoteStore):
     def connect(self) -> None:
         self._service.connect()
 
-    def items(self, prefix: bytes = b"") -> dict[bytes, Item]:
+    def items(self, prefix: str = "") -> dict[str, Item]:
         return {
-            name.encode(): item_of(each)
-            for page in self._listing("list_objects_v2", prefix.decode())
+            name: item_of(each)
+            for page in self._listing("list_objects_v2", prefix)
             for each in page.get("Contents", [])
             if (name := self._below(each["Key"]))
         }
@@ -119,7 +119,7 @@ class Prefix(RemoteStore):
             return False
         return any(each["Key"].startswith(self.prefix) for each in page.get("Contents", []))
 
-    def get(self, name: bytes, most_bytes: int | None = None) -> bytes:
+    def get(self, name: str, most_bytes: int | None = None) -> bytes:
         span = {} if most_bytes is None else {"Range": f"bytes=0-{most_bytes - 1}"}
         try:
             data: bytes = self._call("get_object", name, **span)["Body"]
@@ -132,7 +132,7 @@ class Prefix(RemoteStore):
 
     def read(self, piece: Piece) -> bytes:
         span = f"bytes={piece.offset}-{piece.offset + piece.length - 1}"
-        data: bytes = self._call("get_object", piece.name, Range=span)["Body"]
+        data: bytes = self._call("get_object", piece.name.decode(), Range=span)["Body"]
         if len(data) != piece.length:
             # The answer came whole, so asking again would not help.
             where = f"{self.location}/{piece.name.decode()}"
@@ -142,10 +142,10 @@ class Prefix(RemoteStore):
             )
         return data
 
-    def put(self, name: bytes, content: Content) -> None:
+    def put(self, name: str, content: Content) -> None:
         self._send("put_object", name, content, **self._for_new_object(name))
 
-    def put_if_absent(self, name: bytes, content: Content) -> bool:
+    def put_if_absent(self, name: str, content: Content) -> bool:
         if (is_made := self._put_on_condition(name, content)) is not None:
             return is_made
         if not self._service.has_told_of_conditions:
@@ -157,7 +157,7 @@ class Prefix(RemoteStore):
         self.put(name, content)
         return True
 
-    def refuses_taken_name(self, name: bytes, content: bytes) -> bool:
+    def refuses_taken_name(self, name: str, content: bytes) -> bool:
         return self._put_on_condition(name, content) is False
 
     def upload_limits(self) -> UploadLimits:
@@ -166,14 +166,14 @@ class Prefix(RemoteStore):
             raise UsageError("s3.max_object_size is smaller than one part", 'set at least "5MiB"')
         return UploadLimits(min_part_bytes=MIN_PART_BYTES, max_parts=max_parts, max_object_bytes=max_bytes)
 
-    def start_upload(self, name: bytes) -> str:
+    def start_upload(self, name: str) -> str:
         return str(self._call("create_multipart_upload", name, **self._for_new_object(name))["UploadId"])
 
-    def put_part(self, name: bytes, upload_id: str, number: int, content: bytes | memoryview) -> str:
+    def put_part(self, name: str, upload_id: str, number: int, content: bytes | memoryview) -> str:
         body = cast(IO[bytes], ViewStream(memoryview(content)))
         return str(self._send("upload_part", name, body, UploadId=upload_id, PartNumber=number)["ETag"])
 
-    def complete_upload(self, name: bytes, upload_id: str, receipts: Sequence[str], size: int) -> None:
+    def complete_upload(self, name: str, upload_id: str, receipts: Sequence[str], size: int) -> None:
         parts = [{"PartNumber": number, "ETag": etag} for number, etag in enumerate(receipts, 1)]
         try:
             self._call("complete_multipart_upload", name, UploadId=upload_id, MultipartUpload={"Parts": parts})
@@ -183,27 +183,27 @@ class Prefix(RemoteStore):
                 raise
         if (stored_size := self._stored_size(name)) != size:
             raise RunError(
-                f"the store made {name.decode()} {stored_size} bytes long, but {size} were sent",
+                f"the store made {name} {stored_size} bytes long, but {size} were sent",
                 "check the store, and any proxy before it",
             )
 
     def abort_uploads(self) -> None:
         for name, upload_id in self._uploads():
-            if is_backup_content(name.encode()):
-                self.abort_upload(name.encode(), upload_id)
+            if is_backup_content(name):
+                self.abort_upload(name, upload_id)
 
-    def abort_upload(self, name: bytes, upload_id: str) -> None:
+    def abort_upload(self, name: str, upload_id: str) -> None:
         self._delete("abort_multipart_upload", name, UploadId=upload_id)
 
     def folders_with_uploads(self) -> list[Store]:
         names = {name.partition("/")[0] for name, _ in self._uploads() if "/" in name}
         return [self.child(name) for name in sorted(names)]
 
-    def remove(self, names: Sequence[bytes]) -> None:
+    def remove(self, names: Sequence[str]) -> None:
         for name in names:
             self._delete("delete_object", name)
 
-    def lock_on(self, name: bytes) -> str | None:
+    def lock_on(self, name: str) -> str | None:
         """Deleting a locked object succeeds, but only hides it, and it is still paid for. So callers ask first."""
         try:
             return self._locks.on(name)
@@ -215,10 +215,10 @@ class Prefix(RemoteStore):
     def _at(self, location: str) -> "Prefix":
         return Prefix(location, self._settings)
 
-    def _call(self, operation: str, name: bytes | None = None, **arguments: Any) -> Any:
+    def _call(self, operation: str, name: str | None = None, **arguments: Any) -> Any:
         """Make one request, and repeat it during an outage. The body of the answer comes as bytes."""
         if name is not None:
-            arguments["Key"] = self.prefix + name.decode()
+            arguments["Key"] = self.prefix + name
 
         def request(client: Any) -> Any:
             if hasattr(arguments.get("Body"), "seek"):
@@ -228,10 +228,10 @@ class Prefix(RemoteStore):
                 answer["Body"] = answer["Body"].read()
             return answer
 
-        what = f"{operation.replace('_', ' ')} failed for {self.location}/{(name or b'').decode()}"
+        what = f"{operation.replace('_', ' ')} failed for {self.location}/{name or ''}"
         return self._service.request(what, request, is_lengthy=operation == "complete_multipart_upload")
 
-    def _send(self, operation: str, name: bytes, body: Content, **arguments: Any) -> Any:
+    def _send(self, operation: str, name: str, body: Content, **arguments: Any) -> Any:
         """Make a request that carries content.
 
         A bucket with Object Lock requires the content's MD5. That is slow to compute, so it is sent only once the store
@@ -246,7 +246,7 @@ class Prefix(RemoteStore):
                 self._service.sends_md5 = True
         return self._call(operation, name, ContentMD5=content_md5(body), Body=body, **arguments)
 
-    def _put_on_condition(self, name: bytes, content: Content) -> bool | None:
+    def _put_on_condition(self, name: str, content: Content) -> bool | None:
         """Whether the store has made the object. None if it says that it has no conditional writes."""
         try:
             self._send("put_object", name, content, IfNoneMatch="*", **self._for_new_object(name))
@@ -256,7 +256,7 @@ class Prefix(RemoteStore):
             return False if error.code == "PreconditionFailed" else None
         return True
 
-    def _for_new_object(self, name: bytes) -> dict[str, str]:
+    def _for_new_object(self, name: str) -> dict[str, str]:
         """The arguments that say how the store is to encrypt and keep a new object."""
         arguments = {
             "ServerSideEncryption": self._settings.encryption,
@@ -265,14 +265,14 @@ class Prefix(RemoteStore):
         }
         return {key: value for key, value in arguments.items() if value}
 
-    def _stored_size(self, name: bytes) -> int:
+    def _stored_size(self, name: str) -> int:
         try:
             return int(self._call("head_object", name)["ContentLength"])
         except S3Error as error:
             if not error.is_not_found:
                 raise
             raise RunError(
-                f"the store has dropped the upload of {self.location}/{name.decode()}",
+                f"the store has dropped the upload of {self.location}/{name}",
                 "check that no lifecycle rule or other job aborts uploads this early, then run again",
             ) from None
 
@@ -283,7 +283,7 @@ class Prefix(RemoteStore):
         """
         return key.removeprefix(self.prefix) if key.startswith(self.prefix) else ""
 
-    def _delete(self, operation: str, name: bytes, **arguments: Any) -> None:
+    def _delete(self, operation: str, name: str, **arguments: Any) -> None:
         """Delete an object or an upload, and accept a 404.
 
         Some stores answer 404 for what is already gone, which is what a retry finds if only the first answer was lost.

@@ -26,7 +26,7 @@ class ObjectLocks:
         self._call = call
         self._headers_tell_all = False
 
-    def on(self, name: bytes) -> str | None:
+    def on(self, name: str) -> str | None:
         """Say what locks the object. Raises S3Error if these keys cannot find that out."""
         head = self._call("head_object", name)
         lock = _in_words(head.get("ObjectLockLegalHoldStatus"), head.get("ObjectLockRetainUntilDate"))
@@ -56,7 +56,7 @@ class ObjectLocks:
                 raise
             return True
 
-    def _ask(self, operation: str, name: bytes | None = None) -> Any:
+    def _ask(self, operation: str, name: str | None = None) -> Any:
         try:
             return self._call(operation, name)
         except S3Error as error:

@@ -35,9 +35,9 @@ class PastPrefix(Prefix):
         super().__init__(location, settings)
         self._past = past
 
-    def items(self, prefix: bytes = b"") -> dict[bytes, Item]:
-        versions = self._versions_in(self._history(prefix.decode()))
-        return {self._below(each["Key"]).encode(): item_of(each) for each in versions}
+    def items(self, prefix: str = "") -> dict[str, Item]:
+        versions = self._versions_in(self._history(prefix))
+        return {self._below(each["Key"]): item_of(each) for each in versions}
 
     def folders(self) -> list[Store]:
         """The store also lists the folders that were made later, or emptied earlier."""
@@ -55,7 +55,7 @@ class PastPrefix(Prefix):
     def _at(self, location: str) -> "PastPrefix":
         return PastPrefix(location, self._settings, self._past)
 
-    def _call(self, operation: str, name: bytes | None = None, **arguments: Any) -> Any:
+    def _call(self, operation: str, name: str | None = None, **arguments: Any) -> Any:
         """Every request of a prefix comes through here, so none can write, or read the present."""
         if operation == "get_object" and name is not None:
             arguments["VersionId"] = self._version_id(name)
@@ -69,10 +69,10 @@ class PastPrefix(Prefix):
                 raise
             raise type(error)(error.message, _POLICY_HINT) from None
 
-    def _version_id(self, name: bytes) -> str:
-        key = self.prefix + name.decode()
+    def _version_id(self, name: str) -> str:
+        key = self.prefix + name
         if key not in self._past.version_ids and name not in self.items(name):
-            raise AbsentError(f"{self.location}/{name.decode()} was not there at {self._past.moment}")
+            raise AbsentError(f"{self.location}/{name} was not there at {self._past.moment}")
         return self._past.version_ids[key]
 
     def _history(self, start: str = "") -> list[Any]:

@@ -49,13 +49,13 @@ class Volume:
                 os.close(os.open(_memory_of(self._point), os.O_CREAT, 0o600))
 
 
-def require_no_broken_link(path: bytes) -> None:
+def require_no_broken_link(path: str) -> None:
     """For a path that was not found. A link on the way to it may lead to a volume that is away."""
     while not os.path.lexists(path) and path != os.path.dirname(path):
         path = os.path.dirname(path)
     if os.path.islink(path) and not os.path.exists(path):
         raise RunError(
-            f"{os.fsdecode(path)} is a link to {os.fsdecode(os.path.realpath(path))}, which is not there",
+            f"{path} is a link to {os.path.realpath(path)}, which is not there",
             "mount its volume; if that is gone for good, remove the link",
         )
 

@@ -96,10 +96,9 @@ class WalArchive:
 
     def items_in(self, folder: str, prefix: str = "") -> dict[str, Item]:
         try:
-            items = self.store.child(folder).items(prefix.encode())
+            return dict(sorted(self.store.child(folder).items(prefix).items()))
         except AbsentError:
             return {}
-        return {name.decode(errors="replace"): item for name, item in sorted(items.items())}
 
     def segments_in(self, folder: str, prefix: str = "") -> list[StoredSegment]:
         """The objects of a folder's segments, by segment and then by rank."""
@@ -134,7 +133,7 @@ class WalArchive:
         return [name for name, item in marks if SEGMENT.fullmatch(name) and not (may_be_minimal and item.size)]
 
     def attempt(self, name: str, read: Callable[[str], Result]) -> Result | BbpipeError:
-        return attempt(self.store.child(folder_of(name)), name.encode(), partial(read, name))
+        return attempt(self.store.child(folder_of(name)), name, partial(read, name))
 
     def readable_note(self, name: str) -> Note | None:
         """An object's note, without a look at the rest. None if another program has encrypted the object."""
@@ -281,7 +280,7 @@ class WalArchive:
         """Store an object in the place of a damaged one."""
         data = self._encoded(note, frame)
         self._put_mark(note)
-        self.store.child(folder_of(note.name)).put(note.name.encode(), data)
+        self.store.child(folder_of(note.name)).put(note.name, data)
 
     def put_spare(self, note: Note, frame: bytes) -> str | None:
         """Store an object beside the one of its name, and say where. None if that was done before."""
@@ -308,7 +307,7 @@ class WalArchive:
 
     def remove(self, names: list[str]) -> None:
         """Remove objects that lie in one folder."""
-        self.store.child(folder_of(names[0])).remove([name.encode() for name in names])
+        self.store.child(folder_of(names[0])).remove(names)
 
     def location_of(self, name: str) -> str:
         return f"{self.store.location}/{folder_of(name)}/{name}"
@@ -322,7 +321,7 @@ class WalArchive:
             raise DamageError(f"{self.location_of(name)} is damaged: {error}", DAMAGE_HINT) from None
 
     def _get(self, name: str, most_bytes: int | None = None) -> bytes:
-        return self.store.child(folder_of(name)).get(name.encode(), most_bytes)
+        return self.store.child(folder_of(name)).get(name, most_bytes)
 
     def _outline_in(self, note: Note, name: str, start: int, stored_bytes: int | None) -> Outline:
         """Take the outline from a note, and check the object's size. The note's `frame_bytes` count from `start`."""
@@ -401,13 +400,13 @@ class WalArchive:
         if folder in self._made:
             # An expiry may have removed the folder since.
             with suppress(AbsentError):
-                return store.put_if_absent(name.encode(), content)
+                return store.put_if_absent(name, content)
         store.make()
         self._made.add(folder)
-        return store.put_if_absent(name.encode(), content)
+        return store.put_if_absent(name, content)
 
 
-def attempt(store: Store, name: bytes, use: Callable[[], Result]) -> Result | BbpipeError:
+def attempt(store: Store, name: str, use: Callable[[], Result]) -> Result | BbpipeError:
     """Use one object, and return any trouble that is confined to it. Trouble with the whole store is raised."""
     try:
         return use()

@@ -65,7 +65,7 @@ class _Removal:
     def _unlocked(self, folder: str, names: list[str]) -> list[str]:
         """Ask about each object, since a legal hold or an earlier, longer retention may lie on any."""
         store = self._index.archive.store.child(folder)
-        locks = in_parallel(store, lambda name: store.lock_on(name.encode()), names)
+        locks = in_parallel(store, store.lock_on, names)
         return [name for name, lock in zip(names, locks, strict=True) if not lock]
 
     def _remove(self, folder: str, names: list[str]) -> list[str]:
@@ -74,7 +74,7 @@ class _Removal:
 
         def remove(name: str) -> str | None:
             with suppress(LockedError):
-                store.remove([name.encode()])
+                store.remove([name])
                 return name
             return None
 

@@ -58,14 +58,14 @@ class Memo:
 
     def _read(self, name: str, kind: type[Content]) -> Content | None:
         with suppress(RunError, ValueError, msgspec.DecodeError):
-            return msgspec.json.decode(self._folder.get(name.encode()), type=kind)
+            return msgspec.json.decode(self._folder.get(name), type=kind)
         return None
 
     def _write(self, name: str, content: PlaceMemo | KeysMemo) -> None:
         """A full pg_wal is emptied only by archiving, so a memo that cannot be written holds up no WAL."""
         try:
             self._folder.make()
-            self._folder.put(name.encode(), msgspec.json.encode(content))
+            self._folder.put(name, msgspec.json.encode(content))
         except RunError as error:
             text = f"a later start would take an empty place for a new one: {error.message}"
             outlet.tell(Notice("warning", text, error.hint))

@@ -10,7 +10,7 @@ WAL_FILE = re.compile(rf"{SEGMENT.pattern}(\.partial)?|{HISTORY.pattern}|{BACKUP
 """Matches the name of any file that a server archives."""
 
 STORED_SEGMENT = re.compile(rf"(?P<segment>{SEGMENT.pattern})(\.(?P<length>[0-9A-F]{{8}})\.partial)?")
-SPARE = re.compile(r"[0-9A-F]{8}.+\.[0-9a-f]{16}\.spare")
+SPARE = re.compile(r"[0-9A-F]{8}[\w.]+\.[0-9a-f]{16}\.spare", re.ASCII)
 """Matches what `spare_name` gives."""
 SEGMENT_FOLDER = re.compile(r"[0-9A-F]{16}")
 MARKS_FOLDER = "marked"

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from bbpipe.formats.age.header import plain_bytes
 from bbpipe.formats.age.payload import Payload
-from bbpipe.pgformats.archives import MANIFEST_NAME, is_listed
+from bbpipe.pgformats.archives import is_listed
 from bbpipe.pgformats.errors import FormatError
 from bbpipe.pgformats.manifest import ManifestEncoder, ManifestFile, ManifestRewriter, glimpse
 from bbpipe.pipeline.context import Context
@@ -18,7 +18,7 @@ from bbpipe.pipeline.errors import DamageError, UsageError
 from bbpipe.pipeline.quantities import MIB
 from bbpipe.repository.encryption.keyring import Keyring
 from bbpipe.repository.encryption.stamp import ObjectStamp
-from bbpipe.repository.names import ENCRYPTED_MANIFEST_NAME, decrypted_name
+from bbpipe.repository.names import ENCRYPTED_MANIFEST_NAME, STORED_MANIFEST_NAME, decrypted_name
 from bbpipe.repository.record import MAX_ENDING_BYTES, Encrypted, add_record, find_record
 from bbpipe.repository.stored_file import archive_sizes
 from bbpipe.repository.stores.base import Item
@@ -36,14 +36,12 @@ class EncryptedBackup:
         self.manifest = tempfile.TemporaryFile()  # noqa: SIM115
         """The manifest waits here for the commit, so that its checksums never lie in the target in plain text."""
 
-    def new_object(self, name: bytes) -> tuple[bytes, Payload]:
+    def new_object(self, name: str) -> tuple[bytes, Payload]:
         """The header and the cipher for an object, with a key of its own."""
         file = self._keyring.new_file()
-        return file.header(ObjectStamp(self._token, name.decode(), self._keyring.short_recipients).stanza), file.payload
+        return file.header(ObjectStamp(self._token, name, self._keyring.short_recipients).stanza), file.payload
 
-    def manifests(
-        self, items: Mapping[bytes, Item], context: Context, ranges: RangeLog | None
-    ) -> dict[bytes, IO[bytes]]:
+    def manifests(self, items: Mapping[str, Item], context: Context, ranges: RangeLog | None) -> dict[str, IO[bytes]]:
         """The manifests by name, in the order in which to store them. `items` are the objects, by their final names."""
         if not self.manifest.seek(0, os.SEEK_END):
             raise UsageError("an encrypted backup needs a manifest, and this one has none", "copy it to stdout instead")
@@ -51,13 +49,16 @@ class EncryptedBackup:
             store_record(self.manifest, archive_sizes(self._decrypted(items)), context, ranges)
             try:
                 encrypted = self._encrypted()
-                return {ENCRYPTED_MANIFEST_NAME: encrypted, MANIFEST_NAME: self._readable(items, encrypted.tell())}
+                return {
+                    ENCRYPTED_MANIFEST_NAME: encrypted,
+                    STORED_MANIFEST_NAME: self._readable(items, encrypted.tell()),
+                }
             except FormatError as error:
                 raise DamageError(
                     f"the copy is damaged: {error}", "suspect the disk or memory, and run again"
                 ) from None
 
-    def _decrypted(self, items: Mapping[bytes, Item]) -> dict[bytes, Item]:
+    def _decrypted(self, items: Mapping[str, Item]) -> dict[str, Item]:
         """The objects' names and sizes as they would be without encryption.
 
         A header's length depends only on the object's name, so a new header is as long as the stored one.
@@ -76,7 +77,7 @@ class EncryptedBackup:
             spool.write(chunk)
         return spool
 
-    def _readable(self, items: Mapping[bytes, Item], encrypted_bytes: int) -> IO[bytes]:
+    def _readable(self, items: Mapping[str, Item], encrypted_bytes: int) -> IO[bytes]:
         """The manifest in plain text, with just what an incremental backup and a catalog need.
 
         That is the files' names and sizes, and the record.

@@ -51,7 +51,7 @@ class _Position(ctypes.Structure):
 
 
 class _ArchiveToEncrypt(msgspec.Struct):
-    name: bytes = b""
+    name: str = ""
     mode: int = 0
 
 
@@ -86,7 +86,7 @@ class EncryptSink(SpliceSink):
     def open(self, entry: Entry) -> None:
         self._is_manifest = entry.path == MANIFEST_NAME
         if not self._is_manifest:
-            self._stream.archive.set(_ArchiveToEncrypt(entry.path + AGE, entry.mode))
+            self._stream.archive.set(_ArchiveToEncrypt(entry.path.decode() + AGE, entry.mode))
             self._position.objects = 0
             self._begin_object()
 
@@ -198,7 +198,7 @@ class EncryptSink(SpliceSink):
         chunks = (rules.most_bytes - len(header)) / STORED_CHUNK_BYTES
         position.last_chunk_number = math.floor(chunks) - 1 if chunks < math.inf else chunks
         position.ends_at = time.monotonic() + rules.open_seconds
-        super().open(Entry(MAIN, Kind.FILE, name + rules.suffix, UNKNOWN_SIZE, archive.mode))
+        super().open(Entry(MAIN, Kind.FILE, name.encode() + rules.suffix, UNKNOWN_SIZE, archive.mode))
         super().write([memoryview(header)])
 
     def _end_with_held(self) -> None:

@@ -9,13 +9,13 @@ from msgspec.structs import replace
 
 from bbpipe.contracts.facts import Claiming, SlotInherited, SlotIntent, SlotLeft, TenureSlot, TenureTaken
 from bbpipe.contracts.tenure import Fate, Leftover, Tenure
-from bbpipe.pgformats.archives import MANIFEST_NAME
 from bbpipe.pipeline.context import Context
 from bbpipe.pipeline.errors import RunError, as_expected, spell
 from bbpipe.pipeline.files import busy
 from bbpipe.pipeline.messages import Facts, Notice, RunEnded
 from bbpipe.repository.backup import Backup
 from bbpipe.repository.claim import Claim, put_claim, read_claim, release_claim, remove_if_claimed_by, remove_unfinished
+from bbpipe.repository.names import STORED_MANIFEST_NAME
 from bbpipe.repository.series import folders_of_series, remove_empty_folders
 from bbpipe.repository.stores.base import Store
 
@@ -40,7 +40,7 @@ class Claimant(Tenure):
         if self.expects_slot and (slot := context.wait(SlotIntent).slot):
             self.claim = replace(self.claim, slot=slot.name, system_id=slot.system_id)
         store, items = self.store, self.store.items() if self.store.exists() else {}
-        if items.keys().isdisjoint(store.claim_names) or MANIFEST_NAME in items:
+        if items.keys().isdisjoint(store.claim_names) or STORED_MANIFEST_NAME in items:
             return False
         claim, discard = read_claim(store), f"`bbpipe discard {store.location}"
         if not claim or claim.is_alive(store) is not False:

@@ -62,11 +62,11 @@ USES = {
     "items": lambda store: store.items(),
     "folders": lambda store: store.folders(),
     "linked folders": lambda store: store.linked_folders(),
-    "get": lambda store: store.get(b"a"),
+    "get": lambda store: store.get("a"),
     "read": lambda store: store.read(Piece(b"a", 0, 1)),
-    "put": lambda store: store.put(b"b", b"b"),
-    "put if absent": lambda store: store.put_if_absent(b"c", b"c"),
-    "remove": lambda store: store.remove([b"b"]),
+    "put": lambda store: store.put("b", b"b"),
+    "put if absent": lambda store: store.put_if_absent("c", b"c"),
+    "remove": lambda store: store.remove([""]),
     "exists": lambda store: store.exists(),
     "make": lambda store: store.child("new").make(),
 }
@@ -83,7 +83,7 @@ def assert_no_answer(store, cause):
 @pytest.mark.parametrize("below", ["", "db1"])
 def test_folder_gives_no_answer_while_its_volume_is_away(below, disk):
     (store := Folder(str(disk.point / below))).make()
-    store.put(b"a", b"a")
+    store.put("a", b"a")
     store.remember_volume()
     with disk.away():
         assert_no_answer(store, "not mounted")

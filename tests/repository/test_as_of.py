@@ -41,7 +41,7 @@ def as_of(monkeypatch):
 
 
 def tree_of(store, path=""):
-    tree = {path + name.decode(): store.get(name) for name in store.items()}
+    tree = {path + name: store.get(name) for name in store.items()}
     for folder in store.folders():
         inner = tree_of(folder, f"{path}{folder.location.rpartition('/')[2]}/")
         assert inner, f"{folder.location} is listed, but was empty"
@@ -144,12 +144,12 @@ def test_past_gives_ranges_and_takes_no_change(minio, as_of):
     for name in ("old", "new"):
         client.put_object(Bucket=bucket, Key=f"db/{name}", Body=b"x")
     assert store.read(Piece(b"old", 3, 4)) == b"3456"
-    assert store.get(b"old", 2) == b"01"
+    assert store.get("old", 2) == b"01"
     with pytest.raises(AbsentError):
-        store.get(b"new")
+        store.get("new")
     for change in (store.put, store.put_if_absent, lambda name, _: store.remove([name])):
         with pytest.raises(RunError, match="cannot be changed"):
-            change(b"old", b"")
+            change("old", b"")
 
 
 @pytest.mark.parametrize(

@@ -118,11 +118,11 @@ def test_fifty_terabytes_stay_within_the_limits_on_blocks_and_names(az, monkeypa
     store = store_at(
         az.place(), Job(Source(type="backup"), Target(type="blackhole"), azure=Azure(endpoint=az.endpoint))
     )
-    limits, upload = store.upload_limits(), store.start_upload(b"base.tar")
+    limits, upload = store.upload_limits(), store.start_upload("base.tar")
     assert limits.max_parts == 50_000 and 50e12 / (limits.max_parts * limits.min_part_bytes) < 240
-    receipts = [store.put_part(b"base.tar", upload, number, b"%d," % number) for number in (1, limits.max_parts)]
-    store.complete_upload(b"base.tar", upload, receipts, 8)
-    assert store.get(b"base.tar") == b"1,50000,"
+    receipts = [store.put_part("base.tar", upload, number, b"%d," % number) for number in (1, limits.max_parts)]
+    store.complete_upload("base.tar", upload, receipts, 8)
+    assert store.get("base.tar") == b"1,50000,"
 
 
 @pytest.mark.on_demand("rest")

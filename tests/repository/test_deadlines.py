@@ -97,11 +97,11 @@ def test_request_that_trickles_or_is_not_read_times_out(server, open_at):
     place, large = server.place(), bytes(8 * MIB)
     server.put(place, "file", bytes(100_000))
     cases = [
-        ("trickle headers", lambda: store.put(b"new", b"x")),
-        ("trickle body", lambda: store.get(b"file")),
+        ("trickle headers", lambda: store.put("new", b"x")),
+        ("trickle body", lambda: store.get("file")),
         ("trickle body", lambda: store.items()),
-        ("read slowly", lambda: store.put(b"new", large)),
-        ("read nothing", lambda: store.put(b"new", large)),
+        ("read slowly", lambda: store.put("new", large)),
+        ("read nothing", lambda: store.put("new", large)),
     ]
     with unreliable(server, lambda method, path: fault) as relay:
         store = open_at(relay, place, timeout_seconds=0.3)
@@ -123,15 +123,15 @@ def test_hurried_request_does_not_wait_for_the_timeout_and_nothing_waits_behind_
 
     def get_stuck():
         with suppress(RunError):
-            store.get(b"stuck")
+            store.get("stuck")
 
     with unreliable(server, choose) as relay:
         store = open_at(relay, timeout_seconds=3600)
         (thread := threading.Thread(target=get_stuck)).start()
         assert is_stuck.wait(60)
         with store.hurried(), pytest.raises(RunError, match="timed out after"):
-            store.get(b"stuck too")
-        store.put(b"file", b"x")
+            store.get("stuck too")
+        store.put("file", b"x")
         assert thread.is_alive()
     thread.join()
 
@@ -141,7 +141,7 @@ def test_slow_link_may_take_longer_than_the_timeout(server, open_at):
     content = random.Random(1).randbytes(6 * MIB)
     with narrowed(server.port, 2 * MIB) as port:
         store = open_at(type(server)(port), timeout_seconds=2, retry_seconds=30)
-        store.put(b"file", content)
+        store.put("file", content)
         assert store.read(Piece(b"file", 0, len(content))) == content
 
 
@@ -221,10 +221,10 @@ def test_refusal_of_a_large_upload_over_tls_and_a_slow_link_is_the_stores_own(op
     with minio_server(certificates) as minio, narrowed(minio.port, MIB) as port:
         minio.put(place := minio.place(), "taken", b"x")
         slow = S3Server(port, certificates.ca)
-        assert not open_at(slow, place, retry_seconds=20, timeout_seconds=8).put_if_absent(b"taken", large)
+        assert not open_at(slow, place, retry_seconds=20, timeout_seconds=8).put_if_absent("taken", large)
         with pytest.raises(RunError, match="InvalidAccessKeyId"):
             open_at(slow, place, env={"AWS_ACCESS_KEY_ID": "withdrawn"}, retry_seconds=21, timeout_seconds=8).put(
-                b"new", large
+                "new", large
             )
 
 
@@ -252,7 +252,7 @@ def test_refusal_from_the_headers_is_heard_and_only_a_repeat_asks_leave(server, 
         with ThreadPoolExecutor(1) as thread:
             for _ in range(2):
                 with pytest.raises(RunError, match="NotToday"):
-                    thread.submit(store.put, b"file", bytes(16 * MIB)).result()
+                    thread.submit(store.put, "file", bytes(16 * MIB)).result()
     expected = [False, True, False, True] if ending == "only closes" else [False, False]
     assert [b"100-continue" in head for head in heads] == expected
 
@@ -262,8 +262,8 @@ def test_upload_that_asks_leave_is_stored(server, open_at):
     faults, content = ["reset"], random.Random(2).randbytes(MIB)
     with unreliable(server, lambda method, path: faults.pop() if faults else None) as relay:
         store = open_at(relay, retry_seconds=60)
-        store.put(b"file", content)
-        assert store.get(b"file") == content
+        store.put("file", content)
+        assert store.get("file") == content
 
 
 @both_stores
@@ -276,4 +276,4 @@ def test_success_that_comes_before_the_upload_has_been_read_is_none(server, open
         client.sendall(b"HTTP/1.1 %b OK\r\n%b" % (status, marks))
 
     with serving(hasty) as port, pytest.raises(RunError):
-        open_at(type(server)(port), retry_seconds=0.3).put(b"file", bytes(16 * MIB))
+        open_at(type(server)(port), retry_seconds=0.3).put("file", bytes(16 * MIB))

@@ -120,7 +120,7 @@ def test_backup_that_an_earlier_release_has_milestoneed_goes_in_the_end(az, poli
 
 def test_failed_backup_keeps_its_claim_and_goes_after_one_period(az, policy, store):
     put_claim(store, claim := Claim.of_this_process())
-    for name in (b"base.tar", b"pg_wal.tar", b"16384.tar"):
+    for name in ("base.tar", "pg_wal.tar", "16384.tar"):
         store.put_part(name, store.start_upload(name), 1, b"data")
     with pytest.raises(LockedError):
         remove_unfinished(store)
@@ -163,12 +163,12 @@ def test_write_whose_answer_is_lost_counts_and_another_is_refused(az, policy, op
 
     with unreliable(az, choose) as immutable:
         store = open_at(immutable, az.place())
-        store.put(b"backup_manifest", b"ours")
+        store.put("backup_manifest", b"ours")
         with pytest.raises(LockedError):
-            store.put(b"backup_manifest", b"our")
-        upload = store.start_upload(b"base.tar")
-        store.complete_upload(b"base.tar", upload, [store.put_part(b"base.tar", upload, 1, b"data")], 4)
-        assert store.get(b"base.tar") == b"data"
+            store.put("backup_manifest", b"our")
+        upload = store.start_upload("base.tar")
+        store.complete_upload("base.tar", upload, [store.put_part("base.tar", upload, 1, b"data")], 4)
+        assert store.get("base.tar") == b"data"
 
 
 def test_folder_of_a_hierarchical_namespace_is_no_file_and_goes_once_it_is_empty(az, open_at):
@@ -176,11 +176,11 @@ def test_folder_of_a_hierarchical_namespace_is_no_file_and_goes_once_it_is_empty
     az.blob(place, "1").upload_blob(b"", metadata={"hdi_isfolder": "true"})
     az.put(place, "1/base.tar", b"archive")
     az.put(place, "2", b"")
-    assert list(store.items()) == [b"2"]
+    assert list(store.items()) == ["2"]
     [folder] = store.folders()
     folder.remove_if_empty()
     assert az.keys(place) == ["1", "1/base.tar", "2"]
-    folder.remove([b"base.tar"])
+    folder.remove(["base.tar"])
     for each in (folder, store.child("2")):
         each.remove_if_empty()
     assert az.keys(place) == ["2"]

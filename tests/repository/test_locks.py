@@ -96,6 +96,6 @@ def test_keys_need_not_see_locks_where_there_can_be_none(bucket_kind, minio, mon
         monkeypatch.setenv(name, value)
     service_for.cache_clear()
     try:
-        assert store_at(place, Job(Source(type="backup"), Target(type="blackhole"))).lock_on(b"base.tar") is None
+        assert store_at(place, Job(Source(type="backup"), Target(type="blackhole"))).lock_on("base.tar") is None
     finally:
         service_for.cache_clear()

@@ -38,7 +38,7 @@ def test_kms_key_alone_asks_for_encryption_with_it(minio, monkeypatch):
     place = minio.place()
     store_at(
         place, Job(Source(type="backup"), Target(type="blackhole"), s3=S3(endpoint=minio.endpoint, kms_key="throwaway"))
-    ).put(b"a", b"b")
+    ).put("a", b"b")
     head = minio.client.head_object(Bucket=BUCKET, Key=f"{place.removeprefix(f's3://{BUCKET}/')}/a")
     assert head["SSEKMSKeyId"].endswith(":throwaway")
 

@@ -48,7 +48,7 @@ def store(request, workdir, monkeypatch):
 
 
 def content_of(store, name):
-    return store.read(Piece(name, 0, store.items()[name].size))
+    return store.read(Piece(name.encode(), 0, store.items()[name].size))
 
 
 def at_once(work, count=8):
@@ -65,67 +65,67 @@ def at_once(work, count=8):
 def test_what_is_put_is_listed_and_read_back(store):
     stream = io.BytesIO(b"from its start")
     stream.seek(5)
-    store.put(b"bytes", b"0123456789")
-    store.put(b"stream", stream)
-    store.put(b"empty", b"")
-    assert {name: item.size for name, item in store.items().items()} == {b"bytes": 10, b"stream": 14, b"empty": 0}
-    assert (store.read(Piece(b"bytes", 3, 4)), content_of(store, b"stream")) == (b"3456", b"from its start")
+    store.put("bytes", b"0123456789")
+    store.put("stream", stream)
+    store.put("empty", b"")
+    assert {name: item.size for name, item in store.items().items()} == {"bytes": 10, "stream": 14, "empty": 0}
+    assert (store.read(Piece(b"bytes", 3, 4)), content_of(store, "stream")) == (b"3456", b"from its start")
 
 
 def test_file_in_a_new_folder_is_found_and_read_without_its_size(store):
     folder = store.child("a").child("b")
     with pytest.raises(AbsentError):
-        folder.get(b"one")
+        folder.get("one")
     folder.make()
-    for name, content in ((b"one", b"0123456789"), (b"one more", b""), (b"two", b"x")):
+    for name, content in (("one", b"0123456789"), ("one more", b""), ("two", b"x")):
         folder.put(name, content)
-    assert sorted(folder.items(b"one")) == [b"one", b"one more"]
-    assert [folder.get(b"one", count) for count in (None, 4, 99)] == [b"0123456789", b"0123", b"0123456789"]
-    assert (folder.get(b"one more"), folder.get(b"one more", 4)) == (b"", b"")
+    assert sorted(folder.items("one")) == ["one", "one more"]
+    assert [folder.get("one", count) for count in (None, 4, 99)] == [b"0123456789", b"0123", b"0123456789"]
+    assert (folder.get("one more"), folder.get("one more", 4)) == (b"", b"")
 
 
 def test_put_replaces_and_put_if_absent_does_not(store):
-    assert store.put_if_absent(b"file", b"the first")
-    assert not store.put_if_absent(b"file", b"the second")
-    assert content_of(store, b"file") == b"the first"
-    store.put(b"file", io.BytesIO(b"third"))
-    assert (list(store.items()), content_of(store, b"file")) == ([b"file"], b"third")
+    assert store.put_if_absent("file", b"the first")
+    assert not store.put_if_absent("file", b"the second")
+    assert content_of(store, "file") == b"the first"
+    store.put("file", io.BytesIO(b"third"))
+    assert (list(store.items()), content_of(store, "file")) == (["file"], b"third")
 
 
 def test_one_of_many_takes_a_name(store):
-    for name in (b"a", b"b", b"c"):
+    for name in ("a", "b", "c"):
         made = at_once(lambda number, name=name: store.put_if_absent(name, b"%d" % number * 1000))
         assert made.count(True) == 1
         assert content_of(store, name) == b"%d" % made.index(True) * 1000
 
 
 def test_what_is_removed_is_absent_and_can_be_removed_again(store):
-    store.put(b"file", b"x")
-    store.put(b"other", b"x")
-    store.remove([b"file", b"file", b"never there"])
-    assert list(store.items()) == [b"other"]
+    store.put("file", b"x")
+    store.put("other", b"x")
+    store.remove(["file", "file", "never there"])
+    assert list(store.items()) == ["other"]
     with pytest.raises(AbsentError):
         store.read(Piece(b"file", 0, 1))
 
 
 def test_folders_hold_their_own_files(store):
-    store.put(b"top", b"x")
+    store.put("top", b"x")
     for name in ("a", "ab"):
-        store.inner(name).put(name.encode(), b"x")
+        store.inner(name).put(name, b"x")
     folders = sorted(store.folders(), key=lambda folder: folder.location)
-    assert [list(each.items()) for each in (store, *folders)] == [[b"top"], [b"a"], [b"ab"]]
+    assert [list(each.items()) for each in (store, *folders)] == [["top"], ["a"], ["ab"]]
     assert {folder.parent().location for folder in folders} == {store.location}
 
 
 def test_stream_gives_every_byte_of_every_piece_in_order(store, context):
     rng = random.Random(1)
-    contents = {b"large": rng.randbytes(9 << 20), b"small": rng.randbytes(5000)}
+    contents = {"large": rng.randbytes(9 << 20), "small": rng.randbytes(5000)}
     for name, content in contents.items():
         store.put(name, content)
     pieces = [Piece(b"large", 4097, (9 << 20) - 4097), Piece(b"small", 0, 5000), Piece(b"large", 1, 10)]
     settings = ReadSettings(engine="auto", direct="auto", read_bytes=1 << 20, memory_bytes=4 << 20, queue_depth=8)
     streamed = b"".join(bytes(view) for view in store.stream(iter(pieces), settings, context))
-    assert streamed == b"".join(contents[each.name][each.offset :][: each.length] for each in pieces)
+    assert streamed == b"".join(contents[each.name.decode()][each.offset :][: each.length] for each in pieces)
 
 
 def test_at_most_one_of_many_runs_gets_the_claim(store):
@@ -142,41 +142,41 @@ def test_at_most_one_of_many_runs_gets_the_claim(store):
 
 
 def test_place_that_holds_something_cannot_be_claimed_and_stays_as_it_was(store):
-    store.put(b"notes.txt", b"x")
+    store.put("notes.txt", b"x")
     with pytest.raises(RunError, match="another run has written"):
         put_claim(store, Claim.of_this_process())
-    assert list(store.items()) == [b"notes.txt"]
+    assert list(store.items()) == ["notes.txt"]
 
 
 @remote_only
 def test_upload_is_seen_only_once_it_is_complete(store):
     parts = [random.Random(2).randbytes(store.upload_limits().min_part_bytes), b"the end"]
-    upload = store.start_upload(b"base.tar")
-    receipts = at_once(lambda index: store.put_part(b"base.tar", upload, index + 1, parts[index]), 2)
+    upload = store.start_upload("base.tar")
+    receipts = at_once(lambda index: store.put_part("base.tar", upload, index + 1, parts[index]), 2)
     assert store.items() == {}
     # The second call is what a caller does who has lost the first answer.
     for _ in range(2):
-        store.complete_upload(b"base.tar", upload, receipts, sum(map(len, parts)))
-    assert content_of(store, b"base.tar") == b"".join(parts)
+        store.complete_upload("base.tar", upload, receipts, sum(map(len, parts)))
+    assert content_of(store, "base.tar") == b"".join(parts)
 
 
 @remote_only
 def test_upload_that_was_aborted_or_has_the_wrong_size_does_not_complete(store):
     for is_aborted in (True, False):
-        upload = store.start_upload(b"base.tar")
-        receipts = [store.put_part(b"base.tar", upload, 1, b"four")]
+        upload = store.start_upload("base.tar")
+        receipts = [store.put_part("base.tar", upload, 1, b"four")]
         if is_aborted:
-            store.abort_upload(b"base.tar", upload)
-            store.abort_upload(b"base.tar", upload)
+            store.abort_upload("base.tar", upload)
+            store.abort_upload("base.tar", upload)
         with pytest.raises(RunError):
-            store.complete_upload(b"base.tar", upload, receipts, 4 if is_aborted else 5)
+            store.complete_upload("base.tar", upload, receipts, 4 if is_aborted else 5)
 
 
 @remote_only
 def test_uploads_of_a_killed_run_are_found_and_removed_with_its_claim(store):
     killed = store.inner("killed")
     put_claim(killed, Claim.of_this_process())
-    killed.put_part(b"base.tar", killed.start_upload(b"base.tar"), 1, b"x")
+    killed.put_part("base.tar", killed.start_upload("base.tar"), 1, b"x")
     assert [each.location for each in store.folders_with_uploads()] == [killed.location]
     remove_unfinished(killed)
     assert (store.folders_with_uploads(), killed.items()) == ([], {})
@@ -199,27 +199,27 @@ def relayed(store, request):
 
 def requests_of_every_method(store):
     """Prepares the place, and gives a call of each method that makes a request."""
-    store.put(b"file", b"0123456789")
-    upload = store.start_upload(b"base.tar")
-    receipts = [store.put_part(b"base.tar", upload, 1, b"four")]
+    store.put("file", b"0123456789")
+    upload = store.start_upload("base.tar")
+    receipts = [store.put_part("base.tar", upload, 1, b"four")]
     calls = {
         "items": lambda store: store.items(),
         "folders": lambda store: store.folders(),
-        "get": lambda store: store.get(b"file"),
-        "get the start": lambda store: store.get(b"file", 4096),
+        "get": lambda store: store.get("file"),
+        "get the start": lambda store: store.get("file", 4096),
         "read": lambda store: store.read(Piece(b"file", 2, 3)),
-        "put": lambda store: store.put(b"new", b"x"),
-        "put_if_absent": lambda store: store.put_if_absent(b"newer", b"x"),
-        "lock_on": lambda store: store.lock_on(b"file"),
-        "remove": lambda store: store.remove([b"file"]),
-        "put_part": lambda store: store.put_part(b"base.tar", upload, 2, b"more"),
+        "put": lambda store: store.put("new", b"x"),
+        "put_if_absent": lambda store: store.put_if_absent("newer", b"x"),
+        "lock_on": lambda store: store.lock_on("file"),
+        "remove": lambda store: store.remove(["file"]),
+        "put_part": lambda store: store.put_part("base.tar", upload, 2, b"more"),
         "folders_with_uploads": lambda store: store.folders_with_uploads(),
-        "complete_upload": lambda store: store.complete_upload(b"base.tar", upload, receipts, 4),
-        "abort_upload": lambda store: store.abort_upload(b"base.tar", upload),
+        "complete_upload": lambda store: store.complete_upload("base.tar", upload, receipts, 4),
+        "abort_upload": lambda store: store.abort_upload("base.tar", upload),
         "abort_uploads": lambda store: store.abort_uploads(),
     }
     if store.location.startswith("s3:"):
-        calls["start_upload"] = lambda store: store.start_upload(b"other.tar")
+        calls["start_upload"] = lambda store: store.start_upload("other.tar")
     return calls
 
 
@@ -247,10 +247,10 @@ def test_one_false_answer_is_made_up_for(store, relayed, fault):
     for name in ("items", "get", "put", "put_if_absent", "remove", "complete_upload"):
         faults.append(fault)
         results[name] = calls[name](behind_proxy)
-    assert list(results["items"]) == [b"file"]
+    assert list(results["items"]) == ["file"]
     assert results["get"] == b"0123456789"
     assert results["put_if_absent"]
-    assert sorted(store.items()) == [b"base.tar", b"new", b"newer"]
+    assert sorted(store.items()) == ["base.tar", "new", "newer"]
 
 
 def edited(pattern, replacement):
@@ -320,17 +320,17 @@ def test_store_that_sends_no_request_ids_works(store, relayed):
     bare = relayed(edit_answer=lambda answer: answer.without("x-amz-request-id", "x-amz-id-2"))
     for call in requests_of_every_method(bare).values():
         call(bare)
-    assert bare.lock_on(b"file") is None
-    assert not bare.put_if_absent(b"new", b"y")
+    assert bare.lock_on("file") is None
+    assert not bare.put_if_absent("new", b"y")
     with pytest.raises(AbsentError):
-        bare.get(b"file")
+        bare.get("file")
     bare.abort_uploads()
-    assert sorted(store.items()) == [b"base.tar", b"new", b"newer"]
+    assert sorted(store.items()) == ["base.tar", "new", "newer"]
 
 
 @pytest.mark.parametrize("store", ["s3"], indirect=True)
 def test_conflict_with_another_write_does_not_mean_that_the_name_is_taken(store, relayed):
     faults = ["409", "409"]
-    assert relayed(lambda *request: faults.pop() if faults else None, retry_seconds=60).put_if_absent(b"file", b"x")
-    assert store.get(b"file") == b"x"
-    assert_is_outage(lambda store: store.put_if_absent(b"other", b"x"), relayed(lambda *request: "409"), "Conflict")
+    assert relayed(lambda *request: faults.pop() if faults else None, retry_seconds=60).put_if_absent("file", b"x")
+    assert store.get("file") == b"x"
+    assert_is_outage(lambda store: store.put_if_absent("other", b"x"), relayed(lambda *request: "409"), "Conflict")

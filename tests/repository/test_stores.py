@@ -38,7 +38,7 @@ def test_what_is_gone_is_absent_and_can_be_removed(kind, open_at, s3, workdir):
     store = open_at(s3.place() if kind == "s3" else workdir / "gone")
     with pytest.raises(AbsentError, match="file"):
         store.read(Piece(b"file", 0, 1))
-    store.remove([b"file"])
+    store.remove(["file"])
 
 
 @pytest.mark.parametrize("first", ["new", "new/deeper"])
@@ -58,7 +58,7 @@ def test_folder_whose_maker_has_not_handed_it_over_yet_is_handed_over(first, fol
     with patch("os.mkdir", make_and_stop), pytest.raises(KeyboardInterrupt):
         store.make()
     store.make()
-    store.put(b"file", b"content")
+    store.put("file", b"content")
     made = [path.stat() for path in sorted(place.rglob("*"))]
     assert {(each.st_uid, each.st_gid) for each in made} == {(place.stat().st_uid, place.stat().st_gid)}
     assert [stat.S_IMODE(each.st_mode) for each in made] == [folder_mode, folder_mode, file_mode]
@@ -132,14 +132,14 @@ def test_listing_shows_what_is_archived(open_at, s3):
         s3.put(place, name, b"x")
     with unreliable(s3, lambda method, path: requests.append(path), edit_listing=edit) as server:
         items = open_at(place, server).items()
-    assert ({name for name, item in items.items() if item.is_archived}, len(requests)) == ({b"cold", b"coming"}, 1)
+    assert ({name for name, item in items.items() if item.is_archived}, len(requests)) == ({"cold", "coming"}, 1)
 
 
 def test_store_that_refuses_to_list_restore_status_is_listed_without(open_at, s3):
     place, faults = s3.place(), ["501"]
     s3.put(place, "file", b"x")
     with unreliable(s3, lambda method, path: faults.pop() if faults else None) as server:
-        assert list(open_at(place, server).items()) == [b"file"]
+        assert list(open_at(place, server).items()) == ["file"]
 
 
 def test_many_threads_share_a_store(open_at, s3):
@@ -152,7 +152,7 @@ def test_many_threads_share_a_store(open_at, s3):
         return list(folder.items()), folder.folders(), int(folder.read(Piece(b"file", 0, 2)))
 
     with ThreadPoolExecutor(16) as pool:
-        assert list(pool.map(look, range(32))) == [([b"file"], [], number) for number in range(32)]
+        assert list(pool.map(look, range(32))) == [(["file"], [], number) for number in range(32)]
 
 
 @pytest.mark.parametrize(

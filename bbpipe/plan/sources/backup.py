@@ -300,7 +300,7 @@ def _plan_single_archive(plan: Plan, target: TargetPlan, damage: Damage) -> None
 def _require_unarchived(backup: Backup) -> None:
     if archived := [name for name, item in backup.items.items() if item.is_archived]:
         raise RunError(
-            f"{backup.store.location}/{archived[0].decode()} is archived",
+            f"{backup.store.location}/{archived[0]} is archived",
             "restore the backup's objects from the archive storage class first",
         )
 

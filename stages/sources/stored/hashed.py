@@ -56,7 +56,7 @@ def divide_by_ranges(
     hashed, tasks, covered = list[Hashed](), list[Members](), set[int]()
     for number, ranges in groupby(table.ranges, key=lambda each: each.archive):
         stored = backup.archives.get(number)
-        if not stored or table.archive_bytes.get(stored.file.name.decode()) != stored.file.size:
+        if not stored or table.archive_bytes.get(stored.file.name) != stored.file.size:
             continue
         covered.add(number)
         offset = len(GZIP_HEADER) if stored.compression == "gzip" else 0

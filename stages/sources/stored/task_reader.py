@@ -40,7 +40,7 @@ class TaskReader:
 
     def read_members(self, task: Members) -> None:
         def found(finding: str) -> None:
-            self.found(f"{task.stored.file.name.decode()}: {finding}")
+            self.found(f"{task.stored.file.name}: {finding}")
 
         chunks, compression = self._take(sum(piece.length for piece in task.pieces)), task.stored.compression
         self.intake.unpack(
@@ -66,7 +66,7 @@ class TaskReader:
             if position != end or digest.take() != task.range.digest:
                 raise FormatError("the data does not match its hash in the manifest")
         except FormatError as error:
-            self.found(f"{members.stored.file.name.decode()}: {error}, in {shown(piece.name)}")
+            self.found(f"{members.stored.file.name}: {error}, in {shown(piece.name)}")
         self.intake.context.meter.add_payload_bytes(piece.length)
         self.sink.close()
 

@@ -75,7 +75,7 @@ def divide(backup: Backup, listing: Listing | None, readers: int, findings: list
         try:
             tasks += _spans(number, archive) if archive.compression else _cuts(number, archive, listing, readers)
         except FormatError as error:
-            findings.append(f"{whole.name.decode()}: {error}")
+            findings.append(f"{whole.name}: {error}")
             tasks.append(Members(number, archive, list(whole.parts), False, whole.size))
     if readers == 1 or in_order:
         return tasks

@@ -8,6 +8,7 @@ from functools import partial
 from typing import IO
 
 from bbpipe.contracts.directives import Owner, Roots
+from bbpipe.pgformats.archives import MANIFEST_NAME
 from bbpipe.pgformats.manifest import ManifestEncoder, ManifestFile, ManifestRewriter, glimpse
 from bbpipe.pipeline.context import Context
 from bbpipe.pipeline.errors import os_failure
@@ -15,7 +16,7 @@ from bbpipe.pipeline.files import exists
 from bbpipe.pipeline.ledger import ABSOLUTE, Ledger
 from bbpipe.pipeline.messages import Facts, Notice, RunEnded
 from bbpipe.pipeline.quantities import MIB
-from bbpipe.repository.names import UNFINISHED, UNFINISHED_MANIFEST_NAME
+from bbpipe.repository.names import UNFINISHED, UNFINISHED_SUFFIX
 from bbpipe.stages.deferred.described import store_record
 from bbpipe.stages.deferred.range_log import RangeLog
 from bbpipe.stages.deferred.spool import new_spool
@@ -72,7 +73,7 @@ class Site:
         self, archive_sizes: Mapping[str, int], context: Context, syncer: Syncer, ranges: RangeLog | None = None
     ) -> None:
         """Put the backup's record into its manifest, if it has one."""
-        path = os.path.join(self.path, UNFINISHED_MANIFEST_NAME)
+        path = os.path.join(self.path, MANIFEST_NAME + UNFINISHED)
         if exists(path):
             try:
                 with open(path, "r+b") as manifest:
@@ -85,7 +86,7 @@ class Site:
         self, rewrite: Callable[[ManifestFile], ManifestFile | None], added: Sequence[ManifestFile] = ()
     ) -> None:
         """Change the entries of the unfinished manifest, if there is one. `add_record` syncs it."""
-        if not exists(path := os.path.join(self.path, UNFINISHED_MANIFEST_NAME)):
+        if not exists(path := os.path.join(self.path, MANIFEST_NAME + UNFINISHED)):
             return
         with open(path, "r+b") as manifest, new_spool() as rewritten:
             rewriter = ManifestRewriter(ManifestEncoder(glimpse(manifest.read(MIB), b"").system_id), rewrite)
@@ -110,7 +111,7 @@ class Site:
         names = " and ".join(os.fsdecode(os.path.relpath(path, self.path)) for path in paths)
         context.warn(
             f"the files in {os.fsdecode(self.path)} are kept, unfinished",
-            f'to use them anyway, take "{UNFINISHED.decode()}" off the names of {names or "any files that have it"}',
+            f'to use them anyway, take "{UNFINISHED_SUFFIX}" off the names of {names or "any files that have it"}',
         )
 
     def undo(self, facts: Facts, tell: Callable[[Notice], None]) -> None:

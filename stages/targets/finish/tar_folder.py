@@ -12,7 +12,7 @@ from bbpipe.pipeline.context import Context
 from bbpipe.pipeline.errors import RunError, os_failure, spell_set
 from bbpipe.pipeline.files import exists, sync_path
 from bbpipe.pipeline.messages import Facts, Notice
-from bbpipe.repository.names import CLAIM_NAME, UNFINISHED
+from bbpipe.repository.names import CLAIM_NAME, UNFINISHED, UNFINISHED_SUFFIX
 from bbpipe.repository.stored_file import archive_sizes
 from bbpipe.stages.deferred.range_log import RangeLog
 from bbpipe.stages.targets.claimant import Claimant
@@ -80,10 +80,10 @@ class TarFolderLayout(Layout):
         self.site.undo(facts, tell)
 
     def _add_manifests(self, encrypted: "EncryptedBackup", context: Context) -> None:
-        items = {name.removesuffix(UNFINISHED): item for name, item in self.claimant.store.items().items()}
+        items = {name.removesuffix(UNFINISHED_SUFFIX): item for name, item in self.claimant.store.items().items()}
         mode = context.wait(BackupStarted).directory_mode & 0o666
         for name, content in encrypted.manifests(items, context, self.ranges).items():
-            self.site.add_file(name + UNFINISHED, content, mode, syncs=self.syncs)
+            self.site.add_file(name.encode() + UNFINISHED, content, mode, syncs=self.syncs)
 
     def _unfinished(self) -> list[bytes]:
         """The final names of the files. The main archive and then the manifest come last."""
@@ -98,7 +98,7 @@ class TarFolderLayout(Layout):
         RunError.raise_for(unfit_directory(site.path))
         self.claimant.take(context)
         try:
-            site.give_away(os.path.join(site.path, CLAIM_NAME))
+            site.give_away(os.path.join(site.path, CLAIM_NAME.encode()))
             if self.syncs:
                 for path in dict.fromkeys(site.changed):
                     sync_path(path)

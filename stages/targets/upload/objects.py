@@ -16,13 +16,13 @@ from bbpipe.repository.stores.base import RemoteStore
 class OpenUpload(Fact, frozen=True):
     """An upload that has been started, for the clean-up. Not every store or key can list uploads."""
 
-    name: bytes
+    name: str
     upload_id: str | None
     """None once the upload is complete."""
 
     @property
     def key(self) -> str:
-        return self.name.decode()
+        return self.name
 
 
 class Uploaded(Fact, frozen=True):
@@ -44,7 +44,7 @@ class ObjectEnds(msgspec.Struct, tag=True):
     """An object gets no more parts. It has none at all if its archive ended with the object before it."""
 
     serial: int
-    name: bytes
+    name: str
     upload_id: str
     parts: int
     size: int
@@ -102,6 +102,6 @@ class Completion:
         if receipts:
             self._store.complete_upload(end.name, end.upload_id, receipts, end.size)
             self._context.post(OpenUpload(end.name, None))
-            self._sizes[end.name.decode()] = end.size
+            self._sizes[end.name] = end.size
         if milestone := end.milestone or self._last_milestone:
             self._context.post(Durable(milestone.stage, milestone.token))

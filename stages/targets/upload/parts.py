@@ -34,7 +34,7 @@ class _Object(msgspec.Struct):
 
     serial: int = 0
     """Counts the objects of all archives."""
-    archive: bytes = b""
+    archive: str = ""
     number: int = 0
     """Counts the objects of this archive."""
     upload_id: str = ""
@@ -44,7 +44,7 @@ class _Object(msgspec.Struct):
     size: int = 0
 
     @property
-    def name(self) -> bytes:
+    def name(self) -> str:
         return part_name(self.archive, self.number)
 
 
@@ -118,7 +118,7 @@ class Parts:
             self._hold_manifest(extent, slot)
             return
         if extent.opens:
-            self._object = _Object(self._object.serial, extent.path)
+            self._object = _Object(self._object.serial, extent.path.decode())
         if extent.length:
             self._start_part(slot, slot.area[: extent.length], milestone)
         else:

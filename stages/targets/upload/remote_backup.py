@@ -9,12 +9,16 @@ from functools import partial
 from typing import IO, TYPE_CHECKING
 
 from bbpipe.contracts.facts import Claiming, Phase, Step, Synced, TenureTaken
-from bbpipe.pgformats.archives import MANIFEST_NAME
 from bbpipe.pipeline.context import Context
 from bbpipe.pipeline.errors import RunError, UsageError, spell
 from bbpipe.pipeline.messages import Alone, Facts, Notice, RunEnded, Signalled
 from bbpipe.repository.claim import remove_unfinished
-from bbpipe.repository.names import ENCRYPTED_MANIFEST_NAME, UNFINISHED_MANIFEST_NAME, is_backup_content
+from bbpipe.repository.names import (
+    ENCRYPTED_MANIFEST_NAME,
+    STORED_MANIFEST_NAME,
+    UNFINISHED_MANIFEST_NAME,
+    is_backup_content,
+)
 from bbpipe.repository.stored_file import archive_sizes
 from bbpipe.repository.stores.base import Content, Item, RemoteStore
 from bbpipe.stages.deferred.described import store_record
@@ -81,25 +85,25 @@ class RemoteBackup:
         if self.encrypted:
             manifests = self.encrypted.manifests(self._checked_items(context), context, self.ranges)
             self.store.put(ENCRYPTED_MANIFEST_NAME, manifests[ENCRYPTED_MANIFEST_NAME])
-            manifest = manifests[MANIFEST_NAME]
+            manifest = manifests[STORED_MANIFEST_NAME]
         elif may_commit:
             if not manifest.seek(0, os.SEEK_END):
                 message = f"a backup in {self.store.location} needs a manifest, and this one has none"
                 raise UsageError(message, "copy it to a folder instead")
             store_record(manifest, archive_sizes(self._checked_items(context)), context, self.ranges)
         if may_commit:
-            self.store.put(MANIFEST_NAME, manifest)
+            self.store.put(STORED_MANIFEST_NAME, manifest)
             self.claimant.release()
         else:
             self._keep_unfinished(manifest)
-            hint = f"to use them anyway, rename {UNFINISHED_MANIFEST_NAME.decode()} to {MANIFEST_NAME.decode()}"
+            hint = f"to use them anyway, rename {UNFINISHED_MANIFEST_NAME} to {STORED_MANIFEST_NAME}"
             context.warn(f"the objects in {self.store.location} are kept, unfinished", hint)
         context.post(Synced(time.monotonic() - since))
 
-    def _checked_items(self, context: Context) -> dict[bytes, Item]:
+    def _checked_items(self, context: Context) -> dict[str, Item]:
         """The backup's objects in the store. Raises unless they are just those that this run has uploaded."""
         items = {name: item for name, item in self.store.items().items() if is_backup_content(name)}
-        stored = {name.decode(): item.size for name, item in items.items()}
+        stored = {name: item.size for name, item in items.items()}
         uploaded = {name: size for each in context.all(Uploaded) for name, size in each.sizes.items()}
         for name in sorted(stored.keys() | uploaded.keys()):
             if stored.get(name) != uploaded.get(name):
@@ -117,7 +121,7 @@ class RemoteBackup:
     def _undo(self, facts: Facts, *, keeps_claim: bool) -> None:
         if not self.claimant.holds_place(facts):
             return
-        self.store.remove([MANIFEST_NAME])
+        self.store.remove([STORED_MANIFEST_NAME])
         for upload in facts.all(OpenUpload):
             # If this fails, so will the search for others.
             with suppress(RunError):

@@ -8,13 +8,6 @@ from bbpipe.pipeline.roles import Role
 
 MANY_CORES = 6
 """Stages are pinned automatically only with at least this many cores. With fewer, the scheduler does better alone."""
-_LIKE = {
-    Role.SESSION: Role.READ,
-    Role.SPLICE: Role.READ,
-    Role.SESSION_SPLICE: Role.COMPRESS,
-    Role.SESSION_WRITE: Role.WRITE,
-}
-"""A stage that has no pin of its own gets that of the role whose work it shares."""
 
 
 def place(roles: Mapping[str, Role], pins: Mapping[str, str]) -> dict[str, frozenset[int]]:
@@ -31,9 +24,6 @@ def choose_cpus(
         if name not in known:
             raise UsageError(f"io.cpus names {name!r}, which is no stage of this job", f"use {', '.join(known)}")
     sets = {name: _read_pin(name, text, limits) for name, text in pins.items()}
-    for role, like in _LIKE.items():
-        if like in sets:
-            sets.setdefault(role, sets[like])
     placed = {name: cpus for name, role in roles.items() if (cpus := sets.get(name) or sets.get(role))}
     writers = [name for name, role in roles.items() if role is Role.WRITE and name not in placed]
     if Role.RECEIVE not in roles or not writers or min(len(limits.cores), limits.usable_cpus) < MANY_CORES:

@@ -141,7 +141,7 @@ class Amendment:
                 f"the copy's configuration does not archive into {fetch.place}; before it takes writes, set that up "
                 "or start `bbpipe archive`, or else take a new backup afterwards"
             )
-        elif push and push.place.strip("'\"").rstrip("/") != fetch.place.strip("'\"").rstrip("/"):
+        elif push and push.location != fetch.location:
             self._context.notice(
                 f"the copy recovers from {fetch.place}, but will archive into {push.place}; if that is another place "
                 "with later WAL, restore from there, or else change archive_command before the start"

@@ -21,11 +21,20 @@ class WalCall:
     """What prepares the call, such as `envdir /etc/keys` or `. /etc/keys &&`."""
     place: str
     options: list[tuple[str, str]]
+    """An option that takes no value has an empty one."""
+
+    @property
+    def location(self) -> str:
+        """The place as bbpipe-wal gets it, unless it has variables, and without a slash at its end."""
+        return _unquoted(self.place).rstrip("/") or "/"
 
     @property
     def may_encrypt(self) -> bool:
         """Whether it names recipients, or a config file that may."""
         return any(name in ("--encrypt-to", "-c", "--config") or "encryption." in value for name, value in self.options)
+
+    def values_of(self, *names: str) -> list[str]:
+        return [_unquoted(value) for name, value in self.options if name in names]
 
     def as_fetch(self, program: str, key_options: Sequence[str]) -> str:
         """The restore_command for the same place, with the same settings."""
@@ -61,7 +70,9 @@ def _arguments(words: list[str]) -> tuple[list[str], list[tuple[str, str]]]:
                 next(rest, None)
         elif option := re.fullmatch(r"""(['"]?)(--[\w-]+|-c)=?(.*)""", word, re.DOTALL):
             quote, name, value = option.groups()
-            if name not in _FLAGS:
+            if name in _FLAGS:
+                options.append((name, ""))
+            else:
                 options.append((name, next(rest, "''") if value == quote else quote + value))
         else:
             operands.append(word)
@@ -76,6 +87,10 @@ def _preparation(words: list[str]) -> list[str]:
         if word in _OPERATORS and handles_file:
             start, handles_file = index + 1, False
     return [] if handles_file else words[start:]
+
+
+def _unquoted(word: str) -> str:
+    return "".join(shlex.split(word.replace("%%", "%")))
 
 
 def _quoted(word: str) -> str:

@@ -94,6 +94,9 @@ TEXT = st.text("ab '\"\\$;&|<>=-/%é", max_size=12)
 
 @given(TEXT, TEXT, TEXT)
 def test_words_of_the_archive_command_reach_the_fetch_unchanged(place, setting, rubbish):
+    if call := find_wal_call(f"bbpipe-wal push /{rubbish} --set{rubbish} %p", "push"):
+        assert call.location.startswith("/")
+        call.values_of("--set")
     find_wal_call(f"bbpipe-wal push {rubbish}", "push")
     command = shlex.join(["bbpipe-wal", "push", f"--set=a{setting}", f"/{place}"]).replace("%", "%%")
     fetch = find_wal_call(f"{command} %p", "push").as_fetch("W", [])

@@ -1,14 +1,13 @@
 """Checks that a server's own archive_command puts WAL into the place, by having it archive a segment."""
 
-import shlex
 import time
 from collections.abc import Iterator
 from contextlib import suppress
-from itertools import pairwise
 
 from bbpipe.commands.doctor.observation import Observation
 from bbpipe.commands.doctor.wal_encryption import check_wal_encryption
 from bbpipe.config import Job
+from bbpipe.pgconf.wal_call import WalCall, find_wal_call
 from bbpipe.pgformats.lsn import format_lsn
 from bbpipe.pipeline.errors import BbpipeError, spell_set
 from bbpipe.plan.endpoint import narrow_to_one_server
@@ -38,7 +37,7 @@ def check_archive(endpoint: Endpoint, job: Job, place: str | None, *, is_wanted:
     is_asked, is_wanted = place is not None, is_wanted or place is not None
     try:
         with connect_for_sql(narrow_to_one_server(endpoint, sql=True), None, None) as connection:
-            place = place or _place_in(connection.show("archive_command")) or _place_beside_backups(job, connection)
+            place = place or _place_in(_push_call(connection)) or _place_beside_backups(job, connection)
             if place:
                 is_asked = True
                 yield from _check_same_place(job, place)
@@ -60,18 +59,15 @@ def _check_same_place(job: Job, place: str) -> Iterator[Observation]:
             yield Observation("place", "problem", detail, f"{spell_set('target.path')} to {place}/{{time}}")
 
 
-def _words_of(command: str) -> list[str]:
-    with suppress(ValueError):
-        return shlex.split(command.replace("%%", "%"))
-    return []
+def _push_call(connection: Connection) -> WalCall | None:
+    return find_wal_call(connection.show("archive_command"), "push")
 
 
-def _place_in(command: str) -> str | None:
+def _place_in(push: WalCall | None) -> str | None:
+    """A place that starts with a variable or ~ is known only to the server's shell."""
     with suppress(BbpipeError):
-        words = _words_of(command)
-        for (program, action), place in zip(pairwise(words), words[2:], strict=False):
-            if program.endswith("bbpipe-wal") and action == "push" and (place[:1] == "/" or Location(place).is_remote):
-                return absolute_location(place)
+        if push and not push.location.startswith(("$", "~")):
+            return absolute_location(push.location)
     return None
 
 
@@ -98,8 +94,7 @@ def _round_trip(connection: Connection, job: Job, place: str) -> Iterator[Observ
     how = "archive_command" if uses_command else "a service"
     yield Observation(CHECK, "ok", f"{how} stored {outcome} in {place}, from where it was read back")
     if job.encryption.recipients:
-        words = _words_of(connection.show("archive_command")) if uses_command else []
-        yield check_wal_encryption(archive, outcome, job, words)
+        yield check_wal_encryption(archive, outcome, job, _push_call(connection) if uses_command else None)
 
 
 def _archive_segment(connection: Connection, job: Job, archive: WalArchive, *, uses_command: bool) -> str | Observation:

@@ -1,6 +1,5 @@
 """Sees that a replacement which is restored from a second place misses nothing that the first place still has."""
 
-import shlex
 import subprocess
 from contextlib import suppress
 
@@ -51,7 +50,7 @@ def _archive_place(backup: KnownBackup, cluster: Cluster) -> str | None:
     configuration = stored_configuration(backup.stored)
     if not (call := configuration and find_wal_call(configuration.value("archive_command"), "push")):
         return None
-    [place] = shlex.split(call.place.replace("%%", "%"))
+    place = call.location
     if not Location(place).is_local:
         return place if Location(place).scheme == Location(cluster.home.location).scheme else None
     # A look at a dead network mount never returns, so another process takes the first.

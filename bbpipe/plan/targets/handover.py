@@ -36,7 +36,7 @@ def _may_lack_keys(place: Place, command: str | None) -> bool:
     if (is_encrypted := is_newest_wal_encrypted(place.store)) is not None:
         return not is_encrypted or (push is not None and not push.may_encrypt)
     if place.is_presumed:
-        return push is not None and push.place.strip("'\"").rstrip("/") == place.location
+        return push is not None and push.location == place.location
     return command is not None
 
 

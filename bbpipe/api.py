@@ -1,12 +1,29 @@
-"""The Python API's entry point, which runs a job from another program."""
+"""The functions of the Python API. In this module, `list` is one of them, and not the builtin."""
 
 from collections.abc import Callable
+from functools import wraps
+from typing import ParamSpec
 
 from bbpipe.config import Job
+from bbpipe.operations.apart import perform_apart
+from bbpipe.operations.requests import (
+    DrillRequest,
+    ExpireRequest,
+    ListRequest,
+    OperationRequest,
+    Result,
+    StatusRequest,
+    VerifyRequest,
+)
+from bbpipe.operations.results import DrillReport
+from bbpipe.pipeline.errors import EXIT_USAGE, UsageError
 from bbpipe.pipeline.messages import Notice
+from bbpipe.runner.client import Observer
 from bbpipe.runner.dispatch import carry_out
 from bbpipe.runner.events import Event
 from bbpipe.runner.report import Progress, Report
+
+Arguments = ParamSpec("Arguments")
 
 
 def run(
@@ -21,11 +38,39 @@ def run(
     Any thread may call this, and the callbacks run in that thread. An exception in a callback, or a KeyboardInterrupt,
     cancels the job, and is raised again when the clean-up is over.
     """
+    return carry_out(job, _observer(on_progress, on_notice), dry_run=dry_run)
 
+
+def _observer(
+    on_progress: Callable[[Progress], object] | None, on_notice: Callable[[Notice], object] | None
+) -> Observer:
     def observe(event: Event) -> None:
         if on_progress and isinstance(event, Progress):
             on_progress(event)
         elif on_notice and isinstance(event, Notice):
             on_notice(event)
 
-    return carry_out(job, observe, dry_run=dry_run)
+    return observe
+
+
+def _function(name: str, request_of: Callable[Arguments, OperationRequest[Result]]) -> Callable[Arguments, Result]:
+    """Make a function that takes a request's fields as its arguments, and performs it."""
+
+    @wraps(request_of, assigned=["__doc__"], updated=[])
+    def function(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+        request = request_of(*args, **kwargs)
+        result = perform_apart(request, _observer(getattr(request, "on_progress", None), request.on_notice))
+        # Some bad input shows only once a job is planned.
+        if isinstance(result, Report | DrillReport) and result.exit_code == EXIT_USAGE:
+            UsageError.raise_for(result.errors)
+        return result
+
+    function.__name__ = function.__qualname__ = name
+    return function
+
+
+status = _function("status", StatusRequest)
+list = _function("list", ListRequest)
+verify = _function("verify", VerifyRequest)
+expire = _function("expire", ExpireRequest)
+drill = _function("drill", DrillRequest)

@@ -11,7 +11,7 @@ import msgspec
 from msgspec.structs import replace
 
 from bbpipe.commands.output import print_json, print_table, print_text
-from bbpipe.commands.settings import job_to_measure
+from bbpipe.commands.running import job_to_measure
 from bbpipe.config import Job, Target, Wal
 from bbpipe.contracts.facts import BackupEnded, BackupStarted, Step, Transport
 from bbpipe.display.base import Display

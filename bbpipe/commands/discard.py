@@ -6,11 +6,11 @@ import os
 from msgspec.structs import replace
 
 from bbpipe.commands.output import print_json
-from bbpipe.commands.settings import store_settings_of, values_of
 from bbpipe.config import Source
 from bbpipe.config.load import convert_job, merged
 from bbpipe.contracts.tenure import Leftover
 from bbpipe.display.base import Display
+from bbpipe.operations.settings import store_settings_of, values_of
 from bbpipe.pipeline.errors import Problem
 from bbpipe.plan.stores import require_present, store_at
 from bbpipe.repository.location import Location

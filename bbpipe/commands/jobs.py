@@ -15,11 +15,11 @@ from bbpipe.commands.options import (
     add_run_options,
     add_target_options,
     may_be_absent,
-    target_settings,
 )
-from bbpipe.commands.running import run_job
-from bbpipe.commands.settings import job_of, place_in_config, place_of
+from bbpipe.commands.output import print_json
+from bbpipe.commands.running import Terminal, request_of, run_job
 from bbpipe.config.load import Values
+from bbpipe.operations.settings import job_of, place_in_config, place_of, stored_source, target_settings
 from bbpipe.pipeline.errors import UsageError
 from bbpipe.repository.location import remote_examples
 
@@ -31,7 +31,7 @@ _BACKUPS_HELP = (
 
 def add_commands(add_parser: AddParser) -> None:
     def add(
-        name: str, operands: str, summary: str, build: Callable[[argparse.Namespace], Values]
+        name: str, operands: str, summary: str, build: Callable[[argparse.Namespace], Values] = lambda options: {}
     ) -> argparse.ArgumentParser:
         parser = add_command(add_parser, name, operands, summary)
         add_config_options(parser, required=name == "run")
@@ -40,7 +40,7 @@ def add_commands(add_parser: AddParser) -> None:
         parser.set_defaults(only_runs_job=True)
         return parser
 
-    run = add("run", "--config FILE", "run the job in a config file", lambda options: {})
+    run = add("run", "--config FILE", "run the job in a config file")
     add_key_options(run, writes=True, reads=True)
 
     clone = add("clone", "DSN DIR", "copy a running server into a data directory", _clone)
@@ -103,17 +103,20 @@ def add_commands(add_parser: AddParser) -> None:
     )
 
     verify = add(
-        "verify", "[LOCATION...]", "check a backup or a chain against its manifests, and a place's WAL archive", _verify
+        "verify", "[LOCATION...]", "check a backup or a chain against its manifests, and a place's WAL archive"
     )
     _add_backup_options(verify)
     verify.add_argument("--all", action="store_true", help="check every chain in the place, and not just the latest")
-    verify.set_defaults(command=_run_verify)
+    verify.set_defaults(command=_verify)
 
 
-def _run_verify(options: argparse.Namespace) -> int:
-    from bbpipe.commands.verify import verify
+def _verify(options: argparse.Namespace) -> int:
+    from bbpipe.operations.requests import VerifyRequest
 
-    return verify(job_of(options, _verify(options)), options)
+    report = request_of(VerifyRequest, options, options.locations).perform(Terminal(options))
+    if options.json:
+        print_json(report)
+    return report.exit_code
 
 
 def _add_ways_to_read(parser: argparse.ArgumentParser) -> None:
@@ -224,15 +227,6 @@ def _copy(options: argparse.Namespace) -> Values:
     }
 
 
-def _stored(options: argparse.Namespace, locations: list[str]) -> Values:
-    source: Values = {"type": "backup", "path": locations}
-    if options.at is not None:
-        source["at"] = options.at
-    if options.no_wal_archive:
-        source["wal_archive"] = False
-    return source
-
-
 def _restore(options: argparse.Namespace) -> Values:
     if options.directory is None:
         # A lone operand is the directory.
@@ -243,15 +237,9 @@ def _restore(options: argparse.Namespace) -> Values:
     target = {**_directory(options), **_given(delta=options.delta), **target_settings(options)}
     if options.primary_conninfo:
         target |= {"standby": True, "recovery": {"primary_conninfo": options.primary_conninfo}}
+    source = stored_source(options.locations, at=options.at, no_wal_archive=options.no_wal_archive)
     return {
-        "source": {**_stored(options, options.locations), **_given(salvage=options.salvage)},
+        "source": {**source, **_given(salvage=options.salvage)},
         "target": target,
         "wal": _given(dir=options.wal_dir),
-    }
-
-
-def _verify(options: argparse.Namespace) -> Values:
-    return {
-        "source": _stored(options, options.locations or [place_of(options, None)]),
-        "target": {"type": "blackhole"},
     }

@@ -1,90 +1,30 @@
-"""bbpipe list: shows the backups under a folder or prefix, and what their WAL can recover."""
+"""bbpipe list: prints the backups in a place, and what their WAL can recover."""
 
 import argparse
-import time
 from collections.abc import Callable
 
-from bbpipe.commands.list_wal import describe_archives, print_archive
 from bbpipe.commands.output import print_json, print_table, print_text
-from bbpipe.commands.settings import place_of, store_settings_of
-from bbpipe.display.base import Display
-from bbpipe.pgformats.lsn import format_lsn
-from bbpipe.pipeline.errors import Worded
+from bbpipe.commands.running import Terminal, request_of
+from bbpipe.display.base import printable
+from bbpipe.operations.list import list_place
+from bbpipe.operations.requests import ListRequest
+from bbpipe.operations.results import Listed, ListedArchive
 from bbpipe.pipeline.quantities import format_age, format_bytes
-from bbpipe.plan.keys import keyring_of
-from bbpipe.plan.stores import store_at
-from bbpipe.repository.catalog import Catalog, format_time
-from bbpipe.repository.known_backup import KnownBackup
-from bbpipe.repository.liveness import is_being_written
-from bbpipe.repository.place import Place
-from bbpipe.repository.stores.base import Store
-from bbpipe.repository.stores.parallel import in_parallel
 
 _VERBOSE_COLUMNS = ("label", "started", "start LSN", "end LSN")
 
 
-class Listed(Worded, frozen=True, kw_only=True):
-    location: str
-    finished: bool
-    running: bool | None
-    """Whether an unfinished backup is still being written. None if that cannot be told from this host."""
-    time: str
-    """When the backup started."""
-    end_time: str | None
-    age_seconds: int | None
-    major: int | None
-    bytes: int
-    """The size as stored, after any compression."""
-    format: str
-    label: str | None = None
-    incremental: bool | None = None
-    parent: str | None = None
-    timeline: int | None = None
-    start_lsn: str | None = None
-    end_lsn: str | None = None
-    problem: str | None = None
-    """Why the backup cannot be restored."""
-    doubt: str | None = None
-    """Why the backup may lack rows."""
-    damaged_pages: dict[str, list[int]] | None = None
-    id: str | None = None
-    system_id: str | None = None
-    """The system identifier is given as text, since many JSON readers would round so large a number."""
-    encrypted: bool = False
-    recipients: tuple[str, ...] = ()
-    """The first letters of each."""
-
-    @property
-    def state(self) -> str:
-        if self.problem:
-            return f"damaged: {self.problem}"
-        if not self.finished:
-            return {True: "running", False: "unfinished, dead", None: "unfinished"}[self.running]
-        if self.damaged_pages is not None:
-            return "finished, with damaged pages"
-        return "finished, may lack rows" if self.doubt else "finished"
-
-
 def main(options: argparse.Namespace) -> int:
-    job = store_settings_of(options)
-    place = Place(store_at(place_of(options, options.location), job), keyring_of(job, reads=True))
-    if options.identity:
-        place.keyring.identities()
-    catalog, backups = place.catalog, place.catalog.backups
-    archives = list(describe_archives(place)) if options.wal or not options.json else []
-    if place.is_one_backup and backups[0].parent:
-        catalog = Place.around(place.store, place.keyring).with_neighbours(backups[0])
-    for problem in (*catalog.unseen, *catalog.clock_problems(), *place.problems):
-        Display(verbose=False).show_problem("warning", problem)
-    rows = [] if options.wal else _describe_all(backups, catalog, place.store)
+    request, terminal = request_of(ListRequest, options, options.location), Terminal(options)
     if options.json:
-        print_json(archives if options.wal else rows)
+        print_json(request.perform(terminal))
         return 0
+    listing = list_place(request, terminal, with_archives=True)
     if not options.wal:
-        _print_backups(rows, place.location, verbose=options.verbose)
-    for archive in archives:
+        _print_backups(listing.backups, listing.place, verbose=options.verbose)
+    for archive in listing.archives:
         print_text("")
-        print_archive(archive, place.location)
+        _print_archive(archive, listing.place)
     return 0
 
 
@@ -112,38 +52,27 @@ def _print_backups(rows: list[Listed], place: str, *, verbose: bool) -> None:
     print_table([names, *([str(columns[name](row) or "") for name in names] for row in rows)])
 
 
-def _describe_all(backups: list[KnownBackup], catalog: Catalog, place: Store) -> list[Listed]:
-    # Without a record, a backup's version takes a request. A cluster has only one, so its last sound backup is asked.
-    samples = {each.system_id: each for each in backups if each.system_id and each.is_finished and not each.trouble}
-    majors = dict(zip(samples, in_parallel(place, lambda backup: backup.major, list(samples.values())), strict=True))
-    return [_describe(backup, catalog, majors.get(backup.system_id or 0)) for backup in backups]
-
-
-def _describe(backup: KnownBackup, catalog: Catalog, major: int | None) -> Listed:
-    stored, parent = backup.stored, catalog.parent_of(backup)
-    ended_seconds = backup.earliest_end_seconds if backup.is_finished else None
-    compressions = [archive.compression for archive in stored.archives.values() if archive.compression]
-    return Listed(
-        location=backup.location,
-        finished=backup.is_finished,
-        time=format_time(backup.started_seconds),
-        running=False if backup.is_finished else is_being_written(stored),
-        end_time=format_time(ended_seconds) if ended_seconds else None,
-        age_seconds=max(0, int(time.time() - ended_seconds)) if ended_seconds else None,
-        major=backup.record.major if backup.record else major,
-        bytes=backup.stored_bytes,
-        format="plain" if stored.is_plain else "+".join(["tar", *compressions[:1]]),
-        label=backup.label,
-        incremental=backup.parent is not None if backup.start else None,
-        parent=parent.location if parent else None,
-        timeline=backup.start.timeline if backup.start else None,
-        start_lsn=format_lsn(backup.start.lsn) if backup.start else None,
-        end_lsn=format_lsn(backup.end_lsn) if backup.end_lsn else None,
-        problem=catalog.flaw(backup) if backup.is_finished else None,
-        doubt=backup.doubt,
-        damaged_pages=backup.damaged_pages,
-        id=backup.id,
-        system_id=str(backup.system_id) if backup.system_id else None,
-        encrypted=stored.is_encrypted,
-        recipients=backup.recipients,
-    )
+def _print_archive(archive: ListedArchive, place: str) -> None:
+    print_text(printable(f"WAL of cluster {archive.system_id}, in {archive.location.removeprefix(f'{place}/')}"))
+    if archive.successor:
+        print_text(f"cluster {archive.successor} has taken over from it")
+    elif archive.recovery:
+        print_text(printable(f"a restore goes {archive.recovery.described(place)}"))
+    for finding in archive.findings:
+        print_text(printable(f"{finding.code}: {finding.message}"))
+    if archive.problem:
+        print_text(printable(f"damaged: {archive.problem}"))
+    elif not archive.windows:
+        print_text("no backup can use it yet")
+    if archive.windows:
+        rows = [
+            [str(each.timeline), each.start_time, each.end_time or "", each.start_lsn, each.end_lsn, each.backup]
+            for each in archive.windows
+        ]
+        header = ["timeline", "recovers from", "last commit", "from LSN", "to LSN", "first backup"]
+        print_table([header, *([*row[:-1], row[-1].removeprefix(f"{place}/")] for row in rows)])
+    for gap in archive.gaps:
+        print_text(f"gap: {' to '.join(dict.fromkeys([gap.first_segment, gap.last_segment]))} is missing")
+    if archive.restore_points:
+        rows = [[each.name, each.time, str(each.timeline), each.lsn] for each in archive.restore_points]
+        print_table([["restore point", "time", "timeline", "LSN"], *rows])

@@ -111,14 +111,3 @@ def add_target_options(parser: argparse.ArgumentParser) -> "argparse._ArgumentGr
     group.add_argument("--target-exclusive", action="store_true", help="stop just before that time, LSN or transaction")
     group.add_argument("--target-timeline", metavar="N", help="by default, the one that was in use at the target")
     return group
-
-
-def target_settings(options: argparse.Namespace) -> dict[str, object]:
-    """An empty value, as from a shell variable that was not set, must be refused and not taken for no target."""
-    keys = ("time", "lsn", "name", "xid", "timeline", "action")
-    settings = {key: value for key in keys if (value := getattr(options, f"target_{key}", None)) is not None}
-    if options.target_latest:
-        settings["latest"] = True
-    if options.target_exclusive:
-        settings["inclusive"] = False
-    return settings

@@ -59,15 +59,15 @@ def _archive(parser: argparse.ArgumentParser) -> None:
 def _status(parser: argparse.ArgumentParser) -> None:
     _add_place(parser)
     parser.epilog = "It exits with 0 only if all is well, and with 1 otherwise."
-    for flag, default, text in (
-        ("--max-age", "26h", "how old the last good backup may be (26h)"),
-        ("--max-lag", None, "how long ago WAL must have been archived, unless the server is idle (as --max-age)"),
-        ("--max-drill-age", None, "how old the last drill may be; by default, none is needed"),
+    for flag, text in (
+        ("--max-age", "how old the last good backup may be (26h)"),
+        ("--max-lag", "how long ago WAL must have been archived, unless the server is idle (as --max-age)"),
+        ("--max-drill-age", "how old the last drill may be; by default, none is needed"),
     ):
-        parser.add_argument(flag, type=_seconds, metavar="AGE", default=default, help=text)
+        parser.add_argument(flag, type=_seconds, metavar="AGE", help=text)
     server = parser.add_argument_group("the server's archiver")
     server.add_argument("--dsn", metavar="DSN", help="the server to ask; the default is the config's source")
-    server.add_argument("--no-server", dest="ask_server", action="store_const", const=False, help="ask no server")
+    server.add_argument("--no-server", action="store_true", help="ask no server")
     server.add_argument("--max-wait", type=_seconds, metavar="AGE", help="how long WAL may wait to be archived (2m)")
     server.add_argument("--slot", metavar="NAME", help="the archive service's replication slot (bbpipe_archive)")
     add_cluster_option(parser)
@@ -80,7 +80,7 @@ def _drill(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("location", metavar="PLACE", help=f"a place or one backup: {PLACE_HELP}")
     may_be_absent(parser.add_argument("scratch", metavar="SCRATCH", help="a local folder with room for the cluster"))
     parser.add_argument("--query", metavar="SQL", help="must give a row whose first value is neither false nor null")
-    parser.add_argument("--dbname", metavar="NAME", default="postgres", help="the database for the query (postgres)")
+    parser.add_argument("--dbname", metavar="NAME", help="the database for the query (postgres)")
     parser.add_argument("--no-wal-archive", action="store_true", help="recover only to the backup's end")
     parser.add_argument("--no-record", action="store_true", help="write nothing into the place")
     parser.add_argument("--keep", action="store_true", help="leave the copy and the server's log in SCRATCH")
@@ -90,12 +90,8 @@ def _drill(parser: argparse.ArgumentParser) -> None:
     server = parser.add_argument_group("the private server")
     server.add_argument("--bindir", metavar="DIR", help="PostgreSQL's programs, if they are in no usual place")
     server.add_argument("--owner", metavar="USER", help="when run as root, whom the server runs as")
-    server.add_argument(
-        "--setting", metavar="NAME=VALUE", action="append", default=[], help="one of PostgreSQL's; repeatable"
-    )
-    server.add_argument(
-        "--read-only", metavar="PATH", action="append", default=[], help="let it read this too; repeatable"
-    )
+    server.add_argument("--setting", metavar="NAME=VALUE", action="append", help="one of PostgreSQL's; repeatable")
+    server.add_argument("--read-only", metavar="PATH", action="append", help="let it read this too; repeatable")
     add_target_options(parser)
     add_progress_options(parser)
     add_key_options(parser, reads=True)

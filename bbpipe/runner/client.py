@@ -7,10 +7,10 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, suppress
-from typing import Self
+from typing import NoReturn, Self
 
 from bbpipe.config import Job
-from bbpipe.pipeline.errors import EXIT_FAILED, LIMITS_HINT, Problem
+from bbpipe.pipeline.errors import EXIT_FAILED, EXIT_SIGNAL_BASE, LIMITS_HINT, Problem
 from bbpipe.pipeline.host.processes import is_stopped
 from bbpipe.pipeline.messages import STOP_SIGNALS, Failure, crash_failure, signal_failure, stopped_failure
 from bbpipe.runner.events import GO_AHEAD, Event, Spawned, encode_job, read_events
@@ -51,6 +51,19 @@ class Stopper:
         self.signal_number = self.signal_number or number
         if self.supervisor:
             self.supervisor.stop(number)
+
+
+def unwind_on_stop_signals() -> None:
+    """Have a stop signal raise SystemExit, so that this process cleans up. A second signal does not break that off."""
+
+    def stop(number: int, frame: object) -> NoReturn:
+        for each in STOP_SIGNALS:
+            signal.signal(each, signal.SIG_IGN)
+        raise SystemExit(EXIT_SIGNAL_BASE + number)
+
+    for number in STOP_SIGNALS:
+        if signal.getsignal(number) != signal.SIG_IGN:
+            signal.signal(number, stop)
 
 
 def attempt(job: Job, observe: Observer, stopper: Stopper, *, dry_run: bool) -> Report:

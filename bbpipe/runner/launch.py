@@ -6,6 +6,7 @@ import signal
 import socket
 import subprocess
 import sys
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import NoReturn
 
@@ -54,10 +55,16 @@ def launch(
                     if pid == 0:
                         _supervise(ours, theirs)
                     return Forked(pid)
-        command = [*launcher, sys.executable, "-P", "-c", _BOOT.format(theirs.fileno())]
-        return subprocess.Popen(command, pass_fds=[theirs.fileno()], env=_environment())
+        return start_python(_BOOT.format(theirs.fileno()), theirs, launcher)
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+
+def start_python(
+    code: str, link: socket.socket, launcher: Sequence[str] = (), *, is_detached: bool = False
+) -> subprocess.Popen[bytes]:
+    command = [*launcher, sys.executable, "-P", "-c", code]
+    return subprocess.Popen(command, pass_fds=[link.fileno()], env=_environment(), start_new_session=is_detached)
 
 
 def _supervise(ours: socket.socket, theirs: socket.socket) -> NoReturn:

@@ -9,7 +9,7 @@ from contextlib import suppress
 import pytest
 from msgspec.structs import replace
 
-from bbpipe.commands import expire
+from bbpipe.operations import expire
 from bbpipe.pipeline.errors import RunError
 from bbpipe.repository.expiry import Expiry, Retention
 from bbpipe.repository.place import Place

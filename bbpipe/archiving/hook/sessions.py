@@ -17,8 +17,8 @@ from bbpipe.archiving.hook.data_directory import CallersDirectory
 from bbpipe.archiving.hook.fetch import Fetcher
 from bbpipe.archiving.hook.push import Pusher, system_id_in
 from bbpipe.archiving.hook.standby import Standby, UnservedError, code_of
-from bbpipe.commands.settings import store_settings_of
 from bbpipe.config import S3, Azure, Job
+from bbpipe.operations.settings import store_settings_of
 from bbpipe.pipeline.errors import BbpipeError, UsageError, as_expected
 from bbpipe.plan.intake import archive_to_write
 from bbpipe.plan.keys import forget_keyrings, keyring_of

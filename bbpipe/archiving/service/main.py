@@ -11,10 +11,10 @@ from bbpipe.archiving.service.start import choose_start, hold_slot, refuse_prima
 from bbpipe.archiving.service.stream import SegmentStream
 from bbpipe.commands.password import may_ask_for_password
 from bbpipe.commands.running import fail
-from bbpipe.commands.settings import values_of
 from bbpipe.config import Job
 from bbpipe.config.load import convert_job, merged
 from bbpipe.display.base import Display
+from bbpipe.operations.settings import values_of
 from bbpipe.pgformats.lsn import WalPoint, format_lsn
 from bbpipe.pgformats.wal import parse_segment_size
 from bbpipe.pipeline import outlet

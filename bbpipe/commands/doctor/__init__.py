@@ -11,10 +11,10 @@ from bbpipe.commands.doctor.host import check_host
 from bbpipe.commands.doctor.observation import Concerns, Observation
 from bbpipe.commands.output import print_json, print_table
 from bbpipe.commands.password import may_ask_for_password
-from bbpipe.commands.settings import place_in_config, values_of
 from bbpipe.config import Job
 from bbpipe.config.kind import JobKind
 from bbpipe.config.load import Values, convert_job, merged, server_source_type
+from bbpipe.operations.settings import place_in_config, values_of
 from bbpipe.pipeline.errors import EXIT_FAILED, RunError, UsageError
 from bbpipe.repository.location import Location, absolute_location
 

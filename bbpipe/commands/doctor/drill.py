@@ -9,10 +9,10 @@ from typing import Literal
 
 from bbpipe.commands.doctor.observation import Observation
 from bbpipe.commands.doctor.unit import find_timed_service
-from bbpipe.commands.drill.sandbox import Sandbox, as_owner
-from bbpipe.commands.drill.scratch import server_owner
 from bbpipe.config import Encryption
 from bbpipe.contracts.directives import Owner
+from bbpipe.operations.drill.sandbox import Sandbox, as_owner
+from bbpipe.operations.drill.scratch import server_owner
 from bbpipe.pipeline.errors import BbpipeError, Problem
 from bbpipe.plan.targets.site import named_owner
 

@@ -7,8 +7,7 @@ from pathlib import Path
 from bbpipe.commands.profile.flames import flame_graph, speedscope
 from bbpipe.commands.profile.page import page
 from bbpipe.commands.profile.spies import Spies
-from bbpipe.commands.running import run_job
-from bbpipe.commands.settings import job_to_measure
+from bbpipe.commands.running import job_to_measure, run_job
 from bbpipe.display.base import Display
 from bbpipe.pipeline.errors import UsageError
 from bbpipe.runner.events import Event, Spawned

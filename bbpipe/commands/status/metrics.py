@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from prometheus_client import CollectorRegistry, Gauge, write_to_textfile
 
-from bbpipe.commands.status.model import ClusterStatus, PlaceStatus
+from bbpipe.operations.results import ClusterStatus, PlaceStatus
 from bbpipe.pipeline.errors import os_failure
 
 _CLUSTER_GAUGES: dict[str, tuple[str, Callable[[ClusterStatus], float | None]]] = {

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 
 from bbpipe.commands.output import print_table, print_text
-from bbpipe.commands.status.model import ArchiverStatus, ClusterStatus, Moment, PlaceStatus
 from bbpipe.display.base import printable
+from bbpipe.operations.results import ArchiverStatus, ClusterStatus, Moment, PlaceStatus
 from bbpipe.pipeline.quantities import format_age, format_bytes, format_seconds
 
 

@@ -13,11 +13,11 @@ from typing import IO, Self
 
 from psycopg.conninfo import make_conninfo
 
-from bbpipe.commands.drill.programs import Programs
-from bbpipe.commands.drill.sandbox import Confined, Sandbox
-from bbpipe.commands.drill.scratch import Scratch
-from bbpipe.commands.drill.server_settings import FORCED, PORT, settings_for
-from bbpipe.commands.drill.wal_hatch import RESTORE_COMMAND, WalHatch
+from bbpipe.operations.drill.programs import Programs
+from bbpipe.operations.drill.sandbox import Confined, Sandbox
+from bbpipe.operations.drill.scratch import Scratch
+from bbpipe.operations.drill.server_settings import FORCED, PORT, settings_for
+from bbpipe.operations.drill.wal_hatch import RESTORE_COMMAND, WalHatch
 from bbpipe.pgconf.files import DirectoryFiles
 from bbpipe.pgformats.lsn import format_lsn
 from bbpipe.pgformats.recovery import RECOVERY_SIGNAL, STOP_SETTINGS, with_settings

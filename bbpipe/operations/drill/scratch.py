@@ -81,6 +81,8 @@ def scratch_in(folder: str, owner: Owner, *, keeps: bool) -> Iterator[Scratch]:
         stack.callback(os.close, lock_directory(bytes(scratch.path)))
         if not keeps:
             (scratch.path / _MARK).touch()
+            # A stop signal may break off the first removal, but only one signal is heeded.
+            stack.callback(_remove, scratch.path)
             stack.callback(_remove, scratch.path)
         scratch.give_away(scratch.path)
         for path in (scratch.tablespaces, scratch.run):
@@ -99,6 +101,8 @@ def _remove_leftovers(home: Path) -> None:
 
 def _remove(path: Path) -> None:
     """The mark goes last, so that a removal which is broken off is completed by the next drill."""
+    if not path.exists():
+        return
     for inner in path.iterdir():
         if inner.is_dir() and not inner.is_symlink():
             shutil.rmtree(inner)

@@ -9,8 +9,8 @@ import select
 import subprocess
 from contextlib import ExitStack
 
-from bbpipe.commands.drill.sandbox import RUN_FOLDER
-from bbpipe.commands.drill.scratch import Scratch
+from bbpipe.operations.drill.sandbox import RUN_FOLDER
+from bbpipe.operations.drill.scratch import Scratch
 from bbpipe.pgconf.wal_call import filled_in
 from bbpipe.repository.wal.names import WAL_FILE
 

@@ -7,10 +7,11 @@ import time
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from bbpipe.commands.status.delays import USUAL_SLOT, ArchiveEnd, Delay, Situation
-from bbpipe.commands.status.model import ArchiverReport, ArchiverStatus, Demands
-from bbpipe.commands.status.server import ServerView, ask_server
 from bbpipe.config import Job
+from bbpipe.operations.results import ArchiverStatus
+from bbpipe.operations.status.delays import USUAL_SLOT, ArchiveEnd, Delay, Situation
+from bbpipe.operations.status.model import ArchiverReport, Demands
+from bbpipe.operations.status.server import ServerView, ask_server
 from bbpipe.pipeline import outlet
 from bbpipe.pipeline.errors import BbpipeError, Problem, UsageError
 from bbpipe.pipeline.messages import Notice

@@ -23,7 +23,7 @@ class Programs:
         return self.bindir.parent
 
 
-def find_programs(major: int, bindir: str | None) -> Programs:
+def find_programs(major: int, bindir: str | os.PathLike[str] | None) -> Programs:
     folders = (
         [bindir] if bindir is not None else [*(each.format(major) for each in _USUAL_FOLDERS), *os.get_exec_path()]
     )

@@ -1,7 +1,10 @@
 """Joins a command's arguments, its config file and --set into the settings of a job."""
 
-import argparse
 import os
+from collections.abc import Sequence
+from typing import Protocol
+
+from msgspec.structs import asdict
 
 from bbpipe.config import Encryption, Job
 from bbpipe.config.load import Values, convert_job, is_among, merged, read_config, server_source_type, with_settings
@@ -14,7 +17,14 @@ _HOST_KEYS = {"wal": ("verify",), "io": ("engine", "direct")}
 """The settings of a backup job that hold for the cluster or the host, and so for any other command too."""
 
 
-def values_of(options: argparse.Namespace, given: Values | None = None) -> Values:
+class Options(Protocol):
+    """A command's parsed arguments, or a request. Other flags that stand for settings are used if it has them."""
+
+    config: str | os.PathLike[str] | None
+    set: Sequence[str]
+
+
+def values_of(options: Options, given: Values | None = None) -> Values:
     """Merge the config file, the command's own arguments (`given`) and --set. Each overrides those before it."""
     values, given = read_config(options.config) if options.config else {}, given or {}
     if _is_backup_job(values):
@@ -24,39 +34,27 @@ def values_of(options: argparse.Namespace, given: Values | None = None) -> Value
     return with_settings(merged(merged(values, given), _shared_options(options)), options.set)
 
 
-def job_of(options: argparse.Namespace, given: Values | None = None) -> Job:
+def job_of(options: Options, given: Values | None = None) -> Job:
     return convert_job(values_of(options, given))
 
 
-def job_to_measure(options: argparse.Namespace) -> Job:
-    """The config's job, or a clone of the DSN. Without a directory, that clone keeps nothing."""
-    if options.dsn is None:
-        if not options.config:
-            raise UsageError("there is no job to measure", "give a DSN, or a job's file with --config")
-        return job_of(options)
-    given: Values = {"source": {"dsn": options.dsn}}
-    if options.directory is not None:
-        given["target"] = {"type": "directory", "path": options.directory}
-    return convert_job(merged({"target": {"type": "blackhole"}}, values_of(options, given)))
-
-
-def store_settings_of(options: argparse.Namespace) -> Job:
+def store_settings_of(options: Options) -> Job:
     """Return a stand-in job, for a command that runs none and needs only the config's store settings, such as [s3]."""
     values = values_of(options)
     accepted = source.get("accept", []) if isinstance(source := values.get("source"), dict) else []
     return convert_job({**values, "source": {"type": "backup", "accept": accepted}, "target": {"type": "blackhole"}})
 
 
-def place_of(options: argparse.Namespace, named: str | None) -> str:
+def place_of(options: Options, named: str | os.PathLike[str] | None) -> str:
     """The place that the command line has `named`, or else the one into which the config's backup job writes."""
     if named == "":
         raise UsageError("the place is empty", "name the folder or prefix that holds the backups")
     if not (place := named or place_in_config(options)):
         raise UsageError("no place was given", "name it, or give the backup job's file with --config")
-    return absolute_location(place)
+    return absolute_location(os.fspath(place))
 
 
-def place_in_config(options: argparse.Namespace) -> str | None:
+def place_in_config(options: Options) -> str | None:
     if not (options.config and _is_backup_job(values := read_config(options.config))):
         return None
     path, hint = convert_job(values).target.path, "name the place on the command line"
@@ -70,7 +68,27 @@ def place_in_config(options: argparse.Namespace) -> str | None:
     return place
 
 
-def _shared_options(options: argparse.Namespace) -> Values:
+def target_settings(options: Options) -> dict[str, object]:
+    """An empty value, as from a shell variable that was not set, must be refused and not taken for no target."""
+    keys = ("time", "lsn", "name", "xid", "timeline", "action")
+    settings = {key: value for key in keys if (value := getattr(options, f"target_{key}", None)) is not None}
+    if getattr(options, "target_latest", False):
+        settings["latest"] = True
+    if getattr(options, "target_exclusive", False):
+        settings["inclusive"] = False
+    return settings
+
+
+def stored_source(locations: Sequence[object], *, at: object, no_wal_archive: bool) -> Values:
+    source: Values = {"type": "backup", "path": locations}
+    if at is not None:
+        source["at"] = at
+    if no_wal_archive:
+        source["wal_archive"] = False
+    return source
+
+
+def _shared_options(options: Options) -> Values:
     sections = {
         "encryption": Encryption.__struct_fields__,
         "source": ("max_rate", "password", "accept", "cluster"),
@@ -80,6 +98,12 @@ def _shared_options(options: argparse.Namespace) -> Values:
         section: {key: value for key in keys if (value := getattr(options, key, None)) is not None}
         for section, keys in sections.items()
     }
+    for section in ("s3", "azure"):
+        if store := getattr(options, section, None):
+            # Only what differs from the defaults overrides the config file.
+            defaults = asdict(type(store)())
+            changed = {key: value for key, value in asdict(store).items() if value != defaults[key]}
+            given[section] = changed | given.get(section, {})
     return {section: settings for section, settings in given.items() if settings}
 
 

@@ -3,8 +3,8 @@
 import math
 from collections.abc import Sequence
 
-from bbpipe.commands.list_wal import ListedGap
-from bbpipe.commands.status.model import ArchiveStatus, ClusterStatus, Demands, RecoveryWindow
+from bbpipe.operations.results import ArchiveStatus, ClusterStatus, ListedGap, RecoveryWindow
+from bbpipe.operations.status.model import Demands
 from bbpipe.pgformats.wal.events import MICROSECONDS
 from bbpipe.pipeline.errors import Problem
 from bbpipe.pipeline.quantities import format_age

@@ -12,8 +12,8 @@ from typing import Any
 import psycopg
 from psycopg import pq
 
-from bbpipe.commands.drill.programs import Programs
-from bbpipe.commands.drill.server import PrivateServer
+from bbpipe.operations.drill.programs import Programs
+from bbpipe.operations.drill.server import PrivateServer
 from bbpipe.pgformats.versions import Since
 from bbpipe.pipeline.errors import DamageError, Problem, RunError
 from bbpipe.pipeline.host.limits import find_limits

@@ -1,32 +1,26 @@
 """The steps of a drill, in their order."""
 
-import argparse
 import os
 import time
 from pathlib import Path
 
-import msgspec
 from msgspec.structs import replace
 
-from bbpipe.commands.choices import event_with_commands
-from bbpipe.commands.drill.checks import check_relations, release_locks, run_query
-from bbpipe.commands.drill.programs import find_programs
-from bbpipe.commands.drill.sandbox import Sandbox
-from bbpipe.commands.drill.scratch import Scratch, scratch_in, server_owner
-from bbpipe.commands.drill.server import PrivateServer
-from bbpipe.commands.drill.server_settings import parse_own_settings
-from bbpipe.commands.options import target_settings
-from bbpipe.commands.running import display_between_runs
-from bbpipe.commands.settings import job_of
 from bbpipe.config import Job
-from bbpipe.display import open_display
+from bbpipe.operations.drill.checks import check_relations, release_locks, run_query
+from bbpipe.operations.drill.programs import find_programs
+from bbpipe.operations.drill.sandbox import Sandbox
+from bbpipe.operations.drill.scratch import Scratch, scratch_in, server_owner
+from bbpipe.operations.drill.server import PrivateServer
+from bbpipe.operations.drill.server_settings import parse_own_settings
+from bbpipe.operations.requests import Audience, DrillRequest
+from bbpipe.operations.results import DrillReport
+from bbpipe.operations.settings import job_of, place_of, target_settings
 from bbpipe.pgformats.lsn import parse_lsn
-from bbpipe.pgformats.recovery import RecoveryReport
 from bbpipe.pipeline.errors import (
     EXIT_NO_IDENTITY,
     BbpipeError,
     DamageError,
-    Problem,
     RunError,
     UsageError,
     as_expected,
@@ -44,41 +38,23 @@ from bbpipe.repository.place import Place
 from bbpipe.repository.recovery.goal import LATEST
 from bbpipe.repository.recovery.rivals import cluster_for
 from bbpipe.runner.report import Report
-from bbpipe.runner.retry import follow
-
-
-class DrillReport(msgspec.Struct, kw_only=True):
-    ok: bool = False
-    exit_code: int = 0
-    backup: str | None = None
-    recovery: RecoveryReport | None = None
-    seconds: float = 0
-    restore_seconds: float | None = None
-    recovery_time_seconds: float | None = None
-    """From the start of the restore until the server was open for writing."""
-    checked_by: str | None = None
-    query_rows: list[list[str | None]] | None = None
-    kept: str | None = None
-    """Where the copy was left, if the user asked for that."""
-    findings: list[Problem] = []
-    warnings: list[Problem] = []
-    errors: list[Problem] = []
 
 
 class Rehearsal:
     """The constructor raises for all that would keep this host from any drill. That says nothing of the backups."""
 
-    def __init__(self, location: str, options: argparse.Namespace) -> None:
-        self._options = options
-        self._display = display_between_runs(options)
+    def __init__(self, request: DrillRequest, audience: Audience) -> None:
+        location = place_of(request, request.place)
+        self._request = request
+        self._audience = audience
         self._report = DrillReport()
-        self._own_settings = parse_own_settings(options.setting)
-        self._owner = server_owner(options.scratch, options.owner)
+        self._own_settings = parse_own_settings(request.setting)
+        self._owner = server_owner(os.fspath(request.scratch), request.owner)
         self._job = job_of(
-            options,
+            request,
             {
                 "source": {"type": "backup", "path": [location]},
-                "target": {"type": "directory", **target_settings(options)},
+                "target": {"type": "directory", **target_settings(request)},
             },
         )
         if self._job.target.recovery or Location(location).is_single_tar:
@@ -87,7 +63,7 @@ class Rehearsal:
             )
         store = store_at(location, self._job)
         is_named = Backup.find(store) is not None
-        self._job = replace(self._job, source=replace(self._job.source, wal_archive=not options.no_wal_archive))
+        self._job = replace(self._job, source=replace(self._job.source, wal_archive=not request.no_wal_archive))
         goal = goal_of(self._job, is_named=is_named)
         self.is_partial = goal.point != LATEST or goal.timeline is not None or is_named or bool(self._job.source.at)
         """Whether the user has asked for less than the plain restore."""
@@ -106,7 +82,7 @@ class Rehearsal:
 
     def _require_means(self, *, is_backup_known: bool) -> None:
         if major := self.backup.major:
-            find_programs(major, self._options.bindir)
+            find_programs(major, self._request.bindir)
         Sandbox.require_support(self._owner, is_started_by_root=not os.geteuid())
         if is_backup_known and self.backup.stored.is_encrypted:
             keyring = keyring_of(self._job, reads=True)
@@ -120,19 +96,19 @@ class Rehearsal:
 
     def run(self) -> DrillReport:
         report, self._began = self._report, time.monotonic()
-        with scratch_in(self._options.scratch, self._owner, keeps=self._options.keep) as scratch:
+        with scratch_in(os.fspath(self._request.scratch), self._owner, keeps=self._request.keep) as scratch:
             try:
                 if restored := self._restore(scratch):
                     self._try_server(scratch, restored)
                     DamageError.raise_for(restored.alarms)
             except (BbpipeError, OSError) as cause:
                 error = as_expected(cause, "drill", lambda text: None)
-                self._display.observe(Failure.of(error))
+                self._audience.observe(Failure.of(error))
                 report.exit_code, report.errors = error.exit_code, error.problems
             finally:
                 end_holds_of_copy(self.backup, str(scratch.data))
             report.ok, report.seconds = not report.exit_code, self._seconds()
-            if self._options.keep:
+            if self._request.keep:
                 report.kept = encodable(str(scratch.path))
                 self._say(f"the copy and the server's log are kept in {scratch.path}")
         if report.errors:
@@ -146,15 +122,7 @@ class Rehearsal:
 
     def _restore(self, scratch: Scratch) -> Report | None:
         """Return the restore's report, or None if it has failed, and has shown why."""
-        options, report = self._options, self._report
-        display = open_display(options.progress, verbose=options.verbose, quiet=options.quiet)
-        try:
-            job = self._restoring_job(scratch)
-            restored = follow(
-                job, lambda event: display.observe(event_with_commands(event, options)), forward_signals=True
-            )
-        finally:
-            display.close()
+        report, restored = self._report, self._audience.watch(self._restoring_job(scratch))
         if restored.backup and (backup := Backup.find(store_at(restored.backup, self._job))):
             self.backup = KnownBackup.of(backup)
         report.backup, report.recovery, report.warnings = restored.backup, restored.recovery, restored.warnings
@@ -182,9 +150,9 @@ class Rehearsal:
         return replace(job, target=target, wal=replace(job.wal, dir=None))
 
     def _try_server(self, scratch: Scratch, restored: Report) -> None:
-        options, report, recovery = self._options, self._report, restored.recovery
-        programs = find_programs(int((scratch.data / "PG_VERSION").read_text()), options.bindir)
-        sandbox = Sandbox(scratch, self._owner, [programs.prefix, *map(Path, options.read_only)])
+        request, report, recovery = self._request, self._report, restored.recovery
+        programs = find_programs(int((scratch.data / "PG_VERSION").read_text()), request.bindir)
+        sandbox = Sandbox(scratch, self._owner, [programs.prefix, *map(Path, request.read_only)])
         with PrivateServer(programs, sandbox, scratch, self._own_settings) as server:
             self._say(f"starting PostgreSQL {programs.major} in a sandbox")
             goes_on = recovery and recovery.lsn != restored.end_lsn
@@ -194,11 +162,11 @@ class Rehearsal:
             release_locks(server)
             self._say("checking all tables and indexes")
             report.checked_by = check_relations(server, programs)
-            if options.query is not None:
-                report.query_rows = run_query(server, options.dbname, options.query)
+            if request.query is not None:
+                report.query_rows = run_query(server, request.dbname, request.query)
 
     def _seconds(self) -> float:
         return round(time.monotonic() - self._began, 3)
 
     def _say(self, text: str) -> None:
-        self._display.observe(Notice("notice", text))
+        self._audience.observe(Notice("notice", text))

@@ -6,8 +6,8 @@ from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
-from bbpipe.commands.drill.sandbox import RUN_FOLDER
 from bbpipe.config.load import parse_quantity
+from bbpipe.operations.drill.sandbox import RUN_FOLDER
 from bbpipe.pgformats.control import CONTROL_PATH, parse_control
 from bbpipe.pgformats.recovery import TARGET_DEFAULTS
 from bbpipe.pgformats.relations import PAGE_BYTES

@@ -2,9 +2,10 @@
 
 from collections.abc import Sequence
 
-from bbpipe.commands.list_wal import ListedRecovery
-from bbpipe.commands.status.archive import assess_archive, judge_lag
-from bbpipe.commands.status.model import ArchiverReport, ClusterStatus, Demands, GoodBackup, LastDrill
+from bbpipe.operations.list_wal import describe_route
+from bbpipe.operations.results import ClusterStatus, GoodBackup, LastDrill
+from bbpipe.operations.status.archive import assess_archive, judge_lag
+from bbpipe.operations.status.model import ArchiverReport, Demands
 from bbpipe.pipeline.errors import BbpipeError, IdentityError, Problem, encodable
 from bbpipe.pipeline.quantities import format_age
 from bbpipe.repository.catalog import CLOCK_SLACK_SECONDS, format_time
@@ -29,7 +30,7 @@ def assess_cluster(
         system_id=str(cluster.system_id),
         place=encodable(cluster.home.location),
         major=cluster.major,
-        recovery=ListedRecovery.of(route) if route else None,
+        recovery=describe_route(route) if route else None,
         archiver=archiver.status,
         findings=[*weighed.alarms, *weighed.notices],
         problems=weighed.alarms,

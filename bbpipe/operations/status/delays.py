@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
-from bbpipe.commands.status.server import ServerView, SlotState
 from bbpipe.config import Job
+from bbpipe.operations.status.server import ServerView, SlotState
 from bbpipe.pgformats.lsn import format_lsn
 from bbpipe.pgformats.wal import history_name, parse_segment_name, segment_name, segment_start
 from bbpipe.repository.findings import Code

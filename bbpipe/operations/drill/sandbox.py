@@ -15,8 +15,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import IO
 
-from bbpipe.commands.drill.scratch import Scratch
 from bbpipe.contracts.directives import Owner
+from bbpipe.operations.drill.scratch import Scratch
 from bbpipe.pipeline.errors import RunError
 from bbpipe.pipeline.host.attributes import read_number
 

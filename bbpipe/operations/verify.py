@@ -1,14 +1,14 @@
-"""bbpipe verify: runs the job that checks a chain, for one chain or all, and checks a place's WAL archive."""
+"""Runs the job that checks a chain, for one chain or all, and checks a place's WAL archive."""
 
-import argparse
 from contextlib import suppress
 from itertools import islice
+from os import PathLike
 
 from msgspec.structs import replace
 
-from bbpipe.commands.output import print_json
-from bbpipe.commands.running import display_between_runs, run_job
 from bbpipe.config import Job
+from bbpipe.operations.requests import Audience, VerifyRequest
+from bbpipe.operations.settings import job_of, place_of, stored_source
 from bbpipe.pipeline.errors import EXIT_DAMAGED, EXIT_NO_IDENTITY, EXIT_SIGNAL_BASE, IdentityError, Problem, UsageError
 from bbpipe.pipeline.messages import Notice
 from bbpipe.plan.holds import holding_all
@@ -30,28 +30,33 @@ from bbpipe.runner.report import Report, joined_reports
 MAX_LISTED_PROBLEMS = 100
 
 
-def verify(job: Job, options: argparse.Namespace) -> int:
-    place = _place_of(job, needs_backups=options.all)
-    if options.all and (not place or job.source.at):
+def verify(request: VerifyRequest, audience: Audience) -> Report:
+    def run(job: Job) -> Report:
+        return audience.conclude(audience.watch(job, dry_run=request.dry_run))
+
+    named = request.place
+    if isinstance(named, str | PathLike | None):
+        named = [place_of(request, None) if named is None else named]
+    source = stored_source(named, at=request.at, no_wal_archive=request.no_wal_archive)
+    job = job_of(request, {"source": source, "target": {"type": "blackhole"}})
+    place = _place_of(job, needs_backups=request.all)
+    if request.all and (not place or job.source.at):
         raise UsageError("--all checks the backups in one place", "name just that place, without --at")
-    if not place or (options.no_wal_archive and not options.all):
-        return run_job(job, options).exit_code
+    if not place or (request.no_wal_archive and not request.all):
+        return run(job)
     clusters = [each for each in place.clusters if job.source.cluster in (None, each.system_id)]
-    without_json, reports = argparse.Namespace(**{**vars(options), "json": False}), []
-    with holding_all([each for cluster in clusters for each in cluster.backups], "a verify", dry_run=options.dry_run):
-        for each in _jobs(job, place.catalog) if options.all else [job]:
-            reports.append(run_job(each, without_json))
+    reports = []
+    with holding_all([each for cluster in clusters for each in cluster.backups], "a verify", dry_run=request.dry_run):
+        for each in _jobs(job, place.catalog) if request.all else [job]:
+            reports.append(run(each))
             if reports[-1].exit_code > EXIT_SIGNAL_BASE:
                 break
         else:
-            if not (options.no_wal_archive or options.dry_run):
+            if not (request.no_wal_archive or request.dry_run):
                 said = [problem for each in reports for problem in each.findings]
                 inside = [each for each in clusters if each.archive in place.archives]
-                reports += (_check_archive(each, job, options, said) for each in inside)
-    report = joined_reports(reports)
-    if options.json:
-        print_json(report)
-    return report.exit_code
+                reports += (_check_archive(each, job, audience, said) for each in inside)
+    return joined_reports(reports)
 
 
 def _place_of(job: Job, *, needs_backups: bool) -> Place | None:
@@ -76,11 +81,11 @@ def _jobs(job: Job, catalog: Catalog) -> list[Job]:
     return [replace(job, source=replace(job.source, path=[path])) for path in paths] or [job]
 
 
-def _check_archive(cluster: Cluster, job: Job, options: argparse.Namespace, said: list[Problem]) -> Report:
+def _check_archive(cluster: Cluster, job: Job, audience: Audience, said: list[Problem]) -> Report:
     """Read all of a cluster's WAL, and then ask whether the plain restore would work."""
-    display, archive = display_between_runs(options), cluster.archive
+    archive = cluster.archive
     assert archive
-    display.observe(Notice("notice", f"reading the WAL in {archive.store.location}"))
+    audience.observe(Notice("notice", f"reading the WAL in {archive.store.location}"))
     check = ArchiveCheck(archive, window_starts(cluster), job.archive.parallel)
     found = list(islice(check.findings(), MAX_LISTED_PROBLEMS + 1))
     is_unfinished, found = len(found) > MAX_LISTED_PROBLEMS, found[:MAX_LISTED_PROBLEMS]
@@ -97,9 +102,9 @@ def _check_archive(cluster: Cluster, job: Job, options: argparse.Namespace, said
     errors += check.unopened
     for level, problems in (("warning", warnings), ("error", errors)):
         for problem in problems:
-            display.show_problem(level, problem)
+            audience.show_problem(level, problem)
     if not errors:
-        display.observe(Notice("notice", f"{check.segments:,} archived segments verified"))
+        audience.observe(Notice("notice", f"{check.segments:,} archived segments verified"))
     findings = [each for each in (*errors, *warnings) if each.code]
     return Report(
         ok=not errors,

@@ -1,7 +1,8 @@
 """Judges each cluster of a place, and what belongs to none: unfinished, unreadable and failed backups."""
 
-from bbpipe.commands.status.cluster import assess_cluster
-from bbpipe.commands.status.model import ArchiverReport, Demands, PlaceStatus, UnfinishedRun
+from bbpipe.operations.results import PlaceStatus, UnfinishedRun
+from bbpipe.operations.status.cluster import assess_cluster
+from bbpipe.operations.status.model import ArchiverReport, Demands
 from bbpipe.pipeline.errors import BbpipeError, DamageError, IdentityError, Problem, RunError, encodable
 from bbpipe.repository.catalog import format_time
 from bbpipe.repository.cluster import Cluster
@@ -52,7 +53,7 @@ def _ask_server(clusters: list[Cluster], status: PlaceStatus, demands: Demands) 
     if not (demands.server_job and clusters):
         return ArchiverReport()
     # Loading libpq takes longer than all the rest of a status.
-    from bbpipe.commands.status.archiver import assess_archiver
+    from bbpipe.operations.status.archiver import assess_archiver
 
     try:
         report = assess_archiver(demands.server_job, clusters, demands)

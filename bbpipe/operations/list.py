@@ -1,0 +1,76 @@
+"""Describes the backups under a folder or prefix, and what their WAL can recover."""
+
+import time
+from typing import NamedTuple
+
+from bbpipe.operations.list_wal import describe_archives
+from bbpipe.operations.requests import Audience, ListRequest
+from bbpipe.operations.results import Listed, ListedArchive
+from bbpipe.operations.settings import place_of, store_settings_of
+from bbpipe.pgformats.lsn import format_lsn
+from bbpipe.plan.keys import keyring_of
+from bbpipe.plan.stores import store_at
+from bbpipe.repository.catalog import Catalog, format_time
+from bbpipe.repository.known_backup import KnownBackup
+from bbpipe.repository.liveness import is_being_written
+from bbpipe.repository.place import Place
+from bbpipe.repository.stores.base import Store
+from bbpipe.repository.stores.parallel import in_parallel
+
+
+class PlaceListing(NamedTuple):
+    place: str
+    backups: list[Listed]
+    archives: list[ListedArchive]
+
+
+def list_place(request: ListRequest, audience: Audience, *, with_archives: bool) -> PlaceListing:
+    job = store_settings_of(request)
+    place = Place(store_at(place_of(request, request.place), job), keyring_of(job, reads=True))
+    if request.identity:
+        place.keyring.identities()
+    catalog, backups = place.catalog, place.catalog.backups
+    archives = list(describe_archives(place)) if with_archives else []
+    if place.is_one_backup and backups[0].parent:
+        catalog = Place.around(place.store, place.keyring).with_neighbours(backups[0])
+    for problem in (*catalog.unseen, *catalog.clock_problems(), *place.problems):
+        audience.show_problem("warning", problem)
+    rows = [] if request.wal else _describe_all(backups, catalog, place.store)
+    return PlaceListing(place.location, rows, archives)
+
+
+def _describe_all(backups: list[KnownBackup], catalog: Catalog, place: Store) -> list[Listed]:
+    # Without a record, a backup's version takes a request. A cluster has only one, so its last sound backup is asked.
+    samples = {each.system_id: each for each in backups if each.system_id and each.is_finished and not each.trouble}
+    majors = dict(zip(samples, in_parallel(place, lambda backup: backup.major, list(samples.values())), strict=True))
+    return [_describe(backup, catalog, majors.get(backup.system_id or 0)) for backup in backups]
+
+
+def _describe(backup: KnownBackup, catalog: Catalog, major: int | None) -> Listed:
+    stored, parent = backup.stored, catalog.parent_of(backup)
+    ended_seconds = backup.earliest_end_seconds if backup.is_finished else None
+    compressions = [archive.compression for archive in stored.archives.values() if archive.compression]
+    return Listed(
+        location=backup.location,
+        finished=backup.is_finished,
+        time=format_time(backup.started_seconds),
+        running=False if backup.is_finished else is_being_written(stored),
+        end_time=format_time(ended_seconds) if ended_seconds else None,
+        age_seconds=max(0, int(time.time() - ended_seconds)) if ended_seconds else None,
+        major=backup.record.major if backup.record else major,
+        bytes=backup.stored_bytes,
+        format="plain" if stored.is_plain else "+".join(["tar", *compressions[:1]]),
+        label=backup.label,
+        incremental=backup.parent is not None if backup.start else None,
+        parent=parent.location if parent else None,
+        timeline=backup.start.timeline if backup.start else None,
+        start_lsn=format_lsn(backup.start.lsn) if backup.start else None,
+        end_lsn=format_lsn(backup.end_lsn) if backup.end_lsn else None,
+        problem=catalog.flaw(backup) if backup.is_finished else None,
+        doubt=backup.doubt,
+        damaged_pages=backup.damaged_pages,
+        id=backup.id,
+        system_id=str(backup.system_id) if backup.system_id else None,
+        encrypted=stored.is_encrypted,
+        recipients=backup.recipients,
+    )

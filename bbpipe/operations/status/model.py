@@ -1,0 +1,40 @@
+"""What the parts of a status pass to each other."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from bbpipe.config import Job
+from bbpipe.operations.results import ArchiverStatus, Moment
+from bbpipe.pipeline.errors import Problem
+from bbpipe.repository.catalog import format_time
+from bbpipe.repository.cluster import Cluster
+from bbpipe.repository.findings import Finding
+
+
+@dataclass(frozen=True, kw_only=True)
+class Demands:
+    now_seconds: float
+    max_age_seconds: float
+    max_lag_seconds: float | None
+    max_drill_age_seconds: float | None
+    system_id: int | None
+    """The only cluster to look at, if the user has named one."""
+    accepted: Sequence[str]
+    server_job: Job | None = None
+    """The settings by which the server is asked, if one is named."""
+
+    def moment(self, seconds: float) -> Moment:
+        return Moment(format_time(seconds), int(seconds), max(0, int(self.now_seconds - seconds)))
+
+
+@dataclass(frozen=True, kw_only=True)
+class ArchiverReport:
+    """The outcome of asking the server. Without a `cluster`, the problems and warnings say why there is no more."""
+
+    cluster: Cluster | None = None
+    status: ArchiverStatus | None = None
+    findings: list[Finding] = field(default_factory=list)
+    explains_silence: bool = False
+    """Whether the time since WAL last arrived has nothing to add."""
+    problems: list[Problem] = field(default_factory=list)
+    warnings: list[Problem] = field(default_factory=list)

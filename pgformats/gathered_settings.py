@@ -1,7 +1,7 @@
-"""Turns a server's configuration, wherever its files lie, into three files that work inside a data directory.
+"""Turns a server's configuration, wherever its files lie, into the few files that work inside a data directory.
 
 Each include is replaced by what it includes. So the result needs no other file, and survives a tool that moves just
-those three, as Debian's pg_createcluster does.
+the main ones, as Debian's pg_createcluster does.
 """
 
 import os
@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from bbpipe.pgformats.errors import FormatError, shown
+from bbpipe.pgformats.hosts import HOSTS_PATH
 from bbpipe.pgformats.settings import (
     CONF_PATH,
     GATHERED_MARK,
@@ -28,6 +29,7 @@ _SOURCES_OWN_PATHS = (
     "config_file",
     "hba_file",
     "ident_file",
+    "hosts_file",
     "external_pid_file",
     "stats_temp_directory",
 )
@@ -43,6 +45,8 @@ class ConfigurationPaths:
     config_file: bytes
     hba_file: bytes
     ident_file: bytes
+    hosts_file: bytes | None = None
+    """None on the versions that lack it."""
 
 
 class Gathering:
@@ -57,12 +61,14 @@ class Gathering:
         self.list_files: list[bytes] = []
         """The files that a rule names with @. They are not gathered."""
         roots = {CONF_PATH: paths.config_file, HBA_PATH: paths.hba_file, IDENT_PATH: paths.ident_file}
+        if paths.hosts_file:
+            roots[HOSTS_PATH] = paths.hosts_file
         self.contents = {name: self._gather(name, path) for name, path in roots.items()}
-        """Each of the three files, by its name in a data directory."""
+        """Each of those files, by its name in a data directory."""
 
     def _gather(self, name: bytes, path: bytes) -> bytes:
-        # A server starts without its pg_ident.conf.
-        if (content := self._read(path)) is None and name != IDENT_PATH:
+        # A server starts without the others.
+        if (content := self._read(path)) is None and name in (CONF_PATH, HBA_PATH):
             raise FormatError(f"{shown(path)} is missing")
         lines = self._lines(path, content or b"", has_settings=name == CONF_PATH, depth=0)
         return b"".join(line + b"\n" for line in (GATHERED_MARK + _as_comment(path), *lines))

@@ -21,7 +21,7 @@ from harness.backlog import make_twins
 from harness.cluster import Cluster
 from harness.command import PRELOAD_VARIABLE
 from harness.marks import marking_server
-from harness.postgres import find_postgres, forget_callers_servers
+from harness.postgres import DEFAULT_MAJOR, find_postgres, forget_callers_servers
 from harness.s3 import find_minio, find_weed, minio_server, s3_server
 
 MARKERS = [
@@ -85,6 +85,9 @@ def pytest_collection_modifyitems(config, items):
 
     def is_wanted(item):
         if (fixture := config.getoption("using")) and fixture not in item.fixturenames:
+            return False
+        # It is no skip that a test for a version later than the default one does not run by default.
+        if any(mark.args[0] > max(DEFAULT_MAJOR, find_postgres().major) for mark in item.iter_markers("pg")):
             return False
         if not all(mark.args[0] in groups for mark in item.iter_markers("on_demand")):
             return False

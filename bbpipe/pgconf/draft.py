@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable, Iterable, Mapping
 
 from bbpipe.pgformats.archives import EDITABLE
+from bbpipe.pgformats.hosts import hosts_lines
 from bbpipe.pgformats.recovery import SIGNAL_FILES, with_settings
 from bbpipe.pgformats.settings import (
     AUTO_CONF_PATH,
@@ -83,9 +84,15 @@ class Draft:
         new_text = format_setting(line.spelling, value).rstrip(b"\n")
         self._change(line, lambda text: _DROPPED + text + b"\n" + new_text)
 
+    def replace_span(self, path: bytes, span: tuple[int, int], text: bytes) -> None:
+        """The same for a line of pg_hosts.conf, where a comment goes on past a backslash as any line does."""
+        content, (start, end) = self.read(path) or b"", span
+        self._write(path, content[:start] + text + b" " + _DROPPED + content[start:end] + content[end:])
+
     def listed_edits(self) -> dict[bytes, bytes]:
         """The edited files that must match the manifest. An interrupted run may have made the edit."""
-        contents = {path: self.read(path) or b"" for path in self.configuration.paths if self.may_edit(path)}
+        paths = [*self.configuration.paths, *(line.file for line in hosts_lines(self.configuration))]
+        contents = {path: self.read(path) or b"" for path in paths if self.may_edit(path)}
         return {path: content for path, content in contents.items() if path not in EDITABLE and _DROPPED in content}
 
     def signal_includes(self) -> list[Setting]:

@@ -7,6 +7,7 @@ import os
 from collections.abc import Iterable, Iterator, Mapping
 
 from bbpipe.pgformats.errors import shown
+from bbpipe.pgformats.hosts import HOSTS_PATH, hosts_lines
 from bbpipe.pgformats.settings import CONF_PATH, Configuration, is_outside, is_true
 from bbpipe.pipeline.errors import Problem
 
@@ -17,10 +18,16 @@ _DEBIAN_CERTIFICATE = (b"/etc/ssl/certs/ssl-cert-snakeoil.pem", b"/etc/ssl/priva
 
 def missing_files(configuration: Configuration) -> Iterator[Problem]:
     """Yield a problem for the files that a server needs and the copy lacks."""
-    named = dict(_AUTHENTICATION_FILES)
+    named, for_hosts = dict(_AUTHENTICATION_FILES), []
     if is_true(configuration.value("ssl")):
-        named |= _TLS_FILES
-    values = (configuration.value(name, default) for name, default in named.items())
+        if is_true(configuration.value("ssl_sni")):
+            named["hosts_file"] = HOSTS_PATH.decode()
+            lines = hosts_lines(configuration)
+            for_hosts = [text for line in lines if not line.is_include for text in line.paths.values()]
+        # Once pg_hosts.conf has a line, the server ignores the settings for certificates.
+        if not for_hosts:
+            named |= _TLS_FILES
+    values = [*(configuration.value(name, default) for name, default in named.items()), *for_hosts]
     needed = [CONF_PATH, *(configuration.locate(value) for value in values if value)]
     inside = [path for path in needed if not is_outside(path)] + [each.path for each in configuration.unread]
     if absent := [path for path in inside if not configuration.has_file(path)]:

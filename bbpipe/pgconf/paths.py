@@ -5,9 +5,10 @@ from collections.abc import Iterator
 
 from bbpipe.pgconf.draft import Draft
 from bbpipe.pgconf.ties import Tie, rules_of
+from bbpipe.pgformats.hosts import HOSTS_PATH, hosts_lines
 from bbpipe.pgformats.settings import CONF_PATH, is_outside
 
-_NEVER_RELATIVE = ("hba_file", "ident_file", "data_directory")
+_NEVER_RELATIVE = ("hba_file", "ident_file", "hosts_file", "data_directory")
 """The server takes these from the directory in which it was started, not from its data directory."""
 
 
@@ -24,6 +25,7 @@ def redirect_paths(draft: Draft, major: int) -> Iterator[str]:
             if not (name in _NEVER_RELATIVE and own == rule.harmless and _unset(draft, name)):
                 draft.override({name: _spelled(draft, name, own)})
             yield name
+    yield from _redirect_hosts(draft)
     # This comes last, since it shows which of the other paths lie in the source's directory.
     for name in rules_of(Tie.DATA_DIRECTORY, major=major):
         if (value := draft.configuration.value(name)) and os.fsencode(value.rstrip("/")) != draft.configuration.home:
@@ -31,6 +33,19 @@ def redirect_paths(draft: Draft, major: int) -> Iterator[str]:
                 # The server settles this one before it reads postgresql.auto.conf.
                 draft.append({name: _spelled(draft, name, ".")}, CONF_PATH)
             yield name
+
+
+def _redirect_hosts(draft: Draft) -> Iterator[str]:
+    configuration = draft.configuration
+    for line in reversed(hosts_lines(configuration)):
+        own = {
+            number: os.path.relpath(configuration.locate(text), line.folder or b".")
+            for number, text in line.paths.items()
+            if configuration.is_misdirected(text)
+        }
+        if own and draft.may_edit(line.file):
+            draft.replace_span(line.file, line.span, line.with_paths(own))
+            yield HOSTS_PATH.decode()
 
 
 def cut_written_paths(draft: Draft, major: int) -> Iterator[str]:

@@ -68,6 +68,7 @@ TIES = {
     "promote_trigger_file": Rule(Tie.WRITTEN_PATH, majors=range(Since.NO_TRIGGER_FILE)),
     "hba_file": Rule(Tie.READ_PATH, "pg_hba.conf"),
     "ident_file": Rule(Tie.READ_PATH, "pg_ident.conf"),
+    "hosts_file": Rule(Tie.READ_PATH, "pg_hosts.conf", majors=range(Since.HOSTS_FILE, 100)),
     **_all(
         Tie.READ_PATH,
         "ssl_cert_file ssl_key_file ssl_ca_file ssl_crl_file ssl_crl_dir ssl_dh_params_file krb_server_keyfile",
@@ -90,14 +91,15 @@ TIES = {
         """application_name archive_timeout backtrace_functions client_encoding config_file createrole_self_grant
         datestyle debug_io_direct default_table_access_method default_tablespace default_text_search_config
         hot_standby idle_replication_slot_timeout lc_collate lc_ctype lc_messages lc_monetary lc_numeric lc_time
-        log_connections log_line_prefix log_timezone max_active_replication_origins
-        max_parallel_apply_workers_per_subscription max_replication_slots max_slot_wal_keep_size
-        max_standby_archive_delay max_standby_streaming_delay max_sync_workers_per_subscription max_wal_senders
-        recovery_min_apply_delay recovery_prefetch restrict_nonsystem_relation_kind search_path server_encoding
-        server_version ssl_ciphers ssl_ecdh_curve ssl_groups ssl_library ssl_tls13_ciphers temp_tablespaces timezone
-        timezone_abbreviations track_commit_timestamp vacuum_defer_cleanup_age wal_consistency_checking
-        wal_decode_buffer_size wal_keep_size wal_receiver_create_temp_slot wal_receiver_status_interval
-        wal_receiver_timeout wal_retrieve_retry_interval wal_sender_timeout""",
+        log_connections log_line_prefix log_min_messages log_timezone max_active_replication_origins
+        max_parallel_apply_workers_per_subscription max_repack_replication_slots max_replication_slots
+        max_slot_wal_keep_size max_standby_archive_delay max_standby_streaming_delay
+        max_sync_workers_per_subscription max_wal_senders recovery_min_apply_delay recovery_prefetch
+        restrict_nonsystem_relation_kind search_path server_encoding server_version ssl_ciphers ssl_ecdh_curve
+        ssl_groups ssl_library ssl_tls13_ciphers temp_tablespaces timezone timezone_abbreviations
+        track_commit_timestamp vacuum_defer_cleanup_age wal_consistency_checking wal_decode_buffer_size
+        wal_keep_size wal_receiver_create_temp_slot wal_receiver_status_interval wal_receiver_timeout
+        wal_retrieve_retry_interval wal_sender_shutdown_timeout wal_sender_timeout""",
     ),
 }
 

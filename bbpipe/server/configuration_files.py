@@ -19,7 +19,7 @@ _NAMES = (
 
 def configuration_paths(connection: Connection) -> ConfigurationPaths | None:
     """None if the role may not see these settings."""
-    names = "'data_directory', 'config_file', 'hba_file', 'ident_file'"
+    names = "'data_directory', 'config_file', 'hba_file', 'ident_file', 'hosts_file'"
     rows = connection.query(f"SELECT name, setting FROM pg_settings WHERE name IN ({names})")
     return ConfigurationPaths(**{(name or b"").decode(): value or b"" for name, value in rows}) if rows else None
 

@@ -391,6 +391,6 @@ def test_users_files_among_postgresqls_stay_and_hazards_are_met(postgres, source
     said = delta(source, directory, "--slot=s").stderr
     assert all((directory / name).exists() for name in [*names, "pg_logical/notes.txt"])
     assert shared.read_bytes() == before
-    assert "would not start: max_locks_per_transaction = 64\n" in said
+    assert f"would not start: max_locks_per_transaction = {128 if postgres.major >= 19 else 64}\n" in said
     assert "promote_trigger_file = ''" in (directory / "postgresql.auto.conf").read_text()
     verifybackup(postgres, directory)

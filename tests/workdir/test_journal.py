@@ -93,5 +93,8 @@ def test_history_knows_its_own_points():
 def test_only_postgresqls_own_names_are_its_own(primary):
     found = {str(path.relative_to(primary.datadir)) for path in primary.datadir.rglob("*")}
     strangers = {path for path in found if not is_postgres_path(path.encode())}
-    assert strangers == {"postgresql.conf", "postgresql.auto.conf", "pg_hba.conf", "pg_ident.conf", "postmaster.pid"}
+    expected = {"postgresql.conf", "postgresql.auto.conf", "pg_hba.conf", "pg_ident.conf", "postmaster.pid"}
+    if primary.postgres.major >= 19:
+        expected.add("pg_hosts.conf")
+    assert strangers == expected
     assert not any(map(is_postgres_path, [b"base/1/notes.txt", b"pg_wal/README", b"pg_log/a.log", b"pg_tblspc/5/x"]))

@@ -11,6 +11,8 @@ from functools import cache
 from pathlib import Path
 
 OLDEST_MAJOR = 13
+DEFAULT_MAJOR = 18
+"""The newest release that tools/install can get, and takes by default."""
 
 
 @dataclass(frozen=True)

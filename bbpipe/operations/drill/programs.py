@@ -20,7 +20,8 @@ class Programs:
     @property
     def prefix(self) -> Path:
         """The folder that has the installation's libraries and extensions too."""
-        return self.bindir.parent
+        # Debian's packages spread them over all of usr, also where they were unpacked into some other folder.
+        return self.bindir.parents[3] if self.bindir.match("usr/lib/postgresql/*/bin") else self.bindir.parent
 
 
 def find_programs(major: int, bindir: str | os.PathLike[str] | None) -> Programs:

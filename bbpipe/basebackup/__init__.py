@@ -19,7 +19,7 @@ from bbpipe.pipeline.errors import EXIT_SIGNAL_BASE, BbpipeError, flags_in_use
 from bbpipe.repository.series import with_time
 from bbpipe.runner.retry import follow
 
-COMPATIBLE_VERSION = "18.0"
+COMPATIBLE_VERSION = "19.0"
 
 
 def main() -> NoReturn:

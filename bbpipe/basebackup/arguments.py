@@ -9,7 +9,7 @@ from typing import Literal
 
 HELP = """\
 {name} copies a running PostgreSQL server.
-It takes the options of pg_basebackup 18.
+It takes the options of pg_basebackup 19.
 
 Usage:
   {name} [OPTION]...

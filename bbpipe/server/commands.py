@@ -117,12 +117,15 @@ def is_standby(connection: Connection) -> bool:
 
 
 def describe_cluster(connection: Connection) -> ClusterInfo:
+    if (checksums := connection.show("data_checksums")) not in ("on", "off"):
+        message = f"the server has data_checksums = {checksums}, a state that this bbpipe does not know"
+        raise RunError(message, "try again once it is on or off")
     return ClusterInfo(
         major=connection.major,
         system_id=system_id_of(connection) if connection.is_sql else identify(connection).system_id,
         wal_segment_bytes=parse_segment_size(connection.show("wal_segment_size")),
         directory_mode=0o750 if int(connection.show("data_directory_mode"), 8) & 0o070 else 0o700,
-        has_page_checksums=connection.show("data_checksums") == "on",
+        has_page_checksums=checksums == "on",
         has_usual_sizes=has_usual_sizes(connection),
         backend_pid=connection.pgconn.backend_pid,
         archives=connection.show("archive_mode") != "off",

@@ -52,7 +52,8 @@ class Connection:
         elif endpoint.setting("dbname") in ("", "replication"):
             options["dbname"] = "postgres"
         login = Login(endpoint, self._check)
-        self.pgconn = login.connect(options)
+        self._at_login: list[ServerReport] = []
+        self.pgconn = login.connect(options, lambda result: self._at_login.append(report_of(result)))
         self.pgconn.nonblocking = 1
         self.mptcp_refusal = login.mptcp_refusal
         self.major = self.pgconn.server_version // 10_000
@@ -266,6 +267,12 @@ class Connection:
     def _failure(self, result: PGresult, failed_to: str) -> RunError:
         report = report_of(result)
         return server_error(failed_to, report) if report.sqlstate else self._lost()
+
+    def relay_login_warnings(self, context: Context) -> None:
+        """Such as that the password will soon expire. Each connection gets them, so a run asks only one."""
+        for report in self._at_login:
+            if report.routine == "EmitConnectionWarnings":
+                relay(report, context)
 
     def _on_notice(self, result: PGresult, context: Context | None) -> None:
         report = report_of(result)

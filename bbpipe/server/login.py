@@ -10,7 +10,7 @@ from itertools import zip_longest
 
 from psycopg import pq
 from psycopg.conninfo import make_conninfo
-from psycopg.pq.abc import PGconn
+from psycopg.pq.abc import PGconn, PGresult
 
 from bbpipe.pipeline.context import TICK_SECONDS
 from bbpipe.pipeline.errors import RunError
@@ -39,9 +39,10 @@ class Login:
         self.mptcp_refusal: str | None = None
         """Why this host could not offer MPTCP."""
 
-    def connect(self, options: Mapping[str, str]) -> PGconn:
+    def connect(self, options: Mapping[str, str], on_notice: Callable[[PGresult], None]) -> PGconn:
         while True:
             pgconn = pq.PGconn.connect_start(os.fsencode(make_conninfo("", **options)))
+            pgconn.notice_handler = on_notice
             ask_for_error_codes(pgconn)
             if self._drive(pgconn):
                 with borrowed(pgconn.socket) as sock:

@@ -1,4 +1,4 @@
-"""The same command lines through bbpipe-basebackup and pg_basebackup 18, against one server."""
+"""The same command lines through bbpipe-basebackup and pg_basebackup, against one server."""
 
 import json
 import os
@@ -196,7 +196,7 @@ def basebackup(*args, **options):
 
 
 def test_version_under_each_name(stand_in):
-    assert re.fullmatch(r"pg_basebackup \(PostgreSQL\) 18\.\d+\n", subprocess.check_output([stand_in, "-V"], text=True))
+    assert re.fullmatch(r"pg_basebackup \(PostgreSQL\) 19\.\d+\n", subprocess.check_output([stand_in, "-V"], text=True))
     assert "bbpipe" in basebackup("--version").stdout
 
 
@@ -264,3 +264,16 @@ def test_signal_ends_it_by_that_signal(keeps, primary, workdir):
         running.send_signal(signal.SIGTERM)
         assert running.wait().returncode == -signal.SIGTERM
     assert (workdir / "copy").exists() == keeps
+
+
+@pytest.mark.pg(19)
+@pytest.mark.parametrize("way", ["replication", "sql"])
+def test_warning_that_the_password_will_expire_is_passed_on_once(way, new_cluster, workdir):
+    source = new_cluster()
+    tomorrow = source.value("SELECT (now() + '1 day')::text")
+    source.sql(f"CREATE ROLE brief SUPERUSER LOGIN PASSWORD 'secret' VALID UNTIL '{tomorrow}'")
+    source.set_hba(*(f"host {each} brief 127.0.0.1/32 scram-sha-256" for each in ("all", "replication")))
+    options = ["-h127.0.0.1", f"-p{source.port}", "-Ubrief", "-cfast", "-N", "-D", workdir / "a"]
+    (workdir / "config").write_text(f'source.type = "{way}"')
+    said = basebackup(*options, env={"PGPASSWORD": "secret", "BBPIPE_CONFIG": str(workdir / "config")}).stderr
+    assert said.count("WARNING:  role password will expire soon") == 1

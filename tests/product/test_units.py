@@ -11,7 +11,7 @@ from harness.checkout import CHECKOUT
 
 pytestmark = pytest.mark.needs("systemd-analyze", "pg_createcluster")
 DEBIANS = "postgresql@18-main.service"
-OTHERS = ["postgresql-13.service", "postgresql-18.service", "patroni.service"]
+OTHERS = ["postgresql-13.service", "postgresql-19.service", "patroni.service"]
 
 
 def earlier_units(workdir):

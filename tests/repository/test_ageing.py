@@ -6,9 +6,10 @@ import time
 import pytest
 
 from harness.archiving import archive_now, pushing_to, recovered, stored_names
-from harness.cluster import SMALL_SEGMENTS
+from harness.cluster import SMALL_SEGMENTS, Cluster
 from harness.command import bbpipe
 from harness.marks import mark, marking_server, marks_after, recover, status_findings, ways_on
+from harness.postgres import find_postgres
 from harness.unreliable import unreliable
 from harness.upgrade import pg_upgrade
 
@@ -122,3 +123,29 @@ def test_status_and_restore_read_only_the_recent_past(s3, place, postgres, new_c
         bbpipe("restore", remote, workdir / "copy", "--no-archive", env=store.env)
         with recovered(postgres, workdir / "copy", store.env) as copy:
             assert copy.value("SELECT count(*) FROM marks") == 41
+
+
+@pytest.mark.pg(19)
+def test_place_goes_on_through_an_upgrade_from_the_version_before(place, postgres, new_cluster, workdir):
+    before = find_postgres(postgres.major - 1)
+    with Cluster.create(before, workdir / "old", pushing_to(place), SMALL_SEGMENTS, fresh=True) as old:
+        old.sql("CREATE TABLE marks (number int)")
+        bbpipe("backup", old.dsn, place / "old", LZ4)
+        early = mark(old, 1)
+        # A lock that outlives its subtransaction's update makes a multixact, whose files 19 has in a new form.
+        old.sql("BEGIN; SELECT FROM marks FOR SHARE; SAVEPOINT s; UPDATE marks SET number = number; COMMIT")
+        mark(old, 2)
+        archive_now(old)
+        old.stop()
+        new = new_cluster(initdb_args=SMALL_SEGMENTS, fresh=True, start=False)
+        pg_upgrade(old, new)
+    new.configure(pushing_to(place))
+    archive_now(new.start())
+    assert "other-cluster" in status_findings(place)
+
+    assert "warning" not in bbpipe("backup", new.dsn, place / "new", LZ4, "--incremental-from=latest").stderr
+    mark(new, 3)
+    archive_now(new)
+    assert status_findings(place) == []
+    assert recover(postgres, place, workdir) == ("new", [1, 2, 3])
+    assert recover(before, place, workdir, f"--target-time={early.time}") == ("old", [1])

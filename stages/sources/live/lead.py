@@ -102,6 +102,7 @@ class LeadLive(Stage):
         session = self.cluster.session
         if self.holds_wal:
             session.hold_wal()
+        session.connection.relay_login_warnings(context)
         context.post(describe_cluster(session.connection))
         if self.parent:
             require_same_postmaster(session.connection, self.judged_postmaster)

@@ -68,6 +68,7 @@ class Receive(Stage):
         self._connection = connection = self._connect(context)
         RunError.raise_for(self.request.unsupported(connection.major))
         self._flowing_seconds = self._silent_seconds = 0.0
+        connection.relay_login_warnings(context)
         cluster = describe_cluster(connection)
         self._channel = open_channel(connection, context.notice)
         self._post_transport(context)

@@ -66,6 +66,12 @@ _AFFORDABLE_BYTES = 64 << 20
 """The most of a main archive that is worth reading to find one small file in it."""
 
 
+class DamagedBackupError(DamageError):
+    def __init__(self, location: str, finding: str) -> None:
+        super().__init__(f"{location}: {finding}", OTHER_COPY_HINT)
+        self.finding = finding
+
+
 class StoredArchive(msgspec.Struct, frozen=True):
     file: StoredFile
     compression: Compression | None
@@ -270,7 +276,7 @@ class Backup:
         return {**{oid: b"pg_tblspc/%d" % oid for oid in self.archives if oid > MAIN}, **self._front.links, **mapped}
 
     def damage(self, finding: str) -> DamageError:
-        return DamageError(f"{self.store.location}: {finding}", OTHER_COPY_HINT)
+        return DamagedBackupError(self.store.location, finding)
 
     def walk(self) -> Iterator[Entry]:
         """Yield every file, directory and link of a plain backup, starting with its linked tablespaces."""

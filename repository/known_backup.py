@@ -16,7 +16,7 @@ from bbpipe.pgformats.manifest import ManifestSummary
 from bbpipe.pgformats.tar import Kind
 from bbpipe.pgformats.wal import segments_of
 from bbpipe.pipeline.errors import BbpipeError, IdentityError, os_problem
-from bbpipe.repository.backup import Backup
+from bbpipe.repository.backup import Backup, DamagedBackupError
 from bbpipe.repository.completeness import altered_parts, missing_data
 from bbpipe.repository.listing import Listing, read_summary
 from bbpipe.repository.record import BackupRecord, LastCheckpoint, ParentLink
@@ -57,7 +57,7 @@ class KnownBackup:
             except IdentityError:
                 troubles.append("it lacks its readable backup_manifest, and no identity opens the rest")
             except BbpipeError as error:
-                troubles.append(error.message.removeprefix(f"{stored.store.location}: "))
+                troubles.append(error.finding if isinstance(error, DamagedBackupError) else error.message)
             except OSError as error:
                 troubles.append(os_problem("read", error.filename or stored.store.location, error).message)
         if backup.is_finished:

@@ -1,6 +1,6 @@
 """Whether a recovery can start from a backup, as far as that shows without reading the backup's data."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 
 from bbpipe.pgformats.wal import History
@@ -61,24 +61,26 @@ def is_foreign(trail: Trail, backup: KnownBackup) -> bool:
 
 
 def doubts_about(cluster: Cluster, backup: KnownBackup) -> list[Finding]:
+    outcome = f"take {backup.location} all the same"
+    return [
+        Finding(code, f"{about.location} {fault}", hint, outcome, {"backup": about.location})
+        for code, about, fault, hint in _doubts(cluster, backup)
+    ]
+
+
+def _doubts(cluster: Cluster, backup: KnownBackup) -> Iterator[tuple[Code, KnownBackup, str, str]]:
+    """For each doubt: its code, the backup in the chain that it is about, the words to follow its name, and a hint."""
     chain: Sequence[KnownBackup] = [backup]
     with suppress(RunError):
         chain = cluster.chain_of(backup)
-    findings = []
-
-    def add(code: Code, about: KnownBackup, message: str, hint: str) -> None:
-        outcome = f"take {backup.location} all the same"
-        findings.append(Finding(code, f"{about.location} {message}", hint, outcome, {"backup": about.location}))
-
     if marked := next((each for each in chain if each.damaged_pages is not None), None):
-        message = f"is damaged: {describe_damaged_pages(marked.damaged_pages or {})}"
-        add(Code.DAMAGED_PAGES, marked, message, "a query that reads those pages will fail")
+        fault = f"is damaged: {describe_damaged_pages(marked.damaged_pages or {})}"
+        yield Code.DAMAGED_PAGES, marked, fault, "a query that reads those pages will fail"
     if doubtful := next((each for each in chain if each.doubt and each.damaged_pages is None), None):
-        add(Code.MAY_LACK_ROWS, doubtful, f"may lack rows: {doubtful.doubt}", "a full backup has no such doubt")
+        yield Code.MAY_LACK_ROWS, doubtful, f"may lack rows: {doubtful.doubt}", "a full backup has no such doubt"
     if bare := next((each for each in chain if not (each.stored.manifest or each.stored.is_encrypted)), None):
         hint = "a manifest is written last, so this backup may be incomplete, unless it was taken without one"
-        add(Code.NO_MANIFEST, bare, "has no manifest, so its files cannot be verified", hint)
-    return findings
+        yield Code.NO_MANIFEST, bare, "has no manifest, so its files cannot be verified", hint
 
 
 def lacks_wal(backup: KnownBackup) -> bool:
@@ -100,8 +102,8 @@ def fault_of(cluster: Cluster, backup: KnownBackup) -> str | None:
     """Why a backup is not a good one, or None."""
     if flaw := cluster.catalog.flaw(backup):
         return flaw
-    if doubts := doubts_about(cluster, backup):
-        return doubts[0].message.replace(backup.location, "it", 1)
+    for _, about, fault, _ in _doubts(cluster, backup):
+        return f"{'it' if about is backup else about.location} {fault}"
     return None if has_wal(cluster, backup) else "neither it nor the archive is seen to hold the WAL that it needs"
 
 

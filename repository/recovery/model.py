@@ -138,7 +138,7 @@ class _Search:
             try:
                 route = self._route_from(backup) or route
             except Unfit as unfit:
-                self._unfit[backup] = unfit.finding
+                self._unfit[backup] = replace(unfit.finding, facts={**unfit.finding.facts, "backup": backup.location})
             except Blocked:
                 if not any(each.reached_lsn > backup.reached_lsn for each in candidates[candidates.index(backup) :]):
                     raise
@@ -204,7 +204,7 @@ class _Search:
             facts = {**finding.facts, "backup": backup.location}
             is_of_rival = finding.code in (Code.FOREIGN_WAL, Code.RIVAL_BACKUP)
             if not is_of_rival and (not self._goal.point.is_an_end or _covers(route, backup)):
-                message = f"{backup.location} is passed over: {finding.message.replace(backup.location, 'it', 1)}"
+                message = f"{backup.location} is passed over: {finding.message}"
                 yield Finding(Code.BACKUP_PASSED_OVER, message, "take a new backup", facts=facts)
             else:
                 yield replace(finding, if_accepted=_taking(route).outcome, facts=facts)

@@ -40,12 +40,9 @@ def assess_cluster(
         _judge_age(route.backup if route and route.backup in good else good[-1], status, demands)
     else:
         status.problems.append(Problem("there is no good backup", _BACKUP_HINT))
+    explained = {each.facts.get("backup") for each in status.findings}
     for backup in cluster.backups:
-        if (
-            backup.system_id
-            and backup not in good
-            and not any(backup.location in each.message for each in status.findings)
-        ):
+        if backup.system_id and backup not in good and encodable(backup.location) not in explained:
             text = f"{backup.location} is not good: {fault_of(cluster, backup) or 'it is a restored copy'}"
             status.warnings.append(Problem(text, "`bbpipe list` shows the others"))
     try:

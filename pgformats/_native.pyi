@@ -17,3 +17,33 @@ def tar_fields(header: bytes, /) -> tuple[bytes, bytes, bytes, int, int] | None:
     """
 
 def tar_modified_seconds(header: bytes, /) -> int: ...
+
+class WalLoop:
+    """The loop of `wal.reader.Reader`, and where it stands. A zero means that there is no such thing yet."""
+
+    state: int
+    lsn: int
+    """The next byte that it will look at."""
+    end_lsn: int
+    """Where the valid WAL ends: after the last record, the rest of one, or else the first page's header."""
+    last_lsn: int
+    """The start of the last whole record since the last fault that the loop has got over."""
+    previous_lsn: int
+    """What the first whole record gives as the start of the record before it."""
+    count: int
+    """How many whole records it has read."""
+    fault_lsn: int
+    fault_end_lsn: int
+    system_id: int
+
+    def __init__(self, lsn: int, timeline: int, segment_bytes: int, /) -> None: ...
+    def read(
+        self, data: bytes | memoryview, data_lsn: int, fates: bytes, overwrite_flags: bytes, /
+    ) -> tuple[int, bytes, bytes, bytes]:
+        """Go on in `data` until there is a reason to stop, and return what makes a `Stretch`.
+
+        Each kept record is three numbers of 64 bits, its LSN, its end and its length, and then its bytes.
+        """
+
+    def part(self) -> tuple[int, int, bytes, int, int]:
+        """The fields of a `Part`, for the record that is open, or for the rest of one that has just been passed."""

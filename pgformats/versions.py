@@ -18,6 +18,8 @@ class ServerVersion(NamedTuple):
     """Where pg_control has the fields of `ControlFile`, as a format of `struct`."""
     checkpoint_layout: str = "<24xQ32xq"
     """Where a checkpoint record has the next transaction's id and the time."""
+    wal_overwrite_flag: int = 8
+    """The flag of a WAL page that replaces the rest of a record (XLP_FIRST_IS_OVERWRITE_CONTRECORD)."""
     default_locks: int = 64
     """The default of max_locks_per_transaction."""
 
@@ -31,7 +33,16 @@ VERSIONS = {
         ServerVersion(16, 0xD113, 1300, 288),
         ServerVersion(17, 0xD116, 1700, 288),
         ServerVersion(18, 0xD118, 1800, 292),
-        ServerVersion(19, 0xD122, 1905, 308, "<QIII20xQI92xQI4xQ8x?11x5I16xII8xI24xI", "<32xQ32xq", default_locks=128),
+        ServerVersion(
+            19,
+            0xD122,
+            1905,
+            308,
+            control_layout="<QIII20xQI92xQI4xQ8x?11x5I16xII8xI24xI",
+            checkpoint_layout="<32xQ32xq",
+            wal_overwrite_flag=4,
+            default_locks=128,
+        ),
     )
 }
 

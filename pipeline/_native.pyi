@@ -29,27 +29,6 @@ def array_hashes(data: bytes | memoryview, parts: int, seed: int, /) -> bytes:
 def differing_runs(wanted: bytes | memoryview, held: bytes | memoryview, unit_bytes: int, /) -> list[tuple[int, int]]:
     """The start and end of each run of units of `wanted` that differ in `held`, or reach past its end."""
 
-def skip_wal_records(page: bytes | memoryview, offset: int, /) -> int:
-    """Check the WAL records on a page from `offset` on, and return the offset after the last good one.
-
-    It stops at a record that is damaged, is only a header, is not wholly on the page, or makes or drops a database.
-    """
-
-def walk_wal(
-    data: bytes | bytearray | memoryview, timeline: int, lsn: int, page_bytes: int, /
-) -> tuple[int, int, int, int, int, int, bytes, bytes, bytes]:
-    """Check the pages and records of a segment, or of its start, up to the first that is not valid. It returns:
-
-    - why it stopped: 0 if the data ran out, 1 after a WAL switch, and 2 at something invalid;
-    - the offset at which the record from the segment before ends, or -1 if a crash has lost that record;
-    - the offsets of the start and the end of the last whole record; the start is -1 if there is none;
-    - the offset of the record in which the data ran out, or -1;
-    - the LSN that the first whole record gives for the record before it;
-    - each record's checksum;
-    - three 64-bit numbers for each plain commit or abort: its offset, its time and its transaction id;
-    - two for each other record about a transaction, a database, a tablespace or the WAL itself: its offset and its end.
-    """
-
 def gather(area: memoryview, used: int, pieces: list[memoryview], /) -> tuple[int, list[memoryview]]:
     """Copy the pieces to `area[used:]`. Return the new value of `used`, and the pieces that did not fit."""
 

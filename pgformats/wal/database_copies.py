@@ -9,13 +9,9 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from bbpipe.pgformats.versions import Since
-from bbpipe.pgformats.wal.records import INFO_AT, main_data
+from bbpipe.pgformats.wal.records import DATABASE_KINDS, WalRecord
 
-DATABASE_MANAGER = 4
-RECORD_START_BYTES = 256
-"""How much of a record is needed here. It has room for the drop of a database that was in over 50 tablespaces."""
-
-_FILE_COPY, _WAL_LOG = 0x00, 0x10
+_FILE_COPY, _WAL_LOG = DATABASE_KINDS[:2]
 
 
 class DatabaseFolder(NamedTuple):
@@ -24,17 +20,17 @@ class DatabaseFolder(NamedTuple):
 
 
 def drop_kind(major: int) -> int:
-    return 0x20 if major >= Since.CREATE_DATABASE_BY_WAL else 0x10
+    return DATABASE_KINDS[2 if major >= Since.CREATE_DATABASE_BY_WAL else 1]
 
 
-def unrecoverable_databases(records: Iterable[bytes], major: int) -> list[int]:
-    """Take the starts of the database manager's intact records in a backup's WAL, in order, and give OIDs."""
+def unrecoverable_databases(records: Iterable[WalRecord], major: int) -> list[int]:
+    """Take the database manager's intact records in a backup's WAL, in order, and give OIDs."""
     drop = drop_kind(major)
     # For each folder that the WAL makes: the folder of the backup from which its files come, if any.
     origins: dict[DatabaseFolder, DatabaseFolder | None] = {}
     lost: set[DatabaseFolder] = set()
     for record in records:
-        kind, numbers = record[INFO_AT] & 0xF0, _numbers_in(record)
+        kind, numbers = record.kind, _numbers_in(record)
         if kind == drop:
             for folder in (DatabaseFolder(numbers[0], tablespace) for tablespace in numbers[2:]):
                 lost.discard(folder)
@@ -50,7 +46,7 @@ def unrecoverable_databases(records: Iterable[bytes], major: int) -> list[int]:
     return sorted({folder.database for folder in lost})
 
 
-def _numbers_in(record: bytes) -> tuple[int, ...]:
+def _numbers_in(record: WalRecord) -> tuple[int, ...]:
     """The record's data, which is all numbers of 32 bits."""
-    data = main_data(record)
+    data = record.main_data
     return struct.unpack_from(f"<{len(data) // 4}I", data)

@@ -7,9 +7,9 @@ import msgspec
 
 from bbpipe.pgformats.errors import FormatError
 from bbpipe.pgformats.versions import VERSIONS, Since
-from bbpipe.pgformats.wal import POSTGRES_EPOCH_SECONDS
-from bbpipe.pgformats.wal.database_copies import DATABASE_MANAGER, drop_kind
-from bbpipe.pgformats.wal.records import INFO_AT, MANAGER_AT, main_data
+from bbpipe.pgformats.wal import POSTGRES_EPOCH_SECONDS, records
+from bbpipe.pgformats.wal.database_copies import drop_kind
+from bbpipe.pgformats.wal.records import WalRecord
 
 MICROSECONDS = 1_000_000
 EPOCH_MICROSECONDS = POSTGRES_EPOCH_SECONDS * MICROSECONDS
@@ -23,10 +23,17 @@ LIMITS = (
 )
 """The settings that a recovering server must have as high as the WAL's writer, in the order of the WAL's record."""
 
-_LOG_MANAGER, _TRANSACTION_MANAGER, _TABLESPACE_MANAGER = 0, 1, 5
-_PARAMETER_CHANGE, _CREATE_TABLESPACE = 0x60, 0x00
-_SHUTDOWN_CHECKPOINT, _ONLINE_CHECKPOINT, _BACKUP_END, _RESTORE_POINT, _END_OF_RECOVERY = 0x00, 0x10, 0x50, 0x70, 0x90
-_COMMIT, _ABORT, _COMMIT_PREPARED, _ABORT_PREPARED = 0x00, 0x20, 0x30, 0x40
+_TRANSACTION_ENDS = (*records.COMMITS, *records.ABORTS, *records.PREPARED_ENDS)
+EVENT_KINDS = {
+    *_TRANSACTION_ENDS,
+    *records.DATABASE_KINDS,
+    *records.TABLESPACE_KINDS,
+    *(records.SHUTDOWN_CHECKPOINT, records.ONLINE_CHECKPOINT, records.END_OF_RECOVERY),
+    *(records.BACKUP_END, records.PARAMETER_CHANGE, records.RESTORE_POINT),
+}
+"""The kinds of record that `events_of` reads."""
+
+_CREATE_TABLESPACE = records.TABLESPACE_KINDS[0]
 _HAS_DATABASE, _HAS_CHILDREN, _HAS_RELATIONS, _HAS_INVALIDATIONS, _HAS_STATISTICS = 0x01, 0x02, 0x04, 0x08, 0x100
 
 
@@ -102,66 +109,49 @@ def format_moment(microseconds: int) -> str:
 
 def may_hold_event(head: bytes) -> bool:
     """Whether a record that starts with these bytes may be one that `events_of` reads."""
-    if len(head) <= MANAGER_AT:
-        return True
-    if head[MANAGER_AT] == _TRANSACTION_MANAGER:
-        return head[INFO_AT] & 0x70 in (_COMMIT, _ABORT, _COMMIT_PREPARED, _ABORT_PREPARED)
-    if head[MANAGER_AT] in (DATABASE_MANAGER, _TABLESPACE_MANAGER):
-        return True
-    kinds = (_SHUTDOWN_CHECKPOINT, _ONLINE_CHECKPOINT, _BACKUP_END, _PARAMETER_CHANGE, _RESTORE_POINT, _END_OF_RECOVERY)
-    return head[MANAGER_AT] == _LOG_MANAGER and head[INFO_AT] & 0xF0 in kinds
+    return len(head) < records.KIND_BYTES or records.kind_of(head) in EVENT_KINDS
 
 
-def events_of(record: bytes, lsn: int, end_lsn: int, major: int) -> list[Event]:
+def events_of(record: WalRecord, major: int) -> list[Event]:
     """What an intact record says. A long one may be cut short, which can only cost a prepared transaction's id."""
-    if not may_hold_event(record):
-        return []
     try:
-        manager, kind = record[MANAGER_AT], record[INFO_AT] & 0xF0
-        if manager == _TRANSACTION_MANAGER:
-            return [_commit(record, lsn, major)]
-        if manager == DATABASE_MANAGER:
-            return [DatabaseDrop(lsn, _xid_of(record))] if kind == drop_kind(major) else []
-        if manager == _TABLESPACE_MANAGER:
-            path = main_data(record)[4:].partition(b"\0")[0]
-            # A tablespace inside the data directory has no path.
-            return [NewTablespace(lsn, path)] if kind == _CREATE_TABLESPACE and path else []
-        return _log_events(kind, main_data(record), lsn, end_lsn, major)
-    except (struct.error, IndexError):
+        return _events(record, record.main_data, major)
+    except struct.error:
         raise FormatError("a WAL record is too short for its kind") from None
 
 
-def _log_events(kind: int, data: bytes, lsn: int, end_lsn: int, major: int) -> list[Event]:
-    if kind == _BACKUP_END:
+def _events(record: WalRecord, data: bytes, major: int) -> list[Event]:
+    kind, lsn = record.kind, record.lsn
+    if kind in _TRANSACTION_ENDS:
+        [time] = struct.unpack_from("<q", data)
+        xid = _prepared_xid(data, major) if kind in records.PREPARED_ENDS else record.xid
+        return [Commit(lsn, time + EPOCH_MICROSECONDS, xid)]
+    if kind == drop_kind(major):
+        return [DatabaseDrop(lsn, record.xid)]
+    if kind == _CREATE_TABLESPACE:
+        path = data[4:].partition(b"\0")[0]
+        # A tablespace inside the data directory has no path.
+        return [NewTablespace(lsn, path)] if path else []
+    if kind == records.BACKUP_END:
         [start_lsn] = struct.unpack_from("<Q", data)
-        return [BackupEnd(start_lsn, end_lsn)]
-    if kind == _PARAMETER_CHANGE:
+        return [BackupEnd(start_lsn, record.end_lsn)]
+    if kind == records.PARAMETER_CHANGE:
         *limits, wal_level = struct.unpack_from("<6i", data)
         return [ParameterChange(lsn, tuple(limits), is_minimal=wal_level == 0)]
-    if kind == _RESTORE_POINT:
+    if kind == records.RESTORE_POINT:
         time, name = struct.unpack_from("<q64s", data)
         return [RestorePoint(lsn, time + EPOCH_MICROSECONDS, name.partition(b"\0")[0])]
-    if kind == _END_OF_RECOVERY:
+    if kind == records.END_OF_RECOVERY:
         time, timeline = struct.unpack_from("<qI", data)
         return [Promotion(timeline, time + EPOCH_MICROSECONDS)]
+    if kind not in (records.SHUTDOWN_CHECKPOINT, records.ONLINE_CHECKPOINT):
+        return []
     checkpoint = Checkpoint.parse(lsn, data, major)
     timeline, earlier_timeline = struct.unpack_from("<8xII", data)
     if timeline == earlier_timeline:
         return [checkpoint]
     # A recovery that ends by itself, and not by a promotion, begins its timeline with a checkpoint.
     return [checkpoint, Promotion(timeline, checkpoint.seconds * MICROSECONDS)]
-
-
-def _commit(record: bytes, lsn: int, major: int) -> Commit:
-    data = main_data(record)
-    [time] = struct.unpack_from("<q", data)
-    is_prepared = record[INFO_AT] & 0x70 in (_COMMIT_PREPARED, _ABORT_PREPARED)
-    xid = _prepared_xid(data, major) if is_prepared else _xid_of(record)
-    return Commit(lsn, time + EPOCH_MICROSECONDS, xid)
-
-
-def _xid_of(record: bytes) -> int:
-    return int.from_bytes(record[4:8], "little")
 
 
 def _prepared_xid(data: bytes, major: int) -> int:

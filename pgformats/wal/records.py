@@ -1,28 +1,27 @@
-"""Reads single records out of a short stretch of WAL. What a record means is known only for PostgreSQL 17 and later."""
+"""The layout of a WAL record: its kind, its data, and the blocks that it changes."""
 
 import struct
 from collections.abc import Iterator
 
 import msgspec
-from fastcrc import crc32
 
 from bbpipe.pgformats.errors import FormatError
 from bbpipe.pgformats.relations import RelationFork
-from bbpipe.pgformats.wal import SEGMENT_SIZES
 
-WAL_PAGE_BYTES = 8192
+RECORD_HEADER_BYTES, _INFO_AT, _MANAGER_AT, CHECKSUM_AT = 24, 16, 17, 20
+KIND_BYTES = _MANAGER_AT + 1
+"""How much of a record shows its kind."""
 
-_PAGE_HEADER, _LONG_PAGE_HEADER_BYTES = struct.Struct("<2xH4xQI4x"), 40
-_SEGMENT_HEADER = struct.Struct("<8xQ8xQI")
-_CONTINUES, _IS_LONG = 1, 2
-RECORD_HEADER_BYTES, INFO_AT, MANAGER_AT, CHECKSUM_AT = 24, 16, 17, 20
-
-# A record's kind is its resource manager, and the upper bits of its info byte.
-_SHUTDOWN_CHECKPOINT, _ONLINE_CHECKPOINT, _REDO_POINT = (0, 0x00), (0, 0x10), (0, 0xE0)
-_COMMITS = ((1, 0x00), (1, 0x80))
+# A record's kind has three hex digits: two for its resource manager, and then the upper half of its info byte.
+KIND_COUNT = 0x1000
+SHUTDOWN_CHECKPOINT, ONLINE_CHECKPOINT, SWITCH, BACKUP_END = 0x000, 0x001, 0x004, 0x005
+PARAMETER_CHANGE, RESTORE_POINT, END_OF_RECOVERY, REDO_POINT = 0x006, 0x007, 0x009, 0x00E
+# The end of a transaction has two kinds, since the highest bit says only whether flags follow.
+COMMITS, ABORTS, PREPARED_ENDS = (0x010, 0x018), (0x012, 0x01A), (0x013, 0x01B, 0x014, 0x01C)
+DATABASE_KINDS, TABLESPACE_KINDS = range(0x040, 0x050), range(0x050, 0x060)
 
 _MAX_BLOCK_ID = 32
-OTHER_HEADER_BYTES = {252: 5, 253: 3}
+_OTHER_HEADER_BYTES = {252: 5, 253: 3}
 """The sizes of the headers for the top-level transaction id and the replication origin, by the id that starts them.
 
 Any other id above `_MAX_BLOCK_ID` starts the header of the main data, which is always the last header.
@@ -38,101 +37,48 @@ class WalRecord(msgspec.Struct, frozen=True):
     data: bytes
 
     @property
+    def kind(self) -> int:
+        return kind_of(self.data)
+
+    @property
+    def xid(self) -> int:
+        return int.from_bytes(self.data[4:8], "little")
+
+    @property
     def has_time(self) -> bool:
         """Whether the record holds a timestamp, which tells apart two servers that otherwise did the same work."""
-        return self._kind in (_SHUTDOWN_CHECKPOINT, _ONLINE_CHECKPOINT, *_COMMITS)
+        return self.kind in (SHUTDOWN_CHECKPOINT, ONLINE_CHECKPOINT, *COMMITS)
 
     @property
     def begins_online_checkpoint(self) -> bool:
-        return self._kind == _REDO_POINT
+        """Only PostgreSQL 17 and later write such a record."""
+        return self.kind == REDO_POINT
 
     @property
     def is_shutdown_checkpoint(self) -> bool:
         """Whether this is a shutdown checkpoint. A server also writes one at the end of crash recovery."""
-        return self._kind == _SHUTDOWN_CHECKPOINT
+        return self.kind == SHUTDOWN_CHECKPOINT
+
+    @property
+    def main_data(self) -> bytes:
+        """The data of a record that names no block, as far as `data` has it."""
+        data, offset = self.data, RECORD_HEADER_BYTES
+        while offset < len(data) and data[offset] in _OTHER_HEADER_BYTES:
+            offset += _OTHER_HEADER_BYTES[data[offset]]
+        # The main data's own header is an id, and then a length of either one byte or four.
+        is_short = data[offset : offset + 1] == bytes([_SHORT_DATA])
+        return data[offset + (2 if is_short else 5) :]
 
     def blocks(self) -> list[tuple[RelationFork, int]]:
-        """The blocks that the record changes."""
+        """The blocks that the record changes, in the layout of PostgreSQL 15 and later."""
         try:
             return list(_blocks(self.data))
         except (struct.error, IndexError):
             raise FormatError("a WAL record ends inside its block references") from None
 
-    @property
-    def _kind(self) -> tuple[int, int]:
-        return self.data[MANAGER_AT], self.data[INFO_AT] & 0xF0
 
-
-class SegmentHeader(msgspec.Struct, frozen=True):
-    lsn: int
-    """Where the content belongs. A recycled segment has a new name, and still its old content."""
-    system_id: int
-    segment_bytes: int
-
-
-def read_segment_header(data: bytes) -> SegmentHeader | None:
-    """What the first bytes of a segment say, or None if they are no header."""
-    if len(data) < _SEGMENT_HEADER.size:
-        return None
-    header = SegmentHeader(*_SEGMENT_HEADER.unpack_from(data))
-    return header if header.segment_bytes in SEGMENT_SIZES and not header.lsn % header.segment_bytes else None
-
-
-def is_page_at(data: bytes, lsn: int) -> bool:
-    """Whether `data` starts with the header of the WAL page at that LSN."""
-    return len(data) >= _PAGE_HEADER.size and _PAGE_HEADER.unpack_from(data)[1] == lsn
-
-
-def read_records(data: bytes, lsn: int) -> Iterator[WalRecord]:
-    """Yield the whole, intact records in `data`, which starts at the page boundary `lsn`. Anything else is skipped."""
-    held, held_lsn = b"", 0
-    for start in range(0, len(data) - _PAGE_HEADER.size + 1, WAL_PAGE_BYTES):
-        page = data[start : start + WAL_PAGE_BYTES]
-        flags, address, owed_bytes = _PAGE_HEADER.unpack_from(page)
-        if address != lsn + start:
-            held = b""
-            continue
-        offset = _LONG_PAGE_HEADER_BYTES if flags & _IS_LONG else _PAGE_HEADER.size
-        if not flags & _CONTINUES:
-            held = b""
-        elif not held or _length_of(held) - len(held) != owed_bytes:
-            held, offset = b"", offset + _aligned(owed_bytes)
-        while offset < len(page):
-            if not held:
-                held_lsn = address + offset
-            length = _length_of(held or page[offset : offset + 4])
-            if length < RECORD_HEADER_BYTES:
-                break
-            piece = page[offset : offset + length - len(held)]
-            held, offset = held + piece, offset + _aligned(len(piece))
-            if len(held) == length:
-                record, held = held, b""
-                if not _is_intact(record):
-                    break
-                yield WalRecord(held_lsn, address + offset, record)
-
-
-def main_data(record: bytes) -> bytes:
-    """The data of a record that names no block, as far as `record` has it."""
-    offset = RECORD_HEADER_BYTES
-    while offset < len(record) and record[offset] in OTHER_HEADER_BYTES:
-        offset += OTHER_HEADER_BYTES[record[offset]]
-    # The main data's own header is an id, and then a length of either one byte or four.
-    is_short = record[offset : offset + 1] == bytes([_SHORT_DATA])
-    return record[offset + (2 if is_short else 5) :]
-
-
-def _length_of(record: bytes) -> int:
-    return int.from_bytes(record[:4], "little")
-
-
-def _aligned(count: int) -> int:
-    return count + -count % 8
-
-
-def _is_intact(record: bytes) -> bool:
-    checksum = crc32.iscsi(record[:CHECKSUM_AT], crc32.iscsi(record[RECORD_HEADER_BYTES:]))
-    return checksum == int.from_bytes(record[CHECKSUM_AT:RECORD_HEADER_BYTES], "little")
+def kind_of(record: bytes) -> int:
+    return record[_MANAGER_AT] << 4 | record[_INFO_AT] >> 4
 
 
 def _blocks(record: bytes) -> Iterator[tuple[RelationFork, int]]:
@@ -143,8 +89,8 @@ def _blocks(record: bytes) -> Iterator[tuple[RelationFork, int]]:
     """
     offset, data_bytes, relation = RECORD_HEADER_BYTES, 0, (0, 0, 0)
     while offset + data_bytes < len(record):
-        if record[offset] in OTHER_HEADER_BYTES:
-            offset += OTHER_HEADER_BYTES[record[offset]]
+        if record[offset] in _OTHER_HEADER_BYTES:
+            offset += _OTHER_HEADER_BYTES[record[offset]]
             continue
         if record[offset] > _MAX_BLOCK_ID:
             return

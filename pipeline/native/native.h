@@ -10,15 +10,10 @@ int add_hash(PyObject *module);
 int add_memory(PyObject *module);
 int add_crc_copy(PyObject *module);
 int add_pages(PyObject *module);
-int add_records(PyObject *module);
 int add_socket(PyObject *module);
 int add_syscalls(PyObject *module);
 int add_tls(PyObject *module);
 int add_uring(PyObject *module);
-int add_walk(PyObject *module);
-
-/* Adds bytes to a CRC32C. The caller inverts it at the start and at the end. */
-extern uint32_t (*update_crc32c)(uint32_t crc, const unsigned char *data, size_t count);
 
 /* Copies the bytes. It takes what it returned for the bytes before, such as their checksum. */
 typedef uint32_t (*copier)(char *to, const char *from, size_t bytes, uint32_t state);

@@ -8,7 +8,7 @@ from contextlib import suppress
 
 from bbpipe.pgformats.lsn import WalPoint
 from bbpipe.pgformats.wal import segment_start
-from bbpipe.pgformats.wal.records import WAL_PAGE_BYTES, read_records
+from bbpipe.pgformats.wal.reader import WAL_PAGE_BYTES, read_records
 from bbpipe.pipeline.errors import IdentityError
 from bbpipe.repository.backup import Backup
 from bbpipe.repository.known_backup import KnownBackup

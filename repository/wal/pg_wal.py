@@ -5,8 +5,8 @@ from contextlib import suppress
 
 from bbpipe.pgformats.errors import FormatError
 from bbpipe.pgformats.wal import SEGMENT_SIZES, History, history_name, parse_segment_name
-from bbpipe.pgformats.wal.records import WAL_PAGE_BYTES, SegmentHeader, read_records, read_segment_header
-from bbpipe.pgformats.wal.walk import HEADER_BYTES, Walk
+from bbpipe.pgformats.wal.reader import HEADER_BYTES, WAL_PAGE_BYTES, SegmentHeader, read_records, read_segment_header
+from bbpipe.pgformats.wal.walk import Walk
 from bbpipe.pipeline.errors import RunError
 from bbpipe.pipeline.files import list_if_present, read_if_present
 from bbpipe.repository.wal.intake import SOURCE_HINT

@@ -4,8 +4,9 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from bbpipe.pgformats.lsn import WalRange
 from bbpipe.pgformats.wal import segments_of
-from bbpipe.pgformats.wal.database_copies import RECORD_START_BYTES, unrecoverable_databases
-from bbpipe.pgformats.wal.scan import Part, SegmentScan
+from bbpipe.pgformats.wal.database_copies import unrecoverable_databases
+from bbpipe.pgformats.wal.records import WalRecord
+from bbpipe.pgformats.wal.scan import SegmentScan
 from bbpipe.pipeline.errors import TransientError
 
 
@@ -31,15 +32,10 @@ def require_no_moved_database(
 
 def _database_records(
     ranges: Sequence[WalRange], segment_bytes: int, scans: Mapping[str, SegmentScan]
-) -> Iterator[bytes]:
-    """The starts of the records that make or drop a database's folder, in WAL that has no findings."""
+) -> Iterator[WalRecord]:
+    """The records that make or drop a database's folder, in WAL that has no findings."""
     start, end = min(span.start_lsn for span in ranges), max(span.end_lsn for span in ranges)
-    tail: Part | None = None
-    for scan in (scans[name] for name in segments_of(ranges, segment_bytes)):
-        records = scan.database_records
-        if tail and scan.lead and tail.length + tail.missing_bytes <= RECORD_START_BYTES:
-            whole = tail.joined(scan.lead)
-            if not whole.missing_bytes and whole.is_about_database():
-                records = [whole, *records]
-        yield from (record.start for record in records if start <= record.lsn < end)
-        tail = scan.tail
+    scan = None
+    for name in segments_of(ranges, segment_bytes):
+        scan = scans[name].after(scan)
+        yield from (record for record in scan.database_records if start <= record.lsn < end)

@@ -10,7 +10,7 @@ from bbpipe.contracts.sink import FileSink, Filter
 from bbpipe.pgformats.archives import Entry
 from bbpipe.pgformats.lsn import WalRange, format_lsn
 from bbpipe.pgformats.wal import NO_END, SEGMENT_SIZES, parse_segment_name, segments_of
-from bbpipe.pgformats.wal.scan import Part, Scanner, SegmentScan
+from bbpipe.pgformats.wal.scan import Scanner, SegmentScan
 from bbpipe.pipeline.context import Context
 from bbpipe.pipeline.errors import DamageError
 from bbpipe.stages.filters.moved_databases import require_no_moved_database
@@ -97,13 +97,13 @@ def _troubles(
 ) -> Iterator[tuple[str, str]]:
     """Yield each faulty segment's name, and what is wrong. A record that crosses segments is joined and checked."""
     start, end = min(span.start_lsn for span in ranges), max(span.end_lsn for span in ranges)
-    # The record that is open between two segments, and the name of the segment in which it began.
-    record: Part | None = None
-    home = ""
+    # The segment before, if the backup needs the record with which it ends, and where that record begins.
+    before: SegmentScan | None = None
+    home, last_lsn = "", 0
     for name in segments_of(ranges, segment_bytes):
         scan = scans.get(name)
         if not scan or scan.size != segment_bytes or scan.system_id not in (None, system_id):
-            record = None
+            before = None
             if not scan:
                 yield name, "is missing"
             elif scan.size != segment_bytes:
@@ -111,25 +111,17 @@ def _troubles(
             else:
                 yield name, "is of another cluster"
             continue
-        faults = [max(low, start) for low, high in scan.faults if low < end and high > start]
-        if record and not scan.overwrites:
-            lead = scan.lead
-            whole = record.joined(lead) if lead and lead.length + lead.missing_bytes == record.missing_bytes else None
-            if whole and whole.missing_bytes and not faults:
-                record = whole
-                continue
-            if whole and whole.is_intact():
-                if whole.is_switch():
-                    # The rest of a segment after a switch record is not WAL.
-                    faults = []
-            elif not faults:
-                yield home, _damaged(record.lsn)
-        if faults:
+        scan = scan.after(before)
+        if faults := [max(low, start) for low, high in scan.faults if low < end and high > start]:
             yield name, _damaged(faults[0])
-        record = scan.tail if scan.tail and start <= scan.tail.lsn < end else None
-        home = name
-    if record:
-        yield home, _damaged(record.lsn)
+        elif scan.edges.is_broken:
+            yield home, _damaged(last_lsn)
+        ending_lsn = scan.edges.tail.lsn if scan.edges.tail else scan.edges.last_lsn or 0
+        if ending_lsn != last_lsn:
+            home, last_lsn = name, ending_lsn
+        before = scan if not faults and start <= last_lsn < end else None
+    if before and before.edges.tail:
+        yield home, _damaged(last_lsn)
 
 
 def _damaged(lsn: int) -> str:

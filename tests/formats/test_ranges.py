@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from bbpipe.formats.ranges import ATOM_BYTES, PREFIX, Range, RangeHash, RangeTable, decode_table, encode_table, joined
 from bbpipe.pgformats.errors import FormatError
-from bbpipe.pgformats.wal.records import read_segment_header
+from bbpipe.pgformats.wal.reader import read_segment_header
 from bbpipe.pipeline._native import array_hashes, differing_runs
 from bbpipe.server.page_hashes import apply_difference
 

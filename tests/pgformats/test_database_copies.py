@@ -7,11 +7,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from bbpipe.pgformats.wal.database_copies import unrecoverable_databases
+from bbpipe.pgformats.wal.records import WalRecord
 
 
 def record(kind, *numbers, extra_headers=b""):
     data = struct.pack(f"<{len(numbers)}I", *numbers)
-    return bytes(16) + bytes([kind | 1, 4]) + bytes(6) + extra_headers + bytes([255, len(data)]) + data
+    header = bytes(16) + bytes([kind | 1, 4]) + bytes(6)
+    return WalRecord(0, 0, header + extra_headers + bytes([255, len(data)]) + data)
 
 
 def copy(database, template, space=7, template_space=7):
@@ -47,4 +49,4 @@ def test_drop_has_another_number_before_15():
 
 @given(st.lists(st.binary(min_size=24, max_size=60), max_size=5), st.sampled_from([14, 15]))
 def test_any_records_can_be_judged(records, major):
-    assert len(unrecoverable_databases(records, major)) <= len(records)
+    assert len(unrecoverable_databases([WalRecord(0, 0, each) for each in records], major)) <= len(records)

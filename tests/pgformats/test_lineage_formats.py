@@ -17,7 +17,8 @@ from bbpipe.pgformats.manifest import ManifestDecoder, ManifestEncoder, Manifest
 from bbpipe.pgformats.relations import SEGMENT_BLOCKS, RelationFile, RelationFork
 from bbpipe.pgformats.summary import parse_summary_name, summary_rows
 from bbpipe.pgformats.wal import History
-from bbpipe.pgformats.wal.records import WalRecord, read_records
+from bbpipe.pgformats.wal.reader import read_records
+from bbpipe.pgformats.wal.records import WalRecord
 from bbpipe.repository.record import BackupRecord, ParentLink, add_record, find_record
 from bbpipe.server.changed_blocks import Changes
 from bbpipe.server.lineage.wal_sources import wal_in_directory

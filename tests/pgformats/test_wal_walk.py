@@ -15,8 +15,11 @@ from bbpipe.formats.compression import compress_checked
 from bbpipe.formats.frames import Method
 from bbpipe.pgformats.errors import FormatError
 from bbpipe.pgformats.lsn import parse_lsn
+from bbpipe.pgformats.versions import VERSIONS
 from bbpipe.pgformats.wal.events import events_of
-from bbpipe.pgformats.wal.walk import HEADER_BYTES, Walk
+from bbpipe.pgformats.wal.reader import HEADER_BYTES
+from bbpipe.pgformats.wal.records import WalRecord
+from bbpipe.pgformats.wal.walk import Walk
 from bbpipe.repository.wal.note import Note, decode_object, encode_object, unpacked
 
 ENDS = re.compile(r"tx: +(\d+), lsn: (\S+), .*desc: (?:COMMIT|ABORT)(?:_PREPARED (\d+):)? (\S+ \S+) UTC")
@@ -83,10 +86,10 @@ def test_native_walk_notices_each_flip_that_changes_a_record(twins):
     assert unnoticed < 60
 
 
-@given(st.sampled_from([0, 1, 4, 5]), st.integers(0, 255), st.binary(max_size=120), st.integers(13, 18))
+@given(st.sampled_from([0, 1, 4, 5]), st.integers(0, 255), st.binary(max_size=120), st.sampled_from(list(VERSIONS)))
 def test_any_record_gives_events_or_a_format_error(manager, info, data, major):
     with suppress(FormatError):
-        assert len(events_of(bytes(16) + bytes([info, manager]) + bytes(6) + data, 0, 0, major)) <= 2
+        assert len(events_of(WalRecord(0, 0, bytes(16) + bytes([info, manager]) + bytes(6) + data), major)) <= 2
 
 
 @pytest.mark.parametrize("compression", ["zstd", "lz4"])

@@ -27,7 +27,8 @@ with atheris.instrument_imports(include=["bbpipe"]):
     from bbpipe.pgformats.summary import summary_rows
     from bbpipe.pgformats.wal import History
     from bbpipe.pgformats.wal.events import events_of
-    from bbpipe.pgformats.wal.records import WalRecord, read_records, read_segment_header
+    from bbpipe.pgformats.wal.reader import Reader, read_records, read_segment_header
+    from bbpipe.pgformats.wal.records import WalRecord
     from bbpipe.pgformats.wal.scan import Scanner
     from bbpipe.pgformats.wal.walk import Walk
     from bbpipe.repository.encryption.stamp import ObjectStamp
@@ -137,7 +138,10 @@ def _label(data: bytes) -> None:
 
 
 def _wal(data: bytes) -> None:
-    """Scan the input as two WAL segments, each of two pages of 1 KiB."""
+    """Scan the input as two WAL segments, each of two pages of 1 KiB. One reader finds the same records in pieces."""
+    reader = Reader(0)
+    in_pieces = [record for piece in _pieces(data) for stretch in reader.feed(piece) for record in stretch.records]
+    assert in_pieces == list(read_records(data[:-1], 0))
     scans = {}
     for number in range(2):
         scanner = Scanner(1, 2048 * number, 2048)
@@ -152,7 +156,7 @@ def _archive(data: bytes) -> None:
     with suppress(FormatError):
         list(note.unpacked(*note.decode_object(data)))
     with suppress(FormatError):
-        events_of(data.ljust(24, b"\0"), 0, 0, 18)
+        events_of(WalRecord(0, 0, data.ljust(24, b"\0")), 18)
     walk = Walk(f"{1:08X}{0:016X}", memoryview(data[:32] + struct.pack("<II", 1 << 20, 1024) + data[40:]))
     walk.commits(walk.outline(walk.outline(None)))
 
@@ -172,7 +176,7 @@ def _age_sample() -> bytes:
     return file.header(ObjectStamp("7", "a", ("age1",), b"note").stanza) + file.payload.encrypt(0, b"x", is_last=True)
 
 
-def _wal_sample() -> bytes:
+def _wal_sample(magic: int = 0xD118) -> bytes:
     """Two segments for `_wal`, which hold one short record and then one record that fills all the rest."""
     header, pages = struct.pack("<I16x", 25), []
     short = header + digest_of("crc32c", b"x" + header) + b"x"
@@ -180,7 +184,7 @@ def _wal_sample() -> bytes:
         starts_segment = number % 2 == 0
         # Flag 1 says that the page continues a record, and flag 2 that it has the long header.
         flags = (1 if owed else 0) | (2 if starts_segment else 0)
-        page = struct.pack("<HHIQI4x", 0xD118, flags, 1, 1024 * number, owed)
+        page = struct.pack("<HHIQI4x", magic, flags, 1, 1024 * number, owed)
         if starts_segment:
             page += struct.pack("<QII", 7, 2048, 1024)
         pages.append(page)
@@ -223,7 +227,7 @@ def _samples() -> dict[Callable[[bytes], None], list[bytes]]:
             b',\n{ "Path": "pg_wal/bbpipe-record-1:00000000:{}", "Size": 0 }\n],\n"WAL-Ranges"',
         ],
         _age: [_age_sample() + b"\x01"],
-        _wal: [_wal_sample()],
+        _wal: [_wal_sample(), _wal_sample(0xD122)],
         _archive: [
             _wal_sample()[:2048],
             note.encode_object(note.Note(name="a", system_id=7, size=1, frame_bytes=1, frame_digest=""), b"x"),

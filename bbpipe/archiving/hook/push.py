@@ -12,8 +12,8 @@ from bbpipe.config import Job
 from bbpipe.pgformats.errors import FormatError
 from bbpipe.pgformats.lsn import format_lsn
 from bbpipe.pgformats.wal import NO_END, SEGMENT_SIZES, History, history_name, parse_segment_name, segment_name
-from bbpipe.pgformats.wal.records import read_segment_header
-from bbpipe.pgformats.wal.walk import HEADER_BYTES, Walk
+from bbpipe.pgformats.wal.reader import HEADER_BYTES, read_segment_header
+from bbpipe.pgformats.wal.walk import Walk
 from bbpipe.pipeline import outlet
 from bbpipe.pipeline.errors import BbpipeError, DamageError, RunError, os_failure
 from bbpipe.pipeline.files import read_if_present

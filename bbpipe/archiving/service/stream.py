@@ -22,7 +22,7 @@ from bbpipe.pgformats.wal import (
     segment_start,
     status_message,
 )
-from bbpipe.pgformats.wal.walk import HEADER_BYTES
+from bbpipe.pgformats.wal.reader import HEADER_BYTES
 from bbpipe.pipeline.context import TICK_SECONDS
 from bbpipe.pipeline.errors import RunError, TransientError
 from bbpipe.plan.intake import open_intake

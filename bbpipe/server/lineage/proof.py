@@ -15,7 +15,7 @@ from enum import Enum, auto
 from bbpipe.contracts.facts import ClusterInfo
 from bbpipe.pgformats.lsn import WalPoint, WalRange, format_lsn
 from bbpipe.pgformats.wal import History
-from bbpipe.pgformats.wal.records import WAL_PAGE_BYTES
+from bbpipe.pgformats.wal.reader import WAL_PAGE_BYTES
 from bbpipe.pipeline.errors import RedoError
 from bbpipe.repository.record import Block, Summary, Witness
 from bbpipe.server import summaries

@@ -14,7 +14,8 @@ from bbpipe.pgformats.lsn import WalPoint, WalRange
 from bbpipe.pgformats.relations import MAIN_FORK
 from bbpipe.pgformats.summary import parse_summary_name, summary_rows
 from bbpipe.pgformats.wal import History
-from bbpipe.pgformats.wal.records import WAL_PAGE_BYTES, WalRecord, read_records
+from bbpipe.pgformats.wal.reader import WAL_PAGE_BYTES, read_records
+from bbpipe.pgformats.wal.records import WalRecord
 from bbpipe.pipeline.context import Context
 from bbpipe.pipeline.errors import RunError
 from bbpipe.repository.record import Block, Summary, WalSample, Witness

@@ -10,14 +10,13 @@ from itertools import takewhile
 from bbpipe.pgformats.errors import FormatError
 from bbpipe.pgformats.lsn import WalPoint, WalRange, format_lsn
 from bbpipe.pgformats.wal import NO_END, History, segment_start
-from bbpipe.pgformats.wal.records import WAL_PAGE_BYTES, is_page_at, read_records
+from bbpipe.pgformats.wal.reader import HEADER_BYTES, WAL_PAGE_BYTES, is_page_at, read_records
 from bbpipe.pipeline.errors import RunError
 from bbpipe.server.history import read_history
 from bbpipe.server.lineage.proof import Server
 from bbpipe.server.lineage.wal_sources import ReadWal, wal_in_directory
 
 SAMPLE_BYTES, STEP_BYTES = 8 * WAL_PAGE_BYTES, 1 << 20
-_HEADER_BYTES = 24
 
 
 @dataclass(frozen=True)
@@ -92,7 +91,7 @@ class _WalPair:
         """Whether both have the same last few pages before the LSN, or None if one of them lacks those."""
         segment_lsn = segment_start(lsn - 1, self.segment_bytes)
         # Only a segment's first page is sure to have a header: after a WAL switch, the rest is zeros.
-        if not all(is_page_at(each, segment_lsn) for each in self._read(segment_lsn, segment_lsn + _HEADER_BYTES, lsn)):
+        if not all(is_page_at(each, segment_lsn) for each in self._read(segment_lsn, segment_lsn + HEADER_BYTES, lsn)):
             return None
         ours, theirs = self._read(max(segment_lsn, lsn - SAMPLE_BYTES), lsn, lsn)
         return ours == theirs

@@ -8,14 +8,20 @@ from typing import NamedTuple
 
 from bbpipe.pgformats.lsn import WalPoint
 from bbpipe.pgformats.wal import parse_segment_name
-from bbpipe.pgformats.wal.records import WAL_PAGE_BYTES, SegmentHeader, is_page_at, read_records, read_segment_header
+from bbpipe.pgformats.wal.reader import (
+    HEADER_BYTES,
+    WAL_PAGE_BYTES,
+    SegmentHeader,
+    is_page_at,
+    read_records,
+    read_segment_header,
+)
 from bbpipe.pipeline.files import list_if_present, read_if_present, sync_path
 from bbpipe.repository.names import time_stamp
 
 SURVIVING, UNARCHIVED, DIVERGED = b"surviving", b"unarchived", b"diverged"
 """The kinds of WAL that is set aside. A later restore reads the first too, so that keeps its archive_status."""
 
-_HEADER_BYTES = 40
 _LAST_RECORDS_BYTES = 32 * WAL_PAGE_BYTES
 _SEGMENT_NAME = re.compile(rb"[0-9A-F]{24}(\.partial)?")
 _STATUSES = b"archive_status"
@@ -51,7 +57,7 @@ def end_of(segment: Segment) -> WalPoint:
     start_lsn = segment.header.lsn
 
     def is_unwritten(offset: int) -> bool:
-        return not is_page_at(read_if_present(segment.path, offset, _HEADER_BYTES) or b"", start_lsn + offset)
+        return not is_page_at(read_if_present(segment.path, offset, HEADER_BYTES) or b"", start_lsn + offset)
 
     pages = range(0, segment.header.segment_bytes, WAL_PAGE_BYTES)
     offset = max(0, bisect_left(pages, True, key=is_unwritten) * WAL_PAGE_BYTES - _LAST_RECORDS_BYTES)
@@ -105,7 +111,7 @@ def _worth_keeping(folder: bytes) -> Iterator[bytes]:
 
 
 def _header_of(path: bytes) -> SegmentHeader | None:
-    return read_segment_header(read_if_present(path, 0, _HEADER_BYTES) or b"")
+    return read_segment_header(read_if_present(path, 0, HEADER_BYTES) or b"")
 
 
 def _start_of(name: bytes, header: SegmentHeader) -> WalPoint:

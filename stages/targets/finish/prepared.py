@@ -11,7 +11,7 @@ from bbpipe.pgformats.control import ControlFile
 from bbpipe.pgformats.label import BackupLabel
 from bbpipe.pgformats.wal import segment_name
 from bbpipe.pgformats.wal.events import Checkpoint
-from bbpipe.pgformats.wal.records import WAL_PAGE_BYTES, main_data, read_records
+from bbpipe.pgformats.wal.reader import WAL_PAGE_BYTES, read_records
 from bbpipe.pipeline.files import read_if_present
 
 FOLDER = b"pg_twophase"
@@ -37,4 +37,4 @@ def first_checkpoint(directory: bytes, label: BackupLabel, control: ControlFile)
 
     records = read_records(page_at(first_lsn) + page_at(first_lsn + WAL_PAGE_BYTES), first_lsn)
     record = next((each for each in records if each.lsn == label.checkpoint_lsn), None)
-    return Checkpoint.parse(record.lsn, main_data(record.data), control.major) if record else None
+    return Checkpoint.parse(record.lsn, record.main_data, control.major) if record else None

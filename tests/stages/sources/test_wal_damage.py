@@ -11,6 +11,7 @@ from bbpipe.contracts.sink import Discard
 from bbpipe.pgformats.archives import WAL, Entry
 from bbpipe.pgformats.lsn import WalRange, format_lsn, parse_lsn
 from bbpipe.pgformats.tar import Kind
+from bbpipe.pgformats.versions import VERSIONS
 from bbpipe.pgformats.wal import segment_name, segments_of
 from bbpipe.stages.filters.wal_check import WatchWal, wal_findings
 from harness.command import Running, bbpipe
@@ -105,7 +106,7 @@ def test_check_agrees_with_pg_waldump(source, postgres, workdir):
     assert 50 < sum(verdicts) < 350
 
 
-def test_record_that_a_crash_cut_off_is_no_damage(source):
+def test_record_that_a_crash_cut_off_is_no_damage(source, postgres):
     start = position(source)
     leave_room(source, 4000)
     emit(source, 20_000)
@@ -114,7 +115,8 @@ def test_record_that_a_crash_cut_off_is_no_damage(source):
     (source.datadir / "pg_wal" / last).unlink()
     span = flushed_range(source.start(), start)
     system_id, segments = read_wal(source, span)
-    assert segments[last][2] & 8, "the page is to say that it overwrites a record"
+    flag = VERSIONS[postgres.major].wal_overwrite_flag
+    assert segments[last][2] & flag, "the page is to say that it overwrites a record"
     assert findings(system_id, span, segments, random.Random(1)) == []
 
 

@@ -54,7 +54,7 @@ def add_commands(add_parser: AddParser) -> None:
     refresh.add_argument("dsn", metavar="DSN", help=DSN_HELP)
     refresh.add_argument("directory", metavar="DIR", help="the standby's data directory")
     refresh.add_argument(
-        "--delta", action="store_true", help="compare pages, so as to take any stopped directory of the same cluster"
+        "--delta", action="store_true", help="take any stopped directory of the cluster, even one that has diverged"
     )
     refresh.add_argument("--force", action="store_true", help="with --delta, take one that is ahead of the source too")
     refresh.add_argument("--standby", action="store_true", help="make it follow the source")

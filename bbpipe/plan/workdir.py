@@ -14,7 +14,7 @@ from bbpipe.workdir.journal import Journal
 from bbpipe.workdir.journal_format import State
 from bbpipe.workdir.workdir import Approach, Sequel, Workdir
 
-_DELTA_HINT = "`refresh --delta` compares pages, and so takes any stopped directory of the same cluster"
+_DELTA_HINT = "`refresh --delta` takes any stopped directory of the same cluster, and gives up what only that has"
 
 
 def open_workdir(plan: Plan) -> Workdir | None:
@@ -93,7 +93,7 @@ def _require_own_links(plan: Plan, workdir: Workdir) -> None:
 
 @contextmanager
 def _naming_delta(job: Job) -> Iterator[None]:
-    """Add to any refusal of a refresh that there is a way which needs less."""
+    """Add to any refusal of a refresh that there is a way which asks less."""
     try:
         yield
     except RunError as error:

@@ -10,7 +10,7 @@ from bbpipe.pgformats.label import LABEL_PATH
 from bbpipe.pgformats.lsn import WalPoint, format_lsn
 from bbpipe.pgformats.relations import parse_relation_path
 from bbpipe.pgformats.wal import NO_END
-from bbpipe.pipeline.errors import NotYetError, RunError, TransientError, spell
+from bbpipe.pipeline.errors import NotYetError, RunError, TransientError
 from bbpipe.pipeline.files import exists
 from bbpipe.repository.names import JOURNAL_NAME
 from bbpipe.repository.record import Witness
@@ -20,7 +20,7 @@ from bbpipe.server.connection import Connection
 from bbpipe.server.endpoint import Endpoint
 from bbpipe.server.grants import may_read_files
 from bbpipe.server.lineage.proof import Descent, Past, Server, judge
-from bbpipe.server.lineage.servers import server_over_replication
+from bbpipe.server.lineage.servers import server_over_replication, server_over_sql
 from bbpipe.server.lineage.wal_sources import wal_in_directory
 from bbpipe.server.lineage.witness import postmaster_of, server_witness, with_wal
 from bbpipe.workdir.earlier import Say, announce, other_origin
@@ -31,64 +31,79 @@ from bbpipe.workdir.tree import has_paged_files
 from bbpipe.workdir.workdir import Approach, Sequel, Workdir
 
 
-def settle_clone(workdir: Workdir, endpoint: Endpoint, say: Say) -> Approach:
-    """Drop from the state whatever this server cannot bring up to date.
+class _Unfit(RunError):
+    """The copy differs from the source in a way that only the user may decide to undo."""
 
-    If that leaves nothing of a broken clone, its pages are compared with the server's, where that is possible.
-    """
+
+def settle_clone(workdir: Workdir, endpoint: Endpoint, say: Say) -> Approach:
+    """Choose the quickest safe approach, and drop from the state whatever that cannot bring up to date."""
     state, cause = workdir.state, None
+    is_intact = workdir.found_control is not None
     with server_over_replication(endpoint) as server:
         cluster, origin = server.cluster, state.origin
         is_same = bool(origin and origin.system_id == cluster.system_id and not origin.backups)
-        if workdir.found_control and not is_same:
-            hint = f"check {spell('source.dsn')} and the path"
-            raise RunError("the standby has another system identifier than the source", hint)
+        if is_intact and not is_same:
+            raise RunError("the standby has another system identifier than the source", "check source.dsn and the path")
         if origin and not is_same:
             raise other_origin(workdir, "cluster")
         try:
-            if state.kept:
-                cause = _check_files(workdir, server, say)
-            else:
-                state.forget_files()
+            if state.kept or is_intact:
+                _check_files(workdir, server, say)
         except TransientError:
             raise
         except RunError as error:
-            if workdir.found_control:
+            if is_intact and isinstance(error, _Unfit):
                 raise RunError(f"cannot refresh the standby: {error.message}") from None
             cause = error.message
-        if cause:
+        if cause and is_intact:
+            _require_safe_to_compare(workdir, endpoint, cause)
+        if cause or not state.kept:
             state.forget_files()
-        compares = _is_to_be_compared(workdir, server)
-    if cause:
-        say(f"the WAL summaries cannot be used: {cause}" if compares else f"starting over: {cause}")
+        compares = not state.kept and _can_compare(workdir, server)
     origin = origin or Origin(cluster.system_id)
     state.origin = replace(origin, has_page_checksums=cluster.has_page_checksums, major=cluster.major)
+    if cause:
+        say(f"the WAL summaries cannot be used: {cause}" if compares else f"starting over: {cause}")
+    if not state.kept:
+        return Approach.COMPARED if compares else Approach.RESTARTED
+    if is_intact:
+        say("the source's WAL summaries show what has changed, so only those blocks are fetched")
     announce(state, say)
-    if compares:
-        return Approach.COMPARED
-    return Approach.RESUMED if state.kept else Approach.RESTARTED
+    return Approach.RESUMED
 
 
-def _is_to_be_compared(workdir: Workdir, server: Server) -> bool:
-    state = workdir.state
-    if (
-        state.kept
-        or state.has_own_configuration
-        or not (workdir.sequel is Sequel.RESUME and server.sql and server.cluster.has_usual_sizes)
-    ):
+def _can_compare(workdir: Workdir, server: Server) -> bool:
+    if not (workdir.sequel is Sequel.RESUME and server.sql and server.cluster.has_usual_sizes):
         return False
-    return has_paged_files(state.roots) and may_read_files(server.sql)
+    return has_paged_files(workdir.state.roots) and may_read_files(server.sql)
 
 
-def _check_files(workdir: Workdir, server: Server, say: Say) -> str | None:
-    """Drop the kept files that are in doubt. Raise RunError if there is cause to keep none.
+def _require_safe_to_compare(workdir: Workdir, endpoint: Endpoint, cause: str) -> None:
+    """Comparing overwrites whatever differs, so the source must be seen to have all that the standby has.
 
-    If nothing is wrong, but the server's descent from the copy cannot be proved either, return the reason.
+    `cause` says why the WAL summaries cannot be used.
     """
+    from bbpipe.workdir.delta.server_rules import own_changes
+
+    refusal = f"cannot refresh the standby by WAL summaries ({cause}), nor by comparing pages"
+    try:
+        with server_over_sql(endpoint) as server:
+            require_usual_sizes(server.cluster)
+            finding = own_changes(workdir, server)
+    except TransientError:
+        raise
+    except RunError as error:
+        raise RunError(f"{refusal}: {error.message}", error.hint) from None
+    if finding:
+        raise RunError(f"{refusal}: it {finding}")
+
+
+def _check_files(workdir: Workdir, server: Server, say: Say) -> None:
+    """Drop the kept files that are in doubt. Raise RunError if there is cause to keep none."""
     state, history = workdir.state, server.history
     assert state.origin and state.baseline
     if state.origin.has_page_checksums != server.cluster.has_page_checksums:
-        raise RunError("page checksums are on in one of the source and the copy, and off in the other")
+        raise _Unfit("page checksums are on in one of the source and the copy, and off in the other")
     require_usual_sizes(server.cluster)
     if not (sql := server.sql):
         raise no_sql_access(server.sql_refusal or "")
@@ -104,14 +119,13 @@ def _check_files(workdir: Workdir, server: Server, say: Say) -> str | None:
         )
     verdict = judge(server, _past(workdir, server, sql))
     if verdict.descent is Descent.DISPROVED:
-        raise RunError(f"the copy and the source have diverged: {verdict.reason}")
+        raise _Unfit(f"the copy and the source have diverged: {verdict.reason}")
     if verdict.descent is Descent.UNKNOWN:
-        return f"nothing shows that the source descends from this copy: {verdict.reason}"
+        raise RunError(f"nothing shows that the source descends from this copy: {verdict.reason}")
     state.apply(Witnessed(server_witness(sql, history, NO_END)))
     for path in state.kept:
         if not ((file := parse_relation_path(path)) and truncations.may_ask_server(file)):
             state.apply(Dropped(path))
-    return None
 
 
 def _drop_dead_files(state: State, server: Server, say: Say) -> None:
@@ -124,7 +138,7 @@ def _drop_dead_files(state: State, server: Server, say: Say) -> None:
         if not (each and is_on(history, each) and (server.is_standby or each.point.lsn <= reached_lsn))
     }
     if doubtful == state.kept.high_waters or not history.holds(state.baseline):
-        raise RunError("the files here hold changes that the source does not have: their timelines have diverged")
+        raise _Unfit("the files here hold changes that the source does not have: their timelines have diverged")
     if doubtful:
         count_before = len(state.kept)
         for file, its_high_water in state.kept.with_high_waters():

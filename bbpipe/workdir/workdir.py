@@ -156,7 +156,9 @@ def remove_unfinished_copy(journal: Journal, state: State) -> None:
         move_aside(state.roots[WAL], state.delta.wal_aside, make_directory)
     discard(journal, state)
     if state.roots and exists(journal.directory):
-        Replaced(state.roots, make_directory).give_back()
+        replaced = Replaced(state.roots, make_directory)
+        replaced.give_back()
+        replaced.settle()
 
 
 def _slot_in(state: State) -> TenureSlot | None:

@@ -261,7 +261,7 @@ def test_rule_9_standby_that_went_past_the_restored_primary_is_refused(origin, k
 
 
 @needs_17
-def test_standby_with_no_evidence_is_copied_whole(postgres, source, revive, workdir):
+def test_standby_with_no_evidence_needs_a_delta(postgres, source, revive, workdir):
     """Its restartpoint is where the restored primary has had a backup start too."""
     bbpipe("backup", source.dsn, workdir / "older")
     source.sql("DELETE FROM t WHERE id > 3000")
@@ -270,8 +270,12 @@ def test_standby_with_no_evidence_is_copied_whole(postgres, source, revive, work
     revived = revive(workdir / "older")
     bbpipe("backup", revived.dsn, workdir / "newer")
     forget_wal(revived)
-    result = bbpipe("refresh", revived.dsn, standby.datadir, "--json")
-    assert (result.report["kept_files"], "nothing shows" in result.stderr) == (0, True)
+    before = listing(standby.datadir)
+    result = bbpipe("refresh", revived.dsn, standby.datadir, check=False)
+    assert result.returncode == 1
+    assert "nothing shows" in result.stderr
+    assert listing(standby.datadir) == before
+    bbpipe("refresh", revived.dsn, standby.datadir, "--delta")
     (standby.datadir / "standby.signal").unlink()
     assert_restores(postgres, standby.datadir, revived)
 
@@ -287,8 +291,13 @@ def test_fresh_restore_of_an_abandoned_backup_is_not_taken_for_a_young_copy(post
     bbpipe("backup", revived.dsn, workdir / "newer")
     forget_wal(revived)
     bbpipe("restore", workdir / "abandoned", workdir / "copy")
-    result = bbpipe("refresh", revived.dsn, workdir / "copy", "--json")
-    assert (result.report["kept_files"], "nothing shows" in result.stderr) == (0, True)
+    before = listing(workdir / "copy")
+    result = bbpipe("refresh", revived.dsn, workdir / "copy", check=False)
+    assert result.returncode == 1
+    assert "nothing shows" in result.stderr
+    assert listing(workdir / "copy") == before
+    bbpipe("refresh", revived.dsn, workdir / "copy", "--delta")
+    (workdir / "copy/standby.signal").unlink()
     assert_restores(postgres, workdir / "copy", revived)
 
 

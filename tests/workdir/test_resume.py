@@ -241,7 +241,7 @@ def test_refresh_keeps_what_is_the_standbys_own(postgres, source, new_cluster, w
 
 
 @pytest.mark.pg(17)
-@pytest.mark.parametrize("cause", ["system identifier", "diverged", "summarize_wal", "page checksums"])
+@pytest.mark.parametrize("cause", ["system identifier", "diverged", "page checksums"])
 @pytest.mark.sampled
 def test_refresh_refuses_with_the_directory_untouched(cause, source, new_cluster):
     standby, other = source.make_standby(), source
@@ -253,9 +253,6 @@ def test_refresh_refuses_with_the_directory_untouched(cause, source, new_cluster
     standby.stop()
     if cause == "system identifier":
         other = new_cluster(fresh=True)
-    elif cause == "summarize_wal":
-        source.configure({"summarize_wal": "off"})
-        source.start()
     elif cause == "page checksums":
         standby.run("pg_checksums", "--disable", "-D", standby.datadir)
     before = listing(standby.datadir), (standby.datadir / "global/pg_control").read_bytes()

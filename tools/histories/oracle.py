@@ -145,10 +145,26 @@ def reasons_to_refuse_parent(source: Server, parent: Backup) -> list[str]:
     return reasons_not_to_build_on(source, parent.start_position, parent.end, parent.has_checksums)
 
 
-def reasons_to_refuse_refresh(source: Server, standby: Server) -> list[str]:
-    reasons = reasons_not_to_build_on(source, standby.checkpoint_at, standby.past[-1], standby.has_checksums)
+def reasons_not_to_follow(source: Server, standby: Server) -> list[str]:
+    reasons = []
+    if not source.descends_from(standby.past[-1]):
+        reasons.append("the source has taken another way")
+    if standby.has_checksums != source.has_checksums:
+        reasons.append("the page checksum setting differs")
     if standby.has_been_primary:
         reasons.append("the standby has been a primary")
+    return reasons
+
+
+def reasons_to_refuse_refresh(world: World, source: Server, standby: Server, report: Report) -> list[str]:
+    """A refresh goes by summaries or by comparing. Only its `report` tells if the summaries have proved too little."""
+    reasons = reasons_not_to_follow(source, standby)
+    is_unproved = any("nothing shows" in error["message"] for error in report.get("errors", []))
+    if is_unproved or not world.has_summaries or standby.checkpoint_at < source.summaries_from:
+        if standby.position <= source.wal_from:
+            reasons.append("neither the source's WAL summaries nor its WAL show that it descends from the standby")
+        if any(standby.cluster.datadir.glob("pg_wal/archive_status/*.ready")):
+            reasons.append("the standby has WAL that it has not archived")
     return reasons
 
 

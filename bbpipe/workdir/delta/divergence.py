@@ -1,6 +1,7 @@
 """Finds out whether a stopped directory has WAL that a running server does not have, and from which point on.
 
-The pages come right either way. This decides only whether the hosts may be swapped, and what becomes of the WAL.
+A delta's pages come right either way. This decides whether a plain refresh may compare them, whether the hosts may be
+swapped, and what becomes of the WAL.
 """
 
 from contextlib import suppress
@@ -93,7 +94,9 @@ class _WalPair:
         # Only a segment's first page is sure to have a header: after a WAL switch, the rest is zeros.
         if not all(is_page_at(each, segment_lsn) for each in self._read(segment_lsn, segment_lsn + HEADER_BYTES, lsn)):
             return None
-        ours, theirs = self._read(max(segment_lsn, lsn - SAMPLE_BYTES), lsn, lsn)
+        # Those zeros are alike on all servers, so a sample that ends with the segment takes in all of it.
+        sample_bytes = SAMPLE_BYTES if lsn % self.segment_bytes else self.segment_bytes
+        ours, theirs = self._read(max(segment_lsn, lsn - sample_bytes), lsn, lsn)
         return ours == theirs
 
     def first_difference(self, differing_lsn: int) -> int:

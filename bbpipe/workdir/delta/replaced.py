@@ -64,9 +64,8 @@ class Replaced:
             self._move_aside([path for path, _ in walk(self._roots) if path in read and path not in brought])
 
     def give_back(self) -> None:
-        """Put all the user's files back, for a delta that is given up. Call it once the source's are removed."""
+        """Put back all the user's files whose place is free."""
         self._put_back(unless=lambda path: False)
-        self.settle()
 
     def _put_back(self, unless: Callable[[bytes], bool]) -> None:
         for folder in self._unfinished_folders():

@@ -13,6 +13,8 @@ from bbpipe.workdir.delta.rules import Warn, adopt, control_of, set_wal_aside
 from bbpipe.workdir.journal_format import Origin
 from bbpipe.workdir.workdir import Workdir
 
+_UNARCHIVED = "has WAL that it has not archived"
+
 
 def settle_against_server(workdir: Workdir, server: Server, warn: Warn, *, is_forced: bool) -> None:
     cluster, state, where = server.cluster, workdir.state, os.fsdecode(workdir.path)
@@ -36,7 +38,15 @@ def settle_against_server(workdir: Workdir, server: Server, warn: Warn, *, is_fo
     if finding := _divergence(workdir, server, ends):
         set_wal_aside(workdir, DIVERGED, finding, warn)
     elif has_unarchived(state.roots[WAL]):
-        set_wal_aside(workdir, UNARCHIVED, "has WAL that it has not archived", warn)
+        set_wal_aside(workdir, UNARCHIVED, _UNARCHIVED, warn)
+
+
+def own_changes(workdir: Workdir, server: Server) -> str | None:
+    """Say what an untouched directory has, or may have, that the source lacks, in words that can follow "it"."""
+    ends = _ends_of_wal(workdir)
+    if lead := lead_over(server, ends[-1]):
+        return lead
+    return _divergence(workdir, server, ends) or (_UNARCHIVED if has_unarchived(workdir.state.roots[WAL]) else None)
 
 
 def _divergence(workdir: Workdir, server: Server, ends: list[WalPoint]) -> str | None:
@@ -48,7 +58,7 @@ def _divergence(workdir: Workdir, server: Server, ends: list[WalPoint]) -> str |
     wal_folder, parting = workdir.state.roots[WAL], None
     for end in ends:
         if (parting := find_parting(server, workdir.path, wal_folder, end)) and parting.is_certain:
-            lost = f"loses what it has from there to {format_lsn(end.lsn)}"
+            lost = f"a delta loses what it has from there to {format_lsn(end.lsn)}"
             return f"has diverged from the source at {_shown(parting.point)}, and {lost}"
     if has_damaged(wal_folder):
         return "may have diverged from the source, which its damaged WAL cannot show"

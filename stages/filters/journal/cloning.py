@@ -94,7 +94,7 @@ class Journaling(Filter):
         """Whether a later run could go on by comparing pages, and so needs no files in the journal."""
         cluster = self.context.wait(ClusterInfo)
         with suppress(RunError), connect_for_sql(self._beside.endpoint, cluster.system_id, self.context) as sql:
-            return cluster.has_usual_sizes and not self._state.has_own_configuration and may_read_files(sql)
+            return cluster.has_usual_sizes and may_read_files(sql)
         return False
 
     @cached_property

@@ -34,6 +34,9 @@ class DeltaLayout(JournaledLayout):
             self._remove_unseen()
             if not state.has_own_configuration:
                 replaced.put_back(state.others)
+            elif not state.delta:
+                # Whichever way a plain refresh takes, it leaves the user's files that the source lacks.
+                replaced.give_back()
             self.directory.complete(roots, context, syncer)
             for folder in replaced.settle():
                 context.notice(f"the directory's own files that were replaced are kept in {os.fsdecode(folder)}")
@@ -49,7 +52,7 @@ class DeltaLayout(JournaledLayout):
         try:
             if state.delta and state.delta.wal_aside:
                 move_aside(roots.paths[WAL], state.delta.wal_aside, partial(self._make_folder, roots))
-            for name in (PID_NAME, RECOVERY_SIGNAL) if state.has_own_configuration else (PID_NAME,):
+            for name in (PID_NAME, RECOVERY_SIGNAL) if state.delta and state.has_own_configuration else (PID_NAME,):
                 with suppress(FileNotFoundError):
                     os.unlink(os.path.join(self.site.path, name))
             self.present.drop_below(gone_tablespaces(state, roots.paths))

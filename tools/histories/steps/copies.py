@@ -157,7 +157,7 @@ def resume_clone(world: World) -> None:
         world.standby = copy
 
 
-@COPIES.step(weight=6, when=lambda world: world.has_summaries and world.stopped_standby)
+@COPIES.step(weight=6, when=lambda world: world.stopped_standby)
 def refresh(world: World) -> None:
     assert world.standby
     primary, stale, world.standby = world.primary, world.standby, None
@@ -165,8 +165,8 @@ def refresh(world: World) -> None:
     start_position = primary.position
     world.say(f"refresh {stale.name} from {primary.name}")
     with world.start_bbpipe("refresh", primary.cluster.dsn, stale.cluster.datadir) as running:
-        report = oracle.outcome(world, running, oracle.reasons_to_refuse_refresh(primary, stale))
-    if not report:
+        report = oracle.finished(world, running)
+    if not oracle.unless_refused(world, report, oracle.reasons_to_refuse_refresh(world, primary, stale, report)):
         stale.remove()
         return
     count_kept(world, report, Count.REFRESHES)
@@ -179,7 +179,7 @@ def refresh(world: World) -> None:
         oracle.check_standby(world, world.standby)
 
 
-@COPIES.step(weight=1.5, when=lambda world: world.has_summaries and world.running_standby)
+@COPIES.step(weight=1.5, when=lambda world: world.running_standby)
 def fall_behind_and_refresh(world: World) -> None:
     stop_standby(world)
     WRITES.play(world, times=3)

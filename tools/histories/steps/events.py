@@ -82,7 +82,7 @@ def stop_standby(world: World) -> None:
 
 def _standby_can_follow(world: World) -> bool:
     standby, primary = world.stopped_standby, world.primary
-    if not standby or oracle.reasons_to_refuse_refresh(primary, standby):
+    if not standby or oracle.reasons_not_to_follow(primary, standby):
         return False
     return standby.position > primary.wal_from
 

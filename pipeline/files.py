@@ -102,4 +102,8 @@ def list_if_present(folder: AnyStr) -> list[AnyStr]:
 
 def lies_in(path: str | bytes, folder: str | bytes) -> bool:
     """Whether the path is that folder or lies below it, going by the text alone."""
-    return (os.fsencode(path) + b"/").startswith(os.fsencode(folder).rstrip(b"/") + b"/")
+    return lies_below(os.fsencode(path) + b"/", folder)
+
+
+def lies_below(path: str | bytes, folder: str | bytes) -> bool:
+    return os.fsencode(path).startswith(os.fsencode(folder).rstrip(b"/") + b"/")

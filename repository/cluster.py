@@ -7,6 +7,7 @@ from functools import cached_property
 from itertools import islice
 
 from bbpipe.pgformats.wal.events import MICROSECONDS
+from bbpipe.pipeline.files import lies_below
 from bbpipe.repository.catalog import Catalog
 from bbpipe.repository.known_backup import KnownBackup
 from bbpipe.repository.stores.base import Store
@@ -54,7 +55,7 @@ class Cluster:
             yield successor
 
     def has_backup_in(self, folder: Store) -> bool:
-        return any(each.location.startswith(f"{folder.location.rstrip('/')}/") for each in self.backups)
+        return any(lies_below(each.location, folder.location) for each in self.backups)
 
     def chain_of(self, backup: KnownBackup) -> Sequence[KnownBackup]:
         return self.named_chain or self.catalog.chain(backup)

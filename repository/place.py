@@ -10,6 +10,7 @@ from functools import cached_property
 from msgspec.structs import replace
 
 from bbpipe.pipeline.errors import DamageError, Problem
+from bbpipe.pipeline.files import lies_below, lies_in
 from bbpipe.repository.catalog import CLOCK_SLACK_SECONDS, Catalog
 from bbpipe.repository.cluster import Cluster
 from bbpipe.repository.encryption.keyring import NO_KEYS, Keyring
@@ -97,7 +98,7 @@ class Place:
     def home_of(self, backup: Store) -> Store:
         """The nearest place around one of the backups that the survey has found."""
         places = [*self.survey.marked_places, *self.survey.wal_places]
-        around = (each for each in places if backup.location.startswith(f"{each.location.rstrip('/')}/"))
+        around = (each for each in places if lies_below(backup.location, each.location))
         return max(around, key=lambda each: len(each.location), default=None) or _unmarked_place(backup)
 
     def series_of(self, backup: Store) -> str:
@@ -207,7 +208,7 @@ class Place:
 
     def _archives_in(self, folder: Store) -> list[WalArchive]:
         if folder.location not in self._archives:
-            is_surveyed = "survey" in vars(self) and f"{folder.location}/".startswith(f"{self.location}/")
+            is_surveyed = "survey" in vars(self) and lies_in(folder.location, self.location)
             has_none = is_surveyed and folder.location not in [each.location for each in self.survey.wal_places]
             self._archives[folder.location] = []
             # The keys, or this user, may be allowed no further up.

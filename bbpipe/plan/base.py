@@ -122,8 +122,8 @@ class Plan:
         settings = {**self.recovery_settings, **target.recovery}
         return RecoverySettings(target.standby or self.job.kind is JobKind.DELTA_REFRESH, self.job.wal.slot, settings)
 
-    def notice(self, text: str) -> None:
-        self.notices.append(Notice("notice", text))
+    def notice(self, text: str, hint: str | None = None) -> None:
+        self.notices.append(Notice("notice", text, hint))
 
     def warn(self, text: str, hint: str | None = None) -> None:
         self.notices.append(Notice("warning", text, hint))

@@ -1,11 +1,11 @@
 """Gathers what the planner knows for a new backup's record: its label, its parent, and its order among backups."""
 
-from contextlib import suppress
+import os
+from contextlib import AbstractContextManager, suppress
 from functools import partial
 from typing import TYPE_CHECKING
 
 from bbpipe.pipeline.errors import BbpipeError
-from bbpipe.pipeline.messages import Notice
 from bbpipe.plan.base import Plan
 from bbpipe.plan.foresight import Foresight
 from bbpipe.repository.location import Location
@@ -13,17 +13,28 @@ from bbpipe.stages.filters.describe import Lineage
 from bbpipe.stages.sinks.chain import Link
 
 if TYPE_CHECKING:
-    from bbpipe.plan.parent import LookAtServer, Parent
+    from bbpipe.plan.parent import Parent
     from bbpipe.repository.backup import Backup
+    from bbpipe.server.lineage.proof import Server
 
 
-def find_parent(plan: Plan, look_at_server: "LookAtServer") -> "Parent | None":
+def look_at_server(plan: Plan, pgdata: str | None = None) -> "AbstractContextManager[Server]":
+    """Connect to the chosen server in the way of the job's source. `pgdata` is for a source that reads the disk."""
+    # This is imported here so that a full backup, which does not need it, starts sooner.
+    from bbpipe.server.lineage import servers
+
+    assert plan.endpoint
+    if pgdata:
+        return servers.server_on_this_host(plan.endpoint, os.fsencode(pgdata))
+    return (servers.server_over_sql if plan.source_type == "sql" else servers.server_over_replication)(plan.endpoint)
+
+
+def find_parent(plan: Plan, pgdata: str | None = None) -> "Parent | None":
     if not plan.job.source.incremental_from:
         return None
-    # This is imported here so that a full backup, which does not need it, starts sooner.
     from bbpipe.plan.parent import choose_parent
 
-    return choose_parent(plan, look_at_server)
+    return choose_parent(plan, partial(look_at_server, plan, pgdata))
 
 
 def plan_lineage(plan: Plan, parent: "Parent | None", foresight: Foresight) -> Lineage | None:
@@ -71,12 +82,9 @@ def _last_in_place(plan: Plan, foresight: Foresight) -> float | None:
         return None
     system_ids = {system_id for _, system_id in found if system_id}
     if plan.series and system_ids and foresight.system_id not in system_ids:
-        plan.notices.append(
-            Notice(
-                "notice",
-                f"{place.location} has so far held only backups of another cluster",
-                "that is to be expected after pg_upgrade; otherwise a restore from there must be told the cluster",
-            )
+        plan.notice(
+            f"{place.location} has so far held only backups of another cluster",
+            "that is to be expected after pg_upgrade; otherwise a restore from there must be told the cluster",
         )
     return max((order_seconds for order_seconds, _ in found), default=0)
 

@@ -10,7 +10,7 @@ from bbpipe.pipeline.sharing import Mailbox
 from bbpipe.pipeline.throttle import Throttle
 from bbpipe.plan.base import Flow, Inlets, Plan, TargetPlan
 from bbpipe.plan.foresight import Foresight
-from bbpipe.plan.lineage import archived_wal_links, plan_lineage
+from bbpipe.plan.lineage import archived_wal_links, look_at_server, plan_lineage
 from bbpipe.plan.settle import algorithm_of
 from bbpipe.plan.wal import stall_seconds
 from bbpipe.repository.listing import Listing
@@ -33,7 +33,7 @@ from bbpipe.workdir.workdir import Approach
 
 if TYPE_CHECKING:
     from bbpipe.plan.delta import DeltaPlan
-    from bbpipe.plan.parent import LookAtServer, Parent
+    from bbpipe.plan.parent import Parent
 
 
 def splits_files(job: Job) -> bool:
@@ -41,7 +41,7 @@ def splits_files(job: Job) -> bool:
     return algorithm_of(job) in ("none", "crc32c")
 
 
-def plan_delta(plan: Plan, endpoint: Endpoint, look_at_server: "LookAtServer") -> "DeltaPlan | None":
+def plan_delta(plan: Plan, endpoint: Endpoint, pgdata: str | None = None) -> "DeltaPlan | None":
     """Hold what the target directory has against the server. Return the plan to compare it, if that is its approach."""
     workdir = plan.workdir
     if not workdir or workdir.approach is Approach.FRESH:
@@ -51,7 +51,7 @@ def plan_delta(plan: Plan, endpoint: Endpoint, look_at_server: "LookAtServer") -
     from bbpipe.workdir.delta.server_rules import settle_against_server
 
     if plan.job.kind.is_delta:
-        with look_at_server() as server:
+        with look_at_server(plan, pgdata) as server:
             settle_against_server(workdir, server, plan.warn, is_forced=plan.job.target.force)
         return DeltaPlan(plan)
     with connect_for_sql(endpoint, None, None) as connection:

@@ -8,14 +8,14 @@ from bbpipe.pipeline.errors import encodable
 from bbpipe.pipeline.host.geometry import find_geometry
 from bbpipe.pipeline.host.limits import find_limits, format_cpu_list
 from bbpipe.pipeline.quantities import format_bytes
-from bbpipe.plan.base import Plan, SourcePlanner, TargetPlan, source_planner
+from bbpipe.plan.base import Plan, TargetPlan, source_planner
 from bbpipe.plan.keys import keyring_of
 from bbpipe.plan.settle import local_paths, settle
 from bbpipe.plan.workdir import open_workdir
 from bbpipe.repository.location import absolute_location
 from bbpipe.repository.series import place_of_series
 from bbpipe.sizing.placement import place
-from bbpipe.sizing.tuning import Tuning, choose_tuning
+from bbpipe.sizing.tuning import choose_tuning
 
 
 def make_plan(job: Job, *, dry_run: bool = False) -> Plan:
@@ -38,7 +38,11 @@ def _add_stages(plan: Plan) -> None:
     if job.kind.makes_directory:
         plan.workdir = open_workdir(plan)
     source = source_planner(plan.source_type)
-    plan.tuning = _tune(job, source)
+    limits, geometries = find_limits(), [find_geometry(each) for each in local_paths(job)]
+    lanes, lane_bytes = source.lanes(job, limits), source.lane_bytes(job)
+    plan.tuning = choose_tuning(
+        job.io, geometries, limits, shares_host=source.shares_host, lanes=lanes, lane_bytes=lane_bytes
+    )
     source_undo_steps = source.plan(plan, target)
     graph = plan.graph
     # The source's clean-up comes first. It drops the replication slot, whose only record is the target's journal or
@@ -51,10 +55,3 @@ def _add_stages(plan: Plan) -> None:
         f"rings: {len(graph.rings)}, of {format_bytes(sum(ring.memory_bytes for ring in graph.rings))} together",
         *(f"{name} runs on CPU {format_cpu_list(cpus)}" for name, cpus in graph.cpus.items()),
     ]
-
-
-def _tune(job: Job, source: SourcePlanner) -> Tuning:
-    """Size the job for its source, this host and its disks."""
-    limits, geometries = find_limits(), [find_geometry(each) for each in local_paths(job)]
-    lanes, lane_bytes = source.lanes(job, limits), source.lane_bytes(job)
-    return choose_tuning(job.io, geometries, limits, shares_host=source.shares_host, lanes=lanes, lane_bytes=lane_bytes)

@@ -4,7 +4,6 @@ import random
 import time
 
 from bbpipe.pipeline.errors import RunError
-from bbpipe.pipeline.messages import Notice
 from bbpipe.plan.base import Plan
 from bbpipe.plan.place import place_of_target
 from bbpipe.repository.findings import Code, Finding
@@ -29,7 +28,7 @@ def hold_series(plan: Plan) -> None:
         with place.hurried():
             rival = _compete(holding)
     except RunError as error:
-        plan.notices.append(Notice("notice", f"a second run of this job would not be noticed: {error.message}"))
+        plan.notice(f"a second run of this job would not be noticed: {error.message}")
     if rival:
         plan.weigh(
             Finding(

@@ -34,10 +34,10 @@ def open_workdir(plan: Plan) -> Workdir | None:
     if kind.is_delta:
         _take_for_delta(plan, workdir, wal_path)
     elif kind is JobKind.REFRESH and not has_journal:
-        from bbpipe.workdir.standby import standby_state
+        from bbpipe.workdir.standby import take_standby
 
         with _naming_delta(job):
-            workdir.state, workdir.found_control = standby_state(journal)
+            take_standby(workdir)
     elif not has_journal:
         return workdir
     _require_own_links(plan, workdir)

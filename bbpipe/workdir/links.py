@@ -8,7 +8,7 @@ from collections.abc import Container, Iterator
 from contextlib import suppress
 
 from bbpipe.pgformats.archives import MAIN
-from bbpipe.pipeline.files import read_if_present
+from bbpipe.pipeline.files import lies_below, read_if_present
 from bbpipe.repository.findings import Code, Finding
 from bbpipe.workdir.tree import link_of, roots_of
 
@@ -21,7 +21,7 @@ _STATX = struct.Struct("=I76xqI164x")
 
 def shared_folders(directory: bytes, named: Container[bytes]) -> Iterator[Finding]:
     """A finding for each doubtful link, unless the user has `named` the real path to which it leads."""
-    started_in, inside = _started_in(directory), os.path.realpath(directory) + b"/"
+    started_in, home = _started_in(directory), os.path.realpath(directory)
     has_run_here = started_in is not None and _is_same(started_in, directory)
     theirs: set[bytes] = set()
     if started_in and not has_run_here:
@@ -29,7 +29,7 @@ def shared_folders(directory: bytes, named: Container[bytes]) -> Iterator[Findin
             theirs = set(map(os.path.realpath, roots_of(started_in).values()))
     for root, path in roots_of(directory).items():
         link = link_of(directory, root)
-        if root == MAIN or not os.path.islink(link) or path in named or path.startswith(inside):
+        if root == MAIN or not os.path.islink(link) or path in named or lies_below(path, home):
             continue
         if started_in and path in theirs:
             why = f"which {os.fsdecode(started_in)} uses too"

@@ -7,7 +7,7 @@ from contextlib import suppress
 from msgspec.structs import replace
 
 from bbpipe.pgformats.archives import WAL
-from bbpipe.pgformats.control import CONTROL_PATH, SHUT_DOWN_IN_RECOVERY, ControlFile, parse_control
+from bbpipe.pgformats.control import SHUT_DOWN_IN_RECOVERY, ControlFile, parse_control
 from bbpipe.pgformats.errors import FormatError
 from bbpipe.pgformats.label import LABEL_PATH, parse_label
 from bbpipe.pgformats.lsn import WalPoint
@@ -25,36 +25,36 @@ from bbpipe.repository.stores.folder import Folder
 from bbpipe.server.history import read_history
 from bbpipe.server.lineage.witness import summaries_in_directory
 from bbpipe.workdir.high_water import high_water_on
-from bbpipe.workdir.journal import Journal
 from bbpipe.workdir.journal_format import Origin, State
 from bbpipe.workdir.kept import KeptFile
-from bbpipe.workdir.tree import own_files, roots_of
+from bbpipe.workdir.tree import own_files
+from bbpipe.workdir.workdir import Workdir
 
 
-def standby_state(journal: Journal) -> tuple[State, bytes]:
-    """The standby's files as a journal's state, and its pg_control. This changes nothing, but locks the directory."""
-    directory, where = journal.directory, os.fsdecode(journal.directory)
-    if not exists(control_path := os.path.join(directory, CONTROL_PATH)):
-        raise RunError(
-            f"{where} is not a data directory: it has no global/pg_control", "check the path, or clone instead"
-        )
-    journal.lock()
+def take_standby(workdir: Workdir) -> None:
+    """Give the workdir the standby's files as its state. This changes nothing, but locks the directory."""
+    workdir.take_data_directory("check the path, or clone instead")
+    state, directory, where = workdir.state, workdir.path, os.fsdecode(workdir.path)
     if exists(os.path.join(directory, b"postmaster.pid")):
         raise RunError(
             f"a server is running on {where}, or has crashed there (it has a postmaster.pid)",
             "stop it cleanly",
         )
-    with open(control_path, "rb") as file:
-        control_bytes = file.read()
     try:
-        control = parse_control(control_bytes)
+        control = parse_control(workdir.found_control or b"")
         has_label = exists(os.path.join(directory, LABEL_PATH))
         baseline, newest = _age_of_backup(directory) if has_label else _age_of_standby(control)
         history = read_history(directory, newest.timeline)
     except (FormatError, RunError, FileNotFoundError) as error:
         raise RunError(f"cannot refresh {where}: {error}") from None
-    origin = Origin(control.system_id, bool(control.checksum_version), has_own_configuration=True, major=control.major)
-    state = State(origin, roots=_synced_roots(directory), baseline=baseline)
+    state.origin = Origin(
+        control.system_id, bool(control.checksum_version), has_own_configuration=True, major=control.major
+    )
+    state.baseline = baseline
+    # The standby may have run with fsync off.
+    for path in state.roots.values():
+        with opened(path) as fd:
+            syncfs(fd)
     high_water = high_water_on(history, newest)
     for main_fork in _main_forks(state):
         state.kept.add(main_fork, high_water)
@@ -65,8 +65,6 @@ def standby_state(journal: Journal) -> tuple[State, bytes]:
         with suppress(FileNotFoundError, FormatError):
             own = summaries_in_directory(state.roots[WAL], history, newest.lsn, known)
             state.witness = replace(state.witness, summaries=own)
-    state.mount_points = [os.path.join(directory, name) for name in os.listdir(directory)]
-    return state, control_bytes
 
 
 def _age_of_standby(control: ControlFile) -> tuple[WalPoint, WalPoint]:
@@ -109,15 +107,6 @@ def started_seconds_of_backup(directory: bytes) -> float:
         if backup := Backup.find(Folder(os.fsdecode(directory))):
             return backup.glimpse.started_seconds or 0
     return 0
-
-
-def _synced_roots(directory: bytes) -> dict[int, bytes]:
-    """Sync the filesystems of the standby, which may have run with fsync off, and return its roots."""
-    roots = roots_of(directory)
-    for path in roots.values():
-        with opened(path) as fd:
-            syncfs(fd)
-    return roots
 
 
 def _main_forks(state: State) -> Iterator[KeptFile]:

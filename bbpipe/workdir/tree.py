@@ -12,7 +12,7 @@ from bbpipe.pgformats.folders import LINK_HINT
 from bbpipe.pgformats.layout import is_paged, is_postgres_path
 from bbpipe.pgformats.tar import Kind
 from bbpipe.pipeline.errors import RunError
-from bbpipe.pipeline.files import exists, lies_in, sync_path
+from bbpipe.pipeline.files import exists, lies_below, lies_in, sync_path
 from bbpipe.pipeline.path_map import PathMap
 from bbpipe.workdir.journal import Journal
 from bbpipe.workdir.journal_format import State
@@ -185,7 +185,7 @@ def follow_move(state: State, directory: bytes) -> None:
 
         state.roots = {root: moved(path) for root, path in state.roots.items()}
         state.mount_points = list(map(moved, state.mount_points))
-        state.made = [moved(path) for path in state.made if not old.startswith(path + b"/")]
+        state.made = [moved(path) for path in state.made if not lies_below(old, path)]
     for root, path in roots_of(directory).items():
         is_placed = root != MAIN and root in state.roots and os.path.lexists(link_of(directory, root))
         if is_placed and os.path.realpath(state.roots[root]) != os.path.realpath(path):

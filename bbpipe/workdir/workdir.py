@@ -12,14 +12,14 @@ from bbpipe.contracts.tenure import Fate, Leftover, Tenure
 from bbpipe.pgformats.archives import WAL
 from bbpipe.pgformats.control import CONTROL_PATH
 from bbpipe.pipeline.errors import EXIT_DAMAGED, RunError
-from bbpipe.pipeline.files import exists
+from bbpipe.pipeline.files import exists, read_if_present
 from bbpipe.pipeline.messages import Facts, RunEnded
 from bbpipe.workdir.delta.own_wal import move_aside
 from bbpipe.workdir.delta.present import Present
 from bbpipe.workdir.delta.replaced import Replaced
 from bbpipe.workdir.journal import Journal
 from bbpipe.workdir.journal_format import State
-from bbpipe.workdir.tree import discard, follow_move, has_paged_files
+from bbpipe.workdir.tree import discard, follow_move, has_paged_files, roots_of
 
 
 class Approach(Enum):
@@ -83,6 +83,15 @@ class Workdir(Tenure):
     @property
     def path(self) -> bytes:
         return self.journal.directory
+
+    def take_data_directory(self, hint: str) -> None:
+        """Lock a directory that is to be changed in place, and note what is there. `hint` is for one that is none."""
+        if not exists(control_path := os.path.join(self.path, CONTROL_PATH)):
+            raise RunError(f"{os.fsdecode(self.path)} is not a data directory: it has no global/pg_control", hint)
+        self.journal.lock()
+        self.found_control = read_if_present(control_path)
+        names = os.listdir(self.path)
+        self.state = State(roots=roots_of(self.path), mount_points=[os.path.join(self.path, name) for name in names])
 
     def left_slots(self) -> list[TenureSlot]:
         slot = _slot_in(self.state)

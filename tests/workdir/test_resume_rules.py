@@ -220,7 +220,7 @@ MUTANTS = {
         (
             "bbpipe/workdir/standby.py",
             "return label.start, summary.end",
-            "return (parse_control(folder.read(Piece(CONTROL_PATH, 0, 8192))).redo, summary.end)",
+            'return (parse_control(folder.read(Piece("global/pg_control", 0, 8192))).redo, summary.end)',
         )
     ],
     "rule_6": [

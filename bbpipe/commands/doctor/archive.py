@@ -10,6 +10,7 @@ from bbpipe.config import Job
 from bbpipe.pgconf.wal_call import WalCall, find_wal_call
 from bbpipe.pgformats.lsn import format_lsn
 from bbpipe.pipeline.errors import BbpipeError, spell_set
+from bbpipe.pipeline.files import lies_below
 from bbpipe.plan.endpoint import narrow_to_one_server
 from bbpipe.plan.stores import store_at
 from bbpipe.repository.location import Location, absolute_location
@@ -54,7 +55,7 @@ def check_archive(endpoint: Endpoint, job: Job, place: str | None, *, is_wanted:
 def _check_same_place(job: Job, place: str) -> Iterator[Observation]:
     if job.kind.makes_archives and not Location(job.target.path).is_stdio:
         path = absolute_location(job.target.path)
-        if not path.startswith(f"{place.rstrip('/')}/"):
+        if not lies_below(path, place):
             detail = f"the WAL goes to {place} and the backups to {path}, so a restore will not find the WAL"
             yield Observation("place", "problem", detail, f"{spell_set('target.path')} to {place}/{{time}}")
 

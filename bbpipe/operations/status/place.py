@@ -4,6 +4,7 @@ from bbpipe.operations.results import PlaceStatus, UnfinishedRun
 from bbpipe.operations.status.cluster import assess_cluster
 from bbpipe.operations.status.model import ArchiverReport, Demands
 from bbpipe.pipeline.errors import BbpipeError, DamageError, IdentityError, Problem, RunError, encodable
+from bbpipe.pipeline.files import lies_below
 from bbpipe.repository.catalog import format_time
 from bbpipe.repository.cluster import Cluster
 from bbpipe.repository.encryption.keyring import NO_KEYS
@@ -101,7 +102,7 @@ def _judge_failure(folder: Store, good: list[KnownBackup], status: PlaceStatus, 
     except BbpipeError as error:
         status.problems += error.problems
         return
-    beside = (each for each in good if each.location.startswith(f"{folder.location.rstrip('/')}/"))
+    beside = (each for each in good if lies_below(each.location, folder.location))
     if failure and not any(each.order_seconds > failure.follows_seconds for each in beside):
         last_seen = demands.moment(failure.ended_seconds)
         status.failed.append(UnfinishedRun(location=folder.location, last_seen=last_seen, detail=failure.error))

@@ -1,7 +1,6 @@
 """The local source: the data directory, read on its own host."""
 
 import os
-from functools import partial
 
 from msgspec.structs import replace
 
@@ -22,7 +21,6 @@ from bbpipe.plan.wal import plan_wal
 from bbpipe.repository.location import Location, absolute_location
 from bbpipe.server.endpoint import Endpoint
 from bbpipe.server.errors import ServerError
-from bbpipe.server.lineage.servers import server_on_this_host
 from bbpipe.server.sql import connect_for_sql
 from bbpipe.sizing.reading import MAX_DEFAULT_LANES, polite_lanes, size_reads
 from bbpipe.stages.sources.live.disk import DiskFiles, linked_tablespaces
@@ -50,13 +48,12 @@ def _plan(plan: Plan, target: TargetPlan) -> list[Undo]:
     _refuse_target_inside(job, pgdata)
     foresight = Foresight(plan, endpoint, pgdata)
 
-    look_at_server = partial(server_on_this_host, endpoint, os.fsencode(pgdata))
-    parent = find_parent(plan, look_at_server)
+    parent = find_parent(plan, pgdata)
     settings, reasons = size_reads(job.io, [find_geometry(path) for path in places], find_limits(), plan.tuning.lanes)
     plan.priority = give_way(job.io.cpu_weight, plan.cleanup)
     plan.choices += [f"data directory: {pgdata}", *reasons, f"priority: {plan.priority}"]
     files = DiskFiles(os.fsencode(pgdata), replace(settings, engine=choose_engine(plan, places)))
-    delta = plan_delta(plan, endpoint, look_at_server)
+    delta = plan_delta(plan, endpoint, pgdata)
     # The WAL is read from the disk too, unless it is to come through a named replication slot.
     live = LivePlan(
         plan=plan, endpoint=endpoint, foresight=foresight, parent=parent, streams_wal=bool(job.wal.slot), delta=delta

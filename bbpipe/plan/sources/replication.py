@@ -19,12 +19,11 @@ from bbpipe.plan.base import Flow, Plan, SourcePlanner, TargetPlan
 from bbpipe.plan.compression import split_compression
 from bbpipe.plan.endpoint import SERVER_SETTINGS, choose_server
 from bbpipe.plan.foresight import Foresight
-from bbpipe.plan.lineage import archived_wal_links, plan_lineage
+from bbpipe.plan.lineage import archived_wal_links, find_parent, plan_lineage
 from bbpipe.plan.settle import algorithm_of
 from bbpipe.plan.wal import plan_wal, stall_seconds
 from bbpipe.server.beside import Beside
 from bbpipe.server.commands import BackupRequest
-from bbpipe.server.endpoint import Endpoint
 from bbpipe.server.lineage.witness import ReplicationWitness
 from bbpipe.stages.filters.configuration import WatchConfiguration
 from bbpipe.stages.filters.control import RequireWholeControl
@@ -54,7 +53,7 @@ Its slots are few and large, since each costs both stages a wake-up.
 
 def _plan(plan: Plan, target: TargetPlan) -> list[Undo]:
     job, endpoint = plan.job, choose_server(plan)
-    parent = _find_parent(plan, endpoint)
+    parent = find_parent(plan)
     foresight = Foresight(plan, endpoint)
     parent_manifest = _parent_manifest(plan, parent)
     request = _request(plan, is_incremental=parent_manifest is not None)
@@ -91,15 +90,6 @@ def _plan(plan: Plan, target: TargetPlan) -> list[Undo]:
         ),
     )
     return plan_wal(plan, endpoint, inlets)
-
-
-def _find_parent(plan: Plan, endpoint: Endpoint) -> "Parent | None":
-    if not plan.job.source.incremental_from:
-        return None
-    from bbpipe.plan.parent import choose_parent
-    from bbpipe.server.lineage.servers import server_over_replication
-
-    return choose_parent(plan, lambda: server_over_replication(endpoint))
 
 
 def _parent_manifest(plan: Plan, parent: "Parent | None") -> Callable[[], Iterator[bytes]] | None:

@@ -1,9 +1,5 @@
 """The sql source: the server's files, read over several ordinary connections, and WAL on a replication connection."""
 
-from contextlib import AbstractContextManager
-from functools import partial
-from typing import TYPE_CHECKING
-
 from bbpipe.config import Job
 from bbpipe.pipeline.errors import UsageError, spell
 from bbpipe.pipeline.host.limits import Limits
@@ -16,15 +12,11 @@ from bbpipe.plan.lineage import find_parent
 from bbpipe.plan.live import LivePlan, plan_delta, splits_files
 from bbpipe.plan.settle import algorithm_of
 from bbpipe.plan.wal import plan_wal
-from bbpipe.server.endpoint import Endpoint
 from bbpipe.server.page_hashes import PageHash
 from bbpipe.server.sql import connect_for_sql
 from bbpipe.stages.sources.live.sql.comparer import Comparing
 from bbpipe.stages.sources.live.sql.files import SqlFiles
 from bbpipe.workdir.workdir import Sequel
-
-if TYPE_CHECKING:
-    from bbpipe.server.lineage.proof import Server
 
 MIN_DEFAULT_CONNECTIONS, MAX_DEFAULT_CONNECTIONS = 4, 16
 MIN_LANE_BYTES = MIB
@@ -55,11 +47,11 @@ def _plan(plan: Plan, target: TargetPlan) -> list[Undo]:
         )
     endpoint, streams_wal = choose_server(plan, sql=True), job.wal.method == "stream"
     foresight = Foresight(plan, endpoint)
-    look_at_server, comparing = partial(_look_at_server, endpoint), None
-    if delta := plan_delta(plan, endpoint, look_at_server):
+    comparing = None
+    if delta := plan_delta(plan, endpoint):
         with connect_for_sql(endpoint, None, None) as connection:
             comparing = Comparing(delta.own_pages, PageHash.suiting(connection))
-    parent = find_parent(plan, look_at_server)
+    parent = find_parent(plan)
     live = LivePlan(
         plan=plan, endpoint=endpoint, foresight=foresight, parent=parent, streams_wal=streams_wal, delta=delta
     )
@@ -82,13 +74,6 @@ def _plan(plan: Plan, target: TargetPlan) -> list[Undo]:
     why = f"set by {spell('source.connections')}" if job.source.connections else "for this host's CPUs"
     plan.choices.append(f"connections: {lanes} ({why}), each with {format_bytes(window_bytes)} in flight")
     return plan_wal(plan, endpoint, inlets, beside_sql=True)
-
-
-def _look_at_server(endpoint: Endpoint) -> "AbstractContextManager[Server]":
-    # This is imported here so that a full backup, which does not need it, starts sooner.
-    from bbpipe.server.lineage.servers import server_over_sql
-
-    return server_over_sql(endpoint)
 
 
 def _window_bytes(job: Job, inlets: Inlets) -> int:

@@ -7,6 +7,7 @@ from msgspec import to_builtins
 from bbpipe.config import Job
 from bbpipe.config.load import convert_job
 from bbpipe.pipeline.errors import as_expected
+from bbpipe.pipeline.files import lies_below
 from bbpipe.pipeline.messages import Notice
 from bbpipe.plan.settle import settle
 from bbpipe.plan.stores import store_at
@@ -33,7 +34,7 @@ def copy_in_steps(job: Job, observe: Observer, *, dry_run: bool, forward_signals
             return None
         if place_of_series(job.target.path):
             return copy_with_chain(steps)
-        if Backup.find(source) or destination.text.startswith(f"{origin.text}/"):
+        if Backup.find(source) or lies_below(destination.text, origin.text):
             return None
         if job.source.at or job.target.standby or job.target.recovery or destination.is_stdio:
             return copy_with_chain(steps)

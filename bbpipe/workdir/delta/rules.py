@@ -8,7 +8,6 @@ from msgspec.structs import replace
 
 from bbpipe.pgformats.archives import WAL
 from bbpipe.pgformats.control import (
-    CONTROL_PATH,
     IN_ARCHIVE_RECOVERY,
     SHUT_DOWN,
     SHUT_DOWN_IN_RECOVERY,
@@ -22,8 +21,8 @@ from bbpipe.pipeline.errors import RunError
 from bbpipe.pipeline.files import exists, is_directory, lies_in, read_if_present
 from bbpipe.workdir.delta.own_wal import has_unarchived, last_segments, new_aside_name
 from bbpipe.workdir.delta.stopped import require_stopped
-from bbpipe.workdir.journal_format import DeltaBegun, Origin, State
-from bbpipe.workdir.tree import link_of, roots_of
+from bbpipe.workdir.journal_format import DeltaBegun, Origin
+from bbpipe.workdir.tree import link_of
 from bbpipe.workdir.workdir import Workdir
 
 Warn = Callable[[str, str], None]
@@ -34,23 +33,16 @@ _REMOVE_HINT = "remove that folder once it is not needed; pg_waldump reads it"
 
 def take_for_delta(workdir: Workdir, *, keeps_configuration: bool) -> None:
     """Give the workdir the state of a stopped data directory, unless it has that of an earlier run, and lock it."""
-    directory, state = workdir.path, workdir.state
-    if not state.origin:
-        if not exists(control_path := os.path.join(directory, CONTROL_PATH)):
-            raise RunError(
-                f"{os.fsdecode(directory)} is not a data directory: it has no global/pg_control",
-                "check the path; into an empty directory, clone or restore without --delta",
-            )
-        workdir.journal.lock()
-        workdir.found_control = read_if_present(control_path)
-        state = workdir.state = State(roots=roots_of(directory))
-        state.mount_points = [os.path.join(directory, name) for name in os.listdir(directory)]
-        state.origin = replace(_identity(workdir), has_own_configuration=True)
+    if not workdir.state.origin:
+        workdir.take_data_directory("check the path; into an empty directory, clone or restore without --delta")
+        workdir.state.origin = replace(_identity(workdir), has_own_configuration=True)
+    state = workdir.state
+    assert state.origin
     _require_own_folders(workdir)
     state.forget_files()
     state.delta = state.delta or DeltaBegun()
     state.origin = replace(state.origin, has_own_configuration=keeps_configuration and state.has_own_configuration)
-    workdir.stale_pid = require_stopped(directory, state.roots, state.origin.major)
+    workdir.stale_pid = require_stopped(workdir.path, state.roots, state.origin.major)
 
 
 def settle_against_backup(workdir: Workdir, origin: Origin, locations: Iterable[str]) -> None:

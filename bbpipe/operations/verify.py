@@ -23,7 +23,7 @@ from bbpipe.repository.location import Location
 from bbpipe.repository.place import Place
 from bbpipe.repository.recovery.archive_check import ArchiveCheck
 from bbpipe.repository.recovery.goal import Goal
-from bbpipe.repository.recovery.look import recover_each
+from bbpipe.repository.recovery.look import recover_again, recover_each
 from bbpipe.repository.recovery.windows import window_starts
 from bbpipe.runner.report import Report, joined_reports
 
@@ -122,6 +122,9 @@ def _findings_of(cluster: Cluster, keyring: Keyring, job: Job) -> list[Finding]:
     # The archive has grown while it was being read, and any gap among its newest segments has closed.
     goal = Goal(system_id=job.source.cluster)
     with suppress(IdentityError):
+        if not cluster.catalog.unseen:
+            return recover_again(cluster, goal).findings
+        # What could not be seen may lie outside this cluster's own place, which only a look at that can tell.
         _, recoveries = recover_each(cluster.home, keyring, goal)
         own = (each for each in recoveries if each.cluster.home.location == cluster.home.location)
         return next((each.findings for each in own if each.cluster.system_id == cluster.system_id), [])

@@ -3,6 +3,7 @@
 import math
 import time
 from collections.abc import Callable
+from dataclasses import replace
 
 from bbpipe.pipeline.errors import RunError
 from bbpipe.repository.cluster import Cluster
@@ -43,6 +44,15 @@ def recover_each(store: Store, keyring: Keyring, goal: Goal) -> tuple[Place, lis
         return [recover(each, goal) for each in place.clusters if each.is_in_use]
 
     return _look(store, keyring, goal, ask)
+
+
+def recover_again(cluster: Cluster, goal: Goal) -> Recovery:
+    """The recovery from the backups that are known already, through the archive as it is now."""
+    # A copy of a cluster has no index yet, and so lists the archive afresh.
+    if _has_fresh_gap(recovery := recover(replace(cluster), goal)):
+        time.sleep(SETTLE_SECONDS)
+        return recover(replace(cluster), goal)
+    return recovery
 
 
 def _look(

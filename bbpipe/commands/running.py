@@ -72,8 +72,7 @@ def run_job(job: Job, options: argparse.Namespace, also: Observer = lambda event
 def request_of(kind: type[Asked], options: argparse.Namespace, place: str | list[str] | None) -> Asked:
     """A flag that was not given leaves its field to the request's default."""
     flags = vars(options) | {"place": place}
-    names = vars(kind)["__dataclass_fields__"]
-    return kind(**{name: flags[name] for name in names if flags.get(name) is not None})
+    return kind(**{name: flags[name] for name in vars(kind)["__dataclass_fields__"] if flags.get(name) is not None})
 
 
 def job_to_measure(options: argparse.Namespace) -> Job:

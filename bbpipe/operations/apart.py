@@ -15,7 +15,7 @@ from typing import NoReturn, cast
 from bbpipe.config import Job
 from bbpipe.operations.requests import OperationRequest, Result
 from bbpipe.pipeline import outlet
-from bbpipe.pipeline.errors import LIMITS_HINT, BbpipeError, Problem, RunError, as_expected
+from bbpipe.pipeline.errors import LIMITS_HINT, DamageError, IdentityError, Problem, RunError, UsageError, as_expected
 from bbpipe.pipeline.messages import STOP_SIGNALS, Failure, Notice, crash_failure
 from bbpipe.runner.client import Observer, unwind_on_stop_signals
 from bbpipe.runner.dispatch import carry_out
@@ -49,8 +49,7 @@ def perform_apart(request: OperationRequest[Result], observe: Observer) -> Resul
                 break
             observe(message)
     if isinstance(message, Failure):
-        # Of all the kinds of error, a program is promised only the one for each exit code.
-        kinds = {kind.exit_code: kind for kind in BbpipeError.__subclasses__()}
+        kinds = {kind.exit_code: kind for kind in (RunError, UsageError, DamageError, IdentityError)}
         kinds[message.exit_code].raise_for(message.problems)
     return cast(Result, message)
 

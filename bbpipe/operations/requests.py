@@ -3,8 +3,8 @@
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass, fields
-from datetime import datetime
-from typing import TYPE_CHECKING, Annotated, Generic, Protocol, TypeVar
+from datetime import datetime, timedelta
+from typing import TYPE_CHECKING, Annotated, Any, Generic, Protocol, TypeVar
 
 import msgspec
 
@@ -18,6 +18,7 @@ from bbpipe.runner.report import Progress, Report
 Result = TypeVar("Result")
 Text = Annotated[str, msgspec.Meta(pattern=r"^[^\x00]*$")]
 AgeSeconds = Annotated[float, msgspec.Meta(gt=0, le=1e15)]
+_NEVER_TEXT = (bytes, bytearray, memoryview, timedelta)
 if TYPE_CHECKING:
     Where = str | os.PathLike[str]
     When = str | datetime
@@ -52,7 +53,7 @@ class OperationRequest(Generic[Result]):
         arguments = self.__getstate__()
         for field in (each for each in fields(self) if each.name in arguments):
             try:
-                plain = msgspec.to_builtins(arguments[field.name], enc_hook=os.fspath)
+                plain = msgspec.to_builtins(arguments[field.name], enc_hook=os.fspath, builtin_types=_NEVER_TEXT)
                 setattr(self, field.name, msgspec.convert(plain, field.type))
             except (TypeError, msgspec.ValidationError) as error:
                 hint = "docs/automation.md describes the arguments"
@@ -89,8 +90,8 @@ class StatusRequest(OperationRequest[PlaceStatus]):
 
 
 @dataclass(repr=False)
-class ListRequest(OperationRequest[list[Listed] | list[ListedArchive]]):
-    """Describe the backups in a place, oldest first, or with `wal` its WAL archives."""
+class ListRequest(OperationRequest[list[Any]]):
+    """Give a `Listed` for each backup in a place, oldest first, or with `wal` a `ListedArchive` for each archive."""
 
     place: Where | None = None
     _: KW_ONLY

@@ -172,6 +172,7 @@ def test_store_that_fails_raises_but_is_a_verdict_of_status(monkeypatch):
         ("status", {"max_age": float("nan")}, "max_age has a value"),
         ("status", {"accept": "wal-gap"}, "accept has a value"),
         ("list", {"config": "a\0b"}, "config has a value"),
+        ("list", {"identity": b"/a/key"}, "identity has a value"),
         ("list", {"identity": object()}, "identity has a value"),
         ("verify", {"at": "soon"}, "is not a time"),
         ("drill", {"scratch": "s3://bucket", "as_of": datetime.now(UTC)}, "must be a local path"),

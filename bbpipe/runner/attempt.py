@@ -26,7 +26,6 @@ from bbpipe.repository.findings import Asker
 from bbpipe.runner.events import Event, Spawned, encode_event
 from bbpipe.runner.report import Report
 from bbpipe.runner.run_holds import RunHolds
-from bbpipe.runner.slim_imports import import_slim_psycopg
 from bbpipe.runner.tally import Tally
 
 
@@ -76,8 +75,6 @@ class _Link:
 
 
 def _attempt(job: Job, link: _Link, tally: Tally, *, dry_run: bool) -> Report:
-    if not job.kind.reads_stored:
-        import_slim_psycopg()
     plan = make_plan(job, dry_run=dry_run)
     for notice in plan.notices:
         link.on_notice(notice)

@@ -27,7 +27,8 @@ class _Parser(argparse.ArgumentParser):
         raise UsageError(message, f"see `{self.prog} --help`")
 
 
-def make_parser() -> argparse.ArgumentParser:
+def make_parser(command: str = "") -> argparse.ArgumentParser:
+    """If that command runs a job, the tools are left out, since building their parsers takes time."""
     parser = _Parser(
         prog="bbpipe",
         formatter_class=NarrowHelp,
@@ -38,13 +39,14 @@ def make_parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=f"bbpipe {__version__}")
     commands = parser.add_subparsers(metavar="COMMAND", required=True)
     jobs.add_commands(commands.add_parser)
-    tools.add_commands(commands.add_parser)
+    if command not in commands.choices:
+        tools.add_commands(commands.add_parser)
     return parser
 
 
 def main() -> NoReturn:
-    parser = make_parser()
     prepare_process()
+    parser = make_parser(*sys.argv[1:2])
     options = argparse.Namespace(json="--json" in sys.argv[1:])
     try:
         options = parser.parse_args()

@@ -7,7 +7,8 @@ the main ones, as Debian's pg_createcluster does.
 import os
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+
+import msgspec
 
 from bbpipe.pgformats.errors import FormatError, shown
 from bbpipe.pgformats.hosts import HOSTS_PATH
@@ -37,8 +38,7 @@ _RULE_INCLUDE = re.compile(rb'\s*(include|include_if_exists|include_dir)\s+(?:"(
 _LIST_FILE = re.compile(rb"[^#]*?[\s,]@([^\s,#]+)")
 
 
-@dataclass(frozen=True, kw_only=True)
-class ConfigurationPaths:
+class ConfigurationPaths(msgspec.Struct, frozen=True, kw_only=True):
     """Where a running server has its files. Each path is absolute."""
 
     data_directory: bytes

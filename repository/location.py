@@ -4,8 +4,9 @@ import importlib
 import os
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
+
+import msgspec
 
 from bbpipe.pipeline.errors import UsageError
 
@@ -16,8 +17,7 @@ if TYPE_CHECKING:
 STDIO = "-"
 
 
-@dataclass(frozen=True)
-class Scheme:
+class Scheme(msgspec.Struct, frozen=True):
     """A kind of remote store."""
 
     name: str
@@ -44,8 +44,7 @@ SCHEMES = [
 _MISTYPED_URL = re.compile(r"(s3a|gs|azure|abfss?|wasbs?|https?|file):/", re.IGNORECASE)
 
 
-@dataclass(frozen=True)
-class Location:
+class Location(msgspec.Struct, frozen=True):
     """A path, a URL, or "-" for stdin or stdout.
 
     The constructor takes the text as it is. `parse` checks what a user has typed, and normalises it.

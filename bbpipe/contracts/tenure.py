@@ -7,8 +7,9 @@ durable. Only `NamedSlot` decides what becomes of that replication slot.
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass
 from enum import Enum, auto
+
+import msgspec
 
 from bbpipe.contracts.facts import TenureSlot, TenureTaken
 from bbpipe.pipeline.context import Context
@@ -53,8 +54,7 @@ class NoTenure(Tenure):
         pass
 
 
-@dataclass(frozen=True)
-class Leftover:
+class Leftover(msgspec.Struct, frozen=True):
     """An unfinished copy that no run holds any more, as its tenure describes it."""
 
     slot: TenureSlot | None

@@ -1,6 +1,6 @@
 """Whether a copy would archive, and the question that its user must then answer."""
 
-from dataclasses import dataclass
+import msgspec
 
 from bbpipe.pgformats.settings import Configuration, is_true
 from bbpipe.pipeline.errors import Choice, Problem
@@ -13,8 +13,7 @@ _ANSWERS = {
 }
 
 
-@dataclass(frozen=True, kw_only=True)
-class SourceArchive:
+class SourceArchive(msgspec.Struct, frozen=True, kw_only=True):
     """How a running source archives its WAL."""
 
     restore_command: str | None

@@ -4,7 +4,8 @@ import os
 import re
 import shlex
 from collections.abc import Sequence
-from dataclasses import dataclass
+
+import msgspec
 
 _OPERATORS = ("&&", "||", ";", "|", "&")
 _WORD = re.compile(r"""&&|\|\||[;|&]|(?:[<>]&|'[^']*'|"(?:[^"\\]|\\.)*"|\\.|[^\s'"\\;|&])+""", re.DOTALL)
@@ -13,8 +14,7 @@ _FLAGS = ("--allow-plain", "--strict")
 _SHARED_OPTIONS = ("-c", "--config", "--set")
 
 
-@dataclass(frozen=True)
-class WalCall:
+class WalCall(msgspec.Struct, frozen=True):
     """Every word is as the command spells it, with its quotes, variables and doubled percent signs."""
 
     prefix: list[str]

@@ -11,6 +11,8 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, ClassVar
 
+import msgspec
+
 from bbpipe.config import Job
 from bbpipe.config.job import SourceType
 from bbpipe.config.kind import JobKind
@@ -139,8 +141,7 @@ class Plan:
         self.alarms += weighed.alarms
 
 
-@dataclass(frozen=True, kw_only=True)
-class Flow:
+class Flow(msgspec.Struct, frozen=True, kw_only=True):
     """What a source is going to send, as far as that shapes the target."""
 
     lanes: int = 1
@@ -197,8 +198,7 @@ class TargetPlan(ABC):
         """Add the target's stages and rings to the graph. The source's planner calls this once."""
 
 
-@dataclass(frozen=True, kw_only=True)
-class SourcePlanner:
+class SourcePlanner(msgspec.Struct, frozen=True, kw_only=True):
     """All that the planner knows of one `source.type`. A module in sources/ has one, named `PLANNER`."""
 
     plan: Callable[[Plan, TargetPlan], list[Undo]]

@@ -6,7 +6,6 @@ bottleneck. Otherwise it is the first stage that was mostly busy, or the target 
 """
 
 from collections.abc import Mapping
-from statistics import fmean
 
 import msgspec
 
@@ -53,7 +52,7 @@ class Evidence(msgspec.Struct, frozen=True):
             if self.roles[after.name] is role
         ]
         return {
-            state: fmean(getattr(b, f"{state}_seconds") - getattr(a, f"{state}_seconds") for a, b in pairs)
+            state: _mean([getattr(b, f"{state}_seconds") - getattr(a, f"{state}_seconds") for a, b in pairs])
             for state in ("starved", "busy", "blocked")
             if pairs
         }
@@ -104,7 +103,7 @@ def _source_name(evidence: Evidence) -> str:
 
 def _busy_name(role: Role, busy_seconds: float, evidence: Evidence) -> str:
     cpu_seconds, queued_seconds = (
-        fmean(seconds for name, seconds in each.items() if evidence.roles[name] is role)
+        _mean([seconds for name, seconds in each.items() if evidence.roles[name] is role])
         for each in (evidence.cpu_seconds, evidence.queued_seconds)
     )
     if queued_seconds > max(cpu_seconds, busy_seconds / 2):
@@ -114,3 +113,8 @@ def _busy_name(role: Role, busy_seconds: float, evidence: Evidence) -> str:
     # A writer also counts as busy while it waits for the disk inside a system call, such as one that creates a file. If
     # it used little CPU in its busy time, the disk is the limit.
     return "disk" if role is Role.WRITE and cpu_seconds < 0.6 * busy_seconds else role.value
+
+
+def _mean(values: list[float]) -> float:
+    """Importing `statistics` would cost every run a few milliseconds."""
+    return sum(values) / len(values)

@@ -1,8 +1,9 @@
 """A chain of filters and the sink at its end, as the planner hands it to a stage."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from functools import partial
+
+import msgspec
 
 from bbpipe.contracts.sink import FileSink
 from bbpipe.pipeline.context import Context
@@ -14,8 +15,7 @@ Link = Callable[[FileSink, Context], FileSink]
 """Makes one filter, given the sink after it. It is a filter's class, or a `partial` of that with its settings."""
 
 
-@dataclass(frozen=True)
-class Chain:
+class Chain(msgspec.Struct, frozen=True):
     """A recipe, which the planner writes before the fork. The stage calls `build` in its own process."""
 
     end: Callable[[Context], FileSink]

@@ -48,6 +48,8 @@ class Entry(msgspec.Struct, gc=False):
     """If this is set, only the bytes at these offsets follow. Other entries bring the rest, in any lane."""
     is_held: bool = False
     """If this is set, no bytes follow, since a hash has shown that the target directory holds them already."""
+    is_partial: bool = False
+    """If this is set, the file is not finished yet, since older backups of a chain bring more of its pages."""
 
     @property
     def manifest_path(self) -> bytes:

@@ -44,12 +44,6 @@ class ObjectIsDue(News, frozen=True):
     """All of the open archive so far is to become durable. So in a remote store, it goes on in another object."""
 
 
-class BackupBegins(News, frozen=True):
-    """The files that follow are of that backup of a chain, counted from 0."""
-
-    number: int
-
-
 class BackupPassed(News, frozen=True):
     """This reader has given all of its share of the present backup."""
 
@@ -66,7 +60,7 @@ class TaskEnded(News, frozen=True):
 
     key: bytes
     paths: Sequence[bytes] | None = None
-    """The task's files, or None if no journal needs them, or there are more than `MAX_TASK_FILES`.
+    """The task's files, or None if no journal needs them, one cannot be kept, or there are over `MAX_TASK_FILES`.
 
     `Check` fills them in, since it still sees those that later filters drop.
     """

@@ -125,7 +125,7 @@ class Filter(FileSink):
 
 
 class Select(Filter):
-    """Passes on only the entries that are `wanted`. It takes whole files, so it must stand ahead of any patching."""
+    """Passes on only the entries that are `wanted`."""
 
     def __init__(self, onward: FileSink, context: Context, *, wanted: Callable[[Entry], bool]) -> None:
         super().__init__(onward, context)
@@ -144,6 +144,10 @@ class Select(Filter):
     def write(self, pieces: list[memoryview]) -> None:
         if self._is_passing:
             self.onward.write(pieces)
+
+    def seek(self, offset: int) -> None:
+        if self._is_passing:
+            self.onward.seek(offset)
 
     def close(self) -> None:
         if self._is_passing:

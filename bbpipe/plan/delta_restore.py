@@ -17,9 +17,8 @@ from bbpipe.plan.base import Plan
 from bbpipe.plan.delta import DeltaPlan
 from bbpipe.repository.known_backup import KnownBackup
 from bbpipe.repository.location import Location
-from bbpipe.stages.filters.combine import Combination
+from bbpipe.stages.filters.combination import Combination
 from bbpipe.stages.filters.essentials import WAL_HINT
-from bbpipe.stages.filters.overlay import OpenPages, Overlay
 from bbpipe.stages.sinks.chain import Link
 from bbpipe.stages.sources.stored.hashed import Sieve, divide_by_ranges
 from bbpipe.stages.sources.stored.reading import Reading
@@ -52,11 +51,7 @@ def plan_delta_restore(
         )
     else:
         delta.present.expect_all()
-    open_pages = OpenPages(combination.numbers) if len(chain) > 1 else None
     for number, reading in enumerate(chain):
-        if open_pages:
-            overlay = partial(Overlay, combination=combination, open_pages=open_pages, present=delta.present)
-            reading.filters = [*reading.filters, overlay]
         _use_ranges(plan, reading, delta, partial(combination.needs, number))
     return delta.filter()
 

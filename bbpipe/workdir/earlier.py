@@ -48,19 +48,19 @@ def take_over(
     if state.kept and workdir.sequel is Sequel.START_OVER:
         say("starting over: this job cannot be resumed")
         state.forget_files()
-    for path in _changed_since(state, os.stat(journal.path).st_mtime_ns):
-        state.apply(Dropped(path))
-        state.tasks.clear()
+    _drop(state, _changed_since(state, os.stat(journal.path).st_mtime_ns))
     workdir.state = state
     return True
 
 
 def settle_restore(workdir: Workdir, origin: Origin, say: Say) -> None:
-    """A restore keeps all that the journal lists, provided that it is of the very same backups."""
+    """A restore keeps the finished files that the journal lists, provided that it is of the very same backups."""
     earlier = workdir.state.origin
     if earlier and earlier.backups != origin.backups:
         raise other_origin(workdir, "backup")
     workdir.state.origin = origin
+    # Earlier releases went through a chain oldest first, and also listed files that lacked the newer backups' pages.
+    _drop(workdir.state, (file.path for file in workdir.state.kept.values() if file.level < len(origin.backups) - 1))
     announce(workdir.state, say)
 
 
@@ -83,6 +83,12 @@ def other_origin(workdir: Workdir, what: str) -> RunError:
 def announce(state: State, say: Say) -> None:
     if state.kept:
         say(f"going on from the {len(state.kept):,} files ({format_bytes(state.kept_bytes)}) that are already there")
+
+
+def _drop(state: State, paths: Iterator[bytes]) -> None:
+    for path in paths:
+        state.apply(Dropped(path))
+        state.tasks.clear()
 
 
 def _changed_since(state: State, journaled_nanoseconds: int) -> Iterator[bytes]:

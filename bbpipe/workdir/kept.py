@@ -29,7 +29,7 @@ class KeptFile(msgspec.Struct, array_like=True, gc=False):
     algorithm: Algorithm = "none"
     digest: Annotated[bytes, msgspec.Meta(max_length=max(DIGEST_BYTES.values()))] = b""
     level: int = 0
-    """For a restore, the number of the last backup of the chain that has been applied to the file."""
+    """For a restore, the number of the newest backup of the chain whose pages the file has."""
 
 
 class KeptFiles(Mapping[bytes, KeptFile]):

@@ -11,6 +11,7 @@ from bbpipe.pgformats.errors import shown
 from bbpipe.pgformats.manifest import ManifestFile
 from bbpipe.pipeline.context import Context
 from bbpipe.repository.listing import Listing
+from bbpipe.stages.filters.journal.resuming import can_be_kept
 from bbpipe.stages.filters.verify import mismatch
 
 
@@ -41,7 +42,7 @@ class Check(Filter):
 
     def open(self, entry: Entry) -> None:
         path, self._expected = entry.manifest_path, None
-        if self._task_paths is not None and len(self._task_paths) < MAX_TASK_FILES:
+        if self._task_paths is not None and len(self._task_paths) < MAX_TASK_FILES and can_be_kept(path):
             self._task_paths.append(path)
         else:
             self._task_paths = None

@@ -1,155 +1,34 @@
-"""Makes one data directory out of a chain of backups, which pass through oldest first (but see overlay.py)."""
+"""Makes one data directory out of a chain of backups, which pass through newest first.
 
-import re
-from array import array
-from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import contextmanager
-from functools import partial
+So each page is given once, as it is to be in the end. Oldest first, a page would be written for each backup that has
+it, and a delta would overwrite a page that is right with an older one.
+"""
 
-import msgspec
+from collections.abc import Callable, Container, Iterable
 
+from msgspec.structs import replace
+
+from bbpipe.contracts.directives import Roots
 from bbpipe.contracts.news import Upcoming
-from bbpipe.contracts.sink import FileSink, Filter, put_file
-from bbpipe.pgformats.archives import MAIN, Entry, is_listed
+from bbpipe.contracts.sink import FileSink, Filter, put_file, write_zeros
+from bbpipe.pgformats.archives import Entry
 from bbpipe.pgformats.errors import FormatError, shown
-from bbpipe.pgformats.incremental import IncrementalHeader, runs_of
-from bbpipe.pgformats.label import LABEL_PATH, TABLESPACE_MAP_PATH, without_incremental_lines
-from bbpipe.pgformats.manifest import ManifestEncoder, ManifestFile, ManifestRewriter, with_content
-from bbpipe.pgformats.recovery import SIGNAL_FILES
-from bbpipe.pgformats.relations import PAGE_BYTES, incremental_path, is_incremental, whole_path
+from bbpipe.pgformats.incremental import Blocks, IncrementalDecoder, IncrementalHeader, runs_of
+from bbpipe.pgformats.label import LABEL_PATH
+from bbpipe.pgformats.relations import PAGE_BYTES, is_incremental, whole_path
 from bbpipe.pipeline.context import Context
-from bbpipe.pipeline.memory import anonymous_shared_memory
-from bbpipe.pipeline.path_map import PathMap
 from bbpipe.pipeline.reads import Piece
-from bbpipe.repository.listing import Listing
-from bbpipe.repository.stored_file import StoredFile
-from bbpipe.stages.filters.patch import Patch
-
-NOT_RESTORED = (TABLESPACE_MAP_PATH, *SIGNAL_FILES)
-"""The links are made directly, and what the copy does when it starts is for the job to say."""
-_IN_TABLESPACE = re.compile(rb"pg_tblspc/(\d{1,10})/(.+)", re.DOTALL)
-_NO_BASE = -1
-
-
-class Combination:
-    """Which backup of a chain gives which file. It is made before the fork, and all readers share it.
-
-    `contents` has the paths of each backup, and `listings` the manifests. `label` is the content of the newest
-    backup's backup_label, and `tablespaces` are those that it stores apart from its data directory.
-    """
-
-    def __init__(
-        self,
-        contents: Sequence[Listing | PathMap],
-        listings: Sequence[Listing | None],
-        label: bytes,
-        tablespaces: Collection[int],
-    ) -> None:
-        self._tablespaces = tablespaces
-        self._newest_paths = newest = contents[-1]
-        self._bases = array("i", [_NO_BASE]) * (newest.count if isinstance(newest, Listing) else newest.added)
-        """For each file of the newest backup, by its number there: the backup that has the file that it patches."""
-        self.baseless: list[bytes] = []
-        """The newest backup's incremental files that have nothing to patch."""
-        self._find_bases(contents[:-1])
-        self._listings = listings
-        self.newest = len(contents) - 1
-        self.label = without_incremental_lines(label) if self.newest else label
-        count = listings[-1].count if self.newest and listings[-1] else 0
-        self._sizes = anonymous_shared_memory(8 * count + 8).cast("q")
-        """By its number in the newest manifest: the final size of each patched file."""
-        self._changed = anonymous_shared_memory(count)
-        """By the same number: whether the file differs from its base, whose checksum then no longer holds."""
-
-    def base_of(self, path: bytes) -> int | None:
-        """The number of the backup that has this file whole, if all later ones hold only changes to it."""
-        try:
-            base = self._bases[self._newest_paths.number(path if is_incremental(path) else incremental_path(path))]
-        except KeyError:
-            return None
-        return None if base == _NO_BASE else base
-
-    def patched_number(self, path: bytes) -> int:
-        """The number of a file that has a base, as an index into a table of `numbers` entries."""
-        return self._newest_paths.number(incremental_path(path))
-
-    @property
-    def numbers(self) -> int:
-        return len(self._bases)
-
-    def needs(self, number: int, path: bytes) -> bool:
-        """Whether the file goes into the result as the backup with this number has it."""
-        if number == self.newest:
-            return path not in NOT_RESTORED
-        base = self.base_of(path)
-        return base is not None and (number > base if is_incremental(path) else number == base)
-
-    def as_in_newest(self, entry: Entry) -> Entry:
-        """The entry, in the archive in which the newest backup has it.
-
-        One backup may have a tablespace as an archive of its own, and the next as a folder in the main one.
-        """
-        path = entry.manifest_path
-        if not (match := _IN_TABLESPACE.fullmatch(path)):
-            return entry
-        if int(match[1]) in self._tablespaces:
-            return msgspec.structs.replace(entry, archive=int(match[1]), path=match[2])
-        return msgspec.structs.replace(entry, archive=MAIN, path=path)
-
-    def note_patch(self, backup: int, path: bytes, header: IncrementalHeader) -> None:
-        """Record what a patch does to its file's size and content, for the restored manifest."""
-        if (listing := self._listings[-1]) and path in listing:
-            number, base, size = listing.number(path), self._base_entry(path), header.result_blocks * PAGE_BYTES
-            if backup == self.newest:
-                self._sizes[number] = size
-            if header.blocks or not base or base.size != size:
-                self._changed[number] = 1
-
-    def manifest(self, stored: StoredFile) -> Iterator[bytes]:
-        """The newest manifest, as it is for the files that were restored. A patched file has only its size."""
-        listing = self._listings[-1]
-        assert listing
-        rewriter = ManifestRewriter(ManifestEncoder(listing.summary.system_id), partial(self._restored, listing))
-        return rewriter.pieces(stored.chunks())
-
-    def _restored(self, listing: Listing, file: ManifestFile) -> ManifestFile | None:
-        if file.path in NOT_RESTORED or not is_listed(file.path):
-            return None
-        if self.newest and file.path == LABEL_PATH:
-            return with_content(file, self.label)
-        if not is_incremental(file.path):
-            return file
-        number, base = listing.number(file.path), self._base_entry(file.path)
-        if self._changed[number] or not base:
-            base = ManifestFile(whole_path(file.path), self._sizes[number], "none", b"")
-        return msgspec.structs.replace(base, modified=file.modified)
-
-    def _base_entry(self, path: bytes) -> ManifestFile | None:
-        number = self.base_of(path)
-        listing = None if number is None else self._listings[number]
-        return listing.get(whole_path(path)) if listing else None
-
-    def _find_bases(self, older: Sequence[Listing | PathMap]) -> None:
-        for path in filter(is_incremental, self._newest_paths):
-            base = _find_base(path, older)
-            self._bases[self._newest_paths.number(path)] = base
-            if base == _NO_BASE:
-                self.baseless.append(path)
-
-
-def _find_base(patch: bytes, older: Sequence[Listing | PathMap]) -> int:
-    """The number of the last backup that has the file whole, or `_NO_BASE` if a later one lacks the file."""
-    whole = whole_path(patch)
-    for number in reversed(range(len(older))):
-        if whole in older[number]:
-            return number
-        if patch not in older[number]:
-            break
-    return _NO_BASE
+from bbpipe.stages.filters.combination import Combination
+from bbpipe.stages.filters.open_pages import PageMask
+from bbpipe.stages.filters.patch import as_whole_file
 
 
 class Combine(Filter):
-    """Takes one backup of the chain. It drops what a later one replaces, and turns incremental files into patches."""
+    """Takes one backup of the chain, and passes on what no newer backup has replaced.
+
+    The open pages of an incremental file, or of its base, become a patch to a file that has its final size from the
+    start. A base that no incremental file changes passes as it is. For a delta, `present` has the directory's files.
+    """
 
     def __init__(
         self,
@@ -157,63 +36,136 @@ class Combine(Filter):
         context: Context,
         *,
         combination: Combination,
-        number: int,
+        backup: int,
         found: Callable[[str], None],
-        foretells: bool = False,
+        present: Container[bytes] | None = None,
     ) -> None:
         super().__init__(onward, context)
         self._combination = combination
-        self._number = number
+        self._backup = backup
         self._found = found
-        self._foretells = foretells
-        self._patch: Patch | None = None
-        self._path = b""
-        self._is_open = self._is_passing = False
+        self._present = present
+        self._is_passing = False
+        self._decoder: IncrementalDecoder | None = None
+        self._overlay: _Overlay | None = None
 
     def add(self, entry: Entry) -> None:
-        if self._number == self._combination.newest:
+        if self._backup == self._combination.newest:
             self.onward.add(entry)
 
     def open(self, entry: Entry) -> None:
-        self._path = path = entry.manifest_path
-        if not self._combination.needs(self._number, path):
-            return
-        if self._combination.newest:
-            entry = self._combination.as_in_newest(entry)
-        if self._number and is_incremental(path):
-            if self._combination.base_of(path) is not None:
-                with self._decoding():
-                    self._patch = Patch(entry, self.onward, self._begin_patch)
-        elif self._number and path == LABEL_PATH:
-            put_file(self.onward, entry.archive, entry.path, self._combination.label, entry.mode)
-        else:
-            self.onward.open(entry)
-            self._is_open = self._is_passing = True
+        combination, path = self._combination, entry.manifest_path
+        if self._backup < combination.newest or (self._backup and is_incremental(path)):
+            if (number := combination.patched_number(self._backup, path)) is not None:
+                self._open_patched(combination.as_in_newest(entry), number)
+        elif self._backup and path == LABEL_PATH:
+            put_file(self.onward, entry.archive, entry.path, combination.label, entry.mode)
+        elif combination.needs(self._backup, path):
+            self._pass(combination.as_in_newest(entry) if self._backup else entry)
 
     def write(self, pieces: list[memoryview]) -> None:
         if self._is_passing:
             self.onward.write(pieces)
-        elif self._patch:
-            with self._decoding():
-                self._patch.write(pieces)
+        elif self._decoder:
+            self._decode(self._decoder, pieces)
+        elif self._overlay:
+            for view in pieces:
+                self._overlay.write(self._offset, view)
+                self._offset += len(view)
 
     def close(self) -> None:
-        if self._is_open:
+        if self._is_passing:
             self.onward.close()
-        self._patch, self._is_open, self._is_passing = None, False, False
+        elif self._overlay:
+            self._overlay.close()
+        self._is_passing, self._decoder, self._overlay = False, None, None
 
-    def _begin_patch(self, header: IncrementalHeader) -> int:
-        self._combination.note_patch(self._number, self._path, header)
-        if self._foretells:
-            path, runs = whole_path(self._path), runs_of(header.blocks)
-            self.onward.tell(Upcoming([Piece(path, at * PAGE_BYTES, (end - at) * PAGE_BYTES) for at, end in runs]))
-        self._is_open = True
-        return header.truncation_blocks * PAGE_BYTES
+    def _pass(self, entry: Entry) -> None:
+        self.onward.open(entry)
+        self._is_passing = True
 
-    @contextmanager
-    def _decoding(self) -> Iterator[None]:
+    def _open_patched(self, entry: Entry, number: int) -> None:
+        """Take the base of the patched file with this number, or one of its incremental files."""
+        self._entry, self._number, open_pages = entry, number, self._combination.open_pages
+        if is_incremental(entry.manifest_path):
+            try:
+                self._decoder = IncrementalDecoder(entry.size)
+            except FormatError as error:
+                self._found(f"{shown(entry.manifest_path)}: {error}")
+        elif open_pages.changed_size(number, entry.size) is None:
+            self._pass(entry)
+        else:
+            part, mask = entry.part or range(entry.size), open_pages.get(number)
+            self._offset = part.start
+            # The pages that are still open past the end of the base are zeros, which its last part gives.
+            self._begin_overlay(entry, mask, mask if part.stop == entry.size else PageMask(), entry.size)
+
+    def _decode(self, decoder: IncrementalDecoder, pieces: list[memoryview]) -> None:
         try:
-            yield
+            for piece in pieces:
+                for event in decoder.feed(piece):
+                    if not isinstance(event, Blocks):
+                        self._take_header(event)
+                    elif self._overlay:
+                        self._overlay.write(event.offset, event.view)
         except FormatError as error:
-            self._patch = None
-            self._found(f"{shown(self._path)}: {error}")
+            self._decoder = None
+            self._found(f"{shown(self._entry.manifest_path)}: {error}")
+
+    def _take_header(self, header: IncrementalHeader) -> None:
+        """Close the pages that an incremental file gives: its blocks, and as zeros all others past its truncation."""
+        open_pages, kept_pages = self._combination.open_pages, header.truncation_blocks
+        pages = open_pages.settle_pages(self._number, header.result_blocks)
+        if kept_pages >= pages and not header.blocks:
+            return
+        mask = open_pages.get(self._number)
+        rest = mask.without_blocks(header)
+        if (still_open := rest[:kept_pages].ljust(pages, b"\0")) == mask:
+            return
+        if self._present is not None:
+            path, runs = whole_path(self._entry.manifest_path), runs_of(header.blocks)
+            self.onward.tell(Upcoming([Piece(path, at * PAGE_BYTES, (end - at) * PAGE_BYTES) for at, end in runs]))
+        self._begin_overlay(replace(as_whole_file(self._entry), is_partial=True), mask, rest, kept_pages * PAGE_BYTES)
+        open_pages.put(self._number, still_open)
+
+    def _begin_overlay(self, entry: Entry, mask: PageMask, zeros: PageMask, zeros_from: int) -> None:
+        """Open a patch, ahead of which an empty file is made if the target has none yet."""
+        if not (self._combination.open_pages.is_begun(self._number) or self._is_present(entry)):
+            self.onward.open(Entry(entry.archive, entry.kind, entry.path, 0, entry.mode, is_partial=True))
+            self.onward.close()
+        size = len(mask) * PAGE_BYTES
+        self.onward.open(replace(entry, size=size, keep_bytes=size, part=None, is_held=False))
+        self._overlay = _Overlay(self.onward, mask, zeros.open_between(zeros_from, size))
+
+    def _is_present(self, entry: Entry) -> bool:
+        if self._present is None:
+            return False
+        # Until it has cleared the directory, the target may still give up some of the files.
+        self.context.wait(Roots)
+        return entry.manifest_path in self._present
+
+
+class _Overlay:
+    """Writes to a patch that is open in the sink: the bytes that lie in open pages, and last the stretches of zeros."""
+
+    def __init__(self, sink: FileSink, mask: PageMask, zeros: Iterable[tuple[int, int]]) -> None:
+        self._sink = sink
+        self._mask = mask
+        self._zeros = zeros
+        self._offset = 0
+
+    def write(self, offset: int, view: memoryview) -> None:
+        for start, end in self._mask.open_between(offset, offset + len(view)):
+            self._move_to(start, end)
+            self._sink.write([view[start - offset : end - offset]])
+
+    def close(self) -> None:
+        for start, end in self._zeros:
+            self._move_to(start, end)
+            write_zeros(self._sink, end - start)
+        self._sink.close()
+
+    def _move_to(self, start: int, end: int) -> None:
+        if start != self._offset:
+            self._sink.seek(start)
+        self._offset = end

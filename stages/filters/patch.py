@@ -42,7 +42,11 @@ class Patch:
 
     def _open(self, header: IncrementalHeader) -> None:
         if (keep_bytes := self._begin(header)) is not None:
-            entry, self.size = self._entry, header.result_blocks * PAGE_BYTES
-            archive_prefix = entry.manifest_path.removesuffix(entry.path)
-            path = whole_path(entry.manifest_path).removeprefix(archive_prefix)
-            self._sink.open(replace(entry, path=path, size=self.size, keep_bytes=keep_bytes))
+            self.size = header.result_blocks * PAGE_BYTES
+            self._sink.open(replace(as_whole_file(self._entry), size=self.size, keep_bytes=keep_bytes))
+
+
+def as_whole_file(entry: Entry) -> Entry:
+    """The entry of an incremental file, under the name of the file that it patches."""
+    archive_prefix = entry.manifest_path.removesuffix(entry.path)
+    return replace(entry, path=whole_path(entry.manifest_path).removeprefix(archive_prefix))

@@ -105,7 +105,7 @@ def test_parse_gets_a_finished_chain_in_which_checks_come_before_changes(job, fi
 def test_each_reader_of_a_restore_checks_first_and_journals_last(plan):
     for reader in plan(f"{RESTORE} io.readers=2").graph.stages[:2]:
         [reading] = reader.input.chain
-        filters = "Check WatchEssentials Combine ReportDamage Restoring JournalOthers RouteToRoots"
+        filters = "Check WatchEssentials Combine ReportDamage Journaling JournalOthers RouteToRoots"
         assert names_of([*reading.filters, *reader.sink.links]) == filters.split()
 
 

@@ -200,18 +200,18 @@ MUTANTS = {
     "rule_1_": [("bbpipe/server/changed_blocks.py", "self._limits[_key(relation)] = ", "")],
     "rule_2": [
         (
-            "stages/filters/journal/cloning.py",
+            "stages/filters/journal/server_voucher.py",
             "is_main_fork(entry.manifest_path)",
             'entry.path.startswith(b"base/") and b"." not in entry.path and b"V" not in entry.path',
         ),
         ("bbpipe/server/changed_blocks.py", "file.relation.fork == MAIN_FORK and ", ""),
     ],
     "rule_3_baseline": [
-        ("stages/filters/journal/cloning.py", "self._state.baseline or ", ""),
+        ("stages/filters/journal/server_voucher.py", "self._state.baseline or ", ""),
         ("bbpipe/workdir/journal_format.py", "self.baseline or point", "point"),
     ],
     "rule_3_file_whose": [("stages/filters/journal/continuing.py", "self._journal.append([Dropped(path)])", "pass")],
-    "rule_3_file_with": [("stages/filters/journal/cloning.py", "self._keeps = False", "pass")],
+    "rule_3_file_with": [("stages/filters/journal/journaling.py", "self._is_trusted = False", "pass")],
     "rule_4": [
         ("bbpipe/workdir/high_water.py", "return history.holds(high_water.point) and", "return True or"),
         NO_PROOF,

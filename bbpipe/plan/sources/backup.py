@@ -40,10 +40,12 @@ from bbpipe.repository.record import BackupRecord
 from bbpipe.repository.stores.parallel import in_parallel
 from bbpipe.sizing.tuning import LANE_BYTES
 from bbpipe.stages.filters.check import Check
-from bbpipe.stages.filters.combine import Combination, Combine
+from bbpipe.stages.filters.combination import Combination
+from bbpipe.stages.filters.combine import Combine
 from bbpipe.stages.filters.essentials import WatchEssentials
+from bbpipe.stages.filters.journal.journaling import Journaling
 from bbpipe.stages.filters.journal.others import JournalOthers
-from bbpipe.stages.filters.journal.restoring import Restoring
+from bbpipe.stages.filters.journal.resuming import BackupVoucher, Resuming
 from bbpipe.stages.filters.verify import Verify
 from bbpipe.stages.sinks.chain import Link
 from bbpipe.stages.sources.stored.archive_filters import ReadFront, RequireEssentials, Restorable
@@ -116,8 +118,6 @@ def _plan_backups(plan: Plan, target: TargetPlan, backups: list[KnownBackup], da
         readers = min(readers, max(len(reading.tasks) for reading in chain))
     combination = _combination(plan, chain) if target.unpacks else None
     settings = _read_settings(plan, readers)
-    for position, reading in enumerate(chain):
-        reading.filters = _filters(plan, reading, position, combination, damage)
     links: list[Link] = [partial(ReportDamage, damage=damage)]
     if workdir := plan.workdir:
         record = backups[-1].record
@@ -132,8 +132,12 @@ def _plan_backups(plan: Plan, target: TargetPlan, backups: list[KnownBackup], da
             settle_restore(workdir, origin, plan.notice)
             if workdir.state.tasks:
                 chain[0].paths_if_done = workdir.state.paths_of_task
-            links.append(partial(Restoring, workdir=workdir))
+            if workdir.state.roots:
+                links.append(partial(Resuming, kept=workdir.state.kept))
+            links.append(partial(Journaling, journal=workdir.journal, voucher=lambda _: BackupVoucher(len(chain) - 1)))
         links.append(partial(JournalOthers, journal=workdir.journal))
+    for position, reading in enumerate(chain):
+        reading.filters = _filters(plan, reading, position, combination, damage)
     settle_own_wal(plan, backups[-1])
     in_turns, started = readers > 1 and not target.unpacks, _announcement(chain)
     plan.tablespaces, plan.estimated_bytes = started.tablespaces, started.estimated_bytes
@@ -216,14 +220,14 @@ def _read_ahead_bytes(plan: Plan, readers: int) -> int:
 def _filters(plan: Plan, reading: Reading, number: int, combination: Combination | None, damage: Damage) -> list[Link]:
     """Return the filters for the files of one backup, which is at position `number` of the chain."""
     found = partial(damage.found, reading.backup.store.location)
-    is_delta = plan.job.kind.is_delta
-    lists_tasks = plan.workdir is not None and number == 0 and not is_delta
+    present = plan.workdir.present if plan.workdir else None
+    lists_tasks = plan.workdir is not None and number == 0 and not plan.job.kind.is_delta
     links: list[Link] = [
         partial(Check, listing=reading.listing, found=found, lists_tasks=lists_tasks),
         partial(WatchEssentials, backup=number, verifies_wal=plan.job.wal.verify and bool(reading.wal_ranges)),
     ]
     if combination:
-        links.append(partial(Combine, combination=combination, number=number, found=found, foretells=is_delta))
+        links.append(partial(Combine, combination=combination, backup=number, found=found, present=present))
     return links
 
 

@@ -28,8 +28,9 @@ from bbpipe.server.lineage.witness import ReplicationWitness
 from bbpipe.stages.filters.configuration import WatchConfiguration
 from bbpipe.stages.filters.control import RequireWholeControl
 from bbpipe.stages.filters.describe import Describe
-from bbpipe.stages.filters.journal.cloning import Journaling
+from bbpipe.stages.filters.journal.journaling import Journaling
 from bbpipe.stages.filters.journal.others import JournalOthers
+from bbpipe.stages.filters.journal.server_voucher import ServerVoucher
 from bbpipe.stages.filters.outside_files import AddOutsideFiles
 from bbpipe.stages.filters.reply_check import IN_FLIGHT_HINT, RequireManifest
 from bbpipe.stages.filters.verify import Verify, fail_for
@@ -164,7 +165,8 @@ def _journaling(job: Job, workdir: Workdir, beside: Beside) -> list[Link]:
             )
         )
     if workdir.sequel is Sequel.RESUME:
-        links.append(partial(Journaling, workdir=workdir, beside=beside, algorithm=algorithm))
+        voucher = partial(ServerVoucher, state=workdir.state, beside=beside, algorithm=algorithm)
+        links.append(partial(Journaling, journal=workdir.journal, voucher=voucher))
     return [*links, partial(JournalOthers, journal=workdir.journal)]
 
 

@@ -8,7 +8,7 @@ from functools import partial
 from msgspec.structs import replace
 
 from bbpipe.contracts.directives import Roots, TurnBegins, TurnEnds
-from bbpipe.contracts.news import BackupBegins, BackupPassed, TaskEnded, Upcoming
+from bbpipe.contracts.news import BackupPassed, TaskEnded, Upcoming
 from bbpipe.contracts.sink import FileSink
 from bbpipe.pipeline.context import Context
 from bbpipe.pipeline.messages import Fact
@@ -46,7 +46,7 @@ class _Done(Fact, frozen=True):
 
 @dataclass(kw_only=True)
 class Backups(Input):
-    """One reader's share of the chain, oldest backup first, or for a delta newest first."""
+    """One reader's share of the chain, newest backup first."""
 
     chain: list[Reading]
     readers: int
@@ -62,12 +62,9 @@ class Backups(Input):
         context = intake.context
         if self.lead:
             self.lead.announce(context)
-        numbers = range(len(self.chain))
-        for step, number in enumerate(reversed(numbers) if self.is_delta else numbers):
+        for step, reading in enumerate(reversed(self.chain)):
             if step:
                 self._await_writes(sink, step, context)
-            sink.tell(BackupBegins(number))
-            reading = self.chain[number]
             self._read_backup(reading, stack(reading.filters, sink, context), intake)
         context.post(_Done())
         if self.lead:
@@ -75,7 +72,7 @@ class Backups(Input):
             self.lead.conclude(sink, context)
 
     def _await_writes(self, sink: FileSink, backups: int, context: Context) -> None:
-        """Wait until all that every reader has given is written, so that no patch overtakes the file under it."""
+        """Wait until all that every reader has given is written, since older backups fill in the same files."""
         sink.flush()
         context.post(_Ready(context.name, backups))
         context.wait_until(lambda: sum(each.backups >= backups for each in context.all(_Ready)) == self.readers)

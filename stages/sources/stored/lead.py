@@ -22,7 +22,7 @@ from bbpipe.repository.known_backup import KnownBackup, record_of_copy
 from bbpipe.repository.listing import Listing
 from bbpipe.repository.stored_file import StoredFile
 from bbpipe.stages.deferred.described import Described
-from bbpipe.stages.filters.combine import Combination
+from bbpipe.stages.filters.combination import Combination
 from bbpipe.stages.filters.essentials import Essentials, chain_findings, moved_database_finding, recovery_problems
 from bbpipe.stages.sinks.chain import Chain
 from bbpipe.stages.sources.stored.damage import Damage

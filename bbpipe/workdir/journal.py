@@ -32,7 +32,7 @@ class Journal:
         with open(self.path, "rb") as file:
             data = file.read()
         if data.startswith(MAGIC) and len(data) > len(HEADER) and not data.startswith(KNOWN_HEADERS):
-            raise RunError(f"{os.fsdecode(self.path)} is from a later release of bbpipe", "continue with that release")
+            raise RunError(f"{os.fsdecode(self.path)} is from another release of bbpipe", "continue with that release")
         state = State()
         try:
             for item in decode(data):

@@ -17,8 +17,8 @@ from bbpipe.workdir.kept import HighWater, KeptFile, KeptFiles
 
 MAGIC, VERSION = b"bbpipe journal ", 3
 HEADER = MAGIC + b"%d\n" % VERSION
-KNOWN_HEADERS = (MAGIC + b"1\n", MAGIC + b"2\n", HEADER)
-"""Version 2 lacks `DeltaBegun`. Version 1 also lacks `Witnessed`, and the last two fields of `Origin`."""
+KNOWN_HEADERS = (MAGIC + b"1\n", HEADER)
+"""Version 1 lacks `DeltaBegun`, `Witnessed`, and the last two fields of `Origin`."""
 MAX_JOURNALED_SUMMARIES = 64
 MAX_ITEM_BYTES = 64 << 20
 FILES_PER_ITEM = 4096

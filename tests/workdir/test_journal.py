@@ -1,5 +1,7 @@
 """The journal survives a torn end, and notices any other damage."""
 
+from types import SimpleNamespace
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -10,6 +12,7 @@ from bbpipe.pgformats.layout import is_postgres_path
 from bbpipe.pgformats.lsn import WalPoint, WalRange
 from bbpipe.pgformats.wal import History
 from bbpipe.workdir import journal_format as journal
+from bbpipe.workdir.earlier import settle_restore
 from bbpipe.workdir.kept import HighWater, KeptFile
 from harness.streams import flip_bit
 
@@ -59,10 +62,7 @@ def test_torn_end_gives_the_records_before_it(length):
 
 
 def test_flipped_bit_is_noticed():
-    """In the version's digit, it gives that of an earlier release, whose records are read in the same way."""
-    version_at = DATA.index(b"\n") - 1
-    assert list(journal.decode(flip_bit(DATA, version_at))) == RECORDS
-    for offset in set(range(len(DATA))) - {version_at}:
+    for offset in range(len(DATA)):
         with pytest.raises(FormatError):
             list(journal.decode(flip_bit(DATA, offset)))
 
@@ -98,3 +98,13 @@ def test_only_postgresqls_own_names_are_its_own(primary):
         expected.add("pg_hosts.conf")
     assert strangers == expected
     assert not any(map(is_postgres_path, [b"base/1/notes.txt", b"pg_wal/README", b"pg_log/a.log", b"pg_tblspc/5/x"]))
+
+
+def test_restore_keeps_no_file_that_was_journaled_without_the_pages_of_newer_backups():
+    """The releases that went through a chain oldest first have left such journals."""
+    origin = journal.Origin(backups=("full", "first", "second"))
+    files = [KeptFile(b"base/1/%d" % level, 8192, level=level) for level in range(3)]
+    state = state_of([origin, journal.Kept(None, files), journal.TaskDone(b"key", [b"base/1/0"])])
+    settle_restore(SimpleNamespace(state=state), origin, print)
+    assert list(state.kept) == [b"base/1/2"]
+    assert not state.tasks

@@ -23,12 +23,14 @@ from harness.command import PRELOAD_VARIABLE
 from harness.marks import marking_server
 from harness.postgres import DEFAULT_MAJOR, find_postgres, forget_callers_servers
 from harness.s3 import find_minio, find_weed, minio_server, s3_server
+from harness.warm import WARM_STARTS
 
 MARKERS = [
     "root: needs root",
     "pg(min_major): needs at least this PostgreSQL version",
     "modern_compression: needs a PostgreSQL that was built with lz4 and zstd",
     "needs(*programs): needs these programs on PATH",
+    "cold: starts every command the ordinary way, and none by a fork",
     "sampled: has many slow cases, of which half run only with --group rest",
     "on_demand(group): runs only with --group GROUP",
 ]
@@ -60,12 +62,14 @@ REMOVER = Remover()
 
 
 def pytest_sessionfinish():
+    WARM_STARTS.close()
     REMOVER.wait()
 
 
 def pytest_addoption(parser):
     parser.addoption("--using", metavar="FIXTURE", help="run only the tests that use this fixture, such as s3")
     parser.addoption("--group", action="append", default=[], help="also run this group of on_demand tests")
+    parser.addoption("--cold", action="store_true", help="start every command the ordinary way, and none by a fork")
 
 
 def pytest_configure(config):
@@ -78,6 +82,7 @@ def pytest_configure(config):
     # Under nohup or a shell's &, these are ignored, and bbpipe would rightly go on ignoring them.
     signal.signal(signal.SIGINT, signal.default_int_handler)
     signal.signal(signal.SIGHUP, signal.SIG_DFL)
+    WARM_STARTS.open()
 
 
 def pytest_collection_modifyitems(config, items):
@@ -103,6 +108,7 @@ def pytest_collection_modifyitems(config, items):
 
 
 def pytest_runtest_setup(item):
+    WARM_STARTS.is_allowed = not (item.config.getoption("cold") or item.get_closest_marker("cold"))
     if item.get_closest_marker("root") and os.geteuid() != 0:
         pytest.skip("needs root")
     for mark in item.iter_markers("pg"):

@@ -15,6 +15,8 @@ from histories.places import FALSE_SUCCESS, REMOTE_TROUBLES, VANISHED_VOLUME, Vo
 from histories.runner import prepared, run_seed, run_seeds, sharing
 from histories.world import Count
 
+pytestmark = pytest.mark.cold
+
 FEW_SEEDS, FEWEST_SEEDS = range(1, 21), 4
 SEEDS_TO_FIND_A_FAULT = range(1, 41)
 """A new step changes what each seed does, so no test relies on one certain seed."""

@@ -4,6 +4,7 @@ import time
 
 import pytest
 
+from harness.cluster import SMALL_SEGMENTS
 from harness.command import ONE_SHOT, Running, bbpipe, plain_run
 from harness.proof import verifybackup
 from harness.waiting import wait_until
@@ -16,7 +17,7 @@ LOCAL, FETCH = ["--set=source.type=local"], ["--set=wal.method=fetch"]
 def thrifty(postgres, new_cluster):
     """Makes a server with WAL segments of 1 MB, which keeps none that a replication slot does not hold."""
     no_summaries = {"summarize_wal": "off"} if postgres.major >= 17 else {}
-    return lambda **settings: new_cluster(settings=no_summaries | settings, initdb_args=["--wal-segsize=1"])
+    return lambda **settings: new_cluster(settings=no_summaries | settings, initdb_args=SMALL_SEGMENTS)
 
 
 def write_wal(cluster, segments):

@@ -14,6 +14,7 @@ from typing import IO, Any, Self
 
 from harness.trees import is_running
 from harness.waiting import wait_until
+from harness.warm import WARM_STARTS
 
 PRELOAD_VARIABLE = "BBPIPE_TEST_PRELOAD"
 ONE_SHOT = ("--set=source.retries=0", "--set=target.resume=false")
@@ -58,17 +59,13 @@ class Running:
         program: str | Path = "bbpipe",
     ) -> None:
         self._stdout, self._stderr = (tempfile.TemporaryFile() for _ in range(2))  # noqa: SIM115
-        with tempfile.TemporaryFile() as stdin:
-            stdin.write(input.encode() if isinstance(input, str) else input or b"")
-            stdin.seek(0)
+        with _file_with(input) as stdin:
             self.process = subprocess.Popen(
                 [*wrapper, str(program_path(program)), *map(str, args)],
                 stdin=stdin,
                 stdout=self._stdout,
                 stderr=self._stderr,
-                env=os.environ
-                | {"LD_PRELOAD": os.environ.get(PRELOAD_VARIABLE, "")}
-                | {name: str(value) for name, value in (env or {}).items()},
+                env=_environment_with(env),
                 cwd=cwd,
                 start_new_session=True,
             )
@@ -121,8 +118,9 @@ class Running:
 
 def bbpipe(*args: object, check: bool = True, timeout_seconds: float = 120, **options: Any) -> Result:
     """Runs to the end, with the options of `Running`. Unless `check` is off, it must exit with 0."""
-    with Running(*args, **options) as running:
-        result = running.wait(timeout_seconds)
+    if not (result := _run_warm(args, timeout_seconds, **options)):
+        with Running(*args, **options) as running:
+            result = running.wait(timeout_seconds)
     assert "Traceback (most recent call last)" not in result.stderr, result.stderr
     assert result.returncode == 0 or not check, f"exit code {result.returncode}:\n{result.stderr}"
     return result
@@ -139,6 +137,33 @@ def process_tree(root: int) -> list[int]:
     for member in tree:
         tree.extend(children.get(member, []))
     return tree
+
+
+def _run_warm(
+    args: Sequence[object],
+    timeout_seconds: float,
+    env: Mapping[str, object] | None = None,
+    input: str | bytes | None = None,
+    wrapper: Sequence[str] = (),
+    cwd: Path | None = None,
+    program: str | Path = "bbpipe",
+) -> Result | None:
+    command = [*wrapper, str(program_path(program)), *map(str, args)]
+    with _file_with(input) as stdin, tempfile.TemporaryFile() as stdout, tempfile.TemporaryFile() as stderr:
+        code = WARM_STARTS.run(command, _environment_with(env), cwd, [stdin, stdout, stderr], timeout_seconds)
+        return None if code is None else Result(code, _contents(stdout), _contents(stderr).decode(errors="replace"))
+
+
+def _environment_with(env: Mapping[str, object] | None) -> dict[str, str]:
+    added = {name: str(value) for name, value in (env or {}).items()}
+    return os.environ | {"LD_PRELOAD": os.environ.get(PRELOAD_VARIABLE, "")} | added
+
+
+def _file_with(content: str | bytes | None) -> IO[bytes]:
+    file = tempfile.TemporaryFile()  # noqa: SIM115
+    file.write(content.encode() if isinstance(content, str) else content or b"")
+    file.seek(0)
+    return file
 
 
 def _contents(file: IO[bytes]) -> bytes:

@@ -18,6 +18,7 @@ from bbpipe.sizing.reading import polite_cpus, size_reads
 from bbpipe.sizing.tuning import choose_tuning
 from harness.account import as_server_account, give_to_server
 from harness.checkout import CHECKOUT
+from harness.cluster import SMALL_SEGMENTS
 from harness.command import Running, bbpipe, program_path
 from harness.proof import assert_restores, assert_sound, combine_with_postgresql, verifybackup
 from harness.seccomp import deny_syscall
@@ -111,7 +112,7 @@ def test_lost_session_fails_at_once(new_cluster, workdir):
 
 
 def test_session_timeouts_and_recycled_wal_do_no_harm(postgres, new_cluster, workdir):
-    source = new_cluster(initdb_args=["--wal-segsize=1"], settings={"min_wal_size": "2MB", "max_wal_size": "2MB"})
+    source = new_cluster(initdb_args=SMALL_SEGMENTS, settings={"min_wal_size": "2MB", "max_wal_size": "2MB"})
     timeouts = "-cstatement_timeout=500" + " -cidle_session_timeout=500" * (postgres.major >= 14)
     with Running(
         "clone", source.dsn, workdir / "copy", LOCAL, "--set=source.max_rate=10MB/s", env={"PGOPTIONS": timeouts}

@@ -5,6 +5,7 @@ import time
 
 import pytest
 
+from harness.cluster import SMALL_SEGMENTS
 from harness.command import ONE_SHOT, Running, bbpipe
 from harness.proof import assert_restores, verifybackup
 from harness.relay import Relay
@@ -26,7 +27,7 @@ def held_midway(cluster):
 
 @pytest.mark.parametrize("method", ["stream", "fetch"])
 def test_wal_is_held_from_before_the_backup(method, postgres, new_cluster, workdir):
-    source = new_cluster(initdb_args=["--wal-segsize=1"], settings={"min_wal_size": "2MB", "max_wal_size": "2MB"})
+    source = new_cluster(initdb_args=SMALL_SEGMENTS, settings={"min_wal_size": "2MB", "max_wal_size": "2MB"})
     source.pgbench_init(1)
     setting = f"--set=wal.method={method}"
     with held_midway(source) as relay, Running("clone", relay.dsn, workdir / "copy", setting) as running:

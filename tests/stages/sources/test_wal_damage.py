@@ -14,6 +14,7 @@ from bbpipe.pgformats.tar import Kind
 from bbpipe.pgformats.versions import VERSIONS
 from bbpipe.pgformats.wal import segment_name, segments_of
 from bbpipe.stages.filters.wal_check import WatchWal, wal_findings
+from harness.cluster import SMALL_SEGMENTS
 from harness.command import Running, bbpipe
 from harness.images import MIB
 from harness.proof import assert_restores
@@ -28,7 +29,7 @@ MARK = b"a record to damage"
 @pytest.fixture
 def source(new_cluster):
     settings = {"wal_keep_size": "1GB", "autovacuum": "off"}
-    return new_cluster(initdb_args=["--wal-segsize=1"], settings=settings)
+    return new_cluster(initdb_args=SMALL_SEGMENTS, settings=settings)
 
 
 def position(source):

@@ -12,7 +12,7 @@ from bbpipe.pipeline.quantities import MIB
 from harness.account import give_to_server, scratch_dir
 from harness.cluster import Cluster
 from harness.command import bbpipe
-from harness.proof import assert_restores, verifybackup
+from harness.proof import assert_restores, verify_tars
 from harness.unreliable import unreliable
 
 FOUR_LANES = {"sql": ["--connections=4"], "local": ["--local", "--set=io.readers=4", "--set=io.cpu_weight=100"]}
@@ -66,8 +66,7 @@ def test_folder_has_one_standard_archive_for_each_tablespace(kind, method, postg
         compression = method.partition(":")[0]
         ending = content[-measure_index(compression, content[-TAIL_BYTES:]) :]
         assert len(decode_index(compression, ending, len(content))) >= 3
-    if postgres.major >= 18:
-        verifybackup(postgres, workdir / "backup", "--no-parse-wal")
+    verify_tars(postgres, workdir / "backup")
     restore(source, workdir / "backup", workdir)
 
 
@@ -105,8 +104,7 @@ def test_stored_backup_is_packed_anew_by_several_lanes(postgres, s3, source, wor
     bbpipe("backup", source.dsn, workdir / "first", "--compress=lz4")
     copy(workdir / "first", place := s3.place(), "none")
     copy(place, workdir / "gzip", "gzip:1")
-    if postgres.major >= 18:
-        verifybackup(postgres, workdir / "gzip", "--no-parse-wal")
+    verify_tars(postgres, workdir / "gzip")
     restore(source, workdir / "gzip", workdir)
 
 

@@ -20,6 +20,12 @@ def verifybackup(postgres: Postgres, copy_dir: Path, *options: str) -> None:
     assert result.returncode == 0, f"pg_verifybackup refuses {copy_dir}:\n{result.stderr[:800]}"
 
 
+def verify_tars(postgres: Postgres, backup_dir: Path) -> None:
+    """pg_verifybackup reads a tar backup from 18 on, and its WAL too from 19 on."""
+    if postgres.major >= 18:
+        verifybackup(postgres, backup_dir, *([] if postgres.major >= 19 else ["--no-parse-wal"]))
+
+
 def settings_in(datadir: Path) -> dict[str, str]:
     """What a data directory's configuration files set, with all that they include."""
     configuration = read_configuration(DirectoryFiles(bytes(datadir)))

@@ -20,7 +20,7 @@ from harness.account import as_server_account, give_to_server
 from harness.checkout import CHECKOUT
 from harness.cluster import SMALL_SEGMENTS
 from harness.command import Running, bbpipe, program_path
-from harness.proof import assert_restores, assert_sound, combine_with_postgresql, verifybackup
+from harness.proof import assert_restores, assert_sound, combine_with_postgresql, verify_tars, verifybackup
 from harness.seccomp import deny_syscall
 from harness.streams import flip_bit
 from harness.trees import listing
@@ -79,8 +79,7 @@ def test_tar_target(options, postgres, primary, workdir):
         "--set=source.label=it's é",
         wrapper=deny_syscall(),
     )
-    if postgres.major >= 18:
-        verifybackup(postgres, workdir / "backup", "--no-parse-wal")
+    verify_tars(postgres, workdir / "backup")
     assert bbpipe("list", workdir, "--json").report[0]["label"] == "it's é"
     bbpipe("restore", workdir / "backup", workdir / "copy")
     assert_restores(postgres, workdir / "copy", primary)

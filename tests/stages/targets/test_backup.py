@@ -8,7 +8,7 @@ import pytest
 from harness.account import give_to_server
 from harness.command import Running, bbpipe, program_path
 from harness.images import loop_image
-from harness.proof import assert_restores, verifybackup
+from harness.proof import assert_restores, verify_tars
 from harness.relay import Relay
 from harness.streams import edit_backup, flip_bit
 from harness.trees import listing
@@ -35,8 +35,7 @@ def test_backup_is_in_the_standard_format(method, postgres, primary, workdir):
     assert (report["verified_files"] > 900, report["direct_io"]) == (True, True)
     wal_name = "pg_wal.tar.gz" if method == "gzip" else "pg_wal.tar"
     assert set(os.listdir(backup)) == {f"base.tar{SUFFIXES[method]}", wal_name, "backup_manifest"}
-    if postgres.major >= 18:
-        verifybackup(postgres, backup, "--no-parse-wal")
+    verify_tars(postgres, backup)
     unpack_with_standard_tools(backup, workdir / "by-hand", method)
     assert_restores(postgres, workdir / "by-hand", primary)
 

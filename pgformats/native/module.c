@@ -10,7 +10,8 @@ PyMODINIT_FUNC PyInit__native(void)
 {
     PyObject *module = PyModule_Create(&definition);
 
-    if (module != NULL && (add_tar(module) < 0 || add_wal(module) < 0 || add_wire(module) < 0))
+    if (module != NULL && (PyModule_AddFunctions(module, tar_functions) < 0 ||
+                           PyModule_AddFunctions(module, wire_functions) < 0 || add_wal(module) < 0))
         Py_CLEAR(module);
     return module;
 }

@@ -6,9 +6,8 @@
 #include <stdint.h>
 #include <string.h>
 
-int add_tar(PyObject *module);
+extern PyMethodDef tar_functions[], wire_functions[];
 int add_wal(PyObject *module);
-int add_wire(PyObject *module);
 
 /* Adds bytes to a CRC32C, once `prepare_crc32c` has been called. The caller inverts it at the start and at the end. */
 extern uint32_t (*update_crc32c)(uint32_t crc, const unsigned char *data, size_t count);

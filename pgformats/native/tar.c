@@ -1,9 +1,6 @@
 /* The fields of a tar header. A cluster can have millions of files, and so of headers. */
 #include "native.h"
 
-#include <stdint.h>
-#include <string.h>
-
 #define NO_NUMBER (-1)
 #define BASE_256 0x80
 #define NUMBER(field) number((const unsigned char *)(field), sizeof(field))
@@ -100,13 +97,8 @@ static PyObject *tar_modified_seconds(PyObject *module, PyObject *block)
     return header ? PyLong_FromLongLong(NUMBER(header->modified)) : NULL;
 }
 
-static PyMethodDef functions[] = {
+PyMethodDef tar_functions[] = {
     {"tar_fields", tar_fields, METH_O, NULL},
     {"tar_modified_seconds", tar_modified_seconds, METH_O, NULL},
     {NULL, NULL, 0, NULL},
 };
-
-int add_tar(PyObject *module)
-{
-    return PyModule_AddFunctions(module, functions);
-}

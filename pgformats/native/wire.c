@@ -1,10 +1,6 @@
 /* The loop over CopyData messages, through which nearly all of a backup's bytes pass. */
 #include "native.h"
 
-#include <endian.h>
-#include <stdint.h>
-#include <string.h>
-
 #define HEADER_BYTES 5
 
 /* The size of the payload, if a data message starts here. Otherwise it is 0 or less. */
@@ -56,12 +52,7 @@ static PyObject *take_copy_data(PyObject *module, PyObject *args)
     return PyErr_Occurred() ? NULL : Py_BuildValue("nL", position, left);
 }
 
-static PyMethodDef functions[] = {
+PyMethodDef wire_functions[] = {
     {"take_copy_data", take_copy_data, METH_VARARGS, NULL},
     {NULL, NULL, 0, NULL},
 };
-
-int add_wire(PyObject *module)
-{
-    return PyModule_AddFunctions(module, functions);
-}

@@ -47,12 +47,7 @@ static PyObject *differing_runs(PyObject *module, PyObject *args)
     return runs;
 }
 
-static PyMethodDef functions[] = {
+PyMethodDef compare_functions[] = {
     {"differing_runs", differing_runs, METH_VARARGS, NULL},
     {NULL, NULL, 0, NULL},
 };
-
-int add_compare(PyObject *module)
-{
-    return PyModule_AddFunctions(module, functions);
-}

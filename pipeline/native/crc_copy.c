@@ -4,7 +4,6 @@
  */
 #include "native.h"
 
-#include <stdbool.h>
 #include <string.h>
 
 #ifdef __x86_64__
@@ -110,28 +109,14 @@ WITH_CRC static uint32_t copy_into_cache(char *to, const char *from, size_t byte
     return copy_with_crc(to, from, bytes, crc, false);
 }
 
-static PyObject *gather_with(copier copy, PyObject *args)
-{
-    Py_buffer area;
-    Py_ssize_t used;
-    PyObject *pieces, *rest;
-    uint32_t crc;
-
-    if (!PyArg_ParseTuple(args, "w*nO!I", &area, &used, &PyList_Type, &pieces, &crc))
-        return NULL;
-    rest = gather_pieces(&area, &used, pieces, copy, &crc);
-    PyBuffer_Release(&area);
-    return rest ? Py_BuildValue("nNI", used, rest, crc) : NULL;
-}
-
 static PyObject *gather_crc32c(PyObject *module, PyObject *args)
 {
-    return gather_with(copy_past_cache, args);
+    return gather_with(copy_past_cache, args, true);
 }
 
 static PyObject *gather_cached_crc32c(PyObject *module, PyObject *args)
 {
-    return gather_with(copy_into_cache, args);
+    return gather_with(copy_into_cache, args, true);
 }
 
 static PyMethodDef functions[] = {

@@ -28,7 +28,8 @@ static uint32_t stream(char *to, const char *from, size_t bytes, uint32_t state)
     return state;
 }
 
-PyObject *gather_pieces(Py_buffer *area, Py_ssize_t *used, PyObject *pieces, copier copy, uint32_t *state)
+/* Copies pieces to the area from `used` on, and gives a new list of those that did not fit, or NULL for an error. */
+static PyObject *gather_pieces(Py_buffer *area, Py_ssize_t *used, PyObject *pieces, copier copy, uint32_t *state)
 {
     Py_buffer piece;
     Py_ssize_t index = 0;
@@ -71,28 +72,28 @@ static uint32_t copy_into_cache(char *to, const char *from, size_t bytes, uint32
     return state;
 }
 
-static PyObject *gather_with(copier copy, PyObject *args)
+PyObject *gather_with(copier copy, PyObject *args, bool has_state)
 {
     Py_buffer area;
     Py_ssize_t used;
     PyObject *pieces, *rest;
-    uint32_t unused = 0;
+    uint32_t state = 0;
 
-    if (!PyArg_ParseTuple(args, "w*nO!", &area, &used, &PyList_Type, &pieces))
+    if (!PyArg_ParseTuple(args, has_state ? "w*nO!I" : "w*nO!", &area, &used, &PyList_Type, &pieces, &state))
         return NULL;
-    rest = gather_pieces(&area, &used, pieces, copy, &unused);
+    rest = gather_pieces(&area, &used, pieces, copy, &state);
     PyBuffer_Release(&area);
-    return rest ? Py_BuildValue("nN", used, rest) : NULL;
+    return rest ? Py_BuildValue(has_state ? "nNI" : "nN", used, rest, state) : NULL;
 }
 
 static PyObject *gather(PyObject *module, PyObject *args)
 {
-    return gather_with(stream, args);
+    return gather_with(stream, args, false);
 }
 
 static PyObject *gather_cached(PyObject *module, PyObject *args)
 {
-    return gather_with(copy_into_cache, args);
+    return gather_with(copy_into_cache, args, false);
 }
 
 static PyObject *map_aligned(PyObject *module, PyObject *args)
@@ -112,14 +113,9 @@ static PyObject *map_aligned(PyObject *module, PyObject *args)
     return PyMemoryView_FromMemory(start, bytes, PyBUF_WRITE);
 }
 
-static PyMethodDef functions[] = {
+PyMethodDef memory_functions[] = {
     {"gather", gather, METH_VARARGS, NULL},
     {"gather_cached", gather_cached, METH_VARARGS, NULL},
     {"map_aligned", map_aligned, METH_VARARGS, NULL},
     {NULL, NULL, 0, NULL},
 };
-
-int add_memory(PyObject *module)
-{
-    return PyModule_AddFunctions(module, functions);
-}

@@ -3,19 +3,17 @@
 #include <Python.h>
 
 #include <errno.h>
+#include <stdbool.h>
 #include <stdint.h>
 
-int add_compare(PyObject *module);
+extern PyMethodDef compare_functions[], memory_functions[], socket_functions[], syscalls_functions[], tls_functions[];
+/* These have more to do than to add a table of functions. */
 int add_hash(PyObject *module);
-int add_memory(PyObject *module);
 int add_crc_copy(PyObject *module);
 int add_pages(PyObject *module);
-int add_socket(PyObject *module);
-int add_syscalls(PyObject *module);
-int add_tls(PyObject *module);
 int add_uring(PyObject *module);
 
 /* Copies the bytes. It takes what it returned for the bytes before, such as their checksum. */
 typedef uint32_t (*copier)(char *to, const char *from, size_t bytes, uint32_t state);
-/* Copies pieces to the area from `used` on, and gives a new list of those that did not fit, or NULL for an error. */
-PyObject *gather_pieces(Py_buffer *area, Py_ssize_t *used, PyObject *pieces, copier copy, uint32_t *state);
+/* What each `gather` function does. If it `has_state`, that is its last argument and its last result. */
+PyObject *gather_with(copier copy, PyObject *args, bool has_state);

@@ -45,12 +45,7 @@ static PyObject *socket_fill(PyObject *module, PyObject *args)
     return Py_BuildValue("ndi", done, waited, error);
 }
 
-static PyMethodDef functions[] = {
+PyMethodDef socket_functions[] = {
     {"socket_fill", socket_fill, METH_VARARGS, NULL},
     {NULL, NULL, 0, NULL},
 };
-
-int add_socket(PyObject *module)
-{
-    return PyModule_AddFunctions(module, functions);
-}

@@ -84,7 +84,7 @@ static PyObject *lacks_direct_io(PyObject *module, PyObject *args)
     return PyBool_FromLong(answer[MASK] & WANT_DIRECT_ALIGNMENT && !answer[DIRECT_OFFSET_ALIGNMENT]);
 }
 
-static PyMethodDef functions[] = {
+PyMethodDef syscalls_functions[] = {
     {"fallocate", call_fallocate, METH_VARARGS, NULL},
     {"syncfs", call_syncfs, METH_VARARGS, NULL},
     {"set_parent_death_signal", set_parent_death_signal, METH_VARARGS, NULL},
@@ -93,8 +93,3 @@ static PyMethodDef functions[] = {
     {"memory_file", memory_file, METH_NOARGS, NULL},
     {NULL, NULL, 0, NULL},
 };
-
-int add_syscalls(PyObject *module)
-{
-    return PyModule_AddFunctions(module, functions);
-}

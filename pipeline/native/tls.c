@@ -36,12 +36,7 @@ static PyObject *tls_read(PyObject *module, PyObject *args)
     return Py_BuildValue("nii", done, error, number);
 }
 
-static PyMethodDef functions[] = {
+PyMethodDef tls_functions[] = {
     {"tls_read", tls_read, METH_VARARGS, NULL},
     {NULL, NULL, 0, NULL},
 };
-
-int add_tls(PyObject *module)
-{
-    return PyModule_AddFunctions(module, functions);
-}

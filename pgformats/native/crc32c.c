@@ -10,6 +10,7 @@
 #define ADD_BYTE _mm_crc32_u8
 #elif defined(__aarch64__)
 #include <arm_acle.h>
+#include <asm/hwcap.h>
 #include <sys/auxv.h>
 #define CRC_TARGET "+crc"
 #define CPU_HAS_CRC (getauxval(AT_HWCAP) & HWCAP_CRC32)
@@ -18,20 +19,12 @@
 #define ADD_BYTE __crc32cb
 #endif
 
-/* tables[n][b] is the CRC32C of byte b and n zeros, so that eight look-ups take in a word. */
-static uint32_t tables[8][256];
+static uint32_t table[256];
 
 static uint32_t update_by_table(uint32_t crc, const unsigned char *data, size_t count)
 {
-    for (; count >= 8; data += 8, count -= 8) {
-        uint64_t word = number_at(data, 8) ^ crc;
-
-        crc = 0;
-        for (int byte = 0; byte < 8; byte++)
-            crc ^= tables[7 - byte][word >> 8 * byte & 0xFF];
-    }
     while (count--)
-        crc = tables[0][(crc ^ *data++) & 0xFF] ^ crc >> 8;
+        crc = table[(crc ^ *data++) & 0xFF] ^ crc >> 8;
     return crc;
 }
 
@@ -53,18 +46,12 @@ uint32_t (*update_crc32c)(uint32_t crc, const unsigned char *data, size_t count)
 void prepare_crc32c(void)
 {
 #ifdef CRC_TARGET
-    if (CPU_HAS_CRC) {
+    if (CPU_HAS_CRC)
         update_crc32c = update_by_cpu;
-        return;
-    }
 #endif
     for (uint32_t byte = 0; byte < 256; byte++) {
-        uint32_t crc = byte;
-
-        for (int bit = 0; bit < 64; bit++) {
-            crc = crc >> 1 ^ (crc & 1 ? 0x82F63B78 : 0);
-            if (bit % 8 == 7)
-                tables[bit / 8][byte] = crc;
-        }
+        table[byte] = byte;
+        for (int bit = 0; bit < 8; bit++)
+            table[byte] = table[byte] >> 1 ^ (table[byte] & 1 ? 0x82F63B78 : 0);
     }
 }

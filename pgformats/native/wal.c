@@ -326,7 +326,7 @@ static PyType_Spec spec = {"bbpipe.pgformats._native.WalLoop", sizeof(Reader), 0
 int add_wal(PyObject *module)
 {
     PyObject *type = PyType_FromSpec(&spec);
-    int result = PyModule_AddObjectRef(module, "WalLoop", type);
+    int result = type ? PyModule_AddObjectRef(module, "WalLoop", type) : -1;
 
     Py_XDECREF(type);
     prepare_crc32c();

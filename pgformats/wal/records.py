@@ -15,7 +15,9 @@ KIND_BYTES = _MANAGER_AT + 1
 # A record's kind has three hex digits: two for its resource manager, and then the upper half of its info byte.
 KIND_COUNT = 0x1000
 SHUTDOWN_CHECKPOINT, ONLINE_CHECKPOINT, SWITCH, BACKUP_END = 0x000, 0x001, 0x004, 0x005
-PARAMETER_CHANGE, RESTORE_POINT, END_OF_RECOVERY, REDO_POINT = 0x006, 0x007, 0x009, 0x00E
+PARAMETER_CHANGE, RESTORE_POINT, END_OF_RECOVERY = 0x006, 0x007, 0x009
+REDO_POINT = 0x00E
+"""It begins an online checkpoint, from PostgreSQL 17 on. A crash recovery ends with a shutdown checkpoint."""
 # The end of a transaction has two kinds, since the highest bit says only whether flags follow.
 COMMITS, ABORTS, PREPARED_ENDS = (0x010, 0x018), (0x012, 0x01A), (0x013, 0x01B, 0x014, 0x01C)
 DATABASE_KINDS, TABLESPACE_KINDS = range(0x040, 0x050), range(0x050, 0x060)
@@ -43,21 +45,6 @@ class WalRecord(msgspec.Struct, frozen=True):
     @property
     def xid(self) -> int:
         return int.from_bytes(self.data[4:8], "little")
-
-    @property
-    def has_time(self) -> bool:
-        """Whether the record holds a timestamp, which tells apart two servers that otherwise did the same work."""
-        return self.kind in (SHUTDOWN_CHECKPOINT, ONLINE_CHECKPOINT, *COMMITS)
-
-    @property
-    def begins_online_checkpoint(self) -> bool:
-        """Only PostgreSQL 17 and later write such a record."""
-        return self.kind == REDO_POINT
-
-    @property
-    def is_shutdown_checkpoint(self) -> bool:
-        """Whether this is a shutdown checkpoint. A server also writes one at the end of crash recovery."""
-        return self.kind == SHUTDOWN_CHECKPOINT
 
     @property
     def main_data(self) -> bytes:

@@ -2,7 +2,9 @@
 
 import random
 import re
+import shutil
 import subprocess
+import time
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 
@@ -21,6 +23,8 @@ from bbpipe.pgformats.wal.reader import HEADER_BYTES
 from bbpipe.pgformats.wal.records import WalRecord
 from bbpipe.pgformats.wal.walk import Walk
 from bbpipe.repository.wal.note import Note, decode_object, encode_object, unpacked
+from harness.archiving import switch_wal
+from harness.cluster import SMALL_SEGMENTS
 
 ENDS = re.compile(r"tx: +(\d+), lsn: (\S+), .*desc: (?:COMMIT|ABORT)(?:_PREPARED (\d+):)? (\S+ \S+) UTC")
 
@@ -47,14 +51,66 @@ def test_native_walk_agrees_with_pg_waldump(twins, postgres):
     expected = [
         (
             parse_lsn(lsn),
-            (datetime.fromisoformat(f"{time}Z") - epoch) // timedelta(microseconds=1),
+            (datetime.fromisoformat(f"{moment}Z") - epoch) // timedelta(microseconds=1),
             int(prepared or xid),
         )
-        for xid, lsn, prepared, time in ENDS.findall(dump)
+        for xid, lsn, prepared, moment in ENDS.findall(dump)
     ]
     assert [(each.lsn, each.microseconds, each.xid) for each in commits] == expected
     assert (records, [each.name for each in points]) == (dump.count("rmgr: "), [b"point"])
     assert len(expected) > 40_000
+
+
+def test_events_agree_with_pg_waldump(new_cluster, workdir):
+    """Each kind of record that is decoded, but for the commits and restore points above."""
+    source = new_cluster(settings={"wal_keep_size": "1GB"}, initdb_args=SMALL_SEGMENTS)
+    first, began_seconds = source.value("SELECT pg_walfile_name(pg_current_wal_insert_lsn())"), int(time.time())
+    source.add_tablespace("space", workdir / "space")
+    source.sql("CREATE DATABASE gone")
+    source.sql("DROP DATABASE gone")
+    start, stop = ("pg_backup_start('', true)", "pg_backup_stop(false)")
+    if source.postgres.major < 15:
+        start, stop = ("pg_start_backup('', true, false)", "pg_stop_backup(false, false)")
+    source.sql(f"SELECT {start}; SELECT {stop}")
+    source.stop()
+    source.configure({"max_connections": 133, "max_prepared_transactions": 3, "max_locks_per_transaction": 177})
+    (source.datadir / "standby.signal").touch()
+    source.start().promote()
+    last = switch_wal(source)
+    source.stop()
+
+    # The segment in which the second timeline begins has the first one's part too.
+    paths = {path.name[8:]: path for path in sorted((source.datadir / "pg_wal").glob("0" * 7 + "?" * 17))}
+    outlines = []
+    for path in (paths[number] for number in sorted(paths) if first[8:] <= number <= last[8:]):
+        outlines.append(Walk(path.name, memoryview(path.read_bytes())).outline(outlines[-1] if outlines else None))
+        shutil.copy(path, workdir / f"{2:08X}{path.name[8:]}")
+    dump = subprocess.check_output(
+        [source.postgres.bin("pg_waldump"), "-p", workdir, last[:8] + first[8:], last], text=True
+    )
+
+    def dumped(description):
+        rows = re.findall(rf"tx: +(\d+), lsn: (\S+), .*desc: {description}", dump)
+        assert rows, description
+        return [(parse_lsn(lsn), int(xid), *rest) for xid, lsn, *rest in rows]
+
+    def ours(field):
+        return [event for outline in outlines for event in getattr(outline, field)]
+
+    checkpoints = [(lsn, int(xid)) for lsn, _, xid in dumped(r"CHECKPOINT_[SO].* xid 0:(\d+);")]
+    assert [(each.lsn, each.next_xid) for each in ours("checkpoints")] == checkpoints
+    assert began_seconds <= ours("checkpoints")[-1].seconds <= time.time()
+    assert [(each.lsn, each.xid) for each in ours("database_drops")] == dumped("DROP dir")
+    spaces = [(lsn, path.encode()) for lsn, _, path in dumped(r'CREATE \d+ "(.*)"')]
+    assert [(each.lsn, each.path) for each in ours("new_tablespaces")] == spaces
+    starts = [parse_lsn(lsn) for *_, lsn in dumped(r"BACKUP_END (\S+)")]
+    assert [each.start_lsn for each in ours("backup_ends")] == starts
+    changes = [
+        (lsn, tuple(map(int, limits)), False) for lsn, _, *limits in dumped("PARAMETER_CHANGE" + r" \w+=(\d+)" * 5)
+    ]
+    assert [(each.lsn, each.limits, each.is_minimal) for each in ours("parameter_changes")] == changes
+    [promoted] = [outline.promoted_microseconds for outline in outlines if outline.promoted_microseconds]
+    assert began_seconds <= promoted / 1e6 <= time.time()
 
 
 def test_native_walk_of_any_start_is_held_by_the_whole(twins):

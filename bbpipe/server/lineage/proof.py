@@ -16,6 +16,7 @@ from bbpipe.contracts.facts import ClusterInfo
 from bbpipe.pgformats.lsn import WalPoint, WalRange, format_lsn
 from bbpipe.pgformats.wal import History
 from bbpipe.pgformats.wal.reader import WAL_PAGE_BYTES
+from bbpipe.pgformats.wal.records import REDO_POINT, SHUTDOWN_CHECKPOINT
 from bbpipe.pipeline.errors import RedoError
 from bbpipe.repository.record import Block, Summary, Witness
 from bbpipe.server import summaries
@@ -144,10 +145,10 @@ def _judge_by_summaries(server: Server, sql: Connection, past: Past, shared_lsn:
 def _judge_checkpoint(history: History, past: Past, lsn: int) -> Judgement | None:
     """Judge a checkpoint that the server has at `lsn`, before the copy's end. Return None if the copy has it too."""
     record = record_at(past.read_wal, history, lsn, past.end.lsn) if past.read_wal else None
-    if record and record.begins_online_checkpoint:
+    if record and record.kind == REDO_POINT:
         return None
     reason = f"the server was restarted or restored at {format_lsn(lsn)}, before its end"
-    if lsn < past.witness.summarizer_lsn or (record and not record.is_shutdown_checkpoint):
+    if lsn < past.witness.summarizer_lsn or (record and record.kind != SHUTDOWN_CHECKPOINT):
         return Judgement(Descent.DISPROVED, reason)
     return Judgement(Descent.UNKNOWN, f"the server may have been restored at {format_lsn(lsn)}, before its end")
 

@@ -15,7 +15,7 @@ from bbpipe.pgformats.relations import MAIN_FORK
 from bbpipe.pgformats.summary import parse_summary_name, summary_rows
 from bbpipe.pgformats.wal import History
 from bbpipe.pgformats.wal.reader import WAL_PAGE_BYTES, read_records
-from bbpipe.pgformats.wal.records import WalRecord
+from bbpipe.pgformats.wal.records import COMMITS, ONLINE_CHECKPOINT, REDO_POINT, SHUTDOWN_CHECKPOINT, WalRecord
 from bbpipe.pipeline.context import Context
 from bbpipe.pipeline.errors import RunError
 from bbpipe.repository.record import Block, Summary, WalSample, Witness
@@ -148,7 +148,7 @@ def with_wal(
         witness,
         samples=tuple(map(sample_of, _records_to_sample(records))),
         blocks=tuple(blocks[-MAX_BLOCKS:]),
-        is_unbroken=witness.is_unbroken or lists_all or bool(checkpoint and checkpoint.begins_online_checkpoint),
+        is_unbroken=witness.is_unbroken or lists_all or bool(checkpoint and checkpoint.kind == REDO_POINT),
     )
 
 
@@ -178,7 +178,7 @@ def _records_to_sample(records: Sequence[WalRecord]) -> list[WalRecord]:
     That is the last record with a time in it, or else the first of a long run. A few records without a time tell
     nothing, so then none is chosen.
     """
-    timed = [record for record in records if record.has_time]
+    timed = [record for record in records if record.kind in (SHUTDOWN_CHECKPOINT, ONLINE_CHECKPOINT, *COMMITS)]
     if timed:
         return list(dict.fromkeys([timed[-1], records[-1]]))
     if records and records[-1].end_lsn - records[0].lsn > WINDOW_BYTES // 2:

@@ -31,9 +31,11 @@ MARKERS = [
     "modern_compression: needs a PostgreSQL that was built with lz4 and zstd",
     "needs(*programs): needs these programs on PATH",
     "cold: starts every command the ordinary way, and none by a fork",
-    "sampled: has many slow cases, of which half run only with --group rest",
+    "slow: runs with --group slow, as in CI, and when tests are chosen by name",
+    "sampled: has many cases, of which half count as slow",
     "on_demand(group): runs only with --group GROUP",
 ]
+GROUPS = ["slow", "callers", "cuts", "faults", "histories", "large", "mutants", "packages", "soak"]
 
 settings.register_profile(
     "repeatable", derandomize=True, database=None, deadline=None, suppress_health_check=[HealthCheck.too_slow]
@@ -68,7 +70,8 @@ def pytest_sessionfinish():
 
 def pytest_addoption(parser):
     parser.addoption("--using", metavar="FIXTURE", help="run only the tests that use this fixture, such as s3")
-    parser.addoption("--group", action="append", default=[], help="also run this group of on_demand tests")
+    parser.addoption("--group", action="append", default=[], choices=GROUPS, help="also run this group of tests")
+    parser.addoption("--only-groups", action="store_true", help="leave out the quick tests, which are in no group")
     parser.addoption("--cold", action="store_true", help="start every command the ordinary way, and none by a fork")
 
 
@@ -86,7 +89,20 @@ def pytest_configure(config):
 
 
 def pytest_collection_modifyitems(config, items):
-    groups, later_cases = config.getoption("group"), Counter()
+    groups, later_cases = set(config.getoption("group")), Counter()
+    if config.args_source is config.ArgsSource.ARGS or any(map(config.getoption, ("keyword", "markexpr", "using"))):
+        groups.add("slow")
+
+    def groups_of(item):
+        if on_demand := {mark.args[0] for mark in item.iter_markers("on_demand")}:
+            assert on_demand <= set(GROUPS), f"{item.nodeid} is in a group that nobody can ask for"
+            return on_demand
+        if item.get_closest_marker("sampled"):
+            # Counting bits, unlike taking every other case, varies each of a test's parameters. The last case is quick.
+            later_cases[item.function] += 1
+            if (later_cases[item.function] - 1).bit_count() % 2:
+                return {"slow"}
+        return {"slow"} if item.get_closest_marker("slow") else set()
 
     def is_wanted(item):
         if (fixture := config.getoption("using")) and fixture not in item.fixturenames:
@@ -94,13 +110,8 @@ def pytest_collection_modifyitems(config, items):
         # It is no skip that a test for a version later than the default one does not run by default.
         if any(mark.args[0] > max(DEFAULT_MAJOR, find_postgres().major) for mark in item.iter_markers("pg")):
             return False
-        if not all(mark.args[0] in groups for mark in item.iter_markers("on_demand")):
-            return False
-        if "rest" in groups or not item.get_closest_marker("sampled"):
-            return True
-        # Counting bits, unlike taking every other case, varies each of a test's parameters. The last case always runs.
-        later_cases[item.function] += 1
-        return (later_cases[item.function] - 1).bit_count() % 2 == 0
+        own = groups_of(item)
+        return own <= groups if own else not config.getoption("only_groups")
 
     wanted = {item for item in reversed(items) if is_wanted(item)}
     config.hook.pytest_deselected(items=[item for item in items if item not in wanted])

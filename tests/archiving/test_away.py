@@ -106,6 +106,7 @@ def test_volume_in_fstab_is_missed_at_the_first_use(backlog, workdir):
     assert (result.returncode, "/etc/fstab" in result.stderr, list(point.iterdir())) == (1, True, []), result.stderr
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("store", ["folder", "s3"])
 def test_server_that_has_archived_to_a_place_never_starts_it_anew(store, backlog, workdir, request):
     s3 = request.getfixturevalue("s3") if store == "s3" else None
@@ -153,6 +154,7 @@ def test_older_archive_in_the_bare_mount_point_is_not_taken_for_the_place(backlo
     assert stored_names(place) == names[:1]
 
 
+@pytest.mark.slow
 @pytest.mark.root
 def test_nothing_is_done_in_a_bare_mount_point_and_the_archiver_catches_up(disk, postgres, new_cluster, workdir):
     source = marking_server(new_cluster, disk.place)

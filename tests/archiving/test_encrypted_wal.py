@@ -65,6 +65,7 @@ def test_archiver_that_loses_its_recipients_goes_on_with_them(backlog, key, work
     assert fetch(backlog, place, names[1], key.identity).returncode == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("store", "way"), [("folder", "push"), ("s3", "push"), ("folder", "service")])
 def test_keyless_archiver_follows_the_backups_keys(store, way, postgres, new_cluster, keys, workdir, request):
     s3 = request.getfixturevalue("s3") if store == "s3" else None
@@ -236,6 +237,7 @@ def test_identity_that_goes_away_stops_the_recovery_until_it_is_back(past, postg
         assert marks_in(server) == [0, 1, 2, 3]
 
 
+@pytest.mark.slow
 def test_service_encrypts_and_a_history_file_outlives_its_key(postgres, new_cluster, keys, workdir):
     place, first = workdir / "place", new_cluster(initdb_args=SMALL_SEGMENTS)
     first.sql("CREATE TABLE marks (number int)")

@@ -9,6 +9,7 @@ from harness.command import bbpipe
 from harness.unreliable import unreliable
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("scheme", "section"), [("s3", "s3"), ("az", "azure")])
 def test_nothing_is_acknowledged_or_called_absent_on_a_proxys_word(scheme, section, backlog, workdir, request):
     store, fault = request.getfixturevalue(scheme), None

@@ -249,6 +249,7 @@ def test_unreadable_history_that_recovery_does_not_follow_stops_nothing(place, n
     assert (late.datadir / "pg_wal/00000004.history").exists()
 
 
+@pytest.mark.slow
 def test_stray_timeline_keeps_no_copy_of_the_primary_from_starting(place, postgres, new_cluster, workdir):
     primary = marking_server(new_cluster, place, wal_keep_size="200MB")
     stray = primary.make_standby()

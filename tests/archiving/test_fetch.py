@@ -95,7 +95,7 @@ def test_folder_that_may_not_be_read_is_trouble(fetch, names, workdir):
     assert_is_trouble(fetch, "Permission denied", following(names[-1]), wrapper=as_server_account())
 
 
-@pytest.mark.on_demand("rest")
+@pytest.mark.slow
 def test_store_is_retried_and_its_failure_is_trouble(fetch, twins, s3, workdir):
     place, faults = s3.place(), []
     names = twins[0].copy_to(workdir / "again").drain(place, env=s3.env)

@@ -160,7 +160,7 @@ def test_store_that_fails_is_no_success_and_one_that_hiccups_is_no_failure(backl
 @pytest.mark.root
 @pytest.mark.needs("xfs_io", "mkfs.xfs")
 @pytest.mark.parametrize("filesystem", ["ext4", "xfs"])
-@pytest.mark.sampled
+@pytest.mark.slow
 def test_kills_and_a_power_cut_lose_no_acknowledged_segment(filesystem, backlog):
     names, originals = backlog.names, {name: backlog.file(name).read_bytes() for name in backlog.names}
     with loop_image(filesystem) as image:

@@ -36,6 +36,7 @@ def assert_recovers(postgres, place, copy, digest):
     return report
 
 
+@pytest.mark.slow
 def test_it_takes_up_an_earlier_backup_outlives_restarts_and_stores_the_last_commit(postgres, source, workdir):
     place = workdir / "place"
     bbpipe("backup", source.dsn, place / "base")
@@ -56,6 +57,7 @@ def test_it_takes_up_an_earlier_backup_outlives_restarts_and_stores_the_last_com
     assert_recovers(postgres, place, workdir / "copy", digest)
 
 
+@pytest.mark.slow
 @pytest.mark.root
 @pytest.mark.needs("xfs_io")
 def test_kills_and_a_power_cut_lose_nothing_that_was_reported(postgres, source, workdir):
@@ -93,6 +95,7 @@ def test_nothing_is_reported_while_the_store_is_out(source, s3):
     assert (archive["gaps"], archive["problem"]) == ([], None)
 
 
+@pytest.mark.slow
 def test_gap_is_filled_if_the_new_primary_has_it_and_else_named(postgres, source, workdir):
     place = workdir / "place"
     standby = source.make_standby(settings={"wal_keep_size": "1GB"})

@@ -28,6 +28,7 @@ HISTORY = "00000002.history"
 SLOT_STATUS = "SELECT wal_status FROM pg_replication_slots"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("store", ["s3", "az"])
 def test_cold_objects_hold_up_neither_way_of_archiving(store, new_cluster, request):
     server, cold = request.getfixturevalue(store), set()
@@ -96,6 +97,7 @@ def test_damaged_history_and_marker_hold_up_nothing(new_cluster, workdir):
     assert stored_path(place, HISTORY).read_bytes() == sound
 
 
+@pytest.mark.slow
 def test_service_makes_a_lost_slot_anew_and_names_the_gap(postgres, new_cluster, workdir):
     place = workdir / "place"
     source = new_cluster(settings={**QUIET, "max_slot_wal_keep_size": "2MB"}, initdb_args=SMALL_SEGMENTS)
@@ -126,6 +128,7 @@ def test_service_never_drops_a_logical_slot_of_its_name(new_cluster, workdir):
     assert source.value("SELECT slot_type FROM pg_replication_slots") == "logical"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", ["503", "read nothing"])
 def test_shutdown_does_not_wait_for_a_store_that_is_out(fault, new_cluster, s3):
     """Both ways would try for five minutes, which is longer than `stop` waits."""
@@ -225,6 +228,7 @@ def test_frozen_worker_is_replaced_at_a_shutdown(new_cluster, workdir):
     assert not is_running(worker)
 
 
+@pytest.mark.slow
 def test_service_moves_its_slot_on_at_a_former_primary(new_cluster, workdir):
     place, old = workdir / "place", new_cluster(settings={**QUIET, "wal_keep_size": "1GB"}, initdb_args=SMALL_SEGMENTS)
     new = old.make_standby()

@@ -28,7 +28,7 @@ def test_diagnose_climbs_the_ladder_and_leaves_nothing(postgres, new_cluster, wo
 
 
 @pytest.mark.root
-@pytest.mark.on_demand("rest")
+@pytest.mark.slow
 def test_diagnose_stops_a_slow_step_and_blames_the_disk(primary):
     with loop_image() as image, throttled(image, 8 * MIB) as wrapper:
         result = bbpipe("diagnose", *aimed(primary, image.path), "--seconds=1", wrapper=wrapper)

@@ -52,6 +52,7 @@ def edit_unit(workdir):
     return edit_unit
 
 
+@pytest.mark.slow
 @pytest.mark.root
 @pytest.mark.needs("bwrap")
 def test_host_without_user_namespaces_is_found_and_root_can_drill(doctor, edit_unit, server, place, postgres, workdir):

@@ -2,11 +2,14 @@
 
 import re
 
+import pytest
+
 from harness.checkout import CHECKOUT
 from harness.command import bbpipe
 from harness.proof import assert_restores
 
 
+@pytest.mark.slow
 def test_nightly_jobs_file_serves_the_other_commands(postgres, primary, place, workdir):
     text = (CHECKOUT / "configs/nightly.toml").read_text()
     text = re.sub(r"(?m)^dsn = .*", f'dsn = "{primary.dsn}"', text).replace("/backups/db1", str(place))

@@ -18,6 +18,7 @@ def aimed(source, path):
     return ["-c", EXAMPLE, f"--set=source.dsn={source.dsn}", f"--set=target.path={path}"]
 
 
+@pytest.mark.slow
 @pytest.mark.root
 def test_profile_writes_graphs_and_one_page(postgres, new_cluster, workdir):
     source, out = new_cluster(), workdir / "profile"

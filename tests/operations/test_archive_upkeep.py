@@ -29,6 +29,7 @@ def back_up(source, path, *options, **how):
     return source.value("SELECT pg_walfile_name(%s)", [report["start_lsn"]])
 
 
+@pytest.mark.slow
 def test_list_shows_windows_points_and_gaps_and_verify_finds_all_damage(source, place):
     back_up(source, place / "a")
     source.sql("SELECT pg_create_restore_point(E'odd\\x1b name')")
@@ -56,6 +57,7 @@ def test_list_shows_windows_points_and_gaps_and_verify_finds_all_damage(source, 
     assert f"lacks {segments[1]}" in messages and f"{damaged} is damaged" in messages and f"{place}/a" in messages
 
 
+@pytest.mark.slow
 def test_expire_removes_only_wal_that_no_kept_backup_can_use(source, place, new_cluster, postgres, workdir):
     """The names of an upgraded cluster's segments begin again, below those of the old one."""
     back_up(source, place / "a")
@@ -89,6 +91,7 @@ def test_expire_removes_only_wal_that_no_kept_backup_can_use(source, place, new_
         assert server.digest() == standby.digest()
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not find_libfaketime(), reason="needs libfaketime")
 def test_keep_days_keeps_the_backup_from_before_the_window(source, place):
     starts = {}
@@ -103,7 +106,7 @@ def test_keep_days_keeps_the_backup_from_before_the_window(source, place):
 
 
 @pytest.mark.parametrize("reader", ["--set=source.type=replication", "--local"])
-@pytest.mark.sampled
+@pytest.mark.slow
 def test_backup_without_wal_is_finished_only_when_its_wal_is_there(reader, new_cluster, place):
     source = new_cluster(settings=QUIET, initdb_args=SMALL_SEGMENTS)
     with service(source.dsn, place):

@@ -55,6 +55,7 @@ def set_command(server, command):
     wait_until(lambda: server.value("SHOW archive_command") == command, "the reload")
 
 
+@pytest.mark.slow
 def test_each_role_sees_a_command_that_fails_hangs_or_stores_nothing(server, place, workdir):
     prepare(server, place)
     sound = pushing_to(place)["archive_command"]
@@ -106,6 +107,7 @@ def test_backlog_shows_though_wal_keeps_arriving(server, place):
     assert alarms(ask(place, server, SOON, role="plain")) == ""
 
 
+@pytest.mark.slow
 def test_archiving_that_is_turned_off_shows_on_an_idle_server(server, place):
     prepare(server, place)
     standby = server.make_standby()
@@ -120,6 +122,7 @@ def test_archiving_that_is_turned_off_shows_on_an_idle_server(server, place):
     assert "[archiver-down] archive_mode is off" in alarms(ask(place, server, SOON))
 
 
+@pytest.mark.slow
 def test_healthy_server_gives_no_alarm(server, new_cluster, place, workdir):
     prepare(server, place)
     server.sql("SELECT pg_create_physical_replication_slot('dead_replica', true)")
@@ -157,6 +160,7 @@ def test_healthy_server_gives_no_alarm(server, new_cluster, place, workdir):
     assert "no archiver was checked" in other["warnings"][0]["message"]
 
 
+@pytest.mark.slow
 def test_standby_and_its_promotion_give_no_alarm(server, place):
     prepare(server, place)
     standby = server.make_standby()
@@ -183,6 +187,7 @@ def test_standby_and_its_promotion_give_no_alarm(server, place):
     assert alarms(ask(place, standby, SOON)) == ""
 
 
+@pytest.mark.slow
 def test_service_that_is_stuck_down_or_has_lost_its_slot(postgres, new_cluster, place):
     server = new_cluster(settings={"autovacuum": "off", "max_slot_wal_keep_size": "2MB"}, initdb_args=SMALL_SEGMENTS)
     prepare(server, place)
@@ -210,6 +215,7 @@ def test_service_that_is_stuck_down_or_has_lost_its_slot(postgres, new_cluster, 
         assert "has lost its WAL" in alarms(ask(place, server, "--max-wait=1h", "--slot=archive", role=role))
 
 
+@pytest.mark.slow
 def test_service_beside_a_working_command_is_judged_by_its_slot(server, place):
     prepare(server, place)
     with service(server.dsn, place, "--slot=bbpipe_archive") as running:
@@ -224,6 +230,7 @@ def test_service_beside_a_working_command_is_judged_by_its_slot(server, place):
     assert alarms(ask(place, server, SOON)) == ""
 
 
+@pytest.mark.slow
 def test_server_that_cannot_be_asked_shows_beside_the_rest(server, place, workdir):
     prepare(server, place)
     archive_now(server)

@@ -66,6 +66,7 @@ def test_copy_reaches_nothing_outside_the_scratch_folder(user, drill, server, pl
     assert ({path: path.stat().st_mtime_ns for path in outside.rglob("*")}, listing(place)) == before
 
 
+@pytest.mark.slow
 @pytest.mark.pg(14)
 def test_drill_of_an_encrypted_place_in_s3_is_timed_and_recorded(drill, new_cluster, s3, key, keys):
     place, encrypted = s3.place(), f"--encrypt-to={key.recipient}"
@@ -91,6 +92,7 @@ def test_drill_of_an_encrypted_place_in_s3_is_timed_and_recorded(drill, new_clus
     assert last_drill(place, env=s3.env)["ok"] is False
 
 
+@pytest.mark.slow
 @pytest.mark.pg(14)
 def test_damage_that_no_checksum_shows_fails_the_drill_and_the_status(drill, new_cluster, place):
     server = new_cluster(checksums=False, initdb_args=SMALL_SEGMENTS)
@@ -156,6 +158,7 @@ def test_host_that_is_unfit_is_refused_before_anything_is_restored(drill, primar
     assert last_drill(place) is None
 
 
+@pytest.mark.slow
 @pytest.mark.pg(14)
 def test_settings_of_a_database_neither_hide_damage_nor_stop_the_checks(drill, new_cluster, place):
     server = new_cluster(checksums=False, initdb_args=SMALL_SEGMENTS)
@@ -186,6 +189,7 @@ def test_index_that_needs_a_search_path_is_not_called_damaged(drill, server, pla
     assert (failed.returncode, "ALTER FUNCTION" in failed.stderr) == (1, True)
 
 
+@pytest.mark.slow
 def test_drill_does_not_make_do_with_less_than_the_latest_backup_and_its_wal(drill, server, place):
     for number, name in enumerate("ab"):
         backup = bbpipe("backup", server.dsn, place / name, "--compress=lz4", "--json").report

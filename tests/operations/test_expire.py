@@ -18,7 +18,7 @@ CONFIGS = CHECKOUT / "configs"
 pytestmark = pytest.mark.pg(17)
 
 
-@pytest.mark.on_demand("rest")
+@pytest.mark.slow
 def test_nightly_service_for_several_nights(s3, postgres, new_cluster, workdir):
     source, place = new_cluster(), s3.place()
     config = (CONFIGS / "nightly.toml").read_text().replace("/backups/db1", place)
@@ -41,7 +41,7 @@ def test_nightly_service_for_several_nights(s3, postgres, new_cluster, workdir):
     assert_restores(postgres, workdir / "copy", source)
 
 
-@pytest.mark.sampled
+@pytest.mark.slow
 def test_expire_keeps_chains_strangers_and_what_is_being_written(new_cluster, workdir):
     source, other = new_cluster(), new_cluster(fresh=True)
 

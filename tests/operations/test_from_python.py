@@ -116,7 +116,7 @@ def test_drill_equals_the_commands(site, postgres, workdir):
 
 
 @pytest.mark.needs("bwrap")
-@pytest.mark.parametrize("number", [signal.SIGINT, pytest.param(signal.SIGKILL, marks=pytest.mark.on_demand("rest"))])
+@pytest.mark.parametrize("number", [signal.SIGINT, pytest.param(signal.SIGKILL, marks=pytest.mark.slow)])
 def test_drill_of_a_caller_that_is_stopped_leaves_nothing(number, site, postgres, workdir):
     before, scratch = listing(place := site[1]), workdir / "scratch"
     code = "import bbpipe, sys; bbpipe.drill(*sys.argv[1:3], bindir=sys.argv[3], query='SELECT pg_sleep(600)')"

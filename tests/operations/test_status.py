@@ -43,6 +43,7 @@ def test_empty_mistyped_and_unreachable_places_are_not_well(place, s3):
     assert bbpipe("status", place, "--max-age=26", check=False).returncode == 2
 
 
+@pytest.mark.slow
 def test_archive_is_judged_by_its_lag_its_gaps_and_its_end(server, place, workdir):
     archive_now(server)
     assert "no good backup" in problems(status(place))
@@ -89,6 +90,7 @@ def test_old_backup_is_not_made_fresh_by_a_copy_or_by_a_clone(primary, place, wo
     assert "staging/b cannot be used" in problems(status(place / "staging"))
 
 
+@pytest.mark.slow
 def test_backup_of_a_standby_that_stands_still_is_not_well(new_cluster, place):
     source = new_cluster()
     standby = source.make_standby()
@@ -138,6 +140,7 @@ def test_backup_killed_in_the_second_of_the_last_good_one_comes_after_it(primary
     assert "left unfinished" in problems(status(place, "--max-age=1h", env=faked_clock(600)))
 
 
+@pytest.mark.slow
 def test_each_cluster_is_judged_and_one_can_be_chosen(primary, new_cluster, place, workdir):
     bbpipe("backup", new_cluster(fresh=True).dsn, place / "old", LZ4, env=faked_clock(-30 * 86400))
     assert "only backups of another cluster" in bbpipe("backup", primary.dsn, place / "{time}", "--dry-run").stderr
@@ -186,6 +189,7 @@ def test_promtool_accepts_the_metrics_and_the_rules_fire_on_them(server, place, 
     subprocess.run(["promtool", "test", "rules", workdir / "trial.yml"], check=True)
 
 
+@pytest.mark.slow
 def test_emptied_segment_and_a_backup_off_the_timeline_are_not_well(postgres, server, place, workdir):
     bbpipe("backup", server.dsn, place / "a", LZ4)
     mark(server, 1)

@@ -27,6 +27,7 @@ def await_marks(server, marks):
     wait_until(lambda: marks_in(server) == marks, f"the marks {marks}", 30)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("second_way", ["clone", "refresh"])
 def test_second_standby_follows_the_first_and_takes_the_next_timeline(second_way, postgres, new_cluster, workdir):
     place = workdir / "place"
@@ -123,6 +124,7 @@ def files_with_password(folder):
     return [path.removeprefix("./") for path in found.split()]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("way", ["replication", "sql", "local", "restore", "refresh"])
 def test_standby_has_its_password_in_a_private_file(way, postgres, guarded, workdir):
     copy = workdir / "copy"

@@ -209,6 +209,7 @@ def test_clone_that_replaces_its_source_gets_what_that_archived_and_archives_on(
         assert archive_now(copy).startswith("00000002")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("source_is", ["running", "gone"])
 def test_absolute_paths_into_the_data_directory_become_the_copys_own(source_is, postgres, new_cluster, workdir):
     """Patroni names hba_file and ident_file so."""
@@ -243,6 +244,7 @@ def test_absolute_paths_into_the_data_directory_become_the_copys_own(source_is, 
     assert shown == [f"{copy}/pg_hba.conf", f"{copy}/users.map", "5MB", "9MB"]
 
 
+@pytest.mark.slow
 def test_folder_for_tablespaces_may_not_be_a_servers_tablespace(postgres, new_cluster, workdir):
     source = new_cluster(initdb_args=SMALL_SEGMENTS)
     source.add_tablespace("space", workdir / "space")

@@ -81,6 +81,7 @@ def test_server_that_is_down(new_cluster, workdir):
     assert (result.returncode, "Connection refused" in error["message"]) == (1, True)
 
 
+@pytest.mark.slow
 def test_dry_run_finds_what_the_run_would(new_cluster, place, workdir):
     source = new_cluster(initdb_args=SMALL_SEGMENTS)
     source.add_tablespace("space", workdir / "space")

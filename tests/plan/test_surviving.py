@@ -80,6 +80,7 @@ def test_last_segment_of_a_crashed_server_is_pushed_but_not_a_damaged_one(primar
     assert recover(postgres, place, workdir) == ("a", [1, 2])
 
 
+@pytest.mark.slow
 def test_delta_that_replaces_a_crashed_primary_archives_its_wal(primary, place, postgres, workdir):
     directory, before = crash(primary), stored_names(place)
     to_end(place, directory, "--delta", "--replace", "--dry-run")
@@ -92,6 +93,7 @@ def test_delta_that_replaces_a_crashed_primary_archives_its_wal(primary, place, 
     assert recover(postgres, place, workdir) == ("a", [1, 2, 3, 4])
 
 
+@pytest.mark.slow
 def test_copy_replays_it_and_archives_nothing_even_after_a_kill_and_a_first_try(primary, place, postgres):
     directory, before = crash(primary), stored_names(place)
     with Running("restore", place, directory, "--delta", "--no-archive", "--set=source.max_rate=100kB/s") as running:
@@ -142,6 +144,7 @@ def test_server_archives_what_the_restore_may_not(primary, place, postgres, work
     assert recover(postgres, place, workdir) == ("a", [1, 2, 3])
 
 
+@pytest.mark.slow
 def test_failed_primarys_wal_past_the_fork_is_only_kept(primary, place, postgres):
     heir = primary.make_standby()
     archive_now(primary)
@@ -161,6 +164,7 @@ def test_failed_primarys_wal_past_the_fork_is_only_kept(primary, place, postgres
     assert marks_of(postgres, directory) == [0, 1, 4]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("source", ["wrote on", "stood still"])
 def test_wal_of_a_copy_on_the_same_timeline_is_never_taken(source, primary, place, new_cluster, postgres, workdir):
     bbpipe("backup", primary.dsn, place / "b")

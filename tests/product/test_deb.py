@@ -16,6 +16,7 @@ from packager.programs import run
 from packager.wheel import has_sysroot
 
 pytestmark = [
+    pytest.mark.slow,
     pytest.mark.root,
     pytest.mark.needs("git", "cc", "dpkg-shlibdeps", "unshare", "nsenter"),
     pytest.mark.skipif(not has_sysroot(), reason="needs conda-forge's sysroot, which tools/test installs"),

@@ -74,6 +74,7 @@ def aimed_at_versioned_bucket(command, run, minio):
     return f"AWS_ENDPOINT_URL={minio.endpoint} {command}"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "page",
     [

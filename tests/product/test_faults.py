@@ -258,6 +258,7 @@ def test_source_is_promoted_or_crashes(event, job, command, postgres, new_cluste
     assert ("promoted" if event == "promotion" else "connection") in result.stderr
 
 
+@pytest.mark.slow
 def test_short_session_timeouts_do_not_break_a_clone(postgres, new_cluster, workdir):
     names = ["statement_timeout", "wal_sender_timeout", *["idle_session_timeout"] * (postgres.major >= 14)]
     source = new_cluster()
@@ -302,6 +303,7 @@ def test_stored_archive_writes_nothing_outside_and_refuses_quickly(stored, workd
             assert "internal error" not in result.stderr
 
 
+@pytest.mark.slow
 def test_odd_names_survive_every_path_and_stay_text(postgres, new_cluster, workdir):
     source = new_cluster()
     names = [os.fsdecode(name) for name in (b"caf\xe9", b'q"uote\\', b"new\nline", b"<b>\x1b[2J")]

@@ -88,7 +88,7 @@ def test_numbered_objects_of_several_uploaders_make_one_archive(s3, source, work
     restore(source, place, workdir, env=s3.env)
 
 
-@pytest.mark.on_demand("rest")
+@pytest.mark.slow
 def test_stored_backup_is_packed_anew_by_several_lanes(postgres, s3, source, workdir):
     def copy(origin, place, method):
         job = ["source.type=backup", f"source.path={origin}", "target.type=tar", f"target.path={place}", "io.readers=3"]

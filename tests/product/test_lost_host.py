@@ -9,6 +9,7 @@ from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
 import psycopg
+import pytest
 
 from bbpipe.pgformats.wal import parse_segment_name
 from bbpipe.pipeline.quantities import MIB
@@ -19,6 +20,8 @@ from harness.command import bbpipe, process_tree
 from harness.proof import amcheck
 from harness.trees import is_running
 from harness.waiting import wait_until
+
+pytestmark = pytest.mark.slow
 
 POSITION = "SELECT pg_current_wal_insert_lsn() - '0/0'"
 

@@ -59,6 +59,7 @@ def numbers(version):
     return [int(part) for part in version.split(".")]
 
 
+@pytest.mark.slow
 @pytest.mark.needs("objdump")
 @needs_sysroot
 def test_wheel_installs_without_a_compiler_and_clones_a_server(postgres, primary, new_cluster, workdir):
@@ -77,7 +78,7 @@ def test_wheel_installs_without_a_compiler_and_clones_a_server(postgres, primary
     assert_takes_one_name(venv / "bin/python", workdir)
 
 
-@pytest.mark.on_demand("rest")
+@pytest.mark.on_demand("packages")
 def test_git_url_installs_and_clones_a_server(postgres, primary, workdir):
     repository = copy_source(workdir / "repository")
     run("git", "init", cwd=repository)

@@ -14,7 +14,11 @@ from harness.postgres import find_postgres
 from harness.waiting import wait_until
 from packager.programs import run
 
-pytestmark = [pytest.mark.root, pytest.mark.needs("pg_createcluster", "bwrap", "systemctl", "ip", "pivot_root")]
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.root,
+    pytest.mark.needs("pg_createcluster", "bwrap", "systemctl", "ip", "pivot_root"),
+]
 
 COMMAND = re.compile(r"^(root|postgres)@(db\d)[#$] ((?:.*\\\n)*.*)\n((?:(?!\w+@db\d[#$] ).*\n)*)", re.MULTILINE)
 VARYING = re.compile(r"\b[0-9A-F]*\d[0-9A-F.,]*(?: (?:[KMG]iB|[kMG]B/s|B|s|min)\b)?|\d+")

@@ -27,7 +27,7 @@ from harness.trees import listing
 from harness.unreliable import unreliable
 from harness.waiting import wait_until
 
-pytestmark = pytest.mark.needs("git", "cc")
+pytestmark = [pytest.mark.slow, pytest.mark.needs("git", "cc")]
 
 LOCAL = "--set=source.type=local"
 WITH_SLOT = ["--set=wal.slot=s1", "--set=wal.create_slot=true"]

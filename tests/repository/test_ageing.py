@@ -25,6 +25,7 @@ def removed(place, *rules):
     return bbpipe("expire", place, *rules, "--json").report["removed"]
 
 
+@pytest.mark.slow
 def test_upgraded_cluster_is_missed_until_it_has_a_backup_and_the_old_one_ages_out(
     place, postgres, new_cluster, workdir
 ):
@@ -57,6 +58,7 @@ def test_upgraded_cluster_is_missed_until_it_has_a_backup_and_the_old_one_ages_o
     assert status_findings(place) == []
 
 
+@pytest.mark.slow
 def test_upgrade_that_is_rolled_back_is_seen_behind_a_stray_timeline(place, postgres, new_cluster, workdir):
     old = marking_server(new_cluster, place)
     stray = old.make_standby()
@@ -91,6 +93,7 @@ def test_backup_deep_in_a_place_is_seen_and_keeps_its_wal(place, postgres, new_c
         assert recover(postgres, each / "monthly/2027/01/first", workdir, "--target-latest")[1] == [1]
 
 
+@pytest.mark.slow
 def test_status_and_restore_read_only_the_recent_past(s3, place, postgres, new_cluster, workdir):
     """Each round has restore points, a backup and a new timeline. All but the last rounds then go cold."""
     server, remote = marking_server(new_cluster, place), s3.place()
@@ -125,6 +128,7 @@ def test_status_and_restore_read_only_the_recent_past(s3, place, postgres, new_c
             assert copy.value("SELECT count(*) FROM marks") == 41
 
 
+@pytest.mark.slow
 @pytest.mark.pg(19)
 def test_place_goes_on_through_an_upgrade_from_the_version_before(place, postgres, new_cluster, workdir):
     before = find_postgres(postgres.major - 1)

@@ -49,6 +49,7 @@ def tree_of(store, path=""):
     return tree
 
 
+@pytest.mark.slow
 def test_locked_backups_come_back_after_all_is_deleted_or_overwritten(minio, new_cluster, postgres, workdir):
     client, bucket = minio.client, minio.versioned_bucket(locks=True)
     place = f"s3://{bucket}/db"

@@ -29,6 +29,7 @@ def uploading(az, source, place, *options, env):
         yield running, relay
 
 
+@pytest.mark.slow
 def test_account_key_and_sas_token_work_and_wrong_ones_are_not_shown(az, primary):
     place, token = az.place(), az.sas_token()
     bbpipe(
@@ -58,7 +59,7 @@ def test_account_key_and_sas_token_work_and_wrong_ones_are_not_shown(az, primary
     assert "create the container" in bbpipe("list", "az://absent/place", env=az.env, check=False).stderr
 
 
-@pytest.mark.on_demand("rest")
+@pytest.mark.slow
 def test_sas_token_that_expires_during_a_run_is_read_again(az, primary, workdir):
     place, path = az.place(), workdir / "token"
     path.write_text(az.sas_token(seconds := 8))
@@ -125,7 +126,7 @@ def test_fifty_terabytes_stay_within_the_limits_on_blocks_and_names(az, monkeypa
     assert store.get("base.tar") == b"1,50000,"
 
 
-@pytest.mark.on_demand("rest")
+@pytest.mark.slow
 def test_outage_is_waited_out(az, primary):
     place, seen = az.place(), set()
 

@@ -45,6 +45,7 @@ def store(az, policy, open_at):
         yield open_at(immutable, az.place())
 
 
+@pytest.mark.slow
 def test_expiry_finishes_and_marks_no_backup_while_it_is_locked(az, policy, new_cluster, postgres, workdir):
     place = az.place()
     with unreliable(az, policy) as immutable:

@@ -21,6 +21,7 @@ def assert_unhindered(text):
     assert "AccessDenied" not in text, text
 
 
+@pytest.mark.slow
 @pytest.mark.needs("bwrap")
 def test_each_job_runs_with_its_policy_and_what_is_locked_stays(minio, new_cluster, postgres, workdir):
     client, bucket = minio.client, minio.versioned_bucket(locks=True)

@@ -48,7 +48,7 @@ def problems(place, **options):
 
 
 @pytest.mark.parametrize("maker", ["bbpipe", "-Ft", "-Ft -z", "-Fp", "-Ft -z -Xfetch"])
-@pytest.mark.sampled
+@pytest.mark.slow
 def test_each_cluster_in_a_folder_keeps_its_own(maker, postgres, source, new_cluster, workdir):
     """Before PostgreSQL 17 a manifest does not name its cluster."""
     other = new_cluster(fresh=True)
@@ -76,6 +76,7 @@ def test_missing_archive_of_an_empty_tablespace_is_damage(maker, source, workdir
         assert (result.returncode, f"{oid}.tar is missing" in result.stderr) == (3, True)
 
 
+@pytest.mark.slow
 @pytest.mark.pg(17)
 def test_damaged_full_backup_is_not_built_on_and_does_not_count(postgres, source, workdir):
     oid, place = source.add_tablespace("space", workdir / "space"), workdir / "place"
@@ -125,7 +126,7 @@ def test_visibly_incomplete_backup_does_not_count(maker, name, how, source, work
 
 
 @pytest.mark.parametrize("wrong", ["server ahead", "both ahead", "both behind", "pg_basebackup ahead"])
-@pytest.mark.sampled
+@pytest.mark.slow
 def test_wrong_clock_does_not_change_the_order(wrong, postgres, source, workdir):
     if not find_libfaketime():
         pytest.skip("needs libfaketime")
@@ -150,6 +151,7 @@ def set_client_clock(backup, seconds, follows_seconds):
         assert add_record(manifest, record, record.parts)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("maker", ["pg_basebackup", "clone"])
 def test_backups_of_one_second_keep_their_order(maker, source, workdir):
     """The tar backups record that they follow their neighbours. The third backup has only its time."""
@@ -171,6 +173,7 @@ def test_backups_of_one_second_keep_their_order(maker, source, workdir):
     assert removed(place, 1) == ["1", "2"]
 
 
+@pytest.mark.slow
 def test_after_a_restore_the_new_history_is_the_latest_and_the_old_one_stays(postgres, source, new_cluster, workdir):
     place = workdir / "place"
     bbpipe("backup", source.dsn, place / "1")
@@ -190,6 +193,7 @@ def test_after_a_restore_the_new_history_is_the_latest_and_the_old_one_stays(pos
     assert status_findings(place) == []
 
 
+@pytest.mark.slow
 def test_future_clock_before_a_restore_does_not_bring_the_old_history_back(postgres, source, new_cluster, workdir):
     if not find_libfaketime():
         pytest.skip("needs libfaketime")
@@ -219,7 +223,7 @@ def test_backup_without_a_manifest_is_not_dated_by_its_files(new_cluster, workdi
 
 
 @pytest.mark.parametrize("later", ["no WAL", "stock, no WAL", pytest.param("doubtful", marks=pytest.mark.pg(17))])
-@pytest.mark.sampled
+@pytest.mark.slow
 def test_last_backup_that_is_sure_to_restore_stays(later, source, workdir):
     place = workdir / "place"
     for name in ("old", "sure"):
@@ -238,6 +242,7 @@ def test_last_backup_that_is_sure_to_restore_stays(later, source, workdir):
     assert removed(place, 1) == ["sure", "later"]
 
 
+@pytest.mark.slow
 @pytest.mark.pg(17)
 def test_backup_that_may_lack_rows_is_refused_until_accepted(postgres, source, workdir):
     place = workdir / "place"
@@ -253,6 +258,7 @@ def test_backup_that_may_lack_rows_is_refused_until_accepted(postgres, source, w
     assert_restores(postgres, workdir / "copy", source)
 
 
+@pytest.mark.slow
 @pytest.mark.pg(17)
 def test_backup_that_was_moved_and_linked_back_is_seen_and_keeps_its_chain(postgres, source, workdir):
     place = workdir / "place"
@@ -293,7 +299,7 @@ def test_expire_stops_if_a_chain_breaks_while_it_looks(source, workdir):
 
 
 @pytest.mark.parametrize("fault", ["archived", "absent", "middle object lost", "last object lost"])
-@pytest.mark.on_demand("rest")
+@pytest.mark.slow
 def test_one_bad_old_backup_is_reported_and_the_rest_work(fault, s3, postgres, source, workdir):
     place = s3.place()
     bbpipe("backup", source.dsn, f"{place}/bad", "--set=s3.max_object_size=5MiB", env=s3.env)

@@ -59,7 +59,7 @@ def test_what_cannot_work_is_refused_before_any_request(arguments, cause, minio)
     assert not requests
 
 
-@pytest.mark.on_demand("rest")
+@pytest.mark.slow
 def test_copy_to_another_account_behind_a_private_authority(s3, primary, workdir):
     certificates, place = make_certificates(workdir / "tls"), s3.place()
     bbpipe("backup", primary.dsn, f"{place}/1", "--compress=lz4", env=s3.env)

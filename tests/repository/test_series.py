@@ -46,6 +46,7 @@ def follow_choice(result, number):
     return bbpipe(*shlex.split(result.report["errors"][0]["choices"][number]["command"])[1:])
 
 
+@pytest.mark.slow
 @pytest.mark.pg(17)
 @pytest.mark.parametrize("inner", ["db", "main/db"])
 def test_latest_finds_its_parent_below_the_time(inner, postgres, new_cluster, workdir):
@@ -93,6 +94,7 @@ def test_failed_first_backup_leaves_no_place(primary, workdir):
     assert not list(workdir.iterdir())
 
 
+@pytest.mark.slow
 def test_upgraded_cluster_is_mentioned_once_and_recorded_as_successor(postgres, new_cluster, workdir):
     old, new, place = new_cluster(fresh=True), new_cluster(fresh=True), workdir / "place"
     bbpipe("backup", old.dsn, place / "{time}")
@@ -113,6 +115,7 @@ def test_upgraded_cluster_is_mentioned_once_and_recorded_as_successor(postgres, 
     assert successors == [new.value("SELECT system_identifier::text FROM pg_control_system()"), None]
 
 
+@pytest.mark.slow
 @pytest.mark.root
 @pytest.mark.parametrize("store", ["folder", "s3"])
 def test_second_run_is_refused_from_any_host_and_is_no_failure(store, s3, primary, workdir):

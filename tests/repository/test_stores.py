@@ -189,7 +189,7 @@ def test_new_prefix_with_an_odd_part_is_refused(tail, open_at, s3):
     assert raised.value.hint == f"write it as {place}/a"
 
 
-@pytest.mark.on_demand("rest")
+@pytest.mark.slow
 def test_backups_at_the_top_of_a_bucket_are_found_once_beside_keys_with_more_slashes(s3, new_cluster):
     source, bucket = new_cluster(), uuid.uuid4().hex[:8]
     s3.client.create_bucket(Bucket=bucket)

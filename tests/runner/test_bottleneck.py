@@ -35,6 +35,7 @@ def hobble(running, find_pid):
     return running.wait().report
 
 
+@pytest.mark.slow
 def test_slow_server(source, workdir):
     sender = "SELECT max(pid) FROM pg_stat_replication WHERE state = 'backup'"
     with Running("clone", source.dsn, workdir / "copy", "--json") as running:
@@ -42,7 +43,7 @@ def test_slow_server(source, workdir):
 
 
 @pytest.mark.parametrize(("stage", "verdict"), [("receive", "tls"), ("parse", "parse"), ("compress", "compress")])
-@pytest.mark.sampled
+@pytest.mark.slow
 def test_slow_stage(stage, verdict, source, workdir):
     dsn = source.tls_dsn(source.enable_tls()) if verdict == "tls" else source.dsn
     with Running("backup", dsn, workdir / "copy", "--compress=lz4", "--json") as running:
@@ -57,7 +58,7 @@ def test_rate_limit(primary):
     assert "bottleneck" not in result.stderr
 
 
-@pytest.mark.on_demand("rest")
+@pytest.mark.slow
 def test_run_of_a_minute_gets_advice(new_cluster, workdir):
     source = new_cluster()
     rate = sum(path.stat().st_size for path in source.datadir.glob("base/*/*")) // (MIN_ADVICE_SECONDS + 2)
@@ -76,6 +77,7 @@ def test_rate_limit_holds_for_a_stored_backup(name, primary, workdir):
     assert result.report["seconds"] > 0.9 * least_seconds
 
 
+@pytest.mark.slow
 @pytest.mark.root
 def test_slow_disk(source):
     with loop_image() as image, throttled(image, 40 * MIB) as wrapper:
@@ -86,7 +88,7 @@ def test_slow_disk(source):
 
 @pytest.mark.root
 @pytest.mark.needs("ip", "tc")
-@pytest.mark.on_demand("rest")
+@pytest.mark.slow
 def test_slow_network_and_a_slow_server_behind_a_fast_one(source, workdir):
     source.set_hba("host replication all all trust")
     source.configure({"listen_addresses": "*"})

@@ -69,6 +69,7 @@ def lineage(place, **how):
     return [(row["id"], row["time"], bool(row["parent"]), row["problem"], row["doubt"]) for row in rows]
 
 
+@pytest.mark.slow
 def test_nightly_copy_takes_what_is_new_and_keeps_lineage(past, az, postgres, workdir):
     place, counts = az.place(), [len(stored_names(each)) for each in (past.early, past.late)]
     assert copy(past.early, place, "--dry-run", env=az.env) == (["a"], counts[0]) and not az.keys(place)
@@ -81,6 +82,7 @@ def test_nightly_copy_takes_what_is_new_and_keeps_lineage(past, az, postgres, wo
         assert marks_in(server) == [0, 1]
 
 
+@pytest.mark.slow
 def test_copies_are_encrypted_moved_without_a_key_and_encrypted_anew(past, s3, keys, postgres, workdir):
     first, second, third = workdir / "first", s3.place(), workdir / "third"
     assert copy(past.late, first, keys[0].encrypt_to)[0] == ["a", "b"]
@@ -148,6 +150,7 @@ def test_every_chain_is_whole_in_its_own_folder(new_cluster, workdir):
     bbpipe("verify", second / "daily/b")
 
 
+@pytest.mark.slow
 def test_wal_of_a_twin_is_not_put_after_an_unfinished_segment(postgres, new_cluster, key, workdir):
     source = new_cluster(initdb_args=SMALL_SEGMENTS)
     source.sql("CREATE TABLE marks (number int)")
@@ -225,6 +228,7 @@ def test_backup_deep_in_a_place_is_copied_once_and_recovers(postgres, new_cluste
     assert recover(postgres, second, workdir, "--target-latest") == ("first", [1])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("store", "series"), [("folder", "{time}/db"), ("s3", "{time}")])
 def test_latest_is_copied_into_a_series_with_its_chain_and_its_wal(store, series, s3, postgres, new_cluster, workdir):
     place, other = workdir / "place", s3.place() if store == "s3" else workdir / "other"

@@ -26,7 +26,7 @@ def slow_to_compress(new_cluster):
 
 
 @pytest.mark.pg(15)
-@pytest.mark.on_demand("rest")
+@pytest.mark.slow
 def test_diagnose_cancels_a_backup_that_the_server_is_compressing(slow_to_compress):
     job = ["source.type=replication", f"source.dsn={slow_to_compress.socket_dsn}", "source.compression=gzip:9"]
     options = [f"--set={setting}" for setting in [*job, "target.type=blackhole"]]

@@ -65,6 +65,7 @@ def test_one_address_costs_no_extra_connection(pair, workdir):
     assert {bool(link.query) for link in relay.links} == {True}
 
 
+@pytest.mark.slow
 def test_slot_is_found_again_among_several_hosts(pair, workdir):
     dsn, slow = f"{hosts(*pair)} load_balance_hosts=random", ["--slot=s1", "--set=source.max_rate=1MB/s"]
 

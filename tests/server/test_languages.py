@@ -15,7 +15,7 @@ STAND_IN = {"program": "bbpipe-basebackup", "check": False}
 LOCAL, FETCH = ["--set=source.type=local"], ["--set=wal.method=fetch"]
 
 
-@pytest.mark.on_demand("rest")
+@pytest.mark.slow
 def test_refused_logins_get_their_hints_in_any_language(new_cluster, workdir):
     source = new_cluster(settings={"max_wal_senders": 1})
     source.sql("CREATE ROLE plain LOGIN; CREATE ROLE barred LOGIN; CREATE ROLE asked LOGIN REPLICATION PASSWORD 'p'")

@@ -81,7 +81,7 @@ def test_each_backup_records_who_it_is(kind, target, postgres, source, workdir):
 @needs_17
 @SOURCES
 @pytest.mark.parametrize("keeps_wal", [True, False])
-@pytest.mark.sampled
+@pytest.mark.slow
 def test_backup_from_an_abandoned_history_is_not_built_on(kind, keeps_wal, postgres, source, revive, workdir):
     place = workdir / "place"
     bbpipe("backup", source.dsn, place / "1", kind)
@@ -102,7 +102,7 @@ def test_backup_from_an_abandoned_history_is_not_built_on(kind, keeps_wal, postg
 
 @needs_17
 @pytest.mark.parametrize("keeps_wal", [True, False])
-@pytest.mark.sampled
+@pytest.mark.slow
 def test_two_backups_with_the_same_lsns_are_told_apart(keeps_wal, postgres, source, revive, workdir):
     place = workdir / "place"
     bbpipe("backup", source.dsn, place / "1")
@@ -129,7 +129,7 @@ def test_two_backups_with_the_same_lsns_are_told_apart(keeps_wal, postgres, sour
 @needs_17
 @SOURCES
 @pytest.mark.parametrize("event", ["restart", "crash", "failover"])
-@pytest.mark.sampled
+@pytest.mark.slow
 def test_ordinary_life_costs_no_full_backup(kind, event, postgres, source, workdir):
     standby = source.make_standby() if event == "failover" else None
     source.sql("UPDATE t SET id = 0 WHERE id = 1")
@@ -150,7 +150,7 @@ def test_ordinary_life_costs_no_full_backup(kind, event, postgres, source, workd
 
 @needs_17
 @pytest.mark.parametrize("moment", ["during", "just before"])
-@pytest.mark.sampled
+@pytest.mark.slow
 def test_snapshot_with_all_summaries_up_to_the_parents_start(moment, postgres, source, new_cluster, workdir):
     """Taken just after another backup, the snapshot's recovery even ends where the parent's checkpoint is."""
     place = workdir / "place"
@@ -168,6 +168,7 @@ def test_snapshot_with_all_summaries_up_to_the_parents_start(moment, postgres, s
     assert_place_restores(postgres, place, reverted)
 
 
+@pytest.mark.slow
 @needs_17
 def test_parent_without_a_record(postgres, source, revive, workdir):
     """Its own WAL is evidence for as long as the server has that too."""
@@ -202,6 +203,7 @@ def test_latest_takes_no_incremental_that_cannot_be_checked_and_builds_on_none(s
     assert [row["incremental"] for row in bbpipe("list", workdir, "--json").report] == [False, True, False, False]
 
 
+@pytest.mark.slow
 @needs_17
 def test_copies_of_a_parent_stand_in_for_it(postgres, source, workdir):
     for name in "123":
@@ -217,6 +219,7 @@ def test_copies_of_a_parent_stand_in_for_it(postgres, source, workdir):
     assert_restores(postgres, workdir / "copy", source)
 
 
+@pytest.mark.slow
 @needs_17
 def test_page_checksums_that_were_turned_on_end_a_chain(postgres, new_cluster, workdir):
     source, place = new_cluster(checksums=False), workdir / "place"
@@ -260,6 +263,7 @@ def test_rule_9_standby_that_went_past_the_restored_primary_is_refused(origin, k
     assert (result.returncode, "diverged" in result.stderr, listing(standby.datadir)) == (1, True, before)
 
 
+@pytest.mark.slow
 @needs_17
 def test_standby_with_no_evidence_needs_a_delta(postgres, source, revive, workdir):
     """Its restartpoint is where the restored primary has had a backup start too."""
@@ -280,6 +284,7 @@ def test_standby_with_no_evidence_needs_a_delta(postgres, source, revive, workdi
     assert_restores(postgres, standby.datadir, revived)
 
 
+@pytest.mark.slow
 @needs_17
 def test_fresh_restore_of_an_abandoned_backup_is_not_taken_for_a_young_copy(postgres, source, revive, workdir):
     """Its files are younger than the server's postmaster, but its rows are not."""
@@ -313,6 +318,7 @@ def test_standby_of_a_restarted_primary_keeps_its_files(summarizes, postgres, so
     assert_restores(postgres, standby.datadir, source)
 
 
+@pytest.mark.slow
 @needs_17
 @pytest.mark.parametrize("is_restored", [True, False])
 def test_rule_9_broken_clone_trusts_its_files_only_for_a_descendant(is_restored, postgres, source, revive, workdir):

@@ -30,7 +30,7 @@ def needs_mptcp(test):
 
 
 @pytest.mark.parametrize("version", ["TLSv1.2", "TLSv1.3"])
-@pytest.mark.sampled
+@pytest.mark.slow
 def test_tls_with_every_check_of_libpq_on_the_fast_path(version, postgres, new_cluster, workdir):
     source = new_cluster(settings={"ssl_max_protocol_version": version, "password_encryption": "scram-sha-256"})
     source.sql("ALTER ROLE postgres PASSWORD 'secret'")
@@ -161,7 +161,7 @@ def test_proxy_that_drops_an_idle_connection_during_a_spread_checkpoint(new_clus
 
 
 @needs_mptcp
-@pytest.mark.on_demand("rest")
+@pytest.mark.slow
 def test_dead_peer_is_noticed_during_the_checkpoint(new_cluster, workdir):
     source = new_cluster()
     source.pgbench_init(1)

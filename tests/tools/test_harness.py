@@ -15,6 +15,7 @@ from harness.seccomp import deny_syscall
 from harness.tap import Tap
 
 
+@pytest.mark.slow
 def test_proof_accepts_a_copy_and_refuses_damage_or_other_rows(postgres, new_cluster, workdir):
     source = new_cluster()
     source.sql("CREATE TABLE t AS SELECT 1 AS t")
@@ -31,6 +32,7 @@ def test_proof_accepts_a_copy_and_refuses_damage_or_other_rows(postgres, new_clu
         assert_restores(postgres, workdir / "stale", source)
 
 
+@pytest.mark.slow
 def test_standby_follows_a_tls_primary_under_load(new_cluster, workdir):
     source = new_cluster()
     with psycopg.connect(source.tls_dsn(source.enable_tls())) as connection:

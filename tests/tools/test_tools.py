@@ -63,7 +63,8 @@ def test_copy_of_a_closed_checkout_has_its_history_and_its_edits(workdir):
     write_script(checkout / "tools/install", "true")
     write_script(checkout / ".venv/bin/pytest", "pwd; git show HEAD:bbpipe/__init__.py; cat bbpipe/__init__.py")
     write_script(checkout / "bbpipe/__init__.py", "committed")
-    shutil.copy(TOOLS / "test", checkout / "tools")
+    for name in ("test", "readable-checkout.sh"):
+        shutil.copy(TOOLS / name, checkout / "tools")
     identity = ["-c", "user.name=test", "-c", "user.email=test@localhost"]
     for arguments in (["init"], ["add", "-f", "."], [*identity, "commit", "--no-gpg-sign", "--no-verify", "-m", "One"]):
         subprocess.run(["git", *arguments], cwd=checkout, check=True, capture_output=True)

@@ -42,6 +42,7 @@ def command_for(way, failover, directory):
     return [*source, "--delta"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", SEEDS)
 def test_same_command_finishes_after_a_power_cut(seed, failover, postgres):
     generator, (old, new, _) = random.Random(seed), failover

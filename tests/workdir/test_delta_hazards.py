@@ -22,6 +22,7 @@ def source(new_cluster):
     return cluster
 
 
+@pytest.mark.slow
 def test_copy_whose_links_lead_to_a_stopped_original_is_refused(postgres, source, new_cluster, workdir):
     source.add_tablespace("space", workdir / "space")
     source.sql("ALTER TABLE t SET TABLESPACE space")
@@ -49,6 +50,7 @@ def test_copy_whose_links_lead_to_a_stopped_original_is_refused(postgres, source
     assert_restores(postgres, original, source)
 
 
+@pytest.mark.slow
 @pytest.mark.root
 def test_server_in_another_container_is_not_taken_for_a_crashed_one(postgres, source):
     standby = source.make_standby(settings={"dynamic_shared_memory_type": "mmap"})
@@ -75,6 +77,7 @@ def test_server_in_another_container_is_not_taken_for_a_crashed_one(postgres, so
     assert_restores(postgres, standby.datadir, source)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("way", ["delta", pytest.param("refresh", marks=pytest.mark.pg(17)), "restore"])
 def test_extensions_files_in_a_database_are_copied(way, postgres, source, workdir):
     database = os.path.dirname(source.path_of("t"))

@@ -62,6 +62,7 @@ def fail_over(source):
     return successor
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("way", WAYS)
 def test_former_primary_becomes_a_streaming_standby_and_its_wal_is_kept(way, postgres, new_cluster):
     # This is where pg_rewind cannot help: no page checksums, no hints in the WAL, and no summaries.
@@ -97,7 +98,7 @@ def test_former_primary_becomes_a_streaming_standby_and_its_wal_is_kept(way, pos
 
 @pytest.mark.pg(14)
 @pytest.mark.parametrize("way", WAYS)
-@pytest.mark.sampled
+@pytest.mark.slow
 def test_damage_comes_right_and_only_pages_that_differ_move(way, postgres, source):
     source.sql("CREATE UNLOGGED TABLE scratch AS SELECT 1 AS id")
     source.sql("CREATE TABLE emptied AS SELECT generate_series(1, 9000) AS id")
@@ -124,6 +125,7 @@ def test_damage_comes_right_and_only_pages_that_differ_move(way, postgres, sourc
     assert_sound(postgres, standby.datadir, source, "--no-parse-wal")
 
 
+@pytest.mark.slow
 def test_source_that_changes_meanwhile_and_one_that_is_a_standby(postgres, source):
     stale, middle = stopped_standby(source), source.make_standby()
     with source.pgbench_load():
@@ -134,6 +136,7 @@ def test_source_that_changes_meanwhile_and_one_that_is_a_standby(postgres, sourc
     assert_restores(postgres, stale.datadir, source, check_indexes=postgres.major >= 14)
 
 
+@pytest.mark.slow
 def test_it_keeps_what_is_the_directorys_own_and_loses_recovery_targets(postgres, source, new_cluster, workdir):
     bbpipe("backup", source.dsn, workdir / "backup")
     old = workdir / "old"
@@ -159,6 +162,7 @@ def test_it_keeps_what_is_the_directorys_own_and_loses_recovery_targets(postgres
     assert copy.value("SHOW recovery_target_timeline") == "latest"
 
 
+@pytest.mark.slow
 def test_directory_that_is_ahead_is_taken_only_by_force(postgres, source):
     promoted = source.make_standby()
     promoted.promote()
@@ -176,6 +180,7 @@ def test_directory_that_is_ahead_is_taken_only_by_force(postgres, source):
     assert_refused(behind.start(), source.datadir, "is ahead of the source", "--accept=stale-source")
 
 
+@pytest.mark.slow
 def test_copy_that_went_its_own_way_on_the_same_timeline_has_diverged(postgres, source, new_cluster, workdir):
     end = parse_lsn(bbpipe("clone", source.dsn, workdir, "--json").report["end_lsn"])
     with new_cluster.adopt(workdir) as copy:
@@ -197,6 +202,7 @@ def test_clean_switchover_has_not_diverged(postgres, source):
     assert (source.datadir / "standby.signal").exists() and not list(source.datadir.glob("pg_wal/bbpipe*"))
 
 
+@pytest.mark.slow
 def test_refusals_leave_the_directory_untouched(postgres, source, new_cluster, workdir):
     assert_refused(source, workdir, "not a data directory")
     other = new_cluster(fresh=True, start=False)
@@ -236,6 +242,7 @@ def test_refusals_leave_the_directory_untouched(postgres, source, new_cluster, w
     assert_restores(postgres, standby.datadir, source)
 
 
+@pytest.mark.slow
 def test_nothing_is_written_through_links_to_another_clusters_files(postgres, source, workdir):
     oid = source.add_tablespace("space", workdir / "space")
     source.sql("CREATE TABLE spaced TABLESPACE space AS SELECT generate_series(1, 999) AS id")
@@ -257,6 +264,7 @@ def test_nothing_is_written_through_links_to_another_clusters_files(postgres, so
     assert_restores(postgres, twin, source)
 
 
+@pytest.mark.slow
 def test_tablespaces_come_and_go(postgres, source, workdir):
     for name in ("stays", "goes"):
         source.add_tablespace(name, workdir / name)
@@ -277,6 +285,7 @@ def test_tablespaces_come_and_go(postgres, source, workdir):
     assert_restores(postgres, standby.datadir, source)
 
 
+@pytest.mark.slow
 def test_killed_run_cannot_be_started_and_only_a_delta_finishes_it(postgres, source, new_cluster):
     new = fail_over(source)
     new.sql("UPDATE pgbench_accounts SET abalance = 9")
@@ -296,6 +305,7 @@ def test_killed_run_cannot_be_started_and_only_a_delta_finishes_it(postgres, sou
     assert_restores(postgres, directory, new)
 
 
+@pytest.mark.slow
 @pytest.mark.root
 def test_ordinary_user_and_role_with_only_the_documented_grants(postgres, source):
     source.sql("CREATE ROLE copier LOGIN REPLICATION")
@@ -359,6 +369,7 @@ def test_divergence_shows_where_the_source_has_only_padding(source, new_cluster,
     assert "has diverged" in delta(source, workdir).stderr
 
 
+@pytest.mark.slow
 def test_rerun_goes_by_the_links_as_they_are_now_and_spares_foreign_wal(postgres, source, new_cluster, workdir):
     directory, link = workdir / "data", workdir / "data/pg_wal"
     bbpipe("clone", source.dsn, directory, "--standby", f"--wal-dir={workdir / 'wal'}")

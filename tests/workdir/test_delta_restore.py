@@ -62,7 +62,7 @@ def wal_bytes(directory):
     ],
     ids=" ".join,
 )
-@pytest.mark.sampled
+@pytest.mark.slow
 def test_damage_comes_right_and_what_is_held_is_not_fetched(options, postgres, primary, workdir):
     backup, plain, directory = workdir / "backup", workdir / "plain", workdir / "directory"
     bbpipe("backup", primary.dsn, backup, *options)
@@ -125,6 +125,7 @@ def test_same_crc32c_is_no_evidence(primary, workdir):
     assert path.read_bytes() == right
 
 
+@pytest.mark.slow
 @pytest.mark.pg(17)
 @pytest.mark.parametrize(
     "seed", [0, *(pytest.param(seed, marks=pytest.mark.on_demand("soak")) for seed in range(1, 3))]
@@ -159,7 +160,7 @@ def test_any_backup_of_a_chain_over_any_other(seed, postgres, source, workdir):
     assert_restores(postgres, directory, source, check_indexes=True)
 
 
-@pytest.mark.sampled
+@pytest.mark.slow
 def test_users_files_are_kept_aside_or_left_alone(postgres, source, new_cluster, workdir):
     (make_server_dir(source.datadir / "conf.d") / "theirs.conf").write_text("work_mem = '5MB'\n")
     (make_server_dir(source.datadir / "log") / "old.log").write_text("theirs")
@@ -246,6 +247,7 @@ def test_table_of_ranges_follows_a_copy_and_does_not_outlive_repacking(primary, 
     assert_as_restored(directory, plain)
 
 
+@pytest.mark.slow
 def test_refusals(primary, workdir):
     directory = workdir / "directory"
     bbpipe("clone", primary.dsn, directory)
@@ -268,6 +270,7 @@ def test_refusals(primary, workdir):
     assert contents(workdir) == before and not os.path.exists(workdir / "absent")
 
 
+@pytest.mark.slow
 def test_nothing_of_the_users_is_lost_where_kinds_clash_or_behind_a_link(postgres, source, workdir):
     shared, directory = make_server_dir(workdir / "shared"), workdir / "directory"
     (shared / "tuning.conf").write_text("work_mem = '9MB'\n")

@@ -125,6 +125,7 @@ def test_rows_of_its_own_are_refused_with_and_without_the_sources_wal(postgres, 
     assert "it may have diverged" in refusal(source.dsn, stale.datadir)
 
 
+@pytest.mark.slow
 def test_comparing_is_refused_for_missing_grants_unarchived_wal_and_a_dead_timeline(postgres, source, stale):
     stop_summarizing(postgres, source)
     source.sql("CREATE ROLE plain LOGIN REPLICATION")

@@ -77,6 +77,7 @@ def test_failed_run_says_what_it_kept_and_discard_removes_only_that(source, work
     assert bbpipe("discard", source.datadir, check=False).returncode == 1
 
 
+@pytest.mark.slow
 def test_next_run_adopts_what_a_killed_one_left_and_a_second_run_is_kept_out(postgres, source, workdir):
     with held("clone", source, workdir, "--slot=s1") as run:
         assert "another run is writing" in bbpipe("clone", source.dsn, workdir, "--slot=s1", check=False).stderr
@@ -88,7 +89,7 @@ def test_next_run_adopts_what_a_killed_one_left_and_a_second_run_is_kept_out(pos
 
 @pytest.mark.pg(17)
 @pytest.mark.parametrize("obstacle", ["summaries off", "summaries expired", "no SQL", "damaged journal"])
-@pytest.mark.sampled
+@pytest.mark.slow
 def test_without_summaries_it_compares_and_without_sql_it_starts_over(obstacle, postgres, source, workdir):
     break_once_kept("clone", source, workdir, source.path_of("pgbench_accounts"))
     (workdir / "mine.txt").write_text("not bbpipe's")
@@ -118,6 +119,7 @@ def test_without_summaries_it_compares_and_without_sql_it_starts_over(obstacle, 
     assert_restores(postgres, workdir, source)
 
 
+@pytest.mark.slow
 @pytest.mark.pg(17)
 def test_another_cluster_is_refused_and_damage_keeps_nothing(postgres, source, new_cluster, workdir):
     break_once_kept("clone", source, workdir / "copy", source.path_of("pgbench_accounts"))
@@ -140,7 +142,7 @@ def test_basebackup_retries_only_if_told_and_leaves_nothing(retries, postgres, s
 
 
 @pytest.mark.parametrize("is_chain", [False, pytest.param(True, marks=pytest.mark.pg(17))])
-@pytest.mark.sampled
+@pytest.mark.slow
 def test_interrupted_restore_writes_no_finished_file_again(is_chain, postgres, source, workdir):
     for number in range(8):
         source.sql(f"CREATE TABLE t{number} AS TABLE pgbench_accounts")
@@ -164,7 +166,7 @@ def test_interrupted_restore_writes_no_finished_file_again(is_chain, postgres, s
 
 
 @pytest.mark.pg(17)
-@pytest.mark.sampled
+@pytest.mark.slow
 def test_resumed_restore_of_a_chain_writes_a_shortened_file_again(postgres, source, workdir):
     bbpipe("backup", source.dsn, workdir / "place/1")
     source.sql("UPDATE pgbench_accounts SET abalance = 1 WHERE aid = 1")
@@ -196,6 +198,7 @@ def test_standby_with_a_linked_folder_is_refused_untouched(name, source, workdir
     assert (result.returncode, f"{name} is a link" in result.stderr, listing(standby.datadir)) == (1, True, before)
 
 
+@pytest.mark.slow
 @pytest.mark.pg(17)
 def test_refresh_keeps_what_is_the_standbys_own(postgres, source, new_cluster, workdir):
     source.add_tablespace("stays", workdir / "stays")
@@ -242,7 +245,7 @@ def test_refresh_keeps_what_is_the_standbys_own(postgres, source, new_cluster, w
 
 @pytest.mark.pg(17)
 @pytest.mark.parametrize("cause", ["system identifier", "diverged", "page checksums"])
-@pytest.mark.sampled
+@pytest.mark.slow
 def test_refresh_refuses_with_the_directory_untouched(cause, source, new_cluster):
     standby, other = source.make_standby(), source
     if cause == "diverged":

@@ -147,6 +147,7 @@ def test_rule_6_former_primary_on_the_same_timeline(source, new_cluster, workdir
     assert listing(workdir) == before
 
 
+@pytest.mark.slow
 def test_rule_7_standby_that_is_behind_the_kept_files(postgres, source, workdir):
     standby = source.make_standby()
     with held("clone", source, workdir, after=b"backup_label") as run:

@@ -177,6 +177,7 @@ def test_plain_text_is_refused_in_a_series_of_nested_folders(primary, originals,
     assert "--allow-plain" in refusal(2, "backup", primary.dsn, workdir / "place/{time}/base")
 
 
+@pytest.mark.slow
 @pytest.mark.pg(17)
 def test_chain_stays_encrypted_and_outlives_a_readable_manifest(postgres, new_cluster, key, workdir):
     source, full = new_cluster(settings={"summarize_wal": "on"}), workdir / "place/full"
@@ -230,7 +231,7 @@ def test_salvage_goes_on_after_a_changed_chunk(primary, key, workdir):
 
 
 @pytest.mark.parametrize("store", ["s3", "az"])
-@pytest.mark.sampled
+@pytest.mark.slow
 def test_each_numbered_object_is_an_age_file_that_knows_its_place(store, request, postgres, primary, key, workdir):
     server = request.getfixturevalue(store)
     place, limits = server.place(), ["--set=s3.max_parts=2", "--set=azure.max_blocks=2"]

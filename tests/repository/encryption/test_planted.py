@@ -67,6 +67,7 @@ def test_newest_backup_of_a_place_that_was_plain_needs_no_flag(turned, place, po
     bbpipe("verify", place, turned.key.identity)
 
 
+@pytest.mark.slow
 def test_planted_backup_is_refused_by_each_command(turned, place, postgres, workdir):
     identity, planted = turned.key.identity, place / "planted"
     bbpipe("backup", turned.server.dsn, workdir / "elsewhere/planted", LZ4)
@@ -101,6 +102,7 @@ def test_plain_parent_of_an_encrypted_backup_is_refused(turned, place, workdir):
     restore(place / "child", workdir, key.identity, "--allow-plain")
 
 
+@pytest.mark.slow
 def test_planted_wal_is_refused_before_the_copy_and_stops_a_recovery(turned, place, postgres, workdir):
     identity = turned.key.identity
     restore(place, workdir, identity)

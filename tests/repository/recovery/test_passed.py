@@ -52,6 +52,7 @@ def test_time_before_a_drop_database_brings_it_back(has_commit, source, place, p
     assert "drops a database" in refusal(place, workdir, f"--target-xid={xid}", "--target-exclusive")
 
 
+@pytest.mark.slow
 def test_tablespace_that_replay_would_overwrite_is_refused(source, place, postgres, workdir):
     bbpipe("backup", source.dsn, place / "a")
     before = mark(source, 1)
@@ -84,6 +85,7 @@ def test_pause_before_a_drop_table_leaves_the_table_readable(source, place, new_
     assert marks_in(server) == [1]
 
 
+@pytest.mark.slow
 def test_each_stretch_has_its_own_segment_size(source, place, postgres, workdir):
     bbpipe("backup", source.dsn, place / "a")
     early = mark(source, 1)
@@ -111,6 +113,7 @@ def test_each_stretch_has_its_own_segment_size(source, place, postgres, workdir)
     assert recover(postgres, place, workdir) == ("b", [1, 2, 3, 4])
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not find_libfaketime(), reason="needs libfaketime")
 def test_time_that_the_clock_showed_twice_is_refused(source, place, postgres, workdir):
     source.start(environment=clock_environment(-3))
@@ -124,6 +127,7 @@ def test_time_that_the_clock_showed_twice_is_refused(source, place, postgres, wo
     assert [marks_after(postgres, workdir, each) for each in ways] == [[1, 2, 3], [1]]
 
 
+@pytest.mark.slow
 def test_raised_limits_are_set_and_minimal_wal_ends_the_window(source, place, postgres, workdir):
     bbpipe("backup", source.dsn, place / "a")
     source.configure({"max_connections": 150, "max_prepared_transactions": 3})

@@ -108,6 +108,7 @@ def test_times_are_echoed_in_utc_and_one_after_the_last_commit_gets_a_choice(pas
     assert "pg_switch_wal" in refusal(past.place, workdir, "--target-name=never made")
 
 
+@pytest.mark.slow
 def test_bad_targets_are_refused(past, workdir):
     for options in (
         ["--target-time="],
@@ -163,6 +164,7 @@ def test_replacement_at_a_backups_end_takes_a_timeline_that_no_other_has(place, 
             assert archive_now(server).startswith(f"0000000{number}")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", ["wal-gap", "wal-damaged"])
 def test_gap_is_refused_and_the_way_on_stops_before_it(fault, past, place, postgres, workdir):
     shutil.rmtree(place / "c")
@@ -285,6 +287,7 @@ def test_no_push_fetch_or_restore_lists_the_folders_that_it_does_not_need(postgr
         assert marks_in(server) == [1, 2]
 
 
+@pytest.mark.slow
 def test_stray_timeline_of_a_test_restore_is_named_but_not_followed(postgres, new_cluster, workdir):
     place = workdir / "place"
     source = marking_server(new_cluster, place)
@@ -322,6 +325,7 @@ def test_stray_timeline_of_a_test_restore_is_named_but_not_followed(postgres, ne
     assert restore(place, workdir, "--target-name=after 3", "--dry-run").report["recovery"]["timeline"] == 1
 
 
+@pytest.mark.slow
 def test_backup_of_a_copy_on_the_same_timeline_gets_none_of_the_originals_wal(postgres, new_cluster, workdir):
     """Both backups start and end at the same LSNs."""
     place = workdir / "place"
@@ -346,7 +350,7 @@ def test_backup_of_a_copy_on_the_same_timeline_gets_none_of_the_originals_wal(po
 
 
 @pytest.mark.parametrize("way", ["push", "service"])
-@pytest.mark.sampled
+@pytest.mark.slow
 def test_dropped_table_comes_back_from_s3_across_a_failover_under_load(way, s3, postgres, new_cluster, workdir):
     place, settings = s3.place(), {**QUIET, "wal_keep_size": "1GB"}
     first = new_cluster(

@@ -25,7 +25,7 @@ def days_since(seconds):
 
 
 @pytest.mark.parametrize("way", ["push", "service"])
-@pytest.mark.sampled
+@pytest.mark.slow
 def test_recovery_to_before_a_failover_can_itself_be_recovered(way, place, postgres, new_cluster, workdir):
     """Left to itself, PostgreSQL names the failover's timeline as the parent, and its history then goes backwards."""
     first = marking_server(new_cluster, place, wal_keep_size="200MB")
@@ -59,6 +59,7 @@ def test_recovery_to_before_a_failover_can_itself_be_recovered(way, place, postg
     assert recover(postgres, place, workdir, "--target-latest") == ("a", [1, *range(10, 16)])
 
 
+@pytest.mark.slow
 def test_missing_first_segment_of_a_timeline_points_to_its_parents(place, postgres, new_cluster, workdir):
     first = marking_server(new_cluster, place, wal_keep_size="200MB")
     bbpipe("backup", first.dsn, place / "a")
@@ -75,6 +76,7 @@ def test_missing_first_segment_of_a_timeline_points_to_its_parents(place, postgr
     assert [marks_after(postgres, workdir, each) for each in ways] == [[1], []]
 
 
+@pytest.mark.slow
 def test_stray_timeline_is_not_followed_once_the_primary_has_failed_over(place, postgres, new_cluster, workdir):
     first = marking_server(new_cluster, place)
     bbpipe("backup", first.dsn, place / "a")
@@ -107,6 +109,7 @@ def test_stray_timeline_is_not_followed_once_the_primary_has_failed_over(place, 
     assert "side by side" in refusal(place, workdir, "--target-latest")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("trace", ["commit", "backup"])
 def test_failed_primary_that_comes_back_does_not_win_by_writing_last(trace, place, postgres, new_cluster, workdir):
     first = marking_server(new_cluster, place, wal_keep_size="200MB")
@@ -131,6 +134,7 @@ def test_failed_primary_that_comes_back_does_not_win_by_writing_last(trace, plac
     assert status_findings(place) == ["rival-timeline"]
 
 
+@pytest.mark.slow
 def test_no_other_timeline_is_offered_for_a_target_before_every_backup(place, postgres, new_cluster, workdir):
     source = marking_server(new_cluster, place)
     early = mark(source, 0)
@@ -147,6 +151,7 @@ def test_no_other_timeline_is_offered_for_a_target_before_every_backup(place, po
         assert ways_on(place, workdir, "unreachable", target, "--target-timeline=2") == []
 
 
+@pytest.mark.slow
 def test_standby_is_restored_though_its_timeline_has_only_an_unfinished_segment(place, new_cluster, workdir):
     first = marking_server(new_cluster, place, archive_mode="off", wal_keep_size="64MB")
     bbpipe("backup", first.dsn, place / "a")
@@ -179,6 +184,7 @@ def test_failover_that_archived_only_its_history_file_is_refused(place, postgres
     assert [marks_after(postgres, workdir, each) for each in ways] == [[1], [-1, 1]]
 
 
+@pytest.mark.slow
 def test_backups_of_a_separate_copy_do_not_outdo_the_archived_timeline(place, postgres, new_cluster, workdir):
     source = marking_server(new_cluster, place)
     bbpipe("backup", source.dsn, place / "a", "--compress=lz4")
@@ -219,6 +225,7 @@ def test_backup_is_recovered_without_the_history_of_its_timeline(history, place,
     assert recover(postgres, place, workdir) == ("a", [1, 2])
 
 
+@pytest.mark.slow
 def test_timeline_whose_first_record_crosses_a_segments_end_is_dated_by_it(place, postgres, new_cluster, workdir):
     source = marking_server(new_cluster, place)
     bbpipe("backup", source.dsn, place / "a")
@@ -248,6 +255,7 @@ def test_timeline_whose_first_record_crosses_a_segments_end_is_dated_by_it(place
     assert recover(postgres, place, workdir, f"--target-time={point.time}")[1] == [1, 2]
 
 
+@pytest.mark.slow
 def test_expire_keeps_the_base_of_a_quiet_timeline_in_a_folder_below_the_archive(place, postgres, new_cluster, workdir):
     source = marking_server(new_cluster, place)
     bbpipe("backup", source.dsn, place / "full/a")
@@ -267,6 +275,7 @@ def test_expire_keeps_the_base_of_a_quiet_timeline_in_a_folder_below_the_archive
     assert recover(postgres, place, workdir, "--target-latest") == ("a", [1, 20])
 
 
+@pytest.mark.slow
 def test_expire_takes_no_backup_of_a_copy_for_the_base_of_its_window(place, new_cluster, workdir):
     source = marking_server(new_cluster, place)
     bbpipe("backup", source.dsn, place / "a")
@@ -285,6 +294,7 @@ def test_expire_takes_no_backup_of_a_copy_for_the_base_of_its_window(place, new_
     assert f"{place}/a" in bbpipe("expire", place, "--keep-days=0.000001", "--json").report["removed"]
 
 
+@pytest.mark.slow
 def test_backup_of_a_clone_for_tests_does_not_pass_for_its_dead_source(place, postgres, new_cluster, workdir):
     source = marking_server(new_cluster, place)
     bbpipe("backup", source.dsn, place / "a")
@@ -317,6 +327,7 @@ def test_replacement_joins_the_archive_that_had_fallen_behind_its_backup(place, 
     assert recover(postgres, place, workdir) == ("a", [1, 2])
 
 
+@pytest.mark.slow
 def test_replacement_from_a_second_place_is_refused_while_the_first_has_more(place, postgres, new_cluster, workdir):
     source = marking_server(new_cluster, place)
     bbpipe("backup", source.dsn, place / "a", "--compress=lz4")

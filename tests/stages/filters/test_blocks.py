@@ -44,6 +44,7 @@ def shrink_all(source):
         shrink_across_checkpoints(source, table, ROWS)
 
 
+@pytest.mark.slow
 def test_truncation_and_growth_in_different_summaries(postgres, source, stopped_standby, workdir):
     bbpipe("backup", source.dsn, workdir / "full")
     break_once_kept("clone", source, workdir / "resumed", source.path_of(TABLES[-1]))
@@ -61,7 +62,7 @@ def test_truncation_and_growth_in_different_summaries(postgres, source, stopped_
 
 
 @pytest.mark.parametrize("command", ["backup", "refresh"])
-@pytest.mark.sampled
+@pytest.mark.slow
 def test_truncation_after_the_manifest_was_uploaded(command, postgres, source, stopped_standby, workdir):
     bbpipe("backup", source.dsn, workdir / "full")
     with before_query(source, b"BASE_BACKUP", lambda: shrink_all(source)) as relay:
@@ -169,6 +170,7 @@ def test_server_with_another_segment_size_is_copied_in_full_or_refused(source, s
     assert (results[0].report["parent"], listing(stopped_standby.datadir)) == (None, before)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("command", ["refresh", "discard"])
 def test_other_cluster_in_a_shared_tablespace_is_left_alone(command, postgres, source, workdir):
     source.add_tablespace("space", workdir / "space")

@@ -11,6 +11,7 @@ from harness.workloads import fill_shrinkable, shrink_then_copy
 pytestmark = pytest.mark.pg(17)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sql_access", [True, False])
 def test_deleted_rows_do_not_come_back_after_truncation_and_growth(sql_access, postgres, new_cluster, workdir):
     """Without SQL access the mending is off, and that shows the fault to be real."""
@@ -44,6 +45,7 @@ def test_visibility_maps_come_whole_and_other_forks_do_not(new_cluster, workdir)
     assert not any("INCREMENTAL" in each and each.endswith("_vm") for each in paths)
 
 
+@pytest.mark.slow
 def test_chain_of_mixed_formats_under_every_kind_of_change(postgres, new_cluster, workdir):
     source = new_cluster()
     source.pgbench_init(2)
@@ -80,6 +82,7 @@ def test_chain_of_mixed_formats_under_every_kind_of_change(postgres, new_cluster
         )
 
 
+@pytest.mark.slow
 def test_chain_across_a_promotion(postgres, new_cluster, workdir):
     first = new_cluster()
     fill_shrinkable(first)

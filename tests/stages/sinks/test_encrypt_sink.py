@@ -53,6 +53,7 @@ def some_size(generator):
     return max(0, generator.choice([0, 1, 1, 2, 5]) * CHUNK_BYTES + generator.choice([-1, 0, 0, 0, 1, 512, 40_000]))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("lanes", [1, 3])
 @pytest.mark.parametrize("most_bytes", [float("inf"), 2 * SLOT_BYTES])
 def test_objects_decrypt_to_what_was_written(lanes, most_bytes, key, context):

@@ -15,6 +15,7 @@ from harness.trees import listing
 CONFIGS = CHECKOUT / "configs"
 
 
+@pytest.mark.slow
 def test_example_config_makes_a_standby_under_load(postgres, new_cluster, workdir):
     source = new_cluster()
     source.pgbench_init(3)
@@ -85,6 +86,7 @@ def test_tablespace_inside_the_data_directory(postgres, new_cluster, workdir):
     assert_restores(postgres, workdir / "copy", source)
 
 
+@pytest.mark.slow
 def test_standby_as_the_source(postgres, new_cluster, workdir):
     source = new_cluster()
     source.pgbench_init(1)

@@ -185,7 +185,7 @@ def evicted_then_seen(path, copy):
 
 @pytest.mark.pg(17)
 @pytest.mark.parametrize("from_standby", [False, True])
-@pytest.mark.on_demand("rest")
+@pytest.mark.on_demand("large")
 def test_chain_under_a_hard_workload(from_standby, postgres, new_cluster, workdir):
     primary = new_cluster()
     churn = Churn(primary, seed=1)
@@ -211,7 +211,7 @@ def test_chain_under_a_hard_workload(from_standby, postgres, new_cluster, workdi
 
 
 @pytest.mark.pg(17)
-@pytest.mark.on_demand("rest")
+@pytest.mark.slow
 def test_local_and_replication_backups_chain(postgres, new_cluster, workdir):
     source = new_cluster()
     source.pgbench_init(2)

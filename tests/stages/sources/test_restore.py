@@ -55,7 +55,7 @@ def test_stock_backup_with_a_tablespace(options, postgres, new_cluster, workdir)
 
 
 @pytest.mark.parametrize("dialect", ["gnu", "pax"])
-@pytest.mark.sampled
+@pytest.mark.slow
 def test_archive_repacked_with_gnu_tar(dialect, postgres, primary, workdir):
     plain, repacked = stock_backup(primary, workdir / "plain"), workdir / "repacked"
     repacked.mkdir()
@@ -187,6 +187,7 @@ def test_stored_backup_is_recompressed(postgres, primary, workdir):
     assert_restores(postgres, workdir / "copy", primary)
 
 
+@pytest.mark.slow
 def test_place_gives_its_latest_backup_or_the_latest_before_a_time(new_cluster, workdir):
     source, place = new_cluster(), workdir / "place"
     aim = [f"--set=source.dsn={source.dsn}", f"--set=target.path={place}/{{time}}"]

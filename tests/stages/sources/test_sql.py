@@ -44,6 +44,7 @@ def make_replicator(source, *options):
     return dsn
 
 
+@pytest.mark.slow
 def test_clone_under_load_survives_two_killed_connections_and_follows_its_source(postgres, new_cluster, workdir):
     source = new_cluster()
     source.add_tablespace("space", workdir / "space")
@@ -117,6 +118,7 @@ def test_fewer_connections_than_asked_is_a_warning(limit, target, postgres, new_
     assert_restores(postgres, workdir / "restored", source)
 
 
+@pytest.mark.slow
 def test_connection_that_cannot_be_replaced_leaves_no_hole_in_an_archive(postgres, new_cluster, workdir):
     source = new_cluster()
     source.pgbench_init(1)
@@ -139,6 +141,7 @@ def test_lost_session_fails_at_once(primary, workdir):
         assert (running.wait(15).returncode, listing(workdir)) == (1, {})
 
 
+@pytest.mark.slow
 def test_killed_clone_is_started_over_but_only_from_its_own_cluster(postgres, primary, new_cluster, workdir):
     options = [workdir / "copy", "--connections=2"]
     with Running("clone", primary.dsn, *options, SLOWLY) as running:
@@ -248,6 +251,7 @@ def test_small_file_that_is_replaced_after_the_listing_comes_whole(postgres, new
     verifybackup(postgres, workdir / "copy")
 
 
+@pytest.mark.slow
 def test_standby_over_tls_into_a_pipe_and_by_the_other_command(postgres, new_cluster, workdir):
     primary = new_cluster()
     certificates = primary.enable_tls()
@@ -288,6 +292,7 @@ def test_mptcp(postgres, new_cluster, workdir):
     verifybackup(postgres, workdir / "copy")
 
 
+@pytest.mark.slow
 @pytest.mark.pg(17)
 def test_chain_under_a_hard_workload(postgres, new_cluster, workdir):
     source = new_cluster()
@@ -328,6 +333,7 @@ def test_database_that_is_moved_during_the_copy_is_not_lost(way, postgres, new_c
     assert_restores(postgres, workdir / "copy", source)
 
 
+@pytest.mark.slow
 def test_fetched_wal_of_two_timelines_with_an_awkward_role(postgres, new_cluster, workdir):
     primary = new_cluster()
     primary.sql(

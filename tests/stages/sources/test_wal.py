@@ -25,6 +25,7 @@ def held_midway(cluster):
     return Relay(cluster.port, only="BASE_BACKUP", stall_after_bytes=1 << 20)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["stream", "fetch"])
 def test_wal_is_held_from_before_the_backup(method, postgres, new_cluster, workdir):
     source = new_cluster(initdb_args=SMALL_SEGMENTS, settings={"min_wal_size": "2MB", "max_wal_size": "2MB"})
@@ -58,6 +59,7 @@ def test_source_on_a_later_timeline(postgres, new_cluster, workdir):
     assert_restores(postgres, workdir / "copy", source)
 
 
+@pytest.mark.slow
 def test_timeline_switch_during_the_backup(postgres, new_cluster, workdir):
     first = new_cluster()
     first.pgbench_init(1)
@@ -77,6 +79,7 @@ def test_timeline_switch_during_the_backup(postgres, new_cluster, workdir):
     assert new_cluster.adopt(workdir / "copy").digest() == second.digest()
 
 
+@pytest.mark.slow
 def test_stalled_disk_causes_no_timeout_and_no_false_flush(postgres, new_cluster, workdir):
     source = new_cluster(settings={"wal_sender_timeout": "1s"})
     source.pgbench_init(1)

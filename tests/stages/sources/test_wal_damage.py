@@ -70,7 +70,7 @@ def read_wal(source, span):
     return system_id, {name: (source.datadir / "pg_wal" / name).read_bytes() for name in segments_of([span], MIB)}
 
 
-@pytest.mark.on_demand("rest")
+@pytest.mark.slow
 def test_check_agrees_with_pg_waldump(source, postgres, workdir):
     emit(source, 50_000)
     start = position(source)
@@ -159,7 +159,7 @@ def test_damaged_wal_fails_the_backup(method, source, workdir):
 
 
 @pytest.mark.parametrize("form", ["tar", "plain", "one tar"])
-@pytest.mark.sampled
+@pytest.mark.slow
 def test_damaged_wal_fails_verify_and_restore(form, source, postgres, workdir):
     backup = workdir / "backup"
     assert back_up_around_mark(source, source.dsn, backup).returncode == 0

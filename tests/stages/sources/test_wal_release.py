@@ -145,6 +145,7 @@ def test_role_that_may_not_advance_its_slot_still_gets_its_backup(postgres, sour
     assert_restores(postgres, workdir / "copy", source)
 
 
+@pytest.mark.slow
 def test_example_nightly_job_needs_one_ordinary_connection(postgres, source, lone, workdir):
     limit_slots(source, "-1")
     config = f"--config={Path(__file__).parents[3] / 'configs/nightly.toml'}"
@@ -170,6 +171,7 @@ def test_slot_keeps_up_with_a_clone(options, postgres, source, workdir):
     assert_restores(postgres, workdir / "copy", source)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [[], LOCAL], ids=["replication", "local"])
 def test_wal_for_stdout_waits_in_a_spool_that_is_encrypted_too(options, postgres, source, key, workdir):
     (spools := workdir / "spools").mkdir()
@@ -186,6 +188,7 @@ def test_wal_for_stdout_waits_in_a_spool_that_is_encrypted_too(options, postgres
     assert_restores(postgres, workdir / "copy", source)
 
 
+@pytest.mark.slow
 def test_slot_keeps_up_on_a_standby_that_changes_its_timeline(postgres, new_cluster, workdir):
     settings = {"min_wal_size": "2MB", "max_slot_wal_keep_size": "4MB"}
     first = new_cluster(settings=settings, initdb_args=SMALL_SEGMENTS)
@@ -203,6 +206,7 @@ def test_slot_keeps_up_on_a_standby_that_changes_its_timeline(postgres, new_clus
     assert_restores(postgres, workdir / "copy", second)
 
 
+@pytest.mark.slow
 def test_temporary_slot_does_not_wait_for_compressed_wal_to_fill_a_part(postgres, source, s3, workdir):
     place = s3.place()
     with slow_backup(source, "backup", place, "--compress=gzip:1", *SQL, env=s3.env) as (running, go_on):
@@ -214,7 +218,7 @@ def test_temporary_slot_does_not_wait_for_compressed_wal_to_fill_a_part(postgres
 
 
 @pytest.mark.parametrize(("store", "is_encrypted"), [("az", False), ("s3", True)])
-@pytest.mark.sampled
+@pytest.mark.slow
 def test_named_slot_moves_on_with_each_object(store, is_encrypted, postgres, source, key, workdir, request):
     server = request.getfixturevalue(store)
     place, options = server.place(), [key.encrypt_to] if is_encrypted else ["--compress=gzip:1"]

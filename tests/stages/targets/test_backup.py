@@ -28,7 +28,7 @@ def unpack_with_standard_tools(backup, copy, method):
 
 
 @pytest.mark.parametrize("method", SUFFIXES)
-@pytest.mark.sampled
+@pytest.mark.slow
 def test_backup_is_in_the_standard_format(method, postgres, primary, workdir):
     backup = workdir / "backup"
     report = bbpipe("backup", primary.dsn, backup, f"--compress={method}", "--json").report
@@ -48,7 +48,7 @@ def test_backup_is_in_the_standard_format(method, postgres, primary, workdir):
 @pytest.mark.parametrize(
     "method", ["GZIP:Level=1", "lz4", "zstd:level=1", pytest.param("zstd:level=1,long", marks=pytest.mark.pg(16))]
 )
-@pytest.mark.sampled
+@pytest.mark.slow
 def test_server_side_compression(method, postgres, primary, workdir):
     setting = f"--set=source.compression={method}"
     report = bbpipe("clone", primary.dsn, workdir / "clone", setting, "--json").report

@@ -385,6 +385,7 @@ def test_plain_backup_that_lost_its_empty_directories_is_mended(postgres, spaced
     new_cluster.adopt(workdir / "copy").sql("CREATE TABLE u (a int) TABLESPACE unused")
 
 
+@pytest.mark.slow
 @pytest.mark.pg(17)
 @pytest.mark.parametrize("kinds", [SOURCES, SOURCES[::-1]])
 def test_chain_whose_backups_store_a_tablespace_in_different_ways(kinds, postgres, new_cluster, workdir):

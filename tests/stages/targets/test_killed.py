@@ -37,7 +37,7 @@ def kill(source, *arguments, env=None):
 
 @pytest.mark.parametrize("name", ["fixed", "{time}"])
 @pytest.mark.parametrize("store", ["folder", "s3"])
-@pytest.mark.sampled
+@pytest.mark.slow
 def test_next_backup_takes_over_the_replication_slot(store, name, s3, postgres, new_cluster, workdir):
     source, place = new_cluster(), s3.place() if store == "s3" else workdir / "backups"
     kill(source, "backup", f"{place}/{name}", *WITH_SLOT, env=s3.env)
@@ -61,6 +61,7 @@ def test_next_clone_takes_over_the_replication_slot(setting, postgres, new_clust
     assert_restores(postgres, workdir / "copy", source)
 
 
+@pytest.mark.slow
 @pytest.mark.pg(17)
 def test_next_plain_incremental_takes_over_the_replication_slot(postgres, new_cluster, workdir):
     source = new_cluster()
@@ -141,6 +142,7 @@ def test_claim_stays_while_its_slot_cannot_be_dropped(store, then, s3, new_clust
     assert source.sql(SLOTS) == ([("s1",)] if then == "backup" else [])
 
 
+@pytest.mark.slow
 def test_other_jobs_leave_the_record_of_a_slot_and_discard_drops_it(new_cluster, workdir):
     source, other = new_cluster(), new_cluster(fresh=True)
     other.sql("SELECT pg_create_physical_replication_slot('s1')")

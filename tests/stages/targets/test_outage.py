@@ -60,7 +60,7 @@ def retry_notices(result):
     return len([event for event in events if event["event"] == "notice" and RETRYING in event["message"]])
 
 
-@pytest.mark.on_demand("rest")
+@pytest.mark.slow
 def test_backup_outlasts_an_outage_that_is_longer_than_the_servers_timeouts(s3, source):
     place, outage = s3.place(), Outage("partNumber", ["502", "unavailable", "reset", "500", "503"], 6)
     with unreliable(s3, outage) as store:
@@ -85,7 +85,7 @@ def test_outage_at_the_first_request_is_ridden_out(command, fault, s3):
         assert RETRYING in bbpipe(*command, s3.place(), env=store.env).stderr
 
 
-@pytest.mark.on_demand("rest")
+@pytest.mark.slow
 def test_refused_connections_are_retried_once_the_store_has_answered(s3):
     place, outage = s3.place(), Outage("inner", ["reset"])
     s3.put(place, "inner/file", b"x")

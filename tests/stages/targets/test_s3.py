@@ -21,7 +21,7 @@ from harness.workloads import fill_shrinkable, shrink_then_copy
 
 @pytest.mark.root
 @pytest.mark.pg(17)
-@pytest.mark.on_demand("rest")
+@pytest.mark.on_demand("large")
 def test_chain_under_load_restores_onto_a_striped_image(s3, postgres, new_cluster, workdir):
     source, place = new_cluster(), s3.place()
     source.add_tablespace("space", workdir / "space")
@@ -46,6 +46,7 @@ def test_chain_under_load_restores_onto_a_striped_image(s3, postgres, new_cluste
         assert_restores(postgres, image.path / "data", source, check_indexes=True)
 
 
+@pytest.mark.slow
 def test_archive_rolls_over_into_objects_that_concatenate(s3, postgres, primary, workdir):
     def cap_parts(method, path):
         return "403" if int(path.partition("partNumber=")[2].partition("&")[0] or 0) > 2 else None
@@ -103,7 +104,7 @@ def test_single_archive_without_a_manifest_is_not_stored(s3, primary, workdir):
     assert (result.returncode, "needs a manifest" in result.stderr, s3.keys(place)) == (2, True, [])
 
 
-@pytest.mark.on_demand("rest")
+@pytest.mark.slow
 def test_unreliable_store_is_retried(s3, postgres, primary, workdir):
     generator, seen, injected = random.Random(4), set(), Counter()
 
@@ -182,7 +183,7 @@ def test_bucket_with_object_lock_gets_md5(s3, primary):
     assert bbpipe("verify", place, "--json", env=s3.env).report["verified_files"] > 900
 
 
-@pytest.mark.on_demand("rest")
+@pytest.mark.on_demand("large")
 def test_listing_goes_past_its_first_page(s3, primary):
     place = s3.place()
     with ThreadPoolExecutor(4) as pool:

@@ -38,6 +38,7 @@ def damage(source):
     return {path: [3, 11]}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("way", [[], ["--local"], ["--connections=2"]], ids=["replication", "local", "sql"])
 def test_backup_is_finished_and_marked_and_restores_once_accepted(way, postgres, source, new_cluster, place, workdir):
     bbpipe("backup", source.dsn, place / "sound", "--compress=lz4")
@@ -75,6 +76,7 @@ def test_sound_backup_is_taken_if_its_wal_reaches_as_far(postgres, new_cluster, 
     assert status_findings(place) == ["backup-passed-over"]
 
 
+@pytest.mark.slow
 def test_marked_backups_never_push_out_the_last_sound_one(source, s3, key):
     place, options = s3.place(), {"env": s3.env, "check": False}
     backup = [

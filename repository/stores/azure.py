@@ -9,13 +9,22 @@ from typing import Any
 from azure.core import MatchConditions
 from azure.storage.blob import BlobBlock, BlobPrefix, StandardBlobTier
 
-from bbpipe.pipeline.errors import RunError, UsageError
+from bbpipe.pipeline.errors import UsageError
 from bbpipe.pipeline.quantities import MIB
-from bbpipe.pipeline.reads import Piece
 from bbpipe.repository.names import is_backup_content, is_short_lived
 from bbpipe.repository.stores.azure_account import AzureSettings
-from bbpipe.repository.stores.azure_service import AzureError, azure_service_for
-from bbpipe.repository.stores.base import AbsentError, Content, Item, LockedError, RemoteStore, Store, UploadLimits
+from bbpipe.repository.stores.azure_service import azure_service_for
+from bbpipe.repository.stores.base import (
+    AbsentError,
+    Content,
+    Item,
+    LockedError,
+    RemoteStore,
+    Store,
+    StoreError,
+    UploadLimits,
+    tolerating,
+)
 from bbpipe.repository.stores.outage import Result
 from bbpipe.repository.stores.parallel import in_parallel
 from bbpipe.repository.stores.transfer import ViewStream, content_md5
@@ -40,6 +49,7 @@ class BlobFolder(RemoteStore):
     """An upload is a blob's uncommitted blocks. Azure has no request that starts or aborts one."""
 
     may_be_immutable = True
+    _file_word = "blob"
 
     def __init__(self, location: str, settings: AzureSettings) -> None:
         self.location = location
@@ -68,25 +78,6 @@ class BlobFolder(RemoteStore):
     def child(self, name: str) -> "BlobFolder":
         return BlobFolder(f"{self.location}/{name}", self._settings)
 
-    def get(self, name: str, most_bytes: int | None = None) -> bytes:
-        try:
-            return self._download(name, None if most_bytes is None else 0, most_bytes)
-        except AzureError as error:
-            # An empty blob has no first byte.
-            if error.code != "InvalidRange":
-                raise
-            return b""
-
-    def read(self, piece: Piece) -> bytes:
-        name = piece.name.decode()
-        data = self._download(name, piece.offset, piece.length)
-        if len(data) != piece.length:
-            raise AzureError(
-                f"cannot download {self._where(name)}: {len(data)} bytes came instead of {piece.length}",
-                "check that nothing else is changing that blob, then run again",
-            )
-        return data
-
     def put(self, name: str, content: Content) -> None:
         try:
             self._upload(name, content, overwrite=True)
@@ -99,13 +90,10 @@ class BlobFolder(RemoteStore):
                 raise
 
     def put_if_absent(self, name: str, content: Content) -> bool:
-        try:
+        with tolerating(*_NAME_IS_TAKEN):
             self._upload(name, content, overwrite=False)
-        except AzureError as error:
-            if error.code not in _NAME_IS_TAKEN:
-                raise
-            return False
-        return True
+            return True
+        return False
 
     def remove(self, names: Sequence[str]) -> None:
         for name in names:
@@ -115,7 +103,7 @@ class BlobFolder(RemoteStore):
     def remove_if_empty(self) -> None:
         """With a hierarchical namespace, a folder is a blob of its own. Azure lets it go only while it is empty."""
         parent, name = self.parent(), self.location.rpartition("/")[2]
-        with suppress(AzureError):
+        with suppress(StoreError):
             if self._prefix and _is_folder(parent._properties(name)) and not self._list():
                 parent.remove([name])
 
@@ -147,31 +135,20 @@ class BlobFolder(RemoteStore):
         )
         return block_id
 
-    def complete_upload(self, name: str, upload_id: str, receipts: Sequence[str], size: int) -> None:
+    def _join_parts(self, name: str, upload_id: str, receipts: Sequence[str]) -> int:
         blocks = list(map(BlobBlock, receipts))
         # An immutable blob refuses the retry of a request whose answer was lost. The size check decides.
         with suppress(LockedError):
             self._call(
                 "put block list", name, lambda blob: blob.commit_block_list(blocks, standard_blob_tier=self._tier(name))
             )
-        if (stored_size := self._properties(name).size) != size:
-            raise RunError(
-                f"the store made {name} {stored_size} bytes long, but {size} were sent",
-                "check the store, and any proxy before it",
-            )
+        return int(self._properties(name).size)
 
     def abort_upload(self, name: str, upload_id: str) -> None:
         """Committing no blocks drops them all. The condition spares a blob that was completed after all."""
-        try:
-            self._call(
-                "put block list",
-                name,
-                lambda blob: blob.commit_block_list([], match_condition=MatchConditions.IfMissing),
-            )
-        except AzureError as error:
-            if error.code not in _NAME_IS_TAKEN:
-                raise
-        else:
+        with tolerating(*_NAME_IS_TAKEN):
+            condition = MatchConditions.IfMissing
+            self._call("put block list", name, lambda blob: blob.commit_block_list([], match_condition=condition))
             # The empty blob that this has made may be too young to go. It then goes with the rest of the backup.
             with suppress(LockedError):
                 self.remove([name])
@@ -190,8 +167,9 @@ class BlobFolder(RemoteStore):
         empty = (blob for blob in self._list(uncommitted=True) if not (_is_folder(blob) or blob.size))
         return [name for blob in empty if is_backup_content(name := self._name_of(blob))]
 
-    def _download(self, name: str, offset: int | None, length: int | None) -> bytes:
-        return self._call("get blob", name, lambda blob: b"".join(blob.download_blob(offset, length).chunks()))
+    def _download(self, name: str, offset: int, length: int | None) -> bytes:
+        start = None if length is None else offset
+        return self._call("get blob", name, lambda blob: b"".join(blob.download_blob(start, length).chunks()))
 
     def _upload(self, name: str, content: Content, *, overwrite: bool) -> None:
         def upload(blob: Any) -> None:
@@ -227,15 +205,12 @@ class BlobFolder(RemoteStore):
         """Make one request with a blob's client, and repeat it during an outage."""
         path = self._prefix + name
         return self._service.request(
-            f"{operation} failed for {self._where(name)}",
+            f"{operation} failed for {self.location}/{name}",
             lambda client: make(client.get_blob_client(self._container, path)),
         )
 
     def _name_of(self, listed: Any) -> str:
         return str(listed.name).removeprefix(self._prefix)
-
-    def _where(self, name: str) -> str:
-        return f"{self.location}/{name}"
 
 
 def _is_folder(listed: Any) -> bool:

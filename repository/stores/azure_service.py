@@ -3,9 +3,8 @@
 import logging
 import os
 import re
-import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache
 from typing import Any
 
@@ -18,16 +17,17 @@ from requests.adapters import HTTPAdapter
 from urllib3 import ProxyManager
 from urllib3.exceptions import HTTPError
 
-from bbpipe.pipeline.errors import RunError, UsageError
+from bbpipe.pipeline.errors import UsageError
 from bbpipe.pipeline.quantities import MIB
 from bbpipe.repository.stores.azure_account import KEYS_HINT, AzureSettings, account_url, explicit_credential
 from bbpipe.repository.stores.azure_evidence import check_answer
-from bbpipe.repository.stores.base import AbsentError, ClosedError, LockedError
+from bbpipe.repository.stores.base import AbsentError, ClosedError, LockedError, StoreError
 from bbpipe.repository.stores.connections import POOL_CLASSES
-from bbpipe.repository.stores.deadline import Limit, TooSlow, current_limit, too_slow_hint, within
-from bbpipe.repository.stores.evidence import FalseAnswer, false_answer_hint
-from bbpipe.repository.stores.outage import PASSING_STATUSES, Patience, Result, Unavailable
-from bbpipe.repository.stores.tls import network_hint, trusted_by
+from bbpipe.repository.stores.deadline import TooSlow, current_limit, within
+from bbpipe.repository.stores.evidence import FalseAnswer
+from bbpipe.repository.stores.outage import PASSING_STATUSES, Unavailable
+from bbpipe.repository.stores.service import StoreService
+from bbpipe.repository.stores.tls import trusted_by
 from bbpipe.repository.stores.transfer import MAX_CONNECTIONS, RANGE_BYTES
 
 _NETWORK_HINT = "check the account's name, azure.endpoint and the network"
@@ -41,31 +41,14 @@ _HINTS = {
 _SIGNATURE = re.compile(r"sig=[^&\s'\"]+", re.IGNORECASE)
 
 
-class AzureError(RunError):
-    code = ""
-    """The store's name for the error, or the HTTP status where it gave none."""
-
-
-class _AbsentBlobError(AzureError, AbsentError):
-    pass
-
-
-class _ClosedBlobError(AzureError, ClosedError):
-    pass
-
-
-class _LockedBlobError(AzureError, LockedError):
-    pass
-
-
 _ERRORS = {
-    "BlobNotFound": _AbsentBlobError,
-    "BlobArchived": _ClosedBlobError,
-    "BlobBeingRehydrated": _ClosedBlobError,
-    "AuthorizationPermissionMismatch": _ClosedBlobError,
-    "AuthorizationResourceTypeMismatch": _ClosedBlobError,
-    "BlobImmutableDueToPolicy": _LockedBlobError,
-    "BlobImmutableDueToLegalHold": _LockedBlobError,
+    "BlobNotFound": AbsentError,
+    "BlobArchived": ClosedError,
+    "BlobBeingRehydrated": ClosedError,
+    "AuthorizationPermissionMismatch": ClosedError,
+    "AuthorizationResourceTypeMismatch": ClosedError,
+    "BlobImmutableDueToPolicy": LockedError,
+    "BlobImmutableDueToLegalHold": LockedError,
 }
 
 
@@ -110,54 +93,29 @@ class _TimedLogin:
         return within(current_limit().keys_seconds, "getting a token", get)
 
 
-class AzureService:
-    """What all the prefixes of a run share. Any thread may use it, and so may a forked process."""
-
+class AzureService(StoreService):
     def __init__(self, settings: AzureSettings) -> None:
-        self.patience = Patience(settings.retry_seconds, "azure")
+        super().__init__("azure", settings.retry_seconds, settings.timeout_seconds)
         self._settings = settings
         self._url = account_url(settings)
         self._credential = explicit_credential(settings)
         self.has_tls = self._url.lower().startswith("https:")
-        self._has_worked = False
-        self._clients: dict[int, Any] = {}
-        self._making_client = threading.Lock()
-
-    def request(self, what: str, make: Callable[[Any], Result]) -> Result:
-        """Call `make` with the client, again and again during an outage. `what` begins the message of any error.
-
-        Raises AzureError if the store refuses the request, and a plain RunError if the outage lasts too long.
-        """
-
-        def once() -> Result:
-            try:
-                with _translated(what, has_worked=self._has_worked):
-                    result = make(self.client())
-            except AzureError as error:
-                if not (self._has_worked and self._settings.sas_file and error.code in _REFUSED_KEYS):
-                    raise
-                # The token has expired, and whoever renews that file may be a moment late.
-                self._read_token_again()
-                raise Unavailable(error, has_answered=True) from None
-            self._has_worked = True
-            return result
-
-        return self.patience.repeat(once, Limit(self._settings.timeout_seconds))
 
     def client(self) -> Any:
-        """Return this process's client. Each has its own, since a connection must not be shared across a fork."""
         with self._making_client:
             if os.getpid() not in self._clients:
                 self._clients[os.getpid()] = self._new_client()
             return self._clients[os.getpid()]
 
-    def _read_token_again(self) -> None:
-        try:
+    def _may_get_new_keys(self, client: Any, code: str) -> bool:
+        """The token has expired, and whoever renews its file may be a moment late."""
+        if not (self._settings.sas_file and code in _REFUSED_KEYS):
+            return False
+        # The file may be half written. The next try reads it again.
+        with suppress(UsageError):
             self._credential = explicit_credential(self._settings)
-        except UsageError:
-            # The file may be half written. The next try reads it again.
-            return
-        self.client().credential.update(self._credential)
+            client.credential.update(self._credential)
+        return True
 
     def _new_client(self) -> Any:
         settings, credential, session = self._settings, self._credential, Session()
@@ -189,6 +147,21 @@ class AzureService:
 
         return _TimedLogin(DefaultAzureCredential())
 
+    @contextmanager
+    def _translated(self, what: str) -> Iterator[None]:
+        try:
+            yield
+        except (TooSlow, FalseAnswer) as error:
+            raise self._unanswered(f"{what}: {error}", error, _NETWORK_HINT) from None
+        except (exceptions.AzureError, RequestException, HTTPError, ConnectionError, TimeoutError) as error:
+            response = getattr(error, "response", None)
+            if response is not None and response.status_code >= 300:
+                raise _refusal(what, error, response) from None
+            if isinstance(error, exceptions.ClientAuthenticationError):
+                refusal = StoreError(f"{what}: {_first_line(error)}", KEYS_HINT)
+                raise (Unavailable(refusal, has_answered=True) if self._has_worked else refusal) from None
+            raise self._unanswered(f"{what}: {_first_line(error)}", error, _NETWORK_HINT) from None
+
 
 @cache
 def azure_service_for(settings: AzureSettings) -> AzureService:
@@ -197,29 +170,10 @@ def azure_service_for(settings: AzureSettings) -> AzureService:
     return AzureService(settings)
 
 
-@contextmanager
-def _translated(what: str, *, has_worked: bool) -> Iterator[None]:
-    try:
-        yield
-    except TooSlow as error:
-        raise Unavailable(AzureError(f"{what}: {error}", too_slow_hint("azure")), has_answered=False) from None
-    except FalseAnswer as error:
-        raise Unavailable(AzureError(f"{what}: {error}", false_answer_hint("azure")), has_answered=False) from None
-    except (exceptions.AzureError, RequestException, HTTPError, ConnectionError, TimeoutError) as error:
-        response = getattr(error, "response", None)
-        if response is not None and response.status_code >= 300:
-            raise _refusal(what, error, response) from None
-        if isinstance(error, exceptions.ClientAuthenticationError):
-            refusal = AzureError(f"{what}: {_first_line(error)}", KEYS_HINT)
-            raise (Unavailable(refusal, has_answered=True) if has_worked else refusal) from None
-        hint = network_hint(error, "azure", _NETWORK_HINT)
-        raise Unavailable(AzureError(f"{what}: {_first_line(error)}", hint), has_answered=False) from None
-
-
-def _refusal(what: str, cause: Exception, response: Any) -> AzureError | Unavailable:
+def _refusal(what: str, cause: Exception, response: Any) -> StoreError | Unavailable:
     code = response.headers.get("x-ms-error-code") or str(response.status_code)
     message = f"{what}: {code}: {_first_line(cause)}"
-    error = _ERRORS.get(code, AzureError)(message, _HINTS.get(code, "check the store, then run again"))
+    error = _ERRORS.get(code, StoreError)(message, _HINTS.get(code, "check the store, then run again"))
     error.code = code
     is_passing = response.status_code in PASSING_STATUSES or code == "Md5Mismatch"
     return Unavailable(error, has_answered=True) if is_passing else error

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import IO, ClassVar
 
 import msgspec
@@ -22,15 +22,30 @@ class Item(msgspec.Struct, frozen=True):
     """Whether the file is in a storage class, such as Glacier, from which it must be brought back to be read."""
 
 
-class AbsentError(RunError):
+class StoreError(RunError):
+    code = ""
+    """A remote store's name for the error, or the HTTP status where it gave none."""
+
+
+@contextmanager
+def tolerating(*codes: str) -> Iterator[None]:
+    """As `suppress`, for the errors that have these codes."""
+    try:
+        yield
+    except StoreError as error:
+        if error.code not in codes:
+            raise
+
+
+class AbsentError(StoreError):
     """The file or folder is not there, or not any more."""
 
 
-class ClosedError(RunError):
+class ClosedError(StoreError):
     """The file or folder is there but cannot be read: it is archived, or this user lacks permission."""
 
 
-class LockedError(RunError):
+class LockedError(StoreError):
     """The store does not let the file be removed yet."""
 
 
@@ -196,6 +211,24 @@ class RemoteStore(Store):
     """Repeats this store's requests during an outage."""
     give_up_seconds: float
     """The longest that a request which moves little data can take, with all its repeats."""
+    _file_word: ClassVar[str]
+    """What the store calls a file."""
+
+    def get(self, name: str, most_bytes: int | None = None) -> bytes:
+        # An empty file has no first byte.
+        with tolerating("InvalidRange"):
+            return self._download(name, 0, most_bytes)
+        return b""
+
+    def read(self, piece: Piece) -> bytes:
+        data = self._download(name := piece.name.decode(), piece.offset, piece.length)
+        if len(data) != piece.length:
+            # The answer came whole, so asking again would not help.
+            raise StoreError(
+                f"cannot download {self.location}/{name}: {len(data)} bytes came instead of {piece.length}",
+                f"check that nothing else is changing that {self._file_word}, then run again",
+            )
+        return data
 
     def stream(
         self, pieces: Iterator[Piece], settings: ReadSettings, context: Context
@@ -222,10 +255,22 @@ class RemoteStore(Store):
     def put_part(self, name: str, upload_id: str, number: int, content: bytes | memoryview) -> str:
         """Send one part, and return its receipt. Parts are numbered from 1, and many threads may send at once."""
 
-    @abstractmethod
     def complete_upload(self, name: str, upload_id: str, receipts: Sequence[str], size: int) -> None:
         """Join the parts that `receipts` stand for into the object, and check that it is `size` bytes long."""
+        if (stored_size := self._join_parts(name, upload_id, receipts)) != size:
+            raise RunError(
+                f"the store made {name} {stored_size} bytes long, but {size} were sent",
+                "check the store, and any proxy before it",
+            )
 
     @abstractmethod
     def abort_upload(self, name: str, upload_id: str) -> None:
         """Drop the upload and its parts. An upload that is already gone is no error."""
+
+    @abstractmethod
+    def _join_parts(self, name: str, upload_id: str, receipts: Sequence[str]) -> int:
+        """Complete an upload, unless an earlier try has done so, and return the size that the store gives for it."""
+
+    @abstractmethod
+    def _download(self, name: str, offset: int, length: int | None) -> bytes:
+        """Fetch as much as there is of that range or, without a `length`, the whole file."""

@@ -121,7 +121,3 @@ def holding(lock: threading.Lock) -> Iterator[None]:
         yield
     finally:
         lock.release()
-
-
-def too_slow_hint(section: str) -> str:
-    return f"check the store, the network and what provides the keys, or raise {section}.timeout_seconds"

@@ -7,11 +7,10 @@ from typing import IO, Any, cast
 from bbpipe.pipeline import outlet
 from bbpipe.pipeline.errors import RunError, UsageError
 from bbpipe.pipeline.messages import Notice
-from bbpipe.pipeline.reads import Piece
 from bbpipe.repository.names import CLAIM_NAME, UNFINISHED_MANIFEST_NAME, is_backup_content, is_short_lived
-from bbpipe.repository.stores.base import Content, Item, RemoteStore, Store, UploadLimits
+from bbpipe.repository.stores.base import Content, Item, RemoteStore, Store, StoreError, UploadLimits, tolerating
 from bbpipe.repository.stores.s3_locks import ObjectLocks
-from bbpipe.repository.stores.s3_service import S3Error, S3Settings, service_for
+from bbpipe.repository.stores.s3_service import S3Settings, service_for
 from bbpipe.repository.stores.transfer import ViewStream, content_md5
 
 S3_SCHEME = "s3://"
@@ -19,6 +18,12 @@ MIN_PART_BYTES = 5 << 20
 _ARCHIVE_CLASSES = ("GLACIER", "DEEP_ARCHIVE")
 _DIRECTORY_BUCKET_ENDS = ("--x-s3", "--xa-s3")
 """Amazon reserves these for directory buckets and their access points."""
+_NOT_FOUND = ("NoSuchKey", "NoSuchUpload", "NotFound", "404")
+"""The codes for a missing object or upload. A missing bucket has another.
+
+Some stores answer so to the removal of what is already gone, as a retry finds it if only the first answer was lost.
+"""
+
 _PAGE_MARKERS = {
     "list_objects_v2": ("ContinuationToken",),
     "list_multipart_uploads": ("KeyMarker", "UploadIdMarker"),
@@ -79,6 +84,7 @@ class Prefix(RemoteStore):
     # A claim that the first release has left lies under the name of the unfinished manifest.
     claim_names = (CLAIM_NAME, UNFINISHED_MANIFEST_NAME)
     may_ignore_conditions = True
+    _file_word = "object"
 
     def __init__(self, location: str, settings: S3Settings) -> None:
         self.location = location
@@ -113,34 +119,11 @@ class Prefix(RemoteStore):
         """Whether any key lies under this prefix, at any depth."""
         try:
             page = self._call("list_objects_v2", Prefix=self.prefix, MaxKeys=1)
-        except S3Error as error:
+        except StoreError as error:
             if not error.code.startswith("XMinioInvalid"):
                 raise
             return False
         return any(each["Key"].startswith(self.prefix) for each in page.get("Contents", []))
-
-    def get(self, name: str, most_bytes: int | None = None) -> bytes:
-        span = {} if most_bytes is None else {"Range": f"bytes=0-{most_bytes - 1}"}
-        try:
-            data: bytes = self._call("get_object", name, **span)["Body"]
-        except S3Error as error:
-            # An empty object has no first byte.
-            if error.code != "InvalidRange":
-                raise
-            return b""
-        return data
-
-    def read(self, piece: Piece) -> bytes:
-        span = f"bytes={piece.offset}-{piece.offset + piece.length - 1}"
-        data: bytes = self._call("get_object", piece.name.decode(), Range=span)["Body"]
-        if len(data) != piece.length:
-            # The answer came whole, so asking again would not help.
-            where = f"{self.location}/{piece.name.decode()}"
-            raise S3Error(
-                f"cannot download {where}: {len(data)} bytes came instead of {piece.length}",
-                "check that nothing else is changing that object, then run again",
-            )
-        return data
 
     def put(self, name: str, content: Content) -> None:
         self._send("put_object", name, content, **self._for_new_object(name))
@@ -173,27 +156,14 @@ class Prefix(RemoteStore):
         body = cast(IO[bytes], ViewStream(memoryview(content)))
         return str(self._send("upload_part", name, body, UploadId=upload_id, PartNumber=number)["ETag"])
 
-    def complete_upload(self, name: str, upload_id: str, receipts: Sequence[str], size: int) -> None:
-        parts = [{"PartNumber": number, "ETag": etag} for number, etag in enumerate(receipts, 1)]
-        try:
-            self._call("complete_multipart_upload", name, UploadId=upload_id, MultipartUpload={"Parts": parts})
-        except S3Error as error:
-            # If the upload was completed but the answer was lost, the retry finds no upload. The size check decides.
-            if not error.is_not_found:
-                raise
-        if (stored_size := self._stored_size(name)) != size:
-            raise RunError(
-                f"the store made {name} {stored_size} bytes long, but {size} were sent",
-                "check the store, and any proxy before it",
-            )
-
     def abort_uploads(self) -> None:
         for name, upload_id in self._uploads():
             if is_backup_content(name):
                 self.abort_upload(name, upload_id)
 
     def abort_upload(self, name: str, upload_id: str) -> None:
-        self._delete("abort_multipart_upload", name, UploadId=upload_id)
+        with tolerating(*_NOT_FOUND):
+            self._call("abort_multipart_upload", name, UploadId=upload_id)
 
     def folders_with_uploads(self) -> list[Store]:
         names = {name.partition("/")[0] for name, _ in self._uploads() if "/" in name}
@@ -201,16 +171,31 @@ class Prefix(RemoteStore):
 
     def remove(self, names: Sequence[str]) -> None:
         for name in names:
-            self._delete("delete_object", name)
+            with tolerating(*_NOT_FOUND):
+                self._call("delete_object", name)
 
     def lock_on(self, name: str) -> str | None:
         """Deleting a locked object succeeds, but only hides it, and it is still paid for. So callers ask first."""
-        try:
+        with tolerating(*_NOT_FOUND):
             return self._locks.on(name)
-        except S3Error as error:
-            if not error.is_not_found:
-                raise
-            return None
+        return None
+
+    def _download(self, name: str, offset: int, length: int | None) -> bytes:
+        span = {} if length is None else {"Range": f"bytes={offset}-{offset + length - 1}"}
+        data: bytes = self._call("get_object", name, **span)["Body"]
+        return data
+
+    def _join_parts(self, name: str, upload_id: str, receipts: Sequence[str]) -> int:
+        parts = [{"PartNumber": number, "ETag": etag} for number, etag in enumerate(receipts, 1)]
+        # If the upload was completed but the answer was lost, the retry finds no upload. The size check decides.
+        with tolerating(*_NOT_FOUND):
+            self._call("complete_multipart_upload", name, UploadId=upload_id, MultipartUpload={"Parts": parts})
+        with tolerating(*_NOT_FOUND):
+            return int(self._call("head_object", name)["ContentLength"])
+        raise RunError(
+            f"the store has dropped the upload of {self.location}/{name}",
+            "check that no lifecycle rule or other job aborts uploads this early, then run again",
+        )
 
     def _at(self, location: str) -> "Prefix":
         return Prefix(location, self._settings)
@@ -240,7 +225,7 @@ class Prefix(RemoteStore):
         if not self._service.sends_md5:
             try:
                 return self._call(operation, name, Body=body, **arguments)
-            except S3Error as error:
+            except StoreError as error:
                 if "content-md5" not in error.message.lower():
                     raise
                 self._service.sends_md5 = True
@@ -250,7 +235,7 @@ class Prefix(RemoteStore):
         """Whether the store has made the object. None if it says that it has no conditional writes."""
         try:
             self._send("put_object", name, content, IfNoneMatch="*", **self._for_new_object(name))
-        except S3Error as error:
+        except StoreError as error:
             if error.code not in ("PreconditionFailed", "NotImplemented"):
                 raise
             return False if error.code == "PreconditionFailed" else None
@@ -265,34 +250,12 @@ class Prefix(RemoteStore):
         }
         return {key: value for key, value in arguments.items() if value}
 
-    def _stored_size(self, name: str) -> int:
-        try:
-            return int(self._call("head_object", name)["ContentLength"])
-        except S3Error as error:
-            if not error.is_not_found:
-                raise
-            raise RunError(
-                f"the store has dropped the upload of {self.location}/{name}",
-                "check that no lifecycle rule or other job aborts uploads this early, then run again",
-            ) from None
-
     def _below(self, key: str) -> str:
         """Return the rest of the key after this prefix, or an empty string if the key lies elsewhere.
 
         A listing can hold such keys, since some stores list a/b when they are asked for a//b.
         """
         return key.removeprefix(self.prefix) if key.startswith(self.prefix) else ""
-
-    def _delete(self, operation: str, name: str, **arguments: Any) -> None:
-        """Delete an object or an upload, and accept a 404.
-
-        Some stores answer 404 for what is already gone, which is what a retry finds if only the first answer was lost.
-        """
-        try:
-            self._call(operation, name, **arguments)
-        except S3Error as error:
-            if not error.is_not_found:
-                raise
 
     def _uploads(self) -> list[tuple[str, str]]:
         """Return the name and id of each incomplete upload under this prefix."""
@@ -301,8 +264,8 @@ class Prefix(RemoteStore):
             # MinIO takes the prefix for a whole key, but does list all of a bucket's uploads.
             if pages[0]["ResponseMetadata"]["HTTPHeaders"].get("server", "").startswith("MinIO"):
                 pages = self._pages("list_multipart_uploads", "")
-        except S3Error as error:
-            raise S3Error(error.message, "allow s3:ListBucketMultipartUploads") from None
+        except StoreError as error:
+            raise StoreError(error.message, "allow s3:ListBucketMultipartUploads") from None
         uploads = (upload for page in pages for upload in page.get("Uploads", []))
         return [(self._below(upload["Key"]), upload["UploadId"]) for upload in uploads]
 
@@ -319,12 +282,9 @@ class Prefix(RemoteStore):
         """List what lies directly in this folder and starts so, with its restore status if the store gives that."""
         prefix = self.prefix + start
         if self._service.lists_restore_status:
-            try:
+            with tolerating("NotImplemented", "InvalidArgument", "InvalidRequest"):
                 return self._pages(operation, prefix, Delimiter="/", OptionalObjectAttributes=["RestoreStatus"])
-            except S3Error as error:
-                if error.code not in ("NotImplemented", "InvalidArgument", "InvalidRequest"):
-                    raise
-                self._service.lists_restore_status = False
+            self._service.lists_restore_status = False
         pages = self._pages(operation, prefix, Delimiter="/")
         if any(_is_archived(each) for page in pages for each in page.get("Contents") or page.get("Versions", [])):
             cause = "this store does not say which objects were brought back from an archive storage class"
@@ -338,7 +298,7 @@ class Prefix(RemoteStore):
         while pages[-1].get("IsTruncated"):
             markers = {name: value for name in _PAGE_MARKERS[operation] if (value := pages[-1].get(f"Next{name}"))}
             if not markers or markers in earlier:
-                raise S3Error(
+                raise StoreError(
                     f"the listing of {self.location} is cut short, and the store does not give the rest",
                     "check the store, and any proxy before it",
                 )

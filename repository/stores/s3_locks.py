@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from bbpipe.repository.stores.s3_service import S3Error
+from bbpipe.repository.stores.base import StoreError, tolerating
 
 _HAS_NONE = (
     "NoSuchObjectLockConfiguration",
@@ -27,7 +27,7 @@ class ObjectLocks:
         self._headers_tell_all = False
 
     def on(self, name: str) -> str | None:
-        """Say what locks the object. Raises S3Error if these keys cannot find that out."""
+        """Say what locks the object. Raises StoreError if these keys cannot find that out."""
         head = self._call("head_object", name)
         lock = _in_words(head.get("ObjectLockLegalHoldStatus"), head.get("ObjectLockRetainUntilDate"))
         # Only a versioned bucket can have locks.
@@ -37,11 +37,11 @@ class ObjectLocks:
             hold = self._ask("get_object_legal_hold", name).get("LegalHold", {})
             retention = self._ask("get_object_retention", name).get("Retention", {})
             lock = _in_words(hold.get("Status"), retention.get("RetainUntilDate"))
-        except S3Error as error:
+        except StoreError as error:
             if error.code != "AccessDenied":
                 raise
             if self._bucket_may_lock():
-                raise S3Error(
+                raise StoreError(
                     f"nothing is removed that may be locked, and these keys cannot see locks: {error.message}",
                     "allow s3:GetObjectRetention and s3:GetObjectLegalHold",
                 ) from None
@@ -49,20 +49,14 @@ class ObjectLocks:
         return lock
 
     def _bucket_may_lock(self) -> bool:
-        try:
+        with tolerating("AccessDenied"):
             return bool(self._ask("get_object_lock_configuration").get("ObjectLockConfiguration"))
-        except S3Error as error:
-            if error.code != "AccessDenied":
-                raise
-            return True
+        return True
 
     def _ask(self, operation: str, name: str | None = None) -> Any:
-        try:
+        with tolerating(*_HAS_NONE):
             return self._call(operation, name)
-        except S3Error as error:
-            if error.code not in _HAS_NONE:
-                raise
-            return {}
+        return {}
 
 
 def _in_words(legal_hold: str | None, until: Any) -> str | None:

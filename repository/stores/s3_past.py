@@ -6,10 +6,10 @@ from datetime import datetime
 from typing import Any
 
 from bbpipe.pipeline.errors import RunError, UsageError, spell
-from bbpipe.repository.stores.base import AbsentError, Item, Store
+from bbpipe.repository.stores.base import AbsentError, Item, Store, StoreError
 from bbpipe.repository.stores.parallel import in_parallel
 from bbpipe.repository.stores.s3 import Prefix, item_of
-from bbpipe.repository.stores.s3_service import S3Error, S3Settings
+from bbpipe.repository.stores.s3_service import S3Settings
 
 _POLICY_HINT = "allow s3:GetBucketVersioning, s3:ListBucketVersions and s3:GetObjectVersion"
 
@@ -64,7 +64,7 @@ class PastPrefix(Prefix):
             raise RunError(f"{self.location} cannot be changed as it was at an earlier time", hint)
         try:
             return super()._call(operation, name, **arguments)
-        except S3Error as error:
+        except StoreError as error:
             if error.code != "AccessDenied":
                 raise
             raise type(error)(error.message, _POLICY_HINT) from None

@@ -1,8 +1,7 @@
 """Requests to an S3 service: its client, its retries, and what its errors mean."""
 
 import os
-import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
 from typing import Any
@@ -15,15 +14,16 @@ from botocore.handlers import add_expect_header
 from botocore.parsers import ResponseParserError
 from urllib3.exceptions import HTTPError
 
-from bbpipe.pipeline.errors import RunError, UsageError
-from bbpipe.repository.stores.base import AbsentError, ClosedError
+from bbpipe.pipeline.errors import UsageError
+from bbpipe.repository.stores.base import AbsentError, ClosedError, StoreError
 from bbpipe.repository.stores.connections import POOL_CLASSES
-from bbpipe.repository.stores.deadline import Limit, TooSlow, holding, limited, too_slow_hint
+from bbpipe.repository.stores.deadline import TooSlow, holding, limited
 from bbpipe.repository.stores.evidence import FalseAnswer, false_answer_hint
-from bbpipe.repository.stores.outage import PASSING_STATUSES, Patience, Result, Unavailable
+from bbpipe.repository.stores.outage import PASSING_STATUSES, Unavailable
 from bbpipe.repository.stores.s3_evidence import demand_evidence
 from bbpipe.repository.stores.s3_keys import TimedKeySource
-from bbpipe.repository.stores.tls import network_hint, trusted_by
+from bbpipe.repository.stores.service import StoreService
+from bbpipe.repository.stores.tls import trusted_by
 from bbpipe.repository.stores.transfer import MAX_CONNECTIONS
 
 _NETWORK_HINT = "check the location, s3.endpoint and the network"
@@ -80,91 +80,38 @@ class S3Settings(msgspec.Struct, frozen=True, kw_only=True):
     retry_seconds: float
 
 
-class S3Error(RunError):
-    code = ""
-    """The store's name for the error, or the HTTP status where it gave none."""
-
-    @property
-    def is_not_found(self) -> bool:
-        """Whether the error says that the object or the upload is missing. A missing bucket has another code."""
-        return self.code in ("NoSuchKey", "NoSuchUpload", "NotFound", "404")
+_ERRORS = {"NoSuchKey": AbsentError, "AccessDenied": ClosedError, "InvalidObjectState": ClosedError}
 
 
-class _AbsentObjectError(S3Error, AbsentError):
-    pass
-
-
-class _ClosedObjectError(S3Error, ClosedError):
-    pass
-
-
-_ERRORS = {
-    "NoSuchKey": _AbsentObjectError,
-    "AccessDenied": _ClosedObjectError,
-    "InvalidObjectState": _ClosedObjectError,
-}
-
-
-class Service:
-    """What all the prefixes of a run share. Any thread may use it, and so may a forked process."""
-
+class Service(StoreService):
     def __init__(self, settings: S3Settings) -> None:
-        self.patience = Patience(settings.retry_seconds, "s3")
+        super().__init__("s3", settings.retry_seconds, settings.timeout_seconds)
         self.lists_restore_status = True
         self.sends_md5 = False
         self.has_told_of_conditions = False
-        self._has_worked = False
         self._settings = settings
-        self._limit = Limit(settings.timeout_seconds)
         self._session: Any = None
         """The session holds the description of the service, which is slow to load, so a forked process reuses it."""
-        self._clients: dict[int, Any] = {}
-        self._making_client = threading.Lock()
-
-    def request(self, what: str, make: Callable[[Any], Result], *, is_lengthy: bool = False) -> Result:
-        """Call `make` with the client, again and again during an outage. `what` begins the message of any error.
-
-        `is_lengthy` says that the store may work on the request for minutes.
-        Raises S3Error if the store refuses the request, and a plain RunError if the outage lasts too long.
-        """
-
-        def once() -> Result:
-            client = self._client()
-            try:
-                with _translated(what, has_worked=self._has_worked):
-                    result = make(client)
-            except S3Error as error:
-                if self._has_worked and self._may_get_new_keys(client, error.code):
-                    raise Unavailable(error, has_answered=True) from None
-                raise
-            self._has_worked = True
-            return result
-
-        return self.patience.repeat(once, self._limit.lengthy() if is_lengthy else self._limit)
 
     def connect(self) -> None:
         """Make this process's client now. In an outage, leave that to the first request, which waits it out."""
         with suppress(Unavailable), limited(self._limit):
-            self._client()
+            self.client()
 
-    def _client(self) -> Any:
-        """Return this process's client. Each has its own, since a connection must not be shared across a fork."""
+    def client(self) -> Any:
         if client := self._clients.get(os.getpid()):
             return client
-        with _translated("cannot set up the S3 client", has_worked=self._has_worked), holding(self._making_client):
+        with self._translated("cannot set up the S3 client"), holding(self._making_client):
             if os.getpid() not in self._clients:
                 self._session = self._session or _new_session(self._settings)
                 self._clients[os.getpid()] = _new_client(self._session, self._settings)
             return self._clients[os.getpid()]
 
     def _may_get_new_keys(self, client: Any, code: str) -> bool:
-        """After keys that did work were refused, look for new ones, and say whether to make the request again.
-
-        The client renews keys whose end it knows. This is for those that some other program replaces in a file.
-        """
+        """The client renews keys whose end it knows. This is for those that some other program replaces in a file."""
         if code not in _EXPIRED_CODES | _WITHDRAWN_CODES:
             return False
-        with _translated("cannot renew the keys for S3", has_worked=True), holding(self._making_client):
+        with self._translated("cannot renew the keys for S3"), holding(self._making_client):
             if self._clients[os.getpid()] is not client:
                 return True
             old, session = self._session.get_credentials(), _new_session(self._settings)
@@ -176,6 +123,33 @@ class Service:
                 return True
             # Temporary keys are worth waiting for, since their successors may be only a moment late.
             return bool(old.token) and code != "403"
+
+    @contextmanager
+    def _translated(self, what: str) -> Iterator[None]:
+        try:
+            yield
+        except exceptions.ClientError as error:
+            raise _refusal(what, error.response) from None
+        except exceptions.NoCredentialsError:
+            raise StoreError(f"{what}: no credentials were found", _KEYS_HINT) from None
+        except exceptions.ProfileNotFound as error:
+            raise UsageError(f"{what}: {error}", "check AWS_PROFILE and s3.profiles") from None
+        except (exceptions.CredentialRetrievalError, exceptions.PartialCredentialsError, RuntimeError) as error:
+            # A RuntimeError is how the client says that renewed keys have expired too.
+            if isinstance(error, RuntimeError) and "credentials" not in str(error):
+                raise
+            refusal = StoreError(f"{what}: {error}", "check the AWS profile, role or variables that provide the keys")
+            raise (Unavailable(refusal, has_answered=True) if self._has_worked else refusal) from None
+        except (TooSlow, FalseAnswer, *_BROKEN_CONNECTION) as error:
+            # The client wraps what it does not know.
+            wrapped = getattr(error, "kwargs", {}).get("error")
+            cause = wrapped if isinstance(wrapped, TooSlow) else error
+            raise self._unanswered(f"{what}: {cause}", cause, _NETWORK_HINT) from None
+        except ResponseParserError:
+            message = f"{what}: the answer is not the store's: it is not S3's XML"
+            raise Unavailable(StoreError(message, false_answer_hint("s3")), has_answered=False) from None
+        except exceptions.BotoCoreError as error:
+            raise StoreError(f"{what}: {error}", _NETWORK_HINT) from None
 
 
 @cache
@@ -224,42 +198,11 @@ def _new_client(session: Any, settings: S3Settings) -> Any:
     return client
 
 
-@contextmanager
-def _translated(what: str, *, has_worked: bool) -> Iterator[None]:
-    try:
-        yield
-    except exceptions.ClientError as error:
-        raise _refusal(what, error.response) from None
-    except FalseAnswer as error:
-        raise Unavailable(S3Error(f"{what}: {error}", false_answer_hint("s3")), has_answered=False) from None
-    except exceptions.NoCredentialsError:
-        raise S3Error(f"{what}: no credentials were found", _KEYS_HINT) from None
-    except exceptions.ProfileNotFound as error:
-        raise UsageError(f"{what}: {error}", "check AWS_PROFILE and s3.profiles") from None
-    except (exceptions.CredentialRetrievalError, exceptions.PartialCredentialsError, RuntimeError) as error:
-        # A RuntimeError is how the client says that renewed keys have expired too.
-        if isinstance(error, RuntimeError) and "credentials" not in str(error):
-            raise
-        refusal = S3Error(f"{what}: {error}", "check the AWS profile, role or variables that provide the keys")
-        raise (Unavailable(refusal, has_answered=True) if has_worked else refusal) from None
-    except (TooSlow, *_BROKEN_CONNECTION) as error:
-        # The client wraps what it does not know.
-        if isinstance(cause := getattr(error, "kwargs", {}).get("error", error), TooSlow):
-            raise Unavailable(S3Error(f"{what}: {cause}", too_slow_hint("s3")), has_answered=False) from None
-        hint = network_hint(error, "s3", _NETWORK_HINT)
-        raise Unavailable(S3Error(f"{what}: {error}", hint), has_answered=False) from None
-    except ResponseParserError:
-        message = f"{what}: the answer is not the store's: it is not S3's XML"
-        raise Unavailable(S3Error(message, false_answer_hint("s3")), has_answered=False) from None
-    except exceptions.BotoCoreError as error:
-        raise S3Error(f"{what}: {error}", _NETWORK_HINT) from None
-
-
-def _refusal(what: str, response: dict[str, Any]) -> S3Error | Unavailable:
+def _refusal(what: str, response: dict[str, Any]) -> StoreError | Unavailable:
     status, details = response.get("ResponseMetadata", {}).get("HTTPStatusCode"), response.get("Error", {})
     code = details.get("Code") or str(status)
     message = f"{what}: {code}: {details.get('Message', '')}"
-    error = _ERRORS.get(code, S3Error)(message, _HINTS.get(code, "check the store, then run again"))
+    error = _ERRORS.get(code, StoreError)(message, _HINTS.get(code, "check the store, then run again"))
     error.code = code
     if status in PASSING_STATUSES or code in _PASSING_CODES:
         return Unavailable(error, has_answered=True)

@@ -14,9 +14,3 @@ def trusted_by(ca_file: str | None, section: str) -> str | None:
             message = f"cannot use {section}.ca_file {ca_file}: {error.strerror}"
             raise UsageError(message, "name a file with the authority's certificate, in PEM form") from None
     return ca_file
-
-
-def network_hint(error: BaseException, section: str, otherwise: str) -> str:
-    if "CERTIFICATE_VERIFY_FAILED" in str(error):
-        return f"check the endpoint's host name; for a private certificate authority, set {section}.ca_file"
-    return otherwise

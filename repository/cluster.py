@@ -14,7 +14,7 @@ from bbpipe.repository.stores.base import Store
 from bbpipe.repository.wal.archive import UNREADABLE, StoredSegment, WalArchive
 from bbpipe.repository.wal.index import Index
 
-_SEGMENTS_SEARCHED_FOR_COMMIT = 8
+_SEGMENTS_SEARCHED_FOR_RESET = 8
 
 
 @dataclass(eq=False, kw_only=True)
@@ -91,7 +91,7 @@ class Cluster:
         """Whether its archived WAL begins anew there. A cluster that got there by itself has the segment before."""
         with suppress(*UNREADABLE):
             if (index := self.index) and lsn >= 2 * index.segment_bytes:
-                for stored in islice(index.ascending(1, index.name_at(1, lsn)), _SEGMENTS_SEARCHED_FOR_COMMIT):
+                for stored in islice(index.ascending(1, index.name_at(1, lsn)), _SEGMENTS_SEARCHED_FOR_RESET):
                     if (outline := index.outline(stored)) and outline.previous_lsn == 0:
                         return True
                     if not index.find(index.name_at(1, index.start_of(stored.segment).lsn - 1)):
@@ -110,8 +110,5 @@ class Cluster:
 
 def _last_commit_up_to(index: Index, last: StoredSegment) -> float:
     """Copying a place renews the times of its files, so those count only where no commit is found."""
-    with suppress(*UNREADABLE):
-        for stored in islice(index.descending(last.timeline), _SEGMENTS_SEARCHED_FOR_COMMIT):
-            if (outline := index.outline(stored)) and outline.commits:
-                return outline.commits.latest_microseconds / MICROSECONDS
-    return last.item.modified_seconds
+    commits = index.recent_commits(index.descending(last.timeline))
+    return commits.latest_microseconds / MICROSECONDS if commits else last.item.modified_seconds

@@ -14,7 +14,7 @@ from bbpipe.repository.marker import Marker, readable_marker, write_marker
 from bbpipe.repository.stores.base import AbsentError, ClosedError, RemoteStore, Store
 from bbpipe.repository.survey import MAX_DEPTH, Survey
 from bbpipe.repository.wal.archive import StoredSegment, WalArchive
-from bbpipe.repository.wal.names import SEGMENT_FOLDER
+from bbpipe.repository.wal.index import Index
 
 FOLDER_SECONDS, REMOTE_SECONDS = 1.0, 60.0
 """How long a process that goes on archiving relies on its last search of the place."""
@@ -85,6 +85,5 @@ def _is_encrypted(archive: WalArchive, stored: StoredSegment) -> bool | None:
 
 def _newest_segments(place: Store) -> Iterator[tuple[WalArchive, StoredSegment]]:
     for archive in WalArchive.all_in(place):
-        folders = reversed(list(filter(SEGMENT_FOLDER.fullmatch, archive.folder_names())))
-        if stored := next(filter(None, map(archive.segments_in, folders)), None):
-            yield archive, stored[-1]
+        if stored := Index(archive).newest():
+            yield archive, stored

@@ -141,7 +141,7 @@ class Course:
 
 def _restore_point(trail: Trail, point: Point, lowest_lsn: int) -> int | None:
     """The LSN of the last restore point of that name."""
-    for outline in trail.outlines(reversed(trail.marked(trail.index.archive.marked_segments(), lowest_lsn))):
+    for outline in trail.index.outlines(reversed(trail.marked(trail.index.archive.marked_segments(), lowest_lsn))):
         trail.index.archive.require_key(outline)
         if lsns := [each.lsn for each in outline.restore_points if each.name == os.fsencode(point.name)]:
             return max(lsns)
@@ -150,7 +150,7 @@ def _restore_point(trail: Trail, point: Point, lowest_lsn: int) -> int | None:
 
 def _commit(trail: Trail, point: Point, lowest_lsn: int) -> int | None:
     """The LSN of the last commit of that transaction."""
-    for outline in trail.outlines(trail.newest_first(lowest_lsn)):
+    for outline in trail.index.outlines(trail.newest_first(lowest_lsn)):
         may_have_it = outline.commits and outline.commits.lowest_xid <= point.number <= outline.commits.highest_xid
         if may_have_it and (lsns := [each.lsn for each in trail.commits_in(outline) if each.xid == point.number]):
             return lsns[-1]

@@ -36,8 +36,7 @@ def _archived_after(index: Index, backup: KnownBackup) -> Iterator[Finding]:
     trail = Trail(index, in_use_at(timelines).history)
     newest, commits = next(trail.newest_first(backup.reached_lsn), None), None
     with suppress(*UNREADABLE):
-        outlines = trail.outlines(trail.newest_first(backup.reached_lsn))
-        commits = next((each.commits for each in outlines if each.commits), None)
+        commits = index.last_commits(trail.newest_first(backup.reached_lsn))
         if not commits or commits.last_lsn < backup.reached_lsn:
             return
     assert newest

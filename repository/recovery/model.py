@@ -233,7 +233,7 @@ def _ahead_of_archive(way: Way, earlier: Sequence[KnownBackup]) -> Reach:
         outcome = f"stop at the end of {backup.location}, and lose all later commits"
         return replace(reach, findings=[replace(obstacle, if_accepted=outcome)], is_short=True)
     # WAL from before a backup's start has no commit from after its end, unless another server wrote it.
-    commits = way.trail.last_commits()
+    commits = way.trail.index.recent_commits(way.trail.newest_first())
     slack_seconds = CLOCK_SLACK_SECONDS if backup.is_of_standby or not backup.record else 1
     if commits and commits.latest_microseconds / MICROSECONDS > backup.ended_seconds + slack_seconds:
         raise fitness.foreign_wal(backup)

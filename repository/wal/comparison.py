@@ -8,7 +8,7 @@ from bbpipe.repository.stores.base import AbsentError, ClosedError
 from bbpipe.repository.wal.archive import StoredSegment
 from bbpipe.repository.wal.index import Index
 from bbpipe.repository.wal.names import HISTORY, timeline_of
-from bbpipe.repository.wal.taken import OtherWalError
+from bbpipe.repository.wal.taken import OtherWalError, other_content
 
 
 class Comparison:
@@ -69,7 +69,4 @@ class Comparison:
             self.damage += error.problems
 
     def _other_wal(self, name: str) -> OtherWalError:
-        return OtherWalError(
-            f"{self._copy.archive.location_of(name)} is there already, with other content",
-            "the second place holds another server's WAL; copy to a new one",
-        )
+        return other_content(self._copy.archive, name, "the second place holds another server's WAL; copy to a new one")

@@ -23,11 +23,7 @@ _EMPTY_PLACE_HINT = "to encrypt everything anew, copy it to an empty place"
 
 class ArchiveCopy:
     def __init__(
-        self,
-        source: WalArchive,
-        target: WalArchive,
-        parallel: int | None,
-        is_wanted: Callable[[str], bool] = lambda name: True,
+        self, source: WalArchive, target: WalArchive, parallel: int | None, is_wanted: Callable[[str], bool]
     ) -> None:
         self.files = self.bytes = 0
         self.warnings: list[Problem] = []
@@ -137,8 +133,7 @@ class ArchiveCopy:
 
     def _plain_originals(self) -> Iterator[Finding]:
         """The oldest segment to be copied shows a place that was once plain. Any other is refused when it is read."""
-        index = self._source_index
-        stored = (each for timeline in index.timelines for each in index.ascending(timeline))
+        stored = self._source_index.oldest_first()
         missing = (each for each in stored if self._is_wanted(each.name) and not self._target_index.find(each.segment))
         with suppress(AbsentError, ClosedError):
             oldest = next(missing, None) if self.source.keyring.refuses_plain else None
@@ -147,13 +142,8 @@ class ArchiveCopy:
 
     def _check_keys(self) -> Iterator[Finding]:
         """See whether the WAL that the target has already is encrypted as asked. The oldest stands for all."""
-        keyring, index = self.target.keyring, self._target_index
-        kept = (
-            each
-            for timeline in index.timelines
-            for each in index.ascending(timeline)
-            if self._source_index.find(each.segment)
-        )
+        keyring = self.target.keyring
+        kept = (each for each in self._target_index.oldest_first() if self._source_index.find(each.segment))
         with suppress(AbsentError, ClosedError, DamageError):
             if keyring.encrypts and (oldest := next(kept, None)):
                 what = f"WAL such as {self.target.location_of(oldest.name)}"

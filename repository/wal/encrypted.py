@@ -10,13 +10,12 @@ from msgspec.structs import replace
 from xxhash import xxh3_128
 
 from bbpipe.formats.age.header import AgeHeader, Stanza, signed_text
-from bbpipe.pgformats.errors import FormatError
 from bbpipe.pgformats.lsn import format_lsn
 from bbpipe.pgformats.wal import NO_END, History
 from bbpipe.repository.encryption.keyring import Keyring
 from bbpipe.repository.encryption.stamp import ObjectStamp
 from bbpipe.repository.wal.names import HISTORY, timeline_of
-from bbpipe.repository.wal.note import Note, decode_note, encode_object, unpacked
+from bbpipe.repository.wal.note import Note, decode_note, encode_object, require_frame, unpacked
 
 
 def encrypt_object(note: Note, frame: bytes | memoryview, keyring: Keyring) -> bytes:
@@ -45,11 +44,8 @@ def readable_note(header: AgeHeader) -> Note | None:
 def check_encrypted(note: Note, header: AgeHeader, data: bytes) -> None:
     """Check all of an object against its readable note, except for the header's MAC, which takes an identity."""
     chunks = memoryview(data)[header.length :]
-    if len(chunks) != note.frame_bytes:
-        raise FormatError(f"its data has {len(chunks)} bytes, but was written with {note.frame_bytes}")
     *stanzas, stamp = header.stanzas
-    if _digest([*stanzas, replace(stamp, body=b"")], header.nonce, [chunks]) != note.frame_digest:
-        raise FormatError("its data does not match its checksum")
+    require_frame(note, chunks, _digest([*stanzas, replace(stamp, body=b"")], header.nonce, [chunks]))
 
 
 def history_text(ancestry: Mapping[int, int]) -> bytes:

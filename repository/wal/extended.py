@@ -4,8 +4,6 @@ import os
 import time
 from functools import partial
 
-from xxhash import xxh3_128_hexdigest
-
 from bbpipe.formats.compression import compress_checked
 from bbpipe.formats.frames import Method
 from bbpipe.pgformats.wal import History, history_name
@@ -14,7 +12,7 @@ from bbpipe.repository.stores.base import Item
 from bbpipe.repository.wal.archive import WalArchive
 from bbpipe.repository.wal.intake import Offer, Ticket, WalIntake, add_small_file
 from bbpipe.repository.wal.names import MARKS_FOLDER, folder_of, unfinished_name
-from bbpipe.repository.wal.note import Note, encode_object
+from bbpipe.repository.wal.note import encode_object
 from bbpipe.repository.wal.pg_wal import read_into
 from bbpipe.repository.wal.surviving import SurvivingWal
 
@@ -55,15 +53,7 @@ class ExtendedArchive(WalArchive):
         with open(os.path.join(self._surviving.folders[outline.name], outline.name), "rb") as file:
             content = file.read(outline.length).ljust(outline.segment_bytes, b"\0")
         frame = compress_checked(Method("zstd", 1), content)
-        note = Note(
-            name=name,
-            system_id=self.system_id,
-            size=len(content),
-            frame_bytes=len(frame),
-            frame_digest=xxh3_128_hexdigest(frame),
-            outline=outline,
-        )
-        return encode_object(note, frame)[:most_bytes]
+        return encode_object(self.note_for(name, frame, len(content), outline), frame)[:most_bytes]
 
 
 def store_surviving(surviving: SurvivingWal, archive: WalArchive, method: Method, intake: WalIntake) -> None:

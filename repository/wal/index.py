@@ -10,7 +10,7 @@ import msgspec
 
 from bbpipe.pgformats.lsn import WalPoint
 from bbpipe.pgformats.wal import NO_END, History, parse_segment_name, segment_name, segment_start
-from bbpipe.pgformats.wal.walk import Outline
+from bbpipe.pgformats.wal.walk import Commits, Outline
 from bbpipe.pipeline.errors import BbpipeError
 from bbpipe.repository.stores.parallel import in_parallel
 from bbpipe.repository.wal.archive import UNREADABLE, StoredSegment, WalArchive
@@ -18,6 +18,8 @@ from bbpipe.repository.wal.names import HISTORY, SEGMENT_FOLDER, folder_of, time
 
 _REMEMBERED_FOLDERS, _REMEMBERED_OUTLINES = 16, 256
 _SEGMENTS_ASKED_FOR_SIZE = 4
+_MOST_AT_ONCE = 128
+_SEGMENTS_SEARCHED_FOR_COMMIT = 8
 _LAST_NAME = "G"
 """It sorts after every name in hex."""
 
@@ -93,13 +95,10 @@ class Index:
     def eras(self) -> list["Index"]:
         """An index for each run of segments of one size, oldest first."""
 
-        def all_stored() -> Iterator[StoredSegment]:
-            return (each for timeline in self.timelines for each in self.ascending(timeline))
-
-        sizes = map(self._size_of, islice(all_stored(), _SEGMENTS_ASKED_FOR_SIZE))
+        sizes = map(self._size_of, islice(self.oldest_first(), _SEGMENTS_ASKED_FOR_SIZE))
         if (size := next(filter(None, sizes), None)) in (None, self.segment_bytes):
             return [self]
-        stored, eras = list(all_stored()), []
+        stored, eras = list(self.oldest_first()), []
         while stored:
             count = bisect_left(stored, True, key=lambda each: self._size_of(each) not in (None, size))
             last = stored[count - 1].segment if stored[count:] else _LAST_NAME
@@ -119,6 +118,10 @@ class Index:
     def eras_back_to(self, end: WalPoint | None) -> list["Index"]:
         """The eras from the newest back to the one of that point."""
         return [self] if not end or self.era_of(end) is self else self.eras[::-1]
+
+    def oldest_first(self) -> Iterator[StoredSegment]:
+        """The segments of all timelines."""
+        return (each for timeline in self.timelines for each in self.ascending(timeline))
 
     def newest(self) -> StoredSegment | None:
         """The last segment of the highest timeline."""
@@ -188,6 +191,35 @@ class Index:
         self._minimal_lsns |= {each.segment: [] for each in unread}
         self._minimal_lsns |= {each.name: each.minimal_lsns for each in self.readable_outlines(unread)}
         return [lsn for each in segments for lsn in self._minimal_lsns[each.segment]]
+
+    def outlines(self, segments: Iterable[StoredSegment]) -> Iterator[Outline]:
+        """Read more and more notes at a time. One that cannot be read is an error only when its turn comes."""
+
+        def read(stored: StoredSegment) -> Outline | BbpipeError | None:
+            try:
+                return self.outline(stored)
+            except BbpipeError as error:
+                return error
+
+        remaining, count = iter(segments), 1
+        while batch := list(islice(remaining, count)):
+            for outline in in_parallel(self.archive.store, read, batch):
+                if isinstance(outline, BbpipeError):
+                    raise outline
+                if not outline:
+                    return
+                yield outline
+            count = min(4 * count, _MOST_AT_ONCE)
+
+    def last_commits(self, newest_first: Iterable[StoredSegment]) -> Commits | None:
+        """The commits of the newest of these segments that has any."""
+        return next((each.commits for each in self.outlines(newest_first) if each.commits), None)
+
+    def recent_commits(self, newest_first: Iterable[StoredSegment]) -> Commits | None:
+        """As `last_commits`, if that segment is one of the newest few, and can be read."""
+        with suppress(*UNREADABLE):
+            return self.last_commits(islice(newest_first, _SEGMENTS_SEARCHED_FOR_COMMIT))
+        return None
 
     def readable_outlines(self, segments: Iterable[StoredSegment]) -> list[Outline]:
         return list(filter(None, in_parallel(self.archive.store, self.readable_outline, list(segments))))

@@ -66,11 +66,15 @@ def decode_note(start: bytes) -> Note:
 def decode_object(data: bytes) -> tuple[Note, memoryview]:
     """The note, and the frame that has been checked against it."""
     note, frame = decode_note(data), memoryview(data)[measure_note(data) :]
+    require_frame(note, frame, xxh3_128_hexdigest(frame))
+    return note, frame
+
+
+def require_frame(note: Note, frame: memoryview, digest: str) -> None:
     if len(frame) != note.frame_bytes:
         raise FormatError(f"its data has {len(frame)} bytes, but was written with {note.frame_bytes}")
-    if xxh3_128_hexdigest(frame) != note.frame_digest:
+    if digest != note.frame_digest:
         raise FormatError("its data does not match its checksum")
-    return note, frame
 
 
 def unpacked(note: Note, frame: memoryview) -> Iterator[bytes]:

@@ -21,8 +21,8 @@ class OtherWalError(DamageError):
     """The archive holds other WAL than the server's."""
 
 
-def other_content(archive: WalArchive, name: str) -> OtherWalError:
-    return OtherWalError(f"{archive.location_of(name)} is there already, with other content", OTHER_WAL_HINT)
+def other_content(archive: WalArchive, name: str, hint: str = OTHER_WAL_HINT) -> OtherWalError:
+    return OtherWalError(f"{archive.location_of(name)} is there already, with other content", hint)
 
 
 def settle_taken_name(

@@ -2,19 +2,14 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from itertools import islice
 
 from bbpipe.pgformats.lsn import WalPoint
 from bbpipe.pgformats.wal import NO_END, History, segment_start
 from bbpipe.pgformats.wal.events import BackupEnd, Checkpoint, Commit
-from bbpipe.pgformats.wal.walk import Commits, Outline
-from bbpipe.pipeline.errors import BbpipeError, RunError
-from bbpipe.repository.stores.parallel import in_parallel
+from bbpipe.pgformats.wal.walk import Outline
+from bbpipe.pipeline.errors import RunError
 from bbpipe.repository.wal.archive import UNREADABLE, StoredSegment
 from bbpipe.repository.wal.index import Index
-
-_MOST_AT_ONCE = 128
-_SEGMENTS_SEARCHED_FOR_COMMIT = 8
 
 
 class Trail:
@@ -43,7 +38,7 @@ class Trail:
     def forward(self, lsn: int) -> Iterator[Outline]:
         """The outlines from the segment that holds `lsn`, up to one that is missing or does not follow."""
         before = None
-        for outline in self.outlines(self._adjacent(lsn, self.segment_bytes)):
+        for outline in self.index.outlines(self._adjacent(lsn, self.segment_bytes)):
             if before and not (before.is_complete and outline.follows(before)):
                 return
             yield outline
@@ -51,7 +46,7 @@ class Trail:
 
     def backward(self, lsn: int) -> Iterator[Outline]:
         """The outlines from the segment that holds `lsn` back to one that is missing."""
-        return self.outlines(self._adjacent(lsn, -self.segment_bytes))
+        return self.index.outlines(self._adjacent(lsn, -self.segment_bytes))
 
     def newest_first(self, lowest_lsn: int = 0, before_lsn: int = NO_END) -> Iterator[StoredSegment]:
         """Its segments that end by `before_lsn`, down to the one that holds `lowest_lsn`, across any gap."""
@@ -66,25 +61,6 @@ class Trail:
                     if self._takes(stored):
                         yield stored
 
-    def outlines(self, segments: Iterable[StoredSegment]) -> Iterator[Outline]:
-        """Read more and more notes at a time. One that cannot be read is an error only when its turn comes."""
-
-        def read(stored: StoredSegment) -> Outline | BbpipeError | None:
-            try:
-                return self.index.outline(stored)
-            except BbpipeError as error:
-                return error
-
-        remaining, count = iter(segments), 1
-        while batch := list(islice(remaining, count)):
-            for outline in in_parallel(self.index.archive.store, read, batch):
-                if isinstance(outline, BbpipeError):
-                    raise outline
-                if not outline:
-                    return
-                yield outline
-            count = min(4 * count, _MOST_AT_ONCE)
-
     def marked(self, marks: Iterable[str], lowest_lsn: int = 0) -> list[StoredSegment]:
         """Its segments that have one of these marks, from the one that holds `lowest_lsn` on."""
         starts = {name: self.index.start_of(name).lsn for name in marks if self.index.shows(name)}
@@ -92,13 +68,6 @@ class Trail:
             lsn for name, lsn in starts.items() if lsn + self.segment_bytes > lowest_lsn and name == self.name_at(lsn)
         )
         return list(filter(None, map(self.stored_at, lsns)))
-
-    def last_commits(self) -> Commits | None:
-        """The commits of the last segment that has any, if that is one of the last few, and can be read."""
-        with suppress(*UNREADABLE):
-            outlines = self.outlines(islice(self.newest_first(), _SEGMENTS_SEARCHED_FOR_COMMIT))
-            return next((each.commits for each in outlines if each.commits), None)
-        return None
 
     def commits_in(self, outline: Outline) -> list[Commit]:
         """Read a whole segment for its commits."""

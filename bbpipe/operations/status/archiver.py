@@ -89,7 +89,7 @@ def _end_of(archive: WalArchive, server: ServerView, job: Job) -> ArchiveEnd:
     trails = [Trail(index, index.history(each)) for each in timelines]
     lasts = [(last, trail) for trail in trails if (last := next(trail.newest_first(), None))]
     last, trail = max(lasts, key=lambda pair: index.end_of(pair[0]), default=(None, None))
-    commits = trail.last_commits() if trail and not server.switches_when_quiet else None
+    commits = trail.index.recent_commits(trail.newest_first()) if trail and not server.switches_when_quiet else None
     return ArchiveEnd(
         location=archive.place.location,
         lsn=index.end_of(last) if last else None,

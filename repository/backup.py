@@ -3,7 +3,7 @@
 import os
 import stat
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from hashlib import sha256
 
@@ -173,10 +173,8 @@ class Backup:
     @cached
     def record(self) -> BackupRecord | None:
         """The record in the manifest, or None if pg_basebackup or a release that keeps no record took the backup."""
-        try:
+        with self.judging():
             return find_record(self._manifest_ends[1])
-        except FormatError as error:
-            raise self.damage(str(error)) from None
 
     @property
     def checksum(self) -> str | None:
@@ -257,10 +255,8 @@ class Backup:
 
     @cached
     def label(self) -> BackupLabel:
-        try:
+        with self.judging():
             return parse_label(self.label_bytes)
-        except FormatError as error:
-            raise self.damage(str(error)) from None
 
     @property
     def directory_mode(self) -> int:
@@ -269,14 +265,20 @@ class Backup:
     @cached
     def tablespaces(self) -> dict[int, bytes]:
         """Each tablespace's location on the source, by OID. One inside the data directory has a relative path."""
-        try:
+        with self.judging():
             mapped = parse_tablespace_map(self._front.files.get(TABLESPACE_MAP_PATH, b""))
-        except FormatError as error:
-            raise self.damage(str(error)) from None
         return {**{oid: b"pg_tblspc/%d" % oid for oid in self.archives if oid > MAIN}, **self._front.links, **mapped}
 
     def damage(self, finding: str) -> DamageError:
         return DamagedBackupError(self.store.location, finding)
+
+    @contextmanager
+    def judging(self) -> Iterator[None]:
+        """Report a FormatError in the block as damage to this backup."""
+        try:
+            yield
+        except FormatError as error:
+            raise self.damage(str(error)) from None
 
     def walk(self) -> Iterator[Entry]:
         """Yield every file, directory and link of a plain backup, starting with its linked tablespaces."""
@@ -318,10 +320,8 @@ class Backup:
         if not checksum or (is_small and checksum != sha256(tail[: tail.rfind(b"\n", 0, -1) + 1]).hexdigest()):
             # The manifest is damaged or has an unusual layout. The full decoder accepts every valid layout, and names
             # the cause of any damage.
-            try:
+            with self.judging():
                 read_summary(manifest)
-            except FormatError as error:
-                raise self.damage(str(error)) from None
         if not is_small:
             return b"", tail
         return tail[:_GLIMPSE_BYTES], tail[-_GLIMPSE_BYTES:] if holds_last_entry(tail[-_GLIMPSE_BYTES:]) else tail

@@ -36,11 +36,10 @@ class Catalog:
         self.backups = self._in_order(by_lsn)
         """All the backups, oldest first."""
 
-    def latest(self, *, system_id: int | None = None, before_seconds: float | None = None) -> KnownBackup | None:
-        """Return the last finished backup, damaged or not.
+    def finished(self, system_id: int | None = None) -> list[KnownBackup]:
+        """The finished backups, damaged or not, that may be of that cluster.
 
-        Among several copies of that backup, one without trouble is preferred. A restored directory is chosen only if
-        there is nothing else.
+        A directory that a restore has made serves as a backup only where there is no other.
         """
         backups = [
             each
@@ -48,10 +47,12 @@ class Catalog:
             if each.is_finished
             and not each.stored.has_run
             and (system_id is None or each.system_id in (system_id, None))
-            and (before_seconds is None or each.started_seconds <= before_seconds)
         ]
-        backups = [each for each in backups if not each.is_restored] or backups
-        return best_copy_of_last(backups) if backups else None
+        return [each for each in backups if not each.is_restored] or backups
+
+    def latest(self, *, system_id: int | None = None) -> KnownBackup | None:
+        """The last finished backup. Among several copies of it, one without trouble is preferred."""
+        return best_copy_of_last(backups) if (backups := self.finished(system_id)) else None
 
     def parent_of(self, backup: KnownBackup) -> KnownBackup | None:
         return self._parents.get(backup)

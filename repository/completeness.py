@@ -117,11 +117,9 @@ def _least_tar_bytes(backup: Backup) -> Counter[int]:
     A tar's end is not enough to go by: one that is cut in a page's free space ends in zeros, as a whole one does.
     """
     least_bytes = Counter[int]()
-    try:
+    with backup.judging():
         for path, size in Listing(backup.manifest).sizes() if backup.manifest else ():
             least_bytes[archive_of(path, backup.archives)] += BLOCK_BYTES + size
-    except FormatError as error:
-        raise backup.damage(str(error)) from None
     return least_bytes
 
 

@@ -112,9 +112,7 @@ def end_recovery(place: Store, directory: str, but: str | None = None) -> None:
     path, host = os.path.realpath(os.fsencode(directory)), Claim.of_this_process().host
 
     def is_for_it(hold: Hold) -> bool:
-        if not (hold.process and hold.directory and hold.process.host == host):
-            return False
-        return hold.directory.path == path
+        return bool(hold.process and hold.directory and hold.process.host == host and hold.directory.path == path)
 
     with suppress(BbpipeError), place.hurried():
         for each in stored_holds(place):

@@ -15,7 +15,7 @@ from bbpipe.repository.catalog import CLOCK_SLACK_SECONDS, Catalog
 from bbpipe.repository.cluster import Cluster
 from bbpipe.repository.encryption.keyring import NO_KEYS, Keyring
 from bbpipe.repository.known_backup import KnownBackup
-from bbpipe.repository.marker import MARKER_NAME, KnownCluster, Marker, mark, read_marker, write_marker
+from bbpipe.repository.marker import MARKER_NAME, KnownCluster, Marker, read_marker, write_marker
 from bbpipe.repository.names import STAMP, WAL_ARCHIVE_NAME
 from bbpipe.repository.stores.base import AbsentError, ClosedError, Store
 from bbpipe.repository.stores.parallel import in_parallel
@@ -118,7 +118,7 @@ class Place:
             new = Cluster(system_id=system_id, home=home, catalog=self.catalog, backups=[], archive=archive)
             return found.setdefault((home.location, system_id), new)
 
-        backups = _backups_in(self.catalog)
+        backups = self.catalog.finished()
         own: dict[KnownBackup, Cluster] = {}
         for backup in backups:
             if backup.system_id:
@@ -153,9 +153,6 @@ class Place:
     def with_neighbours(self, backup: KnownBackup) -> Catalog:
         """The catalog with a backup that was named, perhaps through a link that the survey skips."""
         return Catalog([backup, *(each for each in self.catalog.backups if each.location != backup.location)])
-
-    def mark(self) -> None:
-        mark(self.store)
 
     def knows(self, system_id: int) -> bool:
         return str(system_id) in self._marker_in(self.store).clusters
@@ -238,12 +235,6 @@ def _unmarked_place(backup: Store) -> Store:
     parent = backup.parent()
     is_nested = STAMP.search(os.path.basename(parent.location)) and not STAMP.search(os.path.basename(backup.location))
     return parent.parent() if is_nested else parent
-
-
-def _backups_in(catalog: Catalog) -> list[KnownBackup]:
-    """A directory that a restore has made serves as a backup only where there is no other."""
-    finished = [each for each in catalog.backups if each.is_finished and not each.stored.has_run]
-    return [each for each in finished if not each.is_restored] or finished
 
 
 def _whole_chains(catalog: Catalog) -> list[KnownBackup] | None:

@@ -5,7 +5,6 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from bbpipe.pgformats.archives import EDITABLE
-from bbpipe.pgformats.errors import FormatError
 from bbpipe.repository.backup import Backup
 from bbpipe.repository.listing import Listing
 from bbpipe.repository.names import (
@@ -78,10 +77,8 @@ def _require_old_enough(backup: Backup) -> None:
 
 def _remove_plain(backup: Backup) -> None:
     assert backup.manifest
-    try:
+    with backup.judging():
         listing = Listing(backup.manifest)
-    except FormatError as error:
-        raise backup.damage(str(error)) from None
     root = os.fsencode(backup.store.location)
     for folder, folders, files in os.walk(root, topdown=False):
         for path in (os.path.join(folder, name) for name in (*files, *folders)):

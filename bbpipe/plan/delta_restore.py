@@ -59,10 +59,8 @@ def plan_delta_restore(
 def _use_ranges(plan: Plan, reading: Reading, delta: DeltaPlan, is_needed: Callable[[bytes], bool]) -> None:
     backup, listing, covered = reading.backup, reading.listing, set[int]()
     if listing and listing.range_entries:
-        try:
+        with backup.judging():
             table = decode_table(listing.range_entries)
-        except FormatError as error:
-            raise backup.damage(str(error)) from None
         hashed, tasks, covered = divide_by_ranges(
             backup, table, listing, lambda path: path in delta.present or not is_needed(path)
         )

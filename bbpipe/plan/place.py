@@ -6,6 +6,7 @@ from bbpipe.pipeline.messages import Notice
 from bbpipe.plan.base import Plan
 from bbpipe.plan.stores import store_at
 from bbpipe.repository.location import absolute_location
+from bbpipe.repository.marker import mark
 from bbpipe.repository.place import Place
 
 
@@ -23,7 +24,7 @@ def mark_place(plan: Plan, system_id: int | None) -> None:
         if not (planned := place_of_target(plan)).is_presumed:
             place = Place(planned.store)
             with place.store.hurried():
-                place.mark()
+                mark(place.store)
                 if system_id and not place.knows(system_id):
                     place.record_clusters()
     except BbpipeError as error:

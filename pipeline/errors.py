@@ -198,10 +198,10 @@ def os_problem(action: str, path: str | bytes, error: OSError) -> Problem:
     )
 
 
-def os_failure(action: str, path: str | bytes, error: OSError) -> RunError:
+def os_failure(action: str, path: str | bytes, error: OSError, kind: type[BbpipeError] = RunError) -> BbpipeError:
     """The error to raise for a failed system call."""
     problem = os_problem(action, path, error)
-    return RunError(problem.message, problem.hint)
+    return kind(problem.message, problem.hint)
 
 
 def as_expected(error: Exception, where: str, debug: Callable[[str], None]) -> BbpipeError:

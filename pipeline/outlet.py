@@ -15,15 +15,23 @@ def connect(listener: Callable[[Notice], None]) -> None:
     _listeners[os.getpid()] = listener
 
 
-def tell(notice: Notice) -> None:
+def tell(message: Notice) -> None:
     """Pass a notice to this process's listener, or print it to stderr if there is none."""
-    _listeners.get(os.getpid(), _print)(notice)
+    _listeners.get(os.getpid(), _print)(message)
 
 
-def _print(notice: Notice) -> None:
-    if notice.level != "debug":
+def notice(text: str, hint: str | None = None) -> None:
+    tell(Notice("notice", text, hint))
+
+
+def warn(text: str, hint: str | None = None) -> None:
+    tell(Notice("warning", text, hint))
+
+
+def _print(message: Notice) -> None:
+    if message.level != "debug":
         # The text may quote a server, which must not be able to send control characters to the terminal.
-        for kind, words in ((notice.level, notice.text), ("hint", notice.hint)):
+        for kind, words in ((message.level, message.text), ("hint", message.hint)):
             if words:
                 text = "".join(letter if letter.isprintable() else "?" for letter in words)
                 with suppress(OSError):

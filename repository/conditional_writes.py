@@ -14,7 +14,6 @@ from msgspec.structs import replace
 
 from bbpipe.pipeline import outlet
 from bbpipe.pipeline.errors import RunError
-from bbpipe.pipeline.messages import Notice
 from bbpipe.repository.findings import Asker, Code, Finding, weigh
 from bbpipe.repository.marker import MARKER_NAME, Marker, mark, read_marker, write_marker
 from bbpipe.repository.stores.base import Store
@@ -62,7 +61,7 @@ class ConditionalWrites:
     def _tell(self, text: str) -> None:
         if not self._has_told:
             self._has_told = True
-            outlet.tell(Notice("notice", text))
+            outlet.notice(text)
 
 
 def _recorded_or_tried(place: Store, marker: Marker | None) -> bool:

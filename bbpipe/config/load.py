@@ -10,7 +10,7 @@ import msgspec
 from msgspec import inspect
 
 from bbpipe.config.job import Job
-from bbpipe.pipeline.errors import Problem, UsageError, os_problem, spell
+from bbpipe.pipeline.errors import Problem, UsageError, os_failure, spell
 
 MAX_CONFIG_BYTES = 1 << 20
 Values = dict[str, Any]
@@ -35,8 +35,7 @@ def read_config(path: str | os.PathLike[str]) -> Values:
             raise UsageError(f"{path} is larger than a config may be (1 MiB)", "check that it is the right file")
         return tomllib.loads(content.decode("utf-8-sig"))
     except OSError as error:
-        problem = os_problem("read", os.fspath(path), error)
-        raise UsageError(problem.message, problem.hint) from None
+        raise os_failure("read", os.fspath(path), error, UsageError) from None
     except UnicodeDecodeError as error:
         raise UsageError(f"{path} is not UTF-8 text (at byte {error.start})", "save it as UTF-8") from None
     except (ValueError, RecursionError) as error:

@@ -2,7 +2,6 @@
 
 from bbpipe.pipeline import outlet
 from bbpipe.pipeline.errors import BbpipeError
-from bbpipe.pipeline.messages import Notice
 from bbpipe.plan.base import Plan
 from bbpipe.plan.stores import store_at
 from bbpipe.repository.location import absolute_location
@@ -28,4 +27,4 @@ def mark_place(plan: Plan, system_id: int | None) -> None:
                 if system_id and not place.knows(system_id):
                     place.record_clusters()
     except BbpipeError as error:
-        outlet.tell(Notice("notice", f"the backup is finished, but its place's marker is not written: {error.message}"))
+        outlet.notice(f"the backup is finished, but its place's marker is not written: {error.message}")

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from bbpipe.formats.age.header import ARMOR, MAGIC, AgeHeader
 from bbpipe.pgformats.errors import FormatError
 from bbpipe.pipeline.caching import cached
-from bbpipe.pipeline.errors import SECRET_KEY, IdentityError, UsageError, os_problem
+from bbpipe.pipeline.errors import SECRET_KEY, IdentityError, UsageError, os_failure
 from bbpipe.repository.encryption.stamp import ObjectStamp, short_recipient
 
 if TYPE_CHECKING:
@@ -160,8 +160,7 @@ def _read_text(path: str) -> str:
         with open(path, "rb") as file:
             content = file.read(MAX_IDENTITY_FILE_BYTES + 1)
     except OSError as error:
-        problem = os_problem("read the identity file", path, error)
-        raise IdentityError(problem.message, problem.hint) from None
+        raise os_failure("read the identity file", path, error, IdentityError) from None
     if content.startswith((MAGIC, ARMOR)):
         raise IdentityError(f"the identity file {path} is itself encrypted", "decrypt it first, with `age -d`")
     if len(content) > MAX_IDENTITY_FILE_BYTES:

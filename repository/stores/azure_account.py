@@ -6,7 +6,7 @@ from typing import Any
 
 import msgspec
 
-from bbpipe.pipeline.errors import UsageError, os_problem
+from bbpipe.pipeline.errors import UsageError, os_failure
 
 KEYS_HINT = (
     "check AZURE_STORAGE_CONNECTION_STRING, or AZURE_STORAGE_ACCOUNT with AZURE_STORAGE_KEY or "
@@ -90,8 +90,7 @@ def _read_token(path: str) -> str:
         with open(path, encoding="utf-8-sig", errors="replace") as file:
             return _checked_token(file.read(1 << 16).strip(), path)
     except OSError as error:
-        problem = os_problem("read azure.sas_file", path, error)
-        raise UsageError(problem.message, problem.hint) from None
+        raise os_failure("read azure.sas_file", path, error, UsageError) from None
 
 
 def _checked_token(token: str, where: str) -> str:

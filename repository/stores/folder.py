@@ -10,7 +10,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext, supp
 from typing import IO
 
 from bbpipe.pipeline.context import Context
-from bbpipe.pipeline.errors import RunError, os_problem
+from bbpipe.pipeline.errors import RunError, os_failure
 from bbpipe.pipeline.files import lock_directory, open_nameless, opened, sync_path
 from bbpipe.pipeline.host.filesystem import filesystem_type
 from bbpipe.pipeline.quantities import MIB
@@ -217,8 +217,7 @@ class Folder(Store):
         except OSError as error:
             if error.errno == errno.ENOENT:
                 require_no_broken_link(path)
-            problem = os_problem(action, path, error)
-            raise errors.get(error.errno or 0, RunError)(problem.message, problem.hint) from None
+            raise os_failure(action, path, error, errors.get(error.errno or 0, RunError)) from None
         finally:
             self._volume.require_mounted()
 

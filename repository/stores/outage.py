@@ -13,7 +13,6 @@ from bbpipe.pipeline import outlet
 from bbpipe.pipeline.context import TICK_SECONDS
 from bbpipe.pipeline.errors import RunError
 from bbpipe.pipeline.memory import anonymous_shared_memory
-from bbpipe.pipeline.messages import Notice
 from bbpipe.repository.stores.deadline import Limit, limited
 
 FIRST_PAUSE_SECONDS, MAX_PAUSE_SECONDS = 0.1, 10.0
@@ -139,7 +138,7 @@ class Patience:
         with self._telling:
             if not self._seen.told_at or time.monotonic() > self._seen.told_at + REMINDER_SECONDS:
                 self._seen.told_at = time.monotonic()
-                outlet.tell(Notice("notice", f"{error.message}; trying again for up to {left_seconds:.0f} s"))
+                outlet.notice(f"{error.message}; trying again for up to {left_seconds:.0f} s")
 
     def _given_up(self, error: RunError, failing_since: float) -> RunError:
         if not self._seen.has_answered:

@@ -6,7 +6,6 @@ from typing import IO, Any, cast
 
 from bbpipe.pipeline import outlet
 from bbpipe.pipeline.errors import RunError, UsageError
-from bbpipe.pipeline.messages import Notice
 from bbpipe.repository.names import CLAIM_NAME, UNFINISHED_MANIFEST_NAME, is_backup_content, is_short_lived
 from bbpipe.repository.stores.base import Content, Item, RemoteStore, Store, StoreError, UploadLimits, tolerating
 from bbpipe.repository.stores.s3_locks import ObjectLocks
@@ -134,7 +133,7 @@ class Prefix(RemoteStore):
         if not self._service.has_told_of_conditions:
             self._service.has_told_of_conditions = True
             text = "this store has no conditional writes, so two runs into one prefix would collide"
-            outlet.tell(Notice("notice", text))
+            outlet.notice(text)
         if name in self.items(name):
             return False
         self.put(name, content)
@@ -288,7 +287,7 @@ class Prefix(RemoteStore):
         pages = self._pages(operation, prefix, Delimiter="/")
         if any(_is_archived(each) for page in pages for each in page.get("Contents") or page.get("Versions", [])):
             cause = "this store does not say which objects were brought back from an archive storage class"
-            outlet.tell(Notice("notice", f"{cause}, so those in {self.location} count as archived"))
+            outlet.notice(f"{cause}, so those in {self.location} count as archived")
         return pages
 
     def _pages(self, operation: str, prefix: str, **arguments: Any) -> list[Any]:

@@ -17,7 +17,6 @@ from bbpipe.pgformats.wal import History, history_name, segment_name
 from bbpipe.pgformats.wal.walk import Outline, Walk
 from bbpipe.pipeline import outlet
 from bbpipe.pipeline.errors import BbpipeError, DamageError, IdentityError, RunError
-from bbpipe.pipeline.messages import Notice
 from bbpipe.repository.encryption.keyring import NO_KEYS, Keyring
 from bbpipe.repository.encryption.stamp import ObjectStamp, read_header
 from bbpipe.repository.encryption.unencrypted import unencrypted_error
@@ -360,7 +359,7 @@ class WalArchive:
 
     def _history_anew(self, readable: Note) -> tuple[Note, memoryview]:
         """Rebuild a history file from its readable note. Such files never expire, so they outlive their keys."""
-        outlet.tell(Notice("notice", f"no identity opens {readable.name}, so it is made anew from its readable note"))
+        outlet.notice(f"no identity opens {readable.name}, so it is made anew from its readable note")
         text = history_text(readable.ancestry or {})
         frame = compress_checked(Method("zstd", 1), text)
         digest = xxh3_128_hexdigest(frame)

@@ -8,7 +8,6 @@ from contextlib import nullcontext, suppress
 
 from bbpipe.pipeline import outlet
 from bbpipe.pipeline.errors import BbpipeError, DamageError, RunError, UsageError
-from bbpipe.pipeline.messages import Notice
 from bbpipe.repository.conditional_writes import ConditionalWrites
 from bbpipe.repository.encryption.keyring import Keyring
 from bbpipe.repository.encryption.place import PlainTextGuard, is_newest_wal_encrypted, look_seconds, share_recipients
@@ -150,4 +149,4 @@ class GuardedArchive(WalArchive):
             return
         shown, whose = self._keys.shown_recipients, "the place's backups are" if shared else "it was before"
         hint = "give the archiver the recipients itself, since whoever can write to the place can change these"
-        outlet.tell(Notice("notice", f"WAL is encrypted to {shown}, as {whose}", hint))
+        outlet.notice(f"WAL is encrypted to {shown}, as {whose}", hint)

@@ -22,7 +22,6 @@ from bbpipe.pgformats.wal import segment_name
 from bbpipe.pgformats.wal.walk import Outline, Walk
 from bbpipe.pipeline import outlet
 from bbpipe.pipeline.errors import BbpipeError, DamageError, RunError
-from bbpipe.pipeline.messages import Notice
 from bbpipe.pipeline.quantities import MIB
 from bbpipe.repository.stores.base import AbsentError, ClosedError, LockedError
 from bbpipe.repository.wal.archive import Result, StoredSegment, WalArchive
@@ -184,7 +183,7 @@ class WalIntake:
         if not isinstance(found, BbpipeError):
             return found
         if not isinstance(found, AbsentError | ClosedError):
-            outlet.tell(Notice("warning", found.message, found.hint))
+            outlet.warn(found.message, found.hint)
         return None
 
     def _supersedes(self, walk: Walk, state: StoredSegment) -> bool:
@@ -224,9 +223,7 @@ class WalIntake:
             try:
                 self._archive.remove([each.name for each in states])
             except RunError as error:
-                outlet.tell(
-                    Notice("warning", f"earlier states of unfinished segments stay: {error.message}", error.hint)
-                )
+                outlet.warn(f"earlier states of unfinished segments stay: {error.message}", error.hint)
                 self._can_remove = not isinstance(error, ClosedError | LockedError)
 
 

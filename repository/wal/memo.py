@@ -13,7 +13,6 @@ from xxhash import xxh3_64_hexdigest
 
 from bbpipe.pipeline import outlet
 from bbpipe.pipeline.errors import RunError
-from bbpipe.pipeline.messages import Notice
 from bbpipe.repository.stores.folder import Folder
 
 VERSION = 1
@@ -68,4 +67,4 @@ class Memo:
             self._folder.put(name, msgspec.json.encode(content))
         except RunError as error:
             text = f"a later start would take an empty place for a new one: {error.message}"
-            outlet.tell(Notice("warning", text, error.hint))
+            outlet.warn(text, error.hint)

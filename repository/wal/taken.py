@@ -5,7 +5,6 @@ from contextlib import suppress
 
 from bbpipe.pipeline import outlet
 from bbpipe.pipeline.errors import BbpipeError, DamageError
-from bbpipe.pipeline.messages import Notice
 from bbpipe.repository.stores.base import ClosedError, LockedError
 from bbpipe.repository.wal.archive import WalArchive
 from bbpipe.repository.wal.names import folder_of
@@ -47,8 +46,8 @@ def settle_taken_name(
     if isinstance(found, DamageError):
         with suppress(LockedError, ClosedError):
             archive.replace(note, frame)
-            outlet.tell(Notice("warning", found.message, "the server's sound copy is stored in its place"))
+            outlet.warn(found.message, "the server's sound copy is stored in its place")
             return
     if spare := archive.put_spare(note, frame):
         hint = f"it cannot be compared, so the server's copy is stored beside it, as {spare}"
-        outlet.tell(Notice("warning", found.message, hint))
+        outlet.warn(found.message, hint)

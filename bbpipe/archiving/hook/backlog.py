@@ -14,7 +14,6 @@ from bbpipe.archiving.hook.data_directory import CallersDirectory
 from bbpipe.pgconf.wal_call import filled_in, find_wal_call
 from bbpipe.pipeline import outlet
 from bbpipe.pipeline.files import list_if_present
-from bbpipe.pipeline.messages import Notice
 from bbpipe.repository.wal.names import WAL_FILE
 
 FIRST_PAUSE_SECONDS, MAX_PAUSE_SECONDS = 1.0, 30.0
@@ -34,7 +33,7 @@ class LeftBacklog:
             return
         mode, command = self._directory.settings("archive_mode", "archive_command")
         if mode.lower() in ("on", "true", "yes", "1") and find_wal_call(command, "push"):
-            outlet.tell(Notice("notice", f"archiving {len(names)} file(s) that this server left waiting as a primary"))
+            outlet.notice(f"archiving {len(names)} file(s) that this server left waiting as a primary")
             threading.Thread(target=self._drain, args=[command, names], name="backlog").start()
 
     def close(self) -> None:

@@ -17,7 +17,6 @@ from bbpipe.pgformats.wal.walk import Walk
 from bbpipe.pipeline import outlet
 from bbpipe.pipeline.errors import BbpipeError, DamageError, RunError, os_failure
 from bbpipe.pipeline.files import read_if_present
-from bbpipe.pipeline.messages import Notice
 from bbpipe.pipeline.quantities import MIB
 from bbpipe.plan.compression import archive_method
 from bbpipe.plan.intake import archive_surviving, open_intake
@@ -95,7 +94,7 @@ class Pusher:
             raise OtherWalError(text, OTHER_WAL_HINT)
         if found.outlines:
             archive_surviving(found, archive, self._job)
-        outlet.tell(Notice("notice", f"archived {found}" if found.outlines else "the archive has all that WAL already"))
+        outlet.notice(f"archived {found}" if found.outlines else "the archive has all that WAL already")
         for name, outline in found.outlines.items():
             is_cut_short = not (outline.is_complete or ends_in(folder, name, archive.system_id))
             if is_cut_short and not _has_left_timeline(os.path.join(folder, name), outline.segment_bytes):
@@ -109,7 +108,7 @@ class Pusher:
         folder, name = os.path.split(path)
         if self._directory.postmaster() or not ends_in(folder, name, self._archive.system_id):
             return False
-        outlet.tell(Notice("notice", f"{name} is stored as unfinished, since the server's WAL ends in it"))
+        outlet.notice(f"{name} is stored as unfinished, since the server's WAL ends in it")
         return True
 
     def _push_small_file(self, path: str) -> None:
@@ -135,7 +134,7 @@ class Pusher:
             except DamageError as error:
                 if isinstance(error, OtherWalError):
                     raise
-                outlet.tell(Notice("warning", error.message, error.hint))
+                outlet.warn(error.message, error.hint)
             self._add_inherited(folder, timeline)
             self._known_timelines.add(timeline)
 
@@ -150,14 +149,14 @@ class Pusher:
                 found = find_surviving(self._archive, [*asides_in(folder, SURVIVING), folder], below_timeline=timeline)
                 if (inherited := found.along(_history_in(folder, timeline))).outlines:
                     archive_surviving(inherited, self._archive, self._job)
-                    outlet.tell(Notice("notice", f"archived {inherited}, which no earlier server has"))
+                    outlet.notice(f"archived {inherited}, which no earlier server has")
                 return
             except (BbpipeError, OSError) as error:
                 text = f"WAL from before the promotion was not archived: {error}"
             # If the whole store is out, this fails the push, and the next one begins here again.
             self._archive.folder_names()
         hint = f"`bbpipe status` shows whether that leaves a gap; if so, push {folder}, or take a backup"
-        outlet.tell(Notice("warning", text, hint))
+        outlet.warn(text, hint)
 
     def _push_segment(self, path: str) -> None:
         if self._is_done_ahead(path):
@@ -261,7 +260,7 @@ def _has_left_timeline(path: str, segment_bytes: int) -> bool:
     later = [timeline_of(each) for each in os.listdir(folder) if HISTORY.fullmatch(each)]
     for history in (_history_in(folder, timeline) for timeline in later if timeline > start.timeline):
         if history.ends.get(start.timeline, NO_END) < start.lsn + segment_bytes:
-            outlet.tell(Notice("notice", f"{name} is stored as unfinished, since its timeline has ended"))
+            outlet.notice(f"{name} is stored as unfinished, since its timeline has ended")
             return True
     return False
 

@@ -13,7 +13,6 @@ from bbpipe.pgformats.versions import Since
 from bbpipe.pgformats.wal import History, history_name, segment_start
 from bbpipe.pipeline import outlet
 from bbpipe.pipeline.errors import DamageError
-from bbpipe.pipeline.messages import Notice
 from bbpipe.repository.wal.archive import WalArchive
 from bbpipe.repository.wal.index import Index, Stretch
 from bbpipe.repository.wal.intake import add_small_file
@@ -41,13 +40,13 @@ def hold_slot(connection: Connection, name: str) -> None:
         if _holds_wal(connection, name):
             return
         commands.drop_slot(connection, name)
-        outlet.tell(Notice("warning", f'replication slot "{name}" holds no WAL, so it is made anew', _LOST_SLOT_HINT))
+        outlet.warn(f'replication slot "{name}" holds no WAL, so it is made anew', _LOST_SLOT_HINT)
     except ServerError as error:
         if error.sqlstate != UNDEFINED_OBJECT:
             raise
     commands.create_slot(connection, name)
     hint = f"it holds WAL while this service is down; to end that, run SELECT pg_drop_replication_slot('{name}')"
-    outlet.tell(Notice("notice", f'created replication slot "{name}"', hint))
+    outlet.notice(f'created replication slot "{name}"', hint)
 
 
 def _holds_wal(connection: Connection, name: str) -> bool:
@@ -82,7 +81,7 @@ def store_histories(connection: Connection, archive: WalArchive, method: Method,
     try:
         history = store(timeline)
     except MissingHistory as error:
-        outlet.tell(Notice("warning", error.message, error.hint))
+        outlet.warn(error.message, error.hint)
         return Index(archive).known_history(timeline) or History.parse(timeline, b"")
     stored = archive.folder_names()
     for ancestor in history.ends.keys() - {timeline}:
@@ -131,7 +130,7 @@ def choose_start(
             leaves_gap = True
             names = f"{trail.name_at(gap.start_lsn)} to {trail.name_at(lsn - 1)}"
             text = f"the archive lacks {names}, which the server no longer has, so no recovery can pass there"
-            outlet.tell(Notice("warning", text, "take a new backup, or push those segments from another server"))
+            outlet.warn(text, "take a new backup, or push those segments from another server")
         if lsn == gap.start_lsn and lsn and is_on_server(lsn - segment_bytes):
             return StreamStart(point(lsn - segment_bytes), leaves_gap)
         if lsn < gap.end_lsn:

@@ -14,7 +14,6 @@ from bbpipe.operations.status.model import ArchiverReport, Demands
 from bbpipe.operations.status.server import ServerView, ask_server
 from bbpipe.pipeline import outlet
 from bbpipe.pipeline.errors import BbpipeError, Problem, UsageError
-from bbpipe.pipeline.messages import Notice
 from bbpipe.pipeline.quantities import format_age
 from bbpipe.plan.endpoint import endpoint_of
 from bbpipe.plan.settle import slot_problems
@@ -61,7 +60,7 @@ def assess_archiver(job: Job, clusters: Sequence[Cluster], demands: Demands) -> 
         left_seconds = most_seconds - max(each.seconds or 0 for each in watched_delays)
         if not has_told and time.monotonic() - since > _QUIET_SECONDS:
             has_told, text = True, watched_delays[0].message
-            outlet.tell(Notice("notice", f"{text}; watching for up to {format_age(left_seconds)} whether that passes"))
+            outlet.notice(f"{text}; watching for up to {format_age(left_seconds)} whether that passes")
         time.sleep(min(pause_seconds, left_seconds + FIRST_PAUSE_SECONDS))
         pause_seconds, seconds = min(2 * pause_seconds, MAX_PAUSE_SECONDS), time.monotonic() - since
         try:

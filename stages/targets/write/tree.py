@@ -15,7 +15,7 @@ from bbpipe.contracts.directives import Cut, Directory, Extent, Removal, Roots
 from bbpipe.pgformats.archives import UNKNOWN_SIZE
 from bbpipe.pipeline._native import fallocate, set_parent_death_signal
 from bbpipe.pipeline.context import Context
-from bbpipe.pipeline.errors import RunError, os_failure
+from bbpipe.pipeline.errors import BbpipeError, RunError, os_failure
 from bbpipe.pipeline.files import turn_direct
 from bbpipe.pipeline.ledger import Ledger
 from bbpipe.pipeline.memory import round_up
@@ -225,7 +225,7 @@ class Tree:
         if parent := os.path.dirname(path):
             self._make_directory(root, parent, self._roots.directory_mode)
 
-    def _failure(self, action: str, root: int, path: bytes, error: OSError) -> RunError:
+    def _failure(self, action: str, root: int, path: bytes, error: OSError) -> BbpipeError:
         return os_failure(action, os.path.join(self._roots.paths[root], path), error)
 
 

@@ -128,7 +128,7 @@ class Place:
         for archive in self.archives:
             cluster_for(archive.system_id, archive.place, archive)
         for backup in backups:
-            around = [each for each in found.values() if backup.location.startswith(each.home.location)]
+            around = [each for each in found.values() if lies_in(backup.location, each.home.location)]
             for cluster in [own[backup]] if backup in own else around:
                 cluster.backups.append(backup)
             if backup not in own and not around:

@@ -5,6 +5,7 @@ import os
 import pytest
 
 from bbpipe.repository.claim import remove_unfinished
+from bbpipe.repository.place import Place
 from bbpipe.repository.stores.folder import Folder
 from harness.archiving import archive_now, recovered
 from harness.command import bbpipe
@@ -58,3 +59,11 @@ def test_place_with_such_names_is_listed_expired_and_restored(server, place, pos
     bbpipe("restore", place, workdir / "copy", "--no-archive")
     with recovered(postgres, workdir / "copy") as copy:
         assert copy.digest() == server.digest()
+
+
+def test_backup_of_unknown_cluster_is_not_counted_in_a_place_whose_name_begins_alike(workdir):
+    (workdir / "db/bbpipe-wal/1").mkdir(parents=True)
+    (workdir / "db2/night").mkdir(parents=True)
+    (workdir / "db2/night/base.tar").write_bytes(b"cut short")
+    clusters = Place(Folder(str(workdir))).clusters
+    assert {each.system_id: len(each.backups) for each in clusters} == {1: 0, None: 1}

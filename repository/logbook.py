@@ -87,12 +87,10 @@ class Logbook:
         return entry
 
     def _numbers(self, kind: str) -> list[int]:
-        try:
-            names = self._store.items(f"{kind}-")
-        except AbsentError:
-            return []
-        matches = (re.fullmatch(rf"{kind}-([0-9]{{8}})\.json", name) for name in names)
-        return sorted(int(match[1]) for match in matches if match)
+        with suppress(AbsentError):
+            matches = (re.fullmatch(rf"{kind}-([0-9]{{8}})\.json", name) for name in self._store.items(f"{kind}-"))
+            return sorted(int(match[1]) for match in matches if match)
+        return []
 
 
 def _name(kind: str, number: int) -> str:

@@ -31,6 +31,12 @@ def parse_segment_name(name: str, segment_bytes: int) -> WalPoint:
     return WalPoint(int(name[:8], 16), (int(name[8:16], 16) << 32) + int(name[16:], 16) * segment_bytes)
 
 
+def segment_after(name: str, segment_bytes: int, count: int = 1) -> str:
+    """The segment that comes so many later on that timeline. A negative count goes back, at most to the first."""
+    start = parse_segment_name(name, segment_bytes)
+    return segment_name(start.timeline, max(0, start.lsn + count * segment_bytes), segment_bytes)
+
+
 def segment_start(lsn: int, segment_bytes: int) -> int:
     return lsn - lsn % segment_bytes
 

@@ -65,14 +65,16 @@ def first_dispute(
             is_open = chosen.lived_seconds - rival.lived_seconds < _UNARCHIVED_SECONDS
         elif rival.number < chosen.number:
             # A primary may outlive its failover for a moment. One that does for long may be the real one.
-            branch = (each for each in timelines if each.number > rival.number and each.number in chosen.history.ends)
+            branch = [each for each in timelines if each.number > rival.number and each.number in chosen.history.ends]
             since_seconds = min((each.began_seconds for each in branch), default=math.inf)
             outlived_seconds = rival.lived_seconds - since_seconds
             # A backup's end is stored as the next whole second.
             ends = (each.ended_seconds - 1 for each in backups if each.end and each.end.timeline == rival.number)
             is_backed_up = max(ends, default=0) > since_seconds
             is_contested = is_backed_up or outlived_seconds > max(0, chosen.lived_seconds - rival.lived_seconds)
-            is_open = (is_contested and not has_later_backup) or _is_untried(chosen, rival, timelines)
+            # If nothing has been committed since the rival was left, a test restore may have done that.
+            is_untried = rival.number in chosen.history.ends and all(each.is_unused for each in branch)
+            is_open = (is_contested and not has_later_backup) or is_untried
         else:
             since_seconds, is_open = rival.began_seconds, not has_later_backup
             if has_later_backup and not rival.is_unused:
@@ -82,12 +84,6 @@ def first_dispute(
         if is_open:
             disputes.append(Dispute(chosen, rival, since_seconds))
     return min(disputes, key=lambda each: each.since_seconds, default=None)
-
-
-def _is_untried(chosen: TimelineUse, rival: TimelineUse, timelines: Sequence[TimelineUse]) -> bool:
-    """Whether nothing has been committed since the rival was left, so that a test restore may have done that."""
-    since = [each for each in timelines if each.number > rival.number and each.number in chosen.history.ends]
-    return rival.number in chosen.history.ends and all(each.is_unused for each in since)
 
 
 def _next_use(timeline: TimelineUse, seconds: float, index: Index, backups: Sequence[KnownBackup]) -> float:

@@ -26,8 +26,7 @@ from bbpipe.repository.stores.connections import POOL_CLASSES
 from bbpipe.repository.stores.deadline import TooSlow, current_limit, within
 from bbpipe.repository.stores.evidence import FalseAnswer
 from bbpipe.repository.stores.outage import PASSING_STATUSES, Unavailable
-from bbpipe.repository.stores.service import StoreService
-from bbpipe.repository.stores.tls import trusted_by
+from bbpipe.repository.stores.service import StoreService, trusted_by
 from bbpipe.repository.stores.transfer import MAX_CONNECTIONS, RANGE_BYTES
 
 _NETWORK_HINT = "check the account's name, azure.endpoint and the network"

@@ -22,8 +22,7 @@ from bbpipe.repository.stores.evidence import FalseAnswer, false_answer_hint
 from bbpipe.repository.stores.outage import PASSING_STATUSES, Unavailable
 from bbpipe.repository.stores.s3_evidence import demand_evidence
 from bbpipe.repository.stores.s3_keys import TimedKeySource
-from bbpipe.repository.stores.service import StoreService
-from bbpipe.repository.stores.tls import trusted_by
+from bbpipe.repository.stores.service import StoreService, trusted_by
 from bbpipe.repository.stores.transfer import MAX_CONNECTIONS
 
 _NETWORK_HINT = "check the location, s3.endpoint and the network"

@@ -1,11 +1,13 @@
 """What the clients of all remote stores share: how a request is repeated, and how its failure is reported."""
 
+import ssl
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
 
+from bbpipe.pipeline.errors import UsageError
 from bbpipe.repository.stores.base import StoreError
 from bbpipe.repository.stores.deadline import Limit, TooSlow
 from bbpipe.repository.stores.evidence import FalseAnswer, false_answer_hint
@@ -66,3 +68,14 @@ class StoreService(ABC):
         elif "CERTIFICATE_VERIFY_FAILED" in str(cause):
             hint = f"check the endpoint's host name; for a private certificate authority, set {self._section}.ca_file"
         return Unavailable(StoreError(message, hint), has_answered=False)
+
+
+def trusted_by(ca_file: str | None, section: str) -> str | None:
+    """Return the file, once it is seen to hold certificates. A client would take a bad one for a network error."""
+    if ca_file is not None:
+        try:
+            ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT).load_verify_locations(ca_file)
+        except OSError as error:
+            message = f"cannot use {section}.ca_file {ca_file}: {error.strerror}"
+            raise UsageError(message, "name a file with the authority's certificate, in PEM form") from None
+    return ca_file

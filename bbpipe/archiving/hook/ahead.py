@@ -14,7 +14,7 @@ from contextlib import ExitStack, suppress
 from io import BufferedRandom
 
 from bbpipe.archiving.hook.room import SpareRoom
-from bbpipe.pgformats.wal import parse_segment_name, segment_name
+from bbpipe.pgformats.wal import segment_after
 from bbpipe.pipeline._native import memory_file
 from bbpipe.pipeline.errors import BbpipeError
 from bbpipe.pipeline.files import open_nameless, opened
@@ -102,10 +102,7 @@ class ReaderAhead:
         if not (self._room and self._room.folder == folder):
             self._forget(lambda name, read: True)
             self._room = SpareRoom(folder, segment_bytes)
-        start = parse_segment_name(name, segment_bytes)
-        names = [
-            segment_name(start.timeline, start.lsn + step * segment_bytes, segment_bytes) for step in range(1, most + 1)
-        ]
+        names = [segment_after(name, segment_bytes, count) for count in range(1, most + 1)]
         with self._lock:
             self._forget(lambda name, read: name not in names)
             self._begin([each for each in names[: self._reach] if each not in self._ahead], self._pool, self._room)

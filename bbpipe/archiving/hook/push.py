@@ -11,7 +11,14 @@ from bbpipe.archiving.hook.data_directory import CallersDirectory
 from bbpipe.config import Job
 from bbpipe.pgformats.errors import FormatError
 from bbpipe.pgformats.lsn import format_lsn
-from bbpipe.pgformats.wal import NO_END, SEGMENT_SIZES, History, history_name, parse_segment_name, segment_name
+from bbpipe.pgformats.wal import (
+    NO_END,
+    SEGMENT_SIZES,
+    History,
+    history_name,
+    parse_segment_name,
+    segment_after,
+)
 from bbpipe.pgformats.wal.reader import HEADER_BYTES, read_segment_header
 from bbpipe.pgformats.wal.walk import Walk
 from bbpipe.pipeline import outlet
@@ -208,8 +215,7 @@ class Pusher:
         """Begin on the segments that follow, as far as the server has marked them as ready."""
         while self.works_ahead and len(self._ahead) < MAX_SEGMENTS_AHEAD:
             path, last = next(reversed(self._ahead.items()))
-            start, folder = parse_segment_name(last.ticket.name, self._segment_bytes), os.path.dirname(path)
-            name = segment_name(start.timeline, start.lsn + self._segment_bytes, self._segment_bytes)
+            folder, name = os.path.dirname(path), segment_after(last.ticket.name, self._segment_bytes)
             if not is_ready(folder, name):
                 return
             try:

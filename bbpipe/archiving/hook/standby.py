@@ -11,7 +11,7 @@ from contextlib import suppress
 
 from bbpipe.archiving.hook.backlog import LeftBacklog
 from bbpipe.archiving.hook.data_directory import CallersDirectory
-from bbpipe.pgformats.wal import parse_segment_name, segment_name
+from bbpipe.pgformats.wal import segment_after
 from bbpipe.pipeline.errors import BbpipeError, RunError
 from bbpipe.repository.findings import Code
 from bbpipe.repository.wal.names import SEGMENT
@@ -116,8 +116,7 @@ class Standby:
             return False
         if walk_file(folder, name, control.system_id):
             return name != self._last_served
-        start = parse_segment_name(name, control.wal_segment_bytes)
-        before = segment_name(start.timeline, max(0, start.lsn - 1), control.wal_segment_bytes)
+        before = segment_after(name, control.wal_segment_bytes, -1)
         with suppress(FileNotFoundError):
             started_seconds = int((self.postmaster or b"0 0").split()[1])
             return before != self._last_served and os.stat(os.path.join(folder, before)).st_mtime >= started_seconds

@@ -11,14 +11,13 @@ from bbpipe.pgformats.hosts import HOSTS_PATH, hosts_lines
 from bbpipe.pgformats.settings import CONF_PATH, Configuration, is_outside, is_true
 from bbpipe.pipeline.errors import Problem
 
-_AUTHENTICATION_FILES = {"hba_file": "pg_hba.conf", "ident_file": "pg_ident.conf"}
 _TLS_FILES = {"ssl_cert_file": "server.crt", "ssl_key_file": "server.key", "ssl_ca_file": "", "ssl_crl_file": ""}
 _DEBIAN_CERTIFICATE = (b"/etc/ssl/certs/ssl-cert-snakeoil.pem", b"/etc/ssl/private/ssl-cert-snakeoil.key")
 
 
 def missing_files(configuration: Configuration) -> Iterator[Problem]:
     """Yield a problem for the files that a server needs and the copy lacks."""
-    named, for_hosts = dict(_AUTHENTICATION_FILES), []
+    named, for_hosts = {"hba_file": "pg_hba.conf", "ident_file": "pg_ident.conf"}, []
     if is_true(configuration.value("ssl")):
         if is_true(configuration.value("ssl_sni")):
             named["hosts_file"] = HOSTS_PATH.decode()

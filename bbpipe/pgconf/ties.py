@@ -1,13 +1,12 @@
 """Every setting by which a copy could be tied to its source's world, and the kind of tie that it is.
 
-A setting that names something outside the server is a string, or concerns replication, archiving or recovery. Each of
-those is in the table, and a test holds that against `pg_settings`.
+A setting that names something outside the server is a string, or concerns replication, archiving or recovery. A test
+holds that each of those in `pg_settings` is in the table, or else is known to need no change, and says why.
 """
 
 from enum import Enum, auto
 from typing import NamedTuple
 
-from bbpipe.pgformats.recovery import TARGET_DEFAULTS
 from bbpipe.pgformats.versions import Since
 
 
@@ -24,14 +23,6 @@ class Tie(Enum):
     """One in the source's data directory becomes the copy's own. Any other is shared without harm."""
     DATA_DIRECTORY = auto()
     """A server that is started on the copy would run on the source's files."""
-    TARGET = auto()
-    """Where an earlier recovery stopped. No copy keeps it."""
-    ADDRESS = auto()
-    """How the server is reached, or known in logs. It stays, as a lock keeps it from taking a running source's."""
-    CODE = auto()
-    """What the server loads or runs for its own needs. It stays, as the data may be unreadable without it."""
-    NONE = auto()
-    """It only tunes the server, or one of the ties above."""
 
 
 class Rule(NamedTuple):
@@ -43,10 +34,7 @@ class Rule(NamedTuple):
     majors: range = range(100)
 
 
-def _all(tie: Tie, names: str) -> dict[str, Rule]:
-    return dict.fromkeys(names.split(), Rule(tie))
-
-
+_TLS_PATHS = ("ssl_cert_file", "ssl_key_file", "ssl_ca_file", "ssl_crl_file", "ssl_crl_dir", "ssl_dh_params_file")
 TIES = {
     "archive_mode": Rule(Tie.DUTY, "off"),
     "archive_command": Rule(Tie.DUTY),
@@ -69,38 +57,9 @@ TIES = {
     "hba_file": Rule(Tie.READ_PATH, "pg_hba.conf"),
     "ident_file": Rule(Tie.READ_PATH, "pg_ident.conf"),
     "hosts_file": Rule(Tie.READ_PATH, "pg_hosts.conf", majors=range(Since.HOSTS_FILE, 100)),
-    **_all(
-        Tie.READ_PATH,
-        "ssl_cert_file ssl_key_file ssl_ca_file ssl_crl_file ssl_crl_dir ssl_dh_params_file krb_server_keyfile",
-    ),
+    **dict.fromkeys(_TLS_PATHS, Rule(Tie.READ_PATH)),
+    "krb_server_keyfile": Rule(Tie.READ_PATH),
     "data_directory": Rule(Tie.DATA_DIRECTORY),
-    **dict.fromkeys(TARGET_DEFAULTS, Rule(Tie.TARGET)),
-    **_all(
-        Tie.ADDRESS,
-        """listen_addresses port unix_socket_directories unix_socket_group bonjour_name cluster_name
-        log_destination syslog_ident event_source""",
-    ),
-    **_all(
-        Tie.CODE,
-        """shared_preload_libraries session_preload_libraries local_preload_libraries dynamic_library_path
-        extension_control_path extension_destdir jit_provider oauth_validator_libraries output_plugin_libraries
-        ssl_passphrase_command""",
-    ),
-    **_all(
-        Tie.NONE,
-        """application_name archive_timeout backtrace_functions client_encoding config_file createrole_self_grant
-        datestyle debug_io_direct default_table_access_method default_tablespace default_text_search_config
-        hot_standby idle_replication_slot_timeout lc_collate lc_ctype lc_messages lc_monetary lc_numeric lc_time
-        log_connections log_line_prefix log_min_messages log_timezone max_active_replication_origins
-        max_parallel_apply_workers_per_subscription max_repack_replication_slots max_replication_slots
-        max_slot_wal_keep_size max_standby_archive_delay max_standby_streaming_delay
-        max_sync_workers_per_subscription max_wal_senders recovery_min_apply_delay recovery_prefetch
-        restrict_nonsystem_relation_kind search_path server_encoding server_version ssl_ciphers ssl_ecdh_curve
-        ssl_groups ssl_library ssl_tls13_ciphers temp_tablespaces timezone timezone_abbreviations
-        track_commit_timestamp vacuum_defer_cleanup_age wal_consistency_checking wal_decode_buffer_size
-        wal_keep_size wal_receiver_create_temp_slot wal_receiver_status_interval wal_receiver_timeout
-        wal_retrieve_retry_interval wal_sender_shutdown_timeout wal_sender_timeout""",
-    ),
 }
 
 

@@ -5,6 +5,7 @@ import shutil
 import pytest
 
 from bbpipe.pgconf.ties import TIES, Tie, rules_of
+from bbpipe.pgformats.recovery import TARGET_DEFAULTS
 from harness.account import give_to_server, make_server_dir, scratch_dir
 from harness.archiving import archive_now, recovered
 from harness.cluster import SMALL_SEGMENTS, Cluster
@@ -19,16 +20,42 @@ COULD_TIE = """
     SELECT lower(name) FROM pg_settings
     WHERE vartype = 'string' OR category ~ '^(Replication|File Locations|Write-Ahead Log / (Archiv|Recovery))'
 """
-CHANGED_TIES = (Tie.DUTY, Tie.POSSESSION, Tie.UPSTREAM, Tie.WRITTEN_PATH, Tie.READ_PATH, Tie.DATA_DIRECTORY)
+# How the server is reached, or known in logs. These stay, as a lock keeps a copy from taking a running source's.
+ADDRESSES = """
+    listen_addresses port unix_socket_directories unix_socket_group bonjour_name cluster_name log_destination
+    syslog_ident event_source
+"""
+# What the server loads or runs for its own needs. These stay, as the data may be unreadable without them.
+CODE = """
+    shared_preload_libraries session_preload_libraries local_preload_libraries dynamic_library_path
+    extension_control_path extension_destdir jit_provider oauth_validator_libraries output_plugin_libraries
+    ssl_passphrase_command
+"""
+# These only tune the server, or one of the ties.
+TUNING = """
+    application_name archive_timeout backtrace_functions client_encoding config_file createrole_self_grant datestyle
+    debug_io_direct default_table_access_method default_tablespace default_text_search_config hot_standby
+    idle_replication_slot_timeout lc_collate lc_ctype lc_messages lc_monetary lc_numeric lc_time log_connections
+    log_line_prefix log_min_messages log_timezone max_active_replication_origins
+    max_parallel_apply_workers_per_subscription max_repack_replication_slots max_replication_slots
+    max_slot_wal_keep_size max_standby_archive_delay max_standby_streaming_delay max_sync_workers_per_subscription
+    max_wal_senders recovery_min_apply_delay recovery_prefetch restrict_nonsystem_relation_kind search_path
+    server_encoding server_version ssl_ciphers ssl_ecdh_curve ssl_groups ssl_library ssl_tls13_ciphers
+    temp_tablespaces timezone timezone_abbreviations track_commit_timestamp vacuum_defer_cleanup_age
+    wal_consistency_checking wal_decode_buffer_size wal_keep_size wal_receiver_create_temp_slot
+    wal_receiver_status_interval wal_receiver_timeout wal_retrieve_retry_interval wal_sender_shutdown_timeout
+    wal_sender_timeout
+"""
+CLASSED = {*TIES, *TARGET_DEFAULTS, *(ADDRESSES + CODE + TUNING).split()}
 
 
 @pytest.mark.parametrize("version", installations(), ids=lambda each: str(each.major))
 def test_every_setting_that_could_tie_a_copy_is_classed(version, workdir):
     with Cluster.create(version, workdir / "data", {}, SMALL_SEGMENTS) as server:
-        assert [name for (name,) in server.sql(COULD_TIE) if name not in TIES] == []
+        assert [name for (name,) in server.sql(COULD_TIE) if name not in CLASSED] == []
         defaults = dict(server.sql("SELECT name, coalesce(boot_val, '') FROM pg_settings"))
-    rules = rules_of(*CHANGED_TIES, major=version.major)
-    assert rules.keys() == {name for name in defaults if name in TIES and TIES[name].tie in CHANGED_TIES}
+    rules = rules_of(*Tie, major=version.major)
+    assert rules.keys() == {name for name in defaults if name in TIES}
     for name, rule in rules_of(Tie.DUTY, Tie.POSSESSION, Tie.UPSTREAM, Tie.WRITTEN_PATH, major=version.major).items():
         assert (rule.default or rule.harmless) == defaults[name], name
 

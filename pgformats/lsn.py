@@ -28,5 +28,5 @@ def parse_lsn(text: str) -> int:
     return int(match[1], 16) << 32 | int(match[2], 16)
 
 
-def format_lsn(lsn: int) -> str:
-    return f"{lsn >> 32:X}/{lsn & 0xFFFFFFFF:X}"
+def format_lsn(lsn: int, low_digits: int = 0) -> str:
+    return f"{lsn >> 32:X}/{lsn & 0xFFFFFFFF:0{low_digits}X}"

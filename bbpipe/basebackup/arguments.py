@@ -4,7 +4,6 @@ import getopt
 import math
 import os
 import re
-from dataclasses import dataclass, field
 from typing import Literal
 
 HELP = """\
@@ -59,36 +58,11 @@ Connection:
 BBPIPE_CONFIG names a TOML file with the settings that have no option.
 PGMPTCP=1 prefers Multipath TCP. PG_BASEBACKUP_NODIO turns direct I/O off."""
 
-_OPTIONS = {
-    "pgdata=": "D",
-    "format=": "F",
-    "incremental=": "i",
-    "max-rate=": "r",
-    "write-recovery-conf": "R",
-    "target=": "t",
-    "tablespace-mapping=": "T",
-    "wal-method=": "X",
-    "gzip": "z",
-    "compress=": "Z",
-    "checkpoint=": "c",
-    "create-slot": "C",
-    "label=": "l",
-    "no-clean": "n",
-    "no-sync": "N",
-    "progress": "P",
-    "slot=": "S",
-    "verbose": "v",
-    "dbname=": "d",
-    "host=": "h",
-    "port=": "p",
-    "status-interval=": "s",
-    "username=": "U",
-    "no-password": "w",
-    "password": "W",
-    **dict.fromkeys(["waldir=", "manifest-checksums=", "manifest-force-encode", "no-estimate-size"], ""),
-    **dict.fromkeys(["no-manifest", "no-slot", "no-verify-checksums", "sync-method=", "help", "version"], ""),
-}
-"""Each long option, with its letter if it has one. As in getopt, "=" marks an option that takes a value."""
+_OPTIONS = {name: letter for letter, name in re.findall(r"^ +(?:-([^V?]), |-., )?--([\w-]+=?)", HELP, re.MULTILINE)}
+"""Each long option in the help, with its letter if it has one. As in getopt, "=" marks an option that takes a value.
+
+As in pg_basebackup, -V and -? are known only as the first word, so getopt does not get them.
+"""
 _LONG_NAMES = {f"-{letter}": name.removesuffix("=") for name, letter in _OPTIONS.items() if letter}
 _LETTERS = "".join(f"{letter}:" if name.endswith("=") else letter for name, letter in _OPTIONS.items() if letter)
 # Patroni passes these options to a command that is listed in its create_replica_methods.
@@ -108,27 +82,24 @@ class Refusal(Exception):
         self.is_bare = is_bare
 
 
-@dataclass
-class Arguments:
-    values: dict[str, str] = field(default_factory=dict)
+class Arguments(dict[str, str]):
     """The last value given for each option, by its long name.
 
     Short spellings are expanded: -Ft is stored as the format "tar", and -z as the compression "gzip".
     """
-    tablespaces: dict[str, str] = field(default_factory=dict)
-    rate_kilobytes: int = 0
-    prompt: Literal["never", "if needed", "always"] = "if needed"
 
-    def __contains__(self, name: str) -> bool:
-        return name in self.values
+    def __init__(self) -> None:
+        self.tablespaces: dict[str, str] = {}
+        self.rate_kilobytes = 0
+        self.prompt: Literal["never", "if needed", "always"] = "if needed"
 
     @property
     def wal_method(self) -> str:
-        return self.values.get("wal-method", "stream")
+        return self.get("wal-method", "stream")
 
     @property
     def is_tar(self) -> bool:
-        return self.values.get("format") == "tar"
+        return self.get("format") == "tar"
 
 
 def parse_arguments(words: list[str]) -> Arguments:
@@ -143,8 +114,8 @@ def parse_arguments(words: list[str]) -> Arguments:
         # The stray word may be a connection string, whose password must not reach a log.
         first = "..." if "password" in rest[0] else rest[0]
         raise Refusal(f'too many command-line arguments (first is "{first}")', suggests_help=True)
-    if arguments.values.get("target") == "client":
-        del arguments.values["target"]
+    if arguments.get("target") == "client":
+        del arguments["target"]
     return arguments
 
 
@@ -199,7 +170,7 @@ def _take(arguments: Arguments, name: str, value: str) -> None:
             arguments.prompt = "never"
         case "password":
             arguments.prompt = "always"
-    arguments.values[name] = value
+    arguments[name] = value
 
 
 def _choose(value: str, words: list[str], message: str) -> str:

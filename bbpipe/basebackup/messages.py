@@ -5,10 +5,11 @@ from collections.abc import Iterable
 
 from bbpipe.basebackup.arguments import Arguments, Refusal
 from bbpipe.contracts.directives import Roots
-from bbpipe.contracts.facts import ArchiveStarted, BackupEnded, BackupStarted, Phase, Step, WalHeld
+from bbpipe.contracts.facts import ArchiveStarted, BackupEnded, BackupStarted, ClusterInfo, Phase, Step, WalHeld
 from bbpipe.display.base import printable, write_stderr
 from bbpipe.display.pace import describe_wait
 from bbpipe.pgformats.lsn import format_lsn
+from bbpipe.pgformats.versions import Since
 from bbpipe.pipeline.errors import EXIT_DAMAGED, Cause, Problem
 from bbpipe.pipeline.messages import Failure, Notice, Posted
 from bbpipe.runner.events import Event
@@ -39,11 +40,11 @@ class Messages:
         self._name = name
         self._arguments = arguments
         self._holds_login_errors = holds_login_errors
-        self._directory = arguments.values.get("pgdata", "")
+        self._directory = arguments.get("pgdata", "")
         self._directory_existed = os.path.isdir(self._directory)
         self._started: BackupStarted | None = None
         self._slot: str | None = None
-        self._archives = 0
+        self._archives = self._lsn_digits = 0
         self._latest: Progress | None = None
         self._shown_second = -1
         self._next_wait_seconds = WAIT_SECONDS
@@ -104,7 +105,9 @@ class Messages:
 
     def _on_fact(self, posted: Posted) -> None:
         arguments = self._arguments
-        if held := posted.read(WalHeld):
+        if cluster := posted.read(ClusterInfo):
+            self._lsn_digits = 8 if cluster.major >= Since.PADDED_LSNS else 0
+        elif held := posted.read(WalHeld):
             self._slot = held.slot
         elif posted.read(Roots):
             self._has_written = True
@@ -122,7 +125,7 @@ class Messages:
             self._ended = True
             self._show_progress(self._latest.bytes if self._latest else 0, finished=True)
             if arguments.wal_method != "none":
-                self._tell(f"write-ahead log end point: {format_lsn(ended.lsn)}")
+                self._tell(f"write-ahead log end point: {format_lsn(ended.lsn, self._lsn_digits)}")
             if arguments.wal_method == "stream":
                 self._tell("waiting for background process to finish streaming ...")
 
@@ -130,7 +133,8 @@ class Messages:
         self._started, arguments = started, self._arguments
         self._tell("checkpoint completed")
         if arguments.wal_method != "none":
-            self._tell(f"write-ahead log start point: {format_lsn(started.lsn)} on timeline {started.timeline}")
+            lsn = format_lsn(started.lsn, self._lsn_digits)
+            self._tell(f"write-ahead log start point: {lsn} on timeline {started.timeline}")
         if arguments.wal_method == "stream":
             self._tell("starting background WAL receiver")
         if self._slot and ("slot" not in arguments or "create-slot" in arguments):
@@ -151,11 +155,8 @@ class Messages:
         line = f"{done:>{len(str(total))}}/{total} kB ({done * 100 // max(1, total)}%), "
         line += f"{spaces_done}/{count} {'tablespace' if count == 1 else 'tablespaces'}"
         if "verbose" in self._arguments:
-            name = (
-                self._directory
-                if len(self._directory) <= _NAME_COLUMNS
-                else f"...{self._directory[3 - _NAME_COLUMNS :]}"
-            )
+            path = self._directory
+            name = path if len(path) <= _NAME_COLUMNS else f"...{path[3 - _NAME_COLUMNS :]}"
             line += " " * (_NAME_COLUMNS + 6) if finished else f" ({printable(name):<{_NAME_COLUMNS}})"
         write_stderr(line + _line_end(finished=finished))
 

@@ -277,3 +277,10 @@ def test_warning_that_the_password_will_expire_is_passed_on_once(way, new_cluste
     (workdir / "config").write_text(f'source.type = "{way}"')
     said = basebackup(*options, env={"PGPASSWORD": "secret", "BBPIPE_CONFIG": str(workdir / "config")}).stderr
     assert said.count("WARNING:  role password will expire soon") == 1
+
+
+def test_lsns_are_spelled_as_the_server_spells_them(primary, workdir):
+    said = basebackup("-d", primary.dsn, "-cfast", "-Nv", "-D", workdir / "a").stderr
+    lsns = re.findall(r"write-ahead log \w+ point: (\S+)", said)
+    assert len(lsns) == 2
+    assert [primary.value("SELECT %s::pg_lsn::text", [lsn]) for lsn in lsns] == lsns

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from bbpipe.pgformats.lsn import parse_lsn
+from bbpipe.pgformats.lsn import format_lsn, parse_lsn
 from harness.account import as_server_account, give_to_server, make_server_dir
 from harness.command import Running, bbpipe
 from harness.damage import PAGE_BYTES, add_stray_table, put_rubbish
@@ -71,7 +71,7 @@ def test_former_primary_becomes_a_streaming_standby_and_its_wal_is_kept(way, pos
     old.sql("ALTER SYSTEM SET work_mem = '7MB'")
     new = fail_over(old)
     new.sql("ALTER SYSTEM SET work_mem = '9MB'")
-    fork = (new.datadir / "pg_wal/00000002.history").read_text().split()[1]
+    fork = format_lsn(parse_lsn((new.datadir / "pg_wal/00000002.history").read_text().split()[1]))
 
     before = contents(old.datadir)
     assert f"diverged from the source at {fork} on timeline 1" in delta(new, old.datadir, "--dry-run").stderr

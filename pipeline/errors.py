@@ -4,7 +4,8 @@ import errno
 import os
 import re
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from enum import Enum, auto
 
 import msgspec
@@ -202,6 +203,15 @@ def os_failure(action: str, path: str | bytes, error: OSError, kind: type[Bbpipe
     """The error to raise for a failed system call."""
     problem = os_problem(action, path, error)
     return kind(problem.message, problem.hint)
+
+
+@contextmanager
+def failing_to(action: str, path: str | bytes) -> Iterator[None]:
+    """Report a system call that fails in the block. `path` is named unless the call names a file of its own."""
+    try:
+        yield
+    except OSError as error:
+        raise os_failure(action, error.filename or path, error) from None
 
 
 def as_expected(error: Exception, where: str, debug: Callable[[str], None]) -> BbpipeError:

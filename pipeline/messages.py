@@ -1,7 +1,9 @@
 """The control messages between the supervisor and its stages. None carries file data or is sent for each slot."""
 
 import signal
-from typing import Literal, TypeVar
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any, Literal, TypeVar
 
 import msgspec
 
@@ -17,6 +19,15 @@ from bbpipe.pipeline.errors import (
 
 Level = Literal["debug", "notice", "warning", "server", "kept"]
 STOP_SIGNALS = frozenset({signal.SIGINT, signal.SIGTERM, signal.SIGHUP})
+
+
+def handle_stop_signals(handler: Callable[[int, Any], object] | signal.Handlers) -> ExitStack:
+    """Closing the result puts the earlier handlers back. A signal that is ignored, as under nohup, stays ignored."""
+    earlier = ExitStack()
+    for number in STOP_SIGNALS:
+        if signal.getsignal(number) != signal.SIG_IGN:
+            earlier.callback(signal.signal, number, signal.signal(number, handler))
+    return earlier
 
 
 class Fact(msgspec.Struct, frozen=True):

@@ -37,6 +37,7 @@ from bbpipe.pipeline.messages import (
     ToStage,
     ToSupervisor,
     crash_failure,
+    handle_stop_signals,
     signal_failure,
     stopped_failure,
 )
@@ -154,10 +155,7 @@ class Supervisor:
         self._socket.bind(address)
         self._signals, wakeup = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         signal.set_wakeup_fd(wakeup)
-        for number in STOP_SIGNALS:
-            # A signal that our caller ignores, as under nohup, stays ignored.
-            if signal.getsignal(number) != signal.SIG_IGN:
-                signal.signal(number, lambda *_: None)
+        handle_stop_signals(lambda *_: None)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
         self._listener.on_spawn({name: worker.pid for name, worker in self._workers.items()})
 

@@ -159,16 +159,21 @@ class Transport(Fact, frozen=True, kw_only=True):
     """The server had data queued for the link nearly all the time."""
 
 
-class DataConnection(Fact, frozen=True):
-    """A lane has a connection of its own to the server."""
+class _OfStage(Fact, frozen=True):
+    """Replaces the earlier fact of its type about the same stage."""
 
     stage: str
-    digest: str | None
-    """The checksum that the server sends with the bytes, if any."""
 
     @property
     def key(self) -> str:
         return self.stage
+
+
+class DataConnection(_OfStage, frozen=True):
+    """A lane has a connection of its own to the server."""
+
+    digest: str | None
+    """The checksum that the server sends with the bytes, if any."""
 
 
 class PagesChecked(Fact, frozen=True):
@@ -177,27 +182,17 @@ class PagesChecked(Fact, frozen=True):
     allows_damage: bool
 
 
-class PagesDamaged(Fact, frozen=True):
+class PagesDamaged(_OfStage, frozen=True):
     """The damaged pages of the source that one stage knows of, in a copy that is to be finished all the same."""
 
-    stage: str
     blocks: dict[str, list[int]]
     """The numbers of the damaged blocks in each file."""
 
-    @property
-    def key(self) -> str:
-        return self.stage
 
-
-class _MilestoneAnswer(Fact, frozen=True):
+class _MilestoneAnswer(_OfStage, frozen=True):
     """What the target says of a milestone, to the stage that set it."""
 
-    stage: str
     token: int
-
-    @property
-    def key(self) -> str:
-        return self.stage
 
     @property
     def recipient(self) -> str:

@@ -13,7 +13,7 @@ from bbpipe.pgformats.manifest import ManifestSummary
 from bbpipe.pipeline.reads import Piece
 
 MAX_TASK_FILES = 100_000
-"""The journal's record of a task with more would be too large, so a resumed restore reads such a task again."""
+"""The journal's item for a task with more would be too large, so a resumed restore reads such a task again."""
 
 
 class News(msgspec.Struct, frozen=True):

@@ -42,22 +42,22 @@ class FileSink(ABC):
     def flush(self) -> None:
         """Return when the target has written all that came before. Only for a target that unpacks, between files."""
 
-    @abstractmethod
     def seek(self, offset: int) -> None:
         """Move to that offset, a page boundary, in the open file. Only for a patch, in a target that unpacks."""
+        raise NotImplementedError
 
-    @abstractmethod
     def remove(self, entry: Entry) -> None:
         """Remove a file or an empty directory that the target has from before, if it is there."""
+        raise NotImplementedError
 
-    @abstractmethod
     def cut(self, entry: Entry) -> None:
         """Shorten a file that the target has from before to the entry's size, ahead of a patch to it."""
+        raise NotImplementedError
 
     def turn(self, turn: Turn) -> None:  # noqa: B027
         """Begin or end a turn, between files. Only for a target that puts several lanes' files into one archive."""
 
-    def end_range(self, record: RangeEnds) -> None:  # noqa: B027
+    def end_range(self, directive: RangeEnds) -> None:  # noqa: B027
         """End a range of the archive here, even inside a file. Only for a target that packs."""
 
     def tell(self, news: News) -> None:  # noqa: B027
@@ -111,8 +111,8 @@ class Filter(FileSink):
     def turn(self, turn: Turn) -> None:
         self.onward.turn(turn)
 
-    def end_range(self, record: RangeEnds) -> None:
-        self.onward.end_range(record)
+    def end_range(self, directive: RangeEnds) -> None:
+        self.onward.end_range(directive)
 
     def tell(self, news: News) -> None:
         self.onward.tell(news)

@@ -25,15 +25,17 @@ class LiveDisplay(Display):
         self._pace.add(progress)
         columns, rows = _terminal_size()
         share = self._pace.share_done
-        bar = "" if share is None else f"{_bar(share, 16)} {share:4.0%}  "
+        bar = "" if share is None else f"{_gauge(share, 16)}  "
         headline = printable(bar + self._pace.describe())
         lines = [headline[start : start + columns - 1] for start in range(0, len(headline), columns - 1)]
         if progress.bytes:
             lines.append(f"  {'stage':<14}{'rate':>10}  {'busy':<17}input ring")
-            for stage in self._pace.stages():
-                ring = "" if stage.input_fill is None else f"{_bar(stage.input_fill, 10)} {stage.input_fill:4.0%}"
-                busy = f"{_bar(stage.busy_share, 10)} {stage.busy_share:4.0%}"
-                lines.append(f"  {stage.name:<14}{format_rate(stage.bytes_per_second):>10}  {busy}  {ring}")
+            fills = {ring.name: ring.fill for ring in progress.rings}
+            # The finish stage is fed by one "-done" ring for each writer. Show the fullest of them.
+            fills["finish"] = max((fill for name, fill in fills.items() if name.endswith("-done")), default=0)
+            for name, rate, busy_share in self._pace.stages():
+                ring = _gauge(fills[name], 10) if name in fills else ""
+                lines.append(f"  {name:<14}{format_rate(rate):>10}  {_gauge(busy_share, 10)}  {ring}")
         self._draw([line[: columns - 1] for line in lines[: rows - 1]])
 
     def say(self, text: str) -> None:
@@ -49,9 +51,9 @@ class LiveDisplay(Display):
         self._drawn_lines = len(lines)
 
 
-def _bar(share: float, width: int) -> str:
+def _gauge(share: float, width: int) -> str:
     filled = round(share * width)
-    return "█" * filled + "░" * (width - filled)
+    return "█" * filled + "░" * (width - filled) + f" {share:4.0%}"
 
 
 def _terminal_size() -> tuple[int, int]:

@@ -1,20 +1,11 @@
 """Computes current rates and the time left from the progress events of the last few seconds."""
 
 from collections import deque
-
-import msgspec
+from collections.abc import Iterator
 
 from bbpipe.contracts.facts import Step
 from bbpipe.pipeline.quantities import format_bytes, format_rate, format_seconds
 from bbpipe.runner.report import Progress
-
-
-class StagePace(msgspec.Struct, frozen=True):
-    name: str
-    bytes_per_second: float
-    busy_share: float
-    input_fill: float | None
-    """How full the ring that feeds this stage is, from 0 to 1, or None if no ring feeds it."""
 
 
 def describe_wait(progress: Progress) -> str:
@@ -53,20 +44,11 @@ class Pace:
             text += f", {format_seconds((now.total_bytes - now.bytes) / rate)} left"
         return text
 
-    def stages(self) -> list[StagePace]:
-        then, now = self._window[0], self._window[-1]
-        fills = {ring.name: ring.fill for ring in now.rings}
-        # The finish stage is fed by one "-done" ring for each writer. Show the fullest of them.
-        fills["finish"] = max((fill for name, fill in fills.items() if name.endswith("-done")), default=0)
-        return [
-            StagePace(
-                after.name,
-                (after.bytes - before.bytes) / self._seconds,
-                min(1.0, max(0.0, (after.busy_seconds - before.busy_seconds) / self._seconds)),
-                fills.get(after.name),
-            )
-            for before, after in zip(then.stages, now.stages, strict=True)
-        ]
+    def stages(self) -> Iterator[tuple[str, float, float]]:
+        """Each stage's name, its bytes per second, and the share of the time for which it is busy."""
+        for before, after in zip(self._window[0].stages, self._window[-1].stages, strict=True):
+            busy_share = min(1.0, max(0.0, (after.busy_seconds - before.busy_seconds) / self._seconds))
+            yield after.name, (after.bytes - before.bytes) / self._seconds, busy_share
 
     @property
     def _seconds(self) -> float:

@@ -62,15 +62,15 @@ class RangeHash:
     def __init__(self) -> None:
         self._value = 0
         self._atom = xxh3_128()
-        self._label = b""
+        self._suffix = b""
         self._atom_start, self._room = 0, ATOM_BYTES
 
     def begin_file(self, path: bytes, size: int, offset: int) -> None:
         assert not offset % ATOM_BYTES
         self._end_begun_atom()
-        self._label, self._atom_start = b"\0%b\0%d\0" % (path, size), offset
+        self._suffix, self._atom_start = b"\0%b\0%d\0" % (path, size), offset
         if not size:
-            self._value ^= xxh3_128(self._label).intdigest()
+            self._value ^= xxh3_128(self._suffix).intdigest()
 
     def update(self, pieces: Iterable[memoryview]) -> None:
         add, room = self._atom.update, self._room
@@ -96,7 +96,7 @@ class RangeHash:
 
     def _end_atom(self) -> None:
         atom = self._atom
-        atom.update(b"%b%d" % (self._label, self._atom_start))
+        atom.update(b"%b%d" % (self._suffix, self._atom_start))
         self._value ^= atom.intdigest()
         atom.reset()
         self._atom_start += ATOM_BYTES

@@ -15,7 +15,7 @@ from bbpipe.pgformats.errors import FormatError
 from bbpipe.pgformats.label import LABEL_PATH, parse_label
 from bbpipe.pgformats.lsn import WalPoint, format_lsn, parse_lsn
 from bbpipe.pgformats.wal import NO_END, history_name, segment_start
-from bbpipe.pipeline.errors import BbpipeError, os_failure
+from bbpipe.pipeline.errors import BbpipeError, failing_to
 from bbpipe.pipeline.files import read_if_present
 from bbpipe.plan.base import Plan
 from bbpipe.plan.intake import archive_surviving, archive_to_write
@@ -40,11 +40,9 @@ def with_surviving_wal(plan: Plan, archive: WalArchive) -> WalArchive:
     if not _may_hold_wal(plan) or plan.job.target.standby:
         return archive
     own = _OwnWal(plan)
-    try:
+    with failing_to("read", own.folder):
         folders = [own.folder] if own.is_untouched else []
         found = find_surviving(archive, [*folders, *asides_in(own.folder, SURVIVING)], copied_at=own.copied_at())
-    except OSError as error:
-        raise os_failure("read", error.filename or own.folder, error) from None
     plan.surviving_wal = found
     # A server that was stopped cleanly has archived all but its last checkpoint.
     if all(not each.is_complete and each.records == len(each.checkpoints) for each in found.outlines.values()):

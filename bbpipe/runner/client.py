@@ -12,7 +12,13 @@ from typing import NoReturn, Self
 from bbpipe.config import Job
 from bbpipe.pipeline.errors import EXIT_FAILED, EXIT_SIGNAL_BASE, LIMITS_HINT, Problem
 from bbpipe.pipeline.host.processes import is_stopped
-from bbpipe.pipeline.messages import STOP_SIGNALS, Failure, crash_failure, signal_failure, stopped_failure
+from bbpipe.pipeline.messages import (
+    Failure,
+    crash_failure,
+    handle_stop_signals,
+    signal_failure,
+    stopped_failure,
+)
 from bbpipe.runner.events import GO_AHEAD, Event, Spawned, encode_job, read_events
 from bbpipe.runner.launch import Forked, launch
 from bbpipe.runner.report import Report
@@ -27,18 +33,16 @@ class Stopper:
     """
 
     def __init__(self, *, listens: bool) -> None:
-        self._numbers = [number for number in STOP_SIGNALS if listens and signal.getsignal(number) != signal.SIG_IGN]
         self.listens = listens
         self.supervisor: _Supervisor | None = None
         self.signal_number = 0
 
     def __enter__(self) -> Self:
-        self._before = {number: signal.signal(number, self._on_signal) for number in self._numbers}
+        self._handling = handle_stop_signals(self._on_signal) if self.listens else ExitStack()
         return self
 
     def __exit__(self, *exception: object) -> None:
-        for number, handler in self._before.items():
-            signal.signal(number, handler)
+        self._handling.close()
 
     def sleep(self, seconds: float) -> bool:
         """Sleep until the time is over or a stop signal has come. Return True if a signal has come."""
@@ -57,13 +61,10 @@ def unwind_on_stop_signals() -> None:
     """Have a stop signal raise SystemExit, so that this process cleans up. A second signal does not break that off."""
 
     def stop(number: int, frame: object) -> NoReturn:
-        for each in STOP_SIGNALS:
-            signal.signal(each, signal.SIG_IGN)
+        handle_stop_signals(signal.SIG_IGN)
         raise SystemExit(EXIT_SIGNAL_BASE + number)
 
-    for number in STOP_SIGNALS:
-        if signal.getsignal(number) != signal.SIG_IGN:
-            signal.signal(number, stop)
+    handle_stop_signals(stop)
 
 
 def attempt(job: Job, observe: Observer, stopper: Stopper, *, dry_run: bool) -> Report:

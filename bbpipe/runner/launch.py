@@ -11,7 +11,7 @@ from contextlib import suppress
 from typing import NoReturn
 
 from bbpipe.config import Job
-from bbpipe.pipeline.messages import STOP_SIGNALS
+from bbpipe.pipeline.messages import STOP_SIGNALS, handle_stop_signals
 from bbpipe.repository.renewal import renewals_paused
 
 # The garbage collector is off during the imports: they make no garbage, and looking for it takes a sixth of their time.
@@ -71,9 +71,7 @@ def _supervise(ours: socket.socket, theirs: socket.socket) -> NoReturn:
     try:
         gc.disable()
         ours.close()
-        for number in STOP_SIGNALS:
-            if signal.getsignal(number) != signal.SIG_IGN:
-                signal.signal(number, signal.SIG_DFL)
+        handle_stop_signals(signal.SIG_DFL)
         from bbpipe.runner.attempt import main
 
         main(theirs.detach())

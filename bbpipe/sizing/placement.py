@@ -31,13 +31,13 @@ def choose_cpus(
 
     if Role.RECEIVE not in placed:
         taken = frozenset[int]().union(*placed.values())
-        free = [core for core in limits.cores if not core.cpus & taken]
+        free = [core for core in limits.cores if not core & taken]
         if not free:
             return placed
         # Prefer the core that this process is running on, which the scheduler has just found idle. If the choice were
         # fixed, two jobs on one host would both take the same core.
-        placed[Role.RECEIVE] = next((core for core in free if home_cpu in core.cpus), free[-1]).cpus
-    if others := frozenset(c for core in limits.cores if not core.cpus & placed[Role.RECEIVE] for c in core.cpus):
+        placed[Role.RECEIVE] = next((core for core in free if home_cpu in core), free[-1])
+    if others := frozenset(c for core in limits.cores if not core & placed[Role.RECEIVE] for c in core):
         placed |= dict.fromkeys(writers, others)
     return placed
 

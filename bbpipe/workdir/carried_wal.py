@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 from bbpipe.pgformats.archives import WAL
 from bbpipe.pgformats.layout import is_postgres_path
-from bbpipe.pipeline.errors import os_failure
+from bbpipe.pipeline.errors import failing_to
 from bbpipe.pipeline.files import sync_path
 from bbpipe.workdir.delta.own_wal import move_aside
 from bbpipe.workdir.tree import sweep
@@ -25,11 +25,9 @@ class CarriedWal:
 
     def make_way(self, make_directory: Callable[[bytes], None]) -> None:
         if self.aside_name:
-            try:
+            with failing_to("clear", self.folder):
                 move_aside(self.folder, self.aside_name, make_directory)
                 sweep({WAL: self.folder}, lambda path, entry: is_postgres_path(path))
-            except OSError as error:
-                raise os_failure("clear", error.filename or self.folder, error) from None
 
     def copy_back(self, give_away: Callable[[bytes], None], mode: int) -> None:
         """The server overwrites and removes what it has in pg_wal, so it gets copies. They are durable on return."""

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import msgspec
 
-from bbpipe.pipeline.errors import os_failure
+from bbpipe.pipeline.errors import failing_to
 from bbpipe.pipeline.host.attributes import read_number
 from bbpipe.pipeline.host.filesystem import AnyPath, Mount, find_mount, nearest_existing
 from bbpipe.pipeline.host.stripes import Stripe, hinted_stripe, optimal_io_bytes, stacked_stripe, whole_device
@@ -43,13 +43,11 @@ class Geometry(msgspec.Struct, frozen=True, kw_only=True):
 def find_geometry(path: AnyPath, sysfs: Path = SYSFS) -> Geometry:
     """The geometry at a path, or at its nearest parent if it does not exist yet. This needs no privileges."""
     existing = nearest_existing(path)
-    try:
+    with failing_to("examine", str(existing)):
         mount = find_mount(existing)
         if mount.type == "overlay" and _is_visible(upper := mount.option("upperdir")):
             existing, mount = Path(upper), find_mount(upper)
         device_number, block_bytes = os.stat(existing).st_dev, os.statvfs(existing).f_bsize
-    except OSError as error:
-        raise os_failure("examine", str(existing), error) from error
     shown_path = os.fsdecode(path)
     device = _find_device(device_number, mount, sysfs)
     if device is None:

@@ -16,10 +16,8 @@ _PROCESSOR_FIELD = 36
 """The index of the last-used CPU in /proc/self/stat, counted from the field after the command's name."""
 
 
-class Core(msgspec.Struct, frozen=True):
-    """The usable CPUs of one physical core (more than one with SMT)."""
-
-    cpus: frozenset[int]
+Core = frozenset[int]
+"""The usable CPUs of one physical core (more than one with SMT)."""
 
 
 class Limits(msgspec.Struct, frozen=True, kw_only=True):
@@ -36,7 +34,7 @@ class Limits(msgspec.Struct, frozen=True, kw_only=True):
     @property
     def cpus(self) -> frozenset[int]:
         """The CPUs that the process may run on."""
-        return frozenset(cpu for core in self.cores for cpu in core.cpus)
+        return Core().union(*self.cores)
 
     @property
     def usable_cpus(self) -> int:
@@ -80,7 +78,7 @@ def find_cores(cpus: frozenset[int], sysfs: Path) -> tuple[Core, ...]:
     while left:
         cpu = min(left)
         siblings = (_read_list(f"{system}/cpu/cpu{cpu}/topology/thread_siblings_list") | {cpu}) & left
-        cores.append(Core(siblings))
+        cores.append(siblings)
         left -= siblings
     return tuple(cores)
 

@@ -96,15 +96,6 @@ class SpliceSink(FileSink):
     def add(self, entry: Entry) -> None:
         raise NotImplementedError
 
-    def seek(self, offset: int) -> None:
-        raise NotImplementedError
-
-    def remove(self, entry: Entry) -> None:
-        raise NotImplementedError
-
-    def cut(self, entry: Entry) -> None:
-        raise NotImplementedError
-
     def _end_object_here(self) -> None:
         self._open_slot()
         self._seal(self._outbox.used_bytes, closes=False)

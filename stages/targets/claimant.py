@@ -75,7 +75,7 @@ class Claimant(Tenure):
         release_claim(self.store)
 
     def stays_for_slot(self, facts: Facts, tell: Callable[[Notice], None], *, keep_failed: bool) -> bool:
-        """For the clean-up: whether the claim must stay as the record of a replication slot. It tells the user so."""
+        """For the clean-up: whether the claim must stay as the trace of a replication slot. It tells the user so."""
         # Files that are left to the user lose their claim in any case, or the next run would remove them.
         if (
             keep_failed
@@ -99,7 +99,7 @@ class Claimant(Tenure):
         return claim is not None and claim.token == self.claim.token
 
     def _may_remove(self, claim: Claim) -> bool:
-        """A claim is the only record of its replication slot, so it stays unless this run takes that over."""
+        """A claim is the only trace of its replication slot, so it stays unless this run takes that over."""
         return _slot_in(claim) in (None, _slot_in(self.claim))
 
     def _abandoned(self) -> dict[Store, Claim]:
@@ -131,6 +131,13 @@ def leftover_backup(store: Store) -> Leftover:
     if claim and claim.is_alive(store):
         raise busy(store.location)
     return Leftover(_slot_in(claim) if claim else None, partial(remove_unfinished, store))
+
+
+def lost_archive(location: str, name: str) -> RunError:
+    return RunError(
+        f"{name} was removed from {location}, or changed there, while the backup was being written",
+        "look for a clean-up job or a lifecycle rule that reaches that place, and run again",
+    )
 
 
 def _slot_in(claim: Claim) -> TenureSlot | None:

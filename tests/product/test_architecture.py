@@ -28,7 +28,7 @@ def test_no_class_name_means_two_things():
 
 
 def test_table_of_facts_has_every_fact_and_nothing_else():
-    bases = {"Fact", "_MilestoneAnswer"}
+    bases = {"Fact", "_OfStage", "_MilestoneAnswer"}
     facts = {node.name for node in classes() if bases.intersection(map(ast.unparse, node.bases))} - bases
     section = PAGE.partition("\n## Facts\n")[2].partition("\n## ")[0]
     first_cells = re.findall(r"^\| (`.*?) \|", section, re.MULTILINE)

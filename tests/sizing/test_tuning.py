@@ -20,7 +20,7 @@ from harness.proof import verifybackup
 from harness.relay import Relay
 
 BIG_HOST = Limits(
-    cores=tuple(Core(frozenset({number, number + 16})) for number in range(16)),
+    cores=tuple(Core({number, number + 16}) for number in range(16)),
     memory_bytes=256 * GIB,
     shm_free_bytes=128 * GIB,
 )

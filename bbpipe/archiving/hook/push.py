@@ -22,7 +22,7 @@ from bbpipe.pgformats.wal import (
 from bbpipe.pgformats.wal.reader import HEADER_BYTES, read_segment_header
 from bbpipe.pgformats.wal.walk import Walk
 from bbpipe.pipeline import outlet
-from bbpipe.pipeline.errors import BbpipeError, DamageError, RunError, os_failure
+from bbpipe.pipeline.errors import BbpipeError, DamageError, RunError, failing_to
 from bbpipe.pipeline.files import read_if_present
 from bbpipe.pipeline.quantities import MIB
 from bbpipe.plan.compression import archive_method
@@ -72,7 +72,7 @@ class Pusher:
     def push(self, path: str) -> None:
         """Return once the file, or all that the archive lacks of a pg_wal, is durable in the archive."""
         folder, name = os.path.split(path)
-        try:
+        with failing_to("read", path):
             if os.path.isdir(path):
                 self._push_folder(path)
             elif SEGMENT.fullmatch(name.removesuffix(PARTIAL_SUFFIX)):
@@ -82,8 +82,6 @@ class Pusher:
                 self._push_small_file(path)
                 if HISTORY.fullmatch(name):
                     self._add_history(folder, timeline_of(name))
-        except OSError as error:
-            raise os_failure("read", error.filename or path, error) from None
 
     def close(self) -> None:
         self._ahead.clear()

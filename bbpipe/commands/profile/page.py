@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from html import escape
 from itertools import cycle, pairwise
+from operator import attrgetter
 
 from bbpipe.display.base import summary
 from bbpipe.pipeline.quantities import format_bytes, format_rate, format_seconds
@@ -24,7 +25,10 @@ def page(report: Report, history: Sequence[Progress], flame_graphs: Mapping[str,
     history = history[:: len(history) // MAX_POINTS + 1]
     rates = {
         name: [(b.seconds, (count(b) - count(a)) / max(1e-3, b.seconds - a.seconds)) for a, b in pairwise(history)]
-        for name, count in (("cluster data", _payload), ("read from the source", _received))
+        for name, count in (
+            ("cluster data", attrgetter("bytes")),
+            ("read from the source", attrgetter("received_bytes")),
+        )
     }
     fills: dict[str, Points] = {}
     for progress in history:
@@ -51,14 +55,6 @@ def page(report: Report, history: Sequence[Progress], flame_graphs: Mapping[str,
             "</html>",
         ]
     )
-
-
-def _payload(progress: Progress) -> int:
-    return progress.bytes
-
-
-def _received(progress: Progress) -> int:
-    return progress.received_bytes
 
 
 def _stage_table(report: Report) -> str:

@@ -9,7 +9,7 @@ from bbpipe.pipeline.errors import RunError, spell
 from bbpipe.pipeline.files import read_if_present
 from bbpipe.pipeline.read_ahead import ReadAhead
 from bbpipe.pipeline.reads import Piece, ReadSettings, Unreadable
-from bbpipe.stages.sources.live.files import ClusterFiles, FileReader, Status
+from bbpipe.stages.sources.live.files import ClusterFiles, FileReader
 from bbpipe.stages.sources.live.session import Session
 
 
@@ -46,7 +46,7 @@ class DiskFiles(ClusterFiles):
             return os.listdir(os.path.join(self._path, folder))
         return []
 
-    def statuses(self, paths: Iterable[bytes], *, follow: bool = False) -> Iterator[Status | None]:
+    def statuses(self, paths: Iterable[bytes], *, follow: bool = False) -> Iterator[os.stat_result | None]:
         for path in paths:
             try:
                 yield os.stat(self._path + b"/" + path, follow_symlinks=follow)

@@ -3,9 +3,10 @@
 Paths are relative to the data directory. Any file may change or go at any time, which is no error.
 """
 
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from typing import Any, ClassVar, Protocol
+from typing import Any, ClassVar
 
 from bbpipe.pipeline.context import Context
 from bbpipe.pipeline.reads import Piece, Unreadable
@@ -17,19 +18,6 @@ MAX_WHOLE_FILE_BYTES, GROWTH_BYTES = 3 << 20, 1 << 20
 
 class WholeFile(Piece, frozen=True, gc=False):
     """A small file that must be read as it is at one moment. `length` is its listed size plus `GROWTH_BYTES`."""
-
-
-class Status(Protocol):
-    """What a backup needs of `os.stat_result`."""
-
-    @property
-    def st_mode(self) -> int: ...
-
-    @property
-    def st_size(self) -> int: ...
-
-    @property
-    def st_mtime(self) -> float: ...
 
 
 class FileReader(ABC):
@@ -91,10 +79,10 @@ class ClusterFiles(ABC):
         """The names in that folder, or none if it is gone."""
 
     @abstractmethod
-    def statuses(self, paths: Iterable[bytes], *, follow: bool = False) -> Iterator[Status | None]:
+    def statuses(self, paths: Iterable[bytes], *, follow: bool = False) -> Iterator[os.stat_result | None]:
         """Each file's status, or None if it is gone. For a link, `follow` gives that of its destination."""
 
-    def status(self, path: bytes) -> Status | None:
+    def status(self, path: bytes) -> os.stat_result | None:
         """The status of the file, or of what it leads to."""
         return next(self.statuses([path], follow=True))
 

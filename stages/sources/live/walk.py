@@ -1,5 +1,6 @@
 """Lists what a backup takes from a live data directory, by the server's own rules."""
 
+import os
 import re
 import stat
 from collections.abc import Callable, Iterator, Mapping
@@ -14,7 +15,7 @@ from bbpipe.pgformats.layout import is_postgres_path, is_refreshed
 from bbpipe.pgformats.relations import is_left_out, is_temporary_relation, unlogged_filenodes
 from bbpipe.pgformats.versions import Since
 from bbpipe.pipeline.errors import RunError
-from bbpipe.stages.sources.live.files import ClusterFiles, Status
+from bbpipe.stages.sources.live.files import ClusterFiles
 from bbpipe.stages.sources.live.work import WorkItem
 from bbpipe.stages.verdicts.skipped import judge_skipped
 
@@ -23,12 +24,12 @@ MAX_FOLLOWED_DEPTH = 20
 _DATABASE = re.compile(rb"(base|(pg_tblspc/\d+/)?PG_[^/]+)/\d+")
 
 
-def item_of(archive: int, path: bytes, status: Status) -> WorkItem:
+def item_of(archive: int, path: bytes, status: os.stat_result) -> WorkItem:
     is_file = stat.S_ISREG(status.st_mode)
     return WorkItem(archive, is_file, path, status.st_size if is_file else 0, status.st_mode & 0o777, status.st_mtime)
 
 
-def _may_be_followed(path: bytes, status: Status) -> bool:
+def _may_be_followed(path: bytes, status: os.stat_result) -> bool:
     """Whether it does not matter if this is a link, since the copy needs whatever is behind it."""
     return is_postgres_path(path) or (stat.S_ISREG(status.st_mode) and path.endswith((b".conf", b".signal")))
 

@@ -12,7 +12,7 @@ from bbpipe.pgformats.archives import EDITABLE, MAIN, WAL, is_listed
 from bbpipe.pgformats.manifest import ManifestFile
 from bbpipe.pgformats.recovery import RECOVERY_SIGNAL
 from bbpipe.pipeline.context import Context
-from bbpipe.pipeline.errors import os_failure
+from bbpipe.pipeline.errors import failing_to
 from bbpipe.repository.names import JOURNAL_NAME
 from bbpipe.stages.targets.finish.journaled import JournaledLayout
 from bbpipe.stages.targets.finish.syncer import Syncer
@@ -30,7 +30,7 @@ class DeltaLayout(JournaledLayout):
 
     def complete(self, roots: Roots, context: Context, syncer: Syncer) -> None:
         state, replaced = self.workdir.journal.read(), self._replaced(roots)
-        try:
+        with failing_to("set up", self.site.path):
             self._remove_unseen()
             if not state.has_own_configuration:
                 replaced.put_back(state.others)
@@ -41,15 +41,13 @@ class DeltaLayout(JournaledLayout):
             for folder in replaced.settle():
                 context.notice(f"the directory's own files that were replaced are kept in {os.fsdecode(folder)}")
             self._list_in_manifest(_users_files(state))
-        except OSError as error:
-            raise os_failure("set up", error.filename or self.site.path, error) from None
         context.post(Reused(self.present.seen_files, 0))
         # After a crash, a page that was equal may be only in the cache, and so may a name.
         syncer.sync_trees(entry for _, entry in walk(roots.paths))
 
     def _clear(self, roots: Roots) -> None:
         workdir, state = self.workdir, self.workdir.state
-        try:
+        with failing_to("clear", self.site.path):
             if state.delta and state.delta.wal_aside:
                 move_aside(roots.paths[WAL], state.delta.wal_aside, partial(self._make_folder, roots))
             for name in (PID_NAME, RECOVERY_SIGNAL) if state.delta and state.has_own_configuration else (PID_NAME,):
@@ -58,8 +56,6 @@ class DeltaLayout(JournaledLayout):
             self.present.drop_below(gone_tablespaces(state, roots.paths))
             clear_out(state, roots.paths, self.present, keeps_directories=False)
             self._replaced(roots).make_way(state, workdir.may_come)
-        except OSError as error:
-            raise os_failure("clear", error.filename or self.site.path, error) from None
         # A later run must neither move the source's WAL aside, nor look into a tablespace that is gone.
         cleared = replace(workdir.journal.read(), roots=roots.paths, delta=state.delta and DeltaBegun(), others=set())
         workdir.journal.write(cleared, self.site.give_away)

@@ -13,7 +13,7 @@ from bbpipe.contracts.facts import BackupStarted, Tablespace
 from bbpipe.pgformats.archives import MAIN, MANIFEST_NAME, WAL
 from bbpipe.pgformats.control import CONTROL_PATH
 from bbpipe.pipeline.context import Context
-from bbpipe.pipeline.errors import Problem, RunError, os_failure, spell
+from bbpipe.pipeline.errors import Problem, RunError, failing_to, spell
 from bbpipe.pipeline.files import exists
 from bbpipe.pipeline.ledger import ABSOLUTE
 from bbpipe.pipeline.messages import Facts, Notice
@@ -91,7 +91,7 @@ class DirectoryLayout(Layout):
 
     def complete(self, roots: Roots, context: Context, syncer: Syncer) -> None:
         self.startable.require_essentials(context)
-        try:
+        with failing_to("set up", self.site.path):
             self.startable.make_lost_folders(roots, context)
             self._link(roots, context)
             if self.carried_wal:
@@ -103,8 +103,6 @@ class DirectoryLayout(Layout):
             # The server refuses to start otherwise.
             if stat.S_IMODE(os.stat(self.site.path).st_mode) not in (0o700, 0o750):
                 os.chmod(self.site.path, roots.directory_mode)
-        except OSError as error:
-            raise os_failure("set up", error.filename or self.site.path, error) from None
         self.site.sync_changes(roots, syncer)
 
     def commit(self, context: Context, syncer: Syncer) -> None:

@@ -11,7 +11,7 @@ from bbpipe.contracts.directives import Owner, Roots
 from bbpipe.pgformats.archives import MANIFEST_NAME
 from bbpipe.pgformats.manifest import ManifestEncoder, ManifestFile, ManifestRewriter, glimpse
 from bbpipe.pipeline.context import Context
-from bbpipe.pipeline.errors import os_failure
+from bbpipe.pipeline.errors import failing_to
 from bbpipe.pipeline.files import exists
 from bbpipe.pipeline.ledger import ABSOLUTE, Ledger
 from bbpipe.pipeline.messages import Facts, Notice, RunEnded
@@ -40,17 +40,15 @@ class Site:
     def make_directory(self, path: bytes, mode: int) -> None:
         """Make it with its parents, unless it is there."""
         for each in absent_directories(path):
-            try:
+            with failing_to("create", each):
                 self.ledger.make(ABSOLUTE, each, partial(os.mkdir, each, mode), directory=True)
                 self.give_away(each)
-            except OSError as error:
-                raise os_failure("create", each, error) from None
             self.made.append(each)
             self.changed += [each, os.path.dirname(each)]
 
     def add_file(self, name: bytes, content: IO[bytes], mode: int, *, syncs: bool) -> None:
         path = os.path.join(self.path, name)
-        try:
+        with failing_to("write", path):
             fd = self.ledger.make(ABSOLUTE, path, partial(os.open, path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode))
             with open(fd, "wb") as file:
                 self.give_away(path)
@@ -59,8 +57,6 @@ class Site:
                 file.flush()
                 if syncs:
                     os.fsync(fd)
-        except OSError as error:
-            raise os_failure("write", path, error) from None
 
     def give_away(self, path: bytes) -> None:
         if self.owner:
@@ -75,11 +71,8 @@ class Site:
         """Put the backup's record into its manifest, if it has one."""
         path = os.path.join(self.path, MANIFEST_NAME + UNFINISHED)
         if exists(path):
-            try:
-                with open(path, "r+b") as manifest:
-                    store_record(manifest, archive_sizes, context, ranges)
-            except OSError as error:
-                raise os_failure("write", path, error) from None
+            with failing_to("write", path), open(path, "r+b") as manifest:
+                store_record(manifest, archive_sizes, context, ranges)
             syncer.sync([path])
 
     def rewrite_manifest(
@@ -101,10 +94,8 @@ class Site:
     def publish(self, paths: Sequence[bytes], syncer: Syncer) -> None:
         """Give unfinished files these final names, in order. The last rename finishes the target."""
         for path in paths:
-            try:
+            with failing_to("rename", path + UNFINISHED):
                 self.published.make(ABSOLUTE, path, partial(os.rename, path + UNFINISHED, path))
-            except OSError as error:
-                raise os_failure("rename", path + UNFINISHED, error) from None
             syncer.sync([os.path.dirname(path)])
 
     def explain_unpublished(self, paths: Sequence[bytes], context: Context) -> None:

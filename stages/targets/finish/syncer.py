@@ -12,7 +12,8 @@ from bbpipe.contracts.directives import Directive, Directory, Extent, Milestone,
 from bbpipe.contracts.facts import Delivered, Durable
 from bbpipe.pipeline._native import syncfs
 from bbpipe.pipeline.context import TICK_SECONDS, Context
-from bbpipe.pipeline.errors import os_failure
+from bbpipe.pipeline.errors import failing_to, os_failure
+from bbpipe.pipeline.files import opened
 from bbpipe.pipeline.host.attributes import kernel_version
 from bbpipe.pipeline.host.filesystem import filesystem_type
 from bbpipe.pipeline.messages import IoMode
@@ -186,10 +187,8 @@ class Syncer:
 
     def _sync_filesystems(self) -> None:
         for path, fd in self._filesystems.items():
-            try:
+            with failing_to("sync the filesystem of", path):
                 syncfs(fd)
-            except OSError as error:
-                raise os_failure("sync the filesystem of", path, error) from None
 
     def _paths(self, keys: Iterable[tuple[int, bytes]]) -> list[bytes]:
         return [os.path.join(self._roots.paths[root], path) for root, path in keys]
@@ -197,11 +196,8 @@ class Syncer:
 
 def _with_file(path: bytes, action: Callable[[int], None], *, may_be_gone: bool = False) -> None:
     try:
-        fd = os.open(path, os.O_RDONLY)
-        try:
+        with opened(path) as fd:
             action(fd)
-        finally:
-            os.close(fd)
     except OSError as error:
         if not (may_be_gone and isinstance(error, FileNotFoundError)):
             raise os_failure("sync", path, error) from None

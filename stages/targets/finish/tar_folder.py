@@ -9,18 +9,17 @@ from bbpipe.contracts.directives import Roots
 from bbpipe.contracts.facts import BackupStarted, TenureTaken
 from bbpipe.pgformats.archives import MAIN, MANIFEST_NAME
 from bbpipe.pipeline.context import Context
-from bbpipe.pipeline.errors import RunError, os_failure, spell_set
+from bbpipe.pipeline.errors import RunError, failing_to, spell_set
 from bbpipe.pipeline.files import exists, sync_path
 from bbpipe.pipeline.messages import Facts, Notice
 from bbpipe.repository.names import CLAIM_NAME, UNFINISHED, UNFINISHED_SUFFIX
 from bbpipe.repository.stored_file import archive_sizes
 from bbpipe.stages.deferred.range_log import RangeLog
-from bbpipe.stages.targets.claimant import Claimant
+from bbpipe.stages.targets.claimant import Claimant, lost_archive
 from bbpipe.stages.targets.finish.fitness import unfit_directory, warn_of_space
 from bbpipe.stages.targets.finish.layout import Layout
 from bbpipe.stages.targets.finish.site import Site
 from bbpipe.stages.targets.finish.syncer import Syncer
-from bbpipe.stages.targets.lost import lost_archive
 
 if TYPE_CHECKING:
     from bbpipe.stages.deferred.encrypted_backup import EncryptedBackup
@@ -97,11 +96,9 @@ class TarFolderLayout(Layout):
         site.make_directory(site.path, 0o700)
         RunError.raise_for(unfit_directory(site.path))
         self.claimant.take(context)
-        try:
+        with failing_to("write to", site.path):
             site.give_away(os.path.join(site.path, CLAIM_NAME.encode()))
             if self.syncs:
                 for path in dict.fromkeys(site.changed):
                     sync_path(path)
-        except OSError as error:
-            raise os_failure("write to", site.path, error) from None
         context.post(TenureTaken())

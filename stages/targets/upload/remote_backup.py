@@ -23,8 +23,7 @@ from bbpipe.repository.stored_file import archive_sizes
 from bbpipe.repository.stores.base import Content, Item, RemoteStore
 from bbpipe.stages.deferred.described import store_record
 from bbpipe.stages.deferred.range_log import RangeLog
-from bbpipe.stages.targets.claimant import Claimant
-from bbpipe.stages.targets.lost import lost_archive
+from bbpipe.stages.targets.claimant import Claimant, lost_archive
 from bbpipe.stages.targets.upload.clean_up import clean_up
 from bbpipe.stages.targets.upload.objects import OpenUpload, Uploaded
 

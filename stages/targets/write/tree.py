@@ -7,6 +7,7 @@ import signal
 import stat
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import Literal
 
 import msgspec
@@ -17,7 +18,7 @@ from bbpipe.pipeline._native import fallocate, set_parent_death_signal
 from bbpipe.pipeline.context import Context
 from bbpipe.pipeline.errors import BbpipeError, RunError, os_failure
 from bbpipe.pipeline.files import turn_direct
-from bbpipe.pipeline.ledger import Ledger
+from bbpipe.pipeline.ledger import Ledger, Made
 from bbpipe.pipeline.memory import round_up
 from bbpipe.pipeline.messages import IoMode
 from bbpipe.pipeline.quantities import MIB
@@ -187,33 +188,16 @@ class Tree:
 
     def _create(self, extent: Extent) -> int:
         root, path = extent.root, extent.path
-
-        def create() -> int:
-            return os.open(path, _NEW, extent.mode, dir_fd=self._fds[root])
-
-        try:
-            fd = self._ledger.make(root, path, create)
-        except FileNotFoundError:
-            self._make_parent(root, path)
-            fd = self._ledger.make(root, path, create)
+        fd = self._make(root, path, partial(os.open, path, _NEW, extent.mode, dir_fd=self._fds[root]))
         if owner := self._owner:
             os.fchown(fd, owner.uid, owner.gid)
         return fd
 
     def _make_directory(self, root: int, path: bytes, mode: int) -> bool:
         """Make the directory. Return False if it exists, as a mount point or because another writer needed it first."""
-        fd = self._fds[root]
-
-        def create() -> None:
-            os.mkdir(path, mode, dir_fd=fd)
-
-        made = False
+        fd, made = self._fds[root], False
         with suppress(FileExistsError):
-            try:
-                self._ledger.make(root, path, create, directory=True)
-            except FileNotFoundError:
-                self._make_parent(root, path)
-                self._ledger.make(root, path, create, directory=True)
+            self._make(root, path, partial(os.mkdir, path, mode, dir_fd=fd), directory=True)
             made = True
         if not made and not stat.S_ISDIR(os.lstat(path, dir_fd=fd).st_mode):
             raise OSError(errno.EEXIST, os.strerror(errno.EEXIST))
@@ -221,9 +205,14 @@ class Tree:
             os.chown(path, owner.uid, owner.gid, dir_fd=fd, follow_symlinks=False)
         return made
 
-    def _make_parent(self, root: int, path: bytes) -> None:
-        if parent := os.path.dirname(path):
-            self._make_directory(root, parent, self._roots.directory_mode)
+    def _make(self, root: int, path: bytes, maker: Callable[[], Made], *, directory: bool = False) -> Made:
+        """The directive for its parent may be with another writer, which has not come to it yet."""
+        try:
+            return self._ledger.make(root, path, maker, directory=directory)
+        except FileNotFoundError:
+            if parent := os.path.dirname(path):
+                self._make_directory(root, parent, self._roots.directory_mode)
+            return self._ledger.make(root, path, maker, directory=directory)
 
     def _failure(self, action: str, root: int, path: bytes, error: OSError) -> BbpipeError:
         return os_failure(action, os.path.join(self._roots.paths[root], path), error)

@@ -1,6 +1,7 @@
 """The session's view of a running server's files, through pg_ls_dir and pg_stat_file."""
 
 import hashlib
+import os
 import re
 import secrets
 import stat
@@ -8,7 +9,6 @@ import struct
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from functools import cached_property
 from itertools import islice
-from typing import NamedTuple
 
 from bbpipe.contracts.facts import WalHeld
 from bbpipe.pgformats.backup_warnings import SkippedNames
@@ -23,7 +23,7 @@ from bbpipe.server.endpoint import Endpoint
 from bbpipe.server.errors import BAD_ENCODING, ServerError
 from bbpipe.server.file_reads import IN_FLIGHT_HINT, FileQuery, call_despite_conflicts, read_failure
 from bbpipe.server.transport import heed_mptcp, transport_on
-from bbpipe.stages.sources.live.files import ClusterFiles, FileReader, Status
+from bbpipe.stages.sources.live.files import ClusterFiles, FileReader
 from bbpipe.stages.sources.live.session import Session
 from bbpipe.stages.sources.live.sql.comparer import Comparing
 from bbpipe.stages.sources.live.sql.lane import Connections, LaneReader, SessionLock
@@ -51,12 +51,6 @@ _STATUSES = (
 _STATUS = struct.Struct(">qq?")
 _TABLESPACE = re.compile(rb"pg_tblspc/\d+")
 _SOCKET = re.compile(rb"(.*/)?\.s\.PGSQL\.\d+")
-
-
-class _ServerStatus(NamedTuple):
-    st_mode: int
-    st_size: int
-    st_mtime: float
 
 
 class SqlFiles(ClusterFiles):
@@ -124,13 +118,15 @@ class SqlFiles(ClusterFiles):
     def names_in(self, folder: bytes) -> list[bytes]:
         return self._ask(_NAMES, [folder or b"."]).split(b"\0")[:-1]
 
-    def statuses(self, paths: Iterable[bytes], *, follow: bool = False) -> Iterator[Status | None]:
+    def statuses(self, paths: Iterable[bytes], *, follow: bool = False) -> Iterator[os.stat_result | None]:
         upcoming = iter(paths)
         while batch := list(islice(upcoming, STATUSES_AT_ONCE)):
             for path, (size, seconds, is_directory) in zip(
                 batch, _STATUS.iter_unpack(self._ask(_STATUSES, batch)), strict=True
             ):
-                yield None if size < 0 else _ServerStatus(self._mode_of(path, size, is_directory), size, seconds)
+                # SQL gives no inode, device, links, owner or other times.
+                mode = self._mode_of(path, size, is_directory)
+                yield None if size < 0 else os.stat_result((mode, 0, 0, 0, 0, 0, size, 0, seconds, 0))
 
     def links_among(self, folder: bytes, names: Sequence[bytes]) -> Collection[bytes]:
         return self._links.among(folder, names)

@@ -19,7 +19,7 @@ from bbpipe.commands.options import (
 from bbpipe.commands.output import print_json
 from bbpipe.commands.running import Terminal, request_of, run_job
 from bbpipe.config.load import Values
-from bbpipe.operations.settings import job_of, place_in_config, place_of, stored_source, target_settings
+from bbpipe.operations.settings import job_of, place_in_config, place_of
 from bbpipe.pipeline.errors import UsageError
 from bbpipe.repository.location import remote_examples
 
@@ -234,12 +234,11 @@ def _restore(options: argparse.Namespace) -> Values:
             hint = "name the backups and then the directory, or give the backup job's file with --config"
             raise UsageError("restore needs a LOCATION and a DIR", hint)
         [options.directory], options.locations = options.locations, [place_of(options, None)]
-    target = {**_directory(options), **_given(delta=options.delta), **target_settings(options)}
+    target = {**_directory(options), **_given(delta=options.delta)}
     if options.primary_conninfo:
         target |= {"standby": True, "recovery": {"primary_conninfo": options.primary_conninfo}}
-    source = stored_source(options.locations, at=options.at, no_wal_archive=options.no_wal_archive)
     return {
-        "source": {**source, **_given(salvage=options.salvage)},
+        "source": {"type": "backup", "path": options.locations, **_given(salvage=options.salvage)},
         "target": target,
         "wal": _given(dir=options.wal_dir),
     }

@@ -175,6 +175,6 @@ class DrillRequest(_ReadingRequest[DrillReport]):
     target_timeline: Text | None = None
 
     def perform(self, audience: Audience) -> DrillReport:
-        from bbpipe.operations.drill import drill
+        from bbpipe.operations.drill.rehearsal import Rehearsal
 
-        return drill(self, audience)
+        return Rehearsal(self, audience).run()

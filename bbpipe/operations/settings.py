@@ -15,6 +15,11 @@ from bbpipe.repository.series import place_of_series, with_time
 _CONNECTION_KEYS = ("type", "dsn", "options", "password", "connections", "mptcp", "timeout_seconds", "pgdata")
 _HOST_KEYS = {"wal": ("verify",), "io": ("engine", "direct")}
 """The settings of a backup job that hold for the cluster or the host, and so for any other command too."""
+_SWITCHES = (
+    ("no_wal_archive", "source", "wal_archive", False),
+    ("target_latest", "target", "latest", True),
+    ("target_exclusive", "target", "inclusive", False),
+)
 
 
 class Options(Protocol):
@@ -68,36 +73,21 @@ def place_in_config(options: Options) -> str | None:
     return place
 
 
-def target_settings(options: Options) -> dict[str, object]:
-    """An empty value, as from a shell variable that was not set, must be refused and not taken for no target."""
-    keys = ("time", "lsn", "name", "xid", "timeline", "action")
-    settings = {key: value for key in keys if (value := getattr(options, f"target_{key}", None)) is not None}
-    if getattr(options, "target_latest", False):
-        settings["latest"] = True
-    if getattr(options, "target_exclusive", False):
-        settings["inclusive"] = False
-    return settings
-
-
-def stored_source(locations: Sequence[object], *, at: object, no_wal_archive: bool) -> Values:
-    source: Values = {"type": "backup", "path": locations}
-    if at is not None:
-        source["at"] = at
-    if no_wal_archive:
-        source["wal_archive"] = False
-    return source
-
-
 def _shared_options(options: Options) -> Values:
-    sections = {
-        "encryption": Encryption.__struct_fields__,
-        "source": ("max_rate", "password", "accept", "cluster"),
-        "s3": ("as_of",),
-    }
+    """An empty value, as from a shell variable that was not set, is passed on to be refused."""
+
+    def flags(*keys: str, prefix: str = "") -> Values:
+        return {key: value for key in keys if (value := getattr(options, prefix + key, None)) is not None}
+
     given = {
-        section: {key: value for key in keys if (value := getattr(options, key, None)) is not None}
-        for section, keys in sections.items()
+        "encryption": flags(*Encryption.__struct_fields__),
+        "source": flags("max_rate", "password", "accept", "cluster", "at"),
+        "target": flags("time", "lsn", "name", "xid", "timeline", "action", prefix="target_"),
+        "s3": flags("as_of"),
     }
+    for switch, section, key, value in _SWITCHES:
+        if getattr(options, switch, False):
+            given[section][key] = value
     for section in ("s3", "azure"):
         if store := getattr(options, section, None):
             # Only what differs from the defaults overrides the config file.

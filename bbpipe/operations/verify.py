@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from bbpipe.config import Job
 from bbpipe.operations.requests import Audience, VerifyRequest
-from bbpipe.operations.settings import job_of, place_of, stored_source
+from bbpipe.operations.settings import job_of, place_of
 from bbpipe.pipeline.errors import EXIT_DAMAGED, EXIT_NO_IDENTITY, EXIT_SIGNAL_BASE, IdentityError, Problem, UsageError
 from bbpipe.pipeline.messages import Notice
 from bbpipe.plan.holds import holding_all
@@ -37,8 +37,7 @@ def verify(request: VerifyRequest, audience: Audience) -> Report:
     named = request.place
     if isinstance(named, str | PathLike | None):
         named = [place_of(request, None) if named is None else named]
-    source = stored_source(named, at=request.at, no_wal_archive=request.no_wal_archive)
-    job = job_of(request, {"source": source, "target": {"type": "blackhole"}})
+    job = job_of(request, {"source": {"type": "backup", "path": named}, "target": {"type": "blackhole"}})
     place = _place_of(job, needs_backups=request.all)
     if request.all and (not place or job.source.at):
         raise UsageError("--all checks the backups in one place", "name just that place, without --at")

@@ -23,17 +23,10 @@ STORE_RETRY_SECONDS = 20
 
 
 def status(request: StatusRequest, audience: Audience) -> PlaceStatus:
-    demands = Demands(
-        now_seconds=time.time(),
-        max_age_seconds=request.max_age,
-        max_lag_seconds=request.max_lag,
-        max_drill_age_seconds=request.max_drill_age,
-        system_id=request.cluster,
-        accepted=request.accept or [],
-    )
+    demands = Demands(request=request, now_seconds=time.time())
     location = os.fspath(request.place or "")
     try:
-        UsageError.raise_for(list(unknown_codes(demands.accepted)))
+        UsageError.raise_for(list(unknown_codes(request.accept or ())))
         location = place_of(request, request.place)
         values = _values_of(request)
         job = convert_job(merged(values, {"source": {"type": "replication"}, "target": {"type": "blackhole"}}))

@@ -104,7 +104,7 @@ def _unseen(error: BbpipeError, clusters: Sequence[Cluster], demands: Demands) -
     cause = " ".join(error.message.split())
     finding = Finding(Code.SERVER_UNSEEN, f"the server could not be asked about its archiving: {cause}", error.hint)
     has_archive = any(each.archive for each in clusters)
-    weighed = weigh([finding], Asker.STATUS, demands.accepted if has_archive else [Code.SERVER_UNSEEN])
+    weighed = weigh([finding], Asker.STATUS, (demands.request.accept or ()) if has_archive else [Code.SERVER_UNSEEN])
     return ArchiverReport(problems=weighed.alarms, warnings=weighed.notices)
 
 

@@ -1,9 +1,9 @@
 """What the parts of a status pass to each other."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from bbpipe.config import Job
+from bbpipe.operations.requests import StatusRequest
 from bbpipe.operations.results import ArchiverStatus, Moment
 from bbpipe.pipeline.errors import Problem
 from bbpipe.repository.catalog import format_time
@@ -13,13 +13,8 @@ from bbpipe.repository.findings import Finding
 
 @dataclass(frozen=True, kw_only=True)
 class Demands:
+    request: StatusRequest
     now_seconds: float
-    max_age_seconds: float
-    max_lag_seconds: float | None
-    max_drill_age_seconds: float | None
-    system_id: int | None
-    """The only cluster to look at, if the user has named one."""
-    accepted: Sequence[str]
     server_job: Job | None = None
     """The settings by which the server is asked, if one is named."""
 

@@ -24,13 +24,13 @@ _AGAIN_HINT = "find the cause in that run's log, and take a new backup"
 def assess_place(store: Store, demands: Demands) -> PlaceStatus:
     if not store.exists():
         raise RunError(f"{store.location} does not exist", "check its spelling, and that its volume is mounted")
-    place, recoveries = recover_each(store, NO_KEYS, Goal(system_id=demands.system_id))
+    place, recoveries = recover_each(store, NO_KEYS, Goal(system_id=demands.request.cluster))
     if place.is_one_backup:
         raise RunError(f"{place.location} is one backup, and not a place", "name the folder that holds it")
     catalog = place.catalog
     status = PlaceStatus(place=encodable(place.location), warnings=[*catalog.clock_problems(), *place.problems])
     if not recoveries:
-        what = f"nothing of the cluster {demands.system_id}" if demands.system_id else "no finished backup"
+        what = f"nothing of the cluster {demands.request.cluster}" if demands.request.cluster else "no finished backup"
         problem = Problem(f"{place.location} holds {what}", "check the place with `bbpipe list`")
         status.problems += [*catalog.unseen, problem]
     good = [
@@ -85,7 +85,7 @@ def _judge_stray(backup: KnownBackup, is_outdone: bool, status: PlaceStatus, dem
         status.warnings.append(Problem(f"{location} is partly removed", "`bbpipe expire` removes the rest"))
         return
     is_running, last_seen = is_being_written(backup.stored), demands.moment(backup.stored.last_written_seconds)
-    if is_running or (is_running is None and last_seen.age_seconds <= demands.max_age_seconds):
+    if is_running or (is_running is None and last_seen.age_seconds <= demands.request.max_age):
         detail = "its process is alive" if is_running else "whether its process is alive cannot be told from here"
         status.running.append(UnfinishedRun(location=location, last_seen=last_seen, detail=detail))
         return

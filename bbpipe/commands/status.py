@@ -1,14 +1,46 @@
-"""Prints a status for a person."""
+"""bbpipe status: prints the verdict on a place, and writes it as metrics."""
 
+import argparse
+import time
 from collections.abc import Iterator
+from contextlib import suppress
 
-from bbpipe.commands.output import print_table, print_text
+from bbpipe.commands.output import print_json, print_table, print_text
+from bbpipe.commands.running import Terminal, request_of
 from bbpipe.display.base import printable
+from bbpipe.operations.requests import StatusRequest
 from bbpipe.operations.results import ArchiverStatus, ClusterStatus, Moment, PlaceStatus
+from bbpipe.operations.settings import place_of
+from bbpipe.pipeline.errors import EXIT_FAILED, UsageError, encodable
 from bbpipe.pipeline.quantities import format_age, format_bytes, format_seconds
 
 
-def print_status(status: PlaceStatus, *, quiet: bool) -> None:
+def main(options: argparse.Namespace) -> int:
+    try:
+        status = request_of(StatusRequest, options, options.location).perform(Terminal(options))
+    except UsageError:
+        # The metrics of an earlier run must not go on saying that all is well.
+        location = options.location or ""
+        with suppress(UsageError):
+            location = place_of(options, options.location)
+        _write_metrics(PlaceStatus(place=encodable(location)), options.prometheus)
+        raise
+    if options.json:
+        print_json(status)
+    else:
+        _print_status(status, quiet=options.quiet)
+    _write_metrics(status, options.prometheus)
+    return 0 if status.ok else EXIT_FAILED
+
+
+def _write_metrics(status: PlaceStatus, path: str | None) -> None:
+    if path is not None:
+        from bbpipe.commands.metrics import write_metrics
+
+        write_metrics(status, time.time(), path)
+
+
+def _print_status(status: PlaceStatus, *, quiet: bool) -> None:
     """With `quiet`, nothing is printed if all is well."""
     if not quiet:
         for cluster in status.clusters:

@@ -40,7 +40,7 @@ class WalLoop:
     def read(
         self, data: bytes | memoryview, data_lsn: int, fates: bytes, overwrite_flags: bytes, /
     ) -> tuple[int, bytes, bytes, bytes]:
-        """Go on in `data` until there is a reason to stop, and return what makes a `Stretch`.
+        """Go on in `data` until there is a reason to stop, and return what makes a `WalStretch`.
 
         Each kept record is three numbers of 64 bits, its LSN, its end and its length, and then its bytes.
         """

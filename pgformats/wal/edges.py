@@ -44,7 +44,7 @@ class Part(msgspec.Struct, frozen=True, gc=False):
         return crc32.iscsi(self.head[:CHECKSUM_AT], self.crc) == int.from_bytes(self.head[CHECKSUM_AT:], "little")
 
 
-class Ending(Protocol):
+class SegmentEnding(Protocol):
     """How a segment ends. Its `Edges` say so, and so does its outline."""
 
     @property
@@ -55,7 +55,7 @@ class Ending(Protocol):
     def last_lsn(self) -> int | None: ...
 
 
-def goes_on_from(before: Ending, owed_bytes: int | None, previous_lsn: int | None) -> bool:
+def goes_on_from(before: SegmentEnding, owed_bytes: int | None, previous_lsn: int | None) -> bool:
     """Whether a segment that begins so goes on from the one before, as far as the positions of the records show."""
     is_lost = owed_bytes is None and before.owes_bytes > 0
     if not is_lost and owed_bytes != before.owes_bytes:
@@ -88,7 +88,7 @@ class Edges(NamedTuple):
     def owes_bytes(self) -> int:
         return next((part.missing_bytes for part in (self.tail, self.lead) if part), 0)
 
-    def after(self, before: Ending | None) -> "Edges":
+    def after(self, before: SegmentEnding | None) -> "Edges":
         """These edges, with what the segment `before` adds to them. Without it, the lead stays unchecked."""
         if not before:
             return self

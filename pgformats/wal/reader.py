@@ -40,7 +40,7 @@ class Stop(IntEnum):
     """At something that is not valid WAL, such as its end. The reader goes on at the next page."""
 
 
-class Stretch(NamedTuple):
+class WalStretch(NamedTuple):
     """What a reader has found since the stretch before."""
 
     stop: Stop
@@ -94,7 +94,7 @@ class Reader:
         """The start of a page's header or of a record's length, which the loop takes only whole."""
         self._opening: Edges | None = None
 
-    def feed(self, view: bytes | memoryview) -> Iterator[Stretch]:
+    def feed(self, view: bytes | memoryview) -> Iterator[WalStretch]:
         """While the caller has a stretch, `loop` and `edges` tell of the point at which that stretch ends."""
         while self._held and view:
             piece, view = view[:HEADER_BYTES], view[HEADER_BYTES:]
@@ -114,14 +114,14 @@ class Reader:
             last_end_lsn=min(loop.end_lsn, self._fed_lsn) if loop.last_lsn else None,
         )
 
-    def _read(self, data: bytes | memoryview) -> Iterator[Stretch]:
+    def _read(self, data: bytes | memoryview) -> Iterator[WalStretch]:
         lsn, stop = self._fed_lsn - len(self._held), None
         self._fed_lsn = lsn + len(data)
         while stop != Stop.RAN_OUT:
             stop, checksums, commits, kept = self.loop.read(data, lsn, self._fates, _OVERWRITE_FLAGS)
             if not self._opening and stop != Stop.RAN_OUT:
                 self._opening = self._lead_edges(is_lost=stop == Stop.OVERWRITTEN)
-            yield Stretch(Stop(stop), checksums, commits, _records_in(kept))
+            yield WalStretch(Stop(stop), checksums, commits, _records_in(kept))
         self._held = bytes(data[self.loop.lsn - lsn :])
 
     def _lead_edges(self, *, is_lost: bool) -> Edges:

@@ -264,9 +264,7 @@ def test_stages_give_way_and_the_report_says_how(user, primary, workdir):
 
 
 def test_sizes_follow_the_hardware():
-    host = Limits(
-        cores=tuple(Core({cpu}) for cpu in range(16)), memory_bytes=64 * GIB, shm_free_bytes=32 * GIB
-    )
+    host = Limits(cores=tuple(Core({cpu}) for cpu in range(16)), memory_bytes=64 * GIB, shm_free_bytes=32 * GIB)
     array = Geometry(chunk_bytes=MIB // 2, stripe_bytes=2 * MIB, data_members=4)
     assert size_reads(Io(), [array], host)[0].read_bytes == 4 * MIB
     assert size_reads(Io(stripe_sizing=False), [array], host)[0].read_bytes == MIB

@@ -11,8 +11,10 @@ from bbpipe.pgformats.control import parse_control
 from bbpipe.pgformats.errors import FormatError
 from bbpipe.pgformats.lsn import parse_lsn
 from bbpipe.pgformats.versions import VERSIONS
+from harness.archiving import archive_now
 from harness.checkout import CHECKOUT
 from harness.command import bbpipe
+from harness.marks import mark, recover
 from harness.relay import Message, Relay
 from harness.trees import listing
 
@@ -80,3 +82,25 @@ def test_only_the_table_of_versions_compares_one_with_a_number():
     modules = [path for folder in folders for path in (CHECKOUT / folder).rglob("*.py")]
     assert [path for path in modules if re.search(r"major *[<>=]=? *1\d\b", path.read_text())] == []
     assert len(modules) > 100
+
+
+@pytest.mark.pg(19)
+@pytest.mark.needs("bwrap")
+def test_logical_decoding_that_comes_and_goes_and_repack_are_backed_up_and_replayed(postgres, server, place, workdir):
+    """With wal_level = replica, a logical replication slot raises the effective level, as REPACK does for a while."""
+    server.sql("ALTER TABLE marks ADD PRIMARY KEY (number)")
+    mark(server, 1)
+    bbpipe("backup", server.dsn, place / "a")
+    server.sql("REPACK (CONCURRENTLY) marks")
+    server.sql("SELECT pg_create_logical_replication_slot('changes', 'pgoutput')")
+    assert server.value("SHOW effective_wal_level") == "logical"
+    mark(server, 2)
+    bbpipe("backup", server.dsn, place / "b", "--incremental-from", place / "a")
+    server.sql("SELECT pg_drop_replication_slot('changes')")
+    server.sql("REPACK (CONCURRENTLY) marks")
+    mark(server, 3)
+    archive_now(server)
+
+    assert recover(postgres, place, workdir) == ("b", [1, 2, 3])
+    query = "--query=SELECT count(*) = 3 FROM marks"
+    bbpipe("drill", place, workdir / "scratch", "--bindir", postgres.bindir, query)

@@ -8,27 +8,12 @@ from collections.abc import Collection, Iterator, Mapping
 
 from msgspec.structs import replace
 
+from bbpipe.commands.flags import FLAGS, key_of
 from bbpipe.pipeline.errors import Problem
 from bbpipe.pipeline.messages import Failure
 from bbpipe.runner.events import Event
 
-_SWITCHES = {
-    ("target.replace", "true"): "--replace",
-    ("target.no_archive", "true"): "--no-archive",
-    ("target.standby", "true"): "--standby",
-    ("target.latest", "true"): "--target-latest",
-    ("target.inclusive", "false"): "--target-exclusive",
-    ("encryption.allow_plain", "true"): "--allow-plain",
-    ("source.salvage", "true"): "--salvage",
-    ("source.wal_archive", "false"): "--no-wal-archive",
-}
-_VALUE_FLAGS = {
-    "source.accept": "--accept",
-    "source.cluster": "--cluster",
-    "source.incremental_from": "--incremental-from",
-    "target.timeline": "--target-timeline",
-    "target.lsn": "--target-lsn",
-}
+_NEGATIONS = {"target.inclusive": "--target-exclusive", "source.wal_archive": "--no-wal-archive"}
 _STOP_SWITCHES = ("--target-latest", "--target-exclusive", "--no-wal-archive")
 _STOP_FLAGS = ("--target-time", "--target-lsn", "--target-name", "--target-xid")
 _ARCHIVE_FLAGS = ("--target-timeline", "--target-action")
@@ -58,9 +43,9 @@ def command_with(options: argparse.Namespace, settings: Mapping[str, str]) -> st
     if "source.path" in settings and len(named) == 1 and named[0] in words[1:]:
         words[words.index(named[0], 1)] = settings.pop("source.path")
     for name, value in settings.items():
-        flag = _SWITCHES.get((name, value)) or _VALUE_FLAGS.get(name)
-        if flag and flag[2:].replace("-", "_") in options:
-            words += [flag, value] if name in _VALUE_FLAGS else [flag]
+        flag = (_NEGATIONS if value == "false" else FLAGS).get(name)
+        if flag and key_of(flag) in options:
+            words += [flag] if value in ("true", "false") else [flag, value]
         else:
             words += ["--set", f"{name}={value}"]
     return shlex.join(["bbpipe", *map(_without_secret, words)])

@@ -5,33 +5,36 @@ import argparse
 from bbpipe.config.load import is_among
 from bbpipe.pipeline.errors import flags_in_use
 
-_FLAGS = {
-    "source.dsn": ("dsn", "the DSN"),
-    "source.connections": ("connections", "--connections"),
-    "source.max_rate": ("max_rate", "--max-rate"),
-    "source.incremental_from": ("incremental_from", "--incremental-from"),
-    "source.allow_damaged_pages": ("allow_damaged_pages", "--allow-damaged-pages"),
-    "source.at": ("at", "--at"),
-    "target.path": ("location", "the location"),
-    "target.compression": ("compress", "--compress"),
-    "target.owner": ("owner", "--owner"),
-    "target.replace": ("replace", "--replace"),
-    "target.standby": ("standby", "--standby"),
-    "target.no_archive": ("no_archive", "--no-archive"),
-    "target.tablespaces": ("tablespace", "--tablespace"),
-    "target.force": ("force", "--force"),
-    "target.time": ("target_time", "--target-time"),
-    "target.lsn": ("target_lsn", "--target-lsn"),
-    "target.name": ("target_name", "--target-name"),
-    "target.xid": ("target_xid", "--target-xid"),
-    "target.latest": ("target_latest", "--target-latest"),
-    "target.recovery.primary_conninfo": ("primary_conninfo", "--primary-conninfo"),
-    "target.tablespace_dir": ("tablespace_dir", "--tablespace-dir"),
-    "s3.as_of": ("as_of", "--as-of"),
-    "wal.slot": ("slot", "--slot"),
-    "wal.dir": ("wal_dir", "--wal-dir"),
+FLAGS = {
+    "source.connections": "--connections",
+    "source.max_rate": "--max-rate",
+    "source.incremental_from": "--incremental-from",
+    "source.allow_damaged_pages": "--allow-damaged-pages",
+    "source.at": "--at",
+    "source.accept": "--accept",
+    "source.cluster": "--cluster",
+    "source.salvage": "--salvage",
+    "target.compression": "--compress",
+    "target.owner": "--owner",
+    "target.replace": "--replace",
+    "target.standby": "--standby",
+    "target.no_archive": "--no-archive",
+    "target.tablespaces": "--tablespace",
+    "target.force": "--force",
+    "target.time": "--target-time",
+    "target.lsn": "--target-lsn",
+    "target.name": "--target-name",
+    "target.xid": "--target-xid",
+    "target.latest": "--target-latest",
+    "target.timeline": "--target-timeline",
+    "target.recovery.primary_conninfo": "--primary-conninfo",
+    "target.tablespace_dir": "--tablespace-dir",
+    "encryption.allow_plain": "--allow-plain",
+    "s3.as_of": "--as-of",
+    "wal.slot": "--slot",
+    "wal.dir": "--wal-dir",
 }
-"""For each setting, the name under which argparse keeps its flag, and the words for that flag."""
+_OPERANDS = {"source.dsn": "the DSN", "target.path": "the location"}
 _PHRASES = {
     "wal.slot": {
         "set wal.slot and wal.create_slot": "give --slot NAME",
@@ -43,9 +46,14 @@ _PHRASES = {
 
 
 def speak_in_flags(options: argparse.Namespace) -> None:
-    for setting, (key, words) in _FLAGS.items():
-        if _comes_by_flag(options, setting, key):
+    for setting, words in (FLAGS | _OPERANDS).items():
+        if _comes_by_flag(options, setting, key_of(words)):
             flags_in_use.update({setting: words, **_PHRASES.get(setting, {})})
+
+
+def key_of(words: str) -> str:
+    """The name under which argparse keeps that flag or operand."""
+    return words.removeprefix("--").removeprefix("the ").replace("-", "_").lower()
 
 
 def _comes_by_flag(options: argparse.Namespace, setting: str, key: str) -> bool:

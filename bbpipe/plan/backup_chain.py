@@ -4,7 +4,7 @@ from dataclasses import replace
 from functools import partial
 from itertools import pairwise
 
-from bbpipe.pipeline.errors import DamageError, RunError, UsageError
+from bbpipe.pipeline.errors import DamageError, RunError, UsageError, spell
 from bbpipe.plan.base import Plan
 from bbpipe.plan.holds import hold_chain
 from bbpipe.plan.recovery.first_place import later_wal_in_first_place
@@ -111,7 +111,8 @@ def _named(plan: Plan, goal: Goal, store: Store, stored: Backup | None) -> Known
         )
     backup = KnownBackup.of(stored)
     if goal.system_id and backup.system_id not in (goal.system_id, None):
-        raise UsageError(f"{store.location} is of the cluster {backup.system_id}", "leave out source.cluster")
+        hint = f"leave out {spell('source.cluster')}"
+        raise UsageError(f"{store.location} is of the cluster {backup.system_id}", hint)
     return backup
 
 

@@ -120,8 +120,8 @@ def _misplaced(job: Job) -> Iterator[Problem]:
 def _is_set(job: Job, name: str) -> bool:
     section_name, key = name.split(".")
     section = getattr(job, section_name)
-    default = next(field.default for field in fields(section) if field.name == key)
-    return bool(value := getattr(section, key)) and value != default
+    value = getattr(section, key)
+    return bool(value) and value != next(field.default for field in fields(section) if field.name == key)
 
 
 def _does_not_apply(name: str, to_what: str, kinds: Sequence[str]) -> Problem:
@@ -175,7 +175,7 @@ def _contradictions(job: Job) -> Iterator[Problem]:
     if job.encryption.recipients and not (job.encryption.allow_plain or takes_recipients):
         yield Problem(
             f'a target of type "{target.type}" cannot be encrypted',
-            "back up to a tar target; if plain text is meant, set encryption.allow_plain",
+            f"back up to a tar target; if plain text is meant, {spell_set('encryption.allow_plain')}",
         )
     yield from unknown_codes(source.accept)
     yield from _in_place_contradictions(job)

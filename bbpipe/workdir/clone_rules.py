@@ -10,7 +10,7 @@ from bbpipe.pgformats.label import LABEL_PATH
 from bbpipe.pgformats.lsn import WalPoint, format_lsn
 from bbpipe.pgformats.relations import parse_relation_path
 from bbpipe.pgformats.wal import NO_END
-from bbpipe.pipeline.errors import NotYetError, RunError, TransientError
+from bbpipe.pipeline.errors import NotYetError, RunError, TransientError, spell
 from bbpipe.pipeline.files import exists
 from bbpipe.repository.names import JOURNAL_NAME
 from bbpipe.repository.record import Witness
@@ -43,7 +43,8 @@ def settle_clone(workdir: Workdir, endpoint: Endpoint, say: Say) -> Approach:
         cluster, origin = server.cluster, state.origin
         is_same = bool(origin and origin.system_id == cluster.system_id and not origin.backups)
         if is_intact and not is_same:
-            raise RunError("the standby has another system identifier than the source", "check source.dsn and the path")
+            hint = f"check {spell('source.dsn')} and the path"
+            raise RunError("the standby has another system identifier than the source", hint)
         if origin and not is_same:
             raise other_origin(workdir, "cluster")
         try:

@@ -1,9 +1,11 @@
 """A job's file serves every command, and an error names an option as the user gave it."""
 
+import ast
 import re
 
 import pytest
 
+from bbpipe.commands.flags import FLAGS
 from harness.checkout import CHECKOUT
 from harness.command import bbpipe
 from harness.proof import assert_restores
@@ -35,6 +37,21 @@ def test_restore_does_not_take_the_nightly_jobs_word_that_wal_may_be_missing(pri
 def test_path_that_looks_like_a_setting_is_shown_as_it_is(workdir):
     said = bbpipe("restore", workdir / "set wal.dir aside", workdir / "copy", check=False).stderr
     assert "/set wal.dir aside" in said
+
+
+def test_no_message_names_a_setting_that_has_a_flag_without_spelling_it():
+    names = "|".join(map(re.escape, [*FLAGS, "source.dsn"]))
+    in_prose = re.compile(rf"(?:^| )(?:{names})[ ,;]| (?:{names})$")
+    found = []
+    for folder in ("bbpipe", "stages", "repository"):
+        for path in (CHECKOUT / folder).rglob("*.py"):
+            nodes = list(ast.walk(ast.parse(path.read_text())))
+            docstrings = [node.value for node in nodes if isinstance(node, ast.Expr)]
+            for node in nodes:
+                if isinstance(node, ast.Constant) and in_prose.search(str(node.value)) and node not in docstrings:
+                    found.append(node.value)
+    # A message may name both the flag and the key, and a phrase may be spelled as a whole.
+    assert {text for text in found if "--" not in text} == {"set wal.slot and wal.create_slot"}
 
 
 def test_hint_names_a_flag_or_a_setting_as_the_user_did(primary, workdir):

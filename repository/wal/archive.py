@@ -136,13 +136,8 @@ class WalArchive:
 
     def readable_note(self, name: str) -> Note | None:
         """An object's note, without a look at the rest. None if another program has encrypted the object."""
-        start = self._get(name, USUAL_NOTE_BYTES)
         with self.judging(name):
-            if start.startswith(MAGIC):
-                note = readable_note(read_header(partial(self._get, name), start))
-            else:
-                note = decode_note(self._with_whole_note(name, start))
-            return note and self._require_own(note, name)
+            return self._read_front(name)[0]
 
     def is_encrypted(self, name: str) -> bool:
         return self._get(name, len(MAGIC)) == MAGIC
@@ -158,13 +153,22 @@ class WalArchive:
 
         An encrypted segment that no identity opens is no error here. Its outline `is_locked`.
         """
-        start = self._get(name, USUAL_NOTE_BYTES)
         with self.judging(name):
-            if start.startswith(MAGIC):
-                return self._encrypted_outline(name, read_header(partial(self._get, name), start), stored_bytes)
-            start = self._with_whole_note(name, start)
-            outline = self._outline_in(decode_note(start), name, measure_note(start), stored_bytes)
-            return replace(outline, is_refused=True) if self.keyring.refuses_plain else outline
+            note, header, start = self._read_front(name)
+            if not note:
+                return self.whole_outline(name)
+            if stored_bytes not in (None, start + note.frame_bytes):
+                raise FormatError(f"it has {stored_bytes} bytes, but was written with {start + note.frame_bytes}")
+            outline = note.outline
+            assert outline
+            if not header:
+                return replace(outline, is_refused=True) if self.keyring.refuses_plain else outline
+            try:
+                self.keyring.open(header, self.location_of(name))
+                is_whole = not (outline.restore_points or outline.new_tablespaces or outline.has_unread_event)
+                return outline if is_whole else self.whole_outline(name)
+            except IdentityError:
+                return replace(outline, is_locked=True)
 
     def whole_outline(self, name: str) -> Outline:
         """Read all of a segment, for an outline with nothing withheld. Raises IdentityError if no identity opens it."""
@@ -322,24 +326,16 @@ class WalArchive:
     def _get(self, name: str, most_bytes: int | None = None) -> bytes:
         return self.store.child(folder_of(name)).get(name, most_bytes)
 
-    def _outline_in(self, note: Note, name: str, start: int, stored_bytes: int | None) -> Outline:
-        """Take the outline from a note, and check the object's size. The note's `frame_bytes` count from `start`."""
-        outline = self._require_own(note, name).outline
-        if stored_bytes not in (None, start + note.frame_bytes):
-            raise FormatError(f"it has {stored_bytes} bytes, but was written with {start + note.frame_bytes}")
-        assert outline
-        return outline
-
-    def _encrypted_outline(self, name: str, header: AgeHeader, stored_bytes: int | None) -> Outline:
-        if not (note := readable_note(header)):
-            return self.whole_outline(name)
-        outline = self._outline_in(note, name, header.length, stored_bytes)
-        try:
-            self.keyring.open(header, self.location_of(name))
-            is_whole = not (outline.restore_points or outline.new_tablespaces or outline.has_unread_event)
-            return outline if is_whole else self.whole_outline(name)
-        except IdentityError:
-            return replace(outline, is_locked=True)
+    def _read_front(self, name: str) -> tuple[Note | None, AgeHeader | None, int]:
+        """An object's readable note, its age header if it has one, and the offset from which `frame_bytes` count."""
+        start = self._get(name, USUAL_NOTE_BYTES)
+        if start.startswith(MAGIC):
+            header = read_header(partial(self._get, name), start)
+            note, length = readable_note(header), header.length
+        else:
+            header, length = None, measure_note(start)
+            note = decode_note(self._get(name, length) if length > len(start) else start)
+        return note and self._require_own(note, name), header, length
 
     def _decrypt(self, name: str, header: AgeHeader, data: bytes) -> tuple[Note, memoryview]:
         # An object in another's place is damage, whoever can open it.
@@ -370,7 +366,7 @@ class WalArchive:
         stored = self.read_stored(name)
         if stored.note.ancestry is not None:
             return history_text(stored.note.ancestry)
-        return b"".join(self.content(name) if stored.header else unpacked(*decode_object(stored.data)))
+        return b"".join(unpacked(*self.opened(name, stored.data)))
 
     def _require_own(self, note: Note, name: str) -> Note:
         """Return the note, or raise FormatError if it was written for another cluster or another name."""
@@ -379,10 +375,6 @@ class WalArchive:
         if note.name != name or (note.outline is None) != (STORED_SEGMENT.fullmatch(name) is None):
             raise FormatError(f"it holds {note.name[:60]}")
         return note
-
-    def _with_whole_note(self, name: str, start: bytes) -> bytes:
-        """The start of a plain object, read further if its note is unusually long."""
-        return self._get(name, count) if (count := measure_note(start)) > len(start) else start
 
     def _encoded(self, note: Note, frame: bytes | memoryview) -> bytes:
         keys = self.keys_to_write()

@@ -54,7 +54,7 @@ class ArchiveCopy:
 
     def run(self, *, dry_run: bool) -> None:
         """Call `check` first. A damaged object is left out, and raises DamageError once all the others are copied."""
-        source_index, target_index = self._source_index, self._target_index
+        source_index = self._source_index
         problems: list[Problem] = []
         threads = parallel_segments(self._parallel, source_index.segment_bytes or 1)
         # History files go first, since a timeline's segments are of no use without its history.
@@ -64,7 +64,7 @@ class ArchiveCopy:
         ]:
             originals, copies = self.source.items_in(folder), self.target.items_in(folder)
             problems += self._cut_copies(originals, copies)
-            missing = self._wanted(source_index, target_index, folder, originals.keys() - copies.keys())
+            missing = self._wanted(folder, originals.keys() - copies.keys())
             if dry_run:
                 self.files += len(missing)
                 continue
@@ -78,15 +78,15 @@ class ArchiveCopy:
         problems += [problem for problem in self._comparison.damage if problem.message not in named]
         DamageError.raise_for(problems[:MAX_LISTED_PROBLEMS])
 
-    def _wanted(self, source_index: Index, target_index: Index, folder: str, absent: set[str]) -> list[str]:
+    def _wanted(self, folder: str, absent: set[str]) -> list[str]:
         """Of a folder's `absent` names, those of the small files, and of the segments of which the target has less."""
         if not absent:
             return []
         small = [name for name in sorted(absent) if HISTORY.fullmatch(name) or BACKUP_HISTORY.fullmatch(name)]
         fuller = [
             stored.name
-            for stored in source_index.fullest_in(folder).values()
-            if not (other := target_index.find(stored.segment)) or other.rank < stored.rank
+            for stored in self._source_index.fullest_in(folder).values()
+            if not (other := self._target_index.find(stored.segment)) or other.rank < stored.rank
         ]
         return list(filter(self._is_wanted, small + fuller))
 

@@ -44,10 +44,6 @@ class Trail:
             yield outline
             before = outline
 
-    def backward(self, lsn: int) -> Iterator[Outline]:
-        """The outlines from the segment that holds `lsn` back to one that is missing."""
-        return self.index.outlines(self._adjacent(lsn, -self.segment_bytes))
-
     def newest_first(self, lowest_lsn: int = 0, before_lsn: int = NO_END) -> Iterator[StoredSegment]:
         """Its segments that end by `before_lsn`, down to the one that holds `lowest_lsn`, across any gap."""
         for timeline, end_lsn in reversed(self.history.ends.items()):
@@ -82,7 +78,7 @@ class Trail:
     def last_commit_before(self, lsn: int) -> int | None:
         """The time of the latest commit in the last segment that has any, back to one that is missing or unreadable."""
         with suppress(*UNREADABLE):
-            for outline in self.backward(lsn - 1):
+            for outline in self.index.outlines(self._adjacent(lsn - 1, -self.segment_bytes)):
                 if not outline.commits:
                     continue
                 if outline.commits.last_lsn < lsn:

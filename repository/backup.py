@@ -44,7 +44,7 @@ from bbpipe.repository.names import (
     decrypted_name,
     is_expired,
 )
-from bbpipe.repository.peek import Front, Peek
+from bbpipe.repository.peek import Peek
 from bbpipe.repository.record import (
     MAX_ENDING_BYTES,
     BackupRecord,
@@ -108,7 +108,7 @@ class Backup:
         for name in sorted(items):
             if (match := PART_NAME.fullmatch(name)) and not match["number"]:
                 compression = next((key for key, suffix in SUFFIXES.items() if suffix == match["suffix"]), None)
-                archives[archive_number(match["stem"])] = StoredArchive(stored_file(store, items, name), compression)
+                archives[archive_number(name)] = StoredArchive(stored_file(store, items, name), compression)
         if _LABEL_NAME in items and isinstance(store, Folder):
             return cls(store, items, {})
         # A killed run may leave a draft of a place's marker.
@@ -223,7 +223,7 @@ class Backup:
         with suppress(FormatError, AbsentError, IdentityError):
             if self.is_plain:
                 return parse_control(self.store.read(Piece(CONTROL_PATH, 0, CONTROL_BYTES)))
-            return parse_control(self._ending.front.files.get(CONTROL_PATH, b""))
+            return parse_control(self._ending.files.get(CONTROL_PATH, b""))
         return None
 
     def find_system_id(self) -> int | None:
@@ -243,8 +243,8 @@ class Backup:
         elif WAL in self.archives or self.archives[MAIN].file.size <= _AFFORDABLE_BYTES:
             archive = WAL if WAL in self.archives else MAIN
             with suppress(IdentityError):
-                peek = self.peek(archive, lambda peek: piece.name in peek.front.files, piece)
-                return peek.front.files.get(piece.name)
+                peek = self.peek(archive, lambda peek: piece.name in peek.files, piece)
+                return peek.files.get(piece.name)
         return None
 
     @property
@@ -327,7 +327,7 @@ class Backup:
         return tail[:_GLIMPSE_BYTES], tail[-_GLIMPSE_BYTES:] if holds_last_entry(tail[-_GLIMPSE_BYTES:]) else tail
 
     @cached
-    def _front(self) -> Front:
+    def _front(self) -> Peek:
         """The label, the tablespace map and the tablespace links, found with as little reading as possible."""
         if self.is_plain:
             return self._plain_front()
@@ -337,15 +337,15 @@ class Backup:
 
         def enough(peek: Peek) -> bool:
             # The server sends the label and the tablespace map first. Another tool's tar may have them anywhere.
-            files = peek.front.files
-            return LABEL_PATH in files and (TABLESPACE_MAP_PATH in files or wanted <= peek.front.links.keys())
+            files = peek.files
+            return LABEL_PATH in files and (TABLESPACE_MAP_PATH in files or wanted <= peek.links.keys())
 
         # A server sends the label first, but a local backup stores it last. So if the archive starts with another file,
         # try its end before reading all of it.
         start = self.peek(MAIN, lambda peek: enough(peek) or peek.paths[:1] not in ([], [LABEL_PATH]))
         if enough(start):
-            return start.front
-        return self._ending.front if enough(self._ending) else self.peek(MAIN, enough).front
+            return start
+        return self._ending if enough(self._ending) else self.peek(MAIN, enough)
 
     @cached
     def _ending(self) -> Peek:
@@ -365,8 +365,9 @@ class Backup:
             Unpacker(MAIN, compression, peek, lambda count: None, span=True).feed([memoryview(ending)])
         return peek
 
-    def _plain_front(self) -> Front:
-        front = Front(file_mode=os.stat(self._local_path(LABEL_PATH)).st_mode)
+    def _plain_front(self) -> Peek:
+        front = Peek()
+        front.file_mode = os.stat(self._local_path(LABEL_PATH)).st_mode
         for path in (LABEL_PATH, TABLESPACE_MAP_PATH):
             if path.decode() in self.items:
                 front.files[path] = self.store.read(Piece(path, 0, MAX_MAP_BYTES + 1))

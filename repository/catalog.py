@@ -101,7 +101,11 @@ class Catalog:
 
     def clock_problems(self) -> Iterator[Problem]:
         hint = "check the clocks of the server and of this host; backups are ordered by their lineage and LSNs"
-        for backups in self._clusters(self.backups):
+        clusters: dict[int, list[KnownBackup]] = defaultdict(list)
+        for backup in self.backups:
+            if backup.is_finished and backup.system_id and backup.start:
+                clusters[backup.system_id].append(backup)
+        for backups in clusters.values():
             for earlier, later in pairwise(backups):
                 if later.started_seconds < earlier.started_seconds - CLOCK_SLACK_SECONDS:
                     yield Problem(
@@ -169,14 +173,6 @@ class Catalog:
             if (parent := self._parents.get(backup)) and keys[backup] <= keys[parent]:
                 keys[backup] = (keys[parent][0], keys[parent][1] + 1, backup.location)
         return sorted(by_lsn, key=keys.__getitem__)
-
-    @staticmethod
-    def _clusters(backups: Iterable[KnownBackup]) -> Iterable[list[KnownBackup]]:
-        clusters: dict[int | None, list[KnownBackup]] = defaultdict(list)
-        for backup in backups:
-            if backup.is_finished and backup.system_id and backup.start:
-                clusters[backup.system_id].append(backup)
-        return clusters.values()
 
 
 def best_copy_of_last(backups: Sequence[KnownBackup]) -> KnownBackup:

@@ -17,9 +17,9 @@ from bbpipe.repository.listing import Listing, read_summary
 from bbpipe.repository.names import (
     ENCRYPTED_MANIFEST_NAME,
     STORED_MANIFEST_NAME,
+    archive_number,
     decrypted_name,
     part_name,
-    recorded_archive,
 )
 from bbpipe.repository.stores.folder import Folder
 from bbpipe.repository.stores.parallel import in_parallel
@@ -35,7 +35,7 @@ def missing_data(backup: Backup) -> list[str]:
         broken = [link for link in links if os.path.islink(link) and not exists(os.fsencode(link))]
         return [f"the tablespace that {link} leads to is missing" for link in broken]
     recorded = backup.record.parts if backup.record else {}
-    wanted = {MAIN, *map(recorded_archive, recorded)} - {WAL}
+    wanted = {MAIN, *map(archive_number, recorded)} - {WAL}
     if not recorded and MAIN in backup.archives:
         wanted |= backup.tablespaces.keys()
     findings = [f"{archive_name(number).decode()} is missing" for number in sorted(wanted - backup.archives.keys())]
@@ -59,7 +59,7 @@ def altered_parts(backup: Backup) -> list[str]:
             findings.append(f"{name} has {item.size} bytes, but was written with {encrypted.manifest_bytes}")
     if backup.record and not backup.is_plain:
         for name, size in backup.record.parts.items():
-            archive = backup.archives.get(recorded_archive(name))
+            archive = backup.archives.get(archive_number(name))
             if not archive:
                 findings.append(f"{name} is missing")
             elif archive.file.name == name and archive.file.size != size:

@@ -38,7 +38,7 @@ EXPIRED_NAME = "expired" + UNFINISHED_SUFFIX
 KEPT_NAME = "bbpipe.kept"
 """In a store that lets no young file go, the newest file of a backup. It voids the claim and the mark of expiry."""
 PART_NAME = re.compile(
-    r"(?P<archive>(?P<stem>base|pg_wal|[1-9]\d{0,9})\.tar(?P<suffix>\.gz|\.lz4|\.zst)?(?P<age>\.age)?)"
+    r"(?P<archive>(?:base|pg_wal|[1-9]\d{0,9})\.tar(?P<suffix>\.gz|\.lz4|\.zst)?(?P<age>\.age)?)"
     r"(?:\.(?P<number>\d{6}))?",
     re.ASCII,
 )
@@ -52,13 +52,10 @@ def time_stamp(seconds: float | None = None) -> str:
     return time.strftime("%Y%m%dT%H%M%SZ", time.gmtime(seconds))
 
 
-def archive_number(stem: str) -> int:
+def archive_number(name: str) -> int:
+    """The number of the archive that has a name such as "base.tar.zst"."""
+    stem = name.partition(".")[0]
     return int(stem) if stem.isdigit() else {"base": MAIN, "pg_wal": WAL}[stem]
-
-
-def recorded_archive(name: str) -> int:
-    """Return the archive number for a name in a record's `parts`, such as "base.tar.zst"."""
-    return archive_number(name.partition(".")[0])
 
 
 def part_name(name: str, number: int) -> str:

@@ -1,7 +1,6 @@
 """Collects a few facts and small files from an archive, without restoring anything."""
 
 import re
-from dataclasses import dataclass, field
 
 from bbpipe.pgformats.archives import Entry
 from bbpipe.pgformats.control import CONTROL_PATH
@@ -14,20 +13,14 @@ _SYSTEM_ID_AT, _SYSTEM_ID_END = 24, 32
 """Where the system identifier lies in the header of a WAL segment's first page."""
 
 
-@dataclass
-class Front:
-    """The small files and tablespace links that describe a backup, from its main archive or its top folder."""
-
-    files: dict[bytes, bytes] = field(default_factory=dict)
-    links: dict[int, bytes] = field(default_factory=dict)
-    file_mode: int = 0o600
-
-
 class Peek:
     """A sink that notes an archive's paths, and keeps the files that describe the backup and the `wanted` piece."""
 
     def __init__(self, wanted: Piece | None = None) -> None:
-        self.front = Front()
+        self.files: dict[bytes, bytes] = {}
+        self.links: dict[int, bytes] = {}
+        """Where each tablespace's link leads, by OID."""
+        self.file_mode = 0o600
         self.paths: list[bytes] = []
         self.wal_system_id: int | None = None
         self._wanted = wanted
@@ -37,13 +30,13 @@ class Peek:
 
     def add(self, entry: Entry) -> None:
         if entry.kind is Kind.LINK and (link := re.fullmatch(rb"pg_tblspc/(\d{1,10})", entry.path)):
-            self.front.links[int(link[1])] = entry.link_target
+            self.links[int(link[1])] = entry.link_target
 
     def open(self, entry: Entry) -> None:
         self.paths.append(path := entry.manifest_path)
         self._piece, self._kept, self._offset = None, bytearray(), 0
         if path in (LABEL_PATH, TABLESPACE_MAP_PATH, CONTROL_PATH) and entry.size <= MAX_MAP_BYTES:
-            self._piece, self.front.file_mode = Piece(path, 0, entry.size), entry.mode
+            self._piece, self.file_mode = Piece(path, 0, entry.size), entry.mode
         elif self._wanted and path == self._wanted.name:
             self._piece = self._wanted
         elif _SEGMENT_PATH.fullmatch(path):
@@ -61,4 +54,4 @@ class Peek:
 
     def close(self) -> None:
         if self._piece:
-            self.front.files[self._piece.name] = bytes(self._kept)
+            self.files[self._piece.name] = bytes(self._kept)

@@ -83,7 +83,7 @@ def _read_system_id(plan: Plan, backup: KnownBackup) -> int:
     if MAIN in stored.archives:
         plan.notice(f"{backup.location} was read once more, to learn which cluster it is of")
         with suppress(FormatError):
-            files = stored.peek(MAIN, lambda peek: CONTROL_PATH in peek.front.files).front.files
+            files = stored.peek(MAIN, lambda peek: CONTROL_PATH in peek.files).files
             return parse_control(files.get(CONTROL_PATH, b"")).system_id
     raise stored.damage("its pg_control is missing or damaged")
 

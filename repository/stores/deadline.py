@@ -11,6 +11,7 @@ import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
 from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import TypeVar
 
 import msgspec
@@ -47,25 +48,18 @@ class Limit(msgspec.Struct, frozen=True):
         return max(self.seconds, LEAST_KEYS_SECONDS)
 
 
-class _Thread(threading.local):
-    limit: Limit
-
-
-_thread = _Thread()
+_limit = ContextVar[Limit]("limit")
+current_limit = _limit.get
 
 
 @contextmanager
 def limited(limit: Limit) -> Iterator[None]:
     """Set the limit for what this thread's client does during the block. The clients offer no way to pass it down."""
-    before, _thread.limit = getattr(_thread, "limit", limit), limit
+    token = _limit.set(limit)
     try:
         yield
     finally:
-        _thread.limit = before
-
-
-def current_limit() -> Limit:
-    return _thread.limit
+        _limit.reset(token)
 
 
 class Deadline:

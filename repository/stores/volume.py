@@ -46,7 +46,8 @@ class Volume:
         if self._point != "/":
             with suppress(OSError):
                 os.makedirs(_memory_folder(), 0o700, exist_ok=True)
-                os.close(os.open(_memory_of(self._point), os.O_CREAT, 0o600))
+                name = quote(os.fsencode(self._point), safe="")
+                os.close(os.open(os.path.join(_memory_folder(), name), os.O_CREAT, 0o600))
 
 
 def require_no_broken_link(path: str) -> None:
@@ -70,10 +71,6 @@ def _known_points() -> dict[str, str]:
 
 def _memory_folder() -> str:
     return os.path.join(state_folder(), "volumes")
-
-
-def _memory_of(point: str) -> str:
-    return os.path.join(_memory_folder(), quote(os.fsencode(point), safe=""))
 
 
 def _identity(point: str) -> tuple[int, int] | None:

@@ -10,6 +10,7 @@ from bbpipe.contracts.facts import Durable
 from bbpipe.pipeline.context import Context
 from bbpipe.pipeline.messages import Fact
 from bbpipe.pipeline.sharing import Mailbox
+from bbpipe.repository.names import part_name
 from bbpipe.repository.stores.base import RemoteStore
 
 
@@ -31,6 +32,25 @@ class Uploaded(Fact, frozen=True):
     sizes: dict[str, int]
 
 
+class OpenObject(msgspec.Struct):
+    """The object that the next part goes to."""
+
+    serial: int = 0
+    """Counts the objects of all archives."""
+    archive: str = ""
+    number: int = 0
+    """Counts the objects of this archive."""
+    upload_id: str = ""
+    """Empty until the first part comes."""
+    opened_at: float = 0
+    parts: int = 0
+    size: int = 0
+
+    @property
+    def name(self) -> str:
+        return part_name(self.archive, self.number)
+
+
 class Receipt(msgspec.Struct, tag=True):
     """The store has taken a part of the object with this serial number, and has answered with `text`."""
 
@@ -43,11 +63,7 @@ class Receipt(msgspec.Struct, tag=True):
 class ObjectEnds(msgspec.Struct, tag=True):
     """An object gets no more parts. It has none at all if its archive ended with the object before it."""
 
-    serial: int
-    name: str
-    upload_id: str
-    parts: int
-    size: int
+    whole: OpenObject
     milestone: Milestone | None
 
 
@@ -81,7 +97,7 @@ class Completion:
                 case Receipt():
                     self._pending[message.serial].early[message.part] = message
                 case ObjectEnds():
-                    self._pending[message.serial].end = message
+                    self._pending[message.whole.serial].end = message
                 case SenderEnds():
                     senders -= 1
             self._advance()
@@ -92,7 +108,7 @@ class Completion:
             while receipt := pending.early.pop(len(pending.receipts) + 1, None):
                 pending.receipts.append(receipt.text)
                 self._last_milestone = receipt.milestone or self._last_milestone
-            if not pending.end or len(pending.receipts) < pending.end.parts:
+            if not pending.end or len(pending.receipts) < pending.end.whole.parts:
                 return
             self._complete(pending.end, pending.receipts)
             del self._pending[self._oldest]
@@ -100,8 +116,8 @@ class Completion:
 
     def _complete(self, end: ObjectEnds, receipts: list[str]) -> None:
         if receipts:
-            self._store.complete_upload(end.name, end.upload_id, receipts, end.size)
-            self._context.post(OpenUpload(end.name, None))
-            self._sizes[end.name] = end.size
+            self._store.complete_upload(end.whole.name, end.whole.upload_id, receipts, end.whole.size)
+            self._context.post(OpenUpload(end.whole.name, None))
+            self._sizes[end.whole.name] = end.whole.size
         if milestone := end.milestone or self._last_milestone:
             self._context.post(Durable(milestone.stage, milestone.token))

@@ -15,10 +15,9 @@ from bbpipe.pgformats.archives import MANIFEST_NAME
 from bbpipe.pipeline.context import TICK_SECONDS, Context
 from bbpipe.pipeline.ring import Inbox, Slot
 from bbpipe.pipeline.sharing import Baton, Mailbox
-from bbpipe.repository.names import part_name
 from bbpipe.repository.stores.base import RemoteStore
 from bbpipe.stages.deferred.spool import naming_temporary_folder
-from bbpipe.stages.targets.upload.objects import Message, ObjectEnds, OpenUpload, Receipt, SenderEnds
+from bbpipe.stages.targets.upload.objects import Message, ObjectEnds, OpenObject, OpenUpload, Receipt, SenderEnds
 
 
 class UploadShape(msgspec.Struct, frozen=True, kw_only=True):
@@ -29,25 +28,6 @@ class UploadShape(msgspec.Struct, frozen=True, kw_only=True):
     """An archive goes on in another object once its upload has all its parts, or has been open for this long."""
 
 
-class _Object(msgspec.Struct):
-    """The object that the next part goes to."""
-
-    serial: int = 0
-    """Counts the objects of all archives."""
-    archive: str = ""
-    number: int = 0
-    """Counts the objects of this archive."""
-    upload_id: str = ""
-    """Empty until the first part comes."""
-    opened_at: float = 0
-    parts: int = 0
-    size: int = 0
-
-    @property
-    def name(self) -> str:
-        return part_name(self.archive, self.number)
-
-
 class Uploads:
     """What the stages that upload one stream share. Make it before the fork."""
 
@@ -55,7 +35,7 @@ class Uploads:
         self.store = store
         self.shape = shape
         self.senders = senders
-        self.baton = Baton(senders, _Object())
+        self.baton = Baton(senders, OpenObject())
         self.mailbox: Mailbox[Message] = Mailbox(Message)
         self.manifest = tempfile.TemporaryFile()  # noqa: SIM115
         """The manifest is held back here, for the commit."""
@@ -76,7 +56,7 @@ class Parts:
         self._pool = ThreadPoolExecutor(uploads.shape.parts_in_flight, "upload")
         self._starter = ThreadPoolExecutor(1, "start")
         self._releasing = threading.Lock()
-        self._object = _Object()
+        self._object = OpenObject()
 
     def send_all(self) -> None:
         """Return when the last part is under way. The completion of the objects waits for it."""
@@ -118,7 +98,7 @@ class Parts:
             self._hold_manifest(extent, slot)
             return
         if extent.opens:
-            self._object = _Object(self._object.serial, extent.path.decode())
+            self._object = OpenObject(self._object.serial, extent.path.decode())
         if extent.length:
             self._start_part(slot, slot.area[: extent.length], milestone)
         else:
@@ -149,7 +129,7 @@ class Parts:
             context.guard, partial(self._send, msgspec.structs.replace(current), slot, content, milestone)
         )
 
-    def _send(self, into: _Object, slot: Slot, content: memoryview, milestone: Milestone | None) -> None:
+    def _send(self, into: OpenObject, slot: Slot, content: memoryview, milestone: Milestone | None) -> None:
         self._context.check()
         text = self._uploads.store.put_part(into.name, into.upload_id, into.parts, content)
         self._release(slot)
@@ -157,9 +137,8 @@ class Parts:
 
     def _end_object(self, milestone: Milestone | None) -> None:
         ended = self._object
-        message = ObjectEnds(ended.serial, ended.name, ended.upload_id, ended.parts, ended.size, milestone)
-        self._uploads.mailbox.send(message, self._context)
-        self._object = _Object(ended.serial + 1, ended.archive, ended.number + 1 if ended.parts else ended.number)
+        self._uploads.mailbox.send(ObjectEnds(ended, milestone), self._context)
+        self._object = OpenObject(ended.serial + 1, ended.archive, ended.number + 1 if ended.parts else ended.number)
 
     def _release(self, slot: Slot) -> None:
         with self._releasing:

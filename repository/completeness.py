@@ -21,8 +21,8 @@ from bbpipe.repository.names import (
     decrypted_name,
     part_name,
 )
+from bbpipe.repository.stores.base import in_parallel
 from bbpipe.repository.stores.folder import Folder
-from bbpipe.repository.stores.parallel import in_parallel
 
 _LABEL_BYTES = 4096
 """An object that `age` has encrypted anew may be so much smaller, with no label and fewer recipients."""

@@ -18,8 +18,7 @@ from bbpipe.repository.recovery.bases import surest, timeline_bases
 from bbpipe.repository.recovery.fitness import fault_of
 from bbpipe.repository.recovery.model import recover
 from bbpipe.repository.removal import lock_on
-from bbpipe.repository.stores.base import Store
-from bbpipe.repository.stores.parallel import in_parallel
+from bbpipe.repository.stores.base import Store, in_parallel
 from bbpipe.repository.wal.archive import UNREADABLE
 
 

@@ -20,8 +20,7 @@ from bbpipe.pgformats.recovery import SIGNAL_FILES
 from bbpipe.pipeline.errors import RunError, Worded
 from bbpipe.repository.claim import Claim
 from bbpipe.repository.names import HOLD_SUFFIX, HOLDS_NAME
-from bbpipe.repository.stores.base import AbsentError, ClosedError, Item, LockedError, Store
-from bbpipe.repository.stores.parallel import in_parallel
+from bbpipe.repository.stores.base import AbsentError, ClosedError, Item, LockedError, Store, in_parallel
 
 if TYPE_CHECKING:
     from bbpipe.repository.known_backup import KnownBackup

@@ -17,8 +17,7 @@ from bbpipe.repository.encryption.keyring import NO_KEYS, Keyring
 from bbpipe.repository.known_backup import KnownBackup
 from bbpipe.repository.marker import MARKER_NAME, KnownCluster, Marker, read_marker, write_marker
 from bbpipe.repository.names import STAMP, WAL_ARCHIVE_NAME
-from bbpipe.repository.stores.base import AbsentError, ClosedError, Store
-from bbpipe.repository.stores.parallel import in_parallel
+from bbpipe.repository.stores.base import AbsentError, ClosedError, Store, in_parallel
 from bbpipe.repository.survey import MAX_DEPTH, PLACE_DEPTH, Survey
 from bbpipe.repository.wal.archive import WalArchive
 

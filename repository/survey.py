@@ -9,8 +9,7 @@ from bbpipe.repository.backup import Backup
 from bbpipe.repository.encryption.keyring import NO_KEYS, Keyring
 from bbpipe.repository.marker import MARKER_NAME
 from bbpipe.repository.names import EXPIRED_NAME, HOLDS_NAME, LOGBOOK_NAME, STAMP, WAL_ARCHIVE_NAME
-from bbpipe.repository.stores.base import AbsentError, ClosedError, Store
-from bbpipe.repository.stores.parallel import in_parallel
+from bbpipe.repository.stores.base import AbsentError, ClosedError, Store, in_parallel
 
 MAX_DEPTH = 3
 """How many folders down a folder that is no place is searched."""

@@ -24,8 +24,7 @@ from bbpipe.repository.liveness import is_being_written
 from bbpipe.repository.place import Place
 from bbpipe.repository.recovery.model import Route, recover
 from bbpipe.repository.recovery.windows import Window, gaps_of, points_of, window_starts, windows_of
-from bbpipe.repository.stores.base import Store
-from bbpipe.repository.stores.parallel import in_parallel
+from bbpipe.repository.stores.base import Store, in_parallel
 from bbpipe.repository.wal.archive import UNREADABLE
 
 

@@ -16,8 +16,7 @@ from bbpipe.repository.known_backup import KnownBackup
 from bbpipe.repository.names import STAMP, STORED_MANIFEST_NAME, is_expired
 from bbpipe.repository.place import Place
 from bbpipe.repository.renewal import Holds
-from bbpipe.repository.stores.base import AbsentError, Store
-from bbpipe.repository.stores.parallel import in_parallel
+from bbpipe.repository.stores.base import AbsentError, Store, in_parallel
 
 
 def hold_chain(plan: Plan, chain: Sequence[KnownBackup]) -> None:

@@ -72,7 +72,7 @@ def _last_in_place(plan: Plan, foresight: Foresight) -> float | None:
     """
     # These are imported here so that a clone, which does not need them, starts sooner.
     from bbpipe.plan.place import place_of_target
-    from bbpipe.repository.stores.parallel import in_parallel
+    from bbpipe.repository.stores.base import in_parallel
 
     try:
         place = place_of_target(plan)

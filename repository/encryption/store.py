@@ -18,8 +18,7 @@ from bbpipe.repository.encryption.keyring import Keyring
 from bbpipe.repository.encryption.stamp import ObjectStamp, read_header
 from bbpipe.repository.names import decrypted_name
 from bbpipe.repository.record import Encrypted
-from bbpipe.repository.stores.base import Content, Item, Store
-from bbpipe.repository.stores.parallel import in_parallel
+from bbpipe.repository.stores.base import Content, Item, Store, in_parallel
 
 OUTPUT_BYTES = 4 * CHUNK_BYTES
 """How much is decrypted at a time. It is little enough to be still in the cache when it is unpacked."""

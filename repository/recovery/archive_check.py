@@ -13,8 +13,7 @@ from bbpipe.repository.known_backup import KnownBackup
 from bbpipe.repository.recovery.fitness import foreign_wal, is_foreign, trail_from
 from bbpipe.repository.recovery.way import unreadable_wal
 from bbpipe.repository.recovery.windows import gaps_of
-from bbpipe.repository.stores.base import AbsentError, ClosedError
-from bbpipe.repository.stores.parallel import in_parallel
+from bbpipe.repository.stores.base import AbsentError, ClosedError, in_parallel
 from bbpipe.repository.wal.archive import UNREADABLE, StoredSegment, WalArchive
 from bbpipe.repository.wal.index import Index
 from bbpipe.repository.wal.intake import parallel_segments

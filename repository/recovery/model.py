@@ -17,9 +17,8 @@ from bbpipe.repository.recovery.course import Course
 from bbpipe.repository.recovery.fitness import Unfit, doubts_about, lacks_wal, lies_on, trail_from
 from bbpipe.repository.recovery.goal import LATEST, OWN_END, PLAIN_RESTORE, Goal
 from bbpipe.repository.recovery.left_out import further_backups, later_wal
-from bbpipe.repository.recovery.plain_wal import plain_wal
 from bbpipe.repository.recovery.rivals import other_clusters
-from bbpipe.repository.recovery.way import Reach, Way, unreadable_wal
+from bbpipe.repository.recovery.way import Reach, Way, plain_wal, unreadable_wal
 from bbpipe.repository.wal.archive import UNREADABLE
 
 ARCHIVING_SECONDS = 300

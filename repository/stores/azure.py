@@ -23,10 +23,10 @@ from bbpipe.repository.stores.base import (
     Store,
     StoreError,
     UploadLimits,
+    in_parallel,
     tolerating,
 )
 from bbpipe.repository.stores.outage import Result
-from bbpipe.repository.stores.parallel import in_parallel
 from bbpipe.repository.stores.transfer import ViewStream, content_md5
 
 AZURE_SCHEME = "az://"

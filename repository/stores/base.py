@@ -2,8 +2,9 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import IO, ClassVar
+from typing import IO, ClassVar, TypeVar
 
 import msgspec
 
@@ -11,8 +12,10 @@ from bbpipe.pipeline.context import Context
 from bbpipe.pipeline.errors import RunError
 from bbpipe.pipeline.reads import Piece, ReadSettings, Unreadable
 from bbpipe.repository.names import CLAIM_NAME
-from bbpipe.repository.stores.outage import Patience
+from bbpipe.repository.stores.outage import Patience, Result
 from bbpipe.repository.stores.transfer import read_ranges
+
+Given = TypeVar("Given")
 
 
 class Item(msgspec.Struct, frozen=True):
@@ -274,3 +277,20 @@ class RemoteStore(Store):
     @abstractmethod
     def _download(self, name: str, offset: int, length: int | None) -> bytes:
         """Fetch as much as there is of that range or, without a `length`, the whole file."""
+
+
+def in_parallel(
+    store: Store, work: Callable[[Given], Result], items: Sequence[Given], threads: int | None = None
+) -> list[Result]:
+    """Apply `work` to each item. No thread is left when this returns, so a planner may call it before the fork."""
+    threads = threads or store.parallel_requests
+    if min(threads, len(items)) <= 1:
+        return list(map(work, items))
+    pool = ThreadPoolExecutor(threads, "request")
+    try:
+        results = list(pool.map(work, items))
+    except BaseException:
+        pool.shutdown(wait=False, cancel_futures=True)
+        raise
+    pool.shutdown()
+    return results

@@ -6,8 +6,7 @@ from datetime import datetime
 from typing import Any
 
 from bbpipe.pipeline.errors import RunError, UsageError, spell
-from bbpipe.repository.stores.base import AbsentError, Item, Store, StoreError
-from bbpipe.repository.stores.parallel import in_parallel
+from bbpipe.repository.stores.base import AbsentError, Item, Store, StoreError, in_parallel
 from bbpipe.repository.stores.s3 import Prefix, item_of
 from bbpipe.repository.stores.s3_service import S3Settings
 

@@ -8,8 +8,7 @@ from bbpipe.repository.encryption.stamp import ObjectStamp
 from bbpipe.repository.encryption.unencrypted import unencrypted
 from bbpipe.repository.findings import Code, Finding
 from bbpipe.repository.marker import is_copy_of
-from bbpipe.repository.stores.base import AbsentError, ClosedError, Item
-from bbpipe.repository.stores.parallel import in_parallel
+from bbpipe.repository.stores.base import AbsentError, ClosedError, Item, in_parallel
 from bbpipe.repository.wal.archive import StoredObject, WalArchive
 from bbpipe.repository.wal.comparison import Comparison
 from bbpipe.repository.wal.index import Index

@@ -6,8 +6,7 @@ from contextlib import suppress
 from bbpipe.pgformats.lsn import WalPoint
 from bbpipe.pipeline.quantities import DAY_SECONDS
 from bbpipe.repository.known_backup import KnownBackup
-from bbpipe.repository.stores.base import LockedError
-from bbpipe.repository.stores.parallel import in_parallel
+from bbpipe.repository.stores.base import LockedError, in_parallel
 from bbpipe.repository.wal.index import Index
 from bbpipe.repository.wal.names import BACKUP_HISTORY, HISTORY, MARKS_FOLDER, SEGMENT_FOLDER, SPARE, STORED_SEGMENT
 

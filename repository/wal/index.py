@@ -12,7 +12,7 @@ from bbpipe.pgformats.lsn import WalPoint
 from bbpipe.pgformats.wal import NO_END, History, parse_segment_name, segment_name, segment_start
 from bbpipe.pgformats.wal.walk import Commits, Outline
 from bbpipe.pipeline.errors import BbpipeError
-from bbpipe.repository.stores.parallel import in_parallel
+from bbpipe.repository.stores.base import in_parallel
 from bbpipe.repository.wal.archive import UNREADABLE, StoredSegment, WalArchive
 from bbpipe.repository.wal.names import HISTORY, SEGMENT_FOLDER, folder_of, timeline_of
 

@@ -4,7 +4,7 @@ import os
 import re
 import resource
 
-from bbpipe.archiving.hook.request import Request
+from bbpipe.archiving.hook.call import Request
 from bbpipe.pipeline.quantities import MIB
 from bbpipe.repository.location import Location
 

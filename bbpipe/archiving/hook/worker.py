@@ -1,6 +1,6 @@
 """The process that does the work of bbpipe-wal, and stays for the next call.
 
-It inherits a listening socket from front.c. A call begins with a request, which request.py reads. The answer is any
+It inherits a listening socket from front.c. A call begins with a request, which call.py reads. The answer is any
 number of messages that start with "1" or "2" and hold text for stdout or stderr, and then one of "x" and the exit code.
 
 One push and one fetch run at a time. A call that waits for its turn ends as soon as its caller has gone.
@@ -21,10 +21,9 @@ from typing import NoReturn
 
 from setproctitle import setproctitle
 
-from bbpipe.archiving.hook.call import Call
+from bbpipe.archiving.hook.call import Call, Request, receive_request
 from bbpipe.archiving.hook.environment import Environment
 from bbpipe.archiving.hook.fetch import HOLD_THREAD
-from bbpipe.archiving.hook.request import Request, receive_request
 from bbpipe.archiving.hook.sessions import Sessions
 from bbpipe.pipeline import outlet
 from bbpipe.pipeline.errors import EXIT_FAILED, encodable

@@ -8,8 +8,7 @@ from bbpipe.repository.completeness import encrypted_damage
 from bbpipe.repository.encryption.keyring import Keyring
 from bbpipe.repository.known_backup import KnownBackup
 from bbpipe.repository.place import Place
-from bbpipe.repository.stores.base import Store
-from bbpipe.repository.stores.parallel import in_parallel
+from bbpipe.repository.stores.base import Store, in_parallel
 from bbpipe.repository.wal.archive import WalArchive
 from bbpipe.repository.wal.index import Index
 

@@ -37,7 +37,7 @@ from bbpipe.repository.known_backup import KnownBackup
 from bbpipe.repository.listing import Listing
 from bbpipe.repository.location import Location
 from bbpipe.repository.record import BackupRecord
-from bbpipe.repository.stores.parallel import in_parallel
+from bbpipe.repository.stores.base import in_parallel
 from bbpipe.sizing.tuning import LANE_BYTES
 from bbpipe.stages.filters.check import Check
 from bbpipe.stages.filters.combination import Combination

@@ -11,7 +11,7 @@ from typing import IO, TYPE_CHECKING
 from bbpipe.contracts.facts import Claiming, Phase, Step, Synced, TenureTaken
 from bbpipe.pipeline.context import Context
 from bbpipe.pipeline.errors import RunError, UsageError, spell
-from bbpipe.pipeline.messages import Alone, Facts, Notice, RunEnded, Signalled
+from bbpipe.pipeline.messages import Alone, Facts, Notice, RunEnded, Signalled, handle_stop_signals
 from bbpipe.repository.claim import remove_unfinished
 from bbpipe.repository.names import (
     ENCRYPTED_MANIFEST_NAME,
@@ -24,7 +24,6 @@ from bbpipe.repository.stores.base import Content, Item, RemoteStore
 from bbpipe.stages.deferred.described import store_record
 from bbpipe.stages.deferred.range_log import RangeLog
 from bbpipe.stages.targets.claimant import Claimant, lost_archive
-from bbpipe.stages.targets.upload.clean_up import clean_up
 from bbpipe.stages.targets.upload.objects import OpenUpload, Uploaded
 
 if TYPE_CHECKING:
@@ -69,7 +68,7 @@ class RemoteBackup:
     def undo(self, facts: Facts, tell: Callable[[Notice], None]) -> None:
         if facts.latest(Claiming):
             keeps_claim = self.claimant.stays_for_slot(facts, tell, keep_failed=self.keep_failed)
-            clean_up(self.store, facts, partial(self._undo, facts, keeps_claim=keeps_claim))
+            _clean_up(self.store, facts, partial(self._undo, facts, keeps_claim=keeps_claim))
 
     def _abort_stray_uploads(self, context: Context) -> None:
         """Abort the uploads that are still open. A request to start one may have started two, if it was retried."""
@@ -133,3 +132,16 @@ class RemoteBackup:
             self._keep_unfinished(b"")
         else:
             remove_unfinished(self.store, keeps_claim=keeps_claim)
+
+
+def _clean_up(store: RemoteStore, facts: Facts, work: Callable[[], None]) -> None:
+    """Run `work`, and give all of it as long as one request would get. After a stop signal, no outage is waited out."""
+    # Making the client takes a while, which is not to be mistaken for a silent store.
+    store.connect()
+    deadline = time.monotonic() + store.give_up_seconds
+    hint = f"when the store works again, run `bbpipe discard {store.location}`"
+    was_signalled, signals = facts.latest(Signalled) is not None, list[int]()
+    # The supervisor no longer listens for stop signals.
+    with handle_stop_signals(lambda number, _: signals.append(number)):
+        if not store.patience.finish(work, lambda: was_signalled or bool(signals) or time.monotonic() > deadline):
+            raise RunError(f"the store does not serve requests for {store.location}", hint)

@@ -94,8 +94,7 @@ class WarmStarts:
         variables = {name: value for name, value in environment.items() if base.get(name) != value}
         if not all(name.startswith(LATE_VARIABLES) for name in variables):
             return None
-        # How psycopg is imported is the product's own choice.
-        left_out = ("psycopg", *(library for library, name in STORE_LIBRARIES.items() if name not in variables))
+        left_out = tuple(library for library, name in STORE_LIBRARIES.items() if name not in variables)
         options = [found[0] for word in command if (found := OPTION_NAME.match(word))]
         subcommand = [word for word in command[1:2] if word.isalpha()]
         uses = {(command[0], *subcommand, option) for option in [*options, " ".join(left_out)]}

@@ -82,6 +82,7 @@ def login_token():
     return {"accessToken": text.decode(), "expires_on": now + 3600}
 
 
+@pytest.mark.slow
 def test_credential_chain_behind_a_private_authority(az, primary, workdir):
     (workdir / "az").write_text(f"#!/bin/sh\necho '{json.dumps(login_token())}'\n")
     (workdir / "az").chmod(0o755)
@@ -100,6 +101,7 @@ def test_credential_chain_behind_a_private_authority(az, primary, workdir):
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
+@pytest.mark.slow
 def test_blocks_of_a_failed_run_are_dropped(number, az, primary):
     place = az.place()
     with uploading(az, primary, place, env=az.env) as (running, _):

@@ -323,6 +323,7 @@ def test_one_bad_old_backup_is_reported_and_the_rest_work(fault, s3, postgres, s
 
 
 @pytest.mark.parametrize("maker", ["bbpipe", pytest.param("pg_basebackup", marks=pytest.mark.pg(17))])
+@pytest.mark.slow
 def test_list_takes_few_requests_for_each_backup_and_several_at_once(maker, s3, source, workdir):
     place, count = s3.place(), 12
     if maker == "bbpipe":

@@ -242,6 +242,7 @@ def test_page_checksums_that_were_turned_on_end_a_chain(postgres, new_cluster, w
 @needs_17
 @pytest.mark.parametrize("keeps_wal", [True, False])
 @pytest.mark.parametrize("origin", ["backup", "cold copy"])
+@pytest.mark.slow
 def test_rule_9_standby_that_went_past_the_restored_primary_is_refused(origin, keeps_wal, source, new_cluster, workdir):
     """After a cold copy, the primary's summaries have no checkpoint that the standby lacks."""
     standby = source.make_standby()

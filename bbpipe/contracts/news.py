@@ -62,5 +62,5 @@ class TaskEnded(News, frozen=True):
     paths: Sequence[bytes] | None = None
     """The task's files, or None if no journal needs them, one cannot be kept, or there are over `MAX_TASK_FILES`.
 
-    `Check` fills them in, since it still sees those that later filters drop.
+    `VerifyAtOnce` fills them in, since it still sees those that later filters drop.
     """

@@ -12,7 +12,7 @@ IN_FLIGHT_HINT = "the data changed on its way; suspect the network, a proxy or m
 
 
 class RequireManifest(Filter):
-    """Requires a manifest with the same start and end as the reply. It comes after `Verify`.
+    """Requires a manifest with the same start and end as the reply. It comes after `VerifyAtEnd`.
 
     The reply's start and end decide which WAL is streamed, and unlike the manifest they have no checksum.
     """

@@ -1,24 +1,25 @@
-"""Checks files in flight against a manifest that comes after them."""
+"""Checks passing files against their manifest: at once if it is known, or at the end if it comes after them."""
 
 from collections.abc import Callable
 
 from bbpipe.contracts.directives import SMALL_FILE_BYTES
 from bbpipe.contracts.facts import Verified
-from bbpipe.contracts.news import ManifestEnded
+from bbpipe.contracts.news import MAX_TASK_FILES, BackupPassed, CutShort, ManifestEnded, News, TaskEnded
 from bbpipe.contracts.sink import FileSink, Filter, write_summed
-from bbpipe.pgformats.archives import MANIFEST, Entry, is_listed
-from bbpipe.pgformats.checksums import Algorithm, new_checksum
+from bbpipe.pgformats.archives import EDITABLE, MANIFEST, Entry, is_listed
+from bbpipe.pgformats.checksums import Algorithm, Checksum, new_checksum
 from bbpipe.pgformats.errors import shown
 from bbpipe.pgformats.manifest import ManifestDecoder, ManifestFile
 from bbpipe.pipeline.context import Context
 from bbpipe.pipeline.errors import DamageError, Problem, UsageError
 from bbpipe.pipeline.path_map import PathMap
+from bbpipe.repository.listing import Listing
 
 MAX_LISTED = 20
 _SIZE_BYTES = 6
 
 
-def mismatch(expected: ManifestFile, size: int, digest: bytes) -> str | None:
+def _mismatch(expected: ManifestFile, size: int, digest: bytes) -> str | None:
     """Say how a file differs from its entry in the manifest, or return None if it does not."""
     if size != expected.size:
         return f"{shown(expected.path)} has {size} bytes, but the manifest says {expected.size}"
@@ -35,7 +36,85 @@ def fail_for(findings: list[str], hint: str) -> None:
     DamageError.raise_for([*map(Problem, listed[:-1]), Problem(listed[-1], hint)])
 
 
-class Verify(Filter):
+class VerifyAtOnce(Filter):
+    """Compares each file as it closes, with a manifest that was read before, and calls `found`, which may raise.
+
+    A file that comes a second time is not passed on. If all the files of a task `can_be_kept`, it adds their paths to
+    the news of its end.
+    """
+
+    def __init__(
+        self,
+        onward: FileSink,
+        context: Context,
+        *,
+        listing: Listing | None,
+        found: Callable[[str], None],
+        can_be_kept: Callable[[bytes], bool] | None,
+    ) -> None:
+        super().__init__(onward, context)
+        self._listing = listing
+        self._found = found
+        self._entry: Entry | None = None
+        self._expected: ManifestFile | None = None
+        self._checksum = Checksum()
+        self._verified_files = 0
+        self._can_be_kept = can_be_kept
+        self._task_paths: list[bytes] | None = []
+
+    def open(self, entry: Entry) -> None:
+        path, self._expected = entry.manifest_path, None
+        paths = self._task_paths
+        if paths is not None and len(paths) < MAX_TASK_FILES and self._can_be_kept and self._can_be_kept(path):
+            paths.append(path)
+        else:
+            self._task_paths = None
+        if self._listing and (entry.part or entry.is_held):
+            # The reader has checked these bytes against their range's hash. A file counts at its first part.
+            if not (entry.part and entry.part.start):
+                self._listing.see(path)
+                self._verified_files += 1
+        elif self._listing and is_listed(path):
+            expected = self._listing.get(path)
+            if expected and not self._listing.see(path):
+                self._found(f"{shown(path)} is there twice")
+                return
+            if path not in EDITABLE or (expected and expected.size == entry.size):
+                self._expected = expected
+                if not expected:
+                    self._found(f"{shown(path)} is not in the manifest")
+        self._entry = entry
+        self._checksum = new_checksum(self._expected.algorithm if self._expected else "none")
+        self.onward.open(entry)
+
+    def write(self, pieces: list[memoryview]) -> None:
+        if self._entry:
+            write_summed(self.onward, pieces, self._checksum)
+
+    def close(self) -> None:
+        entry, self._entry = self._entry, None
+        if not entry:
+            return
+        if self._expected:
+            if finding := _mismatch(self._expected, entry.size, self._checksum.digest()):
+                self._found(finding)
+            else:
+                self._verified_files += 1
+        self.onward.close()
+
+    def tell(self, news: News) -> None:
+        match news:
+            case CutShort():
+                # The reader has reported the damage, so a wrong checksum would only repeat it.
+                self._expected = None
+            case TaskEnded(key) if self._can_be_kept:
+                news, self._task_paths = TaskEnded(key, self._task_paths), []
+            case BackupPassed():
+                self.context.post(Verified(self._verified_files))
+        self.onward.tell(news)
+
+
+class VerifyAtEnd(Filter):
     """Checksums each file with `algorithm`, and compares when the manifest comes. Without one, it finds nothing.
 
     The differences go to `found`, which may raise, before the onward sink is finished. A file that comes twice raises
@@ -122,7 +201,7 @@ class Verify(Filter):
                 )
             size = int.from_bytes(seen[:_SIZE_BYTES])
             digest = seen[_SIZE_BYTES:] if file.digest else b""
-            if finding := mismatch(file, size, digest):
+            if finding := _mismatch(file, size, digest):
                 self._findings.append(finding)
             else:
                 self._verified += 1

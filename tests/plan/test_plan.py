@@ -80,7 +80,7 @@ def names_of(links):
     return [getattr(link, "func", link).__name__ for link in links]
 
 
-CHECKS = "Verify RequireManifest RequireWholeControl"
+CHECKS = "VerifyAtEnd RequireManifest RequireWholeControl"
 
 
 @pytest.mark.parametrize(
@@ -93,7 +93,7 @@ CHECKS = "Verify RequireManifest RequireWholeControl"
         (f"{BACKUP} target.path={{bucket}} target.standby=true", f"{CHECKS} Describe AddRecovery HashRanges Pack"),
         (
             f"{BACKUP} target.path=- wal.method=fetch",
-            "Verify RequireManifest RequireWal RequireWholeControl Describe WatchConfiguration OneArchive Pack",
+            "VerifyAtEnd RequireManifest RequireWal RequireWholeControl Describe WatchConfiguration OneArchive Pack",
         ),
     ],
 )
@@ -105,7 +105,7 @@ def test_parse_gets_a_finished_chain_in_which_checks_come_before_changes(job, fi
 def test_each_reader_of_a_restore_checks_first_and_journals_last(plan):
     for reader in plan(f"{RESTORE} io.readers=2").graph.stages[:2]:
         [reading] = reader.input.chain
-        filters = "Check WatchEssentials Combine ReportDamage Journaling JournalOthers RouteToRoots"
+        filters = "VerifyAtOnce WatchEssentials Combine ReportDamage Journaling JournalOthers RouteToRoots"
         assert names_of([*reading.filters, *reader.sink.links]) == filters.split()
 
 

@@ -39,14 +39,13 @@ from bbpipe.repository.location import Location
 from bbpipe.repository.record import BackupRecord
 from bbpipe.repository.stores.base import in_parallel
 from bbpipe.sizing.tuning import LANE_BYTES
-from bbpipe.stages.filters.check import Check
 from bbpipe.stages.filters.combination import Combination
 from bbpipe.stages.filters.combine import Combine
 from bbpipe.stages.filters.essentials import WatchEssentials
 from bbpipe.stages.filters.journal.journaling import Journaling
 from bbpipe.stages.filters.journal.others import JournalOthers
-from bbpipe.stages.filters.journal.resuming import BackupVoucher, Resuming
-from bbpipe.stages.filters.verify import Verify
+from bbpipe.stages.filters.journal.resuming import BackupVoucher, Resuming, can_be_kept
+from bbpipe.stages.filters.verify import VerifyAtEnd, VerifyAtOnce
 from bbpipe.stages.sinks.chain import Link
 from bbpipe.stages.sources.stored.archive_filters import ReadFront, RequireEssentials, Restorable
 from bbpipe.stages.sources.stored.as_stored import AsStored
@@ -223,7 +222,7 @@ def _filters(plan: Plan, reading: Reading, number: int, combination: Combination
     present = plan.workdir.present if plan.workdir else None
     lists_tasks = plan.workdir is not None and number == 0 and not plan.job.kind.is_delta
     links: list[Link] = [
-        partial(Check, listing=reading.listing, found=found, lists_tasks=lists_tasks),
+        partial(VerifyAtOnce, listing=reading.listing, found=found, can_be_kept=can_be_kept if lists_tasks else None),
         partial(WatchEssentials, backup=number, verifies_wal=plan.job.wal.verify and bool(reading.wal_ranges)),
     ]
     if combination:
@@ -285,7 +284,9 @@ def _plan_single_archive(plan: Plan, target: TargetPlan, damage: Damage) -> None
             accepted=_accepted_late(job),
         ),
         partial(Restorable, archive=archive),
-        partial(Verify, algorithm=job.source.manifest_checksums, found=found, hint=OTHER_COPY_HINT, ignored=EDITABLE),
+        partial(
+            VerifyAtEnd, algorithm=job.source.manifest_checksums, found=found, hint=OTHER_COPY_HINT, ignored=EDITABLE
+        ),
         partial(
             RequireEssentials,
             archive=archive,

@@ -33,7 +33,7 @@ from bbpipe.stages.filters.journal.others import JournalOthers
 from bbpipe.stages.filters.journal.server_voucher import ServerVoucher
 from bbpipe.stages.filters.outside_files import AddOutsideFiles
 from bbpipe.stages.filters.reply_check import IN_FLIGHT_HINT, RequireManifest
-from bbpipe.stages.filters.verify import Verify, fail_for
+from bbpipe.stages.filters.verify import VerifyAtEnd, fail_for
 from bbpipe.stages.filters.wal_check import RequireWal
 from bbpipe.stages.sinks.chain import Link
 from bbpipe.stages.sources.replication.parent_manifest import manifest_of_kept, manifest_of_parent
@@ -111,7 +111,7 @@ def _checks(job: Job, *, gets_data: bool) -> list[Link]:
     if gets_data and job.source.manifest != "off":
         found = partial(fail_for, hint=IN_FLIGHT_HINT)
         links += [
-            partial(Verify, algorithm=job.source.manifest_checksums, found=found, hint=IN_FLIGHT_HINT),
+            partial(VerifyAtEnd, algorithm=job.source.manifest_checksums, found=found, hint=IN_FLIGHT_HINT),
             RequireManifest,
         ]
         if job.wal.verify and job.wal.method == "fetch":

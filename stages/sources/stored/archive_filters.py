@@ -164,7 +164,7 @@ class Restorable(Select):
         if path == TABLESPACE_MAP_PATH and entry.size:
             self._archive.lacks_tablespaces("its tablespace_map names them")
             return False
-        # Verify finds the other files that come twice.
+        # VerifyAtEnd finds the other files that come twice.
         if path in EDITABLE or not is_listed(path):
             if path in self._unlisted:
                 self._archive.found(f"{shown(path)} is there twice")
@@ -174,7 +174,7 @@ class Restorable(Select):
 
 
 class RequireEssentials(Filter):
-    """Comes after `Verify`. At the end, it reports whatever would keep a server from starting on the backup."""
+    """Comes after `VerifyAtEnd`. At the end, it reports whatever would keep a server from starting on the backup."""
 
     def __init__(
         self,

@@ -4,9 +4,8 @@ import time
 from collections.abc import Collection
 
 from bbpipe.contracts.facts import BackupEnded, BackupStarted, ClusterInfo
-from bbpipe.contracts.sink import FileSink, Filter
-from bbpipe.pgformats.archives import MAIN, Entry
-from bbpipe.pgformats.control import CONTROL_PATH, parse_control
+from bbpipe.contracts.sink import FileSink
+from bbpipe.pgformats.control import parse_control
 from bbpipe.pgformats.errors import FormatError
 from bbpipe.pgformats.lsn import WalPoint
 from bbpipe.pipeline.context import TICK_SECONDS, Context
@@ -20,11 +19,12 @@ from bbpipe.repository.wal.ownership import is_other_wal
 from bbpipe.repository.wal.taken import OTHER_WAL_HINT
 from bbpipe.repository.wal.trail import Trail
 from bbpipe.stages.filters.archived_drops import check_archived_drops
+from bbpipe.stages.filters.control import WatchControl
 
 MAX_PAUSE_SECONDS = 2.0
 
 
-class AwaitArchivedWal(Filter):
+class AwaitArchivedWal(WatchControl):
     """At the backup's end, waits for its WAL to be in the place's archive, and checks that it is this server's.
 
     The server itself waits only for its archive_command, which may store elsewhere, or may not be set at all.
@@ -37,17 +37,6 @@ class AwaitArchivedWal(Filter):
         self._backup = backup
         self._wait_seconds = wait_seconds
         self._accepted = accepted
-        self._control = bytearray()
-        self._is_control = False
-
-    def open(self, entry: Entry) -> None:
-        self._is_control = (entry.archive, entry.path) == (MAIN, CONTROL_PATH)
-        self.onward.open(entry)
-
-    def write(self, pieces: list[memoryview]) -> None:
-        if self._is_control:
-            self._control += b"".join(pieces)
-        self.onward.write(pieces)
 
     def finish(self) -> None:
         # The target syncs meanwhile, but commits only once this stage has ended.
@@ -58,7 +47,7 @@ class AwaitArchivedWal(Filter):
             return
         trail = self._await(archive, cluster.wal_segment_bytes, started.lsn, WalPoint(ended.timeline, ended.lsn))
         try:
-            control = parse_control(bytes(self._control))
+            control = parse_control(self.control or b"")
         except FormatError as error:
             raise DamageError(f"the backup is damaged: {error}", "run again") from None
         if is_other_wal(trail, LastCheckpoint.of(control), WalPoint(started.timeline, started.lsn), ended.lsn):

@@ -1,11 +1,30 @@
-"""The filter that refuses a pg_control which the server has cut short."""
+"""The filters that look at pg_control as it passes."""
 
 from bbpipe.contracts.sink import Filter
-from bbpipe.pgformats.archives import Entry
+from bbpipe.pgformats.archives import MAIN, Entry
 from bbpipe.pgformats.control import CONTROL_BYTES, CONTROL_PATH
 from bbpipe.pgformats.errors import shown
 from bbpipe.pgformats.folders import LINK_HINT
 from bbpipe.pipeline.errors import RunError
+
+
+class WatchControl(Filter):
+    """Passes everything on, and keeps the content of pg_control, for the filters that build on this one."""
+
+    control: bytes | None = None
+    """None until the file has come. One that is too large to be a pg_control counts as empty."""
+    _is_control = False
+
+    def open(self, entry: Entry) -> None:
+        self._is_control = entry.path == CONTROL_PATH and entry.archive == MAIN
+        if self._is_control:
+            self.control, self._is_control = b"", entry.size <= CONTROL_BYTES
+        self.onward.open(entry)
+
+    def write(self, pieces: list[memoryview]) -> None:
+        if self._is_control:
+            self.control = (self.control or b"") + b"".join(pieces)
+        self.onward.write(pieces)
 
 
 class RequireWholeControl(Filter):

@@ -8,10 +8,10 @@ from typing import Protocol
 import msgspec
 
 from bbpipe.contracts.facts import BackupEnded, BackupStarted, ClusterInfo
-from bbpipe.contracts.sink import FileSink, Filter
+from bbpipe.contracts.sink import FileSink
 from bbpipe.pgformats._native import tar_modified_seconds
 from bbpipe.pgformats.archives import MAIN, Entry
-from bbpipe.pgformats.control import CONTROL_PATH, parse_control
+from bbpipe.pgformats.control import parse_control
 from bbpipe.pgformats.errors import FormatError
 from bbpipe.pgformats.label import LABEL_PATH
 from bbpipe.pgformats.lsn import WalPoint
@@ -20,6 +20,7 @@ from bbpipe.pipeline.context import Context
 from bbpipe.pipeline.errors import RunError, encodable
 from bbpipe.repository.record import BackupRecord, LastCheckpoint, ParentLink, Witness
 from bbpipe.stages.deferred.described import Described
+from bbpipe.stages.filters.control import WatchControl
 
 
 class Lineage(msgspec.Struct, frozen=True, kw_only=True):
@@ -44,7 +45,7 @@ class WitnessSource(Protocol):
         """Collect the evidence, once the backup has ended. It may raise RunError."""
 
 
-class Describe(Filter):
+class Describe(WatchControl):
     """Passes everything on, and posts the backup's record as `Described` when it is finished."""
 
     def __init__(self, onward: FileSink, context: Context, *, lineage: Lineage, source: WitnessSource) -> None:
@@ -52,8 +53,6 @@ class Describe(Filter):
         self._lineage = lineage
         self._source = source
         self._client_seconds = self._started_seconds = self._ahead_seconds = 0.0
-        self._control = bytearray()
-        self._is_control = False
         source.open(context)
 
     def open(self, entry: Entry) -> None:
@@ -63,13 +62,7 @@ class Describe(Filter):
                 # The server stamps the label as it sends it, so this is how far its clock is ahead of ours.
                 self._ahead_seconds = tar_modified_seconds(entry.header) - int(time.time())
             self._started_seconds = entry.modified_seconds or self._client_seconds + self._ahead_seconds
-        self._is_control = entry.path == CONTROL_PATH and entry.archive == MAIN
-        self.onward.open(entry)
-
-    def write(self, pieces: list[memoryview]) -> None:
-        if self._is_control:
-            self._control += b"".join(pieces)
-        self.onward.write(pieces)
+        super().open(entry)
 
     def finish(self) -> None:
         ended_seconds = time.time() + self._ahead_seconds
@@ -95,7 +88,7 @@ class Describe(Filter):
             context.notice(f"a later backup may not be able to build on this one: {error.message}")
         last_checkpoint = None
         with suppress(FormatError):
-            last_checkpoint = LastCheckpoint.of(parse_control(bytes(self._control)))
+            last_checkpoint = LastCheckpoint.of(parse_control(self.control or b""))
         record = BackupRecord(
             id=os.urandom(16).hex(),
             system_id=cluster.system_id,

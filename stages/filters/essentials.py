@@ -3,9 +3,9 @@
 from collections.abc import Mapping, Sequence
 
 from bbpipe.contracts.news import BackupPassed, News
-from bbpipe.contracts.sink import FileSink, Filter
+from bbpipe.contracts.sink import FileSink
 from bbpipe.pgformats.archives import Entry, is_listed
-from bbpipe.pgformats.control import CONTROL_BYTES, CONTROL_PATH, ControlFile, parse_control
+from bbpipe.pgformats.control import CONTROL_PATH, ControlFile, parse_control
 from bbpipe.pgformats.errors import FormatError, shown
 from bbpipe.pgformats.lsn import WalRange
 from bbpipe.pgformats.wal.scan import SegmentScan
@@ -13,6 +13,7 @@ from bbpipe.pipeline.context import Context
 from bbpipe.pipeline.errors import Problem
 from bbpipe.pipeline.messages import Fact
 from bbpipe.repository.findings import Code, Finding
+from bbpipe.stages.filters.control import WatchControl
 from bbpipe.stages.filters.moved_databases import moved_database
 from bbpipe.stages.filters.wal_check import WatchWal, wal_findings
 
@@ -29,34 +30,23 @@ class Essentials(Fact, frozen=True):
     """The files in pg_wal. No manifest lists them, so nothing else notices one that comes twice."""
 
 
-class WatchEssentials(Filter):
+class WatchEssentials(WatchControl):
     """Passes everything on, and notes what `Essentials` holds. It posts that when the backup has passed."""
 
     def __init__(self, onward: FileSink, context: Context, *, verifies_wal: bool, backup: int = 0) -> None:
         self._watch = WatchWal(onward, context, verifies=verifies_wal)
         super().__init__(self._watch, context)
         self._backup = backup
-        self._control: bytes | None = None
-        self._in_control = False
         self._wal_paths: list[bytes] = []
 
     @property
     def essentials(self) -> Essentials:
-        return Essentials(self._backup, self._control, self._watch.scans, self._wal_paths)
+        return Essentials(self._backup, self.control, self._watch.scans, self._wal_paths)
 
     def open(self, entry: Entry) -> None:
-        path = entry.manifest_path
-        self._in_control = path == CONTROL_PATH and entry.size <= CONTROL_BYTES
-        if path == CONTROL_PATH:
-            self._control = b""
-        elif not is_listed(path):
+        if not is_listed(path := entry.manifest_path):
             self._wal_paths.append(path)
-        self.onward.open(entry)
-
-    def write(self, pieces: list[memoryview]) -> None:
-        if self._in_control:
-            self._control = (self._control or b"") + b"".join(pieces)
-        self.onward.write(pieces)
+        super().open(entry)
 
     def tell(self, news: News) -> None:
         if isinstance(news, BackupPassed):

@@ -119,8 +119,8 @@ class Combine(Filter):
         if kept_pages >= pages and not header.blocks:
             return
         mask = open_pages.get(self._number)
-        rest = mask.without_blocks(header)
-        if (still_open := rest[:kept_pages].ljust(pages, b"\0")) == mask:
+        rest = mask.without(header.blocks)
+        if (still_open := rest.closed_from(kept_pages)) == mask:
             return
         if self._present is not None:
             path, runs = whole_path(self._entry.manifest_path), runs_of(header.blocks)

@@ -2,16 +2,15 @@
 
 import os
 import re
-import tempfile
-import zlib
-from collections.abc import Iterator
+import weakref
+from collections.abc import Iterable, Iterator
 
-from bbpipe.pgformats.incremental import IncrementalHeader
 from bbpipe.pgformats.relations import PAGE_BYTES
+from bbpipe.pipeline._native import memory_file
 from bbpipe.pipeline.memory import SharedLock, anonymous_shared_memory, round_up
-from bbpipe.stages.deferred.spool import naming_temporary_folder
 
-_OPEN = b"\1"
+_OPEN, _CLOSED = b"1", b"0"
+"""Binary digits, so that `int` can pack a mask into bits."""
 _OPEN_RUN = re.compile(_OPEN + b"+")
 
 
@@ -23,28 +22,31 @@ class PageMask(bytearray):
         for run in _OPEN_RUN.finditer(self, start // PAGE_BYTES, round_up(end, PAGE_BYTES) // PAGE_BYTES):
             yield max(start, run.start() * PAGE_BYTES), min(end, run.end() * PAGE_BYTES)
 
-    def without_blocks(self, header: IncrementalHeader) -> "PageMask":
-        rest = PageMask(self)
-        for block in header.blocks:
+    def without(self, blocks: Iterable[int]) -> "PageMask":
+        rest, closed = PageMask(self), ord(_CLOSED)
+        for block in blocks:
             if block < len(rest):
-                rest[block] = 0
+                rest[block] = closed
         return rest
+
+    def closed_from(self, page: int) -> "PageMask":
+        return PageMask(self[:page].ljust(len(self), _CLOSED))
 
 
 class OpenPages:
     """The length and the mask of each patched file, by its number. Make it before the fork.
 
-    A file has a stored mask only once a backup has given some of its pages. The masks lie in a temporary file,
-    compressed.
+    A file has a stored mask only once a backup has given some of its pages. The masks lie in a memory file, at
+    a bit for each page.
     """
 
     def __init__(self, files: int) -> None:
-        with naming_temporary_folder():
-            self._file = tempfile.TemporaryFile()  # noqa: SIM115
+        self._fd = memory_file()
+        weakref.finalize(self, os.close, self._fd)
         self._lock = SharedLock()
         self._end = anonymous_shared_memory(8).cast("q")
-        self._starts = anonymous_shared_memory(8 * files + 8).cast("q")
-        self._lengths = anonymous_shared_memory(4 * files + 4).cast("i")
+        self._ends = anonymous_shared_memory(8 * files + 8).cast("q")
+        """Where each mask ends in the file, or 0."""
         self._pages = anonymous_shared_memory(4 * files + 4).cast("i")
         """One more than the finished file has, so that 0 stands for a file of which no patch has come."""
 
@@ -54,7 +56,7 @@ class OpenPages:
         return self._pages[number] - 1
 
     def is_begun(self, number: int) -> bool:
-        return bool(self._lengths[number])
+        return bool(self._ends[number])
 
     def changed_size(self, number: int, base_bytes: int | None) -> int | None:
         """The size of the finished file, or None if its patches leave a base of this size as it is."""
@@ -62,17 +64,17 @@ class OpenPages:
         return size if size >= 0 and (size != base_bytes or self.is_begun(number)) else None
 
     def get(self, number: int) -> PageMask:
-        if not (length := self._lengths[number]):
-            return PageMask(_OPEN * (self._pages[number] - 1))
-        return PageMask(zlib.decompress(os.pread(self._file.fileno(), length, self._starts[number])))
+        pages = self._pages[number] - 1
+        if not self.is_begun(number):
+            return PageMask(_OPEN * pages)
+        length = pages // 8 + 1
+        bits = int.from_bytes(os.pread(self._fd, length, self._ends[number] - length))
+        return PageMask(f"{bits:0{pages}b}".encode())
 
-    def put(self, number: int, mask: bytes | bytearray) -> None:
-        packed = zlib.compress(mask, level=1)
-        with self._lock:
-            start = self._end[0]
-            self._end[0] = start + len(packed)
-        self._starts[number], self._lengths[number] = start, len(packed)
-        with naming_temporary_folder():
-            while packed:
-                count = os.pwrite(self._file.fileno(), packed, start)
-                packed, start = packed[count:], start + count
+    def put(self, number: int, mask: PageMask) -> None:
+        packed = int(mask, 2).to_bytes(len(mask) // 8 + 1)
+        if not self.is_begun(number):
+            with self._lock:
+                self._end[0] = self._ends[number] = self._end[0] + len(packed)
+        while packed:
+            packed = packed[os.pwrite(self._fd, packed, self._ends[number] - len(packed)) :]

@@ -82,6 +82,21 @@ def test_chain_of_mixed_formats_under_every_kind_of_change(postgres, new_cluster
         )
 
 
+def test_file_that_the_full_backup_has_lost_is_damage(new_cluster, workdir):
+    source = new_cluster()
+    source.sql("CREATE TABLE t AS SELECT generate_series(1, 9000) AS id")
+    source.run("pg_basebackup", "-D", workdir / "full", "-cfast", "-N")
+    source.sql("UPDATE t SET id = 0 WHERE id = 1")
+    source.run("pg_basebackup", "-D", workdir / "more", "-cfast", "-N", "-i", workdir / "full/backup_manifest")
+    (workdir / "full" / source.path_of("t")).unlink()
+    result = bbpipe(
+        "restore", workdir / "full", workdir / "more", workdir / "copy", "--accept=may-lack-rows", check=False
+    )
+    assert result.returncode == 3
+    assert f'"{source.path_of("t")}" is missing' in result.stderr
+    assert not (workdir / "copy").exists()
+
+
 @pytest.mark.slow
 def test_chain_across_a_promotion(postgres, new_cluster, workdir):
     first = new_cluster()

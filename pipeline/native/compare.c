@@ -1,8 +1,6 @@
 /* Compares two buffers unit by unit. Python compares memory views one byte at a time. */
 #include "native.h"
 
-#include <string.h>
-
 static int append_run(PyObject *runs, Py_ssize_t start, Py_ssize_t end)
 {
     PyObject *run = Py_BuildValue("nn", start, end);

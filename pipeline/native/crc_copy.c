@@ -4,8 +4,6 @@
  */
 #include "native.h"
 
-#include <string.h>
-
 #ifdef __x86_64__
 #include <nmmintrin.h>
 

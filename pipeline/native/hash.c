@@ -2,8 +2,6 @@
 #include "native.h"
 
 #include <endian.h>
-#include <stdint.h>
-#include <string.h>
 
 #define BLOCK_BYTES 12
 /* Each step of the hash waits for the one before, so it is quick only on several inputs at once. */
@@ -79,20 +77,10 @@ static inline __attribute__((always_inline)) void hash_lanes(State start, const 
         finish((State){a[lane], b[lane], c[lane]}, data + lane * unit + done, unit - done, results + 8 * lane);
 }
 
-static void hash_lanes_anywhere(State start, const unsigned char *data, size_t unit, char *results)
+WITH_AVX2 static void hash_lanes_avx2(State start, const unsigned char *data, size_t unit, char *results)
 {
     hash_lanes(start, data, unit, results);
 }
-
-#ifdef __x86_64__
-__attribute__((target("avx2"))) static void hash_lanes_avx2(State start, const unsigned char *data, size_t unit,
-                                                            char *results)
-{
-    hash_lanes(start, data, unit, results);
-}
-#endif
-
-static void (*hash_lanes_fastest)(State, const unsigned char *, size_t, char *) = hash_lanes_anywhere;
 
 static PyObject *array_hashes(PyObject *module, PyObject *args)
 {
@@ -112,7 +100,10 @@ static PyObject *array_hashes(PyObject *module, PyObject *args)
         State start = started(unit, seed);
 
         for (; done + LANES <= count; done += LANES)
-            hash_lanes_fastest(start, parts + done * unit, unit, hashes + 8 * done);
+            if (HAS_AVX2)
+                hash_lanes_avx2(start, parts + done * unit, unit, hashes + 8 * done);
+            else
+                hash_lanes(start, parts + done * unit, unit, hashes + 8 * done);
         for (; done < count; done++)
             finish(start, parts + done * unit, unit, hashes + 8 * done);
     }
@@ -120,16 +111,7 @@ static PyObject *array_hashes(PyObject *module, PyObject *args)
     return result;
 }
 
-static PyMethodDef functions[] = {
+PyMethodDef hash_functions[] = {
     {"array_hashes", array_hashes, METH_VARARGS, NULL},
     {NULL, NULL, 0, NULL},
 };
-
-int add_hash(PyObject *module)
-{
-#ifdef __x86_64__
-    if (__builtin_cpu_supports("avx2"))
-        hash_lanes_fastest = hash_lanes_avx2;
-#endif
-    return PyModule_AddFunctions(module, functions);
-}

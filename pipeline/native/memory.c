@@ -1,8 +1,6 @@
 /* Copying into ring memory, and mapping it. */
 #include "native.h"
 
-#include <stdint.h>
-#include <string.h>
 #include <sys/mman.h>
 #ifdef __SSE2__
 #include <emmintrin.h>

@@ -8,14 +8,14 @@ static struct PyModuleDef definition = {
 
 PyMODINIT_FUNC PyInit__native(void)
 {
-    PyMethodDef *tables[] = {compare_functions, memory_functions, socket_functions, syscalls_functions, tls_functions};
+    PyMethodDef *tables[] = {compare_functions, hash_functions,     memory_functions, pages_functions,
+                             socket_functions,  syscalls_functions, tls_functions};
     PyObject *module = PyModule_Create(&definition);
 
     for (size_t index = 0; module != NULL && index < Py_ARRAY_LENGTH(tables); index++)
         if (PyModule_AddFunctions(module, tables[index]) < 0)
             Py_CLEAR(module);
-    if (module != NULL &&
-        (add_pages(module) < 0 || add_uring(module) < 0 || add_hash(module) < 0 || add_crc_copy(module) < 0))
+    if (module != NULL && (add_uring(module) < 0 || add_crc_copy(module) < 0))
         Py_CLEAR(module);
     return module;
 }

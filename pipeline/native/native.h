@@ -5,12 +5,20 @@
 #include <errno.h>
 #include <stdbool.h>
 #include <stdint.h>
+#include <string.h>
 
-extern PyMethodDef compare_functions[], memory_functions[], socket_functions[], syscalls_functions[], tls_functions[];
+#ifdef __x86_64__
+#define WITH_AVX2 __attribute__((target("avx2")))
+#define HAS_AVX2 __builtin_cpu_supports("avx2")
+#else
+#define WITH_AVX2
+#define HAS_AVX2 false
+#endif
+
+extern PyMethodDef compare_functions[], hash_functions[], memory_functions[], pages_functions[], socket_functions[],
+    syscalls_functions[], tls_functions[];
 /* These have more to do than to add a table of functions. */
-int add_hash(PyObject *module);
 int add_crc_copy(PyObject *module);
-int add_pages(PyObject *module);
 int add_uring(PyObject *module);
 
 /* Copies the bytes. It takes what it returned for the bytes before, such as their checksum. */

@@ -1,9 +1,6 @@
 /* The checksum of 8 KiB pages. Its 32 lanes are independent, so the compiler turns each row into vector code. */
 #include "native.h"
 
-#include <stdint.h>
-#include <string.h>
-
 #define PAGE_BYTES 8192
 #define LANES 32
 #define ROWS (PAGE_BYTES / (LANES * sizeof(uint32_t)))
@@ -48,15 +45,17 @@ static inline __attribute__((always_inline)) uint32_t fold(const unsigned char *
     return result;
 }
 
-static uint32_t fold_plain(const unsigned char *page) { return fold(page); }
-#ifdef __x86_64__
-__attribute__((target("avx2"))) static uint32_t fold_avx2(const unsigned char *page) { return fold(page); }
-#endif
-static uint32_t (*fold_fastest)(const unsigned char *page) = fold_plain;
+WITH_AVX2 static uint32_t fold_avx2(const unsigned char *page) { return fold(page); }
 
-static uint16_t checksum_of(const unsigned char *page, uint32_t block) { return (fold_fastest(page) ^ block) % 65535 + 1; }
+static uint16_t checksum_of(const unsigned char *page, uint32_t block)
+{
+    return ((HAS_AVX2 ? fold_avx2(page) : fold(page)) ^ block) % 65535 + 1;
+}
 
-static int is_bad(const unsigned char *page, uint32_t block, uint64_t before_lsn)
+static bool is_blank(const unsigned char *page) { return page[0] == 0 && memcmp(page, page + 1, PAGE_BYTES - 1) == 0; }
+
+/* If it `needs_proof`, no page is excused: each must have its checksum, or be all zeros. */
+static bool is_bad(const unsigned char *page, uint32_t block, uint64_t before_lsn, bool needs_proof)
 {
     struct {
         uint32_t lsn_high, lsn_low;
@@ -64,62 +63,36 @@ static int is_bad(const unsigned char *page, uint32_t block, uint64_t before_lsn
     } header;
 
     memcpy(&header, page, sizeof header);
-    if (header.upper == 0 || ((uint64_t)header.lsn_high << 32 | header.lsn_low) >= before_lsn)
-        return 0;
+    /* No checksum is 0. */
+    if (needs_proof && header.checksum == 0)
+        return !is_blank(page);
+    if (!needs_proof && (header.upper == 0 || ((uint64_t)header.lsn_high << 32 | header.lsn_low) >= before_lsn))
+        return false;
     return checksum_of(page, block) != header.checksum;
 }
 
-static PyObject *first_bad_page(PyObject *module, PyObject *args)
+static PyObject *first_page(PyObject *args, bool needs_proof)
 {
     Py_buffer pages;
     unsigned first_block;
-    unsigned long long before_lsn;
+    unsigned long long before_lsn = 0;
     Py_ssize_t index = 0, count;
 
-    if (!PyArg_ParseTuple(args, "y*IK", &pages, &first_block, &before_lsn))
+    if (!PyArg_ParseTuple(args, needs_proof ? "y*I" : "y*IK", &pages, &first_block, &before_lsn))
         return NULL;
     count = pages.len / PAGE_BYTES;
-    while (index < count && !is_bad((unsigned char *)pages.buf + index * PAGE_BYTES, first_block + index, before_lsn))
+    while (index < count &&
+           !is_bad((unsigned char *)pages.buf + index * PAGE_BYTES, first_block + index, before_lsn, needs_proof))
         index++;
     PyBuffer_Release(&pages);
     return PyLong_FromSsize_t(index < count ? index : -1);
 }
 
-static int is_blank(const unsigned char *page) { return page[0] == 0 && memcmp(page, page + 1, PAGE_BYTES - 1) == 0; }
+static PyObject *first_bad_page(PyObject *module, PyObject *args) { return first_page(args, false); }
+static PyObject *first_unproved_page(PyObject *module, PyObject *args) { return first_page(args, true); }
 
-static PyObject *first_unproved_page(PyObject *module, PyObject *args)
-{
-    Py_buffer pages;
-    unsigned first_block;
-    Py_ssize_t index, count;
-
-    if (!PyArg_ParseTuple(args, "y*I", &pages, &first_block))
-        return NULL;
-    count = pages.len / PAGE_BYTES;
-    for (index = 0; index < count; index++) {
-        const unsigned char *page = (unsigned char *)pages.buf + index * PAGE_BYTES;
-        uint16_t stored;
-
-        /* No checksum is 0. */
-        memcpy(&stored, page + 8, sizeof stored);
-        if (stored ? checksum_of(page, first_block + index) != stored : !is_blank(page))
-            break;
-    }
-    PyBuffer_Release(&pages);
-    return PyLong_FromSsize_t(index < count ? index : -1);
-}
-
-static PyMethodDef functions[] = {
+PyMethodDef pages_functions[] = {
     {"first_unproved_page", first_unproved_page, METH_VARARGS, NULL},
     {"first_bad_page", first_bad_page, METH_VARARGS, NULL},
     {NULL, NULL, 0, NULL},
 };
-
-int add_pages(PyObject *module)
-{
-#ifdef __x86_64__
-    if (__builtin_cpu_supports("avx2"))
-        fold_fastest = fold_avx2;
-#endif
-    return PyModule_AddFunctions(module, functions);
-}

@@ -4,7 +4,6 @@
 #include "kernel.h"
 
 #include <fcntl.h>
-#include <stdint.h>
 #include <sys/prctl.h>
 #include <unistd.h>
 

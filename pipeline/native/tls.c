@@ -2,7 +2,6 @@
 #include "native.h"
 
 #include <limits.h>
-#include <stdint.h>
 
 typedef int (*ssl_read_function)(void *ssl, void *buffer, int bytes);
 typedef int (*ssl_get_error_function)(const void *ssl, int result);

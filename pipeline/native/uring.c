@@ -4,7 +4,6 @@
 #include "kernel.h"
 
 #include <poll.h>
-#include <stdint.h>
 #include <sys/mman.h>
 #include <unistd.h>
 

@@ -39,6 +39,7 @@ def crash_inside_a_record(source, place):
     return source.datadir / "pg_wal" / segment_name(1, end_lsn, MIB)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("way", ["push", "service"])
 def test_crash_inside_a_record_that_spans_segments_is_archived_and_recovered(
     way, postgres, new_cluster, place, workdir

@@ -9,10 +9,9 @@ from typing import NoReturn
 
 from bbpipe import __version__
 from bbpipe.commands import jobs, tools
+from bbpipe.commands.asking import Unanswered, ask_for_password, ask_for_role, may_ask_for_password
 from bbpipe.commands.flags import speak_in_flags
 from bbpipe.commands.options import NarrowHelp
-from bbpipe.commands.password import ask_for_password, may_ask_for_password
-from bbpipe.commands.role import Unanswered, ask_for_role
 from bbpipe.commands.running import fail
 from bbpipe.pipeline.errors import EXIT_SIGNAL_BASE, BbpipeError, NoPasswordError, UsageError, os_failure
 

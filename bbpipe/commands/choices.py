@@ -10,8 +10,6 @@ from msgspec.structs import replace
 
 from bbpipe.commands.flags import FLAGS, key_of
 from bbpipe.pipeline.errors import Problem
-from bbpipe.pipeline.messages import Failure
-from bbpipe.runner.events import Event
 
 _NEGATIONS = {"target.inclusive": "--target-exclusive", "source.wal_archive": "--no-wal-archive"}
 _STOP_SWITCHES = ("--target-latest", "--target-exclusive", "--no-wal-archive")
@@ -19,10 +17,6 @@ _STOP_FLAGS = ("--target-time", "--target-lsn", "--target-name", "--target-xid")
 _ARCHIVE_FLAGS = ("--target-timeline", "--target-action")
 _NEW_STOPS = {"target.lsn", "target.latest"}
 _MAY_BE_SECRET = re.compile(r"password|passphrase|://[^/]*@|sig=", re.IGNORECASE)
-
-
-def event_with_commands(event: Event, options: argparse.Namespace) -> Event:
-    return replace(event, problems=with_commands(event.problems, options)) if isinstance(event, Failure) else event
 
 
 def with_commands(problems: list[Problem], options: argparse.Namespace) -> list[Problem]:

@@ -4,7 +4,6 @@ import argparse
 
 from bbpipe.commands.output import print_json, print_text
 from bbpipe.commands.running import Terminal, request_of
-from bbpipe.display.base import printable
 from bbpipe.operations.requests import DrillRequest
 from bbpipe.operations.results import DrillReport
 from bbpipe.operations.settings import place_in_config, store_settings_of
@@ -28,7 +27,7 @@ def main(options: argparse.Namespace) -> int:
         print_json(report)
     elif not options.quiet:
         lacked_identity = report.exit_code == EXIT_NO_IDENTITY and not store_settings_of(options).encryption.identity
-        print_text(printable(_NO_IDENTITY if lacked_identity else _summary(report)))
+        print_text(_NO_IDENTITY if lacked_identity else _summary(report))
     return report.exit_code
 
 

@@ -5,7 +5,6 @@ from collections.abc import Callable
 
 from bbpipe.commands.output import print_json, print_table, print_text
 from bbpipe.commands.running import Terminal, request_of
-from bbpipe.display.base import printable
 from bbpipe.operations.list import list_place
 from bbpipe.operations.requests import ListRequest
 from bbpipe.operations.results import Listed, ListedArchive
@@ -19,12 +18,12 @@ def main(options: argparse.Namespace) -> int:
     if options.json:
         print_json(request.perform(terminal))
         return 0
-    listing = list_place(request, terminal, with_archives=True)
+    place, backups, archives = list_place(request, terminal, with_archives=True)
     if not options.wal:
-        _print_backups(listing.backups, listing.place, verbose=options.verbose)
-    for archive in listing.archives:
+        _print_backups(backups, place, verbose=options.verbose)
+    for archive in archives:
         print_text("")
-        _print_archive(archive, listing.place)
+        _print_archive(archive, place)
     return 0
 
 
@@ -53,24 +52,23 @@ def _print_backups(rows: list[Listed], place: str, *, verbose: bool) -> None:
 
 
 def _print_archive(archive: ListedArchive, place: str) -> None:
-    print_text(printable(f"WAL of cluster {archive.system_id}, in {archive.location.removeprefix(f'{place}/')}"))
+    print_text(f"WAL of cluster {archive.system_id}, in {archive.location.removeprefix(f'{place}/')}")
     if archive.successor:
         print_text(f"cluster {archive.successor} has taken over from it")
     elif archive.recovery:
-        print_text(printable(f"a restore goes {archive.recovery.described(place)}"))
+        print_text(f"a restore goes {archive.recovery.described(place)}")
     for finding in archive.findings:
-        print_text(printable(f"{finding.code}: {finding.message}"))
+        print_text(f"{finding.code}: {finding.message}")
     if archive.problem:
-        print_text(printable(f"damaged: {archive.problem}"))
+        print_text(f"damaged: {archive.problem}")
     elif not archive.windows:
         print_text("no backup can use it yet")
     if archive.windows:
-        rows = [
-            [str(each.timeline), each.start_time, each.end_time or "", each.start_lsn, each.end_lsn, each.backup]
-            for each in archive.windows
-        ]
-        header = ["timeline", "recovers from", "last commit", "from LSN", "to LSN", "first backup"]
-        print_table([header, *([*row[:-1], row[-1].removeprefix(f"{place}/")] for row in rows)])
+        rows = [["timeline", "recovers from", "last commit", "from LSN", "to LSN", "first backup"]]
+        for each in archive.windows:
+            first = each.backup.removeprefix(f"{place}/")
+            rows.append([str(each.timeline), each.start_time, each.end_time or "", each.start_lsn, each.end_lsn, first])
+        print_table(rows)
     for gap in archive.gaps:
         print_text(f"gap: {' to '.join(dict.fromkeys([gap.first_segment, gap.last_segment]))} is missing")
     if archive.restore_points:

@@ -1,72 +1,54 @@
 """Writes a status as a file for the textfile collector of Prometheus's node exporter."""
 
-from collections.abc import Callable
+from collections.abc import Iterator
 
 from prometheus_client import CollectorRegistry, Gauge, write_to_textfile
 
 from bbpipe.operations.results import ClusterStatus, PlaceStatus
 from bbpipe.pipeline.errors import os_failure
 
-_CLUSTER_GAUGES: dict[str, tuple[str, Callable[[ClusterStatus], float | None]]] = {
-    "cluster_ok": ("1 if all is well with this cluster's backups and WAL.", lambda each: each.ok),
-    "last_good_backup_timestamp_seconds": (
-        "When the last good backup ended, or 0 if there is none.",
-        lambda each: each.last_good_backup.ended.unix_seconds if each.last_good_backup else 0,
-    ),
-    "last_good_backup_bytes": (
-        "The stored size of the last good backup.",
-        lambda each: each.last_good_backup.bytes if each.last_good_backup else None,
-    ),
-    "recovery_window_start_timestamp_seconds": (
-        "The earliest moment of the latest recovery window.",
-        lambda each: each.window.start.unix_seconds if each.window else None,
-    ),
-    "recovery_window_end_timestamp_seconds": (
-        "The last commit in that window.",
-        lambda each: each.window.end.unix_seconds if each.window else None,
-    ),
-    "archive_lag_seconds": (
-        "How long before this check WAL was last archived.",
-        lambda each: each.archive.last_stored.age_seconds if each.archive and each.archive.last_stored else None,
-    ),
-    "archive_gaps": (
-        "The gaps in the WAL since the oldest good backup.",
-        lambda each: len(each.archive.gaps) if each.archive else None,
-    ),
-    "archiver_ok": (
-        "1 if the server's archiver keeps up, and 0 if it is failing, stuck or down.",
-        lambda each: each.archiver.ok if each.archiver else None,
-    ),
-    "archiver_waiting_segments": (
-        "The finished segments that wait to be archived.",
-        lambda each: each.archiver.waiting_segments if each.archiver else None,
-    ),
-    "archiver_waiting_bytes": (
-        "The server's WAL that the place lacks, with that of the unfinished segment.",
-        lambda each: each.archiver.waiting_bytes if each.archiver else None,
-    ),
-    "archiver_wait_seconds": (
-        "How long the oldest WAL is known to have waited, or the archiver to have been down.",
-        lambda each: each.archiver.wait_seconds if each.archiver else None,
-    ),
-    "archiver_failures": (
-        "How often archive_command has failed since the server's statistics were reset.",
-        lambda each: each.archiver.failed_count if each.archiver else None,
-    ),
-    "archiver_slot_active": (
-        "1 if the archive service is connected to its replication slot.",
-        lambda each: each.archiver.slot_active if each.archiver else None,
-    ),
-    "last_drill_ok": ("1 if the last drill passed.", lambda each: each.last_drill.ok if each.last_drill else None),
-    "last_drill_timestamp_seconds": (
-        "When the last drill ended, or 0 if there was none.",
-        lambda each: each.last_drill.ended.unix_seconds if each.last_drill else 0,
-    ),
-    "last_drill_recovery_time_seconds": (
-        "How long the last drill took until its server was open.",
-        lambda each: each.last_drill.recovery_time_seconds if each.last_drill else None,
-    ),
+_CLUSTER_GAUGES = {
+    "cluster_ok": "1 if all is well with this cluster's backups and WAL.",
+    "last_good_backup_timestamp_seconds": "When the last good backup ended, or 0 if there is none.",
+    "last_good_backup_bytes": "The stored size of the last good backup.",
+    "recovery_window_start_timestamp_seconds": "The earliest moment of the latest recovery window.",
+    "recovery_window_end_timestamp_seconds": "The last commit in that window.",
+    "archive_lag_seconds": "How long before this check WAL was last archived.",
+    "archive_gaps": "The gaps in the WAL since the oldest good backup.",
+    "archiver_ok": "1 if the server's archiver keeps up, and 0 if it is failing, stuck or down.",
+    "archiver_waiting_segments": "The finished segments that wait to be archived.",
+    "archiver_waiting_bytes": "The server's WAL that the place lacks, with that of the unfinished segment.",
+    "archiver_wait_seconds": "How long the oldest WAL is known to have waited, or the archiver to have been down.",
+    "archiver_failures": "How often archive_command has failed since the server's statistics were reset.",
+    "archiver_slot_active": "1 if the archive service is connected to its replication slot.",
+    "last_drill_ok": "1 if the last drill passed.",
+    "last_drill_timestamp_seconds": "When the last drill ended, or 0 if there was none.",
+    "last_drill_recovery_time_seconds": "How long the last drill took until its server was open.",
 }
+
+
+def _values_of(cluster: ClusterStatus) -> Iterator[tuple[str, float | None]]:
+    backup, drill = cluster.last_good_backup, cluster.last_drill
+    yield "cluster_ok", cluster.ok
+    yield "last_good_backup_timestamp_seconds", backup.ended.unix_seconds if backup else 0
+    yield "last_good_backup_bytes", backup.bytes if backup else None
+    yield "last_drill_timestamp_seconds", drill.ended.unix_seconds if drill else 0
+    if drill:
+        yield "last_drill_ok", drill.ok
+        yield "last_drill_recovery_time_seconds", drill.recovery_time_seconds
+    if window := cluster.window:
+        yield "recovery_window_start_timestamp_seconds", window.start.unix_seconds
+        yield "recovery_window_end_timestamp_seconds", window.end.unix_seconds
+    if archive := cluster.archive:
+        yield "archive_lag_seconds", archive.last_stored.age_seconds if archive.last_stored else None
+        yield "archive_gaps", len(archive.gaps)
+    if archiver := cluster.archiver:
+        yield "archiver_ok", archiver.ok
+        yield "archiver_waiting_segments", archiver.waiting_segments
+        yield "archiver_waiting_bytes", archiver.waiting_bytes
+        yield "archiver_wait_seconds", archiver.wait_seconds
+        yield "archiver_failures", archiver.failed_count
+        yield "archiver_slot_active", archiver.slot_active
 
 
 def write_metrics(status: PlaceStatus, now_seconds: float, path: str) -> None:
@@ -81,10 +63,10 @@ def write_metrics(status: PlaceStatus, now_seconds: float, path: str) -> None:
     ):
         if value is not None:
             Gauge(f"bbpipe_{name}", description, ["place"], registry=registry).labels(status.place).set(value)
-    for name, (description, value_of) in _CLUSTER_GAUGES.items():
+    for name, description in _CLUSTER_GAUGES.items():
         gauge = Gauge(f"bbpipe_{name}", description, ["place", "system_id"], registry=registry)
         for cluster in status.clusters:
-            if (number := value_of(cluster)) is not None:
+            if (number := dict(_values_of(cluster)).get(name)) is not None:
                 gauge.labels(cluster.place, cluster.system_id).set(number)
     try:
         write_to_textfile(path, registry)

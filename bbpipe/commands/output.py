@@ -8,12 +8,16 @@ from bbpipe.display.base import printable
 
 
 def print_json(value: Any) -> None:
-    print_text(msgspec.json.format(msgspec.json.encode(value)).decode())
+    _print(msgspec.json.format(msgspec.json.encode(value)))
 
 
 def print_text(text: str) -> None:
+    _print(printable(text).encode(errors="backslashreplace"))
+
+
+def _print(data: bytes) -> None:
     with open(1, "wb", closefd=False) as stdout:
-        stdout.write(text.encode(errors="backslashreplace") + b"\n")
+        stdout.write(data + b"\n")
 
 
 def print_table(rows: list[list[str]]) -> None:

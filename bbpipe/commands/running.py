@@ -6,10 +6,9 @@ from typing import TypeVar
 
 from msgspec.structs import replace
 
-from bbpipe.commands.choices import event_with_commands, with_commands
+from bbpipe.commands.asking import Unanswered, may_ask_for_password, question_to_ask
+from bbpipe.commands.choices import with_commands
 from bbpipe.commands.output import print_json
-from bbpipe.commands.password import may_ask_for_password
-from bbpipe.commands.role import Unanswered, question_to_ask
 from bbpipe.config import Job
 from bbpipe.config.load import Values, convert_job, merged
 from bbpipe.display import open_display
@@ -42,11 +41,13 @@ class Terminal:
         display = open_display(options.progress, verbose=options.verbose, quiet=options.quiet)
 
         def observe(event: Event) -> None:
-            if isinstance(event, Failure) and event.cause is Cause.NO_PASSWORD and may_ask_for_password(options):
-                NoPasswordError.raise_for(event.problems)
-            if isinstance(event, Failure) and (question := question_to_ask(event.problems, options)):
-                raise Unanswered(question)
-            display.observe(event_with_commands(event, options))
+            if isinstance(event, Failure):
+                if event.cause is Cause.NO_PASSWORD and may_ask_for_password(options):
+                    NoPasswordError.raise_for(event.problems)
+                if question := question_to_ask(event.problems, options):
+                    raise Unanswered(question)
+                event = replace(event, problems=with_commands(event.problems, options))
+            display.observe(event)
             self._also(event)
 
         with closing(display):

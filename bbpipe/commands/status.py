@@ -7,7 +7,6 @@ from contextlib import suppress
 
 from bbpipe.commands.output import print_json, print_table, print_text
 from bbpipe.commands.running import Terminal, request_of
-from bbpipe.display.base import printable
 from bbpipe.operations.requests import StatusRequest
 from bbpipe.operations.results import ArchiverStatus, ClusterStatus, Moment, PlaceStatus
 from bbpipe.operations.settings import place_of
@@ -45,10 +44,10 @@ def _print_status(status: PlaceStatus, *, quiet: bool) -> None:
     if not quiet:
         for cluster in status.clusters:
             version = f", PostgreSQL {cluster.major}" if cluster.major else ""
-            print_text(printable(f"cluster {cluster.system_id}{version}, in {cluster.place}"))
+            print_text(f"cluster {cluster.system_id}{version}, in {cluster.place}")
             print_table([[f"  {name}", text] for name, text in _rows(cluster, status)])
         for run in status.running:
-            print_text(printable(f"running: {run.location}, last written {_ago(run.last_seen)}; {run.detail}"))
+            print_text(f"running: {run.location}, last written {_ago(run.last_seen)}; {run.detail}")
     if quiet and status.ok:
         return
     for cluster in status.clusters:
@@ -61,9 +60,9 @@ def _print_findings(part: ClusterStatus | PlaceStatus, prefix: str) -> None:
     for level, problems in (("warning", part.warnings), ("problem", part.problems)):
         for problem in problems:
             code = f" [{problem.code}]" if problem.code else ""
-            print_text(printable(f"{level}: {prefix}{problem.message}{code}"))
+            print_text(f"{level}: {prefix}{problem.message}{code}")
             if problem.hint:
-                print_text(printable(f"hint: {problem.hint}"))
+                print_text(f"hint: {problem.hint}")
 
 
 def _rows(cluster: ClusterStatus, status: PlaceStatus) -> Iterator[tuple[str, str]]:

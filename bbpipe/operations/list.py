@@ -4,7 +4,6 @@ import math
 import os
 import time
 from collections.abc import Iterator
-from typing import NamedTuple
 
 from msgspec.structs import replace
 
@@ -28,13 +27,10 @@ from bbpipe.repository.stores.base import Store, in_parallel
 from bbpipe.repository.wal.archive import UNREADABLE
 
 
-class PlaceListing(NamedTuple):
-    place: str
-    backups: list[Listed]
-    archives: list[ListedArchive]
-
-
-def list_place(request: ListRequest, audience: Audience, *, with_archives: bool) -> PlaceListing:
+def list_place(
+    request: ListRequest, audience: Audience, *, with_archives: bool
+) -> tuple[str, list[Listed], list[ListedArchive]]:
+    """Return the place's location, its backups and its archives."""
     job = store_settings_of(request)
     place = Place(store_at(place_of(request, request.place), job), keyring_of(job, reads=True))
     if request.identity:
@@ -46,7 +42,7 @@ def list_place(request: ListRequest, audience: Audience, *, with_archives: bool)
     for problem in (*catalog.unseen, *catalog.clock_problems(), *place.problems):
         audience.show_problem("warning", problem)
     rows = [] if request.wal else _describe_all(backups, catalog, place.store)
-    return PlaceListing(place.location, rows, archives)
+    return place.location, rows, archives
 
 
 def _describe_all(backups: list[KnownBackup], catalog: Catalog, place: Store) -> list[Listed]:

@@ -102,8 +102,8 @@ class ListRequest(OperationRequest[list[Any]]):
     def perform(self, audience: Audience) -> list[Listed] | list[ListedArchive]:
         from bbpipe.operations.list import list_place
 
-        listing = list_place(self, audience, with_archives=self.wal)
-        return listing.archives if self.wal else listing.backups
+        _, backups, archives = list_place(self, audience, with_archives=self.wal)
+        return archives if self.wal else backups
 
 
 @dataclass(repr=False)

@@ -9,7 +9,7 @@ from typing import NoReturn
 from bbpipe.archiving.service.former import FormerPrimaries
 from bbpipe.archiving.service.start import choose_start, hold_slot, refuse_primary_behind, store_histories
 from bbpipe.archiving.service.stream import SegmentStream
-from bbpipe.commands.password import may_ask_for_password
+from bbpipe.commands.asking import may_ask_for_password
 from bbpipe.commands.running import fail
 from bbpipe.config import Job
 from bbpipe.config.load import convert_job, merged

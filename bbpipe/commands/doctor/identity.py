@@ -3,12 +3,15 @@
 from collections.abc import Iterator
 
 from bbpipe.commands.doctor.observation import Observation
-from bbpipe.pipeline.errors import BbpipeError
+from bbpipe.config import Job
+from bbpipe.pipeline.errors import BbpipeError, UsageError
+from bbpipe.plan.keys import keyring_of
+from bbpipe.plan.stores import store_at
 from bbpipe.repository.completeness import encrypted_damage
-from bbpipe.repository.encryption.keyring import Keyring
 from bbpipe.repository.known_backup import KnownBackup
+from bbpipe.repository.location import absolute_location
 from bbpipe.repository.place import Place
-from bbpipe.repository.stores.base import Store, in_parallel
+from bbpipe.repository.stores.base import in_parallel
 from bbpipe.repository.wal.archive import WalArchive
 from bbpipe.repository.wal.index import Index
 
@@ -16,8 +19,11 @@ CHECK = "identity"
 MAX_FINDINGS = 20
 
 
-def check_identity(place: Store, keyring: Keyring) -> Iterator[Observation]:
+def check_identity(job: Job, location: str | None) -> Iterator[Observation]:
     """Every object of every backup is tried, and the first and last segment in each 4 GiB of WAL."""
+    if not location:
+        raise UsageError("an identity is tried against a place", "name that with --place")
+    place, keyring = store_at(absolute_location(location), job), keyring_of(job, reads=True)
     try:
         keyring.identities()
         found = Place(place, keyring)

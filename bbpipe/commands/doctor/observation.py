@@ -26,3 +26,5 @@ class Concerns:
     local_source: bool
     sql_source: bool
     summaries: bool
+    may_ask: bool
+    """Whether a missing password is to raise NoPasswordError, so that the user is asked for it."""

@@ -1,11 +1,19 @@
 """A commented config for backups on this host, with the sizes that bbpipe would choose here."""
 
 import json
+import os
+from contextlib import suppress
 
-from bbpipe.config import Io
-from bbpipe.pipeline.errors import encodable
+from psycopg.conninfo import make_conninfo
+
+from bbpipe.commands.doctor.observation import Observation
+from bbpipe.config import Io, Job
+from bbpipe.pipeline.errors import RunError, encodable
 from bbpipe.pipeline.host.geometry import find_geometry
 from bbpipe.pipeline.host.limits import find_limits
+from bbpipe.plan.endpoint import endpoint_of
+from bbpipe.plan.sources.local import find_pgdata
+from bbpipe.server.endpoint import parse_dsn
 from bbpipe.sizing.reading import polite_cpus, size_reads
 from bbpipe.sizing.tuning import choose_tuning
 
@@ -45,11 +53,17 @@ direct = "auto"
 """
 
 
-def sample_config(dsn: str, pgdata: str | None, place: str) -> str:
+def write_config(file_path: str, job: Job, place: str) -> Observation:
+    source, place = job.source, place or "/var/backups/postgresql"
+    pgdata = source.pgdata or os.environ.get("PGDATA")
+    if source.dsn:
+        with suppress(RunError):
+            pgdata = find_pgdata(job, endpoint_of(source))
+    options = {name: value for name, value in parse_dsn(source.dsn, {}).items() if "password" not in name}
     limits, storage = find_limits(), find_geometry(pgdata or "/var/lib/postgresql")
-    return _TEMPLATE.format(
+    text = _TEMPLATE.format(
         host=limits.describe(),
-        dsn=_text(dsn),
+        dsn=_text(make_conninfo("", **options)),
         pgdata=f"pgdata = {_text(pgdata)}" if pgdata else '# pgdata = "/var/lib/postgresql/18/main"',
         path=_text(place if "{time}" in place else f"{place}/{{time}}"),
         storage=" ".join(storage.describe().split()),
@@ -57,6 +71,9 @@ def sample_config(dsn: str, pgdata: str | None, place: str) -> str:
         compressors=min(64, polite_cpus(limits)),
         memory_mebibytes=choose_tuning(Io(), [find_geometry(place)], limits, shares_host=True).memory_bytes >> 20,
     )
+    with open(file_path, "x", encoding="utf-8") as file:
+        file.write(text)
+    return Observation("config", "ok", f"written to {file_path}")
 
 
 def _text(value: str) -> str:

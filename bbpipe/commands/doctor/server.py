@@ -5,9 +5,10 @@ from contextlib import suppress
 from dataclasses import replace
 
 from bbpipe.commands.doctor.observation import Concerns, Observation
+from bbpipe.config import Job
 from bbpipe.pgformats.versions import Since
 from bbpipe.pipeline.errors import NoPasswordError, RunError
-from bbpipe.plan.endpoint import narrow_to_one_server
+from bbpipe.plan.endpoint import endpoint_of, narrow_to_one_server
 from bbpipe.server.commands import create_temporary_slot, identify
 from bbpipe.server.connection import Connection
 from bbpipe.server.endpoint import Endpoint
@@ -15,21 +16,36 @@ from bbpipe.server.errors import MPTCP_HINT
 from bbpipe.server.grants import missing_grants
 from bbpipe.server.openssl import find_session
 from bbpipe.server.refusals import NoReplicationRightError, NoWalSenderError
-from bbpipe.server.sockets import borrowed, transport_of
 from bbpipe.server.sql import connect_for_sql
+from bbpipe.server.transport import transport_on
 
-LOGIN = "login"
+_LOGIN = "login"
 """The name of the check that a role can connect at all. After a problem there, no other check is worth making."""
 
 
-def check_replication(endpoint: Endpoint, concerns: Concerns, *, senders: int, may_ask: bool) -> Iterator[Observation]:
-    """`senders` is how many the job takes. With `may_ask`, a missing password raises NoPasswordError."""
+def check_server(job: Job, concerns: Concerns) -> list[Observation]:
+    endpoint, findings = endpoint_of(job.source), list[Observation]()
+    uses_sql = concerns.local_source or concerns.sql_source
+    streams_wal = bool(job.wal.slot) if concerns.local_source else job.wal.method in (None, "stream")
+    if senders := int(streams_wal) + int(not uses_sql):
+        findings += _replication(endpoint, concerns, senders)
+    if (uses_sql or concerns.everything) and not is_refused(findings):
+        findings += _sql(endpoint, concerns, needs_replication=concerns.local_source or job.wal.method != "none")
+    return findings
+
+
+def is_refused(findings: list[Observation]) -> bool:
+    return any(finding.check == _LOGIN for finding in findings)
+
+
+def _replication(endpoint: Endpoint, concerns: Concerns, senders: int) -> Iterator[Observation]:
+    """`senders` is how many the job takes."""
     try:
         endpoint = narrow_to_one_server(endpoint, sql=False)
         connection = Connection(replace(endpoint, mptcp="prefer" if concerns.mptcp else "off"), None)
         identify(connection)
     except RunError as error:
-        yield _refusal(error, may_ask=may_ask)
+        yield _refusal(error, concerns)
         return
     with connection:
         yield Observation("privileges", "ok", f"this role may replicate from PostgreSQL {connection.major}")
@@ -43,9 +59,7 @@ def check_replication(endpoint: Endpoint, concerns: Concerns, *, senders: int, m
             yield _incrementals(endpoint, connection)
 
 
-def check_sql(
-    endpoint: Endpoint, concerns: Concerns, *, needs_replication: bool, may_ask: bool
-) -> Iterator[Observation]:
+def _sql(endpoint: Endpoint, concerns: Concerns, *, needs_replication: bool) -> Iterator[Observation]:
     """Check the grants of a local source, or else those of the sql source, which matter only to a job that uses it."""
     is_local, is_in_use = concerns.local_source, concerns.local_source or concerns.sql_source
     check = "backup functions" if is_local else "several connections"
@@ -57,7 +71,7 @@ def check_sql(
                 yield _incrementals(endpoint, connection)
     except RunError as error:
         if is_in_use:
-            yield _refusal(error, may_ask=may_ask)
+            yield _refusal(error, concerns)
             return
         problems = error.problems
     for problem in problems:
@@ -67,11 +81,11 @@ def check_sql(
         yield Observation(check, "ok", f"this role may {what}")
 
 
-def _refusal(error: RunError, *, may_ask: bool) -> Observation:
-    if isinstance(error, NoPasswordError) and may_ask:
+def _refusal(error: RunError, concerns: Concerns) -> Observation:
+    if isinstance(error, NoPasswordError) and concerns.may_ask:
         raise error
     checks: dict[type, str] = {NoWalSenderError: "WAL senders", NoReplicationRightError: "privileges"}
-    return Observation(checks.get(type(error), LOGIN), "problem", error.message, error.hint)
+    return Observation(checks.get(type(error), _LOGIN), "problem", error.message, error.hint)
 
 
 def _wal_senders(endpoint: Endpoint, connection: Connection, wanted: int) -> Observation:
@@ -103,8 +117,7 @@ def _free(endpoint: Endpoint, limit: int, in_use: str, tried: int) -> str:
 
 
 def _transport(connection: Connection) -> Observation:
-    with borrowed(connection.pgconn.socket) as sock:
-        kind, _ = transport_of(sock)
+    kind = transport_on(connection).kind
     if kind == "tcp":
         return Observation("server MPTCP", "warning", "the connection is plain TCP, so it is one flow", MPTCP_HINT)
     return Observation(

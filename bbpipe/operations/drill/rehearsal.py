@@ -3,6 +3,7 @@
 import os
 import socket
 import time
+from contextlib import ExitStack
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -143,8 +144,9 @@ class Rehearsal:
     def _try_server(self, scratch: Scratch, restored: Report) -> None:
         request, report, recovery = self._request, self._report, restored.recovery
         programs = find_programs(int((scratch.data / "PG_VERSION").read_text()), request.bindir)
-        sandbox = Sandbox(scratch, self._owner, [programs.prefix, *map(Path, request.read_only)])
-        with PrivateServer(programs, sandbox, scratch, self._own_settings) as server:
+        sandbox = Sandbox(scratch, [programs.prefix, *map(Path, request.read_only)])
+        with ExitStack() as cleanup:
+            server = PrivateServer(programs, sandbox, scratch, self._own_settings, cleanup)
             self._say(f"starting PostgreSQL {programs.major} in a sandbox")
             goes_on = recovery and recovery.lsn != restored.end_lsn
             server.recover(parse_lsn(recovery.lsn) if recovery and goes_on else None, self._say)

@@ -50,13 +50,12 @@ class Confined:
 
 
 class Sandbox:
-    def __init__(self, scratch: Scratch, owner: Owner, readable: Sequence[Path]) -> None:
+    def __init__(self, scratch: Scratch, readable: Sequence[Path]) -> None:
         self._scratch = scratch
-        self._owner = owner
         self._readable = [path.absolute() for path in readable if path != Path("/")]
         self._stand_ins: dict[Path, Path] = {}
         # The real account may be known only to a directory service, which the sandbox cannot reach.
-        (scratch.run / "passwd").write_text(f"postgres:x:{owner.uid}:{owner.gid}::/:/bin/sh\n")
+        (scratch.run / "passwd").write_text(f"postgres:x:{scratch.owner.uid}:{scratch.owner.gid}::/:/bin/sh\n")
         scratch.give_away(scratch.run / "passwd")
 
     @staticmethod
@@ -101,7 +100,7 @@ class Sandbox:
             with open(writing_end, "wb"):
                 options = [*_ISOLATION, *words, "--remount-ro", "/", "--info-fd", str(writing_end)]
                 process = subprocess.Popen(
-                    [shutil.which("bwrap") or "bwrap", *options, *as_owner(self._owner), *command],
+                    [shutil.which("bwrap") or "bwrap", *options, *as_owner(scratch.owner), *command],
                     stdin=stdin,
                     stdout=output,
                     stderr=output,

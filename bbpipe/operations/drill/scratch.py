@@ -6,7 +6,6 @@ import shutil
 import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
 from pathlib import Path
 
 from bbpipe.contracts.directives import Owner
@@ -21,27 +20,15 @@ _MARK = "removed-by-the-next-drill"
 """A folder with this file and no lock is what a killed drill has left."""
 
 
-@dataclass(frozen=True)
 class Scratch:
-    path: Path
-    owner: Owner
-
-    @property
-    def data(self) -> Path:
-        return self.path / "data"
-
-    @property
-    def tablespaces(self) -> Path:
-        return self.path / "tablespaces"
-
-    @property
-    def run(self) -> Path:
+    def __init__(self, path: Path, owner: Owner) -> None:
+        self.path = path
+        self.owner = owner
+        self.data = path / "data"
+        self.tablespaces = path / "tablespaces"
+        self.log = path / "server.log"
+        self.run = path / "run"
         """The folder for the server's socket, and for the files by which the drill controls it."""
-        return self.path / "run"
-
-    @property
-    def log(self) -> Path:
-        return self.path / "server.log"
 
     def give_away(self, path: Path) -> Path:
         if os.geteuid() == 0:

@@ -6,10 +6,10 @@ import signal
 import subprocess
 import tempfile
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from pathlib import Path
-from typing import IO, Self
+from typing import IO
 
 from psycopg.conninfo import make_conninfo
 
@@ -42,28 +42,21 @@ _OPEN_CLOSED_DATABASES = (
 
 
 class PrivateServer:
-    """Use it in `with`, which ends the server. Call `recover`, then `let_in_checks`, and then connect to `conninfo`."""
+    """Call `recover`, then `let_in_checks`, and then connect to `conninfo`. `cleanup` ends the server."""
 
-    def __init__(self, programs: Programs, sandbox: Sandbox, scratch: Scratch, own_settings: Mapping[str, str]) -> None:
+    def __init__(
+        self, programs: Programs, sandbox: Sandbox, scratch: Scratch, own_settings: dict[str, str], cleanup: ExitStack
+    ) -> None:
         self._programs = programs
         self._sandbox = sandbox
         self._scratch = scratch
         self._own_settings = own_settings
-        self._cleanup = ExitStack()
-        self._running: Confined | None = None
+        self._cleanup = cleanup
         self._hatch: WalHatch | None = None
         self._role = f"bbpipe_drill_{os.urandom(4).hex()}"
-
-    def __enter__(self) -> Self:
-        self._log = self._cleanup.enter_context(self._scratch.log.open("a+b"))
-        self._run_fd = os.open(self._scratch.run, os.O_PATH)
-        self._cleanup.callback(os.close, self._run_fd)
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        with self._cleanup:
-            if self._running:
-                self._running.end(signal.SIGKILL)
+        self._log = cleanup.enter_context(scratch.log.open("a+b"))
+        self._run_fd = os.open(scratch.run, os.O_PATH)
+        cleanup.callback(os.close, self._run_fd)
 
     @property
     def connection_options(self) -> dict[str, str]:
@@ -93,7 +86,6 @@ class PrivateServer:
 
     def let_in_checks(self) -> None:
         """Make a superuser. No role of the copy is known to be one, so that takes a restart in single-user mode."""
-        assert self._running
         if self._running.end(signal.SIGINT):
             raise self._failure("the server did not stop cleanly")
         with tempfile.TemporaryFile() as statement:
@@ -108,7 +100,7 @@ class PrivateServer:
         data, run = self._scratch.data, self._scratch.run
         copy = read_configuration(DirectoryFiles(bytes(data)), bytes(data))
         recovers = (data / RECOVERY_SIGNAL.decode()).exists()
-        settings = settings_for(copy, data, self._programs.major, recovers=recovers) | dict(self._own_settings)
+        settings = settings_for(copy, data, self._programs.major, recovers=recovers) | self._own_settings
         if recovers:
             # A restore that writes recovery.signal also writes this setting, after any of the source's.
             self._hatch = WalHatch(self._scratch, copy.value("restore_command"), self._cleanup)
@@ -131,7 +123,8 @@ class PrivateServer:
         if mode:
             # No one can drop this database, and roles belong to all.
             command.append("template0")
-        self._running = self._sandbox.start(command, stdin=stdin, output=self._log)
+        self._running: Confined = self._sandbox.start(command, stdin=stdin, output=self._log)
+        self._cleanup.callback(self._running.end, signal.SIGKILL)
         return self._running
 
     def _start(self, say: Callable[[str], None]) -> bool:

@@ -1,4 +1,4 @@
-"""Asks what a copy is for, where there is a person to ask."""
+"""Asks for the server's password, and what a copy is for, where there is a person to ask."""
 
 import argparse
 import os
@@ -15,6 +15,21 @@ class Unanswered(Exception):
 
     def __init__(self, question: Problem) -> None:
         self.question = question
+
+
+def may_ask_for_password(options: argparse.Namespace) -> bool:
+    """It is asked for once, and only by a command that has the option to forbid that."""
+    is_allowed = not getattr(options, "no_password", True) and "password" not in options
+    return is_allowed and os.isatty(0)
+
+
+def ask_for_password() -> str:
+    import getpass
+
+    try:
+        return getpass.getpass()
+    except EOFError:
+        return ""
 
 
 def question_to_ask(problems: Sequence[Problem], options: argparse.Namespace) -> Problem | None:

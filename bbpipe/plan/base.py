@@ -6,7 +6,7 @@ UsageError for a bad job.
 
 import importlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, ClassVar
@@ -20,14 +20,13 @@ from bbpipe.contracts.directives import Owner
 from bbpipe.contracts.facts import Tablespace
 from bbpipe.contracts.tenure import NoTenure, Tenure
 from bbpipe.pgconf.archiving import SourceArchive
-from bbpipe.pgformats.lsn import WalPoint
 from bbpipe.pgformats.recovery import RecoveryReport, RecoverySettings
 from bbpipe.pgformats.wal.events import Checkpoint
 from bbpipe.pipeline.errors import Problem
 from bbpipe.pipeline.host.limits import Limits
 from bbpipe.pipeline.messages import Notice
 from bbpipe.pipeline.quantities import MIB
-from bbpipe.pipeline.stage import Graph, Undo
+from bbpipe.pipeline.stage import Graph
 from bbpipe.repository.encryption.keyring import NO_KEYS, Keyring
 from bbpipe.repository.findings import Asker, Finding, weigh
 from bbpipe.repository.renewal import Holds
@@ -37,6 +36,7 @@ from bbpipe.workdir.carried_wal import CarriedWal
 from bbpipe.workdir.workdir import Approach, Sequel, Workdir
 
 if TYPE_CHECKING:
+    from bbpipe.plan.parent import Parent
     from bbpipe.repository.place import Place
     from bbpipe.repository.wal.surviving import SurvivingWal
     from bbpipe.server.endpoint import Endpoint
@@ -52,6 +52,12 @@ class Plan:
     """It is set once `source_type` is known, which is before the source is planned and the target is connected."""
     endpoint: "Endpoint | None" = None
     """The one server that this attempt talks to, once `choose_server` has chosen it."""
+    pgdata: str | None = None
+    """Where this host has that server's data directory, if the source reads it from the disk."""
+    system_id: int | None = None
+    """That server's system identifier, if it has been asked for it."""
+    outside_files: dict[bytes, bytes] = field(default_factory=dict)
+    """Its configuration from outside the data directory, by the names that it gets in the copy."""
     graph: Graph = field(default_factory=Graph)
     choices: list[str] = field(default_factory=list)
     """What was chosen and why, for --dry-run."""
@@ -60,8 +66,8 @@ class Plan:
     """Those that were worth a notice, or that the user has accepted."""
     alarms: list[Problem] = field(default_factory=list)
     """The findings that let a check go on to its end, and then fail it."""
-    parent: str | None = None
-    """The location of the backup that this one builds on."""
+    parent: "Parent | None" = None
+    """The backup that this one builds on, once `find_parent` has looked for it."""
     backup: str | None = None
     """The location of the newest stored backup that the job reads."""
     damaged_pages: dict[str, list[int]] | None = None
@@ -113,6 +119,11 @@ class Plan:
         return "sql" if named == "replication" and self.approach is Approach.COMPARED else named
 
     @property
+    def is_over_sql(self) -> bool:
+        """Whether a running server's backup runs on SQL connections, and not on a replication connection."""
+        return self.source_type != "replication"
+
+    @property
     def asker(self) -> Asker:
         if self.job.target.sandboxed:
             return Asker.DRILL
@@ -153,8 +164,6 @@ class Flow(msgspec.Struct, frozen=True, kw_only=True):
     streams_wal: bool = False
     fetches_wal: bool = False
     """Whether the session gives the WAL's files as the server finishes them. They too have a chain of their own."""
-    parent_start: WalPoint | None = None
-    """For an incremental backup, the point in the WAL at which its parent started."""
     largest_object_bytes: int | None = None
     """It is set if the source gives whole objects that are encrypted already, and must be stored just as they are."""
 
@@ -190,21 +199,17 @@ class TargetPlan(ABC):
 
     unpacks: ClassVar[bool]
     """Whether the target takes separate files: in any order, with patches and removals."""
-    undo_steps: Sequence[Undo] = ()
-    """The steps that clean up the target after a failed run. `connect` sets them."""
 
     @abstractmethod
     def connect(self, flow: Flow) -> Inlets:
-        """Add the target's stages and rings to the graph. The source's planner calls this once."""
+        """Add the target's stages, rings and clean-up steps to the graph. The source's planner calls this once."""
 
 
 class SourcePlanner(msgspec.Struct, frozen=True, kw_only=True):
     """All that the planner knows of one `source.type`. A module in sources/ has one, named `PLANNER`."""
 
-    plan: Callable[[Plan, TargetPlan], list[Undo]]
-    """Connects the target, adds the source's stages, and returns the source's clean-up steps for a failed run."""
-    settings: Collection[str]
-    """The names in `settle.SOURCE_SETTINGS` that apply to this source."""
+    plan: Callable[[Plan, TargetPlan], None]
+    """Connects the target, and adds the source's stages to the graph."""
     shares_host: bool = False
     """Whether the source runs on the server's host, where it must leave most memory and CPUs to the server."""
     lanes: Callable[[Job, Limits], int] = lambda job, limits: 1

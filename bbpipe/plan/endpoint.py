@@ -13,15 +13,6 @@ from bbpipe.server.errors import OBJECT_IN_USE, ServerError
 from bbpipe.server.libpq import default_options, loaded_libpq, use_system_files
 from bbpipe.server.routes import routes_of
 
-SERVER_SETTINGS = (
-    "source.dsn",
-    "source.password",
-    "source.incremental_from",
-    "source.manifest",
-    "source.allow_damaged_pages",
-)
-"""The settings that apply to every source that backs up a running server."""
-
 
 def endpoint_of(source: Source) -> Endpoint:
     """Return the source's endpoint, which may still lead to any of the servers that the user has named."""
@@ -31,18 +22,15 @@ def endpoint_of(source: Source) -> Endpoint:
     return Endpoint(options, source.mptcp or "off", source.timeout_seconds, default_options(options.get("service")))
 
 
-def choose_server(plan: Plan, *, sql: bool = False) -> Endpoint:
-    """Choose the one server that all the connections of this attempt go to, and return its endpoint.
-
-    Set `sql` for a source that makes only SQL connections, and no replication connection.
-    """
+def choose_server(plan: Plan) -> Endpoint:
+    """Return the one server that all the connections of this attempt go to. The first call chooses it."""
     if plan.endpoint:
         return plan.endpoint
     job = plan.job
     # Find libpq before the fork, so that the stages that connect need not each look for it.
     with suppress(LookupError, OSError):
         loaded_libpq()
-    endpoint = plan.endpoint = narrow_to_one_server(endpoint_of(job.source), sql=sql, slot=job.wal.slot)
+    endpoint = plan.endpoint = narrow_to_one_server(endpoint_of(job.source), sql=plan.is_over_sql, slot=job.wal.slot)
     if endpoint.is_chosen and (route := endpoint.route):
         plan.choices.append(f"server: {route.hostaddr or route.host}, port {route.port or 5432}")
     return endpoint

@@ -7,39 +7,37 @@ from typing import TYPE_CHECKING
 
 from bbpipe.pipeline.errors import BbpipeError
 from bbpipe.plan.base import Plan
-from bbpipe.plan.foresight import Foresight
+from bbpipe.plan.endpoint import choose_server
+from bbpipe.plan.foresight import source_system_id
 from bbpipe.repository.location import Location
 from bbpipe.stages.filters.describe import Lineage
 from bbpipe.stages.sinks.chain import Link
 
 if TYPE_CHECKING:
-    from bbpipe.plan.parent import Parent
     from bbpipe.repository.backup import Backup
     from bbpipe.server.lineage.proof import Server
 
 
-def look_at_server(plan: Plan, pgdata: str | None = None) -> "AbstractContextManager[Server]":
-    """Connect to the chosen server in the way of the job's source. `pgdata` is for a source that reads the disk."""
+def look_at_server(plan: Plan) -> "AbstractContextManager[Server]":
+    """Connect to the chosen server in the way of the job's source."""
     # This is imported here so that a full backup, which does not need it, starts sooner.
     from bbpipe.server.lineage import servers
 
-    assert plan.endpoint
-    if pgdata:
-        return servers.server_on_this_host(plan.endpoint, os.fsencode(pgdata))
-    return (servers.server_over_sql if plan.source_type == "sql" else servers.server_over_replication)(plan.endpoint)
+    if plan.pgdata:
+        return servers.server_on_this_host(choose_server(plan), os.fsencode(plan.pgdata))
+    return (servers.server_over_sql if plan.is_over_sql else servers.server_over_replication)(choose_server(plan))
 
 
-def find_parent(plan: Plan, pgdata: str | None = None) -> "Parent | None":
-    if not plan.job.source.incremental_from:
-        return None
-    from bbpipe.plan.parent import choose_parent
+def find_parent(plan: Plan) -> None:
+    if plan.job.source.incremental_from:
+        from bbpipe.plan.parent import choose_parent
 
-    return choose_parent(plan, partial(look_at_server, plan, pgdata))
+        plan.parent = choose_parent(plan, plan.job.source.incremental_from)
 
 
-def plan_lineage(plan: Plan, parent: "Parent | None", foresight: Foresight) -> Lineage | None:
+def plan_lineage(plan: Plan) -> Lineage | None:
     """Return the planner's part of the record, or None if this job stores no manifest to hold a record."""
-    source, target = plan.job.source, plan.job.target
+    source, target, parent = plan.job.source, plan.job.target, plan.parent
     if source.manifest == "off" or not plan.job.kind.writes_target:
         return None
     has_neighbours = plan.job.kind.makes_archives and not Location(target.path).is_stdio
@@ -48,7 +46,7 @@ def plan_lineage(plan: Plan, parent: "Parent | None", foresight: Foresight) -> L
         parent=parent.link if parent else None,
         doubt=parent.doubt if parent else None,
         has_wal=plan.job.wal.method != "none",
-        follows_seconds=_last_in_place(plan, foresight) if has_neighbours else None,
+        follows_seconds=_last_in_place(plan) if has_neighbours else None,
         is_needed_first=Location(target.path).is_stdio,
     )
 
@@ -65,7 +63,7 @@ def archived_wal_links(plan: Plan) -> list[Link]:
     return [partial(AwaitArchivedWal, backup=backup, wait_seconds=wait_seconds, accepted=job.source.accept)]
 
 
-def _last_in_place(plan: Plan, foresight: Foresight) -> float | None:
+def _last_in_place(plan: Plan) -> float | None:
     """Return the latest time by which the backups in the target's place are ordered, so that the new one can follow it.
 
     Return None if they cannot be read: the store's credentials, or this user, may have access only to the target.
@@ -81,7 +79,7 @@ def _last_in_place(plan: Plan, foresight: Foresight) -> float | None:
     except BbpipeError:
         return None
     system_ids = {system_id for _, system_id in found if system_id}
-    if plan.series and system_ids and foresight.system_id not in system_ids:
+    if plan.series and system_ids and source_system_id(plan) not in system_ids:
         plan.notice(
             f"{place.location} has so far held only backups of another cluster",
             "that is to be expected after pg_upgrade; otherwise a restore from there must be told the cluster",

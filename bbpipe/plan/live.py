@@ -1,6 +1,5 @@
 """Plans the session and the lanes of a source that reads a running server file by file, in whatever way."""
 
-from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -8,13 +7,12 @@ from bbpipe.config import Job
 from bbpipe.pipeline.roles import stage_numbers
 from bbpipe.pipeline.sharing import Mailbox
 from bbpipe.pipeline.throttle import Throttle
-from bbpipe.plan.base import Flow, Inlets, Plan, TargetPlan
-from bbpipe.plan.foresight import Foresight
+from bbpipe.plan.base import Flow, Plan, TargetPlan
+from bbpipe.plan.endpoint import choose_server
 from bbpipe.plan.lineage import archived_wal_links, look_at_server, plan_lineage
 from bbpipe.plan.settle import algorithm_of
 from bbpipe.plan.wal import stall_seconds
 from bbpipe.repository.listing import Listing
-from bbpipe.server.endpoint import Endpoint
 from bbpipe.server.sql import connect_for_sql, system_id_of
 from bbpipe.stages.filters.describe import Describe
 from bbpipe.stages.filters.journal.others import JournalOthers
@@ -33,7 +31,6 @@ from bbpipe.workdir.workdir import Approach
 
 if TYPE_CHECKING:
     from bbpipe.plan.delta import DeltaPlan
-    from bbpipe.plan.parent import Parent
 
 
 def splits_files(job: Job) -> bool:
@@ -41,7 +38,7 @@ def splits_files(job: Job) -> bool:
     return algorithm_of(job) in ("none", "crc32c")
 
 
-def plan_delta(plan: Plan, endpoint: Endpoint, pgdata: str | None = None) -> "DeltaPlan | None":
+def plan_delta(plan: Plan) -> "DeltaPlan | None":
     """Hold what the target directory has against the server. Return the plan to compare it, if that is its approach."""
     workdir = plan.workdir
     if not workdir or workdir.approach is Approach.FRESH:
@@ -51,10 +48,10 @@ def plan_delta(plan: Plan, endpoint: Endpoint, pgdata: str | None = None) -> "De
     from bbpipe.workdir.delta.server_rules import settle_against_server
 
     if plan.job.kind.is_delta:
-        with look_at_server(plan, pgdata) as server:
+        with look_at_server(plan) as server:
             settle_against_server(workdir, server, plan.warn, is_forced=plan.job.target.force)
         return DeltaPlan(plan)
-    with connect_for_sql(endpoint, None, None) as connection:
+    with connect_for_sql(choose_server(plan), None, None) as connection:
         settle_restart(workdir, system_id_of(connection))
     if workdir.approach is not Approach.COMPARED:
         return None
@@ -62,39 +59,19 @@ def plan_delta(plan: Plan, endpoint: Endpoint, pgdata: str | None = None) -> "De
     return DeltaPlan(plan)
 
 
-@dataclass(frozen=True, kw_only=True)
 class LivePlan:
-    plan: Plan
-    endpoint: Endpoint
-    foresight: Foresight
-    parent: "Parent | None"
-    streams_wal: bool
-    """If not, the session fetches the WAL, unless the job wants none."""
-    delta: "DeltaPlan | None" = None
+    def __init__(self, plan: Plan, target: TargetPlan, delta: "DeltaPlan | None", *, streams_wal: bool) -> None:
+        """Connect the target. Unless the source `streams_wal`, the session fetches the WAL, if the job wants any."""
+        self._plan = plan
+        self._delta = delta
+        fetches_wal = plan.job.wal.method != "none" and not streams_wal
+        self._flow = Flow(lanes=plan.tuning.lanes, has_session=True, streams_wal=streams_wal, fetches_wal=fetches_wal)
+        self.inlets = target.connect(self._flow)
 
-    @property
-    def fetches_wal(self) -> bool:
-        return self.plan.job.wal.method != "none" and not self.streams_wal
-
-    def connect(self, target: TargetPlan) -> Inlets:
-        parent_start = self.parent.summary.start if self.parent else None
-        lanes = self.plan.tuning.lanes
-        return target.connect(
-            Flow(
-                lanes=lanes,
-                has_session=True,
-                streams_wal=self.streams_wal,
-                fetches_wal=self.fetches_wal,
-                parent_start=parent_start,
-            )
-        )
-
-    def add_stages(
-        self, inlets: Inlets, files: ClusterFiles, *, count_bytes: int, lent: LentPages | None = None
-    ) -> None:
+    def add_stages(self, files: ClusterFiles, *, count_bytes: int, lent: LentPages | None = None) -> None:
         """`lent` is where the readers of `files` put the directory's pages, if they compare them themselves."""
-        plan, parent, job = self.plan, self.parent, self.plan.job
-        in_turns, fetches = inlets.turns_ahead is not None, self.fetches_wal
+        plan, parent, job, inlets = self._plan, self._plan.parent, self._plan.job, self.inlets
+        in_turns, fetches = inlets.turns_ahead is not None, self._flow.fetches_wal
         division = Division(task_bytes=inlets.task_bytes, splits=splits_files(job), splits_unaligned=in_turns)
         settings = CopySettings(
             work=WorkList(division),
@@ -104,8 +81,8 @@ class LivePlan:
         )
         results: Mailbox[Copied] = Mailbox(Copied)
         noting: list[Link] = [partial(JournalOthers, journal=plan.workdir.journal)] if plan.workdir else []
-        if self.delta:
-            noting.insert(0, self.delta.filter(lent))
+        if self._delta:
+            noting.insert(0, self._delta.filter(lent))
         for number, lane in zip(stage_numbers(len(inlets.lanes)), inlets.lanes, strict=True):
             sink = lane.behind(*noting)
             plan.graph.add(
@@ -113,9 +90,9 @@ class LivePlan:
             )
 
         assert inlets.session
-        cluster = LiveCluster(self.endpoint, files, needs_replication=job.wal.method != "none")
+        cluster = LiveCluster(choose_server(plan), files, needs_replication=job.wal.method != "none")
         sink = inlets.session.behind(*noting)
-        if lineage := plan_lineage(plan, parent, self.foresight):
+        if lineage := plan_lineage(plan):
             sink = sink.behind(partial(Describe, lineage=lineage, source=cluster))
         sink = sink.behind(*archived_wal_links(plan))
         wal = inlets.wal.behind(partial(RequireWal, verifies=job.wal.verify)) if inlets.wal and fetches else None
@@ -128,15 +105,15 @@ class LivePlan:
                 verify_pages=job.source.verify_pages,
                 allows_damage=job.source.allow_damaged_pages,
                 manifest=job.source.manifest,
-                wal_method="fetch" if fetches else "stream" if self.streams_wal else "none",
+                wal_method="fetch" if fetches else "stream" if self._flow.streams_wal else "none",
                 holds_wal=fetches and (job.wal.temporary_slot or not files.are_read_by_server),
                 in_turns=in_turns,
                 posts_conninfo=job.target.standby,
                 parent=Listing(parent.manifest) if parent else None,
                 judged_postmaster=parent.postmaster if parent else None,
-                present=self.delta.present if self.delta else None,
+                present=self._delta.present if self._delta else None,
                 takes_other_files=not (plan.workdir and plan.workdir.state.has_own_configuration),
-                outside_files=self.foresight.outside_files,
+                outside_files=plan.outside_files,
                 settings=settings,
                 results=results,
                 stall_seconds=stall_seconds(job, inlets),

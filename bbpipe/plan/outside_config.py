@@ -21,17 +21,14 @@ def takes_outside_config(plan: Plan) -> bool:
     return source.outside_config and (kind is JobKind.CLONE or (kind is JobKind.BACKUP and not source.compression))
 
 
-def gather_outside_config(plan: Plan, connection: Connection, pgdata: str | None) -> dict[bytes, bytes]:
-    """The files to put into the copy. There are none if all of the configuration is in the data directory.
-
-    `pgdata` is where this host has the data directory, for a source that reads it from the disk.
-    """
+def gather_outside_config(plan: Plan, connection: Connection) -> dict[bytes, bytes]:
+    """The files to put into the copy. There are none if all of the configuration is in the data directory."""
     if not (paths := configuration_paths(connection)):
         plan.choices.append("configuration: only the data directory's, since the role lacks pg_read_all_settings")
         return {}
     is_elsewhere = os.path.dirname(paths.config_file) != os.path.normpath(paths.data_directory)
     try:
-        gathering = Gathering(paths, _files_to_read(connection, paths, pgdata))
+        gathering = Gathering(paths, _files_to_read(connection, paths, plan.pgdata))
     except (RunError, FormatError, OSError) as error:
         # Any other file that the copy lacks is named once its postgresql.conf has been read.
         if is_elsewhere:

@@ -2,8 +2,7 @@
 
 import os
 import time
-from collections.abc import Callable
-from contextlib import AbstractContextManager, ExitStack, suppress
+from contextlib import ExitStack, suppress
 
 import msgspec
 
@@ -16,6 +15,7 @@ from bbpipe.pipeline.errors import BbpipeError, Choice, DamageError, RunError, T
 from bbpipe.pipeline.quantities import DAY_SECONDS
 from bbpipe.plan.base import Plan
 from bbpipe.plan.holds import hold_chain
+from bbpipe.plan.lineage import look_at_server
 from bbpipe.plan.place import place_of_target
 from bbpipe.plan.stores import store_at
 from bbpipe.repository.backup import Backup
@@ -47,8 +47,6 @@ from bbpipe.server.lineage.witness import postmaster_of, with_wal
 LATEST = "latest"
 _FULL_HINT = "build on another backup, or take a full one"
 
-LookAtServer = Callable[[], AbstractContextManager[Server]]
-
 
 class Parent(msgspec.Struct, frozen=True, kw_only=True):
     manifest: StoredFile
@@ -74,29 +72,28 @@ class _Candidate(msgspec.Struct, frozen=True):
     """The backup that the manifest belongs to, or None if the manifest is stored apart from it."""
 
 
-def choose_parent(plan: Plan, look_at_server: LookAtServer) -> Parent | None:
+def choose_parent(plan: Plan, asked: str) -> Parent | None:
     """Return the backup to build on, or None for a full backup.
 
     With "latest", a parent that cannot be proved sound leads to a full backup, and to a notice that says why. A parent
     that the user has named is refused if it is unfit, and also if it is only in doubt, unless the user accepts that.
     """
     job = plan.job
-    assert job.source.incremental_from
-    if job.source.incremental_from != LATEST:
-        parent: Parent | None = _named(plan, absolute_location(job.source.incremental_from), look_at_server)
+    if asked != LATEST:
+        parent: Parent | None = _named(plan, absolute_location(asked))
     elif not job.target.path or Location(job.target.path).is_stdio or job.kind is JobKind.SERVER_BACKUP:
         raise UsageError('"latest" means the latest beside the target, and this target has no place', "name a backup")
     else:
-        parent = _latest(plan, look_at_server)
+        parent = _latest(plan)
     if parent:
-        plan.parent = parent.manifest.store.location
-        plan.choices.append(f"incremental from: {plan.parent}")
+        location = parent.manifest.store.location
+        plan.choices.append(f"incremental from: {location}")
         if parent.is_encrypted and not job.kind.keeps_nothing:
-            plan.keyring.require_encryption(plan.parent, "a backup that builds on it")
+            plan.keyring.require_encryption(location, "a backup that builds on it")
     return parent
 
 
-def _named(plan: Plan, location: str, look_at_server: LookAtServer) -> Parent:
+def _named(plan: Plan, location: str) -> Parent:
     name = STORED_MANIFEST_NAME
     if os.path.isfile(location) if Location(location).is_local else location.endswith(f"/{name}"):
         location, name = os.path.dirname(location), os.path.basename(location)
@@ -104,7 +101,7 @@ def _named(plan: Plan, location: str, look_at_server: LookAtServer) -> Parent:
     is_stored = not plan.job.kind.keeps_nothing
     if candidate.backup and is_stored and not plan.job.target.verbatim:
         hold_chain(plan, _chain_at_hand(candidate.backup))
-    with look_at_server() as server:
+    with look_at_server(plan) as server:
         parent = _hold_against(plan, candidate, server)
     if parent.doubt and is_stored:
         plan.weigh(
@@ -140,13 +137,13 @@ def _series_of_target(plan: Plan) -> tuple[str, Catalog]:
     return series, Catalog(backups, place.catalog.unseen)
 
 
-def _latest(plan: Plan, look_at_server: LookAtServer) -> Parent | None:
+def _latest(plan: Plan) -> Parent | None:
     series, catalog = _series_of_target(plan)
     for problem in catalog.problems():
         plan.warn(problem.message, problem.hint)
     with ExitStack() as stack:
         try:
-            server = stack.enter_context(look_at_server())
+            server = stack.enter_context(look_at_server(plan))
         except MissingHistory as missing:
             # Only this error leads to a full backup. Any other failure to connect would stop a full backup too.
             plan.notice(f"taking a full backup: {missing.message}")

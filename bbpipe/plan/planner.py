@@ -43,11 +43,8 @@ def _add_stages(plan: Plan) -> None:
     plan.tuning = choose_tuning(
         job.io, geometries, limits, shares_host=source.shares_host, lanes=lanes, lane_bytes=lane_bytes
     )
-    source_undo_steps = source.plan(plan, target)
+    source.plan(plan, target)
     graph = plan.graph
-    # The source's clean-up comes first. It drops the replication slot, whose only record is the target's journal or
-    # claim, and the target's clean-up removes that record.
-    graph.undo_steps = [*source_undo_steps, *target.undo_steps]
     graph.cpus = place(graph.roles, job.io.cpus)
     plan.choices += [
         *plan.tuning.reasons,

@@ -2,31 +2,34 @@
 
 import os
 import re
-from collections.abc import Iterator, Sequence
-from typing import Literal, get_args
+from collections.abc import Iterator
+from typing import Literal
 
 from msgspec.structs import fields, replace
 
 from bbpipe.config import Job
-from bbpipe.config.job import SourceType
 from bbpipe.config.kind import JobKind
 from bbpipe.pgformats.checksums import Algorithm
 from bbpipe.pgformats.recovery import TARGET_DEFAULTS
 from bbpipe.pipeline.errors import Problem, UsageError, spell, spell_set
-from bbpipe.plan.base import source_planner
 from bbpipe.repository.findings import unknown_codes
 from bbpipe.repository.location import Location, absolute_location
 from bbpipe.repository.series import with_time
 
 MAX_LABEL_TEXT_BYTES = 1024
 
-SOURCE_SETTINGS = (
-    *("source.path", "source.at", "source.salvage", "source.cluster"),
-    *("source.mptcp", "source.compression", "wal.slot", "wal.create_slot"),
-    *("source.dsn", "source.password", "source.incremental_from", "source.manifest"),
-    *("source.pgdata", "source.connections", "source.allow_damaged_pages"),
-)
-"""The settings that only some sources take. Each `SourcePlanner` names its own."""
+_SERVERS = ("replication", "sql", "local")
+ONLY_FOR_SOURCES = {
+    **dict.fromkeys(("source.path", "source.at", "source.salvage", "source.cluster"), ("backup",)),
+    "source.mptcp": ("replication", "sql"),
+    "source.compression": ("replication",),
+    **dict.fromkeys(("wal.slot", "wal.create_slot", "source.dsn", "source.password"), _SERVERS),
+    "source.incremental_from": _SERVERS,
+    "source.manifest": _SERVERS,
+    "source.pgdata": ("local",),
+    "source.connections": ("sql",),
+    "source.allow_damaged_pages": _SERVERS,
+}
 _ONLY_FOR_TARGETS = {
     "target.path": ("directory", "tar", "server"),
     "target.handler": ("server",),
@@ -108,13 +111,11 @@ def _with_delta_settled(job: Job) -> Job:
 
 def _misplaced(job: Job) -> Iterator[Problem]:
     """Yield a problem for each setting that is given but does not apply to the job's type of source or target."""
-    for name in SOURCE_SETTINGS:
-        if _is_set(job, name) and name not in source_planner(job.source.type).settings:
-            kinds = [each for each in get_args(SourceType) if name in source_planner(each).settings]
-            yield _does_not_apply(name, f'a source of type "{job.source.type}"', kinds)
-    for name, targets in _ONLY_FOR_TARGETS.items():
-        if _is_set(job, name) and job.target.type not in targets:
-            yield _does_not_apply(name, f'a target of type "{job.target.type}"', targets)
+    for side, given, table in (("source", job.source, ONLY_FOR_SOURCES), ("target", job.target, _ONLY_FOR_TARGETS)):
+        for name, types in table.items():
+            if _is_set(job, name) and given.type not in types:
+                message = f'{spell(name)} does not apply to a {side} of type "{given.type}"'
+                yield Problem(message, f"leave it out; it is for {' and '.join(types)}")
 
 
 def _is_set(job: Job, name: str) -> bool:
@@ -124,13 +125,9 @@ def _is_set(job: Job, name: str) -> bool:
     return bool(value) and value != next(field.default for field in fields(section) if field.name == key)
 
 
-def _does_not_apply(name: str, to_what: str, kinds: Sequence[str]) -> Problem:
-    return Problem(f"{spell(name)} does not apply to {to_what}", f"leave it out; it is for {' and '.join(kinds)}")
-
-
 def _contradictions(job: Job) -> Iterator[Problem]:
     source, target, wal = job.source, job.target, job.wal
-    if "source.path" in source_planner(source.type).settings and not source.path:
+    if source.type in ONLY_FOR_SOURCES["source.path"] and not source.path:
         yield Problem("source.path is missing", "name the backup to read")
     if target.type in _ONLY_FOR_TARGETS["target.path"] and target.handler == "server" and not target.path:
         yield Problem(f"{spell('target.path')} is missing", "say where the copy is to go")

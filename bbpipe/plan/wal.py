@@ -4,9 +4,8 @@ from functools import partial
 
 from bbpipe.config import Job
 from bbpipe.pipeline.errors import spell
-from bbpipe.pipeline.stage import Undo
 from bbpipe.plan.base import Inlets, Plan
-from bbpipe.server.endpoint import Endpoint
+from bbpipe.plan.endpoint import choose_server
 from bbpipe.server.named_slot import NamedSlot
 from bbpipe.stages.filters.wal_check import RequireWal
 from bbpipe.stages.sources.wal.receive import ReceiveWal
@@ -17,18 +16,20 @@ def stall_seconds(job: Job, inlets: Inlets) -> float:
     return job.wal.stall_seconds and job.wal.stall_seconds + inlets.give_up_seconds
 
 
-def plan_wal(plan: Plan, endpoint: Endpoint, inlets: Inlets, *, beside_sql: bool = False) -> list[Undo]:
-    """Set `beside_sql` if the backup itself runs on an SQL connection."""
-    wal = plan.job.wal
+def plan_wal(plan: Plan, inlets: Inlets) -> None:
+    wal, endpoint = plan.job.wal, choose_server(plan)
     slot = None
     if wal.slot:
         slot = NamedSlot(endpoint, wal.slot, inlets.tenure, creates=wal.create_slot, adopts=plan.job.kind.is_refresh)
+        # This clean-up comes first. It drops the replication slot, whose only record is the target's journal or claim,
+        # and the target's clean-up removes that record.
+        plan.graph.undo_steps.insert(0, slot.undo)
     if wal.method == "stream":
         assert inlets.wal
         plan.graph.add(
             ReceiveWal(
                 endpoint=endpoint,
-                beside_sql=beside_sql,
+                beside_sql=plan.is_over_sql,
                 named_slot=slot,
                 temporary_slot=wal.temporary_slot,
                 status_interval_seconds=wal.status_interval_seconds,
@@ -45,4 +46,3 @@ def plan_wal(plan: Plan, endpoint: Endpoint, inlets: Inlets, *, beside_sql: bool
             "the standby will have no replication slot, so the source may recycle WAL that it needs before it starts",
             spell("set wal.slot and wal.create_slot"),
         )
-    return [slot.undo] if slot else []

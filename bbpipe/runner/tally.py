@@ -105,7 +105,7 @@ class Tally:
             verified_files=sum(verified.files for verified in facts.all(Verified)) - reused.counted_as_verified,
             kept_files=reused.files,
             path=encodable(plan.job.target.path) or None,
-            parent=plan.parent and encodable(plan.parent),
+            parent=encodable(plan.parent.manifest.store.location) if plan.parent else None,
             backup=plan.backup and encodable(plan.backup),
             damaged_pages=marked if plan.backup is None else plan.damaged_pages,
             recovery=plan.recovery_report,

@@ -10,7 +10,7 @@ from bbpipe.config.load import convert_job, with_settings
 from bbpipe.pipeline.errors import UsageError
 from bbpipe.plan.base import source_planner
 from bbpipe.plan.planner import make_plan
-from bbpipe.plan.settle import SOURCE_SETTINGS
+from bbpipe.plan.settle import ONLY_FOR_SOURCES
 from harness.account import scratch_dir
 from harness.command import bbpipe
 
@@ -122,8 +122,9 @@ def test_named_replication_slot_waits_for_durable_wal(plan):
 
 
 def test_each_type_of_source_has_a_planner_and_each_setting_a_source():
-    taken = {setting for name in get_args(SourceType) for setting in source_planner(name).settings}
-    assert taken == set(SOURCE_SETTINGS)
+    assert all(map(source_planner, get_args(SourceType)))
+    assert all(ONLY_FOR_SOURCES.values())
+    assert {name for names in ONLY_FOR_SOURCES.values() for name in names} == set(get_args(SourceType))
 
 
 def test_each_writer_has_a_ring_of_its_own_and_the_finisher_hears_from_all(plan):

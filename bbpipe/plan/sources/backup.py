@@ -21,7 +21,6 @@ from bbpipe.pipeline.path_map import PathMap
 from bbpipe.pipeline.quantities import MIB
 from bbpipe.pipeline.reads import ReadSettings
 from bbpipe.pipeline.roles import stage_numbers
-from bbpipe.pipeline.stage import Undo
 from bbpipe.pipeline.throttle import Throttle
 from bbpipe.plan.backup_chain import find_chain
 from bbpipe.plan.base import Flow, Plan, SourcePlanner, TargetPlan
@@ -85,7 +84,7 @@ def _needs_one_lane(target: Target) -> bool:
     return bool(target.standby or target.recovery or Location(target.path).is_stdio)
 
 
-def _plan(plan: Plan, target: TargetPlan) -> list[Undo]:
+def _plan(plan: Plan, target: TargetPlan) -> None:
     damage = Damage(goes_on=_lists_damage(plan))
     if _is_single_archive(plan.job):
         _plan_single_archive(plan, target, damage)
@@ -100,7 +99,6 @@ def _plan(plan: Plan, target: TargetPlan) -> list[Undo]:
         else:
             _plan_backups(plan, target, backups, damage)
     warn_of_lone_standby(plan)
-    return []
 
 
 def _is_single_archive(job: Job) -> bool:
@@ -384,7 +382,6 @@ def _announcement(chain: list[Reading]) -> BackupStarted:
 
 PLANNER = SourcePlanner(
     plan=_plan,
-    settings=("source.path", "source.at", "source.salvage", "source.cluster"),
     lanes=_lanes,
     lane_bytes=lambda job: TURN_LANE_BYTES if job.kind.makes_archives and job.io.readers else LANE_BYTES,
     sequel=lambda job: Sequel.START_OVER if job.source.salvage or _is_single_archive(job) else Sequel.RESUME,

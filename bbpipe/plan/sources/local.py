@@ -10,11 +10,10 @@ from bbpipe.pipeline.files import lies_in
 from bbpipe.pipeline.host.geometry import find_geometry
 from bbpipe.pipeline.host.limits import Limits, find_limits
 from bbpipe.pipeline.host.priority import give_way
-from bbpipe.pipeline.stage import Undo
 from bbpipe.plan.base import Plan, SourcePlanner, TargetPlan
-from bbpipe.plan.endpoint import SERVER_SETTINGS, choose_server
+from bbpipe.plan.endpoint import choose_server
 from bbpipe.plan.engine import choose_engine
-from bbpipe.plan.foresight import Foresight
+from bbpipe.plan.foresight import look_ahead
 from bbpipe.plan.lineage import find_parent
 from bbpipe.plan.live import LivePlan, plan_delta, splits_files
 from bbpipe.plan.wal import plan_wal
@@ -36,30 +35,27 @@ def find_pgdata(job: Job, endpoint: Endpoint) -> str:
             raise RunError(error.message, "set source.pgdata, or grant this role pg_read_all_settings") from None
 
 
-def _plan(plan: Plan, target: TargetPlan) -> list[Undo]:
+def _plan(plan: Plan, target: TargetPlan) -> None:
     job = plan.job
-    endpoint = choose_server(plan, sql=True)
-    pgdata = find_pgdata(job, endpoint)
+    pgdata = plan.pgdata = find_pgdata(job, choose_server(plan))
     try:
         places = [pgdata, *map(os.fsdecode, linked_tablespaces(os.fsencode(pgdata)).values())]
     except OSError as error:
         hint = "run on the database host, as the server's user, and check source.pgdata"
         raise RunError(f"cannot read the data directory {pgdata}: {error.strerror}", hint) from None
     _refuse_target_inside(job, pgdata)
-    foresight = Foresight(plan, endpoint, pgdata)
+    look_ahead(plan)
 
-    parent = find_parent(plan, pgdata)
+    find_parent(plan)
     settings, reasons = size_reads(job.io, [find_geometry(path) for path in places], find_limits(), plan.tuning.lanes)
     plan.priority = give_way(job.io.cpu_weight, plan.cleanup)
     plan.choices += [f"data directory: {pgdata}", *reasons, f"priority: {plan.priority}"]
     files = DiskFiles(os.fsencode(pgdata), replace(settings, engine=choose_engine(plan, places)))
-    delta = plan_delta(plan, endpoint, pgdata)
     # The WAL is read from the disk too, unless it is to come through a named replication slot.
-    live = LivePlan(
-        plan=plan, endpoint=endpoint, foresight=foresight, parent=parent, streams_wal=bool(job.wal.slot), delta=delta
-    )
-    live.add_stages(inlets := live.connect(target), files, count_bytes=settings.read_bytes)
-    return plan_wal(plan, endpoint, inlets, beside_sql=True) if live.streams_wal else []
+    live = LivePlan(plan, target, plan_delta(plan), streams_wal=bool(job.wal.slot))
+    live.add_stages(files, count_bytes=settings.read_bytes)
+    if job.wal.slot:
+        plan_wal(plan, live.inlets)
 
 
 def _lanes(job: Job, limits: Limits) -> int:
@@ -79,7 +75,6 @@ def _refuse_target_inside(job: Job, pgdata: str) -> None:
 
 PLANNER = SourcePlanner(
     plan=_plan,
-    settings=(*SERVER_SETTINGS, "source.pgdata", "wal.slot", "wal.create_slot"),
     shares_host=True,
     lanes=_lanes,
 )

@@ -5,7 +5,6 @@ Modules that only some jobs need are imported where they are used, since every i
 
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import TYPE_CHECKING
 
 from bbpipe.config import Job
 from bbpipe.config.kind import JobKind
@@ -14,11 +13,10 @@ from bbpipe.pgformats.archives import MANIFEST
 from bbpipe.pipeline.memory import ALIGNMENT_BYTES
 from bbpipe.pipeline.quantities import MIB
 from bbpipe.pipeline.roles import Role
-from bbpipe.pipeline.stage import Undo
 from bbpipe.plan.base import Flow, Plan, SourcePlanner, TargetPlan
 from bbpipe.plan.compression import split_compression
-from bbpipe.plan.endpoint import SERVER_SETTINGS, choose_server
-from bbpipe.plan.foresight import Foresight
+from bbpipe.plan.endpoint import choose_server
+from bbpipe.plan.foresight import look_ahead
 from bbpipe.plan.lineage import archived_wal_links, find_parent, plan_lineage
 from bbpipe.plan.settle import algorithm_of
 from bbpipe.plan.wal import plan_wal, stall_seconds
@@ -41,9 +39,6 @@ from bbpipe.stages.sources.replication.parse import Parse
 from bbpipe.stages.sources.replication.receive import Receive
 from bbpipe.workdir.workdir import Sequel, Workdir
 
-if TYPE_CHECKING:
-    from bbpipe.plan.parent import Parent
-
 BYTES_SLOTS = 4
 BYTES_SLOT_BYTES = MIB
 """The ring from receive to parse is small, so that its data is still in the CPU's cache when parse reads it.
@@ -52,21 +47,19 @@ Its slots are few and large, since each costs both stages a wake-up.
 """
 
 
-def _plan(plan: Plan, target: TargetPlan) -> list[Undo]:
+def _plan(plan: Plan, target: TargetPlan) -> None:
     job, endpoint = plan.job, choose_server(plan)
-    parent = find_parent(plan)
-    foresight = Foresight(plan, endpoint)
-    parent_manifest = _parent_manifest(plan, parent)
+    find_parent(plan)
+    look_ahead(plan)
+    parent_manifest = _parent_manifest(plan)
     request = _request(plan, is_incremental=parent_manifest is not None)
     stores_compressed = bool(request.compression) and not target.unpacks
 
     slot_bytes = min(BYTES_SLOT_BYTES, plan.tuning.spare_bytes // 2 // BYTES_SLOTS // ALIGNMENT_BYTES * ALIGNMENT_BYTES)
     ring = plan.graph.ring(Role.PARSE.value, BYTES_SLOTS, slot_bytes)
     streams_wal, gets_data = job.wal.method == "stream", request.server_target is None
-    inlets = target.connect(Flow(streams_wal=streams_wal, parent_start=parent.summary.start if parent else None))
-    filters = _checks(job, gets_data=gets_data) + _amendments(
-        plan, foresight, Beside(endpoint), parent, may_change=not stores_compressed
-    )
+    inlets = target.connect(Flow(streams_wal=streams_wal))
+    filters = _checks(job, gets_data=gets_data) + _amendments(plan, Beside(endpoint), may_change=not stores_compressed)
     if stores_compressed:
         filters += [WatchConfiguration, partial(Select, wanted=lambda entry: entry.archive == MANIFEST)]
     plan.graph.add(
@@ -90,15 +83,15 @@ def _plan(plan: Plan, target: TargetPlan) -> list[Undo]:
             allows_damage=job.source.allow_damaged_pages,
         ),
     )
-    return plan_wal(plan, endpoint, inlets)
+    plan_wal(plan, inlets)
 
 
-def _parent_manifest(plan: Plan, parent: "Parent | None") -> Callable[[], Iterator[bytes]] | None:
+def _parent_manifest(plan: Plan) -> Callable[[], Iterator[bytes]] | None:
     """Return a function that yields the manifest to upload for an incremental backup, or None for a full backup.
 
     The manifest describes either the parent backup, or the files that the target keeps in a resume or a refresh.
     """
-    if parent:
+    if parent := plan.parent:
         return partial(manifest_of_parent, parent.manifest, parent.summary.system_id, parent.truncations)
     if plan.workdir and plan.workdir.state.kept:
         return partial(manifest_of_kept, plan.workdir.state)
@@ -119,17 +112,15 @@ def _checks(job: Job, *, gets_data: bool) -> list[Link]:
     return [*links, RequireWholeControl]
 
 
-def _amendments(
-    plan: Plan, foresight: Foresight, beside: Beside, parent: "Parent | None", *, may_change: bool
-) -> list[Link]:
+def _amendments(plan: Plan, beside: Beside, *, may_change: bool) -> list[Link]:
     """Return the filters that record or change the files after the checks. They share the SQL connection `beside`."""
     source, links = plan.job.source, archived_wal_links(plan)
-    if files := foresight.outside_files:
+    if files := plan.outside_files:
         algorithm, encodes_paths = source.manifest_checksums, source.manifest == "force-encode"
         links.append(partial(AddOutsideFiles, files=files, algorithm=algorithm, encodes_paths=encodes_paths))
-    if lineage := plan_lineage(plan, parent, foresight):
+    if lineage := plan_lineage(plan):
         links.append(partial(Describe, lineage=lineage, source=ReplicationWitness(beside)))
-    if parent and parent.is_checked:
+    if (parent := plan.parent) and parent.is_checked:
         from bbpipe.stages.filters.mend import Mend
 
         links.append(
@@ -194,6 +185,5 @@ def _request(plan: Plan, *, is_incremental: bool) -> BackupRequest:
 
 PLANNER = SourcePlanner(
     plan=_plan,
-    settings=(*SERVER_SETTINGS, "source.mptcp", "source.compression", "wal.slot", "wal.create_slot"),
     sequel=lambda job: Sequel.START_OVER if job.source.incremental_from else Sequel.RESUME,
 )

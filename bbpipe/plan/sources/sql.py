@@ -4,10 +4,9 @@ from bbpipe.config import Job
 from bbpipe.pipeline.errors import UsageError, spell
 from bbpipe.pipeline.host.limits import Limits
 from bbpipe.pipeline.quantities import KIB, MIB, format_bytes
-from bbpipe.pipeline.stage import Undo
 from bbpipe.plan.base import Inlets, Plan, SourcePlanner, TargetPlan
-from bbpipe.plan.endpoint import SERVER_SETTINGS, choose_server
-from bbpipe.plan.foresight import Foresight
+from bbpipe.plan.endpoint import choose_server
+from bbpipe.plan.foresight import look_ahead
 from bbpipe.plan.lineage import find_parent
 from bbpipe.plan.live import LivePlan, plan_delta, splits_files
 from bbpipe.plan.settle import algorithm_of
@@ -32,7 +31,7 @@ def _lanes(job: Job, limits: Limits) -> int:
     return job.source.connections or by_cpus
 
 
-def _plan(plan: Plan, target: TargetPlan) -> list[Undo]:
+def _plan(plan: Plan, target: TargetPlan) -> None:
     job, lanes = plan.job, plan.tuning.lanes
     if lanes * MIN_LANE_BYTES > plan.tuning.memory_bytes:
         raise UsageError(
@@ -45,35 +44,29 @@ def _plan(plan: Plan, target: TargetPlan) -> list[Undo]:
             "a SHA checksum keeps each file on one connection, so an archive gets its large files one at a time",
             'for the speed of all connections, set source.manifest_checksums = "crc32c"',
         )
-    endpoint, streams_wal = choose_server(plan, sql=True), job.wal.method == "stream"
-    foresight = Foresight(plan, endpoint)
+    endpoint, streams_wal = choose_server(plan), job.wal.method == "stream"
+    look_ahead(plan)
     comparing = None
-    if delta := plan_delta(plan, endpoint):
+    if delta := plan_delta(plan):
         with connect_for_sql(endpoint, None, None) as connection:
             comparing = Comparing(delta.own_pages, PageHash.suiting(connection))
-    parent = find_parent(plan)
-    live = LivePlan(
-        plan=plan, endpoint=endpoint, foresight=foresight, parent=parent, streams_wal=streams_wal, delta=delta
-    )
-    inlets = live.connect(target)
-    window_bytes = _window_bytes(job, inlets)
-    wants_check = algorithm_of(job) != "none"
+    find_parent(plan)
+    live = LivePlan(plan, target, delta, streams_wal=streams_wal)
+    window_bytes = _window_bytes(job, live.inlets)
     files = SqlFiles(
         endpoint,
         lanes=lanes,
         window_bytes=window_bytes,
-        wants_check=wants_check,
+        wants_check=algorithm_of(job) != "none",
         streams_wal=streams_wal,
         comparing=comparing,
         fast_checkpoint=job.source.checkpoint == "fast",
         accepted=job.source.accept,
     )
-    live.add_stages(
-        inlets, files, count_bytes=min(COUNT_BYTES, window_bytes // 2), lent=comparing.lent if comparing else None
-    )
+    live.add_stages(files, count_bytes=min(COUNT_BYTES, window_bytes // 2), lent=comparing.lent if comparing else None)
     why = f"set by {spell('source.connections')}" if job.source.connections else "for this host's CPUs"
     plan.choices.append(f"connections: {lanes} ({why}), each with {format_bytes(window_bytes)} in flight")
-    return plan_wal(plan, endpoint, inlets, beside_sql=True)
+    plan_wal(plan, live.inlets)
 
 
 def _window_bytes(job: Job, inlets: Inlets) -> int:
@@ -88,7 +81,6 @@ def _window_bytes(job: Job, inlets: Inlets) -> int:
 
 PLANNER = SourcePlanner(
     plan=_plan,
-    settings=(*SERVER_SETTINGS, "source.connections", "source.mptcp", "wal.slot", "wal.create_slot"),
     lanes=_lanes,
     sequel=lambda job: Sequel.COMPARE,
 )

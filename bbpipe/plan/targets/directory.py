@@ -46,7 +46,7 @@ class _Directory(TargetPlan):
             lanes = [lane.behind(RequireRole) for lane in lanes]
         layout = self._layout()
         self._writers.finish_with(layout)
-        self.undo_steps = [layout.undo]
+        self._plan.graph.undo_steps.append(layout.undo)
         return Inlets(
             lanes=[lane.behind(RouteToRoots) for lane in lanes],
             wal=wal,

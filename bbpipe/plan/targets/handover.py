@@ -47,5 +47,5 @@ def _archive_command(plan: Plan) -> str | None:
     from bbpipe.plan.endpoint import endpoint_of
     from bbpipe.server.connection import Connection
 
-    with Connection(endpoint_of(plan.job.source), None, sql=plan.source_type != "replication") as connection:
+    with Connection(endpoint_of(plan.job.source), None, sql=plan.is_over_sql) as connection:
         return None if connection.show("archive_mode") == "off" else connection.show("archive_command")

@@ -80,7 +80,6 @@ class _Tar(TargetPlan):
         else:
             encrypted = plan_encryption(self._plan, self._store)
         inlets = self._outlet.connect(flow, OUTLET_SHARE if self._method or flow.has_session else 1, encrypted)
-        self.undo_steps = self._outlet.undo_steps
         if inlets.wal:
             inlets = dataclasses.replace(inlets, wal=self._wal_lane(inlets.wal, flow))
         elif flow.has_wal_chain:

@@ -13,7 +13,6 @@ from bbpipe.pipeline.memory import ALIGNMENT_BYTES, round_up
 from bbpipe.pipeline.quantities import MIB, format_bytes
 from bbpipe.pipeline.ring import Ring
 from bbpipe.pipeline.roles import Role, stage_name, stage_numbers
-from bbpipe.pipeline.stage import Undo
 from bbpipe.plan.base import Flow, Inlets, Plan
 from bbpipe.plan.targets.encryption import encrypted_into
 from bbpipe.plan.targets.site import plan_site
@@ -50,8 +49,6 @@ OPEN_SECONDS = 900
 class Outlet(ABC):
     """A destination for whole archives. `connect` is called once, and adds the outlet's stages to the graph."""
 
-    undo_steps: Sequence[Undo] = ()
-
     @abstractmethod
     def connect(self, flow: Flow, share: float, encrypted: "EncryptedBackup | None") -> Inlets:
         """`share` is the part of the ring memory that the outlet may use. Compressors take the rest.
@@ -71,7 +68,7 @@ class FolderOutlet(Outlet):
     def connect(self, flow: Flow, share: float, encrypted: "EncryptedBackup | None") -> Inlets:
         job, writers = self._plan.job, self._writers
         syncs = job.io.sync != "off"
-        claimant = _claimant(self._plan, Folder(job.target.path, syncs=syncs), flow)
+        claimant = _claimant(self._plan, Folder(job.target.path, syncs=syncs))
 
         def into(rings: list[Ring], *, has_several_lanes: bool) -> Chain:
             if encrypted:
@@ -90,7 +87,7 @@ class FolderOutlet(Outlet):
             size_is_known=size_is_known,
         )
         writers.finish_with(layout)
-        self.undo_steps = [layout.undo]
+        self._plan.graph.undo_steps.append(layout.undo)
         return Inlets(lanes=lanes, wal=wal, tenure=claimant, is_durable=syncs)
 
 
@@ -103,7 +100,7 @@ class RemoteOutlet(Outlet):
 
     def connect(self, flow: Flow, share: float, encrypted: "EncryptedBackup | None") -> Inlets:
         plan = self._plan
-        claimant = _claimant(plan, self._store, flow)
+        claimant = _claimant(plan, self._store)
         backup = RemoteBackup(
             store=self._store,
             claimant=claimant,
@@ -111,7 +108,7 @@ class RemoteOutlet(Outlet):
             ranges=self._ranges,
             encrypted=encrypted,
         )
-        self.undo_steps = [backup.undo]
+        plan.graph.undo_steps.append(backup.undo)
         uploaders, parts, part_bytes = self._size_parts(flow, share)
         plan.choices.append(
             f"upload: {uploaders * parts} parts of {format_bytes(part_bytes)} at a time, from {uploaders} process(es)"
@@ -217,8 +214,9 @@ def _stream_into(rings: Sequence[Ring], *, has_several_lanes: bool) -> Chain:
     return Chain.spliced_into(rings, has_several_lanes=True) if has_several_lanes else Chain.into(rings)
 
 
-def _claimant(plan: Plan, store: Store, flow: Flow) -> Claimant:
-    claim = replace(Claim.of_this_process(), series=plan.series, parent_start=flow.parent_start)
+def _claimant(plan: Plan, store: Store) -> Claimant:
+    parent_start = plan.parent.summary.start if plan.parent else None
+    claim = replace(Claim.of_this_process(), series=plan.series, parent_start=parent_start)
     return Claimant(store, claim, expects_slot=bool(plan.job.wal.slot))
 
 

@@ -35,7 +35,7 @@ def test_files_that_resemble_archives_outlast_an_unfinished_backup(workdir):
     assert set(os.listdir(workdir)) == strangers
 
 
-@pytest.mark.sampled
+@pytest.mark.slow
 def test_place_with_such_names_is_listed_expired_and_restored(server, place, postgres, workdir):
     old, new = place / LATIN_1 / "old", place / LATIN_1 / f"new {LATIN_1}"
     bbpipe("backup", server.dsn, old)

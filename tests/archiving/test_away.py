@@ -66,7 +66,7 @@ USES = {
     "read": lambda store: store.read(Piece(b"a", 0, 1)),
     "put": lambda store: store.put("b", b"b"),
     "put if absent": lambda store: store.put_if_absent("c", b"c"),
-    "remove": lambda store: store.remove([""]),
+    "remove": lambda store: store.remove(["b"]),
     "exists": lambda store: store.exists(),
     "make": lambda store: store.child("new").make(),
 }

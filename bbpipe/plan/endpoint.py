@@ -8,10 +8,9 @@ from bbpipe.pipeline.errors import RunError
 from bbpipe.plan.base import Plan
 from bbpipe.server.commands import probe_slot
 from bbpipe.server.connection import Connection
-from bbpipe.server.endpoint import Endpoint, NetworkRoute, parse_dsn
+from bbpipe.server.endpoint import Endpoint, NetworkRoute, parse_dsn, routes_of
 from bbpipe.server.errors import OBJECT_IN_USE, ServerError
 from bbpipe.server.libpq import default_options, loaded_libpq, use_system_files
-from bbpipe.server.routes import routes_of
 
 
 def endpoint_of(source: Source) -> Endpoint:

@@ -1,6 +1,5 @@
 """Gathers what the planner knows for a new backup's record: its label, its parent, and its order among backups."""
 
-import os
 from contextlib import AbstractContextManager, suppress
 from functools import partial
 from typing import TYPE_CHECKING
@@ -23,9 +22,9 @@ def look_at_server(plan: Plan) -> "AbstractContextManager[Server]":
     # This is imported here so that a full backup, which does not need it, starts sooner.
     from bbpipe.server.lineage import servers
 
-    if plan.pgdata:
-        return servers.server_on_this_host(choose_server(plan), os.fsencode(plan.pgdata))
-    return (servers.server_over_sql if plan.is_over_sql else servers.server_over_replication)(choose_server(plan))
+    if plan.pgdata or plan.is_over_sql:
+        return servers.server_over_sql(choose_server(plan), plan.pgdata)
+    return servers.server_over_replication(choose_server(plan))
 
 
 def find_parent(plan: Plan) -> None:

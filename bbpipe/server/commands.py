@@ -8,12 +8,12 @@ import msgspec
 
 from bbpipe.contracts.facts import ClusterInfo
 from bbpipe.pgformats.checksums import Algorithm
-from bbpipe.pgformats.lsn import WalPoint, format_lsn, parse_lsn
+from bbpipe.pgformats.lsn import WalPoint, format_lsn
 from bbpipe.pgformats.versions import Since
 from bbpipe.pgformats.wal import History, parse_segment_size, status_message
 from bbpipe.pipeline.errors import Problem, RunError
-from bbpipe.server.connection import Connection
-from bbpipe.server.errors import SYNTAX_ERROR, UNDEFINED_FILE, ServerError, behind_pooler
+from bbpipe.server.connection import Connection, lsn_of
+from bbpipe.server.errors import SYNTAX_ERROR, UNDEFINED_FILE, behind_pooler, suppress_sqlstate
 from bbpipe.server.history import MissingHistory
 from bbpipe.server.sql import system_id_of
 
@@ -92,15 +92,11 @@ class ServerIdentity(msgspec.Struct, frozen=True):
 
 
 def identify(connection: Connection) -> ServerIdentity:
-    try:
-        [row] = connection.query("IDENTIFY_SYSTEM")
-    except ServerError as error:
-        # A pooler has ignored the request for a replication connection, and lent an ordinary one.
-        if error.sqlstate == SYNTAX_ERROR:
-            raise behind_pooler() from None
-        raise
-    system_id, timeline, lsn = (value or b"" for value in row[:3])
-    return ServerIdentity(int(system_id), int(timeline), parse_lsn(lsn.decode()))
+    with suppress_sqlstate(SYNTAX_ERROR):
+        [[system_id, timeline, lsn, *_]] = connection.query("IDENTIFY_SYSTEM")
+        return ServerIdentity(int(system_id or b""), int(timeline or b""), lsn_of(lsn))
+    # A pooler has ignored the request for a replication connection, and lent an ordinary one.
+    raise behind_pooler()
 
 
 def reports_standby(connection: Connection) -> bool:
@@ -111,7 +107,7 @@ def reports_standby(connection: Connection) -> bool:
 def is_standby(connection: Connection) -> bool:
     """A replication connection to PostgreSQL 13 can only guess, and takes a read-only primary for a standby."""
     if connection.is_sql:
-        return connection.query("SELECT pg_is_in_recovery()")[0][0] == b"t"
+        return connection.value("SELECT pg_is_in_recovery()") == "t"
     setting = "in_hot_standby" if connection.major >= Since.IN_HOT_STANDBY_SETTING else "transaction_read_only"
     return connection.show(setting) == "on"
 
@@ -171,14 +167,16 @@ def drop_slot(connection: Connection, name: str) -> None:
         connection.query(f"DROP_REPLICATION_SLOT {_identifier(name)} WAIT")
 
 
-def drop_temporary_slot(connection: Connection, name: str) -> None:
-    """Drop the temporary replication slot of a connection that is about to close.
+def close_with_slot(connection: Connection, temporary_slot: str | None) -> None:
+    """Close the connection, and first drop its temporary replication slot.
 
-    If the connection is busy or broken, this is left to the server, which drops it when the session ends.
+    If the connection is busy or broken, that is left to the server, which drops it when the session ends.
     """
-    if connection.is_idle:
-        with suppress(RunError), connection.tidying_up():
-            drop_slot(connection, name)
+    if temporary_slot and connection.is_idle:
+        connection.begin_farewell()
+        with suppress(RunError):
+            drop_slot(connection, temporary_slot)
+    connection.close()
 
 
 def has_slot(connection: Connection, name: str) -> bool:
@@ -194,7 +192,7 @@ def slot_position(connection: Connection, name: str) -> int | None:
     This needs PostgreSQL 15 or later.
     """
     [[kind, lsn, _]] = connection.query(f"READ_REPLICATION_SLOT {_identifier(name)}")
-    return parse_lsn((lsn or b"0/0").decode()) if kind else None
+    return lsn_of(lsn) if kind else None
 
 
 def advance_slot(connection: Connection, name: str, needed_lsn: int) -> bool:
@@ -224,7 +222,7 @@ def next_timeline(connection: Connection) -> tuple[int, int] | None:
     """Read what follows a WAL stream: an error, nothing, or the next timeline and its start."""
     match connection.results('could not send replication command "START_REPLICATION"'):
         case [[bytes(timeline), bytes(lsn)]]:
-            return int(timeline), parse_lsn(lsn.decode())
+            return int(timeline), lsn_of(lsn)
     return None
 
 
@@ -242,18 +240,15 @@ def probe_slot(connection: Connection, name: str, move_to_lsn: int | None = None
 
 def has_wal_at(connection: Connection, point: WalPoint) -> bool:
     """Whether the server can still stream from a point that it has passed. If not, it logs an error."""
-    try:
+    with suppress_sqlstate(UNDEFINED_FILE):
         if start_replication(connection, None, point.lsn, point.timeline) is None:
             while (payload := _next_copy_data(connection)) is not None and bytes(payload[:1]) != b"w":
                 pass
             if payload is None:
                 next_timeline(connection)
             end_stream(connection)
-    except ServerError as error:
-        if error.sqlstate == UNDEFINED_FILE:
-            return False
-        raise
-    return True
+        return True
+    return False
 
 
 def end_stream(connection: Connection) -> None:
@@ -286,12 +281,9 @@ def timeline_history(connection: Connection, timeline: int) -> bytes:
     Raises MissingHistory if the server lacks it. Like any error, that drops the connection's temporary replication
     slots.
     """
-    try:
+    with suppress_sqlstate(UNDEFINED_FILE):
         return connection.query(f"TIMELINE_HISTORY {timeline}")[0][1] or b""
-    except ServerError as error:
-        if error.sqlstate == UNDEFINED_FILE:
-            raise MissingHistory(timeline, "the server") from None
-        raise
+    raise MissingHistory(timeline, "the server")
 
 
 def history_content(connection: Connection) -> tuple[int, bytes]:

@@ -13,6 +13,7 @@ from psycopg import OperationalError, pq
 from psycopg.conninfo import make_conninfo
 from psycopg.pq.abc import PGresult
 
+from bbpipe.pgformats.lsn import parse_lsn
 from bbpipe.pgformats.recovery import primary_conninfo
 from bbpipe.pgformats.versions import NEWEST, OLDEST
 from bbpipe.pgformats.wire import ServerReport
@@ -120,8 +121,12 @@ class Connection:
                 raise self._failure(result, failed_to)
             yield from rows_of(result)
 
+    def value(self, query: str, failed_to: str | None = None) -> str:
+        """The first value of a query's result. NULL gives an empty string."""
+        return os.fsdecode(self.query(query, failed_to)[0][0] or b"")
+
     def show(self, setting: str) -> str:
-        return os.fsdecode(self.query(f"SHOW {setting}")[0][0] or b"")
+        return self.value(f"SHOW {setting}")
 
     def show_seconds(self, setting: str) -> float:
         text = self.show(setting)
@@ -190,15 +195,9 @@ class Connection:
         # This makes libpq parse its input, so the server's reason is known before the end of the connection is seen.
         self.pgconn.is_busy()
 
-    @contextmanager
-    def tidying_up(self) -> Iterator[None]:
-        """Ignore cancellation and use a short timeout in the block, for commands that must be sent as the run ends."""
-        before = self.endpoint, self._check
+    def begin_farewell(self) -> None:
+        """From now on, ignore cancellation and use a short timeout, for commands that must be sent as the run ends."""
         self.endpoint, self._check = replace(self.endpoint, timeout_seconds=FAREWELL_SECONDS), lambda: None
-        try:
-            yield
-        finally:
-            self.endpoint, self._check = before
 
     @contextmanager
     def patiently(self) -> Iterator[None]:
@@ -291,6 +290,11 @@ def relay(report: ServerReport, context: Context) -> None:
 
 def rows_of(result: PGresult) -> list[Row]:
     return [[result.get_value(row, column) for column in range(result.nfields)] for row in range(result.ntuples)]
+
+
+def lsn_of(value: bytes | None) -> int:
+    """NULL gives 0."""
+    return parse_lsn((value or b"0/0").decode())
 
 
 def report_of(result: PGresult) -> ServerReport:

@@ -1,8 +1,11 @@
 """Where a server is and how to reach it."""
 
+import os
 import re
+import socket
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
+from itertools import zip_longest
 from typing import Literal
 
 from psycopg import ProgrammingError
@@ -11,6 +14,7 @@ from psycopg.conninfo import conninfo_to_dict, make_conninfo
 from bbpipe.pipeline.errors import UsageError
 
 MptcpChoice = Literal["off", "prefer", "require"]
+HOST_LISTS = ("host", "hostaddr", "port")
 
 
 @dataclass(frozen=True)
@@ -61,3 +65,32 @@ def parse_dsn(dsn: str, overrides: Mapping[str, str]) -> dict[str, str]:
             f"the connection string is not valid{cause}",
             'write it as "host=db1 user=replicator" or "postgresql://replicator@db1"',
         ) from None
+
+
+def routes_of(endpoint: Endpoint) -> list[NetworkRoute]:
+    """Return a route for each address of each host, in the order given. This resolves names, but does not connect."""
+    if endpoint.route:
+        return [endpoint.route]
+    routes = []
+    for host, address, port in host_rows(endpoint.defaults | endpoint.options):
+        is_socket = not host or host.startswith(("/", "@"))
+        found = [address] if address or is_socket else _addresses_of(host)
+        routes += [NetworkRoute(host, each, port) for each in found]
+    return list(dict.fromkeys(routes))
+
+
+def host_rows(options: Mapping[str, str]) -> list[tuple[str, str, str]]:
+    """Pair the entries of libpq's three lists. A single port holds for all the hosts."""
+    hosts, addresses, ports = (options.get(name, "").split(",") for name in HOST_LISTS)
+    if len(ports) == 1:
+        ports *= max(len(hosts), len(addresses))
+    return list(zip_longest(hosts, addresses, ports, fillvalue=""))
+
+
+def _addresses_of(host: str) -> list[str]:
+    """Resolve the host. If that fails, return one empty address, so that libpq looks it up and reports the error."""
+    try:
+        answers = socket.getaddrinfo(os.fsencode(host), None, type=socket.SOCK_STREAM)
+    except OSError:
+        return [""]
+    return [socket.getnameinfo(answer[4], socket.NI_NUMERICHOST)[0] for answer in answers]

@@ -1,5 +1,8 @@
 """Turns what a server or libpq says into errors with a next step. It goes by SQLSTATE, as messages are translated."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 from bbpipe.pgformats.versions import KNOWN_RANGE, NEWEST
 from bbpipe.pgformats.wire import ServerReport
 from bbpipe.pipeline.errors import RunError, TransientError, spell
@@ -64,6 +67,16 @@ def server_error(failed_to: str, report: ServerReport) -> ServerError:
     if report.sqlstate.startswith(_PASSING):
         return _PassingServerError(failed_to, report)
     return ServerError(failed_to, report)
+
+
+@contextmanager
+def suppress_sqlstate(sqlstate: str) -> Iterator[None]:
+    """As `contextlib.suppress`, for the server's errors of one kind."""
+    try:
+        yield
+    except ServerError as error:
+        if error.sqlstate != sqlstate:
+            raise
 
 
 def unknown_version(major: int) -> RunError:

@@ -15,7 +15,7 @@ from bbpipe.pgformats.versions import Since
 from bbpipe.pipeline._native import array_hashes
 from bbpipe.pipeline.errors import DamageError, RunError
 from bbpipe.server.connection import Connection
-from bbpipe.server.errors import CONFLICT_WITH_RECOVERY, ServerError
+from bbpipe.server.errors import CONFLICT_WITH_RECOVERY, ServerError, suppress_sqlstate
 from bbpipe.server.page_hashes import PageHash, array_hash_sql, most_difference_bytes
 from bbpipe.server.transport import transport_on
 
@@ -157,11 +157,8 @@ class FileQuery:
 def call_despite_conflicts(connection: Connection, query: str, parameters: list[bytes]) -> list[list[bytes | None]]:
     """Run the statement, and repeat it a few times if a standby cancels it for holding up recovery."""
     for _ in range(CONFLICT_ATTEMPTS - 1):
-        try:
+        with suppress_sqlstate(CONFLICT_WITH_RECOVERY):
             return connection.call(query, parameters, "could not read the server's files")
-        except ServerError as error:
-            if error.sqlstate != CONFLICT_WITH_RECOVERY:
-                raise
     return connection.call(query, parameters, "could not read the server's files")
 
 

@@ -6,7 +6,6 @@ import socket
 import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from itertools import zip_longest
 
 from psycopg import pq
 from psycopg.conninfo import make_conninfo
@@ -14,12 +13,10 @@ from psycopg.pq.abc import PGconn, PGresult
 
 from bbpipe.pipeline.context import TICK_SECONDS
 from bbpipe.pipeline.errors import RunError
-from bbpipe.server.endpoint import Endpoint
+from bbpipe.server.endpoint import HOST_LISTS, Endpoint, host_rows
 from bbpipe.server.libpq import ask_for_error_codes
 from bbpipe.server.refusals import UnreachableError, login_failure
 from bbpipe.server.sockets import borrowed, bound_silence, swap_for_mptcp
-
-_HOST_LISTS = ("host", "hostaddr", "port")
 
 
 def options_of(pgconn: PGconn) -> dict[str, str]:
@@ -112,14 +109,10 @@ class Login:
 
 def _other_hosts(pgconn: PGconn) -> dict[str, str]:
     """Return the host, hostaddr and port options without the host being tried, or nothing if no other is left."""
-    options = options_of(pgconn)
-    hosts, addresses, ports = (options.get(name, "").split(",") for name in _HOST_LISTS)
-    if len(ports) == 1:
-        ports *= max(len(hosts), len(addresses))
     tried = (os.fsdecode(pgconn.host), pgconn.port.decode() or "5432")
-    rows = list(zip_longest(hosts, addresses, ports, fillvalue=""))
+    rows = host_rows(options_of(pgconn))
     others = [row for row in rows if (row[0] or row[1], row[2] or "5432") != tried]
     if not 0 < len(others) < len(rows):
         return {}
-    columns = zip(_HOST_LISTS, zip(*others, strict=True), strict=True)
+    columns = zip(HOST_LISTS, zip(*others, strict=True), strict=True)
     return {name: ",".join(values) for name, values in columns if any(values)}

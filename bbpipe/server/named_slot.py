@@ -15,9 +15,8 @@ from bbpipe.pipeline.errors import RunError, spell
 from bbpipe.pipeline.messages import Facts, Notice, Posted
 from bbpipe.server import commands
 from bbpipe.server.connection import Connection
-from bbpipe.server.endpoint import Endpoint
-from bbpipe.server.errors import UNDEFINED_OBJECT, ServerError
-from bbpipe.server.routes import routes_of
+from bbpipe.server.endpoint import Endpoint, routes_of
+from bbpipe.server.errors import UNDEFINED_OBJECT, ServerError, suppress_sqlstate
 
 DROP_TIMEOUT_SECONDS = 10
 
@@ -111,14 +110,13 @@ def drop_tenure_slot(endpoint: Endpoint, slot: TenureSlot) -> None:
     for route in routes_of(endpoint):
         server = replace(endpoint, route=route, is_chosen=True, timeout_seconds=DROP_TIMEOUT_SECONDS)
         try:
-            with Connection(server, None) as connection:
+            with suppress_sqlstate(UNDEFINED_OBJECT), Connection(server, None) as connection:
                 if slot.system_id not in (None, commands.identify(connection).system_id):
                     raise RunError("this is another cluster")
                 commands.drop_slot(connection, slot.name)
-            return
+                return
         except RunError as error:
-            if not (isinstance(error, ServerError) and error.sqlstate == UNDEFINED_OBJECT):
-                errors.append(error)
+            errors.append(error)
     if errors:
         raise RunError(
             f'replication slot "{slot.name}" is still on the server, holding WAL: {errors[0].message}',

@@ -61,4 +61,4 @@ def set_if_allowed(connection: Connection, settings: Mapping[str, str], context:
 
 
 def system_id_of(connection: Connection) -> int:
-    return int(connection.query("SELECT system_identifier FROM pg_control_system()")[0][0] or 0) % (1 << 64)
+    return int(connection.value("SELECT system_identifier FROM pg_control_system()")) % (1 << 64)

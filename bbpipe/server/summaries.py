@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 import msgspec
 
 from bbpipe.contracts.facts import BackupStarted, Phase, Step, TimelineHistory
-from bbpipe.pgformats.lsn import WalPoint, WalRange, format_lsn, parse_lsn
+from bbpipe.pgformats.lsn import WalPoint, WalRange, format_lsn
 from bbpipe.pgformats.manifest import ManifestSummary
 from bbpipe.pgformats.relations import SEGMENT_BLOCKS, RelationFork
 from bbpipe.pgformats.versions import Since
@@ -15,7 +15,7 @@ from bbpipe.pgformats.wal import History
 from bbpipe.pipeline.context import Context
 from bbpipe.pipeline.errors import RunError, TransientError
 from bbpipe.server.changed_blocks import Changes
-from bbpipe.server.connection import Connection, Row
+from bbpipe.server.connection import Connection, Row, lsn_of
 
 STUCK_SECONDS = 60
 FULL_BACKUP_HINT = "take a full backup"
@@ -57,7 +57,7 @@ def spans_since(parent: ManifestSummary, start: WalPoint, history: History) -> l
 
 def summarizer_state(connection: Connection) -> SummarizerState:
     [row] = connection.query("SELECT summarized_lsn, pending_lsn FROM pg_get_wal_summarizer_state()")
-    return SummarizerState(*map(_lsn, row))
+    return SummarizerState(*map(lsn_of, row))
 
 
 def await_summarizer(connection: Connection, lsn: int) -> int:
@@ -77,7 +77,9 @@ def await_summarizer(connection: Connection, lsn: int) -> int:
 def available(connection: Connection, history: History) -> list[WalRange]:
     """Return the spans of the server's summaries that lie on `history`, oldest first."""
     rows = connection.query("SELECT tli, start_lsn, end_lsn FROM pg_available_wal_summaries()")
-    return on_history((WalRange(int(timeline or 0), _lsn(start), _lsn(end)) for timeline, start, end in rows), history)
+    return on_history(
+        (WalRange(int(timeline or 0), lsn_of(start), lsn_of(end)) for timeline, start, end in rows), history
+    )
 
 
 def on_history(spans: Iterable[WalRange], history: History) -> list[WalRange]:
@@ -114,7 +116,7 @@ def read_truncations(connection: Connection, history: History, baseline: WalPoin
     Raises RunError if the summaries have a gap.
     """
     [[checkpoint]] = connection.query("SELECT redo_lsn FROM pg_control_checkpoint()")
-    summarized_lsn = await_summarizer(connection, _lsn(checkpoint))
+    summarized_lsn = await_summarizer(connection, lsn_of(checkpoint))
     return _read(connection, history, history.ranges(baseline, summarized_lsn), "is_limit_block")
 
 
@@ -176,7 +178,3 @@ def _merge(changes: Changes, rows: Iterable[Row], *, overhangs: bool) -> None:
             changes.truncate(relation, 0 if overhangs else segment * SEGMENT_BLOCKS + blocks[0])
         else:
             changes.change(relation, segment, blocks)
-
-
-def _lsn(text: bytes | None) -> int:
-    return parse_lsn((text or b"0/0").decode())

@@ -107,8 +107,7 @@ class WalHold:
                 except RunError as error:
                     self._replace_slot(error)
         finally:
-            commands.drop_temporary_slot(self._connection, self._slot)
-            self._connection.close()
+            commands.close_with_slot(self._connection, self._slot)
             self._ended.set()
 
     def release(self) -> None:

@@ -1,8 +1,8 @@
 """What a clone asks of its source, so that its files can be kept, and so that kept files can be trusted."""
 
-from bbpipe.pgformats.lsn import WalPoint, parse_lsn
+from bbpipe.pgformats.lsn import WalPoint
 from bbpipe.pgformats.wal import History
-from bbpipe.server.connection import Connection
+from bbpipe.server.connection import Connection, lsn_of
 from bbpipe.workdir.kept import HighWater
 
 # No page is written out before the WAL that changed it is flushed, or on a standby, noted in pg_control.
@@ -17,7 +17,7 @@ _POSITION = """
 def written_up_to(connection: Connection) -> WalPoint:
     """A point in the WAL that is at least as new as every page that the server has sent so far."""
     [[lsn, timeline]] = connection.query(_POSITION)
-    return WalPoint(int(timeline or 0), parse_lsn((lsn or b"0/0").decode()))
+    return WalPoint(int(timeline or 0), lsn_of(lsn))
 
 
 def high_water_on(history: History, point: WalPoint) -> HighWater:

@@ -9,9 +9,8 @@ from bbpipe.pgformats.lsn import WalPoint
 from bbpipe.pipeline.errors import BbpipeError
 from bbpipe.server import commands
 from bbpipe.server.connection import Connection
-from bbpipe.server.endpoint import NetworkRoute
+from bbpipe.server.endpoint import NetworkRoute, routes_of
 from bbpipe.server.errors import UNDEFINED_OBJECT, ServerError
-from bbpipe.server.routes import routes_of
 
 VISIT_SECONDS = 5.0
 

@@ -20,7 +20,7 @@ from bbpipe.repository.wal.taken import OTHER_WAL_HINT, OtherWalError
 from bbpipe.repository.wal.trail import Trail
 from bbpipe.server import commands
 from bbpipe.server.connection import Connection
-from bbpipe.server.errors import NOT_IN_PREREQUISITE_STATE, UNDEFINED_OBJECT, ServerError
+from bbpipe.server.errors import NOT_IN_PREREQUISITE_STATE, UNDEFINED_OBJECT, suppress_sqlstate
 from bbpipe.server.history import MissingHistory
 
 RECENT_SEGMENTS = 128
@@ -36,14 +36,11 @@ class StreamStart(NamedTuple):
 
 def hold_slot(connection: Connection, name: str) -> None:
     """Create the replication slot if the server lacks it, as a promoted standby does, or has given it up."""
-    try:
+    with suppress_sqlstate(UNDEFINED_OBJECT):
         if _holds_wal(connection, name):
             return
         commands.drop_slot(connection, name)
         outlet.warn(f'replication slot "{name}" holds no WAL, so it is made anew', _LOST_SLOT_HINT)
-    except ServerError as error:
-        if error.sqlstate != UNDEFINED_OBJECT:
-            raise
     commands.create_slot(connection, name)
     hint = f"it holds WAL while this service is down; to end that, run SELECT pg_drop_replication_slot('{name}')"
     outlet.notice(f'created replication slot "{name}"', hint)
@@ -51,15 +48,13 @@ def hold_slot(connection: Connection, name: str) -> None:
 
 def _holds_wal(connection: Connection, name: str) -> bool:
     """Whether streaming through the replication slot would keep WAL. Up to PostgreSQL 15, that revives a lost one."""
-    is_refused = False
-    try:
-        commands.probe_slot(connection, name)
-    except ServerError as error:
-        if error.sqlstate != NOT_IN_PREREQUISITE_STATE or connection.major < Since.LASTING_SLOT_LOSS:
-            raise
-        is_refused = True
     if connection.major < Since.LASTING_SLOT_LOSS:
+        commands.probe_slot(connection, name)
         return True
+    is_refused = True
+    with suppress_sqlstate(NOT_IN_PREREQUISITE_STATE):
+        commands.probe_slot(connection, name)
+        is_refused = False
     # A logical replication slot is refused in the same way. Asking for its position raises, so it is never dropped.
     return bool(commands.slot_position(connection, name)) and not is_refused
 

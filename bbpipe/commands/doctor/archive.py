@@ -104,9 +104,8 @@ def _archive_segment(connection: Connection, job: Job, archive: WalArchive, *, u
     [[_, failures, _]] = connection.query(_ARCHIVER)
     # A server that has written nothing since its last switch would not switch again.
     connection.query("SELECT txid_current()")
-    [[end]] = connection.query("SELECT pg_switch_wal() - '0/0'", "could not finish a WAL segment")
-    [[name]] = connection.query(f"SELECT pg_walfile_name('{format_lsn(int(end or 0) - 1)}')")
-    segment, since = (name or b"").decode(), time.monotonic()
+    end = int(connection.value("SELECT pg_switch_wal() - '0/0'", "could not finish a WAL segment"))
+    segment, since = connection.value(f"SELECT pg_walfile_name('{format_lsn(end - 1)}')"), time.monotonic()
     wait_seconds = min(job.archive.wait_seconds, MAX_WAIT_SECONDS)
     while time.monotonic() - since <= wait_seconds:
         [[archived, failures_now, failed]] = connection.query(_ARCHIVER)

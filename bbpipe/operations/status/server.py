@@ -5,6 +5,7 @@ Every age is worked out by the server, so that no two clocks are compared.
 
 import time
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 import msgspec
 
@@ -149,9 +150,7 @@ def ask_server(endpoint: Endpoint, slot: str) -> ServerView:
 
 
 def _over_sql(connection: Connection) -> ServerView:
-    def json_of(query: str) -> bytes:
-        return connection.query(query, "could not ask about archiving")[0][0] or b""
-
+    json_of = partial(connection.value, failed_to="could not ask about archiving")
     connection.query("SET search_path = pg_catalog; SET default_transaction_isolation = 'read committed'")
     activity = msgspec.json.decode(json_of(_ACTIVITY), type=Activity)
     timeline = timeline_of(activity.segment) if activity.segment else None

@@ -13,9 +13,9 @@ from bbpipe.server.connection import Connection
 from bbpipe.server.endpoint import Endpoint
 from bbpipe.server.file_reads import FileQuery
 from bbpipe.server.grants import require_grants
-from bbpipe.server.history import history_through
+from bbpipe.server.history import history_through, read_history
 from bbpipe.server.lineage.proof import Server
-from bbpipe.server.lineage.wal_sources import wal_from_sender, wal_in_segments
+from bbpipe.server.lineage.wal_sources import wal_from_sender, wal_in_directory
 from bbpipe.server.sql import APPLIED_LSN, connect_for_sql
 
 
@@ -42,41 +42,24 @@ def server_over_replication(endpoint: Endpoint) -> Iterator[Server]:
 
 
 @contextmanager
-def server_on_this_host(endpoint: Endpoint, pgdata: bytes) -> Iterator[Server]:
-    def read(path: bytes, offset: int = 0, length: int = -1) -> bytes | None:
-        return read_if_present(os.path.join(pgdata, path), offset, length)
-
+def server_over_sql(endpoint: Endpoint, pgdata: str | None = None) -> Iterator[Server]:
+    """Its files are read from `pgdata`, if it runs on this host, and otherwise over the connection."""
     with connect_for_sql(endpoint, None, None) as sql:
-        yield _server_with_files(sql, read, pgdata)
-
-
-@contextmanager
-def server_over_sql(endpoint: Endpoint) -> Iterator[Server]:
-    with connect_for_sql(endpoint, None, None) as sql:
-        require_grants(sql, reads_files=True, needs_replication=False)
-        yield _server_with_files(sql, partial(FileQuery.suiting(sql, wants_check=True).read, sql), b"the server")
-
-
-def _server_with_files(sql: Connection, read: Callable[..., bytes | None], owner: bytes) -> Server:
-    """Describe a server whose files can be read. `owner` is what messages call its data directory.
-
-    `read` takes a path in that directory, and perhaps an offset and a length.
-    """
-
-    def read_segment(name: str, offset: int, length: int) -> bytes | None:
-        return read(b"pg_wal/" + name.encode(), offset, length)
-
-    cluster = commands.describe_cluster(sql)
-    [[timeline]] = sql.query(_TIMELINE)
-    history = history_through(read, owner, int(timeline or 1))
-    return Server(
-        cluster=cluster,
-        history=history,
-        reached_lsn=applied_lsn(sql),
-        is_standby=commands.reports_standby(sql),
-        read_wal=wal_in_segments(read_segment, history, cluster.wal_segment_bytes),
-        connection=sql,
-    )
+        folder = os.fsencode(pgdata or "")
+        read: Callable[..., bytes | None] = read_if_present
+        if not pgdata:
+            require_grants(sql, reads_files=True, needs_replication=False)
+            read = partial(FileQuery.suiting(sql, wants_check=True).read, sql)
+        cluster, timeline = commands.describe_cluster(sql), int(sql.value(_TIMELINE) or 1)
+        history = read_history(folder, timeline) if pgdata else history_through(read, b"the server", timeline)
+        yield Server(
+            cluster=cluster,
+            history=history,
+            reached_lsn=applied_lsn(sql),
+            is_standby=commands.reports_standby(sql),
+            read_wal=wal_in_directory(os.path.join(folder, b"pg_wal"), history, cluster.wal_segment_bytes, read),
+            connection=sql,
+        )
 
 
 # After a promotion, pg_control has the new timeline only once a checkpoint has ended.
@@ -88,4 +71,4 @@ _TIMELINE = """
 
 
 def applied_lsn(sql: Connection) -> int:
-    return parse_lsn((sql.query(f"SELECT {APPLIED_LSN}")[0][0] or b"0/0").decode())
+    return parse_lsn(sql.value(f"SELECT {APPLIED_LSN}") or "0/0")

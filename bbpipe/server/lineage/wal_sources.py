@@ -16,6 +16,7 @@ from bbpipe.server.errors import ServerError
 
 ReadWal = Callable[[WalRange], bytes | None]
 """Reads a range of WAL, or returns None if that WAL is not there."""
+ReadFile = Callable[[bytes, int, int], bytes | None]
 ReadSegment = Callable[[str, int, int], bytes | None]
 """Reads from a WAL segment, given its name, an offset and a length. Returns None if there is no such segment."""
 
@@ -40,9 +41,9 @@ def wal_in_segments(read_segment: ReadSegment, history: History, segment_bytes: 
     return read
 
 
-def wal_in_directory(path: bytes, history: History, segment_bytes: int) -> ReadWal:
+def wal_in_directory(path: bytes, history: History, segment_bytes: int, read: ReadFile = read_if_present) -> ReadWal:
     def read_segment(name: str, offset: int, length: int) -> bytes | None:
-        return read_if_present(os.path.join(path, name.encode()), offset, length)
+        return read(os.path.join(path, name.encode()), offset, length)
 
     return wal_in_segments(read_segment, history, segment_bytes)
 

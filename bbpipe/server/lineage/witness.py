@@ -33,8 +33,7 @@ MAX_BLOCKS = 32
 
 def postmaster_of(connection: Connection) -> str:
     """The postmaster's start time, which tells one run of a server from any other."""
-    [[started]] = connection.query("SELECT extract(epoch FROM pg_postmaster_start_time())")
-    return (started or b"").decode()
+    return connection.value("SELECT extract(epoch FROM pg_postmaster_start_time())")
 
 
 def server_witness(connection: Connection, history: History, end_lsn: int, known: Sequence[Summary] = ()) -> Witness:
@@ -85,7 +84,7 @@ def digest_on_server(connection: Connection, span: WalRange) -> str:
         f"is_limit_block::int) AS line FROM {summaries.contents_of(span)} LIMIT {DIGESTED_ROWS}"
     )
     query = f"SELECT left(encode(sha256(string_agg(line, ',')::bytea), 'hex'), 16) FROM ({rows}) AS first_rows"
-    return (connection.query(query, "could not read a WAL summary")[0][0] or b"").decode()
+    return connection.value(query, "could not read a WAL summary")
 
 
 def digest_in_file(data: bytes) -> str:

@@ -12,7 +12,7 @@ from bbpipe.repository.record import Witness
 from bbpipe.server.endpoint import Endpoint
 from bbpipe.server.grants import require_grants
 from bbpipe.server.history import history_through
-from bbpipe.server.lineage.wal_sources import wal_in_segments
+from bbpipe.server.lineage.wal_sources import wal_in_directory
 from bbpipe.server.lineage.witness import server_witness, with_wal
 from bbpipe.stages.sources.live.files import ClusterFiles, FileReader
 from bbpipe.stages.sources.live.session import Session
@@ -67,12 +67,8 @@ class LiveCluster:
         self._timeline_without_history = timeline
 
     def witness(self, start: WalPoint, end: WalPoint, context: Context) -> Witness:
-        def read_segment(name: str, offset: int, length: int) -> bytes | None:
-            return self.reader.read(b"pg_wal/" + name.encode(), offset, length)
-
         history, segment_bytes = self.history(end.timeline), self.control.wal_segment_bytes
         with self.session.connection.patiently():
             witness = server_witness(self.session.connection, history, end.lsn)
-        return with_wal(
-            witness, wal_in_segments(read_segment, history, segment_bytes), history, start, end, segment_bytes
-        )
+        read_wal = wal_in_directory(b"pg_wal", history, segment_bytes, self.reader.read)
+        return with_wal(witness, read_wal, history, start, end, segment_bytes)

@@ -144,7 +144,7 @@ class LeadLive(Stage):
             await_wal_connection(session.connection, context)
         context.post(Phase(Step.CHECKPOINT if self.fast_checkpoint else Step.SPREAD_CHECKPOINT))
         start_lsn = session.start(self.label, fast=self.fast_checkpoint)
-        timeline = int(session.value("SELECT timeline_id FROM pg_control_checkpoint()"))
+        timeline = int(session.connection.value("SELECT timeline_id FROM pg_control_checkpoint()"))
         history = self._history_at_start(timeline)
         if self.wal_method == "stream":
             content = self.cluster.reader.read(b"pg_wal/" + history_name(timeline).encode())
@@ -157,7 +157,7 @@ class LeadLive(Stage):
         stopped = session.stop(wait_for_archiving=self.wal_method == "none")
         if parse_label(stopped.label).start != start:
             raise RunError("the server's timeline changed while the backup was starting", "run again")
-        newest = session.value(
+        newest = session.connection.value(
             "SELECT greatest(timeline_id, min_recovery_end_timeline) "
             "FROM pg_control_checkpoint(), pg_control_recovery()"
         )

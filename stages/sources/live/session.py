@@ -11,9 +11,9 @@ from bbpipe.pgformats.lsn import parse_lsn
 from bbpipe.pgformats.versions import Since
 from bbpipe.pipeline.context import Context
 from bbpipe.pipeline.errors import RunError
-from bbpipe.server.commands import advance_slot, drop_slot, drop_temporary_slot, has_usual_sizes
+from bbpipe.server.commands import advance_slot, close_with_slot, drop_slot, has_usual_sizes
 from bbpipe.server.endpoint import Endpoint
-from bbpipe.server.errors import CONFLICT_WITH_RECOVERY, ServerError
+from bbpipe.server.errors import CONFLICT_WITH_RECOVERY, suppress_sqlstate
 from bbpipe.server.file_reads import call_despite_conflicts
 from bbpipe.server.sql import APPLIED_LSN, connect_for_sql, set_if_allowed
 from bbpipe.server.wal_hold import SlotLimits, WalHold, hold_wal_apart
@@ -40,16 +40,13 @@ class Session:
         self.connection = connection = connect_for_sql(endpoint, None, context, carries_data=carries_data)
         # Only a few of its statements may rightly take long, and those wait `patiently`.
         connection.endpoint = replace(connection.endpoint, timeout_seconds=endpoint.timeout_seconds)
-        context.cleanup.callback(self._close)
+        context.cleanup.callback(lambda: close_with_slot(connection, self._slot))
         self.major = connection.major
         if self.major >= Since.CLIENT_CONNECTION_CHECK:
             # If this process is killed, the server gives up its wait for the checkpoint or the archiver.
             set_if_allowed(connection, {"client_connection_check_interval": "1s"}, context)
         if not has_usual_sizes(connection):
             raise RunError("the server was built with unusual page or segment sizes", "use the replication source")
-
-    def value(self, query: str) -> str:
-        return (self.connection.query(query)[0][0] or b"").decode()
 
     def hold_wal(self) -> str:
         """See that a temporary replication slot holds the WAL, and give its name, which no other server has."""
@@ -82,12 +79,9 @@ class Session:
         self._needed_lsn = lsn
         if not self._slot:
             return
-        try:
+        with suppress_sqlstate(CONFLICT_WITH_RECOVERY):
             if advance_slot(self.connection, self._slot, lsn):
                 return
-        except ServerError as error:
-            if error.sqlstate != CONFLICT_WITH_RECOVERY:
-                raise
         # A standby has cancelled a query, and any error costs a session its temporary replication slot.
         self._slot = None
         self.hold_wal()
@@ -136,8 +130,3 @@ class Session:
             self._hold = hold_wal_apart(self.connection, limits, connect, lambda: self._needed_lsn, self._context)
             if not self._hold:
                 self.hold_wal()
-
-    def _close(self) -> None:
-        if self._slot:
-            drop_temporary_slot(self.connection, self._slot)
-        self.connection.close()

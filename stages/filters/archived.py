@@ -2,14 +2,18 @@
 
 import time
 from collections.abc import Collection
+from itertools import takewhile
 
 from bbpipe.contracts.facts import BackupEnded, BackupStarted, ClusterInfo
 from bbpipe.contracts.sink import FileSink
 from bbpipe.pgformats.control import parse_control
 from bbpipe.pgformats.errors import FormatError
-from bbpipe.pgformats.lsn import WalPoint
+from bbpipe.pgformats.lsn import WalPoint, WalRange
+from bbpipe.pgformats.wal.scan import Scanner, SegmentScan
+from bbpipe.pgformats.wal.walk import Outline
 from bbpipe.pipeline.context import TICK_SECONDS, Context
-from bbpipe.pipeline.errors import DamageError, RunError
+from bbpipe.pipeline.errors import DamageError, IdentityError, RunError, spell_set
+from bbpipe.repository.findings import Code, Finding
 from bbpipe.repository.place import Place
 from bbpipe.repository.record import LastCheckpoint
 from bbpipe.repository.stores.base import Store
@@ -18,8 +22,9 @@ from bbpipe.repository.wal.index import Index
 from bbpipe.repository.wal.ownership import is_other_wal
 from bbpipe.repository.wal.taken import OTHER_WAL_HINT
 from bbpipe.repository.wal.trail import Trail
-from bbpipe.stages.filters.archived_drops import check_archived_drops
 from bbpipe.stages.filters.control import WatchControl
+from bbpipe.stages.filters.moved_databases import require_no_moved_database
+from bbpipe.stages.verdicts.late_findings import weigh_late
 
 MAX_PAUSE_SECONDS = 2.0
 
@@ -54,7 +59,7 @@ class AwaitArchivedWal(WatchControl):
             raise RunError(
                 f"{archive.store.location} has another server's WAL where this backup's belongs", OTHER_WAL_HINT
             )
-        check_archived_drops(trail, started.lsn, ended.lsn, cluster.major, self._accepted, context)
+        _check_drops(trail, started.lsn, ended.lsn, cluster.major, self._accepted, context)
 
     def _await(self, archive: WalArchive, segment_bytes: int, start_lsn: int, end: WalPoint) -> Trail:
         deadline, pause_seconds = time.monotonic() + self._wait_seconds, TICK_SECONDS
@@ -78,3 +83,43 @@ class AwaitArchivedWal(WatchControl):
     def _pause(self, seconds: float) -> None:
         until = time.monotonic() + seconds
         self.context.wait_until(lambda: time.monotonic() > until)
+
+
+def _check_drops(
+    trail: Trail, start_lsn: int, end_lsn: int, major: int, accepted: Collection[str], context: Context
+) -> None:
+    """Look for moved databases. A move ends with a drop, which outlines show, so without one no segment is read."""
+    outlines = list(takewhile(lambda outline: outline.lsn < end_lsn, trail.forward(start_lsn)))
+    if not any(start_lsn <= drop.lsn < end_lsn for outline in outlines for drop in outline.database_drops):
+        return
+    scans = {}
+    try:
+        for outline in outlines:
+            context.check()
+            scans[outline.name] = _scan(trail.index.archive, outline)
+    except IdentityError:
+        finding = Finding(
+            Code.MAY_LACK_ROWS,
+            "a database was dropped or moved during the backup, and the archived WAL that says which is encrypted",
+            "recovery may not be able to rebuild one that was moved; "
+            f"run again, or {spell_set('wal.method', 'stream')}",
+            if_accepted="finish the backup all the same",
+        )
+        weigh_late(finding, accepted, context)
+        return
+    ranges = [
+        WalRange(outline.timeline, max(start_lsn, outline.lsn), min(end_lsn, outline.end_lsn)) for outline in outlines
+    ]
+    require_no_moved_database(ranges, trail.segment_bytes, major, scans)
+
+
+def _scan(archive: WalArchive, outline: Outline) -> SegmentScan:
+    def scan_object(name: str) -> SegmentScan:
+        scanner = Scanner(outline.timeline, outline.lsn, outline.segment_bytes)
+        for piece in archive.content(name):
+            scanner.feed(memoryview(piece))
+        return scanner.finish()
+
+    if not (scan := archive.from_fullest(outline.name, scan_object)):
+        raise RunError(f"{archive.location_of(outline.name)} has just been removed", "run again")
+    return scan

@@ -1,6 +1,6 @@
 """Notes the files of a stored backup that recovery cannot do without: pg_control and the WAL."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 
 from bbpipe.contracts.news import BackupPassed, News
 from bbpipe.contracts.sink import FileSink
@@ -10,12 +10,12 @@ from bbpipe.pgformats.errors import FormatError, shown
 from bbpipe.pgformats.lsn import WalRange
 from bbpipe.pgformats.wal.scan import SegmentScan
 from bbpipe.pipeline.context import Context
-from bbpipe.pipeline.errors import Problem
 from bbpipe.pipeline.messages import Fact
 from bbpipe.repository.findings import Code, Finding
 from bbpipe.stages.filters.control import WatchControl
 from bbpipe.stages.filters.moved_databases import moved_database
 from bbpipe.stages.filters.wal_check import WatchWal, wal_findings
+from bbpipe.stages.verdicts.late_findings import weigh_late
 
 WAL_HINT = 'if the WAL is in an archive, set target.recovery.restore_command, or wal.method = "none"'
 
@@ -34,14 +34,10 @@ class WatchEssentials(WatchControl):
     """Passes everything on, and notes what `Essentials` holds. It posts that when the backup has passed."""
 
     def __init__(self, onward: FileSink, context: Context, *, verifies_wal: bool, backup: int = 0) -> None:
-        self._watch = WatchWal(onward, context, verifies=verifies_wal)
-        super().__init__(self._watch, context)
+        self.wal = WatchWal(onward, context, verifies=verifies_wal)
+        super().__init__(self.wal, context)
         self._backup = backup
         self._wal_paths: list[bytes] = []
-
-    @property
-    def essentials(self) -> Essentials:
-        return Essentials(self._backup, self.control, self._watch.scans, self._wal_paths)
 
     def open(self, entry: Entry) -> None:
         if not is_listed(path := entry.manifest_path):
@@ -50,41 +46,49 @@ class WatchEssentials(WatchControl):
 
     def tell(self, news: News) -> None:
         if isinstance(news, BackupPassed):
-            self.context.post(self.essentials)
+            self.context.post(Essentials(self._backup, self.control, self.wal.scans, self._wal_paths))
         self.onward.tell(news)
 
 
-def recovery_problems(
-    control: bytes | None, system_id: int | None, ranges: Sequence[WalRange], scans: Mapping[str, SegmentScan]
-) -> list[Problem]:
-    """What would keep a server from starting on the backup. Without `ranges`, the WAL is not looked for."""
-    if control is None:
-        return [Problem(f"{shown(CONTROL_PATH)} is missing")]
+def check_recovery(
+    control: bytes | None,
+    system_id: int | None,
+    ranges: Sequence[WalRange],
+    scans: Mapping[str, SegmentScan],
+    *,
+    found: Callable[[str, str | None], None],
+    accepted: Collection[str],
+    context: Context,
+) -> ControlFile | None:
+    """Tell `found` what would keep a server from starting on the backup, and return its pg_control if that is intact.
+
+    Without `ranges`, the WAL is not looked for.
+    """
     try:
+        if control is None:
+            raise FormatError(f"{shown(CONTROL_PATH)} is missing")
         parsed = parse_control(control)
     except FormatError as error:
-        return [Problem(str(error))]
-    if system_id not in (None, parsed.system_id):
-        return [Problem("pg_control and the manifest are of different clusters")]
-    findings = wal_findings(ranges, parsed.wal_segment_bytes, parsed.system_id, scans)
-    return [Problem(finding, WAL_HINT) for finding in findings]
-
-
-def moved_database_finding(
-    control: ControlFile, ranges: Sequence[WalRange], scans: Mapping[str, SegmentScan]
-) -> Finding | None:
-    """For a backup without `recovery_problems`. Only another tool would have finished one that has this finding."""
-    if not (message := moved_database(ranges, control.wal_segment_bytes, control.major, scans)):
+        found(str(error), None)
         return None
-    return Finding(Code.MAY_LACK_ROWS, message, "use another backup", if_accepted="take that database as it comes out")
+    if system_id not in (None, parsed.system_id):
+        found("pg_control and the manifest are of different clusters", None)
+    elif findings := wal_findings(ranges, parsed.wal_segment_bytes, parsed.system_id, scans):
+        for finding in findings:
+            found(finding, WAL_HINT)
+    elif message := moved_database(ranges, parsed.wal_segment_bytes, parsed.major, scans):
+        # Only another tool would have finished such a backup.
+        hint, outcome = "use another backup", "take that database as it comes out"
+        weigh_late(Finding(Code.MAY_LACK_ROWS, message, hint, if_accepted=outcome), accepted, context)
+    return parsed
 
 
-def chain_findings(older: ControlFile, newest: ControlFile) -> list[str]:
+def chain_finding(older: ControlFile, newest: ControlFile) -> str | None:
     """What would make the pages of an older backup of a chain wrong in the newest one's cluster."""
     if older.system_id != newest.system_id:
-        return ["it is of another cluster than the last backup of the chain"]
+        return "it is of another cluster than the last backup of the chain"
     if newest.checksum_version and not older.checksum_version:
-        return ["it has no page checksums, but the last backup of the chain has: they were turned on in between"]
+        return "it has no page checksums, but the last backup of the chain has: they were turned on in between"
     if not older.has_usual_sizes:
-        return ["its server was built with another page or segment size, so only pg_combinebackup can combine it"]
-    return []
+        return "its server was built with another page or segment size, so only pg_combinebackup can combine it"
+    return None

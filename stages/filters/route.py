@@ -1,4 +1,4 @@
-"""The filter that fits a backup's entries to a data directory."""
+"""The filters that give a backup's entries their places and provisional names in a local target."""
 
 import re
 
@@ -56,3 +56,10 @@ class RouteToRoots(Filter):
         if entry.archive == MAIN and entry.path.startswith(b"pg_wal/"):
             return replace(entry, archive=WAL, path=entry.path.removeprefix(b"pg_wal/"))
         return entry
+
+
+class Unfinished(Filter):
+    """Gives each file of a tar folder the name that it has until the commit."""
+
+    def open(self, entry: Entry) -> None:
+        self.onward.open(replace(entry, path=entry.path + UNFINISHED))

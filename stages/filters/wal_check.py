@@ -29,6 +29,8 @@ class WatchWal(Filter):
     def __init__(self, onward: FileSink, context: Context, *, verifies: bool) -> None:
         super().__init__(onward, context)
         self.scans: dict[str, SegmentScan] = {}
+        self.ranges: Sequence[WalRange] = ()
+        """The WAL that is needed, as far as the source has said."""
         self._verifies = verifies
         self._name = ""
         self._scanner: Scanner | None = None
@@ -53,29 +55,24 @@ class WatchWal(Filter):
             self.scans[self._name], self._scanner = self._scanner.finish(), None
         self.onward.close()
 
+    def tell(self, news: News) -> None:
+        if isinstance(news, NeededWal):
+            self.ranges = news.ranges
+        self.onward.tell(news)
 
-class RequireWal(Filter):
+
+class RequireWal(WatchWal):
     """Fails the backup of a running server, when it finishes, unless all of the `NeededWal` has passed intact.
 
     It also fails if that WAL copies a database's folder which the backup may lack.
     """
 
-    def __init__(self, onward: FileSink, context: Context, *, verifies: bool) -> None:
-        self._watch = WatchWal(onward, context, verifies=verifies)
-        super().__init__(self._watch, context)
-        self._ranges: Sequence[WalRange] = ()
-
-    def tell(self, news: News) -> None:
-        if isinstance(news, NeededWal):
-            self._ranges = news.ranges
-        self.onward.tell(news)
-
     def finish(self) -> None:
-        assert self._ranges, "the source must say which WAL is needed"
+        assert self.ranges, "the source must say which WAL is needed"
         cluster = self.context.wait(ClusterInfo)
-        if findings := wal_findings(self._ranges, cluster.wal_segment_bytes, cluster.system_id, self._watch.scans):
+        if findings := wal_findings(self.ranges, cluster.wal_segment_bytes, cluster.system_id, self.scans):
             raise DamageError(findings[0], SOURCE_HINT)
-        require_no_moved_database(self._ranges, cluster.wal_segment_bytes, cluster.major, self._watch.scans)
+        require_no_moved_database(self.ranges, cluster.wal_segment_bytes, cluster.major, self.scans)
         self.onward.finish()
 
 

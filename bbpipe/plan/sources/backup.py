@@ -85,7 +85,7 @@ def _needs_one_lane(target: Target) -> bool:
 
 
 def _plan(plan: Plan, target: TargetPlan) -> None:
-    damage = Damage(goes_on=_lists_damage(plan))
+    damage = Damage(goes_on=plan.job.source.salvage or plan.job.kind is JobKind.VERIFY)
     if _is_single_archive(plan.job):
         _plan_single_archive(plan, target, damage)
     else:
@@ -108,12 +108,10 @@ def _is_single_archive(job: Job) -> bool:
 def _plan_backups(plan: Plan, target: TargetPlan, backups: list[KnownBackup], damage: Damage) -> None:
     job, tuning = plan.job, plan.tuning
     readers, store = tuning.lanes, backups[-1].stored.store
-    chain = in_parallel(
-        store, lambda each: _reading(plan, each.stored, readers, is_newest=each is backups[-1]), backups
-    )
+    chain = in_parallel(store, lambda each: _reading(plan, each.stored, damage, is_newest=each is backups[-1]), backups)
     if not job.kind.is_delta:
         readers = min(readers, max(len(reading.tasks) for reading in chain))
-    combination = _combination(plan, chain) if target.unpacks else None
+    combination = _combination(chain) if target.unpacks else None
     settings = _read_settings(plan, readers)
     links: list[Link] = [partial(ReportDamage, damage=damage)]
     if workdir := plan.workdir:
@@ -134,7 +132,7 @@ def _plan_backups(plan: Plan, target: TargetPlan, backups: list[KnownBackup], da
             links.append(partial(Journaling, journal=workdir.journal, voucher=lambda _: BackupVoucher(len(chain) - 1)))
         links.append(partial(JournalOthers, journal=workdir.journal))
     for position, reading in enumerate(chain):
-        reading.filters = _filters(plan, reading, position, combination, damage)
+        reading.filters = _filters(plan, reading, position, combination)
     settle_own_wal(plan, backups[-1])
     in_turns, started = readers > 1 and not target.unpacks, _announcement(chain)
     plan.tablespaces, plan.estimated_bytes = started.tablespaces, started.estimated_bytes
@@ -146,20 +144,17 @@ def _plan_backups(plan: Plan, target: TargetPlan, backups: list[KnownBackup], da
         started=started,
         combination=combination,
         kept_files=len(workdir.state.kept) if workdir else 0,
-        damage=damage,
         accepted=_accepted_late(job),
     )
     throttle = Throttle(job.source.max_rate)
     for number, lane in zip(stage_numbers(readers), inlets.lanes, strict=True):
-        its_lead = lead if number in (None, 1) else None
         share = Backups(
             chain=chain,
             readers=readers,
             settings=settings,
-            damage=damage,
             in_turns=in_turns,
             is_delta=job.kind.is_delta,
-            lead=its_lead,
+            lead=lead if number in (None, 1) else None,
         )
         plan.graph.add(Read(number=number, input=share, throttle=throttle, sink=lane.behind(*links)))
     plan.choices += [f"backup: {each.backup.store.location}, in {len(each.tasks)} task(s)" for each in chain]
@@ -214,10 +209,9 @@ def _read_ahead_bytes(plan: Plan, readers: int) -> int:
     return max(READER_BYTES, tuning.spare_bytes // readers, for_store_bytes)
 
 
-def _filters(plan: Plan, reading: Reading, number: int, combination: Combination | None, damage: Damage) -> list[Link]:
+def _filters(plan: Plan, reading: Reading, number: int, combination: Combination | None) -> list[Link]:
     """Return the filters for the files of one backup, which is at position `number` of the chain."""
-    found = partial(damage.found, reading.backup.store.location)
-    present = plan.workdir.present if plan.workdir else None
+    found, present = reading.found, plan.workdir.present if plan.workdir else None
     lists_tasks = plan.workdir is not None and number == 0 and not plan.job.kind.is_delta
     links: list[Link] = [
         partial(VerifyAtOnce, listing=reading.listing, found=found, can_be_kept=can_be_kept if lists_tasks else None),
@@ -231,11 +225,6 @@ def _filters(plan: Plan, reading: Reading, number: int, combination: Combination
 def _fingerprint(backup: Backup) -> str:
     """Return a digest that identifies the backup. The manifest's end is enough, as it holds the manifest's checksum."""
     return digest_of("sha256", backup.label_bytes + (backup.manifest.tail(100) if backup.manifest else b"")).hex()
-
-
-def _lists_damage(plan: Plan) -> bool:
-    """Whether the run goes on after damage and reports all of it, as a salvage and a verify do."""
-    return plan.job.source.salvage or plan.job.kind is JobKind.VERIFY
 
 
 def _accepted_late(job: Job) -> Collection[str]:
@@ -262,39 +251,26 @@ def _plan_single_archive(plan: Plan, target: TargetPlan, damage: Damage) -> None
     if len(job.source.path) > 1:
         raise UsageError("a single tar cannot be part of a chain", "put it in a folder of its own, and unpack it there")
     [path] = job.source.path
-    restores, verifies = job.kind.is_restore, job.kind is JobKind.VERIFY
     archive = SingleArchive(
         path=None if Location(path).is_stdio else path,
         damage=damage,
-        is_salvage=restores and job.source.salvage,
+        is_salvage=job.kind.is_restore and job.source.salvage,
         keyring=plan.keyring,
         is_copied=job.kind.makes_archives,
+        needs_manifest=job.kind is JobKind.VERIFY,
+        needs_wal=_needs_wal(plan),
+        verifies_wal=job.wal.verify,
+        accepted=_accepted_late(job),
     )
-    found = partial(damage.found_all, archive.location)
+    algorithm = job.source.manifest_checksums
     links: list[Link] = [
-        # An incremental backup in a single tar can only be copied into another tar. A restore must refuse it, and so
-        # must a verify, which is to fail wherever a restore would.
-        partial(
-            ReadFront,
-            archive=archive,
-            must_be_full=restores or verifies,
-            needs_manifest=verifies,
-            accepted=_accepted_late(job),
-        ),
+        partial(ReadFront, archive=archive),
         partial(Restorable, archive=archive),
-        partial(
-            VerifyAtEnd, algorithm=job.source.manifest_checksums, found=found, hint=OTHER_COPY_HINT, ignored=EDITABLE
-        ),
-        partial(
-            RequireEssentials,
-            archive=archive,
-            needs_wal=_needs_wal(plan),
-            verifies_wal=job.wal.verify,
-            accepted=_accepted_late(job),
-        ),
+        partial(VerifyAtEnd, algorithm=algorithm, found=archive.found_all, hint=OTHER_COPY_HINT, ignored=EDITABLE),
+        partial(RequireEssentials, archive=archive),
         partial(ReportDamage, damage=damage),
     ]
-    if restores:
+    if job.kind.is_restore:
         links.append(partial(Select, wanted=lambda entry: entry.path not in SIGNAL_FILES))
     [lane] = target.connect(Flow()).lanes
     plan.graph.add(Read(input=archive, throttle=Throttle(job.source.max_rate), sink=lane.behind(*links)))
@@ -308,7 +284,7 @@ def _require_unarchived(backup: Backup) -> None:
         )
 
 
-def _reading(plan: Plan, stored: Backup, readers: int, *, is_newest: bool) -> Reading:
+def _reading(plan: Plan, stored: Backup, damage: Damage, *, is_newest: bool) -> Reading:
     _require_unarchived(stored)
     findings, backup, listing = encrypted_damage(stored), stored.decrypted, None
     if manifest := backup.manifest:
@@ -321,19 +297,20 @@ def _reading(plan: Plan, stored: Backup, readers: int, *, is_newest: bool) -> Re
     elif scheme := Location(plan.job.target.path).scheme:
         message = f"a backup in {scheme.title} needs a manifest, and this one has none"
         raise UsageError(message, "copy it to a folder instead")
-    if findings and not _lists_damage(plan):
+    if findings and not damage.goes_on:
         raise backup.damage(findings[0])
     findings = findings or missing_data(backup)
     if listing:
         in_folders = [path for path in listing if path.startswith(NEVER_EMPTY)]
         lost = (name for name in NEVER_EMPTY if not any(path.startswith(name) for path in in_folders))
         findings += map(lost_folder_finding, lost)
-    tasks = divide(backup, listing, readers, findings, in_order=plan.job.kind.makes_archives)
-    if findings and not _lists_damage(plan):
+    tasks = divide(backup, listing, plan.tuning.lanes, findings, in_order=plan.job.kind.makes_archives)
+    if findings and not damage.goes_on:
         raise backup.damage(findings[0])
     start = _start_of(backup, findings)
     ranges = list(listing.summary.wal_ranges) if listing else [WalRange(start.timeline, start.lsn, start.lsn + 1)]
-    return Reading(backup, listing, tasks, findings, ranges if is_newest and _needs_wal(plan, backup.record) else [])
+    needs_wal = is_newest and _needs_wal(plan, backup.record)
+    return Reading(backup, listing, tasks, findings, ranges if needs_wal else [], damage)
 
 
 def _start_of(backup: Backup, findings: list[str]) -> WalPoint:
@@ -346,14 +323,14 @@ def _start_of(backup: Backup, findings: list[str]) -> WalPoint:
         raise
 
 
-def _combination(plan: Plan, chain: list[Reading]) -> Combination:
+def _combination(chain: list[Reading]) -> Combination:
     newest = chain[-1]
     contents = [reading.listing or (_paths_of(reading.backup) if len(chain) > 1 else PathMap()) for reading in chain]
     listings = [reading.listing for reading in chain]
     combination = Combination(contents, listings, newest.backup.label_bytes, newest.backup.tablespaces)
     for path in combination.baseless:
         newest.findings.append(f"no earlier backup of the chain has the file that {shown(path)} changes")
-    if newest.findings and not _lists_damage(plan):
+    if newest.findings and not newest.damage.goes_on:
         raise newest.backup.damage(newest.findings[0])
     return combination
 

@@ -22,7 +22,7 @@ from bbpipe.repository.names import UNFINISHED
 from bbpipe.repository.stores.base import RemoteStore, Store
 from bbpipe.repository.stores.folder import Folder
 from bbpipe.stages.deferred.range_log import RangeLog
-from bbpipe.stages.filters.unfinished import Unfinished
+from bbpipe.stages.filters.route import Unfinished
 from bbpipe.stages.filters.wal_release import EndObjects
 from bbpipe.stages.sinks.chain import Chain
 from bbpipe.stages.targets.claimant import Claimant

@@ -1,6 +1,7 @@
 """The filter that patches the files that an earlier attempt, or a standby, has left."""
 
 import os
+from collections.abc import Container, Iterator, Mapping
 from functools import cached_property, partial
 
 from msgspec.structs import replace
@@ -15,7 +16,7 @@ from bbpipe.pgformats.incremental import IncrementalHeader
 from bbpipe.pgformats.label import LABEL_PATH, without_incremental_lines
 from bbpipe.pgformats.layout import is_refreshed
 from bbpipe.pgformats.lsn import WalPoint, format_lsn
-from bbpipe.pgformats.manifest import ManifestEncoder, ManifestRewriter
+from bbpipe.pgformats.manifest import ManifestEncoder, ManifestFile, ManifestRewriter, with_content
 from bbpipe.pgformats.relations import PAGE_BYTES, is_incremental, parse_relation_path, whole_path
 from bbpipe.pgformats.tar import Kind
 from bbpipe.pipeline.context import Context
@@ -26,14 +27,13 @@ from bbpipe.server.beside import Beside
 from bbpipe.server.changed_blocks import Changes
 from bbpipe.server.lineage.proof import require_same_postmaster
 from bbpipe.server.summaries import announced_history, changes_at_start
-from bbpipe.stages.filters.journal.manifest import as_in_directory, standbys_own_files
 from bbpipe.stages.filters.journal.others import is_other
 from bbpipe.stages.filters.patch import Patch
 from bbpipe.workdir.high_water import is_on
-from bbpipe.workdir.journal_format import Dropped
+from bbpipe.workdir.journal_format import Dropped, State
 from bbpipe.workdir.kept import KeptFile, KeptFiles
 from bbpipe.workdir.read_back import read_back
-from bbpipe.workdir.tree import RootPaths, entry_at, locate, walk
+from bbpipe.workdir.tree import RootPaths, entry_at, is_own, locate, walk
 from bbpipe.workdir.workdir import Workdir
 
 
@@ -124,7 +124,7 @@ class Continuing(Filter):
                 self._reused.add(KeptFile(whole_path(entry.manifest_path), self._patch.size))
         elif self._manifest:
             self.onward.write(
-                [memoryview(self._manifest.finish(standbys_own_files(self._state, self._roots, self._others)))]
+                [memoryview(self._manifest.finish(_standbys_own_files(self._state, self._roots, self._others)))]
             )
             self.onward.close()
             self._manifest = None
@@ -183,7 +183,7 @@ class Continuing(Filter):
         cluster = self.context.wait(ClusterInfo)
         encoder = ManifestEncoder(cluster.manifest_system_id, encode_paths=self._encodes_paths)
         self._manifest = ManifestRewriter(
-            encoder, partial(as_in_directory, self._state, self._full_label, self._reused)
+            encoder, partial(_as_in_directory, self._state, self._full_label, self._reused)
         )
         self.onward.open(entry)
 
@@ -277,3 +277,29 @@ class Continuing(Filter):
         if keep_bytes < kept.size:
             self.onward.cut(entry_at(self._roots, path, Kind.FILE, keep_bytes))
         return size
+
+
+def _as_in_directory(
+    state: State, label: bytes, reused: Mapping[bytes, KeptFile], file: ManifestFile
+) -> ManifestFile | None:
+    """The manifest's entry for the file as it now lies in the directory, or None if the directory did not take it.
+
+    An unchanged file gets the checksum that it had on arrival, and a patched or unknown one only its size.
+    """
+    path = whole_path(file.path)
+    if state.has_own_configuration and not is_refreshed(path):
+        return None
+    if file.path == LABEL_PATH:
+        return with_content(file, label)
+    if kept := reused.get(path):
+        return ManifestFile(kept.path, kept.size, kept.algorithm, kept.digest, file.modified)
+    return file
+
+
+def _standbys_own_files(state: State, roots: RootPaths, brought: Container[bytes]) -> Iterator[ManifestFile]:
+    """Manifest entries for the configuration, certificates and logs that a refreshed standby has kept as its own."""
+    if not state.has_own_configuration:
+        return
+    for path, entry in walk(roots):
+        if not (is_own(state, path) or path in brought or path.startswith(JOURNAL_NAME)) and entry.is_file():
+            yield ManifestFile(path, entry.stat().st_size, "none", b"")

@@ -1,13 +1,11 @@
 """The filters for a single archive. They learn as it passes what, for other backups, the planner reads beforehand."""
 
 import os
-from collections.abc import Collection, Sequence
 
 from bbpipe.contracts.facts import BackupEnded, BackupStarted, Phase, Step
 from bbpipe.contracts.news import CutShort, ManifestEnded, NeededWal, News
 from bbpipe.contracts.sink import FileSink, Filter, Select
 from bbpipe.pgformats.archives import EDITABLE, MANIFEST, MANIFEST_NAME, UNKNOWN_SIZE, Entry, is_listed
-from bbpipe.pgformats.control import parse_control
 from bbpipe.pgformats.errors import FormatError, shown
 from bbpipe.pgformats.folders import NEVER_EMPTY, lost_folder_finding
 from bbpipe.pgformats.label import LABEL_PATH, MAX_LABEL_BYTES, TABLESPACE_MAP_PATH, parse_label
@@ -20,7 +18,7 @@ from bbpipe.repository.backup import OTHER_COPY_HINT
 from bbpipe.repository.findings import Code, Finding
 from bbpipe.repository.record import MAX_ENDING_BYTES, describe_damaged_pages, find_record
 from bbpipe.stages.deferred.spool import give_spooled, new_spool
-from bbpipe.stages.filters.essentials import WatchEssentials, moved_database_finding, recovery_problems
+from bbpipe.stages.filters.essentials import WatchEssentials, check_recovery
 from bbpipe.stages.filters.route import linked_tablespace, stray_link_finding
 from bbpipe.stages.sources.stored.single_archive import SingleArchive
 from bbpipe.stages.verdicts.late_findings import weigh_late
@@ -29,21 +27,9 @@ from bbpipe.stages.verdicts.late_findings import weigh_late
 class ReadFront(Filter):
     """Announces the backup at its first member, reads its label, and holds its manifest back until the end."""
 
-    def __init__(
-        self,
-        onward: FileSink,
-        context: Context,
-        *,
-        archive: SingleArchive,
-        must_be_full: bool,
-        needs_manifest: bool,
-        accepted: Collection[str],
-    ) -> None:
+    def __init__(self, onward: FileSink, context: Context, *, archive: SingleArchive) -> None:
         super().__init__(onward, context)
         self._archive = archive
-        self._must_be_full = must_be_full
-        self._needs_manifest = needs_manifest
-        self._accepted = accepted
         self._has_started = self._has_label = self._is_cut_short = False
         self._entry: Entry | None = None
         self._label = bytearray()
@@ -103,7 +89,8 @@ class ReadFront(Filter):
         self._has_label = True
         # Without a manifest, only the start of the WAL is known.
         self.onward.tell(NeededWal([WalRange(label.start.timeline, label.start.lsn, label.start.lsn + 1)]))
-        if label.parent_start and self._must_be_full:
+        # A verify must refuse it too, since it is to fail wherever a restore would.
+        if label.parent_start and not self._archive.is_copied:
             raise UsageError(
                 "the archive is an incremental backup, which cannot be restored or verified alone",
                 "unpack it into a folder beside its ancestors, and name that",
@@ -116,13 +103,13 @@ class ReadFront(Filter):
             self._tell_of_damaged_pages()
             entry = Entry(MANIFEST, Kind.FILE, MANIFEST_NAME, UNKNOWN_SIZE, self._manifest.mode)
             give_spooled(self.onward, entry, self._spool)
-        elif self._needs_manifest:
+        elif self._archive.needs_manifest:
             self._archive.found("it has no manifest, so it cannot be verified")
         elif not self._archive.damage.problems:
             text = f"{self._archive.location} has no manifest, so its files cannot be verified"
             hint = "if a backup_manifest lies beside it, name their folder instead"
             finding = Finding(Code.NO_MANIFEST, text, hint, if_accepted="restore its files unchecked")
-            weigh_late(finding, self._accepted, self.context)
+            weigh_late(finding, self._archive.accepted, self.context)
 
     def _tell_of_damaged_pages(self) -> None:
         """A verify counts the mark as damage, and a restore as a finding."""
@@ -130,15 +117,13 @@ class ReadFront(Filter):
         record = find_record(self._spool.read())
         if record and record.damaged_pages is not None:
             finding = describe_damaged_pages(record.damaged_pages)
-            if self._needs_manifest:
+            if self._archive.needs_manifest:
                 self._archive.found(finding)
             else:
                 text = f"{self._archive.location} is damaged: {finding}"
-                hint = "a query that reads those pages will fail"
+                hint, outcome = "a query that reads those pages will fail", "restore it with those pages"
                 weigh_late(
-                    Finding(Code.DAMAGED_PAGES, text, hint, if_accepted="restore it with those pages"),
-                    self._accepted,
-                    self.context,
+                    Finding(Code.DAMAGED_PAGES, text, hint, if_accepted=outcome), self._archive.accepted, self.context
                 )
 
 
@@ -173,51 +158,34 @@ class Restorable(Select):
         return True
 
 
-class RequireEssentials(Filter):
+class RequireEssentials(WatchEssentials):
     """Comes after `VerifyAtEnd`. At the end, it reports whatever would keep a server from starting on the backup."""
 
-    def __init__(
-        self,
-        onward: FileSink,
-        context: Context,
-        *,
-        archive: SingleArchive,
-        needs_wal: bool,
-        verifies_wal: bool,
-        accepted: Collection[str],
-    ) -> None:
-        self._watch = WatchEssentials(onward, context, verifies_wal=needs_wal and verifies_wal)
-        super().__init__(self._watch, context)
+    def __init__(self, onward: FileSink, context: Context, *, archive: SingleArchive) -> None:
+        super().__init__(onward, context, verifies_wal=archive.needs_wal and archive.verifies_wal)
         self._archive = archive
-        self._needs_wal = needs_wal
-        self._accepted = accepted
         self._summary: ManifestSummary | None = None
-        self._ranges: Sequence[WalRange] = ()
         self._unseen_folders = list(NEVER_EMPTY)
 
     def open(self, entry: Entry) -> None:
         if entry.path.startswith(NEVER_EMPTY) and (folder := os.path.dirname(entry.path)) in self._unseen_folders:
             self._unseen_folders.remove(folder)
-        self.onward.open(entry)
+        super().open(entry)
 
     def tell(self, news: News) -> None:
-        match news:
-            case NeededWal(ranges):
-                self._ranges = ranges
-            case ManifestEnded(summary):
-                self._summary, self._ranges = summary, summary.wal_ranges
+        if isinstance(news, ManifestEnded):
+            self._summary = news.summary
         self.onward.tell(news)
 
     def finish(self) -> None:
-        met, summary = self._watch.essentials, self._summary
-        ranges = self._ranges if self._needs_wal else ()
-        problems = recovery_problems(met.control, summary.system_id if summary else None, ranges, met.scans)
-        for problem in problems:
-            self._archive.found(problem.message, problem.hint)
-        if not problems and (finding := moved_database_finding(parse_control(met.control or b""), ranges, met.scans)):
-            weigh_late(finding, self._accepted, self.context)
+        archive, summary, context = self._archive, self._summary, self.context
+        system_id, ranges = (summary.system_id, summary.wal_ranges) if summary else (None, self.wal.ranges)
+        needed, scans = ranges if archive.needs_wal else (), self.wal.scans
+        check_recovery(
+            self.control, system_id, needed, scans, found=archive.found, accepted=archive.accepted, context=context
+        )
         for folder in self._unseen_folders:
-            self._archive.found(lost_folder_finding(folder))
-        self.context.post(BackupEnded(summary.end.lsn, summary.end.timeline) if summary else BackupEnded(0, 0))
-        self.context.post(Phase(Step.FINISHING))
+            archive.found(lost_folder_finding(folder))
+        context.post(BackupEnded(summary.end.lsn, summary.end.timeline) if summary else BackupEnded(0, 0))
+        context.post(Phase(Step.FINISHING))
         self.onward.finish()

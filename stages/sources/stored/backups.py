@@ -1,22 +1,22 @@
 """Reads a chain of backups from their stores. Several readers run side by side, and each takes the next free task."""
 
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import partial
+from itertools import islice
 
 from msgspec.structs import replace
 
 from bbpipe.contracts.directives import Roots, TurnBegins, TurnEnds
 from bbpipe.contracts.news import BackupPassed, TaskEnded, Upcoming
-from bbpipe.contracts.sink import FileSink
+from bbpipe.contracts.sink import FileSink, Filter
+from bbpipe.pgformats.archives import Entry
 from bbpipe.pipeline.context import Context
 from bbpipe.pipeline.messages import Fact
+from bbpipe.pipeline.quantities import MIB
 from bbpipe.pipeline.reads import Piece, ReadSettings
-from bbpipe.repository.stores.base import Store
+from bbpipe.repository.listing import Listing
 from bbpipe.stages.sinks.chain import stack
-from bbpipe.stages.sources.stored.damage import Damage
-from bbpipe.stages.sources.stored.foretell import Foretell
 from bbpipe.stages.sources.stored.hashed import Hashed, Sieve, piece_of
 from bbpipe.stages.sources.stored.intake import Intake
 from bbpipe.stages.sources.stored.lead import Lead
@@ -27,6 +27,7 @@ from bbpipe.stages.sources.stored.tasks import Files, Task
 
 FREE_COST_BYTES = 32 << 20
 """A reader may always take another task while it has no more than this many bytes to unpack."""
+FORETOLD_FILES, FORETOLD_BYTES = 256, 16 * MIB
 
 
 class _Ready(Fact, frozen=True):
@@ -51,7 +52,6 @@ class Backups(Input):
     chain: list[Reading]
     readers: int
     settings: ReadSettings
-    damage: Damage
     in_turns: bool
     """Whether the readers' files go into one archive, in the order of their tasks."""
     is_delta: bool
@@ -78,25 +78,23 @@ class Backups(Input):
         context.wait_until(lambda: sum(each.backups >= backups for each in context.all(_Ready)) == self.readers)
 
     def _read_backup(self, reading: Reading, sink: FileSink, intake: Intake) -> None:
-        found, claims = partial(self.damage.found, reading.backup.store.location), reading.claim_tasks()
+        claims = reading.claim_tasks()
         if reading.sieve:
-            self._read_hashed(reading.backup.store, reading.sieve, sink, intake, found)
+            self._read_hashed(reading, reading.sieve, sink, intake)
         if self.is_delta and reading.listing and not reading.backup.is_plain:
-            sink = Foretell(sink, intake.context, listing=reading.listing)
-        for first in claims:
-            claimed = deque([first])
-            pieces = self._pieces(reading, first.task, claimed, claims)
+            sink = _Foretell(sink, intake.context, listing=reading.listing)
+        for number, first in claims:
+            claimed = deque([(number, first)])
+            pieces = self._pieces(reading, first, claimed, claims)
             chunks = reading.backup.store.stream(pieces, self.settings, intake.context)
             while claimed:
-                self._read_task(*claimed[0], TaskReader(chunks, sink, intake, found))
+                self._read_task(*claimed[0], TaskReader(chunks, sink, intake, reading.found))
                 claimed.popleft()
             # This lets the stream close its files.
             deque(chunks, maxlen=0)
         sink.tell(BackupPassed())
 
-    def _read_hashed(
-        self, store: Store, sieve: Sieve, sink: FileSink, intake: Intake, found: Callable[[str], None]
-    ) -> None:
+    def _read_hashed(self, reading: Reading, sieve: Sieve, sink: FileSink, intake: Intake) -> None:
         """Hash the directory's files first, and then fetch the ranges in which they differ."""
         context, differing = intake.context, list[Hashed]()
         context.wait(Roots)
@@ -114,7 +112,7 @@ class Backups(Input):
                 sink.tell(Upcoming(list(map(piece_of, hashed.entries(sieve.listing, sieve.file_mode)))))
                 yield from hashed.members.pieces
 
-        reader = TaskReader(store.stream(pieces(), self.settings, context), sink, intake, found)
+        reader = TaskReader(reading.backup.store.stream(pieces(), self.settings, context), sink, intake, reading.found)
         for hashed in differing:
             if hashed.range.is_slice:
                 reader.read_slice(hashed, *hashed.entries(sieve.listing, sieve.file_mode))
@@ -140,7 +138,7 @@ class Backups(Input):
             if not (claim := next(claims, None)):
                 return
             claimed.append(claim)
-            yield from claim.task.pieces
+            yield from claim[1].pieces
 
     def _read_task(self, number: int, task: Task, reader: TaskReader) -> None:
         if self.in_turns:
@@ -154,3 +152,24 @@ class Backups(Input):
         reader.sink.tell(TaskEnded(task.key))
         if self.in_turns:
             reader.sink.turn(TurnEnds())
+
+
+class _Foretell(Filter):
+    """Lets a delta read ahead the files that follow in the manifest, whose order an archive nearly always has."""
+
+    def __init__(self, onward: FileSink, context: Context, *, listing: Listing) -> None:
+        super().__init__(onward, context)
+        self._listing = listing
+        self._told: set[bytes] = set()
+
+    def open(self, entry: Entry) -> None:
+        if (path := entry.manifest_path) not in self._told and path in self._listing:
+            pieces, total_bytes = [], 0
+            for name, size in islice(self._listing.sizes(path), FORETOLD_FILES):
+                pieces.append(Piece(name, 0, size))
+                total_bytes += size
+                if total_bytes >= FORETOLD_BYTES:
+                    break
+            self._told = {piece.name for piece in pieces}
+            self.onward.tell(Upcoming(pieces))
+        self.onward.open(entry)

@@ -1,7 +1,5 @@
 """Collects what a reader finds wrong with stored backups."""
 
-from collections.abc import Iterable
-
 from bbpipe.contracts.sink import FileSink, Filter
 from bbpipe.pipeline.context import Context
 from bbpipe.pipeline.errors import DamageError, Problem
@@ -21,10 +19,6 @@ class Damage:
         if not self.goes_on:
             raise DamageError(message, hint or OTHER_COPY_HINT) from None
         self.problems[Problem(message, hint)] = None
-
-    def found_all(self, location: str, findings: Iterable[str]) -> None:
-        for finding in findings:
-            self.found(location, finding)
 
 
 class ReportDamage(Filter):

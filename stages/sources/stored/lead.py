@@ -11,8 +11,8 @@ from bbpipe.contracts.facts import BackupEnded, BackupStarted, Phase, Reused, St
 from bbpipe.contracts.sink import FileSink
 from bbpipe.formats import ranges
 from bbpipe.pgformats.archives import EDITABLE, MANIFEST, MANIFEST_NAME, UNKNOWN_SIZE, Entry
-from bbpipe.pgformats.control import ControlFile, parse_control
-from bbpipe.pgformats.errors import FormatError, shown
+from bbpipe.pgformats.control import ControlFile
+from bbpipe.pgformats.errors import shown
 from bbpipe.pgformats.manifest import ManifestEncoder, ManifestRewriter
 from bbpipe.pgformats.tar import Kind
 from bbpipe.pgformats.wal import segments_of
@@ -23,11 +23,9 @@ from bbpipe.repository.listing import Listing
 from bbpipe.repository.stored_file import StoredFile
 from bbpipe.stages.deferred.described import Described
 from bbpipe.stages.filters.combination import Combination
-from bbpipe.stages.filters.essentials import Essentials, chain_findings, moved_database_finding, recovery_problems
+from bbpipe.stages.filters.essentials import Essentials, chain_finding, check_recovery
 from bbpipe.stages.sinks.chain import Chain
-from bbpipe.stages.sources.stored.damage import Damage
 from bbpipe.stages.sources.stored.reading import Reading
-from bbpipe.stages.verdicts.late_findings import weigh_late
 
 
 @dataclass(kw_only=True)
@@ -42,7 +40,6 @@ class Lead:
     """None if the files are passed on as they are."""
     kept_files: int
     """How many files the target has from an earlier run."""
-    damage: Damage
     accepted: Collection[str]
 
     def announce(self, context: Context) -> None:
@@ -57,8 +54,8 @@ class Lead:
             met[each.backup].append(each)
         *older, newest = map(partial(self._check_whole, context=context), self.chain, met)
         for reading, control in zip(self.chain, older, strict=False):
-            if control and newest:
-                self.damage.found_all(reading.backup.store.location, chain_findings(control, newest))
+            if control and newest and (finding := chain_finding(control, newest)):
+                reading.found(finding)
         if self.last_turn:
             sink = self.last_turn.build(context)
             sink.turn(TurnBegins(len(self.chain[-1].tasks), continues_file=False))
@@ -70,28 +67,21 @@ class Lead:
 
     def _check_whole(self, reading: Reading, met: list[Essentials], context: Context) -> ControlFile | None:
         """Look for the damage that no single reader can see. Gives the backup's pg_control, if that is intact."""
-        listing, location = reading.listing, reading.backup.store.location
-        findings = list(reading.findings)
+        listing, findings = reading.listing, list(reading.findings)
         if listing:
             findings += (f"{shown(path)} is missing" for path in listing.unseen() if path not in EDITABLE)
         if reading is self.chain[-1]:
             wal_paths = Counter(path for each in met for path in each.wal_paths)
             findings += (f"{shown(path)} is there twice" for path, count in wal_paths.items() if count > 1)
-        self.damage.found_all(location, findings)
+        for finding in findings:
+            reading.found(finding)
 
         control = next((each.control for each in met if each.control is not None), None)
         scans = {name: scan for each in met for name, scan in each.scans.items()}
         system_id = listing.summary.system_id if listing else None
-        problems = recovery_problems(control, system_id, reading.wal_ranges, scans)
-        for problem in problems:
-            self.damage.found(location, problem.message, problem.hint)
-        try:
-            parsed = parse_control(control or b"")
-        except FormatError:
-            return None
-        if not problems and (finding := moved_database_finding(parsed, reading.wal_ranges, scans)):
-            weigh_late(finding, self.accepted, context)
-        return parsed
+        return check_recovery(
+            control, system_id, reading.wal_ranges, scans, found=reading.found, accepted=self.accepted, context=context
+        )
 
     def _give_manifest(
         self, sink: FileSink, control: ControlFile | None, met: list[Essentials], context: Context

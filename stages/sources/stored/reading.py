@@ -4,7 +4,6 @@ from array import array
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate
-from typing import NamedTuple
 
 from bbpipe.pgformats.lsn import WalRange
 from bbpipe.pipeline.caching import cached
@@ -12,14 +11,12 @@ from bbpipe.pipeline.memory import SharedCounter
 from bbpipe.repository.backup import Backup
 from bbpipe.repository.listing import Listing
 from bbpipe.stages.sinks.chain import Link
+from bbpipe.stages.sources.stored.damage import Damage
 from bbpipe.stages.sources.stored.hashed import Sieve
 from bbpipe.stages.sources.stored.tasks import Task
 
-
-class NumberedTask(NamedTuple):
-    number: int
-    """The task's place in the list, which is also its turn in an archive."""
-    task: Task
+NumberedTask = tuple[int, Task]
+"""A task's place in the list, which is also its turn in an archive, and the task."""
 
 
 @dataclass
@@ -33,6 +30,7 @@ class Reading:
     """The damage that planning came across."""
     wal_ranges: list[WalRange]
     """The WAL that the backup must hold."""
+    damage: Damage
     filters: Sequence[Link] = ()
     """What this backup's files pass through, ahead of the reader's own chain."""
     paths_if_done: Callable[[bytes], list[bytes] | None] | None = None
@@ -40,6 +38,9 @@ class Reading:
     sieve: Sieve | None = None
     """In a delta, the ranges that are not among the tasks, since the directory may hold them."""
     next_task: SharedCounter = field(default_factory=SharedCounter)
+
+    def found(self, finding: str, hint: str | None = None) -> None:
+        self.damage.found(self.backup.store.location, finding, hint)
 
     def unclaimed_cost(self) -> int:
         return self._cost_before[-1] - self._cost_before[min(self.next_task.taken, len(self.tasks))]
@@ -54,7 +55,7 @@ class Reading:
             task = self.tasks[number]
             done_paths = self.paths_if_done(task.key) if self.paths_if_done else None
             if done_paths is None:
-                yield NumberedTask(number, task)
+                yield number, task
             elif self.listing:
                 for path in filter(self.listing.__contains__, done_paths):
                     self.listing.see(path)

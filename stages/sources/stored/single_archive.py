@@ -4,7 +4,7 @@ import fcntl
 import os
 import re
 import select
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import chain
@@ -43,6 +43,10 @@ class SingleArchive(Input):
     keyring: Keyring
     is_copied: bool
     """Whether the archive is copied into another tar backup."""
+    needs_manifest: bool
+    needs_wal: bool
+    verifies_wal: bool
+    accepted: Collection[str]
 
     @property
     def location(self) -> str:
@@ -77,6 +81,10 @@ class SingleArchive(Input):
 
     def found(self, finding: str, hint: str | None = None) -> None:
         self.damage.found(self.location, finding, hint)
+
+    def found_all(self, findings: list[str]) -> None:
+        for finding in findings:
+            self.found(finding)
 
     def lacks_tablespaces(self, evidence: str) -> None:
         """Refuse the archive as the user's mistake. Only a salvage goes on, and lists it as damage."""

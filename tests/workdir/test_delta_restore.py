@@ -95,13 +95,14 @@ def test_damage_comes_right_and_what_is_held_is_not_fetched(options, postgres, p
 def test_foreign_backup_is_read_and_compared(options, primary, new_cluster, workdir):
     backup, plain, directory = workdir / "backup", workdir / "plain", workdir / "directory"
     primary.run("pg_basebackup", "-D", backup, "-cfast", "--no-sync", *options)
+    accepted = ["--accept=no-manifest"] if "--no-manifest" in options else []
     for each in (plain, directory):
-        bbpipe("restore", backup, each)
+        bbpipe("restore", backup, each, *accepted)
     with new_cluster.adopt(directory) as copy:
         copy.sql("CREATE DATABASE stray")
         copy.stop()
     damage_at_random(directory, random.Random(1))
-    result = delta(backup, directory)
+    result = delta(backup, directory, *accepted)
     assert "read and compared" in result.stderr
     assert result.report["written_bytes"] - wal_bytes(plain) < 20 * MIB
     assert_as_restored(directory, plain)

@@ -13,9 +13,9 @@ from bbpipe.pipeline.errors import RunError
 
 
 @contextmanager
-def opened(path: bytes) -> Iterator[int]:
-    """A descriptor for reading a file or a directory."""
-    fd = os.open(path, os.O_RDONLY)
+def opened(path: bytes, flags: int = os.O_RDONLY) -> Iterator[int]:
+    """A descriptor of a file or a directory, for as long as the block lasts."""
+    fd = os.open(path, flags)
     try:
         yield fd
     finally:

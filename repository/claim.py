@@ -47,7 +47,7 @@ class Claim(msgspec.Struct, frozen=True):
     def of_this_process(cls) -> "Claim":
         host = f"{socket.gethostname()} {read_text('/etc/machine-id')}"
         boot, pid = read_text("/proc/sys/kernel/random/boot_id"), os.getpid()
-        return cls(os.urandom(16).hex(), host, boot, os.stat("/proc/self/ns/pid").st_ino, pid, _started_ticks(pid))
+        return cls(os.urandom(16).hex(), host, boot, os.stat("/proc/self/ns/pid").st_ino, pid, started_ticks(pid))
 
     def is_alive(self, store: Store) -> bool | None:
         """Whether the claim's run is still alive. None if that cannot be known, as from another host or container."""
@@ -62,10 +62,10 @@ class Claim(msgspec.Struct, frozen=True):
             return False
         except (PermissionError, OverflowError):
             return None
-        return _started_ticks(self.pid) == self.started_ticks
+        return started_ticks(self.pid) == self.started_ticks
 
 
-def _started_ticks(pid: int) -> str:
+def started_ticks(pid: int) -> str:
     """Return the process's start time in clock ticks since boot, or an empty string if it has ended."""
     fields = read_text(f"/proc/{pid}/stat").rpartition(")")[2].split()
     return fields[19] if fields and fields[0] != "Z" else ""

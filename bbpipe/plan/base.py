@@ -22,7 +22,9 @@ from bbpipe.contracts.tenure import NoTenure, Tenure
 from bbpipe.pgconf.archiving import SourceArchive
 from bbpipe.pgformats.recovery import RecoveryReport, RecoverySettings
 from bbpipe.pgformats.wal.events import Checkpoint
+from bbpipe.pipeline.engines import EngineChoice
 from bbpipe.pipeline.errors import Problem
+from bbpipe.pipeline.host.filesystem import filesystem_type
 from bbpipe.pipeline.host.limits import Limits
 from bbpipe.pipeline.messages import Notice
 from bbpipe.pipeline.quantities import MIB
@@ -109,14 +111,10 @@ class Plan:
     """Undoes what planning has changed in the supervisor's process. It is closed when the run has ended."""
 
     @property
-    def approach(self) -> Approach:
-        return self.workdir.approach if self.workdir else Approach.FRESH
-
-    @property
     def source_type(self) -> SourceType:
         """How the source is read. A replication connection cannot compare pages, so SQL connections take its place."""
-        named = self.job.source.type
-        return "sql" if named == "replication" and self.approach is Approach.COMPARED else named
+        named, is_compared = self.job.source.type, self.workdir and self.workdir.approach is Approach.COMPARED
+        return "sql" if named == "replication" and is_compared else named
 
     @property
     def is_over_sql(self) -> bool:
@@ -134,6 +132,12 @@ class Plan:
         target = self.job.target
         settings = {**self.recovery_settings, **target.recovery}
         return RecoverySettings(target.standby or self.job.kind is JobKind.DELTA_REFRESH, self.job.wal.slot, settings)
+
+    def choose_engine(self, paths: list[str]) -> EngineChoice:
+        if self.job.io.engine == "auto" and any(filesystem_type(path) == "fuse" for path in paths):
+            self.notice("io_uring has corrupted files on FUSE filesystems; using threads instead")
+            return "threads"
+        return self.job.io.engine
 
     def notice(self, text: str, hint: str | None = None) -> None:
         self.notices.append(Notice("notice", text, hint))

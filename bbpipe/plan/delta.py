@@ -11,7 +11,6 @@ from bbpipe.pipeline.host.geometry import find_geometry
 from bbpipe.pipeline.host.limits import find_limits
 from bbpipe.pipeline.reads import ReadSettings
 from bbpipe.plan.base import Plan
-from bbpipe.plan.engine import choose_engine
 from bbpipe.sizing.reading import size_reads
 from bbpipe.stages.filters.delta import Delta
 from bbpipe.stages.sinks.chain import Link
@@ -28,7 +27,7 @@ class DeltaPlan:
         self.present = workdir.present = Present(workdir.state, plan.owner.uid if plan.owner else os.geteuid())
         places = [os.fsdecode(path) for path in workdir.state.roots.values()] or [plan.job.target.path]
         settings, _ = size_reads(plan.job.io, list(map(find_geometry, places)), find_limits(), plan.tuning.lanes)
-        self.reads: ReadSettings = replace(settings, engine=choose_engine(plan, places), threads=None, is_live=False)
+        self.reads: ReadSettings = replace(settings, engine=plan.choose_engine(places), threads=None, is_live=False)
         self.own_pages: Callable[[Context], OwnPages] = partial(DiskPages, self.present, self.reads)
         plan.choices.append("delta: only the pages that the directory does not hold are written")
 

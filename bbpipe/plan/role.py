@@ -24,10 +24,9 @@ def purpose_of(job: Job) -> Purpose:
 def lacks_role(job: Job) -> bool:
     """Whether the job makes a data directory that a server can start on, and does not say what that is for."""
     target = job.target
-    is_said = target.replace or target.no_archive or target.standby or target.verbatim
     has_own_archive = any(name.lower() == "archive_command" for name in target.recovery)
-    is_exempt = job.kind.is_refresh or target.sandboxed or job.source.incremental_from
-    return job.kind.makes_directory and not (is_said or has_own_archive or is_exempt)
+    is_exempt = target.standby or target.sandboxed or job.kind.is_refresh or has_own_archive
+    return job.kind.makes_directory and purpose_of(job) is Purpose.UNSAID and not is_exempt
 
 
 def require_role_for_backup(plan: Plan, newest: "KnownBackup") -> None:

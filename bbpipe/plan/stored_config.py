@@ -16,7 +16,6 @@ from bbpipe.pipeline.errors import DamageError
 from bbpipe.pipeline.quantities import MIB
 from bbpipe.repository.backup import Backup, StoredArchive
 from bbpipe.repository.listing import Listing
-from bbpipe.repository.stored_file import StoredFile
 
 _READ_BYTES = MIB
 
@@ -54,9 +53,8 @@ class _Holder:
         self._files.note(entry)
 
     def open(self, entry: Entry) -> None:
-        self._path, self._content = entry.path, bytearray() if entry.path == self._wanted else None
-        if may_be_configuration(entry):
-            self._content = bytearray()
+        self._path = entry.path
+        self._content = bytearray() if entry.path == self._wanted or may_be_configuration(entry) else None
 
     def write(self, pieces: list[memoryview]) -> None:
         if self._content is not None and len(self._content) <= MAX_FILE_BYTES:
@@ -116,8 +114,8 @@ class _ListedFiles:
         holder = _Holder(self._held, path)
         for offset, length, is_span in self._stretches(path, tar_offset):
             unpacker = Unpacker(MAIN, compression, holder, lambda count: None, span=is_span)
-            for chunk in _chunks(file, offset, length):
-                unpacker.feed([memoryview(chunk)])
+            for start in range(offset, offset + length, _READ_BYTES):
+                unpacker.feed([memoryview(file.read(start, min(_READ_BYTES, offset + length - start)))])
                 if self._held.read(path) is not None:
                     return
 
@@ -136,8 +134,3 @@ class _ListedFiles:
             for start in range(0, len(window), BLOCK_BYTES):
                 if window.startswith(path + b"\0", start):
                     yield tar_offset + start, file.size - tar_offset - start, False
-
-
-def _chunks(file: StoredFile, offset: int, length: int) -> Iterator[bytes]:
-    for start in range(offset, offset + length, _READ_BYTES):
-        yield file.read(start, min(_READ_BYTES, offset + length - start))

@@ -81,8 +81,8 @@ def other_origin(workdir: Workdir, what: str) -> RunError:
 
 
 def announce(state: State, say: Say) -> None:
-    if state.kept:
-        say(f"going on from the {len(state.kept):,} files ({format_bytes(state.kept_bytes)}) that are already there")
+    if kept := state.kept:
+        say(f"going on from the {len(kept):,} files ({format_bytes(kept.size_bytes)}) that are already there")
 
 
 def _drop(state: State, paths: Iterator[bytes]) -> None:

@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 
 from bbpipe.pgformats.errors import FormatError
-from bbpipe.pipeline.errors import RunError, os_failure
-from bbpipe.pipeline.files import exists, lock_directory, sync_path
+from bbpipe.pipeline.errors import RunError, failing_to, os_failure
+from bbpipe.pipeline.files import exists, lock_directory, opened, sync_path
 from bbpipe.repository.names import JOURNAL_NAME, UNFINISHED
 from bbpipe.workdir.journal_format import HEADER, KNOWN_HEADERS, MAGIC, JournalItem, State, decode, encode
 
@@ -59,17 +59,11 @@ class Journal:
 
     def append(self, items: Iterable[JournalItem], *, sync: bool = True) -> None:
         data = b"".join(map(encode, items))
-        try:
-            fd = os.open(self.path, os.O_WRONLY | os.O_APPEND | os.O_NOFOLLOW)
-            try:
-                while data:
-                    data = data[os.write(fd, data) :]
-                if sync:
-                    os.fdatasync(fd)
-            finally:
-                os.close(fd)
-        except OSError as error:
-            raise os_failure("write", self.path, error) from None
+        with failing_to("write", self.path), opened(self.path, os.O_WRONLY | os.O_APPEND | os.O_NOFOLLOW) as fd:
+            while data:
+                data = data[os.write(fd, data) :]
+            if sync:
+                os.fdatasync(fd)
 
     def remove(self) -> None:
         for path in (self.path + UNFINISHED, self.path):

@@ -213,10 +213,6 @@ class State:
         return self.has_own_configuration or self.delta is not None
 
     @property
-    def kept_bytes(self) -> int:
-        return self.kept.size_bytes
-
-    @property
     def high_water(self) -> WalPoint | None:
         points = (each.point for each in self.kept.high_waters if each)
         return max(points, key=lambda point: point.lsn, default=None)

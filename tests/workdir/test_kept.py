@@ -37,5 +37,5 @@ def test_each_file_keeps_its_latest_entry_and_high_water(records):
         assert {file.path: (file, water) for file, water in each.kept.with_high_waters()} == files
         assert dict(each.kept) == {path: file for path, (file, _) in files.items()}
         assert each.kept.high_waters == {water for _, water in files.values()}
-        assert each.kept_bytes == sum(file.size for file, _ in files.values())
+        assert each.kept.size_bytes == sum(file.size for file, _ in files.values())
         assert [each.paths_of_task(key) for key in (b"a", b"b")] == [tasks.get(b"a"), tasks.get(b"b")]

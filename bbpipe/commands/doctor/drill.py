@@ -14,7 +14,7 @@ from bbpipe.contracts.directives import Owner
 from bbpipe.operations.drill.sandbox import Sandbox, as_owner
 from bbpipe.operations.drill.scratch import server_owner
 from bbpipe.pipeline.errors import BbpipeError, Problem
-from bbpipe.plan.targets.site import named_owner
+from bbpipe.plan.targets.owner import named_owner
 
 CHECK, UNIT = "drill", "bbpipe-drill"
 _IDENTITY_FIX = f"run the drill on a host that holds the identity, and give it --identity: systemctl edit --full {UNIT}"

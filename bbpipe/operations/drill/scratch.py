@@ -12,7 +12,7 @@ from bbpipe.contracts.directives import Owner
 from bbpipe.pipeline.errors import RunError, UsageError
 from bbpipe.pipeline.files import lock_directory
 from bbpipe.pipeline.host.filesystem import nearest_existing
-from bbpipe.plan.targets.site import named_owner
+from bbpipe.plan.targets.owner import named_owner
 from bbpipe.repository.location import Location
 
 _PREFIX = "bbpipe-drill-"

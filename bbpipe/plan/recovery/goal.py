@@ -65,13 +65,10 @@ def action_of(target: Target) -> str:
 
 
 def _timeline(text: str | None) -> int | Literal["latest", "current"] | None:
-    match word := text and text.strip().lower():
-        case None:
-            return None
-        case "latest":
-            return "latest"
-        case "current":
-            return "current"
+    if text is None:
+        return None
+    if (word := text.strip().lower()) in ("latest", "current"):
+        return "latest" if word == "latest" else "current"
     if not (word.isascii() and word.isdigit() and len(word) <= 10):
         raise UsageError(f'"{word[:40]}" is not a timeline', 'give its number in decimal, "latest" or "current"')
     return int(word)

@@ -25,7 +25,6 @@ from bbpipe.pipeline.throttle import Throttle
 from bbpipe.plan.backup_chain import find_chain
 from bbpipe.plan.base import Flow, Plan, SourcePlanner, TargetPlan
 from bbpipe.plan.compression import client_method
-from bbpipe.plan.engine import choose_engine
 from bbpipe.plan.nesting import refuse_target_inside
 from bbpipe.plan.role import require_role_for_backup, warn_of_lone_standby
 from bbpipe.plan.surviving import settle_own_wal
@@ -195,7 +194,7 @@ def _plan_as_stored(plan: Plan, target: TargetPlan, backup: KnownBackup) -> None
 def _read_settings(plan: Plan, readers: int) -> ReadSettings:
     job, tuning = plan.job, plan.tuning
     return ReadSettings(
-        engine=choose_engine(plan, [path for path in job.source.path if Location(path).is_local]),
+        engine=plan.choose_engine([path for path in job.source.path if Location(path).is_local]),
         direct=job.io.direct,
         read_bytes=tuning.write_bytes,
         memory_bytes=_read_ahead_bytes(plan, readers),

@@ -12,7 +12,6 @@ from bbpipe.pipeline.host.limits import Limits, find_limits
 from bbpipe.pipeline.host.priority import give_way
 from bbpipe.plan.base import Plan, SourcePlanner, TargetPlan
 from bbpipe.plan.endpoint import choose_server
-from bbpipe.plan.engine import choose_engine
 from bbpipe.plan.foresight import look_ahead
 from bbpipe.plan.lineage import find_parent
 from bbpipe.plan.live import LivePlan, plan_delta, splits_files
@@ -50,7 +49,7 @@ def _plan(plan: Plan, target: TargetPlan) -> None:
     settings, reasons = size_reads(job.io, [find_geometry(path) for path in places], find_limits(), plan.tuning.lanes)
     plan.priority = give_way(job.io.cpu_weight, plan.cleanup)
     plan.choices += [f"data directory: {pgdata}", *reasons, f"priority: {plan.priority}"]
-    files = DiskFiles(os.fsencode(pgdata), replace(settings, engine=choose_engine(plan, places)))
+    files = DiskFiles(os.fsencode(pgdata), replace(settings, engine=plan.choose_engine(places)))
     # The WAL is read from the disk too, unless it is to come through a named replication slot.
     live = LivePlan(plan, target, plan_delta(plan), streams_wal=bool(job.wal.slot))
     live.add_stages(files, count_bytes=settings.read_bytes)

@@ -15,7 +15,6 @@ from bbpipe.pipeline.memory import round_up
 from bbpipe.pipeline.roles import Role
 from bbpipe.plan.base import Flow, Inlets, Plan, TargetPlan
 from bbpipe.plan.role import lacks_role, purpose_of
-from bbpipe.plan.targets.site import plan_site
 from bbpipe.plan.targets.writers import Writers
 from bbpipe.repository.location import Location
 from bbpipe.stages.filters.configuration import RequireRole
@@ -34,8 +33,7 @@ class _Directory(TargetPlan):
 
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
-        self._site = plan_site(plan)
-        self._writers = Writers(plan, self._site)
+        self._writers = Writers(plan)
 
     def connect(self, flow: Flow) -> Inlets:
         lanes = self._writers.lanes(flow.lanes, in_order=flow.patches)
@@ -57,7 +55,7 @@ class _Directory(TargetPlan):
         )
 
     def _layout(self) -> Layout:
-        job, site, workdir = self._plan.job, self._site, self._plan.workdir
+        job, site, workdir = self._plan.job, self._writers.site, self._plan.workdir
         state = workdir.state if workdir else State()
         directory = DirectoryLayout(
             site=site,
@@ -82,13 +80,12 @@ class _Directory(TargetPlan):
         )
         if not workdir:
             return directory
+        expects_slot = bool(job.wal.slot)
         if workdir.present is not None:
             from bbpipe.stages.targets.finish.delta import DeltaLayout
 
-            return DeltaLayout(
-                directory=directory, workdir=workdir, expects_slot=bool(job.wal.slot), present=workdir.present
-            )
-        return JournaledLayout(directory=directory, workdir=workdir, expects_slot=bool(job.wal.slot))
+            return DeltaLayout(directory=directory, workdir=workdir, expects_slot=expects_slot, present=workdir.present)
+        return JournaledLayout(directory=directory, workdir=workdir, expects_slot=expects_slot)
 
 
 def plan_target(plan: Plan) -> TargetPlan:

@@ -15,7 +15,6 @@ from bbpipe.pipeline.ring import Ring
 from bbpipe.pipeline.roles import Role, stage_name, stage_numbers
 from bbpipe.plan.base import Flow, Inlets, Plan
 from bbpipe.plan.targets.encryption import encrypted_into
-from bbpipe.plan.targets.site import plan_site
 from bbpipe.plan.targets.writers import Writers, fit_ring
 from bbpipe.repository.claim import Claim
 from bbpipe.repository.names import UNFINISHED
@@ -62,8 +61,7 @@ class FolderOutlet(Outlet):
         self._plan = plan
         self._ranges = ranges
         self._is_compressed = is_compressed
-        self._site = plan_site(plan)
-        self._writers = Writers(plan, self._site)
+        self._writers = Writers(plan)
 
     def connect(self, flow: Flow, share: float, encrypted: "EncryptedBackup | None") -> Inlets:
         job, writers = self._plan.job, self._writers
@@ -79,7 +77,7 @@ class FolderOutlet(Outlet):
         wal = into(writers.small_rings(Role.WAL_WRITE), has_several_lanes=False) if flow.has_wal_chain else None
         size_is_known = not (self._is_compressed or job.source.compression or job.source.incremental_from)
         layout = TarFolderLayout(
-            site=self._site,
+            site=self._writers.site,
             claimant=claimant,
             ranges=self._ranges,
             encrypted=encrypted,
@@ -184,7 +182,9 @@ class StdoutOutlet(Outlet):
 
     def connect(self, flow: Flow, share: float, encrypted: "EncryptedBackup | None") -> Inlets:
         plan = self._plan
-        ring = plan.graph.ring(Role.OUTPUT.value, *_small_ring_shape(plan.tuning.ring_bytes(share)), DIRECTIVE_BYTES)
+        # The stage copies each slot at once, and so needs only a few.
+        shape = fit_ring(min(plan.tuning.ring_bytes(share), 5 * MIB), MIB)
+        ring = plan.graph.ring(Role.OUTPUT.value, *shape, DIRECTIVE_BYTES)
         plan.graph.add(Output(ring=ring, syncs=plan.job.io.sync != "off"))
         if encrypted:
             return Inlets(lanes=[encrypted_into([ring], encrypted, has_several_lanes=flow.has_session)], wal=None)
@@ -218,11 +218,6 @@ def _claimant(plan: Plan, store: Store) -> Claimant:
     parent_start = plan.parent.summary.start if plan.parent else None
     claim = replace(Claim.of_this_process(), series=plan.series, parent_start=parent_start)
     return Claimant(store, claim, expects_slot=bool(plan.job.wal.slot))
-
-
-def _small_ring_shape(memory_bytes: int) -> tuple[int, int]:
-    """Return the number and size of ring slots for a stage that copies each slot at once, and so needs only a few."""
-    return fit_ring(min(memory_bytes, 5 * MIB), MIB)
 
 
 def _power_of_two_up_to(number: int) -> int:

@@ -1,5 +1,6 @@
 """Plans the write stages and the finish stage of a target on this host."""
 
+import os
 from collections.abc import Sequence
 
 from bbpipe.contracts.directives import DIRECTIVE_BYTES
@@ -10,8 +11,8 @@ from bbpipe.pipeline.quantities import MIB, format_bytes
 from bbpipe.pipeline.ring import Ring
 from bbpipe.pipeline.roles import Role, stage_name, stage_numbers
 from bbpipe.plan.base import Plan
-from bbpipe.plan.engine import choose_engine
 from bbpipe.plan.settle import local_paths
+from bbpipe.plan.targets.owner import choose_owner
 from bbpipe.sizing.tuning import GOOD_SLOTS, MIN_SLOTS, MIN_WRITE_BYTES
 from bbpipe.stages.sinks.chain import Chain
 from bbpipe.stages.targets.finish.layout import Layout
@@ -23,11 +24,12 @@ WAL_SLOTS = 4
 
 
 class Writers:
-    def __init__(self, plan: Plan, site: Site) -> None:
+    def __init__(self, plan: Plan) -> None:
         self._plan = plan
-        self._site = site
+        plan.owner, target = choose_owner(plan), plan.job.target
+        self.site = Site(path=os.fsencode(target.path), owner=plan.owner, keep_failed=target.keep_failed)
         self._lanes: list[list[Ring]] = []
-        self._engine = choose_engine(plan, local_paths(plan.job))
+        self._engine = plan.choose_engine(local_paths(plan.job))
         self._direct = plan.job.io.direct
         block_bytes = max(find_geometry(path).logical_block_bytes for path in local_paths(plan.job))
         if block_bytes > ALIGNMENT_BYTES and self._direct != "off":
@@ -80,7 +82,7 @@ class Writers:
                     number=number,
                     ring=ring,
                     done=done,
-                    ledger=self._site.ledger,
+                    ledger=self.site.ledger,
                     engine=self._engine,
                     direct=self._direct,
                     queue_depth=self._plan.tuning.queue_depth,

@@ -19,7 +19,7 @@ from bbpipe.pgformats.wal.reader import (
 from bbpipe.pipeline.files import list_if_present, read_if_present, sync_path
 from bbpipe.repository.names import time_stamp
 
-SURVIVING, UNARCHIVED, DIVERGED = b"surviving", b"unarchived", b"diverged"
+SURVIVING, UNARCHIVED, DIVERGED = b"bbpipe-surviving", b"bbpipe-unarchived", b"bbpipe-diverged"
 """The kinds of WAL that is set aside. A later restore reads the first too, so that keeps its archive_status."""
 
 _LAST_RECORDS_BYTES = 32 * WAL_PAGE_BYTES
@@ -52,6 +52,10 @@ def has_damaged(folder: bytes) -> bool:
     return any(start.strip(b"\0") for start in starts)
 
 
+def ends_in(folder: bytes) -> list[WalPoint]:
+    return [end_of(segment) for segment in last_segments(folder)]
+
+
 def end_of(segment: Segment) -> WalPoint:
     """The end of the segment's last whole record."""
     start_lsn = segment.header.lsn
@@ -71,23 +75,19 @@ def has_unarchived(folder: bytes) -> bool:
 
 def new_aside_name(kind: bytes) -> bytes:
     """A name for a folder in pg_wal that a server, a backup and pg_verifybackup all ignore."""
-    return b"%b-%b-%d" % (_aside_prefix(kind), time_stamp().encode(), os.getpid())
+    return b"%b-%b-%d" % (kind, time_stamp().encode(), os.getpid())
 
 
-def asides_in(folder: str, kind: bytes = b"") -> list[str]:
+def asides_in(folder: str, kind: bytes = b"bbpipe-") -> list[str]:
     """The subfolders with WAL of that kind, newest first."""
-    names = (name for name in list_if_present(os.fsencode(folder)) if name.startswith(_aside_prefix(kind)))
+    names = (name for name in list_if_present(os.fsencode(folder)) if name.startswith(kind))
     return [os.path.join(folder, os.fsdecode(name)) for name in sorted(names, reverse=True)]
-
-
-def _aside_prefix(kind: bytes) -> bytes:
-    return b"bbpipe-" + kind
 
 
 def move_aside(folder: bytes, aside_name: bytes, make_directory: Callable[[bytes], None]) -> None:
     """Move the WAL and the history files into the subfolder `aside_name`, durably. It may be repeated after a crash."""
     names = list(_worth_keeping(folder))
-    if aside_name.startswith(_aside_prefix(SURVIVING)) and _STATUSES in list_if_present(folder):
+    if aside_name.startswith(SURVIVING) and _STATUSES in list_if_present(folder):
         names.append(_STATUSES)
     if names:
         aside = os.path.join(folder, aside_name)

@@ -57,17 +57,14 @@ class Replaced:
 
         `brought` has the files that came from the source, and are not PostgreSQL's own.
         """
-        self._put_back(unless=lambda path: path in EDITABLE or is_in_database(path))
+        self.give_back(unless=lambda path: path in EDITABLE or is_in_database(path))
         if CONF_PATH in brought:
             read = {each.file for each in read_configuration(DirectoryFiles(self._directory), self._directory).settings}
             # The walk follows no link, so what lies behind one stays.
             self._move_aside([path for path, _ in walk(self._roots) if path in read and path not in brought])
 
-    def give_back(self) -> None:
-        """Put back all the user's files whose place is free."""
-        self._put_back(unless=lambda path: False)
-
-    def _put_back(self, unless: Callable[[bytes], bool]) -> None:
+    def give_back(self, unless: Callable[[bytes], bool] = lambda path: False) -> None:
+        """Put back the user's files whose place is free."""
         for folder in self._unfinished_folders():
             for path, aside in _files_in(folder):
                 if not unless(path) and not os.path.lexists(location := locate(self._roots, path)):

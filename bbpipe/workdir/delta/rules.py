@@ -1,7 +1,7 @@
 """The rules for which directories a delta takes. Nothing here changes one."""
 
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from contextlib import suppress
 
 from msgspec.structs import replace
@@ -19,16 +19,11 @@ from bbpipe.pgformats.label import LABEL_PATH
 from bbpipe.pgformats.versions import KNOWN_RANGE
 from bbpipe.pipeline.errors import RunError
 from bbpipe.pipeline.files import exists, is_directory, lies_in, read_if_present
-from bbpipe.workdir.delta.own_wal import has_unarchived, last_segments, new_aside_name
+from bbpipe.workdir.delta.own_wal import has_unarchived, last_segments
 from bbpipe.workdir.delta.stopped import require_stopped
 from bbpipe.workdir.journal_format import DeltaBegun, Origin
 from bbpipe.workdir.tree import link_of
 from bbpipe.workdir.workdir import Workdir
-
-Warn = Callable[[str, str], None]
-"""Gives the user a warning, with its hint."""
-
-_REMOVE_HINT = "remove that folder once it is not needed; pg_waldump reads it"
 
 
 def take_for_delta(workdir: Workdir, *, keeps_configuration: bool) -> None:
@@ -132,10 +127,3 @@ def _was_primary(workdir: Workdir) -> bool:
         return False
     control = control_of(workdir)
     return not control or control.state not in (SHUT_DOWN_IN_RECOVERY, IN_ARCHIVE_RECOVERY)
-
-
-def set_wal_aside(workdir: Workdir, kind: bytes, finding: str, warn: Warn) -> None:
-    name = new_aside_name(kind)
-    workdir.state.delta = DeltaBegun(name)
-    aside = os.fsdecode(os.path.join(workdir.state.roots[WAL], name))
-    warn(f"{os.fsdecode(workdir.path)} {finding}; its WAL goes to {aside}", _REMOVE_HINT)

@@ -1,6 +1,7 @@
 """The rules for a delta from a server: which directories it refuses, and whose WAL it keeps."""
 
 import os
+from collections.abc import Callable
 
 from bbpipe.pgformats.archives import WAL
 from bbpipe.pgformats.lsn import WalPoint, format_lsn
@@ -8,12 +9,14 @@ from bbpipe.pgformats.wal import history_name
 from bbpipe.pipeline.errors import RunError, spell_set
 from bbpipe.server.lineage.proof import Server
 from bbpipe.workdir.delta.divergence import find_parting, lead_over
-from bbpipe.workdir.delta.own_wal import DIVERGED, UNARCHIVED, end_of, has_damaged, has_unarchived, last_segments
-from bbpipe.workdir.delta.rules import Warn, adopt, control_of, set_wal_aside
-from bbpipe.workdir.journal_format import Origin
+from bbpipe.workdir.delta.own_wal import DIVERGED, UNARCHIVED, ends_in, has_damaged, has_unarchived, new_aside_name
+from bbpipe.workdir.delta.rules import adopt, control_of
+from bbpipe.workdir.journal_format import DeltaBegun, Origin
 from bbpipe.workdir.workdir import Workdir
 
 _UNARCHIVED = "has WAL that it has not archived"
+Warn = Callable[[str, str], None]
+"""Gives the user a warning, with its hint."""
 
 
 def settle_against_server(workdir: Workdir, server: Server, warn: Warn, *, is_forced: bool) -> None:
@@ -35,10 +38,12 @@ def settle_against_server(workdir: Workdir, server: Server, warn: Warn, *, is_fo
             f"if the archive of its restore_command has {history_name(end.timeline)}, the standby will try to follow "
             "that timeline; then set recovery_target_timeline = 'current'",
         )
-    if finding := _divergence(workdir, server, ends):
-        set_wal_aside(workdir, DIVERGED, finding, warn)
-    elif has_unarchived(state.roots[WAL]):
-        set_wal_aside(workdir, UNARCHIVED, _UNARCHIVED, warn)
+    divergence = _divergence(workdir, server, ends)
+    if divergence or has_unarchived(state.roots[WAL]):
+        state.delta = DeltaBegun(new_aside_name(DIVERGED if divergence else UNARCHIVED))
+        aside = os.fsdecode(os.path.join(state.roots[WAL], state.delta.wal_aside))
+        hint = "remove that folder once it is not needed; pg_waldump reads it"
+        warn(f"{where} {divergence or _UNARCHIVED}; its WAL goes to {aside}", hint)
 
 
 def own_changes(workdir: Workdir, server: Server) -> str | None:
@@ -73,7 +78,7 @@ def _shown(point: WalPoint) -> str:
 
 def _ends_of_wal(workdir: Workdir) -> list[WalPoint]:
     """How far the directory has come on each of its timelines, oldest first."""
-    points = list(map(end_of, last_segments(workdir.state.roots[WAL])))
+    points = ends_in(workdir.state.roots[WAL])
     if control := control_of(workdir):
         points += [control.redo, control.minimum_recovery]
     points.sort(key=lambda point: (point.timeline, point.lsn))

@@ -9,6 +9,7 @@ from bbpipe.pgformats.control import CONTROL_PATH
 from bbpipe.pipeline.errors import RunError
 from bbpipe.pipeline.files import read_if_present
 from bbpipe.pipeline.host.attributes import read_text
+from bbpipe.repository.claim import started_ticks
 from bbpipe.repository.findings import Code, Finding
 from bbpipe.repository.stores.folder import Folder
 from bbpipe.workdir.tree import RootPaths, roots_of
@@ -46,7 +47,7 @@ def unseen_server(directory: bytes, pid_file: bytes) -> Finding | None:
     # A killed server leaves its shared memory behind, and that is visible only where the server ran.
     if not pid_text.isdigit() or _attached_processes(pid_file) == 0 or _is_neglected(directory):
         return None
-    if _is_alive(int(pid_text)):
+    if started_ticks(int(pid_text)):
         why = f"process {int(pid_text)}, of its postmaster.pid, is alive"
     else:
         why = "its postmaster.pid is recent, and from another container or host"
@@ -97,11 +98,6 @@ def _shared_places(roots: RootPaths, major: int, other_directory: bytes) -> set[
             ours, theirs = (set(map(os.path.realpath, each.values())) for each in (roots, roots_of(other_directory)))
             return ours & theirs
     return set()
-
-
-def _is_alive(pid: int) -> bool:
-    state = read_text(f"/proc/{pid}/stat").rpartition(")")[2].split()[:1]
-    return state not in ([], ["Z"])
 
 
 def _attached_processes(pid_file: bytes) -> int | None:

@@ -136,7 +136,7 @@ class JournaledLayout(Layout):
 
 def kept_notice(path: bytes, state: State) -> Notice:
     where = os.fsdecode(path)
-    files = f"{len(state.kept):,} finished files ({format_bytes(state.kept_bytes)})" if state.kept else "the files"
+    files = f"{len(state.kept):,} finished files ({format_bytes(state.kept.size_bytes)})" if state.kept else "the files"
     text = f"{files} are kept in {where}, which cannot be started yet"
     command = f"bbpipe discard {where}"
     if state.slot:

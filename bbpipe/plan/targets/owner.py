@@ -1,4 +1,4 @@
-"""Settles the directory of a target on this host, and who is to own its files."""
+"""Settles who is to own the files of a target on this host."""
 
 import grp
 import os
@@ -8,16 +8,9 @@ from bbpipe.contracts.directives import Owner
 from bbpipe.pipeline.errors import UsageError, spell, spell_set
 from bbpipe.pipeline.host.filesystem import nearest_existing
 from bbpipe.plan.base import Plan
-from bbpipe.stages.targets.finish.site import Site
 
 
-def plan_site(plan: Plan) -> Site:
-    target = plan.job.target
-    plan.owner = _choose_owner(plan)
-    return Site(path=os.fsencode(target.path), owner=plan.owner, keep_failed=target.keep_failed)
-
-
-def _choose_owner(plan: Plan) -> Owner | None:
+def choose_owner(plan: Plan) -> Owner | None:
     """Return who is to own the files, or None if that is the user who runs bbpipe."""
     target, is_root = plan.job.target, os.geteuid() == 0
     if target.owner:

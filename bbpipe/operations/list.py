@@ -90,23 +90,21 @@ def _describe_archives(place: Place) -> Iterator[ListedArchive]:
                 location=cluster.archive.store.location, system_id=str(cluster.system_id), successor=successor
             )
             try:
-                listed = _with_recovery(listed, cluster)
+                recovery = recover(cluster)
+                findings = weigh(recovery.findings, Asker.LIST).notices if cluster.is_in_use else []
+                listed = replace(listed, recovery=describe_route(recovery.route), findings=findings)
                 yield _with_windows(listed, cluster)
             except (IdentityError, *UNREADABLE) as error:
                 yield replace(listed, problem=error.message)
 
 
-def describe_route(route: Route) -> ListedRecovery:
+def describe_route(route: Route | None) -> ListedRecovery | None:
+    if not route:
+        return None
     reach = route.reach
     last_commit = format_moment(reach.commit_microseconds) if reach.commit_microseconds else None
     lsn = format_lsn(reach.lsn)
     return ListedRecovery(backup=route.backup.location, timeline=reach.timeline, lsn=lsn, last_commit=last_commit)
-
-
-def _with_recovery(listed: ListedArchive, cluster: Cluster) -> ListedArchive:
-    recovery = recover(cluster)
-    findings = weigh(recovery.findings, Asker.LIST).notices if cluster.is_in_use else []
-    return replace(listed, recovery=describe_route(recovery.route) if recovery.route else None, findings=findings)
 
 
 def _with_windows(listed: ListedArchive, cluster: Cluster) -> ListedArchive:

@@ -146,10 +146,10 @@ def create_slot(connection: Connection, name: str, *, reserves_wal: bool = True)
     connection.query(command, f'could not create replication slot "{name}"')
 
 
-def create_temporary_slot(connection: Connection, *, reserves_wal: bool = True) -> str:
+def create_temporary_slot(connection: Connection, name: str | None = None, *, reserves_wal: bool = True) -> str:
     """Create a replication slot that lasts until the connection ends or has an error, and return its name."""
     # A pooler that passes replication through makes up a process id, which may be negative.
-    name = f"bbpipe_{abs(connection.pgconn.backend_pid)}"
+    name = name or f"bbpipe_{abs(connection.pgconn.backend_pid)}"
     if connection.is_sql:
         command = f"SELECT pg_create_physical_replication_slot('{name}', {reserves_wal}, true)"
     else:

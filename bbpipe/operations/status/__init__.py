@@ -2,7 +2,6 @@
 
 import os
 import time
-from dataclasses import replace
 
 from bbpipe.config import Job
 from bbpipe.config.load import Values, convert_job, merged
@@ -33,10 +32,9 @@ def status(request: StatusRequest, audience: Audience) -> PlaceStatus:
         if job.s3.as_of is not None:
             hint = f"leave out {spell('s3.as_of')}, or use `list`"
             raise UsageError("status says how a place is now, and not how it was", hint)
-        if _names_server(request, values, job, location):
-            demands = replace(demands, server_job=job)
+        if asks_server := _names_server(request, values, job, location):
             outlet.connect(audience.observe)
-        return assess_place(store_at(location, job), demands)
+        return assess_place(store_at(location, job), demands, job if asks_server else None)
     except UsageError:
         raise
     except BbpipeError as error:

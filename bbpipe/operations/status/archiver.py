@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from bbpipe.config import Job
-from bbpipe.operations.results import ArchiverStatus
+from bbpipe.operations.results import ArchiverStatus, PlaceStatus
 from bbpipe.operations.status.delays import USUAL_SLOT, ArchiveEnd, Delay, Situation
 from bbpipe.operations.status.model import ArchiverReport, Demands
 from bbpipe.operations.status.server import ServerView, ask_server
@@ -28,18 +28,20 @@ _QUIET_SECONDS = 6.0
 """A watch that takes longer than this says why."""
 
 
-def assess_archiver(job: Job, clusters: Sequence[Cluster], demands: Demands) -> ArchiverReport:
+def assess_archiver(job: Job, clusters: Sequence[Cluster], status: PlaceStatus, demands: Demands) -> ArchiverReport:
+    """If no archiver can be judged, the reason is added to `status`."""
     endpoint, slot = endpoint_of(job.source), job.status.slot or USUAL_SLOT
     UsageError.raise_for(slot_problems(slot))
     try:
         server = ask_server(endpoint, slot)
     except BbpipeError as error:
-        return _unseen(error, clusters, demands)
+        return _unseen(error, clusters, status, demands)
     own = [each for each in clusters if each.system_id == server.system_id]
     if len(own := [each for each in own if each.archive] or own[:1]) != 1:
         what = "which is in several places here" if own else "which is not the one looked at"
         text = f"the server is of the cluster {server.system_id}, {what}, so no archiver was checked"
-        return ArchiverReport(warnings=[Problem(text, "name the server of these backups, and its own place")])
+        status.warnings.append(Problem(text, "name the server of these backups, and its own place"))
+        return ArchiverReport()
 
     def situation_of(view: ServerView) -> Situation:
         # The first WAL may have come since the place was surveyed.
@@ -66,7 +68,7 @@ def assess_archiver(job: Job, clusters: Sequence[Cluster], demands: Demands) -> 
         try:
             view = ask_server(endpoint, slot)
         except BbpipeError as error:
-            return _unseen(error, clusters, demands)
+            return _unseen(error, clusters, status, demands)
         situation = situation_of(view)
         watched &= {each.subject for each in situation.delays}
         delays = [_lasting(each, seconds) if each.subject in watched else each for each in situation.delays]
@@ -99,13 +101,15 @@ def _end_of(archive: WalArchive, server: ServerView, job: Job) -> ArchiveEnd:
     )
 
 
-def _unseen(error: BbpipeError, clusters: Sequence[Cluster], demands: Demands) -> ArchiverReport:
+def _unseen(error: BbpipeError, clusters: Sequence[Cluster], status: PlaceStatus, demands: Demands) -> ArchiverReport:
     """It is only a warning beside a place without an archive, of which the server has little to say."""
     cause = " ".join(error.message.split())
     finding = Finding(Code.SERVER_UNSEEN, f"the server could not be asked about its archiving: {cause}", error.hint)
     has_archive = any(each.archive for each in clusters)
     weighed = weigh([finding], Asker.STATUS, (demands.request.accept or ()) if has_archive else [Code.SERVER_UNSEEN])
-    return ArchiverReport(problems=weighed.alarms, warnings=weighed.notices)
+    status.problems += weighed.alarms
+    status.warnings += weighed.notices
+    return ArchiverReport()
 
 
 def _report(cluster: Cluster, situation: Situation, delays: list[Delay], most_seconds: float) -> ArchiverReport:

@@ -34,7 +34,7 @@ def assess_cluster(
         system_id=str(cluster.system_id),
         place=encodable(cluster.home.location),
         major=cluster.major,
-        recovery=describe_route(route) if route else None,
+        recovery=describe_route(route),
         archiver=archiver.status,
         findings=[*weighed.alarms, *weighed.notices],
         problems=weighed.alarms,

@@ -2,10 +2,8 @@
 
 from dataclasses import dataclass, field
 
-from bbpipe.config import Job
 from bbpipe.operations.requests import StatusRequest
 from bbpipe.operations.results import ArchiverStatus, Moment
-from bbpipe.pipeline.errors import Problem
 from bbpipe.repository.catalog import format_time
 from bbpipe.repository.cluster import Cluster
 from bbpipe.repository.findings import Finding
@@ -15,8 +13,6 @@ from bbpipe.repository.findings import Finding
 class Demands:
     request: StatusRequest
     now_seconds: float
-    server_job: Job | None = None
-    """The settings by which the server is asked, if one is named."""
 
     def moment(self, seconds: float) -> Moment:
         return Moment(format_time(seconds), int(seconds), max(0, int(self.now_seconds - seconds)))
@@ -24,12 +20,10 @@ class Demands:
 
 @dataclass(frozen=True, kw_only=True)
 class ArchiverReport:
-    """The outcome of asking the server. Without a `cluster`, the problems and warnings say why there is no more."""
+    """The outcome of asking the server. It has no `cluster` if no archiver could be judged."""
 
     cluster: Cluster | None = None
     status: ArchiverStatus | None = None
     findings: list[Finding] = field(default_factory=list)
     explains_silence: bool = False
     """Whether the time since WAL last arrived has nothing to add."""
-    problems: list[Problem] = field(default_factory=list)
-    warnings: list[Problem] = field(default_factory=list)

@@ -1,12 +1,12 @@
 """Judges each cluster of a place, and what belongs to none: unfinished, unreadable and failed backups."""
 
+from bbpipe.config import Job
 from bbpipe.operations.results import PlaceStatus, UnfinishedRun
 from bbpipe.operations.status.cluster import assess_cluster
 from bbpipe.operations.status.model import ArchiverReport, Demands
 from bbpipe.pipeline.errors import BbpipeError, DamageError, IdentityError, Problem, RunError, encodable
 from bbpipe.pipeline.files import lies_below
 from bbpipe.repository.catalog import format_time
-from bbpipe.repository.cluster import Cluster
 from bbpipe.repository.encryption.keyring import NO_KEYS
 from bbpipe.repository.known_backup import KnownBackup
 from bbpipe.repository.liveness import is_being_written
@@ -21,7 +21,8 @@ from bbpipe.repository.stores.base import Store
 _AGAIN_HINT = "find the cause in that run's log, and take a new backup"
 
 
-def assess_place(store: Store, demands: Demands) -> PlaceStatus:
+def assess_place(store: Store, demands: Demands, server_job: Job | None) -> PlaceStatus:
+    """`server_job` has the settings by which the server is asked, if one is named."""
     if not store.exists():
         raise RunError(f"{store.location} does not exist", "check its spelling, and that its volume is mounted")
     place, recoveries = recover_each(store, NO_KEYS, Goal(system_id=demands.request.cluster))
@@ -36,7 +37,16 @@ def assess_place(store: Store, demands: Demands) -> PlaceStatus:
     good = [
         each for cluster in place.clusters for each in cluster.backups if each.system_id and not fault_of(cluster, each)
     ]
-    report = _ask_server([each.cluster for each in recoveries], status, demands)
+    report = ArchiverReport()
+    if server_job and recoveries:
+        # Loading libpq takes longer than all the rest of a status.
+        from bbpipe.operations.status.archiver import assess_archiver
+
+        try:
+            report = assess_archiver(server_job, [each.cluster for each in recoveries], status, demands)
+        except (RunError, DamageError, IdentityError) as error:
+            status.problems += error.problems
+        status.server_seen = report.cluster is not None
     for recovery in recoveries:
         own = [each for each in recovery.cluster.backups if each in good and not each.is_restored]
         archiver = report if report.cluster is recovery.cluster else ArchiverReport()
@@ -48,22 +58,6 @@ def assess_place(store: Store, demands: Demands) -> PlaceStatus:
         _judge_failure(folder, good, status, demands)
     status.ok = not status.problems and all(each.ok for each in status.clusters)
     return status
-
-
-def _ask_server(clusters: list[Cluster], status: PlaceStatus, demands: Demands) -> ArchiverReport:
-    if not (demands.server_job and clusters):
-        return ArchiverReport()
-    # Loading libpq takes longer than all the rest of a status.
-    from bbpipe.operations.status.archiver import assess_archiver
-
-    try:
-        report = assess_archiver(demands.server_job, clusters, demands)
-    except (RunError, DamageError, IdentityError) as error:
-        report = ArchiverReport(problems=error.problems)
-    status.server_seen = report.cluster is not None
-    status.problems += report.problems
-    status.warnings += report.warnings
-    return report
 
 
 def _is_outdone(backup: KnownBackup, good: list[KnownBackup], place: Place) -> bool:

@@ -11,7 +11,7 @@ from bbpipe.pgformats.lsn import parse_lsn
 from bbpipe.pgformats.versions import Since
 from bbpipe.pipeline.context import Context
 from bbpipe.pipeline.errors import RunError
-from bbpipe.server.commands import advance_slot, close_with_slot, drop_slot, has_usual_sizes
+from bbpipe.server.commands import advance_slot, close_with_slot, create_temporary_slot, drop_slot, has_usual_sizes
 from bbpipe.server.endpoint import Endpoint
 from bbpipe.server.errors import CONFLICT_WITH_RECOVERY, suppress_sqlstate
 from bbpipe.server.file_reads import call_despite_conflicts
@@ -51,12 +51,7 @@ class Session:
     def hold_wal(self) -> str:
         """See that a temporary replication slot holds the WAL, and give its name, which no other server has."""
         if not self._slot:
-            slot = f"bbpipe_{os.urandom(8).hex()}"
-            self.connection.query(
-                f"SELECT pg_create_physical_replication_slot('{slot}', true, true)",
-                "could not create a temporary replication slot",
-            )
-            self._slot = slot
+            self._slot = create_temporary_slot(self.connection, f"bbpipe_{os.urandom(8).hex()}")
         return self._slot
 
     @cached_property

@@ -206,7 +206,7 @@ def test_service_that_is_stuck_down_or_has_lost_its_slot(postgres, new_cluster, 
         running.send_signal(signal.SIGCONT)
         await_flush(server)
     assert ask(place, server, "--max-wait=1h")["ok"]
-    assert "[archiver-down]" in alarms(ask(place, server, SOON))
+    wait_until(lambda: "[archiver-down]" in alarms(ask(place, server, SOON)), "the outage to have lasted too long")
     assert "is not connected" in alarms(ask(place, server, SOON, "--slot=archive", role="plain"))
 
     pass_segments(server, 5)

@@ -109,7 +109,7 @@ def test_foreign_backup_is_read_and_compared(options, primary, new_cluster, work
 
     other = new_cluster(fresh=True, start=False).datadir
     before = contents(other)
-    result = delta(backup, other, check=False)
+    result = delta(backup, other, *accepted, check=False)
     assert (result.returncode, "system identifier" in result.stderr, contents(other)) == (1, True, before)
 
 

@@ -126,6 +126,61 @@ def test_rows_of_its_own_are_refused_with_and_without_the_sources_wal(postgres, 
 
 
 @pytest.mark.slow
+def receive_in_vain(standby, server):
+    """The standby gets the server's WAL, over its own last segment, and cannot replay it."""
+    # A summarizer that fails at such WAL would hold up the shutdown for ten seconds.
+    quiet = "summarize_wal = off" if standby.postgres.major >= 17 else ""
+    (standby.datadir / "postgresql.auto.conf").write_text(f"primary_conninfo = '{server.dsn}'\n{quiet}")
+    standby.start()
+    has_received = "SELECT pg_last_wal_receive_lsn() > pg_last_wal_replay_lsn()"
+    wait_until(lambda: standby.value(has_received), "the server's WAL")
+    standby.stop()
+
+
+def test_rows_of_its_own_are_refused_after_the_sources_wal_has_replaced_its_own(source, stale):
+    signal = (stale.datadir / "standby.signal").rename(stale.datadir / "no signal")
+    stale.start().sql("CREATE TABLE only_here AS SELECT 1")
+    stale.stop()
+    signal.rename(stale.datadir / "standby.signal")
+    source.sql("CREATE TABLE large AS SELECT generate_series(1, 10000)")
+    receive_in_vain(stale, source)
+    assert "its WAL is not what it has replayed" in refusal(source.dsn, stale.datadir)
+
+
+def split_on_one_timeline(source, stale, *statements):
+    """Gives a server that was started without its signal file, and lacks the statements, which `stale` has replayed."""
+    heir = source.make_standby()
+    stale.start().restartpoint(source)
+    heir.restartpoint(source)
+    heir.stop()
+    for statement in statements:
+        source.sql(statement)
+    end = source.value("SELECT pg_current_wal_flush_lsn()::text")
+    wait_until(lambda: stale.value("SELECT pg_last_wal_replay_lsn() >= %s::pg_lsn", [end]), "the replay")
+    source.stop("immediate")
+    stale.stop()
+    (heir.datadir / "standby.signal").unlink()
+    return heir.start()
+
+
+def test_replayed_rows_that_the_source_lacks_are_refused_after_its_wal_has_replaced_theirs(source, stale):
+    heir = split_on_one_timeline(source, stale, "UPDATE t SET id = 0 WHERE id = 777")
+    heir.sql("CREATE TABLE large AS SELECT generate_series(1, 10000)")
+    receive_in_vain(stale, heir)
+    assert "its WAL is not what it has replayed" in refusal(heir.dsn, stale.datadir)
+
+
+def test_segments_that_end_in_the_same_zeros_are_compared_whole(postgres, source, stale):
+    """Both have switched WAL. The standby's WAL ends there at first, and then goes on with the source's."""
+    heir = split_on_one_timeline(source, stale, "UPDATE t SET id = 0 WHERE id = 777", "SELECT pg_switch_wal()")
+    stop_summarizing(postgres, heir)
+    heir.sql("SELECT pg_switch_wal()")
+    heir.sql("CREATE TABLE large AS SELECT generate_series(1, 10000)")
+    assert "it has diverged" in refusal(heir.dsn, stale.datadir)
+    receive_in_vain(stale, heir)
+    assert "it has diverged" in refusal(heir.dsn, stale.datadir)
+
+
 def test_comparing_is_refused_for_missing_grants_unarchived_wal_and_a_dead_timeline(postgres, source, stale):
     stop_summarizing(postgres, source)
     source.sql("CREATE ROLE plain LOGIN REPLICATION")

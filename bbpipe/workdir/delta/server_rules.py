@@ -51,7 +51,11 @@ def own_changes(workdir: Workdir, server: Server) -> str | None:
     ends = _ends_of_wal(workdir)
     if lead := lead_over(server, ends[-1]):
         return lead
-    return _divergence(workdir, server, ends) or (_UNARCHIVED if has_unarchived(workdir.state.roots[WAL]) else None)
+    finding, control = _divergence(workdir, server, ends), control_of(workdir)
+    # After a WAL switch of its own, it may have received the source's next segments, which it could not replay.
+    if not finding and control and control.minimum_recovery_lsn:
+        finding = _divergence(workdir, server, [control.minimum_recovery])
+    return finding or (_UNARCHIVED if has_unarchived(workdir.state.roots[WAL]) else None)
 
 
 def _divergence(workdir: Workdir, server: Server, ends: list[WalPoint]) -> str | None:

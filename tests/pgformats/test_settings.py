@@ -24,9 +24,9 @@ def pairs(content):
 
 
 @given(st.lists(st.tuples(NAMES, VALUES)), st.sampled_from([b"\n", b"\r\n", b" # it's 'x'\n\n"]), st.booleans())
-def test_written_settings_read_back_however_they_are_saved(settings, line_end, has_milestone):
+def test_written_settings_read_back_however_they_are_saved(settings, line_end, has_mark):
     content = b"".join(format_setting(name, value)[:-1] + line_end for name, value in settings)
-    assert pairs(codecs.BOM_UTF8 + content if has_milestone else content) == settings
+    assert pairs(codecs.BOM_UTF8 + content if has_mark else content) == settings
 
 
 @given(st.lists(st.sampled_from([b"a", b" ", b"=", b"'", b"\\", b"#", b"\n", b"\r", b"7", codecs.BOM_UTF8, b"b 1\n"])))

@@ -111,7 +111,7 @@ def test_mark_that_cannot_be_taken_back_is_made_void_for_a_run(az, policy, store
     assert az.keys(store.location) == []
 
 
-def test_backup_that_an_earlier_release_has_milestoneed_goes_in_the_end(az, policy, store):
+def test_backup_that_an_earlier_release_has_marked_goes_in_the_end(az, policy, store):
     for name, content in {**FILES, "expired.unfinished": b""}.items():
         az.put(store.location, name, content)
     policy.age()

@@ -34,7 +34,7 @@ def crash_inside_a_record(source, place):
         wait_until(lambda: segment_name(1, end_lsn - MIB, MIB) in stored_names(place), "the record's start", 60)
     finally:
         os.kill(writer, signal.SIGKILL)
-    wait_until(lambda: not source.is_alive, "the server to crash")
+    source.stop("immediate")
     session.close()
     return source.datadir / "pg_wal" / segment_name(1, end_lsn, MIB)
 

@@ -76,7 +76,7 @@ def test_archive_is_judged_by_its_lag_its_gaps_and_its_end(server, place, workdi
 
 
 def test_old_backup_is_not_made_fresh_by_a_copy_or_by_a_clone(primary, place, workdir):
-    bbpipe("backup", primary.dsn, place / "prod/a", LZ4, env=faked_clock(-3 * 86400))
+    bbpipe("backup", primary.dsn, place / "prod/a", LZ4, env=faked_clock(-3 * 86400 - 60))
     assert status(place, "--max-age=4d")["ok"]
     bbpipe("backup", primary.dsn, place / "staging/a", LZ4)
     shutil.copytree(place, workdir / "copy", copy_function=shutil.copy)

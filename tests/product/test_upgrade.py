@@ -20,6 +20,7 @@ from harness.command import Running, bbpipe, program_path
 from harness.images import MIB
 from harness.lives import fill
 from harness.marks import mark, marks_in
+from harness.postgres import find_postgres
 from harness.proof import assert_restores
 from harness.relay import Relay
 from harness.release import FIRST_RELEASE, SECOND_RELEASE, release_program
@@ -27,7 +28,11 @@ from harness.trees import listing
 from harness.unreliable import unreliable
 from harness.waiting import wait_until
 
-pytestmark = [pytest.mark.slow, pytest.mark.needs("git", "cc")]
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.needs("git", "cc"),
+    pytest.mark.skipif(find_postgres().major > 18, reason="the earlier releases know PostgreSQL only up to 18"),
+]
 
 LOCAL = "--set=source.type=local"
 WITH_SLOT = ["--set=wal.slot=s1", "--set=wal.create_slot=true"]

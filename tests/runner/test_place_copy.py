@@ -193,7 +193,7 @@ def test_folder_that_vanishes_from_the_second_place_is_not_taken_for_expired_wal
     [system_id] = [each.name for each in (past.late / "bbpipe-wal").iterdir()]
     source, target = (WalArchive(Folder(str(each)), int(system_id)) for each in (past.late, workdir / "second"))
     with patch.object(Folder, "make"), pytest.raises(AbsentError, match="second"):
-        ArchiveCopy(source, target, 1).run(dry_run=False)
+        ArchiveCopy(source, target, 1, lambda name: True).run(dry_run=False)
 
 
 def test_wal_from_the_same_first_place_needs_no_segment_in_common(past, place, workdir):

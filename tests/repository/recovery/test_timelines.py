@@ -45,8 +45,7 @@ def test_recovery_to_before_a_failover_can_itself_be_recovered(way, place, postg
     assert restore(place, workdir, f"--target-time={point.time}").report["recovery"]["timeline"] == 1
     settings = (workdir / "copy").rename(workdir / "third") / "postgresql.auto.conf"
     settings.write_text(f"{settings.read_text()}recovery_target_timeline = 'latest'\n")
-    settings.write_text(settings.read_text().replace("archive_mode", "#archive_mode"))
-    with recovered(postgres, workdir / "third", settings=ARCHIVING if way == "push" else None) as third:
+    with recovered(postgres, workdir / "third", settings=pushing_to(place) if way == "push" else None) as third:
         assert (third.datadir / "pg_wal/00000003.history").read_text().count("\t0/") == 2
         for number in range(10, 16):
             mark(third, number)

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 import pytest
 
 from bbpipe.pgformats.backup_reply import ReplyDecoder
-from bbpipe.pgformats.backup_warnings import may_be_about_pages, skipped_path
+from bbpipe.pgformats.backup_warnings import damaged_page, may_be_about_pages, skipped_path
 from bbpipe.pgformats.wire import ServerReport
 from bbpipe.server.channels import LibpqChannel, PlainChannel
 from bbpipe.server.connection import Connection
@@ -161,7 +161,10 @@ def test_servers_warnings_are_told_apart_without_their_words(channel_type, new_c
             reports += [event for event in events if isinstance(event, ServerReport)]
         channel.socket.close()
     notices = [report for report in reports if not report.is_error]
-    assert [table in notice.message for notice in notices if may_be_about_pages(notice)] == [True]
+    # From 19 on, the counts for the file and for the backup come even after a single failure.
+    counts = [True, False] if source.postgres.major >= 19 else []
+    assert [table in notice.message for notice in notices if may_be_about_pages(notice)] == [True, *counts]
+    assert [path for path, _ in filter(None, map(damaged_page, notices))] == [table.encode()]
     assert set(filter(None, map(skipped_path, notices))) == {b"root.crt"}
 
 
@@ -233,7 +236,8 @@ def test_target_that_is_asked_for_replaces_the_inherited_ones(route, postgres, t
         result = bbpipe("clone", targeted.dsn, copy, source_type, *asked)
     elif route in ("restore", "one tar"):
         bbpipe("backup", targeted.dsn, backup, "--set=wal.method=fetch", QUICK)
-        result = bbpipe("restore", backup if route == "restore" else backup / "base.tar", copy, *asked)
+        named = [backup] if route == "restore" else ["--accept=no-manifest", backup / "base.tar"]
+        result = bbpipe("restore", *named, copy, *asked)
     else:
         result = bbpipe("backup", targeted.dsn, backup, source_type, "--set=wal.method=fetch", *asked)
         bbpipe("verify", backup)

@@ -54,7 +54,9 @@ def test_success_survives_a_power_cut_unless_syncing_is_off(filesystem, sync, po
 
 @pytest.mark.parametrize("syscall", ["fsync", "syncfs"])
 def test_failed_sync_fails_the_run(syscall, primary, workdir):
-    result = bbpipe("clone", primary.dsn, workdir / "copy", wrapper=deny_syscall(syscall, errno.ENOSPC), check=False)
+    # Without WAL summaries, a failed clone keeps its files for the next run to compare.
+    resume, wrapper = f"--set=target.resume={primary.postgres.major >= 17}".lower(), deny_syscall(syscall, errno.ENOSPC)
+    result = bbpipe("clone", primary.dsn, workdir / "copy", resume, wrapper=wrapper, check=False)
     assert (result.returncode, listing(workdir)) == (1, {})
     assert re.search(f"{workdir}.*No space left", result.stderr)
 

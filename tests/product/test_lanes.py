@@ -77,7 +77,7 @@ def test_sha_checksums_keep_each_file_in_one_lane(postgres, source, workdir):
 
 
 def test_numbered_objects_of_several_uploaders_make_one_archive(s3, source, workdir):
-    place, options = s3.place(), [*FOUR_LANES["local"], "--set=s3.max_parts=3", "--json"]
+    place, options = s3.place(), [*FOUR_LANES["local"], "--set=s3.max_parts=2", "--json"]
     report = bbpipe("backup", source.dsn, place, *options, env=s3.env).report
     assert len(shares(report, "upload")) == 4
     names = [name for name in s3.keys(place) if name.startswith("base.tar")]

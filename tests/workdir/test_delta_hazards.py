@@ -90,12 +90,14 @@ def test_extensions_files_in_a_database_are_copied(way, postgres, source, workdi
     for name in ("index.own", "own/part", "dropped.own"):
         put(name, "old")
     directory = workdir / "directory"
-    bbpipe("clone", source.dsn, directory, "--standby")
+    # Before 17, the server takes any file in a database's folder for a relation's when it checks pages.
+    checks = f"--set=source.verify_pages={postgres.major >= 17}".lower()
+    bbpipe("clone", source.dsn, directory, "--standby", checks)
     (source.datadir / database / "dropped.own").unlink()
     for name in ("index.own", "own/part", "own/new"):
         put(name, "new")
     if way == "restore":
-        bbpipe("backup", source.dsn, workdir / "backup")
+        bbpipe("backup", source.dsn, workdir / "backup", checks)
         bbpipe("restore", workdir / "backup", directory, "--delta")
     else:
         bbpipe("refresh", source.dsn, directory, *(["--delta"] if way == "delta" else []))

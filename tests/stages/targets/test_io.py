@@ -95,7 +95,9 @@ def test_demanded_engine_that_is_missing_is_an_error(primary, workdir):
 def test_filesystem_without_direct_io(place, postgres, primary):
     with place() as mount:
         path = make_server_dir(getattr(mount, "path", mount) / "place")
-        refused = bbpipe("clone", primary.dsn, path / "copy", "--set=io.direct=on", check=False)
+        # Without WAL summaries, a failed clone keeps its files for the next run to compare.
+        resume = f"--set=target.resume={postgres.major >= 17}".lower()
+        refused = bbpipe("clone", primary.dsn, path / "copy", "--set=io.direct=on", resume, check=False)
         assert (refused.returncode, os.listdir(path)) == (1, [])
         result = bbpipe("clone", primary.dsn, path / "copy", "--json")
         assert (result.report["direct_io"], result.stderr.count("through the page cache")) == (False, 1)

@@ -4,7 +4,9 @@ import subprocess
 from collections.abc import Callable
 from typing import Any
 
+import msgspec
 from botocore.credentials import RefreshableCredentials, create_credential_resolver
+from botocore.exceptions import CredentialRetrievalError
 
 from bbpipe.repository.stores.deadline import TooSlow, current_limit, limited, within
 
@@ -51,11 +53,18 @@ class _KeyProgram(subprocess.Popen[bytes]):
     def communicate(self, input: Any = None, timeout: float | None = None) -> tuple[bytes, bytes]:
         seconds = current_limit().keys_seconds
         try:
-            return super().communicate(input, seconds)
+            printed, said = super().communicate(input, seconds)
         except subprocess.TimeoutExpired:
             with self:
                 self.kill()
             raise TooSlow(f"timed out after {seconds:g} s in getting the keys from credential_process") from None
+        try:
+            if not self.returncode:
+                msgspec.json.decode(printed, type=dict)
+        except (msgspec.DecodeError, UnicodeDecodeError):
+            # The client would let its own parser's error through. What was printed may hold a part of a key.
+            raise CredentialRetrievalError(provider="credential_process", error_msg="it gave no JSON object") from None
+        return printed, said
 
 
 def _in_time(get: Callable[[], Any]) -> Any:

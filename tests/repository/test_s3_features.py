@@ -103,9 +103,12 @@ def test_keys_that_expire_during_a_run_are_renewed(provider, minio, primary, wor
         ) as running,
     ):
         wait_until(lambda: minio.uploads(place) or running.process.poll(), "an upload")
+        # Keys that are being replaced may be read when only a part of them is written.
+        (workdir / "keys.json").write_text('{"Version": 1, "Acc')
         expired.add(old)
         relay.resume()
-        wait_until(lambda: "ExpiredToken" in running.stderr, "the keys to be refused")
+        wait_until(lambda: "trying again" in running.stderr or running.process.poll(), "the keys to be refused")
+        assert ("ExpiredToken" if provider == "file" else "no JSON object") in running.stderr
         issue()
         assert running.wait().returncode == 0, running.stderr
     bbpipe("verify", place, env=minio.env)

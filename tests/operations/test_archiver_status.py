@@ -27,6 +27,9 @@ ROLES = ("postgres", "plain", "streamer")
 
 def ask(place, server, *options, role="postgres", **how):
     dsn = server if isinstance(server, str) else server.dsn.replace("user=postgres", f"user={role}")
+    if SOON in options:
+        # An archiver that has stored something within the limit is not yet stuck, whatever it does now.
+        time.sleep(0.3)
     result = bbpipe("status", place, "--json", "--dsn", dsn, *options, check=False, **how)
     assert result.returncode == (0 if result.report["ok"] else 1)
     return result.report

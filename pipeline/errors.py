@@ -129,7 +129,7 @@ class TransientError(RunError):
 
 
 class NotYetError(TransientError):
-    """The server was reached, but its WAL has not yet come as far as the run needs."""
+    """The server was reached, but has not yet come as far as the run needs."""
 
     cause = Cause.NOT_YET
 

@@ -1,13 +1,13 @@
 """The contract of a stage, and the graph that a planner builds from stages and rings."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from enum import StrEnum
 
 from bbpipe.pipeline.context import Context
 from bbpipe.pipeline.messages import Facts, Notice
 from bbpipe.pipeline.ring import Ring
-from bbpipe.pipeline.roles import Role, stage_name
 
 Undo = Callable[[Facts, Callable[[Notice], None]], None]
 """One step of the clean-up after a failed run. It gets the run's facts, and a way to tell the user.
@@ -21,7 +21,8 @@ what was posted, and what is in shared memory. `RunEnded` is among the facts, an
 class Stage(ABC):
     """One step of a job. It is built in the supervisor from settled values, and then forked."""
 
-    role: Role
+    role: StrEnum
+    """The part that it plays. All the stages of a graph take theirs from one enumeration."""
     number: int | None = None
     """Counts from 1, where several stages have the same role."""
 
@@ -52,13 +53,26 @@ class Graph:
     """The CPUs that each pinned stage may run on, by the stage's name."""
 
     @property
-    def roles(self) -> dict[str, Role]:
+    def roles(self) -> dict[str, StrEnum]:
         """The role of each stage, by name."""
         return {stage.name: stage.role for stage in self.stages}
 
     def add(self, *stages: Stage) -> None:
-        self.stages = sorted([*self.stages, *stages], key=lambda stage: list(Role).index(stage.role))
+        self.stages = sorted([*self.stages, *stages], key=lambda stage: _position_of(stage.role))
 
     def ring(self, name: str, slots: int, slot_bytes: int, directive_bytes: int = 0, *, in_shm: bool = True) -> Ring:
         self.rings.append(Ring(name, slots, slot_bytes, directive_bytes, in_shm=in_shm))
         return self.rings[-1]
+
+
+def stage_numbers(count: int) -> Sequence[int | None]:
+    """The numbers for `count` stages of one role. A stage that is alone in its role has no number."""
+    return range(1, count + 1) if count > 1 else [None]
+
+
+def stage_name(role: StrEnum, number: int | None) -> str:
+    return f"{role}-{number}" if number else role.value
+
+
+def _position_of(role: StrEnum) -> int:
+    return list(type(role)).index(role)

@@ -24,8 +24,8 @@ from bbpipe.repository.names import (
 from bbpipe.repository.stores.base import in_parallel
 from bbpipe.repository.stores.folder import Folder
 
-_LABEL_BYTES = 4096
-"""An object that `age` has encrypted anew may be so much smaller, with no label and fewer recipients."""
+_STAMP_BYTES = 4096
+"""An object that `age` has encrypted anew may be so much smaller, with no stamp and fewer recipients."""
 
 
 def missing_data(backup: Backup) -> list[str]:
@@ -79,8 +79,8 @@ def misplaced_objects(backup: Backup, token: str) -> list[str]:
 
     def finding(name: str) -> str | None:
         try:
-            if label := ObjectStamp.of(read_header(partial(backup.store.get, name))):
-                label.require_place(token, name)
+            if stamp := ObjectStamp.of(read_header(partial(backup.store.get, name))):
+                stamp.require_place(token, name)
         except FormatError as error:
             return f"{name}: {error}"
         return None
@@ -134,7 +134,7 @@ def _lost_object(backup: Backup, archive: StoredArchive) -> list[str]:
         return [f"{following} is missing"]
     recorded_size = backup.record.parts.get(file.name, 0) if backup.record else 0
     if archive.is_encrypted:
-        is_lost = file.size + _LABEL_BYTES * len(file.parts) < recorded_size
+        is_lost = file.size + _STAMP_BYTES * len(file.parts) < recorded_size
     elif file.parts[-1].length % MIB:
         return []
     else:

@@ -4,8 +4,8 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from bbpipe.config import Job
-from bbpipe.pipeline.roles import stage_numbers
 from bbpipe.pipeline.sharing import Mailbox
+from bbpipe.pipeline.stage import stage_numbers
 from bbpipe.pipeline.throttle import Throttle
 from bbpipe.plan.base import Flow, Plan, TargetPlan
 from bbpipe.plan.endpoint import choose_server

@@ -12,8 +12,8 @@ import msgspec
 from bbpipe.config import Job
 from bbpipe.config.job import SourceType
 from bbpipe.contracts.facts import Transport
+from bbpipe.contracts.roles import Role
 from bbpipe.pipeline.meters import Sample
-from bbpipe.pipeline.roles import Role
 from bbpipe.repository.location import Location
 from bbpipe.runner.advice import advice
 
@@ -31,7 +31,7 @@ class Bottleneck(msgspec.Struct, frozen=True):
 class Evidence(msgspec.Struct, frozen=True):
     job: Job
     source_type: SourceType
-    roles: Mapping[str, Role]
+    roles: Mapping[str, str]
     first: Sample
     """The sample taken when the transfer started, so the wait for the checkpoint is not counted."""
     last: Sample
@@ -49,7 +49,7 @@ class Evidence(msgspec.Struct, frozen=True):
         pairs = [
             (before, after)
             for before, after in zip(self.first.stages, self.last.stages, strict=True)
-            if self.roles[after.name] is role
+            if self.roles[after.name] == role
         ]
         return {
             state: _mean([getattr(b, f"{state}_seconds") - getattr(a, f"{state}_seconds") for a, b in pairs])
@@ -103,7 +103,7 @@ def _source_name(evidence: Evidence) -> str:
 
 def _busy_name(role: Role, busy_seconds: float, evidence: Evidence) -> str:
     cpu_seconds, queued_seconds = (
-        _mean([seconds for name, seconds in each.items() if evidence.roles[name] is role])
+        _mean([seconds for name, seconds in each.items() if evidence.roles[name] == role])
         for each in (evidence.cpu_seconds, evidence.queued_seconds)
     )
     if queued_seconds > max(cpu_seconds, busy_seconds / 2):

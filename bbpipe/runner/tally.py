@@ -16,11 +16,11 @@ from bbpipe.contracts.facts import (
     Transport,
     Verified,
 )
+from bbpipe.contracts.roles import Role
 from bbpipe.pgformats.lsn import format_lsn
 from bbpipe.pipeline.errors import Problem, encodable
 from bbpipe.pipeline.messages import Committing, Facts, IoMode, Notice, Posted
 from bbpipe.pipeline.meters import Sample
-from bbpipe.pipeline.roles import Role
 from bbpipe.pipeline.supervisor import Outcome
 from bbpipe.plan.base import Plan
 from bbpipe.runner.bottleneck import Evidence, find_bottleneck

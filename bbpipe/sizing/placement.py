@@ -2,21 +2,21 @@
 
 from collections.abc import Mapping
 
+from bbpipe.contracts.roles import Role
 from bbpipe.pipeline.errors import UsageError
 from bbpipe.pipeline.host.limits import Limits, current_cpu, find_limits, format_cpu_list, parse_cpu_list
-from bbpipe.pipeline.roles import Role
 
 MANY_CORES = 6
 """Stages are pinned automatically only with at least this many cores. With fewer, the scheduler does better alone."""
 
 
-def place(roles: Mapping[str, Role], pins: Mapping[str, str]) -> dict[str, frozenset[int]]:
+def place(roles: Mapping[str, str], pins: Mapping[str, str]) -> dict[str, frozenset[int]]:
     """Return the CPUs of each stage that is to be pinned. `roles` maps stage names to roles, and `pins` is io.cpus."""
     return choose_cpus(roles, pins, find_limits(), current_cpu())
 
 
 def choose_cpus(
-    roles: Mapping[str, Role], pins: Mapping[str, str], limits: Limits, home_cpu: int
+    roles: Mapping[str, str], pins: Mapping[str, str], limits: Limits, home_cpu: int
 ) -> dict[str, frozenset[int]]:
     """Apply the user's pins. With many cores, also give the receive stage a core, and keep the writers off it."""
     known = dict.fromkeys([*roles.values(), *roles])
@@ -25,7 +25,7 @@ def choose_cpus(
             raise UsageError(f"io.cpus names {name!r}, which is no stage of this job", f"use {', '.join(known)}")
     sets = {name: _read_pin(name, text, limits) for name, text in pins.items()}
     placed = {name: cpus for name, role in roles.items() if (cpus := sets.get(name) or sets.get(role))}
-    writers = [name for name, role in roles.items() if role is Role.WRITE and name not in placed]
+    writers = [name for name, role in roles.items() if role == Role.WRITE and name not in placed]
     if Role.RECEIVE not in roles or not writers or min(len(limits.cores), limits.usable_cpus) < MANY_CORES:
         return placed
 

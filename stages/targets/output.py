@@ -10,10 +10,10 @@ from dataclasses import dataclass
 
 from bbpipe.contracts.directives import Extent, decode_directives
 from bbpipe.contracts.facts import Synced
+from bbpipe.contracts.roles import Role
 from bbpipe.pipeline.context import TICK_SECONDS, Context
 from bbpipe.pipeline.errors import RunError, UsageError, os_failure
 from bbpipe.pipeline.ring import Inbox, Ring
-from bbpipe.pipeline.roles import Role
 from bbpipe.pipeline.stage import Stage
 
 STDOUT = 1

@@ -6,12 +6,12 @@ import pytest
 from msgspec.structs import replace
 
 from bbpipe.config import Io
+from bbpipe.contracts.roles import Role
 from bbpipe.pipeline.errors import UsageError
 from bbpipe.pipeline.host.cgroups import find_cgroup_limits
 from bbpipe.pipeline.host.geometry import Geometry, find_geometry
 from bbpipe.pipeline.host.limits import Core, Limits
 from bbpipe.pipeline.quantities import GIB, KIB, MIB
-from bbpipe.pipeline.roles import Role
 from bbpipe.sizing.placement import choose_cpus
 from bbpipe.sizing.tuning import choose_tuning
 from harness.command import Running, bbpipe

@@ -12,6 +12,7 @@ from contextlib import suppress
 
 from bbpipe.archiving.hook.data_directory import CallersDirectory
 from bbpipe.pgconf.wal_call import filled_in, find_wal_call
+from bbpipe.pgformats.settings import is_true
 from bbpipe.pipeline import outlet
 from bbpipe.pipeline.files import list_if_present
 from bbpipe.repository.wal.names import WAL_FILE
@@ -32,7 +33,7 @@ class LeftBacklog:
         if not (names := self._waiting()):
             return
         mode, command = self._directory.settings("archive_mode", "archive_command")
-        if mode.lower() in ("on", "true", "yes", "1") and find_wal_call(command, "push"):
+        if is_true(mode) and find_wal_call(command, "push"):
             outlet.notice(f"archiving {len(names)} file(s) that this server left waiting as a primary")
             threading.Thread(target=self._drain, args=[command, names], name="backlog").start()
 

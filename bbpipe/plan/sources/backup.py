@@ -20,7 +20,7 @@ from bbpipe.pipeline.host.limits import Limits
 from bbpipe.pipeline.path_map import PathMap
 from bbpipe.pipeline.quantities import MIB
 from bbpipe.pipeline.reads import ReadSettings
-from bbpipe.pipeline.roles import stage_numbers
+from bbpipe.pipeline.stage import stage_numbers
 from bbpipe.pipeline.throttle import Throttle
 from bbpipe.plan.backup_chain import find_chain
 from bbpipe.plan.base import Flow, Plan, SourcePlanner, TargetPlan

@@ -8,11 +8,11 @@ from functools import partial
 
 from bbpipe.config import Job
 from bbpipe.config.kind import JobKind
+from bbpipe.contracts.roles import Role
 from bbpipe.contracts.sink import Select
 from bbpipe.pgformats.archives import MANIFEST
 from bbpipe.pipeline.memory import ALIGNMENT_BYTES
 from bbpipe.pipeline.quantities import MIB
-from bbpipe.pipeline.roles import Role
 from bbpipe.plan.base import Flow, Plan, SourcePlanner, TargetPlan
 from bbpipe.plan.compression import split_compression
 from bbpipe.plan.endpoint import choose_server

@@ -8,11 +8,11 @@ from itertools import chain
 from pathlib import Path
 
 from bbpipe.config.kind import JobKind
+from bbpipe.contracts.roles import Role
 from bbpipe.contracts.tenure import NoTenure
 from bbpipe.pgformats.relations import PAGE_BYTES
 from bbpipe.pipeline.errors import UsageError, spell
 from bbpipe.pipeline.memory import round_up
-from bbpipe.pipeline.roles import Role
 from bbpipe.plan.base import Flow, Inlets, Plan, TargetPlan
 from bbpipe.plan.role import lacks_role, purpose_of
 from bbpipe.plan.targets.writers import Writers

@@ -5,10 +5,11 @@ import math
 from functools import partial
 
 from bbpipe.contracts.directives import DIRECTIVE_BYTES
+from bbpipe.contracts.roles import Role
 from bbpipe.pipeline.errors import UsageError, spell
 from bbpipe.pipeline.memory import ALIGNMENT_BYTES
 from bbpipe.pipeline.quantities import MIB, format_bytes
-from bbpipe.pipeline.roles import Role, stage_name, stage_numbers
+from bbpipe.pipeline.stage import stage_name, stage_numbers
 from bbpipe.plan.base import Flow, Inlets, Plan, TargetPlan
 from bbpipe.plan.compression import client_method
 from bbpipe.plan.single_run import hold_series

@@ -8,11 +8,12 @@ from typing import TYPE_CHECKING
 from msgspec.structs import replace
 
 from bbpipe.contracts.directives import DIRECTIVE_BYTES
+from bbpipe.contracts.roles import Role
 from bbpipe.pipeline.errors import UsageError
 from bbpipe.pipeline.memory import ALIGNMENT_BYTES, round_up
 from bbpipe.pipeline.quantities import MIB, format_bytes
 from bbpipe.pipeline.ring import Ring
-from bbpipe.pipeline.roles import Role, stage_name, stage_numbers
+from bbpipe.pipeline.stage import stage_name, stage_numbers
 from bbpipe.plan.base import Flow, Inlets, Plan
 from bbpipe.plan.targets.encryption import encrypted_into
 from bbpipe.plan.targets.writers import Writers, fit_ring

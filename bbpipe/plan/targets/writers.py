@@ -4,12 +4,13 @@ import os
 from collections.abc import Sequence
 
 from bbpipe.contracts.directives import DIRECTIVE_BYTES
+from bbpipe.contracts.roles import Role
 from bbpipe.pipeline.errors import UsageError
 from bbpipe.pipeline.host.geometry import find_geometry
 from bbpipe.pipeline.memory import ALIGNMENT_BYTES, round_up
 from bbpipe.pipeline.quantities import MIB, format_bytes
 from bbpipe.pipeline.ring import Ring
-from bbpipe.pipeline.roles import Role, stage_name, stage_numbers
+from bbpipe.pipeline.stage import stage_name, stage_numbers
 from bbpipe.plan.base import Plan
 from bbpipe.plan.settle import local_paths
 from bbpipe.plan.targets.owner import choose_owner

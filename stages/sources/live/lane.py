@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from bbpipe.contracts.facts import BackupStarted, PagesChecked
+from bbpipe.contracts.roles import Role
 from bbpipe.pipeline.context import TICK_SECONDS, Context
 from bbpipe.pipeline.messages import Fact
-from bbpipe.pipeline.roles import Role
 from bbpipe.pipeline.sharing import Mailbox
 from bbpipe.pipeline.stage import Stage
 from bbpipe.stages.sinks.chain import Chain

@@ -18,6 +18,7 @@ from bbpipe.contracts.facts import (
     Tablespace,
     TimelineHistory,
 )
+from bbpipe.contracts.roles import Role
 from bbpipe.pgconf.files import may_be_configuration
 from bbpipe.pgformats.archives import MAIN, Entry
 from bbpipe.pgformats.checksums import digest_of
@@ -36,7 +37,6 @@ from bbpipe.pgformats.tar import Kind
 from bbpipe.pgformats.wal import History, history_name
 from bbpipe.pipeline.context import Context
 from bbpipe.pipeline.errors import RunError
-from bbpipe.pipeline.roles import Role
 from bbpipe.pipeline.sharing import Mailbox, await_mail
 from bbpipe.pipeline.stage import Stage
 from bbpipe.repository.listing import Listing

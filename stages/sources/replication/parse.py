@@ -14,6 +14,7 @@ from bbpipe.contracts.facts import (
     Tablespace,
 )
 from bbpipe.contracts.news import Distrust
+from bbpipe.contracts.roles import Role
 from bbpipe.contracts.sink import FileSink
 from bbpipe.formats.frames import SUFFIXES
 from bbpipe.formats.unpack import Unpacker
@@ -26,7 +27,6 @@ from bbpipe.pgformats.wire import Data, ServerReport
 from bbpipe.pipeline.context import Context
 from bbpipe.pipeline.errors import DamagedPagesError, DamageError, RunError
 from bbpipe.pipeline.ring import Inbox, Ring
-from bbpipe.pipeline.roles import Role
 from bbpipe.pipeline.stage import Stage
 from bbpipe.server.connection import relay
 from bbpipe.server.errors import DATA_CORRUPTED, server_error

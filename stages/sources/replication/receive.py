@@ -14,10 +14,10 @@ from bbpipe.contracts.facts import (
     TimelineHistory,
     Transport,
 )
+from bbpipe.contracts.roles import Role
 from bbpipe.pipeline.context import Context
 from bbpipe.pipeline.errors import RunError, TransientError, spell, spell_set
 from bbpipe.pipeline.ring import Outbox, Ring
-from bbpipe.pipeline.roles import Role
 from bbpipe.pipeline.stage import Stage
 from bbpipe.pipeline.throttle import Throttle
 from bbpipe.server.cancel import cancel_command

@@ -3,9 +3,9 @@
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 
+from bbpipe.contracts.roles import Role
 from bbpipe.contracts.sink import FileSink
 from bbpipe.pipeline.context import Context
-from bbpipe.pipeline.roles import Role
 from bbpipe.pipeline.stage import Stage
 from bbpipe.pipeline.throttle import Throttle
 from bbpipe.stages.sinks.chain import Chain

@@ -15,12 +15,12 @@ from bbpipe.contracts.facts import (
     durable_token,
 )
 from bbpipe.contracts.news import NeededWal
+from bbpipe.contracts.roles import Role
 from bbpipe.contracts.sink import FileSink
 from bbpipe.pgformats.lsn import WalPoint
 from bbpipe.pgformats.wal import History, WalData
 from bbpipe.pipeline.context import TICK_SECONDS, Context
 from bbpipe.pipeline.errors import RunError, spell
-from bbpipe.pipeline.roles import Role
 from bbpipe.pipeline.stage import Stage
 from bbpipe.server import commands
 from bbpipe.server.connection import Connection

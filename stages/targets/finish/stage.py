@@ -5,9 +5,9 @@ import time
 from dataclasses import dataclass
 
 from bbpipe.contracts.facts import Phase, Step, Synced
+from bbpipe.contracts.roles import Role
 from bbpipe.pipeline.context import TICK_SECONDS, Context
 from bbpipe.pipeline.ring import Ring
-from bbpipe.pipeline.roles import Role
 from bbpipe.pipeline.stage import Stage
 from bbpipe.stages.targets.finish.lane import Lane
 from bbpipe.stages.targets.finish.layout import Layout

@@ -20,6 +20,16 @@ def place(workdir):
     return workdir / "place"
 
 
+def ready_to_fail_over(new_cluster, place):
+    """A primary that has a backup, and a standby that has its first mark."""
+    first = marking_server(new_cluster, place, wal_keep_size="200MB")
+    bbpipe("backup", first.dsn, place / "a")
+    second = first.make_standby()
+    mark(first, 1)
+    second.wait_for_catchup(first)
+    return first, second
+
+
 def days_since(seconds):
     return f"--keep-days={(time.time() - seconds) / 86_400:.9f}"
 
@@ -60,11 +70,7 @@ def test_recovery_to_before_a_failover_can_itself_be_recovered(way, place, postg
 
 @pytest.mark.slow
 def test_missing_first_segment_of_a_timeline_points_to_its_parents(place, postgres, new_cluster, workdir):
-    first = marking_server(new_cluster, place, wal_keep_size="200MB")
-    bbpipe("backup", first.dsn, place / "a")
-    second = first.make_standby()
-    mark(first, 1)
-    second.wait_for_catchup(first)
+    first, second = ready_to_fail_over(new_cluster, place)
     second.promote()
     archive_now(first)
     mark(second, 2)
@@ -111,11 +117,7 @@ def test_stray_timeline_is_not_followed_once_the_primary_has_failed_over(place, 
 @pytest.mark.slow
 @pytest.mark.parametrize("trace", ["commit", "backup"])
 def test_failed_primary_that_comes_back_does_not_win_by_writing_last(trace, place, postgres, new_cluster, workdir):
-    first = marking_server(new_cluster, place, wal_keep_size="200MB")
-    bbpipe("backup", first.dsn, place / "a")
-    second = first.make_standby()
-    mark(first, 1)
-    second.wait_for_catchup(first)
+    first, second = ready_to_fail_over(new_cluster, place)
     first.stop()
     second.promote()
     mark(second, 2)
@@ -170,11 +172,7 @@ def test_standby_is_restored_though_its_timeline_has_only_an_unfinished_segment(
 
 
 def test_failover_that_archived_only_its_history_file_is_refused(place, postgres, new_cluster, workdir):
-    first = marking_server(new_cluster, place, wal_keep_size="200MB")
-    bbpipe("backup", first.dsn, place / "a")
-    second = first.make_standby()
-    mark(first, 1)
-    second.wait_for_catchup(first)
+    first, second = ready_to_fail_over(new_cluster, place)
     second.promote()
     wait_until(lambda: any(place.rglob("00000002.history")), "the history file to be archived")
     mark(first, -1)

@@ -1,6 +1,5 @@
 """The parts that a stage can play in a job. Users know them by these names, as in io.cpus."""
 
-from collections.abc import Sequence
 from enum import StrEnum
 
 
@@ -23,12 +22,3 @@ class Role(StrEnum):
     WAL_WRITE = "wal-write"
     WAL_UPLOAD = "wal-upload"
     FINISH = "finish"
-
-
-def stage_numbers(count: int) -> Sequence[int | None]:
-    """The numbers for `count` stages of one role. A stage that is alone in its role has no number."""
-    return range(1, count + 1) if count > 1 else [None]
-
-
-def stage_name(role: Role, number: int | None) -> str:
-    return f"{role}-{number}" if number else role.value

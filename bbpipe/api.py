@@ -5,6 +5,7 @@ from functools import wraps
 from typing import ParamSpec
 
 from bbpipe.config import Job
+from bbpipe.config.load import convert_job
 from bbpipe.operations.apart import perform_apart
 from bbpipe.operations.requests import (
     DrillRequest,
@@ -14,6 +15,7 @@ from bbpipe.operations.requests import (
     Result,
     StatusRequest,
     VerifyRequest,
+    checked,
 )
 from bbpipe.operations.results import DrillReport
 from bbpipe.pipeline.errors import EXIT_USAGE, UsageError
@@ -38,12 +40,20 @@ def run(
     Any thread may call this, and the callbacks run in that thread. An exception in a callback, or a KeyboardInterrupt,
     cancels the job, and is raised again when the clean-up is over.
     """
-    return carry_out(job, _observer(on_progress, on_notice), dry_run=dry_run)
+    try:
+        job, dry_run = convert_job(checked("job", job, dict)), checked("dry_run", dry_run, bool)
+        observe = _observer(on_progress, on_notice)
+    except UsageError as error:
+        return Report(ok=False, exit_code=error.exit_code, dry_run=dry_run is True, errors=error.problems)
+    return carry_out(job, observe, dry_run=dry_run)
 
 
 def _observer(
     on_progress: Callable[[Progress], object] | None, on_notice: Callable[[Notice], object] | None
 ) -> Observer:
+    if not all(each is None or callable(each) for each in (on_progress, on_notice)):
+        raise UsageError("on_progress or on_notice cannot be called", "give a function that takes one argument")
+
     def observe(event: Event) -> None:
         if on_progress and isinstance(event, Progress):
             on_progress(event)

@@ -6,6 +6,7 @@ for its notices for as long as its process lives. None of that may touch the cal
 
 import os
 import pickle
+import select
 import signal
 import socket
 import threading
@@ -19,16 +20,18 @@ from bbpipe.pipeline.errors import LIMITS_HINT, DamageError, IdentityError, Prob
 from bbpipe.pipeline.messages import STOP_SIGNALS, Failure, Notice, crash_failure
 from bbpipe.runner.client import Observer, unwind_on_stop_signals
 from bbpipe.runner.dispatch import carry_out
-from bbpipe.runner.events import Event
-from bbpipe.runner.launch import start_python
+from bbpipe.runner.events import GO_AHEAD, Event
+from bbpipe.runner.launch import new_link, start_python
 from bbpipe.runner.report import Progress, Report
+
+_LOOK_MILLISECONDS = 500
 
 
 def perform_apart(request: OperationRequest[Result], observe: Observer) -> Result:
     """Whatever ends this, the process has cleaned up and gone by then."""
     with ExitStack() as stack:
         try:
-            ours, theirs = map(stack.enter_context, socket.socketpair())
+            ours, theirs = map(stack.enter_context, new_link())
             with theirs:
                 # In a session of its own, it leaves it to the caller what Ctrl-C means.
                 code = f"from {__name__} import serve; serve({theirs.fileno()})"
@@ -45,9 +48,13 @@ def perform_apart(request: OperationRequest[Result], observe: Observer) -> Resul
                 message = pickle.load(stream)
             except (EOFError, ConnectionError, pickle.UnpicklingError):
                 message = crash_failure("operation", process.wait())
-            if not isinstance(message, Notice | Progress):
+            if isinstance(message, Notice | Progress):
+                observe(message)
+            elif message == GO_AHEAD:
+                with suppress(ConnectionError):
+                    ours.sendall(GO_AHEAD, socket.MSG_NOSIGNAL)
+            else:
                 break
-            observe(message)
     if isinstance(message, Failure):
         kinds = {kind.exit_code: kind for kind in (RunError, UsageError, DamageError, IdentityError)}
         kinds[message.exit_code].raise_for(message.problems)
@@ -59,6 +66,7 @@ class _Program:
 
     def __init__(self, link: socket.socket) -> None:
         self._link = link
+        self._pid = os.getppid()
         self._sending = threading.Lock()
 
     def send(self, message: object) -> None:
@@ -70,8 +78,14 @@ class _Program:
             self.send(event)
 
     def show_problem(self, level: str, problem: Problem) -> None:
+        """After a warning, go on only once the callback has returned, since an exception in it cancels."""
         if level == "warning":
             self.send(Notice("warning", problem.message, problem.hint))
+            self.send(GO_AHEAD)
+            with suppress(ConnectionError):
+                if self._link.recv(1):
+                    return
+            signal.raise_signal(signal.SIGTERM)
 
     def watch(self, job: Job, *, dry_run: bool = False) -> Report:
         return carry_out(job, self.observe, dry_run=dry_run, forward_signals=True)
@@ -80,9 +94,12 @@ class _Program:
         return report
 
     def stop_when_gone(self) -> None:
-        """The caller closes its end when it is interrupted, and when it dies."""
-        with suppress(ConnectionError):
-            self._link.recv(1)
+        """The caller closes its end when it is interrupted. When it dies, a fork of it may keep that open."""
+        closing = select.poll()
+        closing.register(self._link, select.POLLRDHUP)
+        while os.getppid() == self._pid and not closing.poll(_LOOK_MILLISECONDS):
+            pass
+        self._link.shutdown(socket.SHUT_RDWR)
         signal.pthread_kill(cast(int, threading.main_thread().ident), signal.SIGTERM)
 
 

@@ -17,6 +17,7 @@ from bbpipe.runner.report import Progress, Report
 
 Result = TypeVar("Result")
 Text = Annotated[str, msgspec.Meta(pattern=r"^[^\x00]*$")]
+Digits = Annotated[str, msgspec.Meta(pattern=r"^[0-9]{1,20}$")]
 AgeSeconds = Annotated[float, msgspec.Meta(gt=0, le=1e15)]
 _NEVER_TEXT = (bytes, bytearray, memoryview, timedelta)
 if TYPE_CHECKING:
@@ -25,6 +26,15 @@ if TYPE_CHECKING:
 else:
     # By the time that their types are checked, paths and times have become text.
     Where = When = Text
+
+
+def checked(name: str, value: object, kind: Any) -> Any:
+    """A program's argument, with its paths and times as text. Raises UsageError unless it is then of that type."""
+    try:
+        return msgspec.convert(msgspec.to_builtins(value, enc_hook=os.fspath, builtin_types=_NEVER_TEXT), kind)
+    except (TypeError, msgspec.ValidationError) as error:
+        hint = "docs/automation.md describes the arguments"
+        raise UsageError(f"{name} has a value that it cannot take: {error}", hint) from None
 
 
 class Audience(Protocol):
@@ -52,12 +62,7 @@ class OperationRequest(Generic[Result]):
     def __post_init__(self) -> None:
         arguments = self.__getstate__()
         for field in (each for each in fields(self) if each.name in arguments):
-            try:
-                plain = msgspec.to_builtins(arguments[field.name], enc_hook=os.fspath, builtin_types=_NEVER_TEXT)
-                setattr(self, field.name, msgspec.convert(plain, field.type))
-            except (TypeError, msgspec.ValidationError) as error:
-                hint = "docs/automation.md describes the arguments"
-                raise UsageError(f"{field.name} has a value that it cannot take: {error}", hint) from None
+            setattr(self, field.name, checked(field.name, arguments[field.name], field.type))
 
     def __getstate__(self) -> dict[str, object]:
         """The callbacks stay in the caller's process."""
@@ -80,7 +85,7 @@ class StatusRequest(OperationRequest[PlaceStatus]):
     dsn: Text | None = None
     no_server: bool = False
     slot: Text | None = None
-    cluster: int | None = None
+    cluster: int | Digits | None = None
     accept: Sequence[Text] | None = None
 
     def perform(self, audience: Audience) -> PlaceStatus:
@@ -126,7 +131,7 @@ class ExpireRequest(OperationRequest[ExpireReport]):
 @dataclass(repr=False, kw_only=True)
 class _ReadingRequest(OperationRequest[Result]):
     no_wal_archive: bool = False
-    cluster: int | None = None
+    cluster: int | Digits | None = None
     accept: Sequence[Text] | None = None
     as_of: When | None = None
     identity: Where | Sequence[Where] | None = None
@@ -172,7 +177,7 @@ class DrillRequest(_ReadingRequest[DrillReport]):
     target_xid: int | None = None
     target_latest: bool = False
     target_exclusive: bool = False
-    target_timeline: Text | None = None
+    target_timeline: int | Text | None = None
 
     def perform(self, audience: Audience) -> DrillReport:
         from bbpipe.operations.drill.rehearsal import Rehearsal

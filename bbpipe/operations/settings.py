@@ -85,6 +85,10 @@ def _shared_options(options: Options) -> Values:
         "target": flags("time", "lsn", "name", "xid", "timeline", "action", prefix="target_"),
         "s3": flags("as_of"),
     }
+    # A program may pass on what a result gave it, which has a system id as text and a timeline as a number.
+    for section, key, kind in (("source", "cluster", int), ("target", "timeline", str)):
+        if key in given[section]:
+            given[section][key] = kind(given[section][key])
     for switch, section, key, value in _SWITCHES:
         if getattr(options, switch, False):
             given[section][key] = value

@@ -36,7 +36,7 @@ def verify(request: VerifyRequest, audience: Audience) -> Report:
 
     named = request.place
     if isinstance(named, str | PathLike | None):
-        named = [place_of(request, None) if named is None else named]
+        named = [named or place_of(request, named)]
     job = job_of(request, {"source": {"type": "backup", "path": named}, "target": {"type": "blackhole"}})
     place = _place_of(job, needs_backups=request.all)
     if request.all and (not place or job.source.at):

@@ -35,6 +35,7 @@ class _Link:
     def __init__(self, sock: socket.socket, tally: Tally) -> None:
         self._socket = sock
         self._tally = tally
+        self._client_pid = os.getppid()
         self.holds: RunHolds | None = None
 
     def send(self, event: Event) -> None:
@@ -58,6 +59,9 @@ class _Link:
         self.send(posted)
 
     def on_sample(self, sample: Sample) -> None:
+        # A client that has died may have left its end open in a fork.
+        if os.getppid() != self._client_pid:
+            self._socket.shutdown(socket.SHUT_RDWR)
         # Skip this update if the socket is full, so that a slow client does not hold up the run.
         poller = select.poll()
         poller.register(self._socket, select.POLLOUT)

@@ -20,7 +20,7 @@ from bbpipe.pipeline.messages import (
     stopped_failure,
 )
 from bbpipe.runner.events import GO_AHEAD, Event, Spawned, encode_job, read_events
-from bbpipe.runner.launch import Forked, launch
+from bbpipe.runner.launch import Forked, launch, new_link
 from bbpipe.runner.report import Report
 
 Observer = Callable[[Event], None]
@@ -78,7 +78,7 @@ def attempt(job: Job, observe: Observer, stopper: Stopper, *, dry_run: bool) -> 
 def _attempt(job: Job, observe: Observer, stopper: Stopper, *, dry_run: bool) -> Report | Failure:
     with ExitStack() as stack:
         try:
-            ours, theirs = socket.socketpair()
+            ours, theirs = new_link()
             with theirs:
                 supervisor = _Supervisor(stack.enter_context(ours), launch(job, ours, theirs, may_fork=stopper.listens))
             stack.callback(supervisor.end)

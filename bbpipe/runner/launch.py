@@ -35,6 +35,14 @@ class Forked:
         self.returncode = os.waitstatus_to_exitcode(os.waitpid(self.pid, 0)[1])
 
 
+def new_link() -> tuple[socket.socket, socket.socket]:
+    """The two ends of a link to a child. They block, whatever default timeout the calling program has set."""
+    ends = socket.socketpair()
+    for end in ends:
+        end.setblocking(True)
+    return ends
+
+
 def launch(
     job: Job, ours: socket.socket, theirs: socket.socket, *, may_fork: bool
 ) -> "Forked | subprocess.Popen[bytes]":

@@ -4,9 +4,11 @@ import inspect
 import json
 import os
 import signal
+import socket
 import subprocess
 import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from datetime import UTC, datetime
@@ -17,6 +19,8 @@ import pytest
 
 import bbpipe as api
 from bbpipe.cli import make_parser
+from bbpipe.operations.requests import DrillRequest
+from bbpipe.operations.settings import values_of
 from harness.account import make_server_dir, scratch_dir
 from harness.archiving import archive_now
 from harness.cluster import Cluster
@@ -133,6 +137,77 @@ def test_drill_of_a_caller_that_is_stopped_leaves_nothing(number, site, postgres
     wait_until(lambda: not any(map(is_running, pids)), "the server to end")
     assert not scratch.exists()
     assert listing(place) == before
+
+
+@pytest.mark.parametrize(
+    "call", ["verify(PLACE, max_rate='64kB/s', on_progress=fork)", "run(SLOW_JOB, on_progress=fork)"]
+)
+def test_work_ends_with_its_caller_though_a_fork_of_that_lives_on(call, site):
+    code = f"""if True:
+        import os, time
+        from bbpipe import *
+        def fork(progress):
+            if not (pid := os.fork()):
+                os.closerange(0, 3)
+                time.sleep(600)
+            print(pid, open(f"/proc/self/task/{{os.getpid()}}/children").read(), flush=True)
+            os._exit(0)
+        PLACE = "{site[1]}/a"
+        SLOW_JOB = Job(Source(type="backup", path=[PLACE], max_rate=65536), Target(type="blackhole"))
+        {call}
+    """
+    with subprocess.Popen([sys.executable, "-c", code], stdout=subprocess.PIPE) as caller:
+        fork, *children = map(int, caller.stdout.readline().split())
+    try:
+        [work] = set(children) - {fork}
+        wait_until(lambda: not is_running(work), "the work to end", 15)
+        assert is_running(fork)
+    finally:
+        os.kill(fork, signal.SIGKILL)
+
+
+def test_callers_default_timeout_for_sockets_does_not_count(site, request):
+    socket.setdefaulttimeout(0.001)
+    request.addfinalizer(lambda: socket.setdefaulttimeout(None))
+    assert len(api.list(site[1])) == 2
+    assert api.run(api.Job(api.Source(type="backup", path=[site[1] / "a"]), api.Target(type="blackhole"))).ok
+
+
+def test_exception_at_a_warning_keeps_expire_from_removing(site, workdir):
+    subprocess.run(["cp", "-a", site[1], place := workdir / "place"], check=True)
+    subprocess.run(["cp", "-a", place / "b", place / "c"], check=True)
+    (place / "c/backup_manifest").write_text("x")
+    before, heard = listing(place), []
+
+    def stop(notice):
+        time.sleep(1)
+        raise KeyError
+
+    with pytest.raises(KeyError):
+        api.expire(place, keep=1, on_notice=stop)
+    assert listing(place) == before
+    assert api.expire(place, keep=1, on_notice=heard.append).removed == [f"{place}/a"]
+    assert heard[0].level == "warning"
+
+
+@pytest.mark.parametrize(
+    ("path", "options"), [("copy", {"dry_run": None}), ("copy", {"on_notice": 5}), (b"copy", {}), (object(), {})]
+)
+def test_run_refuses_a_bad_argument_before_it_does_anything(path, options, site, workdir, monkeypatch):
+    monkeypatch.chdir(workdir)
+    job = api.Job(api.Source(type="backup", path=[site[1] / "a"]), api.Target(type="tar", path=path))
+    assert api.run(job, **options).exit_code == 2
+    assert not any(workdir.iterdir())
+
+
+def test_values_from_results_serve_as_arguments(site, workdir):
+    backup = api.list(place := site[1])[0]
+    assert api.status(place, cluster=backup.system_id).ok
+    assert api.verify(place, cluster=backup.system_id, dry_run=True).ok
+    assert values_of(DrillRequest(place, workdir, target_timeline=backup.timeline))["target"] == {"timeline": "1"}
+    assert "nothing of the cluster 7" in api.status(place, cluster="7").problems[0].message
+    with pytest.raises(api.UsageError, match="the place is empty"):
+        api.verify("")
 
 
 def test_calls_at_once_share_neither_keys_nor_notices(site, keys, workdir):

@@ -1,6 +1,5 @@
 """The bbpipe-basebackup command, which runs pg_basebackup's command line as a job, and prints its messages."""
 
-import getpass
 import os
 import signal
 import sys
@@ -13,6 +12,7 @@ from bbpipe.basebackup.arguments import HELP, Arguments, Refusal, parse_argument
 from bbpipe.basebackup.job import build_job
 from bbpipe.basebackup.messages import FLAGS, Messages
 from bbpipe.cli import prepare_process
+from bbpipe.commands.asking import ask_for_password
 from bbpipe.config import Job
 from bbpipe.display.base import write_stderr
 from bbpipe.pipeline.errors import EXIT_SIGNAL_BASE, BbpipeError, flags_in_use
@@ -78,7 +78,4 @@ def _ask_password() -> str:
         password = os.fsdecode(sys.stdin.buffer.readline()).rstrip("\r\n")
         write_stderr("\n")
         return password
-    try:
-        return getpass.getpass()
-    except EOFError:
-        return ""
+    return ask_for_password()

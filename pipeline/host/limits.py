@@ -73,13 +73,12 @@ def find_limits(root: Path = Path("/")) -> Limits:
 
 def find_cores(cpus: frozenset[int], sysfs: Path) -> tuple[Core, ...]:
     """Group CPUs by physical core."""
-    system = f"{sysfs}/devices/system"
     cores, left = [], set(cpus)
     while left:
         cpu = min(left)
-        siblings = (_read_list(f"{system}/cpu/cpu{cpu}/topology/thread_siblings_list") | {cpu}) & left
-        cores.append(siblings)
-        left -= siblings
+        siblings = read_text(f"{sysfs}/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list")
+        cores.append((parse_cpu_list(siblings) | {cpu}) & left)
+        left -= cores[-1]
     return tuple(cores)
 
 
@@ -103,10 +102,6 @@ def format_cpu_list(cpus: frozenset[int]) -> str:
     firsts = sorted(cpu for cpu in cpus if cpu - 1 not in cpus)
     lasts = sorted(cpu for cpu in cpus if cpu + 1 not in cpus)
     return ",".join(str(a) if a == b else f"{a}-{b}" for a, b in zip(firsts, lasts, strict=True))
-
-
-def _read_list(path: str) -> frozenset[int]:
-    return parse_cpu_list(read_text(path))
 
 
 def _free_bytes(path: Path, unlimited_bytes: int) -> int:

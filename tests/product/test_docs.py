@@ -109,7 +109,9 @@ def test_commands(page, run, new_cluster, workdir, request):
         if "--target-time" in command:
             command = aimed_at_archived_moment(command, run)
         if command.startswith("bbpipe archive"):
-            command = f"{command.replace('host=db1,db2 user', 'host=db1 user')} & sleep 2; kill $!; wait $!"
+            streams = f"psql '{run.source.dsn}' -c 'TABLE pg_stat_replication' | grep streaming"
+            command = command.replace("host=db1,db2 user", "host=db1 user")
+            command += f" & until {streams}; do kill -0 $!; sleep 0.1; done; kill $!; wait $!"
         starts_with_a_backup = page in ("docs/recovery", "docs/stores", "docs/monitoring", "docs/configuration")
         if command.startswith("bbpipe expire /") or (starts_with_a_backup and command == commands[0]):
             bbpipe("backup", run.source.dsn, workdir / "backups/db1/one", "--compress=lz4")

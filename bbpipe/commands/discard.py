@@ -12,9 +12,8 @@ from bbpipe.contracts.tenure import Leftover
 from bbpipe.display.base import Display
 from bbpipe.operations.settings import store_settings_of, values_of
 from bbpipe.pipeline.errors import Problem
-from bbpipe.plan.stores import store_at
+from bbpipe.plan.stores import require_present, store_at
 from bbpipe.repository.location import Location
-from bbpipe.repository.stores.base import require_present
 from bbpipe.stages.targets.claimant import leftover_backup
 from bbpipe.workdir.journal import Journal
 from bbpipe.workdir.workdir import leftover_copy

@@ -16,14 +16,14 @@ from bbpipe.pipeline.errors import (
     os_failure,
 )
 from bbpipe.pipeline.quantities import DAY_SECONDS
-from bbpipe.plan.stores import store_at
+from bbpipe.plan.stores import require_present, store_at
 from bbpipe.repository.catalog import Catalog
 from bbpipe.repository.expiry import Expiry, Retention
 from bbpipe.repository.findings import Code, unknown_codes
 from bbpipe.repository.hold import live_holds, remove_lapsed
 from bbpipe.repository.place import Place
 from bbpipe.repository.removal import remove_backup, remove_mark
-from bbpipe.repository.stores.base import LockedError, require_present
+from bbpipe.repository.stores.base import LockedError
 from bbpipe.repository.wal.archive import WalArchive
 from bbpipe.repository.wal.expiry import remove_unused_wal
 from bbpipe.repository.wal.index import Index

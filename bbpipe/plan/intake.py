@@ -5,8 +5,9 @@ from collections.abc import Collection
 
 from bbpipe.config import Job
 from bbpipe.plan.compression import archive_method
+from bbpipe.plan.stores import require_present
 from bbpipe.repository.encryption.keyring import Keyring
-from bbpipe.repository.stores.base import Store, require_present
+from bbpipe.repository.stores.base import Store
 from bbpipe.repository.wal.archive import WalArchive
 from bbpipe.repository.wal.extended import store_surviving
 from bbpipe.repository.wal.guarded import GuardedArchive

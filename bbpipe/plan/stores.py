@@ -39,6 +39,14 @@ def past_moment(location: str, as_of: str) -> datetime:
     return moment
 
 
+def require_present(store: Store) -> Store:
+    """For a command whose work is to change the store."""
+    if store.is_past:
+        hint = f"leave out {spell('s3.as_of')}"
+        raise UsageError(f"{store.location} cannot be changed as it was at an earlier time", hint)
+    return store
+
+
 def _is_target_of_copy(location: str, job: Job) -> bool:
     """A copy reads the past, but writes to the present."""
     is_source = any(lies_in(location, absolute_location(path)) for path in job.source.path)

@@ -9,7 +9,7 @@ from typing import IO, ClassVar, TypeVar
 import msgspec
 
 from bbpipe.pipeline.context import Context
-from bbpipe.pipeline.errors import RunError, UsageError, spell
+from bbpipe.pipeline.errors import RunError
 from bbpipe.pipeline.reads import Piece, ReadSettings, Unreadable
 from bbpipe.repository.names import CLAIM_NAME
 from bbpipe.repository.stores.outage import Patience, Result
@@ -277,14 +277,6 @@ class RemoteStore(Store):
     @abstractmethod
     def _download(self, name: str, offset: int, length: int | None) -> bytes:
         """Fetch as much as there is of that range or, without a `length`, the whole file."""
-
-
-def require_present(store: Store) -> Store:
-    """For whatever is about to change the store."""
-    if store.is_past:
-        hint = f"leave out {spell('s3.as_of')}"
-        raise UsageError(f"{store.location} cannot be changed as it was at an earlier time", hint)
-    return store
 
 
 def in_parallel(

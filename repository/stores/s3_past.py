@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any
 
-from bbpipe.pipeline.errors import UsageError, spell
-from bbpipe.repository.stores.base import AbsentError, Item, Store, StoreError, in_parallel, require_present
+from bbpipe.pipeline.errors import RunError, UsageError, spell
+from bbpipe.repository.stores.base import AbsentError, Item, Store, StoreError, in_parallel
 from bbpipe.repository.stores.s3 import Prefix, item_of
 from bbpipe.repository.stores.s3_service import S3Settings
 
@@ -59,7 +59,8 @@ class PastPrefix(Prefix):
         if operation == "get_object" and name is not None:
             arguments["VersionId"] = self._version_id(name)
         elif operation not in ("list_object_versions", "get_bucket_versioning"):
-            require_present(self)
+            hint = f"leave out {spell('s3.as_of')}"
+            raise RunError(f"{self.location} cannot be changed as it was at an earlier time", hint)
         try:
             return super()._call(operation, name, **arguments)
         except StoreError as error:

@@ -111,7 +111,10 @@ def test_backups_restore(store, options, release, s3, postgres, source, workdir)
 @both_releases
 def test_broken_clone_goes_on(release, postgres, source, workdir):
     with held_before_the_end(release, source, "clone", workdir, "--slot=s1") as running:
-        wait_until(lambda: source.path_of("pgbench_accounts") in kept_paths(workdir), "the table to be kept")
+        # The journal takes them in batches, so the largest table may be there long before the rest.
+        forks = (path for path in source.datadir.glob("base/*/*") if path.name.isdigit() and path.stat().st_size)
+        paths = {str(path.relative_to(source.datadir)) for path in forks}
+        wait_until(lambda: paths <= kept_paths(workdir), "all tables to be kept")
         running.send_signal(signal.SIGINT)
         assert "are kept" in running.wait().stderr
     change_some_rows(source)
@@ -214,6 +217,7 @@ def written(request, postgres, key):
                 bbpipe("backup", first.dsn, place / name, *options, program=program)
             second = first.make_standby()
             mark(first, 3)
+            second.wait_for_catchup(first)
             first.stop()
             second.promote()
             mark(second, 4)

@@ -4,7 +4,6 @@ import itertools
 import os
 import shutil
 import signal
-import subprocess
 from collections import Counter, deque
 from contextlib import ExitStack
 
@@ -14,7 +13,7 @@ from hypothesis import HealthCheck, settings
 from bbpipe.pipeline.context import Context
 from bbpipe.pipeline.errors import Cancelled
 from bbpipe.pipeline.meters import Meter
-from harness.account import make_server_dir, scratch_dir
+from harness.account import make_server_dir, scratch_dir, start_removal
 from harness.age import AgeKey
 from harness.azure import azure_server, find_azurite
 from harness.backlog import make_twins
@@ -50,9 +49,7 @@ class Remover:
         self._pending = deque()
 
     def remove(self, path):
-        # A worker of bbpipe-wal goes on pushing until it sees that its data directory is gone.
-        script = 'rm -rf --one-file-system "$0" 2>/dev/null || { sleep 2; rm -rf --one-file-system "$0"; }'
-        self._pending.append(subprocess.Popen(["sh", "-c", script, path]))
+        self._pending.append(start_removal(path))
         self.wait(most_pending=4)
 
     def wait(self, most_pending=0):

@@ -2,7 +2,6 @@
 
 import os
 import pwd
-import shutil
 import subprocess
 import tempfile
 from collections.abc import Callable, Iterator
@@ -48,8 +47,18 @@ def make_server_dir(path: Path) -> Path:
     return path
 
 
+def start_removal(path: Path) -> subprocess.Popen[bytes]:
+    """A worker of bbpipe-wal outlives its server for a moment, and may still push WAL or give up its hold."""
+    script = 'rm -rf --one-file-system "$0" 2>/dev/null || { sleep 2; rm -rf --one-file-system "$0"; }'
+    return subprocess.Popen(["sh", "-c", script, path])
+
+
+def _remove(path: Path) -> None:
+    assert start_removal(path).wait() == 0, f"cannot remove {path}"
+
+
 @contextmanager
-def scratch_dir(remove: Callable[[Path], None] = shutil.rmtree) -> Iterator[Path]:
+def scratch_dir(remove: Callable[[Path], None] = _remove) -> Iterator[Path]:
     """A directory on a real disk that belongs to the server's account, removed afterwards."""
     path = make_server_dir(Path(tempfile.mkdtemp(prefix="bbpipe-", dir=SCRATCH_ROOT)))
     path.chmod(0o755)

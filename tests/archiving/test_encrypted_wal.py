@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from harness.account import give_to_server, scratch_dir
+from harness.account import give_to_server, remove_tree, scratch_dir
 from harness.archiving import (
     STOP_RECOVERY,
     archive_now,
@@ -109,7 +109,7 @@ def test_only_a_regular_backup_changes_the_wals_key_once_one_has_set_it(new_clus
     assert bbpipe("backup", f"{source.dsn} user=nobody", place / "{time}", visitor.encrypt_to, check=False).returncode
     assert opens(regular, place, archive_now(source))
 
-    shutil.rmtree(place)
+    remove_tree(place)
     [memo] = source.datadir.glob("pg_wal/archive_status/*.place")
     memo.unlink()
     source.stop("immediate")

@@ -1,10 +1,10 @@
 """A place that has lived for long, and through upgrades, is as quick and as sure to judge as a new one."""
 
-import shutil
 import time
 
 import pytest
 
+from harness.account import remove_tree
 from harness.archiving import archive_now, pushing_to, recovered, stored_names
 from harness.cluster import SMALL_SEGMENTS, Cluster
 from harness.command import bbpipe
@@ -122,7 +122,7 @@ def test_status_and_restore_read_only_the_recent_past(s3, place, postgres, new_c
         assert not [each for each in requests if "20260110T" in each]
         [listed] = bbpipe("list", remote, "--wal", "--json", env=store.env).report
         assert (listed["problem"], listed["findings"]) == (None, [])
-        shutil.rmtree(place)
+        remove_tree(place)
         bbpipe("restore", remote, workdir / "copy", "--no-archive", env=store.env)
         with recovered(postgres, workdir / "copy", store.env) as copy:
             assert copy.value("SELECT count(*) FROM marks") == 41

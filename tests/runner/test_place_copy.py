@@ -11,7 +11,7 @@ from bbpipe.repository.stores.base import AbsentError
 from bbpipe.repository.stores.folder import Folder
 from bbpipe.repository.wal.archive import WalArchive
 from bbpipe.repository.wal.copy import ArchiveCopy
-from harness.account import give_to_server, scratch_dir
+from harness.account import give_to_server, remove_tree, scratch_dir
 from harness.archiving import (
     archive_now,
     await_flush,
@@ -246,7 +246,7 @@ def test_latest_is_copied_into_a_series_with_its_chain_and_its_wal(store, series
     assert bbpipe("copy", place, "-", check=False).returncode == 2
 
     source.stop()
-    shutil.rmtree(place)
+    remove_tree(place)
     bbpipe("verify", other, env=s3.env)
     restore(other, workdir, env=s3.env)
     with recovered(postgres, workdir / "copy", s3.env) as server:

@@ -53,12 +53,12 @@ def start_removal(path: Path) -> subprocess.Popen[bytes]:
     return subprocess.Popen(["sh", "-c", script, path])
 
 
-def _remove(path: Path) -> None:
+def remove_tree(path: Path) -> None:
     assert start_removal(path).wait() == 0, f"cannot remove {path}"
 
 
 @contextmanager
-def scratch_dir(remove: Callable[[Path], None] = _remove) -> Iterator[Path]:
+def scratch_dir(remove: Callable[[Path], None] = remove_tree) -> Iterator[Path]:
     """A directory on a real disk that belongs to the server's account, removed afterwards."""
     path = make_server_dir(Path(tempfile.mkdtemp(prefix="bbpipe-", dir=SCRATCH_ROOT)))
     path.chmod(0o755)

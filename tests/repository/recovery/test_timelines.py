@@ -1,11 +1,11 @@
 """Recoveries, failovers and test restores follow one another, and the archive still leads to the rows in use."""
 
 import shlex
-import shutil
 import time
 
 import pytest
 
+from harness.account import remove_tree
 from harness.archiving import archive_now, await_flush, pushing_to, recovered, service, stored_path, switch_wal
 from harness.command import bbpipe
 from harness.marks import mark, marking_server, marks_after, recover, refusal, restore, status_findings, ways_on
@@ -336,5 +336,5 @@ def test_replacement_from_a_second_place_is_refused_while_the_first_has_more(pla
     [error] = bbpipe(*restoring, check=False).report["errors"]
     assert error["code"] == "wal-gap"
     assert marks_after(postgres, workdir, shlex.split(error["choices"][0]["command"])[1:]) == [1]
-    shutil.rmtree(place)
+    remove_tree(place)
     assert marks_after(postgres, workdir, restoring) == []

@@ -206,6 +206,7 @@ def test_values_from_results_serve_as_arguments(site, workdir):
     assert api.verify(place, cluster=backup.system_id, dry_run=True).ok
     assert values_of(DrillRequest(place, workdir, target_timeline=backup.timeline))["target"] == {"timeline": "1"}
     assert "nothing of the cluster 7" in api.status(place, cluster="7").problems[0].message
+    assert api.status(place, set=["source.cluster=7"]).ok
     with pytest.raises(api.UsageError, match="the place is empty"):
         api.verify("")
 

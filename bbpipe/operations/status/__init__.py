@@ -22,6 +22,7 @@ STORE_RETRY_SECONDS = 20
 
 
 def status(request: StatusRequest, audience: Audience) -> PlaceStatus:
+    demands = Demands(request=request, now_seconds=time.time())
     location = os.fspath(request.place or "")
     try:
         UsageError.raise_for(list(unknown_codes(request.accept or ())))
@@ -33,7 +34,6 @@ def status(request: StatusRequest, audience: Audience) -> PlaceStatus:
             raise UsageError("status says how a place is now, and not how it was", hint)
         if asks_server := _names_server(request, values, job, location):
             outlet.connect(audience.observe)
-        demands = Demands(request=request, system_id=job.source.cluster, now_seconds=time.time())
         return assess_place(store_at(location, job), demands, job if asks_server else None)
     except UsageError:
         raise

@@ -12,7 +12,6 @@ from bbpipe.repository.findings import Finding
 @dataclass(frozen=True, kw_only=True)
 class Demands:
     request: StatusRequest
-    system_id: int | None
     now_seconds: float
 
     def moment(self, seconds: float) -> Moment:

@@ -25,13 +25,14 @@ def assess_place(store: Store, demands: Demands, server_job: Job | None) -> Plac
     """`server_job` has the settings by which the server is asked, if one is named."""
     if not store.exists():
         raise RunError(f"{store.location} does not exist", "check its spelling, and that its volume is mounted")
-    place, recoveries = recover_each(store, NO_KEYS, Goal(system_id=demands.system_id))
+    system_id = None if demands.request.cluster is None else int(demands.request.cluster)
+    place, recoveries = recover_each(store, NO_KEYS, Goal(system_id=system_id))
     if place.is_one_backup:
         raise RunError(f"{place.location} is one backup, and not a place", "name the folder that holds it")
     catalog = place.catalog
     status = PlaceStatus(place=encodable(place.location), warnings=[*catalog.clock_problems(), *place.problems])
     if not recoveries:
-        what = f"nothing of the cluster {demands.system_id}" if demands.system_id else "no finished backup"
+        what = f"nothing of the cluster {system_id}" if system_id else "no finished backup"
         problem = Problem(f"{place.location} holds {what}", "check the place with `bbpipe list`")
         status.problems += [*catalog.unseen, problem]
     good = [

@@ -14,6 +14,7 @@ from typing import IO
 
 import msgspec
 
+from bbpipe.formats.map.blocks import MapPointer
 from bbpipe.pgformats.checksums import digest_of
 from bbpipe.pgformats.control import ControlFile
 from bbpipe.pgformats.errors import FormatError
@@ -134,6 +135,10 @@ class BackupRecord(msgspec.Struct, frozen=True, kw_only=True):
     """Whether this is a directory that a restore has made."""
     parts: dict[str, int] = {}
     """The stored size of each archive, its numbered objects taken together."""
+    map: MapPointer | None = None
+    """It is true only of archives with the names and sizes in `parts`. A readable manifest beside an encrypted one has
+    none.
+    """
     witness: Witness = Witness()
     last_checkpoint: LastCheckpoint | None = None
     encrypted: Encrypted | None = None

@@ -1,11 +1,14 @@
 """Fixtures and markers for every test."""
 
+import fcntl
 import itertools
 import os
 import shutil
 import signal
+import sys
 from collections import Counter, deque
 from contextlib import ExitStack
+from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -17,24 +20,27 @@ from harness.account import make_server_dir, scratch_dir, start_removal
 from harness.age import AgeKey
 from harness.azure import azure_server, find_azurite
 from harness.backlog import make_twins
+from harness.checkout import CHECKOUT
 from harness.cluster import Cluster
 from harness.command import PRELOAD_VARIABLE
 from harness.marks import marking_server
 from harness.postgres import DEFAULT_MAJOR, find_postgres, forget_callers_servers
 from harness.s3 import find_minio, find_weed, minio_server, s3_server
 from harness.warm import WARM_STARTS
+from packager.programs import run
 
 MARKERS = [
     "root: needs root",
     "pg(min_major): needs at least this PostgreSQL version",
     "modern_compression: needs a PostgreSQL that was built with lz4 and zstd",
     "needs(*programs): needs these programs on PATH",
-    "cold: starts every command the ordinary way, and none by a fork",
     "slow: runs with --group slow, as in CI, and when tests are chosen by name",
     "sampled: has many cases, of which half count as slow",
     "on_demand(group): runs only with --group GROUP",
 ]
 GROUPS = ["slow", "callers", "cuts", "faults", "histories", "large", "mutants", "packages", "soak"]
+RUN_FOLDER_VARIABLE = "BBPIPE_TEST_RUN_FOLDER"
+"""Names a folder that all the workers of a run share."""
 
 settings.register_profile(
     "repeatable", derandomize=True, database=None, deadline=None, suppress_health_check=[HealthCheck.too_slow]
@@ -82,7 +88,13 @@ def pytest_configure(config):
     # Under nohup or a shell's &, these are ignored, and bbpipe would rightly go on ignoring them.
     signal.signal(signal.SIGINT, signal.default_int_handler)
     signal.signal(signal.SIGHUP, signal.SIG_DFL)
-    WARM_STARTS.open()
+    # Else each worker of each run would rewrite the assertions of every test file anew.
+    sys.dont_write_bytecode = False
+    if not hasattr(config, "workerinput"):
+        cleanup = ExitStack()
+        config.add_cleanup(cleanup.close)
+        os.environ[RUN_FOLDER_VARIABLE] = str(cleanup.enter_context(scratch_dir()))
+    WARM_STARTS.open(make_server_dir(Path(os.environ[RUN_FOLDER_VARIABLE], "cold-starts")))
 
 
 def pytest_collection_modifyitems(config, items):
@@ -116,7 +128,7 @@ def pytest_collection_modifyitems(config, items):
 
 
 def pytest_runtest_setup(item):
-    WARM_STARTS.is_allowed = not (item.config.getoption("cold") or item.get_closest_marker("cold"))
+    WARM_STARTS.is_allowed = not item.config.getoption("cold")
     if item.get_closest_marker("root") and os.geteuid() != 0:
         pytest.skip("needs root")
     for mark in item.iter_markers("pg"):
@@ -206,6 +218,17 @@ def keys():
         pytest.skip("needs age")
     with scratch_dir() as home:
         yield [AgeKey.generate(home / f"key{number}.txt") for number in range(3)]
+
+
+@pytest.fixture(scope="session")
+def wheel():
+    """The wheel, which only the first worker that needs it builds."""
+    folder = make_server_dir(Path(os.environ[RUN_FOLDER_VARIABLE], "wheel"))
+    with (folder / "lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not any(folder.glob("*.whl")):
+            run(CHECKOUT / "tools/build-wheel", "--output", folder)
+    return next(folder.glob("*.whl"))
 
 
 @pytest.fixture(scope="session")

@@ -44,9 +44,9 @@ mount --bind "$2" "$1$2"
 
 
 @pytest.fixture(scope="module")
-def deb():
+def deb(wheel):
     with scratch_dir() as folder:
-        yield Path(run(CHECKOUT / "tools/build-deb", "--output", folder).strip())
+        yield Path(run(CHECKOUT / "tools/build-deb", "--wheel", wheel, "--output", folder).strip())
 
 
 @contextmanager

@@ -15,7 +15,7 @@ from histories.places import FALSE_SUCCESS, REMOTE_TROUBLES, VANISHED_VOLUME, Vo
 from histories.runner import prepared, run_seed, run_seeds, sharing
 from histories.world import Count
 
-pytestmark = [pytest.mark.slow, pytest.mark.cold]
+pytestmark = pytest.mark.slow
 
 FEW_SEEDS, FEWEST_SEEDS = range(1, 21), 4
 SEEDS_TO_FIND_A_FAULT = range(1, 41)

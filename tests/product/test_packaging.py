@@ -12,7 +12,6 @@ import pytest
 from bbpipe import __version__
 from harness.account import make_server_dir
 from harness.archiving import pushing_to, recovered
-from harness.checkout import CHECKOUT
 from harness.cluster import SMALL_SEGMENTS
 from harness.command import bbpipe
 from harness.proof import assert_restores
@@ -22,6 +21,12 @@ from packager.wheel import GLIBC, conda_sysroot, has_sysroot, old_compiler
 
 pytestmark = pytest.mark.needs("git", "cc")
 needs_sysroot = pytest.mark.skipif(not has_sysroot(), reason="needs conda-forge's sysroot, which tools/test installs")
+
+
+@pytest.fixture(autouse=True)
+def bytecode_is_kept(monkeypatch):
+    """pip is told not to compile all the libraries. What a command imports is then compiled once, and not each time."""
+    monkeypatch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)
 
 
 def install(package, workdir, *options, env=None):
@@ -62,12 +67,11 @@ def numbers(version):
 @pytest.mark.slow
 @pytest.mark.needs("objdump")
 @needs_sysroot
-def test_wheel_installs_without_a_compiler_and_clones_a_server(postgres, primary, new_cluster, workdir):
+def test_wheel_installs_without_a_compiler_and_clones_a_server(wheel, postgres, primary, new_cluster, workdir):
     """It is built with Linux 3.10's headers, which know nothing of io_uring, and a warning fails the build."""
-    wheel = run(CHECKOUT / "tools/build-wheel", "--output", workdir).strip()
     venv = install(f"{wheel}[azure]", workdir, "--only-binary=:all:", env={"PATH": os.devnull})
 
-    assert re.search(r"-cp311-abi3-.*manylinux_2_17_", wheel)
+    assert re.search(r"-cp311-abi3-.*manylinux_2_17_", wheel.name)
     assert f"## {__version__}\n" in (venv / "share/doc/bbpipe/CHANGELOG.md").read_text()
     binaries = [venv / "bin/bbpipe-wal", *venv.glob("lib/*/site-packages/bbpipe/*/*.so")]
     assert len(binaries) == 3

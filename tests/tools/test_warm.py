@@ -10,7 +10,7 @@ from harness.warm import WARM_STARTS, Parent
 
 
 @pytest.fixture
-def forked(monkeypatch):
+def forked(monkeypatch, tmp_path):
     """The commands that parents have been given, from a state in which none has run yet."""
     commands, run = [], Parent.run
 
@@ -20,7 +20,7 @@ def forked(monkeypatch):
 
     monkeypatch.setattr(Parent, "run", noting_run)
     monkeypatch.setattr(WARM_STARTS, "is_allowed", True)
-    monkeypatch.setattr(WARM_STARTS, "_seen", set())
+    monkeypatch.setattr(WARM_STARTS, "_marks", tmp_path)
     return commands
 
 

@@ -118,12 +118,18 @@ class Running:
 
 def bbpipe(*args: object, check: bool = True, timeout_seconds: float = 120, **options: Any) -> Result:
     """Runs to the end, with the options of `Running`. Unless `check` is off, it must exit with 0."""
-    if not (result := _run_warm(args, timeout_seconds, **options)):
-        with Running(*args, **options) as running:
-            result = running.wait(timeout_seconds)
+    result = run_to_end(*args, timeout_seconds=timeout_seconds, **options)
     assert "Traceback (most recent call last)" not in result.stderr, result.stderr
     assert result.returncode == 0 or not check, f"exit code {result.returncode}:\n{result.stderr}"
     return result
+
+
+def run_to_end(*args: object, timeout_seconds: float, **options: Any) -> Result:
+    """As `bbpipe`, but judges nothing."""
+    if result := _run_warm(args, timeout_seconds, **options):
+        return result
+    with Running(*args, **options) as running:
+        return running.wait(timeout_seconds)
 
 
 def process_tree(root: int) -> list[int]:

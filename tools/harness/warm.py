@@ -1,7 +1,8 @@
 """Spares most short commands their imports, which are the largest part of what a test costs.
 
 Such a command is forked from a parent that has imported bbpipe, and runs the installed script in a session of its own.
-That would hide a fault in the order of imports, so a command starts as usual when it first gets an option or a store.
+That would hide a fault in the order of imports, so a command starts as usual when, in a run of the tests, it first
+gets an option or a store.
 """
 
 import json
@@ -62,17 +63,23 @@ class Parent:
 
 
 class WarmStarts:
-    """Only the tests allow them. The benchmark, the histories and the demo start every command as a user does."""
+    """Only the tests allow them. The benchmark, `tools/history` and the demo start every command as a user does."""
 
     def __init__(self) -> None:
         self.is_allowed = False
         self._environment: dict[str, str] = {}
         self._parents: dict[tuple[str, ...], Parent] = {}
-        self._seen: set[tuple[str, ...]] = set()
+        self._marks = Path()
         self._busy = threading.Lock()
+        # A pool's processes would all talk to the same parent.
+        os.register_at_fork(after_in_child=lambda: setattr(self, "is_allowed", False))
 
-    def open(self) -> None:
-        """Takes the present environment for that of the parents. A sanitizer's is never theirs."""
+    def open(self, marks: Path) -> None:
+        """Takes the present environment for that of the parents. A sanitizer's is never theirs.
+
+        The folder `marks` is where all the workers of a run note what has had its ordinary start.
+        """
+        self._marks = marks
         self._environment = os.environ | {"LD_PRELOAD": ""}
 
     def close(self) -> None:
@@ -97,9 +104,11 @@ class WarmStarts:
         left_out = tuple(library for library, name in STORE_LIBRARIES.items() if name not in variables)
         options = [found[0] for word in command if (found := OPTION_NAME.match(word))]
         subcommand = [word for word in command[1:2] if word.isalpha()]
-        uses = {(command[0], *subcommand, option) for option in [*options, " ".join(left_out)]}
-        if not uses <= self._seen:
-            self._seen |= uses
+        uses = [*options, " ".join(left_out)]
+        marks = [self._marks / " ".join([Path(command[0]).name, *subcommand, use])[:200] for use in uses]
+        if new := [mark for mark in marks if not mark.exists()]:
+            for mark in new:
+                mark.touch()
             return None
         if not self._busy.acquire(blocking=False):
             return None

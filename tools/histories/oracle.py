@@ -61,17 +61,31 @@ class Refusal(Fault):
 
 def run(world: World, command: str, *args: object) -> Report:
     """Runs a command that has no reason to fail."""
-    with world.start_bbpipe(command, *args) as running:
-        report = outcome(world, running, reasons=[])
+    report = unless_refused(world, attempt(world, command, *args), reasons=[])
     assert report is not None
     return report
 
 
+def attempt(world: World, command: str, *args: object) -> Report:
+    """Runs a command that may be refused."""
+    return _report_in(world, result_of(world, world.words_for(command, *args)))
+
+
+def result_of(world: World, words: Sequence[str]) -> Result:
+    try:
+        return _without_crash(world.run_command(words, COMMAND_SECONDS))
+    except subprocess.TimeoutExpired:
+        raise Fault(Kind.CRASH, f"no end after {COMMAND_SECONDS} s") from None
+
+
 def ended(running: Running) -> Result:
     try:
-        result = running.wait(COMMAND_SECONDS)
+        return _without_crash(running.wait(COMMAND_SECONDS))
     except subprocess.TimeoutExpired:
         raise Fault(Kind.CRASH, f"no end after {COMMAND_SECONDS} s\n{running.stderr}") from None
+
+
+def _without_crash(result: Result) -> Result:
     if result.returncode not in (0, 1, 2, 3):
         raise Fault(Kind.CRASH, f"exit code {result.returncode}\n{result.stderr}")
     require_no_traceback("its output", result.stderr + result.stdout)
@@ -95,8 +109,11 @@ def shut_down(server: Server) -> None:
 
 
 def finished(world: World, running: Running) -> Report:
-    """Waits for a command, whose report must have errors if and only if it failed."""
-    result = ended(running)
+    return _report_in(world, ended(running))
+
+
+def _report_in(world: World, result: Result) -> Report:
+    """It must have errors if and only if the command failed."""
     report: Report = result.report
     for warning in report.get("warnings", []):
         world.say(f"    warning: {warning['message']}")
@@ -125,8 +142,7 @@ def unless_refused(world: World, report: Report, reasons: Sequence[str]) -> Repo
 def try_choice(world: World, choice: Report) -> Report:
     """Runs a command that a refusal has printed, just as it is."""
     world.say(f"try what it has printed, to {choice['outcome']}")
-    with world.start_command(shlex.split(choice["command"])[1:]) as running:
-        return finished(world, running)
+    return _report_in(world, result_of(world, shlex.split(choice["command"])[1:]))
 
 
 def reasons_not_to_build_on(source: Server, start_position: int, end: Moment, has_checksums: bool) -> list[str]:

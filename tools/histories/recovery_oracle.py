@@ -128,15 +128,14 @@ def _known_pasts(world: World) -> Iterator[Sequence[Moment]]:
 
 def check_agreement(world: World, restored: Report) -> None:
     """`status` and `list` give the answer that the plain restore has given, which `restored` reports."""
-    with world.start_bbpipe("status", world.place) as running:
-        status = oracle.ended(running).report
+    status = oracle.result_of(world, world.words_for("status", world.place)).report
     if status["ok"] and restored["errors"]:
         raise Fault(Kind.DISAGREEMENT, f"status is well, but restore says: {restored['errors'][0]['message']}")
     if not status["ok"] and _has_nothing_to_report(world):
         raise Fault(Kind.FALSE_ALARM, f"status says: {status}")
 
-    with world.start_bbpipe("list", world.place, "--wal") as running:
-        listed = [each for each in oracle.ended(running).report if not each["successor"]]
+    clusters = oracle.result_of(world, world.words_for("list", world.place, "--wal")).report
+    listed = [each for each in clusters if not each["successor"]]
     codes = _codes(restored)
     _require_same_answer("status", status["clusters"], restored, codes)
     # `expire` may have left no WAL, and `list --wal` speaks only of archives.

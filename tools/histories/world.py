@@ -11,7 +11,7 @@ from pathlib import Path
 
 from harness.account import make_server_dir
 from harness.azure import AzureServer
-from harness.command import Running
+from harness.command import Result, Running, run_to_end
 from harness.postgres import Postgres, find_postgres
 from harness.s3 import S3Server
 from histories.archive import Archive
@@ -309,11 +309,18 @@ class World:
         """What sends the tablespace of a copy into that copy's own folder."""
         return ["-T", f"{old}={folder / TABLESPACE}"] if self.has_tablespace else []
 
-    def start_bbpipe(self, command: str, *args: object) -> Running:
+    def words_for(self, command: str, *args: object) -> list[str]:
         impatience = self.place.impatience if self.trouble or self._expects_trouble else []
-        return self.start_command([command, *map(str, args), *self.keys.options_for(command), *impatience, *SMALL_JOB])
+        return [command, *map(str, args), *self.keys.options_for(command), *impatience, *SMALL_JOB]
 
-    def start_command(self, words: Sequence[str]) -> Running:
+    def start_bbpipe(self, command: str, *args: object) -> Running:
+        words = self.words_for(command, *args)
+        return Running(*words, program=self.program, env=self._begin_command(words))
+
+    def run_command(self, words: Sequence[str], timeout_seconds: float) -> Result:
+        return run_to_end(*words, timeout_seconds=timeout_seconds, program=self.program, env=self._begin_command(words))
+
+    def _begin_command(self, words: Sequence[str]) -> dict[str, str]:
+        """Logs the command, and gives its environment."""
         self.say(" ".join(["$ bbpipe", *(word for word in words if word not in SMALL_JOB)]))
-        environment = {**self._environment("jobs"), **clock_environment(self.bbpipe_days_ahead)}
-        return Running(*words, program=self.program, env=environment)
+        return {**self._environment("jobs"), **clock_environment(self.bbpipe_days_ahead)}

@@ -14,7 +14,6 @@ from bbpipe import __version__
 from packager.libraries import licences, locked_requirements
 from packager.manuals import completion, man_page, parsers
 from packager.programs import BuildError, run
-from packager.wheel import build_wheel
 
 HOME = "usr/lib/bbpipe"
 DOCS = "usr/share/doc/bbpipe"
@@ -30,11 +29,11 @@ def has_system_python() -> bool:
     return Path(sys.executable).resolve() == Path("/usr/bin", PYTHON)
 
 
-def build_deb(source: Path, scratch: Path) -> Path:
+def build_deb(source: Path, wheel: Path, scratch: Path) -> Path:
     if not has_system_python():
         raise BuildError("the package is for the distribution's own Python, 3.11 or later, but .venv has another")
     root = scratch / "root"
-    _add_environment(root, source, scratch)
+    _add_environment(root, source, wheel, scratch)
     _add_commands(root)
     _add_configs(root, source / "configs")
     _add_docs(root, source)
@@ -45,12 +44,11 @@ def build_deb(source: Path, scratch: Path) -> Path:
     return package
 
 
-def _add_environment(root: Path, source: Path, scratch: Path) -> None:
+def _add_environment(root: Path, source: Path, wheel: Path, scratch: Path) -> None:
     """It must be a real virtual environment, because bbpipe starts `sys.executable`, and looks for py-spy beside it."""
     python = root / HOME / "bin/python"
     _write(root / HOME / "pyvenv.cfg", "home = /usr/bin\ninclude-system-site-packages = false\n")
     _link(python, f"/usr/bin/{PYTHON}")
-    wheel = build_wheel(source, scratch)
     libraries = locked_requirements((source / "requirements.lock").read_text(), "bbpipe[azure]")
     requirements = scratch / "requirements.txt"
     requirements.write_text(f"{libraries}{wheel} --hash=sha256:{_digest(wheel, 'sha256')}\n")

@@ -136,8 +136,9 @@ def resume_clone(world: World) -> None:
         reasons.append("the source is a standby, and may seem to be behind the kept files")
         options.append("--set=source.retries=1")
     world.say(f"resume {clone.folder.name} from {server.name}")
-    with world.start_bbpipe("clone", server.cluster.dsn, datadir, *options) as running:
-        report = oracle.outcome(world, running, reasons)
+    report = oracle.unless_refused(
+        world, oracle.attempt(world, "clone", server.cluster.dsn, datadir, *options), reasons
+    )
     world.primary.advance()
     if not report:
         return
@@ -164,8 +165,7 @@ def refresh(world: World) -> None:
     primary.advance()
     start_position = primary.position
     world.say(f"refresh {stale.name} from {primary.name}")
-    with world.start_bbpipe("refresh", primary.cluster.dsn, stale.cluster.datadir) as running:
-        report = oracle.finished(world, running)
+    report = oracle.attempt(world, "refresh", primary.cluster.dsn, stale.cluster.datadir)
     if not oracle.unless_refused(world, report, oracle.reasons_to_refuse_refresh(world, primary, stale, report)):
         stale.remove()
         return
@@ -217,10 +217,12 @@ def _back_up(world: World, wanted_parent: Backup | str | None) -> None:
     world.say(f"back up {server.name}")
     first_position = server.position
     last_redo = world.primary.value(REDO_QUERY)
-    with world.start_bbpipe("backup", server.cluster.dsn, location, *options) as running:
-        if server is world.primary and world.chance(0.2):
+    if server is world.primary and world.chance(0.2):
+        with world.start_bbpipe("backup", server.cluster.dsn, location, *options) as running:
             _write_during(world, running, last_redo)
-        answer = oracle.finished(world, running)
+            answer = oracle.finished(world, running)
+    else:
+        answer = oracle.attempt(world, "backup", server.cluster.dsn, location, *options)
     if isinstance(wanted_parent, Backup):
         answer = _accept_doubt(world, answer, server, wanted_parent)
     report = oracle.unless_refused(world, answer, reasons)

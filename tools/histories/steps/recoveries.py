@@ -131,8 +131,7 @@ def restore_options(world: World, folder: Path, backup: Backup | None = None) ->
 
 def _restore(world: World, folder: Path, *options: str, backup: Backup | None = None) -> Report:
     arguments = [*options, *restore_options(world, folder, backup)]
-    with world.start_bbpipe("restore", world.place, folder / DATA, *arguments) as running:
-        return oracle.finished(world, running)
+    return oracle.attempt(world, "restore", world.place, folder / DATA, *arguments)
 
 
 def _has_old_objects(world: World) -> bool:

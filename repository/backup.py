@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from hashlib import sha256
+from typing import TYPE_CHECKING
 
 import msgspec
 
@@ -55,6 +56,9 @@ from bbpipe.repository.record import (
 from bbpipe.repository.stored_file import StoredFile, stored_file
 from bbpipe.repository.stores.base import AbsentError, Item, Store
 from bbpipe.repository.stores.folder import Folder
+
+if TYPE_CHECKING:
+    from bbpipe.formats.map.reader import BackupMap
 
 OTHER_COPY_HINT = "use another copy or another backup; `bbpipe restore --salvage` restores what can be read"
 _UNFINISHED_MANIFESTS = (UNFINISHED_MANIFEST_NAME, STORED_MANIFEST_NAME + ".tmp")
@@ -175,6 +179,25 @@ class Backup:
         """The record in the manifest, or None if pg_basebackup or a release that keeps no record took the backup."""
         with self.judging():
             return find_record(self._manifest_ends[1])
+
+    @cached
+    def map(self) -> "BackupMap | None":
+        """The map of the data archives, or None if there is none, or they are no longer as they were written.
+
+        This raises FormatError if the map's root is damaged, and IdentityError as `decrypted` does.
+        """
+        if self.decrypted is not self:
+            return self.decrypted.map
+        record = self.record if MAIN in self.archives else None
+        if not (record and record.map and record.map.is_readable):
+            return None
+        sizes = {archive.file.name: archive.file.size for archive in self.archives.values()}
+        if any(sizes.get(name) != size for name, size in record.parts.items() if archive_number(name) != WAL):
+            return None
+        from bbpipe.formats.map.reader import BackupMap
+
+        found = BackupMap(self.archives[MAIN].file.read, record.map)
+        return found if found.archives.keys() == self.archives.keys() - {WAL} else None
 
     @property
     def checksum(self) -> str | None:

@@ -1,5 +1,7 @@
 """The codecs' inner loops, in C."""
 
+from typing_extensions import Buffer
+
 def take_copy_data(
     view: memoryview, position: int, left_bytes: int, is_typed: bool, pieces: list[memoryview], /
 ) -> tuple[int, int]:
@@ -47,3 +49,20 @@ class WalLoop:
 
     def part(self) -> tuple[int, int, bytes, int, int]:
         """The fields of a `Part`, for the record that is open, or for the rest of one that has just been passed."""
+
+def sample_tuples(data: Buffer, skipped_pages: int, tuples_of_a_page: int, /) -> list[tuple[int, bytes]]:
+    """Some neighbouring tuples from each page that it looks at, each after its signature."""
+
+def regroup(data: Buffer, shapes: bytes, signatures: bytes, pool: Buffer, form: Buffer, /) -> list[tuple[int, float]]:
+    """Write the regrouped form of `data` into `form`. `pool` is memory to work in, and must be no larger.
+
+    Give the end of each section, and for a column its entropy in bits a byte, or else -1. The sections are the
+    directory, each stream, and each column that varies. There are none if the pool is too small, or if a tuple
+    fits no shape.
+    """
+
+def ungroup(form: Buffer, form_bytes: int, content_bytes: int, /) -> bytes | None:
+    """The content, or None if the form is damaged. This changes `form`, which needs 16 spare bytes at its end."""
+
+def ungroups_to(form: Buffer, form_bytes: int, content: Buffer, /) -> bool:
+    """Whether `ungroup` would give that content."""

@@ -38,7 +38,7 @@ EXPIRED_NAME = "expired" + UNFINISHED_SUFFIX
 KEPT_NAME = "bbpipe.kept"
 """In a store that lets no young file go, the newest file of a backup. It voids the claim and the mark of expiry."""
 PART_NAME = re.compile(
-    r"(?P<archive>(?:base|pg_wal|[1-9]\d{0,9})\.tar(?P<suffix>\.gz|\.lz4|\.zst)?(?P<age>\.age)?)"
+    r"(?P<archive>(?:base|pg_wal|[1-9]\d{0,9})\.tar(?P<suffix>\.gz|\.lz4|\.zst|\.pages)?(?P<age>\.age)?)"
     r"(?:\.(?P<number>\d{6}))?",
     re.ASCII,
 )

@@ -5,7 +5,7 @@ import re
 import msgspec
 
 from bbpipe.basebackup.arguments import Refusal
-from bbpipe.formats.frames import DEFAULT_LEVELS, LEVELS, SUFFIXES, Compression
+from bbpipe.formats.frames import DEFAULT_LEVELS, LEVELS, STANDARD, Compression
 
 _STOCK_DEFAULTS: dict[Compression, int] = {"gzip": -1, "lz4": 0, "zstd": 3}
 """The numbers by which pg_basebackup means each method's default level."""
@@ -27,13 +27,13 @@ def parse_compression(text: str, *, has_target: bool) -> CompressionChoice:
         text = f"gzip:{level}" if level else "none"
     name, colon, detail = text.partition(":")
     on_server = side == "server" or (not side and has_target)
-    if name != "none" and name not in SUFFIXES:
+    if name != "none" and name not in STANDARD:
         from_server = "could not initiate base backup: ERROR:  " if on_server else ""
         raise Refusal(f'{from_server}unrecognized compression algorithm: "{name}"')
     if on_server:
         return CompressionChoice(on_server=None if text == "none" else f"server-{text}")
     options = _parse_detail(detail) if colon else {}
-    compression = next((each for each in SUFFIXES if each == name), None)
+    compression = next((each for each in STANDARD if each == name), None)
     for option, what in (("workers", "accept a worker count"), ("long", "support long-distance mode")):
         if option in options and compression != "zstd":
             raise _invalid(f'compression algorithm "{name}" does not {what}')

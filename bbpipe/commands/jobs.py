@@ -68,7 +68,7 @@ def add_commands(add_parser: AddParser) -> None:
     backup = add("backup", "DSN LOCATION", "back up a running server as tar archives", _backup)
     backup.add_argument("dsn", metavar="DSN", help=DSN_HELP)
     backup.add_argument("location", metavar="LOCATION", help=f"a folder, {remote_examples()}, or - for stdout")
-    backup.add_argument("--compress", metavar="METHOD[:LEVEL]", help="lz4, zstd or gzip")
+    backup.add_argument("--compress", metavar="METHOD[:LEVEL]", help="pages, lz4, zstd or gzip")
     backup.add_argument("--incremental-from", metavar="LOCATION", help='a backup, its manifest, or "latest"')
     _add_ways_to_read(backup)
     add_key_options(backup, writes=True)
@@ -85,7 +85,7 @@ def add_commands(add_parser: AddParser) -> None:
     )
     copy.add_argument("source", metavar="FROM", help=f"a place or a backup: a folder, {remote_examples()}")
     copy.add_argument("location", metavar="TO", help="the second place, or where the one backup goes")
-    copy.add_argument("--compress", metavar="METHOD[:LEVEL]", help="lz4, zstd, gzip or none")
+    copy.add_argument("--compress", metavar="METHOD[:LEVEL]", help="pages, lz4, zstd, gzip or none")
     add_as_of_option(copy)
     add_key_options(copy, writes=True, reads=True)
 

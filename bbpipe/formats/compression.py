@@ -1,6 +1,5 @@
-"""Decompresses gzip, lz4 and zstd streams in pieces of bounded size, and compresses frames independently."""
+"""Decompresses streams in pieces of bounded size, and compresses frames independently."""
 
-import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -8,15 +7,16 @@ import lz4.frame
 from zlib_ng import zlib_ng
 
 from bbpipe.formats.frames import Compression, Method
+from bbpipe.formats.pages import frames as pages
+from bbpipe.formats.pages.compressor import compress_pages
+from bbpipe.formats.zstd import zstd
 from bbpipe.pgformats.errors import FormatError
 
-if sys.version_info >= (3, 14):
-    from compression import zstd
-else:
-    from backports import zstd
-
 OUTPUT_BYTES = 256 << 10
-"""The most that one step of decompression gives, so that it is still in cache for the checksum and the copy."""
+"""The most that one step of decompression gives, so that it is still in cache for the checksum and the copy.
+
+A `pages` frame is the exception, since it can only be decompressed whole.
+"""
 MAX_WINDOW_LOG = 27
 """zstd's `long` mode needs a window of 128 MiB. A frame that asks for more is refused."""
 
@@ -27,6 +27,7 @@ _MAGICS: dict[bytes, Compression] = {
     b"\x1f\x8b": "gzip",
     b"\x04\x22\x4d\x18": "lz4",
     b"\x28\xb5\x2f\xfd": "zstd",
+    pages.MAGIC: "pages",
 }
 _ERRORS: tuple[Any, ...] = (RuntimeError, zlib_ng.error, zstd.ZstdError)
 
@@ -43,6 +44,8 @@ def compress_frame(method: Method, data: memoryview) -> bytes:
 
     For gzip, a frame is a run of deflate blocks, since the whole archive is a single gzip member.
     """
+    if method.compression == "pages":
+        return compress_pages(data, method.level)
     if method.compression == "zstd":
         return zstd.compress(data, method.level)
     if method.compression == "lz4":
@@ -72,22 +75,28 @@ class Decompressor:
     def __init__(self, compression: Compression, *, span: bool = False) -> None:
         self._compression = compression
         self._is_deflate_span = span and compression == "gzip"
+        self._input_bytes = pages.MAX_FORM_BYTES if compression == "pages" else _INPUT_BYTES
         self._state: Any = None
         self._in_frame = False
         steps: dict[Compression, Callable[[memoryview], Iterator[bytes]]]
-        steps = {"gzip": self._gzip, "lz4": self._lz4, "zstd": self._zstd}
+        steps = {"gzip": self._gzip, "lz4": self._lz4, "zstd": self._zstd, "pages": self._pages}
         self._step = steps[compression]
 
     def feed(self, view: memoryview) -> Iterator[bytes]:
         try:
-            for start in range(0, len(view), _INPUT_BYTES):
-                yield from self._step(view[start : start + _INPUT_BYTES])
+            for start in range(0, len(view), self._input_bytes):
+                yield from self._step(view[start : start + self._input_bytes])
         except _ERRORS as error:
             raise FormatError(f"the {self._compression} data is damaged ({error})") from None
 
     def finish(self) -> None:
         if self._in_frame and not self._is_deflate_span:
             raise FormatError(f"the {self._compression} data is cut short")
+
+    def _pages(self, view: memoryview) -> Iterator[bytes]:
+        self._state = self._state or pages.FrameDecoder()
+        yield from self._state.feed(view)
+        self._in_frame = self._state.is_in_frame
 
     def _lz4(self, view: memoryview) -> Iterator[bytes]:
         self._state = self._state or lz4.frame.create_decompression_context()

@@ -13,10 +13,17 @@ import msgspec
 from bbpipe.pgformats.checksums import digest_of
 from bbpipe.pgformats.errors import FormatError
 
-Compression = Literal["gzip", "lz4", "zstd"]
-SUFFIXES: dict[Compression, str] = {"gzip": ".gz", "lz4": ".lz4", "zstd": ".zst"}
-LEVELS: dict[Compression, range] = {"gzip": range(1, 10), "lz4": range(1, 13), "zstd": range(-131072, 23)}
-DEFAULT_LEVELS: dict[Compression, int] = {"gzip": 6, "lz4": 1, "zstd": 3}
+Compression = Literal["gzip", "lz4", "zstd", "pages"]
+SUFFIXES: dict[Compression, str] = {"gzip": ".gz", "lz4": ".lz4", "zstd": ".zst", "pages": ".pages"}
+STANDARD: tuple[Compression, ...] = ("gzip", "lz4", "zstd")
+"""Those that PostgreSQL has too."""
+LEVELS: dict[Compression, range] = {
+    "gzip": range(1, 10),
+    "lz4": range(1, 13),
+    "zstd": range(-131072, 23),
+    "pages": range(1, 20),
+}
+DEFAULT_LEVELS: dict[Compression, int] = {"gzip": 6, "lz4": 1, "zstd": 3, "pages": 1}
 
 VERSION = 1
 SPAN_BYTES = 32 << 20

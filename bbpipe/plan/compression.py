@@ -2,7 +2,7 @@
 
 import re
 
-from bbpipe.formats.frames import DEFAULT_LEVELS, LEVELS, SUFFIXES, Compression, Method
+from bbpipe.formats.frames import DEFAULT_LEVELS, LEVELS, STANDARD, SUFFIXES, Compression, Method
 from bbpipe.pipeline.errors import UsageError, spell
 
 
@@ -15,18 +15,21 @@ def split_compression(setting: str, text: str) -> tuple[Compression | None, str 
     is_verbatim = setting == "source.compression" and text.startswith("server-")
     name, colon, detail = (text.removeprefix("server-") if is_verbatim else text.strip().lower()).partition(":")
     methods: dict[str, Compression | None] = {"none": None, **{each: each for each in SUFFIXES}}
-    if name in methods:
-        return methods[name], detail if detail or (colon and is_verbatim) else None
-    raise UsageError(
-        f'{spell(setting)} is "{text[:40]}", which is no known compression',
-        'give lz4, zstd or gzip, with a level if you like, as in "zstd:3"',
-    )
+    if name not in methods:
+        raise UsageError(
+            f'{spell(setting)} is "{text[:40]}", which is no known compression',
+            f"give {'pages, ' if setting == 'target.compression' else ''}lz4, zstd or gzip, "
+            'with a level if you like, as in "zstd:3"',
+        )
+    if setting == "source.compression" and name not in ("none", *STANDARD):
+        raise UsageError(f'the server has no compression "{name}"', f"use {spell('target.compression', name)} instead")
+    return methods[name], detail if detail or (colon and is_verbatim) else None
 
 
 def archive_method(text: str) -> Method:
-    """gzip has no frame that its program skips, which an archived file needs for its note."""
+    """gzip has no frame that its program skips, which an archived file needs for its note. `pages` is not for WAL."""
     method = client_method(text, "archive.compression")
-    if not method or method.compression == "gzip":
+    if not method or method.compression not in ("lz4", "zstd"):
         raise UsageError(f'archive.compression cannot be "{text[:40]}"', 'give zstd or lz4, as in "zstd:3"')
     return method
 

@@ -60,7 +60,7 @@ def _steps(bottleneck: str, job: Job, transport: Transport | None, source_type: 
             else:
                 yield "raise io.memory for larger parts, or move closer to the object store"
             if job.kind.makes_archives and _method(target.compression) == "none" and not server_compresses(job):
-                yield f"to store less, {spell_set('target.compression', 'lz4')}"
+                yield f"to store less, {spell_set('target.compression', 'pages')}"
 
 
 def _for_server(job: Job) -> Iterator[str]:

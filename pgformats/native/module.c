@@ -8,10 +8,13 @@ static struct PyModuleDef definition = {
 
 PyMODINIT_FUNC PyInit__native(void)
 {
+    PyMethodDef *tables[] = {regroup_functions, tar_functions, ungroup_functions, wire_functions};
     PyObject *module = PyModule_Create(&definition);
 
-    if (module != NULL && (PyModule_AddFunctions(module, tar_functions) < 0 ||
-                           PyModule_AddFunctions(module, wire_functions) < 0 || add_wal(module) < 0))
+    for (size_t index = 0; module != NULL && index < Py_ARRAY_LENGTH(tables); index++)
+        if (PyModule_AddFunctions(module, tables[index]) < 0)
+            Py_CLEAR(module);
+    if (module != NULL && add_wal(module) < 0)
         Py_CLEAR(module);
     return module;
 }

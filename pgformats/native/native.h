@@ -6,7 +6,7 @@
 #include <stdint.h>
 #include <string.h>
 
-extern PyMethodDef tar_functions[], wire_functions[];
+extern PyMethodDef regroup_functions[], tar_functions[], ungroup_functions[], wire_functions[];
 int add_wal(PyObject *module);
 
 /* Adds bytes to a CRC32C, once `prepare_crc32c` has been called. The caller inverts it at the start and at the end. */

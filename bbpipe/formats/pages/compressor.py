@@ -1,0 +1,136 @@
+"""Makes `pages` frames. It decides when to guess shapes anew, how zstd treats each column, and when not to regroup."""
+
+import mmap
+import threading
+from collections.abc import Iterator
+
+from bbpipe.formats.pages.frames import MAX_CONTENT_BYTES, MAX_FORM_BYTES, SPARE_BYTES, encode_frame
+from bbpipe.formats.pages.shapes import Shapes, guess_shapes
+from bbpipe.formats.zstd import zstd
+from bbpipe.pgformats._native import regroup, ungroups_to
+from bbpipe.pipeline.errors import RunError
+
+MIN_REGROUPED_BYTES = 64 << 10
+REVIEW_FRAMES = 32
+"""Shapes are guessed anew, and plain zstd is tried, at least once in so many frames."""
+UNSHAPED_CHANGE = 0.03
+"""Shapes are guessed anew if the share of the bytes that they leave over has moved by this much."""
+TRIAL_BYTES = 256 << 10
+CLEAR_GAIN = 0.8
+"""Unless a regrouped frame is below this share of what a trial foretells for plain zstd, both are made."""
+MAX_PLAIN_FRAMES = 8
+"""While plain zstd wins, up to so many frames go by before regrouping is tried again."""
+
+MIN_PIECE_BYTES = 700
+"""Smaller sections share a zstd frame."""
+MIN_ENTROPY_BITS = 0.9
+"""zstd's Huffman codes take at least a bit for each byte, so a column with less needs the search for repeats."""
+REPEAT_BYTES = 48
+
+# ZSTD_c_literalCompressionMode has no name in Python. It keeps Huffman codes on at a level that hardly searches.
+_HUFFMAN_ONLY = {zstd.CompressionParameter.compression_level.value: -100_000, 1002: 1}
+_OTHER_BYTES, _RESTS = 3, 5
+"""The numbers of the sections that hold what no shape has taken."""
+
+Sections = list[tuple[int, float]]
+
+
+class _OfThread(threading.local):
+    def __init__(self) -> None:
+        self.compressors: dict[int, Compressor] = {}
+
+
+_of_thread = _OfThread()
+
+
+def compress_pages(data: memoryview, level: int) -> bytes:
+    """One or more frames. What a thread has learnt from earlier data affects only their size."""
+    if level not in _of_thread.compressors:
+        _of_thread.compressors[level] = Compressor(level)
+    frame_of = _of_thread.compressors[level].frame_of
+    return b"".join(frame_of(data[at : at + MAX_CONTENT_BYTES]) for at in range(0, len(data), MAX_CONTENT_BYTES))
+
+
+class Compressor:
+    """Makes the frames of one thread. `level` is zstd's, for all but the columns."""
+
+    def __init__(self, level: int) -> None:
+        self._searching = zstd.ZstdCompressor(level)
+        self._huffman = zstd.ZstdCompressor(options=_HUFFMAN_ONLY)
+        # Only what is used of these takes memory, which is about a frame's size for each.
+        self._pool = mmap.mmap(-1, MAX_FORM_BYTES, mmap.MAP_PRIVATE)
+        self._form = mmap.mmap(-1, MAX_FORM_BYTES + SPARE_BYTES, mmap.MAP_PRIVATE)
+        self._shapes: Shapes | None = None
+        self._shapes_age = self._trial_age = self._plain_wins = self._plain_frames_left = 0
+        self._unshaped_share = 0.0
+        self._trial = (0.0, 0.0)
+        """At the last trial, the stored size as a share of the content: regrouped, and plain."""
+
+    def frame_of(self, data: memoryview) -> bytes:
+        if self._plain_frames_left:
+            self._plain_frames_left -= 1
+            return self._plain(data)
+        if len(data) < MIN_REGROUPED_BYTES or not (sections := self._regroup(data)):
+            return self._plain(data)
+        frame = encode_frame(len(data), list(self._pieces(sections)), is_regrouped=True)
+        if plain := self._smaller_plain(data, len(frame)):
+            self._plain_frames_left = min(self._plain_wins // 2, MAX_PLAIN_FRAMES)
+            self._plain_wins += 1
+            return plain
+        self._plain_wins = 0
+        if not ungroups_to(self._form, sections[-1][0], data):
+            raise RunError(
+                "some pages were not the same after they had been regrouped and put back",
+                "suspect this host's memory; if it happens again, compress with zstd instead, and report it",
+            )
+        return frame
+
+    def _plain(self, data: memoryview) -> bytes:
+        return encode_frame(len(data), [_packed(self._searching, data)], is_regrouped=False)
+
+    def _regroup(self, data: memoryview) -> Sections:
+        """Put the regrouped form into its buffer. There are no sections if the data has no use for that."""
+        self._shapes_age += 1
+        if self._shapes and self._shapes_age < REVIEW_FRAMES:
+            sections = regroup(data, *self._shapes, self._pool, self._form)
+            if sections and abs(_unshaped_bytes(sections) / len(data) - self._unshaped_share) < UNSHAPED_CHANGE:
+                return sections
+        self._shapes, self._shapes_age = guess_shapes(data), 0
+        sections = regroup(data, *self._shapes, self._pool, self._form) if self._shapes else []
+        self._unshaped_share = _unshaped_bytes(sections) / len(data) if sections else 1
+        return sections
+
+    def _pieces(self, sections: Sections) -> Iterator[bytes]:
+        """Compress each section by itself, so that it gets a Huffman table of its own."""
+        form, start = memoryview(self._form), 0
+        next_ends = [end for end, _ in sections[1:]]
+        for (end, bits), next_end in zip(sections, [*next_ends, 2 * MAX_FORM_BYTES], strict=True):
+            if end == start or max(end - start, next_end - end) < MIN_PIECE_BYTES:
+                continue
+            # The short repeats that a search finds by chance cost more than Huffman codes for the same bytes.
+            is_noise = bits > MIN_ENTROPY_BITS and self._form.find(form[start:end][-REPEAT_BYTES:], start, end - 1) < 0
+            yield _packed(self._huffman if is_noise else self._searching, form[start:end])
+            start = end
+
+    def _smaller_plain(self, data: memoryview, regrouped_bytes: int) -> bytes | None:
+        """The frame without regrouping, if that is smaller. It is made only where there is reason to think so."""
+        share, (earlier_share, plain_share) = regrouped_bytes / len(data), self._trial
+        self._trial_age += 1
+        is_alike = abs(share - earlier_share) < plain_share / 20 and self._trial_age < REVIEW_FRAMES
+        if is_alike and share < 0.95 * plain_share:
+            return None
+        trial = data[max(0, len(data) - TRIAL_BYTES) // 2 :][:TRIAL_BYTES]
+        plain_share, plain = len(_packed(self._searching, trial)) / len(trial), None
+        if share > CLEAR_GAIN * plain_share:
+            plain = self._plain(data)
+            plain_share = len(plain) / len(data)
+        self._trial, self._trial_age = (share, plain_share), 0
+        return plain if plain_share <= share else None
+
+
+def _packed(compressor: zstd.ZstdCompressor, data: memoryview) -> bytes:
+    return compressor.compress(data, compressor.FLUSH_FRAME)
+
+
+def _unshaped_bytes(sections: Sections) -> int:
+    return sum(sections[number][0] - sections[number - 1][0] for number in (_OTHER_BYTES, _RESTS))

@@ -65,6 +65,20 @@ def decode_header(data: bytes | bytearray | memoryview, file_bytes: int) -> Incr
     return header
 
 
+def unpadded_header_bytes(file_bytes: int) -> int:
+    """The size of the header without its padding, in an incremental file of this size."""
+    pages = file_bytes // PAGE_BYTES
+    # Each page of the header leaves one block less to list.
+    header_pages = -(-(PREFIX_BYTES + 4 * pages) // (PAGE_BYTES + 4))
+    return PREFIX_BYTES + 4 * max(0, pages - header_pages)
+
+
+def decode_unpadded_header(data: bytes, file_bytes: int) -> IncrementalHeader:
+    if len(data) != unpadded_header_bytes(file_bytes):
+        raise FormatError("the incremental file ends inside its header")
+    return decode_header(data.ljust(measure_header(data), b"\0"), file_bytes)
+
+
 def encode_header(header: IncrementalHeader) -> bytes:
     count = len(header.blocks)
     fields = _PREFIX.pack(_MAGIC, count, header.truncation_blocks) + struct.pack(f"<{count}I", *header.blocks)

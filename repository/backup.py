@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 import msgspec
 
 from bbpipe.formats.frames import SUFFIXES, TAIL_BYTES, Compression, decode_index, measure_index
+from bbpipe.formats.map.blocks import MEMBER_PATH
 from bbpipe.formats.unpack import Unpacker
 from bbpipe.pgformats.archives import MAIN, MANIFEST_NAME, WAL, Entry
 from bbpipe.pgformats.control import CONTROL_BYTES, CONTROL_PATH, ControlFile, parse_control
@@ -408,7 +409,7 @@ def _walk(root: bytes, folder: bytes, archive: int) -> Iterator[Entry]:
     with os.scandir(os.path.join(root, folder)) as entries:
         for entry in entries:
             path = os.path.join(folder, entry.name)
-            if entry.name == b"lost+found" or (archive == MAIN and path in (MANIFEST_NAME, PASSFILE_PATH)):
+            if entry.name == b"lost+found" or (archive == MAIN and path in (MANIFEST_NAME, PASSFILE_PATH, MEMBER_PATH)):
                 continue
             status = entry.stat(follow_symlinks=archive == MAIN and path == b"pg_wal")
             mode = stat.S_IMODE(status.st_mode) & 0o777

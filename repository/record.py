@@ -187,11 +187,11 @@ def find_record(ending: bytes) -> BackupRecord | None:
 
 
 def add_record(
-    manifest: IO[bytes], record: BackupRecord | None, parts: Mapping[str, int], further_paths: Sequence[bytes] = ()
+    manifest: IO[bytes], record: BackupRecord | None, parts: Mapping[str, int], pointer: MapPointer | None = None
 ) -> bool:
-    """Put the record into a manifest or, if `record` is None, update the `parts` of the one that is there.
+    """Put the record into a manifest or, if `record` is None, update the one that is there.
 
-    Entries with the `further_paths`, which are ASCII and lie below pg_wal, go just before it.
+    `parts` and `pointer` describe this copy of the backup, and replace what the record says of another.
 
     Return False, and leave the manifest alone, if it is not laid out as PostgreSQL does it. Raises FormatError if the
     manifest is damaged.
@@ -209,8 +209,8 @@ def add_record(
         # Verify the old checksum first, or the new one would hide any damage done since the manifest was checked.
         if before.hexdigest().encode() != last_line[1]:
             raise FormatError("the manifest does not match its own checksum")
-        recorded = msgspec.structs.replace(record, parts=dict(islice(parts.items(), MAX_PARTS)))
-        text = b"".join(map(_entry, [*further_paths, _path_of(recorded)])) + ending[end : last_line.start()]
+        recorded = msgspec.structs.replace(record, parts=dict(islice(parts.items(), MAX_PARTS)), map=pointer)
+        text = _entry(_path_of(recorded)) + ending[end : last_line.start()]
         sha256.update(text)
         manifest.seek(ending_start + start)
         manifest.write(text + b'"Manifest-Checksum": "%s"}\n' % sha256.hexdigest().encode())

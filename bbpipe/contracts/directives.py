@@ -6,7 +6,6 @@ not overtake. The producer sees to that by waiting.
 
 import msgspec
 
-from bbpipe.formats.ranges import Range
 from bbpipe.pipeline.messages import Fact
 
 DIRECTIVE_BYTES = 32 << 10
@@ -79,14 +78,8 @@ class TurnEnds(msgspec.Struct, array_like=True, tag=6, gc=False):
     pass
 
 
-class RangeEnds(msgspec.Struct, array_like=True, tag=7, gc=False):
-    """Ends a range: all that the archive has got since the last such directive. Its stored size is not known yet."""
-
-    ended: Range
-
-
 Turn = TurnBegins | TurnEnds
-Directive = Directory | Extent | Milestone | Removal | Cut | Turn | RangeEnds
+Directive = Directory | Extent | Milestone | Removal | Cut | Turn
 
 encode_directives = msgspec.msgpack.Encoder().encode
 decode_directives = msgspec.msgpack.Decoder(list[Directive]).decode

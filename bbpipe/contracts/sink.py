@@ -7,7 +7,7 @@ sink puts them into a ring. A sink keeps no view that it was given: it copies or
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 
-from bbpipe.contracts.directives import Milestone, RangeEnds, Turn
+from bbpipe.contracts.directives import Milestone, Turn
 from bbpipe.contracts.facts import Delivered
 from bbpipe.contracts.news import News
 from bbpipe.pgformats.archives import Entry
@@ -56,9 +56,6 @@ class FileSink(ABC):
 
     def turn(self, turn: Turn) -> None:  # noqa: B027
         """Begin or end a turn, between files. Only for a target that puts several lanes' files into one archive."""
-
-    def end_range(self, directive: RangeEnds) -> None:  # noqa: B027
-        """End a range of the archive here, even inside a file. Only for a target that packs."""
 
     def tell(self, news: News) -> None:  # noqa: B027
         """Take news about the files. A filter passes it on."""
@@ -110,9 +107,6 @@ class Filter(FileSink):
 
     def turn(self, turn: Turn) -> None:
         self.onward.turn(turn)
-
-    def end_range(self, directive: RangeEnds) -> None:
-        self.onward.end_range(directive)
 
     def tell(self, news: News) -> None:
         self.onward.tell(news)
@@ -209,33 +203,6 @@ def write_summed(sink: FileSink, pieces: list[memoryview], checksum: Checksum) -
         checksum.update_all(pieces)
     else:
         checksum.value = offer.crc_after
-
-
-def write_split(
-    pieces: list[memoryview], count: int, write: Callable[[list[memoryview]], None], between: Callable[[], None]
-) -> None:
-    """Write the first `count` bytes, call `between`, and write the rest.
-
-    If the pieces are `PiecesToSum`, so are both halves, and the CRC32C runs on from the first into the second.
-    """
-    number = 0
-    while count > len(pieces[number]):
-        count -= len(pieces[number])
-        number += 1
-    halves = [*pieces[:number], pieces[number][:count]], [pieces[number][count:], *pieces[number + 1 :]]
-    crc = pieces.crc_before if isinstance(pieces, PiecesToSum) else None
-    for half in halves:
-        if crc is None:
-            write(half)
-        else:
-            offer = PiecesToSum(half)
-            offer.crc_before, offer.crc_after = crc, None
-            write(offer)
-            crc = offer.crc_after
-        if half is halves[0]:
-            between()
-    if isinstance(pieces, PiecesToSum):
-        pieces.crc_after = crc
 
 
 def put_file(sink: FileSink, archive: int, path: bytes, content: bytes, mode: int) -> None:

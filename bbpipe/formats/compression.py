@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import lz4.frame
+import msgspec
 from zlib_ng import zlib_ng
 
 from bbpipe.formats.frames import Compression, Method
@@ -53,6 +54,20 @@ def compress_frame(method: Method, data: memoryview) -> bytes:
         return frame
     deflater = zlib_ng.compressobj(method.level, wbits=_RAW_DEFLATE)
     return deflater.compress(data) + deflater.flush(zlib_ng.Z_SYNC_FLUSH)
+
+
+class Frame(msgspec.Struct, frozen=True):
+    stored: memoryview
+    tar_bytes: int
+    crc32: int
+    """The checksum of the bytes before compression, which only gzip needs."""
+
+
+def make_frame(method: Method | None, data: memoryview) -> Frame:
+    if not (method and data):
+        return Frame(data, len(data), 0)
+    checksum = crc32(data) if method.compression == "gzip" else 0
+    return Frame(memoryview(compress_frame(method, data)), len(data), checksum)
 
 
 def compress_checked(method: Method, data: bytes | memoryview) -> bytes:

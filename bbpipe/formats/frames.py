@@ -1,11 +1,10 @@
-"""The index at the end of an archive that bbpipe compressed. docs/formats.md gives the layout.
+"""How archives are compressed, and the index that ends those of earlier releases. docs/formats.md gives its layout.
 
-It divides the archive into spans. A span is a run of frames that starts at a tar header and holds whole
+The index divides an archive into spans. A span is a run of frames that starts at a tar header and holds whole
 members, so each span can be decompressed and parsed without the others.
 """
 
 import struct
-from collections.abc import Sequence
 from typing import Literal
 
 import msgspec
@@ -26,8 +25,6 @@ LEVELS: dict[Compression, range] = {
 DEFAULT_LEVELS: dict[Compression, int] = {"gzip": 6, "lz4": 1, "zstd": 3, "pages": 1}
 
 VERSION = 1
-SPAN_BYTES = 32 << 20
-"""A new span starts at the first header after this many bytes of tar."""
 MAX_SPANS = 1 << 24
 TAIL_BYTES = 256
 """`measure_index` needs no more than this many bytes from the end of an archive."""
@@ -59,19 +56,9 @@ class Span(msgspec.Struct, frozen=True):
     tar_bytes: int
 
 
-def encode_ending(compression: Compression, spans: Sequence[Span], crc32: int) -> bytes:
-    """The bytes that follow the last span: the index, and for gzip the end of the member.
-
-    `crc32` is the checksum of the whole uncompressed tar, which only gzip uses.
-    """
-    entries = b"".join(_SPAN.pack(span.stored_bytes, span.tar_bytes) for span in spans)
-    index = entries + _FOOTER.pack(digest_of("crc32c", entries), len(spans), VERSION, _MAGIC)
-    if compression != "gzip":
-        return _SKIPPABLE_FRAME.pack(_SKIPPABLE_MAGIC, len(index)) + index
-    blocks = bytearray(_EMPTY_BLOCK * (2 * len(index)))
-    blocks[:: len(_EMPTY_BLOCK)] = index.hex().encode().translate(bytes.maketrans(_DIGITS, _CARRIERS))
-    tar_bytes = sum(span.tar_bytes for span in spans)
-    return bytes(blocks) + _LAST_BLOCK + _GZIP_TRAILER.pack(crc32, tar_bytes % (1 << 32))
+def gzip_trailer(crc32: int, tar_bytes: int) -> bytes:
+    """What ends a gzip member after its last frame."""
+    return _LAST_BLOCK + _GZIP_TRAILER.pack(crc32, tar_bytes % (1 << 32))
 
 
 def measure_index(compression: Compression, tail: bytes) -> int | None:
@@ -112,8 +99,14 @@ def decode_index(compression: Compression, ending: bytes, archive_bytes: int) ->
         offset += stored_bytes
     if offset + len(ending) != archive_bytes:
         raise FormatError(f"the archive has {archive_bytes} bytes, but its index says {offset + len(ending)}")
-    crc32, _ = _GZIP_TRAILER.unpack(ending[-_GZIP_TRAILER.size :])
-    if encode_ending(compression, spans, crc32) != ending:
+    if compression == "gzip":
+        blocks = bytearray(_EMPTY_BLOCK * (len(ending[:-_GZIP_END_BYTES]) // len(_EMPTY_BLOCK)))
+        blocks[:: len(_EMPTY_BLOCK)] = ending[: -_GZIP_END_BYTES : len(_EMPTY_BLOCK)]
+        crc32, _ = _GZIP_TRAILER.unpack(ending[-_GZIP_TRAILER.size :])
+        wanted = bytes(blocks) + gzip_trailer(crc32, sum(span.tar_bytes for span in spans))
+    else:
+        wanted = _SKIPPABLE_FRAME.pack(_SKIPPABLE_MAGIC, len(ending) - _SKIPPABLE_FRAME.size)
+    if not ending.startswith(wanted):
         raise damaged
     return spans
 

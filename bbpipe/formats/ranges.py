@@ -5,13 +5,12 @@ docs/formats.md gives the layout. The hashes cover only the files' paths, sizes 
 
 import base64
 import zlib
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Annotated
 
 import msgspec
 from xxhash import xxh3_128
 
-from bbpipe.formats.frames import SPAN_BYTES
 from bbpipe.pgformats.errors import FormatError
 
 ATOM_BYTES = 128 << 10
@@ -100,37 +99,6 @@ class RangeHash:
         self._value ^= atom.intdigest()
         atom.reset()
         self._atom_start += ATOM_BYTES
-
-
-def joined(ranges: Iterable[Range], total_bytes: int) -> Iterator[Range]:
-    """Merge neighbouring ranges into fewer and larger ones. `total_bytes` is the content of all of them."""
-    slice_bytes, last = max(SLICE_BYTES, total_bytes // GOOD_SLICES), None
-    for each in ranges:
-        if last and _joins(last, each, slice_bytes):
-            last.content_bytes += each.content_bytes
-            last.stored_bytes += each.stored_bytes
-            last.digest = (int.from_bytes(last.digest) ^ int.from_bytes(each.digest)).to_bytes(len(each.digest))
-            continue
-        if last:
-            yield last
-        last = each
-    if last:
-        yield last
-
-
-def _joins(first: Range, second: Range, slice_bytes: int) -> bool:
-    if second.digest:
-        return second.offset > 0 and first.content_bytes < slice_bytes
-    # Without a hash, a range is read as a tar, and so must not start inside a file.
-    is_alike = first.archive == second.archive and not first.digest
-    return second.offset > 0 or (is_alike and first.content_bytes + second.content_bytes <= SPAN_BYTES)
-
-
-def encode_table(archive_bytes: Mapping[str, int], ranges: Iterable[Range]) -> list[bytes]:
-    """The paths of the manifest's entries that hold the table."""
-    packed = zlib.compress(msgspec.msgpack.encode(RangeTable(dict(archive_bytes), list(ranges))))
-    starts = range(0, len(packed), _ENTRY_BYTES)
-    return [b"%b%d:%b" % (PREFIX, at, base64.urlsafe_b64encode(packed[at : at + _ENTRY_BYTES])) for at in starts]
 
 
 def decode_table(paths: Sequence[bytes]) -> RangeTable:

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Protocol
 
 from bbpipe.formats.frames import Compression
+from bbpipe.formats.map.blocks import MEMBER_PATH
 from bbpipe.pgformats.archives import Entry
 from bbpipe.pgformats.errors import FormatError
 from bbpipe.pgformats.tar import Body, Kind, TarDecoder, TarMember
@@ -28,6 +29,8 @@ class TakesFiles(Protocol):
 class Unpacker:
     """Decompresses an archive if need be, and passes its members to `sink`. Bad input raises FormatError.
 
+    The map is left out, since it is true only of the archive that it lies in.
+
     `count` is called with the number of bytes in each write to the sink. `span` is as for `Decompressor`, and
     `on_damage` as for `TarDecoder`.
     """
@@ -46,6 +49,7 @@ class Unpacker:
         self._sink = sink
         self._count = count
         self._tar = TarDecoder(on_damage)
+        self._is_in_map = False
         self._decompressor = None
         if compression:
             from bbpipe.formats.compression import Decompressor
@@ -68,7 +72,9 @@ class Unpacker:
     def _feed_tar(self, pieces: list[memoryview]) -> None:
         sink = self._sink
         for event in self._tar.feed(pieces):
-            if type(event) is Body:
+            if self._is_in_map:
+                self._is_in_map = type(event) is Body
+            elif type(event) is Body:
                 sink.write(event.pieces)
                 self._count(event.size)
             elif type(event) is TarMember:
@@ -81,9 +87,11 @@ class Unpacker:
                     event.link_target,
                     event.header,
                 )
-                if event.kind is Kind.FILE:
-                    sink.open(entry)
-                else:
+                if event.kind is not Kind.FILE:
                     sink.add(entry)
+                elif event.path == MEMBER_PATH:
+                    self._is_in_map = True
+                else:
+                    sink.open(entry)
             else:
                 sink.close()

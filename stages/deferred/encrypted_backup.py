@@ -23,7 +23,6 @@ from bbpipe.repository.record import MAX_ENDING_BYTES, Encrypted, add_record, fi
 from bbpipe.repository.stored_file import archive_sizes
 from bbpipe.repository.stores.base import Item
 from bbpipe.stages.deferred.described import store_record
-from bbpipe.stages.deferred.range_log import RangeLog
 from bbpipe.stages.deferred.spool import naming_temporary_folder, new_spool
 
 
@@ -41,12 +40,12 @@ class EncryptedBackup:
         file = self._keyring.new_file()
         return file.header(ObjectStamp(self._token, name, self._keyring.short_recipients).stanza), file.payload
 
-    def manifests(self, items: Mapping[str, Item], context: Context, ranges: RangeLog | None) -> dict[str, IO[bytes]]:
+    def manifests(self, items: Mapping[str, Item], context: Context) -> dict[str, IO[bytes]]:
         """The manifests by name, in the order in which to store them. `items` are the objects, by their final names."""
         if not self.manifest.seek(0, os.SEEK_END):
             raise UsageError("an encrypted backup needs a manifest, and this one has none", "copy it to stdout instead")
         with naming_temporary_folder():
-            store_record(self.manifest, archive_sizes(self._decrypted(items)), context, ranges)
+            store_record(self.manifest, archive_sizes(self._decrypted(items)), context)
             try:
                 encrypted = self._encrypted()
                 return {

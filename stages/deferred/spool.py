@@ -1,5 +1,6 @@
 """Holds a file that must wait for others, such as a manifest. A large one goes to a temporary file."""
 
+import os
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,6 +11,11 @@ from bbpipe.pgformats.archives import Entry
 from bbpipe.pipeline.errors import os_failure
 
 MEMORY_BYTES = 1 << 20
+
+
+def large_files_folder() -> str:
+    """Where a temporary file goes that grows with the cluster. Unlike /tmp, /var/tmp is hardly ever in memory."""
+    return "/var/tmp" if not os.environ.get("TMPDIR") and os.access("/var/tmp", os.W_OK) else tempfile.gettempdir()
 
 
 def new_spool() -> IO[bytes]:

@@ -14,12 +14,11 @@ from bbpipe.pgformats.tar import Kind
 from bbpipe.pipeline.context import Context
 from bbpipe.pipeline.errors import RunError
 from bbpipe.pipeline.messages import Fact
+from bbpipe.stages.deferred.spool import large_files_folder
 
 if TYPE_CHECKING:
     from bbpipe.formats.age.payload import Payload
 
-LARGE_FILES_FOLDER = "/var/tmp"
-"""Unlike /tmp, this is hardly ever in memory."""
 KEY_BYTES = 32
 _LENGTH = struct.Struct("<I")
 
@@ -36,8 +35,7 @@ class WalSpool:
     """
 
     def __init__(self, *, encrypts: bool) -> None:
-        prefers_large = not os.environ.get("TMPDIR") and os.access(LARGE_FILES_FOLDER, os.W_OK)
-        self.folder = LARGE_FILES_FOLDER if prefers_large else tempfile.gettempdir()
+        self.folder = large_files_folder()
         self._cipher = _new_cipher() if encrypts else None
         self._frames_written = 0
         try:

@@ -5,17 +5,20 @@ import time
 
 from msgspec.structs import replace
 
-from bbpipe.contracts.directives import RangeEnds, Turn, TurnEnds
+from bbpipe.contracts.directives import Turn, TurnEnds
 from bbpipe.contracts.facts import BackupStarted
 from bbpipe.contracts.sink import FileSink, Filter
-from bbpipe.formats.frames import SPAN_BYTES
+from bbpipe.formats.map.tables import member_bytes
 from bbpipe.pgformats.archives import MAIN, MANIFEST, STORED, UNKNOWN_SIZE, Entry, archive_name
 from bbpipe.pgformats.errors import FormatError
-from bbpipe.pgformats.label import LABEL_PATH
-from bbpipe.pgformats.tar import BLOCK_BYTES, TERMINATOR, Kind, make_header, padding_bytes, resized_header
+from bbpipe.pgformats.tar import TERMINATOR, Kind, make_header, padding_bytes, resized_header
 from bbpipe.pipeline.context import Context
 from bbpipe.pipeline.errors import RunError
-from bbpipe.stages.deferred.range_log import RangeLog
+from bbpipe.stages.deferred.ending import ending
+from bbpipe.stages.deferred.map_log import MapLog
+
+LARGE_FILE_BYTES = 4 << 20
+"""A file of this size has frames of its own, so that they start at its pages."""
 
 _PADDING = memoryview(TERMINATOR)
 
@@ -23,21 +26,17 @@ _PADDING = memoryview(TERMINATOR)
 class Pack(Filter):
     """Gives each file a tar header and padding, and writes it into the archive that its entry names.
 
-    With `spans`, a `Compress` stage follows, which gives each archive its terminator. The archive is then closed and
-    reopened now and then, before a header, so that a reader can start there. It is also closed at the end of each turn.
-
-    Without `spans`, the tar is stored as it is, so the stored size of each range is known here, and goes to `ranges`.
+    If it `is_framed`, a `Compress` stage follows, which ends each archive. Closing the archive then ends only a frame,
+    as is done at the end of each turn. Otherwise the tar is stored as it is, and the map in `map_log` is added here.
     """
 
-    def __init__(self, onward: FileSink, context: Context, *, spans: bool, ranges: RangeLog | None = None) -> None:
+    def __init__(self, onward: FileSink, context: Context, *, is_framed: bool, map_log: MapLog | None = None) -> None:
         super().__init__(onward, context)
-        self._spans = spans
+        self._is_framed = is_framed
+        self._map_log = map_log
         self._archive: int | None = None
-        self._span_bytes = self._mode = 0
+        self._tar_bytes = self._mode = 0
         self._member: Entry | None = None
-        self._ranges = ranges
-        self._framing_bytes = 0
-        """The headers and the padding in the present range."""
 
     def add(self, entry: Entry) -> None:
         self._put_header(entry)
@@ -58,14 +57,7 @@ class Pack(Filter):
         if not member:
             self.onward.close()
         elif not member.part or member.part.stop == member.size:
-            self._put_framing(_PADDING[: padding_bytes(member.size)])
-
-    def end_range(self, record: RangeEnds) -> None:
-        if self._spans:
-            self.onward.end_range(record)
-        elif self._ranges:
-            self._ranges.add(record.ended, record.ended.content_bytes + self._framing_bytes)
-        self._framing_bytes = 0
+            self.onward.write([_PADDING[: padding_bytes(member.size)]])
 
     def turn(self, turn: Turn) -> None:
         if isinstance(turn, TurnEnds):
@@ -74,7 +66,7 @@ class Pack(Filter):
 
     def pause(self) -> None:
         # Small frames compress badly.
-        if not self._spans:
+        if not self._is_framed:
             self.onward.pause()
 
     def finish(self) -> None:
@@ -83,31 +75,29 @@ class Pack(Filter):
 
     def _put_header(self, entry: Entry) -> None:
         self._enter(entry.archive)
-        if self._spans and (self._span_bytes >= SPAN_BYTES or entry.path == LABEL_PATH):
-            # The label starts a span, so that a reader finds it quickly even where it comes last.
+        self.onward.write([memoryview(entry.header or _header_for(entry))])
+        self._tar_bytes += member_bytes(entry.size)
+        if self._is_framed and entry.size >= LARGE_FILE_BYTES and not entry.part:
             self.onward.close()
-            self._begin_span(entry.archive)
-        self._put_framing(memoryview(entry.header or _header_for(entry)))
-        self._span_bytes += BLOCK_BYTES + entry.size
-
-    def _put_framing(self, view: memoryview) -> None:
-        self.onward.write([view])
-        self._framing_bytes += len(view)
+            self.onward.pause()
+            self._open_archive(entry.archive)
 
     def _enter(self, archive: int) -> None:
         if archive != self._archive:
             self._end_archive()
-            self._begin_span(archive)
+            self._open_archive(archive)
 
-    def _begin_span(self, archive: int) -> None:
+    def _open_archive(self, archive: int) -> None:
         self._mode = self._mode or self.context.wait(BackupStarted).directory_mode & 0o666
         self.onward.open(Entry(MAIN, Kind.FILE, archive_name(archive), UNKNOWN_SIZE, self._mode))
-        self._archive, self._span_bytes = archive, 0
+        self._archive, self._tar_bytes = archive, 0
 
     def _end_archive(self) -> None:
         if self._archive is not None:
-            if not self._spans:
-                self.onward.write([_PADDING])
+            if not self._is_framed:
+                log = self._map_log if self._archive == MAIN else None
+                for frame in ending(None, self._tar_bytes, log, self.context):
+                    self.onward.write([frame.stored])
             self.onward.close()
             self._archive = None
 

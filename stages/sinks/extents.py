@@ -10,7 +10,6 @@ from bbpipe.contracts.directives import (
     Directory,
     Extent,
     Milestone,
-    RangeEnds,
     Removal,
     Turn,
     TurnEnds,
@@ -130,14 +129,6 @@ class ExtentSink(FileSink):
         self._append(turn, 0)
         if isinstance(turn, TurnEnds):
             self._publish()
-
-    def end_range(self, directive: RangeEnds) -> None:
-        extent = self._end_extent()
-        self._append(directive, len(directive.ended.path))
-        if directive.ended.content_bytes > self._slot_bytes:
-            # The next slice of a large file then fills whole slots, and so makes no further frame.
-            self._publish()
-        self._begin(_continuation(extent, extent.offset + extent.length), aligned=True)
 
     def pause(self) -> None:
         """Publish what can be written now. The open file's last partial page, or all of a small file, moves on.

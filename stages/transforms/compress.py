@@ -5,14 +5,15 @@ from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from bbpipe.contracts.directives import Directive, Extent, Milestone, RangeEnds, TurnBegins, TurnEnds, decode_directives
+from bbpipe.contracts.directives import Directive, Extent, Milestone, TurnBegins, TurnEnds, decode_directives
+from bbpipe.formats.compression import Frame, make_frame
 from bbpipe.formats.frames import Method
 from bbpipe.pgformats.archives import MANIFEST_NAME
 from bbpipe.pipeline.context import TICK_SECONDS, Context
 from bbpipe.pipeline.ring import Inbox, Ring, Slot
 from bbpipe.pipeline.stage import Stage
 from bbpipe.stages.sinks.chain import Chain
-from bbpipe.stages.transforms.framing import Frame, Framer, Framing, make_frame
+from bbpipe.stages.transforms.framing import Framer, Framing
 
 TURN_SECONDS = 0.005
 """A wait for the lane's turn cannot also wait for the ring, so it is kept short."""
@@ -48,7 +49,7 @@ class Compress(Stage):
         # The compression libraries release the GIL.
         self._pool = ThreadPoolExecutor(self.threads, "compress")
         self._held: deque[_WaitingFrame] = deque()
-        self._framer = Framer(self.framing, self.lane, self.method, self.sink.build(context))
+        self._framer = Framer(self.framing, self.lane, self.method, self.sink.build(context), context)
         while not self._inbox.ended or self._held:
             self._take_slots()
             if not self._held:
@@ -88,8 +89,6 @@ class Compress(Stage):
                     framer.take(directive, next(unused))
                 case Milestone():
                     framer.milestone(directive)
-                case RangeEnds(ended):
-                    framer.end_range(ended)
                 case TurnBegins():
                     self._await_turn(directive)
                 case TurnEnds():

@@ -1,36 +1,19 @@
-"""Strings frames together into archives, and ends each with its terminator and index, whichever lanes made them."""
-
-import os
-import struct
+"""Strings frames together into archives, whichever lanes made them, and ends each archive."""
 
 import msgspec
 
 from bbpipe.contracts.directives import Extent, Milestone, TurnBegins
 from bbpipe.contracts.sink import FileSink
-from bbpipe.formats.compression import compress_frame, crc32, crc32_combine
-from bbpipe.formats.frames import GZIP_HEADER, SPAN_BYTES, SUFFIXES, Method, Span, encode_ending
-from bbpipe.formats.ranges import Range
-from bbpipe.pgformats.archives import MAIN, MANIFEST_NAME, UNKNOWN_SIZE, Entry
-from bbpipe.pgformats.tar import TERMINATOR, Kind
-from bbpipe.pipeline._native import memory_file
+from bbpipe.formats.compression import Frame, crc32_combine
+from bbpipe.formats.frames import GZIP_HEADER, SUFFIXES, Method, gzip_trailer
+from bbpipe.pgformats.archives import MAIN, MANIFEST_NAME, UNKNOWN_SIZE, WAL, Entry, archive_name
+from bbpipe.pgformats.tar import Kind
+from bbpipe.pipeline.context import Context
 from bbpipe.pipeline.sharing import Baton
-from bbpipe.stages.deferred.range_log import RangeLog
+from bbpipe.stages.deferred.ending import ending
+from bbpipe.stages.deferred.map_log import MapLog
 
-_SPAN = struct.Struct("=QQ")
-
-
-class Frame(msgspec.Struct, frozen=True):
-    stored: memoryview
-    tar_bytes: int
-    crc32: int
-    """The checksum of the bytes before compression, which only gzip needs."""
-
-
-def make_frame(method: Method | None, data: memoryview) -> Frame:
-    if not (method and data):
-        return Frame(data, len(data), 0)
-    checksum = crc32(data) if method.compression == "gzip" else 0
-    return Frame(memoryview(compress_frame(method, data)), len(data), checksum)
+_UNMAPPED = (MANIFEST_NAME, archive_name(WAL))
 
 
 class _Archive(msgspec.Struct, array_like=True):
@@ -38,38 +21,34 @@ class _Archive(msgspec.Struct, array_like=True):
 
     name: bytes = b""
     crc32: int = 0
-    ended_spans: int = 0
-    span_stored_bytes: int = 0
-    span_tar_bytes: int = 0
-    range_stored_bytes: int = 0
+    stored_bytes: int = 0
+    tar_bytes: int = 0
 
 
 class Framing:
     """What the lanes that make one stream of archives share. Make it before the fork."""
 
-    def __init__(self, lanes: int, ranges: RangeLog | None = None) -> None:
-        self.ranges = ranges
+    def __init__(self, lanes: int, map_log: MapLog | None = None) -> None:
+        self.map_log = map_log
         self.is_shared = lanes > 1
         self.baton = Baton(lanes, _Archive())
-        self.spans_fd = memory_file()
 
 
 class Framer:
     """Adds one lane's frames to the archives, during that lane's turns."""
 
-    def __init__(self, framing: Framing, lane: int, method: Method | None, sink: FileSink) -> None:
+    def __init__(self, framing: Framing, lane: int, method: Method | None, sink: FileSink, context: Context) -> None:
+        self._context = context
         self._framing = framing
         self._lane = lane
         self._method = method
         self._sink = sink
         self._archive = _Archive()
         self._has_turn = not framing.is_shared
-        self._new_turn: TurnBegins | None = None
-        """The present turn, until its first extent has come."""
 
     def try_turn(self, turn: TurnBegins, timeout_seconds: float) -> bool:
         if archive := self._framing.baton.take(self._lane, turn.number, timeout_seconds):
-            self._archive, self._has_turn, self._new_turn = archive, True, turn
+            self._archive, self._has_turn = archive, True
         return self._has_turn
 
     def end_turn(self) -> None:
@@ -78,21 +57,12 @@ class Framer:
 
     def take(self, extent: Extent, frame: Frame) -> None:
         assert self._has_turn
-        turn, self._new_turn = self._new_turn, None
         if extent.path != self._archive.name:
             self._end_archive()
             self._begin_archive(extent)
-        elif turn:
-            if not turn.continues_file and self._archive.span_tar_bytes >= SPAN_BYTES:
-                self._end_span()
-        elif extent.opens:
-            self._end_span()
         self._add(frame)
-
-    def end_range(self, ended: Range) -> None:
-        assert self._framing.ranges
-        self._framing.ranges.add(ended, self._archive.range_stored_bytes)
-        self._archive.range_stored_bytes = 0
+        if frame.tar_bytes and (log := self._frame_log):
+            log.add_frame(len(frame.stored), frame.tar_bytes, self._context)
 
     def milestone(self, milestone: Milestone) -> None:
         self._sink.milestone(milestone)
@@ -111,22 +81,22 @@ class Framer:
             self._end_archive()
             self._sink.finish()
 
+    @property
+    def _is_gzip(self) -> bool:
+        return bool(self._method and self._method.compression == "gzip")
+
+    @property
+    def _frame_log(self) -> MapLog | None:
+        """The log, if the map is to list the open archive's frames."""
+        return self._framing.map_log if self._method and self._archive.name not in _UNMAPPED else None
+
     def _add(self, frame: Frame) -> None:
         archive = self._archive
         self._sink.write([frame.stored])
-        archive.span_stored_bytes += len(frame.stored)
-        archive.range_stored_bytes += len(frame.stored)
-        archive.span_tar_bytes += frame.tar_bytes
-        if self._method and self._method.compression == "gzip":
+        archive.stored_bytes += len(frame.stored)
+        archive.tar_bytes += frame.tar_bytes
+        if self._is_gzip and frame.tar_bytes:
             archive.crc32 = crc32_combine(archive.crc32, frame.crc32, frame.tar_bytes)
-
-    def _end_span(self) -> None:
-        archive = self._archive
-        if self._method and archive.span_tar_bytes:
-            sizes = _SPAN.pack(archive.span_stored_bytes, archive.span_tar_bytes)
-            os.pwrite(self._framing.spans_fd, sizes, archive.ended_spans * _SPAN.size)
-            archive.ended_spans += 1
-            archive.span_stored_bytes = archive.span_tar_bytes = 0
 
     def _begin_archive(self, extent: Extent) -> None:
         self._archive = _Archive(extent.path)
@@ -134,17 +104,19 @@ class Framer:
         suffix = SUFFIXES[compression].encode() if compression else b""
         self._sink.open(Entry(MAIN, Kind.FILE, extent.path + suffix, UNKNOWN_SIZE, extent.mode))
         if compression == "gzip":
-            self._sink.write([memoryview(GZIP_HEADER)])
+            self._add(Frame(memoryview(GZIP_HEADER), 0, 0))
 
     def _end_archive(self) -> None:
         archive = self._archive
         if not archive.name:
             return
         if archive.name != MANIFEST_NAME:
-            self._add(make_frame(self._method, memoryview(TERMINATOR)))
-            if self._method:
-                self._end_span()
-                sizes = os.pread(self._framing.spans_fd, archive.ended_spans * _SPAN.size, 0)
-                spans = [Span(0, *each) for each in _SPAN.iter_unpack(sizes)]
-                self._sink.write([memoryview(encode_ending(self._method.compression, spans, archive.crc32))])
+            if log := self._frame_log:
+                log.end_frames(self._context)
+            log = self._framing.map_log if archive.name == archive_name(MAIN) else None
+            for frame in ending(self._method, archive.stored_bytes, log, self._context):
+                self._add(frame)
+                self.let_go()
+            if self._is_gzip:
+                self._sink.write([memoryview(gzip_trailer(archive.crc32, archive.tar_bytes))])
         self._sink.close()

@@ -17,6 +17,7 @@ from bbpipe.pgformats.lsn import WalPoint, WalRange, format_lsn, parse_lsn
 from bbpipe.pgformats.recovery import primary_conninfo, settings_text
 from bbpipe.pgformats.relations import SEGMENT_BLOCKS, incremental_path, parse_relation_path, whole_path
 from bbpipe.pgformats.wire import parse_row
+from harness.spans import encode_ending
 from harness.streams import flip_bit
 
 lsns = st.integers(0, 2**64 - 1)
@@ -84,7 +85,7 @@ def test_index_reads_back_and_a_flipped_bit_never_gives_other_spans(compression,
     start = len(frames.GZIP_HEADER) * (compression == "gzip")
     offsets = list(accumulate((stored for stored, _ in sizes), initial=start))
     spans = [frames.Span(offset, *size) for offset, size in zip(offsets, sizes, strict=False)]
-    ending = frames.encode_ending(compression, spans, 7)
+    ending = encode_ending(compression, spans, 7)
     assert frames.measure_index(compression, ending[-frames.TAIL_BYTES :]) == len(ending)
     assert frames.decode_index(compression, ending, offsets[-1] + len(ending)) == spans
     damaged = flip_bit(ending, data.draw(st.integers(0, len(ending) - 1)))

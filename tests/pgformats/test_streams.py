@@ -11,12 +11,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from bbpipe.formats.compression import OUTPUT_BYTES, Decompressor, compress_frame, crc32
-from bbpipe.formats.frames import GZIP_HEADER, Method, Span, encode_ending
+from bbpipe.formats.frames import GZIP_HEADER, Method, Span
 from bbpipe.pgformats import backup_reply, tar, wire
 from bbpipe.pgformats.checksums import DIGEST_BYTES, digest_of
 from bbpipe.pgformats.errors import FormatError
 from bbpipe.pgformats.lsn import WalRange
 from bbpipe.pgformats.manifest import ManifestDecoder, ManifestEncoder, ManifestFile, ManifestRewriter, with_content
+from harness.spans import encode_ending
 from harness.streams import flip_bit, member
 
 seeds = st.integers(0, 2**32)

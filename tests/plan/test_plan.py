@@ -89,8 +89,8 @@ CHECKS = "VerifyAtEnd RequireManifest RequireWholeControl"
         (CLONE, f"{CHECKS} Describe Journaling JournalOthers RouteToRoots"),
         (f"{CLONE} target.resume=false", f"{CHECKS} Describe RouteToRoots"),
         (f"{CLONE} target.resume=false source.manifest=off", "RequireWholeControl RouteToRoots"),
-        (BACKUP, f"{CHECKS} Describe WatchConfiguration HashRanges Pack Unfinished"),
-        (f"{BACKUP} target.path={{bucket}} target.standby=true", f"{CHECKS} Describe AddRecovery HashRanges Pack"),
+        (BACKUP, f"{CHECKS} Describe WatchConfiguration MapMembers Pack Unfinished"),
+        (f"{BACKUP} target.path={{bucket}} target.standby=true", f"{CHECKS} Describe AddRecovery MapMembers Pack"),
         (
             f"{BACKUP} target.path=- wal.method=fetch",
             "VerifyAtEnd RequireManifest RequireWal RequireWholeControl Describe WatchConfiguration OneArchive Pack",

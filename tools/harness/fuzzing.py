@@ -39,6 +39,7 @@ with atheris.instrument_imports(include=["bbpipe"]):
     from bbpipe.stages.filters.wal_check import wal_findings
     from bbpipe.workdir import journal_format as records
     from bbpipe.workdir import kept
+    from harness.spans import encode_ending
     from harness.streams import member
 
 _IDENTITY = Identity(bech32.bech32_encode("age-secret-key-", bech32.convertbits(bytes(range(32)), 8, 5) or []))
@@ -215,7 +216,7 @@ def _samples() -> dict[Callable[[bytes], None], list[bytes]]:
         ],
         _manifest: [encoder.add(file) + encoder.finish([WalRange(1, 1, 2)]) + b"\x09"],
         _incremental: [incremental.encode_header(incremental.IncrementalHeader(9, [1, 2, 5]))[:64]],
-        _index: [frames.encode_ending(each, [frames.Span(0, 9, 9)], 0) for each in frames.SUFFIXES],
+        _index: [encode_ending(each, [frames.Span(0, 9, 9)], 0) for each in frames.SUFFIXES],
         _delta: [b"\0\0\0\3\0\0abc", msgspec.msgpack.encode([{"base.tar": 9}, [ranges.Range(0, b"a", 1, 0, 9)]])],
         _journal: [records.HEADER + records.encode(each) for each in (batch, records.Places({0: b"a"}, [], []))],
         _compression: [

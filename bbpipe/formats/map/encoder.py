@@ -45,7 +45,7 @@ class TableEncoder:
         self._hashes = hashes
         self._write = write
         self.body_bytes = hashes * HASH_BYTES
-        self._archives: list[MappedArchive] = []
+        self.archives: list[MappedArchive] = []
         self._hashes_taken = self._member_tables = 0
         self._keys, self._table_of_key = array("Q"), array("I")
 
@@ -58,7 +58,7 @@ class TableEncoder:
             refs.append(self._add_table(table, tar_offset, start))
             tar_offset, start = tar_offset + sum(table.tar_bytes), start + sum(table.stored_bytes)
         assert not refs or tar_offset == tar_bytes
-        self._archives.append(MappedArchive(number, tar_bytes, refs, members))
+        self.archives.append(MappedArchive(number, tar_bytes, refs, members))
 
     def finish(self) -> None:
         assert self._hashes_taken == self._hashes
@@ -69,7 +69,7 @@ class TableEncoder:
             tags[number] += tag
             tables[number].append(table)
         buckets = [self._add_table(Bucket(bytes(tags[number]), tables[number].tolist())) for number in range(count)]
-        root = self._add_table(Root(self._seed, self._archives, buckets))
+        root = self._add_table(Root(self._seed, self.archives, buckets))
         self._write(ROOT_SIZE.pack(root.length))
         self.body_bytes += ROOT_SIZE.size
 

@@ -28,7 +28,7 @@ from bbpipe.formats.map.tables import (
     split_key,
 )
 from bbpipe.pgformats.archives import Entry
-from bbpipe.pgformats.incremental import IncrementalHeader, decode_header, measure_header
+from bbpipe.pgformats.incremental import IncrementalHeader, decode_unpadded_header
 from bbpipe.pgformats.relations import PAGE_BYTES
 from bbpipe.pgformats.tar import BLOCK_BYTES, Kind, clean_path
 
@@ -78,7 +78,7 @@ class MappedMember(msgspec.Struct, frozen=True, gc=False):
         """The header, if this is an incremental file. Its nth block lies n pages after the header's `header_bytes`."""
         if self.kind is not Kind.FILE or not self.detail:
             return None
-        return decode_header(self.detail.ljust(measure_header(self.detail), b"\0"), self.size)
+        return decode_unpadded_header(self.detail, self.size)
 
 
 class _PlacedMembers:

@@ -6,8 +6,8 @@ from functools import partial
 
 from bbpipe.contracts.directives import DIRECTIVE_BYTES
 from bbpipe.contracts.roles import Role
+from bbpipe.pgformats.relations import PAGE_BYTES
 from bbpipe.pipeline.errors import UsageError, spell
-from bbpipe.pipeline.memory import ALIGNMENT_BYTES
 from bbpipe.pipeline.quantities import MIB, format_bytes
 from bbpipe.pipeline.stage import stage_name, stage_numbers
 from bbpipe.plan.base import Flow, Inlets, Plan, TargetPlan
@@ -19,10 +19,11 @@ from bbpipe.plan.targets.tar_outlets import FolderOutlet, Outlet, RemoteOutlet, 
 from bbpipe.plan.targets.writers import fit_ring, wal_ring_shape
 from bbpipe.repository.location import Location
 from bbpipe.repository.stores.base import RemoteStore
-from bbpipe.stages.deferred.range_log import RangeLog
+from bbpipe.stages.deferred.ending import is_map_a_member
+from bbpipe.stages.deferred.map_log import MapLog, warn_of_no_room
 from bbpipe.stages.deferred.wal_spool import SpoolSink, WalSpool
 from bbpipe.stages.filters.configuration import WatchConfiguration
-from bbpipe.stages.filters.hash_ranges import HashRanges
+from bbpipe.stages.filters.map_members import MapMembers
 from bbpipe.stages.filters.one_archive import OneArchive
 from bbpipe.stages.filters.pack import Pack
 from bbpipe.stages.filters.recovery import AddRecovery
@@ -67,10 +68,9 @@ class _Tar(TargetPlan):
         self._plan = plan
         self._location = Location(plan.job.target.path)
         self._method = client_method(plan.job.target.compression)
-        has_ranges = plan.job.target.range_hashes and plan.job.source.manifest != "off" and not self._location.is_stdio
-        self._ranges = RangeLog() if has_ranges else None
         self._store = None if self._location.is_stdio else store_at(self._location.text, plan.job)
         self._outlet = self._choose_outlet()
+        self._map_log: MapLog | None = None
         self._spool: WalSpool | None = None
         """Where the WAL waits, if the outlet takes just one archive."""
 
@@ -80,6 +80,7 @@ class _Tar(TargetPlan):
             self._method = None
         else:
             encrypted = plan_encryption(self._plan, self._store)
+            self._map_log = self._plan_map(flow.lanes + flow.has_session)
         inlets = self._outlet.connect(flow, OUTLET_SHARE if self._method or flow.has_session else 1, encrypted)
         if inlets.wal:
             inlets = dataclasses.replace(inlets, wal=self._wal_lane(inlets.wal, flow))
@@ -95,24 +96,37 @@ class _Tar(TargetPlan):
         if not self._store:
             return StdoutOutlet(self._plan)
         if isinstance(self._store, RemoteStore):
-            return RemoteOutlet(self._plan, self._store, self._ranges)
-        return FolderOutlet(self._plan, self._ranges, is_compressed=self._method is not None)
+            return RemoteOutlet(self._plan, self._store)
+        return FolderOutlet(self._plan, is_compressed=self._method is not None)
+
+    def _plan_map(self, lanes: int) -> MapLog | None:
+        """A map needs a manifest beside the archives to point at it, and archives that are packed here."""
+        job = self._plan.job
+        if self._location.is_stdio or job.source.manifest == "off" or job.source.compression:
+            return None
+        if job.target.verbatim and is_map_a_member(self._method):
+            return None
+        try:
+            return MapLog(lanes, has_hashes=job.target.range_hashes)
+        except OSError as error:
+            warn_of_no_room(error, self._plan.warn)
+            return None
 
     def _only_lane(self, stream: Chain) -> Chain:
         if self._method:
             size = _Size.fitting(self._memory_bytes, self._threads).trimmed()
-            stream = self._framed(stream, Role.COMPRESS, None, size, Framing(1, self._ranges), 0)
+            stream = self._framed(stream, Role.COMPRESS, None, size, Framing(1, self._map_log), 0)
             self._explain(size, 1)
-        return self._watched(self._packed(stream, spans=self._method is not None, spool=self._spool))
+        return self._watched(self._packed(stream, 0, is_framed=self._method is not None, spool=self._spool))
 
     def _in_turns(self, inlets: Inlets, count: int) -> Inlets:
         """Give each lane, and the session, a stage that compresses its turns and splices them into the one stream."""
         [stream], memory_bytes = inlets.lanes, self._memory_bytes // (count + 1)
-        framing = Framing(count + 1, self._ranges)
+        framing = Framing(count + 1, self._map_log)
         role = Role.COMPRESS if self._method else Role.SPLICE
         size = _Size.fitting(memory_bytes, math.ceil(self._threads / count))
         lanes = [
-            self._packed(self._framed(stream, role, number, size, framing, lane), spans=True)
+            self._packed(self._framed(stream, role, number, size, framing, lane), lane, is_framed=True)
             for lane, number in enumerate(stage_numbers(count))
         ]
         # The session gives the manifest and any spooled WAL when the lanes have ended, so their CPUs are free for it.
@@ -123,7 +137,7 @@ class _Tar(TargetPlan):
         return dataclasses.replace(
             inlets,
             lanes=lanes,
-            session=self._watched(self._packed(session, spans=True, spool=self._spool)),
+            session=self._watched(self._packed(session, count, is_framed=True, spool=self._spool)),
             task_bytes=size.frame_bytes,
             turns_ahead=size.slots,
         )
@@ -135,7 +149,7 @@ class _Tar(TargetPlan):
             slots, frame_bytes = wal_ring_shape(self._plan)
             size = _Size(slots, frame_bytes, threads=min(self._threads, slots - 1))
             chain = self._framed(chain, Role.WAL_COMPRESS, None, size, Framing(1), 0)
-        chain = chain.behind(partial(Pack, spans=compresses))
+        chain = chain.behind(partial(Pack, is_framed=compresses))
         return chain if self._plan.job.wal.slot else chain.behind(DeliverAtOnce)
 
     @property
@@ -153,7 +167,7 @@ class _Tar(TargetPlan):
     def _framed(self, onward: Chain, role: Role, number: int | None, size: _Size, framing: Framing, lane: int) -> Chain:
         graph = self._plan.graph
         # A turn has a frame's worth of a file, and may have its header as well.
-        slot_bytes = size.frame_bytes + (ALIGNMENT_BYTES if framing.is_shared else 0)
+        slot_bytes = size.frame_bytes + (PAGE_BYTES if framing.is_shared else 0)
         ring = graph.ring(stage_name(role, number), size.slots, slot_bytes, DIRECTIVE_BYTES)
         graph.add(
             Compress(
@@ -169,10 +183,10 @@ class _Tar(TargetPlan):
         )
         return Chain.into([ring])
 
-    def _packed(self, chain: Chain, *, spans: bool, spool: WalSpool | None = None) -> Chain:
-        chain = chain.behind(partial(Pack, spans=spans, ranges=self._ranges))
-        if self._ranges:
-            chain = chain.behind(HashRanges)
+    def _packed(self, chain: Chain, lane: int, *, is_framed: bool, spool: WalSpool | None = None) -> Chain:
+        chain = chain.behind(partial(Pack, is_framed=is_framed, map_log=self._map_log))
+        if self._map_log:
+            chain = chain.behind(partial(MapMembers, log=self._map_log, lane=lane))
         return chain.behind(partial(OneArchive, wal=spool)) if self._location.is_stdio else chain
 
     def _watched(self, chain: Chain) -> Chain:

@@ -21,7 +21,6 @@ from bbpipe.repository.claim import Claim
 from bbpipe.repository.names import UNFINISHED
 from bbpipe.repository.stores.base import RemoteStore, Store
 from bbpipe.repository.stores.folder import Folder
-from bbpipe.stages.deferred.range_log import RangeLog
 from bbpipe.stages.filters.route import Unfinished
 from bbpipe.stages.filters.wal_release import EndObjects
 from bbpipe.stages.sinks.chain import Chain
@@ -58,9 +57,8 @@ class Outlet(ABC):
 
 
 class FolderOutlet(Outlet):
-    def __init__(self, plan: Plan, ranges: RangeLog | None, *, is_compressed: bool) -> None:
+    def __init__(self, plan: Plan, *, is_compressed: bool) -> None:
         self._plan = plan
-        self._ranges = ranges
         self._is_compressed = is_compressed
         self._writers = Writers(plan)
 
@@ -80,7 +78,6 @@ class FolderOutlet(Outlet):
         layout = TarFolderLayout(
             site=self._writers.site,
             claimant=claimant,
-            ranges=self._ranges,
             encrypted=encrypted,
             syncs=syncs,
             size_is_known=size_is_known,
@@ -91,9 +88,8 @@ class FolderOutlet(Outlet):
 
 
 class RemoteOutlet(Outlet):
-    def __init__(self, plan: Plan, store: RemoteStore, ranges: RangeLog | None) -> None:
+    def __init__(self, plan: Plan, store: RemoteStore) -> None:
         self._plan = plan
-        self._ranges = ranges
         self._store = store
         self._limits = store.upload_limits()
 
@@ -104,7 +100,6 @@ class RemoteOutlet(Outlet):
             store=self._store,
             claimant=claimant,
             keep_failed=plan.job.target.keep_failed,
-            ranges=self._ranges,
             encrypted=encrypted,
         )
         plan.graph.undo_steps.append(backup.undo)

@@ -18,7 +18,6 @@ from bbpipe.pipeline.messages import Facts, Notice, RunEnded
 from bbpipe.pipeline.quantities import MIB
 from bbpipe.repository.names import UNFINISHED, UNFINISHED_SUFFIX
 from bbpipe.stages.deferred.described import store_record
-from bbpipe.stages.deferred.range_log import RangeLog
 from bbpipe.stages.deferred.spool import new_spool
 from bbpipe.stages.targets.finish.syncer import Syncer
 
@@ -65,14 +64,12 @@ class Site:
     def sync_changes(self, roots: Roots, syncer: Syncer) -> None:
         syncer.sync(dict.fromkeys([*self.changed, *roots.paths.values()]))
 
-    def add_record(
-        self, archive_sizes: Mapping[str, int], context: Context, syncer: Syncer, ranges: RangeLog | None = None
-    ) -> None:
+    def add_record(self, archive_sizes: Mapping[str, int], context: Context, syncer: Syncer) -> None:
         """Put the backup's record into its manifest, if it has one."""
         path = os.path.join(self.path, MANIFEST_NAME + UNFINISHED)
         if exists(path):
             with failing_to("write", path), open(path, "r+b") as manifest:
-                store_record(manifest, archive_sizes, context, ranges)
+                store_record(manifest, archive_sizes, context)
             syncer.sync([path])
 
     def rewrite_manifest(

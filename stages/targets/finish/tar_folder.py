@@ -14,7 +14,6 @@ from bbpipe.pipeline.files import exists, sync_path
 from bbpipe.pipeline.messages import Facts, Notice
 from bbpipe.repository.names import CLAIM_NAME, UNFINISHED, UNFINISHED_SUFFIX
 from bbpipe.repository.stored_file import archive_sizes
-from bbpipe.stages.deferred.range_log import RangeLog
 from bbpipe.stages.targets.claimant import Claimant, lost_archive
 from bbpipe.stages.targets.finish.fitness import unfit_directory, warn_of_space
 from bbpipe.stages.targets.finish.layout import Layout
@@ -29,7 +28,6 @@ if TYPE_CHECKING:
 class TarFolderLayout(Layout):
     site: Site
     claimant: Claimant
-    ranges: RangeLog | None
     encrypted: "EncryptedBackup | None"
     syncs: bool
     size_is_known: bool
@@ -60,7 +58,7 @@ class TarFolderLayout(Layout):
         if self.encrypted:
             self._add_manifests(self.encrypted, context)
         else:
-            self.site.add_record(archive_sizes(self.claimant.store.items()), context, syncer, self.ranges)
+            self.site.add_record(archive_sizes(self.claimant.store.items()), context, syncer)
         # pg_verifybackup refuses a folder that holds anything else, so the claim goes first.
         self.claimant.release()
         self.site.publish(self._unfinished(), syncer)
@@ -81,7 +79,7 @@ class TarFolderLayout(Layout):
     def _add_manifests(self, encrypted: "EncryptedBackup", context: Context) -> None:
         items = {name.removesuffix(UNFINISHED_SUFFIX): item for name, item in self.claimant.store.items().items()}
         mode = context.wait(BackupStarted).directory_mode & 0o666
-        for name, content in encrypted.manifests(items, context, self.ranges).items():
+        for name, content in encrypted.manifests(items, context).items():
             self.site.add_file(name.encode() + UNFINISHED, content, mode, syncs=self.syncs)
 
     def _unfinished(self) -> list[bytes]:

@@ -22,7 +22,6 @@ from bbpipe.repository.names import (
 from bbpipe.repository.stored_file import archive_sizes
 from bbpipe.repository.stores.base import Content, Item, RemoteStore
 from bbpipe.stages.deferred.described import store_record
-from bbpipe.stages.deferred.range_log import RangeLog
 from bbpipe.stages.targets.claimant import Claimant, lost_archive
 from bbpipe.stages.targets.upload.objects import OpenUpload, Uploaded
 
@@ -37,7 +36,6 @@ class RemoteBackup:
     store: RemoteStore
     claimant: Claimant
     keep_failed: bool
-    ranges: RangeLog | None = None
     encrypted: "EncryptedBackup | None" = None
 
     def check(self, context: Context) -> None:
@@ -81,14 +79,14 @@ class RemoteBackup:
         since = time.monotonic()
         may_commit = context.may_commit()
         if self.encrypted:
-            manifests = self.encrypted.manifests(self._checked_items(context), context, self.ranges)
+            manifests = self.encrypted.manifests(self._checked_items(context), context)
             self.store.put(ENCRYPTED_MANIFEST_NAME, manifests[ENCRYPTED_MANIFEST_NAME])
             manifest = manifests[STORED_MANIFEST_NAME]
         elif may_commit:
             if not manifest.seek(0, os.SEEK_END):
                 message = f"a backup in {self.store.location} needs a manifest, and this one has none"
                 raise UsageError(message, "copy it to a folder instead")
-            store_record(manifest, archive_sizes(self._checked_items(context)), context, self.ranges)
+            store_record(manifest, archive_sizes(self._checked_items(context)), context)
         if may_commit:
             self.store.put(STORED_MANIFEST_NAME, manifest)
             self.claimant.release()

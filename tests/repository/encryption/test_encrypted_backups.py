@@ -66,11 +66,15 @@ def test_stdout_is_one_age_file(postgres, primary, key, workdir):
     assert_restores(postgres, workdir / "copy", primary)
 
 
-def test_readable_manifest_has_no_checksum_and_no_range(originals, key):
+def test_readable_manifest_has_no_checksum_and_no_pointer_to_the_map(originals, key):
     readable = json.loads((originals / "one/backup_manifest").read_bytes())["Files"]
     whole = json.loads(key.decrypt((originals / "one/backup_manifest.age").read_bytes()))["Files"]
     for files, has_them in ((readable, False), (whole, True)):
-        assert any("Checksum" in each for each in files) == any("ranges" in each["Path"] for each in files) == has_them
+        assert (
+            any("Checksum" in each for each in files)
+            == ("checksum" in files[-1]["Path"].partition('"map":')[2])
+            == has_them
+        )
 
 
 def flip(data, at):

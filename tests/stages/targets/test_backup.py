@@ -38,6 +38,7 @@ def test_backup_is_in_the_standard_format(method, postgres, primary, workdir):
     verify_tars(postgres, backup)
     unpack_with_standard_tools(backup, workdir / "by-hand", method)
     assert_restores(postgres, workdir / "by-hand", primary)
+    assert not list((workdir / "by-hand/pg_wal").glob("*map"))
 
     report = bbpipe("restore", backup, workdir / "copy", "--set=io.readers=2", "--json").report
     assert len([stage for stage in report["stages"] if stage["name"].startswith("read-")]) == 2

@@ -26,6 +26,8 @@ typedef struct {
     byte *at, *end;
     /* Of a table's rows; 0 for a stream. A table's chunk is one tile. */
     unsigned width;
+    /* Not 0 for each column in which a row differs from the first. */
+    byte varies[MAX_WIDTH];
 } Pile;
 
 typedef struct {
@@ -40,8 +42,19 @@ typedef struct {
 
 static void end_chunk(Pile *pile)
 {
-    if (pile->last != NULL)
-        pile->last->used_bytes = pile->at - pile->last->bytes;
+    Chunk *chunk = pile->last;
+    unsigned width = pile->width;
+
+    if (chunk == NULL)
+        return;
+    size_t used_bytes = chunk->used_bytes = pile->at - chunk->bytes;
+    for (unsigned column = 0; column < width; column += LANES) {
+        Vector first = *(Vector *)(pile->first->bytes + column), differs = *(Vector *)(pile->varies + column);
+#pragma GCC unroll 4
+        for (size_t at = column; at < used_bytes; at += width)
+            differs |= *(Vector *)(chunk->bytes + at) ^ first;
+        *(Vector *)(pile->varies + column) = differs;
+    }
 }
 
 static __attribute__((noinline)) void grow(Regrouper *self, Pile *pile)
@@ -178,33 +191,29 @@ static inline bool try_shape(Regrouper *self, unsigned index, const byte *tuple,
     } tails[MAX_FIELDS], *tail = tails;
     unsigned at = 0;
 
-    if (length == shape->whole_bytes) {
-        copy_over(row, tuple, length);
-        to += at = length;
-    } else
-        for (const Field *field = shape->fields; field < shape->fields + shape->count; field++) {
-            unsigned width = field->width, size = width;
+    for (const Field *field = shape->fields; field < shape->fields + shape->count; field++) {
+        unsigned width = field->width, size = width;
 
-            if (field->alignment > 1 && !skip_padding(tuple, &at, field->alignment))
+        if (field->alignment > 1 && !skip_padding(tuple, &at, field->alignment))
+            return false;
+        if (field->tails) {
+            /* A varlena with a long header is aligned, and starts with an even byte. */
+            if (!(tuple[at] & 1) && (!skip_padding(tuple, &at, 4) || tuple[at] & 1))
                 return false;
-            if (field->tails) {
-                /* A varlena with a long header is aligned, and starts with an even byte. */
-                if (!(tuple[at] & 1) && (!skip_padding(tuple, &at, 4) || tuple[at] & 1))
-                    return false;
-                size = varlena_bytes(number_at(tuple + at, 4));
-                if (size < 4 && !(tuple[at] & 1))
-                    return false;
-            }
-            if (at + size > length)
+            size = varlena_bytes(number_at(tuple + at, 4));
+            if (size < 4 && !(tuple[at] & 1))
                 return false;
-            copy_over(to, tuple + at, width);
-            if (size > width)
-                *tail++ = (__typeof__(*tail)){FIRST_TAILS + field->tails - 1, at + width, size - width};
-            else
-                for (unsigned blank = size; blank < width; blank += LANES)
-                    *(Vector *)(to + blank) = (Vector){0};
-            to += width, at += size;
         }
+        if (at + size > length)
+            return false;
+        copy_over(to, tuple + at, width);
+        if (size > width)
+            *tail++ = (__typeof__(*tail)){FIRST_TAILS + field->tails - 1, at + width, size - width};
+        else
+            for (unsigned blank = size; blank < width; blank += LANES)
+                *(Vector *)(to + blank) = (Vector){0};
+        to += width, at += size;
+    }
     put_number(to, length - at, REST_LENGTH_BYTES);
     if (shape->flags & IS_NUMBERED)
         row[OWN_NUMBER_AT] = tuple[OWN_NUMBER_AT] - number;
@@ -238,6 +247,28 @@ static inline unsigned take_tuple(Regrouper *self, Pointer pointer, unsigned spe
     return 0;
 }
 
+/* Most tuples of narrow tables and indexes are like the one before, and lie just below it. Gives how many it took. */
+static inline unsigned take_alike(Regrouper *self, Pile *table, bool is_numbered, unsigned number, Bounds bounds)
+{
+    const byte *page = self->page, *next = page + HEADER_BYTES + number * POINTER_BYTES, *end = page + bounds.lower;
+    uint32_t bits = number_at(next - POINTER_BYTES, POINTER_BYTES), length = bits >> 17, first = number;
+    const byte *tuple = page + (bits & 0x7FFF);
+    uint64_t signature = signature_of(tuple, bounds.special);
+    byte *row = table->at, *rows_end = table->end;
+
+    for (; next < end && row < rows_end; next += POINTER_BYTES, row += length + REST_LENGTH_BYTES) {
+        if (number_at(next, POINTER_BYTES) != (bits -= length) || signature_of(tuple -= length, bounds.special) != signature)
+            break;
+        copy_over(row, tuple, length);
+        put_number(row + length, 0, REST_LENGTH_BYTES);
+        number++;
+        if (is_numbered)
+            row[OWN_NUMBER_AT] = tuple[OWN_NUMBER_AT] - number;
+    }
+    table->at = row;
+    return number - first;
+}
+
 static void take_tuples(Regrouper *self, Bounds bounds)
 {
     unsigned count = (bounds.lower - HEADER_BYTES) / POINTER_BYTES, main_run = bounds.special, side_run = 0;
@@ -262,6 +293,13 @@ static void take_tuples(Regrouper *self, Bounds bounds)
                 put_number(new_row(self, OFFSETS), pointer.offset / WORD_BYTES, 2);
         }
         codes[index] = pointer.flags << 6 | place << 4 | shape;
+        if (shape && place == BELOW_MAIN_RUN && pointer.length == self->shapes[shape - 1].whole_bytes) {
+            bool is_numbered = self->shapes[shape - 1].flags & IS_NUMBERED;
+            unsigned alike = take_alike(self, &self->tables[FIRST_SHAPE + shape - 1], is_numbered, index + 1, bounds);
+
+            memset(codes + index + 1, codes[index], alike);
+            index += alike, main_run -= alike * pointer.length;
+        }
     }
 }
 
@@ -359,21 +397,6 @@ static size_t bytes_in(Pile *pile)
     return count;
 }
 
-/* Sets a byte of `varies` for each column in which a row differs from the first. */
-static void find_varying(const Pile *table, byte *varies)
-{
-    unsigned width = table->width;
-
-    for (const Chunk *tile = table->first; tile != NULL; tile = tile->next)
-        for (unsigned column = 0; column < width; column += LANES) {
-            Vector first = *(Vector *)(table->first->bytes + column), differs = *(Vector *)(varies + column);
-#pragma GCC unroll 4
-            for (size_t at = column; at < tile->used_bytes; at += width)
-                differs |= *(Vector *)(tile->bytes + at) ^ first;
-            *(Vector *)(varies + column) = differs;
-        }
-}
-
 /* Copies each column of the table to its place in `columns`, if it has one. */
 static void transpose_table(const Pile *table, byte *const *columns)
 {
@@ -438,13 +461,11 @@ static void write_table(Output *output, Pile *table)
 {
     unsigned width = table->width;
     size_t rows = bytes_in(table) / width, count = 0;
-    byte varies[MAX_WIDTH] = {0}, *columns[MAX_WIDTH] = {NULL}, *codes = output->entry + 4;
+    byte *varies = table->varies, *columns[MAX_WIDTH] = {NULL}, *codes = output->entry + 4;
     float bits[MAX_WIDTH];
 
     put_number(output->entry, rows, 4);
     output->entry += 4 + 2 * width;
-    if (rows)
-        find_varying(table, varies);
     for (unsigned number = 0; number < width; number++)
         if (varies[number])
             columns[number] = output->at + rows * count++;

@@ -199,6 +199,39 @@ static inline bool take_offset(Ungrouper *self, unsigned *offset)
     return row != NULL;
 }
 
+/* Copies a row that is a whole tuple. The last vector overlaps the one before, so that the tuple above is untouched. */
+static inline void put_whole(byte *tuple, const byte *row, unsigned length)
+{
+    if (length == WORD_BYTES) {
+        memcpy(tuple, row, WORD_BYTES);
+        return;
+    }
+    if (length > LANES)
+        copy_over(tuple, row, length - LANES);
+    *(Vector *)(tuple + length - LANES) = *(const Vector *)(row + length - LANES);
+}
+
+/* The quick way for the tuples after line pointer `number` that are whole and have its code. Gives how many it put. */
+static inline unsigned put_alike(byte *page, Table *table, bool is_numbered, const byte *codes, unsigned number,
+                                 unsigned count)
+{
+    byte *pointers = page + HEADER_BYTES, code = codes[number - 1];
+    uint32_t bits = number_at(pointers + (number - 1) * POINTER_BYTES, POINTER_BYTES), first = number;
+    unsigned length = table->width - REST_LENGTH_BYTES, offset = bits & 0x7FFF;
+    const byte *row = table->row, *rows_end = table->rows_end;
+
+    for (size_t row_bytes = table->row_bytes; number < count && row < rows_end && offset >= length; row += row_bytes) {
+        if (codes[number] != code || number_at(row + length, REST_LENGTH_BYTES))
+            break;
+        put_whole(page + (offset -= length), row, length);
+        put_number(pointers + number++ * POINTER_BYTES, bits -= length, POINTER_BYTES);
+        if (is_numbered)
+            page[offset + OWN_NUMBER_AT] = row[OWN_NUMBER_AT] + number;
+    }
+    table->row = row;
+    return number - first;
+}
+
 static bool put_tuples(Ungrouper *self, Bounds bounds)
 {
     unsigned count = (bounds.lower - HEADER_BYTES) / POINTER_BYTES, main_run = bounds.special, side_run = 0;
@@ -206,39 +239,41 @@ static bool put_tuples(Ungrouper *self, Bounds bounds)
     byte built[PAGE_BYTES + SPARE_BYTES];
 
     for (unsigned index = 0; codes != NULL && index < count; index++) {
-        unsigned code = codes[index], number = code & 15, place = code >> 4 & 3, offset = 0, length = 0;
+        unsigned code = codes[index], number = code & 15, place = code >> 4 & 3, offset = 0;
 
         if (number > self->shape_count || (place >= AT_OFFSET && !take_offset(self, &offset)))
             return false;
-        if (number) {
-            const Shape *shape = &self->shapes[number - 1];
-            const byte *row = next_row(&self->tables[FIRST_SHAPE + number - 1]);
-
-            if (row == NULL)
-                return false;
-            bool is_whole = shape->whole_bytes && !number_at(row + shape->whole_bytes, REST_LENGTH_BYTES);
-            length = is_whole ? shape->whole_bytes : build_tuple(self, shape, row, built);
-            unsigned room = aligned(length, WORD_BYTES);
-            if (place == BELOW_MAIN_RUN)
-                offset = main_run -= room;
-            else
-                offset = side_run = place == BELOW_SIDE_RUN ? side_run - room : offset * WORD_BYTES;
-            if (length == 0 || offset > PAGE_BYTES - room)
-                return false;
-            byte *tuple = self->page + offset;
-            if (!is_whole)
-                memcpy(tuple, built, room);
-            else if (room == WORD_BYTES)
-                memcpy(tuple, row, WORD_BYTES);
-            else {
-                /* The last vector overlaps the one before it, so that the tuple above this one stays as it is. */
-                copy_over(tuple, row, room - LANES);
-                *(Vector *)(tuple + room - LANES) = *(const Vector *)(row + room - LANES);
-            }
-            if (shape->flags & IS_NUMBERED)
-                tuple[OWN_NUMBER_AT] = row[OWN_NUMBER_AT] + index + 1;
+        byte *pointer = self->page + HEADER_BYTES + index * POINTER_BYTES;
+        if (number == 0) {
+            put_number(pointer, offset | code >> 6 << 15, POINTER_BYTES);
+            continue;
         }
-        put_number(self->page + HEADER_BYTES + index * POINTER_BYTES, offset | code >> 6 << 15 | length << 17, POINTER_BYTES);
+        const Shape *shape = &self->shapes[number - 1];
+        Table *table = &self->tables[FIRST_SHAPE + number - 1];
+        const byte *row = next_row(table);
+        if (row == NULL)
+            return false;
+
+        bool is_whole = shape->whole_bytes && !number_at(row + shape->whole_bytes, REST_LENGTH_BYTES);
+        unsigned length = is_whole ? shape->whole_bytes : build_tuple(self, shape, row, built);
+        unsigned room = aligned(length, WORD_BYTES);
+        if (place == BELOW_MAIN_RUN)
+            offset = main_run -= room;
+        else
+            offset = side_run = place == BELOW_SIDE_RUN ? side_run - room : offset * WORD_BYTES;
+        if (length == 0 || offset > PAGE_BYTES - room)
+            return false;
+        if (is_whole)
+            put_whole(self->page + offset, row, length);
+        else
+            memcpy(self->page + offset, built, room);
+        if (shape->flags & IS_NUMBERED)
+            self->page[offset + OWN_NUMBER_AT] = row[OWN_NUMBER_AT] + index + 1;
+        put_number(pointer, offset | code >> 6 << 15 | length << 17, POINTER_BYTES);
+        if (is_whole && place == BELOW_MAIN_RUN) {
+            unsigned alike = put_alike(self->page, table, shape->flags & IS_NUMBERED, codes, index + 1, count);
+            index += alike, main_run -= alike * length;
+        }
     }
     return codes != NULL;
 }

@@ -25,10 +25,13 @@ MIN_PIECE_BYTES = 700
 """Smaller sections share a zstd frame."""
 MIN_ENTROPY_BITS = 0.9
 """zstd's Huffman codes take at least a bit for each byte, so a column with less needs the search for repeats."""
+RANDOM_BITS = 7.3
+"""The sample of a random column shows about 7.4 bits."""
 REPEAT_BYTES = 48
 
-# ZSTD_c_literalCompressionMode has no name in Python. It keeps Huffman codes on at a level that hardly searches.
-_HUFFMAN_ONLY = {zstd.CompressionParameter.compression_level.value: -100_000, 1002: 1}
+_NO_SEARCH = {zstd.CompressionParameter.compression_level.value: -100_000}
+_WITH_HUFFMAN_CODES = {1002: 1}
+"""ZSTD_c_literalCompressionMode, which has no name in Python. Without it, negative levels have no Huffman codes."""
 _OTHER_BYTES, _RESTS = 3, 5
 """The numbers of the sections that hold what no shape has taken."""
 
@@ -56,7 +59,8 @@ class Compressor:
 
     def __init__(self, level: int) -> None:
         self._searching = zstd.ZstdCompressor(level)
-        self._huffman = zstd.ZstdCompressor(options=_HUFFMAN_ONLY)
+        self._huffman = zstd.ZstdCompressor(options=_NO_SEARCH | _WITH_HUFFMAN_CODES)
+        self._storing = zstd.ZstdCompressor(options=_NO_SEARCH)
         # Only what is used of these takes memory, which is about a frame's size for each.
         self._pool = mmap.mmap(-1, MAX_FORM_BYTES, mmap.MAP_PRIVATE)
         self._form = mmap.mmap(-1, MAX_FORM_BYTES + SPARE_BYTES, mmap.MAP_PRIVATE)
@@ -107,9 +111,11 @@ class Compressor:
         for (end, bits), next_end in zip(sections, [*next_ends, 2 * MAX_FORM_BYTES], strict=True):
             if end == start or max(end - start, next_end - end) < MIN_PIECE_BYTES:
                 continue
+            section, compressor = form[start:end], self._searching
             # The short repeats that a search finds by chance cost more than Huffman codes for the same bytes.
-            is_noise = bits > MIN_ENTROPY_BITS and self._form.find(form[start:end][-REPEAT_BYTES:], start, end - 1) < 0
-            yield _packed(self._huffman if is_noise else self._searching, form[start:end])
+            if bits > MIN_ENTROPY_BITS and self._form.find(section[-REPEAT_BYTES:], start, end - 1) < 0:
+                compressor = self._huffman if bits < RANDOM_BITS else self._storing
+            yield _packed(compressor, section)
             start = end
 
     def _smaller_plain(self, data: memoryview, regrouped_bytes: int) -> bytes | None:

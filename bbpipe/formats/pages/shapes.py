@@ -3,7 +3,7 @@
 import operator
 import struct
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from itertools import cycle
 from typing import NamedTuple
 
@@ -89,26 +89,32 @@ def _fields_of(tuples: list[bytes], header_bytes: int) -> list[Field]:
     """Walk along all the tuples at once. What is not padding or a varlena in all of them has a fixed length."""
     fields, starts = list[Field](), [0] * len(tuples)
     alignment, width, room = 1, header_bytes, _MAX_FIELDS_WIDTH
-    left = min(map(len, tuples))
-    has_one_length = left == max(map(len, tuples))
-    while width < min(left, room) and len(fields) < _MAX_FIELDS - 2:
+    left = set(map(len, tuples))
+    has_one_length = len(left) == 1
+    while width < min(*left, room) and len(fields) < _MAX_FIELDS - 2:
         next_alignment = _padding_at(tuples, starts, width) if fields else 1
-        values = _varlenas_at(tuples, starts, width, only_text=has_one_length) if next_alignment == 1 else None
-        if next_alignment == 1 and not values:
+        values = _varlenas_at(tuples, starts, width) if next_alignment == 1 else []
+        contents = [each[value] for each, value in zip(tuples, values, strict=False)]
+        # One odd byte that is the same in all tuples is no proof of a varlena, and tuples of one length need none.
+        is_shown = not has_one_length and (len(set(map(len, contents))) > 1 or (not width and alignment == 1))
+        if next_alignment == 1 and not (values and (is_shown or _is_long_text(contents))):
             width += 1
             continue
         if width:
             fields.append(Field(alignment, width))
             alignment, room = 1, room - width
         if values:
-            contents = [each[value] for each, value in zip(tuples, values, strict=True)]
             head_bytes = min(_head_bytes(contents), room)
             fields.append(Field(alignment, head_bytes, True, head_bytes < max(map(len, contents))))
             starts, room = [value.stop for value in values], room - head_bytes
         else:
             starts = [_aligned(start + width, next_alignment) for start in starts]
         alignment, width = next_alignment, 0
-        left = min(map(operator.sub, map(len, tuples), starts))
+        left = set(map(operator.sub, map(len, tuples), starts))
+    if len(left) > 1 and width > (known_bytes := SHORT_FIELD_BYTES if fields else header_bytes):
+        # The walk has missed a varlena, so this may be text.
+        unknown = [each[start + known_bytes : start + width] for each, start in zip(tuples, starts, strict=True)]
+        width = known_bytes + _head_bytes(unknown)
     return [*fields, Field(alignment, width)] if width else fields
 
 
@@ -119,6 +125,8 @@ def _aligned(offset: int, alignment: int) -> int:
 def _padding_at(tuples: list[bytes], starts: list[int], width: int) -> int:
     """The largest alignment to which zeros lead from there in every tuple, if it brings them into step. Otherwise 1."""
     best = 1
+    if not any(each[start + width] for each, start in zip(tuples, starts, strict=True)):
+        return best
     for alignment in (2, 4, 8):
         counts = set()
         for each, start in zip(tuples, starts, strict=True):
@@ -130,8 +138,8 @@ def _padding_at(tuples: list[bytes], starts: list[int], width: int) -> int:
     return best
 
 
-def _varlenas_at(tuples: list[bytes], starts: list[int], width: int, *, only_text: bool) -> list[slice] | None:
-    """Where the varlena lies that each tuple has there, if each has one that is not better taken as fixed bytes."""
+def _varlenas_at(tuples: list[bytes], starts: list[int], width: int) -> list[slice]:
+    """Where the varlena lies that each tuple has there, if each seems to have one."""
     values = []
     for each, start in zip(tuples, starts, strict=True):
         start += width
@@ -140,7 +148,7 @@ def _varlenas_at(tuples: list[bytes], starts: list[int], width: int, *, only_tex
         elif each[start] & 1:
             size = each[start] >> 1
         elif any(each[start : _aligned(start, 4)]):
-            return None
+            return []
         else:
             start = _aligned(start, 4)
             header = int.from_bytes(each[start : start + 4], "little")
@@ -148,17 +156,13 @@ def _varlenas_at(tuples: list[bytes], starts: list[int], width: int, *, only_tex
             is_plausible = header & 3 == 2 or (not header & 3 and header >> 2 > _MAX_SHORT_VARLENA_BYTES)
             size = header >> 2 if is_plausible and header >> 2 >= 4 else 0
         if not size or start + size > len(each):
-            return None
+            return []
         values.append(slice(start, start + size))
-    sizes = {value.stop - value.start for value in values}
-    if len(sizes) > 1 and not only_text:
-        return values
-    is_long = max(sizes) > SHORT_FIELD_BYTES
-    return values if is_long and _is_text(each[value][4:] for each, value in zip(tuples, values, strict=True)) else None
+    return values
 
 
-def _is_text(values: Iterable[bytes]) -> bool:
-    return min(b"".join(values)) >= ord("\t")
+def _is_long_text(values: list[bytes]) -> bool:
+    return max(map(len, values)) > SHORT_FIELD_BYTES and min(b"".join(value[4:] for value in values)) >= ord("\t")
 
 
 def _head_bytes(values: list[bytes]) -> int:

@@ -43,6 +43,8 @@ Result = TypeVar("Result")
 TICK_SECONDS = 0.1
 """The longest that any wait may last without calling `Context.check`."""
 
+_DECODER: msgspec.msgpack.Decoder[ToStage] = msgspec.msgpack.Decoder(ToStage)
+
 
 class Context:
     def __init__(self, name: str, address: str, meter: Meter, bell: Semaphore) -> None:
@@ -223,10 +225,9 @@ class Context:
             self._sender.send(msgspec.msgpack.encode(message))
 
     def _listen(self, socket: "zmq.Socket[bytes]") -> None:
-        decoder: msgspec.msgpack.Decoder[ToStage] = msgspec.msgpack.Decoder(ToStage)
         socket.send(msgspec.msgpack.encode(Hello()))
         while True:
-            message = decoder.decode(socket.recv())
+            message = _DECODER.decode(socket.recv())
             with self._changed:
                 match message:
                     case Posted():
@@ -246,7 +247,5 @@ def _connect(sockets: "zmq.Context[zmq.Socket[bytes]]", address: str, identity: 
     socket = sockets.socket(zmq.DEALER)
     socket.identity = identity
     socket.hwm = 0
-    # The supervisor binds only after it has forked every stage, so the first tries may fail. Retry every 2 ms.
-    socket.reconnect_ivl = 2
     socket.connect(address)
     return socket

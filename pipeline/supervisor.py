@@ -6,6 +6,7 @@ import os
 import resource
 import shutil
 import signal
+import socket
 import tempfile
 import time
 from collections.abc import Callable
@@ -142,16 +143,20 @@ class Supervisor:
         if needed_files > resource.getrlimit(resource.RLIMIT_NOFILE)[0]:
             raise OSError(errno.EMFILE, f"they need a limit of at least {needed_files} open files")
         # Going through a descriptor keeps the address within a socket's 107 bytes, whatever TMPDIR is.
-        address = f"ipc:///proc/self/fd/{os.open(self._directory, os.O_PATH)}/control"
+        path = f"/proc/self/fd/{os.open(self._directory, os.O_PATH)}/control"
+        # ZeroMQ can start only after the forks. Until then the stages' connections wait in this socket's backlog.
+        listening_fd = _listen_at(path, 2 * len(self._graph.stages))
+        address, private_fds = f"ipc://{path}", [self._listener.fileno(), listening_fd]
         # Without the freeze, each stage's garbage collector would touch, and so copy, every page of the shared heap.
         gc.freeze()
         gc.enable()
         for stage in self._graph.stages:
             cpus = self._graph.cpus.get(stage.name)
-            self._workers[stage.name] = Worker(stage, address, self._bell, cpus, [self._listener.fileno()])
+            self._workers[stage.name] = Worker(stage, address, self._bell, cpus, private_fds)
         self._socket = zmq.Context().socket(zmq.ROUTER)
         self._socket.hwm = 0
         self._socket.linger = 0
+        self._socket.setsockopt(zmq.USE_FD, listening_fd)
         self._socket.bind(address)
         self._signals, wakeup = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         signal.set_wakeup_fd(wakeup)
@@ -316,3 +321,10 @@ class Supervisor:
 
     def _alive(self) -> list[Worker]:
         return [worker for worker in self._workers.values() if worker.status is None]
+
+
+def _listen_at(path: str, backlog: int) -> int:
+    with socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK) as listening:
+        listening.bind(path)
+        listening.listen(backlog)
+        return listening.detach()

@@ -1,5 +1,6 @@
 """Decompresses streams in pieces of bounded size, and compresses frames independently."""
 
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -21,7 +22,8 @@ A `pages` frame is the exception, since it can only be decompressed whole.
 MAX_WINDOW_LOG = 27
 """zstd's `long` mode needs a window of 128 MiB. A frame that asks for more is refused."""
 
-# zlib and zstd copy whatever input they have not used yet, so they are given only a little at a time.
+# zlib and zstd copy whatever input they have not used yet, so they are given only a little at a time. The
+# others would have to copy a block that comes in pieces.
 _INPUT_BYTES = 64 << 10
 _GZIP, _RAW_DEFLATE = 31, -15
 _MAGICS: dict[bytes, Compression] = {
@@ -50,7 +52,10 @@ def compress_frame(method: Method, data: memoryview) -> bytes:
     if method.compression == "zstd":
         return zstd.compress(data, method.level)
     if method.compression == "lz4":
-        frame: bytes = lz4.frame.compress(data, method.level, lz4.frame.BLOCKSIZE_MAX256KB, store_size=False)
+        # Linked blocks are hardly smaller, and both ends would copy the last 64 KiB of each for the next to refer to.
+        frame: bytes = lz4.frame.compress(
+            data, method.level, lz4.frame.BLOCKSIZE_MAX256KB, block_linked=False, store_size=False
+        )
         return frame
     deflater = zlib_ng.compressobj(method.level, wbits=_RAW_DEFLATE)
     return deflater.compress(data) + deflater.flush(zlib_ng.Z_SYNC_FLUSH)
@@ -90,7 +95,7 @@ class Decompressor:
     def __init__(self, compression: Compression, *, span: bool = False) -> None:
         self._compression = compression
         self._is_deflate_span = span and compression == "gzip"
-        self._input_bytes = pages.MAX_FORM_BYTES if compression == "pages" else _INPUT_BYTES
+        self._input_bytes = _INPUT_BYTES if compression in ("gzip", "zstd") else sys.maxsize
         self._state: Any = None
         self._in_frame = False
         steps: dict[Compression, Callable[[memoryview], Iterator[bytes]]]

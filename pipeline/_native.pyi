@@ -44,6 +44,9 @@ gather_cached_crc32c: Callable[[memoryview, int, list[memoryview], int], tuple[i
 def map_aligned(fd: int, size: int, alignment: int, advice: int, /) -> memoryview:
     """Map the file at an aligned address for the life of the process. A failure to apply `advice` is ignored."""
 
+def keep_freed_memory(block_bytes: int, spare_bytes: int, /) -> None:
+    """Have glibc's malloc take blocks below `block_bytes` from its heaps, and keep `spare_bytes` free at their ends."""
+
 def socket_fill(fd: int, view: memoryview, pause_seconds: float, most_seconds: float, /) -> tuple[int, float, int]:
     """Poll and read until the view is full, one wait lasts `pause_seconds`, or all together last `most_seconds`.
 

@@ -6,7 +6,7 @@ from contextlib import suppress
 
 import posix_ipc
 
-from bbpipe.pipeline._native import map_aligned
+from bbpipe.pipeline._native import keep_freed_memory, map_aligned
 from bbpipe.pipeline.errors import RunError
 
 ALIGNMENT_BYTES = 4096
@@ -51,6 +51,15 @@ def private_memory(size_bytes: int) -> memoryview:
     with suppress(OSError):
         memory.madvise(mmap.MADV_HUGEPAGE)
     return memoryview(memory)
+
+
+def reuse_freed_memory() -> None:
+    """Let this process use the memory of a freed frame or download for the next one.
+
+    Otherwise malloc gives such megabytes back to the kernel, and each of their pages is faulted in and zeroed again.
+    These are the highest limits that glibc would come to by itself.
+    """
+    keep_freed_memory(32 << 20, 64 << 20)
 
 
 class Semaphore:

@@ -10,7 +10,7 @@ from setproctitle import setproctitle
 from bbpipe.pipeline._native import set_parent_death_signal
 from bbpipe.pipeline.context import Context
 from bbpipe.pipeline.host.processes import is_stopped, queued_seconds
-from bbpipe.pipeline.memory import Semaphore
+from bbpipe.pipeline.memory import Semaphore, reuse_freed_memory
 from bbpipe.pipeline.messages import STOP_SIGNALS
 from bbpipe.pipeline.meters import Meter
 from bbpipe.pipeline.stage import Stage
@@ -64,6 +64,7 @@ class Worker:
                 setproctitle(f"bbpipe: {self.stage.name}")
                 for fd in private_fds:
                     os.close(fd)
+                reuse_freed_memory()
                 if cpus:
                     os.sched_setaffinity(0, cpus)
                 # A terminal signals the whole process group. Only the supervisor reacts, and it cancels the stages.

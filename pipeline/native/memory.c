@@ -1,6 +1,7 @@
-/* Copying into ring memory, and mapping it. */
+/* Copying into ring memory, mapping it, and tuning the allocator. */
 #include "native.h"
 
+#include <malloc.h>
 #include <sys/mman.h>
 #ifdef __SSE2__
 #include <emmintrin.h>
@@ -111,7 +112,21 @@ static PyObject *map_aligned(PyObject *module, PyObject *args)
     return PyMemoryView_FromMemory(start, bytes, PyBUF_WRITE);
 }
 
+static PyObject *keep_freed_memory(PyObject *module, PyObject *args)
+{
+    int block_bytes, spare_bytes;
+
+    if (!PyArg_ParseTuple(args, "ii", &block_bytes, &spare_bytes))
+        return NULL;
+#ifdef M_TRIM_THRESHOLD
+    if (mallopt(M_MMAP_THRESHOLD, block_bytes))
+        mallopt(M_TRIM_THRESHOLD, spare_bytes);
+#endif
+    Py_RETURN_NONE;
+}
+
 PyMethodDef memory_functions[] = {
+    {"keep_freed_memory", keep_freed_memory, METH_VARARGS, NULL},
     {"gather", gather, METH_VARARGS, NULL},
     {"gather_cached", gather_cached, METH_VARARGS, NULL},
     {"map_aligned", map_aligned, METH_VARARGS, NULL},

@@ -12,7 +12,6 @@ from benchmark import datasets
 from benchmark.bench import Bench, bbpipe
 from benchmark.clone_rows import plain_dsn
 from benchmark.finding import Finding
-
 from benchmark.timing import Run, Series, timed
 from harness.account import make_server_dir
 from harness.cluster import Cluster

@@ -26,6 +26,12 @@ def array_hashes(data: bytes | memoryview, parts: int, seed: int, /) -> bytes:
     Each hash is what int8send(hash_array_extended(ARRAY[part], seed)) gives on a little-endian server.
     """
 
+def hash_pages(held: memoryview, held_bytes: int, pieces: list[memoryview], seed: int, hashes: bytearray, /) -> int:
+    """Hash the pages in `held` and then those in the pieces as `array_hashes` does, and append to `hashes`.
+
+    Pages are hashed 16 at a time, and `held` has room for that many. The rest is left in it, and its size is returned.
+    """
+
 def differing_runs(wanted: bytes | memoryview, held: bytes | memoryview, unit_bytes: int, /) -> list[tuple[int, int]]:
     """The start and end of each run of units of `wanted` that differ in `held`, or reach past its end."""
 

@@ -43,7 +43,7 @@ def test_segment_header_takes_any_bytes(data):
     assert header is None or header.lsn % header.segment_bytes == 0
 
 
-@given(st.integers(1, 19), st.integers(0, 40), st.integers(0, (1 << 63) - 1))
+@given(st.integers(1, 35), st.integers(0, 600), st.integers(0, (1 << 63) - 1))
 def test_parts_that_are_hashed_side_by_side_get_what_each_would_alone(parts, size, seed):
     pieces = [random.Random(seed + number).randbytes(size) for number in range(parts)]
     assert array_hashes(b"".join(pieces), parts, seed) == b"".join(array_hashes(piece, 1, seed) for piece in pieces)

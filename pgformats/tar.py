@@ -1,8 +1,10 @@
 """Tar as PostgreSQL writes it, and as GNU tar repacks it. The decoder accepts input split anywhere."""
 
 import re
+import struct
 from collections.abc import Callable, Iterator
 from enum import Enum
+from functools import lru_cache
 from zlib import adler32
 
 import msgspec
@@ -20,6 +22,9 @@ MAX_MEMBER_BYTES = 1 << 44
 _EMPTY_BLOCK = bytes(BLOCK_BYTES)
 _PLAIN_PATH = re.compile(rb"\w+(?:/\w+)*")
 _CHECKSUM = slice(148, 156)
+_HEADER = struct.Struct("100s 48s 8x 101s 40s 32s 183s")
+"""The name; five numbers; the checksum; the type and link target; the magic and user; the group; the device numbers."""
+_SAME_IN_ALL = (b"ustar\x0000postgres", b"postgres", b"0000000 0000000 ")
 
 
 class Kind(Enum):
@@ -204,19 +209,14 @@ def make_header(
     """A header in PostgreSQL's dialect, which has no long names."""
     if max(len(path), len(link_target)) > 99:
         raise FormatError(f"the name or link target of {shown(path)} is longer than tar's 99 bytes")
-    header = bytearray(BLOCK_BYTES)
-    # By offset: the name; five numbers; the type and link target; the magic and user; the group; the device numbers.
-    fields = {
-        0: path if kind is Kind.FILE else path + b"/",
-        100: _encoded(mode, 8) + _encoded(uid, 8) + _encoded(gid, 8) + _encoded(size, 12) + _encoded(mtime, 12),
-        156: kind.value + link_target,
-        257: b"ustar\x0000postgres",
-        297: b"postgres",
-        329: 2 * _encoded(0, 8),
-    }
-    for offset, value in fields.items():
-        header[offset : offset + len(value)] = value
-    return sealed(header)
+    name = path if kind is Kind.FILE else path + b"/"
+    numbers = _mode_and_owner(mode, uid, gid) + _encoded(size, 12) + _encoded(mtime, 12)
+    return sealed(bytearray(_HEADER.pack(name, numbers, kind.value + link_target, *_SAME_IN_ALL)))
+
+
+@lru_cache(maxsize=16)
+def _mode_and_owner(mode: int, uid: int, gid: int) -> bytes:
+    return _encoded(mode, 8) + _encoded(uid, 8) + _encoded(gid, 8)
 
 
 def resized_header(header: bytes, size: int) -> bytes:

@@ -1,6 +1,8 @@
 """The C extension. Failed system calls raise OSError, and calls that may wait release the GIL."""
 
+from array import array
 from collections.abc import Callable
+from mmap import mmap
 from typing import final
 
 def fallocate(fd: int, offset: int, length: int, /) -> None: ...
@@ -34,6 +36,14 @@ def hash_pages(held: memoryview, held_bytes: int, pieces: list[memoryview], seed
 
 def differing_runs(wanted: bytes | memoryview, held: bytes | memoryview, unit_bytes: int, /) -> list[tuple[int, int]]:
     """The start and end of each run of units of `wanted` that differ in `held`, or reach past its end."""
+
+def find_row(
+    rows: mmap, slots: array[int], folders: list[bytes], path: bytes, path_hash: int, /
+) -> tuple[int, int, int, int]:
+    """As `PathMap._find`, whose fields it trusts. Only the low 32 bits of the hash count."""
+
+def rehash_rows(rows: mmap, old_slots: array[int], new_slots: array[int], /) -> None:
+    """Enter a PathMap's rows into a larger, empty array of the same type."""
 
 def gather(area: memoryview, used: int, pieces: list[memoryview], /) -> tuple[int, list[memoryview]]:
     """Copy the pieces to `area[used:]`. Return the new value of `used`, and the pieces that did not fit."""

@@ -5,12 +5,14 @@ import struct
 from array import array
 from collections.abc import Iterator, MutableMapping
 
+from bbpipe.pipeline._native import find_row, rehash_rows
+
 MAX_VALUE_BYTES = 0xFFFF
 
-_HEAD = struct.Struct("<IIIBH")
-"""A row's folder, its path's hash, its number, and the lengths of the name and the value that follow."""
+_HEAD = struct.Struct("=IIIBH")
+"""A row's folder, its path's hash, its number, and the lengths of the name and the value that follow. See rows.c."""
 _HEAD_BYTES = _HEAD.size
-_FOLDER = struct.Struct("<I")
+_FOLDER = struct.Struct("=I")
 _REMOVED = 0
 """The folder of a row that no longer counts."""
 _FIRST_ROW = 1
@@ -119,18 +121,7 @@ class PathMap(MutableMapping[bytes, bytes]):
 
     def _find(self, path: bytes) -> tuple[int, int, int, int]:
         """The path's slot, its number, and the start and end of its value. An absent path gives a free slot and -1."""
-        rows, slots, wanted_hash = self._rows, self._slots, hash(path) & _HASH_MASK
-        mask = len(slots) - 1
-        slot = wanted_hash & mask
-        while offset := slots[slot]:
-            folder, its_hash, number, name_bytes, value_bytes = _HEAD.unpack_from(rows, offset)
-            if its_hash == wanted_hash and folder != _REMOVED:
-                name_start = offset + _HEAD_BYTES
-                value_start = name_start + name_bytes
-                if self._folders[folder] + rows[name_start:value_start] == path:
-                    return slot, number, value_start, value_start + value_bytes
-            slot = (slot + 1) & mask
-        return slot, -1, 0, 0
+        return find_row(self._rows, self._slots, self._folders, path, hash(path))
 
     def _append(self, slot: int, path: bytes, number: int, value: bytes) -> None:
         folder, name = self._split(path)
@@ -157,11 +148,6 @@ class PathMap(MutableMapping[bytes, bytes]):
         return number, path[cut:]
 
     def _grow_slots(self) -> None:
-        rows, slots = self._rows, array(self._slots.typecode, [0]) * (2 * len(self._slots))
-        mask = len(slots) - 1
-        for offset in filter(None, self._slots):
-            slot = _HEAD.unpack_from(rows, offset)[1] & mask
-            while slots[slot]:
-                slot = (slot + 1) & mask
-            slots[slot] = offset
+        slots = array(self._slots.typecode, [0]) * (2 * len(self._slots))
+        rehash_rows(self._rows, self._slots, slots)
         self._slots = slots

@@ -8,8 +8,8 @@ static struct PyModuleDef definition = {
 
 PyMODINIT_FUNC PyInit__native(void)
 {
-    PyMethodDef *tables[] = {compare_functions, hash_functions,     memory_functions, pages_functions,
-                             socket_functions,  syscalls_functions, tls_functions};
+    PyMethodDef *tables[] = {compare_functions, hash_functions,   memory_functions,   pages_functions,
+                             rows_functions,    socket_functions, syscalls_functions, tls_functions};
     PyObject *module = PyModule_Create(&definition);
 
     for (size_t index = 0; module != NULL && index < Py_ARRAY_LENGTH(tables); index++)

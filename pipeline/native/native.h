@@ -15,8 +15,8 @@
 #define HAS_AVX2 false
 #endif
 
-extern PyMethodDef compare_functions[], hash_functions[], memory_functions[], pages_functions[], socket_functions[],
-    syscalls_functions[], tls_functions[];
+extern PyMethodDef compare_functions[], hash_functions[], memory_functions[], pages_functions[], rows_functions[],
+    socket_functions[], syscalls_functions[], tls_functions[];
 /* These have more to do than to add a table of functions. */
 int add_crc_copy(PyObject *module);
 int add_uring(PyObject *module);

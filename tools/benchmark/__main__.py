@@ -12,6 +12,7 @@ from benchmark import (
     azure_rows,
     backup_rows,
     clone_rows,
+    command_rows,
     connection_rows,
     delta_rows,
     distant_rows,
@@ -73,6 +74,7 @@ ON_DEMAND: dict[str, Row] = {
     "chain": history_rows.chain,
     "release": history_rows.release,
     "change": history_rows.change,
+    "commands": command_rows.commands,
 }
 
 

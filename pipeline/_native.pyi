@@ -75,6 +75,9 @@ def tls_read(ssl_read: int, ssl_get_error: int, ssl: int, view: memoryview, /) -
     Return the number of bytes read, the code from SSL_get_error (0 if no call failed), and errno.
     """
 
+def tls_write(ssl_write: int, ssl_get_error: int, ssl: int, data: bytes | memoryview, /) -> tuple[int, int, int]:
+    """As `tls_read`, but it calls SSL_write until all is sent or a call fails."""
+
 @final
 class Uring:
     def __new__(cls, depth: int, /) -> Uring: ...

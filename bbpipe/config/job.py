@@ -145,6 +145,8 @@ class S3(Section, frozen=True, kw_only=True):
     """The time as of which a versioned bucket is read."""
     profiles: dict[str, str] = {}
     """For a bucket that needs other keys or another endpoint than the rest, its profile in the AWS config files."""
+    sign_parts: bool = False
+    """Whether each part's SHA-256 is signed even where the store would check a CRC32C."""
     max_parts: Annotated[int, Meta(ge=1, le=1_000_000)] = 10_000
     max_object_size: Size = 5 << 40
     timeout_seconds: Annotated[float, Meta(ge=0.1, le=3600)] = 30

@@ -16,9 +16,10 @@ from bbpipe.pgformats.wire import encode_message, encode_report, encode_row
 from bbpipe.pipeline._native import socket_fill
 from bbpipe.pipeline.context import TICK_SECONDS
 from bbpipe.pipeline.errors import RunError
+from bbpipe.pipeline.tls import TlsSession
 from bbpipe.server.connection import Connection, report_of, rows_of
 from bbpipe.server.errors import lost_connection
-from bbpipe.server.openssl import TlsSession, find_session
+from bbpipe.server.openssl import find_session
 
 WAKE_BYTES, BACKUP_WAKE_BYTES = 256 << 10, 1 << 20
 """How much input wakes a reader. A base backup flows unasked, so more may gather than if each chunk is asked for."""

@@ -26,6 +26,7 @@ from bbpipe.repository.stores.base import (
     in_parallel,
     tolerating,
 )
+from bbpipe.repository.stores.connections import read_body_into
 from bbpipe.repository.stores.outage import Result
 from bbpipe.repository.stores.transfer import ViewStream, content_md5
 
@@ -56,6 +57,7 @@ class BlobFolder(RemoteStore):
         self._settings = settings
         self._service = azure_service_for(settings)
         self.patience = self._service.patience
+        self._downloader = self._service.downloader
         self.give_up_seconds = settings.retry_seconds + settings.timeout_seconds
         self._container, _, self._prefix = f"{location}/".removeprefix(AZURE_SCHEME).partition("/")
 
@@ -170,6 +172,18 @@ class BlobFolder(RemoteStore):
     def _download(self, name: str, offset: int, length: int | None) -> bytes:
         start = None if length is None else offset
         return self._call("get blob", name, lambda blob: b"".join(blob.download_blob(start, length).chunks()))
+
+    def _download_into(self, name: str, offset: int, view: memoryview) -> int:
+        size = 0
+
+        def take_body(answer: Any) -> None:
+            """The client then finds the body empty. It would have copied it three times."""
+            nonlocal size
+            if answer.http_response.status_code < 300:
+                size = read_body_into(answer.http_response.internal_response.raw, view)
+
+        self._call("get blob", name, lambda blob: blob.download_blob(offset, len(view), raw_response_hook=take_body))
+        return size
 
     def _upload(self, name: str, content: Content, *, overwrite: bool) -> None:
         def upload(blob: Any) -> None:

@@ -24,10 +24,10 @@ from bbpipe.repository.stores.azure_evidence import check_answer
 from bbpipe.repository.stores.base import AbsentError, ClosedError, LockedError, StoreError
 from bbpipe.repository.stores.connections import POOL_CLASSES
 from bbpipe.repository.stores.deadline import TooSlow, current_limit, within
+from bbpipe.repository.stores.download import MAX_CONNECTIONS, RANGE_BYTES
 from bbpipe.repository.stores.evidence import FalseAnswer
 from bbpipe.repository.stores.outage import PASSING_STATUSES, Unavailable
 from bbpipe.repository.stores.service import StoreService, trusted_by
-from bbpipe.repository.stores.transfer import MAX_CONNECTIONS, RANGE_BYTES
 
 _NETWORK_HINT = "check the account's name, azure.endpoint and the network"
 _REFUSED_KEYS = ("AuthenticationFailed", "AuthorizationFailure", "InvalidAuthenticationInfo")
@@ -55,8 +55,7 @@ class _Adapter(HTTPAdapter):
     """Carries every request of the client, within its deadline, and lets no answer through without evidence."""
 
     def init_poolmanager(self, *args: Any, **options: Any) -> None:
-        # By default, a request's body is sent 16 KiB at a time.
-        super().init_poolmanager(*args, **options, blocksize=MIB)
+        super().init_poolmanager(*args, **options)
         self.poolmanager.pool_classes_by_scheme = POOL_CLASSES
 
     def proxy_manager_for(self, proxy: str, **options: Any) -> Any:

@@ -12,8 +12,8 @@ from bbpipe.pipeline.context import Context
 from bbpipe.pipeline.errors import RunError
 from bbpipe.pipeline.reads import Piece, ReadSettings, Unreadable
 from bbpipe.repository.names import CLAIM_NAME
+from bbpipe.repository.stores.download import Downloader
 from bbpipe.repository.stores.outage import Patience, Result
-from bbpipe.repository.stores.transfer import read_ranges
 
 Given = TypeVar("Given")
 
@@ -214,6 +214,7 @@ class RemoteStore(Store):
     """Repeats this store's requests during an outage."""
     give_up_seconds: float
     """The longest that a request which moves little data can take, with all its repeats."""
+    _downloader: Downloader
     _file_word: ClassVar[str]
     """What the store calls a file."""
 
@@ -224,20 +225,15 @@ class RemoteStore(Store):
         return b""
 
     def read(self, piece: Piece) -> bytes:
-        data = self._download(name := piece.name.decode(), piece.offset, piece.length)
-        if len(data) != piece.length:
-            # The answer came whole, so asking again would not help.
-            raise StoreError(
-                f"cannot download {self.location}/{name}: {len(data)} bytes came instead of {piece.length}",
-                f"check that nothing else is changing that {self._file_word}, then run again",
-            )
+        data = self._download(piece.name.decode(), piece.offset, piece.length)
+        self._require_whole(piece, len(data))
         return data
 
     def stream(
         self, pieces: Iterator[Piece], settings: ReadSettings, context: Context
     ) -> Iterator[memoryview | Unreadable]:
         self.connect()
-        return read_ranges(self.read, pieces, settings.memory_bytes, self.parallel_requests, context)
+        return self._downloader.stream(self._read_into, pieces, settings.memory_bytes, self.parallel_requests, context)
 
     def hurried(self) -> AbstractContextManager[object]:
         return self.patience.hurried()
@@ -277,6 +273,21 @@ class RemoteStore(Store):
     @abstractmethod
     def _download(self, name: str, offset: int, length: int | None) -> bytes:
         """Fetch as much as there is of that range or, without a `length`, the whole file."""
+
+    @abstractmethod
+    def _download_into(self, name: str, offset: int, view: memoryview) -> int:
+        """Fetch as much as there is of the range that would fill the view, and return its size."""
+
+    def _read_into(self, piece: Piece, view: memoryview) -> None:
+        self._require_whole(piece, self._download_into(piece.name.decode(), piece.offset, view))
+
+    def _require_whole(self, piece: Piece, size: int) -> None:
+        if size != piece.length:
+            # The answer came whole, so asking again would not help.
+            raise StoreError(
+                f"cannot download {self.location}/{piece.name.decode()}: {size} bytes came instead of {piece.length}",
+                f"check that nothing else is changing that {self._file_word}, then run again",
+            )
 
 
 def in_parallel(

@@ -1,17 +1,23 @@
 """The HTTP connections that the clients of S3 and Azure are given, so that no step of a request can hang."""
 
+import os
 import socket
 import threading
 from collections.abc import Mapping
 from contextlib import suppress
+from functools import lru_cache
+from http.client import IncompleteRead
 from ipaddress import ip_address
+from ssl import SSLContext
 from typing import Any
 
 from urllib3 import HTTPConnectionPool, HTTPSConnectionPool
 from urllib3.connection import HTTPConnection, HTTPSConnection
 from urllib3.exceptions import ConnectTimeoutError, NewConnectionError
 from urllib3.util.connection import allowed_gai_family
+from urllib3.util.ssl_ import create_urllib3_context
 
+from bbpipe.pipeline.quantities import MIB
 from bbpipe.repository.stores.deadline import current_limit, within
 from bbpipe.repository.stores.timed_socket import TimedSocket
 
@@ -26,6 +32,7 @@ class _Uploader(threading.local):
 
 
 _uploader = _Uploader()
+_loading_authorities = threading.Lock()
 
 
 class _TimedConnection(HTTPConnection):
@@ -40,6 +47,8 @@ class _TimedConnection(HTTPConnection):
             self.connect()
         if not isinstance(self.sock, TimedSocket):
             self.sock = TimedSocket(self.sock, current_limit())
+        # By default, a body is sent in pieces of 16 or 128 KiB.
+        self.blocksize = MIB
         headers = headers or {}
         self._has_body = int(headers.get("Content-Length", 0)) > 0
         asks_leave = self._has_body and _uploader.got_no_answer
@@ -109,7 +118,28 @@ class _TimedConnection(HTTPConnection):
 
 
 class _TimedTlsConnection(_TimedConnection, HTTPSConnection):
-    pass
+    def connect(self) -> None:
+        """The client would parse all the authorities' certificates for each connection, which can take 0.1 s."""
+        authorities = self.ca_certs
+        # A proxy's own TLS is set up from the same attributes.
+        if not authorities or self.ca_cert_dir or self.cert_file or (self.proxy and self.proxy.scheme == "https"):
+            super().connect()
+            return
+        with _loading_authorities:
+            self.ssl_context = _context_trusting(authorities, os.stat(authorities).st_mtime_ns)
+        self.ca_certs = None
+        try:
+            super().connect()
+        finally:
+            self.ca_certs = authorities
+
+
+@lru_cache(4)
+def _context_trusting(ca_file: str, changed_at: int) -> SSLContext:
+    """`changed_at` lets a service that runs for months see a new file."""
+    context = create_urllib3_context()
+    context.load_verify_locations(ca_file)
+    return context
 
 
 class _HttpPool(HTTPConnectionPool):
@@ -122,3 +152,20 @@ class _HttpsPool(HTTPSConnectionPool):
 
 POOL_CLASSES = {"http": _HttpPool, "https": _HttpsPool}
 """For a urllib3 pool manager's `pool_classes_by_scheme`. Requests must be made inside `deadline.limited`."""
+
+
+def read_body_into(response: Any, view: memoryview) -> int:
+    """Read the body of one of urllib3's responses into the view, and return its size, which may be the greater.
+
+    The response's own `readinto` would allocate the body and then copy it.
+    """
+    body, size = response._fp, 0
+    # This turns errors into urllib3's own, and closes the connection or gives it back to its pool.
+    with response._error_catcher():
+        while size < len(view) and (count := body.readinto(view[size:])):
+            size += count
+        if size < len(view) and body.length:
+            raise IncompleteRead(b"", body.length)
+        size += len(body.read())
+    response.length_remaining = 0
+    return size

@@ -2,14 +2,20 @@
 
 import posixpath
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from functools import partial
 from typing import IO, Any, cast
+
+from botocore.exceptions import ClientError
 
 from bbpipe.pipeline import outlet
 from bbpipe.pipeline.errors import RunError, UsageError
 from bbpipe.repository.names import CLAIM_NAME, UNFINISHED_MANIFEST_NAME, is_backup_content, is_short_lived
 from bbpipe.repository.stores.base import Content, Item, RemoteStore, Store, StoreError, UploadLimits, tolerating
+from bbpipe.repository.stores.connections import read_body_into
 from bbpipe.repository.stores.s3_locks import ObjectLocks
 from bbpipe.repository.stores.s3_service import S3Settings, service_for
+from bbpipe.repository.stores.s3_trailers import ALGORITHM, TrailedPart, is_trailer_checked
 from bbpipe.repository.stores.transfer import ViewStream, content_md5
 
 S3_SCHEME = "s3://"
@@ -23,6 +29,8 @@ _NOT_FOUND = ("NoSuchKey", "NoSuchUpload", "NotFound", "404")
 Some stores answer so to the removal of what is already gone, as a retry finds it if only the first answer was lost.
 """
 
+_TRAILED = "crc32c "
+"""Precedes the store's own id of an upload whose parts have trailers. Other processes than its starter send parts."""
 _PAGE_MARKERS = {
     "list_objects_v2": ("ContinuationToken",),
     "list_multipart_uploads": ("KeyMarker", "UploadIdMarker"),
@@ -90,9 +98,12 @@ class Prefix(RemoteStore):
         self._settings = settings
         self._service = service_for(settings)
         self.patience = self._service.patience
+        self._downloader = self._service.downloader
         self.give_up_seconds = settings.retry_seconds + settings.timeout_seconds
         self._bucket, _, self.prefix = f"{location}/".removeprefix(S3_SCHEME).partition("/")
         self._locks = ObjectLocks(self._call)
+        self._checks_trailers: bool | None = False if settings.sign_parts else None
+        """None until the store has been tried."""
 
     def connect(self) -> None:
         self._service.connect()
@@ -149,11 +160,28 @@ class Prefix(RemoteStore):
         return UploadLimits(min_part_bytes=MIN_PART_BYTES, max_parts=max_parts, max_object_bytes=max_bytes)
 
     def start_upload(self, name: str) -> str:
-        return str(self._call("create_multipart_upload", name, **self._for_new_object(name))["UploadId"])
+        if self._checks_trailers:
+            return _TRAILED + self._create_upload(name, ChecksumAlgorithm=ALGORITHM)
+        is_trial = self._checks_trailers is None
+        if is_trial and (upload_id := self._start_on_trial(name)):
+            self._checks_trailers = True
+            return _TRAILED + upload_id
+        upload_id, self._checks_trailers = self._create_upload(name), False
+        if is_trial:
+            outlet.notice(
+                f"the store has not shown that it checks a CRC32C, so {name} is sent with the slower SHA-256",
+                "if it never does, set s3.sign_parts = true to skip the trial",
+            )
+        return upload_id
 
     def put_part(self, name: str, upload_id: str, number: int, content: bytes | memoryview) -> str:
-        body = cast(IO[bytes], ViewStream(memoryview(content)))
-        return str(self._send("upload_part", name, body, UploadId=upload_id, PartNumber=number)["ETag"])
+        """The receipt is the part's ETag, and on a second line any checksum."""
+        which: dict[str, Any] = {"UploadId": upload_id.removeprefix(_TRAILED), "PartNumber": number}
+        if not upload_id.startswith(_TRAILED):
+            return str(self._send("upload_part", name, cast(IO[bytes], ViewStream(content)), **which)["ETag"])
+        part = TrailedPart(content)
+        etag = self._call("upload_part", name, Body=part, **which)["ETag"]
+        return f"{etag}\n{part.checksum}"
 
     def abort_uploads(self) -> None:
         for name, upload_id in self._uploads():
@@ -162,7 +190,7 @@ class Prefix(RemoteStore):
 
     def abort_upload(self, name: str, upload_id: str) -> None:
         with tolerating(*_NOT_FOUND):
-            self._call("abort_multipart_upload", name, UploadId=upload_id)
+            self._call("abort_multipart_upload", name, UploadId=upload_id.removeprefix(_TRAILED))
 
     def folders_with_uploads(self) -> list[Store]:
         names = {name.partition("/")[0] for name, _ in self._uploads() if "/" in name}
@@ -180,12 +208,20 @@ class Prefix(RemoteStore):
         return None
 
     def _download(self, name: str, offset: int, length: int | None) -> bytes:
-        span = {} if length is None else {"Range": f"bytes={offset}-{offset + length - 1}"}
+        span: dict[str, Any] = {} if length is None else {"Range": f"bytes={offset}-{offset + length - 1}"}
         data: bytes = self._call("get_object", name, **span)["Body"]
         return data
 
+    def _download_into(self, name: str, offset: int, view: memoryview) -> int:
+        size: int = self._call("get_object", name, into=view, Range=f"bytes={offset}-{offset + len(view) - 1}")["Body"]
+        return size
+
     def _join_parts(self, name: str, upload_id: str, receipts: Sequence[str]) -> int:
-        parts = [{"PartNumber": number, "ETag": etag} for number, etag in enumerate(receipts, 1)]
+        upload_id = upload_id.removeprefix(_TRAILED)
+        parts = [
+            {"PartNumber": number, **dict(zip(("ETag", "ChecksumCRC32C"), receipt.split("\n"), strict=False))}
+            for number, receipt in enumerate(receipts, 1)
+        ]
         # If the upload was completed but the answer was lost, the retry finds no upload. The size check decides.
         with tolerating(*_NOT_FOUND):
             self._call("complete_multipart_upload", name, UploadId=upload_id, MultipartUpload={"Parts": parts})
@@ -196,11 +232,49 @@ class Prefix(RemoteStore):
             "check that no lifecycle rule or other job aborts uploads this early, then run again",
         )
 
+    def _create_upload(self, name: str, **arguments: Any) -> str:
+        return str(self._call("create_multipart_upload", name, **self._for_new_object(name), **arguments)["UploadId"])
+
+    def _start_on_trial(self, name: str) -> str | None:
+        """Begin an upload for parts with trailers, and keep it only if the store is seen to check them."""
+        try:
+            upload_id = self._create_upload(name, ChecksumAlgorithm=ALGORITHM)
+        except StoreError:
+            return None
+        # A store may fail on a trailer in ways that look like an outage, and that no waiting would end.
+        with suppress(RunError), self.hurried():
+            if is_trailer_checked(partial(self._refusal_of, name, upload_id)):
+                return upload_id
+        # Whatever upload is left open is aborted at the commit, or by the clean-up.
+        with suppress(RunError), self.hurried():
+            self.abort_upload(name, upload_id)
+        return None
+
+    def _refusal_of(self, name: str, upload_id: str, part: TrailedPart) -> str | None:
+        """Send a first part, which the real one will replace. Give the code of any refusal, and do not repeat it."""
+
+        def request(client: Any) -> str | None:
+            part.seek(0)
+            try:
+                client.upload_part(
+                    Bucket=self._bucket, Key=self.prefix + name, UploadId=upload_id, PartNumber=1, Body=part
+                )
+            except ClientError as error:
+                return str(error.response.get("Error", {}).get("Code"))
+            return None
+
+        return self._service.request(f"upload part failed for {self.location}/{name}", request)
+
     def _at(self, location: str) -> "Prefix":
         return Prefix(location, self._settings)
 
-    def _call(self, operation: str, name: str | None = None, **arguments: Any) -> Any:
-        """Make one request, and repeat it during an outage. The body of the answer comes as bytes."""
+    def _call(
+        self, operation: str, name: str | None = None, *, into: memoryview | None = None, **arguments: Any
+    ) -> Any:
+        """Make one request, and repeat it during an outage.
+
+        The body of the answer comes as bytes. With `into`, it is put there, and its size takes its place.
+        """
         if name is not None:
             arguments["Key"] = self.prefix + name
 
@@ -209,7 +283,8 @@ class Prefix(RemoteStore):
                 arguments["Body"].seek(0)
             answer = getattr(client, operation)(Bucket=self._bucket, **arguments)
             if "Body" in answer:
-                answer["Body"] = answer["Body"].read()
+                body = answer["Body"]
+                answer["Body"] = body.read() if into is None else read_body_into(body._raw_stream, into)
             return answer
 
         what = f"{operation.replace('_', ' ')} failed for {self.location}/{name or ''}"
@@ -240,7 +315,7 @@ class Prefix(RemoteStore):
             return False if error.code == "PreconditionFailed" else None
         return True
 
-    def _for_new_object(self, name: str) -> dict[str, str]:
+    def _for_new_object(self, name: str) -> dict[str, Any]:
         """The arguments that say how the store is to encrypt and keep a new object."""
         arguments = {
             "ServerSideEncryption": self._settings.encryption,

@@ -3,6 +3,8 @@
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from datetime import datetime
+from email.utils import parsedate_to_datetime
 from functools import cache
 from typing import Any
 
@@ -12,24 +14,30 @@ from botocore import exceptions
 from botocore.config import Config
 from botocore.handlers import add_expect_header
 from botocore.parsers import ResponseParserError
+from botocore.utils import parse_timestamp
 from urllib3.exceptions import HTTPError
 
 from bbpipe.pipeline.errors import UsageError
 from bbpipe.repository.stores.base import AbsentError, ClosedError, StoreError
 from bbpipe.repository.stores.connections import POOL_CLASSES
 from bbpipe.repository.stores.deadline import TooSlow, holding, limited
+from bbpipe.repository.stores.download import MAX_CONNECTIONS
 from bbpipe.repository.stores.evidence import FalseAnswer, false_answer_hint
 from bbpipe.repository.stores.outage import PASSING_STATUSES, Unavailable
 from bbpipe.repository.stores.s3_evidence import demand_evidence
 from bbpipe.repository.stores.s3_keys import TimedKeySource
+from bbpipe.repository.stores.s3_trailers import announce_trailers
 from bbpipe.repository.stores.service import StoreService, trusted_by
-from bbpipe.repository.stores.transfer import MAX_CONNECTIONS
 
 _NETWORK_HINT = "check the location, s3.endpoint and the network"
 _KEYS_HINT = "check AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY or AWS_PROFILE, and the bucket's policy"
 _HINTS = {
     "InvalidObjectState": "restore the backup's objects from the archive storage class first",
     "InvalidStorageClass": "set s3.storage_class to one that this store has",
+    **dict.fromkeys(
+        ["BadDigest", "InvalidDigest", "XAmzContentChecksumMismatch", "XAmzContentSHA256Mismatch"],
+        "the content was damaged on its way: check this host's memory, the network and any proxy, then run again",
+    ),
     "RequestTimeTooSkewed": "set this host's clock",
     "NoSuchBucket": "check the bucket's name and s3.endpoint, or create the bucket",
     **dict.fromkeys(["AccessDenied", "InvalidAccessKeyId", "SignatureDoesNotMatch", "ExpiredToken"], _KEYS_HINT),
@@ -73,6 +81,7 @@ class S3Settings(msgspec.Struct, frozen=True, kw_only=True):
     storage_class: str | None
     ca_file: str | None
     profile: str | None
+    sign_parts: bool
     max_parts: int
     max_object_size: int
     timeout_seconds: float
@@ -90,7 +99,6 @@ class Service(StoreService):
         self.has_told_of_conditions = False
         self._settings = settings
         self._session: Any = None
-        """The session holds the description of the service, which is slow to load, so a forked process reuses it."""
 
     def connect(self) -> None:
         """Make this process's client now. In an outage, leave that to the first request, which waits it out."""
@@ -101,6 +109,10 @@ class Service(StoreService):
         if client := self._clients.get(os.getpid()):
             return client
         with self._translated("cannot set up the S3 client"), holding(self._making_client):
+            if inherited := self._clients.pop(os.getppid(), None):
+                # A stage takes its supervisor's client, which is slow to make, but none of its connections.
+                inherited._endpoint.http_session.close()
+                self._clients[os.getpid()] = inherited
             if os.getpid() not in self._clients:
                 self._session = self._session or _new_session(self._settings)
                 self._clients[os.getpid()] = _new_client(self._session, self._settings)
@@ -160,7 +172,18 @@ def _new_session(settings: S3Settings) -> Any:
     session = botocore.session.Session(profile=settings.profile)
     _, region = _endpoint_and_region(session, settings)
     session.register_component("credential_provider", TimedKeySource(session, region))
+    session.get_component("response_parser_factory").set_parser_defaults(timestamp_parser=_parse_time)
     return session
+
+
+def _parse_time(value: Any) -> Any:
+    """The client's own parser tries many forms, and takes a tenth of a request's time, or most of a listing's."""
+    with suppress(ValueError):
+        if str(value).endswith(" GMT"):
+            return parsedate_to_datetime(value)
+        if str(value).endswith("Z"):
+            return datetime.fromisoformat(value)
+    return parse_timestamp(value)
 
 
 def _endpoint_and_region(session: Any, settings: S3Settings) -> tuple[str | None, str | None]:
@@ -177,7 +200,7 @@ def _new_client(session: Any, settings: S3Settings) -> Any:
         # do not cover a body that breaks off.
         retries={"mode": "standard", "total_max_attempts": 1},
         max_pool_connections=MAX_CONNECTIONS,
-        # Many stores refuse the newer checksum headers. The signature covers each part's SHA-256 instead.
+        # Many stores refuse the newer checksum headers. The signature covers the content's SHA-256 instead.
         request_checksum_calculation="when_required",
         response_checksum_validation="when_required",
     )
@@ -193,6 +216,7 @@ def _new_client(session: Any, settings: S3Settings) -> Any:
     # The client has no setting for its connections. These keep the deadlines, and know when to send "Expect".
     client._endpoint.http_session._pool_classes_by_scheme.update(POOL_CLASSES)
     client.meta.events.unregister("before-call.s3", add_expect_header)
+    announce_trailers(client)
     demand_evidence(client)
     return client
 

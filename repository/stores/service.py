@@ -10,6 +10,7 @@ from typing import Any
 from bbpipe.pipeline.errors import UsageError
 from bbpipe.repository.stores.base import StoreError
 from bbpipe.repository.stores.deadline import Limit, TooSlow
+from bbpipe.repository.stores.download import Downloader
 from bbpipe.repository.stores.evidence import FalseAnswer, false_answer_hint
 from bbpipe.repository.stores.outage import Patience, Result, Unavailable
 
@@ -19,6 +20,7 @@ class StoreService(ABC):
 
     def __init__(self, section: str, retry_seconds: float, timeout_seconds: float) -> None:
         self.patience = Patience(retry_seconds, section)
+        self.downloader = Downloader()
         self._section = section
         self._limit = Limit(timeout_seconds)
         self._has_worked = False
@@ -49,7 +51,7 @@ class StoreService(ABC):
 
     @abstractmethod
     def client(self) -> Any:
-        """Return this process's client. Each has its own, since a connection must not be shared across a fork."""
+        """Return this process's client. It shares no connection with the process that this one was forked from."""
 
     @abstractmethod
     def _translated(self, what: str) -> AbstractContextManager[None]:

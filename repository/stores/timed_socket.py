@@ -7,11 +7,13 @@ import struct
 import termios
 from typing import Any
 
+from bbpipe.repository.stores.bulk import BULK_BYTES, BulkSocket
 from bbpipe.repository.stores.deadline import Deadline, Limit
 
 _LOOKS_PER_TIMEOUT = 8
 _GLANCE_SECONDS = 0.001
-_BULK_BYTES, _STRIDE_BYTES = 4 << 10, 128 << 10
+_HEAD_BYTES = 8 << 10
+"""How far the client reads ahead of what it knows to be coming. It must be less than BULK_BYTES."""
 _LEAVE = b"HTTP/1.1 100"
 _LEAVE_SECONDS = 3.0
 """How long to wait for leave to send a body. Some proxies never give it."""
@@ -22,6 +24,7 @@ class TimedSocket:
 
     def __init__(self, sock: Any, limit: Limit) -> None:
         self.sock = sock
+        self._bulk: BulkSocket | None = None
         self.begin(limit)
 
     def __getattr__(self, name: str) -> Any:
@@ -34,8 +37,6 @@ class TimedSocket:
         self._deadline, self._asks_leave = Deadline(limit), asks_leave
         self._leave_seconds = min(_LEAVE_SECONDS, limit.seconds / 2)
         self._read_ahead, self._unsent_bytes, self._is_written = b"", 0, False
-        self._received_bytes = 0
-        """Those that have not yet earned their time."""
         # TLS inside a proxy's TLS is no real socket, and cannot take up a write that has timed out.
         self.sock.settimeout(limit.seconds / (_LOOKS_PER_TIMEOUT if isinstance(self.sock, socket.socket) else 1))
 
@@ -64,39 +65,39 @@ class TimedSocket:
             buffer[: len(data)] = data
             return len(data)
         while True:
+            count: int | None = None
             try:
-                count: int = self.sock.recv_into(buffer)
+                count = self._mover_of(len(buffer)).recv_into(buffer)
             except TimeoutError as error:
                 self._note_standstill(error)
-                self._earn_for_received_bytes()
-                continue
-            self._received_bytes += count
-            # TLS gives 16 KiB at a time. To look at the clock for each would slow a download by a tenth.
-            if count < _BULK_BYTES or self._received_bytes >= _STRIDE_BYTES:
-                self._earn_for_received_bytes()
-            return count
+            self._deadline.earn(count or 0)
+            self._deadline.check("the answer did not come, or too slowly")
+            if count is not None:
+                return count
 
     def makefile(self, mode: str) -> io.BufferedReader:
         """The client calls this once for each request, when it turns to the answer."""
         self._is_written = True
         self._deadline.note_sent()
-        return io.BufferedReader(_AnswerStream(self))
+        return io.BufferedReader(_AnswerStream(self), _HEAD_BYTES)
 
     def _send(self, data: memoryview) -> int | None:
         """Send once, and return the count of bytes, or None if the socket has stood still for a while."""
         self._deadline.check("the request was not read, or too slowly")
         try:
-            sent_bytes: int = self.sock.send(data)
+            sent_bytes: int = self._mover_of(len(data)).send(data)
         except TimeoutError as error:
             self._note_standstill(error)
             return None
         self._deadline.earn(sent_bytes)
         return sent_bytes
 
-    def _earn_for_received_bytes(self) -> None:
-        self._deadline.earn(self._received_bytes)
-        self._received_bytes = 0
-        self._deadline.check("the answer did not come, or too slowly")
+    def _mover_of(self, size: int) -> Any:
+        """The client asks for a large read only inside a body that has so much left, as `BulkSocket` needs."""
+        if size < BULK_BYTES or not isinstance(self.sock, socket.socket):
+            return self.sock
+        self._bulk = self._bulk or BulkSocket(self.sock)
+        return self._bulk
 
     def _note_standstill(self, error: TimeoutError) -> None:
         """The kernel takes megabytes at once. On a slow link, they are still leaving while no call makes progress."""

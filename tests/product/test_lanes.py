@@ -124,4 +124,4 @@ def test_sixteen_parts_are_in_flight_by_default(s3, new_cluster, workdir):
             assert enough.wait(20)
 
     with unreliable(s3, hold_parts_until_sixteen_wait) as relay:
-        bbpipe("backup", source.dsn, place, "--set=s3.retry_seconds=0", env=relay.env)
+        bbpipe("backup", source.dsn, place, "--set=s3.retry_seconds=0", "--set=s3.sign_parts=true", env=relay.env)

@@ -31,9 +31,12 @@ EMPTY_PART = "_empty_"
 Fault = str | None
 """A key of STORE_ERRORS or of FALSE_ANSWERS, a LinkFault, or None for a request that is served."""
 LinkFault = Literal[
-    "reset", "stall", "cut", "lose answer", "trickle headers", "trickle body", "read slowly", "read nothing"
+    "reset", "stall", "cut", "lose answer", "trickle headers", "trickle body", "read slowly", "read nothing", "flip"
 ]
-"""The store never sees a request that meets "reset", "stall" or "read nothing". It does see the others."""
+"""The store never sees a request that meets "reset", "stall" or "read nothing". It does see the others.
+
+"flip" changes a bit in the middle of the request's body.
+"""
 Headers = list[tuple[str, str]]
 Server = TypeVar("Server", S3Server, AzureServer)
 
@@ -168,6 +171,9 @@ class _Handler(BaseHTTPRequestHandler):
         if fault and (injected := (STORE_ERRORS | FALSE_ANSWERS).get(fault)):
             self.wfile.write(b"".join(self.encoded(injected)))
             return
+        if fault == "flip":
+            middle = len(body) // 2
+            body, fault = body[:middle] + bytes([body[middle] ^ 1]) + body[middle + 1 :], None
         if fault == "stall":
             self.server.ended.wait(STALL_SECONDS)
         if fault in ("reset", "stall"):

@@ -19,6 +19,8 @@ from harness.unreliable import unreliable
 from harness.waiting import wait_until
 
 RETRYING = "trying again for up to"
+NO_TRIAL = "--set=s3.sign_parts=true"
+"""Otherwise a fault that is meant for the parts would first meet the trial of the store's checksums."""
 PROMPT_SECONDS = 25
 """Leaves room for a busy machine, and is still below the timeout of one request."""
 
@@ -110,7 +112,7 @@ def test_wrong_endpoint_fails_quickly(s3):
 def test_clean_up_outlasts_an_outage(s3, source):
     place, outage = s3.place(), Outage("DELETE", ["unavailable", "reset"], 2)
     with unreliable(s3, lambda method, path: "403" if "partNumber" in path else outage(method, path)) as store:
-        result = bbpipe("backup", source.dsn, place, env=store.env, check=False)
+        result = bbpipe("backup", source.dsn, place, NO_TRIAL, env=store.env, check=False)
     assert (result.returncode, "AccessDenied" in result.stderr, RETRYING in result.stderr) == (1, True, True)
     assert (s3.keys(place), s3.uploads(place)) == ([], [])
 
@@ -118,7 +120,7 @@ def test_clean_up_outlasts_an_outage(s3, source):
 def test_clean_up_does_not_wait_again_when_the_time_is_used_up(s3, source):
     place, outage = s3.place(), Outage("partNumber", ["unavailable"])
     with unreliable(s3, outage) as store:
-        result = bbpipe("backup", source.dsn, place, "--set=s3.retry_seconds=1", env=store.env, check=False)
+        result = bbpipe("backup", source.dsn, place, "--set=s3.retry_seconds=1", NO_TRIAL, env=store.env, check=False)
     assert (result.returncode, "s3.retry_seconds" in result.stderr) == (1, True)
     assert "clean-up is incomplete" in result.stderr
     assert len([request for request in outage.failed_requests if request.startswith("DELETE")]) == 1
@@ -134,7 +136,7 @@ def test_signal_ends_a_backup_during_an_outage(moment, s3, source):
     def choose(method, path):
         return outage(method, path) or ("403" if moment == "clean-up" and "partNumber" in path else None)
 
-    with unreliable(s3, choose) as store, Running("backup", source.dsn, place, env=store.env) as running:
+    with unreliable(s3, choose) as store, Running("backup", source.dsn, place, NO_TRIAL, env=store.env) as running:
         assert outage.began.wait(60)
         running.send_signal(signal.SIGTERM)
         result = running.wait(PROMPT_SECONDS)

@@ -170,7 +170,7 @@ def test_upload_is_aborted_where_uploads_cannot_be_listed(fault, s3, primary):
         return fault if method == "GET" and "?uploads" in path else None
 
     with unreliable(s3, choose) as store, uploading(s3, primary, place, store.env) as running:
-        wait_until(lambda: any("base.tar" in path for path in parts), "a part")
+        wait_until(lambda: any("base.tar" in path and "partNumber=2" in path for path in parts), "a second part")
         running.send_signal(signal.SIGTERM)
         assert running.wait().returncode == 128 + signal.SIGTERM
     assert (s3.keys(place), s3.uploads(place)) == ([], [])

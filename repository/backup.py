@@ -2,7 +2,7 @@
 
 import os
 import stat
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from hashlib import sha256
@@ -10,14 +10,14 @@ from typing import TYPE_CHECKING
 
 import msgspec
 
-from bbpipe.formats.frames import SUFFIXES, TAIL_BYTES, Compression, decode_index, measure_index
+from bbpipe.formats.frames import SUFFIXES, Compression
 from bbpipe.formats.map.blocks import MEMBER_PATH
-from bbpipe.formats.unpack import Unpacker
 from bbpipe.pgformats.archives import MAIN, MANIFEST_NAME, WAL, Entry
 from bbpipe.pgformats.control import CONTROL_BYTES, CONTROL_PATH, ControlFile, parse_control
 from bbpipe.pgformats.errors import FormatError
 from bbpipe.pgformats.label import (
     LABEL_PATH,
+    MAX_LABEL_BYTES,
     MAX_MAP_BYTES,
     TABLESPACE_MAP_PATH,
     BackupLabel,
@@ -26,11 +26,10 @@ from bbpipe.pgformats.label import (
 )
 from bbpipe.pgformats.manifest import Glimpse, glimpse
 from bbpipe.pgformats.recovery import PASSFILE_PATH
-from bbpipe.pgformats.tar import BLOCK_BYTES, Kind
+from bbpipe.pgformats.tar import Kind
 from bbpipe.pipeline.caching import cached
 from bbpipe.pipeline.errors import DamageError, IdentityError
 from bbpipe.pipeline.files import exists
-from bbpipe.pipeline.reads import Piece
 from bbpipe.repository.encryption.keyring import NO_KEYS, Keyring
 from bbpipe.repository.listing import read_summary
 from bbpipe.repository.marker import MARKER_NAME
@@ -46,7 +45,6 @@ from bbpipe.repository.names import (
     decrypted_name,
     is_expired,
 )
-from bbpipe.repository.peek import Peek
 from bbpipe.repository.record import (
     MAX_ENDING_BYTES,
     BackupRecord,
@@ -60,15 +58,16 @@ from bbpipe.repository.stores.folder import Folder
 
 if TYPE_CHECKING:
     from bbpipe.formats.map.reader import BackupMap
+    from bbpipe.repository.files.base import BackupFiles
+    from bbpipe.repository.files.cache import Cache
 
 OTHER_COPY_HINT = "use another copy or another backup; `bbpipe restore --salvage` restores what can be read"
 _UNFINISHED_MANIFESTS = (UNFINISHED_MANIFEST_NAME, STORED_MANIFEST_NAME + ".tmp")
 _LABEL_NAME = LABEL_PATH.decode()
 _SMALL_MANIFEST_BYTES, _GLIMPSE_BYTES = 256 << 10, 16 << 10
 """A small manifest is read whole, which costs less than a second request. Of a larger one, only the ends are read."""
-_ENDING_BYTES = 1 << 20
-_AFFORDABLE_BYTES = 64 << 20
-"""The most of a main archive that is worth reading to find one small file in it."""
+_CACHE_BYTES = 8 << 20
+"""Enough for the frames that the few small files of one question lie in."""
 
 
 class DamagedBackupError(DamageError):
@@ -84,6 +83,13 @@ class StoredArchive(msgspec.Struct, frozen=True):
     @property
     def is_encrypted(self) -> bool:
         return self.file.name.endswith(AGE)
+
+
+class _Front(msgspec.Struct, frozen=True):
+    label: bytes | None
+    file_mode: int
+    tablespace_map: bytes
+    links: dict[int, bytes]
 
 
 @dataclass(eq=False)
@@ -244,38 +250,33 @@ class Backup:
     @cached
     def control(self) -> ControlFile | None:
         """The backup's pg_control, or None if it cannot be had without reading a whole archive, or without a key."""
-        with suppress(FormatError, AbsentError, IdentityError):
-            if self.is_plain:
-                return parse_control(self.store.read(Piece(CONTROL_PATH, 0, CONTROL_BYTES)))
-            return parse_control(self._ending.files.get(CONTROL_PATH, b""))
+        with suppress(FormatError, DamagedBackupError, AbsentError, IdentityError), self.looking() as files:
+            return parse_control(files.content(CONTROL_PATH, CONTROL_BYTES, may_scan=False) or b"")
         return None
 
     def find_system_id(self) -> int | None:
         """Look for the cluster's system identifier in the backup's WAL or its pg_control."""
-        if WAL in self.archives and (found := self.peek(WAL, lambda peek: bool(peek.wal_system_id)).wal_system_id):
-            return found
-        if self.control:
+        if WAL not in self.archives and self.control:
             return self.control.system_id
-        return None if self.is_plain else self._ending.wal_system_id
+        with self.looking() as files:
+            found = files.wal_system_id()
+        return found or (self.control.system_id if self.control else None)
 
     def read_wal_segment(self, name: str, offset: int, length: int) -> bytes | None:
         """Read part of a WAL segment. Return None if the backup lacks it, or that takes much reading or a key."""
-        piece = Piece(b"pg_wal/" + name.encode(), offset, length)
-        if self.is_plain:
-            with suppress(AbsentError):
-                return self.store.read(piece)
-        elif WAL in self.archives or self.archives[MAIN].file.size <= _AFFORDABLE_BYTES:
-            archive = WAL if WAL in self.archives else MAIN
-            with suppress(IdentityError):
-                peek = self.peek(archive, lambda peek: piece.name in peek.files, piece)
-                return peek.files.get(piece.name)
+        from bbpipe.repository.files.search import AFFORDABLE_BYTES
+
+        may_scan = self.is_plain or WAL in self.archives or self.archives[MAIN].file.size <= AFFORDABLE_BYTES
+        with suppress(AbsentError, IdentityError), self.looking() as files:
+            if file := files.find(b"pg_wal/" + name.encode(), may_scan=may_scan):
+                return files.read(file, offset, length)
         return None
 
     @property
     def label_bytes(self) -> bytes:
-        if LABEL_PATH not in self._front.files:
+        if self._front.label is None:
             raise self.damage("it has no backup_label")
-        return self._front.files[LABEL_PATH]
+        return self._front.label
 
     @cached
     def label(self) -> BackupLabel:
@@ -290,7 +291,7 @@ class Backup:
     def tablespaces(self) -> dict[int, bytes]:
         """Each tablespace's location on the source, by OID. One inside the data directory has a relative path."""
         with self.judging():
-            mapped = parse_tablespace_map(self._front.files.get(TABLESPACE_MAP_PATH, b""))
+            mapped = parse_tablespace_map(self._front.tablespace_map)
         return {**{oid: b"pg_tblspc/%d" % oid for oid in self.archives if oid > MAIN}, **self._front.links, **mapped}
 
     def damage(self, finding: str) -> DamageError:
@@ -312,21 +313,28 @@ class Backup:
                 yield from _walk(path, b"", oid)
         yield from _walk(self._local_path(b""), b"", MAIN)
 
-    def peek(
-        self, archive: int, enough: Callable[[Peek], bool] = lambda peek: False, wanted: Piece | None = None
-    ) -> Peek:
-        """Read an archive from its start until `enough` is true of what was seen. No file is verified."""
-        peek, stored = Peek(wanted), self.decrypted.archives[archive]
-        unpacker = Unpacker(archive, stored.compression, peek, lambda count: None)
-        try:
-            for chunk in stored.file.chunks():
-                unpacker.feed([memoryview(chunk)])
-                if enough(peek):
-                    break
-        except FormatError as error:
-            if not enough(peek):
-                raise self.damage(f"{stored.file.name}: {error}") from None
-        return peek
+    def open_files(self, cache: "Cache[bytes]") -> "BackupFiles":
+        """The files as they are stored. This raises IdentityError as `decrypted` does."""
+        from bbpipe.repository.files.archived import ArchivedFiles
+        from bbpipe.repository.files.plain import PlainFiles
+
+        return PlainFiles(self) if self.is_plain else ArchivedFiles(self.decrypted, cache)
+
+    @contextmanager
+    def looking(self) -> Iterator["BackupFiles"]:
+        """The files, for a few small reads that are not verified. Only where they lie is kept after the block."""
+        with self.judging():
+            files = self._files
+            try:
+                yield files
+            finally:
+                files.release()
+
+    @cached
+    def _files(self) -> "BackupFiles":
+        from bbpipe.repository.files.cache import Cache
+
+        return self.open_files(Cache(_CACHE_BYTES, len))
 
     @cached
     def _manifest_ends(self) -> tuple[bytes, bytes]:
@@ -351,55 +359,16 @@ class Backup:
         return tail[:_GLIMPSE_BYTES], tail[-_GLIMPSE_BYTES:] if holds_last_entry(tail[-_GLIMPSE_BYTES:]) else tail
 
     @cached
-    def _front(self) -> Peek:
-        """The label, the tablespace map and the tablespace links, found with as little reading as possible."""
-        if self.is_plain:
-            return self._plain_front()
-        if MAIN not in self.archives:
+    def _front(self) -> _Front:
+        """What says how the backup is laid out."""
+        if not self.is_plain and MAIN not in self.archives:
             raise self.damage("base.tar is missing")
-        wanted = {oid for oid in self.archives if oid > MAIN}
-
-        def enough(peek: Peek) -> bool:
-            # The server sends the label and the tablespace map first. Another tool's tar may have them anywhere.
-            files = peek.files
-            return LABEL_PATH in files and (TABLESPACE_MAP_PATH in files or wanted <= peek.links.keys())
-
-        # A server sends the label first, but a local backup stores it last. So if the archive starts with another file,
-        # try its end before reading all of it.
-        start = self.peek(MAIN, lambda peek: enough(peek) or peek.paths[:1] not in ([], [LABEL_PATH]))
-        if enough(start):
-            return start
-        return self._ending if enough(self._ending) else self.peek(MAIN, enough)
-
-    @cached
-    def _ending(self) -> Peek:
-        """A peek at the last members of the main archive. It is empty if the archive is compressed without an index."""
-        peek, stored = Peek(), self.decrypted.archives[MAIN]
-        file, compression = stored.file, stored.compression
-        ending = b""
-        with suppress(FormatError):
-            if not compression:
-                tail = file.tail(_ENDING_BYTES + file.size % BLOCK_BYTES)
-                for name in (LABEL_PATH + b"\0", CONTROL_PATH + b"\0"):
-                    starts = [start for start in range(0, len(tail), BLOCK_BYTES) if tail.startswith(name, start)]
-                    ending = ending or tail[max(starts, default=len(tail)) :]
-            elif index_bytes := measure_index(compression, file.tail(TAIL_BYTES)):
-                for span in decode_index(compression, file.tail(index_bytes), file.size)[-1:]:
-                    ending = file.read(span.offset, min(span.stored_bytes, _AFFORDABLE_BYTES))
-            Unpacker(MAIN, compression, peek, lambda count: None, span=True).feed([memoryview(ending)])
-        return peek
-
-    def _plain_front(self) -> Peek:
-        front = Peek()
-        front.file_mode = os.stat(self._local_path(LABEL_PATH)).st_mode
-        for path in (LABEL_PATH, TABLESPACE_MAP_PATH):
-            if path.decode() in self.items:
-                front.files[path] = self.store.read(Piece(path, 0, MAX_MAP_BYTES + 1))
-        links = self._local_path(b"pg_tblspc")
-        for name in os.listdir(links) if os.path.isdir(links) else []:
-            if name.isdigit() and os.path.islink(link := os.path.join(links, name)):
-                front.links[int(name)] = os.path.normpath(os.path.join(links, os.readlink(link)))
-        return front
+        with self.looking() as files:
+            file = files.find(LABEL_PATH)
+            label = files.read(file, 0, MAX_LABEL_BYTES + 1) if file else None
+            links = files.tablespace_links()
+            tablespace_map = files.content(TABLESPACE_MAP_PATH, MAX_MAP_BYTES + 1, may_scan=False) or b""
+        return _Front(label, file.mode if file else 0o600, tablespace_map, links)
 
     def _local_path(self, path: bytes) -> bytes:
         return os.path.join(os.fsencode(self.store.location), path)

@@ -10,6 +10,7 @@ from bbpipe.pipeline.reads import Piece
 from bbpipe.repository.names import PART_NAME, UNFINISHED_SUFFIX, part_name
 from bbpipe.repository.stores.base import Item, Store
 
+FIRST_READ_BYTES = 64 << 10
 CHUNK_BYTES = 256 << 10
 """What a caller decodes from a chunk takes several times its size, so a large read is handed out in such parts."""
 
@@ -43,11 +44,11 @@ class StoredFile(msgspec.Struct, frozen=True):
     def tail(self, length: int) -> bytes:
         return self.read(max(0, self.size - length), length)
 
-    def chunks(self) -> Iterator[bytes]:
-        """Yield the whole file, in reads that start small for the sake of a caller who stops early."""
-        offset, length = 0, 64 << 10
-        while offset < self.size:
-            data = self.read(offset, length)
+    def chunks(self, offset: int = 0, stop: int | None = None, first_bytes: int = FIRST_READ_BYTES) -> Iterator[bytes]:
+        """Yield the file or a range of it, in reads that start small for the sake of a caller who stops early."""
+        stop, length = self.size if stop is None else stop, first_bytes
+        while offset < stop:
+            data = self.read(offset, min(length, stop - offset))
             for start in range(0, len(data), CHUNK_BYTES):
                 yield data[start : start + CHUNK_BYTES]
             offset, length = offset + length, min(2 * length, 4 << 20)

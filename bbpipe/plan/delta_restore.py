@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from bbpipe.formats.ranges import decode_table
 from bbpipe.pgformats.archives import MAIN, is_listed
-from bbpipe.pgformats.control import CONTROL_PATH, parse_control
+from bbpipe.pgformats.control import CONTROL_BYTES, CONTROL_PATH, parse_control
 from bbpipe.pgformats.errors import FormatError
 from bbpipe.pgformats.relations import whole_path
 from bbpipe.pipeline.errors import DamageError
@@ -82,9 +82,10 @@ def _read_system_id(plan: Plan, backup: KnownBackup) -> int:
     stored = backup.stored
     if MAIN in stored.archives:
         plan.notice(f"{backup.location} was read once more, to learn which cluster it is of")
+        with stored.looking() as files:
+            content = files.content(CONTROL_PATH, CONTROL_BYTES)
         with suppress(FormatError):
-            files = stored.peek(MAIN, lambda peek: CONTROL_PATH in peek.files).files
-            return parse_control(files.get(CONTROL_PATH, b"")).system_id
+            return parse_control(content or b"").system_id
     raise stored.damage("its pg_control is missing or damaged")
 
 

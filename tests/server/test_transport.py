@@ -8,10 +8,9 @@ import time
 
 import pytest
 
-from bbpipe.formats.unpack import Unpacker
 from bbpipe.pgformats import backup_reply
+from bbpipe.pgformats.tar import Kind, TarDecoder, TarMember
 from bbpipe.pgformats.wire import Data
-from bbpipe.repository.peek import Peek
 from bbpipe.server.channels import LibpqChannel
 from bbpipe.server.connection import Connection
 from bbpipe.server.endpoint import Endpoint, parse_dsn
@@ -58,17 +57,18 @@ def test_changed_tls_record_ends_the_run(new_cluster, workdir):
 
 def test_reply_through_libpq_is_the_same_reply(primary):
     with Connection(Endpoint(parse_dsn(primary.dsn, {}), "off", 30), None) as connection:
-        channel, decoder, scan = LibpqChannel(connection), backup_reply.ReplyDecoder(connection.major), Peek()
+        channel, decoder, members = LibpqChannel(connection), backup_reply.ReplyDecoder(connection.major), []
         channel.start("BASE_BACKUP (CHECKPOINT 'fast')" if connection.major >= 15 else "BASE_BACKUP FAST")
-        unpacker, buffer, event = Unpacker(0, None, scan, lambda count: None), memoryview(bytearray(50_000)), None
+        tar, buffer, event = TarDecoder(), memoryview(bytearray(50_000)), None
         while not isinstance(event, backup_reply.Succeeded):
             channel.wait()
             for event in decoder.feed(buffer[: channel.read_into(buffer)]):
                 if isinstance(event, Data):
-                    unpacker.feed(event.pieces)
+                    members += [each for each in tar.feed(event.pieces) if isinstance(each, TarMember)]
         channel.socket.close()
-    unpacker.finish()
-    assert (scan.paths[0], scan.paths[-1], len(scan.paths) > 900) == (b"backup_label", b"global/pg_control", True)
+    tar.finish()
+    paths = [member.path for member in members if member.kind is Kind.FILE]
+    assert (paths[0], paths[-1], len(paths) > 900) == (b"backup_label", b"global/pg_control", True)
 
 
 @pytest.mark.parametrize("choice", ["off", "prefer"])

@@ -14,7 +14,6 @@ from bbpipe.pgformats.errors import FormatError, shown
 from bbpipe.pgformats.folders import NEVER_EMPTY, lost_folder_finding
 from bbpipe.pgformats.lsn import WalPoint, WalRange
 from bbpipe.pgformats.recovery import SIGNAL_FILES
-from bbpipe.pgformats.tar import Kind
 from bbpipe.pipeline.errors import DamageError, RunError, UsageError
 from bbpipe.pipeline.host.limits import Limits
 from bbpipe.pipeline.path_map import PathMap
@@ -336,12 +335,9 @@ def _combination(chain: list[Reading]) -> Combination:
 
 def _paths_of(backup: Backup) -> PathMap:
     """List the files of a backup that has no usable manifest. This costs an extra pass over the backup."""
-    if backup.is_plain:
-        found = (entry.manifest_path for entry in backup.walk() if entry.kind is Kind.FILE)
-    else:
-        found = (path for archive in backup.archives for path in backup.peek(archive).paths)
     paths = PathMap()
-    paths.update((path, b"") for path in found)
+    with backup.looking() as files:
+        paths.update((path, b"") for path in files.paths())
     return paths
 
 

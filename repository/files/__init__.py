@@ -1,0 +1,1 @@
+"""Gets single files and pages out of stored backups, without restoring them."""

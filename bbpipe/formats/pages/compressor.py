@@ -3,6 +3,7 @@
 import mmap
 import threading
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from bbpipe.formats.pages.frames import MAX_CONTENT_BYTES, MAX_FORM_BYTES, SPARE_BYTES, encode_frame
 from bbpipe.formats.pages.shapes import Shapes, guess_shapes
@@ -15,11 +16,12 @@ REVIEW_FRAMES = 32
 """Shapes are guessed anew, and plain zstd is tried, at least once in so many frames."""
 UNSHAPED_CHANGE = 0.03
 """Shapes are guessed anew if the share of the bytes that they leave over has moved by this much."""
-TRIAL_BYTES = 256 << 10
-CLEAR_GAIN = 0.8
-"""Unless a regrouped frame is below this share of what a trial foretells for plain zstd, both are made."""
-MAX_PLAIN_FRAMES = 8
-"""While plain zstd wins, up to so many frames go by before regrouping is tried again."""
+TRIAL_BYTES = 128 << 10
+"""A trial foretells what plain zstd would give, from two slices of this size."""
+CLEAR_GAIN, WORTHY_GAIN = 0.9, 0.97
+"""Above the first share of what is foretold, a regrouped frame is held against a plain one. Above the second, it loses."""
+SIZE_CHANGE = 0.08
+"""The last verdict stands while frames differ from that one by less than this share of its plain size."""
 
 MIN_PIECE_BYTES = 700
 """Smaller sections share a zstd frame."""
@@ -36,6 +38,21 @@ _OTHER_BYTES, _RESTS = 3, 5
 """The numbers of the sections that hold what no shape has taken."""
 
 Sections = list[tuple[int, float]]
+
+
+class _Verdict(NamedTuple):
+    """What regrouping and plain zstd made of one frame, as shares of its content."""
+
+    regrouped: float
+    plain: float
+
+    @property
+    def is_for_plain(self) -> bool:
+        return self.regrouped > WORTHY_GAIN * self.plain
+
+    def holds_for(self, share: float) -> bool:
+        """Whether a frame that the winner has stored in this share is likely to be of the same data."""
+        return abs(share - (self.plain if self.is_for_plain else self.regrouped)) < SIZE_CHANGE * self.plain
 
 
 class _OfThread(threading.local):
@@ -65,23 +82,24 @@ class Compressor:
         self._pool = mmap.mmap(-1, MAX_FORM_BYTES, mmap.MAP_PRIVATE)
         self._form = mmap.mmap(-1, MAX_FORM_BYTES + SPARE_BYTES, mmap.MAP_PRIVATE)
         self._shapes: Shapes | None = None
-        self._shapes_age = self._trial_age = self._plain_wins = self._plain_frames_left = 0
         self._unshaped_share = 0.0
-        self._trial = (0.0, 0.0)
-        """At the last trial, the stored size as a share of the content: regrouped, and plain."""
+        self._verdict = _Verdict(0, 0)
+        self._shapes_age = self._verdict_age = 0
 
     def frame_of(self, data: memoryview) -> bytes:
-        if self._plain_frames_left:
-            self._plain_frames_left -= 1
+        if len(data) < MIN_REGROUPED_BYTES:
             return self._plain(data)
-        if len(data) < MIN_REGROUPED_BYTES or not (sections := self._regroup(data)):
-            return self._plain(data)
-        frame = encode_frame(len(data), list(self._pieces(sections)), is_regrouped=True)
-        if plain := self._smaller_plain(data, len(frame)):
-            self._plain_frames_left = min(self._plain_wins // 2, MAX_PLAIN_FRAMES)
-            self._plain_wins += 1
+        self._verdict_age += 1
+        plain = self._plain(data) if self._verdict.is_for_plain else None
+        if plain and self._verdict_stands(plain, data):
             return plain
-        self._plain_wins = 0
+        if not (sections := self._regroup(data)):
+            return plain or self._plain(data)
+        frame = encode_frame(len(data), list(self._pieces(sections)), is_regrouped=True)
+        if plain or not self._verdict_stands(frame, data):
+            plain = self._judge(frame, plain, data)
+            if plain and self._verdict.is_for_plain:
+                return plain
         if not ungroups_to(self._form, sections[-1][0], data):
             raise RunError(
                 "some pages were not the same after they had been regrouped and put back",
@@ -118,20 +136,18 @@ class Compressor:
             yield _packed(compressor, section)
             start = end
 
-    def _smaller_plain(self, data: memoryview, regrouped_bytes: int) -> bytes | None:
-        """The frame without regrouping, if that is smaller. It is made only where there is reason to think so."""
-        share, (earlier_share, plain_share) = regrouped_bytes / len(data), self._trial
-        self._trial_age += 1
-        is_alike = abs(share - earlier_share) < plain_share / 20 and self._trial_age < REVIEW_FRAMES
-        if is_alike and share < 0.95 * plain_share:
-            return None
-        trial = data[max(0, len(data) - TRIAL_BYTES) // 2 :][:TRIAL_BYTES]
-        plain_share, plain = len(_packed(self._searching, trial)) / len(trial), None
-        if share > CLEAR_GAIN * plain_share:
-            plain = self._plain(data)
-            plain_share = len(plain) / len(data)
-        self._trial, self._trial_age = (share, plain_share), 0
-        return plain if plain_share <= share else None
+    def _verdict_stands(self, frame: bytes, data: memoryview) -> bool:
+        return self._verdict_age < REVIEW_FRAMES and self._verdict.holds_for(len(frame) / len(data))
+
+    def _judge(self, frame: bytes, plain: bytes | None, data: memoryview) -> bytes | None:
+        """Settle a new verdict. Give the plain frame, unless a trial has shown that there is no need to make it."""
+        share = len(frame) / len(data)
+        if not plain:
+            slices = [data[len(data) * eighths // 8 :][:TRIAL_BYTES] for eighths in (1, 5)]
+            plain_share = sum(len(_packed(self._searching, each)) for each in slices) / sum(map(len, slices))
+            plain = self._plain(data) if share > CLEAR_GAIN * plain_share else None
+        self._verdict, self._verdict_age = _Verdict(share, len(plain) / len(data) if plain else plain_share), 0
+        return plain
 
 
 def _packed(compressor: zstd.ZstdCompressor, data: memoryview) -> bytes:

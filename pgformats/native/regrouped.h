@@ -1,4 +1,4 @@
-/* What regroup.c and ungroup.c share. docs/formats.md specifies the regrouped form, and has the words for its parts. */
+/* What regroup.c and ungroup.c share. docs/pages.md specifies the regrouped form, and has the words for its parts. */
 #include "native.h"
 
 #include <stdbool.h>

@@ -113,7 +113,7 @@ def test_any_flipped_bit_or_cut_is_damage():
     stream, random = STORED.read_bytes(), Random(0)
     first_frame = stream[: 8 + int.from_bytes(stream[4:8], "little")]
     for at in [*range(24), *random.sample(range(len(first_frame)), 200), len(first_frame) - 1]:
-        for changed in (flip_bit(first_frame, 8 * at + random.randrange(8)), first_frame[: at or 1]):
+        for changed in (flip_bit(first_frame, at, random.randrange(8)), first_frame[: at or 1]):
             with pytest.raises(FormatError, match="pages data is"):
                 decompressed(changed)
 
@@ -192,7 +192,9 @@ TABLES = {
 }
 
 
-def test_real_tables_and_indexes_shrink_and_come_back_fresh_and_aged(cluster):
+def test_real_tables_and_indexes_shrink_and_come_back_fresh_and_aged(new_cluster):
+    cluster = new_cluster()
+
     def check(name, share):
         cluster.sql("CHECKPOINT")
         data = (cluster.datadir / cluster.value(f"SELECT pg_relation_filepath('{name}')")).read_bytes()
@@ -204,7 +206,12 @@ def test_real_tables_and_indexes_shrink_and_come_back_fresh_and_aged(cluster):
     for number, (query, share) in enumerate(TABLES.items()):
         cluster.sql(f"CREATE TABLE pages_{number} (a, b) AS {query}")
         check(f"pages_{number}", share)
-    for method, key, share in [("btree", "a", 0.1), ("btree", "b", 0.8), ("hash", "a", 0.8), ("gist", "point(a, b)", 1.02)]:
+    for method, key, share in [
+        ("btree", "a", 0.1),
+        ("btree", "b", 0.8),
+        ("hash", "a", 0.8),
+        ("gist", "point(a, b)", 1.02),
+    ]:
         cluster.sql(f"CREATE INDEX pages_{method}_{key[0]} ON pages_0 USING {method} (({key}))")
         check(f"pages_{method}_{key[0]}", share)
     for _ in range(3):

@@ -9,6 +9,7 @@ import zlib
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
+from random import Random
 
 import atheris
 import bech32
@@ -20,7 +21,10 @@ with atheris.instrument_imports(include=["bbpipe"]):
     from bbpipe.formats.age.keys import Identity
     from bbpipe.formats.age.payload import NewFile, open_payload
     from bbpipe.formats.compression import Decompressor, compress_frame
+    from bbpipe.formats.pages.frames import SPARE_BYTES
+    from bbpipe.formats.pages.shapes import guess_shapes
     from bbpipe.pgformats import backup_reply, incremental, label, manifest, tar, wire
+    from bbpipe.pgformats._native import regroup, ungroup
     from bbpipe.pgformats.checksums import digest_of
     from bbpipe.pgformats.errors import FormatError
     from bbpipe.pgformats.lsn import WalPoint, WalRange
@@ -39,9 +43,11 @@ with atheris.instrument_imports(include=["bbpipe"]):
     from bbpipe.stages.filters.wal_check import wal_findings
     from bbpipe.workdir import journal_format as records
     from bbpipe.workdir import kept
+    from harness.pages import PAGE_BYTES, made_up_relation
     from harness.spans import encode_ending
     from harness.streams import member
 
+_POOL, _FORM = bytearray(2 << 20), bytearray(2 << 20)
 _IDENTITY = Identity(bech32.bech32_encode("age-secret-key-", bech32.convertbits(bytes(range(32)), 8, 5) or []))
 
 
@@ -130,6 +136,28 @@ def _compression(data: bytes) -> None:
         with suppress(FormatError):
             for piece in _pieces(data):
                 list(decompressor.feed(piece))
+
+
+def _pages(data: bytes) -> None:
+    """The input is a regrouped form of one page. It is also the two ends of a page, which must come back."""
+    ungroup(bytearray(data + bytes(SPARE_BYTES)), len(data), PAGE_BYTES)
+    half = min(len(data), PAGE_BYTES) // 2
+    pages = memoryview(3 * (data[:half] + bytes(PAGE_BYTES - 2 * half) + data[len(data) - half :]))
+    if form := _regrouped(pages):
+        assert ungroup(bytearray(form + bytes(SPARE_BYTES)), len(form), len(pages)) == bytes(pages)
+
+
+def _regrouped(pages: memoryview) -> bytes:
+    shapes = guess_shapes(pages)
+    sections = regroup(pages, *shapes, _POOL, _FORM) if shapes else []
+    return bytes(_FORM[: sections[-1][0]]) if sections else b""
+
+
+def _pages_samples() -> list[bytes]:
+    pages = [made_up_relation(Random(seed), 1) for seed in range(30)]
+    shapes = guess_shapes(memoryview(b"".join(pages)))
+    assert shapes
+    return pages + [bytes(_FORM[: regroup(page, *shapes, _POOL, _FORM)[-1][0]]) for page in pages]
 
 
 def _label(data: bytes) -> None:
@@ -233,6 +261,7 @@ def _samples() -> dict[Callable[[bytes], None], list[bytes]]:
             _wal_sample()[:2048],
             note.encode_object(note.Note(name="a", system_id=7, size=1, frame_bytes=1, frame_digest=""), b"x"),
         ],
+        _pages: _pages_samples(),
         _label: [
             b"5 /a\\\nb\n",
             b"1\t0/5\treason\n",

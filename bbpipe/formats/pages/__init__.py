@@ -1,4 +1,4 @@
 """The `pages` compression: it regroups the tuples of PostgreSQL's pages into columns, and then uses zstd.
 
-docs/formats.md specifies it. The loops are in pgformats/native/.
+docs/pages.md specifies it. The loops are in pgformats/native/.
 """

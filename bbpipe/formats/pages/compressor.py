@@ -19,7 +19,7 @@ UNSHAPED_CHANGE = 0.03
 TRIAL_BYTES = 128 << 10
 """A trial foretells what plain zstd would give, from two slices of this size."""
 CLEAR_GAIN, WORTHY_GAIN = 0.9, 0.97
-"""Above the first share of what is foretold, a regrouped frame is held against a plain one. Above the second, it loses."""
+"""Above the first share of what is foretold, a regrouped frame must face a plain one. Above the second, it loses."""
 SIZE_CHANGE = 0.08
 """The last verdict stands while frames differ from that one by less than this share of its plain size."""
 

@@ -29,9 +29,10 @@ void take_differences(byte *column, const byte *key, size_t rows)
         column[rows - 1] -= column[rows - 2];
 }
 
-#define SHIFTED(vector, n)                                                                                           \
-    SHUFFLE((Vector){0}, vector, 16 - n, 17 - n, 18 - n, 19 - n, 20 - n, 21 - n, 22 - n, 23 - n, 24 - n, 25 - n, 26 - n, \
-            27 - n, 28 - n, 29 - n, 30 - n, 31 - n)
+/* Moves the bytes up by n lanes, and fills up with zeros. */
+#define SHIFTED(vector, n)                                                                                       \
+    SHUFFLE((Vector){0}, vector, 16 - n, 17 - n, 18 - n, 19 - n, 20 - n, 21 - n, 22 - n, 23 - n, 24 - n, 25 - n, \
+            26 - n, 27 - n, 28 - n, 29 - n, 30 - n, 31 - n)
 
 void undo_differences(byte *column, const byte *key, size_t rows)
 {

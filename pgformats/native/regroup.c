@@ -153,7 +153,8 @@ static bool is_regular(const byte *page, Bounds *bounds)
 /* Tuples with one signature are likely to have the same fields. Its lowest byte is their kind. */
 static inline uint64_t signature_of(const byte *tuple, unsigned special)
 {
-    enum { ATTRIBUTES = 0x7FF, HAS_NULLS = 1, NULLS_AT = 23, SIZE = 0x1FFF, IS_POSTING = 0x2000, HAS_VARLENAS = 0x4000 };
+    enum { ATTRIBUTES = 0x7FF, HAS_NULLS = 1, NULLS_AT = 23 };
+    enum { SIZE = 0x1FFF, IS_POSTING = 0x2000, HAS_VARLENAS = 0x4000 };
 
     if (special == PAGE_BYTES) {
         uint64_t attributes = number_at(tuple + 18, 2) & ATTRIBUTES, nulls = 0;
@@ -180,15 +181,18 @@ static inline bool skip_padding(const byte *tuple, unsigned *at, unsigned alignm
     return padding == 0;
 }
 
+/* The part of a varlena that its row has no room for. */
+typedef struct {
+    unsigned stream, start, count;
+} Tail;
+
 /* Adds the tuple to the shape's table, unless its fields do not lie as the shape says. */
 static inline bool try_shape(Regrouper *self, unsigned index, const byte *tuple, unsigned length, unsigned number)
 {
     const Shape *shape = &self->shapes[index];
     Pile *table = &self->tables[FIRST_SHAPE + index];
     byte *row = room_in(self, table, shape->width), *to = row;
-    struct {
-        unsigned stream, start, count;
-    } tails[MAX_FIELDS], *tail = tails;
+    Tail tails[MAX_FIELDS], *tail = tails;
     unsigned at = 0;
 
     for (const Field *field = shape->fields; field < shape->fields + shape->count; field++) {
@@ -208,7 +212,7 @@ static inline bool try_shape(Regrouper *self, unsigned index, const byte *tuple,
             return false;
         copy_over(to, tuple + at, width);
         if (size > width)
-            *tail++ = (__typeof__(*tail)){FIRST_TAILS + field->tails - 1, at + width, size - width};
+            *tail++ = (Tail){FIRST_TAILS + field->tails - 1, at + width, size - width};
         else
             for (unsigned blank = size; blank < width; blank += LANES)
                 *(Vector *)(to + blank) = (Vector){0};
@@ -218,7 +222,7 @@ static inline bool try_shape(Regrouper *self, unsigned index, const byte *tuple,
     if (shape->flags & IS_NUMBERED)
         row[OWN_NUMBER_AT] = tuple[OWN_NUMBER_AT] - number;
     table->at = to + REST_LENGTH_BYTES;
-    for (__typeof__(tail) each = tails; each < tail; each++)
+    for (const Tail *each = tails; each < tail; each++)
         append(self, each->stream, tuple + each->start, each->count);
     if (shape->flags & ENDS_IN_TIDS)
         for (; length - at >= TID_BYTES; at += TID_BYTES)
@@ -257,7 +261,9 @@ static inline unsigned take_alike(Regrouper *self, Pile *table, bool is_numbered
     byte *row = table->at, *rows_end = table->end;
 
     for (; next < end && row < rows_end; next += POINTER_BYTES, row += length + REST_LENGTH_BYTES) {
-        if (number_at(next, POINTER_BYTES) != (bits -= length) || signature_of(tuple -= length, bounds.special) != signature)
+        if (number_at(next, POINTER_BYTES) != (bits -= length))
+            break;
+        if (signature_of(tuple -= length, bounds.special) != signature)
             break;
         copy_over(row, tuple, length);
         put_number(row + length, 0, REST_LENGTH_BYTES);
@@ -364,7 +370,8 @@ static void take_hole(Regrouper *self, Bounds bounds)
 static bool find_page(const byte *data, size_t size, size_t *at, byte *page, Bounds *bounds)
 {
     for (; *at + PAGE_BYTES <= size; *at += STEP_BYTES)
-        if (number_at(data + *at + 18, 2) == SIZE_AND_VERSION && is_regular(memcpy(page, data + *at, PAGE_BYTES), bounds))
+        if (number_at(data + *at + 18, 2) == SIZE_AND_VERSION &&
+            is_regular(memcpy(page, data + *at, PAGE_BYTES), bounds))
             return true;
     return false;
 }
@@ -475,8 +482,10 @@ static void write_table(Output *output, Pile *table)
     choose_codes(columns, width, rows, codes, bits);
     /* A key comes before its column, and must still have its own values when that is done. */
     for (unsigned number = width; number-- > 0;)
-        if (codes[2 * number] >= DIFFERENCES)
-            take_differences(columns[number], codes[2 * number] == DIFFERENCES ? NULL : columns[codes[2 * number + 1]], rows);
+        if (codes[2 * number] == DIFFERENCES)
+            take_differences(columns[number], NULL, rows);
+        else if (codes[2 * number] == KEYED_DIFFERENCES)
+            take_differences(columns[number], columns[codes[2 * number + 1]], rows);
     for (unsigned number = 0; number < width; number++)
         if (varies[number])
             end_section(output, rows, bits[number]);

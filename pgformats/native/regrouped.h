@@ -67,7 +67,8 @@ static inline bool read_bounds(const byte *header, Bounds *bounds)
 
     *bounds = (Bounds){lower, upper, special};
     return HEADER_BYTES <= lower && lower <= upper && upper <= special && special <= PAGE_BYTES &&
-           special >= PAGE_BYTES - MAX_SPECIAL_BYTES && lower % POINTER_BYTES == 0 && (upper | special) % WORD_BYTES == 0;
+           special >= PAGE_BYTES - MAX_SPECIAL_BYTES && lower % POINTER_BYTES == 0 &&
+           (upper | special) % WORD_BYTES == 0;
 }
 
 /* The length of a varlena, given its first four bytes. */
@@ -97,10 +98,10 @@ static inline size_t read_shapes(const byte *data, size_t size, Shape *shapes, u
         }
         if (shape->width > MAX_WIDTH || shape->flags > (IS_NUMBERED | ENDS_IN_TIDS))
             return 0;
-        if (shape->flags & IS_NUMBERED && !(shape->count && !shape->fields[0].tails && shape->fields[0].width > OWN_NUMBER_AT))
+        unsigned fixed_bytes = shape->count && !shape->fields[0].tails ? shape->fields[0].width : 0;
+        if (shape->flags & IS_NUMBERED && fixed_bytes <= OWN_NUMBER_AT)
             return 0;
-        bool is_whole = shape->count == 1 && !shape->fields[0].tails && shape->fields[0].width % WORD_BYTES == 0;
-        shape->whole_bytes = is_whole ? shape->fields[0].width : 0;
+        shape->whole_bytes = shape->count == 1 && fixed_bytes % WORD_BYTES == 0 ? fixed_bytes : 0;
     }
     return at;
 }

@@ -143,8 +143,8 @@ class _Tar(TargetPlan):
         )
 
     def _wal_lane(self, chain: Chain, flow: Flow) -> Chain:
-        """As in pg_basebackup, only gzip applies to WAL that is streamed."""
-        compresses = bool(self._method and (flow.fetches_wal or self._method.compression == "gzip"))
+        """As in pg_basebackup, lz4 and zstd do not apply to WAL that is streamed."""
+        compresses = bool(self._method and (flow.fetches_wal or self._method.compression not in ("lz4", "zstd")))
         if compresses:
             slots, frame_bytes = wal_ring_shape(self._plan)
             size = _Size(slots, frame_bytes, threads=min(self._threads, slots - 1))

@@ -224,6 +224,7 @@ def test_bad_usage_is_named(backlog, workdir):
     name = backlog.names[0]
     for options, code, cause in (
         (["--set=archive.compression=gzip"], 2, "give zstd or lz4"),
+        (["--set=archive.compression=pages"], 2, "give zstd or lz4"),
         (["--set=archive.paralel=2"], 2, "did you mean archive.parallel"),
         (["--config=absent.toml"], 2, f"{backlog.path}/absent.toml"),
     ):

@@ -17,3 +17,9 @@ def test_server_judges_its_compression_spec(spec, primary, workdir):
     answer = stock.stderr.splitlines()[0].partition("ERROR:")[2]
     result = bbpipe(*options, **STAND_IN)
     assert (result.returncode, "compression" in answer, answer in result.stderr) == (1, True, True), result.stderr
+
+
+def test_pages_is_refused_as_pg_basebackup_refuses_it(workdir):
+    result = bbpipe("-h", "/nowhere", "-D", workdir / "copy", "-Ft", "-Z", "pages", **STAND_IN)
+    assert result.returncode == 1
+    assert 'unrecognized compression algorithm: "pages"' in result.stderr

@@ -121,7 +121,7 @@ def test_backup_without_a_record_is_judged_by_its_files(options, archiver, workd
 
 def test_archive_with_an_index_and_no_record_of_archiving_is_judged_by_its_files(archiver, workdir):
     archiver.run("pg_basebackup", "-D", workdir / "stock", "-cfast", "-N")
-    bbpipe("copy", workdir / "stock", workdir / "packed", "--compress=zstd", QUICK)
+    bbpipe("copy", workdir / "stock", workdir / "packed", "--compress=pages", QUICK)
     assert "the source archives" in assert_asks("restore", workdir / "packed", workdir / "copy", "--dry-run").stderr
 
 

@@ -7,6 +7,9 @@ from pathlib import Path
 
 import pytest
 
+from bbpipe.formats.compression import compress_frame
+from bbpipe.formats.frames import Method
+from bbpipe.pgformats.tar import TERMINATOR, Kind, make_header
 from harness.account import as_server_account, give_to_server, make_server_dir, scratch_dir
 from harness.checkout import CHECKOUT
 from harness.command import bbpipe
@@ -23,7 +26,8 @@ pytestmark = [
     pytest.mark.skipif(not has_system_python(), reason="needs a distribution whose own Python is 3.11 or later"),
 ]
 
-COMMANDS = ["bbpipe", "bbpipe-basebackup", "bbpipe-wal"]
+COMMANDS = ["bbpipe", "bbpipe-basebackup", "bbpipe-wal", "bbpipe-unpack"]
+TAR = make_header(Kind.FILE, b"empty", 0, 0o600, mtime=0, uid=0, gid=0) + TERMINATOR
 # Whatever is written to these folders goes to $1/changes. A running systemd is hidden, so that nothing reaches it.
 OVERLAYS = """
 mount -t tmpfs layers "$1"
@@ -68,11 +72,14 @@ def assert_commands_work(inside, postgres, primary, workdir):
     assert installed(inside, workdir, "bbpipe", "clone", primary.dsn, "copy", "--json").report["verified_files"] > 0
     assert_restores(postgres, workdir / "copy", primary)
     assert installed(inside, workdir, "bbpipe-basebackup", "--version").stdout.startswith("bbpipe-basebackup (bbpipe")
+    unpacked = installed(inside, workdir, "bbpipe-unpack", input=compress_frame(Method("pages", 1), memoryview(TAR)))
+    assert unpacked.stdout_bytes == TAR
     # It is the worker that answers.
     assert installed(inside, workdir, "bbpipe-wal", "--version").stdout.startswith("bbpipe-wal 0")
 
 
 def expected_files():
+    yield "/usr/share/doc/bbpipe/unpack.py"
     for name in COMMANDS:
         yield f"/usr/share/man/man1/{name}.1.gz"
         yield f"/usr/share/bash-completion/completions/{name}"

@@ -122,7 +122,7 @@ def test_commands(page, run, new_cluster, workdir, request):
 
 
 def test_restoring_without_bbpipe(run, postgres, workdir):
-    bbpipe("backup", run.source.dsn, workdir / "backup", "--compress=lz4")
+    bbpipe("backup", run.source.dsn, workdir / "backup", "--compress=pages")
     run(blocks("docs/backups.md")[-1])
     give_to_server(workdir / "pgdata")
     assert_restores(postgres, workdir / "pgdata", run.source)

@@ -67,7 +67,7 @@ def wrapped_bbpipe(workdir, script):
 @pytest.mark.timeout(600)
 def test_every_copy_is_right_in_a_few_histories(setup):
     """Each version has other steps for a seed, so seeds are played until the main kinds of step have been taken."""
-    wanted = {Count.OVER_SQL, Count.DELTA_REFRESHES, Count.DELTA_RESTORES, Count.RECOVERIES}
+    wanted = {Count.OVER_SQL, Count.DELTA_REFRESHES, Count.DELTA_RESTORES, Count.RECOVERIES, Count.IN_PAGES}
     wanted |= {Count.PLAIN_RESTORES, Count.AGREEMENTS, Count.TAKEOVERS, Count.BYSTANDERS, Count.FED, Count.PREPARED}
     if setup.postgres.major >= 17:
         wanted |= {Count.INCREMENTALS, Count.RESUMES}
@@ -87,6 +87,7 @@ def test_every_copy_is_right_in_300_histories(setup):
     assert tally[Count.COPIES] >= 1200
     assert tally[Count.EXPIRED] >= 30
     assert tally[Count.OVER_SQL] >= 150
+    assert tally[Count.IN_PAGES] >= 200
     assert tally[Count.DELTA_REFRESHES] >= 100
     assert tally[Count.DELTA_RESTORES] >= 100
     assert tally[Count.RECOVERIES] >= 150
@@ -144,7 +145,7 @@ def test_no_acknowledged_wal_is_lost_in_100_histories_with_store_trouble(with_st
 def test_histories_find_the_lost_wal_of_an_earlier_release(trouble, seeds, with_stores):
     """No keys change in these seeds, so that release's other faults stay out of the way."""
     omitted = frozenset(each.name for each in (*REMOTE_TROUBLES, *Volume.troubles) if each != trouble)
-    old = replace(with_stores, program=release_program(TRUSTING_RELEASE), omitted_steps=omitted)
+    old = replace(with_stores, program=release_program(TRUSTING_RELEASE), has_pages=False, omitted_steps=omitted)
     assert first_failure(
         old, lambda outcome: outcome.kind is Kind.LOST and "has acknowledged" in outcome.failure, seeds
     )
@@ -198,7 +199,11 @@ def test_histories_find_the_truncation_fault_of_the_first_release(setup):
         return loss and f"VACUUM {loss[1]}" in outcome.steps
 
     old = replace(
-        setup, program=release_program(), has_sql_source=False, omitted_steps=frozenset({"turn_checksums_on"})
+        setup,
+        program=release_program(),
+        has_sql_source=False,
+        has_pages=False,
+        omitted_steps=frozenset({"turn_checksums_on"}),
     )
     assert first_failure(old, lost_rows_of_a_vacuumed_table)
 
@@ -209,5 +214,5 @@ def test_histories_find_the_truncation_fault_of_the_first_release(setup):
 def test_histories_find_the_lineage_fault_of_the_first_release(setup):
     # Without these steps, none of that release's other faults can spoil a copy.
     omitted = frozenset({"turn_checksums_on", "shrink_and_regrow", "vacuum"})
-    old = replace(setup, program=release_program(), has_sql_source=False, omitted_steps=omitted)
+    old = replace(setup, program=release_program(), has_sql_source=False, has_pages=False, omitted_steps=omitted)
     assert first_failure(old, lambda outcome: outcome.kind is Kind.BAD_LINEAGE)

@@ -99,9 +99,9 @@ def test_stored_backup_is_packed_anew_by_several_lanes(postgres, s3, source, wor
 
     moves = [f"-T{source.datadir.parent}/{name}={workdir}/plain-{name}" for name in ("space", "unused")]
     bbpipe("clone", source.dsn, workdir / "plain", *moves)
-    copy(workdir / "plain", workdir / "zstd", "zstd:1")
-    bbpipe("verify", workdir / "zstd")
-    bbpipe("backup", source.dsn, workdir / "first", "--compress=lz4")
+    copy(workdir / "plain", workdir / "pages", "pages")
+    bbpipe("verify", workdir / "pages")
+    bbpipe("backup", source.dsn, workdir / "first", "--compress=pages", *FOUR_LANES["sql"])
     copy(workdir / "first", place := s3.place(), "none")
     copy(place, workdir / "gzip", "gzip:1")
     verify_tars(postgres, workdir / "gzip")

@@ -5,6 +5,7 @@ import os
 import re
 import shlex
 import shutil
+import subprocess
 import sys
 
 import pytest
@@ -50,7 +51,9 @@ def assert_archives_and_recovers(venv, new_cluster, postgres, workdir):
     """Each command is the installed one, and the server's account runs bbpipe-wal by the path that it is given."""
     place, program = make_server_dir(workdir / "a place"), venv / "bin/bbpipe"
     server = new_cluster(settings=pushing_to(place, program=venv / "bin/bbpipe-wal"), initdb_args=SMALL_SEGMENTS)
-    bbpipe("backup", server.dsn, place / "base", program=program)
+    bbpipe("backup", server.dsn, place / "base", "--compress=pages", program=program)
+    tar = bbpipe(place / "base/base.tar.pages", program=venv / "bin/bbpipe-unpack").stdout_bytes
+    assert b"global/pg_control" in subprocess.check_output(["tar", "-t"], input=tar)
     server.sql("CREATE TABLE later AS SELECT 7 AS id")
     findings = bbpipe("doctor", "--dsn", server.dsn, "--json", program=program).report["findings"]
     assert [each["status"] for each in findings if each["check"] == "WAL archive"] == ["ok"]

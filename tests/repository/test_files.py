@@ -199,17 +199,17 @@ def test_what_cannot_be_vouched_for_is_refused(tmp_path):
 
 @pytest.fixture(scope="module")
 def backups(primary):
-    """The path of a large table, what it held, and a folder with two backups."""
-    primary.sql("CHECKPOINT")
+    """The path of a large table, what it held, and a folder with one backup in three compressions."""
     with scratch_dir() as home:
-        bbpipe("backup", primary.dsn, home / "none")
+        bbpipe("backup", primary.dsn, home / "pages", "--compress=pages", "--local")
+        bbpipe("copy", home / "pages", home / "none", "--compress=none")
         bbpipe("copy", home / "none", home / "lz4", "--compress=lz4")
         bbpipe("restore", home / "none", home / "copy")
         table = primary.path_of("pgbench_accounts")
         yield table.encode(), (home / "copy" / table).read_bytes(), home
 
 
-@pytest.mark.parametrize("name", ["none", "lz4"])
+@pytest.mark.parametrize("name", ["none", "pages"])
 def test_pages_take_one_request_and_are_then_cached(name, backups):
     table, content, home = backups
     store = CountingFolder(home / name)
@@ -223,7 +223,7 @@ def test_pages_take_one_request_and_are_then_cached(name, backups):
     assert len(store.reads) <= 2, "one for the hashes, and one for the frames"
 
 
-@pytest.mark.parametrize("name", ["none", "lz4"])
+@pytest.mark.parametrize("name", ["none", "lz4", "pages"])
 def test_damaged_page_is_an_error_and_spares_the_others(name, backups, workdir):
     table, content, home = backups
     damaged = shutil.copytree(home / name, workdir / name)
@@ -234,7 +234,7 @@ def test_damaged_page_is_an_error_and_spares_the_others(name, backups, workdir):
     reader = reader_of(damaged)
 
     with pytest.raises(DamageError):
-        reader.read_pages(table, 700, 600)
+        reader.read_pages(table, 400, 1200)
     assert reader.read_pages(table, 2000, 9) == content[2000 * PAGE_BYTES : 2009 * PAGE_BYTES]
 
 

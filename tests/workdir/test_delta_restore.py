@@ -57,7 +57,7 @@ def wal_bytes(directory):
         [],
         ["--compress=lz4"],
         ["--compress=gzip:1", "--connections=3"],
-        ["--connections=2"],
+        ["--compress=pages", "--connections=2"],
         ["--compress=zstd", "--local"],
     ],
     ids=" ".join,

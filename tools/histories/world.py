@@ -32,6 +32,7 @@ class Count(Enum):
     INCREMENTALS = "incrementals"
     UNPROVEN = "named parents accepted without evidence"
     OVER_SQL = "copies over several connections"
+    IN_PAGES = "backups compressed with pages"
     RESUMES = "resumes that kept files"
     REFRESHES = "refreshes that kept files"
     DELTA_REFRESHES = "deltas from a server"
@@ -70,6 +71,8 @@ class Setup:
     """The names of steps that are never chosen."""
     has_sql_source: bool = True
     """False for a program from before that source, and so before deltas and the WAL archive."""
+    has_pages: bool = True
+    """False for a program from before that compression."""
     stores: tuple[S3Server, AzureServer] | None = None
     """With these, a seed gives a history of the other family: one whose store has trouble."""
 
@@ -142,11 +145,14 @@ class World:
         self.program = setup.program
         self.omitted_steps = setup.omitted_steps
         self.has_sql_source = setup.has_sql_source
+        self.has_pages = setup.has_pages
         self.stores = setup.stores
         self.home = home
         self.random = random.Random(seed)
         self.side_random = random.Random(f"side {seed}")
         """For choices among things whose number depends on timing, which would otherwise change all later steps."""
+        self.compression_random = random.Random(f"compression {seed}")
+        """So that a seed has the same steps for a program that lacks a compression."""
         self.log: list[str] = []
         self.tally: Counter[Count] = Counter()
         self.cleanup = cleanup

@@ -102,6 +102,7 @@ def _add_docs(root: Path, source: Path) -> None:
     shutil.copytree(source / "docs", root / DOCS / "docs")
     for name in ("README.md", "CHANGELOG.md"):
         shutil.copy(source / name, root / DOCS)
+    shutil.copyfile(source / "bbpipe/formats/pages/unpack.py", root / DOCS / "unpack.py")
     date = formatdate(int(os.environ["SOURCE_DATE_EPOCH"]))
     _write(root / DOCS / "changelog.gz", _filled("changelog", version=__version__, date=date))
     preface = _filled("copyright", licence=(source / "LICENSE").read_text())

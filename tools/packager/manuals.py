@@ -12,6 +12,7 @@ from argparse_manpage.manpage import Manpage
 from bbpipe import __version__, cli
 from bbpipe.archiving.hook import arguments as wal_arguments
 from bbpipe.basebackup.arguments import HELP
+from bbpipe.formats.pages import unpack
 
 # A value that is shown by one of these names is completed as a path.
 _FILES = {"FILE", "PATH", "MANIFEST", "LOCATION", "PLACE", "SCRATCH", "FROM", "TO"}
@@ -21,7 +22,7 @@ _HELP_LINE = re.compile(r" +(?:(?P<short>-.), )?(?P<long>--[\w-]+)(?:=(?P<value>
 
 def parsers() -> list[argparse.ArgumentParser]:
     """One for each command."""
-    return [cli.make_parser(), _basebackup_parser(), wal_arguments.make_parser()]
+    return [cli.make_parser(), _basebackup_parser(), wal_arguments.make_parser(), _unpack_parser()]
 
 
 def with_subcommands(parser: argparse.ArgumentParser) -> Iterator[argparse.ArgumentParser]:
@@ -86,4 +87,12 @@ def _basebackup_parser() -> argparse.ArgumentParser:
                 group.add_argument(*flags, metavar=value, choices=choices, help=option["help"])
             else:
                 group.add_argument(*flags, action="store_true", help=option["help"])
+    return parser
+
+
+def _unpack_parser() -> argparse.ArgumentParser:
+    """This command is kept short, and so has no parser. One is made from its --help."""
+    summary, usage, notes = (unpack.__doc__ or "").split("\n\n")
+    parser = argparse.ArgumentParser("bbpipe-unpack", usage.removeprefix("usage: "), summary, notes)
+    parser.add_argument("files", nargs="*", metavar="FILE", help="an archive, or its numbered objects in their order")
     return parser

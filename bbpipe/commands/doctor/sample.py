@@ -37,7 +37,7 @@ allow_damaged_pages = true
 type = "tar"
 # A folder or s3://bucket/prefix. {{time}} is the start, in UTC.
 path = {path}
-compression = "lz4"
+compression = "pages"
 
 [io]
 # The data directory is on {storage}.

@@ -59,7 +59,7 @@ def test_every_source_is_encrypted_for_each_recipient(options, postgres, primary
 
 
 def test_stdout_is_one_age_file(postgres, primary, key, workdir):
-    data = bbpipe("backup", primary.dsn, "-", "--compress=lz4", key.encrypt_to).stdout_bytes
+    data = bbpipe("backup", primary.dsn, "-", "--compress=pages", key.encrypt_to).stdout_bytes
     assert "no identity was given" in refusal(NO_IDENTITY, "restore", "-", workdir / "copy", input=data)
     assert "cut short" in refusal(3, "verify", "-", key.identity, input=data[:-1])
     bbpipe("restore", "-", workdir / "copy", key.identity, input=key.encrypt(key.decrypt(data)))

@@ -3,6 +3,7 @@
 import base64
 import re
 import subprocess
+import sys
 
 import pytest
 
@@ -25,9 +26,11 @@ def download(server, place, home):
 
 
 def recover_by_the_docs(postgres, place, key, moment, home):
-    """With age, lz4, zstd, tar and PostgreSQL's own programs."""
+    """With age, bbpipe-unpack, zstd, tar and PostgreSQL's own programs."""
 
     def here(text):
+        # Isolated and without site-packages, the short program can get nothing from bbpipe.
+        text = text.replace("bbpipe-unpack", f"{sys.executable} -IS {CHECKOUT}/bbpipe/formats/pages/unpack.py")
         return re.sub(r"/backups/db1/bbpipe-wal/\d+", str(archive), text).replace("/safe/identity.txt", str(key.path))
 
     [archive] = (place / "bbpipe-wal").iterdir()
@@ -65,7 +68,7 @@ def test_chain_and_wal_are_recovered_by_bbpipe_and_by_standard_tools(
         )
         marks.append(mark(source, number))
         if number < 3:
-            options = [key.encrypt_to, "--compress=lz4", "--incremental-from=latest"]
+            options = [key.encrypt_to, "--compress=pages", "--incremental-from=latest"]
             bbpipe("backup", source.dsn, f"{place}/{number}", *options, env=server.env)
     archive_now(source)
     rows = bbpipe("list", place, "--json", env=server.env).report
@@ -79,6 +82,7 @@ def test_chain_and_wal_are_recovered_by_bbpipe_and_by_standard_tools(
     settings = str(settings_in(workdir / "copy"))
     assert str(key.path) in settings and not re.search("AGE-SECRET|AccountKey|throwaway-secret", settings)
     download(server, place, workdir / "fetched")
+    assert len(list(workdir.glob("fetched/*/base.tar.pages.age"))) == 3
     give_to_server(workdir / "fetched")
     by_hand = recover_by_the_docs(postgres, workdir / "fetched", key, marks[3].time, workdir / "by hand")
     for datadir, env in ((workdir / "copy", server.env), (by_hand, None)):

@@ -60,6 +60,12 @@ def test_server_side_compression(method, postgres, primary, workdir):
     assert_restores(postgres, workdir / "copy", primary)
 
 
+def test_server_is_not_asked_for_pages(workdir):
+    result = bbpipe("backup", "host=/nowhere", workdir / "backup", "--set=source.compression=pages", check=False)
+    assert result.returncode == 2
+    assert 'the server has no compression "pages"' in result.stderr
+
+
 @pytest.mark.pg(15)
 def test_server_target(postgres, primary, workdir):
     (config := workdir / "job.toml").write_text(
@@ -131,7 +137,7 @@ def test_recovery_settings_go_into_the_archive(postgres, new_cluster, workdir):
 @pytest.mark.needs("xfs_io")
 def test_backup_survives_a_power_cut(primary):
     with loop_image() as image:
-        bbpipe("backup", primary.dsn, image.path / "{time}", "--compress=lz4")
+        bbpipe("backup", primary.dsn, image.path / "{time}", "--compress=pages")
         image.power_cut()
         assert "taking" in bbpipe("verify", image.path).stderr
 

@@ -17,7 +17,7 @@ from histories.steps.writes import WRITES
 from histories.world import SMALL_JOB, Backup, BrokenClone, Count, World
 
 COPIES = Menu()
-LATEST = "latest"
+LATEST, PAGES = "latest", "--compress=pages"
 REDO_QUERY = "SELECT redo_lsn FROM pg_control_checkpoint()"
 SESSIONS_QUERY = "SELECT count(*) FROM pg_stat_activity WHERE application_name ~ 'bbpipe'"
 
@@ -260,6 +260,8 @@ def _back_up(world: World, wanted_parent: Backup | str | None) -> None:
         world.tally[Count.INCREMENTALS] += 1
     if report.get("connections"):
         world.tally[Count.OVER_SQL] += 1
+    if PAGES in options:
+        world.tally[Count.IN_PAGES] += 1
     if is_unproven:
         world.tally[Count.UNPROVEN] += 1
 
@@ -283,6 +285,8 @@ def _backup_options(world: World, parent: Backup | str | None) -> list[str]:
         options.append(some_connections(world))
     if world.chance(0.3):
         options.append(f"--compress={world.random.choice(['lz4', 'zstd:1', 'gzip:1'])}")
+    elif world.has_pages and world.compression_random.random() < 0.5:
+        options.append(PAGES)
     if isinstance(parent, Backup):
         options.append(f"--incremental-from={parent.location}{'/backup_manifest' if world.chance(0.2) else ''}")
     elif parent:

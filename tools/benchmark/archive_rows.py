@@ -5,9 +5,9 @@ import os
 import shutil
 import signal
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -15,8 +15,9 @@ from pathlib import Path
 from botocore.exceptions import ClientError
 
 from benchmark.archivers import BULK_LOAD, LOADED_TABLE, SEGMENTS, Archiver, Backlog, BackrestArchiver, Bbpipe
-from benchmark.bench import Bench, bbpipe
+from benchmark.bench import Bench, bbpipe, store_env
 from benchmark.finding import Finding, against
+from benchmark.pgbackrest import backrest_env
 from benchmark.timing import Run, Series, race, timed, timed_call
 from benchmark.watch import PeakMemory, cpu_seconds_of
 from harness.account import give_to_server, make_server_dir, scratch_dir
@@ -26,7 +27,7 @@ from harness.cluster import Cluster
 from harness.command import program_path
 from harness.narrow import narrowed
 from harness.ports import reserve_port
-from harness.s3 import ACCESS_KEY, BUCKET, SECRET_KEY, S3Server, s3_server
+from harness.s3 import BUCKET, S3Server, s3_server
 
 ROUND_TRIP_SECONDS, NO_CAP_BYTES_PER_SECOND = 0.03, 1e8
 CALL_SECONDS = 0.025
@@ -35,7 +36,7 @@ LARGE_SEGMENTS = 500_000
 
 
 def folder(bench: Bench) -> Iterator[Finding]:
-    backlog = Backlog.of(bench.with_debians_postgres())
+    backlog = Backlog.of(bench)
     with scratch_dir() as home:
 
         def places(name: str) -> Iterator[str]:
@@ -46,17 +47,32 @@ def folder(bench: Bench) -> Iterator[Finding]:
         ours = Bbpipe(backlog, places=places("ours"))
         cores = len(os.sched_getaffinity(0))
         peers = {
-            count: BackrestArchiver(
-                backlog, paths=places(f"peer{count}"), store_options=[], processes=count, spool=home / "spool"
-            )
+            count: BackrestArchiver(backlog, paths=places(f"peer{count}"), processes=count, spool=home / "spool")
             for count in dict.fromkeys((1, cores, 2 * cores))
         }
-        yield from _compare(bench, "a folder", ours, peers, None)
+        yield from _compare(bench, "a folder", ours, peers)
 
 
 def distant_s3(bench: Bench) -> Iterator[Finding]:
-    """Both use TLS, without which pgBackRest does not speak to S3."""
-    backlog = Backlog.of(bench.with_debians_postgres())
+    with _distant_archivers(bench) as (ours, peer):
+        yield from _compare(bench, "a distant S3", ours, {count: peer(processes=count) for count in (2, 4, 8, 16)})
+
+
+def distant_s3_default_mode(bench: Bench) -> Iterator[Finding]:
+    """pgBackRest's default mode, which is not asynchronous, waits for round trips. So one run says enough."""
+    with _distant_archivers(bench) as (ours, peer):
+        archivers = {"bbpipe": ours, "pgbackrest": peer(processes=None)}
+        for work, results in _races(replace(bench, rounds=1), archivers):
+            finding = against(
+                f"{work} a distant S3", results["bbpipe"], "pgBackRest's default mode", results["pgbackrest"], 3
+            )
+            yield replace(finding, bars={})
+
+
+@contextmanager
+def _distant_archivers(bench: Bench) -> Iterator[tuple[Archiver, Callable[..., Archiver]]]:
+    """Gives bbpipe, and what makes a pgBackRest for a number of `processes`. Both use TLS."""
+    backlog = Backlog.of(bench)
     with scratch_dir() as home, reserve_port() as reservation:
         certificates, tls_port = make_certificates(home), reservation.getsockname()[1]
         give_to_server(home)
@@ -65,18 +81,12 @@ def distant_s3(bench: Bench) -> Iterator[Finding]:
             narrowed(tls_port, NO_CAP_BYTES_PER_SECOND, ROUND_TRIP_SECONDS) as port,
         ):
             _warm_up(store)
-            env = store.env | {"AWS_ENDPOINT_URL": f"https://localhost:{port}", "AWS_CA_BUNDLE": str(certificates.ca)}
-            ours = Bbpipe(
-                backlog, env | {"NO_PROXY": "localhost", "no_proxy": "localhost"}, places=iter(store.place, "")
-            )
-            options = ["--repo1-type=s3", f"--repo1-s3-bucket={BUCKET}", "--repo1-s3-region=us-east-1"]
-            options += ["--repo1-s3-endpoint=localhost", f"--repo1-storage-port={port}", "--repo1-s3-uri-style=path"]
-            options.append(f"--repo1-storage-ca-file={certificates.ca}")
-            keys = {"PGBACKREST_REPO1_S3_KEY": ACCESS_KEY, "PGBACKREST_REPO1_S3_KEY_SECRET": SECRET_KEY}
+            route = S3Server(port, certificates.ca)
             paths = (f"/peer{number}" for number in itertools.count())
-            peer = partial(BackrestArchiver, backlog, keys, paths=paths, store_options=options, spool=home / "spool")
-            peers = {count: peer(processes=count) for count in (2, 4, 8, 16)}
-            yield from _compare(bench, "a distant S3", ours, peers, peer(processes=None))
+            yield (
+                Bbpipe(backlog, store_env(route), places=iter(store.place, "")),
+                partial(BackrestArchiver, backlog, backrest_env(route), paths=paths, spool=home / "spool"),
+            )
 
 
 def _warm_up(store: S3Server) -> None:
@@ -90,29 +100,33 @@ def _warm_up(store: S3Server) -> None:
         list(pool.map(write, range(64)))
 
 
-def _compare(
-    bench: Bench, where: str, ours: Archiver, peers: Mapping[int, Archiver], default_mode: Archiver | None
-) -> Iterator[Finding]:
-    """The peer counts with the number of processes that serves it best. Its default mode is slow, and runs once."""
-    archivers = {"bbpipe": ours, **{f"pgBackRest async, process-max {count}": each for count, each in peers.items()}}
+def _races(bench: Bench, archivers: Mapping[str, Archiver]) -> Iterator[tuple[str, dict[str, Series]]]:
+    backlog = archivers["bbpipe"].backlog
 
     def warm() -> None:
-        for name in ours.backlog.names:
-            (ours.backlog.original / "pg_wal" / name).read_bytes()
+        for name in backlog.names:
+            (backlog.original / "pg_wal" / name).read_bytes()
         os.sync()
 
     for work, method in (
         (f"push {SEGMENTS} segments to", "push_all"),
         (f"fetch {SEGMENTS} segments from", "fetch_all"),
     ):
-        results = race({name: getattr(each, method) for name, each in archivers.items()}, bench.rounds, warm)
+        yield work, race({name: getattr(each, method) for name, each in archivers.items()}, bench.rounds, warm)
+
+
+def _compare(bench: Bench, where: str, ours: Archiver, peers: Mapping[int, Archiver]) -> Iterator[Finding]:
+    """The peer counts with the number of processes that serves it best.
+
+    The backlog is of full segments from pgbench and bulk inserts, in the page cache. Both use zstd at level 1, and read
+    256 MiB ahead. Of the calls that find their work done, the slowest meet a read-ahead that has just begun, or list
+    the store again.
+    """
+    archivers = {"bbpipe": ours, **{f"pgBackRest async, process-max {count}": each for count, each in peers.items()}}
+    for work, results in _races(bench, archivers):
         own = results.pop("bbpipe")
         best = min(results, key=lambda name: results[name].seconds)
         yield against(f"{work} {where}", own, best, results[best], 1)
-        if default_mode:
-            once = Series([getattr(default_mode, method)()])
-            finding = against(f"{work} {where}", own, "pgBackRest", once, 3)
-            yield replace(finding, reference=f"its default mode {once.seconds:.2f} s (one run)", bars={})
     for call, series in zip(("push to", "fetch from"), ours.calls_with_their_work_done(), strict=True):
         shown = series.spread(lambda run: 1000 * run.seconds, "ms")
         yield Finding(

@@ -13,6 +13,7 @@ from pathlib import Path
 
 from benchmark.bench import Bench
 from benchmark.datasets import Dataset, data_directory
+from benchmark.pgbackrest import PROGRAM, STANZA
 from benchmark.timing import Run, Series
 from harness.account import as_server_account, make_server_dir
 from harness.archiving import WAL_PROGRAM, switch_wal
@@ -142,7 +143,6 @@ class Bbpipe(Archiver):
 @dataclass(kw_only=True)
 class BackrestArchiver(Archiver):
     paths: Iterator[str]
-    store_options: Sequence[str]
     processes: int | None
     """None for its default mode, which is not asynchronous."""
     spool: Path
@@ -171,8 +171,7 @@ class BackrestArchiver(Archiver):
         return [*self._archiving(), *queue, "archive-get", name, path]
 
     def _common(self) -> list[str]:
-        program = ["/usr/bin/pgbackrest", "--no-config", "--log-level-file=off", "--stanza=bench"]
-        return [*program, f"--repo1-path={self.path}", f"--lock-path={self.spool}/locks", *self.store_options]
+        return [*PROGRAM, f"--stanza={STANZA}", f"--repo1-path={self.path}", f"--lock-path={self.spool}/locks"]
 
     def _archiving(self) -> list[str]:
         mode = ["--archive-async", f"--process-max={self.processes}", f"--spool-path={self.spool}"]

@@ -41,6 +41,11 @@ def _download(route: AzureServer, place: str, sizes: dict[str, int]) -> None:
 
 
 def distant(bench: Bench) -> Iterator[Finding]:
+    """Azurite over HTTP, where bbpipe also sends each block's MD5. Azurite takes more of the cores than bbpipe does.
+
+    The bare transfer is Microsoft's client, from and into memory. It reads no server, and neither checks nor writes.
+    """
+
     def back_up() -> Run:
         run = bbpipe("backup", plain_dsn(source), place := store.place(), env=route.env)
         check_size(source, bbpipe("verify", place, env=store.env).output["bytes"])
@@ -54,7 +59,7 @@ def distant(bench: Bench) -> Iterator[Finding]:
     with (
         azure_server() as store,
         narrowed(store.port, CAP_BYTES_PER_SECOND, ROUND_TRIP_SECONDS) as port,
-        bench.server(datasets.pgbench(max(1, bench.scale // 2))) as source,
+        bench.server(datasets.shop(bench.orders // 2)) as source,
     ):
         route, stored = AzureServer(port), store.place()
         bbpipe("backup", plain_dsn(source), stored, env=store.env)

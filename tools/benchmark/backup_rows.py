@@ -9,6 +9,7 @@ from pathlib import Path
 
 from benchmark import datasets
 from benchmark.bench import Bench, bbpipe, stage_cpu
+from benchmark.checks import folder_bytes
 from benchmark.clone_rows import cluster_bytes, plain_dsn
 from benchmark.datasets import cached
 from benchmark.drain import drain
@@ -19,10 +20,6 @@ from benchmark.timing import Run, timed, timed_call
 from harness.cluster import Cluster
 from harness.command import program_path
 from harness.s3 import BUCKET, S3Server, s3_server
-
-
-def _size(directory: Path) -> int:
-    return sum(path.stat().st_size for path in directory.rglob("*") if path.is_file())
 
 
 def backup(bench: Bench) -> Iterator[Finding]:
@@ -60,15 +57,15 @@ def _compressed(bench: Bench, source: Cluster, method: str) -> Iterator[Finding]
 
 
 def restore(bench: Bench) -> Iterator[Finding]:
-    old = bench.with_debians_postgres()
-    with old.server(settings=Backrest.SETTINGS) as source:
+    """The limit is fio's time for writing the cluster's bytes."""
+    with bench.server(settings=Backrest.SETTINGS) as source:
         size, backrest = cluster_bytes(source), Backrest(source)
 
         def store(home: Path) -> None:
             bbpipe("backup", source.dsn, home / "ours", "--compress=lz4")
             backrest.back_up(home / "repository")
 
-        home = cached(bench.cache / f"lz4-{bench.scale}", store)
+        home = cached(bench.cache / f"lz4-{bench.orders}", store)
     by_hand = f"mkdir {bench.out} && lz4 -dc {home}/ours/base.tar.lz4 | tar -x -C {bench.out} && sync -f {bench.out}"
     results = bench.race(
         {
@@ -101,7 +98,7 @@ def chain_home(bench: Bench) -> Path:
             datasets.change_blocks(source, 0.1)
             source.run("pg_basebackup", "-D", home / "more", "-cfast", "-i", home / "full/backup_manifest")
 
-    return cached(bench.cache / f"chain-{bench.scale}", store)
+    return cached(bench.cache / f"chain-{bench.orders}", store)
 
 
 def verify(bench: Bench) -> Iterator[Finding]:
@@ -123,7 +120,7 @@ def combine(bench: Bench) -> Iterator[Finding]:
     contenders = {
         "bbpipe": lambda: bbpipe("restore", *chain, bench.out),
         "peer": lambda: bench.peer([bench.postgres.bin("pg_combinebackup"), "-o", bench.out, *chain]),
-        "fio": lambda: fio(bench.out, _size(chain[0])),
+        "fio": lambda: fio(bench.out, folder_bytes(chain[0])),
     }
     ours, peer, disk = bench.race(contenders, cold=chain[0].parent).values()
     yield against("restore a full and a 10% incremental", ours, "pg_combinebackup", peer, 1.7, disk.seconds)
@@ -157,6 +154,7 @@ def s3(bench: Bench) -> Iterator[Finding]:
 
 
 def matrix(bench: Bench) -> Iterator[Finding]:
+    """bbpipe-basebackup against pg_basebackup, for every transport, format and kind of manifest."""
     manifests = {
         "no manifest": "--no-manifest",
         "no checksums": "--manifest-checksums=none",

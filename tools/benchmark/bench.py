@@ -5,16 +5,17 @@ import shutil
 import subprocess
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
-from benchmark.datasets import Dataset, data_directory, pgbench
-from benchmark.host_memory import BYTES_PER_SCALE, take_back
+from benchmark.datasets import Dataset, aged_shop, data_directory, shop
+from benchmark.host_memory import BYTES_PER_ORDER, take_back
 from benchmark.timing import Run, Series, race, timed
 from harness.account import make_server_dir
 from harness.cluster import Cluster
 from harness.command import program_path
-from harness.postgres import Postgres, installations
+from harness.postgres import Postgres
+from harness.s3 import S3Server
 
 
 @dataclass(frozen=True)
@@ -22,7 +23,8 @@ class Bench:
     postgres: Postgres
     cache: Path
     rounds: int
-    scale: int
+    orders: int
+    """The size of shop. The other data sets that can be scaled follow it."""
     earlier_commit: str
     """What the row `change` compares this checkout with."""
 
@@ -31,19 +33,23 @@ class Bench:
         """Where a run writes. It is absent when the run starts."""
         return self.cache / "scratch/out"
 
+    @property
+    def shops(self) -> dict[str, Dataset]:
+        return {"shop": shop(self.orders), "aged shop": aged_shop(self.orders)}
+
     @contextmanager
     def server(self, dataset: Dataset | None = None, settings: Mapping[str, object] | None = None) -> Iterator[Cluster]:
-        datadir = data_directory(self.postgres, dataset or pgbench(self.scale), self.cache)
+        datadir = data_directory(self.postgres, dataset or shop(self.orders), self.cache)
         with Cluster.adopt(self.postgres, datadir, settings) as cluster:
             yield cluster
             cluster.stop()
 
     @contextmanager
     def changing_server(self, settings: Mapping[str, object] | None = None) -> Iterator[Cluster]:
-        """On a copy of the pgbench cluster that a row may change."""
+        """On a copy of fresh shop that a row may change."""
         home = self.cache / "changing"
         shutil.rmtree(home, ignore_errors=True)
-        original = data_directory(self.postgres, pgbench(self.scale), self.cache)
+        original = data_directory(self.postgres, shop(self.orders), self.cache)
         subprocess.run(["cp", "-a", original, make_server_dir(home)], check=True)
         try:
             with Cluster.adopt(
@@ -53,10 +59,6 @@ class Bench:
         finally:
             shutil.rmtree(home)
 
-    def with_debians_postgres(self) -> "Bench":
-        """The distribution's pgBackRest knows no newer server than the distribution's own."""
-        return replace(self, postgres=next(each for each in installations() if each.bindir.is_relative_to("/usr/lib")))
-
     def clear(self) -> None:
         shutil.rmtree(self.out.parent, ignore_errors=True)
         make_server_dir(self.out.parent)
@@ -65,7 +67,10 @@ class Bench:
     def race(
         self, contenders: Mapping[str, Callable[[], Run]], *, warm: Path | None = None, cold: Path | None = None
     ) -> dict[str, Series]:
-        """Before each run, the files under `warm` are read into the page cache, and those under `cold` leave it."""
+        """Before each run, the files under `warm` are read into the page cache, and those under `cold` leave it.
+
+        The hypervisor's own cache may still hold what is cold.
+        """
 
         def before() -> None:
             self.clear()
@@ -81,7 +86,7 @@ class Bench:
 
     def peer(self, command: Sequence[object]) -> Run:
         """Times a program that writes up to a cluster's bytes through the page cache."""
-        take_back(self.scale * BYTES_PER_SCALE)
+        take_back(self.orders * BYTES_PER_ORDER)
         return timed(command)
 
     def pg_basebackup(self, dsn: str, *options: object, program: Path | None = None) -> Run:
@@ -89,9 +94,18 @@ class Bench:
         return timed([program, *arguments]) if program else self.peer([self.postgres.bin("pg_basebackup"), *arguments])
 
 
-def bbpipe(*args: object, env: Mapping[str, str] | None = None, watch: Callable[[int], None] | None = None) -> Run:
+def bbpipe(
+    *args: object,
+    env: Mapping[str, str] | None = None,
+    watch: Callable[[int], None] | None = None,
+    program: Path | None = None,
+) -> Run:
     prefix = ["env", *(f"{name}={value}" for name, value in env.items())] if env else []
-    return timed([*prefix, program_path(), *args, "--json"], watch)
+    return timed([*prefix, program or program_path(), *args, "--json"], watch)
+
+
+def store_env(store: S3Server) -> dict[str, str]:
+    return store.env | ({"AWS_CA_BUNDLE": str(store.ca)} if store.ca else {})
 
 
 def evict(directory: Path) -> None:

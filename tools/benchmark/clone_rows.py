@@ -44,6 +44,11 @@ def _per_cpu_second(series: Series, stage: str | None = None) -> str:
 
 
 def clone(bench: Bench) -> Iterator[Finding]:
+    """The floor is the CPU time of a client that only drains the socket.
+
+    It wakes for each 256 KiB, and `receive` for each MiB. Two cores cannot show what separate processes gain on a large
+    host, so each stage's CPU time stands in for that. The time in flushes is the kernel's own count.
+    """
     with bench.server() as source:
         dsn, size = plain_dsn(source), cluster_bytes(source)
         results = bench.race(
@@ -60,7 +65,7 @@ def clone(bench: Bench) -> Iterator[Finding]:
     for work, series in (("clone", ours), ("clone by `bbpipe-basebackup`", results["bbpipe-basebackup"])):
         yield against(work, series, "pg_basebackup", peer, 3, limit_seconds(results))
         share = series.cpu_seconds / peer.cpu_seconds
-        ours_cpu, peer_cpu = (each.spread(lambda run: run.cpu_seconds) for each in (series, peer))
+        ours_cpu, peer_cpu = (each.cpu_spread for each in (series, peer))
         yield Finding(f"{work}: client CPU", ours_cpu, f"pg_basebackup {peer_cpu}", f"{share:.0%}", "40%", share <= 0.4)
     flushing, least = (each.spread(lambda run: run.flush_seconds) for each in (ours, results["fio"]))
     yield Finding("clone: the disk's time in flushes", flushing, f"fio {least}", "")
@@ -70,7 +75,7 @@ def clone(bench: Bench) -> Iterator[Finding]:
         yield Finding(
             f"clone: CPU of the {stage or 'busiest'} stage",
             ours.spread(cpu),
-            f"floor {floor.spread(lambda run: run.cpu_seconds)}",
+            f"floor {floor.cpu_spread}",
             f"{ratio:.2f}x; {_per_cpu_second(ours, stage)}",
             *(() if stage else ("1.3x", ratio <= 1.3)),
         )
@@ -103,10 +108,11 @@ def tls(bench: Bench) -> Iterator[Finding]:
 
 
 def replayed(bench: Bench) -> Iterator[Finding]:
+    """The stream is a recorded reply without WAL, sent with `sendfile`. The sender shares the cores with the stages."""
     with bench.server() as source:
-        small = cached(bench.cache / f"replay-{bench.scale}-32", lambda home: record(source.port, home / "reply"))
+        small = cached(bench.cache / f"replay-{bench.orders}-32", lambda home: record(source.port, home / "reply"))
         large = cached(
-            bench.cache / f"replay-{bench.scale}-256",
+            bench.cache / f"replay-{bench.orders}-256",
             lambda home: enlarge_messages(small / "reply", home / "reply", 256 << 10),
         )
         for kibibytes, home in ((32, small), (256, large)):
@@ -166,8 +172,8 @@ def _peak_mebibytes(bench: Bench, dataset: datasets.Dataset) -> tuple[float, Run
 
 
 def memory(bench: Bench) -> Iterator[Finding]:
-    tenth, _, _ = _peak_mebibytes(bench, datasets.pgbench(max(1, bench.scale // 10)))
-    whole, run, cached_size = _peak_mebibytes(bench, datasets.pgbench(bench.scale))
+    tenth, _, _ = _peak_mebibytes(bench, datasets.shop(bench.orders // 10))
+    whole, run, cached_size = _peak_mebibytes(bench, datasets.shop(bench.orders))
     bench.clear()
     met = whole <= 200 and whole <= 1.05 * tenth
     reference = f"{tenth:.0f} MiB at a tenth of the bytes"
@@ -195,7 +201,7 @@ def million_files(bench: Bench) -> Iterator[Finding]:
 
 
 def mptcp(bench: Bench) -> Iterator[Finding]:
-    dataset, settings = datasets.pgbench(max(1, bench.scale // 5)), {"listen_addresses": "*"}
+    dataset, settings = datasets.shop(bench.orders // 2), {"listen_addresses": "*"}
     with shaped_links(2, 400_000_000) as links, bench.server(dataset, {"listen_addresses": ""}) as source:
         source.set_hba("host replication all all trust")
         source.stop()
@@ -211,12 +217,15 @@ def mptcp(bench: Bench) -> Iterator[Finding]:
             results = bench.race(contenders, warm=source.datadir)
             remote.stop()
         source.set_hba("host all all 127.0.0.1/32 trust", "host replication all 127.0.0.1/32 trust")
-    work = "clone of a fifth of the bytes over two links of 400 Mbit/s"
+    work = "clone of half the bytes over two links of 400 Mbit/s"
     yield against(work, results["bbpipe"], "pg_basebackup", results["peer"], 1.8)
 
 
 def display(bench: Bench) -> Iterator[Finding]:
-    """The client and the supervisor do nothing else while data flows. The counters' share is calculated."""
+    """The client and the supervisor do nothing else while data flows, so their CPU time is the display's.
+
+    The counters' share is calculated from their number and the time of one update.
+    """
     spent: list[float] = []
 
     def watch(pid: int) -> None:

@@ -42,9 +42,9 @@ def _kept_to_cap(run: Run, source: Cluster, connections: int) -> Run:
     return run
 
 
-def _capped_clone(bench: Bench, source: Cluster, connections: int | None) -> Run:
+def _capped_clone(bench: Bench, source: Cluster, connections: int) -> Run:
     with narrowed(source.port, CAP_BYTES_PER_SECOND) as port:
-        return _kept_to_cap(_checked_clone(bench, source, port, connections, tls=True), source, connections or 1)
+        return _kept_to_cap(_checked_clone(bench, source, port, connections, tls=True), source, connections)
 
 
 def _capped_backrest(bench: Bench, source: Cluster, server: RemoteBackrest, processes: int) -> Run:
@@ -56,43 +56,41 @@ def _capped_backrest(bench: Bench, source: Cluster, server: RemoteBackrest, proc
 
 
 def capped(bench: Bench) -> Iterator[Finding]:
-    """pgBackRest gives each process whole files, so the cluster's bytes are in many tables of equal size."""
-    bench, scale = bench.with_debians_postgres(), max(1, bench.scale // 4)
-    with bench.server(datasets.partitioned(scale), Backrest.SETTINGS) as source, backrest_server(source) as server:
-        contenders = {f"bbpipe {count}": partial(_capped_clone, bench, source, count) for count in (1, *SPEEDUP_GOALS)}
+    """The cap is a relay that holds each connection to its rate, with no bursts.
+
+    pgBackRest gives each process whole files, so the cluster's bytes are in many tables of equal size. Both use TLS and
+    no compression. pgBackRest copies no WAL; bbpipe streams it through the same cap.
+    """
+    dataset = datasets.partitioned_shop(bench.orders)
+    with bench.server(dataset, Backrest.SETTINGS) as source, backrest_server(source) as server:
+        contenders = {f"bbpipe {count}": partial(_capped_clone, bench, source, count) for count in SPEEDUP_GOALS}
         for count in SPEEDUP_GOALS:
             contenders[f"pgbackrest {count}"] = partial(_capped_backrest, bench, source, server, count)
         results = bench.race(contenders, warm=source.datadir)
-        # No goal depends on this one, and the cap sets its time.
-        once = replace(bench, rounds=1)
-        [replication] = once.race({"replication": partial(_capped_clone, bench, source, None)}).values()
-    single = results["bbpipe 1"]
-    yield Finding(f"{CAPPED_WORK}: 1 connection", str(single), f"replication {replication.seconds:.2f} s (one run)", "")
+        # The cap sets this one's time.
+        [single] = replace(bench, rounds=1).race({"bbpipe 1": partial(_capped_clone, bench, source, 1)}).values()
     for count, factor in SPEEDUP_GOALS.items():
         work, ours, peer = (
             f"{CAPPED_WORK}: {count} connections",
             results[f"bbpipe {count}"],
             results[f"pgbackrest {count}"],
         )
-        yield replace(against(work, ours, "1 connection", single, factor), bars={})
-        change = ours.seconds / peer.seconds - 1
-        bars = {"bbpipe": ours.seconds, "pgBackRest": peer.seconds}
-        reference = f"pgBackRest with {count} processes {peer}"
-        yield Finding(work, str(ours), reference, f"{change:+.1%}", "+5%", change <= 0.05, bars)
-    yield _capped_large_files(bench, scale)
+        yield replace(against(f"{work}, speed-up", ours, "1 connection", single, factor), bars={})
+        yield against(work, ours, f"pgBackRest with {count} processes", peer, 0.95)
+    yield _capped_large_files(bench)
 
 
-def _capped_large_files(bench: Bench, scale: int) -> Finding:
+def _capped_large_files(bench: Bench) -> Finding:
     count = max(SPEEDUP_GOALS)
-    with bench.server(datasets.pgbench(scale)) as source:
+    with bench.server(datasets.shop(bench.orders // 2)) as source:
         size = cluster_bytes(source)
         [ours] = bench.race({"bbpipe": partial(_capped_clone, bench, source, count)}, warm=source.datadir).values()
     result = f"{size / ours.seconds / CAP_BYTES_PER_SECOND:.2f}x the cap"
-    return Finding(f"{CAPPED_WORK}: {count} connections, one large table", str(ours), "", result)
+    return Finding(f"{CAPPED_WORK}: {count} connections, a few large tables", str(ours), "", result)
 
 
 def sql(bench: Bench) -> Iterator[Finding]:
-    """With a connection, or a process of pgBackRest, for each core."""
+    """With a connection, or a process of pgBackRest, for each core. A server's CPU time is that of its cgroup."""
     cores = len(os.sched_getaffinity(0))
     with bench.server() as source:
         contenders = {
@@ -101,7 +99,7 @@ def sql(bench: Bench) -> Iterator[Finding]:
         }
         ours, replication = bench.race(contenders, warm=source.datadir).values()
     yield against(f"`sql` clone, {cores} connections", ours, "replication", replication, 1)
-    yield from _cpu_against_backrest(bench.with_debians_postgres(), cores)
+    yield from _cpu_against_backrest(bench, cores)
 
 
 def _with_server_cpu(ledger: CpuLedger, copy: Callable[[], Run]) -> Run:

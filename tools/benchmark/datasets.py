@@ -3,6 +3,7 @@
 import os
 import random
 import shutil
+import subprocess
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,32 +15,97 @@ from harness.cluster import Cluster
 from harness.postgres import Postgres
 from harness.waiting import wait_until
 
-FULL_SCALE = 270
+FULL_ORDERS = 3_000_000
 PAGE_BYTES = 8192
 SETTINGS = {"autovacuum": "off", "shared_buffers": "128MB", "max_wal_size": "256MB"}
+FILL_SETTINGS = {
+    "shared_buffers": "2GB",
+    "maintenance_work_mem": "512MB",
+    "max_wal_size": "4GB",
+    "max_parallel_workers": 0,
+    "full_page_writes": "off",
+    "summarize_wal": "off",
+    "wal_recycle": "off",
+    "wal_init_zero": "off",
+}
+"""They hold only while a cluster is filled, and make that quicker."""
+AGEING_ROUNDS = 6
+AGEING = """
+    UPDATE orders
+    SET status = ('{paid,shipped,delivered,returned}'::text[])[1 + (random() * 3)::integer],
+        total = round((random() * 500)::numeric, 2)
+    WHERE random() < 0.15;
+    UPDATE items SET quantity = quantity + 1, packed = packed + random() * interval '1 hour' WHERE random() < 0.15;
+    DELETE FROM orders WHERE random() < 0.01;
+    DELETE FROM items WHERE random() < 0.01;
+"""
 
 
 @dataclass(frozen=True)
 class Dataset:
     name: str
     fill: Callable[[Cluster], None]
+    base: "Dataset | None" = None
+    """What the cluster holds before `fill` runs."""
 
 
 def empty() -> Dataset:
     return Dataset("empty", lambda cluster: None)
 
 
+def shop(orders: int) -> Dataset:
+    """Freshly loaded, and frozen."""
+
+    def fill(cluster: Cluster) -> None:
+        command = cluster.command("psql", "--no-psqlrc", "--quiet", "--set=ON_ERROR_STOP=on", f"--set=orders={orders}")
+        script = Path(__file__).with_name("shop.sql").read_bytes()
+        subprocess.run(command, input=script, stdout=subprocess.DEVNULL, check=True)
+
+    return Dataset(f"shop-{orders}", fill)
+
+
+def aged_shop(orders: int) -> Dataset:
+    """After rounds of updates, deletes and vacuum, which put tuples out of order and leave stale bytes in the holes."""
+
+    def fill(cluster: Cluster) -> None:
+        with cluster.connect() as connection:
+            connection.execute("SELECT setseed(0.25); SET synchronize_seqscans = off")
+            for _ in range(AGEING_ROUNDS):
+                connection.execute(AGEING)
+                connection.execute("VACUUM")
+
+    return Dataset(f"aged-shop-{orders}", fill, shop(orders))
+
+
 def pgbench(scale: int) -> Dataset:
+    """Mostly blanks, so it flatters every compressor."""
     return Dataset(f"pgbench-{scale}", lambda cluster: cluster.pgbench_init(scale))
 
 
-def partitioned(scale: int) -> Dataset:
-    """pgbench, with its large table in 64 of equal size."""
+def partitioned_shop(orders: int) -> Dataset:
+    """Only its orders, in 64 tables of equal size."""
 
     def fill(cluster: Cluster) -> None:
-        cluster.run("pgbench", "--initialize", "--quiet", f"--scale={scale}", "--partitions=64")
+        for part in range(64):
+            cluster.sql(f"CREATE TABLE orders_{part} AS SELECT * FROM orders WHERE id % 64 = {part}")
+        cluster.sql("DROP TABLE orders, items")
+        cluster.sql("VACUUM (FREEZE)")
 
-    return Dataset(f"partitioned-{scale}", fill)
+    return Dataset(f"partitioned-shop-{orders}", fill, shop(orders))
+
+
+def incompressible(kibibytes: int) -> Dataset:
+    """Rows of 1 KiB of hashes, as a column that its application has encrypted or compressed holds."""
+
+    def fill(cluster: Cluster) -> None:
+        cluster.sql(f"""
+            CREATE TABLE secrets AS
+            SELECT (SELECT string_agg(sha256(int8send(32 * id + n)), '') FROM generate_series(0, 31) AS n) AS bytes
+            FROM generate_series(1::bigint, {kibibytes}) AS id
+        """)
+        cluster.sql("VACUUM (FREEZE)")
+
+    return Dataset(f"incompressible-{kibibytes}", fill)
 
 
 def small_tables(files: int) -> Dataset:
@@ -85,8 +151,14 @@ def data_directory(postgres: Postgres, dataset: Dataset, cache: Path) -> Path:
     """The dataset's stopped cluster, which offers TLS."""
 
     def build(home: Path) -> None:
-        with Cluster.create(postgres, home / "data", SETTINGS) as cluster:
-            cluster.enable_tls()
+        datadir = home / "data"
+        if dataset.base:
+            subprocess.run(["cp", "-a", data_directory(postgres, dataset.base, cache), datadir], check=True)
+        else:
+            with Cluster.create(postgres, datadir, SETTINGS) as cluster:
+                cluster.enable_tls()
+                cluster.stop()
+        with Cluster.adopt(postgres, datadir, FILL_SETTINGS) as cluster:
             dataset.fill(cluster)
             cluster.stop()
 
@@ -94,17 +166,21 @@ def data_directory(postgres: Postgres, dataset: Dataset, cache: Path) -> Path:
 
 
 def change_blocks(cluster: Cluster, share: float) -> int:
-    """Touches scattered pages of pgbench's table, until that share of the cluster has changed. Gives their bytes.
+    """Touches scattered pages of shop's tables, until that share of the cluster has changed. Gives their bytes.
 
     A row lock changes its page and nothing else, and a larger share takes in the pages of a smaller one.
     """
-    pages = int(cluster.value(f"SELECT pg_relation_size('pgbench_accounts') / {PAGE_BYTES}"))
-    wanted = int(share * int(cluster.value("SELECT pg_database_size('postgres')")) / PAGE_BYTES)
-    chosen = sorted(random.Random(0).sample(range(pages), pages)[:wanted])
-    rows = [f"({page},1)" for page in chosen]
-    cluster.sql(
-        "SELECT count(*) FROM (SELECT FROM pgbench_accounts WHERE ctid = ANY(%s::tid[]) FOR UPDATE) AS t", [rows]
-    )
+    tables = ("orders", "items")
+    pages = [
+        (table, page)
+        for table in tables
+        for page in range(cluster.value("SELECT pg_relation_size(%s)", [table]) // PAGE_BYTES)
+    ]
+    random.Random(0).shuffle(pages)
+    chosen = sorted(pages[: int(share * cluster.value("SELECT pg_database_size('postgres')") / PAGE_BYTES)])
+    for table in tables:
+        rows = [f"({page},1)" for owner, page in chosen if owner == table]
+        cluster.sql(f"SELECT count(*) FROM (SELECT FROM {table} WHERE ctid = ANY(%s::tid[]) FOR UPDATE) AS t", [rows])
     cluster.sql("CHECKPOINT")
     summarized = "SELECT summarized_lsn >= redo_lsn FROM pg_get_wal_summarizer_state(), pg_control_checkpoint()"
     wait_until(lambda: cluster.value(summarized), "the WAL summarizer")

@@ -25,7 +25,6 @@ from harness.waiting import wait_until
 
 LINK_BITS_PER_SECOND = 200_000_000
 RSYNC_PORT = 8873
-ROWS_IN_A_PAGE = 61
 
 
 def lay_out(bench: Bench, stale: Path) -> None:
@@ -78,6 +77,10 @@ def _checked(source: Cluster, bench: Bench, run: Run) -> Run:
 
 
 def from_server(bench: Bench) -> Iterator[Finding]:
+    """The pages that differ are scattered. Where all differs, a few bytes of every page were changed.
+
+    Then both ends read and hash every page before all of them cross, so the cores set the time.
+    """
     with bench.changing_server() as source:
         dsn, size, stale = plain_dsn(source), cluster_bytes(source), stale_standby(bench, source)
         contenders = {
@@ -95,7 +98,10 @@ def from_server(bench: Bench) -> Iterator[Finding]:
 
 
 def through_link(bench: Bench) -> Iterator[Finding]:
-    """All connections share the one link. rsync copies the idle server's files, which spares it a backup session."""
+    """The link is shaped between two network namespaces, and all connections share it.
+
+    rsync copies the idle server's files without their WAL, which spares it a backup session, and syncs.
+    """
     with bench.changing_server() as source:
         size, stale = cluster_bytes(source), stale_standby(bench, source)
         source.set_hba("host all all all trust", "host replication all all trust")
@@ -121,15 +127,10 @@ def through_link(bench: Bench) -> Iterator[Finding]:
                 "rsync": _over(bench, stale, lambda: over_link(*rsync, module, bench.out)),
             }
             ours, peer = bench.race(contenders, warm=source.datadir).values()
-            # The link sets this one's time.
-            [clone] = (
-                replace(bench, rounds=1)
-                .race({"clone": lambda: over_link(program_path(), "clone", dsn, bench.out)})
-                .values()
-            )
     work = "delta through 200 Mbit/s, 2% differs"
-    yield against(work, ours, "a new clone (one run)", clone, 10)
-    yield replace(against(work, ours, "`rsync --checksum --inplace`", peer, 1), bars={})
+    yield against(work, ours, "`rsync --checksum --inplace`", peer, 1)
+    whole = Series([Run(8 * size / LINK_BITS_PER_SECOND, 0)])
+    yield replace(against(f"{work}, speed-up", ours, "the link's time for the whole cluster", whole, 10), bars={})
     theirs = f"of the cluster; rsync {peer.median(lambda run: run.output) / size:.2%}"
     yield _share(f"{work}: on the link, both ways", ours.median(lambda run: run.output) / size, theirs, 0.04)
 
@@ -159,18 +160,18 @@ def _rsync_daemon(links: Links, datadir: Path) -> Iterator[str]:
 
 def from_backup(bench: Bench) -> Iterator[Finding]:
     """The directory is a restore, on which a server has then changed every page of one table."""
-    bench = bench.with_debians_postgres()
     with bench.changing_server(Backrest.SETTINGS) as source:
         home, backrest = source.datadir.parent, Backrest(source)
-        rows = int(0.05 / 0.95 * cluster_bytes(source) / PAGE_BYTES) * ROWS_IN_A_PAGE
-        source.sql(f"CREATE TABLE changing AS SELECT * FROM pgbench_accounts LIMIT {rows}")
+        row_bytes = source.value("SELECT pg_relation_size(oid) / reltuples FROM pg_class WHERE relname = 'items'")
+        rows = int(0.05 / 0.95 * cluster_bytes(source) / row_bytes)
+        source.sql(f"CREATE TABLE changing AS SELECT * FROM items LIMIT {rows}")
         source.sql("VACUUM FREEZE changing")
         bbpipe("backup", source.dsn, home / "ours", "--compress=lz4")
         backrest.back_up(home / "repository")
         source.stop()
         bbpipe("restore", home / "ours", stale := home / "stale", "--no-archive")
         with Cluster.adopt(bench.postgres, stale) as copy:
-            copy.sql(f"DELETE FROM changing WHERE aid % {ROWS_IN_A_PAGE} = 0")
+            copy.sql("DELETE FROM changing WHERE ctid::text LIKE '%,1)'")
             copy.stop()
 
         def delta() -> Run:
@@ -192,26 +193,3 @@ def from_backup(bench: Bench) -> Iterator[Finding]:
         fresh = partial(bbpipe, "restore", home / "ours", bench.out, "--no-archive")
         contenders = {"delta": contenders["delta"], "fresh": fresh}
         yield _slowdown("delta from lz4, all differs", *bench.race(contenders, cold=home).values())
-
-
-def range_hashes(bench: Bench) -> Iterator[Finding]:
-    with bench.server() as source:
-
-        def backup(*options: str) -> Run:
-            run = bbpipe("backup", plain_dsn(source), bench.out, "--compress=lz4", *options)
-            stored = (path for path in bench.out.iterdir() if not path.name.startswith("pg_wal.tar"))
-            return replace(run, output=sum(path.stat().st_size for path in stored))
-
-        for name, options in (("", []), (" on the host", ["--local"])):
-            contenders = {
-                "hashes": partial(backup, *options),
-                "none": partial(backup, *options, "--set=target.range_hashes=false"),
-            }
-            ours, without = bench.race(contenders, warm=source.datadir).values()
-            work, cpu = f"range hashes in an lz4 backup{name}", lambda run: run.cpu_seconds
-            cost = ours.cpu_seconds / without.cpu_seconds - 1
-            yield Finding(
-                f"{work}: CPU", ours.spread(cpu), f"without {without.spread(cpu)}", f"{cost:+.1%}", "10%", cost <= 0.1
-            )
-            growth = ours.median(lambda run: run.output) / without.median(lambda run: run.output) - 1
-            yield Finding(f"{work}: size", f"{growth:+.3%}", "", "", "0.1%", growth <= 0.001)

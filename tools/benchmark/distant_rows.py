@@ -18,7 +18,10 @@ ROUND_TRIP_SECONDS = 0.03
 
 
 def s3(bench: Bench) -> Iterator[Finding]:
-    """The store itself may be slower than the goal, so a backup also runs with no cap, and with half of it."""
+    """The store itself may be slower than the goal, so a backup also runs with no cap, and with half of it.
+
+    Nothing is compressed. Each new connection pays the round trip too.
+    """
 
     def back_up(route: S3Server) -> Run:
         place = store.place()
@@ -35,7 +38,7 @@ def s3(bench: Bench) -> Iterator[Finding]:
         s3_server() as store,
         narrowed(store.port, CAP_BYTES_PER_SECOND, ROUND_TRIP_SECONDS) as port,
         narrowed(store.port, CAP_BYTES_PER_SECOND / 2, ROUND_TRIP_SECONDS) as slower_port,
-        bench.server(datasets.pgbench(max(1, bench.scale // 2))) as source,
+        bench.server(datasets.shop(bench.orders // 2)) as source,
     ):
         stored, size = store.place(), cluster_bytes(source)
         bbpipe("backup", plain_dsn(source), stored, env=store.env)

@@ -1,7 +1,6 @@
 """The rows for what encryption costs."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -29,6 +28,7 @@ def _back_up(bench: Bench, source: Cluster, key: AgeKey | None, *options: str) -
 
 
 def cost(bench: Bench) -> Iterator[Finding]:
+    """`openssl speed` runs ChaCha20-Poly1305 for as many bytes, on one block of 64 KiB in the CPU's cache."""
     with bench.server() as source:
         size, key = cluster_bytes(source), _key(bench)
 
@@ -55,9 +55,7 @@ def cost(bench: Bench) -> Iterator[Finding]:
 
 
 def _added_cpu(name: str, encrypted: Series, plain: Series, cipher: Series) -> Finding:
-    """The difference is taken within each round."""
-    pairs = zip(encrypted.runs, plain.runs, strict=True)
-    added = Series([replace(ours, seconds=ours.cpu_seconds - other.cpu_seconds) for ours, other in pairs])
+    added = encrypted.cpu_beyond(plain)
     ratio = added.seconds / cipher.seconds
     work = f"uncompressed {name}: CPU that encryption adds"
     return Finding(work, str(added), f"`openssl speed` {cipher}", f"{ratio:.2f}x", "1.3x", ratio <= 1.3)
@@ -68,12 +66,14 @@ def _stages_that_run_once(run: Run) -> dict[str, float]:
 
 
 def against_backrest(bench: Bench) -> Iterator[Finding]:
+    """pgBackRest uses its AES-256-CBC."""
+
     def restore(home: Path) -> Run:
         run = bbpipe("restore", home / "ours", bench.out, key.identity, "--no-archive")
         check_directory(source, bench.out)
         return run
 
-    with bench.with_debians_postgres().server(settings=Backrest.SETTINGS) as source, scratch_dir() as home:
+    with bench.server(settings=Backrest.SETTINGS) as source, scratch_dir() as home:
         key, backrest = _key(bench), Backrest(source, encrypts=True)
         contenders = {
             "bbpipe": partial(_back_up, bench, source, key, "--local", "--compress=lz4"),

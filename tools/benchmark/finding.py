@@ -17,6 +17,8 @@ class Finding:
     met: bool | None = None
     bars: dict[str, float] = field(default_factory=dict)
     """Seconds by contender, for the chart."""
+    key: str = ""
+    """What `tables.PAGE` knows it by, if `work` has a measured figure in it."""
 
 
 def against(

@@ -6,10 +6,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 
+from benchmark import datasets
 from benchmark.bench import Bench, bbpipe
 from benchmark.clone_rows import plain_dsn
 from benchmark.finding import Finding
-from benchmark.timing import Series, timed
+from benchmark.timing import timed
 from harness.account import scratch_dir
 from harness.checkout import CHECKOUT
 from harness.cluster import Cluster
@@ -19,18 +20,16 @@ from harness.s3 import s3_server
 from harness.unreliable import unreliable
 
 SHORT_CHAIN, LONG_CHAIN = 30, 200
+CHAIN_ORDERS = 15_000
 MIN_CPU_ROUNDS = 10
-
-
-def _cpu(series: Series) -> str:
-    return series.spread(lambda run: run.cpu_seconds)
+"""Twenty are better: over ten, the machine's noise alone can move the median by 5% or more."""
 
 
 def chain(bench: Bench) -> Iterator[Finding]:
     with scratch_dir() as home, Cluster.create(bench.postgres, home / "source") as source:
-        source.pgbench_init(1)
+        datasets.shop(CHAIN_ORDERS).fill(source)
         for number in range(LONG_CHAIN):
-            source.sql("UPDATE pgbench_accounts SET abalance = %s WHERE aid %% 9973 = %s", [number, number])
+            source.sql("UPDATE orders SET total = %s WHERE id %% 1499 = %s", [number, number])
             place = home / f"long/{number:03}"
             bbpipe("backup", source.dsn, place, "--incremental-from=latest", "--compress=lz4", "--local")
             if number < SHORT_CHAIN:
@@ -40,8 +39,8 @@ def chain(bench: Bench) -> Iterator[Finding]:
             contenders = {name: partial(bbpipe, command, home / name, *options) for name in ("long", "short")}
             long, short = bench.race(contenders).values()
             ratio = long.cpu_seconds / short.cpu_seconds
-            work, reference = f"{command}, a chain of {LONG_CHAIN}: CPU", f"of {SHORT_CHAIN} {_cpu(short)}"
-            yield Finding(work, _cpu(long), reference, f"{ratio:.1f}x", "10x", ratio <= 10)
+            work, reference = f"{command}, a chain of {LONG_CHAIN}: CPU", f"of {SHORT_CHAIN} {short.cpu_spread}"
+            yield Finding(work, long.cpu_spread, reference, f"{ratio:.1f}x", "10x", ratio <= 10)
 
         requests: list[str] = []
         with s3_server() as store, unreliable(store, lambda method, path: requests.append(path)) as counted:
@@ -84,5 +83,5 @@ def _cpu_against(bench: Bench, commit: str, *, allowed_growth: float) -> Iterato
             contenders = {name: partial(timed, [program, *arguments]) for name, program in programs.items()}
             ours, before = bench.race(contenders, warm=source.datadir).values()
             growth = ours.cpu_seconds / before.cpu_seconds - 1
-            reference, goal = f"{commit} {_cpu(before)}", f"{allowed_growth:.0%}"
-            yield Finding(f"{work}: CPU", _cpu(ours), reference, f"{growth:+.1%}", goal, growth <= allowed_growth)
+            reference, goal = f"{commit} {before.cpu_spread}", f"{allowed_growth:.0%}"
+            yield Finding(f"{work}: CPU", ours.cpu_spread, reference, f"{growth:+.1%}", goal, growth <= allowed_growth)

@@ -7,8 +7,8 @@ would not.
 
 import mmap
 
-BYTES_PER_SCALE = 16 << 20
-"""A little more than pgbench's tables take."""
+BYTES_PER_ORDER = 1024
+"""A little more than fresh shop takes."""
 
 
 def take_back(size_bytes: int) -> None:

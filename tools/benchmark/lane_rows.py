@@ -101,7 +101,7 @@ def _findings(job: str, full: Series, empty: Series, floor: Series) -> Iterator[
         return _cpu_outside_lanes(run) - start_up
 
     share = full.median(once) / floor.cpu_seconds
-    reference = f"floor {floor.spread(lambda run: run.cpu_seconds)}; empty cluster {empty.spread(_cpu_outside_lanes)}"
+    reference = f"floor {floor.cpu_spread}; empty cluster {empty.spread(_cpu_outside_lanes)}"
     yield Finding(
         f"{job}: CPU of all that runs once", full.spread(once), reference, f"{share:.1%}", "10%", share <= 0.1
     )
@@ -116,6 +116,10 @@ def _findings(job: str, full: Series, empty: Series, floor: Series) -> Iterator[
 
 
 def lanes(bench: Bench) -> Iterator[Finding]:
+    """What runs once is the CPU time outside the lanes from the first fork on, less the same for an empty cluster.
+
+    It is mostly rounds of syncing and wake-ups for progress, which go by the second and not by the byte.
+    """
     with s3_server() as store, bench.server() as source, bench.server(datasets.empty()) as empty:
         jobs = _jobs(bench, source, store)
         start_ups = {f"{job}, empty": run for job, run in _jobs(bench, empty, store).items()}

@@ -33,7 +33,7 @@ def _blackhole(source: Cluster, *settings: str) -> list[object]:
 
 
 def full(bench: Bench) -> Iterator[Finding]:
-    with bench.with_debians_postgres().server(settings=Backrest.SETTINGS) as source:
+    with bench.server(settings=Backrest.SETTINGS) as source:
         results = bench.race(
             {
                 "bbpipe": lambda: bbpipe("backup", "--local", source.dsn, bench.out, "--compress=lz4"),
@@ -46,7 +46,7 @@ def full(bench: Bench) -> Iterator[Finding]:
     ours, peer, read, disk = results.values()
     yield against("local backup, lz4", ours, "pgBackRest", peer, 2)
     share = ours.cpu_seconds / peer.cpu_seconds
-    mine, theirs = (series.spread(lambda run: run.cpu_seconds) for series in (ours, peer))
+    mine, theirs = (series.cpu_spread for series in (ours, peer))
     yield Finding("local backup, lz4: CPU", mine, f"pgBackRest {theirs}", f"{share:.0%}", "60%", share <= 0.6)
     yield replace(against_limit("local read to a blackhole", read, disk.seconds), reference=f"fio {disk}")
 
@@ -99,10 +99,13 @@ def page_cache(bench: Bench) -> Iterator[Finding]:
 
 
 def latency(bench: Bench) -> Iterator[Finding]:
-    """Reads on the first tenth of the table and its index, which is warm. The backups read the rest from the disk."""
+    """pgbench reads the first tenth of the orders, which is warm. The backups read the rest from the disk.
+
+    A query that needed the disk that a backup writes to would also wait for that disk's flushes.
+    """
 
     def probe(backup: list[object] | None) -> Run:
-        for relation in ("pgbench_accounts", "pgbench_accounts_pkey"):
+        for relation in ("orders", "orders_pkey"):
             path, size = (source.value(f"SELECT pg_relation_{each}('{relation}')") for each in ("filepath", "size"))
             with (source.datadir / path).open("rb") as file:
                 file.read(size // 9)
@@ -118,9 +121,7 @@ def latency(bench: Bench) -> Iterator[Finding]:
         return Run(quantiles(times, n=100)[-1] / 1000, 0)
 
     script = bench.cache / "reads.sql"
-    script.write_text(
-        f"\\set id random(1, {bench.scale * 10_000})\nSELECT abalance FROM pgbench_accounts WHERE aid = :id;\n"
-    )
+    script.write_text(f"\\set id random(1, {bench.orders // 10})\nSELECT total FROM orders WHERE id = :id;\n")
     with bench.server() as source:
         rate = PROBE_MEGABYTES_PER_SECOND
         ours = [program_path(), "backup", "--local", source.dsn, bench.out, f"--set=source.max_rate={rate}M"]

@@ -44,7 +44,10 @@ class _Usage:
 
 
 def file_memory(bench: Bench) -> Iterator[Finding]:
-    """Each job runs on two clusters. The slope between them leaves out what does not depend on the number of files."""
+    """Each job runs on two clusters. The slope between them leaves out what does not depend on the number of files.
+
+    With four readers, the smaller cluster does not fill the bounded buffers, so filling them counts as growth.
+    """
     few, many = _usages(bench, FEW_FILES), _usages(bench, MANY_FILES)
     added_files = MANY_FILES - FEW_FILES
     for name, small in few.items():

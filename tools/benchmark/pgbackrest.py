@@ -2,11 +2,11 @@
 
 import os
 import subprocess
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import ClassVar
+from typing import ClassVar, Self
 
 from benchmark.checks import relation_bytes
 from benchmark.host_memory import take_back
@@ -15,32 +15,74 @@ from harness.account import as_server_account, give_to_server, make_server_dir, 
 from harness.certificates import Certificates, make_certificates
 from harness.cluster import Cluster
 from harness.ports import reserve_port
+from harness.postgres import tools_dir
+from harness.s3 import ACCESS_KEY, BUCKET, SECRET_KEY, S3Server
 from harness.waiting import wait_until
 
 STANZA = "bench"
-_PROGRAM = ["pgbackrest", "--no-config", "--log-level-file=off"]
-_FULL_BACKUP = ["backup", "--type=full", "--start-fast", "--no-archive-check", "--checksum-page"]
+CORES = len(os.sched_getaffinity(0))
+PROGRAM = [str(tools_dir() / "pgbackrest/bin/pgbackrest"), "--no-config", "--log-level-file=off"]
+_FULL_BACKUP = ["backup", "--type=full", "--start-fast", "--no-archive-check", "--no-checksum-page"]
+"""Not checking pages saves it a little time, though bbpipe checks them. No `buffer-size` beat its default."""
 
 
+@dataclass(frozen=True)
 class Backrest:
-    """With lz4 and all cores."""
+    """On the database's host. With a `store`, a repository's path is the prefix of its keys."""
 
     SETTINGS: ClassVar[dict[str, str]] = {"archive_mode": "on", "archive_command": "true pgbackrest"}
     """It insists on archiving. None is done, which spares it the copying of WAL."""
 
-    def __init__(self, source: Cluster, *, encrypts: bool = False) -> None:
-        self._source = source
-        self._env = ["PGBACKREST_REPO1_CIPHER_TYPE=aes-256-cbc", "PGBACKREST_REPO1_CIPHER_PASS=throwaway"] * encrypts
+    source: Cluster
+    method: str = "lz4:1"
+    """As bbpipe spells it."""
+    processes: int = CORES
+    restore_processes: int | None = None
+    """If it differs."""
+    encrypts: bool = False
+    store: S3Server | None = None
+    tuning: Sequence[str] = ()
+
+    @classmethod
+    def to_store(cls, source: Cluster, method: str, store: S3Server) -> Self:
+        """With the settings that fill a slow link best."""
+        return cls(source, method, 4 * CORES, store=store)
 
     def back_up(self, repository: Path) -> Run:
-        database = _database_options(self._source)
-        _run(make_server_dir(repository), "stanza-create", *database, env=self._env)
-        take_back(relation_bytes(self._source))
-        return _run(repository, *_FULL_BACKUP, *database, "--compress-type=lz4", _processes(), env=self._env)
+        database, (kind, level) = _database_options(self.source), self.method.replace("zstd", "zst").split(":")
+        if not self.store:
+            make_server_dir(repository)
+        _run(repository, "stanza-create", *database, env=self._env())
+        compression = [f"--compress-type={kind}", f"--compress-level={level}"]
+        return self._copy(repository, self.processes, *_FULL_BACKUP, *database, *compression, "--repo1-bundle")
 
     def restore(self, repository: Path, target: Path, *options: str) -> Run:
-        take_back(relation_bytes(self._source))
-        return _run(repository, "restore", f"--pg1-path={target}", _processes(), *options, env=self._env)
+        processes = self.restore_processes or self.processes
+        return self._copy(repository, processes, "restore", f"--pg1-path={target}", *options)
+
+    def _copy(self, repository: Path, processes: int, *arguments: str) -> Run:
+        take_back(relation_bytes(self.source))
+        return _run(repository, *arguments, f"--process-max={processes}", *self.tuning, env=self._env())
+
+    def _env(self) -> dict[str, str]:
+        cipher = {"PGBACKREST_REPO1_CIPHER_TYPE": "aes-256-cbc", "PGBACKREST_REPO1_CIPHER_PASS": "throwaway"}
+        return (cipher if self.encrypts else {}) | (backrest_env(self.store) if self.store else {})
+
+
+def backrest_env(store: S3Server) -> dict[str, str]:
+    """Puts its repository into that store, which must speak TLS."""
+    options = {
+        "TYPE": "s3",
+        "S3_BUCKET": BUCKET,
+        "S3_REGION": "us-east-1",
+        "S3_ENDPOINT": "localhost",
+        "S3_URI_STYLE": "path",
+        "S3_KEY": ACCESS_KEY,
+        "S3_KEY_SECRET": SECRET_KEY,
+        "STORAGE_PORT": store.port,
+        "STORAGE_CA_FILE": store.ca,
+    }
+    return {f"PGBACKREST_REPO1_{name}": str(value) for name, value in options.items()}
 
 
 @dataclass(frozen=True)
@@ -85,7 +127,7 @@ def backrest_server(source: Cluster, wrapper: Sequence[str] = ()) -> Iterator[Re
         certificates, port = make_certificates(home, "client"), reservation.getsockname()[1]
         give_to_server(home)
         address = ["--tls-server-address=127.0.0.1", f"--tls-server-port={port}"]
-        command = [*wrapper, *as_server_account(), "setpriv", "--pdeathsig=TERM", *_PROGRAM, "server", *address]
+        command = [*wrapper, *as_server_account(), "setpriv", "--pdeathsig=TERM", *PROGRAM, "server", *address]
         command += [
             f"--tls-server-auth=client={STANZA}",
             f"--tls-server-ca-file={certificates.ca}",
@@ -96,7 +138,7 @@ def backrest_server(source: Cluster, wrapper: Sequence[str] = ()) -> Iterator[Re
 
             def ready() -> bool:
                 assert process.poll() is None, "pgBackRest's server did not start"
-                return not subprocess.run([*_PROGRAM, "server-ping", *address], capture_output=True).returncode
+                return not subprocess.run([*PROGRAM, "server-ping", *address], capture_output=True).returncode
 
             try:
                 wait_until(ready, "pgBackRest's server to start")
@@ -110,10 +152,8 @@ def _database_options(source: Cluster) -> list[str]:
     return [f"--pg1-path={source.datadir}", *socket, "--pg1-user=postgres"]
 
 
-def _run(repository: Path, *arguments: str, env: Sequence[str] = ()) -> Run:
-    common = [f"--stanza={STANZA}", f"--repo1-path={repository}", f"--lock-path={repository}-locks"]
-    return timed([*as_server_account(), "env", *env, *_PROGRAM, *common, *arguments])
-
-
-def _processes() -> str:
-    return f"--process-max={len(os.sched_getaffinity(0))}"
+def _run(repository: Path, *arguments: str, env: Mapping[str, str] | None = None) -> Run:
+    variables = [f"{name}={value}" for name, value in (env or {}).items()]
+    with scratch_dir() as locks:
+        common = [f"--stanza={STANZA}", f"--repo1-path={repository}", f"--lock-path={locks}"]
+        return timed([*as_server_account(), "env", *variables, *PROGRAM, *common, *arguments])

@@ -45,7 +45,18 @@ class Series:
 
     def spread(self, figure: Callable[[Run], float] = lambda run: run.seconds, unit: str = "s") -> str:
         values = [figure(run) for run in self.runs]
+        if len(values) == 1:
+            return f"{values[0]:.2f} {unit}"
         return f"{median(values):.2f} {unit} ({min(values):.2f}-{max(values):.2f})"
+
+    @property
+    def cpu_spread(self) -> str:
+        return self.spread(lambda run: run.cpu_seconds)
+
+    def cpu_beyond(self, other: "Series") -> "Series":
+        """Its `seconds` are the difference in CPU time within each round."""
+        pairs = zip(self.runs, other.runs, strict=True)
+        return Series([Run(ours.cpu_seconds - theirs.cpu_seconds, 0) for ours, theirs in pairs])
 
     def __str__(self) -> str:
         return self.spread()
@@ -80,6 +91,11 @@ def timed_call(work: Callable[[], object]) -> Run:
     return Run(time.monotonic() - since, time.process_time() - cpu_since)
 
 
+def report(name: str, run: Run) -> None:
+    parts = f"CPU {run.cpu_seconds:.2f} s, flushes {run.flush_seconds:.2f} s"
+    print(f"  {name}: {run.seconds:.2f} s, {parts}", file=sys.stderr, flush=True)
+
+
 def race(contenders: Mapping[str, Callable[[], Run]], rounds: int, before: Callable[[], None]) -> dict[str, Series]:
     """Run each once a round, in an order that rotates. `before` precedes every run, and is not timed."""
     results = {name: Series() for name in contenders}
@@ -88,6 +104,5 @@ def race(contenders: Mapping[str, Callable[[], Run]], rounds: int, before: Calla
         for name in names[number % len(names) :] + names[: number % len(names)]:
             before()
             results[name].runs.append(run := contenders[name]())
-            parts = f"CPU {run.cpu_seconds:.2f} s, flushes {run.flush_seconds:.2f} s"
-            print(f"  {name}: {run.seconds:.2f} s, {parts}", file=sys.stderr, flush=True)
+            report(name, run)
     return results

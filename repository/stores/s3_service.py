@@ -26,6 +26,7 @@ from bbpipe.repository.stores.evidence import FalseAnswer, false_answer_hint
 from bbpipe.repository.stores.outage import PASSING_STATUSES, Unavailable
 from bbpipe.repository.stores.s3_evidence import demand_evidence
 from bbpipe.repository.stores.s3_keys import TimedKeySource
+from bbpipe.repository.stores.s3_models import quick_loader
 from bbpipe.repository.stores.s3_trailers import announce_trailers
 from bbpipe.repository.stores.service import StoreService, trusted_by
 
@@ -170,6 +171,7 @@ def service_for(settings: S3Settings) -> Service:
 
 def _new_session(settings: S3Settings) -> Any:
     session = botocore.session.Session(profile=settings.profile)
+    session.register_component("data_loader", quick_loader(session.get_config_variable("data_path")))
     _, region = _endpoint_and_region(session, settings)
     session.register_component("credential_provider", TimedKeySource(session, region))
     session.get_component("response_parser_factory").set_parser_defaults(timestamp_parser=_parse_time)

@@ -199,6 +199,20 @@ def clean_path(name: bytes) -> bytes:
     return b"/".join(part for part in parts if part not in (b"", b"."))
 
 
+def is_header_of(header: bytes, kind: Kind, path: bytes, size: int, mode: int, link_target: bytes) -> bool:
+    """Whether the block is an intact header, from which a `TarDecoder` would make just this member."""
+    if not (fields := tar_fields(header)):
+        return False
+    flag, name, link, its_size, its_mode = fields
+    if _KINDS.get(flag) is not kind or its_size != size or its_mode & 0o777 != mode:
+        return False
+    try:
+        is_same_link = kind is not Kind.LINK or link.rstrip(b"/") == link_target.rstrip(b"/")
+        return is_same_link and (name == path or clean_path(name) == path)
+    except FormatError:
+        return False
+
+
 def padding_bytes(size: int) -> int:
     return -size % BLOCK_BYTES
 

@@ -57,6 +57,7 @@ from bbpipe.repository.stores.base import AbsentError, Item, Store
 from bbpipe.repository.stores.folder import Folder
 
 if TYPE_CHECKING:
+    from bbpipe.formats.map.blocks import MapPointer
     from bbpipe.formats.map.reader import BackupMap
     from bbpipe.repository.files.base import BackupFiles
     from bbpipe.repository.files.cache import Cache
@@ -195,16 +196,23 @@ class Backup:
         """
         if self.decrypted is not self:
             return self.decrypted.map
+        if not (pointer := self.map_pointer):
+            return None
+        from bbpipe.formats.map.reader import BackupMap
+
+        found = BackupMap(self.archives[MAIN].file.read, pointer)
+        return found if found.archives.keys() == self.archives.keys() - {WAL} else None
+
+    @property
+    def map_pointer(self) -> "MapPointer | None":
+        """Where a decrypted backup's map lies, intact or not, if its archives are still as they were written."""
         record = self.record if MAIN in self.archives else None
         if not (record and record.map and record.map.is_readable):
             return None
         sizes = {archive.file.name: archive.file.size for archive in self.archives.values()}
         if any(sizes.get(name) != size for name, size in record.parts.items() if archive_number(name) != WAL):
             return None
-        from bbpipe.formats.map.reader import BackupMap
-
-        found = BackupMap(self.archives[MAIN].file.read, record.map)
-        return found if found.archives.keys() == self.archives.keys() - {WAL} else None
+        return record.map
 
     @property
     def checksum(self) -> str | None:

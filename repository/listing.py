@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 
-from bbpipe.formats import ranges
 from bbpipe.pgformats.archives import is_listed
 from bbpipe.pgformats.checksums import DIGEST_BYTES
 from bbpipe.pgformats.manifest import ManifestDecoder, ManifestFile, ManifestSummary
@@ -10,6 +9,8 @@ from bbpipe.pipeline.memory import anonymous_shared_memory
 from bbpipe.pipeline.path_map import PathMap
 from bbpipe.repository.stored_file import StoredFile
 
+RANGES_PREFIX = b"pg_wal/bbpipe-ranges-1:"
+"""Earlier releases kept a table of ranges in the names of entries with this prefix. Nothing reads it."""
 _ALGORITHMS = list(DIGEST_BYTES)
 _SIZE_STARTS = [1 + count for count in DIGEST_BYTES.values()]
 """A file is packed as its algorithm's number, its digest, and as many bytes as its size needs."""
@@ -24,14 +25,13 @@ class Listing:
     def __init__(self, manifest: StoredFile) -> None:
         decoder = ManifestDecoder()
         self._packed = PathMap()
-        self.range_entries: list[bytes] = []
-        """The entries that hold the backup's table of ranges, if it has one."""
+        self.has_ranges = False
         for chunk in manifest.chunks():
             for file in decoder.feed(chunk):
                 if is_listed(file.path):
                     self._packed.put(file.path, _pack(file))
-                elif file.path.startswith(ranges.PREFIX):
-                    self.range_entries.append(file.path)
+                elif file.path.startswith(RANGES_PREFIX):
+                    self.has_ranges = True
         self.summary = decoder.finish()
         self.count = len(self._packed)
         self._seen = anonymous_shared_memory(self.count)

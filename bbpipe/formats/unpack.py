@@ -49,7 +49,7 @@ class Unpacker:
         self._sink = sink
         self._count = count
         self._tar = TarDecoder(on_damage)
-        self._is_in_map = False
+        self.is_in_map = False
         self._decompressor = None
         if compression:
             from bbpipe.formats.compression import Decompressor
@@ -72,8 +72,8 @@ class Unpacker:
     def _feed_tar(self, pieces: list[memoryview]) -> None:
         sink = self._sink
         for event in self._tar.feed(pieces):
-            if self._is_in_map:
-                self._is_in_map = type(event) is Body
+            if self.is_in_map:
+                self.is_in_map = type(event) is Body
             elif type(event) is Body:
                 sink.write(event.pieces)
                 self._count(event.size)
@@ -90,7 +90,7 @@ class Unpacker:
                 if event.kind is not Kind.FILE:
                     sink.add(entry)
                 elif event.path == MEMBER_PATH:
-                    self._is_in_map = True
+                    self.is_in_map = True
                 else:
                     sink.open(entry)
             else:

@@ -1,13 +1,11 @@
 """Plans the restore of a chain of backups into a directory that holds most of it already."""
 
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from functools import partial
 
 from msgspec.structs import replace
 
-from bbpipe.formats.ranges import decode_table
 from bbpipe.pgformats.archives import MAIN, is_listed
 from bbpipe.pgformats.control import CONTROL_BYTES, CONTROL_PATH, parse_control
 from bbpipe.pgformats.errors import FormatError
@@ -20,8 +18,8 @@ from bbpipe.repository.location import Location
 from bbpipe.stages.filters.combination import Combination
 from bbpipe.stages.filters.essentials import WAL_HINT
 from bbpipe.stages.sinks.chain import Link
-from bbpipe.stages.sources.stored.hashed import Sieve, divide_by_ranges
 from bbpipe.stages.sources.stored.reading import Reading
+from bbpipe.stages.sources.stored.selection import Needs
 from bbpipe.workdir.delta.rules import settle_against_backup
 from bbpipe.workdir.journal_format import Origin
 from bbpipe.workdir.tree import roots_of
@@ -52,29 +50,11 @@ def plan_delta_restore(
     else:
         delta.present.expect_all()
     for number, reading in enumerate(chain):
-        _use_ranges(plan, reading, delta, partial(combination.needs, number))
+        reading.needs = Needs(combination=combination, backup=number, present=delta.present, own_pages=delta.own_pages)
+        backup, has_hashes = reading.backup, reading.mapped and reading.mapped.map.seed is not None
+        if not (has_hashes or backup.label.parent_start):
+            plan.notice(f"{backup.store.location} has no map of its pages, so all of it is read and compared")
     return delta.filter()
-
-
-def _use_ranges(plan: Plan, reading: Reading, delta: DeltaPlan, is_needed: Callable[[bytes], bool]) -> None:
-    backup, listing, covered = reading.backup, reading.listing, set[int]()
-    if listing and listing.range_entries:
-        with backup.judging():
-            table = decode_table(listing.range_entries)
-        hashed, tasks, covered = divide_by_ranges(
-            backup, table, listing, lambda path: path in delta.present or not is_needed(path)
-        )
-        reading.tasks = [*tasks, *(task for task in reading.tasks if task.archive not in covered)]
-        reading.sieve = Sieve(
-            ranges=hashed,
-            listing=listing,
-            file_mode=backup.directory_mode & 0o666,
-            present=delta.present,
-            reads=delta.reads,
-            is_needed=is_needed,
-        )
-    if MAIN not in covered and not backup.label.parent_start:
-        plan.notice(f"{backup.store.location} has no hashes of its ranges, so all of it is read and compared")
 
 
 def _read_system_id(plan: Plan, backup: KnownBackup) -> int:

@@ -15,7 +15,7 @@ from bbpipe.pgformats.relations import incremental_path, is_incremental, whole_p
 from bbpipe.pipeline.path_map import PathMap
 from bbpipe.repository.listing import Listing
 from bbpipe.repository.stored_file import StoredFile
-from bbpipe.stages.filters.open_pages import OpenPages
+from bbpipe.stages.filters.open_pages import OpenPages, PageMask
 
 NOT_RESTORED = (TABLESPACE_MAP_PATH, *SIGNAL_FILES)
 """The links are made directly, and what the copy does when it starts is for the job to say."""
@@ -65,6 +65,11 @@ class Combination:
         if backup == self.newest:
             return path not in NOT_RESTORED
         return self.patched_number(backup, path) is not None
+
+    def open_mask(self, backup: int, path: bytes) -> PageMask | None:
+        """The pages that the newer backups, once read, leave to this backup's file. None if they have no say in it."""
+        number = self.patched_number(backup, path) if backup < self.newest else None
+        return self.open_pages.get(number) if number is not None and self.open_pages.is_settled(number) else None
 
     def as_in_newest(self, entry: Entry) -> Entry:
         """The entry, in the archive in which the newest backup has it.

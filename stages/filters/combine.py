@@ -73,6 +73,12 @@ class Combine(Filter):
                 self._overlay.write(self._offset, view)
                 self._offset += len(view)
 
+    def seek(self, offset: int) -> None:
+        if self._is_passing:
+            self.onward.seek(offset)
+        else:
+            self._decoder, self._offset = None, offset
+
     def close(self) -> None:
         if self._is_passing:
             self.onward.close()
@@ -92,13 +98,24 @@ class Combine(Filter):
                 self._decoder = IncrementalDecoder(entry.size)
             except FormatError as error:
                 self._found(f"{shown(entry.manifest_path)}: {error}")
-        elif open_pages.changed_size(number, entry.size) is None:
+        elif (size := open_pages.changed_size(number, entry.size)) is None:
             self._pass(entry)
         else:
-            part, mask = entry.part or range(entry.size), open_pages.get(number)
-            self._offset = part.start
-            # The pages that are still open past the end of the base are zeros, which its last part gives.
-            self._begin_overlay(entry, mask, mask if part.stop == entry.size else PageMask(), entry.size)
+            self._open_base(entry, size)
+
+    def _open_base(self, entry: Entry, size: int) -> None:
+        """Take a base, or a part of one, for a file that is to have this size."""
+        part, mask = entry.part or range(entry.size), self._combination.open_pages.get(self._number)
+        is_last = part.stop == entry.size
+        part = range(part.start, size if is_last else min(size, part.stop))
+        if part.start and not part:
+            return
+        # If the file is yet to be made, no backup has given any of its pages, and so they come without a gap.
+        keep_bytes = size if self._exists(entry) else None
+        self.onward.open(replace(entry, size=size, keep_bytes=keep_bytes, part=part if entry.part else None))
+        # The pages that are still open past the end of the base are zeros, which its last part gives.
+        self._overlay = _Overlay(self.onward, mask, mask.open_between(entry.size, size) if is_last else (), part.start)
+        self._offset = part.start
 
     def _decode(self, decoder: IncrementalDecoder, pieces: list[memoryview]) -> None:
         try:
@@ -122,22 +139,21 @@ class Combine(Filter):
         rest = mask.without(header.blocks)
         if (still_open := rest.closed_from(kept_pages)) == mask:
             return
-        if self._present is not None:
+        if self._present is not None and not self._entry.is_sparse:
             path, runs = whole_path(self._entry.manifest_path), runs_of(header.blocks)
             self.onward.tell(Upcoming([Piece(path, at * PAGE_BYTES, (end - at) * PAGE_BYTES) for at, end in runs]))
-        self._begin_overlay(replace(as_whole_file(self._entry), is_partial=True), mask, rest, kept_pages * PAGE_BYTES)
-        open_pages.put(self._number, still_open)
-
-    def _begin_overlay(self, entry: Entry, mask: PageMask, zeros: PageMask, zeros_from: int) -> None:
-        """Open a patch, ahead of which an empty file is made if the target has none yet."""
-        if not (self._combination.open_pages.is_begun(self._number) or self._is_present(entry)):
+        entry, size = replace(as_whole_file(self._entry), is_partial=True), pages * PAGE_BYTES
+        if not self._exists(entry):
             self.onward.open(Entry(entry.archive, entry.kind, entry.path, 0, entry.mode, is_partial=True))
             self.onward.close()
-        size = len(mask) * PAGE_BYTES
-        self.onward.open(replace(entry, size=size, keep_bytes=size, part=None, is_held=False))
-        self._overlay = _Overlay(self.onward, mask, zeros.open_between(zeros_from, size))
+        self.onward.open(replace(entry, size=size, keep_bytes=size))
+        self._overlay = _Overlay(self.onward, mask, rest.open_between(kept_pages * PAGE_BYTES, size), 0)
+        open_pages.put(self._number, still_open)
 
-    def _is_present(self, entry: Entry) -> bool:
+    def _exists(self, entry: Entry) -> bool:
+        """Whether the target has the file, from a newer backup or from before this run."""
+        if self._combination.open_pages.is_begun(self._number):
+            return True
         if self._present is None:
             return False
         # Until it has cleared the directory, the target may still give up some of the files.
@@ -148,11 +164,11 @@ class Combine(Filter):
 class _Overlay:
     """Writes to a patch that is open in the sink: the bytes that lie in open pages, and last the stretches of zeros."""
 
-    def __init__(self, sink: FileSink, mask: PageMask, zeros: Iterable[tuple[int, int]]) -> None:
+    def __init__(self, sink: FileSink, mask: PageMask, zeros: Iterable[tuple[int, int]], offset: int) -> None:
         self._sink = sink
         self._mask = mask
         self._zeros = zeros
-        self._offset = 0
+        self._offset = offset
 
     def write(self, offset: int, view: memoryview) -> None:
         for start, end in self._mask.open_between(offset, offset + len(view)):

@@ -22,7 +22,7 @@ from bbpipe.workdir.delta.present import Present
 class Delta(Filter):
     """Turns each file that is `present` into a patch, or into nothing. Any other passes as it is.
 
-    It takes whole files, parts of them, and patches that keep all of their file.
+    It takes whole files, parts of them, sparse ones, and patches that keep all of their file.
     """
 
     def __init__(
@@ -43,7 +43,6 @@ class Delta(Filter):
         self._await_clearing()
         path = entry.manifest_path
         if (present_bytes := self._present.size(path)) is None:
-            assert not entry.is_held
             self._require_room(entry)
             self.onward.open(entry)
         else:
@@ -151,5 +150,5 @@ class _Comparison:
         self._patch_offset = offset + len(pages)
 
     def _open_patch(self) -> None:
-        self._sink.open(replace(self._entry, keep_bytes=self._entry.size, is_held=False))
+        self._sink.open(replace(self._entry, keep_bytes=self._entry.size))
         self._is_open = True

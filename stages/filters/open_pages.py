@@ -3,7 +3,7 @@
 import os
 import re
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 from bbpipe.pgformats.relations import PAGE_BYTES
 from bbpipe.pipeline._native import memory_file
@@ -16,6 +16,25 @@ _OPEN_RUN = re.compile(_OPEN + b"+")
 
 class PageMask(bytearray):
     """A byte for each page of the finished file. A page is open until a backup has given it."""
+
+    @classmethod
+    def all_open(cls, pages: int) -> "PageMask":
+        return cls(_OPEN * pages)
+
+    @property
+    def is_all_closed(self) -> bool:
+        return self.find(_OPEN) < 0
+
+    def has_gap(self, pages: int) -> bool:
+        """Whether so many pages in a row are closed."""
+        return self.find(_CLOSED * pages) >= 0
+
+    def of_blocks(self, blocks: Sequence[int]) -> "PageMask":
+        """A mask with an item for each of the blocks, which ascend. Those past the file's end are closed."""
+        pages = self.ljust(blocks[-1] + 1 if blocks else 0, _CLOSED)
+        if isinstance(blocks, range):
+            return PageMask(pages[blocks.start : blocks.stop])
+        return PageMask(map(pages.__getitem__, blocks))
 
     def open_between(self, start: int, end: int) -> Iterator[tuple[int, int]]:
         """The stretches between these offsets that lie in open pages."""
@@ -55,6 +74,9 @@ class OpenPages:
         self._pages[number] = self._pages[number] or pages + 1
         return self._pages[number] - 1
 
+    def is_settled(self, number: int) -> bool:
+        return bool(self._pages[number])
+
     def is_begun(self, number: int) -> bool:
         return bool(self._ends[number])
 
@@ -66,7 +88,7 @@ class OpenPages:
     def get(self, number: int) -> PageMask:
         pages = self._pages[number] - 1
         if not self.is_begun(number):
-            return PageMask(_OPEN * pages)
+            return PageMask.all_open(pages)
         length = pages // 8 + 1
         bits = int.from_bytes(os.pread(self._fd, length, self._ends[number] - length))
         return PageMask(f"{bits:0{pages}b}".encode())

@@ -7,13 +7,14 @@ from bbpipe.contracts.facts import Verified
 from bbpipe.contracts.news import MAX_TASK_FILES, BackupPassed, CutShort, ManifestEnded, News, TaskEnded
 from bbpipe.contracts.sink import FileSink, Filter, write_summed
 from bbpipe.pgformats.archives import EDITABLE, MANIFEST, Entry, is_listed
-from bbpipe.pgformats.checksums import Algorithm, Checksum, new_checksum
+from bbpipe.pgformats.checksums import Algorithm, Checksum, crc32c_share, new_checksum
 from bbpipe.pgformats.errors import shown
 from bbpipe.pgformats.manifest import ManifestDecoder, ManifestFile
 from bbpipe.pipeline.context import Context
 from bbpipe.pipeline.errors import DamageError, Problem, UsageError
 from bbpipe.pipeline.path_map import PathMap
 from bbpipe.repository.listing import Listing
+from bbpipe.stages.filters.part_tally import PartTally
 
 MAX_LISTED = 20
 _SIZE_BYTES = 6
@@ -40,7 +41,8 @@ class VerifyAtOnce(Filter):
     """Compares each file as it closes, with a manifest that was read before, and calls `found`, which may raise.
 
     A file that comes a second time is not passed on. If all the files of a task `can_be_kept`, it adds their paths to
-    the news of its end.
+    the news of its end. A file that comes in parts is compared by whichever reader closes the last of them. Of a sparse
+    one, only the size is compared, since the source has checked its pages.
     """
 
     def __init__(
@@ -49,11 +51,13 @@ class VerifyAtOnce(Filter):
         context: Context,
         *,
         listing: Listing | None,
+        parts: PartTally,
         found: Callable[[str], None],
         can_be_kept: Callable[[bytes], bool] | None,
     ) -> None:
         super().__init__(onward, context)
         self._listing = listing
+        self._parts = parts
         self._found = found
         self._entry: Entry | None = None
         self._expected: ManifestFile | None = None
@@ -69,14 +73,9 @@ class VerifyAtOnce(Filter):
             paths.append(path)
         else:
             self._task_paths = None
-        if self._listing and (entry.part or entry.is_held):
-            # The reader has checked these bytes against their range's hash. A file counts at its first part.
-            if not (entry.part and entry.part.start):
-                self._listing.see(path)
-                self._verified_files += 1
-        elif self._listing and is_listed(path):
+        if self._listing and is_listed(path):
             expected = self._listing.get(path)
-            if expected and not self._listing.see(path):
+            if expected and not entry.part and not self._listing.see(path):
                 self._found(f"{shown(path)} is there twice")
                 return
             if path not in EDITABLE or (expected and expected.size == entry.size):
@@ -84,7 +83,7 @@ class VerifyAtOnce(Filter):
                 if not expected:
                     self._found(f"{shown(path)} is not in the manifest")
         self._entry = entry
-        self._checksum = new_checksum(self._expected.algorithm if self._expected else "none")
+        self._checksum = new_checksum(self._expected.algorithm if self._expected and not entry.is_sparse else "none")
         self.onward.open(entry)
 
     def write(self, pieces: list[memoryview]) -> None:
@@ -95,8 +94,11 @@ class VerifyAtOnce(Filter):
         entry, self._entry = self._entry, None
         if not entry:
             return
-        if self._expected:
-            if finding := _mismatch(self._expected, entry.size, self._checksum.digest()):
+        digest: bytes | None = self._checksum.digest()
+        if entry.part:
+            digest = self._join(entry, entry.part)
+        if self._expected and digest is not None:
+            if finding := _mismatch(self._expected, entry.size, self._expected.digest if entry.is_sparse else digest):
                 self._found(finding)
             else:
                 self._verified_files += 1
@@ -112,6 +114,16 @@ class VerifyAtOnce(Filter):
             case BackupPassed():
                 self.context.post(Verified(self._verified_files))
         self.onward.tell(news)
+
+    def _join(self, entry: Entry, part: range) -> bytes | None:
+        """Add the part that has just passed to the others. If it was the last, return the file's checksum."""
+        assert self._listing
+        digest = self._checksum.digest()
+        joined = self._parts.add(entry, digest and crc32c_share(digest, entry.size - part.stop))
+        if joined is None:
+            return None
+        self._listing.see(entry.manifest_path)
+        return joined[: len(digest)]
 
 
 class VerifyAtEnd(Filter):

@@ -297,14 +297,16 @@ def test_restore_point_before_the_failover_is_reached(old, postgres, workdir):
         assert marks_in(server) == [1, 2]
 
 
-def test_ranges_spare_a_delta_from_reading_the_backup(old, postgres, workdir):
+def test_backup_with_ranges_serves_a_delta_and_is_copied_without_them(old, postgres, workdir):
     bbpipe("restore", old.place / "a", workdir / "copy", *old.reading, program=old.program)
 
-    report = bbpipe(
-        "restore", old.place / "a", workdir / "copy", "--delta", "--no-archive", "--json", *old.reading
-    ).report
+    options = ["--delta", "--no-archive", *old.reading]
+    said = bbpipe("restore", old.place / "a", workdir / "copy", *options).stderr
+    bbpipe("copy", old.place / "a", workdir / "copied", "--compress=zstd", *old.reading, *old.writing)
 
-    assert report["received_bytes"] < sum(path.stat().st_size for path in old.place.glob("a/base.tar*")) / 2
+    assert "read and compared" in said
+    assert b"bbpipe-ranges" not in (workdir / "copied/backup_manifest").read_bytes()
+    assert "read and compared" not in bbpipe("restore", workdir / "copied", workdir / "copy", *options).stderr
     with recovered(postgres, workdir / "copy") as server:
         assert marks_in(server) == [1]
 

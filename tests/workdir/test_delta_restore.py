@@ -8,10 +8,6 @@ import subprocess
 
 import pytest
 
-from bbpipe.formats.ranges import decode_table
-from bbpipe.repository.backup import Backup
-from bbpipe.repository.listing import Listing
-from bbpipe.repository.stores.folder import Folder
 from harness.account import make_server_dir
 from harness.command import Running, bbpipe
 from harness.damage import damage_at_random, put_rubbish
@@ -57,8 +53,8 @@ def wal_bytes(directory):
         [],
         ["--compress=lz4"],
         ["--compress=gzip:1", "--connections=3"],
-        ["--compress=pages", "--connections=2"],
-        ["--compress=zstd", "--local"],
+        ["--connections=2"],
+        ["--compress=pages", "--local"],
     ],
     ids=" ".join,
 )
@@ -74,7 +70,8 @@ def test_damage_comes_right_and_what_is_held_is_not_fetched(options, postgres, p
 
     untouched = delta(backup, directory).report
     assert untouched["written_bytes"] - wal_bytes(plain) < MIB / 2
-    assert fetched_bytes(untouched) < 0.1 * stored_bytes(backup)
+    # A few frames hold the small files that are always copied, such as the PG_VERSION of each database.
+    assert fetched_bytes(untouched) < 0.2 * stored_bytes(backup)
     put_rubbish(directory / primary.path_of("pgbench_accounts"), 1100, random.Random(0))
     report = delta(backup, directory).report
     assert report["written_bytes"] - untouched["written_bytes"] == 8192
@@ -144,10 +141,6 @@ def test_any_backup_of_a_chain_over_any_other(seed, postgres, source, workdir):
         if number == 1:
             shrink_then_copy(source)
 
-    ranges = decode_table(Listing(Backup.find(Folder(str(place / "0"))).manifest).range_entries).ranges
-    later = Listing(Backup.find(Folder(str(place / "2"))).manifest).range_entries
-    assert len(ranges) < 100 and (not later or len(decode_table(later).ranges) < 50)
-
     directory = workdir / "directory"
     bbpipe("restore", place / "0", directory, f"-T{workdir}/space={workdir}/own")
     for number in (2, 1, 0, 3):
@@ -204,7 +197,7 @@ def test_users_files_are_kept_aside_or_left_alone(postgres, source, new_cluster,
     assert list(directory.glob("pg_wal/bbpipe-unarchived-*/0*"))
 
 
-def test_damage_in_a_fetched_slice_is_found(primary, workdir):
+def test_damage_in_a_fetched_page_is_found(primary, workdir):
     backup, directory = workdir / "backup", workdir / "directory"
     bbpipe("backup", primary.dsn, backup)
     bbpipe("restore", backup, directory)
@@ -215,7 +208,7 @@ def test_damage_in_a_fetched_slice_is_found(primary, workdir):
         archive.write(b"rot")
     # The directory has the better copy of that page, and its hash shows it.
     delta(backup, directory)
-    put_rubbish(path, 2001, random.Random(0))
+    put_rubbish(path, 2000, random.Random(0))
     result = delta(backup, directory, check=False)
     assert (result.returncode, "does not match its hash" in result.stderr) == (3, True)
     assert not (directory / "global/pg_control").exists()
@@ -223,7 +216,7 @@ def test_damage_in_a_fetched_slice_is_found(primary, workdir):
     assert_restores(primary.postgres, directory, primary)
 
 
-def test_table_of_ranges_follows_a_copy_and_does_not_outlive_repacking(primary, s3, workdir):
+def test_map_follows_a_copy_and_does_not_outlive_repacking(primary, s3, workdir):
     backup, plain, directory, place = workdir / "backup", workdir / "plain", workdir / "directory", s3.place()
     bbpipe("backup", primary.dsn, backup, "--compress=zstd")
     job = {
@@ -235,7 +228,6 @@ def test_table_of_ranges_follows_a_copy_and_does_not_outlive_repacking(primary, 
     (workdir / "job.toml").write_text("")
     sets = [f"--set={name}={value}" for name, value in job.items()]
     bbpipe("run", "-c", workdir / "job.toml", *sets, "--set=s3.max_object_size=16MiB", env=s3.env)
-    assert s3.get(place, "backup_manifest").count(b"bbpipe-ranges-1:0:") == 1
     for each in (plain, directory):
         bbpipe("restore", backup, each)
     damage_at_random(directory, random.Random(2))
@@ -253,8 +245,7 @@ def test_refusals(primary, workdir):
     directory = workdir / "directory"
     bbpipe("clone", primary.dsn, directory)
     bbpipe("backup", primary.dsn, directory / "backup")
-    bbpipe("backup", primary.dsn, workdir / "backup", "--set=target.range_hashes=false")
-    assert b"bbpipe-ranges" not in (workdir / "backup/backup_manifest").read_bytes()
+    bbpipe("backup", primary.dsn, workdir / "backup")
     bbpipe("backup", primary.dsn, workdir / "no WAL", "--set=wal.method=none")
     before = contents(workdir)
     for code, location, target, *options in [

@@ -1,11 +1,9 @@
 """Fuzzes one parser with inputs that atheris derives from valid samples. Any exception but FormatError is a finding."""
 
-import base64
 import io
 import struct
 import sys
 import tempfile
-import zlib
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -13,10 +11,9 @@ from random import Random
 
 import atheris
 import bech32
-import msgspec
 
 with atheris.instrument_imports(include=["bbpipe"]):
-    from bbpipe.formats import frames, ranges
+    from bbpipe.formats import frames
     from bbpipe.formats.age.header import parse_header
     from bbpipe.formats.age.keys import Identity
     from bbpipe.formats.age.payload import NewFile, open_payload
@@ -119,7 +116,6 @@ def _delta(data: bytes) -> None:
     read_segment_header(data)
     with suppress(FormatError):
         apply_difference(memoryview(bytes(8192)), memoryview(data), 1 << 16)
-    ranges.decode_table([ranges.PREFIX + base64.urlsafe_b64encode(zlib.compress(data))])
 
 
 def _journal(data: bytes) -> None:
@@ -245,7 +241,7 @@ def _samples() -> dict[Callable[[bytes], None], list[bytes]]:
         _manifest: [encoder.add(file) + encoder.finish([WalRange(1, 1, 2)]) + b"\x09"],
         _incremental: [incremental.encode_header(incremental.IncrementalHeader(9, [1, 2, 5]))[:64]],
         _index: [encode_ending(each, [frames.Span(0, 9, 9)], 0) for each in frames.SUFFIXES],
-        _delta: [b"\0\0\0\3\0\0abc", msgspec.msgpack.encode([{"base.tar": 9}, [ranges.Range(0, b"a", 1, 0, 9)]])],
+        _delta: [b"\0\0\0\3\0\0abc"],
         _journal: [records.HEADER + records.encode(each) for each in (batch, records.Places({0: b"a"}, [], []))],
         _compression: [
             compress_frame(frames.Method(each, 1), memoryview(b"abc" * 999)) + b"\x01" for each in frames.SUFFIXES

@@ -8,7 +8,7 @@ from bbpipe.config import Job, Target
 from bbpipe.config.kind import JobKind
 from bbpipe.contracts.facts import BackupStarted, Tablespace
 from bbpipe.contracts.sink import Select
-from bbpipe.pgformats.archives import EDITABLE, MAIN, archive_of
+from bbpipe.pgformats.archives import EDITABLE, MAIN, WAL, archive_of
 from bbpipe.pgformats.checksums import digest_of
 from bbpipe.pgformats.errors import FormatError, shown
 from bbpipe.pgformats.folders import NEVER_EMPTY, lost_folder_finding
@@ -42,6 +42,7 @@ from bbpipe.stages.filters.essentials import WatchEssentials
 from bbpipe.stages.filters.journal.journaling import Journaling
 from bbpipe.stages.filters.journal.others import JournalOthers
 from bbpipe.stages.filters.journal.resuming import BackupVoucher, Resuming, can_be_kept
+from bbpipe.stages.filters.part_tally import PartTally
 from bbpipe.stages.filters.verify import VerifyAtEnd, VerifyAtOnce
 from bbpipe.stages.sinks.chain import Link
 from bbpipe.stages.sources.stored.archive_filters import ReadFront, RequireEssentials, Restorable
@@ -49,10 +50,12 @@ from bbpipe.stages.sources.stored.as_stored import AsStored
 from bbpipe.stages.sources.stored.backups import Backups
 from bbpipe.stages.sources.stored.damage import Damage, ReportDamage
 from bbpipe.stages.sources.stored.lead import Lead
+from bbpipe.stages.sources.stored.mapped_backup import MappedBackup, lost_map_notice
 from bbpipe.stages.sources.stored.read import Read
 from bbpipe.stages.sources.stored.reading import Reading
+from bbpipe.stages.sources.stored.selection import Needs
 from bbpipe.stages.sources.stored.single_archive import SingleArchive
-from bbpipe.stages.sources.stored.tasks import divide
+from bbpipe.stages.sources.stored.tasks import Task, divide, divide_by_map
 from bbpipe.workdir.earlier import settle_restore
 from bbpipe.workdir.journal_format import Origin
 from bbpipe.workdir.workdir import Sequel
@@ -127,10 +130,14 @@ def _plan_backups(plan: Plan, target: TargetPlan, backups: list[KnownBackup], da
                 chain[0].paths_if_done = workdir.state.paths_of_task
             if workdir.state.roots:
                 links.append(partial(Resuming, kept=workdir.state.kept))
-            links.append(partial(Journaling, journal=workdir.journal, voucher=lambda _: BackupVoucher(len(chain) - 1)))
+            voucher = BackupVoucher(len(chain) - 1)
+            parts = PartTally(path for reading in chain for path in reading.divided_paths)
+            links.append(partial(Journaling, journal=workdir.journal, voucher=lambda _: voucher, parts=parts))
         links.append(partial(JournalOthers, journal=workdir.journal))
     for position, reading in enumerate(chain):
         reading.filters = _filters(plan, reading, position, combination)
+        if combination and job.kind is not JobKind.VERIFY and not job.kind.is_delta:
+            reading.needs = Needs(combination=combination, backup=position, kept=workdir.state.kept if workdir else ())
     settle_own_wal(plan, backups[-1])
     in_turns, started = readers > 1 and not target.unpacks, _announcement(chain)
     plan.tablespaces, plan.estimated_bytes = started.tablespaces, started.estimated_bytes
@@ -210,9 +217,16 @@ def _read_ahead_bytes(plan: Plan, readers: int) -> int:
 def _filters(plan: Plan, reading: Reading, number: int, combination: Combination | None) -> list[Link]:
     """Return the filters for the files of one backup, which is at position `number` of the chain."""
     found, present = reading.found, plan.workdir.present if plan.workdir else None
-    lists_tasks = plan.workdir is not None and number == 0 and not plan.job.kind.is_delta
+    # With a map, the journal's files alone show what a later attempt can skip.
+    lists_tasks = plan.workdir is not None and number == 0 and not (plan.job.kind.is_delta or reading.mapped)
     links: list[Link] = [
-        partial(VerifyAtOnce, listing=reading.listing, found=found, can_be_kept=can_be_kept if lists_tasks else None),
+        partial(
+            VerifyAtOnce,
+            listing=reading.listing,
+            parts=PartTally(reading.divided_paths),
+            found=found,
+            can_be_kept=can_be_kept if lists_tasks else None,
+        ),
         partial(WatchEssentials, backup=number, verifies_wal=plan.job.wal.verify and bool(reading.wal_ranges)),
     ]
     if combination:
@@ -302,13 +316,35 @@ def _reading(plan: Plan, stored: Backup, damage: Damage, *, is_newest: bool) -> 
         in_folders = [path for path in listing if path.startswith(NEVER_EMPTY)]
         lost = (name for name in NEVER_EMPTY if not any(path.startswith(name) for path in in_folders))
         findings += map(lost_folder_finding, lost)
-    tasks = divide(backup, listing, plan.tuning.lanes, findings, in_order=plan.job.kind.makes_archives)
+    mapped, tasks = _divide(plan, backup, listing, damage, findings, is_newest=is_newest)
+    if plan.job.kind.is_restore and not is_newest:
+        tasks = [task for task in tasks if task.archive != WAL]
     if findings and not damage.goes_on:
         raise backup.damage(findings[0])
     start = _start_of(backup, findings)
     ranges = list(listing.summary.wal_ranges) if listing else [WalRange(start.timeline, start.lsn, start.lsn + 1)]
     needs_wal = is_newest and _needs_wal(plan, backup.record)
-    return Reading(backup, listing, tasks, findings, ranges if needs_wal else [], damage)
+    return Reading(backup, listing, mapped, tasks, findings, ranges if needs_wal else [], damage)
+
+
+def _divide(
+    plan: Plan, backup: Backup, listing: Listing | None, damage: Damage, findings: list[str], *, is_newest: bool
+) -> tuple[MappedBackup | None, list[Task]]:
+    """Divide the backup by its map if it can be, and else without. Only for a verify is a damaged map a finding."""
+    readers, in_order, is_verify = plan.tuning.lanes, plan.job.kind.makes_archives, plan.job.kind is JobKind.VERIFY
+    try:
+        if listing and (backup_map := backup.map):
+            if is_verify:
+                backup_map.check()
+            found = partial(damage.found, backup.store.location)
+            mapped = MappedBackup(backup=backup, map=backup_map, listing=listing, is_audited=is_verify, found=found)
+            return mapped, divide_by_map(mapped, readers, findings, in_order=in_order, is_newest=is_newest)
+    except FormatError as error:
+        if is_verify:
+            findings.append(str(error))
+        else:
+            plan.notice(lost_map_notice(backup, error))
+    return None, divide(backup, listing, readers, findings, in_order=in_order)
 
 
 def _start_of(backup: Backup, findings: list[str]) -> WalPoint:

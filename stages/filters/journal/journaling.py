@@ -12,6 +12,7 @@ from bbpipe.contracts.sink import FileSink, Filter
 from bbpipe.pgformats.archives import Entry
 from bbpipe.pipeline.context import Context
 from bbpipe.pipeline.quantities import MIB
+from bbpipe.stages.filters.part_tally import PartTally
 from bbpipe.workdir.journal import Journal
 from bbpipe.workdir.journal_format import JournalItem, TaskDone
 from bbpipe.workdir.kept import KeptFile
@@ -37,18 +38,30 @@ class _WaitingFiles(NamedTuple):
     files: list[KeptFile]
     tasks: list[JournalItem]
     """They go into the journal after the files."""
+    parts: list[tuple[Entry, KeptFile]]
 
 
 class Journaling(Filter):
-    """Gathers finished files into batches, ends each with a milestone, and journals it when that is durable."""
+    """Gathers finished files into batches, ends each with a milestone, and journals it when that is durable.
+
+    A file that comes in `parts` is journaled by the lane in which the last of them becomes durable.
+    """
 
     def __init__(
-        self, onward: FileSink, context: Context, *, journal: Journal, voucher: Callable[[Context], Voucher]
+        self,
+        onward: FileSink,
+        context: Context,
+        *,
+        journal: Journal,
+        voucher: Callable[[Context], Voucher],
+        parts: PartTally | None = None,
     ) -> None:
         super().__init__(onward, context)
         self._journal = journal
         self._voucher = voucher(context)
+        self._durable_parts = parts
         self._is_trusted = True
+        self._parts: list[tuple[Entry, KeptFile]] = []
         self._files: list[KeptFile] = []
         self._tasks: list[JournalItem] = []
         self._bytes = self._token = self._entered_token = 0
@@ -63,8 +76,11 @@ class Journaling(Filter):
     def close(self) -> None:
         self.onward.close()
         if self._is_trusted and (file := self._voucher.kept_file(self._entry)):
-            self._files.append(file)
-            self._bytes += file.size
+            if part := self._entry.part:
+                self._parts.append((self._entry, file))
+            else:
+                self._files.append(file)
+            self._bytes += len(part) if part else file.size
             if self._bytes >= BATCH_BYTES or time.monotonic() - self._since > BATCH_SECONDS:
                 self._end_batch()
 
@@ -77,7 +93,7 @@ class Journaling(Filter):
         self.onward.tell(news)
 
     def pause(self) -> None:
-        if self._files and time.monotonic() - self._since > PAUSED_SECONDS:
+        if (self._files or self._parts) and time.monotonic() - self._since > PAUSED_SECONDS:
             self._end_batch()
         self.onward.pause()
 
@@ -95,13 +111,16 @@ class Journaling(Filter):
         """End the batch with a milestone, and hand it to the journal's thread."""
         self._token += 1
         self.onward.milestone(Milestone(self.context.name, self._token))
-        self._batches.put(_WaitingFiles(self._token, self._files, self._tasks))
-        self._files, self._tasks, self._bytes, self._since = [], [], 0, time.monotonic()
+        self._batches.put(_WaitingFiles(self._token, self._files, self._tasks, self._parts))
+        self._files, self._tasks, self._parts = [], [], []
+        self._bytes, self._since = 0, time.monotonic()
 
     def _enter_batches(self) -> None:
         while batch := self._batches.get():
             items = self._voucher.items(batch.files) + batch.tasks
             self._await_durable(batch.token)
+            if tally := self._durable_parts:
+                items += self._voucher.items([file for entry, file in batch.parts if tally.add(entry) is not None])
             self._journal.append(items)
             self._entered_token = batch.token
             self.context.wake()

@@ -5,9 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import islice
 
-from msgspec.structs import replace
-
-from bbpipe.contracts.directives import Roots, TurnBegins, TurnEnds
+from bbpipe.contracts.directives import TurnBegins, TurnEnds
 from bbpipe.contracts.news import BackupPassed, TaskEnded, Upcoming
 from bbpipe.contracts.sink import FileSink, Filter
 from bbpipe.pgformats.archives import Entry
@@ -17,16 +15,18 @@ from bbpipe.pipeline.quantities import MIB
 from bbpipe.pipeline.reads import Piece, ReadSettings
 from bbpipe.repository.listing import Listing
 from bbpipe.stages.sinks.chain import stack
-from bbpipe.stages.sources.stored.hashed import Hashed, Sieve, piece_of
 from bbpipe.stages.sources.stored.intake import Intake
 from bbpipe.stages.sources.stored.lead import Lead
 from bbpipe.stages.sources.stored.read import Input
-from bbpipe.stages.sources.stored.reading import NumberedTask, Reading
+from bbpipe.stages.sources.stored.reading import ClaimedTask, NumberedTask, Reading
+from bbpipe.stages.sources.stored.selection import Selection
 from bbpipe.stages.sources.stored.task_reader import TaskReader
-from bbpipe.stages.sources.stored.tasks import Files, Task
+from bbpipe.stages.sources.stored.tasks import Files
 
 FREE_COST_BYTES = 32 << 20
 """A reader may always take another task while it has no more than this many bytes to unpack."""
+MAX_CLAIMED_PICKS = 2048
+"""A reader takes no further task while it keeps notes of more members than this."""
 FORETOLD_FILES, FORETOLD_BYTES = 256, 16 * MIB
 
 
@@ -78,10 +78,8 @@ class Backups(Input):
         context.wait_until(lambda: sum(each.backups >= backups for each in context.all(_Ready)) == self.readers)
 
     def _read_backup(self, reading: Reading, sink: FileSink, intake: Intake) -> None:
-        claims = reading.claim_tasks()
-        if reading.sieve:
-            self._read_hashed(reading, reading.sieve, sink, intake)
-        if self.is_delta and reading.listing and not reading.backup.is_plain:
+        claims = reading.claim_tasks(intake.context)
+        if self.is_delta and reading.listing and not (reading.mapped or reading.backup.is_plain):
             sink = _Foretell(sink, intake.context, listing=reading.listing)
         for number, first in claims:
             claimed = deque([(number, first)])
@@ -94,36 +92,8 @@ class Backups(Input):
             deque(chunks, maxlen=0)
         sink.tell(BackupPassed())
 
-    def _read_hashed(self, reading: Reading, sieve: Sieve, sink: FileSink, intake: Intake) -> None:
-        """Hash the directory's files first, and then fetch the ranges in which they differ."""
-        context, differing = intake.context, list[Hashed]()
-        context.wait(Roots)
-        for hashed, entries, is_spared in sieve.sift(context):
-            if not is_spared:
-                differing.append(hashed)
-                continue
-            for entry in entries:
-                sink.open(replace(entry, is_held=True))
-                sink.close()
-            context.meter.add_payload_bytes(hashed.range.content_bytes)
-
-        def pieces() -> Iterator[Piece]:
-            for hashed in differing:
-                sink.tell(Upcoming(list(map(piece_of, hashed.entries(sieve.listing, sieve.file_mode)))))
-                yield from hashed.members.pieces
-
-        reader = TaskReader(reading.backup.store.stream(pieces(), self.settings, context), sink, intake, reading.found)
-        for hashed in differing:
-            if hashed.range.is_slice:
-                reader.read_slice(hashed, *hashed.entries(sieve.listing, sieve.file_mode))
-            else:
-                reader.read_members(hashed.members)
-        deque(reader.chunks, maxlen=0)
-        # Another reader's writer may be waiting for a file that this one has begun.
-        sink.pause()
-
     def _pieces(
-        self, reading: Reading, first: Task, claimed: deque[NumberedTask], claims: Iterator[NumberedTask]
+        self, reading: Reading, first: ClaimedTask, claimed: deque[NumberedTask], claims: Iterator[NumberedTask]
     ) -> Iterator[Piece]:
         """Yield the pieces of the first task, and then claim further tasks, up to this reader's fair share.
 
@@ -132,26 +102,40 @@ class Backups(Input):
         """
         yield from first.pieces
         while claimed and not self.in_turns:
-            fair_cost = max(FREE_COST_BYTES, reading.unclaimed_cost() // (2 * self.readers))
-            if self.readers > 1 and sum(task.cost for _, task in claimed) > fair_cost:
+            if self._has_enough(reading, [task for _, task in claimed]):
                 return
             if not (claim := next(claims, None)):
                 return
             claimed.append(claim)
             yield from claim[1].pieces
 
-    def _read_task(self, number: int, task: Task, reader: TaskReader) -> None:
+    def _has_enough(self, reading: Reading, claimed: list[ClaimedTask]) -> bool:
+        fair_cost = max(FREE_COST_BYTES, reading.unclaimed_cost() // (2 * self.readers))
+        if self.readers > 1 and sum(task.cost for task in claimed) > fair_cost:
+            return True
+        return sum(len(task.picks) for task in claimed if isinstance(task, Selection)) > MAX_CLAIMED_PICKS
+
+    def _read_task(self, number: int, task: ClaimedTask, reader: TaskReader) -> None:
+        sink = reader.sink
         if self.in_turns:
-            reader.sink.turn(TurnBegins(number, continues_file=False))
-        if isinstance(task, Files):
+            sink.turn(TurnBegins(number, continues_file=False))
+        if isinstance(task, Selection):
             if self.is_delta:
-                reader.sink.tell(Upcoming(task.pieces))
+                sink.tell(Upcoming([piece for pick in task.picks for piece in pick.own_pieces]))
+            reader.read_section(task)
+            if task.section.is_head:
+                # Another reader's writer may be waiting for the file.
+                sink.pause()
+        elif isinstance(task, Files):
+            if self.is_delta:
+                sink.tell(Upcoming(task.pieces))
             reader.read_files(task)
+            sink.tell(TaskEnded(task.key))
         else:
             reader.read_members(task)
-        reader.sink.tell(TaskEnded(task.key))
+            sink.tell(TaskEnded(task.key))
         if self.in_turns:
-            reader.sink.turn(TurnEnds())
+            sink.turn(TurnEnds())
 
 
 class _Foretell(Filter):

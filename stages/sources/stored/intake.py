@@ -47,6 +47,9 @@ class Intake:
                 unpacker.feed([chunk])
             unpacker.finish()
         except FormatError as error:
+            if unpacker.is_in_map:
+                # No file is lost with it, and this is where a reader stops if it knows the map to be damaged.
+                return
             if not members.entry:
                 found(str(error))
                 return

@@ -9,7 +9,6 @@ from functools import partial
 from bbpipe.contracts.directives import TurnBegins
 from bbpipe.contracts.facts import BackupEnded, BackupStarted, Phase, Reused, Step
 from bbpipe.contracts.sink import FileSink
-from bbpipe.formats import ranges
 from bbpipe.pgformats.archives import EDITABLE, MANIFEST, MANIFEST_NAME, UNKNOWN_SIZE, Entry
 from bbpipe.pgformats.control import ControlFile
 from bbpipe.pgformats.errors import shown
@@ -19,7 +18,7 @@ from bbpipe.pgformats.wal import segments_of
 from bbpipe.pipeline.context import Context
 from bbpipe.repository.backup import OTHER_COPY_HINT
 from bbpipe.repository.known_backup import KnownBackup, record_of_copy
-from bbpipe.repository.listing import Listing
+from bbpipe.repository.listing import RANGES_PREFIX, Listing
 from bbpipe.repository.stored_file import StoredFile
 from bbpipe.stages.deferred.described import Described
 from bbpipe.stages.filters.combination import Combination
@@ -107,9 +106,9 @@ class Lead:
 
 
 def _without_ranges(manifest: StoredFile, listing: Listing) -> Iterator[bytes]:
-    """The manifest without its table of ranges, which does not hold for a copy that is packed anew."""
-    if not listing.range_entries:
+    """The manifest without the table of ranges that earlier releases put there. It does not hold for a new archive."""
+    if not listing.has_ranges:
         return manifest.chunks()
     encoder = ManifestEncoder(listing.summary.system_id)
-    rewriter = ManifestRewriter(encoder, lambda file: None if file.path.startswith(ranges.PREFIX) else file)
+    rewriter = ManifestRewriter(encoder, lambda file: None if file.path.startswith(RANGES_PREFIX) else file)
     return rewriter.pieces(manifest.chunks())

@@ -2,40 +2,28 @@
 
 import zlib
 from collections.abc import Iterator
-from itertools import chain, pairwise, zip_longest
+from functools import partial
+from itertools import chain, filterfalse, zip_longest
 
 import msgspec
 
-from bbpipe.formats import frames
+from bbpipe.formats.map.reader import MappedMember
 from bbpipe.pgformats.archives import MAIN, Entry
 from bbpipe.pgformats.checksums import digest_of
-from bbpipe.pgformats.errors import FormatError
-from bbpipe.pgformats.tar import BLOCK_BYTES, Kind, TarDecoder, TarMember, padding_bytes
+from bbpipe.pgformats.layout import is_paged
+from bbpipe.pgformats.relations import PAGE_BYTES
+from bbpipe.pgformats.tar import Kind
 from bbpipe.pipeline.quantities import MIB
 from bbpipe.pipeline.reads import Piece
 from bbpipe.repository.backup import Backup, StoredArchive
 from bbpipe.repository.listing import Listing
 from bbpipe.repository.stored_file import StoredFile
+from bbpipe.stages.sources.stored.mapped_backup import MappedBackup
+from bbpipe.stages.sources.stored.sections import MAX_SECTION_BYTES, Section, sections
+from bbpipe.stages.sources.stored.unmapped import Members, member_runs
 
 BATCH_BYTES, BATCH_FILES = 32 * MIB, 256
-CUTS_PER_READER = 8
-SEARCH_BYTES = 256 << 10
-
-
-class Members(msgspec.Struct, frozen=True):
-    """A task that is a range of one archive, which holds whole members."""
-
-    archive: int
-    stored: StoredArchive
-    pieces: list[Piece]
-    is_span: bool
-    cost: int
-    """About how many bytes there are to unpack."""
-
-    @property
-    def key(self) -> bytes:
-        """Names the task in the journal. It is the same for the same work in another run."""
-        return msgspec.msgpack.encode([(piece.name, piece.offset, piece.length) for piece in self.pieces])
+_GZIP_TRAILER_BYTES = 8
 
 
 class Files(msgspec.Struct, frozen=True):
@@ -59,28 +47,82 @@ class Files(msgspec.Struct, frozen=True):
         return [Piece(entry.manifest_path, 0, entry.size) for entry in self.entries]
 
 
-Task = Members | Files
+Task = Section | Members | Files
 _Row = tuple[bytes, bytes, int, int, bytes]
 """An entry's kind, path, size, mode and link target."""
 
 
 def divide(backup: Backup, listing: Listing | None, readers: int, findings: list[str], *, in_order: bool) -> list[Task]:
-    """Divide the backup into tasks, and add to `findings` any damage that shows.
+    """Divide a backup without a usable map into tasks, and add to `findings` any damage that shows.
 
     With `in_order` or one reader, the tasks keep the backup's order.
     """
     tasks: list[Task] = list(_batches(backup)) if backup.is_plain else []
-    for number, archive in backup.archives.items():
-        whole = archive.file
-        try:
-            tasks += _spans(number, archive) if archive.compression else _cuts(number, archive, listing, readers)
-        except FormatError as error:
-            findings.append(f"{whole.name}: {error}")
-            tasks.append(Members(number, archive, list(whole.parts), False, whole.size))
+    archives = dict(backup.archives)
+    if listing and (pointer := backup.map_pointer):
+        # The map is damaged, so the main archive is read only up to it.
+        file, compression = archives[MAIN].file, archives[MAIN].compression
+        archives[MAIN] = StoredArchive(StoredFile(file.store, tuple(file.pieces(0, pointer.offset))), compression)
+    for number, archive in archives.items():
+        tasks += member_runs(number, archive, listing, readers, findings)
     if readers == 1 or in_order:
         return tasks
-    # Large tasks go first, so that the readers end together. Archives take turns, and so do their devices.
-    tasks.sort(key=lambda task: -task.cost)
+    # Large tasks go first, so that the readers end together.
+    return _archives_by_turns(sorted(tasks, key=lambda task: -task.cost))
+
+
+def divide_by_map(
+    source: MappedBackup, readers: int, findings: list[str], *, in_order: bool, is_newest: bool
+) -> list[Task]:
+    """As `divide`. This raises FormatError if the map is damaged."""
+    # A chain may need only some of an older backup's file, and without hashes nothing could vouch for those parts.
+    divides_files = not in_order and (is_newest or source.map.seed is not None)
+    is_divisible = partial(_is_divisible, source.listing) if divides_files else lambda member: False
+    tasks: list[Task] = []
+    for number, archive in source.backup.archives.items():
+        if number not in source.map.archives:
+            tasks += member_runs(number, archive, source.listing, readers, findings)
+            continue
+        tasks += sections(source.map, number, readers, BATCH_BYTES if in_order else MAX_SECTION_BYTES, is_divisible)
+        if source.is_audited:
+            tasks.append(_ending(source, number))
+    if readers == 1 or in_order:
+        return tasks
+    # Heads go first, so that no part waits for one. Next come the archives that only one reader can take, such as WAL.
+    heads = [task for task in tasks if _is_head(task)]
+    others = sorted(filterfalse(_is_head, tasks), key=lambda task: isinstance(task, Section))
+    return heads + _archives_by_turns(others)
+
+
+def divided_paths(source: MappedBackup, tasks: list[Task]) -> list[bytes]:
+    """The files that come in parts."""
+    heads = (task for task in tasks if isinstance(task, Section) and task.is_head)
+    return [member.entry().manifest_path for head in heads for member in source.members(head)]
+
+
+def _is_head(task: Task) -> bool:
+    return isinstance(task, Section) and task.is_head
+
+
+def _is_divisible(listing: Listing, member: MappedMember) -> bool:
+    """Of the checksums that a manifest may have, only a CRC32C can be joined from its parts."""
+    file = listing.get(member.entry().manifest_path)
+    if not file or file.size != member.size or file.algorithm not in ("crc32c", "none"):
+        return False
+    return is_paged(file.path) and not file.size % PAGE_BYTES
+
+
+def _ending(source: MappedBackup, number: int) -> Members:
+    """The task for what follows an archive's members. It holds no file, but other programs must get past it."""
+    archive, tar_bytes = source.backup.archives[number], source.map.archives[number].tar_bytes
+    frames = source.map.frames(number, max(0, tar_bytes - 1))
+    start = max((frame.stored_offset + frame.stored_bytes for frame in frames), default=0)
+    length = archive.file.size - start - (_GZIP_TRAILER_BYTES if archive.compression == "gzip" else 0)
+    return Members(number, archive, archive.file.pieces(start, length), True, length)
+
+
+def _archives_by_turns(tasks: list[Task]) -> list[Task]:
+    """Let the archives take turns, and so their devices. Each keeps the order of its tasks."""
     by_archive: dict[int, list[Task]] = {}
     for task in tasks:
         by_archive.setdefault(task.archive, []).append(task)
@@ -101,60 +143,3 @@ def _batches(backup: Backup) -> Iterator[Files]:
 
 def _batch(archive: int, rows: list[_Row], cost: int) -> Files:
     return Files(archive, zlib.compress(msgspec.msgpack.encode(rows), level=1), cost)
-
-
-def _spans(number: int, archive: StoredArchive) -> list[Task]:
-    """A task for each span of a compressed archive, or just one if it has no index."""
-    file, compression = archive.file, archive.compression
-    assert compression
-    index_bytes = frames.measure_index(compression, file.tail(frames.TAIL_BYTES))
-    if index_bytes is None:
-        return [Members(number, archive, list(file.parts), False, file.size)]
-    spans = frames.decode_index(compression, file.tail(index_bytes), file.size)
-    return [
-        Members(number, archive, file.pieces(span.offset, span.stored_bytes), True, span.tar_bytes) for span in spans
-    ]
-
-
-def _cuts(number: int, archive: StoredArchive, listing: Listing | None, readers: int) -> list[Task]:
-    """The tasks of an uncompressed archive, which is cut at headers that the manifest leads to."""
-    file = archive.file
-    step = max(BATCH_BYTES, file.size // (CUTS_PER_READER * readers))
-    offsets = [0]
-    if listing and readers > 1:
-        offsets += _header_offsets(number, file, listing, step)
-    offsets.append(file.size)
-    return [
-        Members(number, archive, file.pieces(start, end - start), is_span=False, cost=end - start)
-        for start, end in pairwise(offsets)
-    ]
-
-
-def _header_offsets(number: int, file: StoredFile, listing: Listing, step: int) -> Iterator[int]:
-    """The offsets of headers that lie about `step` bytes apart, as long as the archive has the manifest's order.
-
-    The sizes of the files before a header add up to its offset, less the headers of directories and links. So a short
-    search from there finds it.
-    """
-    prefix = b"pg_tblspc/%d/" % number if number else b""
-    offset = last = 0
-    for path, size in listing.sizes():
-        if not path.startswith(prefix) or (not prefix and path.startswith(b"pg_tblspc/")):
-            continue
-        if offset - last >= step:
-            shift = _find_header(file.read(offset, SEARCH_BYTES), path.removeprefix(prefix), size)
-            if shift is None:
-                return
-            last = offset = offset + shift
-            yield offset
-        offset += BLOCK_BYTES + size + padding_bytes(size)
-
-
-def _find_header(window: bytes, path: bytes, size: int) -> int | None:
-    for start in range(0, len(window), BLOCK_BYTES):
-        if window.startswith(path + b"\0", start):
-            header = memoryview(window)[start : start + BLOCK_BYTES]
-            member = next(TarDecoder(lambda error: None).feed([header]), None)
-            if isinstance(member, TarMember) and member.size == size:
-                return start
-    return None

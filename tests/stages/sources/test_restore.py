@@ -93,7 +93,6 @@ def test_verify_lists_all_damage_and_restore_leaves_nothing(primary, workdir):
         ("none", "backup_manifest", b'"Size"', 8),
         # A bit of an offset can change nothing, where both places hold the same bytes. This one is of a literal.
         ("lz4", "base.tar.lz4", b"START WAL", 1),
-        ("lz4", "base.tar.lz4", b"bbpipeix", -14),
     ],
 )
 def test_one_flipped_bit_is_exit_3(method, name, marker, shift, primary, workdir):

@@ -1,0 +1,211 @@
+"""A chain with maps, read in sections by readers in any order, against a model of one file in the directory."""
+
+import random
+from contextlib import nullcontext
+from itertools import pairwise
+from types import SimpleNamespace
+
+import pytest
+
+from bbpipe.contracts.sink import Discard
+from bbpipe.formats.compression import compress_frame
+from bbpipe.formats.frames import Method
+from bbpipe.formats.map.encoder import Row
+from bbpipe.pgformats.archives import MAIN
+from bbpipe.pgformats.checksums import digest_of
+from bbpipe.pgformats.incremental import IncrementalHeader, encode_header
+from bbpipe.pgformats.lsn import WalRange
+from bbpipe.pgformats.manifest import ManifestEncoder, ManifestFile
+from bbpipe.pgformats.relations import incremental_path
+from bbpipe.pgformats.tar import Kind, make_header, padding_bytes
+from bbpipe.pipeline._native import array_hashes
+from bbpipe.pipeline.reads import ReadSettings
+from bbpipe.repository.backup import StoredArchive
+from bbpipe.repository.listing import Listing
+from bbpipe.repository.stored_file import stored_file
+from bbpipe.repository.stores.folder import Folder
+from bbpipe.stages.filters.combination import Combination
+from bbpipe.stages.filters.combine import Combine
+from bbpipe.stages.filters.delta import Delta
+from bbpipe.stages.filters.part_tally import PartTally
+from bbpipe.stages.filters.verify import VerifyAtOnce
+from bbpipe.stages.sources.stored import sections, selection
+from bbpipe.stages.sources.stored.mapped_backup import MappedBackup
+from bbpipe.stages.sources.stored.selection import Needs, Selector
+from bbpipe.stages.sources.stored.task_reader import TaskReader
+from bbpipe.stages.sources.stored.tasks import divide_by_map, divided_paths
+from bbpipe.workdir.delta.own_pages import DiskPages
+from bbpipe.workdir.delta.present import Present
+from bbpipe.workdir.journal_format import State
+from harness.maps import StoredMap, map_body
+
+PAGE, SEED = 8192, 7
+PATH = b"base/5/16384"
+READS = ReadSettings(engine="threads", direct="off", read_bytes=4 * PAGE, memory_bytes=16 * PAGE, queue_depth=4)
+LABEL = b"""START WAL LOCATION: 0/2000028 (file 000000010000000000000002)
+CHECKPOINT LOCATION: 0/2000060
+BACKUP METHOD: streamed
+BACKUP FROM: primary
+START TIME: 2024-01-01 00:00:00 UTC
+LABEL: nightly
+START TIMELINE: 1
+"""
+
+
+@pytest.fixture(autouse=True)
+def small_sections(monkeypatch):
+    monkeypatch.setattr(sections, "MIN_SECTION_BYTES", 5 * PAGE)
+    monkeypatch.setattr(sections, "HEAD_BYTES", PAGE)
+    monkeypatch.setattr(selection, "GAP_PAGES", 2)
+
+
+class File(Discard):
+    """Does to `PATH` what the writers would, and notes which pages were written."""
+
+    def __init__(self, content):
+        self.content, self.pages = None if content is None else bytearray(content), []
+
+    def open(self, entry):
+        self.offset = entry.part.start if entry.part else 0
+        self.is_open = entry.path == PATH
+        if self.is_open:
+            if entry.keep_bytes is None and not self.offset:
+                assert self.content is None
+                self.content = bytearray()
+            self.content = self.content[: entry.size].ljust(entry.size, b"\0")
+
+    def seek(self, offset):
+        self.offset = offset
+
+    def write(self, pieces):
+        for view in pieces if self.is_open else ():
+            self.pages += range(-(-self.offset // PAGE), -(-(self.offset + len(view)) // PAGE))
+            self.content[self.offset : self.offset + len(view)] = view
+            self.offset += len(view)
+
+
+def pages(generator, count):
+    return b"".join(bytes([generator.randrange(3)]) * PAGE for _ in range(count))
+
+
+def stored(folder, path, content, generator, found, *, detail=b"", is_audited=False, hashed=None, listed=None):
+    """A backup of the file between two others. Its map and its manifest may be those of other content."""
+    files = {b"before": generator.randbytes(700), path: content, b"after": b""}
+    tar = b"".join(
+        make_header(Kind.FILE, name, len(data), 0o600, mtime=0, uid=0, gid=0) + data + bytes(padding_bytes(len(data)))
+        for name, data in files.items()
+    )
+    compression, frames, packed = generator.choice([None, "lz4", "zstd"]), [], [tar]
+    if compression:
+        cuts = [0, *sorted(generator.sample(range(1, len(tar)), 1 + len(tar) // (3 * PAGE))), len(tar)]
+        packed = [compress_frame(Method(compression, 1), memoryview(tar)[at:end]) for at, end in pairwise(cuts)]
+        frames = [(len(frame), end - at) for frame, (at, end) in zip(packed, pairwise(cuts), strict=True)]
+    rows = [Row(b"0", name, len(data), 0o600, detail if name == path else b"") for name, data in files.items()]
+    count = len(content) // PAGE
+    hashes = array_hashes((hashed or content)[: count * PAGE], count, SEED) if count else b""
+
+    files[path], encoder = listed or content, ManifestEncoder(1)
+    entries = [ManifestFile(name, len(data), "crc32c", digest_of("crc32c", data)) for name, data in files.items()]
+    folder.mkdir()
+    (folder / "manifest").write_bytes(b"".join(map(encoder.add, entries)) + encoder.finish([WalRange(1, 0, 1)]))
+    (folder / "base.tar").write_bytes(b"".join(packed))
+    store = Folder(str(folder))
+    archive, manifest = (stored_file(store, store.items(), name) for name in ("base.tar", "manifest"))
+    return MappedBackup(
+        backup=SimpleNamespace(store=store, archives={MAIN: StoredArchive(archive, compression)}, judging=nullcontext),
+        map=StoredMap(map_body({MAIN: rows}, {MAIN: frames}, hashes)).open(),
+        listing=Listing(manifest),
+        is_audited=is_audited,
+        found=found,
+    )
+
+
+def read(source, onward, needs, generator, context):
+    """Gives the heads first, and the other sections in any order. Returns how many of those divide a file."""
+    tasks = divide_by_map(source, generator.choice([2, 3]), [], in_order=False, is_newest=True)
+    tasks = sorted(
+        (task for task in tasks if isinstance(task, sections.Section)),
+        key=lambda task: (not task.is_head, generator.random()),
+    )
+    parts = PartTally(divided := divided_paths(source, tasks))
+    sink = VerifyAtOnce(onward, context, listing=source.listing, parts=parts, found=source.found, can_be_kept=None)
+    selector, intake = Selector(source, needs, context), SimpleNamespace(context=context, count=lambda chunk: chunk)
+    for task in tasks:
+        selected = selector.select(task)
+        # A store's chunks never reach over two pieces, but they do reach over frames.
+        chunks = (memoryview(source.backup.store.read(piece)) for piece in selected.pieces)
+        TaskReader(chunks, sink, intake, source.found).read_section(selected)
+        assert next(chunks, None) is None
+    selector.close()
+    assert not list(source.listing.unseen())
+    return len(divided)
+
+
+@pytest.mark.parametrize("seed", range(120))
+def test_each_page_that_is_needed_is_written_once(seed, tmp_path, context):
+    generator, context.wait = random.Random(seed), lambda fact: None
+    wanted = bytearray(base := pages(generator, generator.randrange(45)))
+    chain = [stored(tmp_path / "0", PATH, base, generator, pytest.fail)]
+    for number in range(1, 1 + seed % 4):
+        keep = generator.choice([len(wanted) // PAGE, generator.randrange(50)])
+        start = generator.randrange(45)
+        run = range(start, start + generator.choice([0, 0, 15]))
+        blocks = sorted({*run, *generator.sample(range(45), generator.choice([0, 6]))})
+        content = pages(generator, len(blocks))
+        header = IncrementalHeader(keep, blocks)
+        wanted = wanted[: keep * PAGE].ljust(header.result_blocks * PAGE, b"\0")
+        for index, block in enumerate(blocks):
+            wanted[block * PAGE : (block + 1) * PAGE] = content[index * PAGE : (index + 1) * PAGE]
+        encoded, folder = encode_header(header), tmp_path / str(number)
+        detail = encoded[: 12 + 4 * len(blocks)]
+        chain.append(stored(folder, incremental_path(PATH), encoded + content, generator, pytest.fail, detail=detail))
+
+    own = pages(generator, generator.randrange(50)) if seed % 3 else None
+    (tmp_path / "own/base/5").mkdir(parents=True)
+    if own is not None:
+        (tmp_path / "own" / PATH.decode()).write_bytes(own)
+    present = Present(State(roots={MAIN: bytes(tmp_path / "own")}), tmp_path.stat().st_uid)
+    present.expect_all()
+
+    def own_pages(context):
+        return DiskPages(present, READS, context)
+
+    file, listings = File(own), [source.listing for source in chain]
+    delta = Delta(file, context, present=present, own_pages=own_pages)
+    combination = Combination(listings, listings, LABEL, ())
+    for number, source in reversed(list(enumerate(chain))):
+        combine = Combine(delta, context, combination=combination, backup=number, found=pytest.fail, present=present)
+        needs = Needs(combination=combination, backup=number, present=present, own_pages=own_pages if own else None)
+        read(source, combine, needs, generator, context)
+    delta.finish()
+
+    starts = range(0, len(wanted), PAGE)
+    assert file.content == wanted
+    assert sorted(file.pages) == [
+        at // PAGE for at in starts if not (own or b"").startswith(wanted[at : at + PAGE], at)
+    ]
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_a_divided_file_is_held_against_the_manifest_and_an_audit_against_the_map(seed, tmp_path, context):
+    generator, findings = random.Random(seed), []
+    other = bytearray(content := pages(generator, 40))
+    other[(page := generator.randrange(40)) * PAGE + 5] ^= 4
+
+    source = stored(tmp_path / "manifest", PATH, content, generator, findings.append, listed=other)
+    assert read(source, File(None), None, generator, context) == 1
+    assert findings == ['"base/5/16384" does not match its checksum in the manifest']
+
+    findings.clear()
+    source = stored(tmp_path / "map", PATH, content, generator, findings.append, hashed=other, is_audited=True)
+    read(source, File(None), None, generator, context)
+    assert findings == [f'base.tar: page {page} of "base/5/16384" does not match its hash in the map']
+
+
+def test_an_audit_holds_an_incremental_files_blocks_against_the_map(tmp_path, context):
+    generator, findings = random.Random(0), []
+    content, other = (encode_header(IncrementalHeader(9, [block])) + bytes(PAGE) for block in (3, 4))
+    path = incremental_path(PATH)
+    source = stored(tmp_path / "0", path, content, generator, findings.append, detail=other[:16], is_audited=True)
+    read(source, File(None), None, generator, context)
+    assert findings == ['base.tar: the header of "base/5/INCREMENTAL.16384" does not match the map']

@@ -7,7 +7,7 @@ import zlib
 
 import pytest
 
-from bbpipe.formats.frames import TAIL_BYTES, decode_index, measure_index
+from bbpipe.formats.map.blocks import MEMBER_PATH
 from bbpipe.pipeline.quantities import MIB
 from harness.account import give_to_server, scratch_dir
 from harness.cluster import Cluster
@@ -38,6 +38,10 @@ def restore(source, location, home, **options):
     assert_restores(source.postgres, home / "copy", source)
 
 
+def last_file(names):
+    return [name for name in names.split() if name != MEMBER_PATH][-1]
+
+
 def shares(report, role):
     counts = [stage["bytes"] for stage in report["stages"] if stage["name"].rpartition("-")[0] == role]
     return [count / sum(counts) for count in counts]
@@ -57,15 +61,11 @@ def test_folder_has_one_standard_archive_for_each_tablespace(kind, method, postg
     [archive] = (workdir / "backup").glob("base.tar*")
     script = f"{DECOMPRESSORS[method]} <{archive} | tar -t"
     members = subprocess.run(["bash", "-o", "pipefail", "-c", script], capture_output=True, check=True)
-    assert (members.stderr, members.stdout.split()[-1]) == (b"", b"global/pg_control")
+    assert (members.stderr, last_file(members.stdout)) == (b"", b"global/pg_control")
     content = archive.read_bytes()
     if method == "gzip:1":
         (member := zlib.decompressobj(31)).decompress(content)
         assert (member.eof, member.unused_data) == (True, b"")
-    if method != "none":
-        compression = method.partition(":")[0]
-        ending = content[-measure_index(compression, content[-TAIL_BYTES:]) :]
-        assert len(decode_index(compression, ending, len(content))) >= 3
     verify_tars(postgres, workdir / "backup")
     restore(source, workdir / "backup", workdir)
 
@@ -83,7 +83,7 @@ def test_numbered_objects_of_several_uploaders_make_one_archive(s3, source, work
     names = [name for name in s3.keys(place) if name.startswith("base.tar")]
     joined = b"".join(s3.get(place, name) for name in names)
     members = subprocess.run(["tar", "-t"], input=joined, capture_output=True, check=True)
-    assert (len(names) > 3, members.stderr, members.stdout.split()[-1]) == (True, b"", b"global/pg_control")
+    assert (len(names) > 3, members.stderr, last_file(members.stdout)) == (True, b"", b"global/pg_control")
     assert not s3.uploads(place)
     restore(source, place, workdir, env=s3.env)
 

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, TypeVar
 from bbpipe.formats.frames import Compression
 from bbpipe.pgformats.archives import MAIN, WAL, Entry, archive_of, is_listed
 from bbpipe.pgformats.errors import FormatError
+from bbpipe.pgformats.label import LABEL_PATH, TABLESPACE_MAP_PATH
 from bbpipe.pgformats.layout import is_postgres_path
 from bbpipe.pgformats.tar import BLOCK_BYTES, Kind, padding_bytes
 from bbpipe.pipeline.errors import DamageError
@@ -64,7 +65,13 @@ class ArchivedFiles(BackupFiles):
         except _NoMap:
             return self._searches[file.archive].read(start, stop - start)
         keys = [(self, file.archive, frame.tar_offset) for frame in frames]
-        contents = self._cache.get_all(keys, lambda run: self._fetch(file.archive, frames[run.start : run.stop]))
+        try:
+            contents = self._cache.get_all(keys, lambda run: self._fetch(file.archive, frames[run.start : run.stop]))
+        except FormatError:
+            if file.path not in (LABEL_PATH, TABLESPACE_MAP_PATH) or frames[0].tar_offset:
+                raise
+            # A salvage needs these, and they may well come before the damage in the first frame.
+            return self._searches[file.archive].read(start, stop - start)
         return b"".join(
             memoryview(content)[max(0, start - frame.tar_offset) : stop - frame.tar_offset]
             for frame, content in zip(frames, contents, strict=True)

@@ -238,6 +238,18 @@ def test_damaged_page_is_an_error_and_spares_the_others(name, backups, workdir):
     assert reader.read_pages(table, 2000, 9) == content[2000 * PAGE_BYTES : 2009 * PAGE_BYTES]
 
 
+def test_label_is_read_despite_damage_later_in_its_frame(primary, workdir):
+    bbpipe("backup", primary.dsn, workdir / "backup", "--compress=lz4", "--set=wal.method=none")
+    frame = next(Backup.find(Folder(f"{workdir}/backup")).map.frames(0))
+    with (workdir / "backup/base.tar.lz4").open("r+b") as archive:
+        archive.seek(frame.stored_bytes - 1000)
+        archive.write(b"\xff" * 1000)
+    backup = Backup.find(Folder(f"{workdir}/backup"))
+
+    assert backup.label.start == backup.record.start
+    assert backup.tablespaces == {}
+
+
 def test_damaged_map_costs_only_time(backups, workdir):
     table, content, home = backups
     damaged = shutil.copytree(home / "lz4", workdir / "lz4")

@@ -69,13 +69,18 @@ def socket_fill(fd: int, view: memoryview, pause_seconds: float, most_seconds: f
     Return the number of bytes read, the seconds waited, and errno: 0 if no read failed, and -1 if the peer has closed.
     """
 
-def tls_read(ssl_read: int, ssl_get_error: int, ssl: int, view: memoryview, /) -> tuple[int, int, int]:
+def tls_read(
+    ssl_read: int, ssl_get_error: int, ssl: int, view: memoryview, fd: int, seconds: float, /
+) -> tuple[int, int, int]:
     """Call SSL_read until the view is full or a call fails. The first three arguments are addresses.
 
+    During the first `seconds`, a call that needs the socket `fd` to be ready waits for that, and is repeated.
     Return the number of bytes read, the code from SSL_get_error (0 if no call failed), and errno.
     """
 
-def tls_write(ssl_write: int, ssl_get_error: int, ssl: int, data: bytes | memoryview, /) -> tuple[int, int, int]:
+def tls_write(
+    ssl_write: int, ssl_get_error: int, ssl: int, data: bytes | memoryview, fd: int, seconds: float, /
+) -> tuple[int, int, int]:
     """As `tls_read`, but it calls SSL_write until all is sent or a call fails."""
 
 @final

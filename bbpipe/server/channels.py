@@ -119,7 +119,9 @@ class TlsChannel(DirectChannel):
         self._session.buffer_input(WAKE_BYTES)
 
     def write(self, view: memoryview) -> int:
-        return self._session.write(bytes(view))
+        # If the connection has ended, the next read says why.
+        count, _ = self._session.write(bytes(view))
+        return count
 
     def read_into(self, view: memoryview) -> int:
         count = 0

@@ -21,6 +21,8 @@ extern PyMethodDef compare_functions[], hash_functions[], memory_functions[], pa
 int add_crc_copy(PyObject *module);
 int add_uring(PyObject *module);
 
+double monotonic_seconds(void);
+
 /* Copies the bytes. It takes what it returned for the bytes before, such as their checksum. */
 typedef uint32_t (*copier)(char *to, const char *from, size_t bytes, uint32_t state);
 /* What each `gather` function does. If it `has_state`, that is its last argument and its last result. */

@@ -7,7 +7,7 @@
 
 #define CLOSED (-1)
 
-static double now(void)
+double monotonic_seconds(void)
 {
     struct timespec time;
 
@@ -27,11 +27,11 @@ static PyObject *socket_fill(PyObject *module, PyObject *args)
         return NULL;
     Py_BEGIN_ALLOW_THREADS
     while (done < buffer.len && flowing && !error && waited < most_seconds) {
-        double since = now();
+        double since = monotonic_seconds();
         ssize_t count;
 
         flowing = poll(&input, 1, (int)(1000 * pause_seconds)) > 0;
-        waited += now() - since;
+        waited += monotonic_seconds() - since;
         count = recv(input.fd, (char *)buffer.buf + done, buffer.len - done, MSG_DONTWAIT);
         if (count > 0)
             done += count;

@@ -2,20 +2,35 @@
 #include "native.h"
 
 #include <limits.h>
+#include <poll.h>
+
+#define WANT_READ 2
+#define WANT_WRITE 3
 
 /* SSL_read or SSL_write. Each call moves one record of at most 16 KiB. */
 typedef int (*ssl_move_function)(void *ssl, void *buffer, int bytes);
 typedef int (*ssl_get_error_function)(const void *ssl, int result);
+
+/* Whether it is worth calling again. A wait that times out counts, since the socket may have less than would end it. */
+static bool await_socket(int fd, int error, double until)
+{
+    struct pollfd socket = {.fd = fd, .events = error == WANT_READ ? POLLIN : POLLOUT};
+    double seconds = until - monotonic_seconds();
+
+    return (error == WANT_READ || error == WANT_WRITE) && seconds > 0 && poll(&socket, 1, 1 + 1000 * seconds) >= 0;
+}
 
 static PyObject *move_all(PyObject *args, const char *format)
 {
     unsigned long long move_address, get_error_address, ssl_address;
     Py_buffer buffer;
     Py_ssize_t done = 0;
-    int error = 0, number = 0;
+    double seconds, until;
+    int fd, error = 0, number = 0;
 
-    if (!PyArg_ParseTuple(args, format, &move_address, &get_error_address, &ssl_address, &buffer))
+    if (!PyArg_ParseTuple(args, format, &move_address, &get_error_address, &ssl_address, &buffer, &fd, &seconds))
         return NULL;
+    until = monotonic_seconds() + seconds;
     Py_BEGIN_ALLOW_THREADS
     while (done < buffer.len && !error) {
         void *ssl = (void *)(uintptr_t)ssl_address;
@@ -29,6 +44,8 @@ static PyObject *move_all(PyObject *args, const char *format)
         } else {
             number = errno;
             error = ((ssl_get_error_function)(uintptr_t)get_error_address)(ssl, result);
+            if (await_socket(fd, error, until))
+                error = 0;
         }
     }
     Py_END_ALLOW_THREADS
@@ -38,12 +55,12 @@ static PyObject *move_all(PyObject *args, const char *format)
 
 static PyObject *tls_read(PyObject *module, PyObject *args)
 {
-    return move_all(args, "KKKw*");
+    return move_all(args, "KKKw*id");
 }
 
 static PyObject *tls_write(PyObject *module, PyObject *args)
 {
-    return move_all(args, "KKKy*");
+    return move_all(args, "KKKy*id");
 }
 
 PyMethodDef tls_functions[] = {

@@ -2,7 +2,7 @@
 
 import _ssl
 import ctypes
-import select
+import os
 import socket
 import ssl
 import weakref
@@ -12,9 +12,10 @@ from functools import cache
 from typing import Any
 
 from bbpipe.pipeline import outlet
+from bbpipe.pipeline._native import socket_fill
 from bbpipe.pipeline.tls import TlsSession
 
-BULK_BYTES = 64 << 10
+BULK_BYTES = 128 << 10
 """For less than this, the socket's own methods are as quick."""
 _WAKE_BYTES = 512 << 10
 _TLS_INPUT_BYTES = 128 << 10
@@ -35,34 +36,29 @@ class BulkSocket:
         if self._session:
             # Otherwise each record would go through the network stack by itself.
             with self._option(socket.IPPROTO_TCP, socket.TCP_CORK, 1, 0):
-                if count := self._session.write(data):
-                    return count
-        # This waits for room, or raises what is wrong.
+                count, end = self._session.write(data, self._seconds)
+            return _judged(count, end)
         return self._sock.send(data)
 
     def recv_into(self, view: memoryview) -> int:
         """The peer must be about to send enough to fill the view, or to close."""
-        if self._session:
-            count, end = self._session.read_into(view)
-            if not (count or end):
-                self._await(len(view) - _TLS_HELD_BYTES)
-                count, end = self._session.read_into(view)
-            if count:
-                return count
-            if end:
-                raise ConnectionResetError(f"the answer broke off: {end}")
-        elif not isinstance(self._sock, ssl.SSLSocket):
-            self._await(len(view))
-        return self._sock.recv_into(view)
+        if isinstance(self._sock, ssl.SSLSocket) and not self._session:
+            return self._sock.recv_into(view)
+        # To wake for each packet would cost more than to copy it. No wait may be for more bytes than are left, so the
+        # end of the view is left to later calls.
+        wake_bytes = min(_WAKE_BYTES, len(view) // 4)
+        front = view[: -wake_bytes - _TLS_HELD_BYTES]
+        with self._option(socket.SOL_SOCKET, socket.SO_RCVLOWAT, wake_bytes, 1):
+            if self._session:
+                return _judged(*self._session.read_into(front, self._seconds))
+            count, _, error = socket_fill(self._sock.fileno(), front, self._seconds, self._seconds)
+        if error < 0:
+            return count
+        return _judged(count, os.strerror(error) if error else None)
 
-    def _await(self, coming_bytes: int) -> None:
-        """Wait for many bytes, or until the timeout. To wake for each packet would cost more than to copy it."""
-        waiter = select.poll()
-        waiter.register(self._sock, select.POLLIN)
-        with self._option(socket.SOL_SOCKET, socket.SO_RCVLOWAT, min(coming_bytes, _WAKE_BYTES), 1):
-            waiter.poll(1000 * (self._sock.gettimeout() or 0))
-        if not waiter.poll(0):
-            raise TimeoutError
+    @property
+    def _seconds(self) -> float:
+        return self._sock.gettimeout() or 0
 
     @contextmanager
     def _option(self, level: int, name: int, during: int, after: int) -> Iterator[None]:
@@ -71,6 +67,14 @@ class BulkSocket:
             yield
         finally:
             self._sock.setsockopt(level, name, after)
+
+
+def _judged(count: int, end: str | None) -> int:
+    if end:
+        raise ConnectionResetError(f"the connection broke off: {end}")
+    if not count:
+        raise TimeoutError
+    return count
 
 
 def _session_of(sock: ssl.SSLSocket) -> TlsSession | None:
@@ -85,9 +89,9 @@ def _session_of(sock: ssl.SSLSocket) -> TlsSession | None:
     if pointers[0] in references and pointers[1] and pointers[2] == id(sock.context):
         # A Python that has OpenSSL built in may hide its functions.
         with suppress(OSError, AttributeError):
-            library = ctypes.CDLL(_ssl.__file__)
-            if library.SSL_get_fd(ctypes.c_void_p(pointers[1])) == sock.fileno():
-                return TlsSession(library, pointers[1])
+            session = TlsSession(ctypes.CDLL(_ssl.__file__), pointers[1])
+            if session.fd == sock.fileno():
+                return session
     _tell_of_slow_tls()
     return None
 

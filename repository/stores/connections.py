@@ -2,6 +2,7 @@
 
 import os
 import socket
+import sys
 import threading
 from collections.abc import Mapping
 from contextlib import suppress
@@ -20,6 +21,7 @@ from urllib3.util.ssl_ import create_urllib3_context
 from bbpipe.pipeline.quantities import MIB
 from bbpipe.repository.stores.deadline import current_limit, within
 from bbpipe.repository.stores.timed_socket import TimedSocket
+from bbpipe.repository.stores.transfer import ViewStream
 
 
 class _Uploader(threading.local):
@@ -47,8 +49,8 @@ class _TimedConnection(HTTPConnection):
             self.connect()
         if not isinstance(self.sock, TimedSocket):
             self.sock = TimedSocket(self.sock, current_limit())
-        # By default, a body is sent in pieces of 16 or 128 KiB.
-        self.blocksize = MIB
+        # By default, a body is sent in pieces of 16 or 128 KiB. Those of a `ViewStream` take no memory.
+        self.blocksize = sys.maxsize if isinstance(body, ViewStream) else MIB
         headers = headers or {}
         self._has_body = int(headers.get("Content-Length", 0)) > 0
         asks_leave = self._has_body and _uploader.got_no_answer

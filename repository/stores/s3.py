@@ -12,7 +12,6 @@ from bbpipe.pipeline import outlet
 from bbpipe.pipeline.errors import RunError, UsageError
 from bbpipe.repository.names import CLAIM_NAME, UNFINISHED_MANIFEST_NAME, is_backup_content, is_short_lived
 from bbpipe.repository.stores.base import Content, Item, RemoteStore, Store, StoreError, UploadLimits, tolerating
-from bbpipe.repository.stores.connections import read_body_into
 from bbpipe.repository.stores.s3_locks import ObjectLocks
 from bbpipe.repository.stores.s3_service import S3Settings, service_for
 from bbpipe.repository.stores.s3_trailers import ALGORITHM, TrailedPart, is_trailer_checked
@@ -208,13 +207,16 @@ class Prefix(RemoteStore):
         return None
 
     def _download(self, name: str, offset: int, length: int | None) -> bytes:
-        span: dict[str, Any] = {} if length is None else {"Range": f"bytes={offset}-{offset + length - 1}"}
+        span = {} if length is None else {"Range": f"bytes={offset}-{offset + length - 1}"}
         data: bytes = self._call("get_object", name, **span)["Body"]
         return data
 
     def _download_into(self, name: str, offset: int, view: memoryview) -> int:
-        size: int = self._call("get_object", name, into=view, Range=f"bytes={offset}-{offset + len(view) - 1}")["Body"]
-        return size
+        read = partial(self._service.ranges.read_into, which=self._object_named(name), offset=offset, view=view)
+        return self._service.request(f"get object failed for {self.location}/{name}", read)
+
+    def _object_named(self, name: str) -> dict[str, str]:
+        return {"Bucket": self._bucket, "Key": self.prefix + name}
 
     def _join_parts(self, name: str, upload_id: str, receipts: Sequence[str]) -> int:
         upload_id = upload_id.removeprefix(_TRAILED)
@@ -268,13 +270,8 @@ class Prefix(RemoteStore):
     def _at(self, location: str) -> "Prefix":
         return Prefix(location, self._settings)
 
-    def _call(
-        self, operation: str, name: str | None = None, *, into: memoryview | None = None, **arguments: Any
-    ) -> Any:
-        """Make one request, and repeat it during an outage.
-
-        The body of the answer comes as bytes. With `into`, it is put there, and its size takes its place.
-        """
+    def _call(self, operation: str, name: str | None = None, **arguments: Any) -> Any:
+        """Make one request, and repeat it during an outage. The body of the answer comes as bytes."""
         if name is not None:
             arguments["Key"] = self.prefix + name
 
@@ -283,8 +280,7 @@ class Prefix(RemoteStore):
                 arguments["Body"].seek(0)
             answer = getattr(client, operation)(Bucket=self._bucket, **arguments)
             if "Body" in answer:
-                body = answer["Body"]
-                answer["Body"] = body.read() if into is None else read_body_into(body._raw_stream, into)
+                answer["Body"] = answer["Body"].read()
             return answer
 
         what = f"{operation.replace('_', ' ')} failed for {self.location}/{name or ''}"
@@ -315,7 +311,7 @@ class Prefix(RemoteStore):
             return False if error.code == "PreconditionFailed" else None
         return True
 
-    def _for_new_object(self, name: str) -> dict[str, Any]:
+    def _for_new_object(self, name: str) -> dict[str, str]:
         """The arguments that say how the store is to encrypt and keep a new object."""
         arguments = {
             "ServerSideEncryption": self._settings.encryption,

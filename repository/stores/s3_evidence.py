@@ -39,6 +39,20 @@ def demand_evidence(client: Any) -> None:
     client.meta.events.register("response-received.s3", partial(_check, client))
 
 
+def check_object_body(status: int, headers: Mapping[str, str], body: Any, asked_range: str | None) -> None:
+    """Judge an answer to GetObject that claims success. If it is false, its body is closed."""
+    try:
+        _check_object(status, headers, is_marked=_is_marked(headers))
+        check_download(status, asked_range, headers)
+    except FalseAnswer:
+        body.close()
+        raise
+
+
+def _is_marked(headers: Mapping[str, str]) -> bool:
+    return any(mark in headers for mark in _MARKS)
+
+
 def _note_request(params: dict[str, Any], model: Any, context: dict[str, Any], **_: Any) -> None:
     context["bbpipe"] = model.name, dict(params)
 
@@ -48,16 +62,11 @@ def _check(client: Any, response_dict: Any, parsed_response: Any, context: dict[
         return
     operation, asked = context["bbpipe"]
     status, headers, body = response_dict["status_code"], response_dict["headers"], response_dict["body"]
-    is_marked = any(mark in headers for mark in _MARKS)
+    is_marked = _is_marked(headers)
     if status in PASSING_STATUSES:
         return
     if operation == "GetObject" and status < 300:
-        try:
-            _check_object(status, headers, is_marked=is_marked)
-            check_download(status, asked.get("Range"), headers)
-        except FalseAnswer:
-            body.close()
-            raise
+        check_object_body(status, headers, body, asked.get("Range"))
     elif root_of(body) == "Error" and parsed_response.get("Error", {}).get("Code"):
         # An error may also come with a 200, which the client then treats as a 500.
         if parsed_response["Error"]["Code"] == "NoSuchKey" and "Key" not in asked:

@@ -1,6 +1,8 @@
 """A prefix in a versioned S3 bucket, as it was at an earlier time."""
 
 from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any
@@ -55,18 +57,21 @@ class PastPrefix(Prefix):
         return PastPrefix(location, self._settings, self._past)
 
     def _call(self, operation: str, name: str | None = None, **arguments: Any) -> Any:
-        """Every request of a prefix comes through here, so none can write, or read the present."""
+        """All requests but those of `_download_into` come through here, so none can write, or read the present."""
         if operation == "get_object" and name is not None:
             arguments["VersionId"] = self._version_id(name)
         elif operation not in ("list_object_versions", "get_bucket_versioning"):
             hint = f"leave out {spell('s3.as_of')}"
             raise RunError(f"{self.location} cannot be changed as it was at an earlier time", hint)
-        try:
+        with _hinting_at_policy():
             return super()._call(operation, name, **arguments)
-        except StoreError as error:
-            if error.code != "AccessDenied":
-                raise
-            raise type(error)(error.message, _POLICY_HINT) from None
+
+    def _download_into(self, name: str, offset: int, view: memoryview) -> int:
+        with _hinting_at_policy():
+            return super()._download_into(name, offset, view)
+
+    def _object_named(self, name: str) -> dict[str, str]:
+        return super()._object_named(name) | {"VersionId": self._version_id(name)}
 
     def _version_id(self, name: str) -> str:
         key = self.prefix + name
@@ -116,3 +121,13 @@ class PastPrefix(Prefix):
         pages = self._pages("list_object_versions", key, KeyMarker=key, VersionIdMarker=marker["VersionId"])
         earlier = (each for page in pages for each in page.get("Versions", []) if each["Key"] == key)
         return any(each["VersionId"] == version["VersionId"] for each in earlier)
+
+
+@contextmanager
+def _hinting_at_policy() -> Iterator[None]:
+    try:
+        yield
+    except StoreError as error:
+        if error.code != "AccessDenied":
+            raise
+        raise type(error)(error.message, _POLICY_HINT) from None

@@ -27,6 +27,7 @@ from bbpipe.repository.stores.outage import PASSING_STATUSES, Unavailable
 from bbpipe.repository.stores.s3_evidence import demand_evidence
 from bbpipe.repository.stores.s3_keys import TimedKeySource
 from bbpipe.repository.stores.s3_models import quick_loader
+from bbpipe.repository.stores.s3_ranges import RangeReader, leave_ranges_unsigned
 from bbpipe.repository.stores.s3_trailers import announce_trailers
 from bbpipe.repository.stores.service import StoreService, trusted_by
 
@@ -97,6 +98,7 @@ class Service(StoreService):
         super().__init__("s3", settings.retry_seconds, settings.timeout_seconds)
         self.lists_restore_status = True
         self.sends_md5 = False
+        self.ranges = RangeReader()
         self.has_told_of_conditions = False
         self._settings = settings
         self._session: Any = None
@@ -219,6 +221,7 @@ def _new_client(session: Any, settings: S3Settings) -> Any:
     client._endpoint.http_session._pool_classes_by_scheme.update(POOL_CLASSES)
     client.meta.events.unregister("before-call.s3", add_expect_header)
     announce_trailers(client)
+    leave_ranges_unsigned(client)
     demand_evidence(client)
     return client
 

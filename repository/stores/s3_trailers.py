@@ -13,7 +13,8 @@ from bbpipe.repository.stores.transfer import ViewStream
 
 ALGORITHM = "CRC32C"
 _TRAILER = "x-amz-checksum-crc32c"
-_CHUNK_BYTES = 1 << 20
+_CHUNK_BYTES = 8 << 20
+"""MinIO takes at most twice this."""
 _MISMATCH_CODES = ("BadDigest", "XAmzContentChecksumMismatch")
 _VAGUE_CODE = "InvalidDigest"
 """SeaweedFS refuses a wrong checksum with this. Another store may mean that it cannot read any."""

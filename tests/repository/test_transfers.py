@@ -18,7 +18,7 @@ from harness.certificates import make_certificates
 from harness.images import MIB
 from harness.relay import Relay
 from harness.s3 import S3Server, find_minio, minio_server
-from harness.unreliable import Answer, unreliable
+from harness.unreliable import FALSE_ANSWERS, Answer, unreliable
 
 CONTENT = random.Random(1).randbytes(3 * MIB + 5)
 CONTEXT = SimpleNamespace(starved=None, timed=lambda meter: nullcontext(), result_of=lambda future: future.result())
@@ -117,6 +117,22 @@ def test_stream_repeats_a_range_that_breaks_off_and_refuses_one_that_is_short(na
         assert streamed(store, *pieces) == CONTENT[7 : 3 * MIB] + CONTENT[:7]
         with pytest.raises(RunError, match="5 bytes came instead of 6"):
             streamed(store, Piece(b"base.tar", 3 * MIB, 6))
+
+
+@pytest.mark.parametrize("name", ["minio", "seaweedfs"])
+def test_range_that_reuses_a_signature_is_judged_as_any_other(name, open_at, request):
+    server, fault, requests = request.getfixturevalue(name), None, []
+    server.put(place := server.place(), "base.tar", b"0123456789")
+    with unreliable(server, lambda method, path: requests.append(path) or fault) as relay:
+        store = open_at(relay, place)
+        for fault_then, cause in [*((each, "is not the store's") for each in FALSE_ANSWERS), ("absent", "NoSuchKey")]:
+            fault, requests[:] = None, []
+            assert streamed(store, Piece(b"base.tar", 1, 2)) == b"12"
+            assert streamed(store, Piece(b"base.tar", 5, 3)) == b"567"
+            assert len(requests) == 2
+            fault = fault_then
+            with pytest.raises(RunError, match=cause):
+                streamed(store, Piece(b"base.tar", 0, 4))
 
 
 @pytest.mark.skipif(not find_minio(), reason="needs MinIO")

@@ -18,6 +18,7 @@ with atheris.instrument_imports(include=["bbpipe"]):
     from bbpipe.formats.age.keys import Identity
     from bbpipe.formats.age.payload import NewFile, open_payload
     from bbpipe.formats.compression import Decompressor, compress_frame
+    from bbpipe.formats.map import tables
     from bbpipe.formats.pages.frames import SPARE_BYTES
     from bbpipe.formats.pages.shapes import guess_shapes
     from bbpipe.pgformats import backup_reply, incremental, label, manifest, tar, wire
@@ -40,6 +41,7 @@ with atheris.instrument_imports(include=["bbpipe"]):
     from bbpipe.stages.filters.wal_check import wal_findings
     from bbpipe.workdir import journal_format as records
     from bbpipe.workdir import kept
+    from harness.maps import StoredMap
     from harness.pages import PAGE_BYTES, made_up_relation
     from harness.spans import encode_ending
     from harness.streams import member
@@ -110,6 +112,40 @@ def _index(data: bytes) -> None:
         with suppress(FormatError):
             if size := frames.measure_index(compression, data[-frames.TAIL_BYTES :]):
                 frames.decode_index(compression, data[-size:], len(data) + 9)
+
+
+def _map_body(frame_table: bytes, member_table: bytes, bucket: bytes, root: bytes | None) -> tuple[bytes, bytes]:
+    """A map's body with these tables, and its root. Without `root`, that is one which fits them."""
+    body, refs = bytes(8), []
+    for table in (frame_table, member_table, bucket):
+        stored = zlib.compress(table, 0)
+        refs.append([tables.TableRef(len(body), len(stored))])
+        body += stored
+    root = root or msgspec.msgpack.encode(tables.Root(7, [tables.MappedArchive(0, 9728, *refs[:2])], refs[2]))
+    return body + (stored := zlib.compress(root)) + tables.ROOT_SIZE.pack(len(stored)), root
+
+
+def _map(data: bytes) -> None:
+    """The input is a map's four kinds of table, as they are before compression and checksums, with bars between."""
+    frame_table, member_table, bucket, root, *_ = (data + b"|||").split(b"|")
+    for each in (root, None):
+        with suppress(FormatError):
+            found = StoredMap(_map_body(frame_table, member_table, bucket, each)[0]).open()
+            found.find(0, b"b")
+            for archive in found.archives:
+                list(found.frames(archive, 1))
+                for mapped in found.members(archive):
+                    assert not mapped.path.startswith(b"/") and b".." not in mapped.path.split(b"/")
+                    found.block_hashes(mapped)
+            found.check()
+
+
+def _map_sample() -> bytes:
+    header = incremental.encode_header(incremental.IncrementalHeader(9, []))
+    members = tables.MemberTable(b"00", [b"a", b"b"], [8192, 12], [0o600, 0o600], [b"", header])
+    bucket = tables.Bucket(tables.split_key(tables.key_of(0, b"b"), 1)[1], [0])
+    first, second, third = map(msgspec.msgpack.encode, (tables.FrameTable([5, 6], [9000, 728]), members, bucket))
+    return b"|".join([first, second, third, _map_body(first, second, third, None)[1]])
 
 
 def _delta(data: bytes) -> None:
@@ -242,6 +278,7 @@ def _samples() -> dict[Callable[[bytes], None], list[bytes]]:
         _incremental: [incremental.encode_header(incremental.IncrementalHeader(9, [1, 2, 5]))[:64]],
         _index: [encode_ending(each, [frames.Span(0, 9, 9)], 0) for each in frames.SUFFIXES],
         _delta: [b"\0\0\0\3\0\0abc"],
+        _map: [_map_sample()],
         _journal: [records.HEADER + records.encode(each) for each in (batch, records.Places({0: b"a"}, [], []))],
         _compression: [
             compress_frame(frames.Method(each, 1), memoryview(b"abc" * 999)) + b"\x01" for each in frames.SUFFIXES

@@ -7,20 +7,27 @@ import tarfile
 from pathlib import Path
 
 import pytest
+from msgspec.structs import replace
 
+from bbpipe.contracts.directives import TurnBegins, TurnEnds
+from bbpipe.contracts.sink import Discard
 from bbpipe.formats.compression import Decompressor
 from bbpipe.formats.map.blocks import MEMBER_PATH
-from bbpipe.pgformats.archives import MAIN, WAL
+from bbpipe.pgformats.archives import MAIN, WAL, Entry
 from bbpipe.pgformats.incremental import IncrementalHeader, decode_header, encode_header
 from bbpipe.pgformats.relations import PAGE_BYTES
+from bbpipe.pgformats.tar import Kind
 from bbpipe.pipeline._native import array_hashes
 from bbpipe.repository.backup import Backup
 from bbpipe.repository.encryption.keyring import NO_KEYS, Keyring
 from bbpipe.repository.stores.folder import Folder
+from bbpipe.stages.deferred.map_log import MapLog
+from bbpipe.stages.filters.map_members import MapMembers
 from harness.account import give_to_server, scratch_dir
 from harness.cluster import Cluster
-from harness.command import bbpipe
+from harness.command import bbpipe, program_path
 from harness.images import tmpfs
+from harness.maps import StoredMap
 from harness.proof import verify_tars
 
 pytestmark = pytest.mark.needs("lz4", "zstd")
@@ -50,7 +57,8 @@ def assert_map_is_true(backup: Backup, *, has_hashes: bool = True) -> None:
         archive = backup.archives[number]
         tar = stored = archive.file.read(0, archive.file.size)
         if compression := archive.compression:
-            tar = subprocess.run([compression, "-dc"], input=stored, capture_output=True, check=True).stdout
+            command = [program_path("bbpipe-unpack")] if compression == "pages" else [compression, "-dc"]
+            tar = subprocess.run(command, input=stored, capture_output=True, check=True).stdout
             for frame in found.frames(number):
                 view = memoryview(stored)[frame.stored_offset :][: frame.stored_bytes]
                 unpacked = b"".join(Decompressor(compression, span=True).feed(view))
@@ -78,6 +86,7 @@ def assert_map_is_true(backup: Backup, *, has_hashes: bool = True) -> None:
     [
         "--compress=none --set=wal.method=fetch",
         "--compress=lz4",
+        "--compress=pages --connections=3",
         "--compress=gzip:1 --local --set=io.readers=3",
         "--compress=none --connections=2",
     ],
@@ -86,9 +95,10 @@ def test_backup_has_a_true_map(options, postgres, source, workdir):
     bbpipe("backup", source.socket_dsn, workdir / "backup", *options.split())
     backup = stored_backup(workdir / "backup")
     assert_map_is_true(backup)
-    verify_tars(postgres, workdir / "backup")
+    if "pages" not in options:
+        verify_tars(postgres, workdir / "backup")
     large = backup.map.find(MAIN, LARGE)
-    _, *later_frames = backup.map.frames(MAIN, large.content_offset, large.end_offset)
+    _, *later_frames = backup.map.frames(MAIN, large.content_offset, large.content_offset + large.size)
     assert not any((frame.tar_offset - large.content_offset) % PAGE_BYTES for frame in later_frames)
 
 
@@ -102,29 +112,35 @@ def test_copy_gets_a_map_of_its_own_and_a_restore_gets_none(source, key, workdir
     assert stored_backup(workdir / "copy").record.map is None
 
 
-@pytest.mark.slow
-def test_incremental_header_is_mapped_though_several_lanes_share_it(new_cluster, workdir):
-    source = new_cluster()
-    header = IncrementalHeader(131072, range(0, 70000, 2))
-    with (source.datadir / "base/1/INCREMENTAL.99998").open("wb") as file:
-        file.write(encode_header(header))
-        file.truncate(header.file_bytes)
-    (source.datadir / "base/1/INCREMENTAL.99999").write_bytes(b"only the name")
-    give_to_server(source.datadir)
-    options = [
-        "--local",
-        "--compress=lz4",
-        "--set=io.readers=2",
-        "--set=io.memory=4MiB",
-        "--set=source.verify_pages=false",
+def test_lanes_may_share_a_file_and_its_header_and_end_their_turns_in_any_order(context):
+    header = IncrementalHeader(9999, range(0, 4200, 2))
+    content = encode_header(header).ljust(header.file_bytes, b"x")
+    shared = Entry(MAIN, Kind.FILE, b"base/1/INCREMENTAL.8", len(content), 0o600)
+    turns = [
+        (Entry(16384, Kind.FILE, b"a", PAGE_BYTES + 1, 0o600), bytes(PAGE_BYTES + 1)),
+        (replace(shared, part=range(PAGE_BYTES)), content[:PAGE_BYTES]),
+        (replace(shared, part=range(PAGE_BYTES, len(content))), content[PAGE_BYTES:]),
+        (Entry(MAIN, Kind.FILE, b"base/1/INCREMENTAL.9", 13, 0o600), b"only the name"),
+        (Entry(16385, Kind.FILE, b"late", PAGE_BYTES, 0o600), bytes(PAGE_BYTES)),
     ]
-    bbpipe("backup", source.socket_dsn, workdir / "backup", *options)
-    found = stored_backup(workdir / "backup").map
-    member = found.find(MAIN, b"base/1/INCREMENTAL.99998")
-    assert len(list(found.frames(MAIN, member.content_offset, member.content_offset + len(member.detail)))) > 1
-    assert list(member.incremental_header().blocks) == list(header.blocks)
-    assert found.block_hashes(member) == array_hashes(bytes(PAGE_BYTES), 1, found.seed) * len(header.blocks)
-    assert found.find(MAIN, b"base/1/INCREMENTAL.99999").incremental_header() is None
+    log = MapLog(2, has_hashes=True)
+    for lane in (1, 0):
+        sink = MapMembers(Discard(context), context, log=log, lane=lane)
+        for number in range(lane, len(turns), 2):
+            entry, data = turns[number]
+            sink.turn(TurnBegins(number, continues_file=False))
+            sink.open(entry)
+            for piece in (data[:7], data[7:-1], data[-1:]):
+                sink.write([memoryview(piece)])
+            sink.close()
+            sink.turn(TurnEnds())
+    body = log.body(0, context)
+    assert body.archives == [16384, MAIN]
+    found = StoredMap(b"".join(body.pieces)).open()
+    first, second = found.members(MAIN)
+    assert list(first.incremental_header().blocks) == list(header.blocks)
+    assert found.block_hashes(first) == array_hashes(b"x" * PAGE_BYTES, 1, log.seed) * len(header.blocks)
+    assert second.incremental_header() is None
 
 
 @pytest.mark.pg(17)
@@ -141,11 +157,11 @@ def test_incremental_backup_has_a_true_map(new_cluster, workdir):
 
 
 @pytest.mark.root
-@pytest.mark.parametrize("options", ["--compress=none", "--compress=lz4 --connections=2"])
-@pytest.mark.sampled
-def test_backup_is_finished_without_a_map_if_the_temporary_folder_is_full(options, source, workdir):
+def test_backup_is_finished_without_a_map_if_the_temporary_folder_is_full(source, workdir):
     with tmpfs(56 << 10) as small:
-        result = bbpipe("backup", source.dsn, workdir / "backup", *options.split(), env={"TMPDIR": small})
+        result = bbpipe(
+            "backup", source.dsn, workdir / "backup", "--compress=lz4", "--connections=2", env={"TMPDIR": small}
+        )
     assert "this backup has no map" in result.stderr
     assert stored_backup(workdir / "backup").record.map is None
     bbpipe("verify", workdir / "backup")

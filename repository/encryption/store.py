@@ -111,12 +111,14 @@ class DecryptingStore(Store):
             data += view
         return bytes(data)
 
-    def stream(self, pieces: Iterator[Piece], settings: ReadSettings, context: Context) -> Views:
+    def stream(self, pieces: Iterator[Piece | None], settings: ReadSettings, context: Context) -> Views:
         asked: deque[Piece] = deque()
 
-        def stored_pieces() -> Iterator[Piece]:
+        def stored_pieces() -> Iterator[Piece | None]:
             for piece in pieces:
-                if piece.length:
+                if piece is None:
+                    yield None
+                elif piece.length:
                     asked.append(piece)
                     found = self._objects.get(piece.name)
                     yield found.chunks_with(piece) if found else piece

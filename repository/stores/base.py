@@ -115,9 +115,12 @@ class Store(ABC):
 
     @abstractmethod
     def stream(
-        self, pieces: Iterator[Piece], settings: ReadSettings, context: Context
+        self, pieces: Iterator[Piece | None], settings: ReadSettings, context: Context
     ) -> Iterator[memoryview | Unreadable]:
-        """Yield every byte of every piece, in order, reading well ahead. A view lasts until the next is asked for."""
+        """Yield every byte of every piece, in order, reading well ahead. A view lasts until the next is asked for.
+
+        `pieces` may give None to say that it has no more for now, but only while bytes are still to come.
+        """
 
     @abstractmethod
     def put(self, name: str, content: Content) -> None:
@@ -230,7 +233,7 @@ class RemoteStore(Store):
         return data
 
     def stream(
-        self, pieces: Iterator[Piece], settings: ReadSettings, context: Context
+        self, pieces: Iterator[Piece | None], settings: ReadSettings, context: Context
     ) -> Iterator[memoryview | Unreadable]:
         self.connect()
         return self._downloader.stream(self._read_into, pieces, settings.memory_bytes, self.parallel_requests, context)

@@ -156,7 +156,7 @@ class Folder(Store):
             os.rmdir(self.path)
 
     def stream(
-        self, pieces: Iterator[Piece], settings: ReadSettings, context: Context
+        self, pieces: Iterator[Piece | None], settings: ReadSettings, context: Context
     ) -> Iterator[memoryview | Unreadable]:
         return ReadAhead(self.path, settings, context).stream(pieces)
 

@@ -94,20 +94,21 @@ class Backups(Input):
 
     def _pieces(
         self, reading: Reading, first: ClaimedTask, claimed: deque[NumberedTask], claims: Iterator[NumberedTask]
-    ) -> Iterator[Piece]:
+    ) -> Iterator[Piece | None]:
         """Yield the pieces of the first task, and then claim further tasks, up to this reader's fair share.
 
         Each further task joins `claimed`. With no limit, one reader's read-ahead could take all of a backup that is
-        well compressed.
+        well compressed. At the limit, the stream gets None until a task is done, and so never runs dry.
         """
         yield from first.pieces
         while claimed and not self.in_turns:
             if self._has_enough(reading, [task for _, task in claimed]):
+                yield None
+            elif claim := next(claims, None):
+                claimed.append(claim)
+                yield from claim[1].pieces
+            else:
                 return
-            if not (claim := next(claims, None)):
-                return
-            claimed.append(claim)
-            yield from claim[1].pieces
 
     def _has_enough(self, reading: Reading, claimed: list[ClaimedTask]) -> bool:
         fair_cost = max(FREE_COST_BYTES, reading.unclaimed_cost() // (2 * self.readers))

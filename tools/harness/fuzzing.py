@@ -4,6 +4,7 @@ import io
 import struct
 import sys
 import tempfile
+import zlib
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -11,6 +12,7 @@ from random import Random
 
 import atheris
 import bech32
+import msgspec
 
 with atheris.instrument_imports(include=["bbpipe"]):
     from bbpipe.formats import frames

@@ -15,7 +15,7 @@ from bbpipe.pgformats.layout import is_postgres_path
 from bbpipe.pgformats.tar import BLOCK_BYTES, Kind, TarDecoder, TarMember, padding_bytes
 from bbpipe.pipeline.path_map import PathMap
 from bbpipe.pipeline.quantities import MIB
-from bbpipe.repository.files.cursor import TarCursor
+from bbpipe.repository.files.seekable_tar import SeekableTar
 from bbpipe.repository.stored_file import StoredFile
 
 AFFORDABLE_BYTES = 64 * MIB
@@ -39,7 +39,7 @@ class ArchiveSearch:
         self._number = number
         self._file = file
         self._compression = compression
-        self._cursor = TarCursor(file, compression)
+        self._tar = SeekableTar(file, compression)
         self._lock = threading.RLock()
         self._places = PathMap()
         self._links: dict[int, bytes] = {}
@@ -92,7 +92,7 @@ class ArchiveSearch:
 
     def release(self) -> None:
         with self._lock:
-            self._cursor.release()
+            self._tar.release()
 
     @contextmanager
     def _turn(self) -> Iterator[None]:
@@ -125,12 +125,12 @@ class ArchiveSearch:
     def _start_of_ending(self) -> int | None:
         """The offset of a header that few members follow, if one can be had with little reading."""
         if self._compression:
-            spans = self._cursor.spans
+            spans = self._tar.spans
             if not spans or spans[-1].stored_bytes > AFFORDABLE_BYTES:
                 return None
             return sum(span.tar_bytes for span in spans[:-1])
         start = max(0, self._file.size - _WINDOW_BYTES) // BLOCK_BYTES * BLOCK_BYTES
-        window = self._cursor.read(start, self._file.size - start)
+        window = self._tar.read(start, self._file.size - start)
         found = _headers_in(window, LABEL_PATH) or _headers_in(window, CONTROL_PATH)
         return start + found[-1] if found else None
 
@@ -138,8 +138,8 @@ class ArchiveSearch:
         """This finds nothing in an archive that was packed anew in another order."""
         with suppress(FormatError):
             if self._compression:
-                start = self._cursor.span_start(least_offset)
-            elif found := _headers_in(self._cursor.read(least_offset, _WINDOW_BYTES), path):
+                start = self._tar.span_start(least_offset)
+            elif found := _headers_in(self._tar.read(least_offset, _WINDOW_BYTES), path):
                 start = least_offset + found[0]
             else:
                 return
@@ -159,7 +159,7 @@ class ArchiveSearch:
     def _walk(self, offset: int) -> Iterator[tuple[TarMember, int]]:
         """Note and yield each member from the header at `offset` on, with the offset of its content."""
         decoder = TarDecoder()
-        while block := self._cursor.read(offset, BLOCK_BYTES):
+        while block := self._tar.read(offset, BLOCK_BYTES):
             offset += len(block)
             if isinstance(member := next(decoder.feed([memoryview(block)]), None), TarMember):
                 self._note(member, offset)
@@ -181,7 +181,7 @@ class ArchiveSearch:
         self._places.put(path, _PLACE.pack(offset, size, member.mode))
 
     def _read_all(self, offset: int, length: int) -> bytes:
-        if len(data := self._cursor.read(offset, length)) < length:
+        if len(data := self._tar.read(offset, length)) < length:
             raise FormatError("the archive ends inside a file")
         return data
 

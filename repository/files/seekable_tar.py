@@ -16,7 +16,7 @@ NEAR_BYTES = 4 * MIB
 MOST_FIRST_READ_BYTES = 16 * MIB
 
 
-class TarCursor:
+class SeekableTar:
     """Reading on from the last read is cheap. It is for one thread at a time.
 
     A jump in a compressed archive decompresses all from the start of a span or, if it has none, of the archive.

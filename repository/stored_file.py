@@ -51,7 +51,7 @@ class StoredFile(msgspec.Struct, frozen=True):
             data = self.read(offset, min(length, stop - offset))
             for start in range(0, len(data), CHUNK_BYTES):
                 yield data[start : start + CHUNK_BYTES]
-            offset, length = offset + length, min(2 * length, 4 << 20)
+            offset, length = offset + length, min(2 * length, self.store.good_read_bytes)
 
 
 def archive_sizes(items: Mapping[str, Item]) -> dict[str, int]:

@@ -78,6 +78,7 @@ class DecryptingStore(Store):
     def __init__(self, store: Store, items: Mapping[str, Item], keyring: Keyring, known: Encrypted | None) -> None:
         self.location = store.location
         self.parallel_requests = store.parallel_requests
+        self.good_read_bytes = store.good_read_bytes
         self._store = store
         self._keyring = keyring
         self._known = known

@@ -79,6 +79,8 @@ class Store(ABC):
     """The names under which a claim may lie here. A new claim gets the first."""
     parallel_requests = 1
     """How many small requests are worth having in flight at once."""
+    good_read_bytes = 256 << 10
+    """A larger `read` saves no time. It would leave a hole in the planner's heap, which each forked stage copies."""
     may_be_immutable = False
     """Whether a rule that `lock_on` cannot see may forbid replacing any file, and removing any that is too young.
 
@@ -213,6 +215,7 @@ class RemoteStore(Store):
     """
 
     parallel_requests = 16
+    good_read_bytes = 4 << 20
     patience: Patience
     """Repeats this store's requests during an outage."""
     give_up_seconds: float

@@ -1,7 +1,7 @@
 """Decompresses streams in pieces of bounded size, and compresses frames independently."""
 
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import lz4.frame
@@ -98,14 +98,13 @@ class Decompressor:
         self._input_bytes = _INPUT_BYTES if compression in ("gzip", "zstd") else sys.maxsize
         self._state: Any = None
         self._in_frame = False
-        steps: dict[Compression, Callable[[memoryview], Iterator[bytes]]]
-        steps = {"gzip": self._gzip, "lz4": self._lz4, "zstd": self._zstd, "pages": self._pages}
-        self._step = steps[compression]
 
     def feed(self, view: memoryview) -> Iterator[bytes]:
+        # Kept in an attribute, the method would make a cycle, and the codec's buffers would wait for the collector.
+        step = {"gzip": self._gzip, "lz4": self._lz4, "zstd": self._zstd, "pages": self._pages}[self._compression]
         try:
             for start in range(0, len(view), self._input_bytes):
-                yield from self._step(view[start : start + self._input_bytes])
+                yield from step(view[start : start + self._input_bytes])
         except _ERRORS as error:
             raise FormatError(f"the {self._compression} data is damaged ({error})") from None
 

@@ -1,5 +1,6 @@
 """A chain with maps, read in sections by readers in any order, against a model of one file in the directory."""
 
+import gc
 import random
 from contextlib import nullcontext
 from itertools import pairwise
@@ -8,9 +9,10 @@ from types import SimpleNamespace
 import pytest
 
 from bbpipe.contracts.sink import Discard
-from bbpipe.formats.compression import compress_frame
+from bbpipe.formats.compression import Decompressor, compress_frame
 from bbpipe.formats.frames import Method
 from bbpipe.formats.map.encoder import Row
+from bbpipe.formats.map.reader import MappedFrame
 from bbpipe.pgformats.archives import MAIN
 from bbpipe.pgformats.checksums import digest_of
 from bbpipe.pgformats.incremental import IncrementalHeader, encode_header
@@ -32,6 +34,7 @@ from bbpipe.stages.filters.verify import VerifyAtOnce
 from bbpipe.stages.sources.stored import sections, selection
 from bbpipe.stages.sources.stored.mapped_backup import MappedBackup
 from bbpipe.stages.sources.stored.selection import Needs, Selector
+from bbpipe.stages.sources.stored.tar_cursor import TarCursor
 from bbpipe.stages.sources.stored.task_reader import TaskReader
 from bbpipe.stages.sources.stored.tasks import divide_by_map, divided_paths
 from bbpipe.workdir.delta.own_pages import DiskPages
@@ -209,3 +212,15 @@ def test_an_audit_holds_an_incremental_files_blocks_against_the_map(tmp_path, co
     source = stored(tmp_path / "0", path, content, generator, findings.append, detail=other[:16], is_audited=True)
     read(source, File(None), None, generator, context)
     assert findings == ['base.tar: the header of "base/5/INCREMENTAL.16384" does not match the map']
+
+
+def test_a_finished_cursor_frees_its_codec_without_the_collector():
+    """A reader has one for each section, and the collector may not come by for hundreds of them."""
+    frame = compress_frame(Method("lz4", 1), memoryview(bytes(PAGE)))
+    gc.collect()
+    gc.disable()
+    try:
+        TarCursor([MappedFrame(0, PAGE, 0, len(frame))], "lz4", lambda size: iter([memoryview(frame)])).finish()
+        assert not any(isinstance(each, Decompressor) for each in gc.get_objects(0))
+    finally:
+        gc.enable()

@@ -236,7 +236,9 @@ def test_map_follows_a_copy_and_does_not_outlive_repacking(primary, s3, workdir)
 
     subprocess.run("zstd -dc base.tar.zst | zstd -1 -o new && mv new base.tar.zst", shell=True, cwd=backup, check=True)
     damage_at_random(directory, random.Random(3))
-    assert "read and compared" in delta(backup, directory).stderr
+    said = delta(backup, directory).stderr
+    assert "its map is of no use" in said
+    assert "read and compared" in said
     assert_as_restored(directory, plain)
 
 

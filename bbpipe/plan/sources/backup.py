@@ -339,11 +339,13 @@ def _divide(
             found = partial(damage.found, backup.store.location)
             mapped = MappedBackup(backup=backup, map=backup_map, listing=listing, is_audited=is_verify, found=found)
             return mapped, divide_by_map(mapped, readers, findings, in_order=in_order, is_newest=is_newest)
+        if listing and backup.archives and backup.record and backup.record.map:
+            plan.notice(lost_map_notice(backup, "its archives are not as they were written, so its map is of no use"))
     except FormatError as error:
         if is_verify:
             findings.append(str(error))
         else:
-            plan.notice(lost_map_notice(backup, error))
+            plan.notice(lost_map_notice(backup, str(error)))
     return None, divide(backup, listing, readers, findings, in_order=in_order)
 
 

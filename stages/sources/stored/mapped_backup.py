@@ -13,14 +13,14 @@ from bbpipe.pipeline.context import Context
 from bbpipe.pipeline.quantities import MIB
 from bbpipe.repository.backup import Backup
 from bbpipe.repository.listing import Listing
-from bbpipe.stages.sources.stored.sections import Section
+from bbpipe.stages.sources.stored.sections import TarSection
 from bbpipe.stages.sources.stored.tar_cursor import TarCursor
 
 _READ_BYTES = 8 * MIB
 
 
-def lost_map_notice(backup: Backup, error: FormatError) -> str:
-    return f"{backup.store.location}: {error}; its files do not depend on that, but reading them takes longer"
+def lost_map_notice(backup: Backup, cause: str) -> str:
+    return f"{backup.store.location}: {cause}; its files do not depend on that, but reading them takes longer"
 
 
 @dataclass(kw_only=True)
@@ -34,7 +34,7 @@ class MappedBackup:
     _remade: tuple[MappedMember, bytes] | None = field(default=None, init=False)
     """The last member whose hashes this reader had to make again, and those."""
 
-    def members(self, section: Section) -> list[MappedMember]:
+    def members(self, section: TarSection) -> list[MappedMember]:
         with self.backup.judging():
             return list(self.map.members(section.archive, section.start, section.stop))
 
@@ -45,7 +45,7 @@ class MappedBackup:
             return self.map.hashes(member, first, stop)
         except FormatError as error:
             if not self._remade:
-                context.notice(lost_map_notice(self.backup, error))
+                context.notice(lost_map_notice(self.backup, str(error)))
         if not self._remade or self._remade[0] != member:
             self._remade = member, self._hash_content(member, context)
         return self._remade[1][first * HASH_BYTES : stop * HASH_BYTES]

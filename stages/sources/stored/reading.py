@@ -14,7 +14,7 @@ from bbpipe.repository.listing import Listing
 from bbpipe.stages.sinks.chain import Link
 from bbpipe.stages.sources.stored.damage import Damage
 from bbpipe.stages.sources.stored.mapped_backup import MappedBackup
-from bbpipe.stages.sources.stored.sections import Section
+from bbpipe.stages.sources.stored.sections import TarSection
 from bbpipe.stages.sources.stored.selection import Needs, Selection, Selector
 from bbpipe.stages.sources.stored.tasks import Files, Task, divided_paths
 from bbpipe.stages.sources.stored.unmapped import Members
@@ -66,7 +66,7 @@ class Reading:
         selector = Selector(self.mapped, self.needs, context) if self.mapped else None
         while (number := self.next_task.take()) < len(self.tasks):
             task = self.tasks[number]
-            if isinstance(task, Section):
+            if isinstance(task, TarSection):
                 assert selector
                 yield number, selector.select(task)
                 continue

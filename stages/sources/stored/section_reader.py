@@ -12,7 +12,7 @@ from bbpipe.pgformats.errors import shown
 from bbpipe.pgformats.relations import PAGE_BYTES
 from bbpipe.pgformats.tar import BLOCK_BYTES, Kind, is_header_of
 from bbpipe.pipeline._native import differing_runs
-from bbpipe.stages.sources.stored.selection import Pick, Selection, Stretch
+from bbpipe.stages.sources.stored.selection import PageStretch, Pick, Selection
 from bbpipe.stages.sources.stored.tar_cursor import TarCursor
 
 
@@ -77,7 +77,7 @@ class SectionReader:
             self._sink.tell(CutShort())
         self._sink.close()
 
-    def _give_stretches(self, member: MappedMember, part: range, stretches: list[Stretch]) -> None:
+    def _give_stretches(self, member: MappedMember, part: range, stretches: list[PageStretch]) -> None:
         place = part.start
         if header := member.incremental_header():
             self._sink.write([memoryview(member.detail.ljust(header.header_bytes, b"\0"))])

@@ -18,7 +18,7 @@ SECTIONS_PER_READER = 4
 HEAD_BYTES = MIB
 
 
-class Section(msgspec.Struct, frozen=True):
+class TarSection(msgspec.Struct, frozen=True):
     """A task that is a range of an archive's tar. Each end lies between two members, or two pages of a large file."""
 
     archive: int
@@ -40,7 +40,7 @@ class Section(msgspec.Struct, frozen=True):
 
 def sections(
     backup_map: BackupMap, archive: int, readers: int, most_bytes: int, is_divisible: Callable[[MappedMember], bool]
-) -> list[Section]:
+) -> list[TarSection]:
     """The sections in the archive's order. They have about `most_bytes` at most, unless a file has more.
 
     This raises FormatError if a table that the readers will need is damaged.
@@ -70,7 +70,7 @@ def sections(
             cuts.append(_cut_inside(backup_map, member, member.content_offset + HEAD_BYTES))
         else:
             cuts.append(member.end_offset)
-    return [Section(archive, start, stop, start in heads) for start, stop in pairwise(cuts)]
+    return [TarSection(archive, start, stop, start in heads) for start, stop in pairwise(cuts)]
 
 
 def _member_at(backup_map: BackupMap, archive: int, offset: int) -> MappedMember:

@@ -22,14 +22,14 @@ from bbpipe.pipeline.reads import Piece
 from bbpipe.stages.filters.combination import Combination
 from bbpipe.stages.filters.open_pages import PageMask
 from bbpipe.stages.sources.stored.mapped_backup import MappedBackup
-from bbpipe.stages.sources.stored.sections import Section
+from bbpipe.stages.sources.stored.sections import TarSection
 from bbpipe.workdir.delta.own_pages import OwnPages
 
 GAP_PAGES = 16
 """A shorter gap between two stretches is not worth a further read, and is unlikely to hold a frame."""
 
 
-class Stretch(msgspec.Struct, frozen=True, gc=False):
+class PageStretch(msgspec.Struct, frozen=True, gc=False):
     """Pages that follow each other both in a member and in the finished file."""
 
     offset: int
@@ -39,9 +39,9 @@ class Stretch(msgspec.Struct, frozen=True, gc=False):
     length: int
     hashes: bytes = b""
 
-    def between(self, first_page: int, end_page: int) -> "Stretch":
+    def between(self, first_page: int, end_page: int) -> "PageStretch":
         skipped, hashes = first_page * PAGE_BYTES, self.hashes[first_page * HASH_BYTES : end_page * HASH_BYTES]
-        return Stretch(self.offset + skipped, self.place + skipped, end_page * PAGE_BYTES - skipped, hashes)
+        return PageStretch(self.offset + skipped, self.place + skipped, end_page * PAGE_BYTES - skipped, hashes)
 
 
 class Pick(msgspec.Struct, gc=False):
@@ -49,7 +49,7 @@ class Pick(msgspec.Struct, gc=False):
 
     member: MappedMember
     part: range | None
-    stretches: list[Stretch] | None = None
+    stretches: list[PageStretch] | None = None
     """If this is set, only these are read, and the map stands in for the tar's header."""
     hashes: bytes = b""
     """For a verify, which reads it all: the hashes that its pages must have."""
@@ -77,7 +77,7 @@ class Selection(msgspec.Struct, frozen=True):
     """What a reader fetches of a section, and what it makes of that."""
 
     source: MappedBackup
-    section: Section
+    section: TarSection
     picks: list[Pick]
     frames: list[MappedFrame]
     pieces: list[Piece]
@@ -114,7 +114,7 @@ class Selector:
             # Until it has cleared the directory, the target may still give up some of the files.
             context.wait(Roots)
 
-    def select(self, section: Section) -> Selection:
+    def select(self, section: TarSection) -> Selection:
         source, needs = self._source, self._needs
         picks = [Pick(each, section.part_of(each)) for each in source.members(section)]
         if source.is_audited:
@@ -174,7 +174,7 @@ class Selector:
             pick.stretches = self._stretches(pick, wanted)
         return True
 
-    def _stretches(self, pick: Pick, wanted: PageMask) -> list[Stretch]:
+    def _stretches(self, pick: Pick, wanted: PageMask) -> list[PageStretch]:
         """The pick's stretches that are open in `wanted`, which has an item for each block that the member stores."""
         member, part = pick.member, pick.part or range(pick.member.size)
         header = member.incremental_header()
@@ -189,7 +189,9 @@ class Selector:
         for first_block, end_block in runs:
             length = (end_block - first_block) * PAGE_BYTES
             at = (offset - part.start) // PAGE_BYTES * HASH_BYTES
-            run = Stretch(offset, first_block * PAGE_BYTES, length, hashes[at : at + length // PAGE_BYTES * HASH_BYTES])
+            run = PageStretch(
+                offset, first_block * PAGE_BYTES, length, hashes[at : at + length // PAGE_BYTES * HASH_BYTES]
+            )
             run_start = offset - header_bytes
             for start, stop in wanted.open_between(run_start, run_start + length):
                 stretches.append(run.between((start - run_start) // PAGE_BYTES, (stop - run_start) // PAGE_BYTES))

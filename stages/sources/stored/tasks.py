@@ -19,7 +19,7 @@ from bbpipe.repository.backup import Backup, StoredArchive
 from bbpipe.repository.listing import Listing
 from bbpipe.repository.stored_file import StoredFile
 from bbpipe.stages.sources.stored.mapped_backup import MappedBackup
-from bbpipe.stages.sources.stored.sections import MAX_SECTION_BYTES, Section, sections
+from bbpipe.stages.sources.stored.sections import MAX_SECTION_BYTES, TarSection, sections
 from bbpipe.stages.sources.stored.unmapped import Members, member_runs
 
 BATCH_BYTES, BATCH_FILES = 32 * MIB, 256
@@ -47,7 +47,7 @@ class Files(msgspec.Struct, frozen=True):
         return [Piece(entry.manifest_path, 0, entry.size) for entry in self.entries]
 
 
-Task = Section | Members | Files
+Task = TarSection | Members | Files
 _Row = tuple[bytes, bytes, int, int, bytes]
 """An entry's kind, path, size, mode and link target."""
 
@@ -90,18 +90,18 @@ def divide_by_map(
         return tasks
     # Heads go first, so that no part waits for one. Next come the archives that only one reader can take, such as WAL.
     heads = [task for task in tasks if _is_head(task)]
-    others = sorted(filterfalse(_is_head, tasks), key=lambda task: isinstance(task, Section))
+    others = sorted(filterfalse(_is_head, tasks), key=lambda task: isinstance(task, TarSection))
     return heads + _archives_by_turns(others)
 
 
 def divided_paths(source: MappedBackup, tasks: list[Task]) -> list[bytes]:
     """The files that come in parts."""
-    heads = (task for task in tasks if isinstance(task, Section) and task.is_head)
+    heads = (task for task in tasks if isinstance(task, TarSection) and task.is_head)
     return [member.entry().manifest_path for head in heads for member in source.members(head)]
 
 
 def _is_head(task: Task) -> bool:
-    return isinstance(task, Section) and task.is_head
+    return isinstance(task, TarSection) and task.is_head
 
 
 def _is_divisible(listing: Listing, member: MappedMember) -> bool:

@@ -127,7 +127,7 @@ def read(source, onward, needs, generator, context):
     """Gives the heads first, and the other sections in any order. Returns how many of those divide a file."""
     tasks = divide_by_map(source, generator.choice([2, 3]), [], in_order=False, is_newest=True)
     tasks = sorted(
-        (task for task in tasks if isinstance(task, sections.Section)),
+        (task for task in tasks if isinstance(task, sections.TarSection)),
         key=lambda task: (not task.is_head, generator.random()),
     )
     parts = PartTally(divided := divided_paths(source, tasks))

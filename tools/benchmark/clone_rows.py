@@ -137,11 +137,12 @@ def _replayed(bench: Bench, replay: Replay, kibibytes: int, size: int, home: Pat
 
 
 def small_files(bench: Bench) -> Iterator[Finding]:
+    """bbpipe writes small files through the page cache too, so here it is timed as its peers are."""
     with bench.server(datasets.small_tables(40_000)) as source:
         dsn = plain_dsn(source)
         results = bench.race(
             {
-                "bbpipe": lambda: bbpipe("clone", dsn, bench.out),
+                "bbpipe": lambda: bench.peer([program_path(), "clone", dsn, bench.out, "--json"]),
                 "fsync": lambda: bench.pg_basebackup(dsn),
                 "syncfs": lambda: bench.pg_basebackup(dsn, "--sync-method=syncfs"),
             },

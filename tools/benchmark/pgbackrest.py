@@ -45,8 +45,8 @@ class Backrest:
 
     @classmethod
     def to_store(cls, source: Cluster, method: str, store: S3Server) -> Self:
-        """With the settings that fill a slow link best."""
-        return cls(source, method, 4 * CORES, store=store)
+        """Many processes fill a slow link best. Chunks larger than its default bring nothing, and 64 MiB is slower."""
+        return cls(source, method, 4 * CORES, store=store, tuning=["--repo1-storage-prefetch=8"])
 
     def back_up(self, repository: Path) -> Run:
         database, (kind, level) = _database_options(self.source), self.method.replace("zstd", "zst").split(":")
@@ -138,7 +138,8 @@ def backrest_server(source: Cluster, wrapper: Sequence[str] = ()) -> Iterator[Re
 
             def ready() -> bool:
                 assert process.poll() is None, "pgBackRest's server did not start"
-                return not subprocess.run([*PROGRAM, "server-ping", *address], capture_output=True).returncode
+                ping = [*as_server_account(), *PROGRAM, "server-ping", *address]
+                return not subprocess.run(ping, capture_output=True).returncode
 
             try:
                 wait_until(ready, "pgBackRest's server to start")

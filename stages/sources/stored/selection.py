@@ -8,6 +8,7 @@ from collections.abc import Callable, Container, Iterable, Iterator
 from dataclasses import dataclass
 
 import msgspec
+from msgspec.structs import replace
 
 from bbpipe.contracts.directives import Roots
 from bbpipe.formats.map.reader import MappedFrame, MappedMember
@@ -178,24 +179,21 @@ class Selector:
         """The pick's stretches that are open in `wanted`, which has an item for each block that the member stores."""
         member, part = pick.member, pick.part or range(pick.member.size)
         header = member.incremental_header()
-        if header:
-            runs, offset = list(runs_of(header.blocks)), header.header_bytes
-        else:
-            runs, offset = [(part.start // PAGE_BYTES, part.stop // PAGE_BYTES)], part.start
-        header_bytes = header.header_bytes if header else 0
-        if not any(wanted.open_between(offset - header_bytes, part.stop - header_bytes)):
+        header_pages = header.header_bytes // PAGE_BYTES if header else 0
+        first_page, end_page = part.start // PAGE_BYTES, part.stop // PAGE_BYTES
+        if not any(wanted.open_between(part.start, part.stop)):
             return []
-        hashes, stretches = self._source.hashes(member, pick.part, self._context), []
-        for first_block, end_block in runs:
-            length = (end_block - first_block) * PAGE_BYTES
-            at = (offset - part.start) // PAGE_BYTES * HASH_BYTES
-            run = PageStretch(
-                offset, first_block * PAGE_BYTES, length, hashes[at : at + length // PAGE_BYTES * HASH_BYTES]
-            )
-            run_start = offset - header_bytes
-            for start, stop in wanted.open_between(run_start, run_start + length):
+        hashes = self._source.hashes(member, pick.part, self._context)
+        # The pages of an incremental file lie apart in the finished one, so each run of its blocks gets its own place.
+        pages = PageStretch(part.start, part.start, len(part), hashes)
+        page, stretches = first_page + header_pages, []
+        for first_block, end_block in runs_of(header.blocks) if header else [(first_page, end_page)]:
+            count = end_block - first_block
+            run = replace(pages.between(page - first_page, page - first_page + count), place=first_block * PAGE_BYTES)
+            run_start = (page - header_pages) * PAGE_BYTES
+            for start, stop in wanted.open_between(run_start, run_start + run.length):
                 stretches.append(run.between((start - run_start) // PAGE_BYTES, (stop - run_start) // PAGE_BYTES))
-            offset += length
+            page += count
         return stretches
 
     def _drop_held_pages(self, picks: list[Pick], own: OwnPages) -> None:

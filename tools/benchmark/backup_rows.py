@@ -116,9 +116,10 @@ def verify(bench: Bench) -> Iterator[Finding]:
 
 
 def combine(bench: Bench) -> Iterator[Finding]:
+    """The chain is pg_basebackup's, which bbpipe restores only when told to."""
     chain = [chain_home(bench) / name for name in ("full", "more")]
     contenders = {
-        "bbpipe": lambda: bbpipe("restore", *chain, bench.out),
+        "bbpipe": lambda: bbpipe("restore", *chain, bench.out, "--accept=may-lack-rows"),
         "peer": lambda: bench.peer([bench.postgres.bin("pg_combinebackup"), "-o", bench.out, *chain]),
         "fio": lambda: fio(bench.out, folder_bytes(chain[0])),
     }

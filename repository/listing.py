@@ -25,11 +25,12 @@ class Listing:
     def __init__(self, manifest: StoredFile) -> None:
         decoder = ManifestDecoder()
         self._packed = PathMap()
-        self.has_ranges = False
+        self.has_ranges = self.lacks_checksums = False
         for chunk in manifest.chunks():
             for file in decoder.feed(chunk):
                 if is_listed(file.path):
                     self._packed.put(file.path, _pack(file))
+                    self.lacks_checksums |= not file.digest
                 elif file.path.startswith(RANGES_PREFIX):
                     self.has_ranges = True
         self.summary = decoder.finish()

@@ -53,7 +53,7 @@ class Pick(msgspec.Struct, gc=False):
     stretches: list[PageStretch] | None = None
     """If this is set, only these are read, and the map stands in for the tar's header."""
     hashes: bytes = b""
-    """For a verify, which reads it all: the hashes that its pages must have."""
+    """If it is read whole: the hashes that its pages must have, for a verify or where the manifest has no checksum."""
 
     @property
     def tar_ranges(self) -> Iterable[tuple[int, int]]:
@@ -118,13 +118,14 @@ class Selector:
     def select(self, section: TarSection) -> Selection:
         source, needs = self._source, self._needs
         picks = [Pick(each, section.part_of(each)) for each in source.members(section)]
-        if source.is_audited:
-            for pick in picks:
-                pick.hashes = source.hashes(pick.member, pick.part, self._context)
         if needs:
             picks = [pick for pick in picks if self._narrow(pick, needs)]
             if self._own:
                 self._drop_held_pages(picks, self._own)
+        if source.is_audited or source.listing.lacks_checksums:
+            for pick in picks:
+                if pick.stretches is None:
+                    pick.hashes = source.hashes(pick.member, pick.part, self._context)
         frames = self._frames(section.archive, picks)
         stored_ranges = ((each.stored_offset, each.stored_offset + each.stored_bytes) for each in frames)
         file = source.backup.archives[section.archive].file

@@ -79,6 +79,19 @@ def test_map_is_not_restored_and_its_loss_costs_only_time(method, new_cluster, w
     assert ["map is damaged" in error["message"] for error in result.report["errors"]] == [True]
 
 
+def test_map_vouches_for_pages_that_the_manifest_has_no_checksum_for(new_cluster, workdir):
+    source, backup = new_cluster(), workdir / "backup"
+    bbpipe("backup", source.dsn, backup, "--compress=none", "--set=source.manifest_checksums=none", QUICK)
+    backup_map, _, archive = mapped(backup)
+    path = source.path_of("pg_proc")
+    flip(archive, backup_map.find(MAIN, path.encode()).content_offset + 3 * 8192 + 5000)
+
+    for command in ("restore", "copy"):
+        result = bbpipe(command, backup, workdir / command, QUICK, check=False)
+        assert result.returncode == 3
+        assert f'page 3 of "{path}" does not match its hash' in result.stderr
+
+
 def test_hashes_that_the_map_has_lost_are_made_again(full, workdir):
     backup, directory = copy_of(full, workdir), workdir / "directory"
     bbpipe("restore", backup, directory, READERS, QUICK)

@@ -346,7 +346,7 @@ def _divide(
             findings.append(str(error))
         else:
             plan.notice(lost_map_notice(backup, str(error)))
-    return None, divide(backup, listing, readers, findings, in_order=in_order)
+    return None, divide(backup, listing, readers, findings, in_order=in_order, is_audited=is_verify)
 
 
 def _start_of(backup: Backup, findings: list[str]) -> WalPoint:

@@ -33,10 +33,12 @@ class Intake:
         archive: int,
         compression: Compression | None,
         is_span: bool = False,
+        needs_map: bool = False,
     ) -> None:
         """Give the sink the members of a tar archive, or of a span of one. `found` hears of damage, and may raise.
 
-        After damage that cannot be read past, the rest of the chunks is left untaken.
+        After damage that cannot be read past, the rest of the chunks is left untaken. Inside a map that is a member,
+        such damage counts only with `needs_map`.
         """
         members, count = _Members(sink), self.context.meter.add_payload_bytes
         unpacker = Unpacker(
@@ -47,7 +49,7 @@ class Intake:
                 unpacker.feed([chunk])
             unpacker.finish()
         except FormatError as error:
-            if unpacker.is_in_map:
+            if unpacker.is_in_map and not needs_map:
                 # No file is lost with it, and this is where a reader stops if it knows the map to be damaged.
                 return
             if not members.entry:

@@ -43,7 +43,13 @@ class TaskReader:
 
         chunks, compression = self._take(sum(piece.length for piece in task.pieces)), task.stored.compression
         self.intake.unpack(
-            chunks, self.sink, found, archive=task.archive, compression=compression, is_span=task.is_span
+            chunks,
+            self.sink,
+            found,
+            archive=task.archive,
+            compression=compression,
+            is_span=task.is_span,
+            needs_map=task.needs_map,
         )
         # Whatever damage has left unread is not the next task's.
         for _ in chunks:

@@ -7,6 +7,7 @@ from itertools import chain, filterfalse, zip_longest
 
 import msgspec
 
+from bbpipe.formats.frames import GZIP_HEADER
 from bbpipe.formats.map.reader import MappedMember
 from bbpipe.pgformats.archives import MAIN, Entry
 from bbpipe.pgformats.checksums import digest_of
@@ -52,19 +53,23 @@ _Row = tuple[bytes, bytes, int, int, bytes]
 """An entry's kind, path, size, mode and link target."""
 
 
-def divide(backup: Backup, listing: Listing | None, readers: int, findings: list[str], *, in_order: bool) -> list[Task]:
+def divide(
+    backup: Backup, listing: Listing | None, readers: int, findings: list[str], *, in_order: bool, is_audited: bool
+) -> list[Task]:
     """Divide a backup without a usable map into tasks, and add to `findings` any damage that shows.
 
     With `in_order` or one reader, the tasks keep the backup's order.
     """
     tasks: list[Task] = list(_batches(backup)) if backup.is_plain else []
-    archives = dict(backup.archives)
+    archives, needs_map = dict(backup.archives), is_audited
     if listing and (pointer := backup.map_pointer):
         # The map is damaged, so the main archive is read only up to it.
         file, compression = archives[MAIN].file, archives[MAIN].compression
         archives[MAIN] = StoredArchive(StoredFile(file.store, tuple(file.pieces(0, pointer.offset))), compression)
+        needs_map = False
     for number, archive in archives.items():
-        tasks += member_runs(number, archive, listing, readers, findings)
+        runs = member_runs(number, archive, listing, readers, findings)
+        tasks += (msgspec.structs.replace(run, needs_map=needs_map) for run in runs)
     if readers == 1 or in_order:
         return tasks
     # Large tasks go first, so that the readers end together.
@@ -86,6 +91,8 @@ def divide_by_map(
         tasks += sections(source.map, number, readers, BATCH_BYTES if in_order else MAX_SECTION_BYTES, is_divisible)
         if source.is_audited:
             tasks.append(_ending(source, number))
+            if archive.compression == "gzip" and archive.file.read(0, len(GZIP_HEADER)) != GZIP_HEADER:
+                findings.append(f"{archive.file.name}: its gzip header is damaged")
     if readers == 1 or in_order:
         return tasks
     # Heads go first, so that no part waits for one. Next come the archives that only one reader can take, such as WAL.
@@ -118,7 +125,7 @@ def _ending(source: MappedBackup, number: int) -> Members:
     frames = source.map.frames(number, max(0, tar_bytes - 1))
     start = max((frame.stored_offset + frame.stored_bytes for frame in frames), default=0)
     length = archive.file.size - start - (_GZIP_TRAILER_BYTES if archive.compression == "gzip" else 0)
-    return Members(number, archive, archive.file.pieces(start, length), True, length)
+    return Members(number, archive, archive.file.pieces(start, length), True, length, needs_map=True)
 
 
 def _archives_by_turns(tasks: list[Task]) -> list[Task]:

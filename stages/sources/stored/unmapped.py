@@ -28,6 +28,8 @@ class Members(msgspec.Struct, frozen=True):
     is_span: bool
     cost: int
     """About how many bytes there are to unpack."""
+    needs_map: bool = False
+    """Whether it is damage if the range breaks off inside the map. No file is lost, but other programs fail there."""
 
     @property
     def key(self) -> bytes:

@@ -79,6 +79,25 @@ def test_map_is_not_restored_and_its_loss_costs_only_time(method, new_cluster, w
     assert ["map is damaged" in error["message"] for error in result.report["errors"]] == [True]
 
 
+@pytest.mark.parametrize("method", ["none", "gzip:1"])
+def test_verify_reports_damage_around_the_map_that_stops_tar(method, new_cluster, workdir):
+    backup = workdir / "backup"
+    bbpipe("backup", new_cluster().dsn, backup, f"--compress={method}", QUICK)
+    _, pointer, archive = mapped(backup)
+    content = archive.read_bytes()
+    damaged = [content[: pointer.offset + 100]]
+    if method != "none":
+        # The header, the length of the map's first deflate block, and that of the archive's last.
+        damaged += [flip_bit(content, offset) for offset in (0, pointer.offset + 1, len(content) - 10)]
+
+    for each in damaged:
+        archive.write_bytes(each)
+        assert subprocess.run(["tar", "-tf", archive], capture_output=True).returncode
+        assert bbpipe("verify", backup, check=False).returncode == 3
+    archive.write_bytes(damaged[0])
+    bbpipe("restore", backup, workdir / "copy", QUICK)
+
+
 def test_map_vouches_for_pages_that_the_manifest_has_no_checksum_for(new_cluster, workdir):
     source, backup = new_cluster(), workdir / "backup"
     bbpipe("backup", source.dsn, backup, "--compress=none", "--set=source.manifest_checksums=none", QUICK)

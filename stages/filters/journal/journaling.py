@@ -17,7 +17,8 @@ from bbpipe.workdir.journal import Journal
 from bbpipe.workdir.journal_format import JournalItem, TaskDone
 from bbpipe.workdir.kept import KeptFile
 
-BATCH_BYTES = 64 * MIB
+BATCH_BYTES, BATCH_FILES = 64 * MIB, 4096
+"""A batch ends at either. Its files wait in memory, unpacked, until they are durable."""
 BATCH_SECONDS, PAUSED_SECONDS = 1.0, 0.1
 """The age at which a batch ends while files keep coming, and while the source pauses."""
 
@@ -81,7 +82,8 @@ class Journaling(Filter):
             else:
                 self._files.append(file)
             self._bytes += len(part) if part else file.size
-            if self._bytes >= BATCH_BYTES or time.monotonic() - self._since > BATCH_SECONDS:
+            is_full = self._bytes >= BATCH_BYTES or len(self._files) >= BATCH_FILES
+            if is_full or time.monotonic() - self._since > BATCH_SECONDS:
                 self._end_batch()
 
     def tell(self, news: News) -> None:

@@ -134,10 +134,10 @@ def test_read_back_fetches_a_file_with_a_bad_page(checksums, postgres, new_clust
 def test_length_past_a_segments_end_is_taken_as_that_end(postgres, source, workdir):
     """PostgreSQL 17.0 to 17.7 send it for the full segments before a truncation. Here a relay does."""
     name = incremental_path(source.path_of("t0").encode())
-    too_long = encode_header(IncrementalHeader(SEGMENT_BLOCKS + 9, []))
+    too_long, no_map = encode_header(IncrementalHeader(SEGMENT_BLOCKS + 9, [])), "--set=target.verbatim=true"
     bbpipe("backup", source.dsn, workdir / "full")
     with edit_backup(source.port, postgres.major, name, lambda whole: member(Kind.FILE, name, too_long)) as relay:
-        bbpipe("backup", relay.dsn, workdir / "more", "--incremental-from=latest", UNSUMMED)
+        bbpipe("backup", relay.dsn, workdir / "more", "--incremental-from=latest", UNSUMMED, no_map)
     archive, mended = workdir / "more/base.tar", encode_header(IncrementalHeader(SEGMENT_BLOCKS, []))
     assert archive.read_bytes().count(mended) == 1
     # So it is stored where the server compresses, or where pg_basebackup took it.

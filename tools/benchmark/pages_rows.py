@@ -10,8 +10,9 @@ from typing import Protocol
 
 from benchmark import datasets
 from benchmark.bench import Bench, bbpipe, evict, store_env
-from benchmark.checks import check_relations, folder_bytes
+from benchmark.checks import check_relations, folder_bytes, relation_bytes
 from benchmark.finding import Finding, against
+from benchmark.limit import fio, fio_read
 from benchmark.loopback import own_loopback
 from benchmark.pgbackrest import CORES, Backrest
 from benchmark.size_rows import BEFORE_THE_MAP
@@ -125,15 +126,27 @@ def folder(bench: Bench) -> Iterator[Finding]:
                 "pgbackrest": Backrest(source, "zstd:1", processes, restore_processes),
             }
             pages, zstd, peer = _round_trips(bench, source, tools).values()
+            fios = {
+                "fio, reading": partial(fio_read, source.datadir),
+                "fio, writing": partial(fio, bench.out, relation_bytes(source)),
+            }
+            reading, writing = bench.race(fios, cold=source.datadir).values()
         work = f"local backup of {name} in `pages`"
         yield against(work, pages.backups, "pgBackRest zstd:1", peer.backups, 2.5)
+        yield _disk_finding(work, pages.backups, reading)
         share = pages.backups.cpu_seconds / zstd.backups.cpu_seconds
         reference = f"bbpipe zstd:1 {zstd.backups.cpu_spread}"
         yield Finding(f"{work}: CPU", pages.backups.cpu_spread, reference, f"{share:.0%}", "100%", share <= 1)
         yield against(f"restore of {name} from `pages`", pages.restores, "pgBackRest zstd:1", peer.restores, 4)
+        yield _disk_finding(f"restore of {name} from `pages`", pages.restores, writing)
         for way, ours, theirs in zip(("local backup", "restore"), zstd.ways, peer.ways, strict=True):
             finding = against(f"{way} of {name} with zstd:1", ours, "pgBackRest zstd:1", theirs, 1)
             yield replace(finding, goal="", met=None, bars={})
+
+
+def _disk_finding(work: str, ours: Series, disk: Series) -> Finding:
+    """A slow disk narrows the gap to the peer, so this shows how much of the time is the disk's."""
+    return Finding(f"{work}: the disk", str(ours), f"fio {disk}", f"{disk.seconds / ours.seconds:.0%} of the limit")
 
 
 def _tls_store(home: Path) -> AbstractContextManager[S3Server]:

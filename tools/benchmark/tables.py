@@ -11,6 +11,7 @@ PAGE = {
         "local backup of aged shop in `pages`",
         "restore of shop from `pages`",
         "restore of aged shop from `pages`",
+        "restore of shop from `pages`: the disk",
     ],
     "s3-link": [
         "backup of shop to S3 at 500 Mbit/s",

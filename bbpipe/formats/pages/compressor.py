@@ -29,7 +29,7 @@ MIN_ENTROPY_BITS = 0.9
 """zstd's Huffman codes take at least a bit for each byte, so a column with less needs the search for repeats."""
 RANDOM_BITS = 7.3
 """The sample of a random column shows about 7.4 bits."""
-REPEAT_BYTES = 48
+REPEAT_BYTES, MAX_PERIOD_BYTES = 48, 2048
 
 _NO_SEARCH = {zstd.CompressionParameter.compression_level.value: -100_000}
 _WITH_HUFFMAN_CODES = {1002: 1}
@@ -131,7 +131,7 @@ class Compressor:
                 continue
             section, compressor = form[start:end], self._searching
             # The short repeats that a search finds by chance cost more than Huffman codes for the same bytes.
-            if bits > MIN_ENTROPY_BITS and self._form.find(section[-REPEAT_BYTES:], start, end - 1) < 0:
+            if bits > MIN_ENTROPY_BITS and not _is_periodic(section):
                 compressor = self._huffman if bits < RANDOM_BITS else self._storing
             yield _packed(compressor, section)
             start = end
@@ -152,6 +152,11 @@ class Compressor:
 
 def _packed(compressor: zstd.ZstdCompressor, data: memoryview) -> bytes:
     return compressor.compress(data, compressor.FLUSH_FRAME)
+
+
+def _is_periodic(column: memoryview) -> bool:
+    ending = bytes(column[-MAX_PERIOD_BYTES:])
+    return ending[-REPEAT_BYTES:] in ending[:-1]
 
 
 def _unshaped_bytes(sections: Sections) -> int:

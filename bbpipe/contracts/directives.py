@@ -71,7 +71,6 @@ class TurnBegins(msgspec.Struct, array_like=True, tag=5, gc=False):
     """What follows comes after the turn before it in the archives, whichever lane had that. Turns count from 0."""
 
     number: int
-    continues_file: bool
 
 
 class TurnEnds(msgspec.Struct, array_like=True, tag=6, gc=False):

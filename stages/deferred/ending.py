@@ -24,7 +24,7 @@ from bbpipe.stages.deferred.map_log import MapBody, MapLog, Mapped
 
 
 def is_map_a_member(method: Method | None) -> bool:
-    """Only lz4 and zstd have frames that their readers skip."""
+    """Only lz4, zstd and `pages` have frames that their readers skip."""
     return not method or method.compression == "gzip"
 
 

@@ -13,7 +13,7 @@ import pytest
 from bbpipe.formats.compression import Decompressor
 from bbpipe.formats.pages import compressor, frames, unpack
 from bbpipe.formats.pages.compressor import Compressor
-from bbpipe.formats.pages.shapes import Field, encode_shapes, guess_shapes
+from bbpipe.formats.pages.shapes import Field, _shape_of, encode_shapes, guess_shapes
 from bbpipe.formats.zstd import zstd
 from bbpipe.pgformats._native import regroup, ungroup, ungroups_to
 from bbpipe.pgformats.errors import FormatError
@@ -75,6 +75,16 @@ def test_any_input_comes_back_with_any_shapes(seed):
             form = form_of(data, shapes)
             assert ungrouped(form, len(data)) == data
             assert unpack.Form(io.BytesIO(form).read).content() == data
+
+
+def test_shapes_that_are_guessed_from_any_tuples_are_valid():
+    random = Random(0)
+    for _ in range(300):
+        model = bytes(random.choices(b"\0\0\0\1\2\3\5\7\x12\x1f\xffa", k=random.choice([1, 9, 30, 90, 700])))
+        ends = [len(model), random.randint(1, len(model))]
+        tuples = [model[: random.choice(ends)] + random.choice([b"", model[:3], b"\0"]) for _ in range(8)]
+        signature = random.randrange(999) << 8 | random.randint(2, 4)
+        assert regroup(b"", *encode_shapes([(signature, *_shape_of(signature, tuples))]), POOL, FORM)
 
 
 def test_made_up_pages_are_taken_apart():

@@ -52,7 +52,9 @@ class _Verdict(NamedTuple):
 
     def holds_for(self, share: float) -> bool:
         """Whether a frame that the winner has stored in this share is likely to be of the same data."""
-        return abs(share - (self.plain if self.is_for_plain else self.regrouped)) < SIZE_CHANGE * self.plain
+        if self.is_for_plain:
+            return abs(share - self.plain) < SIZE_CHANGE * self.plain
+        return abs(share - self.regrouped) < SIZE_CHANGE * self.plain and share < self.plain
 
 
 class _OfThread(threading.local):

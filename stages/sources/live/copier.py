@@ -68,7 +68,7 @@ class Copier:
         while self._to_give or self._take_task():
             task, files = self._to_give[0]
             if in_turns:
-                self._sink.turn(TurnBegins(task.number, bool(task.part and task.part.start)))
+                self._sink.turn(TurnBegins(task.number))
             results = [self._give(task, file) for file in files]
             if in_turns:
                 self._sink.turn(TurnEnds())

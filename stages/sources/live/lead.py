@@ -179,7 +179,7 @@ class LeadLive(Stage):
         self._inventory = Inventory(work.batches(), encoder, self.settings.algorithm)
         self._await_lanes()
         if self.in_turns:
-            self._sink.turn(TurnBegins(tasks, continues_file=False))
+            self._sink.turn(TurnBegins(tasks))
         own_work.close()
         for task, given in self._copier.copy(iter(own_work.take_task, None)):
             self._inventory.enter_batch(task.batch, given)

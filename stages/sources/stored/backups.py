@@ -119,7 +119,7 @@ class Backups(Input):
     def _read_task(self, number: int, task: ClaimedTask, reader: TaskReader) -> None:
         sink = reader.sink
         if self.in_turns:
-            sink.turn(TurnBegins(number, continues_file=False))
+            sink.turn(TurnBegins(number))
         if isinstance(task, Selection):
             if self.is_delta:
                 sink.tell(Upcoming([piece for pick in task.picks for piece in pick.own_pieces]))

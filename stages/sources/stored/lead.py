@@ -57,7 +57,7 @@ class Lead:
                 reading.found(finding)
         if self.last_turn:
             sink = self.last_turn.build(context)
-            sink.turn(TurnBegins(len(self.chain[-1].tasks), continues_file=False))
+            sink.turn(TurnBegins(len(self.chain[-1].tasks)))
         self._give_manifest(sink, newest, met[-1], context)
         if self.last_turn:
             sink.finish()

@@ -128,7 +128,7 @@ def test_lanes_may_share_a_file_and_its_header_and_end_their_turns_in_any_order(
         sink = MapMembers(Discard(context), context, log=log, lane=lane)
         for number in range(lane, len(turns), 2):
             entry, data = turns[number]
-            sink.turn(TurnBegins(number, continues_file=False))
+            sink.turn(TurnBegins(number))
             sink.open(entry)
             for piece in (data[:7], data[7:-1], data[-1:]):
                 sink.write([memoryview(piece)])

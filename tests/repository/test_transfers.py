@@ -148,7 +148,8 @@ def test_bulk_over_tls_is_intact_or_fails(open_at, workdir, capfd):
         for name, value in faults.items():
             with Relay(server.port, **{name: value}) as relay:
                 seconds = 0.5 if name == "stall_after_bytes" else 30
-                with pytest.raises(RunError, match="timed out after" if seconds < 1 else "broke off"):
+                # The words for a break depend on whether it meets a large read or a small one.
+                with pytest.raises(RunError, match="timed out after" if seconds < 1 else "get object failed"):
                     streamed(open_at(S3Server(relay.port, server.ca), store.location, timeout_seconds=seconds))
     # There would be a notice if the session had not been found.
     assert capfd.readouterr().err == ""

@@ -155,7 +155,7 @@ def test_example_nightly_job_needs_one_ordinary_connection(postgres, source, lon
         assert not (source.datadir / "pg_wal" / first).exists()
         go_on()
         succeeds(running)
-    assert (workdir / "place/1/pg_wal.tar.lz4").stat().st_size < MIB
+    assert (workdir / "place/1/pg_wal.tar.pages").stat().st_size < MIB
     bbpipe("restore", workdir / "place", workdir / "copy", NO_SYNC)
     assert_restores(postgres, workdir / "copy", source)
 

@@ -306,6 +306,7 @@ def test_one_bad_old_backup_is_reported_and_the_rest_work(fault, s3, postgres, s
     numbered = [name for name in s3.keys(f"{place}/bad") if name.startswith("base.tar.0")]
     if "lost" in fault:
         s3.delete(f"{place}/bad", numbered[0 if "middle" in fault else -1])
+    time.sleep(1)  # A backup that cannot be read may build on any that started within its own second.
     bbpipe("backup", source.dsn, f"{place}/old", env=s3.env)
 
     def choose(method, path):

@@ -1,6 +1,7 @@
 """Turns a job into a graph of stages. All choices are made here, once."""
 
 import importlib
+import os
 import time
 
 from bbpipe.config import Job
@@ -13,13 +14,14 @@ from bbpipe.plan.keys import keyring_of
 from bbpipe.plan.settle import local_paths, settle
 from bbpipe.plan.workdir import open_workdir
 from bbpipe.repository.location import absolute_location
-from bbpipe.repository.series import place_of_series
+from bbpipe.repository.series import place_of_series, with_time
 from bbpipe.sizing.placement import place
 from bbpipe.sizing.tuning import choose_tuning
 
 
 def make_plan(job: Job, *, dry_run: bool = False) -> Plan:
-    path, job = job.target.path, settle(job, time.time())
+    path = job.target.path
+    job = settle(job, _start_seconds(path))
     plan = Plan(job, keyring_of(job, reads=job.kind.reads_stored), is_dry_run=dry_run)
     if folder := place_of_series(path):
         plan.series, plan.series_folder = encodable(absolute_location(path)), folder
@@ -29,6 +31,15 @@ def make_plan(job: Job, *, dry_run: bool = False) -> Plan:
         plan.holds.release()
         raise
     return plan
+
+
+def _start_seconds(path: str) -> float:
+    """Now or, if a quick run of the same series has just taken this second's folder, the next second."""
+    now_seconds = time.time()
+    if place_of_series(path) and os.path.lexists(with_time(path, now_seconds)):
+        time.sleep(1 - now_seconds % 1)
+        return int(now_seconds) + 1
+    return now_seconds
 
 
 def _add_stages(plan: Plan) -> None:

@@ -5,9 +5,13 @@ import shlex
 import subprocess
 import time
 from contextlib import ExitStack, contextmanager
+from itertools import count
+from types import SimpleNamespace
 
 import pytest
 
+from bbpipe import Job, Source, Target
+from bbpipe.plan import planner
 from bbpipe.repository.series import as_literal, with_time
 from harness.account import as_server_account
 from harness.archiving import archive_now, pushing_to
@@ -64,6 +68,16 @@ def test_latest_finds_its_parent_below_the_time(inner, postgres, new_cluster, wo
     bbpipe("backup", source.dsn, f"{place}/{{time}}/{inner}", "--compress=lz4")
     assert bbpipe("expire", place, "--keep=1", "--json").report["removed"] == [first["path"], second["path"]]
     assert all(any(each.iterdir()) for each in place.rglob("*") if each.is_dir())
+
+
+def test_run_whose_second_is_taken_waits_for_the_next(primary, workdir, monkeypatch):
+    series = f"{workdir}/b/{{time}}"
+    taken = bbpipe("backup", primary.dsn, series, "--json").report["path"]
+    started = next(second for second in count(int(time.time()), -1) if with_time(series, second) == taken)
+    monkeypatch.setattr(planner, "time", SimpleNamespace(time=lambda: started + 0.75, sleep=(pauses := []).append))
+    job = Job(Source(type="replication", dsn=primary.dsn), Target(type="tar", path=series))
+    assert planner.make_plan(job, dry_run=True).job.target.path == with_time(series, started + 1)
+    assert pauses == [0.25]
 
 
 def test_killed_run_below_the_time_is_cleared_away(primary, workdir):

@@ -52,9 +52,10 @@ def _add_environment(root: Path, source: Path, wheel: Path, scratch: Path) -> No
     libraries = locked_requirements((source / "requirements.lock").read_text(), "bbpipe[azure]")
     requirements = scratch / "requirements.txt"
     requirements.write_text(f"{libraries}{wheel} --hash=sha256:{_digest(wheel, 'sha256')}\n")
-    # pip refuses if anything that these need is not among them.
-    options = ["--require-hashes", "--only-binary=:all:", "--no-compile", "--requirement"]
-    run(sys.executable, "-m", "pip", "--python", python, "install", *options, requirements)
+    pip = [sys.executable, "-m", "pip", "--python", str(python)]
+    # Left to resolve, Debian's pip passes over the pin of a package that another needs with an extra.
+    run(*pip, "install", "--no-deps", "--require-hashes", "--only-binary=:all:", "--no-compile", "-r", requirements)
+    run(*pip, "check")
 
     _tidy_after_pip(root)
     # Bytecode that is not checked against its source's time stays valid however the files are unpacked.

@@ -73,6 +73,12 @@ def add_commands(add_parser: AddParser) -> None:
     _add_ways_to_read(backup)
     add_key_options(backup, writes=True)
 
+    for parser in (run, backup):
+        kinds = parser.add_mutually_exclusive_group()
+        kinds.add_argument("--full", action="store_true", help="take a full backup, whatever the config says")
+        kinds.add_argument(
+            "--compare", action="store_true", help="find the changed pages by reading all, and audit the chain"
+        )
     for parser in (run, clone, refresh, backup):
         add_password_option(parser)
     for parser in (clone, backup):

@@ -12,6 +12,7 @@ Size = Annotated[int, Meta(gt=0, le=1 << 60, title="size")]
 Rate = Annotated[int, Meta(ge=32 << 10, le=1 << 60, title="rate")]
 """A number of bytes per second. A config file may also give it with a unit, as in "800MB/s"."""
 Seconds = Annotated[float, Meta(ge=0, le=1_000_000)]
+Days = Annotated[float, Meta(ge=0, le=10_000)]
 Processes = Annotated[int, Meta(ge=1, le=64)]
 SourceType = Literal["replication", "sql", "local", "backup"]
 """Each source type is planned by the module of the same name in bbpipe/plan/sources/."""
@@ -46,7 +47,12 @@ class Source(Section, frozen=True, kw_only=True):
     compression: str | None = None
     """How the server is to compress what it sends."""
     incremental_from: str | None = None
-    full_after_days: Annotated[float, Meta(ge=0, le=10_000)] | None = None
+    full: bool = False
+    """Take a full backup, whatever `incremental_from` says."""
+    full_after_days: Days | None = None
+    compare: bool = False
+    """Find an incremental backup's pages by reading everything, even where WAL summaries would do."""
+    compare_after_days: Days | None = None
     pgdata: str | None = None
 
     path: list[str] = []
@@ -187,6 +193,16 @@ class Monitoring(Section, frozen=True, kw_only=True):
     """The archive service's replication slot."""
 
 
+class Retention(Section, frozen=True, kw_only=True):
+    """What `expire` keeps: all that any one rule asks for."""
+
+    keep: Annotated[int, Meta(ge=1)] | None = None
+    keep_days: Annotated[float, Meta(gt=0, le=100_000)] | None = None
+    keep_weekly: Annotated[int, Meta(ge=0)] | None = None
+    keep_monthly: Annotated[int, Meta(ge=0)] | None = None
+    keep_yearly: Annotated[int, Meta(ge=0)] | None = None
+
+
 class Job(Section, frozen=True):
     source: Source
     target: Target
@@ -197,6 +213,7 @@ class Job(Section, frozen=True):
     azure: Azure = field(default_factory=Azure)
     encryption: Encryption = field(default_factory=Encryption)
     status: Monitoring = field(default_factory=Monitoring)
+    retention: Retention = field(default_factory=Retention)
 
     @property
     def kind(self) -> JobKind:

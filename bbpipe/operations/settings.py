@@ -16,6 +16,8 @@ _CONNECTION_KEYS = ("type", "dsn", "options", "password", "connections", "mptcp"
 _HOST_KEYS = {"wal": ("verify",), "io": ("engine", "direct")}
 """The settings of a backup job that hold for the cluster or the host, and so for any other command too."""
 _SWITCHES = (
+    ("full", "source", "full", True),
+    ("compare", "source", "compare", True),
     ("no_wal_archive", "source", "wal_archive", False),
     ("target_latest", "target", "latest", True),
     ("target_exclusive", "target", "inclusive", False),

@@ -7,7 +7,7 @@ from typing import Literal
 
 from msgspec.structs import fields, replace
 
-from bbpipe.config import Job
+from bbpipe.config import Job, Source
 from bbpipe.config.kind import JobKind
 from bbpipe.pgformats.checksums import Algorithm
 from bbpipe.pgformats.recovery import TARGET_DEFAULTS
@@ -24,7 +24,7 @@ ONLY_FOR_SOURCES = {
     "source.mptcp": ("replication", "sql"),
     "source.compression": ("replication",),
     **dict.fromkeys(("wal.slot", "wal.create_slot", "source.dsn", "source.password"), _SERVERS),
-    "source.incremental_from": _SERVERS,
+    **dict.fromkeys(("source.incremental_from", "source.full", "source.compare"), _SERVERS),
     "source.manifest": _SERVERS,
     "source.pgdata": ("local",),
     "source.connections": ("sql",),
@@ -79,10 +79,19 @@ def settle(job: Job, now_seconds: float) -> Job:
     )
     source = replace(
         source,
+        incremental_from=_parent_asked_for(source),
+        compare=source.compare and not source.full,
         mptcp=source.mptcp or ("prefer" if os.environ.get("PGMPTCP") == "1" else "off"),
         path=[absolute_location(path) for path in source.path],
     )
     return replace(job, source=source, target=target, wal=replace(wal, dir=wal.dir and absolute_location(wal.dir)))
+
+
+def _parent_asked_for(source: Source) -> str | None:
+    """A full backup needs no parent, and comparing does."""
+    if source.full:
+        return None
+    return source.incremental_from or ("latest" if source.compare else None)
 
 
 def _can_stream_wal(job: Job) -> bool:
@@ -164,10 +173,9 @@ def _contradictions(job: Job) -> Iterator[Problem]:
         )
     if source.compression and target.compression:
         yield Problem("the server and the client cannot both compress", "leave out one compression setting")
-    if source.full_after_days is not None and source.incremental_from != "latest":
-        yield Problem(
-            "source.full_after_days needs a series of backups", spell_set("source.incremental_from", "latest")
-        )
+    for name in ("full_after_days", "compare_after_days"):
+        if getattr(source, name) is not None and not source.full and _parent_asked_for(source) != "latest":
+            yield Problem(f"source.{name} needs a series of backups", spell_set("source.incremental_from", "latest"))
     takes_recipients = source.type == "backup" or job.kind.makes_archives or job.kind.keeps_nothing
     if job.encryption.recipients and not (job.encryption.allow_plain or takes_recipients):
         yield Problem(
@@ -237,7 +245,7 @@ def _in_place_contradictions(job: Job) -> Iterator[Problem]:
             f'a refresh cannot take a source of type "{source.type}"',
             "leave out target.refresh" if source.type == "backup" else "add --delta, or use the replication source",
         )
-    if target.refresh and (source.incremental_from or job.wal.dir):
+    if target.refresh and (_parent_asked_for(source) or job.wal.dir):
         yield Problem(
             "a refresh makes a full copy, and keeps the standby's own pg_wal",
             f"leave out {spell('source.incremental_from')} and {spell('wal.dir')}",

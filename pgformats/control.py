@@ -88,3 +88,11 @@ def parse_control(data: bytes) -> ControlFile:
         raise FormatError(f"pg_control has page checksums in state {control.checksum_version}, which is not on or off")
     checkpoint = Checkpoint.parse(int.from_bytes(data[32:40], "little"), data[40:], layout.major)
     return msgspec.structs.replace(control, checkpoint=checkpoint)
+
+
+def nonce_in(data: bytes) -> bytes:
+    """The 32 random bytes that initdb has put into pg_control. They never change, so even a torn read has them."""
+    layout = _LAYOUTS.get(int.from_bytes(data[8:12], "little"), NEWEST)
+    if len(data) != CONTROL_BYTES:
+        raise FormatError(f"pg_control has {len(data)} bytes instead of {CONTROL_BYTES}")
+    return data[layout.control_nonce_offset :][:32]

@@ -9,6 +9,7 @@ import msgspec
 
 from bbpipe.pgformats.errors import FormatError
 from bbpipe.pgformats.lsn import WalPoint, format_lsn, parse_lsn
+from bbpipe.pgformats.versions import Since
 
 LABEL_PATH = b"backup_label"
 TABLESPACE_MAP_PATH = b"tablespace_map"
@@ -17,17 +18,19 @@ MAX_MAP_BYTES = 1 << 24
 _LAST_ZONE = "-12"
 """The time zone furthest behind UTC. Assuming it gives the latest moment that a local time can mean."""
 
+_INCREMENTAL = re.compile(rb"INCREMENTAL FROM LSN: (?P<start>\S+)\nINCREMENTAL FROM TLI: (?P<timeline>\d{1,10})\n")
+_INCREMENTAL_LINES = rb"(?:INCREMENTAL FROM LSN: \S+\nINCREMENTAL FROM TLI: \d{1,10}\n)?"
 # The label's text is not escaped and may hold line ends, so the fields after it are matched from the end.
 _LABEL = re.compile(
-    rb"START WAL LOCATION: (?P<start>\S+) \(file [0-9A-F]{24}\)\n"
+    rb"(?P<before>" + _INCREMENTAL_LINES + rb")"
+    rb"(?P<own>START WAL LOCATION: (?P<start>\S+) \(file [0-9A-F]{24}\)\n"
     rb"CHECKPOINT LOCATION: (?P<checkpoint>\S+)\n"
     rb"BACKUP METHOD: [^\n]*\n"
     rb"BACKUP FROM: \w+\n"
     rb"START TIME: (?P<time>[^\n]*)\n"
     rb"LABEL: (?P<text>.*)\n"
-    rb"START TIMELINE: (?P<timeline>\d{1,10})\n"
-    rb"(?P<incremental>INCREMENTAL FROM LSN: (?P<parent>\S+)\n"
-    rb"INCREMENTAL FROM TLI: (?P<parent_timeline>\d{1,10})\n)?",
+    rb"START TIMELINE: (?P<timeline>\d{1,10})\n)"
+    rb"(?P<after>" + _INCREMENTAL_LINES + rb")",
     re.DOTALL,
 )
 _MAP_LINE = re.compile(rb"(\d{1,10}) ((?:[^\\\r\n]|\\.)+)[\r\n]+", re.DOTALL)
@@ -49,10 +52,11 @@ class BackupLabel(msgspec.Struct, frozen=True):
 
 def parse_label(data: bytes) -> BackupLabel:
     match = _match_label(data)
+    parent = _INCREMENTAL.match(match["before"] or match["after"])
     return BackupLabel(
         start=_point(match["timeline"], match["start"]),
         checkpoint_lsn=_point(match["timeline"], match["checkpoint"]).lsn,
-        parent_start=_point(match["parent_timeline"], match["parent"]) if match["incremental"] else None,
+        parent_start=_point(parent["timeline"], parent["start"]) if parent else None,
         text=match["text"].decode(errors="replace"),
         latest_start_seconds=_latest_seconds(match["time"].decode(errors="replace")),
     )
@@ -60,12 +64,13 @@ def parse_label(data: bytes) -> BackupLabel:
 
 def without_incremental_lines(data: bytes) -> bytes:
     """Turn an incremental backup's label into the label of the full backup that results from combining it."""
-    return data.removesuffix(_match_label(data)["incremental"] or b"")
+    return _match_label(data)["own"]
 
 
-def with_incremental_lines(data: bytes, parent_start: WalPoint) -> bytes:
+def with_incremental_lines(data: bytes, parent_start: WalPoint, major: int) -> bytes:
+    """A server from before incremental backups would overlook the lines at the end, and start. These stop it."""
     lines = f"INCREMENTAL FROM LSN: {format_lsn(parent_start.lsn)}\nINCREMENTAL FROM TLI: {parent_start.timeline}\n"
-    return data + lines.encode()
+    return data + lines.encode() if major >= Since.INCREMENTAL_BACKUP else lines.encode() + data
 
 
 def _match_label(data: bytes) -> re.Match[bytes]:

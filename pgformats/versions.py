@@ -16,6 +16,7 @@ class ServerVersion(NamedTuple):
     control_crc_offset: int
     control_layout: str = "<QIII20xQI84xQI4xQ8x?11x5I16xII4xI20xI"
     """Where pg_control has the fields of `ControlFile`, as a format of `struct`."""
+    control_nonce_offset: int = 256
     checkpoint_layout: str = "<24xQ32xq"
     """Where a checkpoint record has the next transaction's id and the time."""
     wal_overwrite_flag: int = 8
@@ -32,13 +33,14 @@ VERSIONS = {
         ServerVersion(15, 0xD110, 1300, 288),
         ServerVersion(16, 0xD113, 1300, 288),
         ServerVersion(17, 0xD116, 1700, 288),
-        ServerVersion(18, 0xD118, 1800, 292),
+        ServerVersion(18, 0xD118, 1800, 292, control_nonce_offset=257),
         ServerVersion(
             19,
             0xD122,
             1905,
             308,
             control_layout="<QIII20xQI92xQI4xQ8x?11x5I16xII8xI24xI",
+            control_nonce_offset=273,
             checkpoint_layout="<32xQ32xq",
             wal_overwrite_flag=4,
             default_locks=128,

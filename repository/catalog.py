@@ -27,12 +27,16 @@ class Catalog:
         self._parents: dict[KnownBackup, KnownBackup] = {}
         self._flaws: dict[KnownBackup, str | None] = {}
         # A backup's parent is chosen only among those that come before it here, so no chain can be a circle.
-        by_lsn = sorted(backups, key=lambda each: (each.start.lsn if each.start else 0, *_by_clock(each)))
+        by_lsn = _parents_first(
+            sorted(backups, key=lambda each: (each.start.lsn if each.start else 0, *_by_clock(each)))
+        )
         for backup in by_lsn:
             if parent := self._choose_parent(backup):
                 self._parents[backup] = parent
             self._by_id[backup.id].append(backup)
             self._by_start[backup.start].append(backup)
+        for backup in by_lsn:
+            self._heed_audit(backup)
         self.backups = self._in_order(by_lsn)
         """All the backups, oldest first."""
 
@@ -130,6 +134,18 @@ class Catalog:
             default=None,
         )
 
+    def _heed_audit(self, backup: KnownBackup) -> None:
+        """Mark the ancestors that should have had a change which this backup has found its chain to lack."""
+        if not backup.parent or (lsn := backup.parent.missed_lsn) is None:
+            return
+        ancestor = self._parents.get(backup)
+        while ancestor and ancestor.trusts_parent and ancestor.start and ancestor.start.lsn >= lsn:
+            # Its copies lack the change too, and so does a backup that was merged from it.
+            for twin in self.started_at(ancestor.start):
+                if (twin.system_id, twin.started_seconds) == (ancestor.system_id, ancestor.started_seconds):
+                    twin.disproof = f"{backup.location} has found that it lacks a change from {format_lsn(lsn)}"
+            ancestor = self._parents.get(ancestor)
+
     def _lack_of_parent(self, backup: KnownBackup) -> str:
         assert backup.parent
         start = f"builds on a backup that started at {format_lsn(backup.parent.start.lsn)}"
@@ -179,6 +195,20 @@ def best_copy_of_last(backups: Sequence[KnownBackup]) -> KnownBackup:
     """The last backup or, if that has trouble, a copy of it that has none."""
     copies = [each for each in reversed(backups) if each is backups[-1] or (each.id and each.id == backups[-1].id)]
     return min(copies, key=lambda each: each.trouble is not None)
+
+
+def _parents_first(by_lsn: list[KnownBackup]) -> list[KnownBackup]:
+    """Move each parent ahead of its child. After a restore, a compared backup may have the lower LSN of the two."""
+    waiting: dict[str | None, list[KnownBackup]] = defaultdict(list)
+    for backup in by_lsn:
+        waiting[backup.id].append(backup)
+    placed: dict[KnownBackup, None] = {}
+    for backup in by_lsn:
+        line = [[backup]]
+        while parent_id := next((each.parent.id for each in line[-1] if each.parent), None):
+            line.append(waiting.pop(parent_id, []))
+        placed |= dict.fromkeys(each for copies in reversed(line) for each in copies)
+    return list(placed)
 
 
 def _by_clock(backup: KnownBackup) -> tuple[float, int, str]:

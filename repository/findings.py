@@ -29,6 +29,7 @@ class Code(StrEnum):
     DAMAGED_BACKUP = "damaged-backup"
     DAMAGED_PAGES = "damaged-pages"
     MAY_LACK_ROWS = "may-lack-rows"
+    MISSED_PAGES = "missed-pages"
     CLOCK_SET_BACK = "clock-set-back"
     NEW_TABLESPACE = "new-tablespace"
     UNCHECKED_TARGET = "unchecked-target"
@@ -93,6 +94,7 @@ MEANINGS: Mapping[Code, tuple[Verdict, ...]] = {
     Code.DAMAGED_BACKUP:     (REFUSE, REFUSE, ALARM,  ALARM,  NOTICE, _),
     Code.DAMAGED_PAGES:      (REFUSE, ALARM,  ALARM,  ALARM,  NOTICE, _),
     Code.MAY_LACK_ROWS:      (REFUSE, REFUSE, ALARM,  ALARM,  NOTICE, _),
+    Code.MISSED_PAGES:       (NOTICE, _,      _,      _,      _,      _),
     Code.CLOCK_SET_BACK:     (REFUSE, REFUSE, _,      _,      _,      _),
     Code.NEW_TABLESPACE:     (REFUSE, _,      _,      NOTICE, NOTICE, _),
     Code.UNCHECKED_TARGET:   (REFUSE, REFUSE, _,      _,      _,      _),

@@ -43,6 +43,8 @@ class KnownBackup:
     order_seconds: float
     trouble: str | None = None
     """What is seen to be wrong with the backup, without reading its data."""
+    disproof: str | None = None
+    """How a later backup's audit has shown that this one lacks a change. The catalog sets it."""
 
     @classmethod
     def of(cls, stored: Backup) -> "KnownBackup":
@@ -131,8 +133,13 @@ class KnownBackup:
     def doubt(self) -> str | None:
         """The reason why the backup may lack rows even though nothing in it is damaged, or None."""
         if self.record:
-            return self.record.doubt
-        return UNCHECKED if self.parent else None
+            return self.record.doubt or self.disproof
+        return UNCHECKED if self.parent else self.disproof
+
+    @property
+    def trusts_parent(self) -> bool:
+        """Whether the backup lacks whatever rows its parent does. One that has compared every page does not."""
+        return self.parent is not None and not self.parent.is_compared
 
     @property
     def damaged_pages(self) -> dict[str, list[int]] | None:
@@ -210,6 +217,12 @@ class KnownBackup:
         return [*missing_data(backup), *altered_parts(backup)]
 
 
+def first_in_doubt(chain: Sequence[KnownBackup]) -> KnownBackup | None:
+    """The backup for whose sake the last of the chain may lack rows, if there is one."""
+    start = max((number for number, backup in enumerate(chain) if not backup.trusts_parent), default=0)
+    return next((backup for backup in chain[start:] if backup.doubt), None)
+
+
 def record_of_copy(
     chain: Sequence[KnownBackup], summary: ManifestSummary, control: ControlFile, *, has_wal: bool, is_restored: bool
 ) -> BackupRecord:
@@ -231,7 +244,7 @@ def record_of_copy(
         client_seconds=newest.order_seconds,
         parent=newest.parent,
     )
-    doubt = next((backup.doubt for backup in chain if backup.doubt), None)
+    doubt = doubtful.doubt if (doubtful := first_in_doubt(chain)) else None
     parent = None if is_restored else record.parent
     return replace(
         record,

@@ -32,7 +32,12 @@ HOLD_SUFFIX = ".hold"
 AGE = ".age"
 ENCRYPTED_MANIFEST_NAME = STORED_MANIFEST_NAME + AGE
 """An encrypted backup's whole manifest. The one under the usual name has no checksums, and no table of ranges."""
-_CONTENT_NAME = re.compile(r"(base|pg_wal|\d+)\.tar(\.\w+)?(\.age)?(\.\w+)?|backup_manifest\.age", re.ASCII)
+MAP_COPY_NAME = "backup_map" + AGE
+"""The copy of an encrypted backup's map that the next incremental backup reads."""
+MAP_COPY_PART = re.compile(r"backup_map\.age(\.\d{6})?", re.ASCII)
+_CONTENT_NAME = re.compile(
+    rf"(base|pg_wal|\d+)\.tar(\.\w+)?(\.age)?(\.\w+)?|backup_manifest\.age|{MAP_COPY_PART.pattern}", re.ASCII
+)
 EXPIRED_NAME = "expired" + UNFINISHED_SUFFIX
 """The file that marks a backup as being removed."""
 KEPT_NAME = "bbpipe.kept"
@@ -73,7 +78,7 @@ def decrypted_name(name: str) -> str | None:
 
 
 def is_backup_content(name: str) -> bool:
-    """Whether it names an archive, one of its numbered objects or an encrypted manifest, finished or not."""
+    """Whether it names an archive, one of its numbered objects, or an encrypted manifest or map, finished or not."""
     return bool(_CONTENT_NAME.fullmatch(name.removesuffix(UNFINISHED_SUFFIX)))
 
 

@@ -85,6 +85,18 @@ class ParentLink(msgspec.Struct, frozen=True):
     """The parent's identity, or None if the parent is known only from backup_label."""
     start: WalPoint
     end: WalPoint | None = None
+    is_compared: bool = False
+    """Whether each page was compared with the parent's chain. If so, the backup is sound even if that lacks rows."""
+    missed_lsn: int | None = None
+    """The earliest change that this comparison has found the chain to lack."""
+
+
+class Reading(msgspec.Struct, frozen=True):
+    """The last time that a full or a compared backup has read all of a chain's pages on the server."""
+
+    seconds: float
+    primary_timeline: int | None
+    """It is set if that backup, and each that has followed it, was of a primary on this timeline."""
 
 
 class LastCheckpoint(msgspec.Struct, frozen=True, array_like=True):
@@ -139,6 +151,9 @@ class BackupRecord(msgspec.Struct, frozen=True, kw_only=True):
     """It is true only of archives with the names and sizes in `parts`. A readable manifest beside an encrypted one has
     none.
     """
+    hash_seed: int | None = None
+    """The seed of the hashes in its map, which a backup that builds on it takes over. It tells nothing of any page."""
+    reading: Reading | None = None
     witness: Witness = Witness()
     last_checkpoint: LastCheckpoint | None = None
     encrypted: Encrypted | None = None

@@ -12,6 +12,7 @@ from bbpipe.repository.names import (
     ENCRYPTED_MANIFEST_NAME,
     EXPIRED_NAME,
     KEPT_NAME,
+    MAP_COPY_PART,
     PART_NAME,
     STORED_MANIFEST_NAME,
     is_expired,
@@ -28,7 +29,11 @@ def lock_on(backup: Backup) -> str | None:
 def _own_names(backup: Backup) -> list[str]:
     """The backup's files in its top folder, in the order in which they are removed."""
     parts = sorted(filter(PART_NAME.fullmatch, backup.items), reverse=True) if not backup.is_plain else []
-    return [*parts, *(name for name in (ENCRYPTED_MANIFEST_NAME, STORED_MANIFEST_NAME) if name in backup.items)]
+    return [
+        *filter(MAP_COPY_PART.fullmatch, backup.items),
+        *parts,
+        *(name for name in (ENCRYPTED_MANIFEST_NAME, STORED_MANIFEST_NAME) if name in backup.items),
+    ]
 
 
 def remove_backup(backup: Backup, reason_to_stay: Callable[[], str | None]) -> str | None:

@@ -103,9 +103,7 @@ def main(options: argparse.Namespace) -> int:
         raise UsageError("diagnose needs a replication source", "for other jobs, use `bbpipe profile`")
     if not 1 <= seconds <= 3600:
         raise UsageError("--seconds is out of range", "give 1 to 3600")
-    source = replace(
-        job.source, checkpoint="fast", max_rate=None, retries=0, incremental_from=None, full_after_days=None
-    )
+    source = replace(job.source, checkpoint="fast", max_rate=None, retries=0, full=True)
     # The rates can be compared only if every trial uses the same server.
     endpoint = narrow_to_one_server(endpoint_of(source), sql=False)
     source = replace(source, options=source.options | endpoint.overrides())

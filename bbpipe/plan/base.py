@@ -19,6 +19,7 @@ from bbpipe.config.kind import JobKind
 from bbpipe.contracts.directives import Owner
 from bbpipe.contracts.facts import Tablespace
 from bbpipe.contracts.tenure import NoTenure, Tenure
+from bbpipe.formats.map.hashes import new_seed
 from bbpipe.pgconf.archiving import SourceArchive
 from bbpipe.pgformats.recovery import RecoveryReport, RecoverySettings
 from bbpipe.pgformats.wal.events import Checkpoint
@@ -70,6 +71,8 @@ class Plan:
     """The findings that let a check go on to its end, and then fail it."""
     parent: "Parent | None" = None
     """The backup that this one builds on, once `find_parent` has looked for it."""
+    hash_seed: int = field(default_factory=new_seed)
+    """For the hashes of pages. All backups of a chain share one. Set this before connecting the target."""
     backup: str | None = None
     """The location of the newest stored backup that the job reads."""
     damaged_pages: dict[str, list[int]] | None = None

@@ -24,6 +24,7 @@ from bbpipe.stages.sources.live.files import ClusterFiles
 from bbpipe.stages.sources.live.inventory import Copied
 from bbpipe.stages.sources.live.lane import ReadLane
 from bbpipe.stages.sources.live.lead import LeadLive
+from bbpipe.stages.sources.live.survey import Survey
 from bbpipe.stages.sources.live.work import Division, WorkList
 from bbpipe.workdir.delta.own_pages import LentPages
 from bbpipe.workdir.earlier import settle_restart
@@ -80,13 +81,22 @@ class LivePlan:
             count_bytes=count_bytes,
         )
         results: Mailbox[Copied] = Mailbox(Copied)
+        survey = Survey(parent.comparison, settings.throttle) if parent and parent.comparison else None
         noting: list[Link] = [partial(JournalOthers, journal=plan.workdir.journal)] if plan.workdir else []
         if self._delta:
             noting.insert(0, self._delta.filter(lent))
         for number, lane in zip(stage_numbers(len(inlets.lanes)), inlets.lanes, strict=True):
             sink = lane.behind(*noting)
             plan.graph.add(
-                ReadLane(number=number, files=files, settings=settings, results=results, in_turns=in_turns, sink=sink)
+                ReadLane(
+                    number=number,
+                    files=files,
+                    settings=settings,
+                    results=results,
+                    survey=survey,
+                    in_turns=in_turns,
+                    sink=sink,
+                )
             )
 
         assert inlets.session
@@ -109,8 +119,10 @@ class LivePlan:
                 holds_wal=fetches and (job.wal.temporary_slot or not files.are_read_by_server),
                 in_turns=in_turns,
                 posts_conninfo=job.target.standby,
-                parent=Listing(parent.manifest) if parent else None,
-                judged_postmaster=parent.postmaster if parent else None,
+                parent_start=parent.link.start if parent else None,
+                parent=Listing(parent.manifest) if parent and not survey else None,
+                survey=survey,
+                judged_postmaster=parent.summarized.postmaster if parent and parent.summarized else None,
                 present=self._delta.present if self._delta else None,
                 takes_other_files=not (plan.workdir and plan.workdir.state.has_own_configuration),
                 outside_files=plan.outside_files,

@@ -1,82 +1,75 @@
-"""Finds the parent for an incremental backup, and checks that the server descends from it."""
+"""Finds the parent for an incremental backup, and decides how the changes since then are to be found."""
 
 import os
 import time
 from contextlib import ExitStack, suppress
+from typing import TYPE_CHECKING
 
 import msgspec
 
 from bbpipe.config.kind import JobKind
-from bbpipe.pgformats.errors import FormatError
-from bbpipe.pgformats.lsn import WalRange
-from bbpipe.pgformats.manifest import ManifestDecoder, ManifestSummary
-from bbpipe.pgformats.versions import Since
-from bbpipe.pipeline.errors import BbpipeError, Choice, DamageError, RunError, TransientError, UsageError, encodable
+from bbpipe.formats.map.hashes import new_seed
+from bbpipe.pgformats.manifest import ManifestSummary
+from bbpipe.pipeline.errors import (
+    BbpipeError,
+    Choice,
+    DamageError,
+    RedoError,
+    RunError,
+    TransientError,
+    UsageError,
+    encodable,
+)
 from bbpipe.pipeline.quantities import DAY_SECONDS
 from bbpipe.plan.base import Plan
+from bbpipe.plan.by_summaries import Summarized, hold_against_summaries
+from bbpipe.plan.candidate import Candidate
 from bbpipe.plan.holds import hold_chain
 from bbpipe.plan.lineage import look_at_server
 from bbpipe.plan.place import place_of_target
 from bbpipe.plan.stores import store_at
 from bbpipe.repository.backup import Backup
 from bbpipe.repository.catalog import CLOCK_SLACK_SECONDS, Catalog
-from bbpipe.repository.completeness import missing_data
 from bbpipe.repository.findings import Code, Finding
 from bbpipe.repository.known_backup import KnownBackup
 from bbpipe.repository.location import Location, absolute_location
 from bbpipe.repository.names import STORED_MANIFEST_NAME
 from bbpipe.repository.place import Place
-from bbpipe.repository.record import (
-    MAX_ENDING_BYTES,
-    BackupRecord,
-    ParentLink,
-    Witness,
-    find_record,
-    manifest_checksum,
-)
-from bbpipe.repository.stored_file import StoredFile, stored_file
-from bbpipe.repository.stores.base import ClosedError, Store
-from bbpipe.server import summaries
-from bbpipe.server.beside import no_sql_access, require_usual_sizes
-from bbpipe.server.changed_blocks import Changes
+from bbpipe.repository.record import ParentLink, Reading
+from bbpipe.repository.stored_file import StoredFile
+from bbpipe.repository.stores.base import ClosedError
 from bbpipe.server.history import MissingHistory
-from bbpipe.server.lineage.proof import Descent, Judgement, Past, Server, judge
-from bbpipe.server.lineage.wal_sources import wal_in_segments
-from bbpipe.server.lineage.witness import postmaster_of, with_wal
+from bbpipe.server.lineage.proof import Server
+from bbpipe.server.summaries import NoSummarizer
+
+if TYPE_CHECKING:
+    from bbpipe.stages.comparing.comparison import Comparison
 
 LATEST = "latest"
-_FULL_HINT = "build on another backup, or take a full one"
 
 
 class Parent(msgspec.Struct, frozen=True, kw_only=True):
+    """Either `summarized` or `comparison` says how the changes are found."""
+
     manifest: StoredFile
     summary: ManifestSummary
     link: ParentLink
-    postmaster: str | None
-    """The server's start time when the parent was checked. It shows whether the server has restarted since."""
-    truncations: Changes
-    """The relations truncated since the parent's start, as far as the server's WAL summaries reach."""
-    is_checked: bool
-    """Whether the new backup's blocks can be checked against the WAL summaries."""
-    doubt: str | None
-    """Why the new backup may lack rows, or None if there is no such doubt."""
     is_encrypted: bool
+    reading: Reading
+    summarized: Summarized | None
+    comparison: "Comparison | None"
 
-
-class _Candidate(msgspec.Struct, frozen=True):
-    manifest: StoredFile
-    summary: ManifestSummary
-    record: BackupRecord | None
-    id: str | None
-    backup: Backup | None
-    """The backup that the manifest belongs to, or None if the manifest is stored apart from it."""
+    @property
+    def doubt(self) -> str | None:
+        """Why the new backup may lack rows, or None if there is no such doubt."""
+        return self.summarized.doubt if self.summarized else None
 
 
 def choose_parent(plan: Plan, asked: str) -> Parent | None:
     """Return the backup to build on, or None for a full backup.
 
-    With "latest", a parent that cannot be proved sound leads to a full backup, and to a notice that says why. A parent
-    that the user has named is refused if it is unfit, and also if it is only in doubt, unless the user accepts that.
+    With "latest", a parent that neither summaries nor comparing can build on soundly leads to a full backup, and to a
+    notice that says why. One that the user has named is refused, unless it is only in doubt and the user accepts that.
     """
     job = plan.job
     if asked != LATEST:
@@ -87,7 +80,7 @@ def choose_parent(plan: Plan, asked: str) -> Parent | None:
         parent = _latest(plan)
     if parent:
         location = parent.manifest.store.location
-        plan.choices.append(f"incremental from: {location}")
+        plan.choices.append(f"incremental from: {location}, by {'comparing' if parent.comparison else 'WAL summaries'}")
         if parent.is_encrypted and not job.kind.keeps_nothing:
             plan.keyring.require_encryption(location, "a backup that builds on it")
     return parent
@@ -97,12 +90,21 @@ def _named(plan: Plan, location: str) -> Parent:
     name = STORED_MANIFEST_NAME
     if os.path.isfile(location) if Location(location).is_local else location.endswith(f"/{name}"):
         location, name = os.path.dirname(location), os.path.basename(location)
-    candidate = _read_candidate(store_at(location, plan.job), name)
-    is_stored = not plan.job.kind.keeps_nothing
-    if candidate.backup and is_stored and not plan.job.target.verbatim:
-        hold_chain(plan, _chain_at_hand(candidate.backup))
+    candidate = Candidate.read(store_at(location, plan.job), name)
+    is_stored, source = not plan.job.kind.keeps_nothing, plan.job.source
+    # bbpipe-basebackup does as pg_basebackup would, and looks at nothing but the one backup.
+    may_compare = source.compare or not plan.job.target.verbatim
+    if candidate.backup:
+        candidate.chain = _chain_at_hand(candidate.backup) if may_compare else [KnownBackup.of(candidate.backup)]
+        if is_stored and may_compare:
+            hold_chain(plan, candidate.chain)
+    _take_seed(plan, candidate)
     with look_at_server(plan) as server:
-        parent = _hold_against(plan, candidate, server)
+        if may_compare:
+            parent = _hold_against(plan, candidate, server, must_compare=source.compare, is_named=True)
+        else:
+            candidate.require_fit(server)
+            parent = _parent(candidate, hold_against_summaries(candidate, server, plan.job.kind, for_audit=False), None)
     if parent.doubt and is_stored:
         plan.weigh(
             Finding(
@@ -110,7 +112,7 @@ def _named(plan: Plan, location: str) -> Parent:
                 f"this incremental backup may lack rows: {parent.doubt}",
                 if_accepted="take it all the same, marked so that a restore must accept that too",
                 facts={"parent": encodable(location)},
-                choices=[Choice("take a full backup", {"source.incremental_from": ""})],
+                choices=[Choice("take a full backup", {"source.full": "true"})],
             )
         )
     return parent
@@ -150,14 +152,18 @@ def _latest(plan: Plan) -> Parent | None:
             return None
         try:
             backup = _end_of_usable_chain(plan, catalog, server.cluster.system_id, series)
-            hold_chain(plan, catalog.chain(backup))
-            parent = _hold_against(plan, _read_candidate(backup.stored.store, STORED_MANIFEST_NAME), server)
-            if parent.doubt:
-                raise RunError(parent.doubt)
+            hold_chain(plan, chain := catalog.chain(backup))
+            candidate = Candidate.read(backup.stored.store, STORED_MANIFEST_NAME)
+            candidate.chain = chain
+            _take_seed(plan, candidate)
+            is_due = _is_older(candidate.reading.seconds, plan.job.source.compare_after_days)
+            must_compare = plan.job.source.compare or is_due is not None
+            parent = _hold_against(plan, candidate, server, must_compare=must_compare, is_named=False)
         except TransientError:
             raise
         except BbpipeError as error:
             plan.notice(f"taking a full backup: {error.message}")
+            plan.hash_seed = new_seed()
             return None
     return parent
 
@@ -170,105 +176,85 @@ def _end_of_usable_chain(plan: Plan, catalog: Catalog, system_id: int, series: s
         raise RunError(f"{series} holds no finished backup{others}")
     if flaw := catalog.flaw(latest):
         raise RunError(f"the latest backup, {latest.location}, is damaged, or its chain is: {flaw}")
-    chain = catalog.chain(latest)
-    for backup in chain:
-        if backup.doubt:
-            raise RunError(f"{backup.location} may lack rows: {backup.doubt}")
-    full_after_days, now_seconds = plan.job.source.full_after_days, time.time()
-    age_seconds = now_seconds - min(chain[0].started_seconds, chain[0].order_seconds)
-    if full_after_days is not None and age_seconds < -CLOCK_SLACK_SECONDS:
-        raise RunError("the last one is dated in the future, so its age is not known")
-    if full_after_days is not None and max(0, age_seconds) >= full_after_days * DAY_SECONDS:
-        raise RunError(f"the last one is {max(0, age_seconds) / DAY_SECONDS:.1f} days old")
+    full = catalog.chain(latest)[0]
+    if age := _is_older(min(full.started_seconds, full.order_seconds), plan.job.source.full_after_days):
+        raise RunError(f"the last one is {age}")
     return latest
 
 
-def _read_candidate(store: Store, name: str) -> _Candidate:
-    if not (item := store.items().get(name)):
-        raise RunError(f"{store.location} has no backup_manifest", "name a finished backup that has a manifest")
-    manifest, decoder, ending = stored_file(store, {name: item}, name), ManifestDecoder(), b""
-    where = f"{store.location}/{name}"
-    try:
-        for chunk in manifest.chunks():
-            decoder.feed(chunk)
-            ending = (ending + chunk)[-MAX_ENDING_BYTES:]
-        summary, record = decoder.finish(), find_record(ending)
-    except FormatError as error:
-        raise DamageError(f"{where}: {error}", _FULL_HINT) from None
-    if summary.system_id is None:
-        message = f"incremental backups need PostgreSQL {Since.INCREMENTAL_BACKUP}, and {where} is of an older server"
-        raise RunError(message, "take a full backup")
-    backup = Backup.find(store) if name == STORED_MANIFEST_NAME else None
-    if backup and not (backup.archives or backup.is_plain):
-        backup = None
-    if backup and (missing := missing_data(backup)):
-        raise DamageError(f"{store.location}: {missing[0]}", _FULL_HINT)
-    return _Candidate(manifest, summary, record, record.id if record else manifest_checksum(ending), backup)
+def _is_older(since_seconds: float, days: float | None) -> str | None:
+    """If so many days may have passed since then, words that say how old it is."""
+    age_seconds = time.time() - since_seconds
+    if days is not None and age_seconds < -CLOCK_SLACK_SECONDS:
+        return "dated in the future, so its age is not known"
+    if days is not None and max(0, age_seconds) >= days * DAY_SECONDS:
+        return f"{max(0, age_seconds) / DAY_SECONDS:.1f} days old"
+    return None
 
 
-def _hold_against(plan: Plan, candidate: _Candidate, server: Server) -> Parent:
-    """Check the candidate against the server, and return it as a parent.
+def _take_seed(plan: Plan, candidate: Candidate) -> None:
+    if candidate.record and candidate.record.hash_seed is not None:
+        plan.hash_seed = candidate.record.hash_seed
 
-    Evidence that the server does not descend from the candidate raises an error. A mere lack of evidence is noted in
-    the parent's `doubt`.
+
+def _hold_against(plan: Plan, candidate: Candidate, server: Server, *, must_compare: bool, is_named: bool) -> Parent:
+    """Take the summaries where they leave no doubt, and otherwise compare. Raise if neither can be done.
+
+    Only a parent that `is_named` is given with a doubt, for the user to accept.
     """
-    summary, where = candidate.summary, candidate.manifest.store.location
-    summaries.require_summarizer(server.connection)
-    require_usual_sizes(server.cluster)
-    if summary.system_id != server.cluster.system_id:
-        raise RunError(f"{where} is of another cluster: it has another system identifier", _FULL_HINT)
-    if candidate.record and candidate.record.damaged_pages is not None:
-        raise RunError(f"{where} has damaged pages, which a backup that builds on it would inherit", _FULL_HINT)
-    had_page_checksums = _had_page_checksums(candidate)
-    if server.cluster.has_page_checksums and had_page_checksums is False:
-        raise RunError(f"page checksums have been turned on since {where}", summaries.FULL_BACKUP_HINT)
-    verdict = judge(server, _past(candidate, server))
-    if verdict.descent is Descent.DISPROVED:
-        raise RunError(f"the server does not descend from {where}: {verdict.reason}", _FULL_HINT)
-    if verdict.descent is Descent.PROVED and server.cluster.has_page_checksums and had_page_checksums is None:
-        verdict = Judgement(Descent.UNKNOWN, "whether it had page checksums, as the server has, cannot be told")
+    candidate.require_fit(server)
+    summarized, obstacle = _try_summaries(plan, candidate, server, for_audit=must_compare)
+    is_sound = summarized is not None and not summarized.doubt
+    if is_sound and not (obstacle or must_compare):
+        return _parent(candidate, summarized, None)
+    # These are imported here so that a backup by the summaries, which does not need them, starts sooner.
+    from bbpipe.plan.by_comparing import audit_of, hashes_of_chain
+    from bbpipe.stages.comparing.comparison import Comparison
 
-    doubts = []
-    truncations = summaries.read_truncations(server.sql, server.history, summary.start) if server.sql else Changes()
-    unchecked = "its blocks cannot be checked, so after a VACUUM rows can be lost and deleted rows can come back"
-    if server.sql_refusal is not None:
-        doubts.append(f"{no_sql_access(server.sql_refusal).message}; {unchecked}")
-    elif plan.job.kind is JobKind.SERVER_BACKUP:
-        doubts.append(f"the server stores it; {unchecked}")
-    is_checked = not doubts and plan.job.kind is not JobKind.SERVER_TRIAL
-    if verdict.descent is Descent.UNKNOWN:
-        doubts.append(f"nothing shows that the server descends from {where}: {verdict.reason}")
-    if candidate.record and candidate.record.doubt:
-        doubts.append("it builds on a backup that may lack rows")
-    elif not candidate.record and candidate.backup and candidate.backup.label.parent_start:
-        doubts.append("it builds on an incremental backup that was never checked")
+    try:
+        hashes = hashes_of_chain(plan, candidate, server, may_read=is_named)
+    except (TransientError, RedoError):
+        raise
+    except BbpipeError as error:
+        if must_compare or not obstacle:
+            raise
+        if is_sound or (summarized and is_named):
+            return _parent(candidate, summarized, None)
+        failure = DamageError if isinstance(error, DamageError) else RunError
+        raise failure(f"{obstacle.message}; and {error.message}", error.hint) from None
+    if obstacle and not isinstance(obstacle, NoSummarizer):
+        plan.notice(
+            f"comparing all pages{', with no audit of the summaries' if must_compare else ''}: {obstacle.message}"
+        )
+    audit = audit_of(candidate, server, summarized) if summarized and is_sound and must_compare else None
+    return _parent(candidate, None, Comparison(hashes, audit))
+
+
+def _try_summaries(
+    plan: Plan, candidate: Candidate, server: Server, *, for_audit: bool
+) -> tuple[Summarized | None, BbpipeError | None]:
+    """What the summaries give, if anything, and what speaks against using them."""
+    try:
+        summarized = hold_against_summaries(candidate, server, plan.job.kind, for_audit=for_audit)
+    except TransientError:
+        raise
+    except BbpipeError as error:
+        return None, error
+    if summarized.doubt:
+        return summarized, RunError(summarized.doubt)
+    if server.is_standby and summarized.until_lsn < candidate.summary.end.lsn:
+        return summarized, RunError(f"this standby has had no checkpoint since the end of {candidate.location}")
+    return summarized, None
+
+
+def _parent(candidate: Candidate, summarized: Summarized | None, comparison: "Comparison | None") -> Parent:
+    summary = candidate.summary
     return Parent(
         manifest=candidate.manifest,
         summary=summary,
-        link=ParentLink(candidate.id, summary.start, summary.end),
-        postmaster=postmaster_of(server.sql) if server.sql else None,
-        truncations=truncations,
-        is_checked=is_checked,
-        doubt="; and ".join(doubts) or None,
+        link=ParentLink(candidate.id, summary.start, summary.end, is_compared=comparison is not None),
         is_encrypted=bool(candidate.record and candidate.record.encrypted),
+        reading=candidate.reading,
+        summarized=summarized,
+        comparison=comparison,
     )
-
-
-def _had_page_checksums(candidate: _Candidate) -> bool | None:
-    if candidate.record:
-        return candidate.record.has_page_checksums
-    control = candidate.backup.control if candidate.backup else None
-    return bool(control.checksum_version) if control else None
-
-
-def _past(candidate: _Candidate, server: Server) -> Past:
-    start, end, backup = candidate.summary.start, candidate.summary.end, candidate.backup
-    witness = candidate.record.witness if candidate.record else Witness()
-    # If the witness has no samples, they can be taken from the backup's own WAL. Finding that WAL in archives costs a
-    # pass over them, so first check that the server still has WAL to compare it with.
-    if backup and not witness.samples and server.history.holds(end) and end.lsn <= server.reached_lsn:
-        segment_bytes = server.cluster.wal_segment_bytes
-        if backup.is_plain or server.read_wal(WalRange(end.timeline, end.lsn - 1, end.lsn)):
-            read_wal = wal_in_segments(backup.read_wal_segment, server.history, segment_bytes)
-            witness = with_wal(witness, read_wal, server.history, start, end, segment_bytes)
-    return Past(start, end, witness)

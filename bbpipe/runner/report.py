@@ -59,6 +59,8 @@ class Report(msgspec.Struct, frozen=True, kw_only=True):
     """The target's path, with {time} filled in."""
     parent: str | None = None
     """The backup that this one builds on."""
+    compared: bool | None = None
+    """Whether an incremental backup's pages were found by comparing, and not by WAL summaries."""
     backup: str | None = None
     """The stored backup that was read. Of a chain, it is the newest."""
     damaged_pages: dict[str, list[int]] | None = None

@@ -25,6 +25,7 @@ from bbpipe.pipeline.supervisor import Outcome
 from bbpipe.plan.base import Plan
 from bbpipe.runner.bottleneck import Evidence, find_bottleneck
 from bbpipe.runner.report import Progress, Report, StageReport
+from bbpipe.stages.comparing.audit import Audited
 from bbpipe.stages.verdicts.damaged_pages import damaged_blocks
 
 _WRITING_ROLES = (Role.WRITE, Role.SESSION_WRITE, Role.WAL_WRITE)
@@ -106,6 +107,7 @@ class Tally:
             kept_files=reused.files,
             path=encodable(plan.job.target.path) or None,
             parent=encodable(plan.parent.manifest.store.location) if plan.parent else None,
+            compared=plan.parent.link.is_compared if plan.parent else None,
             backup=plan.backup and encodable(plan.backup),
             damaged_pages=marked if plan.backup is None else plan.damaged_pages,
             recovery=plan.recovery_report,
@@ -134,7 +136,7 @@ class Tally:
                 for stage in sample.stages
             ],
             plan=[encodable(choice) for choice in plan.choices],
-            findings=plan.findings,
+            findings=[*plan.findings, *(each.problem() for each in facts.all(Audited) if each.pages)],
             alarms=plan.alarms,
             warnings=self._warnings,
             errors=failure.problems if failure else [],

@@ -8,7 +8,7 @@ Incremental backups, resumed clones and refreshes all rest on this. There are th
 - Any other is as the older copy has it.
 """
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 
 from bbpipe.pgformats.incremental import IncrementalHeader
 from bbpipe.pgformats.relations import MAIN_FORK, SEGMENT_BLOCKS, RelationFile, RelationFork
@@ -87,7 +87,14 @@ class Changes:
             return None
         surviving = min(count, self.surviving_blocks(file))
         blocks = [block for block in self._changed(file) if block < surviving] + [*range(surviving, count)]
-        return None if len(blocks) > WHOLE_SHARE * count else IncrementalHeader(count, blocks)
+        return header_unless_whole(count, blocks)
+
+    def lists(self, file: RelationFile) -> Callable[[int], bool]:
+        """Tells whether a block of the file has changed, or has been truncated away."""
+        surviving, bitmap = self.surviving_blocks(file), self._bitmaps.get(_key(file.relation, file.segment)) or b""
+        return lambda block: (
+            block >= surviving or (block >> 3 < len(bitmap) and bitmap[block >> 3] >> block % 8 & 1 == 1)
+        )
 
     def is_complete(self, file: RelationFile, sent: IncrementalHeader) -> bool:
         """Whether a server has sent every block of the file that must be copied."""
@@ -116,6 +123,11 @@ class Changes:
     def _changed(self, file: RelationFile) -> list[int]:
         bitmap = (self._bitmaps.get(_key(file.relation, file.segment)) or b"").rstrip(b"\0")
         return [8 * index + bit for index, value in enumerate(bitmap) if value for bit in _SET_BITS[value]]
+
+
+def header_unless_whole(count: int, blocks: Sequence[int]) -> IncrementalHeader | None:
+    """The header for these blocks of a file that has `count`, or None if the file is better copied whole."""
+    return None if len(blocks) > WHOLE_SHARE * count else IncrementalHeader(count, blocks)
 
 
 def _key(relation: RelationFork, segment: int = 0) -> bytes:

@@ -2,14 +2,16 @@
 
 import hashlib
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Self
 
 import msgspec
 
 from bbpipe.pgformats.checksums import digest_of
-from bbpipe.pgformats.errors import shown
+from bbpipe.pgformats.errors import FormatError, shown
+from bbpipe.pgformats.relations import PAGE_BYTES
 from bbpipe.pgformats.statements import bytea_array, int8_array, text_array
 from bbpipe.pgformats.versions import Since
 from bbpipe.pipeline._native import array_hashes
@@ -37,6 +39,8 @@ class Chunk(msgspec.Struct, frozen=True, array_like=True, gc=False):
     """How much of `length` is only there in case the file has grown."""
     hashes: bytes = b""
     """The hashes of the client's own pages in this range. With any, the answer is a difference (see page_hashes.py)."""
+    shown_bytes: int = PAGE_BYTES
+    """How much that has of each page which differs."""
 
     @property
     def likely_bytes(self) -> int:
@@ -96,8 +100,8 @@ class FileQuery:
         digest = f"CASE WHEN needs_digest = 1 THEN {self.digest.expression} END" if self.digest else "NULL::bytea"
         chunks = (
             f"SELECT *, pg_read_binary_file(path, start, length, true) AS {'whole' if self.page_hash else 'content'} "
-            "FROM unnest($1::text[], $2::int8[], $3::int8[], $4::int8[], $5::bytea[]) "
-            "AS t (path, start, length, needs_digest, hashes) OFFSET 0"
+            "FROM unnest($1::text[], $2::int8[], $3::int8[], $4::int8[], $5::bytea[], $6::int8[]) "
+            "AS t (path, start, length, needs_digest, hashes, shown) OFFSET 0"
         )
         if self.page_hash:
             chunks = (
@@ -116,6 +120,7 @@ class FileQuery:
             int8_array([chunk.length for chunk in chunks]),
             int8_array([self._has_digest(chunk) for chunk in chunks]),
             bytea_array([chunk.hashes for chunk in chunks] if self.page_hash else []),
+            int8_array([chunk.shown_bytes for chunk in chunks] if self.page_hash else []),
         ]
 
     def content(self, chunk: Chunk, row: Sequence[memoryview | None]) -> memoryview | None:
@@ -160,6 +165,14 @@ def call_despite_conflicts(connection: Connection, query: str, parameters: list[
         with suppress_sqlstate(CONFLICT_WITH_RECOVERY):
             return connection.call(query, parameters, "could not read the server's files")
     return connection.call(query, parameters, "could not read the server's files")
+
+
+@contextmanager
+def judging_answer(path: bytes) -> Iterator[None]:
+    try:
+        yield
+    except FormatError as error:
+        raise DamageError(f"the server's answer for {shown(path)} is damaged: {error}", IN_FLIGHT_HINT) from None
 
 
 def read_failure(error: ServerError) -> RunError:

@@ -27,10 +27,8 @@ class PageHash:
     """Gives the hashes of one or more whole pages, one after another."""
 
     @classmethod
-    def suiting(cls, connection: Connection) -> Self:
+    def suiting(cls, connection: Connection, seed: int) -> Self:
         """Choose the quick hash if the server computes it as this host does, and otherwise SHA-256."""
-        # With a new seed for each run, two pages that had the same hash in one run are told apart in the next.
-        seed = secrets.randbits(63)
         quick = cls(array_hash_sql("page", seed), lambda pages: array_hashes(pages, len(pages) // PAGE_BYTES, seed))
         probe = secrets.token_bytes(PAGE_BYTES)
         [[answer]] = connection.call(f"SELECT {quick.expression} FROM (SELECT $1::bytea) AS t (page)", [probe])
@@ -39,13 +37,15 @@ class PageHash:
 
     @property
     def difference_sql(self) -> str:
-        """The SQL for what `apply_difference` takes, given the byteas `whole` and `hashes`.
+        """The SQL for what `apply_difference` takes, given the byteas `whole` and `hashes`, and the number `shown`.
 
-        That is the length of `whole`, and then the number and content of each page that has another hash, or none.
+        That is the length of `whole`, and then for each page that has another hash, or none, its number and so many of
+        its first bytes.
         """
         size = len(self.of_pages(memoryview(bytes(PAGE_BYTES))))
         return (
-            "SELECT int4send(length(whole)) || coalesce(string_agg(int2send(number::int2) || page, ''), '') "
+            "SELECT int4send(length(whole)) "
+            "|| coalesce(string_agg(int2send(number::int2) || substring(page FOR shown::int4), ''), '') "
             f"FROM (SELECT number, substring(whole FROM number * {PAGE_BYTES} + 1 FOR {PAGE_BYTES}) AS page "
             f"FROM generate_series(0, (length(whole) + {PAGE_BYTES - 1}) / {PAGE_BYTES} - 1) AS number "
             f"OFFSET 0) AS pages WHERE {self.expression} <> substring(hashes FROM number * {size} + 1 FOR {size})"
@@ -60,23 +60,29 @@ def most_difference_bytes(length: int) -> int:
     return _LENGTH_BYTES + length + -(-length // PAGE_BYTES) * _NUMBER_BYTES
 
 
-def apply_difference(own: memoryview, difference: memoryview, most_bytes: int) -> memoryview:
-    """Rebuild what the server has read, from the client's `own` whole pages and the answer to their hashes."""
-    length, position = int.from_bytes(difference[:_LENGTH_BYTES]), _LENGTH_BYTES
+def read_difference(difference: memoryview, shown_bytes: int, most_bytes: int) -> tuple[int, dict[int, memoryview]]:
+    """The length that the server has read, and what it shows of each page that differs, by the page's offset."""
+    length, position, pages = int.from_bytes(difference[:_LENGTH_BYTES]), _LENGTH_BYTES, {}
     if len(difference) < position or length > most_bytes:
         raise FormatError("it has an impossible length")
-    result = bytearray(own[:length])
-    result += bytes(length - len(result))
-    lacking = set(range(len(own), length, PAGE_BYTES))
     while position + _NUMBER_BYTES <= len(difference):
         start = int.from_bytes(difference[position : position + _NUMBER_BYTES]) * PAGE_BYTES
         if start >= length:
             raise FormatError("a page is out of place")
-        position += _NUMBER_BYTES
-        count = min(PAGE_BYTES, length - start)
-        result[start : start + count] = difference[position : position + count]
-        position += count
-        lacking.discard(start)
-    if position != len(difference) or lacking:
+        count = min(shown_bytes, length - start)
+        position += _NUMBER_BYTES + count
+        pages[start] = difference[position - count : position]
+    if position != len(difference):
         raise FormatError("it lacks a page")
+    return length, pages
+
+
+def apply_difference(own: memoryview, difference: memoryview, most_bytes: int) -> memoryview:
+    """Rebuild what the server has read, from the client's `own` whole pages and the answer to their hashes."""
+    length, pages = read_difference(difference, PAGE_BYTES, most_bytes)
+    if not pages.keys() >= set(range(len(own), length, PAGE_BYTES)):
+        raise FormatError("it lacks a page")
+    result = bytearray(own[:length]).ljust(length, b"\0")
+    for start, page in pages.items():
+        result[start : start + len(page)] = page
     return memoryview(result)

@@ -21,6 +21,10 @@ STUCK_SECONDS = 60
 FULL_BACKUP_HINT = "take a full backup"
 
 
+class NoSummarizer(RunError):
+    """The server makes no summaries, by its version or its settings."""
+
+
 class SummarizerState(msgspec.Struct, frozen=True):
     summarized_lsn: int
     """The end of the summarizer's last summary."""
@@ -31,13 +35,13 @@ class SummarizerState(msgspec.Struct, frozen=True):
 def require_summaries_in(major: int) -> None:
     if major < Since.INCREMENTAL_BACKUP:
         message = f"PostgreSQL {major} has no WAL summaries, which came with {Since.INCREMENTAL_BACKUP}"
-        raise RunError(message, FULL_BACKUP_HINT)
+        raise NoSummarizer(message, FULL_BACKUP_HINT)
 
 
 def require_summarizer(connection: Connection) -> None:
     require_summaries_in(connection.major)
     if connection.show("summarize_wal") != "on":
-        raise RunError("summarize_wal is off on the server", "turn it on, and then take a full backup")
+        raise NoSummarizer("summarize_wal is off on the server", "turn it on, and then take a full backup")
 
 
 def spans_since(parent: ManifestSummary, start: WalPoint, history: History) -> list[WalRange]:
@@ -110,14 +114,17 @@ def contents_of(span: WalRange) -> str:
     return f"pg_wal_summary_contents({span.timeline}, '{format_lsn(span.start_lsn)}', '{format_lsn(span.end_lsn)}')"
 
 
-def read_truncations(connection: Connection, history: History, baseline: WalPoint) -> Changes:
-    """Before a backup starts, read the truncations since `baseline` that have been summarized so far.
+def read_so_far(
+    connection: Connection, history: History, baseline: WalPoint, *, only_truncations: bool
+) -> tuple[Changes, int]:
+    """Before a backup starts, read the changes since `baseline` that have been summarized, and say how far that is.
 
     Raises RunError if the summaries have a gap.
     """
     [[checkpoint]] = connection.query("SELECT redo_lsn FROM pg_control_checkpoint()")
     summarized_lsn = await_summarizer(connection, lsn_of(checkpoint))
-    return _read(connection, history, history.ranges(baseline, summarized_lsn), "is_limit_block")
+    condition = "is_limit_block" if only_truncations else "true"
+    return _read(connection, history, history.ranges(baseline, summarized_lsn), condition), summarized_lsn
 
 
 def read_changes(connection: Connection, history: History, spans: Sequence[WalRange], context: Context) -> Changes:

@@ -111,7 +111,7 @@ def _check_files(workdir: Workdir, server: Server, say: Say) -> None:
     summaries.require_summarizer(sql)
     _drop_dead_files(state, server, say)
     summaries.await_summarizer(sql, state.baseline.lsn)
-    truncations = summaries.read_truncations(sql, history, state.baseline)
+    truncations, _ = summaries.read_so_far(sql, history, state.baseline, only_truncations=True)
     # A former primary has a checkpoint of its own, which the source's summaries know nothing of.
     if workdir.found_control and not summaries.is_boundary(summaries.available(sql, history), state.baseline):
         raise RunError(

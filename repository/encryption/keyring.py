@@ -69,10 +69,10 @@ class Keyring:
     def short_recipients(self) -> tuple[str, ...]:
         return tuple(short_recipient(each.text) for each in self._recipients)
 
-    def new_file(self) -> "NewFile":
+    def new_file(self, *further: "Recipient") -> "NewFile":
         from bbpipe.formats.age.payload import NewFile
 
-        return NewFile(self._recipients)
+        return NewFile([*self._recipients, *further])
 
     def identities(self) -> list["Identity"]:
         """Load the identities at the first call. Each file is read only once, so it may be a pipe."""
@@ -147,7 +147,7 @@ def _read_identities(path: str) -> list["Identity"]:
     for number, line in enumerate(map(str.strip, _read_text(path).splitlines()), 1):
         try:
             if line and not line.startswith("#"):
-                identities.append(Identity(line))
+                identities.append(Identity.parse(line))
         except FormatError as error:
             raise IdentityError(f"line {number} of {path} is not an identity: {error}", _IDENTITY_HINT) from None
     if not identities:

@@ -7,7 +7,7 @@ from bbpipe.pgformats.wal import History
 from bbpipe.pipeline.errors import Choice, RunError
 from bbpipe.repository.cluster import Cluster
 from bbpipe.repository.findings import Blocked, Code, Finding
-from bbpipe.repository.known_backup import KnownBackup
+from bbpipe.repository.known_backup import KnownBackup, first_in_doubt
 from bbpipe.repository.record import describe_damaged_pages
 from bbpipe.repository.wal.archive import UNREADABLE
 from bbpipe.repository.wal.index import Index
@@ -76,7 +76,7 @@ def _doubts(cluster: Cluster, backup: KnownBackup) -> Iterator[tuple[Code, Known
     if marked := next((each for each in chain if each.damaged_pages is not None), None):
         fault = f"is damaged: {describe_damaged_pages(marked.damaged_pages or {})}"
         yield Code.DAMAGED_PAGES, marked, fault, "a query that reads those pages will fail"
-    if doubtful := next((each for each in chain if each.doubt and each.damaged_pages is None), None):
+    if (doubtful := first_in_doubt(chain)) and doubtful.damaged_pages is None:
         yield Code.MAY_LACK_ROWS, doubtful, f"may lack rows: {doubtful.doubt}", "a full backup has no such doubt"
     if bare := next((each for each in chain if not (each.stored.manifest or each.stored.is_encrypted)), None):
         hint = "a manifest is written last, so this backup may be incomplete, unless it was taken without one"

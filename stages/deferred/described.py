@@ -30,6 +30,8 @@ def store_record(manifest: IO[bytes], parts: Mapping[str, int], context: Context
     record = described.record if described else None
     if record and (blocks := damaged_blocks(context.all(PagesDamaged))) is not None:
         record = replace(record, damaged_pages=blocks)
+    if record and (mapped := context.latest(Mapped)):
+        record = replace(record, hash_seed=mapped.seed)
     try:
         if not add_record(manifest, record, parts, _map_pointer(parts, context)):
             context.warn("the manifest has an unusual layout, so this copy has no record of its lineage")

@@ -56,4 +56,5 @@ def _blocks(body: MapBody, offset: int, prefix: Prefix, context: Context) -> Ite
     for block in blocks:
         stored = memoryview(prefix(len(block)) + block)
         yield Frame(stored, 0, 0) if prefix is skippable_frame else Frame(stored, len(block), crc32(block))
-    context.post(Mapped(MapPointer(VERSION, offset, body.size, len(prefix(0)), blocks.checksum), body.archives))
+    pointer = MapPointer(VERSION, offset, body.size, len(prefix(0)), blocks.checksum)
+    context.post(Mapped(pointer, body.archives, body.seed))

@@ -2,7 +2,6 @@
 
 import heapq
 import os
-import secrets
 import struct
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
@@ -38,6 +37,7 @@ class Mapped(Fact, frozen=True):
     pointer: MapPointer
     archives: list[int]
     """The archives that it covers, which are those up to the base archive."""
+    seed: int | None
 
 
 class MemberRun(msgspec.Struct, array_like=True):
@@ -52,6 +52,7 @@ class MapBody(NamedTuple):
     size: int
     pieces: Iterable[bytes]
     archives: list[int]
+    seed: int | None
 
 
 class _Stretch(NamedTuple):
@@ -75,9 +76,9 @@ class MapLog:
     a file cannot be written, the backup goes on, and gets no map.
     """
 
-    def __init__(self, lanes: int, *, has_hashes: bool) -> None:
-        # Nobody can make two pages with one hash in advance, and a chance match does not recur in the next backup.
-        self.seed = secrets.randbits(63) if has_hashes else None
+    def __init__(self, lanes: int, seed: int | None) -> None:
+        """Without a seed, the map has no hashes."""
+        self.seed = seed
         self._files = [tempfile.TemporaryFile("a+b", 0, dir=large_files_folder()) for _ in range(lanes + 2)]  # noqa: SIM115
         self._frames_fd, self._tables_fd, *self._lane_fds = (file.fileno() for file in self._files)
         self._has_failed = anonymous_shared_memory(1)
@@ -109,8 +110,11 @@ class MapLog:
         if self._has_failed[0]:
             self._free_space()
             return None
-        pieces = chain(map(_hashes, self._stretches()), _content(self._tables_fd))
-        return MapBody(encoder.body_bytes, pieces, [archive.number for archive in encoder.archives])
+        return MapBody(encoder.body_bytes, self.pieces(), [archive.number for archive in encoder.archives], self.seed)
+
+    def pieces(self) -> Iterator[bytes]:
+        """The body, in any process, once `body` has made it."""
+        return chain(map(_hashes, self._stretches()), _content(self._tables_fd))
 
     def _stretches(self) -> Iterator[_Stretch]:
         """The stretches in their order, up to the end of the base archive."""

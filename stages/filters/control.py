@@ -1,11 +1,15 @@
 """The filters that look at pg_control as it passes."""
 
-from bbpipe.contracts.sink import Filter
+from contextlib import suppress
+
+from bbpipe.contracts.sink import FileSink, Filter
 from bbpipe.pgformats.archives import MAIN, Entry
-from bbpipe.pgformats.control import CONTROL_BYTES, CONTROL_PATH
-from bbpipe.pgformats.errors import shown
+from bbpipe.pgformats.control import CONTROL_BYTES, CONTROL_PATH, nonce_in
+from bbpipe.pgformats.errors import FormatError, shown
 from bbpipe.pgformats.folders import LINK_HINT
+from bbpipe.pipeline.context import Context
 from bbpipe.pipeline.errors import RunError
+from bbpipe.pipeline.sharing import SharedValue
 
 
 class WatchControl(Filter):
@@ -25,6 +29,20 @@ class WatchControl(Filter):
         if self._is_control:
             self.control = (self.control or b"") + b"".join(pieces)
         self.onward.write(pieces)
+
+
+class NoteNonce(WatchControl):
+    """Leaves the nonce in pg_control for the stage that commits, which encrypts the copy of the map to it."""
+
+    def __init__(self, onward: FileSink, context: Context, *, nonce: SharedValue[bytes]) -> None:
+        super().__init__(onward, context)
+        self._nonce = nonce
+
+    def close(self) -> None:
+        if self._is_control:
+            with suppress(FormatError):
+                self._nonce.set(nonce_in(self.control or b""))
+        self.onward.close()
 
 
 class RequireWholeControl(Filter):

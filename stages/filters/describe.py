@@ -18,7 +18,8 @@ from bbpipe.pgformats.lsn import WalPoint
 from bbpipe.pgformats.versions import Since
 from bbpipe.pipeline.context import Context
 from bbpipe.pipeline.errors import RunError, encodable
-from bbpipe.repository.record import BackupRecord, LastCheckpoint, ParentLink, Witness
+from bbpipe.repository.record import BackupRecord, LastCheckpoint, ParentLink, Reading, Witness
+from bbpipe.stages.comparing.audit import Audited
 from bbpipe.stages.deferred.described import Described
 from bbpipe.stages.filters.control import WatchControl
 
@@ -29,6 +30,8 @@ class Lineage(msgspec.Struct, frozen=True, kw_only=True):
     label: str
     parent: ParentLink | None
     doubt: str | None
+    reading: Reading | None
+    """The parent's, unless this backup reads every page itself."""
     has_wal: bool
     follows_seconds: float | None
     is_needed_first: bool
@@ -89,6 +92,9 @@ class Describe(WatchControl):
         last_checkpoint = None
         with suppress(FormatError):
             last_checkpoint = LastCheckpoint.of(parse_control(self.control or b""))
+        parent = lineage.parent
+        if parent and (audited := context.latest(Audited)):
+            parent = msgspec.structs.replace(parent, missed_lsn=audited.missed_lsn)
         record = BackupRecord(
             id=os.urandom(16).hex(),
             system_id=cluster.system_id,
@@ -101,11 +107,17 @@ class Describe(WatchControl):
             ended_seconds=int(ended_seconds) + 1,
             client_seconds=int(self._client_seconds),
             follows_seconds=lineage.follows_seconds,
-            parent=lineage.parent,
+            parent=parent,
             doubt=lineage.doubt,
             has_wal=lineage.has_wal,
             archives=cluster.archives,
+            reading=self._reading(start, last_checkpoint),
             witness=witness,
             last_checkpoint=last_checkpoint,
         )
         context.post(Described(record))
+
+    def _reading(self, start: WalPoint, last_checkpoint: LastCheckpoint | None) -> Reading:
+        timeline = start.timeline if last_checkpoint and not last_checkpoint.is_in_recovery else None
+        earlier = self._lineage.reading or Reading(int(self._client_seconds), timeline)
+        return Reading(earlier.seconds, timeline if timeline == earlier.primary_timeline else None)

@@ -8,16 +8,12 @@ are listed here as blocks of zeros. A changed block that the server has left out
 from collections.abc import Callable
 from functools import cached_property
 
-import msgspec
-
-from bbpipe.contracts.facts import ClusterInfo
-from bbpipe.contracts.sink import FileSink, Filter
-from bbpipe.pgformats.archives import MANIFEST, Entry
-from bbpipe.pgformats.checksums import Algorithm, Checksum, new_checksum
+from bbpipe.contracts.sink import FileSink
+from bbpipe.pgformats.archives import Entry
+from bbpipe.pgformats.checksums import Algorithm
 from bbpipe.pgformats.errors import shown
 from bbpipe.pgformats.incremental import Blocks, IncrementalDecoder, IncrementalHeader, encode_header
 from bbpipe.pgformats.lsn import WalPoint
-from bbpipe.pgformats.manifest import ManifestEncoder, ManifestFile, ManifestRewriter
 from bbpipe.pgformats.relations import PAGE_BYTES, SEGMENT_BLOCKS, is_incremental, parse_relation_path, whole_path
 from bbpipe.pipeline.context import Context
 from bbpipe.pipeline.errors import RedoError
@@ -25,12 +21,13 @@ from bbpipe.server.beside import Beside
 from bbpipe.server.changed_blocks import Changes
 from bbpipe.server.lineage.proof import require_same_postmaster
 from bbpipe.server.summaries import changes_at_start
+from bbpipe.stages.filters.changing import ChangeFiles, FileChange
 from bbpipe.stages.filters.pack import resized
 
 _ZERO_PAGE = memoryview(bytes(PAGE_BYTES))
 
 
-class Mend(Filter):
+class Mend(ChangeFiles):
     """Takes an incremental backup since `baseline`, and passes it on with its files and its manifest mended.
 
     It refuses any server but the `postmaster` that the planner judged. Without `may_change`, the files are stored as
@@ -49,53 +46,22 @@ class Mend(Filter):
         encodes_paths: bool,
         may_change: bool,
     ) -> None:
-        super().__init__(onward, context)
+        super().__init__(onward, context, algorithm=algorithm, encodes_paths=encodes_paths)
         beside.open(context)
         require_same_postmaster(beside.connection, postmaster)
         self._beside = beside
         self._baseline = baseline
-        self._algorithm = algorithm
-        self._encodes_paths = encodes_paths
         self._may_change = may_change
-        self._file: _Mending | None = None
-        self._manifest: ManifestRewriter | None = None
-        self._mended: dict[bytes, tuple[int, bytes]] = {}
-        """The new size and checksum of each file that was changed."""
 
     @cached_property
     def _changes(self) -> Changes:
         """The changes since the baseline. The summaries have them all only once the backup has started."""
         return changes_at_start(self._beside.connection, self._baseline, self.context)
 
-    def open(self, entry: Entry) -> None:
-        if is_incremental(entry.manifest_path):
-            self._file = _Mending(entry, self._zero_blocks, self.onward, self._algorithm)
-            return
-        if entry.archive == MANIFEST and self._mended:
-            encoder = ManifestEncoder(self.context.wait(ClusterInfo).system_id, encode_paths=self._encodes_paths)
-            self._manifest = ManifestRewriter(encoder, self._as_mended)
-        self.onward.open(entry)
-
-    def write(self, pieces: list[memoryview]) -> None:
-        if self._file:
-            self._file.write(pieces)
-        elif self._manifest:
-            self.onward.write([memoryview(self._manifest.feed(b"".join(pieces)))])
-        else:
-            self.onward.write(pieces)
-
-    def close(self) -> None:
-        if self._file:
-            if (mended := self._file.finish()) and self._may_change:
-                self._mended[self._file.entry.manifest_path] = mended
-        elif self._manifest:
-            self.onward.write([memoryview(self._manifest.finish())])
-        self._file = self._manifest = None
-        self.onward.close()
-
-    def _as_mended(self, file: ManifestFile) -> ManifestFile:
-        size, digest = self._mended.get(file.path, (file.size, file.digest))
-        return msgspec.structs.replace(file, size=size, digest=digest)
+    def change_of(self, entry: Entry) -> FileChange | None:
+        if not is_incremental(entry.manifest_path):
+            return None
+        return _Mending(entry, self.onward, self.algorithm, self._zero_blocks, may_change=self._may_change)
 
     def _zero_blocks(self, path: bytes, sent: IncrementalHeader) -> list[int]:
         """The blocks of zeros to add to an incremental file. Raises RedoError if the file cannot be mended."""
@@ -111,22 +77,22 @@ class Mend(Filter):
         )
 
 
-class _Mending:
+class _Mending(FileChange):
     """One incremental file on its way. Unless it is changed, it keeps the checksum that the server gave it."""
 
     def __init__(
         self,
         entry: Entry,
-        find_zero_blocks: Callable[[bytes, IncrementalHeader], list[int]],
         sink: FileSink,
         algorithm: Algorithm,
+        find_zero_blocks: Callable[[bytes, IncrementalHeader], list[int]],
+        *,
+        may_change: bool,
     ) -> None:
-        self.entry = entry
+        super().__init__(entry, sink, algorithm)
         self._find_zero_blocks = find_zero_blocks
-        self._sink = sink
-        self._algorithm = algorithm
+        self._may_change = may_change
         self._decoder = IncrementalDecoder(entry.size)
-        self._checksum: Checksum | None = None
         self._is_passing = False
         self._zero_blocks: list[int] = []
         """The blocks of zeros that are yet to be written, with the next one last."""
@@ -134,19 +100,18 @@ class _Mending:
     def write(self, pieces: list[memoryview]) -> None:
         for number, piece in enumerate(pieces):
             if self._is_passing:
-                self._sink.write(pieces[number:])
+                self.sink.write(pieces[number:])
                 return
             for event in self._decoder.feed(piece):
                 if isinstance(event, Blocks):
                     self._put_zeros(event.offset // PAGE_BYTES)
-                    self._put(event.view)
+                    self.put(event.view)
                 else:
                     self._begin(event)
 
-    def finish(self) -> tuple[int, bytes] | None:
-        """The new size and checksum, if it was changed."""
+    def finish(self) -> bool:
         self._put_zeros(SEGMENT_BLOCKS)
-        return (self.entry.size, self._checksum.digest()) if self._checksum else None
+        return self._may_change and not self._is_passing
 
     def _begin(self, sent: IncrementalHeader) -> None:
         zero_blocks = self._find_zero_blocks(self.entry.manifest_path, sent)
@@ -156,17 +121,11 @@ class _Mending:
         # A length past the segment's end is written anew too, since pg_combinebackup refuses it.
         self._is_passing = header == self._decoder.header_as_sent
         if not self._is_passing:
-            self._checksum = new_checksum(self._algorithm)
             self.entry = resized(self.entry, mended.file_bytes)
-        self._sink.open(self.entry)
-        self._put(memoryview(header))
+        self.sink.open(self.entry)
+        self.put(memoryview(header))
 
     def _put_zeros(self, before_block: int) -> None:
         while self._zero_blocks and self._zero_blocks[-1] < before_block:
             self._zero_blocks.pop()
-            self._put(_ZERO_PAGE)
-
-    def _put(self, view: memoryview) -> None:
-        if self._checksum:
-            self._checksum.update_all([view])
-        self._sink.write([view])
+            self.put(_ZERO_PAGE)

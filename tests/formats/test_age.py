@@ -36,7 +36,7 @@ def encrypt(content, *keys):
 def decrypt(data, key, step=70_001):
     """None if the key does not open it, or if it ends within its header."""
     header = parse_header(data)
-    if not (payload := header and open_payload(header, [Identity(key.secret)])):
+    if not (payload := header and open_payload(header, [Identity.parse(key.secret)])):
         return None
     pieces = (data[start : start + step] for start in range(header.length, len(data), step))
     return b"".join(map(bytes, payload.decrypted(pieces)))
@@ -90,7 +90,11 @@ def test_header_that_is_accepted_has_only_that_spelling(text, at, removed, added
 
 
 def test_mistyped_keys_are_refused_and_not_quoted(key):
-    assert Identity(key.secret.lower()).recipient.text == Recipient.parse(key.recipient.upper()).text == key.recipient
+    assert (
+        Identity.parse(key.secret.lower()).recipient.text
+        == Recipient.parse(key.recipient.upper()).text
+        == key.recipient
+    )
     for parse, text in ((Recipient.parse, key.recipient), (Identity, key.secret)):
         for bad in (text[:-1], text[:30] + ("3" if text[30] != "3" else "4") + text[31:], "ssh-ed25519 AAAA", ""):
             with pytest.raises(FormatError) as raised:

@@ -49,7 +49,7 @@ with atheris.instrument_imports(include=["bbpipe"]):
     from harness.streams import member
 
 _POOL, _FORM = bytearray(2 << 20), bytearray(2 << 20)
-_IDENTITY = Identity(bech32.bech32_encode("age-secret-key-", bech32.convertbits(bytes(range(32)), 8, 5) or []))
+_IDENTITY = Identity.parse(bech32.bech32_encode("age-secret-key-", bech32.convertbits(bytes(range(32)), 8, 5) or []))
 
 
 def _pieces(data: bytes) -> list[memoryview]:
@@ -226,7 +226,7 @@ def _archive(data: bytes) -> None:
 
 def _age(data: bytes) -> None:
     with suppress(FormatError):
-        Identity(data.decode("latin-1"))
+        Identity.parse(data.decode("latin-1"))
     if header := parse_header(data):
         with suppress(FormatError):
             readable_note(header)

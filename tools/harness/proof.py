@@ -9,6 +9,7 @@ from psycopg.conninfo import conninfo_to_dict
 from bbpipe.pgconf.files import DirectoryFiles
 from bbpipe.pgformats.settings import read_configuration
 from harness.account import give_to_server
+from harness.checkout import CHECKOUT
 from harness.cluster import Cluster
 from harness.postgres import Postgres
 from harness.waiting import wait_until
@@ -78,16 +79,30 @@ def assert_sound(postgres: Postgres, copy_dir: Path, source: Cluster, *verify_op
 
 def combine_with_postgresql(postgres: Postgres, home: Path, *names: str) -> Path:
     """Restores a chain of uncompressed tar backups with tar and pg_combinebackup alone."""
-    folders = [home / f"{name}.unpacked" for name in names]
-    for name, folder in zip(names, folders, strict=True):
-        (folder / "pg_wal").mkdir(parents=True)
-        for archive in (home / name).glob("*.tar"):
-            subprocess.run(["tar", "-xf", archive, "-C", folder / archive.stem.removeprefix("base")], check=True)
-        shutil.copy(home / name / "backup_manifest", folder)
+    folders = [_unpacked(home / name, home / f"{name}.unpacked") for name in names]
     subprocess.run([postgres.bin("pg_combinebackup"), "-N", "-o", home / "combined", *folders], check=True)
     give_to_server(home / "combined")
     (home / "combined").chmod(0o700)
     return home / "combined"
+
+
+def combine_by_hand(postgres: Postgres, home: Path, *names: str) -> Path:
+    """The same with tar and the program that stands alone, which any version's chain can be restored with."""
+    folders = [_unpacked(home / name, home / f"{name}.by-hand") for name in names]
+    for folder in folders:
+        verifybackup(postgres, folder)
+    subprocess.run(["python3", "-IS", CHECKOUT / "bbpipe/formats/pages/unpack.py", "--combine", *folders], check=True)
+    give_to_server(folders[-1])
+    folders[-1].chmod(0o700)
+    return folders[-1]
+
+
+def _unpacked(backup: Path, folder: Path) -> Path:
+    (folder / "pg_wal").mkdir(parents=True)
+    for archive in backup.glob("*.tar"):
+        subprocess.run(["tar", "-xf", archive, "-C", folder / archive.stem.removeprefix("base")], check=True)
+    shutil.copy(backup / "backup_manifest", folder)
+    return folder
 
 
 def primary_conninfo(copy: Path) -> dict[str, object]:

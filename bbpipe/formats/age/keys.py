@@ -49,9 +49,13 @@ class Recipient:
 
 
 class Identity:
-    def __init__(self, text: str) -> None:
-        self._private = X25519PrivateKey.from_private_bytes(_decode_key(text, _IDENTITY_PREFIX))
+    def __init__(self, private: bytes) -> None:
+        self._private = X25519PrivateKey.from_private_bytes(private)
         self.recipient = Recipient(self._private.public_key().public_bytes_raw())
+
+    @classmethod
+    def parse(cls, text: str) -> "Identity":
+        return cls(_decode_key(text, _IDENTITY_PREFIX))
 
     def unwrap(self, stanza: Stanza) -> bytes | None:
         """The file's key, or None if the stanza is for someone else."""

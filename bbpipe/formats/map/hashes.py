@@ -1,10 +1,17 @@
 """Hashes pages as the map has them."""
 
+import secrets
+
 from bbpipe.pgformats.relations import PAGE_BYTES
 from bbpipe.pipeline._native import array_hashes, hash_pages
 from bbpipe.pipeline.memory import private_memory
 
 _HELD_PAGES = 16
+
+
+def new_seed() -> int:
+    """Each chain has a seed of its own, so that nobody can make two pages with one hash in advance."""
+    return secrets.randbits(63)
 
 
 class PageHasher:

@@ -1,12 +1,16 @@
 #!/usr/bin/env python3
-"""Turns an archive in bbpipe's `pages` compression into a plain tar, on stdout.
+"""Turns an archive in bbpipe's `pages` compression into a plain tar, or combines a chain of unpacked backups.
 
 usage: bbpipe-unpack [FILE...] | tar -x
+       bbpipe-unpack --combine FULL INCREMENTAL...
 
-Several files are read as one, and with none it reads stdin. The exit code is 3 for a damaged archive.
-This file needs nothing of bbpipe: only Python 3.9 or later, and the program `zstd`.
+Several files are read as one, and with none it reads stdin. With --combine, give the directories oldest first: the last
+becomes the whole data directory, and the others are only read. The exit code is 3 for a damaged archive or chain.
+This file needs nothing of bbpipe: only Python 3.9 or later and, to unpack, the program `zstd`.
 """
 
+import os
+import re
 import shutil
 import struct
 import subprocess
@@ -15,10 +19,12 @@ import zlib
 from collections.abc import Callable, Iterator
 from io import BytesIO
 from itertools import accumulate
+from pathlib import Path
 
 Read = Callable[[int], bytes]
 Shape = tuple[int, list[tuple[int, ...]]]
 MAX_BYTES = 8 << 20
+PARENT_LINES = re.compile(rb"^INCREMENTAL FROM LSN: (\S+)\nINCREMENTAL FROM TLI: (\d+)\n", re.MULTILINE)
 
 
 def number(data: bytes) -> int:
@@ -142,34 +148,95 @@ def contents(read: Read) -> Iterator[bytes]:
         yield content
 
 
+def unpack(names: list[str]) -> None:
+    if not shutil.which("zstd"):
+        raise OSError("the program zstd is not on the PATH; install it")
+    files, ending = [open(name, "rb") for name in names] or [open(0, "rb")], b""  # noqa: SIM115
+
+    def read(count: int) -> bytes:
+        data = b""
+        while files and len(data := data + files[0].read(count - len(data))) < count:
+            files.pop(0)
+        return data
+
+    with open(1, "wb") as output:
+        for content in contents(read):
+            output.write(content)
+            ending = (ending + content[-1024:])[-1024:]
+    if ending != bytes(1024):
+        raise ValueError("it is cut short")
+
+
+def require_chain(backups: list[Path]) -> None:
+    """The labels must fit, and so must the identities in bbpipe's records, since LSNs repeat after a restore."""
+    start: list[tuple[bytes, bytes]] = []
+    own_id, system_ids = None, set[bytes]()
+    for backup in backups:
+        label, manifest = (backup / "backup_label").read_bytes(), (backup / "backup_manifest").read_bytes()
+        new_id, parent_id, *_ = [*re.findall(rb'{\\"id\\":\\"(\w+)', manifest), None, None]
+        system_ids.add((backup / "global/pg_control").read_bytes()[:8])
+        if PARENT_LINES.findall(label) != start or len(system_ids) > 1 or len({own_id, parent_id} - {None}) > 1:
+            raise ValueError(f"{backup} " + ("does not build on the backup before it" if start else "is incremental"))
+        start = re.findall(rb"START WAL LOCATION: (\S+).*\nSTART TIMELINE: (\d+)", label, re.DOTALL)
+        own_id = new_id
+
+
+def apply(patch: Path, file: Path) -> None:
+    """Cut the file to the length that an incremental file gives, and write that one's blocks into it."""
+    with patch.open("rb") as source, file.open("r+b") as target:
+        magic, count, length = struct.unpack("<III", source.read(12))
+        blocks = struct.unpack(f"<{count}I", source.read(4 * count))
+        source.read(-source.tell() % 8192 if count else 0)
+        if magic != 0xD3AE1F0D or patch.stat().st_size != source.tell() + 8192 * count:
+            raise ValueError(f"{patch} is no whole incremental file")
+        target.truncate(8192 * min(length, 131072))
+        for block in blocks:
+            target.seek(8192 * block)
+            target.write(source.read(8192))
+
+
+def combine(backups: list[Path]) -> None:
+    """If this is interrupted, the label still keeps a server from starting, and it can be run again."""
+    require_chain(backups)
+    *older, newest = backups
+    folders = [newest / "global", *newest.glob("base/*"), *newest.glob("pg_tblspc/*/PG_*/*")]
+    for patch in [path for folder in folders for path in folder.glob("INCREMENTAL.*")]:
+        file = patch.with_name(patch.name.removeprefix("INCREMENTAL."))
+        patches = [patch]
+        for backup in reversed(older):
+            if (whole := backup / file.relative_to(newest)).exists():
+                break
+            patches.append(whole.with_name(patch.name))
+        shutil.copy(whole, file)
+        for each in reversed(patches):
+            apply(each, file)
+    os.sync()
+    for folder in folders:
+        for patch in folder.glob("INCREMENTAL.*"):
+            patch.unlink()
+    os.sync()
+    (newest / "backup_label").write_bytes(PARENT_LINES.sub(b"", (newest / "backup_label").read_bytes()))
+    (newest / "backup_manifest").unlink()
+    os.sync()
+
+
 def main() -> int:
     names = sys.argv[1:]
-    if names[0].startswith("-") if names else sys.stdin.isatty():
+    combines = names[:1] == ["--combine"] and len(names) > 2
+    if not combines and (names[0].startswith("-") if names else sys.stdin.isatty()):
         print(__doc__, end="")
         return 0 if names in (["-h"], ["--help"]) else 2
-    if not shutil.which("zstd"):
-        print("bbpipe-unpack: error: the program zstd is not on the PATH; install it", file=sys.stderr)
-        return 1
     try:
-        files, ending = [open(name, "rb") for name in names] or [open(0, "rb")], b""  # noqa: SIM115
-
-        def read(count: int) -> bytes:
-            data = b""
-            while files and len(data := data + files[0].read(count - len(data))) < count:
-                files.pop(0)
-            return data
-
-        with open(1, "wb") as output:
-            for content in contents(read):
-                output.write(content)
-                ending = (ending + content[-1024:])[-1024:]
-        if ending != bytes(1024):
-            raise ValueError("it is cut short")
+        if combines:
+            combine([Path(name) for name in names[1:]])
+        else:
+            unpack(names)
     except OSError as error:
         print(f"bbpipe-unpack: error: {error}", file=sys.stderr)
         return 1
     except (ValueError, LookupError, StopIteration, RuntimeError, struct.error, subprocess.SubprocessError) as error:
-        print(f"bbpipe-unpack: error: the input is damaged, or no whole `pages` archive ({error})", file=sys.stderr)
+        whole = "chain, oldest first" if combines else "`pages` archive"
+        print(f"bbpipe-unpack: error: the input is damaged, or no whole {whole} ({error})", file=sys.stderr)
         return 3
     return 0
 

@@ -91,8 +91,8 @@ def _parent_manifest(plan: Plan) -> Callable[[], Iterator[bytes]] | None:
 
     The manifest describes either the parent backup, or the files that the target keeps in a resume or a refresh.
     """
-    if parent := plan.parent:
-        return partial(manifest_of_parent, parent.manifest, parent.summary.system_id, parent.truncations)
+    if (parent := plan.parent) and parent.summarized:
+        return partial(manifest_of_parent, parent.manifest, parent.summary.system_id, parent.summarized.changes)
     if plan.workdir and plan.workdir.state.kept:
         return partial(manifest_of_kept, plan.workdir.state)
     return None
@@ -115,12 +115,25 @@ def _checks(job: Job, *, gets_data: bool) -> list[Link]:
 def _amendments(plan: Plan, beside: Beside, *, may_change: bool) -> list[Link]:
     """Return the filters that record or change the files after the checks. They share the SQL connection `beside`."""
     source, links = plan.job.source, archived_wal_links(plan)
+    if (parent := plan.parent) and parent.comparison:
+        from bbpipe.stages.filters.narrow import Narrow
+
+        links.append(
+            partial(
+                Narrow,
+                comparison=parent.comparison,
+                parent_start=parent.link.start,
+                algorithm=algorithm_of(plan.job),
+                encodes_paths=source.manifest == "force-encode",
+                encrypts=plan.keyring.encrypts,
+            )
+        )
     if files := plan.outside_files:
         algorithm, encodes_paths = source.manifest_checksums, source.manifest == "force-encode"
         links.append(partial(AddOutsideFiles, files=files, algorithm=algorithm, encodes_paths=encodes_paths))
     if lineage := plan_lineage(plan):
         links.append(partial(Describe, lineage=lineage, source=ReplicationWitness(beside)))
-    if (parent := plan.parent) and parent.is_checked:
+    if parent and parent.summarized and parent.summarized.is_checked:
         from bbpipe.stages.filters.mend import Mend
 
         links.append(
@@ -128,7 +141,7 @@ def _amendments(plan: Plan, beside: Beside, *, may_change: bool) -> list[Link]:
                 Mend,
                 beside=beside,
                 baseline=parent.summary.start,
-                postmaster=parent.postmaster,
+                postmaster=parent.summarized.postmaster,
                 algorithm=source.manifest_checksums,
                 encodes_paths=source.manifest == "force-encode",
                 may_change=may_change,

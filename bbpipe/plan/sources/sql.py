@@ -46,11 +46,12 @@ def _plan(plan: Plan, target: TargetPlan) -> None:
         )
     endpoint, streams_wal = choose_server(plan), job.wal.method == "stream"
     look_ahead(plan)
-    comparing = None
-    if delta := plan_delta(plan):
-        with connect_for_sql(endpoint, None, None) as connection:
-            comparing = Comparing(delta.own_pages, PageHash.suiting(connection))
+    delta, page_hash = plan_delta(plan), None
     find_parent(plan)
+    if delta or (plan.parent and plan.parent.comparison):
+        with connect_for_sql(endpoint, None, None) as connection:
+            page_hash = PageHash.suiting(connection, plan.hash_seed)
+    comparing = Comparing(delta.own_pages, page_hash) if delta and page_hash else None
     live = LivePlan(plan, target, delta, streams_wal=streams_wal)
     window_bytes = _window_bytes(job, live.inlets)
     files = SqlFiles(
@@ -59,6 +60,7 @@ def _plan(plan: Plan, target: TargetPlan) -> None:
         window_bytes=window_bytes,
         wants_check=algorithm_of(job) != "none",
         streams_wal=streams_wal,
+        page_hash=page_hash,
         comparing=comparing,
         fast_checkpoint=job.source.checkpoint == "fast",
         accepted=job.source.accept,

@@ -14,6 +14,7 @@ from bbpipe.repository.encryption.place import PlainTextGuard
 from bbpipe.repository.place import Place
 from bbpipe.repository.stores.base import ClosedError, Store
 from bbpipe.repository.wal.archive import WalArchive
+from bbpipe.stages.deferred.map_log import MapLog
 from bbpipe.stages.sinks.chain import Chain
 from bbpipe.stages.sinks.splice import Splice
 
@@ -22,7 +23,7 @@ if TYPE_CHECKING:
     from bbpipe.stages.deferred.encrypted_backup import EncryptedBackup
 
 
-def plan_encryption(plan: Plan, store: Store | None) -> "EncryptedBackup | None":
+def plan_encryption(plan: Plan, store: Store | None, map_log: MapLog | None) -> "EncryptedBackup | None":
     """`store` is the target's, or None for stdout."""
     keyring = plan.keyring
     if not keyring.encrypts:
@@ -37,7 +38,7 @@ def plan_encryption(plan: Plan, store: Store | None) -> "EncryptedBackup | None"
     from bbpipe.stages.deferred.encrypted_backup import EncryptedBackup
 
     plan.choices.append(f"encryption: age, to {keyring.shown_recipients}")
-    return EncryptedBackup(keyring)
+    return EncryptedBackup(keyring, map_log)
 
 
 def _places_to_guard(plan: Plan) -> list[Place]:

@@ -3,6 +3,7 @@
 import dataclasses
 import math
 from functools import partial
+from typing import TYPE_CHECKING
 
 from bbpipe.contracts.directives import DIRECTIVE_BYTES
 from bbpipe.contracts.roles import Role
@@ -23,6 +24,7 @@ from bbpipe.stages.deferred.ending import is_map_a_member
 from bbpipe.stages.deferred.map_log import MapLog, warn_of_no_room
 from bbpipe.stages.deferred.wal_spool import SpoolSink, WalSpool
 from bbpipe.stages.filters.configuration import WatchConfiguration
+from bbpipe.stages.filters.control import NoteNonce
 from bbpipe.stages.filters.map_members import MapMembers
 from bbpipe.stages.filters.one_archive import OneArchive
 from bbpipe.stages.filters.pack import Pack
@@ -31,6 +33,9 @@ from bbpipe.stages.filters.wal_release import DeliverAtOnce
 from bbpipe.stages.sinks.chain import Chain
 from bbpipe.stages.transforms.compress import Compress
 from bbpipe.stages.transforms.framing import Framing
+
+if TYPE_CHECKING:
+    from bbpipe.stages.deferred.encrypted_backup import EncryptedBackup
 
 FRAME_BYTES = 2 * MIB
 OUTLET_SHARE = 0.4
@@ -71,6 +76,7 @@ class _Tar(TargetPlan):
         self._store = None if self._location.is_stdio else store_at(self._location.text, plan.job)
         self._outlet = self._choose_outlet()
         self._map_log: MapLog | None = None
+        self._encrypted: EncryptedBackup | None = None
         self._spool: WalSpool | None = None
         """Where the WAL waits, if the outlet takes just one archive."""
 
@@ -79,8 +85,8 @@ class _Tar(TargetPlan):
         if flow.largest_object_bytes is not None:
             self._method = None
         else:
-            encrypted = plan_encryption(self._plan, self._store)
             self._map_log = self._plan_map(flow.lanes + flow.has_session)
+            encrypted = self._encrypted = plan_encryption(self._plan, self._store, self._map_log)
         inlets = self._outlet.connect(flow, OUTLET_SHARE if self._method or flow.has_session else 1, encrypted)
         if inlets.wal:
             inlets = dataclasses.replace(inlets, wal=self._wal_lane(inlets.wal, flow))
@@ -107,7 +113,7 @@ class _Tar(TargetPlan):
         if job.target.verbatim and is_map_a_member(self._method):
             return None
         try:
-            return MapLog(lanes, has_hashes=job.target.range_hashes)
+            return MapLog(lanes, self._plan.hash_seed if job.target.range_hashes else None)
         except OSError as error:
             warn_of_no_room(error, self._plan.warn)
             return None
@@ -187,6 +193,8 @@ class _Tar(TargetPlan):
         chain = chain.behind(partial(Pack, is_framed=is_framed, map_log=self._map_log))
         if self._map_log:
             chain = chain.behind(partial(MapMembers, log=self._map_log, lane=lane))
+            if self._encrypted:
+                chain = chain.behind(partial(NoteNonce, nonce=self._encrypted.nonce))
         return chain.behind(partial(OneArchive, wal=spool)) if self._location.is_stdio else chain
 
     def _watched(self, chain: Chain) -> Chain:

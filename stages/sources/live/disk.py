@@ -3,13 +3,17 @@
 import os
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
+from itertools import tee
 
+from bbpipe.formats.map.tables import HASH_BYTES
+from bbpipe.pgformats.relations import PAGE_BYTES
 from bbpipe.pipeline.context import Context
 from bbpipe.pipeline.errors import RunError, spell
 from bbpipe.pipeline.files import read_if_present
 from bbpipe.pipeline.read_ahead import ReadAhead
 from bbpipe.pipeline.reads import Piece, ReadSettings, Unreadable
-from bbpipe.stages.sources.live.files import ClusterFiles, FileReader
+from bbpipe.stages.comparing.comparison import differing_pages
+from bbpipe.stages.sources.live.files import ClusterFiles, Compared, FileReader, KnownPages
 from bbpipe.stages.sources.live.session import Session
 
 
@@ -69,6 +73,24 @@ class _DiskReader(FileReader):
     def stream(self, pieces: Iterator[Piece], *, checks_pages: bool) -> Iterator[memoryview | Unreadable]:
         self._ahead = self._ahead or ReadAhead(self._path, self._settings, self._context)
         return self._ahead.stream(pieces)
+
+    def compare(self, wanted: Iterator[KnownPages], seed: int) -> Iterator[Compared]:
+        to_read, to_compare = tee(wanted)
+        pieces = (Piece(path, blocks.start * PAGE_BYTES, len(blocks) * PAGE_BYTES) for path, blocks, _ in to_read)
+        views = self.stream(pieces, checks_pages=False)
+        for _, blocks, hashes in to_compare:
+            found, done_bytes = Compared(), 0
+            while done_bytes < len(blocks) * PAGE_BYTES:
+                view = next(views)
+                # What follows a gap is left to the second pass, which also reports any error.
+                if isinstance(view, memoryview) and done_bytes == found.read_pages * PAGE_BYTES:
+                    rest = memoryview(hashes)[found.read_pages * HASH_BYTES :]
+                    found.differing += differing_pages(view, blocks.start + found.read_pages, rest, seed)
+                    found.read_pages += len(view) // PAGE_BYTES
+                    found.received_bytes += len(view)
+                done_bytes += len(view)
+            yield found
+        assert next(views, None) is None
 
 
 def linked_tablespaces(path: bytes) -> dict[int, bytes]:

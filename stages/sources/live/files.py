@@ -6,11 +6,13 @@ Paths are relative to the data directory. Any file may change or go at any time,
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from typing import Any, ClassVar
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, NamedTuple
 
 from bbpipe.pipeline.context import Context
 from bbpipe.pipeline.reads import Piece, Unreadable
 from bbpipe.pipeline.sharing import Mailbox
+from bbpipe.stages.comparing.audit import DifferingPage
 from bbpipe.stages.sources.live.session import Session
 
 MAX_WHOLE_FILE_BYTES, GROWTH_BYTES = 3 << 20, 1 << 20
@@ -18,6 +20,23 @@ MAX_WHOLE_FILE_BYTES, GROWTH_BYTES = 3 << 20, 1 << 20
 
 class WholeFile(Piece, frozen=True, gc=False):
     """A small file that must be read as it is at one moment. `length` is its listed size plus `GROWTH_BYTES`."""
+
+
+class KnownPages(NamedTuple):
+    """Pages of one file, and the hashes that an earlier backup has for them."""
+
+    path: bytes
+    blocks: range
+    hashes: bytes
+
+
+@dataclass
+class Compared:
+    read_pages: int = 0
+    """How many of the first pages could be read."""
+    differing: list[DifferingPage] = field(default_factory=list)
+    """Those among them that have another hash, in their order."""
+    received_bytes: int = 0
 
 
 class FileReader(ABC):
@@ -38,6 +57,10 @@ class FileReader(ABC):
 
         `checks_pages` says that the caller checks each page of a relation against its checksum.
         """
+
+    @abstractmethod
+    def compare(self, wanted: Iterator[KnownPages], seed: int) -> Iterator[Compared]:
+        """One result for each, in order, read well ahead."""
 
     def takes_more(self) -> bool:
         """False while further work is better left to the other lanes."""

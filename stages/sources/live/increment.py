@@ -1,9 +1,8 @@
-"""Decides how much of each file a backup takes: all of it, or for an incremental one, only some blocks."""
+"""Decides by the WAL summaries how much of each file an incremental backup takes."""
 
 from collections.abc import Container
 from dataclasses import dataclass
 
-from bbpipe.pgformats.incremental import encode_header
 from bbpipe.pgformats.relations import PAGE_BYTES, incremental_path, parse_relation_path
 from bbpipe.server.changed_blocks import Changes
 from bbpipe.stages.sources.live.work import WorkItem
@@ -23,5 +22,4 @@ class Increment:
             return
         if path not in self.parent_paths and incremental_path(path) not in self.parent_paths:
             return
-        if header := self.changes.to_read(relation, file.size // PAGE_BYTES):
-            file.header, file.size = encode_header(header), header.file_bytes
+        file.narrow_to(self.changes.to_read(relation, file.size // PAGE_BYTES))

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from bbpipe.contracts.facts import BackupStarted, PagesChecked
 from bbpipe.contracts.roles import Role
+from bbpipe.contracts.sink import FileSink
 from bbpipe.pipeline.context import TICK_SECONDS, Context
 from bbpipe.pipeline.messages import Fact
 from bbpipe.pipeline.sharing import Mailbox
@@ -15,7 +16,8 @@ from bbpipe.stages.sources.live.copier import Copier, CopySettings
 from bbpipe.stages.sources.live.files import ClusterFiles, FileReader
 from bbpipe.stages.sources.live.inventory import Copied
 from bbpipe.stages.sources.live.pages import PageCheck
-from bbpipe.stages.sources.live.work import Task
+from bbpipe.stages.sources.live.survey import Survey, SurveyListed
+from bbpipe.stages.sources.live.work import Task, WorkList
 
 
 class WorkListed(Fact, frozen=True):
@@ -31,29 +33,28 @@ class ReadLane(Stage):
     files: ClusterFiles
     settings: CopySettings
     results: Mailbox[Copied]
+    survey: Survey | None
     in_turns: bool
     sink: Chain
     role: Role = Role.READ
 
     def run(self, context: Context) -> None:
         reader, sink = self.files.lane_reader((self.number or 1) - 1, context), self.sink.build(context)
+        if survey := self.survey:
+            for tasks in _shares(survey.work, context.wait(SurveyListed).tasks, reader, sink, context):
+                survey.compare(tasks, reader, context)
         listed = context.wait(WorkListed)
         pages = PageCheck(reader, context.wait(BackupStarted).lsn, context) if context.latest(PagesChecked) else None
         copier = Copier(self.settings, reader, sink, pages, context)
-        self._copy(copier, reader, context)
-        while self.settings.work.has_more(listed.tasks):
-            # Other lanes may be waiting for a file that this one has begun.
-            sink.pause()
-            with context.timed(context.starved):
-                time.sleep(TICK_SECONDS)
-            self._copy(copier, reader, context)
+        for tasks in _shares(self.settings.work, listed.tasks, reader, sink, context):
+            self._copy(copier, tasks, context)
         sink.finish()
         reader.close()
 
-    def _copy(self, copier: Copier, reader: FileReader, context: Context) -> None:
-        """Copy tasks while the reader takes them. The parts of one file are reported to the session in one message."""
+    def _copy(self, copier: Copier, tasks: Iterator[Task], context: Context) -> None:
+        """The parts of one file are reported to the session in one message."""
         unsent: Copied | None = None
-        for task, given in copier.copy(self._tasks(reader), in_turns=self.in_turns):
+        for task, given in copier.copy(tasks, in_turns=self.in_turns):
             copied = Copied.of(task, given, is_spoiled=context.spoiled)
             if unsent and unsent.batch == copied.batch:
                 unsent.add(copied)
@@ -64,6 +65,20 @@ class ReadLane(Stage):
         if unsent:
             self.results.send(unsent, context)
 
-    def _tasks(self, reader: FileReader) -> Iterator[Task]:
-        while reader.takes_more() and (task := self.settings.work.take_task()):
+
+def _shares(
+    work: WorkList, count: int, reader: FileReader, sink: FileSink, context: Context
+) -> Iterator[Iterator[Task]]:
+    """Yield runs of tasks until all `count` are taken. A run ends when the reader wants no more for now."""
+
+    def share() -> Iterator[Task]:
+        while reader.takes_more() and (task := work.take_task()):
             yield task
+
+    yield share()
+    while work.has_more(count):
+        # Other lanes may be waiting for a file that this one has begun.
+        sink.pause()
+        with context.timed(context.starved):
+            time.sleep(TICK_SECONDS)
+        yield share()

@@ -2,9 +2,9 @@
 
 import time
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Literal, TypeVar
 
 from bbpipe.contracts.directives import TurnBegins
 from bbpipe.contracts.facts import (
@@ -45,17 +45,21 @@ from bbpipe.server.commands import describe_cluster
 from bbpipe.server.history import MissingHistory
 from bbpipe.server.landmark import await_wal_connection
 from bbpipe.server.lineage.proof import require_same_postmaster
+from bbpipe.stages.comparing.audit import Audited
 from bbpipe.stages.sinks.chain import Chain
 from bbpipe.stages.sources.live.cluster import LiveCluster
 from bbpipe.stages.sources.live.copier import Copier, CopySettings, Given
 from bbpipe.stages.sources.live.increment import Increment
 from bbpipe.stages.sources.live.inventory import Copied, Inventory
 from bbpipe.stages.sources.live.lane import WorkListed
+from bbpipe.stages.sources.live.survey import Survey, SurveyListed
 from bbpipe.stages.sources.live.wal import WalFetcher
 from bbpipe.stages.sources.live.walk import DataDirectory
-from bbpipe.stages.sources.live.work import WorkList
+from bbpipe.stages.sources.live.work import WorkItem, WorkList
 from bbpipe.stages.verdicts.stall import bounded_stall
 from bbpipe.workdir.delta.present import Present
+
+Message = TypeVar("Message")
 
 _USUAL_FOLDERS = (b"log", b"pg_log", b"conf.d")
 """Any other folder may hold an extension's data."""
@@ -78,10 +82,14 @@ class LeadLive(Stage):
     in_turns: bool
     """Whether the target packs the files. The session then gives the configuration files, and the tablespace map."""
     posts_conninfo: bool
+    parent_start: WalPoint | None
+    """The start of the backup that an incremental one builds on."""
     parent: Listing | None
-    """The manifest of the backup that an incremental one builds on."""
+    """That backup's manifest, if the WAL summaries are to say what has changed."""
+    survey: Survey | None
+    """It is set if the pages are to be compared instead."""
     judged_postmaster: str | None
-    """The postmaster that the planner has held against that backup."""
+    """The postmaster that the planner has held against the parent, if the backup relies on that."""
     present: Present | None
     """The target directory's files, if they are to be compared."""
     takes_other_files: bool
@@ -104,7 +112,7 @@ class LeadLive(Stage):
             session.hold_wal()
         session.connection.relay_login_warnings(context)
         context.post(describe_cluster(session.connection))
-        if self.parent:
+        if self.judged_postmaster:
             require_same_postmaster(session.connection, self.judged_postmaster)
         if self.posts_conninfo:
             context.post(PrimaryConninfo(session.connection.standby_conninfo()))
@@ -161,15 +169,25 @@ class LeadLive(Stage):
             "SELECT greatest(timeline_id, min_recovery_end_timeline) "
             "FROM pg_control_checkpoint(), pg_control_recovery()"
         )
-        label = with_incremental_lines(stopped.label, self.parent.summary.start) if self.parent else stopped.label
+        label = stopped.label
+        if self.parent_start:
+            label = with_incremental_lines(label, self.parent_start, session.major)
         return label, self.cluster.history(int(newest)).ranges(start, stopped.lsn)
 
     def _copy_files(self, start: WalPoint, history: History, tablespaces: dict[int, bytes]) -> None:
         cluster, context, work = self.cluster, self._context, self.settings.work
         own_work = WorkList(replace(work.division, splits=False))
-        sizes = self._list(tablespaces, self._increment(start, history), own_work)
+        files = self._walk(tablespaces, self._increment(start, history), sizes := Counter[int]())
+        if self.survey:
+            for file in files:
+                self.survey.work.add(file)
+            self._announce(start, tablespaces, sizes)
+            self._await_survey(self.survey)
+            self._list(self.survey.narrowed_files(), own_work)
+        else:
+            self._list(files, own_work)
+            self._announce(start, tablespaces, sizes)
         tasks = work.close()
-        self._announce(start, tablespaces, sizes if self.estimate_size else Counter())
         if self.verify_pages and cluster.control.checksum_version:
             context.post(PagesChecked(self.allows_damage))
         context.post(WorkListed(tasks))
@@ -192,9 +210,11 @@ class LeadLive(Stage):
         with connection.patiently():
             return Increment(summaries.read_changes(connection, history, spans, self._context), self.parent)
 
-    def _list(self, tablespaces: dict[int, bytes], increment: Increment | None, own_work: WorkList) -> Counter[int]:
-        """Fill the lists, and give the size of each archive."""
-        cluster, sizes = self.cluster, Counter[int]()
+    def _walk(
+        self, tablespaces: dict[int, bytes], increment: Increment | None, sizes: Counter[int]
+    ) -> Iterator[WorkItem]:
+        """Yield the files, and add up the size of each archive if that is wanted."""
+        cluster = self.cluster
         major, catalog_version, left_out = cluster.session.major, cluster.control.catalog_version, list[bytes]()
         leave_out = None if self.takes_other_files else left_out.append
         directory = DataDirectory(cluster.files, major, catalog_version, tablespaces, self._context.warn, leave_out)
@@ -206,12 +226,16 @@ class LeadLive(Stage):
                 increment.narrow(file)
             if self.present:
                 self.present.expect(file.entry().manifest_path)
-            sizes[file.archive] += file.size
-            is_own = self.in_turns and may_be_configuration(file.entry())
-            (own_work if is_own else self.settings.work).add(file)
+            if self.estimate_size:
+                sizes[file.archive] += file.size
+            yield file
         if folders := ", ".join(shown(path) for path in left_out if path not in _USUAL_FOLDERS):
             self._context.notice(f"these folders of the source are not PostgreSQL's own, and are not copied: {folders}")
-        return sizes
+
+    def _list(self, files: Iterator[WorkItem], own_work: WorkList) -> None:
+        for file in files:
+            is_own = self.in_turns and may_be_configuration(file.entry())
+            (own_work if is_own else self.settings.work).add(file)
 
     def _announce(self, start: WalPoint, tablespaces: dict[int, bytes], sizes: Counter[int]) -> None:
         status = self.cluster.files.status(b".")
@@ -221,17 +245,30 @@ class LeadLive(Stage):
         self._context.post(BackupStarted(start.lsn, start.timeline, spaces, sizes[MAIN] or None, directory_mode))
         self._context.post(Phase(Step.COPYING))
 
+    def _await_survey(self, survey: Survey) -> None:
+        tasks, audited = survey.work.close(), Audited()
+        self._context.post(SurveyListed(tasks))
+        while tasks:
+            for report in self._mail(survey.reports):
+                tasks, audited = tasks - report.tasks, audited.joined(report.audited)
+        if survey.comparison.audit:
+            audited.announce(self._context)
+
     def _await_lanes(self) -> None:
-        """Meanwhile, the loss of the session fails the run at once."""
-        files, context = self.cluster.files, self._context
         while not self._inventory.is_complete:
-            if not (self._wal and self._wal.take_finished()):
-                await_mail([self.results, *filter(None, [files.requests])], context)
-            self.cluster.session.connection.notice_loss(0)
-            files.serve()
-            while copied := self.results.take():
-                context.spoiled |= copied.is_spoiled
+            for copied in self._mail(self.results):
+                self._context.spoiled |= copied.is_spoiled
                 self._inventory.take(copied)
+
+    def _mail(self, mailbox: Mailbox[Message]) -> Iterator[Message]:
+        """Serve the lanes for a moment, and give what they have sent. The loss of the session fails the run at once."""
+        files = self.cluster.files
+        if not (self._wal and self._wal.take_finished()):
+            await_mail([mailbox, *filter(None, [files.requests])], self._context)
+        self.cluster.session.connection.notice_loss(0)
+        files.serve()
+        while message := mailbox.take():
+            yield message
 
     def _put(self, path: bytes, content: bytes, modified_seconds: float) -> None:
         entry = Entry(MAIN, Kind.FILE, path, len(content), self._mode, modified_seconds=modified_seconds)

@@ -15,6 +15,7 @@ from typing import NamedTuple
 import msgspec
 
 from bbpipe.pgformats.archives import Entry
+from bbpipe.pgformats.incremental import IncrementalHeader, encode_header
 from bbpipe.pgformats.relations import incremental_path
 from bbpipe.pgformats.tar import BLOCK_BYTES, Kind
 from bbpipe.pipeline._native import memory_file
@@ -43,6 +44,11 @@ class WorkItem(msgspec.Struct, array_like=True, gc=False):
         """The file under the name that it has on the server."""
         kind = Kind.FILE if self.is_file else Kind.DIRECTORY
         return Entry(self.archive, kind, self.path, self.size, self.mode, modified_seconds=self.modified_seconds)
+
+    def narrow_to(self, header: IncrementalHeader | None) -> None:
+        """Take only the blocks that the header lists, if there is one."""
+        if header:
+            self.header, self.size = encode_header(header), header.file_bytes
 
     def stored_entry(self) -> Entry:
         entry = self.entry()

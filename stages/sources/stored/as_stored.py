@@ -8,7 +8,7 @@ from bbpipe.pgformats.archives import MANIFEST, MANIFEST_NAME, STORED, UNKNOWN_S
 from bbpipe.pgformats.tar import Kind
 from bbpipe.pipeline.reads import Piece, ReadSettings, Unreadable
 from bbpipe.repository.backup import Backup
-from bbpipe.repository.names import STORED_MANIFEST_NAME, decrypted_name
+from bbpipe.repository.names import STORED_MANIFEST_NAME, is_backup_content
 from bbpipe.stages.sources.stored.intake import Intake
 from bbpipe.stages.sources.stored.read import Input
 
@@ -23,7 +23,7 @@ class AsStored(Input):
     def give(self, sink: FileSink, intake: Intake) -> None:
         backup, record, context = self.backup, self.backup.record, intake.context
         assert record
-        names = [*filter(decrypted_name, sorted(backup.items)), STORED_MANIFEST_NAME]
+        names = [*filter(is_backup_content, sorted(backup.items)), STORED_MANIFEST_NAME]
         pieces = [Piece(name.encode(), 0, backup.items[name].size) for name in names]
         total_bytes = sum(piece.length for piece in pieces)
         context.post(BackupStarted(record.start.lsn, record.start.timeline, [], total_bytes, 0o700))

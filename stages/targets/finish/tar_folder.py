@@ -56,7 +56,7 @@ class TarFolderLayout(Layout):
             if not exists(path):
                 raise lost_archive(os.fsdecode(self.site.path), os.fsdecode(os.path.basename(path)))
         if self.encrypted:
-            self._add_manifests(self.encrypted, context)
+            self._add_last_objects(self.encrypted, context)
         else:
             self.site.add_record(archive_sizes(self.claimant.store.items()), context, syncer)
         # pg_verifybackup refuses a folder that holds anything else, so the claim goes first.
@@ -65,7 +65,7 @@ class TarFolderLayout(Layout):
 
     def leave_unfinished(self, context: Context) -> None:
         if self.encrypted:
-            self._add_manifests(self.encrypted, context)
+            self._add_last_objects(self.encrypted, context)
         # With the claim, the next run would remove the files.
         self.claimant.release()
         self.site.explain_unpublished(self._unfinished(), context)
@@ -76,10 +76,10 @@ class TarFolderLayout(Layout):
             self.claimant.release()
         self.site.undo(facts, tell)
 
-    def _add_manifests(self, encrypted: "EncryptedBackup", context: Context) -> None:
+    def _add_last_objects(self, encrypted: "EncryptedBackup", context: Context) -> None:
         items = {name.removesuffix(UNFINISHED_SUFFIX): item for name, item in self.claimant.store.items().items()}
         mode = context.wait(BackupStarted).directory_mode & 0o666
-        for name, content in encrypted.manifests(items, context).items():
+        for name, content in encrypted.last_objects(items, context):
             self.site.add_file(name.encode() + UNFINISHED, content, mode, syncs=self.syncs)
 
     def _unfinished(self) -> list[bytes]:

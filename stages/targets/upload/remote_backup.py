@@ -14,7 +14,6 @@ from bbpipe.pipeline.errors import RunError, UsageError, spell
 from bbpipe.pipeline.messages import Alone, Facts, Notice, RunEnded, Signalled, handle_stop_signals
 from bbpipe.repository.claim import remove_unfinished
 from bbpipe.repository.names import (
-    ENCRYPTED_MANIFEST_NAME,
     STORED_MANIFEST_NAME,
     UNFINISHED_MANIFEST_NAME,
     is_backup_content,
@@ -79,9 +78,11 @@ class RemoteBackup:
         since = time.monotonic()
         may_commit = context.may_commit()
         if self.encrypted:
-            manifests = self.encrypted.manifests(self._checked_items(context), context)
-            self.store.put(ENCRYPTED_MANIFEST_NAME, manifests[ENCRYPTED_MANIFEST_NAME])
-            manifest = manifests[STORED_MANIFEST_NAME]
+            for name, content in self.encrypted.last_objects(self._checked_items(context), context):
+                if name == STORED_MANIFEST_NAME:
+                    manifest = content
+                else:
+                    self.store.put(name, content)
         elif may_commit:
             if not manifest.seek(0, os.SEEK_END):
                 message = f"a backup in {self.store.location} needs a manifest, and this one has none"

@@ -123,7 +123,7 @@ def test_lanes_may_share_a_file_and_its_header_and_end_their_turns_in_any_order(
         (Entry(MAIN, Kind.FILE, b"base/1/INCREMENTAL.9", 13, 0o600), b"only the name"),
         (Entry(16385, Kind.FILE, b"late", PAGE_BYTES, 0o600), bytes(PAGE_BYTES)),
     ]
-    log = MapLog(2, has_hashes=True)
+    log = MapLog(2, seed=1)
     for lane in (1, 0):
         sink = MapMembers(Discard(context), context, log=log, lane=lane)
         for number in range(lane, len(turns), 2):

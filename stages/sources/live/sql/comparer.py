@@ -6,13 +6,11 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
-from bbpipe.pgformats.errors import FormatError, shown
 from bbpipe.pgformats.relations import PAGE_BYTES
 from bbpipe.pipeline.context import Context
-from bbpipe.pipeline.errors import DamageError
 from bbpipe.pipeline.quantities import MIB
 from bbpipe.pipeline.reads import Piece
-from bbpipe.server.file_reads import IN_FLIGHT_HINT, Chunk
+from bbpipe.server.file_reads import Chunk, judging_answer
 from bbpipe.server.page_hashes import PageHash, apply_difference
 from bbpipe.workdir.delta.own_pages import LentPages, OwnPages
 
@@ -70,12 +68,8 @@ class Comparer:
         self._lent.lend(chunk.path, chunk.offset, own)
         if answer is None or not chunk.hashes:
             return answer
-        try:
+        with judging_answer(chunk.path):
             return apply_difference(_whole_pages(own), answer, chunk.length)
-        except FormatError as error:
-            raise DamageError(
-                f"the server's answer for {shown(chunk.path)} is damaged: {error}", IN_FLIGHT_HINT
-            ) from None
 
     def close(self) -> None:
         self._own.close()

@@ -22,6 +22,7 @@ from bbpipe.server.connection import Connection
 from bbpipe.server.endpoint import Endpoint
 from bbpipe.server.errors import BAD_ENCODING, ServerError
 from bbpipe.server.file_reads import IN_FLIGHT_HINT, FileQuery, call_despite_conflicts, read_failure
+from bbpipe.server.page_hashes import PageHash
 from bbpipe.server.transport import heed_mptcp, transport_on
 from bbpipe.stages.sources.live.files import ClusterFiles, FileReader
 from bbpipe.stages.sources.live.session import Session
@@ -68,6 +69,7 @@ class SqlFiles(ClusterFiles):
         window_bytes: int,
         wants_check: bool,
         streams_wal: bool,
+        page_hash: PageHash | None,
         comparing: Comparing | None,
         fast_checkpoint: bool,
         accepted: Collection[str],
@@ -81,6 +83,7 @@ class SqlFiles(ClusterFiles):
             endpoint=endpoint,
             window_bytes=window_bytes,
             wants_check=wants_check,
+            page_hash=page_hash,
             comparing=comparing,
             lender=lender,
             are_connected=anonymous_shared_memory(lanes),

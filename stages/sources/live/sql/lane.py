@@ -14,6 +14,7 @@ from bbpipe.server.endpoint import Endpoint
 from bbpipe.server.errors import CANCELLED, CONFLICT_WITH_RECOVERY, ServerError
 from bbpipe.server.file_reads import MAX_CHUNK_BYTES, Chunk, FileQuery
 from bbpipe.server.landmark import two_servers
+from bbpipe.server.page_hashes import PageHash
 from bbpipe.server.sql import connect_for_sql
 from bbpipe.server.transport import heed_mptcp, transport_on
 from bbpipe.stages.sources.live.sql.comparer import Comparer, Comparing
@@ -46,14 +47,15 @@ class Connections:
     endpoint: Endpoint
     window_bytes: int
     wants_check: bool
+    page_hash: PageHash | None
+    """It is set if the server is to compare pages, with a directory's or with a backup's."""
     comparing: Comparing | None
     lender: Lender
     are_connected: memoryview
     """A flag for each lane, in shared memory."""
 
     def query_for(self, connection: Connection) -> FileQuery:
-        page_hash = self.comparing.page_hash if self.comparing else None
-        return replace(FileQuery.suiting(connection, wants_check=self.wants_check), page_hash=page_hash)
+        return replace(FileQuery.suiting(connection, wants_check=self.wants_check), page_hash=self.page_hash)
 
 
 class LaneReader(SqlReader):

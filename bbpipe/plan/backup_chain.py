@@ -57,6 +57,7 @@ def find_chain(plan: Plan, *, with_ancestors: bool) -> list[KnownBackup]:
         plan.notice(f"the chain is {', '.join(backup.location for backup in chain)}")
     _require_page_checksums(chain)
     plan.damaged_pages = next((each.damaged_pages for each in chain if each.damaged_pages is not None), None)
+    plan.take_seed(chain[-1].record)
     plan_recovery(plan, goal, recovery.cluster, route)
     hold_chain(plan, chain)
     return chain

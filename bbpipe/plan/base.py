@@ -41,6 +41,7 @@ from bbpipe.workdir.workdir import Approach, Sequel, Workdir
 if TYPE_CHECKING:
     from bbpipe.plan.parent import Parent
     from bbpipe.repository.place import Place
+    from bbpipe.repository.record import BackupRecord
     from bbpipe.repository.wal.surviving import SurvivingWal
     from bbpipe.server.endpoint import Endpoint
 
@@ -141,6 +142,11 @@ class Plan:
             self.notice("io_uring has corrupted files on FUSE filesystems; using threads instead")
             return "threads"
         return self.job.io.engine
+
+    def take_seed(self, record: "BackupRecord | None") -> None:
+        """Hash pages as the backup does that the job copies or builds on."""
+        if record and record.hash_seed is not None:
+            self.hash_seed = record.hash_seed
 
     def notice(self, text: str, hint: str | None = None) -> None:
         self.notices.append(Notice("notice", text, hint))

@@ -98,7 +98,7 @@ def _named(plan: Plan, location: str) -> Parent:
         candidate.chain = _chain_at_hand(candidate.backup) if may_compare else [KnownBackup.of(candidate.backup)]
         if is_stored and may_compare:
             hold_chain(plan, candidate.chain)
-    _take_seed(plan, candidate)
+    plan.take_seed(candidate.record)
     with look_at_server(plan) as server:
         if may_compare:
             parent = _hold_against(plan, candidate, server, must_compare=source.compare, is_named=True)
@@ -155,7 +155,7 @@ def _latest(plan: Plan) -> Parent | None:
             hold_chain(plan, chain := catalog.chain(backup))
             candidate = Candidate.read(backup.stored.store, STORED_MANIFEST_NAME)
             candidate.chain = chain
-            _take_seed(plan, candidate)
+            plan.take_seed(candidate.record)
             is_due = _is_older(candidate.reading.seconds, plan.job.source.compare_after_days)
             must_compare = plan.job.source.compare or is_due is not None
             parent = _hold_against(plan, candidate, server, must_compare=must_compare, is_named=False)
@@ -190,11 +190,6 @@ def _is_older(since_seconds: float, days: float | None) -> str | None:
     if days is not None and max(0, age_seconds) >= days * DAY_SECONDS:
         return f"{max(0, age_seconds) / DAY_SECONDS:.1f} days old"
     return None
-
-
-def _take_seed(plan: Plan, candidate: Candidate) -> None:
-    if candidate.record and candidate.record.hash_seed is not None:
-        plan.hash_seed = candidate.record.hash_seed
 
 
 def _hold_against(plan: Plan, candidate: Candidate, server: Server, *, must_compare: bool, is_named: bool) -> Parent:

@@ -49,7 +49,7 @@ def test_change_that_an_earlier_backup_missed_is_reported_and_mended(way, checks
     change_unseen(source, "DELETE FROM t WHERE id IN (1, 20000)")
     assert not bbpipe("backup", source.dsn, place / "3", LATEST, "--json").report["compared"]
     bbpipe("restore", place / "3", workdir / "wrong")
-    assert new_cluster.adopt(workdir / "wrong").digest() != source.digest()
+    assert new_cluster.adopt(workdir / "wrong").value("SELECT count(*) FROM t") == 50_000
 
     result = bbpipe("backup", source.dsn, place / "4", "--compare", "--json", *way)
     [facts] = missed(result)

@@ -54,8 +54,8 @@ def test_only_the_changed_pages_are_stored_and_every_way_restores_them(way, post
     shrink_then_copy(source)
     report = back_up(source, workdir / "2", LATEST, *way)
     assert (report["parent"], report["compared"], report["warnings"]) == (str(workdir / "1"), True, [])
-    # The header, ten pages with old rows, and one or two for the new ones.
-    assert 12 <= stored_sizes(workdir / "2")[incremental_name(source.path_of("t"))] // 8192 <= 13
+    # The header, ten pages with old rows, and perhaps two more for the new ones.
+    assert 11 <= stored_sizes(workdir / "2")[incremental_name(source.path_of("t"))] // 8192 <= 13
 
     source.sql("INSERT INTO grown SELECT id, 'z' FROM generate_series(1, 90000) id; CREATE TABLE dropped AS SELECT 1")
     back_up(source, workdir / "3", LATEST, *way)

@@ -48,7 +48,7 @@ def _steps(bottleneck: str, job: Job, transport: Transport | None, source_type: 
         case "data directory":
             yield "its disks are the limit, so try a larger io.read_size"
             if job.kind.makes_archives and not source.incremental_from:
-                yield "incremental backups read less"
+                yield "incremental backups by WAL summaries read less"
         case "compress":
             yield "give it more CPUs with io.compressors"
             yield from _lighter_compression(target.compression or "")

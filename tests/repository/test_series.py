@@ -175,14 +175,16 @@ def test_incremental_that_may_lack_rows_is_refused_before_it_is_taken(postgres, 
     source = new_cluster()
     bbpipe("backup", source.dsn, workdir / "full")
     source.set_hba("host replication all 127.0.0.1/32 trust", "local replication all trust")
-    arguments = [f"--incremental-from={workdir}/full", "--json"]
+    # With the manifest alone, there is nothing to compare with.
+    (workdir / "saved").write_bytes((workdir / "full/backup_manifest").read_bytes())
+    arguments = [f"--incremental-from={workdir}/saved", "--json"]
     refused = bbpipe("backup", source.dsn, workdir / "a", *arguments, check=False)
     assert (refused.returncode, codes(refused)) == (1, ["may-lack-rows"])
     assert not (workdir / "a").exists()
     assert follow_choice(refused, 0).report["parent"] is None
 
     accepted = follow_choice(bbpipe("backup", source.dsn, workdir / "b", *arguments, check=False), 1)
-    assert (accepted.report["parent"], codes(accepted)) == (f"{workdir}/full", ["may-lack-rows"])
+    assert (accepted.report["parent"], codes(accepted)) == (str(workdir), ["may-lack-rows"])
 
     options = ["-d", source.dsn, "-D", workdir / "c", "-c", "fast", "-i", workdir / "full/backup_manifest"]
     assert "may lack rows" in bbpipe(*options, program="bbpipe-basebackup").stderr

@@ -1,4 +1,4 @@
-"""A backup builds only on an ancestor of the server, and a directory keeps its files only if it is one."""
+"""Summaries are applied only to an ancestor of the server, and a directory keeps its files only if it is one."""
 
 import os
 import shutil
@@ -82,7 +82,7 @@ def test_each_backup_records_who_it_is(kind, target, postgres, source, workdir):
 @SOURCES
 @pytest.mark.parametrize("keeps_wal", [True, False])
 @pytest.mark.slow
-def test_backup_from_an_abandoned_history_is_not_built_on(kind, keeps_wal, postgres, source, revive, workdir):
+def test_backup_from_an_abandoned_history_is_only_compared_with(kind, keeps_wal, postgres, source, revive, workdir):
     place = workdir / "place"
     bbpipe("backup", source.dsn, place / "1", kind)
     source.sql("DELETE FROM t WHERE id > 3000")
@@ -92,11 +92,13 @@ def test_backup_from_an_abandoned_history_is_not_built_on(kind, keeps_wal, postg
     pass_segments(revived, 3)
     if not keeps_wal:
         forget_wal(revived)
-    for parent in (place / "2", shutil.copy(place / "2/backup_manifest", workdir / "saved")):
-        refused = bbpipe("backup", revived.dsn, workdir / "no", kind, f"--incremental-from={parent}", check=False)
-        assert (refused.returncode, "does not descend" in refused.stderr) == (1, True)
-    result = bbpipe("backup", revived.dsn, place / "3", kind, LATEST, "--json")
-    assert (result.report["parent"], "taking a full backup: the server does not" in result.stderr) == (None, True)
+    saved = shutil.copy(place / "2/backup_manifest", workdir / "saved")
+    refused = bbpipe("backup", revived.dsn, workdir / "no", kind, f"--incremental-from={saved}", check=False)
+    assert (refused.returncode, "does not descend" in refused.stderr) == (1, True)
+    for path, parent in ((workdir / "named", place / "2"), (place / "3", "latest")):
+        result = bbpipe("backup", revived.dsn, path, kind, f"--incremental-from={parent}", "--json")
+        assert result.report["compared"]
+        assert "comparing all pages: the server does not descend" in result.stderr
     assert_place_restores(postgres, place, revived)
 
 
@@ -113,8 +115,10 @@ def test_two_backups_with_the_same_lsns_are_told_apart(keeps_wal, postgres, sour
     assert bbpipe("backup", revived.dsn, place / "3", "--json").report["start_lsn"] == abandoned["start_lsn"]
     if not keeps_wal:
         forget_wal(revived.start())
-    assert bbpipe("backup", revived.dsn, workdir / "no", f"--incremental-from={place}/2", check=False).returncode == 1
-    assert "warning" not in bbpipe("backup", revived.dsn, place / "4", f"--incremental-from={place}/3").stderr
+    assert bbpipe("backup", revived.dsn, workdir / "other", f"--incremental-from={place}/2", "--json").report[
+        "compared"
+    ]
+    assert not bbpipe("backup", revived.dsn, place / "4", f"--incremental-from={place}/3", "--json").report["compared"]
     assert "does not build on" in bbpipe("verify", place / "2", place / "4", check=False).stderr
     assert_place_restores(postgres, place, revived)
 
@@ -144,7 +148,7 @@ def test_ordinary_life_costs_no_full_backup(kind, event, postgres, source, workd
         source.start()
     forget_wal(source)
     result = bbpipe("backup", source.dsn, workdir / "place/2", kind, LATEST, "--json")
-    assert (result.report["parent"], "warning" in result.stderr) == (f"{workdir}/place/1", False), result.stderr
+    assert (result.report["compared"], "warning" in result.stderr) == (False, False), result.stderr
     assert_place_restores(postgres, workdir / "place", source)
 
 
@@ -164,7 +168,7 @@ def test_snapshot_with_all_summaries_up_to_the_parents_start(moment, postgres, s
     reverted = new_cluster.adopt(workdir / "snapshot")
     pass_segments(reverted, 2)
     forget_wal(reverted)
-    assert bbpipe("backup", reverted.dsn, place / "3", LATEST, "--json").report["parent"] is None
+    assert bbpipe("backup", reverted.dsn, place / "3", LATEST, "--json").report["compared"]
     assert_place_restores(postgres, place, reverted)
 
 
@@ -178,29 +182,32 @@ def test_parent_without_a_record(postgres, source, revive, workdir):
     source.run("pg_basebackup", "-D", place / "stock", "-Ft", "-cfast", "-N")
     source.sql("SELECT pg_create_physical_replication_slot('holds', true)")
     named = f"--incremental-from={place}/stock"
-    assert "warning" not in bbpipe("backup", source.dsn, workdir / "proved", named).stderr
+    assert not bbpipe("backup", source.dsn, workdir / "proved", named, "--json").report["compared"]
 
     twin = revive(workdir / "base")
     twin.sql("SELECT pg_create_physical_replication_slot('holds', true)")
     twin.run("pg_basebackup", "-t", "blackhole", "-Xnone", "-cfast")
-    assert "other WAL" in bbpipe("backup", twin.dsn, workdir / "no", named, check=False).stderr
+    assert "other WAL" in bbpipe("backup", twin.dsn, workdir / "compared", named).stderr
 
     source.sql("SELECT pg_drop_replication_slot('holds')")
     forget_wal(source)
-    assert "nothing shows" in bbpipe("backup", source.dsn, place / "doubtful", named, DESPITE_DOUBT).stderr
+    assert "nothing shows" in bbpipe("backup", source.dsn, workdir / "unproved", named).stderr
+    bbpipe("verify", place / "stock", workdir / "unproved")
+    saved = shutil.copy(place / "stock/backup_manifest", workdir / "saved")
+    bbpipe("backup", source.dsn, place / "doubtful", f"--incremental-from={saved}", DESPITE_DOUBT)
     assert "may lack rows" in bbpipe("verify", place, check=False).stderr
     result = bbpipe("backup", source.dsn, place / "next", LATEST, "--json")
-    assert (result.report["parent"], "doubtful may lack rows" in result.stderr) == (None, True)
+    assert (result.report["parent"], "a backup that may lack rows" in result.stderr) == (None, True)
 
 
 @needs_17
-def test_latest_takes_no_incremental_that_cannot_be_checked_and_builds_on_none(source, workdir):
+def test_latest_applies_summaries_neither_to_an_unchecked_backup_nor_unchecked(source, workdir):
     bbpipe("backup", source.dsn, workdir / "1")
     source.run("pg_basebackup", "-D", workdir / "2", "-Ft", "-cfast", "-N", "-i", workdir / "1/backup_manifest")
-    assert "2 may lack rows" in bbpipe("backup", source.dsn, workdir / "3", LATEST).stderr
+    assert "a backup that may lack rows" in bbpipe("backup", source.dsn, workdir / "3", LATEST).stderr
     source.set_hba("host replication all 127.0.0.1/32 trust")
     assert "no SQL access" in bbpipe("backup", source.dsn, workdir / "4", LATEST).stderr
-    assert [row["incremental"] for row in bbpipe("list", workdir, "--json").report] == [False, True, False, False]
+    assert [row["incremental"] for row in bbpipe("list", workdir, "--json").report] == [False, True, False, True]
 
 
 @pytest.mark.slow

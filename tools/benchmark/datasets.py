@@ -24,7 +24,6 @@ FILL_SETTINGS = {
     "max_wal_size": "4GB",
     "max_parallel_workers": 0,
     "full_page_writes": "off",
-    "summarize_wal": "off",
     "wal_recycle": "off",
     "wal_init_zero": "off",
 }
@@ -158,17 +157,18 @@ def data_directory(postgres: Postgres, dataset: Dataset, cache: Path) -> Path:
             with Cluster.create(postgres, datadir, SETTINGS) as cluster:
                 cluster.enable_tls()
                 cluster.stop()
-        with Cluster.adopt(postgres, datadir, FILL_SETTINGS) as cluster:
+        unsummarized = {"summarize_wal": "off"} if postgres.major >= 17 else {}
+        with Cluster.adopt(postgres, datadir, FILL_SETTINGS | unsummarized) as cluster:
             dataset.fill(cluster)
             cluster.stop()
 
     return cached(cache / f"pg{postgres.major}-{dataset.name}", build) / "data"
 
 
-def change_blocks(cluster: Cluster, share: float) -> int:
+def change_blocks(cluster: Cluster, share: float, seed: int = 0) -> int:
     """Touches scattered pages of shop's tables, until that share of the cluster has changed. Gives their bytes.
 
-    A row lock changes its page and nothing else, and a larger share takes in the pages of a smaller one.
+    A row lock changes its page and nothing else, and with one seed a larger share takes in the pages of a smaller one.
     """
     tables = ("orders", "items")
     pages = [
@@ -176,12 +176,13 @@ def change_blocks(cluster: Cluster, share: float) -> int:
         for table in tables
         for page in range(cluster.value("SELECT pg_relation_size(%s)", [table]) // PAGE_BYTES)
     ]
-    random.Random(0).shuffle(pages)
+    random.Random(seed).shuffle(pages)
     chosen = sorted(pages[: int(share * cluster.value("SELECT pg_database_size('postgres')") / PAGE_BYTES)])
     for table in tables:
         rows = [f"({page},1)" for owner, page in chosen if owner == table]
         cluster.sql(f"SELECT count(*) FROM (SELECT FROM {table} WHERE ctid = ANY(%s::tid[]) FOR UPDATE) AS t", [rows])
     cluster.sql("CHECKPOINT")
-    summarized = "SELECT summarized_lsn >= redo_lsn FROM pg_get_wal_summarizer_state(), pg_control_checkpoint()"
-    wait_until(lambda: cluster.value(summarized), "the WAL summarizer")
+    if cluster.value("SELECT current_setting('summarize_wal', true) = 'on'"):
+        summarized = "SELECT summarized_lsn >= redo_lsn FROM pg_get_wal_summarizer_state(), pg_control_checkpoint()"
+        wait_until(lambda: cluster.value(summarized), "the WAL summarizer")
     return len(chosen) * PAGE_BYTES

@@ -14,6 +14,11 @@ class Loopback:
     def __init__(self, bits_per_second: int) -> None:
         self._shape = ["tbf", "rate", f"{bits_per_second}bit", "burst", "256kb", "latency", "20ms"]
 
+    def carried_bytes(self) -> int:
+        """All that has crossed it so far, both ways and with the packets' headers."""
+        with open("/proc/thread-self/net/dev") as table:
+            return next(int(line.split()[1]) for line in table if line.split()[0] == "lo:")
+
     @contextmanager
     def slowed(self) -> Iterator[None]:
         """All connections and both directions share the rate. Packets are of 64 KiB, so headers take next to none."""

@@ -69,7 +69,7 @@ def _usages(bench: Bench, files: int) -> dict[str, _Usage]:
     usages = {}
     with tmpfs(8 << 30) as home, replace(bench, cache=home).server(datasets.loose_files(files)) as source:
         for job in _jobs(plain_dsn(source), home, files):
-            peak = _Peak()
+            peak = Peak()
             run = bbpipe(*job.arguments, watch=peak.watch)
             usages[job.name] = _Usage(peak.size_bytes, run.cpu_seconds)
             print(f"  {job.name}, {files:,} files: {peak.size_bytes >> 20} MiB, {run.seconds:.1f} s", file=sys.stderr)
@@ -126,7 +126,7 @@ def _break_off(arguments: list[object], home: Path, files: int) -> None:
     assert result.returncode == 128 + signal.SIGTERM, result.stderr
 
 
-class _Peak:
+class Peak:
     """The most memory that a command's processes have held together: their PSS, and their memory files.
 
     The pages of programs and libraries are left out, since their share depends on what else runs on the host.

@@ -22,7 +22,7 @@ from harness.waiting import wait_until
 STANZA = "bench"
 CORES = len(os.sched_getaffinity(0))
 PROGRAM = [str(tools_dir() / "pgbackrest/bin/pgbackrest"), "--no-config", "--log-level-file=off"]
-_FULL_BACKUP = ["backup", "--type=full", "--start-fast", "--no-archive-check", "--no-checksum-page"]
+_BACKUP = ["backup", "--start-fast", "--no-archive-check", "--no-checksum-page"]
 """Not checking pages saves it a little time, though bbpipe checks them. No `buffer-size` beat its default."""
 
 
@@ -49,12 +49,18 @@ class Backrest:
         return cls(source, method, 4 * CORES, store=store, tuning=["--repo1-storage-prefetch=8"])
 
     def back_up(self, repository: Path) -> Run:
-        database, (kind, level) = _database_options(self.source), self.method.replace("zstd", "zst").split(":")
         if not self.store:
             make_server_dir(repository)
-        _run(repository, "stanza-create", *database, env=self._env())
-        compression = [f"--compress-type={kind}", f"--compress-level={level}"]
-        return self._copy(repository, self.processes, *_FULL_BACKUP, *database, *compression, "--repo1-bundle")
+        _run(repository, "stanza-create", *_database_options(self.source), env=self._env())
+        return self._back_up(repository, "--type=full")
+
+    def add_incremental(self, repository: Path) -> Run:
+        return self._back_up(repository, "--type=incr")
+
+    def _back_up(self, repository: Path, kind: str) -> Run:
+        method, level = self.method.replace("zstd", "zst").split(":")
+        options = [kind, f"--compress-type={method}", f"--compress-level={level}", "--repo1-bundle"]
+        return self._copy(repository, self.processes, *_BACKUP, *_database_options(self.source), *options)
 
     def restore(self, repository: Path, target: Path, *options: str) -> Run:
         processes = self.restore_processes or self.processes
@@ -101,7 +107,7 @@ class RemoteBackrest:
         # Bundles spare it a sync for each small file, and small bundles divide evenly among its processes.
         tuning = ["--repo1-bundle", "--repo1-bundle-size=2MiB", f"--process-max={processes}"]
         take_back(relation_bytes(self.source))
-        return _run(repository, *_FULL_BACKUP, *self._options(), *uncompressed, *tuning)
+        return _run(repository, *_BACKUP, "--type=full", *self._options(), *uncompressed, *tuning)
 
     def stored_bytes(self, repository: Path) -> int:
         """Of the cluster's files in the latest backup."""

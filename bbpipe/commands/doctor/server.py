@@ -135,15 +135,13 @@ def _encryption(connection: Connection) -> Observation:
 
 def _incrementals(endpoint: Endpoint, connection: Connection) -> Observation:
     if connection.show("summarize_wal") != "on":
-        return Observation(
-            "incrementals", "warning", "summarize_wal is off", "ALTER SYSTEM SET summarize_wal = on, and reload"
-        )
+        return Observation("incrementals", "ok", "summarize_wal is off, so they read and compare every page")
     try:
         with Connection(endpoint, None, sql=True) as sql:
             sql.query("SELECT FROM pg_catalog.pg_available_wal_summaries() LIMIT 1")
     except RunError as error:
         fix = "let this role connect to a database, and name it in the DSN"
         return Observation(
-            "incrementals", "warning", f"they cannot be checked without SQL access: {error.message}", fix
+            "incrementals", "warning", f"without SQL access, they read and compare every page: {error.message}", fix
         )
     return Observation("incrementals", "ok", "WAL is summarized, and this role may read the summaries")

@@ -1,6 +1,7 @@
 """Incremental backups and chains. A wrong block passes every checksum, so these compare rows."""
 
 import json
+import shutil
 
 import pytest
 
@@ -22,7 +23,9 @@ def test_deleted_rows_do_not_come_back_after_truncation_and_growth(sql_access, p
     bbpipe("backup", source.dsn, workdir / "full")
     shrink_then_copy(source)
     accepted = [] if sql_access else ["--accept=may-lack-rows"]
-    result = bbpipe("backup", source.dsn, workdir / "more", f"--incremental-from={workdir}/full", *accepted)
+    # With the manifest alone, there is nothing to compare with.
+    manifest = shutil.copy(workdir / "full/backup_manifest", workdir / "saved")
+    result = bbpipe("backup", source.dsn, workdir / "more", f"--incremental-from={manifest}", *accepted)
     assert ("deleted rows can come back" in result.stderr) != sql_access
     assert (
         "may lack rows" in bbpipe("restore", workdir / "more", workdir / "restored", *accepted).stderr

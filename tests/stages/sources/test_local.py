@@ -228,7 +228,7 @@ def test_local_and_replication_backups_chain(postgres, new_cluster, workdir):
 
 @pytest.mark.pg(17)
 @pytest.mark.parametrize("kind", ["local", "replication"])
-def test_gap_in_the_summaries_is_refused_or_means_a_full_backup(kind, new_cluster, workdir):
+def test_gap_in_the_summaries_means_comparing(kind, postgres, new_cluster, workdir):
     source, choice = new_cluster(), f"--set=source.type={kind}"
     for name in "12":
         bbpipe("backup", source.dsn, workdir / "place" / name, choice, "--incremental-from=latest")
@@ -238,13 +238,11 @@ def test_gap_in_the_summaries_is_refused_or_means_a_full_backup(kind, new_cluste
     redo = "SELECT summarized_lsn >= redo_lsn FROM pg_get_wal_summarizer_state(), pg_control_checkpoint()"
     wait_until(lambda: source.value(redo), "the summarizer")
     sorted((source.datadir / "pg_wal/summaries").glob("*.summary"))[-2].unlink()
-    refused = bbpipe("backup", source.dsn, workdir / "x", choice, f"--incremental-from={workdir}/place/2", check=False)
-    assert (refused.returncode, "summar" in refused.stderr) == (1, True)
     result = bbpipe("backup", source.dsn, workdir / "place/3", choice, "--incremental-from=latest", "--json")
-    assert (result.report["parent"], "taking a full backup: the server has no WAL summary" in result.stderr) == (
-        None,
-        True,
-    )
+    assert result.report["compared"]
+    assert "comparing all pages: the server has no WAL summary" in result.stderr
+    bbpipe("restore", workdir / "place", workdir / "copy")
+    assert_restores(postgres, workdir / "copy", source)
 
 
 @pytest.mark.parametrize("user", [pytest.param("root", marks=pytest.mark.root), "server"])

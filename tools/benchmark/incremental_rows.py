@@ -2,7 +2,7 @@
 
 import shutil
 import subprocess
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -72,7 +72,7 @@ def local(bench: Bench) -> Iterator[Finding]:
             return run
 
         peers = {f"pgbackrest, {count}": partial(theirs, count) for count in (CORES, 2 * CORES)}
-        contenders = {"bbpipe": ours, "fio": partial(fio_read, source.datadir), **peers}
+        contenders: dict[str, Callable[[], Run]] = {"bbpipe": ours, "fio": partial(fio_read, source.datadir), **peers}
         mine, disk, *others = bench.race(contenders, cold=source.datadir).values()
         full_bytes, _ = _stored_bytes(full)
     work = "compared incremental, 1% changed"

@@ -102,6 +102,7 @@ class BlockReader:
         self._sizes = _level_sizes(pointer.body_bytes)
         self._cache: OrderedDict[tuple[int, int], bytes] = OrderedDict()
         self._lock = threading.Lock()
+        self.most_blocks = CACHED_BLOCKS
 
     def read(self, offset: int, length: int, level: int = 0) -> bytes:
         if not 0 <= offset <= offset + length <= self._sizes[level]:
@@ -151,7 +152,7 @@ class BlockReader:
     def _keep(self, level: int, number: int, block: bytes) -> None:
         with self._lock:
             self._cache[level, number] = block
-            if len(self._cache) > CACHED_BLOCKS:
+            if len(self._cache) > self.most_blocks:
                 self._cache.popitem(last=False)
 
 

@@ -3,12 +3,12 @@
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator
 from functools import lru_cache
-from itertools import accumulate
+from itertools import accumulate, chain
 from operator import attrgetter
 
 import msgspec
 
-from bbpipe.formats.map.blocks import BlockReader, MapPointer, ReadRange, damaged
+from bbpipe.formats.map.blocks import CACHED_BLOCKS, BlockReader, MapPointer, ReadRange, damaged
 from bbpipe.formats.map.tables import (
     HASH_BYTES,
     MAX_ROOT_BYTES,
@@ -34,6 +34,7 @@ from bbpipe.pgformats.tar import BLOCK_BYTES, Kind, clean_path
 
 CACHED_TABLES = 8
 """How many decoded tables of each type a reader keeps."""
+MIN_CACHED_TABLES, MIN_CACHED_BLOCKS = 3, 8
 
 _KINDS = {kind.value[0]: kind for kind in Kind}
 
@@ -95,6 +96,10 @@ class _PlacedMembers:
         pages = [hashed_pages(archive, path, size) if has_hashes else 0 for path, size in files]
         self._hashes = list(accumulate(pages, initial=ref.start))
 
+    def rows(self) -> Iterator[tuple[int, bytes, int, bytes, int]]:
+        table = self._table
+        return zip(table.kinds, table.paths, table.sizes, table.details, self.offsets, strict=False)
+
     def member(self, index: int) -> MappedMember:
         table, first_hash = self._table, self._hashes[index]
         kind, path, size = _KINDS.get(table.kinds[index]), table.paths[index], table.sizes[index]
@@ -153,6 +158,17 @@ class BackupMap:
             table = self._members(archive, number)
             first, end = bisect_right(table.offsets, start) - 1, bisect_left(table.offsets, stop)
             yield from map(table.member, range(max(0, first), min(len(table.paths), end)))
+
+    def rows(self, archive: int) -> Iterator[tuple[int, bytes, int, bytes, int]]:
+        """Each member's type flag, path, size, detail and header offset. It is much quicker than `members`."""
+        tables = (self._members(archive, number) for number in range(len(self.archives[archive].members)))
+        return chain.from_iterable(table.rows() for table in tables)
+
+    def share_memory(self, maps: int) -> None:
+        """Keep less from now on, as one of so many maps that are read side by side."""
+        self._blocks.most_blocks = max(MIN_CACHED_BLOCKS, CACHED_BLOCKS // maps)
+        self._frames = lru_cache(max(MIN_CACHED_TABLES, CACHED_TABLES // maps))(self._decode_frames)
+        self._members = lru_cache(max(MIN_CACHED_TABLES, CACHED_TABLES // maps))(self._decode_members)
 
     def find(self, archive: int, path: bytes) -> MappedMember | None:
         """The member with that path in the archive. An incremental file has the name that it is stored under."""

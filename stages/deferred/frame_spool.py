@@ -27,7 +27,7 @@ class FrameSpool:
         self.folder = large_files_folder()
         self._content = content
         self._needed_room = needed_room
-        self._cipher = _new_cipher() if encrypts else None
+        self._cipher = new_cipher() if encrypts else None
         self._frames_written = 0
         try:
             self._file = tempfile.TemporaryFile(dir=self.folder)  # noqa: SIM115
@@ -68,7 +68,7 @@ class FrameSpool:
         )
 
 
-def _new_cipher() -> "Payload":
+def new_cipher() -> "Payload":
     # Only a job that encrypts loads `cryptography`.
     from bbpipe.formats.age.payload import Payload
 

@@ -11,6 +11,7 @@ from bbpipe.contracts.sink import FileSink, Filter
 from bbpipe.formats.map.tables import member_bytes
 from bbpipe.pgformats.archives import MAIN, MANIFEST, STORED, UNKNOWN_SIZE, Entry, archive_name
 from bbpipe.pgformats.errors import FormatError
+from bbpipe.pgformats.relations import PAGE_BYTES, is_incremental
 from bbpipe.pgformats.tar import TERMINATOR, Kind, make_header, padding_bytes, resized_header
 from bbpipe.pipeline.context import Context
 from bbpipe.pipeline.errors import RunError
@@ -19,6 +20,8 @@ from bbpipe.stages.deferred.map_log import MapLog
 
 LARGE_FILE_BYTES = 4 << 20
 """A file of this size has frames of its own, so that they start at its pages."""
+PATCH_FRAME_BYTES = 256 << 10
+"""Incremental files have small frames, since a chain's reader holds one of each backup, and needs few of its pages."""
 
 _PADDING = memoryview(TERMINATOR)
 
@@ -37,6 +40,10 @@ class Pack(Filter):
         self._archive: int | None = None
         self._tar_bytes = self._mode = 0
         self._member: Entry | None = None
+        self._patch_offset: int | None = None
+        """How far the open file has come, if it is an incremental one that is cut into frames."""
+        self._unframed_bytes = 0
+        """How much of such files has come since a frame was last ended for them."""
 
     def add(self, entry: Entry) -> None:
         self._put_header(entry)
@@ -51,9 +58,26 @@ class Pack(Filter):
         else:
             self._put_header(entry)
         self._member = entry
+        if self._is_framed and is_incremental(entry.manifest_path):
+            self._patch_offset = entry.part.start if entry.part else 0
+
+    def write(self, pieces: list[memoryview]) -> None:
+        if self._patch_offset is None:
+            self.onward.write(pieces)
+            return
+        for view in pieces:
+            while view:
+                if self._unframed_bytes >= PATCH_FRAME_BYTES and not self._patch_offset % PAGE_BYTES:
+                    self._end_frame()
+                count = max(0, PATCH_FRAME_BYTES - self._unframed_bytes)
+                count = min(len(view), count + -(self._patch_offset + count) % PAGE_BYTES)
+                self.onward.write([view[:count]])
+                view = view[count:]
+                self._patch_offset += count
+                self._unframed_bytes += count
 
     def close(self) -> None:
-        member, self._member = self._member, None
+        member, self._member, self._patch_offset = self._member, None, None
         if not member:
             self.onward.close()
         elif not member.part or member.part.stop == member.size:
@@ -82,6 +106,11 @@ class Pack(Filter):
             self.onward.pause()
             self._open_archive(entry.archive)
 
+    def _end_frame(self) -> None:
+        assert self._archive is not None
+        self.onward.close()
+        self._open_archive(self._archive)
+
     def _enter(self, archive: int) -> None:
         if archive != self._archive:
             self._end_archive()
@@ -90,7 +119,7 @@ class Pack(Filter):
     def _open_archive(self, archive: int) -> None:
         self._mode = self._mode or self.context.wait(BackupStarted).directory_mode & 0o666
         self.onward.open(Entry(MAIN, Kind.FILE, archive_name(archive), UNKNOWN_SIZE, self._mode))
-        self._archive, self._tar_bytes = archive, 0
+        self._archive, self._tar_bytes, self._unframed_bytes = archive, 0, 0
 
     def _end_archive(self) -> None:
         if self._archive is not None:

@@ -48,8 +48,9 @@ PART_NAME = re.compile(
     re.ASCII,
 )
 
-STAMP = re.compile(r"\d{8}T\d{6}Z")
-"""Matches what `time_stamp` gives."""
+MERGED_SUFFIX = "-merged"
+STAMP = re.compile(rf"\d{{8}}T\d{{6}}Z(?:{MERGED_SUFFIX})?")
+"""Matches what stands for {time} in a name: what `time_stamp` gives, with a suffix if the backup is a merged one."""
 
 
 def time_stamp(seconds: float | None = None) -> str:

@@ -14,14 +14,14 @@ _TIME_OR_ALIKE = r"(?i: ?(?:\w*(?:time|date|stamp)\w*|now|today|day|ts)(?::[^{}/
 _PLACEHOLDER = re.compile(rf"\{{\{{(?P<literal>{_TIME_OR_ALIKE})\}}\}}|\{{(?P<name>{_TIME_OR_ALIKE})\}}")
 
 
-def with_time(path: str, seconds: float) -> str:
+def with_time(path: str, seconds: float, suffix: str = "") -> str:
     """Fill in {time}. Doubled braces give the word in single ones, and a word that was meant for {time} is refused."""
 
     def filled(match: re.Match[str]) -> str:
         if match["literal"]:
             return f"{{{match['literal']}}}"
         if match["name"] == "time":
-            return time_stamp(seconds)
+            return time_stamp(seconds) + suffix
         raise UsageError(
             f"the path has {match[0]}, but only {{time}} is filled in",
             f"write {{time}}; for a name with just those characters, write {{{match[0]}}}",

@@ -38,6 +38,7 @@ FLAGS = {
     "retention.keep_weekly": "--keep-weekly",
     "retention.keep_monthly": "--keep-monthly",
     "retention.keep_yearly": "--keep-yearly",
+    "merge.now": "--now",
     "wal.slot": "--slot",
     "wal.dir": "--wal-dir",
 }

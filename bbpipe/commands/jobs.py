@@ -27,6 +27,10 @@ _BACKUPS_HELP = (
     f"a place that holds backups, one backup, or a chain oldest first: a folder, {remote_examples()}, or - for stdin; "
     "by default, where the backup job in --config writes"
 )
+_CHAIN_HELP = (
+    f"a place, an incremental backup, or a chain oldest first: a folder, {remote_examples()}; "
+    "by default, where the backup job in --config writes"
+)
 
 
 def add_commands(add_parser: AddParser) -> None:
@@ -94,6 +98,15 @@ def add_commands(add_parser: AddParser) -> None:
     copy.add_argument("--compress", metavar="METHOD[:LEVEL]", help="pages, lz4, zstd, gzip or none")
     add_as_of_option(copy)
     add_key_options(copy, writes=True, reads=True)
+
+    merge = add("merge", "[LOCATION...]", "make a full backup out of the latest chain, without the server", _merge)
+    may_be_absent(merge.add_argument("locations", metavar="LOCATION", nargs="+", help=_CHAIN_HELP))
+    merge.add_argument("--to", metavar="LOCATION", help="where it goes; by default, beside the chain's last backup")
+    merge.add_argument("--compress", metavar="METHOD[:LEVEL]", help="by default, as the chain is")
+    merge.add_argument("--now", action="store_true", help="merge even if the config's [merge] says that it is not due")
+    merge.add_argument("--at", metavar="TIME", help="take the latest chain from before this time")
+    add_cluster_option(merge)
+    add_key_options(merge, writes=True, reads=True)
 
     restore = add("restore", "[LOCATION...] DIR", "restore every archived commit of a place, or one backup", _restore)
     _add_backup_options(restore)
@@ -230,6 +243,22 @@ def _copy(options: argparse.Namespace) -> Values:
     return {
         "source": {"type": "backup", "path": [options.source]},
         "target": {"type": "tar", "path": options.location, **_given(compression=options.compress)},
+    }
+
+
+def _merge(options: argparse.Namespace) -> Values:
+    if options.to == "":
+        raise UsageError("--to is empty", "name a folder or prefix, or leave it out")
+    # A config that is no backup job's may name the source itself.
+    is_named = options.locations or (options.config and not place_in_config(options))
+    return {
+        "source": {
+            "type": "backup",
+            "merge": True,
+            **_given(path=options.locations if is_named else [place_of(options, None)]),
+        },
+        "target": {"type": "tar", **_given(path=options.to, compression=options.compress)},
+        "merge": _given(now=options.now),
     }
 
 

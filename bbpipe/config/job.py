@@ -57,6 +57,8 @@ class Source(Section, frozen=True, kw_only=True):
 
     path: list[str] = []
     at: str | None = None
+    merge: bool = False
+    """Whether a tar target gets one full backup of the whole chain, and not a copy."""
     salvage: bool = False
     wal_archive: bool = True
     """Whether a restore from a place goes on past the backup's end, through the archived WAL."""
@@ -203,6 +205,22 @@ class Retention(Section, frozen=True, kw_only=True):
     keep_yearly: Annotated[int, Meta(ge=0)] | None = None
 
 
+class Merge(Section, frozen=True, kw_only=True):
+    """When a chain is merged: as soon as it has reached either limit."""
+
+    after_incrementals: Annotated[int, Meta(ge=1, le=100_000)] | None = None
+    after_size: Size | None = None
+    """What its incremental backups take together, as they are stored."""
+    after_backup: bool = True
+    """Whether a backup job does that merge itself. If not, `bbpipe merge` does, perhaps on another host."""
+    now: bool = False
+    """Merge whatever the limits say."""
+
+    @property
+    def has_limits(self) -> bool:
+        return bool(self.after_incrementals or self.after_size)
+
+
 class Job(Section, frozen=True):
     source: Source
     target: Target
@@ -214,6 +232,7 @@ class Job(Section, frozen=True):
     encryption: Encryption = field(default_factory=Encryption)
     status: Monitoring = field(default_factory=Monitoring)
     retention: Retention = field(default_factory=Retention)
+    merge: Merge = field(default_factory=Merge)
 
     @property
     def kind(self) -> JobKind:
@@ -226,6 +245,8 @@ class Job(Section, frozen=True):
                 return JobKind.DELTA_REFRESH
             case "directory":
                 return JobKind.REFRESH if target.refresh else JobKind.CLONE
+            case "tar" if is_stored and self.source.merge:
+                return JobKind.MERGE
             case "tar":
                 return JobKind.COPY if is_stored else JobKind.BACKUP
             case "blackhole":

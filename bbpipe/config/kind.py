@@ -17,16 +17,23 @@ class JobKind(Enum):
     RESTORE = auto()
     DELTA_RESTORE = auto()
     COPY = auto()
+    MERGE = auto()
+    """A chain of stored backups becomes one full backup."""
     VERIFY = auto()
 
     @property
     def reads_stored(self) -> bool:
         """Whether the source is a stored backup, and not a running server."""
-        return self.is_restore or self in (JobKind.COPY, JobKind.VERIFY)
+        return self.is_restore or self in (JobKind.COPY, JobKind.MERGE, JobKind.VERIFY)
 
     @property
     def is_restore(self) -> bool:
         return self in (JobKind.RESTORE, JobKind.DELTA_RESTORE)
+
+    @property
+    def combines(self) -> bool:
+        """Whether it makes one cluster of a chain of stored backups."""
+        return self.is_restore or self is JobKind.MERGE
 
     @property
     def is_refresh(self) -> bool:
@@ -44,7 +51,7 @@ class JobKind(Enum):
 
     @property
     def makes_archives(self) -> bool:
-        return self in (JobKind.BACKUP, JobKind.COPY)
+        return self in (JobKind.BACKUP, JobKind.COPY, JobKind.MERGE)
 
     @property
     def writes_target(self) -> bool:

@@ -1,5 +1,6 @@
 """Plans the restore of a chain of backups into a directory that holds most of it already."""
 
+import dataclasses
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -15,19 +16,15 @@ from bbpipe.plan.base import Plan
 from bbpipe.plan.delta import DeltaPlan
 from bbpipe.repository.known_backup import KnownBackup
 from bbpipe.repository.location import Location
-from bbpipe.stages.filters.combination import Combination
 from bbpipe.stages.filters.essentials import WAL_HINT
 from bbpipe.stages.sinks.chain import Link
 from bbpipe.stages.sources.stored.reading import Reading
-from bbpipe.stages.sources.stored.selection import Needs
 from bbpipe.workdir.delta.rules import settle_against_backup
 from bbpipe.workdir.journal_format import Origin
 from bbpipe.workdir.tree import roots_of
 
 
-def plan_delta_restore(
-    plan: Plan, backups: Sequence[KnownBackup], chain: Sequence[Reading], combination: Combination, origin: Origin
-) -> Link:
+def plan_delta_restore(plan: Plan, backups: Sequence[KnownBackup], chain: Sequence[Reading], origin: Origin) -> Link:
     """Fit the readings to a delta, and return the filter for each lane."""
     workdir, newest = plan.workdir, chain[-1]
     assert workdir
@@ -49,8 +46,9 @@ def plan_delta_restore(
         )
     else:
         delta.present.expect_all()
-    for number, reading in enumerate(chain):
-        reading.needs = Needs(combination=combination, backup=number, present=delta.present, own_pages=delta.own_pages)
+    for reading in chain:
+        assert reading.needs
+        reading.needs = dataclasses.replace(reading.needs, present=delta.present, own_pages=delta.own_pages)
         backup, has_hashes = reading.backup, reading.mapped and reading.mapped.map.seed is not None
         if not (has_hashes or backup.label.parent_start):
             plan.notice(f"{backup.store.location} has no map of its pages, so all of it is read and compared")

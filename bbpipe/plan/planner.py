@@ -5,6 +5,7 @@ import os
 import time
 
 from bbpipe.config import Job
+from bbpipe.config.kind import JobKind
 from bbpipe.pipeline.errors import encodable
 from bbpipe.pipeline.host.geometry import find_geometry
 from bbpipe.pipeline.host.limits import find_limits, format_cpu_list
@@ -14,6 +15,7 @@ from bbpipe.plan.keys import keyring_of
 from bbpipe.plan.settle import local_paths, settle
 from bbpipe.plan.workdir import open_workdir
 from bbpipe.repository.location import absolute_location
+from bbpipe.repository.merged import series_of_merged
 from bbpipe.repository.series import place_of_series, with_time
 from bbpipe.sizing.placement import place
 from bbpipe.sizing.tuning import choose_tuning
@@ -25,6 +27,9 @@ def make_plan(job: Job, *, dry_run: bool = False) -> Plan:
     plan = Plan(job, keyring_of(job, reads=job.kind.reads_stored), is_dry_run=dry_run)
     if folder := place_of_series(path):
         plan.series, plan.series_folder = encodable(absolute_location(path)), folder
+    elif job.kind is JobKind.MERGE and (series := series_of_merged(job.target.path)):
+        # So each run of the series, a backup or a merge, clears away what a killed one has left.
+        plan.series, plan.series_folder = encodable(series), place_of_series(series)
     try:
         _add_stages(plan)
     except BaseException:

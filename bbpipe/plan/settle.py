@@ -20,7 +20,7 @@ MAX_LABEL_TEXT_BYTES = 1024
 
 _SERVERS = ("replication", "sql", "local")
 ONLY_FOR_SOURCES = {
-    **dict.fromkeys(("source.path", "source.at", "source.salvage", "source.cluster"), ("backup",)),
+    **dict.fromkeys(("source.path", "source.at", "source.merge", "source.salvage", "source.cluster"), ("backup",)),
     "source.mptcp": ("replication", "sql"),
     "source.compression": ("replication",),
     **dict.fromkeys(("wal.slot", "wal.create_slot", "source.dsn", "source.password"), _SERVERS),
@@ -33,6 +33,7 @@ ONLY_FOR_SOURCES = {
 _ONLY_FOR_TARGETS = {
     "target.path": ("directory", "tar", "server"),
     "target.handler": ("server",),
+    "source.merge": ("tar",),
     "target.owner": ("directory", "tar"),
     "target.compression": ("tar",),
     "target.range_hashes": ("tar",),
@@ -138,7 +139,8 @@ def _contradictions(job: Job) -> Iterator[Problem]:
     source, target, wal = job.source, job.target, job.wal
     if source.type in ONLY_FOR_SOURCES["source.path"] and not source.path:
         yield Problem("source.path is missing", "name the backup to read")
-    if target.type in _ONLY_FOR_TARGETS["target.path"] and target.handler == "server" and not target.path:
+    needs_path = target.type in _ONLY_FOR_TARGETS["target.path"] and job.kind is not JobKind.MERGE
+    if needs_path and target.handler == "server" and not target.path:
         yield Problem(f"{spell('target.path')} is missing", "say where the copy is to go")
     if job.kind.makes_directory and not Location(target.path).is_local:
         yield Problem(
@@ -186,6 +188,7 @@ def _contradictions(job: Job) -> Iterator[Problem]:
     yield from _in_place_contradictions(job)
     yield from _recovery_contradictions(job)
     yield from _role_contradictions(job)
+    yield from _merge_contradictions(job)
     for old in target.tablespaces:
         if not os.path.isabs(old):
             yield Problem(f"the tablespace path {old} is not absolute", "give its location on the source")
@@ -212,6 +215,16 @@ def _role_contradictions(job: Job) -> Iterator[Problem]:
         if getattr(target, first) and getattr(target, second):
             both = " and ".join(spell(f"target.{name}") for name in (first, second))
             yield Problem(f"{both} contradict each other", "say which the copy is for")
+
+
+def _merge_contradictions(job: Job) -> Iterator[Problem]:
+    if job.kind is not JobKind.MERGE:
+        return
+    for name in ("source.salvage", "target.standby", "target.recovery", "target.verbatim", "s3.as_of"):
+        if _is_set(job, name):
+            yield Problem(f"{spell(name)} does not apply to a merge", "leave it out")
+    if any(Location(path).is_single_tar for path in job.source.path):
+        yield Problem("a single tar has no chain to merge", "name a place, or the folder of an incremental backup")
 
 
 def _recovery_contradictions(job: Job) -> Iterator[Problem]:

@@ -1,10 +1,13 @@
-"""Runs any job that a user can ask for: as one run, or as the many that copy a place or a chain."""
+"""Runs any job that a user can ask for: as one run, as the many that copy a place or a chain, or with a merge."""
 
 import signal
+
+from msgspec.structs import replace
 
 from bbpipe.config import Job
 from bbpipe.config.kind import JobKind
 from bbpipe.pipeline.errors import EXIT_SIGNAL_BASE
+from bbpipe.pipeline.messages import Notice
 from bbpipe.repository.findings import Code
 from bbpipe.runner.client import Observer
 from bbpipe.runner.report import Report
@@ -18,6 +21,29 @@ def carry_out(job: Job, observe: Observer, *, dry_run: bool = False, forward_sig
 
         if report := copy_in_steps(job, observe, dry_run=dry_run, forward_signals=forward_signals):
             return report
+    elif job.kind is JobKind.MERGE:
+        from bbpipe.runner.merging import merge
+
+        return merge(job, observe, dry_run=dry_run, forward_signals=forward_signals)
+    elif job.kind is JobKind.BACKUP and job.merge.has_limits and job.merge.after_backup:
+        return _back_up_and_merge(job, observe, dry_run=dry_run, forward_signals=forward_signals)
+    return _run(job, observe, dry_run=dry_run, forward_signals=forward_signals)
+
+
+def _back_up_and_merge(job: Job, observe: Observer, *, dry_run: bool, forward_signals: bool) -> Report:
+    from bbpipe.runner.merging import merge_after, obstacle_to_merging
+
+    if obstacle := obstacle_to_merging(job):
+        observe(Notice("warning", obstacle.message, obstacle.hint))
+    report = _run(job, observe, dry_run=dry_run, forward_signals=forward_signals)
+    if obstacle:
+        return replace(report, not_merged=obstacle.message, warnings=[obstacle, *report.warnings])
+    if report.ok and report.parent and report.path != "-" and not dry_run:
+        return merge_after(job, report, observe, forward_signals=forward_signals)
+    return report
+
+
+def _run(job: Job, observe: Observer, *, dry_run: bool, forward_signals: bool) -> Report:
     report = follow(job, observe, dry_run=dry_run, forward_signals=forward_signals)
     if _is_failed_backup(job, report):
         from bbpipe.runner.failure_entry import record_failure

@@ -63,6 +63,10 @@ class Report(msgspec.Struct, frozen=True, kw_only=True):
     """Whether an incremental backup's pages were found by comparing, and not by WAL summaries."""
     backup: str | None = None
     """The stored backup that was read. Of a chain, it is the newest."""
+    merged: str | None = None
+    """The full backup that a merge has made."""
+    not_merged: str | None = None
+    """Why a job that asks for a merge has tried none."""
     damaged_pages: dict[str, list[int]] | None = None
     """The blocks of each file with which the copy, or the backup that was read, is marked as damaged."""
     recovery: RecoveryReport | None = None

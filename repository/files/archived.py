@@ -142,7 +142,7 @@ class ArchivedFiles(BackupFiles):
         data = memoryview(stored.file.read(start, sum(frame.stored_bytes for frame in frames)))
         for frame in frames:
             try:
-                yield _unpacked(stored.compression, data[frame.stored_offset - start :][: frame.stored_bytes], frame)
+                yield unpack_frame(stored.compression, data[frame.stored_offset - start :][: frame.stored_bytes], frame)
             except FormatError as error:
                 raise FormatError(f"{stored.file.name}: {error}") from None
 
@@ -169,16 +169,14 @@ def _paths_in(archive: int, known: "BackupMap") -> list[bytes]:
     return [member.path for member in known.members(archive) if member.kind is Kind.FILE]
 
 
-def _unpacked(compression: Compression | None, stored: memoryview, frame: "MappedFrame") -> bytes:
-    content = bytearray(b"" if compression else stored)
-    if compression:
-        from bbpipe.formats.compression import Decompressor
+def unpack_frame(compression: Compression | None, stored: memoryview, frame: "MappedFrame") -> bytes:
+    from bbpipe.formats.compression import Decompressor
 
-        decompressor = Decompressor(compression, span=True)
-        for output in decompressor.feed(stored):
-            content += output
-            if len(content) > frame.tar_bytes:
-                break
-    if len(content) != frame.tar_bytes:
+    outputs, size = [], 0
+    for output in Decompressor(compression, span=True).feed(stored) if compression else [bytes(stored)]:
+        outputs.append(output)
+        if (size := size + len(output)) > frame.tar_bytes:
+            break
+    if size != frame.tar_bytes:
         raise FormatError("a frame does not have the size that the map gives it")
-    return bytes(content)
+    return b"".join(filter(None, outputs))

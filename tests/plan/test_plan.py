@@ -104,8 +104,8 @@ def test_parse_gets_a_finished_chain_in_which_checks_come_before_changes(job, fi
 
 def test_each_reader_of_a_restore_checks_first_and_journals_last(plan):
     for reader in plan(f"{RESTORE} io.readers=2").graph.stages[:2]:
-        [reading] = reader.input.chain
-        filters = "VerifyAtOnce WatchEssentials Combine ReportDamage Journaling JournalOthers RouteToRoots"
+        [reading] = (each.reading for each in reader.input.rounds)
+        filters = "VerifyAtOnce WatchEssentials ReportDamage Journaling JournalOthers RouteToRoots"
         assert names_of([*reading.filters, *reader.sink.links]) == filters.split()
 
 

@@ -1,22 +1,21 @@
 """The backup source: stored backups, read by several processes at once."""
 
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from dataclasses import replace
 from functools import partial
 
 from bbpipe.config import Job, Target
 from bbpipe.config.kind import JobKind
 from bbpipe.contracts.facts import BackupStarted, Tablespace
 from bbpipe.contracts.sink import Select
-from bbpipe.pgformats.archives import EDITABLE, MAIN, WAL, archive_of
-from bbpipe.pgformats.checksums import digest_of
-from bbpipe.pgformats.errors import FormatError, shown
-from bbpipe.pgformats.folders import NEVER_EMPTY, lost_folder_finding
-from bbpipe.pgformats.lsn import WalPoint, WalRange
+from bbpipe.pgformats.archives import EDITABLE, MAIN, archive_of
+from bbpipe.pgformats.checksums import Algorithm, digest_of
+from bbpipe.pgformats.label import LABEL_PATH, TABLESPACE_MAP_PATH
 from bbpipe.pgformats.recovery import SIGNAL_FILES
-from bbpipe.pipeline.errors import DamageError, RunError, UsageError
+from bbpipe.pgformats.tar import Kind
+from bbpipe.pipeline.errors import UsageError
 from bbpipe.pipeline.host.limits import Limits
-from bbpipe.pipeline.path_map import PathMap
 from bbpipe.pipeline.quantities import MIB
 from bbpipe.pipeline.reads import ReadSettings
 from bbpipe.pipeline.stage import stage_numbers
@@ -25,19 +24,17 @@ from bbpipe.plan.backup_chain import find_chain
 from bbpipe.plan.base import Flow, Plan, SourcePlanner, TargetPlan
 from bbpipe.plan.compression import client_method
 from bbpipe.plan.nesting import refuse_target_inside
+from bbpipe.plan.readings import plan_readings, plan_rounds, require_unarchived
 from bbpipe.plan.role import require_role_for_backup, warn_of_lone_standby
 from bbpipe.plan.surviving import settle_own_wal
 from bbpipe.repository.backup import OTHER_COPY_HINT, Backup
-from bbpipe.repository.completeness import encrypted_damage, misplaced_objects, missing_data
+from bbpipe.repository.completeness import misplaced_objects
 from bbpipe.repository.findings import Code
 from bbpipe.repository.known_backup import KnownBackup
-from bbpipe.repository.listing import Listing
 from bbpipe.repository.location import Location
 from bbpipe.repository.record import BackupRecord
 from bbpipe.repository.stores.base import in_parallel
 from bbpipe.sizing.tuning import LANE_BYTES
-from bbpipe.stages.filters.combination import Combination
-from bbpipe.stages.filters.combine import Combine
 from bbpipe.stages.filters.essentials import WatchEssentials
 from bbpipe.stages.filters.journal.journaling import Journaling
 from bbpipe.stages.filters.journal.others import JournalOthers
@@ -47,18 +44,19 @@ from bbpipe.stages.filters.verify import VerifyAtEnd, VerifyAtOnce
 from bbpipe.stages.sinks.chain import Link
 from bbpipe.stages.sources.stored.archive_filters import ReadFront, RequireEssentials, Restorable
 from bbpipe.stages.sources.stored.as_stored import AsStored
-from bbpipe.stages.sources.stored.backups import Backups
+from bbpipe.stages.sources.stored.backups import Backups, Combining
+from bbpipe.stages.sources.stored.chain.combination import Combination
+from bbpipe.stages.sources.stored.chain.fetcher import FetchSettings
+from bbpipe.stages.sources.stored.chain.result import Result
+from bbpipe.stages.sources.stored.chain.spool import CheckPatches, SpooledLayer, TakePatches
 from bbpipe.stages.sources.stored.damage import Damage, ReportDamage
 from bbpipe.stages.sources.stored.lead import Lead
-from bbpipe.stages.sources.stored.mapped_backup import MappedBackup, lost_map_notice
 from bbpipe.stages.sources.stored.read import Read
 from bbpipe.stages.sources.stored.reading import Reading
-from bbpipe.stages.sources.stored.selection import Needs
 from bbpipe.stages.sources.stored.single_archive import SingleArchive
-from bbpipe.stages.sources.stored.tasks import Task, divide, divide_by_map
 from bbpipe.workdir.earlier import settle_restore
 from bbpipe.workdir.journal_format import Origin
-from bbpipe.workdir.workdir import Sequel
+from bbpipe.workdir.workdir import Sequel, Workdir
 
 MAX_DEFAULT_READERS = 16
 READER_BYTES = 16 * MIB
@@ -67,6 +65,11 @@ REMOTE_READER_BYTES = 136 * MIB
 """A store limits each connection, and one reader may be left alone with a large file. So each keeps 16 ranges going."""
 TURN_LANE_BYTES = 96 * MIB
 """A lane that takes turns must be able to hold a whole task while it waits."""
+MIN_PATCH_BYTES, MAX_PATCH_BYTES = 32 * MIB, 128 * MIB
+"""What a reader holds of the newer backups' stored bytes, however long the chain is."""
+LOCAL_PATCH_THREADS = 4
+NOT_RESTORED = (TABLESPACE_MAP_PATH, *SIGNAL_FILES)
+"""The links are made directly, and what the copy does when it starts is for the job to say."""
 
 
 def _lanes(job: Job, limits: Limits) -> int:
@@ -90,7 +93,7 @@ def _plan(plan: Plan, target: TargetPlan) -> None:
     if _is_single_archive(plan.job):
         _plan_single_archive(plan, target, damage)
     else:
-        backups = find_chain(plan, with_ancestors=target.unpacks)
+        backups = find_chain(plan, with_ancestors=plan.job.kind is not JobKind.COPY)
         plan.backup = backups[-1].location
         if plan.job.kind.is_restore:
             refuse_target_inside(plan.job, lambda: backups[-1].system_id)
@@ -107,56 +110,39 @@ def _is_single_archive(job: Job) -> bool:
 
 
 def _plan_backups(plan: Plan, target: TargetPlan, backups: list[KnownBackup], damage: Damage) -> None:
-    job, tuning = plan.job, plan.tuning
-    readers, store = tuning.lanes, backups[-1].stored.store
-    chain = in_parallel(store, lambda each: _reading(plan, each.stored, damage, is_newest=each is backups[-1]), backups)
+    job, workdir, readers = plan.job, plan.workdir, plan.tuning.lanes
+    chain, combination = plan_readings(plan, backups, damage, _needs_wal(plan, backups[-1].record))
     if not job.kind.is_delta:
         readers = min(readers, max(len(reading.tasks) for reading in chain))
-    combination = _combination(chain) if target.unpacks else None
-    settings = _read_settings(plan, readers)
     links: list[Link] = [partial(ReportDamage, damage=damage)]
-    if workdir := plan.workdir:
-        record = backups[-1].record
-        fingerprints = tuple(in_parallel(store, _fingerprint, [reading.backup for reading in chain]))
-        origin = Origin(backups[-1].system_id or 0, backups=fingerprints, major=record.major if record else 0)
-        if job.kind.is_delta:
-            from bbpipe.plan.delta_restore import plan_delta_restore
-
-            assert combination
-            links.append(plan_delta_restore(plan, backups, chain, combination, origin))
-        else:
-            settle_restore(workdir, origin, plan.notice)
-            if workdir.state.tasks:
-                chain[0].paths_if_done = workdir.state.paths_of_task
-            if workdir.state.roots:
-                links.append(partial(Resuming, kept=workdir.state.kept))
-            voucher = BackupVoucher(len(chain) - 1)
-            parts = PartTally(path for reading in chain for path in reading.divided_paths)
-            links.append(partial(Journaling, journal=workdir.journal, voucher=lambda _: voucher, parts=parts))
-        links.append(partial(JournalOthers, journal=workdir.journal))
+    if workdir:
+        links += _workdir_filters(plan, workdir, backups, chain)
     for position, reading in enumerate(chain):
-        reading.filters = _filters(plan, reading, position, combination)
-        if combination and job.kind is not JobKind.VERIFY and not job.kind.is_delta:
-            reading.needs = Needs(combination=combination, backup=position, kept=workdir.state.kept if workdir else ())
+        reading.filters = _filters(plan, chain, position, combination)
     settle_own_wal(plan, backups[-1])
-    in_turns, started = readers > 1 and not target.unpacks, _announcement(chain)
+    in_turns, started = readers > 1 and not target.unpacks, _announcement(chain, combination)
     plan.tablespaces, plan.estimated_bytes = started.tablespaces, started.estimated_bytes
-    inlets = target.connect(Flow(lanes=readers, patches=len(chain) > 1, has_session=in_turns))
+    inlets = target.connect(Flow(lanes=readers, has_session=in_turns))
+    rounds, settings = plan_rounds(plan, chain, combination), _read_settings(plan, readers)
+    combining = _combining(plan, chain, combination, settings) if combination else None
     lead = Lead(
         chain=chain,
         last_turn=inlets.session,
         backups=backups,
         started=started,
-        combination=combination,
+        result=combining.result if combining else None,
+        outcome="restored" if target.unpacks else "merged" if combination else "copied",
+        turns=sum(len(each.tasks) for each in rounds),
         kept_files=len(workdir.state.kept) if workdir else 0,
         accepted=_accepted_late(job),
     )
     throttle = Throttle(job.source.max_rate)
     for number, lane in zip(stage_numbers(readers), inlets.lanes, strict=True):
         share = Backups(
-            chain=chain,
+            rounds=rounds,
             readers=readers,
             settings=settings,
+            combining=combining,
             in_turns=in_turns,
             is_delta=job.kind.is_delta,
             lead=lead if number in (None, 1) else None,
@@ -165,10 +151,59 @@ def _plan_backups(plan: Plan, target: TargetPlan, backups: list[KnownBackup], da
     plan.choices += [f"backup: {each.backup.store.location}, in {len(each.tasks)} task(s)" for each in chain]
 
 
+def _workdir_filters(plan: Plan, workdir: Workdir, backups: list[KnownBackup], chain: list[Reading]) -> list[Link]:
+    """Settle what the directory keeps, fit the readings to that, and return the filters for each lane."""
+    record, links = backups[-1].record, list[Link]()
+    fingerprints = tuple(in_parallel(backups[-1].stored.store, _fingerprint, [reading.backup for reading in chain]))
+    origin = Origin(backups[-1].system_id or 0, backups=fingerprints, major=record.major if record else 0)
+    if plan.job.kind.is_delta:
+        from bbpipe.plan.delta_restore import plan_delta_restore
+
+        links.append(plan_delta_restore(plan, backups, chain, origin))
+    else:
+        settle_restore(workdir, origin, plan.notice)
+        if workdir.state.tasks:
+            chain[0].paths_if_done = workdir.state.paths_of_task
+        if workdir.state.roots:
+            links.append(partial(Resuming, kept=workdir.state.kept))
+        for reading in chain:
+            assert reading.needs
+            reading.needs = replace(reading.needs, kept=workdir.state.kept)
+        voucher = BackupVoucher(len(chain) - 1)
+        parts = PartTally(path for reading in chain for path in reading.divided_paths)
+        links.append(partial(Journaling, journal=workdir.journal, voucher=lambda _: voucher, parts=parts))
+    return [*links, partial(JournalOthers, journal=workdir.journal)]
+
+
+def _combining(plan: Plan, chain: list[Reading], combination: Combination, settings: ReadSettings) -> Combining:
+    job, newest = plan.job, chain[-1]
+    is_merge = job.kind is JobKind.MERGE
+    result = Result(
+        combination,
+        [reading.listing for reading in chain],
+        newest.backup.label_bytes,
+        left_out=() if is_merge else NOT_RESTORED,
+        # A new checksum would vouch for what a salvage has put in the place of lost pages.
+        algorithm=_merged_algorithm(job, newest) if is_merge else "none" if job.source.salvage else "crc32c",
+        sums_all=is_merge,
+    )
+    threads = max(LOCAL_PATCH_THREADS, *(2 * each.backup.store.parallel_requests for each in chain))
+    memory_bytes = min(MAX_PATCH_BYTES, max(MIN_PATCH_BYTES, settings.memory_bytes))
+    fetch = FetchSettings(layers=len(chain) - 1, threads=threads, memory_bytes=memory_bytes)
+    return Combining(combination=combination, result=result, fetch=fetch)
+
+
+def _merged_algorithm(job: Job, newest: Reading) -> Algorithm:
+    """The job's if it names a SHA, or else the chain's. A merged backup always has checksums."""
+    label = newest.listing.get(LABEL_PATH) if newest.listing else None
+    wanted: list[Algorithm] = [job.source.manifest_checksums, label.algorithm if label else "none"]
+    return next((each for each in wanted if each not in ("none", "crc32c")), "crc32c")
+
+
 def _is_copied_as_stored(plan: Plan, backup: KnownBackup) -> bool:
     """Whether this is a copy of an encrypted backup that needs no identity. One into plain text may be refused."""
     target, keyring = plan.job.target, plan.keyring
-    if not plan.job.kind.makes_archives or not backup.stored.is_encrypted:
+    if plan.job.kind is not JobKind.COPY or not backup.stored.is_encrypted:
         return False
     encrypted = backup.record.encrypted if backup.record else None
     if encrypted and keyring.copies_as_is(encrypted.recipients) and not _needs_one_lane(target):
@@ -181,7 +216,7 @@ def _is_copied_as_stored(plan: Plan, backup: KnownBackup) -> bool:
 def _plan_as_stored(plan: Plan, target: TargetPlan, backup: KnownBackup) -> None:
     stored = backup.stored
     assert backup.record and backup.record.encrypted
-    _require_unarchived(stored)
+    require_unarchived(stored)
     if backup.trouble:
         raise stored.damage(backup.trouble)
     if not all(archive.is_encrypted for archive in stored.archives.values()):
@@ -214,9 +249,10 @@ def _read_ahead_bytes(plan: Plan, readers: int) -> int:
     return max(READER_BYTES, tuning.spare_bytes // readers, for_store_bytes)
 
 
-def _filters(plan: Plan, reading: Reading, number: int, combination: Combination | None) -> list[Link]:
+def _filters(plan: Plan, chain: list[Reading], number: int, combination: Combination | None) -> list[Link]:
     """Return the filters for the files of one backup, which is at position `number` of the chain."""
-    found, present = reading.found, plan.workdir.present if plan.workdir else None
+    reading, is_newest = chain[number], number == len(chain) - 1
+    found = reading.found
     # With a map, the journal's files alone show what a later attempt can skip.
     lists_tasks = plan.workdir is not None and number == 0 and not (plan.job.kind.is_delta or reading.mapped)
     links: list[Link] = [
@@ -229,8 +265,14 @@ def _filters(plan: Plan, reading: Reading, number: int, combination: Combination
         ),
         partial(WatchEssentials, backup=number, verifies_wal=plan.job.wal.verify and bool(reading.wal_ranges)),
     ]
-    if combination:
-        links.append(partial(Combine, combination=combination, backup=number, found=found, present=present))
+    layer = combination.layers.get(number) if combination else None
+    if combination and isinstance(layer, SpooledLayer):
+        links.append(partial(TakePatches, layer=layer, number_of=partial(combination.bases.patch_number, number)))
+    if plan.job.kind is JobKind.VERIFY:
+        links.append(partial(CheckPatches, found=found))
+        if not is_newest:
+            # A tablespace may have been dropped since, and its link with it.
+            links.append(partial(Select, wanted=lambda entry: entry.kind is Kind.FILE))
     return links
 
 
@@ -288,106 +330,24 @@ def _plan_single_archive(plan: Plan, target: TargetPlan, damage: Damage) -> None
     plan.graph.add(Read(input=archive, throttle=Throttle(job.source.max_rate), sink=lane.behind(*links)))
 
 
-def _require_unarchived(backup: Backup) -> None:
-    if archived := [name for name, item in backup.items.items() if item.is_archived]:
-        raise RunError(
-            f"{backup.store.location}/{archived[0]} is archived",
-            "restore the backup's objects from the archive storage class first",
-        )
-
-
-def _reading(plan: Plan, stored: Backup, damage: Damage, *, is_newest: bool) -> Reading:
-    _require_unarchived(stored)
-    findings, backup, listing = encrypted_damage(stored), stored.decrypted, None
-    if manifest := backup.manifest:
-        try:
-            listing = Listing(manifest)
-        except FormatError as error:
-            findings.append(str(error))
-    elif plan.job.kind is JobKind.VERIFY:
-        findings.append("it has no manifest, so it cannot be verified")
-    elif scheme := Location(plan.job.target.path).scheme:
-        message = f"a backup in {scheme.title} needs a manifest, and this one has none"
-        raise UsageError(message, "copy it to a folder instead")
-    if findings and not damage.goes_on:
-        raise backup.damage(findings[0])
-    findings = findings or missing_data(backup)
-    if listing:
-        in_folders = [path for path in listing if path.startswith(NEVER_EMPTY)]
-        lost = (name for name in NEVER_EMPTY if not any(path.startswith(name) for path in in_folders))
-        findings += map(lost_folder_finding, lost)
-    mapped, tasks = _divide(plan, backup, listing, damage, findings, is_newest=is_newest)
-    if plan.job.kind.is_restore and not is_newest:
-        tasks = [task for task in tasks if task.archive != WAL]
-    if findings and not damage.goes_on:
-        raise backup.damage(findings[0])
-    start = _start_of(backup, findings)
-    ranges = list(listing.summary.wal_ranges) if listing else [WalRange(start.timeline, start.lsn, start.lsn + 1)]
-    needs_wal = is_newest and _needs_wal(plan, backup.record)
-    return Reading(backup, listing, mapped, tasks, findings, ranges if needs_wal else [], damage)
-
-
-def _divide(
-    plan: Plan, backup: Backup, listing: Listing | None, damage: Damage, findings: list[str], *, is_newest: bool
-) -> tuple[MappedBackup | None, list[Task]]:
-    """Divide the backup by its map if it can be, and else without. Only for a verify is a damaged map a finding."""
-    readers, in_order, is_verify = plan.tuning.lanes, plan.job.kind.makes_archives, plan.job.kind is JobKind.VERIFY
-    try:
-        if listing and (backup_map := backup.map):
-            if is_verify:
-                backup_map.check()
-            found = partial(damage.found, backup.store.location)
-            mapped = MappedBackup(backup=backup, map=backup_map, listing=listing, is_audited=is_verify, found=found)
-            return mapped, divide_by_map(mapped, readers, findings, in_order=in_order, is_newest=is_newest)
-        if listing and backup.archives and backup.record and backup.record.map:
-            plan.notice(lost_map_notice(backup, "its archives are not as they were written, so its map is of no use"))
-    except FormatError as error:
-        if is_verify:
-            findings.append(str(error))
-        else:
-            plan.notice(lost_map_notice(backup, str(error)))
-    return None, divide(backup, listing, readers, findings, in_order=in_order, is_audited=is_verify)
-
-
-def _start_of(backup: Backup, findings: list[str]) -> WalPoint:
-    try:
-        return backup.label.start
-    except DamageError as error:
-        # No run can go on without the label, and what was found before may be why it cannot be read.
-        earlier = [problem for finding in findings for problem in backup.damage(finding).problems]
-        DamageError.raise_for([*earlier, *error.problems])
-        raise
-
-
-def _combination(chain: list[Reading]) -> Combination:
-    newest = chain[-1]
-    contents = [reading.listing or (_paths_of(reading.backup) if len(chain) > 1 else PathMap()) for reading in chain]
-    listings = [reading.listing for reading in chain]
-    combination = Combination(contents, listings, newest.backup.label_bytes, newest.backup.tablespaces)
-    for path in combination.baseless:
-        newest.findings.append(f"no earlier backup of the chain has the file that {shown(path)} changes")
-    if newest.findings and not newest.damage.goes_on:
-        raise newest.backup.damage(newest.findings[0])
-    return combination
-
-
-def _paths_of(backup: Backup) -> PathMap:
-    """List the files of a backup that has no usable manifest. This costs an extra pass over the backup."""
-    paths = PathMap()
-    with backup.looking() as files:
-        paths.update((path, b"") for path in files.paths())
-    return paths
-
-
-def _announcement(chain: list[Reading]) -> BackupStarted:
+def _announcement(chain: list[Reading], combination: Combination | None) -> BackupStarted:
     backup = chain[-1].backup
     sizes: Counter[int] = Counter()
-    for reading in chain:
-        for path, size in reading.listing.sizes() if reading.listing else ():
-            sizes[archive_of(path, backup.tablespaces)] += size
+    for path, size in _sizes(chain, combination):
+        sizes[archive_of(path, backup.tablespaces)] += size
     spaces = [Tablespace(oid, location, sizes[oid]) for oid, location in backup.tablespaces.items()]
     start = backup.label.start
     return BackupStarted(start.lsn, start.timeline, spaces, sizes[MAIN] or None, backup.directory_mode)
+
+
+def _sizes(chain: list[Reading], combination: Combination | None) -> Iterator[tuple[bytes, int]]:
+    """Those of the files that the sink gets. Of a patch in the spool, it is not yet known how much it adds to one."""
+    for number, reading in enumerate(chain):
+        for path, size in reading.listing.sizes() if reading.listing else ():
+            if not (combination and combination.newest):
+                yield path, size
+            elif combination.needs(number, path):
+                yield path, combination.foreseen_size(number, path, size)
 
 
 PLANNER = SourcePlanner(

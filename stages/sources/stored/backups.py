@@ -15,10 +15,15 @@ from bbpipe.pipeline.quantities import MIB
 from bbpipe.pipeline.reads import Piece, ReadSettings
 from bbpipe.repository.listing import Listing
 from bbpipe.stages.sinks.chain import stack
+from bbpipe.stages.sources.stored.chain.combination import Combination
+from bbpipe.stages.sources.stored.chain.combine import Combine
+from bbpipe.stages.sources.stored.chain.fetcher import Fetcher, FetchSettings
+from bbpipe.stages.sources.stored.chain.overlays import Overlays
+from bbpipe.stages.sources.stored.chain.result import Result
 from bbpipe.stages.sources.stored.intake import Intake
 from bbpipe.stages.sources.stored.lead import Lead
 from bbpipe.stages.sources.stored.read import Input
-from bbpipe.stages.sources.stored.reading import ClaimedTask, NumberedTask, Reading
+from bbpipe.stages.sources.stored.reading import ClaimedTask, NumberedTask, Round
 from bbpipe.stages.sources.stored.selection import Selection
 from bbpipe.stages.sources.stored.task_reader import TaskReader
 from bbpipe.stages.sources.stored.tasks import Files
@@ -27,14 +32,16 @@ FREE_COST_BYTES = 32 << 20
 """A reader may always take another task while it has no more than this many bytes to unpack."""
 MAX_CLAIMED_PICKS = 2048
 """A reader takes no further task while it keeps notes of more members than this."""
+MAX_LAID_BYTES = 2 << 30
+"""Nor does it while its overlays cover more than this."""
 FORETOLD_FILES, FORETOLD_BYTES = 256, 16 * MIB
 
 
 class _Ready(Fact, frozen=True):
-    """The target has written all that one reader gave it from the first `backups` backups that were read."""
+    """One reader has done its share of so many rounds."""
 
     reader: str
-    backups: int
+    rounds: int
 
     @property
     def key(self) -> str:
@@ -45,13 +52,24 @@ class _Done(Fact, frozen=True):
     """One reader has posted all its `Essentials`."""
 
 
+@dataclass(frozen=True, kw_only=True)
+class Combining:
+    """What the readers need to make one cluster of a chain."""
+
+    combination: Combination
+    result: Result
+    fetch: FetchSettings
+
+
 @dataclass(kw_only=True)
 class Backups(Input):
-    """One reader's share of the chain, newest backup first."""
+    """One reader's share of the chain."""
 
-    chain: list[Reading]
+    rounds: list[Round]
     readers: int
     settings: ReadSettings
+    combining: Combining | None
+    """None if the files are passed on as they are."""
     in_turns: bool
     """Whether the readers' files go into one archive, in the order of their tasks."""
     is_delta: bool
@@ -59,31 +77,38 @@ class Backups(Input):
     """Set for just one of the readers, which does the steps that are taken only once."""
 
     def give(self, sink: FileSink, intake: Intake) -> None:
-        context = intake.context
+        context, combining = intake.context, self.combining
         if self.lead:
             self.lead.announce(context)
-        for step, reading in enumerate(reversed(self.chain)):
-            if step:
-                self._await_writes(sink, step, context)
-            self._read_backup(reading, stack(reading.filters, sink, context), intake)
+        overlays = Overlays(combining.combination, Fetcher(combining.fetch, intake)) if combining else None
+        for number, each in enumerate(self.rounds, 1):
+            onward = sink
+            if combining and overlays and (needs := each.reading.needs):
+                onward = Combine(
+                    sink, context, overlays=overlays, result=combining.result, backup=needs.backup, kept=needs.kept
+                )
+            self._read_round(each, overlays, stack(each.reading.filters, onward, context), intake)
+            if each.is_awaited:
+                self._await_others(sink, number, context)
+        if overlays:
+            overlays.fetcher.close()
         context.post(_Done())
         if self.lead:
             context.wait_until(lambda: len(context.all(_Done)) == self.readers)
             self.lead.conclude(sink, context)
 
-    def _await_writes(self, sink: FileSink, backups: int, context: Context) -> None:
-        """Wait until all that every reader has given is written, since older backups fill in the same files."""
-        sink.flush()
-        context.post(_Ready(context.name, backups))
-        context.wait_until(lambda: sum(each.backups >= backups for each in context.all(_Ready)) == self.readers)
+    def _await_others(self, sink: FileSink, rounds: int, context: Context) -> None:
+        sink.pause()
+        context.post(_Ready(context.name, rounds))
+        context.wait_until(lambda: sum(each.rounds >= rounds for each in context.all(_Ready)) == self.readers)
 
-    def _read_backup(self, reading: Reading, sink: FileSink, intake: Intake) -> None:
-        claims = reading.claim_tasks(intake.context)
+    def _read_round(self, round_: Round, overlays: Overlays | None, sink: FileSink, intake: Intake) -> None:
+        reading, claims = round_.reading, round_.claim_tasks(overlays, intake.context)
         if self.is_delta and reading.listing and not (reading.mapped or reading.backup.is_plain):
             sink = _Foretell(sink, intake.context, listing=reading.listing)
         for number, first in claims:
             claimed = deque([(number, first)])
-            pieces = self._pieces(reading, first, claimed, claims)
+            pieces = self._pieces(round_, first, claimed, claims)
             chunks = reading.backup.store.stream(pieces, self.settings, intake.context)
             while claimed:
                 self._read_task(*claimed[0], TaskReader(chunks, sink, intake, reading.found))
@@ -93,7 +118,7 @@ class Backups(Input):
         sink.tell(BackupPassed())
 
     def _pieces(
-        self, reading: Reading, first: ClaimedTask, claimed: deque[NumberedTask], claims: Iterator[NumberedTask]
+        self, round_: Round, first: ClaimedTask, claimed: deque[NumberedTask], claims: Iterator[NumberedTask]
     ) -> Iterator[Piece | None]:
         """Yield the pieces of the first task, and then claim further tasks, up to this reader's fair share.
 
@@ -102,7 +127,7 @@ class Backups(Input):
         """
         yield from first.pieces
         while claimed and not self.in_turns:
-            if self._has_enough(reading, [task for _, task in claimed]):
+            if self._has_enough(round_, [task for _, task in claimed]):
                 yield None
             elif claim := next(claims, None):
                 claimed.append(claim)
@@ -110,11 +135,14 @@ class Backups(Input):
             else:
                 return
 
-    def _has_enough(self, reading: Reading, claimed: list[ClaimedTask]) -> bool:
-        fair_cost = max(FREE_COST_BYTES, reading.unclaimed_cost() // (2 * self.readers))
+    def _has_enough(self, round_: Round, claimed: list[ClaimedTask]) -> bool:
+        fair_cost = max(FREE_COST_BYTES, round_.unclaimed_cost() // (2 * self.readers))
         if self.readers > 1 and sum(task.cost for task in claimed) > fair_cost:
             return True
-        return sum(len(task.picks) for task in claimed if isinstance(task, Selection)) > MAX_CLAIMED_PICKS
+        selections = [task for task in claimed if isinstance(task, Selection)]
+        if sum(task.laid_bytes for task in selections) > MAX_LAID_BYTES:
+            return True
+        return sum(len(task.picks) for task in selections) > MAX_CLAIMED_PICKS
 
     def _read_task(self, number: int, task: ClaimedTask, reader: TaskReader) -> None:
         sink = reader.sink

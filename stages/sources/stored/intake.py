@@ -19,10 +19,13 @@ class Intake:
 
     def count(self, chunk: memoryview) -> memoryview:
         """Account for bytes that have just been read, and wait if they came faster than the job allows."""
-        self.context.meter.add_bytes(len(chunk))
-        self.context.meter.add_source_bytes(len(chunk))
-        self._throttle.pace(len(chunk), self.context)
+        self.count_bytes(len(chunk))
         return chunk
+
+    def count_bytes(self, count: int) -> None:
+        self.context.meter.add_bytes(count)
+        self.context.meter.add_source_bytes(count)
+        self._throttle.pace(count, self.context)
 
     def unpack(
         self,

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from functools import partial
+from typing import Literal
 
 from bbpipe.contracts.directives import TurnBegins
 from bbpipe.contracts.facts import BackupEnded, BackupStarted, Phase, Reused, Step
@@ -19,11 +20,12 @@ from bbpipe.pipeline.context import Context
 from bbpipe.repository.backup import OTHER_COPY_HINT
 from bbpipe.repository.known_backup import KnownBackup, record_of_copy
 from bbpipe.repository.listing import RANGES_PREFIX, Listing
+from bbpipe.repository.merged import record_of_merge
 from bbpipe.repository.stored_file import StoredFile
 from bbpipe.stages.deferred.described import Described
-from bbpipe.stages.filters.combination import Combination
 from bbpipe.stages.filters.essentials import Essentials, chain_finding, check_recovery
 from bbpipe.stages.sinks.chain import Chain
+from bbpipe.stages.sources.stored.chain.result import Result
 from bbpipe.stages.sources.stored.reading import Reading
 
 
@@ -35,8 +37,10 @@ class Lead:
     backups: list[KnownBackup]
     """What the repository knows of each backup of the chain."""
     started: BackupStarted
-    combination: Combination | None
+    result: Result | None
     """None if the files are passed on as they are."""
+    outcome: Literal["restored", "copied", "merged"]
+    turns: int
     kept_files: int
     """How many files the target has from an earlier run."""
     accepted: Collection[str]
@@ -53,11 +57,12 @@ class Lead:
             met[each.backup].append(each)
         *older, newest = map(partial(self._check_whole, context=context), self.chain, met)
         for reading, control in zip(self.chain, older, strict=False):
-            if control and newest and (finding := chain_finding(control, newest)):
+            # Without its pg_control, the records have shown the backup to be of the same cluster, and just like it.
+            if newest and (finding := chain_finding(control or newest, newest)):
                 reading.found(finding)
         if self.last_turn:
             sink = self.last_turn.build(context)
-            sink.turn(TurnBegins(len(self.chain[-1].tasks)))
+            sink.turn(TurnBegins(self.turns))
         self._give_manifest(sink, newest, met[-1], context)
         if self.last_turn:
             sink.finish()
@@ -75,6 +80,8 @@ class Lead:
         for finding in findings:
             reading.found(finding)
 
+        if reading.needs and not reading.needs.reads_control:
+            return None
         control = next((each.control for each in met if each.control is not None), None)
         scans = {name: scan for each in met for name, scan in each.scans.items()}
         system_id = listing.summary.system_id if listing else None
@@ -91,16 +98,16 @@ class Lead:
         if control:
             names = {os.fsdecode(os.path.basename(path)) for each in met for path in each.wal_paths}
             has_wal = names.issuperset(segments_of(listing.summary.wal_ranges, control.wal_segment_bytes))
-            is_restored, record = self.combination is not None, self.backups[-1].record
+            is_restored, record = self.outcome == "restored", self.backups[-1].record
             if record and record.has_wal and not (has_wal or is_restored):
                 location = self.chain[-1].backup.store.location
                 context.warn(
                     f"{location} has lost WAL that it was taken with, so this copy lacks it too", OTHER_COPY_HINT
                 )
             record = record_of_copy(self.backups, listing.summary, control, has_wal=has_wal, is_restored=is_restored)
-            context.post(Described(record))
+            context.post(Described(record_of_merge(record, self.backups) if self.outcome == "merged" else record))
         sink.open(Entry(MANIFEST, Kind.FILE, MANIFEST_NAME, UNKNOWN_SIZE, self.started.directory_mode & 0o666))
-        for piece in self.combination.manifest(stored) if self.combination else _without_ranges(stored, listing):
+        for piece in self.result.manifest(stored) if self.result else _without_ranges(stored, listing):
             sink.write([memoryview(piece)])
         sink.close()
 

@@ -1,5 +1,6 @@
 """A backup that has a map, as its readers see it."""
 
+import threading
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
@@ -9,10 +10,12 @@ from bbpipe.formats.map.tables import HASH_BYTES
 from bbpipe.pgformats.checksums import new_checksum
 from bbpipe.pgformats.errors import FormatError, shown
 from bbpipe.pgformats.relations import PAGE_BYTES
+from bbpipe.pipeline.caching import cached
 from bbpipe.pipeline.context import Context
 from bbpipe.pipeline.quantities import MIB
 from bbpipe.repository.backup import Backup
 from bbpipe.repository.listing import Listing
+from bbpipe.repository.stored_file import StoredFile
 from bbpipe.stages.sources.stored.sections import TarSection
 from bbpipe.stages.sources.stored.tar_cursor import TarCursor
 
@@ -27,12 +30,18 @@ def lost_map_notice(backup: Backup, cause: str) -> str:
 class MappedBackup:
     backup: Backup
     map: BackupMap
-    listing: Listing
+    manifest: StoredFile
     is_audited: bool
     """Whether all that the map says is to be held against the content, as a verify does."""
     found: Callable[[str], None]
     _remade: tuple[MappedMember, bytes] | None = field(default=None, init=False)
     """The last member whose hashes this reader had to make again, and those."""
+    _remaking: threading.Lock = field(default_factory=threading.Lock, init=False)
+
+    @cached
+    def listing(self) -> Listing:
+        """It raises FormatError if the manifest is damaged. A backup that gives only patches does without it."""
+        return Listing(self.manifest)
 
     def members(self, section: TarSection) -> list[MappedMember]:
         with self.backup.judging():
@@ -46,9 +55,10 @@ class MappedBackup:
         except FormatError as error:
             if not self._remade:
                 context.notice(lost_map_notice(self.backup, str(error)))
-        if not self._remade or self._remade[0] != member:
-            self._remade = member, self._hash_content(member, context)
-        return self._remade[1][first * HASH_BYTES : stop * HASH_BYTES]
+        with self._remaking:
+            if not self._remade or self._remade[0] != member:
+                self._remade = member, self._hash_content(member, context)
+            return self._remade[1][first * HASH_BYTES : stop * HASH_BYTES]
 
     def _hash_content(self, member: MappedMember, context: Context) -> bytes:
         """Read all of the file, since only so can the manifest vouch for it."""

@@ -79,13 +79,11 @@ class SectionReader:
 
     def _give_stretches(self, member: MappedMember, part: range, stretches: list[PageStretch]) -> None:
         place = part.start
-        if header := member.incremental_header():
-            self._sink.write([memoryview(member.detail.ljust(header.header_bytes, b"\0"))])
         for stretch in stretches:
-            if header or stretch.place != place:
-                self._sink.seek(stretch.place)
+            if stretch.offset != place:
+                self._sink.seek(stretch.offset)
             self._give(member, stretch.offset, stretch.length, stretch.hashes)
-            place = stretch.place + stretch.length
+            place = stretch.offset + stretch.length
         self._count(len(part) - sum(stretch.length for stretch in stretches))
 
     def _give(self, member: MappedMember, start: int, length: int, hashes: bytes) -> None:

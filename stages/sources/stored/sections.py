@@ -1,5 +1,6 @@
 """Divides an archive that has a map into sections, which readers can take in any order."""
 
+import sys
 from bisect import bisect_right
 from collections.abc import Callable
 from itertools import pairwise
@@ -10,7 +11,9 @@ from bbpipe.formats.map.reader import BackupMap, MappedMember
 from bbpipe.pgformats.relations import PAGE_BYTES
 from bbpipe.pipeline.quantities import MIB
 
-MIN_SECTION_BYTES, MAX_SECTION_BYTES = 8 * MIB, 256 * MIB
+MIN_SECTION_BYTES, MAX_SECTION_BYTES, IN_ORDER_SECTION_BYTES = 8 * MIB, 256 * MIB, 32 * MIB
+BACKUPS_PER_STEP = 6
+"""The least size of a section grows by `MIN_SECTION_BYTES` with so many newer backups."""
 MAX_SECTION_TABLES = 4
 """A section spans no more of the map's tables of members, since a reader keeps a note for each member of its tasks."""
 SECTIONS_PER_READER = 4
@@ -38,25 +41,43 @@ class TarSection(msgspec.Struct, frozen=True):
         return range(max(0, self.start - member.content_offset), min(member.size, self.stop - member.content_offset))
 
 
-def sections(
-    backup_map: BackupMap, archive: int, readers: int, most_bytes: int, is_divisible: Callable[[MappedMember], bool]
-) -> list[TarSection]:
-    """The sections in the archive's order. They have about `most_bytes` at most, unless a file has more.
+class SectionSizes(msgspec.Struct, frozen=True):
+    """A file that cannot be divided makes a section larger, and an archive's end makes one smaller."""
 
-    This raises FormatError if a table that the readers will need is damaged.
-    """
+    least_bytes: int
+    most_bytes: int
+
+    @classmethod
+    def fitting(cls, readers: int, newer_backups: int, *, in_order: bool) -> "SectionSizes":
+        """Two sections share a frame of each newer backup, so a long chain calls for larger ones."""
+        most_bytes = IN_ORDER_SECTION_BYTES if in_order and readers > 1 else MAX_SECTION_BYTES
+        if readers == 1:
+            # A reader plans all overlays of a section at once.
+            return cls(most_bytes, most_bytes) if newer_backups else cls(sys.maxsize, sys.maxsize)
+        return cls(min(most_bytes, MIN_SECTION_BYTES * max(1, newer_backups // BACKUPS_PER_STEP)), most_bytes)
+
+
+def check_frames(backup_map: BackupMap) -> None:
+    """Raise FormatError if a table of frames is damaged, which the readers could not do without."""
+    for archive in backup_map.archives.values():
+        for ref in archive.frames:
+            next(backup_map.frames(archive.number, ref.tar_offset))
+
+
+def sections(
+    backup_map: BackupMap, archive: int, readers: int, sizes: SectionSizes, is_divisible: Callable[[MappedMember], bool]
+) -> list[TarSection]:
+    """The sections in the archive's order. This raises FormatError if a table of members is damaged."""
     mapped = backup_map.archives[archive]
     for ref in mapped.members:
         _member_at(backup_map, archive, ref.tar_offset)
-    for ref in mapped.frames:
-        next(backup_map.frames(archive, ref.tar_offset))
 
     table_starts = [ref.tar_offset for ref in mapped.members] + [mapped.tar_bytes] * MAX_SECTION_TABLES
     cuts, heads = [0], set[int]()
     while (start := cuts[-1]) < mapped.tar_bytes:
         left_bytes = mapped.tar_bytes - start
-        share_bytes = max(MIN_SECTION_BYTES, left_bytes // (SECTIONS_PER_READER * readers))
-        stop = start + (min(share_bytes, most_bytes) if readers > 1 else left_bytes)
+        share_bytes = max(sizes.least_bytes, left_bytes // (SECTIONS_PER_READER * readers))
+        stop = start + min(share_bytes, sizes.most_bytes)
         if stop >= (last := table_starts[bisect_right(table_starts, start) - 1 + MAX_SECTION_TABLES]):
             cuts.append(last)
             continue
@@ -65,7 +86,7 @@ def sections(
             cuts.append(member.header_offset)
         elif start > member.header_offset:
             cuts.append(_cut_inside(backup_map, member, stop))
-        elif member.size > share_bytes and is_divisible(member):
+        elif member.size > min(share_bytes, sizes.most_bytes) and is_divisible(member):
             heads.add(start)
             cuts.append(_cut_inside(backup_map, member, member.content_offset + HEAD_BYTES))
         else:

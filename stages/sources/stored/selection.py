@@ -1,27 +1,27 @@
 """Chooses, when a reader takes a section, which stretches of its members the run needs, and the frames that hold them.
 
 A run does without the files that it does not restore, the files that an earlier attempt has finished, the pages that
-a newer backup has given, and the pages that the directory holds already.
+a newer backup replaces, and the pages that the directory holds already.
 """
 
 from collections.abc import Callable, Container, Iterable, Iterator
 from dataclasses import dataclass
+from operator import sub
 
 import msgspec
-from msgspec.structs import replace
 
 from bbpipe.contracts.directives import Roots
 from bbpipe.formats.map.reader import MappedFrame, MappedMember
 from bbpipe.formats.map.tables import HASH_BYTES
 from bbpipe.pgformats.control import CONTROL_PATH
-from bbpipe.pgformats.incremental import runs_of
-from bbpipe.pgformats.relations import PAGE_BYTES, is_incremental, whole_path
+from bbpipe.pgformats.relations import PAGE_BYTES, is_incremental
 from bbpipe.pgformats.tar import Kind
-from bbpipe.pipeline._native import array_hashes, differing_runs
 from bbpipe.pipeline.context import Context
 from bbpipe.pipeline.reads import Piece
-from bbpipe.stages.filters.combination import Combination
-from bbpipe.stages.filters.open_pages import PageMask
+from bbpipe.stages.sources.stored.chain.combination import Layout
+from bbpipe.stages.sources.stored.chain.overlay import Overlay
+from bbpipe.stages.sources.stored.chain.overlays import Overlays
+from bbpipe.stages.sources.stored.held_pages import HeldPages
 from bbpipe.stages.sources.stored.mapped_backup import MappedBackup
 from bbpipe.stages.sources.stored.sections import TarSection
 from bbpipe.workdir.delta.own_pages import OwnPages
@@ -31,18 +31,16 @@ GAP_PAGES = 16
 
 
 class PageStretch(msgspec.Struct, frozen=True, gc=False):
-    """Pages that follow each other both in a member and in the finished file."""
+    """Pages of a member that follow each other."""
 
     offset: int
-    """Where they start in the member's content."""
-    place: int
-    """Where they start in the finished file. That differs for an incremental file."""
     length: int
-    hashes: bytes = b""
+    hashes: bytes
 
-    def between(self, first_page: int, end_page: int) -> "PageStretch":
-        skipped, hashes = first_page * PAGE_BYTES, self.hashes[first_page * HASH_BYTES : end_page * HASH_BYTES]
-        return PageStretch(self.offset + skipped, self.place + skipped, end_page * PAGE_BYTES - skipped, hashes)
+    def between(self, start: int, stop: int) -> "PageStretch":
+        """Its pages between these offsets of the member."""
+        first, end = ((at - self.offset) // PAGE_BYTES * HASH_BYTES for at in (start, stop))
+        return PageStretch(start, stop - start, self.hashes[first:end])
 
 
 class Pick(msgspec.Struct, gc=False):
@@ -54,6 +52,16 @@ class Pick(msgspec.Struct, gc=False):
     """If this is set, only these are read, and the map stands in for the tar's header."""
     hashes: bytes = b""
     """If it is read whole: the hashes that its pages must have, for a verify or where the manifest has no checksum."""
+    overlay: Overlay | None = None
+    """It is set for a base that newer backups change."""
+
+    @property
+    def offsets(self) -> range:
+        return self.part or range(self.member.size)
+
+    @property
+    def path(self) -> bytes:
+        return self.member.entry().manifest_path
 
     @property
     def tar_ranges(self) -> Iterable[tuple[int, int]]:
@@ -65,13 +73,14 @@ class Pick(msgspec.Struct, gc=False):
 
     @property
     def own_pieces(self) -> list[Piece]:
-        """Where its pages lie in the directory. That is not known for an incremental file that is read whole."""
-        member = self.member
-        path = member.entry().manifest_path
-        if self.stretches is not None:
-            return [Piece(whole_path(path), each.place, each.length) for each in self.stretches]
-        part = self.part or range(member.size)
-        return [Piece(path, part.start, len(part))]
+        """Where the pages that the sink is to get lie in the directory."""
+        runs: Iterable[tuple[int, int]] = [(self.offsets.start, self.offsets.stop)]
+        if overlay := self.overlay:
+            runs = overlay.given_runs(overlay.part.start, overlay.part.stop)
+        elif self.stretches is not None:
+            runs = ((each.offset, each.offset + each.length) for each in self.stretches)
+        path = self.path
+        return [Piece(path, start, stop - start) for start, stop in runs]
 
 
 class Selection(msgspec.Struct, frozen=True):
@@ -82,6 +91,8 @@ class Selection(msgspec.Struct, frozen=True):
     picks: list[Pick]
     frames: list[MappedFrame]
     pieces: list[Piece]
+    laid_bytes: int
+    """How much of the finished files its overlays cover."""
 
     @property
     def cost(self) -> int:
@@ -90,11 +101,12 @@ class Selection(msgspec.Struct, frozen=True):
 
 @dataclass(frozen=True, kw_only=True)
 class Needs:
-    """What shows that a restore needs less than all of one backup."""
+    """What shows that a restore or a merge needs less than all of one backup."""
 
-    combination: Combination
     backup: int
     """The backup's place in the chain."""
+    reads_control: bool = True
+    """Whether only its pg_control can show that an older backup's pages fit the newest one's cluster."""
     kept: Container[bytes] = ()
     """The files that an earlier attempt has finished."""
     present: Container[bytes] = ()
@@ -104,24 +116,26 @@ class Needs:
 
 
 class Selector:
-    """One reader's, for one backup. Without `needs`, it selects everything."""
+    """One reader's, for one backup. Without `needs` and `overlays`, it selects everything."""
 
-    def __init__(self, source: MappedBackup, needs: Needs | None, context: Context) -> None:
+    def __init__(self, source: MappedBackup, needs: Needs | None, overlays: Overlays | None, context: Context) -> None:
         self._source = source
         self._needs = needs
+        self._overlays = overlays
         self._context = context
-        self._own = needs.own_pages(context) if needs and needs.own_pages else None
-        if self._own:
+        self._held = HeldPages(needs.own_pages(context), context) if needs and needs.own_pages else None
+        if self._held:
             # Until it has cleared the directory, the target may still give up some of the files.
             context.wait(Roots)
 
     def select(self, section: TarSection) -> Selection:
-        source, needs = self._source, self._needs
+        source, needs, overlays = self._source, self._needs, self._overlays
         picks = [Pick(each, section.part_of(each)) for each in source.members(section)]
-        if needs:
-            picks = [pick for pick in picks if self._narrow(pick, needs)]
-            if self._own:
-                self._drop_held_pages(picks, self._own)
+        if needs and overlays:
+            picks = [pick for pick in picks if self._narrow(pick, needs, overlays)]
+            if self._held:
+                self._drop_held_pages(picks, needs.present, self._held)
+            overlays.expect((pick.path, pick.overlay) for pick in picks if pick.overlay)
         if source.is_audited or source.listing.lacks_checksums:
             for pick in picks:
                 if pick.stretches is None:
@@ -130,96 +144,56 @@ class Selector:
         stored_ranges = ((each.stored_offset, each.stored_offset + each.stored_bytes) for each in frames)
         file = source.backup.archives[section.archive].file
         pieces = [piece for start, stop in _joined(stored_ranges, 0) for piece in file.pieces(start, stop - start)]
-        return Selection(source, section, picks, frames, pieces)
+        laid_bytes = sum(len(pick.overlay.part) for pick in picks if pick.overlay)
+        return Selection(source, section, picks, frames, pieces, laid_bytes)
 
     def close(self) -> None:
-        if self._own:
-            self._own.close()
+        if self._held:
+            self._held.own.close()
 
-    def _narrow(self, pick: Pick, needs: Needs) -> bool:
+    def _narrow(self, pick: Pick, needs: Needs, overlays: Overlays) -> bool:
         """Set the pick's stretches, if that may spare a frame. Return False if the sink need not hear of it at all."""
-        member, is_newest = pick.member, needs.backup == needs.combination.newest
+        member, combination = pick.member, overlays.combination
         if member.kind is not Kind.FILE:
-            if self._own:
+            if self._held:
                 pick.stretches = []
-            return is_newest
-        if is_newest and not (needs.kept or needs.present):
+            return needs.backup == combination.newest
+        if not (combination.newest or needs.kept):
             return True
-        path = member.entry().manifest_path
-        # An older backup's pg_control shows whether its pages fit the newest one's cluster.
-        is_needed = is_newest or path == CONTROL_PATH or needs.combination.needs(needs.backup, path)
+        path = pick.path
+        is_needed = combination.needs(needs.backup, path) or (needs.reads_control and path == CONTROL_PATH)
         if not is_needed or path in needs.kept:
             if path in self._source.listing:
                 self._source.listing.see(path)
             return False
-
-        header, finished_path = member.incremental_header(), whole_path(path)
-        is_made_of_pages = bool(header and needs.backup) if is_incremental(path) else not member.size % PAGE_BYTES
-        if not is_made_of_pages:
-            return True
-        if finished_path in needs.kept:
-            # The restored manifest still needs the size that an incremental file's header gives.
-            pick.stretches = []
-            return True
-        open_pages = needs.combination.open_mask(needs.backup, path)
-        is_present = finished_path in needs.present
-        if open_pages is None and not is_present:
-            return True
-        blocks = header.blocks if header else range(member.size // PAGE_BYTES)
-        wanted = PageMask.all_open(len(blocks)) if open_pages is None else open_pages.of_blocks(blocks)
-        # All parts of a divided file come to the same answer here. Those past a cut are not written, and so the file's
-        # checksum could not be known by the time that it is journaled.
-        is_cut = open_pages is not None and not header and len(open_pages) < len(blocks)
-        if wanted.is_all_closed:
-            pick.stretches = []
-        elif member.hashed_pages and (is_present or is_cut or wanted.has_gap(GAP_PAGES)):
-            pick.stretches = self._stretches(pick, wanted)
+        if needs.backup < combination.newest and (layout := overlays.layout(needs.backup, path, member.size)):
+            pick.overlay = overlay = Overlay(layout, member.size, pick.offsets)
+            # All parts of a divided file come to the same answer here. Those past a cut are not written, and so the
+            # file's checksum could not be known by the time that it is journaled.
+            if _has_hashes(member) and (overlay.base_end < member.size or _has_long_run(layout)):
+                self._keep_runs(pick, _joined(overlay.base_runs(), GAP_PAGES * PAGE_BYTES))
         return True
 
-    def _stretches(self, pick: Pick, wanted: PageMask) -> list[PageStretch]:
-        """The pick's stretches that are open in `wanted`, which has an item for each block that the member stores."""
-        member, part = pick.member, pick.part or range(pick.member.size)
-        header = member.incremental_header()
-        header_pages = header.header_bytes // PAGE_BYTES if header else 0
-        first_page, end_page = part.start // PAGE_BYTES, part.stop // PAGE_BYTES
-        if not any(wanted.open_between(part.start, part.stop)):
-            return []
-        hashes = self._source.hashes(member, pick.part, self._context)
-        # The pages of an incremental file lie apart in the finished one, so each run of its blocks gets its own place.
-        pages = PageStretch(part.start, part.start, len(part), hashes)
-        page, stretches = first_page + header_pages, []
-        for first_block, end_block in runs_of(header.blocks) if header else [(first_page, end_page)]:
-            count = end_block - first_block
-            run = replace(pages.between(page - first_page, page - first_page + count), place=first_block * PAGE_BYTES)
-            run_start = (page - header_pages) * PAGE_BYTES
-            for start, stop in wanted.open_between(run_start, run_start + run.length):
-                stretches.append(run.between((start - run_start) // PAGE_BYTES, (stop - run_start) // PAGE_BYTES))
-            page += count
-        return stretches
+    def _pages_of(self, pick: Pick) -> PageStretch:
+        hashes = self._source.hashes(pick.member, pick.part, self._context)
+        return PageStretch(pick.offsets.start, len(pick.offsets), hashes)
 
-    def _drop_held_pages(self, picks: list[Pick], own: OwnPages) -> None:
-        compared = [(pick, pick.own_pieces) for pick in picks if pick.stretches]
-        own.expect(piece for _, pieces in compared for piece in pieces)
-        for pick, pieces in compared:
-            stretches = zip(pick.stretches or [], pieces, strict=True)
-            pick.stretches = [
-                stretch.between(start // HASH_BYTES, stop // HASH_BYTES)
-                for stretch, piece in stretches
-                for start, stop in differing_runs(stretch.hashes, self._own_hashes(piece, own), HASH_BYTES)
-            ]
+    def _keep_runs(self, pick: Pick, runs: Iterable[tuple[int, int]]) -> None:
+        runs = list(runs)
+        pages = self._pages_of(pick) if runs else None
+        pick.stretches = [pages.between(start, stop) for start, stop in runs] if pages else []
 
-    def _own_hashes(self, piece: Piece, own: OwnPages) -> bytes:
-        """The hashes of the directory's pages in the piece, up to the first that it lacks."""
-        seed, hashes = self._source.map.seed, []
-        assert seed is not None
-        offset, end = piece.offset, piece.offset + piece.length
-        while offset < end:
-            view = own.at(piece.name, offset, end)[: end - offset]
-            if not (pages := len(view) // PAGE_BYTES):
-                break
-            hashes.append(array_hashes(view[: pages * PAGE_BYTES], pages, seed))
-            offset += pages * PAGE_BYTES
-        return b"".join(hashes)
+    def _drop_held_pages(self, picks: list[Pick], present: Container[bytes], held: HeldPages) -> None:
+        seed = self._source.map.seed or 0
+        with_hashes = (pick for pick in picks if _has_hashes(pick.member) and not is_incremental(pick.path))
+        compared = [(pick, _finished_piece(pick)) for pick in with_hashes if pick.path in present]
+        held.own.expect(piece for _, piece in compared)
+        for pick, piece in compared:
+            pages = self._pages_of(pick)
+            if pick.overlay:
+                held.mark(piece, pick.overlay, seed, pages.hashes)
+            runs = pick.overlay.base_runs() if pick.overlay else held.differing(piece, seed, pages.hashes)
+            pick.stretches = [pages.between(start, stop) for start, stop in runs]
 
     def _frames(self, archive: int, picks: list[Pick]) -> list[MappedFrame]:
         frames: list[MappedFrame] = []
@@ -227,6 +201,25 @@ class Selector:
             taken_to = frames[-1].tar_offset + frames[-1].tar_bytes if frames else 0
             frames += self._source.map.frames(archive, max(start, taken_to), stop)
         return frames
+
+
+def _has_hashes(member: MappedMember) -> bool:
+    """Whether the map vouches for every byte of the file."""
+    return member.size == member.hashed_pages * PAGE_BYTES
+
+
+def _has_long_run(layout: Layout) -> bool:
+    """Whether a patch is seen to replace a run of pages. It looks at few enough blocks to be asked for each part."""
+    for patch, _ in layout.patches:
+        marks = patch.header.blocks[::GAP_PAGES]
+        if GAP_PAGES in map(sub, marks[1:], marks):
+            return True
+    return False
+
+
+def _finished_piece(pick: Pick) -> Piece:
+    part = pick.overlay.part if pick.overlay else pick.offsets
+    return Piece(pick.path, part.start, len(part))
 
 
 def _joined(ranges: Iterable[tuple[int, int]], gap_bytes: int) -> Iterator[tuple[int, int]]:

@@ -20,7 +20,7 @@ from bbpipe.repository.backup import Backup, StoredArchive
 from bbpipe.repository.listing import Listing
 from bbpipe.repository.stored_file import StoredFile
 from bbpipe.stages.sources.stored.mapped_backup import MappedBackup
-from bbpipe.stages.sources.stored.sections import MAX_SECTION_BYTES, TarSection, sections
+from bbpipe.stages.sources.stored.sections import SectionSizes, TarSection, check_frames, sections
 from bbpipe.stages.sources.stored.unmapped import Members, member_runs
 
 BATCH_BYTES, BATCH_FILES = 32 * MIB, 256
@@ -77,18 +77,20 @@ def divide(
 
 
 def divide_by_map(
-    source: MappedBackup, readers: int, findings: list[str], *, in_order: bool, is_newest: bool
+    source: MappedBackup, readers: int, findings: list[str], *, in_order: bool, newer_backups: int
 ) -> list[Task]:
-    """As `divide`. This raises FormatError if the map is damaged."""
+    """As `divide`, for a backup that so many newer ones change. This raises FormatError if the map is damaged."""
+    check_frames(source.map)
+    sizes = SectionSizes.fitting(readers, newer_backups, in_order=in_order)
     # A chain may need only some of an older backup's file, and without hashes nothing could vouch for those parts.
-    divides_files = not in_order and (is_newest or source.map.seed is not None)
+    divides_files = not in_order and (not newer_backups or source.map.seed is not None)
     is_divisible = partial(_is_divisible, source.listing) if divides_files else lambda member: False
     tasks: list[Task] = []
     for number, archive in source.backup.archives.items():
         if number not in source.map.archives:
             tasks += member_runs(number, archive, source.listing, readers, findings)
             continue
-        tasks += sections(source.map, number, readers, BATCH_BYTES if in_order else MAX_SECTION_BYTES, is_divisible)
+        tasks += sections(source.map, number, readers, sizes, is_divisible)
         if source.is_audited:
             tasks.append(_ending(source, number))
             if archive.compression == "gzip" and archive.file.read(0, len(GZIP_HEADER)) != GZIP_HEADER:

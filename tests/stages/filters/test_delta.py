@@ -7,13 +7,8 @@ import pytest
 from bbpipe.contracts.news import Upcoming
 from bbpipe.contracts.sink import Discard
 from bbpipe.pgformats.archives import MAIN, Entry
-from bbpipe.pgformats.incremental import IncrementalHeader, encode_header
-from bbpipe.pgformats.relations import incremental_path
 from bbpipe.pgformats.tar import Kind
-from bbpipe.pipeline.path_map import PathMap
 from bbpipe.pipeline.reads import Piece, ReadSettings
-from bbpipe.stages.filters.combination import Combination
-from bbpipe.stages.filters.combine import Combine
 from bbpipe.stages.filters.delta import Delta
 from bbpipe.workdir.delta.own_pages import DiskPages
 from bbpipe.workdir.delta.present import Present
@@ -21,14 +16,6 @@ from bbpipe.workdir.journal_format import State
 
 PAGE = 8192
 PATH = b"base/5/16384"
-LABEL = b"""START WAL LOCATION: 0/2000028 (file 000000010000000000000002)
-CHECKPOINT LOCATION: 0/2000060
-BACKUP METHOD: streamed
-BACKUP FROM: primary
-START TIME: 2024-01-01 00:00:00 UTC
-LABEL: nightly
-START TIMELINE: 1
-"""
 READS = ReadSettings(engine="threads", direct="auto", read_bytes=4 * PAGE, memory_bytes=16 * PAGE, queue_depth=4)
 
 
@@ -105,38 +92,3 @@ def test_exactly_the_pages_that_differ_are_written_whatever_was_foretold(seed, t
         sink.close()
     sink.finish()
     assert (model.content, sorted(model.pages)) == (wanted, differing(own, wanted))
-
-
-@pytest.mark.parametrize("seed", range(80))
-@pytest.mark.parametrize("is_delta", [True, False])
-def test_newest_first_gives_what_oldest_first_does_and_each_page_once(is_delta, seed, tmp_path, context):
-    generator = random.Random(seed)
-    base = pages(generator, 30)[: generator.randrange(30) * PAGE + (seed % 9 == 0) * 700]
-    wanted, files = bytearray(base), [(PATH, base)]
-    for _ in range(generator.randint(1, 4)):
-        keep = generator.choice([len(wanted) // PAGE, generator.randrange(35)])
-        numbers = sorted(generator.sample(range(35), generator.choice([0, generator.randrange(9)])))
-        blocks = {number: pages(generator, 1) for number in numbers}
-        size = max([keep, *(number + 1 for number in blocks)]) * PAGE
-        wanted = wanted[: keep * PAGE].ljust(size, b"\0")
-        for number, page in blocks.items():
-            wanted[number * PAGE : (number + 1) * PAGE] = page
-        header = encode_header(IncrementalHeader(keep, numbers))
-        files.append((incremental_path(PATH), header + b"".join(blocks.values())))
-
-    own = None if seed % 5 == 0 or not is_delta else pages(generator, generator.randrange(36))
-    delta, model, present = delta_over(own, tmp_path, context)
-    contents = [PathMap() for _ in files]
-    for paths, (path, _) in zip(contents, files, strict=True):
-        paths[path] = b""
-    combination = Combination(contents, [None] * len(files), LABEL, ())
-    onward, present = (delta, present) if is_delta else (model, None)
-    for number, (path, content) in reversed(list(enumerate(files))):
-        sink = Combine(onward, context, combination=combination, backup=number, found=pytest.fail, present=present)
-        sink.open(Entry(MAIN, Kind.FILE, path, len(content), 0o600))
-        give(sink, content, generator)
-        sink.close()
-    sink.finish()
-    assert (model.content, sorted(model.pages)) == (wanted, differing(own, bytes(wanted)))
-    is_whole = combination.open_pages.changed_size(0, len(base)) is None
-    assert not is_whole or wanted == base

@@ -3,6 +3,7 @@
 import gc
 import random
 from contextlib import nullcontext
+from functools import partial
 from itertools import pairwise
 from types import SimpleNamespace
 
@@ -13,25 +14,28 @@ from bbpipe.formats.compression import Decompressor, compress_frame
 from bbpipe.formats.frames import Method
 from bbpipe.formats.map.encoder import Row
 from bbpipe.formats.map.reader import MappedFrame
-from bbpipe.pgformats.archives import MAIN
+from bbpipe.pgformats.archives import MAIN, Entry
 from bbpipe.pgformats.checksums import digest_of
 from bbpipe.pgformats.incremental import IncrementalHeader, encode_header
 from bbpipe.pgformats.lsn import WalRange
-from bbpipe.pgformats.manifest import ManifestEncoder, ManifestFile
+from bbpipe.pgformats.manifest import ManifestDecoder, ManifestEncoder, ManifestFile
 from bbpipe.pgformats.relations import incremental_path
 from bbpipe.pgformats.tar import Kind, make_header, padding_bytes
 from bbpipe.pipeline._native import array_hashes
 from bbpipe.pipeline.reads import ReadSettings
 from bbpipe.repository.backup import StoredArchive
-from bbpipe.repository.listing import Listing
 from bbpipe.repository.stored_file import stored_file
 from bbpipe.repository.stores.folder import Folder
-from bbpipe.stages.filters.combination import Combination
-from bbpipe.stages.filters.combine import Combine
 from bbpipe.stages.filters.delta import Delta
 from bbpipe.stages.filters.part_tally import PartTally
 from bbpipe.stages.filters.verify import VerifyAtOnce
 from bbpipe.stages.sources.stored import sections, selection
+from bbpipe.stages.sources.stored.chain import fetcher, layers, spool
+from bbpipe.stages.sources.stored.chain.combination import Bases, Combination
+from bbpipe.stages.sources.stored.chain.combine import Combine
+from bbpipe.stages.sources.stored.chain.contents import Contents, Numbering
+from bbpipe.stages.sources.stored.chain.overlays import Overlays
+from bbpipe.stages.sources.stored.chain.result import Result
 from bbpipe.stages.sources.stored.mapped_backup import MappedBackup
 from bbpipe.stages.sources.stored.selection import Needs, Selector
 from bbpipe.stages.sources.stored.tar_cursor import TarCursor
@@ -60,6 +64,10 @@ def small_sections(monkeypatch):
     monkeypatch.setattr(sections, "MIN_SECTION_BYTES", 5 * PAGE)
     monkeypatch.setattr(sections, "HEAD_BYTES", PAGE)
     monkeypatch.setattr(selection, "GAP_PAGES", 2)
+    for module in (layers, spool):
+        monkeypatch.setattr(module, "PATCH_FRAME_BYTES", 2 * PAGE)
+    monkeypatch.setattr(fetcher, "MIN_REQUEST_BYTES", PAGE)
+    monkeypatch.setattr(fetcher, "GAP_BYTES", 100)
 
 
 class File(Discard):
@@ -117,22 +125,26 @@ def stored(folder, path, content, generator, found, *, detail=b"", is_audited=Fa
     return MappedBackup(
         backup=SimpleNamespace(store=store, archives={MAIN: StoredArchive(archive, compression)}, judging=nullcontext),
         map=StoredMap(map_body({MAIN: rows}, {MAIN: frames}, hashes)).open(),
-        listing=Listing(manifest),
+        manifest=manifest,
         is_audited=is_audited,
         found=found,
     )
 
 
-def read(source, onward, needs, generator, context):
+def intake_of(context):
+    return SimpleNamespace(context=context, count=lambda chunk: chunk, count_bytes=lambda count: None)
+
+
+def read(source, onward, generator, context, needs=None, overlays=None):
     """Gives the heads first, and the other sections in any order. Returns how many of those divide a file."""
-    tasks = divide_by_map(source, generator.choice([2, 3]), [], in_order=False, is_newest=True)
+    tasks = divide_by_map(source, generator.choice([2, 3]), [], in_order=False, newer_backups=0)
     tasks = sorted(
         (task for task in tasks if isinstance(task, sections.TarSection)),
         key=lambda task: (not task.is_head, generator.random()),
     )
     parts = PartTally(divided := divided_paths(source, tasks))
     sink = VerifyAtOnce(onward, context, listing=source.listing, parts=parts, found=source.found, can_be_kept=None)
-    selector, intake = Selector(source, needs, context), SimpleNamespace(context=context, count=lambda chunk: chunk)
+    selector, intake = Selector(source, needs, overlays, context), intake_of(context)
     for task in tasks:
         selected = selector.select(task)
         # A store's chunks never reach over two pieces, but they do reach over frames.
@@ -144,12 +156,12 @@ def read(source, onward, needs, generator, context):
     return len(divided)
 
 
-@pytest.mark.parametrize("seed", range(120))
-def test_each_page_that_is_needed_is_written_once(seed, tmp_path, context):
-    generator, context.wait = random.Random(seed), lambda fact: None
-    wanted = bytearray(base := pages(generator, generator.randrange(45)))
-    chain = [stored(tmp_path / "0", PATH, base, generator, pytest.fail)]
-    for number in range(1, 1 + seed % 4):
+def random_chain(generator, incrementals, folder):
+    """Returns the backups, each one's file, and what they add up to. A base may end inside a page."""
+    base = pages(generator, generator.randrange(45)) + generator.choice([b""] * 8 + [b"x" * 700]) * bool(incrementals)
+    wanted, files = bytearray(base), [base]
+    chain = [stored(folder / "0", PATH, base, generator, pytest.fail)]
+    for number in range(1, 1 + incrementals):
         keep = generator.choice([len(wanted) // PAGE, generator.randrange(50)])
         start = generator.randrange(45)
         run = range(start, start + generator.choice([0, 0, 15]))
@@ -159,10 +171,45 @@ def test_each_page_that_is_needed_is_written_once(seed, tmp_path, context):
         wanted = wanted[: keep * PAGE].ljust(header.result_blocks * PAGE, b"\0")
         for index, block in enumerate(blocks):
             wanted[block * PAGE : (block + 1) * PAGE] = content[index * PAGE : (index + 1) * PAGE]
-        encoded, folder = encode_header(header), tmp_path / str(number)
-        detail = encoded[: 12 + 4 * len(blocks)]
-        chain.append(stored(folder, incremental_path(PATH), encoded + content, generator, pytest.fail, detail=detail))
+        files.append(encode_header(header) + content)
+        detail = files[-1][: 12 + 4 * len(blocks)]
+        path = incremental_path(PATH)
+        chain.append(stored(folder / str(number), path, files[-1], generator, pytest.fail, detail=detail))
+    return chain, files, wanted
 
+
+def combination_of(chain, spooled, folder):
+    numbering = Numbering(chain[-1].listing)
+    contents = [
+        Contents.of_paths(source.listing, numbering) if number in spooled else Contents.of_map(source.map, numbering)
+        for number, source in enumerate(chain)
+    ]
+    patches = spool.PatchSpool(str(folder), encrypts=len(spooled) > 1)
+    by_number = {
+        number: spool.SpooledLayer(each, pytest.fail, patches)
+        if number in spooled
+        else layers.MappedLayer(each, source)
+        for number, (each, source) in enumerate(zip(contents, chain, strict=True))
+    }
+    return Combination(Bases(numbering, contents), by_number, (), 0o600)
+
+
+def stream(sink, path, content, generator):
+    """As from a backup without a map, in any pieces."""
+    sink.open(Entry(MAIN, Kind.FILE, path, len(content), 0o600))
+    view = memoryview(content)
+    while view:
+        count = generator.choice([1, 512, PAGE, 3 * PAGE + 17, 9 * PAGE])
+        sink.write([view[: count // 2], view[count // 2 : count]])
+        view = view[count:]
+    sink.close()
+
+
+@pytest.mark.parametrize("seed", range(400))
+def test_each_page_that_is_needed_is_written_once(seed, tmp_path, context):
+    generator, context.wait = random.Random(seed), lambda fact: None
+    chain, files, wanted = random_chain(generator, seed % 5, tmp_path)
+    unmapped = {number for number in range(len(chain)) if generator.random() < 0.25}
     own = pages(generator, generator.randrange(50)) if seed % 3 else None
     (tmp_path / "own/base/5").mkdir(parents=True)
     if own is not None:
@@ -175,11 +222,21 @@ def test_each_page_that_is_needed_is_written_once(seed, tmp_path, context):
 
     file, listings = File(own), [source.listing for source in chain]
     delta = Delta(file, context, present=present, own_pages=own_pages)
-    combination = Combination(listings, listings, LABEL, ())
+    combination = combination_of(chain, unmapped, tmp_path)
+    result = Result(combination, listings, LABEL, left_out=(), algorithm="crc32c", sums_all=False)
+    settings = fetcher.FetchSettings(layers=len(chain), threads=2, memory_bytes=generator.choice([2, 60]) * PAGE)
+    overlays = Overlays(combination, fetcher.Fetcher(settings, intake_of(context)))
     for number, source in reversed(list(enumerate(chain))):
-        combine = Combine(delta, context, combination=combination, backup=number, found=pytest.fail, present=present)
-        needs = Needs(combination=combination, backup=number, present=present, own_pages=own_pages if own else None)
-        read(source, combine, needs, generator, context)
+        sink = Combine(delta, context, overlays=overlays, result=result, backup=number)
+        if number not in unmapped:
+            needs = Needs(backup=number, present=present, own_pages=own_pages if own else None)
+            read(source, sink, generator, context, needs, overlays)
+        elif number:
+            number_of = partial(combination.bases.patch_number, number)
+            sink = spool.TakePatches(sink, context, layer=combination.layers[number], number_of=number_of)
+            stream(sink, incremental_path(PATH), files[number], generator)
+        else:
+            stream(sink, PATH, files[0], generator)
     delta.finish()
 
     starts = range(0, len(wanted), PAGE)
@@ -187,6 +244,10 @@ def test_each_page_that_is_needed_is_written_once(seed, tmp_path, context):
     assert sorted(file.pages) == [
         at // PAGE for at in starts if not (own or b"").startswith(wanted[at : at + PAGE], at)
     ]
+    manifest = b"".join(result.manifest(chain[-1].manifest))
+    [listed] = (each for each in ManifestDecoder().feed(manifest) if each.path == PATH)
+    assert listed.size == len(wanted)
+    assert listed.digest in (digest_of("crc32c", bytes(wanted)), *([b""] if own else []))
 
 
 @pytest.mark.parametrize("seed", range(10))
@@ -196,12 +257,12 @@ def test_a_divided_file_is_held_against_the_manifest_and_an_audit_against_the_ma
     other[(page := generator.randrange(40)) * PAGE + 5] ^= 4
 
     source = stored(tmp_path / "manifest", PATH, content, generator, findings.append, listed=other)
-    assert read(source, File(None), None, generator, context) == 1
+    assert read(source, File(None), generator, context) == 1
     assert findings == ['"base/5/16384" does not match its checksum in the manifest']
 
     findings.clear()
     source = stored(tmp_path / "map", PATH, content, generator, findings.append, hashed=other, is_audited=True)
-    read(source, File(None), None, generator, context)
+    read(source, File(None), generator, context)
     assert findings == [f'base.tar: page {page} of "base/5/16384" does not match its hash in the map']
 
 
@@ -210,7 +271,7 @@ def test_an_audit_holds_an_incremental_files_blocks_against_the_map(tmp_path, co
     content, other = (encode_header(IncrementalHeader(9, [block])) + bytes(PAGE) for block in (3, 4))
     path = incremental_path(PATH)
     source = stored(tmp_path / "0", path, content, generator, findings.append, detail=other[:16], is_audited=True)
-    read(source, File(None), None, generator, context)
+    read(source, File(None), generator, context)
     assert findings == ['base.tar: the header of "base/5/INCREMENTAL.16384" does not match the map']
 
 

@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from bbpipe.config import S3, Archiving, Azure, Encryption, Io, Job, Source, Target, Wal
+from bbpipe.config import S3, Archiving, Azure, Encryption, Io, Job, Merge, Source, Target, Wal
 from bbpipe.config.load import load_job
 from bbpipe.pipeline.errors import BbpipeError, DamageError, IdentityError, Problem, RunError, UsageError
 from bbpipe.pipeline.messages import Notice
@@ -30,6 +30,7 @@ __all__ = [
     "Job",
     "Listed",
     "ListedArchive",
+    "Merge",
     "Notice",
     "PlaceStatus",
     "Problem",

@@ -85,7 +85,9 @@ class Display:
         if report.dry_run or self._verbose:
             for choice in report.plan:
                 self.say(f"plan: {choice}")
-        if report.dry_run and report.ok:
+        if report.not_merged and not report.path:
+            self.say(f"nothing to merge: {report.not_merged}")
+        elif report.dry_run and report.ok:
             self.say("no check has failed, and nothing was changed")
         elif report.ok or (report.damaged_pages is not None and not report.backup):
             for line in summary(report):
@@ -123,6 +125,8 @@ def summary(report: Report) -> list[str]:
     ]
     if report.path:
         lines.append(f"written to {'stdout' if report.path == '-' else report.path}")
+    if report.merged not in (None, report.path):
+        lines.append(f"its chain is merged into {report.merged}")
     if report.bottleneck_hint:
         lines.append(f"bottleneck: {report.bottleneck} ({report.bottleneck_hint})")
     return lines

@@ -121,4 +121,4 @@ def _activity(job: Job) -> str:
         return "an incremental backup"
     if job.target.sandboxed:
         return "a drill"
-    return {JobKind.COPY: "a copy", JobKind.VERIFY: "a verify"}.get(job.kind, "a restore")
+    return {JobKind.COPY: "a copy", JobKind.MERGE: "a merge", JobKind.VERIFY: "a verify"}.get(job.kind, "a restore")

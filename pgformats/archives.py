@@ -47,12 +47,7 @@ class Entry(msgspec.Struct, gc=False):
     part: range | None = None
     """If this is set, only the bytes at these offsets follow. Other entries bring the rest, in any lane."""
     is_sparse: bool = False
-    """If this is set, only the pages that the target lacks follow, with a seek for each gap. The source checks them.
-
-    An incremental file starts with its header all the same, and each seek in it names a place in the finished file.
-    """
-    is_partial: bool = False
-    """If this is set, the file is not finished yet, since older backups of a chain bring more of its pages."""
+    """If this is set, only the pages that the target lacks follow, with a seek for each gap. The source checks them."""
 
     @property
     def manifest_path(self) -> bytes:

@@ -172,8 +172,6 @@ class Flow(msgspec.Struct, frozen=True, kw_only=True):
     """How many stages give files side by side. To a target that does not unpack, they give them in numbered turns."""
     has_session: bool = False
     """Whether a further chain gets a few files once the lanes have ended. It has the last turn, and never ends it."""
-    patches: bool = False
-    """Whether later files patch earlier ones of the same run. If so, each lane's writes must stay in order."""
     streams_wal: bool = False
     fetches_wal: bool = False
     """Whether the session gives the WAL's files as the server finishes them. They too have a chain of their own."""

@@ -36,7 +36,7 @@ class _Directory(TargetPlan):
         self._writers = Writers(plan)
 
     def connect(self, flow: Flow) -> Inlets:
-        lanes = self._writers.lanes(flow.lanes, in_order=flow.patches)
+        lanes = self._writers.lanes(flow.lanes)
         session = self._writers.small_lane(Role.SESSION_WRITE).behind(RouteToRoots) if flow.has_session else None
         wal = self._writers.small_lane(Role.WAL_WRITE) if flow.has_wal_chain else None
         job = self._plan.job

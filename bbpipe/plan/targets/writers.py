@@ -40,13 +40,9 @@ class Writers:
             plan.notice(f"{cause}; writing through the page cache instead")
             self._direct = "off"
 
-    def lanes(self, count: int, *, in_order: bool = False) -> list[Chain]:
-        """Add writers for `count` producers, and return a chain for each producer.
-
-        Set `in_order` if a producer patches its own files: it then gets just one writer, which keeps its writes in
-        order.
-        """
-        each = 1 if in_order else max(1, self._plan.tuning.writers // count)
+    def lanes(self, count: int) -> list[Chain]:
+        """Add writers for `count` producers, and return a chain for each producer."""
+        each = max(1, self._plan.tuning.writers // count)
         total = count * each
         numbers, shape = stage_numbers(total), self._ring_shape(total, 1)
         return [Chain.into(self._lane(Role.WRITE, numbers[at : at + each], *shape)) for at in range(0, total, each)]

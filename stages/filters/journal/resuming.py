@@ -22,12 +22,12 @@ def can_be_kept(path: bytes) -> bool:
 
 @dataclass
 class BackupVoucher:
-    """Keeps a file once it has the pages of all the chain's backups. They never change, so it needs no evidence."""
+    """Keeps any finished file. The chain's backups never change, so it needs no evidence."""
 
     newest: int
 
     def kept_file(self, entry: Entry) -> KeptFile | None:
-        if entry.is_partial or entry.archive == MANIFEST or not can_be_kept(entry.manifest_path):
+        if entry.archive == MANIFEST or not can_be_kept(entry.manifest_path):
             return None
         return KeptFile(entry.manifest_path, entry.size, level=self.newest)
 

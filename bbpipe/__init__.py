@@ -3,16 +3,25 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from bbpipe.config import S3, Archiving, Azure, Encryption, Io, Job, Merge, Source, Target, Wal
+from bbpipe.config import S3, Archiving, Azure, Encryption, Io, Job, Merge, Retention, Source, Target, Wal
 from bbpipe.config.load import load_job
 from bbpipe.pipeline.errors import BbpipeError, DamageError, IdentityError, Problem, RunError, UsageError
 from bbpipe.pipeline.messages import Notice
 from bbpipe.runner.report import Progress, Report, StageReport
 
 if TYPE_CHECKING:
-    from bbpipe.api import drill, expire, run, status, verify
+    from bbpipe.api import drill, expire, pin, remove, run, status, unpin, verify
     from bbpipe.api import list as list
-    from bbpipe.operations.results import ClusterStatus, DrillReport, ExpireReport, Listed, ListedArchive, PlaceStatus
+    from bbpipe.operations.results import (
+        ClusterStatus,
+        DrillReport,
+        ExpireReport,
+        Listed,
+        ListedArchive,
+        PinReport,
+        PlaceStatus,
+        RemoveReport,
+    )
 
 # `list` is left out, since `from bbpipe import *` must not hide the builtin.
 __all__ = [
@@ -32,10 +41,13 @@ __all__ = [
     "ListedArchive",
     "Merge",
     "Notice",
+    "PinReport",
     "PlaceStatus",
     "Problem",
     "Progress",
+    "RemoveReport",
     "Report",
+    "Retention",
     "RunError",
     "Source",
     "StageReport",
@@ -45,8 +57,11 @@ __all__ = [
     "drill",
     "expire",
     "load_job",
+    "pin",
+    "remove",
     "run",
     "status",
+    "unpin",
     "verify",
 ]
 __version__ = "0.2.0"

@@ -7,18 +7,22 @@ from typing import ParamSpec
 from bbpipe.config import Job
 from bbpipe.config.load import convert_job
 from bbpipe.operations.apart import perform_apart
+from bbpipe.operations.naming import with_names_resolved
 from bbpipe.operations.requests import (
     DrillRequest,
     ExpireRequest,
     ListRequest,
     OperationRequest,
+    PinRequest,
+    RemoveRequest,
     Result,
     StatusRequest,
+    UnpinRequest,
     VerifyRequest,
     checked,
 )
 from bbpipe.operations.results import DrillReport
-from bbpipe.pipeline.errors import EXIT_USAGE, UsageError
+from bbpipe.pipeline.errors import EXIT_USAGE, BbpipeError, UsageError
 from bbpipe.pipeline.messages import Notice
 from bbpipe.runner.client import Observer
 from bbpipe.runner.dispatch import carry_out
@@ -43,7 +47,8 @@ def run(
     try:
         job, dry_run = convert_job(checked("job", job, dict)), checked("dry_run", dry_run, bool)
         observe = _observer(on_progress, on_notice)
-    except UsageError as error:
+        job = with_names_resolved(job)
+    except BbpipeError as error:
         return Report(ok=False, exit_code=error.exit_code, dry_run=dry_run is True, errors=error.problems)
     return carry_out(job, observe, dry_run=dry_run)
 
@@ -83,4 +88,7 @@ status = _function("status", StatusRequest)
 list = _function("list", ListRequest)
 verify = _function("verify", VerifyRequest)
 expire = _function("expire", ExpireRequest)
+pin = _function("pin", PinRequest)
+unpin = _function("unpin", UnpinRequest)
+remove = _function("remove", RemoveRequest)
 drill = _function("drill", DrillRequest)

@@ -45,6 +45,7 @@ class Code(StrEnum):
     PLAIN_TEXT = "plain-text"
     UNENCRYPTED = "unencrypted"
     ALREADY_RUNNING = "already-running"
+    LAST_BACKUP = "last-backup"
 
 
 class Asker(IntEnum):
@@ -57,6 +58,7 @@ class Asker(IntEnum):
     STATUS = 3
     LIST = 4
     EXPIRE = 5
+    """expire, and remove."""
 
 
 class Verdict(Enum):
@@ -110,6 +112,7 @@ MEANINGS: Mapping[Code, tuple[Verdict, ...]] = {
     Code.ALREADY_RUNNING:    (REFUSE, _,      _,      _,      _,      _),
     Code.UNENCRYPTED:        (REFUSE, REFUSE, ALARM,  _,      _,      _),
     Code.PLAIN_TEXT:         (REFUSE, _,      _,      _,      _,      _),
+    Code.LAST_BACKUP:        (_,      _,      _,      _,      _,      REFUSE),
 }
 # fmt: on
 _DAMAGE = (Code.WAL_DAMAGED, Code.DAMAGED_BACKUP, Code.DAMAGED_PAGES)

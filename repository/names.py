@@ -29,6 +29,8 @@ LOGBOOK_NAME = "bbpipe-log"
 HOLDS_NAME = "bbpipe-holds"
 """The folder of a place in which runs say what they need of it."""
 HOLD_SUFFIX = ".hold"
+PINS_NAME = "bbpipe-pins"
+"""The folder of a place that says which backups are pinned."""
 AGE = ".age"
 ENCRYPTED_MANIFEST_NAME = STORED_MANIFEST_NAME + AGE
 """An encrypted backup's whole manifest. The one under the usual name has no checksums, and no table of ranges."""

@@ -15,8 +15,9 @@ from bbpipe.repository.catalog import CLOCK_SLACK_SECONDS, Catalog
 from bbpipe.repository.cluster import Cluster
 from bbpipe.repository.encryption.keyring import NO_KEYS, Keyring
 from bbpipe.repository.known_backup import KnownBackup
-from bbpipe.repository.marker import MARKER_NAME, KnownCluster, Marker, read_marker, write_marker
+from bbpipe.repository.marker import MARKER_NAME, KnownCluster, Marker, read_marker, readable_marker, write_marker
 from bbpipe.repository.names import STAMP, WAL_ARCHIVE_NAME
+from bbpipe.repository.retention import NO_RULES, RetentionRules
 from bbpipe.repository.stores.base import AbsentError, ClosedError, Store, in_parallel
 from bbpipe.repository.survey import MAX_DEPTH, PLACE_DEPTH, Survey
 from bbpipe.repository.wal.archive import WalArchive
@@ -100,6 +101,12 @@ class Place:
         around = (each for each in places if lies_below(backup.location, each.location))
         return max(around, key=lambda each: len(each.location), default=None) or _unmarked_place(backup)
 
+    def place_of(self, backup: Store) -> "Place":
+        """As `around`, for a backup that the survey has found. That of a marked place takes no request."""
+        if self.store in self.survey.marked_places and self.home_of(backup).location == self.location:
+            return self
+        return Place.around(backup)
+
     def series_of(self, backup: Store) -> str:
         """What the backups of one job share: their folder, or their path with {time} for the time in it."""
         top = self.home_of(backup).location.rstrip("/")
@@ -156,6 +163,11 @@ class Place:
     def knows(self, system_id: int) -> bool:
         return str(system_id) in self._marker_in(self.store).clusters
 
+    @property
+    def recorded_rules(self) -> RetentionRules:
+        """The rules by which this place was last expired."""
+        return NO_RULES if self.is_presumed else self._marker_in(self.store).retention
+
     def record_clusters(self) -> None:
         """Bring the markers up to date, so that a succession is still known when its evidence has expired."""
         for clusters in _by_home(self.clusters):
@@ -167,6 +179,11 @@ class Place:
             is_place = home.location == self.location or home in (*self.survey.marked_places, *self.survey.wal_places)
             if known != marker.clusters and (is_place or clusters[0].archive):
                 write_marker(home, replace(marker, clusters=known))
+
+    def record_rules(self, rules: RetentionRules) -> None:
+        """Say in the marker by which rules the place is expired. One that cannot be read is left to the next backup."""
+        if (marker := readable_marker(self.store)) and marker.retention != rules:
+            write_marker(self.store, replace(marker, retention=rules))
 
     def retire_rivals(self) -> None:
         """Take the user's word that, in each place, the cluster with the latest backup has succeeded the others."""
@@ -187,7 +204,7 @@ class Place:
         for cluster in clusters:
             entry, others = known.get(str(cluster.system_id)), (each for each in clusters if each is not cluster)
             for other in others:
-                is_recorded = entry and entry.successor == str(other.system_id)
+                is_recorded = _recorded_successor(cluster, clusters, known) is other
                 if (entry and is_recorded and cluster.active_seconds <= entry.succeeded_seconds) or (
                     not cluster.successor and other.successor is not cluster and other.carries_on(cluster)
                 ):
@@ -253,6 +270,17 @@ def _by_home(clusters: list[Cluster]) -> list[list[Cluster]]:
     for cluster in clusters:
         groups[cluster.home.location].append(cluster)
     return list(groups.values())
+
+
+def _recorded_successor(cluster: Cluster, clusters: list[Cluster], known: dict[str, KnownCluster]) -> Cluster | None:
+    """A yearly backup may outlast all that there was of its cluster's successor. The next in line then counts."""
+    present, system_id = {str(each.system_id): each for each in clusters}, str(cluster.system_id)
+    for _ in known:
+        if not ((entry := known.get(system_id)) and entry.successor):
+            break
+        if (system_id := entry.successor) in present:
+            return present[system_id]
+    return None
 
 
 def _is_leftover(cluster: Cluster, beside: Cluster) -> bool:

@@ -8,7 +8,7 @@ from bbpipe.pipeline.errors import Problem
 from bbpipe.repository.backup import Backup
 from bbpipe.repository.encryption.keyring import NO_KEYS, Keyring
 from bbpipe.repository.marker import MARKER_NAME
-from bbpipe.repository.names import EXPIRED_NAME, HOLDS_NAME, LOGBOOK_NAME, STAMP, WAL_ARCHIVE_NAME
+from bbpipe.repository.names import EXPIRED_NAME, HOLDS_NAME, LOGBOOK_NAME, PINS_NAME, STAMP, WAL_ARCHIVE_NAME
 from bbpipe.repository.stores.base import AbsentError, ClosedError, Store, in_parallel
 
 MAX_DEPTH = 3
@@ -47,6 +47,7 @@ class Survey:
         self.wal_places: list[Store] = []
         """The folders that hold a WAL archive."""
         self.logbook_places: list[Store] = []
+        self.pin_places: list[Store] = []
         self.marked_places: list[Store] = []
         self.deferred: list[_Folder] = []
         """The folders that have not been looked at yet, the newest last."""
@@ -104,7 +105,8 @@ class Survey:
         if not (depth or is_marked):
             return []
         inner = {os.path.basename(each.location): each for each in (*store.folders(), *store.linked_folders())}
-        has_wal, has_logbook, _ = (inner.pop(name, None) for name in (WAL_ARCHIVE_NAME, LOGBOOK_NAME, HOLDS_NAME))
+        own_names = (WAL_ARCHIVE_NAME, LOGBOOK_NAME, PINS_NAME, HOLDS_NAME)
+        has_wal, has_logbook, has_pins, _ = (inner.pop(name, None) for name in own_names)
         if has_wal or is_marked:
             if store.is_link and store is not self._top:
                 return []  # That is another place, with its own WAL.
@@ -113,6 +115,7 @@ class Survey:
             (is_marked, self.marked_places),
             (has_wal, self.wal_places),
             (has_logbook, self.logbook_places),
+            (has_pins, self.pin_places),
         ):
             if is_one:
                 places.append(store)

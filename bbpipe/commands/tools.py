@@ -41,6 +41,15 @@ def add_commands(add_parser: AddParser) -> None:
     _drill(add("drill", "[PLACE] SCRATCH", "restore, start and check a copy in a sandbox, and time that"))
     _list(add("list", "[PLACE]", "show the backups in a place, and what its WAL archive can recover"))
     _expire(add("expire", "[PLACE]", "remove old backups, and the archived WAL that only they could use"))
+    for verb, summary, add_options in (
+        ("pin", "keep one backup, whatever the rules of expire say", _pin),
+        ("unpin", "leave a pinned backup to the rules of expire again", add_quiet_option),
+        ("remove", "remove one backup, unless something needs it", _remove),
+    ):
+        parser = add(verb, "LOCATION [NAME]", summary, "bbpipe.commands.one_backup")
+        parser.set_defaults(verb=verb)
+        _add_one_backup(parser)
+        add_options(parser)
     _discard(add("discard", "LOCATION", "remove an unfinished copy, and only that"))
     _doctor(add("doctor", "", "check this host, a server if one is given, and an identity against a place"))
     _diagnose(add("diagnose", "[DSN [DIR]]", "measure the server, the network and the disk apart"))
@@ -102,14 +111,42 @@ def _list(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--wal", action="store_true", help="show only the WAL archive; --json then gives that")
     parser.add_argument("-v", "--verbose", action="store_true", help="also show each backup's label, start and LSNs")
     add_as_of_option(parser)
+    _add_rules(parser, "These say why each backup is kept. The default is --config's, or the last expire's.")
     add_key_options(parser, reads=True, only_looks=True)
 
 
 def _expire(parser: argparse.ArgumentParser) -> None:
     _add_place(parser)
-    parser.add_argument("--keep", type=int, metavar="N", help="how many full backups")
-    parser.add_argument("--keep-days", type=float, metavar="D", help="all that recovers the last so many days")
+    _add_rules(
+        parser, "All that any rule asks for is kept. Each flag replaces its own key in the config's [retention]."
+    )
     parser.add_argument("--dry-run", action="store_true", help="only say what would be removed")
+    add_accept_option(parser)
+    add_quiet_option(parser)
+
+
+def _add_rules(parser: argparse.ArgumentParser, description: str) -> None:
+    group = parser.add_argument_group("retention", description)
+    group.add_argument("--keep", type=int, metavar="N", help="how many full backups")
+    group.add_argument("--keep-days", type=float, metavar="D", help="all that recovers the last so many days")
+    for period in ("week", "month", "year"):
+        text = f"the last backup of each of the last N {period}s that have one, in UTC"
+        group.add_argument(f"--keep-{period}ly", type=int, metavar="N", help=text)
+
+
+def _add_one_backup(parser: argparse.ArgumentParser) -> None:
+    text = "a backup's location, or its name if --config gives the place; or the place, if a name follows"
+    parser.add_argument("backup", metavar="LOCATION", help=text)
+    may_be_absent(parser.add_argument("name", metavar="NAME", help="the backup's name, as list shows it"))
+
+
+def _pin(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--note", metavar="TEXT", help="what it is kept for; this is never encrypted")
+    add_quiet_option(parser)
+
+
+def _remove(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--dry-run", action="store_true", help="only check that it may be removed")
     add_accept_option(parser)
     add_quiet_option(parser)
 

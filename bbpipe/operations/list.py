@@ -8,21 +8,34 @@ from collections.abc import Iterator
 from msgspec.structs import replace
 
 from bbpipe.operations.requests import Audience, ListRequest
-from bbpipe.operations.results import Listed, ListedArchive, ListedGap, ListedPoint, ListedRecovery, ListedWindow
+from bbpipe.operations.results import (
+    Listed,
+    ListedArchive,
+    ListedGap,
+    ListedPoint,
+    ListedReason,
+    ListedRecovery,
+    ListedWindow,
+)
+from bbpipe.operations.rules import rules_of
 from bbpipe.operations.settings import place_of, store_settings_of
 from bbpipe.pgformats.lsn import format_lsn
 from bbpipe.pgformats.wal.events import MICROSECONDS, format_moment
-from bbpipe.pipeline.errors import IdentityError
+from bbpipe.pipeline.errors import BbpipeError, IdentityError, Problem, encodable
 from bbpipe.plan.keys import keyring_of
 from bbpipe.plan.stores import store_at
 from bbpipe.repository.catalog import Catalog, format_time
 from bbpipe.repository.cluster import Cluster
+from bbpipe.repository.expiry import Expiry
 from bbpipe.repository.findings import Asker, weigh
 from bbpipe.repository.known_backup import KnownBackup
 from bbpipe.repository.liveness import is_being_written
 from bbpipe.repository.place import Place
+from bbpipe.repository.recovery.expired import is_only_parent, lost_own_wal, without_only_parents
+from bbpipe.repository.recovery.fitness import has_wal
 from bbpipe.repository.recovery.model import Route, recover
 from bbpipe.repository.recovery.windows import Window, gaps_of, points_of, window_starts, windows_of
+from bbpipe.repository.retention import Keep, RetentionRules, kept_until
 from bbpipe.repository.stores.base import Store, in_parallel
 from bbpipe.repository.wal.archive import UNREADABLE
 
@@ -32,6 +45,7 @@ def list_place(
 ) -> tuple[str, list[Listed], list[ListedArchive]]:
     """Return the place's location, its backups and its archives."""
     job = store_settings_of(request)
+    rules = rules_of(request, job)
     place = Place(store_at(place_of(request, request.place), job), keyring_of(job, reads=True))
     if request.identity:
         place.keyring.identities()
@@ -41,23 +55,58 @@ def list_place(
         catalog = Place.around(place.store, place.keyring).with_neighbours(backups[0])
     for problem in (*catalog.unseen, *catalog.clock_problems(), *place.problems):
         audience.show_problem("warning", problem)
-    rows = [] if request.wal else _describe_all(backups, catalog, place.store)
+    if request.wal:
+        return place.location, [], archives
+    rows = _describe_all(backups, catalog, place.store)
+    try:
+        rows = list(_with_retention(rows, place, rules))
+    except BbpipeError as error:
+        audience.show_problem(
+            "warning", Problem(f"why each backup is kept cannot be told: {error.message}", error.hint)
+        )
     return place.location, rows, archives
+
+
+def _with_retention(rows: list[Listed], place: Place, rules: RetentionRules) -> Iterator[Listed]:
+    """Holds and locks are left out: they only put a removal off, and asking for locks takes further rights."""
+    expiry = Expiry(place, rules)
+    only_parents = {each for cluster in place.clusters for each in cluster.backups if is_only_parent(cluster, each)}
+    for row, (backup, keeps) in zip(rows, expiry.keeps.items(), strict=True):
+        pins = [each for each in keeps if each.rule == "pinned"]
+        # One backup by itself would pass for the latest of its series.
+        is_known = not (expiry.rules_of(backup).is_empty or place.is_one_backup)
+        keeps = keeps if is_known else pins
+        yield replace(
+            row,
+            only_parent=backup in only_parents,
+            pinned=bool(pins),
+            kept_for=list(map(_describe_keep, keeps)) if keeps or is_known else None,
+            kept_until=_time_or_none(kept_until(keeps)),
+        )
+
+
+def _describe_keep(keep: Keep) -> ListedReason:
+    return ListedReason(rule=keep.rule, period=keep.period, reason=keep.reason, until=_time_or_none(keep.until_seconds))
+
+
+def _time_or_none(seconds: float | None) -> str | None:
+    return format_time(seconds) if seconds else None
 
 
 def _describe_all(backups: list[KnownBackup], catalog: Catalog, place: Store) -> list[Listed]:
     # Without a record, a backup's version takes a request. A cluster has only one, so its last sound backup is asked.
     samples = {each.system_id: each for each in backups if each.system_id and each.is_finished and not each.trouble}
     majors = dict(zip(samples, in_parallel(place, lambda backup: backup.major, list(samples.values())), strict=True))
-    return [_describe(backup, catalog, majors.get(backup.system_id or 0)) for backup in backups]
+    return [_describe(backup, catalog, place, majors.get(backup.system_id or 0)) for backup in backups]
 
 
-def _describe(backup: KnownBackup, catalog: Catalog, major: int | None) -> Listed:
+def _describe(backup: KnownBackup, catalog: Catalog, place: Store, major: int | None) -> Listed:
     stored, parent = backup.stored, catalog.parent_of(backup)
     ended_seconds = backup.earliest_end_seconds if backup.is_finished else None
     compressions = [archive.compression for archive in stored.archives.values() if archive.compression]
     return Listed(
         location=backup.location,
+        name=backup.location.removeprefix(f"{place.location.rstrip('/')}/"),
         finished=backup.is_finished,
         time=format_time(backup.started_seconds),
         running=False if backup.is_finished else is_being_written(stored),
@@ -91,7 +140,8 @@ def _describe_archives(place: Place) -> Iterator[ListedArchive]:
             )
             try:
                 recovery = recover(cluster)
-                findings = weigh(recovery.findings, Asker.LIST).notices if cluster.is_in_use else []
+                found = [*(recovery.findings if cluster.is_in_use else []), *lost_own_wal(cluster)]
+                findings = weigh(found, Asker.LIST).notices
                 listed = replace(listed, recovery=describe_route(recovery.route), findings=findings)
                 yield _with_windows(listed, cluster)
             except (IdentityError, *UNREADABLE) as error:
@@ -124,6 +174,11 @@ def _with_windows(listed: ListedArchive, cluster: Cluster) -> ListedArchive:
         listed,
         windows=[_describe_window(window) for window in windows_of(index, backups)],
         gaps=[ListedGap(gap.first_segment, gap.last_segment) for gap in gaps_of(index, backups)],
+        alone=[
+            encodable(each.location)
+            for each in without_only_parents(cluster, backups)
+            if index.alone.is_alone(each) and has_wal(cluster, each)
+        ],
         restore_points=points,
     )
 

@@ -9,7 +9,15 @@ from typing import TYPE_CHECKING, Annotated, Any, Generic, Protocol, TypeVar
 import msgspec
 
 from bbpipe.config import S3, Azure, Job
-from bbpipe.operations.results import DrillReport, ExpireReport, Listed, ListedArchive, PlaceStatus
+from bbpipe.operations.results import (
+    DrillReport,
+    ExpireReport,
+    Listed,
+    ListedArchive,
+    PinReport,
+    PlaceStatus,
+    RemoveReport,
+)
 from bbpipe.pipeline.errors import Problem, UsageError
 from bbpipe.pipeline.messages import Notice
 from bbpipe.runner.events import Event
@@ -94,8 +102,19 @@ class StatusRequest(OperationRequest[PlaceStatus]):
         return status(self, audience)
 
 
+@dataclass(repr=False, kw_only=True)
+class RulesRequest(OperationRequest[Result]):
+    """Each rule that is given replaces the config's of that name, and no other."""
+
+    keep: int | None = None
+    keep_days: float | None = None
+    keep_weekly: int | None = None
+    keep_monthly: int | None = None
+    keep_yearly: int | None = None
+
+
 @dataclass(repr=False)
-class ListRequest(OperationRequest[list[Any]]):
+class ListRequest(RulesRequest[list[Any]]):
     """Give a `Listed` for each backup in a place, oldest first, or with `wal` a `ListedArchive` for each archive."""
 
     place: Where | None = None
@@ -112,13 +131,11 @@ class ListRequest(OperationRequest[list[Any]]):
 
 
 @dataclass(repr=False)
-class ExpireRequest(OperationRequest[ExpireReport]):
+class ExpireRequest(RulesRequest[ExpireReport]):
     """Remove old backups, and the archived WAL that only they could use."""
 
     place: Where | None = None
     _: KW_ONLY
-    keep: int | None = None
-    keep_days: float | None = None
     dry_run: bool = False
     accept: Sequence[Text] | None = None
 
@@ -126,6 +143,50 @@ class ExpireRequest(OperationRequest[ExpireReport]):
         from bbpipe.operations.expire import expire
 
         return expire(self, audience)[0]
+
+
+@dataclass(repr=False)
+class OneBackupRequest(OperationRequest[Result]):
+    backup: Where
+    """A backup's location, or its name in the config's place. With `name`, this is the place."""
+    name: Text | None = None
+
+
+@dataclass(repr=False)
+class PinRequest(OneBackupRequest[PinReport]):
+    """Keep a backup, with its chain and its own WAL, until it is unpinned. Give its location, or a place and a name."""
+
+    _: KW_ONLY
+    note: Text | None = None
+
+    def perform(self, audience: Audience) -> PinReport:
+        from bbpipe.operations.one_backup import pin
+
+        return pin(self, audience)
+
+
+@dataclass(repr=False)
+class UnpinRequest(OneBackupRequest[PinReport]):
+    """Leave a pinned backup to the rules again."""
+
+    def perform(self, audience: Audience) -> PinReport:
+        from bbpipe.operations.one_backup import unpin
+
+        return unpin(self)
+
+
+@dataclass(repr=False)
+class RemoveRequest(OneBackupRequest[RemoveReport]):
+    """Remove one backup. This raises RunError if something needs it."""
+
+    _: KW_ONLY
+    dry_run: bool = False
+    accept: Sequence[Text] | None = None
+
+    def perform(self, audience: Audience) -> RemoveReport:
+        from bbpipe.operations.one_backup import remove
+
+        return remove(self, audience)
 
 
 @dataclass(repr=False, kw_only=True)

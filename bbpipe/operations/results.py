@@ -8,8 +8,20 @@ from bbpipe.pgformats.recovery import RecoveryReport
 from bbpipe.pipeline.errors import Problem, Worded
 
 
+class ListedReason(Worded, frozen=True, kw_only=True):
+    """One reason why a backup stays."""
+
+    rule: str
+    period: str | None
+    """The week, month or year that it stands for, or "oldest"."""
+    reason: str
+    until: str | None
+
+
 class Listed(Worded, frozen=True, kw_only=True):
     location: str
+    name: str
+    """Its location within the folder that was listed."""
     finished: bool
     running: bool | None
     """Whether an unfinished backup is still being written. None if that cannot be told from this host."""
@@ -38,11 +50,20 @@ class Listed(Worded, frozen=True, kw_only=True):
     encrypted: bool = False
     recipients: tuple[str, ...] = ()
     """The first letters of each."""
+    only_parent: bool = False
+    """Whether the WAL that it needs has expired, so that only the backups that build on it can be restored."""
+    pinned: bool = False
+    kept_for: Sequence[ListedReason] | None = None
+    """Empty if the next `expire` is to remove it. None if no rules are known, and no pin keeps it."""
+    kept_until: str | None = None
+    """The latest date among those reasons."""
 
     @property
     def state(self) -> str:
         if self.problem:
             return f"damaged: {self.problem}"
+        if self.only_parent:
+            return "only a parent"
         if not self.finished:
             return {True: "running", False: "unfinished, dead", None: "unfinished"}[self.running]
         if self.damaged_pages is not None:
@@ -94,6 +115,9 @@ class ListedArchive(Worded, frozen=True, kw_only=True):
     findings: Sequence[Problem] = ()
     windows: Sequence[ListedWindow] = ()
     gaps: Sequence[ListedGap] = ()
+    """Those that `expire` has made are not among them."""
+    alone: Sequence[str] = ()
+    """The backups that can be restored, but after which `expire` has given up the WAL."""
     restore_points: Sequence[ListedPoint] = ()
     problem: str | None = None
     """Why the rest could not be told."""
@@ -214,6 +238,20 @@ class ExpireReport(msgspec.Struct, frozen=True, kw_only=True):
     findings: list[Problem]
     warnings: list[Problem]
     errors: list[Problem]
+
+
+class PinReport(Worded, frozen=True, kw_only=True):
+    ok: bool = True
+    backup: str
+    pinned: bool
+    changed: bool
+
+
+class RemoveReport(Worded, frozen=True, kw_only=True):
+    ok: bool = True
+    backup: str
+    dry_run: bool
+    findings: list[Problem]
 
 
 class DrillReport(msgspec.Struct, kw_only=True):

@@ -8,6 +8,7 @@ from msgspec.structs import asdict
 
 from bbpipe.config import Encryption, Job
 from bbpipe.config.load import Values, convert_job, is_among, merged, read_config, server_source_type, with_settings
+from bbpipe.operations.naming import may_be_name, with_names_resolved
 from bbpipe.pipeline.errors import UsageError
 from bbpipe.repository.location import absolute_location
 from bbpipe.repository.series import place_of_series, with_time
@@ -42,7 +43,9 @@ def values_of(options: Options, given: Values | None = None) -> Values:
 
 
 def job_of(options: Options, given: Values | None = None) -> Job:
-    return convert_job(values_of(options, given))
+    """A backup that is given by its name in a place gets its whole location here."""
+    job = convert_job(values_of(options, given))
+    return with_names_resolved(job, place_in_config(options) if any(map(may_be_name, job.source.path[:1])) else None)
 
 
 def store_settings_of(options: Options) -> Job:

@@ -15,13 +15,14 @@ from bbpipe.plan.holds import holding_all
 from bbpipe.plan.keys import keyring_of
 from bbpipe.plan.stores import store_at
 from bbpipe.repository.backup import Backup
-from bbpipe.repository.catalog import Catalog
 from bbpipe.repository.cluster import Cluster
 from bbpipe.repository.encryption.keyring import Keyring
 from bbpipe.repository.findings import Asker, Finding, weigh
+from bbpipe.repository.known_backup import KnownBackup
 from bbpipe.repository.location import Location
 from bbpipe.repository.place import Place
 from bbpipe.repository.recovery.archive_check import ArchiveCheck
+from bbpipe.repository.recovery.expired import is_only_parent, lost_own_wal
 from bbpipe.repository.recovery.goal import Goal
 from bbpipe.repository.recovery.look import recover_again, recover_each
 from bbpipe.repository.recovery.windows import window_starts
@@ -46,7 +47,7 @@ def verify(request: VerifyRequest, audience: Audience) -> Report:
     clusters = [each for each in place.clusters if job.source.cluster in (None, each.system_id)]
     reports = []
     with holding_all([each for cluster in clusters for each in cluster.backups], "a verify", dry_run=request.dry_run):
-        for each in _jobs(job, place.catalog) if request.all else [job]:
+        for each in _jobs(job, place) if request.all else [job]:
             reports.append(run(each))
             if reports[-1].exit_code > EXIT_SIGNAL_BASE:
                 break
@@ -71,13 +72,19 @@ def _place_of(job: Job, *, needs_backups: bool) -> Place | None:
     return place if place.archives or needs_backups else None
 
 
-def _jobs(job: Job, catalog: Catalog) -> list[Job]:
+def _jobs(job: Job, place: Place) -> list[Job]:
     """A job reads a whole chain, so one is needed only for each backup on which no other builds."""
-    backups = [each for each in catalog.backups if each.is_finished and not each.stored.has_run]
+    backups = [each for each in place.catalog.backups if each.is_finished and not each.stored.has_run]
     backups = [each for each in backups if job.source.cluster in (None, each.system_id)]
-    parents = {catalog.parent_of(each) for each in backups}
-    paths = [each.location for each in backups if each not in parents]
-    return [replace(job, source=replace(job.source, path=[path])) for path in paths] or [job]
+    parents = {place.catalog.parent_of(each) for each in backups}
+
+    def job_for(backup: KnownBackup) -> Job:
+        # A backup that was kept as a parent may outlast its children, until the next expiry.
+        has_only_files = any(is_only_parent(each, backup) for each in place.clusters if backup in each.backups)
+        wal = replace(job.wal, method="none") if has_only_files else job.wal
+        return replace(job, source=replace(job.source, path=[backup.location]), wal=wal)
+
+    return [job_for(each) for each in backups if each not in parents] or [job]
 
 
 def _check_archive(cluster: Cluster, job: Job, audience: Audience, said: list[Problem]) -> Report:
@@ -88,6 +95,7 @@ def _check_archive(cluster: Cluster, job: Job, audience: Audience, said: list[Pr
     check = ArchiveCheck(archive, window_starts(cluster), job.archive.parallel)
     found = list(islice(check.findings(), MAX_LISTED_PROBLEMS + 1))
     is_unfinished, found = len(found) > MAX_LISTED_PROBLEMS, found[:MAX_LISTED_PROBLEMS]
+    found += lost_own_wal(cluster)
     codes = {each.code for each in found}
     found += [each for each in _findings_of(cluster, archive.keyring, job) if each.code not in codes]
     weighed = weigh(found, Asker.VERIFY, job.source.accept)

@@ -9,6 +9,7 @@ from bbpipe.pipeline.quantities import format_bytes
 from bbpipe.repository.cluster import Cluster
 from bbpipe.repository.findings import Code, Finding
 from bbpipe.repository.known_backup import KnownBackup
+from bbpipe.repository.recovery.expired import LIST_HINT
 from bbpipe.repository.recovery.fitness import lies_on
 from bbpipe.repository.recovery.timelines import in_use_at, timelines_of
 from bbpipe.repository.wal.archive import UNREADABLE
@@ -46,7 +47,7 @@ def _archived_after(index: Index, backup: KnownBackup) -> Iterator[Finding]:
     yield Finding(
         Code.WAL_LEFT_OUT,
         f"this stops at the end of {backup.location}, and leaves out {format_bytes(left_bytes)} of archived WAL{until}",
-        "to have those too, give --target-latest",
+        LIST_HINT if index.alone.is_alone(backup) else "to have those too, give --target-latest",
         facts={"bytes": left_bytes, "last_commit": last_commit},
     )
 

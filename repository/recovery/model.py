@@ -14,6 +14,7 @@ from bbpipe.repository.findings import Blocked, Code, Finding
 from bbpipe.repository.known_backup import KnownBackup
 from bbpipe.repository.recovery import fitness
 from bbpipe.repository.recovery.course import Course
+from bbpipe.repository.recovery.expired import without_only_parents
 from bbpipe.repository.recovery.fitness import Unfit, doubts_about, lacks_wal, lies_on, trail_from
 from bbpipe.repository.recovery.goal import LATEST, OWN_END, PLAIN_RESTORE, Goal
 from bbpipe.repository.recovery.left_out import further_backups, later_wal
@@ -103,7 +104,11 @@ class _Search:
 
     def _eligible_backups(self) -> list[KnownBackup]:
         cluster, before_seconds = self._cluster, self._goal.before_seconds
-        if not (backups := [each for each in cluster.backups if each.started_seconds <= before_seconds]):
+        backups = [each for each in cluster.backups if each.started_seconds <= before_seconds]
+        # The plain restore starts from one of the newest, and is spared a look at the archive's past.
+        if not (cluster.named_chain or self._goal.point == LATEST):
+            backups = without_only_parents(cluster, backups) or backups
+        if not backups:
             what = (
                 f"from before {format_time(before_seconds)}" if cluster.backups else f"of cluster {cluster.system_id}"
             )

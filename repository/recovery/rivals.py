@@ -1,5 +1,6 @@
 """Which of a place's clusters is meant, and what speaks against taking it for the only one."""
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
@@ -7,17 +8,20 @@ from bbpipe.pipeline.errors import Choice
 from bbpipe.repository.catalog import format_time
 from bbpipe.repository.cluster import Cluster
 from bbpipe.repository.findings import Code, Finding
-from bbpipe.repository.recovery.goal import Goal
+from bbpipe.repository.recovery.expired import without_only_parents
+from bbpipe.repository.recovery.goal import OWN_END, Goal
 
 
 def cluster_for(clusters: Sequence[Cluster], goal: Goal) -> Cluster | None:
     """The one with the last backup before the goal, among those that were still in use then."""
     clusters = _joined([each for each in clusters if goal.system_id in (None, each.system_id)])
     seconds = min(goal.point.seconds, goal.before_seconds)
-    live = [each for each in clusters if goal.system_id or not _is_succeeded_by(each, seconds)] or clusters
+    live = [each for each in clusters if goal.system_id or not _is_succeeded_by(each, goal)] or clusters
 
     def recency(cluster: Cluster) -> tuple[bool, int]:
         early = [each for each in cluster.backups if each.started_seconds <= seconds and each.system_id]
+        if goal.before_seconds < math.inf:
+            early = without_only_parents(cluster, early)
         backups = early or cluster.backups
         return bool(early), cluster.catalog.backups.index(backups[-1]) if backups else -1
 
@@ -51,7 +55,14 @@ def other_clusters(cluster: Cluster, goal: Goal) -> Iterator[Finding]:
     yield Finding(Code.OTHER_CLUSTER, message, hint, choices[0].outcome, {"system_id": str(rival.system_id)}, choices)
 
 
-def _is_succeeded_by(cluster: Cluster, seconds: float) -> bool:
+def _is_succeeded_by(cluster: Cluster, goal: Goal) -> bool:
+    if goal.point == OWN_END and goal.before_seconds < math.inf:
+        # The successor's early backups may have expired, and a monthly one of this cluster be the last that is left.
+        return any(
+            without_only_parents(heir, [each for each in heir.backups if each.started_seconds <= goal.before_seconds])
+            for heir in cluster.successors()
+        )
+    seconds = min(goal.point.seconds, goal.before_seconds)
     return cluster.successor is not None and (cluster.successor.first_backup_seconds or 0) <= seconds
 
 

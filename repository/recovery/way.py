@@ -15,6 +15,7 @@ from bbpipe.pipeline.errors import BbpipeError, Choice, DamageError, IdentityErr
 from bbpipe.repository.encryption.unencrypted import unencrypted
 from bbpipe.repository.findings import Blocked, Code, Finding
 from bbpipe.repository.known_backup import KnownBackup
+from bbpipe.repository.recovery.expired import LIST_HINT, expired_target_finding, only_parent_finding
 from bbpipe.repository.recovery.fitness import Unfit, alone, lacks_wal
 from bbpipe.repository.recovery.goal import LATEST, OWN_END, Point
 from bbpipe.repository.recovery.passed import Passed
@@ -84,6 +85,8 @@ class Way:
 
     def to_lsn(self, point: Point, lsn: int) -> Reach:
         """The server needs a whole record that starts at `lsn` or later."""
+        if not self.joins_backup:
+            raise self._falls_short(point)
         first_point, earlier_microseconds = None, None
         for outline in self._onward():
             named = (each for each in outline.restore_points if each.name == os.fsencode(point.name))
@@ -106,6 +109,8 @@ class Way:
 
     def to_time(self, point: Point, *, pauses: bool) -> Reach | None:
         """The server stops before the first commit that is too late. None if the backup may hold such a one."""
+        if not self.joins_backup:
+            raise self._falls_short(point)
         outlines, last_microseconds, last_lsn = self._onward(), None, 0
         for outline in outlines:
             if outline.commits and point.is_passed_at(outline.commits.latest_microseconds):
@@ -169,7 +174,7 @@ class Way:
         if not (self.trail.index.is_cut_off or any(self.trail.newest_first(self._end_lsn))):
             return None
         message = f"the archive lacks {name}, in which {self.backup.location} ends, and goes on after that"
-        return Finding(Code.WAL_GAP, message, _PUSH_HINT, facts={"segment": name}, choices=self._way_round())
+        return self._gap(message, name)
 
     def has_commit_from(self, lsn: int) -> bool:
         """Whether the WAL that has been seen has a commit there or later."""
@@ -251,7 +256,23 @@ class Way:
             message = f"the size of the segments was changed after {self._last.name}"
         else:
             return None
-        return Finding(Code.WAL_GAP, message, _PUSH_HINT, facts={"segment": name}, choices=self._way_round())
+        return self._gap(message, name)
+
+    def _gap(self, message: str, segment: str) -> Finding:
+        hint = _PUSH_HINT
+        if self.trail.index.alone.is_alone(self.backup):
+            hint = f"`bbpipe expire` has given up the WAL after {self.backup.location}; {LIST_HINT}"
+        return Finding(Code.WAL_GAP, message, hint, facts={"segment": segment}, choices=self._way_round())
+
+    def _ends_by_expiry(self) -> bool:
+        """Whether the WAL has run out because `expire` has given it up, though the backup itself can be restored."""
+        backup = self.backup
+        if self._trouble or not self.trail.index.alone.is_alone(backup):
+            return False
+        if lacks_wal(backup) and not self.has_all_of_backup:
+            return False
+        # A server that was restored from the backup may have archived a timeline of its own since.
+        return not (self._last and backup.end and self._last.timeline > backup.end.timeline)
 
     def _way_round(self) -> list[Choice]:
         """Where a timeline's first segment is missing, its parent's has the same WAL up to the fork."""
@@ -272,6 +293,8 @@ class Way:
         return bool(outline and outline.commits and not outline.is_complete)
 
     def _falls_short(self, point: Point) -> Blocked:
+        if self._ends_by_expiry():
+            return Blocked(expired_target_finding(point, self.backup))
         if not self._last or self._last.end_lsn < self._end_lsn:
             return self._lacks_own_time()
         last = f"the last commit is of {format_moment(self._commit_microseconds)}" if self._commit_microseconds else ""
@@ -295,6 +318,8 @@ class Way:
         )
 
     def _lacks_own_time(self) -> Blocked:
+        if self.trail.index.alone.is_only_parent(self.backup) and lacks_wal(self.backup):
+            return Unfit(only_parent_finding(self.backup))
         location, name = self.backup.location, self.trail.name_at(self._first_lsn - 1)
         if self._last:
             name = self.trail.name_at(self._last.end_lsn)

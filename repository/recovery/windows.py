@@ -28,7 +28,7 @@ class Gap:
     first_segment: str
     last_segment: str
     follows_backup: bool
-    """Whether a backup ends before it, so that it cuts a window short."""
+    """Whether a backup that is meant to have all later WAL ends before it, so that it cuts a window short."""
 
     def __str__(self) -> str:
         if self.first_segment == self.last_segment:
@@ -52,7 +52,9 @@ def windows_along(trail: Trail, backups: Sequence[KnownBackup], lowest_lsn: int 
     """Each reaches back into the timeline's ancestors, as far as there is no gap."""
     timeline, backups = trail.history.timeline, _along(trail.history, backups)
     for stretch in _passable(trail, lowest_lsn):
-        usable = [each for each in backups if _starts_in(each, stretch)]
+        usable = [
+            each for each in backups if _starts_in(each, stretch) and not _is_all_that_is_left(trail, each, stretch)
+        ]
         if usable and stretch.end_lsn > trail.history.start_of(timeline):
             first = min(usable, key=lambda each: each.reached_lsn)
             yield Window(timeline, first, stretch.end_lsn, trail.last_commit_before(stretch.end_lsn))
@@ -68,9 +70,13 @@ def gaps_of(index: Index, backups: Sequence[KnownBackup]) -> list[Gap]:
 
 
 def gaps_along(trail: Trail, backups: Sequence[KnownBackup], lowest_lsn: int = 0) -> Iterator[Gap]:
+    """Those that `expire` has made are left out."""
+    marks = trail.index.alone
+    backups = [each for each in _along(trail.history, backups) if not marks.is_alone(each)]
     for earlier, later in pairwise(trail.index.stretches_along(trail.history, lowest_lsn)):
-        follows = any(_first_needed_lsn(each) < later.start_lsn for each in _along(trail.history, backups))
-        yield Gap(trail.name_at(earlier.end_lsn), trail.name_at(later.start_lsn - 1), follows)
+        follows = any(_first_needed_lsn(each) < later.start_lsn for each in backups)
+        if follows or not marks.has_any_before(later.start_lsn):
+            yield Gap(trail.name_at(earlier.end_lsn), trail.name_at(later.start_lsn - 1), follows)
 
 
 def points_of(index: Index) -> list[tuple[int, RestorePoint]]:
@@ -97,6 +103,11 @@ def _along(history: History, backups: Sequence[KnownBackup]) -> list[KnownBackup
 
 def _starts_in(backup: KnownBackup, stretch: Stretch) -> bool:
     return stretch.start_lsn <= _first_needed_lsn(backup) and backup.reached_lsn <= stretch.end_lsn
+
+
+def _is_all_that_is_left(trail: Trail, backup: KnownBackup, stretch: Stretch) -> bool:
+    """Whether `expire` has kept the stretch only as far as the segment in which the backup ends."""
+    return stretch.end_lsn <= backup.reached_lsn + trail.segment_bytes and trail.index.alone.is_alone(backup)
 
 
 def _first_needed_lsn(backup: KnownBackup) -> int:

@@ -1,30 +1,73 @@
 """Removes the WAL that no backup can use, and that no run holds."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
 from bbpipe.pgformats.lsn import WalPoint
 from bbpipe.pipeline.quantities import DAY_SECONDS
 from bbpipe.repository.known_backup import KnownBackup
+from bbpipe.repository.retention import WalNeed
 from bbpipe.repository.stores.base import LockedError, in_parallel
+from bbpipe.repository.wal.alone import mark_name
 from bbpipe.repository.wal.index import Index
 from bbpipe.repository.wal.names import BACKUP_HISTORY, HISTORY, MARKS_FOLDER, SEGMENT_FOLDER, SPARE, STORED_SEGMENT
 
 
-def remove_unused_wal(
-    index: Index, kept: Sequence[KnownBackup], held: Sequence[WalPoint], *, is_succeeded: bool, dry_run: bool
-) -> tuple[int, int]:
-    """Return the number of segments, and their stored bytes.
+class WalExpiry:
+    """`needs` has all the backups in the archive's place that stay, and that may be of its cluster.
 
-    `kept` are all the backups in the archive's place that stay, and that may be of its cluster. Without one, the WAL
-    waits for the cluster's first backup, unless another cluster has taken over.
+    Without one, the WAL waits for the cluster's first backup, unless another cluster has taken over.
     """
-    if is_succeeded and not (kept or held):
-        return _Removal(index).remove(dry_run=dry_run)
-    if not (any(each.is_finished and each.system_id and each.start for each in kept) and index.segment_bytes):
-        return 0, 0
-    counts = [_UnusedWal(era, kept, held).remove(dry_run=dry_run) for era in index.eras]
-    return sum(segments for segments, _ in counts), sum(stored_bytes for _, stored_bytes in counts)
+
+    def __init__(
+        self, index: Index, needs: Mapping[KnownBackup, WalNeed], held: Sequence[WalPoint], *, is_succeeded: bool
+    ) -> None:
+        self.index = index
+        self.held = held
+        self.is_succeeded = is_succeeded
+        self._needs = {backup: self._settled(backup, need) for backup, need in needs.items()}
+
+    def needing(self, need: WalNeed) -> list[KnownBackup]:
+        return [backup for backup, own in self._needs.items() if own is need]
+
+    def need_own(self, backup: KnownBackup) -> None:
+        self._needs[backup] = max(self._needs[backup], WalNeed.OWN)
+
+    def mark(self) -> None:
+        """Say in the archive what is about to be given up. Backups that began alike have their marks in common."""
+        starts = [*(each.start for each in self.needing(WalNeed.ALL) if each.start), *self.held]
+
+        def is_given_up(backup: KnownBackup) -> bool:
+            assert backup.start
+            history = self.index.history(backup.start.timeline)
+            return not any(history.holds(start) and start.lsn <= backup.start.lsn for start in starts)
+
+        whole, parents = self.needing(WalNeed.OWN), list(filter(is_given_up, self.needing(WalNeed.NONE)))
+        whole_names = set(map(mark_name, whole))
+        only_parents = [each for each in parents if not (each.has_wal or mark_name(each) in whole_names)]
+        self.index.alone.add([*filter(is_given_up, whole), *parents], only_parents)
+
+    def remove(self, *, dry_run: bool) -> tuple[int, int]:
+        """Return the number of segments, and their stored bytes."""
+        index, kept = self.index, list(self._needs)
+        if self.is_succeeded and not (kept or self.held):
+            if not dry_run:
+                index.alone.remove_all()
+            return _Removal(index).remove(dry_run=dry_run)
+        if not (any(each.is_finished and each.system_id and each.start for each in kept) and index.segment_bytes):
+            return 0, 0
+        counts = [_UnusedWal(era, self).remove(dry_run=dry_run) for era in index.eras]
+        if not dry_run and all(each.id for each in kept if each.is_finished):
+            index.alone.remove_others(kept)
+        return sum(segments for segments, _ in counts), sum(stored_bytes for _, stored_bytes in counts)
+
+    def _settled(self, backup: KnownBackup, need: WalNeed) -> WalNeed:
+        if not (backup.start and backup.end):
+            return WalNeed.ALL
+        if need is WalNeed.AS_SO_FAR:
+            return WalNeed.OWN if self.index.alone.is_alone(backup) else WalNeed.ALL
+        return need
 
 
 def _segment_of(name: str) -> str:
@@ -90,14 +133,18 @@ class _Removal:
 
 
 class _UnusedWal(_Removal):
-    def __init__(self, index: Index, kept: Sequence[KnownBackup], held: Sequence[WalPoint]) -> None:
+    def __init__(self, index: Index, expiry: WalExpiry) -> None:
         super().__init__(index)
+        kept = expiry.needing(WalNeed.ALL)
         self._starts = [backup.start for backup in kept if backup.start]
-        self._held = held
+        self._held = expiry.held
+        self._alone = expiry.needing(WalNeed.OWN)
         # A backup that does not show its start began shortly before its first file, or at a standby's restartpoint.
         unknown = [backup.stored.written_seconds - DAY_SECONDS for backup in kept if not backup.start]
-        self._spared_seconds = min(unknown, default=float("inf"))
-        self._oldest_seconds = min((backup.stored.written_seconds for backup in kept), default=0)
+        self._spared_seconds = min(unknown, default=math.inf)
+        # No timeline of a cluster that has been succeeded is in use.
+        written = (backup.stored.written_seconds for backup in kept)
+        self._oldest_seconds = min(written, default=math.inf if expiry.is_succeeded else 0)
 
     def _may_be_unused(self, folder: str) -> bool:
         return bool(SEGMENT_FOLDER.fullmatch(folder)) and not self._is_usable(self._index.start_of(f"{folder}00000000"))
@@ -107,6 +154,8 @@ class _UnusedWal(_Removal):
             return False
         start = self._index.start_of(_segment_of(name))
         if self._is_usable(start) or stored_seconds >= self._spared_seconds:
+            return False
+        if any(self._is_own(start, backup) for backup in self._alone):
             return False
         # A timeline that leads neither to a backup nor from one may be the one in use, whose first backup is to come.
         return self._leads_to_backup(start) or stored_seconds < self._oldest_seconds
@@ -119,6 +168,16 @@ class _UnusedWal(_Removal):
             if descends and start.lsn < segment.lsn + self._index.segment_bytes:
                 return True
         return False
+
+    def _is_own(self, segment: WalPoint, backup: KnownBackup) -> bool:
+        """Even a backup that holds its WAL keeps its last segment, which joins it to a restored server's WAL."""
+        assert backup.start and backup.end
+        first_lsn = backup.end.lsn - 1 if backup.has_wal else backup.start.lsn
+        if not first_lsn - self._index.segment_bytes < segment.lsn <= backup.end.lsn:
+            return False
+        # Where a timeline begins inside a segment, the archive may have only the new timeline's file.
+        ours, its = self._index.known_history(backup.end.timeline), self._index.known_history(segment.timeline)
+        return not (ours and its) or segment.timeline in ours.ends or its.holds(backup.end)
 
     def _leads_to_backup(self, segment: WalPoint) -> bool:
         return any(

@@ -13,6 +13,7 @@ from bbpipe.pgformats.wal import NO_END, History, parse_segment_name, segment_na
 from bbpipe.pgformats.wal.walk import Commits, Outline
 from bbpipe.pipeline.errors import BbpipeError
 from bbpipe.repository.stores.base import in_parallel
+from bbpipe.repository.wal.alone import AloneMarks
 from bbpipe.repository.wal.archive import UNREADABLE, StoredSegment, WalArchive
 from bbpipe.repository.wal.names import HISTORY, SEGMENT_FOLDER, folder_of, timeline_of
 
@@ -50,6 +51,10 @@ class Index:
     @cached_property
     def folder_names(self) -> list[str]:
         return self.archive.folder_names()
+
+    @cached_property
+    def alone(self) -> AloneMarks:
+        return AloneMarks(self.archive, self.folder_names)
 
     @cached_property
     def timelines(self) -> list[int]:

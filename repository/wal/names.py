@@ -15,6 +15,8 @@ SPARE = re.compile(r"[0-9A-F]{8}[\w.]+\.[0-9a-f]{16}\.spare", re.ASCII)
 SEGMENT_FOLDER = re.compile(r"[0-9A-F]{16}")
 MARKS_FOLDER = "marked"
 """Holds a tiny file for each segment that has a restore point or sets wal_level to minimal, to spare a search."""
+ALONE_FOLDER = "alone"
+"""Holds an empty file for each backup after which `expire` has given up the WAL."""
 
 
 def folder_of(name: str) -> str:

@@ -11,9 +11,10 @@ from msgspec.structs import replace
 
 from bbpipe.operations import expire
 from bbpipe.pipeline.errors import RunError
-from bbpipe.repository.expiry import Expiry, Retention
+from bbpipe.repository.expiry import Expiry
 from bbpipe.repository.place import Place
 from bbpipe.repository.record import ORDER_STEP_SECONDS, add_record, find_record
+from bbpipe.repository.retention import RetentionRules
 from bbpipe.repository.stores.folder import Folder
 from harness.command import bbpipe
 from harness.lives import QUIET, fill, pass_segments
@@ -289,10 +290,10 @@ def test_expire_stops_if_a_chain_breaks_while_it_looks(source, workdir):
         bbpipe("backup", source.dsn, workdir / name, *options)
 
     def look():
-        return Expiry(Place(Folder(str(workdir))), Retention(1), dry_run=True)
+        return Expiry(Place(Folder(str(workdir))), RetentionRules(keep=1))
 
     first = look()
-    assert [member.location for member, reason in first.reasons.items() if not reason] == [f"{workdir}/old"]
+    assert [member.location for member in first.going] == [f"{workdir}/old"]
     (workdir / "new/base.tar").unlink()
     with pytest.raises(RunError, match="nothing was removed"):
         expire._check_again(first, look())
@@ -345,4 +346,5 @@ def test_list_takes_few_requests_for_each_backup_and_several_at_once(maker, s3, 
 
     with unreliable(s3, note) as store:
         assert list(problems(place, env=store.env).values()) == [None] * count
-    assert (company.broken, len(requests)) == (False, 2 + (2 * count if maker == "bbpipe" else 3 * count + 1))
+    # Nothing marks this place, so its pins and its archive are sought above it too.
+    assert (company.broken, len(requests)) == (False, 11 + (2 * count if maker == "bbpipe" else 3 * count + 1))

@@ -39,7 +39,7 @@ from bbpipe.plan.recovery.goal import goal_of
 from bbpipe.plan.stores import store_at
 from bbpipe.repository.backup import Backup
 from bbpipe.repository.known_backup import KnownBackup
-from bbpipe.repository.location import Location
+from bbpipe.repository.location import Location, absolute_location
 from bbpipe.repository.logbook import DrillEntry, Logbook
 from bbpipe.repository.place import Place
 from bbpipe.repository.recovery.goal import LATEST
@@ -51,13 +51,14 @@ class Rehearsal:
     """The constructor raises for all that would keep this host from any drill. That says nothing of the backups."""
 
     def __init__(self, request: DrillRequest, audience: Audience) -> None:
-        location = place_of(request, request.place)
+        location = os.fspath(request.place) if request.place else place_of(request, request.place)
         self._request = request
         self._audience = audience
         self._report = DrillReport()
         self._own_settings = parse_own_settings(request.setting)
         self._owner = server_owner(os.fspath(request.scratch), request.owner)
         self._job = job_of(request, {"source": {"type": "backup", "path": [location]}, "target": {"type": "directory"}})
+        location = absolute_location(self._job.source.path[-1])
         if self._job.target.recovery or Location(location).is_single_tar:
             raise UsageError(
                 "a drill recovers only from a place's own backups and WAL", "name a place, without target.recovery"

@@ -15,6 +15,7 @@ from bbpipe.repository.findings import Asker, weigh
 from bbpipe.repository.known_backup import KnownBackup
 from bbpipe.repository.logbook import Logbook
 from bbpipe.repository.place import Place
+from bbpipe.repository.recovery.expired import without_only_parents
 from bbpipe.repository.recovery.fitness import fault_of
 from bbpipe.repository.recovery.model import Recovery
 from bbpipe.repository.recovery.windows import gaps_along, windows_along
@@ -45,7 +46,7 @@ def assess_cluster(
     else:
         status.problems.append(Problem("there is no good backup", _BACKUP_HINT))
     explained = {each.facts.get("backup") for each in status.findings}
-    for backup in cluster.backups:
+    for backup in without_only_parents(cluster, cluster.backups):
         if backup.system_id and backup not in good and encodable(backup.location) not in explained:
             text = f"{backup.location} is not good: {fault_of(cluster, backup) or 'it is a restored copy'}"
             status.warnings.append(Problem(text, "`bbpipe list` shows the others"))

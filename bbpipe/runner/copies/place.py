@@ -18,13 +18,15 @@ from bbpipe.repository.findings import Asker, Code, Finding
 from bbpipe.repository.known_backup import KnownBackup
 from bbpipe.repository.marker import mark
 from bbpipe.repository.place import Place
+from bbpipe.repository.recovery.expired import without_only_parents
 from bbpipe.repository.recovery.fitness import has_wal
 from bbpipe.repository.recovery.windows import gaps_of, window_starts
 from bbpipe.repository.series import as_literal
 from bbpipe.repository.stores.base import ClosedError, Store
 from bbpipe.repository.survey import PLACE_DEPTH
 from bbpipe.repository.wal.archive import WalArchive
-from bbpipe.repository.wal.copy import COPY_AGAIN_HINT, other_keys_warning, plain_copy_finding
+from bbpipe.repository.wal.copy import COPY_AGAIN_HINT, ArchiveCopy, other_keys_warning, plain_copy_finding
+from bbpipe.repository.wal.index import Index
 from bbpipe.runner.copies.steps import Steps
 from bbpipe.runner.report import Report
 
@@ -55,6 +57,7 @@ class PlaceCopy:
             wal = [steps.plan_wal(each, self._counterpart(each.place), lambda name: True) for each in self._archives()]
             for copy in filter(None, wal):
                 steps.copy_wal(copy)
+                self._copy_marks(copy, [backup for backup, _ in lacking])
             self._copy_backups(catalog, lacking)
         if not steps.dry_run and steps.is_ok and self._target.exists():
             second = self._second_place()
@@ -70,6 +73,16 @@ class PlaceCopy:
         for system_id in {each.system_id for each in self._first.catalog.backups} - {each.system_id for each in inside}:
             if system_id and (above := self._first.archive_of(system_id)):
                 yield above
+
+    def _copy_marks(self, copy: ArchiveCopy, lacking: list[KnownBackup]) -> None:
+        """A backup that is there already gets no mark. That place may keep more WAL, and a gap in that is a loss."""
+        if self._steps.dry_run:
+            return
+        try:
+            marks, own = Index(copy.source).alone, [each for each in lacking if each.system_id == copy.source.system_id]
+            Index(copy.target).alone.add(filter(marks.is_alone, own), filter(marks.is_only_parent, own))
+        except RunError as error:
+            self._steps.fail(error)
 
     def _copy_backups(self, catalog: Catalog, lacking: list[tuple[KnownBackup, str]]) -> None:
         steps, failed = self._steps, set[KnownBackup | None]()
@@ -150,7 +163,7 @@ def _missing_wal(place: Place) -> Iterator[Finding]:
             for gap in gaps_of(index, backups):
                 if gap.follows_backup:
                     yield Finding(Code.WAL_GAP, f"{index.archive.store.location} lacks {gap}", _GAP_HINT)
-            for each in backups:
+            for each in without_only_parents(cluster, backups):
                 if not has_wal(cluster, each):
                     yield Finding(Code.WAL_GAP, f"{each.location} lacks WAL that it needs", _GAP_HINT)
 

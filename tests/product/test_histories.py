@@ -86,6 +86,9 @@ def test_every_copy_is_right_in_300_histories(setup):
     tally = assert_all_pass(list(run_seeds(setup, range(1, 301), busy_jobs())))
     assert tally[Count.COPIES] >= 1200
     assert tally[Count.EXPIRED] >= 30
+    assert tally[Count.CALENDARS] >= 30
+    assert tally[Count.PINS] >= 10
+    assert tally[Count.REMOVED] >= 5
     assert tally[Count.OVER_SQL] >= 150
     assert tally[Count.IN_PAGES] >= 200
     assert tally[Count.DELTA_REFRESHES] >= 100
@@ -203,6 +206,7 @@ def test_histories_find_the_truncation_fault_of_the_first_release(setup):
         program=release_program(),
         has_sql_source=False,
         has_pages=False,
+        has_retention=False,
         omitted_steps=frozenset({"turn_checksums_on"}),
     )
     assert first_failure(old, lost_rows_of_a_vacuumed_table)
@@ -214,5 +218,12 @@ def test_histories_find_the_truncation_fault_of_the_first_release(setup):
 def test_histories_find_the_lineage_fault_of_the_first_release(setup):
     # Without these steps, none of that release's other faults can spoil a copy.
     omitted = frozenset({"turn_checksums_on", "shrink_and_regrow", "vacuum"})
-    old = replace(setup, program=release_program(), has_sql_source=False, has_pages=False, omitted_steps=omitted)
+    old = replace(
+        setup,
+        program=release_program(),
+        has_sql_source=False,
+        has_pages=False,
+        has_retention=False,
+        omitted_steps=omitted,
+    )
     assert first_failure(old, lambda outcome: outcome.kind is Kind.BAD_LINEAGE)

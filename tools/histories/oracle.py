@@ -294,22 +294,6 @@ def check_backup(world: World, backup: Backup) -> None:
         check_restored(world, backup, restore(world, backup, backup.location))
 
 
-def check_expiry(world: World, report: Report, keep: int) -> list[Backup]:
-    """Judges what `expire` says that it keeps and removes. Returns the backups that go."""
-    kept_names = [Path(entry["location"]).name for entry in report["kept"]]
-    removed_names = [Path(location).name for location in report["removed"]]
-    backups = [*world.former_backups, *world.backups]
-    if sorted(kept_names + removed_names) != sorted(backup.name for backup in backups):
-        raise Fault(Kind.WRONG_BACKUP, f"expire keeps {kept_names} and removes {removed_names}: not each backup once")
-    for needed in [world.backups[-1], *world.full_backups[-keep:]]:
-        if needed.name in removed_names:
-            raise Fault(Kind.WRONG_BACKUP, f"expire removes {needed.name}, which is one of the newest")
-    reaching = [] if world.has_lost_history else [backup.name for backup in world.backups_that_reach()]
-    if reaching and set(reaching) <= set(removed_names):
-        raise Fault(Kind.WRONG_BACKUP, f"expire removes {reaching}, and no other backup leads to the archive's end")
-    return [backup for backup in backups if backup.name in removed_names]
-
-
 @contextmanager
 def blaming_lineage(is_built_on_ancestor: bool) -> Iterator[None]:
     """Tells a bad copy that was built on the wrong thing from one that was built wrongly."""

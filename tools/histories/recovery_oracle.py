@@ -91,7 +91,7 @@ def check_recovered(world: World, report: Report, folder: Path, possible_rows: S
 
 def backup_taken(world: World, report: Report) -> Backup:
     location = (report["recovery"] or report)["backup"]
-    for backup in [*world.backups, *world.former_backups]:
+    for backup in world.all_backups:
         if backup.location == location:
             return backup
     raise Fault(Kind.WRONG_BACKUP, f"the restore takes {location}, which is no finished backup")
@@ -128,7 +128,9 @@ def _known_pasts(world: World) -> Iterator[Sequence[Moment]]:
 
 def check_agreement(world: World, restored: Report) -> None:
     """`status` and `list` give the answer that the plain restore has given, which `restored` reports."""
-    status = oracle.result_of(world, world.words_for("status", world.place)).report
+    # The times of the files have not moved on with the clocks.
+    ages = [f"--max-age={world.days_passed + 1}d"] if world.days_passed else []
+    status = oracle.result_of(world, world.words_for("status", world.place, *ages)).report
     if status["ok"] and restored["errors"]:
         raise Fault(Kind.DISAGREEMENT, f"status is well, but restore says: {restored['errors'][0]['message']}")
     if not status["ok"] and _has_nothing_to_report(world):

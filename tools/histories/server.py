@@ -65,7 +65,7 @@ class Server:
         """The position from which it surely has its WAL."""
         self.checkpoint_at = copied_at
         """Its last checkpoint or restartpoint is at this position, or a later one."""
-        self.days_ahead = 0
+        self.days_ahead = self.days_passed = 0
         """How wrong its clock will be from the next start on."""
         self.environment: Mapping[str, str] = {}
         self.is_running = False
@@ -136,7 +136,7 @@ class Server:
 
     def start(self) -> None:
         """As a standby if the directory says so, and otherwise as a primary."""
-        self.cluster.start(environment={**self.environment, **clock_environment(self.days_ahead)})
+        self.cluster.start(environment={**self.environment, **clock_environment(self.days_passed + self.days_ahead)})
         self.is_running = True
         if not self.is_standby:
             self._await_end_of_recovery()

@@ -49,6 +49,9 @@ class Count(Enum):
     REFUSALS = "refusals"
     WAYS_ON = "printed commands that worked"
     EXPIRED = "backups expired"
+    CALENDARS = "expiries by the calendar"
+    PINS = "pins set or ended"
+    REMOVED = "backups removed one by one"
     TROUBLES = "times of trouble in the store"
     FAILED_REQUESTS = "requests that the relay disturbed"
     PROMISES = "acknowledgements found true"
@@ -73,6 +76,8 @@ class Setup:
     """False for a program from before that source, and so before deltas and the WAL archive."""
     has_pages: bool = True
     """False for a program from before that compression."""
+    has_retention: bool = True
+    """False for a program from before calendar rules, pins and `remove`."""
     stores: tuple[S3Server, AzureServer] | None = None
     """With these, a seed gives a history of the other family: one whose store has trouble."""
 
@@ -99,7 +104,12 @@ class Backup:
     parent_is_ancestor: bool
     parent_is_unproven: bool
     """The parent was named, and bbpipe warned that nothing shows it to be an ancestor."""
+    started_seconds: float
+    """By a clock that is right."""
     is_checked: bool = False
+    is_pinned: bool = False
+    may_stand_alone: bool = False
+    """Whether `expire` was free to remove the WAL after it."""
 
     @property
     def name(self) -> str:
@@ -146,6 +156,7 @@ class World:
         self.omitted_steps = setup.omitted_steps
         self.has_sql_source = setup.has_sql_source
         self.has_pages = setup.has_pages
+        self.has_retention = setup.has_retention
         self.stores = setup.stores
         self.home = home
         self.random = random.Random(seed)
@@ -171,6 +182,10 @@ class World:
         """If it runs, it follows the primary. If not, it may be of any past."""
         self.has_tablespace = False
         self.bbpipe_days_ahead = 0
+        self.days_passed = 0
+        """How far all clocks have been moved on together."""
+        self.calendar: dict[str, int] = {}
+        """The calendar rules of the last expiry, such as {"monthly": 2}."""
         self.archive = Archive()
         self.fed_standby: Server | None = None
         """It is stopped, and has no primary to stream from."""
@@ -225,6 +240,10 @@ class World:
         return self.postgres.major >= 17
 
     @property
+    def all_backups(self) -> list[Backup]:
+        return [*self.former_backups, *self.backups]
+
+    @property
     def has_cold_objects(self) -> bool:
         """No backup can be restored then, and so neither could one that built on it."""
         return bool(self.trouble and self.trouble.name == COLD_OBJECTS.name)
@@ -251,6 +270,7 @@ class World:
         if position and position >= self.archive.end_in(past):
             return []
         earlier = [backup for backup in self.backups if backup.end in past[: position and position - 1]]
+        earlier = [backup for backup in earlier if not backup.may_stand_alone]
         return [backup for backup in earlier if self.archive.goes_on_from(past, backup.start_position)]
 
     def note_stored(self, past: Sequence[Moment]) -> None:
@@ -302,7 +322,7 @@ class World:
     def new_server(self, folder: Path, past: Sequence[Moment], *, has_checksums: bool, copied_at: int) -> Server:
         postgres = find_postgres(int((folder / DATA / "PG_VERSION").read_text()))
         server = Server(postgres, folder, past, has_checksums=has_checksums, copied_at=copied_at)
-        server.environment = self._environment("server")
+        server.environment, server.days_passed = self._environment("server"), self.days_passed
         self.servers.append(server)
         self.cleanup.callback(server.close)
         return server
@@ -329,4 +349,4 @@ class World:
     def _begin_command(self, words: Sequence[str]) -> dict[str, str]:
         """Logs the command, and gives its environment."""
         self.say(" ".join(["$ bbpipe", *(word for word in words if word not in SMALL_JOB)]))
-        return {**self._environment("jobs"), **clock_environment(self.bbpipe_days_ahead)}
+        return {**self._environment("jobs"), **clock_environment(self.days_passed + self.bbpipe_days_ahead)}

@@ -1,4 +1,4 @@
-"""What is asked of bbpipe: backups, clones that break and are resumed, refreshes, and expiry."""
+"""What is asked of bbpipe: backups, clones that break and are resumed, and refreshes."""
 
 import string
 import time
@@ -18,6 +18,7 @@ from histories.world import SMALL_JOB, Backup, BrokenClone, Count, World
 
 COPIES = Menu()
 LATEST, PAGES = "latest", "--compress=pages"
+DAY_SECONDS = 24 * 3600
 REDO_QUERY = "SELECT redo_lsn FROM pg_control_checkpoint()"
 SESSIONS_QUERY = "SELECT count(*) FROM pg_stat_activity WHERE application_name ~ 'bbpipe'"
 
@@ -52,27 +53,6 @@ def backup_on_latest(world: World) -> None:
 @COPIES.step(weight=4, when=lambda world: world.has_summaries and _last_backup_is_hard_to_prove(world))
 def backup_on_named_parent(world: World) -> None:
     _back_up(world, world.random.choice(world.backups[-3:]))
-
-
-@COPIES.step(weight=1, when=lambda world: len(world.backups) > 2)
-@COPIES.step(weight=4, when=lambda world: len(world.full_backups) > 1)
-def expire(world: World) -> None:
-    """A backup is checked as late as can be: just before it is removed, or when the history ends."""
-    keep = world.random.choice([1, 1, 2])
-    arguments = ("expire", world.place, f"--keep={keep}")
-    doomed = oracle.check_expiry(world, oracle.run(world, *arguments, "--dry-run"), keep)
-    for backup in doomed:
-        oracle.check_backup(world, backup)
-    if oracle.check_expiry(world, oracle.run(world, *arguments), keep) != doomed:
-        raise Fault(Kind.WRONG_BACKUP, "expire removed other backups than its dry run named")
-    world.say(f"    removed {[backup.name for backup in doomed]}")
-    for backup in doomed:
-        if Path(backup.location).exists():
-            raise Fault(Kind.WRONG_BACKUP, f"expire says that it removed {backup.name}, which is still there")
-        (world.backups if backup in world.backups else world.former_backups).remove(backup)
-        world.tally[Count.EXPIRED] += 1
-    for backup in world.backups:
-        backup.is_checked = False
 
 
 @COPIES.step(weight=1, when=lambda world: world.has_sql_source)
@@ -215,7 +195,7 @@ def _back_up(world: World, wanted_parent: Backup | str | None) -> None:
     )
 
     world.say(f"back up {server.name}")
-    first_position = server.position
+    first_position, started_seconds = server.position, time.time() + server.days_passed * DAY_SECONDS
     last_redo = world.primary.value(REDO_QUERY)
     if server is world.primary and world.chance(0.2):
         with world.start_bbpipe("backup", server.cluster.dsn, location, *options) as running:
@@ -251,6 +231,7 @@ def _back_up(world: World, wanted_parent: Backup | str | None) -> None:
             postmaster_pid=server.cluster.pid,
             parent_is_ancestor=not parent or server.descends_from(parent.end),
             parent_is_unproven=is_unproven,
+            started_seconds=started_seconds,
         )
     )
     world.note_stored(server.past[: source.start_position])

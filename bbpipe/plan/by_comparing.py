@@ -127,7 +127,10 @@ class _Gathering:
         plan, system_id = self._plan, self._server.cluster.system_id
         if found := nonce.nonce_at_hand(self._server, plan.pgdata):
             return found
-        found = nonce.nonce_from_base_backup(choose_server(plan), plan.job.source.max_rate, plan.notice)
+        source = plan.job.source
+        found = nonce.nonce_from_base_backup(
+            choose_server(plan), source.max_rate, plan.notice, fast_checkpoint=source.checkpoint == "fast"
+        )
         said = "the key to the encrypted parent's hashes is in pg_control, and it took a whole base backup to get that"
         hint = "to spare that, let the role execute pg_read_binary_file"
         try:

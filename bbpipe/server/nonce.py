@@ -43,11 +43,13 @@ def nonce_at_hand(server: Server, pgdata: str | None) -> bytes | None:
     return None
 
 
-def nonce_from_base_backup(endpoint: Endpoint, max_rate: int | None, notice: Callable[[str], None]) -> bytes:
+def nonce_from_base_backup(
+    endpoint: Endpoint, max_rate: int | None, notice: Callable[[str], None], *, fast_checkpoint: bool
+) -> bytes:
     """A replication connection can fetch no single file. So take a whole backup, and keep only its pg_control."""
     request = BackupRequest(
         label="bbpipe fetches pg_control",
-        fast_checkpoint=True,
+        fast_checkpoint=fast_checkpoint,
         estimate_size=False,
         include_wal=False,
         wait_for_archiving=False,

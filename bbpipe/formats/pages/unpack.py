@@ -24,7 +24,7 @@ from pathlib import Path
 Read = Callable[[int], bytes]
 Shape = tuple[int, list[tuple[int, ...]]]
 MAX_BYTES = 8 << 20
-PARENT_LINES = re.compile(rb"^INCREMENTAL FROM LSN: (\S+)\nINCREMENTAL FROM TLI: (\d+)\n", re.MULTILINE)
+PARENT_LINES = re.compile(rb"^INCREMENTAL FROM LSN: (\w+)/0*(\w+)\nINCREMENTAL FROM TLI: (\d+)\n", re.MULTILINE)
 
 
 def number(data: bytes) -> int:
@@ -169,7 +169,7 @@ def unpack(names: list[str]) -> None:
 
 def require_chain(backups: list[Path]) -> None:
     """The labels must fit, and so must the identities in bbpipe's records, since LSNs repeat after a restore."""
-    start: list[tuple[bytes, bytes]] = []
+    start: list[tuple[bytes, ...]] = []
     own_id, system_ids = None, set[bytes]()
     for backup in backups:
         label, manifest = (backup / "backup_label").read_bytes(), (backup / "backup_manifest").read_bytes()
@@ -177,7 +177,7 @@ def require_chain(backups: list[Path]) -> None:
         system_ids.add((backup / "global/pg_control").read_bytes()[:8])
         if PARENT_LINES.findall(label) != start or len(system_ids) > 1 or len({own_id, parent_id} - {None}) > 1:
             raise ValueError(f"{backup} " + ("does not build on the backup before it" if start else "is incremental"))
-        start = re.findall(rb"START WAL LOCATION: (\S+).*\nSTART TIMELINE: (\d+)", label, re.DOTALL)
+        start = re.findall(rb"START WAL LOCATION: (\w+)/0*(\w+).*\nSTART TIMELINE: (\d+)", label, re.DOTALL)
         own_id = new_id
 
 

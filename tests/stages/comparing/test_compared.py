@@ -253,3 +253,21 @@ def test_no_server_starts_on_an_incremental_backup_and_no_wrong_chain_is_combine
     own_id = Backup.find(Folder(str(workdir / "1"))).record.id
     manifest.write_text(manifest.read_text().replace(own_id, random.Random(1).randbytes(16).hex()))
     assert "does not build on" in combine("1", "2").stderr
+
+
+@pytest.mark.sampled
+@each_source
+def test_every_target_and_way_to_take_the_wal(way, postgres, plain_server, workdir):
+    source, plain = plain_server(), "--set=target.type=directory"
+    fill(source, rows=9000)
+    back_up(source, workdir / "1", plain, *way)
+    for number, options in enumerate([[plain], ["--set=wal.method=fetch"], ["--set=source.manifest=force-encode"]], 2):
+        source.sql(f"UPDATE t SET filler = 'a' WHERE id = {number}000")
+        assert back_up(source, workdir / "planned", LATEST, "--dry-run", *options, *way)["compared"]
+        assert back_up(source, workdir / str(number), LATEST, *options, *way)["compared"]
+    source.sql("UPDATE t SET filler = 'b' WHERE id = 1")
+    piped = bbpipe("backup", source.dsn, "-", f"--incremental-from={workdir}/4", *way).stdout_bytes
+    (workdir / "5").mkdir(0o700)
+    subprocess.run(["tar", "-x", "-C", workdir / "5"], input=piped, check=True)
+    bbpipe("restore", workdir / "5", workdir / "copy")
+    assert_restores(postgres, workdir / "copy", source)

@@ -10,6 +10,7 @@ from random import Random
 
 import pytest
 
+from bbpipe.formats import zstd_frames
 from bbpipe.formats.compression import Decompressor
 from bbpipe.formats.pages import compressor, frames, unpack
 from bbpipe.formats.pages.compressor import Compressor
@@ -137,6 +138,20 @@ def test_frame_that_unpacks_to_gigabytes_is_refused_in_bounded_memory(is_regroup
     _, peak_bytes = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert peak_bytes < 3 * frames.MAX_FORM_BYTES
+
+
+def test_zstd_that_cannot_be_reached_directly_gives_the_same_and_says_so(monkeypatch, capfd):
+    contents = [Random(size).randbytes(size) * 3 for size in (0, 900, 70_000)]
+    pieces, content = [memoryview(zstd.compress(each)) for each in contents], b"".join(contents)
+    for library in (zstd_frames._LIBRARY, None):
+        monkeypatch.setattr(zstd_frames, "_LIBRARY", library)
+        decompressor = zstd_frames.FramesDecompressor(1 << 20, 0)
+        assert ("cannot be reached" in capfd.readouterr().err) == (library is None)
+        for wrong in ([*pieces, pieces[2][:-1]], pieces * 6):
+            with pytest.raises(zstd.ZstdError):
+                decompressor.decompress(wrong)
+        size = decompressor.decompress(pieces)
+        assert decompressor.output[:size] == content
 
 
 def test_later_version_is_named(monkeypatch):

@@ -1,13 +1,15 @@
 """The frames of a `pages` stream: how one is put together, and how a stream of them is decompressed."""
 
 import struct
+import threading
 from collections.abc import Iterator, Sequence
 
 from zlib_ng import zlib_ng
 
-from bbpipe.formats.zstd import zstd
+from bbpipe.formats.zstd_frames import FramesDecompressor
 from bbpipe.pgformats._native import ungroup
 from bbpipe.pgformats.errors import FormatError
+from bbpipe.pipeline.caching import cached
 
 MAGIC = b"\x89BPG"
 VERSION = 1
@@ -21,9 +23,18 @@ _START = struct.Struct("<4sI")
 """The magic, and the size of the rest of the frame. A skippable frame starts in the same way."""
 _HEADER = struct.Struct("<BBI")
 """The version, whether the content is regrouped, and the content's size."""
-_NUMBER_BYTES = 4
+_NUMBER = struct.Struct("<I")
+_NUMBER_BYTES = _NUMBER.size
 _SKIPPABLE_MAGICS = range(0x184D2A50, 0x184D2A60)
-_ZSTD_OPTIONS = {zstd.DecompressionParameter.window_log_max.value: MAX_FORM_BYTES.bit_length() - 1}
+
+
+class _OfThread(threading.local):
+    @cached
+    def decompressor(self) -> FramesDecompressor:
+        return FramesDecompressor(MAX_FORM_BYTES, SPARE_BYTES)
+
+
+_of_thread = _OfThread()
 
 
 def encode_frame(content_bytes: int, pieces: Sequence[bytes], *, is_regrouped: bool) -> bytes:
@@ -87,28 +98,23 @@ def _content_of(body: memoryview) -> bytes:
         raise FormatError(f"the pages data is of version {version}, which only a later release of bbpipe reads")
     if content_bytes > MAX_CONTENT_BYTES:
         raise _damaged("a frame is too large")
-    pieces = list(_pieces(body[_HEADER.size :]))
-    content: bytes | None
-    if is_regrouped:
-        form = bytearray().join([*pieces, bytes(SPARE_BYTES)])
-        content = ungroup(form, len(form) - SPARE_BYTES, content_bytes)
-    else:
-        content = b"".join(pieces)
+    decompressor = _of_thread.decompressor
+    size = decompressor.decompress(_pieces(body[_HEADER.size :]))
+    content = ungroup(decompressor.output, size, content_bytes) if is_regrouped else decompressor.output[:size]
     if content is None or len(content) != content_bytes:
         raise _damaged("a frame's parts do not fit together")
     return content
 
 
-def _pieces(body: memoryview) -> Iterator[bytes]:
-    room_bytes = MAX_FORM_BYTES
-    while body:
-        end = _NUMBER_BYTES + int.from_bytes(body[:_NUMBER_BYTES], "little")
-        decompressor = zstd.ZstdDecompressor(options=_ZSTD_OPTIONS)
-        piece = decompressor.decompress(body[_NUMBER_BYTES:end], room_bytes)
-        if not decompressor.eof:
-            raise _damaged("a piece of a frame is cut short, or too large")
-        yield piece
-        body, room_bytes = body[end:], room_bytes - len(piece)
+def _pieces(body: memoryview) -> list[memoryview]:
+    pieces, start = [], _NUMBER_BYTES
+    while start <= len(body):
+        end = start + _NUMBER.unpack_from(body, start - _NUMBER_BYTES)[0]
+        pieces.append(body[start:end])
+        start = end + _NUMBER_BYTES
+    if start - _NUMBER_BYTES != len(body):
+        raise _damaged("a piece of a frame is cut short")
+    return pieces
 
 
 def _damaged(cause: str) -> FormatError:

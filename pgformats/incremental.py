@@ -2,7 +2,7 @@
 
 import struct
 from collections.abc import Iterator, Sequence
-from itertools import pairwise
+from operator import ge
 
 import msgspec
 
@@ -55,7 +55,7 @@ def decode_header(data: bytes | bytearray | memoryview, file_bytes: int) -> Incr
         raise FormatError("the incremental file ends inside its header")
     _, count, truncation_blocks = _PREFIX.unpack_from(data)
     blocks = struct.unpack_from(f"<{count}I", data, PREFIX_BYTES)
-    if any(earlier >= later for earlier, later in pairwise((*blocks, SEGMENT_BLOCKS))):
+    if any(map(ge, blocks, (*blocks[1:], SEGMENT_BLOCKS))):
         raise FormatError("the incremental file's block numbers do not ascend within one segment")
     # If the relation was truncated in a later segment, PostgreSQL 17.0 to 17.7 give the distance to that point, which
     # is more than a segment holds. They mean the end of this segment.

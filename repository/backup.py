@@ -200,7 +200,7 @@ class Backup:
             return None
         from bbpipe.formats.map.reader import BackupMap
 
-        found = BackupMap(self.archives[MAIN].file.read, pointer)
+        found = BackupMap(self.archives[MAIN].file.reader_ending_at(pointer.offset + pointer.stored_bytes), pointer)
         return found if found.archives.keys() == self.archives.keys() - {WAL} else None
 
     @property
@@ -213,6 +213,11 @@ class Backup:
         if any(sizes.get(name) != size for name, size in record.parts.items() if archive_number(name) != WAL):
             return None
         return record.map
+
+    @property
+    def manifest_ending(self) -> bytes:
+        """The manifest's last bytes, or none if there is no manifest."""
+        return self._manifest_ends[1]
 
     @property
     def checksum(self) -> str | None:

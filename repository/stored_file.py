@@ -2,7 +2,7 @@
 
 import os
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 
 import msgspec
 
@@ -40,6 +40,22 @@ class StoredFile(msgspec.Struct, frozen=True):
 
     def read(self, offset: int, length: int) -> bytes:
         return b"".join(map(self.store.read, self.pieces(offset, length)))
+
+    def reader_ending_at(self, stop: int) -> Callable[[int, int], bytes]:
+        """Like `read`, for a structure that is read from its end, in small steps. One request serves the first few."""
+        start = max(0, stop - FIRST_READ_BYTES - 4096)
+        ending = self.read(start, stop - start) if self.store.parallel_requests > 1 else b""
+
+        def read(offset: int, length: int) -> bytes:
+            if start <= offset and offset + length <= start + len(ending):
+                return ending[offset - start : offset - start + length]
+            return self.read(offset, length)
+
+        return read
+
+    def whole_in_chunks(self) -> Iterator[bytes]:
+        """As `chunks`, for a caller who reads to the end."""
+        return self.chunks(first_bytes=self.store.good_read_bytes)
 
     def tail(self, length: int) -> bytes:
         return self.read(max(0, self.size - length), length)

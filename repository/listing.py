@@ -26,7 +26,7 @@ class Listing:
         decoder = ManifestDecoder()
         self._packed = PathMap()
         self.has_ranges = self.lacks_checksums = False
-        for chunk in manifest.chunks():
+        for chunk in manifest.whole_in_chunks():
             for file in decoder.feed(chunk):
                 if is_listed(file.path):
                     self._packed.put(file.path, _pack(file))
@@ -73,7 +73,7 @@ class Listing:
 def read_summary(manifest: StoredFile) -> ManifestSummary:
     """Read the whole manifest, and keep none of its files. This raises FormatError if it is damaged."""
     decoder = ManifestDecoder()
-    for chunk in manifest.chunks():
+    for chunk in manifest.whole_in_chunks():
         decoder.feed(chunk)
     return decoder.finish()
 

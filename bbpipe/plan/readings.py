@@ -1,6 +1,7 @@
 """Opens the backups of a chain, settles what is read of each, and divides that into tasks and rounds."""
 
 import os
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -10,6 +11,7 @@ from bbpipe.pgformats.errors import FormatError, shown
 from bbpipe.pgformats.folders import NEVER_EMPTY, lost_folder_finding
 from bbpipe.pgformats.lsn import WalPoint, WalRange
 from bbpipe.pipeline.errors import DamageError, RunError, UsageError
+from bbpipe.pipeline.files import open_nameless
 from bbpipe.pipeline.host.filesystem import nearest_existing
 from bbpipe.pipeline.path_map import PathMap
 from bbpipe.plan.base import Plan
@@ -245,8 +247,13 @@ def _layers(plan: Plan, chain: list[_Opened], contents: list[Contents]) -> dict[
 def _spool_folder(plan: Plan) -> str:
     """A filesystem that is to hold the whole cluster is likelier to have room than /var/tmp is."""
     path = plan.job.target.path
-    if not os.environ.get("TMPDIR") and Location(path).is_local and os.access(nearest_existing(path), os.W_OK):
-        return str(nearest_existing(path))
+    if not os.environ.get("TMPDIR") and Location(path).is_local:
+        folder = nearest_existing(path)
+        # Where a file cannot do without a name, it would be in the target's way.
+        with suppress(OSError):
+            if (fd := open_nameless(bytes(folder))) is not None:
+                os.close(fd)
+                return str(folder)
     return large_files_folder()
 
 

@@ -115,6 +115,10 @@ class Store(ABC):
     def read(self, piece: Piece) -> bytes:
         """Read one piece into memory. For much data, use `stream`."""
 
+    def read_bulk(self, piece: Piece) -> memoryview:
+        """As `read`, for one of many pieces of the same file that cannot be asked for as a stream."""
+        return memoryview(self.read(piece))
+
     @abstractmethod
     def stream(
         self, pieces: Iterator[Piece | None], settings: ReadSettings, context: Context
@@ -214,7 +218,7 @@ class RemoteStore(Store):
     is neither AbsentError nor ClosedError. So is an answer that does not come in time, as deadline.py defines it.
     """
 
-    parallel_requests = 16
+    parallel_requests = 32
     good_read_bytes = 4 << 20
     patience: Patience
     """Repeats this store's requests during an outage."""
@@ -235,11 +239,15 @@ class RemoteStore(Store):
         self._require_whole(piece, len(data))
         return data
 
+    def read_bulk(self, piece: Piece) -> memoryview:
+        self._read_into(piece, view := memoryview(bytearray(piece.length)))
+        return view
+
     def stream(
         self, pieces: Iterator[Piece | None], settings: ReadSettings, context: Context
     ) -> Iterator[memoryview | Unreadable]:
         self.connect()
-        return self._downloader.stream(self._read_into, pieces, settings.memory_bytes, self.parallel_requests, context)
+        return self._downloader.stream(self._read_into, pieces, settings.memory_bytes, context)
 
     def hurried(self) -> AbstractContextManager[object]:
         return self.patience.hurried()

@@ -10,7 +10,7 @@ from bbpipe.pipeline.context import Context
 from bbpipe.pipeline.memory import private_memory
 from bbpipe.pipeline.reads import SLICE_BYTES, Piece
 
-MAX_CONNECTIONS = 64
+LEAST_CONNECTIONS, MAX_CONNECTIONS = 16, 64
 MIN_RANGE_BYTES, RANGE_BYTES = 1 << 20, 8 << 20
 AHEAD_SECONDS = 0.75
 """The ranges of a stream are sized so that all that are in flight hold no more than comes in this time.
@@ -38,7 +38,6 @@ class Downloader:
         read_into: ReadInto,
         pieces: Iterator[Piece | None],
         memory_bytes: int,
-        least_requests: int,
         context: Context,
     ) -> Iterator[memoryview]:
         """Yield the bytes of the pieces in order, downloading as many ranges ahead as fit into `memory_bytes`.
@@ -47,7 +46,7 @@ class Downloader:
         """
         # A store limits each connection, so with little memory the ranges shrink before they become fewer.
         buffer_bytes = RANGE_BYTES
-        while buffer_bytes > MIN_RANGE_BYTES and memory_bytes // buffer_bytes <= least_requests:
+        while buffer_bytes > MIN_RANGE_BYTES and memory_bytes // buffer_bytes <= LEAST_CONNECTIONS:
             buffer_bytes //= 2
         depth = min(MAX_CONNECTIONS, max(2, memory_bytes // buffer_bytes - 1))
         pool, free = ThreadPoolExecutor(depth, "download"), self._free[buffer_bytes]

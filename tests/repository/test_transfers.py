@@ -159,11 +159,12 @@ def test_bulk_over_tls_is_intact_or_fails(open_at, workdir, capfd):
 def test_ranges_are_small_on_a_slow_link(bytes_per_second, range_bytes, monkeypatch):
     clock, lengths = SimpleNamespace(now=0), []
     monkeypatch.setattr(download, "time", SimpleNamespace(monotonic=lambda: clock.now))
+    monkeypatch.setattr(download, "LEAST_CONNECTIONS", 2)
 
     def read_into(piece, view):
         clock.now += piece.length / bytes_per_second
         lengths.append(piece.length)
 
-    views = download.Downloader().stream(read_into, iter([Piece(b"x", 0, 64 * MIB)]), 24 * MIB, 2, CONTEXT)
+    views = download.Downloader().stream(read_into, iter([Piece(b"x", 0, 64 * MIB)]), 24 * MIB, CONTEXT)
     assert sum(map(len, views)) == 64 * MIB
     assert max(lengths) == range_bytes

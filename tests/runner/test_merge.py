@@ -16,11 +16,14 @@ from bbpipe.pgformats.relations import incremental_path
 from bbpipe.repository.backup import Backup
 from bbpipe.repository.merged import record_of_merge
 from bbpipe.repository.stores.folder import Folder
+from bbpipe.stages.filters.pack import PATCH_FRAME_BYTES
 from harness.account import give_to_server, make_server_dir, scratch_dir
+from harness.archiving import archive_now
 from harness.cluster import SMALL_SEGMENTS, Cluster
 from harness.command import Running, bbpipe
+from harness.images import tmpfs
 from harness.lives import QUIET, fill
-from harness.proof import assert_restores, verify_tars
+from harness.proof import assert_restores, verify_tars, verifybackup
 from harness.release import SECOND_RELEASE, release_program
 from harness.streams import flip_bit
 from harness.waiting import wait_until
@@ -262,6 +265,46 @@ def test_backup_taken_during_a_merge_stays_the_latest_and_expire_spares_the_chai
     assert bbpipe("restore", place, workdir / "copy", QUICK, "--json").report["backup"] == third.path
     assert_restores(postgres, workdir / "copy", source)
     assert back_up(source, place).parent == third.path
+
+
+def test_merge_of_backups_without_wal_recovers_through_the_archive(postgres, server, new_cluster, place, workdir):
+    fill(server)
+    for number in range(2):
+        change(server, number)
+        back_up(server, place, "--set=wal.method=none")
+    merged = merge(place).merged
+    assert not stored(merged).record.has_wal
+    change(server, 2)
+    archive_now(server)
+    assert bbpipe("restore", place, workdir / "copy", "--no-archive", QUICK, "--json").report["backup"] == merged
+    verifybackup(postgres, workdir / "copy", "--no-parse-wal")
+    copy = new_cluster.adopt(workdir / "copy")
+    wait_until(lambda: not copy.value("SELECT pg_is_in_recovery()"), "recovery to end")
+    assert copy.digest() == server.digest()
+
+
+@pytest.mark.parametrize("way", [[], ["--local"]], ids=["replication", "local"])
+def test_incremental_file_has_small_frames_that_start_at_its_pages(way, source, place):
+    back_up(source, place)
+    source.sql("UPDATE t SET filler = 'y' WHERE id % 70 = 0")
+    backup_map = stored(back_up(source, place, "--compress=lz4", *way).path).map
+    member = backup_map.find(MAIN, incremental_path(source.path_of("t").encode()))
+    _, *frames = backup_map.frames(MAIN, member.content_offset, member.end_offset - 8192)
+    assert len(frames) > 16
+    assert {(frame.tar_offset - member.content_offset) % 8192 for frame in frames} == {0}
+    assert max(frame.tar_bytes for frame in frames[:-1]) <= PATCH_FRAME_BYTES
+
+
+@pytest.mark.root
+def test_spool_without_room_fails_with_a_hint_and_leaves_nothing(source, place):
+    back_up(source, place)
+    source.sql("UPDATE t SET filler = 'y' WHERE id % 70 = 0")
+    back_up(source, place, "--set=target.range_hashes=false")
+    with tmpfs(1 << 20) as small:
+        result = bbpipe("merge", place, env={"TMPDIR": small}, check=False)
+    assert result.returncode == 1
+    assert "set TMPDIR to a folder with room" in result.stderr
+    assert len(names_in(place)) == 2
 
 
 def test_series_with_folders_below_the_time_goes_on_from_its_merge(source, place):

@@ -65,8 +65,8 @@ REMOTE_READER_BYTES = 136 * MIB
 """A store limits each connection, and one reader may be left alone with a large file. So each keeps 16 ranges going."""
 TURN_LANE_BYTES = 96 * MIB
 """A lane that takes turns must be able to hold a whole task while it waits."""
-MIN_PATCH_BYTES, MAX_PATCH_BYTES = 32 * MIB, 128 * MIB
-"""What a reader holds of the newer backups' stored bytes, however long the chain is."""
+LOCAL_PATCH_BYTES, REMOTE_PATCH_BYTES = 32 * MIB, 96 * MIB
+"""The most that a reader holds of the newer backups' stored bytes, however long the chain is."""
 LOCAL_PATCH_THREADS = 4
 NOT_RESTORED = (TABLESPACE_MAP_PATH, *SIGNAL_FILES)
 """The links are made directly, and what the copy does when it starts is for the job to say."""
@@ -124,7 +124,7 @@ def _plan_backups(plan: Plan, target: TargetPlan, backups: list[KnownBackup], da
     plan.tablespaces, plan.estimated_bytes = started.tablespaces, started.estimated_bytes
     inlets = target.connect(Flow(lanes=readers, has_session=in_turns))
     rounds, settings = plan_rounds(plan, chain, combination), _read_settings(plan, readers)
-    combining = _combining(plan, chain, combination, settings) if combination else None
+    combining = _combining(plan, chain, combination, readers) if combination else None
     lead = Lead(
         chain=chain,
         last_turn=inlets.session,
@@ -175,7 +175,7 @@ def _workdir_filters(plan: Plan, workdir: Workdir, backups: list[KnownBackup], c
     return [*links, partial(JournalOthers, journal=workdir.journal)]
 
 
-def _combining(plan: Plan, chain: list[Reading], combination: Combination, settings: ReadSettings) -> Combining:
+def _combining(plan: Plan, chain: list[Reading], combination: Combination, readers: int) -> Combining:
     job, newest = plan.job, chain[-1]
     is_merge = job.kind is JobKind.MERGE
     result = Result(
@@ -187,10 +187,15 @@ def _combining(plan: Plan, chain: list[Reading], combination: Combination, setti
         algorithm=_merged_algorithm(job, newest) if is_merge else "none" if job.source.salvage else "crc32c",
         sums_all=is_merge,
     )
-    threads = max(LOCAL_PATCH_THREADS, *(2 * each.backup.store.parallel_requests for each in chain))
-    memory_bytes = min(MAX_PATCH_BYTES, max(MIN_PATCH_BYTES, settings.memory_bytes))
-    fetch = FetchSettings(layers=len(chain) - 1, threads=threads, memory_bytes=memory_bytes)
-    return Combining(combination=combination, result=result, fetch=fetch)
+    return Combining(combination=combination, result=result, fetch=_fetch_settings(plan, chain, readers))
+
+
+def _fetch_settings(plan: Plan, chain: list[Reading], readers: int) -> FetchSettings:
+    layers, threads = len(chain) - 1, max(each.backup.store.parallel_requests for each in chain)
+    memory_bytes = min(LOCAL_PATCH_BYTES, max(4, layers) * MIB)
+    if threads > 1:
+        memory_bytes = max(memory_bytes, min(REMOTE_PATCH_BYTES, plan.tuning.store_limit_bytes // (2 * readers)))
+    return FetchSettings(layers=layers, threads=max(LOCAL_PATCH_THREADS, threads), memory_bytes=memory_bytes)
 
 
 def _merged_algorithm(job: Job, newest: Reading) -> Algorithm:
@@ -278,7 +283,7 @@ def _filters(plan: Plan, chain: list[Reading], number: int, combination: Combina
 
 def _fingerprint(backup: Backup) -> str:
     """Return a digest that identifies the backup. The manifest's end is enough, as it holds the manifest's checksum."""
-    return digest_of("sha256", backup.label_bytes + (backup.manifest.tail(100) if backup.manifest else b"")).hex()
+    return digest_of("sha256", backup.label_bytes + backup.manifest_ending[-100:]).hex()
 
 
 def _accepted_late(job: Job) -> Collection[str]:

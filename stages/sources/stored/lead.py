@@ -115,7 +115,7 @@ class Lead:
 def _without_ranges(manifest: StoredFile, listing: Listing) -> Iterator[bytes]:
     """The manifest without the table of ranges that earlier releases put there. It does not hold for a new archive."""
     if not listing.has_ranges:
-        return manifest.chunks()
+        return manifest.whole_in_chunks()
     encoder = ManifestEncoder(listing.summary.system_id)
     rewriter = ManifestRewriter(encoder, lambda file: None if file.path.startswith(RANGES_PREFIX) else file)
-    return rewriter.pieces(manifest.chunks())
+    return rewriter.pieces(manifest.whole_in_chunks())

@@ -50,6 +50,8 @@ class Batch:
 
     patch: Patch
     indexes: Sequence[int]
+    span: range
+    """All indexes from the first to the last."""
     place: int
     """The offset of the first in the finished file."""
     frames: Sequence[MappedFrame]
@@ -57,10 +59,6 @@ class Batch:
     """One for each frame."""
     hashes_number: int = 0
     """Which of the last request's `hashed` is this batch's."""
-
-    @property
-    def span(self) -> range:
-        return range(self.indexes[0], self.indexes[-1] + 1)
 
 
 class Fetcher:
@@ -179,7 +177,7 @@ class Fetcher:
 
     def _fetch(self, request: _Request) -> tuple[memoryview, list[bytes]]:
         layer = request.layer
-        stored = memoryview(layer.read(request.archive, request.offset, request.length))
+        stored = layer.read(request.archive, request.offset, request.length)
         return stored, [layer.hashes(patch, span, self._intake.context) for patch, span in request.hashed]
 
 
@@ -193,5 +191,6 @@ def _batches(patch: Patch, indexes: Sequence[int]) -> Iterator[Batch]:
             first = number
             while frames[first].tar_offset > offset + indexes[done] * PAGE_BYTES:
                 first -= 1
-            yield Batch(patch, indexes[done:stop], blocks[indexes[done]] * PAGE_BYTES, frames[first : number + 1])
+            span = range(indexes[done], indexes[stop - 1] + 1)
+            yield Batch(patch, indexes[done:stop], span, blocks[span.start] * PAGE_BYTES, frames[first : number + 1])
             done = stop

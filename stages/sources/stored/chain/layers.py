@@ -62,7 +62,7 @@ class Layer(ABC):
         """The frames that hold this stretch of the tar, which lies among the patch's blocks."""
 
     @abstractmethod
-    def read(self, archive: int, offset: int, length: int) -> bytes:
+    def read(self, archive: int, offset: int, length: int) -> memoryview:
         """Stored bytes."""
 
     @abstractmethod
@@ -100,15 +100,16 @@ class MappedLayer(Layer):
         starts = range(start, stop, PATCH_FRAME_BYTES)
         return [frame for at in starts for frame in backup_map.frames(archive, at, min(stop, at + PATCH_FRAME_BYTES))]
 
-    def read(self, archive: int, offset: int, length: int) -> bytes:
+    def read(self, archive: int, offset: int, length: int) -> memoryview:
         file = self._archives[archive].file
         try:
-            stored = file.read(offset, length)
+            views = list(map(file.store.read_bulk, file.pieces(offset, length)))
         except RunError as error:
             # As for any other reader, what a disk cannot give is damage, but a store's failure is not.
             if Location(file.store.location).is_remote:
                 raise
             raise FormatError(error.message) from None
+        stored = views[0] if len(views) == 1 else memoryview(b"".join(views))
         if len(stored) < length:
             raise FormatError(f"{file.name} has become shorter")
         return stored

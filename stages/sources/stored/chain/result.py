@@ -65,7 +65,7 @@ class Result:
         listing = self._listings[-1]
         assert listing
         encoder = ManifestEncoder(listing.summary.system_id)
-        return ManifestRewriter(encoder, lambda file: self._listed(listing, file)).pieces(stored.chunks())
+        return ManifestRewriter(encoder, lambda file: self._listed(listing, file)).pieces(stored.whole_in_chunks())
 
     def _listed(self, listing: Listing, file: ManifestFile) -> ManifestFile | None:
         if file.path in self.left_out or not is_listed(file.path):

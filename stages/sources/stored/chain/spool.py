@@ -71,9 +71,9 @@ class PatchSpool:
         except OSError as error:
             raise self._failure(error) from None
 
-    def read(self, offset: int, length: int) -> bytes:
+    def read(self, offset: int, length: int) -> memoryview:
         try:
-            return os.pread(self._file.fileno(), length, offset)
+            return memoryview(os.pread(self._file.fileno(), length, offset))
         except OSError as error:
             raise self._failure(error) from None
 
@@ -126,7 +126,7 @@ class SpooledLayer(Layer):
         numbers = range((start - offset) // PATCH_FRAME_BYTES, -(-(stop - offset) // PATCH_FRAME_BYTES))
         return [self.spool.frame(offset, size, number) for number in numbers]
 
-    def read(self, archive: int, offset: int, length: int) -> bytes:
+    def read(self, archive: int, offset: int, length: int) -> memoryview:
         return self.spool.read(offset, length)
 
     def unpack(self, archive: int, frame: MappedFrame, stored: memoryview) -> memoryview:
@@ -134,7 +134,7 @@ class SpooledLayer(Layer):
 
     def _content(self, start: int, size: int, number: int) -> bytes:
         frame = self.spool.frame(start, size, number)
-        return bytes(self.spool.unpack(frame, memoryview(self.spool.read(frame.stored_offset, frame.stored_bytes))))
+        return bytes(self.spool.unpack(frame, self.spool.read(frame.stored_offset, frame.stored_bytes)))
 
 
 class CheckPatches(Filter):

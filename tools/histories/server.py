@@ -202,15 +202,17 @@ class Server:
     @contextmanager
     def frozen(self) -> Iterator[None]:
         """No process of the server runs during the block, so its files are as a disk snapshot would find them."""
-        postmaster = self.cluster.pid
+        # A worker's parent may end meanwhile, and so take it out of the tree.
+        pids = [self.cluster.pid]
         try:
             # The postmaster goes first, so that it starts no process that would be missed.
-            _freeze(postmaster)
-            for pid in process_tree(postmaster)[1:]:
+            _freeze(pids[0])
+            pids = process_tree(pids[0])
+            for pid in pids[1:]:
                 _freeze(pid)
             yield
         finally:
-            for pid in reversed(process_tree(postmaster)):
+            for pid in reversed(pids):
                 with suppress(ProcessLookupError):
                     os.kill(pid, signal.SIGCONT)
 

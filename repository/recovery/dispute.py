@@ -7,8 +7,11 @@ two timelines with commits of their own. Only time tells them apart, since the w
 import math
 from bisect import bisect_right
 from collections.abc import Sequence
+from functools import partial
+from itertools import takewhile
 from typing import NamedTuple
 
+from bbpipe.pgformats.wal import History
 from bbpipe.pgformats.wal.events import MICROSECONDS
 from bbpipe.pipeline.quantities import DAY_SECONDS
 from bbpipe.repository.catalog import format_time
@@ -56,8 +59,9 @@ def first_dispute(
     """
     disputes = []
     for rival in rivals_of(chosen, timelines):
-        own = (each for each in backups if lies_on(each, chosen.history) and not lies_on(each, rival.history))
-        # A backup's start is stored in whole seconds.
+        # A backup's start is stored in whole seconds, so only their order tells which of two came later.
+        since_rival = takewhile(partial(_is_not_only_on, rival.history, chosen.history), reversed(backups))
+        own = (each for each in since_rival if lies_on(each, chosen.history) and not lies_on(each, rival.history))
         has_later_backup = any(each.started_seconds >= int(rival.lived_seconds) for each in own)
         if rival.number < chosen.number and rival.is_archived and not chosen.is_archived:
             # That is what a separate copy leaves, if it runs its source's backup job.
@@ -84,6 +88,10 @@ def first_dispute(
         if is_open:
             disputes.append(Dispute(chosen, rival, since_seconds))
     return min(disputes, key=lambda each: each.since_seconds, default=None)
+
+
+def _is_not_only_on(history: History, other: History, backup: KnownBackup) -> bool:
+    return lies_on(backup, other) or not lies_on(backup, history)
 
 
 def _next_use(timeline: TimelineUse, seconds: float, index: Index, backups: Sequence[KnownBackup]) -> float:

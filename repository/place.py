@@ -289,9 +289,11 @@ def _is_leftover(cluster: Cluster, beside: Cluster) -> bool:
 
 
 def _entry_for(cluster: Cluster, earlier: KnownCluster | None) -> KnownCluster:
+    """A cluster's last commits may expire here, and still be in a second place that takes this entry over."""
     assert cluster.first_backup_seconds
+    last_seconds = max(cluster.active_seconds, earlier.succeeded_seconds if earlier else 0)
     return KnownCluster(
         first_backup_seconds=earlier.first_backup_seconds if earlier else cluster.first_backup_seconds,
         successor=str(cluster.successor.system_id) if cluster.successor else None,
-        succeeded_seconds=cluster.active_seconds if cluster.successor else 0,
+        succeeded_seconds=last_seconds if cluster.successor else 0,
     )

@@ -97,6 +97,8 @@ class _Look:
         if self.place.is_presumed and named_place and lies_below(self.place.location, named_place.location):
             self.place = Place(named_place, depth=PLACE_DEPTH)
         found = next((each for each in self.place.catalog.backups if each.location == store.location), None)
+        if any(each.location == store.location for each in self.place.survey.emptied):
+            raise RunError(f"{store.location} has been removed", "`bbpipe expire` clears its folder away")
         if not found:
             hint = "give the path under which `bbpipe list` shows it"
             raise RunError(f"{store.location} is a second name of a backup, or lies too deep in its place", hint)

@@ -15,12 +15,13 @@ from bbpipe.repository.removal import remove_backup
 from bbpipe.repository.retention import RetentionRules
 from bbpipe.repository.stores.folder import Folder
 from harness.archiving import archive_now, recovered, stored_names
-from harness.command import bbpipe
+from harness.command import Running, bbpipe
 from harness.immutability import ImmutabilityPolicy
 from harness.marks import mark, marks_in, restore, status_findings
 from harness.proof import verifybackup
 from harness.trees import listing
 from harness.unreliable import unreliable
+from harness.waiting import wait_until
 
 LZ4 = "--compress=lz4"
 
@@ -126,6 +127,28 @@ def test_pinned_backup_keeps_its_own_wal_and_no_more(server, place, postgres, wo
     assert "the last backup from which the archive's end can be reached" in refused("remove", place, "3")
     bbpipe("remove", place, "3", "--accept=last-backup")
     assert status_findings(place) == ["wal-gap"]
+
+
+@pytest.mark.slow
+def test_pinned_backup_of_a_standby_keeps_all_the_wal_that_it_needs(server, place, postgres, workdir):
+    standby = server.make_standby()
+    standby.restartpoint(server)
+    for number in (1, 2):
+        mark(server, number)
+        archive_now(server)
+    standby.wait_for_catchup(server)
+    with Running("backup", standby.dsn, place / "1", LZ4, "--set=wal.method=none") as running:
+        wait_until(lambda: archive_now(server) and running.process.poll() is not None, "the backup")
+        assert running.wait().returncode == 0
+    bbpipe("pin", place, "1")
+    for _ in range(3):
+        unneeded = archive_now(server)
+    back_up(server, place, "2", LZ4)
+    assert left_by_expire(place) == ["1", "2"]
+    assert unneeded not in stored_names(place)
+    restore(place / "1", workdir)
+    with recovered(postgres, workdir / "copy") as copy:
+        assert marks_in(copy) == [1, 2]
 
 
 def test_pin_and_expiry_see_each_other(source, workdir, monkeypatch):

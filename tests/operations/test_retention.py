@@ -12,6 +12,7 @@ from harness.command import bbpipe
 from harness.marks import mark, marking_server, marks_in
 from harness.nights import Nights
 from harness.upgrade import pg_upgrade
+from harness.waiting import wait_until
 from histories.clock import find_libfaketime
 
 pytestmark = pytest.mark.skipif(not find_libfaketime(), reason="needs libfaketime")
@@ -200,6 +201,7 @@ def test_without_a_calendar_rule_a_chain_keeps_all_its_wal(nights, place):
 
 
 @pytest.mark.slow
+@pytest.mark.pg(15)
 def test_periods_count_across_failovers_and_upgrades(nights, new_cluster, place, restored_marks):
     def upgrade():
         old, new = nights.server, new_cluster(initdb_args=SMALL_SEGMENTS, fresh=True, start=False)
@@ -246,6 +248,52 @@ def test_server_that_takes_over_from_a_monthly_backup_can_be_recovered(
         mark(new, 99)
         archive_now(new)
     assert restored_marks(place, "--target-timeline=2") == [*nights.marks["2037-01-31"], 99]
+
+
+@pytest.mark.slow
+def test_month_that_ends_on_an_abandoned_timeline_keeps_a_backup_of_each(
+    nights, new_cluster, place, workdir, restored_marks
+):
+    undone = nights.back_up("2037-01-10")
+    nights.back_up("2037-01-31")
+    nights.server.stop()
+    nights.run("restore", place, workdir / "new", "--replace", f"--target-lsn={undone.lsn}")
+    nights.server = new_cluster.adopt(workdir / "new", settings=pushing_to(place), start=False)
+    nights.go_to("2037-02-01")
+    wait_until(lambda: not nights.server.value("SELECT pg_is_in_recovery()"), "the promotion")
+    for day in ("2037-02-02", "2037-02-03", "2037-02-04"):
+        nights.back_up(day)
+    assert nights.expire("--keep-monthly=2") == ["2037-01-10", "2037-01-31", "2037-02-04"]
+    assert_no_alarm(nights, place)
+    assert restored_marks(place / "2037-01-31") == nights.marks["2037-01-31"]
+    assert restored_marks(place) == [1, 2, 3, *range(7, 16)]
+
+
+@pytest.mark.slow
+def test_keys_of_the_documented_policies_suffice(minio, new_cluster, postgres, workdir):
+    place = minio.place()
+    server = new_cluster(settings=pushing_to(place), initdb_args=SMALL_SEGMENTS, start=False)
+    nights = Nights(server.start(environment=minio.env), place, minio.env)
+    server.sql("CREATE TABLE marks (number int)")
+
+    def run(job, *arguments):
+        return bbpipe(*arguments, "--json", env=minio.env_for(job, place)).report
+
+    for name in "1234":
+        nights.write()
+        run("backup", "backup", server.dsn, f"{place}/{name}", "--compress=lz4", NO_WAL)
+    run("expire", "pin", place, "2")
+    report = run("expire", "expire", place, "--keep-yearly=3")
+    assert report["removed"] == [f"{place}/3"]
+    assert report["warnings"] == []
+    reasons = [[each["rule"] for each in row["kept_for"]] for row in run("read", "list", place)]
+    assert reasons == [["yearly"], ["pinned"], ["latest", "yearly"]]
+    run("read", "verify", place, "--all")
+    run("read", "restore", place, "2", workdir / "copy", "--no-archive")
+    with recovered(postgres, workdir / "copy", minio.env) as copy:
+        assert marks_in(copy) == [1, 2]
+    run("expire", "unpin", place, "2")
+    run("expire", "remove", place, "2")
 
 
 @pytest.mark.slow

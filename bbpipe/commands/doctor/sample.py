@@ -26,9 +26,9 @@ type = "local"
 # Put a password in ~/.pgpass, not here.
 dsn = {dsn}
 {pgdata}
-# Build on the latest backup beside the target (PostgreSQL 17+), with a new full backup each week.
+# Build on the latest backup beside the target. Even where WAL summaries would do, compare every page once a week.
 incremental_from = "latest"
-full_after_days = 6.5
+compare_after_days = 6.5
 # A damaged page still gives exit 3, but the backup is finished, and marked.
 allow_damaged_pages = true
 # max_rate = "800MB/s"
@@ -38,6 +38,10 @@ type = "tar"
 # A folder or s3://bucket/prefix. {{time}} is the start, in UTC.
 path = {path}
 compression = "pages"
+
+[merge]
+# Make a new full backup out of the chain, without the server, once it has this many incremental backups.
+after_incrementals = 14
 
 [io]
 # The data directory is on {storage}.

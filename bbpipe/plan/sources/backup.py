@@ -65,7 +65,7 @@ REMOTE_READER_BYTES = 136 * MIB
 """A store limits each connection, and one reader may be left alone with a large file. So each keeps 16 ranges going."""
 TURN_LANE_BYTES = 96 * MIB
 """A lane that takes turns must be able to hold a whole task while it waits."""
-LOCAL_PATCH_BYTES, REMOTE_PATCH_BYTES = 32 * MIB, 96 * MIB
+LOCAL_PATCH_BYTES, REMOTE_PATCH_BYTES = 16 * MIB, 96 * MIB
 """The most that a reader holds of the newer backups' stored bytes, however long the chain is."""
 LOCAL_PATCH_THREADS = 4
 NOT_RESTORED = (TABLESPACE_MAP_PATH, *SIGNAL_FILES)
@@ -192,7 +192,7 @@ def _combining(plan: Plan, chain: list[Reading], combination: Combination, reade
 
 def _fetch_settings(plan: Plan, chain: list[Reading], readers: int) -> FetchSettings:
     layers, threads = len(chain) - 1, max(each.backup.store.parallel_requests for each in chain)
-    memory_bytes = min(LOCAL_PATCH_BYTES, max(4, layers) * MIB)
+    memory_bytes = min(LOCAL_PATCH_BYTES, max(2, layers) * MIB)
     if threads > 1:
         memory_bytes = max(memory_bytes, min(REMOTE_PATCH_BYTES, plan.tuning.store_limit_bytes // (2 * readers)))
     return FetchSettings(layers=layers, threads=max(LOCAL_PATCH_THREADS, threads), memory_bytes=memory_bytes)

@@ -213,6 +213,8 @@ class Merge(Section, frozen=True, kw_only=True):
     """What its incremental backups take together, as they are stored."""
     after_backup: bool = True
     """Whether a backup job does that merge itself. If not, `bbpipe merge` does, perhaps on another host."""
+    give_way: bool = False
+    """Whether the merge lowers its priority, as a local backup does. One that follows such a backup always does."""
     now: bool = False
     """Merge whatever the limits say."""
 

@@ -66,8 +66,15 @@ def merge_after(job: Job, backup: Report, observe: Observer, *, forward_signals:
     )
     old = job.target
     target = Target(type="tar", owner=old.owner, compression=old.compression, range_hashes=old.range_hashes)
-    # The backup's readers would be lanes that wait for each other.
-    job = replace(job, source=source, target=target, wal=Wal(verify=job.wal.verify), io=replace(job.io, readers=None))
+    job = replace(
+        job,
+        source=source,
+        target=target,
+        wal=Wal(verify=job.wal.verify),
+        # The backup's readers would be lanes that wait for each other.
+        io=replace(job.io, readers=None),
+        merge=replace(job.merge, give_way=job.merge.give_way or job.source.type == "local"),
+    )
     merged = merge(job, observe, dry_run=False, forward_signals=forward_signals)
     errors = merged.errors
     if not merged.ok:

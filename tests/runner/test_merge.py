@@ -411,7 +411,9 @@ def test_job_merges_its_chain_at_a_length_or_a_size(postgres, source, place, wor
     assert merge(config, "--set=merge.after_size=100kB").merged == f"{reports[3]['path']}-merged"
     last = bbpipe("run", config, "--json", "--set=merge.after_size=1", "--set=merge.after_backup=false").report
     assert last["merged"] is None
-    assert merge(config, "--now").merged == f"{last['path']}-merged"
+    asked = merge(config, "--now", "--set=merge.give_way=true")
+    assert asked.merged == f"{last['path']}-merged"
+    assert asked.priority not in (None, "normal")
     bbpipe("restore", place, workdir / "copy", QUICK)
     assert_restores(postgres, workdir / "copy", source)
 

@@ -16,6 +16,7 @@ from bbpipe.pgformats.recovery import SIGNAL_FILES
 from bbpipe.pgformats.tar import Kind
 from bbpipe.pipeline.errors import UsageError
 from bbpipe.pipeline.host.limits import Limits
+from bbpipe.pipeline.host.priority import give_way
 from bbpipe.pipeline.quantities import MIB
 from bbpipe.pipeline.reads import ReadSettings
 from bbpipe.pipeline.stage import stage_numbers
@@ -103,6 +104,9 @@ def _plan(plan: Plan, target: TargetPlan) -> None:
         else:
             _plan_backups(plan, target, backups, damage)
     warn_of_lone_standby(plan)
+    if plan.job.kind is JobKind.MERGE and plan.job.merge.give_way:
+        plan.priority = give_way(plan.job.io.cpu_weight, plan.cleanup)
+        plan.choices.append(f"priority: {plan.priority}")
 
 
 def _is_single_archive(job: Job) -> bool:

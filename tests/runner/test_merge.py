@@ -362,6 +362,51 @@ def test_chain_of_pg_basebackup_merges_and_keeps_its_doubt(form, postgres, sourc
     assert_restores(postgres, workdir / "copy", source)
 
 
+@pytest.mark.pg(17)
+@pytest.mark.parametrize("forms", ["tp", "pp", "pt"])
+def test_tablespace_inside_the_data_directory_merges_unless_it_has_left_base_tar(
+    forms, postgres, source, place, workdir
+):
+    source.sql("ALTER SYSTEM SET allow_in_place_tablespaces = on")
+    with source.connect() as connection:
+        connection.execute("SET allow_in_place_tablespaces = on")
+        connection.execute("CREATE TABLESPACE inside LOCATION ''")
+    source.sql("ALTER TABLE t SET TABLESPACE inside")
+    for number, form in enumerate(forms):
+        change(source, number)
+        parent = ["-i", place / "0/backup_manifest"] if number else []
+        source.run("pg_basebackup", "-D", place / str(number), "-cfast", "-N", f"-F{form}", *parent)
+
+    result = bbpipe("merge", place, QUICK, check=False)
+
+    if forms == "pt":
+        assert result.returncode == 1
+        assert "take a full backup" in result.stderr
+    else:
+        assert result.returncode == 0, result.stderr
+        verify_tars(postgres, place / "1-merged")
+    bbpipe("restore", place, workdir / "copy", "--accept=may-lack-rows", QUICK)
+    assert_restores(postgres, workdir / "copy", source)
+
+
+def test_killed_restore_of_a_chain_goes_on_with_what_it_has(postgres, source, place, workdir):
+    for name in "abc":
+        fill(source, name, 20_000)
+    back_up(source, place)
+    for number in range(2):
+        for name in "abct":
+            source.sql(f"UPDATE {name} SET filler = '{number}' WHERE id % 700 = {number}")
+        back_up(source, place, f"--set=target.range_hashes={str(not number).lower()}")
+    copy, options = workdir / "copy", ["--set=io.readers=1"]
+    first = copy / source.path_of("t")
+    with Running("restore", place, copy, "--max-rate=5MB/s", *options) as running:
+        wait_until(lambda: first.exists() and first.name.encode() in (copy / "bbpipe.journal").read_bytes(), "a file")
+        running.kill()
+
+    assert bbpipe("restore", place, copy, "--json", *options).report["kept_files"]
+    assert_restores(postgres, copy, source)
+
+
 @pytest.mark.slow
 @pytest.mark.pg(17)
 def test_encrypted_chain_of_an_earlier_release_merges(postgres, source, place, workdir, key):

@@ -35,7 +35,7 @@ def test_nightly_service_for_several_nights(s3, postgres, new_cluster, workdir):
         bbpipe(*commands[1], env=s3.env)
         time.sleep(0.3)
     assert len(bbpipe("list", place, "--json", env=s3.env).report) == 6
-    bbpipe(*commands[1][: commands[1].index("--keep-days")], env=s3.env)
+    bbpipe(*commands[1], "--keep=2", "--keep-days=1e-9", "--keep-weekly=0", "--keep-monthly=0", env=s3.env)
     assert [row["incremental"] for row in bbpipe("list", place, "--json", env=s3.env).report] == [False, True] * 2
     bbpipe("restore", place, workdir / "copy", env=s3.env)
     assert_restores(postgres, workdir / "copy", source)

@@ -69,8 +69,9 @@ def test_every_copy_is_right_in_a_few_histories(setup):
     """Each version has other steps for a seed, so seeds are played until the main kinds of step have been taken."""
     wanted = {Count.OVER_SQL, Count.DELTA_REFRESHES, Count.DELTA_RESTORES, Count.RECOVERIES, Count.IN_PAGES}
     wanted |= {Count.PLAIN_RESTORES, Count.AGREEMENTS, Count.TAKEOVERS, Count.BYSTANDERS, Count.FED, Count.PREPARED}
+    wanted |= {Count.COMPARED, Count.MERGES}
     if setup.postgres.major >= 17:
-        wanted |= {Count.INCREMENTALS, Count.RESUMES}
+        wanted |= {Count.RESUMES}
     tally = Counter()
     for seed in FEW_SEEDS:
         tally += assert_all_pass([run_seed(setup, seed)])
@@ -103,8 +104,13 @@ def test_every_copy_is_right_in_300_histories(setup):
     assert tally[Count.UPGRADES] >= 10
     assert tally[Count.SPOILED] >= 10
     assert tally[Count.WAYS_ON] >= 50
+    assert tally[Count.INCREMENTALS] >= 300
+    assert tally[Count.COMPARED] >= 150
+    assert tally[Count.STRANGERS] >= 20
+    assert tally[Count.MERGES] >= 50
+    assert tally[Count.ON_MERGED] >= 20
     if setup.postgres.major >= 17:
-        assert tally[Count.INCREMENTALS] >= 300
+        assert tally[Count.AUDITS] >= 30
         assert tally[Count.RESUMES] >= 50
         assert tally[Count.REFRESHES] >= 50
 
@@ -148,7 +154,9 @@ def test_no_acknowledged_wal_is_lost_in_100_histories_with_store_trouble(with_st
 def test_histories_find_the_lost_wal_of_an_earlier_release(trouble, seeds, with_stores):
     """No keys change in these seeds, so that release's other faults stay out of the way."""
     omitted = frozenset(each.name for each in (*REMOTE_TROUBLES, *Volume.troubles) if each != trouble)
-    old = replace(with_stores, program=release_program(TRUSTING_RELEASE), has_pages=False, omitted_steps=omitted)
+    old = replace(
+        with_stores, program=release_program(TRUSTING_RELEASE), has_pages=False, has_upkeep=False, omitted_steps=omitted
+    )
     assert first_failure(
         old, lambda outcome: outcome.kind is Kind.LOST and "has acknowledged" in outcome.failure, seeds
     )
@@ -185,7 +193,6 @@ def test_a_flawed_bbpipe_does_not_pass(flaw, setup, workdir):
     assert first_failure(replace(setup, program=wrapped_bbpipe(workdir, script)), lambda outcome: outcome.kind is kind)
 
 
-@pytest.mark.pg(17)
 @pytest.mark.on_demand("histories")
 @pytest.mark.timeout(1200)
 def test_a_bbpipe_that_takes_only_full_backups_does_not_pass(setup, workdir):
@@ -206,7 +213,7 @@ def test_histories_find_the_truncation_fault_of_the_first_release(setup):
         program=release_program(),
         has_sql_source=False,
         has_pages=False,
-        has_retention=False,
+        has_upkeep=False,
         omitted_steps=frozenset({"turn_checksums_on"}),
     )
     assert first_failure(old, lost_rows_of_a_vacuumed_table)
@@ -223,7 +230,7 @@ def test_histories_find_the_lineage_fault_of_the_first_release(setup):
         program=release_program(),
         has_sql_source=False,
         has_pages=False,
-        has_retention=False,
+        has_upkeep=False,
         omitted_steps=omitted,
     )
     assert first_failure(old, lambda outcome: outcome.kind is Kind.BAD_LINEAGE)

@@ -52,7 +52,7 @@ def with_ancestors(backups):
     for backup in backups:
         while backup:
             paths.add(backup.path)
-            backup = backup.parent  # noqa: PLW2901
+            backup = backup.parent
     return paths
 
 

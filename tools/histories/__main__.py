@@ -73,7 +73,7 @@ def main() -> int:
     seeds = [seed for seeds in options.seeds for seed in seeds]
     outcomes = []
     with prepared(find_postgres(), program) as current, ExitStack() as servers:
-        setup = replace(current, has_pages=not options.release, has_retention=not options.release)
+        setup = replace(current, has_pages=not options.release, has_upkeep=not options.release)
         setup = replace(setup, has_sql_source=options.release != FIRST_RELEASE)
         if options.stores:
             setup = servers.enter_context(with_stores(setup))

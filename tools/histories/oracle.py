@@ -31,6 +31,7 @@ class Kind(Enum):
     BAD_LINEAGE = "bad copy, built on what is no ancestor"
     REFUSAL = "refused for no reason"
     NEEDLESS_FULL = "full backup for no reason"
+    NEEDLESS_READ = "compared for no reason"
     WRONG_BACKUP = "wrong backup chosen"
     DEAD_END = "refused with no way on"
     DISAGREEMENT = "commands disagree"
@@ -157,7 +158,13 @@ def reasons_not_to_build_on(source: Server, start_position: int, end: Moment, ha
     return reasons
 
 
-def reasons_to_refuse_parent(source: Server, parent: Backup) -> list[str]:
+def reasons_to_refuse_parent(world: World, source: Server, parent: Backup) -> list[str]:
+    if not world.has_upkeep:
+        return reasons_not_to_use_summaries(source, parent)
+    return ["page checksums have been turned on"] if source.has_checksums and not parent.has_checksums else []
+
+
+def reasons_not_to_use_summaries(source: Server, parent: Backup) -> list[str]:
     return reasons_not_to_build_on(source, parent.start_position, parent.end, parent.has_checksums)
 
 
@@ -185,13 +192,18 @@ def reasons_to_refuse_refresh(world: World, source: Server, standby: Server, rep
 
 
 def must_build_on_latest(world: World, source: Server) -> bool:
-    """Whether `latest` has no reason to take a full backup: the last backup will do, and that can be proved."""
-    if not (world.has_summaries and world.backups) or world.has_cold_objects:
+    """Whether `latest` has no reason to take a full backup."""
+    if not world.backups or world.has_cold_objects:
         return False
-    last = world.backups[-1]
-    if reasons_to_refuse_parent(source, last) or last.is_doubtful:
+    can_compare = world.has_upkeep and not (world.trouble or reasons_to_refuse_parent(world, source, world.backups[-1]))
+    return can_compare or can_use_summaries(world, source, world.backups[-1])
+
+
+def can_use_summaries(world: World, source: Server, parent: Backup) -> bool:
+    """Whether they will do, and that can be proved."""
+    if not world.has_summaries or reasons_not_to_use_summaries(source, parent) or parent.is_doubtful:
         return False
-    return is_easy_to_prove(source, last)
+    return is_easy_to_prove(source, parent)
 
 
 def is_easy_to_prove(source: Server, backup: Backup) -> bool:
@@ -282,7 +294,7 @@ def restore(world: World, backup: Backup, location: object) -> Path:
 
 
 def check_restored(world: World, backup: Backup, folder: Path) -> Rows:
-    with blaming_lineage(all(each.parent_is_ancestor for each in backup.chain)):
+    with blaming_lineage(all(each.parent_is_ancestor for each in backup.trusted_chain)):
         rows = check_copy(world, folder, backup.possible_rows)
     backup.is_checked = True
     return rows

@@ -20,7 +20,7 @@ from harness.s3 import S3Server, s3_server
 from histories import oracle, store_oracle
 from histories.oracle import Fault, Kind
 from histories.server import make_template
-from histories.steps import deltas, retention, takeovers, troubles, upgrades  # noqa: F401 (they add their steps to COPIES)
+from histories.steps import deltas, merges, retention, takeovers, troubles, upgrades  # noqa: F401 (they add their steps to COPIES)
 from histories.steps.archiving import archive_wal
 from histories.steps.copies import COPIES, backup_on_latest, full_backup, resume_clone
 from histories.steps.events import EVENTS, found_cluster

@@ -30,6 +30,11 @@ class Count(Enum):
 
     COPIES = "copies checked"
     INCREMENTALS = "incrementals"
+    COMPARED = "incrementals by comparing"
+    STRANGERS = "of those, on a parent that was no ancestor"
+    AUDITS = "audits of the WAL summaries"
+    MERGES = "merges"
+    ON_MERGED = "incrementals on a merged backup"
     UNPROVEN = "named parents accepted without evidence"
     OVER_SQL = "copies over several connections"
     IN_PAGES = "backups compressed with pages"
@@ -76,8 +81,8 @@ class Setup:
     """False for a program from before that source, and so before deltas and the WAL archive."""
     has_pages: bool = True
     """False for a program from before that compression."""
-    has_retention: bool = True
-    """False for a program from before calendar rules, pins and `remove`."""
+    has_upkeep: bool = True
+    """False for a program from before comparing, merging, calendar rules, pins and `remove`."""
     stores: tuple[S3Server, AzureServer] | None = None
     """With these, a seed gives a history of the other family: one whose store has trouble."""
 
@@ -106,6 +111,8 @@ class Backup:
     """The parent was named, and bbpipe warned that nothing shows it to be an ancestor."""
     started_seconds: float
     """By a clock that is right."""
+    is_compared: bool = False
+    is_merged: bool = False
     is_checked: bool = False
     is_pinned: bool = False
     may_stand_alone: bool = False
@@ -121,13 +128,18 @@ class Backup:
         return [*self.parent.chain, self] if self.parent else [self]
 
     @property
+    def trusted_chain(self) -> list["Backup"]:
+        """Those on whose pages it relies without having compared them, and itself."""
+        return [*self.parent.trusted_chain, self] if self.parent and not self.is_compared else [self]
+
+    @property
     def is_doubtful(self) -> bool:
-        return any(each.parent_is_unproven for each in self.chain)
+        return any(each.parent_is_unproven for each in self.trusted_chain)
 
     @property
     def may_be_wrong(self) -> bool:
         """The user named a parent that was no ancestor, and was warned."""
-        return any(each.parent_is_unproven and not each.parent_is_ancestor for each in self.chain)
+        return any(each.parent_is_unproven and not each.parent_is_ancestor for each in self.trusted_chain)
 
 
 @dataclass(frozen=True)
@@ -156,7 +168,7 @@ class World:
         self.omitted_steps = setup.omitted_steps
         self.has_sql_source = setup.has_sql_source
         self.has_pages = setup.has_pages
-        self.has_retention = setup.has_retention
+        self.has_upkeep = setup.has_upkeep
         self.stores = setup.stores
         self.home = home
         self.random = random.Random(seed)
@@ -238,6 +250,10 @@ class World:
     @property
     def has_summaries(self) -> bool:
         return self.postgres.major >= 17
+
+    @property
+    def has_incrementals(self) -> bool:
+        return self.has_summaries or self.has_upkeep
 
     @property
     def all_backups(self) -> list[Backup]:

@@ -17,7 +17,7 @@ from histories.steps.writes import WRITES
 from histories.world import SMALL_JOB, Backup, BrokenClone, Count, World
 
 COPIES = Menu()
-LATEST, PAGES = "latest", "--compress=pages"
+LATEST, PAGES, COMPARE = "latest", "--compress=pages", "--compare"
 DAY_SECONDS = 24 * 3600
 REDO_QUERY = "SELECT redo_lsn FROM pg_control_checkpoint()"
 SESSIONS_QUERY = "SELECT count(*) FROM pg_stat_activity WHERE application_name ~ 'bbpipe'"
@@ -48,8 +48,8 @@ def backup_on_latest(world: World) -> None:
     _back_up(world, LATEST)
 
 
-@COPIES.step(weight=2, when=lambda world: world.has_summaries)
-@COPIES.step(weight=4, when=lambda world: world.has_summaries and world.lacks_last_backup(world.primary))
+@COPIES.step(weight=2, when=lambda world: world.has_incrementals)
+@COPIES.step(weight=4, when=lambda world: world.has_incrementals and world.lacks_last_backup(world.primary))
 @COPIES.step(weight=4, when=lambda world: world.has_summaries and _last_backup_is_hard_to_prove(world))
 def backup_on_named_parent(world: World) -> None:
     _back_up(world, world.random.choice(world.backups[-3:]))
@@ -187,11 +187,14 @@ def _back_up(world: World, wanted_parent: Backup | str | None) -> None:
     name = f"{world.random.choice(string.ascii_lowercase)}{world.new_number()}"
     location = f"{world.place}/{name}"
     options = _backup_options(world, wanted_parent)
-    reasons = oracle.reasons_to_refuse_parent(server, wanted_parent) if isinstance(wanted_parent, Backup) else []
-    if wanted_parent and source.is_quiet:
+    reasons = []
+    if isinstance(wanted_parent, Backup):
+        reasons = oracle.reasons_to_refuse_parent(world, server, wanted_parent)
+    is_behind = source.is_quiet and not world.has_upkeep
+    if wanted_parent and is_behind:
         reasons.append("the source is a standby with no new restartpoint")
     must_be_incremental = isinstance(wanted_parent, Backup) or (
-        wanted_parent == LATEST and not source.is_quiet and oracle.must_build_on_latest(world, server)
+        wanted_parent == LATEST and not is_behind and oracle.must_build_on_latest(world, server)
     )
 
     world.say(f"back up {server.name}")
@@ -213,8 +216,17 @@ def _back_up(world: World, wanted_parent: Backup | str | None) -> None:
     parent = _reported_parent(world, report)
     if must_be_incremental and not parent:
         raise Fault(Kind.NEEDLESS_FULL, f"{name} could have been incremental")
-    is_unproven = isinstance(wanted_parent, Backup) and any(
-        "nothing shows" in warning["message"] for warning in report["warnings"]
+    if any(each["code"] == "missed-pages" for each in report.get("findings", [])):
+        raise Fault(Kind.FALSE_ALARM, "the audit has found pages that the summaries missed")
+    is_compared = bool(report.get("compared"))
+    if parent and is_compared and not source.is_quiet and oracle.can_use_summaries(world, server, parent):
+        if COMPARE not in options:
+            raise Fault(Kind.NEEDLESS_READ, f"{name} could have gone by the WAL summaries")
+        world.tally[Count.AUDITS] += 1
+    is_unproven = (
+        isinstance(wanted_parent, Backup)
+        and not is_compared
+        and any("nothing shows" in warning["message"] for warning in report["warnings"])
     )
     world.backups.append(
         Backup(
@@ -232,6 +244,7 @@ def _back_up(world: World, wanted_parent: Backup | str | None) -> None:
             parent_is_ancestor=not parent or server.descends_from(parent.end),
             parent_is_unproven=is_unproven,
             started_seconds=started_seconds,
+            is_compared=is_compared,
         )
     )
     world.note_stored(server.past[: source.start_position])
@@ -239,6 +252,9 @@ def _back_up(world: World, wanted_parent: Backup | str | None) -> None:
     world.say(f"    {name} {kind}, {report['start_lsn']} to {report['end_lsn']} on timeline {report['timeline']}")
     if parent:
         world.tally[Count.INCREMENTALS] += 1
+        world.tally[Count.COMPARED] += is_compared
+        world.tally[Count.STRANGERS] += not world.backups[-1].parent_is_ancestor
+        world.tally[Count.ON_MERGED] += parent.is_merged
     if report.get("connections"):
         world.tally[Count.OVER_SQL] += 1
     if PAGES in options:
@@ -272,6 +288,8 @@ def _backup_options(world: World, parent: Backup | str | None) -> list[str]:
         options.append(f"--incremental-from={parent.location}{'/backup_manifest' if world.chance(0.2) else ''}")
     elif parent:
         options.append(f"--incremental-from={parent}")
+    if parent and world.has_upkeep and world.chance(0.3):
+        options.append(COMPARE)
     return options
 
 

@@ -20,7 +20,7 @@ def expire(world: World) -> None:
     _expire(world, keep, _calendar_options(world) if world.calendar and not is_remembered else [])
 
 
-@COPIES.step(weight=2, when=lambda world: world.has_retention and find_libfaketime())
+@COPIES.step(weight=2, when=lambda world: world.has_upkeep and find_libfaketime())
 def expire_by_calendar(world: World) -> None:
     """Without a few more backups, weeks apart, the rules would have nothing to choose from."""
     for _ in range(world.random.randint(1, 3)):
@@ -35,7 +35,7 @@ def expire_by_calendar(world: World) -> None:
     world.tally[Count.CALENDARS] += 1
 
 
-@COPIES.step(weight=1, when=lambda world: world.has_retention and len(world.all_backups) > 1)
+@COPIES.step(weight=1, when=lambda world: world.has_upkeep and len(world.all_backups) > 1)
 def pin_or_unpin(world: World) -> None:
     backup = world.random.choice(world.all_backups[:-1])
     report = oracle.run(world, "unpin" if backup.is_pinned else "pin", world.place, backup.name)
@@ -46,7 +46,7 @@ def pin_or_unpin(world: World) -> None:
     (expire if world.chance(0.7) else remove_one)(world)
 
 
-@COPIES.step(weight=1, when=lambda world: world.has_retention and len(world.all_backups) > 1)
+@COPIES.step(weight=1, when=lambda world: world.has_upkeep and len(world.all_backups) > 1)
 def remove_one(world: World) -> None:
     backup = world.random.choice(world.all_backups[:-1])
     is_needed = backup.is_pinned or any(each.parent is backup for each in world.all_backups)

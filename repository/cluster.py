@@ -105,7 +105,10 @@ class Cluster:
         backed_up = min((each.end.timeline for each in self.backups if each.end), default=0)
         lasts = (next(index.descending(timeline), None) for timeline in index.timelines if timeline >= backed_up)
         last_stored = max([newest, *filter(None, lasts)], key=lambda each: each.item.modified_seconds)
-        return max(_last_commit_up_to(index, each) for each in (newest, last_stored))
+        # Expiry may have left only the backups' own WAL. That need have no commit, and its files' times say nothing.
+        own_lsn = max((each.reached_lsn for each in self.backups[-1:] if index.alone.is_alone(each)), default=-1)
+        later = (each for each in (newest, last_stored) if own_lsn < 0 or index.start_of(each.segment).lsn > own_lsn)
+        return max((_last_commit_up_to(index, each) for each in later), default=0)
 
 
 def _last_commit_up_to(index: Index, last: StoredSegment) -> float:

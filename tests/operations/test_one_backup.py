@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import time
 
 import pytest
 
@@ -14,13 +15,15 @@ from bbpipe.repository.place import Place
 from bbpipe.repository.removal import remove_backup
 from bbpipe.repository.retention import RetentionRules
 from bbpipe.repository.stores.folder import Folder
-from harness.archiving import archive_now, recovered, stored_names
+from harness.archiving import archive_now, pushing_to, recovered, stored_names
+from harness.cluster import SMALL_SEGMENTS
 from harness.command import Running, bbpipe
 from harness.immutability import ImmutabilityPolicy
 from harness.marks import mark, marks_in, restore, status_findings
 from harness.proof import verifybackup
 from harness.trees import listing
 from harness.unreliable import unreliable
+from harness.upgrade import pg_upgrade
 from harness.waiting import wait_until
 
 LZ4 = "--compress=lz4"
@@ -149,6 +152,25 @@ def test_pinned_backup_of_a_standby_keeps_all_the_wal_that_it_needs(server, plac
     restore(place / "1", workdir)
     with recovered(postgres, workdir / "copy") as copy:
         assert marks_in(copy) == [1, 2]
+
+
+@pytest.mark.slow
+@pytest.mark.pg(15)
+def test_pinned_backup_from_before_an_upgrade_is_no_rival_in_a_second_place(server, place, new_cluster, workdir):
+    """Its one segment has no commit, and the copy of that is new."""
+    back_up(server, place, ["old"], LZ4)
+    bbpipe("pin", place, "old")
+    archive_now(server)
+    server.stop()
+    new = new_cluster(initdb_args=SMALL_SEGMENTS, fresh=True, start=False)
+    pg_upgrade(server, new)
+    new.configure(pushing_to(place))
+    back_up(new.start(), place, ["new"], LZ4)
+    archive_now(new)
+    assert left_by_expire(place) == ["old", "new"]
+    time.sleep(1)
+    bbpipe("copy", place, workdir / "second")
+    assert status_findings(place) == status_findings(workdir / "second") == []
 
 
 def test_pin_and_expiry_see_each_other(source, workdir, monkeypatch):

@@ -198,11 +198,11 @@ class Monitoring(Section, frozen=True, kw_only=True):
 class Retention(Section, frozen=True, kw_only=True):
     """What `expire` keeps: all that any one rule asks for."""
 
-    keep: Annotated[int, Meta(ge=1)] | None = None
-    keep_days: Annotated[float, Meta(gt=0, le=100_000)] | None = None
-    keep_weekly: Annotated[int, Meta(ge=0)] | None = None
-    keep_monthly: Annotated[int, Meta(ge=0)] | None = None
-    keep_yearly: Annotated[int, Meta(ge=0)] | None = None
+    keep: Annotated[int, Meta(ge=1, le=1_000_000)] | None = None
+    keep_days: Annotated[float, Meta(ge=0.001, le=100_000)] | None = None
+    keep_weekly: Annotated[int, Meta(ge=0, le=1_000_000)] | None = None
+    keep_monthly: Annotated[int, Meta(ge=0, le=1_000_000)] | None = None
+    keep_yearly: Annotated[int, Meta(ge=0, le=1_000_000)] | None = None
 
 
 class Merge(Section, frozen=True, kw_only=True):

@@ -86,7 +86,7 @@ def aimed_at_versioned_bucket(command, run, minio):
         "docs/encryption",
         "docs/local",
         "docs/sources",
-        "docs/lineage",
+        "docs/retention",
         "docs/resume",
         "docs/delta",
         "docs/tuning",

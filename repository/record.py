@@ -91,7 +91,7 @@ class ParentLink(msgspec.Struct, frozen=True):
     """The earliest change that this comparison has found the chain to lack."""
 
 
-class Reading(msgspec.Struct, frozen=True):
+class FullReading(msgspec.Struct, frozen=True):
     """The last time that a full or a compared backup has read all of a chain's pages on the server."""
 
     seconds: float
@@ -153,7 +153,7 @@ class BackupRecord(msgspec.Struct, frozen=True, kw_only=True):
     """
     hash_seed: int | None = None
     """The seed of the hashes in its map, which a backup that builds on it takes over. It tells nothing of any page."""
-    reading: Reading | None = None
+    reading: FullReading | None = None
     witness: Witness = Witness()
     last_checkpoint: LastCheckpoint | None = None
     encrypted: Encrypted | None = None

@@ -11,7 +11,7 @@ from bbpipe.repository.backup import Backup
 from bbpipe.repository.completeness import missing_data
 from bbpipe.repository.known_backup import KnownBackup
 from bbpipe.repository.names import STORED_MANIFEST_NAME
-from bbpipe.repository.record import MAX_ENDING_BYTES, BackupRecord, Reading, find_record, manifest_checksum
+from bbpipe.repository.record import MAX_ENDING_BYTES, BackupRecord, FullReading, find_record, manifest_checksum
 from bbpipe.repository.stored_file import StoredFile, stored_file
 from bbpipe.repository.stores.base import Store
 from bbpipe.server.beside import require_usual_sizes
@@ -55,10 +55,10 @@ class Candidate:
         return self.manifest.store.location
 
     @property
-    def reading(self) -> Reading:
+    def reading(self) -> FullReading:
         if self.record and self.record.reading:
             return self.record.reading
-        return Reading(min(self.chain[0].started_seconds, self.chain[0].order_seconds) if self.chain else 0, None)
+        return FullReading(min(self.chain[0].started_seconds, self.chain[0].order_seconds) if self.chain else 0, None)
 
     def require_fit(self, server: Server) -> None:
         where, record = self.location, self.record

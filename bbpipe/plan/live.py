@@ -24,7 +24,7 @@ from bbpipe.stages.sources.live.files import ClusterFiles
 from bbpipe.stages.sources.live.inventory import Copied
 from bbpipe.stages.sources.live.lane import ReadLane
 from bbpipe.stages.sources.live.lead import LeadLive
-from bbpipe.stages.sources.live.survey import Survey
+from bbpipe.stages.sources.live.survey import PageSurvey
 from bbpipe.stages.sources.live.work import Division, WorkList
 from bbpipe.workdir.delta.own_pages import LentPages
 from bbpipe.workdir.earlier import settle_restart
@@ -81,7 +81,7 @@ class LivePlan:
             count_bytes=count_bytes,
         )
         results: Mailbox[Copied] = Mailbox(Copied)
-        survey = Survey(parent.comparison, settings.throttle) if parent and parent.comparison else None
+        survey = PageSurvey(parent.comparison, settings.throttle) if parent and parent.comparison else None
         noting: list[Link] = [partial(JournalOthers, journal=plan.workdir.journal)] if plan.workdir else []
         if self._delta:
             noting.insert(0, self._delta.filter(lent))

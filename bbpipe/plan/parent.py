@@ -35,7 +35,7 @@ from bbpipe.repository.known_backup import KnownBackup
 from bbpipe.repository.location import Location, absolute_location
 from bbpipe.repository.names import STORED_MANIFEST_NAME
 from bbpipe.repository.place import Place
-from bbpipe.repository.record import ParentLink, Reading
+from bbpipe.repository.record import FullReading, ParentLink
 from bbpipe.repository.stored_file import StoredFile
 from bbpipe.repository.stores.base import ClosedError
 from bbpipe.server.history import MissingHistory
@@ -43,7 +43,7 @@ from bbpipe.server.lineage.proof import Server
 from bbpipe.server.summaries import NoSummarizer
 
 if TYPE_CHECKING:
-    from bbpipe.stages.comparing.comparison import Comparison
+    from bbpipe.stages.comparing.comparison import PageComparison
 
 LATEST = "latest"
 
@@ -55,9 +55,9 @@ class Parent(msgspec.Struct, frozen=True, kw_only=True):
     summary: ManifestSummary
     link: ParentLink
     is_encrypted: bool
-    reading: Reading
+    reading: FullReading
     summarized: Summarized | None
-    comparison: "Comparison | None"
+    comparison: "PageComparison | None"
 
     @property
     def doubt(self) -> str | None:
@@ -204,7 +204,7 @@ def _hold_against(plan: Plan, candidate: Candidate, server: Server, *, must_comp
         return _parent(candidate, summarized, None)
     # These are imported here so that a backup by the summaries, which does not need them, starts sooner.
     from bbpipe.plan.by_comparing import audit_of, hashes_of_chain
-    from bbpipe.stages.comparing.comparison import Comparison
+    from bbpipe.stages.comparing.comparison import PageComparison
 
     try:
         hashes = hashes_of_chain(plan, candidate, server, may_read=is_named)
@@ -222,7 +222,7 @@ def _hold_against(plan: Plan, candidate: Candidate, server: Server, *, must_comp
             f"comparing all pages{', with no audit of the summaries' if must_compare else ''}: {obstacle.message}"
         )
     audit = audit_of(candidate, server, summarized) if summarized and is_sound and must_compare else None
-    return _parent(candidate, None, Comparison(hashes, audit))
+    return _parent(candidate, None, PageComparison(hashes, audit))
 
 
 def _try_summaries(
@@ -242,7 +242,7 @@ def _try_summaries(
     return summarized, None
 
 
-def _parent(candidate: Candidate, summarized: Summarized | None, comparison: "Comparison | None") -> Parent:
+def _parent(candidate: Candidate, summarized: Summarized | None, comparison: "PageComparison | None") -> Parent:
     summary = candidate.summary
     return Parent(
         manifest=candidate.manifest,

@@ -11,7 +11,7 @@ from bbpipe.stages.comparing.audit import HEAD_BYTES, Audit, Audited, DifferingP
 
 
 @dataclass(frozen=True)
-class Comparison:
+class PageComparison:
     """What the planner gives a source that is to compare."""
 
     chain: ChainHashes

@@ -18,7 +18,7 @@ from bbpipe.pgformats.lsn import WalPoint
 from bbpipe.pgformats.versions import Since
 from bbpipe.pipeline.context import Context
 from bbpipe.pipeline.errors import RunError, encodable
-from bbpipe.repository.record import BackupRecord, LastCheckpoint, ParentLink, Reading, Witness
+from bbpipe.repository.record import BackupRecord, FullReading, LastCheckpoint, ParentLink, Witness
 from bbpipe.stages.comparing.audit import Audited
 from bbpipe.stages.deferred.described import Described
 from bbpipe.stages.filters.control import WatchControl
@@ -30,7 +30,7 @@ class Lineage(msgspec.Struct, frozen=True, kw_only=True):
     label: str
     parent: ParentLink | None
     doubt: str | None
-    reading: Reading | None
+    reading: FullReading | None
     """The parent's, unless this backup reads every page itself."""
     has_wal: bool
     follows_seconds: float | None
@@ -117,7 +117,7 @@ class Describe(WatchControl):
         )
         context.post(Described(record))
 
-    def _reading(self, start: WalPoint, last_checkpoint: LastCheckpoint | None) -> Reading:
+    def _reading(self, start: WalPoint, last_checkpoint: LastCheckpoint | None) -> FullReading:
         timeline = start.timeline if last_checkpoint and not last_checkpoint.is_in_recovery else None
-        earlier = self._lineage.reading or Reading(int(self._client_seconds), timeline)
-        return Reading(earlier.seconds, timeline if timeline == earlier.primary_timeline else None)
+        earlier = self._lineage.reading or FullReading(int(self._client_seconds), timeline)
+        return FullReading(earlier.seconds, timeline if timeline == earlier.primary_timeline else None)

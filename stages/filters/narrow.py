@@ -19,7 +19,7 @@ from bbpipe.pipeline.memory import private_memory
 from bbpipe.pipeline.quantities import MIB
 from bbpipe.repository.chain_hashes import KnownFile
 from bbpipe.stages.comparing.audit import Audited
-from bbpipe.stages.comparing.comparison import Comparison, differing_pages
+from bbpipe.stages.comparing.comparison import PageComparison, differing_pages
 from bbpipe.stages.deferred.frame_spool import FrameSpool
 from bbpipe.stages.filters.changing import ChangeFiles, FileChange
 from bbpipe.stages.filters.pack import resized
@@ -36,7 +36,7 @@ class Narrow(ChangeFiles):
         onward: FileSink,
         context: Context,
         *,
-        comparison: Comparison,
+        comparison: PageComparison,
         parent_start: WalPoint,
         algorithm: Algorithm,
         encodes_paths: bool,

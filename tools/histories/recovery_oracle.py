@@ -34,6 +34,8 @@ def excuses(world: World, position: int | None = None) -> Excuses:
     stored = {Path(name).name for name in world.place.names(WAL_FOLDER)}
     if not world.archive.is_pushed and not all(f"{each:08X}.history" in stored for each in promoted):
         found["rival-timeline"] = "a promoted server was backed up before the service had archived anything of it"
+    if world.days_passed and any(name.endswith(".history") for name in stored):
+        found["rival-timeline"] = "the files' clock has stood still, so a timeline seems to have begun long ago"
     if any(backup.is_doubtful for backup in world.backups):
         found["may-lack-rows"] = "a parent was accepted without evidence"
     if world.former_backups and not world.backups:

@@ -28,13 +28,13 @@ _NUMBER_BYTES = _NUMBER.size
 _SKIPPABLE_MAGICS = range(0x184D2A50, 0x184D2A60)
 
 
-class _OfThread(threading.local):
+class _ThreadsDecompressor(threading.local):
     @cached
     def decompressor(self) -> FramesDecompressor:
         return FramesDecompressor(MAX_FORM_BYTES, SPARE_BYTES)
 
 
-_of_thread = _OfThread()
+_of_thread = _ThreadsDecompressor()
 
 
 def encode_frame(content_bytes: int, pieces: Sequence[bytes], *, is_regrouped: bool) -> bytes:

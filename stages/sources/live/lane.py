@@ -16,7 +16,7 @@ from bbpipe.stages.sources.live.copier import Copier, CopySettings
 from bbpipe.stages.sources.live.files import ClusterFiles, FileReader
 from bbpipe.stages.sources.live.inventory import Copied
 from bbpipe.stages.sources.live.pages import PageCheck
-from bbpipe.stages.sources.live.survey import Survey, SurveyListed
+from bbpipe.stages.sources.live.survey import PageSurvey, SurveyListed
 from bbpipe.stages.sources.live.work import Task, WorkList
 
 
@@ -33,7 +33,7 @@ class ReadLane(Stage):
     files: ClusterFiles
     settings: CopySettings
     results: Mailbox[Copied]
-    survey: Survey | None
+    survey: PageSurvey | None
     in_turns: bool
     sink: Chain
     role: Role = Role.READ

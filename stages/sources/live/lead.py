@@ -52,7 +52,7 @@ from bbpipe.stages.sources.live.copier import Copier, CopySettings, Given
 from bbpipe.stages.sources.live.increment import Increment
 from bbpipe.stages.sources.live.inventory import Copied, Inventory
 from bbpipe.stages.sources.live.lane import WorkListed
-from bbpipe.stages.sources.live.survey import Survey, SurveyListed
+from bbpipe.stages.sources.live.survey import PageSurvey, SurveyListed
 from bbpipe.stages.sources.live.wal import WalFetcher
 from bbpipe.stages.sources.live.walk import DataDirectory
 from bbpipe.stages.sources.live.work import WorkItem, WorkList
@@ -86,7 +86,7 @@ class LeadLive(Stage):
     """The start of the backup that an incremental one builds on."""
     parent: Listing | None
     """That backup's manifest, if the WAL summaries are to say what has changed."""
-    survey: Survey | None
+    survey: PageSurvey | None
     """It is set if the pages are to be compared instead."""
     judged_postmaster: str | None
     """The postmaster that the planner has held against the parent, if the backup relies on that."""
@@ -245,7 +245,7 @@ class LeadLive(Stage):
         self._context.post(BackupStarted(start.lsn, start.timeline, spaces, sizes[MAIN] or None, directory_mode))
         self._context.post(Phase(Step.COPYING))
 
-    def _await_survey(self, survey: Survey) -> None:
+    def _await_survey(self, survey: PageSurvey) -> None:
         tasks, audited = survey.work.close(), Audited()
         self._context.post(SurveyListed(tasks))
         while tasks:

@@ -22,7 +22,7 @@ from bbpipe.pipeline.throttle import Throttle
 from bbpipe.repository.chain_hashes import KnownFile
 from bbpipe.server.changed_blocks import header_unless_whole
 from bbpipe.stages.comparing.audit import Audited
-from bbpipe.stages.comparing.comparison import Comparison
+from bbpipe.stages.comparing.comparison import PageComparison
 from bbpipe.stages.deferred.spool import large_files_folder
 from bbpipe.stages.sources.live.files import FileReader, KnownPages
 from bbpipe.stages.sources.live.work import Division, Task, WorkItem, WorkList
@@ -49,10 +49,10 @@ class _Run(NamedTuple):
     pages: KnownPages
 
 
-class Survey:
+class PageSurvey:
     """Make it before the fork. The session fills `work` with all files, and the lanes pick those that the chain has."""
 
-    def __init__(self, comparison: Comparison, throttle: Throttle) -> None:
+    def __init__(self, comparison: PageComparison, throttle: Throttle) -> None:
         self.comparison = comparison
         self.work = WorkList(Division(task_bytes=TASK_BYTES, splits=True, splits_unaligned=False))
         self.reports: Mailbox[Surveyed] = Mailbox(Surveyed)

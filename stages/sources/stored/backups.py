@@ -17,7 +17,7 @@ from bbpipe.repository.listing import Listing
 from bbpipe.stages.sinks.chain import stack
 from bbpipe.stages.sources.stored.chain.combination import Combination
 from bbpipe.stages.sources.stored.chain.combine import Combine
-from bbpipe.stages.sources.stored.chain.fetcher import Fetcher, FetchSettings
+from bbpipe.stages.sources.stored.chain.fetcher import FetchSettings, PatchFetcher
 from bbpipe.stages.sources.stored.chain.overlays import Overlays
 from bbpipe.stages.sources.stored.chain.result import Result
 from bbpipe.stages.sources.stored.intake import Intake
@@ -80,7 +80,7 @@ class Backups(Input):
         context, combining = intake.context, self.combining
         if self.lead:
             self.lead.announce(context)
-        overlays = Overlays(combining.combination, Fetcher(combining.fetch, intake)) if combining else None
+        overlays = Overlays(combining.combination, PatchFetcher(combining.fetch, intake)) if combining else None
         for number, each in enumerate(self.rounds, 1):
             onward = sink
             if combining and overlays and (needs := each.reading.needs):

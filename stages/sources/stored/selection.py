@@ -18,7 +18,7 @@ from bbpipe.pgformats.relations import PAGE_BYTES, is_incremental
 from bbpipe.pgformats.tar import Kind
 from bbpipe.pipeline.context import Context
 from bbpipe.pipeline.reads import Piece
-from bbpipe.stages.sources.stored.chain.combination import Layout
+from bbpipe.stages.sources.stored.chain.combination import FileLayout
 from bbpipe.stages.sources.stored.chain.overlay import Overlay
 from bbpipe.stages.sources.stored.chain.overlays import Overlays
 from bbpipe.stages.sources.stored.held_pages import HeldPages
@@ -208,7 +208,7 @@ def _has_hashes(member: MappedMember) -> bool:
     return member.size == member.hashed_pages * PAGE_BYTES
 
 
-def _has_long_run(layout: Layout) -> bool:
+def _has_long_run(layout: FileLayout) -> bool:
     """Whether a patch is seen to replace a run of pages. It looks at few enough blocks to be asked for each part."""
     for patch, _ in layout.patches:
         marks = patch.header.blocks[::GAP_PAGES]

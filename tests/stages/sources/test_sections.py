@@ -225,7 +225,7 @@ def test_each_page_that_is_needed_is_written_once(seed, tmp_path, context):
     combination = combination_of(chain, unmapped, tmp_path)
     result = Result(combination, listings, LABEL, left_out=(), algorithm="crc32c", sums_all=False)
     settings = fetcher.FetchSettings(layers=len(chain), threads=2, memory_bytes=generator.choice([2, 60]) * PAGE)
-    overlays = Overlays(combination, fetcher.Fetcher(settings, intake_of(context)))
+    overlays = Overlays(combination, fetcher.PatchFetcher(settings, intake_of(context)))
     for number, source in reversed(list(enumerate(chain))):
         sink = Combine(delta, context, overlays=overlays, result=result, backup=number)
         if number not in unmapped:

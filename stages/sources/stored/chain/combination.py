@@ -11,7 +11,7 @@ from bbpipe.pgformats.archives import MAIN, Entry
 from bbpipe.pgformats.errors import FormatError, shown
 from bbpipe.pgformats.relations import PAGE_BYTES, SEGMENT_BLOCKS, incremental_path, is_incremental
 from bbpipe.stages.sources.stored.chain.contents import ABSENT, FIRST_PATCH, WHOLE, Contents, Numbering
-from bbpipe.stages.sources.stored.chain.layers import Layer, Patch
+from bbpipe.stages.sources.stored.chain.layers import Layer, StoredPatch
 
 NO_BASE = -1
 _IN_TABLESPACE = re.compile(rb"pg_tblspc/(\d{1,10})/(.+)", re.DOTALL)
@@ -57,13 +57,13 @@ class Bases:
         return FIRST_PATCH - state if state <= FIRST_PATCH else None
 
 
-class Layout(msgspec.Struct, frozen=True):
+class FileLayout(msgspec.Struct, frozen=True):
     """What the newer backups make of one file's base."""
 
     size: int
     kept_bytes: int
     """The base has no say beyond this. What no patch gives there is zeros."""
-    patches: list[tuple[Patch, int]]
+    patches: list[tuple[StoredPatch, int]]
     """Those with blocks, newest first. Each has the number of pages to which the newer ones have cut the file."""
 
     def changes(self, base_bytes: int) -> bool:
@@ -114,7 +114,7 @@ class Combination:
             return entry
         return msgspec.structs.replace(entry, archive=archive, path=path, mode=self._file_mode, header=b"")
 
-    def _layout(self, number: int, path: bytes) -> Layout:
+    def _layout(self, number: int, path: bytes) -> FileLayout:
         """For the file with this number and this path. A patch that cannot be read is reported, and left out."""
         size, kept_pages, patches = None, SEGMENT_BLOCKS, []
         for backup in range(self.newest, self.bases.backup_with(number), -1):
@@ -130,10 +130,10 @@ class Combination:
                 size = pages * PAGE_BYTES
             if truncation_pages < kept_pages:
                 kept_pages = truncation_pages
-        return Layout(size or 0, min(size or 0, kept_pages * PAGE_BYTES), patches)
+        return FileLayout(size or 0, min(size or 0, kept_pages * PAGE_BYTES), patches)
 
 
-def _patch_of(layer: Layer, state: int, path: bytes) -> Patch | None:
+def _patch_of(layer: Layer, state: int, path: bytes) -> StoredPatch | None:
     try:
         if state > FIRST_PATCH:
             raise FormatError("it is missing")

@@ -12,7 +12,7 @@ from bbpipe.pgformats.label import LABEL_PATH
 from bbpipe.pgformats.relations import PAGE_BYTES, is_incremental
 from bbpipe.pipeline.context import Context
 from bbpipe.stages.filters.pack import resized
-from bbpipe.stages.sources.stored.chain.fetcher import Fetcher
+from bbpipe.stages.sources.stored.chain.fetcher import PatchFetcher
 from bbpipe.stages.sources.stored.chain.overlay import HELD, OPEN, Overlay
 from bbpipe.stages.sources.stored.chain.overlays import Overlays
 from bbpipe.stages.sources.stored.chain.result import Result
@@ -108,7 +108,7 @@ class Combine(Filter):
 class _Laying:
     """Takes a base's bytes, which ascend but may have gaps, and writes the overlay's part to a sink."""
 
-    def __init__(self, overlay: Overlay, fetcher: Fetcher, sink: FileSink, checksum: Checksum) -> None:
+    def __init__(self, overlay: Overlay, fetcher: PatchFetcher, sink: FileSink, checksum: Checksum) -> None:
         self._overlay = overlay
         self._fetcher = fetcher
         self._sink = sink

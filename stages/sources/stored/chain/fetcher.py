@@ -13,7 +13,7 @@ from bbpipe.formats.map.reader import MappedFrame
 from bbpipe.pgformats.errors import FormatError
 from bbpipe.pgformats.relations import PAGE_BYTES
 from bbpipe.pipeline.quantities import MIB
-from bbpipe.stages.sources.stored.chain.layers import Layer, Patch
+from bbpipe.stages.sources.stored.chain.layers import Layer, StoredPatch
 from bbpipe.stages.sources.stored.chain.overlay import Overlay
 from bbpipe.stages.sources.stored.intake import Intake
 
@@ -37,7 +37,7 @@ class _Request:
     archive: int
     offset: int
     length: int
-    hashed: list[tuple[Patch, range]] = field(default_factory=list)
+    hashed: list[tuple[StoredPatch, range]] = field(default_factory=list)
     """The blocks whose hashes come with it."""
     answer: Future[tuple[memoryview, list[bytes]]] | None = None
     is_queued: bool = False
@@ -45,10 +45,10 @@ class _Request:
 
 
 @dataclass(eq=False, slots=True)
-class Batch:
+class PageBatch:
     """The pages that one patch gives, of those that end in one frame."""
 
-    patch: Patch
+    patch: StoredPatch
     indexes: Sequence[int]
     span: range
     """All indexes from the first to the last."""
@@ -61,7 +61,7 @@ class Batch:
     """Which of the last request's `hashed` is this batch's."""
 
 
-class Fetcher:
+class PatchFetcher:
     """Overlays are best used in the order in which they were scheduled. Any other costs only time."""
 
     def __init__(self, settings: FetchSettings, intake: Intake) -> None:
@@ -77,7 +77,7 @@ class Fetcher:
 
     def schedule(self, overlays: Iterable[Overlay]) -> None:
         """Give each overlay its batches, and start on the requests for them."""
-        batches: list[Batch] = []
+        batches: list[PageBatch] = []
         for overlay in overlays:
             unsorted = (batch for source in overlay.sources for batch in _batches(*source))
             overlay.batches.extend(sorted(unsorted, key=attrgetter("place")))
@@ -94,7 +94,7 @@ class Fetcher:
                     self._waiting.append(request)
         self._start_more()
 
-    def pages(self, batch: Batch) -> Iterator[tuple[int, memoryview]]:
+    def pages(self, batch: PageBatch) -> Iterator[tuple[int, memoryview]]:
         """Each page, checked, with its offset in the finished file. Damage is reported, and gives zeros."""
         patch, span = batch.patch, batch.span
         try:
@@ -110,7 +110,7 @@ class Fetcher:
     def close(self) -> None:
         self._pool.shutdown(wait=False, cancel_futures=True)
 
-    def _requests(self, batches: list[Batch]) -> dict[tuple[Layer, int], dict[MappedFrame, _Request]]:
+    def _requests(self, batches: list[PageBatch]) -> dict[tuple[Layer, int], dict[MappedFrame, _Request]]:
         """The request for each of the batches' frames, by layer and archive."""
         frames = defaultdict[tuple[Layer, int], set[MappedFrame]](set)
         for batch in batches:
@@ -128,7 +128,7 @@ class Fetcher:
                 request = _Request(layer, archive, start, stop - start)
             yield frame, request
 
-    def _content(self, batch: Batch) -> memoryview:
+    def _content(self, batch: PageBatch) -> memoryview:
         """All pages from the batch's first to its last."""
         patch, span = batch.patch, batch.span
         start = patch.blocks_offset + span.start * PAGE_BYTES
@@ -181,7 +181,7 @@ class Fetcher:
         return stored, [layer.hashes(patch, span, self._intake.context) for patch, span in request.hashed]
 
 
-def _batches(patch: Patch, indexes: Sequence[int]) -> Iterator[Batch]:
+def _batches(patch: StoredPatch, indexes: Sequence[int]) -> Iterator[PageBatch]:
     offset, blocks = patch.blocks_offset, patch.header.blocks
     frames = patch.layer.frames(patch, offset + indexes[0] * PAGE_BYTES, offset + (indexes[-1] + 1) * PAGE_BYTES)
     done = 0
@@ -192,5 +192,7 @@ def _batches(patch: Patch, indexes: Sequence[int]) -> Iterator[Batch]:
             while frames[first].tar_offset > offset + indexes[done] * PAGE_BYTES:
                 first -= 1
             span = range(indexes[done], indexes[stop - 1] + 1)
-            yield Batch(patch, indexes[done:stop], span, blocks[span.start] * PAGE_BYTES, frames[first : number + 1])
+            yield PageBatch(
+                patch, indexes[done:stop], span, blocks[span.start] * PAGE_BYTES, frames[first : number + 1]
+            )
             done = stop

@@ -21,13 +21,13 @@ from bbpipe.stages.sources.stored.chain.contents import Contents
 from bbpipe.stages.sources.stored.mapped_backup import MappedBackup
 
 
-class Patch(msgspec.Struct, frozen=True, eq=False):
+class StoredPatch(msgspec.Struct, frozen=True, eq=False):
     layer: "Layer"
     member: MappedMember
     header: IncrementalHeader
 
     @classmethod
-    def of(cls, layer: "Layer", member: MappedMember, header: IncrementalHeader) -> "Patch":
+    def of(cls, layer: "Layer", member: MappedMember, header: IncrementalHeader) -> "StoredPatch":
         """As an array, the block numbers take a ninth of the memory."""
         return cls(layer, member, IncrementalHeader(header.truncation_blocks, array("I", header.blocks)))
 
@@ -54,11 +54,11 @@ class Layer(ABC):
         self.found = found
 
     @abstractmethod
-    def patch(self, number: int, path: bytes) -> Patch:
+    def patch(self, number: int, path: bytes) -> StoredPatch:
         """The patch with that number in `contents`. `path` is its name in a manifest."""
 
     @abstractmethod
-    def frames(self, patch: Patch, start: int, stop: int) -> Sequence[MappedFrame]:
+    def frames(self, patch: StoredPatch, start: int, stop: int) -> Sequence[MappedFrame]:
         """The frames that hold this stretch of the tar, which lies among the patch's blocks."""
 
     @abstractmethod
@@ -68,11 +68,11 @@ class Layer(ABC):
     @abstractmethod
     def unpack(self, archive: int, frame: MappedFrame, stored: memoryview) -> memoryview: ...
 
-    def hashes(self, patch: Patch, indexes: range, context: Context) -> bytes:
+    def hashes(self, patch: StoredPatch, indexes: range, context: Context) -> bytes:
         """Those of the patch's blocks with these places in its header's list. Empty if `unpack` checks the pages."""
         return b""
 
-    def check(self, patch: Patch, indexes: range, pages: memoryview, hashes: bytes) -> None:
+    def check(self, patch: StoredPatch, indexes: range, pages: memoryview, hashes: bytes) -> None:
         if self.seed is not None and (actual := array_hashes(pages, len(indexes), self.seed)) != hashes:
             index = indexes.start + differing_runs(hashes, actual, HASH_BYTES)[0][0] // HASH_BYTES
             page = patch.header.header_bytes // PAGE_BYTES + index
@@ -88,12 +88,12 @@ class MappedLayer(Layer):
         self._archives = source.backup.archives
         self.seed = source.map.seed
 
-    def patch(self, number: int, path: bytes) -> Patch:
+    def patch(self, number: int, path: bytes) -> StoredPatch:
         offset = self.contents.offsets[number]
         [member] = self._source.map.members(self.contents.archives[number], offset, offset + 1)
-        return Patch.of(self, member, decode_unpadded_header(member.detail, member.size))
+        return StoredPatch.of(self, member, decode_unpadded_header(member.detail, member.size))
 
-    def frames(self, patch: Patch, start: int, stop: int) -> Sequence[MappedFrame]:
+    def frames(self, patch: StoredPatch, start: int, stop: int) -> Sequence[MappedFrame]:
         archive, backup_map = patch.member.archive, self._source.map
         if self._archives[archive].compression:
             return list(backup_map.frames(archive, start, stop))
@@ -118,6 +118,6 @@ class MappedLayer(Layer):
         compression = self._archives[archive].compression
         return memoryview(unpack_frame(compression, stored, frame)) if compression else stored
 
-    def hashes(self, patch: Patch, indexes: range, context: Context) -> bytes:
+    def hashes(self, patch: StoredPatch, indexes: range, context: Context) -> bytes:
         start = patch.header.header_bytes + indexes.start * PAGE_BYTES
         return self._source.hashes(patch.member, range(start, start + len(indexes) * PAGE_BYTES), context)

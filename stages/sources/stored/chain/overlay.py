@@ -8,11 +8,11 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from bbpipe.pgformats.relations import PAGE_BYTES
-from bbpipe.stages.sources.stored.chain.combination import Layout
-from bbpipe.stages.sources.stored.chain.layers import Patch
+from bbpipe.stages.sources.stored.chain.combination import FileLayout
+from bbpipe.stages.sources.stored.chain.layers import StoredPatch
 
 if TYPE_CHECKING:
-    from bbpipe.stages.sources.stored.chain.fetcher import Batch
+    from bbpipe.stages.sources.stored.chain.fetcher import PageBatch
 
 OPEN, PATCHED, HELD = 0, 1, 2
 """What becomes of a page: it is the base's or zeros, a patch gives it, or the directory holds it already."""
@@ -22,7 +22,7 @@ _OPEN_RUN, _GIVEN_RUN, _PATCHED_PAGE = re.compile(b"\0+"), re.compile(b"[\0\1]+"
 class Overlay:
     """What is laid over `base_part` of a base that has `base_bytes`. Offsets are in bytes of the finished file."""
 
-    def __init__(self, layout: Layout, base_bytes: int, base_part: range) -> None:
+    def __init__(self, layout: FileLayout, base_bytes: int, base_part: range) -> None:
         self.size = size = layout.size
         self.base_end = min(base_bytes, layout.kept_bytes)
         # The base's last part also gives all that the file has gained.
@@ -31,10 +31,10 @@ class Overlay:
         self.first_page, stop_page = self.part.start // PAGE_BYTES, self.part.stop // PAGE_BYTES
         self.fates = bytearray(stop_page - self.first_page)
         """One for each page of the part."""
-        self.sources: list[tuple[Patch, array[int]]] = []
+        self.sources: list[tuple[StoredPatch, array[int]]] = []
         """The patches that give pages, each with the places of those pages in its header's list."""
-        self.batches: deque[Batch] = deque()
-        """The reads that bring those pages, once the `Fetcher` has scheduled them."""
+        self.batches: deque[PageBatch] = deque()
+        """The reads that bring those pages, once the `PatchFetcher` has scheduled them."""
         for patch, kept_pages in layout.patches:
             self._add(patch, min(stop_page, kept_pages))
 
@@ -67,7 +67,7 @@ class Overlay:
         for run in pattern.finditer(self.fates, (start - offset) // PAGE_BYTES, -((offset - stop) // PAGE_BYTES)):
             yield max(start, offset + run.start() * PAGE_BYTES), min(stop, offset + run.end() * PAGE_BYTES)
 
-    def _add(self, patch: Patch, stop_page: int) -> None:
+    def _add(self, patch: StoredPatch, stop_page: int) -> None:
         blocks, fates, first = patch.header.blocks, self.fates, self.first_page
         indexes = array("I")
         for index in range(bisect_left(blocks, first), bisect_left(blocks, stop_page)):

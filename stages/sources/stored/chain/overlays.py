@@ -2,18 +2,18 @@
 
 from collections.abc import Iterable
 
-from bbpipe.stages.sources.stored.chain.combination import Combination, Layout
-from bbpipe.stages.sources.stored.chain.fetcher import Fetcher
+from bbpipe.stages.sources.stored.chain.combination import Combination, FileLayout
+from bbpipe.stages.sources.stored.chain.fetcher import PatchFetcher
 from bbpipe.stages.sources.stored.chain.overlay import Overlay
 
 
 class Overlays:
-    def __init__(self, combination: Combination, fetcher: Fetcher) -> None:
+    def __init__(self, combination: Combination, fetcher: PatchFetcher) -> None:
         self.combination = combination
         self.fetcher = fetcher
         self._planned: dict[tuple[bytes, int], Overlay] = {}
 
-    def layout(self, backup: int, path: bytes, size: int) -> Layout | None:
+    def layout(self, backup: int, path: bytes, size: int) -> FileLayout | None:
         """None unless this file of that backup is a base which the newer backups change."""
         number = self.combination.bases.based_number(backup, path)
         layout = self.combination.layout(number, path) if number is not None else None

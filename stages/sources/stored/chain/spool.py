@@ -19,7 +19,7 @@ from bbpipe.pipeline.memory import SharedLock, anonymous_shared_memory
 from bbpipe.stages.deferred.frame_spool import new_cipher
 from bbpipe.stages.filters.pack import PATCH_FRAME_BYTES
 from bbpipe.stages.sources.stored.chain.contents import Contents
-from bbpipe.stages.sources.stored.chain.layers import Layer, Patch
+from bbpipe.stages.sources.stored.chain.layers import Layer, StoredPatch
 
 if TYPE_CHECKING:
     from bbpipe.formats.age.payload import Payload
@@ -111,7 +111,7 @@ class SpooledLayer(Layer):
     def enter(self, number: int, start: int, size: int) -> None:
         self._starts[number], self._sizes[number] = start, size
 
-    def patch(self, number: int, path: bytes) -> Patch:
+    def patch(self, number: int, path: bytes) -> StoredPatch:
         start, size = self._starts[number], self._sizes[number]
         if not size:
             raise FormatError("it is missing")
@@ -119,9 +119,9 @@ class SpooledLayer(Layer):
         for frame in range(1, -(-measure_header(header) // PATCH_FRAME_BYTES)):
             header += self._content(start, size, frame)
         member = MappedMember(MAIN, Kind.FILE, path, size, 0, b"", start - BLOCK_BYTES, 0, 0)
-        return Patch.of(self, member, decode_header(header, size))
+        return StoredPatch.of(self, member, decode_header(header, size))
 
-    def frames(self, patch: Patch, start: int, stop: int) -> Sequence[MappedFrame]:
+    def frames(self, patch: StoredPatch, start: int, stop: int) -> Sequence[MappedFrame]:
         offset, size = patch.member.content_offset, patch.member.size
         numbers = range((start - offset) // PATCH_FRAME_BYTES, -(-(stop - offset) // PATCH_FRAME_BYTES))
         return [self.spool.frame(offset, size, number) for number in numbers]

@@ -10,7 +10,7 @@ from itertools import accumulate, pairwise
 
 from bbpipe.pgformats.label import without_incremental_lines
 from bbpipe.pgformats.lsn import WalPoint, format_lsn
-from bbpipe.pipeline.errors import BbpipeError, Problem, RunError
+from bbpipe.pipeline.errors import BbpipeError, DamageError, Problem, RunError
 from bbpipe.repository.known_backup import KnownBackup
 from bbpipe.repository.record import ORDER_STEP_SECONDS
 
@@ -35,10 +35,10 @@ class Catalog:
                 self._parents[backup] = parent
             self._by_id[backup.id].append(backup)
             self._by_start[backup.start].append(backup)
-        for backup in by_lsn:
-            self._heed_audit(backup)
         self.backups = self._in_order(by_lsn)
         """All the backups, oldest first."""
+        for backup in self.backups:
+            self._heed_audit(backup)
 
     def finished(self, system_id: int | None = None) -> list[KnownBackup]:
         """The finished backups, damaged or not, that may be of that cluster.
@@ -79,7 +79,8 @@ class Catalog:
         while parent := self._parents.get(chain[-1]):
             chain.append(parent)
         if chain[-1].parent:
-            raise RunError(
+            is_damaged = any(each.trouble and not each.id for each in self.possible_parents(chain[-1]))
+            raise (DamageError if is_damaged else RunError)(
                 f"{chain[-1].location} {self._lack_of_parent(chain[-1])}",
                 "name all the backups of the chain, oldest first",
             )
@@ -135,16 +136,16 @@ class Catalog:
         )
 
     def _heed_audit(self, backup: KnownBackup) -> None:
-        """Mark the ancestors that should have had a change which this backup has found its chain to lack."""
-        if not backup.parent or (lsn := backup.parent.missed_lsn) is None:
-            return
-        ancestor = self._parents.get(backup)
-        while ancestor and ancestor.trusts_parent and ancestor.start and ancestor.start.lsn >= lsn:
-            # Its copies lack the change too, and so does a backup that was merged from it.
-            for twin in self.started_at(ancestor.start):
-                if (twin.system_id, twin.started_seconds) == (ancestor.system_id, ancestor.started_seconds):
-                    twin.disproof = f"{backup.location} has found that it lacks a change from {format_lsn(lsn)}"
-            ancestor = self._parents.get(ancestor)
+        """Mark all that should have had a change which this backup has found its chain to lack, merged ones too."""
+        if backup.parent and (miss := backup.parent.miss):
+            for other in self.backups:
+                reading = other.record.reading if other.record else None
+                is_alike = reading and (reading.seconds, reading.end_lsn) == (
+                    miss.reading.seconds,
+                    miss.reading.end_lsn,
+                )
+                if is_alike and other.system_id == backup.system_id and other.start and other.start.lsn >= miss.lsn:
+                    other.disproved_by = backup
 
     def _lack_of_parent(self, backup: KnownBackup) -> str:
         assert backup.parent
@@ -192,8 +193,9 @@ class Catalog:
 
 
 def best_copy_of_last(backups: Sequence[KnownBackup]) -> KnownBackup:
-    """The last backup or, if that has trouble, a copy of it that has none."""
-    copies = [each for each in reversed(backups) if each is backups[-1] or (each.id and each.id == backups[-1].id)]
+    """The last backup or, if that has trouble, one of the same moment that has none."""
+    last = backups[-1]
+    copies = [each for each in reversed(backups) if each.moment == last.moment or (each.id and each.id == last.id)]
     return min(copies, key=lambda each: each.trouble is not None)
 
 

@@ -7,7 +7,7 @@ from functools import cached_property
 from itertools import islice
 
 from bbpipe.pgformats.wal.events import MICROSECONDS
-from bbpipe.pipeline.files import lies_below
+from bbpipe.pipeline.files import lies_below, lies_in
 from bbpipe.repository.catalog import Catalog
 from bbpipe.repository.known_backup import KnownBackup
 from bbpipe.repository.stores.base import Store
@@ -56,6 +56,9 @@ class Cluster:
 
     def has_backup_in(self, folder: Store) -> bool:
         return any(lies_below(each.location, folder.location) for each in self.backups)
+
+    def concerns(self, folder: Store) -> bool:
+        return lies_in(self.home.location, folder.location) or self.has_backup_in(folder)
 
     def chain_of(self, backup: KnownBackup) -> Sequence[KnownBackup]:
         return self.named_chain or self.catalog.chain(backup)

@@ -2,17 +2,18 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from contextlib import suppress
 from functools import cached_property
 from itertools import pairwise
 
 from bbpipe.pipeline.errors import BbpipeError, IdentityError, Problem
+from bbpipe.pipeline.files import lies_in
 from bbpipe.pipeline.quantities import DAY_SECONDS
 from bbpipe.repository.catalog import Catalog
 from bbpipe.repository.claim import read_claim
 from bbpipe.repository.cluster import Cluster
-from bbpipe.repository.findings import Asker, weigh
+from bbpipe.repository.findings import Asker, Code, weigh
 from bbpipe.repository.hold import Hold, live_holds
 from bbpipe.repository.known_backup import KnownBackup
 from bbpipe.repository.names import is_expired
@@ -22,12 +23,13 @@ from bbpipe.repository.recovery.bases import surest, timeline_bases
 from bbpipe.repository.recovery.fitness import fault_of
 from bbpipe.repository.recovery.model import recover
 from bbpipe.repository.removal import lock_on
-from bbpipe.repository.retention import Keep, RetentionRules, WalNeed, kept_until
+from bbpipe.repository.retention import NO_RULES, Keep, RetentionRules, WalNeed, kept_until
 from bbpipe.repository.seats import calendar_keeps
 from bbpipe.repository.stores.base import Store, in_parallel
 from bbpipe.repository.wal.archive import UNREADABLE
 
 _PARENT_REASON = "a backup that stays builds on it"
+_EVIDENCE = Keep("evidence", "its audit shows that a backup which stays may lack rows", WalNeed.OWN)
 
 
 class Expiry:
@@ -36,16 +38,28 @@ class Expiry:
     A backup counts, or is newly chosen for removal, only if it is seen to be sound.
     """
 
-    def __init__(self, place: Place, rules: RetentionRules, accepted: Sequence[str] = ()) -> None:
+    def __init__(
+        self, folder: Place, rules: RetentionRules, accepted: Sequence[str] = (), only_series: str | None = None
+    ) -> None:
+        """The rules are for the backups in `folder`, or just for one series there. Any others in its place stay."""
+        self.folder = folder.store
+        self.place = place = folder.whole()
+        if Code.OTHER_CLUSTER in map(str.lower, accepted):
+            place.retire_rivals(self.folder)
         catalog = place.catalog
-        self.place = place
+        self.meant = [
+            backup
+            for backup in catalog.backups
+            if lies_in(backup.location, folder.location) and only_series in (None, self._series_of(backup))
+        ]
         self.keeps: dict[KnownBackup, list[Keep]] = {backup: [] for backup in catalog.backups}
         """For each backup, oldest first, the reasons why it stays. One that has none is to be removed."""
         self.findings: list[Problem] = []
         self.untouched: list[Cluster] = []
         """The clusters of which a finding forbids any removal."""
         self._now_seconds = time.time()
-        for backup in catalog.backups:
+        self.keep(set(catalog.backups) - set(self.meant), Keep("elsewhere", "the rules are not for its series"))
+        for backup in self.meant:
             if keep := _reason_to_leave_alone(catalog, backup):
                 self.keep([backup], keep)
         left_alone = [backup for backup, keeps in self.keeps.items() if keeps]
@@ -54,10 +68,10 @@ class Expiry:
             for backup in cluster.backups:
                 if not self.keeps[backup] and not is_expired(backup.stored.items):
                     self._series[cluster, self._series_of(backup)].append(backup)
-        last_of_series = {self._series_of(backup): backup for backup in catalog.backups}
+        last_of_series = {self._series_of(backup): backup for backup in self.meant}
         self.homes = {name: place.place_of(backup.stored.store) for name, backup in last_of_series.items()}
         """The place of each series. It may lie above the folder that is being expired."""
-        self.rules = {name: rules.after(home.recorded_rules) for name, home in self.homes.items()}
+        self.rules = {name: rules.after(home.recorded_rules(name)) for name, home in self.homes.items()}
         """The rules that hold for each series."""
         for cluster in place.clusters:
             self._keep_by_rules(cluster, accepted)
@@ -69,6 +83,11 @@ class Expiry:
         self.keep_parents()
 
     @property
+    def is_one_backup(self) -> bool:
+        """Whether the folder is that of a backup, which then passes for the latest of its series."""
+        return [each.location for each in self.meant] == [self.folder.location]
+
+    @property
     def going(self) -> list[KnownBackup]:
         return [backup for backup, keeps in self.keeps.items() if not keeps]
 
@@ -76,7 +95,7 @@ class Expiry:
         return max((each.wal for each in self.keeps[backup]), default=WalNeed.NONE)
 
     def rules_of(self, backup: KnownBackup) -> RetentionRules:
-        return self.rules[self._series_of(backup)]
+        return self.rules.get(self._series_of(backup), NO_RULES)
 
     def keep(self, backups: Iterable[KnownBackup], keep: Keep) -> None:
         for backup in backups:
@@ -95,7 +114,7 @@ class Expiry:
             self.keep_parents()
 
     def keep_parents(self) -> None:
-        """Keep all that a kept backup builds on, for as long as that one.
+        """Keep all that a kept backup builds on, for as long as that one, and the backup that shows it to lack rows.
 
         Such a parent keeps no WAL. Only where no calendar rule is in force does it keep what its child would.
         """
@@ -104,6 +123,9 @@ class Expiry:
             child = staying.pop()
             has_window = self.wal_need(child) > WalNeed.OWN and not self.rules_of(child).calendar
             wal = WalNeed.AS_SO_FAR if has_window else WalNeed.NONE
+            if (auditor := child.disproved_by) and _EVIDENCE not in self.keeps[auditor]:
+                self.keeps[auditor].insert(0, _EVIDENCE)
+                staying.append(auditor)
             for parent in self.place.catalog.possible_parents(child):
                 if self._raise_to(parent, Keep("parent", _PARENT_REASON, wal, kept_until(self.keeps[child]))):
                     staying.append(parent)
@@ -165,7 +187,7 @@ class Expiry:
             since = (each for each in fulls if each.started_seconds + 1 > cluster.active_seconds)
             later += [each for each in since if not fault_of(successor, each)]
         rules = self.rules[series]
-        if len({each.id or each.location for each in later}) < (rules.keep or 1):
+        if len({each.moment for each in later}) < (rules.keep or 1):
             return True
         return bool(rules.keep_days and later[0].ended_seconds >= self._now_seconds - rules.keep_days * DAY_SECONDS)
 
@@ -264,18 +286,18 @@ def _reason_to_leave_alone(catalog: Catalog, backup: KnownBackup) -> Keep | None
 
 
 def _newest_fulls(backups: list[KnownBackup], count: int) -> list[KnownBackup]:
-    """Return the newest `count` full backups with all their copies. Copies of one backup count once.
+    """Return the newest `count` full backups with all their copies. Copies, and merges of one chain, count once.
 
     A backup with damaged pages is kept while it is among the newest, but takes no sound one's place.
     """
     fulls = [backup for backup in backups if not backup.parent]
     sound = [backup for backup in fulls if backup.damaged_pages is None]
 
-    def newest(among: list[KnownBackup]) -> list[str]:
-        return list(dict.fromkeys(backup.id or backup.location for backup in reversed(among)))[:count]
+    def newest(among: list[KnownBackup]) -> list[Hashable]:
+        return list(dict.fromkeys(backup.moment for backup in reversed(among)))[:count]
 
     kept = {*newest(fulls), *newest(sound)}
-    return [backup for backup in fulls if (backup.id or backup.location) in kept]
+    return [backup for backup in fulls if backup.moment in kept]
 
 
 def guessed_parents(catalog: Catalog, backup: KnownBackup, series: Iterable[list[KnownBackup]]) -> list[KnownBackup]:

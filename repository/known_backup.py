@@ -1,7 +1,7 @@
 """What is known of one backup in a place: from its record, or else from its label and its manifest."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -43,8 +43,8 @@ class KnownBackup:
     order_seconds: float
     trouble: str | None = None
     """What is seen to be wrong with the backup, without reading its data."""
-    disproof: str | None = None
-    """How a later backup's audit has shown that this one lacks a change. The catalog sets it."""
+    disproved_by: "KnownBackup | None" = None
+    """The backup whose audit has shown that this one lacks a change. The catalog sets it."""
 
     @classmethod
     def of(cls, stored: Backup) -> "KnownBackup":
@@ -132,9 +132,18 @@ class KnownBackup:
     @property
     def doubt(self) -> str | None:
         """The reason why the backup may lack rows even though nothing in it is damaged, or None."""
+        if self.disproved_by:
+            return f"the audit of {self.disproved_by.location} has found a change that the WAL summaries missed"
         if self.record:
-            return self.record.doubt or self.disproof
-        return UNCHECKED if self.parent else self.disproof
+            return self.record.doubt
+        return UNCHECKED if self.parent else None
+
+    @property
+    def moment(self) -> Hashable:
+        """What a backup has in common with its copies, and with any merge of its chain."""
+        if self.record:
+            return self.system_id, self.start, self.end_lsn, self.started_seconds
+        return self.id or self.location
 
     @property
     def trusts_parent(self) -> bool:

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from bbpipe.pipeline.errors import DamageError, RunError
 from bbpipe.repository.names import part_name
-from bbpipe.repository.retention import NO_RULES, RetentionRules
+from bbpipe.repository.retention import RetentionRules
 from bbpipe.repository.stores.base import AbsentError, ClosedError, LockedError, Store
 
 MARKER_NAME = "bbpipe-place.json"
@@ -47,8 +47,8 @@ class Marker(msgspec.Struct, frozen=True):
     """Whether those are of a job with {time} in its path. Only such a job then changes them."""
     conditional_writes: bool | None = None
     """Whether the store has refused a write under a name that was taken. None if that has not been tried."""
-    retention: RetentionRules = NO_RULES
-    """The rules by which the place was last expired."""
+    retention: dict[str, RetentionRules] = {}
+    """The rules by which each series was last expired, by its path in the place."""
 
     def encoded(self) -> bytes:
         return msgspec.json.format(msgspec.json.encode(self)) + b"\n"

@@ -9,7 +9,7 @@ from functools import cached_property
 
 from msgspec.structs import replace
 
-from bbpipe.pipeline.errors import DamageError, Problem
+from bbpipe.pipeline.errors import DamageError, Problem, encodable
 from bbpipe.pipeline.files import lies_below, lies_in
 from bbpipe.repository.catalog import CLOCK_SLACK_SECONDS, Catalog
 from bbpipe.repository.cluster import Cluster
@@ -59,6 +59,17 @@ class Place:
         place = cls(folder, keyring, depth=backup.location.removeprefix(folder.location.rstrip("/")).count("/"))
         place.is_presumed = not series_folder
         return place
+
+    def whole(self) -> "Place":
+        """The place that this folder is a part of: the nearest with a WAL archive, else with a marker, else itself."""
+        marked = None
+        for folder in _upwards(self.store):
+            with suppress(AbsentError, ClosedError):
+                if folder.child(WAL_ARCHIVE_NAME).folders():
+                    marked = folder
+                    break
+                marked = marked or (folder if folder.items(MARKER_NAME) else None)
+        return Place(marked, self.keyring) if marked and marked.location != self.location else self
 
     @cached_property
     def survey(self) -> Survey:
@@ -163,10 +174,10 @@ class Place:
     def knows(self, system_id: int) -> bool:
         return str(system_id) in self._marker_in(self.store).clusters
 
-    @property
-    def recorded_rules(self) -> RetentionRules:
-        """The rules by which this place was last expired."""
-        return NO_RULES if self.is_presumed else self._marker_in(self.store).retention
+    def recorded_rules(self, series: str) -> RetentionRules:
+        """The rules by which that series of this place was last expired."""
+        recorded = {} if self.is_presumed else self._marker_in(self.store).retention
+        return recorded.get(self._name_of(series), NO_RULES)
 
     def record_clusters(self) -> None:
         """Bring the markers up to date, so that a succession is still known when its evidence has expired."""
@@ -180,18 +191,26 @@ class Place:
             if known != marker.clusters and (is_place or clusters[0].archive):
                 write_marker(home, replace(marker, clusters=known))
 
-    def record_rules(self, rules: RetentionRules) -> None:
-        """Say in the marker by which rules the place is expired. One that cannot be read is left to the next backup."""
-        if (marker := readable_marker(self.store)) and marker.retention != rules:
-            write_marker(self.store, replace(marker, retention=rules))
+    def record_rules(self, series: str, rules: RetentionRules) -> None:
+        """A marker that cannot be read is left to the next backup."""
+        name = self._name_of(series)
+        if (marker := readable_marker(self.store)) and marker.retention.get(name) != rules:
+            write_marker(self.store, replace(marker, retention=marker.retention | {name: rules}))
 
-    def retire_rivals(self) -> None:
-        """Take the user's word that, in each place, the cluster with the latest backup has succeeded the others."""
-        for clusters in _by_home([each for each in self.clusters if each.backups and not each.successor]):
+    def retire_rivals(self, folder: Store) -> None:
+        """Take the user's word that the cluster with the latest backup has succeeded the others.
+
+        That holds for each place in that folder, and for the one around it.
+        """
+        live = [each for each in self.clusters if each.backups and not each.successor]
+        for clusters in _by_home([each for each in live if each.concerns(folder)]):
             *others, newest = sorted(clusters, key=lambda each: self.catalog.backups.index(each.backups[-1]))
             for cluster in clusters:
                 cluster.successor = newest if cluster in others else None
                 cluster.rivals = [each for each in cluster.rivals if each not in clusters]
+
+    def _name_of(self, series: str) -> str:
+        return encodable(series.removeprefix(self.location.rstrip("/")).lstrip("/")) or "."
 
     def _relate(self, clusters: list[Cluster]) -> None:
         """Settle, among the clusters of one place, which have been succeeded and which compete."""

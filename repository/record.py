@@ -80,6 +80,23 @@ class Witness(msgspec.Struct, frozen=True, omit_defaults=True):
     """
 
 
+class FullReading(msgspec.Struct, frozen=True):
+    """The last time that a full or a compared backup has read all of a chain's pages on the server."""
+
+    seconds: float
+    end_lsn: int
+    """The end of that backup."""
+    primary_timeline: int | None
+    """It is set if that backup, and each that has followed it, was of a primary on this timeline."""
+
+
+class Miss(msgspec.Struct, frozen=True):
+    """The earliest change that an audit has found missing from the backups that go back to `reading`."""
+
+    reading: FullReading
+    lsn: int
+
+
 class ParentLink(msgspec.Struct, frozen=True):
     id: str | None
     """The parent's identity, or None if the parent is known only from backup_label."""
@@ -87,16 +104,7 @@ class ParentLink(msgspec.Struct, frozen=True):
     end: WalPoint | None = None
     is_compared: bool = False
     """Whether each page was compared with the parent's chain. If so, the backup is sound even if that lacks rows."""
-    missed_lsn: int | None = None
-    """The earliest change that this comparison has found the chain to lack."""
-
-
-class FullReading(msgspec.Struct, frozen=True):
-    """The last time that a full or a compared backup has read all of a chain's pages on the server."""
-
-    seconds: float
-    primary_timeline: int | None
-    """It is set if that backup, and each that has followed it, was of a primary on this timeline."""
+    miss: Miss | None = None
 
 
 class LastCheckpoint(msgspec.Struct, frozen=True, array_like=True):

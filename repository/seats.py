@@ -23,8 +23,7 @@ def calendar_keeps(
     twins: dict[object, list[KnownBackup]] = defaultdict(list)
     for backup, cluster in series.items():
         if not is_only_parent(cluster, backup):
-            moment = (backup.system_id, backup.start, backup.end_lsn, backup.started_seconds)
-            twins[moment if backup.record else backup.id].append(backup)
+            twins[backup.moment].append(backup)
     copies, dated = [], []
     for backups in twins.values():
         # Of an incremental backup and the merge of its chain, the merge is taken, so that the chain can go.

@@ -5,7 +5,7 @@ from functools import partial
 
 from bbpipe.operations.requests import Audience, ExpireRequest
 from bbpipe.operations.results import ExpiredWal, ExpireReport, KeptBackup
-from bbpipe.operations.rules import rules_of
+from bbpipe.operations.rules import rules_of, series_meant
 from bbpipe.operations.settings import place_of, store_settings_of
 from bbpipe.pipeline.errors import (
     BbpipeError,
@@ -20,7 +20,7 @@ from bbpipe.plan.stores import require_present, store_at
 from bbpipe.repository.catalog import Catalog
 from bbpipe.repository.cluster import Cluster
 from bbpipe.repository.expiry import Expiry
-from bbpipe.repository.findings import Code, unknown_codes
+from bbpipe.repository.findings import unknown_codes
 from bbpipe.repository.hold import live_holds, remove_lapsed
 from bbpipe.repository.pins import Pins
 from bbpipe.repository.place import Place
@@ -43,10 +43,7 @@ def expire(request: ExpireRequest, audience: Audience) -> tuple[ExpireReport, li
     store = require_present(store_at(place_of(request, request.place), job))
 
     def choose() -> Expiry:
-        place = Place(store)
-        if Code.OTHER_CLUSTER in map(str.lower, accepted):
-            place.retire_rivals()
-        expiry = Expiry(place, rules, accepted)
+        expiry = Expiry(Place(store), rules, accepted, series_meant(request, job, store))
         expiry.keep_held_and_locked(dry_run=request.dry_run)
         return expiry
 
@@ -69,8 +66,8 @@ def expire(request: ExpireRequest, audience: Audience) -> tuple[ExpireReport, li
     for problem in errors:
         audience.show_problem("error", problem)
     rows = [
-        (encodable(backup.location), encodable(keeps[0].reason) if keeps else None)
-        for backup, keeps in expiry.keeps.items()
+        (encodable(backup.location), encodable(keeps[0].reason) if (keeps := expiry.keeps[backup]) else None)
+        for backup in expiry.meant
     ]
     report = ExpireReport(
         ok=not errors,
@@ -87,23 +84,21 @@ def expire(request: ExpireRequest, audience: Audience) -> tuple[ExpireReport, li
 
 def _about_rules(expiry: Expiry, given: RetentionRules) -> Iterator[Problem]:
     """Tell of each calendar rule that holds only because an earlier run had it."""
-    for home in expiry.homes.values():
-        for key, count in given.unspoken_of(home.recorded_rules).items():
+    for series, home in expiry.homes.items():
+        for key, count in given.unspoken_of(home.recorded_rules(series)).items():
             flag = f"--{key.replace('_', '-')}"
             yield Problem(
-                f"{home.location} was last expired with {flag} {count}, so that rule still holds",
+                f"{series} was last expired with {flag} {count}, so that rule still holds",
                 f"to end it, give {flag} 0",
             )
         yield from home.problems
 
 
 def _record_rules(expiry: Expiry) -> Iterator[Problem]:
-    """The rules for a folder inside a place say nothing of the rest of it."""
-    homes = {home.location: (home, expiry.rules[series]) for series, home in expiry.homes.items()}
-    for home, rules in homes.values():
+    for series, home in expiry.homes.items():
         try:
-            if lies_in(home.location, expiry.place.location) and not home.is_presumed:
-                home.record_rules(rules)
+            if not (home.is_presumed or expiry.is_one_backup):
+                home.record_rules(series, expiry.rules[series])
         except RunError as error:
             yield Problem(f"`list` and a later `expire` will not know these rules: {error.message}", error.hint)
 
@@ -112,8 +107,18 @@ def _expire_wal(expiry: Expiry, errors: list[Problem], *, dry_run: bool) -> Iter
     """Each archive goes by a new look at its own place, which may have backups deeper down, or newer ones."""
     expired = {backup.location for backup in expiry.going}
     chosen = {(backup.location, backup.id): expiry.wal_need(backup) for backup in expiry.keeps}
-    clusters = {each.archive.store.location: each for each in expiry.place.clusters if each.archive}
-    for store in sorted(expiry.place.survey.wal_places, key=lambda each: each.location):
+    clusters = {
+        each.archive.store.location: each
+        for each in expiry.place.clusters
+        if each.archive and each.concerns(expiry.folder)
+    }
+    homes = {each.home.location for each in clusters.values()}
+    stores = (
+        each
+        for each in expiry.place.survey.wal_places
+        if each.location in homes or lies_in(each.location, expiry.folder.location)
+    )
+    for store in sorted(stores, key=lambda each: each.location):
         try:
             catalog = Place(store).catalog
             if catalog.unseen:

@@ -17,7 +17,7 @@ from bbpipe.operations.results import (
     ListedRecovery,
     ListedWindow,
 )
-from bbpipe.operations.rules import rules_of
+from bbpipe.operations.rules import rules_of, series_meant
 from bbpipe.operations.settings import place_of, store_settings_of
 from bbpipe.pgformats.lsn import format_lsn
 from bbpipe.pgformats.wal.events import MICROSECONDS, format_moment
@@ -35,7 +35,7 @@ from bbpipe.repository.recovery.expired import is_only_parent, lost_own_wal, wit
 from bbpipe.repository.recovery.fitness import has_wal
 from bbpipe.repository.recovery.model import Route, recover
 from bbpipe.repository.recovery.windows import Window, gaps_of, points_of, window_starts, windows_of
-from bbpipe.repository.retention import Keep, RetentionRules, kept_until
+from bbpipe.repository.retention import Keep, kept_until
 from bbpipe.repository.stores.base import Store, in_parallel
 from bbpipe.repository.wal.archive import UNREADABLE
 
@@ -59,7 +59,7 @@ def list_place(
         return place.location, [], archives
     rows = _describe_all(backups, catalog, place.store)
     try:
-        rows = list(_with_retention(rows, place, rules))
+        rows = list(_with_retention(rows, backups, Expiry(place, rules, (), series_meant(request, job, place.store))))
     except BbpipeError as error:
         audience.show_problem(
             "warning", Problem(f"why each backup is kept cannot be told: {error.message}", error.hint)
@@ -67,14 +67,15 @@ def list_place(
     return place.location, rows, archives
 
 
-def _with_retention(rows: list[Listed], place: Place, rules: RetentionRules) -> Iterator[Listed]:
+def _with_retention(rows: list[Listed], backups: list[KnownBackup], expiry: Expiry) -> Iterator[Listed]:
     """Holds and locks are left out: they only put a removal off, and asking for locks takes further rights."""
-    expiry = Expiry(place, rules)
-    only_parents = {each for cluster in place.clusters for each in cluster.backups if is_only_parent(cluster, each)}
-    for row, (backup, keeps) in zip(rows, expiry.keeps.items(), strict=True):
+    clusters, judged = expiry.place.clusters, {each.location: each for each in expiry.keeps}
+    only_parents = {each for cluster in clusters for each in cluster.backups if is_only_parent(cluster, each)}
+    for row, listed in zip(rows, backups, strict=True):
+        backup = judged.get(listed.location, listed)
+        keeps = expiry.keeps.get(backup, [])
         pins = [each for each in keeps if each.rule == "pinned"]
-        # One backup by itself would pass for the latest of its series.
-        is_known = not (expiry.rules_of(backup).is_empty or place.is_one_backup)
+        is_known = backup in expiry.keeps and not (expiry.rules_of(backup).is_empty or expiry.is_one_backup)
         keeps = keeps if is_known else pins
         yield replace(
             row,

@@ -94,8 +94,9 @@ class _Look:
         self.place = Place.around(store)
         self.nearest_place = self.place.store
         """A pin lies here, where `expire` finds it, whichever folder around the backup it is given."""
-        if self.place.is_presumed and named_place and lies_below(self.place.location, named_place.location):
+        if named_place and lies_below(self.place.location, named_place.location):
             self.place = Place(named_place, depth=PLACE_DEPTH)
+        self.place = self.place.whole()
         found = next((each for each in self.place.catalog.backups if each.location == store.location), None)
         if any(each.location == store.location for each in self.place.survey.emptied):
             raise RunError(f"{store.location} has been removed", "`bbpipe expire` clears its folder away")
@@ -127,6 +128,8 @@ class _Look:
         now = self.again()
         if unseen := now.place.catalog.unseen:
             return unseen[0]
+        if doubted := next((each for each in now.place.catalog.backups if each.disproved_by is now.backup), None):
+            return Problem(f"its audit is all that shows {doubted.location} to lack rows", "remove that one first")
         if children := now.children():
             more = f" and {len(children) - 1} more" if children[1:] else ""
             verb = "builds" if children[-1].is_finished and not more else "may build"

@@ -4,11 +4,12 @@ from typing import Any
 
 from msgspec.structs import asdict
 
-from bbpipe.config import Job
-from bbpipe.operations.requests import RulesRequest
+from bbpipe.config import Job, Retention
+from bbpipe.operations.requests import ExpireRequest, ListRequest, RulesRequest
 from bbpipe.pipeline.errors import UsageError
 from bbpipe.repository.periods import Period
 from bbpipe.repository.retention import RetentionRules
+from bbpipe.repository.stores.base import Store
 
 MAX_DAYS = 100_000
 
@@ -27,3 +28,8 @@ def rules_of(request: RulesRequest[Any], job: Job) -> RetentionRules:
     in_config = asdict(job.retention)
     flags = {key: value for key in in_config if (value := getattr(request, key)) is not None}
     return RetentionRules(**in_config | flags)
+
+
+def series_meant(request: ListRequest | ExpireRequest, job: Job, place: Store) -> str | None:
+    """The rules in a job's file are for that job's series, unless the user names a place. None stands for all."""
+    return place.location.rstrip("/") if job.retention != Retention() and not request.place else None

@@ -59,11 +59,16 @@ def audit_of(candidate: Candidate, server: Server, summarized: Summarized) -> Au
     last_read = max(number for number, backup in enumerate(candidate.chain) if not backup.trusts_parent)
     is_same_primary = not server.is_standby and candidate.reading.primary_timeline == server.history.timeline
     had_checksums = all(backup.record and backup.record.has_page_checksums for backup in candidate.chain)
+    is_exact = is_same_primary and had_checksums and server.cluster.has_page_checksums
+    if is_exact:
+        # A merged backup has read no page itself. Which of its pages are later than that reading is not known, so only
+        # where no harmless difference is possible may one of those be taken for a miss.
+        ends[last_read] = candidate.reading.end_lsn
     return Audit(
         listed=summarized.changes,
         until_lsn=summarized.until_lsn,
         known_lsns=[ends[max(number, last_read)] for number in range(len(ends))],
-        is_exact=is_same_primary and had_checksums and server.cluster.has_page_checksums,
+        is_exact=is_exact,
     )
 
 

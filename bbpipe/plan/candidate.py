@@ -58,7 +58,10 @@ class Candidate:
     def reading(self) -> FullReading:
         if self.record and self.record.reading:
             return self.record.reading
-        return FullReading(min(self.chain[0].started_seconds, self.chain[0].order_seconds) if self.chain else 0, None)
+        if not self.chain:
+            return FullReading(0, 0, None)
+        full = self.chain[0]
+        return FullReading(min(full.started_seconds, full.order_seconds), full.reached_lsn, None)
 
     def require_fit(self, server: Server) -> None:
         where, record = self.location, self.record

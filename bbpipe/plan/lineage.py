@@ -44,7 +44,7 @@ def plan_lineage(plan: Plan) -> Lineage | None:
         label=source.label,
         parent=parent.link if parent else None,
         doubt=parent.doubt if parent else None,
-        reading=parent.reading if parent and parent.summarized else None,
+        reading=parent.reading if parent else None,
         has_wal=plan.job.wal.method != "none",
         follows_seconds=_last_in_place(plan) if has_neighbours else None,
         is_needed_first=Location(target.path).is_stdio,

@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from bbpipe.config import Job, Merge
 from bbpipe.pgformats.archives import MAIN
-from bbpipe.pipeline.errors import UsageError, spell_set
+from bbpipe.pipeline.errors import DamageError, UsageError, spell_set
 from bbpipe.pipeline.quantities import format_bytes
 from bbpipe.plan.backup_chain import find_chain
 from bbpipe.plan.base import Plan
@@ -40,7 +40,11 @@ def settle_merge(job: Job) -> Job | NothingToMerge:
         path = merged_path(job.target.path, newest)
     else:
         store = store_at(merged_location(newest), job)
-        if store.exists() and (there := Backup.find(store)) and is_merged_from(KnownBackup.of(there), newest):
+        there = KnownBackup.of(found) if store.exists() and (found := Backup.find(store)) else None
+        if there and there.is_finished and there.trouble:
+            hint = f"`bbpipe remove {store.location}`, and merge again"
+            raise DamageError(f"{store.location}, the earlier merge of this chain, is damaged: {there.trouble}", hint)
+        if there and is_merged_from(there, newest):
             return NothingToMerge(newest.location, f"{newest.location} is merged already, into {store.location}")
         path = as_literal(store.location)
     locations = job.source.path if job.source.path[1:] else [newest.location]

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 import msgspec
 
+from bbpipe.config import Job
 from bbpipe.config.kind import JobKind
 from bbpipe.formats.map.hashes import new_seed
 from bbpipe.pgformats.manifest import ManifestSummary
@@ -20,6 +21,7 @@ from bbpipe.pipeline.errors import (
     UsageError,
     encodable,
 )
+from bbpipe.pipeline.files import lies_below
 from bbpipe.pipeline.quantities import DAY_SECONDS
 from bbpipe.plan.base import Plan
 from bbpipe.plan.by_summaries import Summarized, hold_against_summaries
@@ -105,6 +107,8 @@ def _named(plan: Plan, location: str) -> Parent:
         else:
             candidate.require_fit(server)
             parent = _parent(candidate, hold_against_summaries(candidate, server, plan.job.kind, for_audit=False), None)
+    if candidate.backup and plan.job.kind.makes_archives and may_compare:
+        _tell_of_other_place(plan, candidate.backup)
     if parent.doubt and is_stored:
         plan.weigh(
             Finding(
@@ -116,6 +120,14 @@ def _named(plan: Plan, location: str) -> Parent:
             )
         )
     return parent
+
+
+def _tell_of_other_place(plan: Plan, parent: Backup) -> None:
+    with suppress(ClosedError):
+        place = Place.around(parent.store)
+        if not (place.is_presumed or lies_below(plan.job.target.path, place.location)):
+            hint = "`bbpipe pin` the parent for as long as you need this backup"
+            plan.notice(f"the parent lies in {place.location}, and `expire` there cannot see this backup", hint)
 
 
 def _chain_at_hand(backup: Backup) -> list[KnownBackup]:
@@ -156,8 +168,7 @@ def _latest(plan: Plan) -> Parent | None:
             candidate = Candidate.read(backup.stored.store, STORED_MANIFEST_NAME)
             candidate.chain = chain
             plan.take_seed(candidate.record)
-            is_due = _is_older(candidate.reading.seconds, plan.job.source.compare_after_days)
-            must_compare = plan.job.source.compare or is_due is not None
+            must_compare = plan.job.source.compare or _is_due_to_compare(plan.job, candidate)
             parent = _hold_against(plan, candidate, server, must_compare=must_compare, is_named=False)
         except TransientError:
             raise
@@ -180,6 +191,13 @@ def _end_of_usable_chain(plan: Plan, catalog: Catalog, system_id: int, series: s
     if age := _is_older(min(full.started_seconds, full.order_seconds), plan.job.source.full_after_days):
         raise RunError(f"the last one is {age}")
     return latest
+
+
+def _is_due_to_compare(job: Job, candidate: Candidate) -> bool:
+    """A job that compares at all also does so just before a merge, which would make a missed page last."""
+    if (days := job.source.compare_after_days) is None:
+        return False
+    return len(candidate.chain) == job.merge.after_incrementals or bool(_is_older(candidate.reading.seconds, days))
 
 
 def _is_older(since_seconds: float, days: float | None) -> str | None:

@@ -18,7 +18,7 @@ from bbpipe.pgformats.lsn import WalPoint
 from bbpipe.pgformats.versions import Since
 from bbpipe.pipeline.context import Context
 from bbpipe.pipeline.errors import RunError, encodable
-from bbpipe.repository.record import BackupRecord, FullReading, LastCheckpoint, ParentLink, Witness
+from bbpipe.repository.record import BackupRecord, FullReading, LastCheckpoint, Miss, ParentLink, Witness
 from bbpipe.stages.comparing.audit import Audited
 from bbpipe.stages.deferred.described import Described
 from bbpipe.stages.filters.control import WatchControl
@@ -31,7 +31,7 @@ class Lineage(msgspec.Struct, frozen=True, kw_only=True):
     parent: ParentLink | None
     doubt: str | None
     reading: FullReading | None
-    """The parent's, unless this backup reads every page itself."""
+    """The parent's."""
     has_wal: bool
     follows_seconds: float | None
     is_needed_first: bool
@@ -93,8 +93,8 @@ class Describe(WatchControl):
         with suppress(FormatError):
             last_checkpoint = LastCheckpoint.of(parse_control(self.control or b""))
         parent = lineage.parent
-        if parent and (audited := context.latest(Audited)):
-            parent = msgspec.structs.replace(parent, missed_lsn=audited.missed_lsn)
+        if parent and lineage.reading and (audited := context.latest(Audited)) and audited.missed_lsn:
+            parent = msgspec.structs.replace(parent, miss=Miss(lineage.reading, audited.missed_lsn))
         record = BackupRecord(
             id=os.urandom(16).hex(),
             system_id=cluster.system_id,
@@ -111,13 +111,15 @@ class Describe(WatchControl):
             doubt=lineage.doubt,
             has_wal=lineage.has_wal,
             archives=cluster.archives,
-            reading=self._reading(start, last_checkpoint),
+            reading=self._reading(start, end, last_checkpoint),
             witness=witness,
             last_checkpoint=last_checkpoint,
         )
         context.post(Described(record))
 
-    def _reading(self, start: WalPoint, last_checkpoint: LastCheckpoint | None) -> FullReading:
+    def _reading(self, start: WalPoint, end: WalPoint, last_checkpoint: LastCheckpoint | None) -> FullReading:
         timeline = start.timeline if last_checkpoint and not last_checkpoint.is_in_recovery else None
-        earlier = self._lineage.reading or FullReading(int(self._client_seconds), timeline)
-        return FullReading(earlier.seconds, timeline if timeline == earlier.primary_timeline else None)
+        earlier, parent = self._lineage.reading, self._lineage.parent
+        if not (earlier and parent) or parent.is_compared:
+            return FullReading(int(self._client_seconds), end.lsn, timeline)
+        return FullReading(earlier.seconds, earlier.end_lsn, timeline if timeline == earlier.primary_timeline else None)

@@ -30,6 +30,9 @@ def excuses(world: World, position: int | None = None) -> Excuses:
     if world.has_lost_history:
         codes = ["rival-timeline", "rival-backup", "foreign-wal", "wal-gap", "unreachable"]
         found |= dict.fromkeys(codes, "the place may hold two histories")
+    if world.has_had_wrong_clock and world.backups and world.backups[-1].end not in world.archive.taken:
+        codes = ["foreign-wal", "wal-gap"]
+        found |= dict.fromkeys(codes, "a backup that is ahead of the archive may seem older than its last commit")
     promoted = {backup.timeline for backup in world.backups} - {1}
     stored = {Path(name).name for name in world.place.names(WAL_FOLDER)}
     if not world.archive.is_pushed and not all(f"{each:08X}.history" in stored for each in promoted):

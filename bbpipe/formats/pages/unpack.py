@@ -9,6 +9,7 @@ becomes the whole data directory, and the others are only read. The exit code is
 This file needs nothing of bbpipe: only Python 3.9 or later and, to unpack, the program `zstd`.
 """
 
+import json
 import os
 import re
 import shutil
@@ -24,6 +25,7 @@ from pathlib import Path
 Read = Callable[[int], bytes]
 Shape = tuple[int, list[tuple[int, ...]]]
 MAX_BYTES = 8 << 20
+PATCH_PATH = re.compile(r"(global|base/\d+|pg_tblspc/.+)/INCREMENTAL\.\d[\w.]*")
 PARENT_LINES = re.compile(rb"^INCREMENTAL FROM LSN: (\w+)/0*(\w+)\nINCREMENTAL FROM TLI: (\d+)\n", re.MULTILINE)
 
 
@@ -199,9 +201,15 @@ def combine(backups: list[Path]) -> None:
     """If this is interrupted, the label still keeps a server from starting, and it can be run again."""
     require_chain(backups)
     *older, newest = backups
-    folders = [newest / "global", *newest.glob("base/*"), *newest.glob("pg_tblspc/*/PG_*/*")]
-    for patch in [path for folder in folders for path in folder.glob("INCREMENTAL.*")]:
+    listed = json.loads((newest / "backup_manifest").read_bytes())["Files"]
+    paths = [newest / (each.get("Path") or os.fsdecode(bytes.fromhex(each["Encoded-Path"]))) for each in listed]
+    newest_patches = [path for path in paths if PATCH_PATH.fullmatch(path.relative_to(newest).as_posix())]
+    if lost := [path for path in paths if path.parts[len(newest.parts)] == "pg_tblspc" and not path.parent.is_dir()]:
+        raise ValueError(f"{lost[0].parent} is missing; unpack that tablespace, and link it there")
+    for patch in newest_patches:
         file = patch.with_name(patch.name.removeprefix("INCREMENTAL."))
+        if file.exists() and not patch.exists():
+            continue
         patches = [patch]
         for backup in reversed(older):
             if (whole := backup / file.relative_to(newest)).exists():
@@ -211,9 +219,8 @@ def combine(backups: list[Path]) -> None:
         for each in reversed(patches):
             apply(each, file)
     os.sync()
-    for folder in folders:
-        for patch in folder.glob("INCREMENTAL.*"):
-            patch.unlink()
+    for patch in newest_patches:
+        patch.unlink(missing_ok=True)
     os.sync()
     (newest / "backup_label").write_bytes(PARENT_LINES.sub(b"", (newest / "backup_label").read_bytes()))
     (newest / "backup_manifest").unlink()

@@ -105,3 +105,40 @@ def test_ordinary_life_raises_no_alarm(checksums, new_cluster, workdir):
             result = bbpipe("backup", source.dsn, workdir / f"{number}b", "--compare", "--json", *way)
         assert "no audit" not in result.stderr
         assert not missed(result), result.stderr
+
+
+def chain_with_a_miss(new_cluster, place):
+    source = new_cluster(settings=QUIET)
+    fill(source, rows=9000)
+    bbpipe("backup", source.dsn, place / "1")
+    change_unseen(source, "DELETE FROM t WHERE id = 1")
+    bbpipe("backup", source.dsn, place / "2", LATEST)
+    return source
+
+
+def test_miss_from_before_a_merge_marks_the_merged_backup(new_cluster, place):
+    source = chain_with_a_miss(new_cluster, place)
+    bbpipe("merge", place)
+    bbpipe("backup", source.dsn, place / "3", "--compare")
+    doubts = {row["name"]: bool(row["doubt"]) for row in bbpipe("list", place, "--json").report}
+    assert doubts == {"1": False, "2": True, "2-merged": True, "3": False}
+
+
+@pytest.mark.slow
+def test_mark_lasts_for_as_long_as_the_backup_that_lacks_rows(new_cluster, place, workdir):
+    source = chain_with_a_miss(new_cluster, place)
+    bbpipe("pin", place / "2")
+    bbpipe("backup", source.dsn, place / "3", "--compare")
+    bbpipe("merge", place)
+    assert bbpipe("expire", place, "--keep=1", "--json").report["removed"] == []
+    assert "its audit is all" in bbpipe("remove", place / "3", check=False).stderr
+    assert "may lack rows" in bbpipe("restore", place / "2", workdir / "copy", check=False).stderr
+    bbpipe("unpin", place / "2")
+    assert bbpipe("expire", place, "--keep=1", "--json").report["removed"] == [str(place / name) for name in "123"]
+
+
+def test_job_that_compares_does_so_before_it_merges(new_cluster, place):
+    source, settings = new_cluster(), ["--set=source.compare_after_days=7", "--set=merge.after_incrementals=2"]
+    reports = [bbpipe("backup", source.dsn, place / name, LATEST, *settings, "--json").report for name in "1234"]
+    assert [report["compared"] for report in reports] == [None, False, True, False]
+    assert reports[2]["merged"]

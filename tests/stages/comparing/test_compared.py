@@ -271,3 +271,23 @@ def test_every_target_and_way_to_take_the_wal(way, postgres, plain_server, workd
     subprocess.run(["tar", "-x", "-C", workdir / "5"], input=piped, check=True)
     bbpipe("restore", workdir / "5", workdir / "copy")
     assert_restores(postgres, workdir / "copy", source)
+
+
+def test_chain_with_a_tablespace_is_combined_only_once_that_is_linked(postgres, plain_server, workdir):
+    source = plain_server()
+    oid = source.add_tablespace("far", workdir / "space")
+    source.sql("CREATE TABLE t TABLESPACE far AS SELECT generate_series(1, 9000) AS id")
+    back_up(source, workdir / "1")
+    source.sql("UPDATE t SET id = 0 WHERE id = 1")
+    back_up(source, workdir / "2", LATEST)
+    for name in "12":
+        for archive, folder in (("base", workdir / f"u{name}"), (oid, workdir / f"space{name}")):
+            folder.mkdir(0o700)
+            subprocess.run(["tar", "-xf", workdir / name / f"{archive}.tar", "-C", folder], check=True)
+        shutil.copy(workdir / name / "backup_manifest", workdir / f"u{name}")
+    command = [sys.executable, "-IS", unpack.__file__, "--combine", workdir / "u1", workdir / "u2"]
+    assert "link it there" in subprocess.run(command, capture_output=True, text=True).stderr
+    for name in "12":
+        (workdir / f"u{name}/pg_tblspc/{oid}").symlink_to(workdir / f"space{name}")
+    subprocess.run(command, check=True)
+    assert (workdir / "u2" / source.path_of("t")).read_bytes() == (source.datadir / source.path_of("t")).read_bytes()

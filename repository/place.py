@@ -61,7 +61,10 @@ class Place:
         return place
 
     def whole(self) -> "Place":
-        """The place that this folder is a part of: the nearest with a WAL archive, else with a marker, else itself."""
+        """The place that this folder is a part of: the nearest with a WAL archive, else with a marker, else itself.
+
+        A link ends the search, since a place sees nothing behind one as its own.
+        """
         marked = None
         for folder in _upwards(self.store):
             with suppress(AbsentError, ClosedError):
@@ -69,6 +72,8 @@ class Place:
                     marked = folder
                     break
                 marked = marked or (folder if folder.items(MARKER_NAME) else None)
+            if os.path.islink(folder.location):
+                break
         return Place(marked, self.keyring) if marked and marked.location != self.location else self
 
     @cached_property

@@ -85,3 +85,11 @@ def test_damaged_merge_or_parent_is_named_and_is_no_dead_end(primary, place):
     manifest = place / "1/backup_manifest"
     manifest.write_bytes(manifest.read_bytes().replace(b"PG_VERSION", b"PG_VERSIOM", 1))
     assert bbpipe("merge", place / "3", check=False).returncode == 3
+
+
+def test_series_behind_a_link_is_expired_when_it_is_named(server, place, workdir):
+    archive_now(server)
+    (workdir / "disk").mkdir()
+    (place / "linked").symlink_to(workdir / "disk")
+    older, _ = (back_up(server, f"{place}/linked/{name}") for name in "12")
+    assert bbpipe("expire", place / "linked", "--keep=1", "--json").report["removed"] == [older]

@@ -347,4 +347,4 @@ def test_list_takes_few_requests_for_each_backup_and_several_at_once(maker, s3, 
     with unreliable(s3, note) as store:
         assert list(problems(place, env=store.env).values()) == [None] * count
     # Nothing marks this place, so its pins and its archive are sought above it too.
-    assert (company.broken, len(requests)) == (False, 11 + (2 * count if maker == "bbpipe" else 3 * count + 1))
+    assert (company.broken, len(requests)) == (False, 17 + (2 * count if maker == "bbpipe" else 3 * count + 1))

@@ -87,7 +87,9 @@ def _places_of(backups: Sequence[KnownBackup]) -> Iterator[tuple[KnownBackup, St
     """Pair each backup with its place, and also with that of its WAL archive if that lies further up."""
     alike: dict[tuple[str, int | None], list[KnownBackup]] = defaultdict(list)
     for backup in backups:
-        alike[STAMP.sub("{time}", backup.location), backup.system_id].append(backup)
+        # Finding a place takes several requests, and the backups of one series or one folder share theirs.
+        series, is_stamped = STAMP.subn("{time}", backup.location)
+        alike[series if is_stamped else backup.stored.store.parent().location, backup.system_id].append(backup)
     for (_, system_id), group in alike.items():
         place = Place.around(group[0].stored.store)
         archive = place.archive_of(system_id) if system_id else None

@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from bbpipe.operations import expire
 from bbpipe.pipeline.errors import RunError
 from bbpipe.repository.expiry import Expiry
+from bbpipe.repository.names import WAL_ARCHIVE_NAME
 from bbpipe.repository.place import Place
 from bbpipe.repository.record import ORDER_STEP_SECONDS, add_record, find_record
 from bbpipe.repository.retention import RetentionRules
@@ -348,3 +349,19 @@ def test_list_takes_few_requests_for_each_backup_and_several_at_once(maker, s3, 
         assert list(problems(place, env=store.env).values()) == [None] * count
     # Nothing marks this place, so its pins and its archive are sought above it too.
     assert (company.broken, len(requests)) == (False, 17 + (2 * count if maker == "bbpipe" else 3 * count + 1))
+
+
+@pytest.mark.slow
+def test_restore_seeks_the_place_once_for_a_chain_whose_names_have_no_time(s3, source, workdir):
+    place, requests = s3.place(), []
+    bbpipe("backup", source.dsn, f"{place}/0", "--set=wal.method=fetch", env=s3.env)
+    for number in range(1, 4):
+        bbpipe("backup", source.dsn, f"{place}/{number}", "--set=wal.method=fetch", LATEST, env=s3.env)
+
+    def searches(name):
+        requests.clear()
+        with unreliable(s3, lambda method, path: requests.append(path)) as store:
+            bbpipe("restore", f"{place}/{name}", workdir / name, "--no-archive", env=store.env)
+        return sum(WAL_ARCHIVE_NAME in path for path in requests)
+
+    assert 0 < searches("1") == searches("3")

@@ -13,6 +13,22 @@ PAGE = {
         "restore of aged shop from `pages`",
         "restore of shop from `pages`: the disk",
     ],
+    "compared": [
+        "compared incremental, 1% changed: stored, without the map",
+        "compared incremental, 1% changed: stored",
+        "local compared incremental, 1% changed",
+        "local compared incremental, 1% changed: the disk",
+    ],
+    "compared-sql": [
+        "compared incremental over SQL, 1% changed: on the link",
+        "compared incremental over SQL, 1% changed",
+    ],
+    "chain-folder": [
+        "restore of a full and 30 incrementals from a folder",
+        "restore of a full and 30 incrementals",
+    ],
+    "chain-s3": ["restore of a full and 30 incrementals from a distant S3"],
+    "merge": ["merge of a full and 30 incrementals"],
     "s3-link": [
         "backup of shop to S3 at 500 Mbit/s",
         "backup of aged shop to S3 at 500 Mbit/s",

@@ -34,7 +34,7 @@ class Rule(NamedTuple):
     majors: range = range(100)
 
 
-_TLS_PATHS = ("ssl_cert_file", "ssl_key_file", "ssl_ca_file", "ssl_crl_file", "ssl_crl_dir", "ssl_dh_params_file")
+_TLS_PATHS = ("ssl_cert_file", "ssl_key_file", "ssl_ca_file", "ssl_crl_file", "ssl_dh_params_file")
 TIES = {
     "archive_mode": Rule(Tie.DUTY, "off"),
     "archive_command": Rule(Tie.DUTY),
@@ -58,6 +58,7 @@ TIES = {
     "ident_file": Rule(Tie.READ_PATH, "pg_ident.conf"),
     "hosts_file": Rule(Tie.READ_PATH, "pg_hosts.conf", majors=range(Since.HOSTS_FILE, 100)),
     **dict.fromkeys(_TLS_PATHS, Rule(Tie.READ_PATH)),
+    "ssl_crl_dir": Rule(Tie.READ_PATH, majors=range(Since.CRL_FOLDER, 100)),
     "krb_server_keyfile": Rule(Tie.READ_PATH),
     "data_directory": Rule(Tie.DATA_DIRECTORY),
 }

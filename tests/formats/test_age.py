@@ -95,7 +95,7 @@ def test_mistyped_keys_are_refused_and_not_quoted(key):
         == Recipient.parse(key.recipient.upper()).text
         == key.recipient
     )
-    for parse, text in ((Recipient.parse, key.recipient), (Identity, key.secret)):
+    for parse, text in ((Recipient.parse, key.recipient), (Identity.parse, key.secret)):
         for bad in (text[:-1], text[:30] + ("3" if text[30] != "3" else "4") + text[31:], "ssh-ed25519 AAAA", ""):
             with pytest.raises(FormatError) as raised:
                 parse(bad)

@@ -30,7 +30,7 @@ def write(key, context, give, lanes=1, **rules):
     """`give` gets the sinks, with an open archive. This returns the objects, and what each mark came after."""
     ring, objects, marks = Ring("", 4, SLOT_BYTES, 4096), {}, {}
     splice = Splice([ring], has_several_lanes=lanes > 1)
-    stream = EncryptedSplice(splice, EncryptedBackup(Keyring([key.recipient])), ObjectRules(**rules))
+    stream = EncryptedSplice(splice, EncryptedBackup(Keyring([key.recipient]), None), ObjectRules(**rules))
 
     def collect():
         for slot in Inbox([ring], context).slots():

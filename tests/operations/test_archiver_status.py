@@ -265,7 +265,10 @@ def test_defaults_alert_within_five_minutes(new_cluster, place, workdir):
     assert ask(place, server)["ok"]
 
     # The server's clock is what counts. Here it runs so fast that the default's two minutes soon pass.
-    server.start(environment=clock_environment(1) | {"FAKETIME": "+0 x60"})
+    fast = clock_environment(1) | {"FAKETIME": "+0 x60"}
+    # A pace counts from the start time that libfaketime shares, so this server needs its own.
+    del fast["FAKETIME_SHARED"]
+    server.start(environment=fast)
     started = "SELECT now() - pg_postmaster_start_time() > '121 s'"
     wait_until(lambda: server.value(started), "two minutes to pass on the server")
     metrics = workdir / "bbpipe.prom"

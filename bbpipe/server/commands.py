@@ -2,7 +2,7 @@
 
 import time
 from contextlib import suppress
-from typing import Literal
+from typing import Literal, Self
 
 import msgspec
 
@@ -38,6 +38,22 @@ class BackupRequest(msgspec.Struct, frozen=True, kw_only=True):
     compression_detail: str | None = None
     """The detail exactly as the user typed it, even if it is empty. The server judges whether it is valid."""
     incremental: bool = False
+
+    @classmethod
+    def throwaway(cls, label: str, *, fast_checkpoint: bool, estimate_size: bool, max_rate: int | None) -> Self:
+        """For a backup that is taken only to learn something, and so needs no WAL, no checks and no manifest."""
+        return cls(
+            label=label,
+            fast_checkpoint=fast_checkpoint,
+            estimate_size=estimate_size,
+            include_wal=False,
+            wait_for_archiving=False,
+            max_rate=max_rate,
+            tablespace_map=False,
+            verify_pages=False,
+            manifest="off",
+            checksums="none",
+        )
 
     def unsupported(self, major: int) -> list[Problem]:
         """Return a problem for each thing that this request asks for and a server of that version lacks."""

@@ -47,17 +47,8 @@ def nonce_from_base_backup(
     endpoint: Endpoint, max_rate: int | None, notice: Callable[[str], None], *, fast_checkpoint: bool
 ) -> bytes:
     """A replication connection can fetch no single file. So take a whole backup, and keep only its pg_control."""
-    request = BackupRequest(
-        label="bbpipe fetches pg_control",
-        fast_checkpoint=fast_checkpoint,
-        estimate_size=False,
-        include_wal=False,
-        wait_for_archiving=False,
-        max_rate=max_rate,
-        tablespace_map=False,
-        verify_pages=False,
-        manifest="off",
-        checksums="none",
+    request = BackupRequest.throwaway(
+        "bbpipe fetches pg_control", fast_checkpoint=fast_checkpoint, estimate_size=False, max_rate=max_rate
     )
     with Connection(endpoint, None) as connection:
         channel, reader = open_channel(connection, notice), _ReplyReader(connection.major)

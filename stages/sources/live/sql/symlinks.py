@@ -24,17 +24,8 @@ _RESULTS_BEFORE_FILES = 2
 
 
 def ask_for_links(endpoint: Endpoint, context: Context, *, fast_checkpoint: bool) -> SkippedNames:
-    request = BackupRequest(
-        label="bbpipe looks for links",
-        fast_checkpoint=fast_checkpoint,
-        estimate_size=True,
-        include_wal=False,
-        wait_for_archiving=False,
-        max_rate=_SLOWEST_RATE,
-        tablespace_map=False,
-        verify_pages=False,
-        manifest="off",
-        checksums="none",
+    request = BackupRequest.throwaway(
+        "bbpipe looks for links", fast_checkpoint=fast_checkpoint, estimate_size=True, max_rate=_SLOWEST_RATE
     )
     reports: list[ServerReport] = []
     with connect_for_sql(endpoint, None, context, as_wal_sender=True) as connection:

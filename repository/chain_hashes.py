@@ -7,13 +7,13 @@ from array import array
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
+from bbpipe.formats.map.hashes import hashes_of
 from bbpipe.formats.map.reader import BackupMap
 from bbpipe.formats.map.tables import HASH_BYTES
 from bbpipe.pgformats.errors import FormatError, shown
 from bbpipe.pgformats.incremental import PREFIX_BYTES, IncrementalHeader, decode_header, measure_header
 from bbpipe.pgformats.relations import PAGE_BYTES, SEGMENT_BLOCKS, parse_relation_path, whole_path
 from bbpipe.pgformats.tar import Kind
-from bbpipe.pipeline._native import array_hashes
 from bbpipe.pipeline.path_map import PathMap
 from bbpipe.pipeline.quantities import MIB
 from bbpipe.repository.files.base import BackupFiles
@@ -130,12 +130,6 @@ def files_by_reading(files: BackupFiles, seed: int) -> Iterator[HashedFile]:
                 offsets = range(header.header_bytes if header else 0, file.size - PAGE_BYTES + 1, _READ_BYTES)
                 hashes = b"".join(hashes_of(files.read(file, offset, _READ_BYTES), seed) for offset in offsets)
                 yield HashedFile(whole_path(path), header, hashes)
-
-
-def hashes_of(pages: bytes | memoryview, seed: int) -> bytes:
-    """The hash of each whole page."""
-    count = len(pages) // PAGE_BYTES
-    return array_hashes(memoryview(pages)[: count * PAGE_BYTES], count, seed) if count else b""
 
 
 def _most_bytes(header: IncrementalHeader | None) -> int:

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from itertools import compress, count
 from operator import ne
 
+from bbpipe.formats.map.hashes import hashes_of
 from bbpipe.pgformats.relations import PAGE_BYTES, SEGMENT_BLOCKS
-from bbpipe.repository.chain_hashes import ChainHashes, KnownFile, hashes_of
+from bbpipe.repository.chain_hashes import ChainHashes, KnownFile
 from bbpipe.stages.comparing.audit import HEAD_BYTES, Audit, Audited, DifferingPage
 
 

@@ -14,6 +14,12 @@ def new_seed() -> int:
     return secrets.randbits(63)
 
 
+def hashes_of(pages: bytes | memoryview, seed: int) -> bytes:
+    """The hash of each whole page."""
+    count = len(pages) // PAGE_BYTES
+    return array_hashes(memoryview(pages)[: count * PAGE_BYTES], count, seed) if count else b""
+
+
 class PageHasher:
     """Takes a stream of pages, which may be split anywhere, and keeps no view of it.
 

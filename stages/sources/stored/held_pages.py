@@ -3,11 +3,11 @@
 from collections import defaultdict
 from collections.abc import Iterator
 
-from bbpipe.formats.map.hashes import PageHasher
+from bbpipe.formats.map.hashes import PageHasher, hashes_of
 from bbpipe.formats.map.tables import HASH_BYTES
 from bbpipe.pgformats.errors import FormatError
 from bbpipe.pgformats.relations import PAGE_BYTES
-from bbpipe.pipeline._native import array_hashes, differing_runs
+from bbpipe.pipeline._native import differing_runs
 from bbpipe.pipeline.context import Context
 from bbpipe.pipeline.reads import Piece
 from bbpipe.stages.sources.stored.chain.overlay import Overlay
@@ -24,7 +24,7 @@ class HeldPages:
 
     def differing(self, piece: Piece, seed: int, hashes: bytes) -> Iterator[tuple[int, int]]:
         """The stretches of the piece, as offsets in its file, whose pages do not have these hashes."""
-        own = b"".join([array_hashes(view, len(view) // PAGE_BYTES, seed) for _, view in self._views(piece)])
+        own = b"".join([hashes_of(view, seed) for _, view in self._views(piece)])
         for run in differing_runs(hashes, own, HASH_BYTES):
             start, stop = (piece.offset + at // HASH_BYTES * PAGE_BYTES for at in run)
             yield start, stop

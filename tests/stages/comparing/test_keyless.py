@@ -4,9 +4,9 @@ import shutil
 
 import pytest
 
+from bbpipe.formats.map.hashes import hashes_of
 from bbpipe.pgformats.control import nonce_in
 from bbpipe.repository.backup import Backup
-from bbpipe.repository.chain_hashes import hashes_of
 from bbpipe.repository.stores.folder import Folder
 from harness.command import bbpipe
 from harness.lives import QUIET, fill

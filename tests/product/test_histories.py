@@ -200,6 +200,11 @@ def test_a_bbpipe_that_takes_only_full_backups_does_not_pass(setup, workdir):
     assert first_failure(replace(setup, program=program), lambda outcome: outcome.kind is Kind.NEEDLESS_FULL)
 
 
+def of_first_release(setup, omitted_steps):
+    lacks = {"has_sql_source": False, "has_pages": False, "has_upkeep": False}
+    return replace(setup, program=release_program(), omitted_steps=omitted_steps, **lacks)
+
+
 @pytest.mark.pg(17)
 @pytest.mark.on_demand("histories")
 @pytest.mark.timeout(1200)
@@ -208,14 +213,7 @@ def test_histories_find_the_truncation_fault_of_the_first_release(setup):
         loss = outcome.kind is Kind.BAD_COPY and re.search(r"(t\d+) lacks [1-9]", outcome.failure)
         return loss and f"VACUUM {loss[1]}" in outcome.steps
 
-    old = replace(
-        setup,
-        program=release_program(),
-        has_sql_source=False,
-        has_pages=False,
-        has_upkeep=False,
-        omitted_steps=frozenset({"turn_checksums_on"}),
-    )
+    old = of_first_release(setup, frozenset({"turn_checksums_on"}))
     assert first_failure(old, lost_rows_of_a_vacuumed_table)
 
 
@@ -225,12 +223,5 @@ def test_histories_find_the_truncation_fault_of_the_first_release(setup):
 def test_histories_find_the_lineage_fault_of_the_first_release(setup):
     # Without these steps, none of that release's other faults can spoil a copy.
     omitted = frozenset({"turn_checksums_on", "shrink_and_regrow", "vacuum"})
-    old = replace(
-        setup,
-        program=release_program(),
-        has_sql_source=False,
-        has_pages=False,
-        has_upkeep=False,
-        omitted_steps=omitted,
-    )
+    old = of_first_release(setup, omitted)
     assert first_failure(old, lambda outcome: outcome.kind is Kind.BAD_LINEAGE)

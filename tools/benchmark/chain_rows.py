@@ -12,7 +12,7 @@ from benchmark.bench import Bench, bbpipe
 from benchmark.checks import check_directory, check_relations
 from benchmark.distant_rows import CAP_BYTES_PER_SECOND, ROUND_TRIP_SECONDS
 from benchmark.finding import Finding, against
-from benchmark.incremental_rows import CHANGED_SHARE, on_old_server
+from benchmark.incremental_rows import CHANGED_SHARE, back_up_locally, on_old_server
 from benchmark.pgbackrest import CORES, Backrest
 from benchmark.timing import Run, Series
 from harness.cluster import Cluster
@@ -40,13 +40,9 @@ def _chain(bench: Bench, beside: Callable[[Cluster, int], None] = lambda source,
         for number, backup in enumerate(backups):
             if number:
                 datasets.change_blocks(source, CHANGED_SHARE, number)
-            _back_up(source, backup, "--incremental-from=latest")
+            back_up_locally(source, backup, "--incremental-from=latest")
             beside(source, number)
         yield _Chain(source, place, backups)
-
-
-def _back_up(source: Cluster, path: Path, *options: str) -> Run:
-    return bbpipe("backup", "--local", source.socket_dsn, path, "--compress=pages", *options)
 
 
 def _restore(bench: Bench, source: Cluster, backup: object, *, is_last: bool, store: S3Server | None = None) -> Run:
@@ -127,7 +123,7 @@ def merge(bench: Bench) -> Iterator[Finding]:
         contenders: dict[str, Callable[[], Run]] = {
             "merge": merged,
             "restore": partial(_restore, bench, source, chain.place, is_last=True),
-            "backup": partial(_back_up, source, bench.out),
+            "backup": partial(back_up_locally, source, bench.out),
         }
         ours, restore, backup = bench.race(contenders, cold=chain.place.parent).values()
     ratio = ours.seconds / (restore.seconds + backup.seconds)

@@ -30,7 +30,7 @@ def on_old_server(bench: Bench) -> Bench:
     return replace(bench, postgres=find_postgres(MAJOR))
 
 
-def _back_up(source: Cluster, path: Path, *options: str) -> Run:
+def back_up_locally(source: Cluster, path: Path, *options: str) -> Run:
     return bbpipe("backup", "--local", source.socket_dsn, path, "--compress=pages", *options)
 
 
@@ -52,14 +52,14 @@ def local(bench: Bench) -> Iterator[Finding]:
     bench = on_old_server(bench)
     with bench.changing_server(Backrest.SETTINGS) as source:
         full, repository = source.datadir.with_name("full"), source.datadir.with_name("repository")
-        _back_up(source, full)
+        back_up_locally(source, full)
         peer = Backrest(source, "zstd:1", tuning=["--repo1-block"])
         peer.back_up(repository)
         datasets.change_blocks(source, CHANGED_SHARE)
         sizes: dict[str, tuple[int, int]] = {}
 
         def ours() -> Run:
-            run = _back_up(source, bench.out, f"--incremental-from={full}")
+            run = back_up_locally(source, bench.out, f"--incremental-from={full}")
             sizes["ours"] = _stored_bytes(bench.out)
             bbpipe("restore", full, bench.out, copy := bench.out.with_name("copy"), "--no-archive")
             check_relations(source, copy)
@@ -93,7 +93,7 @@ def over_sql(bench: Bench) -> Iterator[Finding]:
     """All packets count, those of the WAL's connection too."""
     bench = on_old_server(bench)
     with own_loopback(0) as loopback, bench.changing_server() as source:
-        _back_up(source, full := source.datadir.with_name("full"))
+        back_up_locally(source, full := source.datadir.with_name("full"))
         datasets.change_blocks(source, CHANGED_SHARE)
         options, carried = [plain_dsn(source), bench.out, "--connections=4", "--compress=pages"], list[int]()
 
@@ -129,7 +129,7 @@ def _peaks(bench: Bench) -> dict[str, int]:
     peaks = {}
     with bench.changing_server() as source:
         place, dsn = source.datadir.with_name("place"), plain_dsn(source)
-        _back_up(source, place / "0")
+        back_up_locally(source, place / "0")
         rate = f"--max-rate={cluster_bytes(source) // 4}"
         jobs: dict[str, list[object]] = {
             f"compared incremental, {name}": ["backup", dsn, place / name, "--compare", "--compress=pages", *way]

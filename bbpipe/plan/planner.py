@@ -3,27 +3,29 @@
 import importlib
 import os
 import time
+from contextlib import suppress
 
 from bbpipe.config import Job
 from bbpipe.config.kind import JobKind
-from bbpipe.pipeline.errors import encodable
+from bbpipe.pipeline.errors import RunError, encodable
 from bbpipe.pipeline.host.geometry import find_geometry
 from bbpipe.pipeline.host.limits import find_limits, format_cpu_list
 from bbpipe.pipeline.quantities import format_bytes
 from bbpipe.plan.base import Plan, TargetPlan, source_planner
 from bbpipe.plan.keys import keyring_of
 from bbpipe.plan.settle import local_paths, settle
+from bbpipe.plan.stores import store_at
 from bbpipe.plan.workdir import open_workdir
-from bbpipe.repository.location import absolute_location
+from bbpipe.repository.location import Location, absolute_location
 from bbpipe.repository.merged import series_of_merged
-from bbpipe.repository.series import place_of_series, with_time
+from bbpipe.repository.series import place_of_series
 from bbpipe.sizing.placement import place
 from bbpipe.sizing.tuning import choose_tuning
 
 
 def make_plan(job: Job, *, dry_run: bool = False) -> Plan:
     path = job.target.path
-    job = settle(job, _start_seconds(path))
+    job = _settle_in_free_second(job)
     plan = Plan(job, keyring_of(job, reads=job.kind.reads_stored), is_dry_run=dry_run)
     if folder := place_of_series(path):
         plan.series, plan.series_folder = encodable(absolute_location(path)), folder
@@ -38,13 +40,25 @@ def make_plan(job: Job, *, dry_run: bool = False) -> Plan:
     return plan
 
 
-def _start_seconds(path: str) -> float:
-    """Now or, if a quick run of the same series has just taken this second's folder, the next second."""
+def _settle_in_free_second(job: Job) -> Job:
+    """Fill in {time} with now or, if a quick run of the same series has just taken this second, with the next."""
     now_seconds = time.time()
-    if place_of_series(path) and os.path.lexists(with_time(path, now_seconds)):
-        time.sleep(1 - now_seconds % 1)
-        return int(now_seconds) + 1
-    return now_seconds
+    settled = settle(job, now_seconds)
+    if not (place_of_series(job.target.path) and _is_taken(settled)):
+        return settled
+    time.sleep(max(0, int(now_seconds) + 1 - time.time()))
+    return settle(job, int(now_seconds) + 1)
+
+
+def _is_taken(job: Job) -> bool:
+    """Trouble with a store is left for the target to wait out or report."""
+    path = job.target.path
+    if not Location(path).is_remote:
+        return os.path.lexists(path)
+    store = store_at(path, job)
+    with suppress(RunError), store.hurried():
+        return bool(store.items())
+    return False
 
 
 def _add_stages(plan: Plan) -> None:

@@ -13,6 +13,8 @@ import pytest
 from bbpipe import Job, Source, Target
 from bbpipe.plan import planner
 from bbpipe.repository.series import as_literal, with_time
+from bbpipe.repository.stores.azure_service import azure_service_for
+from bbpipe.repository.stores.s3_service import service_for
 from harness.account import as_server_account
 from harness.archiving import archive_now, pushing_to
 from harness.command import Running, bbpipe
@@ -70,9 +72,18 @@ def test_latest_finds_its_parent_below_the_time(inner, postgres, new_cluster, wo
     assert all(any(each.iterdir()) for each in place.rglob("*") if each.is_dir())
 
 
-def test_run_whose_second_is_taken_waits_for_the_next(primary, workdir, monkeypatch):
+@pytest.mark.parametrize("store", ["folder", "s3", "az"])
+def test_run_whose_second_is_taken_waits_for_the_next(store, request, primary, workdir, monkeypatch):
     series = f"{workdir}/b/{{time}}"
-    taken = bbpipe("backup", primary.dsn, series, "--json").report["path"]
+    if store != "folder":
+        server = request.getfixturevalue(store)
+        series = f"{server.place()}/{{time}}"
+        for name, value in server.env.items():
+            monkeypatch.setenv(name, value)
+        for clients in (service_for, azure_service_for):
+            clients.cache_clear()
+            request.addfinalizer(clients.cache_clear)
+    taken = bbpipe("backup", primary.dsn, series, "--compress=lz4", "--json").report["path"]
     started = next(second for second in count(int(time.time()), -1) if with_time(series, second) == taken)
     monkeypatch.setattr(planner, "time", SimpleNamespace(time=lambda: started + 0.75, sleep=(pauses := []).append))
     job = Job(Source(type="replication", dsn=primary.dsn), Target(type="tar", path=series))

@@ -2,6 +2,7 @@
 
 import shlex
 import socket
+import time
 
 import pytest
 
@@ -96,12 +97,17 @@ def test_promotion_gets_the_unfinished_segment_of_the_service(waits_for, place, 
         await_flush(primary)
         if waits_for == "a silent primary":
             set_on(standby, primary_conninfo=f"host=127.0.0.1 port={silent.getsockname()[1]}")
+        else:
+            set_on(standby, wal_retrieve_retry_interval="1min")
         await_marks(standby.start(), [1])
         if waits_for == "a silent primary":
             silent.settimeout(20)
             with silent.accept()[0]:
                 standby.promote()
         else:
+            # A signal that comes just after an answer of the archive stops the promotion.
+            waiting = "SELECT FROM pg_stat_activity WHERE wait_event = 'RecoveryRetrieveRetryInterval'"
+            wait_until(lambda: standby.sql(waiting), "the standby to wait")
             standby.promote()
     assert marks_in(standby) == [1, 2]
 
@@ -166,6 +172,8 @@ def test_recovery_passes_a_fork_at_which_a_transaction_is_prepared(place, postgr
     mark(first, 3)
     archive_now(first)
     first.stop()
+    # A promotion's time is stored in whole seconds, and must be seen to come after the last commit.
+    time.sleep(1)
     bbpipe("restore", place, workdir / "second", f"--target-time={point.time}", "--replace")
     with recovered(postgres, workdir / "second", settings={"archive_mode": "on"}) as second:
         second.sql("COMMIT PREPARED 'p'")

@@ -101,11 +101,10 @@ def test_backlog_shows_though_wal_keeps_arriving(server, place):
     prepare(server, place)
     set_command(server, f"sleep 1; {pushing_to(place)['archive_command']}")
     # bbpipe-wal stores the whole backlog ahead of the server's calls, and so only the server can show it.
-    for _ in range(60):
-        switch_wal(server)
+    backlog = [switch_wal(server) for _ in range(60)]
     wait_until(lambda: "[archiver-stuck]" in alarms(ask(place, server, "--max-wait=2s")), "the alarm")
     # A role without rights goes by the last segment that was taken, which must not be the backup's history file.
-    wait_until(lambda: len(server.value("SELECT last_archived_wal FROM pg_stat_archiver") or "") == 24, "a segment")
+    wait_until(lambda: server.value("SELECT last_archived_wal FROM pg_stat_archiver") in backlog, "a segment")
     assert "[archiver-stuck]" in alarms(ask(place, server, "--max-wait=2s", role="plain"))
     set_command(server, pushing_to(place)["archive_command"])
     archive_now(server)

@@ -3,6 +3,7 @@
 import os
 import signal
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 import pytest
@@ -23,16 +24,27 @@ def source(new_cluster):
 
 
 def hobble(running, find_pid):
-    """Let that process run only now and then, until the run ends. Gives the report."""
+    """Let that process run only now and then, until the run ends. Gives the report.
+
+    Its turns are too short to catch up in. Other tests must neither stretch them nor take the CPU during them.
+    """
     wait_until(find_pid, "the process to slow")
     pid = find_pid()
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(_give_turns, running, pid).result()
+    return running.wait().report
+
+
+def _give_turns(running, pid):
+    with suppress(OSError):
+        for priority, each in enumerate((pid, 0), 1):
+            os.sched_setscheduler(each, os.SCHED_FIFO, os.sched_param(priority))
     with suppress(ProcessLookupError):
         while running.process.poll() is None:
             os.kill(pid, signal.SIGSTOP)
             time.sleep(0.05)
             os.kill(pid, signal.SIGCONT)
-            time.sleep(0.003)
-    return running.wait().report
+            time.sleep(0.001)
 
 
 @pytest.mark.slow

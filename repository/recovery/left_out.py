@@ -1,6 +1,6 @@
 """What a restore to the end of a backup leaves out."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from contextlib import suppress
 
 from bbpipe.pgformats.wal.events import format_moment
@@ -52,20 +52,32 @@ def _archived_after(index: Index, backup: KnownBackup) -> Iterator[Finding]:
     )
 
 
-def further_backups(chosen: KnownBackup, backups: Sequence[KnownBackup]) -> Iterator[Finding]:
-    """An older backup that reaches further has rows that the chosen one lacks.
+def went_back(older: KnownBackup, newer: KnownBackup) -> bool:
+    """Whether the newer one is of a primary that had not got as far as the older one, as after a rollback."""
+    if newer.is_of_standby or not (older.start and newer.start) or newer.reached_lsn >= older.reached_lsn:
+        return False
+    # A quick backup may start and end while a slow one runs.
+    return newer.start.lsn < older.start.lsn or newer.started_seconds >= older.ended_seconds
+
+
+def further_backups(
+    chosen: KnownBackup, backups: Sequence[KnownBackup], further: Container[KnownBackup]
+) -> Iterator[Finding]:
+    """An older backup among those that reach `further` has rows that the chosen one lacks.
 
     The server may have been restored to an earlier point on purpose. That is settled once a primary has given two
     backups since.
     """
-    earlier = backups[: backups.index(chosen)]
-    further = [each for each in earlier if each.reached_lsn > chosen.reached_lsn > 0 and not each.trouble]
-    if not further:
+    rivals = [each for each in backups[: backups.index(chosen)] if each in further and not each.trouble]
+    if not rivals:
         return
-    rival = further[-1]
+    rival = rivals[-1]
     since = {each.id or each.location for each in backups[backups.index(rival) + 1 : backups.index(chosen) + 1]}
     is_settled = len(since) > 1 and not chosen.is_of_standby
-    choices = [Choice(f"take {each.location}", {"source.path": each.location}) for each in (chosen, rival)]
+    choices = [
+        Choice(f"take {chosen.location}", {"source.accept": Code.RIVAL_BACKUP.value}),
+        Choice(f"take {rival.location}", {"source.path": rival.location}),
+    ]
     yield Finding(
         Code.OLD_TIMELINE if is_settled else Code.RIVAL_BACKUP,
         f"{rival.location} is older than {chosen.location}, but reaches further in the WAL",

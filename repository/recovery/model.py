@@ -4,6 +4,7 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 from bbpipe.pgformats.lsn import format_lsn
 from bbpipe.pgformats.wal.events import MICROSECONDS
@@ -17,7 +18,7 @@ from bbpipe.repository.recovery.course import Course
 from bbpipe.repository.recovery.expired import without_only_parents
 from bbpipe.repository.recovery.fitness import Unfit, doubts_about, lacks_wal, lies_on, trail_from
 from bbpipe.repository.recovery.goal import LATEST, OWN_END, PLAIN_RESTORE, Goal
-from bbpipe.repository.recovery.left_out import further_backups, later_wal
+from bbpipe.repository.recovery.left_out import further_backups, later_wal, went_back
 from bbpipe.repository.recovery.rivals import other_clusters
 from bbpipe.repository.recovery.way import Reach, Way, plain_wal, unreadable_wal
 from bbpipe.repository.wal.archive import UNREADABLE
@@ -81,7 +82,7 @@ class _Search:
             raise Blocked(Finding(Code.UNREACHABLE, message, hint, choices=[_WITHOUT_ARCHIVE]))
 
     def route(self) -> Route:
-        candidates = self._candidates()
+        candidates = self._candidates
         if not (route := self._first_route(candidates)):
             raise Blocked(next(iter(self._unfit.values()), None) or self._no_backup())
         route = self._sounder_than(route, candidates)
@@ -89,12 +90,15 @@ class _Search:
         if route.way:
             self._findings += plain_wal(route.way, route.reach)
         if self._course and route.way:
+            abandoned = [each for each in candidates if each.reached_lsn > route.end_lsn and self._is_abandoned(each)]
+            self._findings += further_backups(route.backup, self._backups, abandoned)
             last_lsn = route.reach.lsn if route.reach.stop.is_inclusive else route.reach.lsn - 1
             self._findings += route.way.passed.new_tablespaces(last_lsn)
             if not any(each.code is Code.RIVAL_TIMELINE for each in self._findings):
                 self._findings += self._course.others(route.way, route.reach)
         elif self._goal.needs_wal:
-            self._findings += further_backups(route.backup, self._backups)
+            further = [each for each in self._backups if each.reached_lsn > route.backup.reached_lsn > 0]
+            self._findings += further_backups(route.backup, self._backups, further)
         if self._goal.needs_wal and not self._course:
             self._findings += later_wal(self._cluster, route.backup)
         if not (route.backup.has_wal or (route.way and route.way.has_all_of_backup)):
@@ -116,6 +120,7 @@ class _Search:
             raise Blocked(Finding(Code.UNREACHABLE, message, "see what is there with `bbpipe list`"))
         return backups
 
+    @cached_property
     def _candidates(self) -> list[KnownBackup]:
         """The backups to try, the best first."""
         backups = [best_copy_of_last(self._backups)] if self._goal.insists else self._backups[::-1]
@@ -136,17 +141,26 @@ class _Search:
     def _first_route(self, candidates: Sequence[KnownBackup]) -> Route | None:
         """A standby that lags gives the newest backup, but an older one may lie past a gap. So those are tried too."""
         route = None
-        for backup in candidates:
-            if route and not (self._course and self._goal.point.kind != "time" and backup.reached_lsn > route.end_lsn):
+        looks_further = self._course and self._goal.point.kind != "time"
+        for position, backup in enumerate(candidates):
+            if route and not (looks_further and self._lies_past(backup, route.end_lsn)):
                 continue
             try:
                 route = self._route_from(backup) or route
             except Unfit as unfit:
                 self._unfit[backup] = replace(unfit.finding, facts={**unfit.finding.facts, "backup": backup.location})
             except Blocked:
-                if not any(each.reached_lsn > backup.reached_lsn for each in candidates[candidates.index(backup) :]):
+                if not any(self._lies_past(each, backup.reached_lsn) for each in candidates[position:]):
                     raise
         return route
+
+    def _lies_past(self, backup: KnownBackup, lsn: int) -> bool:
+        return backup.reached_lsn > lsn and not self._is_abandoned(backup)
+
+    def _is_abandoned(self, backup: KnownBackup) -> bool:
+        """Whether a newer backup that may serve shows the cluster to have gone back to before this one."""
+        newer = self._candidates[: self._candidates.index(backup)]
+        return any(went_back(backup, each) for each in newer if each not in self._unfit)
 
     def _route_from(self, backup: KnownBackup) -> Route | None:
         """None if the goal lies before the backup's end."""
@@ -206,7 +220,7 @@ class _Search:
             if self._backups.index(backup) < self._backups.index(route.backup) and backup.reached_lsn <= route.end_lsn:
                 continue
             facts = {**finding.facts, "backup": backup.location}
-            is_of_rival = finding.code in (Code.FOREIGN_WAL, Code.RIVAL_BACKUP)
+            is_of_rival = finding.code in (Code.FOREIGN_WAL, Code.RIVAL_BACKUP) or went_back(route.backup, backup)
             if not is_of_rival and (not self._goal.point.is_an_end or _covers(route, backup)):
                 message = f"{backup.location} is passed over: {finding.message}"
                 yield Finding(Code.BACKUP_PASSED_OVER, message, "take a new backup", facts=facts)

@@ -198,6 +198,8 @@ class World:
         """How far all clocks have been moved on together."""
         self.calendar: dict[str, int] = {}
         """The calendar rules of the last expiry, such as {"monthly": 2}."""
+        self.is_calendar_remembered = False
+        """Whether the place had a marker at the last expiry."""
         self.archive = Archive()
         self.fed_standby: Server | None = None
         """It is stopped, and has no primary to stream from."""

@@ -1,6 +1,7 @@
 """Recoveries, failovers and test restores follow one another, and the archive still leads to the rows in use."""
 
 import shlex
+import subprocess
 import time
 
 import pytest
@@ -338,3 +339,34 @@ def test_replacement_from_a_second_place_is_refused_while_the_first_has_more(pla
     assert marks_after(postgres, workdir, shlex.split(error["choices"][0]["command"])[1:]) == [1]
     remove_tree(place)
     assert marks_after(postgres, workdir, restoring) == []
+
+
+@pytest.mark.parametrize("options", [[], ["--compare"]], ids=["full", "incremental"])
+def test_backup_from_before_a_rollback_is_not_taken_for_the_newest(options, place, postgres, new_cluster, workdir):
+    """The server goes back to a snapshot, and stays on its timeline. The archive has nothing of what it has left."""
+    source = marking_server(new_cluster, place)
+    bbpipe("backup", source.dsn, place / "a")
+    archive_now(source)
+    source.stop()
+    subprocess.run(["cp", "-a", source.datadir, workdir / "snapshot"], check=True)
+    source.configure({"archive_command": "false"})
+    source.start()
+    for number in range(100, 115):
+        mark(source, number)
+        switch_wal(source)
+    bbpipe("backup", source.dsn, place / "abandoned")
+    source.stop("immediate")
+    revived = new_cluster.adopt(workdir / "snapshot", settings=pushing_to(place))
+    mark(revived, 1)
+    bbpipe("backup", revived.dsn, place / "b", *options)
+    mark(revived, 2)
+    archive_now(revived)
+
+    assert status_findings(place) == ["rival-backup"]
+    ways = ways_on(place, workdir, "rival-backup")
+    assert [marks_after(postgres, workdir, each) for each in ways] == [[1, 2], list(range(100, 115))]
+    assert "abandoned" not in str(bbpipe("expire", place, "--keep=1", "--json").report["removed"])
+    bbpipe("backup", revived.dsn, place / "c")
+    mark(revived, 3)
+    archive_now(revived)
+    assert recover(postgres, place, workdir) == ("c", [1, 2, 3])

@@ -16,8 +16,8 @@ from histories.world import Backup, Count, World
 @COPIES.step(weight=4, when=lambda world: len(world.full_backups) > 1)
 def expire(world: World) -> None:
     """A place with a marker remembers its calendar rules, so those need not be repeated."""
-    keep, is_remembered = world.random.choice([1, 1, 2]), "bbpipe-place.json" in world.place.names()
-    _expire(world, keep, _calendar_options(world) if world.calendar and not is_remembered else [])
+    is_repeated = world.calendar and not world.is_calendar_remembered
+    _expire(world, world.random.choice([1, 1, 2]), _calendar_options(world) if is_repeated else [])
 
 
 @COPIES.step(weight=2, when=lambda world: world.has_upkeep and find_libfaketime())
@@ -92,6 +92,7 @@ def _expire(world: World, keep: int, options: list[str]) -> None:
     if retention_oracle.check_expiry(world, oracle.run(world, *arguments), keep) != doomed:
         raise Fault(Kind.WRONG_BACKUP, "expire removed other backups than its dry run named")
     _forget(world, doomed)
+    world.is_calendar_remembered = "bbpipe-place.json" in world.place.names()
     retention_oracle.note_expired_wal(world, keep)
     world.tally[Count.EXPIRED] += len(doomed)
 

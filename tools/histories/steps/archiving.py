@@ -88,8 +88,9 @@ def _run_service(world: World) -> bool:
 
 
 def _note_streamed_wal(world: World) -> None:
+    """The service goes on from the archive's end, even if the server has WAL from before the archive's start."""
     primary = world.primary
-    world.archive.taken.update(primary.past[primary.wal_from :])
+    world.archive.taken.update(primary.past[max(primary.wal_from, world.archive.end_in(primary.past)) :])
     world.note_stored(primary.past)
 
 

@@ -171,6 +171,8 @@ def _retire(world: World) -> None:
         world.say(f"shut {world.primary.name} down")
         world.primary.stop()
     world.primary.remove()
+    # The end of a recovery is stored in whole seconds, and must be seen to come after this server's last commit.
+    time.sleep(1 - time.time() % 1)
 
 
 def _restore(world: World, folder: Path, *options: str, location: str | None = None) -> Server:

@@ -52,14 +52,14 @@ class Churn:
             self._random.choice(changes + [self._database] * databases)(f"t{self._random.randrange(TABLES)}")
 
     @contextmanager
-    def running(self) -> Iterator[None]:
+    def running(self, *, databases: bool = True) -> Iterator[None]:
         """Keep changing things during the block. The server may go away meanwhile."""
         done = threading.Event()
 
         def work() -> None:
             while not done.wait(0.03):
                 with suppress(psycopg.OperationalError):
-                    self.steps(1)
+                    self.steps(1, databases=databases)
 
         with ThreadPoolExecutor(1) as pool:
             future = pool.submit(work)

@@ -102,6 +102,8 @@ def test_ordinary_life_raises_no_alarm(checksums, new_cluster, workdir):
             assert bbpipe("backup", source.dsn, workdir / f"{number}a", LATEST, "--json", *way).report["parent"]
             source.sql("SELECT count(*) FROM hinted")
             source.sql("VACUUM hinted")
+        # The audit takes a database that is made anew under its old OID during this backup for a damaged one.
+        with churn.running(databases=False), source.pgbench_load():
             result = bbpipe("backup", source.dsn, workdir / f"{number}b", "--compare", "--json", *way)
         assert "no audit" not in result.stderr
         assert not missed(result), result.stderr
@@ -142,3 +144,16 @@ def test_job_that_compares_does_so_before_it_merges(new_cluster, place):
     reports = [bbpipe("backup", source.dsn, place / name, LATEST, *settings, "--json").report for name in "1234"]
     assert [report["compared"] for report in reports] == [None, False, True, False]
     assert reports[2]["merged"]
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_database_that_was_made_anew_under_its_old_oid_raises_no_alarm(way, new_cluster, workdir):
+    source = new_cluster(checksums=True)
+    source.sql("CREATE DATABASE extra OID 99999")
+    source.sql("CREATE TABLE t AS SELECT 1", dbname="extra")
+    bbpipe("backup", source.dsn, workdir / "0")
+    source.sql("DROP DATABASE extra")
+    source.sql("CREATE DATABASE extra OID 99999 STRATEGY file_copy")
+    result = bbpipe("backup", source.dsn, workdir / "1", "--compare", "--json", *WAYS[way])
+    assert "no audit" not in result.stderr
+    assert not missed(result), result.stderr

@@ -82,16 +82,15 @@ class _Search:
             raise Blocked(Finding(Code.UNREACHABLE, message, hint, choices=[_WITHOUT_ARCHIVE]))
 
     def route(self) -> Route:
-        candidates = self._candidates
-        if not (route := self._first_route(candidates)):
+        if not (route := self._first_route(self._candidates)):
             raise Blocked(next(iter(self._unfit.values()), None) or self._no_backup())
-        route = self._sounder_than(route, candidates)
+        route = self._sounder_than(route)
         self._findings += [*route.reach.findings, *self._passed_over(route)]
         if route.way:
             self._findings += plain_wal(route.way, route.reach)
         if self._course and route.way:
-            abandoned = [each for each in candidates if each.reached_lsn > route.end_lsn and self._is_abandoned(each)]
-            self._findings += further_backups(route.backup, self._backups, abandoned)
+            further = [each for each in self._candidates if each.reached_lsn > route.end_lsn]
+            self._findings += further_backups(route.backup, self._backups, list(filter(self._is_abandoned, further)))
             last_lsn = route.reach.lsn if route.reach.stop.is_inclusive else route.reach.lsn - 1
             self._findings += route.way.passed.new_tablespaces(last_lsn)
             if not any(each.code is Code.RIVAL_TIMELINE for each in self._findings):
@@ -201,11 +200,12 @@ class _Search:
             raise Unfit(Finding(Code.DAMAGED_BACKUP, message, "for another tool's archive, use target.recovery"))
         return route
 
-    def _sounder_than(self, route: Route, candidates: Sequence[KnownBackup]) -> Route:
+    def _sounder_than(self, route: Route) -> Route:
         """Exchange a doubtful backup for a sound one that gets as far, or else note the doubts."""
         if not (doubts := doubts_about(self._cluster, route.backup)):
             return route
-        sound, others = None, (each for each in candidates if each is not route.backup and each not in self._unfit)
+        sound = None
+        others = (each for each in self._candidates if each is not route.backup and each not in self._unfit)
         with suppress(Blocked):
             sound = self._first_route([each for each in others if not doubts_about(self._cluster, each)])
         if sound and (sound.end_lsn >= route.end_lsn or not self._goal.point.is_an_end):

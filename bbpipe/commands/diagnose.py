@@ -57,7 +57,7 @@ class _Enough(Exception):
 
 
 class _Trial:
-    """Runs a job for a limited time and measures its rate. A job that is cut short cleans up after itself."""
+    """Runs a job for a limited time and measures its rate."""
 
     def __init__(self, job: Job, seconds: float) -> None:
         self._seconds = seconds
@@ -65,13 +65,12 @@ class _Trial:
         self._bytes = 0
         self.started: BackupStarted | None = None
         self.transport: Transport | None = None
-        self.finished = False
         with suppress(_Enough):
             report = follow(job, self._observe, forward_signals=True)
             if report.exit_code > EXIT_SIGNAL_BASE:
                 raise SystemExit(report.exit_code)
             RunError.raise_for(report.errors)
-            self.finished, self._bytes = report.ok, report.bytes
+            self._bytes = report.bytes
             self._until += report.sync_seconds or 0
 
     @property
@@ -132,10 +131,10 @@ def main(options: argparse.Namespace) -> int:
             rungs[2] = Rung(rungs[2].name, write_rate(job.target.path, job.io, seconds))
         source = replace(source, max_rate=job.source.max_rate)
         target, wal = _scratch_target(job, network.started)
-        whole = trial("the whole job", target, wal)
-        if whole.finished:
+        try:
+            rungs[3] = Rung(rungs[3].name, trial("the whole job", target, wal).bytes_per_second)
+        finally:
             _remove(job, [target.path, *target.tablespaces.values(), *filter(None, [wal.dir])])
-        rungs[3] = Rung(rungs[3].name, whole.bytes_per_second)
     bottleneck, conclusion = _conclude(job, rungs, network.transport)
     _show(Diagnosis(rungs, bottleneck, conclusion), as_json=options.json)
     return 0
@@ -173,9 +172,11 @@ def _scratch_target(job: Job, started: BackupStarted | None) -> tuple[Target, Wa
 
 
 def _remove(job: Job, locations: list[str]) -> None:
+    """Remove what a trial has left. One that was cut short may have left nothing, or may have committed already."""
     for location in locations:
         if Location(location).is_local:
-            shutil.rmtree(location)
+            with suppress(FileNotFoundError):
+                shutil.rmtree(location)
         else:
             store = store_at(location, job)
             store.remove(sorted(store.items()))

@@ -13,8 +13,10 @@ from bbpipe.repository.findings import Code, Finding
 from bbpipe.repository.known_backup import KnownBackup
 from bbpipe.repository.location import Location
 from bbpipe.repository.marker import is_copy_of, read_marker
-from bbpipe.repository.wal.archive import WalArchive
+from bbpipe.repository.place import Place
+from bbpipe.repository.wal.archive import StoredSegment, WalArchive
 from bbpipe.repository.wal.index import Index
+from bbpipe.repository.wal.names import timeline_of
 
 _MOUNT_SECONDS = 5
 
@@ -22,15 +24,13 @@ _MOUNT_SECONDS = 5
 def later_wal_in_first_place(plan: Plan, cluster: Cluster, backup: KnownBackup) -> list[Finding]:
     """The copy will archive there. That place may well be lost, so no trouble with it is an error."""
     with suppress(BbpipeError, OSError, ValueError, subprocess.SubprocessError):
-        if not (cluster.system_id and cluster.index and (marker := read_marker(cluster.home)) and marker.copied_from):
-            return []
-        if not (location := _archive_place(backup, cluster)):
+        may_be_copy = not cluster.index or ((marker := read_marker(cluster.home)) and marker.copied_from)
+        if not (cluster.system_id and may_be_copy and (location := _archive_place(backup, cluster))):
             return []
         first = store_at(location, plan.job)
         with first.hurried():
-            theirs, ours = Index(WalArchive(first, cluster.system_id)).newest(), cluster.index.newest()
-            is_ahead = theirs and ours and (theirs.segment, theirs.rank) > (ours.segment, ours.rank)
-            if not (theirs and is_ahead and is_copy_of(cluster.home, first)):
+            index = Index(WalArchive(first, cluster.system_id))
+            if not ((theirs := index.newest()) and _has_more(index, theirs, cluster, backup)):
                 return []
         return [
             Finding(
@@ -43,6 +43,16 @@ def later_wal_in_first_place(plan: Plan, cluster: Cluster, backup: KnownBackup) 
             )
         ]
     return []
+
+
+def _has_more(first: Index, newest: StoredSegment, cluster: Cluster, backup: KnownBackup) -> bool:
+    place = first.archive.place
+    if cluster.index and (ours := cluster.index.newest()):
+        return (newest.segment, newest.rank) > (ours.segment, ours.rank) and is_copy_of(cluster.home, place)
+    # A place that was copied before any WAL was archived does not say where from. The backups show that.
+    commits = first.last_commits(first.descending(timeline_of(newest.segment)))
+    is_ahead = commits and commits.last_lsn >= backup.reached_lsn
+    return bool(is_ahead) and any(each.system_id == cluster.system_id for each in Place(place).catalog.backups)
 
 
 def _archive_place(backup: KnownBackup, cluster: Cluster) -> str | None:

@@ -326,10 +326,20 @@ def test_replacement_joins_the_archive_that_had_fallen_behind_its_backup(place, 
 
 
 @pytest.mark.slow
-def test_replacement_from_a_second_place_is_refused_while_the_first_has_more(place, postgres, new_cluster, workdir):
-    source = marking_server(new_cluster, place)
+@pytest.mark.parametrize("has_wal", [True, False])
+def test_replacement_from_a_second_place_is_refused_while_the_first_has_more(
+    has_wal, place, postgres, new_cluster, workdir
+):
+    (hitch := workdir / "hitch").touch()
+    command = f"while test -e {hitch}; do sleep 0.1; done; {pushing_to(place)['archive_command']}"
+    source = marking_server(new_cluster, place, archive_command=command)
     bbpipe("backup", source.dsn, place / "a", "--compress=lz4")
+    if has_wal:
+        hitch.unlink()
+        archive_now(source)
     bbpipe("copy", place, workdir / "offsite")
+    assert (workdir / "offsite/bbpipe-wal").exists() == has_wal
+    hitch.unlink(missing_ok=True)
     mark(source, 1)
     archive_now(source)
     source.stop("immediate")

@@ -2,6 +2,7 @@
 
 import subprocess
 from contextlib import suppress
+from itertools import takewhile
 
 from bbpipe.pgconf.wal_call import find_wal_call
 from bbpipe.pipeline.errors import BbpipeError, Choice
@@ -50,7 +51,8 @@ def _has_more(first: Index, newest: StoredSegment, cluster: Cluster, backup: Kno
     if cluster.index and (ours := cluster.index.newest()):
         return (newest.segment, newest.rank) > (ours.segment, ours.rank) and is_copy_of(cluster.home, place)
     # A place that was copied before any WAL was archived does not say where from. The backups show that.
-    commits = first.last_commits(first.descending(timeline_of(newest.segment)))
+    segments = first.descending(timeline_of(newest.segment))
+    commits = first.last_commits(takewhile(lambda each: first.end_of(each) > backup.reached_lsn, segments))
     is_ahead = commits and commits.last_lsn >= backup.reached_lsn
     return bool(is_ahead) and any(each.system_id == cluster.system_id for each in Place(place).catalog.backups)
 

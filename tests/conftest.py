@@ -211,6 +211,25 @@ def az():
     yield from served(find_azurite, azure_server, "Azurite")
 
 
+@pytest.fixture
+def use_store_env(monkeypatch):
+    """Gives the test's own process a store's variables. Clients are cached, so none may come from or go to another."""
+    from bbpipe.repository.stores.azure_service import azure_service_for
+    from bbpipe.repository.stores.s3_service import service_for
+
+    def forget_clients():
+        service_for.cache_clear()
+        azure_service_for.cache_clear()
+
+    def use(env):
+        for name, value in env.items():
+            monkeypatch.setenv(name, value)
+        forget_clients()
+
+    yield use
+    forget_clients()
+
+
 @pytest.fixture(scope="session")
 def keys():
     """Three unrelated age keys."""

@@ -4,7 +4,6 @@ import pytest
 
 from bbpipe.config import Job, Source, Target
 from bbpipe.plan.stores import store_at
-from bbpipe.repository.stores.s3_service import service_for
 from harness.account import make_server_dir
 from harness.archiving import archive_now, await_flush, pushing_to, recovered, service
 from harness.cluster import SMALL_SEGMENTS
@@ -88,15 +87,10 @@ def test_each_job_runs_with_its_policy_and_what_is_locked_stays(minio, new_clust
 
 
 @pytest.mark.parametrize("bucket_kind", ["plain", "versioned"])
-def test_keys_need_not_see_locks_where_there_can_be_none(bucket_kind, minio, monkeypatch):
+def test_keys_need_not_see_locks_where_there_can_be_none(bucket_kind, minio, use_store_env):
     place = minio.place() if bucket_kind == "plain" else f"s3://{minio.versioned_bucket(locks=False)}/db"
     also = "" if bucket_kind == "plain" else "s3:GetBucketObjectLockConfiguration"
     bucket, _, prefix = place.removeprefix("s3://").partition("/")
     minio.client.put_object(Bucket=bucket, Key=f"{prefix}/base.tar", Body=b"archive")
-    for name, value in minio.env_for("expire", place, without=TO_SEE_LOCKS, also=also).items():
-        monkeypatch.setenv(name, value)
-    service_for.cache_clear()
-    try:
-        assert store_at(place, Job(Source(type="backup"), Target(type="blackhole"))).lock_on("base.tar") is None
-    finally:
-        service_for.cache_clear()
+    use_store_env(minio.env_for("expire", place, without=TO_SEE_LOCKS, also=also))
+    assert store_at(place, Job(Source(type="backup"), Target(type="blackhole"))).lock_on("base.tar") is None

@@ -13,8 +13,6 @@ import pytest
 from bbpipe import Job, Source, Target
 from bbpipe.plan import planner
 from bbpipe.repository.series import as_literal, with_time
-from bbpipe.repository.stores.azure_service import azure_service_for
-from bbpipe.repository.stores.s3_service import service_for
 from harness.account import as_server_account
 from harness.archiving import archive_now, pushing_to
 from harness.command import Running, bbpipe
@@ -73,16 +71,12 @@ def test_latest_finds_its_parent_below_the_time(inner, postgres, new_cluster, wo
 
 
 @pytest.mark.parametrize("store", ["folder", "s3", "az"])
-def test_run_whose_second_is_taken_waits_for_the_next(store, request, primary, workdir, monkeypatch):
+def test_run_whose_second_is_taken_waits_for_the_next(store, request, primary, workdir, monkeypatch, use_store_env):
     series = f"{workdir}/b/{{time}}"
     if store != "folder":
         server = request.getfixturevalue(store)
         series = f"{server.place()}/{{time}}"
-        for name, value in server.env.items():
-            monkeypatch.setenv(name, value)
-        for clients in (service_for, azure_service_for):
-            clients.cache_clear()
-            request.addfinalizer(clients.cache_clear)
+        use_store_env(server.env)
     taken = bbpipe("backup", primary.dsn, series, "--compress=lz4", "--json").report["path"]
     started = next(second for second in count(int(time.time()), -1) if with_time(series, second) == taken)
     monkeypatch.setattr(planner, "time", SimpleNamespace(time=lambda: started + 0.75, sleep=(pauses := []).append))

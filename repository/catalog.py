@@ -179,7 +179,7 @@ class Catalog:
         """Sort the backups by `order_seconds`, which cannot go back where a backup's record provides it.
 
         Other times may be wrong or too coarse. So a time in the future is replaced by a likelier one, and a backup is
-        never put before its parent, nor before one of the same second that has a lower LSN.
+        never put before its parent, nor by a time in whole seconds before one of that second that has a lower LSN.
         """
         keys = {backup: _by_clock(backup) for backup in by_lsn}
         for backup, seconds in _times_for_the_future(by_lsn):
@@ -220,16 +220,16 @@ def _by_clock(backup: KnownBackup) -> tuple[float, int, str]:
 def _pairs_of_one_second(backups: Sequence[KnownBackup]) -> Iterator[tuple[KnownBackup, KnownBackup]]:
     """Yield the pairs of backups, the earlier one first, that started in one second and that only LSNs can order.
 
-    Clocks are recorded in whole seconds. A backup that follows a neighbour of the same second gets a fraction on top,
-    which would also put it after a later backup that did not look at its neighbours.
+    The later one's time is known only in whole seconds, as that of pg_basebackup's backups is. By that alone it would
+    come before every backup of its second whose record has a fraction.
     """
-    followers: dict[tuple[int | None, float], list[KnownBackup]] = defaultdict(list)
+    recorded: dict[tuple[int | None, float], list[KnownBackup]] = defaultdict(list)
     for backup in backups:
-        if backup.record and backup.saw_neighbours:
-            followers[backup.system_id, backup.record.client_seconds].append(backup)
+        if backup.record:
+            recorded[backup.system_id, int(backup.record.client_seconds)].append(backup)
     for backup in backups:
         if not backup.saw_neighbours:
-            for other in followers[backup.system_id, backup.order_seconds]:
+            for other in recorded[backup.system_id, backup.order_seconds]:
                 if other.reached_lsn < backup.reached_lsn:
                     yield other, backup
 

@@ -140,7 +140,7 @@ class BackupRecord(msgspec.Struct, frozen=True, kw_only=True):
     """The backup's start, in seconds since the epoch, by the server's clock."""
     ended_seconds: float | None
     client_seconds: float
-    """The backup's start by the clock of the host that took it."""
+    """The backup's start by the clock of the host that took it. Earlier releases dropped the fraction."""
     follows_seconds: float | None = None
     """The greatest `order_seconds` among its neighbours when the backup was taken, or None if they were not looked at.
     """

@@ -105,7 +105,7 @@ class Describe(WatchControl):
             end=end,
             started_seconds=int(self._started_seconds),
             ended_seconds=int(ended_seconds) + 1,
-            client_seconds=int(self._client_seconds),
+            client_seconds=self._client_seconds,
             follows_seconds=lineage.follows_seconds,
             parent=parent,
             doubt=lineage.doubt,

@@ -156,7 +156,7 @@ def set_client_clock(backup, seconds, follows_seconds):
 @pytest.mark.slow
 @pytest.mark.parametrize("maker", ["pg_basebackup", "clone"])
 def test_backups_of_one_second_keep_their_order(maker, source, workdir):
-    """The tar backups record that they follow their neighbours. The third backup has only its time."""
+    """The tar backups record that they follow their neighbours. The third has only its time, in whole seconds."""
     place = workdir / "place"
     for name in "1234":
         source.sql(f"DELETE FROM t WHERE id = {name}")
@@ -166,13 +166,30 @@ def test_backups_of_one_second_keep_their_order(maker, source, workdir):
             bbpipe("clone", source.dsn, place / name)
         else:
             stock_backup(source, place / name, "-Ft")
-    second = Place(Folder(str(place / "3"))).catalog.backups[0].order_seconds
+    second = int(Place(Folder(str(place / "3"))).catalog.backups[0].order_seconds)
+    if maker == "clone":
+        set_client_clock(place / "3", second, None)
     for name, follows_seconds in (("1", 0), ("2", second), ("4", second + ORDER_STEP_SECONDS)):
         set_client_clock(place / name, second, follows_seconds)
     assert list(problems(place)) == ["1", "2", "3", "4"]
     shutil.rmtree(place / "4")
     assert f"taking {place}/3" in bbpipe("verify", place).stderr
     assert removed(place, 1) == ["1", "2"]
+
+
+def test_backups_of_one_second_keep_their_order_across_a_restore(source, new_cluster, workdir):
+    """The later one has the lower LSN, and a clone does not look at its neighbours."""
+    place = workdir / "place"
+    bbpipe("backup", source.dsn, place / "1")
+    pass_segments(source, 3)
+    bbpipe("backup", source.dsn, place / "abandoned")
+    bbpipe("restore", place / "1", workdir / "revived")
+    bbpipe("clone", new_cluster.adopt(workdir / "revived").dsn, place / "2")
+    abandoned, revived = (find_record((place / name / "backup_manifest").read_bytes()) for name in ("abandoned", "2"))
+    assert revived.client_seconds % 1
+    set_client_clock(place / "abandoned", (int(revived.client_seconds) + revived.client_seconds) / 2, 0)
+    set_client_clock(place / "1", int(abandoned.client_seconds) - 1, 0)
+    assert list(problems(place)) == ["1", "abandoned", "2"]
 
 
 @pytest.mark.slow
@@ -210,7 +227,6 @@ def test_future_clock_before_a_restore_does_not_bring_the_old_history_back(postg
     assert list(problems(place)) == ["1", "abandoned", "2"]
     bbpipe("restore", place, workdir / "copy", "--accept=rival-backup")
     assert_restores(postgres, workdir / "copy", revived)
-    time.sleep(1)  # A plain backup is placed by its time, in whole seconds.
     bbpipe("clone", revived.dsn, place / "3")
     assert list(problems(place)) == ["1", "abandoned", "2", "3"]
 

@@ -191,8 +191,8 @@ def test_job_compares_once_the_last_reading_of_all_pages_is_old_enough(new_clust
     assert back_up(source, workdir / "3", LATEST, "--set=source.compare_after_days=0")["compared"]
     back_up(source, workdir / "4", LATEST)
     first, second, third, fourth = (Backup.find(Folder(str(workdir / name))).record for name in "1234")
-    assert first.reading.seconds == second.reading.seconds == first.client_seconds
-    assert third.reading.seconds == fourth.reading.seconds == third.client_seconds
+    assert first.reading.seconds == second.reading.seconds == int(first.client_seconds)
+    assert third.reading.seconds == fourth.reading.seconds == int(third.client_seconds)
 
 
 def test_over_sql_only_the_changed_pages_cross_the_link(plain_server, workdir):
